@@ -1,0 +1,1 @@
+"""PyTorch: tensors, the dispatcher hook, ATen ops and collectives."""

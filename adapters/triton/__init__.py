@@ -1,0 +1,1 @@
+"""Triton: recording kernel launches, and replaying them."""

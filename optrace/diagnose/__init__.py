@@ -1,0 +1,1 @@
+"""From a failure to its cause: diff, reduce, repro and bench."""

@@ -1,0 +1,1 @@
+"""Every kind of file that holds cases, read into the one `Case`."""

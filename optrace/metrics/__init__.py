@@ -1,0 +1,1 @@
+"""Metrics and criteria: how two arrays are compared."""

@@ -1,0 +1,38 @@
+"""Criteria: the metrics that judge an output, each with its threshold. None at all means the default."""
+
+import math
+from collections.abc import Mapping
+from typing import TypeAlias
+
+from optrace.model.errors import UsageError
+
+Criteria: TypeAlias = dict[str, float]
+
+METRICS = (
+    *("diff1", "diff2", "diff3", "diff3_2", "diff4", "diff_kl"),
+    *("rms", "scaled_max", "cosine", "ulp", "atol", "rtol", "exact"),
+)
+IMAGINARY = "_imag"
+
+
+def parse_criteria(given: str | Mapping[str, float] | None) -> Criteria:
+    """Read `"diff1=3e-3,diff1_imag=1e-2"`, `"exact"`, or a mapping of the same names."""
+    if isinstance(given, str):
+        entries = (entry.partition("=") for entry in given.split(",") if entry.strip())
+        return dict(_criterion(name, threshold) for name, _, threshold in entries)
+    return dict(_criterion(name, threshold) for name, threshold in (given or {}).items())
+
+
+def _criterion(name: str, threshold: str | float) -> tuple[str, float]:
+    name = name.strip().lower()
+    if name.removesuffix(IMAGINARY) not in METRICS:
+        raise UsageError(f"unknown metric {name!r}; the metrics are {', '.join(METRICS)}")
+    if name == "exact":
+        return name, 0.0
+    try:
+        number = float(threshold)
+    except (TypeError, ValueError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise UsageError(f"{name} needs a finite threshold, as in {name}=3e-3, not {threshold!r}")
+    return name, number

@@ -1,0 +1,89 @@
+"""Element types, by the names that NumPy, ml_dtypes and PyTorch share."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from optrace.model.errors import UsageError, near
+
+if TYPE_CHECKING:
+    import numpy as np
+
+
+class DType(NamedTuple):
+    """An element type. The float facts of a complex type are those of its parts."""
+
+    name: str
+    kind: Literal["bool", "int", "uint", "float", "complex"]
+    size: int
+    eps: float = 0.0
+    smallest_normal: float = 0.0
+    max: float = 0.0
+
+    @property
+    def inexact(self) -> bool:
+        return self.kind in ("float", "complex")
+
+
+_HALF = (2.0**-10, 2.0**-14, 65504.0)
+_SINGLE = (2.0**-23, 2.0**-126, (2 - 2.0**-23) * 2.0**127)
+_DOUBLE = (2.0**-52, 2.0**-1022, (2 - 2.0**-52) * 2.0**1023)
+
+DTYPES = {
+    dtype.name: dtype
+    for dtype in (
+        DType("bool", "bool", 1),
+        *(DType(f"int{8 * size}", "int", size) for size in (1, 2, 4, 8)),
+        *(DType(f"uint{8 * size}", "uint", size) for size in (1, 2, 4, 8)),
+        DType("int4", "int", 1),
+        DType("uint4", "uint", 1),
+        DType("int31", "int", 4),  # Cambricon's; held as an int32
+        DType("float4_e2m1fn", "float", 1, 2.0**-1, 1.0, 6.0),
+        DType("float8_e4m3fn", "float", 1, 2.0**-3, 2.0**-6, 448.0),
+        DType("float8_e4m3fnuz", "float", 1, 2.0**-3, 2.0**-7, 240.0),
+        DType("float8_e5m2", "float", 1, 2.0**-2, 2.0**-14, 57344.0),
+        DType("float8_e5m2fnuz", "float", 1, 2.0**-2, 2.0**-15, 57344.0),
+        DType("float8_e8m0fnu", "float", 1, 1.0, 2.0**-127, 2.0**127),
+        DType("bfloat16", "float", 2, 2.0**-7, 2.0**-126, (2 - 2.0**-7) * 2.0**127),
+        DType("float16", "float", 2, *_HALF),
+        DType("float32", "float", 4, *_SINGLE),
+        DType("float64", "float", 8, *_DOUBLE),
+        DType("complex32", "complex", 4, *_HALF),
+        DType("complex64", "complex", 8, *_SINGLE),
+        DType("complex128", "complex", 16, *_DOUBLE),
+    )
+}
+
+_SPELLINGS = {
+    **dict.fromkeys(("half", "fp16", "f16"), "float16"),
+    **dict.fromkeys(("float", "fp32", "f32"), "float32"),
+    **dict.fromkeys(("double", "fp64", "f64"), "float64"),
+    "bf16": "bfloat16",
+    "complex_half": "complex32",
+    "complex_float": "complex64",
+    "complex_double": "complex128",
+}
+
+
+def dtype_named(spelling: str) -> DType:
+    """The dtype that people mean by `float32`, `FP32`, `torch.float32` or `DTYPE_FLOAT`."""
+    if spelling in DTYPES:
+        return DTYPES[spelling]
+    name = spelling.strip().lower().rpartition(".")[2].removeprefix("dtype_")
+    name = _SPELLINGS.get(name, name)
+    if name not in DTYPES:
+        raise UsageError(f"unknown dtype {spelling!r}{near(name, DTYPES)}")
+    return DTYPES[name]
+
+
+@cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    """The NumPy dtype that holds this dtype's elements on the host."""
+    import numpy as np
+
+    if name == "int31" or name in np.sctypeDict:
+        return np.dtype("int32" if name == "int31" else name)
+    import ml_dtypes
+
+    return np.dtype(getattr(ml_dtypes, name))

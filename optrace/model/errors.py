@@ -1,0 +1,27 @@
+"""The exceptions that optrace raises on purpose."""
+
+from collections.abc import Iterable
+
+
+class OptraceError(Exception):
+    """The base of them all. Its message is written for the user, and needs no traceback."""
+
+
+class UsageError(OptraceError, ValueError):
+    """A setting, an argument or a descriptor that makes no sense."""
+
+
+class CaseError(OptraceError):
+    """A file that cannot be read as cases. The message names the file and the cause."""
+
+
+class Unsupported(OptraceError):
+    """Raised by an implementation to decline a case, which is then `skipped` with this reason."""
+
+
+def near(name: str, candidates: Iterable[str]) -> str:
+    """A clause to end a message with, naming what a misspelt `name` may have meant."""
+    from difflib import get_close_matches
+
+    matches = get_close_matches(name, list(candidates))
+    return f" (did you mean {', '.join(matches)}?)" if matches else ""

@@ -1,0 +1,1 @@
+"""Capture: the decorator, settings, the recorder, log events and patching."""

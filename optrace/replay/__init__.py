@@ -1,0 +1,1 @@
+"""Running cases on an implementation, and judging what comes back."""

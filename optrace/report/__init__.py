@@ -1,0 +1,1 @@
+"""The corpus and its verdicts as one HTML page."""

@@ -1,0 +1,1 @@
+"""Live objects: adapter discovery, the mode stack, and argument trees to and from tensors."""

@@ -1,0 +1,1 @@
+"""The case folder: case files, value files and call logs."""
