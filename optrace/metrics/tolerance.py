@@ -1,0 +1,60 @@
+"""How far rounding may move a float: the limits of the default criterion."""
+
+import math
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from optrace.metrics.rounding import Array
+from optrace.metrics.scale import magnitudes, typical
+from optrace.model.dtypes import DTYPES, DType
+
+LOGIT_RANGE = 16.0  # the widest spread of logits, in nats, that earns probabilities more room
+
+
+class Limits(NamedTuple):
+    """Relative errors that honest arithmetic stays within."""
+
+    own: float  # for an element, as a share of its own size
+    nearby: float  # for an element, as a share of the typical size around it
+    shared: float  # for a factor common to all elements, such as a rounded constant or normaliser
+    uniform: float  # for a factor that many separate lines agree on
+    floor: float  # not relative: the spacing of subnormal numbers does not shrink with them
+
+
+@cache
+def limits_of(dtype: DType) -> Limits:
+    if dtype.eps <= DTYPES["float32"].eps:
+        # Sums run in the dtype itself. Adding n terms in turn errs by about 0.15 eps sqrt(n), so 256 eps
+        # is six deviations at n = 65,536. Rounding to the next narrower type errs by 4,096 eps or more.
+        work = (256 if dtype.eps == DTYPES["float32"].eps else 16384) * dtype.eps
+        return Limits(work, work, work / 2, work / 8, work * dtype.smallest_normal)
+    # Sums run in float32, but a few intermediates may be stored in 16 bits, each erring by up to eps / 2.
+    # Nothing is computed in 8 bits or fewer: such a result is a 16-bit one, rounded once more.
+    stored = min(dtype.eps, DTYPES["bfloat16"].eps)
+    own = max(4 * stored, dtype.eps + stored)
+    return Limits(own, 4 * stored, stored, stored, own * dtype.smallest_normal)
+
+
+def allowance(expected: Array, dtype: DType) -> tuple[Array, Array]:
+    """The error allowed at each element of a finite tile, and the elements that were computed, not filled in."""
+    limits, sizes = limits_of(dtype), magnitudes(expected, dtype)
+    scale = typical(sizes)
+    own = limits.own + dtype.eps * _logit_range(expected, scale, dtype)
+    return np.abs(own * expected) + (limits.nearby * scale + _floor(sizes, dtype)), sizes > 0
+
+
+def _logit_range(expected: Array, scale: Array, dtype: DType) -> float:
+    """Probabilities are exponentials: rounding a logit t changes one by t roundings, not by one."""
+    if dtype.size < 2 or expected.dtype.kind == "c" or expected.min() < 0 or not 0 < expected.max() <= 1:
+        return 0.0
+    return min(max(math.log(expected.max()) - float(np.log(scale).mean()), 0.0), LOGIT_RANGE)
+
+
+def _floor(sizes: Array, dtype: DType) -> float:
+    """Hardware may flush subnormals to zero, but not float16's, and not if they are the whole answer."""
+    floor = limits_of(dtype).floor
+    if dtype.smallest_normal > DTYPES["float32"].smallest_normal:
+        return floor
+    return max(floor, min(dtype.smallest_normal, dtype.eps * float(sizes.max())))
