@@ -16,8 +16,8 @@ class Damage:
     def __init__(self, pair: Pair) -> None:
         self.pair = pair
         self.count = 0
-        self._worst: tuple[float, Index] = (-1.0, ())
-        self._first = self._low = pair.actual.shape
+        self.severity = -1.0  # of the worst
+        self._worst = self._first = self._low = pair.actual.shape
         self._high: Index = (0,) * pair.actual.ndim
 
     def add(self, window: Window, bad: Array, severity: Array) -> None:
@@ -26,8 +26,8 @@ class Damage:
             return
         self.count += count
         place = int(np.where(bad, severity, -1.0).argmax())
-        if severity.flat[place] > self._worst[0]:
-            self._worst = (severity.flat[place], _index(window, bad.shape, place))
+        if severity.flat[place] > self.severity:
+            self.severity, self._worst = float(severity.flat[place]), _index(window, bad.shape, place)
         self._first = min(self._first, _index(window, bad.shape, int(bad.argmax())))
         hits = [cut.start + np.flatnonzero(_along(bad, axis)) for axis, cut in enumerate(window)]
         self._low = tuple(min(low, int(hit[0])) for low, hit in zip(self._low, hits, strict=True))
@@ -35,7 +35,7 @@ class Damage:
 
     def describe(self, state: str) -> str:
         """Such as `6 of 64 elements wrong (last 3 columns); worst at [1, 30]: got 0.0, expected 1.5`."""
-        pair, index = self.pair, self._worst[1]
+        pair, index = self.pair, self._worst
         values = f"got {_shown(pair.actual[index])}, expected {_shown(pair.expected[index])}"
         if not pair.shape:
             return f"1 of 1 elements {state}: {values}"

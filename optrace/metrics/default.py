@@ -8,71 +8,57 @@ import numpy as np
 from optrace.metrics.conditioning import mended, widened
 from optrace.metrics.damage import Damage
 from optrace.metrics.rounding import Array
-from optrace.metrics.scale import least_typical
+from optrace.metrics.screen import Screen
 from optrace.metrics.tiles import Pair, Window
 from optrace.metrics.tolerance import Limits, allowance, limits_of
 
 SIGNIFICANCE = 4  # standard deviations
 LINES = 8  # so many lines do not share a rounding error by chance
-SMALL = 512  # below this many elements, a NumPy call costs more than its arithmetic
 
 
 class Score(NamedTuple):
     """How one tile did."""
 
     max_error: float
-    worst: float  # the largest of the ratios
-    ratios: Array = np.zeros(0)  # of error to allowed error; empty if the screen sufficed
+    ratios: Array  # of error to allowed error
     bias: float = 0.0  # a common relative error that rounding cannot explain
 
 
 def judge_default(pair: Pair, precise: Array | None = None) -> tuple[dict[str, float], str]:
     """The metrics, and the reason for failure if there is one."""
-    wrong, biased = Damage(pair), Damage(pair)
-    max_error = worst = bias = 0.0
+    screen, max_error, faults = Screen(pair), 0.0, None
     for window in pair.windows():
-        score = screen(pair, window) or examine(pair, window, precise)
-        max_error, worst = max(max_error, score.max_error), max(worst, score.worst)
-        bias = max(bias, score.bias, key=abs)
-        if score.worst > 1:
-            wrong.add(window, score.ratios > 1, score.ratios)
+        error = screen.max_error(window)
+        if error is None:
+            score, faults = examine(pair, window, precise), faults or _Faults(pair)
+            faults.add(window, score)
+            error = score.max_error
+        max_error = max(max_error, error)
+    metrics, reason = faults.summary() if faults else ({}, "")
+    return {"max_abs_error": max_error, "bad_elements": 0.0, **metrics}, reason
+
+
+class _Faults:
+    """What the tiles that were looked at closely had wrong."""
+
+    def __init__(self, pair: Pair) -> None:
+        self.wrong, self.biased, self.bias = Damage(pair), Damage(pair), 0.0
+
+    def add(self, window: Window, score: Score) -> None:
+        self.wrong.add(window, score.ratios > 1, score.ratios)
         if score.bias:
-            biased.add(window, score.ratios > 0, score.ratios)
-    metrics = {"max_abs_error": max_error, "error_ratio": worst, "bad_elements": float(wrong.count)}
-    if wrong.count:
-        return metrics, wrong.describe("wrong")
-    if bias:
-        reason = f"values are {100 * abs(bias):.2g}% too {'large' if bias > 0 else 'small'} on average"
-        return {**metrics, "bias": bias}, f"{reason}, which rounding cannot explain; {biased.describe('off')}"
-    return metrics, ""
+            self.biased.add(window, score.ratios > 0, score.ratios)
+            self.bias = max(self.bias, score.bias, key=abs)
 
-
-def screen(pair: Pair, window: Window) -> Score | None:
-    """Pass a tile cheaply, if it is within a tighter allowance than the real one. Most tiles end here."""
-    if not pair.dtype.inexact:
-        actual, expected = pair.actual[window], pair.expected[window]
-        return Score(0.0, 0.0) if actual.dtype == expected.dtype and (actual == expected).all() else None
-    actual, expected = pair.read(window, wide=False)
-    distance = np.abs(actual - expected)
-    max_error = float(distance.max())
-    if not 0 < max_error < math.inf:
-        return None if max_error else Score(0.0, 0.0)
-    limits = limits_of(pair.dtype)
-    worst = _within(distance, expected, 0.0, limits) if expected.size < SMALL else None
-    if worst is None:
-        worst = _within(distance, expected, least_typical(expected, pair.dtype), limits)
-    return None if worst is None else Score(max_error, worst)
-
-
-def _within(distance: Array, expected: Array, scale: float, limits: Limits) -> float | None:
-    """The worst ratio, if that passes and the errors are too small to hold a bias."""
-    ratios = np.abs(expected * limits.own)
-    ratios += limits.nearby * scale + limits.floor
-    np.divide(distance, ratios, out=ratios)
-    worst, quiet = float(ratios.max()), limits.uniform / limits.own / 3
-    if worst <= quiet or (worst <= 1 and ratios.sum() <= quiet * np.count_nonzero(ratios != 0)):
-        return worst
-    return None
+    def summary(self) -> tuple[dict[str, float], str]:
+        if self.wrong.count:
+            metrics = {"bad_elements": float(self.wrong.count), "error_ratio": self.wrong.severity}
+            return metrics, self.wrong.describe("wrong")
+        if not self.bias:
+            return {}, ""
+        lean = f"{100 * abs(self.bias):.2g}% too {'large' if self.bias > 0 else 'small'}"
+        reason = f"values are {lean} on average, which rounding cannot explain; {self.biased.describe('off')}"
+        return {"bad_elements": float(self.biased.count), "bias": self.bias}, reason
 
 
 def examine(pair: Pair, window: Window, precise: Array | None = None) -> Score:
@@ -84,7 +70,7 @@ def examine(pair: Pair, window: Window, precise: Array | None = None) -> Score:
         tile = pair.tile(window)
     else:
         precise = precise[window].astype(pair.wide)
-        tile = mended(window, *pair.read(window), precise, pair.dtype)
+        tile = mended(window, *pair.read(window, pair.wide), precise, pair.dtype)
     allowed, computed = allowance(tile.expected, pair.dtype)
     # In units of the allowance every element has an equal say, and no square overflows.
     values = tile.expected * computed / allowed
@@ -98,7 +84,7 @@ def examine(pair: Pair, window: Window, precise: Array | None = None) -> Score:
 
 def _score(distance: Array, ratios: Array, unmatched: Array) -> Score:
     ratios[unmatched | np.isnan(ratios)] = np.inf
-    return Score(math.inf if unmatched.any() else float(distance.max()), float(ratios.max()), ratios)
+    return Score(math.inf if unmatched.any() else float(distance.max()), ratios)
 
 
 def _bias(values: Array, errors: Array, drift: Array | None, limits: Limits) -> float:

@@ -28,7 +28,7 @@ def judge(
     if actual.shape != expected.shape:
         return Comparison(False, {}, f"shape is {list(actual.shape)}, expected {list(expected.shape)}")
     if not criteria and _plainly_identical(actual, expected, dtype):
-        return Comparison(True, {"max_abs_error": 0.0, "error_ratio": 0.0, "bad_elements": 0.0})
+        return Comparison(True, {"max_abs_error": 0.0, "bad_elements": 0.0})
     pair = Pair(actual, expected, dtype)
     with np.errstate(all="ignore"):
         metrics, reason = _measure(pair, parse_criteria(criteria) if criteria else {}, precise)

@@ -4,8 +4,6 @@ A sum that cancels to nearly zero still carries the rounding error of its terms.
 the other results in its row and column were made from terms like them.
 """
 
-import math
-
 import numpy as np
 
 from optrace.metrics.rounding import Array
@@ -13,16 +11,16 @@ from optrace.model.dtypes import DType
 
 MASK = 2.0**13  # just under 1e4, the mildest value in common use as an attention mask
 QUANTILE = 0.75  # about one standard deviation of normal values, and blind to a quarter of outliers
-LUCK = 1e3  # one line in this many may look smaller than it is, even after the allowance for chance
-SAMPLE = 16
+LUCK = 1e6  # one line in this many may look smaller than it is, even after the allowance for chance
+LONG = 8  # a line that can speak for itself
 
 
-def magnitudes(values: Array, dtype: DType) -> Array:
+def magnitudes(values: Array, dtype: DType, out: Array | None = None) -> Array:
     """Absolute values, with zero for masks: what was filled in says nothing about what was computed.
 
     A mask is at the end of the dtype's range, or is hugely negative with nothing like it on the positive side.
     """
-    sizes: Array = np.abs(values)
+    sizes: Array = np.abs(values, out=out)
     if not sizes.max() < MASK:
         sizes[sizes > max(MASK, 0.99 * dtype.max)] = 0
         sizes[values.real < -max(MASK, 16 * float((sizes * (values.real > 0)).max()))] = 0
@@ -36,19 +34,26 @@ def typical(sizes: Array) -> Array:
     """
     overall = _quantile(np.sort(sizes.ravel()))[0].item()
     scale = np.full((1,) * sizes.ndim, overall)
-    axes = [axis for axis, length in enumerate(sizes.shape) if length > 1]
-    if overall and len(axes) > 1:
-        for axis in sorted(reversed(axes), key=lambda axis: sizes.shape[axis] < SAMPLE):
-            scale = np.minimum(scale * _line_factors(sizes / scale, axis), sizes.max())
+    for axis in _axes(sizes.shape) if overall else ():
+        scale = np.minimum(scale * _line_factors(sizes / scale, axis), sizes.max())
     return scale
 
 
+def _axes(shape: tuple[int, ...]) -> list[int]:
+    """The axes along which sizes are compared: the last two and any other long one. Short ones come last."""
+    axes = [axis for axis in reversed(range(len(shape))) if shape[axis] > 1]
+    chosen = axes[:2] + [axis for axis in axes[2:] if shape[axis] >= LONG]
+    return sorted(chosen, key=lambda axis: shape[axis] < LONG) if len(axes) > 1 else []
+
+
 def _line_factors(relative: Array, axis: int) -> Array:
-    lines = np.sort(relative.swapaxes(axis, -1))
+    lines = np.array(relative.swapaxes(axis, -1), order="C")
+    lines.sort()
     level, rank = _quantile(lines)
-    # A line of few values may be small by chance. It gets the benefit of the doubt, but is never taken
-    # to be larger than both the usual and its own largest value.
-    factors = np.minimum(level * LUCK ** (1 / np.maximum(rank, 1)), np.maximum(lines[..., -1:], 1))
+    # A line of few values may be small by chance, so it gets the benefit of the doubt: up to the usual
+    # size or, the more it stands out above that, up to its own largest value.
+    ceiling = np.maximum(np.minimum(level * level, lines[..., -1:]), 1)
+    factors = np.minimum(level * LUCK ** (1 / rank), ceiling)
     return np.where(level > 0, factors, 1.0).swapaxes(axis, -1)
 
 
@@ -60,18 +65,16 @@ def _quantile(lines: Array) -> tuple[Array, Array]:
     return np.take_along_axis(lines, place, -1), rank
 
 
-def least_typical(values: Array, dtype: DType) -> float:
-    """A cheap, low estimate of the smallest `typical` size in a tile, from a few values of each line.
+def is_typical(size: float, sizes: Array) -> bool:
+    """Whether counting alone shows that the typical size is at least `size` all over a tile."""
+    axes = _axes(sizes.shape)
+    if not axes:
+        return bool(np.count_nonzero(sizes >= size) > (1 - QUANTILE) * sizes.size + 1)
+    # Where a small row crosses a small column their factors multiply, so each has a share of the slack.
+    usual = max(float(sizes.sum()) / sizes.size, size)
+    large = (sizes >= usual * (size / usual) ** (1 / len(axes))).view(np.uint8)
+    return all(_fewest(large, axis) > (1 - QUANTILE) * sizes.shape[axis] + 1 for axis in axes)
 
-    Geometric means lie below upper quartiles, and a zero or a mask only pulls them down.
-    """
-    levels = []
-    for axis, length in enumerate(values.shape):
-        if length > 1:
-            sample = values[(slice(None),) * axis + (slice(None, None, -(-length // SAMPLE) | 1),)]
-            logs = np.log(magnitudes(sample, dtype)).sum(axis) / sample.shape[axis]
-            levels.append((float(logs.min()), float(logs.sum()) / logs.size))
-    if not levels:
-        return 0.0
-    level = min(mean for _, mean in levels) + sum(least - mean for least, mean in levels)
-    return math.exp(level) if level < math.log(dtype.max) else 0.0
+
+def _fewest(flags: Array, axis: int) -> int:
+    return int(flags.sum(axis, np.min_scalar_type(flags.shape[axis])).min())

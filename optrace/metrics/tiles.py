@@ -13,7 +13,7 @@ from optrace.model.dtypes import DTYPES, DType, dtype_named
 
 Window: TypeAlias = tuple[slice, ...]
 
-TILE_SIZE = 2**17
+TILE_SIZE = 2**16
 TILE_ROWS = 32  # enough of a column to tell how large its values are
 
 
@@ -55,9 +55,11 @@ class Pair:
         ours, theirs = dtype_of(actual.dtype), dtype_of(expected.dtype)
         self.dtype = dtype_named(dtype) if dtype else _coarser(ours, theirs)
         self.complex = "complex" in (ours.kind, theirs.kind)
-        self.wide = np.complex128 if self.complex else np.float64
+        self.wide: type[np.inexact] = np.complex128 if self.complex else np.float64
+        self.narrow = self.wide  # the cheapest type to compute in that loses nothing
+        if holds(DTYPES["float32"], ours) and holds(DTYPES["float32"], self.dtype):
+            self.narrow = np.complex64 if self.complex else np.float32
         self._rounds = self.dtype.inexact and not holds(self.dtype, theirs)
-        self._single = holds(DTYPES["float32"], ours) and holds(DTYPES["float32"], self.dtype)
 
     def windows(self) -> Iterator[Window]:
         return windows(self.actual.shape)
@@ -67,10 +69,7 @@ class Pair:
         values = self.expected[window]
         return rounded(values.astype(self.wide), self.dtype) if self._rounds else values
 
-    def read(self, window: Window, *, wide: bool = True) -> tuple[Array, Array]:
-        """Both sides in double precision or, unless `wide`, in single precision if that loses nothing."""
-        narrow = np.complex64 if self.complex else np.float32
-        held_as = narrow if self._single and not wide else self.wide
+    def read(self, window: Window, held_as: type[np.inexact]) -> tuple[Array, Array]:
         return np.asarray(self.actual[window], held_as), np.asarray(self.read_expected(window), held_as)
 
     def fitted(self, precise: Array | None) -> Array | None:
@@ -80,7 +79,7 @@ class Pair:
         return np.atleast_1d(precise)
 
     def tile(self, window: Window) -> Tile:
-        tile = finite_tile(window, *self.read(window))
+        tile = finite_tile(window, *self.read(window, self.wide))
         if self.dtype.inexact or self.complex:
             return tile
         exact = _integer_distance(self.actual[window], self.expected[window])
