@@ -6,11 +6,15 @@ from collections.abc import Iterable
 
 import torch
 
-from benchmarks.verdicts import attention, linear, norms
+from benchmarks.verdicts import attention, fresh, hard, linear, norms
 from benchmarks.verdicts.judges import OURS, PEERS, compare
 from benchmarks.verdicts.trials import Family, trials
 
-SETS = {"core": (*linear.FAMILIES, *attention.FAMILIES, *norms.FAMILIES)}
+SETS = {
+    "core": (*linear.FAMILIES, *attention.FAMILIES, *norms.FAMILIES),
+    "fresh": fresh.FAMILIES,
+    "hard": hard.FAMILIES,
+}
 
 
 def score(families: Iterable[Family], seeds: Iterable[int]) -> None:

@@ -1,6 +1,7 @@
 """Which elements are wrong, gathered in constant memory and put into words."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -81,6 +82,6 @@ def _span(low: int, high: int, length: int, axis: int, ndim: int) -> str:
     return f"{noun}s {low} to {high - 1}"
 
 
-def _shown(value: np.generic) -> str:
+def _shown(value: Any) -> str:
     """Enough digits to tell neighbouring values apart, which ml_dtypes' own printing need not give."""
     return str(np.float32(value.item()) if value.itemsize <= 2 and isinstance(value.item(), float) else value)

@@ -5,15 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from optrace.metrics.bias import slope, unexplained_bias
 from optrace.metrics.conditioning import mended, widened
 from optrace.metrics.damage import Damage
 from optrace.metrics.rounding import Array
 from optrace.metrics.screen import Screen
 from optrace.metrics.tiles import Pair, Window
-from optrace.metrics.tolerance import Limits, allowance, limits_of
-
-SIGNIFICANCE = 4  # standard deviations
-LINES = 8  # so many lines do not share a rounding error by chance
+from optrace.metrics.tolerance import allowance, limits_of, tail_room
 
 
 class Score(NamedTuple):
@@ -74,33 +72,15 @@ def examine(pair: Pair, window: Window, precise: Array | None = None) -> Score:
     allowed, computed = allowance(tile.expected, pair.dtype)
     # In units of the allowance every element has an equal say, and no square overflows.
     values = tile.expected * computed / allowed
-    errors, drift = (tile.actual - tile.expected) / allowed, None
+    errors, truth = (tile.actual - tile.expected) / allowed, 0.0
+    wanted = allowed * tail_room(np.abs(errors[computed]))
     if precise is not None:
         wider, drift = widened(tile, precise, allowed, pair.dtype)
-        allowed, drift = wider, drift / allowed
-    bias = _bias(values, errors * computed, drift, limits_of(pair.dtype))
-    return _score(tile.distance, tile.distance / allowed, tile.unmatched)._replace(bias=bias)
+        wanted, truth = np.maximum(wanted, wider), slope(values, drift / allowed)
+    bias = unexplained_bias(values, errors * computed, truth, limits_of(pair.dtype))
+    return _score(tile.distance, tile.distance / wanted, tile.unmatched)._replace(bias=bias)
 
 
 def _score(distance: Array, ratios: Array, unmatched: Array) -> Score:
     ratios[unmatched | np.isnan(ratios)] = np.inf
     return Score(math.inf if unmatched.any() else float(distance.max()), ratios)
-
-
-def _bias(values: Array, errors: Array, drift: Array | None, limits: Limits) -> float:
-    """The slope of the errors against the values, if it is too steep to be rounding; else zero."""
-    count, energy = np.count_nonzero(values), _dot(values, values)
-    if count < LINES or not energy:
-        return 0.0
-    slope = _dot(values, errors) / energy
-    scatter = SIGNIFICANCE * math.sqrt(max(_dot(errors, errors) / energy - slope * slope, 0.0))
-    limit = limits.shared + scatter / math.sqrt(count)
-    if values.size >= LINES * max(values.shape):
-        limit = min(limit, limits.uniform + scatter)
-    # The reference may be the biased one: any slope that is no further from the truth than it is will do.
-    truth = 0.0 if drift is None else _dot(values, drift) / energy
-    return slope if abs(slope - truth) > limit + abs(truth) else 0.0
-
-
-def _dot(first: Array, second: Array) -> float:
-    return float((first.conj() * second).real.sum())

@@ -4,6 +4,9 @@ A sum that cancels to nearly zero still carries the rounding error of its terms.
 the other results in its row and column were made from terms like them.
 """
 
+import math
+from functools import lru_cache
+
 import numpy as np
 
 from optrace.metrics.rounding import Array
@@ -13,18 +16,25 @@ MASK = 2.0**13  # just under 1e4, the mildest value in common use as an attentio
 QUANTILE = 0.75  # about one standard deviation of normal values, and blind to a quarter of outliers
 LUCK = 1e6  # one line in this many may look smaller than it is, even after the allowance for chance
 LONG = 8  # a line that can speak for itself
+COUNTED = 48  # how much of each line a quick count looks at
 
 
 def magnitudes(values: Array, dtype: DType, out: Array | None = None) -> Array:
-    """Absolute values, with zero for masks: what was filled in says nothing about what was computed.
-
-    A mask is at the end of the dtype's range, or is hugely negative with nothing like it on the positive side.
-    """
+    """Absolute values, with zero for masks: what was filled in says nothing about what was computed."""
     sizes: Array = np.abs(values, out=out)
     if not sizes.max() < MASK:
-        sizes[sizes > max(MASK, 0.99 * dtype.max)] = 0
-        sizes[values.real < -max(MASK, 16 * float((sizes * (values.real > 0)).max()))] = 0
+        np.minimum(sizes, dtype.max, out=sizes)  # the modulus of a complex number can overflow
+        masks = _masks(values, sizes)
+        if not masks.all():
+            sizes *= ~masks
     return sizes
+
+
+def _masks(values: Array, sizes: Array) -> Array:
+    """Huge values that repeat, or that are negative with nothing like them on the positive side."""
+    negative: Array = values.real < -max(MASK, 16 * float(values.real.max()))
+    largest = sizes == sizes.max()
+    return negative | largest if np.count_nonzero(largest) > max(1, sizes.size // 64) else negative
 
 
 def typical(sizes: Array) -> Array:
@@ -32,13 +42,21 @@ def typical(sizes: Array) -> Array:
 
     Zeros are left out, so that sparse and masked outputs are measured by the values they do have.
     """
-    overall = _quantile(np.sort(sizes.ravel()))[0].item()
-    scale = np.full((1,) * sizes.ndim, overall)
-    for axis in _axes(sizes.shape) if overall else ():
-        scale = np.minimum(scale * _line_factors(sizes / scale, axis), sizes.max())
+    scale, largest = _overall(sizes), sizes.max()
+    for axis in _axes(sizes.shape) if largest else ():
+        scale = np.clip(scale * _line_factors(sizes / scale, axis), math.ulp(0.0), largest)
     return scale
 
 
+def _overall(sizes: Array) -> Array:
+    """The size to start from. Small matrices say more when each is read as one line than row by row."""
+    lengths = [length for length in sizes.shape if length > 1]
+    if len(lengths) > 2 and max(lengths[-2:]) < 2 * LONG:
+        return typical(sizes.reshape(-1, lengths[-2] * lengths[-1])).reshape(sizes.shape)
+    return _quantile(np.sort(sizes, None))[0].reshape((1,) * sizes.ndim)
+
+
+@lru_cache(maxsize=256)
 def _axes(shape: tuple[int, ...]) -> list[int]:
     """The axes along which sizes are compared: the last two and any other long one. Short ones come last."""
     axes = [axis for axis in reversed(range(len(shape))) if shape[axis] > 1]
@@ -58,7 +76,7 @@ def _line_factors(relative: Array, axis: int) -> Array:
 
 
 def _quantile(lines: Array) -> tuple[Array, Array]:
-    """The quantile of each sorted line's nonzero values, and its rank among them. A lone outlier is above it."""
+    """The quantile of each sorted line's nonzero values, and its rank. A lone outlier is always above it."""
     count = (lines > 0).sum(-1, keepdims=True)
     rank = (QUANTILE * (count - 1)).astype(np.intp) + 1
     place = np.minimum(lines.shape[-1] - count + rank, lines.shape[-1]) - 1
@@ -67,14 +85,28 @@ def _quantile(lines: Array) -> tuple[Array, Array]:
 
 def is_typical(size: float, sizes: Array) -> bool:
     """Whether counting alone shows that the typical size is at least `size` all over a tile."""
-    axes = _axes(sizes.shape)
-    if not axes:
-        return bool(np.count_nonzero(sizes >= size) > (1 - QUANTILE) * sizes.size + 1)
+    some = sample(sizes)
+    if np.count_nonzero(some >= size) < (1 - QUANTILE) * np.count_nonzero(some) + 1:
+        return False
+    axes, usual = _axes(sizes.shape), max(float(some.sum()) / np.count_nonzero(some), size)
     # Where a small row crosses a small column their factors multiply, so each has a share of the slack.
-    usual = max(float(sizes.sum()) / sizes.size, size)
-    large = (sizes >= usual * (size / usual) ** (1 / len(axes))).view(np.uint8)
-    return all(_fewest(large, axis) > (1 - QUANTILE) * sizes.shape[axis] + 1 for axis in axes)
+    return all(_lines_reach(usual * (size / usual) ** (1 / len(axes)), sizes, axis) for axis in axes)
 
 
-def _fewest(flags: Array, axis: int) -> int:
-    return int(flags.sum(axis, np.min_scalar_type(flags.shape[axis])).min())
+def _lines_reach(size: float, sizes: Array, axis: int) -> bool:
+    lines = sizes.swapaxes(axis, 0)[:COUNTED]
+    large = _count(lines >= size / LUCK ** (1 / (QUANTILE * sizes.shape[axis] + 1)))
+    if large.min() >= (1 - QUANTILE) * len(lines) + 1:
+        return True
+    nonzero = _count(lines > 0)
+    return bool((large >= (1 - QUANTILE) * nonzero + 1).all())
+
+
+def _count(flags: Array) -> Array:
+    counts: Array = np.add.reduce(flags.view(np.uint8), 0, np.uint8)
+    return counts
+
+
+def sample(values: Array) -> Array:
+    """About a thousand values from all over a tile. An odd step does not fall in with the rows."""
+    return values.reshape(-1)[:: values.size // 1024 | 1]

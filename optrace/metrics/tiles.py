@@ -13,7 +13,7 @@ from optrace.model.dtypes import DTYPES, DType, dtype_named
 
 Window: TypeAlias = tuple[slice, ...]
 
-TILE_SIZE = 2**16
+TILE_SIZE = 2**17
 TILE_ROWS = 32  # enough of a column to tell how large its values are
 
 
@@ -51,7 +51,8 @@ class Pair:
 
     def __init__(self, actual: Array, expected: Array, dtype: str | None = None) -> None:
         self.shape = actual.shape
-        self.actual, self.expected = (actual, expected) if actual.ndim else (actual[None], expected[None])
+        self.actual: Array = actual if actual.ndim else actual[None]
+        self.expected: Array = expected if actual.ndim else expected[None]
         ours, theirs = dtype_of(actual.dtype), dtype_of(expected.dtype)
         self.dtype = dtype_named(dtype) if dtype else _coarser(ours, theirs)
         self.complex = "complex" in (ours.kind, theirs.kind)

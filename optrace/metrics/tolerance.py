@@ -7,10 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from optrace.metrics.rounding import Array
-from optrace.metrics.scale import magnitudes, typical
+from optrace.metrics.scale import QUANTILE, magnitudes, typical
 from optrace.model.dtypes import DTYPES, DType
 
 LOGIT_RANGE = 16.0  # the widest spread of logits, in nats, that earns probabilities more room
+TAIL = 20  # the largest error of a chain of roundings, in upper quartiles of its errors
+MILD = 1 / 6  # the root mean square of noise that may be honest, in allowances: six deviations fit in one
 
 
 class Limits(NamedTuple):
@@ -33,6 +35,7 @@ def limits_of(dtype: DType) -> Limits:
     # Sums run in float32, but a few intermediates may be stored in 16 bits, each erring by up to eps / 2.
     # Nothing is computed in 8 bits or fewer: such a result is a 16-bit one, rounded once more.
     stored = min(dtype.eps, DTYPES["bfloat16"].eps)
+    # Every element may be one step off, which is a bias of up to eps.
     own = max(4 * stored, dtype.eps + stored)
     return Limits(own, 4 * stored, stored, stored, own * dtype.smallest_normal)
 
@@ -43,6 +46,17 @@ def allowance(expected: Array, dtype: DType) -> tuple[Array, Array]:
     scale = typical(sizes)
     own = limits.own + dtype.eps * _logit_range(expected, scale, dtype)
     return np.abs(own * expected) + (limits.nearby * scale + _floor(sizes, dtype)), sizes > 0
+
+
+def tail_room(ratios: Array) -> float:
+    """A factor on the allowance where mild noise is everywhere, as when many intermediates were rounded.
+
+    Such noise has a long tail. An error that stands alone gets no room, and nor does noise that is loud.
+    """
+    if ratios.size < 256 or not np.square(ratios).sum() < MILD**2 * ratios.size:
+        return 1.0
+    rank = int(QUANTILE * ratios.size)
+    return max(1.0, TAIL * float(np.partition(ratios, rank)[rank]))
 
 
 def _logit_range(expected: Array, scale: Array, dtype: DType) -> float:
