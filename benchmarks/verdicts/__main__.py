@@ -41,10 +41,12 @@ def score(families: Iterable[Family], seeds: Iterable[int]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.verdicts", description=__doc__)
     parser.add_argument("--set", choices=SETS, action="append", help="the kernels to run (default: all)")
+    parser.add_argument("--ops", nargs="+", help="only the ops of these names")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     options = parser.parse_args()
     torch.set_num_threads(1)
-    score([family for name in options.set or SETS for family in SETS[name]], options.seeds)
+    families = [family for name in options.set or SETS for family in SETS[name]]
+    score([family for family in families if not options.ops or family.name in options.ops], options.seeds)
 
 
 if __name__ == "__main__":

@@ -108,7 +108,7 @@ def plain(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def flash(q: Tensor, k: Tensor, v: Tensor, rescale: bool = True) -> Tensor:
-    """Online softmax over blocks of keys, with the weights rounded to the inputs' dtype for the second product."""
+    """Online softmax over blocks of keys. The weights are rounded for the second product."""
     logits = causal(scores(q.float(), k.float()))
     top, total, out = torch.full_like(logits[..., :1], -math.inf), 0.0, 0.0
     for block, values in zip(logits.split(32, -1), v.float().split(32, -2), strict=True):

@@ -9,10 +9,11 @@ import numpy as np
 from optrace.metrics.rounding import Array, rounded
 from optrace.metrics.scale import typical
 from optrace.metrics.tiles import Tile, finite_tile
-from optrace.metrics.tolerance import limits_of
+from optrace.metrics.tolerance import limits_of, sums_in_itself
 from optrace.model.dtypes import DType
 
 DEVIATIONS = 8  # two independent errors differ by 6.5 deviations at 8 times the upper quartile of one
+SLOPPIER = 3  # where sums run in the dtype itself, a worse order may make this much more noise
 WORST = 3  # another implementation's worst error, in worst errors of the reference
 UNQUESTIONED = 4  # how many times over the allowance may grow with no further evidence
 LOST = 0.25  # a reference that is off by this share of a value no longer says what the value is
@@ -29,15 +30,19 @@ def widened(tile: Tile, precise: Array, allowed: Array, dtype: DType) -> tuple[A
     drift = precise - tile.expected
     drift[~np.isfinite(drift) | ((tile.expected == 0) & (tile.actual == 0))] = 0
     error, miss = np.abs(drift), np.abs(tile.actual - precise)
-    reach, usable = UNQUESTIONED * allowed, allowed * (LOST / limits_of(dtype).own)
-    if corroborated := _corroborated(error > allowed, tile.distance > allowed):
-        # If the true result is zero then both sides are only noise, however large beside it.
-        vanishes = np.abs(precise).max() < dtype.eps * np.abs(tile.expected).max()
-        reach = np.maximum(reach, np.inf if vanishes else usable)
-    closer = miss <= allowed + error * (corroborated | (error <= usable))
-    credible = error <= reach
-    room = np.minimum(_noise(error * credible, tile.expected, allowed, dtype), reach)
-    return np.maximum(room, closer * (tile.distance + allowed)), drift * (credible | closer)
+    usable = allowed * (LOST / limits_of(dtype).own)
+    if np.abs(precise).max() < dtype.eps * np.abs(tile.expected).max():
+        usable = np.array(np.inf)  # the true result is zero, so both sides are only noise
+    if 2 * np.count_nonzero(error > usable) > np.count_nonzero(error):
+        # Either the two runs are unrelated or the reference is useless: only the precise answer will do.
+        right = miss <= allowed + LOST * error
+        return right * (tile.distance + allowed), (tile.actual - tile.expected) * (right & (error > usable))
+    reach, closer = UNQUESTIONED * allowed, miss <= allowed + error * (error <= usable)
+    if _corroborated(error > allowed / 2, tile.distance > allowed / 2):
+        reach, closer = np.maximum(reach, usable), miss <= allowed + error
+    room = np.minimum(_noise(error * (error <= reach), tile.expected, allowed, dtype), reach)
+    accepted = np.where(error <= reach, drift, (tile.actual - tile.expected) * closer)
+    return np.maximum(room, closer * (tile.distance + allowed)), accepted
 
 
 def _noise(error: Array, expected: Array, allowed: Array, dtype: DType) -> Array:
@@ -45,9 +50,11 @@ def _noise(error: Array, expected: Array, allowed: Array, dtype: DType) -> Array
     # An accurate element must count as a small error, where `typical` would pass over a zero.
     excess = np.maximum(error - np.abs(dtype.eps / 2 * expected), error / 1024)
     # Where only a few elements are ill-conditioned, the reference may have been lucky with any one of them.
-    return np.maximum(2 * error + DEVIATIONS * typical(excess), WORST * (excess / allowed).max() * allowed)
+    spread = np.maximum(DEVIATIONS * typical(excess), WORST * (excess / allowed).max() * allowed)
+    noise: Array = 2 * error + spread * (SLOPPIER if sums_in_itself(dtype) else 1)
+    return noise
 
 
 def _corroborated(reference_strays: Array, kernel_strays: Array) -> bool:
-    """Rounding noise moves another implementation too. If that agrees with the reference, it was not noise."""
+    """Rounding noise moves other implementations too. What they all agree on is not noise."""
     return bool(0 < reference_strays.sum() <= 4 * (reference_strays & kernel_strays).sum())

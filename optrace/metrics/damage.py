@@ -41,7 +41,8 @@ class Damage:
         if not pair.shape:
             return f"1 of 1 elements {state}: {values}"
         where = f" ({self._where()})" if self.count > 1 else ""
-        return f"{self.count:,} of {pair.actual.size:,} elements {state}{where}; worst at {list(index)}: {values}"
+        share = f"{self.count:,} of {pair.actual.size:,}"
+        return f"{share} elements {state}{where}; worst at {list(index)}: {values}"
 
     def _where(self) -> str:
         shape, size = self.pair.shape, self.pair.actual.size

@@ -83,7 +83,7 @@ def _complaint(name: str, value: float, threshold: float) -> str:
 
 
 def _locate(pair: Pair, failed: list[Reading]) -> str:
-    """Name the elements over a threshold; failing that, those beyond rounding; failing that, all that differ."""
+    """Name the elements over a threshold, or else those beyond rounding, or else all that differ."""
     over, wrong, unequal = Damage(pair), Damage(pair), Damage(pair)
     elementwise = [reading for reading in failed if reading.name in ELEMENTWISE]
     for tile in pair.tiles():

@@ -1,4 +1,4 @@
-"""The grid of values that a float format can hold, worked out in arithmetic so that no ml_dtypes is needed."""
+"""The values that a float format can hold, worked out in arithmetic so that ml_dtypes is not needed."""
 
 from functools import cache
 from typing import Any, TypeAlias
@@ -13,7 +13,8 @@ Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 @cache
 def dtype_of(held_as: np.dtype[Any]) -> DType:
     """The element type of a host array. Extended precision counts as double."""
-    return dtype_named({"g": "float64", "G": "complex128"}.get(held_as.char, held_as.name))
+    extended: dict[type, str] = {np.longdouble: "float64", np.clongdouble: "complex128"}
+    return dtype_named(extended.get(held_as.type, held_as.name))
 
 
 def holds(dtype: DType, other: DType) -> bool:
@@ -34,7 +35,7 @@ def spacing(values: Array, dtype: DType) -> Array:
 
 
 def rounded(values: Array, dtype: DType) -> Array:
-    """Double-precision `values` as a cast to `dtype` leaves them: ties to even, with overflow and underflow."""
+    """Doubles as a cast to `dtype` leaves them: ties to even, with overflow and underflow."""
     if values.dtype.kind == "c":
         result = np.empty_like(values)
         result.real, result.imag = rounded(values.real, dtype), rounded(values.imag, dtype)

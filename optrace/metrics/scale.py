@@ -86,9 +86,10 @@ def _quantile(lines: Array) -> tuple[Array, Array]:
 def is_typical(size: float, sizes: Array) -> bool:
     """Whether counting alone shows that the typical size is at least `size` all over a tile."""
     some = sample(sizes)
-    if np.count_nonzero(some >= size) < (1 - QUANTILE) * np.count_nonzero(some) + 1:
+    count = int(np.count_nonzero(some))
+    if np.count_nonzero(some >= size) < (1 - QUANTILE) * count + 1:
         return False
-    axes, usual = _axes(sizes.shape), max(float(some.sum()) / np.count_nonzero(some), size)
+    axes, usual = _axes(sizes.shape), max(float(some.sum()) / count, size)
     # Where a small row crosses a small column their factors multiply, so each has a share of the slack.
     return all(_lines_reach(usual * (size / usual) ** (1 / len(axes)), sizes, axis) for axis in axes)
 
@@ -109,4 +110,4 @@ def _count(flags: Array) -> Array:
 
 def sample(values: Array) -> Array:
     """About a thousand values from all over a tile. An odd step does not fall in with the rows."""
-    return values.reshape(-1)[:: values.size // 1024 | 1]
+    return values.ravel() if values.size < 2048 else values.flat[:: values.size // 1024 | 1]

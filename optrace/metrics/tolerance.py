@@ -11,8 +11,8 @@ from optrace.metrics.scale import QUANTILE, magnitudes, typical
 from optrace.model.dtypes import DTYPES, DType
 
 LOGIT_RANGE = 16.0  # the widest spread of logits, in nats, that earns probabilities more room
-TAIL = 20  # the largest error of a chain of roundings, in upper quartiles of its errors
-MILD = 1 / 6  # the root mean square of noise that may be honest, in allowances: six deviations fit in one
+TAIL = 16  # the largest error of a chain of roundings, in upper quartiles of its errors
+MILD = 1 / 5  # the root mean square of noise that may be honest, in allowances: five deviations fit in one
 
 
 class Limits(NamedTuple):
@@ -27,25 +27,31 @@ class Limits(NamedTuple):
 
 @cache
 def limits_of(dtype: DType) -> Limits:
-    if dtype.eps <= DTYPES["float32"].eps:
-        # Sums run in the dtype itself. Adding n terms in turn errs by about 0.15 eps sqrt(n), so 256 eps
-        # is six deviations at n = 65,536. Rounding to the next narrower type errs by 4,096 eps or more.
-        work = (256 if dtype.eps == DTYPES["float32"].eps else 16384) * dtype.eps
-        return Limits(work, work, work / 2, work / 8, work * dtype.smallest_normal)
-    # Sums run in float32, but a few intermediates may be stored in 16 bits, each erring by up to eps / 2.
-    # Nothing is computed in 8 bits or fewer: such a result is a 16-bit one, rounded once more.
+    if sums_in_itself(dtype):
+        # Adding n terms in turn errs by about 0.15 eps sqrt(n) of a typical result, so 256 eps is over six
+        # deviations at n = 65,536. A pass through float16 errs by 4,096 eps. Double has digits to spare.
+        nearby = (256 if dtype.eps == DTYPES["float32"].eps else 16384) * dtype.eps
+        return Limits(2 * nearby, nearby, nearby / 2, nearby / 8, nearby * dtype.smallest_normal)
+    # Sums run in float32, but intermediates may be stored in 16 bits, each erring by up to eps / 2. Seven
+    # of those stay under the 4 eps of a pass from float16 through bfloat16. Nothing is computed in 8 bits
+    # or fewer: such a result is a 16-bit one, rounded once more.
     stored = min(dtype.eps, DTYPES["bfloat16"].eps)
+    own = 3.5 * stored + (dtype.eps if dtype.size < 2 else 0)
     # Every element may be one step off, which is a bias of up to eps.
-    own = max(4 * stored, dtype.eps + stored)
     return Limits(own, 4 * stored, stored, stored, own * dtype.smallest_normal)
 
 
+def sums_in_itself(dtype: DType) -> bool:
+    """Whether kernels accumulate in this type, so that the order of a sum shows in the result."""
+    return dtype.eps <= DTYPES["float32"].eps
+
+
 def allowance(expected: Array, dtype: DType) -> tuple[Array, Array]:
-    """The error allowed at each element of a finite tile, and the elements that were computed, not filled in."""
+    """The error allowed at each element of a finite tile, and which elements are neither zero nor masks."""
     limits, sizes = limits_of(dtype), magnitudes(expected, dtype)
     scale = typical(sizes)
     own = limits.own + dtype.eps * _logit_range(expected, scale, dtype)
-    return np.abs(own * expected) + (limits.nearby * scale + _floor(sizes, dtype)), sizes > 0
+    return np.maximum(np.abs(own * expected), limits.nearby * scale + _floor(sizes, dtype)), sizes > 0
 
 
 def tail_room(ratios: Array) -> float:
