@@ -86,4 +86,5 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
         return np.dtype("int32" if name == "int31" else name)
     import ml_dtypes
 
-    return np.dtype(getattr(ml_dtypes, name))
+    scalar: type[np.generic] = getattr(ml_dtypes, name)
+    return np.dtype(scalar)

@@ -1,0 +1,33 @@
+"""How to generate values that a case does not hold."""
+
+import math
+from typing import Literal, TypeAlias
+
+from optrace.model.descriptor import Data
+from optrace.model.errors import UsageError
+
+
+class Uniform(Data, frozen=True, tag="uniform", tag_field="kind"):
+    """From `low` up to, but not including, `high`; only multiples of `step`, if there is one."""
+
+    low: float
+    high: float
+    step: float | None = None
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.high - self.low < math.inf or (self.step is not None and self.step <= 0):
+            raise UsageError(f"cannot draw from {self.low} to {self.high}, step {self.step}")
+
+
+class Gaussian(Data, frozen=True, tag="gaussian", tag_field="kind"):
+    mean: float = 0.0
+    std: float = 1.0
+    seed: int | None = None
+
+
+class Constant(Data, frozen=True, tag="constant", tag_field="kind"):
+    value: int | float | Literal["nan", "inf", "-inf"]
+
+
+Distribution: TypeAlias = Uniform | Gaussian | Constant

@@ -1,0 +1,24 @@
+"""Named layouts: which axis of a tensor is N, C, D, H or W."""
+
+import sys
+
+from optrace.model.errors import UsageError
+
+LAYOUTS = ("ARRAY", "NCHW", "NHWC", "HWCN", "NDHWC", "NCDHW", "TNC", "NTC", "NLC", "NC", "NCL")
+AXES = ("N", "C", "D", "H", "W")
+
+
+def layout_named(spelling: str) -> str:
+    name = spelling.strip().upper().removeprefix("LAYOUT_")
+    if name not in LAYOUTS:
+        raise UsageError(f"unknown layout {spelling!r}; the layouts are {', '.join(LAYOUTS)}")
+    return sys.intern(name)  # a default is left out of case files only if it is the very same object
+
+
+def axis_of(layout: str, axis: str, rank: int) -> int:
+    """The position of the axis called `axis`, in a tensor of this layout and rank."""
+    if layout == "ARRAY" or axis not in AXES or axis not in layout:
+        raise UsageError(f"layout {layout} has no axis {axis}")
+    if rank != len(layout):
+        raise UsageError(f"layout {layout} needs {len(layout)} dimensions, not {rank}")
+    return layout.index(axis)

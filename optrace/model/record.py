@@ -1,0 +1,108 @@
+"""The content of a case, as its file holds it. docs/formats.md describes each field."""
+
+from typing import Any, Literal, TypeAlias
+
+from msgspec import field
+from msgspec.structs import force_setattr
+
+from optrace.model.criteria import Criteria, parse_criteria
+from optrace.model.descriptor import Data, Descriptor
+from optrace.model.distributions import Distribution
+from optrace.model.op import Role
+
+FORMAT = 1
+
+Node: TypeAlias = Any  # an argument tree in JSON: see `optrace.model.nodes`
+Trait: TypeAlias = Literal[
+    "big_endian", "readonly", "conj", "neg", "requires_grad", "non_leaf", "parameter", "weak_type", "host"
+]
+Order: TypeAlias = Literal["memory", "rows", "span"]
+
+
+class Values(Data, frozen=True):
+    """A tensor's values in one of three encodings, or why they were not kept."""
+
+    numbers: Any = None  # always row-major
+    hex: str | None = None
+    file: str | None = None
+    xxh3: str | None = None
+    order: Order = "memory"
+    omitted: str | None = None
+
+
+class Tensor(Descriptor, frozen=True):
+    """A descriptor, a place in a storage group, and values."""
+
+    framework: str | None = None
+    traits: tuple[Trait, ...] = ()
+    group: str | None = None  # the tensor whose storage it shares; `offset` counts from that storage's start
+    role: Role | None = None
+    real: bool = False
+    distribution: Distribution | None = None
+    criteria: Criteria | None = None
+    unsupported: str | None = None  # why no tensor like it can be built
+    values: Values | list[Any] | None = None  # a bare list is short for `numbers`
+
+    @property
+    def stored(self) -> Values:
+        if isinstance(self.values, list):
+            return Values(numbers=self.values)
+        return self.values or _NOT_GIVEN
+
+    @property
+    def kept(self) -> bool:
+        stored = self.stored
+        return stored.hex is not None or stored.file is not None or stored.numbers is not None
+
+
+_NOT_GIVEN = Values(omitted="the case gives none")
+
+
+class Outcome(Data, frozen=True):
+    """How the call ended."""
+
+    result: Node = None
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    changed: dict[str, Tensor] = field(default_factory=dict)  # inputs, as the call left them
+    raised: str | None = None
+    unfinished: bool = False
+
+
+class Record(Data, frozen=True):
+    format: int
+    op: str
+    source: str = ""
+    names: tuple[str, ...] = ()  # of the positional arguments
+    args: list[Node] = field(default_factory=list)
+    kwargs: dict[str, Node] = field(default_factory=dict)
+    params: dict[str, Node] = field(default_factory=dict)  # passed only to an implementation that names them
+    state: dict[str, dict[str, Any]] = field(default_factory=dict)  # by framework
+    criteria: Criteria = field(default_factory=dict)
+    random: bool = False
+    uninitialised: bool = False
+    meta: dict[str, Any] = field(default_factory=dict)
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    outcome: Outcome | None = None
+
+    def __post_init__(self) -> None:
+        if self.criteria:
+            force_setattr(self, "criteria", parse_criteria(self.criteria))
+
+    @property
+    def status(self) -> Literal["ok", "raised", "unfinished"]:
+        if self.outcome and self.outcome.unfinished:
+            return "unfinished"
+        return "raised" if self.outcome and self.outcome.raised else "ok"
+
+    @property
+    def outputs(self) -> dict[str, Tensor]:
+        """The tensors that the call made or changed."""
+        return self.outcome.changed | self.outcome.tensors if self.outcome else {}
+
+    @property
+    def all_tensors(self) -> list[tuple[str, Tensor]]:
+        return [*self.tensors.items(), *self.outputs.items()]
+
+    @property
+    def inputs_kept(self) -> bool:
+        return all(t.kept or t.role == "out" or 0 in t.shape for t in self.tensors.values())

@@ -1,0 +1,127 @@
+"""The one `Case` that every format loads into."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from msgspec.structs import replace
+
+from optrace.model.elements import Array
+from optrace.model.errors import CaseError, Unsupported
+from optrace.model.nodes import tagged
+from optrace.model.record import Record, Tensor
+from optrace.runtime import tensor_set as tensor_set  # registers its type, for the cases that hold one
+from optrace.runtime.build import build
+from optrace.runtime.generate import generate
+from optrace.runtime.unflatten import Unflatten
+from optrace.store import values
+from optrace.store.case_file import case_id, head_digest, render_head, render_tail
+from optrace.store.files import publish, safe_name
+
+
+@dataclass(frozen=True, repr=False)
+class Case:
+    """One call of an op. `id` is a label: for optrace's own cases, the file's name."""
+
+    record: Record
+    path: Path
+    id: str
+    must_run: bool = False  # having no implementation for it is an error, not a skip
+
+    @property
+    def op(self) -> str:
+        return self.record.op
+
+    @property
+    def status(self) -> str:
+        """`ok`, `raised` or `unfinished`."""
+        return self.record.status
+
+    @property
+    def signature(self) -> str:
+        """Equal for calls that differ at most in their values."""
+        bare = {name: replace(tensor, values=None) for name, tensor in self.record.tensors.items()}
+        return head_digest(render_head(replace(self.record, tensors=bare)))
+
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Fresh `(args, kwargs)`, with the recorded strides, alignment and aliasing."""
+        with self.blamed():
+            unflatten = Unflatten(build(self.record.tensors, self.input), _calling_module())
+            kwargs = {name: unflatten(node) for name, node in self.record.kwargs.items()}
+            return tuple(unflatten(self.record.args)), kwargs
+
+    def result(self) -> Any:
+        """What the call returned. Raises `Unsupported` if that was not kept."""
+        if self.record.outcome is None or self.status != "ok":
+            raise Unsupported(f"{self} has no result: its call {'raised' if self.status == 'raised' else 'gave none'}")
+        after = self.record.tensors | self.record.outputs
+        tensors = {name: after[name] for name in tagged(self.record.outcome.result, "tensor")}
+        with self.blamed():
+            built = build(tensors, lambda name: self.read(name, tensors[name]))
+            return Unflatten(built, _calling_module())(self.record.outcome.result)
+
+    def input(self, name: str) -> Array:
+        """The memory of an input tensor before the call: as kept, or else generated."""
+        tensor = self.record.tensors[name]
+        return self.read(name, tensor) if tensor.kept else generate(self.record, name)
+
+    def read(self, name: str, tensor: Tensor) -> Array:
+        """The kept memory of one of this case's tensors. `elements.resolve` turns it into values."""
+        if not tensor.kept:
+            raise Unsupported(f"the values of {name} were not kept: {tensor.stored.omitted}")
+        return values.decode(tensor, name, self.path)
+
+    def save(self, root: Path, encoding: values.Encoding = "auto") -> "Case":
+        """Write a copy, with copies of its value files, to `root/<op>/`."""
+        files: values.Files = {}
+
+        def recode(name: str, tensor: Tensor) -> Tensor:
+            if not tensor.kept:
+                return tensor
+            return replace(tensor, values=values.encode(self.read(name, tensor), tensor, encoding, files))
+
+        record, folder = map_tensors(self.record, recode), root / safe_name(self.op)
+        for name, data in files.items():
+            if not (folder / name).exists():
+                publish(str(folder / name), data)
+        head, tail = render_head(record), render_tail(record.outcome)
+        path = folder / f"{case_id(self.op, head_digest(head), tail)}.json"
+        publish(str(path), head + tail)
+        return Case(record, path, path.stem)
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """For code that acts on what the case says: if that makes no sense, the file is at fault."""
+        try:
+            yield
+        except (MemoryError, OSError) as error:
+            raise Unsupported(f"there is not enough memory for the case's tensors: {error}") from error
+        except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            raise CaseError(f"{self.path}: cannot build what the case describes: {error}") from error
+
+    def __str__(self) -> str:
+        return self.id
+
+    def __repr__(self) -> str:
+        return f"<Case {self.id}>"
+
+
+def map_tensors(record: Record, change: Callable[[str, Tensor], Tensor]) -> Record:
+    """The record with `change` applied to each input and output."""
+
+    def each(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name: change(name, tensor) for name, tensor in tensors.items()}
+
+    outcome = record.outcome
+    outcome = outcome and replace(outcome, tensors=each(outcome.tensors), changed=each(outcome.changed))
+    return replace(record, tensors=each(record.tensors), outcome=outcome)
+
+
+def _calling_module() -> list[ModuleType]:
+    """The module that called `arguments` or `result`: it is the user's, so its classes can be rebuilt."""
+    module = sys.modules.get(sys._getframe(2).f_globals.get("__name__", ""))
+    return [module] if module else []

@@ -1,0 +1,156 @@
+"""A record as text, and back. The text has a line for each field and for each tensor."""
+
+import re
+from codecs import BOM_UTF8, BOM_UTF16
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from optrace.model.criteria import parse_criteria
+from optrace.model.errors import CaseError, UsageError, near
+from optrace.model.nodes import MAX_DEPTH, tagged
+from optrace.model.record import FORMAT, Outcome, Record, Tensor, Values
+from optrace.store.files import digest, safe_name
+
+MAX_FILE_BYTES = 2 << 30
+MAX_ELEMENTS = 2**40
+MAX_SPAN_BYTES = 2**42
+
+OUTCOME = b',\n "outcome": '
+UNFINISHED = b'{"unfinished":true}\n}\n'
+IN_FLIGHT = ".unfinished.json"
+
+encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(Record).decode
+_HEAD_FIELDS = Record.__struct_fields__[:-2]
+_SOURCE = re.compile(rb'\n "source": .*')
+_BLANK = Record(0, "")
+
+
+def render_head(record: Record) -> bytes:
+    """The text up to the outcome, which is known before the call runs."""
+    fields = (name for name in _HEAD_FIELDS if getattr(record, name) != getattr(_BLANK, name))
+    lines = (b'"%b": %b' % (name.encode(), encode(getattr(record, name))) for name in fields)
+    return b'{\n %b,\n "tensors": %b%b' % (b",\n ".join(lines), _table(record.tensors), OUTCOME)
+
+
+def render_tail(outcome: Outcome | None) -> bytes:
+    if outcome is None:
+        return b"null\n}\n"
+    parts = [encode(replace(outcome, tensors={}, changed={}))[1:-1]]
+    tables = ((b"tensors", outcome.tensors), (b"changed", outcome.changed))
+    parts += [b'"%b": %b' % (name, _table(tensors)) for name, tensors in tables if tensors]
+    return b"{%b}\n}\n" % b", ".join(filter(None, parts))
+
+
+def _table(tensors: dict[str, Tensor]) -> bytes:
+    return b"{%b\n }" % b",".join(b"\n  %b: %b" % (encode(name), encode(t)) for name, t in tensors.items())
+
+
+def head_digest(head: bytes) -> str:
+    """Equal for equal calls, whichever function made them."""
+    return digest(_SOURCE.sub(b"", head, 1))
+
+
+class Template:
+    """Rendered text with a gap for each tensor's values, so that a repeated signature is rendered once."""
+
+    _GAP: Any = msgspec.Raw(b"\0")  # never occurs in JSON
+
+    def __init__(self, text: bytes) -> None:
+        self.name = head_digest(text)
+        self._format = text.replace(b"%", b"%%").replace(b"\0", b"%b")
+
+    @classmethod
+    def slots(cls, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name: replace(tensor, values=cls._GAP) for name, tensor in tensors.items()}
+
+    def fill(self, values: list[Values]) -> bytes:
+        return self._format % tuple(map(encode, values))
+
+
+def case_id(op: str, inputs: str, tail: bytes) -> str:
+    return f"{safe_name(op)}_{digest(inputs.encode() + tail)[:16]}"
+
+
+def read_text(path: Path) -> bytes:
+    """A file that holds cases, as UTF-8."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            if file.seek(0, 2) > MAX_FILE_BYTES:
+                raise CaseError(f"{path}: larger than the limit of {MAX_FILE_BYTES >> 30} GiB")
+            file.seek(0)
+            text = file.readall()
+    except OSError as error:
+        raise CaseError(f"{path}: {error.strerror}") from error
+    if text.startswith((BOM_UTF16, BOM_UTF16[::-1])):
+        raise CaseError(f"{path}: saved as UTF-16; save it as UTF-8")
+    return text.removeprefix(BOM_UTF8)
+
+
+def parse(text: bytes, path: Path) -> Record | None:
+    """The record, checked. None for a file that a dying process had only begun, before its call ran."""
+    try:
+        record = _decode(text)
+        _check(record)
+    except (msgspec.MsgspecError, UsageError, RecursionError, UnicodeError) as error:
+        if path.name.endswith(IN_FLIGHT) and _is_malformed(error):
+            head, found, tail = text.partition(OUTCOME)
+            if not found or tail != UNFINISHED:
+                return parse(head + OUTCOME + UNFINISHED, path) if found else None
+        raise CaseError(explain(error, text, path)) from error
+    return record
+
+
+def _is_malformed(error: Exception) -> bool:
+    return isinstance(error, msgspec.DecodeError) and not isinstance(error, msgspec.ValidationError)
+
+
+def _check(record: Record) -> None:
+    if record.format != FORMAT:
+        raise UsageError(f"unknown format version {record.format}")
+    if not record.op:
+        raise UsageError("the op has no name")
+    for name, tensor in record.all_tensors:
+        check_tensor(name, tensor)
+    outcome = record.outcome or Outcome()
+    arguments = [*record.args, *record.kwargs.values(), *record.params.values()]
+    _check_names([*tagged(arguments, "tensor"), *outcome.changed], record.tensors)
+    _check_names(tagged(outcome.result, "tensor"), record.tensors | outcome.tensors)
+    if twice := record.tensors.keys() & outcome.tensors.keys():
+        raise UsageError(f"{min(twice)} names both an input and an output")
+
+
+def check_tensor(name: str, tensor: Tensor) -> None:
+    """Refuse sizes that no machine has, before anything is allocated for them."""
+    low, high = tensor.extent
+    if max(tensor.count, *tensor.shape, 0) > MAX_ELEMENTS:
+        raise UsageError(f"{name} has the shape {list(tensor.shape)}, past the limit of 2^40 elements")
+    if high - low + abs(tensor.offset) > MAX_SPAN_BYTES:
+        raise UsageError(f"the strides and offset of {name} span more than the limit of 4 TiB")
+    if tensor.criteria and parse_criteria(tensor.criteria) != tensor.criteria:
+        raise UsageError(f"write the criteria of {name} as {parse_criteria(tensor.criteria)}")
+
+
+def _check_names(names: list[str], tensors: dict[str, Tensor]) -> None:
+    for name in names:
+        if name not in tensors:
+            raise UsageError(f"there is no tensor called {name!r}{near(name, tensors)}")
+
+
+def explain(error: Exception, text: bytes, path: Path) -> str:
+    """A message for JSON that could not be read, with its line where that is known."""
+    if isinstance(error, RecursionError):
+        return f"{path}: nests deeper than the limit of {MAX_DEPTH}"
+    if position := re.search(r" \(byte (\d+)\)", str(error)):
+        line = text.count(b"\n", 0, int(position[1])) + 1
+        return f"{path}:{line}: {str(error).replace(position[0], '')}"
+    if _is_malformed(error):
+        return f"{path}: the file is {'truncated' if text.strip() else 'empty'}"
+    # A newer format may fail in any way, and its version is then the real cause.
+    version = re.search(rb'"format"\s*:\s*(\d{1,9})', text)
+    if version and int(version[1]) > FORMAT:
+        return f"{path}: format version {int(version[1])} is newer than this optrace's ({FORMAT}); upgrade optrace"
+    return f"{path}: {error}"

@@ -1,0 +1,105 @@
+"""Writing files so that `kill -9` tears none, in folders that threads, processes and ranks share."""
+
+import itertools
+import os
+import re
+from contextlib import suppress
+from functools import lru_cache
+from io import FileIO
+from typing import Any
+
+import xxhash
+
+from optrace.model.errors import CaseError
+
+_counter = itertools.count()
+_process = os.urandom(4).hex()
+
+
+class Appender(FileIO):
+    """An unbuffered file that stays open for as long as it is referred to, and then closes without a warning."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path, "a")
+
+    def __del__(self) -> None:
+        self.close()
+
+
+def digest(data: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+@lru_cache(4096)
+def safe_name(text: str) -> str:
+    """A file name for text that may hold anything."""
+    return re.sub(r"^[.-]|[^\w.+-]", "_", text).encode()[:120].decode(errors="ignore") or "_"
+
+
+def unique() -> str:
+    """A name that no other thread, process or machine will make."""
+    return f"{_process}-{next(_counter)}"
+
+
+def create(path: str, data: Any) -> None:
+    """Write a new file, and leave none if that fails."""
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    try:
+        descriptor = os.open(path, flags, 0o666)
+    except FileNotFoundError:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        descriptor = os.open(path, flags, 0o666)
+    try:
+        write_at(descriptor, data, 0)
+    except OSError:
+        os.unlink(path)
+        raise
+    finally:
+        os.close(descriptor)
+
+
+def write_at(descriptor: int, data: Any, position: int) -> None:
+    written = os.pwrite(descriptor, data, position)
+    while written < len(data):
+        written += os.pwrite(descriptor, memoryview(data)[written:], position + written)
+
+
+def settle(temporary: str, path: str) -> None:
+    """Give a whole file its name. Names are digests, so a file that has the name already is left alone."""
+    if os.access(path, os.F_OK):
+        os.unlink(temporary)
+    else:
+        os.rename(temporary, path)
+
+
+def publish(path: str, data: Any) -> None:
+    temporary = f"{os.path.dirname(path)}/.{unique()}.tmp"
+    create(temporary, data)
+    settle(temporary, path)
+
+
+def link(existing: str, path: str) -> bool:
+    """Whether `path` could be made a hard link. Some file systems have none, and ext4 allows 65,000."""
+    with suppress(OSError):
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        os.link(existing, path)
+        return True
+    return False
+
+
+def inside(case: os.PathLike[str], name: str) -> str:
+    """The path of a regular file that a case names, which must lie in the case's folder or below it."""
+    folder = os.path.realpath(os.path.dirname(case))
+    if "\0" in name or not (path := os.path.realpath(os.path.join(folder, name))).startswith(folder + os.sep):
+        raise CaseError(f"{case}: the value file {name!r} is outside the case's folder")
+    if not os.path.isfile(path):
+        raise CaseError(f"{case}: the value file {name} is missing")
+    return path
+
+
+def _renew() -> None:
+    global _process
+    _process = os.urandom(4).hex()
+
+
+os.register_at_fork(after_in_child=_renew)

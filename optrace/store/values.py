@@ -1,0 +1,66 @@
+"""The three encodings of values: readable numbers, hex, and binary files."""
+
+import os
+from pathlib import Path
+from typing import Literal, TypeAlias
+
+import numpy as np
+from msgspec.structs import replace
+
+from optrace.model.elements import Array, best_order, pack, stored_count, unpack
+from optrace.model.errors import CaseError, UsageError
+from optrace.model.record import Order, Tensor, Values
+from optrace.store.files import digest, inside
+from optrace.store.numbers import from_numbers, to_numbers
+
+Encoding: TypeAlias = Literal["auto", "numbers", "hex", "file"]
+Files: TypeAlias = dict[str, Array]  # value files that are yet to be written, by their names in the case
+
+SMALL_BYTES = 2048  # its hex fills one disk block, the least that a file of its own would take
+LARGEST_INLINE_BYTES = 16 << 20  # beyond it, text would make the case too large to read
+
+
+def encode(array: Array, tensor: Tensor, encoding: Encoding, files: Files, order: Order | None = None) -> Values:
+    """The values for a case. If they go to a file, its content is added to `files`."""
+    if encoding == "numbers" and tensor.nbytes <= LARGEST_INLINE_BYTES:
+        return Values(numbers=to_numbers(array, tensor))
+    order = order or best_order(tensor)
+    data = pack(array, tensor, order)
+    if encoding != "file" and len(data) <= (SMALL_BYTES if encoding == "auto" else LARGEST_INLINE_BYTES):
+        return Values(hex=data.data.hex(), order=order)
+    content = digest(data)
+    files[f"data/{content}.bin"] = data
+    return Values(file=f"data/{content}.bin", xxh3=content, order=order)
+
+
+def holding(tensor: Tensor, array: Array) -> Tensor:
+    """The tensor with these values in it, for a case that is made in memory."""
+    order = best_order(tensor)
+    return replace(tensor, values=Values(hex=pack(array, tensor, order).data.hex(), order=order))
+
+
+def decode(tensor: Tensor, name: str, case: Path) -> Array:
+    """The kept values of one of the case's tensors, checked against their size and hash."""
+    stored = tensor.stored
+    size = stored_count(tensor, stored.order) * tensor.itemsize
+    try:
+        if stored.file is not None:
+            return unpack(_read(stored.file, stored.xxh3, size, case), tensor, stored.order)
+        if stored.hex is None:
+            return from_numbers(stored.numbers, tensor)
+        data = bytes.fromhex(stored.hex)
+        if len(data) != size:
+            raise UsageError(f"{tensor} needs {size} bytes, not {len(data)}")
+        return unpack(data, tensor, stored.order)
+    except (ValueError, TypeError, OverflowError, OSError) as error:
+        raise CaseError(f"{case}: the values of {name}: {error}") from error
+
+
+def _read(name: str, xxh3: str | None, size: int, case: Path) -> Array:
+    path = inside(case, name)
+    if (found := os.path.getsize(path)) != size:
+        raise CaseError(f"{case}: the value file {name} has {found} bytes, not {size}")
+    data = np.fromfile(path, np.uint8)
+    if xxh3 is not None and digest(data) != xxh3:
+        raise CaseError(f"{case}: the value file {name} was altered: it does not match its hash")
+    return data
