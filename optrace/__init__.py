@@ -1,1 +1,68 @@
-"""optrace"""
+"""Record a real run's operator calls as exact test cases, and replay them on any kernel or device.
+
+Libraries ship `@optrace.op` in production, so importing this package loads only the standard library. The
+rest arrives when it is first asked for.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from optrace.model.errors import CaseError, OptraceError, Unsupported, UsageError
+from optrace.model.op import Arg
+from optrace.recording import session as _session
+from optrace.recording.decorator import op
+from optrace.recording.session import capture, set_mode
+from optrace.replay.implements import implements
+from optrace.runtime.types import register_type
+
+if TYPE_CHECKING:
+    from optrace.formats.load import load
+    from optrace.model.descriptor import Descriptor, Quantisation
+    from optrace.replay.api import check, compare
+    from optrace.replay.verdict import Verdict
+    from optrace.runtime.tensor_set import TensorSet
+    from optrace.store.case import Case
+
+__version__ = "0.1.0"
+__all__ = [
+    "Arg",
+    "Case",
+    "CaseError",
+    "Descriptor",
+    "OptraceError",
+    "Quantisation",
+    "TensorSet",
+    "Unsupported",
+    "UsageError",
+    "Verdict",
+    "capture",
+    "check",
+    "compare",
+    "implements",
+    "load",
+    "op",
+    "register_type",
+    "set_mode",
+]
+
+_HOMES = {
+    "Case": "store.case",
+    "Descriptor": "model.descriptor",
+    "Quantisation": "model.descriptor",
+    "TensorSet": "runtime.tensor_set",
+    "Verdict": "replay.verdict",
+    "check": "replay.api",
+    "compare": "replay.api",
+    "load": "formats.load",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'optrace' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"optrace.{_HOMES[name]}"), name)
+        return value
+
+
+_session.start_from_environment()

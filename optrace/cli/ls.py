@@ -1,0 +1,94 @@
+"""`optrace ls`."""
+
+import os
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from optrace.cli.options import CasePath, Json, Ops, Selection
+from optrace.cli.output import Bytes, print_json, print_table, say
+from optrace.model.errors import CaseError
+from optrace.store.calls import Usage, usage_of
+from optrace.store.case import Case
+from optrace.store.files import inside
+
+
+@dataclass
+class _Totals:
+    cases: int = 0
+    with_values: int = 0
+    calls: int = 0
+    sizes: dict[tuple[int, int], int] = field(default_factory=dict)  # by inode, since ops share value files
+
+
+def command(path: CasePath = None, ops: Ops = None, json: Json = False) -> None:
+    """List ops, cases, calls and bytes, and name any call that never finished."""
+    selection = Selection(path, ops)
+    usage = usage_of(selection.path)
+    if json:
+        print_json(_row(case, usage, sizes) for case, sizes in _sized(selection))
+    else:
+        _print_totals(selection, usage)
+    selection.finish()
+
+
+def _sized(selection: Selection) -> Iterator[tuple[Case, dict[tuple[int, int], int]]]:
+    for case in selection:
+        stats = [os.stat(case.path)]
+        for name in {tensor.stored.file for _, tensor in case.record.all_tensors}:
+            try:
+                stats += [os.stat(inside(case.path, name))] if name is not None else []
+            except CaseError as error:
+                selection.report(error)
+        yield case, {(stat.st_dev, stat.st_ino): stat.st_size for stat in stats}
+
+
+def _status(case: Case, usage: Usage) -> str:
+    return "unfinished" if case.id in usage.unfinished else case.status
+
+
+def _has_values(case: Case) -> bool:
+    return any(tensor.kept for _, tensor in case.record.all_tensors)
+
+
+def _row(case: Case, usage: Usage, sizes: dict[tuple[int, int], int]) -> dict[str, Any]:
+    return {
+        "op": case.op,
+        "id": case.id,
+        "path": str(case.path),
+        "calls": usage.calls[case.id],
+        "status": _status(case, usage),
+        "values": _has_values(case),
+        "bytes": sum(sizes.values()),
+    }
+
+
+def _print_totals(selection: Selection, usage: Usage) -> None:
+    by_op, total, unfinished = defaultdict[str, _Totals](_Totals), _Totals(), []
+    for case, sizes in _sized(selection):
+        for totals in (by_op[case.op], total):
+            totals.cases += 1
+            totals.with_values += _has_values(case)
+            totals.calls += usage.calls[case.id]
+            totals.sizes |= sizes
+        if _status(case, usage) == "unfinished":
+            unfinished.append(case)
+    if by_op:
+        rows = [*sorted(by_op.items()), ("total", total)]
+        header = ("op", "cases", "with values", "calls", "bytes")
+        print_table(header, ((op, t.cases, t.with_values, t.calls, Bytes(sum(t.sizes.values()))) for op, t in rows))
+    for case in unfinished:
+        say("", *_about_unfinished(case, usage))
+
+
+def _about_unfinished(case: Case, usage: Usage) -> Iterator[str]:
+    call, log = usage.unfinished.get(case.id, (None, None))
+    yield f"unfinished: {case.op}" + (f", called at {call.site} by process {log.header.pid}" if call and log else "")
+    needs_module = "" if case.op.startswith("aten.") else " --impl MODULE"
+    yield f"  replay it:          optrace replay {shlex.quote(str(case.path))}{needs_module}"
+    if not case.record.inputs_kept:
+        mask = shlex.quote(f"+{case.op};-*")
+        program = shlex.join(log.header.command) if log else "PROGRAM"
+        yield f"  capture its values: GEN_CASE=2 GEN_CASE_OP_NAME={mask} {program}"

@@ -1,0 +1,75 @@
+"""Arguments that several commands share, and the cases that they select."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from optrace.cli.output import complain
+from optrace.formats.load import case_files, scan
+from optrace.model.errors import CaseError, UsageError
+from optrace.store.case import Case
+
+CasePath = Annotated[
+    Path | None,
+    Argument(metavar="[PATH]", help="A case, an op's folder, a gen_case folder or its parent, a prototxt or a suite."),
+]
+OneCase = Annotated[Path, Argument(metavar="CASE", help="A case's file, or its id as ls and replay print it.")]
+Ops = Annotated[str | None, Option("--ops", metavar="MASK", help="Only these ops, as in 'conv;aten.*mm'.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON array, and nothing else.")]
+Impl = Annotated[list[str] | None, Option("--impl", metavar="M", help="A module or .py file with kernels. Repeats.")]
+Ref = Annotated[list[str] | None, Option("--ref", metavar="M", help="A module or .py file with references. Repeats.")]
+Device = Annotated[str | None, Option("--device", metavar="D", help="Run on this device, not the recorded one.")]
+Compile = Annotated[bool, Option("--compile", help="Run the implementation through its framework's compiler.")]
+CriteriaText = Annotated[str | None, Option("--criteria", metavar="C", help="As in diff1=3e-3,diff2=3e-3, or exact.")]
+Timeout = Annotated[float, Option("--timeout", min=0.001, max=1e8, help="Seconds that one call may take.")]
+Run = Annotated[str | None, Option("--run", help="A run's name. By default, the latest.")]
+
+
+def default_path(path: Path | None) -> Path:
+    return path or Path(os.environ.get("GEN_CASE_DIR", "").strip()).expanduser() / "gen_case"
+
+
+class Selection:
+    """The cases at a path. A file that cannot be read is reported, and stops nothing."""
+
+    def __init__(self, path: Path | None, ops: str | None) -> None:
+        self.path = default_path(path)
+        self.files = case_files(self.path)
+        self.errors: list[CaseError] = []
+        self._ops = ops
+
+    def __iter__(self) -> Iterator[Case]:
+        for found in scan(self.files, self._ops):
+            if isinstance(found, CaseError):
+                self.report(found)
+            else:
+                yield found
+
+    def report(self, error: CaseError) -> None:
+        self.errors.append(error)
+        complain(error)
+
+    def finish(self, status: int = 0) -> None:
+        raise Exit(status or (2 if self.errors else 0))
+
+
+def named_cases(name: Path) -> list[Case]:
+    """The cases at a path, or else the one in the default folder with this id."""
+    root = default_path(None)
+    by_id = [path for path in case_files(root) if path.stem == str(name)] if root.is_dir() and not name.exists() else []
+    cases = []
+    for found in scan(by_id or case_files(name)):
+        if isinstance(found, CaseError):
+            raise found
+        cases.append(found)
+    return cases
+
+
+def one_case(name: Path) -> Case:
+    first, *others = named_cases(name)
+    if others:
+        raise UsageError(f"{name} holds {len(others) + 1} cases, and this command takes one")
+    return first

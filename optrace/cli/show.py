@@ -1,0 +1,94 @@
+"""`optrace show`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from optrace.cli.options import Json, OneCase, named_cases
+from optrace.cli.output import print_json, say
+from optrace.metrics.statistics import statistics
+from optrace.model.descriptor import INDEX_32
+from optrace.model.elements import compact, resolve
+from optrace.model.nodes import show
+from optrace.model.record import Outcome, Tensor
+from optrace.store.calls import Usage, usage_of
+from optrace.store.case import Case
+
+_DETAILS = (
+    "offset",
+    "group",
+    "layout",
+    "onchip_dtype",
+    "quantisation",
+    "role",
+    "real",
+    "traits",
+    "distribution",
+    "criteria",
+)
+
+
+def command(case: OneCase, json: Json = False) -> None:
+    """Show a case's descriptors, arguments, call site and value statistics."""
+    cases = named_cases(case)
+    usage = usage_of(cases[0].path)
+    rows = [_row(found, usage) for found in cases]
+    if json:
+        print_json(rows)
+    else:
+        say("\n\n".join("\n".join(_lines(found, row)) for found, row in zip(cases, rows, strict=True)))
+
+
+def _row(case: Case, usage: Usage) -> dict[str, Any]:
+    record, first, outcome = case.record, usage.first.get(case.id), case.record.outcome or Outcome()
+    tables = {"inputs": record.tensors, "changed": outcome.changed, "outputs": outcome.tensors}
+    return {
+        "op": case.op,
+        "id": case.id,
+        "path": str(case.path),
+        "status": case.status,
+        "calls": usage.calls[case.id],
+        "site": first and first.file and f"{first.file}:{first.line}",
+        "module": first and first.module,
+        **{name: getattr(record, name) for name in ("args", "kwargs", "params", "state", "criteria", "meta")},
+        "result": outcome.result,
+        "raised": outcome.raised,
+        **{side: [_tensor(case, *item) for item in tensors.items()] for side, tensors in tables.items()},
+    }
+
+
+def _tensor(case: Case, name: str, tensor: Tensor) -> dict[str, Any]:
+    facts = msgspec.to_builtins(msgspec.structs.replace(tensor, values=None))
+    facts |= {"dtype": tensor.dtype, "shape": tensor.shape, "strides": tensor.element_strides, "device": tensor.device}
+    if not tensor.kept:
+        return {"name": name, **facts, "omitted": tensor.stored.omitted}
+    return {"name": name, **facts, "statistics": statistics(resolve(compact(case.read(name, tensor), tensor), tensor))}
+
+
+def _lines(case: Case, row: dict[str, Any]) -> Iterator[str]:
+    record, outcome = case.record, case.record.outcome or Outcome()
+    passed = [*map(show, record.args), *(f"{name}={show(node)}" for name, node in record.kwargs.items())]
+    yield f"{case.op}({', '.join(passed)})" + (f" -> {show(outcome.result)}" if outcome.result is not None else "")
+    facts = {
+        name: row[name] for name in ("path", "status", "raised", "calls", "site", "module", "state", "criteria", "meta")
+    }
+    facts["params"] = ", ".join(f"{name}={show(node)}" for name, node in record.params.items())
+    yield from (f"  {name + ':':<10}{value}" for name, value in facts.items() if value)
+    for side, tensors in (("inputs", record.tensors), ("changed", outcome.changed), ("outputs", outcome.tensors)):
+        yield from [f"{side}:"] * bool(tensors)
+        for tensor, shown in zip(tensors.values(), row[side], strict=True):
+            yield from _tensor_lines(tensor, shown)
+
+
+def _tensor_lines(tensor: Tensor, shown: dict[str, Any]) -> Iterator[str]:
+    details = [f"{name}={shown[name]}" for name in _DETAILS if name in shown]
+    yield f"  {shown['name']}: {' '.join([str(tensor), *details])}"
+    if tensor.count >= INDEX_32:
+        yield "      2^31 elements or more: too many for 32-bit indices"
+    if tensor.unsupported:
+        yield f"      cannot be replayed: it is {tensor.unsupported}"
+    if tensor.kept:
+        yield "      " + "  ".join(f"{name} {value:.6g}" for name, value in shown["statistics"].items())
+    else:
+        yield f"      no values: {tensor.stored.omitted}"

@@ -1,0 +1,1 @@
+"""The prototxt cases of Cambricon's mlu-ops."""

@@ -1,0 +1,126 @@
+"""`@optrace.op`."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from types import FunctionType
+from typing import Any, TypeVar, overload
+
+from optrace.model.criteria import parse_criteria
+from optrace.model.errors import UsageError, near
+from optrace.model.op import Arg, Hints, Op
+from optrace.recording.recorder import Tap
+from optrace.runtime import adapters, stack
+from optrace.runtime.types import label
+
+F = TypeVar("F")
+
+tap = Tap()
+
+
+@overload
+def op(
+    name: str | None = None,
+    *,
+    args: Hints | Callable[..., Hints] | None = None,
+    criteria: str | Mapping[str, float] | None = None,
+    random: bool = False,
+    meta: Mapping[str, Any] | None = None,
+) -> Callable[[F], F]: ...
+@overload
+def op(name: F, **options: Any) -> F: ...
+def op(
+    name: Any = None,
+    *,
+    args: Hints | Callable[..., Hints] | None = None,
+    criteria: str | Mapping[str, float] | None = None,
+    random: bool = False,
+    meta: Mapping[str, Any] | None = None,
+    **unknown: Any,
+) -> Any:
+    """Mark a function as an op, whose calls are recorded while capture is on.
+
+    `args` maps parameter names to `Arg` hints, or is a function of the call's arguments that returns such a
+    mapping. `criteria` judge the op's cases in place of the default. A `random` op's outputs are not compared.
+    """
+    if unknown:
+        raise UsageError(f"op() takes args, criteria, random and meta, not {', '.join(unknown)}")
+    thresholds = parse_criteria(criteria)
+
+    def decorate(function: Any) -> Any:
+        if isinstance(function, classmethod | staticmethod):
+            return type(function)(decorate(function.__func__))
+        if not callable(function) or isinstance(function, type):
+            raise UsageError(f"@optrace.op needs a function, not {function!r}")
+        source = label(function)
+        own_name = source.partition(":")[2].rpartition("<locals>.")[2]
+        spec = Op(name if isinstance(name, str) and name else own_name, source, *_parameters(function))
+        spec.hints, spec.criteria, spec.random, spec.meta = args or {}, thresholds, random, meta or {}
+        _check_hints(spec, function)
+        return wrap(function, spec)
+
+    return decorate if name is None or isinstance(name, str) else decorate(name)
+
+
+def wrap(function: Any, spec: Op) -> Any:
+    """A closure for a plain function, since compilers trace through one. A proxy for any other callable."""
+    if isinstance(function, FunctionType):
+        return _closure(function, spec)
+    for _, kernels in adapters.in_use("kernels"):
+        if kernels.recognises(function):
+            return kernels.record(function, spec, tap)
+    from optrace.recording.proxy import OpProxy
+
+    return OpProxy(function, spec, tap)
+
+
+def _closure(function: FunctionType, spec: Op) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not stack.armed or _is_being_compiled():
+            return function(*args, **kwargs)
+        return tap.call(spec, function, args, kwargs, sys._getframe().f_back)
+
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        if not stack.armed:
+            return await function(*args, **kwargs)
+        return await tap.call_async(spec, function, args, kwargs, sys._getframe().f_back)
+
+    wrapper: Any = call_async if inspect.iscoroutinefunction(function) else call
+    # torch.compile keeps eight graphs for each code object, so ops cannot share one.
+    wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__, co_qualname=function.__qualname__)
+    functools.update_wrapper(wrapper, function)
+    wrapper.__optrace_op__ = spec
+    return wrapper
+
+
+def _is_being_compiled() -> bool:
+    """This cannot be an adapter's job: Dynamo traces these very lines, perhaps before any adapter is loaded."""
+    compiler = sys.modules.get("torch.compiler")
+    return compiler is not None and bool(compiler.is_dynamo_compiling())
+
+
+def _signature(function: Any) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters
+    except (TypeError, ValueError):  # a builtin may have none
+        return {}
+
+
+def _parameters(function: Any) -> tuple[tuple[str, ...], dict[str, Any]]:
+    parameters = _signature(function).values()
+    positional = tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
+    return positional, {p.name: p.default for p in parameters if p.default is not p.empty}
+
+
+def _check_hints(spec: Op, function: Any) -> None:
+    if callable(spec.hints) or not spec.hints:
+        return
+    parameters = _signature(function)
+    takes_any = not parameters or any(p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL) for p in parameters.values())
+    for path, hint in spec.hints.items():
+        name = path.replace("[", ".").partition(".")[0]
+        if not isinstance(hint, Arg):
+            raise UsageError(f"{spec.name}: the hint for {path} must be an optrace.Arg, not {hint!r}")
+        if not takes_any and name != "result" and name not in parameters:
+            raise UsageError(f"{spec.name} has no parameter {name!r}{near(name, parameters)}")

@@ -1,0 +1,44 @@
+"""Which run and rank this process belongs to, and how it was started."""
+
+import os
+import re
+import sys
+import time
+import zlib
+from functools import cache
+
+# What `optrace run` tells the processes of its program.
+RUN = "GEN_CASE_RUN"
+HOOKS = "GEN_CASE_HOOKS"
+PATCHES = "GEN_CASE_PATCH"
+
+_SECRET = r"-[\w-]*(?:token|secret|password|passwd|key|credentials?|auth)"
+
+
+@cache
+def run() -> str:
+    """One name for a program, its children (which inherit the variable) and its ranks."""
+    if inherited := os.environ.get(RUN):
+        return inherited
+    if job := os.environ.get("TORCHELASTIC_RUN_ID"):
+        # Without a rendezvous every job is called "none", and only the launcher tells them apart.
+        launch = (job, os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT"), job == "none" and os.getppid())
+        return f"torchrun-{zlib.crc32(repr(launch).encode()):08x}"
+    return f"{time.strftime('%Y%m%dT%H%M%S')}-{os.urandom(3).hex()}"
+
+
+def rank() -> int:
+    given = (os.environ.get(name, "") for name in ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"))
+    return next((int(text) for text in given if text.isdecimal()), 0)
+
+
+def listed(variable: str) -> list[str]:
+    return [item for item in os.environ.get(variable, "").split(";") if item]
+
+
+def command() -> list[str]:
+    """A command that captures this program again, less what looks like a secret: corpora are made to be shared."""
+    options = [*(f"--hook={name}" for name in listed(HOOKS)), *(f"--patch={name}" for name in listed(PATCHES))]
+    python = ["optrace", "run", *options] if options else [os.path.basename(sys.executable)]
+    line = re.sub(rf"(?i)(\0{_SECRET}[=\0])[^\0]*", r"\1***", "\0".join([*python, *sys.orig_argv[1:]]))
+    return re.sub(r"://[^/@\0]*@", "://***@", line).encode(errors="replace").decode().split("\0")

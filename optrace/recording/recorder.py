@@ -1,0 +1,158 @@
+"""Where optrace meets the user's program: what to record, and keeping every failure away from the program."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
+
+from optrace.model.mask import Choice, Mask
+from optrace.model.op import Op
+from optrace.recording import identity
+from optrace.recording.settings import Settings
+from optrace.recording.summary import tally
+from optrace.runtime import stack
+
+if TYPE_CHECKING:
+    from optrace.recording.scribe import Entry, Scribe
+
+_recorders: WeakSet[Recorder] = WeakSet()
+
+
+class Recorder:
+    """One mode, mask and folder."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.choices: dict[str, Choice] = {}
+        self._mask = Mask(settings.ops)
+        _recorders.add(self)
+        if settings.mode:
+            identity.run()  # named now, so that forked children share it
+            tally.watch(settings)
+
+    @cached_property
+    def scribe(self) -> Scribe:
+        # Loading NumPy any earlier could change the program, which may yet set OMP_NUM_THREADS and the like.
+        from optrace.recording.scribe import Scribe
+
+        return Scribe(self.settings)
+
+    def choose(self, op: Op) -> Choice:
+        choice = self._mask.choose(op.name)
+        entry = self._mask.entry_for(op.name)
+        unasked = op.on_request and (entry is None or entry.is_pattern)
+        self.choices[op.name] = choice = Choice(False) if unasked or not self.settings.mode else choice
+        tally.ops.add(op.name)
+        return choice
+
+
+class Call:
+    """A frame of the mode stack. Leaving marks it as done, so tasks that outlive it need not be told."""
+
+    __slots__ = ("busy", "done", "entry", "number", "parent")
+
+    def __init__(
+        self,
+        recorder: Recorder | None,
+        op: Op,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        caller: FrameType | None,
+        module: str = "",
+        params: Mapping[str, Any] | None = None,
+    ) -> None:
+        parent = stack.running.get()
+        while parent is not None and parent.done:
+            parent = parent.parent
+        self.parent: Call | None = parent
+        self.number: int | None = parent and parent.number  # of the innermost call that is being recorded
+        self.entry: Entry | None = None
+        self.done = False
+        self.busy = True  # ops that are called now are the recorder's own doing
+        stack.running.set(self)
+        if parent is not None and parent.busy:
+            return
+        try:
+            if recorder is not None:
+                choice = recorder.choices.get(op.name) or recorder.choose(op)
+                if choice.selected and (parent is None or choice.by_name or recorder.settings.internal):
+                    self.entry = recorder.scribe.begin(op, choice, args, kwargs, params, caller, module, self.number)
+                    self.number = self.entry.number
+        except Exception as error:  # noqa: BLE001 - nothing that goes wrong in optrace may reach the program
+            tally.failed(op.name, error)
+        except BaseException:
+            self.done = True
+            raise
+        self.busy = False
+
+    def leave(self, result: Any, raised: BaseException | None = None) -> None:
+        entry, self.entry = self.entry, None
+        try:
+            if entry is not None:
+                self.busy = True
+                entry.scribe.end(entry, result, raised)
+        except Exception as error:  # noqa: BLE001 - as above
+            tally.failed(entry.signature.op.name if entry else "", error)
+        finally:
+            self.done = True
+
+
+class Tap:
+    """Passes calls to the current recorder. `home` serves threads that are in no block, such as autograd's."""
+
+    def __init__(self, home: Recorder | None = None) -> None:
+        self._home = home
+
+    def call(
+        self,
+        op: Op,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        caller: FrameType | None = None,
+        module: str = "",
+        params: Mapping[str, Any] | None = None,
+    ) -> Any:
+        __tracebackhide__ = True
+        call = Call(stack.scope.get(self._home or stack.process), op, args, kwargs, caller, module, params)
+        try:
+            result = function(*args, **kwargs)
+        except BaseException as raised:
+            call.leave(None, raised)
+            raise
+        call.leave(result)
+        return result
+
+    async def call_async(
+        self,
+        op: Op,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        caller: FrameType | None,
+    ) -> Any:
+        call = Call(stack.scope.get(self._home or stack.process), op, args, kwargs, caller)
+        try:
+            result = await function(*args, **kwargs)
+        except BaseException as raised:
+            call.leave(None, raised)
+            raise
+        call.leave(result)
+        return result
+
+
+def _renew_in_child() -> None:
+    """A forked child writes a log of its own, and leaves the calls that were in flight to its parent."""
+    for recorder in _recorders:
+        vars(recorder).pop("scribe", None)
+    call = stack.running.get()
+    while call is not None:
+        call.entry = call.number = None
+        call = call.parent
+
+
+os.register_at_fork(after_in_child=_renew_in_child)

@@ -1,0 +1,1 @@
+"""Holds the `sitecustomize` of `optrace run`."""

@@ -1,0 +1,66 @@
+"""From pairs of outputs to a verdict on their values."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from optrace.metrics.errormap import error_map
+from optrace.metrics.judge import judge
+from optrace.model.criteria import Criteria
+from optrace.model.dtypes import DTYPES
+from optrace.model.elements import Array
+from optrace.replay.matching import Match
+from optrace.replay.observed import Output
+from optrace.replay.verdict import Verdict
+
+
+@dataclass
+class Judge:
+    given: Criteria  # by the user, over all others
+    own: Criteria = field(default_factory=dict)  # the case's, for outputs that have none of their own
+    number_precision: str | None = None  # of the tensors that a Python float was computed from
+    precise: Callable[[Output], Array | None] = lambda _: None  # the reference's result in double precision
+    maps_errors: bool = False
+
+    def verdict(self, matches: list[Match]) -> Verdict:
+        verdicts = list(self._each(matches))
+        if unchecked := [verdict for verdict in verdicts if not verdict]:
+            return min(unchecked, key=lambda verdict: verdict.status != "fail")
+        if not verdicts:
+            return Verdict("ran", "there is nothing to compare: no result, and no input changed")
+        metrics: dict[str, float] = {}
+        for verdict in verdicts:
+            metrics |= {name: max(value, metrics.get(name, value)) for name, value in verdict.metrics.items()}
+        weak = all(verdict.weak for verdict in verdicts)
+        return Verdict("pass", f"could hardly have failed: {verdicts[0].reason}" if weak else "", metrics, weak=weak)
+
+    def _each(self, matches: list[Match]) -> Iterator[Verdict]:
+        for name, actual, expected in matches:
+            if missing := expected.missing or actual.missing:
+                yield Verdict("ran", f"{name} was not compared: {missing}")
+            elif actual.array is not None and expected.array is not None:
+                yield self._arrays(name, actual, actual.array, expected.array)
+            elif actual.plain != expected.plain:
+                yield Verdict("fail", f"{name} is {actual}, expected {expected}", cause="values")
+            elif actual.plain != "None":
+                yield Verdict("pass")
+
+    def _arrays(self, name: str, output: Output, actual: Array, expected: Array) -> Verdict:
+        criteria, precise = self.given or (output.declared and output.declared.criteria) or self.own, None
+        dtype = (
+            self.number_precision
+            if output.is_python_number and actual.dtype.kind == expected.dtype.kind == "f"
+            else None
+        )
+        if dtype and (
+            DTYPES[dtype].kind != "float"
+            or not DTYPES[dtype].smallest_normal <= abs(expected.item()) <= DTYPES[dtype].max
+        ):
+            dtype = None  # rounded to that dtype, any two such numbers would agree
+        comparison = judge(actual, expected, criteria, dtype=dtype)
+        if not comparison and not criteria and (precise := self.precise(output)) is not None:
+            precise = precise if precise.shape == expected.shape else None
+            comparison = judge(actual, expected, dtype=dtype, precise=precise)
+        if comparison:
+            return Verdict("pass", comparison.weak, comparison.metrics, weak=bool(comparison.weak))
+        mapped = error_map(actual, expected, dtype=dtype, precise=precise) if self.maps_errors else None
+        return Verdict("fail", f"{name}: {comparison.reason}", comparison.metrics, "values", error_map=mapped)
