@@ -9,7 +9,7 @@ point of the `Adapter` itself is named after the framework's top-level module, s
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
 from types import FrameType
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from optrace.model.elements import Array
 from optrace.model.op import Op
@@ -123,3 +123,42 @@ class Kernels(Protocol):
 
     def launcher(self, kernel: Any) -> Function:
         """A function that launches it with a case's arguments."""
+
+
+class Store(Protocol):
+    """Keys and values that all processes of a launcher share, on however many machines."""
+
+    def set(self, key: str, value: bytes, /) -> None: ...
+
+    def get(self, key: str, /) -> bytes: ...
+
+    def check(self, keys: list[str], /) -> bool:
+        """Whether all of them are set. It does not wait."""
+
+
+class Seat(NamedTuple):
+    """One rank's place in a process group."""
+
+    rank: int
+    world_size: int
+    meeting: str  # a file, if `is_local`; else a name in the launcher's store. No other group has the same.
+    is_local: bool  # all ranks are on this machine, and must not listen on any network
+
+
+class Collectives(Protocol):
+    """`<framework>.collectives`: process groups, for cases that several ranks run together."""
+
+    def launcher_store(self) -> Store:
+        """Keys that only this command's ranks see, in the store of the launcher that started them."""
+
+    def select(self, device: str) -> None:
+        """Make it this process's current device. Raises `Unsupported` if there is no such device."""
+
+    def join(self, seat: Seat, device: str, backend: str | None) -> None:
+        """Set up the default process group. Raises `ConnectionError` if that fails."""
+
+    def barrier(self) -> None:
+        """Wait for the other ranks. Raises `ConnectionError` if one of them is gone."""
+
+    def waits_in(self, file: str) -> bool:
+        """Whether a rank that is stuck in this source file is only waiting for others."""

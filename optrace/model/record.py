@@ -8,9 +8,11 @@ from msgspec.structs import force_setattr
 from optrace.model.criteria import Criteria, parse_criteria
 from optrace.model.descriptor import Data, Descriptor
 from optrace.model.distributions import Distribution
+from optrace.model.errors import UsageError
 from optrace.model.op import Role
 
 FORMAT = 1
+MAX_WORLD_SIZE = 1024
 
 Node: TypeAlias = Any  # an argument tree in JSON: see `optrace.model.nodes`
 Trait: TypeAlias = Literal[
@@ -80,6 +82,7 @@ class Record(Data, frozen=True):
     criteria: Criteria = field(default_factory=dict)
     random: bool = False
     uninitialised: bool = False
+    world_size: int = 0  # the ranks of a collective case, each of which has tensors like these
     meta: dict[str, Any] = field(default_factory=dict)
     tensors: dict[str, Tensor] = field(default_factory=dict)
     outcome: Outcome | None = None
@@ -87,6 +90,8 @@ class Record(Data, frozen=True):
     def __post_init__(self) -> None:
         if self.criteria:
             force_setattr(self, "criteria", parse_criteria(self.criteria))
+        if not 0 <= self.world_size <= MAX_WORLD_SIZE:
+            raise UsageError(f"world_size is {self.world_size}, outside the limits of 1 and {MAX_WORLD_SIZE}")
 
     @property
     def status(self) -> Literal["ok", "raised", "unfinished"]:
