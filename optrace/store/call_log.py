@@ -1,5 +1,6 @@
 """The call log: what varies from call to call. Each process appends to a file of its own, unbuffered."""
 
+import math
 import os
 import time
 from collections import deque
@@ -42,6 +43,10 @@ class Begin(msgspec.Struct, tag="begin", tag_field="is", omit_defaults=True, gc=
     line: int = 0
     module: str = ""
     parent: int | None = None
+
+    @property
+    def site(self) -> str:
+        return f"{self.file}:{self.line}" if self.file else ""
 
 
 class End(msgspec.Struct, tag="end", tag_field="is", omit_defaults=True, gc=False):
@@ -87,7 +92,11 @@ class Call:
 
     @property
     def site(self) -> str:
-        return f"{self.begin.file}:{self.begin.line}" if self.begin.file else ""
+        return self.begin.site
+
+    @property
+    def ended(self) -> float:
+        return self.end.time if self.end else math.inf
 
 
 @dataclass(frozen=True)

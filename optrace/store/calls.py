@@ -13,6 +13,7 @@ import msgspec
 from optrace.model.errors import CaseError
 from optrace.model.record import Record, Tensor
 from optrace.store.call_log import Begin, Call, Log, logs_in, logs_of_run
+from optrace.store.case import Case
 from optrace.store.case_file import parse, read_text
 
 
@@ -97,6 +98,10 @@ class Usage:
     calls: Counter[str] = field(default_factory=Counter)
     first: dict[str, Begin] = field(default_factory=dict)
     unfinished: dict[str, tuple[Call, Log]] = field(default_factory=dict)
+
+    def status(self, case: Case) -> str:
+        """A repeated call that never ended has no case of its own: only the log knows of it."""
+        return "unfinished" if case.id in self.unfinished else case.status
 
 
 def usage_of(path: Path) -> Usage:
