@@ -6,13 +6,12 @@ from collections.abc import Iterable
 
 import torch
 
-from benchmarks.verdicts import attention, fresh, hard, linear, norms
+from benchmarks.verdicts import assorted, attention, hard, linear, norms
 from benchmarks.verdicts.judges import OURS, PEERS, compare
 from benchmarks.verdicts.trials import Family, trials
 
 SETS = {
-    "core": (*linear.FAMILIES, *attention.FAMILIES, *norms.FAMILIES),
-    "fresh": fresh.FAMILIES,
+    "ordinary": (*linear.FAMILIES, *attention.FAMILIES, *norms.FAMILIES, *assorted.FAMILIES),
     "hard": hard.FAMILIES,
 }
 
@@ -40,13 +39,13 @@ def score(families: Iterable[Family], seeds: Iterable[int]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.verdicts", description=__doc__)
-    parser.add_argument("--set", choices=SETS, action="append", help="the kernels to run (default: all)")
+    parser.add_argument("--set", choices=SETS, default="ordinary", help="hard: the ill-conditioned ops")
     parser.add_argument("--ops", nargs="+", help="only the ops of these names")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     options = parser.parse_args()
     torch.set_num_threads(1)
-    families = [family for name in options.set or SETS for family in SETS[name]]
-    score([family for family in families if not options.ops or family.name in options.ops], options.seeds)
+    families = [family for family in SETS[options.set] if not options.ops or family.name in options.ops]
+    score(families, options.seeds)
 
 
 if __name__ == "__main__":

@@ -55,9 +55,7 @@ SOFTMAX = Family(
     },
     {
         "by exp2": fused(lambda x: normalised(torch.exp2(shifted(x) * math.log2(math.e)))),
-        "by a reciprocal": fused(
-            lambda x: shifted(x).exp() * running_sum(shifted(x).exp())[..., -1:].reciprocal()
-        ),
+        "by a reciprocal": fused(lambda x: shifted(x).exp() * running_sum(shifted(x).exp())[..., -1:].reciprocal()),
         "by logsumexp": fused(lambda x: (x - x.logsumexp(-1, keepdim=True)).exp()),
         "eager": lambda x: normalised(shifted(x).exp()),
     },
@@ -65,9 +63,7 @@ SOFTMAX = Family(
         "all zeros": scaled(0, softmax),
         "wrong axis": fused(lambda x: x.softmax(-2)),
         "temperature 5% off": fused(lambda x: (x * 1.05).softmax(-1)),
-        "tail left out of the sum": fused(
-            lambda x: x.exp() / x[..., : -x.shape[-1] // 8].exp().sum(-1, keepdim=True)
-        ),
+        "tail left out of the sum": fused(lambda x: x.exp() / x[..., : -x.shape[-1] // 8].exp().sum(-1, keepdim=True)),
         "small probabilities lost": fused(small_ones_lost),
         "logits through float16": through(torch.float16, softmax),
         "2% too large": scaled(1.02, lambda x: x.softmax(-1)),
@@ -83,9 +79,7 @@ def masked_scores(name: str, fill: float) -> Family:
     """Scores of which seven eighths are masked. The fill is clamped to the dtype, as models do."""
 
     def mask(values: Tensor) -> Tensor:
-        return values.masked_fill(
-            future(values, -values.shape[-1] // 2), max(fill, torch.finfo(values.dtype).min)
-        )
+        return values.masked_fill(future(values, -values.shape[-1] // 2), max(fill, torch.finfo(values.dtype).min))
 
     def reference(q: Tensor, k: Tensor) -> Tensor:
         return mask(fused(scores)(q, k))

@@ -65,9 +65,7 @@ LAYER_NORM = Family(
     {
         "eps of 1e-3": fused(lambda x, w, b: two_pass(x, w, b, eps=1e-3)),
         "Bessel's correction added": fused(lambda x, w, b: two_pass(x, w, b, correction=1)),
-        "mean not removed": fused(
-            lambda x, w, b: x * (x.var(-1, correction=0, keepdim=True) + 1e-5).rsqrt() * w + b
-        ),
+        "mean not removed": fused(lambda x, w, b: x * (x.var(-1, correction=0, keepdim=True) + 1e-5).rsqrt() * w + b),
         "bias left out": lambda x, w, b: layer_norm(x, w, 0 * b),
         "input through float16": through(torch.float16, layer_norm),
     },

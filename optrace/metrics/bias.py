@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from optrace.metrics.rounding import Array
-from optrace.metrics.tolerance import Limits
+from optrace.metrics.tolerance import limits_of, sums_in_itself
+from optrace.model.dtypes import DType
 
 SIGNIFICANCE = 4  # standard deviations
 MANY = 8  # so many elements, or lines, do not lean together by chance
@@ -17,21 +18,24 @@ def slope(values: Array, errors: Array) -> float:
     return energy and _dot(values, errors) / energy
 
 
-def unexplained_bias(values: Array, errors: Array, truth: float, limits: Limits) -> float:
+def unexplained_bias(values: Array, errors: Array, steps: Array, truth: float, dtype: DType) -> float:
     """The slope of the errors if it is too steep to be rounding, else zero.
 
-    The reference may be the biased one: `truth` is the slope that would correct it, and any slope that is
-    no further from that will do.
+    `steps` is the spacing of the dtype at each value. The reference may be the biased one: `truth` is the
+    slope that would correct it, and any slope that is no further from that will do.
     """
-    count, lean = np.count_nonzero(values), slope(values, errors)
+    count, lean, limits = np.count_nonzero(values), slope(values, errors), limits_of(dtype)
     if count < MANY or not lean:
         return 0.0
     scatter = SIGNIFICANCE * math.sqrt(max(_dot(errors, errors) / _dot(values, values) - lean * lean, 0.0))
-    limit = limits.shared + scatter / math.sqrt(count)
+    chance = scatter / math.sqrt(count)
+    limit = limits.shared + chance
     if values.size >= MANY * max(values.shape):
-        # Each line may share the error of its own long sum, but many lines do not share the same one.
-        limit = min(limit, limits.uniform + scatter)
-    return lean if abs(lean - truth) - abs(truth) > limit * (1 + 1e-9) else 0.0  # at the limit is within it
+        # A line may share the error of its own normaliser, but many lines do not share the same one. Long
+        # sums do lean together, as they all lose small terms, but then by amounts that scatter widely.
+        limit = min(limit, limits.uniform + (scatter if sums_in_itself(dtype) else chance))
+    one_step = min(slope(np.abs(values), steps), limits.shared)  # every element may be that far off
+    return lean if abs(lean - truth) - abs(truth) > max(limit, 1.001 * one_step) else 0.0
 
 
 def _dot(first: Array, second: Array) -> float:

@@ -8,10 +8,11 @@ import numpy as np
 from optrace.metrics.bias import slope, unexplained_bias
 from optrace.metrics.conditioning import mended, widened
 from optrace.metrics.damage import Damage
-from optrace.metrics.rounding import Array
+from optrace.metrics.rounding import Array, spacing
 from optrace.metrics.screen import Screen
-from optrace.metrics.tiles import Pair, Window
-from optrace.metrics.tolerance import allowance, limits_of, tail_room
+from optrace.metrics.tiles import Pair, Tile, Window
+from optrace.metrics.tolerance import allowance, tail_room
+from optrace.model.dtypes import DType
 
 
 class Score(NamedTuple):
@@ -63,24 +64,27 @@ def examine(pair: Pair, window: Window, precise: Array | None = None) -> Score:
     """Work out the allowed error of every element in a tile."""
     if not pair.dtype.inexact:
         tile = pair.tile(window)
-        return _score(tile.distance, np.where(tile.distance > 0, 1 + tile.distance, 0.0), tile.unmatched)
+        return _score(tile, np.where(tile.distance > 0, 2 + tile.distance, 0.0))  # any difference is above 1
     if precise is None:
-        tile = pair.tile(window)
-    else:
-        precise = precise[window].astype(pair.wide)
-        tile = mended(window, *pair.read(window, pair.wide), precise, pair.dtype)
-    allowed, computed = allowance(tile.expected, pair.dtype)
+        return _examine_floats(pair.tile(window), pair.dtype, None)
+    precise = precise[window].astype(pair.wide)
+    return _examine_floats(mended(window, *pair.read(window, pair.wide), precise, pair.dtype), pair.dtype, precise)
+
+
+def _examine_floats(tile: Tile, dtype: DType, precise: Array | None) -> Score:
+    allowed, computed = allowance(tile.expected, dtype)
     # In units of the allowance every element has an equal say, and no square overflows.
     values = tile.expected * computed / allowed
     errors, truth = (tile.actual - tile.expected) / allowed, 0.0
     wanted = allowed * tail_room(np.abs(errors[computed]))
     if precise is not None:
-        wider, drift = widened(tile, precise, allowed, pair.dtype)
+        wider, drift = widened(tile, precise, allowed, dtype)
         wanted, truth = np.maximum(wanted, wider), slope(values, drift / allowed)
-    bias = unexplained_bias(values, errors * computed, truth, limits_of(pair.dtype))
-    return _score(tile.distance, tile.distance / wanted, tile.unmatched)._replace(bias=bias)
+    steps = spacing(tile.expected, dtype) / allowed
+    bias = unexplained_bias(values, errors * computed, steps, truth, dtype)
+    return _score(tile, tile.distance / wanted, bias)
 
 
-def _score(distance: Array, ratios: Array, unmatched: Array) -> Score:
-    ratios[unmatched | np.isnan(ratios)] = np.inf
-    return Score(math.inf if unmatched.any() else float(distance.max()), ratios)
+def _score(tile: Tile, ratios: Array, bias: float = 0.0) -> Score:
+    ratios[tile.unmatched | np.isnan(ratios)] = np.inf
+    return Score(math.inf if tile.unmatched.any() else float(tile.distance.max()), ratios, bias)

@@ -23,9 +23,7 @@ class ErrorMap(NamedTuple):
     counts: list[int]  # of ratios up to each edge and above the one before; the first is of equal elements
 
 
-def error_map(
-    actual: Array, expected: Array, *, dtype: str | None = None, precise: Array | None = None
-) -> ErrorMap:
+def error_map(actual: Array, expected: Array, *, dtype: str | None = None, precise: Array | None = None) -> ErrorMap:
     """Columns are the last axis, and rows all the others. A vector is wrapped like text."""
     if actual.shape != expected.shape:
         raise UsageError(f"cannot map shape {list(actual.shape)} against {list(expected.shape)}")

@@ -75,9 +75,7 @@ def scaled_max(part: Part) -> float:
 
 
 def rms(part: Part) -> float:
-    return part.peak["distance"] and scaled_max(part) * part.norm("distance", 2) / math.sqrt(
-        part.pair.actual.size
-    )
+    return part.peak["distance"] and scaled_max(part) * part.norm("distance", 2) / math.sqrt(part.pair.actual.size)
 
 
 def cosine_distance(part: Part) -> float:

@@ -52,9 +52,7 @@ def _measure(pair: Pair, criteria: Criteria, precise: Array | None) -> tuple[dic
     if any(not name.endswith(IMAGINARY) for name in criteria):
         return judge_explicit(pair, criteria)
     metrics, reason = judge_default(pair, pair.fitted(precise))
-    if (
-        criteria and pair.complex
-    ):  # thresholds for imaginary parts alone must not leave the real ones unchecked
+    if criteria and pair.complex:  # thresholds for imaginary parts alone must not leave the real ones unchecked
         more, complaint = judge_explicit(pair, criteria)
         return metrics | more, reason or complaint
     return metrics, reason

@@ -37,8 +37,8 @@ def limits_of(dtype: DType) -> Limits:
     # or fewer: such a result is a 16-bit one, rounded once more.
     stored = min(dtype.eps, DTYPES["bfloat16"].eps)
     own = 3.5 * stored + (dtype.eps if dtype.size < 2 else 0)
-    # Every element may be one step off, which is a bias of up to eps.
-    return Limits(own, 4 * stored, stored, stored, own * dtype.smallest_normal)
+    # All elements may share two such roundings, of a constant or a normaliser.
+    return Limits(own, 4 * stored, stored, 0.8 * stored, own * dtype.smallest_normal)
 
 
 def sums_in_itself(dtype: DType) -> bool:

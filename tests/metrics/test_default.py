@@ -76,9 +76,7 @@ def test_subnormals_beside_normal_values_may_be_flushed():
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.complex64, np.complex128])
 def test_the_largest_values_do_not_overflow_into_a_pass(dtype):
-    expected = np.full((4, 4), np.finfo(dtype).max, dtype) * dtype(
-        0.9 + 0.9j if np.iscomplexobj(dtype(0)) else 1
-    )
+    expected = np.full((4, 4), np.finfo(dtype).max, dtype) * dtype(0.9 + 0.9j if np.iscomplexobj(dtype(0)) else 1)
     assert judge(expected * dtype(1 - np.finfo(dtype).eps), expected)
     assert not judge(changed(expected, (1, 1), 0), expected)
     assert not judge(-expected, expected)

@@ -27,9 +27,7 @@ def test_cells_hold_the_share_of_the_allowance_used():
     )
 
 
-@pytest.mark.parametrize(
-    ("shape", "grid"), [((), (1, 1)), ((0, 3), (0,)), ((130,), (3, 64)), ((200_000,), (48, 64))]
-)
+@pytest.mark.parametrize(("shape", "grid"), [((), (1, 1)), ((0, 3), (0,)), ((130,), (3, 64)), ((200_000,), (48, 64))])
 def test_any_shape_fits(shape, grid):
     picture = error_map(np.zeros(shape, np.int8), np.ones(shape, np.int8))
     assert np.shape(picture.grid) == grid

@@ -109,9 +109,7 @@ def test_scalars():
 
 
 @pytest.mark.parametrize("criteria", [None, {"exact": 0}, {"diff1": 0}, {"atol": 0.5}, {"ulp": 0}], ids=str)
-@pytest.mark.parametrize(
-    ("dtype", "large"), [(np.int64, 2**62), (np.int64, -(2**63)), (np.uint64, 2**64 - 2)]
-)
+@pytest.mark.parametrize(("dtype", "large"), [(np.int64, 2**62), (np.int64, -(2**63)), (np.uint64, 2**64 - 2)])
 def test_large_integers_keep_their_last_bit(criteria, dtype, large):
     assert not judge(np.array([large + 1], dtype), np.array([large], dtype), criteria)
 
@@ -143,9 +141,7 @@ def test_objects_are_not_values():
 def test_a_comparison_is_plain_data():
     result = judge(normal(5), normal(5) + 1, dict.fromkeys(METRICS, 0.0))
     assert pickle.loads(pickle.dumps(result)) == result
-    assert {type(value) for value in (result.metrics | judge(normal(5), normal(5) + 1).metrics).values()} == {
-        float
-    }
+    assert {type(value) for value in (result.metrics | judge(normal(5), normal(5) + 1).metrics).values()} == {float}
 
 
 @pytest.mark.parametrize("criteria", [None, {"diff2": 0}], ids=str)

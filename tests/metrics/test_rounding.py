@@ -4,9 +4,7 @@ import pytest
 from optrace.metrics.rounding import dtype_of, rounded
 from optrace.model.dtypes import DTYPES, numpy_dtype
 
-NARROW = [
-    name for name, dtype in DTYPES.items() if dtype.kind == "float" and dtype.size < 4 and "e8m0" not in name
-]
+NARROW = [name for name, dtype in DTYPES.items() if dtype.kind == "float" and dtype.size < 4 and "e8m0" not in name]
 
 
 @pytest.mark.parametrize("name", NARROW)

@@ -1,4 +1,4 @@
-"""Other ops and shapes, written after the criterion to see whether it carries over."""
+"""Further ops and odd shapes: position embeddings, MLPs, gradients, recurrences, optimiser steps."""
 
 import math
 
@@ -23,9 +23,7 @@ from benchmarks.verdicts.trials import (
 
 def angles(x: Tensor, base: float = 1e4, start: int = 0) -> tuple[Tensor, Tensor]:
     length, half = x.shape[-2], x.shape[-1] // 2
-    turn = torch.arange(start, start + length).double()[:, None] * base ** -(
-        torch.arange(half).double() / half
-    )
+    turn = torch.arange(start, start + length).double()[:, None] * base ** -(torch.arange(half).double() / half)
     return turn.cos().to(x.dtype), turn.sin().to(x.dtype)
 
 
@@ -118,9 +116,7 @@ SOFTMAX_BACKWARD = Family(
 
 
 def batch_norm(x: Tensor, correction: int = 0, axes: tuple[int, ...] = (0, 2, 3)) -> Tensor:
-    return (x - x.mean(axes, keepdim=True)) * (
-        x.var(axes, correction=correction, keepdim=True) + 1e-5
-    ).rsqrt()
+    return (x - x.mean(axes, keepdim=True)) * (x.var(axes, correction=correction, keepdim=True) + 1e-5).rsqrt()
 
 
 BATCH_NORM = Family(
