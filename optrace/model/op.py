@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, TypeAlias, get_args
 
 from optrace.model.criteria import Criteria
@@ -78,6 +79,11 @@ class Op:
     on_request: bool = False  # left out unless the mask names it
     framework: str | None = None  # whose state matters even to a call with no tensors
 
-    @property
+    @cached_property
     def is_method(self) -> bool:
-        return self.parameters[:1] == ("self",)
+        return self.parameters[:1] == ("self",) and self.framework is None  # ATen's `self` is a mere tensor
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether its calls' arguments are recorded just as they come."""
+        return not (self.is_method or callable(self.hints) or any(h.role == "context" for h in self.hints.values()))

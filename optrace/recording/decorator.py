@@ -53,23 +53,31 @@ def op(
             return type(function)(decorate(function.__func__))
         if not callable(function) or isinstance(function, type):
             raise UsageError(f"@optrace.op needs a function, not {function!r}")
-        source = label(function)
-        own_name = source.partition(":")[2].rpartition("<locals>.")[2]
-        spec = Op(name if isinstance(name, str) and name else own_name, source, *_parameters(function))
+        kernels = None if isinstance(function, FunctionType) else adapters.kernels_of(function)
+        source = kernels.function_of(function) if kernels else function
+        spec = op_for(source, name if isinstance(name, str) else None)
         spec.hints, spec.criteria, spec.random, spec.meta = args or {}, thresholds, random, meta or {}
-        _check_hints(spec, function)
-        return wrap(function, spec)
+        _check_hints(spec, source)
+        return kernels.record(function, spec, tap) if kernels else _wrap(function, spec)
 
     return decorate if name is None or isinstance(name, str) else decorate(name)
 
 
-def wrap(function: Any, spec: Op) -> Any:
+def op_for(function: Any, name: str | None = None) -> Op:
+    """The op that a function is, by default under its own name."""
+    source, parameters = label(function), _signature(function).values()
+    return Op(
+        name or source.partition(":")[2].rpartition("<locals>.")[2],
+        source,
+        tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)),
+        {p.name: p.default for p in parameters if p.default is not p.empty},
+    )
+
+
+def _wrap(function: Any, spec: Op) -> Any:
     """A closure for a plain function, since compilers trace through one. A proxy for any other callable."""
     if isinstance(function, FunctionType):
         return _closure(function, spec)
-    for _, kernels in adapters.in_use("kernels"):
-        if kernels.recognises(function):
-            return kernels.record(function, spec, tap)
     from optrace.recording.proxy import OpProxy
 
     return OpProxy(function, spec, tap)
@@ -105,12 +113,6 @@ def _signature(function: Any) -> Mapping[str, inspect.Parameter]:
         return inspect.signature(function).parameters
     except (TypeError, ValueError):  # a builtin may have none
         return {}
-
-
-def _parameters(function: Any) -> tuple[tuple[str, ...], dict[str, Any]]:
-    parameters = _signature(function).values()
-    positional = tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
-    return positional, {p.name: p.default for p in parameters if p.default is not p.empty}
 
 
 def _check_hints(spec: Op, function: Any) -> None:

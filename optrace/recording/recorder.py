@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 from functools import cached_property
+from threading import get_ident
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
@@ -102,10 +103,11 @@ class Call:
 
 
 class Tap:
-    """Passes calls to the current recorder. `home` serves threads that are in no block, such as autograd's."""
+    """Passes calls to the recorder of the current thread or task."""
 
-    def __init__(self, home: Recorder | None = None) -> None:
-        self._home = home
+    def recorder(self) -> Recorder | None:
+        current: Recorder | None = stack.scope.get(stack.process)
+        return current
 
     def call(
         self,
@@ -118,7 +120,7 @@ class Tap:
         params: Mapping[str, Any] | None = None,
     ) -> Any:
         __tracebackhide__ = True
-        call = Call(stack.scope.get(self._home or stack.process), op, args, kwargs, caller, module, params)
+        call = Call(self.recorder(), op, args, kwargs, caller, module, params)
         try:
             result = function(*args, **kwargs)
         except BaseException as raised:
@@ -135,7 +137,7 @@ class Tap:
         kwargs: dict[str, Any],
         caller: FrameType | None,
     ) -> Any:
-        call = Call(stack.scope.get(self._home or stack.process), op, args, kwargs, caller)
+        call = Call(self.recorder(), op, args, kwargs, caller)
         try:
             result = await function(*args, **kwargs)
         except BaseException as raised:
@@ -143,6 +145,18 @@ class Tap:
             raise
         call.leave(result)
         return result
+
+
+class BlockTap(Tap):
+    """For a block's hooks, which a framework carries into threads of its own, such as autograd's."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._thread = get_ident()
+
+    def recorder(self) -> Recorder | None:
+        current: Recorder | None = stack.scope.get(None if get_ident() == self._thread else self._recorder)
+        return current
 
 
 def _renew_in_child() -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from optrace.model.errors import Unsupported, UsageError
 from optrace.model.mask import Ops
 from optrace.recording import identity
-from optrace.recording.recorder import Recorder, Tap
+from optrace.recording.recorder import BlockTap, Recorder
 from optrace.recording.settings import Settings, absolute, checked_mask, checked_mode
 from optrace.recording.summary import tally
 from optrace.runtime import adapters, stack
@@ -74,8 +74,9 @@ def _block(given: dict[str, Any], hooks: list[Any]) -> Iterator[None]:
     # A paused block keeps its settings, for the blocks inside it.
     recorder = Recorder(settings) if settings else None
     with stack.scoped(recorder), ExitStack() as attached:
-        for hook in hooks if recorder and given["mode"] else ():
-            attached.enter_context(hook.attach(Tap(recorder), everywhere=False))
+        for hook in hooks:
+            if recorder and given["mode"]:
+                attached.enter_context(hook.attach(BlockTap(recorder), everywhere=False))
         yield
 
 

@@ -46,7 +46,7 @@ class Side:
 class Signature(Side):
     def __init__(self, op: Op, key: Key, extents: Extents, aliasing: Aliasing, frameworks: Sequence[str]) -> None:
         _, positional, keywords, by_keyword, hints, params = key
-        namer = Namer(op, dict(hints), extents.tensors, aliasing, None)
+        namer = Namer(op, dict(hints) if callable(op.hints) else op.hints, extents.tensors, aliasing, None)
         names = op.parameters[: len(positional)]
         every_name = (*names, *(f"args[{i}]" for i in range(len(names), len(positional))))
         args = [namer.node(item, name) for name, item in zip(every_name, positional, strict=True)]
@@ -115,7 +115,7 @@ class Signatures:
         self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], params: Mapping[str, Any] | None, walk: Walk
     ) -> Signature:
         hints: Any = ()
-        if op.hints or op.is_method:
+        if not op.is_plain:
             args, kwargs, hints = _prepare(op, args, kwargs)
         extra = tuple(zip(params, Walk().keys(params.values()), strict=True)) if params else ()
         key = (op, walk.keys(args), tuple(kwargs), walk.keys(kwargs.values()) if kwargs else (), hints, extra)
@@ -150,7 +150,7 @@ def _prepare(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any
         kwargs = {name: contexts.get(name, value) for name, value in kwargs.items()}
     if op.is_method and args:
         args = (Self(args[0]), *args[1:])
-    return args, kwargs, tuple(hints.items())
+    return args, kwargs, tuple(hints.items()) if callable(op.hints) else ()
 
 
 def _plain(defaults: Mapping[str, Any]) -> dict[str, Node]:

@@ -31,8 +31,7 @@ class Executor:
 
     def verdict(self, case: Case) -> Verdict:
         try:
-            ready = self.prepared(case)
-            verdict = Trial(ready, self.implementation(ready), self.reference(ready), self.plan, self._enter).verdict()
+            verdict = self.trial(case).verdict()
         except NotImplementedHere as error:
             verdict = Verdict("error" if case.must_run else "skipped", str(error), cause="not implemented")
         except Unsupported as error:
@@ -40,6 +39,12 @@ class Executor:
         except CaseError as error:
             verdict = Verdict("skipped", str(error), cause="unreadable")
         return verdict.of(case)
+
+    def trial(self, case: Case) -> Trial:
+        if case.record.world_size:
+            raise Unsupported("a collective case needs its ranks: run it with optrace replay or pytest --optrace-cases")
+        ready = self.prepared(case)
+        return Trial(ready, self.implementation(ready), self.reference(ready), self.plan, self._enter)
 
     def prepared(self, case: Case) -> Case:
         """The case with what its framework knows of a built-in op, such as which indices are valid."""

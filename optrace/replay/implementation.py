@@ -23,14 +23,12 @@ class Implementation:
     def __init__(
         self, function: Any, modules: Sequence[ModuleType] = (), framework: str | None = None, is_builtin: bool = False
     ) -> None:
-        self.source = label(function)
+        kernels = adapters.kernels_of(function)
+        self.function: Function = kernels.launcher(function) if kernels else function
+        self.source = label(kernels.function_of(function) if kernels else function)
         self.modules = modules  # the user's, where the classes of arguments are looked for
         self.framework = framework
         self.is_builtin = is_builtin
-        launchers = (
-            kernels.launcher(function) for _, kernels in adapters.in_use("kernels") if kernels.recognises(function)
-        )
-        self.function: Function = next(launchers, function)
 
     @cached_property
     def parameters(self) -> Mapping[str, Parameter]:

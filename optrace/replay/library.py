@@ -5,6 +5,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from traceback import format_exception_only
 from types import ModuleType
@@ -50,7 +51,7 @@ class Library:
                 if _takes(claim, dtypes):
                     return Implementation(claim.function, modules, claim.framework)
                 offered |= claim.dtypes or set()
-            if not claimed and (function := _decorated(record.op, module) or _named(record, module)):
+            if not claimed and (function := _defined(record, module)):
                 return Implementation(function, modules)
         if offered:
             raise NotImplementedHere(
@@ -107,6 +108,12 @@ def _takes(claim: Claim, dtypes: tuple[str, ...]) -> bool:
     return next((name for name in dtypes if DTYPES[name].inexact in kinds), None) in claim.dtypes
 
 
+def _defined(record: Record, module: ModuleType) -> Any:
+    custom = (builtins.defined_by(record.op, module) for _, builtins in adapters.in_use("builtins"))
+    found = chain([_decorated(record.op, module), _named(record, module)], custom)
+    return next((function for function in found if function is not None), None)
+
+
 def _decorated(op: str, module: ModuleType) -> Any:
     return next(
         (f for f in _functions(module) if getattr(getattr(f, "__optrace_op__", None), "name", None) == op), None
@@ -117,7 +124,7 @@ def _functions(module: ModuleType) -> Iterator[Any]:
     for value in list(vars(module).values()):
         if isinstance(value, type):
             yield from map(_unbound, vars(value).values())
-        elif callable(value):
+        elif _is_runnable(value):
             yield value
 
 
@@ -128,7 +135,11 @@ def _named(record: Record, module: ModuleType) -> Any:
     if f".{own_name}." in f"{record.op}.":
         names.append(own_name)
     functions = (_unbound(exported(module, name)) for name in names)
-    return next((f for f in functions if callable(f) and not isinstance(f, type)), None)
+    return next((f for f in functions if _is_runnable(f)), None)
+
+
+def _is_runnable(value: Any) -> bool:
+    return (callable(value) and not isinstance(value, type)) or adapters.kernels_of(value) is not None
 
 
 def _unbound(member: Any) -> Any:

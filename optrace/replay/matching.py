@@ -99,9 +99,9 @@ def check_written(name: str, actual: Output, expected: Output | None = None) -> 
     elif not is_unmistakable(dtype):
         return
     if unwritten.any():
-        where = judge(np.asarray(unwritten), np.zeros_like(unwritten)).reason.rpartition(";")[2].strip()
+        extent = judge(np.asarray(unwritten), np.zeros_like(unwritten)).reason.partition(";")[0]
         first = [int(i) for i in np.unravel_index(unwritten.argmax(), unwritten.shape)]
-        reason = f"{name}: {np.count_nonzero(unwritten):,} of {unwritten.size:,} elements were left unwritten, the first at {first}; {where}"
+        reason = f"{name}: {extent.replace('wrong', 'left unwritten')}; the first is at {first}"
         raise Mismatch(Verdict("fail", reason, cause="unwritten"))
 
 

@@ -60,3 +60,8 @@ def describe(tensor: Any) -> Tensor:
     assert adapter, "a walk has found it to be a tensor"
     fingerprint = adapter.locate(tensor)[0]
     return _described.get(fingerprint) or _described.put(fingerprint, adapter.describe(tensor))
+
+
+def kernels_of(value: Any) -> Any:
+    """The `Kernels` adapter that can launch this value, if it is a kernel."""
+    return next((kernels for _, kernels in in_use("kernels") if kernels.recognises(value)), None)
