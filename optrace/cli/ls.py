@@ -45,10 +45,6 @@ def _sized(selection: Selection) -> Iterator[tuple[Case, dict[tuple[int, int], i
         yield case, {(stat.st_dev, stat.st_ino): stat.st_size for stat in stats}
 
 
-def _status(case: Case, usage: Usage) -> str:
-    return "unfinished" if case.id in usage.unfinished else case.status
-
-
 def _has_values(case: Case) -> bool:
     return any(tensor.kept for _, tensor in case.record.all_tensors)
 
@@ -59,7 +55,7 @@ def _row(case: Case, usage: Usage, sizes: dict[tuple[int, int], int]) -> dict[st
         "id": case.id,
         "path": str(case.path),
         "calls": usage.calls[case.id],
-        "status": _status(case, usage),
+        "status": usage.status(case),
         "values": _has_values(case),
         "bytes": sum(sizes.values()),
     }
@@ -73,12 +69,14 @@ def _print_totals(selection: Selection, usage: Usage) -> None:
             totals.with_values += _has_values(case)
             totals.calls += usage.calls[case.id]
             totals.sizes |= sizes
-        if _status(case, usage) == "unfinished":
+        if usage.status(case) == "unfinished":
             unfinished.append(case)
     if by_op:
         rows = [*sorted(by_op.items()), ("total", total)]
         header = ("op", "cases", "with values", "calls", "bytes")
         print_table(header, ((op, t.cases, t.with_values, t.calls, Bytes(sum(t.sizes.values()))) for op, t in rows))
+    if len(usage.runs) > 1:
+        say("", f"{len(usage.runs):,} runs; the latest are: {', '.join(usage.runs[-5:])}")
     for case in unfinished:
         say("", *_about_unfinished(case, usage))
 

@@ -122,8 +122,8 @@ class Log:
                 yield Call(begin, entry)
         yield from map(Call, running.values())
 
-    def case_path(self, call: Call) -> str | None:
-        return call.case and f"{self._folder}/{safe_name(call.begin.op)}/{call.case.rpartition('/')[2]}.json"
+    def case_path(self, op: str, case: str | None) -> str | None:
+        return case and f"{self._folder}/{safe_name(op)}/{case.rpartition('/')[2]}.json"
 
     @cached_property
     def _folder(self) -> str:
@@ -136,9 +136,13 @@ def logs_in(folder: Path) -> list[Log]:
     return sorted((Log(path, header) for path, header in found if header), key=lambda log: log.header.time)
 
 
+def runs_in(logs: list[Log]) -> list[str]:
+    return list(dict.fromkeys(log.header.run for log in logs))
+
+
 def logs_of_run(logs: list[Log], run: str | None = None) -> list[Log]:
     """Those of one run: by default, of the one that started last."""
-    run = pick_run([log.header.run for log in logs], run)
+    run = pick_run(runs_in(logs), run)
     return [log for log in logs if log.header.run == run]
 
 

@@ -7,30 +7,29 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
+from typing import TypeAlias
 
 import msgspec
 
 from optrace.model.errors import CaseError
-from optrace.model.record import Record, Tensor
-from optrace.store.call_log import Begin, Call, Log, logs_in, logs_of_run
+from optrace.model.record import Tensor
+from optrace.store.call_log import Begin, Call, Log, logs_in, logs_of_run, runs_in
 from optrace.store.case import Case
 from optrace.store.case_file import parse, read_text
 
 
-class Located(msgspec.Struct, omit_defaults=True):
-    """A tensor of one call, at its address."""
+class Slot(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """What the log shows of a tensor, but for its address."""
 
     name: str
     dtype: str
     shape: tuple[int, ...]
     device: str
-    address: str
     extent: tuple[int, int]
     strides: tuple[int, ...] | None = None
 
-    def covers(self, address: int) -> bool:
-        start = int(self.address, 16)
-        return start != 0 and start + self.extent[0] <= address < start + self.extent[1]
+
+Slots: TypeAlias = tuple[Slot, ...]
 
 
 @dataclass(slots=True)
@@ -41,30 +40,44 @@ class Logged:
     pid: int
     rank: int
     path: str | None = None  # of its case
-    tensors: list[Located] | None = None  # known from the start for a log line, and else from its case
+    slots: tuple[Slots, Slots] | None = None  # inputs and outputs, if the log itself has them
 
-    def located(self) -> list[Located]:
-        if self.tensors is None:
-            record = record_at(self.path) if self.path else None
-            self.tensors = [] if record is None else _locate(record, self.call)
-        return self.tensors
+    def tensors(self) -> list[tuple[Slot, int]]:
+        """Each with its address."""
+        (inputs, outputs), end = self.slots or _slots_at(self.path), self.call.end
+        return [*zip(inputs, self.call.begin.at, strict=False), *zip(outputs, end.at if end else (), strict=False)]
+
+    def covering(self, address: int) -> list[tuple[Slot, int]]:
+        """The tensors that the address lies in, each with its distance from their first element."""
+        return [(t, address - at) for t, at in self.tensors() if at and t.extent[0] <= address - at < t.extent[1]]
 
 
-@lru_cache(1024)
-def record_at(path: str) -> Record | None:
+def case_at(path: str) -> Case | None:
     """None if the case has been deleted or renamed since."""
-    return parse(read_text(Path(path)), Path(path)) if os.path.isfile(path) else None
+    file = Path(path)
+    record = parse(read_text(file), file) if os.path.isfile(path) else None
+    return Case(record, file, file.stem) if record else None
 
 
-def _locate(record: Record, call: Call) -> list[Located]:
-    sides: list[tuple[dict[str, Tensor], list[int]]] = [(record.tensors, call.begin.at)]
-    if call.end and record.outcome:
-        sides.append((record.outcome.tensors, call.end.at))
-    return [
-        Located(name, t.dtype, t.shape, t.device, hex(address), t.extent, t.strides)
-        for tensors, addresses in sides
-        for (name, t), address in zip(tensors.items(), addresses, strict=False)
-    ]
+@lru_cache(1 << 17)
+def _slots_at(path: str | None) -> tuple[Slots, Slots]:
+    try:
+        case = case_at(path) if path else None
+    except CaseError:
+        case = None  # the call is still worth listing, and `ls` names the damage
+    if case is None:
+        return (), ()
+    return _slots(case.record.tensors), _slots(case.record.outcome.tensors if case.record.outcome else {})
+
+
+def _slots(tensors: dict[str, Tensor]) -> Slots:
+    return _shared(tuple(Slot(name, t.dtype, t.shape, t.device, t.extent, t.strides) for name, t in tensors.items()))
+
+
+@lru_cache(4096)
+def _shared(slots: Slots) -> Slots:
+    """One copy for all the cases of a signature."""
+    return slots
 
 
 def log_folder(path: Path) -> Path:
@@ -73,28 +86,31 @@ def log_folder(path: Path) -> Path:
     return next((folder for folder in candidates if any(folder.glob("calls-*.jsonl"))), path)
 
 
-def logs_of(path: Path, run: str | None = None) -> list[Log]:
+def all_logs(path: Path) -> list[Log]:
+    """Those of every run in a folder, or the one that `path` is."""
     if not path.exists():
         raise CaseError(f"{path}: no such file or folder")
     logs = logs_in(log_folder(path))
     if not logs:
         raise CaseError(f"{path}: there is no call log here")
-    return [log for log in logs if log.path == path.absolute() or log.path == path] or logs_of_run(logs, run)
+    return [log for log in logs if log.path.absolute() == path.absolute()] or logs
 
 
 def read_calls(path: Path, run: str | None = None) -> Iterator[Logged]:
     """One run's calls, by the time at which they began."""
-    return heapq.merge(*map(calls_of, logs_of(path, run)), key=lambda logged: logged.call.begin.time)
+    return heapq.merge(*map(calls_of, logs_of_run(all_logs(path), run)), key=lambda logged: logged.call.begin.time)
 
 
 def calls_of(log: Log) -> Iterator[Logged]:
-    return (Logged(call, log.header.pid, log.header.rank, log.case_path(call)) for call in log.in_order())
+    pid, rank = log.header.pid, log.header.rank
+    return (Logged(call, pid, rank, log.case_path(call.begin.op, call.case)) for call in log.in_order())
 
 
 @dataclass
 class Usage:
     """What all the runs in a folder did with each case, by its id."""
 
+    runs: list[str] = field(default_factory=list)
     calls: Counter[str] = field(default_factory=Counter)
     first: dict[str, Begin] = field(default_factory=dict)
     unfinished: dict[str, tuple[Call, Log]] = field(default_factory=dict)
@@ -105,8 +121,9 @@ class Usage:
 
 
 def usage_of(path: Path) -> Usage:
-    usage = Usage()
-    for log in logs_in(log_folder(path)):
+    logs = logs_in(log_folder(path))
+    usage = Usage(runs_in(logs))
+    for log in logs:
         for call in log.finished_first():
             if case := call.case:
                 usage.calls[case] += 1

@@ -2,12 +2,17 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 
 from optrace.model.errors import CaseError
 from optrace.store.call_log import Begin, Call, End, decoded_lines, in_order, pick_run
-from optrace.store.calls import Located, Logged
+from optrace.store.calls import Logged, Slot
+
+
+class _Located(Slot, frozen=True, kw_only=True):
+    address: Annotated[str, msgspec.Meta(pattern="^0x[0-9a-f]+$")]
 
 
 class _Event(msgspec.Struct):
@@ -23,7 +28,11 @@ class _Event(msgspec.Struct):
     parent: int | None = None
     run: str = ""
     rank: int = 0
-    tensors: list[Located] = []
+    tensors: tuple[_Located, ...] = ()
+
+    @property
+    def at(self) -> list[int]:
+        return [int(tensor.address, 16) for tensor in self.tensors]
 
 
 _decode = msgspec.json.Decoder(_Event).decode
@@ -43,11 +52,10 @@ def read_events(path: Path, run: str | None = None) -> Iterator[Logged]:
     run = pick_run([start.run for start in starts], run)
     ranks = {start.pid: start.rank for start in starts if start.run == run}
     for begin, end in in_order(lambda: _steps(path, run)):
-        entry = Begin(
-            begin.call, begin.time, begin.thread, begin.op, "", [], begin.file, begin.line, begin.module, begin.parent
-        )
-        call = Call(entry, End(end.call, end.time, None, [], end.event == "raise") if end else None)
-        yield Logged(call, begin.pid, ranks[begin.pid], tensors=begin.tensors + (end.tensors if end else []))
+        where = (begin.file, begin.line, begin.module, begin.parent)
+        entry = Begin(begin.call, begin.time, begin.thread, begin.op, "", begin.at, *where)
+        call = Call(entry, End(end.call, end.time, None, end.at, end.event == "raise") if end else None)
+        yield Logged(call, begin.pid, ranks[begin.pid], slots=(begin.tensors, end.tensors if end else ()))
 
 
 def _steps(path: Path, run: str) -> Iterator[tuple[tuple[int, int], bool, _Event]]:
