@@ -4,8 +4,11 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
+
+import optrace
 
 ROOT = Path(__file__).parent.parent
 
@@ -39,3 +42,16 @@ def rows(*args, status=0, **variables):
 
 def statuses(*args, status=0, **variables):
     return [row["status"] for row in rows("replay", *args, status=status, **variables)]
+
+
+def record(function, *args, mode=2, **kwargs):
+    """Call `function` as an op, and return the case of that call."""
+    folder = tempfile.mkdtemp(dir=".")
+    with optrace.capture(mode, dir=folder):
+        (function if hasattr(function, "__optrace_op__") else optrace.op(function))(*args, **kwargs)
+    (case,) = optrace.load(folder)
+    return case
+
+
+def hand_written(path="case.json", **fields):
+    return write(path, json.dumps({"format": 1, "op": "f", **fields}))

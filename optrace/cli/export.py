@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
 from optrace.cli.options import CasePath, Json, Ops, Selection
-from optrace.cli.output import count, print_json, say
+from optrace.cli.output import complain, count, print_json, say
 from optrace.model.errors import CaseError
 from optrace.store.case import Case
 from optrace.store.values import Encoding
@@ -19,26 +19,37 @@ _ENCODINGS: dict[str | None, Encoding] = {None: "auto", "text": "numbers", "hex"
 def command(
     output: Annotated[Path, Option("-o", "--output", metavar="DIR", help="The folder to write to.")],
     path: CasePath = None,
-    to: Annotated[Literal["json"], Option(help="The format to write.")] = "json",
+    to: Annotated[Literal["json", "prototxt"], Option(help="The format to write.")] = "json",
     values: Annotated[Literal["text", "hex", "file"] | None, Option(help="How to write values.")] = None,
     per_signature: Annotated[int | None, Option(min=1, metavar="N", help="At most N cases of each signature.")] = None,
     ops: Ops = None,
     json: Json = False,
 ) -> None:
     """Copy chosen cases, with just their data."""
-    selection, rows = Selection(path, ops), []
+    selection, rows = Selection(path, ops), list[dict[str, Any]]()
     for case in _thinned(selection, per_signature) if per_signature else selection:
         try:
-            copy = case.save(output, _ENCODINGS[values])
+            written, notes = _write(case, output, to, _ENCODINGS[values])
         except CaseError as error:
             selection.report(error)
         else:
-            rows.append({"op": copy.op, "id": copy.id, "path": str(copy.path)})
+            rows.append({"op": case.op, "id": written.stem, "path": str(written), "notes": notes})
+    for (op, note), cases in Counter((row["op"], note) for row in rows for note in row["notes"]).items():
+        complain(f"{op}, {count(cases, 'case')}: {note}")
     if json:
         print_json(rows)
     else:
         say(f"exported {count(len(rows), 'case')} to {output}")
     selection.finish()
+
+
+def _write(case: Case, output: Path, to: str, encoding: Encoding) -> tuple[Path, list[str]]:
+    """The new file, and notes on what it could not express."""
+    if to == "json":
+        return case.save(output, encoding).path, []
+    from optrace.formats.prototxt.write import write_prototxt  # protobuf is slow to import
+
+    return write_prototxt(case, output, encoding)
 
 
 def _thinned(selection: Selection, limit: int) -> Iterator[Case]:

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from optrace.cli.output import complain
-from optrace.formats.load import case_files, scan
+from optrace.formats.load import case_files, json_path, scan
 from optrace.model.errors import CaseError, UsageError
 from optrace.store.case import Case
 
@@ -35,11 +35,11 @@ def default_path(path: Path | None) -> Path:
 class Selection:
     """The cases at a path. A file that cannot be read is reported, and stops nothing."""
 
-    def __init__(self, path: Path | None, ops: str | None) -> None:
-        self.path = default_path(path)
+    def __init__(self, path: Path | None, ops: str | None, quiet: bool = False) -> None:
+        self.path = default_path(path or json_path())
         self.files = case_files(self.path)
         self.errors: list[CaseError] = []
-        self._ops = ops
+        self._ops, self._quiet = ops, quiet
 
     def __iter__(self) -> Iterator[Case]:
         for found in scan(self.files, self._ops):
@@ -50,7 +50,8 @@ class Selection:
 
     def report(self, error: CaseError) -> None:
         self.errors.append(error)
-        complain(error)
+        if not self._quiet:
+            complain(error)
 
     def finish(self, status: int = 0) -> None:
         raise Exit(status or (2 if self.errors else 0))

@@ -1,23 +1,28 @@
 """`optrace replay`."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Exit, Option
 
 from optrace.cli.options import CasePath, Compile, CriteriaText, Device, Impl, Json, Ops, Ref, Selection, Timeout
 from optrace.cli.output import complain, print_json, progress, say, stdout_reserved
 from optrace.cli.replay_summary import notes, print_summary
-from optrace.formats.load import read
+from optrace.formats.load import estimate, read
 from optrace.model.criteria import parse_criteria
-from optrace.model.errors import CaseError
+from optrace.model.errors import CaseError, UsageError
 from optrace.replay.conflicts import Conflicts
-from optrace.replay.executor import Executor
+from optrace.replay.golden import GoldenExecutor
 from optrace.replay.junit import write_junit
 from optrace.replay.plan import TIMEOUT, Plan
 from optrace.replay.pool import Pool
+from optrace.replay.sharing import Share
+from optrace.replay.team import Team, joined
 from optrace.replay.verdict import FAILURES, Verdict, exit_status
+from optrace.store.calls import usage_of
 from optrace.store.case import Case
 
 
@@ -29,27 +34,54 @@ def command(
     device: Device = None,
     compile: Compile = False,
     criteria: CriteriaText = None,
+    golden: Annotated[Path | None, Option(metavar="DIR", help="Take suites' values from these goldens.")] = None,
+    backend: Annotated[str | None, Option(metavar="B", help="For collectives, in place of gloo or NCCL.")] = None,
     jobs: Annotated[int, Option("-j", "--jobs", min=1, max=1024, help="Worker processes.")] = 1,
     timeout: Timeout = TIMEOUT,
     strict: Annotated[bool, Option("--strict", help="Fail cases that were skipped or not compared.")] = False,
     no_isolate: Annotated[bool, Option("--no-isolate", help="Run in this process, as for a debugger.")] = False,
     keep_failed: Annotated[Path | None, Option(metavar="DIR", help="Copy failing cases here.")] = None,
     junit_xml: Annotated[Path | None, Option(metavar="FILE", help="Write a JUnit report.")] = None,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Write the cases and verdicts as one page.")] = None,
     json: Json = False,
 ) -> None:
-    """Run cases on an implementation, and judge the results."""
+    """Run cases on an implementation, and judge the results. Under torchrun, the ranks share them."""
+    if golden and not golden.is_dir():
+        raise UsageError(f"{golden}: no such folder; write goldens with optrace golden")
     plan = Plan(tuple(impl or ()), tuple(ref or ()), device, compile, parse_criteria(criteria), timeout)
-    selection, conflicts = Selection(path, ops), Conflicts()
-    cases, total = _noted(selection, conflicts), len(selection.files)
-    with stdout_reserved(json), Pool(plan, jobs) as pool:
+    with joined() as team:
+        plan = replace(plan, maps_errors=bool(html), golden=golden, backend=backend, local_rank=team.local_rank)
+        selection, conflicts = Selection(path, ops, quiet=team.rank > 0), Conflicts()
+        with stdout_reserved(json):
+            verdicts = _replay(_noted(selection, conflicts), estimate(selection.files), plan, jobs, no_isolate, team)
+        unreadable = [Verdict("skipped", str(e), cause="unreadable", id="unreadable file") for e in selection.errors]
+        if team.rank == 0:
+            _print(verdicts, conflicts, json)
+            if junit_xml:
+                write_junit(verdicts + unreadable, junit_xml, strict)
+            if html:
+                _write_page(html, verdicts, selection)
+            if keep_failed:
+                _keep(verdicts, keep_failed, selection)
+        status = team.agree(exit_status(verdicts + unreadable, strict) or 2 * bool(selection.errors))
+    raise Exit(status)
+
+
+def _replay(cases: Iterable[Case], total: int, plan: Plan, jobs: int, no_isolate: bool, team: Team) -> list[Verdict]:
+    share = Share(team, cases) if team.size > 1 else None
+    if share is not None:
+        cases, total = share, len(share)
+    with Pool(plan, jobs, team=team) as pool:
         if no_isolate:
-            verdicts = list(map(Executor(plan).verdict, cases))
+            here = cache(lambda device: GoldenExecutor(replace(plan, device=device)))
+            verdicts = [(pool if c.record.world_size else here(plan.device_for(c.record))).verdict(c) for c in cases]
         else:
             with progress(pool.verdicts(cases, total), total, "replaying") as tracked:
                 verdicts = list(tracked)
-    unreadable = [
-        Verdict("skipped", str(error), cause="unreadable", id="unreadable file") for error in selection.errors
-    ]
+    return verdicts if share is None else share.merged(verdicts)
+
+
+def _print(verdicts: list[Verdict], conflicts: Conflicts, json: bool) -> None:
     for verdict in verdicts:
         if verdict.cause == "unreadable":
             complain(verdict.reason)
@@ -59,11 +91,6 @@ def command(
         print_summary(verdicts)
     for note in notes(verdicts, conflicts.pairs):
         (complain if json else say)(note)
-    if junit_xml:
-        write_junit(verdicts + unreadable, junit_xml, strict)
-    if keep_failed:
-        _keep(verdicts, keep_failed, selection)
-    selection.finish(exit_status(verdicts + unreadable, strict))
 
 
 def _noted(cases: Iterable[Case], conflicts: Conflicts) -> Iterator[Case]:
@@ -72,12 +99,22 @@ def _noted(cases: Iterable[Case], conflicts: Conflicts) -> Iterator[Case]:
         yield case
 
 
+def _cases_of(verdicts: Iterable[Verdict]) -> Iterator[Case]:
+    """Read again, since a corpus need not fit in memory."""
+    wanted = dict.fromkeys((verdict.path, verdict.id) for verdict in verdicts)
+    for path in dict.fromkeys(path for path, _ in wanted):
+        yield from (case for case in read(Path(path)) if isinstance(case, Case) and (path, case.id) in wanted)
+
+
+def _write_page(file: Path, verdicts: list[Verdict], selection: Selection) -> None:
+    from optrace.report.page import write_report  # jinja2 is slow to import
+
+    write_report(file, _cases_of(verdicts), usage_of(selection.path), verdicts)
+
+
 def _keep(verdicts: list[Verdict], folder: Path, selection: Selection) -> None:
-    failed = {(verdict.path, verdict.id) for verdict in verdicts if verdict.status in FAILURES}
-    for path in {path for path, _ in failed}:
+    for case in _cases_of(verdict for verdict in verdicts if verdict.status in FAILURES):
         try:
-            for case in read(Path(path)):
-                if (path, case.id) in failed:
-                    case.save(folder)
+            case.save(folder)
         except CaseError as error:
             selection.report(error)

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import TypeAlias
 
+from optrace.formats.suite import SuiteCase, read_suite
 from optrace.model.errors import CaseError, UsageError, near
 from optrace.model.mask import Mask, Ops
 from optrace.store.case import Case
@@ -16,13 +17,14 @@ PathLike: TypeAlias = str | os.PathLike[str]
 SUFFIXES = (".json", ".prototxt")
 
 
-def load(path: PathLike = "gen_case", ops: Ops = None) -> list[Case]:
+def load(path: PathLike | None = None, ops: Ops = None) -> list[Case]:
     """The cases in a file or a folder, in a stable order. `ops` is a mask.
 
-    Raises if a file cannot be read or if there is no case, since an empty list would let a test suite succeed.
+    The default path is `JSON_PATH`, or else `gen_case`. Raises if a file cannot be read or if there is no case,
+    since an empty list would let a test suite succeed.
     """
     cases = []
-    for found in scan(case_files(Path(path)), ops):
+    for found in scan(case_files(Path(path or json_path() or "gen_case")), ops):
         if isinstance(found, CaseError):
             raise found
         cases.append(found)
@@ -33,29 +35,51 @@ def scan(paths: Iterable[Path], ops: Ops = None) -> Iterator[Case | CaseError]:
     """The cases in these files, one at a time. A file that cannot be read gives its error, and stops nothing."""
     selects, seen, found = cache(Mask(ops).__contains__), set(), False
     for path in paths:
-        try:
-            cases = read(path)
-        except CaseError as error:
-            found = True
-            yield error
-            continue
-        for case in cases:
-            seen.add(case.op)
-            if selects(case.op):
+        for entry in read(path):
+            if isinstance(entry, Case):
+                seen.add(entry.op)
+            if isinstance(entry, CaseError) or selects(entry.op):
                 found = True
-                yield case
+                yield entry
     if not found:
         hints = "".join(near(name, seen) for name in Mask(ops).unmatched(seen))
         raise UsageError(f"no case matches {ops!r}{hints}" if ops else "there are no cases")
 
 
-def read(path: Path) -> list[Case]:
+def read(path: Path) -> list[Case | CaseError]:
+    """One file's cases, with an error in place of the file, or of a suite's case, that cannot be read."""
+    try:
+        return _read(path)
+    except CaseError as error:
+        return [error]
+
+
+def _read(path: Path) -> list[Case | CaseError]:
     if path.suffix.lower() == ".prototxt":
         from optrace.formats.prototxt.read import read_prototxt  # protobuf is slow to import
 
         return [read_prototxt(path)]
-    record = parse(read_text(path), path)
+    text = read_text(path)
+    try:
+        record = parse(text, path)
+    except CaseError:
+        if suite := read_suite(text, path):
+            return suite
+        raise
     return [Case(record, path, path.stem)] if record else []
+
+
+def estimate(files: list[Path]) -> int:
+    """About how many cases there are. A suite holds many, so if the first file is one, all are counted."""
+    if files[0].suffix.lower() == ".json" and any(isinstance(case, SuiteCase) for case in read(files[0])):
+        return sum(len(read(path)) for path in files)
+    return len(files)
+
+
+def json_path() -> Path | None:
+    """The suites that the environment names."""
+    text = os.environ.get("JSON_PATH", "").strip()
+    return Path(text).expanduser() if text else None
 
 
 def corpus_root(path: Path) -> Path:

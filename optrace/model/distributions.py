@@ -6,6 +6,8 @@ from typing import Literal, TypeAlias
 from optrace.model.descriptor import Data
 from optrace.model.errors import UsageError
 
+NonFinite: TypeAlias = Literal["nan", "inf", "-inf"]  # JSON has no such numbers
+
 
 class Uniform(Data, frozen=True, tag="uniform", tag_field="kind"):
     """From `low` up to, but not including, `high`; only multiples of `step`, if there is one."""
@@ -27,7 +29,19 @@ class Gaussian(Data, frozen=True, tag="gaussian", tag_field="kind"):
 
 
 class Constant(Data, frozen=True, tag="constant", tag_field="kind"):
-    value: int | float | Literal["nan", "inf", "-inf"]
+    value: int | float | NonFinite
 
 
-Distribution: TypeAlias = Uniform | Gaussian | Constant
+class Minstd(Data, frozen=True, tag="minstd", tag_field="kind"):
+    """Uniform, with the very bits that mlu-ops draws. `high` may be below `low`.
+
+    int8 and int16 are rounded, unless `floor` is set. Other integers are always floored.
+    """
+
+    low: float | NonFinite
+    high: float | NonFinite
+    seed: int
+    floor: bool = False
+
+
+Distribution: TypeAlias = Uniform | Gaussian | Constant | Minstd

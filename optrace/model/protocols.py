@@ -132,6 +132,8 @@ class Store(Protocol):
 
     def get(self, key: str, /) -> bytes: ...
 
+    def add(self, key: str, amount: int, /) -> int: ...
+
     def check(self, keys: list[str], /) -> bool:
         """Whether all of them are set. It does not wait."""
 
@@ -149,7 +151,7 @@ class Collectives(Protocol):
     """`<framework>.collectives`: process groups, for cases that several ranks run together."""
 
     def launcher_store(self) -> Store:
-        """Keys that only this command's ranks see, in the store of the launcher that started them."""
+        """The store of the launcher that started this process."""
 
     def select(self, device: str) -> None:
         """Make it this process's current device. Raises `Unsupported` if there is no such device."""

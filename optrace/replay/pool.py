@@ -1,19 +1,22 @@
 """Replay in worker processes, where a crash or a hang costs one case."""
 
 import multiprocessing
-import signal
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any, NamedTuple, Self
 
 import pebble
 
 from optrace.model.errors import OptraceError
 from optrace.replay import worker
+from optrace.replay.collective import FRAMEWORK
+from optrace.replay.golden import GoldenExecutor
 from optrace.replay.plan import Plan
-from optrace.replay.trial import GUESSED, Stage
+from optrace.replay.ranks import Ranks
+from optrace.replay.team import Team
+from optrace.replay.trial import Stage
 from optrace.replay.verdict import Verdict
 from optrace.runtime import adapters
 from optrace.store.case import Case
@@ -32,12 +35,16 @@ class _Task(NamedTuple):
 
 
 class Pool:
-    """Workers start with the first case, and last until the `with` block ends."""
+    """Workers, and the ranks of collective cases, start with their first case and last until the `with` block ends."""
 
-    def __init__(self, plan: Plan, jobs: int = 1) -> None:
+    def __init__(
+        self, plan: Plan, jobs: int = 1, executor: worker.ExecutorType = GoldenExecutor, team: Team | None = None
+    ) -> None:
         self._plan = plan
         self._jobs = jobs
+        self._executor = executor
         self._context = multiprocessing.get_context("forkserver")
+        self._ranks = Ranks(plan, team or Team(), self._context)
         self._free = list(range(3 * jobs))  # slots: enough tasks that no worker waits for its next
         self._progress: Any = self._context.RawArray("i", len(self._free))
         self._pool: pebble.ProcessPool | None = None
@@ -46,15 +53,27 @@ class Pool:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._ranks.stop()
         if self._pool:
             self._pool.stop()
             self._pool.join()
 
     def verdict(self, case: Case) -> Verdict:
+        if self._needs_ranks(case):
+            self._preload([case])
+            return self._ranks.verdict(case)
         return self._collect(self._submit([case]))[0]
 
     def verdicts(self, cases: Iterable[Case], total: int) -> Iterator[Verdict]:
         """In the cases' order. `total` is about how many there are, to share a few out evenly."""
+        for needs_ranks, run in groupby(cases, self._needs_ranks):
+            yield from map(self.verdict, run) if needs_ranks else self._pipelined(run, total)
+
+    def _needs_ranks(self, case: Case) -> bool:
+        """Ranks only judge. An executor that does something else gets the case, and declines it."""
+        return bool(case.record.world_size) and self._executor is GoldenExecutor
+
+    def _pipelined(self, cases: Iterable[Case], total: int) -> Iterator[Verdict]:
         tasks: deque[_Task] = deque()
         for batch in _batches(cases, max(1, min(_BATCH_CASES, total // (8 * self._jobs)))):
             if not self._free:
@@ -62,16 +81,18 @@ class Pool:
             tasks.append(self._submit(batch))
         yield from chain.from_iterable(map(self._collect, tasks))
 
+    def _preload(self, cases: list[Case]) -> None:
+        """Importing the framework once, in the server, makes a process's restart a matter of milliseconds."""
+        named = {tensor.framework for case in cases for tensor in case.record.tensors.values()}
+        named |= {FRAMEWORK for case in cases if case.record.world_size}
+        frameworks = [framework for framework in adapters.frameworks() if framework in named]
+        self._context.set_forkserver_preload([__name__, self._executor.__module__, *frameworks])
+
     def _submit(self, cases: list[Case]) -> _Task:
         if self._pool is None:
-            # Importing the framework once, in the server, makes a worker's restart a matter of milliseconds.
-            frameworks = {t.framework for case in cases for t in case.record.tensors.values()} & {
-                *adapters.frameworks()
-            }
-            self._context.set_forkserver_preload([worker.__name__, *filter(None, frameworks)])
-            self._pool = pebble.ProcessPool(
-                self._jobs, initializer=worker.start, initargs=[self._plan, self._progress], context=self._context
-            )
+            self._preload(cases)
+            setup = [self._plan, self._progress, self._executor]
+            self._pool = pebble.ProcessPool(self._jobs, initializer=worker.start, initargs=setup, context=self._context)
         slot = self._free.pop()
         self._progress[slot] = Stage.IDLE
         return _Task(slot, cases, self._pool.schedule(worker.run, [slot, cases]))
@@ -81,6 +102,9 @@ class Pool:
             verdicts = task.future.result()
         except pebble.ProcessExpired as death:
             return self._after_death(task, death.exitcode, attempt)
+        except OptraceError:
+            self._free.append(task.slot)
+            raise
         self._free.append(task.slot)
         return verdicts + self._again(task.cases[len(verdicts) :])
 
@@ -91,26 +115,12 @@ class Pool:
             return self._collect(self._submit(task.cases), attempt + 1)
         if stage == Stage.IDLE:
             raise OptraceError(f"worker processes keep dying between cases (exit code {exit_code})")
-        blamed = death_verdict(exit_code, Stage(stage), self._plan.timeout).of(task.cases[position])
+        blamed = worker.death_verdict(exit_code, Stage(stage), self._plan.timeout).of(task.cases[position])
         # The verdicts on the batch's earlier cases died with the worker.
         return [*self._again(task.cases[:position]), blamed, *self._again(task.cases[position + 1 :])]
 
     def _again(self, cases: list[Case]) -> list[Verdict]:
         return self._collect(self._submit(cases)) if cases else []
-
-
-def death_verdict(exit_code: int, stage: Stage, timeout: float) -> Verdict:
-    if timed_out := exit_code == -signal.SIGALRM:
-        fate = f"ran past the timeout of {timeout:g} s"
-    elif -exit_code in [*signal.Signals]:
-        fate = f"killed its process with {signal.Signals(-exit_code).name}"
-    else:
-        fate = f"ended its process with exit code {exit_code}"
-    if stage is Stage.REFERENCE:
-        return Verdict("skipped", f"the reference {fate}")
-    if stage is Stage.RUNNING_ON_GUESSES:
-        return Verdict("skipped", f"{fate} {GUESSED}")
-    return Verdict("crash", fate, cause="timeout" if timed_out else "signal")
 
 
 def _batches(cases: Iterable[Case], length: int) -> Iterator[list[Case]]:

@@ -1,32 +1,43 @@
 """What runs inside a worker process."""
 
 import faulthandler
+import fcntl
+import multiprocessing
 import os
 import signal
-from collections.abc import MutableSequence
+import sys
+from collections.abc import Callable, MutableSequence
+from dataclasses import replace
 from functools import cache
+from io import TextIOWrapper
+from typing import TypeAlias
 
 from optrace.replay.executor import Executor
 from optrace.replay.plan import Plan
-from optrace.replay.trial import Stage
+from optrace.replay.trial import GUESSED, Stage
 from optrace.replay.verdict import Verdict
 from optrace.runtime import stack
 from optrace.store.case import Case
 
 COMPILE_SECONDS = 900
 
+ExecutorType: TypeAlias = Callable[[Plan, Callable[[Stage], None]], Executor]
+
 
 class Worker:
     """It notes its stage in `progress`, which its parent can still read after a crash."""
 
-    def __init__(self, plan: Plan, progress: MutableSequence[int]) -> None:
+    def __init__(self, plan: Plan, progress: MutableSequence[int], executor: ExecutorType) -> None:
         self._plan = plan
         self._progress = progress
         self._slot = self._position = 0
         self._is_tainted = False
-        self._executor = cache(lambda: Executor(plan, self.enter))
+        self.executor = cache(lambda device: executor(replace(plan, device=device), self.enter))
+        _end_with_parent()
         faulthandler.enable()
         stack.set_process(None)
+        if isinstance(sys.stdout, TextIOWrapper):
+            sys.stdout.reconfigure(line_buffering=True)  # a worker is killed, and never flushes
 
     def enter(self, stage: Stage) -> None:
         self._progress[self._slot] = self._position * len(Stage) + stage
@@ -42,7 +53,7 @@ class Worker:
         self._slot = slot
         for self._position, case in enumerate(cases):
             self.enter(Stage.PREPARING)
-            verdicts.append(self._executor().verdict(case))
+            verdicts.append(self.executor(self._plan.device_for(case.record)).verdict(case))
             self._is_tainted = self._taints(case, verdicts[-1])
             if self._is_tainted:
                 break
@@ -57,12 +68,40 @@ class Worker:
         return verdict.cause == "overrun" or (verdict.status != "fail" and bool(devices - {"cpu", "meta"}))
 
 
+def _end_with_parent() -> None:
+    """When the parent's end of their pipe closes, the kernel kills this process and its children with SIGIO.
+
+    That takes no thread and no GIL, and works however the parent ended.
+    """
+    parent = multiprocessing.parent_process()
+    assert parent
+    os.setsid()
+    fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
+    if not parent.is_alive():
+        os._exit(1)
+
+
+def death_verdict(exit_code: int, stage: Stage, timeout: float) -> Verdict:
+    if timed_out := exit_code == -signal.SIGALRM:
+        fate = f"ran past the timeout of {timeout:g} s"
+    elif -exit_code in [*signal.Signals]:
+        fate = f"killed its process with {signal.Signals(-exit_code).name}"
+    else:
+        fate = f"ended its process with exit code {exit_code}"
+    if stage is Stage.REFERENCE:
+        return Verdict("skipped", f"the reference {fate}")
+    if stage is Stage.RUNNING_ON_GUESSES:
+        return Verdict("skipped", f"{fate} {GUESSED}")
+    return Verdict("crash", fate, cause="timeout" if timed_out else "signal")
+
+
 _worker: Worker
 
 
-def start(plan: Plan, progress: MutableSequence[int]) -> None:
+def start(plan: Plan, progress: MutableSequence[int], executor: ExecutorType) -> None:
     global _worker
-    _worker = Worker(plan, progress)
+    _worker = Worker(plan, progress, executor)
 
 
 def run(slot: int, cases: list[Case]) -> list[Verdict]:

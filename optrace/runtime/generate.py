@@ -7,10 +7,11 @@ import numpy as np
 import xxhash
 from msgspec import json
 
-from optrace.model.distributions import Constant, Distribution, Gaussian, Uniform
+from optrace.model.distributions import Constant, Gaussian, Minstd, Uniform
 from optrace.model.dtypes import DTYPES, DType, numpy_dtype
 from optrace.model.elements import Array, best_order, resolve, stored_count, unpack
 from optrace.model.record import Record, Tensor
+from optrace.runtime import minstd
 
 _BLOCK = 1 << 16
 _MAX_GUESS = 100
@@ -19,7 +20,9 @@ _MAX_GUESS = 100
 def generate(record: Record, name: str) -> Array:
     tensor = record.tensors[name]
     dtype, order = DTYPES[tensor.dtype], best_order(tensor)
-    distribution = tensor.distribution or _default(record, tensor)
+    distribution = tensor.distribution or default_distribution(record, tensor)
+    if isinstance(distribution, Minstd):
+        return resolve(minstd.draw(distribution, tensor), tensor)
     seed = getattr(distribution, "seed", None)
     if seed is None:
         seed = xxhash.xxh3_64_intdigest(json.encode([record.op, record.args, record.kwargs, name, tensor.shape]))
@@ -39,7 +42,7 @@ def is_guessed(tensor: Tensor) -> bool:
     return tensor.real or DTYPES[tensor.dtype].kind in ("int", "uint")
 
 
-def _default(record: Record, tensor: Tensor) -> Distribution:
+def default_distribution(record: Record, tensor: Tensor) -> Uniform:
     dtype = DTYPES[tensor.dtype]
     if dtype.inexact:
         return Uniform(-1, 1)
@@ -50,7 +53,9 @@ def _default(record: Record, tensor: Tensor) -> Distribution:
     return Uniform(0, min([*sizes, _MAX_GUESS]))
 
 
-def _sampler(distribution: Distribution, dtype: DType, rng: np.random.Generator) -> Callable[[int], Array]:
+def _sampler(
+    distribution: Uniform | Gaussian | Constant, dtype: DType, rng: np.random.Generator
+) -> Callable[[int], Array]:
     match distribution:
         case Constant(value):
             return lambda n: np.full(n, float(value) if dtype.inexact or isinstance(value, str) else value)

@@ -1,6 +1,7 @@
 """A record as text, and back. The text has a line for each field and for each tensor."""
 
 import re
+from bisect import bisect_left
 from codecs import BOM_UTF8, BOM_UTF16
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Record).decode
 _HEAD_FIELDS = Record.__struct_fields__[:-2]
 _SOURCE = re.compile(rb'\n "source": .*')
+_MAX_SEARCHED_BYTES = 4 << 20  # a longer file was not written by hand
 _BLANK = Record(0, "")
 
 
@@ -100,12 +102,32 @@ def parse(text: bytes, path: Path) -> Record | None:
             head, found, tail = text.partition(OUTCOME)
             if not found or tail != UNFINISHED:
                 return parse(head + OUTCOME + UNFINISHED, path) if found else None
-        raise CaseError(explain(error, text, path)) from error
+        raise CaseError(explain(error, text, path, _position(error, text))) from error
     return record
 
 
 def _is_malformed(error: Exception) -> bool:
     return isinstance(error, msgspec.DecodeError) and not isinstance(error, msgspec.ValidationError)
+
+
+def _position(error: Exception, text: bytes) -> int | None:
+    """Where well-formed JSON goes wrong. msgspec does not say, but it stops there, so a bisection finds out."""
+    if _is_malformed(error) or len(text) > _MAX_SEARCHED_BYTES:
+        return None
+
+    def fails_alike(length: int) -> bool:
+        try:
+            _decode(memoryview(text)[:length])
+        except (msgspec.MsgspecError, RecursionError, UnicodeError) as other:
+            return str(other) == str(error)
+        return False
+
+    stop = bisect_left(range(len(text)), True, key=fails_alike)
+    # An object is checked only when it is whole, so prefer the place of a word that the message quotes.
+    word = re.search(r"'([^']+)'", str(error))
+    if word and (quoted := text.rfind(b'"%b"' % word[1].encode(errors="replace"), 0, stop)) >= 0:
+        return quoted
+    return stop - 1 if stop < len(text.rstrip()) else None
 
 
 def _check(record: Record) -> None:
@@ -120,18 +142,18 @@ def _check(record: Record) -> None:
     _check_names([*tagged(arguments, "tensor"), *outcome.changed], record.tensors)
     _check_names(tagged(outcome.result, "tensor"), record.tensors | outcome.tensors)
     if twice := record.tensors.keys() & outcome.tensors.keys():
-        raise UsageError(f"{min(twice)} names both an input and an output")
+        raise UsageError(f"{min(twice)!r} names both an input and an output")
 
 
 def check_tensor(name: str, tensor: Tensor) -> None:
     """Refuse sizes that no machine has, before anything is allocated for them."""
     low, high = tensor.extent
     if max(tensor.count, *tensor.shape, 0) > MAX_ELEMENTS:
-        raise UsageError(f"{name} has the shape {list(tensor.shape)}, past the limit of 2^40 elements")
+        raise UsageError(f"{name!r} has the shape {list(tensor.shape)}, past the limit of 2^40 elements")
     if high - low + abs(tensor.offset) > MAX_SPAN_BYTES:
-        raise UsageError(f"the strides and offset of {name} span more than the limit of 4 TiB")
+        raise UsageError(f"the strides and offset of {name!r} span more than the limit of 4 TiB")
     if tensor.criteria and parse_criteria(tensor.criteria) != tensor.criteria:
-        raise UsageError(f"write the criteria of {name} as {parse_criteria(tensor.criteria)}")
+        raise UsageError(f"write the criteria of {name!r} as {parse_criteria(tensor.criteria)}")
 
 
 def _check_names(names: list[str], tensors: dict[str, Tensor]) -> None:
@@ -140,17 +162,20 @@ def _check_names(names: list[str], tensors: dict[str, Tensor]) -> None:
             raise UsageError(f"there is no tensor called {name!r}{near(name, tensors)}")
 
 
-def explain(error: Exception, text: bytes, path: Path) -> str:
+def line_of(text: bytes, position: int) -> int:
+    return text.count(b"\n", 0, position) + 1
+
+
+def explain(error: Exception, text: bytes, path: Path, at: int | None = None) -> str:
     """A message for JSON that could not be read, with its line where that is known."""
     if isinstance(error, RecursionError):
         return f"{path}: nests deeper than the limit of {MAX_DEPTH}"
     if position := re.search(r" \(byte (\d+)\)", str(error)):
-        line = text.count(b"\n", 0, int(position[1])) + 1
-        return f"{path}:{line}: {str(error).replace(position[0], '')}"
+        return f"{path}:{line_of(text, int(position[1]))}: {str(error).replace(position[0], '')}"
     if _is_malformed(error):
         return f"{path}: the file is {'truncated' if text.strip() else 'empty'}"
     # A newer format may fail in any way, and its version is then the real cause.
     version = re.search(rb'"format"\s*:\s*(\d{1,9})', text)
     if version and int(version[1]) > FORMAT:
         return f"{path}: format version {int(version[1])} is newer than this optrace's ({FORMAT}); upgrade optrace"
-    return f"{path}: {error}"
+    return f"{path}: {error}" if at is None else f"{path}:{line_of(text, at)}: {error}"

@@ -13,12 +13,12 @@ from optrace.model.elements import Array
 from optrace.model.errors import UsageError
 from optrace.model.record import Tensor
 
-_PARTS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
+PARTS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 
 
 def to_numbers(array: Array, tensor: Tensor) -> Any:
     """Nested lists, row-major."""
-    name = _PARTS.get(tensor.dtype, tensor.dtype)
+    name = PARTS.get(tensor.dtype, tensor.dtype)
     flat = np.ascontiguousarray(array, numpy_dtype(tensor.dtype)).ravel().view(numpy_dtype(name))
     with np.errstate(all="ignore"):
         if DTYPES[name].inexact:
@@ -36,18 +36,23 @@ def to_numbers(array: Array, tensor: Tensor) -> Any:
 
 def from_numbers(numbers: Any, tensor: Tensor) -> Array:
     """Nested lists may also be flat."""
-    dtype = DTYPES[_PARTS.get(tensor.dtype, tensor.dtype)]
+    dtype = DTYPES[PARTS.get(tensor.dtype, tensor.dtype)]
     given = np.array(numbers, object)
-    needed = tensor.count * (2 if tensor.dtype in _PARTS else 1)
+    needed = tensor.count * (2 if tensor.dtype in PARTS else 1)
     if given.size != needed or (needed and given.shape not in (_shape(tensor), (needed,), (needed // 2, 2))):
         raise UsageError(f"{tensor} needs numbers of shape {list(_shape(tensor))}, not {list(given.shape)}")
     items = given.ravel().tolist()
-    bits = {i: int(item, 16) for i, item in enumerate(items) if isinstance(item, str) and item.startswith("0x")}
+    if any(item is None or isinstance(item, list | dict) for item in items):
+        raise UsageError('rows differ in length, or hold what is not a number; write NaN as "nan"')
+    bits = {i: int(item, 16) for i, item in enumerate(items) if isinstance(item, str) and item[:2].lower() == "0x"}
     parse = float if dtype.inexact else _integer
-    plain = [0 if i in bits else parse(item) for i, item in enumerate(items)]
+    plain = [1 if i in bits else parse(item) for i, item in enumerate(items)]
     with np.errstate(all="ignore"):
-        flat = np.array(plain, np.float64 if dtype.inexact else None if not plain else numpy_dtype(dtype.name))
-        flat = flat.astype(numpy_dtype(dtype.name))
+        wide = np.array(plain, np.float64 if dtype.inexact else np.uint64 if dtype.name == "uint64" else np.int64)
+        flat = wide.astype(numpy_dtype(dtype.name))
+        back = flat.astype(wide.dtype)
+    if (lost := np.isfinite(wide) & ~np.isfinite(back) if dtype.inexact else back != wide).any():
+        raise UsageError(f"{plain[lost.argmax()]} does not fit in {dtype.name}")
     flat.view(f"u{dtype.size}")[list(bits)] = list(bits.values())
     return flat.view(numpy_dtype(tensor.dtype)).reshape(tensor.shape)
 
@@ -59,4 +64,4 @@ def _integer(item: Any) -> int:
 
 
 def _shape(tensor: Tensor) -> tuple[int, ...]:
-    return (*tensor.shape, 2) if tensor.dtype in _PARTS else tensor.shape
+    return (*tensor.shape, 2) if tensor.dtype in PARTS else tensor.shape

@@ -58,9 +58,28 @@ def decode(tensor: Tensor, name: str, case: Path) -> Array:
 
 def _read(name: str, xxh3: str | None, size: int, case: Path) -> Array:
     path = inside(case, name)
-    if (found := os.path.getsize(path)) != size:
+    if name.endswith(".zst"):
+        data = _decompress(path, size)
+    elif (found := os.path.getsize(path)) == size:
+        data = np.fromfile(path, np.uint8)
+    else:
         raise CaseError(f"{case}: the value file {name} has {found} bytes, not {size}")
-    data = np.fromfile(path, np.uint8)
     if xxh3 is not None and digest(data) != xxh3:
         raise CaseError(f"{case}: the value file {name} was altered: it does not match its hash")
     return data
+
+
+def _decompress(path: str, size: int) -> Array:
+    """Stops just past `size`, whatever the file would unpack to."""
+    import zstandard
+
+    name, data = os.path.basename(path), bytearray()
+    try:
+        with open(path, "rb") as file, zstandard.ZstdDecompressor().stream_reader(file) as stream:
+            while len(data) <= size and (piece := stream.read(1 << 20)):
+                data += piece
+    except zstandard.ZstdError as error:
+        raise UsageError(f"{name}: {error}") from error
+    if len(data) != size:
+        raise UsageError(f"{name} unpacks to {'more' if len(data) > size else 'fewer'} than {size} bytes")
+    return np.frombuffer(data, np.uint8)

@@ -1,0 +1,91 @@
+"""What runs inside the process of one rank."""
+
+import faulthandler
+import os
+import signal
+from collections.abc import MutableSequence
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+from msgspec.structs import replace
+
+from optrace.model.errors import OptraceError, Unsupported
+from optrace.model.protocols import Collectives, Seat
+from optrace.replay.collective import FRAMEWORK, RankTrial, gathered, shares
+from optrace.replay.golden import GoldenExecutor
+from optrace.replay.plan import Plan
+from optrace.replay.trial import Stage, Trial
+from optrace.replay.verdict import Verdict
+from optrace.replay.worker import Worker
+from optrace.runtime import adapters
+from optrace.store.case import Case
+
+_CALLING = (Stage.RUNNING, Stage.COMPILING)
+
+
+class _RankExecutor(GoldenExecutor):
+    rank = 0
+
+    def trial(self, case: Case) -> Trial:
+        ranks = shares(case, self.plan.golden)
+        own = ranks[self.rank]
+        tensors = {name: replace(t, framework=t.framework or FRAMEWORK) for name, t in own.record.tensors.items()}
+        own = Case(replace(own.record, tensors=tensors), own.path, own.id, own.must_run)
+        functions = self.implementation(own), self.reference(own)
+        return RankTrial(own, *functions, self.plan, self.enter, gathered(ranks), self.rank)
+
+
+class _Rank(Worker):
+    def __init__(self, plan: Plan, seat: Seat, progress: MutableSequence[int]) -> None:
+        super().__init__(plan, progress, _RankExecutor)
+        self._seat, self._stage, self._has_joined = seat, Stage.IDLE, False
+        _RankExecutor.rank = seat.rank
+
+    @property
+    def _collectives(self) -> Collectives:
+        collectives: Collectives = adapters.load(FRAMEWORK, "collectives")
+        return collectives
+
+    def enter(self, stage: Stage) -> None:
+        """Ranks start the call, and so their alarms, together. They end it together too, so that an operation
+        which only some of them began is blamed on this case and not on the next.
+        """
+        if stage in _CALLING or (self._stage in _CALLING and stage is Stage.PREPARING):
+            self._collectives.barrier()
+        self._stage = stage
+        super().enter(stage)
+
+    def verdict(self, case: Case) -> Verdict:
+        self.enter(Stage.PREPARING)
+        try:
+            # The user's modules load first, since one of them may register the backend.
+            executor = self.executor(device := self._plan.device_for(case.record))
+            self._join(device or "cpu")
+            return executor.verdict(case)
+        except Unsupported as error:
+            return Verdict("skipped", str(error))
+        except ConnectionError as error:
+            return Verdict("error", str(error))
+        finally:
+            self.enter(Stage.IDLE)
+
+    def _join(self, device: str) -> None:
+        self._collectives.select(device)
+        if not self._has_joined:
+            self._collectives.join(self._seat, device, self._plan.backend)
+            self._has_joined = True
+
+
+def serve(plan: Plan, seat: Seat, progress: MutableSequence[int], parent: Connection, trace: str) -> NoReturn:
+    """Answer each case with its verdict, until killed. A timeout leaves the stack in the file `trace`."""
+    rank = _Rank(plan, seat, progress)
+    os.environ.update(RANK=str(seat.rank), WORLD_SIZE=str(seat.world_size), LOCAL_RANK=str(plan.local_rank))
+    faulthandler.register(signal.SIGALRM, os.open(trace, os.O_WRONLY | os.O_CREAT), all_threads=False, chain=True)
+    while True:
+        try:
+            answer: Verdict | OptraceError = rank.verdict(parent.recv())
+        except OptraceError as error:
+            answer = error
+        except EOFError:
+            os._exit(0)
+        parent.send(answer)

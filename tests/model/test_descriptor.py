@@ -1,0 +1,93 @@
+import numpy as np
+import pytest
+
+import optrace
+from optrace import Descriptor, TensorSet, UsageError
+from support import record
+
+
+def test_defaults_are_float32_row_major():
+    descriptor = Descriptor(shape=(2, 3, 4))
+    assert (descriptor.dtype, descriptor.layout, descriptor.element_strides) == ("float32", "ARRAY", (12, 4, 1))
+    assert (descriptor.count, descriptor.nbytes) == (24, 96)
+
+
+def test_byte_size_ignores_strides():
+    descriptor = Descriptor("half", (2, 3), strides=(100, -2))
+    assert (descriptor.nbytes, descriptor.extent) == (12, (-8, 202))
+
+
+@pytest.mark.parametrize(
+    ("layout", "sizes"),
+    [
+        ("NCHW", {"N": 2, "C": 3, "H": 5, "W": 7}),
+        ("nhwc", {"N": 2, "H": 3, "W": 5, "C": 7}),
+        ("HWCN", {"H": 2, "W": 3, "C": 5, "N": 7}),
+        ("NDHWC", {"N": 2, "D": 3, "H": 5, "W": 7, "C": 11}),
+        ("NCDHW", {"N": 2, "C": 3, "D": 5, "H": 7, "W": 11}),
+        ("TNC", {"N": 3, "C": 5}),
+        ("NTC", {"N": 2, "C": 5}),
+        ("NLC", {"N": 2, "C": 5}),
+        ("NCL", {"N": 2, "C": 3}),
+        ("NC", {"N": 2, "C": 3}),
+    ],
+)
+def test_axes_by_name(layout, sizes):
+    descriptor = Descriptor(shape=(2, 3, 5, 7, 11)[: len(layout)], layout=layout)
+    assert {axis: descriptor.dim(axis) for axis in sizes} == sizes
+    for axis in set("NCDHWT") - set(sizes):
+        with pytest.raises(UsageError, match="has no axis"):
+            descriptor.dim(axis)
+
+
+def test_a_rank_that_does_not_fit_the_layout_has_no_axes():
+    with pytest.raises(UsageError, match="needs 4 dimensions"):
+        Descriptor(shape=(2, 3), layout="NCHW").dim("C")
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"shape": (2**32, 2**31)}, "overflows"),
+        ({"shape": (4,), "strides": (2**62,)}, "overflow"),
+        ({"shape": (-1,)}, "negative"),
+        ({"shape": (2, 2), "strides": (1,)}, "cannot have"),
+        ({"dtype": "flaot32"}, "did you mean float32"),
+        ({"layout": "NWHC"}, "the layouts are"),
+    ],
+)
+def test_nonsense_is_refused(fields, message):
+    with pytest.raises(UsageError, match=message):
+        Descriptor(**fields)
+
+
+def members():
+    return [Descriptor("float32", (2, 3)), Descriptor("int8", (3,)), Descriptor("float16", (4,)), Descriptor("int64")]
+
+
+def test_a_tensor_set_packs_its_members_unpadded():
+    tensors = TensorSet(members(), grid=(2, 2))
+    assert [tensors.offset(i, j) for i in (0, 1) for j in (0, 1)] == [0, 24, 27, 35]
+    assert tensors.nbytes == 43
+    tensors[0, 1][:] = [1, 2, 3]
+    assert tensors.buffer[24:27].tolist() == [1, 2, 3]
+    with pytest.raises(IndexError):
+        tensors.view(2, 0)
+    with pytest.raises(UsageError, match="43 contiguous bytes"):
+        TensorSet(members(), buffer=np.zeros(42, np.uint8))
+
+
+@pytest.mark.parametrize("framework", ["numpy", "torch"])
+@pytest.mark.parametrize("mode", [1, 2])
+def test_a_tensor_set_is_an_argument(framework, mode):
+    module = pytest.importorskip(framework)
+
+    def double(weights):
+        weights[2][...] *= 2
+        return weights[0] + 1
+
+    tensors = TensorSet(members(), buffer=module.zeros(43, dtype=module.uint8))
+    tensors[2][:] = 3
+    case = record(double, tensors, mode=mode)
+    assert optrace.check(case, double, ref=double)
+    assert optrace.check(case, lambda weights: weights[0] + 1, ref=double).status == "fail"
