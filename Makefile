@@ -33,6 +33,6 @@ clean:
 
 %/.ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --no-compile $(WHAT)
+	$(@D)/bin/python -m pip install --quiet $(WHAT)
 	$(ALSO)
 	touch $@

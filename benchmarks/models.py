@@ -66,7 +66,9 @@ def main():
     parser.add_argument("--tiny", action="store_true")
     tiny, passed = parser.parse_args().tiny, True
     for name, config in TINY.items():
-        kind, step = (hf.AutoModelForImageClassification, train) if "resnet" in name else (hf.AutoModelForCausalLM, generate)
+        kind, step = (
+            (hf.AutoModelForImageClassification, train) if "resnet" in name else (hf.AutoModelForCausalLM, generate)
+        )
         dtype = torch.float32 if step is train else torch.bfloat16
         model = kind.from_config(config, dtype=dtype) if tiny else kind.from_pretrained(name, dtype=dtype)
         passed &= all([check(name, model, step, mode) for mode in (1, 2)])  # noqa: C419 - run both

@@ -57,20 +57,20 @@ class Selection:
         raise Exit(status or (2 if self.errors else 0))
 
 
-def named_cases(name: Path) -> list[Case]:
+def named_cases(name: Path, ops: str | None = None) -> list[Case]:
     """The cases at a path, or else the one in the default folder with this id."""
     root = default_path(None)
     by_id = [path for path in case_files(root) if path.stem == str(name)] if root.is_dir() and not name.exists() else []
     cases = []
-    for found in scan(by_id or case_files(name)):
+    for found in scan(by_id or case_files(name), ops):
         if isinstance(found, CaseError):
             raise found
         cases.append(found)
     return cases
 
 
-def one_case(name: Path) -> Case:
-    first, *others = named_cases(name)
+def one_case(name: Path, ops: str | None = None) -> Case:
+    first, *others = named_cases(name, ops)
     if others:
         raise UsageError(f"{name} holds {len(others) + 1} cases, and this command takes one")
     return first

@@ -43,7 +43,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 class Bytes(float):
     def __str__(self) -> str:
         size, units = float(self), iter(("B", "kB", "MB", "GB", "TB", "PB"))
-        while size >= 1000:
+        while size >= 999.5:
             size, _ = size / 1000, next(units)
         return f"{size:.3g} {next(units)}"
 

@@ -7,7 +7,7 @@ from msgspec.structs import force_setattr
 
 from optrace.model.criteria import Criteria, parse_criteria
 from optrace.model.descriptor import Data, Descriptor
-from optrace.model.distributions import Distribution
+from optrace.model.distributions import Distribution, Minstd
 from optrace.model.errors import UsageError
 from optrace.model.op import Role
 
@@ -68,6 +68,7 @@ class Outcome(Data, frozen=True):
     changed: dict[str, Tensor] = field(default_factory=dict)  # inputs, as the call left them
     raised: str | None = None
     unfinished: bool = False
+    ignored: str | None = None  # why the outputs' values are not the expected ones
 
 
 class Record(Data, frozen=True):
@@ -82,6 +83,7 @@ class Record(Data, frozen=True):
     criteria: Criteria = field(default_factory=dict)
     random: bool = False
     uninitialised: bool = False
+    flat: bool = False  # from a format that only lists inputs, outputs and params: see `optrace.replay.flat`
     world_size: int = 0  # the ranks of a collective case, each of which has tensors like these
     meta: dict[str, Any] = field(default_factory=dict)
     tensors: dict[str, Tensor] = field(default_factory=dict)
@@ -110,4 +112,6 @@ class Record(Data, frozen=True):
 
     @property
     def inputs_kept(self) -> bool:
-        return all(t.kept or t.role == "out" or 0 in t.shape for t in self.tensors.values())
+        """Or else drawn again, bit for bit, as the case's maker drew them."""
+        tensors = self.tensors.values()
+        return all(t.kept or t.role == "out" or 0 in t.shape or isinstance(t.distribution, Minstd) for t in tensors)

@@ -11,6 +11,7 @@ from typing import Any
 
 from optrace.model.protocols import Function
 from optrace.model.record import Record
+from optrace.replay import flat
 from optrace.runtime import adapters
 from optrace.runtime.types import label
 from optrace.runtime.unflatten import Unflatten
@@ -56,6 +57,8 @@ class Implementation:
 
     def bind(self, record: Record, unflatten: Unflatten) -> tuple[list[Any], dict[str, Any]]:
         """The arguments as the call passed them, with the params that this function names."""
+        if record.flat and (call := flat.bind(record, self.parameters, unflatten)):
+            return call
         args, kwargs = unflatten(record.args), {name: unflatten(node) for name, node in record.kwargs.items()}
         self._settle_contexts(record, args, kwargs)
         if record.params:

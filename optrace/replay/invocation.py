@@ -14,7 +14,7 @@ from optrace.model.errors import OptraceError, Unsupported
 from optrace.model.nodes import tagged
 from optrace.model.protocols import Function
 from optrace.model.record import Tensor
-from optrace.replay import observed
+from optrace.replay import flat, observed
 from optrace.replay.implementation import Implementation
 from optrace.replay.observed import Observed, Output
 from optrace.replay.poison import GUARD_BYTES, Guard, poison, poisoned_allocations
@@ -38,7 +38,8 @@ class Invocation:
     def __init__(self, case: Case, implementation: Implementation, device: str | None = None) -> None:
         self._case, self._implementation, self._device = case, implementation, device
         record = case.record
-        self._buffers = self._output_buffers() if implementation.takes_outputs(record) else {}
+        named = flat.named_outputs(record, implementation.parameters) if record.flat else []
+        self._buffers = self._output_buffers(self._result_names if implementation.takes_outputs(record) else named)
         self._recorded = record.tensors | self._buffers
         self.tensors = placed(self._recorded, implementation.framework, implementation.likely_framework, device)
         self._guards: list[tuple[Guard, Block, Any]] = []
@@ -60,9 +61,9 @@ class Invocation:
             raise Unsupported("the implementation takes outputs=, and the case does not describe its outputs")
         return tagged(outcome.result, "tensor")
 
-    def _output_buffers(self) -> dict[str, Tensor]:
+    def _output_buffers(self, results: list[str]) -> dict[str, Tensor]:
         outputs, inputs = self._case.record.outputs, self._case.record.tensors
-        names = (name for name in self._result_names if name not in inputs)
+        names = (name for name in results if name not in inputs)
         return {
             name: replace(outputs[name], role="out", group=None, offset=0, traits=(), values=None) for name in names
         }
@@ -110,8 +111,12 @@ class Invocation:
                 result = _finished((function or self._implementation.function)(*self.args, **self.kwargs))
             if result is None and "outputs" in self.kwargs and self._buffers:
                 result = self.kwargs["outputs"]
-            leaves = observed.of_value(result, self.live.values(), copy)
             changed = dict(self._changed(copy))
+            if self._case.record.flat:
+                buffers = {name: self.live[name] for name in self._buffers}
+                result = flat.results(self._case.record, result, buffers, [self.live[name] for name in changed])
+                changed = {name: after for name, after in changed.items() if not flat.holds(self.live[name], result)}
+            leaves = observed.of_value(result, self.live.values(), copy)
             return Observed(leaves, changed, self._breach(), any(t.role == "out" for t in self.tensors.values()))
 
     def _poison_devices(self, outputs: Iterable[Tensor]) -> None:

@@ -76,6 +76,8 @@ def of_recording(case: Case, with_values: bool) -> Observed:
         tensor = after[name]
         if with_values and 0 in tensor.shape:
             return Output(tensor, np.empty(tensor.shape, numpy_dtype(tensor.dtype)))
+        if with_values and outcome.ignored:
+            return Output(tensor, missing=outcome.ignored)
         if with_values and tensor.kept:
             return Output(tensor, resolve(case.read(name, tensor), tensor))
         return Output(tensor, missing=tensor.stored.omitted or _OTHER_INPUTS)

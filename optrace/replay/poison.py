@@ -34,7 +34,7 @@ def _pattern(name: str, mark: int) -> bytes:
         parts = 2 if dtype.kind == "complex" else 1
         return (_NANS[name] | mark).to_bytes(dtype.size // parts, "little") * parts
     if dtype.inexact and mark == _UNWRITTEN:
-        return np.array(np.nan).astype(numpy_dtype(name)).tobytes()
+        return b"\x80" if name.endswith("fnuz") else b"\x07" if "float4" in name else b"\xff"  # NaN, if it has one
     return bytes([0x80 | mark]) * dtype.size
 
 

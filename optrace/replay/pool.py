@@ -3,14 +3,14 @@
 import multiprocessing
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
-from itertools import chain, groupby
-from typing import Any, NamedTuple, Self
-
-import pebble
+from functools import partial
+from itertools import groupby
+from multiprocessing.connection import wait
+from typing import Self
 
 from optrace.model.errors import OptraceError
 from optrace.replay import worker
+from optrace.replay.child import Child
 from optrace.replay.collective import FRAMEWORK
 from optrace.replay.golden import GoldenExecutor
 from optrace.replay.plan import Plan
@@ -23,15 +23,31 @@ from optrace.store.case import Case
 
 _BATCH_CASES = 64
 _BATCH_BYTES = 4 << 20
-_ATTEMPTS = 100  # to start a worker; each tainted one takes an attempt as it leaves
-
-pebble.CONSTS.sleep_unit = 0.01  # how long a worker's death goes unnoticed
+_ATTEMPTS = 3  # for a batch whose worker dies before it begins
 
 
-class _Task(NamedTuple):
-    slot: int
-    cases: list[Case]
-    future: Future[list[Verdict]]
+class _Batch:
+    """Cases that travel together. It may take several workers to get through them."""
+
+    def __init__(self, cases: list[Case]) -> None:
+        self.cases = cases
+        self.verdicts: list[Verdict] = []  # on the first few
+        self.attempts = 0
+        self._fatal: dict[int, Verdict] = {}  # by position, on cases that come later
+
+    @property
+    def next_cases(self) -> list[Case]:
+        return self.cases[len(self.verdicts) : min(self._fatal, default=None)]
+
+    def add(self, verdicts: list[Verdict]) -> None:
+        self.verdicts += verdicts
+        while len(self.verdicts) in self._fatal:
+            self.verdicts.append(self._fatal.pop(len(self.verdicts)))
+
+    def blame(self, index: int, verdict: Verdict) -> None:
+        """One of `next_cases` killed its worker, and the verdicts on those before it died too."""
+        self._fatal[len(self.verdicts) + index] = verdict.of(self.next_cases[index])
+        self.add([])
 
 
 class Pool:
@@ -45,41 +61,48 @@ class Pool:
         self._executor = executor
         self._context = multiprocessing.get_context("forkserver")
         self._ranks = Ranks(plan, team or Team(), self._context)
-        self._free = list(range(3 * jobs))  # slots: enough tasks that no worker waits for its next
-        self._progress: Any = self._context.RawArray("i", len(self._free))
-        self._pool: pebble.ProcessPool | None = None
+        self._idle: list[Child] = []
+        self._busy: dict[Child, _Batch] = {}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._ranks.stop()
-        if self._pool:
-            self._pool.stop()
-            self._pool.join()
+        for child in (*self._idle, *self._busy):
+            child.close()
 
     def verdict(self, case: Case) -> Verdict:
-        if self._needs_ranks(case):
-            self._preload([case])
-            return self._ranks.verdict(case)
-        return self._collect(self._submit([case]))[0]
+        (verdict,) = self.verdicts([case], 1)
+        return verdict
 
     def verdicts(self, cases: Iterable[Case], total: int) -> Iterator[Verdict]:
         """In the cases' order. `total` is about how many there are, to share a few out evenly."""
         for needs_ranks, run in groupby(cases, self._needs_ranks):
-            yield from map(self.verdict, run) if needs_ranks else self._pipelined(run, total)
+            yield from map(self._on_ranks, run) if needs_ranks else self._on_workers(run, total)
 
     def _needs_ranks(self, case: Case) -> bool:
         """Ranks only judge. An executor that does something else gets the case, and declines it."""
         return bool(case.record.world_size) and self._executor is GoldenExecutor
 
-    def _pipelined(self, cases: Iterable[Case], total: int) -> Iterator[Verdict]:
-        tasks: deque[_Task] = deque()
+    def _on_ranks(self, case: Case) -> Verdict:
+        self._preload([case])
+        return self._ranks.verdict(case)
+
+    def _on_workers(self, cases: Iterable[Case], total: int) -> Iterator[Verdict]:
+        """The next batch is read from disk while the workers run theirs."""
+        started: deque[_Batch] = deque()
         for batch in _batches(cases, max(1, min(_BATCH_CASES, total // (8 * self._jobs)))):
-            if not self._free:
-                yield from self._collect(tasks.popleft())
-            tasks.append(self._submit(batch))
-        yield from chain.from_iterable(map(self._collect, tasks))
+            while len(self._busy) >= self._jobs:
+                self._attend()
+            self._start(batch)
+            started.append(batch)
+            while started and not started[0].next_cases:
+                yield from started.popleft().verdicts
+        for batch in started:
+            while batch.next_cases:
+                self._attend()
+            yield from batch.verdicts
 
     def _preload(self, cases: list[Case]) -> None:
         """Importing the framework once, in the server, makes a process's restart a matter of milliseconds."""
@@ -88,49 +111,47 @@ class Pool:
         frameworks = [framework for framework in adapters.frameworks() if framework in named]
         self._context.set_forkserver_preload([__name__, self._executor.__module__, *frameworks])
 
-    def _submit(self, cases: list[Case]) -> _Task:
-        if self._pool is None:
-            self._preload(cases)
-            setup = [self._plan, self._progress, self._executor]
-            self._pool = pebble.ProcessPool(self._jobs, initializer=worker.start, initargs=setup, context=self._context)
-        slot = self._free.pop()
-        self._progress[slot] = Stage.IDLE
-        return _Task(slot, cases, self._pool.schedule(worker.run, [slot, cases]))
+    def _start(self, batch: _Batch) -> None:
+        if not self._idle:
+            self._preload(batch.cases)
+            self._idle.append(Child(self._context, partial(worker.serve, self._plan, self._executor)))
+        child = self._idle.pop()
+        child.send(batch.next_cases)
+        self._busy[child] = batch
 
-    def _collect(self, task: _Task, attempt: int = 0) -> list[Verdict]:
-        try:
-            verdicts = task.future.result()
-        except pebble.ProcessExpired as death:
-            return self._after_death(task, death.exitcode, attempt)
-        except OptraceError:
-            self._free.append(task.slot)
-            raise
-        self._free.append(task.slot)
-        return verdicts + self._again(task.cases[len(verdicts) :])
+    def _attend(self) -> None:
+        """Wait until a worker answers or dies, and hand on what is left of its batch."""
+        ready = wait([handle for child in self._busy for handle in child.handles])
+        for child in [child for child in self._busy if set(child.handles).intersection(ready)]:
+            batch = self._busy.pop(child)
+            self._idle.append(child)
+            verdicts, is_fit = child.answer() or ([], False)
+            batch.add(verdicts)
+            if not verdicts:
+                self._blame(child, batch)
+            if not is_fit:
+                self._idle.pop().close()
+            if batch.next_cases:
+                self._start(batch)
 
-    def _after_death(self, task: _Task, exit_code: int, attempt: int) -> list[Verdict]:
-        position, stage = divmod(self._progress[task.slot], len(Stage))
-        self._free.append(task.slot)
-        if stage == Stage.IDLE and attempt < _ATTEMPTS:
-            return self._collect(self._submit(task.cases), attempt + 1)
-        if stage == Stage.IDLE:
+    def _blame(self, child: Child, batch: _Batch) -> None:
+        exit_code = child.join()
+        index, stage = divmod(child.progress[0], len(Stage))
+        batch.attempts += stage == Stage.IDLE
+        if batch.attempts == _ATTEMPTS:
             raise OptraceError(f"worker processes keep dying between cases (exit code {exit_code})")
-        blamed = worker.death_verdict(exit_code, Stage(stage), self._plan.timeout).of(task.cases[position])
-        # The verdicts on the batch's earlier cases died with the worker.
-        return [*self._again(task.cases[:position]), blamed, *self._again(task.cases[position + 1 :])]
-
-    def _again(self, cases: list[Case]) -> list[Verdict]:
-        return self._collect(self._submit(cases)) if cases else []
+        if stage != Stage.IDLE:
+            batch.blame(index, worker.death_verdict(exit_code, Stage(stage), self._plan.timeout))
 
 
-def _batches(cases: Iterable[Case], length: int) -> Iterator[list[Case]]:
-    """Small cases travel together, since a task costs more than they do."""
+def _batches(cases: Iterable[Case], length: int) -> Iterator[_Batch]:
+    """Small cases travel together, since the trip costs more than they do."""
     batch, size = [], 0
     for case in cases:
         batch.append(case)
         size += sum(tensor.nbytes for tensor in case.record.tensors.values())
         if len(batch) >= length or size >= _BATCH_BYTES:
-            yield batch
+            yield _Batch(batch)
             batch, size = [], 0
     if batch:
-        yield batch
+        yield _Batch(batch)

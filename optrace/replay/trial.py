@@ -69,7 +69,7 @@ class Trial:
         """The implementation goes before any expected value exists, since it could find one in freed memory."""
         guessing = any(map(is_guessed, self.case.record.tensors.values()))
         if guessing and self.reference:
-            self._run_reference(self.case)  # only to see that it accepts the guesses
+            self.run_reference(self.case)  # only to see that it accepts the guesses
             guessing = False
         invocation = Invocation(self.case, self.implementation, self.plan.device)
         function = self._compiled(invocation) if self.plan.compile else None
@@ -94,12 +94,12 @@ class Trial:
 
     def _after_error(self, error: Raised, guessing: bool) -> Verdict:
         if self.reference:
-            self._run_reference(self.case)
+            self.run_reference(self.case)
         elif self.case.record.outcome and self.case.record.outcome.raised:
             return Verdict("skipped", f"raised {error}; so did the recorded call")
         return Verdict("skipped", f"raised {error} {GUESSED}") if guessing else Verdict("error", str(error))
 
-    def _run_reference(self, case: Case) -> Observed:
+    def run_reference(self, case: Case) -> Observed:
         assert self.reference
         invocation = Invocation(case, self.reference, "cpu" if self.reference.is_builtin else self.plan.device)
         self.enter(Stage.REFERENCE)
@@ -114,7 +114,7 @@ class Trial:
     def _precise(self) -> Observed | None:
         if self.reference and Widened.helps(self.case.record):
             with suppress(Unsupported):
-                return self._run_reference(Widened(self.case))
+                return self.run_reference(Widened(self.case))
         return None
 
     def _judge(self, actual: Observed) -> Verdict:
@@ -166,7 +166,7 @@ class Trial:
             with suppress(Mismatch):  # overflow, ties and the like need the op in its own precision
                 if verdict := self._against(actual, self._precise):
                     return verdict
-        expected = self._run_reference(self.case)
+        expected = self.run_reference(self.case)
         for name, output in expected.changed.items():
             if is_untouched(output):
                 raise Unsupported(f"the reference does not write {name}")

@@ -10,8 +10,10 @@ from collections.abc import Callable, MutableSequence
 from dataclasses import replace
 from functools import cache
 from io import TextIOWrapper
-from typing import TypeAlias
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn, TypeAlias
 
+from optrace.model.errors import OptraceError
 from optrace.replay.executor import Executor
 from optrace.replay.plan import Plan
 from optrace.replay.trial import GUESSED, Stage
@@ -30,8 +32,8 @@ class Worker:
     def __init__(self, plan: Plan, progress: MutableSequence[int], executor: ExecutorType) -> None:
         self._plan = plan
         self._progress = progress
-        self._slot = self._position = 0
-        self._is_tainted = False
+        self._position = 0
+        self.is_fit = True
         self.executor = cache(lambda device: executor(replace(plan, device=device), self.enter))
         _end_with_parent()
         faulthandler.enable()
@@ -40,22 +42,19 @@ class Worker:
             sys.stdout.reconfigure(line_buffering=True)  # a worker is killed, and never flushes
 
     def enter(self, stage: Stage) -> None:
-        self._progress[self._slot] = self._position * len(Stage) + stage
+        self._progress[0] = self._position * len(Stage) + stage
         # An alarm that nobody handles ends the process, even one that hangs in C with the GIL held.
         seconds = self._plan.timeout + COMPILE_SECONDS * (stage is Stage.COMPILING)
         signal.setitimer(signal.ITIMER_REAL, seconds if stage > Stage.PREPARING else 0)
 
-    def run(self, slot: int, cases: list[Case]) -> list[Verdict]:
+    def run(self, cases: list[Case]) -> list[Verdict]:
         """Verdicts on the cases, or on the first few if one of them leaves the process unfit to go on."""
-        if self._is_tainted:
-            os._exit(0)
         verdicts: list[Verdict] = []
-        self._slot = slot
         for self._position, case in enumerate(cases):
             self.enter(Stage.PREPARING)
             verdicts.append(self.executor(self._plan.device_for(case.record)).verdict(case))
-            self._is_tainted = self._taints(case, verdicts[-1])
-            if self._is_tainted:
+            self.is_fit = not self._taints(case, verdicts[-1])
+            if not self.is_fit:
                 break
         self.enter(Stage.IDLE)
         return verdicts
@@ -96,13 +95,17 @@ def death_verdict(exit_code: int, stage: Stage, timeout: float) -> Verdict:
     return Verdict("crash", fate, cause="timeout" if timed_out else "signal")
 
 
-_worker: Worker
+def serve(plan: Plan, executor: ExecutorType, progress: MutableSequence[int], parent: Connection) -> None:
+    worker = Worker(plan, progress, executor)
+    answer_requests(parent, lambda cases: (worker.run(cases), worker.is_fit))
 
 
-def start(plan: Plan, progress: MutableSequence[int], executor: ExecutorType) -> None:
-    global _worker
-    _worker = Worker(plan, progress, executor)
-
-
-def run(slot: int, cases: list[Case]) -> list[Verdict]:
-    return _worker.run(slot, cases)
+def answer_requests(parent: Connection, answer: Callable[[Any], object]) -> NoReturn:
+    """Until the process is killed. An error that is meant for the user is an answer too."""
+    while True:
+        try:
+            parent.send(answer(parent.recv()))
+        except OptraceError as error:
+            parent.send(error)
+        except EOFError:
+            os._exit(0)

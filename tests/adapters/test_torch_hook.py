@@ -22,7 +22,15 @@ def ops():
 def train_step():
     torch.manual_seed(0)
     nn = torch.nn
-    model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU(True), nn.MaxPool2d(2), nn.Flatten(), nn.Dropout(), nn.Linear(16, 3))
+    model = nn.Sequential(
+        nn.Conv2d(2, 4, 3),
+        nn.BatchNorm2d(4),
+        nn.ReLU(True),
+        nn.MaxPool2d(2),
+        nn.Flatten(),
+        nn.Dropout(),
+        nn.Linear(16, 3),
+    )
     optimiser = torch.optim.Adam(model.parameters(), fused=True)
     nn.functional.cross_entropy(model(torch.randn(5, 2, 6, 6)), torch.tensor([0, 1, 2, 1, 0])).backward()
     optimiser.step()
@@ -133,9 +141,26 @@ def test_run_reaches_threads_data_loader_workers_and_ranks():
             context = "spawn" if os.environ["RANK"] == "0" else "fork"
             list(torch.utils.data.DataLoader([1.0], collate_fn=collate, num_workers=1, multiprocessing_context=context))
     """
-    launcher = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0")
-    cli("run", "--hook", "torch", "--ops", "aten.???h", *launcher, "--local-addr=127.0.0.1", write("program.py", program))
-    assert sorted((row["rank"], row["op"][5:9]) for row in rows("log")) == [(r, op) for r in (0, 1) for op in ("cosh", "sinh")]
+    launcher = (
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+    )
+    cli(
+        "run",
+        "--hook",
+        "torch",
+        "--ops",
+        "aten.???h",
+        *launcher,
+        "--local-addr=127.0.0.1",
+        write("program.py", program),
+    )
+    assert sorted((row["rank"], row["op"][5:9]) for row in rows("log")) == [
+        (r, op) for r in (0, 1) for op in ("cosh", "sinh")
+    ]
 
 
 def test_a_slice_of_pytorchs_own_samples():

@@ -55,7 +55,7 @@ class Scaler:
 
 def test_with_capture_off_nothing_heavy_is_imported():
     loaded = python("-c", "import optrace, sys; optrace.op(lambda x: x)(1); print(*sys.modules)").stdout.split()
-    heavy = {"numpy", "ml_dtypes", "wrapt", "structlog", "msgspec", "xxhash", "typer", "rich", "pebble", "torch"}
+    heavy = {"numpy", "ml_dtypes", "wrapt", "structlog", "msgspec", "xxhash", "typer", "rich", "torch"}
     assert not heavy & set(loaded)
 
 
@@ -68,7 +68,9 @@ def test_ops_pickle_and_copy():
     for op in (double, cached, optrace.op(np.negative)):
         assert pickle.loads(pickle.dumps(op))(1) == copy.deepcopy(op)(1) == op(1)
     write("ops.py", "import optrace\n@optrace.op\ndef double(x): return 2 * x\n")
-    assert python("-c", "import ops, multiprocessing as m; print(m.Pool(2).map(ops.double, [1, 2]))").stdout == "[2, 4]\n"
+    assert (
+        python("-c", "import ops, multiprocessing as m; print(m.Pool(2).map(ops.double, [1, 2]))").stdout == "[2, 4]\n"
+    )
 
 
 def test_other_callables_keep_their_attributes():

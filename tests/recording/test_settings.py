@@ -89,7 +89,9 @@ def test_encodings(variables, small, large):
 
 def test_outputs_can_be_left_out():
     python("program.py", GEN_CASE=2, GEN_CASE_DUMP_DATA_OUTPUT=0)
-    assert {row["status"] for row in rows("replay", "--impl", "program.py", Path("gen_case").absolute(), status=2)} == {"ran"}
+    assert {row["status"] for row in rows("replay", "--impl", "program.py", Path("gen_case").absolute(), status=2)} == {
+        "ran"
+    }
 
 
 def test_limit_keeps_values_for_the_first_cases_and_counts_every_call():
@@ -108,7 +110,11 @@ def test_past_the_disk_limit_capture_goes_on_without_values():
 
 @pytest.mark.parametrize(
     ("name", "value", "valid"),
-    [("GEN_CASE", "on", "2 (cases with values)"), ("GEN_CASE_MAX_BYTES", "lots", "500MB"), ("GEN_CASE_LIMIT", "-1", "such as 3")],
+    [
+        ("GEN_CASE", "on", "2 (cases with values)"),
+        ("GEN_CASE_MAX_BYTES", "lots", "500MB"),
+        ("GEN_CASE_LIMIT", "-1", "such as 3"),
+    ],
 )
 def test_a_bad_variable_leaves_capture_off_with_one_message(name, value, valid):
     (message,) = python("program.py", **{"GEN_CASE": 2, name: value}).stderr.splitlines()
@@ -118,7 +124,11 @@ def test_a_bad_variable_leaves_capture_off_with_one_message(name, value, valid):
 
 
 def test_the_same_mistake_in_an_argument_raises():
-    for mistake in (lambda: optrace.set_mode(7), lambda: optrace.capture("2"), lambda: optrace.capture(1, hooks=["tf"])):
+    for mistake in (
+        lambda: optrace.set_mode(7),
+        lambda: optrace.capture("2"),
+        lambda: optrace.capture(1, hooks=["tf"]),
+    ):
         with pytest.raises(optrace.UsageError):
             mistake()
     with pytest.raises(optrace.UsageError, match="did you mean weight"):

@@ -118,7 +118,9 @@ def test_generated_indices_never_give_a_false_failure():
 
 def test_generated_inputs_follow_their_hints_and_are_alike_each_time():
     hints = {"a": Arg(range=(5, 6)), "b": Arg(gaussian=(100, 0.1)), "ids": Arg(range=(3, 5))}
-    case = record(optrace.op(args=hints)(lambda a, b, c, d, ids: None), X, X + 1, X + 2, X + 3, np.zeros(99, int), mode=1)
+    case = record(
+        optrace.op(args=hints)(lambda a, b, c, d, ids: None), X, X + 1, X + 2, X + 3, np.zeros(99, int), mode=1
+    )
     a, b, c, d, ids = case.arguments()[0]
     assert 5 <= a.min() < a.max() <= 6
     assert abs(b.mean() - 100) < 0.1

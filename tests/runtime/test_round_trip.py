@@ -99,7 +99,11 @@ def test_layouts_come_back_and_replay(name):
     array = ARRAYS[name]
     case = record(lambda x: x + 1, array)
     (rebuilt,), _ = case.arguments()
-    assert (rebuilt.dtype, rebuilt.tolist(), rebuilt.flags.writeable) == (array.dtype, array.tolist(), array.flags.writeable)
+    assert (rebuilt.dtype, rebuilt.tolist(), rebuilt.flags.writeable) == (
+        array.dtype,
+        array.tolist(),
+        array.flags.writeable,
+    )
     assert rebuilt.strides == array.strides or not array.size
     assert optrace.check(case, lambda x: x + 1)
 

@@ -51,7 +51,9 @@ def test_truncation_and_deep_nesting():
     text = record(np.negative, np.ones(3)).path.read_text()
     assert "truncated" in refusal(write("cut.json", text[: len(text) // 2]))
     for depth in (200, 100_000):
-        assert "limit of 100" in refusal(write("deep.json", '{"format":1,"op":"f","args":' + "[" * depth + "]" * depth + "}"))
+        assert "limit of 100" in refusal(
+            write("deep.json", '{"format":1,"op":"f","args":' + "[" * depth + "]" * depth + "}")
+        )
 
 
 @pytest.mark.parametrize(
@@ -77,7 +79,9 @@ def test_one_unreadable_file_does_not_stop_the_others():
     assert "bad.json" in cli("ls", status=2).stderr
 
 
-@pytest.mark.parametrize("op", ["os:system", "os.system", "system", "run", "Path.touch", "aten.save.default", "aten.from_file.default"])
+@pytest.mark.parametrize(
+    "op", ["os:system", "os.system", "system", "run", "Path.touch", "aten.save.default", "aten.from_file.default"]
+)
 def test_a_case_runs_only_what_the_module_defines(op):
     write("impl.py", "import os\nfrom os import system\nfrom subprocess import run\nfrom pathlib import Path\n")
     hand_written(op=op, source="os:system", args=["touch owned"])

@@ -45,7 +45,10 @@ def test_a_segfault_leaves_the_fatal_call_named_and_replayable(mode):
 
 
 def test_a_repeated_call_that_dies_is_named_too():
-    write("program.py", "import optrace, os\nf = optrace.op('f')(lambda: next(fates)())\nfates = iter([int, os.abort])\nf(); f()")
+    write(
+        "program.py",
+        "import optrace, os\nf = optrace.op('f')(lambda: next(fates)())\nfates = iter([int, os.abort])\nf(); f()",
+    )
     python("program.py", GEN_CASE=1, check=False)
     assert [(row["status"], row["calls"]) for row in rows("ls")] == [("unfinished", 2)]
 
