@@ -53,7 +53,9 @@ def _elements(case: Case) -> int:
 
 
 def _print(large: Case, small: Case, reduction: Reduction) -> None:
-    say(f"{large.op}: from {count(_elements(large), 'element')} to {_elements(small):,}, in {count(reduction.runs, 'run')}")
+    say(
+        f"{large.op}: from {count(_elements(large), 'element')} to {_elements(small):,}, in {count(reduction.runs, 'run')}"
+    )
     say(*(f"  {name}: {large.record.tensors[name]} -> {tensor}" for name, tensor in small.record.tensors.items()))
     say(f"{reduction.verdict.status.upper()} {small.path}", f"  {reduction.verdict.reason}")
     if reduction.needs:

@@ -38,7 +38,9 @@ class Oracle:
         self.has_reference = first.has_reference
         self.patience: float | None = None
         self.runs = 0
-        self.best = Draft.of(Case(replace(first.record, outcome=case.record.outcome), case.path, case.id), first.needs_outputs)
+        self.best = Draft.of(
+            Case(replace(first.record, outcome=case.record.outcome), case.path, case.id), first.needs_outputs
+        )
         self.verdict = self.ask(self.best, "fails")
 
     def accepts(self, draft: Draft) -> bool:

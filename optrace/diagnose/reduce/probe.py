@@ -92,7 +92,9 @@ def _acceptance(trial: Trial, with_values: bool) -> Acceptance:
     case, record = trial.case, trial.case.record
     needs_outputs = (trial.reference or trial.implementation).takes_outputs(record)
     if trial.reference is None:
-        return Acceptance("ran", record=record if needs_outputs else replace(record, outcome=None), needs_outputs=needs_outputs)
+        return Acceptance(
+            "ran", record=record if needs_outputs else replace(record, outcome=None), needs_outputs=needs_outputs
+        )
     expected = trial.run_reference(case)
     shapes = {name: after.tensor and after.tensor.shape for name, after in expected.changed.items()}
     resized = frozenset(name for name, shape in shapes.items() if shape != record.tensors[name].shape)

@@ -72,7 +72,9 @@ def _check_failure(case: Case, oracle: Oracle) -> None:
     if oracle.verdict.status == "ran" and not oracle.has_reference:
         raise UsageError(f"{case} runs to its end. To reduce a wrong result, pass a --ref that has {case.op}")
     if oracle.verdict.status not in FAILURES:
-        raise UsageError(f"{case} does not fail, so there is nothing to reduce ({oracle.verdict.status}{oracle.verdict.reason and ': '}{oracle.verdict.reason})")
+        raise UsageError(
+            f"{case} does not fail, so there is nothing to reduce ({oracle.verdict.status}{oracle.verdict.reason and ': '}{oracle.verdict.reason})"
+        )
 
 
 def _search_for_hang(oracle: Oracle, timeout: float) -> list[str] | None:
@@ -144,4 +146,6 @@ def _with_outcome(oracle: Oracle, with_values: bool) -> Case:
     probe = oracle.probe(oracle.best, "fails")
     answer = oracle.ask(oracle.best, "expects" if with_values else "accepts")
     outcome = answer.record.outcome if isinstance(answer, Acceptance) and answer.record else None
-    return dataclasses.replace(probe, record=replace(probe.record, outcome=None if outcome and outcome.unfinished else outcome))
+    return dataclasses.replace(
+        probe, record=replace(probe.record, outcome=None if outcome and outcome.unfinished else outcome)
+    )

@@ -70,7 +70,9 @@ def holds(tie: Tie, oracle: Oracle, thorough: bool = True) -> bool:
     size = tie.size(draft)
     factor = next((p for p in (2, 3, 5, 7) if size % p == 0), 2)
     trials = [2 * size] if size <= 3 else [size // factor if size > factor else size // 2]
-    for new in dict.fromkeys(trials + [size - 1, 2 * size] * (thorough and 2 < size <= 8) + [size - 1] * (thorough and size > 8)):
+    for new in dict.fromkeys(
+        trials + [size - 1, 2 * size] * (thorough and 2 < size <= 8) + [size - 1] * (thorough and size > 8)
+    ):
         keep = _grown(size, new)
         cut = tie.cut(draft, keep, least=2)
         if cut and oracle.accepts(cut.reindexed(size, keep) if new < size else cut):
@@ -109,7 +111,9 @@ def with_followers(equals: Equals, others: Sequence[Equals], oracle: Oracle) -> 
     outsiders = [size for size, value in draft.sizes.items() if value > 1 and size not in equals]
     parts = [*_subsets(equals, draft), equals] if len(equals) <= 3 else [equals, *combinations(equals, 1)]
     followers = dict.fromkeys([*(other for other in others if other != equals), *combinations(outsiders, 1)])
-    guesses = (Tie(p, f, rate) for f in followers for p in parts for rate in _rates(draft.sizes[p[0]], draft.sizes[f[0]]))
+    guesses = (
+        Tie(p, f, rate) for f in followers for p in parts for rate in _rates(draft.sizes[p[0]], draft.sizes[f[0]])
+    )
     for tie in islice(guesses, _MOST_GUESSES):
         if rest >= set(tie.members) and holds(tie, oracle, thorough=False):
             ties.append(tie)

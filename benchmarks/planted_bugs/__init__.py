@@ -1,0 +1,1 @@
+"""Ten planted bugs, each found in a large case, for `optrace reduce` and `optrace repro`."""

@@ -1,0 +1,38 @@
+"""`optrace repro`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from optrace.cli.options import Compile, CriteriaText, Device, Impl, Json, OneCase, Ops, Ref, Timeout, one_case
+from optrace.cli.output import print_json, say, stdout_reserved
+from optrace.diagnose.repro.write import run_repro, write_repro
+from optrace.model.criteria import parse_criteria
+from optrace.replay.plan import TIMEOUT, Plan
+
+
+def command(
+    case: OneCase,
+    output: Annotated[Path, Option("-o", "--output", metavar="DIR", help="The folder for repro.py and its data.")],
+    impl: Impl = None,
+    ref: Ref = None,
+    ops: Ops = None,
+    device: Device = None,
+    compile: Compile = False,
+    criteria: CriteriaText = None,
+    timeout: Timeout = TIMEOUT,
+    json: Json = False,
+) -> None:
+    """Write a script that shows a case's failure where optrace is not installed."""
+    plan = Plan(tuple(impl or ()), tuple(ref or ()), device, compile, parse_criteria(criteria), timeout)
+    chosen = one_case(case, ops)
+    with stdout_reserved(json):
+        script = write_repro(chosen, plan, output)
+    verdict = run_repro(script).of(chosen)
+    if json:
+        print_json([verdict.row() | {"path": str(script)}])
+    else:
+        outcome = "It shows the failure" if verdict.fails() else "It shows no failure here"
+        say(f"Wrote {script}. {outcome}:", f"  {': '.join(filter(None, (verdict.status.upper(), verdict.reason)))}")
+    raise Exit(2 if verdict.status == "skipped" else 0)

@@ -1,0 +1,111 @@
+"""Working out, in a worker process, all that a script cannot: generated inputs, and the reference's answers."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+from msgspec.structs import replace
+
+from optrace.diagnose.repro.expected import Answer, Expected, Leaf
+from optrace.model.elements import Array
+from optrace.model.errors import CaseError, Unsupported, UsageError
+from optrace.model.record import Record, Tensor, Values
+from optrace.replay.executor import Executor
+from optrace.replay.implementation import Implementation
+from optrace.replay.observed import Observed, Output
+from optrace.replay.plan import Plan
+from optrace.replay.pool import Pool
+from optrace.replay.retarget import Widened
+from optrace.replay.trial import Trial
+from optrace.replay.verdict import Verdict
+from optrace.runtime.build import check_buildable
+from optrace.store import values
+from optrace.store.case import Case, map_tensors
+
+_READABLE_ELEMENTS = 256
+
+
+@dataclass(repr=False)
+class Baked(Verdict):
+    """A case and what is expected of it, with the value files that both name."""
+
+    record: Record = field(kw_only=True)
+    expected: Expected = field(kw_only=True)
+    files: values.Files = field(kw_only=True)
+    frameworks: set[str] = field(kw_only=True)
+
+
+def bake(case: Case, plan: Plan) -> Baked:
+    if case.status != "ok":  # a recorded exception would excuse the kernel's
+        case = Case(replace(case.record, outcome=None), case.path, case.id)
+    with Pool(plan, executor=_Baker) as pool:
+        baked = pool.verdict(case)
+    if not isinstance(baked, Baked) and not (plan.impl or plan.ref):  # the built-in op may be what fails
+        with Pool(plan, executor=_BakerWithoutReference) as pool:
+            baked = pool.verdict(case)
+    if not isinstance(baked, Baked):
+        raise UsageError(f"cannot write a script for {case}: {baked.reason}")
+    return baked
+
+
+class _Baker(Executor):
+    def verdict(self, case: Case) -> Verdict:
+        try:
+            return _Packer(self.trial(case)).baked()
+        except (Unsupported, CaseError) as error:
+            return Verdict("skipped", str(error))
+
+
+class _BakerWithoutReference(_Baker):
+    def reference(self, case: Case) -> Implementation | None:
+        return None
+
+
+class _Packer:
+    def __init__(self, trial: Trial) -> None:
+        self._trial, self._case = trial, trial.case
+        self._files: values.Files = {}
+
+    def baked(self) -> Baked:
+        implementation = self._trial.implementation
+        with self._case.blamed():
+            record, generated = map_tensors(self._case.record, self._recoded), self._generated()
+        named = {tensor.framework for _, tensor in record.all_tensors} | {implementation.framework}
+        frameworks = {"numpy", implementation.likely_framework, *filter(None, named)}
+        return Baked("ran", record=record, expected=self._expected(generated), files=self._files, frameworks=frameworks)
+
+    def _recoded(self, name: str, tensor: Tensor) -> Tensor:
+        if not tensor.kept:
+            return tensor
+        if self._trial.reference and tensor is not self._case.record.tensors.get(name):
+            return replace(tensor, values=None)  # the reference's answer takes the recorded one's place
+        return replace(tensor, values=self._encoded(self._case.read(name, tensor), tensor))
+
+    def _generated(self) -> dict[str, Values]:
+        wanted = {name: t for name, t in self._case.record.tensors.items() if not t.kept and t.role != "out"}
+        check_buildable(wanted)
+        return {name: self._encoded(self._case.input(name), tensor) for name, tensor in wanted.items()}
+
+    def _expected(self, generated: dict[str, Values]) -> Expected:
+        if self._trial.reference is None:
+            return Expected(generated)
+        answer, precise = self._answer(self._trial.run_reference(self._case)), None
+        if Widened.helps(self._case.record):
+            with suppress(Unsupported):
+                precise = self._answer(self._trial.run_reference(Widened(self._case)))
+        return Expected(generated, answer, precise, self._trial.reference.is_builtin)
+
+    def _answer(self, observed: Observed) -> Answer:
+        tables = (observed.result, observed.changed)
+        return Answer(*({name: self._leaf(output) for name, output in table.items()} for table in tables))
+
+    def _leaf(self, output: Output) -> Leaf:
+        tensor = output.tensor and Tensor(output.tensor.dtype, output.tensor.shape)
+        if tensor and output.array is not None:
+            tensor = replace(tensor, values=self._encoded(output.array, tensor))
+        return Leaf(tensor, output.plain, output.missing, output.is_python_number)
+
+    def _encoded(self, array: Array, tensor: Tensor) -> Values:
+        """In a form that takes neither ml_dtypes nor xxhash to read."""
+        is_readable = tensor.count <= _READABLE_ELEMENTS and tensor.dtype in np.sctypeDict
+        return replace(values.encode(array, tensor, "numbers" if is_readable else "auto", self._files), xxh3=None)

@@ -1,0 +1,31 @@
+"""What a script is told besides its case, so that it needs neither the reference nor a random generator."""
+
+from msgspec import field
+
+from optrace.model.descriptor import Data
+from optrace.model.record import Tensor, Values
+
+CASE_FILE, EXPECTED_FILE, TABLES_FILE = "case.json", "expected.json", "dtypes.npz"
+
+
+class Leaf(Data, frozen=True):
+    """An `Output`, with its values in the tensor."""
+
+    tensor: Tensor | None = None
+    plain: str | None = None
+    missing: str | None = None
+    is_python_number: bool = False
+
+
+class Answer(Data, frozen=True):
+    """What came of a call of the reference."""
+
+    result: dict[str, Leaf]
+    changed: dict[str, Leaf]
+
+
+class Expected(Data, frozen=True):
+    generated: dict[str, Values] = field(default_factory=dict)  # the inputs that the case does not hold
+    answer: Answer | None = None
+    precise: Answer | None = None  # from the same inputs in double precision
+    is_builtin: bool = False  # the reference is the framework's own op

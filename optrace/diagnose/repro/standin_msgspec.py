@@ -1,0 +1,68 @@
+"""Shipped as `msgspec`: as much of it as optrace's records need. It reads only files that optrace wrote."""
+
+import dataclasses
+import json as _json
+from dataclasses import field as field
+from dataclasses import replace as replace
+from functools import partial
+from types import SimpleNamespace, UnionType
+from typing import Any, ClassVar, Union, get_args, get_origin
+
+Raw = bytes
+force_setattr = object.__setattr__
+
+
+class Struct:
+    __struct_fields__: ClassVar[tuple[str, ...]]
+    _tag: ClassVar[dict[str, str]]
+
+    def __init_subclass__(cls, tag: str = "", tag_field: str = "", **_: Any) -> None:
+        frozen: Any = dataclasses.dataclass(frozen=True)(cls)
+        cls.__struct_fields__ = tuple(member.name for member in dataclasses.fields(frozen))
+        cls._tag = {tag_field: tag} if tag else {}
+
+
+def asdict(struct: Struct) -> dict[str, Any]:
+    return {name: getattr(struct, name) for name in struct.__struct_fields__}
+
+
+def convert(value: Any, hint: Any) -> Any:
+    """Plain data as the type that `hint` names."""
+    origin, parts = get_origin(hint) or hint, get_args(hint)
+    if origin in (Union, UnionType):
+        return convert(value, next((part for part in parts if _fits(value, part)), Any))
+    if not _fits(value, hint):
+        return value
+    if origin is dict:
+        return {key: convert(item, parts[1]) for key, item in value.items()}
+    if origin in (list, tuple):
+        return origin(convert(item, parts[0]) for item in value)
+    return hint(**{f.name: convert(value[f.name], f.type) for f in dataclasses.fields(hint) if f.name in value})
+
+
+def _fits(value: Any, hint: Any) -> bool:
+    """Whether the hint is a container of the value's kind."""
+    origin = get_origin(hint) or hint
+    if isinstance(origin, type) and issubclass(origin, Struct):
+        return isinstance(value, dict) and origin._tag.items() <= value.items()
+    return origin is dict if isinstance(value, dict) else isinstance(value, list) and origin in (list, tuple)
+
+
+def _encode(value: Any) -> bytes:
+    return _json.dumps(value, default=lambda struct: struct._tag | asdict(struct)).encode()
+
+
+def _decode(text: bytes, type: Any = Any) -> Any:
+    return convert(_json.loads(text), type)
+
+
+def to_builtins(value: Any) -> Any:
+    return _decode(_encode(value))
+
+
+json = SimpleNamespace(
+    encode=_encode,
+    decode=_decode,
+    Encoder=partial(SimpleNamespace, encode=_encode),
+    Decoder=lambda hint: SimpleNamespace(decode=partial(_decode, type=hint)),
+)

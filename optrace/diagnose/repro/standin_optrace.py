@@ -1,0 +1,40 @@
+"""Shipped as `optrace`, for a kernel's module that imports it: all that declares an op, and nothing that records."""
+
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from inspect import ismethod
+from typing import Any
+
+from optrace.model.descriptor import Descriptor as Descriptor
+from optrace.model.descriptor import Quantisation as Quantisation
+from optrace.model.errors import CaseError as CaseError
+from optrace.model.errors import OptraceError as OptraceError
+from optrace.model.errors import Unsupported as Unsupported
+from optrace.model.errors import UsageError as UsageError
+from optrace.model.op import Arg as Arg
+from optrace.model.op import Op
+from optrace.replay.implements import implements as implements
+from optrace.runtime.tensor_set import TensorSet as TensorSet
+from optrace.runtime.types import register_type as register_type
+
+
+def op(name: Any = None, **_: Any) -> Any:
+    """Gives the function the name by which replay finds it."""
+
+    def mark(function: Any) -> Any:
+        if isinstance(function, classmethod | staticmethod):
+            return type(function)(mark(function.__func__))
+        own = getattr(function, "__qualname__", "").rpartition("<locals>.")[2]
+        marked = function if hasattr(function, "__dict__") and not ismethod(function) else partial(function)
+        vars(marked)["__optrace_op__"] = Op(name if isinstance(name, str) else own)
+        return marked
+
+    return mark if name is None or isinstance(name, str) else mark(name)
+
+
+def capture(mode: int, **_: Any) -> AbstractContextManager[None]:
+    return nullcontext()
+
+
+def set_mode(mode: int) -> None:
+    """Capture is always off during replay."""
