@@ -1,6 +1,7 @@
 """PyTorch's values that are not tensors: dtypes, devices, sizes, layouts and modules."""
 
 from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
@@ -62,8 +63,9 @@ def unpack(kind: str, tree: Any) -> Any:
 
 def vouches_for(value: Any) -> bool:
     """The layers of `torch.nn`, and the functions that they and users' modules keep as attributes."""
-    home, name = getattr(value, "__module__", None) or "", getattr(value, "__name__", "")
-    if isinstance(value, type):
-        return issubclass(value, torch.nn.Module) and home.startswith("torch.nn.modules.")
-    is_functional = home in ("torch.nn.functional", "torch._C._nn") and not name.startswith("_")
-    return is_functional and vars(torch.nn.functional).get(name) is value
+    if issubclass(type(value), type):
+        return issubclass(value, torch.nn.Module) and value.__module__.startswith("torch.nn.modules.")
+    if type(value) not in (FunctionType, BuiltinFunctionType):
+        return False
+    is_functional = value.__module__ in ("torch.nn.functional", "torch._C._nn") and value.__name__[0] != "_"
+    return is_functional and vars(torch.nn.functional).get(value.__name__) is value

@@ -3,6 +3,7 @@
 import sys
 from importlib import import_module
 
+from optrace import __version__
 from optrace.model.errors import OptraceError
 from optrace.recording.session import stop_for_good
 
@@ -10,6 +11,8 @@ COMMANDS = ("run", "ls", "show", "log", "replay", "bench", "diff", "reduce", "re
 
 
 def main() -> None:
+    if sys.argv[1:] == ["--version"]:
+        sys.exit(print(f"optrace {__version__}"))
     import typer
 
     chosen = [name for name in sys.argv[1:2] if name in COMMANDS]
@@ -26,8 +29,6 @@ def main() -> None:
     for name in chosen or COMMANDS:
         module = import_module(f"{__name__}.{name}")
         app.command(name, context_settings=getattr(module, "CONTEXT", None))(module.command)
-    if sys.argv[1:] == ["--version"]:
-        sys.exit(print(f"optrace {import_module('optrace').__version__}"))
     try:
         app(prog_name="optrace")
     except (OptraceError, OSError) as error:

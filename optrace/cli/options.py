@@ -1,6 +1,5 @@
 """Arguments that several commands share, and the cases that they select."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -8,8 +7,10 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from optrace.cli.output import complain
-from optrace.formats.load import case_files, json_path, scan
+from optrace.formats.load import capture_folder, case_files, json_path, scan
 from optrace.model.errors import CaseError, UsageError
+from optrace.store.call_log import logs_of_run
+from optrace.store.calls import all_logs
 from optrace.store.case import Case
 
 CasePath = Annotated[
@@ -26,18 +27,24 @@ Compile = Annotated[bool, Option("--compile", help="Run the implementation throu
 CriteriaText = Annotated[str | None, Option("--criteria", metavar="C", help="As in diff1=3e-3,diff2=3e-3, or exact.")]
 Timeout = Annotated[float, Option("--timeout", min=0.001, max=1e8, help="Seconds that one call may take.")]
 Run = Annotated[str | None, Option("--run", help="A run's name. By default, the latest.")]
+OnlyRun = Annotated[str | None, Option("--run", help="Only the cases that the run of this name called.")]
 
 
 def default_path(path: Path | None) -> Path:
-    return path or Path(os.environ.get("GEN_CASE_DIR", "").strip()).expanduser() / "gen_case"
+    return path or capture_folder()
 
 
 class Selection:
     """The cases at a path. A file that cannot be read is reported, and stops nothing."""
 
-    def __init__(self, path: Path | None, ops: str | None, quiet: bool = False) -> None:
+    def __init__(self, path: Path | None, ops: str | None, run: str | None = None, quiet: bool = False) -> None:
         self.path = default_path(path or json_path())
         self.files = case_files(self.path)
+        if run is not None:
+            called = {call.case for log in logs_of_run(all_logs(self.path), run) for call in log.finished_first()}
+            self.files = [file for file in self.files if file.stem in called]
+        if not self.files:
+            raise UsageError(f"the run {run} called none of the cases in {self.path}")
         self.errors: list[CaseError] = []
         self._ops, self._quiet = ops, quiet
 

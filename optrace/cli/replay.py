@@ -8,7 +8,19 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from optrace.cli.options import CasePath, Compile, CriteriaText, Device, Impl, Json, Ops, Ref, Selection, Timeout
+from optrace.cli.options import (
+    CasePath,
+    Compile,
+    CriteriaText,
+    Device,
+    Impl,
+    Json,
+    OnlyRun,
+    Ops,
+    Ref,
+    Selection,
+    Timeout,
+)
 from optrace.cli.output import complain, print_json, progress, say, stdout_reserved
 from optrace.cli.replay_summary import notes, print_summary
 from optrace.formats.load import estimate, read
@@ -31,6 +43,7 @@ def command(
     impl: Impl = None,
     ref: Ref = None,
     ops: Ops = None,
+    run: OnlyRun = None,
     device: Device = None,
     compile: Compile = False,
     criteria: CriteriaText = None,
@@ -51,12 +64,12 @@ def command(
     plan = Plan(tuple(impl or ()), tuple(ref or ()), device, compile, parse_criteria(criteria), timeout)
     with joined() as team:
         plan = replace(plan, maps_errors=bool(html), golden=golden, backend=backend, local_rank=team.local_rank)
-        selection, conflicts = Selection(path, ops, quiet=team.rank > 0), Conflicts()
+        selection, conflicts = Selection(path, ops, run, quiet=team.rank > 0), Conflicts()
         with stdout_reserved(json):
             verdicts = _replay(_noted(selection, conflicts), estimate(selection.files), plan, jobs, no_isolate, team)
         unreadable = [Verdict("skipped", str(e), cause="unreadable", id="unreadable file") for e in selection.errors]
         if team.rank == 0:
-            _print(verdicts, conflicts, json)
+            _print(verdicts, conflicts, strict, json)
             if junit_xml:
                 write_junit(verdicts + unreadable, junit_xml, strict)
             if html:
@@ -81,7 +94,7 @@ def _replay(cases: Iterable[Case], total: int, plan: Plan, jobs: int, no_isolate
     return verdicts if share is None else share.merged(verdicts)
 
 
-def _print(verdicts: list[Verdict], conflicts: Conflicts, json: bool) -> None:
+def _print(verdicts: list[Verdict], conflicts: Conflicts, strict: bool, json: bool) -> None:
     for verdict in verdicts:
         if verdict.cause == "unreadable":
             complain(verdict.reason)
@@ -89,7 +102,7 @@ def _print(verdicts: list[Verdict], conflicts: Conflicts, json: bool) -> None:
         print_json(verdict.row() for verdict in verdicts)
     else:
         print_summary(verdicts)
-    for note in notes(verdicts, conflicts.pairs):
+    for note in notes(verdicts, conflicts.pairs, strict):
         (complain if json else say)(note)
 
 

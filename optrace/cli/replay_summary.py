@@ -41,10 +41,18 @@ def _print_failures(op: str, failures: list[Verdict]) -> None:
         say("")
 
 
-def notes(verdicts: list[Verdict], conflicts: list[tuple[str, str]]) -> Iterator[str]:
+def notes(verdicts: list[Verdict], conflicts: list[tuple[str, str]], strict: bool) -> Iterator[str]:
     """What the passes are worth."""
     if reproduced := sum(verdict.only_reproduces for verdict in verdicts):
-        yield f"In {count(reproduced, 'case')}, a function was compared with its own results: that shows only that it reproduces them."
+        yield (
+            f"In {count(reproduced, 'case')}, a function was compared with its own results: "
+            "that shows only that it reproduces them."
+        )
+    if lacking := sorted({verdict.op for verdict in verdicts if verdict.lacks_reference}):
+        more = f" and {len(lacking) - _SHOWN_REASONS} more" * (len(lacking) > _SHOWN_REASONS)
+        yield f"--ref does not implement {', '.join(lacking[:_SHOWN_REASONS])}{more}: those cases were run without it."
+    if unchecked := sum(verdict.fails(strict) and not verdict.fails() for verdict in verdicts):
+        yield f"--strict fails {count(unchecked, 'case')} whose values were not compared."
     if weak := sum(verdict.weak for verdict in verdicts):
         yield f"{count(weak, 'case')} could hardly have failed: the expected values are empty, all zeros or all NaN."
     for first, second in conflicts[:_SHOWN_OF_AN_OP]:

@@ -8,12 +8,13 @@ point of the `Adapter` itself is named after the framework's top-level module, s
 
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from optrace.model.elements import Array
-from optrace.model.op import Op
-from optrace.model.record import Record, Tensor
+from optrace.model.elements import Array as Array
+from optrace.model.op import Op as Op
+from optrace.model.record import Record as Record
+from optrace.model.record import Tensor as Tensor
 
 Function: TypeAlias = Callable[..., Any]
 Fingerprint: TypeAlias = tuple[Any, ...]  # hashable
@@ -109,6 +110,9 @@ class Builtins(Protocol):
     def function(self, op: str) -> Function:
         """The op itself. Raises `Unsupported` for one that a case may not run."""
 
+    def defined_by(self, op: str, module: ModuleType) -> Function | None:
+        """A custom op, if this module of the user's registers or exports it."""
+
     def prepare(self, record: Record) -> Record:
         """The record with what the framework knows added: above all, how to generate valid inputs."""
 
@@ -117,6 +121,9 @@ class Kernels(Protocol):
     """`<framework>.kernels`: kernels that are launched rather than called."""
 
     def recognises(self, kernel: Any) -> bool: ...
+
+    def function_of(self, kernel: Any) -> Function:
+        """The Python function that it was made from, which has its name and parameters."""
 
     def record(self, kernel: Any, op: Op, recorder: Recorder) -> Any:
         """What `@optrace.op` returns for the kernel."""

@@ -66,9 +66,15 @@ class Outcome(Data, frozen=True):
     result: Node = None
     tensors: dict[str, Tensor] = field(default_factory=dict)
     changed: dict[str, Tensor] = field(default_factory=dict)  # inputs, as the call left them
+    stored: dict[str, Node] = field(default_factory=dict)  # tensors that the call put into its arguments, by path
     raised: str | None = None
     unfinished: bool = False
     ignored: str | None = None  # why the outputs' values are not the expected ones
+
+
+def padded(names: tuple[str, ...], count: int) -> tuple[str, ...]:
+    """A name for each of `count` positional arguments."""
+    return (*names[:count], *(f"args[{i}]" for i in range(len(names), count)))
 
 
 class Record(Data, frozen=True):
@@ -100,6 +106,11 @@ class Record(Data, frozen=True):
         if self.outcome and self.outcome.unfinished:
             return "unfinished"
         return "raised" if self.outcome and self.outcome.raised else "ok"
+
+    @property
+    def passed(self) -> list[tuple[str, Node]]:
+        """Each argument with its name: the positional ones, then the keywords."""
+        return [*zip(padded(self.names, len(self.args)), self.args, strict=True), *self.kwargs.items()]
 
     @property
     def outputs(self) -> dict[str, Tensor]:

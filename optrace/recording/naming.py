@@ -8,10 +8,10 @@ from msgspec.structs import replace
 from optrace.model.descriptor import Quantisation
 from optrace.model.distributions import Gaussian, Uniform
 from optrace.model.dtypes import DTYPES
-from optrace.model.errors import UsageError
 from optrace.model.op import Arg, Hints, Op
 from optrace.model.record import Node, Tensor
 from optrace.recording.aliasing import Aliasing
+from optrace.recording.summary import tally
 from optrace.runtime.flatten import Key, to_node
 from optrace.runtime.tensor_set import BUFFER
 
@@ -64,13 +64,14 @@ class Namer:
 def _hinted(tensor: Tensor, hint: Arg, path: str, op: Op) -> Tensor:
     facts: dict[str, Any] = {}
     if hint is not _NO_HINT:
-        if hint.layout != "ARRAY" and len(hint.layout) != len(tensor.shape):
-            raise UsageError(f"{path} is {tensor}, which does not fit its layout {hint.layout}")
+        fits = hint.layout == "ARRAY" or len(hint.layout) == len(tensor.shape)
+        if not fits:
+            tally.warn_once(f"{op.name}: {path} has {len(tensor.shape)} axes, so its layout is not {hint.layout}")
         quantisation = Quantisation(hint.position, hint.scale, hint.offset)
         facts = {
             "role": hint.role,
             "real": hint.real,
-            "layout": hint.layout,
+            "layout": hint.layout if fits else "ARRAY",
             "onchip_dtype": hint.onchip_dtype,
             "quantisation": None if quantisation == Quantisation() else quantisation,
             "distribution": Uniform(*hint.range) if hint.range else hint.gaussian and Gaussian(*hint.gaussian),

@@ -21,6 +21,7 @@ _attached = ExitStack()
 def install_from_environment() -> None:
     """Each process of `optrace run` calls this as it starts."""
     for framework in listed(HOOKS):
+        tally.unhooked.add(framework)
         wrapt.register_post_import_hook(partial(_attach, framework), framework)
     for target in listed(PATCHES):
         module, pattern = parse_patch(target)
@@ -38,6 +39,7 @@ def parse_patch(target: str) -> tuple[str, str]:
 def _attach(framework: str, _: ModuleType) -> None:
     _attached.enter_context(load_hook(framework).attach(tap, everywhere=True))
     atexit.register(_attached.close)
+    tally.unhooked.discard(framework)
 
 
 def _patch(target: str, pattern: str, module: ModuleType) -> None:

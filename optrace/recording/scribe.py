@@ -21,6 +21,7 @@ from optrace.recording.signatures import Side, Signature, Signatures
 from optrace.recording.summary import tally
 from optrace.runtime import adapters
 from optrace.runtime.flatten import Walk
+from optrace.runtime.holdings import Holdings
 from optrace.store.call_log import Begin, End, encode_lines
 
 _numbers = itertools.count(1)
@@ -30,7 +31,7 @@ _LONGEST_ERROR = 500
 class Entry:
     """A call that is being recorded."""
 
-    __slots__ = ("draft", "number", "scribe", "signature", "walk")
+    __slots__ = ("draft", "holdings", "number", "scribe", "signature", "walk")
 
     def __init__(self, scribe: Scribe, signature: Signature, walk: Walk) -> None:
         self.scribe = scribe
@@ -38,6 +39,7 @@ class Entry:
         self.walk = walk
         self.number = next(_numbers)
         self.draft: Draft | None = None
+        self.holdings: Holdings | None = None
 
 
 class Scribe:
@@ -78,6 +80,8 @@ class Scribe:
             return entry
         log = self._folder.log
         if self._mode == 2 or choice.with_values:
+            if signature.containers:
+                entry.holdings = Holdings(signature.containers, (*args, *kwargs.values()))
             draft = entry.draft = self._cases.begin(signature, signature.pick(walk.tensors))
         else:
             draft = entry.draft = self._cases.begin_bare(signature, "mode 1")
@@ -112,7 +116,8 @@ class Scribe:
         signature, walk, draft = entry.signature, entry.walk, entry.draft
         omitted = "mode 3" if draft is None else draft.omitted or self._cases.why_no_outputs(draft)
         walk.conceals = omitted is not None
-        ending = self._signatures.of_result(signature, result, walk)
+        stored = entry.holdings.stored() if entry.holdings else {}
+        ending = self._signatures.of_result(signature, result, stored, walk)
         addresses = ending.pick(walk.addresses)
         if self._events is not None:
             self._events.info(

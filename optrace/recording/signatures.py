@@ -9,12 +9,13 @@ from msgspec.structs import replace
 
 from optrace.model.nodes import tagged
 from optrace.model.op import Hints, Op
-from optrace.model.record import FORMAT, Node, Outcome, Record, Tensor
+from optrace.model.record import FORMAT, Node, Outcome, Record, Tensor, padded
 from optrace.recording.aliasing import Aliasing, Extents
 from optrace.recording.naming import Namer
 from optrace.runtime import adapters
 from optrace.runtime.adapters import describe
 from optrace.runtime.flatten import Key, Self, Verbatim, Walk, to_node
+from optrace.runtime.holdings import containers_of
 from optrace.runtime.memo import Memo
 from optrace.store.case_file import Template, render_head, render_tail
 
@@ -48,7 +49,7 @@ class Signature(Side):
         _, positional, keywords, by_keyword, hints, params = key
         namer = Namer(op, dict(hints) if callable(op.hints) else op.hints, extents.tensors, aliasing, None)
         names = op.parameters[: len(positional)]
-        every_name = (*names, *(f"args[{i}]" for i in range(len(names), len(positional))))
+        every_name = padded(names, len(positional))
         args = [namer.node(item, name) for name, item in zip(every_name, positional, strict=True)]
         kwargs = {name: namer.node(item, name) for name, item in zip(keywords, by_keyword, strict=True)}
         super().__init__(namer)
@@ -70,6 +71,11 @@ class Signature(Side):
         )  # fmt: skip
 
     @cached_property
+    def containers(self) -> dict[str, int]:
+        """A framework's own ops get copies of their lists, so they can store nothing in them."""
+        return {} if self.op.framework else containers_of(self.record)
+
+    @cached_property
     def template(self) -> Template:
         return Template(render_head(replace(self.record, tensors=Template.slots(self.tensors))))
 
@@ -79,7 +85,9 @@ class Ending(Side):
 
     def __init__(self, signature: Signature, key: Key, extents: Extents, aliasing: Aliasing) -> None:
         namer = Namer(signature.op, signature.namer.hints, extents.tensors, aliasing, signature.namer)
-        self.result = namer.node(key, "result")
+        _, paths, (result, *stored) = key
+        self.result = namer.node(result, "result")
+        self.stored = {path: namer.node(item, path) for path, item in zip(paths, stored, strict=True)}
         super().__init__(namer)
         self._templates: Memo[Changes, Template] = Memo(16)
 
@@ -89,7 +97,7 @@ class Ending(Side):
 
     def template(self, changes: Changes) -> Template:
         if changes not in self._templates:
-            outcome = Outcome(self.result, Template.slots(self.tensors), Template.slots(dict(changes)))
+            outcome = Outcome(self.result, Template.slots(self.tensors), Template.slots(dict(changes)), self.stored)
             self._templates.put(changes, Template(render_tail(outcome)))
         return self._templates[changes]
 
@@ -128,16 +136,16 @@ class Signatures:
             variant, Signature(op, key, family.extents, aliasing, family.frameworks)
         )
 
-    def of_result(self, signature: Signature, result: Any, walk: Walk) -> Ending:
+    def of_result(self, signature: Signature, result: Any, stored: Mapping[str, Any], walk: Walk) -> Ending:
         """`walk` has the inputs already, since outputs may alias them."""
-        key = (signature, walk.keys((result,))[0])
+        key = (signature, tuple(stored), walk.keys((result, *stored.values())))
         extents = self._extents.get(key)
         if extents is None:
             inputs = signature.extents.tensors
             described = [*inputs, *map(describe, walk.tensors[len(inputs) :])]
             extents = self._extents.put(key, Extents(described, walk.addresses, len(inputs)))
         variant = (extents, extents.aliasing(walk.tensors, walk.addresses))
-        return self._endings.get(variant) or self._endings.put(variant, Ending(signature, key[1], *variant))
+        return self._endings.get(variant) or self._endings.put(variant, Ending(signature, key, *variant))
 
 
 def _prepare(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, Hashable]:

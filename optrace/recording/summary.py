@@ -18,6 +18,8 @@ class Tally:
         self.settings: dict[Settings, None] = {}
         self.ops: set[str] = set()  # every op that was called, recorded or not
         self.unpatched: set[str] = set()  # patches that have not found a function
+        self.unhooked: set[str] = set()  # frameworks that have not been imported
+        self._warnings: set[str] = set()
         self.reset()
 
     def reset(self) -> None:
@@ -45,6 +47,11 @@ class Tally:
         if warn and self.without_values[reason] == 1:
             self.say("warning", f"{reason}; capture goes on without values")
 
+    def warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            self.say("warning", message)
+
     def say(self, event: str, message: str, **facts: Any) -> None:
         from optrace.recording.events import notify
 
@@ -67,11 +74,12 @@ class Tally:
         unmatched = dict.fromkeys(name for s in self.settings for name in Mask(s.ops).unmatched(self.ops))
         lines += [f"the mask entry {name!r} matched no op{near(name, self.ops)}" for name in unmatched if name != "all"]
         lines += [f"the patch {target!r} matched no function" for target in sorted(self.unpatched)]
+        lines += [f"the hook saw nothing: this process never imported {name}" for name in sorted(self.unhooked)]
         if self.cases and folders:
             lines.append(f"next: optrace ls {shlex.quote(folders[-1])}")
         elif self.calls and log:
             lines.append(f"next: optrace log {shlex.quote(log)}")
-        elif not self.ops:
+        elif not (self.ops or self.unhooked or self.unpatched):
             lines.append("next: decorate a function with @optrace.op, or use optrace run --hook torch")
         return lines
 

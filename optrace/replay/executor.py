@@ -11,6 +11,7 @@ from optrace.replay.library import Library, NotImplementedHere, builtins_of
 from optrace.replay.plan import Plan
 from optrace.replay.trial import Stage, Trial
 from optrace.replay.verdict import Verdict
+from optrace.runtime import adapters
 from optrace.store.case import Case
 
 
@@ -31,7 +32,9 @@ class Executor:
 
     def verdict(self, case: Case) -> Verdict:
         try:
-            verdict = self.trial(case).verdict()
+            trial = self.trial(case)
+            verdict = trial.verdict()
+            verdict.lacks_reference = bool(self._references) and (not trial.reference or trial.reference.is_builtin)
         except NotImplementedHere as error:
             verdict = Verdict("error" if case.must_run else "skipped", str(error), cause="not implemented")
         except Unsupported as error:
@@ -59,6 +62,8 @@ class Executor:
             return self._implementations.find(case.record)
         if builtins_of(case.op):
             return _builtin(case.op)
+        for tensor in case.record.tensors.values():
+            adapters.load(tensor.framework or "numpy")  # if it is not installed, that is the better reason
         raise NotImplementedHere(f"{case.op} needs an implementation: pass --impl")
 
     def reference(self, case: Case) -> Implementation | None:

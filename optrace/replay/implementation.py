@@ -10,9 +10,10 @@ from types import ModuleType
 from typing import Any
 
 from optrace.model.protocols import Function
-from optrace.model.record import Record
+from optrace.model.record import Node, Record
 from optrace.replay import flat
 from optrace.runtime import adapters
+from optrace.runtime.flatten import Walk, to_node
 from optrace.runtime.types import label
 from optrace.runtime.unflatten import Unflatten
 
@@ -55,18 +56,25 @@ class Implementation:
     def takes_outputs(self, record: Record) -> bool:
         return "outputs" in self.parameters and "outputs" not in (*record.names, *record.kwargs, *record.params)
 
-    def bind(self, record: Record, unflatten: Unflatten) -> tuple[list[Any], dict[str, Any]]:
+    def bind(self, record: Record, passed: list[Any], unflatten: Unflatten) -> tuple[list[Any], dict[str, Any]]:
         """The arguments as the call passed them, with the params that this function names."""
         if record.flat and (call := flat.bind(record, self.parameters, unflatten)):
             return call
-        args, kwargs = unflatten(record.args), {name: unflatten(node) for name, node in record.kwargs.items()}
+        args, kwargs = passed[: len(record.args)], dict(zip(record.kwargs, passed[len(record.args) :], strict=True))
         self._settle_contexts(record, args, kwargs)
         if record.params:
             filled = [name for name, p in self.parameters.items() if p.kind in _POSITIONAL][: len(args)]
             for name, node in record.params.items():
-                if name in self.parameters and self.parameters[name].kind in _BY_KEYWORD and name not in filled:
+                if name not in filled and self._needs(name, node):
                     kwargs.setdefault(name, unflatten(node))
         return args, kwargs
+
+    def _needs(self, name: str, node: Node) -> bool:
+        """Its own default is not passed to it: NumPy's functions, for one, refuse some of theirs together."""
+        parameter = self.parameters.get(name)
+        if parameter is None or parameter.kind not in _BY_KEYWORD:
+            return False
+        return repr(to_node(Walk().keys([parameter.default])[0])) != repr(node)
 
     def _settle_contexts(self, record: Record, args: list[Any], kwargs: dict[str, Any]) -> None:
         """A context is the function's to supply: it gets its own default, or None, or no such argument."""
@@ -77,9 +85,14 @@ class Implementation:
                 parameter = self.parameters.get(node["context"])
                 if parameter is not None:
                     passed[place] = None if parameter.default is parameter.empty else parameter.default
-                elif passed is kwargs or len(args) > self._positional_room():
+                elif (not self._takes_any_keyword) if passed is kwargs else len(args) > self._positional_room(record):
                     del passed[place]
 
-    def _positional_room(self) -> float:
-        kinds = [p.kind for p in self.parameters.values()]
+    @property
+    def _takes_any_keyword(self) -> bool:
+        return any(p.kind is Parameter.VAR_KEYWORD for p in self.parameters.values())
+
+    def _positional_room(self, record: Record) -> float:
+        by_name = {*record.params, *record.kwargs, *["outputs"] * self.takes_outputs(record)}
+        kinds = [p.kind for p in self.parameters.values() if p.name not in by_name]
         return float("inf") if Parameter.VAR_POSITIONAL in kinds else sum(kind in _POSITIONAL for kind in kinds)

@@ -22,6 +22,7 @@ from optrace.replay.retarget import placed
 from optrace.runtime import adapters, stack
 from optrace.runtime.adapters import describe
 from optrace.runtime.build import check_buildable, fill, restored_state, upload
+from optrace.runtime.holdings import Holdings, containers_of
 from optrace.runtime.memory import Block, groups
 from optrace.runtime.unflatten import Unflatten
 from optrace.store.case import Case
@@ -50,7 +51,9 @@ class Invocation:
             for group in groups(self.tensors):
                 self._build(Block(group, GUARD_BYTES))
             unflatten = Unflatten(self.live, implementation.modules, implementation.framework, device)
-            self.args, self.kwargs = implementation.bind(record, unflatten)
+            passed = [unflatten(node) for _, node in record.passed]
+            self.args, self.kwargs = implementation.bind(record, passed, unflatten)
+        self._holdings = Holdings(containers_of(record), passed)
         if implementation.takes_outputs(record):
             self.kwargs["outputs"] = [self.live[name] for name in self._result_names]
 
@@ -117,7 +120,9 @@ class Invocation:
                 result = flat.results(self._case.record, result, buffers, [self.live[name] for name in changed])
                 changed = {name: after for name, after in changed.items() if not flat.holds(self.live[name], result)}
             leaves = observed.of_value(result, self.live.values(), copy)
-            return Observed(leaves, changed, self._breach(), any(t.role == "out" for t in self.tensors.values()))
+            stored = {path: observed.of_tensor(live, copy) for path, live in self._holdings.stored().items()}
+            was_poisoned = any(tensor.role == "out" for tensor in self.tensors.values())
+            return Observed(leaves, changed, self._breach(), was_poisoned, stored)
 
     def _poison_devices(self, outputs: Iterable[Tensor]) -> None:
         """A device's allocator hands back what was freed last, so free some poison of each output's size."""

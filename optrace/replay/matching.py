@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from optrace.metrics.errormap import error_map
 from optrace.metrics.judge import judge
 from optrace.model.dtypes import DTYPES, numpy_dtype
 from optrace.replay.observed import Observed, Output
@@ -57,6 +58,13 @@ def match_inputs(case: Case, actual: Observed, expected: Observed, is_known: boo
     return matches
 
 
+def match_stored(actual: Observed, expected: Observed) -> list[Match]:
+    """What should have been put into the arguments. An implementation may keep more there, such as a cache."""
+    for path in expected.stored.keys() - actual.stored.keys():
+        raise Mismatch(Verdict("fail", f"{path} was not set, expected {expected.stored[path]}", cause="structure"))
+    return [Match(path, actual.stored[path], output) for path, output in expected.stored.items()]
+
+
 def _unchanged(case: Case, name: str, is_known: bool) -> Output:
     tensor = case.record.tensors[name]
     if is_known and tensor.role != "out":
@@ -88,7 +96,7 @@ def check_shape(match: Match) -> None:
             raise Mismatch(Verdict("fail", f"{name} is {actual}, expected {expected}", cause="shape"))
 
 
-def check_written(name: str, actual: Output, expected: Output | None = None) -> None:
+def check_written(name: str, actual: Output, expected: Output | None = None, maps_errors: bool = False) -> None:
     if actual.array is None or actual.tensor is None:
         return
     dtype = actual.tensor.dtype
@@ -99,10 +107,12 @@ def check_written(name: str, actual: Output, expected: Output | None = None) -> 
     elif not is_unmistakable(dtype):
         return
     if unwritten.any():
-        extent = judge(np.asarray(unwritten), np.zeros_like(unwritten)).reason.partition(";")[0]
+        against_none = np.asarray(unwritten), np.zeros_like(unwritten)
+        extent = judge(*against_none).reason.partition(";")[0]
         first = [int(i) for i in np.unravel_index(unwritten.argmax(), unwritten.shape)]
         reason = f"{name}: {extent.replace('wrong', 'left unwritten')}; the first is at {first}"
-        raise Mismatch(Verdict("fail", reason, cause="unwritten"))
+        mapped = error_map(*against_none) if maps_errors else None
+        raise Mismatch(Verdict("fail", reason, cause="unwritten", error_map=mapped))
 
 
 def is_untouched(output: Output) -> bool:

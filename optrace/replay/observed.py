@@ -42,6 +42,7 @@ class Observed:
     changed: dict[str, Output] = field(default_factory=dict)  # by the input's name
     breach: str | None = None  # a write outside the tensors
     was_poisoned: bool = False
+    stored: dict[str, Output] = field(default_factory=dict)  # tensors that the call put into its arguments, by path
 
 
 def of_value(value: Any, arguments: Any = (), copy: bool = False) -> dict[str, Output]:
@@ -84,9 +85,10 @@ def of_recording(case: Case, with_values: bool) -> Observed:
 
     with case.blamed():
         result = _of_node(outcome.result, output)
+        stored = {path: _of_leaf(node, output) for path, node in outcome.stored.items()}
     for leaf in () if with_values else result.values():
         leaf.missing = leaf.missing or (None if leaf.plain == "None" else _OTHER_INPUTS)
-    return Observed(result, {name: output(name) for name in outcome.changed})
+    return Observed(result, {name: output(name) for name in outcome.changed}, stored=stored)
 
 
 def _of_node(node: Node, of_name: Callable[[str], Output]) -> dict[str, Output]:

@@ -79,7 +79,10 @@ class Pool:
     def verdicts(self, cases: Iterable[Case], total: int) -> Iterator[Verdict]:
         """In the cases' order. `total` is about how many there are, to share a few out evenly."""
         for needs_ranks, run in groupby(cases, self._needs_ranks):
-            yield from map(self._on_ranks, run) if needs_ranks else self._on_workers(run, total)
+            if needs_ranks:
+                yield from map(self._on_ranks, run)
+            else:
+                yield from self._on_workers(run, total)
 
     def _needs_ranks(self, case: Case) -> bool:
         """Ranks only judge. An executor that does something else gets the case, and declines it."""

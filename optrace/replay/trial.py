@@ -23,6 +23,7 @@ from optrace.replay.matching import (
     is_untouched,
     match_inputs,
     match_results,
+    match_stored,
 )
 from optrace.replay.observed import Observed, Output
 from optrace.replay.plan import Plan
@@ -72,6 +73,8 @@ class Trial:
             self.run_reference(self.case)  # only to see that it accepts the guesses
             guessing = False
         invocation = Invocation(self.case, self.implementation, self.plan.device)
+        if invocation.frameworks == {"numpy"} and self.plan.device not in (None, "cpu"):
+            raise Unsupported(f"the implementation takes NumPy arrays, and NumPy has no device {self.plan.device}")
         function = self._compiled(invocation) if self.plan.compile else None
         self.enter(Stage.COMPILING if function else Stage.RUNNING_ON_GUESSES if guessing else Stage.RUNNING)
         try:
@@ -138,7 +141,7 @@ class Trial:
     def _unjudged(self, actual: Observed, reason: str, cause: Cause = "") -> Verdict:
         if actual.was_poisoned and not self.case.record.uninitialised:
             for name, output in (actual.changed | actual.result).items():
-                check_written(name, output)
+                check_written(name, output, maps_errors=self.plan.maps_errors)
         return Verdict("ran", reason, cause=cause)
 
     def _is_as_recorded(self) -> bool:
@@ -179,11 +182,12 @@ class Trial:
 
     def _against(self, actual: Observed, expected: Observed, is_known: bool = True) -> Verdict:
         matches = [*match_results(actual, expected), *match_inputs(self.case, actual, expected, is_known)]
+        matches += match_stored(actual, expected)
         matches = [m for m in matches if not (m.actual.declared and m.actual.declared.role == "scratch")]
         for match in matches:
             check_shape(match)
             if actual.was_poisoned:
-                check_written(*match)
+                check_written(*match, self.plan.maps_errors)
         precise = partial(self._precise_values, actual)
         judge = Judge(
             self.plan.criteria, self.case.record.criteria, self._coarsest_float, precise, self.plan.maps_errors
@@ -200,5 +204,6 @@ class Trial:
             return None
         pairs = [(actual.changed.get(name), precise) for name, precise in self._precise.changed.items()]
         with suppress(Mismatch):
-            pairs += [(match.actual, match.expected) for match in match_results(actual, self._precise)]
+            matches = match_results(actual, self._precise) + match_stored(actual, self._precise)
+            pairs += [(match.actual, match.expected) for match in matches]
         return next((precise.array for ours, precise in pairs if ours is output), None)

@@ -25,6 +25,7 @@ class Verdict:
     cause: Cause = ""
     only_reproduces: bool = False  # the function was compared with itself
     weak: bool = False  # the case could not have failed
+    lacks_reference: bool = False  # references were given, and none has this op
     error_map: Any = None
     op: str = ""
     id: str = ""

@@ -62,6 +62,11 @@ def describe(tensor: Any) -> Tensor:
     return _described.get(fingerprint) or _described.put(fingerprint, adapter.describe(tensor))
 
 
+def vouch_for(value: Any) -> bool:
+    """Whether it is a framework's own class or function, which a case may name."""
+    return any(hasattr(adapter, "vouches_for") and adapter.vouches_for(value) for _, adapter in in_use())
+
+
 def kernels_of(value: Any) -> Any:
     """The `Kernels` adapter that can launch this value, if it is a kernel."""
     return next((kernels for _, kernels in in_use("kernels") if kernels.recognises(value)), None)

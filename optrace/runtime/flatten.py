@@ -112,7 +112,7 @@ def _by_shape(walk: Walk, value: Any) -> Key:
     cls = type(value)
     if issubclass(cls, enum.Enum):
         return ("enum", label(cls), value.value if issubclass(cls, enum.Flag) else value.name)
-    if issubclass(cls, type) or inspect.isfunction(value) or inspect.isbuiltin(value):
+    if issubclass(cls, type) or inspect.isfunction(value) or inspect.isbuiltin(value) or adapters.vouch_for(value):
         return ("name", label(value))
     if issubclass(cls, tuple) and (names := getattr(cls, "_fields", None) or getattr(cls, "__match_args__", None)):
         return walk.inside(value, value, "namedtuple", label(cls), tuple(names))
@@ -162,7 +162,7 @@ _BUILTIN: dict[type, Callable[[Walk, Any], Key]] = {
 }
 
 
-def to_node(key: Key, path: str = "", name_tensor: Callable[[str], str] = str) -> Node:
+def to_node(key: Key, path: str = "", name_tensor: Callable[[str], object] = str) -> Node:
     """The key as JSON. `name_tensor` is given the path of each tensor in turn, and returns its name."""
 
     def each(steps: Iterable[str], keys: Iterable[Key]) -> list[Node]:

@@ -90,7 +90,7 @@ _BUILTINS = {cls.__name__: cls for cls in (bool, int, float, complex, str)}
 
 def _is_harmless(value: Any) -> bool:
     """Whether a stranger may set its attributes: it is plain data, or a class that has ops for methods."""
-    if any(hasattr(a, "vouches_for") and a.vouches_for(value) for _, a in adapters.in_use()):
+    if adapters.vouch_for(value):
         return True
     if not isinstance(value, type) or hasattr(value, "__del__"):
         return False

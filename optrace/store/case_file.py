@@ -98,10 +98,12 @@ def parse(text: bytes, path: Path) -> Record | None:
         record = _decode(text)
         _check(record)
     except (msgspec.MsgspecError, UsageError, RecursionError, UnicodeError) as error:
-        if path.name.endswith(IN_FLIGHT) and _is_malformed(error):
+        if path.name.endswith(IN_FLIGHT):
             head, found, tail = text.partition(OUTCOME)
-            if not found or tail != UNFINISHED:
-                return parse(head + OUTCOME + UNFINISHED, path) if found else None
+            if found and tail != UNFINISHED:
+                return parse(head + OUTCOME + UNFINISHED, path)
+            if not found and _is_malformed(error):
+                return None
         raise CaseError(explain(error, text, path, _position(error, text))) from error
     return record
 
@@ -140,7 +142,7 @@ def _check(record: Record) -> None:
     outcome = record.outcome or Outcome()
     arguments = [*record.args, *record.kwargs.values(), *record.params.values()]
     _check_names([*tagged(arguments, "tensor"), *outcome.changed], record.tensors)
-    _check_names(tagged(outcome.result, "tensor"), record.tensors | outcome.tensors)
+    _check_names(tagged([outcome.result, *outcome.stored.values()], "tensor"), record.tensors | outcome.tensors)
     if twice := record.tensors.keys() & outcome.tensors.keys():
         raise UsageError(f"{min(twice)!r} names both an input and an output")
 

@@ -244,3 +244,34 @@ def test_a_hand_written_case():
     (case,) = optrace.load(hand_written(args=[{"tensor": "x"}], tensors=tensors, outcome=outcome))
     assert check(case, np.abs)
     assert not check(case, np.negative)
+
+
+class Cache:
+    def __init__(self):
+        self.keys = np.ones(2)
+
+    def update(self, key, seen):
+        self.keys = np.concatenate([self.keys, key])
+        seen.append(key * 2)
+        return key
+
+
+def test_tensors_that_a_call_stores_in_its_arguments_are_compared():
+    def forgets(self, key, seen):
+        seen.append(key * 2)
+        return key
+
+    def stores_the_wrong_values(self, key, seen):
+        Cache.update(self, key, seen)
+        seen[-1] += 1
+        return key
+
+    case = record(Cache.update, Cache(), np.arange(3.0), [])
+    for options in ({}, {"ref": Cache.update}):
+        assert check(case, Cache.update, **options)
+        assert "self.keys was not set" in check(case, forgets, **options).reason
+        assert check(case, stores_the_wrong_values, **options).reason.startswith("seen[0]: 3 of 3")
+
+
+def test_numpy_does_not_pass_on_a_device():
+    assert check(record(np.negative, X), np.negative, device="cuda").status == "skipped"

@@ -1,12 +1,15 @@
 """The replay command: look-up, isolation, reports and exit statuses."""
 
+import json
+import os
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
 import optrace
-from support import cli, rows, statuses, write
+from support import cli, python, rows, statuses, write
 
 
 @pytest.fixture(autouse=True)
@@ -98,3 +101,17 @@ def test_equal_inputs_with_different_outputs_are_two_cases_and_a_conflict():
     with optrace.capture(2):
         optrace.op("double")(lambda x: x * 3)(np.full(3, 1.0))
     assert "Conflict" in cli("replay", "--impl", write("impl.py", "def double(x): return x + x"), status=1).stdout
+
+
+def test_a_reference_that_lacks_the_op_is_pointed_out():
+    write("impl.py", "def double(x): return x + x")
+    write("ref.py", "def duble(x): return x + x")
+    assert "--ref does not implement double" in cli("replay", "--impl", "impl.py", "--ref", "ref.py").stdout
+
+
+def test_one_run_of_several_can_be_replayed():
+    write("impl.py", "import optrace\n@optrace.op\ndef double(x): return x + x")
+    python("-c", "import impl; impl.double(21)", GEN_CASE=2)
+    (log,) = [path for path in Path("gen_case").glob("calls-*") if not path.stem.endswith(f"-{os.getpid()}")]
+    run = json.loads(log.read_text().partition("\n")[0])["run"]
+    assert statuses("--impl", "impl.py", "--run", run) == ["pass"]
