@@ -15,7 +15,7 @@ from optrace.diagnose.steps import Step, steps_of
 from optrace.model.criteria import parse_criteria
 from optrace.model.errors import UsageError
 from optrace.store.call_log import Log, logs_of_run, runs_in
-from optrace.store.calls import all_logs
+from optrace.store.calls import all_logs, scope_of
 
 _SHOWN = 5
 
@@ -37,7 +37,7 @@ _MEANINGS = {
     "inputs": "Its inputs differ, and no compared call is to blame: look at the code that runs before it.",
     "random": "It draws random numbers: seed both runs alike.",
     "unexplained": "Its outputs differ, but its inputs could not be compared.",
-    "drift": "Rounding has grown past the criterion here. No call is to blame.",
+    "drift": "Rounding has grown past the criterion here, and could explain all that differs.",
 }
 
 
@@ -51,7 +51,7 @@ def command(
 ) -> None:
     """Find the call at which two runs part."""
     thresholds, runs, summary = parse_criteria(criteria), _choose(a, b, run or []), _Summary()
-    first, second = (list(steps_of(logs, ops)) for logs in runs)
+    first, second = (list(steps_of(logs, ops, scope_of(path))) for logs, path in zip(runs, (a, b or a), strict=True))
     if not first and not second:
         raise UsageError(f"no call matches {ops!r}" if ops else "neither run has any calls")
     lines = summary.noting(diff(first, second, thresholds))
@@ -105,12 +105,19 @@ def _row(line: Line) -> dict[str, Any]:
     }
 
 
+def _errors(line: Line) -> str:
+    return (
+        f"Relative error: {line.finding.input_error:.1e} in its inputs, {line.finding.output_error:.1e} in its outputs."
+    )
+
+
 class _Summary:
     def __init__(self) -> None:
         self.counts = Counter[str]()
         self._firsts: dict[str, Line] = {}  # by kind
         self._origins: dict[tuple[str, str, int], Line] = {}  # the first of each kind, op and rank
         self._repeats = Counter[tuple[str, str, int]]()
+        self._steepest: Line | None = None  # the drifting call that adds the most error
 
     def noting(self, lines: Iterable[Line]) -> Iterator[Line]:
         """The lines on which the runs are not known to agree."""
@@ -122,6 +129,8 @@ class _Summary:
                 key = (kind, _step(line).place.op, _step(line).place.rank)
                 self._origins.setdefault(key, line)
                 self._repeats[key] += 1
+            if kind == "drift":
+                self._steepest = max(self._steepest or line, line, key=lambda line: line.finding.added_error)
             if kind not in AGREEMENTS:
                 yield line
 
@@ -130,33 +139,44 @@ class _Summary:
         return 1 if self.counts.keys() - {*AGREEMENTS, "unknown"} else 2 if "unknown" in self.counts else 0
 
     def text(self) -> Iterator[str]:
-        origins = [(line, self._repeats[key]) for key, line in self._origins.items() if key[0] in ORIGINS]
-        if not origins and "drift" in self._firsts:
-            origins = [(self._firsts["drift"], 1)]
+        origins = self._of_kinds(*ORIGINS)
         for index, (line, repeats) in enumerate(origins):
-            yield from ("", f"{'Also' if index else 'The runs part at'} {_step(line)}")
-            yield from (f"  {text}" for text in self._about(line, repeats))
-        for kind, side in (("only_a", "A"), ("only_b", "B")):
-            lone = [(line, self._repeats[key]) for key, line in self._origins.items() if key[0] == kind]
-            yield from ("", f"Only in {side}:") * bool(lone)
-            for line, repeats in lone[:_SHOWN]:
-                yield f"  {_step(line)}" + f", and {count(repeats - 1, 'more call')} of it" * (repeats > 1)
-            yield from [f"  ... and {count(len(lone) - _SHOWN, 'other op')}"] * (len(lone) > _SHOWN)
+            yield from self._about("Also" if index else "The runs part at", line, repeats)
+        if self._steepest and not origins:
+            yield from self._about_drift(self._steepest)
+        yield from self._lone("only_a", "A")
+        yield from self._lone("only_b", "B")
         tally = ", ".join(f"{self.counts[kind]:,} {words}" for kind, words in _WORDS.items() if kind in self.counts)
         yield from ("", f"{count(self.counts.total(), 'call')}: {tally}.", self.conclusion())
 
-    def _about(self, line: Line, repeats: int) -> Iterator[str]:
-        kind, reason, input_error, output_error = line.finding
-        yield _MEANINGS[kind]
-        yield reason
+    def _of_kinds(self, *kinds: str) -> list[tuple[Line, int]]:
+        return [(line, self._repeats[key]) for key, line in self._origins.items() if key[0] in kinds]
+
+    def _lone(self, kind: str, side: str) -> Iterator[str]:
+        if lone := self._of_kinds(kind):
+            yield f"\nOnly in {side}:"
+        for line, repeats in lone[:_SHOWN]:
+            yield f"  {_step(line)}" + f", and {count(repeats - 1, 'more call')} of it" * (repeats > 1)
+        if len(lone) > _SHOWN:
+            yield f"  ... and {count(len(lone) - _SHOWN, 'other op')}"
+
+    def _about_drift(self, steepest: Line) -> Iterator[str]:
+        yield from self._about("The runs part at", self._firsts["drift"], 1)
+        yield f"\nThe error grows most at {_step(steepest)}"
+        yield f"  {_errors(steepest)}"
+        yield "  A fault can hide in drift: optrace replay judges each call on its own inputs."
+
+    def _about(self, headline: str, line: Line, repeats: int) -> Iterator[str]:
+        kind, reason, input_error, _ = line.finding
+        yield from (f"\n{headline} {_step(line)}", f"  {_MEANINGS[kind]}", f"  {reason}")
         if input_error and kind in ("cause", "drift"):
-            yield f"Relative error: {input_error:.1e} in its inputs, {output_error:.1e} in its outputs."
+            yield f"  {_errors(line)}"
             if start := self._firsts.get("close"):
-                yield f"Rounding first differs at {_step(start)}"
+                yield f"  Rounding first differs at {_step(start)}"
         for side, step in (("A", line.a), ("B", line.b)):
-            yield f"{side}: {shlex.quote((step and step.path) or '')}"
+            yield f"  {side}: {shlex.quote((step and step.path) or '')}"
         if repeats > 1:
-            yield f"The same goes for {count(repeats - 1, 'later call')} of this op."
+            yield f"  The same goes for {count(repeats - 1, 'later call')} of this op."
 
     def conclusion(self) -> str:
         if unknown := self._firsts.get("unknown"):

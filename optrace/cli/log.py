@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,10 +12,10 @@ from typer import Argument, Exit, Option
 from optrace.cli.options import Json, Ops, Run, default_path
 from optrace.cli.output import complain, count, print_json, say
 from optrace.model.descriptor import summarise
-from optrace.model.errors import UsageError
+from optrace.model.errors import UsageError, near
 from optrace.model.mask import Mask
 from optrace.store.call_log import logs_of_run
-from optrace.store.calls import Logged, Slot, all_logs, read_calls
+from optrace.store.calls import Logged, Slot, all_logs, read_calls, scope_of, short_site
 from optrace.store.event_log import is_event_log, read_events
 
 _HEADLINES = {
@@ -25,7 +25,7 @@ _HEADLINES = {
 
 
 def command(
-    path: Annotated[Path | None, Argument(metavar="[PATH]", help="A gen_case folder, or a GEN_CASE_LOG file.")] = None,
+    path: Annotated[Path | None, Argument(metavar="[PATH]", help="Recorded cases, or a GEN_CASE_LOG file.")] = None,
     address: Annotated[str | None, Option(metavar="0x...", help="Only calls whose tensors cover this address.")] = None,
     nan: Annotated[bool, Option("--nan", help="Only the first call that made a NaN or an Inf.")] = False,
     tail: Annotated[int | None, Option(min=0, metavar="N", help="Only the last N calls.")] = None,
@@ -39,9 +39,9 @@ def command(
         if address is not None or tail is not None:
             raise UsageError("--nan names one call, so it takes neither --address nor --tail")
         raise Exit(_find_nan(path, ops, run, json))
-    selects, target = cache(Mask(ops).__contains__), None if address is None else _parse_address(address)
+    target = None if address is None else _parse_address(address)
     everything = read_events(path, run) if is_event_log(path) else read_calls(path, run)
-    calls: Iterable[Logged] = (logged for logged in everything if selects(logged.call.begin.op))
+    calls: Iterable[Logged] = _selected(everything, ops)
     if target is not None:
         calls = _covering(calls, target)
     if tail is not None:
@@ -54,6 +54,18 @@ def command(
             say(*batch)
 
 
+def _selected(calls: Iterable[Logged], ops: str | None) -> Iterator[Logged]:
+    mask, selected = Mask(ops), dict[str, bool]()
+    for logged in calls:
+        if (op := logged.call.begin.op) not in selected:
+            selected[op] = op in mask
+        if selected[op]:
+            yield logged
+    if not any(selected.values()):
+        hints = "".join(near(name, selected) for name in mask.unmatched(selected))
+        complain(f"no call matches {ops!r}{hints}" if ops else "there are no calls here in this run")
+
+
 def _find_nan(path: Path, ops: str | None, run: str | None, json: bool) -> int:
     from optrace.diagnose.nan import Search
     from optrace.diagnose.steps import steps_of
@@ -61,20 +73,19 @@ def _find_nan(path: Path, ops: str | None, run: str | None, json: bool) -> int:
     if is_event_log(path):
         raise UsageError(f"{path} has no values; --nan needs a run that was captured with GEN_CASE=2")
     search, note = Search(), complain if json else say
-    origins = search.origins(steps_of(logs_of_run(all_logs(path), run), ops))
+    origins = search.origins(steps_of(logs_of_run(all_logs(path), run), ops, scope_of(path)))
     if json:
         print_json({**step.row(), "kind": kind, "reason": reason} for kind, step, reason in origins)
     else:
         for kind, step, reason in origins:
             say(f"{_HEADLINES[kind]} {step}", f"  {reason}", f"  {step.path}")
-    if not origins:
+    if not origins and (search.checked or not search.unchecked):
         note(f"No NaN or Inf was made in the {count(search.checked, 'call')} that could be checked.")
     if search.masks:
         note(f"Passed over: {count(search.masks, 'call')} whose infinities serve as a mask.")
     if search.unchecked:
-        note(
-            f"{count(search.unchecked, 'call')} could not be checked ({search.why_unchecked}); GEN_CASE=2 keeps values."
-        )
+        unchecked = count(search.unchecked, "call")
+        note(f"{unchecked} could not be checked ({search.why_unchecked}); GEN_CASE=2 keeps values.")
     return 0 if origins or (search.checked and not search.unchecked) else 2
 
 
@@ -146,7 +157,7 @@ def _line(logged: Logged, address: int | None) -> str:
         begin.parent is not None and f"inside #{begin.parent}",
         logged.rank and f"rank {logged.rank}",
         begin.module and f"in {begin.module}",
-        call.site,
+        short_site(call.site),
         call.case,
     ]
     return "  ".join([word for word in words if word])

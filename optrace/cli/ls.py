@@ -10,7 +10,7 @@ from typing import Any
 from optrace.cli.options import CasePath, Json, Ops, Selection
 from optrace.cli.output import Bytes, print_json, print_table, say
 from optrace.model.errors import CaseError
-from optrace.store.calls import Usage, usage_of
+from optrace.store.calls import Usage, short_site, usage_of
 from optrace.store.case import Case
 from optrace.store.files import inside
 
@@ -83,7 +83,8 @@ def _print_totals(selection: Selection, usage: Usage) -> None:
 
 def _about_unfinished(case: Case, usage: Usage) -> Iterator[str]:
     call, log = usage.unfinished.get(case.id, (None, None))
-    yield f"unfinished: {case.op}" + (f", called at {call.site} by process {log.header.pid}" if call and log else "")
+    where = f", called at {short_site(call.site)} by process {log.header.pid}" if call and log else ""
+    yield f"unfinished: {case.op}{where}"
     needs_module = "" if case.op.startswith("aten.") else " --impl MODULE"
     yield f"  replay it:          optrace replay {shlex.quote(str(case.path))}{needs_module}"
     if not case.record.inputs_kept:

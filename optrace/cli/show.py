@@ -12,9 +12,10 @@ from optrace.model.descriptor import INDEX_32
 from optrace.model.elements import compact, resolve
 from optrace.model.nodes import show
 from optrace.model.record import Outcome, Tensor
-from optrace.store.calls import Usage, usage_of
+from optrace.store.calls import Usage, short_site, usage_of
 from optrace.store.case import Case
 
+_SETTINGS = ("source", "state", "criteria", "meta", "random", "uninitialised", "world_size")
 _DETAILS = (
     "offset",
     "group",
@@ -47,11 +48,11 @@ def _row(case: Case, usage: Usage) -> dict[str, Any]:
         "op": case.op,
         "id": case.id,
         "path": str(case.path),
-        "status": case.status,
+        "status": usage.status(case),
         "calls": usage.calls[case.id],
-        "site": first and first.file and f"{first.file}:{first.line}",
+        "site": first and first.site,
         "module": first and first.module,
-        **{name: getattr(record, name) for name in ("args", "kwargs", "params", "state", "criteria", "meta")},
+        **{name: getattr(record, name) for name in ("args", "kwargs", "params", *_SETTINGS)},
         "result": outcome.result,
         "raised": outcome.raised,
         **{side: [_tensor(case, *item) for item in tensors.items()] for side, tensors in tables.items()},
@@ -70,11 +71,10 @@ def _lines(case: Case, row: dict[str, Any]) -> Iterator[str]:
     record, outcome = case.record, case.record.outcome or Outcome()
     passed = [*map(show, record.args), *(f"{name}={show(node)}" for name, node in record.kwargs.items())]
     yield f"{case.op}({', '.join(passed)})" + (f" -> {show(outcome.result)}" if outcome.result is not None else "")
-    facts = {
-        name: row[name] for name in ("path", "status", "raised", "calls", "site", "module", "state", "criteria", "meta")
-    }
+    facts = {name: row[name] for name in ("path", "status", "raised", "calls", "site", "module", *_SETTINGS)}
+    facts["site"] = short_site(row["site"] or "")
     facts["params"] = ", ".join(f"{name}={show(node)}" for name, node in record.params.items())
-    yield from (f"  {name + ':':<10}{value}" for name, value in facts.items() if value)
+    yield from (f"  {name + ':':<9} {value}" for name, value in facts.items() if value)
     for side, tensors in (("inputs", record.tensors), ("changed", outcome.changed), ("outputs", outcome.tensors)):
         yield from [f"{side}:"] * bool(tensors)
         for tensor, shown in zip(tensors.values(), row[side], strict=True):
@@ -89,6 +89,8 @@ def _tensor_lines(tensor: Tensor, shown: dict[str, Any]) -> Iterator[str]:
     if tensor.unsupported:
         yield f"      cannot be replayed: it is {tensor.unsupported}"
     if tensor.kept:
-        yield "      " + "  ".join(f"{name} {value:.6g}" for name, value in shown["statistics"].items())
+        yield "      " + "  ".join(
+            f"{name} {value:{',' if isinstance(value, int) else '.6g'}}" for name, value in shown["statistics"].items()
+        )
     else:
         yield f"      no values: {tensor.stored.omitted}"

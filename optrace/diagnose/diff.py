@@ -30,6 +30,10 @@ class Finding(NamedTuple):
     input_error: float = 0.0  # the largest relative one
     output_error: float = 0.0
 
+    @property
+    def added_error(self) -> float:
+        return self.output_error - self.input_error
+
 
 class Line(NamedTuple):
     a: Step | None

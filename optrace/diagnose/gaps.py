@@ -44,7 +44,9 @@ def explains(inputs: Iterable[Gap], output: Gap) -> bool:
 
 def _reach(gap: Gap, output: Gap) -> float:
     scaled = grown(gap.relative) * output.size
-    cancelled = gap.error * math.sqrt(max(gap.elements / output.elements, 1))  # a sum loses its size and keeps its error
+    cancelled = gap.error * math.sqrt(
+        max(gap.elements / output.elements, 1)
+    )  # a sum loses its size and keeps its error
     exponentiated = gap.error * output.size
     return max(scaled, GAIN / 2 * cancelled, GAIN / 2 * exponentiated)
 
@@ -98,8 +100,14 @@ def _measure(a: Array, b: Array, criteria: Criteria, precision: str | None) -> G
         return SAME
     comparison = judge(b, a, criteria, dtype=dtype)
     only_cast = ours != theirs and any(np.array_equal(x.astype(y.dtype), y) for x, y in ((a, b), (b, a)))
-    state: Literal["close", "differs"] = "close" if comparison else "differs"
-    return Gap(state, comparison.reason, error, size, a.size, discrete, only_cast)
+    if error == math.inf:  # also an overflow in the narrower dtype, which the criteria would call correctly rounded
+        return Gap("differs", _non_finite(a, b) or comparison.reason, error, size, a.size)
+    return Gap("close" if comparison else "differs", comparison.reason, error, size, a.size, discrete, only_cast)
+
+
+def _non_finite(a: Array, b: Array) -> str:
+    ours, theirs = (x.size - np.count_nonzero(np.isfinite(x)) for x in (a, b))
+    return f"{ours:,} of {a.size:,} elements are NaN or Inf in A, and {theirs:,} in B" if ours != theirs else ""
 
 
 def _without_masks(a: Array, b: Array, largest: float) -> tuple[Array, Array]:
@@ -121,7 +129,7 @@ def _spread(pair: Pair) -> tuple[float, float, bool]:
         size = math.hypot(size, _norm(np.abs(values)))
         discrete = discrete and all(np.array_equal(x, x.round()) for x in (tile.expected, tile.actual))
     root = math.sqrt(pair.actual.size or 1)
-    return error / root, size / root, discrete and error < math.inf
+    return error / root, size / root, discrete
 
 
 def _norm(sizes: Array) -> float:

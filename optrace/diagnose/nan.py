@@ -1,6 +1,7 @@
 """The call at which a NaN or an Inf began. Infinities that are there on purpose, as in masks, are passed over."""
 
 import math
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -16,6 +17,8 @@ from optrace.model.elements import Array
 from optrace.model.errors import CaseError
 from optrace.runtime.memo import Memo
 
+_MOST_SUSPECTS = 64  # only the first is named
+
 
 class Census(NamedTuple):
     total: int = 0
@@ -24,6 +27,7 @@ class Census(NamedTuple):
     low: int = 0  # -Inf
     mask: float = 0.0  # a huge negative value that was filled in
     blank_row: bool = False  # a row is nothing but -Inf
+    zeros: int = 0  # counted only beside a -Inf
 
     def __str__(self) -> str:
         counts = (f"{n:,} {name}" for n, name in zip(self[1:4], ("NaN", "+Inf", "-Inf"), strict=True) if n)
@@ -36,12 +40,68 @@ class Event(NamedTuple):
     kind: Literal["finite", "unknown", "made", "suspect", "mask", "passed on", "absorbed"]
     reason: str = ""
     from_inf: bool = False  # an infinity among its inputs may be the reason
+    takes: tuple[str | None, ...] = ()  # the content of each input that has an infinity
+    gives: tuple[str | None, ...] = ()  # and of each such output
 
 
 class Origin(NamedTuple):
     kind: Literal["made", "arrived"]
     step: Step
     reason: str
+
+
+class Suspects:
+    """Infinities that may yet prove to be masks, and the values that they have spread to."""
+
+    def __init__(self) -> None:
+        self.open: dict[Step, Origin] = {}
+        self._guessed: dict[Step, Origin] = {}  # closed, but by a call that may have had its infinities elsewhere
+        self._sources: Memo[str | None, frozenset[Step]] = Memo(1 << 16)
+        self._has_mask = False
+
+    def add(self, origin: Origin, event: Event) -> None:
+        if len(self.open) < _MOST_SUSPECTS and not self._named(self._known(event.gives)):
+            self.open[origin.step] = origin
+            self._mark(event.takes * (origin.kind == "arrived") + event.gives, frozenset([origin.step]))
+
+    def add_mask(self, event: Event) -> None:
+        self._has_mask = True
+        self._mark(event.gives, frozenset())
+
+    def pass_on(self, step: Step, event: Event) -> None:
+        if self._is_traced(event):
+            self._mark(event.gives, self._known(event.takes))
+        elif not self.open and not self._has_mask:
+            self.add(Origin("arrived", step, event.reason), event)
+
+    def absorb(self, event: Event) -> int:
+        """Returns how many calls are thus seen to have made a mask."""
+        self._has_mask, cleared = True, []
+        for step in self._known(event.takes):
+            self._guessed.pop(step, None)
+            cleared += [self.open.pop(step)] if step in self.open else []
+        if not self._is_traced(event):
+            cleared += self.open.values()
+            self._guessed, self.open = self.open or self._guessed, {}
+        return sum(origin.kind == "made" for origin in cleared)
+
+    def behind(self, event: Event) -> Origin | None:
+        guesses = () if self._is_traced(event) else self.open.values()
+        return next(iter(self._named(self._known(event.takes)) or guesses), None)
+
+    def _named(self, steps: frozenset[Step]) -> list[Origin]:
+        return [origin for step, origin in (self._guessed | self.open).items() if step in steps]
+
+    def _is_traced(self, event: Event) -> bool:
+        """Code that is not recorded breaks the trail."""
+        return bool(event.takes) and all(content in self._sources for content in event.takes)
+
+    def _known(self, contents: tuple[str | None, ...]) -> frozenset[Step]:
+        return frozenset().union(*(self._sources.get(content, ()) for content in contents))
+
+    def _mark(self, contents: tuple[str | None, ...], sources: frozenset[Step]) -> None:
+        for content in contents:
+            self._sources.put(content, sources)
 
 
 @dataclass
@@ -61,25 +121,29 @@ class Search:
 
     def origins(self, steps: Iterable[Step]) -> list[Origin]:
         """The call that made one, and then the first that was handed one which no recorded call had made."""
-        suspects, arrivals, masked = dict[int, Origin](), list[Origin](), False
+        processes, arrivals = defaultdict[int, Suspects](Suspects), list[Origin]()
         for step in steps:
-            event, process = self._event(step), step.place.pid
+            event, suspects = self._event(step), processes[step.place.pid]
             if event.kind == "made":
-                if event.from_inf and (suspect := suspects.get(process)):
-                    return [suspect._replace(reason=f"{suspect.reason}; {step} makes NaN of it"), *arrivals]
-                return [Origin("made", step, event.reason), *arrivals]
-            if event.kind == "suspect":
-                suspects.setdefault(process, Origin("made", step, event.reason))
-            elif event.kind == "mask":
-                self.masks, masked = self.masks + 1, True
-            elif event.kind == "absorbed":
-                self.masks += suspects.pop(process, None) is not None
-                masked = True
-            elif event.kind == "passed on" and not arrivals and not (event.from_inf and (masked or suspects)):
-                arrivals.append(Origin("arrived", step, event.reason))
-            if event.kind == "absorbed" and arrivals and self._event_of(arrivals[0].step).from_inf:
-                arrivals.clear()
-        return [*suspects.values()][:1] + arrivals
+                return [*_blame(step, event, suspects), *arrivals][:2]
+            if event.kind == "passed on" and not event.from_inf:
+                arrivals = arrivals or [Origin("arrived", step, event.reason)]
+            else:
+                self._follow(step, event, suspects)
+        left = [*(origin for suspects in processes.values() for origin in suspects.open.values()), *arrivals]
+        return [origin for kind in ("made", "arrived") for origin in [o for o in left if o.kind == kind][:1]]
+
+    def _follow(self, step: Step, event: Event, suspects: Suspects) -> None:
+        match event.kind:
+            case "suspect":
+                suspects.add(Origin("made", step, event.reason), event)
+            case "mask":
+                suspects.add_mask(event)
+                self.masks += 1
+            case "passed on":
+                suspects.pass_on(step, event)
+            case "absorbed":
+                self.masks += suspects.absorb(event)
 
     def _event(self, step: Step) -> Event:
         event = self._event_of(step)
@@ -107,21 +171,33 @@ class Search:
         if name is None and len(outputs) < len(call.outputs) and lost:
             return Event("unknown", (lost.tensor and lost.tensor.stored.omitted) or "")
         tensors = {name: self._census(x) for name, x in call.inputs.items() if x.tensor and x.content is not None}
+        takes, gives = _infinite(call.inputs, tensors), _infinite(call.outputs, outputs)
         if name is None:
-            return Event("absorbed" if any(x.low or x.high for x in tensors.values()) else "finite")
+            return Event("absorbed" if takes else "finite", takes=takes)
         found = f"{name} has {outputs[name]}"
         if lost:
-            return Event(
-                "passed on", f"{found}; {lost.name} was not kept", not (outputs[name].nan or outputs[name].high)
-            )
+            from_inf = not (outputs[name].nan or outputs[name].high)
+            return Event("passed on", f"{found}; {lost.name} was not kept", from_inf, gives=gives)
         plain = [self._census(x) for x in call.inputs.values() if not x.tensor]
-        return _classify(call.outputs[name], outputs[name], found, tensors, plain)
+        return _classify(call.outputs[name], outputs[name], found, tensors, plain)._replace(takes=takes, gives=gives)
 
     def _census(self, operand: Operand) -> Census:
         inexact = DTYPES[operand.tensor.dtype].inexact if operand.tensor else operand.number is not None
         if not inexact:
             return Census()
         return self._censuses.get(operand.key) or self._censuses.put(operand.key, _take_census(operand.read()))
+
+
+def _blame(step: Step, event: Event, suspects: Suspects) -> list[Origin]:
+    """For a call that made a NaN, perhaps of an infinity that it was given."""
+    maker, suspect = Origin("made", step, event.reason), suspects.behind(event) if event.from_inf else None
+    if suspect and suspect.kind == "made":
+        return [suspect._replace(reason=f"{suspect.reason}; {step} makes NaN of it")]
+    return [maker, suspect] if suspect else [maker]
+
+
+def _infinite(operands: dict[str, Operand], censuses: dict[str, Census]) -> tuple[str | None, ...]:
+    return tuple(operands[name].content for name, census in censuses.items() if census.low or census.high)
 
 
 def _is_lost(operand: Operand) -> bool:
@@ -144,7 +220,8 @@ def _classify(operand: Operand, output: Census, found: str, tensors: dict[str, C
         return Event("passed on", (highs + lows)[0], from_inf=True)
     # Two masks added, or one cast to a narrower type, overflow.
     largest = DTYPES[operand.tensor.dtype].max if operand.tensor else math.inf
-    is_mask = any(x.low or x.mask <= -largest / 2 for x in (*plain, *tensors.values()))
+    is_additive = output.zeros > 0 and output.zeros + output.low == output.total
+    is_mask = is_additive or any(x.low or x.mask <= -largest / 2 for x in (*plain, *tensors.values()))
     return Event("mask" if is_mask else "suspect", found)
 
 
@@ -163,4 +240,5 @@ def _take_census(array: Array) -> Census:
     is_filled = lowest < -MASK and (repeats > 1 or array.size == 1 or any(-lowest == t.max for t in DTYPES.values()))
     blank_row = counts[2] >= array.shape[-1] and bool((array == -math.inf).all(-1).any())
     nan, high, low = map(int, counts)
-    return Census(array.size, nan, high, low, lowest * is_filled, blank_row)
+    zeros = array.size - int(np.count_nonzero(array)) if low else 0
+    return Census(array.size, nan, high, low, lowest * is_filled, blank_row, zeros)

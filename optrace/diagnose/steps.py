@@ -9,6 +9,7 @@ import msgspec
 
 from optrace.model.mask import Mask
 from optrace.store.call_log import Log
+from optrace.store.calls import short_site
 
 
 class Place(NamedTuple):
@@ -38,14 +39,15 @@ class Step(msgspec.Struct, gc=False, eq=False):
 
     def __str__(self) -> str:
         op, module, site, rank, *_ = self.place
-        words = (op, f"#{self.number}", rank and f"on rank {rank}", module and f"in {module}", site and f"at {site}")
-        return " ".join(word for word in words if word)
+        where = (rank and f"on rank {rank}", module and f"in {module}", site and f"at {short_site(site)}")
+        return " ".join([op, f"#{self.number}", *(words for words in where if words)])
 
 
-def steps_of(logs: list[Log], ops: str | None = None) -> Iterator[Step]:
+def steps_of(logs: list[Log], ops: str | None, scope: str) -> Iterator[Step]:
+    """Those of the ops in the mask, whose cases' paths begin with `scope`."""
     selects = cache(Mask(ops).__contains__)
     timed = heapq.merge(*map(_timed, logs), key=lambda pair: pair[0])
-    return (step for _, step in timed if selects(step.place.op))
+    return (step for _, step in timed if selects(step.place.op) and (step.path or "").startswith(scope))
 
 
 def _timed(log: Log) -> Iterator[tuple[float, Step]]:

@@ -29,6 +29,7 @@ function element(tag, properties, ...children) {
 }
 
 const badge = (status) => element("span", { className: `badge ${status}` }, status);
+const figure = (caption, content) => element("figure", {}, element("figcaption", {}, caption), content);
 const bar = (parts) => element("div", { className: "bar" }, ...parts);
 const part = (status, share, title = "") => element("i", { className: status, style: `width: ${100 * share}%`, title });
 
@@ -59,7 +60,9 @@ class Table {
     this.shown = shown;
     const head = element("thead", {}, element("tr", {}, ...this.columns.map((column) => this.heading(column))));
     const body = element("tbody", {}, ...this.rows.slice(0, shown).map((row) => this.line(row)));
+    const hadFocus = this.section.querySelector("tr:focus");
     this.section.querySelector("table").replaceChildren(head, body);
+    if (hadFocus) body.querySelector(".chosen")?.focus();
     const left = this.rows.length - shown;
     Object.assign(this.section.querySelector(".more"), { hidden: left <= 0, textContent: `Show more (${number(left)} left)` });
   }
@@ -78,7 +81,14 @@ class Table {
       const content = cell ? cell(row) : style === "number" ? number(row[key]) : row[key];
       return element("td", { className: style, title: typeof content === "string" ? content : "" }, content);
     });
-    const onclick = () => this.choose(row), onkeydown = (event) => event.key === "Enter" && onclick();
+    const onclick = () => this.choose(row);
+    const onkeydown = (event) => {
+      const { target } = event;
+      const next = { Enter: target, ArrowDown: target.nextSibling, ArrowUp: target.previousSibling }[event.key];
+      if (!next) return;
+      event.preventDefault();
+      next.click();
+    };
     return element("tr", { className: this.isChosen(row) ? "chosen" : "", tabIndex: 0, onclick, onkeydown }, ...cells);
   }
 }
@@ -124,11 +134,11 @@ function opsOf(rows) {
   });
 }
 
-function heatMap({ grid, shape: [rows, columns] }) {
+function heatMap({ grid, cause, shape: [rows, columns] }) {
   const canvas = element("canvas", { width: grid[0].length, height: grid.length, role: "img", ariaLabel: "Error heat map" });
   const context = canvas.getContext("2d");
   grid.forEach((line, y) => [...line].forEach((bin, x) => {
-    context.fillStyle = COLOURS[bin];
+    context.fillStyle = COLOURS[cause === "unwritten" && bin > 0 ? 7 : bin];
     context.fillRect(x, y, 1, 1);
   }));
   const span = (at, length, cells, size) => {
@@ -139,19 +149,29 @@ function heatMap({ grid, shape: [rows, columns] }) {
     const row = span(offsetY, canvas.clientHeight, canvas.height, rows);
     canvas.title = `row ${row}, column ${span(offsetX, canvas.clientWidth, canvas.width, columns)}`;
   };
-  const caption = `Worst error in each part of ${count(rows, "row")} × ${count(columns, "column")}`;
-  return element("figure", {}, canvas, element("figcaption", {}, caption));
+  const axis = (className, size) => element("div", { className }, ...distinct(["0", number(size - 1)]).map((n) => element("span", {}, n)));
+  const title = `${cause === "unwritten" ? "Unwritten elements" : "Where the error lies"}: ${count(rows, "row")} × ${count(columns, "column")}`;
+  return figure(title, element("div", { className: "map" }, axis("rows", rows), canvas, axis("columns", columns)));
 }
 
-function histogram({ edges, counts }) {
-  const tallest = Math.log1p(Math.max(...counts));
-  const bins = counts.map((n, i) => {
-    const label = i === 0 ? "equal" : i === edges.length - 1 ? `> ${edges[i - 1]}` : `≤ ${edges[i]}`;
-    const style = `height: ${(50 * Math.log1p(n)) / tallest}px; background: ${COLOURS[i]}`;
-    return element("div", { title: count(n, "element") }, n ? brief(n) : "", element("i", { style }), label);
+function histogram({ edges, counts, cause }) {
+  const label = (i) => (i === 0 ? "equal" : i === edges.length - 1 ? `> ${edges[i - 1]}` : `≤ ${edges[i]}`);
+  const bins = cause === "unwritten"
+    ? [["written", counts[0], COLOURS[1]], ["unwritten", counts.slice(1).reduce((a, b) => a + b), COLOURS[7]]]
+    : counts.map((n, i) => [label(i), n, COLOURS[i]]);
+  const tallest = Math.log1p(Math.max(...bins.map(([, n]) => n)));
+  const bars = bins.map(([name, n, colour]) => {
+    const style = `height: ${(56 * Math.log1p(n)) / tallest}px; background: ${colour}`;
+    return element("div", { title: count(n, "element") }, n ? brief(n) : "", element("i", { style }), name);
   });
-  const caption = "Elements by error ÷ the default criterion's allowance. Above 1 is wrong. Log scale.";
-  return element("figure", {}, element("div", { className: "histogram" }, ...bins), element("figcaption", {}, caption));
+  const title = cause === "unwritten" ? "Elements" : "Elements by error ÷ default allowance: above 1 is wrong";
+  return figure(title, element("div", { className: "histogram" }, ...bars));
+}
+
+function pictures({ map, status }) {
+  if (map?.grid.length) return [heatMap(map), histogram(map)];
+  const note = `This page leaves out ${count(data.undrawn, "heat map")}. Replay this case alone to see its own.`;
+  return status === "fail" && data.undrawn ? [element("p", { className: "quiet" }, note)] : [];
 }
 
 function showCase(row) {
@@ -164,7 +184,7 @@ function showCase(row) {
   $("#detail").replaceChildren(
     element("h3", {}, badge(row.status), " ", row.id),
     element("p", {}, row.reason),
-    ...(row.map?.grid.length ? [heatMap(row.map), histogram(row.map)] : []),
+    ...pictures(row),
     element("dl", {}, ...facts.flatMap(([name, text]) => [element("dt", {}, name), element("dd", {}, text)])),
   );
 }

@@ -11,7 +11,7 @@ from optrace.metrics.errormap import ErrorMap
 from optrace.model.nodes import show
 from optrace.model.record import Record, Tensor
 from optrace.replay.verdict import Verdict
-from optrace.store.calls import Usage
+from optrace.store.calls import Usage, short_site
 from optrace.store.case import Case
 
 MAX_MAPS = 5000  # at 3 kB each, more would make the page slow to open
@@ -38,7 +38,8 @@ def tabulate(cases: Iterable[Case], usage: Usage, verdicts: list[Verdict] | None
         numbers = [texts.setdefault(text, len(texts)) for text in _texts(case, usage, verdict)]
         metrics = None if verdict is None else {name: f"{value:.4g}" for name, value in verdict.metrics.items()}
         rows.append(Row(usage.calls[case.id], metrics, maps.get(key), numbers))
-    return {"texts": [_printable(text) for text in texts], "rows": rows}
+    undrawn = sum(verdict.error_map is not None for verdict in verdicts or ()) - len(maps)
+    return {"undrawn": undrawn, "texts": [_printable(text) for text in texts], "rows": rows}
 
 
 def _texts(case: Case, usage: Usage, verdict: Verdict | None) -> tuple[str, ...]:
@@ -56,7 +57,7 @@ def _texts(case: Case, usage: Usage, verdict: Verdict | None) -> tuple[str, ...]
         _call(record),
         _tensors(record.tensors),
         _tensors(record.outputs),
-        first.site if first else "",
+        short_site(first.site) if first else "",
         first.module if first else "",
         str(case.path).replace(case.id, "\0"),  # so that the cases of an op share one text
     )
@@ -88,7 +89,10 @@ def _maps(verdicts: list[Verdict]) -> dict[tuple[str, str], dict[str, Any]]:
             seen[verdict.op] += 1
             turns.append((seen[verdict.op], verdict))
     turns.sort(key=lambda turn: turn[0])
-    return {(verdict.path, verdict.id): _drawn(verdict.error_map) for _, verdict in turns[:MAX_MAPS]}
+    return {
+        (verdict.path, verdict.id): _drawn(verdict.error_map) | {"cause": verdict.cause}
+        for _, verdict in turns[:MAX_MAPS]
+    }
 
 
 def _drawn(errors: ErrorMap) -> dict[str, Any]:

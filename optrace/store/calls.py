@@ -82,8 +82,21 @@ def _shared(slots: Slots) -> Slots:
 
 def log_folder(path: Path) -> Path:
     """The folder that has the call logs, given it, its parent, an op's folder or a case."""
-    candidates = (path / "gen_case", path, *path.absolute().parents[: 2 if path.is_file() else 1])
+    candidates = (path / "gen_case", path, *Path(os.path.abspath(path)).parents[: 2 if path.is_file() else 1])
     return next((folder for folder in candidates if any(folder.glob("calls-*.jsonl"))), path)
+
+
+def scope_of(path: Path) -> str:
+    """How the paths of the cases begin, if `path` is an op's folder or a case. Otherwise empty."""
+    if path.suffix == ".jsonl" or log_folder(path) in (path, path / "gen_case"):
+        return ""
+    return os.path.abspath(path) + os.sep * path.is_dir()
+
+
+@lru_cache(4096)
+def short_site(site: str) -> str:
+    """For people to read: from the working directory, if it lies below that."""
+    return site.removeprefix(os.path.join(os.getcwd(), ""))
 
 
 def all_logs(path: Path) -> list[Log]:
@@ -98,10 +111,12 @@ def all_logs(path: Path) -> list[Log]:
 
 def read_calls(path: Path, run: str | None = None) -> Iterator[Logged]:
     """One run's calls, by the time at which they began."""
-    return heapq.merge(*map(calls_of, logs_of_run(all_logs(path), run)), key=lambda logged: logged.call.begin.time)
+    logs, scope = logs_of_run(all_logs(path), run), scope_of(path)
+    calls = heapq.merge(*map(_calls_of, logs), key=lambda logged: logged.call.begin.time)
+    return (logged for logged in calls if (logged.path or "").startswith(scope)) if scope else calls
 
 
-def calls_of(log: Log) -> Iterator[Logged]:
+def _calls_of(log: Log) -> Iterator[Logged]:
     pid, rank = log.header.pid, log.header.rank
     return (Logged(call, pid, rank, log.case_path(call.begin.op, call.case)) for call in log.in_order())
 
