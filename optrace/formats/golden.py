@@ -91,7 +91,9 @@ def _manifest(folder: Path) -> _Manifest | None:
 def _essence(record: Record) -> dict[str, Any]:
     """All that the values may depend on, as JSON."""
     sides = {"input": record.tensors, "output": record.outputs}
-    facts = {f"{side} {i}": t for side, tensors in sides.items() for i, t in enumerate(tensors.values())}
+    tensors = {f"{side} {i}": t for side, named in sides.items() for i, t in enumerate(named.values())}
+    facts: dict[str, Any] = {key: str(tensor) for key, tensor in tensors.items()}
+    facts |= {f"the range of {key}": t.distribution for key, t in tensors.items() if t.distribution}
     params = {f"the param {name}": node for name, node in record.params.items()}
     essence: dict[str, Any] = msgspec.json.decode(msgspec.json.encode({"the op": record.op} | params | facts))
     return essence

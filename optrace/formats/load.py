@@ -20,11 +20,11 @@ SUFFIXES = (".json", ".prototxt")
 def load(path: PathLike | None = None, ops: Ops = None) -> list[Case]:
     """The cases in a file or a folder, in a stable order. `ops` is a mask.
 
-    The default path is `JSON_PATH`, or else `gen_case`. Raises if a file cannot be read or if there is no case,
-    since an empty list would let a test suite succeed.
+    The default path is `JSON_PATH`, or else `gen_case` in `GEN_CASE_DIR`. Raises if a file cannot be read or if there
+    is no case, since an empty list would let a test suite succeed.
     """
     cases = []
-    for found in scan(case_files(Path(path or json_path() or "gen_case")), ops):
+    for found in scan(case_files(Path(path or default_path())), ops):
         if isinstance(found, CaseError):
             raise found
         cases.append(found)
@@ -74,6 +74,15 @@ def estimate(files: list[Path]) -> int:
     if files[0].suffix.lower() == ".json" and any(isinstance(case, SuiteCase) for case in read(files[0])):
         return sum(len(read(path)) for path in files)
     return len(files)
+
+
+def default_path() -> Path:
+    return json_path() or capture_folder()
+
+
+def capture_folder() -> Path:
+    """Where a capture in this environment puts its cases."""
+    return Path(os.environ.get("GEN_CASE_DIR", "").strip()).expanduser() / "gen_case"
 
 
 def json_path() -> Path | None:

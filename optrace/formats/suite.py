@@ -21,7 +21,7 @@ from optrace.store.case_file import check_tensor
 
 _WorldSize = Annotated[int, Meta(ge=1, le=MAX_WORLD_SIZE)]
 _FILLS: dict[str, Literal["nan", "inf", "-inf"]] = {"nan": "nan", "inf": "inf", "-inf": "-inf"}
-_USUAL = {"format": "ND", "need_trans": False}
+_USUAL = {"format": "ND", "tensor_format": "ND", "need_trans": False}
 
 
 class SuiteCase(Case):
@@ -71,6 +71,7 @@ def _record(entry: Object) -> Record:
         names=tuple(inputs),
         args=[{"tensor": name} for name in inputs],
         params={name: _node(value) for name, value in _params(entry, sources, world_size).items()},
+        flat=True,
         world_size=world_size,
         tensors=inputs,
         outcome=Outcome(results[0] if len(results) == 1 else {"tuple": results}, outputs) if outputs else None,
@@ -79,7 +80,7 @@ def _record(entry: Object) -> Record:
 
 def _params(entry: Object, inputs: list[Object], world_size: int) -> dict[str, Any]:
     params: dict[str, Any] = {}
-    for key, usual in _USUAL.items():  # what they ask of a kernel is its own business, so it is told
+    for key, usual in _USUAL.items():  # what these ask for is the kernel's business, so it is told of them
         values = [source.field(key, type(usual), usual) for source in inputs]
         if any(value != usual for value in values):
             params[key] = values
@@ -100,6 +101,8 @@ def _tensors(sources: list[Object], side: str, taken: dict[str, Tensor]) -> dict
         name = _unused(source.field("name", str, f"{side}{position}"), taken.keys() | tensors.keys())
         with source.blamed("dtype"):
             dtype = dtype_named(source.field("dtype", str))
+        if "" in source.field("shape", list):
+            raise source.error("shape", f"the shape of {name} is left blank; write its sizes")
         with source.blamed("shape"):
             check_tensor(name, tensor := Tensor(dtype.name, source.field("shape", tuple[int, ...])))
         with source.blamed("data_range"):

@@ -54,7 +54,7 @@ def load(text):
 
 def tensor(side, dims, body="", dtype="FLOAT", strides=None, name=None):
     shape = f"dims: {list(dims)} dim_stride: {list(strides or ())}"
-    return f'{side} {{ id: "{name or side}" shape {{ {shape} }} dtype: DTYPE_{dtype} {body} }}\n'
+    return f'\n{side} {{ id: "{name or side}" shape {{ {shape} }} dtype: DTYPE_{dtype} {body} }}\n'
 
 
 def values(dims, body, dtype="FLOAT", strides=None):
@@ -265,6 +265,13 @@ def test_descriptors_and_params():
     assert seen[1:10] == [7, [1, 2], [3], "MAX", True, -np.inf, "a#b", {"k": 0.5}, "ROUND_TO_EVEN"]
 
 
+def test_oddities_of_real_files():
+    misfit = tensor("input", [2, 3], f"layout: LAYOUT_NDHWC {uniform(1, 1)}", strides=[2, 1], name="x")
+    empty, y = tensor("input", [0, 3], uniform(9, 1), name="x"), tensor("output", [2, 3], uniform(0, 1), name="x")
+    case = load('op_name: "f" op_type: "F" evaluation_criterion: DIFF3 evaluation_threshold: 0' + misfit + empty + y)
+    assert optrace.check(case, lambda a, b: np.vstack([a, b]), ref=lambda a, b: np.ones((2, 3), "float32"))
+
+
 def test_thresholds_of_each_output():
     def output(name, body):
         return tensor("output", [1], f"value_f: [1, 1] {body}", "COMPLEX_FLOAT", name=name)
@@ -296,6 +303,7 @@ def test_an_absent_tensor_is_none_or_left_out():
     case = load('op_name: "f" device: GPU f_param { n: 2 fill: 5 }' + tensor("input", [0], name="x_NULL") + y)
     assert optrace.check(case, lambda n, fill: np.full(n, fill, "float32"))
     assert optrace.check(case, lambda x, fill, n: (np.full(n, fill, "float32"), x))
+    assert optrace.check(case, lambda n, fill, dtype="float32": np.full(n, fill, dtype))
 
 
 def test_ways_to_hand_over_an_output():
@@ -308,12 +316,19 @@ def test_ways_to_hand_over_an_output():
     def to_named(y, factor, x):
         y[:] = x * factor
 
+    def as_a_view(x, factor):
+        x *= factor
+        return x[:]
+
+    def with_an_option(x, factor, y=0):
+        return x * factor + y
+
     def clobbers(x, factor):
         y, x[0] = x * factor, 0
         return y
 
     case = load(CLEAN)
-    for kernel in (in_place, to_outputs, to_named, lambda x, factor: np.multiply(x, factor, out=x)):
+    for kernel in (in_place, to_outputs, to_named, as_a_view, with_an_option):
         assert optrace.check(case, kernel) and optrace.check(case, kernel, ref=scale)
         assert optrace.check(case, scale, ref=kernel)
     for kernel in (clobbers, lambda x: None, lambda x, y: None, lambda x: x, lambda x: x.fill(2)):

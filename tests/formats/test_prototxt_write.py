@@ -11,27 +11,15 @@ from optrace.formats.prototxt.write import write_prototxt
 from support import cli, rows, write
 
 DTYPES = [
-    *(
-        "bool",
-        "int8",
-        "int16",
-        "int32",
-        "int64",
-        "uint8",
-        "uint16",
-        "uint32",
-        "uint64",
-        "float16",
-        "float32",
-        "float64",
-    ),
-    *("complex64", "complex128", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"),
+    *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
+    *("bool", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+    *("float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"),
 ]
 
 FOREIGN = """
     op_name: "mix" op_type: ADDN supported_mlu_platform: [MLU370, MLU590] device: CMODEL
-    input { id: "x" shape { dims: [2, 2] dim_stride: [1, 3] } dtype: DTYPE_INT31 layout: LAYOUT_NC position: -2 scale: 0.5
-            value_i: [1, 2, 0, -4, 32767, 5, 6, 0, 8, 32767] }
+    input { id: "x" shape { dims: [2, 2] dim_stride: [1, 3] } dtype: DTYPE_INT31 layout: LAYOUT_NC
+            position: -2 scale: 0.5 value_i: [1, 2, 0, -4, 32767, 5, 6, 0, 8, 32767] }
     input { id: "NULL" }
     input { id: "x" shape {} dtype: DTYPE_INT8_Q1_6 mlu_dtype: DTYPE_HALF is_cpu_scalar: true
             random_data { lower_bound: 9 upper_bound: -9 convert_dtype: true } }
@@ -72,7 +60,7 @@ def test_every_bit_survives(name, encoding):
 
 @pytest.mark.parametrize(("values", "expected"), [("text", "value_f: 0.1\n"), ("hex", '"3dcccccd"'), ("file", "path:")])
 def test_the_command_writes_the_chosen_encoding(values, expected):
-    recorded(optrace.op("negate", criteria={"diff3": 0})(np.negative), np.array([0.1], "float32"))
+    recorded(optrace.op("negate", criteria={"diff3": 0})(lambda x: -x), np.array([0.1], "float32"))
     (row,) = rows("export", "--to", "prototxt", "--values", values, "-o", "out")
     assert expected in Path(row["path"]).read_text() and row["notes"] == []
     assert optrace.check(*optrace.load("out"), np.negative)
@@ -115,6 +103,7 @@ def test_buffers_and_changed_inputs_become_outputs():
 def test_pytorch_views_replay():
     torch = pytest.importorskip("torch")
 
+    @optrace.implements("kernel", framework="torch")
     def kernel(x, y):
         return torch.mul(x, y)
 

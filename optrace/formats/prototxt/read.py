@@ -49,13 +49,14 @@ class _Reader:
         thresholds = Thresholds(self._node, any(DTYPES[self._tensors[n].dtype].kind == "complex" for n in outputs if n))
         baseline = self._node.one("device", schema.device, self._test.one("baseline_device", schema.device, "CPU"))
         params = self._params()
-        remarks = replace(self._remarks, baseline=None if baseline in ("CPU", "GPU") else baseline)
+        remarks = replace(self._remarks, baseline=baseline)
         return Record(
             FORMAT,
             op,
             args=[name and {"tensor": name} for name in inputs],
             params=params,
             criteria=thresholds.common,
+            flat=True,
             meta={} if remarks == Remarks() else {schema.META_KEY: msgspec.to_builtins(remarks)},
             tensors={name: self._tensors[name] for name in inputs if name},
             outcome=_outcome({name: self._output(name, thresholds) for name in outputs if name}, baseline),

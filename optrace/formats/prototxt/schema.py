@@ -85,4 +85,4 @@ class Remarks(Data, frozen=True):
     dtypes: dict[str, dict[str, str]] = field(default_factory=dict)  # by tensor and field
     zero_rows: dict[str, int] = field(default_factory=dict)  # added to inputs that list too few
     absent_outputs: list[int] = field(default_factory=list)
-    baseline: str | None = None  # if it is neither CPU nor GPU
+    baseline: str = "CPU"

@@ -17,6 +17,7 @@ from optrace.model.distributions import Distribution, Gaussian, Minstd
 from optrace.model.dtypes import numpy_dtype
 from optrace.model.elements import Array, stored_count
 from optrace.model.errors import UsageError
+from optrace.model.layouts import layout_named
 from optrace.model.record import Order, Tensor, Values
 from optrace.store import values
 from optrace.store.case_file import check_tensor
@@ -63,7 +64,7 @@ def _describe(block: Message) -> Tensor:
         dtype,
         tuple(shape.all("dims", _size)),
         tuple(shape.all("dim_stride", _size)) or None,
-        layout=block.one("layout", schema.layout, "ARRAY"),
+        layout=layout_named(block.one("layout", schema.layout, "ARRAY")),
         onchip_dtype=schema.held_as(block.one("onchip_dtype", schema.dtype, "UNSET")),
         quantisation=None if quantisation == Quantisation() else quantisation,
         traits=("host",) if is_host in (True, "HOST") else (),

@@ -56,7 +56,8 @@ class _Writer:
         # The runner wants criteria even where nothing is judged.
         every = list(self._criteria.values()) or [expressible(record.criteria, Tensor("bool"), self._note)]
         self._metrics = metrics_of(every)
-        self._common = every[0] if all(criteria == every[0] for criteria in every) else None
+        has_own = any(tensor.criteria for tensor in self._call.outputs.values())
+        self._common = None if has_own or any(criteria != every[0] for criteria in every) else every[0]
 
     def _note(self, text: str) -> None:
         if text not in self.notes:
@@ -119,9 +120,9 @@ class _Writer:
         """Under any baseline but CPU, the stored outputs are the expected values."""
         record, outputs = self._record, self._call.outputs
         is_stored = any(tensor.kept for tensor in outputs.values())
-        if is_stored and record.inputs_kept and not (record.outcome and record.outcome.ignored):
-            return schema.device(self._remarks.baseline or "GPU")
-        return "CPU"
+        is_expected = is_stored and record.inputs_kept and not (record.outcome and record.outcome.ignored)
+        own = schema.device(self._remarks.baseline)
+        return "GPU" if own == "CPU" and is_expected else own
 
 
 def _fields(nodes: dict[str, Node], known: tuple[str, ...]) -> list[str]:

@@ -1,0 +1,93 @@
+"""`optrace golden`, and `replay --golden`."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from support import cli, rows, statuses, write
+
+FOLDER = Path("golden/Scale/suite/0_tiny")
+
+
+def suite(name="tiny", shape=(6, 4), dtype="float32", high=3, **params):
+    tensor = {"shape": shape, "dtype": dtype}
+    inputs = [tensor | {"data_range": {"min": 1, "max": high}}]
+    case = {"case_name": name, "operation": "Scale", "input_tensors": inputs, "output_tensors": [tensor]}
+    return write("suite.json", json.dumps({"test_cases": [case | {"params": {"factor": 2} | params}]}))
+
+
+def module(body="x * factor", name="scale.py"):
+    return write(name, f"def Scale(x, factor): return {body}")
+
+
+def stored(name, dtype="<f4"):
+    return np.fromfile(FOLDER / name, dtype)
+
+
+@pytest.fixture
+def golden():
+    cli("golden", suite(), "--ref", module(), "-o", "golden")
+
+
+def test_goldens_are_raw_files_that_judge_without_the_reference(golden):
+    x, y = stored("input_rank_0.bin"), stored("output_rank_0.bin")
+    assert len(set(x)) == 24 and y.tolist() == (2 * x).tolist()
+    assert statuses("suite.json", "--impl", module("x + x", "add.py"), "--golden", "golden") == ["pass"]
+    assert statuses("suite.json", "--impl", module("x * x", "square.py"), "--golden", "golden", status=1) == ["fail"]
+
+
+def test_each_rank_has_its_own_files():
+    cli("golden", suite(dtype="int32", high=999, world_size=3), "--ref", module("[sum(x)] * 3"), "-o", "golden")
+    inputs = [stored(f"input_rank_{rank}.bin", "<i4") for rank in range(3)]
+    assert len({x.tobytes() for x in inputs}) == 3
+    assert stored("output_rank_2.bin", "<i4").tolist() == sum(inputs).tolist()
+
+
+def test_another_tools_goldens_are_used_if_their_sizes_fit():
+    FOLDER.mkdir(parents=True)
+    np.arange(24, dtype="<f4").tofile(FOLDER / "input_rank_0.bin")
+    np.arange(0, 48, 2, dtype="<f4").tofile(FOLDER / "output_rank_0.bin")
+    assert statuses(suite(), "--impl", module(), "--golden", "golden") == ["pass"]
+    (row,) = rows("replay", suite(shape=(6, 5)), "--impl", module(), "--golden", "golden", status=1)
+    assert row["status"] == "error" and "input_rank_0.bin has 96 bytes" in row["reason"]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"shape": (4, 6)}, 'input 0 was "float32[6, 4]", and is now "float32[4, 6]"'),
+        ({"dtype": "int32"}, "int32[6, 4]"),
+        ({"high": 4}, "the range of input 0"),
+        ({"factor": 3}, "the param factor was 2, and is now 3"),
+        ({"name": "renamed"}, "there is no golden"),
+    ],
+)
+def test_a_golden_that_no_longer_fits_is_reported_and_not_used(golden, change, cause):
+    (row,) = rows("replay", suite(**change), "--impl", module(), "--golden", "golden", status=1)
+    assert row["status"] == "error" and cause in row["reason"]
+
+
+def test_an_altered_golden_is_reported(golden):
+    (FOLDER / "output_rank_0.bin").write_bytes(bytes(96))
+    (row,) = rows("replay", "suite.json", "--impl", module("x * 0", "zeros.py"), "--golden", "golden", status=1)
+    assert row["status"] == "error" and "altered" in row["reason"]
+
+
+@pytest.mark.parametrize(("body", "cause"), [("x[1:]", "returned float32[5, 4]"), ("1 // 0", "ZeroDivisionError")])
+def test_a_failing_reference_leaves_the_old_golden(golden, body, cause):
+    before = {path: path.read_bytes() for path in FOLDER.iterdir()}
+    assert cause in cli("golden", "suite.json", "--ref", module(body, "bad.py"), "-o", "golden", status=1).stderr
+    assert {path: path.read_bytes() for path in FOLDER.parent.glob("*/*")} == before
+
+
+def test_other_files_are_never_deleted(golden):
+    notes = write(FOLDER / "notes.txt", "mine")
+    assert "notes.txt" in cli("golden", "suite.json", "--ref", module(), "-o", "golden", status=2).stderr
+    assert notes.exists()
+
+
+def test_a_name_cannot_lead_outside_the_folder():
+    (row,) = rows("golden", suite(name="/../../../../up"), "--ref", module(), "-o", "golden")
+    assert Path(row["path"]).resolve().parent == FOLDER.parent.resolve()
