@@ -6,6 +6,8 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
+from torch.distributed.rendezvous import rendezvous
 
 from optrace.model.errors import Unsupported
 from optrace.model.protocols import Seat
@@ -14,8 +16,8 @@ _PATIENCE = timedelta(days=7)  # optrace's own timeout ends a hang, and knows wh
 _INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
 
-def launcher_store() -> dist.Store:
-    store: dist.Store = next(dist.rendezvous("env://"))[0]
+def launcher_store() -> Store:
+    store: Store = next(rendezvous("env://"))[0]
     return store
 
 
@@ -31,22 +33,23 @@ def select(device: str) -> None:
 def join(seat: Seat, device: str, backend: str | None) -> None:
     try:
         backend = backend or dist.get_default_backend_for_device(device)
-        store = _file_store(seat) if seat.is_local else _launcher_client(seat)
+        if seat.is_local or os.environ.get("GROUP_WORLD_SIZE") == "1":  # torchrun's count of machines
+            _keep_to_loopback()
+        store = FileStore(seat.meeting, seat.world_size) if seat.is_local else _launcher_client(seat)
         dist.init_process_group(backend, store=store, rank=seat.rank, world_size=seat.world_size, timeout=_PATIENCE)
     except (RuntimeError, ValueError, AssertionError) as error:
         raise ConnectionError(f"cannot start the backend {backend or f'for {device}'}: {_first_line(error)}") from error
 
 
-def _file_store(seat: Seat) -> dist.Store:
+def _keep_to_loopback() -> None:
     """Left alone, gloo listens on whichever address the host's name has."""
     loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
     os.environ.update(dict.fromkeys(_INTERFACES, loopback))
-    return dist.FileStore(seat.meeting, seat.world_size)
 
 
-def _launcher_client(seat: Seat) -> dist.Store:
-    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=_PATIENCE)
-    return dist.PrefixStore(seat.meeting, store)
+def _launcher_client(seat: Seat) -> Store:
+    store = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=_PATIENCE)
+    return PrefixStore(seat.meeting, store)
 
 
 def barrier() -> None:

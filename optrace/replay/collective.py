@@ -83,15 +83,6 @@ class RankTrial(Trial):
     whole: Case
     rank: int
 
-    def _run(self) -> Observed:
-        """Collectives work in place, so an input that is handed back as the result was meant to change."""
-        actual = super()._run()
-        returned = [out.array for out in actual.result.values() if out.is_argument and out.array is not None]
-        for name, after in list(actual.changed.items()):
-            if after.array is not None and any(after.array.tobytes() == array.tobytes() for array in returned):
-                del actual.changed[name]
-        return actual
-
     def run_reference(self, case: Case) -> Observed:
         whole = Widened(self.whole) if isinstance(case, Widened) else self.whole
         return part_of(super().run_reference(whole), self.rank, self.case.record.world_size)

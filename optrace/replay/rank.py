@@ -3,7 +3,8 @@
 import faulthandler
 import os
 import signal
-from collections.abc import MutableSequence
+from collections.abc import Callable, MutableSequence
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
@@ -24,34 +25,30 @@ _CALLING = (Stage.RUNNING, Stage.COMPILING)
 
 
 class _RankExecutor(GoldenExecutor):
-    rank = 0
+    def __init__(self, rank: int, plan: Plan, enter: Callable[[Stage], None]) -> None:
+        super().__init__(plan, enter)
+        self._rank, self._enter = rank, enter
 
     def trial(self, case: Case) -> Trial:
         ranks = shares(case, self.plan.golden)
-        own = ranks[self.rank]
+        own = ranks[self._rank]
         tensors = {name: replace(t, framework=t.framework or FRAMEWORK) for name, t in own.record.tensors.items()}
-        own = Case(replace(own.record, tensors=tensors), own.path, own.id, own.must_run)
+        own = Case(replace(own.record, tensors=tensors, flat=True), own.path, own.id, own.must_run)
         functions = self.implementation(own), self.reference(own)
-        return RankTrial(own, *functions, self.plan, self.enter, gathered(ranks), self.rank)
+        return RankTrial(own, *functions, self.plan, self._enter, gathered(ranks), self._rank)
 
 
 class _Rank(Worker):
     def __init__(self, plan: Plan, seat: Seat, progress: MutableSequence[int]) -> None:
-        super().__init__(plan, progress, _RankExecutor)
+        super().__init__(plan, progress, partial(_RankExecutor, seat.rank))
         self._seat, self._stage, self._has_joined = seat, Stage.IDLE, False
-        _RankExecutor.rank = seat.rank
-
-    @property
-    def _collectives(self) -> Collectives:
-        collectives: Collectives = adapters.load(FRAMEWORK, "collectives")
-        return collectives
 
     def enter(self, stage: Stage) -> None:
         """Ranks start the call, and so their alarms, together. They end it together too, so that an operation
         which only some of them began is blamed on this case and not on the next.
         """
         if stage in _CALLING or (self._stage in _CALLING and stage is Stage.PREPARING):
-            self._collectives.barrier()
+            await_others()
         self._stage = stage
         super().enter(stage)
 
@@ -70,10 +67,19 @@ class _Rank(Worker):
             self.enter(Stage.IDLE)
 
     def _join(self, device: str) -> None:
-        self._collectives.select(device)
+        _collectives().select(device)
         if not self._has_joined:
-            self._collectives.join(self._seat, device, self._plan.backend)
+            _collectives().join(self._seat, device, self._plan.backend)
             self._has_joined = True
+
+
+def _collectives() -> Collectives:
+    collectives: Collectives = adapters.load(FRAMEWORK, "collectives")
+    return collectives
+
+
+def await_others() -> None:
+    _collectives().barrier()
 
 
 def serve(plan: Plan, seat: Seat, progress: MutableSequence[int], parent: Connection, trace: str) -> NoReturn:

@@ -22,7 +22,7 @@ from optrace.model.protocols import Seat
 from optrace.replay.blame import WAITING, combined
 from optrace.replay.collective import FRAMEWORK
 from optrace.replay.plan import Plan
-from optrace.replay.rank import serve
+from optrace.replay.rank import await_others, serve
 from optrace.replay.sharing import Sent
 from optrace.replay.team import POLL_SECONDS, Team
 from optrace.replay.trial import Stage
@@ -101,6 +101,14 @@ def _is_sound(verdicts: list[Verdict], size: int) -> bool:
     return len(verdicts) == size and (finished or all(v.cause == "not implemented" for v in verdicts))
 
 
+def _whereabouts(stack: str) -> str:
+    """Where a rank was when its time ran out. If all were waiting, those that had returned made fewer calls."""
+    top = _TOP_FRAME.search(stack)
+    if top and adapters.load(FRAMEWORK, "collectives").waits_in(top[1]):
+        return f" {'after' if f' in {await_others.__name__}' in stack else 'before'} it returned, {WAITING}"
+    return f" ({top[1]}:{top[2]})" if top else ""
+
+
 class _Group:
     def __init__(self) -> None:
         self.folder = TemporaryDirectory(prefix="optrace-")
@@ -144,9 +152,8 @@ class _Process:
 
     def _death(self, exit_code: int) -> Verdict:
         verdict = death_verdict(exit_code, Stage(self._progress[0]), self._timeout)
-        if verdict.cause == "timeout" and (top := _TOP_FRAME.search(self._trace.read_text(errors="replace"))):
-            is_waiting = adapters.load(FRAMEWORK, "collectives").waits_in(top[1])
-            verdict.reason += f", {WAITING}" if is_waiting else f" ({top[1]}:{top[2]})"
+        if verdict.cause == "timeout":
+            verdict.reason += _whereabouts(self._trace.read_text(errors="replace"))
         return verdict
 
     def kill(self) -> None:
