@@ -89,15 +89,16 @@ class Corpus(pytest.Collector):
         try:
             for found in scan(self._files(), self.config.getoption("optrace_ops")):
                 names[name := _name(found)] += 1
-                yield CaseTest.from_parent(self, name=name + f"-{names[name]}" * (names[name] > 1), case=found)
+                name += f"-{names[name]}" * (names[name] > 1)
+                yield CaseTest.from_parent(self, name=name, nodeid=f"{self.nodeid}::{name}", case=found)
         except OptraceError as error:
             raise self.CollectError(f"optrace: {error}") from error
 
     def _files(self) -> list[Path]:
         """Each once, though paths may overlap."""
-        from optrace.formats.load import case_files, json_path
+        from optrace.formats.load import case_files, default_path
 
-        paths = self.config.getoption("optrace_cases") or [json_path() or "gen_case"]
+        paths = self.config.getoption("optrace_cases") or [default_path()]
         roots = (self.config.invocation_params.dir / Path(path).expanduser() for path in paths)
         return list({file.resolve(): file for root in roots for file in case_files(root)}.values())
 
