@@ -10,6 +10,7 @@ from optrace.cli.options import Compile, CriteriaText, Device, Impl, Json, OneCa
 from optrace.cli.output import count, print_json, say, stdout_reserved
 from optrace.diagnose.reduce.search import Reduction, reduce_case
 from optrace.model.criteria import parse_criteria
+from optrace.model.nodes import show
 from optrace.replay.plan import Plan
 from optrace.store.case import Case
 
@@ -52,11 +53,20 @@ def _elements(case: Case) -> int:
     return sum(tensor.count for tensor in case.record.tensors.values())
 
 
+def _plain_arguments(case: Case) -> list[tuple[str, str]]:
+    record = case.record
+    names = (*record.names, *(f"args[{i}]" for i in range(len(record.names), len(record.args))))
+    arguments = (*zip(names, record.args, strict=False), *record.kwargs.items(), *record.params.items())
+    return [(name, show(node)) for name, node in arguments]
+
+
 def _print(large: Case, small: Case, reduction: Reduction) -> None:
-    say(
-        f"{large.op}: from {count(_elements(large), 'element')} to {_elements(small):,}, in {count(reduction.runs, 'run')}"
-    )
+    sizes = f"from {count(_elements(large), 'element')} to {_elements(small):,}"
+    say(f"{large.op}: {sizes}, in {count(reduction.runs, 'run')}")
     say(*(f"  {name}: {large.record.tensors[name]} -> {tensor}" for name, tensor in small.record.tensors.items()))
+    for before, after in zip(_plain_arguments(large), _plain_arguments(small), strict=True):
+        if before != after:
+            say(f"  {before[0]}: {before[1]} -> {after[1]}")
     say(f"{reduction.verdict.status.upper()} {small.path}", f"  {reduction.verdict.reason}")
     if reduction.needs:
         say("", f"The failure {'; '.join(reduction.needs)}.")

@@ -23,8 +23,8 @@ class OutOfTime(Exception):
 
 def kind_of(verdict: Verdict) -> Hashable:
     """What two failures share if they are the same one. Sizes, positions and magnitudes do not count."""
-    if verdict.status == "error":
-        return re.match(r"[\w.]*", verdict.reason)[0], *re.findall(r"\(([^()]*:\d+)\)$", verdict.reason)  # type: ignore[index]
+    if verdict.status == "error":  # the exception's class, and the line that raised it
+        return tuple(re.findall(r"^[\w.]+|\([^()]*:\d+\)$", verdict.reason))
     return verdict.status, verdict.cause, verdict.reason if verdict.cause == "signal" else ""
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import os
 import resource
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
@@ -16,7 +16,7 @@ from optrace.model.dtypes import numpy_dtype
 from optrace.model.elements import Array, unpack
 from optrace.model.errors import CaseError, Unsupported
 from optrace.model.record import Node, Outcome, Record, Tensor
-from optrace.replay import observed
+from optrace.replay import flat, observed
 from optrace.replay.executor import Executor
 from optrace.replay.implementation import Implementation
 from optrace.replay.matching import Mismatch, match_results
@@ -90,11 +90,11 @@ class Prober(Executor):
 
 def _acceptance(trial: Trial, with_values: bool) -> Acceptance:
     case, record = trial.case, trial.case.record
-    needs_outputs = (trial.reference or trial.implementation).takes_outputs(record)
+    first = trial.reference or trial.implementation
+    needs_outputs = first.takes_outputs(record) or bool(flat.named_outputs(record, first.parameters))
     if trial.reference is None:
-        return Acceptance(
-            "ran", record=record if needs_outputs else replace(record, outcome=None), needs_outputs=needs_outputs
-        )
+        record = record if needs_outputs else replace(record, outcome=None)
+        return Acceptance("ran", record=record, needs_outputs=needs_outputs)
     expected = trial.run_reference(case)
     shapes = {name: after.tensor and after.tensor.shape for name, after in expected.changed.items()}
     resized = frozenset(name for name, shape in shapes.items() if shape != record.tensors[name].shape)
@@ -103,33 +103,42 @@ def _acceptance(trial: Trial, with_values: bool) -> Acceptance:
 
 
 def _outcome(case: Case, expected: Observed, with_values: bool) -> Outcome:
-    """The reference's shapes, in the dtypes that the case declares: a reference may return wider ones."""
-    declared: dict[int, Tensor | None] | None = None
-    if case.record.outcome and case.status == "ok":
-        with suppress(Mismatch):
-            matches = match_results(expected, observed.of_recording(case, False))
-            declared = {id(match.actual): match.expected.tensor for match in matches}
-
-    def describe(output: Output, like: Tensor | None) -> Tensor:
-        assert output.tensor
-        like = like or output.tensor
-        tensor = Tensor(like.dtype, output.tensor.shape, None, 0, like.device, framework=like.framework)
-        tensor = replace(tensor, criteria=like.criteria, role=like.role)
-        if not with_values or output.array is None:
-            return tensor
-        with np.errstate(all="ignore"):
-            return holding(tensor, output.array.astype(numpy_dtype(tensor.dtype)))
-
-    names = {path: _unused(path, case) for path, o in expected.result.items() if o.tensor and not o.is_python_number}
-    tensors = {names[p]: describe(o, (declared or {}).get(id(o))) for p, o in expected.result.items() if p in names}
-    leaves = {path: {"tensor": names[path]} if path in names else _plain(o) for path, o in expected.result.items()}
-    changed = {name: describe(output, case.record.tensors[name]) for name, output in expected.changed.items()}
+    """The reference's shapes, under the names and dtypes that the case declares: a reference may return wider ones."""
+    declared, leaves, tensors = _declared(case, expected), dict[str, Node](), dict[str, Tensor]()
+    for path, output in expected.result.items():
+        if output.tensor and not output.is_python_number:
+            name, like = (declared or {}).get(id(output), (path, output.tensor))
+            name = _unused(name, case.record.tensors | tensors)
+            leaves[path], tensors[name] = {"tensor": name}, _described(output, like, with_values)
+        else:
+            leaves[path] = _plain(output)
+    changed = {name: _described(o, case.record.tensors[name], with_values) for name, o in expected.changed.items()}
     # With no dtypes to hold the kernel to, the outcome only says which sizes of fresh memory to poison.
     return Outcome(_tree(leaves), tensors, changed, unfinished=declared is None)
 
 
-def _unused(name: str, case: Case) -> str:
-    return _unused(f"{name}_", case) if name in case.record.tensors else name
+def _declared(case: Case, expected: Observed) -> dict[int, tuple[str, Tensor]] | None:
+    """What the case says of each of the reference's outputs, by that output's id. None if they do not pair up."""
+    if case.record.outcome and case.status == "ok":
+        named = {id(tensor): (name, tensor) for name, tensor in case.record.all_tensors}
+        with suppress(Mismatch):
+            matches = match_results(expected, observed.of_recording(case, False))
+            return {id(m.actual): named[id(m.expected.tensor)] for m in matches if id(m.expected.tensor) in named}
+    return None
+
+
+def _described(output: Output, like: Tensor, with_values: bool) -> Tensor:
+    assert output.tensor
+    tensor = Tensor(like.dtype, output.tensor.shape, device=like.device, framework=like.framework)
+    tensor = replace(tensor, criteria=like.criteria, role=like.role)
+    if not with_values or output.array is None:
+        return tensor
+    with np.errstate(all="ignore"):
+        return holding(tensor, output.array.astype(numpy_dtype(tensor.dtype)))
+
+
+def _unused(name: str, taken: Container[str]) -> str:
+    return _unused(f"{name}_", taken) if name in taken else name
 
 
 def _plain(output: Output) -> Node:

@@ -72,9 +72,8 @@ def _check_failure(case: Case, oracle: Oracle) -> None:
     if oracle.verdict.status == "ran" and not oracle.has_reference:
         raise UsageError(f"{case} runs to its end. To reduce a wrong result, pass a --ref that has {case.op}")
     if oracle.verdict.status not in FAILURES:
-        raise UsageError(
-            f"{case} does not fail, so there is nothing to reduce ({oracle.verdict.status}{oracle.verdict.reason and ': '}{oracle.verdict.reason})"
-        )
+        outcome = ": ".join(filter(None, (oracle.verdict.status, oracle.verdict.reason)))
+        raise UsageError(f"{case} does not fail, so there is nothing to reduce ({outcome})")
 
 
 def _search_for_hang(oracle: Oracle, timeout: float) -> list[str] | None:
@@ -97,7 +96,8 @@ def _search(oracle: Oracle) -> list[str] | None:
             before = oracle.best
             needs = list(simplify_layouts(oracle))
             if oracle.best is before:
-                return [*needs, *chain.from_iterable(_describe(t, oracle) for t in ties), *simplify_values(oracle)]
+                needs += chain.from_iterable(_describe(tie, oracle) for tie in ties)
+                return list(dict.fromkeys([*needs, *simplify_values(oracle)]))
             ties = _shrink(oracle, ties)
     return None
 
@@ -110,7 +110,7 @@ def _shrink(oracle: Oracle, known: list[Tie] | None = None) -> list[Tie]:
             if holds(tie, oracle):
                 Shrinker(tie, oracle).quickly()
     while True:
-        before, free, bound = oracle.best, [], []
+        before, free, bound = oracle.best, list[Tie](), list[Tie]()
         for equals in [equals for tie in known for equals in equal_sizes(oracle.best, tie.members)]:
             for tie in map(Tie, split(equals, oracle)):
                 (free if equal_sizes(oracle.best, tie.members) and holds(tie, oracle) else bound).append(tie)

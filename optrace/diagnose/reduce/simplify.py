@@ -45,34 +45,47 @@ def _simplify_layout(name: str, oracle: Oracle) -> Iterator[str]:
 
 def simplify_values(oracle: Oracle) -> Iterator[str]:
     """Integers beside floats are indices, lengths and the like, which cannot be made up."""
-    tensors = {name: oracle.best.tensors[name] for name in oracle.best.values}
-    floats = [name for name, tensor in tensors.items() if DTYPES[tensor.dtype].inexact]
-    for number, name in enumerate(floats or tensors):
-        if tensors[name].count and not tensors[name].real and DTYPES[tensors[name].dtype].kind != "bool":
-            needed = _simplify_values(name, _plain_values(tensors[name], oracle.best.values[name], number), oracle)
-            yield from _describe_values(name, needed, resolve(oracle.best.settled_values()[name], tensors[name]))
+    tensors = {name: oracle.best.tensors[name] for name, values in oracle.best.values.items() if values.size}
+    has_floats = any(DTYPES[tensor.dtype].inexact for tensor in tensors.values())
+    for number, (name, tensor) in enumerate(tensors.items()):
+        dtype = DTYPES[tensor.dtype]
+        if tensor.real or dtype.kind == "bool" or (has_floats and not dtype.inexact):
+            needed = [range(tensor.count)] * _passes_with_zeros(name, oracle)
+        else:
+            needed = _simplify_values(name, _plain_values(tensor, oracle.best.values[name], number), oracle)
+        yield from _describe_values(name, needed, resolve(oracle.best.settled_values()[name], tensor))
+
+
+def _passes_with_zeros(name: str, oracle: Oracle) -> bool:
+    zeroed = oracle.best.holding({name: np.zeros_like(oracle.best.values[name])})
+    return oracle.has_reference and oracle.judge(zeroed).passed and not oracle.judge(zeroed).weak
 
 
 def _plain_values(tensor: Tensor, like: Array, number: int) -> Array:
-    """Eighths, which suit logarithms and probabilities. A constant would hide misplaced elements, and zero variances."""
+    """Eighths, which suit logarithms and probabilities. A constant would hide misplaced elements."""
     counting = np.resize(np.roll(np.arange(1, 8, dtype=np.float32), -2 * number), tensor.shape)
     return np.asarray(counting / 8 if DTYPES[tensor.dtype].inexact else counting).astype(like.dtype)
 
 
 def _simplify_values(name: str, plain: Array, oracle: Oracle) -> list[range]:
     """Returns the runs of elements, in row-major order, that had to stay as they were."""
+
+    def takes(run: range, given: Array | int) -> bool:
+        values = oracle.best.values[name].copy()
+        values.reshape(-1)[run.start : run.stop] = given
+        return _takes_values(oracle.best.holding({name: values}), oracle)
+
     pending, needed = deque([range(plain.size)]), []
     for _ in range(_MOST_TRIES):
         if not pending:
             break
-        run, values = pending.popleft(), oracle.best.values[name].copy()
-        values.reshape(-1)[run.start : run.stop] = plain.reshape(-1)[run.start : run.stop]
-        if _takes_values(oracle.best.holding({name: values}), oracle):
+        run = pending.popleft()
+        if takes(run, plain.reshape(-1)[run.start : run.stop]):
             continue
-        if len(run) == 1:
-            needed.append(run)
-        else:
+        if len(run) > 1:
             pending += [run[: len(run) // 2], run[len(run) // 2 :]]
+        elif not takes(run, 1 if DTYPES[oracle.best.tensors[name].dtype].inexact else 8):
+            needed.append(run)  # the second try rules out that its plain value hid the bug by chance
     return [*needed, *pending]
 
 

@@ -66,18 +66,22 @@ def _is_telling(size: Size, draft: Draft) -> bool:
 
 def holds(tie: Tie, oracle: Oracle, thorough: bool = True) -> bool:
     """Whether the reference accepts a change of just these sizes."""
-    draft = oracle.best
-    size = tie.size(draft)
-    factor = next((p for p in (2, 3, 5, 7) if size % p == 0), 2)
-    trials = [2 * size] if size <= 3 else [size // factor if size > factor else size // 2]
-    for new in dict.fromkeys(
-        trials + [size - 1, 2 * size] * (thorough and 2 < size <= 8) + [size - 1] * (thorough and size > 8)
-    ):
+    size = tie.size(oracle.best)
+    for new in _other_sizes(size, thorough):
         keep = _grown(size, new)
-        cut = tie.cut(draft, keep, least=2)
+        cut = tie.cut(oracle.best, keep, least=2)
         if cut and oracle.accepts(cut.reindexed(size, keep) if new < size else cut):
             return True
     return False
+
+
+def _other_sizes(size: int, thorough: bool) -> list[int]:
+    """A divisor first, since it keeps most that a size may have to be a multiple of."""
+    factor = next((prime for prime in (2, 3, 5, 7) if size % prime == 0 and size > prime), 2)
+    sizes = [2 * size if size <= 3 else size // factor]
+    if thorough and size > 2:
+        sizes += [size - 1, 2 * size] if size <= 8 else [size - 1]
+    return list(dict.fromkeys(sizes))
 
 
 def split(equals: Equals, oracle: Oracle) -> list[Equals]:

@@ -3,10 +3,10 @@
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-import numpy as np
 from msgspec.structs import replace
 
 from optrace.diagnose.repro.expected import Answer, Expected, Leaf
+from optrace.model.dtypes import numpy_dtype
 from optrace.model.elements import Array
 from optrace.model.errors import CaseError, Unsupported, UsageError
 from optrace.model.record import Record, Tensor, Values
@@ -107,5 +107,5 @@ class _Packer:
 
     def _encoded(self, array: Array, tensor: Tensor) -> Values:
         """In a form that takes neither ml_dtypes nor xxhash to read."""
-        is_readable = tensor.count <= _READABLE_ELEMENTS and tensor.dtype in np.sctypeDict
+        is_readable = tensor.count <= _READABLE_ELEMENTS and numpy_dtype(tensor.dtype).isbuiltin == 1
         return replace(values.encode(array, tensor, "numbers" if is_readable else "auto", self._files), xxh3=None)

@@ -77,7 +77,7 @@ class _StoredExecutor(Executor):
         for tensor in placed(case.record.tensors, kernel.framework, kernel.likely_framework, None).values():
             if tensor.framework == "numpy" and numpy_dtype(tensor.dtype).names:
                 raise Unsupported(f"a NumPy array of {tensor.dtype} needs ml_dtypes, which is not installed")
-        stored = case.expected.answer and Implementation(None, is_builtin=case.expected.is_builtin)
+        stored = Implementation(None, is_builtin=case.expected.is_builtin) if case.expected.answer else None
         return _StoredTrial(case, kernel, stored, self.plan, self._enter)
 
 

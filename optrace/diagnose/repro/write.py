@@ -19,7 +19,7 @@ from optrace.model.dtypes import DTYPES, numpy_dtype
 from optrace.model.errors import OptraceError, UsageError
 from optrace.model.nodes import show
 from optrace.model.record import Record, Tensor
-from optrace.replay.plan import Plan
+from optrace.replay.plan import TIMEOUT, Plan
 from optrace.replay.verdict import Verdict
 from optrace.store.case import Case
 from optrace.store.case_file import encode, render_head, render_tail
@@ -106,14 +106,15 @@ def _script(record: Record, plan: Plan) -> str:
     """Text from the case goes into comments, escaped. All else is the user's own, and goes into literals."""
     files = [name for name in plan.impl if os.path.isfile(name) and (name.endswith(".py") or os.sep in name)]
     impl = [os.path.abspath(name) if name in files else name for name in plan.impl]
-    given = {"impl": impl, "device": plan.device, "compile": plan.compile, "criteria": plan.criteria}
+    given: dict[str, Any] = {"impl": impl, "device": plan.device, "compile": plan.compile, "criteria": plan.criteria}
+    given["timeout"] = plan.timeout != TIMEOUT and plan.timeout
     return _SCRIPT.format(
         header=_HEADER,
         data=_DATA,
         package=PACKAGE,
         call="\n".join(f"# {_one_line(line)}" for line in _described(record)),
         search=f"sys.path.append({os.getcwd()!r})  # where the kernel's module was found\n" * (len(files) < len(impl)),
-        options="".join(f", {name}={value!r}" for name, value in (given | {"timeout": plan.timeout}).items() if value),
+        options="".join(f", {name}={value!r}" for name, value in given.items() if value),
     )
 
 
