@@ -6,18 +6,19 @@ import signal
 from collections.abc import Callable, MutableSequence
 from functools import partial
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import NoReturn
 
 from msgspec.structs import replace
 
-from optrace.model.errors import OptraceError, Unsupported
+from optrace.model.errors import Unsupported
 from optrace.model.protocols import Collectives, Seat
 from optrace.replay.collective import FRAMEWORK, RankTrial, gathered, shares
 from optrace.replay.golden import GoldenExecutor
 from optrace.replay.plan import Plan
 from optrace.replay.trial import Stage, Trial
 from optrace.replay.verdict import Verdict
-from optrace.replay.worker import Worker
+from optrace.replay.worker import Worker, answer_requests
 from optrace.runtime import adapters
 from optrace.store.case import Case
 
@@ -82,16 +83,9 @@ def await_others() -> None:
     _collectives().barrier()
 
 
-def serve(plan: Plan, seat: Seat, progress: MutableSequence[int], parent: Connection, trace: str) -> NoReturn:
+def serve(plan: Plan, seat: Seat, trace: Path, progress: MutableSequence[int], parent: Connection) -> NoReturn:
     """Answer each case with its verdict, until killed. A timeout leaves the stack in the file `trace`."""
     rank = _Rank(plan, seat, progress)
     os.environ.update(RANK=str(seat.rank), WORLD_SIZE=str(seat.world_size), LOCAL_RANK=str(plan.local_rank))
     faulthandler.register(signal.SIGALRM, os.open(trace, os.O_WRONLY | os.O_CREAT), all_threads=False, chain=True)
-    while True:
-        try:
-            answer: Verdict | OptraceError = rank.verdict(parent.recv())
-        except OptraceError as error:
-            answer = error
-        except EOFError:
-            os._exit(0)
-        parent.send(answer)
+    answer_requests(parent, rank.verdict)

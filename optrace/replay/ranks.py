@@ -4,22 +4,19 @@ Alone, a command starts all the ranks. Under torchrun each member of the team st
 """
 
 import math
-import os
 import re
-import signal
 import time
-from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from multiprocessing.connection import wait
 from multiprocessing.context import ForkServerContext
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
-from optrace.model.errors import OptraceError
 from optrace.model.protocols import Seat
 from optrace.replay.blame import WAITING, combined
+from optrace.replay.child import Child
 from optrace.replay.collective import FRAMEWORK
 from optrace.replay.plan import Plan
 from optrace.replay.rank import await_others, serve
@@ -85,7 +82,7 @@ class Ranks:
         while pending and time.monotonic() < deadline:
             wait([handle for rank in pending for handle in rank.handles], 10 * POLL_SECONDS)
             for rank in list(pending):
-                if (verdict := rank.answer()) is not None:
+                if (verdict := rank.verdict()) is not None:
                     verdicts[rank.number] = verdict
                     pending.remove(rank)
                     if verdict.status not in ("pass", "fail", "ran"):
@@ -125,45 +122,19 @@ class _Group:
         self.folder.cleanup()
 
 
-class _Process:
+class _Process(Child):
     """One rank, from the outside."""
 
     def __init__(self, context: ForkServerContext, plan: Plan, seat: Seat, trace: Path) -> None:
+        super().__init__(context, partial(serve, plan, seat, trace))
         self.number, self._timeout, self._trace = seat.rank, plan.timeout, trace
-        self._progress: Any = context.RawArray("i", 1)
-        self._pipe, other_end = context.Pipe()
-        self._process = context.Process(target=serve, args=(plan, seat, self._progress, other_end, str(trace)))
-        with other_end:
-            self._process.start()
-        self.handles = (self._pipe.fileno(), self._process.sentinel)
 
-    def send(self, case: Case) -> None:
-        with suppress(ConnectionError):  # `answer` will find it dead
-            self._pipe.send(case)
-
-    def answer(self) -> Verdict | None:
-        with suppress(EOFError, ConnectionError):
-            if self._pipe.poll():
-                answer: Verdict | OptraceError = self._pipe.recv()
-                if isinstance(answer, OptraceError):
-                    raise answer
-                return answer
-        return None if self._process.exitcode is None else self._death(self._process.exitcode)
-
-    def _death(self, exit_code: int) -> Verdict:
-        verdict = death_verdict(exit_code, Stage(self._progress[0]), self._timeout)
+    def verdict(self) -> Verdict | None:
+        """None while it is still at work."""
+        answer: Verdict | None = self.answer()
+        if answer is not None or self.exit_code is None:
+            return answer
+        verdict = death_verdict(self.exit_code, Stage(self.progress[0]), self._timeout)
         if verdict.cause == "timeout":
             verdict.reason += _whereabouts(self._trace.read_text(errors="replace"))
         return verdict
-
-    def kill(self) -> None:
-        """With whatever it has started, once it leads a process group."""
-        assert self._process.pid
-        with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.kill()
-
-    def close(self) -> None:
-        self._process.join()
-        self._process.close()
-        self._pipe.close()
