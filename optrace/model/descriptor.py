@@ -45,9 +45,9 @@ class Descriptor(Data, frozen=True):
             force_setattr(self, "dtype", dtype_named(self.dtype).name)
         if self.onchip_dtype is not None:
             force_setattr(self, "onchip_dtype", dtype_named(self.onchip_dtype).name)
-        if self.layout != "ARRAY":
-            force_setattr(self, "layout", layout_named(self.layout))
-        force_setattr(self, "device", sys.intern(self.device))  # so that "cpu" is seen to be the default
+        # Interned, so that they are seen to be the defaults, and are not written.
+        force_setattr(self, "layout", "ARRAY" if self.layout == "ARRAY" else layout_named(self.layout))
+        force_setattr(self, "device", sys.intern(self.device))
         force_setattr(self, "shape", tuple(self.shape))
         if len(self.shape) > MAX_RANK:
             raise UsageError(f"{len(self.shape)} dimensions are more than the limit of {MAX_RANK}")

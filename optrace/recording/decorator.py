@@ -51,9 +51,9 @@ def op(
     def decorate(function: Any) -> Any:
         if isinstance(function, classmethod | staticmethod):
             return type(function)(decorate(function.__func__))
-        if not callable(function) or isinstance(function, type):
-            raise UsageError(f"@optrace.op needs a function, not {function!r}")
         kernels = None if isinstance(function, FunctionType) else adapters.kernels_of(function)
+        if not (kernels or callable(function)) or isinstance(function, type):
+            raise UsageError(f"@optrace.op needs a function, not {function!r}")
         source = kernels.function_of(function) if kernels else function
         spec = op_for(source, name if isinstance(name, str) else None)
         spec.hints, spec.criteria, spec.random, spec.meta = args or {}, thresholds, random, meta or {}

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from contextlib import suppress
 from typing import Any
 
 import structlog
@@ -31,15 +30,6 @@ def logger(path: str | None) -> FilteringBoundLogger:
     return structlog.make_filtering_bound_logger(0)(sink, [render], {})  # type: ignore[call-arg]
 
 
-def notify(path: str | None, event: str, message: str, **facts: Any) -> None:
-    """A message for the user, which goes to stderr if the log's own file fails."""
-    message = message.encode(errors="replace").decode()
-    for destination in (path, None):
-        with suppress(OSError, ValueError, AttributeError):  # stderr may be full, closed or None
-            logger(destination).info(event, message=message, **facts)
-            return
-
-
 def _to_stderr(line: bytes) -> None:
     sys.stderr.write(line.decode())
     sys.stderr.flush()
@@ -50,8 +40,6 @@ def _as_json(_: Any, __: str, event: EventDict) -> bytes:
 
 
 def _as_text(_: Any, __: str, event: EventDict) -> bytes:
-    if "message" in event:
-        return f"optrace: {event['message']}\n".encode()
     words = [f"optrace: {event['event']} {event['op']} #{event['call']} thread={event['thread']}"]
     words += [f"{name}={show(node)}" for name, node in event.get("arguments", {}).items()]
     for t in event["tensors"]:

@@ -24,7 +24,11 @@ def run() -> str:
         # Without a rendezvous every job is called "none", and only the launcher tells them apart.
         launch = (job, os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT"), job == "none" and os.getppid())
         return f"torchrun-{zlib.crc32(repr(launch).encode()):08x}"
-    return f"{time.strftime('%Y%m%dT%H%M%S')}-{os.urandom(3).hex()}"
+    return f"{time.strftime('%Y%m%dT%H%M%S')}-{os.urandom(2).hex()}-{os.getpid()}"
+
+
+def is_first_process() -> bool:
+    return run().endswith(f"-{os.getpid()}")
 
 
 def rank() -> int:

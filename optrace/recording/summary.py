@@ -3,11 +3,14 @@
 import atexit
 import os
 import shlex
+import sys
 from collections import Counter
+from contextlib import suppress
 from typing import Any
 
 from optrace.model.errors import near
 from optrace.model.mask import Mask
+from optrace.recording import identity
 from optrace.recording.settings import Settings
 
 _LISTED = 5
@@ -53,12 +56,19 @@ class Tally:
             self.say("warning", message)
 
     def say(self, event: str, message: str, **facts: Any) -> None:
-        from optrace.recording.events import notify
+        """To the log's file, or else to stderr, which may be full, closed or None."""
+        message = message.encode(errors="replace").decode()
+        with suppress(OSError, ValueError):
+            if log := next(reversed(self.settings)).log:
+                from optrace.recording.events import logger
 
-        notify(next(reversed(self.settings)).log, event, message, **facts)
+                return logger(log).info(event, message=message, **facts)
+        with suppress(OSError, ValueError, AttributeError):
+            sys.stderr.write(f"optrace: {message}\n")
 
     def summarise(self) -> None:
-        if self.settings:
+        """A child with nothing to tell, such as one of multiprocessing's helpers, stays silent."""
+        if self.settings and (self.ops or identity.is_first_process()):
             dropped = dict(self.failures + self.without_values)
             self.say("summary", "\n  ".join(self._lines()), calls=self.calls, cases=self.cases, dropped=dropped)
 

@@ -58,6 +58,8 @@ class Implementation:
 
     def bind(self, record: Record, passed: list[Any], unflatten: Unflatten) -> tuple[list[Any], dict[str, Any]]:
         """The arguments as the call passed them, with the params that this function names."""
+        if record.flat and self.is_builtin:  # it has no signature to name its params
+            return passed, {name: unflatten(node) for name, node in record.params.items()}
         if record.flat and (call := flat.bind(record, self.parameters, unflatten)):
             return call
         args, kwargs = passed[: len(record.args)], dict(zip(record.kwargs, passed[len(record.args) :], strict=True))

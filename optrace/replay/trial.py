@@ -135,7 +135,8 @@ class Trial:
         verdict = self._against(actual, recording, is_known=record.inputs_kept)
         verdict.only_reproduces = verdict.passed and self._is_as_recorded()
         if verdict.status == "ran" and not record.inputs_kept:
-            verdict.reason = "the case has no values to compare with; pass --ref, or capture with GEN_CASE=2"
+            other_way = "" if record.flat else ", or capture with GEN_CASE=2"
+            verdict.reason = f"the case has no values to compare with; pass --ref{other_way}"
         return verdict
 
     def _unjudged(self, actual: Observed, reason: str, cause: Cause = "") -> Verdict:

@@ -171,3 +171,16 @@ def test_a_slice_of_pytorchs_own_samples():
 def test_tiny_models_from_a_config():
     pytest.importorskip("transformers")
     assert python(ROOT / "benchmarks/models.py", "--tiny").stdout.count("identical") == 6
+
+
+def test_a_random_op_with_a_generator_of_its_own_runs():
+    with optrace.capture(2, hooks=["torch"]):
+        torch.randperm(5, generator=torch.Generator())
+    assert [optrace.check(case).status for case in optrace.load()] == ["ran"]
+
+
+def test_a_case_that_went_through_prototxt_keeps_its_keywords():
+    with optrace.capture(2, hooks=["torch"], ops="aten.add"):
+        torch.add(torch.ones(3), torch.arange(3.0), alpha=2)
+    cli("export", "--to", "prototxt", "-o", "exported")
+    assert [optrace.check(case).status for case in optrace.load("exported")] == ["pass"]

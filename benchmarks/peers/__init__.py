@@ -1,0 +1,1 @@
+"""optrace beside its peers."""

@@ -1,0 +1,49 @@
+"""Time optrace beside its peers, interleaved in one run, and print the ratios.
+
+    python -m benchmarks.peers [ROW ...]
+
+`make bench` installs the peers first. The exit status is 1 if a target is missed.
+"""
+
+import argparse
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from benchmarks.peers import calls, judging, model
+from optrace.recording.summary import tally
+
+ROWS = {
+    "off": calls.capture_off,
+    "mode1": calls.mode_1,
+    "mode3": calls.mode_3,
+    "mode2": calls.mode_2,
+    "large": calls.large_tensors,
+    "model1": model.mode_1,
+    "model2": model.mode_2,
+    "compare": judging.compare,
+    "replay": judging.replay,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", help=", ".join(ROWS))
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
+    print("| Work | optrace | Peer | Ratio | Target | Met |\n|---|---|---|---|---|---|")
+    results = []
+    for name in parser.parse_args().rows or ROWS:
+        with tempfile.TemporaryDirectory() as folder:
+            for result in ROWS[name](Path(folder)):
+                print(result, flush=True)
+                results.append(result)
+    tally.settings.clear()
+    sys.exit(not all(result.is_met for result in results))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""Comparing values, and replaying cases."""
+
+import tracemalloc
+
+import numpy as np
+import torch
+
+import optrace
+from benchmarks.peers import kernels
+from benchmarks.peers.calls import megabytes, small_pair
+from benchmarks.peers.flashinfer import api_logging
+from benchmarks.peers.timing import Result, interleaved
+from optrace.formats.load import case_files, scan
+from optrace.replay.plan import Plan
+from optrace.replay.pool import Pool
+
+CASES = 2000
+
+
+def compare(_):
+    expected = torch.randn(16 << 20)
+    actual = expected * (1 + 2e-7 * torch.randn(16 << 20))
+
+    def ours():
+        assert optrace.compare(actual, expected)
+
+    peers = {
+        "assert_allclose": lambda: np.testing.assert_allclose(actual.numpy(), expected.numpy(), rtol=1e-5),
+        "assert_close": lambda: torch.testing.assert_close(actual, expected),
+    }
+    times = interleaved(9, ours=ours, **peers)
+    fastest = min(peers, key=times.get)
+    yield Result("Comparing 16M float32 values", times["ours"], fastest, times[fastest], 3)
+    tracemalloc.start()
+    ours()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    yield Result("The same, memory allocated", peak, "one copy", actual.nbytes, 10, megabytes)
+
+
+def replay(folder):
+    """From the files to the verdicts, with a worker process that has started already."""
+    flashinfer = api_logging(10, folder)
+    with optrace.capture(2, dir=folder):
+        for function in (optrace.op(kernels.add), flashinfer.flashinfer_api(kernels.add)):
+            for _ in range(CASES):
+                function(*small_pair())
+
+    def peer():
+        results = flashinfer.replay_sequence(str(folder / "dumps"), device="cpu")
+        assert sum(result["comparison_match"] for result in results) == CASES
+
+    def ours():
+        assert sum(map(bool, pool.verdicts(scan(case_files(folder)), CASES))) == CASES
+
+    with Pool(Plan(impl=(kernels.__name__,))) as pool:
+        times = interleaved(5, peer=peer, ours=ours)
+    yield Result("Replaying a small case, isolated", times["ours"] / CASES, "FlashInfer", times["peer"] / CASES, 3)

@@ -1,0 +1,108 @@
+"""distilgpt2 generating 8 tokens, with every op recorded."""
+
+import itertools
+import json
+import multiprocessing
+import os
+import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+
+import torch
+import transformers
+from torch.profiler import ExecutionTraceObserver
+from torch.utils._debug_mode import DebugMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import optrace
+from benchmarks.peers.calls import megabytes
+from benchmarks.peers.timing import Result, added, interleaved
+
+
+@cache
+def distilgpt2():
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
+
+
+def generate():
+    distilgpt2().generate(
+        torch.tensor([[464, 318, 257, 922, 110]]), max_new_tokens=8, min_new_tokens=8, do_sample=False
+    )
+
+
+def under(context):
+    def run():
+        with context():
+            generate()
+
+    return run
+
+
+class Counter(TorchDispatchMode):
+    """It does next to nothing, so it is the floor for any tool that is a dispatch mode."""
+
+    calls = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.calls += 1
+        return func(*args, **(kwargs or {}))
+
+
+def mode_1(folder):
+    def execution_trace():
+        observer = ExecutionTraceObserver().register_callback(str(folder / "trace.json"))
+        observer.start()
+        generate()
+        observer.stop()
+        observer.unregister_callback()
+
+    generate()
+    with Counter() as counter:
+        generate()
+    numbers = itertools.count()
+    peers = {"Execution Trace": execution_trace, "DebugMode": under(DebugMode)}
+    ours = under(lambda: optrace.capture(1, dir=folder / str(next(numbers)), hooks=["torch"]))
+    cost = added(interleaved(30, plain=generate, empty=under(Counter), ours=ours, **peers), counter.calls)
+    fastest = min(peers, key=cost.get)
+    yield Result(f"distilgpt2, mode 1, each of {counter.calls:,} calls", cost["ours"], fastest, cost[fastest], 2)
+    yield Result("The same", cost["ours"], "an empty dispatch mode", cost["empty"], None)
+
+
+def with_optrace(folder):
+    with optrace.capture(2, dir=folder, hooks=["torch"]):
+        return seconds_of(generate)
+
+
+def with_msprobe(folder):
+    from msprobe.pytorch import PrecisionDebugger
+
+    task = {"scope": [], "list": [], "data_mode": ["all"]}
+    config = {"task": "tensor", "level": "L1", "dump_path": str(folder), "rank": [], "step": [], "tensor": task}
+    (folder / "config.json").write_text(json.dumps(config))
+    debugger = PrecisionDebugger(config_path=str(folder / "config.json"))
+    return seconds_of(lambda: (debugger.start(), generate(), debugger.stop(), debugger.step()))
+
+
+def seconds_of(work):
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def cost_of(tool, folder):
+    """In a process of its own, since msprobe patches PyTorch for good."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    folder.mkdir()
+    plain = interleaved(3, plain=generate)["plain"]
+    seconds = tool(folder) - plain
+    sizes = {path.stat().st_ino: path.stat().st_size for path in folder.rglob("*") if path.is_file()}
+    return seconds, sum(sizes.values())
+
+
+def mode_2(folder):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        ours, theirs = (pool.submit(cost_of, t, folder / t.__name__).result() for t in (with_optrace, with_msprobe))
+    yield Result("distilgpt2, mode 2", ours[0], "msprobe", theirs[0], 10)
+    yield Result("The same, disk", ours[1], "msprobe", theirs[1], 10, megabytes)
