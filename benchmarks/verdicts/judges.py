@@ -5,9 +5,11 @@ from collections.abc import Callable
 import torch
 
 from benchmarks.verdicts.trials import Trial
+from optrace.metrics.cancellation import is_cancellation
 from optrace.metrics.comparison import Comparison
 from optrace.metrics.judge import judge
 from optrace.model.criteria import Criteria
+from optrace.model.dtypes import dtype_named
 
 
 def compare(trial: Trial, criteria: Criteria | None = None, *, precise: bool = False) -> Comparison:
@@ -16,8 +18,13 @@ def compare(trial: Trial, criteria: Criteria | None = None, *, precise: bool = F
         trial.expected.float().numpy(),
         criteria,
         dtype=str(trial.actual.dtype),
-        precise=trial.precise.numpy() if precise else None,
+        precise=trial.precise(None) if precise else None,
     )
+
+
+def with_reference(trial: Trial) -> bool:
+    actual, dtype = trial.actual.float().numpy(), dtype_named(str(trial.actual.dtype))
+    return bool(compare(trial) or compare(trial, precise=True) or is_cancellation(actual, dtype, trial.precise))
 
 
 def assert_close(trial: Trial) -> bool:
@@ -29,7 +36,7 @@ def assert_close(trial: Trial) -> bool:
 
 
 OURS: dict[str, Callable[[Trial], bool]] = {
-    "optrace, with a reference": lambda trial: compare(trial).passed or compare(trial, precise=True).passed,
+    "optrace, with a reference": with_reference,
     "optrace, two arrays alone": lambda trial: compare(trial).passed,
 }
 

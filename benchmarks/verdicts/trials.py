@@ -3,9 +3,13 @@
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache, partial
 
 import torch
 from torch import Tensor
+
+from optrace.metrics.cancellation import Nudge
+from optrace.metrics.rounding import Array
 
 Kernel = Callable[..., Tensor]
 Inputs = Callable[[torch.dtype], tuple[Tensor, ...]]
@@ -31,7 +35,7 @@ class Trial:
     faulty: bool
     actual: Tensor
     expected: Tensor
-    precise: Tensor
+    precise: Callable[[Nudge | None], Array]  # the reference on float64 inputs
 
     def __str__(self) -> str:
         return f"{self.kind} on {self.inputs} in {str(self.actual.dtype).removeprefix('torch.')}"
@@ -55,10 +59,16 @@ def trials(family: Family, seed: int = 0) -> Iterator[Trial]:
         for dtype in DTYPES:
             torch.manual_seed(zlib.crc32(f"{family.name} {label} {seed}".encode()))
             args = [tensor.to(dtype) for tensor in make(dtype)]
-            expected, precise = family.reference(*args), family.reference(*(arg.double() for arg in args))
+            expected, precise = family.reference(*args), cache(partial(widened, family.reference, args))
             for faulty, kernels in ((False, family.honest), (True, family.faults)):
                 for name, kernel in kernels.items():
                     yield Trial(f"{family.name}: {name}", label, faulty, kernel(*args), expected, precise)
+
+
+def widened(reference: Kernel, args: list[Tensor], nudge: Nudge | None) -> Array:
+    arrays = [arg.double().numpy() for arg in args]
+    arrays = [nudge.applied(str(i), array) if nudge else array for i, array in enumerate(arrays)]
+    return reference(*map(torch.from_numpy, arrays)).numpy()
 
 
 def fused(kernel: Kernel) -> Kernel:

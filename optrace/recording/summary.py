@@ -62,7 +62,8 @@ class Tally:
             if log := next(reversed(self.settings)).log:
                 from optrace.recording.events import logger
 
-                return logger(log).info(event, message=message, **facts)
+                logger(log).info(event, message=message, **facts)
+                return
         with suppress(OSError, ValueError, AttributeError):
             sys.stderr.write(f"optrace: {message}\n")
 

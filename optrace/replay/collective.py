@@ -84,5 +84,5 @@ class RankTrial(Trial):
     rank: int
 
     def run_reference(self, case: Case) -> Observed:
-        whole = Widened(self.whole) if isinstance(case, Widened) else self.whole
+        whole = Widened(self.whole, case.nudge) if isinstance(case, Widened) else self.whole
         return part_of(super().run_reference(whole), self.rank, self.case.record.world_size)

@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
+from optrace.metrics.cancellation import Nudge, is_cancellation
 from optrace.metrics.errormap import error_map
 from optrace.metrics.judge import judge
+from optrace.metrics.rounding import dtype_of
 from optrace.model.criteria import Criteria
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
@@ -18,7 +21,7 @@ class Judge:
     given: Criteria  # by the user, over all others
     own: Criteria = field(default_factory=dict)  # the case's, for outputs that have none of their own
     number_precision: str | None = None  # of the tensors that a Python float was computed from
-    precise: Callable[[Output], Array | None] = lambda _: None  # the reference's result in double precision
+    precise: Callable[[Output, Nudge | None], Array | None] = lambda *_: None  # the reference's, in double precision
     maps_errors: bool = False
 
     def verdict(self, matches: list[Match]) -> Verdict:
@@ -57,9 +60,12 @@ class Judge:
         ):
             dtype = None  # rounded to that dtype, any two such numbers would agree
         comparison = judge(actual, expected, criteria, dtype=dtype)
-        if not comparison and not criteria and (precise := self.precise(output)) is not None:
+        if not comparison and not criteria and (precise := self.precise(output, None)) is not None:
             precise = precise if precise.shape == expected.shape else None
             comparison = judge(actual, expected, dtype=dtype, precise=precise)
+            held_as = DTYPES[dtype] if dtype else dtype_of(actual.dtype)
+            if not comparison and is_cancellation(actual, held_as, partial(self.precise, output)):
+                return Verdict("pass", metrics={"max_abs_error": comparison.metrics["max_abs_error"]})
         if comparison:
             return Verdict("pass", comparison.weak, comparison.metrics, weak=bool(comparison.weak))
         mapped = error_map(actual, expected, dtype=dtype, precise=precise) if self.maps_errors else None

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from optrace.metrics.cancellation import Nudge
 from optrace.model.dtypes import DTYPES, numpy_dtype
 from optrace.model.elements import Array, resolve
 from optrace.model.record import Node, Record, Tensor
@@ -58,19 +59,21 @@ def input_values(case: Case, name: str) -> Array:
 
 
 class Widened(Case):
-    """The case with its floats in double precision, and the same values."""
+    """The case with its floats in double precision, and the same values but for the nudge."""
 
-    def __init__(self, narrow: Case) -> None:
+    def __init__(self, narrow: Case, nudge: Nudge | None = None) -> None:
         record = map_tensors(narrow.record, lambda _, t: _dense(t, _WIDER.get(t.dtype, t.dtype)))
         trees: dict[str, Any] = {field: _widen(getattr(record, field)) for field in ("args", "kwargs", "params")}
         # No autocast and no TF32; and a framework that has to be asked for 64 bits is asked.
         state = {framework: {"double": True} for framework in adapters.frameworks()}
         super().__init__(replace(record, state=state, **trees), narrow.path, narrow.id)
-        self._narrow = narrow
+        self._narrow, self.nudge = narrow, nudge
 
     def input(self, name: str) -> Array:
+        dtype = self.record.tensors[name].dtype
         with np.errstate(invalid="ignore"):
-            return input_values(self._narrow, name).astype(numpy_dtype(self.record.tensors[name].dtype))
+            values = input_values(self._narrow, name).astype(numpy_dtype(dtype))
+            return self.nudge.applied(name, values) if self.nudge and dtype in _WIDER else values
 
     @staticmethod
     def helps(record: Record) -> bool:

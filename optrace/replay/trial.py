@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 
+from optrace.metrics.cancellation import Nudge
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
 from optrace.model.errors import Unsupported
@@ -115,9 +116,12 @@ class Trial:
 
     @cached_property
     def _precise(self) -> Observed | None:
+        return self._widened(None)
+
+    def _widened(self, nudge: Nudge | None) -> Observed | None:
         if self.reference and Widened.helps(self.case.record):
             with suppress(Unsupported):
-                return self.run_reference(Widened(self.case))
+                return self.run_reference(Widened(self.case, nudge))
         return None
 
     def _judge(self, actual: Observed) -> Verdict:
@@ -200,11 +204,13 @@ class Trial:
         floats = [DTYPES[t.dtype] for t in self.case.record.tensors.values() if DTYPES[t.dtype].inexact]
         return max(floats, key=lambda dtype: dtype.eps).name if floats else None
 
-    def _precise_values(self, actual: Observed, output: Output) -> Array | None:
-        if self._precise is None:
+    def _precise_values(self, actual: Observed, output: Output, nudge: Nudge | None) -> Array | None:
+        """The counterpart of one of the implementation's outputs."""
+        widened = self._widened(nudge) if nudge else self._precise
+        if widened is None:
             return None
-        pairs = [(actual.changed.get(name), precise) for name, precise in self._precise.changed.items()]
+        pairs = [(actual.changed.get(name), precise) for name, precise in widened.changed.items()]
         with suppress(Mismatch):
-            matches = match_results(actual, self._precise) + match_stored(actual, self._precise)
+            matches = match_results(actual, widened) + match_stored(actual, widened)
             pairs += [(match.actual, match.expected) for match in matches]
         return next((precise.array for ours, precise in pairs if ours is output), None)

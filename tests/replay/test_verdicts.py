@@ -275,3 +275,21 @@ def test_tensors_that_a_call_stores_in_its_arguments_are_compared():
 
 def test_numpy_does_not_pass_on_a_device():
     assert check(record(np.negative, X), np.negative, device="cuda").status == "skipped"
+
+
+def test_a_lone_sum_that_cancels_passes_in_any_order_but_not_without_a_term():
+    terms = np.random.default_rng(0).standard_normal(100_000, np.float32)
+    terms[-1] = 0.1
+    terms[0] -= terms.sum(dtype=float)
+    case = record(lambda x: x.sum(), terms)
+    assert not optrace.compare(terms.cumsum()[-1], terms.sum())
+    assert check(case, lambda x: x.cumsum()[-1], ref=np.sum)
+    assert check(case, lambda x: x[:-1].sum(), ref=np.sum).status == "fail"
+
+
+def test_a_count_of_ties_gets_no_room_for_being_sensitive():
+    def ties(x, y):
+        return (x == y).sum().astype(x.dtype)
+
+    case = record(ties, np.ones(1000, np.float32), np.ones(1000, np.float32))
+    assert check(case, lambda x, y: ties(x[1:], y[1:]), ref=ties).status == "fail"
