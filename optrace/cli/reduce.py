@@ -39,7 +39,7 @@ def command(
     small = reduction.case.save(output, "numbers" if _elements(reduction.case) <= _READABLE_ELEMENTS else "auto")
     if json:
         sizes = {"elements_before": _elements(large), "elements": _elements(small), "runs": reduction.runs}
-        found = {"needs": reduction.needs, "finished": reduction.is_finished}
+        found = {"needs": reduction.needs, "finished": reduction.is_finished and reduction.is_steady}
         print_json([reduction.verdict.of(small).row() | sizes | found])
     else:
         _print(large, small, reduction)
@@ -72,5 +72,7 @@ def _print(large: Case, small: Case, reduction: Reduction) -> None:
         say("", f"The failure {'; '.join(reduction.needs)}.")
     if not reduction.is_finished:
         say("", "The time ran out, so a smaller case may fail too: reduce this one, or raise --budget.")
+    if not reduction.is_steady:
+        say("", "Smaller cases failed after other calls, but not alone: the kernel keeps state, or fails by chance.")
     if not reduction.has_reference:
         say("", "No reference has said that this input is valid; equal sizes were kept equal.")

@@ -15,6 +15,7 @@ from optrace.model.elements import Array
 from optrace.model.record import Record, Tensor
 from optrace.runtime.build import fill
 from optrace.runtime.memory import Block, groups
+from optrace.runtime.tensor_set import BUFFER
 from optrace.store.case import Case, map_tensors
 
 Keep: TypeAlias = tuple[range, ...]  # the positions along an axis that a cut leaves
@@ -49,7 +50,13 @@ class Draft:
     @cached_property
     def sizes(self) -> dict[Size, int]:
         axes = ((Axis(name, dim), size) for name, shape in self.shapes.items() for dim, size in enumerate(shape))
-        return dict([*axes, *self.numbers.items()])
+        free = ((axis, size) for axis, size in axes if axis.tensor not in self.packed)
+        return dict([*free, *self.numbers.items()])
+
+    @cached_property
+    def packed(self) -> set[str]:
+        """The parts of tensor sets, whose shapes and places their descriptors dictate."""
+        return {name for group in groups(self.layouts) if any(n.endswith(BUFFER) for n in group) for name in group}
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:

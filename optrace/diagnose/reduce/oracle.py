@@ -38,6 +38,7 @@ class Oracle:
         self.has_reference = first.has_reference
         self.patience: float | None = None
         self.runs = 0
+        self.earlier: list[Draft] = []  # each was the best once
         self.best = Draft.of(
             Case(replace(first.record, outcome=case.record.outcome), case.path, case.id), first.needs_outputs
         )
@@ -58,6 +59,7 @@ class Oracle:
         verdict = self.judge(draft)
         is_alike = kind_of(verdict) == kind_of(self.verdict) and self.accepts(draft)
         if is_alike:
+            self.earlier.append(self.best)
             self.best, self.verdict = draft, verdict
         return is_alike
 

@@ -32,6 +32,7 @@ class Reduction:
     verdict: Verdict
     needs: list[str]
     is_finished: bool  # or else the time ran out
+    is_steady: bool  # or else a smaller case failed during the search, and not when it ran alone
     has_reference: bool
     runs: int
 
@@ -49,8 +50,11 @@ def reduce_case(case: Case, plan: Plan, budget: float) -> Reduction:
         else:
             oracle.patience = min(plan.timeout, 1 + 4 * (time.monotonic() - began))  # a smaller input may hang
             needs = _search(oracle)
+            oracle.patience = None
+        is_steady = oracle.verdict.cause == "timeout" or _confirm(oracle, plan)
         smallest = _with_outcome(oracle, with_values=bool(plan.ref))
-    return Reduction(smallest, oracle.verdict, needs or [], needs is not None, oracle.has_reference, oracle.runs)
+    found = needs if needs and is_steady else []
+    return Reduction(smallest, oracle.verdict, found, needs is not None, is_steady, oracle.has_reference, oracle.runs)
 
 
 def _survey(case: Case, plan: Plan, pool: Pool) -> Acceptance:
@@ -140,6 +144,25 @@ def _describe(tie: Tie, oracle: Oracle) -> Iterator[str]:
     if axes and holds(tie, oracle) and any(valid):
         tied = ", ".join(f"dim {dim} of {name}" for name, dim in axes[1:])
         yield f"needs dim {axes[0].dim} of at least {size:,} in {axes[0].tensor}" + (tied and f" (tied to {tied})")
+
+
+def _confirm(oracle: Oracle, plan: Plan) -> bool:
+    """Whether the best fails in a new process too: earlier tries may have spoilt the kernel's state or its heap.
+
+    If not, the search is wound back, in ever longer steps, to a draft that does.
+    """
+    found, step = oracle.best, 1
+    while True:
+        with Pool(plan, executor=Prober) as fresh:
+            verdict = fresh.verdict(oracle.probe(oracle.best, "fails"))
+        if kind_of(verdict) == kind_of(oracle.verdict):
+            oracle.verdict = verdict
+            return oracle.best is found
+        if not oracle.earlier:
+            raise UsageError(f"the failure comes and goes, so it cannot be reduced ({oracle.verdict.reason})")
+        oracle.best = oracle.earlier[-min(step, len(oracle.earlier))]
+        del oracle.earlier[-step:]
+        step *= 2
 
 
 def _with_outcome(oracle: Oracle, with_values: bool) -> Case:

@@ -21,7 +21,8 @@ _MOST_NAMED = 3
 
 
 def simplify_layouts(oracle: Oracle) -> Iterator[str]:
-    for group in groups({name: oracle.best.layouts[name] for name in oracle.best.record.tensors}):
+    free = (name for name in oracle.best.record.tensors if name not in oracle.best.packed)
+    for group in groups({name: oracle.best.layouts[name] for name in free}):
         apart = {name: replace(tensor, group=None) for name, tensor in group.items()}
         if len(group) > 1 and not oracle.takes(oracle.best.laid_out(apart)):
             yield f"needs {' and '.join(group)} to share memory"

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 from msgspec.structs import replace
 
 from optrace.model.record import Node, Record
+from optrace.runtime.tensor_set import BUFFER
 
 LARGEST_SETTING = 4  # up to here an integer is more likely an axis, a stride or a padding than a size
 
@@ -38,7 +39,7 @@ def numbers_of(record: Record) -> dict[Number, int]:
 def _integers(node: Node, path: tuple[Any, ...]) -> Iterator[tuple[Number, int]]:
     if type(node) is int:
         yield Number(path), node
-    elif isinstance(node, list) or (isinstance(node, dict) and "enum" not in node):
+    elif isinstance(node, list) or (isinstance(node, dict) and "enum" not in node and BUFFER[1:] not in node):
         for key, item in enumerate(node) if isinstance(node, list) else node.items():
             yield from _integers(item, (*path, key))
 
