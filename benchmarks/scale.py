@@ -44,12 +44,11 @@ COMMANDS = {  # and the exit status of each
 
 class Cost(NamedTuple):
     seconds: float
-    cpu_seconds: float | None = None
-    megabytes: float | None = None
+    cpu_seconds: float
+    megabytes: float
 
     def __str__(self) -> str:
-        rest = "" if self.cpu_seconds is None else f" ({self.cpu_seconds:.1f} s of CPU), {self.megabytes:.0f} MB"
-        return f"{self.seconds:.2f} s{rest}"
+        return f"{self.seconds:.2f} s ({self.cpu_seconds:.1f} s of CPU), {self.megabytes:.0f} MB"
 
 
 def run(command: str, status: int, folder: str) -> Cost:
@@ -63,21 +62,28 @@ def run(command: str, status: int, folder: str) -> Cost:
 
 
 def open_page(file: str) -> dict[str, Cost]:
-    """Until the rows are painted, in a browser that is already running."""
+    """Until the rows are painted, in a browser that is already running. The memory is the script's heap."""
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        page.set_content("<p>A new browser takes a while to find its fonts.")
+        page.screenshot()
+        session = page.context.new_cdp_session(page)
+        session.send("Performance.enable", {"timeDomain": "threadTicks"})
 
-        def painted(action) -> Cost:
-            start = time.perf_counter()
+        def metric(name: str) -> float:
+            return next(m["value"] for m in session.send("Performance.getMetrics")["metrics"] if m["name"] == name)
+
+        def painted(action, fresh: bool = False) -> Cost:
+            busy, start = 0 if fresh else metric("TaskDuration"), time.perf_counter()
             action()
             page.wait_for_selector("#cases tbody tr")
             page.evaluate("new Promise((done) => requestAnimationFrame(() => setTimeout(done)))")
-            return Cost(time.perf_counter() - start)
+            return Cost(time.perf_counter() - start, metric("TaskDuration") - busy, metric("JSHeapUsedSize") / 1e6)
 
         return {
-            "open the page": painted(lambda: page.goto(f"file://{file}")),
+            "open the page": painted(lambda: page.goto(f"file://{file}"), fresh=True),
             "filter it": painted(lambda: page.fill("#filter", "float32")),
             "sort it": painted(lambda: page.click("#cases th >> text=shapes")),
         }
@@ -88,6 +94,7 @@ def measure(cases: int) -> dict[str, Cost]:
         for side in "ab":
             variables = os.environ | {"GEN_CASE": "2", "GEN_CASE_DIR": f"{folder}/{side}"}
             subprocess.run([sys.executable, "-c", PROGRAM, str(cases), side], env=variables, check=True)
+        os.sync()  # or the first command would share the disk with the recording
         costs = {f"`{command}`": run(command, status, folder) for command, status in COMMANDS.items()}
         return costs | open_page(f"{folder}/report.html")
 

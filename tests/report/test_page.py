@@ -125,6 +125,15 @@ def test_each_failure_has_its_own_heat_map_and_histogram(visit, replayed, shape)
     assert bins == [np.sum(~wrong), *[0] * 7, np.sum(wrong)]
 
 
+def test_elements_left_unwritten_are_mapped(visit):
+    fill = optrace.op("fill", args={"out": optrace.Arg(role="out")})(lambda out: out.fill(1))
+    case, kernel = record(fill, np.zeros((2, 3))), write("kernel.py", "def fill(out): out[:, :2] = 1")
+    cli("replay", case.path, "--impl", kernel, "--html", "page.html", status=1)
+    page = visit("page.html")
+    assert reddened(page).tolist() == [[False, False, True]] * 2
+    assert page.locator(".histogram div").all_text_contents() == ["4written", "2unwritten"]
+
+
 def test_ops_take_turns_when_there_are_too_many_pictures(visit, monkeypatch):
     monkeypatch.setattr(table, "MAX_MAPS", 2)
     unwritten = np.array([[False, False, True]] * 2)
@@ -135,7 +144,6 @@ def test_ops_take_turns_when_there_are_too_many_pictures(visit, monkeypatch):
     page = visit("page.html")
     page.click("#cases td >> text=once")
     assert np.array_equal(reddened(page), unwritten)
-    assert page.locator(".histogram div").all_text_contents() == ["4written", "2unwritten"]
     page.click("#cases tbody tr:nth-child(2)")
     assert "leaves out 1 heat map" in page.text_content("#detail")
 
