@@ -8,6 +8,7 @@ the cases. The exit status is 1 if capture raised or changed a result, if any ca
 
 import argparse
 import json
+import os
 import random
 import subprocess
 import sys
@@ -17,15 +18,19 @@ from collections import Counter
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import optrace
 
 DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.complex64)
 
-# PyTorch takes another path to these under any dispatch mode, or is not repeatable even without one.
-LAST_DIGITS = ("linalg.svdvals", "linalg.eigvalsh", "linalg.cond", "linalg.norm", "linalg.matrix_norm", "norm")
-UNREPEATABLE = ("empty", "new_empty", "resize_", "resize_as_", "linalg.lstsq")
+UNREPEATABLE = ("empty", "new_empty", "resize_", "resize_as_", "linalg.lstsq")  # even without capture
+
+
+class EmptyMode(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
 
 
 def samples_of(op, dtype, limit):
@@ -61,7 +66,9 @@ def outcome_under_capture(op, sample, twin, mode, folder):
         return "not repeatable"
     if list(map(bits, plain)) == list(map(bits, captured)):
         return "identical"
-    return "last digits" if op.name in LAST_DIGITS and optrace.compare(captured, plain) else "CHANGED"
+    with EmptyMode():
+        is_pytorchs_doing = list(map(bits, run(op, sample))) != list(map(bits, plain))
+    return "last digits" if is_pytorchs_doing and optrace.compare(captured, plain) else "CHANGED"
 
 
 def capture(ops, limit, mode, folder):
@@ -100,6 +107,7 @@ def main():
     parser.add_argument("--dir", help="keep the cases here")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
+    os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # for the replay, where many samples draw a warning
     ops = random.Random(0).sample(op_db, options.ops) if options.ops else op_db
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.dir or scratch

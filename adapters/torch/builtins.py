@@ -1,7 +1,9 @@
 """ATen ops, which replay without a module of the user's, and custom ops, which that module registers."""
 
 import re
+from contextlib import suppress
 from functools import lru_cache
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
@@ -18,17 +20,21 @@ from .domains import with_valid_inputs
 _NAME = re.compile(r"(\w+)\.(\w+)\.(\w+)", re.ASCII)
 _NO_COMPUTATION = re.compile(r"from_file|_print|set_|set_data|record_stream|_backward|_cufft_.*|_test_.*|_foobar")
 _OUTSIDE_THE_VIEW = re.compile(r"as_strided.*|_reshape_alias.*|slice_inverse|resize(_as)?_?")
+_NN = "torch_nn."  # PyTorch's own ops that are written in Python. It registers them when they are first used.
 _AUTOGRAD = ("requires_grad", "non_leaf", "parameter")
 
 
 def owns(op: str) -> bool:
-    return op.startswith("aten.")
+    return op.startswith(("aten.", _NN))
 
 
 @lru_cache(4096)
 def _overload(op: str) -> OpOverload | None:
     """Only dispatcher ops: `torch.ops` also has TorchScript's, such as `aten::save`."""
     match = _NAME.fullmatch(op)
+    if op.startswith(_NN):
+        with suppress(ModuleNotFoundError):  # before PyTorch 2.13
+            import_module("torch.nn.modules.linear_cross_entropy")
     if match is None or not torch._C._dispatch_has_kernel(_qualified(op)):
         return None
     found: OpOverload = getattr(getattr(getattr(torch.ops, match[1]), match[2]), match[3])

@@ -52,7 +52,8 @@ def _overall(sizes: Array) -> Array:
     """The size to start from. Small matrices say more when each is read as one line than row by row."""
     lengths = [length for length in sizes.shape if length > 1]
     if len(lengths) > 2 and max(lengths[-2:]) < 2 * LONG:
-        return typical(sizes.reshape(-1, lengths[-2] * lengths[-1])).reshape(sizes.shape)
+        lines = sizes.reshape(-1, lengths[-2] * lengths[-1])
+        return np.broadcast_to(typical(lines), lines.shape).reshape(sizes.shape)
     return _quantile(np.sort(sizes, None))[0].reshape((1,) * sizes.ndim)
 
 

@@ -125,7 +125,7 @@ class Cases:
         case = case or case_id(op, draft.inputs, tail)
         if draft.is_new or case not in self._written:
             self.folder.finish_case(op, draft.case if draft.is_new else None, draft.head, tail, case)
-            tally.cases += case not in self._written
+            tally.wrote(case)
             self._written.put(case, case)
             self._written.put(draft.inputs, case)
         return case

@@ -12,6 +12,7 @@ from optrace.model.errors import near
 from optrace.model.mask import Mask
 from optrace.recording import identity
 from optrace.recording.settings import Settings
+from optrace.runtime.memo import Memo
 
 _LISTED = 5
 
@@ -28,12 +29,18 @@ class Tally:
     def reset(self) -> None:
         self.calls = 0
         self.cases = 0
+        self._recent_cases: Memo[str, None] = Memo(1 << 16)
         self.without_values: Counter[str] = Counter()
         self.failures: Counter[str] = Counter()
 
     def watch(self, settings: Settings) -> None:
         self.settings.pop(settings, None)
         self.settings[settings] = None  # the latest comes last
+
+    def wrote(self, case: str) -> None:
+        """Several `capture` blocks may each write the same case."""
+        self.cases += case not in self._recent_cases
+        self._recent_cases.put(case, None)
 
     def failed(self, op: str, error: Exception) -> None:
         """Logged the first time, and counted after that."""
@@ -77,7 +84,8 @@ class Tally:
         folders = list(dict.fromkeys(s.folder for s in self.settings if os.path.isdir(s.folder)))[-_LISTED:]
         log = next(reversed(self.settings)).log
         if self.cases:
-            lines = [f"recorded {_count(self.calls, 'call')} as {_count(self.cases, 'case')} in {', '.join(folders)}"]
+            where = f" in {', '.join(folders)}" if folders else ""
+            lines = [f"recorded {_count(self.calls, 'call')} as {_count(self.cases, 'case')}{where}"]
         else:
             lines = [f"logged {_count(self.calls, 'call')}" if self.calls else "recorded no calls in this process"]
         lines += [f"dropped {_count(n, 'call')}: {cause}" for cause, n in self.failures.items()]

@@ -53,8 +53,10 @@ class Child:
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.kill()
 
-    def close(self) -> None:
+    def close(self, patience: float = 0) -> None:
+        """One that is idle ends by itself, and may take `patience` seconds to free what its kernels hold."""
+        self._pipe.close()
+        self._process.join(patience)
         self.kill()
         self.join()
         self._process.close()
-        self._pipe.close()

@@ -70,7 +70,7 @@ class Pool:
     def __exit__(self, *_: object) -> None:
         self._ranks.stop()
         for child in (*self._idle, *self._busy):
-            child.close()
+            child.close(patience=1.0 if child in self._idle else 0)
 
     def verdict(self, case: Case) -> Verdict:
         (verdict,) = self.verdicts([case], 1)

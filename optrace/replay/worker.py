@@ -101,11 +101,11 @@ def serve(plan: Plan, executor: ExecutorType, progress: MutableSequence[int], pa
 
 
 def answer_requests(parent: Connection, answer: Callable[[Any], object]) -> NoReturn:
-    """Until the process is killed. An error that is meant for the user is an answer too."""
+    """Until the parent hangs up. An error that is meant for the user is an answer too."""
     while True:
         try:
             parent.send(answer(parent.recv()))
         except OptraceError as error:
             parent.send(error)
         except EOFError:
-            os._exit(0)
+            sys.exit()

@@ -3,6 +3,8 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from optrace.metrics.judge import judge
 
@@ -91,3 +93,20 @@ def test_a_difference_that_the_kernel_does_not_share_is_not_rounding(rng):
 
 def test_named_metrics_ignore_it():
     assert not judge(np.float32([1]), np.float32([1.1]), {"diff1": 1e-3}, precise=np.array([1.0]))
+
+
+@settings(max_examples=400)
+@given(
+    st.lists(st.sampled_from([1, 2, 3, 9, 17]), max_size=4),
+    st.sampled_from([np.float32, np.float16, ml_dtypes.bfloat16, np.complex64]),
+    st.sampled_from([0, 1e-30, 1e-3, 1, 1e3]),
+    st.sampled_from([0, 1e-7, 1e-3]),
+    st.integers(0, 2**32),
+)
+def test_a_wild_element_fails_in_any_shape_however_exact_the_reference(shape, dtype, size, noise, seed):
+    rng = np.random.default_rng(seed)
+    expected = np.asarray(size * rng.standard_normal(shape)).astype(dtype)
+    precise = np.asarray(expected.astype(np.result_type(dtype, float)) * (1 + noise * rng.standard_normal(shape)))
+    actual = expected.copy()
+    actual.flat[rng.integers(actual.size)] = 30 * max(size, 1)
+    assert not judge(actual, expected, precise=precise)
