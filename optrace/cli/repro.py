@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Exit, Option
+from typer import Option
 
 from optrace.cli.options import Compile, CriteriaText, Device, Impl, Json, OneCase, Ops, Ref, Timeout, one_case
 from optrace.cli.output import print_json, say, stdout_reserved
 from optrace.diagnose.repro.write import run_repro, write_repro
 from optrace.model.criteria import parse_criteria
+from optrace.model.errors import UsageError
 from optrace.replay.plan import TIMEOUT, Plan
 
 
@@ -30,9 +31,10 @@ def command(
     with stdout_reserved(json):
         script = write_repro(chosen, plan, output)
     verdict = run_repro(script).of(chosen)
+    if verdict.status == "skipped":
+        raise UsageError(f"{script} is written, but cannot judge the kernel: {verdict.reason}")
     if json:
         print_json([verdict.row() | {"path": str(script)}])
     else:
         outcome = "It shows the failure" if verdict.fails() else "It shows no failure here"
         say(f"Wrote {script}. {outcome}:", f"  {': '.join(filter(None, (verdict.status.upper(), verdict.reason)))}")
-    raise Exit(2 if verdict.status == "skipped" else 0)

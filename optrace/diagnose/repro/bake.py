@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from optrace.diagnose.repro.expected import Answer, Expected, Leaf
+from optrace.metrics import cancellation
+from optrace.metrics.scale import LONG
 from optrace.model.dtypes import numpy_dtype
 from optrace.model.elements import Array
 from optrace.model.errors import CaseError, Unsupported, UsageError
@@ -89,19 +91,21 @@ class _Packer:
     def _expected(self, generated: dict[str, Values]) -> Expected:
         if self._trial.reference is None:
             return Expected(generated)
-        answer, precise = self._answer(self._trial.run_reference(self._case)), None
-        if Widened.helps(self._case.record):
+        answer = self._trial.run_reference(self._case)
+        # Only a result of a few elements is ever judged with the help of nudges.
+        has_few = any(o.array is not None and o.array.size < LONG for table in _tables(answer) for o in table.values())
+        nudges, precise = (None, *cancellation.NUDGES * has_few) * Widened.helps(self._case.record), {}
+        for nudge in nudges:
             with suppress(Unsupported):
-                precise = self._answer(self._trial.run_reference(Widened(self._case)))
-        return Expected(generated, answer, precise, self._trial.reference.is_builtin)
+                precise[str(nudge)] = self._answer(self._trial.run_reference(Widened(self._case, nudge)), bool(nudge))
+        return Expected(generated, self._answer(answer), precise, self._trial.reference.is_builtin)
 
-    def _answer(self, observed: Observed) -> Answer:
-        tables = (observed.result, observed.changed)
-        return Answer(*({name: self._leaf(output) for name, output in table.items()} for table in tables))
+    def _answer(self, observed: Observed, only_few: bool = False) -> Answer:
+        return Answer(*({name: self._leaf(o, only_few) for name, o in table.items()} for table in _tables(observed)))
 
-    def _leaf(self, output: Output) -> Leaf:
+    def _leaf(self, output: Output, only_few: bool) -> Leaf:
         tensor = output.tensor and Tensor(output.tensor.dtype, output.tensor.shape)
-        if tensor and output.array is not None:
+        if tensor and output.array is not None and not (only_few and tensor.count >= LONG):
             tensor = replace(tensor, values=self._encoded(output.array, tensor))
         return Leaf(tensor, output.plain, output.missing, output.is_python_number)
 
@@ -109,3 +113,7 @@ class _Packer:
         """In a form that takes neither ml_dtypes nor xxhash to read."""
         is_readable = tensor.count <= _READABLE_ELEMENTS and numpy_dtype(tensor.dtype).isbuiltin == 1
         return replace(values.encode(array, tensor, "numbers" if is_readable else "auto", self._files), xxh3=None)
+
+
+def _tables(observed: Observed) -> tuple[dict[str, Output], ...]:
+    return observed.result, observed.changed, observed.stored

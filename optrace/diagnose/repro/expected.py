@@ -5,7 +5,7 @@ from msgspec import field
 from optrace.model.descriptor import Data
 from optrace.model.record import Tensor, Values
 
-CASE_FILE, EXPECTED_FILE, TABLES_FILE = "case.json", "expected.json", "dtypes.npz"
+CASE_FILE, EXPECTED_FILE = "case.json", "expected.json"
 
 
 class Leaf(Data, frozen=True):
@@ -22,10 +22,11 @@ class Answer(Data, frozen=True):
 
     result: dict[str, Leaf]
     changed: dict[str, Leaf]
+    stored: dict[str, Leaf]
 
 
 class Expected(Data, frozen=True):
     generated: dict[str, Values] = field(default_factory=dict)  # the inputs that the case does not hold
     answer: Answer | None = None
-    precise: Answer | None = None  # from the same inputs in double precision
+    precise: dict[str, Answer] = field(default_factory=dict)  # in double precision, by the nudge of the inputs
     is_builtin: bool = False  # the reference is the framework's own op

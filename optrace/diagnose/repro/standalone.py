@@ -7,7 +7,6 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -17,15 +16,12 @@ import numpy as np
 from msgspec.structs import replace
 
 import optrace
-from optrace.diagnose.repro.expected import CASE_FILE, EXPECTED_FILE, TABLES_FILE, Expected, Leaf
-from optrace.metrics.comparison import Comparison
-from optrace.metrics.judge import judge
-from optrace.metrics.rounding import dtype_of
-from optrace.model.dtypes import DTYPES, numpy_dtype
+from optrace.diagnose.repro.bits import BitsJudge
+from optrace.diagnose.repro.expected import CASE_FILE, EXPECTED_FILE, Expected, Leaf
+from optrace.model.dtypes import numpy_dtype
 from optrace.model.elements import Array
 from optrace.model.errors import OptraceError, Unsupported
 from optrace.model.record import Record, Tensor
-from optrace.replay import judging
 from optrace.replay.executor import Executor
 from optrace.replay.implementation import Implementation
 from optrace.replay.observed import Observed, Output
@@ -56,16 +52,20 @@ class StoredCase(Case):
 
 class _StoredTrial(Trial):
     case: StoredCase
+    judge_type = BitsJudge
 
     def run_reference(self, case: Case) -> Observed:
-        answer = self.case.expected.precise if isinstance(case, Widened) else self.case.expected.answer
+        expected = self.case.expected
+        answer = expected.precise.get(str(case.nudge)) if isinstance(case, Widened) else expected.answer
         if answer is None:
             raise Unsupported("the reference gave no answer in double precision")
-        result = {path: self._output(path, leaf, None) for path, leaf in answer.result.items()}
-        changed = {name: self._output(name, leaf, case.record.tensors[name]) for name, leaf in answer.changed.items()}
-        return Observed(result, changed)
+        return Observed(
+            {path: self._output(path, leaf) for path, leaf in answer.result.items()},
+            {name: self._output(name, leaf, case.record.tensors[name]) for name, leaf in answer.changed.items()},
+            stored={path: self._output(path, leaf) for path, leaf in answer.stored.items()},
+        )
 
-    def _output(self, name: str, leaf: Leaf, declared: Tensor | None) -> Output:
+    def _output(self, name: str, leaf: Leaf, declared: Tensor | None = None) -> Output:
         array = self.case.read(name, leaf.tensor) if leaf.tensor and leaf.tensor.kept else None
         return Output(leaf.tensor, array, leaf.plain, leaf.missing, leaf.is_python_number, declared=declared)
 
@@ -81,27 +81,6 @@ class _StoredExecutor(Executor):
         return _StoredTrial(case, kernel, stored, self.plan, self._enter)
 
 
-def _judge_bits(tables: Path, actual: Array, expected: Array, *args: Any, **options: Any) -> Comparison:
-    """Without ml_dtypes, an array of bfloat16 or the like is only bits. A table tells their values."""
-    names = [a.dtype.names[0] if a.dtype.names else dtype_of(a.dtype).name for a in (actual, expected)]
-    if actual.dtype.names or expected.dtype.names:
-        options["dtype"] = max(names, key=lambda name: DTYPES[name].eps) if DTYPES[names[0]].inexact else names[0]
-    options["precise"] = None if options.get("precise") is None else _values(options["precise"], tables)
-    return judge(_values(actual, tables), _values(expected, tables), *args, **options)
-
-
-def _values(array: Array, tables: Path) -> Array:
-    if not array.dtype.names:
-        return array
-    (name,) = array.dtype.names
-    if name == "bfloat16":
-        return np.asarray(np.left_shift(array[name], 16, dtype=np.uint32)).view(np.float32)
-    with np.load(tables) as table:
-        if name not in table:
-            raise Unsupported(f"comparing {name} needs ml_dtypes, which is not installed")
-        return np.asarray(table[name][array[name]])
-
-
 class Repro:
     """The case in `folder`, and the modules in which to find its kernel. `options` are those of a `Plan`."""
 
@@ -111,7 +90,6 @@ class Repro:
         self.case = StoredCase(record, folder / CASE_FILE, record.op, expected=expected)
         self._impl, self._options = [_located(name, folder.parent) for name in impl], options
         sys.modules["optrace"] = optrace  # this copy must hear a kernel's `implements` and `Unsupported`
-        vars(judging)["judge"] = partial(_judge_bits, folder / TABLES_FILE)
 
     def main(self) -> int:
         """Print the verdict, and return the exit status."""

@@ -8,10 +8,13 @@ from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 
+from optrace.diagnose.repro import bits
+
 PACKAGE = "repro_lib"  # everything lies under it, so that it neither hides nor needs what is installed
 
 _HERE = Path(__file__).parent
 _LAYERS = ("model", "runtime", "store", "metrics", "replay")
+_OWN = ("__init__", "bits", "expected", "standalone")
 _LIBRARIES = ("msgspec", "xxhash", "ml_dtypes")
 _GROUP = "optrace.adapters"
 
@@ -23,6 +26,7 @@ def archive(frameworks: set[str]) -> bytes:
     listed = [f"{name} = {PACKAGE}.{module}" for name, module in points.items() if module.partition(".")[0] in homes]
     texts = {
         f"{PACKAGE}/__init__.py": "",
+        f"{PACKAGE}/optrace/diagnose/repro/{bits.TABLES}": bits.tables(),
         f"{PACKAGE}-1.dist-info/METADATA": f"Name: {PACKAGE}\nVersion: 1\n",
         f"{PACKAGE}-1.dist-info/entry_points.txt": "\n".join([f"[{PACKAGE}.adapters]", *listed, ""]),
     }
@@ -36,7 +40,7 @@ def archive(frameworks: set[str]) -> bytes:
 
 def _core() -> Iterator[tuple[str, Path]]:
     root = _HERE.parent.parent
-    own = [_HERE.parent / "__init__.py", *(_HERE / f"{name}.py" for name in ("__init__", "expected", "standalone"))]
+    own = [_HERE.parent / "__init__.py", *(_HERE / f"{name}.py" for name in _OWN)]
     for path in (*own, *(path for layer in _LAYERS for path in (root / layer).glob("*.py"))):
         yield f"optrace/{path.relative_to(root).as_posix()}", path
     yield "optrace/__init__.py", _HERE / "standin_optrace.py"

@@ -1,6 +1,5 @@
 """Writing `repro.py` and its data, and running it."""
 
-import io
 import json
 import os
 import shutil
@@ -10,12 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from optrace.diagnose.repro.bake import Baked, bake
-from optrace.diagnose.repro.expected import CASE_FILE, EXPECTED_FILE, TABLES_FILE
+from optrace.diagnose.repro.expected import CASE_FILE, EXPECTED_FILE
 from optrace.diagnose.repro.vendor import PACKAGE, archive
-from optrace.model.dtypes import DTYPES, numpy_dtype
 from optrace.model.errors import OptraceError, UsageError
 from optrace.model.nodes import show
 from optrace.model.record import Record, Tensor
@@ -88,18 +84,8 @@ def _contents(baked: Baked) -> dict[str, Any]:
     return baked.files | {
         CASE_FILE: render_head(baked.record) + render_tail(baked.record.outcome),
         EXPECTED_FILE: encode(baked.expected),
-        TABLES_FILE: _tables(),
         f"{PACKAGE}.zip": archive(baked.frameworks),
     }
-
-
-def _tables() -> bytes:
-    """The value of each byte, in each of the 8-bit floats that NumPy lacks."""
-    names = (name for name, dtype in DTYPES.items() if dtype.inexact and dtype.size == 1)
-    every = np.arange(256, dtype=np.uint8)
-    tables: dict[str, Any] = {name: every.view(numpy_dtype(name)).astype(np.float32) for name in names}
-    np.savez(buffer := io.BytesIO(), **tables)
-    return buffer.getvalue()
 
 
 def _script(record: Record, plan: Plan) -> str:
