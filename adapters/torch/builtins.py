@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from msgspec.structs import replace
+from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload
 
 from optrace.model.errors import Unsupported
@@ -63,7 +64,7 @@ def defined_by(op: str, module: ModuleType) -> Function | None:
 
 
 def _handle(value: Any) -> Any:
-    return value._opoverload if isinstance(value, torch.library.CustomOpDef) else value
+    return value._opoverload if isinstance(value, CustomOpDef) else value
 
 
 def prepare(record: Record) -> Record:

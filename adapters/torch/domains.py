@@ -32,7 +32,7 @@ class _Call:
     def __init__(self, record: Record, overload: OpOverload) -> None:
         schema = overload._schema.arguments
         defaults = {argument.name: argument.default_value for argument in schema}
-        self.nodes = defaults | dict(zip(defaults, record.args, strict=False)) | record.kwargs
+        self.nodes: dict[str, Any] = defaults | dict(zip(defaults, record.args, strict=False)) | record.kwargs
         self.name = name_of(overload).removesuffix("_")
         self.tensors = dict(record.tensors)
 

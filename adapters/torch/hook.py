@@ -41,7 +41,7 @@ class _Mode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.recorders: list[Recorder] = []
 
     @classmethod
@@ -82,7 +82,7 @@ def _is_on_meta(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 def _resume_autocast() -> None:
     """Without a mode, the ops inside a custom op would be autocast."""
-    with torch._C._RestorePythonTLSSnapshot():
+    with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
         enabled = [key for device, key in _AUTOCAST.items() if torch.is_autocast_enabled(device)]
     for key in enabled:
         _dispatch_tls_set_dispatch_key_excluded(key, False)

@@ -203,6 +203,8 @@ def compile(function: Function) -> Function:
     )
 
     def compiled(*args: Any, **kwargs: Any) -> Any:
+        if graphs:
+            return whole(*args, **kwargs)
         with torch._dynamo.config.patch(suppress_errors=False):
             result = whole(*args, **kwargs)
         if not graphs:

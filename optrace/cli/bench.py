@@ -7,7 +7,19 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from optrace.cli.options import CasePath, Compile, CriteriaText, Device, Impl, Json, Ops, Ref, Selection, Timeout
+from optrace.cli.options import (
+    CasePath,
+    Compile,
+    CriteriaText,
+    Device,
+    Impl,
+    Json,
+    OnlyRun,
+    Ops,
+    Ref,
+    Selection,
+    Timeout,
+)
 from optrace.cli.output import complain, count, print_json, print_table, progress, say, stdout_reserved
 from optrace.diagnose.bench import Bencher, Cost, by_op, speed_up, total
 from optrace.formats.load import estimate
@@ -15,7 +27,6 @@ from optrace.model.criteria import parse_criteria
 from optrace.replay.plan import TIMEOUT, Plan
 from optrace.replay.pool import Pool
 from optrace.replay.verdict import FAILURES, Verdict
-from optrace.store.calls import usage_of
 
 _SHOWN = 10
 
@@ -25,6 +36,7 @@ def command(
     impl: Impl = None,
     ref: Ref = None,
     ops: Ops = None,
+    run: OnlyRun = None,
     device: Device = None,
     compile: Compile = False,
     criteria: CriteriaText = None,
@@ -34,8 +46,8 @@ def command(
 ) -> None:
     """Time each case, weighted by how often it was called."""
     plan = Plan(tuple(impl or ()), tuple(ref or ()), device, compile, parse_criteria(criteria), timeout)
-    selection = Selection(path, ops)
-    calls, expected = usage_of(selection.path).calls, estimate(selection.files)
+    selection = Selection(path, ops, run)
+    calls, expected = selection.usage.calls, estimate(selection.files)
     with (
         stdout_reserved(json),
         Pool(plan, executor=partial(Bencher, seconds=seconds)) as pool,

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Option
 
-from optrace.cli.options import CasePath, Json, Ops, Selection
+from optrace.cli.options import CasePath, Json, OnlyRun, Ops, Selection
 from optrace.cli.output import complain, count, print_json, say
 from optrace.model.errors import CaseError
 from optrace.store.case import Case
@@ -23,10 +23,11 @@ def command(
     values: Annotated[Literal["text", "hex", "file"] | None, Option(help="How to write values.")] = None,
     per_signature: Annotated[int | None, Option(min=1, metavar="N", help="At most N cases of each signature.")] = None,
     ops: Ops = None,
+    run: OnlyRun = None,
     json: Json = False,
 ) -> None:
     """Copy chosen cases, with just their data."""
-    selection, rows = Selection(path, ops), list[dict[str, Any]]()
+    selection, rows = Selection(path, ops, run), list[dict[str, Any]]()
     for case in _thinned(selection, per_signature) if per_signature else selection:
         try:
             written, notes = _write(case, output, to, _ENCODINGS[values])

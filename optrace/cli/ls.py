@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from optrace.cli.options import CasePath, Json, Ops, Selection
+from optrace.cli.options import CasePath, Json, OnlyRun, Ops, Selection
 from optrace.cli.output import Bytes, print_json, print_table, say
 from optrace.model.errors import CaseError
-from optrace.store.calls import Usage, short_site, usage_of
+from optrace.store.calls import Usage, short_site
 from optrace.store.case import Case
 from optrace.store.files import inside
 
@@ -23,10 +23,10 @@ class _Totals:
     sizes: dict[tuple[int, int], int] = field(default_factory=dict)  # by inode, since ops share value files
 
 
-def command(path: CasePath = None, ops: Ops = None, json: Json = False) -> None:
+def command(path: CasePath = None, ops: Ops = None, run: OnlyRun = None, json: Json = False) -> None:
     """List ops, cases, calls and bytes, and name any call that never finished."""
-    selection = Selection(path, ops)
-    usage = usage_of(selection.path)
+    selection = Selection(path, ops, run)
+    usage = selection.usage
     if json:
         print_json(_row(case, usage, sizes) for case, sizes in _sized(selection))
     else:

@@ -1,6 +1,7 @@
 """Arguments that several commands share, and the cases that they select."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated
 
@@ -9,8 +10,8 @@ from typer import Argument, Exit, Option
 from optrace.cli.output import complain
 from optrace.formats.load import capture_folder, case_files, json_path, scan
 from optrace.model.errors import CaseError, UsageError
-from optrace.store.call_log import logs_of_run
-from optrace.store.calls import all_logs
+from optrace.store.call_log import logs_in, logs_of_run
+from optrace.store.calls import Usage, log_folder, usage_in
 from optrace.store.case import Case
 
 CasePath = Annotated[
@@ -40,13 +41,17 @@ class Selection:
     def __init__(self, path: Path | None, ops: str | None, run: str | None = None, quiet: bool = False) -> None:
         self.path = default_path(path or json_path())
         self.files = case_files(self.path)
+        self.errors: list[CaseError] = []
+        self._ops, self._run, self._quiet = ops, run, quiet
         if run is not None:
-            called = {call.case for log in logs_of_run(all_logs(self.path), run) for call in log.finished_first()}
-            self.files = [file for file in self.files if file.stem in called]
+            self.files = [file for file in self.files if file.stem in self.usage.calls]
         if not self.files:
             raise UsageError(f"the run {run} called none of the cases in {self.path}")
-        self.errors: list[CaseError] = []
-        self._ops, self._quiet = ops, quiet
+
+    @cached_property
+    def usage(self) -> Usage:
+        logs = logs_in(log_folder(self.path), self.report)
+        return usage_in(logs if self._run is None else logs_of_run(logs, self._run))
 
     def __iter__(self) -> Iterator[Case]:
         for found in scan(self.files, self._ops):

@@ -34,7 +34,6 @@ from optrace.replay.pool import Pool
 from optrace.replay.sharing import Share
 from optrace.replay.team import Team, joined
 from optrace.replay.verdict import FAILURES, Verdict, exit_status
-from optrace.store.calls import usage_of
 from optrace.store.case import Case
 
 
@@ -122,7 +121,7 @@ def _cases_of(verdicts: Iterable[Verdict]) -> Iterator[Case]:
 def _write_page(file: Path, verdicts: list[Verdict], selection: Selection) -> None:
     from optrace.report.page import write_report  # jinja2 is slow to import
 
-    write_report(file, _cases_of(verdicts), usage_of(selection.path), verdicts)
+    write_report(file, _cases_of(verdicts), selection.usage, verdicts)
 
 
 def _keep(verdicts: list[Verdict], folder: Path, selection: Selection) -> None:

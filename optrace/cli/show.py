@@ -6,13 +6,14 @@ from typing import Any
 import msgspec
 
 from optrace.cli.options import Json, OneCase, named_cases
-from optrace.cli.output import print_json, say
+from optrace.cli.output import complain, print_json, say
 from optrace.metrics.statistics import statistics
 from optrace.model.descriptor import INDEX_32
 from optrace.model.elements import compact, resolve
 from optrace.model.nodes import show
 from optrace.model.record import Outcome, Tensor
-from optrace.store.calls import Usage, short_site, usage_of
+from optrace.store.call_log import logs_in
+from optrace.store.calls import Usage, log_folder, short_site, usage_in
 from optrace.store.case import Case
 
 _SETTINGS = ("source", "state", "criteria", "meta", "random", "uninitialised", "world_size")
@@ -33,7 +34,7 @@ _DETAILS = (
 def command(case: OneCase, json: Json = False) -> None:
     """Show a case's descriptors, arguments, call site and value statistics."""
     cases = named_cases(case)
-    usage = usage_of(cases[0].path)
+    usage = usage_in(logs_in(log_folder(cases[0].path), complain))
     rows = [_row(found, usage) for found in cases]
     if json:
         print_json(rows)

@@ -27,11 +27,14 @@ class Nudge(NamedTuple):
         return np.asarray(values * (1 + self.step * signs))
 
 
+NUDGES = tuple(Nudge(seed, step) for step in _STEPS for seed in _SEEDS)
+
+
 def is_cancellation(actual: Array, dtype: DType, precise: Callable[[Nudge | None], Array | None]) -> bool:
     """Whether a few values are as near the precise ones as adding their terms in another order would leave them."""
     if actual.size >= LONG or dtype.kind != "float" or (exact := precise(None)) is None:
         return False
-    moved = [precise(Nudge(seed, step)) for step in _STEPS for seed in _SEEDS]
+    moved = [precise(nudge) for nudge in NUDGES]
     if any(values is None or values.shape != actual.shape for values in (exact, *moved)):
         return False
     with np.errstate(all="ignore"):

@@ -48,7 +48,6 @@ class Judge:
                 yield Verdict("pass")
 
     def _arrays(self, name: str, output: Output, actual: Array, expected: Array) -> Verdict:
-        criteria, precise = self.given or (output.declared and output.declared.criteria) or self.own, None
         dtype = (
             self.number_precision
             if output.is_python_number and actual.dtype.kind == expected.dtype.kind == "f"
@@ -59,6 +58,11 @@ class Judge:
             or not DTYPES[dtype].smallest_normal <= abs(expected.item()) <= DTYPES[dtype].max
         ):
             dtype = None  # rounded to that dtype, any two such numbers would agree
+        return self.compare(name, output, actual, expected, dtype)
+
+    def compare(self, name: str, output: Output, actual: Array, expected: Array, dtype: str | None) -> Verdict:
+        """At the precision of `dtype`, or else the arrays' own."""
+        criteria, precise = self.given or (output.declared and output.declared.criteria) or self.own, None
         comparison = judge(actual, expected, criteria, dtype=dtype)
         if not comparison and not criteria and (precise := self.precise(output, None)) is not None:
             precise = precise if precise.shape == expected.shape else None

@@ -60,6 +60,7 @@ class Trial:
     reference: Implementation | None
     plan: Plan
     enter: Callable[[Stage], None]
+    judge_type = Judge
 
     def verdict(self) -> Verdict:
         try:
@@ -194,7 +195,7 @@ class Trial:
             if actual.was_poisoned:
                 check_written(*match, self.plan.maps_errors)
         precise = partial(self._precise_values, actual)
-        judge = Judge(
+        judge = self.judge_type(
             self.plan.criteria, self.case.record.criteria, self._coarsest_float, precise, self.plan.maps_errors
         )
         return judge.verdict(matches)

@@ -130,10 +130,17 @@ class Log:
         return str(self.path.parent)
 
 
-def logs_in(folder: Path) -> list[Log]:
-    """The logs of all the runs in a `gen_case` folder, oldest first."""
-    found = ((path, _header(path)) for path in folder.glob("calls-*.jsonl") if path.is_file())
-    return sorted((Log(path, header) for path, header in found if header), key=lambda log: log.header.time)
+def logs_in(folder: Path, report: Callable[[CaseError], None] | None = None) -> list[Log]:
+    """The logs of all the runs in a `gen_case` folder, oldest first. A damaged one is reported, or else raises."""
+    logs = []
+    for path in filter(Path.is_file, folder.glob("calls-*.jsonl")):
+        try:
+            logs += [Log(path, header)] if (header := _header(path)) else []
+        except CaseError as error:
+            if report is None:
+                raise
+            report(error)
+    return sorted(logs, key=lambda log: log.header.time)
 
 
 def runs_in(logs: list[Log]) -> list[str]:

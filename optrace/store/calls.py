@@ -123,7 +123,7 @@ def _calls_of(log: Log) -> Iterator[Logged]:
 
 @dataclass
 class Usage:
-    """What all the runs in a folder did with each case, by its id."""
+    """What some runs did with each case, by its id."""
 
     runs: list[str] = field(default_factory=list)
     calls: Counter[str] = field(default_factory=Counter)
@@ -135,8 +135,7 @@ class Usage:
         return "unfinished" if case.id in self.unfinished else case.status
 
 
-def usage_of(path: Path) -> Usage:
-    logs = logs_in(log_folder(path))
+def usage_in(logs: list[Log]) -> Usage:
     usage = Usage(runs_in(logs))
     for log in logs:
         for call in log.finished_first():
