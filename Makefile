@@ -20,7 +20,7 @@ lint: .venv/.ready
 	.venv/bin/lint-imports
 
 bench: .venv-peers/.ready
-	.venv-peers/bin/python -m benchmarks.peers $(ARGS)
+	TORCH_CPP_LOG_LEVEL=ERROR .venv-peers/bin/python -m benchmarks.peers $(ARGS)
 
 clean:
 	rm -rf .venv .venv-* build

@@ -20,6 +20,7 @@ from .schemas import op_of, randomness_switches
 # A mode runs with these switched off, so kernels that make lazy views inside (complex `pinv`) would be wrong.
 _LAZY_VIEWS = (DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor)
 _AUTOCAST = {"cpu": DispatchKey.AutocastCPU, "cuda": DispatchKey.AutocastCUDA}
+_is_grad_enabled = torch.is_grad_enabled
 _META = torch.device("meta")
 
 
@@ -67,7 +68,9 @@ class _Mode(TorchDispatchMode):
         for position, name, default in overload.switches or ():
             if (args[position] if position < len(args) else kwargs.get(name, default)) == 0:
                 op = overload.exact
-        if not self.recorders or _is_on_meta(args, kwargs):
+        # Half of a model's calls are views. Only autograd needs to know which module made them.
+        is_idle = not self.recorders or (op.on_request and not (_is_grad_enabled() or self.recorders[-1].wants(op)))
+        if is_idle or _is_on_meta(args, kwargs):
             return func._op(*args, **kwargs)
         return self.recorders[-1].call(op, func._op, args, kwargs, *origin(sys._getframe().f_back))
 

@@ -43,6 +43,7 @@ def op_of(func: OpOverload, random: bool) -> Op:
         random=random,
         uninitialised=func.namespace in _COLLECTIVES or (is_aten and bool(_UNINITIALISED.fullmatch(name_of(func)))),
         real_integers=True,
+        declares_writes=is_aten and "norm" not in name_of(func),
         on_request=func.namespace in _BOOKKEEPING or (is_aten and _computes_nothing(func)),
         framework="torch",
     )

@@ -1,7 +1,7 @@
 """PyTorch's settings that change results: gradients, autocast, TF32 and the default dtype."""
 
 from collections.abc import Hashable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from .plain import unpack
 
 _precision = torch._C._get_fp32_precision_getter
 _set_precision = torch._C._set_fp32_precision_setter
+_grad_enabled, _default_dtype = torch.is_grad_enabled, torch.get_default_dtype
 _any_autocast = torch._C._is_any_autocast_enabled
 
 # What each backend may round float32 to, by default.
@@ -18,12 +19,12 @@ _PRECISIONS = {("cuda", "matmul"): "none", ("cuda", "conv"): "tf32", ("mkldnn", 
 
 def snapshot() -> Hashable:
     return (
-        torch.is_grad_enabled(),
+        _grad_enabled(),
         _any_autocast() and tuple(_autocast().items()),
         _precision("cuda", "matmul"),
         _precision("cuda", "conv"),
         _precision("mkldnn", "matmul"),
-        torch.get_default_dtype(),
+        _default_dtype(),
     )
 
 
@@ -48,8 +49,12 @@ def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def restore(state: Mapping[str, Any]) -> AbstractContextManager[None]:
+    return _restored(state) if state else nullcontext()
+
+
 @contextmanager
-def restore(state: Mapping[str, Any]) -> Iterator[None]:
+def _restored(state: Mapping[str, Any]) -> Iterator[None]:
     with ExitStack() as stack:
         if state.get("no_grad"):
             stack.enter_context(torch.no_grad())

@@ -24,8 +24,10 @@ _COPIED_BYTES = 16 << 20
 
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 _NAMES = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name) and "int4" not in name}
-_HOLDERS = {dtype: numpy_dtype(name) for dtype, name in _NAMES.items()}
 _BY_NAME = {name: dtype for dtype, name in _NAMES.items()} | {"int31": torch.int32}
+
+_is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+_has_storage = torch._C._has_storage
 
 # Host memory from address 1 on. Reading through it leaves no trace, whereas `.numpy()` pins the storage's size.
 _MEMORY = memoryview((ctypes.c_ubyte * (2**62)).from_address(1))
@@ -94,25 +96,37 @@ def _unsupported(t: torch.Tensor) -> str | None:
 
 
 def _is_wrapper(t: torch.Tensor) -> bool:
-    return bool(torch._C._functorch.is_functorch_wrapped_tensor(t) or not torch._C._has_storage(t))
+    return _is_transformed(t) or not _has_storage(t)
+
+
+def borrow(t: torch.Tensor, size: int) -> memoryview | None:
+    try:
+        start = t.data_ptr() - 1
+    except RuntimeError:
+        return None  # it has no storage
+    is_there = start > 0 and t.storage_offset() * t.itemsize + size <= t.untyped_storage().nbytes()
+    return _MEMORY[start : start + size] if is_there else None
 
 
 def read(t: torch.Tensor) -> Array:
     if _is_wrapper(t):
         raise Unsupported("a tensor under vmap, grad or another transform has no memory of its own")
-    dtype = _HOLDERS[t.dtype]
-    if 0 in t.shape or t._is_zerotensor():
-        return np.broadcast_to(np.zeros((), dtype), t.shape)
-    strides = [stride * dtype.itemsize for stride in t.stride()]
-    reach = dtype.itemsize + sum([(size - 1) * stride for size, stride in zip(t.shape, strides, strict=True)])
-    if t.storage_offset() * dtype.itemsize + reach > t.untyped_storage().nbytes():
+    dtype, shape = numpy_dtype(_NAMES[t.dtype]), t.shape
+    if 0 in shape or t._is_zerotensor():
+        return np.broadcast_to(np.zeros((), dtype), shape)
+    storage, size = t.untyped_storage(), dtype.itemsize
+    strides, count = None, t.numel()
+    if not t.is_contiguous():
+        strides = [stride * size for stride in t.stride()]
+        count = 1 + sum([(length - 1) * stride for length, stride in zip(shape, t.stride(), strict=True)])
+    if (t.storage_offset() + count) * size > storage.nbytes():
         raise Unsupported("its storage was freed")
     if not t.is_cpu:
         return _download(t)
     start = t.data_ptr() - 1
-    borrowed = _Borrowed(t.shape, dtype, _MEMORY[start : start + reach], 0, strides)
-    borrowed.owner = t.untyped_storage()
-    return borrowed.view(np.ndarray)
+    borrowed = _Borrowed(shape, dtype, _MEMORY[start : start + count * size], 0, strides)
+    borrowed.owner = storage
+    return np.asarray(borrowed)
 
 
 class _Borrowed(np.ndarray[Any, Any]):

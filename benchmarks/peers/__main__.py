@@ -9,6 +9,7 @@ import argparse
 import os
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import torch
@@ -32,6 +33,7 @@ ROWS = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", help=", ".join(ROWS))
+    warnings.simplefilter("ignore")  # FlashInfer's logger misses the rest of its package
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
     print("| Work | optrace | Peer | Ratio | Target | Met |\n|---|---|---|---|---|---|")

@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import optrace
 from benchmarks.peers.calls import megabytes
 from benchmarks.peers.timing import Result, added, interleaved
+from optrace.recording import signatures
 
 
 @cache
@@ -51,6 +52,8 @@ class Counter(TorchDispatchMode):
 
 
 def mode_1(folder):
+    """Each round starts as a new process would: with an empty folder, and no signature known."""
+
     def execution_trace():
         observer = ExecutionTraceObserver().register_callback(str(folder / "trace.json"))
         observer.start()
@@ -64,7 +67,8 @@ def mode_1(folder):
     numbers = itertools.count()
     peers = {"Execution Trace": execution_trace, "DebugMode": under(DebugMode)}
     ours = under(lambda: optrace.capture(1, dir=folder / str(next(numbers)), hooks=["torch"]))
-    cost = added(interleaved(30, plain=generate, empty=under(Counter), ours=ours, **peers), counter.calls)
+    times = interleaved(40, signatures.forget, plain=generate, empty=under(Counter), ours=ours, **peers)
+    cost = added(times, counter.calls)
     fastest = min(peers, key=cost.get)
     yield Result(f"distilgpt2, mode 1, each of {counter.calls:,} calls", cost["ours"], fastest, cost[fastest], 2)
     yield Result("The same", cost["ours"], "an empty dispatch mode", cost["empty"], None)

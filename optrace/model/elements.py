@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
+_BYTE = np.dtype(np.uint8)
+
 
 def view(memory: Any, tensor: Tensor, start: int) -> Array:
     """The tensor's elements in the buffer `memory`, with the first at byte `start`."""
@@ -57,7 +59,7 @@ def pack(array: Array, tensor: Tensor, order: Order = "memory") -> Array:
         write(unpack(packed, tensor, order), array, tensor)
     else:
         packed = np.ascontiguousarray(array if order == "rows" else compact(array, tensor), dtype)
-    return packed.ravel().view(np.uint8)
+    return packed.ravel().view(_BYTE)
 
 
 def unpack(data: Any, tensor: Tensor, order: Order = "memory") -> Array:

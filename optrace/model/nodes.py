@@ -34,6 +34,8 @@ def tag_of(node: Node) -> str | None:
     """The node's tag, or None for one that stands for itself."""
     if not isinstance(node, dict):
         return None
+    if len(node) == 1 and type(node.get("tensor")) is str:
+        return "tensor"
     for tag in node:
         shape = _SHAPES.get(tag)
         if shape and shape.keys() == node.keys() and all(isinstance(node[k], t) for k, t in shape.items()):

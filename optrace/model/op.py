@@ -76,6 +76,7 @@ class Op:
     random: bool = False
     uninitialised: bool = False  # its outputs are whatever the memory held
     real_integers: bool = False  # integer and boolean tensors count as `real`
+    declares_writes: bool = False  # its hints name each input that it writes, small running statistics aside
     on_request: bool = False  # left out unless the mask names it
     framework: str | None = None  # whose state matters even to a call with no tensors
 

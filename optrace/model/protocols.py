@@ -1,9 +1,9 @@
 """What an adapter provides. docs/adapters.md explains how to ship one.
 
 An adapter is any object, usually a module, behind an entry point of the group `optrace.adapters`. The entry
-point of the `Adapter` itself is named after the framework's top-level module, such as `torch`. `Stateful`,
-`PlainValues` and `Compiler` are optional additions to it. The other protocols have entry points of their own, such as
-`torch.hook`, and load only when they are needed.
+point of the `Adapter` itself is named after the framework's top-level module, such as `torch`. `Lender`,
+`Stateful`, `PlainValues` and `Compiler` are optional additions to it. The other protocols have entry points of their
+own, such as `torch.hook`, and load only when they are needed.
 """
 
 from collections.abc import Callable, Hashable, Mapping
@@ -46,6 +46,13 @@ class Adapter(Protocol):
         """Wait until the work that is queued on the tensor's device is done."""
 
 
+class Lender(Protocol):
+    """A shortcut past `read`, for a framework in which making an array is slow."""
+
+    def borrow(self, tensor: Any, size: int) -> memoryview | None:
+        """The `size` bytes of a row-major host tensor, if they are plainly there. The caller keeps the tensor alive."""
+
+
 class Stateful(Protocol):
     """A framework with settings that change results, such as autocast."""
 
@@ -78,6 +85,9 @@ class Compiler(Protocol):
 
 class Recorder(Protocol):
     """What a hook is handed."""
+
+    def wants(self, op: Op) -> bool:
+        """Whether the mode and the mask select it. If not, and it calls no other op, a hook may just run it."""
 
     def call(
         self,

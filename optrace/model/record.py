@@ -53,7 +53,9 @@ class Tensor(Descriptor, frozen=True):
 
     @property
     def kept(self) -> bool:
-        stored = self.stored
+        stored = self.values
+        if not isinstance(stored, Values):
+            return stored is not None
         return stored.hex is not None or stored.file is not None or stored.numbers is not None
 
 

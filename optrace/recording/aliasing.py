@@ -1,6 +1,7 @@
 """Which of a call's tensors share memory. Tensors whose extents overlap form a group."""
 
 from collections.abc import Sequence
+from itertools import combinations
 from typing import Any, NamedTuple, TypeAlias
 
 from optrace.model.record import Tensor
@@ -16,6 +17,8 @@ class Link(NamedTuple):
 
 Aliasing: TypeAlias = tuple[Link, ...]
 
+_FEW = 12
+
 
 class Extents:
     """What is known of a call's tensors before their addresses are. The first `inputs` are its inputs."""
@@ -24,19 +27,19 @@ class Extents:
         self.tensors = tensors
         self._inputs = inputs
         self._extents = [tensor.extent for tensor in tensors]
-        self._sizes = [high for _, high in self._extents]
-        self._are_plain = all(addresses) and all(low == 0 < high for low, high in self._extents)
+        # For a few tensors, a glance at each pair shows that none is near another: the distances that would be.
+        self._near = None
+        if len(tensors) <= _FEW and all(addresses):
+            pairs = combinations(enumerate(self._extents), 2)
+            self._near = [(i, j, min(a[0] - b[1], -1), max(a[1] - b[0], 1)) for (i, a), (j, b) in pairs]
 
     def aliasing(self, live: Sequence[Any], addresses: Sequence[int]) -> Aliasing:
-        if self._are_plain:
-            end = 0
-            for start, size in sorted(zip(addresses, self._sizes)):  # noqa: B905 - `strict` is slow
-                if start < end:
-                    break
-                end = start + size
-            else:
-                return ()
-        return self._links(live, addresses)
+        if self._near is None:
+            return self._links(live, addresses)
+        for i, j, low, high in self._near:
+            if low < addresses[j] - addresses[i] < high:
+                return self._links(live, addresses)
+        return ()
 
     def _links(self, live: Sequence[Any], addresses: Sequence[int]) -> Aliasing:
         links, firsts, spans = [], dict[int, int](), []
@@ -54,10 +57,13 @@ class Extents:
 
 def _overlapping(spans: list[tuple[str, int, int, int]]) -> list[list[int]]:
     groups: list[list[int]] = []
-    reach = ("", 0)
+    place, reach, first, group = "", 0, 0, list[int]()
     for device, start, end, index in sorted(spans):
-        if (device, start) >= reach:
-            groups.append([])
-        groups[-1].append(index)
-        reach = max(reach, (device, end))
-    return [group for group in groups if len(group) > 1]
+        if start >= reach or device != place:
+            place, reach, first, group = device, end, index, []
+            continue
+        if not group:
+            groups.append(group := [first])
+        group.append(index)
+        reach = max(reach, end)
+    return groups

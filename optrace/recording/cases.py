@@ -1,6 +1,7 @@
 """Turning calls into case files. A call that is on disk already costs no write."""
 
-from collections.abc import Hashable
+from collections.abc import Mapping
+from itertools import repeat
 from typing import Any
 
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from optrace.recording import identity
 from optrace.recording.keeping import PAST_LIMIT, PAST_MAX_BYTES, Policy
 from optrace.recording.settings import Settings
 from optrace.recording.signatures import Changes, Ending, Signature
+from optrace.recording.sources import Source
 from optrace.recording.summary import tally
 from optrace.runtime.adapters import describe
 from optrace.runtime.memo import Memo
@@ -22,7 +24,7 @@ from optrace.store.values import Files
 class Draft:
     """A call that has begun. `case` is the id of a case with its inputs, which is on disk."""
 
-    __slots__ = ("before", "case", "head", "inputs", "is_new", "omitted", "signature")
+    __slots__ = ("before", "case", "ended", "head", "inputs", "is_new", "omitted", "signature")
 
     signature: Signature
     case: str
@@ -31,6 +33,7 @@ class Draft:
     inputs: str  # the digest of `head`
     omitted: str | None  # why no values are kept
     before: list[Values]
+    ended: Mapping[Ending, str]  # the case that the latest call with this draft became
 
 
 class Cases:
@@ -40,7 +43,7 @@ class Cases:
         )
         self._policy = Policy(settings)
         self._has_limit = settings.limit is not None
-        self._written: Memo[Hashable, str] = Memo(32768)  # case ids, by inputs and by inputs with their outcome
+        self._written: Memo[str, str] = Memo(32768)  # case ids, by their inputs and by themselves
         self._bare: Memo[tuple[Signature, str], Draft] = Memo(4096)
 
     def begin_bare(self, signature: Signature, omitted: str) -> Draft:
@@ -54,8 +57,8 @@ class Cases:
             return self._begin_without(signature, PAST_MAX_BYTES)
         if self._has_limit and not self._policy.has_room(signature.template.name):
             return self._begin_without(signature, PAST_LIMIT)
-        values, files = self._policy.inputs(signature.tensors, live)
-        draft = self._draft(signature, values, None)
+        files: Files = {}
+        draft = self._draft(signature, [*map(self._policy.input, signature.sources, live, repeat(files))], None)
         if self._has_limit and not self._policy.count(signature.template.name, draft.inputs):
             return self._begin_without(signature, PAST_LIMIT)
         if draft.inputs not in self._written and not self.folder.admit(signature.op.name, files, len(draft.head)):
@@ -68,7 +71,7 @@ class Cases:
 
     def _draft(self, signature: Signature, values: list[Values], omitted: str | None) -> Draft:
         draft = Draft()
-        draft.signature, draft.before, draft.omitted = signature, values, omitted
+        draft.signature, draft.before, draft.omitted, draft.ended = signature, values, omitted, {}
         draft.head = signature.template.fill(values)
         draft.inputs = head_digest(draft.head)
         return draft
@@ -82,11 +85,9 @@ class Cases:
         return draft
 
     def end_bare(self, draft: Draft, ending: Ending) -> str:
-        known = None if draft.is_new else self._written.get((draft.inputs, ending.name))
-        if known is not None:
-            return known
-        tail = ending.template(()).fill([Values(omitted=draft.omitted)] * len(ending.tensors))
-        return self._written.put((draft.inputs, ending.name), self._close(draft, tail))
+        case = self._close(draft, ending.template(()).fill([Values(omitted=draft.omitted)] * len(ending.tensors)))
+        draft.ended = {ending: case}
+        return case
 
     def why_no_outputs(self, draft: Draft) -> str | None:
         if draft.signature.op.uninitialised:
@@ -94,28 +95,30 @@ class Cases:
         return self._policy.why_no_outputs(draft.before)
 
     def end(self, draft: Draft, ending: Ending, inputs: list[Any], outputs: list[Any], omitted: str | None) -> str:
-        changes, changed = self._changes(draft, inputs)
-        template, files = ending.template(changes), Files()
+        changes, sources = self._changes(draft, inputs, outputs), ending.sources
+        if changes:
+            sources = [*sources, *(Source(tensor) for _, tensor in changes)]
+        op, template = draft.signature.op.name, ending.template(changes)
         if omitted is None:
-            tensors = (*ending.tensors.values(), *(tensor for _, tensor in changes))
-            values = [self._policy.output(*pair, files) for pair in zip(tensors, outputs + changed, strict=True)]
-            tail = template.fill(values)
-            case = case_id(draft.signature.op.name, draft.inputs, tail)
-            if case in self._written or self.folder.admit(draft.signature.op.name, files, len(tail), len(draft.head)):
+            files: Files = {}
+            tail = template.fill(map(self._policy.output, sources, outputs, repeat(files)))
+            case = case_id(op, draft.inputs, tail)
+            if case in self._written or self.folder.admit(op, files, len(tail), len(draft.head)):
                 return self._close(draft, tail, case)
             tally.kept_no_values(omitted := PAST_MAX_BYTES, warn=True)
-        return self._close(draft, template.fill([Values(omitted=omitted)] * (len(outputs) + len(changed))))
+        return self._close(draft, template.fill([Values(omitted=omitted)] * len(outputs)))
 
-    def _changes(self, draft: Draft, inputs: list[Any]) -> tuple[Changes, list[Any]]:
-        changes, changed = [], []
-        signature = draft.signature
-        for (name, tensor), live, before in zip(signature.tensors.items(), inputs, draft.before, strict=True):
-            was, now = signature.extents.tensors[signature.namer.picks[name]], describe(live)
+    def _changes(self, draft: Draft, inputs: list[Any], outputs: list[Any]) -> Changes:
+        """The inputs that the call changed. They are added to `outputs`."""
+        changes: Changes = ()
+        for (name, source, was, may_change), live, before in zip(draft.signature.watched, inputs, draft.before):  # noqa: B905
+            now = describe(live)
             reshaped = now is not was and (now.dtype, now.shape, now.strides) != (was.dtype, was.shape, was.strides)
-            if reshaped or (tensor.role != "scratch" and self._policy.has_changed(tensor, live, before)):
-                changes.append((name, now if reshaped else replace(was, group=tensor.group, offset=tensor.offset)))
-                changed.append(live)
-        return tuple(changes), changed
+            if reshaped or (may_change and self._policy.has_changed(source, live, before)):
+                place = source.tensor
+                changes += ((name, now if reshaped else replace(was, group=place.group, offset=place.offset)),)
+                outputs.append(live)
+        return changes
 
     def raised(self, draft: Draft, error: str) -> str:
         return self._close(draft, render_tail(Outcome(raised=error)))

@@ -1,13 +1,11 @@
 """The one policy that decides which values a call keeps, and in which encoding."""
 
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import Any
 
-from optrace.model.errors import Unsupported
-from optrace.model.record import Tensor, Values
+from optrace.model.record import Values
 from optrace.recording.settings import Settings
-from optrace.runtime import adapters
-from optrace.store import values
+from optrace.recording.sources import Source
 from optrace.store.values import Encoding, Files
 
 _ENCODINGS: dict[int | None, Encoding] = {None: "auto", 0: "auto", 1: "numbers", 2: "hex"}
@@ -19,11 +17,6 @@ PAST_LIMIT = "past GEN_CASE_LIMIT"
 
 # The inputs that have been kept of each signature. It is the process's, and stays empty without a limit.
 _kept: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
-
-
-class Taken(NamedTuple):
-    values: list[Values]
-    files: Files
 
 
 class Policy:
@@ -48,38 +41,28 @@ class Policy:
             kept.discard(inputs)
         return inputs in kept
 
-    def inputs(self, tensors: dict[str, Tensor], live: list[Any]) -> Taken:
-        taken = Taken([], {})
-        for tensor, value in zip(tensors.values(), live, strict=True):
-            if tensor.role == "out":
-                taken.values.append(_NOT_READ)
-            elif self._settings.data == 0 and not tensor.real:
-                taken.values.append(_NOT_REAL)
-            else:
-                taken.values.append(_take(tensor, value, self._inputs, taken.files))
-        return taken
+    def input(self, source: Source, live: Any, files: Files) -> Values:
+        if source.tensor.role == "out":
+            return _NOT_READ
+        if self._settings.data == 0 and not source.tensor.real:
+            return _NOT_REAL
+        return source.take(live, self._inputs, files)
 
     def why_no_outputs(self, before: list[Values]) -> str | None:
         if self._settings.data_output is not None:
             return None if self._settings.data_output else "GEN_CASE_DUMP_DATA_OUTPUT=0"
-        return "not all inputs were kept" if any(v.omitted and v is not _NOT_READ for v in before) else None
+        for values in before:
+            if values.omitted and values is not _NOT_READ:
+                return "not all inputs were kept"
+        return None
 
-    def output(self, tensor: Tensor, live: Any, files: Files) -> Values:
-        return _take(tensor, live, self._outputs, files)
+    def output(self, source: Source, live: Any, files: Files) -> Values:
+        return source.take(live, self._outputs, files)
 
-    def has_changed(self, tensor: Tensor, live: Any, before: Values) -> bool:
+    def has_changed(self, source: Source, live: Any, before: Values) -> bool:
         """By its bits. Version counters miss kernels that write through raw pointers."""
         if before.omitted:
-            return tensor.role in ("out", "inout")
-        after = _take(tensor, live, self._inputs, {})
+            return source.tensor.role in ("out", "inout")
+        after = source.take(live, self._inputs, {})
         # As numbers, -0.0 equals 0.0. And JAX deletes a donated input, which is no change that a kernel must repeat.
         return not after.omitted and (after != before or (after.numbers is not None and str(after) != str(before)))
-
-
-def _take(tensor: Tensor, live: Any, encoding: Encoding, files: Files) -> Values:
-    if tensor.unsupported:
-        return Values(omitted=f"it is {tensor.unsupported}")
-    try:
-        return values.encode(adapters.load(tensor.framework).read(live), tensor, encoding, files)
-    except Unsupported as reason:
-        return Values(omitted=str(reason))

@@ -56,47 +56,18 @@ class Call:
 
     __slots__ = ("busy", "done", "entry", "number", "parent")
 
-    def __init__(
-        self,
-        recorder: Recorder | None,
-        op: Op,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        caller: FrameType | None,
-        module: str = "",
-        params: Mapping[str, Any] | None = None,
-    ) -> None:
-        parent = stack.running.get()
-        while parent is not None and parent.done:
-            parent = parent.parent
-        self.parent: Call | None = parent
-        self.number: int | None = parent and parent.number  # of the innermost call that is being recorded
-        self.entry: Entry | None = None
-        self.done = False
-        self.busy = True  # ops that are called now are the recorder's own doing
-        stack.running.set(self)
-        if parent is not None and parent.busy:
-            return
-        try:
-            if recorder is not None:
-                choice = recorder.choices.get(op.name) or recorder.choose(op)
-                if choice.selected and (parent is None or choice.by_name or recorder.settings.internal):
-                    self.entry = recorder.scribe.begin(op, choice, args, kwargs, params, caller, module, self.number)
-                    self.number = self.entry.number
-        except Exception as error:  # noqa: BLE001 - nothing that goes wrong in optrace may reach the program
-            tally.failed(op.name, error)
-        except BaseException:
-            self.done = True
-            raise
-        self.busy = False
+    parent: Call | None
+    number: int | None  # of the innermost call that is being recorded
+    entry: Entry | None
+    busy: bool  # ops that are called now are the recorder's own doing
+    done: bool
 
     def leave(self, result: Any, raised: BaseException | None = None) -> None:
-        entry, self.entry = self.entry, None
+        entry, self.entry, self.busy = self.entry, None, True
         try:
             if entry is not None:
-                self.busy = True
                 entry.scribe.end(entry, result, raised)
-        except Exception as error:  # noqa: BLE001 - as above
+        except Exception as error:  # noqa: BLE001 - nothing that goes wrong in optrace may reach the program
             tally.failed(entry.signature.op.name if entry else "", error)
         finally:
             self.done = True
@@ -105,9 +76,11 @@ class Call:
 class Tap:
     """Passes calls to the recorder of the current thread or task."""
 
-    def recorder(self) -> Recorder | None:
-        current: Recorder | None = stack.scope.get(stack.process)
-        return current
+    recorder: Any = stack.scope.get  # from the process's recorder to the current one
+
+    def wants(self, op: Op) -> bool:
+        recorder = self.recorder(stack.process)
+        return recorder is not None and bool((recorder.choices.get(op.name) or recorder.choose(op)).selected)
 
     def call(
         self,
@@ -120,7 +93,7 @@ class Tap:
         params: Mapping[str, Any] | None = None,
     ) -> Any:
         __tracebackhide__ = True
-        call = Call(self.recorder(), op, args, kwargs, caller, module, params)
+        call = self._enter(op, args, kwargs, caller, module, params)
         try:
             result = function(*args, **kwargs)
         except BaseException as raised:
@@ -137,7 +110,7 @@ class Tap:
         kwargs: dict[str, Any],
         caller: FrameType | None,
     ) -> Any:
-        call = Call(self.recorder(), op, args, kwargs, caller)
+        call = self._enter(op, args, kwargs, caller, "", None)
         try:
             result = await function(*args, **kwargs)
         except BaseException as raised:
@@ -146,17 +119,44 @@ class Tap:
         call.leave(result)
         return result
 
+    def _enter(
+        self,
+        op: Op,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        caller: FrameType | None,
+        module: str,
+        params: Mapping[str, Any] | None,
+    ) -> Call:
+        call, parent, recorder = Call(), stack.running.get(), self.recorder(stack.process)
+        while parent is not None and parent.done:
+            parent = parent.parent
+        call.parent, call.number, call.entry = parent, None if parent is None else parent.number, None
+        call.busy, call.done = True, False
+        stack.running.set(call)
+        if parent is not None and parent.busy:
+            return call
+        try:
+            if recorder is not None:
+                choice = recorder.choices.get(op.name) or recorder.choose(op)
+                if choice.selected and (parent is None or choice.by_name or recorder.settings.internal):
+                    call.entry = recorder.scribe.begin(op, choice, args, kwargs, params, caller, module, call.number)
+                    call.number = call.entry.number
+        except Exception as error:  # noqa: BLE001 - as in `Call.leave`
+            tally.failed(op.name, error)
+        except BaseException:
+            call.done = True
+            raise
+        call.busy = False
+        return call
+
 
 class BlockTap(Tap):
     """For a block's hooks, which a framework carries into threads of its own, such as autograd's."""
 
     def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-        self._thread = get_ident()
-
-    def recorder(self) -> Recorder | None:
-        current: Recorder | None = stack.scope.get(None if get_ident() == self._thread else self._recorder)
-        return current
+        thread = get_ident()
+        self.recorder = lambda _: stack.scope.get(None if get_ident() == thread else recorder)
 
 
 def _renew_in_child() -> None:

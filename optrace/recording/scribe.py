@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Mapping
 from contextlib import suppress
 from threading import get_ident
@@ -14,10 +13,9 @@ from typing import Any
 
 from optrace.model.mask import Choice
 from optrace.model.op import Op
-from optrace.recording import events, identity
 from optrace.recording.cases import Cases, Draft
 from optrace.recording.settings import Settings
-from optrace.recording.signatures import Side, Signature, Signatures
+from optrace.recording.signatures import Signature, signature_of
 from optrace.recording.summary import tally
 from optrace.runtime import adapters
 from optrace.runtime.flatten import Walk
@@ -28,31 +26,29 @@ _numbers = itertools.count(1)
 _LONGEST_ERROR = 500
 
 
-class Entry:
-    """A call that is being recorded."""
+class Entry(Walk):
+    """A call that is being recorded. One walk collects its inputs, and then its outputs."""
 
-    __slots__ = ("draft", "holdings", "number", "scribe", "signature", "walk")
+    __slots__ = ("draft", "holdings", "number", "scribe", "signature")
 
-    def __init__(self, scribe: Scribe, signature: Signature, walk: Walk) -> None:
-        self.scribe = scribe
-        self.signature = signature
-        self.walk = walk
-        self.number = next(_numbers)
-        self.draft: Draft | None = None
-        self.holdings: Holdings | None = None
+    scribe: Scribe
+    signature: Signature
+    number: int
+    draft: Draft | None
+    holdings: Holdings | None
 
 
 class Scribe:
     def __init__(self, settings: Settings) -> None:
         self._mode = settings.mode
         self._sync = settings.sync
-        self._signatures = Signatures()
         self._cases = Cases(settings)
         self._folder = self._cases.folder
-        self._pid = os.getpid()
-        self._events = events.logger(settings.log) if settings.mode == 3 else None
-        if self._events and settings.log:
-            self._events.info("start", pid=self._pid, run=identity.run(), rank=identity.rank(), time=time_ns())
+        self._events = None
+        if settings.mode == 3:
+            from optrace.recording.events import Events  # structlog is slow to import
+
+            self._events = Events(settings.log)
 
     def begin(
         self,
@@ -65,27 +61,24 @@ class Scribe:
         module: str,
         parent: int | None,
     ) -> Entry:
-        walk = Walk()
-        signature = self._signatures.of_call(op, args, kwargs, params, walk)
-        entry = Entry(self, signature, walk)
-        addresses = signature.pick(walk.addresses)
+        entry = Entry()
+        entry.scribe, entry.number = self, next(_numbers)
+        entry.draft = entry.holdings = None
+        entry.signature = signature = signature_of(op, args, kwargs, params, entry)
+        at = entry.addresses if signature.takes_all else signature.pick(entry.addresses)
         file, line = (caller.f_code.co_filename, caller.f_lineno or 0) if caller else ("", 0)
         if self._events is not None:
-            self._events.info(
-                "call", op=op.name, call=entry.number, pid=self._pid, thread=get_ident(), time=time_ns(),
-                parent=parent, file=file, line=line, module=module, arguments=signature.arguments,
-                tensors=_located(signature, addresses),
-            )  # fmt: skip
-        if self._mode == 3 and not choice.with_values:
-            return entry
+            self._events.call(signature, entry.number, at, file, line, module, parent)
+            if not choice.with_values:
+                return entry
         log = self._folder.log
         if self._mode == 2 or choice.with_values:
             if signature.containers:
                 entry.holdings = Holdings(signature.containers, (*args, *kwargs.values()))
-            draft = entry.draft = self._cases.begin(signature, signature.pick(walk.tensors))
+            entry.draft = draft = self._cases.begin(signature, signature.pick(entry.tensors))
         else:
-            draft = entry.draft = self._cases.begin_bare(signature, "mode 1")
-        begin = Begin(entry.number, time_ns(), get_ident(), op.name, draft.case, addresses, file, line, module, parent)
+            entry.draft = draft = self._cases.begin_bare(signature, "mode 1")
+        begin = Begin(entry.number, time_ns(), get_ident(), op.name, draft.case, at, file, line, module, parent)
         try:
             log.write(encode_lines((begin,)))
         except OSError:
@@ -94,42 +87,36 @@ class Scribe:
         return entry
 
     def end(self, entry: Entry, result: Any, raised: BaseException | None) -> None:
-        draft, case, addresses = entry.draft, None, list[int]()
+        draft, case = entry.draft, None
+        at: list[int] = []
         try:
             if self._sync and raised is None:
-                raised = _wait_for_devices(entry.walk, result)
+                raised = _wait_for_devices(entry, result)
             if raised is not None:
                 case = self._raised(entry, raised)
             else:
-                case, addresses = self._returned(entry, result)
+                case, at = self._returned(entry, result)
         finally:
             if draft is not None:
                 if case is None:
                     with suppress(OSError):
                         self._cases.abandon(draft)
-                self._folder.log.write(
-                    encode_lines((End(entry.number, time_ns(), case, addresses, raised is not None),))
-                )
+                self._folder.log.write(encode_lines((End(entry.number, time_ns(), case, at, raised is not None),)))
         tally.calls += 1
 
     def _returned(self, entry: Entry, result: Any) -> tuple[str | None, list[int]]:
-        signature, walk, draft = entry.signature, entry.walk, entry.draft
+        signature, draft = entry.signature, entry.draft
         omitted = "mode 3" if draft is None else draft.omitted or self._cases.why_no_outputs(draft)
-        walk.conceals = omitted is not None
-        stored = entry.holdings.stored() if entry.holdings else {}
-        ending = self._signatures.of_result(signature, result, stored, walk)
-        addresses = ending.pick(walk.addresses)
+        entry.conceals = omitted is not None
+        ending = signature.ending(result, entry.holdings and entry.holdings.stored(), entry)
+        at = ending.pick(entry.addresses)
         if self._events is not None:
-            self._events.info(
-                "return", op=signature.op.name, call=entry.number, pid=self._pid, thread=get_ident(),
-                time=time_ns(), tensors=_located(ending, addresses),
-            )  # fmt: skip
+            self._events.returned(signature.op.name, entry.number, ending, at)
         if draft is None:
-            return None, addresses
+            return None, at
         if draft.omitted:
-            return self._cases.end_bare(draft, ending), addresses
-        inputs = walk.tensors[: len(signature.extents.tensors)]
-        return self._cases.end(draft, ending, signature.pick(inputs), ending.pick(walk.tensors), omitted), addresses
+            return draft.ended.get(ending) or self._cases.end_bare(draft, ending), at
+        return self._cases.end(draft, ending, signature.pick(entry.tensors), ending.pick(entry.tensors), omitted), at
 
     def _raised(self, entry: Entry, raised: BaseException) -> str | None:
         # A message may quote the data, so it is kept only where values are.
@@ -137,15 +124,8 @@ class Scribe:
         error = "".join(format_exception_only(raised)).strip() if keeps_values else type(raised).__name__
         error = error[:_LONGEST_ERROR].encode(errors="replace").decode()
         if self._events is not None:
-            self._events.info(
-                "raise", op=entry.signature.op.name, call=entry.number, pid=self._pid, thread=get_ident(),
-                time=time_ns(), tensors=[], error=error,
-            )  # fmt: skip
+            self._events.raised(entry.signature.op.name, entry.number, error)
         return self._cases.raised(entry.draft, error) if entry.draft else None
-
-
-def _located(side: Side, addresses: list[int]) -> list[dict[str, Any]]:
-    return [{**tensor, "address": hex(address)} for tensor, address in zip(side.logged, addresses)]  # noqa: B905
 
 
 def _wait_for_devices(inputs: Walk, result: Any) -> RuntimeError | None:

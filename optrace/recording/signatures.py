@@ -1,17 +1,18 @@
-"""Recognising a call. All that two calls with one signature have in common is worked out once."""
+"""Recognising a call. All that two calls with one signature have in common is worked out once in a process."""
 
-from collections.abc import Hashable, Mapping, Sequence
-from functools import cached_property
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Mapping
+from functools import cached_property, lru_cache
+from operator import call
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
-from msgspec.structs import replace
 
-from optrace.model.nodes import tagged
+from optrace.model.nodes import leaves, tag_of
 from optrace.model.op import Hints, Op
 from optrace.model.record import FORMAT, Node, Outcome, Record, Tensor, padded
 from optrace.recording.aliasing import Aliasing, Extents
 from optrace.recording.naming import Namer
+from optrace.recording.sources import Source
 from optrace.runtime import adapters
 from optrace.runtime.adapters import describe
 from optrace.runtime.flatten import Key, Self, Verbatim, Walk, to_node
@@ -21,6 +22,9 @@ from optrace.store.case_file import Template, render_head, render_tail
 
 Changes: TypeAlias = tuple[tuple[str, Tensor], ...]  # the inputs that a call changed, as it left them
 
+_STATISTICS_BYTES = 1 << 20  # schemas miss some writes to running statistics, and checking small inputs is cheap
+_NO_DATA = {"tensor", "unknown", "name", "object", "enum", "namedtuple"}
+
 
 class Side:
     """The inputs or the outputs of a call: each distinct tensor, and where the walk finds it."""
@@ -28,78 +32,102 @@ class Side:
     def __init__(self, namer: Namer) -> None:
         self.namer = namer
         self.tensors = namer.tensors()
-        self._picks = list(namer.picks.values())
-        self._takes_all = len(self._picks) == len(namer.names)
-
-    def pick(self, occurrences: list[Any]) -> list[Any]:
-        return occurrences if self._takes_all else [occurrences[index] for index in self._picks]
+        self._picks = picks = list(namer.picks.values())
+        start, stop = (picks[0], picks[-1] + 1) if picks else (0, 0)
+        self._run = slice(start, stop) if stop - start == len(picks) else None
+        self.takes_all = len(picks) == len(namer.names)
 
     @cached_property
-    def logged(self) -> list[dict[str, Any]]:
-        """What a log line says of each tensor, but for its address."""
-        return [
-            {"name": name, "dtype": t.dtype, "shape": t.shape, "device": t.device, "extent": t.extent}
-            | ({"strides": t.strides} if t.strides else {})
-            for name, t in self.tensors.items()
-        ]
+    def sources(self) -> list[Source]:
+        return [Source(tensor) for tensor in self.tensors.values()]
+
+    def pick(self, occurrences: list[Any]) -> list[Any]:
+        return occurrences[self._run] if self._run else [occurrences[index] for index in self._picks]
 
 
 class Signature(Side):
-    def __init__(self, op: Op, key: Key, extents: Extents, aliasing: Aliasing, frameworks: Sequence[str]) -> None:
-        _, positional, keywords, by_keyword, hints, params = key
-        namer = Namer(op, dict(hints) if callable(op.hints) else op.hints, extents.tensors, aliasing, None)
-        names = op.parameters[: len(positional)]
-        every_name = padded(names, len(positional))
-        args = [namer.node(item, name) for name, item in zip(every_name, positional, strict=True)]
+    def __init__(self, op: Op, key: Key, family: "_Family", aliasing: Aliasing) -> None:
+        positional, keywords, by_keyword, hints, params = (*key[1:], (), (), (), ())[:5]
+        namer = Namer(op, dict(hints) if callable(op.hints) else op.hints, family.extents.tensors, aliasing, None)
+        names = padded(op.parameters, len(positional))
+        args = [namer.node(item, name) for name, item in zip(names, positional, strict=True)]
         kwargs = {name: namer.node(item, name) for name, item in zip(keywords, by_keyword, strict=True)}
         super().__init__(namer)
-        self.op = op
-        self.extents = extents
-        passed = dict(zip(every_name, args, strict=True)) | kwargs
-        self.arguments = {name: node for name, node in passed.items() if not tagged(node, "tensor")}
-        states = {name: adapters.load(name).state() for name in frameworks}
+        self.op, self.extents, self.aliasing = op, family.extents, aliasing
+        defaults = {name: node for name, node in _defaults(op).items() if name not in names and name not in kwargs}
         self.record = Record(
-            FORMAT, op.name, op.source, names, args, kwargs,
-            params=_plain({name: value for name, value in op.defaults.items() if name not in passed})
-            | {name: to_node(item) for name, item in params},
-            state={name: state for name, state in states.items() if state},
+            FORMAT, op.name, op.source, op.parameters[: len(args)], args, kwargs,
+            params=defaults | {name: to_node(item) for name, item in params},
+            state={name: state for name in family.frameworks if (state := adapters.load(name).state())},
             criteria=op.criteria,
             random=op.random,
             uninitialised=op.uninitialised,
-            meta=msgspec.to_builtins(dict(op.meta), enc_hook=str),
-            tensors=self.tensors,
+            meta=msgspec.to_builtins(dict(op.meta), enc_hook=str) if op.meta else {},
+            tensors=Template.slots(self.tensors),
         )  # fmt: skip
+        self.template = Template(render_head(self.record))
+        # A framework's own ops get copies of their lists, so they can store nothing in them.
+        self.containers = {} if op.framework else containers_of(self.record)
 
     @cached_property
-    def containers(self) -> dict[str, int]:
-        """A framework's own ops get copies of their lists, so they can store nothing in them."""
-        return {} if self.op.framework else containers_of(self.record)
+    def watched(self) -> list["Watched"]:
+        described = self.pick(list(self.extents.tensors))
+        return [*map(Watched, self.tensors, self.sources, described, map(self._may_change, self.tensors.values()))]
 
-    @cached_property
-    def template(self) -> Template:
-        return Template(render_head(replace(self.record, tensors=Template.slots(self.tensors))))
+    def _may_change(self, tensor: Tensor) -> bool:
+        """Reading a model's weights a second time on every call would nearly double the cost of keeping them."""
+        is_vouched_for = self.op.declares_writes and tensor.role is None and not self.aliasing
+        return tensor.role != "scratch" and not (is_vouched_for and tensor.nbytes > _STATISTICS_BYTES)
+
+    def ending(self, result: Any, stored: Mapping[str, Any] | None, walk: Walk) -> "Ending":
+        """`walk` has the inputs already, since outputs may alias them."""
+        key = (self, walk.keys((result, *stored.values())), *stored) if stored else (self, walk.keys((result,)))
+        extents, usual = _returns.get(key) or _returns.put(key, self._return(key, walk))
+        aliasing = extents.aliasing(walk.tensors, walk.addresses)
+        if aliasing == usual.aliasing:
+            return usual
+        variant = (extents, aliasing)
+        return _endings.get(variant) or _endings.put(variant, Ending(key, extents, aliasing))
+
+    def _return(self, key: Key, walk: Walk) -> "_Return":
+        inputs = self.extents.tensors
+        extents = Extents([*inputs, *map(describe, walk.tensors[len(inputs) :])], walk.addresses, len(inputs))
+        return _Return(extents, Ending(key, extents, extents.aliasing(walk.tensors, walk.addresses)))
 
 
 class Ending(Side):
     """One way in which calls of a signature return."""
 
-    def __init__(self, signature: Signature, key: Key, extents: Extents, aliasing: Aliasing) -> None:
+    def __init__(self, key: Key, extents: Extents, aliasing: Aliasing) -> None:
+        signature, (result, *stored), *paths = key
         namer = Namer(signature.op, signature.namer.hints, extents.tensors, aliasing, signature.namer)
-        _, paths, (result, *stored) = key
-        self.result = namer.node(result, "result")
-        self.stored = {path: namer.node(item, path) for path, item in zip(paths, stored, strict=True)}
+        self._result, self.aliasing = namer.node(result, "result"), aliasing
+        self._stored = {path: namer.node(item, path) for path, item in zip(paths, stored, strict=True)}
         super().__init__(namer)
         self._templates: Memo[Changes, Template] = Memo(16)
 
-    @cached_property
-    def name(self) -> str:
-        return self.template(()).name
-
     def template(self, changes: Changes) -> Template:
-        if changes not in self._templates:
-            outcome = Outcome(self.result, Template.slots(self.tensors), Template.slots(dict(changes)), self.stored)
-            self._templates.put(changes, Template(render_tail(outcome)))
-        return self._templates[changes]
+        return self._templates.get(changes) or self._templates.put(changes, self._render(changes))
+
+    def _render(self, changes: Changes) -> Template:
+        outcome = Outcome(self._result, Template.slots(self.tensors), Template.slots(dict(changes)), self._stored)
+        return Template(render_tail(outcome))
+
+
+class Watched(NamedTuple):
+    """An input, which is looked at again after the call."""
+
+    name: str
+    source: Source
+    described: Tensor
+    may_change: bool
+
+
+class _Return(NamedTuple):
+    """The results that look alike. Aliasing may still tell them apart from the first."""
+
+    extents: Extents
+    first: Ending
 
 
 class _Family:
@@ -107,45 +135,38 @@ class _Family:
 
     def __init__(self, op: Op, walk: Walk) -> None:
         self.extents = Extents([describe(live) for live in walk.tensors], walk.addresses, len(walk.tensors))
-        used = {tensor.framework for tensor in self.extents.tensors} | {op.framework}
-        self.frameworks = sorted(name for name in used if name and hasattr(adapters.load(name), "snapshot"))
-        self.snapshots = [adapters.load(name).snapshot for name in self.frameworks]
+        self.frameworks, self.snapshot = _stateful(op.framework, *{t.framework for t in self.extents.tensors})
 
 
-class Signatures:
-    def __init__(self) -> None:
-        self._families: Memo[Key, _Family] = Memo(4096)
-        self._signatures: Memo[Hashable, Signature] = Memo(4096)
-        self._extents: Memo[Hashable, Extents] = Memo(4096)
-        self._endings: Memo[Hashable, Ending] = Memo(4096)
+_families: Memo[Key, _Family] = Memo(4096)
+_signatures: Memo[Hashable, Signature] = Memo(4096)
+_returns: Memo[Key, _Return] = Memo(4096)
+_endings: Memo[Hashable, Ending] = Memo(4096)
 
-    def of_call(
-        self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], params: Mapping[str, Any] | None, walk: Walk
-    ) -> Signature:
-        hints: Any = ()
-        if not op.is_plain:
-            args, kwargs, hints = _prepare(op, args, kwargs)
-        extra = tuple(zip(params, Walk().keys(params.values()), strict=True)) if params else ()
-        key = (op, walk.keys(args), tuple(kwargs), walk.keys(kwargs.values()) if kwargs else (), hints, extra)
-        family = self._families.get(key) or self._families.put(key, _Family(op, walk))
-        aliasing = family.extents.aliasing(walk.tensors, walk.addresses)
-        variant: tuple[Hashable, ...] = (family, aliasing)
-        for snapshot in family.snapshots:
-            variant += (snapshot(),)
-        return self._signatures.get(variant) or self._signatures.put(
-            variant, Signature(op, key, family.extents, aliasing, family.frameworks)
-        )
 
-    def of_result(self, signature: Signature, result: Any, stored: Mapping[str, Any], walk: Walk) -> Ending:
-        """`walk` has the inputs already, since outputs may alias them."""
-        key = (signature, tuple(stored), walk.keys((result, *stored.values())))
-        extents = self._extents.get(key)
-        if extents is None:
-            inputs = signature.extents.tensors
-            described = [*inputs, *map(describe, walk.tensors[len(inputs) :])]
-            extents = self._extents.put(key, Extents(described, walk.addresses, len(inputs)))
-        variant = (extents, extents.aliasing(walk.tensors, walk.addresses))
-        return self._endings.get(variant) or self._endings.put(variant, Ending(signature, key, *variant))
+def signature_of(
+    op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], params: Mapping[str, Any] | None, walk: Walk
+) -> Signature:
+    key = (op, walk.keys(args)) if op.is_plain and not (kwargs or params) else _full_key(op, args, kwargs, params, walk)
+    family = _families.get(key) or _families.put(key, _Family(op, walk))
+    variant = (family, family.extents.aliasing(walk.tensors, walk.addresses), family.snapshot())
+    return _signatures.get(variant) or _signatures.put(variant, Signature(op, key, family, variant[1]))
+
+
+def forget() -> None:
+    """Start afresh, as in a new process."""
+    for memo in (_families, _signatures, _returns, _endings):
+        memo.clear()
+
+
+def _full_key(
+    op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], params: Mapping[str, Any] | None, walk: Walk
+) -> Key:
+    hints: Hashable = ()
+    if not op.is_plain:
+        args, kwargs, hints = _prepare(op, args, kwargs)
+    extra = tuple(zip(params, Walk().keys(params.values()), strict=True)) if params else ()
+    return (op, walk.keys(args), tuple(kwargs), walk.keys(kwargs.values()), hints, extra)
 
 
 def _prepare(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, Hashable]:
@@ -161,8 +182,16 @@ def _prepare(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any
     return args, kwargs, tuple(hints.items()) if callable(op.hints) else ()
 
 
-def _plain(defaults: Mapping[str, Any]) -> dict[str, Node]:
-    """The defaults that are data. For a sentinel or a function, an implementation has its own."""
-    nodes = {name: to_node(key) for name, key in zip(defaults, Walk().keys(defaults.values()), strict=True)}
-    others = ("tensor", "unknown", "name", "object", "enum", "namedtuple")
-    return {name: node for name, node in nodes.items() if not any(tagged(node, tag) for tag in others)}
+@lru_cache(64)
+def _stateful(*used: str | None) -> tuple[list[str], Callable[[], Hashable]]:
+    """The frameworks that have settings, and one function that takes a snapshot of them all."""
+    frameworks = sorted({name for name in used if name and hasattr(adapters.load(name), "snapshot")})
+    snapshots = [adapters.load(name).snapshot for name in frameworks]
+    return frameworks, snapshots[0] if len(snapshots) == 1 else lambda: tuple(map(call, snapshots))
+
+
+@lru_cache(4096)
+def _defaults(op: Op) -> dict[str, Node]:
+    """Those that are data. For a sentinel or a function, an implementation has its own."""
+    nodes = {name: to_node(key) for name, key in zip(op.defaults, Walk().keys(op.defaults.values()), strict=True)}
+    return {name: node for name, node in nodes.items() if not any(tag_of(leaf) in _NO_DATA for _, leaf in leaves(node))}

@@ -4,6 +4,7 @@ Ready-made process pools do not do here. They overlook a kernel that calls `exit
 """
 
 import os
+import pickle
 import signal
 from collections.abc import Callable
 from contextlib import suppress
@@ -25,8 +26,11 @@ class Child:
         self.handles = (self._pipe.fileno(), self._process.sentinel)  # to wait on
 
     def send(self, request: object) -> None:
+        self.send_pickled(pickle.dumps(request))
+
+    def send_pickled(self, request: bytes) -> None:
         with suppress(ConnectionError):  # `exit_code` will tell
-            self._pipe.send(request)
+            self._pipe.send_bytes(request)
 
     def answer(self) -> Any:
         """None if there is none yet. An error is raised here."""

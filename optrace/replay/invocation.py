@@ -9,24 +9,23 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from optrace.model.elements import Array, pack, resolve
+from optrace.model.elements import Array, resolve
 from optrace.model.errors import OptraceError, Unsupported
 from optrace.model.nodes import tagged
 from optrace.model.protocols import Function
 from optrace.model.record import Tensor
 from optrace.replay import flat, observed
+from optrace.replay.buffer import Buffer
 from optrace.replay.implementation import Implementation
 from optrace.replay.observed import Observed, Output
-from optrace.replay.poison import GUARD_BYTES, Guard, poison, poisoned_allocations
+from optrace.replay.poison import poison, poisoned_allocations
 from optrace.replay.retarget import placed
 from optrace.runtime import adapters, stack
-from optrace.runtime.adapters import describe
-from optrace.runtime.build import check_buildable, fill, restored_state, upload
+from optrace.runtime.build import check_buildable, restored_state
 from optrace.runtime.holdings import Holdings, containers_of
-from optrace.runtime.memory import Block, groups
+from optrace.runtime.memory import groups
 from optrace.runtime.unflatten import Unflatten
 from optrace.store.case import Case
-from optrace.store.files import digest
 
 
 class Raised(OptraceError):
@@ -40,21 +39,19 @@ class Invocation:
         self._case, self._implementation, self._device = case, implementation, device
         record = case.record
         named = flat.named_outputs(record, implementation.parameters) if record.flat else []
-        self._buffers = self._output_buffers(self._result_names if implementation.takes_outputs(record) else named)
-        self._recorded = record.tensors | self._buffers
+        takes_outputs = implementation.takes_outputs(record)
+        self._outputs = self._output_tensors(self._result_names if takes_outputs else named)
+        self._recorded = record.tensors | self._outputs
         self.tensors = placed(self._recorded, implementation.framework, implementation.likely_framework, device)
-        self._guards: list[tuple[Guard, Block, Any]] = []
-        self._digests: dict[str, str] = {}
-        self.live: dict[str, Any] = {}
         with case.blamed():
             check_buildable(self.tensors)
-            for group in groups(self.tensors):
-                self._build(Block(group, GUARD_BYTES))
+            self._buffers = [Buffer(group, self._initial, i) for i, group in enumerate(groups(self.tensors))]
+            self.live = {name: live for buffer in self._buffers for name, live in buffer.live.items()}
             unflatten = Unflatten(self.live, implementation.modules, implementation.framework, device)
             passed = [unflatten(node) for _, node in record.passed]
             self.args, self.kwargs = implementation.bind(record, passed, unflatten)
         self._holdings = Holdings(containers_of(record), passed)
-        if implementation.takes_outputs(record):
+        if takes_outputs:
             self.kwargs["outputs"] = [self.live[name] for name in self._result_names]
 
     @cached_property
@@ -64,20 +61,12 @@ class Invocation:
             raise Unsupported("the implementation takes outputs=, and the case does not describe its outputs")
         return tagged(outcome.result, "tensor")
 
-    def _output_buffers(self, results: list[str]) -> dict[str, Tensor]:
+    def _output_tensors(self, results: list[str]) -> dict[str, Tensor]:
         outputs, inputs = self._case.record.outputs, self._case.record.tensors
         names = (name for name in results if name not in inputs)
         return {
             name: replace(outputs[name], role="out", group=None, offset=0, traits=(), values=None) for name in names
         }
-
-    def _build(self, block: Block) -> None:
-        guard = Guard(block, len(self._guards))
-        fill(block, self._initial)
-        self._digests |= {name: digest(pack(block.view(name), t)) for name, t in block.tensors.items()}
-        storage, views = upload(block)
-        self._guards.append((guard, block, storage))
-        self.live |= views
 
     def _initial(self, name: str) -> Array:
         tensor, recorded = self.tensors[name], self._recorded[name]
@@ -112,44 +101,31 @@ class Invocation:
         with self.running():
             with poisoned_allocations(tensor.nbytes for tensor in outputs):
                 result = _finished((function or self._implementation.function)(*self.args, **self.kwargs))
-            if result is None and "outputs" in self.kwargs and self._buffers:
+            if result is None and "outputs" in self.kwargs and self._outputs:
                 result = self.kwargs["outputs"]
-            changed = dict(self._changed(copy))
+            was_poisoned = any(tensor.role == "out" for tensor in self.tensors.values())
+            touched = [buffer for buffer in self._buffers if was_poisoned or not buffer.is_as_built()]
+            changed = self._changed(touched, copy)
             if self._case.record.flat:
-                buffers = {name: self.live[name] for name in self._buffers}
+                buffers = {name: self.live[name] for name in self._outputs}
                 result = flat.results(self._case.record, result, buffers, [self.live[name] for name in changed])
                 changed = {name: after for name, after in changed.items() if not flat.holds(self.live[name], result)}
             leaves = observed.of_value(result, self.live.values(), copy)
             stored = {path: observed.of_tensor(live, copy) for path, live in self._holdings.stored().items()}
-            was_poisoned = any(tensor.role == "out" for tensor in self.tensors.values())
-            return Observed(leaves, changed, self._breach(), was_poisoned, stored)
+            breach = next(filter(None, map(Buffer.breach, touched)), None)
+            return Observed(leaves, changed, breach, was_poisoned, stored)
+
+    def _changed(self, touched: list[Buffer], copy: bool) -> dict[str, Output]:
+        found = {name: output for buffer in touched for name, output in buffer.changed().items()}
+        changed = {name: found[name] for name in self._case.record.tensors if name in found}
+        for output in changed.values() if copy else ():
+            output.array = None if output.array is None else output.array.copy("K")
+        return changed
 
     def _poison_devices(self, outputs: Iterable[Tensor]) -> None:
         """A device's allocator hands back what was freed last, so free some poison of each output's size."""
         for framework, device in {(t.framework, t.device) for t in self.tensors.values() if t.device != "cpu"}:
             [adapters.load(framework).upload(np.full(t.nbytes, 0xFF, np.uint8), device, False) for t in outputs]
-
-    def _changed(self, copy: bool) -> Iterator[tuple[str, Output]]:
-        for name in self._case.record.tensors:
-            tensor, after = self.tensors[name], observed.of_tensor(self.live[name], False)
-            if tensor.role == "scratch" or after.array is None or after.tensor is None:
-                continue
-            same_shape = after.tensor.shape == tensor.shape
-            if (
-                tensor.role == "out"
-                or not same_shape
-                or digest(pack(resolve(after.array, after.tensor), tensor)) != self._digests[name]
-            ):
-                yield name, Output(after.tensor, after.array.copy("K") if copy else after.array, declared=tensor)
-
-    def _breach(self) -> str | None:
-        for guard, block, storage in self._guards:
-            # A tensor that the call resized may rightly have grown into its guard band.
-            if all(describe(self.live[name]).shape == tensor.shape for name, tensor in block.tensors.items()):
-                memory = observed.of_tensor(storage, False).array
-                if memory is not None and (breach := guard.breach(memory)):
-                    return breach
-        return None
 
 
 def _finished(result: Any) -> Any:

@@ -1,12 +1,15 @@
 """Replay in worker processes, where a crash or a hang costs one case."""
 
 import multiprocessing
+import pickle
 from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import groupby
 from multiprocessing.connection import wait
 from typing import Self
+
+import numpy as np
 
 from optrace.model.errors import OptraceError
 from optrace.replay import worker
@@ -33,11 +36,16 @@ class _Batch:
         self.cases = cases
         self.verdicts: list[Verdict] = []  # on the first few
         self.attempts = 0
+        self._pickled = pickle.dumps(cases)  # now, while the workers are busy
         self._fatal: dict[int, Verdict] = {}  # by position, on cases that come later
 
     @property
     def next_cases(self) -> list[Case]:
         return self.cases[len(self.verdicts) : min(self._fatal, default=None)]
+
+    @property
+    def request(self) -> bytes:
+        return self._pickled if len(self.next_cases) == len(self.cases) else pickle.dumps(self.next_cases)
 
     def add(self, verdicts: list[Verdict]) -> None:
         self.verdicts += verdicts
@@ -112,14 +120,16 @@ class Pool:
         named = {tensor.framework for case in cases for tensor in case.record.tensors.values()}
         named |= {FRAMEWORK for case in cases if case.record.world_size}
         frameworks = [framework for framework in adapters.frameworks() if framework in named]
-        self._context.set_forkserver_preload([__name__, self._executor.__module__, *frameworks])
+        dtypes = {tensor.dtype for case in cases for _, tensor in case.record.all_tensors}
+        holders = ["ml_dtypes"] if dtypes - np.sctypeDict.keys() else []  # it takes a second to import
+        self._context.set_forkserver_preload([__name__, self._executor.__module__, *frameworks, *holders])
 
     def _start(self, batch: _Batch) -> None:
         if not self._idle:
             self._preload(batch.cases)
             self._idle.append(Child(self._context, partial(worker.serve, self._plan, self._executor)))
         child = self._idle.pop()
-        child.send(batch.next_cases)
+        child.send_pickled(batch.request)
         self._busy[child] = batch
 
     def _attend(self) -> None:

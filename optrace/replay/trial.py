@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 
 from optrace.metrics.cancellation import Nudge
 from optrace.model.dtypes import DTYPES
@@ -51,6 +51,12 @@ class Stage(enum.IntEnum):
     RUNNING_ON_GUESSES = enum.auto()
     COMPILING = enum.auto()
     REFERENCE = enum.auto()
+
+
+@lru_cache(4096)
+def _are_namesakes(first: str, second: str) -> bool:
+    """Whether two `module:function` labels differ at most in the module's package."""
+    return re.sub(r"^[^:]*\.", "", first) == re.sub(r"^[^:]*\.", "", second)
 
 
 @dataclass
@@ -152,8 +158,8 @@ class Trial:
 
     def _is_as_recorded(self) -> bool:
         """Whether this is the very function that was recorded, run in the same way."""
-        own, recorded = (re.sub(r"^[^:]*\.", "", it.source) for it in (self.implementation, self.case.record))
-        return (self.implementation.is_builtin or own == recorded) and not (self.plan.compile or self.plan.device)
+        is_same = self.implementation.is_builtin or _are_namesakes(self.implementation.source, self.case.record.source)
+        return is_same and not (self.plan.compile or self.plan.device)
 
     def _check_form(self, actual: Observed, recording: Observed) -> None:
         """Dtypes are held to the case's, since a reference may return wider ones."""

@@ -2,6 +2,7 @@
 
 import faulthandler
 import fcntl
+import gc
 import multiprocessing
 import os
 import signal
@@ -37,6 +38,7 @@ class Worker:
         self.executor = cache(lambda device: executor(replace(plan, device=device), self.enter))
         _end_with_parent()
         faulthandler.enable()
+        gc.freeze()  # a framework's objects stay for good, and need not be walked again and again
         stack.set_process(None)
         if isinstance(sys.stdout, TextIOWrapper):
             sys.stdout.reconfigure(line_buffering=True)  # a worker is killed, and never flushes

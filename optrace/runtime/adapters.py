@@ -56,7 +56,7 @@ def adapter_of(cls: type) -> Adapter | None:
 
 
 def describe(tensor: Any) -> Tensor:
-    adapter = adapter_of(type(tensor))
+    adapter = _by_class.get(type(tensor)) or adapter_of(type(tensor))
     assert adapter, "a walk has found it to be a tensor"
     fingerprint = adapter.locate(tensor)[0]
     return _described.get(fingerprint) or _described.put(fingerprint, adapter.describe(tensor))

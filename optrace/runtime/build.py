@@ -36,8 +36,10 @@ def check_buildable(tensors: Mapping[str, Tensor]) -> None:
 
 def fill(block: Block, values: Callable[[str], Array]) -> None:
     """Where tensors overlap, the last one written wins: so buffers go first, and kept values last."""
-    members = block.tensors.items()
-    for name, tensor in sorted(members, key=lambda item: (item[1].kept, item[1].role not in ("out", "scratch"))):
+    members = list(block.tensors.items())
+    if len(members) > 1:
+        members.sort(key=lambda item: (item[1].kept, item[1].role not in ("out", "scratch")))
+    for name, tensor in members:
         if 0 not in tensor.shape:
             write(block.view(name), values(name), tensor)
 

@@ -58,9 +58,8 @@ class Walk:
     def keys(self, values: Iterable[Any]) -> tuple[Key, ...]:
         keys = []
         for value in values:
-            cls = type(value)
-            if cls in _locators:
-                fingerprint, address = _locators[cls](value)
+            if locate := _locators.get(cls := type(value)):
+                fingerprint, address = locate(value)
                 self.tensors.append(value)
                 self.addresses.append(address)
                 keys.append(fingerprint)
@@ -132,6 +131,12 @@ def _self(walk: Walk, wrapped: Self) -> Key:
     return _by_attributes(walk, wrapped.instance) if is_unknown else key
 
 
+def _sequence(tag: str, walk: Walk, value: Any) -> Key:
+    """Most are shapes and axes, which need no walk."""
+    is_plain = not walk.conceals and _AS_IS.issuperset(map(type, value))
+    return (tag, tuple(value)) if is_plain else walk.inside(value, value, tag)
+
+
 def _mapping(tag: str, walk: Walk, value: dict[Any, Any]) -> Key:
     names = Walk()
     keys = names.keys(value)
@@ -149,8 +154,8 @@ _BUILTIN: dict[type, Callable[[Walk, Any], Key]] = {
     complex: lambda _, value: ("complex", value.real.hex(), value.imag.hex()),
     bytes: lambda _, value: ("bytes", value.hex()),
     type(...): lambda _, value: ("ellipsis", None),
-    list: lambda walk, value: walk.inside(value, value, "list"),
-    tuple: lambda walk, value: walk.inside(value, value, "tuple"),
+    list: partial(_sequence, "list"),
+    tuple: partial(_sequence, "tuple"),
     slice: lambda walk, value: walk.inside(value, (value.start, value.stop, value.step), "slice"),
     range: lambda walk, value: walk.inside(value, (value.start, value.stop, value.step), "range"),
     set: _set,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 from collections.abc import Iterator, Mapping
+from ctypes import addressof, c_char
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -51,5 +52,5 @@ def _aligned_zeros(size: int) -> Array:
         no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000 if hasattr(mmap, "MAP_POPULATE") else 0)
         return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | no_reserve), np.uint8)
     spare = np.zeros(size + ALIGNMENT, np.uint8)
-    skip = -spare.ctypes.data % ALIGNMENT
+    skip = -addressof(c_char.from_buffer(spare.data)) % ALIGNMENT  # `spare.ctypes` takes longer than all the rest
     return spare[skip : skip + size]

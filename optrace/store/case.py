@@ -1,8 +1,8 @@
 """The one `Case` that every format loads into."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -93,21 +93,29 @@ class Case:
         publish(str(path), head + tail)
         return Case(record, path, path.stem)
 
-    @contextmanager
-    def blamed(self) -> Iterator[None]:
+    def blamed(self) -> AbstractContextManager[None]:
         """For code that acts on what the case says: if that makes no sense, the file is at fault."""
-        try:
-            yield
-        except (MemoryError, OSError) as error:
-            raise Unsupported(f"there is not enough memory for the case's tensors: {error}") from error
-        except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
-            raise CaseError(f"{self.path}: cannot build what the case describes: {error}") from error
+        return _Blame(self.path)
 
     def __str__(self) -> str:
         return self.id
 
     def __repr__(self) -> str:
         return f"<Case {self.id}>"
+
+
+@dataclass(slots=True)
+class _Blame:
+    path: Path
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, (MemoryError, OSError)):
+            raise Unsupported(f"there is not enough memory for the case's tensors: {error}") from error
+        if isinstance(error, (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)):
+            raise CaseError(f"{self.path}: cannot build what the case describes: {error}") from error
 
 
 def map_tensors(record: Record, change: Callable[[str, Tensor], Tensor]) -> Record:

@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_left
 from codecs import BOM_UTF8, BOM_UTF16
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ IN_FLIGHT = ".unfinished.json"
 encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Record).decode
 _HEAD_FIELDS = Record.__struct_fields__[:-2]
-_SOURCE = re.compile(rb'\n "source": .*')
+_SOURCE = b'\n "source": '
 _MAX_SEARCHED_BYTES = 4 << 20  # a longer file was not written by hand
 _BLANK = Record(0, "")
 
@@ -53,7 +54,8 @@ def _table(tensors: dict[str, Tensor]) -> bytes:
 
 def head_digest(head: bytes) -> str:
     """Equal for equal calls, whichever function made them."""
-    return digest(_SOURCE.sub(b"", head, 1))
+    start = head.find(_SOURCE)
+    return digest(head if start < 0 else head[:start] + head[head.index(b"\n", start + 1) :])
 
 
 class Template:
@@ -69,7 +71,7 @@ class Template:
     def slots(cls, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         return {name: replace(tensor, values=cls._GAP) for name, tensor in tensors.items()}
 
-    def fill(self, values: list[Values]) -> bytes:
+    def fill(self, values: Iterable[Values]) -> bytes:
         return self._format % tuple(map(encode, values))
 
 

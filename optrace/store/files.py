@@ -1,5 +1,6 @@
 """Writing files so that `kill -9` tears none, in folders that threads, processes and ranks share."""
 
+import ctypes
 import itertools
 import os
 import re
@@ -11,6 +12,12 @@ from typing import Any
 import xxhash
 
 from optrace.model.errors import CaseError
+
+# Linux writes a quarter faster into reserved blocks. `os.posix_fallocate` would imitate that, slowly, where it cannot.
+_reserve = getattr(ctypes.CDLL(None), "fallocate64", None)
+_RESERVED_BYTES = 1 << 20
+
+digest = xxhash.xxh3_128_hexdigest
 
 _counter = itertools.count()
 _process = os.urandom(4).hex()
@@ -26,10 +33,6 @@ class Appender(FileIO):
         self.close()
 
 
-def digest(data: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(data)
-
-
 @lru_cache(4096)
 def safe_name(text: str) -> str:
     """A file name for text that may hold anything."""
@@ -42,7 +45,11 @@ def unique() -> str:
 
 
 def create(path: str, data: Any) -> None:
-    """Write a new file, and leave none if that fails."""
+    os.close(create_open(path, data))
+
+
+def create_open(path: str, data: Any) -> int:
+    """Write a new file, and leave none if that fails. Returns its descriptor."""
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
     try:
         descriptor = os.open(path, flags, 0o666)
@@ -50,12 +57,14 @@ def create(path: str, data: Any) -> None:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         descriptor = os.open(path, flags, 0o666)
     try:
+        if _reserve and len(data) > _RESERVED_BYTES:
+            _reserve(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(len(data)))
         write_at(descriptor, data, 0)
-    except OSError:
+    except BaseException:
+        os.close(descriptor)
         os.unlink(path)
         raise
-    finally:
-        os.close(descriptor)
+    return descriptor
 
 
 def write_at(descriptor: int, data: Any, position: int) -> None:

@@ -13,6 +13,9 @@ from optrace.store.files import safe_name
 from optrace.store.values import Files
 
 _BLOCK = 4096
+_LARGEST_ADVANCE = 32  # blocks
+_IN_FLIGHT = IN_FLIGHT.removesuffix(".json")
+_OPEN_DRAFTS = 4  # thousands of async calls in flight must not use up the program's descriptors
 
 _logs: dict[tuple[str, int], str] = {}  # by folder and process: `capture` blocks share their process's log
 
@@ -25,7 +28,9 @@ class Folder:
         self.is_full = False
         self._process = process
         self._max_bytes = max_bytes
+        self._total = self._credit = self._advances = 0
         self._homes: Memo[str, str] = Memo(8192)  # where a value file was last seen, to link other ops to it
+        self._open: dict[str, int] = {}  # the descriptors of unfinished cases
 
     @cached_property
     def log(self) -> FileIO:
@@ -48,10 +53,11 @@ class Folder:
 
         The text continues a file of `after` bytes, whose last disk block is paid for.
         """
-        missing = {name: data for name, data in contents.items() if not self._provide(op, name)}
-        if not self._spend(
-            _blocks(after + text_bytes) - _blocks(after) + sum(_blocks(len(data)) for data in missing.values())
-        ):
+        missing, blocks = {}, _blocks(text_bytes - -after % _BLOCK)
+        for name, data in contents.items():
+            if not self._provide(op, name):
+                missing[name], blocks = data, blocks + _blocks(len(data))
+        if blocks and not self._spend(blocks):
             return False
         for name, data in missing.items():
             files.publish(self._homes.put(name, f"{self.path}/{safe_name(op)}/{name}"), data)
@@ -65,35 +71,48 @@ class Folder:
         return found
 
     def _spend(self, blocks: int) -> bool:
-        """All processes of a run append a byte for each block to one file, whose length is thus their total."""
+        """All processes of a run append a byte for each block to one file, whose length is thus their total.
+
+        While the limit is far off, a busy process pays for a few blocks in advance.
+        """
         if blocks * _BLOCK > self.max_bytes:
             self.is_full = True
-        elif blocks and not self.is_full:
-            self._ledger.write(b"." * blocks)
-            self.is_full = self._ledger.tell() * _BLOCK > self.max_bytes
+        elif blocks > self._credit and not self.is_full:
+            advance = min(self._advances, _LARGEST_ADVANCE) if 2 * self._total < self.max_bytes else 0
+            self._ledger.write(b"." * (blocks + advance))
+            self._total = self._ledger.tell() * _BLOCK
+            self._credit, self._advances = self._credit + blocks + advance, self._advances + 1
+            self.is_full = self._total > self.max_bytes
+        self._credit -= blocks
         return not self.is_full
 
     def begin_case(self, op: str, head: bytes) -> str:
         """Put a new call on disk as a whole, unfinished case. Returns that case's id."""
-        name = f"{safe_name(op)}_{files.unique()}{IN_FLIGHT}"
-        files.create(f"{self.path}/{safe_name(op)}/{name}", head + UNFINISHED)
-        return name.removesuffix(".json")
+        op = safe_name(op)
+        draft = f"{op}_{files.unique()}{_IN_FLIGHT}"
+        descriptor = files.create_open(f"{self.path}/{op}/{draft}.json", head + UNFINISHED)
+        if len(self._open) < _OPEN_DRAFTS:
+            self._open[draft] = descriptor
+        else:
+            os.close(descriptor)
+        return draft
 
     def finish_case(self, op: str, draft: str | None, head: bytes, tail: bytes, case: str) -> None:
         """Complete the unfinished case `draft`, or write the case whole if the call needed none."""
-        path = f"{self.path}/{safe_name(op)}/{case}.json"
+        folder = f"{self.path}/{safe_name(op)}"
         if draft is None:
-            files.publish(path, head + tail)
+            files.publish(f"{folder}/{case}.json", head + tail)
             return
-        draft = f"{self.path}/{safe_name(op)}/{draft}.json"
-        descriptor = os.open(draft, os.O_WRONLY)
+        descriptor = self._open.pop(draft) if draft in self._open else os.open(f"{folder}/{draft}.json", os.O_WRONLY)
         try:
             files.write_at(descriptor, tail.ljust(len(UNFINISHED)), len(head))
         finally:
             os.close(descriptor)
-        files.settle(draft, path)
+        files.settle(f"{folder}/{draft}.json", f"{folder}/{case}.json")
 
     def discard(self, op: str, draft: str) -> None:
+        if draft in self._open:
+            os.close(self._open.pop(draft))
         os.unlink(f"{self.path}/{safe_name(op)}/{draft}.json")
 
 

@@ -14,7 +14,7 @@ from optrace.store.files import digest, inside
 from optrace.store.numbers import from_numbers, to_numbers
 
 Encoding: TypeAlias = Literal["auto", "numbers", "hex", "file"]
-Files: TypeAlias = dict[str, Array]  # value files that are yet to be written, by their names in the case
+Files: TypeAlias = dict[str, memoryview]  # value files that are yet to be written, by their names in the case
 
 SMALL_BYTES = 2048  # its hex fills one disk block, the least that a file of its own would take
 LARGEST_INLINE_BYTES = 16 << 20  # beyond it, text would make the case too large to read
@@ -25,9 +25,12 @@ def encode(array: Array, tensor: Tensor, encoding: Encoding, files: Files, order
     if encoding == "numbers" and tensor.nbytes <= LARGEST_INLINE_BYTES:
         return Values(numbers=to_numbers(array, tensor))
     order = order or best_order(tensor)
-    data = pack(array, tensor, order)
+    return encode_bytes(pack(array, tensor, order).data, encoding, files, order)
+
+
+def encode_bytes(data: memoryview, encoding: Encoding, files: Files, order: Order = "memory") -> Values:
     if encoding != "file" and len(data) <= (SMALL_BYTES if encoding == "auto" else LARGEST_INLINE_BYTES):
-        return Values(hex=data.data.hex(), order=order)
+        return Values(hex=data.hex(), order=order)
     content = digest(data)
     files[f"data/{content}.bin"] = data
     return Values(file=f"data/{content}.bin", xxh3=content, order=order)

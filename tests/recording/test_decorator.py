@@ -6,7 +6,6 @@ import functools
 import inspect
 import multiprocessing
 import pickle
-import random
 import threading
 from pathlib import Path
 
@@ -177,14 +176,13 @@ def test_a_failing_hint_function_is_reported_once_and_never_raised(capsys):
 
 
 def test_random_streams_are_untouched():
-    def draws(mode):
-        random.seed(0)
-        np.random.seed(0)
-        with optrace.capture(mode):
-            double(np.random.rand(1000))
-        return random.random(), np.random.rand()
-
-    assert draws(0) == draws(1) == draws(2) == draws(3)
+    program = """
+        import ml_dtypes, numpy as np, optrace, random
+        random.seed(0), np.random.seed(0)
+        optrace.op(np.negative)(np.random.rand(1000).astype(ml_dtypes.bfloat16))
+        print(random.random(), np.random.rand())
+    """
+    assert len({python(write("program.py", program), GEN_CASE=mode).stdout for mode in range(4)}) == 1
 
 
 def test_a_forked_child_has_a_log_of_its_own():

@@ -33,7 +33,7 @@ class Baked(Verdict):
 
     record: Record = field(kw_only=True)
     expected: Expected = field(kw_only=True)
-    files: values.Files = field(kw_only=True)
+    files: dict[str, bytes] = field(kw_only=True)
     frameworks: set[str] = field(kw_only=True)
 
 
@@ -74,7 +74,9 @@ class _Packer:
             record, generated = map_tensors(self._case.record, self._recoded), self._generated()
         named = {tensor.framework for _, tensor in record.all_tensors} | {implementation.framework}
         frameworks = {"numpy", implementation.likely_framework, *filter(None, named)}
-        return Baked("ran", record=record, expected=self._expected(generated), files=self._files, frameworks=frameworks)
+        expected = self._expected(generated)
+        files = {name: bytes(data) for name, data in self._files.items()}
+        return Baked("ran", record=record, expected=expected, files=files, frameworks=frameworks)
 
     def _recoded(self, name: str, tensor: Tensor) -> Tensor:
         if not tensor.kept:
