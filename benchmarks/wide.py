@@ -21,6 +21,7 @@ import optrace
 from benchmarks.peers.timing import added, duration, interleaved
 from optrace.recording.summary import tally
 
+NEW = "PyTorch, a new signature on each call"
 sizes = itertools.count(1)
 
 # Each makes one call's arguments, with new values.
@@ -31,7 +32,7 @@ CALLS = {
     "PyTorch, two strided 8x16": lambda: [torch.randn(32, 8)[::2].T for _ in "xy"],
     "PyTorch, two strided 1 MiB": lambda: [torch.randn(1024, 512)[::2].T for _ in "xy"],
     "PyTorch, 100 tensors of 8x16": lambda: [torch.randn(8, 16) for _ in range(100)],
-    "PyTorch, a new signature on each call": lambda: [torch.randn(8, 16), torch.randn(8, 16), next(sizes)],
+    NEW: lambda: [torch.randn(8, 16), torch.randn(8, 16), next(sizes)],
 }
 
 
@@ -48,18 +49,18 @@ def in_threads(count, work, batches):
 def capture_cost(make, mode, folder, threads=1, rounds=5):
     calls = 16 if make()[0].nbytes > 10_000 else 200
     batches = [[make() for _ in range(calls)] for _ in range(2 * threads * (rounds + 1))]
-    op = optrace.op(first)
+    op, passes = optrace.op(first), 1 if mode == 2 or make is CALLS[NEW] else 2000 // calls
 
     def recorded(batch):
         with optrace.capture(mode, dir=folder):
-            list(itertools.starmap(op, batch))
+            list(itertools.starmap(op, batch * passes))
 
     times = interleaved(
         rounds,
-        plain=lambda: in_threads(threads, lambda batch: list(itertools.starmap(first, batch)), batches),
+        plain=lambda: in_threads(threads, lambda batch: list(itertools.starmap(first, batch * passes)), batches),
         ours=lambda: in_threads(threads, recorded, batches),
     )
-    return duration(added(times, calls * threads)["ours"])
+    return duration(added(times, calls * passes * threads)["ours"])
 
 
 def capture(folder):

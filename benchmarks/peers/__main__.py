@@ -20,6 +20,7 @@ from optrace.recording.summary import tally
 ROWS = {
     "off": calls.capture_off,
     "mode1": calls.mode_1,
+    "floor": calls.floor,
     "mode3": calls.mode_3,
     "mode2": calls.mode_2,
     "large": calls.large_tensors,

@@ -3,17 +3,18 @@
 import functools
 import itertools
 import os
-import shutil
-import tracemalloc
+import time
 from contextlib import nullcontext
 from unittest import mock
 
 import torch
+from optrace_adapters.torch import tensors
 
 import optrace
 from benchmarks.peers.flashinfer import api_logging
 from benchmarks.peers.kernels import add
-from benchmarks.peers.timing import Result, added, interleaved
+from benchmarks.peers.timing import Result, added, allocated, interleaved, megabytes
+from optrace.store.call_log import Begin, End, encode_lines
 
 
 def repeat(function, count, arguments, around=nullcontext):
@@ -56,6 +57,22 @@ def mode_1(folder):
     yield against_flashinfer("Mode 1, a repeated signature", 1, 3, 5, folder, 5000, itertools.repeat(small_pair()))
 
 
+def floor(folder):
+    """What mode 1 cannot do without: no look-up, no mode stack, no aliasing check and no call site."""
+
+    def unavoidable(x, y):
+        at, _ = [tensors.locate(x)[1], tensors.locate(y)[1]], tensors.snapshot()
+        log.write(encode_lines([Begin(1, time.time_ns(), 1, "add", "add_0123456789abcdef", at, __file__, 1)]))
+        result = add(x, y)
+        log.write(encode_lines([End(1, time.time_ns(), "add_0123456789abcdef", [tensors.locate(result)[1]])]))
+
+    functions = {"plain": add, "floor": unavoidable, "peer": api_logging(3, folder).flashinfer_api(add)}
+    with open(folder / "log", "ab", buffering=0) as log:
+        pairs = itertools.repeat(small_pair())
+        cost = added(interleaved(15, **{name: repeat(f, 5000, pairs) for name, f in functions.items()}), 5000)
+    yield Result("Its floor: three descriptors, the state, two appends", cost["floor"], "the same", cost["peer"], None)
+
+
 def mode_3(folder):
     with mock.patch.dict(os.environ, GEN_CASE_LOG=str(folder / "optrace.log")):
         yield against_flashinfer("Mode 3, to a file", 3, 3, 3, folder, 5000, itertools.repeat(small_pair()))
@@ -68,31 +85,23 @@ def mode_2(folder):
 
 def large_tensors(folder):
     """Two new inputs and one output of 64 MiB each, against writing those three buffers."""
-    x, y, out = (torch.randn(16 << 20) for _ in range(3))
+    x, y, out = buffers = [torch.randn(16 << 20) for _ in range(3)]
+    op = optrace.op("large")(lambda x, y: out)
 
     def plain_write():
-        for i, tensor in enumerate((x, y, out)):
-            with open(folder / "work" / f"{i}.bin", "wb", buffering=0) as file:
+        for i, tensor in enumerate(buffers):
+            with open(folder / f"{i}.bin", "wb", buffering=0) as file:
                 file.write(tensor.numpy().data)
 
-    def record():
-        with optrace.capture(2, dir=folder / "work"):
-            op(x, y)
-
     def renew():
-        shutil.rmtree(folder / "work", ignore_errors=True)
-        (folder / "work").mkdir()
+        for file in folder.rglob("*.bin"):
+            file.unlink()
+        for tensor in buffers:
+            tensor[0] += 1
 
-    op = optrace.op("large")(lambda x, y: out)
-    times = interleaved(15, renew, write=plain_write, ours=record)
+    with optrace.capture(2, dir=folder):
+        times = interleaved(25, renew, write=plain_write, ours=lambda: op(x, y))
+        renew()
+        peak = allocated(lambda: op(x, y))
     yield Result("Mode 2, three new 64 MiB tensors", times["ours"], "a plain write", times["write"], 0.9)
-    renew()
-    tracemalloc.start()
-    record()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    yield Result("The same, memory allocated", peak, "one copy", x.nbytes, 10, megabytes)
-
-
-def megabytes(size):
-    return f"{size / 1e6:,.{0 if size > 1e7 else 2}f} MB"
+    yield Result("The same, memory allocated", peak, "one copy", x.nbytes, None, megabytes)

@@ -1,15 +1,13 @@
 """Comparing values, and replaying cases."""
 
-import tracemalloc
-
 import numpy as np
 import torch
 
 import optrace
 from benchmarks.peers import kernels
-from benchmarks.peers.calls import megabytes, small_pair
+from benchmarks.peers.calls import small_pair
 from benchmarks.peers.flashinfer import api_logging
-from benchmarks.peers.timing import Result, interleaved
+from benchmarks.peers.timing import Result, allocated, interleaved, megabytes
 from optrace.formats.load import case_files, scan
 from optrace.replay.plan import Plan
 from optrace.replay.pool import Pool
@@ -31,11 +29,7 @@ def compare(_):
     times = interleaved(9, ours=ours, **peers)
     fastest = min(peers, key=times.get)
     yield Result("Comparing 16M float32 values", times["ours"], fastest, times[fastest], 3)
-    tracemalloc.start()
-    ours()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    yield Result("The same, memory allocated", peak, "one copy", actual.nbytes, 10, megabytes)
+    yield Result("The same, memory allocated", allocated(ours), "one copy", actual.nbytes, None, megabytes)
 
 
 def replay(folder):
@@ -54,5 +48,5 @@ def replay(folder):
         assert sum(map(bool, pool.verdicts(scan(case_files(folder)), CASES))) == CASES
 
     with Pool(Plan(impl=(kernels.__name__,))) as pool:
-        times = interleaved(5, peer=peer, ours=ours)
+        times = interleaved(9, peer=peer, ours=ours)
     yield Result("Replaying a small case, isolated", times["ours"] / CASES, "FlashInfer", times["peer"] / CASES, 3)

@@ -15,8 +15,7 @@ from torch.utils._debug_mode import DebugMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import optrace
-from benchmarks.peers.calls import megabytes
-from benchmarks.peers.timing import Result, added, interleaved
+from benchmarks.peers.timing import Result, added, interleaved, megabytes
 from optrace.recording import signatures
 
 

@@ -3,6 +3,7 @@
 import gc
 import statistics
 import time
+import tracemalloc
 from dataclasses import dataclass
 
 
@@ -23,6 +24,19 @@ def interleaved(rounds, between=lambda: None, **contestants):
 def added(times, per=1):
     """The time beyond that of the contestant called `plain`."""
     return {name: (seconds - times["plain"]) / per for name, seconds in times.items() if name != "plain"}
+
+
+def allocated(work):
+    """The most that Python and NumPy held at once."""
+    tracemalloc.start()
+    work()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def megabytes(size):
+    return f"{size / 1e6:,.{0 if size > 1e7 else 2}f} MB"
 
 
 def duration(seconds):
@@ -47,5 +61,6 @@ class Result:
 
     def __str__(self):
         goal = ("", "") if self.target is None else (f"{self.target:.2g}x", "yes" if self.is_met else "no")
+        ratio = self.theirs / self.ours
         cells = (self.work, self.show(self.ours), f"{self.peer}: {self.show(self.theirs)}")
-        return "| " + " | ".join((*cells, f"{self.theirs / self.ours:.3g}x", *goal)) + " |"
+        return "| " + " | ".join((*cells, f"{ratio:,.{2 if ratio < 100 else 0}f}x", *goal)) + " |"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property, lru_cache
 from operator import call
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import msgspec
 
@@ -67,7 +67,7 @@ class Signature(Side):
         )  # fmt: skip
         self.template = Template(render_head(self.record))
         # A framework's own ops get copies of their lists, so they can store nothing in them.
-        self.containers = {} if op.framework else containers_of(self.record)
+        self.containers = {} if op.framework else containers_of(self.record.passed)
 
     @cached_property
     def watched(self) -> list["Watched"]:
@@ -136,6 +136,7 @@ class _Family:
     def __init__(self, op: Op, walk: Walk) -> None:
         self.extents = Extents([describe(live) for live in walk.tensors], walk.addresses, len(walk.tensors))
         self.frameworks, self.snapshot = _stateful(op.framework, *{t.framework for t in self.extents.tensors})
+        self.latest: tuple[Hashable, Signature] = (None, cast(Signature, None))
 
 
 _families: Memo[Key, _Family] = Memo(4096)
@@ -149,8 +150,13 @@ def signature_of(
 ) -> Signature:
     key = (op, walk.keys(args)) if op.is_plain and not (kwargs or params) else _full_key(op, args, kwargs, params, walk)
     family = _families.get(key) or _families.put(key, _Family(op, walk))
-    variant = (family, family.extents.aliasing(walk.tensors, walk.addresses), family.snapshot())
-    return _signatures.get(variant) or _signatures.put(variant, Signature(op, key, family, variant[1]))
+    variant = (family.extents.aliasing(walk.tensors, walk.addresses), family.snapshot())
+    latest, signature = family.latest
+    if variant != latest:  # comparing is quicker than hashing
+        known = _signatures.get((family, variant))
+        signature = known or _signatures.put((family, variant), Signature(op, key, family, variant[0]))
+        family.latest = variant, signature
+    return signature
 
 
 def forget() -> None:

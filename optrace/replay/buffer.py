@@ -1,6 +1,7 @@
 """One storage group of a call, built with guards around it, and what the call did to it."""
 
 from collections.abc import Callable
+from operator import call
 from typing import Any
 
 from optrace.model.elements import Array, pack, resolve
@@ -25,13 +26,17 @@ class Buffer:
         self._copy = block.memory.tobytes() if block.memory.size <= _SMALL_BYTES else None
         self._digests = {} if self._copy else {name: self._digest(name, block.memory) for name in tensors}
         self._storage, self.live = upload(block)
+        self._adapter = adapters.adapter_of(type(self._storage))
+        self._locators = [adapters.load(tensor.framework).locate for tensor in tensors.values()]
+        self._is_on_host = all(tensor.device == "cpu" for tensor in tensors.values())
         self._places = self._locate()
 
     def is_as_built(self) -> bool:
         """Whether a glance shows that the call left it all alone."""
         if self._copy is None or not self._places[0][1] or self._locate() != self._places:
             return False
-        memory = self._memory()
+        borrow = self._is_on_host and getattr(self._adapter, "borrow", None)
+        memory = borrow(self._storage, len(self._copy)) if borrow else self._memory()
         return memory is not None and memory.tobytes() == self._copy
 
     def changed(self) -> dict[str, Output]:
@@ -63,11 +68,10 @@ class Buffer:
         return digest(pack(self._block.view(name, memory), self._block.tensors[name]))
 
     def _locate(self) -> list[tuple[Any, int]]:
-        return [adapters.load(t.framework).locate(self.live[name]) for name, t in self._block.tensors.items()]
+        return list(map(call, self._locators, self.live.values()))
 
     def _memory(self) -> Array | None:
-        adapter = adapters.adapter_of(type(self._storage))
         try:
-            return adapter.read(self._storage) if adapter else None
+            return self._adapter.read(self._storage) if self._adapter else None
         except Unsupported:  # the call freed it
             return None

@@ -43,14 +43,16 @@ class Invocation:
         self._outputs = self._output_tensors(self._result_names if takes_outputs else named)
         self._recorded = record.tensors | self._outputs
         self.tensors = placed(self._recorded, implementation.framework, implementation.likely_framework, device)
+        self.frameworks = {t.framework for t in self.tensors.values() if t.framework} or {self._framework_of_outputs()}
         with case.blamed():
             check_buildable(self.tensors)
             self._buffers = [Buffer(group, self._initial, i) for i, group in enumerate(groups(self.tensors))]
             self.live = {name: live for buffer in self._buffers for name, live in buffer.live.items()}
             unflatten = Unflatten(self.live, implementation.modules, implementation.framework, device)
-            passed = [unflatten(node) for _, node in record.passed]
+            nodes = record.passed
+            passed = [unflatten(node) for _, node in nodes]
             self.args, self.kwargs = implementation.bind(record, passed, unflatten)
-        self._holdings = Holdings(containers_of(record), passed)
+        self._holdings = Holdings(containers, passed) if (containers := containers_of(nodes)) else None
         if takes_outputs:
             self.kwargs["outputs"] = [self.live[name] for name in self._result_names]
 
@@ -75,11 +77,9 @@ class Invocation:
         memory = self._case.input(name)
         return memory if tensor.traits == recorded.traits else resolve(memory, recorded)
 
-    @cached_property
-    def frameworks(self) -> set[str]:
-        used = {tensor.framework for tensor in self.tensors.values() if tensor.framework}
-        recorded = (tensor.framework for _, tensor in self._case.record.all_tensors if tensor.framework)
-        return used or {self._implementation.framework or next(recorded, self._implementation.likely_framework)}
+    def _framework_of_outputs(self) -> str:
+        recorded = (tensor.framework for tensor in self._case.record.outputs.values() if tensor.framework)
+        return self._implementation.framework or next(recorded, self._implementation.likely_framework)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -111,7 +111,8 @@ class Invocation:
                 result = flat.results(self._case.record, result, buffers, [self.live[name] for name in changed])
                 changed = {name: after for name, after in changed.items() if not flat.holds(self.live[name], result)}
             leaves = observed.of_value(result, self.live.values(), copy)
-            stored = {path: observed.of_tensor(live, copy) for path, live in self._holdings.stored().items()}
+            kept = self._holdings.stored() if self._holdings else {}
+            stored = {path: observed.of_tensor(live, copy) for path, live in kept.items()}
             breach = next(filter(None, map(Buffer.breach, touched)), None)
             return Observed(leaves, changed, breach, was_poisoned, stored)
 

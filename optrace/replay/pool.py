@@ -24,7 +24,7 @@ from optrace.replay.verdict import Verdict
 from optrace.runtime import adapters
 from optrace.store.case import Case
 
-_BATCH_CASES = 64
+_BATCH_CASES = 128
 _BATCH_BYTES = 4 << 20
 _ATTEMPTS = 3  # for a batch whose worker dies before it begins
 

@@ -34,6 +34,7 @@ class Worker:
         self._plan = plan
         self._progress = progress
         self._position = 0
+        self._is_timed = False
         self.is_fit = True
         self.executor = cache(lambda device: executor(replace(plan, device=device), self.enter))
         _end_with_parent()
@@ -47,7 +48,9 @@ class Worker:
         self._progress[0] = self._position * len(Stage) + stage
         # An alarm that nobody handles ends the process, even one that hangs in C with the GIL held.
         seconds = self._plan.timeout + COMPILE_SECONDS * (stage is Stage.COMPILING)
-        signal.setitimer(signal.ITIMER_REAL, seconds if stage > Stage.PREPARING else 0)
+        if (is_timed := stage > Stage.PREPARING) or self._is_timed:
+            signal.setitimer(signal.ITIMER_REAL, seconds if is_timed else 0)
+        self._is_timed = is_timed
 
     def run(self, cases: list[Case]) -> list[Verdict]:
         """Verdicts on the cases, or on the first few if one of them leaves the process unfit to go on."""

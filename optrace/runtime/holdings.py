@@ -1,17 +1,17 @@
 """The tensors that a call stores in its arguments, as a KV cache's `update` does. They are outputs too."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from operator import is_
 from typing import Any
 
 from optrace.model.nodes import children
-from optrace.model.record import Record
+from optrace.model.record import Node
 from optrace.runtime.flatten import Key, Self, Walk, to_node
 
 
-def containers_of(record: Record) -> dict[str, int]:
+def containers_of(passed: Iterable[tuple[str, Node]]) -> dict[str, int]:
     """The arguments that could hold a tensor, each with its place among all that were passed."""
-    return {name: i for i, (name, node) in enumerate(record.passed) if children(node) is not None}
+    return {name: i for i, (name, node) in enumerate(passed) if children(node) is not None}
 
 
 class Holdings:
