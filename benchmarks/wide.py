@@ -6,11 +6,13 @@ python -m benchmarks.wide [capture] [replay] [compare] [start] [memory]
 import argparse
 import itertools
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import threading
 import time
+import timeit
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -102,9 +104,15 @@ def compare(_):
     for dtype, count in itertools.product((torch.float32, torch.bfloat16), (1 << 10, 1 << 20, 10 << 20)):
         exact = torch.randn(count // 256, 256)
         expected, near = exact.to(dtype), (exact * (1 + torch.finfo(dtype).eps * torch.randn_like(exact) / 2)).to(dtype)
-        actuals = {"near": near, "one": near.index_put((torch.tensor(1),) * 2, near.max() * 9), "all": -near}
-        times = interleaved(3, **{k: lambda a=a, e=expected: optrace.compare(a, e) for k, a in actuals.items()})
-        yield f"{count:,} {str(dtype).removeprefix('torch.')}", *map(duration, times.values())
+        one = near.index_put((torch.tensor(1),) * 2, near.max() * 9)
+        yield f"{count:,} {str(dtype).removeprefix('torch.')}", *(comparing(a, expected) for a in (near, one, -near))
+
+
+def comparing(actual, expected):
+    repeats = max(1, 100_000 // actual.numel())
+    return duration(
+        statistics.median(timeit.repeat(lambda: optrace.compare(actual, expected), number=repeats)) / repeats
+    )
 
 
 def start(folder):

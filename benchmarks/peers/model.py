@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import optrace
 from benchmarks.peers.timing import Result, added, interleaved, megabytes
 from optrace.recording import signatures
+from optrace.runtime.memo import Memo
 
 
 @cache
@@ -50,6 +51,12 @@ class Counter(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+def forget_signatures():
+    for value in vars(signatures).values():
+        if isinstance(value, Memo):
+            value.clear()
+
+
 def mode_1(folder):
     """Each round starts as a new process would: with an empty folder, and no signature known."""
 
@@ -66,7 +73,7 @@ def mode_1(folder):
     numbers = itertools.count()
     peers = {"Execution Trace": execution_trace, "DebugMode": under(DebugMode)}
     ours = under(lambda: optrace.capture(1, dir=folder / str(next(numbers)), hooks=["torch"]))
-    times = interleaved(40, signatures.forget, plain=generate, empty=under(Counter), ours=ours, **peers)
+    times = interleaved(40, forget_signatures, plain=generate, empty=under(Counter), ours=ours, **peers)
     cost = added(times, counter.calls)
     fastest = min(peers, key=cost.get)
     yield Result(f"distilgpt2, mode 1, each of {counter.calls:,} calls", cost["ours"], fastest, cost[fastest], 2)

@@ -54,10 +54,7 @@ def _elements(case: Case) -> int:
 
 
 def _plain_arguments(case: Case) -> list[tuple[str, str]]:
-    record = case.record
-    names = (*record.names, *(f"args[{i}]" for i in range(len(record.names), len(record.args))))
-    arguments = (*zip(names, record.args, strict=False), *record.kwargs.items(), *record.params.items())
-    return [(name, show(node)) for name, node in arguments]
+    return [(name, show(node)) for name, node in (*case.record.passed, *case.record.params.items())]
 
 
 def _print(large: Case, small: Case, reduction: Reduction) -> None:

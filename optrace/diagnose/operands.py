@@ -54,7 +54,7 @@ class Operand:
 class Operands(NamedTuple):
     record: Record
     inputs: dict[str, Operand]
-    outputs: dict[str, Operand]  # the result, and the inputs that the call changed
+    outputs: dict[str, Operand]  # the result, the inputs that the call changed, and what it stored in them
 
 
 @lru_cache(64)
@@ -64,11 +64,10 @@ def operands_at(path: str | None) -> Operands | None:
     if case is None:
         return None
     record, outcome = case.record, case.record.outcome or Outcome()
-    names = (*record.names, *(f"args[{i}]" for i in range(len(record.names), len(record.args))))
-    arguments = record.params | dict(zip(names, record.args, strict=False)) | record.kwargs
+    arguments = record.params | dict(record.passed)
     read = {name: tensor for name, tensor in record.tensors.items() if tensor.role != "out"}
     results = {"result": outcome.result} if outcome.result is not None and not record.uninitialised else {}
-    results |= {name: {"tensor": name} for name in outcome.changed}
+    results |= {name: {"tensor": name} for name in outcome.changed} | outcome.stored
     return Operands(
         record, dict(_flat(case, arguments, read)), dict(_flat(case, results, record.tensors | record.outputs))
     )

@@ -1,7 +1,7 @@
 """Which of a call's tensors share memory. Tensors whose extents overlap form a group."""
 
 from collections.abc import Sequence
-from itertools import combinations
+from itertools import combinations, starmap
 from typing import Any, NamedTuple, TypeAlias
 
 from optrace.model.record import Tensor
@@ -17,7 +17,7 @@ class Link(NamedTuple):
 
 Aliasing: TypeAlias = tuple[Link, ...]
 
-_FEW = 12
+_FEW = 8
 
 
 class Extents:
@@ -27,19 +27,26 @@ class Extents:
         self.tensors = tensors
         self._inputs = inputs
         self._extents = [tensor.extent for tensor in tensors]
-        # For a few tensors, a glance at each pair shows that none is near another: the distances that would be.
-        self._near = None
-        if len(tensors) <= _FEW and all(addresses):
-            pairs = combinations(enumerate(self._extents), 2)
-            self._near = [(i, j, min(a[0] - b[1], -1), max(a[1] - b[0], 1)) for (i, a), (j, b) in pairs]
+        is_few = len(tensors) <= _FEW and all(addresses)
+        self._pairs = [*starmap(self._pair, combinations(range(len(tensors)), 2))] if is_few else None
 
     def aliasing(self, live: Sequence[Any], addresses: Sequence[int]) -> Aliasing:
-        if self._near is None:
+        """Mostly a glance at each pair shows that all lie apart, or that just one object occurs twice."""
+        if self._pairs is None:
             return self._links(live, addresses)
-        for i, j, low, high in self._near:
-            if low < addresses[j] - addresses[i] < high:
-                return self._links(live, addresses)
-        return ()
+        links: Aliasing = ()
+        for i, j, low, high, as_one in self._pairs:
+            if low < (distance := addresses[j] - addresses[i]) < high:
+                if links or distance or not as_one or live[i] is not live[j]:
+                    return self._links(live, addresses)
+                links = as_one
+        return links
+
+    def _pair(self, i: int, j: int) -> tuple[int, int, int, int, Aliasing]:
+        """The distances between which two tensors touch, and their link if they can be one object."""
+        (low, high), (other_low, other_high) = self._extents[i], self._extents[j]
+        as_one = (Link(j, i, None),) if self.tensors[i] is self.tensors[j] else ()
+        return i, j, min(low - other_high, -1), max(high - other_low, 1), as_one
 
     def _links(self, live: Sequence[Any], addresses: Sequence[int]) -> Aliasing:
         links, firsts, spans = [], dict[int, int](), []

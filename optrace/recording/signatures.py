@@ -159,12 +159,6 @@ def signature_of(
     return signature
 
 
-def forget() -> None:
-    """Start afresh, as in a new process."""
-    for memo in (_families, _signatures, _returns, _endings):
-        memo.clear()
-
-
 def _full_key(
     op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], params: Mapping[str, Any] | None, walk: Walk
 ) -> Key:
