@@ -108,7 +108,7 @@ class Scribe:
         signature, draft = entry.signature, entry.draft
         omitted = "mode 3" if draft is None else draft.omitted or self._cases.why_no_outputs(draft)
         entry.conceals = omitted is not None
-        ending = signature.ending(result, entry.holdings and entry.holdings.stored(), entry)
+        ending = signature.ending(result, entry.holdings.stored() if entry.holdings else None, entry)
         at = ending.pick(entry.addresses)
         if self._events is not None:
             self._events.returned(signature.op.name, entry.number, ending, at)

@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from io import FileIO
@@ -17,7 +18,7 @@ from optrace.model.errors import CaseError
 _reserve = getattr(ctypes.CDLL(None), "fallocate64", None)
 _RESERVED_BYTES = 1 << 20
 
-digest = xxhash.xxh3_128_hexdigest
+digest: Callable[[Any], str] = xxhash.xxh3_128_hexdigest  # of any buffer; NumPy's stubs do not call arrays that
 
 _counter = itertools.count()
 _process = os.urandom(4).hex()

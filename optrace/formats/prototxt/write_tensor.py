@@ -94,7 +94,7 @@ class TensorWriter:
         if self.encoding in ("numbers", "hex"):
             self.note(f"{name} is too large for text, and goes to a file")
         data = (np.concatenate(split_int31(flat)[::-1]) if dtype == "int31" else flat).view(np.uint8)
-        self.files[path := f"data/{digest(data)}.bin"] = data
+        self.files[path := f"data/{digest(data)}.bin"] = data.data
         return [f'path: "{path}"']
 
     def _assumed(self, name: str, tensor: Tensor) -> Distribution | None:
