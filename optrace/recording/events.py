@@ -7,7 +7,7 @@ from threading import get_ident
 from time import time_ns
 from typing import Any, NamedTuple
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from optrace.model.descriptor import summarise
 from optrace.model.nodes import show, tagged
@@ -29,10 +29,39 @@ random.setstate(_stream)
 _ADDRESS: Any = Raw(b"\0")  # never occurs in JSON
 
 
+class _Step(Struct, tag_field="event", gc=False):
+    """An event in a call's life. A struct is quicker than a dict to fill, pass on and encode."""
+
+    pid: int
+    op: str
+    call: int
+    thread: int
+    time: int
+
+
+class _Called(_Step, tag="call"):
+    parent: int | None
+    file: str
+    line: int
+    module: str
+    arguments: Raw
+    tensors: Raw
+
+
+class _Returned(_Step, tag="return"):
+    tensors: Raw
+
+
+class _Raised(_Step, tag="raise"):
+    error: str
+
+
 class Logger(structlog.BoundLoggerBase):
-    def say(self, event: str, facts: EventDict) -> None:
-        """A dict, since keywords would be packed anew at each step on their way."""
-        self._logger(*self._process_event("info", event, facts)[0])  # type: ignore[arg-type]
+    def say(self, event: Any) -> None:
+        self._logger(self._process_event("info", event, {})[0][0])
+
+    def tell(self, event: str, **facts: Any) -> None:
+        self.say({"event": event, "pid": os.getpid(), **facts})
 
 
 def logger(path: str | None) -> Logger:
@@ -41,7 +70,7 @@ def logger(path: str | None) -> Logger:
         return Logger(_to_stderr, [_as_text], {})
     path = path.replace("{pid}", str(os.getpid())).replace("{rank}", str(identity.rank()))
     os.makedirs(os.path.dirname(path), exist_ok=True)
-    return Logger(Appender(path).write, [_as_json], {"event": None, "pid": os.getpid()})  # the event comes first
+    return Logger(Appender(path).write, [_as_json], {})
 
 
 class _Wording(NamedTuple):
@@ -55,27 +84,27 @@ class Events:
     """Mode 3's lines: one before an op runs, and one when it ends."""
 
     def __init__(self, path: str | None) -> None:
-        self._say = logger(path).say
+        self._log, self._pid = logger(path), os.getpid()
         self._word = _in_json if path else _in_text
         self._wordings: Memo[Side, _Wording] = Memo(8192)
         if path:
-            self._say("start", {"run": identity.run(), "rank": identity.rank(), "time": time_ns()})
+            self._log.tell("start", run=identity.run(), rank=identity.rank(), time=time_ns())
 
     def call(
         self, signature: Signature, number: int, at: list[int], file: str, line: int, module: str, parent: int | None
     ) -> None:
         arguments, tensors = self._wordings.get(signature) or self._learn(signature, signature.record.passed)
-        self._say("call", {
-            "op": signature.op.name, "call": number, "thread": get_ident(), "time": time_ns(), "parent": parent,
-            "file": file, "line": line, "module": module, "arguments": arguments, "tensors": Raw(tensors % (*at,)),
-        })  # fmt: skip
+        op, placed = signature.op.name, Raw(tensors % tuple(at))
+        self._log.say(
+            _Called(self._pid, op, number, get_ident(), time_ns(), parent, file, line, module, arguments, placed)
+        )
 
     def returned(self, op: str, number: int, outputs: Side, at: list[int]) -> None:
-        tensors = Raw((self._wordings.get(outputs) or self._learn(outputs, [])).tensors % (*at,))
-        self._say("return", {"op": op, "call": number, "thread": get_ident(), "time": time_ns(), "tensors": tensors})
+        _, tensors = self._wordings.get(outputs) or self._learn(outputs, [])
+        self._log.say(_Returned(self._pid, op, number, get_ident(), time_ns(), Raw(tensors % tuple(at))))
 
     def raised(self, op: str, number: int, error: str) -> None:
-        self._say("raise", {"op": op, "call": number, "thread": get_ident(), "time": time_ns(), "error": error})
+        self._log.say(_Raised(self._pid, op, number, get_ident(), time_ns(), error))
 
     def _learn(self, side: Side, passed: list[tuple[str, Node]]) -> _Wording:
         arguments, tensors = self._word({n: node for n, node in passed if not tagged(node, "tensor")}, side.tensors)
@@ -102,12 +131,13 @@ def _to_stderr(line: bytes) -> None:
     sys.stderr.flush()
 
 
-def _as_json(_: Any, __: str, event: EventDict) -> bytes:
-    return encode_lines((event,))
+def _as_json(_: Any, __: str, entry: EventDict) -> bytes:
+    return encode_lines((entry["event"],))
 
 
-def _as_text(_: Any, __: str, event: EventDict) -> bytes:
-    opening = f"optrace: {event['event']} {event['op']} #{event['call']} thread={event['thread']}"
-    if "error" in event:
-        return f"{opening} {event['error']}\n".encode()
-    return b"%b%b%b\n" % (opening.encode(), event.get("arguments", b""), event["tensors"])
+def _as_text(_: Any, __: str, entry: EventDict) -> bytes:
+    step = entry["event"]
+    opening = f"optrace: {step.__struct_config__.tag} {step.op} #{step.call} thread={step.thread}"
+    if isinstance(step, _Raised):
+        return f"{opening} {step.error}\n".encode()
+    return b"%b%b%b\n" % (opening.encode(), getattr(step, "arguments", b""), step.tensors)

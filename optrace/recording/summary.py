@@ -69,7 +69,7 @@ class Tally:
             if log := next(reversed(self.settings)).log:
                 from optrace.recording.events import logger
 
-                logger(log).say(event, {"message": message, **facts})
+                logger(log).tell(event, message=message, **facts)
                 return
         with suppress(OSError, ValueError, AttributeError):
             sys.stderr.write(f"optrace: {message}\n")

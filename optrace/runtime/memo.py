@@ -9,6 +9,8 @@ V = TypeVar("V")
 class Memo(dict[K, V]):
     """A dict that starts afresh when it is full, so that memory stays flat and a hit costs one look-up."""
 
+    __slots__ = ("_capacity",)
+
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
 
