@@ -10,6 +10,7 @@ from functools import cache
 
 import torch
 import transformers
+from optrace_adapters.torch import tensors
 from torch.profiler import ExecutionTraceObserver
 from torch.utils._debug_mode import DebugMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -18,6 +19,7 @@ import optrace
 from benchmarks.peers.timing import Result, added, interleaved, megabytes
 from optrace.recording import signatures
 from optrace.runtime.memo import Memo
+from optrace.store.files import Appender, publish
 
 
 @cache
@@ -42,13 +44,36 @@ def under(context):
 
 
 class Counter(TorchDispatchMode):
-    """It does next to nothing, so it is the floor for any tool that is a dispatch mode."""
+    """It does next to nothing, so it is the least that any dispatch mode costs."""
 
     calls = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         self.calls += 1
         return func(*args, **(kwargs or {}))
+
+
+class Floor(TorchDispatchMode):
+    """What a crash-proof mode cannot do without: descriptors, two appends, and a file for each new signature."""
+
+    def __init__(self, folder):
+        super().__init__()
+        folder.mkdir()
+        self.folder, self.log, self.known = folder, Appender(folder / "log"), set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.is_view:
+            return func._op(*args, **(kwargs or {}))
+        key = (func, *[tensors.locate(arg)[0] for arg in args if isinstance(arg, torch.Tensor)])
+        if key not in self.known:
+            self.known.add(key)
+            publish(f"{self.folder}/{len(self.known)}.json", bytes(500))
+        self.log.write(bytes(200))
+        result = func._op(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            tensors.locate(result)
+        self.log.write(bytes(100))
+        return result
 
 
 def forget_signatures():
@@ -73,11 +98,13 @@ def mode_1(folder):
     numbers = itertools.count()
     peers = {"Execution Trace": execution_trace, "DebugMode": under(DebugMode)}
     ours = under(lambda: optrace.capture(1, dir=folder / str(next(numbers)), hooks=["torch"]))
-    times = interleaved(40, forget_signatures, plain=generate, empty=under(Counter), ours=ours, **peers)
+    floors = {"empty": under(Counter), "floor": under(lambda: Floor(folder / str(next(numbers))))}
+    times = interleaved(40, forget_signatures, plain=generate, ours=ours, **floors, **peers)
     cost = added(times, counter.calls)
     fastest = min(peers, key=cost.get)
     yield Result(f"distilgpt2, mode 1, each of {counter.calls:,} calls", cost["ours"], fastest, cost[fastest], 2)
-    yield Result("The same", cost["ours"], "an empty dispatch mode", cost["empty"], None)
+    yield Result("Its floor: descriptors, two appends, new files", cost["floor"], "the same", cost[fastest], None)
+    yield Result("An empty dispatch mode", cost["empty"], "the same", cost[fastest], None)
 
 
 def with_optrace(folder):
