@@ -41,19 +41,9 @@ def locate(t: torch.Tensor) -> tuple[Fingerprint, int]:
     cls = type(t)
     if cls in _ORDINARY:
         try:
-            address = t.data_ptr()
-            grad = t.requires_grad and 1 + t.is_leaf
-            return (
-                cls,
-                t.dtype,
-                t.shape,
-                t.stride(),
-                t.device,
-                address % ALIGNMENT,
-                grad,
-                t.is_conj(),
-                t.is_neg(),
-            ), address
+            address, dtype, device = t.data_ptr(), t.dtype, t.is_cpu or t.device
+            grad, conj = t.requires_grad and 1 + t.is_leaf, dtype.is_complex and t.is_conj()
+            return (cls, dtype, t.shape, t.stride(), device, address % ALIGNMENT, grad, conj, t.is_neg()), address
         except RuntimeError:
             pass  # it has no storage, or no strides
     return (cls, describe(t)), 0
@@ -68,7 +58,7 @@ def describe(t: torch.Tensor) -> Tensor:
             dtype = _NAMES.get(t.dtype, "uint8")
             return Tensor(dtype, shape, device=str(t.device), framework="torch", unsupported=reason)
         traits: dict[Trait, bool] = {
-            "conj": t.is_conj(),
+            "conj": t.is_complex() and t.is_conj(),
             "neg": t.is_neg(),
             "requires_grad": t.requires_grad,
             "non_leaf": not t.is_leaf,

@@ -4,10 +4,13 @@ import itertools
 import json
 import multiprocessing
 import os
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
+from pathlib import Path
 
+import numpy as np
 import torch
 import transformers
 from optrace_adapters.torch import tensors
@@ -18,6 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import optrace
 from benchmarks.peers.timing import Result, added, interleaved, megabytes
 from optrace.recording import signatures
+from optrace.recording.summary import tally
 from optrace.runtime.memo import Memo
 from optrace.store.files import Appender, publish
 
@@ -131,15 +135,17 @@ def seconds_of(work):
 def cost_of(tool, folder):
     """In a process of its own, since msprobe patches PyTorch for good."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    folder.mkdir()
     plain = interleaved(3, plain=generate)["plain"]
-    seconds = tool(folder) - plain
-    sizes = {path.stat().st_ino: path.stat().st_size for path in folder.rglob("*") if path.is_file()}
+    with tempfile.TemporaryDirectory(dir=folder) as own:
+        seconds = tool(Path(own)) - plain
+        sizes = {path.stat().st_ino: path.stat().st_size for path in Path(own).rglob("*") if path.is_file()}
+    tally.settings.clear()
     return seconds, sum(sizes.values())
 
 
 def mode_2(folder):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        ours, theirs = (pool.submit(cost_of, t, folder / t.__name__).result() for t in (with_optrace, with_msprobe))
+        costs = list(pool.map(cost_of, [with_optrace, with_msprobe] * 3, itertools.repeat(folder)))
+    ours, theirs = np.median(costs[::2], axis=0), np.median(costs[1::2], axis=0)
     yield Result("distilgpt2, mode 2", ours[0], "msprobe", theirs[0], 10)
     yield Result("The same, disk", ours[1], "msprobe", theirs[1], 10, megabytes)

@@ -5,7 +5,7 @@ import random
 import sys
 from threading import get_ident
 from time import time_ns
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 from msgspec import Raw, Struct
 
@@ -73,11 +73,8 @@ def logger(path: str | None) -> Logger:
     return Logger(Appender(path).write, [_as_json], {})
 
 
-class _Wording(NamedTuple):
-    """What is said of each call of a signature, rendered once."""
-
-    arguments: Raw
-    tensors: bytes  # with a gap for each address
+# What is said of each call of a signature, rendered once: its arguments, and its tensors with a gap for each address.
+_Wording: TypeAlias = tuple[Raw, bytes]
 
 
 class Events:
@@ -108,7 +105,7 @@ class Events:
 
     def _learn(self, side: Side, passed: list[tuple[str, Node]]) -> _Wording:
         arguments, tensors = self._word({n: node for n, node in passed if not tagged(node, "tensor")}, side.tensors)
-        return self._wordings.put(side, _Wording(Raw(arguments), tensors))
+        return self._wordings.put(side, (Raw(arguments), tensors))
 
 
 def _in_json(arguments: dict[str, Node], tensors: dict[str, Tensor]) -> tuple[bytes, bytes]:

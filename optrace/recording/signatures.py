@@ -82,17 +82,17 @@ class Signature(Side):
     def ending(self, result: Any, stored: Mapping[str, Any] | None, walk: Walk) -> "Ending":
         """`walk` has the inputs already, since outputs may alias them."""
         key = (self, walk.keys((result, *stored.values())), *stored) if stored else (self, walk.keys((result,)))
-        extents, usual = _returns.get(key) or _returns.put(key, self._return(key, walk))
-        aliasing = extents.aliasing(walk.tensors, walk.addresses)
-        if aliasing == usual.aliasing:
-            return usual
-        variant = (extents, aliasing)
-        return _endings.get(variant) or _endings.put(variant, Ending(key, extents, aliasing))
+        first = _returns.get(key) or _returns.put(key, self._first_ending(key, walk))
+        aliasing = first.extents.aliasing(walk.tensors, walk.addresses)
+        if aliasing == first.aliasing:
+            return first
+        variant = (first, aliasing)
+        return _endings.get(variant) or _endings.put(variant, Ending(key, first.extents, aliasing))
 
-    def _return(self, key: Key, walk: Walk) -> "_Return":
+    def _first_ending(self, key: Key, walk: Walk) -> "Ending":
         inputs = self.extents.tensors
         extents = Extents([*inputs, *map(describe, walk.tensors[len(inputs) :])], walk.addresses, len(inputs))
-        return _Return(extents, Ending(key, extents, extents.aliasing(walk.tensors, walk.addresses)))
+        return Ending(key, extents, extents.aliasing(walk.tensors, walk.addresses))
 
 
 class Ending(Side):
@@ -101,7 +101,7 @@ class Ending(Side):
     def __init__(self, key: Key, extents: Extents, aliasing: Aliasing) -> None:
         signature, (result, *stored), *paths = key
         namer = Namer(signature.op, signature.namer.hints, extents.tensors, aliasing, signature.namer)
-        self._result, self.aliasing = namer.node(result, "result"), aliasing
+        self._result, self.extents, self.aliasing = namer.node(result, "result"), extents, aliasing
         self._stored = {path: namer.node(item, path) for path, item in zip(paths, stored, strict=True)}
         super().__init__(namer)
         self._templates: Memo[Changes, Template] = Memo(16)
@@ -123,15 +123,10 @@ class Watched(NamedTuple):
     may_change: bool
 
 
-class _Return(NamedTuple):
-    """The results that look alike. Aliasing may still tell them apart from the first."""
-
-    extents: Extents
-    first: Ending
-
-
 class _Family:
     """The calls whose arguments look alike. Aliasing and the frameworks' state may still tell them apart."""
+
+    __slots__ = ("extents", "frameworks", "latest", "snapshot")
 
     def __init__(self, op: Op, walk: Walk) -> None:
         self.extents = Extents([describe(live) for live in walk.tensors], walk.addresses, len(walk.tensors))
@@ -141,7 +136,7 @@ class _Family:
 
 _families: Memo[Key, _Family] = Memo(4096)
 _signatures: Memo[Hashable, Signature] = Memo(4096)
-_returns: Memo[Key, _Return] = Memo(4096)
+_returns: Memo[Key, Ending] = Memo(4096)  # the first of those that look alike; aliasing may tell others apart
 _endings: Memo[Hashable, Ending] = Memo(4096)
 
 
