@@ -54,7 +54,7 @@ def notes(verdicts: list[Verdict], conflicts: list[tuple[str, str]], strict: boo
     if unchecked := sum(verdict.fails(strict) and not verdict.fails() for verdict in verdicts):
         yield f"--strict fails {count(unchecked, 'case')} whose values were not compared."
     if weak := sum(verdict.weak for verdict in verdicts):
-        yield f"{count(weak, 'case')} could hardly have failed: the expected values are empty, all zeros or all NaN."
+        yield f"{count(weak, 'case')} could hardly have failed: the expected values are empty, zeros, NaN or unchanged."
     for first, second in conflicts[:_SHOWN_OF_AN_OP]:
         yield f"Conflict: {first} and {second} have equal inputs and different outputs."
     if len(conflicts) > _SHOWN_OF_AN_OP:

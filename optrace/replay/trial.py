@@ -196,6 +196,8 @@ class Trial:
         matches = [*match_results(actual, expected), *match_inputs(self.case, actual, expected, is_known)]
         matches += match_stored(actual, expected)
         matches = [m for m in matches if not (m.actual.declared and m.actual.declared.role == "scratch")]
+        if is_known and not matches and any(t.role == "inout" for t in self.case.record.tensors.values()):
+            return Verdict("pass", "could hardly have failed: the update rightly changes nothing", weak=True)
         for match in matches:
             check_shape(match)
             if actual.was_poisoned:

@@ -98,6 +98,17 @@ def test_an_accumulator_and_an_output_that_aliases_an_input():
     assert check(record(into, x[:4], x[2:6]), into)
 
 
+def test_an_update_that_changes_nothing_is_a_weak_pass():
+    @optrace.op(args={"x": Arg(role="inout")})
+    def clip(x, limit):
+        x.clip(-limit, limit, out=x)
+
+    case = record(clip, X.copy(), 100)
+    verdict = check(case, clip)
+    assert (verdict.status, verdict.weak) == ("pass", True)
+    assert check(case, lambda x, limit: x.fill(limit)).status == "fail"
+
+
 def test_nothing_compared_is_no_pass():
     assert compare(None, None).status == "ran"
     assert not compare([], [])
