@@ -14,6 +14,8 @@ from optrace.replay.verdict import Verdict
 from optrace.runtime.memory import groups
 from optrace.store.case import Case
 
+_WRITTEN = {"out", "inout"}
+
 
 class Mismatch(Exception):
     """Ends the judging early, with its verdict."""
@@ -49,11 +51,12 @@ def match_inputs(case: Case, actual: Observed, expected: Observed, is_known: boo
     """The inputs that either side changed. `is_known` says whether `expected` lists all that should change."""
     matches = []
     for name in actual.changed | expected.changed:
-        tensor = case.record.tensors[name]
-        if name in expected.changed or tensor.role in ("out", "inout"):
+        tensor, roles = case.record.tensors[name], _roles_in_its_memory(case, name)
+        shares_an_output = is_known and "scratch" not in roles and roles & _WRITTEN
+        if name in expected.changed or tensor.role in _WRITTEN or shares_an_output:
             ours = actual.changed.get(name) or _unchanged(case, name, True)
             matches.append(Match(name, ours, expected.changed.get(name) or _unchanged(case, name, is_known)))
-        elif (is_known or tensor.role == "in") and not _overlaps_a_buffer(case, name):
+        elif (is_known or tensor.role == "in") and not roles & {*_WRITTEN, "scratch"}:
             raise Mismatch(Verdict("fail", f"the input {name} changed, and should not have", cause="input changed"))
     return matches
 
@@ -72,9 +75,9 @@ def _unchanged(case: Case, name: str, is_known: bool) -> Output:
     return Output(tensor, missing="its values after the call were not kept", declared=tensor)
 
 
-def _overlaps_a_buffer(case: Case, name: str) -> bool:
+def _roles_in_its_memory(case: Case, name: str) -> set[str | None]:
     group = next(group for group in groups(case.record.tensors) if name in group)
-    return any(tensor.role in ("out", "inout", "scratch") for tensor in group.values())
+    return {tensor.role for tensor in group.values()}
 
 
 def check_dtype(match: Match, may_be_narrower: str | None = None) -> None:

@@ -109,6 +109,22 @@ def test_an_update_that_changes_nothing_is_a_weak_pass():
     assert check(case, lambda x, limit: x.fill(limit)).status == "fail"
 
 
+@pytest.mark.parametrize("role", ["out", "inout"])
+def test_an_input_that_lies_between_an_outputs_elements_is_still_checked(role):
+    @optrace.op(args={"even": Arg(role=role)})
+    def double(odd, even):
+        even[...] = odd * 2
+
+    def clobbers(odd, even):
+        double(odd, even)
+        odd[-1] = 99
+
+    x = X.flatten()
+    case = record(double, x[1::2], x[::2])
+    assert check(case, double)
+    assert check(case, clobbers).status == check(case, clobbers, ref=double).status == "fail"
+
+
 def test_nothing_compared_is_no_pass():
     assert compare(None, None).status == "ran"
     assert not compare([], [])
