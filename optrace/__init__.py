@@ -12,14 +12,14 @@ from optrace.model.op import Arg
 from optrace.recording import session as _session
 from optrace.recording.decorator import op
 from optrace.recording.session import capture, set_mode
-from optrace.replay.implements import implements
+from optrace.replay.binding.implements import implements
 from optrace.runtime.types import register_type
 
 if TYPE_CHECKING:
     from optrace.formats.load import load
     from optrace.model.descriptor import Descriptor, Quantisation
     from optrace.replay.api import check, compare
-    from optrace.replay.verdict import Verdict
+    from optrace.replay.checking.verdict import Verdict
     from optrace.runtime.tensor_set import TensorSet
     from optrace.store.case import Case
 
@@ -50,7 +50,7 @@ _HOMES = {
     "Descriptor": "model.descriptor",
     "Quantisation": "model.descriptor",
     "TensorSet": "runtime.tensor_set",
-    "Verdict": "replay.verdict",
+    "Verdict": "replay.checking.verdict",
     "check": "replay.api",
     "compare": "replay.api",
     "load": "formats.load",

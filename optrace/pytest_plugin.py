@@ -14,7 +14,7 @@ from optrace.model.errors import CaseError, OptraceError, UsageError
 
 if TYPE_CHECKING:
     from optrace.replay.plan import Plan
-    from optrace.replay.pool import Pool
+    from optrace.replay.workers.pool import Pool
     from optrace.store.case import Case
 
 _POOL: pytest.StashKey[Pool] = pytest.StashKey()
@@ -39,7 +39,7 @@ def pytest_configure(config: pytest.Config) -> None:
     """Kernels run in a worker, so that a crash fails one test and not the session. It starts with the first test."""
     given = config.option
     if given.optrace_cases or given.optrace_impl or given.optrace_ref or given.optrace_golden:
-        from optrace.replay.pool import Pool
+        from optrace.replay.workers.pool import Pool
 
         try:
             config.stash[_POOL] = pool = Pool(_plan(config))

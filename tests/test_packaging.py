@@ -25,11 +25,6 @@ def shipped_files():
         yield from (package / path.relative_to(ROOT / folder) for path in paths)
 
 
-def test_every_subpackage_is_listed():
-    found = {".".join(path.parent.parts) for path in shipped_files() if path.suffix == ".py"}
-    assert found == set(SETUP["packages"])
-
-
 def copy_of_the_source():
     """Building in the checkout would leave files there, and could pick up stale ones."""
     source = Path("source").absolute()

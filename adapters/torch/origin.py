@@ -11,7 +11,7 @@ from types import FrameType
 import torch
 
 import optrace
-from optrace.runtime.memo import Memo
+from optrace.runtime.bounded_cache import Memo
 
 _LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, optrace))
 _MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__

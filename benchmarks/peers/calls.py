@@ -14,7 +14,7 @@ import optrace
 from benchmarks.peers.flashinfer import api_logging
 from benchmarks.peers.kernels import add
 from benchmarks.peers.timing import Result, added, allocated, interleaved, megabytes
-from optrace.store.call_log import Begin, End, encode_lines
+from optrace.store.log.call_log import Begin, End, encode_lines
 
 
 def repeat(function, count, arguments, around=nullcontext):

@@ -10,7 +10,7 @@ from benchmarks.peers.flashinfer import api_logging
 from benchmarks.peers.timing import Result, allocated, interleaved, megabytes
 from optrace.formats.load import case_files, scan
 from optrace.replay.plan import Plan
-from optrace.replay.pool import Pool
+from optrace.replay.workers.pool import Pool
 
 CASES = 2000
 

@@ -20,9 +20,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import optrace
 from benchmarks.peers.timing import Result, added, interleaved, megabytes
-from optrace.recording import signatures
+from optrace.recording.signature import signatures
 from optrace.recording.summary import tally
-from optrace.runtime.memo import Memo
+from optrace.runtime.bounded_cache import Memo
 from optrace.store.files import Appender, publish
 
 

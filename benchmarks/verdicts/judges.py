@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 
 from benchmarks.verdicts.trials import Trial
-from optrace.metrics.cancellation import is_cancellation
 from optrace.metrics.comparison import Comparison
+from optrace.metrics.default.cancellation import is_cancellation
 from optrace.metrics.judge import judge
 from optrace.model.criteria import Criteria
 from optrace.model.dtypes import dtype_named

@@ -8,7 +8,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from optrace.metrics.cancellation import Nudge
+from optrace.metrics.default.cancellation import Nudge
 from optrace.metrics.rounding import Array
 
 Kernel = Callable[..., Tensor]

@@ -24,9 +24,9 @@ from optrace.cli.output import complain, count, print_json, print_table, progres
 from optrace.diagnose.bench import Bencher, Cost, by_op, speed_up, total
 from optrace.formats.load import estimate
 from optrace.model.criteria import parse_criteria
+from optrace.replay.checking.verdict import FAILURES, Verdict
 from optrace.replay.plan import TIMEOUT, Plan
-from optrace.replay.pool import Pool
-from optrace.replay.verdict import FAILURES, Verdict
+from optrace.replay.workers.pool import Pool
 
 _SHOWN = 10
 

@@ -10,12 +10,12 @@ from typer import Argument, Exit, Option
 
 from optrace.cli.options import CriteriaText, Json, Ops
 from optrace.cli.output import complain, count, print_json, say
-from optrace.diagnose.diff import AGREEMENTS, ORIGINS, Line, diff
+from optrace.diagnose.diff.findings import AGREEMENTS, ORIGINS, Line, diff
 from optrace.diagnose.steps import Step, steps_of
 from optrace.model.criteria import parse_criteria
 from optrace.model.errors import UsageError
-from optrace.store.call_log import Log, logs_of_run, runs_in
-from optrace.store.calls import all_logs, scope_of
+from optrace.store.log.call_log import Log, logs_of_run, runs_in
+from optrace.store.log.calls import all_logs, scope_of
 
 _SHOWN = 5
 

@@ -10,8 +10,8 @@ from optrace.cli.output import complain, count, print_json, say, stdout_reserved
 from optrace.formats.golden import golden_folder, write_golden
 from optrace.formats.suite import SuiteCase
 from optrace.model.errors import CaseError, Unsupported, UsageError
+from optrace.replay.binding.lookup import Library
 from optrace.replay.golden import golden_values
-from optrace.replay.library import Library
 from optrace.store.case import Case
 
 

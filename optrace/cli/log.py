@@ -14,9 +14,9 @@ from optrace.cli.output import complain, count, print_json, say
 from optrace.model.descriptor import summarise
 from optrace.model.errors import UsageError, near
 from optrace.model.mask import Mask
-from optrace.store.call_log import logs_of_run
-from optrace.store.calls import Logged, Slot, all_logs, read_calls, scope_of, short_site
-from optrace.store.event_log import is_event_log, read_events
+from optrace.store.log.call_log import logs_of_run
+from optrace.store.log.calls import Logged, Slot, all_logs, read_calls, scope_of, short_site
+from optrace.store.log.event_log import is_event_log, read_events
 
 _HEADLINES = {
     "made": "The first NaN or Inf is made by",

@@ -10,9 +10,9 @@ from typing import Any
 from optrace.cli.options import CasePath, Json, OnlyRun, Ops, Selection
 from optrace.cli.output import Bytes, print_json, print_table, say
 from optrace.model.errors import CaseError
-from optrace.store.calls import Usage, short_site
 from optrace.store.case import Case
 from optrace.store.files import inside
+from optrace.store.log.calls import Usage, short_site
 
 
 @dataclass

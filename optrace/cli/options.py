@@ -10,9 +10,9 @@ from typer import Argument, Exit, Option
 from optrace.cli.output import complain
 from optrace.formats.load import capture_folder, case_files, json_path, scan
 from optrace.model.errors import CaseError, UsageError
-from optrace.store.call_log import logs_in, logs_of_run
-from optrace.store.calls import Usage, log_folder, usage_in
 from optrace.store.case import Case
+from optrace.store.log.call_log import logs_in, logs_of_run
+from optrace.store.log.calls import Usage, log_folder, usage_in
 
 CasePath = Annotated[
     Path | None,

@@ -26,14 +26,14 @@ from optrace.cli.replay_summary import notes, print_summary
 from optrace.formats.load import estimate, read
 from optrace.model.criteria import parse_criteria
 from optrace.model.errors import CaseError, UsageError
-from optrace.replay.conflicts import Conflicts
+from optrace.replay.checking.verdict import FAILURES, Verdict, exit_status
+from optrace.replay.distributed.launch import Team, joined
+from optrace.replay.distributed.sharing import Share
 from optrace.replay.golden import GoldenExecutor
-from optrace.replay.junit import write_junit
 from optrace.replay.plan import TIMEOUT, Plan
-from optrace.replay.pool import Pool
-from optrace.replay.sharing import Share
-from optrace.replay.team import Team, joined
-from optrace.replay.verdict import FAILURES, Verdict, exit_status
+from optrace.replay.workers.pool import Pool
+from optrace.report.conflicts import Conflicts
+from optrace.report.junit import write_junit
 from optrace.store.case import Case
 
 

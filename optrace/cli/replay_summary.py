@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from optrace.cli.output import count, print_table, say
-from optrace.replay.verdict import FAILURES, STATUSES, Verdict
+from optrace.replay.checking.verdict import FAILURES, STATUSES, Verdict
 
 _SHOWN_OF_AN_OP = 3
 _SHOWN_REASONS = 8

@@ -12,9 +12,9 @@ from optrace.model.descriptor import INDEX_32
 from optrace.model.elements import compact, resolve
 from optrace.model.nodes import show
 from optrace.model.record import Outcome, Tensor
-from optrace.store.call_log import logs_in
-from optrace.store.calls import Usage, log_folder, short_site, usage_in
 from optrace.store.case import Case
+from optrace.store.log.call_log import logs_in
+from optrace.store.log.calls import Usage, log_folder, short_site, usage_in
 
 _SETTINGS = ("source", "state", "criteria", "meta", "random", "uninitialised", "world_size")
 _DETAILS = (

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from optrace.model.errors import CaseError, Unsupported
 from optrace.model.protocols import Function
-from optrace.replay import observed
+from optrace.replay.binding.implementation import Implementation
+from optrace.replay.calling.invocation import Invocation, Raised
+from optrace.replay.checking import observation
+from optrace.replay.checking.verdict import Verdict
 from optrace.replay.executor import Executor
-from optrace.replay.implementation import Implementation
-from optrace.replay.invocation import Invocation, Raised
 from optrace.replay.plan import Plan
 from optrace.replay.trial import Stage, Trial
-from optrace.replay.verdict import Verdict
 from optrace.runtime import adapters
 from optrace.runtime.flatten import Walk
 from optrace.store.case import Case
@@ -97,7 +97,7 @@ def _spoils_arguments(invocation: Invocation, function: Function) -> bool:
     changed = invocation.observe(function).changed
     return (
         any(t.role == "scratch" or (name in changed and t.role != "out") for name, t in invocation.tensors.items())
-        or any(observed.of_tensor(live, False).missing for live in invocation.live.values())
+        or any(observation.of_tensor(live, False).missing for live in invocation.live.values())
         or Walk().keys([invocation.args, invocation.kwargs]) != before
     )
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from optrace.diagnose.operands import Operand, operands_at
 from optrace.diagnose.steps import Step
-from optrace.metrics.scale import MASK
+from optrace.metrics.default.scale import MASK
 from optrace.metrics.tiles import windows
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
 from optrace.model.errors import CaseError
-from optrace.runtime.memo import Memo
+from optrace.runtime.bounded_cache import Memo
 
 _MOST_SUSPECTS = 64  # only the first is named
 

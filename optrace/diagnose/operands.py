@@ -11,9 +11,9 @@ from optrace.model.elements import Array, resolve
 from optrace.model.errors import CaseError
 from optrace.model.nodes import leaves, show
 from optrace.model.record import Node, Outcome, Record, Tensor
-from optrace.store.calls import case_at
 from optrace.store.case import Case
 from optrace.store.files import digest
+from optrace.store.log.calls import case_at
 
 
 @dataclass(slots=True)

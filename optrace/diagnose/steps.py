@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from optrace.model.mask import Mask
-from optrace.store.call_log import Log
-from optrace.store.calls import short_site
+from optrace.store.log.call_log import Log
+from optrace.store.log.calls import short_site
 
 
 class Place(NamedTuple):

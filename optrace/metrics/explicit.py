@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optrace.metrics.damage import Damage
-from optrace.metrics.default import examine
+from optrace.metrics.bad_elements import Damage
+from optrace.metrics.default.criterion import examine
 from optrace.metrics.formulas import AGGREGATE, ELEMENTWISE, NOT_APPLICABLE, Part
 from optrace.metrics.rounding import Array
 from optrace.metrics.tiles import Pair, Tile

@@ -3,7 +3,7 @@
 import numpy as np
 
 from optrace.metrics.comparison import Comparison
-from optrace.metrics.default import judge_default
+from optrace.metrics.default.criterion import judge_default
 from optrace.metrics.explicit import judge_explicit
 from optrace.metrics.rounding import Array, dtype_of
 from optrace.metrics.tiles import Pair

@@ -91,7 +91,7 @@ class Record(Data, frozen=True):
     criteria: Criteria = field(default_factory=dict)
     random: bool = False
     uninitialised: bool = False
-    flat: bool = False  # from a format that only lists inputs, outputs and params: see `optrace.replay.flat`
+    flat: bool = False  # from a format that only lists inputs, outputs and params: see `optrace.replay.binding.flat`
     world_size: int = 0  # the ranks of a collective case, each of which has tensors like these
     meta: dict[str, Any] = field(default_factory=dict)
     tensors: dict[str, Tensor] = field(default_factory=dict)

@@ -10,14 +10,14 @@ from optrace.model.record import Outcome, Values
 from optrace.recording import identity
 from optrace.recording.keeping import PAST_LIMIT, PAST_MAX_BYTES, Policy
 from optrace.recording.settings import Settings
-from optrace.recording.signatures import Changes, Ending, Signature
+from optrace.recording.signature.signatures import Changes, Ending, Signature
 from optrace.recording.sources import Source
 from optrace.recording.summary import tally
 from optrace.runtime.adapters import describe
-from optrace.runtime.memo import Memo
-from optrace.store.call_log import Process
+from optrace.runtime.bounded_cache import Memo
 from optrace.store.case_file import case_id, head_digest, render_tail
 from optrace.store.folder import Folder
+from optrace.store.log.call_log import Process
 from optrace.store.values import Files
 
 

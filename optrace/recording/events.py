@@ -13,11 +13,11 @@ from optrace.model.descriptor import summarise
 from optrace.model.nodes import show, tagged
 from optrace.model.record import Node, Tensor
 from optrace.recording import identity
-from optrace.recording.signatures import Side, Signature
-from optrace.runtime.memo import Memo
-from optrace.store.call_log import encode_lines
+from optrace.recording.signature.signatures import Side, Signature
+from optrace.runtime.bounded_cache import Memo
 from optrace.store.case_file import encode
 from optrace.store.files import Appender
+from optrace.store.log.call_log import encode_lines
 
 # structlog imports rich, which draws from the program's own random stream as it loads.
 _stream = random.getstate()

@@ -15,12 +15,12 @@ from optrace.model.mask import Choice
 from optrace.model.op import Op
 from optrace.recording.cases import Cases, Draft
 from optrace.recording.settings import Settings
-from optrace.recording.signatures import Signature, signature_of
+from optrace.recording.signature.signatures import Signature, signature_of
 from optrace.recording.summary import tally
 from optrace.runtime import adapters
 from optrace.runtime.flatten import Walk
-from optrace.runtime.holdings import Holdings
-from optrace.store.call_log import Begin, End, encode_lines
+from optrace.runtime.stored_tensors import Holdings
+from optrace.store.log.call_log import Begin, End, encode_lines
 
 _numbers = itertools.count(1)
 _LONGEST_ERROR = 500

@@ -12,7 +12,7 @@ from optrace.model.errors import near
 from optrace.model.mask import Mask
 from optrace.recording import identity
 from optrace.recording.settings import Settings
-from optrace.runtime.memo import Memo
+from optrace.runtime.bounded_cache import Memo
 
 _LISTED = 5
 

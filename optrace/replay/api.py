@@ -5,14 +5,14 @@ from typing import Any
 
 from optrace.model.criteria import parse_criteria
 from optrace.model.errors import CaseError, UsageError
-from optrace.replay import observed
+from optrace.replay.binding.lookup import Single
+from optrace.replay.checking import observation
+from optrace.replay.checking.matching import Mismatch, check_shape, match_results
+from optrace.replay.checking.observation import Observed
+from optrace.replay.checking.values import Judge
+from optrace.replay.checking.verdict import Verdict
 from optrace.replay.executor import Executor
-from optrace.replay.judging import Judge
-from optrace.replay.library import Single
-from optrace.replay.matching import Mismatch, check_shape, match_results
-from optrace.replay.observed import Observed
 from optrace.replay.plan import Plan
-from optrace.replay.verdict import Verdict
 from optrace.store.case import Case
 
 
@@ -39,7 +39,7 @@ def check(
 def compare(actual: Any, expected: Any, criteria: str | Mapping[str, float] | None = None) -> Verdict:
     """Judge tensors of any framework, numbers, or trees of them. `expected` may have a wider dtype."""
     judge = Judge(parse_criteria(criteria))
-    ours, theirs = (Observed(observed.of_value(value)) for value in (actual, expected))
+    ours, theirs = (Observed(observation.of_value(value)) for value in (actual, expected))
     try:
         matches = match_results(ours, theirs)
         for match in matches:

@@ -6,11 +6,11 @@ from dataclasses import replace
 from functools import lru_cache
 
 from optrace.model.errors import CaseError, Unsupported
-from optrace.replay.implementation import Implementation
-from optrace.replay.library import Library, NotImplementedHere, builtins_of
+from optrace.replay.binding.implementation import Implementation
+from optrace.replay.binding.lookup import Library, NotImplementedHere, builtins_of
+from optrace.replay.checking.verdict import Verdict
 from optrace.replay.plan import Plan
 from optrace.replay.trial import Stage, Trial
-from optrace.replay.verdict import Verdict
 from optrace.runtime import adapters
 from optrace.store.case import Case
 

@@ -8,14 +8,14 @@ from optrace.model.dtypes import DTYPES, numpy_dtype
 from optrace.model.elements import Array
 from optrace.model.errors import Unsupported
 from optrace.model.record import Tensor
-from optrace.replay.collective import FRAMEWORK, gathered, part_of, shares
+from optrace.replay.binding.implementation import Implementation
+from optrace.replay.calling.invocation import Invocation, Raised
+from optrace.replay.calling.poison import is_unmistakable, still_poisoned
+from optrace.replay.checking.observation import Observed, Output
+from optrace.replay.checking.verdict import Verdict
+from optrace.replay.distributed.collective import FRAMEWORK, gathered, part_of, shares
 from optrace.replay.executor import Executor
-from optrace.replay.implementation import Implementation
-from optrace.replay.invocation import Invocation, Raised
-from optrace.replay.observed import Observed, Output
-from optrace.replay.poison import is_unmistakable, still_poisoned
 from optrace.replay.trial import Trial
-from optrace.replay.verdict import Verdict
 from optrace.runtime import adapters
 from optrace.store.case import Case
 

@@ -7,16 +7,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 
-from optrace.metrics.cancellation import Nudge
+from optrace.metrics.default.cancellation import Nudge
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
 from optrace.model.errors import Unsupported
 from optrace.model.protocols import Function
-from optrace.replay import observed
-from optrace.replay.implementation import Implementation
-from optrace.replay.invocation import Invocation, Raised
-from optrace.replay.judging import Judge
-from optrace.replay.matching import (
+from optrace.replay.binding.implementation import Implementation
+from optrace.replay.calling.invocation import Invocation, Raised
+from optrace.replay.calling.placement import Widened
+from optrace.replay.checking import observation
+from optrace.replay.checking.matching import (
     Mismatch,
     check_dtype,
     check_shape,
@@ -26,10 +26,10 @@ from optrace.replay.matching import (
     match_results,
     match_stored,
 )
-from optrace.replay.observed import Observed, Output
+from optrace.replay.checking.observation import Observed, Output
+from optrace.replay.checking.values import Judge
+from optrace.replay.checking.verdict import Cause, Verdict
 from optrace.replay.plan import Plan
-from optrace.replay.retarget import Widened
-from optrace.replay.verdict import Cause, Verdict
 from optrace.runtime import adapters
 from optrace.runtime.generate import is_guessed
 from optrace.store.case import Case
@@ -134,7 +134,7 @@ class Trial:
     def _judge(self, actual: Observed) -> Verdict:
         record, recording = self.case.record, None
         if record.outcome and self.case.status == "ok":
-            recording = observed.of_recording(self.case, record.inputs_kept and not self.reference)
+            recording = observation.of_recording(self.case, record.inputs_kept and not self.reference)
             self._check_form(actual, recording)
         if record.random or record.uninitialised:
             return self._unjudged(actual, f"its result is {'random' if record.random else 'uninitialised'}", "random")

@@ -10,10 +10,10 @@ from pathlib import Path
 import jinja2
 import msgspec
 
-from optrace.replay.verdict import Verdict
+from optrace.replay.checking.verdict import Verdict
 from optrace.report.table import tabulate
-from optrace.store.calls import Usage
 from optrace.store.case import Case
+from optrace.store.log.calls import Usage
 
 
 def write_report(file: Path, cases: Iterable[Case], usage: Usage, verdicts: list[Verdict] | None = None) -> None:

@@ -7,12 +7,12 @@ from typing import Any
 
 import msgspec
 
-from optrace.metrics.errormap import ErrorMap
+from optrace.metrics.error_map import ErrorMap
 from optrace.model.nodes import show
 from optrace.model.record import Record, Tensor
-from optrace.replay.verdict import Verdict
-from optrace.store.calls import Usage, short_site
+from optrace.replay.checking.verdict import Verdict
 from optrace.store.case import Case
+from optrace.store.log.calls import Usage, short_site
 
 MAX_MAPS = 5000  # at 3 kB each, more would make the page slow to open
 LONGEST_TEXT = 2000

@@ -8,7 +8,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from optrace.model.errors import Unsupported
-from optrace.runtime.memo import Memo
+from optrace.runtime.bounded_cache import Memo
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint

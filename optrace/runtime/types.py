@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from optrace.model.errors import Unsupported
 from optrace.runtime import adapters
-from optrace.runtime.memo import Memo
+from optrace.runtime.bounded_cache import Memo
 
 T = TypeVar("T")
 

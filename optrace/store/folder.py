@@ -5,11 +5,11 @@ import shutil
 from functools import cached_property
 from io import FileIO
 
-from optrace.runtime.memo import Memo
+from optrace.runtime.bounded_cache import Memo
 from optrace.store import files
-from optrace.store.call_log import Process, start_log
 from optrace.store.case_file import IN_FLIGHT, UNFINISHED
 from optrace.store.files import safe_name
+from optrace.store.log.call_log import Process, start_log
 from optrace.store.values import Files
 
 _BLOCK = 4096

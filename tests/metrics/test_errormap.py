@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from optrace.metrics.errormap import error_map
+from optrace.metrics.error_map import error_map
 from optrace.model.errors import UsageError
 
 pytestmark = pytest.mark.filterwarnings("error")

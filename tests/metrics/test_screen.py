@@ -1,7 +1,7 @@
 import numpy as np
 
-from optrace.metrics.default import examine
-from optrace.metrics.screen import Screen
+from optrace.metrics.default.criterion import examine
+from optrace.metrics.default.quick_pass import Screen
 from optrace.metrics.tiles import Pair
 
 

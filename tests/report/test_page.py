@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import optrace
-from optrace.metrics.errormap import error_map
+from optrace.metrics.error_map import error_map
 from optrace.report import table
 from optrace.report.page import write_report
-from optrace.store.calls import Usage
+from optrace.store.log.calls import Usage
 from support import cli, hand_written, record, write
 
 playwright = pytest.importorskip("playwright.sync_api")

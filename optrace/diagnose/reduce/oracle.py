@@ -6,12 +6,12 @@ from collections.abc import Hashable
 
 from msgspec.structs import replace
 
-from optrace.diagnose.reduce.draft import Draft
 from optrace.diagnose.reduce.probe import Acceptance, Probe, Question
+from optrace.diagnose.variants.variant import Draft
 from optrace.model.elements import best_order, pack
 from optrace.model.record import Values
-from optrace.replay.pool import Pool
-from optrace.replay.verdict import Verdict
+from optrace.replay.checking.verdict import Verdict
+from optrace.replay.workers.pool import Pool
 from optrace.store.case import Case
 from optrace.store.case_file import render_head
 from optrace.store.files import digest

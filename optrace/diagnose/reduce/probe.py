@@ -16,14 +16,15 @@ from optrace.model.dtypes import numpy_dtype
 from optrace.model.elements import Array, unpack
 from optrace.model.errors import CaseError, Unsupported
 from optrace.model.record import Node, Outcome, Record, Tensor
-from optrace.replay import flat, observed
+from optrace.replay.binding import flat
+from optrace.replay.binding.implementation import Implementation
+from optrace.replay.checking import observation
+from optrace.replay.checking.matching import Mismatch, match_results
+from optrace.replay.checking.observation import Observed, Output
+from optrace.replay.checking.verdict import Verdict
 from optrace.replay.executor import Executor
-from optrace.replay.implementation import Implementation
-from optrace.replay.matching import Mismatch, match_results
-from optrace.replay.observed import Observed, Output
 from optrace.replay.plan import Plan
 from optrace.replay.trial import Stage, Trial
-from optrace.replay.verdict import Verdict
 from optrace.runtime.flatten import Walk, to_node
 from optrace.store.case import Case
 from optrace.store.values import holding
@@ -122,7 +123,7 @@ def _declared(case: Case, expected: Observed) -> dict[int, tuple[str, Tensor]] |
     if case.record.outcome and case.status == "ok":
         named = {id(tensor): (name, tensor) for name, tensor in case.record.all_tensors}
         with suppress(Mismatch):
-            matches = match_results(expected, observed.of_recording(case, False))
+            matches = match_results(expected, observation.of_recording(case, False))
             return {id(m.actual): named[id(m.expected.tensor)] for m in matches if id(m.expected.tensor) in named}
     return None
 

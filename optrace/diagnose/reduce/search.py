@@ -13,13 +13,13 @@ from optrace.diagnose.reduce.oracle import Oracle, OutOfTime, kind_of
 from optrace.diagnose.reduce.probe import Acceptance, Probe, Prober
 from optrace.diagnose.reduce.shrink import Shrinker, lengths_below
 from optrace.diagnose.reduce.simplify import simplify_layouts, simplify_values
-from optrace.diagnose.reduce.sizes import Axis
-from optrace.diagnose.reduce.ties import Tie, equal_sizes, holds, split, with_followers
+from optrace.diagnose.variants.sizes import Axis
+from optrace.diagnose.variants.ties import Tie, equal_sizes, holds, split, with_followers
 from optrace.model.errors import UsageError
+from optrace.replay.checking.verdict import FAILURES, Verdict
 from optrace.replay.plan import Plan
-from optrace.replay.pool import Pool
 from optrace.replay.trial import GUESSED
-from optrace.replay.verdict import FAILURES, Verdict
+from optrace.replay.workers.pool import Pool
 from optrace.runtime.generate import is_guessed
 from optrace.store.case import Case, map_tensors
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 
-from optrace.diagnose.reduce.draft import Draft, Keep
 from optrace.diagnose.reduce.oracle import Oracle
-from optrace.diagnose.reduce.ties import Tie
+from optrace.diagnose.variants.ties import Tie
+from optrace.diagnose.variants.variant import Draft, Keep
 
 _QUICK = 130  # lengths up to here cost little, and show most bugs in tiling
 

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec.structs import replace
 
-from optrace.diagnose.reduce.draft import Draft
-from optrace.diagnose.reduce.layout import contiguous, tightened
 from optrace.diagnose.reduce.oracle import Oracle
+from optrace.diagnose.variants.layout import contiguous, tightened
+from optrace.diagnose.variants.variant import Draft
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array, resolve
 from optrace.model.record import Tensor
-from optrace.replay.verdict import Verdict
+from optrace.replay.checking.verdict import Verdict
 from optrace.runtime.memory import groups
 
 _MOST_TRIES = 48  # at parts of one tensor's values

@@ -6,20 +6,20 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from optrace.diagnose.repro.expected import Answer, Expected, Leaf
-from optrace.metrics import cancellation
-from optrace.metrics.scale import LONG
+from optrace.metrics.default import cancellation
+from optrace.metrics.default.scale import LONG
 from optrace.model.dtypes import numpy_dtype
 from optrace.model.elements import Array
 from optrace.model.errors import CaseError, Unsupported, UsageError
 from optrace.model.record import Record, Tensor, Values
+from optrace.replay.binding.implementation import Implementation
+from optrace.replay.calling.placement import Widened
+from optrace.replay.checking.observation import Observed, Output
+from optrace.replay.checking.verdict import Verdict
 from optrace.replay.executor import Executor
-from optrace.replay.implementation import Implementation
-from optrace.replay.observed import Observed, Output
 from optrace.replay.plan import Plan
-from optrace.replay.pool import Pool
-from optrace.replay.retarget import Widened
 from optrace.replay.trial import Trial
-from optrace.replay.verdict import Verdict
+from optrace.replay.workers.pool import Pool
 from optrace.runtime.build import check_buildable
 from optrace.store import values
 from optrace.store.case import Case, map_tensors

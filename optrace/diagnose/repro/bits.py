@@ -6,14 +6,14 @@ from importlib.resources import files
 
 import numpy as np
 
-from optrace.metrics.cancellation import Nudge
+from optrace.metrics.default.cancellation import Nudge
 from optrace.metrics.rounding import dtype_of
 from optrace.model.dtypes import DTYPES, DType, numpy_dtype
 from optrace.model.elements import Array
 from optrace.model.errors import Unsupported
-from optrace.replay.judging import Judge
-from optrace.replay.observed import Output
-from optrace.replay.verdict import Verdict
+from optrace.replay.checking.observation import Output
+from optrace.replay.checking.values import Judge
+from optrace.replay.checking.verdict import Verdict
 
 TABLES = "bytes.json"  # lies beside this module's copy
 

@@ -22,14 +22,14 @@ from optrace.model.dtypes import numpy_dtype
 from optrace.model.elements import Array
 from optrace.model.errors import OptraceError, Unsupported
 from optrace.model.record import Record, Tensor
+from optrace.replay.binding.implementation import Implementation
+from optrace.replay.calling.placement import Widened, placed
+from optrace.replay.checking.observation import Observed, Output
+from optrace.replay.checking.verdict import Verdict
 from optrace.replay.executor import Executor
-from optrace.replay.implementation import Implementation
-from optrace.replay.observed import Observed, Output
 from optrace.replay.plan import Plan
-from optrace.replay.retarget import Widened, placed
 from optrace.replay.trial import Stage, Trial
-from optrace.replay.verdict import Verdict
-from optrace.replay.worker import Worker, death_verdict
+from optrace.replay.workers.worker import Worker, death_verdict
 from optrace.store.case import Case
 
 

@@ -13,7 +13,7 @@ from optrace.model.errors import Unsupported as Unsupported
 from optrace.model.errors import UsageError as UsageError
 from optrace.model.op import Arg as Arg
 from optrace.model.op import Op
-from optrace.replay.implements import implements as implements
+from optrace.replay.binding.implements import implements as implements
 from optrace.runtime.tensor_set import TensorSet as TensorSet
 from optrace.runtime.types import register_type as register_type
 

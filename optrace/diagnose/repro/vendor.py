@@ -41,7 +41,7 @@ def archive(frameworks: set[str]) -> bytes:
 def _core() -> Iterator[tuple[str, Path]]:
     root = _HERE.parent.parent
     own = [_HERE.parent / "__init__.py", *(_HERE / f"{name}.py" for name in _OWN)]
-    for path in (*own, *(path for layer in _LAYERS for path in (root / layer).glob("*.py"))):
+    for path in (*own, *(path for layer in _LAYERS for path in (root / layer).rglob("*.py"))):
         yield f"optrace/{path.relative_to(root).as_posix()}", path
     yield "optrace/__init__.py", _HERE / "standin_optrace.py"
     yield from ((f"{name}.py", _HERE / f"standin_{name}.py") for name in _LIBRARIES)

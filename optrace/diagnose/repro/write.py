@@ -15,8 +15,8 @@ from optrace.diagnose.repro.vendor import PACKAGE, archive
 from optrace.model.errors import OptraceError, UsageError
 from optrace.model.nodes import show
 from optrace.model.record import Record, Tensor
+from optrace.replay.checking.verdict import Verdict
 from optrace.replay.plan import TIMEOUT, Plan
-from optrace.replay.verdict import Verdict
 from optrace.store.case import Case
 from optrace.store.case_file import encode, render_head, render_tail
 from optrace.store.files import create

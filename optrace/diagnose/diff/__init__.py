@@ -1,0 +1,1 @@
+"""Comparing two runs call by call, to find where they part."""

@@ -1,0 +1,1 @@
+"""Deriving other cases from one: with other sizes, layouts or values."""

@@ -1,0 +1,1 @@
+"""The default criterion, which needs no tolerance from the user."""

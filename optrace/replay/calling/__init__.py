@@ -1,0 +1,1 @@
+"""Calling a function on fresh, guarded arguments, and observing what it did."""

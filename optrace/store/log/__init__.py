@@ -1,0 +1,1 @@
+"""The logs of a run: which calls were made, when, and from where."""
