@@ -38,7 +38,7 @@ def peak_bytes():
 def measure(path):
     """CPU seconds, and how far the process's peak memory rose."""
     start, floor = time.process_time(), peak_bytes()
-    x = read_prototxt(path).input("x")
+    x = read_prototxt(path).read_input("x")
     cost = time.process_time() - start, peak_bytes() - floor
     assert (x == VALUES).all()
     return cost

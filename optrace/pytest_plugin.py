@@ -82,12 +82,12 @@ def pytest_make_collect_report(
 
 class Corpus(pytest.Collector):
     def collect(self) -> Iterator[pytest.Item]:
-        from optrace.formats.load import scan
+        from optrace.formats.load import scan_files
 
         self.add_marker("optrace")
         names = Counter[str]()
         try:
-            for found in scan(self._files(), self.config.getoption("optrace_ops")):
+            for found in scan_files(self._files(), self.config.getoption("optrace_ops")):
                 names[name := _name(found)] += 1
                 name += f"-{names[name]}" * (names[name] > 1)
                 yield CaseTest.from_parent(self, name=name, nodeid=f"{self.nodeid}::{name}", case=found)

@@ -73,7 +73,7 @@ def prepare(record: Record) -> Record:
     if any(tensor.traits for tensor in record.tensors.values()):
         record = replace(record, tensors={name: _below_autograd(t) for name, t in record.tensors.items()})
     overload = _overload(record.op)
-    return record if record.inputs_kept or overload is None else with_valid_inputs(record, overload)
+    return record if record.has_exact_inputs or overload is None else with_valid_inputs(record, overload)
 
 
 def _below_autograd(tensor: Tensor) -> Tensor:

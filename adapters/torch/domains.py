@@ -13,9 +13,9 @@ from torch._ops import OpOverload
 from optrace.model.distributions import Constant, Uniform
 from optrace.model.dtypes import DTYPES, numpy_dtype
 from optrace.model.elements import Array
-from optrace.model.nodes import tagged
+from optrace.model.inline import with_inline_values
+from optrace.model.nodes import find_tagged
 from optrace.model.record import Record, Tensor
-from optrace.store.values import holding
 
 from .schemas import name_of
 
@@ -41,8 +41,8 @@ class _Call:
 
     def open(self, node: Any) -> dict[str, Tensor]:
         """The tensors in this argument whose values are yet to be decided."""
-        found = {name: self.tensors[name] for name in tagged(node, "tensor")}
-        return {name: t for name, t in found.items() if not (t.kept or t.distribution or t.unsupported)}
+        found = {name: self.tensors[name] for name in find_tagged(node, "tensor")}
+        return {name: t for name, t in found.items() if not (t.has_values or t.distribution or t.unsupported)}
 
     def draw(self, argument: str, distribution: Uniform | Constant, inexact: bool = False) -> None:
         for name, tensor in self.open(self.nodes.get(argument)).items():
@@ -52,7 +52,7 @@ class _Call:
     def fix(self, node: Any, make: Callable[[tuple[int, ...]], Array]) -> None:
         for name, tensor in self.open(node).items():
             values = np.broadcast_to(make(tensor.shape), tensor.shape).astype(numpy_dtype(tensor.dtype))
-            self.tensors[name] = holding(tensor, values)
+            self.tensors[name] = with_inline_values(tensor, values)
 
 
 def with_valid_inputs(record: Record, overload: OpOverload) -> Record:

@@ -11,13 +11,13 @@ from types import FrameType
 import torch
 
 import optrace
-from optrace.runtime.bounded_cache import Memo
+from optrace.runtime.bounded_cache import BoundedCache
 
 _LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, optrace))
 _MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 
 _paths: dict[int, str] = {}  # by the module's id, for as long as it lives
-_forward: Memo[int, str] = Memo(1 << 16)  # by the sequence number of an autograd node
+_forward: BoundedCache[int, str] = BoundedCache(1 << 16)  # by the sequence number of an autograd node
 
 
 def origin(frame: FrameType | None) -> tuple[FrameType | None, str]:

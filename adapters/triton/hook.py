@@ -10,7 +10,7 @@ from triton.runtime.jit import JITFunction
 
 from optrace.model.op import Op
 from optrace.model.protocols import Function, Recorder
-from optrace.recording.decorator import op_for
+from optrace.runtime.functions import op_of_function
 
 from .kernels import hide_autotuning, launch
 
@@ -47,6 +47,6 @@ def _hooked(run: Function) -> Function:
 
 @cache
 def _op(function: Function) -> Op:
-    op = op_for(function)
+    op = op_of_function(function)
     op.real_integers = True
     return op

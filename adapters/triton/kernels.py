@@ -42,7 +42,7 @@ def record(kernel: Any, op: Op, recorder: Recorder) -> Any:
 
     def run(*args: Any, **kwargs: Any) -> Any:
         plain = type(jitted).run.__get__(jitted)
-        return launch(recorder, op, plain, args, kwargs) if stack.armed else plain(*args, **kwargs)
+        return launch(recorder, op, plain, args, kwargs) if stack.is_capture_on else plain(*args, **kwargs)
 
     jitted.run = run
     kernel.__optrace_op__ = jitted.__optrace_op__ = op
@@ -76,7 +76,7 @@ def hide_autotuning() -> None:
 
     @wraps(bench)
     def paused(*args: Any, **kwargs: Any) -> Any:
-        with stack.scoped(None):
+        with stack.paused():
             return bench(*args, **kwargs)
 
     Autotuner._bench = paused

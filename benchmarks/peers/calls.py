@@ -14,7 +14,7 @@ import optrace
 from benchmarks.peers.flashinfer import api_logging
 from benchmarks.peers.kernels import add
 from benchmarks.peers.timing import Result, added, allocated, interleaved, megabytes
-from optrace.store.log.call_log import Begin, End, encode_lines
+from optrace.store.log.entries import CallBegin, CallEnd, encode_lines
 
 
 def repeat(function, count, arguments, around=nullcontext):
@@ -62,9 +62,9 @@ def floor(folder):
 
     def unavoidable(x, y):
         at, _ = [tensors.locate(x)[1], tensors.locate(y)[1]], tensors.snapshot()
-        log.write(encode_lines([Begin(1, time.time_ns(), 1, "add", "add_0123456789abcdef", at, __file__, 1)]))
+        log.write(encode_lines([CallBegin(1, time.time_ns(), 1, "add", "add_0123456789abcdef", at, __file__, 1)]))
         result = add(x, y)
-        log.write(encode_lines([End(1, time.time_ns(), "add_0123456789abcdef", [tensors.locate(result)[1]])]))
+        log.write(encode_lines([CallEnd(1, time.time_ns(), "add_0123456789abcdef", [tensors.locate(result)[1]])]))
 
     functions = {"plain": add, "floor": unavoidable, "peer": api_logging(3, folder).flashinfer_api(add)}
     with open(folder / "log", "ab", buffering=0) as log:

@@ -8,7 +8,7 @@ from benchmarks.peers import kernels
 from benchmarks.peers.calls import small_pair
 from benchmarks.peers.flashinfer import api_logging
 from benchmarks.peers.timing import Result, allocated, interleaved, megabytes
-from optrace.formats.load import case_files, scan
+from optrace.formats.load import case_files, scan_files
 from optrace.replay.plan import Plan
 from optrace.replay.workers.pool import Pool
 
@@ -45,7 +45,7 @@ def replay(folder):
         assert sum(result["comparison_match"] for result in results) == CASES
 
     def ours():
-        assert sum(map(bool, pool.verdicts(scan(case_files(folder)), CASES))) == CASES
+        assert sum(map(bool, pool.verdicts(scan_files(case_files(folder)), CASES))) == CASES
 
     with Pool(Plan(impl=(kernels.__name__,))) as pool:
         times = interleaved(9, peer=peer, ours=ours)

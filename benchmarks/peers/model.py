@@ -22,8 +22,8 @@ import optrace
 from benchmarks.peers.timing import Result, added, interleaved, megabytes
 from optrace.recording.signature import signatures
 from optrace.recording.summary import tally
-from optrace.runtime.bounded_cache import Memo
-from optrace.store.files import Appender, publish
+from optrace.runtime.bounded_cache import BoundedCache
+from optrace.store.files import Appender, write_atomically
 
 
 @cache
@@ -71,7 +71,7 @@ class Floor(TorchDispatchMode):
         key = (func, *[tensors.locate(arg)[0] for arg in args if isinstance(arg, torch.Tensor)])
         if key not in self.known:
             self.known.add(key)
-            publish(f"{self.folder}/{len(self.known)}.json", bytes(500))
+            write_atomically(f"{self.folder}/{len(self.known)}.json", bytes(500))
         self.log.write(bytes(200))
         result = func._op(*args, **(kwargs or {}))
         if isinstance(result, torch.Tensor):
@@ -82,7 +82,7 @@ class Floor(TorchDispatchMode):
 
 def forget_signatures():
     for value in vars(signatures).values():
-        if isinstance(value, Memo):
+        if isinstance(value, BoundedCache):
             value.clear()
 
 

@@ -22,7 +22,7 @@ from optrace.cli.options import (
 )
 from optrace.cli.output import complain, count, print_json, print_table, progress, say, stdout_reserved
 from optrace.diagnose.bench import Bencher, Cost, by_op, speed_up, total
-from optrace.formats.load import estimate
+from optrace.formats.load import estimate_case_count
 from optrace.model.criteria import parse_criteria
 from optrace.replay.checking.verdict import FAILURES, Verdict
 from optrace.replay.plan import TIMEOUT, Plan
@@ -47,7 +47,7 @@ def command(
     """Time each case, weighted by how often it was called."""
     plan = Plan(tuple(impl or ()), tuple(ref or ()), device, compile, parse_criteria(criteria), timeout)
     selection = Selection(path, ops, run)
-    calls, expected = selection.usage.calls, estimate(selection.files)
+    calls, expected = selection.usage.calls, estimate_case_count(selection.files)
     with (
         stdout_reserved(json),
         Pool(plan, executor=partial(Bencher, seconds=seconds)) as pool,

@@ -62,7 +62,7 @@ def _thinned(selection: Selection, limit: int) -> Iterator[Case]:
         return taken[signature] <= limit
 
     for case in selection:
-        if not case.record.inputs_kept:
+        if not case.record.has_exact_inputs:
             without_values.append(case)
         elif has_room(case):
             yield case

@@ -11,8 +11,8 @@ from typer import Argument, Exit, Option
 
 from optrace.cli.options import Json, Ops, Run, default_path
 from optrace.cli.output import complain, count, print_json, say
-from optrace.model.descriptor import summarise
-from optrace.model.errors import UsageError, near
+from optrace.model.descriptor import format_tensor
+from optrace.model.errors import UsageError, did_you_mean
 from optrace.model.mask import Mask
 from optrace.store.log.call_log import logs_of_run
 from optrace.store.log.calls import Logged, Slot, all_logs, read_calls, scope_of, short_site
@@ -62,7 +62,7 @@ def _selected(calls: Iterable[Logged], ops: str | None) -> Iterator[Logged]:
         if selected[op]:
             yield logged
     if not any(selected.values()):
-        hints = "".join(near(name, selected) for name in mask.unmatched(selected))
+        hints = "".join(did_you_mean(name, selected) for name in mask.unmatched(selected))
         complain(f"no call matches {ops!r}{hints}" if ops else "there are no calls here in this run")
 
 
@@ -142,7 +142,7 @@ def _facts(slot: Slot) -> dict[str, Any]:
 
 @lru_cache(4096)
 def _label(slot: Slot) -> str:
-    return f"{slot.name}={summarise(slot.dtype, slot.shape, slot.strides, slot.device)}"
+    return f"{slot.name}={format_tensor(slot.dtype, slot.shape, slot.strides, slot.device)}"
 
 
 def _line(logged: Logged, address: int | None) -> str:

@@ -11,7 +11,7 @@ from optrace.cli.options import CasePath, Json, OnlyRun, Ops, Selection
 from optrace.cli.output import Bytes, print_json, print_table, say
 from optrace.model.errors import CaseError
 from optrace.store.case import Case
-from optrace.store.files import inside
+from optrace.store.files import value_file_path
 from optrace.store.log.calls import Usage, short_site
 
 
@@ -37,16 +37,16 @@ def command(path: CasePath = None, ops: Ops = None, run: OnlyRun = None, json: J
 def _sized(selection: Selection) -> Iterator[tuple[Case, dict[tuple[int, int], int]]]:
     for case in selection:
         stats = [os.stat(case.path)]
-        for name in {tensor.stored.file for _, tensor in case.record.all_tensors}:
+        for name in {tensor.encoded.file for _, tensor in case.record.all_tensors}:
             try:
-                stats += [os.stat(inside(case.path, name))] if name is not None else []
+                stats += [os.stat(value_file_path(case.path, name))] if name is not None else []
             except CaseError as error:
                 selection.report(error)
         yield case, {(stat.st_dev, stat.st_ino): stat.st_size for stat in stats}
 
 
 def _has_values(case: Case) -> bool:
-    return any(tensor.kept for _, tensor in case.record.all_tensors)
+    return any(tensor.has_values for _, tensor in case.record.all_tensors)
 
 
 def _row(case: Case, usage: Usage, sizes: dict[tuple[int, int], int]) -> dict[str, Any]:
@@ -87,7 +87,7 @@ def _about_unfinished(case: Case, usage: Usage) -> Iterator[str]:
     yield f"unfinished: {case.op}{where}"
     needs_module = "" if case.op.startswith("aten.") else " --impl MODULE"
     yield f"  replay it:          optrace replay {shlex.quote(str(case.path))}{needs_module}"
-    if not case.record.inputs_kept:
+    if not case.record.has_exact_inputs:
         mask = shlex.quote(f"+{case.op};-*")
         program = shlex.join(log.header.command) if log else "PROGRAM"
         yield f"  capture its values: GEN_CASE=2 GEN_CASE_OP_NAME={mask} {program}"

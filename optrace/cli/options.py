@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from optrace.cli.output import complain
-from optrace.formats.load import capture_folder, case_files, json_path, scan
+from optrace.formats.load import capture_folder, case_files, json_path, scan_files
 from optrace.model.errors import CaseError, UsageError
 from optrace.store.case import Case
 from optrace.store.log.call_log import logs_in, logs_of_run
@@ -54,7 +54,7 @@ class Selection:
         return usage_in(logs if self._run is None else logs_of_run(logs, self._run))
 
     def __iter__(self) -> Iterator[Case]:
-        for found in scan(self.files, self._ops):
+        for found in scan_files(self.files, self._ops):
             if isinstance(found, CaseError):
                 self.report(found)
             else:
@@ -74,7 +74,7 @@ def named_cases(name: Path, ops: str | None = None) -> list[Case]:
     root = default_path(None)
     by_id = [path for path in case_files(root) if path.stem == str(name)] if root.is_dir() and not name.exists() else []
     cases = []
-    for found in scan(by_id or case_files(name), ops):
+    for found in scan_files(by_id or case_files(name), ops):
         if isinstance(found, CaseError):
             raise found
         cases.append(found)

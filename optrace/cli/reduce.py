@@ -10,7 +10,7 @@ from optrace.cli.options import Compile, CriteriaText, Device, Impl, Json, OneCa
 from optrace.cli.output import count, print_json, say, stdout_reserved
 from optrace.diagnose.reduce.search import Reduction, reduce_case
 from optrace.model.criteria import parse_criteria
-from optrace.model.nodes import show
+from optrace.model.nodes import format_node
 from optrace.replay.plan import Plan
 from optrace.store.case import Case
 
@@ -54,7 +54,7 @@ def _elements(case: Case) -> int:
 
 
 def _plain_arguments(case: Case) -> list[tuple[str, str]]:
-    return [(name, show(node)) for name, node in (*case.record.passed, *case.record.params.items())]
+    return [(name, format_node(node)) for name, node in (*case.record.named_arguments, *case.record.params.items())]
 
 
 def _print(large: Case, small: Case, reduction: Reduction) -> None:

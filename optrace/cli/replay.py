@@ -23,7 +23,7 @@ from optrace.cli.options import (
 )
 from optrace.cli.output import complain, print_json, progress, say, stdout_reserved
 from optrace.cli.replay_summary import notes, print_summary
-from optrace.formats.load import estimate, read
+from optrace.formats.load import estimate_case_count, read_cases
 from optrace.model.criteria import parse_criteria
 from optrace.model.errors import CaseError, UsageError
 from optrace.replay.checking.verdict import FAILURES, Verdict, exit_status
@@ -65,7 +65,9 @@ def command(
         plan = replace(plan, maps_errors=bool(html), golden=golden, backend=backend, local_rank=team.local_rank)
         selection, conflicts = Selection(path, ops, run, quiet=team.rank > 0), Conflicts()
         with stdout_reserved(json):
-            verdicts = _replay(_noted(selection, conflicts), estimate(selection.files), plan, jobs, no_isolate, team)
+            verdicts = _replay(
+                _noted(selection, conflicts), estimate_case_count(selection.files), plan, jobs, no_isolate, team
+            )
         unreadable = [Verdict("skipped", str(e), cause="unreadable", id="unreadable file") for e in selection.errors]
         if team.rank == 0:
             _print(verdicts, conflicts, strict, json)
@@ -115,7 +117,7 @@ def _cases_of(verdicts: Iterable[Verdict]) -> Iterator[Case]:
     """Read again, since a corpus need not fit in memory."""
     wanted = dict.fromkeys((verdict.path, verdict.id) for verdict in verdicts)
     for path in dict.fromkeys(path for path, _ in wanted):
-        yield from (case for case in read(Path(path)) if isinstance(case, Case) and (path, case.id) in wanted)
+        yield from (case for case in read_cases(Path(path)) if isinstance(case, Case) and (path, case.id) in wanted)
 
 
 def _write_page(file: Path, verdicts: list[Verdict], selection: Selection) -> None:

@@ -8,9 +8,9 @@ import msgspec
 from optrace.cli.options import Json, OneCase, named_cases
 from optrace.cli.output import complain, print_json, say
 from optrace.metrics.statistics import statistics
-from optrace.model.descriptor import INDEX_32
-from optrace.model.elements import compact, resolve
-from optrace.model.nodes import show
+from optrace.model.descriptor import INT32_LIMIT
+from optrace.model.elements import compact, resolve_conj_neg
+from optrace.model.nodes import format_node
 from optrace.model.record import Outcome, Tensor
 from optrace.store.case import Case
 from optrace.store.log.call_log import logs_in
@@ -63,18 +63,24 @@ def _row(case: Case, usage: Usage) -> dict[str, Any]:
 def _tensor(case: Case, name: str, tensor: Tensor) -> dict[str, Any]:
     facts = msgspec.to_builtins(msgspec.structs.replace(tensor, values=None))
     facts |= {"dtype": tensor.dtype, "shape": tensor.shape, "strides": tensor.element_strides, "device": tensor.device}
-    if not tensor.kept:
-        return {"name": name, **facts, "omitted": tensor.stored.omitted}
-    return {"name": name, **facts, "statistics": statistics(resolve(compact(case.read(name, tensor), tensor), tensor))}
+    if not tensor.has_values:
+        return {"name": name, **facts, "omitted": tensor.encoded.omitted}
+    return {
+        "name": name,
+        **facts,
+        "statistics": statistics(resolve_conj_neg(compact(case.read_tensor(name, tensor), tensor), tensor)),
+    }
 
 
 def _lines(case: Case, row: dict[str, Any]) -> Iterator[str]:
     record, outcome = case.record, case.record.outcome or Outcome()
-    passed = [*map(show, record.args), *(f"{name}={show(node)}" for name, node in record.kwargs.items())]
-    yield f"{case.op}({', '.join(passed)})" + (f" -> {show(outcome.result)}" if outcome.result is not None else "")
+    passed = [*map(format_node, record.args), *(f"{name}={format_node(node)}" for name, node in record.kwargs.items())]
+    yield f"{case.op}({', '.join(passed)})" + (
+        f" -> {format_node(outcome.result)}" if outcome.result is not None else ""
+    )
     facts = {name: row[name] for name in ("path", "status", "raised", "calls", "site", "module", *_SETTINGS)}
     facts["site"] = short_site(row["site"] or "")
-    facts["params"] = ", ".join(f"{name}={show(node)}" for name, node in record.params.items())
+    facts["params"] = ", ".join(f"{name}={format_node(node)}" for name, node in record.params.items())
     yield from (f"  {name + ':':<9} {value}" for name, value in facts.items() if value)
     for side, tensors in (("inputs", record.tensors), ("changed", outcome.changed), ("outputs", outcome.tensors)):
         yield from [f"{side}:"] * bool(tensors)
@@ -85,13 +91,13 @@ def _lines(case: Case, row: dict[str, Any]) -> Iterator[str]:
 def _tensor_lines(tensor: Tensor, shown: dict[str, Any]) -> Iterator[str]:
     details = [f"{name}={shown[name]}" for name in _DETAILS if name in shown]
     yield f"  {shown['name']}: {' '.join([str(tensor), *details])}"
-    if tensor.count >= INDEX_32:
+    if tensor.count >= INT32_LIMIT:
         yield "      2^31 elements or more: too many for 32-bit indices"
     if tensor.unsupported:
         yield f"      cannot be replayed: it is {tensor.unsupported}"
-    if tensor.kept:
+    if tensor.has_values:
         yield "      " + "  ".join(
             f"{name} {value:{',' if isinstance(value, int) else '.6g'}}" for name, value in shown["statistics"].items()
         )
     else:
-        yield f"      no values: {tensor.stored.omitted}"
+        yield f"      no values: {tensor.encoded.omitted}"

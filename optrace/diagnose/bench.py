@@ -18,7 +18,7 @@ from optrace.replay.executor import Executor
 from optrace.replay.plan import Plan
 from optrace.replay.trial import Stage, Trial
 from optrace.runtime import adapters
-from optrace.runtime.flatten import Walk
+from optrace.runtime.flatten import ArgumentWalk
 from optrace.store.case import Case
 
 _WARM_UP = 2  # calls, after the two that judge the result and look for changed inputs
@@ -93,12 +93,12 @@ class _TimeTrial(Trial):
 
 def _spoils_arguments(invocation: Invocation, function: Function) -> bool:
     """Makes one call, and tells whether a second would find its arguments otherwise: changed, or donated."""
-    before = Walk().keys([invocation.args, invocation.kwargs])
+    before = ArgumentWalk().keys([invocation.args, invocation.kwargs])
     changed = invocation.observe(function).changed
     return (
         any(t.role == "scratch" or (name in changed and t.role != "out") for name, t in invocation.tensors.items())
         or any(observation.of_tensor(live, False).missing for live in invocation.live.values())
-        or Walk().keys([invocation.args, invocation.kwargs]) != before
+        or ArgumentWalk().keys([invocation.args, invocation.kwargs]) != before
     )
 
 
@@ -119,7 +119,7 @@ def _seconds(invocation: Invocation, function: Function) -> float:
 
 
 def _wait(values: Iterable[Any]) -> None:
-    walk = Walk()
+    walk = ArgumentWalk()
     walk.keys(values)
     for tensor in walk.tensors:
         if adapter := adapters.adapter_of(type(tensor)):

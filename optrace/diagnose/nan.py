@@ -10,12 +10,12 @@ import numpy as np
 
 from optrace.diagnose.operands import Operand, operands_at
 from optrace.diagnose.steps import Step
-from optrace.metrics.default.scale import MASK
+from optrace.metrics.default.scale import MASK_MAGNITUDE
 from optrace.metrics.tiles import windows
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
 from optrace.model.errors import CaseError
-from optrace.runtime.bounded_cache import Memo
+from optrace.runtime.bounded_cache import BoundedCache
 
 _MOST_SUSPECTS = 64  # only the first is named
 
@@ -56,7 +56,7 @@ class Suspects:
     def __init__(self) -> None:
         self.open: dict[Step, Origin] = {}
         self._guessed: dict[Step, Origin] = {}  # closed, but by a call that may have had its infinities elsewhere
-        self._sources: Memo[str | None, frozenset[Step]] = Memo(1 << 16)
+        self._sources: BoundedCache[str | None, frozenset[Step]] = BoundedCache(1 << 16)
         self._has_mask = False
 
     def add(self, origin: Origin, event: Event) -> None:
@@ -116,8 +116,8 @@ class Search:
     unchecked: int = 0
     why_unchecked: str = ""
     masks: int = 0
-    _censuses: Memo[Hashable, Census] = field(default_factory=lambda: Memo(1 << 16))
-    _events: Memo[Hashable, Event] = field(default_factory=lambda: Memo(1 << 18))
+    _censuses: BoundedCache[Hashable, Census] = field(default_factory=lambda: BoundedCache(1 << 16))
+    _events: BoundedCache[Hashable, Event] = field(default_factory=lambda: BoundedCache(1 << 18))
 
     def origins(self, steps: Iterable[Step]) -> list[Origin]:
         """The call that made one, and then the first that was handed one which no recorded call had made."""
@@ -169,7 +169,7 @@ class Search:
         name = next((name for kind in (1, 2, 3) for name, census in outputs.items() if census[kind]), None)
         lost = next((x for x in (*call.outputs.values(), *call.inputs.values()) if _is_lost(x)), None)
         if name is None and len(outputs) < len(call.outputs) and lost:
-            return Event("unknown", (lost.tensor and lost.tensor.stored.omitted) or "")
+            return Event("unknown", (lost.tensor and lost.tensor.encoded.omitted) or "")
         tensors = {name: self._census(x) for name, x in call.inputs.items() if x.tensor and x.content is not None}
         takes, gives = _infinite(call.inputs, tensors), _infinite(call.outputs, outputs)
         if name is None:
@@ -233,11 +233,13 @@ def _take_census(array: Array) -> Census:
             tile = array[window]
             tile = np.stack([tile.real, tile.imag]) if tile.dtype.kind == "c" else tile
             tile = tile if tile.dtype.kind == "f" and tile.itemsize >= 4 else tile.astype(np.float32)
-            if not tile.min() > -MASK or not tile.max() < math.inf:
+            if not tile.min() > -MASK_MAGNITUDE or not tile.max() < math.inf:
                 counts += [np.count_nonzero(test(tile)) for test in (np.isnan, np.isposinf, np.isneginf)]
                 lowest = float(tile.min(where=np.isfinite(tile), initial=lowest))
                 repeats += int(np.count_nonzero(tile == lowest))
-    is_filled = lowest < -MASK and (repeats > 1 or array.size == 1 or any(-lowest == t.max for t in DTYPES.values()))
+    is_filled = lowest < -MASK_MAGNITUDE and (
+        repeats > 1 or array.size == 1 or any(-lowest == t.max for t in DTYPES.values())
+    )
     blank_row = counts[2] >= array.shape[-1] and bool((array == -math.inf).all(-1).any())
     nan, high, low = map(int, counts)
     zeros = array.size - int(np.count_nonzero(array)) if low else 0

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optrace.model.elements import Array, resolve
+from optrace.model.elements import Array, resolve_conj_neg
 from optrace.model.errors import CaseError
-from optrace.model.nodes import leaves, show
+from optrace.model.nodes import format_node, leaves
 from optrace.model.record import Node, Outcome, Record, Tensor
 from optrace.store.case import Case
 from optrace.store.files import digest
@@ -30,7 +30,7 @@ class Operand:
     def key(self) -> Hashable:
         """Equal only for equal values. Known without reading them."""
         t = self.tensor
-        return (self.content, t.dtype, t.shape, t.strides, t.traits, t.stored.order) if t else self.content
+        return (self.content, t.dtype, t.shape, t.strides, t.traits, t.encoded.order) if t else self.content
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -45,7 +45,7 @@ class Operand:
             return np.asarray(self.number)
         if 0 in self.shape:
             return np.zeros(self.shape)
-        return resolve(self.case.read(self.name, self.tensor), self.tensor)
+        return resolve_conj_neg(self.case.read_tensor(self.name, self.tensor), self.tensor)
 
     def __str__(self) -> str:
         return str(self.tensor or self.content)
@@ -64,7 +64,7 @@ def operands_at(path: str | None) -> Operands | None:
     if case is None:
         return None
     record, outcome = case.record, case.record.outcome or Outcome()
-    arguments = record.params | dict(record.passed)
+    arguments = record.params | dict(record.named_arguments)
     read = {name: tensor for name, tensor in record.tensors.items() if tensor.role != "out"}
     results = {"result": outcome.result} if outcome.result is not None and not record.uninitialised else {}
     results |= {name: {"tensor": name} for name in outcome.changed} | outcome.stored
@@ -88,8 +88,8 @@ def _is_setting(node: Node) -> bool:
 
 
 def _content(case: Case, tensor: Tensor) -> str | None:
-    stored = tensor.stored
-    if not tensor.kept:
+    stored = tensor.encoded
+    if not tensor.has_values:
         return "" if 0 in tensor.shape else None
     if stored.file is not None:
         return stored.xxh3 or str(case.path.parent / stored.file)
@@ -100,7 +100,7 @@ def _plain(case: Case, path: str, leaf: Node) -> Operand:
     if isinstance(leaf, dict) and ("omitted" in leaf or "unknown" in leaf):
         return Operand(case, path, None)
     try:
-        return Operand(case, path, show(leaf), number=_number(leaf))
+        return Operand(case, path, format_node(leaf), number=_number(leaf))
     except (TypeError, ValueError) as error:
         raise CaseError(f"{case.path}: {path} is no number: {error}") from error
 

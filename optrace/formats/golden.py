@@ -18,7 +18,7 @@ from optrace.model.errors import CaseError
 from optrace.model.record import Outcome, Record, Values
 from optrace.store.case import Case, map_tensors
 from optrace.store.case_file import read_text
-from optrace.store.files import create, digest, inside, safe_name, unique
+from optrace.store.files import create_file, digest, safe_name, unique_name, value_file_path
 
 MANIFEST = "manifest"  # no `.json`, so that goldens may lie among their suites without being taken for cases
 
@@ -37,17 +37,17 @@ def golden_folder(root: Path, case: Case) -> Path:
 
 def write_golden(folder: Path, case: Case, ranks: Iterable[Mapping[str, Array]]) -> None:
     """`ranks` has each rank's inputs and outputs, by name. The folder is replaced whole, or not at all."""
-    draft, hashes, tensors = folder.with_name(f".{unique()}.tmp"), {}, dict(case.record.all_tensors)
+    draft, hashes, tensors = folder.with_name(f".{unique_name()}.tmp"), {}, dict(case.record.all_tensors)
     if folder.exists() and (strays := [p.name for p in folder.iterdir() if not _is_ours(p)]):
         raise CaseError(f"{folder}: replacing it would delete {min(strays)}, which is no golden of this case")
     try:
         for rank, arrays in enumerate(ranks):
             for name, file in _files(case.record, rank).items():
                 data = pack(arrays[name], tensors[name], "rows")
-                create(str(draft / file), data)
+                create_file(str(draft / file), data)
                 hashes[file] = digest(data)
         manifest = msgspec.json.encode(_Manifest(_essence(case.record), hashes))
-        create(str(draft / MANIFEST), msgspec.json.format(manifest) + b"\n")
+        create_file(str(draft / MANIFEST), msgspec.json.format(manifest) + b"\n")
         shutil.rmtree(folder, ignore_errors=True)
         draft.rename(folder)
     finally:
@@ -69,7 +69,7 @@ def with_golden(case: Case, root: Path, rank: int = 0) -> Case:
     hashes = manifest.xxh3 if manifest else {}
     values = {name: Values(file=file, xxh3=hashes.get(file), order="rows") for name, file in files.items()}
     record = map_tensors(case.record, lambda name, tensor: replace(tensor, values=values[name]))
-    return Case(record, folder / MANIFEST, case.id, case.must_run)
+    return Case(record, folder / MANIFEST, case.id, case.in_suite)
 
 
 def _files(record: Record, rank: int) -> dict[str, str]:
@@ -83,7 +83,7 @@ def _manifest(folder: Path) -> _Manifest | None:
     if not os.path.lexists(path):
         return None
     try:
-        return msgspec.json.decode(read_text(Path(inside(path, MANIFEST))), type=_Manifest)
+        return msgspec.json.decode(read_text(Path(value_file_path(path, MANIFEST))), type=_Manifest)
     except (msgspec.MsgspecError, RecursionError, UnicodeError) as error:
         raise CaseError(f"{path}: {error}; write the golden again with optrace golden") from error
 

@@ -7,46 +7,46 @@ from pathlib import Path
 from typing import TypeAlias
 
 from optrace.formats.suite import SuiteCase, read_suite
-from optrace.model.errors import CaseError, UsageError, near
-from optrace.model.mask import Mask, Ops
+from optrace.model.errors import CaseError, UsageError, did_you_mean
+from optrace.model.mask import Mask, MaskLike
 from optrace.store.case import Case
-from optrace.store.case_file import parse, read_text
+from optrace.store.case_file import parse_record, read_text
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
 SUFFIXES = (".json", ".prototxt")
 
 
-def load(path: PathLike | None = None, ops: Ops = None) -> list[Case]:
+def load(path: PathLike | None = None, ops: MaskLike = None) -> list[Case]:
     """The cases in a file or a folder, in a stable order. `ops` is a mask.
 
     The default path is `JSON_PATH`, or else `gen_case` in `GEN_CASE_DIR`. Raises if a file cannot be read or if there
     is no case, since an empty list would let a test suite succeed.
     """
     cases = []
-    for found in scan(case_files(Path(path or default_path())), ops):
+    for found in scan_files(case_files(Path(path or default_path())), ops):
         if isinstance(found, CaseError):
             raise found
         cases.append(found)
     return cases
 
 
-def scan(paths: Iterable[Path], ops: Ops = None) -> Iterator[Case | CaseError]:
+def scan_files(paths: Iterable[Path], ops: MaskLike = None) -> Iterator[Case | CaseError]:
     """The cases in these files, one at a time. A file that cannot be read gives its error, and stops nothing."""
     selects, seen, found = cache(Mask(ops).__contains__), set(), False
     for path in paths:
-        for entry in read(path):
+        for entry in read_cases(path):
             if isinstance(entry, Case):
                 seen.add(entry.op)
             if isinstance(entry, CaseError) or selects(entry.op):
                 found = True
                 yield entry
     if not found:
-        hints = "".join(near(name, seen) for name in Mask(ops).unmatched(seen))
+        hints = "".join(did_you_mean(name, seen) for name in Mask(ops).unmatched(seen))
         raise UsageError(f"no case matches {ops!r}{hints}" if ops else "there are no cases")
 
 
-def read(path: Path) -> list[Case | CaseError]:
+def read_cases(path: Path) -> list[Case | CaseError]:
     """One file's cases, with an error in place of the file, or of a suite's case, that cannot be read."""
     try:
         return _read(path)
@@ -61,7 +61,7 @@ def _read(path: Path) -> list[Case | CaseError]:
         return [read_prototxt(path)]
     text = read_text(path)
     try:
-        record = parse(text, path)
+        record = parse_record(text, path)
     except CaseError:
         if suite := read_suite(text, path):
             return suite
@@ -69,10 +69,10 @@ def _read(path: Path) -> list[Case | CaseError]:
     return [Case(record, path, path.stem)] if record else []
 
 
-def estimate(files: list[Path]) -> int:
+def estimate_case_count(files: list[Path]) -> int:
     """About how many cases there are. A suite holds many, so if the first file is one, all are counted."""
-    if files[0].suffix.lower() == ".json" and any(isinstance(case, SuiteCase) for case in read(files[0])):
-        return sum(len(read(path)) for path in files)
+    if files[0].suffix.lower() == ".json" and any(isinstance(case, SuiteCase) for case in read_cases(files[0])):
+        return sum(len(read_cases(path)) for path in files)
     return len(files)
 
 

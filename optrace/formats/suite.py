@@ -15,7 +15,7 @@ from optrace.model.distributions import Constant, Distribution, Uniform
 from optrace.model.dtypes import DTYPES, DType, dtype_named
 from optrace.model.errors import CaseError, UsageError
 from optrace.model.record import FORMAT, MAX_WORLD_SIZE, Node, Outcome, Record, Tensor
-from optrace.runtime.flatten import Walk, to_node
+from optrace.runtime.flatten import ArgumentWalk, to_node
 from optrace.store.case import Case
 from optrace.store.case_file import check_tensor
 
@@ -48,7 +48,7 @@ def _cases(entries: list[Object], path: Path) -> Iterator[Case | CaseError]:
             ids.add(name := _unused("_".join(map(str, parts)), ids))
             with entry.blamed(None):
                 json.dumps(entry, ensure_ascii=False).encode()  # JSON can spell half a character; no file name can
-                case = SuiteCase(_record(entry), path, name, must_run=True)
+                case = SuiteCase(_record(entry), path, name, in_suite=True)
         except CaseError as error:
             yield error
         else:
@@ -92,7 +92,7 @@ def _params(entry: Object, inputs: list[Object], world_size: int) -> dict[str, A
 
 def _node(value: Any) -> Node:
     plain = json.loads(json.dumps(value))  # with dicts in place of objects
-    return to_node(Walk().keys([plain])[0])
+    return to_node(ArgumentWalk().keys([plain])[0])
 
 
 def _tensors(sources: list[Object], side: str, taken: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -11,8 +11,8 @@ from typing import Any
 
 import msgspec
 
-from optrace.model.errors import CaseError, UsageError, near
-from optrace.store.case_file import explain
+from optrace.model.errors import CaseError, UsageError, did_you_mean
+from optrace.store.case_file import explain_json_error
 
 _TOKEN = re.compile(r'("(?:[^"\\]|\\.)*")(\s*:)?|[{}\n]')
 _REQUIRED: Any = object()
@@ -33,7 +33,7 @@ class Document:
             line = text.count(b"\n", 0, error.start) + 1
             raise CaseError(f"{path}:{line}: this is not UTF-8; save the file as UTF-8") from error
         except (ValueError, RecursionError) as error:
-            raise CaseError(explain(error, text, path)) from error
+            raise CaseError(explain_json_error(error, text, path)) from error
 
     def _object(self, pairs: list[tuple[str, Any]]) -> "Object":
         made = Object(pairs)
@@ -80,7 +80,7 @@ class Object(dict[str, Any]):
         """The value as a `kind`. `""` and `null` mean that it is not given, and a number may be quoted."""
         if self.get(key) in ("", None):
             if default is _REQUIRED:
-                raise self.error(key, f"{key!r} is missing{near(key, self.keys() - {key})}")
+                raise self.error(key, f"{key!r} is missing{did_you_mean(key, self.keys() - {key})}")
             return default
         with self.blamed(key):
             return msgspec.convert(self[key], kind, strict=False)

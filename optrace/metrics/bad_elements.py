@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 
 from optrace.metrics.rounding import Array
-from optrace.metrics.tiles import Pair, Window
+from optrace.metrics.tiles import ArrayPair, Window
 
 Index = tuple[int, ...]
 
 
-class Damage:
+class BadElements:
     """The count of bad elements, the worst of them, and the box that holds them all."""
 
-    def __init__(self, pair: Pair) -> None:
+    def __init__(self, pair: ArrayPair) -> None:
         self.pair = pair
         self.count = 0
         self.severity = -1.0  # of the worst

@@ -6,7 +6,7 @@ import numpy as np
 
 from optrace.metrics.default.criterion import examine
 from optrace.metrics.rounding import Array
-from optrace.metrics.tiles import Pair, Window
+from optrace.metrics.tiles import ArrayPair, Window
 from optrace.model.errors import UsageError
 
 ROWS, COLUMNS = 48, 64
@@ -27,7 +27,7 @@ def error_map(actual: Array, expected: Array, *, dtype: str | None = None, preci
     """Columns are the last axis, and rows all the others. A vector is wrapped like text."""
     if actual.shape != expected.shape:
         raise UsageError(f"cannot map shape {list(actual.shape)} against {list(expected.shape)}")
-    pair = Pair(actual, expected, dtype)
+    pair = ArrayPair(actual, expected, dtype)
     height, width = _layout(pair.actual.shape)
     grid, counts = np.zeros((min(height, ROWS), min(width, COLUMNS))), np.zeros(len(EDGES), np.int64)
     for window in pair.windows():

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optrace.metrics.bad_elements import Damage
+from optrace.metrics.bad_elements import BadElements
 from optrace.metrics.default.criterion import examine
 from optrace.metrics.formulas import AGGREGATE, ELEMENTWISE, NOT_APPLICABLE, Part
 from optrace.metrics.rounding import Array
-from optrace.metrics.tiles import Pair, Tile
+from optrace.metrics.tiles import ArrayPair, Tile
 from optrace.model.criteria import IMAGINARY, Criteria
 
 # With a threshold of zero these demand equality, so a difference must not underflow out of them.
@@ -30,10 +30,10 @@ class Reading(NamedTuple):
         return self.name + IMAGINARY * self.part.imaginary
 
 
-def judge_explicit(pair: Pair, criteria: Criteria) -> tuple[dict[str, float], str]:
+def judge_explicit(pair: ArrayPair, criteria: Criteria) -> tuple[dict[str, float], str]:
     """The metrics, and the reason for failure if there is one."""
     wanted = [(part, name) for part in _parts(pair, criteria) for name in part.thresholds]
-    unmatched = Damage(pair)
+    unmatched = BadElements(pair)
     for tile in pair.tiles():
         unmatched.add(tile.window, tile.unmatched, tile.distance)
     if unmatched.count:
@@ -46,7 +46,7 @@ def judge_explicit(pair: Pair, criteria: Criteria) -> tuple[dict[str, float], st
     return metrics, complaints and f"{complaints}; {_locate(pair, failed)}"
 
 
-def _parts(pair: Pair, criteria: Criteria) -> Iterator[Part]:
+def _parts(pair: ArrayPair, criteria: Criteria) -> Iterator[Part]:
     real = {name: limit for name, limit in criteria.items() if not name.endswith(IMAGINARY)}
     yield Part(pair, real)
     if pair.complex:
@@ -82,9 +82,9 @@ def _complaint(name: str, value: float, threshold: float) -> str:
     return "match required" if name == "exact" else f"{value:.4g} exceeds {threshold:g}"
 
 
-def _locate(pair: Pair, failed: list[Reading]) -> str:
+def _locate(pair: ArrayPair, failed: list[Reading]) -> str:
     """Name the elements over a threshold, or else those beyond rounding, or else all that differ."""
-    over, wrong, unequal = Damage(pair), Damage(pair), Damage(pair)
+    over, wrong, unequal = BadElements(pair), BadElements(pair), BadElements(pair)
     elementwise = [reading for reading in failed if reading.name in ELEMENTWISE]
     for tile in pair.tiles():
         if elementwise:

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from optrace.metrics.rounding import Array, steps_between
-from optrace.metrics.tiles import Pair, Tile
+from optrace.metrics.tiles import ArrayPair, Tile
 from optrace.model.criteria import Criteria
 from optrace.model.dtypes import DTYPES
 
@@ -22,7 +22,7 @@ _DIFF3_ABSOLUTE_BELOW = {DTYPES["float16"].eps: 1e-4, DTYPES["float32"].eps: 1e-
 class Part:
     """The real or the imaginary values of a pair, with the thresholds that apply to them."""
 
-    def __init__(self, pair: Pair, thresholds: Criteria, imaginary: bool = False) -> None:
+    def __init__(self, pair: ArrayPair, thresholds: Criteria, imaginary: bool = False) -> None:
         self.pair, self.thresholds, self.imaginary = pair, thresholds, imaginary
 
     def __iter__(self) -> Iterator[Tile]:

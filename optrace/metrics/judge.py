@@ -6,7 +6,7 @@ from optrace.metrics.comparison import Comparison
 from optrace.metrics.default.criterion import judge_default
 from optrace.metrics.explicit import judge_explicit
 from optrace.metrics.rounding import Array, dtype_of
-from optrace.metrics.tiles import Pair
+from optrace.metrics.tiles import ArrayPair
 from optrace.model.criteria import IMAGINARY, Criteria, parse_criteria
 
 _COPY_LIMIT = 2**16  # bytes; up to here, comparing copies is faster than any NumPy call
@@ -29,7 +29,7 @@ def judge(
         return Comparison(False, {}, f"shape is {list(actual.shape)}, expected {list(expected.shape)}")
     if not criteria and _plainly_identical(actual, expected, dtype):
         return Comparison(True, {"max_abs_error": 0.0, "bad_elements": 0.0})
-    pair = Pair(actual, expected, dtype)
+    pair = ArrayPair(actual, expected, dtype)
     with np.errstate(all="ignore"):
         metrics, reason = _measure(pair, parse_criteria(criteria) if criteria else {}, precise)
         return Comparison(not reason, metrics, reason, _weakness(pair))
@@ -48,7 +48,7 @@ def _telling(value: complex) -> bool:
     return value != 0 and value == value
 
 
-def _measure(pair: Pair, criteria: Criteria, precise: Array | None) -> tuple[dict[str, float], str]:
+def _measure(pair: ArrayPair, criteria: Criteria, precise: Array | None) -> tuple[dict[str, float], str]:
     if any(not name.endswith(IMAGINARY) for name in criteria):
         return judge_explicit(pair, criteria)
     metrics, reason = judge_default(pair, pair.fitted(precise))
@@ -58,7 +58,7 @@ def _measure(pair: Pair, criteria: Criteria, precise: Array | None) -> tuple[dic
     return metrics, reason
 
 
-def _weakness(pair: Pair) -> str:
+def _weakness(pair: ArrayPair) -> str:
     """Why a kernel that computes nothing could have passed."""
     if not pair.expected.size:
         return "the expected output is empty"

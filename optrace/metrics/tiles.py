@@ -46,7 +46,7 @@ class Tile(NamedTuple):
     unmatched: Array  # where a NaN or an Inf faces something else
 
 
-class Pair:
+class ArrayPair:
     """An actual and an expected array of one shape, and the dtype at whose precision they are judged."""
 
     def __init__(self, actual: Array, expected: Array, dtype: str | None = None) -> None:

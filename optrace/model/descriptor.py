@@ -12,14 +12,14 @@ from optrace.model.errors import UsageError
 from optrace.model.layouts import axis_of, layout_named
 
 MAX_RANK = 64
-INDEX_32 = 2**31
+INT32_LIMIT = 2**31
 
 
-class Data(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, repr_omit_defaults=True):
+class CaseStruct(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, repr_omit_defaults=True):
     """The base of what case files hold: a misspelt field is an error, and defaults are not written."""
 
 
-class Quantisation(Data, frozen=True):
+class Quantisation(CaseStruct, frozen=True):
     """A stored `q` stands for `(q - offset) * 2**position / scale`."""
 
     position: int = 0
@@ -27,7 +27,7 @@ class Quantisation(Data, frozen=True):
     offset: int = 0
 
 
-class Descriptor(Data, frozen=True):
+class Descriptor(CaseStruct, frozen=True):
     """Strides count elements, and are row-major if not given. `offset` counts bytes."""
 
     dtype: str = "float32"
@@ -107,10 +107,10 @@ class Descriptor(Data, frozen=True):
         return self.shape[axis_of(self.layout, axis.upper(), len(self.shape))]
 
     def __str__(self) -> str:
-        return summarise(self.dtype, self.shape, self.strides, self.device)
+        return format_tensor(self.dtype, self.shape, self.strides, self.device)
 
 
-def summarise(dtype: str, shape: Sequence[int], strides: Sequence[int] | None, device: str) -> str:
+def format_tensor(dtype: str, shape: Sequence[int], strides: Sequence[int] | None, device: str) -> str:
     """A tensor in a few words: `float32[8, 16] strides [1, 8] cuda:0`."""
     words = (f"{dtype}{list(shape)}", f"strides {list(strides)}" if strides else "", "" if device == "cpu" else device)
     return " ".join(filter(None, words))

@@ -3,13 +3,13 @@
 import math
 from typing import Literal, TypeAlias
 
-from optrace.model.descriptor import Data
+from optrace.model.descriptor import CaseStruct
 from optrace.model.errors import UsageError
 
 NonFinite: TypeAlias = Literal["nan", "inf", "-inf"]  # JSON has no such numbers
 
 
-class Uniform(Data, frozen=True, tag="uniform", tag_field="kind"):
+class Uniform(CaseStruct, frozen=True, tag="uniform", tag_field="kind"):
     """From `low` up to, but not including, `high`; only multiples of `step`, if there is one."""
 
     low: float
@@ -22,17 +22,17 @@ class Uniform(Data, frozen=True, tag="uniform", tag_field="kind"):
             raise UsageError(f"cannot draw from {self.low} to {self.high}, step {self.step}")
 
 
-class Gaussian(Data, frozen=True, tag="gaussian", tag_field="kind"):
+class Gaussian(CaseStruct, frozen=True, tag="gaussian", tag_field="kind"):
     mean: float = 0.0
     std: float = 1.0
     seed: int | None = None
 
 
-class Constant(Data, frozen=True, tag="constant", tag_field="kind"):
+class Constant(CaseStruct, frozen=True, tag="constant", tag_field="kind"):
     value: int | float | NonFinite
 
 
-class Minstd(Data, frozen=True, tag="minstd", tag_field="kind"):
+class Minstd(CaseStruct, frozen=True, tag="minstd", tag_field="kind"):
     """Uniform, with the very bits that mlu-ops draws. `high` may be below `low`.
 
     int8 and int16 are rounded, unless `floor` is set. Other integers are always floored.

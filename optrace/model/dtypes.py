@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cache
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from optrace.model.errors import UsageError, near
+from optrace.model.errors import UsageError, did_you_mean
 
 if TYPE_CHECKING:
     import numpy as np
@@ -73,7 +73,7 @@ def dtype_named(spelling: str) -> DType:
     name = spelling.strip().lower().rpartition(".")[2].removeprefix("dtype_")
     name = _SPELLINGS.get(name, name)
     if name not in DTYPES:
-        raise UsageError(f"unknown dtype {spelling!r}{near(name, DTYPES)}")
+        raise UsageError(f"unknown dtype {spelling!r}{did_you_mean(name, DTYPES)}")
     return DTYPES[name]
 
 

@@ -1,6 +1,6 @@
 """Where a tensor's elements lie in memory, and the compact order in which they are stored.
 
-Arrays here hold raw memory: `resolve` applies the lazy conjugation or negation that a view may carry.
+Arrays here hold raw memory: `resolve_conj_neg` applies the lazy conjugation or negation that a view may carry.
 """
 
 from __future__ import annotations
@@ -56,7 +56,7 @@ def pack(array: Array, tensor: Tensor, order: Order = "memory") -> Array:
     dtype = numpy_dtype(tensor.dtype)
     if order == "span":
         packed = np.zeros(stored_count(tensor, order), dtype)
-        write(unpack(packed, tensor, order), array, tensor)
+        copy_elements(unpack(packed, tensor, order), array, tensor)
     else:
         packed = np.ascontiguousarray(array if order == "rows" else compact(array, tensor), dtype)
     return packed.ravel().view(_BYTE)
@@ -75,11 +75,11 @@ def unpack(data: Any, tensor: Tensor, order: Order = "memory") -> Array:
     return np.broadcast_to(array[flips], tensor.shape)
 
 
-def write(target: Array, values: Array, tensor: Tensor) -> None:
+def copy_elements(target: Array, values: Array, tensor: Tensor) -> None:
     compact(target, tensor)[...] = compact(values, tensor)
 
 
-def resolve(array: Array, tensor: Tensor) -> Array:
+def resolve_conj_neg(array: Array, tensor: Tensor) -> Array:
     """The values that a program sees in this memory. Applying it twice gives the memory back."""
     if "neg" in tensor.traits:
         array = np.asarray(np.negative(array))

@@ -19,7 +19,7 @@ class Unsupported(OptraceError):
     """Raised by an implementation to decline a case, which is then `skipped` with this reason."""
 
 
-def near(name: str, candidates: Iterable[str]) -> str:
+def did_you_mean(name: str, candidates: Iterable[str]) -> str:
     """A clause to end a message with, naming what a misspelt `name` may have meant."""
     from difflib import get_close_matches
 

@@ -6,10 +6,10 @@ from typing import NamedTuple, TypeAlias
 
 from optrace.model.errors import UsageError
 
-Ops: TypeAlias = str | Iterable[str] | None
+MaskLike: TypeAlias = str | Iterable[str] | None
 
 
-class Entry(NamedTuple):
+class MaskEntry(NamedTuple):
     sign: str  # "", "+" or "-"
     name: str
 
@@ -26,7 +26,7 @@ class Entry(NamedTuple):
         return self.name == "all" or any(re.fullmatch(pattern, spelling) for spelling in spellings)
 
 
-class Choice(NamedTuple):
+class MaskChoice(NamedTuple):
     """What the mask says about one op."""
 
     selected: bool
@@ -35,21 +35,21 @@ class Choice(NamedTuple):
 
 
 class Mask:
-    def __init__(self, ops: Ops = None) -> None:
+    def __init__(self, ops: MaskLike = None) -> None:
         texts = (text.strip() for text in (ops.split(";") if isinstance(ops, str) else ops or ()))
         self.entries = [_entry(text) for text in texts if text]
         self._takes_the_rest = not self.entries or any(entry.sign for entry in self.entries)
 
-    def entry_for(self, op: str) -> Entry | None:
+    def entry_for(self, op: str) -> MaskEntry | None:
         """The op's full name beats its family's, which beats a pattern; otherwise the first match wins."""
         matches = (entry for entry in self.entries if entry.matches(op))
         return min(matches, key=lambda entry: (entry.is_pattern, entry.name != op), default=None)
 
-    def choose(self, op: str) -> Choice:
+    def choose(self, op: str) -> MaskChoice:
         entry = self.entry_for(op)
         if entry is None:
-            return Choice(self._takes_the_rest)
-        return Choice(entry.sign != "-", entry.sign == "+", not entry.is_pattern)
+            return MaskChoice(self._takes_the_rest)
+        return MaskChoice(entry.sign != "-", entry.sign == "+", not entry.is_pattern)
 
     def __contains__(self, op: str) -> bool:
         return self.choose(op).selected
@@ -59,9 +59,9 @@ class Mask:
         return [entry.name for entry in self.entries if not any(map(entry.matches, ops))]
 
 
-def _entry(text: str) -> Entry:
+def _entry(text: str) -> MaskEntry:
     sign = text[0] if text[0] in "+-" else ""
     name = text.removeprefix(sign).strip()
     if not name:
         raise UsageError(f"the mask entry {text!r} names no op; write {sign}name, and put ';' between entries")
-    return Entry(sign, name)
+    return MaskEntry(sign, name)

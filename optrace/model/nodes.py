@@ -52,7 +52,7 @@ def children(node: Node) -> list[tuple[str, Node]] | None:
     if isinstance(node, list) or tag in SEQUENCES:
         return [(f"[{i}]", item) for i, item in enumerate(node[tag] if tag else node)]
     if tag in MAPPINGS:
-        return [(f".{key}" if isinstance(key, str) else f"[{key}]", item) for key, item in pairs(node[tag])]
+        return [(f".{key}" if isinstance(key, str) else f"[{key}]", item) for key, item in mapping_items(node[tag])]
     if tag in ("object", "namedtuple"):
         return [(f".{name}", item) for name, item in node["fields"].items()]
     if tag == "type" and not node["type"].endswith(".scalar"):
@@ -60,7 +60,7 @@ def children(node: Node) -> list[tuple[str, Node]] | None:
     return None
 
 
-def pairs(items: dict[str, Node] | list[Any]) -> list[tuple[Node, Node]]:
+def mapping_items(items: dict[str, Node] | list[Any]) -> list[tuple[Node, Node]]:
     """A mapping's items. One whose keys are not all strings is written as a list of pairs."""
     if isinstance(items, dict):
         return list(items.items())
@@ -79,22 +79,22 @@ def leaves(node: Node, path: str = "", depth: int = 0) -> Iterator[tuple[str, No
         yield from leaves(item, path + step, depth + 1)
 
 
-def tagged(node: Node, tag: str) -> list[str]:
+def find_tagged(node: Node, tag: str) -> list[str]:
     """What the leaves with this tag say: `tagged(args, "tensor")` lists the tensors' names."""
     return [leaf[tag] for _, leaf in leaves(node) if isinstance(leaf, dict) and tag in leaf]
 
 
-def show(node: Node) -> str:
+def format_node(node: Node) -> str:
     """The tree in one line, much as Python would print it."""
     tag, items = tag_of(node), children(node)
     if items is None:
         return _show_leaf(tag, node)
     if tag == "type":
-        return f"{node['type']}({show(node['value'])})"
+        return f"{node['type']}({format_node(node['value'])})"
     if tag is None or tag in SEQUENCES:
-        inner = ", ".join(show(item) for _, item in items)
+        inner = ", ".join(format_node(item) for _, item in items)
         return f"[{inner}]" if tag is None else f"{'' if tag == 'tuple' else tag}({inner})"
-    inner = ", ".join(f"{step.removeprefix('.')}={show(item)}" for step, item in items)
+    inner = ", ".join(f"{step.removeprefix('.')}={format_node(item)}" for step, item in items)
     return f"{'dict' if tag in MAPPINGS else node[tag].rpartition(':')[2]}({inner})"
 
 
@@ -107,5 +107,5 @@ def _show_leaf(tag: str | None, node: Node) -> str:
         case "enum":
             return f"{node[tag].rpartition(':')[2]}.{node['member']}"
         case "type":
-            return f"{node[tag]}({show(node['value'])})"
+            return f"{node[tag]}({format_node(node['value'])})"
     return f"<{tag} {node[tag]}>"

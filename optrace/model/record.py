@@ -6,7 +6,7 @@ from msgspec import field
 from msgspec.structs import force_setattr
 
 from optrace.model.criteria import Criteria, parse_criteria
-from optrace.model.descriptor import Data, Descriptor
+from optrace.model.descriptor import CaseStruct, Descriptor
 from optrace.model.distributions import Distribution, Minstd
 from optrace.model.errors import UsageError
 from optrace.model.op import Role
@@ -21,7 +21,7 @@ Trait: TypeAlias = Literal[
 Order: TypeAlias = Literal["memory", "rows", "span"]
 
 
-class Values(Data, frozen=True):
+class Values(CaseStruct, frozen=True):
     """A tensor's values in one of three encodings, or why they were not kept."""
 
     numbers: Any = None  # always row-major
@@ -46,13 +46,13 @@ class Tensor(Descriptor, frozen=True):
     values: Values | list[Any] | None = None  # a bare list is short for `numbers`
 
     @property
-    def stored(self) -> Values:
+    def encoded(self) -> Values:
         if isinstance(self.values, list):
             return Values(numbers=self.values)
         return self.values or _NOT_GIVEN
 
     @property
-    def kept(self) -> bool:
+    def has_values(self) -> bool:
         stored = self.values
         if not isinstance(stored, Values):
             return stored is not None
@@ -62,7 +62,7 @@ class Tensor(Descriptor, frozen=True):
 _NOT_GIVEN = Values(omitted="the case gives none")
 
 
-class Outcome(Data, frozen=True):
+class Outcome(CaseStruct, frozen=True):
     """How the call ended."""
 
     result: Node = None
@@ -74,12 +74,12 @@ class Outcome(Data, frozen=True):
     ignored: str | None = None  # why the outputs' values are not the expected ones
 
 
-def padded(names: tuple[str, ...], count: int) -> tuple[str, ...]:
+def positional_names(names: tuple[str, ...], count: int) -> tuple[str, ...]:
     """A name for each of `count` positional arguments."""
     return (*names[:count], *(f"args[{i}]" for i in range(len(names), count)))
 
 
-class Record(Data, frozen=True):
+class Record(CaseStruct, frozen=True):
     format: int
     op: str
     source: str = ""
@@ -110,9 +110,9 @@ class Record(Data, frozen=True):
         return "raised" if self.outcome and self.outcome.raised else "ok"
 
     @property
-    def passed(self) -> list[tuple[str, Node]]:
+    def named_arguments(self) -> list[tuple[str, Node]]:
         """Each argument with its name: the positional ones, then the keywords."""
-        return [*zip(padded(self.names, len(self.args)), self.args, strict=True), *self.kwargs.items()]
+        return [*zip(positional_names(self.names, len(self.args)), self.args, strict=True), *self.kwargs.items()]
 
     @property
     def outputs(self) -> dict[str, Tensor]:
@@ -124,7 +124,9 @@ class Record(Data, frozen=True):
         return [*self.tensors.items(), *self.outputs.items()]
 
     @property
-    def inputs_kept(self) -> bool:
+    def has_exact_inputs(self) -> bool:
         """Or else drawn again, bit for bit, as the case's maker drew them."""
         tensors = self.tensors.values()
-        return all(t.kept or t.role == "out" or 0 in t.shape or isinstance(t.distribution, Minstd) for t in tensors)
+        return all(
+            t.has_values or t.role == "out" or 0 in t.shape or isinstance(t.distribution, Minstd) for t in tensors
+        )

@@ -14,11 +14,11 @@ from optrace.recording.signature.signatures import Changes, Ending, Signature
 from optrace.recording.sources import Source
 from optrace.recording.summary import tally
 from optrace.runtime.adapters import describe
-from optrace.runtime.bounded_cache import Memo
+from optrace.runtime.bounded_cache import BoundedCache
 from optrace.store.case_file import case_id, head_digest, render_tail
 from optrace.store.folder import Folder
-from optrace.store.log.call_log import Process
-from optrace.store.values import Files
+from optrace.store.log.entries import ProcessInfo
+from optrace.store.values import ValueFiles
 
 
 class Draft:
@@ -39,12 +39,12 @@ class Draft:
 class Cases:
     def __init__(self, settings: Settings) -> None:
         self.folder = Folder(
-            settings.folder, Process(identity.run(), identity.rank(), identity.command()), settings.max_bytes
+            settings.folder, ProcessInfo(identity.run(), identity.rank(), identity.command()), settings.max_bytes
         )
         self._policy = Policy(settings)
         self._has_limit = settings.limit is not None
-        self._written: Memo[str, str] = Memo(32768)  # case ids, by their inputs and by themselves
-        self._bare: Memo[tuple[Signature, str], Draft] = Memo(4096)
+        self._written: BoundedCache[str, str] = BoundedCache(32768)  # case ids, by their inputs and by themselves
+        self._bare: BoundedCache[tuple[Signature, str], Draft] = BoundedCache(4096)
 
     def begin_bare(self, signature: Signature, omitted: str) -> Draft:
         """Begin a call that keeps no values. All such calls of a signature share one draft."""
@@ -57,7 +57,7 @@ class Cases:
             return self._begin_without(signature, PAST_MAX_BYTES)
         if self._has_limit and not self._policy.has_room(signature.template.name):
             return self._begin_without(signature, PAST_LIMIT)
-        files: Files = {}
+        files: ValueFiles = {}
         draft = self._draft(signature, [*map(self._policy.input, signature.sources, live, repeat(files))], None)
         if self._has_limit and not self._policy.count(signature.template.name, draft.inputs):
             return self._begin_without(signature, PAST_LIMIT)
@@ -100,7 +100,7 @@ class Cases:
             sources = [*sources, *(Source(tensor) for _, tensor in changes)]
         op, template = draft.signature.op.name, ending.template(changes)
         if omitted is None:
-            files: Files = {}
+            files: ValueFiles = {}
             tail = template.fill(map(self._policy.output, sources, outputs, repeat(files)))
             case = case_id(op, draft.inputs, tail)
             if case in self._written or self.folder.admit(op, files, len(tail), len(draft.head)):

@@ -8,11 +8,11 @@ from types import FunctionType
 from typing import Any, TypeVar, overload
 
 from optrace.model.criteria import parse_criteria
-from optrace.model.errors import UsageError, near
+from optrace.model.errors import UsageError, did_you_mean
 from optrace.model.op import Arg, Hints, Op
 from optrace.recording.recorder import Tap
 from optrace.runtime import adapters, stack
-from optrace.runtime.types import label
+from optrace.runtime.functions import op_of_function, parameters_of
 
 F = TypeVar("F")
 
@@ -55,23 +55,12 @@ def op(
         if not (kernels or callable(function)) or isinstance(function, type):
             raise UsageError(f"@optrace.op needs a function, not {function!r}")
         source = kernels.function_of(function) if kernels else function
-        spec = op_for(source, name if isinstance(name, str) else None)
+        spec = op_of_function(source, name if isinstance(name, str) else None)
         spec.hints, spec.criteria, spec.random, spec.meta = args or {}, thresholds, random, meta or {}
         _check_hints(spec, source)
         return kernels.record(function, spec, tap) if kernels else _wrap(function, spec)
 
     return decorate if name is None or isinstance(name, str) else decorate(name)
-
-
-def op_for(function: Any, name: str | None = None) -> Op:
-    """The op that a function is, by default under its own name."""
-    source, parameters = label(function), _signature(function).values()
-    return Op(
-        name or source.partition(":")[2].rpartition("<locals>.")[2],
-        source,
-        tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)),
-        {p.name: p.default for p in parameters if p.default is not p.empty},
-    )
 
 
 def _wrap(function: Any, spec: Op) -> Any:
@@ -85,12 +74,12 @@ def _wrap(function: Any, spec: Op) -> Any:
 
 def _closure(function: FunctionType, spec: Op) -> Any:
     def call(*args: Any, **kwargs: Any) -> Any:
-        if not stack.armed or _is_being_compiled():
+        if not stack.is_capture_on or _is_being_compiled():
             return function(*args, **kwargs)
         return tap.call(spec, function, args, kwargs, sys._getframe().f_back)
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:
-        if not stack.armed:
+        if not stack.is_capture_on:
             return await function(*args, **kwargs)
         return await tap.call_async(spec, function, args, kwargs, sys._getframe().f_back)
 
@@ -108,21 +97,14 @@ def _is_being_compiled() -> bool:
     return compiler is not None and bool(compiler.is_dynamo_compiling())
 
 
-def _signature(function: Any) -> Mapping[str, inspect.Parameter]:
-    try:
-        return inspect.signature(function).parameters
-    except (TypeError, ValueError):  # a builtin may have none
-        return {}
-
-
 def _check_hints(spec: Op, function: Any) -> None:
     if callable(spec.hints) or not spec.hints:
         return
-    parameters = _signature(function)
+    parameters = parameters_of(function)
     takes_any = not parameters or any(p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL) for p in parameters.values())
     for path, hint in spec.hints.items():
         name = path.replace("[", ".").partition(".")[0]
         if not isinstance(hint, Arg):
             raise UsageError(f"{spec.name}: the hint for {path} must be an optrace.Arg, not {hint!r}")
         if not takes_any and name != "result" and name not in parameters:
-            raise UsageError(f"{spec.name} has no parameter {name!r}{near(name, parameters)}")
+            raise UsageError(f"{spec.name} has no parameter {name!r}{did_you_mean(name, parameters)}")

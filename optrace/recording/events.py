@@ -9,15 +9,15 @@ from typing import Any, TypeAlias
 
 from msgspec import Raw, Struct
 
-from optrace.model.descriptor import summarise
-from optrace.model.nodes import show, tagged
+from optrace.model.descriptor import format_tensor
+from optrace.model.nodes import find_tagged, format_node
 from optrace.model.record import Node, Tensor
 from optrace.recording import identity
 from optrace.recording.signature.signatures import Side, Signature
-from optrace.runtime.bounded_cache import Memo
-from optrace.store.case_file import encode
+from optrace.runtime.bounded_cache import BoundedCache
+from optrace.store.case_file import encode_json
 from optrace.store.files import Appender
-from optrace.store.log.call_log import encode_lines
+from optrace.store.log.entries import encode_lines
 
 # structlog imports rich, which draws from the program's own random stream as it loads.
 _stream = random.getstate()
@@ -83,14 +83,14 @@ class Events:
     def __init__(self, path: str | None) -> None:
         self._log, self._pid = logger(path), os.getpid()
         self._word = _in_json if path else _in_text
-        self._wordings: Memo[Side, _Wording] = Memo(8192)
+        self._wordings: BoundedCache[Side, _Wording] = BoundedCache(8192)
         if path:
             self._log.tell("start", run=identity.run(), rank=identity.rank(), time=time_ns())
 
     def call(
         self, signature: Signature, number: int, at: list[int], file: str, line: int, module: str, parent: int | None
     ) -> None:
-        arguments, tensors = self._wordings.get(signature) or self._learn(signature, signature.record.passed)
+        arguments, tensors = self._wordings.get(signature) or self._learn(signature, signature.record.named_arguments)
         op, placed = signature.op.name, Raw(tensors % tuple(at))
         self._log.say(
             _Called(self._pid, op, number, get_ident(), time_ns(), parent, file, line, module, arguments, placed)
@@ -104,7 +104,9 @@ class Events:
         self._log.say(_Raised(self._pid, op, number, get_ident(), time_ns(), error))
 
     def _learn(self, side: Side, passed: list[tuple[str, Node]]) -> _Wording:
-        arguments, tensors = self._word({n: node for n, node in passed if not tagged(node, "tensor")}, side.tensors)
+        arguments, tensors = self._word(
+            {n: node for n, node in passed if not find_tagged(node, "tensor")}, side.tensors
+        )
         return self._wordings.put(side, (Raw(arguments), tensors))
 
 
@@ -114,12 +116,12 @@ def _in_json(arguments: dict[str, Node], tensors: dict[str, Tensor]) -> tuple[by
         | ({"strides": t.strides} if t.strides else {})
         for name, t in tensors.items()
     ]
-    return encode(arguments), encode(listed).replace(b"%", b"%%").replace(b"\0", b'"%#x"')
+    return encode_json(arguments), encode_json(listed).replace(b"%", b"%%").replace(b"\0", b'"%#x"')
 
 
 def _in_text(arguments: dict[str, Node], tensors: dict[str, Tensor]) -> tuple[bytes, bytes]:
-    plain = "".join(f" {name}={show(node)}" for name, node in arguments.items())
-    listed = (f" {name}={summarise(t.dtype, t.shape, t.strides, 'cpu')} {t.device}" for name, t in tensors.items())
+    plain = "".join(f" {name}={format_node(node)}" for name, node in arguments.items())
+    listed = (f" {name}={format_tensor(t.dtype, t.shape, t.strides, 'cpu')} {t.device}" for name, t in tensors.items())
     return plain.encode(), "".join(f"{text.replace('%', '%%')} @%#x" for text in listed).encode()
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from optrace.model.record import Values
 from optrace.recording.settings import Settings
 from optrace.recording.sources import Source
-from optrace.store.values import Encoding, Files
+from optrace.store.values import Encoding, ValueFiles
 
 _ENCODINGS: dict[int | None, Encoding] = {None: "auto", 0: "auto", 1: "numbers", 2: "hex"}
 _NOT_READ = Values(omitted="the op only writes it")
@@ -41,7 +41,7 @@ class Policy:
             kept.discard(inputs)
         return inputs in kept
 
-    def input(self, source: Source, live: Any, files: Files) -> Values:
+    def input(self, source: Source, live: Any, files: ValueFiles) -> Values:
         if source.tensor.role == "out":
             return _NOT_READ
         if self._settings.data == 0 and not source.tensor.real:
@@ -56,7 +56,7 @@ class Policy:
                 return "not all inputs were kept"
         return None
 
-    def output(self, source: Source, live: Any, files: Files) -> Values:
+    def output(self, source: Source, live: Any, files: ValueFiles) -> Values:
         return source.take(live, self._outputs, files)
 
     def has_changed(self, source: Source, live: Any, before: Values) -> bool:

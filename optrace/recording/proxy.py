@@ -24,7 +24,7 @@ class OpProxy(wrapt.BaseObjectProxy[Any]):
         return self._self_spec
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not stack.armed:
+        if not stack.is_capture_on:
             return self.__wrapped__(*args, **kwargs)
         return self._self_tap.call(self._self_spec, self.__wrapped__, args, kwargs, sys._getframe().f_back)
 

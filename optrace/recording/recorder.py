@@ -10,7 +10,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
-from optrace.model.mask import Choice, Mask
+from optrace.model.mask import Mask, MaskChoice
 from optrace.model.op import Op
 from optrace.recording import identity
 from optrace.recording.settings import Settings
@@ -28,7 +28,7 @@ class Recorder:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.choices: dict[str, Choice] = {}
+        self.choices: dict[str, MaskChoice] = {}
         self._mask = Mask(settings.ops)
         _recorders.add(self)
         if settings.mode:
@@ -42,11 +42,11 @@ class Recorder:
 
         return Scribe(self.settings)
 
-    def choose(self, op: Op) -> Choice:
+    def choose(self, op: Op) -> MaskChoice:
         choice = self._mask.choose(op.name)
         entry = self._mask.entry_for(op.name)
         unasked = op.on_request and (entry is None or entry.is_pattern)
-        self.choices[op.name] = choice = Choice(False) if unasked or not self.settings.mode else choice
+        self.choices[op.name] = choice = MaskChoice(False) if unasked or not self.settings.mode else choice
         tally.ops.add(op.name)
         return choice
 

@@ -11,22 +11,22 @@ from traceback import format_exception_only
 from types import FrameType
 from typing import Any
 
-from optrace.model.mask import Choice
+from optrace.model.mask import MaskChoice
 from optrace.model.op import Op
 from optrace.recording.cases import Cases, Draft
 from optrace.recording.settings import Settings
 from optrace.recording.signature.signatures import Signature, signature_of
 from optrace.recording.summary import tally
 from optrace.runtime import adapters
-from optrace.runtime.flatten import Walk
-from optrace.runtime.stored_tensors import Holdings
-from optrace.store.log.call_log import Begin, End, encode_lines
+from optrace.runtime.flatten import ArgumentWalk
+from optrace.runtime.stored_tensors import StoredTensors
+from optrace.store.log.entries import CallBegin, CallEnd, encode_lines
 
 _numbers = itertools.count(1)
 _LONGEST_ERROR = 500
 
 
-class Entry(Walk):
+class Entry(ArgumentWalk):
     """A call that is being recorded. One walk collects its inputs, and then its outputs."""
 
     __slots__ = ("draft", "holdings", "number", "scribe", "signature")
@@ -35,7 +35,7 @@ class Entry(Walk):
     signature: Signature
     number: int
     draft: Draft | None
-    holdings: Holdings | None
+    holdings: StoredTensors | None
 
 
 class Scribe:
@@ -53,7 +53,7 @@ class Scribe:
     def begin(
         self,
         op: Op,
-        choice: Choice,
+        choice: MaskChoice,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         params: Mapping[str, Any] | None,
@@ -74,11 +74,11 @@ class Scribe:
         log = self._folder.log
         if self._mode == 2 or choice.with_values:
             if signature.containers:
-                entry.holdings = Holdings(signature.containers, (*args, *kwargs.values()))
+                entry.holdings = StoredTensors(signature.containers, (*args, *kwargs.values()))
             entry.draft = draft = self._cases.begin(signature, signature.pick(entry.tensors))
         else:
             entry.draft = draft = self._cases.begin_bare(signature, "mode 1")
-        begin = Begin(entry.number, time_ns(), get_ident(), op.name, draft.case, at, file, line, module, parent)
+        begin = CallBegin(entry.number, time_ns(), get_ident(), op.name, draft.case, at, file, line, module, parent)
         try:
             log.write(encode_lines((begin,)))
         except OSError:
@@ -101,7 +101,7 @@ class Scribe:
                 if case is None:
                     with suppress(OSError):
                         self._cases.abandon(draft)
-                self._folder.log.write(encode_lines((End(entry.number, time_ns(), case, at, raised is not None),)))
+                self._folder.log.write(encode_lines((CallEnd(entry.number, time_ns(), case, at, raised is not None),)))
         tally.calls += 1
 
     def _returned(self, entry: Entry, result: Any) -> tuple[str | None, list[int]]:
@@ -128,9 +128,9 @@ class Scribe:
         return self._cases.raised(entry.draft, error) if entry.draft else None
 
 
-def _wait_for_devices(inputs: Walk, result: Any) -> RuntimeError | None:
+def _wait_for_devices(inputs: ArgumentWalk, result: Any) -> RuntimeError | None:
     """The fault that a device reports, which is then this call's."""
-    outputs = Walk()
+    outputs = ArgumentWalk()
     outputs.keys((result,))
     try:
         for tensor in inputs.tensors + outputs.tensors:

@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 from optrace.model.errors import Unsupported, UsageError
-from optrace.model.mask import Ops
+from optrace.model.mask import MaskLike
 from optrace.recording import identity
 from optrace.recording.recorder import BlockTap, Recorder
 from optrace.recording.settings import Settings, absolute, checked_mask, checked_mode
@@ -46,7 +46,7 @@ def set_mode(mode: int) -> None:
 
 
 def capture(
-    mode: int, *, dir: str | os.PathLike[str] | None = None, ops: Ops = None, hooks: Iterable[str] = ()
+    mode: int, *, dir: str | os.PathLike[str] | None = None, ops: MaskLike = None, hooks: Iterable[str] = ()
 ) -> AbstractContextManager[None]:
     """Record the calls of this thread or task inside a `with` block. Mode 0 pauses.
 

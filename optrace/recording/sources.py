@@ -6,7 +6,7 @@ from optrace.model.errors import Unsupported
 from optrace.model.record import Tensor, Values
 from optrace.runtime import adapters
 from optrace.store import values
-from optrace.store.values import Encoding, Files
+from optrace.store.values import Encoding, ValueFiles
 
 
 class Source:
@@ -17,7 +17,7 @@ class Source:
         is_as_stored = tensor.device == "cpu" and tensor.strides is None and "big_endian" not in tensor.traits
         self._borrow = getattr(self.adapter, "borrow", None) if is_as_stored else None
 
-    def take(self, live: Any, encoding: Encoding, files: Files) -> Values:
+    def take(self, live: Any, encoding: Encoding, files: ValueFiles) -> Values:
         if self.tensor.unsupported:
             return Values(omitted=f"it is {self.tensor.unsupported}")
         if self._borrow and encoding != "numbers" and (memory := self._borrow(live, self._size)):

@@ -8,11 +8,11 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-from optrace.model.errors import near
+from optrace.model.errors import did_you_mean
 from optrace.model.mask import Mask
 from optrace.recording import identity
 from optrace.recording.settings import Settings
-from optrace.runtime.bounded_cache import Memo
+from optrace.runtime.bounded_cache import BoundedCache
 
 _LISTED = 5
 
@@ -29,7 +29,7 @@ class Tally:
     def reset(self) -> None:
         self.calls = 0
         self.cases = 0
-        self._recent_cases: Memo[str, None] = Memo(1 << 16)
+        self._recent_cases: BoundedCache[str, None] = BoundedCache(1 << 16)
         self.without_values: Counter[str] = Counter()
         self.failures: Counter[str] = Counter()
 
@@ -91,7 +91,11 @@ class Tally:
         lines += [f"dropped {_count(n, 'call')}: {cause}" for cause, n in self.failures.items()]
         lines += [f"kept no values for {_count(n, 'call')}: {why}" for why, n in self.without_values.items()]
         unmatched = dict.fromkeys(name for s in self.settings for name in Mask(s.ops).unmatched(self.ops))
-        lines += [f"the mask entry {name!r} matched no op{near(name, self.ops)}" for name in unmatched if name != "all"]
+        lines += [
+            f"the mask entry {name!r} matched no op{did_you_mean(name, self.ops)}"
+            for name in unmatched
+            if name != "all"
+        ]
         lines += [f"the patch {target!r} matched no function" for target in sorted(self.unpatched)]
         lines += [f"the hook saw nothing: this process never imported {name}" for name in sorted(self.unhooked)]
         if self.cases and folders:

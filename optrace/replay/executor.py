@@ -36,7 +36,7 @@ class Executor:
             verdict = trial.verdict()
             verdict.lacks_reference = bool(self._references) and (not trial.reference or trial.reference.is_builtin)
         except NotImplementedHere as error:
-            verdict = Verdict("error" if case.must_run else "skipped", str(error), cause="not implemented")
+            verdict = Verdict("error" if case.in_suite else "skipped", str(error), cause="not implemented")
         except Unsupported as error:
             verdict = Verdict("skipped", str(error))
         except CaseError as error:
@@ -54,7 +54,7 @@ class Executor:
         builtins = builtins_of(case.op)
         if builtins is None:
             return case
-        with case.blamed():
+        with case.errors_as_unreadable():
             return replace(case, record=builtins.prepare(case.record))
 
     def implementation(self, case: Case) -> Implementation:
@@ -69,12 +69,14 @@ class Executor:
     def reference(self, case: Case) -> Implementation | None:
         """`--ref` if it has the op. Else, for a built-in op with no recorded values, that op on the CPU."""
         record = case.record
-        has_values = record.inputs_kept and case.status == "ok" and all(t.kept for t in record.outputs.values())
+        has_values = (
+            record.has_exact_inputs and case.status == "ok" and all(t.has_values for t in record.outputs.values())
+        )
         if self._references:
             try:
                 return self._references.find(record)
             except NotImplementedHere as error:
-                if case.must_run and not has_values:
+                if case.in_suite and not has_values:
                     raise NotImplementedHere(f"in the reference, {error}") from None
         if builtins_of(case.op) and not (has_values and record.outputs):
             with suppress(Unsupported):

@@ -25,7 +25,7 @@ class GoldenExecutor(Executor):
 
     def verdict(self, case: Case) -> Verdict:
         verdict = super().verdict(case)
-        if self.plan.golden and case.must_run and verdict.cause == "unreadable":
+        if self.plan.golden and case.in_suite and verdict.cause == "unreadable":
             return Verdict("error", verdict.reason).of(case)
         return verdict
 
@@ -46,7 +46,7 @@ def golden_values(case: Case, reference: Implementation) -> Iterator[dict[str, A
         raise Unsupported(f"the reference refuses the input: {error}") from error
     for rank, share in enumerate(ranks):
         outputs = _outputs(part_of(whole, rank, world_size) if world_size else whole, declared)
-        yield {name: share.input(name) for name in case.record.tensors} | outputs
+        yield {name: share.read_input(name) for name in case.record.tensors} | outputs
 
 
 def _outputs(observed: Observed, declared: dict[str, Tensor]) -> dict[str, Array]:

@@ -31,7 +31,7 @@ from optrace.replay.checking.values import Judge
 from optrace.replay.checking.verdict import Cause, Verdict
 from optrace.replay.plan import Plan
 from optrace.runtime import adapters
-from optrace.runtime.generate import is_guessed
+from optrace.runtime.generate import has_guessed_values
 from optrace.store.case import Case
 
 GUESSED = "on generated integers, which may be invalid for it; give them an Arg(range=...), or keep them"
@@ -76,7 +76,7 @@ class Trial:
 
     def _run(self) -> Observed:
         """The implementation goes before any expected value exists, since it could find one in freed memory."""
-        guessing = any(map(is_guessed, self.case.record.tensors.values()))
+        guessing = any(map(has_guessed_values, self.case.record.tensors.values()))
         if guessing and self.reference:
             self.run_reference(self.case)  # only to see that it accepts the guesses
             guessing = False
@@ -134,7 +134,7 @@ class Trial:
     def _judge(self, actual: Observed) -> Verdict:
         record, recording = self.case.record, None
         if record.outcome and self.case.status == "ok":
-            recording = observation.of_recording(self.case, record.inputs_kept and not self.reference)
+            recording = observation.of_recording(self.case, record.has_exact_inputs and not self.reference)
             self._check_form(actual, recording)
         if record.random or record.uninitialised:
             return self._unjudged(actual, f"its result is {'random' if record.random else 'uninitialised'}", "random")
@@ -143,9 +143,9 @@ class Trial:
         if recording is None:
             match_inputs(self.case, actual, Observed({}), is_known=False)
             return self._unjudged(actual, f"{_NO_OUTPUTS[self.case.status]}; pass --ref to compare values")
-        verdict = self._against(actual, recording, is_known=record.inputs_kept)
+        verdict = self._against(actual, recording, is_known=record.has_exact_inputs)
         verdict.only_reproduces = verdict.passed and self._is_as_recorded()
-        if verdict.status == "ran" and not record.inputs_kept:
+        if verdict.status == "ran" and not record.has_exact_inputs:
             other_way = "" if record.flat else ", or capture with GEN_CASE=2"
             verdict.reason = f"the case has no values to compare with; pass --ref{other_way}"
         return verdict
@@ -170,7 +170,7 @@ class Trial:
                 check_shape(match)
         except Mismatch as mismatch:
             # On other values, an op such as `nonzero` rightly returns another shape.
-            may_differ = not self.case.record.inputs_kept and mismatch.verdict.cause != "dtype"
+            may_differ = not self.case.record.has_exact_inputs and mismatch.verdict.cause != "dtype"
             if may_differ and self._is_as_recorded() and not self.reference:
                 raise Mismatch(Verdict("ran", f"its shape depends on values: {mismatch.verdict.reason}")) from None
             if not (may_differ and self.reference):

@@ -3,7 +3,7 @@
 import xxhash
 
 from optrace.store.case import Case
-from optrace.store.case_file import encode
+from optrace.store.case_file import encode_json
 
 
 class Conflicts:
@@ -13,14 +13,14 @@ class Conflicts:
 
     def note(self, case: Case) -> None:
         record = case.record
-        if case.status != "ok" or record.random or not record.inputs_kept:
+        if case.status != "ok" or record.random or not record.has_exact_inputs:
             return
-        if not record.outputs or not all(tensor.kept for tensor in record.outputs.values()):
+        if not record.outputs or not all(tensor.has_values for tensor in record.outputs.values()):
             return
         inputs = xxhash.xxh3_64_intdigest(
-            encode([record.op, record.args, record.kwargs, record.params, record.state, record.tensors])
+            encode_json([record.op, record.args, record.kwargs, record.params, record.state, record.tensors])
         )
-        outputs = xxhash.xxh3_64_intdigest(encode([tensor.values for tensor in record.outputs.values()]))
+        outputs = xxhash.xxh3_64_intdigest(encode_json([tensor.values for tensor in record.outputs.values()]))
         first_outputs, first = self._seen.setdefault(inputs, (outputs, case.id))
         if first_outputs != outputs:
             self.pairs.append((first, case.id))

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from optrace.metrics.error_map import ErrorMap
-from optrace.model.nodes import show
+from optrace.model.nodes import format_node
 from optrace.model.record import Record, Tensor
 from optrace.replay.checking.verdict import Verdict
 from optrace.store.case import Case
@@ -68,12 +68,14 @@ def _worth(verdict: Verdict) -> str:
 
 
 def _call(record: Record) -> str:
-    passed = [*map(show, record.args), *(f"{name}={show(node)}" for name, node in record.kwargs.items())]
+    passed = [*map(format_node, record.args), *(f"{name}={format_node(node)}" for name, node in record.kwargs.items())]
     return f"{record.op}({', '.join(passed)})"
 
 
 def _tensors(tensors: dict[str, Tensor]) -> str:
-    return "\n".join(f"{name}: {tensor}{'' if tensor.kept else ' (no values)'}" for name, tensor in tensors.items())
+    return "\n".join(
+        f"{name}: {tensor}{'' if tensor.has_values else ' (no values)'}" for name, tensor in tensors.items()
+    )
 
 
 def _printable(text: str) -> str:

@@ -8,7 +8,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from optrace.model.errors import Unsupported
-from optrace.runtime.bounded_cache import Memo
+from optrace.runtime.bounded_cache import BoundedCache
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from optrace.model.protocols import Adapter, Fingerprint
     from optrace.model.record import Tensor
 
-_by_class: Memo[type, Adapter | None] = Memo(4096)
-_described: Memo[Fingerprint, Tensor] = Memo(4096)
+_by_class: BoundedCache[type, Adapter | None] = BoundedCache(4096)
+_described: BoundedCache[Fingerprint, Tensor] = BoundedCache(4096)
 
 
 @cache
@@ -62,7 +62,7 @@ def describe(tensor: Any) -> Tensor:
     return _described.get(fingerprint) or _described.put(fingerprint, adapter.describe(tensor))
 
 
-def vouch_for(value: Any) -> bool:
+def is_vouched_for(value: Any) -> bool:
     """Whether it is a framework's own class or function, which a case may name."""
     return any(hasattr(adapter, "vouches_for") and adapter.vouches_for(value) for _, adapter in in_use())
 

@@ -6,7 +6,7 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 
-class Memo(dict[K, V]):
+class BoundedCache(dict[K, V]):
     """A dict that starts afresh when it is full, so that memory stays flat and a hit costs one look-up."""
 
     __slots__ = ("_capacity",)

@@ -5,23 +5,23 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from optrace.model.elements import Array, stored_count, write
+from optrace.model.elements import Array, copy_elements, stored_count
 from optrace.model.errors import Unsupported
 from optrace.model.record import Record, Tensor
 from optrace.runtime import adapters
-from optrace.runtime.memory import Block, groups
+from optrace.runtime.memory import HostBlock, storage_groups
 
 _PHYSICAL_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def build(tensors: Mapping[str, Tensor], values: Callable[[str], Array]) -> dict[str, Any]:
+def build_tensors(tensors: Mapping[str, Tensor], values: Callable[[str], Array]) -> dict[str, Any]:
     """Each tensor, by name, in its own framework."""
     check_buildable(tensors)
     built: dict[str, Any] = {}
-    for group in groups(tensors):
-        block = Block(group)
-        fill(block, values)
-        built |= upload(block)[1]
+    for group in storage_groups(tensors):
+        block = HostBlock(group)
+        fill_block(block, values)
+        built |= upload_block(block)[1]
     return built
 
 
@@ -34,17 +34,17 @@ def check_buildable(tensors: Mapping[str, Tensor]) -> None:
         raise Unsupported(f"the tensors take {needed / 2**30:,.0f} GiB, more than this machine's memory")
 
 
-def fill(block: Block, values: Callable[[str], Array]) -> None:
+def fill_block(block: HostBlock, values: Callable[[str], Array]) -> None:
     """Where tensors overlap, the last one written wins: so buffers go first, and kept values last."""
     members = list(block.tensors.items())
     if len(members) > 1:
-        members.sort(key=lambda item: (item[1].kept, item[1].role not in ("out", "scratch")))
+        members.sort(key=lambda item: (item[1].has_values, item[1].role not in ("out", "scratch")))
     for name, tensor in members:
         if 0 not in tensor.shape:
-            write(block.view(name), values(name), tensor)
+            copy_elements(block.view(name), values(name), tensor)
 
 
-def upload(block: Block) -> tuple[Any, dict[str, Any]]:
+def upload_block(block: HostBlock) -> tuple[Any, dict[str, Any]]:
     """The block as one tensor of bytes on its device, and its members as views of that."""
     places = {name: (tensor.framework or "numpy", tensor.device) for name, tensor in block.tensors.items()}
     distinct = set(places.values())

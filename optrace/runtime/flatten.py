@@ -18,7 +18,8 @@ from typing import Any, TypeAlias
 from optrace.model.nodes import MAPPINGS, MAX_DEPTH, SEQUENCES
 from optrace.model.record import Node
 from optrace.runtime import adapters
-from optrace.runtime.types import codecs, label, walkers
+from optrace.runtime.names import qualified_name
+from optrace.runtime.types import codecs, walkers
 
 Key: TypeAlias = Any
 MAX_CONTAINERS = 1_000_000
@@ -37,13 +38,13 @@ class Verbatim:
 
 
 @dataclasses.dataclass
-class Self:
+class SelfArgument:
     """The first argument of a method, which is recorded by its attributes whatever its class."""
 
     instance: Any
 
 
-class Walk:
+class ArgumentWalk:
     """One pass over argument trees, which collects their tensors and addresses."""
 
     __slots__ = ("_containers", "_path", "addresses", "conceals", "tensors")
@@ -76,16 +77,16 @@ class Walk:
         outer = self._path
         self._containers += 1
         if id(container) in outer:
-            return ("unknown", f"{label(type(container))} that contains itself")
+            return ("unknown", f"{qualified_name(type(container))} that contains itself")
         if len(outer) >= MAX_DEPTH - 2 or self._containers > MAX_CONTAINERS:
-            return ("unknown", f"{label(type(container))} past the limits on nesting and size")
+            return ("unknown", f"{qualified_name(type(container))} past the limits on nesting and size")
         self._path = (*outer, id(container))
         keys = self.keys(items)
         self._path = outer
         return (*head, keys)
 
 
-def _walker_for(cls: type) -> Callable[[Walk, Any], Key]:
+def _walker_for(cls: type) -> Callable[[ArgumentWalk, Any], Key]:
     if cls in codecs:
         name, flatten, _ = codecs[cls]
         return lambda walk, value: walk.inside(value, [flatten(value)], "type", name)
@@ -100,55 +101,55 @@ def _walker_for(cls: type) -> Callable[[Walk, Any], Key]:
     return _by_shape
 
 
-def _packed(framework: str, pack: Callable[[Any], tuple[str, Any] | None], walk: Walk, value: Any) -> Key:
+def _packed(framework: str, pack: Callable[[Any], tuple[str, Any] | None], walk: ArgumentWalk, value: Any) -> Key:
     packed = pack(value)
     if packed is None:
         return _by_shape(walk, value)
     return walk.inside(value, packed[1:], "type", f"{framework}.{packed[0]}")
 
 
-def _by_shape(walk: Walk, value: Any) -> Key:
+def _by_shape(walk: ArgumentWalk, value: Any) -> Key:
     cls = type(value)
     if issubclass(cls, enum.Enum):
-        return ("enum", label(cls), value.value if issubclass(cls, enum.Flag) else value.name)
-    if issubclass(cls, type) or inspect.isfunction(value) or inspect.isbuiltin(value) or adapters.vouch_for(value):
-        return ("name", label(value))
+        return ("enum", qualified_name(cls), value.value if issubclass(cls, enum.Flag) else value.name)
+    if issubclass(cls, type) or inspect.isfunction(value) or inspect.isbuiltin(value) or adapters.is_vouched_for(value):
+        return ("name", qualified_name(value))
     if issubclass(cls, tuple) and (names := getattr(cls, "_fields", None) or getattr(cls, "__match_args__", None)):
-        return walk.inside(value, value, "namedtuple", label(cls), tuple(names))
-    return _by_attributes(walk, value) if dataclasses.is_dataclass(cls) else ("unknown", label(cls))
+        return walk.inside(value, value, "namedtuple", qualified_name(cls), tuple(names))
+    return _by_attributes(walk, value) if dataclasses.is_dataclass(cls) else ("unknown", qualified_name(cls))
 
 
-def _by_attributes(walk: Walk, value: Any) -> Key:
+def _by_attributes(walk: ArgumentWalk, value: Any) -> Key:
     state = object.__getstate__(value)  # the instance's dict, or that and its slots
     parts = state if isinstance(state, tuple) else (state,)
     fields = {name: item for part in parts if isinstance(part, dict) for name, item in part.items()}
-    return walk.inside(value, fields.values(), "object", label(type(value)), tuple(fields))
+    return walk.inside(value, fields.values(), "object", qualified_name(type(value)), tuple(fields))
 
 
-def _self(walk: Walk, wrapped: Self) -> Key:
+def _self(walk: ArgumentWalk, wrapped: SelfArgument) -> Key:
     (key,) = walk.keys([wrapped.instance])
-    is_unknown = key == ("unknown", label(type(wrapped.instance)))
+    is_unknown = key == ("unknown", qualified_name(type(wrapped.instance)))
     return _by_attributes(walk, wrapped.instance) if is_unknown else key
 
 
-def _sequence(tag: str, walk: Walk, value: Any) -> Key:
+def _sequence(tag: str, walk: ArgumentWalk, value: Any) -> Key:
     """Most are shapes and axes, which need no walk."""
     is_plain = not walk.conceals and _AS_IS.issuperset(map(type, value))
     return (tag, tuple(value)) if is_plain else walk.inside(value, value, tag)
 
 
-def _mapping(tag: str, walk: Walk, value: dict[Any, Any]) -> Key:
-    names = Walk()
+def _mapping(tag: str, walk: ArgumentWalk, value: dict[Any, Any]) -> Key:
+    names = ArgumentWalk()
     keys = names.keys(value)
     return ("unknown", "dict with tensors for keys") if names.tensors else walk.inside(value, value.values(), tag, keys)
 
 
-def _set(walk: Walk, value: Any) -> Key:
+def _set(walk: ArgumentWalk, value: Any) -> Key:
     # Sets iterate in another order in each process, and a case's name must not change with that.
-    return walk.inside(value, sorted(value, key=lambda item: str(Walk().keys([item]))), type(value).__name__)
+    return walk.inside(value, sorted(value, key=lambda item: str(ArgumentWalk().keys([item]))), type(value).__name__)
 
 
-_BUILTIN: dict[type, Callable[[Walk, Any], Key]] = {
+_BUILTIN: dict[type, Callable[[ArgumentWalk, Any], Key]] = {
     bool: lambda _, value: ("bool", value),
     float: lambda _, value: ("float", value.hex()),
     complex: lambda _, value: ("complex", value.real.hex(), value.imag.hex()),
@@ -163,7 +164,7 @@ _BUILTIN: dict[type, Callable[[Walk, Any], Key]] = {
     dict: partial(_mapping, "dict"),
     OrderedDict: partial(_mapping, "ordered_dict"),
     Verbatim: lambda _, value: value.key,
-    Self: _self,
+    SelfArgument: _self,
 }
 
 

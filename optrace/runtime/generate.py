@@ -9,7 +9,7 @@ from msgspec import json
 
 from optrace.model.distributions import Constant, Gaussian, Minstd, Uniform
 from optrace.model.dtypes import DTYPES, DType, numpy_dtype
-from optrace.model.elements import Array, best_order, resolve, stored_count, unpack
+from optrace.model.elements import Array, best_order, resolve_conj_neg, stored_count, unpack
 from optrace.model.record import Record, Tensor
 from optrace.runtime import minstd
 
@@ -22,7 +22,7 @@ def generate(record: Record, name: str) -> Array:
     dtype, order = DTYPES[tensor.dtype], best_order(tensor)
     distribution = tensor.distribution or default_distribution(record, tensor)
     if isinstance(distribution, Minstd):
-        return resolve(minstd.draw(distribution, tensor), tensor)
+        return resolve_conj_neg(minstd.draw(distribution, tensor), tensor)
     seed = getattr(distribution, "seed", None)
     if seed is None:
         seed = xxhash.xxh3_64_intdigest(json.encode([record.op, record.args, record.kwargs, name, tensor.shape]))
@@ -32,12 +32,12 @@ def generate(record: Record, name: str) -> Array:
         for start in range(0, values.size, _BLOCK):
             block = values[start : start + _BLOCK]
             block[...] = draw(2 * block.size).view(complex) if dtype.kind == "complex" else draw(block.size)
-    return resolve(unpack(values, tensor, order), tensor)
+    return resolve_conj_neg(unpack(values, tensor, order), tensor)
 
 
-def is_guessed(tensor: Tensor) -> bool:
+def has_guessed_values(tensor: Tensor) -> bool:
     """Whether its generated values may well be invalid: it holds integers, or values that had to be real."""
-    if tensor.kept or tensor.distribution or tensor.role in ("out", "scratch") or 0 in tensor.shape:
+    if tensor.has_values or tensor.distribution or tensor.role in ("out", "scratch") or 0 in tensor.shape:
         return False
     return tensor.real or DTYPES[tensor.dtype].kind in ("int", "uint")
 

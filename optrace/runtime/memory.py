@@ -18,7 +18,7 @@ ALIGNMENT = 64
 _LAZY_BYTES = 1 << 20
 
 
-class Block:
+class HostBlock:
     """The memory of one storage group, zeroed, with `margin` spare bytes at each end."""
 
     def __init__(self, tensors: Mapping[str, Tensor], margin: int = 0) -> None:
@@ -38,7 +38,7 @@ class Block:
         return view(self.memory if memory is None else memory, self.tensors[name], self.start(name))
 
 
-def groups(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+def storage_groups(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
     """The tensors, sorted by the storage that they share."""
     members: dict[str, dict[str, Tensor]] = {}
     for name, tensor in tensors.items():

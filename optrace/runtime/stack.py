@@ -3,12 +3,12 @@
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 # Whether anything in the process might record. It is all that a decorated call reads while capture is off.
-armed = False
+is_capture_on = False
 
 process: Any = None  # the recorder of threads and tasks that are in no `capture` block
 scope: ContextVar[Any] = ContextVar("optrace.scope")  # that of the innermost block; None pauses
@@ -36,11 +36,21 @@ def scoped(recorder: Any) -> Iterator[None]:
         scope.reset(token)
 
 
+def paused() -> AbstractContextManager[None]:
+    """Record nothing in this thread or task until the `with` block ends."""
+    return scoped(None)
+
+
+def turn_off() -> None:
+    """Stop the capture that the environment or `set_mode` started in this process."""
+    set_process(None)
+
+
 def _rearm(opened: int) -> None:
-    global armed, _scopes
+    global is_capture_on, _scopes
     with _lock:
         _scopes += opened
-        armed = _scopes > 0 or process is not None
+        is_capture_on = _scopes > 0 or process is not None
 
 
 def _renew_lock() -> None:

@@ -14,7 +14,7 @@ from optrace.model.record import Tensor
 from optrace.runtime.adapters import adapter_of
 from optrace.runtime.types import register_type
 
-BUFFER = ".packed_bytes"  # ends the name of a set's buffer in a case
+BUFFER_SUFFIX = ".packed_bytes"  # ends the name of a set's buffer in a case
 
 
 class TensorSet(Packing):
@@ -49,11 +49,11 @@ class TensorSet(Packing):
 def _flatten(tensors: TensorSet) -> dict[str, Any]:
     # The views make each member a tensor of the case, to be generated and judged in its own dtype.
     members = msgspec.to_builtins(tensors.members)
-    return {"grid": tensors.grid, "descriptors": members, BUFFER[1:]: tensors.buffer, "members": tensors.views()}
+    return {"grid": tensors.grid, "descriptors": members, BUFFER_SUFFIX[1:]: tensors.buffer, "members": tensors.views()}
 
 
 def _unflatten(parts: dict[str, Any]) -> TensorSet:
-    return TensorSet(msgspec.convert(parts["descriptors"], list[Descriptor]), parts["grid"], parts[BUFFER[1:]])
+    return TensorSet(msgspec.convert(parts["descriptors"], list[Descriptor]), parts["grid"], parts[BUFFER_SUFFIX[1:]])
 
 
 register_type(TensorSet, _flatten, _unflatten, "optrace.TensorSet")

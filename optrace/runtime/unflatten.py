@@ -8,10 +8,11 @@ from types import MemberDescriptorType, ModuleType
 from typing import Any, NoReturn
 
 from optrace.model.errors import Unsupported
-from optrace.model.nodes import pairs, tag_of
+from optrace.model.nodes import mapping_items, tag_of
 from optrace.model.record import Node
 from optrace.runtime import adapters
-from optrace.runtime.types import codecs, find
+from optrace.runtime.names import find_by_name
+from optrace.runtime.types import codecs
 
 
 class Missing:
@@ -28,7 +29,7 @@ class Missing:
 
 
 @dataclass(frozen=True)
-class Unflatten:
+class ArgumentBuilder:
     tensors: Mapping[str, Any]
     modules: Sequence[ModuleType] = ()  # the user's, where classes are looked for
     framework: str | None = None  # whose dtypes and devices to make, if not the recorded one's
@@ -53,10 +54,10 @@ class Unflatten:
             case "tensor":
                 return self.tensors[value]
             case "dict" | "ordered_dict":
-                items = ((self(key), self(item)) for key, item in pairs(value))
+                items = ((self(key), self(item)) for key, item in mapping_items(value))
                 return dict(items) if tag == "dict" else OrderedDict(items)
             case "name":
-                return find(value, self.modules)
+                return find_by_name(value, self.modules)
             case "enum":
                 return _member(self._class(value, enum.Enum), node["member"])
             case "namedtuple":
@@ -72,7 +73,7 @@ class Unflatten:
         return _PLAIN[tag](self(value))
 
     def _class(self, name: str, base: type) -> Any:
-        cls = find(name, self.modules)
+        cls = find_by_name(name, self.modules)
         if not (isinstance(cls, type) and issubclass(cls, base)):
             raise Unsupported(f"{name} is not the kind of class that the case takes it for")
         return cls

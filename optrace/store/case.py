@@ -12,15 +12,15 @@ from msgspec.structs import replace
 
 from optrace.model.elements import Array
 from optrace.model.errors import CaseError, Unsupported
-from optrace.model.nodes import tagged
+from optrace.model.nodes import find_tagged
 from optrace.model.record import Record, Tensor
 from optrace.runtime import tensor_set as tensor_set  # registers its type, for the cases that hold one
-from optrace.runtime.build import build
+from optrace.runtime.build import build_tensors
 from optrace.runtime.generate import generate
-from optrace.runtime.unflatten import Unflatten
+from optrace.runtime.unflatten import ArgumentBuilder
 from optrace.store import values
 from optrace.store.case_file import case_id, head_digest, render_head, render_tail
-from optrace.store.files import publish, safe_name
+from optrace.store.files import safe_name, write_atomically
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,7 +30,7 @@ class Case:
     record: Record
     path: Path
     id: str
-    must_run: bool = False  # having no implementation for it is an error, not a skip
+    in_suite: bool = False  # having no implementation for it is an error, not a skip
 
     @property
     def op(self) -> str:
@@ -49,8 +49,8 @@ class Case:
 
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Fresh `(args, kwargs)`, with the recorded strides, alignment and aliasing."""
-        with self.blamed():
-            unflatten = Unflatten(build(self.record.tensors, self.input), _calling_module())
+        with self.errors_as_unreadable():
+            unflatten = ArgumentBuilder(build_tensors(self.record.tensors, self.read_input), _calling_module())
             kwargs = {name: unflatten(node) for name, node in self.record.kwargs.items()}
             return tuple(unflatten(self.record.args)), kwargs
 
@@ -59,41 +59,41 @@ class Case:
         if self.record.outcome is None or self.status != "ok":
             raise Unsupported(f"{self} has no result: its call {'raised' if self.status == 'raised' else 'gave none'}")
         after = self.record.tensors | self.record.outputs
-        tensors = {name: after[name] for name in tagged(self.record.outcome.result, "tensor")}
-        with self.blamed():
-            built = build(tensors, lambda name: self.read(name, tensors[name]))
-            return Unflatten(built, _calling_module())(self.record.outcome.result)
+        tensors = {name: after[name] for name in find_tagged(self.record.outcome.result, "tensor")}
+        with self.errors_as_unreadable():
+            built = build_tensors(tensors, lambda name: self.read_tensor(name, tensors[name]))
+            return ArgumentBuilder(built, _calling_module())(self.record.outcome.result)
 
-    def input(self, name: str) -> Array:
+    def read_input(self, name: str) -> Array:
         """The memory of an input tensor before the call: as kept, or else generated."""
         tensor = self.record.tensors[name]
-        return self.read(name, tensor) if tensor.kept else generate(self.record, name)
+        return self.read_tensor(name, tensor) if tensor.has_values else generate(self.record, name)
 
-    def read(self, name: str, tensor: Tensor) -> Array:
+    def read_tensor(self, name: str, tensor: Tensor) -> Array:
         """The kept memory of one of this case's tensors. `elements.resolve` turns it into values."""
-        if not tensor.kept:
-            raise Unsupported(f"the values of {name} were not kept: {tensor.stored.omitted}")
+        if not tensor.has_values:
+            raise Unsupported(f"the values of {name} were not kept: {tensor.encoded.omitted}")
         return values.decode(tensor, name, self.path)
 
     def save(self, root: Path, encoding: values.Encoding = "auto") -> "Case":
         """Write a copy, with copies of its value files, to `root/<op>/`."""
-        files: values.Files = {}
+        files: values.ValueFiles = {}
 
         def recode(name: str, tensor: Tensor) -> Tensor:
-            if not tensor.kept:
+            if not tensor.has_values:
                 return tensor
-            return replace(tensor, values=values.encode(self.read(name, tensor), tensor, encoding, files))
+            return replace(tensor, values=values.encode(self.read_tensor(name, tensor), tensor, encoding, files))
 
         record, folder = map_tensors(self.record, recode), root / safe_name(self.op)
         for name, data in files.items():
             if not (folder / name).exists():
-                publish(str(folder / name), data)
+                write_atomically(str(folder / name), data)
         head, tail = render_head(record), render_tail(record.outcome)
         path = folder / f"{case_id(self.op, head_digest(head), tail)}.json"
-        publish(str(path), head + tail)
+        write_atomically(str(path), head + tail)
         return Case(record, path, path.stem)
 
-    def blamed(self) -> AbstractContextManager[None]:
+    def errors_as_unreadable(self) -> AbstractContextManager[None]:
         """For code that acts on what the case says: if that makes no sense, the file is at fault."""
         return _Blame(self.path)
 

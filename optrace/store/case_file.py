@@ -11,8 +11,8 @@ import msgspec
 from msgspec.structs import replace
 
 from optrace.model.criteria import parse_criteria
-from optrace.model.errors import CaseError, UsageError, near
-from optrace.model.nodes import MAX_DEPTH, tagged
+from optrace.model.errors import CaseError, UsageError, did_you_mean
+from optrace.model.nodes import MAX_DEPTH, find_tagged
 from optrace.model.record import FORMAT, Outcome, Record, Tensor, Values
 from optrace.store.files import digest, safe_name
 
@@ -24,7 +24,7 @@ OUTCOME = b',\n "outcome": '
 UNFINISHED = b'{"unfinished":true}\n}\n'
 IN_FLIGHT = ".unfinished.json"
 
-encode = msgspec.json.Encoder().encode
+encode_json = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Record).decode
 _HEAD_FIELDS = Record.__struct_fields__[:-2]
 _SOURCE = b'\n "source": '
@@ -35,21 +35,21 @@ _BLANK = Record(0, "")
 def render_head(record: Record) -> bytes:
     """The text up to the outcome, which is known before the call runs."""
     fields = (name for name in _HEAD_FIELDS if getattr(record, name) != getattr(_BLANK, name))
-    lines = (b'"%b": %b' % (name.encode(), encode(getattr(record, name))) for name in fields)
+    lines = (b'"%b": %b' % (name.encode(), encode_json(getattr(record, name))) for name in fields)
     return b'{\n %b,\n "tensors": %b%b' % (b",\n ".join(lines), _table(record.tensors), OUTCOME)
 
 
 def render_tail(outcome: Outcome | None) -> bytes:
     if outcome is None:
         return b"null\n}\n"
-    parts = [encode(replace(outcome, tensors={}, changed={}))[1:-1]]
+    parts = [encode_json(replace(outcome, tensors={}, changed={}))[1:-1]]
     tables = ((b"tensors", outcome.tensors), (b"changed", outcome.changed))
     parts += [b'"%b": %b' % (name, _table(tensors)) for name, tensors in tables if tensors]
     return b"{%b}\n}\n" % b", ".join(filter(None, parts))
 
 
 def _table(tensors: dict[str, Tensor]) -> bytes:
-    return b"{%b\n }" % b",".join(b"\n  %b: %b" % (encode(name), encode(t)) for name, t in tensors.items())
+    return b"{%b\n }" % b",".join(b"\n  %b: %b" % (encode_json(name), encode_json(t)) for name, t in tensors.items())
 
 
 def head_digest(head: bytes) -> str:
@@ -58,7 +58,7 @@ def head_digest(head: bytes) -> str:
     return digest(head if start < 0 else head[:start] + head[head.index(b"\n", start + 1) :])
 
 
-class Template:
+class CaseTemplate:
     """Rendered text with a gap for each tensor's values, so that a repeated signature is rendered once."""
 
     _GAP: Any = msgspec.Raw(b"\0")  # never occurs in JSON
@@ -72,7 +72,7 @@ class Template:
         return {name: replace(tensor, values=cls._GAP) for name, tensor in tensors.items()}
 
     def fill(self, values: Iterable[Values]) -> bytes:
-        return self._format % tuple(map(encode, values))
+        return self._format % tuple(map(encode_json, values))
 
 
 def case_id(op: str, inputs: str, tail: bytes) -> str:
@@ -94,7 +94,7 @@ def read_text(path: Path) -> bytes:
     return text.removeprefix(BOM_UTF8)
 
 
-def parse(text: bytes, path: Path) -> Record | None:
+def parse_record(text: bytes, path: Path) -> Record | None:
     """The record, checked. None for a file that a dying process had only begun, before its call ran."""
     try:
         record = _decode(text)
@@ -103,10 +103,10 @@ def parse(text: bytes, path: Path) -> Record | None:
         if path.name.endswith(IN_FLIGHT):
             head, found, tail = text.partition(OUTCOME)
             if found and tail != UNFINISHED:
-                return parse(head + OUTCOME + UNFINISHED, path)
+                return parse_record(head + OUTCOME + UNFINISHED, path)
             if not found and _is_malformed(error):
                 return None
-        raise CaseError(explain(error, text, path, _position(error, text))) from error
+        raise CaseError(explain_json_error(error, text, path, _position(error, text))) from error
     return record
 
 
@@ -143,8 +143,8 @@ def _check(record: Record) -> None:
         check_tensor(name, tensor)
     outcome = record.outcome or Outcome()
     arguments = [*record.args, *record.kwargs.values(), *record.params.values()]
-    _check_names([*tagged(arguments, "tensor"), *outcome.changed], record.tensors)
-    _check_names(tagged([outcome.result, *outcome.stored.values()], "tensor"), record.tensors | outcome.tensors)
+    _check_names([*find_tagged(arguments, "tensor"), *outcome.changed], record.tensors)
+    _check_names(find_tagged([outcome.result, *outcome.stored.values()], "tensor"), record.tensors | outcome.tensors)
     if twice := record.tensors.keys() & outcome.tensors.keys():
         raise UsageError(f"{min(twice)!r} names both an input and an output")
 
@@ -163,14 +163,14 @@ def check_tensor(name: str, tensor: Tensor) -> None:
 def _check_names(names: list[str], tensors: dict[str, Tensor]) -> None:
     for name in names:
         if name not in tensors:
-            raise UsageError(f"there is no tensor called {name!r}{near(name, tensors)}")
+            raise UsageError(f"there is no tensor called {name!r}{did_you_mean(name, tensors)}")
 
 
 def line_of(text: bytes, position: int) -> int:
     return text.count(b"\n", 0, position) + 1
 
 
-def explain(error: Exception, text: bytes, path: Path, at: int | None = None) -> str:
+def explain_json_error(error: Exception, text: bytes, path: Path, at: int | None = None) -> str:
     """A message for JSON that could not be read, with its line where that is known."""
     if isinstance(error, RecursionError):
         return f"{path}: nests deeper than the limit of {MAX_DEPTH}"

@@ -40,12 +40,12 @@ def safe_name(text: str) -> str:
     return re.sub(r"^[.-]|[^\w.+-]", "_", text).encode()[:120].decode(errors="ignore") or "_"
 
 
-def unique() -> str:
+def unique_name() -> str:
     """A name that no other thread, process or machine will make."""
     return f"{_process}-{next(_counter)}"
 
 
-def create(path: str, data: Any) -> None:
+def create_file(path: str, data: Any) -> None:
     os.close(create_open(path, data))
 
 
@@ -74,7 +74,7 @@ def write_at(descriptor: int, data: Any, position: int) -> None:
         written += os.pwrite(descriptor, memoryview(data)[written:], position + written)
 
 
-def settle(temporary: str, path: str) -> None:
+def rename_unless_present(temporary: str, path: str) -> None:
     """Give a whole file its name. Names are digests, so a file that has the name already is left alone."""
     if os.access(path, os.F_OK):
         os.unlink(temporary)
@@ -82,10 +82,10 @@ def settle(temporary: str, path: str) -> None:
         os.rename(temporary, path)
 
 
-def publish(path: str, data: Any) -> None:
-    temporary = f"{os.path.dirname(path)}/.{unique()}.tmp"
-    create(temporary, data)
-    settle(temporary, path)
+def write_atomically(path: str, data: Any) -> None:
+    temporary = f"{os.path.dirname(path)}/.{unique_name()}.tmp"
+    create_file(temporary, data)
+    rename_unless_present(temporary, path)
 
 
 def link(existing: str, path: str) -> bool:
@@ -97,7 +97,7 @@ def link(existing: str, path: str) -> bool:
     return False
 
 
-def inside(case: os.PathLike[str], name: str) -> str:
+def value_file_path(case: os.PathLike[str], name: str) -> str:
     """The path of a regular file that a case names, which must lie in the case's folder or below it."""
     folder = os.path.realpath(os.path.dirname(case))
     if "\0" in name or not (path := os.path.realpath(os.path.join(folder, name))).startswith(folder + os.sep):

@@ -5,12 +5,12 @@ import shutil
 from functools import cached_property
 from io import FileIO
 
-from optrace.runtime.bounded_cache import Memo
+from optrace.runtime.bounded_cache import BoundedCache
 from optrace.store import files
 from optrace.store.case_file import IN_FLIGHT, UNFINISHED
 from optrace.store.files import safe_name
-from optrace.store.log.call_log import Process, start_log
-from optrace.store.values import Files
+from optrace.store.log.entries import ProcessInfo, start_log
+from optrace.store.values import ValueFiles
 
 _BLOCK = 4096
 _LARGEST_ADVANCE = 32  # blocks
@@ -23,13 +23,15 @@ _logs: dict[tuple[str, int], str] = {}  # by folder and process: `capture` block
 class Folder:
     """Nothing is created until something is recorded."""
 
-    def __init__(self, path: str, process: Process, max_bytes: int | None) -> None:
+    def __init__(self, path: str, process: ProcessInfo, max_bytes: int | None) -> None:
         self.path = path
         self.is_full = False
         self._process = process
         self._max_bytes = max_bytes
         self._total = self._credit = self._advances = 0
-        self._homes: Memo[str, str] = Memo(8192)  # where a value file was last seen, to link other ops to it
+        self._homes: BoundedCache[str, str] = BoundedCache(
+            8192
+        )  # where a value file was last seen, to link other ops to it
         self._open: dict[str, int] = {}  # the descriptors of unfinished cases
 
     @cached_property
@@ -48,7 +50,7 @@ class Folder:
     def _ledger(self) -> FileIO:
         return files.Appender(f"{self.path}/.spent-{safe_name(self._process.run)}")
 
-    def admit(self, op: str, contents: Files, text_bytes: int, after: int = 0) -> bool:
+    def admit(self, op: str, contents: ValueFiles, text_bytes: int, after: int = 0) -> bool:
         """Write the value files that the op's folder lacks, unless they and the text pass the disk limit.
 
         The text continues a file of `after` bytes, whose last disk block is paid for.
@@ -60,7 +62,7 @@ class Folder:
         if blocks and not self._spend(blocks):
             return False
         for name, data in missing.items():
-            files.publish(self._homes.put(name, f"{self.path}/{safe_name(op)}/{name}"), data)
+            files.write_atomically(self._homes.put(name, f"{self.path}/{safe_name(op)}/{name}"), data)
         return True
 
     def _provide(self, op: str, name: str) -> bool:
@@ -89,7 +91,7 @@ class Folder:
     def begin_case(self, op: str, head: bytes) -> str:
         """Put a new call on disk as a whole, unfinished case. Returns that case's id."""
         op = safe_name(op)
-        draft = f"{op}_{files.unique()}{_IN_FLIGHT}"
+        draft = f"{op}_{files.unique_name()}{_IN_FLIGHT}"
         descriptor = files.create_open(f"{self.path}/{op}/{draft}.json", head + UNFINISHED)
         if len(self._open) < _OPEN_DRAFTS:
             self._open[draft] = descriptor
@@ -101,14 +103,14 @@ class Folder:
         """Complete the unfinished case `draft`, or write the case whole if the call needed none."""
         folder = f"{self.path}/{safe_name(op)}"
         if draft is None:
-            files.publish(f"{folder}/{case}.json", head + tail)
+            files.write_atomically(f"{folder}/{case}.json", head + tail)
             return
         descriptor = self._open.pop(draft) if draft in self._open else os.open(f"{folder}/{draft}.json", os.O_WRONLY)
         try:
             files.write_at(descriptor, tail.ljust(len(UNFINISHED)), len(head))
         finally:
             os.close(descriptor)
-        files.settle(f"{folder}/{draft}.json", f"{folder}/{case}.json")
+        files.rename_unless_present(f"{folder}/{draft}.json", f"{folder}/{case}.json")
 
     def discard(self, op: str, draft: str) -> None:
         if draft in self._open:

@@ -5,22 +5,21 @@ from pathlib import Path
 from typing import Literal, TypeAlias
 
 import numpy as np
-from msgspec.structs import replace
 
 from optrace.model.elements import Array, best_order, pack, stored_count, unpack
 from optrace.model.errors import CaseError, UsageError
 from optrace.model.record import Order, Tensor, Values
-from optrace.store.files import digest, inside
+from optrace.store.files import digest, value_file_path
 from optrace.store.numbers import from_numbers, to_numbers
 
 Encoding: TypeAlias = Literal["auto", "numbers", "hex", "file"]
-Files: TypeAlias = dict[str, memoryview]  # value files that are yet to be written, by their names in the case
+ValueFiles: TypeAlias = dict[str, memoryview]  # value files that are yet to be written, by their names in the case
 
 SMALL_BYTES = 2048  # its hex fills one disk block, the least that a file of its own would take
 LARGEST_INLINE_BYTES = 16 << 20  # beyond it, text would make the case too large to read
 
 
-def encode(array: Array, tensor: Tensor, encoding: Encoding, files: Files, order: Order | None = None) -> Values:
+def encode(array: Array, tensor: Tensor, encoding: Encoding, files: ValueFiles, order: Order | None = None) -> Values:
     """The values for a case. If they go to a file, its content is added to `files`."""
     if encoding == "numbers" and tensor.nbytes <= LARGEST_INLINE_BYTES:
         return Values(numbers=to_numbers(array, tensor))
@@ -28,7 +27,7 @@ def encode(array: Array, tensor: Tensor, encoding: Encoding, files: Files, order
     return encode_bytes(pack(array, tensor, order).data, encoding, files, order)
 
 
-def encode_bytes(data: memoryview, encoding: Encoding, files: Files, order: Order = "memory") -> Values:
+def encode_bytes(data: memoryview, encoding: Encoding, files: ValueFiles, order: Order = "memory") -> Values:
     if encoding != "file" and len(data) <= (SMALL_BYTES if encoding == "auto" else LARGEST_INLINE_BYTES):
         return Values(hex=data.hex(), order=order)
     content = digest(data)
@@ -36,15 +35,9 @@ def encode_bytes(data: memoryview, encoding: Encoding, files: Files, order: Orde
     return Values(file=f"data/{content}.bin", xxh3=content, order=order)
 
 
-def holding(tensor: Tensor, array: Array) -> Tensor:
-    """The tensor with these values in it, for a case that is made in memory."""
-    order = best_order(tensor)
-    return replace(tensor, values=Values(hex=pack(array, tensor, order).data.hex(), order=order))
-
-
 def decode(tensor: Tensor, name: str, case: Path) -> Array:
     """The kept values of one of the case's tensors, checked against their size and hash."""
-    stored = tensor.stored
+    stored = tensor.encoded
     size = stored_count(tensor, stored.order) * tensor.itemsize
     try:
         if stored.file is not None:
@@ -60,7 +53,7 @@ def decode(tensor: Tensor, name: str, case: Path) -> Array:
 
 
 def _read(name: str, xxh3: str | None, size: int, case: Path) -> Array:
-    path = inside(case, name)
+    path = value_file_path(case, name)
     if name.endswith(".zst"):
         data = _decompress(path, size)
     elif (found := os.path.getsize(path)) == size:

@@ -81,7 +81,7 @@ def test_integers_count_as_real(monkeypatch):
     with hooked():
         torch.embedding(table, ids)
     (case,) = optrace.load()
-    assert [tensor.kept for tensor in case.record.tensors.values()] == [False, True]
+    assert [tensor.has_values for tensor in case.record.tensors.values()] == [False, True]
     assert check(case)
 
 

@@ -55,7 +55,7 @@ def test_reading_leaves_storages_resizable_and_freed_ones_freed():
     case = record(lambda x, freed: None, x, freed)
     assert x.resize_(10**4).numel() == 10**4
     assert freed.untyped_storage().nbytes() == 0
-    assert "freed" in case.record.tensors["freed"].stored.omitted
+    assert "freed" in case.record.tensors["freed"].encoded.omitted
 
 
 def test_lazy_views_and_channels_last_come_back():
@@ -115,7 +115,7 @@ def test_transforms_give_the_same_result_and_no_wrong_value(transform):
     with optrace.capture(2):
         captured = transform(shifted)(x)
     assert torch.equal(captured, transform(shifted)(x))
-    assert not optrace.load()[0].record.inputs_kept
+    assert not optrace.load()[0].record.has_exact_inputs
 
 
 def test_autocast_and_tf32_are_part_of_the_signature_and_restored():

@@ -44,7 +44,9 @@ def test_all_list_and_show():
 
 def meaning(case):
     record = case.record
-    tensors = [(n, replace(t, values=None), t.kept and case.read(n, t).tobytes()) for n, t in record.all_tensors]
+    tensors = [
+        (n, replace(t, values=None), t.has_values and case.read_tensor(n, t).tobytes()) for n, t in record.all_tensors
+    ]
     return record.op, record.args, record.params, record.criteria, record.outcome.ignored, tensors
 
 

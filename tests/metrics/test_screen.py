@@ -1,8 +1,8 @@
 import numpy as np
 
 from optrace.metrics.default.criterion import examine
-from optrace.metrics.default.quick_pass import Screen
-from optrace.metrics.tiles import Pair
+from optrace.metrics.default.quick_pass import QuickPass
+from optrace.metrics.tiles import ArrayPair
 
 
 def awkward_values(rng):
@@ -19,10 +19,10 @@ def test_the_screen_passes_nothing_that_a_close_look_would_fail():
         expected = awkward_values(rng)
         actual = expected.copy()
         actual.flat[rng.integers(actual.size)] += 10 ** rng.uniform(-7, -2)
-        pair = Pair(actual, expected)
+        pair = ArrayPair(actual, expected)
         (window,) = pair.windows()
         with np.errstate(all="ignore"):
-            if Screen(pair).max_error(window) is not None:
+            if QuickPass(pair).max_error(window) is not None:
                 screened += 1
                 assert examine(pair, window).ratios.max() <= 1
     assert 100 < screened < 500

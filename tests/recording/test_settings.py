@@ -35,7 +35,7 @@ def program():
 
 def recorded():
     """Each op, and whether its cases have values."""
-    return {case.op: case.record.inputs_kept for case in optrace.load(".")} if Path("gen_case").exists() else {}
+    return {case.op: case.record.has_exact_inputs for case in optrace.load(".")} if Path("gen_case").exists() else {}
 
 
 @pytest.mark.parametrize(

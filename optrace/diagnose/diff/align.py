@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
-from optrace.diagnose.diff.match_keys import Likeness
+from optrace.diagnose.diff.match_keys import MatchKeys
 from optrace.diagnose.steps import Step
 
 Key: TypeAlias = Callable[[Step], Hashable]
@@ -19,7 +19,7 @@ Pass: TypeAlias = tuple[Key, Matcher]
 
 def align(a: list[Step], b: list[Step]) -> None:
     """Set the steps' partners, rank by rank."""
-    like, theirs = Likeness(), _grouped(b, lambda step: step.place.rank)
+    like, theirs = MatchKeys(), _grouped(b, lambda step: step.place.rank)
     for rank, ours in _grouped(a, lambda step: step.place.rank).items():
         if all(len(set(map(_thread, steps))) <= 1 for steps in (ours, theirs[rank])):
             _in_order(ours, theirs[rank], like)
@@ -27,7 +27,7 @@ def align(a: list[Step], b: list[Step]) -> None:
             _in_any_order(ours, theirs[rank], like)
 
 
-def _in_any_order(a: list[Step], b: list[Step], like: Likeness) -> None:
+def _in_any_order(a: list[Step], b: list[Step], like: MatchKeys) -> None:
     """Threads and workers interleave, and share out their work, differently in each run."""
     left, right = a, b
     for key in (like.case, like.inputs, like.sketch):
@@ -45,7 +45,7 @@ def _in_any_order(a: list[Step], b: list[Step], like: Likeness) -> None:
         _join(left[i], right[j])
 
 
-def _in_order(a: list[Step], b: list[Step], like: Likeness) -> None:
+def _in_order(a: list[Step], b: list[Step], like: MatchKeys) -> None:
     passes: list[Pass] = [(like.case, _anchors), (like.inputs, _anchors), (like.sketch, _anchors)]
     ours, theirs = ({like.site(step) for step in {s.place: s for s in steps}.values()} for steps in (a, b))
     if ours <= theirs or theirs <= ours:  # if not, the program was edited, and equal lines mean nothing

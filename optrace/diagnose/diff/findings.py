@@ -10,7 +10,7 @@ from optrace.diagnose.operands import Operand, Operands, operands_at
 from optrace.diagnose.steps import Step
 from optrace.model.criteria import Criteria
 from optrace.model.errors import CaseError
-from optrace.runtime.bounded_cache import Memo
+from optrace.runtime.bounded_cache import BoundedCache
 
 Kind: TypeAlias = Literal[
     "same", "close", "unknown", "cause", "inputs", "random", "unexplained", "drift", "inherited", "only_a", "only_b"
@@ -73,11 +73,11 @@ class Blame:
         self._criteria = criteria
         self._gaps = Gaps()
         self._parted: set[int] = set()  # the ranks on which a difference has begun
-        self._rounded: Memo[int, bool] = Memo(1 << 20)  # values that differ by rounding alone
+        self._rounded: BoundedCache[int, bool] = BoundedCache(1 << 20)  # values that differ by rounding alone
         self._noise = 0.0  # the largest relative error among them
         self._precision: str | None = None  # the coarsest dtype that one run has used where the other did not
         self._excused: set[tuple[int, int | None]] = set()  # calls inside which a difference was found
-        self._findings: Memo[Hashable, Finding] = Memo(1 << 18)
+        self._findings: BoundedCache[Hashable, Finding] = BoundedCache(1 << 18)
 
     def of(self, a: Step, b: Step) -> Finding:
         key = (a.path, b.path, a.status, b.status, bool(self._parted))

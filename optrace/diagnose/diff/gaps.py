@@ -7,14 +7,14 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from optrace.diagnose.operands import Operand
-from optrace.metrics.default.scale import MASK
+from optrace.metrics.default.scale import MASK_MAGNITUDE
 from optrace.metrics.judge import judge
 from optrace.metrics.rounding import dtype_of
-from optrace.metrics.tiles import Pair
+from optrace.metrics.tiles import ArrayPair
 from optrace.model.criteria import Criteria
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
-from optrace.runtime.bounded_cache import Memo
+from optrace.runtime.bounded_cache import BoundedCache
 
 DIGITS_KEPT = 2 / 3  # an honest op keeps this share of the digits on which its inputs agree
 GAIN = 8  # and may magnify any error so many times
@@ -64,7 +64,7 @@ class Gaps:
     """Hashes settle most comparisons. The rest are remembered, so that a weight is read once."""
 
     def __init__(self) -> None:
-        self._known: Memo[Hashable, Gap] = Memo(1 << 16)
+        self._known: BoundedCache[Hashable, Gap] = BoundedCache(1 << 16)
 
     def between(self, a: Operand | None, b: Operand | None, criteria: Criteria, precision: str | None) -> Gap:
         """`precision` is a dtype that the values have passed through."""
@@ -74,7 +74,7 @@ class Gaps:
             return Gap("differs", f"{a} in A, {b} in B", math.inf)
         if a.content is None or b.content is None:
             side, lost = ("A", a) if a.content is None else ("B", b)
-            return Gap("unknown", f"not kept in {side}" + (f": {lost.tensor.stored.omitted}" if lost.tensor else ""))
+            return Gap("unknown", f"not kept in {side}" + (f": {lost.tensor.encoded.omitted}" if lost.tensor else ""))
         if a.key == b.key:
             return SAME
         if not (a.is_numeric and b.is_numeric):
@@ -95,7 +95,7 @@ def _measure(a: Array, b: Array, criteria: Criteria, precision: str | None) -> G
     dtype = coarsest(ours.name, theirs.name, precision) if ours.inexact and theirs.inexact else None
     if dtype and ours.kind == theirs.kind == "float" and (ours != theirs or precision):
         a, b = _without_masks(a, b, DTYPES[dtype].max)
-    error, size, discrete = _spread(Pair(b, a, "float64" if dtype else None))
+    error, size, discrete = _spread(ArrayPair(b, a, "float64" if dtype else None))
     if not error:
         return SAME
     comparison = judge(b, a, criteria, dtype=dtype)
@@ -112,7 +112,7 @@ def _non_finite(a: Array, b: Array) -> str:
 
 def _without_masks(a: Array, b: Array, largest: float) -> tuple[Array, Array]:
     """Each dtype has its own lowest number to mask with."""
-    floor = -max(min(largest, DTYPES["float32"].max) / 2, MASK)
+    floor = -max(min(largest, DTYPES["float32"].max) / 2, MASK_MAGNITUDE)
     masked = (a.astype(float) <= floor) & (b.astype(float) <= floor)
     if masked.any():
         a, b = a.copy(), b.copy()
@@ -120,11 +120,11 @@ def _without_masks(a: Array, b: Array, largest: float) -> tuple[Array, Array]:
     return a, b
 
 
-def _spread(pair: Pair) -> tuple[float, float, bool]:
+def _spread(pair: ArrayPair) -> tuple[float, float, bool]:
     """The error and the size of the values, masks aside, and whether they are whole numbers."""
     error, size, discrete = 0.0, 0.0, True
     for tile in pair.tiles():
-        values = tile.expected * ((tile.distance > 0) | (tile.expected.real > -MASK))
+        values = tile.expected * ((tile.distance > 0) | (tile.expected.real > -MASK_MAGNITUDE))
         error = math.inf if tile.unmatched.any() else math.hypot(error, _norm(tile.distance))
         size = math.hypot(size, _norm(np.abs(values)))
         discrete = discrete and all(np.array_equal(x, x.round()) for x in (tile.expected, tile.actual))

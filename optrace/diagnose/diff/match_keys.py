@@ -9,18 +9,18 @@ import numpy as np
 from optrace.diagnose.operands import Operand, operands_at
 from optrace.diagnose.steps import Step
 from optrace.model.errors import CaseError
-from optrace.runtime.bounded_cache import Memo
+from optrace.runtime.bounded_cache import BoundedCache
 
 _SAMPLES = 24
 
 
-class Likeness:
+class MatchKeys:
     """Cases are read only when a key needs them, and then once."""
 
     def __init__(self) -> None:
         self._outlines = cache(_outline)
         self._sketches: dict[str | None, int | None] = {}
-        self._slopes: Memo[Hashable, bytes] = Memo(1 << 16)
+        self._slopes: BoundedCache[Hashable, bytes] = BoundedCache(1 << 16)
 
     def case(self, step: Step) -> Hashable:
         return step.path and step.path.rpartition("/")[2]

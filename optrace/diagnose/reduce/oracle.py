@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from msgspec.structs import replace
 
 from optrace.diagnose.reduce.probe import Acceptance, Probe, Question
-from optrace.diagnose.variants.variant import Draft
+from optrace.diagnose.variants.variant import Variant
 from optrace.model.elements import best_order, pack
 from optrace.model.record import Values
 from optrace.replay.checking.verdict import Verdict
@@ -38,23 +38,23 @@ class Oracle:
         self.has_reference = first.has_reference
         self.patience: float | None = None
         self.runs = 0
-        self.earlier: list[Draft] = []  # each was the best once
-        self.best = Draft.of(
+        self.earlier: list[Variant] = []  # each was the best once
+        self.best = Variant.of(
             Case(replace(first.record, outcome=case.record.outcome), case.path, case.id), first.needs_outputs
         )
         self.verdict = self.ask(self.best, "fails")
 
-    def accepts(self, draft: Draft) -> bool:
+    def accepts(self, draft: Variant) -> bool:
         """PyTorch resizes an `out=` of the wrong shape, where it might have refused it."""
         self._check_time()
         answer = self.ask(draft, "accepts")
         return isinstance(answer, Acceptance) and answer.resized <= self._first.resized
 
-    def judge(self, draft: Draft) -> Verdict:
+    def judge(self, draft: Variant) -> Verdict:
         self._check_time()
         return self.ask(draft, "fails")
 
-    def takes(self, draft: Draft) -> bool:
+    def takes(self, draft: Variant) -> bool:
         """Whether the draft fails in the same way, in which case it is now the best."""
         verdict = self.judge(draft)
         is_alike = kind_of(verdict) == kind_of(self.verdict) and self.accepts(draft)
@@ -63,7 +63,7 @@ class Oracle:
             self.best, self.verdict = draft, verdict
         return is_alike
 
-    def ask(self, draft: Draft, question: Question) -> Verdict:
+    def ask(self, draft: Variant, question: Question) -> Verdict:
         probe = self.probe(draft, question)
         shapes = tuple(draft.shapes.values())
         key = (question, self.patience, render_head(probe.record), shapes, *map(digest, probe.data.values()))
@@ -72,7 +72,7 @@ class Oracle:
             self._answers[key] = self._pool.verdict(probe)
         return self._answers[key]
 
-    def probe(self, draft: Draft, question: Question) -> Probe:
+    def probe(self, draft: Variant, question: Question) -> Probe:
         tensors, data = dict(draft.record.tensors), {}
         for name, values in draft.settled_values().items():
             order = best_order(tensors[name])

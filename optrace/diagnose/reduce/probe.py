@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from optrace.model.dtypes import numpy_dtype
 from optrace.model.elements import Array, unpack
 from optrace.model.errors import CaseError, Unsupported
+from optrace.model.inline import with_inline_values
 from optrace.model.record import Node, Outcome, Record, Tensor
 from optrace.replay.binding import flat
 from optrace.replay.binding.implementation import Implementation
@@ -25,9 +26,8 @@ from optrace.replay.checking.verdict import Verdict
 from optrace.replay.executor import Executor
 from optrace.replay.plan import Plan
 from optrace.replay.trial import Stage, Trial
-from optrace.runtime.flatten import Walk, to_node
+from optrace.runtime.flatten import ArgumentWalk, to_node
 from optrace.store.case import Case
-from optrace.store.values import holding
 
 # "accepts" and "expects" run only the reference; "expects" also brings back its values.
 Question: TypeAlias = Literal["accepts", "expects", "fails"]
@@ -42,10 +42,10 @@ class Probe(Case):
     uses_reference: bool = True
     patience: float | None = None  # seconds for the kernel, in place of the plan's timeout
 
-    def read(self, name: str, tensor: Tensor) -> Array:
-        if tensor.stored.file in self.data:
-            return unpack(self.data[name], tensor, tensor.stored.order)
-        return super().read(name, tensor)
+    def read_tensor(self, name: str, tensor: Tensor) -> Array:
+        if tensor.encoded.file in self.data:
+            return unpack(self.data[name], tensor, tensor.encoded.order)
+        return super().read_tensor(name, tensor)
 
 
 @dataclass(repr=False)
@@ -135,7 +135,7 @@ def _described(output: Output, like: Tensor, with_values: bool) -> Tensor:
     if not with_values or output.array is None:
         return tensor
     with np.errstate(all="ignore"):
-        return holding(tensor, output.array.astype(numpy_dtype(tensor.dtype)))
+        return with_inline_values(tensor, output.array.astype(numpy_dtype(tensor.dtype)))
 
 
 def _unused(name: str, taken: Container[str]) -> str:
@@ -144,7 +144,7 @@ def _unused(name: str, taken: Container[str]) -> str:
 
 def _plain(output: Output) -> Node:
     if output.array is not None:
-        return to_node(Walk().keys([output.array.item()])[0])
+        return to_node(ArgumentWalk().keys([output.array.item()])[0])
     return None if output.plain == "None" else {"omitted": "value"}
 
 

@@ -20,7 +20,7 @@ from optrace.replay.checking.verdict import FAILURES, Verdict
 from optrace.replay.plan import Plan
 from optrace.replay.trial import GUESSED
 from optrace.replay.workers.pool import Pool
-from optrace.runtime.generate import is_guessed
+from optrace.runtime.generate import has_guessed_values
 from optrace.store.case import Case, map_tensors
 
 _HANG_SECONDS = 0.2  # what first counts as a hang, while searching
@@ -67,7 +67,7 @@ def _survey(case: Case, plan: Plan, pool: Pool) -> Acceptance:
         answer = pool.verdict(dataclasses.replace(probe, uses_reference=False))  # the built-in op is what crashes
     if not isinstance(answer, Acceptance) or answer.record is None:
         raise UsageError(f"cannot reduce {case}: {answer.reason}")
-    if not answer.has_reference and any(map(is_guessed, answer.record.tensors.values())):
+    if not answer.has_reference and any(map(has_guessed_values, answer.record.tensors.values())):
         raise UsageError(f"cannot reduce {case} without --ref: the kernel would run {GUESSED}")
     return answer
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from optrace.diagnose.reduce.oracle import Oracle
 from optrace.diagnose.variants.ties import Tie
-from optrace.diagnose.variants.variant import Draft, Keep
+from optrace.diagnose.variants.variant import Keep, Variant
 
 _QUICK = 130  # lengths up to here cost little, and show most bugs in tiling
 
@@ -56,7 +56,7 @@ class Shrinker:
         keeps = (tuple(filter(None, (range(start), range(end, size)))) for start, end in pairwise(edges))
         return any(map(self._takes, reversed(list(keeps))))
 
-    def _takes(self, keep: Keep, start: Draft | None = None) -> bool:
+    def _takes(self, keep: Keep, start: Variant | None = None) -> bool:
         start = start or self.oracle.best
         cut = self.tie.cut(start, keep)
         if cut is None:

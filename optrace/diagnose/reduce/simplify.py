@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 from optrace.diagnose.reduce.oracle import Oracle
 from optrace.diagnose.variants.layout import contiguous, tightened
-from optrace.diagnose.variants.variant import Draft
+from optrace.diagnose.variants.variant import Variant
 from optrace.model.dtypes import DTYPES
-from optrace.model.elements import Array, resolve
+from optrace.model.elements import Array, resolve_conj_neg
 from optrace.model.record import Tensor
 from optrace.replay.checking.verdict import Verdict
-from optrace.runtime.memory import groups
+from optrace.runtime.memory import storage_groups
 
 _MOST_TRIES = 48  # at parts of one tensor's values
 _MOST_NAMED = 3
@@ -22,7 +22,7 @@ _MOST_NAMED = 3
 
 def simplify_layouts(oracle: Oracle) -> Iterator[str]:
     free = (name for name in oracle.best.record.tensors if name not in oracle.best.packed)
-    for group in groups({name: oracle.best.layouts[name] for name in free}):
+    for group in storage_groups({name: oracle.best.layouts[name] for name in free}):
         apart = {name: replace(tensor, group=None) for name, tensor in group.items()}
         if len(group) > 1 and not oracle.takes(oracle.best.laid_out(apart)):
             yield f"needs {' and '.join(group)} to share memory"
@@ -54,7 +54,7 @@ def simplify_values(oracle: Oracle) -> Iterator[str]:
             needed = [range(tensor.count)] * _passes_with_zeros(name, oracle)
         else:
             needed = _simplify_values(name, _plain_values(tensor, oracle.best.values[name], number), oracle)
-        yield from _describe_values(name, needed, resolve(oracle.best.settled_values()[name], tensor))
+        yield from _describe_values(name, needed, resolve_conj_neg(oracle.best.settled_values()[name], tensor))
 
 
 def _passes_with_zeros(name: str, oracle: Oracle) -> bool:
@@ -90,7 +90,7 @@ def _simplify_values(name: str, plain: Array, oracle: Oracle) -> list[range]:
     return [*needed, *pending]
 
 
-def _takes_values(draft: Draft, oracle: Oracle) -> bool:
+def _takes_values(draft: Variant, oracle: Oracle) -> bool:
     """Other values must not trade a NaN for a number, or a gross error for one that could be rounding."""
     before, after = _error(oracle.verdict), _error(oracle.judge(draft))
     return math.isfinite(before) == math.isfinite(after) and not after < before / 1000 and oracle.takes(draft)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from optrace.diagnose.repro.expected import Answer, Expected, Leaf
 from optrace.metrics.default import cancellation
-from optrace.metrics.default.scale import LONG
+from optrace.metrics.default.scale import LONG_LINE
 from optrace.model.dtypes import numpy_dtype
 from optrace.model.elements import Array
 from optrace.model.errors import CaseError, Unsupported, UsageError
@@ -66,11 +66,11 @@ class _BakerWithoutReference(_Baker):
 class _Packer:
     def __init__(self, trial: Trial) -> None:
         self._trial, self._case = trial, trial.case
-        self._files: values.Files = {}
+        self._files: values.ValueFiles = {}
 
     def baked(self) -> Baked:
         implementation = self._trial.implementation
-        with self._case.blamed():
+        with self._case.errors_as_unreadable():
             record, generated = map_tensors(self._case.record, self._recoded), self._generated()
         named = {tensor.framework for _, tensor in record.all_tensors} | {implementation.framework}
         frameworks = {"numpy", implementation.likely_framework, *filter(None, named)}
@@ -79,23 +79,25 @@ class _Packer:
         return Baked("ran", record=record, expected=expected, files=files, frameworks=frameworks)
 
     def _recoded(self, name: str, tensor: Tensor) -> Tensor:
-        if not tensor.kept:
+        if not tensor.has_values:
             return tensor
         if self._trial.reference and tensor is not self._case.record.tensors.get(name):
             return replace(tensor, values=None)  # the reference's answer takes the recorded one's place
-        return replace(tensor, values=self._encoded(self._case.read(name, tensor), tensor))
+        return replace(tensor, values=self._encoded(self._case.read_tensor(name, tensor), tensor))
 
     def _generated(self) -> dict[str, Values]:
-        wanted = {name: t for name, t in self._case.record.tensors.items() if not t.kept and t.role != "out"}
+        wanted = {name: t for name, t in self._case.record.tensors.items() if not t.has_values and t.role != "out"}
         check_buildable(wanted)
-        return {name: self._encoded(self._case.input(name), tensor) for name, tensor in wanted.items()}
+        return {name: self._encoded(self._case.read_input(name), tensor) for name, tensor in wanted.items()}
 
     def _expected(self, generated: dict[str, Values]) -> Expected:
         if self._trial.reference is None:
             return Expected(generated)
         answer = self._trial.run_reference(self._case)
         # Only a result of a few elements is ever judged with the help of nudges.
-        has_few = any(o.array is not None and o.array.size < LONG for table in _tables(answer) for o in table.values())
+        has_few = any(
+            o.array is not None and o.array.size < LONG_LINE for table in _tables(answer) for o in table.values()
+        )
         nudges, precise = (None, *cancellation.NUDGES * has_few) * Widened.helps(self._case.record), {}
         for nudge in nudges:
             with suppress(Unsupported):
@@ -107,7 +109,7 @@ class _Packer:
 
     def _leaf(self, output: Output, only_few: bool) -> Leaf:
         tensor = output.tensor and Tensor(output.tensor.dtype, output.tensor.shape)
-        if tensor and output.array is not None and not (only_few and tensor.count >= LONG):
+        if tensor and output.array is not None and not (only_few and tensor.count >= LONG_LINE):
             tensor = replace(tensor, values=self._encoded(output.array, tensor))
         return Leaf(tensor, output.plain, output.missing, output.is_python_number)
 

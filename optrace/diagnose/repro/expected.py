@@ -2,13 +2,13 @@
 
 from msgspec import field
 
-from optrace.model.descriptor import Data
+from optrace.model.descriptor import CaseStruct
 from optrace.model.record import Tensor, Values
 
 CASE_FILE, EXPECTED_FILE = "case.json", "expected.json"
 
 
-class Leaf(Data, frozen=True):
+class Leaf(CaseStruct, frozen=True):
     """An `Output`, with its values in the tensor."""
 
     tensor: Tensor | None = None
@@ -17,7 +17,7 @@ class Leaf(Data, frozen=True):
     is_python_number: bool = False
 
 
-class Answer(Data, frozen=True):
+class Answer(CaseStruct, frozen=True):
     """What came of a call of the reference."""
 
     result: dict[str, Leaf]
@@ -25,7 +25,7 @@ class Answer(Data, frozen=True):
     stored: dict[str, Leaf]
 
 
-class Expected(Data, frozen=True):
+class Expected(CaseStruct, frozen=True):
     generated: dict[str, Values] = field(default_factory=dict)  # the inputs that the case does not hold
     answer: Answer | None = None
     precise: dict[str, Answer] = field(default_factory=dict)  # in double precision, by the nudge of the inputs

@@ -37,16 +37,16 @@ from optrace.store.case import Case
 class StoredCase(Case):
     expected: Expected = field(default_factory=Expected)
 
-    def input(self, name: str) -> Array:
+    def read_input(self, name: str) -> Array:
         tensor = self.record.tensors[name]
-        if tensor.role == "out" and not tensor.kept:
+        if tensor.role == "out" and not tensor.has_values:
             return np.zeros(tensor.shape, numpy_dtype(tensor.dtype))
-        return self.read(name, replace(tensor, values=self.expected.generated.get(name, tensor.values)))
+        return self.read_tensor(name, replace(tensor, values=self.expected.generated.get(name, tensor.values)))
 
     @property
     def has_values(self) -> bool:
         """Whether there is something to compare a result with."""
-        recorded = self.record.inputs_kept and any(tensor.kept for tensor in self.record.outputs.values())
+        recorded = self.record.has_exact_inputs and any(tensor.has_values for tensor in self.record.outputs.values())
         return (recorded or self.expected.answer is not None) and not (self.record.random or self.record.uninitialised)
 
 
@@ -66,7 +66,7 @@ class _StoredTrial(Trial):
         )
 
     def _output(self, name: str, leaf: Leaf, declared: Tensor | None = None) -> Output:
-        array = self.case.read(name, leaf.tensor) if leaf.tensor and leaf.tensor.kept else None
+        array = self.case.read_tensor(name, leaf.tensor) if leaf.tensor and leaf.tensor.has_values else None
         return Output(leaf.tensor, array, leaf.plain, leaf.missing, leaf.is_python_number, declared=declared)
 
 

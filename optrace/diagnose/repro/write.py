@@ -13,13 +13,13 @@ from optrace.diagnose.repro.bake import Baked, bake
 from optrace.diagnose.repro.expected import CASE_FILE, EXPECTED_FILE
 from optrace.diagnose.repro.vendor import PACKAGE, archive
 from optrace.model.errors import OptraceError, UsageError
-from optrace.model.nodes import show
+from optrace.model.nodes import format_node
 from optrace.model.record import Record, Tensor
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.plan import TIMEOUT, Plan
 from optrace.store.case import Case
-from optrace.store.case_file import encode, render_head, render_tail
-from optrace.store.files import create
+from optrace.store.case_file import encode_json, render_head, render_tail
+from optrace.store.files import create_file
 
 _DATA = "repro_data"
 _SHOWN_TENSORS, _WIDTH = 12, 110
@@ -60,7 +60,7 @@ def write_repro(case: Case, plan: Plan, folder: Path) -> Path:
         shutil.rmtree(data)
     script.write_text(_script(baked.record, plan), "utf-8")
     for name, content in contents.items():
-        create(str(data / name), content)
+        create_file(str(data / name), content)
     return script
 
 
@@ -83,7 +83,7 @@ def _check_replaceable(script: Path, data: Path) -> None:
 def _contents(baked: Baked) -> dict[str, Any]:
     return baked.files | {
         CASE_FILE: render_head(baked.record) + render_tail(baked.record.outcome),
-        EXPECTED_FILE: encode(baked.expected),
+        EXPECTED_FILE: encode_json(baked.expected),
         f"{PACKAGE}.zip": archive(baked.frameworks),
     }
 
@@ -105,7 +105,10 @@ def _script(record: Record, plan: Plan) -> str:
 
 
 def _described(record: Record) -> Iterator[str]:
-    arguments = [*map(show, record.args), *(f"{name}={show(node)}" for name, node in record.kwargs.items())]
+    arguments = [
+        *map(format_node, record.args),
+        *(f"{name}={format_node(node)}" for name, node in record.kwargs.items()),
+    ]
     yield f"The call: {record.op}({', '.join(arguments)})"
     for name, tensor in list(record.tensors.items())[:_SHOWN_TENSORS]:
         yield f"    {name}: {', '.join(filter(None, _facts(name, tensor)))}"

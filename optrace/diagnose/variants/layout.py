@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from optrace.model.record import Tensor
-from optrace.runtime.memory import groups
+from optrace.runtime.memory import storage_groups
 
 
 def reshaped(tensors: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
     """Views of one storage stay as many rows and columns apart as they were."""
     changed = {name: replace(t, shape=shapes[name], strides=_strides(t, shapes[name])) for name, t in tensors.items()}
-    for group in groups(tensors):
+    for group in storage_groups(tensors):
         first = min(group, key=lambda name: group[name].offset)
         for name, tensor in group.items():
             distance = _distance(tensor.offset - group[first].offset, group[first], changed[first])

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 from optrace.diagnose.reduce.oracle import Oracle
 from optrace.diagnose.variants.sizes import LARGEST_SETTING, Axis, Size
-from optrace.diagnose.variants.variant import Draft, Keep, length
+from optrace.diagnose.variants.variant import Keep, Variant, length
 
 _MOST_GUESSES = 130  # at how one set of equal sizes divides: all there are for seven
 
@@ -26,10 +26,10 @@ class Tie(NamedTuple):
     followers: Equals = ()
     rate: Fraction = Fraction(1)
 
-    def size(self, draft: Draft) -> int:
+    def size(self, draft: Variant) -> int:
         return draft.sizes[self.members[0]]
 
-    def cut(self, draft: Draft, keep: Keep, least: int = 1) -> Draft | None:
+    def cut(self, draft: Variant, keep: Keep, least: int = 1) -> Variant | None:
         """None if a follower would be left with a fraction, or with less than `least`."""
         cuts, lost = dict.fromkeys(self.members, keep), self.size(draft) - length(keep)
         if len({draft.sizes[member] for member in self.members}) > 1:
@@ -48,7 +48,7 @@ def _grown(old: int, new: int) -> Keep:
     return (range(old),) * (new // old) + (range(new % old),)
 
 
-def equal_sizes(draft: Draft, among: Iterable[Size] | None = None) -> list[Equals]:
+def equal_sizes(draft: Variant, among: Iterable[Size] | None = None) -> list[Equals]:
     """The sets of equal sizes that hold an axis of more than one element, largest first."""
     if among is None:
         among = (size for size, value in draft.sizes.items() if isinstance(size, Axis) or value > LARGEST_SETTING)
@@ -59,7 +59,7 @@ def equal_sizes(draft: Draft, among: Iterable[Size] | None = None) -> list[Equal
     return [equals for equals in sets if any(_is_telling(size, draft) for size in equals)]
 
 
-def _is_telling(size: Size, draft: Draft) -> bool:
+def _is_telling(size: Size, draft: Variant) -> bool:
     """A reference may well ignore a plain integer or a workspace, which the kernel depends on."""
     return isinstance(size, Axis) and draft.layouts[size.tensor].role != "scratch"
 
@@ -99,7 +99,7 @@ def split(equals: Equals, oracle: Oracle) -> list[Equals]:
     return [*parts, tuple(size for size in equals if size in rest)]
 
 
-def _subsets(equals: Equals, draft: Draft) -> Iterator[Equals]:
+def _subsets(equals: Equals, draft: Variant) -> Iterator[Equals]:
     """The smallest first, after the likeliest: those that broadcasting would line up."""
     aligned = defaultdict[int, list[Size]](list)
     for size in equals:

@@ -9,13 +9,13 @@ import numpy as np
 from msgspec.structs import replace
 
 from optrace.diagnose.variants.layout import reshaped
-from optrace.diagnose.variants.sizes import Axis, Echo, Number, Size, echoes_of, numbers_of, with_numbers
+from optrace.diagnose.variants.sizes import Axis, DerivedInt, Number, Size, echoes_of, numbers_of, with_numbers
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
 from optrace.model.record import Record, Tensor
-from optrace.runtime.build import fill
-from optrace.runtime.memory import Block, groups
-from optrace.runtime.tensor_set import BUFFER
+from optrace.runtime.build import fill_block
+from optrace.runtime.memory import HostBlock, storage_groups
+from optrace.runtime.tensor_set import BUFFER_SUFFIX
 from optrace.store.case import Case, map_tensors
 
 Keep: TypeAlias = tuple[range, ...]  # the positions along an axis that a cut leaves
@@ -26,13 +26,13 @@ def length(keep: Keep) -> int:
 
 
 @dataclasses.dataclass(frozen=True)
-class Draft:
+class Variant:
     original: Record
     layouts: dict[str, Tensor]  # what strides and offsets are modelled on, since an axis of size 1 forgets its own
     shapes: dict[str, tuple[int, ...]]
     values: dict[str, Array]  # of all but output buffers
     numbers: dict[Number, int]
-    echoes: dict[Number, Echo]
+    echoes: dict[Number, DerivedInt]
 
     @classmethod
     def of(cls, case: Case, with_outputs: bool) -> Self:
@@ -41,8 +41,8 @@ class Draft:
         layouts = dict(record.tensors)
         if with_outputs and record.outcome:
             layouts |= {name: replace(tensor, group=None) for name, tensor in record.outcome.tensors.items()}
-        with case.blamed():
-            values = {name: case.input(name) for name, tensor in record.tensors.items() if tensor.role != "out"}
+        with case.errors_as_unreadable():
+            values = {name: case.read_input(name) for name, tensor in record.tensors.items() if tensor.role != "out"}
         echoes = echoes_of(record)
         numbers = {number: value for number, value in numbers_of(record).items() if number not in echoes}
         return cls(record, layouts, {name: t.shape for name, t in layouts.items()}, values, numbers, echoes)
@@ -56,7 +56,12 @@ class Draft:
     @cached_property
     def packed(self) -> set[str]:
         """The parts of tensor sets, whose shapes and places their descriptors dictate."""
-        return {name for group in groups(self.layouts) if any(n.endswith(BUFFER) for n in group) for name in group}
+        return {
+            name
+            for group in storage_groups(self.layouts)
+            if any(n.endswith(BUFFER_SUFFIX) for n in group)
+            for name in group
+        }
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -73,9 +78,9 @@ class Draft:
     def settled_values(self) -> dict[str, Array]:
         """The values as a kernel finds them: where tensors overlap, only one of them can have its own."""
         settled = dict(self.values)
-        for group in groups({name: self.tensors[name] for name in self.values}):
+        for group in storage_groups({name: self.tensors[name] for name in self.values}):
             if len(group) > 1:
-                fill(block := Block(group), self.values.__getitem__)
+                fill_block(block := HostBlock(group), self.values.__getitem__)
                 settled |= {name: block.view(name) for name in group}
         return settled
 

@@ -6,10 +6,10 @@ import numpy as np
 
 from optrace.formats.prototxt.params import write_field
 from optrace.model.errors import Unsupported
-from optrace.model.nodes import leaves, show, tag_of, tagged
+from optrace.model.inline import with_inline_values
+from optrace.model.nodes import find_tagged, format_node, leaves, tag_of
 from optrace.model.record import Node, Outcome, Record, Tensor
-from optrace.runtime.memory import groups
-from optrace.store.values import holding
+from optrace.runtime.memory import storage_groups
 
 
 class FlatCall:
@@ -31,7 +31,7 @@ class FlatCall:
     def _argument(self, name: str, node: Node) -> None:
         if node is None:
             self.inputs.append(None)
-        elif tensors := tagged(node, "tensor"):
+        elif tensors := find_tagged(node, "tensor"):
             self.inputs += [tensor for tensor in tensors if self._record.tensors[tensor].role != "out"]
             if tag_of(node) != "tensor":
                 self._note(f"of the argument {name}, only the tensors are written, each as an input of its own")
@@ -39,7 +39,7 @@ class FlatCall:
             self._param(name, node)
 
     def _keyword(self, name: str, node: Node) -> None:
-        tensors = tagged(node, "tensor")
+        tensors = find_tagged(node, "tensor")
         if any(self._record.tensors[tensor].role != "out" for tensor in tensors):
             self._note(f"the tensor {name} was passed by keyword, and will be passed by position")
         (self._argument if tensors else self._param)(name, node)
@@ -64,17 +64,17 @@ class FlatCall:
                 yield leaf["tensor"], after[leaf["tensor"]]
             elif isinstance(leaf, int | float):
                 self._note(f"{path} is a Python number, and is written as a tensor")
-                yield path, holding(Tensor(np.asarray(leaf).dtype.name), np.asarray(leaf))
+                yield path, with_inline_values(Tensor(np.asarray(leaf).dtype.name), np.asarray(leaf))
             else:
-                self._note(f"{path} is left out: an output cannot hold {show(leaf)[:80]}")
+                self._note(f"{path} is left out: an output cannot hold {format_node(leaf)[:80]}")
         for name, tensor in sorted(record.tensors.items(), key=lambda item: item[1].role != "out"):
             if tensor.role == "out" or name in outcome.changed:
                 yield name, after[name]
 
     def _note_aliasing(self) -> None:
         record = self._record
-        results = tagged(record.outcome and record.outcome.result, "tensor")
-        for group in groups(record.tensors | (record.outcome.tensors if record.outcome else {})):
+        results = find_tagged(record.outcome and record.outcome.result, "tensor")
+        for group in storage_groups(record.tensors | (record.outcome.tensors if record.outcome else {})):
             if len(group) > 1:
                 self._note(f"{' and '.join(group)} share memory, and are written as separate tensors")
         for name in self.inputs:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from optrace.formats.prototxt import syntax
 from optrace.formats.prototxt.syntax import Message, Run
 from optrace.model.errors import Unsupported
-from optrace.model.nodes import MAPPINGS, pairs, show, tag_of
+from optrace.model.nodes import MAPPINGS, format_node, mapping_items, tag_of
 from optrace.model.record import Node
 
 _BOOLEANS = {"true": True, "True": True, "t": True, "false": False, "False": False, "f": False}
@@ -50,7 +50,7 @@ def write_field(name: str, node: Node) -> list[str]:
         raise Unsupported(f"{name!r} cannot name a field")
     tag = tag_of(node)
     if node is None or (tag in MAPPINGS and node[tag]):
-        items = pairs(node[tag]) if tag else []
+        items = mapping_items(node[tag]) if tag else []
         return syntax.block(name, [line for key, item in items for line in write_field(key, item)])
     if not isinstance(node, list) and tag != "tuple":
         return [f"{name}: {_word(node)}"]
@@ -74,4 +74,4 @@ def _word(node: Node) -> str:
             return str(word)
         case {"type": "numpy.scalar", "value": [_, value]}:
             return _word(value)
-    raise Unsupported(f"a field cannot hold {show(node)[:80]}")
+    raise Unsupported(f"a field cannot hold {format_node(node)[:80]}")

@@ -77,7 +77,7 @@ class _Reader:
 
     def _output(self, name: str, thresholds: Thresholds) -> Tensor:
         tensor, block = self._tensors[name], self._blocks[name]
-        tensor = tensor if tensor.kept else replace(tensor, values=_NO_VALUES)
+        tensor = tensor if tensor.has_values else replace(tensor, values=_NO_VALUES)
         if not block.one("threshold_use", syntax.integer, 1):
             return replace(tensor, role="scratch")
         return replace(tensor, criteria=thresholds.of_output(block))
@@ -103,6 +103,6 @@ def _outcome(outputs: dict[str, Tensor], baseline: str) -> Outcome | None:
     if not outputs:
         return None
     leaves = [{"tensor": name} for name in outputs]
-    is_ignored = baseline == "CPU" and any(tensor.kept for tensor in outputs.values())
+    is_ignored = baseline == "CPU" and any(tensor.has_values for tensor in outputs.values())
     result = leaves[0] if len(leaves) == 1 else {"tuple": leaves}
     return Outcome(result, outputs, ignored=_CPU_BASELINE if is_ignored else None)

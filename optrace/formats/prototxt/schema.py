@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from msgspec import field
 
-from optrace.model.descriptor import Data
+from optrace.model.descriptor import CaseStruct
 from optrace.model.dtypes import dtype_named
-from optrace.model.errors import UsageError, near
+from optrace.model.errors import UsageError, did_you_mean
 from optrace.model.record import Node
 
 META_KEY = "prototxt"
@@ -20,7 +20,7 @@ def _enum(first: int, names: str, prefix: str = "") -> Callable[[str], str]:
     def member(word: str) -> str:
         name = members.get(word) or word.strip("\"'").upper().removeprefix(prefix)
         if name not in members.values():
-            raise UsageError(f"unknown value {word}{near(name, members.values())}")
+            raise UsageError(f"unknown value {word}{did_you_mean(name, members.values())}")
         return name
 
     return member
@@ -75,7 +75,7 @@ NODE_REMARKS = (
 )
 
 
-class Remarks(Data, frozen=True):
+class Remarks(CaseStruct, frozen=True):
     """Kept in a record's `meta`, so that export can write it back."""
 
     node: dict[str, Node] = field(default_factory=dict)

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 
 from google.protobuf import text_encoding, text_format
 
-from optrace.model.errors import UsageError, near
+from optrace.model.errors import UsageError, did_you_mean
 
 T = TypeVar("T")
 
@@ -77,7 +77,7 @@ class Message:
     def allow(self, known: Collection[str]) -> None:
         for name in self.fields:
             if name not in known:
-                raise self.error(f"{self.name} has no field {name}{near(name.lower(), known)}", name)
+                raise self.error(f"{self.name} has no field {name}{did_you_mean(name.lower(), known)}", name)
 
     def require(self, *names: str) -> None:
         for name in names:

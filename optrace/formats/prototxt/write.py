@@ -15,7 +15,7 @@ from optrace.formats.prototxt.write_tensor import TensorWriter
 from optrace.model.errors import CaseError, Unsupported
 from optrace.model.record import Node, Tensor
 from optrace.store.case import Case
-from optrace.store.files import digest, publish, safe_name
+from optrace.store.files import digest, safe_name, write_atomically
 from optrace.store.values import Encoding
 
 _ABSENT = [f'id: "{schema.ABSENT}"', "shape {", "  dims: 0", "}", "layout: LAYOUT_ARRAY", "dtype: DTYPE_FLOAT"]
@@ -24,7 +24,7 @@ _ABSENT = [f'id: "{schema.ABSENT}"', "shape {", "  dims: 0", "}", "layout: LAYOU
 def write_prototxt(case: Case, root: Path, encoding: Encoding = "auto") -> tuple[Path, list[str]]:
     """Write the case and its value files to `root/<op>/`. Returns its path, and the notes."""
     try:
-        with case.blamed():
+        with case.errors_as_unreadable():
             writer = _Writer(case, encoding)
             body = list(writer.lines())
     except Unsupported as reason:
@@ -32,11 +32,11 @@ def write_prototxt(case: Case, root: Path, encoding: Encoding = "auto") -> tuple
     comments = [f"# {' '.join(note.split())}" for note in writer.notes]
     text, folder = "\n".join([*comments, *body, ""]).encode(), root / safe_name(case.op)
     for name, data in writer.tensors.files.items():
-        publish(str(folder / name), data)
+        write_atomically(str(folder / name), data)
     path = folder / f"{safe_name(case.id)}.prototxt"
     if path.exists() and path.read_bytes() != text:
         path = path.with_stem(f"{path.stem}_{digest(text)[:16]}")
-    publish(str(path), text)
+    write_atomically(str(path), text)
     return path, writer.notes
 
 
@@ -119,8 +119,8 @@ class _Writer:
     def _baseline(self) -> str:
         """Under any baseline but CPU, the stored outputs are the expected values."""
         record, outputs = self._record, self._call.outputs
-        is_stored = any(tensor.kept for tensor in outputs.values())
-        is_expected = is_stored and record.inputs_kept and not (record.outcome and record.outcome.ignored)
+        is_stored = any(tensor.has_values for tensor in outputs.values())
+        is_expected = is_stored and record.has_exact_inputs and not (record.outcome and record.outcome.ignored)
         own = schema.device(self._remarks.baseline)
         return "GPU" if own == "CPU" and is_expected else own
 

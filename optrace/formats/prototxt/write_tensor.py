@@ -12,10 +12,10 @@ from optrace.formats.prototxt.data import split_int31, write_values
 from optrace.formats.prototxt.schema import Remarks
 from optrace.model.distributions import Constant, Distribution, Gaussian, Minstd, Uniform
 from optrace.model.dtypes import DTYPES, numpy_dtype
-from optrace.model.elements import Array, pack, resolve, stored_count
+from optrace.model.elements import Array, pack, resolve_conj_neg, stored_count
 from optrace.model.errors import Unsupported
 from optrace.model.record import Tensor
-from optrace.runtime.generate import default_distribution, is_guessed
+from optrace.runtime.generate import default_distribution, has_guessed_values
 from optrace.store import values
 from optrace.store.case import Case
 from optrace.store.files import digest
@@ -30,7 +30,7 @@ class TensorWriter:
     remarks: Remarks
     encoding: values.Encoding
     note: Callable[[str], None]
-    files: values.Files = field(default_factory=dict)
+    files: values.ValueFiles = field(default_factory=dict)
     _seed: int = _FIRST_SEED
 
     def lines(self, name: str, tensor: Tensor, is_input: bool) -> list[str]:
@@ -38,8 +38,8 @@ class TensorWriter:
             raise Unsupported(f"{name} is {tensor.unsupported}")
         written = self._expressible(name, tensor, is_input)
         lines = [f"id: {syntax.quoted(self._id(name))}", *self._descriptor(name, written)]
-        if tensor.kept and tensor.count:
-            array = resolve(self.case.read(name, tensor), tensor)
+        if tensor.has_values and tensor.count:
+            array = resolve_conj_neg(self.case.read_tensor(name, tensor), tensor)
             flat = pack(array, written, "span" if is_input and written.strides else "rows")
             lines += self._values(name, flat.view(numpy_dtype(tensor.dtype)), tensor.dtype)
         if distribution := tensor.distribution or (is_input and self._assumed(name, tensor)):
@@ -64,7 +64,7 @@ class TensorWriter:
         gaps = stored_count(tensor, "span") * tensor.itemsize - tensor.nbytes
         if tensor.stride_unit or min(tensor.strides or (0,)) < 0:
             self.note(f"{name} is made contiguous: the format has no negative or fractional strides")
-        elif is_input and tensor.kept and gaps > max(_MAX_GAP_BYTES, 16 * tensor.nbytes):
+        elif is_input and tensor.has_values and gaps > max(_MAX_GAP_BYTES, 16 * tensor.nbytes):
             self.note(f"{name} is made contiguous: its strides would need {gaps:,} bytes of gaps written out")
         else:
             return tensor
@@ -99,9 +99,9 @@ class TensorWriter:
 
     def _assumed(self, name: str, tensor: Tensor) -> Distribution | None:
         """The range that replay would draw from. Made-up indices get none, so that they are still seen as guesses."""
-        if tensor.kept or not tensor.count:
+        if tensor.has_values or not tensor.count:
             return None
-        if is_guessed(tensor):
+        if has_guessed_values(tensor):
             self.note(f"{name} needs real values, and has neither values nor a range")
             return None
         return default_distribution(self.case.record, tensor)
@@ -121,7 +121,7 @@ class TensorWriter:
                 return Minstd(value, value, seed)
             case Uniform(step=step) if step:
                 self.note(f"{name} is drawn from its whole range, not in steps of {step}")
-        if not tensor.kept:
+        if not tensor.has_values:
             self.note("inputs without values are written as random_data, which draws other values")
         if isinstance(distribution, Gaussian):
             return replace(distribution, seed=seed)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optrace.metrics.default.scale import LONG
+from optrace.metrics.default.scale import LONG_LINE
 from optrace.metrics.default.tolerance import limits_of, sums_in_itself
 from optrace.metrics.rounding import Array
 from optrace.model.dtypes import DTYPES, DType
@@ -32,7 +32,7 @@ NUDGES = tuple(Nudge(seed, step) for step in _STEPS for seed in _SEEDS)
 
 def is_cancellation(actual: Array, dtype: DType, precise: Callable[[Nudge | None], Array | None]) -> bool:
     """Whether a few values are as near the precise ones as adding their terms in another order would leave them."""
-    if actual.size >= LONG or dtype.kind != "float" or (exact := precise(None)) is None:
+    if actual.size >= LONG_LINE or dtype.kind != "float" or (exact := precise(None)) is None:
         return False
     moved = [precise(nudge) for nudge in NUDGES]
     if any(values is None or values.shape != actual.shape for values in (exact, *moved)):

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optrace.metrics.bad_elements import Damage
+from optrace.metrics.bad_elements import BadElements
 from optrace.metrics.default.bias import slope, unexplained_bias
 from optrace.metrics.default.conditioning import mended, widened
-from optrace.metrics.default.quick_pass import Screen
+from optrace.metrics.default.quick_pass import QuickPass
 from optrace.metrics.default.tolerance import allowance, tail_room
 from optrace.metrics.rounding import Array, spacing
-from optrace.metrics.tiles import Pair, Tile, Window
+from optrace.metrics.tiles import ArrayPair, Tile, Window
 from optrace.model.dtypes import DType
 
 
@@ -23,9 +23,9 @@ class Score(NamedTuple):
     bias: float = 0.0  # a common relative error that rounding cannot explain
 
 
-def judge_default(pair: Pair, precise: Array | None = None) -> tuple[dict[str, float], str]:
+def judge_default(pair: ArrayPair, precise: Array | None = None) -> tuple[dict[str, float], str]:
     """The metrics, and the reason for failure if there is one."""
-    screen, max_error, faults = Screen(pair), 0.0, None
+    screen, max_error, faults = QuickPass(pair), 0.0, None
     for window in pair.windows():
         error = screen.max_error(window)
         if error is None:
@@ -40,8 +40,8 @@ def judge_default(pair: Pair, precise: Array | None = None) -> tuple[dict[str, f
 class _Faults:
     """What the tiles that were looked at closely had wrong."""
 
-    def __init__(self, pair: Pair) -> None:
-        self.wrong, self.biased, self.bias = Damage(pair), Damage(pair), 0.0
+    def __init__(self, pair: ArrayPair) -> None:
+        self.wrong, self.biased, self.bias = BadElements(pair), BadElements(pair), 0.0
 
     def add(self, window: Window, score: Score) -> None:
         self.wrong.add(window, score.ratios > 1, score.ratios)
@@ -60,7 +60,7 @@ class _Faults:
         return {"bad_elements": float(self.biased.count), "bias": self.bias}, reason
 
 
-def examine(pair: Pair, window: Window, precise: Array | None = None) -> Score:
+def examine(pair: ArrayPair, window: Window, precise: Array | None = None) -> Score:
     """Work out the allowed error of every element in a tile."""
     if not pair.dtype.inexact:
         tile = pair.tile(window)

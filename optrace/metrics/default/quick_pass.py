@@ -7,15 +7,15 @@ import numpy as np
 from optrace.metrics.default.scale import is_typical, magnitudes, sample
 from optrace.metrics.default.tolerance import limits_of
 from optrace.metrics.rounding import Array
-from optrace.metrics.tiles import TILE_SIZE, Pair, Window, finite_tile
+from optrace.metrics.tiles import TILE_SIZE, ArrayPair, Window, finite_tile
 
 SMALL = 4096  # up to this many elements, a NumPy call costs more than its arithmetic
 
 
-class Screen:
+class QuickPass:
     """Finds the typical size that a tile's errors would need, then checks by counting that it has it."""
 
-    def __init__(self, pair: Pair) -> None:
+    def __init__(self, pair: ArrayPair) -> None:
         self.pair = pair
         self.limits = limits_of(pair.dtype)
         # Fresh temporaries of a tile's size come from the system as new pages, and cost more than the sums.

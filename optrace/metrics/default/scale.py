@@ -12,17 +12,17 @@ import numpy as np
 from optrace.metrics.rounding import Array
 from optrace.model.dtypes import DType
 
-MASK = 2.0**13  # just under 1e4, the mildest value in common use as an attention mask
+MASK_MAGNITUDE = 2.0**13  # just under 1e4, the mildest value in common use as an attention mask
 QUANTILE = 0.75  # about one standard deviation of normal values, and blind to a quarter of outliers
 LUCK = 1e6  # one line in this many may look smaller than it is, even after the allowance for chance
-LONG = 8  # a line that can speak for itself
+LONG_LINE = 8  # a line that can speak for itself
 COUNTED = 48  # how much of each line a quick count looks at
 
 
 def magnitudes(values: Array, dtype: DType, out: Array | None = None) -> Array:
     """Absolute values, with zero for masks: what was filled in says nothing about what was computed."""
     sizes: Array = np.abs(values, out=out)
-    if not sizes.max() < MASK:
+    if not sizes.max() < MASK_MAGNITUDE:
         np.minimum(sizes, dtype.max, out=sizes)  # the modulus of a complex number can overflow
         masks = _masks(values, sizes)
         if not masks.all():
@@ -32,7 +32,7 @@ def magnitudes(values: Array, dtype: DType, out: Array | None = None) -> Array:
 
 def _masks(values: Array, sizes: Array) -> Array:
     """Huge values that repeat, or that are negative with nothing like them on the positive side."""
-    negative: Array = values.real < -max(MASK, 16 * float(values.real.max()))
+    negative: Array = values.real < -max(MASK_MAGNITUDE, 16 * float(values.real.max()))
     largest = sizes == sizes.max()
     return negative | largest if np.count_nonzero(largest) > max(1, sizes.size // 64) else negative
 
@@ -51,7 +51,7 @@ def typical(sizes: Array) -> Array:
 def _overall(sizes: Array) -> Array:
     """The size to start from. Small matrices say more when each is read as one line than row by row."""
     lengths = [length for length in sizes.shape if length > 1]
-    if len(lengths) > 2 and max(lengths[-2:]) < 2 * LONG:
+    if len(lengths) > 2 and max(lengths[-2:]) < 2 * LONG_LINE:
         lines = sizes.reshape(-1, lengths[-2] * lengths[-1])
         return np.broadcast_to(typical(lines), lines.shape).reshape(sizes.shape)
     return _quantile(np.sort(sizes, None))[0].reshape((1,) * sizes.ndim)
@@ -61,8 +61,8 @@ def _overall(sizes: Array) -> Array:
 def _axes(shape: tuple[int, ...]) -> list[int]:
     """The axes along which sizes are compared: the last two and any other long one. Short ones come last."""
     axes = [axis for axis in reversed(range(len(shape))) if shape[axis] > 1]
-    chosen = axes[:2] + [axis for axis in axes[2:] if shape[axis] >= LONG]
-    return sorted(chosen, key=lambda axis: shape[axis] < LONG) if len(axes) > 1 else []
+    chosen = axes[:2] + [axis for axis in axes[2:] if shape[axis] >= LONG_LINE]
+    return sorted(chosen, key=lambda axis: shape[axis] < LONG_LINE) if len(axes) > 1 else []
 
 
 def _line_factors(relative: Array, axis: int) -> Array:

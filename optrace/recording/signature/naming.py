@@ -13,7 +13,7 @@ from optrace.model.record import Node, Tensor
 from optrace.recording.signature.aliasing import Aliasing
 from optrace.recording.summary import tally
 from optrace.runtime.flatten import Key, to_node
-from optrace.runtime.tensor_set import BUFFER
+from optrace.runtime.tensor_set import BUFFER_SUFFIX
 
 _NO_HINT = Arg()
 
@@ -78,6 +78,6 @@ def _hinted(tensor: Tensor, hint: Arg, path: str, op: Op) -> Tensor:
         }
     if op.real_integers and not DTYPES[tensor.dtype].inexact:
         facts["real"] = True
-    if path.endswith(BUFFER):
+    if path.endswith(BUFFER_SUFFIX):
         facts["role"] = "scratch"  # a tensor set is judged member by member
     return replace(tensor, **facts) if facts else tensor

@@ -9,16 +9,16 @@ import msgspec
 
 from optrace.model.nodes import leaves, tag_of
 from optrace.model.op import Hints, Op
-from optrace.model.record import FORMAT, Node, Outcome, Record, Tensor, padded
+from optrace.model.record import FORMAT, Node, Outcome, Record, Tensor, positional_names
 from optrace.recording.signature.aliasing import Aliasing, Extents
 from optrace.recording.signature.naming import Namer
 from optrace.recording.sources import Source
 from optrace.runtime import adapters
 from optrace.runtime.adapters import describe
-from optrace.runtime.bounded_cache import Memo
-from optrace.runtime.flatten import Key, Self, Verbatim, Walk, to_node
-from optrace.runtime.stored_tensors import containers_of
-from optrace.store.case_file import Template, render_head, render_tail
+from optrace.runtime.bounded_cache import BoundedCache
+from optrace.runtime.flatten import ArgumentWalk, Key, SelfArgument, Verbatim, to_node
+from optrace.runtime.stored_tensors import container_arguments
+from optrace.store.case_file import CaseTemplate, render_head, render_tail
 
 Changes: TypeAlias = tuple[tuple[str, Tensor], ...]  # the inputs that a call changed, as it left them
 
@@ -49,7 +49,7 @@ class Signature(Side):
     def __init__(self, op: Op, key: Key, family: "_Family", aliasing: Aliasing) -> None:
         positional, keywords, by_keyword, hints, params = (*key[1:], (), (), (), ())[:5]
         namer = Namer(op, dict(hints) if callable(op.hints) else op.hints, family.extents.tensors, aliasing, None)
-        names = padded(op.parameters, len(positional))
+        names = positional_names(op.parameters, len(positional))
         args = [namer.node(item, name) for name, item in zip(names, positional, strict=True)]
         kwargs = {name: namer.node(item, name) for name, item in zip(keywords, by_keyword, strict=True)}
         super().__init__(namer)
@@ -63,11 +63,11 @@ class Signature(Side):
             random=op.random,
             uninitialised=op.uninitialised,
             meta=msgspec.to_builtins(dict(op.meta), enc_hook=str) if op.meta else {},
-            tensors=Template.slots(self.tensors),
+            tensors=CaseTemplate.slots(self.tensors),
         )  # fmt: skip
-        self.template = Template(render_head(self.record))
+        self.template = CaseTemplate(render_head(self.record))
         # A framework's own ops get copies of their lists, so they can store nothing in them.
-        self.containers = {} if op.framework else containers_of(self.record.passed)
+        self.containers = {} if op.framework else container_arguments(self.record.named_arguments)
 
     @cached_property
     def watched(self) -> list["Watched"]:
@@ -79,7 +79,7 @@ class Signature(Side):
         is_vouched_for = self.op.declares_writes and tensor.role is None and not self.aliasing
         return tensor.role != "scratch" and not (is_vouched_for and tensor.nbytes > _STATISTICS_BYTES)
 
-    def ending(self, result: Any, stored: Mapping[str, Any] | None, walk: Walk) -> "Ending":
+    def ending(self, result: Any, stored: Mapping[str, Any] | None, walk: ArgumentWalk) -> "Ending":
         """`walk` has the inputs already, since outputs may alias them."""
         key = (self, walk.keys((result, *stored.values())), *stored) if stored else (self, walk.keys((result,)))
         first = _returns.get(key) or _returns.put(key, self._first_ending(key, walk))
@@ -89,7 +89,7 @@ class Signature(Side):
         variant = (first, aliasing)
         return _endings.get(variant) or _endings.put(variant, Ending(key, first.extents, aliasing))
 
-    def _first_ending(self, key: Key, walk: Walk) -> "Ending":
+    def _first_ending(self, key: Key, walk: ArgumentWalk) -> "Ending":
         inputs = self.extents.tensors
         extents = Extents([*inputs, *map(describe, walk.tensors[len(inputs) :])], walk.addresses, len(inputs))
         return Ending(key, extents, extents.aliasing(walk.tensors, walk.addresses))
@@ -104,14 +104,16 @@ class Ending(Side):
         self._result, self.extents, self.aliasing = namer.node(result, "result"), extents, aliasing
         self._stored = {path: namer.node(item, path) for path, item in zip(paths, stored, strict=True)}
         super().__init__(namer)
-        self._templates: Memo[Changes, Template] = Memo(16)
+        self._templates: BoundedCache[Changes, CaseTemplate] = BoundedCache(16)
 
-    def template(self, changes: Changes) -> Template:
+    def template(self, changes: Changes) -> CaseTemplate:
         return self._templates.get(changes) or self._templates.put(changes, self._render(changes))
 
-    def _render(self, changes: Changes) -> Template:
-        outcome = Outcome(self._result, Template.slots(self.tensors), Template.slots(dict(changes)), self._stored)
-        return Template(render_tail(outcome))
+    def _render(self, changes: Changes) -> CaseTemplate:
+        outcome = Outcome(
+            self._result, CaseTemplate.slots(self.tensors), CaseTemplate.slots(dict(changes)), self._stored
+        )
+        return CaseTemplate(render_tail(outcome))
 
 
 class Watched(NamedTuple):
@@ -128,20 +130,22 @@ class _Family:
 
     __slots__ = ("extents", "frameworks", "latest", "snapshot")
 
-    def __init__(self, op: Op, walk: Walk) -> None:
+    def __init__(self, op: Op, walk: ArgumentWalk) -> None:
         self.extents = Extents([describe(live) for live in walk.tensors], walk.addresses, len(walk.tensors))
         self.frameworks, self.snapshot = _stateful(op.framework, *{t.framework for t in self.extents.tensors})
         self.latest: tuple[Hashable, Signature] = (None, cast(Signature, None))
 
 
-_families: Memo[Key, _Family] = Memo(4096)
-_signatures: Memo[Hashable, Signature] = Memo(4096)
-_returns: Memo[Key, Ending] = Memo(4096)  # the first of those that look alike; aliasing may tell others apart
-_endings: Memo[Hashable, Ending] = Memo(4096)
+_families: BoundedCache[Key, _Family] = BoundedCache(4096)
+_signatures: BoundedCache[Hashable, Signature] = BoundedCache(4096)
+_returns: BoundedCache[Key, Ending] = BoundedCache(
+    4096
+)  # the first of those that look alike; aliasing may tell others apart
+_endings: BoundedCache[Hashable, Ending] = BoundedCache(4096)
 
 
 def signature_of(
-    op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], params: Mapping[str, Any] | None, walk: Walk
+    op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], params: Mapping[str, Any] | None, walk: ArgumentWalk
 ) -> Signature:
     key = (op, walk.keys(args)) if op.is_plain and not (kwargs or params) else _full_key(op, args, kwargs, params, walk)
     family = _families.get(key) or _families.put(key, _Family(op, walk))
@@ -155,12 +159,12 @@ def signature_of(
 
 
 def _full_key(
-    op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], params: Mapping[str, Any] | None, walk: Walk
+    op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], params: Mapping[str, Any] | None, walk: ArgumentWalk
 ) -> Key:
     hints: Hashable = ()
     if not op.is_plain:
         args, kwargs, hints = _prepare(op, args, kwargs)
-    extra = tuple(zip(params, Walk().keys(params.values()), strict=True)) if params else ()
+    extra = tuple(zip(params, ArgumentWalk().keys(params.values()), strict=True)) if params else ()
     return (op, walk.keys(args), tuple(kwargs), walk.keys(kwargs.values()), hints, extra)
 
 
@@ -173,7 +177,7 @@ def _prepare(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any
         args = (*named, *args[len(op.parameters) :])
         kwargs = {name: contexts.get(name, value) for name, value in kwargs.items()}
     if op.is_method and args:
-        args = (Self(args[0]), *args[1:])
+        args = (SelfArgument(args[0]), *args[1:])
     return args, kwargs, tuple(hints.items()) if callable(op.hints) else ()
 
 
@@ -188,5 +192,7 @@ def _stateful(*used: str | None) -> tuple[list[str], Callable[[], Hashable]]:
 @lru_cache(4096)
 def _defaults(op: Op) -> dict[str, Node]:
     """Those that are data. For a sentinel or a function, an implementation has its own."""
-    nodes = {name: to_node(key) for name, key in zip(op.defaults, Walk().keys(op.defaults.values()), strict=True)}
+    nodes = {
+        name: to_node(key) for name, key in zip(op.defaults, ArgumentWalk().keys(op.defaults.values()), strict=True)
+    }
     return {name: node for name, node in nodes.items() if not any(tag_of(leaf) in _NO_DATA for _, leaf in leaves(node))}

@@ -8,10 +8,10 @@ from inspect import Parameter
 from itertools import takewhile
 from typing import Any
 
-from optrace.model.nodes import tagged
+from optrace.model.nodes import find_tagged
 from optrace.model.record import Record
 from optrace.runtime import adapters
-from optrace.runtime.unflatten import Unflatten
+from optrace.runtime.unflatten import ArgumentBuilder
 
 Parameters = Mapping[str, Parameter]
 
@@ -22,7 +22,7 @@ def named_outputs(record: Record, parameters: Parameters) -> list[str]:
     return required if record.flat and len(_slots(parameters, [*record.params, *required])) >= len(record.args) else []
 
 
-def bind(record: Record, parameters: Parameters, unflatten: Unflatten) -> tuple[list[Any], dict[str, Any]] | None:
+def bind(record: Record, parameters: Parameters, unflatten: ArgumentBuilder) -> tuple[list[Any], dict[str, Any]] | None:
     """Params and outputs go by name, and the inputs fill the other parameters in order. None if they do not fit."""
     named = {name: {"tensor": name} for name in named_outputs(record, parameters)}
     named |= {name: node for name, node in record.params.items() if name in parameters}
@@ -62,7 +62,7 @@ def _address(value: Any) -> int:
 
 
 def _declared(record: Record) -> list[str]:
-    return tagged(record.outcome and record.outcome.result, "tensor")
+    return find_tagged(record.outcome and record.outcome.result, "tensor")
 
 
 def _slots(parameters: Parameters, taken: Iterable[str]) -> list[str]:

@@ -13,9 +13,9 @@ from optrace.model.protocols import Function
 from optrace.model.record import Node, Record
 from optrace.replay.binding import flat
 from optrace.runtime import adapters
-from optrace.runtime.flatten import Walk, to_node
-from optrace.runtime.types import label
-from optrace.runtime.unflatten import Unflatten
+from optrace.runtime.flatten import ArgumentWalk, to_node
+from optrace.runtime.names import qualified_name
+from optrace.runtime.unflatten import ArgumentBuilder
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _BY_KEYWORD = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
@@ -27,7 +27,7 @@ class Implementation:
     ) -> None:
         kernels = adapters.kernels_of(function)
         self.function: Function = kernels.launcher(function) if kernels else function
-        self.source = label(kernels.function_of(function) if kernels else function)
+        self.source = qualified_name(kernels.function_of(function) if kernels else function)
         self.modules = modules  # the user's, where the classes of arguments are looked for
         self.framework = framework
         self.is_builtin = is_builtin
@@ -56,7 +56,7 @@ class Implementation:
     def takes_outputs(self, record: Record) -> bool:
         return "outputs" in self.parameters and "outputs" not in (*record.names, *record.kwargs, *record.params)
 
-    def bind(self, record: Record, passed: list[Any], unflatten: Unflatten) -> tuple[list[Any], dict[str, Any]]:
+    def bind(self, record: Record, passed: list[Any], unflatten: ArgumentBuilder) -> tuple[list[Any], dict[str, Any]]:
         """The arguments as the call passed them, with the params that this function names."""
         if record.flat and self.is_builtin:  # it has no signature to name its params
             return passed, {name: unflatten(node) for name, node in record.params.items()}
@@ -76,7 +76,7 @@ class Implementation:
         parameter = self.parameters.get(name)
         if parameter is None or parameter.kind not in _BY_KEYWORD:
             return False
-        return repr(to_node(Walk().keys([parameter.default])[0])) != repr(node)
+        return repr(to_node(ArgumentWalk().keys([parameter.default])[0])) != repr(node)
 
     def _settle_contexts(self, record: Record, args: list[Any], kwargs: dict[str, Any]) -> None:
         """A context is the function's to supply: it gets its own default, or None, or no such argument."""

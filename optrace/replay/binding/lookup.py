@@ -12,13 +12,13 @@ from types import ModuleType
 from typing import Any
 
 from optrace.model.dtypes import DTYPES
-from optrace.model.errors import Unsupported, UsageError, near
+from optrace.model.errors import Unsupported, UsageError, did_you_mean
 from optrace.model.protocols import Builtins
 from optrace.model.record import Record
 from optrace.replay.binding.implementation import Implementation
 from optrace.replay.binding.implements import Claim, claims
 from optrace.runtime import adapters, stack
-from optrace.runtime.types import exported
+from optrace.runtime.names import find_exported
 
 
 class NotImplementedHere(Unsupported):
@@ -58,7 +58,7 @@ class Library:
                 f"{record.op} is implemented for {', '.join(sorted(offered))}, not for {dtypes[0]}"
             )
         names = (name for module in self.modules for name, value in vars(module).items() if callable(value))
-        raise NotImplementedHere(f"{record.op} is not implemented{near(record.op, names)}")
+        raise NotImplementedHere(f"{record.op} is not implemented{did_you_mean(record.op, names)}")
 
 
 class Single(Library):
@@ -134,7 +134,7 @@ def _named(record: Record, module: ModuleType) -> Any:
     names = [record.op, record.op.removeprefix(f"{module.__name__}.")]
     if f".{own_name}." in f"{record.op}.":
         names.append(own_name)
-    functions = (_unbound(exported(module, name)) for name in names)
+    functions = (_unbound(find_exported(module, name)) for name in names)
     return next((f for f in functions if _is_runnable(f)), None)
 
 
@@ -155,7 +155,7 @@ def import_user_module(name: str) -> ModuleType:
     if folder not in sys.path:
         sys.path.insert(0, folder)
     try:
-        with stack.scoped(None):
+        with stack.paused():
             return _import_file(Path(name).resolve()) if is_file else importlib.import_module(name)
     except (Exception, SystemExit) as error:  # the user's code may raise anything
         raise UsageError(f"cannot import {name}: {''.join(format_exception_only(error)).strip()}") from error

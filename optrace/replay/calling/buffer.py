@@ -4,15 +4,15 @@ from collections.abc import Callable
 from operator import call
 from typing import Any
 
-from optrace.model.elements import Array, pack, resolve
+from optrace.model.elements import Array, pack, resolve_conj_neg
 from optrace.model.errors import Unsupported
 from optrace.model.record import Tensor
 from optrace.replay.calling.poison import GUARD_BYTES, Guard
 from optrace.replay.checking import observation
 from optrace.replay.checking.observation import Output
 from optrace.runtime import adapters
-from optrace.runtime.build import fill, upload
-from optrace.runtime.memory import Block
+from optrace.runtime.build import fill_block, upload_block
+from optrace.runtime.memory import HostBlock
 from optrace.store.files import digest
 
 _SMALL_BYTES = 1 << 16  # up to here, one look at all the memory is quicker than a look at each tensor and guard
@@ -20,12 +20,12 @@ _SMALL_BYTES = 1 << 16  # up to here, one look at all the memory is quicker than
 
 class Buffer:
     def __init__(self, tensors: dict[str, Tensor], values: Callable[[str], Array], number: int) -> None:
-        self._block = block = Block(tensors, GUARD_BYTES)
+        self._block = block = HostBlock(tensors, GUARD_BYTES)
         self._guard = Guard(block, number)
-        fill(block, values)
+        fill_block(block, values)
         self._copy = block.memory.tobytes() if block.memory.size <= _SMALL_BYTES else None
         self._digests = {} if self._copy else {name: self._digest(name, block.memory) for name in tensors}
-        self._storage, self.live = upload(block)
+        self._storage, self.live = upload_block(block)
         self._adapter = adapters.adapter_of(type(self._storage))
         self._locators = [adapters.load(tensor.framework).locate for tensor in tensors.values()]
         self._is_on_host = all(tensor.device == "cpu" for tensor in tensors.values())
@@ -62,7 +62,7 @@ class Buffer:
         assert after.array is not None
         assert after.tensor
         before = self._digests.get(name) or self._digest(name, self._copy)
-        return digest(pack(resolve(after.array, after.tensor), self._block.tensors[name])) != before
+        return digest(pack(resolve_conj_neg(after.array, after.tensor), self._block.tensors[name])) != before
 
     def _digest(self, name: str, memory: Any) -> str:
         return digest(pack(self._block.view(name, memory), self._block.tensors[name]))

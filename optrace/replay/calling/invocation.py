@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from optrace.model.elements import Array, resolve
+from optrace.model.elements import Array, resolve_conj_neg
 from optrace.model.errors import OptraceError, Unsupported
-from optrace.model.nodes import tagged
+from optrace.model.nodes import find_tagged
 from optrace.model.protocols import Function
 from optrace.model.record import Tensor
 from optrace.replay.binding import flat
@@ -23,9 +23,9 @@ from optrace.replay.checking import observation
 from optrace.replay.checking.observation import Observed, Output
 from optrace.runtime import adapters, stack
 from optrace.runtime.build import check_buildable, restored_state
-from optrace.runtime.memory import groups
-from optrace.runtime.stored_tensors import Holdings, containers_of
-from optrace.runtime.unflatten import Unflatten
+from optrace.runtime.memory import storage_groups
+from optrace.runtime.stored_tensors import StoredTensors, container_arguments
+from optrace.runtime.unflatten import ArgumentBuilder
 from optrace.store.case import Case
 
 
@@ -45,15 +45,15 @@ class Invocation:
         self._recorded = record.tensors | self._outputs
         self.tensors = placed(self._recorded, implementation.framework, implementation.likely_framework, device)
         self.frameworks = {t.framework for t in self.tensors.values() if t.framework} or {self._framework_of_outputs()}
-        with case.blamed():
+        with case.errors_as_unreadable():
             check_buildable(self.tensors)
-            self._buffers = [Buffer(group, self._initial, i) for i, group in enumerate(groups(self.tensors))]
+            self._buffers = [Buffer(group, self._initial, i) for i, group in enumerate(storage_groups(self.tensors))]
             self.live = {name: live for buffer in self._buffers for name, live in buffer.live.items()}
-            unflatten = Unflatten(self.live, implementation.modules, implementation.framework, device)
-            nodes = record.passed
+            unflatten = ArgumentBuilder(self.live, implementation.modules, implementation.framework, device)
+            nodes = record.named_arguments
             passed = [unflatten(node) for _, node in nodes]
             self.args, self.kwargs = implementation.bind(record, passed, unflatten)
-        self._holdings = Holdings(containers, passed) if (containers := containers_of(nodes)) else None
+        self._holdings = StoredTensors(containers, passed) if (containers := container_arguments(nodes)) else None
         if takes_outputs:
             self.kwargs["outputs"] = [self.live[name] for name in self._result_names]
 
@@ -62,7 +62,7 @@ class Invocation:
         outcome = self._case.record.outcome
         if outcome is None or self._case.status != "ok":
             raise Unsupported("the implementation takes outputs=, and the case does not describe its outputs")
-        return tagged(outcome.result, "tensor")
+        return find_tagged(outcome.result, "tensor")
 
     def _output_tensors(self, results: list[str]) -> dict[str, Tensor]:
         outputs, inputs = self._case.record.outputs, self._case.record.tensors
@@ -75,8 +75,8 @@ class Invocation:
         tensor, recorded = self.tensors[name], self._recorded[name]
         if tensor.role == "out":
             return poison(tensor)
-        memory = self._case.input(name)
-        return memory if tensor.traits == recorded.traits else resolve(memory, recorded)
+        memory = self._case.read_input(name)
+        return memory if tensor.traits == recorded.traits else resolve_conj_neg(memory, recorded)
 
     def _framework_of_outputs(self) -> str:
         recorded = (tensor.framework for tensor in self._case.record.outputs.values() if tensor.framework)
@@ -85,10 +85,10 @@ class Invocation:
     @contextmanager
     def running(self) -> Iterator[None]:
         """The surroundings of the recorded call, with capture off. What the function raises becomes `Raised`."""
-        with self._case.blamed():
+        with self._case.errors_as_unreadable():
             state = restored_state(self._case.record, self.frameworks)
         try:
-            with state, stack.scoped(None):
+            with state, stack.paused():
                 yield
         except Unsupported:
             raise

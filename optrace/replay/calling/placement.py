@@ -7,11 +7,11 @@ from msgspec.structs import replace
 
 from optrace.metrics.default.cancellation import Nudge
 from optrace.model.dtypes import DTYPES, numpy_dtype
-from optrace.model.elements import Array, resolve
+from optrace.model.elements import Array, resolve_conj_neg
 from optrace.model.record import Node, Record, Tensor
 from optrace.runtime import adapters
-from optrace.runtime.build import fill
-from optrace.runtime.memory import Block, groups
+from optrace.runtime.build import fill_block
+from optrace.runtime.memory import HostBlock, storage_groups
 from optrace.store.case import Case, map_tensors
 
 _WIDER = {
@@ -50,12 +50,12 @@ def _dense(tensor: Tensor, dtype: str) -> Tensor:
 def input_values(case: Case, name: str) -> Array:
     """What a kernel sees in this input. Where generated tensors overlap, that takes building their group."""
     tensor = case.record.tensors[name]
-    group = next(group for group in groups(case.record.tensors) if name in group)
-    if tensor.kept or len(group) == 1:
-        return resolve(case.input(name), tensor)
-    block = Block(group)
-    fill(block, case.input)
-    return resolve(block.view(name), tensor)
+    group = next(group for group in storage_groups(case.record.tensors) if name in group)
+    if tensor.has_values or len(group) == 1:
+        return resolve_conj_neg(case.read_input(name), tensor)
+    block = HostBlock(group)
+    fill_block(block, case.read_input)
+    return resolve_conj_neg(block.view(name), tensor)
 
 
 class Widened(Case):
@@ -69,7 +69,7 @@ class Widened(Case):
         super().__init__(replace(record, state=state, **trees), narrow.path, narrow.id)
         self._narrow, self.nudge = narrow, nudge
 
-    def input(self, name: str) -> Array:
+    def read_input(self, name: str) -> Array:
         dtype = self.record.tensors[name].dtype
         with np.errstate(invalid="ignore"):
             values = input_values(self._narrow, name).astype(numpy_dtype(dtype))

@@ -15,7 +15,7 @@ from optrace.model.elements import Array, compact, stored_count
 
 if TYPE_CHECKING:
     from optrace.model.record import Tensor
-    from optrace.runtime.memory import Block
+    from optrace.runtime.memory import HostBlock
 
 GUARD_BYTES = 4096
 _LARGEST_GUARDED_GAPS = 256 << 20
@@ -59,7 +59,7 @@ def is_unmistakable(dtype: str) -> bool:
 class Guard:
     """Fills what none of a block's tensors can see, and later tells whether the kernel wrote there."""
 
-    def __init__(self, block: Block, number: int) -> None:
+    def __init__(self, block: HostBlock, number: int) -> None:
         self._block = block
         first = next(iter(block.tensors.values()))
         self._band = _pattern(first.dtype, 1 + number % 31) * (GUARD_BYTES // first.itemsize)

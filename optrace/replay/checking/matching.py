@@ -11,7 +11,7 @@ from optrace.replay.calling.placement import input_values
 from optrace.replay.calling.poison import is_unmistakable, still_poisoned
 from optrace.replay.checking.observation import Observed, Output
 from optrace.replay.checking.verdict import Verdict
-from optrace.runtime.memory import groups
+from optrace.runtime.memory import storage_groups
 from optrace.store.case import Case
 
 _WRITTEN = {"out", "inout"}
@@ -76,7 +76,7 @@ def _unchanged(case: Case, name: str, is_known: bool) -> Output:
 
 
 def _roles_in_its_memory(case: Case, name: str) -> set[str | None]:
-    group = next(group for group in groups(case.record.tensors) if name in group)
+    group = next(group for group in storage_groups(case.record.tensors) if name in group)
     return {tensor.role for tensor in group.values()}
 
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from optrace.model.dtypes import DTYPES, numpy_dtype
-from optrace.model.elements import Array, resolve
+from optrace.model.elements import Array, resolve_conj_neg
 from optrace.model.errors import Unsupported
-from optrace.model.nodes import leaves, show, tag_of
+from optrace.model.nodes import format_node, leaves, tag_of
 from optrace.model.record import Node, Outcome, Tensor
 from optrace.runtime import adapters
-from optrace.runtime.flatten import Walk, to_node
-from optrace.runtime.unflatten import Unflatten
+from optrace.runtime.flatten import ArgumentWalk, to_node
+from optrace.runtime.unflatten import ArgumentBuilder
 from optrace.store.case import Case
 
 _OTHER_INPUTS = "not all inputs were kept"
@@ -47,7 +47,7 @@ class Observed:
 
 def of_value(value: Any, arguments: Any = (), copy: bool = False) -> dict[str, Output]:
     """The leaves of a live result."""
-    walk, outputs = Walk(), list[Output]()
+    walk, outputs = ArgumentWalk(), list[Output]()
     (key,) = walk.keys((value,))
     for live in walk.tensors:
         outputs.append(of_tensor(live, copy))
@@ -63,7 +63,7 @@ def of_tensor(live: Any, copy: bool) -> Output:
     try:
         if tensor.unsupported:
             raise Unsupported(f"it is {tensor.unsupported}")
-        array = resolve(adapters.load(tensor.framework).read(live), tensor)
+        array = resolve_conj_neg(adapters.load(tensor.framework).read(live), tensor)
     except Unsupported as reason:
         return Output(tensor, missing=str(reason))
     return Output(tensor, array.copy("K") if copy else array)
@@ -79,11 +79,11 @@ def of_recording(case: Case, with_values: bool) -> Observed:
             return Output(tensor, np.empty(tensor.shape, numpy_dtype(tensor.dtype)))
         if with_values and outcome.ignored:
             return Output(tensor, missing=outcome.ignored)
-        if with_values and tensor.kept:
-            return Output(tensor, resolve(case.read(name, tensor), tensor))
-        return Output(tensor, missing=tensor.stored.omitted or _OTHER_INPUTS)
+        if with_values and tensor.has_values:
+            return Output(tensor, resolve_conj_neg(case.read_tensor(name, tensor), tensor))
+        return Output(tensor, missing=tensor.encoded.omitted or _OTHER_INPUTS)
 
-    with case.blamed():
+    with case.errors_as_unreadable():
         result = _of_node(outcome.result, output)
         stored = {path: _of_leaf(node, output) for path, node in outcome.stored.items()}
     for leaf in () if with_values else result.values():
@@ -104,7 +104,7 @@ def _of_leaf(leaf: Node, of_name: Callable[[str], Output]) -> Output:
     if tag == "omitted" or (tag == "type" and "omitted" in str(leaf["value"])):
         return Output(missing="its value was not kept")
     if isinstance(leaf, int | float) or tag in (*_NUMBERS, "type"):
-        array = np.asarray(Unflatten({})(leaf))
+        array = np.asarray(ArgumentBuilder({})(leaf))
         if array.dtype.name in DTYPES:
             return Output(Tensor(array.dtype.name), array, is_python_number=tag != "type")
-    return Output(plain=show(leaf))
+    return Output(plain=format_node(leaf))

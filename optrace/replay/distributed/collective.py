@@ -41,7 +41,7 @@ def _seeded(case: Case, rank: int) -> Case:
         return replace(tensor, distribution=replace(distribution, seed=seed))
 
     tensors = {name: seeded(name, tensor) for name, tensor in case.record.tensors.items()}
-    return Case(replace(case.record, tensors=tensors), case.path, case.id, case.must_run)
+    return Case(replace(case.record, tensors=tensors), case.path, case.id, case.in_suite)
 
 
 def gathered(ranks: Sequence[Case]) -> Case:

@@ -8,7 +8,7 @@ from optrace.model.errors import UsageError
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.distributed.launch import Team
 from optrace.store.case import Case
-from optrace.store.case_file import encode
+from optrace.store.case_file import encode_json
 from optrace.store.files import digest
 
 
@@ -25,7 +25,7 @@ class Share:
     def __init__(self, team: Team, cases: Iterable[Case]) -> None:
         self._team = team
         self._cases = list(cases)
-        corpus = digest("".join(digest(encode([case.id, case.record])) for case in self._cases).encode())
+        corpus = digest("".join(digest(encode_json([case.id, case.record])) for case in self._cases).encode())
         seen = team.gather(corpus, str)
         if others := [rank for rank in range(team.size) if seen[rank] != seen[0]]:
             raise UsageError(f"ranks 0 and {others[0]} see different cases; give every machine the same files")

@@ -40,7 +40,7 @@ class Worker:
         _end_with_parent()
         faulthandler.enable()
         gc.freeze()  # a framework's objects stay for good, and need not be walked again and again
-        stack.set_process(None)
+        stack.turn_off()
         if isinstance(sys.stdout, TextIOWrapper):
             sys.stdout.reconfigure(line_buffering=True)  # a worker is killed, and never flushes
 

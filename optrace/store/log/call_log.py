@@ -1,86 +1,33 @@
 """The call log: what varies from call to call. Each process appends to a file of its own, unbuffered."""
 
 import math
-import os
-import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import starmap
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
-from optrace.model.errors import CaseError, UsageError, near
+from optrace.model.errors import CaseError, UsageError, did_you_mean
 from optrace.model.record import FORMAT
 from optrace.store.files import safe_name
+from optrace.store.log.entries import CallBegin, CallEnd, LogHeader
 
 T = TypeVar("T")
 
 _PATIENCE = 10_000  # calls
 
 
-class Header(msgspec.Struct, tag="header", tag_field="is"):
-    format: int
-    run: str
-    rank: int
-    host: str
-    pid: int
-    time: int  # nanoseconds since the epoch, as are all times here
-    command: list[str]
-
-
-class Begin(msgspec.Struct, tag="begin", tag_field="is", omit_defaults=True, gc=False):
-    call: int
-    time: int
-    thread: int
-    op: str
-    case: str  # one with the same inputs, which stands for this call if it never ends
-    at: list[int]  # the address of each of the case's input tensors
-    file: str = ""
-    line: int = 0
-    module: str = ""
-    parent: int | None = None
-
-    @property
-    def site(self) -> str:
-        return f"{self.file}:{self.line}" if self.file else ""
-
-
-class End(msgspec.Struct, tag="end", tag_field="is", omit_defaults=True, gc=False):
-    call: int
-    time: int
-    case: str | None  # None if the call ended but could not be recorded
-    at: list[int] = []  # of the output tensors
-    raised: bool = False
-
-
-encode_lines = msgspec.json.Encoder().encode_lines
-_decode = msgspec.json.Decoder(Header | Begin | End).decode
-
-
-class Process(NamedTuple):
-    run: str
-    rank: int
-    command: list[str]
-
-
-def start_log(folder: str, process: Process) -> str:
-    """Create this process's log in the folder, and return its path."""
-    now, host, pid = time.time_ns(), os.uname().nodename, os.getpid()
-    path = f"{folder}/calls-{time.strftime('%Y%m%dT%H%M%S')}-{safe_name(host)}-{pid}.jsonl"
-    os.makedirs(folder, exist_ok=True)
-    with open(path, "ab") as file:
-        file.write(encode_lines([Header(FORMAT, process.run, process.rank, host, pid, now, process.command)]))
-    return path
+_decode = msgspec.json.Decoder(LogHeader | CallBegin | CallEnd).decode
 
 
 @dataclass(slots=True)
 class Call:
-    begin: Begin
-    end: End | None = None
+    begin: CallBegin
+    end: CallEnd | None = None
 
     @property
     def case(self) -> str | None:
@@ -102,21 +49,21 @@ class Call:
 @dataclass(frozen=True)
 class Log:
     path: Path
-    header: Header
+    header: LogHeader
 
-    def _entries(self) -> Iterator[Begin | End]:
-        return (entry for entry in decoded_lines(self.path, _decode) if type(entry) is not Header)
+    def _entries(self) -> Iterator[CallBegin | CallEnd]:
+        return (entry for entry in decoded_lines(self.path, _decode) if type(entry) is not LogHeader)
 
     def in_order(self) -> Iterator[Call]:
         """Each call, by the time at which it began."""
-        pairs: Iterator[Any] = in_order(lambda: ((e.call, type(e) is Begin, e) for e in self._entries()))
+        pairs: Iterator[Any] = in_order(lambda: ((e.call, type(e) is CallBegin, e) for e in self._entries()))
         return starmap(Call, pairs)
 
     def finished_first(self) -> Iterator[Call]:
         """Each call as it ends, then those that never did. Memory holds only the calls in flight."""
-        running: dict[int, Begin] = {}
+        running: dict[int, CallBegin] = {}
         for entry in self._entries():
-            if isinstance(entry, Begin):
+            if isinstance(entry, CallBegin):
                 running[entry.call] = entry
             elif begin := running.pop(entry.call, None):
                 yield Call(begin, entry)
@@ -156,7 +103,7 @@ def logs_of_run(logs: list[Log], run: str | None = None) -> list[Log]:
 def pick_run(runs: list[str], run: str | None) -> str:
     runs = list(dict.fromkeys(runs))
     if run is not None and run not in runs:
-        raise UsageError(f"there is no run {run!r}{near(run, runs)}; the latest are: {', '.join(runs[-5:])}")
+        raise UsageError(f"there is no run {run!r}{did_you_mean(run, runs)}; the latest are: {', '.join(runs[-5:])}")
     return run or runs[-1]
 
 
@@ -204,7 +151,7 @@ def _late_ends(steps: Iterator[tuple[Hashable, bool, T]]) -> dict[Hashable, T]:
     return late
 
 
-def _header(path: Path) -> Header | None:
+def _header(path: Path) -> LogHeader | None:
     with open(path, "rb") as file:
         line = file.readline(1 << 24)
     if not line.endswith(b"\n"):
@@ -213,6 +160,6 @@ def _header(path: Path) -> Header | None:
         header = _decode(line)
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
         raise CaseError(f"{path}:1: not a call log: {error}") from error
-    if not isinstance(header, Header) or header.format != FORMAT:
+    if not isinstance(header, LogHeader) or header.format != FORMAT:
         raise CaseError(f"{path}:1: not a call log of format version {FORMAT}")
     return header

@@ -14,8 +14,9 @@ import msgspec
 from optrace.model.errors import CaseError
 from optrace.model.record import Tensor
 from optrace.store.case import Case
-from optrace.store.case_file import parse, read_text
-from optrace.store.log.call_log import Begin, Call, Log, logs_in, logs_of_run, runs_in
+from optrace.store.case_file import parse_record, read_text
+from optrace.store.log.call_log import Call, Log, logs_in, logs_of_run, runs_in
+from optrace.store.log.entries import CallBegin
 
 
 class Slot(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
@@ -55,7 +56,7 @@ class Logged:
 def case_at(path: str) -> Case | None:
     """None if the case has been deleted or renamed since."""
     file = Path(path)
-    record = parse(read_text(file), file) if os.path.isfile(path) else None
+    record = parse_record(read_text(file), file) if os.path.isfile(path) else None
     return Case(record, file, file.stem) if record else None
 
 
@@ -127,7 +128,7 @@ class Usage:
 
     runs: list[str] = field(default_factory=list)
     calls: Counter[str] = field(default_factory=Counter)
-    first: dict[str, Begin] = field(default_factory=dict)
+    first: dict[str, CallBegin] = field(default_factory=dict)
     unfinished: dict[str, tuple[Call, Log]] = field(default_factory=dict)
 
     def status(self, case: Case) -> str:

@@ -7,8 +7,9 @@ from typing import Annotated
 import msgspec
 
 from optrace.model.errors import CaseError
-from optrace.store.log.call_log import Begin, Call, End, decoded_lines, in_order, pick_run
+from optrace.store.log.call_log import Call, decoded_lines, in_order, pick_run
 from optrace.store.log.calls import Logged, Slot
+from optrace.store.log.entries import CallBegin, CallEnd
 
 
 class _Located(Slot, frozen=True, kw_only=True):
@@ -53,8 +54,8 @@ def read_events(path: Path, run: str | None = None) -> Iterator[Logged]:
     ranks = {start.pid: start.rank for start in starts if start.run == run}
     for begin, end in in_order(lambda: _steps(path, run)):
         where = (begin.file, begin.line, begin.module, begin.parent)
-        entry = Begin(begin.call, begin.time, begin.thread, begin.op, "", begin.at, *where)
-        call = Call(entry, End(end.call, end.time, None, end.at, end.event == "raise") if end else None)
+        entry = CallBegin(begin.call, begin.time, begin.thread, begin.op, "", begin.at, *where)
+        call = Call(entry, CallEnd(end.call, end.time, None, end.at, end.event == "raise") if end else None)
         yield Logged(call, begin.pid, ranks[begin.pid], slots=(begin.tensors, end.tensors if end else ()))
 
 
