@@ -104,12 +104,11 @@ class Corpus(pytest.Collector):
 
 
 def _name(found: Case | CaseError) -> str:
-    from optrace.formats.suite import SuiteCase
     from optrace.store.files import safe_name
 
     if isinstance(found, CaseError):
         return "unreadable"
-    label = f"{found.path.stem}-{found.id}" if isinstance(found, SuiteCase) else found.id
+    label = f"{found.path.stem}-{found.id}" if found.in_suite else found.id
     return f"{safe_name(found.op)}[{safe_name(label)}]"
 
 

@@ -8,13 +8,13 @@ from torch._ops import OpOverload
 
 from optrace.model.op import Arg, Op
 
+from .builtins import COLLECTIVE_NAMESPACES
+
 _UNINITIALISED = re.compile(r"(new_|_)?empty(_like|_strided|_permuted|_quantized|_affine_quantized)?|resize(_as)?_")
 _ALSO_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk", "record_stream")
 _MAY_COPY = ("to", "contiguous")  # views by their schemas; the dispatcher sees them under inference mode
 _RETURN_VERDICTS = ("equal", "allclose")
 _BOOKKEEPING = ("prim", "profiler")
-_COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd")  # they return before they are done
-
 # These ignore what `self` held, which is often uninitialised memory.
 _OVERWRITE = ("copy_", "fill_", "zero_", "uniform_", "normal_", "random_", "bernoulli_", "exponential_")
 
@@ -41,7 +41,9 @@ def op_of(func: OpOverload, random: bool) -> Op:
         defaults={a.name: a.default_value for a in schema.arguments if _has_plain_default(a)},
         hints=_hints(func),
         random=random,
-        uninitialised=func.namespace in _COLLECTIVES or (is_aten and bool(_UNINITIALISED.fullmatch(name_of(func)))),
+        # A collective returns before it has filled its buffers.
+        uninitialised=func.namespace in COLLECTIVE_NAMESPACES
+        or (is_aten and bool(_UNINITIALISED.fullmatch(name_of(func)))),
         real_integers=True,
         declares_writes=is_aten and "norm" not in name_of(func),
         on_request=func.namespace in _BOOKKEEPING or (is_aten and _computes_nothing(func)),

@@ -6,10 +6,9 @@ import torch
 
 from benchmarks.verdicts.trials import Trial
 from optrace.metrics.comparison import Comparison
-from optrace.metrics.default.cancellation import is_cancellation
+from optrace.metrics.escalation import judge_with_escalation
 from optrace.metrics.judge import judge
 from optrace.model.criteria import Criteria
-from optrace.model.dtypes import dtype_named
 
 
 def compare(trial: Trial, criteria: Criteria | None = None, *, precise: bool = False) -> Comparison:
@@ -23,8 +22,8 @@ def compare(trial: Trial, criteria: Criteria | None = None, *, precise: bool = F
 
 
 def with_reference(trial: Trial) -> bool:
-    actual, dtype = trial.actual.float().numpy(), dtype_named(str(trial.actual.dtype))
-    return bool(compare(trial) or compare(trial, precise=True) or is_cancellation(actual, dtype, trial.precise))
+    actual, expected = trial.actual.float().numpy(), trial.expected.float().numpy()
+    return judge_with_escalation(actual, expected, None, trial.precise, dtype=str(trial.actual.dtype)).passed
 
 
 def assert_close(trial: Trial) -> bool:

@@ -7,20 +7,9 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from optrace.cli.options import (
-    CasePath,
-    Compile,
-    CriteriaText,
-    Device,
-    Impl,
-    Json,
-    OnlyRun,
-    Ops,
-    Ref,
-    Selection,
-    Timeout,
-)
+from optrace.cli.options import CasePath, Compile, CriteriaText, Device, Impl, Json, OnlyRun, Ops, Ref, Timeout
 from optrace.cli.output import complain, count, print_json, print_table, progress, say, stdout_reserved
+from optrace.cli.selection import Selection
 from optrace.diagnose.bench import Bencher, Cost, by_op, speed_up, total
 from optrace.formats.load import estimate_case_count
 from optrace.model.criteria import parse_criteria

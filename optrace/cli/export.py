@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal
 
 from typer import Option
 
-from optrace.cli.options import CasePath, Json, OnlyRun, Ops, Selection
+from optrace.cli.options import CasePath, Json, OnlyRun, Ops
 from optrace.cli.output import complain, count, print_json, say
+from optrace.cli.selection import Selection
 from optrace.model.errors import CaseError
 from optrace.store.case import Case
 from optrace.store.values import Encoding

@@ -5,10 +5,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from optrace.cli.options import Json, Ops, Ref, Selection
+from optrace.cli.options import Json, Ops, Ref
 from optrace.cli.output import complain, count, print_json, say, stdout_reserved
+from optrace.cli.selection import Selection
 from optrace.formats.golden import golden_folder, write_golden
-from optrace.formats.suite import SuiteCase
 from optrace.model.errors import CaseError, Unsupported, UsageError
 from optrace.replay.binding.lookup import Library
 from optrace.replay.golden import golden_values
@@ -46,7 +46,7 @@ def command(
 
 
 def _folder(root: Path, case: Case, written: dict[Path, Case]) -> Path:
-    if not isinstance(case, SuiteCase):
+    if not case.in_suite:
         raise CaseError(f"{case.path}: only JSON suites have goldens, and this is not one")
     if (folder := golden_folder(root, case)) in written:
         raise CaseError(f"{case.path}: {case.id} would overwrite the golden of {written[folder].path}; rename one")

@@ -9,8 +9,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from optrace.cli.options import Json, Ops, Run, default_path
+from optrace.cli.options import Json, Ops, Run
 from optrace.cli.output import complain, count, print_json, say
+from optrace.cli.selection import default_path
 from optrace.model.descriptor import format_tensor
 from optrace.model.errors import UsageError, did_you_mean
 from optrace.model.mask import Mask

@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from optrace.cli.options import CasePath, Json, OnlyRun, Ops, Selection
+from optrace.cli.options import CasePath, Json, OnlyRun, Ops
 from optrace.cli.output import Bytes, print_json, print_table, say
+from optrace.cli.selection import Selection
 from optrace.model.errors import CaseError
+from optrace.runtime import adapters
 from optrace.store.case import Case
 from optrace.store.files import value_file_path
 from optrace.store.log.calls import Usage, short_site
@@ -85,7 +87,7 @@ def _about_unfinished(case: Case, usage: Usage) -> Iterator[str]:
     call, log = usage.unfinished.get(case.id, (None, None))
     where = f", called at {short_site(call.site)} by process {log.header.pid}" if call and log else ""
     yield f"unfinished: {case.op}{where}"
-    needs_module = "" if case.op.startswith("aten.") else " --impl MODULE"
+    needs_module = "" if adapters.builtins_of(case.op) else " --impl MODULE"
     yield f"  replay it:          optrace replay {shlex.quote(str(case.path))}{needs_module}"
     if not case.record.has_exact_inputs:
         mask = shlex.quote(f"+{case.op};-*")

@@ -6,8 +6,9 @@ from typing import Annotated
 
 from typer import Option
 
-from optrace.cli.options import Compile, CriteriaText, Device, Impl, Json, OneCase, Ops, Ref, Timeout, one_case
+from optrace.cli.options import Compile, CriteriaText, Device, Impl, Json, OneCase, Ops, Ref, Timeout
 from optrace.cli.output import count, print_json, say, stdout_reserved
+from optrace.cli.selection import one_case
 from optrace.diagnose.reduce.search import Reduction, reduce_case
 from optrace.model.criteria import parse_criteria
 from optrace.model.nodes import format_node

@@ -8,21 +8,10 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from optrace.cli.options import (
-    CasePath,
-    Compile,
-    CriteriaText,
-    Device,
-    Impl,
-    Json,
-    OnlyRun,
-    Ops,
-    Ref,
-    Selection,
-    Timeout,
-)
+from optrace.cli.options import CasePath, Compile, CriteriaText, Device, Impl, Json, OnlyRun, Ops, Ref, Timeout
 from optrace.cli.output import complain, print_json, progress, say, stdout_reserved
 from optrace.cli.replay_summary import notes, print_summary
+from optrace.cli.selection import Selection
 from optrace.formats.load import estimate_case_count, read_cases
 from optrace.model.criteria import parse_criteria
 from optrace.model.errors import CaseError, UsageError

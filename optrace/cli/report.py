@@ -5,8 +5,9 @@ from typing import Annotated
 
 from typer import Option
 
-from optrace.cli.options import CasePath, OnlyRun, Ops, Selection
+from optrace.cli.options import CasePath, OnlyRun, Ops
 from optrace.cli.output import complain
+from optrace.cli.selection import Selection
 from optrace.report.page import write_report
 
 

@@ -5,8 +5,9 @@ from typing import Annotated
 
 from typer import Option
 
-from optrace.cli.options import Compile, CriteriaText, Device, Impl, Json, OneCase, Ops, Ref, Timeout, one_case
+from optrace.cli.options import Compile, CriteriaText, Device, Impl, Json, OneCase, Ops, Ref, Timeout
 from optrace.cli.output import print_json, say, stdout_reserved
+from optrace.cli.selection import one_case
 from optrace.diagnose.repro.write import run_repro, write_repro
 from optrace.model.criteria import parse_criteria
 from optrace.model.errors import UsageError

@@ -5,8 +5,9 @@ from typing import Any
 
 import msgspec
 
-from optrace.cli.options import Json, OneCase, named_cases
+from optrace.cli.options import Json, OneCase
 from optrace.cli.output import complain, print_json, say
+from optrace.cli.selection import named_cases
 from optrace.metrics.statistics import statistics
 from optrace.model.descriptor import INT32_LIMIT
 from optrace.model.elements import compact, resolve_conj_neg

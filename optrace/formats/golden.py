@@ -7,6 +7,7 @@ they were made for. Other tools write none, so their files can be checked only b
 import os
 import shutil
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,11 @@ from msgspec.structs import replace
 
 from optrace.model.elements import Array, pack
 from optrace.model.errors import CaseError
-from optrace.model.record import Outcome, Record, Values
+from optrace.model.record import Outcome, Record, Tensor, Values
 from optrace.store.case import Case, map_tensors
 from optrace.store.case_file import read_text
 from optrace.store.files import create_file, digest, safe_name, unique_name, value_file_path
+from optrace.store.value_sources import FOLDER_VALUES
 
 MANIFEST = "manifest"  # no `.json`, so that goldens may lie among their suites without being taken for cases
 
@@ -26,6 +28,16 @@ MANIFEST = "manifest"  # no `.json`, so that goldens may lie among their suites 
 class _Manifest(msgspec.Struct):
     made_for: dict[str, Any]
     xxh3: dict[str, str]
+
+
+@dataclass(frozen=True)
+class GoldenValues:
+    """The values of a suite's case, read from the folder of its golden."""
+
+    folder: Path
+
+    def read(self, case_path: Path, name: str, tensor: Tensor) -> Array | None:
+        return FOLDER_VALUES.read(self.folder / MANIFEST, name, tensor)
 
 
 def golden_folder(root: Path, case: Case) -> Path:
@@ -69,7 +81,7 @@ def with_golden(case: Case, root: Path, rank: int = 0) -> Case:
     hashes = manifest.xxh3 if manifest else {}
     values = {name: Values(file=file, xxh3=hashes.get(file), order="rows") for name, file in files.items()}
     record = map_tensors(case.record, lambda name, tensor: replace(tensor, values=values[name]))
-    return Case(record, folder / MANIFEST, case.id, case.in_suite)
+    return Case(record, case.path, case.id, case.in_suite, GoldenValues(folder))
 
 
 def _files(record: Record, rank: int) -> dict[str, str]:

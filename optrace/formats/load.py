@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import TypeAlias
 
-from optrace.formats.suite import SuiteCase, read_suite
+from optrace.formats.suite import read_suite
 from optrace.model.errors import CaseError, UsageError, did_you_mean
 from optrace.model.mask import Mask, MaskLike
 from optrace.store.case import Case
@@ -71,7 +71,9 @@ def _read(path: Path) -> list[Case | CaseError]:
 
 def estimate_case_count(files: list[Path]) -> int:
     """About how many cases there are. A suite holds many, so if the first file is one, all are counted."""
-    if files[0].suffix.lower() == ".json" and any(isinstance(case, SuiteCase) for case in read_cases(files[0])):
+    if files[0].suffix.lower() == ".json" and any(
+        isinstance(case, Case) and case.in_suite for case in read_cases(files[0])
+    ):
         return sum(len(read_cases(path)) for path in files)
     return len(files)
 

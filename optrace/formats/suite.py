@@ -24,10 +24,6 @@ _FILLS: dict[str, Literal["nan", "inf", "-inf"]] = {"nan": "nan", "inf": "inf", 
 _USUAL = {"format": "ND", "tensor_format": "ND", "need_trans": False}
 
 
-class SuiteCase(Case):
-    """Its id is `<case_index>_<case_name>`, which is unique in its file."""
-
-
 def read_suite(text: bytes, path: Path) -> list[Case | CaseError] | None:
     """A case that makes no sense gives its error, and stops no other. None if the file is not a suite."""
     if b'"test_cases"' not in text:
@@ -48,7 +44,7 @@ def _cases(entries: list[Object], path: Path) -> Iterator[Case | CaseError]:
             ids.add(name := _unused("_".join(map(str, parts)), ids))
             with entry.blamed(None):
                 json.dumps(entry, ensure_ascii=False).encode()  # JSON can spell half a character; no file name can
-                case = SuiteCase(_record(entry), path, name, in_suite=True)
+                case = Case(_record(entry), path, name, in_suite=True)
         except CaseError as error:
             yield error
         else:

@@ -40,9 +40,12 @@ class BadElements:
         values = f"got {_shown(pair.actual[index])}, expected {_shown(pair.expected[index])}"
         if not pair.shape:
             return f"1 of 1 elements {state}: {values}"
+        return f"{self.extent(state)}; worst at {list(index)}: {values}"
+
+    def extent(self, state: str) -> str:
+        """Say how many are bad and where, as in `6 of 64 elements wrong (last 3 columns)`."""
         where = f" ({self._where()})" if self.count > 1 else ""
-        share = f"{self.count:,} of {pair.actual.size:,}"
-        return f"{share} elements {state}{where}; worst at {list(index)}: {values}"
+        return f"{self.count:,} of {self.pair.actual.size:,} elements {state}{where}"
 
     def _where(self) -> str:
         shape, size = self.pair.shape, self.pair.actual.size
@@ -62,6 +65,15 @@ class BadElements:
         if 4 * box <= size:
             return f"scattered over {region}"
         return "nearly every element" if self.count >= 0.9 * size else "scattered"
+
+
+def describe_flagged(flags: Array, state: str) -> str:
+    """Say how many of these booleans are true and where, as in `6 of 64 elements <state> (last 3 columns)`."""
+    pair = ArrayPair(flags, flags)
+    flagged = BadElements(pair)
+    for window in pair.windows():
+        flagged.add(window, pair.actual[window], pair.actual[window])
+    return flagged.extent(state)
 
 
 def _index(window: Window, shape: Index, place: int) -> Index:

@@ -113,7 +113,10 @@ class Hook(Protocol):
 
 
 class Builtins(Protocol):
-    """`<framework>.builtins`: ops that replay without a module of the user's."""
+    """`<framework>.builtins`: ops that replay without a module of the user's.
+
+    `owns` is asked about every op, so this part should not import its framework until another function is called.
+    """
 
     def owns(self, op: str) -> bool: ...
 
@@ -125,6 +128,13 @@ class Builtins(Protocol):
 
     def prepare(self, record: Record) -> Record:
         """The record with what the framework knows added: above all, how to generate valid inputs."""
+
+
+class CollectiveNames(Protocol):
+    """An optional addition to `Builtins`, which lets `diff` follow a difference from one rank to another."""
+
+    def is_collective(self, op: str) -> bool:
+        """Return whether the op's result also depends on the inputs of other ranks."""
 
 
 class Kernels(Protocol):
@@ -140,6 +150,19 @@ class Kernels(Protocol):
 
     def launcher(self, kernel: Any) -> Function:
         """A function that launches it with a case's arguments."""
+
+
+class Launcher(Protocol):
+    """`<framework>.launcher`: a program that starts a job's ranks, such as torchrun.
+
+    This part loads as soon as capture is on, so it must import neither its framework nor NumPy.
+    """
+
+    def job_name(self) -> str | None:
+        """Return a name that all the ranks of this job share, or None if the launcher did not start this process."""
+
+    def restart_count(self) -> int:
+        """Return how often the launcher has restarted the job."""
 
 
 class Store(Protocol):

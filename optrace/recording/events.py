@@ -7,7 +7,7 @@ from threading import get_ident
 from time import time_ns
 from typing import Any, TypeAlias
 
-from msgspec import Raw, Struct
+from msgspec import Raw
 
 from optrace.model.descriptor import format_tensor
 from optrace.model.nodes import find_tagged, format_node
@@ -18,6 +18,7 @@ from optrace.runtime.bounded_cache import BoundedCache
 from optrace.store.case_file import encode_json
 from optrace.store.files import Appender
 from optrace.store.log.entries import encode_lines
+from optrace.store.log.events import CalledEvent, RaisedEvent, ReturnedEvent
 
 # structlog imports rich, which draws from the program's own random stream as it loads.
 _stream = random.getstate()
@@ -27,33 +28,6 @@ from structlog.typing import EventDict  # noqa: E402
 random.setstate(_stream)
 
 _ADDRESS: Any = Raw(b"\0")  # never occurs in JSON
-
-
-class _Step(Struct, tag_field="event", gc=False):
-    """An event in a call's life. A struct is quicker than a dict to fill, pass on and encode."""
-
-    pid: int
-    op: str
-    call: int
-    thread: int
-    time: int
-
-
-class _Called(_Step, tag="call"):
-    parent: int | None
-    file: str
-    line: int
-    module: str
-    arguments: Raw
-    tensors: Raw
-
-
-class _Returned(_Step, tag="return"):
-    tensors: Raw
-
-
-class _Raised(_Step, tag="raise"):
-    error: str
 
 
 class Logger(structlog.BoundLoggerBase):
@@ -93,15 +67,15 @@ class Events:
         arguments, tensors = self._wordings.get(signature) or self._learn(signature, signature.record.named_arguments)
         op, placed = signature.op.name, Raw(tensors % tuple(at))
         self._log.say(
-            _Called(self._pid, op, number, get_ident(), time_ns(), parent, file, line, module, arguments, placed)
+            CalledEvent(self._pid, op, number, get_ident(), time_ns(), parent, file, line, module, arguments, placed)
         )
 
     def returned(self, op: str, number: int, outputs: Side, at: list[int]) -> None:
         _, tensors = self._wordings.get(outputs) or self._learn(outputs, [])
-        self._log.say(_Returned(self._pid, op, number, get_ident(), time_ns(), Raw(tensors % tuple(at))))
+        self._log.say(ReturnedEvent(self._pid, op, number, get_ident(), time_ns(), Raw(tensors % tuple(at))))
 
     def raised(self, op: str, number: int, error: str) -> None:
-        self._log.say(_Raised(self._pid, op, number, get_ident(), time_ns(), error))
+        self._log.say(RaisedEvent(self._pid, op, number, get_ident(), time_ns(), error))
 
     def _learn(self, side: Side, passed: list[tuple[str, Node]]) -> _Wording:
         arguments, tensors = self._word(
@@ -137,6 +111,6 @@ def _as_json(_: Any, __: str, entry: EventDict) -> bytes:
 def _as_text(_: Any, __: str, entry: EventDict) -> bytes:
     step = entry["event"]
     opening = f"optrace: {step.__struct_config__.tag} {step.op} #{step.call} thread={step.thread}"
-    if isinstance(step, _Raised):
+    if isinstance(step, RaisedEvent):
         return f"{opening} {step.error}\n".encode()
     return b"%b%b%b\n" % (opening.encode(), getattr(step, "arguments", b""), step.tensors)

@@ -4,8 +4,9 @@ import os
 import re
 import sys
 import time
-import zlib
 from functools import cache
+
+from optrace.runtime import adapters
 
 # What `optrace run` tells the processes of its program.
 RUN = "GEN_CASE_RUN"
@@ -20,10 +21,9 @@ def run() -> str:
     """One name for a program, its children (which inherit the variable) and its ranks."""
     if inherited := os.environ.get(RUN):
         return inherited
-    if job := os.environ.get("TORCHELASTIC_RUN_ID"):
-        # Without a rendezvous every job is called "none", and only the launcher tells them apart.
-        launch = (job, os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT"), job == "none" and os.getppid())
-        return f"torchrun-{zlib.crc32(repr(launch).encode()):08x}"
+    for framework in adapters.frameworks("launcher"):
+        if job := adapters.launcher(framework).job_name():
+            return job
     return f"{time.strftime('%Y%m%dT%H%M%S')}-{os.urandom(2).hex()}-{os.getpid()}"
 
 

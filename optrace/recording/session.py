@@ -62,7 +62,7 @@ def capture(
 
 def load_hook(name: str) -> Any:
     try:
-        return adapters.load(name, "hook")
+        return adapters.hook(name)
     except Unsupported as error:
         raise UsageError(str(error)) from None
 

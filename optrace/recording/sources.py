@@ -15,7 +15,8 @@ class Source:
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self.adapter, self._size = tensor, adapters.load(tensor.framework), tensor.nbytes
         is_as_stored = tensor.device == "cpu" and tensor.strides is None and "big_endian" not in tensor.traits
-        self._borrow = getattr(self.adapter, "borrow", None) if is_as_stored else None
+        lender = adapters.lender(tensor.framework)
+        self._borrow = lender.borrow if lender and is_as_stored else None
 
     def take(self, live: Any, encoding: Encoding, files: ValueFiles) -> Values:
         if self.tensor.unsupported:

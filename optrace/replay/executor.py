@@ -7,11 +7,12 @@ from functools import lru_cache
 
 from optrace.model.errors import CaseError, Unsupported
 from optrace.replay.binding.implementation import Implementation
-from optrace.replay.binding.lookup import Library, NotImplementedHere, builtins_of
+from optrace.replay.binding.lookup import Library, NotImplementedHere
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.plan import Plan
 from optrace.replay.trial import Stage, Trial
 from optrace.runtime import adapters
+from optrace.runtime.adapters import builtins_of
 from optrace.store.case import Case
 
 

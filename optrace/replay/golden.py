@@ -31,7 +31,7 @@ class GoldenExecutor(Executor):
 
     def trial(self, case: Case) -> Trial:
         if self.plan.local_rank is not None and self.plan.device:
-            adapters.load(FRAMEWORK, "collectives").select(self.plan.device)
+            adapters.collectives(FRAMEWORK).select(self.plan.device)
         return super().trial(case if case.record.world_size else shares(case, self.plan.golden)[0])
 
 

@@ -98,7 +98,7 @@ class Trial:
 
     def _compiled(self, invocation: Invocation) -> Function:
         for framework in sorted(invocation.frameworks):
-            if hasattr(adapter := adapters.load(framework), "compile"):
+            if adapter := adapters.compiler(framework):
                 compiled: Function = adapter.compile(self.implementation.function)
                 return compiled
         raise Unsupported(f"--compile: there is no compiler for {', '.join(invocation.frameworks)}")

@@ -1,11 +1,14 @@
-"""Finding adapters. One is loaded only when its framework is in use, or a case or a user names it."""
+"""Finding adapters. An adapter is loaded only when its framework is in use, or when a case or a user names it.
+
+Each function here returns one of the protocols of `optrace.model.protocols`. That module imports NumPy, which must
+not load while capture is off, so it is imported only for type checking.
+"""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
 
 from optrace.model.errors import Unsupported
 from optrace.runtime.bounded_cache import BoundedCache
@@ -13,8 +16,24 @@ from optrace.runtime.bounded_cache import BoundedCache
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
-    from optrace.model.protocols import Adapter, Fingerprint
+    from optrace.model.protocols import (
+        Adapter,
+        Builtins,
+        CollectiveNames,
+        Collectives,
+        Compiler,
+        Fingerprint,
+        Hook,
+        Kernels,
+        Launcher,
+        Lender,
+        PlainValues,
+        Stateful,
+    )
     from optrace.model.record import Tensor
+
+# What follows the framework in an entry point's name, as in `torch.hook`. The adapter itself has nothing there.
+AdapterPart: TypeAlias = Literal["", "hook", "builtins", "kernels", "collectives", "launcher"]
 
 _by_class: BoundedCache[type, Adapter | None] = BoundedCache(4096)
 _described: BoundedCache[Fingerprint, Tensor] = BoundedCache(4096)
@@ -22,20 +41,34 @@ _described: BoundedCache[Fingerprint, Tensor] = BoundedCache(4096)
 
 @cache
 def _entry_points() -> dict[str, EntryPoint]:
+    """Return the entry points by name. Those that ship with optrace come first, so they are the defaults."""
     from importlib.metadata import entry_points  # slow to import, and not needed while capture is off
 
-    return {point.name: point for point in entry_points(group="optrace.adapters")}
+    points = sorted(entry_points(group="optrace.adapters"), key=lambda point: "optrace_adapters" not in point.module)
+    return {point.name: point for point in points}
 
 
 @cache
-def frameworks(part: str = "") -> tuple[str, ...]:
-    """The frameworks that have an adapter, or that have the optional `part` of one, such as `"hook"`."""
+def frameworks(part: AdapterPart = "") -> tuple[str, ...]:
+    """Return the frameworks that have an adapter, or that have the optional `part` of one, such as `"hook"`."""
     names = (name.partition(".") for name in _entry_points())
     return tuple(framework for framework, _, its_part in names if its_part == part)
 
 
+def imported_frameworks(part: AdapterPart = "") -> list[str]:
+    """Return those of `frameworks(part)` that the program has imported."""
+    return [framework for framework in frameworks(part) if framework in sys.modules]
+
+
 @cache
-def load(framework: str, part: str = "") -> Any:
+def _installed_frameworks(part: AdapterPart) -> list[str]:
+    from importlib.util import find_spec
+
+    return [framework for framework in frameworks(part) if framework in sys.modules or find_spec(framework)]
+
+
+@cache
+def _load_part(framework: str, part: AdapterPart) -> object:
     if framework not in frameworks(part):
         known = ", ".join(frameworks(part))
         raise Unsupported(f"there is no {part or 'adapter'} for {framework!r}; there are: {known}")
@@ -45,28 +78,101 @@ def load(framework: str, part: str = "") -> Any:
         raise Unsupported(f"this needs {error.name}, which is not installed") from error
 
 
-def in_use(part: str = "") -> Iterator[tuple[str, Any]]:
-    """Each framework that the program has imported, with its adapter."""
-    return ((name, load(name, part)) for name in frameworks(part) if name in sys.modules)
+def load(framework: str | None) -> Adapter:
+    """Return a framework's adapter, or NumPy's for a tensor that names none. Raises `Unsupported` if it is missing."""
+    return cast("Adapter", _load_part(framework or "numpy", ""))
+
+
+def hook(framework: str) -> Hook:
+    return cast("Hook", _load_part(framework, "hook"))
+
+
+def builtins(framework: str) -> Builtins:
+    return cast("Builtins", _load_part(framework, "builtins"))
+
+
+def collectives(framework: str) -> Collectives:
+    return cast("Collectives", _load_part(framework, "collectives"))
+
+
+def launcher(framework: str) -> Launcher:
+    return cast("Launcher", _load_part(framework, "launcher"))
+
+
+def _adapter_with(function_name: str, framework: str | None) -> object | None:
+    adapter = load(framework)
+    return adapter if hasattr(adapter, function_name) else None
+
+
+def lender(framework: str | None) -> Lender | None:
+    return cast("Lender | None", _adapter_with("borrow", framework))
+
+
+def stateful(framework: str) -> Stateful | None:
+    return cast("Stateful | None", _adapter_with("snapshot", framework))
+
+
+def plain_values(framework: str) -> PlainValues | None:
+    return cast("PlainValues | None", _adapter_with("packer", framework))
+
+
+def compiler(framework: str) -> Compiler | None:
+    return cast("Compiler | None", _adapter_with("compile", framework))
 
 
 def adapter_of(cls: type) -> Adapter | None:
-    """The adapter that takes instances of this class for tensors."""
-    return _by_class.get(cls) or _by_class.put(cls, next((a for _, a in in_use() if a.recognises(cls)), None))
+    """Return the adapter that takes instances of this class for tensors, if there is one."""
+    if adapter := _by_class.get(cls):
+        return adapter
+    adapters = map(load, imported_frameworks())
+    return _by_class.put(cls, next((adapter for adapter in adapters if adapter.recognises(cls)), None))
 
 
 def describe(tensor: Any) -> Tensor:
+    """Return the description of a live tensor of any framework."""
     adapter = _by_class.get(type(tensor)) or adapter_of(type(tensor))
-    assert adapter, "a walk has found it to be a tensor"
+    assert adapter, "the caller has already found it to be a tensor"
     fingerprint = adapter.locate(tensor)[0]
     return _described.get(fingerprint) or _described.put(fingerprint, adapter.describe(tensor))
 
 
 def is_vouched_for(value: Any) -> bool:
-    """Whether it is a framework's own class or function, which a case may name."""
-    return any(hasattr(adapter, "vouches_for") and adapter.vouches_for(value) for _, adapter in in_use())
+    """Return whether a case may name this class or function, because it is a framework's own and harmless."""
+    parts = map(plain_values, imported_frameworks())
+    return any(part is not None and part.vouches_for(value) for part in parts)
 
 
-def kernels_of(value: Any) -> Any:
-    """The `Kernels` adapter that can launch this value, if it is a kernel."""
-    return next((kernels for _, kernels in in_use("kernels") if kernels.recognises(value)), None)
+def kernels_of(value: Any) -> Kernels | None:
+    """Return the part of an adapter that can launch this value, if the value is a kernel such as Triton's."""
+    for framework in imported_frameworks("kernels"):
+        kernels = cast("Kernels", _load_part(framework, "kernels"))
+        if kernels.recognises(value):
+            return kernels
+    return None
+
+
+def builtins_of(op: str) -> Builtins | None:
+    """Return the built-in ops of the installed framework that brings this op itself, if there is one."""
+    for framework in _installed_frameworks("builtins"):
+        if builtins(framework).owns(op):
+            return builtins(framework)
+    return None
+
+
+def is_collective(op: str) -> bool:
+    """Return whether a framework knows this op as one whose result depends on other ranks."""
+    for framework in frameworks("builtins"):
+        part = builtins(framework)
+        if hasattr(part, "is_collective") and cast("CollectiveNames", part).is_collective(op):
+            return True
+    return False
+
+
+def collective_framework() -> str:
+    """Return the framework whose process groups run collective cases: the first that has them and is installed."""
+    return (_installed_frameworks("collectives") or frameworks("collectives"))[0]
+
+
+def launching_framework() -> str | None:
+    """Return the framework whose launcher, such as torchrun, started this process, if any did."""
+    return next((framework for framework in frameworks("launcher") if launcher(framework).job_name()), None)

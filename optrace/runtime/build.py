@@ -60,6 +60,6 @@ def restored_state(record: Record, frameworks: set[str]) -> ExitStack:
     """Puts each framework in the state that the call was made in, until the returned context exits."""
     with ExitStack() as stack:
         for framework in frameworks:
-            if hasattr(adapter := adapters.load(framework), "restore"):
+            if adapter := adapters.stateful(framework):
                 stack.enter_context(adapter.restore(record.state.get(framework, {})))
         return stack.pop_all()

@@ -95,8 +95,9 @@ def _walker_for(cls: type) -> Callable[[ArgumentWalk, Any], Key]:
     if adapter := adapters.adapter_of(cls):
         _locators[cls] = adapter.locate
         return lambda walk, value: walk.keys([value])[0]
-    for framework, plain in adapters.in_use():
-        if pack := hasattr(plain, "packer") and plain.packer(cls):
+    for framework in adapters.imported_frameworks():
+        plain = adapters.plain_values(framework)
+        if plain and (pack := plain.packer(cls)):
             return partial(_packed, framework, pack)
     return _by_shape
 

@@ -92,7 +92,10 @@ class ArgumentBuilder:
         if kind in ("dtype", "device"):
             framework, node = self.framework or framework, (kind == "device" and self.device) or node
         unflatten = replace(self, lenient=True) if kind == "module" else self
-        return adapters.load(framework).unpack(kind, unflatten(node))
+        plain = adapters.plain_values(framework)
+        if plain is None:
+            raise Unsupported(f"the adapter for {framework} cannot make a {kind}")
+        return plain.unpack(kind, unflatten(node))
 
 
 _PLAIN: dict[str, Any] = {

@@ -21,6 +21,7 @@ from optrace.runtime.unflatten import ArgumentBuilder
 from optrace.store import values
 from optrace.store.case_file import case_id, head_digest, render_head, render_tail
 from optrace.store.files import safe_name, write_atomically
+from optrace.store.value_sources import FOLDER_VALUES, ValueSource
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,7 +31,8 @@ class Case:
     record: Record
     path: Path
     id: str
-    in_suite: bool = False  # having no implementation for it is an error, not a skip
+    in_suite: bool = False  # A case of a JSON suite must run: it is an error if nothing implements it.
+    source: ValueSource = FOLDER_VALUES
 
     @property
     def op(self) -> str:
@@ -65,15 +67,16 @@ class Case:
             return ArgumentBuilder(built, _calling_module())(self.record.outcome.result)
 
     def read_input(self, name: str) -> Array:
-        """The memory of an input tensor before the call: as kept, or else generated."""
-        tensor = self.record.tensors[name]
-        return self.read_tensor(name, tensor) if tensor.has_values else generate(self.record, name)
+        """Return the memory of an input tensor before the call. If the source has none, it is generated."""
+        memory = self.source.read(self.path, name, self.record.tensors[name])
+        return generate(self.record, name) if memory is None else memory
 
     def read_tensor(self, name: str, tensor: Tensor) -> Array:
-        """The kept memory of one of this case's tensors. `elements.resolve` turns it into values."""
-        if not tensor.has_values:
+        """Return the memory of an input or an output. Raises `Unsupported` if its values were not kept."""
+        memory = self.source.read(self.path, name, tensor)
+        if memory is None:
             raise Unsupported(f"the values of {name} were not kept: {tensor.encoded.omitted}")
-        return values.decode(tensor, name, self.path)
+        return memory
 
     def save(self, root: Path, encoding: values.Encoding = "auto") -> "Case":
         """Write a copy, with copies of its value files, to `root/<op>/`."""

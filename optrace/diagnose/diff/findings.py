@@ -10,6 +10,7 @@ from optrace.diagnose.operands import Operand, Operands, operands_at
 from optrace.diagnose.steps import Step
 from optrace.model.criteria import Criteria
 from optrace.model.errors import CaseError
+from optrace.runtime import adapters
 from optrace.runtime.bounded_cache import BoundedCache
 
 Kind: TypeAlias = Literal[
@@ -19,7 +20,7 @@ ORIGINS = ("cause", "inputs", "random", "unexplained")
 AGREEMENTS = ("same", "close")
 
 # What these return also depends on the other ranks' inputs.
-_COLLECTIVE = re.compile(r"all_?(reduce|gather|to_?all)|reduce_?scatter|broadcast_?(\.|$)|recv|c10d", re.IGNORECASE)
+_COLLECTIVE = re.compile(r"all_?(reduce|gather|to_?all)|reduce_?scatter|broadcast_?(\.|$)|recv", re.IGNORECASE)
 
 Couple: TypeAlias = tuple[str, Operand | None, Operand | None]
 
@@ -85,7 +86,9 @@ class Blame:
         if finding.kind in ORIGINS:
             if (b.place.pid, b.number) in self._excused:
                 finding = finding._replace(kind="inherited", reason=f"from a call inside it; {finding.reason}")
-            elif self._parted - {b.place.rank} and _COLLECTIVE.search(b.place.op):
+            elif self._parted - {b.place.rank} and (
+                _COLLECTIVE.search(b.place.op) or adapters.is_collective(b.place.op)
+            ):
                 finding = finding._replace(kind="inherited", reason=f"from another rank; {finding.reason}")
             elif finding.output_error or finding.kind != "inputs":
                 self._parted.add(b.place.rank)

@@ -79,7 +79,15 @@ class Oracle:
             data[name] = pack(values, tensors[name], order)
             tensors[name] = replace(tensors[name], values=Values(file=name, order=order))
         record = replace(draft.record, tensors=tensors)
-        return Probe(record, self._case.path, self._case.id, False, data, question, self.has_reference, self.patience)
+        return Probe(
+            record,
+            self._case.path,
+            self._case.id,
+            data=data,
+            question=question,
+            uses_reference=self.has_reference,
+            patience=self.patience,
+        )
 
     def _check_time(self) -> None:
         if time.monotonic() > self._deadline:

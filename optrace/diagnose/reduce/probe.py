@@ -42,6 +42,10 @@ class Probe(Case):
     uses_reference: bool = True
     patience: float | None = None  # seconds for the kernel, in place of the plan's timeout
 
+    def read_input(self, name: str) -> Array:
+        tensor = self.record.tensors[name]
+        return self.read_tensor(name, tensor) if tensor.has_values else super().read_input(name)
+
     def read_tensor(self, name: str, tensor: Tensor) -> Array:
         if tensor.encoded.file in self.data:
             return unpack(self.data[name], tensor, tensor.encoded.order)

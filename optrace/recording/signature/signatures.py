@@ -9,6 +9,7 @@ import msgspec
 
 from optrace.model.nodes import leaves, tag_of
 from optrace.model.op import Hints, Op
+from optrace.model.protocols import Stateful
 from optrace.model.record import FORMAT, Node, Outcome, Record, Tensor, positional_names
 from optrace.recording.signature.aliasing import Aliasing, Extents
 from optrace.recording.signature.naming import Namer
@@ -58,7 +59,7 @@ class Signature(Side):
         self.record = Record(
             FORMAT, op.name, op.source, op.parameters[: len(args)], args, kwargs,
             params=defaults | {name: to_node(item) for name, item in params},
-            state={name: state for name in family.frameworks if (state := adapters.load(name).state())},
+            state={name: state for name, part in family.frameworks.items() if (state := part.state())},
             criteria=op.criteria,
             random=op.random,
             uninitialised=op.uninitialised,
@@ -182,10 +183,10 @@ def _prepare(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any
 
 
 @lru_cache(64)
-def _stateful(*used: str | None) -> tuple[list[str], Callable[[], Hashable]]:
+def _stateful(*used: str | None) -> tuple[dict[str, Stateful], Callable[[], Hashable]]:
     """The frameworks that have settings, and one function that takes a snapshot of them all."""
-    frameworks = sorted({name for name in used if name and hasattr(adapters.load(name), "snapshot")})
-    snapshots = [adapters.load(name).snapshot for name in frameworks]
+    frameworks = {name: part for name in sorted(filter(None, used)) if (part := adapters.stateful(name))}
+    snapshots = [part.snapshot for part in frameworks.values()]
     return frameworks, snapshots[0] if len(snapshots) == 1 else lambda: tuple(map(call, snapshots))
 
 

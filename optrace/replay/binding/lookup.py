@@ -13,7 +13,6 @@ from typing import Any
 
 from optrace.model.dtypes import DTYPES
 from optrace.model.errors import Unsupported, UsageError, did_you_mean
-from optrace.model.protocols import Builtins
 from optrace.model.record import Record
 from optrace.replay.binding.implementation import Implementation
 from optrace.replay.binding.implements import Claim, claims
@@ -80,18 +79,6 @@ class Single(Library):
         return Implementation(self._function, self.modules, own[0].framework if own else None)
 
 
-def builtins_of(op: str) -> Builtins | None:
-    """The framework that brings this op itself. Its adapter loads only for an op that is namespaced like one."""
-    if op.count(".") != 2:
-        return None
-    for framework in adapters.frameworks("builtins"):
-        if framework in sys.modules or importlib.util.find_spec(framework):
-            builtins: Builtins = adapters.load(framework, "builtins")
-            if builtins.owns(op):
-                return builtins
-    return None
-
-
 def _claims_on(op: str, module: ModuleType) -> list[Claim]:
     """Names before patterns, and claims on certain dtypes before those on all."""
     members = {id(value) for value in vars(module).values()}
@@ -109,7 +96,9 @@ def _takes(claim: Claim, dtypes: tuple[str, ...]) -> bool:
 
 
 def _defined(record: Record, module: ModuleType) -> Any:
-    custom = (builtins.defined_by(record.op, module) for _, builtins in adapters.in_use("builtins"))
+    custom = (
+        adapters.builtins(name).defined_by(record.op, module) for name in adapters.imported_frameworks("builtins")
+    )
     found = chain([_decorated(record.op, module), _named(record, module)], custom)
     return next((function for function in found if function is not None), None)
 

@@ -10,7 +10,7 @@ from msgspec import json
 from msgspec.structs import replace
 
 from optrace.formats.golden import with_golden
-from optrace.formats.suite import SuiteCase, usual_range
+from optrace.formats.suite import usual_range
 from optrace.model.distributions import Constant
 from optrace.model.errors import Unsupported
 from optrace.model.record import Node, Tensor
@@ -27,7 +27,7 @@ _RANK = re.compile(r"result\[(\d+)\](.*)", re.DOTALL)
 def shares(case: Case, golden: Path | None = None) -> list[Case]:
     """The case on each of its ranks, with that rank's values. An ordinary case has one."""
     ranks = range(case.record.world_size or 1)
-    if golden and isinstance(case, SuiteCase):
+    if golden and case.in_suite:
         return [with_golden(case, golden, rank) for rank in ranks]
     return [_seeded(case, rank) for rank in ranks] if case.record.world_size else [case]
 
@@ -64,7 +64,9 @@ def gathered(ranks: Sequence[Case]) -> Case:
         for name, tensor in share.record.tensors.items()
     }
     trees = {field: listed(getattr(first.record, field)) for field in ("args", "kwargs", "params")}
-    return Case(replace(first.record, tensors=tensors, outcome=None, **trees), first.path, first.id)
+    return Case(
+        replace(first.record, tensors=tensors, outcome=None, **trees), first.path, first.id, source=first.source
+    )
 
 
 def part_of(whole: Observed, rank: int, world_size: int) -> Observed:

@@ -107,7 +107,7 @@ def joined() -> Iterator[Team]:
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         yield Team()
         return
-    team = _Launched(adapters.load(FRAMEWORK, "collectives").launcher_store())
+    team = _Launched(adapters.collectives(FRAMEWORK).launcher_store())
     try:
         yield team
     except (OptraceError, OSError) as error:

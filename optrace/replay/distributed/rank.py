@@ -34,7 +34,7 @@ class _RankExecutor(GoldenExecutor):
         ranks = shares(case, self.plan.golden)
         own = ranks[self._rank]
         tensors = {name: replace(t, framework=t.framework or FRAMEWORK) for name, t in own.record.tensors.items()}
-        own = Case(replace(own.record, tensors=tensors, flat=True), own.path, own.id, own.in_suite)
+        own = Case(replace(own.record, tensors=tensors, flat=True), own.path, own.id, own.in_suite, own.source)
         functions = self.implementation(own), self.reference(own)
         return RankTrial(own, *functions, self.plan, self._enter, gathered(ranks), self._rank)
 
@@ -75,7 +75,7 @@ class _Rank(Worker):
 
 
 def _collectives() -> Collectives:
-    collectives: Collectives = adapters.load(FRAMEWORK, "collectives")
+    collectives: Collectives = adapters.collectives(FRAMEWORK)
     return collectives
 
 

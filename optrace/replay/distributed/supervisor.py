@@ -101,7 +101,7 @@ def _is_sound(verdicts: list[Verdict], size: int) -> bool:
 def _whereabouts(stack: str) -> str:
     """Where a rank was when its time ran out. If all were waiting, those that had returned made fewer calls."""
     top = _TOP_FRAME.search(stack)
-    if top and adapters.load(FRAMEWORK, "collectives").waits_in(top[1]):
+    if top and adapters.collectives(FRAMEWORK).waits_in(top[1]):
         return f" {'after' if f' in {await_others.__name__}' in stack else 'before'} it returned, {WAITING}"
     return f" ({top[1]}:{top[2]})" if top else ""
 

@@ -1,0 +1,43 @@
+"""Where a case gets the values of its tensors from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from optrace.model.elements import Array, unpack
+from optrace.model.record import Tensor
+from optrace.store import values
+
+
+class ValueSource(Protocol):
+    """A source travels to worker processes with its case, so it must be picklable."""
+
+    def read(self, case_path: Path, name: str, tensor: Tensor) -> Array | None:
+        """Return the memory of one of a case's tensors, or None if there are no values for it.
+
+        `resolve_conj_neg` turns that memory into the values that a program would see.
+        """
+
+
+class FolderValues:
+    """The values that are written in the case's file, or in value files in its folder."""
+
+    def read(self, case_path: Path, name: str, tensor: Tensor) -> Array | None:
+        return values.decode(tensor, name, case_path) if tensor.has_values else None
+
+
+FOLDER_VALUES = FolderValues()
+
+
+@dataclass(frozen=True)
+class MemoryValues:
+    """The values of a case that was made in memory. `files` holds the bytes of its value files, by name."""
+
+    files: Mapping[str, Array]
+
+    def read(self, case_path: Path, name: str, tensor: Tensor) -> Array | None:
+        file = tensor.encoded.file
+        if file is not None:
+            return unpack(self.files[file], tensor, tensor.encoded.order)
+        return FOLDER_VALUES.read(case_path, name, tensor)
