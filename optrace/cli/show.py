@@ -75,10 +75,7 @@ def _tensor(case: Case, name: str, tensor: Tensor) -> dict[str, Any]:
 
 def _lines(case: Case, row: dict[str, Any]) -> Iterator[str]:
     record, outcome = case.record, case.record.outcome or Outcome()
-    passed = [*map(format_node, record.args), *(f"{name}={format_node(node)}" for name, node in record.kwargs.items())]
-    yield f"{case.op}({', '.join(passed)})" + (
-        f" -> {format_node(outcome.result)}" if outcome.result is not None else ""
-    )
+    yield case.format_call() + (f" -> {format_node(outcome.result)}" if outcome.result is not None else "")
     facts = {name: row[name] for name in ("path", "status", "raised", "calls", "site", "module", *_SETTINGS)}
     facts["site"] = short_site(row["site"] or "")
     facts["params"] = ", ".join(f"{name}={format_node(node)}" for name, node in record.params.items())

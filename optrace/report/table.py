@@ -8,8 +8,7 @@ from typing import Any
 import msgspec
 
 from optrace.metrics.error_map import ErrorMap
-from optrace.model.nodes import format_node
-from optrace.model.record import Record, Tensor
+from optrace.model.record import Tensor
 from optrace.replay.checking.verdict import Verdict
 from optrace.store.case import Case
 from optrace.store.log.calls import Usage, short_site
@@ -54,7 +53,7 @@ def _texts(case: Case, usage: Usage, verdict: Verdict | None) -> tuple[str, ...]
         reason,
         " ".join(sorted({tensor.dtype for tensor in (record.tensors or record.outputs).values()})),
         " ".join(str(list(tensor.shape)) for tensor in record.tensors.values()),
-        _call(record),
+        case.format_call(),
         _tensors(record.tensors),
         _tensors(record.outputs),
         short_site(first.site) if first else "",
@@ -65,11 +64,6 @@ def _texts(case: Case, usage: Usage, verdict: Verdict | None) -> tuple[str, ...]
 
 def _worth(verdict: Verdict) -> str:
     return "compared with its own recording: it reproduces" if verdict.only_reproduces else ""
-
-
-def _call(record: Record) -> str:
-    passed = [*map(format_node, record.args), *(f"{name}={format_node(node)}" for name, node in record.kwargs.items())]
-    return f"{record.op}({', '.join(passed)})"
 
 
 def _tensors(tensors: dict[str, Tensor]) -> str:

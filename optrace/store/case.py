@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from optrace.model.elements import Array
 from optrace.model.errors import CaseError, Unsupported
-from optrace.model.nodes import find_tagged
+from optrace.model.nodes import find_tagged, format_node
 from optrace.model.record import Record, Tensor
 from optrace.runtime import tensor_set as tensor_set  # registers its type, for the cases that hold one
 from optrace.runtime.build import build_tensors
@@ -48,6 +48,12 @@ class Case:
         """Equal for calls that differ at most in their values."""
         bare = {name: replace(tensor, values=None) for name, tensor in self.record.tensors.items()}
         return head_digest(render_head(replace(self.record, tensors=bare)))
+
+    def format_call(self) -> str:
+        """Return the call much as Python would write it, with tensors by name: `scale(x, 2, how='far')`."""
+        positional = [format_node(node) for node in self.record.args]
+        keywords = [f"{name}={format_node(node)}" for name, node in self.record.kwargs.items()]
+        return f"{self.op}({', '.join(positional + keywords)})"
 
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Fresh `(args, kwargs)`, with the recorded strides, alignment and aliasing."""
