@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from optrace.metrics.default.cancellation import Nudge
-from optrace.metrics.rounding import Array
+from optrace.model.elements import Array
 
 Kernel = Callable[..., Tensor]
 Inputs = Callable[[torch.dtype], tuple[Tensor, ...]]

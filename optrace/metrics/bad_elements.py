@@ -1,70 +1,92 @@
-"""Which elements are wrong, gathered in constant memory and put into words."""
+"""Collecting the bad elements of an array in constant memory, and saying in words where they are.
+
+The array is visited in parts. A window is the tuple of slices that selects one part.
+"""
 
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from optrace.metrics.rounding import Array
 from optrace.metrics.tiles import ArrayPair, Window
+from optrace.model.elements import Array
 
-Index = tuple[int, ...]
+_Index: TypeAlias = tuple[int, ...]
 
 
 class BadElements:
-    """The count of bad elements, the worst of them, and the box that holds them all."""
+    """The count of the bad elements in a pair of arrays, the worst of them, and the smallest box around them all."""
 
     def __init__(self, pair: ArrayPair) -> None:
-        self.pair = pair
+        self._pair = pair
         self.count = 0
-        self.severity = -1.0  # of the worst
-        self._worst = self._first = self._low = pair.actual.shape
-        self._high: Index = (0,) * pair.actual.ndim
+        self.worst_severity = -1.0
+        past_the_end = pair.actual.shape
+        self._worst_index: _Index = past_the_end
+        self._first_index: _Index = past_the_end
+        self._box_starts = list(past_the_end)
+        self._box_stops = [0] * pair.actual.ndim
 
-    def add(self, window: Window, bad: Array, severity: Array) -> None:
-        count = int(np.count_nonzero(bad))
+    def add(self, window: Window, is_bad: Array, severities: Array) -> None:
+        """Add the elements that `is_bad` flags in one window. The one with the highest severity is the worst."""
+        count = int(np.count_nonzero(is_bad))
         if not count:
             return
         self.count += count
-        place = int(np.where(bad, severity, -1.0).argmax())
-        if severity.flat[place] > self.severity:
-            self.severity, self._worst = float(severity.flat[place]), _index(window, bad.shape, place)
-        self._first = min(self._first, _index(window, bad.shape, int(bad.argmax())))
-        hits = [cut.start + np.flatnonzero(_along(bad, axis)) for axis, cut in enumerate(window)]
-        self._low = tuple(min(low, int(hit[0])) for low, hit in zip(self._low, hits, strict=True))
-        self._high = tuple(max(high, int(hit[-1]) + 1) for high, hit in zip(self._high, hits, strict=True))
+        worst = int(np.where(is_bad, severities, -1.0).argmax())
+        if severities.flat[worst] > self.worst_severity:
+            self.worst_severity = float(severities.flat[worst])
+            self._worst_index = _index_in_array(window, is_bad.shape, worst)
+        first = int(is_bad.argmax())
+        self._first_index = min(self._first_index, _index_in_array(window, is_bad.shape, first))
+        self._grow_box(window, is_bad)
 
-    def describe(self, state: str) -> str:
-        """Such as `6 of 64 elements wrong (last 3 columns); worst at [1, 30]: got 0.0, expected 1.5`."""
-        pair, index = self.pair, self._worst
-        values = f"got {_shown(pair.actual[index])}, expected {_shown(pair.expected[index])}"
+    def _grow_box(self, window: Window, is_bad: Array) -> None:
+        for axis, axis_slice in enumerate(window):
+            other_axes = tuple(other for other in range(is_bad.ndim) if other != axis)
+            bad_positions = axis_slice.start + np.flatnonzero(is_bad.any(other_axes))
+            self._box_starts[axis] = min(self._box_starts[axis], int(bad_positions[0]))
+            self._box_stops[axis] = max(self._box_stops[axis], int(bad_positions[-1]) + 1)
+
+    def describe(self, adjective: str) -> str:
+        """Return a text like `6 of 64 elements wrong (last 3 columns); worst at [1, 30]: got 0.0, expected 1.5`."""
+        pair, index = self._pair, self._worst_index
+        values = f"got {_format_value(pair.actual[index])}, expected {_format_value(pair.expected[index])}"
         if not pair.shape:
-            return f"1 of 1 elements {state}: {values}"
-        return f"{self.extent(state)}; worst at {list(index)}: {values}"
+            return f"1 of 1 elements {adjective}: {values}"
+        return f"{self.describe_extent(adjective)}; worst at {list(index)}: {values}"
 
-    def extent(self, state: str) -> str:
-        """Say how many are bad and where, as in `6 of 64 elements wrong (last 3 columns)`."""
-        where = f" ({self._where()})" if self.count > 1 else ""
-        return f"{self.count:,} of {self.pair.actual.size:,} elements {state}{where}"
+    def describe_extent(self, adjective: str) -> str:
+        """Say how many elements are bad and where, as in `6 of 64 elements wrong (last 3 columns)`."""
+        location = f" ({self._describe_location()})" if self.count > 1 else ""
+        return f"{self.count:,} of {self._pair.actual.size:,} elements {adjective}{location}"
 
-    def _where(self) -> str:
-        shape, size = self.pair.shape, self.pair.actual.size
+    def _describe_location(self) -> str:
+        size = self._pair.actual.size
         if self.count == size:
             return "every element"
-        spans = list(zip(self._low, self._high, shape, strict=True))
-        box = math.prod(high - low for low, high, _ in spans)
-        if self.count < box and self.count == size - np.ravel_multi_index(self._first, shape):
+        box_size = math.prod(stop - start for start, stop in zip(self._box_starts, self._box_stops, strict=True))
+        if self.count < box_size and self._is_all_bad_after_first():
             return f"last {self.count:,} elements"
-        region = ", ".join(
-            _span(low, high, length, axis, len(shape))
-            for axis, (low, high, length) in enumerate(spans)
-            if high - low < length
-        )
-        if region and 2 * self.count > box:
-            return region
-        if 4 * box <= size:
-            return f"scattered over {region}"
+        box = self._describe_box()
+        if box and 2 * self.count > box_size:
+            return box
+        if 4 * box_size <= size:
+            return f"scattered over {box}"
         return "nearly every element" if self.count >= 0.9 * size else "scattered"
+
+    def _is_all_bad_after_first(self) -> bool:
+        first_position = np.ravel_multi_index(self._first_index, self._pair.shape)
+        return bool(self.count == self._pair.actual.size - first_position)
+
+    def _describe_box(self) -> str:
+        """Name the box's range on each axis that it does not fill, as in `first 8 rows, columns 16 to 31`."""
+        shape = self._pair.shape
+        ranges = []
+        for axis, (start, stop) in enumerate(zip(self._box_starts, self._box_stops, strict=True)):
+            if stop - start < shape[axis]:
+                ranges.append(_describe_range(start, stop, axis, shape))
+        return ", ".join(ranges)
 
 
 def describe_flagged(flags: Array, state: str) -> str:
@@ -73,28 +95,38 @@ def describe_flagged(flags: Array, state: str) -> str:
     flagged = BadElements(pair)
     for window in pair.windows():
         flagged.add(window, pair.actual[window], pair.actual[window])
-    return flagged.extent(state)
+    return flagged.describe_extent(state)
 
 
-def _index(window: Window, shape: Index, place: int) -> Index:
-    return tuple(cut.start + int(i) for cut, i in zip(window, np.unravel_index(place, shape), strict=True))
+def _index_in_array(window: Window, window_shape: tuple[int, ...], position: int) -> _Index:
+    """Return the index in the whole array of the element at this row-major position in a window."""
+    offsets = np.unravel_index(position, window_shape)
+    return tuple(axis_slice.start + int(offset) for axis_slice, offset in zip(window, offsets, strict=True))
 
 
-def _along(bad: Array, axis: int) -> Array:
-    return np.asarray(bad.any(tuple(other for other in range(bad.ndim) if other != axis)))
-
-
-def _span(low: int, high: int, length: int, axis: int, ndim: int) -> str:
-    noun = "element" if ndim == 1 else {1: "column", 2: "row"}.get(ndim - axis)
+def _describe_range(start: int, stop: int, axis: int, shape: tuple[int, ...]) -> str:
+    count = stop - start
+    noun = _axis_noun(axis, len(shape))
     if noun is None:
-        return f"index {low} of axis {axis}" if high - low == 1 else f"{low} to {high - 1} of axis {axis}"
-    if high - low == 1:
-        return f"last {noun}" if high == length else f"{noun} {low}"
-    if high == length or low == 0:
-        return f"{'first' if low == 0 else 'last'} {high - low:,} {noun}s"
-    return f"{noun}s {low} to {high - 1}"
+        return f"index {start} of axis {axis}" if count == 1 else f"{start} to {stop - 1} of axis {axis}"
+    is_at_end = stop == shape[axis]
+    if count == 1:
+        return f"last {noun}" if is_at_end else f"{noun} {start}"
+    if start == 0:
+        return f"first {count:,} {noun}s"
+    if is_at_end:
+        return f"last {count:,} {noun}s"
+    return f"{noun}s {start} to {stop - 1}"
 
 
-def _shown(value: Any) -> str:
-    """Enough digits to tell neighbouring values apart, which ml_dtypes' own printing need not give."""
-    return str(np.float32(value.item()) if value.itemsize <= 2 and isinstance(value.item(), float) else value)
+def _axis_noun(axis: int, ndim: int) -> str | None:
+    """Return the word for one position along this axis, if there is one."""
+    if ndim == 1:
+        return "element"
+    return {ndim - 1: "column", ndim - 2: "row"}.get(axis)
+
+
+def _format_value(value: Any) -> str:
+    """Format a NumPy scalar with enough digits to tell it from its neighbours, which ml_dtypes does not always do."""
+    is_narrow_float = value.itemsize <= 2 and isinstance(value.item(), float)
+    return str(np.float32(value.item()) if is_narrow_float else value)

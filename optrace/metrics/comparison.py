@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Comparison:
-    """Whether two arrays agree, by how much, and if they do not, where.
+    """Whether two arrays agree, how far apart they are, and why they fail if they do. It is true on a pass.
 
-    `reason` is empty on a pass. `weak` is empty, or says why the expected values prove little.
+    `reason` is empty on a pass. `weak` is empty, or says why a kernel that computes nothing could have passed.
     """
 
     passed: bool

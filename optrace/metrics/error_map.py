@@ -1,53 +1,68 @@
-"""A picture of where the error lies, small enough to put in a report."""
+"""A picture of where in an array the error lies, small enough to put in a report.
 
+An element's error ratio is its error divided by what the default criterion allows, so a ratio above 1 is wrong.
+"""
+
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from optrace.metrics.default.criterion import examine
-from optrace.metrics.rounding import Array
+from optrace.metrics.default.tile_score import score_tile
 from optrace.metrics.tiles import ArrayPair, Window
+from optrace.model.elements import Array
 from optrace.model.errors import UsageError
 
-ROWS, COLUMNS = 48, 64
-CEILING = 1e9  # stands for anything larger, an unmatched NaN included, since JSON has no infinity
-EDGES = (0.0, 1e-3, 1e-2, 0.1, 1.0, 10.0, 100.0, 1e3, CEILING)
+_GRID_ROWS = 48
+_GRID_COLUMNS = 64
+_MAX_RATIO = 1e9  # stands for anything larger, an unmatched NaN included, since JSON has no infinity
+_HISTOGRAM_EDGES = (0.0, 1e-3, 1e-2, 0.1, 1.0, 10.0, 100.0, 1e3, _MAX_RATIO)
 
 
 class ErrorMap(NamedTuple):
-    """Ratios of error to what the default criterion allows: an element above 1 is wrong."""
+    """The error ratios of an array, as a coarse grid and as a histogram."""
 
     grid: list[list[float]]  # the worst ratio in each cell
     shape: tuple[int, int]  # the rows and columns of elements that the grid covers
-    edges: list[float]
-    counts: list[int]  # of ratios up to each edge and above the one before; the first is of equal elements
+    edges: list[float]  # the upper edge of each bin of the histogram
+    counts: list[int]  # how many ratios are in each bin; the first bin has the equal elements
 
 
 def error_map(actual: Array, expected: Array, *, dtype: str | None = None, precise: Array | None = None) -> ErrorMap:
-    """Columns are the last axis, and rows all the others. A vector is wrapped like text."""
+    """Return the map of two arrays' error ratios. Its columns are the last axis, and its rows are all the others.
+
+    `dtype` is the precision to judge at, and `precise` is the reference's result from float64 inputs.
+    """
     if actual.shape != expected.shape:
         raise UsageError(f"cannot map shape {list(actual.shape)} against {list(expected.shape)}")
     pair = ArrayPair(actual, expected, dtype)
-    height, width = _layout(pair.actual.shape)
-    grid, counts = np.zeros((min(height, ROWS), min(width, COLUMNS))), np.zeros(len(EDGES), np.int64)
+    precise = pair.align_precise(precise)
+    height, width = _matrix_shape(pair.actual.shape)
+    grid_height, grid_width = min(height, _GRID_ROWS), min(width, _GRID_COLUMNS)
+    grid = np.zeros((grid_height, grid_width))
+    counts = np.zeros(len(_HISTOGRAM_EDGES), np.int64)
     for window in pair.windows():
         with np.errstate(all="ignore"):
-            ratios = np.minimum(examine(pair, window, pair.fitted(precise)).ratios, CEILING).ravel()
-        row, column = np.divmod(_positions(window, pair.actual.shape), width)
-        cells = row * len(grid) // height * grid.shape[1] + column * grid.shape[1] // width
+            ratios = np.minimum(score_tile(pair, window, precise).error_ratios, _MAX_RATIO).ravel()
+        rows, columns = np.divmod(_row_major_positions(window, pair.actual.shape), width)
+        cells = rows * grid_height // height * grid_width + columns * grid_width // width
         np.maximum.at(grid.reshape(-1), cells, ratios)
-        counts += np.bincount(np.searchsorted(EDGES, ratios), minlength=len(EDGES))
-    return ErrorMap(grid.tolist(), (height, width), list(EDGES), counts.tolist())
+        counts += np.bincount(np.searchsorted(_HISTOGRAM_EDGES, ratios), minlength=len(_HISTOGRAM_EDGES))
+    return ErrorMap(grid.tolist(), (height, width), list(_HISTOGRAM_EDGES), counts.tolist())
 
 
-def _layout(shape: tuple[int, ...]) -> tuple[int, int]:
-    size = int(np.prod(shape))
+def _matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
+    """Return the height and width of the matrix that an array is drawn as. A vector is wrapped like text."""
+    size = math.prod(shape)
     if not size:
         return 0, 0
-    width = shape[-1] if size > shape[-1] else max(min(size, COLUMNS), -(-size // ROWS))
-    return -(-size // width), width
+    width = shape[-1]
+    if width == size:
+        width = max(min(size, _GRID_COLUMNS), math.ceil(size / _GRID_ROWS))
+    return math.ceil(size / width), width
 
 
-def _positions(window: Window, shape: tuple[int, ...]) -> Array:
-    """Where each element of a window comes in the whole array, in row-major order."""
-    return np.ravel(np.ravel_multi_index(np.ix_(*(np.arange(cut.start, cut.stop) for cut in window)), shape))
+def _row_major_positions(window: Window, shape: tuple[int, ...]) -> Array:
+    """Return the position in the whole array of each element that the slices in `window` select."""
+    axis_indices = [np.arange(axis_slice.start, axis_slice.stop) for axis_slice in window]
+    return np.ravel(np.ravel_multi_index(np.ix_(*axis_indices), shape))

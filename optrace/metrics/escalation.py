@@ -1,8 +1,8 @@
-"""The steps by which the default criterion gives an ill-conditioned op more room. Each is taken only if needed.
+"""The steps by which the default criterion allows an ill-conditioned op more error. Each is taken only if needed.
 
 1. The result is compared with the reference's.
 2. The reference runs in double precision, which shows how much rounding error it has itself.
-3. For a result of only a few elements, it runs on slightly changed inputs, which shows how much a sum cancels.
+3. For a result of only a few elements, it runs on nudged (slightly changed) inputs, which shows how much a sum cancels.
 """
 
 from collections.abc import Callable

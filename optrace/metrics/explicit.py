@@ -1,4 +1,8 @@
-"""Judging by named metrics and their thresholds."""
+"""Judging by named metrics and their thresholds, such as `diff1=3e-3`.
+
+A *part* is the real or the imaginary values of the two arrays. Each metric is measured on each part. An *elementwise*
+metric is the largest of a value that each element has, and an *aggregate* metric is computed from the whole part.
+"""
 
 import math
 from collections.abc import Iterator
@@ -7,98 +11,108 @@ from typing import NamedTuple
 import numpy as np
 
 from optrace.metrics.bad_elements import BadElements
-from optrace.metrics.default.criterion import examine
-from optrace.metrics.formulas import AGGREGATE, ELEMENTWISE, NOT_APPLICABLE, Part
-from optrace.metrics.rounding import Array
+from optrace.metrics.default.tile_score import score_tile
+from optrace.metrics.formulas import AGGREGATE, ELEMENTWISE, NOT_APPLICABLE
+from optrace.metrics.pair_part import PairPart
 from optrace.metrics.tiles import ArrayPair, Tile
 from optrace.model.criteria import IMAGINARY, Criteria
+from optrace.model.elements import Array
 
-# With a threshold of zero these demand equality, so a difference must not underflow out of them.
+# With a threshold of zero these demand equality, so a tiny difference must not underflow to a value of zero.
 _ZERO_ONLY_IF_EQUAL = ("diff1", "diff2", "diff3", "rms", "scaled_max")
 
 
-class Reading(NamedTuple):
+class _MetricResult(NamedTuple):
     """One metric's value on one part."""
 
-    part: Part
-    name: str
+    part: PairPart
+    metric: str
     value: float
-    complaint: str
-
-    @property
-    def label(self) -> str:
-        return self.name + IMAGINARY * self.part.imaginary
+    failure: str  # such as "0.2 exceeds 0.1"; empty if the metric passes
 
 
 def judge_explicit(pair: ArrayPair, criteria: Criteria) -> tuple[dict[str, float], str]:
-    """The metrics, and the reason for failure if there is one."""
-    wanted = [(part, name) for part in _parts(pair, criteria) for name in part.thresholds]
+    """Return the value of each metric, and the reason for failure, which is empty on a pass."""
+    to_measure = [(part, metric) for part in _parts(pair, criteria) for metric in part.thresholds]
     unmatched = BadElements(pair)
     for tile in pair.tiles():
         unmatched.add(tile.window, tile.unmatched, tile.distance)
     if unmatched.count:
-        metrics = {name + IMAGINARY * part.imaginary: math.inf for part, name in wanted}
+        metrics = {_label(part, metric): math.inf for part, metric in to_measure}
         return metrics, f"NaN or Inf does not match: {unmatched.describe('wrong')}"
-    readings = [_read(part, name) for part, name in wanted]
-    failed = [reading for reading in readings if reading.complaint]
-    complaints = ", ".join(f"{reading.label} {reading.complaint}" for reading in failed)
-    metrics = {reading.label: reading.value for reading in readings}
-    return metrics, complaints and f"{complaints}; {_locate(pair, failed)}"
+    results = [_measure(part, metric) for part, metric in to_measure]
+    metrics = {_label(result.part, result.metric): result.value for result in results}
+    failed = [result for result in results if result.failure]
+    if not failed:
+        return metrics, ""
+    failures = ", ".join(f"{_label(result.part, result.metric)} {result.failure}" for result in failed)
+    return metrics, f"{failures}; {_describe_bad_elements(pair, failed)}"
 
 
-def _parts(pair: ArrayPair, criteria: Criteria) -> Iterator[Part]:
-    real = {name: limit for name, limit in criteria.items() if not name.endswith(IMAGINARY)}
-    yield Part(pair, real)
-    if pair.complex:
-        own = {name.removesuffix(IMAGINARY): limit for name, limit in criteria.items() if name not in real}
-        inherited = {name: limit for name, limit in real.items() if name != "diff_kl"}
-        yield Part(pair, inherited | own, imaginary=True)
+def _label(part: PairPart, metric: str) -> str:
+    """Return the name under which a metric is reported, such as `diff1` or `diff1_imag`."""
+    return metric + IMAGINARY if part.is_imaginary else metric
 
 
-def _read(part: Part, name: str) -> Reading:
-    if name in ELEMENTWISE:
-        value = max((float(ELEMENTWISE[name](part, tile).max()) for tile in part), default=0.0)
+def _parts(pair: ArrayPair, criteria: Criteria) -> Iterator[PairPart]:
+    """Yield the real part, and any imaginary part. That takes the real part's thresholds where it is given none."""
+    real = {name: threshold for name, threshold in criteria.items() if not name.endswith(IMAGINARY)}
+    yield PairPart(pair, real)
+    if pair.is_complex:
+        given = {name.removesuffix(IMAGINARY): threshold for name, threshold in criteria.items() if name not in real}
+        inherited = {name: threshold for name, threshold in real.items() if name != "diff_kl"}  # it covers both parts
+        yield PairPart(pair, inherited | given, is_imaginary=True)
+
+
+def _measure(part: PairPart, metric: str) -> _MetricResult:
+    if metric in ELEMENTWISE:
+        value = max((float(ELEMENTWISE[metric](part, tile).max()) for tile in part.tiles()), default=0.0)
     else:
-        value = AGGREGATE[name](part)
+        value = AGGREGATE[metric](part)
     if math.isnan(value):
         value = math.inf
-    elif not value and name in _ZERO_ONLY_IF_EQUAL and part.peak["distance"]:
+    elif not value and metric in _ZERO_ONLY_IF_EQUAL and part.peak["distance"]:
         value = math.ulp(0.0)
-    complaint = _complaint(name, value, part.thresholds[name])
-    return Reading(part, name, 1 - value if name == "cosine" else value, complaint)
+    failure = _describe_failure(metric, value, part.thresholds[metric])
+    if metric == "cosine":
+        value = 1 - value  # it is computed and judged as a distance, but reported as a similarity
+    return _MetricResult(part, metric, value, failure)
 
 
-def _complaint(name: str, value: float, threshold: float) -> str:
-    if name in ("diff4", "diff_kl") and (value == NOT_APPLICABLE or threshold < 0):
+def _describe_failure(metric: str, value: float, threshold: float) -> str:
+    """Say how a value fails its threshold. Return an empty string if it passes."""
+    if metric in ("diff4", "diff_kl") and (value == NOT_APPLICABLE or threshold < 0):
         return ""
-    if name == "diff4":
+    if metric == "diff4":
         return f"is {value:g}: every error has the same sign" if value in (0, 1) else ""
-    if name == "cosine":
-        # 0.999 and 1e-3 ask for the same thing: of the two readings, the stricter is always taken.
-        furthest = min(threshold, 1 - threshold)
-        return f"{1 - value:.9g} is below {1 - furthest:.9g}" if value > furthest else ""
+    if metric == "cosine":
+        # A threshold may be a similarity (0.999) or a distance (1e-3). It is taken as whichever is stricter.
+        max_distance = min(threshold, 1 - threshold)
+        return f"{1 - value:.9g} is below {1 - max_distance:.9g}" if value > max_distance else ""
     if value <= threshold and value < math.inf:
         return ""
-    return "match required" if name == "exact" else f"{value:.4g} exceeds {threshold:g}"
+    return "match required" if metric == "exact" else f"{value:.4g} exceeds {threshold:g}"
 
 
-def _locate(pair: ArrayPair, failed: list[Reading]) -> str:
-    """Name the elements over a threshold, or else those beyond rounding, or else all that differ."""
-    over, wrong, unequal = BadElements(pair), BadElements(pair), BadElements(pair)
-    elementwise = [reading for reading in failed if reading.name in ELEMENTWISE]
+def _describe_bad_elements(pair: ArrayPair, failed: list[_MetricResult]) -> str:
+    """Describe the elements over a threshold, or else those that the default criterion fails, or else all unequal."""
+    over_threshold = BadElements(pair)
+    beyond_rounding = BadElements(pair)
+    unequal = BadElements(pair)
+    elementwise = [result for result in failed if result.metric in ELEMENTWISE]
     for tile in pair.tiles():
         if elementwise:
-            excess = np.maximum.reduce([_excess(reading, tile) for reading in elementwise])
-            over.add(tile.window, excess > 0, excess)
+            excess = np.maximum.reduce([_excess_over_threshold(result, tile) for result in elementwise])
+            over_threshold.add(tile.window, excess > 0, excess)
         else:
-            wrong.add(tile.window, examine(pair, tile.window).ratios > 1, tile.distance)
+            beyond_rounding.add(tile.window, score_tile(pair, tile.window).error_ratios > 1, tile.distance)
         unequal.add(tile.window, tile.distance > 0, tile.distance)
-    for damage, state in ((over, "wrong"), (wrong, "beyond rounding"), (unequal, "unequal")):
-        if damage.count:
-            return damage.describe(state)
+    for elements, adjective in ((over_threshold, "wrong"), (beyond_rounding, "beyond rounding"), (unequal, "unequal")):
+        if elements.count:
+            return elements.describe(adjective)
     return "no values could meet such a threshold"
 
 
-def _excess(reading: Reading, tile: Tile) -> Array:
-    part = reading.part
-    return ELEMENTWISE[reading.name](part, part.of(tile)) - part.thresholds[reading.name]
+def _excess_over_threshold(result: _MetricResult, tile: Tile) -> Array:
+    part = result.part
+    return ELEMENTWISE[result.metric](part, part.select(tile)) - part.thresholds[result.metric]

@@ -1,15 +1,19 @@
-"""Judge one array against another."""
+"""Judging an actual array against an expected one.
+
+Expected values are *weak* if a kernel that computes nothing could match them: they are empty, or all zeros and NaN.
+"""
 
 import numpy as np
 
 from optrace.metrics.comparison import Comparison
 from optrace.metrics.default.criterion import judge_default
 from optrace.metrics.explicit import judge_explicit
-from optrace.metrics.rounding import Array, dtype_of
+from optrace.metrics.rounding import dtype_of
 from optrace.metrics.tiles import ArrayPair
 from optrace.model.criteria import IMAGINARY, Criteria, parse_criteria
+from optrace.model.elements import Array
 
-_COPY_LIMIT = 2**16  # bytes; up to here, comparing copies is faster than any NumPy call
+_MAX_COPIED_BYTES = 2**16  # up to this size, comparing copies of the bytes is faster than any NumPy call
 
 
 def judge(
@@ -20,56 +24,63 @@ def judge(
     dtype: str | None = None,
     precise: Array | None = None,
 ) -> Comparison:
-    """Compare by `criteria`, or by the default criterion if there are none.
+    """Compare two arrays by `criteria`, or by the default criterion if there are none.
 
-    `dtype` is the precision to judge at: by default the coarser of the two arrays'. `precise` is the
-    reference's result from float64 inputs, from which the default criterion learns how hard the op is.
+    `dtype` is the precision to judge at: by default the coarser of the two arrays'. `precise` is the reference's result
+    from float64 inputs, from which the default criterion learns how much rounding error this op makes.
     """
     if actual.shape != expected.shape:
         return Comparison(False, {}, f"shape is {list(actual.shape)}, expected {list(expected.shape)}")
-    if not criteria and _plainly_identical(actual, expected, dtype):
+    if not criteria and _is_identical_and_not_weak(actual, expected, dtype):
         return Comparison(True, {"max_abs_error": 0.0, "bad_elements": 0.0})
     pair = ArrayPair(actual, expected, dtype)
     with np.errstate(all="ignore"):
-        metrics, reason = _measure(pair, parse_criteria(criteria) if criteria else {}, precise)
-        return Comparison(not reason, metrics, reason, _weakness(pair))
+        metrics, reason = _apply_criteria(pair, parse_criteria(criteria) if criteria else {}, precise)
+        return Comparison(not reason, metrics, reason, _describe_weakness(pair))
 
 
-def _plainly_identical(actual: Array, expected: Array, dtype: str | None) -> bool:
-    """Whether two small arrays have the same bits, and a glance shows that they are not weak."""
-    if actual.dtype != expected.dtype or not 0 < actual.nbytes <= _COPY_LIMIT:
+def _is_identical_and_not_weak(actual: Array, expected: Array, dtype: str | None) -> bool:
+    """Return whether two small arrays have the same bits, and their first or last value shows that they are not weak.
+
+    This is a shortcut for the most common pass. False decides nothing.
+    """
+    if actual.dtype != expected.dtype or not 0 < actual.nbytes <= _MAX_COPIED_BYTES:
         return False
     if dtype not in (dtype_of(actual.dtype).name, None) or actual.tobytes() != expected.tobytes():
         return False
-    return _telling(expected.item(0)) or _telling(expected.item(-1))
+    return _is_nonzero_number(expected.item(0)) or _is_nonzero_number(expected.item(-1))
 
 
-def _telling(value: complex) -> bool:
-    return value != 0 and value == value
+def _is_nonzero_number(value: complex) -> bool:
+    return value != 0 and value == value  # only NaN differs from itself
 
 
-def _measure(pair: ArrayPair, criteria: Criteria, precise: Array | None) -> tuple[dict[str, float], str]:
+def _apply_criteria(pair: ArrayPair, criteria: Criteria, precise: Array | None) -> tuple[dict[str, float], str]:
+    """Return the metrics, and the reason for failure, which is empty on a pass."""
     if any(not name.endswith(IMAGINARY) for name in criteria):
         return judge_explicit(pair, criteria)
-    metrics, reason = judge_default(pair, pair.fitted(precise))
-    if criteria and pair.complex:  # thresholds for imaginary parts alone must not leave the real ones unchecked
-        more, complaint = judge_explicit(pair, criteria)
-        return metrics | more, reason or complaint
+    # Any criteria are for imaginary parts alone. The real parts must not go unchecked, so the default applies too.
+    metrics, reason = judge_default(pair, pair.align_precise(precise))
+    if criteria and pair.is_complex:
+        imaginary_metrics, imaginary_reason = judge_explicit(pair, criteria)
+        return metrics | imaginary_metrics, reason or imaginary_reason
     return metrics, reason
 
 
-def _weakness(pair: ArrayPair) -> str:
-    """Why a kernel that computes nothing could have passed."""
+def _describe_weakness(pair: ArrayPair) -> str:
+    """Say why the expected values are weak. Return an empty string if they are not."""
     if not pair.expected.size:
         return "the expected output is empty"
     first = pair.expected.item(0)
-    if _telling(first) and pair.dtype.smallest_normal <= abs(first.real) <= pair.dtype.max:
-        return ""
-    found = set()
+    if _is_nonzero_number(first) and pair.dtype.smallest_normal <= abs(first.real) <= pair.dtype.max:
+        return ""  # this value stays a nonzero number when it is rounded to the judged dtype
+    zero_count = nan_count = 0
     for window in pair.windows():
-        values = pair.read_expected(window).astype(pair.wide)
-        zeros, nans = np.count_nonzero(values == 0), np.count_nonzero(np.isnan(values))
+        values = pair.read_expected(window).astype(pair.double_type)
+        zeros, nans = int(np.count_nonzero(values == 0)), int(np.count_nonzero(np.isnan(values)))
         if zeros + nans < values.size:
             return ""
-        found |= {name for name, count in (("zeros", zeros), ("NaN", nans)) if count}
-    return f"the expected values are all {' or '.join(sorted(found, reverse=True))}"
+        zero_count += zeros
+        nan_count += nans
+    kinds = [kind for kind, count in (("zeros", zero_count), ("NaN", nan_count)) if count]
+    return f"the expected values are all {' or '.join(kinds)}"

@@ -1,63 +1,72 @@
-"""The values that a float format can hold, worked out in arithmetic so that ml_dtypes is not needed."""
+"""The values that a float dtype can represent, worked out by arithmetic so that ml_dtypes is not needed."""
 
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from optrace.model.dtypes import DType, dtype_named
-
-Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+from optrace.model.elements import Array
 
 
 @cache
-def dtype_of(held_as: np.dtype[Any]) -> DType:
-    """The element type of a host array. Extended precision counts as double."""
+def dtype_of(numpy_dtype: np.dtype[Any]) -> DType:
+    """Return optrace's dtype for a NumPy dtype. Extended precision counts as double."""
     extended: dict[type, str] = {np.longdouble: "float64", np.clongdouble: "complex128"}
-    return dtype_named(extended.get(held_as.type, held_as.name))
+    return dtype_named(extended.get(numpy_dtype.type, numpy_dtype.name))
 
 
-def holds(dtype: DType, other: DType) -> bool:
-    """Whether every value of the float type `other` is also a value of `dtype`."""
+def can_represent(dtype: DType, other: DType) -> bool:
+    """Return whether `other` is a float type, and `dtype` has at least its precision and range."""
     return other.inexact and dtype.eps <= other.eps and dtype.max >= other.max
 
 
-def binade(values: Array, dtype: DType) -> Array:
-    """The exponent of each value. Subnormals and zero share that of the smallest normal number."""
-    exponents: Array = np.frexp(np.maximum(np.abs(values), dtype.smallest_normal))[1] - 1
-    return exponents
+def _exponents(values: Array, dtype: DType) -> Array:
+    """Return the binary exponent of each value. Subnormals and zero get that of the smallest normal number."""
+    _, exponents = np.frexp(np.maximum(np.abs(values), dtype.smallest_normal))
+    ieee_exponents: Array = exponents - 1  # the mantissa of `frexp` starts at 0.5, and not at 1
+    return ieee_exponents
 
 
 def spacing(values: Array, dtype: DType) -> Array:
-    """The distance from each value to the next larger one that `dtype` holds."""
-    gaps: Array = np.ldexp(dtype.eps, binade(values, dtype))
-    return gaps
+    """Return the distance between neighbouring values of `dtype`, at the size of each value."""
+    spacings: Array = np.ldexp(dtype.eps, _exponents(values, dtype))
+    return spacings
 
 
-def rounded(values: Array, dtype: DType) -> Array:
-    """Doubles as a cast to `dtype` leaves them: ties to even, with overflow and underflow."""
+def round_to(values: Array, dtype: DType) -> Array:
+    """Return doubles rounded as a cast to `dtype` would round them: ties to even, with overflow and underflow."""
     if values.dtype.kind == "c":
-        result = np.empty_like(values)
-        result.real, result.imag = rounded(values.real, dtype), rounded(values.imag, dtype)
-        return result
+        rounded = np.empty_like(values)
+        rounded.real = round_to(values.real, dtype)
+        rounded.imag = round_to(values.imag, dtype)
+        return rounded
     if dtype.name == "float32":
         return values.astype(np.float32).astype(np.float64)
-    gaps = spacing(values, dtype)
-    result = np.rint(values / gaps) * gaps
-    return np.where(np.abs(result) > dtype.max, np.copysign(_overflow(dtype), values), result)
+    spacings = spacing(values, dtype)
+    rounded = np.rint(values / spacings) * spacings
+    return np.where(np.abs(rounded) > dtype.max, np.copysign(_overflow_value(dtype), values), rounded)
 
 
-def _overflow(dtype: DType) -> float:
+def _overflow_value(dtype: DType) -> float:
+    """Return what a cast makes of a number that is too large for the dtype."""
     if dtype.name == "float4_e2m1fn":  # it has neither Inf nor NaN
         return dtype.max
-    return np.nan if "fn" in dtype.name else np.inf
+    has_infinity = "fn" not in dtype.name  # "fn" stands for "finite"
+    return np.inf if has_infinity else np.nan
 
 
 def steps_between(first: Array, second: Array, dtype: DType) -> Array:
-    """How many steps along the values of `dtype` lead from one array's values to the other's."""
-    lowest = np.log2(dtype.smallest_normal)
-    # Whole binades are subtracted apart from the places within them: their sum would not fit a float64.
-    binades = [np.sign(values) * (binade(values, dtype) - lowest) for values in (first, second)]
-    places = [values / spacing(values, dtype) for values in (first, second)]
-    steps: Array = np.abs((binades[0] - binades[1]) / dtype.eps + (places[0] - places[1]))
+    """Return how many steps along the values of `dtype` lead from each element of `first` to that of `second`."""
+    # A value's position is a number of whole exponents, of 1 / eps steps each, plus its mantissa in steps. The two
+    # parts are subtracted separately, since their sum would not fit in a float64.
+    exponent_difference = _signed_exponents(first, dtype) - _signed_exponents(second, dtype)
+    mantissa_difference = first / spacing(first, dtype) - second / spacing(second, dtype)
+    steps: Array = np.abs(exponent_difference / dtype.eps + mantissa_difference)
     return steps
+
+
+def _signed_exponents(values: Array, dtype: DType) -> Array:
+    """Return how far each value's exponent is above the dtype's lowest, with the sign of the value."""
+    signed: Array = np.sign(values) * (_exponents(values, dtype) - np.log2(dtype.smallest_normal))
+    return signed

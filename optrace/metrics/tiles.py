@@ -1,4 +1,8 @@
-"""Two arrays of any strides and dtypes, read a cache-sized tile at a time."""
+"""Reading two arrays of any strides and dtypes, one tile at a time.
+
+A *tile* is a box of elements that fits in a CPU cache, and a *window* is the tuple of slices that selects it. The
+*judged dtype* is the one at whose precision the arrays are compared.
+"""
 
 import math
 from collections.abc import Iterator
@@ -8,115 +12,131 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from optrace.metrics.rounding import Array, dtype_of, holds, rounded
+from optrace.metrics.rounding import can_represent, dtype_of, round_to
 from optrace.model.dtypes import DTYPES, DType, dtype_named
+from optrace.model.elements import Array
 
 Window: TypeAlias = tuple[slice, ...]
 
-TILE_SIZE = 2**17
-TILE_ROWS = 32  # enough of a column to tell how large its values are
+TILE_SIZE = 2**17  # the most elements in a tile
+_TILE_ROWS = 32  # long rows are cut so that this many fit in a tile: enough to tell how large a column's values are
 
 
 def windows(shape: tuple[int, ...]) -> Iterator[Window]:
-    """Cut a shape into boxes of nearly equal size. Strides play no part, so they cannot change a verdict."""
-    return product(*_cuts(shape))
+    """Cut a shape into tiles of nearly equal size. Strides play no part, so they cannot change a verdict."""
+    return product(*_slices_by_axis(shape))
 
 
 @lru_cache(maxsize=256)
-def _cuts(shape: tuple[int, ...]) -> list[list[slice]]:
+def _slices_by_axis(shape: tuple[int, ...]) -> list[list[slice]]:
+    """Return the slices into which each axis is cut. Later axes are kept as long as possible."""
     if 0 in shape:
         return [[]]
-    cuts: list[list[slice]] = []
-    taken, room = 1, TILE_SIZE // min(TILE_ROWS, math.prod(shape[:-1]))
+    slices_by_axis: list[list[slice]] = []
+    row_count = math.prod(shape[:-1])
+    max_length = TILE_SIZE // min(_TILE_ROWS, row_count)
+    size_so_far = 1  # of a tile, over the axes that have been cut
     for length in reversed(shape):
-        pieces = -(-length // room)
-        cuts.append([slice(length * i // pieces, length * (i + 1) // pieces) for i in range(pieces)])
-        taken *= -(-length // pieces)
-        room = TILE_SIZE // taken
-    return cuts[::-1]
+        pieces = math.ceil(length / max_length)
+        slices_by_axis.insert(0, [slice(length * i // pieces, length * (i + 1) // pieces) for i in range(pieces)])
+        size_so_far *= math.ceil(length / pieces)
+        max_length = TILE_SIZE // size_so_far
+    return slices_by_axis
 
 
 class Tile(NamedTuple):
-    """Finite values to compare. Where either side has a NaN or an Inf, both are zero here."""
+    """The values of two arrays in one window. Where either array has a NaN or an Inf, both are zero here."""
 
     window: Window
     actual: Array
     expected: Array
-    distance: Array
-    unmatched: Array  # where a NaN or an Inf faces something else
+    distance: Array  # |actual - expected|
+    unmatched: Array  # true where one array has a NaN or an Inf, and the other has something else
 
 
 class ArrayPair:
-    """An actual and an expected array of one shape, and the dtype at whose precision they are judged."""
+    """An actual and an expected array of one shape, and the judged dtype: `dtype`, or else the coarser of the two."""
 
     def __init__(self, actual: Array, expected: Array, dtype: str | None = None) -> None:
         self.shape = actual.shape
-        self.actual: Array = actual if actual.ndim else actual[None]
-        self.expected: Array = expected if actual.ndim else expected[None]
-        ours, theirs = dtype_of(actual.dtype), dtype_of(expected.dtype)
-        self.dtype = dtype_named(dtype) if dtype else _coarser(ours, theirs)
-        self.complex = "complex" in (ours.kind, theirs.kind)
-        self.wide: type[np.inexact] = np.complex128 if self.complex else np.float64
-        self.narrow = self.wide  # the cheapest type to compute in that loses nothing
-        if holds(DTYPES["float32"], ours) and holds(DTYPES["float32"], self.dtype):
-            self.narrow = np.complex64 if self.complex else np.float32
-        self._rounds = self.dtype.inexact and not holds(self.dtype, theirs)
+        # A scalar is kept as a vector of one element, so that a window can select it.
+        self.actual: Array = actual if actual.ndim else actual[np.newaxis]
+        self.expected: Array = expected if actual.ndim else expected[np.newaxis]
+        actual_dtype, expected_dtype = dtype_of(actual.dtype), dtype_of(expected.dtype)
+        self.dtype = dtype_named(dtype) if dtype else _coarser(actual_dtype, expected_dtype)
+        self.is_complex = "complex" in (actual_dtype.kind, expected_dtype.kind)
+        self.double_type: type[np.inexact] = np.complex128 if self.is_complex else np.float64
+        self.cheapest_type = self.double_type  # the cheapest type to compute in that changes no value
+        if can_represent(DTYPES["float32"], actual_dtype) and can_represent(DTYPES["float32"], self.dtype):
+            self.cheapest_type = np.complex64 if self.is_complex else np.float32
+        self._must_round_expected = self.dtype.inexact and not can_represent(self.dtype, expected_dtype)
 
     def windows(self) -> Iterator[Window]:
         return windows(self.actual.shape)
 
     def read_expected(self, window: Window) -> Array:
-        """The expected values as the judged dtype would hold them."""
+        """Return the expected values in a window, rounded to the judged dtype."""
         values = self.expected[window]
-        return rounded(values.astype(self.wide), self.dtype) if self._rounds else values
+        return round_to(values.astype(self.double_type), self.dtype) if self._must_round_expected else values
 
-    def read(self, window: Window, held_as: type[np.inexact]) -> tuple[Array, Array]:
-        return np.asarray(self.actual[window], held_as), np.asarray(self.read_expected(window), held_as)
+    def read(self, window: Window, as_type: type[np.inexact]) -> tuple[Array, Array]:
+        """Return the actual and the rounded expected values in a window, with any NaNs and Infs."""
+        return np.asarray(self.actual[window], as_type), np.asarray(self.read_expected(window), as_type)
 
-    def fitted(self, precise: Array | None) -> Array | None:
-        """A third array to read through the same windows, unless it cannot be a result of the same op."""
-        if precise is None or precise.shape != self.shape or (np.iscomplexobj(precise) and not self.complex):
+    def align_precise(self, precise: Array | None) -> Array | None:
+        """Return a float64 run's result in a shape that fits the windows, or None if it cannot be the same output."""
+        if precise is None or precise.shape != self.shape:
+            return None
+        if np.iscomplexobj(precise) and not self.is_complex:
             return None
         return np.atleast_1d(precise)
 
     def tile(self, window: Window) -> Tile:
-        tile = finite_tile(window, *self.read(window, self.wide))
-        if self.dtype.inexact or self.complex:
+        """Return the tile at a window, in double precision. Distances between integers are exact."""
+        tile = finite_tile(window, *self.read(window, self.double_type))
+        if self.dtype.inexact or self.is_complex:
             return tile
-        exact = _integer_distance(self.actual[window], self.expected[window])
-        return tile._replace(distance=np.where(np.isfinite(exact), exact, 0.0))
+        distance = _integer_distance(self.actual[window], self.expected[window])
+        return tile._replace(distance=np.where(np.isfinite(distance), distance, 0.0))
 
     def tiles(self) -> Iterator[Tile]:
         return map(self.tile, self.windows())
 
 
 def _coarser(actual: DType, expected: DType) -> DType:
+    """Return the less precise of two float types. If either is an integer type, return `actual`."""
     return expected if actual.inexact and expected.eps > actual.eps else actual
 
 
 def finite_tile(window: Window, actual: Array, expected: Array) -> Tile:
-    """Set the NaNs and Infs aside, noting those that do not match. Complex parts count separately."""
+    """Make a tile of these values: replace NaNs and Infs by zero, and flag those that do not match.
+
+    The real and the imaginary part of a complex value are treated separately.
+    """
     if actual.dtype.kind == "c":
         real = finite_tile(window, actual.real, expected.real)
         imag = finite_tile(window, actual.imag, expected.imag)
         actual, expected = real.actual + 1j * imag.actual, real.expected + 1j * imag.expected
         return Tile(window, actual, expected, np.abs(actual - expected), real.unmatched | imag.unmatched)
-    finite = np.isfinite(actual) & np.isfinite(expected)
-    unmatched = ~finite
+    both_finite = np.isfinite(actual) & np.isfinite(expected)
+    unmatched = ~both_finite
     if unmatched.any():
-        unmatched &= (actual != expected) & ~(np.isnan(actual) & np.isnan(expected))
-        actual, expected = np.where(finite, actual, 0.0), np.where(finite, expected, 0.0)
+        both_nan = np.isnan(actual) & np.isnan(expected)
+        unmatched &= (actual != expected) & ~both_nan
+        actual, expected = np.where(both_finite, actual, 0.0), np.where(both_finite, expected, 0.0)
     return Tile(window, actual, expected, np.abs(actual - expected), unmatched)
 
 
 def _integer_distance(actual: Array, expected: Array) -> Array:
-    """Subtract in two halves, since a float64 cannot tell large 64-bit integers apart."""
-    (high, low), (other_high, other_low) = _halves(actual), _halves(expected)
-    distance: Array = np.abs((high - other_high) + (low - other_low))
+    """Return `|actual - expected|`, subtracted in two halves, since a float64 cannot tell large integers apart."""
+    actual_high, actual_low = _split_high_low(actual)
+    expected_high, expected_low = _split_high_low(expected)
+    distance: Array = np.abs((actual_high - expected_high) + (actual_low - expected_low))
     return distance
 
 
-def _halves(values: Array) -> tuple[Array, Array]:
+def _split_high_low(values: Array) -> tuple[Array, Array]:
+    """Return two float64 arrays whose exact sum is `values`. Only 64-bit integers need the second."""
     if values.dtype.kind not in "iu" or values.itemsize < 8:
         return values.astype(np.float64), np.zeros(())
     low = values & 0xFFFFFFFF

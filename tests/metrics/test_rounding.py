@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from optrace.metrics.rounding import dtype_of, rounded
+from optrace.metrics.rounding import dtype_of, round_to
 from optrace.model.dtypes import DTYPES, numpy_dtype
 
 NARROW = [name for name, dtype in DTYPES.items() if dtype.kind == "float" and dtype.size < 4 and "e8m0" not in name]
@@ -14,7 +14,7 @@ def test_rounding_agrees_with_a_real_cast(name):
     values = np.r_[values, -values]
     with np.errstate(all="ignore"):
         cast = values.astype(numpy_dtype(name)).astype(np.float64)
-        np.testing.assert_array_equal(rounded(values.astype(np.float64), DTYPES[name]), cast)
+        np.testing.assert_array_equal(round_to(values.astype(np.float64), DTYPES[name]), cast)
 
 
 @pytest.mark.parametrize("name", [name for name in DTYPES if name != "int31"])

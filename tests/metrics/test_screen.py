@@ -1,7 +1,7 @@
 import numpy as np
 
-from optrace.metrics.default.criterion import examine
 from optrace.metrics.default.quick_pass import QuickPass
+from optrace.metrics.default.tile_score import score_tile
 from optrace.metrics.tiles import ArrayPair
 
 
@@ -24,5 +24,5 @@ def test_the_screen_passes_nothing_that_a_close_look_would_fail():
         with np.errstate(all="ignore"):
             if QuickPass(pair).max_error(window) is not None:
                 screened += 1
-                assert examine(pair, window).ratios.max() <= 1
+                assert score_tile(pair, window).error_ratios.max() <= 1
     assert 100 < screened < 500

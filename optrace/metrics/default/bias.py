@@ -1,41 +1,66 @@
-"""Errors that all lean one way. Rounding does not, so a bias shows well below one element's allowance."""
+"""Finding a bias: a relative error that the elements of a tile have in common, as when all are 1% too large.
+
+Rounding moves elements both ways, so a bias can be found even if it is far smaller than the error that one element is
+allowed. A line is the elements along one axis, such as a row or a column.
+"""
 
 import math
 
 import numpy as np
 
-from optrace.metrics.default.tolerance import limits_of, sums_in_itself
-from optrace.metrics.rounding import Array
+from optrace.metrics.default.tolerance import accumulates_in, limits_of
 from optrace.model.dtypes import DType
+from optrace.model.elements import Array
 
-SIGNIFICANCE = 4  # standard deviations
-MANY = 8  # so many elements, or lines, do not lean together by chance
-
-
-def slope(values: Array, errors: Array) -> float:
-    """The relative error that the elements have in common, by least squares."""
-    energy = _dot(values, values)
-    return energy and _dot(values, errors) / energy
+_SIGNIFICANCE = 4  # a bias counts only if it is this many standard deviations beyond its limit
+_MIN_SAMPLES = 8  # this many elements, or lines, do not err in one direction by chance
+_ONE_STEP_MARGIN = 1.001  # a bias of exactly one step must pass, however this module's own sums round
 
 
-def unexplained_bias(values: Array, errors: Array, steps: Array, truth: float, dtype: DType) -> float:
-    """The slope of the errors if it is too steep to be rounding, else zero.
-
-    `steps` is the spacing of the dtype at each value. The reference may be the biased one: `truth` is the
-    slope that would correct it, and any slope that is no further from that will do.
-    """
-    count, lean, limits = np.count_nonzero(values), slope(values, errors), limits_of(dtype)
-    if count < MANY or not lean:
+def fit_bias(expected: Array, errors: Array) -> float:
+    """Return the factor for which `factor * expected` is nearest to `errors`, by least squares."""
+    sum_of_squares = _dot(expected, expected)
+    if not sum_of_squares:
         return 0.0
-    scatter = SIGNIFICANCE * math.sqrt(max(_dot(errors, errors) / _dot(values, values) - lean * lean, 0.0))
-    chance = scatter / math.sqrt(count)
-    limit = limits.shared + chance
-    if values.size >= MANY * max(values.shape):
-        # A line may share the error of its own normaliser, but many lines do not share the same one. Long
-        # sums do lean together, as they all lose small terms, but then by amounts that scatter widely.
-        limit = min(limit, limits.uniform + (scatter if sums_in_itself(dtype) else chance))
-    one_step = min(slope(np.abs(values), steps), limits.shared)  # every element may be that far off
-    return lean if abs(lean - truth) - abs(truth) > max(limit, 1.001 * one_step) else 0.0
+    return _dot(expected, errors) / sum_of_squares
+
+
+def unexplained_bias(expected: Array, errors: Array, spacings: Array, precise_bias: float, dtype: DType) -> float:
+    """Return the bias of the errors if it is too large to come from rounding, or else zero.
+
+    `spacings` is the step from each expected value to the next value of the dtype. The three arrays are in one unit.
+    Elements that are zero in both `expected` and `errors` play no part in the fit.
+
+    The reference may be the one that is biased. `precise_bias` is the bias that its float64 result would get here.
+    Any bias that is as near to that as zero is, is accepted.
+    """
+    count = int(np.count_nonzero(expected))
+    bias = fit_bias(expected, errors)
+    if count < _MIN_SAMPLES or not bias:
+        return 0.0
+    limit = _bias_limit(expected, errors, bias, count, dtype)
+    # Every element may be one step off, even if all are off in the same direction.
+    one_step_bias = min(fit_bias(np.abs(expected), spacings), limits_of(dtype).bias)
+    bias_beyond_reference = abs(bias - precise_bias) - abs(precise_bias)
+    if bias_beyond_reference > max(limit, _ONE_STEP_MARGIN * one_step_bias):
+        return bias
+    return 0.0
+
+
+def _bias_limit(expected: Array, errors: Array, bias: float, count: int, dtype: DType) -> float:
+    """Return the largest bias that rounding and chance can give to `count` elements with errors like these."""
+    limits = limits_of(dtype)
+    variance = max(_dot(errors, errors) / _dot(expected, expected) - bias * bias, 0.0)  # of the relative errors
+    element_scatter = _SIGNIFICANCE * math.sqrt(variance)
+    mean_scatter = element_scatter / math.sqrt(count)
+    limit = limits.bias + mean_scatter
+    has_many_lines = expected.size >= _MIN_SAMPLES * max(expected.shape)
+    if not has_many_lines:
+        return limit
+    # One line may share the rounding error of its normaliser, but many lines do not share the same error. Long sums do
+    # all err in one direction, as they lose small terms, but then by amounts that differ widely between elements.
+    scatter = element_scatter if accumulates_in(dtype) else mean_scatter
+    return min(limit, limits.many_line_bias + scatter)
 
 
 def _dot(first: Array, second: Array) -> float:

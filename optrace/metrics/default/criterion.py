@@ -1,90 +1,59 @@
-"""The default criterion: integers are exact; floats may differ by rounding, but not all in one direction."""
+"""The default criterion: integers are exact; floats may differ by rounding, but not all in one direction.
 
-import math
-from typing import NamedTuple
-
-import numpy as np
+The arrays are judged one tile (a cache-sized box of elements) at a time. An element is wrong if its error ratio, which
+is its error divided by the error that it is allowed, is above 1. A bias is a relative error that elements share.
+"""
 
 from optrace.metrics.bad_elements import BadElements
-from optrace.metrics.default.bias import slope, unexplained_bias
-from optrace.metrics.default.conditioning import mended, widened
 from optrace.metrics.default.quick_pass import QuickPass
-from optrace.metrics.default.tolerance import allowance, tail_room
-from optrace.metrics.rounding import Array, spacing
-from optrace.metrics.tiles import ArrayPair, Tile, Window
-from optrace.model.dtypes import DType
-
-
-class Score(NamedTuple):
-    """How one tile did."""
-
-    max_error: float
-    ratios: Array  # of error to allowed error
-    bias: float = 0.0  # a common relative error that rounding cannot explain
+from optrace.metrics.default.tile_score import TileScore, score_tile
+from optrace.metrics.tiles import ArrayPair, Window
+from optrace.model.elements import Array
 
 
 def judge_default(pair: ArrayPair, precise: Array | None = None) -> tuple[dict[str, float], str]:
-    """The metrics, and the reason for failure if there is one."""
-    screen, max_error, faults = QuickPass(pair), 0.0, None
+    """Return the metrics, and the reason for failure, which is empty on a pass.
+
+    `precise` is the reference's result from float64 inputs.
+    """
+    quick_pass = QuickPass(pair)
+    max_error = 0.0
+    faults = None  # made only when a tile needs scoring, which for most correct results is never
     for window in pair.windows():
-        error = screen.max_error(window)
-        if error is None:
-            score, faults = examine(pair, window, precise), faults or _Faults(pair)
+        tile_error = quick_pass.max_error(window)
+        if tile_error is None:
+            score = score_tile(pair, window, precise)
+            tile_error = score.max_error
+            if faults is None:
+                faults = _TileFaults(pair)
             faults.add(window, score)
-            error = score.max_error
-        max_error = max(max_error, error)
+        max_error = max(max_error, tile_error)
     metrics, reason = faults.summary() if faults else ({}, "")
     return {"max_abs_error": max_error, "bad_elements": 0.0, **metrics}, reason
 
 
-class _Faults:
-    """What the tiles that were looked at closely had wrong."""
+class _TileFaults:
+    """The wrong elements and the largest bias of the tiles that have been scored."""
 
     def __init__(self, pair: ArrayPair) -> None:
-        self.wrong, self.biased, self.bias = BadElements(pair), BadElements(pair), 0.0
+        self._wrong = BadElements(pair)
+        self._biased = BadElements(pair)  # every unequal element of a tile that has a bias
+        self._largest_bias = 0.0
 
-    def add(self, window: Window, score: Score) -> None:
-        self.wrong.add(window, score.ratios > 1, score.ratios)
+    def add(self, window: Window, score: TileScore) -> None:
+        self._wrong.add(window, score.error_ratios > 1, score.error_ratios)
         if score.bias:
-            self.biased.add(window, score.ratios > 0, score.ratios)
-            self.bias = max(self.bias, score.bias, key=abs)
+            self._biased.add(window, score.error_ratios > 0, score.error_ratios)
+            self._largest_bias = max(self._largest_bias, score.bias, key=abs)
 
     def summary(self) -> tuple[dict[str, float], str]:
-        if self.wrong.count:
-            metrics = {"bad_elements": float(self.wrong.count), "error_ratio": self.wrong.severity}
-            return metrics, self.wrong.describe("wrong")
-        if not self.bias:
+        """Return the metrics and the reason for failure. A bias is reported only if no element is wrong."""
+        if self._wrong.count:
+            metrics = {"bad_elements": float(self._wrong.count), "error_ratio": self._wrong.worst_severity}
+            return metrics, self._wrong.describe("wrong")
+        bias = self._largest_bias
+        if not bias:
             return {}, ""
-        lean = f"{100 * abs(self.bias):.2g}% too {'large' if self.bias > 0 else 'small'}"
-        reason = f"values are {lean} on average, which rounding cannot explain; {self.biased.describe('off')}"
-        return {"bad_elements": float(self.biased.count), "bias": self.bias}, reason
-
-
-def examine(pair: ArrayPair, window: Window, precise: Array | None = None) -> Score:
-    """Work out the allowed error of every element in a tile."""
-    if not pair.dtype.inexact:
-        tile = pair.tile(window)
-        return _score(tile, np.where(tile.distance > 0, 2 + tile.distance, 0.0))  # any difference is above 1
-    if precise is None:
-        return _examine_floats(pair.tile(window), pair.dtype, None)
-    precise = precise[window].astype(pair.wide)
-    return _examine_floats(mended(window, *pair.read(window, pair.wide), precise, pair.dtype), pair.dtype, precise)
-
-
-def _examine_floats(tile: Tile, dtype: DType, precise: Array | None) -> Score:
-    allowed, computed = allowance(tile.expected, dtype)
-    # In units of the allowance every element has an equal say, and no square overflows.
-    values = tile.expected * computed / allowed
-    errors, truth = (tile.actual - tile.expected) / allowed, 0.0
-    wanted = allowed * tail_room(np.abs(errors[computed]))
-    if precise is not None:
-        wider, drift = widened(tile, precise, allowed, dtype)
-        wanted, truth = np.maximum(wanted, wider), slope(values, drift / allowed)
-    steps = spacing(tile.expected, dtype) / allowed
-    bias = unexplained_bias(values, errors * computed, steps, truth, dtype)
-    return _score(tile, tile.distance / wanted, bias)
-
-
-def _score(tile: Tile, ratios: Array, bias: float = 0.0) -> Score:
-    ratios[tile.unmatched | np.isnan(ratios)] = np.inf
-    return Score(math.inf if tile.unmatched.any() else float(tile.distance.max()), ratios, bias)
+        amount = f"{100 * abs(bias):.2g}% too {'large' if bias > 0 else 'small'}"
+        reason = f"values are {amount} on average, which rounding cannot explain; {self._biased.describe('off')}"
+        return {"bad_elements": float(self._biased.count), "bias": bias}, reason

@@ -1,70 +1,86 @@
-"""A cheap test that passes most honest tiles without working out the allowance of each element."""
+"""A cheap test that passes most correct tiles without working out the allowed error of each element.
+
+A tile is a cache-sized box of elements. An element may err by a share of its own size, or by a share of the *typical
+size* of the values in its row and column. Finding typical sizes takes sorting. This test works backwards: it finds the
+typical size that the tile's errors would need, and checks by counting that the values are at least that large.
+
+Every passing result goes through this code, so it avoids temporary arrays and extra passes over the data.
+"""
 
 import math
 
 import numpy as np
 
-from optrace.metrics.default.scale import is_typical, magnitudes, sample
+from optrace.metrics.default.scale import is_typical_size_at_least, spread_sample, unmasked_sizes
 from optrace.metrics.default.tolerance import limits_of
-from optrace.metrics.rounding import Array
 from optrace.metrics.tiles import TILE_SIZE, ArrayPair, Window, finite_tile
+from optrace.model.elements import Array
 
-SMALL = 4096  # up to this many elements, a NumPy call costs more than its arithmetic
+_SMALL_TILE = 4096  # up to this many elements, a NumPy call costs more than its arithmetic
 
 
 class QuickPass:
-    """Finds the typical size that a tile's errors would need, then checks by counting that it has it."""
+    """The cheap test, for the tiles of one pair of arrays. It passes a tile or leaves it undecided."""
 
     def __init__(self, pair: ArrayPair) -> None:
-        self.pair = pair
-        self.limits = limits_of(pair.dtype)
-        # Fresh temporaries of a tile's size come from the system as new pages, and cost more than the sums.
-        self._scratch = np.empty((2, min(pair.actual.size, TILE_SIZE)), pair.narrow)
+        self._pair = pair
+        self._limits = limits_of(pair.dtype)
+        # Two buffers are reused for all tiles. New ones would come from the system as new pages, which is slow.
+        self._buffers = np.empty((2, min(pair.actual.size, TILE_SIZE)), pair.cheapest_type)
 
     def max_error(self, window: Window) -> float | None:
-        """The largest error of a tile that plainly passes, or None if it needs a closer look."""
-        if not self.pair.dtype.inexact:
-            actual, expected = self.pair.actual[window], self.pair.expected[window]
+        """Return the largest error of the tile at `window` if the tile clearly passes, or else None."""
+        pair = self._pair
+        if not pair.dtype.inexact:
+            actual, expected = pair.actual[window], pair.expected[window]
             return 0.0 if actual.dtype == expected.dtype and (actual == expected).all() else None
-        actual, expected = self.pair.read(window, self.pair.narrow)
-        error = self._max_error(actual, expected)
-        if error is None or math.isfinite(error):
-            return error
+        actual, expected = pair.read(window, pair.cheapest_type)
+        max_error = self._max_float_error(actual, expected)
+        if max_error is None or math.isfinite(max_error):
+            return max_error
+        # The tile has NaNs or Infs. If they all match, try again without them.
         tile = finite_tile(window, actual, expected)
-        error = None if tile.unmatched.any() else self._max_error(tile.actual, tile.expected)
-        return None if error == math.inf else error
+        if tile.unmatched.any():
+            return None
+        max_error = self._max_float_error(tile.actual, tile.expected)
+        return None if max_error == math.inf else max_error
 
-    def _max_error(self, actual: Array, expected: Array) -> float | None:
-        scratch = self._scratch[:, : actual.size].reshape(2, *actual.shape)
-        difference = np.subtract(actual, expected, out=scratch[0])
-        error = _largest(difference)
-        if not 0 < error < math.inf:
-            return error
-        sizes = magnitudes(expected, self.pair.dtype, scratch[1].real)
-        scale = self._sufficient_scale(error, difference, sizes)
-        return error if scale is not None and self._unbiased(difference, expected, sizes, scale) else None
+    def _max_float_error(self, actual: Array, expected: Array) -> float | None:
+        """Return the largest error if it is not finite or if the tile clearly passes, or else None."""
+        buffers = self._buffers[:, : actual.size].reshape(2, *actual.shape)
+        errors = np.subtract(actual, expected, out=buffers[0])
+        max_error = _largest_magnitude(errors)
+        if not 0 < max_error < math.inf:
+            return max_error
+        sizes = unmasked_sizes(expected, self._pair.dtype, out=buffers[1].real)
+        typical_size = self._sufficient_typical_size(max_error, errors, sizes)
+        if typical_size is not None and self._is_clearly_unbiased(errors, expected, sizes, typical_size):
+            return max_error
+        return None
 
-    def _sufficient_scale(self, error: float, difference: Array, sizes: Array) -> float | None:
-        """A typical size that covers the errors, and that the tile has throughout."""
-        if sizes.size > SMALL and is_typical(error / self.limits.nearby, sizes):
-            return error / self.limits.nearby
-        # Errors within an element's own allowance need no help from its neighbours.
-        distance = np.abs(difference)
-        beyond = distance > self.limits.own * sizes
-        if not np.count_nonzero(beyond):
+    def _sufficient_typical_size(self, max_error: float, errors: Array, sizes: Array) -> float | None:
+        """Return a typical size that allows all the errors, if the tile has that size everywhere, or else None."""
+        needed_size = max_error / self._limits.typical_rtol
+        if sizes.size > _SMALL_TILE and is_typical_size_at_least(needed_size, sizes):
+            return needed_size
+        # An error that the element's own size allows needs no typical size.
+        distances = np.abs(errors)
+        needs_typical_size = distances > self._limits.value_rtol * sizes
+        if not np.count_nonzero(needs_typical_size):
             return 0.0
-        scale = float((distance * beyond).max()) / self.limits.nearby
-        return scale if is_typical(scale, sizes) else None
+        needed_size = float((distances * needs_typical_size).max()) / self._limits.typical_rtol
+        return needed_size if is_typical_size_at_least(needed_size, sizes) else None
 
-    def _unbiased(self, difference: Array, expected: Array, sizes: Array, scale: float) -> bool:
-        """Whether a rough estimate of the bias is well within its limit."""
-        sizes = sample(sizes)
-        units = sizes + (scale + self.pair.dtype.smallest_normal)
-        lean = np.vdot(np.sign(sample(expected)), sample(difference) / units).real
-        return bool(abs(lean) < self.limits.uniform / 2 * np.add.reduce(sizes / units))
+    def _is_clearly_unbiased(self, errors: Array, expected: Array, sizes: Array, typical_size: float) -> bool:
+        """Return whether the relative error that a sample of the elements has in common is under half its limit."""
+        sampled_sizes = spread_sample(sizes)
+        units = sampled_sizes + (typical_size + self._pair.dtype.smallest_normal)  # these give elements equal weight
+        total_error_away_from_zero = np.vdot(np.sign(spread_sample(expected)), spread_sample(errors) / units).real
+        total_size = np.add.reduce(sampled_sizes / units)
+        return bool(abs(total_error_away_from_zero) < self._limits.many_line_bias / 2 * total_size)
 
 
-def _largest(values: Array) -> float:
-    if values.size <= SMALL or values.dtype.kind == "c":
+def _largest_magnitude(values: Array) -> float:
+    if values.size <= _SMALL_TILE or values.dtype.kind == "c":
         return float(np.abs(values).max())
-    return abs(max(float(values.max()), -float(values.min())))  # two reads cost less than a write
+    return abs(max(float(values.max()), -float(values.min())))  # reading twice costs less than writing a copy

@@ -1,7 +1,11 @@
-"""How large the values around an element typically are.
+"""The typical size at each element of a tile: how large the values around it usually are.
 
-A sum that cancels to nearly zero still carries the rounding error of its terms. The terms are unknown, but
-the other results in its row and column were made from terms like them.
+A sum that cancels to nearly zero still has the rounding error of its terms. The terms are unknown, but the other
+results in its row and column were made from terms like them.
+
+A *tile* is a cache-sized box of elements, and a *line* is its elements along one axis, such as a row or a column. The
+*size* of a value is its absolute value. A *mask* is a huge value that was filled in and not computed, as attention does
+with -1e9. Zeros and masks are left out, so that sparse and masked outputs are measured by the values that they do have.
 """
 
 import math
@@ -9,106 +13,141 @@ from functools import lru_cache
 
 import numpy as np
 
-from optrace.metrics.rounding import Array
 from optrace.model.dtypes import DType
+from optrace.model.elements import Array
 
-MASK_MAGNITUDE = 2.0**13  # just under 1e4, the mildest value in common use as an attention mask
-QUANTILE = 0.75  # about one standard deviation of normal values, and blind to a quarter of outliers
-LUCK = 1e6  # one line in this many may look smaller than it is, even after the allowance for chance
-LONG_LINE = 8  # a line that can speak for itself
-COUNTED = 48  # how much of each line a quick count looks at
+MASK_MAGNITUDE = 2.0**13  # just under 1e4, the smallest value in common use as an attention mask
+QUANTILE = 0.75  # this quantile is about one standard deviation of normal values, and ignores a quarter of outliers
+LONG_LINE = 8  # a line of this many elements is long enough to show how large its values are
+
+# The quantile of a line is raised to allow for chance, so that only one line in this many still looks too small.
+_CHANCE_ODDS = 1e6
+_COUNTED_PER_LINE = 48  # how many elements of each line `is_typical_size_at_least` looks at; must fit in a uint8
+_SAMPLE_SIZE = 1024
 
 
-def magnitudes(values: Array, dtype: DType, out: Array | None = None) -> Array:
-    """Absolute values, with zero for masks: what was filled in says nothing about what was computed."""
+def unmasked_sizes(values: Array, dtype: DType, out: Array | None = None) -> Array:
+    """Return the absolute values, with zero for each mask. If there are only masks, all are kept."""
     sizes: Array = np.abs(values, out=out)
     if not sizes.max() < MASK_MAGNITUDE:
         np.minimum(sizes, dtype.max, out=sizes)  # the modulus of a complex number can overflow
-        masks = _masks(values, sizes)
-        if not masks.all():
-            sizes *= ~masks
+        is_mask = _find_masks(values, sizes)
+        if not is_mask.all():
+            sizes *= ~is_mask
     return sizes
 
 
-def _masks(values: Array, sizes: Array) -> Array:
-    """Huge values that repeat, or that are negative with nothing like them on the positive side."""
-    negative: Array = values.real < -max(MASK_MAGNITUDE, 16 * float(values.real.max()))
-    largest = sizes == sizes.max()
-    return negative | largest if np.count_nonzero(largest) > max(1, sizes.size // 64) else negative
+def _find_masks(values: Array, sizes: Array) -> Array:
+    """Flag the huge negative values that no positive value comes near, and the largest size if it often repeats."""
+    is_mask: Array = values.real < -max(MASK_MAGNITUDE, 16 * float(values.real.max()))
+    is_largest = sizes == sizes.max()
+    if np.count_nonzero(is_largest) > max(1, sizes.size // 64):
+        is_mask |= is_largest
+    return is_mask
 
 
-def typical(sizes: Array) -> Array:
-    """The usual size at each place: that of the whole tile, times a factor for its line along each axis.
+def typical_sizes(sizes: Array) -> Array:
+    """Return the typical size at each element: that of the whole tile, times a factor for each line through it.
 
-    Zeros are left out, so that sparse and masked outputs are measured by the values they do have.
+    The result broadcasts to the shape of `sizes`.
     """
-    scale, largest = _overall(sizes), sizes.max()
-    for axis in _axes(sizes.shape) if largest else ():
-        scale = np.clip(scale * _line_factors(sizes / scale, axis), math.ulp(0.0), largest)
-    return scale
+    typical = _starting_sizes(sizes)
+    largest = sizes.max()
+    if not largest:
+        return typical
+    for axis in _line_axes(sizes.shape):
+        typical = np.clip(typical * _line_factors(sizes / typical, axis), math.ulp(0.0), largest)
+    return typical
 
 
-def _overall(sizes: Array) -> Array:
-    """The size to start from. Small matrices say more when each is read as one line than row by row."""
+def _starting_sizes(sizes: Array) -> Array:
+    """Return the typical size before any line is looked at: one for the tile, or one for each of its small matrices."""
     lengths = [length for length in sizes.shape if length > 1]
-    if len(lengths) > 2 and max(lengths[-2:]) < 2 * LONG_LINE:
-        lines = sizes.reshape(-1, lengths[-2] * lengths[-1])
-        return np.broadcast_to(typical(lines), lines.shape).reshape(sizes.shape)
-    return _quantile(np.sort(sizes, None))[0].reshape((1,) * sizes.ndim)
+    is_batch_of_small_matrices = len(lengths) > 2 and max(lengths[-2:]) < 2 * LONG_LINE
+    if is_batch_of_small_matrices:
+        # Their rows are too short to say much, so each whole matrix is read as one line.
+        matrices = sizes.reshape(-1, lengths[-2] * lengths[-1])
+        return np.broadcast_to(typical_sizes(matrices), matrices.shape).reshape(sizes.shape)
+    quantile, _ = _nonzero_quantiles(np.sort(sizes, axis=None))
+    return quantile.reshape((1,) * sizes.ndim)
 
 
 @lru_cache(maxsize=256)
-def _axes(shape: tuple[int, ...]) -> list[int]:
-    """The axes along which sizes are compared: the last two and any other long one. Short ones come last."""
+def _line_axes(shape: tuple[int, ...]) -> list[int]:
+    """Return the axes whose lines get a factor: the last two, and any other long one. Short ones come last."""
     axes = [axis for axis in reversed(range(len(shape))) if shape[axis] > 1]
+    if len(axes) < 2:
+        return []  # the only line is the whole tile
     chosen = axes[:2] + [axis for axis in axes[2:] if shape[axis] >= LONG_LINE]
-    return sorted(chosen, key=lambda axis: shape[axis] < LONG_LINE) if len(axes) > 1 else []
+    return sorted(chosen, key=lambda axis: shape[axis] < LONG_LINE)
 
 
-def _line_factors(relative: Array, axis: int) -> Array:
-    lines = np.array(relative.swapaxes(axis, -1), order="C")
+def _line_factors(relative_sizes: Array, axis: int) -> Array:
+    """Return how much larger each line along `axis` is than the typical size so far, which is 1 in `relative_sizes`."""
+    lines = np.array(relative_sizes.swapaxes(axis, -1), order="C")
     lines.sort()
-    level, rank = _quantile(lines)
-    # A line of few values may be small by chance, so it gets the benefit of the doubt: up to the usual
-    # size or, the more it stands out above that, up to its own largest value.
-    ceiling = np.maximum(np.minimum(level * level, lines[..., -1:]), 1)
-    factors = np.minimum(level * LUCK ** (1 / rank), ceiling)
-    return np.where(level > 0, factors, 1.0).swapaxes(axis, -1)
+    quantiles, ranks = _nonzero_quantiles(lines)
+    # A line of few values may be small by chance, so its factor is raised. It may rise to 1. The further the line is
+    # above 1 already, the further it may rise, but never past the line's largest value.
+    raised = quantiles * _CHANCE_ODDS ** (1 / ranks)
+    line_maxima = lines[..., -1:]
+    ceilings = np.maximum(np.minimum(quantiles * quantiles, line_maxima), 1)
+    factors = np.where(quantiles > 0, np.minimum(raised, ceilings), 1.0)
+    return factors.swapaxes(axis, -1)
 
 
-def _quantile(lines: Array) -> tuple[Array, Array]:
-    """The quantile of each sorted line's nonzero values, and its rank. A lone outlier is always above it."""
-    count = (lines > 0).sum(-1, keepdims=True)
-    rank = (QUANTILE * (count - 1)).astype(np.intp) + 1
-    place = np.minimum(lines.shape[-1] - count + rank, lines.shape[-1]) - 1
-    return np.take_along_axis(lines, place, -1), rank
+def _nonzero_quantiles(sorted_lines: Array) -> tuple[Array, Array]:
+    """Return the quantile of the nonzero values along the last axis, and its rank among them, counted from 1.
+
+    The rank is rounded down, so a single outlier is always above the quantile.
+    """
+    length = sorted_lines.shape[-1]
+    nonzero_counts = (sorted_lines > 0).sum(-1, keepdims=True)
+    ranks = (QUANTILE * (nonzero_counts - 1)).astype(np.intp) + 1
+    zero_counts = length - nonzero_counts
+    indices = np.minimum(zero_counts + ranks, length) - 1
+    return np.take_along_axis(sorted_lines, indices, -1), ranks
 
 
-def is_typical(size: float, sizes: Array) -> bool:
-    """Whether counting alone shows that the typical size is at least `size` all over a tile."""
-    some = sample(sizes)
-    count = int(np.count_nonzero(some))
-    if np.count_nonzero(some >= size) < (1 - QUANTILE) * count + 1:
+def is_typical_size_at_least(size: float, sizes: Array) -> bool:
+    """Return whether counting shows that `typical_sizes(sizes)` is at least `size` everywhere.
+
+    Counting is much faster than sorting. False means only that the count could not show it.
+    """
+    sample = spread_sample(sizes)
+    nonzero_count = int(np.count_nonzero(sample))
+    if np.count_nonzero(sample >= size) < (1 - QUANTILE) * nonzero_count + 1:
         return False
-    axes, usual = _axes(sizes.shape), max(float(some.sum()) / count, size)
-    # Where a small row crosses a small column their factors multiply, so each has a share of the slack.
-    return all(_lines_reach(usual * (size / usual) ** (1 / len(axes)), sizes, axis) for axis in axes)
-
-
-def _lines_reach(size: float, sizes: Array, axis: int) -> bool:
-    lines = sizes.swapaxes(axis, 0)[:COUNTED]
-    large = _count(lines >= size / LUCK ** (1 / (QUANTILE * sizes.shape[axis] + 1)))
-    if large.min() >= (1 - QUANTILE) * len(lines) + 1:
+    axes = _line_axes(sizes.shape)
+    if not axes:
         return True
-    nonzero = _count(lines > 0)
-    return bool((large >= (1 - QUANTILE) * nonzero + 1).all())
+    # Where a small row crosses a small column their factors multiply. So each axis may use only its share of the
+    # distance from the tile's mean size down to `size`.
+    mean_size = max(float(sample.sum()) / nonzero_count, size)
+    size_per_line = mean_size * (size / mean_size) ** (1 / len(axes))
+    return all(_is_each_line_at_least(size_per_line, sizes, axis) for axis in axes)
 
 
-def _count(flags: Array) -> Array:
+def _is_each_line_at_least(size: float, sizes: Array, axis: int) -> bool:
+    """Return whether the quantile of each line along `axis`, once raised to allow for chance, is at least `size`."""
+    line_starts = sizes.swapaxes(axis, 0)[:_COUNTED_PER_LINE]
+    rank = QUANTILE * sizes.shape[axis] + 1
+    large_counts = _count_along_first_axis(line_starts >= size / _CHANCE_ODDS ** (1 / rank))
+    if large_counts.min() >= (1 - QUANTILE) * len(line_starts) + 1:
+        return True  # this is enough even if no element is zero, so zeros need not be counted
+    nonzero_counts = _count_along_first_axis(line_starts > 0)
+    return bool((large_counts >= (1 - QUANTILE) * nonzero_counts + 1).all())
+
+
+def _count_along_first_axis(flags: Array) -> Array:
+    """Count the true flags. Adding them as bytes spares the cast to int64 that `sum` makes."""
     counts: Array = np.add.reduce(flags.view(np.uint8), 0, np.uint8)
     return counts
 
 
-def sample(values: Array) -> Array:
-    """About a thousand values from all over a tile. An odd step does not fall in with the rows."""
-    return values.ravel() if values.size < 2048 else values.flat[:: values.size // 1024 | 1]
+def spread_sample(values: Array) -> Array:
+    """Return about a thousand values from all over a tile, or all the values of a small one."""
+    if values.size < 2 * _SAMPLE_SIZE:
+        return values.ravel()
+    odd_step = (values.size // _SAMPLE_SIZE) | 1  # an even step would often visit only a few of the columns
+    return values.flat[::odd_step]

@@ -1,4 +1,9 @@
-"""How far rounding may move a float: the limits of the default criterion."""
+"""How far rounding may move a float: the limits of each dtype, and the allowances that follow from them.
+
+An element's *allowance* is the largest error that it may have. It is a share of the element's own size, or a share of
+the *typical size* of the values in its row and column, whichever is larger. A *bias* is a relative error that the
+elements have in common.
+"""
 
 import math
 from functools import cache
@@ -6,75 +11,113 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optrace.metrics.default.scale import QUANTILE, magnitudes, typical
-from optrace.metrics.rounding import Array
+from optrace.metrics.default.scale import QUANTILE, typical_sizes
 from optrace.model.dtypes import DTYPES, DType
+from optrace.model.elements import Array
 
-LOGIT_RANGE = 16.0  # the widest spread of logits, in nats, that earns probabilities more room
-TAIL = 16  # the largest error of a chain of roundings, in upper quartiles of its errors
-MILD = 1 / 5  # the root mean square of noise that may be honest, in allowances: five deviations fit in one
+_MAX_LOGIT_RANGE = 16.0  # the widest spread of logits, in nats, that adds to the allowance of probabilities
+_TAIL_IN_QUARTILES = 16  # the largest error of a chain of roundings is this many times the upper quartile of its errors
+_MILD_NOISE = 1 / 5  # the largest root mean square of mild noise, in allowances: five standard deviations fit in one
+_MIN_NOISE_SAMPLES = 256  # fewer errors than this do not show that noise is everywhere
 
 
-class Limits(NamedTuple):
-    """Relative errors that honest arithmetic stays within."""
+class RoundingLimits(NamedTuple):
+    """The errors that correct arithmetic in one dtype stays within."""
 
-    own: float  # for an element, as a share of its own size
-    nearby: float  # for an element, as a share of the typical size around it
-    shared: float  # for a factor common to all elements, such as a rounded constant or normaliser
-    uniform: float  # for a factor that many separate lines agree on
-    floor: float  # not relative: the spacing of subnormal numbers does not shrink with them
+    value_rtol: float  # an element's error, as a share of its own size
+    typical_rtol: float  # an element's error, as a share of the typical size
+    bias: float  # the bias of any elements, as from a rounded constant or normaliser
+    many_line_bias: float  # the bias that many separate rows or columns agree on
+    subnormal_atol: float  # an absolute error, since the spacing of subnormal numbers does not shrink with them
 
 
 @cache
-def limits_of(dtype: DType) -> Limits:
-    if sums_in_itself(dtype):
-        # Adding n terms in turn errs by about 0.15 eps sqrt(n) of a typical result, so 256 eps is over six
-        # deviations at n = 65,536. A pass through float16 errs by 4,096 eps. Double has digits to spare.
-        nearby = (256 if dtype.eps == DTYPES["float32"].eps else 16384) * dtype.eps
-        return Limits(2 * nearby, nearby, nearby / 2, nearby / 8, nearby * dtype.smallest_normal)
-    # Sums run in float32, but intermediates may be stored in 16 bits, each erring by up to eps / 2. Seven
-    # of those stay under the 4 eps of a pass from float16 through bfloat16. Nothing is computed in 8 bits
-    # or fewer: such a result is a 16-bit one, rounded once more.
-    stored = min(dtype.eps, DTYPES["bfloat16"].eps)
-    own = 3.5 * stored + (dtype.eps if dtype.size < 2 else 0)
-    # All elements may share two such roundings, of a constant or a normaliser.
-    return Limits(own, 4 * stored, stored, 0.8 * stored, own * dtype.smallest_normal)
+def limits_of(dtype: DType) -> RoundingLimits:
+    """Return the limits for a result of this dtype."""
+    return _accumulator_limits(dtype) if accumulates_in(dtype) else _storage_limits(dtype)
 
 
-def sums_in_itself(dtype: DType) -> bool:
-    """Whether kernels accumulate in this type, so that the order of a sum shows in the result."""
+def accumulates_in(dtype: DType) -> bool:
+    """Return whether kernels keep their sums in this dtype, so that the order of a sum shows in the result."""
     return dtype.eps <= DTYPES["float32"].eps
 
 
-def allowance(expected: Array, dtype: DType) -> tuple[Array, Array]:
-    """The error allowed at each element of a finite tile, and which elements are neither zero nor masks."""
-    limits, sizes = limits_of(dtype), magnitudes(expected, dtype)
-    scale = typical(sizes)
-    own = limits.own + dtype.eps * _logit_range(expected, scale, dtype)
-    return np.maximum(np.abs(own * expected), limits.nearby * scale + _floor(sizes, dtype)), sizes > 0
+def _accumulator_limits(dtype: DType) -> RoundingLimits:
+    """Return the limits of float32 or float64, where most error comes from the order of long sums."""
+    # Adding n terms in turn errs by about 0.15 eps sqrt(n) of a typical result, so 256 eps is over six standard
+    # deviations at n = 65,536. A pass through float16 errs by 4,096 eps. Double has digits to spare.
+    eps_count = 256 if dtype.eps == DTYPES["float32"].eps else 16384
+    sum_error = eps_count * dtype.eps
+    return RoundingLimits(
+        value_rtol=2 * sum_error,
+        typical_rtol=sum_error,
+        bias=sum_error / 2,
+        many_line_bias=sum_error / 8,
+        subnormal_atol=sum_error * dtype.smallest_normal,
+    )
 
 
-def tail_room(ratios: Array) -> float:
-    """A factor on the allowance where mild noise is everywhere, as when many intermediates were rounded.
+def _storage_limits(dtype: DType) -> RoundingLimits:
+    """Return the limits of a dtype of 16 bits or fewer, where sums run in float32 and error comes from storing."""
+    # Intermediate values may be stored in 16 bits, each erring by up to eps / 2. Seven of those stay under the 4 eps
+    # of a pass from float16 through bfloat16.
+    stored_eps = min(dtype.eps, DTYPES["bfloat16"].eps)
+    value_rtol = 3.5 * stored_eps
+    if dtype.size < 2:
+        value_rtol += dtype.eps  # nothing is computed in 8 bits or fewer: such a result is a 16-bit one, rounded again
+    return RoundingLimits(
+        value_rtol=value_rtol,
+        typical_rtol=4 * stored_eps,
+        bias=stored_eps,  # all elements may share two roundings, of a constant or a normaliser
+        many_line_bias=0.8 * stored_eps,
+        subnormal_atol=value_rtol * dtype.smallest_normal,
+    )
 
-    Such noise has a long tail. An error that stands alone gets no room, and nor does noise that is loud.
-    """
-    if ratios.size < 256 or not np.square(ratios).sum() < MILD**2 * ratios.size:
-        return 1.0
-    rank = int(QUANTILE * ratios.size)
-    return max(1.0, TAIL * float(np.partition(ratios, rank)[rank]))
+
+def element_allowances(expected: Array, sizes: Array, dtype: DType) -> Array:
+    """Return the allowance of each finite expected value. `sizes` has their absolute values, with zero for masks."""
+    limits = limits_of(dtype)
+    typical = typical_sizes(sizes)
+    # Probabilities are exponentials: rounding a logit t changes its probability by t roundings, and not by one.
+    value_rtol = limits.value_rtol + dtype.eps * _logit_range(expected, typical, dtype)
+    by_own_size = np.abs(value_rtol * expected)
+    by_typical_size = limits.typical_rtol * typical + _absolute_allowance(sizes, dtype)
+    allowances: Array = np.maximum(by_own_size, by_typical_size)
+    return allowances
 
 
-def _logit_range(expected: Array, scale: Array, dtype: DType) -> float:
-    """Probabilities are exponentials: rounding a logit t changes one by t roundings, not by one."""
+def _logit_range(expected: Array, typical: Array, dtype: DType) -> float:
+    """Return how far the largest logit is above a typical one if the values could be probabilities, or else zero."""
     if dtype.size < 2 or expected.dtype.kind == "c" or expected.min() < 0 or not 0 < expected.max() <= 1:
         return 0.0
-    return min(max(math.log(expected.max()) - float(np.log(scale).mean()), 0.0), LOGIT_RANGE)
+    logit_range = math.log(expected.max()) - float(np.log(typical).mean())
+    return min(max(logit_range, 0.0), _MAX_LOGIT_RANGE)
 
 
-def _floor(sizes: Array, dtype: DType) -> float:
-    """Hardware may flush subnormals to zero, but not float16's, and not if they are the whole answer."""
-    floor = limits_of(dtype).floor
+def _absolute_allowance(sizes: Array, dtype: DType) -> float:
+    """Return the error that is allowed however small the values are.
+
+    Hardware may flush subnormal numbers to zero. That is not allowed for float16's, nor if they are the whole result.
+    """
+    subnormal_atol = limits_of(dtype).subnormal_atol
     if dtype.smallest_normal > DTYPES["float32"].smallest_normal:
-        return floor
-    return max(floor, min(dtype.smallest_normal, dtype.eps * float(sizes.max())))
+        return subnormal_atol
+    flush_error = min(dtype.smallest_normal, dtype.eps * float(sizes.max()))
+    return max(subnormal_atol, flush_error)
+
+
+def noise_tail_factor(error_ratios: Array) -> float:
+    """Return a factor of at least 1 for the allowances, given each element's error divided by its allowance.
+
+    Where many intermediate values were rounded, mild noise is everywhere, and such noise has a long tail. The factor is
+    1 for an error that stands alone, and for noise that is not mild.
+    """
+    count = error_ratios.size
+    if count < _MIN_NOISE_SAMPLES:
+        return 1.0
+    is_mild = np.square(error_ratios).sum() < _MILD_NOISE**2 * count
+    if not is_mild:
+        return 1.0
+    rank = int(QUANTILE * count)
+    upper_quartile = float(np.partition(error_ratios, rank)[rank])
+    return max(1.0, _TAIL_IN_QUARTILES * upper_quartile)
