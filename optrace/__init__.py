@@ -1,7 +1,7 @@
 """Record a real run's operator calls as exact test cases, and replay them on any kernel or device.
 
 Libraries ship `@optrace.op` in production, so importing this package loads only the standard library. The
-rest arrives when it is first asked for.
+rest is imported when it is first used.
 """
 
 from importlib import import_module
@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from optrace.model.errors import CaseError, OptraceError, Unsupported, UsageError
 from optrace.model.op import Arg
-from optrace.recording import session as _session
+from optrace.recording import control as _control
+from optrace.recording.control import capture, set_mode
 from optrace.recording.decorator import op
-from optrace.recording.session import capture, set_mode
 from optrace.replay.binding.implements import implements
 from optrace.runtime.types import register_type
 
@@ -45,7 +45,8 @@ __all__ = [
     "set_mode",
 ]
 
-_HOMES = {
+# The module of each public name that is imported on first use.
+_LAZY_MODULES = {
     "Case": "store.case",
     "Descriptor": "model.descriptor",
     "Quantisation": "model.descriptor",
@@ -56,13 +57,14 @@ _HOMES = {
     "load": "formats.load",
 }
 
-if not TYPE_CHECKING:
+if not TYPE_CHECKING:  # a type checker that saw `__getattr__` would accept any misspelt name
 
     def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
+        if name not in _LAZY_MODULES:
             raise AttributeError(f"module 'optrace' has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(f"optrace.{_HOMES[name]}"), name)
+        value = getattr(import_module(f"optrace.{_LAZY_MODULES[name]}"), name)
+        globals()[name] = value
         return value
 
 
-_session.start_from_environment()
+_control.start_from_environment()

@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from optrace.recording.summary import tally
+from optrace.recording import summary
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -18,5 +18,4 @@ def own_folder(tmp_path, monkeypatch):
     for name in [name for name in os.environ if name.startswith(("GEN_CASE", "JSON_PATH"))]:
         monkeypatch.delenv(name)
     yield
-    tally.settings.clear()  # no exit summary for the test session itself
-    tally.reset()
+    summary.cancel()  # no exit summary for the test session itself

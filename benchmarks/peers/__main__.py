@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.peers import calls, judging, model
-from optrace.recording.summary import tally
+from optrace.recording import summary
 
 ROWS = {
     "off": calls.capture_off,
@@ -44,7 +44,7 @@ def main():
             for result in ROWS[name](Path(folder)):
                 print(result, flush=True)
                 results.append(result)
-    tally.settings.clear()
+    summary.cancel()
     sys.exit(not all(result.is_met for result in results))
 
 

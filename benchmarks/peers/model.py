@@ -20,8 +20,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import optrace
 from benchmarks.peers.timing import Result, added, interleaved, megabytes
-from optrace.recording.signature import signatures
-from optrace.recording.summary import tally
+from optrace.recording import summary
+from optrace.recording.signature import lookup, signatures
 from optrace.runtime.bounded_cache import BoundedCache
 from optrace.store.files import Appender, write_atomically
 
@@ -81,7 +81,8 @@ class Floor(TorchDispatchMode):
 
 
 def forget_signatures():
-    for value in vars(signatures).values():
+    """Empty the recorder's caches of signatures."""
+    for value in (*vars(lookup).values(), *vars(signatures).values()):
         if isinstance(value, BoundedCache):
             value.clear()
 
@@ -139,7 +140,7 @@ def cost_of(tool, folder):
     with tempfile.TemporaryDirectory(dir=folder) as own:
         seconds = tool(Path(own)) - plain
         sizes = {path.stat().st_ino: path.stat().st_size for path in Path(own).rglob("*") if path.is_file()}
-    tally.settings.clear()
+    summary.cancel()
     return seconds, sum(sizes.values())
 
 

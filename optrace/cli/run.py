@@ -1,4 +1,4 @@
-"""`optrace run`."""
+"""`optrace run`: start a Python program with capture on, and with hooks and patches in place of decorators."""
 
 import os
 import signal
@@ -14,7 +14,7 @@ from optrace.recording.patching import parse_patch
 from optrace.recording.settings import Settings
 from optrace.runtime import adapters
 
-# The first word that is not an option of ours starts the program's own command line.
+# The first word that is not one of this command's options starts the program's own command line.
 CONTEXT = {"allow_interspersed_args": False, "ignore_unknown_options": True}
 
 
@@ -27,22 +27,35 @@ def command(
     patch: Annotated[list[str] | None, Option(metavar="MODULE:GLOB", help="Record a library's functions.")] = None,
 ) -> None:
     """Capture a program that has no decorators. It runs exactly as under python."""
-    for name in hook or ():
-        if name not in adapters.frameworks("hook"):
-            raise UsageError(f"there is no hook for {name!r}; there are: {', '.join(adapters.frameworks('hook'))}")
-    for target in patch or ():
-        parse_patch(target)
-    given = {"GEN_CASE": mode, "GEN_CASE_DIR": dir, "GEN_CASE_OP_NAME": ops}
-    environ = os.environ | {name: str(value) for name, value in given.items() if value is not None}
-    environ |= {
-        "GEN_CASE": environ.get("GEN_CASE", "").strip() or "1",
-        identity.RUN: identity.run(),
-        identity.HOOKS: ";".join(dict.fromkeys(hook or ())),
-        identity.PATCHES: ";".join(patch or ()),
-        "PYTHONPATH": os.pathsep.join(filter(None, (*startup.__path__, environ.get("PYTHONPATH")))),
-    }
-    Settings.read(environ)
-    # Python ignores these, and `exec` would pass that on to the program's own children.
+    hooks = hook or []
+    patches = patch or []
+    _check_options(hooks, patches)
+    environ = _program_environment(hooks, patches, {"GEN_CASE": mode, "GEN_CASE_DIR": dir, "GEN_CASE_OP_NAME": ops})
+    Settings.read(environ)  # raises for a bad variable, before the program starts
+    # Python ignores these signals, and `exec` would pass that on to the program's own children.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     os.execve(sys.executable, [sys.executable, *program], environ)
+
+
+def _check_options(hooks: list[str], patches: list[str]) -> None:
+    """Raise `UsageError` for a hook that does not exist, or for a patch that is not MODULE:GLOB."""
+    for name in hooks:
+        if name not in adapters.frameworks("hook"):
+            raise UsageError(f"there is no hook for {name!r}; there are: {', '.join(adapters.frameworks('hook'))}")
+    for target in patches:
+        parse_patch(target)
+
+
+def _program_environment(hooks: list[str], patches: list[str], overrides: dict[str, object]) -> dict[str, str]:
+    """Return the environment that turns capture on in the program. An override of None leaves its variable as it is."""
+    environ = os.environ | {name: str(value) for name, value in overrides.items() if value is not None}
+    environ["GEN_CASE"] = environ.get("GEN_CASE", "").strip() or "1"
+    environ[identity.RUN_VARIABLE] = identity.run_name()
+    environ[identity.HOOKS_VARIABLE] = ";".join(dict.fromkeys(hooks))
+    environ[identity.PATCHES_VARIABLE] = ";".join(patches)
+    python_path = list(startup.__path__)  # its `sitecustomize` installs the hooks and patches
+    if environ.get("PYTHONPATH"):
+        python_path.append(environ["PYTHONPATH"])
+    environ["PYTHONPATH"] = os.pathsep.join(python_path)
+    return environ

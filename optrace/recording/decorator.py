@@ -1,4 +1,4 @@
-"""`@optrace.op`."""
+"""The decorator `@optrace.op`, which wraps a function so that its calls can be recorded."""
 
 import functools
 import inspect
@@ -10,13 +10,13 @@ from typing import Any, TypeVar, overload
 from optrace.model.criteria import parse_criteria
 from optrace.model.errors import UsageError, did_you_mean
 from optrace.model.op import Arg, Hints, Op
-from optrace.recording.recorder import Tap
+from optrace.recording.dispatcher import Dispatcher
 from optrace.runtime import adapters, stack
 from optrace.runtime.functions import op_of_function, parameters_of
 
 F = TypeVar("F")
 
-tap = Tap()
+dispatcher = Dispatcher()
 
 
 @overload
@@ -56,32 +56,37 @@ def op(
             raise UsageError(f"@optrace.op needs a function, not {function!r}")
         source = kernels.function_of(function) if kernels else function
         spec = op_of_function(source, name if isinstance(name, str) else None)
-        spec.hints, spec.criteria, spec.random, spec.meta = args or {}, thresholds, random, meta or {}
+        spec.hints = args or {}
+        spec.criteria = thresholds
+        spec.random = random
+        spec.meta = meta or {}
         _check_hints(spec, source)
-        return kernels.record(function, spec, tap) if kernels else _wrap(function, spec)
+        return kernels.record(function, spec, dispatcher) if kernels else _wrap(function, spec)
 
-    return decorate if name is None or isinstance(name, str) else decorate(name)
+    if name is None or isinstance(name, str):
+        return decorate
+    return decorate(name)  # `@optrace.op` without parentheses passes the function in place of a name
 
 
 def _wrap(function: Any, spec: Op) -> Any:
-    """A closure for a plain function, since compilers trace through one. A proxy for any other callable."""
+    """Return a closure around a plain function, since compilers can trace one, or a proxy around another callable."""
     if isinstance(function, FunctionType):
-        return _closure(function, spec)
-    from optrace.recording.proxy import OpProxy
+        return _wrap_in_closure(function, spec)
+    from optrace.recording.proxy import OpProxy  # imports wrapt, which a plain function does not need
 
-    return OpProxy(function, spec, tap)
+    return OpProxy(function, spec, dispatcher)
 
 
-def _closure(function: FunctionType, spec: Op) -> Any:
+def _wrap_in_closure(function: FunctionType, spec: Op) -> Any:
     def call(*args: Any, **kwargs: Any) -> Any:
         if not stack.is_capture_on or _is_being_compiled():
             return function(*args, **kwargs)
-        return tap.call(spec, function, args, kwargs, sys._getframe().f_back)
+        return dispatcher.call(spec, function, args, kwargs, sys._getframe().f_back)
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:
         if not stack.is_capture_on:
             return await function(*args, **kwargs)
-        return await tap.call_async(spec, function, args, kwargs, sys._getframe().f_back)
+        return await dispatcher.call_async(spec, function, args, kwargs, sys._getframe().f_back)
 
     wrapper: Any = call_async if inspect.iscoroutinefunction(function) else call
     # torch.compile keeps eight graphs for each code object, so ops cannot share one.
@@ -92,19 +97,24 @@ def _closure(function: FunctionType, spec: Op) -> Any:
 
 
 def _is_being_compiled() -> bool:
-    """This cannot be an adapter's job: Dynamo traces these very lines, perhaps before any adapter is loaded."""
+    """Return whether `torch.compile` is tracing the caller.
+
+    This cannot be an adapter's job, because the compiler traces these lines, perhaps before any adapter is loaded.
+    """
     compiler = sys.modules.get("torch.compiler")
     return compiler is not None and bool(compiler.is_dynamo_compiling())
 
 
 def _check_hints(spec: Op, function: Any) -> None:
+    """Raise `UsageError` if a hint is not an `Arg`, or is for a parameter that the function does not have."""
     if callable(spec.hints) or not spec.hints:
         return
     parameters = parameters_of(function)
-    takes_any = not parameters or any(p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL) for p in parameters.values())
+    is_variadic = any(p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL) for p in parameters.values())
+    takes_any_name = is_variadic or not parameters
     for path, hint in spec.hints.items():
         name = path.replace("[", ".").partition(".")[0]
         if not isinstance(hint, Arg):
             raise UsageError(f"{spec.name}: the hint for {path} must be an optrace.Arg, not {hint!r}")
-        if not takes_any and name != "result" and name not in parameters:
+        if not takes_any_name and name != "result" and name not in parameters:
             raise UsageError(f"{spec.name} has no parameter {name!r}{did_you_mean(name, parameters)}")

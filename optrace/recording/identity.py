@@ -1,4 +1,7 @@
-"""Which run and rank this process belongs to, and how it was started."""
+"""Which run and rank this process belongs to, and how it was started.
+
+A run is one execution of a program, with all of its child processes and ranks.
+"""
 
 import os
 import re
@@ -8,18 +11,19 @@ from functools import cache
 
 from optrace.runtime import adapters
 
-# What `optrace run` tells the processes of its program.
-RUN = "GEN_CASE_RUN"
-HOOKS = "GEN_CASE_HOOKS"
-PATCHES = "GEN_CASE_PATCH"
+# The variables through which `optrace run` instructs the processes of its program.
+RUN_VARIABLE = "GEN_CASE_RUN"
+HOOKS_VARIABLE = "GEN_CASE_HOOKS"
+PATCHES_VARIABLE = "GEN_CASE_PATCH"
 
-_SECRET = r"-[\w-]*(?:token|secret|password|passwd|key|credentials?|auth)"
+_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
+_SECRET_OPTION = r"-[\w-]*(?:token|secret|password|passwd|key|credentials?|auth)"
 
 
 @cache
-def run() -> str:
-    """One name for a program, its children (which inherit the variable) and its ranks."""
-    if inherited := os.environ.get(RUN):
+def run_name() -> str:
+    """Return the name of this run. Children inherit it through a variable, and ranks get it from their launcher."""
+    if inherited := os.environ.get(RUN_VARIABLE):
         return inherited
     for framework in adapters.frameworks("launcher"):
         if job := adapters.launcher(framework).job_name():
@@ -28,21 +32,35 @@ def run() -> str:
 
 
 def is_first_process() -> bool:
-    return run().endswith(f"-{os.getpid()}")
+    """Return whether this is the process that gave the run its name."""
+    return run_name().endswith(f"-{os.getpid()}")
 
 
 def rank() -> int:
-    given = (os.environ.get(name, "") for name in ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"))
-    return next((int(text) for text in given if text.isdecimal()), 0)
+    """Return the rank that a launcher such as torchrun, MPI or Slurm gave this process, or else 0."""
+    for variable in _RANK_VARIABLES:
+        text = os.environ.get(variable, "")
+        if text.isdecimal():
+            return int(text)
+    return 0
 
 
-def listed(variable: str) -> list[str]:
+def read_list(variable: str) -> list[str]:
+    """Return the items of an environment variable that has `;` between them."""
     return [item for item in os.environ.get(variable, "").split(";") if item]
 
 
-def command() -> list[str]:
-    """A command that captures this program again, less what looks like a secret: corpora are made to be shared."""
-    options = [*(f"--hook={name}" for name in listed(HOOKS)), *(f"--patch={name}" for name in listed(PATCHES))]
-    python = ["optrace", "run", *options] if options else [os.path.basename(sys.executable)]
-    line = re.sub(rf"(?i)(\0{_SECRET}[=\0])[^\0]*", r"\1***", "\0".join([*python, *sys.orig_argv[1:]]))
-    return re.sub(r"://[^/@\0]*@", "://***@", line).encode(errors="replace").decode().split("\0")
+def command_line() -> list[str]:
+    """Return a command that captures this program again. Secrets are hidden, since people share case folders."""
+    options = [f"--hook={framework}" for framework in read_list(HOOKS_VARIABLE)]
+    options += [f"--patch={target}" for target in read_list(PATCHES_VARIABLE)]
+    interpreter = ["optrace", "run", *options] if options else [os.path.basename(sys.executable)]
+    return _hide_secrets([*interpreter, *sys.orig_argv[1:]])
+
+
+def _hide_secrets(words: list[str]) -> list[str]:
+    """Return the words with `***` for the values of options such as `--token`, and for the credentials in URLs."""
+    text = "\0".join(words)  # no word can contain this character, and one pattern can then span two words
+    text = re.sub(rf"(?i)(\0{_SECRET_OPTION}[=\0])[^\0]*", r"\1***", text)
+    text = re.sub(r"://[^/@\0]*@", "://***@", text)
+    return text.encode(errors="replace").decode().split("\0")

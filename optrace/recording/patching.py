@@ -1,4 +1,7 @@
-"""Capturing a program that has no decorators: hooks and patches that apply as libraries are imported."""
+"""Capturing a program that has no decorators, by changing its libraries as they are imported.
+
+A hook sees all ops of a framework. A patch applies `@optrace.op` to the functions of a module that match a pattern.
+"""
 
 import atexit
 from contextlib import ExitStack
@@ -10,64 +13,77 @@ from typing import Any
 import wrapt
 
 from optrace.model.errors import UsageError
-from optrace.recording.decorator import op, tap
-from optrace.recording.identity import HOOKS, PATCHES, listed
-from optrace.recording.session import load_hook
-from optrace.recording.summary import tally
+from optrace.recording import identity
+from optrace.recording.control import load_hook
+from optrace.recording.decorator import dispatcher, op
+from optrace.recording.tally import tally
 
-_attached = ExitStack()
+_attached_hooks = ExitStack()
 
 
 def install_from_environment() -> None:
-    """Each process of `optrace run` calls this as it starts."""
-    for framework in listed(HOOKS):
-        tally.unhooked.add(framework)
-        wrapt.register_post_import_hook(partial(_attach, framework), framework)
-    for target in listed(PATCHES):
-        module, pattern = parse_patch(target)
-        tally.unpatched.add(target)
-        wrapt.register_post_import_hook(partial(_patch, target, pattern), module)
+    """Prepare the hooks and patches that `optrace run` asked for. Each process of the program calls this first."""
+    for framework in identity.read_list(identity.HOOKS_VARIABLE):
+        tally.unattached_hooks.add(framework)
+        wrapt.register_post_import_hook(partial(_attach_hook, framework), framework)
+    for target in identity.read_list(identity.PATCHES_VARIABLE):
+        module_name, pattern = parse_patch(target)
+        tally.unmatched_patches.add(target)
+        wrapt.register_post_import_hook(partial(_patch_module, target, pattern), module_name)
 
 
 def parse_patch(target: str) -> tuple[str, str]:
-    module, _, pattern = (part.strip() for part in target.partition(":"))
-    if not module or not pattern or ";" in target:
+    """Return the module's name and the pattern in a `--patch` option. Raises `UsageError` if either is missing."""
+    module_name, _, pattern = (part.strip() for part in target.partition(":"))
+    if not module_name or not pattern or ";" in target:
         raise UsageError(f"a patch is MODULE:GLOB, as in 'scipy.signal:*conv*', not {target!r}")
-    return module, pattern
+    return module_name, pattern
 
 
-def _attach(framework: str, _: ModuleType) -> None:
-    _attached.enter_context(load_hook(framework).attach(tap, everywhere=True))
-    atexit.register(_attached.close)
-    tally.unhooked.discard(framework)
+def _attach_hook(framework: str, _module: ModuleType) -> None:
+    _attached_hooks.enter_context(load_hook(framework).attach(dispatcher, everywhere=True))
+    atexit.register(_attached_hooks.close)
+    tally.unattached_hooks.discard(framework)
 
 
-def _patch(target: str, pattern: str, module: ModuleType) -> None:
-    """`conv*` matches functions, and `Conv*.forward` methods."""
-    classes, _, functions = pattern.rpartition(".")
-    owners: dict[str, Any] = {module.__name__: module}
-    if classes:
-        found = _matching(module, classes).items()
-        owners = {f"{module.__name__}.{name}": cls for name, cls in found if isinstance(cls, type)}
-    for prefix, owner in owners.items():
-        for name, value in _matching(owner, functions).items():
-            if _is_patchable(value, module, bool(classes), named=name == functions):
-                setattr(owner, name, op(f"{prefix}.{name}")(value))
-                tally.unpatched.discard(target)
+def _patch_module(target: str, pattern: str, module: ModuleType) -> None:
+    """Turn what matches the pattern into ops. `conv*` matches functions, and `Conv*.forward` matches methods."""
+    class_pattern, _, function_pattern = pattern.rpartition(".")
+    owners = _matching_classes(module, class_pattern) if class_pattern else {module.__name__: module}
+    for owner_name, owner in owners.items():
+        for name, value in _matching_members(owner, function_pattern).items():
+            if _is_patchable(value, module, is_method=bool(class_pattern), is_named=name == function_pattern):
+                setattr(owner, name, op(f"{owner_name}.{name}")(value))
+                tally.unmatched_patches.discard(target)
 
 
-def _matching(owner: Any, pattern: str) -> dict[str, Any]:
-    members = vars(owner).items()
-    return {
-        name: value for name, value in members if fnmatchcase(name, pattern) and (name[0] != "_" or pattern[0] == "_")
-    }
+def _matching_classes(module: ModuleType, pattern: str) -> dict[str, Any]:
+    """Return the module's classes that match the pattern, by their full names."""
+    members = _matching_members(module, pattern)
+    return {f"{module.__name__}.{name}": value for name, value in members.items() if isinstance(value, type)}
 
 
-def _is_patchable(value: Any, module: ModuleType, is_method: bool, named: bool) -> bool:
+def _matching_members(owner: Any, pattern: str) -> dict[str, Any]:
+    """Return the members that match the pattern, by name. Private ones need a pattern that starts with `_`."""
+    members = {}
+    for name, value in vars(owner).items():
+        if fnmatchcase(name, pattern) and (pattern.startswith("_") or not name.startswith("_")):
+            members[name] = value
+    return members
+
+
+def _is_patchable(value: Any, module: ModuleType, is_method: bool, is_named: bool) -> bool:
+    """Return whether a member should become an op. `is_named` says that its exact name was given, with no wildcard."""
     if hasattr(value, "__optrace_op__") or isinstance(value, type):
         return False
     if is_method:
         return isinstance(value, FunctionType | classmethod | staticmethod)
-    # A wildcard means the library's own functions, not the helpers that it imported.
-    home = (getattr(value, "__module__", None) or module.__name__).partition(".")[0].strip("_")
-    return callable(value) and (named or home.startswith(module.__name__.partition(".")[0].strip("_")))
+    # A wildcard means the library's own functions, and not those that it imported from other packages.
+    defining_module = getattr(value, "__module__", None) or module.__name__
+    is_from_library = _package_of(defining_module).startswith(_package_of(module.__name__))
+    return callable(value) and (is_named or is_from_library)
+
+
+def _package_of(module_name: str) -> str:
+    """Return a module's top-level package without underscores around it, so that `_operator` counts as `operator`."""
+    return module_name.partition(".")[0].strip("_")

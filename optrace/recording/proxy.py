@@ -2,22 +2,26 @@
 
 import sys
 from collections.abc import Callable
-from functools import reduce
 from types import MethodType
 from typing import Any
 
 import wrapt
 
 from optrace.model.op import Op
-from optrace.recording.recorder import Tap
+from optrace.recording.dispatcher import Dispatcher
 from optrace.runtime import stack
 
 
 class OpProxy(wrapt.BaseObjectProxy[Any]):
-    def __init__(self, function: Callable[..., Any], spec: Op, tap: Tap) -> None:
+    """A callable that records its calls, and passes all other uses on to the callable that it wraps.
+
+    wrapt keeps an attribute on the proxy itself if its name starts with `_self_`.
+    """
+
+    def __init__(self, function: Callable[..., Any], spec: Op, dispatcher: Dispatcher) -> None:
         super().__init__(function)
         self._self_spec = spec
-        self._self_tap = tap
+        self._self_dispatcher = dispatcher
 
     @property
     def __optrace_op__(self) -> Op:
@@ -26,12 +30,12 @@ class OpProxy(wrapt.BaseObjectProxy[Any]):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not stack.is_capture_on:
             return self.__wrapped__(*args, **kwargs)
-        return self._self_tap.call(self._self_spec, self.__wrapped__, args, kwargs, sys._getframe().f_back)
+        return self._self_dispatcher.call(self._self_spec, self.__wrapped__, args, kwargs, sys._getframe().f_back)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        """In a class, it becomes a method exactly if the callable itself would."""
-        binds = instance is not None and hasattr(type(self.__wrapped__), "__get__")
-        return MethodType(self, instance) if binds and not isinstance(self.__wrapped__, MethodType) else self
+        """Return a bound method where the wrapped callable would give one, and else the proxy itself."""
+        can_bind = hasattr(type(self.__wrapped__), "__get__") and not isinstance(self.__wrapped__, MethodType)
+        return MethodType(self, instance) if instance is not None and can_bind else self
 
     def __copy__(self) -> "OpProxy":
         return self
@@ -40,9 +44,11 @@ class OpProxy(wrapt.BaseObjectProxy[Any]):
         return self
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """By name if it has taken the callable's place in its module, where the callable can no longer be found."""
-        path = getattr(self, "__qualname__", "")
-        home: Any = sys.modules.get(getattr(self, "__module__", ""))
-        if reduce(lambda found, name: getattr(found, name, None), path.split("."), home) is self:
-            return path
-        return OpProxy, (self.__wrapped__, self._self_spec, self._self_tap)
+        """Pickle the proxy by name if it has replaced the callable in its module, where pickle would look for that."""
+        qualified_name = getattr(self, "__qualname__", "")
+        named_object: Any = sys.modules.get(getattr(self, "__module__", ""))
+        for name in qualified_name.split("."):
+            named_object = getattr(named_object, name, None)
+        if named_object is self:
+            return qualified_name
+        return OpProxy, (self.__wrapped__, self._self_spec, self._self_dispatcher)

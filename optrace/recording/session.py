@@ -1,99 +1,93 @@
-"""Turning capture on and off: from the environment, for the process, or for a block."""
+"""The recorder's state for one stretch of capture: a `capture` block, or the process between two changes of mode."""
+
+from __future__ import annotations
 
 import os
-import sys
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import replace
-from functools import cache
-from typing import Any
+import threading
+from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
-from optrace.model.errors import Unsupported, UsageError
-from optrace.model.mask import MaskLike
-from optrace.recording import identity
-from optrace.recording.recorder import BlockTap, Recorder
-from optrace.recording.settings import Settings, absolute, checked_mask, checked_mode
-from optrace.recording.summary import tally
-from optrace.runtime import adapters, stack
+from optrace.model.mask import Mask, MaskChoice
+from optrace.model.op import Op
+from optrace.recording import identity, notices, summary
+from optrace.recording.settings import Settings
+from optrace.recording.tally import tally
+from optrace.runtime import stack
 
-_process_settings: Settings | None = None  # read once, so that a later `chdir` moves nothing
+if TYPE_CHECKING:
+    from optrace.recording.observers.group import ObserverGroup
+    from optrace.recording.observers.open_call import CallObserver
+
+_NOT_SELECTED = MaskChoice(False)
+
+_sessions: WeakSet[Session] = WeakSet()
 
 
-def start_from_environment() -> None:
-    if os.environ.get("GEN_CASE", "").strip() not in ("", "0") and (settings := _read()):
-        _start(settings)
-        # Children belong to this run and write to this folder, wherever they start.
-        os.environ.update({identity.RUN: identity.run(), "GEN_CASE_DIR": settings.dir})
-        if settings.log:
-            os.environ["GEN_CASE_LOG"] = settings.log
+class Session:
+    """A set of settings, the ops that their mask selects, and the observers that get the calls of those ops.
+
+    The mode decides which of optrace's own observers there are. `extra_observers` come after those, in any mode.
+    """
+
+    def __init__(self, settings: Settings, extra_observers: tuple[CallObserver[Any], ...] = ()) -> None:
+        self.settings = settings
+        self.extra_observers = extra_observers
+        self.is_active = bool(settings.mode or extra_observers)
+        self.choices: dict[str, MaskChoice] = {}  # the results of `choose`, by op name
+        self.observers: ObserverGroup | None = None  # until `load_observers` is called
+        self._mask = Mask(settings.ops)
+        self._lock = threading.Lock()
+        _sessions.add(self)
+        if settings.mode:
+            identity.run_name()  # fixes the name, so that forked children share it
+            notices.send_to(settings.log)
+            tally.add_settings(settings)
+
+    def choose(self, op: Op) -> MaskChoice:
+        """Decide whether the op's calls are recorded, and keep the answer in `choices`."""
+        is_eligible = self.is_active and (not op.on_request or self._is_named_by_mask(op))
+        choice = self._mask.choose(op.name) if is_eligible else _NOT_SELECTED
+        self.choices[op.name] = choice
+        tally.called_ops.add(op.name)
+        return choice
+
+    def _is_named_by_mask(self, op: Op) -> bool:
+        entry = self._mask.entry_for(op.name)
+        return entry is not None and not entry.is_pattern
+
+    def load_observers(self) -> ObserverGroup:
+        """Create the observers if they do not exist yet, and return them.
+
+        This waits for the first recorded call because it imports NumPy. An earlier import could change the program,
+        which may still set variables such as OMP_NUM_THREADS.
+        """
+        from optrace.recording.observers.group import ObserverGroup
+
+        with self._lock:
+            if self.observers is None:
+                self.observers = ObserverGroup(self.settings, self.extra_observers)
+            return self.observers
+
+    def renew_after_fork(self) -> None:
+        """Drop the parent's observers and lock, so that the child writes files of its own."""
+        self.observers = None
+        self._lock = threading.Lock()
 
 
 def stop_for_good(keep_variables: bool) -> None:
-    """For optrace's own commands, which are often started from a shell that still has GEN_CASE set."""
-    stack.set_process(None)
-    tally.settings.clear()
+    """End the process's session with no summary. Unless `keep_variables`, child processes start without one too.
+
+    optrace's own commands call this, since they are often started from a shell that still has GEN_CASE set.
+    """
+    stack.turn_off()
+    summary.cancel()
     if not keep_variables:
         os.environ.pop("GEN_CASE", None)
 
 
-def set_mode(mode: int) -> None:
-    """Set the mode of the whole process. It may change at any time, even during a call."""
-    mode = checked_mode(mode)
-    if mode == 0:
-        stack.set_process(None)
-    elif settings := _process_settings or _read(mode=mode):
-        _start(replace(settings, mode=mode))
+def _renew_sessions() -> None:
+    for session in _sessions:
+        session.renew_after_fork()
 
 
-def capture(
-    mode: int, *, dir: str | os.PathLike[str] | None = None, ops: MaskLike = None, hooks: Iterable[str] = ()
-) -> AbstractContextManager[None]:
-    """Record the calls of this thread or task inside a `with` block. Mode 0 pauses.
-
-    What is not given comes from the enclosing block, or else from the `GEN_CASE*` variables.
-    """
-    given: dict[str, Any] = {"mode": checked_mode(mode)}
-    if dir is not None:
-        given["dir"] = absolute(dir)
-    if ops is not None:
-        given["ops"] = checked_mask(ops if isinstance(ops, str) else ";".join(ops))
-    return _block(given, [load_hook(name) for name in ([hooks] if isinstance(hooks, str) else hooks)])
-
-
-def load_hook(name: str) -> Any:
-    try:
-        return adapters.hook(name)
-    except Unsupported as error:
-        raise UsageError(str(error)) from None
-
-
-@contextmanager
-def _block(given: dict[str, Any], hooks: list[Any]) -> Iterator[None]:
-    outer = stack.scope.get(stack.process)
-    settings = replace(outer.settings, **given) if outer else _read(**given)
-    # A paused block keeps its settings, for the blocks inside it.
-    recorder = Recorder(settings) if settings else None
-    with stack.scoped(recorder), ExitStack() as attached:
-        for hook in hooks:
-            if recorder and given["mode"]:
-                attached.enter_context(hook.attach(BlockTap(recorder), everywhere=False))
-        yield
-
-
-def _start(settings: Settings) -> None:
-    global _process_settings
-    _process_settings = settings
-    stack.set_process(Recorder(settings))
-
-
-def _read(**given: Any) -> Settings | None:
-    try:
-        return Settings.read(os.environ, **given)
-    except (UsageError, OSError) as error:
-        _complain(f"optrace: {error}. Capture is off.")
-        return None
-
-
-@cache
-def _complain(message: str) -> None:
-    print(message, file=sys.stderr)
+os.register_at_fork(after_in_child=_renew_sessions)

@@ -1,91 +1,132 @@
-"""The `GEN_CASE*` variables, read into one value."""
+"""The settings of capture, and how they are read from the `GEN_CASE*` environment variables."""
 
 import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from optrace.model.errors import UsageError
 from optrace.model.mask import Mask
 
-MODES = "0 (off), 1 (cases without values), 2 (cases with values) or 3 (log lines only)"
+_MODES = (0, 1, 2, 3)
+_VALID_MODES = "0 (off), 1 (cases without values), 2 (cases with values) or 3 (log lines only)"
+_VALID_INPUT_ENCODINGS = "0 (only inputs marked real), 1 (numbers) or 2 (hex)"
+_VALID_OUTPUT_ENCODINGS = "0 (no output values), 1 (numbers) or 2 (hex)"
+_VALID_SWITCHES = "1 or 0, on or off, true or false"
+_SIZE_EXPONENTS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 @dataclass(frozen=True)
 class Settings:
+    """How to capture. Each field comes from one variable, and docs/capture.md describes those in full."""
+
     mode: int = 0
-    dir: str = "."
-    ops: str = ""
-    internal: bool = False
-    data: int | None = None
-    data_file: bool = False
-    data_output: int | None = None
-    limit: int | None = None
-    max_bytes: int | None = None
-    sync: bool = False
-    log: str | None = None
+    dir: str = "."  # the directory that holds the `gen_case` folder
+    ops: str = ""  # the mask, which selects ops by name
+    internal: bool = False  # whether ops that are called inside other ops are recorded too
+    data: int | None = None  # how input values are kept; None chooses by their size
+    data_file: bool = False  # whether all values go to files
+    data_output: int | None = None  # how output values are kept; None follows the inputs
+    limit: int | None = None  # the most cases with values for each signature
+    max_bytes: int | None = None  # the disk limit; None means a quarter of the free space
+    sync: bool = False  # whether to wait for the device after each op
+    log: str | None = None  # the file for log lines and messages; None means stderr
 
     @classmethod
-    def read(cls, environ: Mapping[str, str], **given: Any) -> "Settings":
-        """The settings that are `given`, and the rest from the variables. An empty variable is unset."""
-        for field, (variable, parse, valid) in _VARIABLES.items():
-            if field not in given and (text := environ.get(variable, "").strip()):
-                try:
-                    given[field] = parse(text)
-                except (ValueError, KeyError):
-                    raise UsageError(f"{variable}={text!r} is not valid: use {valid}") from None
-        return cls(**given | {"dir": os.path.abspath(given.get("dir", "."))})
+    def read(cls, environ: Mapping[str, str], **overrides: Any) -> "Settings":
+        """Return the settings with these overrides, and the rest from the variables. An empty variable is unset."""
+        fields = dict(overrides)
+        for field, variable in _VARIABLES.items():
+            if field in overrides:
+                continue
+            if text := environ.get(variable.name, "").strip():
+                fields[field] = variable.read(text)
+        fields["dir"] = os.path.abspath(fields.get("dir", "."))
+        return cls(**fields)
 
     @property
     def folder(self) -> str:
         return os.path.join(self.dir, "gen_case")
 
+    @property
+    def writes_cases(self) -> bool:
+        """Whether any call can become a case. In mode 3, only the ops that the mask marks with `+` do."""
+        return self.mode in (1, 2) or (self.mode == 3 and "+" in self.ops)
+
 
 def checked_mode(mode: object) -> int:
-    if isinstance(mode, bool) or mode not in (0, 1, 2, 3):
-        raise UsageError(f"mode {mode!r} is not valid: use {MODES}")
-    return (0, 1, 2, 3).index(mode)
+    """Return the mode as a plain `int`. Raises `UsageError` if it is not a mode."""
+    if isinstance(mode, bool) or mode not in _MODES:
+        raise UsageError(f"mode {mode!r} is not valid: use {_VALID_MODES}")
+    return _MODES.index(mode)
 
 
 def checked_mask(ops: str) -> str:
+    """Return the text of a mask unchanged. Raises `UsageError` if it is not a valid one."""
     Mask(ops)
     return ops
 
 
-def absolute(path: str | os.PathLike[str]) -> str:
+def absolute_path(path: str | os.PathLike[str]) -> str:
     return os.path.abspath(os.path.expanduser(path))
 
 
-def _below(limit: int) -> Callable[[str], int]:
-    return lambda text: range(limit).index(int(text))
+def _parse_number(text: str, highest: int) -> int:
+    number = int(text)
+    if not 0 <= number <= highest:
+        raise ValueError(text)
+    return number
 
 
-def _flag(text: str) -> bool:
-    return ("0", "1", "off", "on", "false", "true", "no", "yes").index(text.lower()) % 2 == 1
+def _parse_switch(text: str) -> bool:
+    if text.lower() in ("1", "on", "true", "yes"):
+        return True
+    if text.lower() in ("0", "off", "false", "no"):
+        return False
+    raise ValueError(text)
 
 
-def _size(text: str) -> int:
-    """`2G` and `2GiB` count in powers of 1024, `2GB` in powers of 1000, as coreutils does."""
+def _parse_size(text: str) -> int:
+    """Return a size in bytes. As in coreutils, `2G` and `2GiB` count in powers of 1024, and `2GB` in powers of 1000."""
     match = re.fullmatch(r"([\d_.]+(?:e\d\d?)?) *([kmgt]?)(i?b?)", text.lower())
     if not match:
         raise ValueError(text)
     number, prefix, suffix = match.groups()
-    base: int = 1000 if suffix == "b" else 1024
-    return int(float(number) * base ** " kmgt".index(prefix or " "))
+    base = 1000 if suffix == "b" else 1024
+    return int(float(number) * base ** _SIZE_EXPONENTS[prefix])
 
 
-_FLAG = (_flag, "1 or 0, on or off, true or false")
-_VARIABLES: dict[str, tuple[str, Callable[[str], Any], str]] = {
-    "mode": ("GEN_CASE", _below(4), MODES),
-    "dir": ("GEN_CASE_DIR", absolute, "a folder"),
-    "ops": ("GEN_CASE_OP_NAME", checked_mask, "names with ';' between them, as in 'conv;+abs;-aten.*'"),
-    "internal": ("GEN_CASE_DUMP_INTERNAL", *_FLAG),
-    "data": ("GEN_CASE_DUMP_DATA", _below(3), "0 (only inputs marked real), 1 (numbers) or 2 (hex)"),
-    "data_file": ("GEN_CASE_DUMP_DATA_FILE", *_FLAG),
-    "data_output": ("GEN_CASE_DUMP_DATA_OUTPUT", _below(3), "0 (no output values), 1 (numbers) or 2 (hex)"),
-    "limit": ("GEN_CASE_LIMIT", _below(2**62), "a number of cases, such as 3"),
-    "max_bytes": ("GEN_CASE_MAX_BYTES", _size, "a size, such as 500MB or 2G"),
-    "sync": ("GEN_CASE_SYNC", *_FLAG),
-    "log": ("GEN_CASE_LOG", absolute, "a file's path"),
+class _CaptureVariable(NamedTuple):
+    """An environment variable, and how its text becomes a setting."""
+
+    name: str
+    parse: Callable[[str], Any]  # raises ValueError
+    valid_values: str  # for the error message
+
+    def read(self, text: str) -> Any:
+        try:
+            return self.parse(text)
+        except ValueError:
+            raise UsageError(f"{self.name}={text!r} is not valid: use {self.valid_values}") from None
+
+
+_parse_mode = partial(_parse_number, highest=3)
+_parse_encoding = partial(_parse_number, highest=2)
+_parse_count = partial(_parse_number, highest=2**62 - 1)
+
+# The variable behind each field of `Settings`.
+_VARIABLES = {
+    "mode": _CaptureVariable("GEN_CASE", _parse_mode, _VALID_MODES),
+    "dir": _CaptureVariable("GEN_CASE_DIR", absolute_path, "a folder"),
+    "ops": _CaptureVariable("GEN_CASE_OP_NAME", checked_mask, "names with ';' between them, as in 'conv;+abs;-aten.*'"),
+    "internal": _CaptureVariable("GEN_CASE_DUMP_INTERNAL", _parse_switch, _VALID_SWITCHES),
+    "data": _CaptureVariable("GEN_CASE_DUMP_DATA", _parse_encoding, _VALID_INPUT_ENCODINGS),
+    "data_file": _CaptureVariable("GEN_CASE_DUMP_DATA_FILE", _parse_switch, _VALID_SWITCHES),
+    "data_output": _CaptureVariable("GEN_CASE_DUMP_DATA_OUTPUT", _parse_encoding, _VALID_OUTPUT_ENCODINGS),
+    "limit": _CaptureVariable("GEN_CASE_LIMIT", _parse_count, "a number of cases, such as 3"),
+    "max_bytes": _CaptureVariable("GEN_CASE_MAX_BYTES", _parse_size, "a size, such as 500MB or 2G"),
+    "sync": _CaptureVariable("GEN_CASE_SYNC", _parse_switch, _VALID_SWITCHES),
+    "log": _CaptureVariable("GEN_CASE_LOG", absolute_path, "a file's path"),
 }

@@ -1,4 +1,8 @@
-"""The mode stack: who records, and which op is running, for each thread and asyncio task."""
+"""Which session records the calls of each thread and asyncio task, and which op is running there.
+
+A session is the recorder's state for one stretch of capture. The process can have one, and so can each `capture`
+block. Sessions and frames are defined in a higher layer, so their type here is `Any`.
+"""
 
 import os
 import threading
@@ -7,53 +11,65 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-# Whether anything in the process might record. It is all that a decorated call reads while capture is off.
+# Whether any session exists in the process. A decorated call reads nothing else while capture is off.
 is_capture_on = False
 
-process: Any = None  # the recorder of threads and tasks that are in no `capture` block
-scope: ContextVar[Any] = ContextVar("optrace.scope")  # that of the innermost block; None pauses
-running: ContextVar[Any] = ContextVar("optrace.running", default=None)  # the innermost call of an op
+# The session of the threads and tasks that are in no `capture` block.
+process_session: Any = None
 
-_scopes = 0
+# The session of the innermost `capture` block. It is unset outside all blocks, and None while capture is paused.
+block_session: ContextVar[Any] = ContextVar("optrace.block_session")
+
+# The stack frame of the innermost call of an op.
+top_frame: ContextVar[Any] = ContextVar("optrace.top_frame", default=None)
+
+_open_blocks = 0
 _lock = threading.Lock()
 
 
-def set_process(recorder: Any) -> None:
-    global process
-    process = recorder
-    _rearm(0)
+def current_session() -> Any:
+    """Return the session that gets the calls of this thread or task, or None."""
+    return block_session.get(process_session)
+
+
+def set_process_session(session: Any) -> None:
+    global process_session
+    process_session = session
+    _update_capture_flag()
 
 
 @contextmanager
-def scoped(recorder: Any) -> Iterator[None]:
-    """Hand the calls of this thread or task to `recorder`, or to nobody."""
-    token = scope.set(recorder)
-    _rearm(recorder is not None)
+def using_session(session: Any) -> Iterator[None]:
+    """Give the calls of this thread or task to `session` until the `with` block ends. None records nothing."""
+    added_blocks = 0 if session is None else 1
+    token = block_session.set(session)
+    _update_capture_flag(added_blocks)
     try:
         yield
     finally:
-        _rearm(-(recorder is not None))
-        scope.reset(token)
+        _update_capture_flag(-added_blocks)
+        block_session.reset(token)
 
 
 def paused() -> AbstractContextManager[None]:
     """Record nothing in this thread or task until the `with` block ends."""
-    return scoped(None)
+    return using_session(None)
 
 
 def turn_off() -> None:
     """Stop the capture that the environment or `set_mode` started in this process."""
-    set_process(None)
+    set_process_session(None)
 
 
-def _rearm(opened: int) -> None:
-    global is_capture_on, _scopes
+def _update_capture_flag(added_blocks: int = 0) -> None:
+    global is_capture_on, _open_blocks
     with _lock:
-        _scopes += opened
-        is_capture_on = _scopes > 0 or process is not None
+        _open_blocks += added_blocks
+        is_capture_on = _open_blocks > 0 or process_session is not None
 
 
 def _renew_lock() -> None:
+    """Give a forked child a new lock, since another thread of the parent may have held the old one."""
     global _lock
     _lock = threading.Lock()
 

@@ -1,122 +1,143 @@
-"""A `gen_case` folder, as a recording process writes it."""
+"""A `gen_case` folder, as a recording process writes it.
+
+A case's text has two parts. The head holds the inputs, and is written before the call runs, as an unfinished case
+with a temporary id. The tail holds the outcome. It is added after the call, and the case then gets its final id.
+"""
 
 import os
-import shutil
-from functools import cached_property
+import threading
+import weakref
 from io import FileIO
 
 from optrace.runtime.bounded_cache import BoundedCache
 from optrace.store import files
+from optrace.store.budget import DiskBudget, count_blocks
 from optrace.store.case_file import IN_FLIGHT, UNFINISHED
 from optrace.store.files import safe_name
 from optrace.store.log.entries import ProcessInfo, start_log
 from optrace.store.values import ValueFiles
 
-_BLOCK = 4096
-_LARGEST_ADVANCE = 32  # blocks
-_IN_FLIGHT = IN_FLIGHT.removesuffix(".json")
-_OPEN_DRAFTS = 4  # thousands of async calls in flight must not use up the program's descriptors
-
-_logs: dict[tuple[str, int], str] = {}  # by folder and process: `capture` blocks share their process's log
+_UNFINISHED_ID_SUFFIX = IN_FLIGHT.removesuffix(".json")
+_MOST_OPEN_CASES = 4  # thousands of async calls in flight must not use up the program's file descriptors
 
 
-class Folder:
-    """Nothing is created until something is recorded."""
+class CaseFolder:
+    """The owner of a folder's call log, value files and disk budget in this process. Get one from `open_folder`.
 
-    def __init__(self, path: str, process: ProcessInfo, max_bytes: int | None) -> None:
+    Nothing is created on disk until something is recorded.
+    """
+
+    def __init__(self, path: str, process: ProcessInfo) -> None:
         self.path = path
-        self.is_full = False
+        self.budget = DiskBudget(path, process.run)
+        self.log: FileIO | None = None  # this process's call log, while it is open
+        self._log_path: str | None = None
+        self._log_lock = threading.Lock()
         self._process = process
-        self._max_bytes = max_bytes
-        self._total = self._credit = self._advances = 0
-        self._homes: BoundedCache[str, str] = BoundedCache(
-            8192
-        )  # where a value file was last seen, to link other ops to it
-        self._open: dict[str, int] = {}  # the descriptors of unfinished cases
+        self._users: set[weakref.ref[object]] = set()
+        self._value_file_paths: BoundedCache[str, str] = BoundedCache(8192)  # where each file was last seen
+        self._case_descriptors: dict[str, int] = {}  # of unfinished cases, by id
 
-    @cached_property
-    def log(self) -> FileIO:
-        key = (self.path, os.getpid())
-        if not os.path.exists(_logs.get(key, "")):
-            _logs[key] = start_log(self.path, self._process)
-        return files.Appender(_logs[key])
+    def add_user(self, user: object) -> None:
+        """Keep the folder's files open for as long as `user` exists."""
+        self._users.add(weakref.ref(user, self._remove_user))
 
-    @cached_property
-    def max_bytes(self) -> int:
-        os.makedirs(self.path, exist_ok=True)
-        return shutil.disk_usage(self.path).free // 4 if self._max_bytes is None else self._max_bytes
+    def _remove_user(self, user: weakref.ref[object]) -> None:
+        """Free files and memory after the last user, since a program may record into thousands of folders in turn."""
+        self._users.discard(user)
+        if not self._users:
+            self.log = None
+            self.budget.close_ledger()
+            self._value_file_paths.clear()
 
-    @cached_property
-    def _ledger(self) -> FileIO:
-        return files.Appender(f"{self.path}/.spent-{safe_name(self._process.run)}")
+    def is_deleted(self) -> bool:
+        """Return whether the call log that this process wrote here is gone."""
+        return self._log_path is not None and not os.path.exists(self._log_path)
 
-    def admit(self, op: str, contents: ValueFiles, text_bytes: int, after: int = 0) -> bool:
-        """Write the value files that the op's folder lacks, unless they and the text pass the disk limit.
+    def open_log(self) -> FileIO:
+        """Open and return this process's call log, which is created the first time."""
+        with self._log_lock:
+            if self._log_path is None:
+                self._log_path = start_log(self.path, self._process)
+            log = self.log = files.Appender(self._log_path)
+        return log
 
-        The text continues a file of `after` bytes, whose last disk block is paid for.
+    def store_values(self, op: str, contents: ValueFiles, text_blocks: int) -> bool:
+        """Write the value files that the op's folder lacks, and charge for them and for `text_blocks` of case text.
+
+        Returns False, and writes nothing, if that would pass the disk limit.
         """
-        missing, blocks = {}, _blocks(text_bytes - -after % _BLOCK)
+        missing = {}
+        blocks = text_blocks
         for name, data in contents.items():
-            if not self._provide(op, name):
-                missing[name], blocks = data, blocks + _blocks(len(data))
-        if blocks and not self._spend(blocks):
+            if not self._reuse_value_file(op, name):
+                missing[name] = data
+                blocks += count_blocks(len(data))
+        if blocks and not self.budget.spend(blocks):
             return False
         for name, data in missing.items():
-            files.write_atomically(self._homes.put(name, f"{self.path}/{safe_name(op)}/{name}"), data)
+            path = f"{self.path}/{safe_name(op)}/{name}"
+            files.write_atomically(path, data)
+            self._value_file_paths.put(name, path)
         return True
 
-    def _provide(self, op: str, name: str) -> bool:
-        path, home = f"{self.path}/{safe_name(op)}/{name}", self._homes.get(name)
-        found = os.access(path, os.F_OK) or (home is not None and files.link(home, path))
-        if found:
-            self._homes.put(name, path)
-        return found
-
-    def _spend(self, blocks: int) -> bool:
-        """All processes of a run append a byte for each block to one file, whose length is thus their total.
-
-        While the limit is far off, a busy process pays for a few blocks in advance.
-        """
-        if blocks * _BLOCK > self.max_bytes:
-            self.is_full = True
-        elif blocks > self._credit and not self.is_full:
-            advance = min(self._advances, _LARGEST_ADVANCE) if 2 * self._total < self.max_bytes else 0
-            self._ledger.write(b"." * (blocks + advance))
-            self._total = self._ledger.tell() * _BLOCK
-            self._credit, self._advances = self._credit + blocks + advance, self._advances + 1
-            self.is_full = self._total > self.max_bytes
-        self._credit -= blocks
-        return not self.is_full
+    def _reuse_value_file(self, op: str, name: str) -> bool:
+        """Return whether the op's folder has this value file, after trying to link it from another op's folder."""
+        path = f"{self.path}/{safe_name(op)}/{name}"
+        if not os.access(path, os.F_OK):
+            other_path = self._value_file_paths.get(name)
+            if other_path is None or not files.link(other_path, path):
+                return False
+        self._value_file_paths.put(name, path)
+        return True
 
     def begin_case(self, op: str, head: bytes) -> str:
-        """Put a new call on disk as a whole, unfinished case. Returns that case's id."""
-        op = safe_name(op)
-        draft = f"{op}_{files.unique_name()}{_IN_FLIGHT}"
-        descriptor = files.create_open(f"{self.path}/{op}/{draft}.json", head + UNFINISHED)
-        if len(self._open) < _OPEN_DRAFTS:
-            self._open[draft] = descriptor
+        """Write an unfinished case, and return its temporary id."""
+        op_folder = safe_name(op)
+        unfinished_id = f"{op_folder}_{files.unique_name()}{_UNFINISHED_ID_SUFFIX}"
+        descriptor = files.create_open(f"{self.path}/{op_folder}/{unfinished_id}.json", head + UNFINISHED)
+        if len(self._case_descriptors) < _MOST_OPEN_CASES:
+            self._case_descriptors[unfinished_id] = descriptor
         else:
             os.close(descriptor)
-        return draft
+        return unfinished_id
 
-    def finish_case(self, op: str, draft: str | None, head: bytes, tail: bytes, case: str) -> None:
-        """Complete the unfinished case `draft`, or write the case whole if the call needed none."""
-        folder = f"{self.path}/{safe_name(op)}"
-        if draft is None:
-            files.write_atomically(f"{folder}/{case}.json", head + tail)
-            return
-        descriptor = self._open.pop(draft) if draft in self._open else os.open(f"{folder}/{draft}.json", os.O_WRONLY)
+    def finish_case(self, op: str, unfinished_id: str, case_id: str, head: bytes, tail: bytes) -> None:
+        """Add the tail to an unfinished case, and give the case its final id."""
+        op_path = f"{self.path}/{safe_name(op)}"
+        unfinished_path = f"{op_path}/{unfinished_id}.json"
+        descriptor = self._case_descriptors.pop(unfinished_id, None)
+        if descriptor is None:
+            descriptor = os.open(unfinished_path, os.O_WRONLY)
         try:
             files.write_at(descriptor, tail.ljust(len(UNFINISHED)), len(head))
         finally:
             os.close(descriptor)
-        files.rename_unless_present(f"{folder}/{draft}.json", f"{folder}/{case}.json")
+        files.rename_unless_present(unfinished_path, f"{op_path}/{case_id}.json")
 
-    def discard(self, op: str, draft: str) -> None:
-        if draft in self._open:
-            os.close(self._open.pop(draft))
-        os.unlink(f"{self.path}/{safe_name(op)}/{draft}.json")
+    def write_case(self, op: str, case_id: str, text: bytes) -> None:
+        """Write a finished case in one step."""
+        files.write_atomically(f"{self.path}/{safe_name(op)}/{case_id}.json", text)
+
+    def discard_case(self, op: str, unfinished_id: str) -> None:
+        """Delete an unfinished case."""
+        if unfinished_id in self._case_descriptors:
+            os.close(self._case_descriptors.pop(unfinished_id))
+        os.unlink(f"{self.path}/{safe_name(op)}/{unfinished_id}.json")
 
 
-def _blocks(size: int) -> int:
-    return -(-size // _BLOCK)
+_folders: dict[str, CaseFolder] = {}  # by path
+
+
+def open_folder(path: str, process: ProcessInfo) -> CaseFolder:
+    """Return this process's one `CaseFolder` for a path. A folder that has been deleted gets a new one."""
+    folder = _folders.get(path)
+    if folder is None:
+        return _folders.setdefault(path, CaseFolder(path, process))  # another thread may have come first
+    if folder.is_deleted():
+        folder = _folders[path] = CaseFolder(path, process)
+    return folder
+
+
+# A forked child must not share its parent's call logs, locks or prepaid disk blocks.
+os.register_at_fork(after_in_child=_folders.clear)

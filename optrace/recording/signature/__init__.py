@@ -1,1 +1,1 @@
-"""Recognising a call by its signature: all that can be said of it without its values."""
+"""Recognising a call by its signature, which is all that can be said of it without its tensors' values."""

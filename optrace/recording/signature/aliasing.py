@@ -1,76 +1,118 @@
-"""Which of a call's tensors share memory. Tensors whose extents overlap form a group."""
+"""Finding which of a call's tensors share memory.
+
+Tensors are known here by their index among the call's tensors. A tensor's extent is the range of bytes that it can
+reach, counted from its first element. Tensors whose memory overlaps form a group, and one of them is its leader.
+"""
 
 from collections.abc import Sequence
-from itertools import combinations, starmap
+from itertools import combinations
 from typing import Any, NamedTuple, TypeAlias
 
 from optrace.model.record import Tensor
 
 
-class Link(NamedTuple):
-    """Ties a tensor to an earlier or lower one."""
+class AliasLink(NamedTuple):
+    """The fact that a tensor is the same object as an earlier one, or lies in the group that another one leads."""
 
     tensor: int
-    to: int
-    distance: int | None  # in bytes; None if both are one object
+    target: int
+    distance: int | None  # in bytes, from the target's address; None if the two are one object
 
 
-Aliasing: TypeAlias = tuple[Link, ...]
+Aliasing: TypeAlias = tuple[AliasLink, ...]
 
-_FEW = 8
+# These are plain tuples, which are quicker to make and to unpack than named ones.
+_Span: TypeAlias = tuple[str, int, int, int]  # a device, a start address, an end address, and a tensor's index
+_Pair: TypeAlias = tuple[int, int, int, int, Aliasing]  # see `AliasFinder._prepare_pair`
+
+_MOST_TENSORS_TO_PAIR = 8  # with more, sorting the tensors is quicker than testing each pair
 
 
-class Extents:
-    """What is known of a call's tensors before their addresses are. The first `inputs` are its inputs."""
+class AliasFinder:
+    """Finds the aliasing in any call whose tensors have these descriptions.
 
-    def __init__(self, tensors: Sequence[Tensor], addresses: Sequence[int], inputs: int) -> None:
+    The first `input_count` tensors are inputs. If `inputs_are_apart`, it is known that those share no memory.
+    """
+
+    def __init__(
+        self, tensors: Sequence[Tensor], addresses: Sequence[int], input_count: int, inputs_are_apart: bool = False
+    ) -> None:
         self.tensors = tensors
-        self._inputs = inputs
+        self._input_count = input_count
         self._extents = [tensor.extent for tensor in tensors]
-        is_few = len(tensors) <= _FEW and all(addresses)
-        self._pairs = [*starmap(self._pair, combinations(range(len(tensors)), 2))] if is_few else None
+        self._pairs: list[_Pair] | None = None
+        if len(tensors) <= _MOST_TENSORS_TO_PAIR and all(addresses):
+            self._pairs = []
+            for first, second in combinations(range(len(tensors)), 2):
+                if second >= input_count or not inputs_are_apart:
+                    self._pairs.append(self._prepare_pair(first, second))
 
-    def aliasing(self, live: Sequence[Any], addresses: Sequence[int]) -> Aliasing:
-        """Mostly a glance at each pair shows that all lie apart, or that just one object occurs twice."""
+    def find(self, live_tensors: Sequence[Any], addresses: Sequence[int]) -> Aliasing:
+        """Return the links between one call's tensors.
+
+        This runs twice on every call. A test of each pair settles the common cases: all tensors lie apart, or one
+        object occurs twice. Anything else takes the full search.
+        """
         if self._pairs is None:
-            return self._links(live, addresses)
+            return self._search(live_tensors, addresses)
         links: Aliasing = ()
-        for i, j, low, high, as_one in self._pairs:
-            if low < (distance := addresses[j] - addresses[i]) < high:
-                if links or distance or not as_one or live[i] is not live[j]:
-                    return self._links(live, addresses)
-                links = as_one
+        for first, second, low, high, links_if_same in self._pairs:
+            distance = addresses[second] - addresses[first]
+            if low < distance < high:
+                is_same = distance == 0 and links_if_same and live_tensors[first] is live_tensors[second]
+                if links or not is_same:
+                    return self._search(live_tensors, addresses)
+                links = links_if_same
         return links
 
-    def _pair(self, i: int, j: int) -> tuple[int, int, int, int, Aliasing]:
-        """The distances between which two tensors touch, and their link if they can be one object."""
-        (low, high), (other_low, other_high) = self._extents[i], self._extents[j]
-        as_one = (Link(j, i, None),) if self.tensors[i] is self.tensors[j] else ()
-        return i, j, min(low - other_high, -1), max(high - other_low, 1), as_one
+    def _prepare_pair(self, first: int, second: int) -> _Pair:
+        """Return two indices, the distances between which those tensors overlap, and their link as one object.
 
-    def _links(self, live: Sequence[Any], addresses: Sequence[int]) -> Aliasing:
-        links, firsts, spans = [], dict[int, int](), []
-        for i, (tensor, address, (low, high)) in enumerate(zip(self.tensors, addresses, self._extents, strict=True)):
-            first = firsts.setdefault(id(live[i]), i)
-            if first != i and addresses[first] == address and self.tensors[first] == tensor:
-                links.append(Link(i, first, None))
+        The distances always include 0, so that an empty tensor that occurs twice is noticed. The link is empty if the
+        two descriptions differ.
+        """
+        first_low, first_high = self._extents[first]
+        second_low, second_high = self._extents[second]
+        links_if_same = (AliasLink(second, first, None),) if self.tensors[first] is self.tensors[second] else ()
+        return first, second, min(first_low - second_high, -1), max(first_high - second_low, 1), links_if_same
+
+    def _search(self, live_tensors: Sequence[Any], addresses: Sequence[int]) -> Aliasing:
+        """Return all links: from each repeated object to its first occurrence, and from each tensor to its leader."""
+        links = []
+        spans = []
+        first_indices: dict[int, int] = {}  # by the id of the live tensor
+        for index, tensor in enumerate(self.tensors):
+            address = addresses[index]
+            low, high = self._extents[index]
+            first = first_indices.setdefault(id(live_tensors[index]), index)
+            if first != index and addresses[first] == address and self.tensors[first] == tensor:
+                links.append(AliasLink(index, first, None))
             elif address and low < high:
-                spans.append((tensor.device, address + low, address + high, i))
-        for group in _overlapping(spans):
-            leader = min(group, key=lambda i: (i >= self._inputs, addresses[i], i))
-            links += [Link(i, leader, addresses[i] - addresses[leader]) for i in group if i != leader]
+                spans.append((tensor.device, address + low, address + high, index))
+        for group in _overlapping_groups(spans):
+            links += self._link_to_leader(group, addresses)
         return tuple(sorted(links))
 
+    def _link_to_leader(self, group: list[int], addresses: Sequence[int]) -> list[AliasLink]:
+        """Return the links within a group. The leader has the lowest address, and is an input if the group has one."""
+        leader = min(group, key=lambda index: (index >= self._input_count, addresses[index], index))
+        return [AliasLink(index, leader, addresses[index] - addresses[leader]) for index in group if index != leader]
 
-def _overlapping(spans: list[tuple[str, int, int, int]]) -> list[list[int]]:
+
+def _overlapping_groups(spans: list[_Span]) -> list[list[int]]:
+    """Return the indices of each group of two or more tensors whose spans overlap, directly or through others."""
     groups: list[list[int]] = []
-    place, reach, first, group = "", 0, 0, list[int]()
+    group: list[int] = []
+    group_device = ""
+    group_end = 0
     for device, start, end, index in sorted(spans):
-        if start >= reach or device != place:
-            place, reach, first, group = device, end, index, []
+        if start >= group_end or device != group_device:
+            group = [index]
+            group_device = device
+            group_end = end
             continue
-        if not group:
-            groups.append(group := [first])
+        if len(group) == 1:
+            groups.append(group)
         group.append(index)
-        reach = max(reach, end)
+        group_end = max(group_end, end)
     return groups

@@ -1,4 +1,8 @@
-"""Giving a call's tensors their names, groups and hints. This runs once for each signature."""
+"""Giving a call's tensors their names, their storage groups and the user's hints. This runs once for each signature.
+
+A path says where a tensor is among the arguments or in the result, as in `batch.ids` or `result[1]`. One tensor can
+occur at several paths.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,78 +10,110 @@ from typing import Any
 from msgspec.structs import replace
 
 from optrace.model.descriptor import Quantisation
-from optrace.model.distributions import Gaussian, Uniform
+from optrace.model.distributions import Distribution, Gaussian, Uniform
 from optrace.model.dtypes import DTYPES
 from optrace.model.op import Arg, Hints, Op
 from optrace.model.record import Node, Tensor
+from optrace.recording import notices
 from optrace.recording.signature.aliasing import Aliasing
-from optrace.recording.summary import tally
 from optrace.runtime.flatten import Key, to_node
 from optrace.runtime.tensor_set import BUFFER_SUFFIX
 
 _NO_HINT = Arg()
+_WRITING_ROLES = ("out", "inout", "scratch")
 
 
-class Namer:
-    """Names tensors after their paths, in the order of the walk. One that occurs twice keeps its first name."""
+class TensorNamer:
+    """Names tensors after their paths, in the order in which they occur. One that occurs twice keeps its first name.
+
+    `descriptions` has an item for each occurrence. The namer of a call's outputs continues from its `input_namer`.
+    """
 
     def __init__(
-        self, op: Op, hints: Hints, described: Sequence[Tensor], aliasing: Aliasing, inputs: "Namer | None"
+        self,
+        op: Op,
+        hints: Hints,
+        descriptions: Sequence[Tensor],
+        aliasing: Aliasing,
+        input_namer: "TensorNamer | None" = None,
     ) -> None:
-        self.op, self.hints = op, hints
-        self._described = described
+        self.hints = hints
+        self.first_occurrences: dict[str, int] = {}  # by name, for the tensors that this namer has named
+        self._op = op
+        self._descriptions = descriptions
         self._links = {link.tensor: link for link in aliasing}
-        self.names: list[str] = list(inputs.names) if inputs else []  # one for each occurrence
-        self.picks: dict[str, int] = {}  # the first occurrence of each tensor that is named here
-        self._tensors: dict[str, Tensor] = dict(inputs._tensors) if inputs else {}
+        self._names: list[str] = list(input_namer._names) if input_namer else []  # one for each occurrence
+        self._tensors: dict[str, Tensor] = dict(input_namer._tensors) if input_namer else {}
 
-    def node(self, key: Key, parameter: str) -> Node:
-        return to_node(key, parameter, lambda path: self._name(path, parameter))
+    def name_tensors_in(self, key: Key, parameter: str) -> Node:
+        """Name the tensors in one argument or result, given its key, and return it as the JSON tree of a case."""
+        return to_node(key, parameter, lambda path: self._name_next_tensor(path, parameter))
 
-    def _name(self, path: str, parameter: str) -> str:
-        index = len(self.names)
+    def _name_next_tensor(self, path: str, parameter: str) -> str:
+        index = len(self._names)
         hint = self.hints.get(path) or self.hints.get(parameter) or _NO_HINT
-        tensor = _hinted(self._described[index], hint, path, self.op)
-        if (link := self._links.get(index)) and link.distance is None:
-            name = self.names[link.to]
-            if name in self.picks and self._tensors[name].role != tensor.role:
-                writes = {self._tensors[name].role, tensor.role} & {"out", "inout", "scratch"}
-                self._tensors[name] = replace(self._tensors[name], role="inout" if writes else None)
+        tensor = _apply_hints(self._descriptions[index], hint, path, self._op)
+        link = self._links.get(index)
+        if link is not None and link.distance is None:
+            name = self._names[link.target]
+            self._merge_roles(name, tensor)
         else:
             name = path
             while name in self._tensors:
                 name += "'"
-            self.picks[name], self._tensors[name] = index, tensor
-        self.names.append(name)
+            self.first_occurrences[name] = index
+            self._tensors[name] = tensor
+        self._names.append(name)
         return name
 
-    def tensors(self) -> dict[str, Tensor]:
-        """Those named here, each in its place in its group."""
-        for name, index in self.picks.items():
-            if (link := self._links.get(index)) and link.distance is not None:
-                leader = self._tensors[self.names[link.to]]
-                group, offset = leader.group or self.names[link.to], leader.offset + link.distance
-                self._tensors[name] = replace(self._tensors[name], group=group, offset=offset)
-        return {name: self._tensors[name] for name in self.picks}
+    def _merge_roles(self, name: str, repeated: Tensor) -> None:
+        """Give one role to a tensor that was passed twice with different roles: `inout` if either one writes."""
+        first = self._tensors[name]
+        if name in self.first_occurrences and first.role != repeated.role:
+            is_written = first.role in _WRITING_ROLES or repeated.role in _WRITING_ROLES
+            self._tensors[name] = replace(first, role="inout" if is_written else None)
+
+    def place_tensors(self) -> dict[str, Tensor]:
+        """Give each tensor that shares memory its group and offset, and return all that this namer has named."""
+        for name, index in self.first_occurrences.items():
+            link = self._links.get(index)
+            if link is not None and link.distance is not None:
+                leader_name = self._names[link.target]
+                leader = self._tensors[leader_name]
+                group = leader.group or leader_name
+                self._tensors[name] = replace(self._tensors[name], group=group, offset=leader.offset + link.distance)
+        return {name: self._tensors[name] for name in self.first_occurrences}
 
 
-def _hinted(tensor: Tensor, hint: Arg, path: str, op: Op) -> Tensor:
-    facts: dict[str, Any] = {}
-    if hint is not _NO_HINT:
-        fits = hint.layout == "ARRAY" or len(hint.layout) == len(tensor.shape)
-        if not fits:
-            tally.warn_once(f"{op.name}: {path} has {len(tensor.shape)} axes, so its layout is not {hint.layout}")
-        quantisation = Quantisation(hint.position, hint.scale, hint.offset)
-        facts = {
-            "role": hint.role,
-            "real": hint.real,
-            "layout": hint.layout if fits else "ARRAY",
-            "onchip_dtype": hint.onchip_dtype,
-            "quantisation": None if quantisation == Quantisation() else quantisation,
-            "distribution": Uniform(*hint.range) if hint.range else hint.gaussian and Gaussian(*hint.gaussian),
-        }
+def _apply_hints(tensor: Tensor, hint: Arg, path: str, op: Op) -> Tensor:
+    """Return the description with what the user's hint and the op say about the tensor."""
+    fields = {} if hint is _NO_HINT else _fields_from_hint(tensor, hint, path, op)
     if op.real_integers and not DTYPES[tensor.dtype].inexact:
-        facts["real"] = True
+        fields["real"] = True
     if path.endswith(BUFFER_SUFFIX):
-        facts["role"] = "scratch"  # a tensor set is judged member by member
-    return replace(tensor, **facts) if facts else tensor
+        fields["role"] = "scratch"  # the members of a tensor set are compared, and not the buffer that they share
+    return replace(tensor, **fields) if fields else tensor
+
+
+def _fields_from_hint(tensor: Tensor, hint: Arg, path: str, op: Op) -> dict[str, Any]:
+    layout = hint.layout
+    if layout != "ARRAY" and len(layout) != len(tensor.shape):
+        notices.warn_once(f"{op.name}: {path} has {len(tensor.shape)} axes, so its layout is not {layout}")
+        layout = "ARRAY"
+    quantisation = Quantisation(hint.position, hint.scale, hint.offset)
+    return {
+        "role": hint.role,
+        "real": hint.real,
+        "layout": layout,
+        "onchip_dtype": hint.onchip_dtype,
+        "quantisation": None if quantisation == Quantisation() else quantisation,
+        "distribution": _distribution_of(hint),
+    }
+
+
+def _distribution_of(hint: Arg) -> Distribution | None:
+    if hint.range:
+        return Uniform(*hint.range)
+    if hint.gaussian:
+        return Gaussian(*hint.gaussian)
+    return None

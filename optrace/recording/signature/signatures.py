@@ -1,199 +1,201 @@
-"""Recognising a call. All that two calls with one signature have in common is worked out once in a process."""
+"""Signatures: all that a case says about a call's inputs or outputs, except for the tensors' values.
 
-from collections.abc import Callable, Hashable, Mapping
+A signature is worked out once in a process, and shared by all calls that match it. A key is a hashable picture of a
+value without its tensors' contents. A walk makes keys, and lists each occurrence of a tensor that it meets.
+"""
+
+from collections.abc import Hashable, Mapping
 from functools import cached_property, lru_cache
-from operator import call
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
 from optrace.model.nodes import leaves, tag_of
-from optrace.model.op import Hints, Op
-from optrace.model.protocols import Stateful
+from optrace.model.op import Arg, Op
 from optrace.model.record import FORMAT, Node, Outcome, Record, Tensor, positional_names
-from optrace.recording.signature.aliasing import Aliasing, Extents
-from optrace.recording.signature.naming import Namer
-from optrace.recording.sources import Source
-from optrace.runtime import adapters
+from optrace.recording.signature.aliasing import AliasFinder, Aliasing
+from optrace.recording.signature.naming import TensorNamer
+from optrace.recording.signature.reader import TensorReader
 from optrace.runtime.adapters import describe
 from optrace.runtime.bounded_cache import BoundedCache
-from optrace.runtime.flatten import ArgumentWalk, Key, SelfArgument, Verbatim, to_node
+from optrace.runtime.flatten import ArgumentWalk, Key, to_node
 from optrace.runtime.stored_tensors import container_arguments
 from optrace.store.case_file import CaseTemplate, render_head, render_tail
 
-Changes: TypeAlias = tuple[tuple[str, Tensor], ...]  # the inputs that a call changed, as it left them
+ChangedInputs: TypeAlias = tuple[tuple[str, Tensor], ...]  # each one's name, and its description after the call
 
-_STATISTICS_BYTES = 1 << 20  # schemas miss some writes to running statistics, and checking small inputs is cheap
-_NO_DATA = {"tensor", "unknown", "name", "object", "enum", "namedtuple"}
+_ALWAYS_CHECKED_BYTES = 1 << 20  # schemas miss some writes to running statistics, and checking small inputs is cheap
+_TAGS_OF_NON_DATA = {"tensor", "unknown", "name", "object", "enum", "namedtuple"}
 
 
-class Side:
-    """The inputs or the outputs of a call: each distinct tensor, and where the walk finds it."""
+class CallKey(NamedTuple):
+    """The op of a call, and the keys of its arguments."""
 
-    def __init__(self, namer: Namer) -> None:
-        self.namer = namer
-        self.tensors = namer.tensors()
-        self._picks = picks = list(namer.picks.values())
-        start, stop = (picks[0], picks[-1] + 1) if picks else (0, 0)
-        self._run = slice(start, stop) if stop - start == len(picks) else None
-        self.takes_all = len(picks) == len(namer.names)
+    op: Op
+    args: tuple[Key, ...]
+    keyword_names: tuple[str, ...] = ()
+    keyword_values: tuple[Key, ...] = ()
+    hints: tuple[tuple[str, Arg], ...] = ()  # only if the op computes its hints for each call
+    params: tuple[tuple[str, Key], ...] = ()  # what a hook adds to the op's defaults for this call
+
+
+class InputCheck(msgspec.Struct):
+    """What is needed to see whether a call has changed one of its inputs."""
+
+    name: str
+    reader: TensorReader
+    description: Tensor  # as the adapter gave it before the call, with no hints applied
+    may_change: bool  # if not, its values are not read again
+
+
+class TensorTable:
+    """The distinct tensors among a call's inputs or among its outputs, by name."""
+
+    def __init__(self, namer: TensorNamer) -> None:
+        self.tensors = namer.place_tensors()
+        self._indices = list(namer.first_occurrences.values())
+        # The indices usually have no gaps, and a slice is then the quickest way to pick them.
+        start = self._indices[0] if self._indices else 0
+        stop = self._indices[-1] + 1 if self._indices else 0
+        self._slice = slice(start, stop) if stop - start == len(self._indices) else None
 
     @cached_property
-    def sources(self) -> list[Source]:
-        return [Source(tensor) for tensor in self.tensors.values()]
+    def readers(self) -> list[TensorReader]:
+        return [TensorReader(tensor) for tensor in self.tensors.values()]
 
     def pick(self, occurrences: list[Any]) -> list[Any]:
-        return occurrences[self._run] if self._run else [occurrences[index] for index in self._picks]
+        """Return one item for each tensor of the table, from a list that has one for each occurrence in the walk."""
+        if self._slice is not None:
+            return occurrences[self._slice]
+        return list(map(occurrences.__getitem__, self._indices))
 
 
-class Signature(Side):
-    def __init__(self, op: Op, key: Key, family: "_Family", aliasing: Aliasing) -> None:
-        positional, keywords, by_keyword, hints, params = (*key[1:], (), (), (), ())[:5]
-        namer = Namer(op, dict(hints) if callable(op.hints) else op.hints, family.extents.tensors, aliasing, None)
-        names = positional_names(op.parameters, len(positional))
-        args = [namer.node(item, name) for name, item in zip(names, positional, strict=True)]
-        kwargs = {name: namer.node(item, name) for name, item in zip(keywords, by_keyword, strict=True)}
+class Signature(TensorTable):
+    """The op and the inputs of a call. `state` has the settings of each framework, such as autocast."""
+
+    def __init__(self, key: CallKey, finder: AliasFinder, aliasing: Aliasing, state: dict[str, dict[str, Any]]) -> None:
+        op = self.op = key.op
+        self.descriptions = finder.tensors  # one for each occurrence
+        self.has_aliasing = bool(aliasing)
+        hints = dict(key.hints) if callable(op.hints) else op.hints
+        namer = self.namer = TensorNamer(op, hints, finder.tensors, aliasing)
+        names = positional_names(op.parameters, len(key.args))
+        args = list(map(namer.name_tensors_in, key.args, names))
+        kwargs = {}
+        for name, value_key in zip(key.keyword_names, key.keyword_values, strict=True):
+            kwargs[name] = namer.name_tensors_in(value_key, name)
         super().__init__(namer)
-        self.op, self.extents, self.aliasing = op, family.extents, aliasing
-        defaults = {name: node for name, node in _defaults(op).items() if name not in names and name not in kwargs}
         self.record = Record(
-            FORMAT, op.name, op.source, op.parameters[: len(args)], args, kwargs,
-            params=defaults | {name: to_node(item) for name, item in params},
-            state={name: state for name, part in family.frameworks.items() if (state := part.state())},
+            FORMAT,
+            op.name,
+            source=op.source,
+            names=op.parameters[: len(args)],
+            args=args,
+            kwargs=kwargs,
+            params=_params_of(key, names),
+            state=state,
             criteria=op.criteria,
             random=op.random,
             uninitialised=op.uninitialised,
             meta=msgspec.to_builtins(dict(op.meta), enc_hook=str) if op.meta else {},
             tensors=CaseTemplate.slots(self.tensors),
-        )  # fmt: skip
-        self.template = CaseTemplate(render_head(self.record))
-        # A framework's own ops get copies of their lists, so they can store nothing in them.
+        )
+        self.template = CaseTemplate(render_head(self.record))  # the text of a case up to its outcome
+        # The arguments that the call could store a tensor in. A framework's own ops get only copies of their lists.
         self.containers = {} if op.framework else container_arguments(self.record.named_arguments)
+        self._latest_outputs: tuple[Key, OutputSignature | None] = (None, None)
 
     @cached_property
-    def watched(self) -> list["Watched"]:
-        described = self.pick(list(self.extents.tensors))
-        return [*map(Watched, self.tensors, self.sources, described, map(self._may_change, self.tensors.values()))]
+    def input_checks(self) -> list[InputCheck]:
+        descriptions = self.pick(list(self.descriptions))
+        may_change = map(self._may_change, self.tensors.values())
+        return list(map(InputCheck, self.tensors, self.readers, descriptions, may_change))
 
     def _may_change(self, tensor: Tensor) -> bool:
-        """Reading a model's weights a second time on every call would nearly double the cost of keeping them."""
-        is_vouched_for = self.op.declares_writes and tensor.role is None and not self.aliasing
-        return tensor.role != "scratch" and not (is_vouched_for and tensor.nbytes > _STATISTICS_BYTES)
+        """Return whether an input must be read again after the call.
 
-    def ending(self, result: Any, stored: Mapping[str, Any] | None, walk: ArgumentWalk) -> "Ending":
-        """`walk` has the inputs already, since outputs may alias them."""
-        key = (self, walk.keys((result, *stored.values())), *stored) if stored else (self, walk.keys((result,)))
-        first = _returns.get(key) or _returns.put(key, self._first_ending(key, walk))
-        aliasing = first.extents.aliasing(walk.tensors, walk.addresses)
-        if aliasing == first.aliasing:
-            return first
-        variant = (first, aliasing)
-        return _endings.get(variant) or _endings.put(variant, Ending(key, first.extents, aliasing))
+        A large input that the op's schema only reads is not, since a second read of a model's weights on every call
+        would nearly double the cost of keeping them.
+        """
+        if tensor.role == "scratch":
+            return False
+        is_declared_read_only = self.op.declares_writes and tensor.role is None and not self.has_aliasing
+        return not is_declared_read_only or tensor.nbytes <= _ALWAYS_CHECKED_BYTES
 
-    def _first_ending(self, key: Key, walk: ArgumentWalk) -> "Ending":
-        inputs = self.extents.tensors
-        extents = Extents([*inputs, *map(describe, walk.tensors[len(inputs) :])], walk.addresses, len(inputs))
-        return Ending(key, extents, extents.aliasing(walk.tensors, walk.addresses))
+    def outputs_of(self, result: Any, stored: Mapping[str, Any] | None, walk: ArgumentWalk) -> "OutputSignature":
+        """Return the signature of a call's result, and of the tensors that it `stored` in its arguments, by path.
+
+        `walk` has the call's inputs already, since outputs may share memory with them.
+        """
+        key = (walk.keys((result, *stored.values())), tuple(stored)) if stored else (walk.keys((result,)), ())
+        latest_key, outputs = self._latest_outputs
+        if outputs is None or key != latest_key:  # comparing is quicker than hashing
+            outputs = _outputs_by_key.get((self, key)) or self._add_outputs(key, walk)
+            self._latest_outputs = (key, outputs)
+        aliasing = outputs.finder.find(walk.tensors, walk.addresses)
+        if aliasing == outputs.aliasing:
+            return outputs
+        variant = _outputs_by_aliasing.get((outputs, aliasing))
+        if variant is None:
+            variant = OutputSignature(self, key, outputs.finder, aliasing)
+            _outputs_by_aliasing.put((outputs, aliasing), variant)
+        return variant
+
+    def _add_outputs(self, key: Key, walk: ArgumentWalk) -> "OutputSignature":
+        input_count = len(self.descriptions)
+        descriptions = [*self.descriptions, *map(describe, walk.tensors[input_count:])]
+        finder = AliasFinder(descriptions, walk.addresses, input_count, not self.has_aliasing)
+        outputs = OutputSignature(self, key, finder, finder.find(walk.tensors, walk.addresses))
+        return _outputs_by_key.put((self, key), outputs)
 
 
-class Ending(Side):
-    """One way in which calls of a signature return."""
+class OutputSignature(TensorTable):
+    """One way in which the calls of a signature return: the result, and the tensors stored in the arguments."""
 
-    def __init__(self, key: Key, extents: Extents, aliasing: Aliasing) -> None:
-        signature, (result, *stored), *paths = key
-        namer = Namer(signature.op, signature.namer.hints, extents.tensors, aliasing, signature.namer)
-        self._result, self.extents, self.aliasing = namer.node(result, "result"), extents, aliasing
-        self._stored = {path: namer.node(item, path) for path, item in zip(paths, stored, strict=True)}
+    def __init__(self, inputs: Signature, key: Key, finder: AliasFinder, aliasing: Aliasing) -> None:
+        (result_key, *stored_keys), stored_paths = key
+        self.finder = finder
+        self.aliasing = aliasing
+        namer = TensorNamer(inputs.op, inputs.namer.hints, finder.tensors, aliasing, inputs.namer)
+        self._result = namer.name_tensors_in(result_key, "result")
+        self._stored = {}
+        for path, stored_key in zip(stored_paths, stored_keys, strict=True):
+            self._stored[path] = namer.name_tensors_in(stored_key, path)
         super().__init__(namer)
-        self._templates: BoundedCache[Changes, CaseTemplate] = BoundedCache(16)
+        self._templates: BoundedCache[ChangedInputs, CaseTemplate] = BoundedCache(16)
 
-    def template(self, changes: Changes) -> CaseTemplate:
-        return self._templates.get(changes) or self._templates.put(changes, self._render(changes))
-
-    def _render(self, changes: Changes) -> CaseTemplate:
-        outcome = Outcome(
-            self._result, CaseTemplate.slots(self.tensors), CaseTemplate.slots(dict(changes)), self._stored
-        )
-        return CaseTemplate(render_tail(outcome))
-
-
-class Watched(NamedTuple):
-    """An input, which is looked at again after the call."""
-
-    name: str
-    source: Source
-    described: Tensor
-    may_change: bool
+    def template(self, changes: ChangedInputs) -> CaseTemplate:
+        """Return the text of a case's outcome, with a gap for the values of each output and each changed input."""
+        template = self._templates.get(changes)
+        if template is None:
+            tensors = CaseTemplate.slots(self.tensors)
+            outcome = Outcome(self._result, tensors, CaseTemplate.slots(dict(changes)), self._stored)
+            template = self._templates.put(changes, CaseTemplate(render_tail(outcome)))
+        return template
 
 
-class _Family:
-    """The calls whose arguments look alike. Aliasing and the frameworks' state may still tell them apart."""
-
-    __slots__ = ("extents", "frameworks", "latest", "snapshot")
-
-    def __init__(self, op: Op, walk: ArgumentWalk) -> None:
-        self.extents = Extents([describe(live) for live in walk.tensors], walk.addresses, len(walk.tensors))
-        self.frameworks, self.snapshot = _stateful(op.framework, *{t.framework for t in self.extents.tensors})
-        self.latest: tuple[Hashable, Signature] = (None, cast(Signature, None))
+# The first outputs that were seen with each signature and key, and those that differ from them only in aliasing.
+_outputs_by_key: BoundedCache[Hashable, OutputSignature] = BoundedCache(4096)
+_outputs_by_aliasing: BoundedCache[Hashable, OutputSignature] = BoundedCache(4096)
 
 
-_families: BoundedCache[Key, _Family] = BoundedCache(4096)
-_signatures: BoundedCache[Hashable, Signature] = BoundedCache(4096)
-_returns: BoundedCache[Key, Ending] = BoundedCache(
-    4096
-)  # the first of those that look alike; aliasing may tell others apart
-_endings: BoundedCache[Hashable, Ending] = BoundedCache(4096)
-
-
-def signature_of(
-    op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], params: Mapping[str, Any] | None, walk: ArgumentWalk
-) -> Signature:
-    key = (op, walk.keys(args)) if op.is_plain and not (kwargs or params) else _full_key(op, args, kwargs, params, walk)
-    family = _families.get(key) or _families.put(key, _Family(op, walk))
-    variant = (family.extents.aliasing(walk.tensors, walk.addresses), family.snapshot())
-    latest, signature = family.latest
-    if variant != latest:  # comparing is quicker than hashing
-        known = _signatures.get((family, variant))
-        signature = known or _signatures.put((family, variant), Signature(op, key, family, variant[0]))
-        family.latest = variant, signature
-    return signature
-
-
-def _full_key(
-    op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], params: Mapping[str, Any] | None, walk: ArgumentWalk
-) -> Key:
-    hints: Hashable = ()
-    if not op.is_plain:
-        args, kwargs, hints = _prepare(op, args, kwargs)
-    extra = tuple(zip(params, ArgumentWalk().keys(params.values()), strict=True)) if params else ()
-    return (op, walk.keys(args), tuple(kwargs), walk.keys(kwargs.values()), hints, extra)
-
-
-def _prepare(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, Hashable]:
-    """The arguments with `self` marked and contexts left out, and this call's hints."""
-    hints: Hints = op.hints(*args, **kwargs) if callable(op.hints) else op.hints
-    contexts = {name: Verbatim(("context", name)) for name, hint in hints.items() if hint.role == "context"}
-    if contexts:
-        named = (contexts.get(name, value) for name, value in zip(op.parameters, args, strict=False))
-        args = (*named, *args[len(op.parameters) :])
-        kwargs = {name: contexts.get(name, value) for name, value in kwargs.items()}
-    if op.is_method and args:
-        args = (SelfArgument(args[0]), *args[1:])
-    return args, kwargs, tuple(hints.items()) if callable(op.hints) else ()
-
-
-@lru_cache(64)
-def _stateful(*used: str | None) -> tuple[dict[str, Stateful], Callable[[], Hashable]]:
-    """The frameworks that have settings, and one function that takes a snapshot of them all."""
-    frameworks = {name: part for name in sorted(filter(None, used)) if (part := adapters.stateful(name))}
-    snapshots = [part.snapshot for part in frameworks.values()]
-    return frameworks, snapshots[0] if len(snapshots) == 1 else lambda: tuple(map(call, snapshots))
+def _params_of(key: CallKey, positional: tuple[str, ...]) -> dict[str, Node]:
+    """Return the defaults of the parameters that a call left out, and the params that a hook added."""
+    params = {}
+    for name, node in _data_defaults(key.op).items():
+        if name not in positional and name not in key.keyword_names:
+            params[name] = node
+    for name, param_key in key.params:
+        params[name] = to_node(param_key)
+    return params
 
 
 @lru_cache(4096)
-def _defaults(op: Op) -> dict[str, Node]:
-    """Those that are data. For a sentinel or a function, an implementation has its own."""
-    nodes = {
-        name: to_node(key) for name, key in zip(op.defaults, ArgumentWalk().keys(op.defaults.values()), strict=True)
-    }
-    return {name: node for name, node in nodes.items() if not any(tag_of(leaf) in _NO_DATA for _, leaf in leaves(node))}
+def _data_defaults(op: Op) -> dict[str, Node]:
+    """Return the op's defaults that are plain data. For a sentinel or a function, an implementation has its own."""
+    defaults = {}
+    for name, key in zip(op.defaults, ArgumentWalk().keys(op.defaults.values()), strict=True):
+        node = to_node(key)
+        if not any(tag_of(leaf) in _TAGS_OF_NON_DATA for _, leaf in leaves(node)):
+            defaults[name] = node
+    return defaults

@@ -1,1 +1,1 @@
-"""Holds the `sitecustomize` of `optrace run`."""
+"""The folder that `optrace run` puts on PYTHONPATH, so that Python finds its `sitecustomize` module."""

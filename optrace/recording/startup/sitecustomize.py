@@ -1,4 +1,7 @@
-"""`optrace run` puts this folder first on PYTHONPATH, so every Python process of the program starts here."""
+"""Installs the hooks and patches of `optrace run` in every Python process of the program.
+
+Python imports a module of this name as it starts, and `optrace run` puts this folder first on PYTHONPATH.
+"""
 
 import os
 import sys
@@ -6,13 +9,14 @@ from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 
+# The program must see the same `sys.path` as it would under plain Python.
 sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
 
-# The installation may have a sitecustomize of its own, which this one hides.
-_this = sys.modules.pop(__name__)
+# The installation may have a sitecustomize of its own, which this one hides, so run that too.
+_this_module = sys.modules.pop(__name__)
 with suppress(ModuleNotFoundError):
     import_module(__name__)
-sys.modules.setdefault(__name__, _this)
+sys.modules.setdefault(__name__, _this_module)
 
-if find_spec("optrace"):  # a child may be another Python, which does not have it
+if find_spec("optrace"):  # a child may be another Python, which does not have optrace
     import_module("optrace.recording.patching").install_from_environment()

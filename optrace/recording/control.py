@@ -1,0 +1,137 @@
+"""Turning capture on and off: from the environment, for the whole process, or for a `with` block."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from optrace.model.errors import Unsupported, UsageError
+from optrace.model.mask import MaskLike
+from optrace.recording import identity
+from optrace.recording.dispatcher import BlockDispatcher
+from optrace.recording.session import Session
+from optrace.recording.settings import Settings, absolute_path, checked_mask, checked_mode
+from optrace.runtime import adapters, stack
+
+if TYPE_CHECKING:
+    from optrace.model.protocols import Hook
+    from optrace.recording.observers.open_call import CallObserver
+
+_process_settings: Settings | None = None  # read once, so that a later `chdir` does not move the folder
+
+
+def start_from_environment() -> None:
+    """Start capture for the whole process if GEN_CASE asks for it."""
+    if os.environ.get("GEN_CASE", "").strip() in ("", "0"):
+        return
+    settings = _read_settings()
+    if settings is None:
+        return
+    _start_process_session(settings)
+    # Child processes belong to this run and write to this folder, whichever directory they start in.
+    os.environ[identity.RUN_VARIABLE] = identity.run_name()
+    os.environ["GEN_CASE_DIR"] = settings.dir
+    if settings.log:
+        os.environ["GEN_CASE_LOG"] = settings.log
+
+
+def set_mode(mode: int) -> None:
+    """Set the mode of the whole process. It may change at any time, even during a call."""
+    mode = checked_mode(mode)
+    if mode == 0:
+        stack.turn_off()
+        return
+    settings = _process_settings or _read_settings(mode=mode)
+    if settings is not None:
+        _start_process_session(replace(settings, mode=mode))
+
+
+def capture(
+    mode: int, *, dir: str | os.PathLike[str] | None = None, ops: MaskLike = None, hooks: Iterable[str] = ()
+) -> AbstractContextManager[None]:
+    """Record the calls of this thread or task inside a `with` block. Mode 0 pauses.
+
+    What is not given comes from the enclosing block, or else from the `GEN_CASE*` variables.
+    """
+    overrides: dict[str, Any] = {"mode": checked_mode(mode)}
+    if dir is not None:
+        overrides["dir"] = absolute_path(dir)
+    if ops is not None:
+        overrides["ops"] = checked_mask(ops if isinstance(ops, str) else ";".join(ops))
+    return _capture_block(overrides, _load_hooks(hooks))
+
+
+@contextmanager
+def observe(observer: CallObserver[Any], *, hooks: Iterable[str] = ()) -> Iterator[None]:
+    """Pass the calls of this thread or task to `observer` inside a `with` block, beside any capture that is on."""
+    outer = stack.current_session()
+    settings = outer.settings if outer else _read_settings(mode=0)
+    outer_observers = outer.extra_observers if outer else ()
+    with _session_block(settings, (*outer_observers, observer), _load_hooks(hooks)):
+        yield
+
+
+def load_hook(framework: str) -> Hook:
+    """Return the hook that sees all of a framework's ops. Raises `UsageError` if there is none."""
+    try:
+        return adapters.hook(framework)
+    except Unsupported as error:
+        raise UsageError(str(error)) from None
+
+
+def _load_hooks(frameworks: Iterable[str]) -> list[Hook]:
+    if isinstance(frameworks, str):
+        return [load_hook(frameworks)]
+    return [load_hook(framework) for framework in frameworks]
+
+
+@contextmanager
+def _capture_block(overrides: dict[str, Any], hooks: list[Hook]) -> Iterator[None]:
+    """Run a block with the enclosing settings and these overrides.
+
+    A paused block has a session too, so that the blocks inside it can inherit its settings.
+    """
+    outer = stack.current_session()
+    settings = replace(outer.settings, **overrides) if outer else _read_settings(**overrides)
+    is_pause = overrides["mode"] == 0
+    observers = outer.extra_observers if outer and not is_pause else ()
+    with _session_block(settings, observers, hooks):
+        yield
+
+
+@contextmanager
+def _session_block(
+    settings: Settings | None, extra_observers: tuple[CallObserver[Any], ...], hooks: list[Hook]
+) -> Iterator[None]:
+    """Run a block in a new session, with the hooks attached. Without settings, nothing is recorded."""
+    session = Session(settings, extra_observers) if settings else None
+    with stack.using_session(session), ExitStack() as attached_hooks:
+        if session is not None and session.is_active:
+            for hook in hooks:
+                attached_hooks.enter_context(hook.attach(BlockDispatcher(session), everywhere=False))
+        yield
+
+
+def _start_process_session(settings: Settings) -> None:
+    global _process_settings
+    _process_settings = settings
+    stack.set_process_session(Session(settings))
+
+
+def _read_settings(**overrides: Any) -> Settings | None:
+    """Return the settings of the environment. If a variable is not valid, say so and return None."""
+    try:
+        return Settings.read(os.environ, **overrides)
+    except (UsageError, OSError) as error:
+        _print_once(f"optrace: {error}. Capture is off.")
+        return None
+
+
+@cache
+def _print_once(message: str) -> None:
+    print(message, file=sys.stderr)

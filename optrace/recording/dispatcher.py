@@ -1,0 +1,174 @@
+"""Where optrace meets the user's program: it runs each call of an op, and passes the call to a session's observers.
+
+A session has the settings and the observers of the process, or of one `capture` block. No failure inside optrace
+gets past this module into the program.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from threading import get_ident
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from optrace.model.op import Op
+from optrace.recording import notices
+from optrace.recording.session import Session
+from optrace.runtime import stack
+
+if TYPE_CHECKING:
+    from optrace.recording.observers.open_call import OpenCall
+
+
+class StackFrame:
+    """One call of an op, recorded or not, on the stack of its thread or task.
+
+    A frame is marked as done instead of being popped, because tasks that were started during the call have their
+    own copy of the stack. The class has no `__init__`, which would slow every call: `Dispatcher._enter` fills it.
+    """
+
+    __slots__ = ("call", "is_done", "is_inside_optrace", "parent", "recorded_number")
+
+    parent: StackFrame | None
+    call: OpenCall | None  # None if this call is not being recorded
+    recorded_number: int | None  # the number of this call, or else of the nearest recorded call around it
+    is_inside_optrace: bool  # while it is set, any op that runs was called by optrace and not by the program
+    is_done: bool
+
+    def leave(self, result: Any, raised: BaseException | None = None) -> Any:
+        """Tell the observers how the call ended, and return the result for the program."""
+        call = self.call
+        self.call = None
+        self.is_inside_optrace = True
+        try:
+            if call is not None:
+                return call.end(result, raised)
+        except Exception as error:  # noqa: BLE001 - nothing that goes wrong in optrace may reach the program
+            notices.report_dropped_call(call.signature.op.name if call else "", error)
+        finally:
+            self.is_done = True
+        return result
+
+
+class Dispatcher:
+    """The `Recorder` that decorators and hooks call. It uses the session of the current thread or task."""
+
+    # Takes the process's session, and returns the current one. It is `stack.current_session` less one Python call.
+    _find_session: Callable[..., Session | None] = stack.block_session.get
+
+    def wants(self, op: Op) -> bool:
+        """Return whether the current session's mode and mask select the op."""
+        session = self._find_session(stack.process_session)
+        if session is None:
+            return False
+        choice = session.choices.get(op.name) or session.choose(op)
+        return choice.selected
+
+    def call(
+        self,
+        op: Op,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        caller: FrameType | None = None,
+        module: str = "",
+        params: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """Return `function(*args, **kwargs)`, and pass the call to the observers if it is selected."""
+        __tracebackhide__ = True
+        frame = self._enter(op, function, args, kwargs, caller, module, params)
+        try:
+            result = function(*args, **kwargs)
+        except BaseException as raised:
+            frame.leave(None, raised)
+            raise
+        return frame.leave(result)
+
+    async def call_async(
+        self,
+        op: Op,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        caller: FrameType | None,
+    ) -> Any:
+        """Do what `call` does, for an `async def` op. The observers get the awaited result."""
+        frame = self._enter(op, function, args, kwargs, caller, "", None)
+        try:
+            result = await function(*args, **kwargs)
+        except BaseException as raised:
+            frame.leave(None, raised)
+            raise
+        return frame.leave(result)
+
+    def _enter(
+        self,
+        op: Op,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        caller: FrameType | None,
+        module: str,
+        params: Mapping[str, Any] | None,
+    ) -> StackFrame:
+        """Push a frame for the call, and tell the observers that it begins. This is one function for speed."""
+        parent = stack.top_frame.get()
+        while parent is not None and parent.is_done:
+            parent = parent.parent
+        parent_number = None if parent is None else parent.recorded_number
+
+        frame = StackFrame()
+        frame.parent = parent
+        frame.call = None
+        frame.recorded_number = parent_number
+        frame.is_inside_optrace = True
+        frame.is_done = False
+        stack.top_frame.set(frame)
+        if parent is not None and parent.is_inside_optrace:
+            return frame
+
+        try:
+            session = self._find_session(stack.process_session)
+            if session is not None:
+                choice = session.choices.get(op.name) or session.choose(op)
+                if choice.selected and (parent is None or choice.by_name or session.settings.internal):
+                    observers = session.observers or session.load_observers()
+                    call = observers.begin(op, function, args, kwargs, params, choice, caller, module, parent_number)
+                    frame.call = call
+                    frame.recorded_number = call.number
+        except Exception as error:  # noqa: BLE001 - nothing that goes wrong in optrace may reach the program
+            notices.report_dropped_call(op.name, error)
+        except BaseException:
+            frame.is_done = True
+            raise
+        frame.is_inside_optrace = False
+        return frame
+
+
+class BlockDispatcher(Dispatcher):
+    """The dispatcher for the hooks of one `capture` block.
+
+    A framework carries its hook into threads of its own, such as autograd's, which inherit no context variable.
+    Calls on those threads go to the block's session.
+    """
+
+    def __init__(self, session: Session) -> None:
+        block_thread = get_ident()
+
+        def find_session(_process_session: Session | None) -> Any:
+            return stack.block_session.get(None if get_ident() == block_thread else session)
+
+        self._find_session = find_session
+
+
+def _forget_open_calls() -> None:
+    """Stop recording, in a forked child, the calls that had begun before the fork. The parent records their ends."""
+    frame = stack.top_frame.get()
+    while frame is not None:
+        frame.call = None
+        frame.recorded_number = None
+        frame = frame.parent
+
+
+os.register_at_fork(after_in_child=_forget_open_calls)

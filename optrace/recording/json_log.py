@@ -1,0 +1,46 @@
+"""The GEN_CASE_LOG file, which has one JSON object on each line.
+
+Events about the process (`start`, `warning` and `summary`) are logged here, through structlog. The logger is given
+all of its configuration, so the program's own structlog setup neither affects it nor is affected.
+"""
+
+import os
+import random
+from io import FileIO
+from typing import Any
+
+from optrace.recording import identity
+from optrace.store.case_file import encode_json
+from optrace.store.files import Appender
+
+# structlog imports rich, which draws from the program's random stream as it loads.
+_random_state = random.getstate()
+import structlog  # noqa: E402
+from structlog.typing import EventDict, WrappedLogger  # noqa: E402
+
+random.setstate(_random_state)
+
+
+def open_log(path: str) -> FileIO:
+    """Open the log file for appending, with `{pid}` and `{rank}` in its path filled in."""
+    path = path.replace("{pid}", str(os.getpid())).replace("{rank}", str(identity.rank()))
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    return Appender(path)
+
+
+def log_event(path: str, event: str, **fields: Any) -> None:
+    """Append one event to the log file."""
+    with open_log(path) as file:
+        logger = structlog.wrap_logger(
+            structlog.BytesLogger(file),
+            processors=[_render_json],
+            wrapper_class=structlog.BoundLogger,
+            context_class=dict,
+            cache_logger_on_first_use=False,
+        )
+        logger.bind(pid=os.getpid()).info(event, **fields)
+
+
+def _render_json(_logger: WrappedLogger, _level: str, fields: EventDict) -> bytes:
+    """Return an event as compact JSON. Its name comes first, as it does on the lines about calls."""
+    return encode_json({"event": fields["event"], **fields})

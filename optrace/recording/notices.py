@@ -1,0 +1,54 @@
+"""The recorder's messages to the user: its warnings and its summary.
+
+They go to the GEN_CASE_LOG file of the capture that started last, or else to stderr.
+"""
+
+import sys
+from contextlib import suppress
+from typing import Any
+
+from optrace.recording.tally import tally
+
+_log_path: str | None = None
+_given_warnings: set[str] = set()
+
+
+def send_to(log_path: str | None) -> None:
+    """Send later messages to this log file, or to stderr if it is None."""
+    global _log_path
+    _log_path = log_path
+
+
+def log_path() -> str | None:
+    """Return the file that messages go to, or None if they go to stderr."""
+    return _log_path
+
+
+def say(event: str, message: str, **fields: Any) -> None:
+    """Write a message to the log file, or to stderr if there is none or it fails. Only the file gets the `fields`."""
+    message = message.encode(errors="replace").decode()
+    if _log_path:
+        with suppress(OSError, ValueError):
+            from optrace.recording.json_log import log_event  # structlog is slow to import
+
+            log_event(_log_path, event, message=message, **fields)
+            return
+    with suppress(OSError, ValueError, AttributeError):  # stderr may be full, closed or None
+        sys.stderr.write(f"optrace: {message}\n")
+
+
+def warn_once(message: str) -> None:
+    if message not in _given_warnings:
+        _given_warnings.add(message)
+        say("warning", message)
+
+
+def report_dropped_call(op: str, error: Exception) -> None:
+    """Count a call that could not be recorded, and warn if it is the first with this cause."""
+    cause = error.strerror if isinstance(error, OSError) and error.strerror else type(error).__name__
+    tally.dropped_calls[cause] += 1
+    if tally.dropped_calls[cause] == 1:
+        from traceback import format_exception_only  # not needed while capture is off
+
+        detail = format_exception_only(error)[-1].strip()
+        say("warning", f"could not record {op} ({detail}); the program goes on")

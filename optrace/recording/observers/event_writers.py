@@ -1,0 +1,132 @@
+"""The observers of mode 3, which log one line before an op runs and one when it ends.
+
+All that the calls of one signature have in common is rendered once, as a template with a gap for each tensor's
+address. These lines do not go through structlog, whose work on two events would cost more than the rest of a call.
+"""
+
+import os
+import sys
+from threading import get_ident
+from time import time_ns
+from typing import Any
+
+from msgspec import Raw
+
+from optrace.model.descriptor import format_tensor
+from optrace.model.nodes import find_tagged, format_node
+from optrace.model.record import Node, Tensor
+from optrace.recording import identity
+from optrace.recording.observers.open_call import OpenCall
+from optrace.recording.signature.signatures import Signature, TensorTable
+from optrace.runtime.bounded_cache import BoundedCache
+from optrace.store.case_file import encode_json
+from optrace.store.log.entries import encode_lines
+from optrace.store.log.events import CalledEvent, RaisedEvent, ReturnedEvent
+
+_CACHED_TEMPLATES = 4096
+_ADDRESS_GAP: Any = Raw(b"\0")  # never occurs in JSON
+
+
+class JsonEventWriter:
+    """A `CallObserver` that appends JSON lines to the GEN_CASE_LOG file. Its state for a call is the op's name."""
+
+    def __init__(self, path: str) -> None:
+        from optrace.recording import json_log  # structlog is slow to import
+
+        self._file = json_log.open_log(path)
+        self._pid = os.getpid()
+        self._input_templates: BoundedCache[Signature, tuple[Raw, bytes]] = BoundedCache(_CACHED_TEMPLATES)
+        self._output_templates: BoundedCache[TensorTable, bytes] = BoundedCache(_CACHED_TEMPLATES)
+        json_log.log_event(path, "start", run=identity.run_name(), rank=identity.rank(), time=time_ns())
+
+    def begin(self, call: OpenCall) -> str:
+        signature = call.signature
+        arguments, template = self._input_templates.get(signature) or self._render_inputs(signature)
+        tensors = Raw(template % tuple(call.input_addresses))
+        event = CalledEvent(
+            self._pid, signature.op.name, call.number, get_ident(), time_ns(),
+            call.parent_number, call.file, call.line, call.module, arguments, tensors,
+        )  # fmt: skip
+        self._file.write(encode_lines((event,)))
+        return signature.op.name
+
+    def end(self, call: OpenCall, op: str) -> None:
+        event: RaisedEvent | ReturnedEvent
+        if call.raised is not None:
+            event = RaisedEvent(self._pid, op, call.number, get_ident(), time_ns(), call.describe_error())
+        else:
+            template = self._output_templates.get(call.outputs) or self._render_outputs(call.outputs)
+            tensors = Raw(template % tuple(call.output_addresses))
+            event = ReturnedEvent(self._pid, op, call.number, get_ident(), time_ns(), tensors)
+        self._file.write(encode_lines((event,)))
+
+    def abandon(self, call: OpenCall, op: str) -> None:
+        """Log nothing, since no event stands for a dropped call."""
+
+    def _render_inputs(self, signature: Signature) -> tuple[Raw, bytes]:
+        arguments = Raw(encode_json(_plain_arguments(signature)))
+        return self._input_templates.put(signature, (arguments, _json_template(signature.tensors)))
+
+    def _render_outputs(self, outputs: TensorTable) -> bytes:
+        return self._output_templates.put(outputs, _json_template(outputs.tensors))
+
+
+class TextEventWriter:
+    """A `CallObserver` that prints lines of text to stderr. Its state for a call is the words that identify it."""
+
+    def __init__(self) -> None:
+        self._templates: BoundedCache[TensorTable, str] = BoundedCache(2 * _CACHED_TEMPLATES)
+
+    def begin(self, call: OpenCall) -> str:
+        signature = call.signature
+        template = self._templates.get(signature)
+        if template is None:
+            template = self._templates.put(signature, _text_template(_plain_arguments(signature), signature.tensors))
+        label = f"{signature.op.name} #{call.number}"
+        _print_event("call", label, template % tuple(call.input_addresses))
+        return label
+
+    def end(self, call: OpenCall, label: str) -> None:
+        if call.raised is not None:
+            _print_event("raise", label, f" {call.describe_error()}")
+            return
+        template = self._templates.get(call.outputs)
+        if template is None:
+            template = self._templates.put(call.outputs, _text_template({}, call.outputs.tensors))
+        _print_event("return", label, template % tuple(call.output_addresses))
+
+    def abandon(self, call: OpenCall, label: str) -> None:
+        """Print nothing, since no event stands for a dropped call."""
+
+
+def _plain_arguments(signature: Signature) -> dict[str, Node]:
+    """Return the arguments that contain no tensor, by name."""
+    return {name: node for name, node in signature.record.named_arguments if not find_tagged(node, "tensor")}
+
+
+def _json_template(tensors: dict[str, Tensor]) -> bytes:
+    """Return a JSON list that describes the tensors, as a `%` format that takes their addresses."""
+    rows = []
+    for name, tensor in tensors.items():
+        row = {"name": name, "dtype": tensor.dtype, "shape": tensor.shape, "device": tensor.device}
+        row["extent"] = tensor.extent
+        row["address"] = _ADDRESS_GAP
+        if tensor.strides:
+            row["strides"] = tensor.strides
+        rows.append(row)
+    return encode_json(rows).replace(b"%", b"%%").replace(b"\0", b'"%#x"')
+
+
+def _text_template(arguments: dict[str, Node], tensors: dict[str, Tensor]) -> str:
+    """Return text that describes the arguments and the tensors, as a `%` format that takes the tensors' addresses."""
+    parts = [f" {name}={format_node(node)}".replace("%", "%%") for name, node in arguments.items()]
+    for name, tensor in tensors.items():
+        # `format_tensor` leaves out the device "cpu", and these lines always show the device in the same place.
+        text = f" {name}={format_tensor(tensor.dtype, tensor.shape, tensor.strides, 'cpu')} {tensor.device}"
+        parts.append(text.replace("%", "%%") + " @%#x")
+    return "".join(parts)
+
+
+def _print_event(event: str, label: str, details: str) -> None:
+    sys.stderr.write(f"optrace: {event} {label} thread={get_ident()}{details}\n")
+    sys.stderr.flush()

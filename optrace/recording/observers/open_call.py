@@ -1,0 +1,138 @@
+"""What an observer provides, and what it is told about a call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from traceback import format_exception_only
+from typing import Any, Protocol, TypeVar
+
+from optrace.model.mask import MaskChoice
+from optrace.recording.signature.signatures import OutputSignature, Signature
+from optrace.recording.tally import tally
+from optrace.runtime import adapters
+from optrace.runtime.flatten import ArgumentWalk
+from optrace.runtime.stored_tensors import StoredTensors
+
+State = TypeVar("State")
+
+_LONGEST_ERROR = 500  # characters
+
+
+class CallObserver(Protocol[State]):
+    """A consumer of recorded calls. Several threads may use one at once, and ops that it calls are not recorded.
+
+    If `begin` returns a state, exactly one of `end` and `abandon` follows. If a method raises, it must clean up after
+    itself. The call then counts as dropped, the observers that still await its end get `abandon`, and the program
+    goes on.
+    """
+
+    def begin(self, call: OpenCall, /) -> State | None:
+        """See a call before it runs. Return whatever `end` will need, or None to hear no more of this call."""
+
+    def end(self, call: OpenCall, state: State, /) -> None:
+        """See a call that has returned or raised. The program gets whatever is left in `call.result`."""
+
+    def abandon(self, call: OpenCall, state: State, /) -> None:
+        """Clean up after a call whose end will not be reported. This must not raise."""
+
+
+class OpenCall(ArgumentWalk):
+    """A call that is being recorded, from just before it runs until its observers have seen its end.
+
+    The call is also the walk over its arguments and its result, which saves an object on the hot path. So `tensors`
+    and `addresses` list each occurrence of a tensor: first among the inputs, and later among the outputs.
+    """
+
+    __slots__ = (
+        "args", "choice", "file", "function", "input_addresses", "keeps_values", "kwargs", "line", "module", "number",
+        "observer_states", "output_addresses", "outputs", "parent_number", "raised", "result", "signature",
+        "stored_tensors", "waits_for_devices",
+    )  # fmt: skip
+
+    # These are set before the observers' `begin`.
+    number: int  # counts the recorded calls of the process, from 1
+    parent_number: int | None  # of the recorded call that this one is inside
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    signature: Signature
+    input_addresses: list[int]  # one for each of `signature.tensors`
+    choice: MaskChoice
+    file: str  # of the call site; empty if that is unknown
+    line: int
+    module: str  # the place in the model, such as "layers.3.mlp"
+    waits_for_devices: bool  # GEN_CASE_SYNC: a fault that a device reports counts as raised by this call
+    keeps_values: bool  # whether the input values go to disk: see `mark_values_kept`
+    stored_tensors: StoredTensors | None  # see `track_stored_tensors`
+    observer_states: list[tuple[CallObserver[Any], Any]]  # what each observer's `begin` returned
+    raised: BaseException | None  # None until the call has raised
+
+    # These are set before the observers' `end`. The last two are set only if `raised` is None.
+    result: Any
+    outputs: OutputSignature
+    output_addresses: list[int]  # one for each of `outputs.tensors`
+
+    def input_tensors(self) -> list[Any]:
+        """Return the live tensor for each of `signature.tensors`."""
+        return self.signature.pick(self.tensors)
+
+    def output_tensors(self) -> list[Any]:
+        """Return the live tensor for each of `outputs.tensors`."""
+        return self.outputs.pick(self.tensors)
+
+    def track_stored_tensors(self) -> None:
+        """Count as outputs the tensors that the call will put into its arguments, as a KV cache's `update` does."""
+        if self.signature.containers:
+            self.stored_tensors = StoredTensors(self.signature.containers, (*self.args, *self.kwargs.values()))
+
+    def mark_values_kept(self, outputs_too: bool) -> None:
+        """Note that the call's values go to disk, so that what describes the call may quote its data.
+
+        `describe_error` then has the exception's message. With `outputs_too`, `outputs` has the returned numbers and
+        strings.
+        """
+        self.keeps_values = True
+        self.conceals = not outputs_too
+
+    def describe_error(self) -> str:
+        """Return the exception's type. Its message may quote the data, so it is added only where values are kept."""
+        assert self.raised is not None
+        text = "".join(format_exception_only(self.raised)).strip() if self.keeps_values else type(self.raised).__name__
+        return text[:_LONGEST_ERROR].encode(errors="replace").decode()
+
+    def end(self, result: Any, raised: BaseException | None) -> Any:
+        """Tell the observers how the call ended, and return the result for the program."""
+        waiting = iter(self.observer_states)
+        try:
+            self.result = result
+            self.raised = raised
+            if self.waits_for_devices and raised is None:
+                self.raised = self._wait_for_devices()
+            if self.raised is None:
+                stored = None if self.stored_tensors is None else self.stored_tensors.stored()
+                outputs = self.outputs = self.signature.outputs_of(result, stored, self)
+                self.output_addresses = outputs.pick(self.addresses)
+            for observer, state in waiting:
+                observer.end(self, state)
+        except BaseException:
+            self.abandon(waiting)
+            raise
+        tally.calls += 1
+        return self.result
+
+    def abandon(self, waiting: Iterable[tuple[CallObserver[Any], Any]]) -> None:
+        """Tell these observers that the call's end will not be reported."""
+        for observer, state in waiting:
+            observer.abandon(self, state)
+
+    def _wait_for_devices(self) -> RuntimeError | None:
+        """Wait until the devices of the call's tensors are idle, and return the fault that one reports, if any."""
+        result_walk = ArgumentWalk()
+        result_walk.keys((self.result,))
+        try:
+            for tensor in self.tensors + result_walk.tensors:
+                if adapter := adapters.adapter_of(type(tensor)):
+                    adapter.sync(tensor)
+        except RuntimeError as fault:
+            return fault
+        return None

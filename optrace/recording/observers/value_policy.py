@@ -1,0 +1,91 @@
+"""Which of a call's values are kept, and in which encoding, as GEN_CASE_DUMP_DATA* and GEN_CASE_LIMIT say."""
+
+from collections import defaultdict
+from typing import Any
+
+from optrace.model.op import Op
+from optrace.model.record import Values
+from optrace.recording.settings import Settings
+from optrace.recording.signature.reader import TensorReader
+from optrace.store.values import Encoding, ValueFiles
+
+_ENCODINGS: dict[int | None, Encoding] = {None: "auto", 0: "auto", 1: "numbers", 2: "hex"}  # by the variable's value
+_WRITE_ONLY = Values(omitted="the op only writes it")
+_NOT_MARKED_REAL = Values(omitted="GEN_CASE_DUMP_DATA=0, and it is not marked real")
+
+# The digests of the inputs that were kept, by directory and signature. The limit spans all of a process's blocks.
+_kept_inputs: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
+
+
+class CaseLimit:
+    """GEN_CASE_LIMIT: the number of cases of each signature that may keep their values in a directory."""
+
+    def __init__(self, directory: str, limit: int) -> None:
+        self._directory = directory
+        self._limit = limit
+
+    def has_room(self, signature_name: str) -> bool:
+        return len(_kept_inputs[self._directory, signature_name]) < self._limit
+
+    def take_place(self, signature_name: str, inputs_digest: str) -> bool:
+        """Count these inputs against the limit. Return False if another thread has just taken the last place."""
+        kept = _kept_inputs[self._directory, signature_name]
+        kept.add(inputs_digest)
+        if len(kept) > self._limit:
+            kept.discard(inputs_digest)
+        return inputs_digest in kept
+
+
+class ValuePolicy:
+    """Reads the values that the settings keep. A method that takes `files` adds to it the files to be written."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._input_encoding: Encoding = "file" if settings.data_file else _ENCODINGS[settings.data]
+        self._output_encoding = self._input_encoding
+        if settings.data_output and not settings.data_file:
+            self._output_encoding = _ENCODINGS[settings.data_output]
+
+    def read_inputs(self, readers: list[TensorReader], tensors: list[Any], files: ValueFiles) -> list[Values]:
+        """Return each live input's values, or the reason why they are not kept."""
+        values = []
+        for index, reader in enumerate(readers):
+            if reader.tensor.role == "out":
+                values.append(_WRITE_ONLY)
+            elif self._settings.data == 0 and not reader.tensor.real:
+                values.append(_NOT_MARKED_REAL)
+            else:
+                values.append(reader.read(tensors[index], self._input_encoding, files))
+        return values
+
+    def read_outputs(self, readers: list[TensorReader], tensors: list[Any], files: ValueFiles) -> list[Values]:
+        """Return each live output's values."""
+        values = []
+        for index, reader in enumerate(readers):
+            values.append(reader.read(tensors[index], self._output_encoding, files))
+        return values
+
+    def why_no_outputs(self, op: Op, input_values: list[Values]) -> str | None:
+        """Return the reason why a call's output values are not kept, or None if they are."""
+        if op.uninitialised:
+            return "it is uninitialised memory"
+        if self._settings.data_output is not None:
+            return None if self._settings.data_output else "GEN_CASE_DUMP_DATA_OUTPUT=0"
+        for values in input_values:
+            if values.omitted and values is not _WRITE_ONLY:
+                return "not all inputs were kept"
+        return None
+
+    def has_changed(self, reader: TensorReader, tensor: Any, before: Values) -> bool:
+        """Return whether the call changed an input, whose values were `before`.
+
+        The bits are compared, because version counters miss kernels that write through raw pointers.
+        """
+        if before.omitted:
+            return reader.tensor.role in ("out", "inout")
+        after = reader.read(tensor, self._input_encoding, {})
+        if after.omitted:
+            return False  # JAX deletes a donated input, which is not a change that a kernel must repeat
+        if after != before:
+            return True
+        return after.numbers is not None and str(after) != str(before)  # as numbers, -0.0 equals 0.0

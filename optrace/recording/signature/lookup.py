@@ -1,0 +1,110 @@
+"""Finding the signature of a live call. For a call like an earlier one, that takes one walk and one look-up.
+
+The walk over the arguments makes a key: a hashable picture of them without their tensors' values. Calls with one key
+form a family. They can still differ in which tensors share memory, and in framework settings such as autocast.
+"""
+
+import operator
+from collections.abc import Callable, Hashable, Mapping
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+from optrace.model.op import Hints, Op
+from optrace.model.protocols import Stateful
+from optrace.recording.signature.aliasing import AliasFinder, Aliasing
+from optrace.recording.signature.signatures import CallKey, Signature
+from optrace.runtime import adapters
+from optrace.runtime.adapters import describe
+from optrace.runtime.bounded_cache import BoundedCache
+from optrace.runtime.flatten import ArgumentWalk, SelfArgument, Verbatim
+
+# The first fields of a `CallKey`, or all of them. Every call makes one, and a plain tuple is quicker to make.
+_KeyFields: TypeAlias = tuple[Any, ...]
+
+# What tells the signatures of a family apart: the aliasing, and a snapshot of the frameworks' settings.
+_Circumstances: TypeAlias = tuple[Aliasing, Hashable]
+
+
+class _CallFamily:
+    """The calls that have one key."""
+
+    __slots__ = ("finder", "frameworks", "latest", "take_snapshot")
+
+    def __init__(self, op: Op, walk: ArgumentWalk) -> None:
+        descriptions = [describe(tensor) for tensor in walk.tensors]
+        used_frameworks = {description.framework for description in descriptions}
+        self.finder = AliasFinder(descriptions, walk.addresses, len(descriptions))
+        self.frameworks, self.take_snapshot = _stateful_frameworks(op.framework, *used_frameworks)
+        self.latest: tuple[_Circumstances | None, Signature | None] = (None, None)
+
+
+_families: BoundedCache[_KeyFields, _CallFamily] = BoundedCache(4096)
+_signatures: BoundedCache[tuple[_CallFamily, _Circumstances], Signature] = BoundedCache(4096)
+
+
+def signature_of(
+    op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], params: Mapping[str, Any] | None, walk: ArgumentWalk
+) -> Signature:
+    """Return the signature of a call, and collect its input tensors in `walk`."""
+    if op.is_plain and not kwargs and not params:
+        key: _KeyFields = (op, walk.keys(args))
+    else:
+        key = _full_key(op, args, kwargs, params, walk)
+    family = _families.get(key) or _families.put(key, _CallFamily(op, walk))
+    circumstances = (family.finder.find(walk.tensors, walk.addresses), family.take_snapshot())
+    latest_circumstances, signature = family.latest
+    if signature is None or circumstances != latest_circumstances:  # comparing is quicker than hashing
+        signature = _signatures.get((family, circumstances)) or _add_signature(key, family, circumstances)
+        family.latest = (circumstances, signature)
+    return signature
+
+
+def _add_signature(key: _KeyFields, family: _CallFamily, circumstances: _Circumstances) -> Signature:
+    aliasing, _ = circumstances
+    state = {}
+    for name, framework in family.frameworks.items():
+        if settings := framework.state():
+            state[name] = settings
+    return _signatures.put((family, circumstances), Signature(CallKey(*key), family.finder, aliasing, state))
+
+
+def _full_key(
+    op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], params: Mapping[str, Any] | None, walk: ArgumentWalk
+) -> _KeyFields:
+    """Return all the fields of the call's `CallKey`."""
+    hint_items: Hashable = ()
+    if not op.is_plain:
+        hints = op.hints
+        if callable(hints):
+            hints = hints(*args, **kwargs)
+            hint_items = tuple(hints.items())
+        args, kwargs = _recorded_arguments(op, hints, args, kwargs)
+    param_keys = tuple(zip(params, ArgumentWalk().keys(params.values()), strict=True)) if params else ()
+    return (op, walk.keys(args), tuple(kwargs), walk.keys(kwargs.values()), hint_items, param_keys)
+
+
+def _recorded_arguments(
+    op: Op, hints: Hints, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Return the arguments with a marker around a method's `self`, and a placeholder for each `context` argument."""
+    placeholders = {name: Verbatim(("context", name)) for name, hint in hints.items() if hint.role == "context"}
+    if placeholders:
+        named_args = (placeholders.get(name, value) for name, value in zip(op.parameters, args, strict=False))
+        args = (*named_args, *args[len(op.parameters) :])
+        kwargs = {name: placeholders.get(name, value) for name, value in kwargs.items()}
+    if op.is_method and args:
+        args = (SelfArgument(args[0]), *args[1:])
+    return args, kwargs
+
+
+@lru_cache(64)
+def _stateful_frameworks(*names: str | None) -> tuple[dict[str, Stateful], Callable[[], Hashable]]:
+    """Return those of the named frameworks that have settings, and a function that takes a snapshot of them all."""
+    frameworks = {}
+    for name in sorted(filter(None, names)):
+        if framework := adapters.stateful(name):
+            frameworks[name] = framework
+    snapshot_functions = [framework.snapshot for framework in frameworks.values()]
+    if len(snapshot_functions) == 1:
+        return frameworks, snapshot_functions[0]
+    return frameworks, lambda: tuple(map(operator.call, snapshot_functions))

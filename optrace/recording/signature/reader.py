@@ -1,0 +1,39 @@
+"""Reading the values of live tensors for a case."""
+
+from collections.abc import Callable
+from typing import Any
+
+from optrace.model.errors import Unsupported
+from optrace.model.record import Tensor, Values
+from optrace.runtime import adapters
+from optrace.store import values
+from optrace.store.values import Encoding, ValueFiles
+
+
+class TensorReader:
+    """Reads any live tensor that fits the description `tensor`. The quickest way to do so is chosen once."""
+
+    __slots__ = ("_adapter", "_borrow_bytes", "_size", "tensor")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+        self._adapter = adapters.load(tensor.framework)
+        self._size = tensor.nbytes
+        self._borrow_bytes: Callable[[Any, int], memoryview | None] | None = None
+        # A case stores exactly the bytes that a row-major, little-endian tensor has in host memory.
+        if tensor.device == "cpu" and tensor.strides is None and "big_endian" not in tensor.traits:
+            lender = adapters.lender(tensor.framework)
+            self._borrow_bytes = lender.borrow if lender else None
+
+    def read(self, live_tensor: Any, encoding: Encoding, files: ValueFiles) -> Values:
+        """Return the encoded values, or why they cannot be read. If they go to a file, it is added to `files`."""
+        if self.tensor.unsupported:
+            return Values(omitted=f"it is {self.tensor.unsupported}")
+        if self._borrow_bytes and encoding != "numbers":
+            memory = self._borrow_bytes(live_tensor, self._size)
+            if memory:
+                return values.encode_bytes(memory, encoding, files)
+        try:
+            return values.encode(self._adapter.read(live_tensor), self.tensor, encoding, files)
+        except Unsupported as reason:
+            return Values(omitted=str(reason))
