@@ -1,24 +1,16 @@
-"""The wrapper is invisible."""
+"""A decorated function can be used in every way that the plain one can."""
 
-import asyncio
 import copy
 import functools
-import inspect
-import multiprocessing
 import pickle
 import threading
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 import optrace
+from recording_support import double
 from support import python, record, rows, write
-
-
-@optrace.op
-def double(x):
-    return x * 2
 
 
 @optrace.op
@@ -90,138 +82,3 @@ def test_methods_replay():
     assert [verdicts[f"Scaler.{name}"]["status"] for name in ("apply", "named", "plain")] == ["pass"] * 3
     assert verdicts["Scaler.locked"]["status"] == "skipped"
     assert "lock was not recorded" in verdicts["Scaler.locked"]["reason"]
-
-
-def test_async_ops_record_what_is_awaited_and_tasks_do_not_hide_each_other():
-    @optrace.op
-    async def slow(x):
-        await asyncio.sleep(0.01)
-        return x + 1
-
-    async def both():
-        return await asyncio.gather(slow(np.zeros(2)), slow(np.ones(2)))
-
-    assert inspect.iscoroutinefunction(slow)
-    with optrace.capture(2):
-        asyncio.run(both())
-    cases = optrace.load()
-    assert sorted(case.result()[0] for case in cases) == [1, 2]
-    assert all(optrace.check(case, slow) for case in cases)
-
-
-def test_a_block_covers_its_own_thread_and_set_mode_covers_all():
-    def in_a_thread(value):
-        thread = threading.Thread(target=double, args=[value])
-        thread.start()
-        thread.join()
-
-    with optrace.capture(2):
-        in_a_thread(1)
-        double(2)
-        with optrace.capture(0):
-            double(3)
-            with optrace.capture(2):
-                double(4)
-    assert sorted(case.result() for case in optrace.load()) == [4, 8]
-    program = """
-        import optrace, threading
-        double = optrace.op("double")(lambda x: 2 * x)
-        stop = optrace.op("stop")(lambda: optrace.set_mode(0))
-        optrace.set_mode(2)
-        (thread := threading.Thread(target=double, args=[5])).start()
-        thread.join(), stop(), double(6)
-    """
-    python(write("program.py", program), GEN_CASE_DIR="whole")
-    assert [(case.op, case.result()) for case in optrace.load("whole")] == [("double", 10), ("stop", None)]
-
-
-def test_an_exception_passes_through_and_is_part_of_the_case():
-    error = KeyError("secret")
-
-    @optrace.op
-    def fails(x):
-        raise error
-
-    for mode in (1, 2):
-        with optrace.capture(mode, dir=str(mode)):
-            with pytest.raises(KeyError) as caught:
-                fails(np.ones(2))
-            double(1)  # the stack was popped, so this is outermost again
-        assert caught.value is error
-        assert [case.status for case in optrace.load(str(mode))] == ["ok", "raised"]
-        assert ("secret" in optrace.load(str(mode))[1].path.read_text()) == (mode == 2)
-
-
-def test_hostile_arguments_do_not_stop_the_call():
-    class Hostile:
-        def __repr__(self):
-            double(1)
-            raise RuntimeError
-
-        __eq__ = __hash__ = __str__ = __repr__
-
-    loop = []
-    loop += [loop, loop]
-    deep = functools.reduce(lambda inner, _: [inner], range(5000), [])
-    for argument in (Hostile(), loop, deep, {"key": Hostile()}, Hostile, (x for x in ())):
-        case = record(lambda x: 1, argument)
-        assert optrace.check(case, lambda x: 1).status == "skipped"
-
-
-def test_a_failing_hint_function_is_reported_once_and_never_raised(capsys):
-    op = optrace.op(args=lambda x: 1 / 0)(lambda x: x + 1)
-    with optrace.capture(2):
-        assert [op(1), op(2)] == [2, 3]
-    assert capsys.readouterr().err.count("ZeroDivisionError") == 1
-
-
-def test_random_streams_are_untouched():
-    program = """
-        import ml_dtypes, numpy as np, optrace, random
-        random.seed(0), np.random.seed(0)
-        optrace.op(np.negative)(np.random.rand(1000).astype(ml_dtypes.bfloat16))
-        print(random.random(), np.random.rand())
-    """
-    assert len({python(write("program.py", program), GEN_CASE=mode).stdout for mode in range(4)}) == 1
-
-
-def test_a_forked_child_has_a_log_of_its_own():
-    with optrace.capture(1):
-        double(1)
-        child = multiprocessing.get_context("fork").Process(target=double, args=[1])
-        child.start()
-        child.join()
-        double(1)
-    assert len(list(Path("gen_case").glob("calls-*"))) == 2
-    assert len(rows("log")) == 3
-
-
-def test_signatures_tell_equal_numbers_of_different_types_apart():
-    with optrace.capture(1):
-        for number in (1, 1.0, True, 0.0, -0.0, 1, 1.0):
-            double(number)
-    assert sorted(repr(case.arguments()[0][0]) for case in optrace.load()) == ["-0.0", "0.0", "1", "1.0", "True"]
-
-
-def test_mode_1_keeps_no_returned_numbers():
-    case = record(lambda x: (float(x.sum()), x.sum(), str(x)), np.array([1234.5]), mode=1)
-    assert "1234" not in case.path.read_text().replace(case.id, "")
-
-
-def test_hints_may_vary_by_call():
-    @optrace.op(args=lambda x, bits: {"x": optrace.Arg(layout="NC", onchip_dtype="int8", position=-bits, scale=1.5)})
-    def quantised(x, bits):
-        return x
-
-    x = record(quantised, np.ones((2, 5)), 3).record.tensors["x"]
-    assert (x.dim("C"), x.onchip_dtype, x.quantisation) == (5, "int8", optrace.Quantisation(-3, 1.5, 0))
-
-
-def test_a_folder_that_was_deleted_between_blocks_is_written_anew():
-    import shutil
-
-    for _ in range(2):
-        shutil.rmtree("gen_case", ignore_errors=True)
-        with optrace.capture(2):
-            double(np.ones(1000))
-        assert [row["calls"] for row in rows("ls")] == [1]

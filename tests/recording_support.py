@@ -1,0 +1,40 @@
+"""An op and a program for the tests of the recorder."""
+
+from pathlib import Path
+
+import optrace
+from support import python, write
+
+PROGRAM = """
+    import os, numpy as np, optrace
+
+    @optrace.op
+    def inner(x): return x + 1
+
+    @optrace.op(args={"ids": optrace.Arg(real=True)})
+    def outer(x, ids): return inner(x)[ids]
+
+    @optrace.op
+    def other(x, scale=2): return x * scale
+
+    os.makedirs("elsewhere", exist_ok=True)
+    os.chdir("elsewhere")
+    for i in range(3):
+        outer(np.arange(1000.0) + i + 0.125, np.array([7, 9]))
+        print(other(np.arange(4.0) + i, scale=3).sum())
+"""
+
+
+@optrace.op
+def double(x):
+    return x * 2
+
+
+def run_program(*args, **variables):
+    """Write `PROGRAM` to `program.py`, and run it with these environment variables."""
+    return python(write("program.py", PROGRAM), *args, **variables)
+
+
+def recorded():
+    """Return each recorded op, and whether its cases have values."""
+    return {case.op: case.record.has_exact_inputs for case in optrace.load(".")} if Path("gen_case").exists() else {}
