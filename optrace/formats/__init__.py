@@ -1,1 +1,1 @@
-"""Every kind of file that holds cases, read into the one `Case`."""
+"""Finding and reading cases in every supported file format: optrace's JSON, JSON suites, goldens and prototxt."""

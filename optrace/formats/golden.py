@@ -1,7 +1,11 @@
-"""Goldens: a suite case's inputs and expected outputs, as a raw row-major file for each tensor and rank.
+"""Writing and reading goldens.
 
-They lie in `<root>/<operation>/<JSON stem>/<case_index>_<case_name>/`. optrace adds a manifest, which says what
-they were made for. Other tools write none, so their files can be checked only by number and size.
+A suite is a JSON file of cases that have no values. A *golden* is a folder with the inputs and expected outputs of one
+such case, as a raw row-major file for each tensor and rank. Its path is
+`<root>/<operation>/<JSON stem>/<case_index>_<case_name>/`.
+
+optrace adds a *manifest*, which says what case the files were made for. Other tools write none, so their files can be
+checked only by number and size.
 """
 
 import os
@@ -16,18 +20,18 @@ from msgspec.structs import replace
 
 from optrace.model.elements import Array, pack
 from optrace.model.errors import CaseError
-from optrace.model.record import Outcome, Record, Tensor, Values
+from optrace.model.record import Record, Tensor, Values
 from optrace.store.case import Case, map_tensors
 from optrace.store.case_file import read_text
 from optrace.store.files import create_file, digest, safe_name, unique_name, value_file_path
 from optrace.store.value_sources import FOLDER_VALUES
 
-MANIFEST = "manifest"  # no `.json`, so that goldens may lie among their suites without being taken for cases
+MANIFEST = "manifest"  # it has no `.json`, so that goldens may lie among their suites without being taken for cases
 
 
-class _Manifest(msgspec.Struct):
-    made_for: dict[str, Any]
-    xxh3: dict[str, str]
+class _GoldenManifest(msgspec.Struct):
+    made_for: dict[str, Any]  # the facts of the case on which the values depend
+    xxh3: dict[str, str]  # the hash of each value file, by its name
 
 
 @dataclass(frozen=True)
@@ -37,96 +41,135 @@ class GoldenValues:
     folder: Path
 
     def read(self, case_path: Path, name: str, tensor: Tensor) -> Array | None:
+        # Value files are looked up beside the file that is given, so the manifest's path replaces the case's.
         return FOLDER_VALUES.read(self.folder / MANIFEST, name, tensor)
 
 
 def golden_folder(root: Path, case: Case) -> Path:
-    folder = root.joinpath(*map(safe_name, (case.op, case.path.stem, case.id)))
+    """Return the folder of this case's golden. Raises `CaseError` if a link would lead it outside `root`."""
+    folder = root / safe_name(case.op) / safe_name(case.path.stem) / safe_name(case.id)
     if not Path(os.path.realpath(folder)).is_relative_to(os.path.realpath(root)):
         raise CaseError(f"{folder}: a link leads outside {root}")
     return folder
 
 
 def write_golden(folder: Path, case: Case, ranks: Iterable[Mapping[str, Array]]) -> None:
-    """`ranks` has each rank's inputs and outputs, by name. The folder is replaced whole, or not at all."""
-    draft, hashes, tensors = folder.with_name(f".{unique_name()}.tmp"), {}, dict(case.record.all_tensors)
-    if folder.exists() and (strays := [p.name for p in folder.iterdir() if not _is_ours(p)]):
-        raise CaseError(f"{folder}: replacing it would delete {min(strays)}, which is no golden of this case")
+    """Write a golden from each rank's inputs and outputs, by name. The folder is replaced whole, or not at all."""
+    _check_replaceable(folder)
+    temporary_folder = folder.with_name(f".{unique_name()}.tmp")
     try:
-        for rank, arrays in enumerate(ranks):
-            for name, file in _files(case.record, rank).items():
-                data = pack(arrays[name], tensors[name], "rows")
-                create_file(str(draft / file), data)
-                hashes[file] = digest(data)
-        manifest = msgspec.json.encode(_Manifest(_essence(case.record), hashes))
-        create_file(str(draft / MANIFEST), msgspec.json.format(manifest) + b"\n")
+        hashes = _write_value_files(temporary_folder, case.record, ranks)
+        manifest = msgspec.json.encode(_GoldenManifest(_case_facts(case.record), hashes))
+        create_file(str(temporary_folder / MANIFEST), msgspec.json.format(manifest) + b"\n")
         shutil.rmtree(folder, ignore_errors=True)
-        draft.rename(folder)
+        temporary_folder.rename(folder)
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(temporary_folder, ignore_errors=True)
 
 
-def _is_ours(path: Path) -> bool:
+def _check_replaceable(folder: Path) -> None:
+    """Raise `CaseError` if the folder has anything in it that is not part of a golden."""
+    if not folder.exists():
+        return
+    other_names = [path.name for path in folder.iterdir() if not _is_golden_file(path)]
+    if other_names:
+        raise CaseError(f"{folder}: replacing it would delete {min(other_names)}, which is no golden of this case")
+
+
+def _is_golden_file(path: Path) -> bool:
     return path.name == MANIFEST or path.match("input*_rank_*.bin") or path.match("output*_rank_*.bin")
 
 
+def _write_value_files(folder: Path, record: Record, ranks: Iterable[Mapping[str, Array]]) -> dict[str, str]:
+    """Write a file for each tensor and rank. Return the hash of each file, by its name."""
+    tensors = dict(record.all_tensors)
+    hashes = {}
+    for rank, arrays in enumerate(ranks):
+        for name, file_name in _file_names(record, rank).items():
+            data = pack(arrays[name], tensors[name], "rows")
+            create_file(str(folder / file_name), data)
+            hashes[file_name] = digest(data)
+    return hashes
+
+
 def with_golden(case: Case, root: Path, rank: int = 0) -> Case:
-    """The case with this rank's golden values. Raises `CaseError` if there are none, or they no longer fit it."""
-    folder, files = golden_folder(root, case), _files(case.record, rank)
+    """Return the case with this rank's golden values. Raises `CaseError` if there are none, or they do not fit it."""
+    folder = golden_folder(root, case)
     if not folder.is_dir():
         raise CaseError(f"there is no golden at {folder}; write it with optrace golden")
-    manifest = _manifest(folder)
-    if misfit := (manifest and _change(manifest.made_for, case.record)) or _misfit(folder, case.record):
-        raise CaseError(f"the golden {folder} no longer fits its case: {misfit}; write it again with optrace golden")
+    manifest = _read_manifest(folder)
+    problem = _describe_changed_fact(manifest.made_for, case.record) if manifest else None
+    if problem is None:
+        problem = _describe_wrong_files(folder, case.record)
+    if problem:
+        raise CaseError(f"the golden {folder} no longer fits its case: {problem}; write it again with optrace golden")
     hashes = manifest.xxh3 if manifest else {}
-    values = {name: Values(file=file, xxh3=hashes.get(file), order="rows") for name, file in files.items()}
+    values = {
+        name: Values(file=file_name, xxh3=hashes.get(file_name), order="rows")
+        for name, file_name in _file_names(case.record, rank).items()
+    }
     record = map_tensors(case.record, lambda name, tensor: replace(tensor, values=values[name]))
     return Case(record, case.path, case.id, case.in_suite, GoldenValues(folder))
 
 
-def _files(record: Record, rank: int) -> dict[str, str]:
-    """By tensor: `input_rank_0.bin`, then `input1_rank_0.bin` and so on."""
-    sides = {"input": record.tensors, "output": (record.outcome or Outcome()).tensors}
-    return {name: f"{side}{i or ''}_rank_{rank}.bin" for side, names in sides.items() for i, name in enumerate(names)}
+def _file_names(record: Record, rank: int) -> dict[str, str]:
+    """Return the name of each tensor's file: `input_rank_0.bin`, then `input1_rank_0.bin`, and so on."""
+    outputs = record.outcome.tensors if record.outcome else {}
+    file_names = {}
+    for kind, tensors in (("input", record.tensors), ("output", outputs)):
+        for position, name in enumerate(tensors):
+            stem = f"{kind}{position}" if position else kind
+            file_names[name] = f"{stem}_rank_{rank}.bin"
+    return file_names
 
 
-def _manifest(folder: Path) -> _Manifest | None:
+def _read_manifest(folder: Path) -> _GoldenManifest | None:
     path = folder / MANIFEST
     if not os.path.lexists(path):
         return None
     try:
-        return msgspec.json.decode(read_text(Path(value_file_path(path, MANIFEST))), type=_Manifest)
+        checked_path = Path(value_file_path(path, MANIFEST))  # this refuses a link that leads out of the folder
+        return msgspec.json.decode(read_text(checked_path), type=_GoldenManifest)
     except (msgspec.MsgspecError, RecursionError, UnicodeError) as error:
         raise CaseError(f"{path}: {error}; write the golden again with optrace golden") from error
 
 
-def _essence(record: Record) -> dict[str, Any]:
-    """All that the values may depend on, as JSON."""
-    sides = {"input": record.tensors, "output": record.outputs}
-    tensors = {f"{side} {i}": t for side, named in sides.items() for i, t in enumerate(named.values())}
-    facts: dict[str, Any] = {key: str(tensor) for key, tensor in tensors.items()}
-    facts |= {f"the range of {key}": t.distribution for key, t in tensors.items() if t.distribution}
-    params = {f"the param {name}": node for name, node in record.params.items()}
-    essence: dict[str, Any] = msgspec.json.decode(msgspec.json.encode({"the op": record.op} | params | facts))
-    return essence
+def _case_facts(record: Record) -> dict[str, Any]:
+    """Return all that a golden's values may depend on, as JSON data. Each key names its fact in words."""
+    tensors = {f"input {position}": tensor for position, tensor in enumerate(record.tensors.values())}
+    tensors |= {f"output {position}": tensor for position, tensor in enumerate(record.outputs.values())}
+    facts: dict[str, Any] = {"the op": record.op}
+    facts |= {f"the param {name}": node for name, node in record.params.items()}
+    facts |= {label: str(tensor) for label, tensor in tensors.items()}
+    facts |= {f"the range of {label}": tensor.distribution for label, tensor in tensors.items() if tensor.distribution}
+    # After a round trip through JSON they compare equal to the facts that are read from a manifest.
+    as_json: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(facts))
+    return as_json
 
 
-def _change(old: dict[str, Any], record: Record) -> str | None:
-    new = _essence(record)
-    for key in new | old:
-        if new.get(key) != old.get(key):
-            was, now = (msgspec.json.encode(side.get(key)).decode() for side in (old, new))
-            return f"{key} was {was}, and is now {now}"
+def _describe_changed_fact(old_facts: dict[str, Any], record: Record) -> str | None:
+    """Name the first fact in which the case differs from the one that the golden was made for, if there is one."""
+    new_facts = _case_facts(record)
+    for key in new_facts | old_facts:
+        old, new = old_facts.get(key), new_facts.get(key)
+        if old != new:
+            return f"{key} was {msgspec.json.encode(old).decode()}, and is now {msgspec.json.encode(new).decode()}"
     return None
 
 
-def _misfit(folder: Path, record: Record) -> str | None:
-    ranks, tensors = record.world_size or 1, dict(record.all_tensors)
-    if any((folder / file).exists() for file in _files(record, ranks).values()):
-        return f"it is for more ranks than {ranks}"
-    for name, file in (item for rank in range(ranks) for item in _files(record, rank).items()):
-        if not (folder / file).is_file():
-            return f"{file} is missing"
-        if (size := (folder / file).stat().st_size) != tensors[name].nbytes:
-            return f"{file} has {size:,} bytes, and {tensors[name]} takes {tensors[name].nbytes:,}"
+def _describe_wrong_files(folder: Path, record: Record) -> str | None:
+    """Say how the number or the sizes of the value files do not fit the case. Return None if they do."""
+    rank_count = record.world_size or 1
+    files_of_extra_rank = _file_names(record, rank=rank_count).values()
+    if any((folder / file_name).exists() for file_name in files_of_extra_rank):
+        return f"it is for more ranks than {rank_count}"
+    tensors = dict(record.all_tensors)
+    for rank in range(rank_count):
+        for name, file_name in _file_names(record, rank).items():
+            path, tensor = folder / file_name, tensors[name]
+            if not path.is_file():
+                return f"{file_name} is missing"
+            size = path.stat().st_size
+            if size != tensor.nbytes:
+                return f"{file_name} has {size:,} bytes, and {tensor} takes {tensor.nbytes:,}"
     return None

@@ -1,4 +1,7 @@
-"""From a path to cases, whatever their format."""
+"""Finding the case files under a path, and reading them whatever their format.
+
+A *suite* is a JSON file that has many cases. A *mask* is a pattern that selects ops by name, as `--ops` takes.
+"""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -14,47 +17,53 @@ from optrace.store.case_file import parse_record, read_text
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-SUFFIXES = (".json", ".prototxt")
+_CASE_SUFFIXES = (".json", ".prototxt")
 
 
 def load(path: PathLike | None = None, ops: MaskLike = None) -> list[Case]:
-    """The cases in a file or a folder, in a stable order. `ops` is a mask.
+    """Return the cases in a file or a folder, in a stable order. `ops` is a mask that selects ops by name.
 
     The default path is `JSON_PATH`, or else `gen_case` in `GEN_CASE_DIR`. Raises if a file cannot be read or if there
     is no case, since an empty list would let a test suite succeed.
     """
     cases = []
-    for found in scan_files(case_files(Path(path or default_path())), ops):
-        if isinstance(found, CaseError):
-            raise found
-        cases.append(found)
+    for case_or_error in scan_files(case_files(Path(path or default_path())), ops):
+        if isinstance(case_or_error, CaseError):
+            raise case_or_error
+        cases.append(case_or_error)
     return cases
 
 
 def scan_files(paths: Iterable[Path], ops: MaskLike = None) -> Iterator[Case | CaseError]:
-    """The cases in these files, one at a time. A file that cannot be read gives its error, and stops nothing."""
-    selects, seen, found = cache(Mask(ops).__contains__), set(), False
+    """Yield the cases in these files that the mask `ops` selects, and an error for each that cannot be read.
+
+    Raises `UsageError` at the end if there was nothing to yield.
+    """
+    mask = Mask(ops)
+    is_selected = cache(mask.__contains__)  # many cases share one op
+    seen_ops = set()
+    has_yielded = False
     for path in paths:
-        for entry in read_cases(path):
-            if isinstance(entry, Case):
-                seen.add(entry.op)
-            if isinstance(entry, CaseError) or selects(entry.op):
-                found = True
-                yield entry
-    if not found:
-        hints = "".join(did_you_mean(name, seen) for name in Mask(ops).unmatched(seen))
+        for case_or_error in read_cases(path):
+            if isinstance(case_or_error, Case):
+                seen_ops.add(case_or_error.op)
+            if isinstance(case_or_error, CaseError) or is_selected(case_or_error.op):
+                has_yielded = True
+                yield case_or_error
+    if not has_yielded:
+        hints = "".join(did_you_mean(name, seen_ops) for name in mask.unmatched(seen_ops))
         raise UsageError(f"no case matches {ops!r}{hints}" if ops else "there are no cases")
 
 
 def read_cases(path: Path) -> list[Case | CaseError]:
-    """One file's cases, with an error in place of the file, or of a suite's case, that cannot be read."""
+    """Return one file's cases. An error takes the place of a file, or of a suite's case, that cannot be read."""
     try:
-        return _read(path)
+        return _read_by_format(path)
     except CaseError as error:
         return [error]
 
 
-def _read(path: Path) -> list[Case | CaseError]:
+def _read_by_format(path: Path) -> list[Case | CaseError]:
     if path.suffix.lower() == ".prototxt":
         from optrace.formats.prototxt.read import read_prototxt  # protobuf is slow to import
 
@@ -63,6 +72,7 @@ def _read(path: Path) -> list[Case | CaseError]:
     try:
         record = parse_record(text, path)
     except CaseError:
+        # The file is not a case in optrace's own format, but it may be a suite.
         if suite := read_suite(text, path):
             return suite
         raise
@@ -70,46 +80,52 @@ def _read(path: Path) -> list[Case | CaseError]:
 
 
 def estimate_case_count(files: list[Path]) -> int:
-    """About how many cases there are. A suite holds many, so if the first file is one, all are counted."""
-    if files[0].suffix.lower() == ".json" and any(
-        isinstance(case, Case) and case.in_suite for case in read_cases(files[0])
-    ):
+    """Return about how many cases these files have: one each, unless the first is a suite, when all are counted."""
+    if _is_suite(files[0]):
         return sum(len(read_cases(path)) for path in files)
     return len(files)
 
 
+def _is_suite(path: Path) -> bool:
+    if path.suffix.lower() != ".json":
+        return False
+    return any(isinstance(case, Case) and case.in_suite for case in read_cases(path))
+
+
 def default_path() -> Path:
+    """Return where to look for cases if the user names no path."""
     return json_path() or capture_folder()
 
 
 def capture_folder() -> Path:
-    """Where a capture in this environment puts its cases."""
+    """Return the folder in which a capture puts its cases: `gen_case`, in `GEN_CASE_DIR` if that is set."""
     return Path(os.environ.get("GEN_CASE_DIR", "").strip()).expanduser() / "gen_case"
 
 
 def json_path() -> Path | None:
-    """The suites that the environment names."""
+    """Return the suite, or folder of suites, that the variable `JSON_PATH` names. None if it is not set."""
     text = os.environ.get("JSON_PATH", "").strip()
     return Path(text).expanduser() if text else None
 
 
-def corpus_root(path: Path) -> Path:
-    """The `gen_case` folder, if `path` is its parent."""
-    return path / "gen_case" if (path / "gen_case").is_dir() else path
-
-
 def case_files(path: Path) -> list[Path]:
+    """Return the file `path`, or the case files below the folder `path`. Raises `CaseError` if there are none.
+
+    If the folder has a `gen_case` folder in it, only that is searched.
+    """
     if path.is_file():
         return [path]
     if not path.is_dir():
         raise CaseError(f"{path}: no such file or folder")
-    files = list(_below(corpus_root(path)))
+    folder = path / "gen_case" if (path / "gen_case").is_dir() else path
+    files = list(_case_files_below(folder))
     if not files:
         raise CaseError(f"{path}: there are no cases in this folder")
     return files
 
 
-def _below(folder: Path) -> Iterator[Path]:
+def _case_files_below(folder: Path) -> Iterator[Path]:
+    """Yield the case files in alphabetical order. Hidden names and links to folders are left out."""
     try:
         entries = sorted(os.scandir(folder), key=lambda entry: (entry.name.lower(), entry.name))
     except OSError as error:
@@ -118,6 +134,6 @@ def _below(folder: Path) -> Iterator[Path]:
         if entry.name.startswith("."):
             continue
         if entry.is_dir(follow_symlinks=False):
-            yield from _below(folder / entry.name)
-        elif entry.name.lower().endswith(SUFFIXES) and entry.is_file():
+            yield from _case_files_below(folder / entry.name)
+        elif entry.name.lower().endswith(_CASE_SUFFIXES) and entry.is_file():
             yield folder / entry.name

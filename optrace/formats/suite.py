@@ -1,143 +1,189 @@
-"""JSON suites, as PyPTO writes them: many cases in a file, each with shapes and ranges but no values."""
+"""Reading a suite: a JSON file of many cases, as PyPTO writes it.
+
+Each *entry* of its `test_cases` list is one case. An entry gives shapes, dtypes and ranges to draw from, but no values.
+"""
 
 import json
 import math
 from collections.abc import Container, Iterator
-from itertools import count
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 from msgspec.structs import replace
 
-from optrace.formats.suite_json import Document, Object
+from optrace.formats.flat_outcome import flat_outcome
+from optrace.formats.suite_json import SuiteDocument, SuiteObject
 from optrace.model.distributions import Constant, Distribution, Uniform
 from optrace.model.dtypes import DTYPES, DType, dtype_named
 from optrace.model.errors import CaseError, UsageError
-from optrace.model.record import FORMAT, MAX_WORLD_SIZE, Node, Outcome, Record, Tensor
+from optrace.model.record import FORMAT, MAX_WORLD_SIZE, Node, Record, Tensor
 from optrace.runtime.flatten import ArgumentWalk, to_node
 from optrace.store.case import Case
 from optrace.store.case_file import check_tensor
 
 _WorldSize = Annotated[int, Meta(ge=1, le=MAX_WORLD_SIZE)]
-_FILLS: dict[str, Literal["nan", "inf", "-inf"]] = {"nan": "nan", "inf": "inf", "-inf": "-inf"}
-_USUAL = {"format": "ND", "tensor_format": "ND", "need_trans": False}
+_NON_FINITE: dict[str, Literal["nan", "inf", "-inf"]] = {"nan": "nan", "inf": "inf", "-inf": "-inf"}
+_INPUT_OPTION_DEFAULTS = {"format": "ND", "tensor_format": "ND", "need_trans": False}
 
 
 def read_suite(text: bytes, path: Path) -> list[Case | CaseError] | None:
-    """A case that makes no sense gives its error, and stops no other. None if the file is not a suite."""
+    """Return a suite's cases, with an error in place of each that cannot be read. None if the file is not a suite."""
     if b'"test_cases"' not in text:
         return None
-    root = Document(text, path).root
-    if not isinstance(root, Object) or "test_cases" not in root:
+    root = SuiteDocument(text, path).root
+    if not isinstance(root, SuiteObject) or "test_cases" not in root:
         return None
     if not root["test_cases"]:
-        raise root.error("test_cases", "the suite is empty: it has no cases")
-    return list(_cases(root.objects("test_cases"), path))
+        raise root.error_at("test_cases", "the suite is empty: it has no cases")
+    return list(_read_entries(root.children("test_cases"), path))
 
 
-def _cases(entries: list[Object], path: Path) -> Iterator[Case | CaseError]:
-    ids: set[str] = set()
+def _read_entries(entries: list[SuiteObject], path: Path) -> Iterator[Case | CaseError]:
+    used_ids: set[str] = set()
     for position, entry in enumerate(entries):
         try:
-            parts = (entry.field("case_index", int, position), entry.field("case_name", str | int, "case"))
-            ids.add(name := _unused("_".join(map(str, parts)), ids))
-            with entry.blamed(None):
-                json.dumps(entry, ensure_ascii=False).encode()  # JSON can spell half a character; no file name can
-                case = Case(_record(entry), path, name, in_suite=True)
+            index = entry.field("case_index", int, position)
+            name = entry.field("case_name", str | int, "case")
+            case_id = _unused_name(f"{index}_{name}", used_ids)
+            used_ids.add(case_id)
+            with entry.locate_errors(None):
+                _check_encodable(entry)
+                case = Case(_read_record(entry), path, case_id, in_suite=True)
         except CaseError as error:
             yield error
         else:
             yield case
 
 
-def _unused(name: str, taken: Container[str]) -> str:
-    return name if name not in taken else next(f"{name}-{n}" for n in count(2) if f"{name}-{n}" not in taken)
+def _check_encodable(entry: SuiteObject) -> None:
+    """Raise `UnicodeError` if a string has half of a surrogate pair, which JSON can spell but no file name can."""
+    json.dumps(entry, ensure_ascii=False).encode()
 
 
-def _record(entry: Object) -> Record:
-    op, sources = entry.field("operation", str).strip(), entry.objects("input_tensors")
-    inputs = _tensors(sources, "input", {})
-    outputs = _tensors(entry.objects("output_tensors", required=False), "output", inputs)
-    results = [{"tensor": name} for name in outputs]
-    world_size = entry.object("params").field("world_size", _WorldSize, 0)
+def _unused_name(name: str, used: Container[str]) -> str:
+    """Return the first of `name`, `name-2`, `name-3` and so on that is not used."""
+    candidate = name
+    number = 1
+    while candidate in used:
+        number += 1
+        candidate = f"{name}-{number}"
+    return candidate
+
+
+def _read_record(entry: SuiteObject) -> Record:
+    op = entry.field("operation", str).strip()
+    input_specs = entry.children("input_tensors")
+    inputs = _read_tensors(input_specs, "input", used_names=set())
+    outputs = _read_tensors(entry.children("output_tensors", required=False), "output", used_names=set(inputs))
+    world_size = entry.child("params").field("world_size", _WorldSize, 0)
+    params = _read_params(entry, input_specs, world_size)
     return Record(
         FORMAT,
         op,
         names=tuple(inputs),
         args=[{"tensor": name} for name in inputs],
-        params={name: _node(value) for name, value in _params(entry, sources, world_size).items()},
+        params={name: _json_to_node(value) for name, value in params.items()},
         flat=True,
         world_size=world_size,
         tensors=inputs,
-        outcome=Outcome(results[0] if len(results) == 1 else {"tuple": results}, outputs) if outputs else None,
+        outcome=flat_outcome(outputs),
     )
 
 
-def _params(entry: Object, inputs: list[Object], world_size: int) -> dict[str, Any]:
+def _read_params(entry: SuiteObject, input_specs: list[SuiteObject], world_size: int) -> dict[str, Any]:
+    """Return what a kernel may take by name: the entry's `params`, and the options that optrace does not act on."""
     params: dict[str, Any] = {}
-    for key, usual in _USUAL.items():  # what these ask for is the kernel's business, so it is told of them
-        values = [source.field(key, type(usual), usual) for source in inputs]
-        if any(value != usual for value in values):
-            params[key] = values
-    for key in ("view_shape", "tile_shape"):
-        if (sizes := entry.field(key, list, None)) is not None:
-            params[key] = [None if size == "" else size for size in sizes]
-    return params | entry.object("params") | ({"world_size": world_size} if world_size else {})
+    for option, default in _INPUT_OPTION_DEFAULTS.items():
+        value_per_input = [spec.field(option, type(default), default) for spec in input_specs]
+        if any(value != default for value in value_per_input):
+            params[option] = value_per_input
+    for option in ("view_shape", "tile_shape"):
+        sizes = entry.field(option, list, None)
+        if sizes is not None:
+            params[option] = [None if size == "" else size for size in sizes]
+    params |= entry.child("params")
+    if world_size:
+        params["world_size"] = world_size  # as a number, even if the file has it in quotes
+    return params
 
 
-def _node(value: Any) -> Node:
-    plain = json.loads(json.dumps(value))  # with dicts in place of objects
-    return to_node(ArgumentWalk().keys([plain])[0])
+def _json_to_node(value: Any) -> Node:
+    """Return a JSON value in the form in which a record keeps arguments."""
+    with_plain_dicts = json.loads(json.dumps(value))
+    [key] = ArgumentWalk().keys([with_plain_dicts])
+    return to_node(key)
 
 
-def _tensors(sources: list[Object], side: str, taken: dict[str, Tensor]) -> dict[str, Tensor]:
+def _read_tensors(
+    specs: list[SuiteObject], kind: Literal["input", "output"], used_names: set[str]
+) -> dict[str, Tensor]:
+    """Return the tensors that `specs` describe, under names that differ from each other and from `used_names`."""
     tensors: dict[str, Tensor] = {}
-    for position, source in enumerate(sources):
-        name = _unused(source.field("name", str, f"{side}{position}"), taken.keys() | tensors.keys())
-        with source.blamed("dtype"):
-            dtype = dtype_named(source.field("dtype", str))
-        if "" in source.field("shape", list):
-            raise source.error("shape", f"the shape of {name} is left blank; write its sizes")
-        with source.blamed("shape"):
-            check_tensor(name, tensor := Tensor(dtype.name, source.field("shape", tuple[int, ...])))
-        with source.blamed("data_range"):
-            distribution = _distribution(source.object("data_range"), dtype) if side == "input" else None
-        tensors[name] = replace(tensor, distribution=distribution)
+    for position, spec in enumerate(specs):
+        name = _unused_name(spec.field("name", str, f"{kind}{position}"), used_names | tensors.keys())
+        tensor = _read_dtype_and_shape(spec, name)
+        if kind == "input":
+            with spec.locate_errors("data_range"):
+                distribution = _read_distribution(spec.child("data_range"), DTYPES[tensor.dtype])
+            tensor = replace(tensor, distribution=distribution)
+        tensors[name] = tensor
     return tensors
 
 
-def _distribution(bounds: Object, dtype: DType) -> Distribution | None:
-    low, high = (bounds.field(key, int | float, None) for key in ("min", "max"))
-    if fill := _FILLS.get(str(low)):
+def _read_dtype_and_shape(spec: SuiteObject, name: str) -> Tensor:
+    with spec.locate_errors("dtype"):
+        dtype = dtype_named(spec.field("dtype", str))
+    if "" in spec.field("shape", list):
+        raise spec.error_at("shape", f"the shape of {name} is left blank; write its sizes")
+    with spec.locate_errors("shape"):
+        tensor = Tensor(dtype.name, spec.field("shape", tuple[int, ...]))
+        check_tensor(name, tensor)
+    return tensor
+
+
+def _read_distribution(data_range: SuiteObject, dtype: DType) -> Distribution | None:
+    """Return what an input's values are drawn from, or None if replay is to use its default."""
+    low = data_range.field("min", int | float, None)
+    high = data_range.field("max", int | float, None)
+    if non_finite := _NON_FINITE.get(str(low)):
         if not dtype.inexact:
-            raise UsageError(f"{dtype.name} cannot hold {fill}")
-        return Constant(fill)
-    if low is not None and low == high:
+            raise UsageError(f"{dtype.name} cannot hold {non_finite}")
+        return Constant(non_finite)
+    if low is None and high is None:
+        return None
+    if low == high:
         return Constant(low)
-    if dtype.kind == "bool" or (low is None and high is None):
+    if dtype.kind == "bool":
         return None  # booleans drawn from [0, 1) would all be false
-    usual = usual_range(dtype.name)
+    low, high = _fill_missing_bound(low, high, usual_range(dtype.name))
+    if not low < high < math.inf:
+        raise UsageError(f"data_range: there is nothing to draw from min {low} to max {high}")
+    return Uniform(low, high) if dtype.inexact else _integer_range(low, high, dtype)
+
+
+def _fill_missing_bound(low: Any, high: Any, usual: Uniform) -> tuple[float, float]:
+    """Replace a bound of None by the usual one. If that leaves no range, make the range as wide as the usual one."""
     width = usual.high - usual.low
     if low is None:
         low = usual.low if usual.low < high else high - width
     if high is None:
         high = usual.high if low < usual.high else low + width
-    if not low < high < math.inf:
-        raise UsageError(f"data_range: there is nothing to draw from min {low} to max {high}")
-    return Uniform(low, high) if dtype.inexact else _integers(low, high, dtype)
+    return low, high
 
 
-def _integers(low: float, high: float, dtype: DType) -> Uniform:
-    """Only those that the dtype holds, since others would wrap around to outside the range."""
-    span = 2 ** (8 * dtype.size)
-    least = 0 if dtype.kind == "uint" else -span // 2
-    low, high = max(low, least), min(high, least + span)
+def _integer_range(low: float, high: float, dtype: DType) -> Uniform:
+    """Return the part of a range that fits in an integer dtype. Other numbers would wrap around to outside it."""
+    value_count = 2 ** (8 * dtype.size)
+    smallest = 0 if dtype.kind == "uint" else -value_count // 2
+    low, high = max(low, smallest), min(high, smallest + value_count)
     if low >= high:
         raise UsageError(f"data_range: {dtype.name} holds none of these numbers")
     return Uniform(low, high)
 
 
 def usual_range(dtype: str) -> Uniform:
-    """Where a case gives none."""
-    return Uniform(-1, 1) if DTYPES[dtype].inexact else Uniform(0, 2 if dtype == "bool" else 100)
+    """Return the range that an input of this dtype is drawn from if its case gives none."""
+    if DTYPES[dtype].inexact:
+        return Uniform(-1, 1)
+    return Uniform(0, 2 if dtype == "bool" else 100)

@@ -1,4 +1,4 @@
-"""JSON whose objects know where they stand in their file, so that a complaint can name the line."""
+"""The JSON of a suite (a file of many cases), parsed so that an error can name the line of the object or key."""
 
 import json
 import re
@@ -7,26 +7,33 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import msgspec
 
 from optrace.model.errors import CaseError, UsageError, did_you_mean
 from optrace.store.case_file import explain_json_error
 
-_TOKEN = re.compile(r'("(?:[^"\\]|\\.)*")(\s*:)?|[{}\n]')
+# The line of each key of one object. The key None stands for the object's opening brace.
+_LineByKey: TypeAlias = dict[str | None, int]
+
+# A string, which is a key if a colon follows it; or a brace; or the end of a line.
+_TOKEN = re.compile(r'"(?P<string>(?:[^"\\]|\\.)*)"(?P<colon>\s*:)?|[{}\n]')
 _REQUIRED: Any = object()
 
 
-class Document:
-    """The standard library parses it, since the scripts that write suites leave bare `NaN` and `Infinity` in them."""
+class SuiteDocument:
+    """A parsed JSON file. `root` is its value, with a `SuiteObject` for each object.
+
+    The standard library parses it, and not msgspec, since scripts that write suites leave bare `NaN` and `Infinity`.
+    """
 
     def __init__(self, text: bytes, path: Path) -> None:
         self.path = path
-        self._objects = 0
+        self._object_count = 0
         try:
             self._text = text.decode()
-            self.root = json.loads(self._text, object_pairs_hook=self._object)
+            self.root = json.loads(self._text, object_pairs_hook=self._make_object)
         except json.JSONDecodeError as error:
             raise CaseError(f"{path}:{error.lineno}: this is not JSON: {error.msg} (column {error.colno})") from error
         except UnicodeDecodeError as error:
@@ -35,64 +42,78 @@ class Document:
         except (ValueError, RecursionError) as error:
             raise CaseError(explain_json_error(error, text, path)) from error
 
-    def _object(self, pairs: list[tuple[str, Any]]) -> "Object":
-        made = Object(pairs)
-        made.document, made.number = self, self._objects
-        self._objects += 1
-        if len(made) < len(pairs):
-            [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-            raise made.error(key, f"{key!r} is given twice")
-        return made
+    def _make_object(self, pairs: list[tuple[str, Any]]) -> "SuiteObject":
+        """Make the object whose closing brace the parser has just read. Raises `CaseError` if a key repeats."""
+        new_object = SuiteObject(pairs)
+        new_object.document = self
+        new_object.closing_order = self._object_count
+        self._object_count += 1
+        if len(new_object) < len(pairs):
+            [(repeated_key, _)] = Counter(key for key, _ in pairs).most_common(1)
+            raise new_object.error_at(repeated_key, f"{repeated_key!r} is given twice")
+        return new_object
 
     @cached_property
-    def lines(self) -> list[dict[str | None, int]]:
-        """For each object, in the order in which they end: the line of its brace (`None`) and of each key."""
-        line, begun, ended = 1, list[dict[str | None, int]](), []
+    def lines_of_objects(self) -> list[_LineByKey]:
+        """The lines of each object's keys, with the objects in the order in which they close."""
+        line = 1
+        open_objects: list[_LineByKey] = []
+        closed_objects: list[_LineByKey] = []
         for token in _TOKEN.finditer(self._text):
-            if token[0] == "{":
-                begun.append({None: line})
-            elif token[0] == "}" and begun:
-                ended.append(begun.pop())
-            elif token[2] and begun:
-                begun[-1][token[1][1:-1]] = line
-            line += token[0].count("\n")
-        return ended
+            text = token.group()
+            if text == "{":
+                open_objects.append({None: line})
+            elif text == "}" and open_objects:
+                closed_objects.append(open_objects.pop())
+            elif token["colon"] and open_objects:
+                open_objects[-1][token["string"]] = line
+            line += text.count("\n")
+        return closed_objects
 
 
-class Object(dict[str, Any]):
-    document: Document
-    number: int
+class SuiteObject(dict[str, Any]):
+    """A JSON object that reads its fields with checks, and makes errors that name their file and line."""
 
-    def error(self, key: str | None, cause: object) -> CaseError:
-        lines = self.document.lines[self.number]
-        return CaseError(f"{self.document.path}:{lines.get(key, lines[None])}: {cause}")
+    document: SuiteDocument
+    closing_order: int  # how many objects of the document close before this one
+
+    def error_at(self, key: str | None, cause: object) -> CaseError:
+        """Return an error at the line of `key`, or at the start of this object if it has no such key."""
+        line_by_key = self.document.lines_of_objects[self.closing_order]
+        line = line_by_key.get(key, line_by_key[None])
+        return CaseError(f"{self.document.path}:{line}: {cause}")
 
     @contextmanager
-    def blamed(self, key: str | None) -> Iterator[None]:
+    def locate_errors(self, key: str | None) -> Iterator[None]:
+        """Turn an error about a bad value, raised in the `with` block, into a `CaseError` at the line of `key`."""
         try:
             yield
         except msgspec.ValidationError as error:
-            raise self.error(key, f"{key}: {error}") from error
+            raise self.error_at(key, f"{key}: {error}") from error
         except (UsageError, UnicodeError) as error:
-            raise self.error(key, error) from error
+            raise self.error_at(key, error) from error
 
-    def field(self, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
-        """The value as a `kind`. `""` and `null` mean that it is not given, and a number may be quoted."""
+    def field(self, key: str, value_type: Any, default: Any = _REQUIRED) -> Any:
+        """Return a value as `value_type`. `""` and `null` count as not given, and a number may be in quotes."""
         if self.get(key) in ("", None):
             if default is _REQUIRED:
-                raise self.error(key, f"{key!r} is missing{did_you_mean(key, self.keys() - {key})}")
+                raise self.error_at(key, f"{key!r} is missing{did_you_mean(key, self.keys() - {key})}")
             return default
-        with self.blamed(key):
-            return msgspec.convert(self[key], kind, strict=False)
+        with self.locate_errors(key):
+            return msgspec.convert(self[key], value_type, strict=False)
 
-    def object(self, key: str) -> "Object":
-        """The object under this key, or an empty one."""
+    def child(self, key: str) -> "SuiteObject":
+        """Return the object under `key`. If none is given, return an empty one whose errors point at this object."""
         if self.field(key, dict, None) is not None:
-            found: Object = self[key]
-            return found
-        empty = Object()
-        empty.document, empty.number = self.document, self.number
+            child: SuiteObject = self[key]
+            return child
+        empty = SuiteObject()
+        empty.document = self.document
+        empty.closing_order = self.closing_order
         return empty
 
-    def objects(self, key: str, required: bool = True) -> list["Object"]:
-        return self[key] if self.field(key, list[dict[str, Any]], _REQUIRED if required else None) else []
+    def children(self, key: str, required: bool = True) -> list["SuiteObject"]:
+        """Return the list of objects under `key`."""
+        # `field` checks the type, but returns copies that are plain dicts.
+        copies = self.field(key, list[dict[str, Any]], _REQUIRED if required else None)
+        return self[key] if copies else []

@@ -1,1 +1,1 @@
-"""The prototxt cases of Cambricon's mlu-ops."""
+"""Reading and writing the prototxt cases of Cambricon's mlu-ops, which are in protobuf's text format."""

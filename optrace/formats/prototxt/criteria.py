@@ -1,90 +1,155 @@
-"""Criteria and thresholds, which are paired by position, and may stand in three places."""
+"""Reading and writing the criteria of a prototxt.
+
+A file lists its metrics once, and pairs them by position with a list of thresholds. Thresholds may stand in three
+places, of which the first that has any is used:
+
+1. `error_threshold` in the `test_param` block, for all outputs.
+2. `evaluation_threshold` at the top level, for all outputs.
+3. `evaluation_threshold` in an output's `thresholds` block, for that output.
+"""
 
 import math
 import sys
 from collections.abc import Callable, Sequence
 
-from optrace.formats.prototxt import schema, syntax
-from optrace.formats.prototxt.syntax import Message
+from optrace.formats.prototxt import schema
+from optrace.formats.prototxt.literals import parse_float, parse_integer
+from optrace.formats.prototxt.syntax import TextBlock
 from optrace.model.criteria import IMAGINARY, Criteria
 from optrace.model.dtypes import DTYPES
 from optrace.model.errors import UsageError
 from optrace.model.record import Tensor
 
 _METRICS = ("diff1", "diff2", "diff3", "diff3_2", "diff4", "diff_kl")
-_OLD_NAMES = {"mape": "diff1", "maxape": "diff3"}
-_CONVENTION = 3e-3
+_OLD_METRIC_NAMES = {"mape": "diff1", "maxape": "diff3"}
+_USUAL_THRESHOLD = 3e-3  # what mlu-ops' own cases use for DIFF1 and DIFF2
 
 
-class Thresholds:
-    """Those of `test_param` win over the case's own, and both over each output's."""
+class CriteriaReader:
+    """The criteria of one file. `common` has those for all outputs, and is empty if each output has its own."""
 
-    def __init__(self, node: Message, is_complex: bool) -> None:
-        test, self._is_complex = node.block("test_param"), is_complex
-        of_test, of_node = test.all("error_func", _metric), node.all("evaluation_criterion", _metric)
-        self._metrics = of_node or of_test
-        self.common = self._paired(of_test or of_node, test, "error_threshold")
-        self.common = self.common or self._paired(self._metrics, node, "evaluation_threshold")
-        judged = [output for output in node.blocks("output") if output.one("threshold_use", syntax.integer, 1)]
-        if self._metrics and judged and not self.common and not any(map(self.of_output, judged)):
-            raise (node if of_node else test).error("the criteria have no thresholds", "evaluation_criterion")
+    def __init__(self, root: TextBlock, has_complex_output: bool) -> None:
+        self._has_complex_output = has_complex_output
+        test_param = root.child("test_param")
+        test_metrics = test_param.values("error_func", _parse_metric)
+        top_level_metrics = root.values("evaluation_criterion", _parse_metric)
+        # Each of the two places uses its own list of metrics if it has one, or else that of the other.
+        self._metrics = top_level_metrics or test_metrics
+        self.common = self._read_criteria(test_metrics or top_level_metrics, test_param, "error_threshold")
+        if not self.common:
+            self.common = self._read_criteria(self._metrics, root, "evaluation_threshold")
+        if self._lacks_thresholds(root):
+            block_with_metrics = root if top_level_metrics else test_param
+            raise block_with_metrics.error("the criteria have no thresholds", "evaluation_criterion")
 
-    def of_output(self, output: Message) -> Criteria | None:
-        block = output.block("thresholds")
-        block.allow(schema.THRESHOLD_FIELDS)
-        return None if self.common else self._paired(self._metrics, block, "evaluation_threshold") or None
+    def _lacks_thresholds(self, root: TextBlock) -> bool:
+        """Return whether the file names metrics and has outputs to judge, but gives no threshold anywhere."""
+        judged_outputs = [output for output in root.children("output") if is_judged(output)]
+        if self.common or not self._metrics or not judged_outputs:
+            return False
+        return not any(self.for_output(output) for output in judged_outputs)
 
-    def _paired(self, metrics: list[str], block: Message, field: str) -> Criteria:
+    def for_output(self, output: TextBlock) -> Criteria | None:
+        """Return the criteria of this output alone. None if it has none, or if the common ones take their place."""
+        thresholds = output.child("thresholds")
+        thresholds.reject_unknown_fields(schema.THRESHOLD_FIELDS)
+        if self.common:
+            return None
+        return self._read_criteria(self._metrics, thresholds, "evaluation_threshold") or None
+
+    def _read_criteria(self, metrics: list[str], block: TextBlock, field: str) -> Criteria:
+        """Pair the metrics with the thresholds in `field`, and with those for imaginary parts if they can apply."""
+        real = _pair_with_thresholds(metrics, block, field)
+        imaginary: Criteria = {}
+        if real and self._has_complex_output:
+            imaginary = _pair_with_thresholds(metrics, block, field + IMAGINARY)
         criteria: Criteria = {}
-        for suffix in ("", IMAGINARY) if self._is_complex and field in block else ("",):
-            limits = block.all(field + suffix, _threshold)
-            if limits and len(limits) != len(metrics):
-                raise block.error(f"{len(metrics)} criteria have {len(limits)} of {field + suffix}", field + suffix)
-            # Of a metric that is named twice, the strictest comes last. A negative threshold turns some off.
-            for limit, metric in sorted(zip(limits, metrics, strict=False), key=lambda p: (p[0] >= 0, -p[0])):
-                criteria[metric + suffix] = limit
-        return {name: criteria[name] for m in metrics for name in (m, m + IMAGINARY) if name in criteria}
+        for metric in metrics:
+            if metric in real:
+                criteria[metric] = real[metric]
+            if metric in imaginary:
+                criteria[metric + IMAGINARY] = imaginary[metric]
+        return criteria
 
 
-def _metric(word: str) -> str:
-    name = schema.criterion(word).lower()
-    if name not in (*_METRICS, *_OLD_NAMES):
-        raise UsageError(f"{word} has no formula; use one of {', '.join(_METRICS).upper()}")
-    return _OLD_NAMES.get(name, name)
+def is_judged(output: TextBlock) -> bool:
+    """Return whether an output's values are compared at all."""
+    return output.value("threshold_use", parse_integer, 1) != 0
 
 
-def _threshold(word: str) -> float:
-    if math.isnan(limit := syntax.real(word)):
+def _pair_with_thresholds(metrics: list[str], block: TextBlock, field: str) -> Criteria:
+    """Return each metric's threshold from `field`, or nothing if the field is absent."""
+    thresholds = block.values(field, _parse_threshold)
+    if not thresholds:
+        return {}
+    if len(thresholds) != len(metrics):
+        raise block.error(f"{len(metrics)} criteria have {len(thresholds)} of {field}", field)
+    criteria: Criteria = {}
+    for metric, threshold in zip(metrics, thresholds, strict=True):
+        if metric not in criteria or _strictness(threshold) >= _strictness(criteria[metric]):
+            criteria[metric] = threshold  # a metric that is named twice keeps its stricter threshold
+    return criteria
+
+
+def _strictness(threshold: float) -> tuple[bool, float]:
+    """Return a key that is larger for a stricter threshold. A negative one turns some metrics off, so it is weakest."""
+    return threshold >= 0, -threshold
+
+
+def _parse_metric(literal: str) -> str:
+    name = schema.parse_criterion(literal).lower()
+    name = _OLD_METRIC_NAMES.get(name, name)
+    if name not in _METRICS:
+        raise UsageError(f"{literal} has no formula; use one of {', '.join(_METRICS).upper()}")
+    return name
+
+
+def _parse_threshold(literal: str) -> float:
+    """Parse a threshold. An infinite one becomes the largest float, since JSON has no infinity."""
+    threshold = parse_float(literal)
+    if math.isnan(threshold):
         raise UsageError("a threshold cannot be NaN")
-    return math.copysign(min(abs(limit), sys.float_info.max), limit)
+    return math.copysign(min(abs(threshold), sys.float_info.max), threshold)
 
 
-def expressible(criteria: Criteria, output: Tensor, note: Callable[[str], None]) -> Criteria:
-    """The nearest that the format has to an output's criteria."""
-    kept = {name: limit for name, limit in criteria.items() if name.removesuffix(IMAGINARY) in _METRICS}
+def nearest_writable_criteria(criteria: Criteria, output: Tensor, add_note: Callable[[str], None]) -> Criteria:
+    """Return the nearest criteria to an output's that the format has. `add_note` is told what is lost."""
+    kept = {name: threshold for name, threshold in criteria.items() if name.removesuffix(IMAGINARY) in _METRICS}
     if "exact" in criteria:
-        kept = {name: limit for name, limit in kept.items() if name != "diff3_2_imag"} | {"diff3_2": 0.0}
-    if lost := [name for name in criteria if name not in (*kept, "exact")]:
-        note(f"the format has no metric {', '.join(lost)}")
-    if any(not name.endswith(IMAGINARY) for name in kept):
+        kept["diff3_2"] = 0.0  # the largest difference
+        kept.pop("diff3_2" + IMAGINARY, None)
+    lost = [name for name in criteria if name not in kept and name != "exact"]
+    if lost:
+        add_note(f"the format has no metric {', '.join(lost)}")
+    has_real_metric = any(not name.endswith(IMAGINARY) for name in kept)
+    if has_real_metric:
         return kept
     if not DTYPES[output.dtype].inexact:
         return {"diff1": 0.0, "diff2": 0.0}
-    note(
-        f"the format has no default criterion: DIFF1 and DIFF2 at {_CONVENTION} stand in, and miss a few wrong elements"
+    add_note(
+        f"the format has no default criterion: DIFF1 and DIFF2 at {_USUAL_THRESHOLD} stand in, "
+        "and miss a few wrong elements"
     )
-    return {"diff1": _CONVENTION, "diff2": _CONVENTION} | kept
+    return {"diff1": _USUAL_THRESHOLD, "diff2": _USUAL_THRESHOLD} | kept
 
 
-def metrics_of(all_criteria: Sequence[Criteria]) -> list[str]:
-    return list(dict.fromkeys(name.removesuffix(IMAGINARY) for criteria in all_criteria for name in criteria))
+def distinct_metrics(all_criteria: Sequence[Criteria]) -> list[str]:
+    """Return each metric that any of these criteria use, once, in the order of first use."""
+    metrics = (name.removesuffix(IMAGINARY) for criteria in all_criteria for name in criteria)
+    return list(dict.fromkeys(metrics))
 
 
-def write_thresholds(field: str, metrics: list[str], criteria: Criteria) -> list[str]:
-    """Outputs share one list of metrics, so one that does not use a metric gets a threshold that always passes."""
-    real = [criteria.get(name, -1.0 if name in ("diff4", "diff_kl") else sys.float_info.max) for name in metrics]
-    lines = [f"{field}: {limit!r}" for limit in real]
+def threshold_lines(field: str, metrics: list[str], criteria: Criteria) -> list[str]:
+    """Return a line of `field` for each metric, and as many for imaginary parts if `criteria` has any for those.
+
+    All outputs share one list of metrics. A metric that `criteria` lacks gets a threshold that always passes.
+    """
+    real = {metric: criteria.get(metric, _always_passing_threshold(metric)) for metric in metrics}
+    lines = [f"{field}: {real[metric]!r}" for metric in metrics]
     if any(name.endswith(IMAGINARY) for name in criteria):
-        imaginary = (criteria.get(name + IMAGINARY, limit) for name, limit in zip(metrics, real, strict=True))
-        lines += [f"{field}{IMAGINARY}: {limit!r}" for limit in imaginary]
+        lines += [f"{field}{IMAGINARY}: {criteria.get(metric + IMAGINARY, real[metric])!r}" for metric in metrics]
     return lines
+
+
+def _always_passing_threshold(metric: str) -> float:
+    return -1.0 if metric in ("diff4", "diff_kl") else sys.float_info.max

@@ -1,11 +1,15 @@
-"""Plain fields as arguments, and back. With no schema for them, a value has the type that it is written in."""
+"""Converting between prototxt fields and nodes, the JSON form in which a record keeps arguments that are not tensors.
+
+optrace has no schema for an op's params, so a value has the type that it is written in. A nested block is a dict, and
+an empty block is None.
+"""
 
 import math
 import re
 from contextlib import suppress
 
-from optrace.formats.prototxt import syntax
-from optrace.formats.prototxt.syntax import Message, Run
+from optrace.formats.prototxt.literals import QUOTES, parse_float, parse_integer, parse_string, quote
+from optrace.formats.prototxt.syntax import LiteralSpan, TextBlock, block_lines
 from optrace.model.errors import Unsupported
 from optrace.model.nodes import MAPPINGS, format_node, mapping_items, tag_of
 from optrace.model.record import Node
@@ -13,65 +17,82 @@ from optrace.model.record import Node
 _BOOLEANS = {"true": True, "True": True, "t": True, "false": False, "False": False, "f": False}
 
 
-def read_field(message: Message, name: str) -> Node:
-    """A list if the field repeats or is in brackets."""
-    if all(isinstance(entry, Run) for entry in message.fields[name]):
-        items = message.all(name, _plain)
+def read_field(block: TextBlock, name: str) -> Node:
+    """Return the value of a field. It is a list if the field is repeated or is written in brackets."""
+    if all(isinstance(entry, LiteralSpan) for entry in block.fields[name]):
+        items = block.values(name, _parse_literal)
     else:
-        items = [{"dict": read_block(block)} if block.fields else None for block in message.blocks(name)]
-    return items[0] if len(items) == 1 and name not in message.bracketed else items
+        items = [{"dict": read_fields(child)} if child.fields else None for child in block.children(name)]
+    is_single = len(items) == 1 and name not in block.bracketed
+    return items[0] if is_single else items
 
 
-def read_block(message: Message) -> dict[str, Node]:
-    return {name: read_field(message, name) for name in message.fields}
+def read_fields(block: TextBlock) -> dict[str, Node]:
+    return {name: read_field(block, name) for name in block.fields}
 
 
-def _plain(word: str) -> Node:
-    if word[0] in "\"'":
-        return syntax.string(word)
+def _parse_literal(literal: str) -> Node:
+    """Parse a string, an integer, a float or a boolean. Any other name is an enum's member, and stays a string."""
+    if literal[0] in QUOTES:
+        return parse_string(literal)
     with suppress(ValueError):
-        return syntax.integer(word)
+        return parse_integer(literal)
     try:
-        number = syntax.real(word)
+        number = parse_float(literal)
     except ValueError:
-        if word.isidentifier():
-            return _BOOLEANS.get(word, word)
+        if literal.isidentifier():
+            return _BOOLEANS.get(literal, literal)
         raise
     return number if math.isfinite(number) else {"float": str(number)}
 
 
-def is_name(text: object) -> bool:
+def is_field_name(text: object) -> bool:
     return isinstance(text, str) and text.isascii() and text.isidentifier()
 
 
-def write_field(name: str, node: Node) -> list[str]:
-    """Raises `Unsupported` for what a field cannot hold."""
-    if not is_name(name):
+def field_lines(name: str, node: Node) -> list[str]:
+    """Return the lines of a field with this value. Raises `Unsupported` for a name or value that no field can have."""
+    if not is_field_name(name):
         raise Unsupported(f"{name!r} cannot name a field")
+    if node is None:
+        return block_lines(name, [])
     tag = tag_of(node)
-    if node is None or (tag in MAPPINGS and node[tag]):
-        items = mapping_items(node[tag]) if tag else []
-        return syntax.block(name, [line for key, item in items for line in write_field(key, item)])
-    if not isinstance(node, list) and tag != "tuple":
-        return [f"{name}: {_word(node)}"]
-    items = node[tag] if tag else node
-    if len(items) > 1 and all(item is None or tag_of(item) in MAPPINGS for item in items):
-        return [line for item in items for line in write_field(name, item)]
-    words = [_word(item) for item in items]
-    return [f"{name}: {word}" for word in words] if len(words) > 1 else [f"{name}: [{''.join(words)}]"]
+    if tag in MAPPINGS and node[tag]:  # an empty dict is unsupported, since it would be read back as None
+        body = [line for key, item in mapping_items(node[tag]) for line in field_lines(key, item)]
+        return block_lines(name, body)
+    if tag == "tuple":
+        return _list_lines(name, node[tag])
+    if isinstance(node, list):
+        return _list_lines(name, node)
+    return [f"{name}: {_format_literal(node)}"]
 
 
-def _word(node: Node) -> str:
+def _list_lines(name: str, items: list[Node]) -> list[str]:
+    """Return a repeated field. A list of one item or none is written in brackets, so that it is read back as a list."""
+    if not items:
+        return [f"{name}: []"]
+    if len(items) == 1:
+        return [f"{name}: [{_format_literal(items[0])}]"]
+    if all(item is None or tag_of(item) in MAPPINGS for item in items):
+        return [line for item in items for line in field_lines(name, item)]
+    return [f"{name}: {_format_literal(item)}" for item in items]
+
+
+def _format_literal(node: Node) -> str:
     match node:
         case bool():
             return str(node).lower()
         case int() | float():
             return repr(node)
         case str():
-            is_enum = re.fullmatch("[A-Z][A-Z0-9_]*", node) and _plain(node) == node
-            return node if is_enum else syntax.quoted(node)
-        case {"float": "nan" | "inf" | "-inf" as word}:
-            return str(word)
+            return node if _is_enum_member(node) else quote(node)
+        case {"float": "nan" | "inf" | "-inf" as literal}:
+            return str(literal)
         case {"type": "numpy.scalar", "value": [_, value]}:
-            return _word(value)
+            return _format_literal(value)
     raise Unsupported(f"a field cannot hold {format_node(node)[:80]}")
+
+
+def _is_enum_member(text: str) -> bool:
+    """Return whether a string is in capitals, and would be read back as itself without quotes. `NAN` would not."""
+    return re.fullmatch("[A-Z][A-Z0-9_]*", text) is not None and _parse_literal(text) == text

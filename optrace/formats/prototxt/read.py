@@ -1,16 +1,23 @@
-"""An mlu-ops prototxt as a case."""
+"""Reading an mlu-ops prototxt as a case.
+
+A file's *baseline* is the device that gives its expected values. If that is the CPU, mlu-ops' runner computes them and
+ignores any stored outputs. *Remarks* are what a file says that optrace does not act on, but keeps for export.
+"""
 
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
-from optrace.formats.prototxt import schema, syntax
-from optrace.formats.prototxt.criteria import Thresholds
-from optrace.formats.prototxt.params import read_block, read_field
+from optrace.formats.flat_outcome import flat_outcome
+from optrace.formats.prototxt import schema
+from optrace.formats.prototxt.criteria import CriteriaReader, is_judged
+from optrace.formats.prototxt.literals import parse_string
+from optrace.formats.prototxt.params import read_field, read_fields
+from optrace.formats.prototxt.read_tensor import read_tensor
 from optrace.formats.prototxt.schema import Remarks
-from optrace.formats.prototxt.syntax import Message, Misread
-from optrace.formats.prototxt.tensors import read_tensor
+from optrace.formats.prototxt.syntax import PrototxtError, TextBlock, parse_text
 from optrace.model.dtypes import DTYPES
 from optrace.model.errors import CaseError
 from optrace.model.record import FORMAT, Node, Outcome, Record, Tensor, Values
@@ -22,87 +29,136 @@ _CPU_BASELINE = "the case's baseline is CPU, so its stored outputs are not used;
 
 
 def read_prototxt(path: Path) -> Case:
+    """Return the case in a file. Raises `CaseError`, with the line, if the file has a mistake."""
     text = read_text(path)
     try:
-        return Case(_Reader(syntax.parse(text), path).record(), path, path.stem)
-    except Misread as error:
+        record = _PrototxtReader(parse_text(text), path).read_record()
+    except PrototxtError as error:
         raise CaseError(f"{path}:{line_of(text, error.position)}: {error}") from error
+    return Case(record, path, path.stem)
 
 
-class _Reader:
-    def __init__(self, node: Message, path: Path) -> None:
-        self._node, self._path = node, path
-        self._test = node.block("test_param")
-        self._param_blocks = [name for name in node.fields if name.endswith("_param") and name != "test_param"]
-        self._tensors: dict[str, Tensor] = {}
-        self._blocks: dict[str, Message] = {}
-        self._repeats: dict[str, int] = {}
-        self._remarks = Remarks(_remarks(node, schema.NODE_REMARKS), _remarks(self._test, schema.TEST_REMARKS))
+class _ListedTensor(NamedTuple):
+    """A tensor, with its unique name and the `input` or `output` block that it was read from."""
 
-    def record(self) -> Record:
-        self._node.allow((*schema.NODE_FIELDS, *schema.NODE_REMARKS, *self._param_blocks))
-        self._test.allow((*schema.TEST_FIELDS, *schema.TEST_REMARKS))
-        if not (op := self._node.one("op_name", syntax.string, "")):
-            raise self._node.error("the case has no op_name")
-        inputs, outputs = ([self._tensor(block) for block in self._node.blocks(side)] for side in ("input", "output"))
-        self._remarks.absent_outputs.extend(i for i, name in enumerate(outputs) if name is None)
-        thresholds = Thresholds(self._node, any(DTYPES[self._tensors[n].dtype].kind == "complex" for n in outputs if n))
-        baseline = self._node.one("device", schema.device, self._test.one("baseline_device", schema.device, "CPU"))
-        params = self._params()
-        remarks = replace(self._remarks, baseline=baseline)
+    name: str
+    tensor: Tensor
+    block: TextBlock
+
+
+class _PrototxtReader:
+    """Makes a record of one parsed file, and gathers its remarks along the way."""
+
+    def __init__(self, root: TextBlock, path: Path) -> None:
+        self._root = root
+        self._path = path
+        self._test_param = root.child("test_param")
+        self._param_block_names = [name for name in root.fields if schema.is_param_block(name)]
+        self._used_names: set[str] = set()
+        self._last_suffix_by_id: dict[str, int] = {}
+        self._remarks = Remarks(
+            node=_read_present_fields(root, schema.TOP_LEVEL_REMARKS),
+            test_param=_read_present_fields(self._test_param, schema.TEST_REMARKS),
+        )
+
+    def read_record(self) -> Record:
+        self._root.reject_unknown_fields(
+            (*schema.TOP_LEVEL_FIELDS, *schema.TOP_LEVEL_REMARKS, *self._param_block_names)
+        )
+        self._test_param.reject_unknown_fields((*schema.TEST_FIELDS, *schema.TEST_REMARKS))
+        op = self._root.value("op_name", parse_string, "")
+        if not op:
+            raise self._root.error("the case has no op_name")
+        inputs = [self._read_tensor(block) for block in self._root.children("input")]
+        outputs = self._read_present_outputs()
+        has_complex_output = any(DTYPES[output.tensor.dtype].kind == "complex" for output in outputs)
+        criteria = CriteriaReader(self._root, has_complex_output)
+        baseline = self._read_baseline()
+        params = self._read_params()
         return Record(
             FORMAT,
             op,
-            args=[name and {"tensor": name} for name in inputs],
+            args=[{"tensor": listed.name} if listed else None for listed in inputs],
             params=params,
-            criteria=thresholds.common,
+            criteria=criteria.common,
             flat=True,
-            meta={} if remarks == Remarks() else {schema.META_KEY: msgspec.to_builtins(remarks)},
-            tensors={name: self._tensors[name] for name in inputs if name},
-            outcome=_outcome({name: self._output(name, thresholds) for name in outputs if name}, baseline),
+            meta=_remarks_as_meta(replace(self._remarks, baseline=baseline)),
+            tensors={listed.name: listed.tensor for listed in inputs if listed},
+            outcome=_make_outcome(outputs, criteria, baseline),
         )
 
-    def _tensor(self, block: Message) -> str | None:
-        """Reads the tensor, and gives its name: its id, made unique. None for an absent one."""
-        name = given = block.one("id", syntax.string, "") or block.name
-        if schema.ABSENT in given:
+    def _read_present_outputs(self) -> list[_ListedTensor]:
+        """Read the outputs, and put the positions of the absent ones in the remarks."""
+        outputs = []
+        for position, block in enumerate(self._root.children("output")):
+            output = self._read_tensor(block)
+            if output is None:
+                self._remarks.absent_outputs.append(position)
+            else:
+                outputs.append(output)
+        return outputs
+
+    def _read_tensor(self, block: TextBlock) -> _ListedTensor | None:
+        """Read an `input` or `output` block. Return None if its id marks the tensor as absent."""
+        tensor_id = block.value("id", parse_string, "") or block.name
+        if schema.ABSENT_MARK in tensor_id:
             return None
-        while name in self._tensors:
-            self._repeats[given] = self._repeats.get(given, 1) + 1
-            name = f"{given}_{self._repeats[given]}"
-        self._tensors[name], self._blocks[name] = read_tensor(block, name, self._path, self._remarks), block
-        if name != given:
-            self._remarks.ids[name] = given
+        name = self._claim_name(tensor_id)
+        return _ListedTensor(name, read_tensor(block, name, self._path, self._remarks), block)
+
+    def _claim_name(self, tensor_id: str) -> str:
+        """Return a name that no other tensor has: the id, or else the id followed by `_2`, `_3` and so on."""
+        name = tensor_id
+        while name in self._used_names:
+            suffix = self._last_suffix_by_id.get(tensor_id, 1) + 1
+            self._last_suffix_by_id[tensor_id] = suffix
+            name = f"{tensor_id}_{suffix}"
+        self._used_names.add(name)
+        if name != tensor_id:
+            self._remarks.ids[name] = tensor_id
         return name
 
-    def _output(self, name: str, thresholds: Thresholds) -> Tensor:
-        tensor, block = self._tensors[name], self._blocks[name]
-        tensor = tensor if tensor.has_values else replace(tensor, values=_NO_VALUES)
-        if not block.one("threshold_use", syntax.integer, 1):
-            return replace(tensor, role="scratch")
-        return replace(tensor, criteria=thresholds.of_output(block))
+    def _read_baseline(self) -> str:
+        default = self._test_param.value("baseline_device", schema.parse_device, "CPU")
+        return self._root.value("device", schema.parse_device, default)
 
-    def _params(self) -> dict[str, Node]:
+    def _read_params(self) -> dict[str, Node]:
+        """Return the fields of all blocks of params together, and put in the remarks which block had which."""
         params: dict[str, Node] = {}
-        for block in map(self._node.block, self._param_blocks):
-            own = read_block(block)
-            if block.name == "handle_param" and "round_mode" in block:
-                own["round_mode"] = f"ROUND_{block.one('round_mode', schema.round_mode, '')}"
-            if twice := own.keys() & params.keys():
-                raise block.error(f"{min(twice)} is in two blocks of params", min(twice))
-            params |= own
-            self._remarks.blocks[block.name] = list(own)
+        for block_name in self._param_block_names:
+            block = self._root.child(block_name)
+            block_params = read_fields(block)
+            if block_name == "handle_param" and "round_mode" in block:
+                block_params["round_mode"] = "ROUND_" + block.value("round_mode", schema.parse_round_mode, "")
+            repeated = block_params.keys() & params.keys()
+            if repeated:
+                raise block.error(f"{min(repeated)} is in two blocks of params", min(repeated))
+            params |= block_params
+            self._remarks.blocks[block_name] = list(block_params)
         return params
 
 
-def _remarks(block: Message, names: tuple[str, ...]) -> dict[str, Node]:
+def _read_present_fields(block: TextBlock, names: tuple[str, ...]) -> dict[str, Node]:
     return {name: read_field(block, name) for name in names if name in block}
 
 
-def _outcome(outputs: dict[str, Tensor], baseline: str) -> Outcome | None:
-    if not outputs:
-        return None
-    leaves = [{"tensor": name} for name in outputs]
-    is_ignored = baseline == "CPU" and any(tensor.has_values for tensor in outputs.values())
-    result = leaves[0] if len(leaves) == 1 else {"tuple": leaves}
-    return Outcome(result, outputs, ignored=_CPU_BASELINE if is_ignored else None)
+def _remarks_as_meta(remarks: Remarks) -> dict[str, Node]:
+    if remarks == Remarks():
+        return {}
+    return {schema.META_KEY: msgspec.to_builtins(remarks)}
+
+
+def _make_outcome(outputs: list[_ListedTensor], criteria: CriteriaReader, baseline: str) -> Outcome | None:
+    tensors = {output.name: _output_with_criteria(output, criteria) for output in outputs}
+    is_ignored = baseline == "CPU" and any(tensor.has_values for tensor in tensors.values())
+    return flat_outcome(tensors, ignored=_CPU_BASELINE if is_ignored else None)
+
+
+def _output_with_criteria(output: _ListedTensor, criteria: CriteriaReader) -> Tensor:
+    """Return an output's tensor with its own criteria, or marked as scratch space if it is not to be judged."""
+    tensor = output.tensor
+    if not tensor.has_values:
+        tensor = replace(tensor, values=_NO_VALUES)
+    if not is_judged(output.block):
+        return replace(tensor, role="scratch")
+    return replace(tensor, criteria=criteria.for_output(output.block))

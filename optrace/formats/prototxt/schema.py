@@ -1,88 +1,121 @@
-"""The names that mlu-ops' schema allows, and a place for what a case says that optrace does not act on."""
+"""The field names and enum values that mlu-ops' schema allows.
+
+A *remark* is something that a prototxt says and optrace does not act on. It is kept so that export can write it back.
+"""
 
 from collections.abc import Callable
 
 from msgspec import field
 
+from optrace.formats.prototxt.literals import QUOTES
 from optrace.model.descriptor import CaseStruct
 from optrace.model.dtypes import dtype_named
 from optrace.model.errors import UsageError, did_you_mean
 from optrace.model.record import Node
 
-META_KEY = "prototxt"
-ABSENT = "NULL"  # in an id
+META_KEY = "prototxt"  # the key of the remarks in a record's `meta`
+ABSENT_MARK = "NULL"  # a tensor whose id contains this is absent, as an optional argument may be
 
 
-def _enum(first: int, names: str, prefix: str = "") -> Callable[[str], str]:
-    """Reads a member by its name, in any case, or by its number. Members are numbered from `first`."""
-    members = {str(number): name for number, name in enumerate(names.split(), first)}
+def _enum_parser(names: str, *, first_number: int, prefix: str = "") -> Callable[[str], str]:
+    """Return a function that gives the name, without `prefix`, of a member of the enum with these names.
 
-    def member(word: str) -> str:
-        name = members.get(word) or word.strip("\"'").upper().removeprefix(prefix)
-        if name not in members.values():
-            raise UsageError(f"unknown value {word}{did_you_mean(name, members.values())}")
+    The member may be written as its number, or as its name in any letter case.
+    """
+    name_by_number = {str(number): name for number, name in enumerate(names.split(), first_number)}
+
+    def parse_member(literal: str) -> str:
+        if literal in name_by_number:
+            return name_by_number[literal]
+        name = literal.strip(QUOTES).upper().removeprefix(prefix)
+        if name not in name_by_number.values():
+            raise UsageError(f"unknown value {literal}{did_you_mean(name, name_by_number.values())}")
         return name
 
-    return member
+    return parse_member
 
 
-layout = _enum(1, "NCHW NHWC HWCN NDHWC ARRAY TNC NTC NCDHW NC NLC NCL", "LAYOUT_")
-device = _enum(1, "CPU GPU CMODEL GENERATOR_CPU")
-criterion = _enum(1, "MAPE SMAPE MAXAPE SMAXAPE NRMSE DIFF1 DIFF2 DIFF3 DIFF3_2 DIFF4 DIFF_KL")
-distribution = _enum(1, "UNIFORM GAUSSIAN SAMPLE BINOMIAL DISCRETE_UNIFORM CERTAIN UNIQUE_INDEX")
-pointer_mode = _enum(0, "HOST DEVICE", "POINTER_MODE_")
-round_mode = _enum(0, "TO_EVEN HALF_UP OFF_ZERO", "ROUND_")
-
-_DTYPES = (
-    *("UNSET", "HALF", "FLOAT", "INT8", "INT16", "INT31", "INT32", "BFLOAT16", "DOUBLE", "UINT8", "UINT16", "UINT32"),
-    *("BOOL", "COMPLEX64", "COMPLEX128", "INVALID", "INT64", "UINT64", "COMPLEX_HALF", "COMPLEX_FLOAT"),
-    *("COMPLEX_DOUBLE", "FLOAT8_E4M3FN", "FLOAT8_E5M2", "INT4X2", "FLOAT8_E8M0FNU", "INT8_Q1_6"),
+parse_layout = _enum_parser("NCHW NHWC HWCN NDHWC ARRAY TNC NTC NCDHW NC NLC NCL", first_number=1, prefix="LAYOUT_")
+parse_device = _enum_parser("CPU GPU CMODEL GENERATOR_CPU", first_number=1)
+parse_criterion = _enum_parser(
+    "MAPE SMAPE MAXAPE SMAXAPE NRMSE DIFF1 DIFF2 DIFF3 DIFF3_2 DIFF4 DIFF_KL", first_number=1
 )
-NO_DTYPE = ("UNSET", "INVALID")
+parse_distribution = _enum_parser(
+    "UNIFORM GAUSSIAN SAMPLE BINOMIAL DISCRETE_UNIFORM CERTAIN UNIQUE_INDEX", first_number=1
+)
+parse_pointer_mode = _enum_parser("HOST DEVICE", first_number=0, prefix="POINTER_MODE_")
+parse_round_mode = _enum_parser("TO_EVEN HALF_UP OFF_ZERO", first_number=0, prefix="ROUND_")
+
+_SCHEMA_DTYPES = (
+    "UNSET HALF FLOAT INT8 INT16 INT31 INT32 BFLOAT16 DOUBLE UINT8 UINT16 UINT32 "
+    "BOOL COMPLEX64 COMPLEX128 INVALID INT64 UINT64 COMPLEX_HALF COMPLEX_FLOAT "
+    "COMPLEX_DOUBLE FLOAT8_E4M3FN FLOAT8_E5M2 INT4X2 FLOAT8_E8M0FNU INT8_Q1_6"
+)
+_parse_dtype_member = _enum_parser(_SCHEMA_DTYPES, first_number=0, prefix="DTYPE_")
+_NOT_DTYPES = ("UNSET", "INVALID")
 RAW_DTYPES = {"INT4X2": "uint8", "INT8_Q1_6": "int8"}  # no framework has these, so a kernel gets their bytes
-# Where a dtype has two names, the later one is current.
-DTYPE_NAMES = {dtype_named(name).name: name for name in _DTYPES if name not in (*NO_DTYPE, *RAW_DTYPES)}
-_dtype = _enum(0, " ".join(_DTYPES), "DTYPE_")
+# The schema's name for each of optrace's dtypes. Where the schema has two, the later one is current.
+SCHEMA_DTYPE_NAMES = {
+    dtype_named(name).name: name for name in _SCHEMA_DTYPES.split() if name not in (*_NOT_DTYPES, *RAW_DTYPES)
+}
 
 
-def dtype(word: str) -> str:
-    """The schema's name, also for a dtype that is spelt as optrace spells it."""
-    name = word.strip("\"'").lower().removeprefix("dtype_")
-    return _dtype(DTYPE_NAMES.get(name, word))
+def parse_dtype(literal: str) -> str:
+    """Return the schema's name for a dtype, such as `FLOAT`. The literal may also use optrace's name, `float32`."""
+    name = literal.strip(QUOTES).lower().removeprefix("dtype_")
+    return _parse_dtype_member(SCHEMA_DTYPE_NAMES.get(name, literal))
 
 
-def held_as(name: str) -> str | None:
-    return None if name in NO_DTYPE else RAW_DTYPES.get(name) or dtype_named(name).name
+def optrace_dtype(schema_name: str) -> str | None:
+    """Return optrace's name for the dtype in which a kernel gets such values. None if the name is of no dtype."""
+    if schema_name in _NOT_DTYPES:
+        return None
+    if schema_name in RAW_DTYPES:
+        return RAW_DTYPES[schema_name]
+    return dtype_named(schema_name).name
 
 
-VALUE_FIELDS = ("value_h", "value_f", "value_i", "value_l", "value_ui", "value_ul")  # by precedence
+# The fields of an `input` or `output` block. If it has several value fields, the first of these is used.
+VALUE_FIELDS = ("value_h", "value_f", "value_i", "value_l", "value_ui", "value_ul")
 TENSOR_FIELDS = (
     *("id", "shape", "layout", "dtype", "onchip_dtype", "mlu_dtype", "position", "scale", "offset", *VALUE_FIELDS),
     *("path", "random_data", "thresholds", "threshold_use", "pointer_mode", "is_cpu_scalar"),
 )
+
+# The fields of a tensor's `random_data` block, and of an output's `thresholds` block.
 RANDOM_FIELDS = (
     *("seed", "distribution", "convert_dtype"),
-    *(name + twin for name in ("lower_bound", "upper_bound", "mu", "sigma") for twin in ("", "_double")),
+    *("lower_bound", "lower_bound_double", "upper_bound", "upper_bound_double"),
+    *("mu", "mu_double", "sigma", "sigma_double"),
     *("true_number", "begin_index", "end_index", "dim_shape", "negative_ratio", "sorted_status"),
 )
 THRESHOLD_FIELDS = ("evaluation_threshold", "evaluation_threshold_imag")
+
+# The fields of the `test_param` block.
 TEST_FIELDS = ("error_func", "error_threshold", "error_threshold_imag", "baseline_device")
 TEST_REMARKS = ("latency", "efficiency")
-NODE_FIELDS = ("op_name", "input", "output", "device", "test_param", "evaluation_criterion", *THRESHOLD_FIELDS)
-NODE_REMARKS = (
+
+# The fields at the top level of a file, besides its blocks of params.
+TOP_LEVEL_FIELDS = ("op_name", "input", "output", "device", "test_param", "evaluation_criterion", *THRESHOLD_FIELDS)
+TOP_LEVEL_REMARKS = (
     *("op_type", "api_name", "valid", "pattern", "supported_mlu_platform", "runtime_env", "threshold_rate"),
     *("latency", "efficiency", "io_efficiency", "theory_io_size", "theory_compute_ops", "workspace_size"),
 )
 
 
-class Remarks(CaseStruct, frozen=True):
-    """Kept in a record's `meta`, so that export can write it back."""
+def is_param_block(name: str) -> bool:
+    """Return whether a top-level block of this name has params for the kernel, as `log_param` does."""
+    return name.endswith("_param") and name != "test_param"
 
-    node: dict[str, Node] = field(default_factory=dict)
-    test_param: dict[str, Node] = field(default_factory=dict)
-    blocks: dict[str, list[str]] = field(default_factory=dict)  # the params in each block
-    ids: dict[str, str] = field(default_factory=dict)  # of the tensors whose names had to differ
-    dtypes: dict[str, dict[str, str]] = field(default_factory=dict)  # by tensor and field
-    zero_rows: dict[str, int] = field(default_factory=dict)  # added to inputs that list too few
-    absent_outputs: list[int] = field(default_factory=list)
-    baseline: str = "CPU"
+
+class Remarks(CaseStruct, frozen=True):
+    """What a prototxt says that a record has no other place for. These field names are stored in JSON cases."""
+
+    node: dict[str, Node] = field(default_factory=dict)  # the fields among `TOP_LEVEL_REMARKS`
+    test_param: dict[str, Node] = field(default_factory=dict)  # the fields among `TEST_REMARKS`
+    blocks: dict[str, list[str]] = field(default_factory=dict)  # the names of the params in each block
+    ids: dict[str, str] = field(default_factory=dict)  # the id of each tensor that was renamed to be unique
+    dtypes: dict[str, dict[str, str]] = field(default_factory=dict)  # raw dtypes and `mlu_dtype`, by tensor and field
+    zero_rows: dict[str, int] = field(default_factory=dict)  # rows of zeros added to each input that lists too few
+    absent_outputs: list[int] = field(default_factory=list)  # their positions among the outputs
+    baseline: str = "CPU"  # the device that gives the expected values

@@ -1,7 +1,10 @@
-"""Protobuf's text format, without a schema.
+"""The structure of protobuf's text format, parsed without a schema.
 
-A file is nearly all values, so a run of one repeated field is matched in one step, and stays a span of the text
-until its numbers are wanted. protobuf's tokenizer would take ten times as long; its literals are used here.
+A *block* is a name and its fields in braces, such as `shape { dims: 3 }`. The whole file is a block too. A *field* has
+blocks or *literals* (single values, such as `3` or `"x"`), and may be repeated.
+
+A file is nearly all literals. So consecutive literals of one field are matched in one step, and are kept as a *span* of
+the text until their values are wanted. protobuf's own tokenizer would take ten times as long.
 """
 
 import re
@@ -10,210 +13,224 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
-from google.protobuf import text_encoding, text_format
-
-from optrace.model.errors import UsageError, did_you_mean
+from optrace.formats.prototxt.literals import QUOTED_PATTERN
+from optrace.model.errors import did_you_mean
 
 T = TypeVar("T")
 
-MAX_DEPTH = 32
-
-_GAP = rb"\s*+(?:#[^\r\n]*+\s*+)*"
-_NAME = rb"[A-Za-z_]\w*+"
-_QUOTED = rb""""[^"\\\n]*+(?:\\.[^"\\\n]*+)*"|'[^'\\\n]*+(?:\\.[^'\\\n]*+)*'"""
-_LITERAL = rb"(?:[\w.+-]++|(?:(?:%b)\s*+)+)" % _QUOTED
-_END = rb"%b(?:[,;]%b)?" % (_GAP, _GAP)
-_VALUE = rb"%b:%b%b(?!%b:)%b" % (_GAP, _GAP, _LITERAL, _GAP, _END)
-
-_gap, _end = re.compile(_GAP).match, re.compile(_END).match
-_field = re.compile(rb"(%b)%b(:?)%b" % (_NAME, _GAP, _GAP)).match
-_repeats = re.compile(rb"(%b)%b(?:\1%b){0,4095}" % (_NAME, _VALUE, _VALUE)).match
-_items = re.compile(rb"%b%b(?:,%b%b%b){0,4095}" % (_LITERAL, _GAP, _GAP, _LITERAL, _GAP)).match
-_WORD = re.compile(rb"(?:%b%b:%b)?(%b)%b" % (_NAME, _GAP, _GAP, _LITERAL, _END))
-_CLOSERS = {b"{": b"}", b"<": b">"}
+_MAX_DEPTH = 32
+_CLOSING_BRACKETS = {b"{": b"}", b"<": b">"}
 
 
-class Misread(Exception):
-    """What is wrong with the text, and at which byte."""
+def _compile(template: str) -> re.Pattern[bytes]:
+    """Compile a pattern for bytes. Spaces in it are only for layout."""
+    return re.compile(template.encode(), re.VERBOSE)
+
+
+# `*+` and `++` never give back what they matched, which keeps matching linear in time.
+_GAP = r"\s*+ (?: \#[^\r\n]*+ \s*+ )*"  # white space and comments
+_NAME = r"[A-Za-z_]\w*+"
+_LITERAL = rf"(?: [\w.+-]++ | (?: (?:{QUOTED_PATTERN}) \s*+ )+ )"
+_FIELD_END = rf"{_GAP} (?: [,;] {_GAP} )?"
+# A word before a colon is the name of the next field, and not this field's literal.
+_COLON_AND_LITERAL = rf"{_GAP} : {_GAP} {_LITERAL} (?! {_GAP} : ) {_FIELD_END}"
+_REPEATS = "{0,4095}"  # a limit on the length of a span, so that matching and converting one takes little memory
+
+_GAP_PATTERN = _compile(_GAP)
+_FIELD_END_PATTERN = _compile(_FIELD_END)
+_FIELD_START_PATTERN = _compile(rf"(?P<name>{_NAME}) {_GAP} (?P<colon>:?) {_GAP}")
+# Such as `dims: 1 dims: 2`.
+_REPEATED_FIELD_PATTERN = _compile(
+    rf"(?P<name>{_NAME}) {_COLON_AND_LITERAL} (?: (?P=name) {_COLON_AND_LITERAL} ){_REPEATS}"
+)
+# Such as the `1, 2` of `dims: [1, 2]`.
+_LIST_ITEMS_PATTERN = _compile(rf"{_LITERAL} {_GAP} (?: , {_GAP} {_LITERAL} {_GAP} ){_REPEATS}")
+# One literal in a span of either kind.
+_SPAN_ITEM_PATTERN = _compile(rf"(?: {_NAME} {_GAP} : {_GAP} )? ({_LITERAL}) {_FIELD_END}")
+
+
+class PrototxtError(Exception):
+    """A mistake in the text of a file. `position` is the byte at which it lies."""
 
     def __init__(self, position: int, cause: object) -> None:
         super().__init__(str(cause))
         self.position = position
 
 
-class Run(NamedTuple):
-    """Consecutive values of one field."""
+class LiteralSpan(NamedTuple):
+    """Consecutive literals of one field, as the range `start:end` of the file's text."""
 
     text: bytes
     start: int
     end: int
 
-    def words(self) -> list[bytes]:
-        return _WORD.findall(*self)
+    def literals(self) -> list[bytes]:
+        return _SPAN_ITEM_PATTERN.findall(self.text, self.start, self.end)
 
-    def values(self, name: str, convert: Callable[[str], T]) -> Iterator[T]:
-        for number, word in enumerate(self.words()):
+    def values(self, field_name: str, parse: Callable[[str], T]) -> Iterator[T]:
+        """Yield each literal as `parse` reads it. A `ValueError` becomes a `PrototxtError` at that literal."""
+        for index, literal in enumerate(self.literals()):
             try:
-                yield convert(word.decode())
+                yield parse(literal.decode())
             except ValueError as error:
-                position = next(islice(_WORD.finditer(*self), number, None)).start()
-                raise Misread(position, f"{name}: {str(error)[:300]}") from error
+                raise PrototxtError(self._position_of(index), f"{field_name}: {str(error)[:300]}") from error
+
+    def _position_of(self, index: int) -> int:
+        matches = _SPAN_ITEM_PATTERN.finditer(self.text, self.start, self.end)
+        return next(islice(matches, index, None)).start()
 
 
 @dataclass
-class Message:
+class TextBlock:
+    """A parsed block. Its methods read a field by name, and raise `PrototxtError` if the field has the wrong form."""
+
     name: str
-    start: int
-    fields: dict[str, list["Message | Run"]] = field(default_factory=dict)
-    bracketed: set[str] = field(default_factory=set)  # the fields written as `[1, 2]`
+    start: int  # the position of the block in the file, in bytes
+    fields: dict[str, list["TextBlock | LiteralSpan"]] = field(default_factory=dict)
+    bracketed: set[str] = field(default_factory=set)  # the names of the fields that are written as `[1, 2]`
 
     def __contains__(self, name: str) -> bool:
         return bool(self.fields.get(name))
 
-    def error(self, cause: object, name: str = "") -> Misread:
-        """An error at the field `name`, or else at the start of the block."""
-        return Misread(self.fields[name][-1].start if name in self else self.start, cause)
+    def error(self, cause: object, name: str = "") -> PrototxtError:
+        """Return an error at the field `name`, or at the start of the block if it has no such field."""
+        position = self.fields[name][-1].start if name in self else self.start
+        return PrototxtError(position, cause)
 
-    def allow(self, known: Collection[str]) -> None:
+    def reject_unknown_fields(self, known: Collection[str]) -> None:
         for name in self.fields:
             if name not in known:
                 raise self.error(f"{self.name} has no field {name}{did_you_mean(name.lower(), known)}", name)
 
-    def require(self, *names: str) -> None:
+    def require_fields(self, *names: str) -> None:
         for name in names:
             if name not in self:
                 raise self.error(f"{self.name} has no {name}")
 
-    def runs(self, name: str) -> list[Run]:
-        return self._entries(name, Run, "a value, not a block")
+    def spans(self, name: str) -> list[LiteralSpan]:
+        return self._entries(name, LiteralSpan, "a value, not a block")
 
-    def blocks(self, name: str) -> list["Message"]:
-        return self._entries(name, Message, "a block in braces, not a value")
+    def values(self, name: str, parse: Callable[[str], T]) -> list[T]:
+        """Return all the literals of a repeated field, as `parse` reads them."""
+        return [value for span in self.spans(name) for value in span.values(name, parse)]
 
-    def all(self, name: str, convert: Callable[[str], T]) -> list[T]:
-        return [value for run in self.runs(name) for value in run.values(name, convert)]
+    def value(self, name: str, parse: Callable[[str], T], default: T) -> T:
+        """Return the only literal of a field as `parse` reads it, or `default` if there is none."""
+        return self._at_most_one(name, self.values(name, parse), default)
 
-    def one(self, name: str, convert: Callable[[str], T], default: T) -> T:
-        return self._only(name, self.all(name, convert), default)
+    def children(self, name: str) -> list["TextBlock"]:
+        """Return all the blocks of a repeated field."""
+        return self._entries(name, TextBlock, "a block in braces, not a value")
 
-    def block(self, name: str) -> "Message":
-        """An empty one, if there is none."""
-        return self._only(name, self.blocks(name), Message(name, self.start))
+    def child(self, name: str) -> "TextBlock":
+        """Return the only block of a field, or an empty block if there is none."""
+        return self._at_most_one(name, self.children(name), TextBlock(name, self.start))
 
-    def _only(self, name: str, found: list[T], default: T) -> T:
-        if len(found) > 1:
+    def _at_most_one(self, name: str, items: list[T], default: T) -> T:
+        if len(items) > 1:
             raise self.error(f"{self.name} has {name} more than once", name)
-        return found[0] if found else default
+        return items[0] if items else default
 
-    def _entries(self, name: str, kind: type[T], wanted: str) -> list[T]:
+    def _entries(self, name: str, entry_type: type[T], expected_form: str) -> list[T]:
         entries: list[T] = []
         for entry in self.fields.get(name, ()):
-            if not isinstance(entry, kind):
-                raise Misread(entry.start, f"{name} takes {wanted}")
+            if not isinstance(entry, entry_type):
+                raise PrototxtError(entry.start, f"{name} takes {expected_form}")
             entries.append(entry)
         return entries
 
 
-def parse(text: bytes) -> Message:
-    root = Message("the case", 0)
-    _Parser(text).fill(root, b"", 0)
+def parse_text(text: bytes) -> TextBlock:
+    """Parse a whole file. Raises `PrototxtError` if it is not in the text format."""
+    root = TextBlock("the case", 0)
+    _TextParser(text).read_fields(root, closing_bracket=b"", depth=0)
     return root
 
 
-class _Parser:
+class _TextParser:
+    """A position in the text that moves forward as it reads. It always rests after any white space and comments."""
+
     def __init__(self, text: bytes) -> None:
         self._text = text
-        self._at = 0
-        self._skip(_gap)
+        self._position = 0
+        self._consume(_GAP_PATTERN)
 
-    def fill(self, message: Message, closer: bytes, depth: int) -> None:
-        if depth > MAX_DEPTH:
-            raise message.error(f"blocks nest deeper than the limit of {MAX_DEPTH}")
-        while self._next != closer:
-            if not self._next:
-                raise message.error(f"the file ends before {message.name} is closed")
-            if run := self._skip(_repeats):
-                message.fields.setdefault(run[1].decode(), []).append(Run(self._text, *run.span()))
+    def read_fields(self, block: TextBlock, closing_bracket: bytes, depth: int) -> None:
+        """Add fields to `block` up to `closing_bracket`, which is empty for the end of the file."""
+        if depth > _MAX_DEPTH:
+            raise block.error(f"blocks nest deeper than the limit of {_MAX_DEPTH}")
+        while self._next_byte != closing_bracket:
+            if not self._next_byte:
+                raise block.error(f"the file ends before {block.name} is closed")
+            if match := self._consume(_REPEATED_FIELD_PATTERN):
+                span = LiteralSpan(self._text, *match.span())
+                block.fields.setdefault(match["name"].decode(), []).append(span)
             else:
-                self._compound(message, depth)
+                self._read_block_or_list_field(block, depth)
 
-    def _compound(self, message: Message, depth: int) -> None:
-        head = self._skip(_field)
-        if not head:
-            raise self._expected("a field's name")
-        name = head[1].decode()
-        entries = message.fields.setdefault(name, [])
-        if self._next in _CLOSERS:
-            entries.append(self._block(name, head.start(), depth))
-        elif self._take(b"["):
-            message.bracketed.add(name)
-            entries += self._list(name, depth)
+    def _read_block_or_list_field(self, parent: TextBlock, depth: int) -> None:
+        field_start = self._consume(_FIELD_START_PATTERN)
+        if not field_start:
+            raise self._error_expecting("a field's name")
+        name = field_start["name"].decode()
+        entries = parent.fields.setdefault(name, [])
+        if self._next_byte in _CLOSING_BRACKETS:
+            entries.append(self._read_block(name, field_start.start(), depth))
+        elif self._consume_symbol(b"["):
+            parent.bracketed.add(name)
+            entries.extend(self._read_list(name, depth))
         else:
-            raise Misread(head.start(), self._expected(f"a value for {name}" if head[2] else f"':' after {name}"))
-        self._skip(_end)
+            missing = f"a value for {name}" if field_start["colon"] else f"':' after {name}"
+            raise PrototxtError(field_start.start(), self._error_expecting(missing))
+        self._consume(_FIELD_END_PATTERN)
 
-    def _block(self, name: str, start: int, depth: int) -> Message:
-        block, opener = Message(name, start), self._next
-        self._take(opener)
-        self.fill(block, _CLOSERS[opener], depth + 1)
-        self._take(_CLOSERS[opener])
+    def _read_block(self, name: str, start: int, depth: int) -> TextBlock:
+        block = TextBlock(name, start)
+        opening_bracket = self._next_byte
+        closing_bracket = _CLOSING_BRACKETS[opening_bracket]
+        self._consume_symbol(opening_bracket)
+        self.read_fields(block, closing_bracket, depth + 1)
+        self._consume_symbol(closing_bracket)
         return block
 
-    def _list(self, name: str, depth: int) -> Iterator[Message | Run]:
-        while not self._take(b"]"):
-            if self._next in _CLOSERS:
-                yield self._block(name, self._at, depth)
-            elif run := self._skip(_items):
-                yield Run(self._text, *run.span())
+    def _read_list(self, name: str, depth: int) -> Iterator[TextBlock | LiteralSpan]:
+        """Yield the entries of a list whose `[` has been read."""
+        while not self._consume_symbol(b"]"):
+            if self._next_byte in _CLOSING_BRACKETS:
+                yield self._read_block(name, self._position, depth)
+            elif match := self._consume(_LIST_ITEMS_PATTERN):
+                yield LiteralSpan(self._text, *match.span())
             else:
-                raise self._expected(f"a value for {name}")
-            if not self._take(b",") and self._next != b"]":
-                raise self._expected("',' or ']'")
+                raise self._error_expecting(f"a value for {name}")
+            if not self._consume_symbol(b",") and self._next_byte != b"]":
+                raise self._error_expecting("',' or ']'")
 
     @property
-    def _next(self) -> bytes:
-        return self._text[self._at : self._at + 1]
+    def _next_byte(self) -> bytes:
+        return self._text[self._position : self._position + 1]
 
-    def _skip(self, match: Callable[[bytes, int], re.Match[bytes] | None]) -> re.Match[bytes] | None:
-        if found := match(self._text, self._at):
-            self._at = found.end()
-        return found
+    def _consume(self, pattern: re.Pattern[bytes]) -> re.Match[bytes] | None:
+        """Move past `pattern` if it comes next, and return the match."""
+        match = pattern.match(self._text, self._position)
+        if match:
+            self._position = match.end()
+        return match
 
-    def _take(self, mark: bytes) -> bool:
-        if found := self._next == mark:
-            self._at += 1
-            self._skip(_gap)
-        return found
+    def _consume_symbol(self, symbol: bytes) -> bool:
+        """Move past `symbol` if it comes next, and return whether it did."""
+        if self._next_byte != symbol:
+            return False
+        self._position += 1
+        self._consume(_GAP_PATTERN)
+        return True
 
-    def _expected(self, what: str) -> Misread:
-        found = self._text[self._at : self._at + 30].decode(errors="replace").splitlines()
-        return Misread(self._at, f"expected {what}, found {repr(found[0]) if found else 'the end of the file'}")
-
-
-def string(word: str) -> str:
-    """Adjacent quoted parts are one string."""
-    if word[0] not in "\"'":
-        raise UsageError(f"write {word} in quotes")
-    parts = re.findall(_QUOTED.decode(), word)
-    return b"".join(text_encoding.CUnescape(part[1:-1]) for part in parts).decode()
+    def _error_expecting(self, expected: str) -> PrototxtError:
+        next_lines = self._text[self._position : self._position + 30].decode(errors="replace").splitlines()
+        next_text = repr(next_lines[0]) if next_lines else "the end of the file"
+        return PrototxtError(self._position, f"expected {expected}, found {next_text}")
 
 
-def integer(word: str) -> int:
-    return int(text_format.ParseInteger(word, is_signed=word.startswith("-"), is_long=True))
-
-
-def real(word: str) -> float:
-    return float(text_format.ParseFloat(word))
-
-
-def boolean(word: str) -> bool:
-    return bool(text_format.ParseBool(word.lower()))
-
-
-def quoted(text: str) -> str:
-    return f'"{text_encoding.CEscape(text.encode(), as_utf8=False)}"'
-
-
-def block(name: str, lines: list[str]) -> list[str]:
-    """The lines of a block. An item of `lines` may be several lines."""
-    return [f"{name} {{", *("  " + line.replace("\n", "\n  ") for line in lines), "}"]
+def block_lines(name: str, body: list[str]) -> list[str]:
+    """Return the lines of a block with this body, indented. An item of `body` may be several lines."""
+    indented = ["  " + item.replace("\n", "\n  ") for item in body]
+    return [f"{name} {{", *indented, "}"]

@@ -1,4 +1,8 @@
-"""A case as an mlu-ops prototxt, with a note for each thing that the format cannot express."""
+"""Writing a case as an mlu-ops prototxt.
+
+A *note* tells the user of something in the case that the format cannot express. *Remarks* are what the prototxt that a
+case came from said, and optrace did not act on; they are written back. *The runner* is mlu-ops' own test program.
+"""
 
 import re
 from collections.abc import Iterator
@@ -6,131 +10,184 @@ from pathlib import Path
 
 import msgspec
 
-from optrace.formats.prototxt import schema, syntax
-from optrace.formats.prototxt.call import FlatCall
-from optrace.formats.prototxt.criteria import expressible, metrics_of, write_thresholds
-from optrace.formats.prototxt.params import is_name, write_field
+from optrace.formats.prototxt import schema
+from optrace.formats.prototxt.criteria import distinct_metrics, nearest_writable_criteria, threshold_lines
+from optrace.formats.prototxt.flat_call import FlatCall
+from optrace.formats.prototxt.literals import quote
+from optrace.formats.prototxt.params import field_lines, is_field_name
 from optrace.formats.prototxt.schema import Remarks
-from optrace.formats.prototxt.write_tensor import TensorWriter
+from optrace.formats.prototxt.syntax import block_lines
+from optrace.formats.prototxt.write_tensor import ABSENT_TENSOR_BODY, TensorBlockWriter
+from optrace.model.criteria import Criteria
 from optrace.model.errors import CaseError, Unsupported
 from optrace.model.record import Node, Tensor
 from optrace.store.case import Case
 from optrace.store.files import digest, safe_name, write_atomically
 from optrace.store.values import Encoding
 
-_ABSENT = [f'id: "{schema.ABSENT}"', "shape {", "  dims: 0", "}", "layout: LAYOUT_ARRAY", "dtype: DTYPE_FLOAT"]
-
 
 def write_prototxt(case: Case, root: Path, encoding: Encoding = "auto") -> tuple[Path, list[str]]:
-    """Write the case and its value files to `root/<op>/`. Returns its path, and the notes."""
+    """Write the case and its value files to `root/<op>/`. Return the path of the prototxt, and the notes."""
     try:
         with case.errors_as_unreadable():
-            writer = _Writer(case, encoding)
+            writer = _PrototxtWriter(case, encoding)
             body = list(writer.lines())
     except Unsupported as reason:
         raise CaseError(f"{case.path}: cannot be written as a prototxt: {reason}") from reason
-    comments = [f"# {' '.join(note.split())}" for note in writer.notes]
-    text, folder = "\n".join([*comments, *body, ""]).encode(), root / safe_name(case.op)
-    for name, data in writer.tensors.files.items():
+    comments = ["# " + " ".join(note.split()) for note in writer.notes]  # each on one line
+    text = "\n".join([*comments, *body, ""]).encode()
+    folder = root / safe_name(case.op)
+    for name, data in writer.tensor_writer.value_files.items():
         write_atomically(str(folder / name), data)
     path = folder / f"{safe_name(case.id)}.prototxt"
-    if path.exists() and path.read_bytes() != text:
+    if path.exists() and path.read_bytes() != text:  # another case has this name
         path = path.with_stem(f"{path.stem}_{digest(text)[:16]}")
     write_atomically(str(path), text)
     return path, writer.notes
 
 
-class _Writer:
-    def __init__(self, case: Case, encoding: Encoding) -> None:
-        self._record = record = case.record
-        self.notes: list[str] = []
-        self._remarks = msgspec.convert(record.meta.get(schema.META_KEY, {}), Remarks)
-        self._call = FlatCall(record, self._note)
-        self.tensors = TensorWriter(case, self._remarks, encoding, self._note)
-        is_judged = not (record.random or record.uninitialised)
-        self._criteria = {
-            name: expressible(self._own_criteria(name, tensor), tensor, self._note)
-            for name, tensor in self._call.outputs.items()
-            if is_judged and tensor.role != "scratch" and record.tensors.get(name, tensor).role != "scratch"
-        }
-        # The runner wants criteria even where nothing is judged.
-        every = list(self._criteria.values()) or [expressible(record.criteria, Tensor("bool"), self._note)]
-        self._metrics = metrics_of(every)
-        has_own = any(tensor.criteria for tensor in self._call.outputs.values())
-        self._common = None if has_own or any(criteria != every[0] for criteria in every) else every[0]
+class _PrototxtWriter:
+    """Makes the text of one case. Its notes and value files are complete once all of `lines()` has been read."""
 
-    def _note(self, text: str) -> None:
+    def __init__(self, case: Case, encoding: Encoding) -> None:
+        self._record = case.record
+        self.notes: list[str] = []
+        self._remarks = msgspec.convert(case.record.meta.get(schema.META_KEY, {}), Remarks)
+        self._call = FlatCall(case.record, self._add_note)
+        self.tensor_writer = TensorBlockWriter(case, self._remarks, encoding, self._add_note)
+        self._criteria_by_output = self._criteria_of_judged_outputs()
+        all_criteria = list(self._criteria_by_output.values())
+        if not all_criteria:
+            # The runner wants criteria even if no output is judged. An exact dtype gets them without a note.
+            all_criteria = [nearest_writable_criteria(case.record.criteria, Tensor("bool"), self._add_note)]
+        self._metrics = distinct_metrics(all_criteria)
+        self._common_criteria = self._find_common_criteria(all_criteria)
+
+    def _add_note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
 
-    def _own_criteria(self, name: str, tensor: Tensor) -> dict[str, float]:
-        return tensor.criteria or self._record.tensors.get(name, tensor).criteria or self._record.criteria
+    def _criteria_of_judged_outputs(self) -> dict[str, Criteria]:
+        record = self._record
+        if record.random or record.uninitialised:
+            return {}
+        criteria_by_output = {}
+        for name, output in self._call.outputs.items():
+            before_call = record.tensors.get(name, output)  # an output may be an argument that the call wrote
+            if "scratch" not in (output.role, before_call.role):
+                criteria = output.criteria or before_call.criteria or record.criteria
+                criteria_by_output[name] = nearest_writable_criteria(criteria, output, self._add_note)
+        return criteria_by_output
+
+    def _find_common_criteria(self, all_criteria: list[Criteria]) -> Criteria | None:
+        """Return the criteria to write once for all outputs, or None if each output needs its own thresholds."""
+        if any(output.criteria for output in self._call.outputs.values()):
+            return None
+        first = all_criteria[0]
+        return first if all(criteria == first for criteria in all_criteria) else None
 
     def lines(self) -> Iterator[str]:
-        yield f"op_name: {syntax.quoted(self._record.op)}"
-        yield from _fields(self._remarks.node, schema.NODE_REMARKS)
+        yield f"op_name: {quote(self._record.op)}"
+        yield from _remark_lines(self._remarks.node, schema.TOP_LEVEL_REMARKS)
         for name in self._call.inputs:
-            lines = self.tensors.lines(name, self._record.tensors[name], True) if name else _ABSENT
-            yield from syntax.block("input", lines)
-        outputs = [self._output(name, tensor) for name, tensor in self._call.outputs.items()]
-        for place in self._remarks.absent_outputs:
-            outputs.insert(place, _ABSENT)
-        for lines in outputs:
-            yield from syntax.block("output", lines)
-        for block, lines in self._param_blocks().items():
-            yield from syntax.block(block, lines)
-        yield from self._evaluation()
+            yield from block_lines("input", self._input_body(name))
+        for body in self._output_bodies():
+            yield from block_lines("output", body)
+        for block_name, body in self._param_block_bodies().items():
+            yield from block_lines(block_name, body)
+        yield from self._criteria_and_baseline_lines()
 
-    def _output(self, name: str, tensor: Tensor) -> list[str]:
-        lines = self.tensors.lines(name, tensor, False)
-        if self._common is None:
-            own = write_thresholds("evaluation_threshold", self._metrics, self._criteria.get(name, {}))
-            lines += syntax.block("thresholds", own)
-        return lines if name in self._criteria else [*lines, "threshold_use: 0"]
+    def _input_body(self, name: str | None) -> list[str]:
+        if not name:
+            return ABSENT_TENSOR_BODY
+        return self.tensor_writer.body(name, self._record.tensors[name], is_input=True)
 
-    def _param_blocks(self) -> dict[str, list[str]]:
-        params, blocks = dict(self._call.params), dict[str, list[str]]()
-        for block, names in self._remarks.blocks.items():
-            if is_name(block) and block.endswith("_param") and block != "test_param":
-                blocks[block] = [line for name in names for line in params.pop(name, ())]
-        if params:
-            block = re.sub(r"^(?=\d|test$|handle$)", "op_", re.sub(r"\W", "_", self._record.op, flags=re.ASCII))
-            blocks.setdefault(f"{block}_param", []).extend(line for lines in params.values() for line in lines)
-            self._note(f"mlu-ops' own runner reads {block}_param only if its schema has these fields")
+    def _output_bodies(self) -> list[list[str]]:
+        bodies = [self._output_body(name, tensor) for name, tensor in self._call.outputs.items()]
+        for position in self._remarks.absent_outputs:
+            bodies.insert(position, ABSENT_TENSOR_BODY)
+        return bodies
+
+    def _output_body(self, name: str, tensor: Tensor) -> list[str]:
+        body = self.tensor_writer.body(name, tensor, is_input=False)
+        if self._common_criteria is None:
+            criteria = self._criteria_by_output.get(name, {})
+            body += block_lines("thresholds", threshold_lines("evaluation_threshold", self._metrics, criteria))
+        if name not in self._criteria_by_output:
+            body.append("threshold_use: 0")
+        return body
+
+    def _param_block_bodies(self) -> dict[str, list[str]]:
+        """Return the body of each block of params. A param goes to the block that it came from, or else to the op's."""
+        unplaced = dict(self._call.param_lines)
+        bodies: dict[str, list[str]] = {}
+        for block_name, param_names in self._remarks.blocks.items():
+            if is_field_name(block_name) and schema.is_param_block(block_name):
+                bodies[block_name] = []
+                for name in param_names:
+                    bodies[block_name] += unplaced.pop(name, [])
+        if unplaced:
+            block_name = _param_block_name(self._record.op)
+            bodies.setdefault(block_name, []).extend(line for lines in unplaced.values() for line in lines)
+            self._add_note(f"mlu-ops' own runner reads {block_name} only if its schema has these fields")
+        if handle_lines := self._handle_lines_from_meta():
+            bodies.setdefault("handle_param", []).extend(handle_lines)
+        return bodies
+
+    def _handle_lines_from_meta(self) -> list[str]:
+        """Return the `handle_param` line for a `round_mode` in the record's meta, and note the other entries there."""
+        lines = []
         for key, value in self._record.meta.items():
-            if key == "round_mode" and key not in self._call.params and (mode := _round_mode(value)):
-                blocks.setdefault("handle_param", []).append(f"round_mode: ROUND_{mode}")
+            if key == "round_mode" and key not in self._call.param_lines and _is_round_mode(value):
+                lines.append(f"round_mode: ROUND_{schema.parse_round_mode(str(value))}")
             elif key != schema.META_KEY:
-                self._note(f"the meta entry {key} is left out")
-        return blocks
+                self._add_note(f"the meta entry {key} is left out")
+        return lines
 
-    def _evaluation(self) -> Iterator[str]:
-        """`test_param` would hide the outputs' own thresholds from the runner, so it is one or the other."""
-        remarks = _fields(self._remarks.test_param, schema.TEST_REMARKS)
-        if self._common is None:
-            yield f"device: {self._baseline()}"
+    def _criteria_and_baseline_lines(self) -> Iterator[str]:
+        remark_lines = _remark_lines(self._remarks.test_param, schema.TEST_REMARKS)
+        if self._common_criteria is None:
+            # Criteria in `test_param` would hide the outputs' own thresholds from the runner.
+            yield f"device: {self._baseline_device()}"
             yield from (f"evaluation_criterion: {metric.upper()}" for metric in self._metrics)
-            yield from syntax.block("test_param", remarks) if remarks else ()
+            if remark_lines:
+                yield from block_lines("test_param", remark_lines)
         else:
-            lines = [f"error_func: {metric.upper()}" for metric in self._metrics]
-            lines += write_thresholds("error_threshold", self._metrics, self._common)
-            yield from syntax.block("test_param", [*lines, *remarks, f"baseline_device: {self._baseline()}"])
+            body = [f"error_func: {metric.upper()}" for metric in self._metrics]
+            body += threshold_lines("error_threshold", self._metrics, self._common_criteria)
+            body += remark_lines
+            body.append(f"baseline_device: {self._baseline_device()}")
+            yield from block_lines("test_param", body)
 
-    def _baseline(self) -> str:
-        """Under any baseline but CPU, the stored outputs are the expected values."""
-        record, outputs = self._record, self._call.outputs
-        is_stored = any(tensor.has_values for tensor in outputs.values())
-        is_expected = is_stored and record.has_exact_inputs and not (record.outcome and record.outcome.ignored)
-        own = schema.device(self._remarks.baseline)
-        return "GPU" if own == "CPU" and is_expected else own
+    def _baseline_device(self) -> str:
+        """Return the device that gives the expected values. The runner uses stored outputs for any but the CPU."""
+        record = self._record
+        has_stored_outputs = any(tensor.has_values for tensor in self._call.outputs.values())
+        is_outcome_ignored = record.outcome is not None and record.outcome.ignored
+        uses_stored_outputs = has_stored_outputs and record.has_exact_inputs and not is_outcome_ignored
+        original = schema.parse_device(self._remarks.baseline)
+        return "GPU" if original == "CPU" and uses_stored_outputs else original
 
 
-def _fields(nodes: dict[str, Node], known: tuple[str, ...]) -> list[str]:
-    return [line for name in known if name in nodes for line in write_field(name, nodes[name])]
+def _remark_lines(remarks: dict[str, Node], allowed_names: tuple[str, ...]) -> list[str]:
+    lines = []
+    for name in allowed_names:
+        if name in remarks:
+            lines += field_lines(name, remarks[name])
+    return lines
 
 
-def _round_mode(value: object) -> str | None:
+def _param_block_name(op: str) -> str:
+    """Return `<op>_param`, changed where needed to be a field name that means nothing else."""
+    stem = re.sub(r"\W", "_", op, flags=re.ASCII)
+    if stem[:1].isdigit() or stem in ("test", "handle"):
+        stem = f"op_{stem}"
+    return f"{stem}_param"
+
+
+def _is_round_mode(value: object) -> bool:
     try:
-        return schema.round_mode(str(value))
+        schema.parse_round_mode(str(value))
     except ValueError:
-        return None
+        return False
+    return True

@@ -1,15 +1,21 @@
-"""Writing one `input` or `output` block."""
+"""Writing the body of one `input` or `output` block of a prototxt.
+
+A *note* tells the user of something in the tensor that the format cannot express. *Remarks* are what the prototxt that
+a case came from said, and optrace did not act on; they are written back.
+"""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable
 
 import numpy as np
 from msgspec.structs import replace
 
-from optrace.formats.prototxt import schema, syntax
-from optrace.formats.prototxt.data import split_int31, write_values
+from optrace.formats.prototxt import schema
+from optrace.formats.prototxt.literals import quote
+from optrace.formats.prototxt.random_data import random_data_lines
 from optrace.formats.prototxt.schema import Remarks
+from optrace.formats.prototxt.syntax import block_lines
+from optrace.formats.prototxt.value_fields import split_int31, value_lines
 from optrace.model.distributions import Constant, Distribution, Gaussian, Minstd, Uniform
 from optrace.model.dtypes import DTYPES, numpy_dtype
 from optrace.model.elements import Array, pack, resolve_conj_neg, stored_count
@@ -20,125 +26,169 @@ from optrace.store import values
 from optrace.store.case import Case
 from optrace.store.files import digest
 
+ABSENT_TENSOR_BODY = [
+    f"id: {quote(schema.ABSENT_MARK)}",
+    *block_lines("shape", ["dims: 0"]),
+    "layout: LAYOUT_ARRAY",
+    "dtype: DTYPE_FLOAT",
+]
+
 _FIRST_SEED = 233
+# A strided input lists the gaps between its elements too. It is made contiguous if they are past both of these limits.
 _MAX_GAP_BYTES = 64 << 20
+_MAX_GAP_FACTOR = 16  # times the bytes of the elements
 
 
-@dataclass
-class TensorWriter:
-    case: Case
-    remarks: Remarks
-    encoding: values.Encoding
-    note: Callable[[str], None]
-    files: values.ValueFiles = field(default_factory=dict)
-    _seed: int = _FIRST_SEED
+class TensorBlockWriter:
+    """Makes the bodies of one case's tensor blocks, and gathers in `value_files` the files that they refer to."""
 
-    def lines(self, name: str, tensor: Tensor, is_input: bool) -> list[str]:
+    def __init__(
+        self, case: Case, remarks: Remarks, encoding: values.Encoding, add_note: Callable[[str], None]
+    ) -> None:
+        self._case = case
+        self._remarks = remarks
+        self._encoding = encoding
+        self._add_note = add_note
+        self._next_seed = _FIRST_SEED
+        self.value_files: values.ValueFiles = {}
+
+    def body(self, name: str, tensor: Tensor, *, is_input: bool) -> list[str]:
+        """Return the lines inside a tensor's block. Raises `Unsupported` if the format cannot describe the tensor."""
         if tensor.unsupported:
             raise Unsupported(f"{name} is {tensor.unsupported}")
-        written = self._expressible(name, tensor, is_input)
-        lines = [f"id: {syntax.quoted(self._id(name))}", *self._descriptor(name, written)]
+        self._note_lost_properties(name, tensor, is_input)
+        as_written = self._with_writable_strides(name, tensor, is_input)
+        lines = [self._id_line(name), *self._description_lines(name, as_written)]
         if tensor.has_values and tensor.count:
-            array = resolve_conj_neg(self.case.read_tensor(name, tensor), tensor)
-            flat = pack(array, written, "span" if is_input and written.strides else "rows")
-            lines += self._values(name, flat.view(numpy_dtype(tensor.dtype)), tensor.dtype)
-        if distribution := tensor.distribution or (is_input and self._assumed(name, tensor)):
-            lines += syntax.block("random_data", list(_random_data(self._drawable(name, distribution, tensor))))
+            array = resolve_conj_neg(self._case.read_tensor(name, tensor), tensor)
+            # A strided input lists all the memory that it spans. Any other tensor lists its elements, row by row.
+            packed = pack(array, as_written, "span" if is_input and as_written.strides else "rows")
+            lines += self._value_lines(name, packed.view(numpy_dtype(tensor.dtype)), tensor.dtype)
+        distribution = tensor.distribution
+        if distribution is None and is_input:
+            distribution = self._distribution_for_missing_values(name, tensor)
+        if distribution is not None:
+            lines += random_data_lines(self._nearest_writable_distribution(name, distribution, tensor))
         return lines
 
-    def _id(self, name: str) -> str:
-        given = self.remarks.ids.get(name, name)
-        if schema.ABSENT in given:
-            self.note(f"{given} is renamed, since {schema.ABSENT} in an id means an absent tensor")
-        return given.replace(schema.ABSENT, schema.ABSENT.lower())
-
-    def _expressible(self, name: str, tensor: Tensor, is_input: bool) -> Tensor:
+    def _note_lost_properties(self, name: str, tensor: Tensor, is_input: bool) -> None:
         if traits := [trait for trait in tensor.traits if trait != "host"]:
-            self.note(f"{name} keeps its values, but is no longer marked {', '.join(traits)}")
-        if rows := self.remarks.zero_rows.get(name):
-            self.note(f"{name} listed no values for its last {rows} rows, which are written as zeros")
+            self._add_note(f"{name} keeps its values, but is no longer marked {', '.join(traits)}")
+        if rows := self._remarks.zero_rows.get(name):
+            self._add_note(f"{name} listed no values for its last {rows} rows, which are written as zeros")
         if tensor.offset % 16:
-            self.note(f"{name} starts off a 16-byte boundary, and will be aligned")
+            self._add_note(f"{name} starts off a 16-byte boundary, and will be aligned")
         if tensor.role == "scratch" and is_input:
-            self.note(f"{name} is scratch space, and is written as an ordinary input")
-        gaps = stored_count(tensor, "span") * tensor.itemsize - tensor.nbytes
-        if tensor.stride_unit or min(tensor.strides or (0,)) < 0:
-            self.note(f"{name} is made contiguous: the format has no negative or fractional strides")
-        elif is_input and tensor.has_values and gaps > max(_MAX_GAP_BYTES, 16 * tensor.nbytes):
-            self.note(f"{name} is made contiguous: its strides would need {gaps:,} bytes of gaps written out")
+            self._add_note(f"{name} is scratch space, and is written as an ordinary input")
+
+    def _with_writable_strides(self, name: str, tensor: Tensor, is_input: bool) -> Tensor:
+        """Return the tensor as it is if its strides can be written, or else made contiguous."""
+        gap_bytes = stored_count(tensor, "span") * tensor.itemsize - tensor.nbytes
+        has_negative_stride = any(stride < 0 for stride in tensor.strides or ())
+        if tensor.stride_unit or has_negative_stride:
+            reason = "the format has no negative or fractional strides"
+        elif is_input and tensor.has_values and gap_bytes > max(_MAX_GAP_BYTES, _MAX_GAP_FACTOR * tensor.nbytes):
+            reason = f"its strides would need {gap_bytes:,} bytes of gaps written out"
         else:
             return tensor
+        self._add_note(f"{name} is made contiguous: {reason}")
         return replace(tensor, strides=None, stride_unit=None)
 
-    def _descriptor(self, name: str, tensor: Tensor) -> Iterator[str]:
-        sizes = [f"dims: {size}" for size in tensor.shape] + [f"dim_stride: {step}" for step in tensor.strides or ()]
-        yield from syntax.block("shape", sizes)
-        yield f"layout: LAYOUT_{tensor.layout}"
-        held = {"dtype": tensor.dtype, "onchip_dtype": tensor.onchip_dtype}
-        dtypes = {key: _dtype_name(name, dtype) for key, dtype in held.items() if dtype}
-        for key, original in self.remarks.dtypes.get(name, {}).items():
-            if key == "mlu_dtype" or (key in held and schema.RAW_DTYPES.get(original) == held[key]):
-                dtypes[key] = schema.dtype(original)
-        yield from (f"{key}: DTYPE_{dtype}" for key, dtype in dtypes.items())
-        if fixed := tensor.quantisation:
-            yield from (f"position: {fixed.position}", f"scale: {fixed.scale!r}", f"offset: {fixed.offset}")
-        is_beside_device = tensor.device == "cpu" and any(t.device != "cpu" for t in self.case.record.tensors.values())
-        if "host" in tensor.traits or is_beside_device:
-            yield "pointer_mode: POINTER_MODE_HOST"
-            yield from () if tensor.shape else ["is_cpu_scalar: 1"]
+    def _id_line(self, name: str) -> str:
+        tensor_id = self._remarks.ids.get(name, name)
+        if schema.ABSENT_MARK in tensor_id:
+            self._add_note(f"{tensor_id} is renamed, since {schema.ABSENT_MARK} in an id means an absent tensor")
+            tensor_id = tensor_id.replace(schema.ABSENT_MARK, schema.ABSENT_MARK.lower())
+        return f"id: {quote(tensor_id)}"
 
-    def _values(self, name: str, flat: Array, dtype: str) -> list[str]:
-        limit = values.SMALL_BYTES if self.encoding == "auto" else values.LARGEST_INLINE_BYTES
-        if self.encoding != "file" and flat.nbytes <= limit:
-            return list(write_values(flat, dtype, readable=self.encoding != "hex"))
-        if self.encoding in ("numbers", "hex"):
-            self.note(f"{name} is too large for text, and goes to a file")
-        data = (np.concatenate(split_int31(flat)[::-1]) if dtype == "int31" else flat).view(np.uint8)
-        self.files[path := f"data/{digest(data)}.bin"] = data.data
+    def _description_lines(self, name: str, tensor: Tensor) -> list[str]:
+        """Return the lines for everything about a tensor but its id and its values."""
+        shape_body = [f"dims: {size}" for size in tensor.shape]
+        shape_body += [f"dim_stride: {stride}" for stride in tensor.strides or ()]
+        lines = block_lines("shape", shape_body)
+        lines.append(f"layout: LAYOUT_{tensor.layout}")
+        lines += self._dtype_lines(name, tensor)
+        if quantisation := tensor.quantisation:
+            lines.append(f"position: {quantisation.position}")
+            lines.append(f"scale: {quantisation.scale!r}")
+            lines.append(f"offset: {quantisation.offset}")
+        if self._must_stay_on_host(tensor):
+            lines.append("pointer_mode: POINTER_MODE_HOST")
+            if not tensor.shape:
+                lines.append("is_cpu_scalar: 1")
+        return lines
+
+    def _dtype_lines(self, name: str, tensor: Tensor) -> list[str]:
+        """Return the dtype fields. A dtype from the remarks is written back if it still describes the tensor."""
+        optrace_dtypes = {"dtype": tensor.dtype, "onchip_dtype": tensor.onchip_dtype}
+        schema_dtypes = {field: _schema_dtype(name, dtype) for field, dtype in optrace_dtypes.items() if dtype}
+        for field, original in self._remarks.dtypes.get(name, {}).items():
+            is_unchanged = field in optrace_dtypes and schema.RAW_DTYPES.get(original) == optrace_dtypes[field]
+            if is_unchanged or field == "mlu_dtype":
+                schema_dtypes[field] = schema.parse_dtype(original)
+        return [f"{field}: DTYPE_{dtype}" for field, dtype in schema_dtypes.items()]
+
+    def _must_stay_on_host(self, tensor: Tensor) -> bool:
+        """Return whether a tensor is marked as the host's, or was on the CPU in a call that had inputs on a device."""
+        if "host" in tensor.traits:
+            return True
+        return tensor.device == "cpu" and any(other.device != "cpu" for other in self._case.record.tensors.values())
+
+    def _value_lines(self, name: str, elements: Array, dtype: str) -> list[str]:
+        """Return the lines that list a flat array, or else the line that names a new value file for it."""
+        max_listed_bytes = values.SMALL_BYTES if self._encoding == "auto" else values.LARGEST_INLINE_BYTES
+        if self._encoding != "file" and elements.nbytes <= max_listed_bytes:
+            return list(value_lines(elements, dtype, prefer_decimals=self._encoding != "hex"))
+        if self._encoding in ("numbers", "hex"):
+            self._add_note(f"{name} is too large for text, and goes to a file")
+        if dtype == "int31":
+            highs, lows = split_int31(elements)
+            elements = np.concatenate([lows, highs])  # a file has the halves in the opposite order to a value field
+        data = elements.view(np.uint8)
+        path = f"data/{digest(data)}.bin"
+        self.value_files[path] = data.data
         return [f'path: "{path}"']
 
-    def _assumed(self, name: str, tensor: Tensor) -> Distribution | None:
-        """The range that replay would draw from. Made-up indices get none, so that they are still seen as guesses."""
+    def _distribution_for_missing_values(self, name: str, tensor: Tensor) -> Distribution | None:
+        """Return what replay would draw an input from, if the input has no values.
+
+        An input whose values replay could only guess, such as indices, gets none. A range would make them look valid.
+        """
         if tensor.has_values or not tensor.count:
             return None
         if has_guessed_values(tensor):
-            self.note(f"{name} needs real values, and has neither values nor a range")
+            self._add_note(f"{name} needs real values, and has neither values nor a range")
             return None
-        return default_distribution(self.case.record, tensor)
+        return default_distribution(self._case.record, tensor)
 
-    def _drawable(self, name: str, distribution: Distribution, tensor: Tensor) -> Minstd | Gaussian:
-        """The nearest that `random_data` has."""
-        seed, self._seed = self._seed, self._seed + 1  # with one seed for all, two inputs would come out equal
+    def _nearest_writable_distribution(
+        self, name: str, distribution: Distribution, tensor: Tensor
+    ) -> Minstd | Gaussian:
+        """Return the nearest distribution that `random_data` has. `Minstd` is its uniform one."""
+        seed = self._next_seed
+        self._next_seed += 1  # with one seed for all, two inputs of one shape would come out equal
         is_float = DTYPES[tensor.dtype].inexact
         match distribution:
             case Minstd():
                 return distribution
-            case Gaussian(seed=int(own)) if abs(own) < 2**31:
+            case Gaussian(seed=int(given_seed)) if abs(given_seed) < 2**31:  # the schema's seed is an int32
                 return distribution
             case Constant(value):
                 if not is_float and abs(float(value)) > 2**24:
-                    self.note(f"the constant in {name} is rounded to float32")
+                    self._add_note(f"the constant in {name} is rounded to float32")
                 return Minstd(value, value, seed)
             case Uniform(step=step) if step:
-                self.note(f"{name} is drawn from its whole range, not in steps of {step}")
+                self._add_note(f"{name} is drawn from its whole range, not in steps of {step}")
         if not tensor.has_values:
-            self.note("inputs without values are written as random_data, which draws other values")
+            self._add_note("inputs without values are written as random_data, which draws other values")
         if isinstance(distribution, Gaussian):
             return replace(distribution, seed=seed)
-        low, high = (bound if is_float else math.ceil(bound) for bound in (distribution.low, distribution.high))
-        return Minstd(low, high, seed, floor=not is_float)
+        if is_float:
+            return Minstd(distribution.low, distribution.high, seed)
+        return Minstd(math.ceil(distribution.low), math.ceil(distribution.high), seed, floor=True)
 
 
-def _random_data(drawn: Minstd | Gaussian) -> Iterator[str]:
-    yield f"seed: {drawn.seed}"
-    if isinstance(drawn, Gaussian):
-        yield from ("distribution: GAUSSIAN", f"mu_double: {drawn.mean}", f"sigma_double: {drawn.std}")
-    else:
-        yield from ("distribution: UNIFORM", f"lower_bound_double: {drawn.low}", f"upper_bound_double: {drawn.high}")
-        yield from ["convert_dtype: true"] * drawn.floor
-
-
-def _dtype_name(name: str, dtype: str) -> str:
-    if dtype not in schema.DTYPE_NAMES:
-        raise Unsupported(f"{name} is {dtype}, which the format does not have")
-    return schema.DTYPE_NAMES[dtype]
+def _schema_dtype(tensor_name: str, dtype: str) -> str:
+    if dtype not in schema.SCHEMA_DTYPE_NAMES:
+        raise Unsupported(f"{tensor_name} is {dtype}, which the format does not have")
+    return schema.SCHEMA_DTYPE_NAMES[dtype]
