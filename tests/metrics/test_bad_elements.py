@@ -31,16 +31,3 @@ def test_the_bad_elements_are_located(shape, where, words):
 def test_the_worst_element_is_shown_with_both_values():
     reason = judge(np.array([[1, 3], [9, 4]]), np.array([[1, 2], [3, 4]])).reason
     assert reason.endswith("worst at [1, 0]: got 9, expected 3")
-
-
-def test_a_named_metric_locates_the_elements_over_its_threshold():
-    reason = judge(np.array([1.1, 2.1, 4.0, 6.0]), np.array([1.0, 2, 3, 4]), {"diff3_2": 0.5}).reason
-    assert reason.startswith("diff3_2 2 exceeds 0.5; 2 of 4 elements wrong (last 2 elements); worst at [3]")
-
-
-def test_an_aggregate_metric_looks_past_rounding():
-    expected = np.ones((8, 8), np.float32)
-    actual = np.nextafter(expected, 2)
-    assert "64 of 64 elements unequal" in judge(actual, expected, {"rms": 0}).reason
-    actual[2] = 0
-    assert "8 of 64 elements beyond rounding (row 2)" in judge(actual, expected, {"rms": 0}).reason

@@ -1,3 +1,5 @@
+"""The grid and the histogram of error ratios."""
+
 import json
 
 import numpy as np

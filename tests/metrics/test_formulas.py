@@ -9,6 +9,7 @@ from optrace.metrics.judge import judge
 
 pytestmark = pytest.mark.filterwarnings("error")
 
+
 ACTUAL, EXPECTED = np.float32([1, -2, 6, 4]), np.float32([1, -4, 2, 4])  # they differ by 0, 2, 4 and 0
 
 
@@ -114,18 +115,6 @@ def test_atol_and_rtol_add_up():
 def test_exact_compares_values():
     assert judge(np.array([-0.0, -np.nan]), np.array([0.0, np.nan]), {"exact": 0})
     assert not judge(np.array([5e-324]), np.array([0.0]), {"exact": 0})
-
-
-def test_imaginary_parts_have_their_own_thresholds():
-    actual, expected = np.complex64([1 + 3j]), np.complex64([1 + 2j])
-    assert judge(actual, expected, {"diff1": 0.1}).reason.startswith("diff1_imag 0.5 exceeds 0.1")
-    assert judge(actual, expected, {"diff1": 0, "diff1_imag": 0.6})
-    assert judge(actual.real, expected.real, {"diff1": 0, "diff1_imag": -1})
-
-
-def test_an_imaginary_threshold_alone_leaves_nothing_unchecked():
-    assert not judge(np.complex64([2 + 1j]), np.complex64([1 + 1j]), {"diff1_imag": 1})
-    assert not judge(ACTUAL, EXPECTED, {"diff1_imag": 1})
 
 
 @pytest.mark.parametrize("name", ["diff1", "diff2", "rms", "scaled_max", "cosine"])

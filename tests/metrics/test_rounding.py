@@ -1,3 +1,5 @@
+"""Rounding by arithmetic, against real casts."""
+
 import numpy as np
 import pytest
 

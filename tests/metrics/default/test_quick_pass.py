@@ -1,3 +1,5 @@
+"""The cheap test that passes a tile must agree with the full scoring of that tile."""
+
 import numpy as np
 
 from optrace.metrics.default.quick_pass import QuickPass

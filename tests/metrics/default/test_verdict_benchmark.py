@@ -2,9 +2,10 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+
+from support import ROOT
 
 
 def test_real_kernels_are_judged_rightly():
@@ -19,7 +20,7 @@ def test_real_kernels_are_judged_rightly():
         "rotary embedding",
     ]
     command = [sys.executable, "-m", "benchmarks.verdicts", "--ops", *ops]
-    table = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=True).stdout
+    table = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
     assert not table.startswith("0 kinds of fault")
     assert "| optrace, with a reference | 0 | 0 |" in table
     assert "| optrace, two arrays alone | 0 | 0 |" in table
