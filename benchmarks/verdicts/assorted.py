@@ -1,4 +1,7 @@
-"""Further ops and odd shapes: position embeddings, MLPs, gradients, recurrences, optimiser steps."""
+"""Further ops and odd shapes: position embeddings, MLPs, gradients, recurrences, optimiser steps.
+
+Each family lists an op's name, its reference, its inputs, its correct kernels and its faulty ones, in that order.
+"""
 
 import math
 
@@ -7,32 +10,34 @@ import torch.nn.functional as F
 from torch import Tensor, rand, randn
 
 from benchmarks.verdicts.trials import (
-    Family,
+    OpFamily,
     fused,
     in_double,
-    magnitudes,
     outlier_channels,
     overwritten,
     running_sum,
     scaled,
-    stale,
-    through,
-    tiny,
+    tiny_factor,
+    wide_factors,
+    with_inputs_through,
+    with_stale_element,
 )
 
 
-def angles(x: Tensor, base: float = 1e4, start: int = 0) -> tuple[Tensor, Tensor]:
+def rotary_tables(x: Tensor, base: float = 1e4, start: int = 0) -> tuple[Tensor, Tensor]:
+    """Return the cosines and sines by which a rotary embedding turns each position of `x`."""
     length, half = x.shape[-2], x.shape[-1] // 2
-    turn = torch.arange(start, start + length).double()[:, None] * base ** -(torch.arange(half).double() / half)
-    return turn.cos().to(x.dtype), turn.sin().to(x.dtype)
+    angles = torch.arange(start, start + length).double()[:, None] * base ** -(torch.arange(half).double() / half)
+    return angles.cos().to(x.dtype), angles.sin().to(x.dtype)
 
 
 def rope(x: Tensor, **table: float) -> Tensor:
-    (cos, sin), (left, right) = angles(x, **table), x.chunk(2, -1)
+    cos, sin = rotary_tables(x, **table)
+    left, right = x.chunk(2, -1)
     return torch.cat([left * cos - right * sin, right * cos + left * sin], -1)
 
 
-ROPE = Family(
+ROPE = OpFamily(
     "rotary embedding",
     fused(rope),
     {
@@ -43,7 +48,7 @@ ROPE = Family(
     {
         "positions off by one": fused(lambda x: rope(x, start=1)),
         "wrong base": fused(lambda x: rope(x, base=1.1e4)),
-        "one stale element": stale(fused(rope)),
+        "one stale element": with_stale_element(fused(rope)),
     },
 )
 
@@ -52,30 +57,26 @@ def swiglu(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, act=F.silu) -> Ten
     return (act(x @ gate) * (x @ up)) @ down
 
 
-MLP = Family(
+def mlp_inputs(token_count: int) -> tuple[Tensor, ...]:
+    return randn(token_count, 200), randn(200, 520) / 14, randn(200, 520) / 14, randn(520, 200) / 23
+
+
+MLP = OpFamily(
     "gated MLP",
     fused(swiglu),
-    {
-        f"{count} tokens": lambda _, n=count: (
-            randn(n, 200),
-            randn(200, 520) / 14,
-            randn(200, 520) / 14,
-            randn(520, 200) / 23,
-        )
-        for count in (3, 77)
-    },
+    {"3 tokens": lambda _: mlp_inputs(3), "77 tokens": lambda _: mlp_inputs(77)},
     {"eager": swiglu, "in float64": in_double(swiglu)},
     {
         "gate and up swapped": fused(lambda x, gate, up, down: swiglu(x, up, gate, down)),
         "GELU for SiLU": fused(lambda *args: swiglu(*args, act=F.gelu)),
         "1.5% too large": scaled(1.015, swiglu),
-        "inputs through float16": through(torch.float16, fused(swiglu)),
+        "inputs through float16": with_inputs_through(torch.float16, fused(swiglu)),
     },
 )
 
 log_softmax = fused(lambda x: x.log_softmax(-1))
 
-LOG_SOFTMAX = Family(
+LOG_SOFTMAX = OpFamily(
     "log softmax",
     log_softmax,
     {
@@ -90,7 +91,7 @@ LOG_SOFTMAX = Family(
     {
         "base 2": scaled(math.log2(math.e), lambda x: x.log_softmax(-1)),
         "sum left out": fused(lambda x: x - x.amax(-1, keepdim=True)),
-        "one stale element": stale(log_softmax),
+        "one stale element": with_stale_element(log_softmax),
     },
 )
 
@@ -100,7 +101,12 @@ def softmax_grad(logits: Tensor, grad: Tensor) -> Tensor:
     return p * (grad - (p * grad).sum(-1, keepdim=True))
 
 
-SOFTMAX_BACKWARD = Family(
+def softmax_grad_multiplied_out(logits: Tensor, grad: Tensor) -> Tensor:
+    p = logits.softmax(-1)
+    return p * grad - p * (p * grad).sum(-1, keepdim=True)
+
+
+SOFTMAX_BACKWARD = OpFamily(
     "softmax backward",
     fused(softmax_grad),
     {
@@ -108,7 +114,7 @@ SOFTMAX_BACKWARD = Family(
         "peaked rows": lambda _: (randn(50, 300) * 4, randn(50, 300)),
     },
     {
-        "multiplied out": fused(lambda x, g: (p := x.softmax(-1)) * g - p * (p * g).sum(-1, keepdim=True)),
+        "multiplied out": fused(softmax_grad_multiplied_out),
         "in float64": in_double(softmax_grad),
     },
     {"sum left out": fused(lambda x, g: x.softmax(-1) * g), "4% too small": scaled(0.96, softmax_grad)},
@@ -119,7 +125,7 @@ def batch_norm(x: Tensor, correction: int = 0, axes: tuple[int, ...] = (0, 2, 3)
     return (x - x.mean(axes, keepdim=True)) * (x.var(axes, correction=correction, keepdim=True) + 1e-5).rsqrt()
 
 
-BATCH_NORM = Family(
+BATCH_NORM = OpFamily(
     "batch norm",
     fused(lambda x: F.batch_norm(x, None, None, training=True)),
     {
@@ -136,30 +142,33 @@ BATCH_NORM = Family(
 
 
 def recurrence(decay: Tensor, x: Tensor, restart: int | None = None) -> Tensor:
+    """Compute `state = decay * state + x` along axis 1. At the step `restart`, the earlier state is lost."""
     states = [x[:, 0]]
     for step in range(1, x.shape[1]):
-        states.append(decay[:, step] * states[-1] * (step != restart) + x[:, step])
+        carried = 0 if step == restart else decay[:, step] * states[-1]
+        states.append(carried + x[:, step])
     return torch.stack(states, 1)
 
 
 def parallel_recurrence(decay: Tensor, x: Tensor) -> Tensor:
+    """Compute `recurrence` by a scan whose shift doubles at each level."""
     for level in range((x.shape[1] - 1).bit_length()):
         shift = (0, 0, 2**level, -(2**level))
         x, decay = x + decay * F.pad(x, shift), decay * F.pad(decay, shift, value=1)
     return x
 
 
-RECURRENCE = Family(
+RECURRENCE = OpFamily(
     "linear recurrence",
     fused(recurrence),
     {
         "slow decay": lambda _: (1 - rand(2, 300, 24) / 50, randn(2, 300, 24)),
-        "channels of any size": lambda t: (rand(3, 90, 40), randn(3, 90, 40) * magnitudes(40, t)),
+        "channels of any size": lambda dtype: (rand(3, 90, 40), randn(3, 90, 40) * wide_factors(40, dtype)),
     },
     {"parallel scan": fused(parallel_recurrence)},
     {
         "state lost between chunks": fused(lambda decay, x: recurrence(decay, x, restart=64)),
-        "one stale element": stale(fused(recurrence)),
+        "one stale element": with_stale_element(fused(recurrence)),
     },
 )
 
@@ -170,31 +179,31 @@ def heavy_tailed(*shape: int) -> Tensor:
     return randn(shape) * (1.2 * randn(shape)).exp()
 
 
-BATCHED_MATMUL = Family(
+BATCHED_MATMUL = OpFamily(
     "batched matmul",
     bmm,
     {
         "3 by 3 results": lambda _: (randn(700, 3, 150), randn(700, 150, 3)),
-        "batches of any size": lambda t: (
-            randn(30, 5, 99) * magnitudes(30, t).view(-1, 1, 1),
+        "batches of any size": lambda dtype: (
+            randn(30, 5, 99) * wide_factors(30, dtype).view(-1, 1, 1),
             randn(30, 99, 6),
         ),
         "heavy tails": lambda _: (heavy_tailed(3, 70, 333), heavy_tailed(3, 333, 50)),
-        "rows and columns of any size": lambda t: (
-            randn(1, 90, 200) * magnitudes(90, t).sqrt()[:, None],
-            randn(1, 200, 110) * magnitudes(110, t).sqrt(),
+        "rows and columns of any size": lambda dtype: (
+            randn(1, 90, 200) * wide_factors(90, dtype).sqrt()[:, None],
+            randn(1, 200, 110) * wide_factors(110, dtype).sqrt(),
         ),
-        "a vector of any sizes": lambda t: (
-            randn(1, 500, 200) * magnitudes(500, t).sqrt()[:, None],
+        "a vector of any sizes": lambda dtype: (
+            randn(1, 500, 200) * wide_factors(500, dtype).sqrt()[:, None],
             randn(200),
         ),
-        "tiny values": lambda t: (randn(2, 37, 777) * tiny(t), randn(2, 777, 41)),
+        "tiny values": lambda dtype: (randn(2, 37, 777) * tiny_factor(dtype), randn(2, 777, 41)),
     },
     {"in float64": in_double(torch.matmul)},
     {
         "last term dropped": fused(lambda a, b: F.pad(a[..., :-1], (0, 1)) @ b),
         "last element unwritten": overwritten(bmm, (-1, -1), lambda _: 0),
-        "one stale element": stale(bmm),
+        "one stale element": with_stale_element(bmm),
     },
 )
 
@@ -203,23 +212,23 @@ def spectrum(x: Tensor) -> Tensor:
     return torch.view_as_real(torch.fft.rfft(x))
 
 
-def by_definition(x: Tensor) -> Tensor:
+def spectrum_by_definition(x: Tensor) -> Tensor:
     length = x.shape[-1]
-    turn = torch.outer(torch.arange(length), torch.arange(length // 2 + 1)).double() * (-2 * math.pi / length)
-    return torch.stack([x @ turn.cos().to(x.dtype), x @ turn.sin().to(x.dtype)], -1)
+    angles = torch.outer(torch.arange(length), torch.arange(length // 2 + 1)).double() * (-2 * math.pi / length)
+    return torch.stack([x @ angles.cos().to(x.dtype), x @ angles.sin().to(x.dtype)], -1)
 
 
-FOURIER = Family(
+FOURIER = OpFamily(
     "Fourier transform",
     fused(spectrum),
     {
         "noise": lambda _: (randn(9, 600),),
         "a tone over noise": lambda _: (torch.arange(600).mul(math.pi / 10).sin() + randn(9, 600) / 100,),
     },
-    {"by definition": fused(by_definition)},
+    {"by definition": fused(spectrum_by_definition)},
     {
         "conjugated": fused(lambda x: spectrum(x) * torch.tensor([1, -1])),
-        "one stale element": stale(fused(spectrum)),
+        "one stale element": with_stale_element(fused(spectrum)),
     },
 )
 
@@ -228,7 +237,7 @@ def adam(p: Tensor, m: Tensor, v: Tensor, eps: float = 1e-8) -> Tensor:
     return p - 1e-3 * m / (v.abs().sqrt() + eps)
 
 
-ADAM = Family(
+ADAM = OpFamily(
     "Adam step",
     fused(adam),
     {"a flat buffer": lambda _: (randn(100_003) / 50, randn(100_003) / 100, (rand(100_003) + 0.1) / 1e3)},
@@ -244,7 +253,7 @@ def unit_length(x: Tensor) -> Tensor:
     return x / x.square().sum().sqrt()
 
 
-CLIPPING = Family(
+CLIPPING = OpFamily(
     "gradient clipping",
     fused(unit_length),
     {"a matrix": lambda _: (randn(300, 700),), "a vector": lambda _: (randn(5000),)},

@@ -1,32 +1,32 @@
-"""The ways of judging that are scored. Each says whether a trial passes."""
+"""The judges that are scored: optrace's default criterion and its peers. Each returns whether a trial passes.
+
+A trial is one kernel's output beside the reference's.
+"""
 
 from collections.abc import Callable
 
 import torch
 
-from benchmarks.verdicts.trials import Trial
+from benchmarks.verdicts.trials import KernelTrial
 from optrace.metrics.comparison import Comparison
 from optrace.metrics.escalation import judge_with_escalation
 from optrace.metrics.judge import judge
 from optrace.model.criteria import Criteria
 
 
-def compare(trial: Trial, criteria: Criteria | None = None, *, precise: bool = False) -> Comparison:
-    return judge(
-        trial.actual.float().numpy(),
-        trial.expected.float().numpy(),
-        criteria,
-        dtype=str(trial.actual.dtype),
-        precise=trial.precise(None) if precise else None,
-    )
-
-
-def with_reference(trial: Trial) -> bool:
+def compare_arrays(trial: KernelTrial, criteria: Criteria | None = None) -> Comparison:
+    """Judge the two outputs alone, as `optrace.compare` does."""
     actual, expected = trial.actual.float().numpy(), trial.expected.float().numpy()
-    return judge_with_escalation(actual, expected, None, trial.precise, dtype=str(trial.actual.dtype)).passed
+    return judge(actual, expected, criteria, dtype=str(trial.actual.dtype))
 
 
-def assert_close(trial: Trial) -> bool:
+def passes_with_reference(trial: KernelTrial) -> bool:
+    """Judge as replay does with `--ref`, which may run the reference again in float64."""
+    actual, expected = trial.actual.float().numpy(), trial.expected.float().numpy()
+    return judge_with_escalation(actual, expected, None, trial.precise_result, dtype=str(trial.actual.dtype)).passed
+
+
+def passes_assert_close(trial: KernelTrial) -> bool:
     try:
         torch.testing.assert_close(trial.actual, trial.expected)
     except AssertionError:
@@ -34,13 +34,15 @@ def assert_close(trial: Trial) -> bool:
     return True
 
 
-OURS: dict[str, Callable[[Trial], bool]] = {
-    "optrace, with a reference": with_reference,
-    "optrace, two arrays alone": lambda trial: compare(trial).passed,
+OPTRACE_JUDGES: dict[str, Callable[[KernelTrial], bool]] = {
+    "optrace, with a reference": passes_with_reference,
+    "optrace, two arrays alone": lambda trial: compare_arrays(trial).passed,
 }
 
-PEERS: dict[str, Callable[[Trial], bool]] = {
-    "`torch.testing.assert_close`": assert_close,
+PEER_JUDGES: dict[str, Callable[[KernelTrial], bool]] = {
+    "`torch.testing.assert_close`": passes_assert_close,
     "`allclose`, rtol = atol = 1e-3": lambda trial: torch.allclose(trial.actual, trial.expected, 1e-3, 1e-3),
-    "DIFF1 and DIFF2 at 3e-3": lambda trial: compare(trial, {"diff1": 3e-3, "diff2": 3e-3}).passed,
+    "DIFF1 and DIFF2 at 3e-3": lambda trial: compare_arrays(trial, {"diff1": 3e-3, "diff2": 3e-3}).passed,
 }
+
+ALL_JUDGES = OPTRACE_JUDGES | PEER_JUDGES
