@@ -1,11 +1,14 @@
-"""The one `Case` that every format loads into."""
+"""`Case`: one call of an op, in the form that every file format loads into.
+
+A tensor's "memory" is its elements as they are stored, before any lazy conjugation or negation is applied.
+"""
 
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, TracebackType
 from typing import Any
 
 from msgspec.structs import replace
@@ -14,7 +17,7 @@ from optrace.model.elements import Array
 from optrace.model.errors import CaseError, Unsupported
 from optrace.model.nodes import find_tagged, format_node
 from optrace.model.record import Record, Tensor
-from optrace.runtime import tensor_set as tensor_set  # registers its type, for the cases that hold one
+from optrace.runtime import tensor_set as tensor_set  # Importing it registers `TensorSet`, which a case may contain.
 from optrace.runtime.build import build_tensors
 from optrace.runtime.generate import generate
 from optrace.runtime.unflatten import ArgumentBuilder
@@ -26,13 +29,13 @@ from optrace.store.value_sources import FOLDER_VALUES, ValueSource
 
 @dataclass(frozen=True, repr=False)
 class Case:
-    """One call of an op. `id` is a label: for optrace's own cases, the file's name."""
+    """One call of an op: its arguments and, if the call ended, its outcome."""
 
-    record: Record
+    record: Record  # the content of the case's file
     path: Path
-    id: str
+    id: str  # only a label: in optrace's own format, the file's name without its suffix
     in_suite: bool = False  # A case of a JSON suite must run: it is an error if nothing implements it.
-    source: ValueSource = FOLDER_VALUES
+    source: ValueSource = FOLDER_VALUES  # where the values of its tensors are read from
 
     @property
     def op(self) -> str:
@@ -40,14 +43,14 @@ class Case:
 
     @property
     def status(self) -> str:
-        """`ok`, `raised` or `unfinished`."""
+        """How the recorded call ended: `ok`, `raised` or `unfinished`."""
         return self.record.status
 
     @property
     def signature(self) -> str:
-        """Equal for calls that differ at most in their values."""
-        bare = {name: replace(tensor, values=None) for name, tensor in self.record.tensors.items()}
-        return head_digest(render_head(replace(self.record, tensors=bare)))
+        """A digest that is the same for calls which differ at most in the values of their tensors."""
+        without_values = {name: replace(tensor, values=None) for name, tensor in self.record.tensors.items()}
+        return head_digest(render_head(replace(self.record, tensors=without_values)))
 
     def format_call(self) -> str:
         """Return the call much as Python would write it, with tensors by name: `scale(x, 2, how='far')`."""
@@ -56,21 +59,24 @@ class Case:
         return f"{self.op}({', '.join(positional + keywords)})"
 
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Fresh `(args, kwargs)`, with the recorded strides, alignment and aliasing."""
+        """Build and return new `(args, kwargs)`, with the recorded strides, alignment and aliasing."""
         with self.errors_as_unreadable():
-            unflatten = ArgumentBuilder(build_tensors(self.record.tensors, self.read_input), _calling_module())
-            kwargs = {name: unflatten(node) for name, node in self.record.kwargs.items()}
-            return tuple(unflatten(self.record.args)), kwargs
+            tensors = build_tensors(self.record.tensors, self.read_input)
+            build = ArgumentBuilder(tensors, _trusted_modules())
+            kwargs = {name: build(node) for name, node in self.record.kwargs.items()}
+            return tuple(build(self.record.args)), kwargs
 
     def result(self) -> Any:
-        """What the call returned. Raises `Unsupported` if that was not kept."""
-        if self.record.outcome is None or self.status != "ok":
+        """Build and return what the call returned. Raises `Unsupported` if that was not kept."""
+        outcome = self.record.outcome
+        if outcome is None or self.status != "ok":
             raise Unsupported(f"{self} has no result: its call {'raised' if self.status == 'raised' else 'gave none'}")
-        after = self.record.tensors | self.record.outputs
-        tensors = {name: after[name] for name in find_tagged(self.record.outcome.result, "tensor")}
+        after_call = self.record.tensors | self.record.outputs
+        returned = {name: after_call[name] for name in find_tagged(outcome.result, "tensor")}
         with self.errors_as_unreadable():
-            built = build_tensors(tensors, lambda name: self.read_tensor(name, tensors[name]))
-            return ArgumentBuilder(built, _calling_module())(self.record.outcome.result)
+            tensors = build_tensors(returned, lambda name: self.read_tensor(name, returned[name]))
+            build = ArgumentBuilder(tensors, _trusted_modules())
+            return build(outcome.result)
 
     def read_input(self, name: str) -> Array:
         """Return the memory of an input tensor before the call. If the source has none, it is generated."""
@@ -85,26 +91,24 @@ class Case:
         return memory
 
     def save(self, root: Path, encoding: values.Encoding = "auto") -> "Case":
-        """Write a copy, with copies of its value files, to `root/<op>/`."""
-        files: values.ValueFiles = {}
+        """Write a copy of the case, and of its value files, to `root/<op>/`. Return the copy."""
+        value_files: values.ValueFiles = {}
 
-        def recode(name: str, tensor: Tensor) -> Tensor:
+        def encode_again(name: str, tensor: Tensor) -> Tensor:
             if not tensor.has_values:
                 return tensor
-            return replace(tensor, values=values.encode(self.read_tensor(name, tensor), tensor, encoding, files))
+            memory = self.read_tensor(name, tensor)
+            return replace(tensor, values=values.encode(memory, tensor, encoding, value_files))
 
-        record, folder = map_tensors(self.record, recode), root / safe_name(self.op)
-        for name, data in files.items():
-            if not (folder / name).exists():
-                write_atomically(str(folder / name), data)
-        head, tail = render_head(record), render_tail(record.outcome)
-        path = folder / f"{case_id(self.op, head_digest(head), tail)}.json"
-        write_atomically(str(path), head + tail)
-        return Case(record, path, path.stem)
+        record = map_tensors(self.record, encode_again)
+        return _write_case(record, value_files, root / safe_name(self.op))
 
     def errors_as_unreadable(self) -> AbstractContextManager[None]:
-        """For code that acts on what the case says: if that makes no sense, the file is at fault."""
-        return _Blame(self.path)
+        """Return a context for code that builds what the case describes, in which errors are the file's fault.
+
+        Running out of memory becomes `Unsupported`. Other common exceptions become a `CaseError` that names the file.
+        """
+        return _ErrorsAsUnreadable(self.path)
 
     def __str__(self) -> str:
         return self.id
@@ -114,13 +118,15 @@ class Case:
 
 
 @dataclass(slots=True)
-class _Blame:
+class _ErrorsAsUnreadable:
+    """The context of `Case.errors_as_unreadable`. Every replay enters it, and a class is quicker than a generator."""
+
     path: Path
 
     def __enter__(self) -> None:
         pass
 
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+    def __exit__(self, error_type: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         if isinstance(error, (MemoryError, OSError)):
             raise Unsupported(f"there is not enough memory for the case's tensors: {error}") from error
         if isinstance(error, (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)):
@@ -128,17 +134,31 @@ class _Blame:
 
 
 def map_tensors(record: Record, change: Callable[[str, Tensor], Tensor]) -> Record:
-    """The record with `change` applied to each input and output."""
+    """Return a copy of the record in which each input and output is replaced by `change(name, tensor)`."""
 
-    def each(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    def change_all(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         return {name: change(name, tensor) for name, tensor in tensors.items()}
 
     outcome = record.outcome
-    outcome = outcome and replace(outcome, tensors=each(outcome.tensors), changed=each(outcome.changed))
-    return replace(record, tensors=each(record.tensors), outcome=outcome)
+    if outcome is not None:
+        outcome = replace(outcome, tensors=change_all(outcome.tensors), changed=change_all(outcome.changed))
+    return replace(record, tensors=change_all(record.tensors), outcome=outcome)
 
 
-def _calling_module() -> list[ModuleType]:
-    """The module that called `arguments` or `result`: it is the user's, so its classes can be rebuilt."""
-    module = sys.modules.get(sys._getframe(2).f_globals.get("__name__", ""))
+def _write_case(record: Record, value_files: values.ValueFiles, op_folder: Path) -> Case:
+    """Write the value files that the folder lacks, and then the case's file, which is named after its content."""
+    for name, data in value_files.items():
+        if not (op_folder / name).exists():
+            write_atomically(str(op_folder / name), data)
+    head = render_head(record)
+    tail = render_tail(record.outcome)
+    path = op_folder / f"{case_id(record.op, head_digest(head), tail)}.json"
+    write_atomically(str(path), head + tail)
+    return Case(record, path, path.stem)
+
+
+def _trusted_modules() -> list[ModuleType]:
+    """Return the modules whose classes may be rebuilt: only the one that called `Case.arguments` or `Case.result`."""
+    caller = sys._getframe(2)
+    module = sys.modules.get(caller.f_globals.get("__name__", ""))
     return [module] if module else []

@@ -1,8 +1,14 @@
-"""A record as text, and back. The text has a line for each field and for each tensor."""
+"""Writing a case's record as the text of its file, and reading and checking that text.
 
+The text is JSON, with a line for each field and for each tensor. It has two parts. The head is all that is known
+before the call runs, and ends with the key `"outcome": `. The tail is the outcome, and the closing brace. While a
+recorded call runs, its file has a placeholder for a tail, and a name that ends in `.unfinished.json`.
+"""
+
+import os
 import re
 from bisect import bisect_left
-from codecs import BOM_UTF8, BOM_UTF16
+from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -20,121 +26,121 @@ MAX_FILE_BYTES = 2 << 30
 MAX_ELEMENTS = 2**40
 MAX_SPAN_BYTES = 2**42
 
-OUTCOME = b',\n "outcome": '
-UNFINISHED = b'{"unfinished":true}\n}\n'
-IN_FLIGHT = ".unfinished.json"
+UNFINISHED = b'{"unfinished":true}\n}\n'  # the tail of a case whose call has not ended
+IN_FLIGHT = ".unfinished.json"  # how the name of such a case's file ends
 
 encode_json = msgspec.json.Encoder().encode
-_decode = msgspec.json.Decoder(Record).decode
-_HEAD_FIELDS = Record.__struct_fields__[:-2]
-_SOURCE = b'\n "source": '
-_MAX_SEARCHED_BYTES = 4 << 20  # a longer file was not written by hand
-_BLANK = Record(0, "")
+_decode_record = msgspec.json.Decoder(Record).decode
+
+_END_OF_HEAD = b',\n "outcome": '
+_START_OF_SOURCE_LINE = b'\n "source": '
+_ONE_LINE_FIELDS = tuple(name for name in Record.__struct_fields__ if name not in ("tensors", "outcome"))
+_DEFAULTS = Record(format=0, op="")  # A field is written only if it differs from this record's.
+_MAX_SEARCHED_BYTES = 4 << 20  # A longer file was not written by hand, so its errors need no line number.
 
 
 def render_head(record: Record) -> bytes:
-    """The text up to the outcome, which is known before the call runs."""
-    fields = (name for name in _HEAD_FIELDS if getattr(record, name) != getattr(_BLANK, name))
-    lines = (b'"%b": %b' % (name.encode(), encode_json(getattr(record, name))) for name in fields)
-    return b'{\n %b,\n "tensors": %b%b' % (b",\n ".join(lines), _table(record.tensors), OUTCOME)
+    """Return the text of a case's file up to its outcome."""
+    lines = [
+        b'"%b": %b' % (name.encode(), encode_json(getattr(record, name)))
+        for name in _ONE_LINE_FIELDS
+        if getattr(record, name) != getattr(_DEFAULTS, name)
+    ]
+    return b'{\n %b,\n "tensors": %b%b' % (b",\n ".join(lines), _render_tensors(record.tensors), _END_OF_HEAD)
 
 
 def render_tail(outcome: Outcome | None) -> bytes:
+    """Return the text of a case's file from its outcome to the end."""
     if outcome is None:
         return b"null\n}\n"
-    parts = [encode_json(replace(outcome, tensors={}, changed={}))[1:-1]]
-    tables = ((b"tensors", outcome.tensors), (b"changed", outcome.changed))
-    parts += [b'"%b": %b' % (name, _table(tensors)) for name, tensors in tables if tensors]
-    return b"{%b}\n}\n" % b", ".join(filter(None, parts))
+    other_fields = encode_json(replace(outcome, tensors={}, changed={}))[1:-1]  # without the braces
+    parts = [other_fields] if other_fields else []
+    if outcome.tensors:
+        parts.append(b'"tensors": %b' % _render_tensors(outcome.tensors))
+    if outcome.changed:
+        parts.append(b'"changed": %b' % _render_tensors(outcome.changed))
+    return b"{%b}\n}\n" % b", ".join(parts)
 
 
-def _table(tensors: dict[str, Tensor]) -> bytes:
-    return b"{%b\n }" % b",".join(b"\n  %b: %b" % (encode_json(name), encode_json(t)) for name, t in tensors.items())
+def _render_tensors(tensors: dict[str, Tensor]) -> bytes:
+    lines = [b"\n  %b: %b" % (encode_json(name), encode_json(tensor)) for name, tensor in tensors.items()]
+    return b"{%b\n }" % b",".join(lines)
 
 
 def head_digest(head: bytes) -> str:
-    """Equal for equal calls, whichever function made them."""
-    start = head.find(_SOURCE)
-    return digest(head if start < 0 else head[:start] + head[head.index(b"\n", start + 1) :])
+    """Return a digest of a head without its `source` line, so that equal calls match whichever function ran."""
+    line_start = head.find(_START_OF_SOURCE_LINE)
+    if line_start < 0:
+        return digest(head)
+    line_end = head.index(b"\n", line_start + 1)
+    return digest(head[:line_start] + head[line_end:])
+
+
+def case_id(op: str, inputs: str, tail: bytes) -> str:
+    """Return the id of the case that has this tail, and a head whose digest is `inputs`."""
+    return f"{safe_name(op)}_{digest(inputs.encode() + tail)[:16]}"
 
 
 class CaseTemplate:
-    """Rendered text with a gap for each tensor's values, so that a repeated signature is rendered once."""
+    """A head or a tail with a placeholder for each tensor's values.
 
-    _GAP: Any = msgspec.Raw(b"\0")  # never occurs in JSON
+    Calls that differ only in their values share a template, so the rest of their text is rendered once.
+    """
+
+    _PLACEHOLDER: Any = msgspec.Raw(b"\0")  # This byte never occurs in JSON.
 
     def __init__(self, text: bytes) -> None:
+        """Make a template from text that was rendered with the tensors that `slots` returns."""
         self.name = head_digest(text)
         self._format = text.replace(b"%", b"%%").replace(b"\0", b"%b")
 
     @classmethod
     def slots(cls, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {name: replace(tensor, values=cls._GAP) for name, tensor in tensors.items()}
+        """Return the tensors with a placeholder instead of their values."""
+        return {name: replace(tensor, values=cls._PLACEHOLDER) for name, tensor in tensors.items()}
 
     def fill(self, values: Iterable[Values]) -> bytes:
+        """Return the text with these values in its placeholders, in order."""
         return self._format % tuple(map(encode_json, values))
 
 
-def case_id(op: str, inputs: str, tail: bytes) -> str:
-    return f"{safe_name(op)}_{digest(inputs.encode() + tail)[:16]}"
-
-
 def read_text(path: Path) -> bytes:
-    """A file that holds cases, as UTF-8."""
+    """Return the UTF-8 bytes of a file of cases, without a byte order mark. Raises `CaseError` if it cannot."""
     try:
         with open(path, "rb", buffering=0) as file:
-            if file.seek(0, 2) > MAX_FILE_BYTES:
+            if file.seek(0, os.SEEK_END) > MAX_FILE_BYTES:
                 raise CaseError(f"{path}: larger than the limit of {MAX_FILE_BYTES >> 30} GiB")
             file.seek(0)
             text = file.readall()
     except OSError as error:
         raise CaseError(f"{path}: {error.strerror}") from error
-    if text.startswith((BOM_UTF16, BOM_UTF16[::-1])):
+    if text.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
         raise CaseError(f"{path}: saved as UTF-16; save it as UTF-8")
     return text.removeprefix(BOM_UTF8)
 
 
 def parse_record(text: bytes, path: Path) -> Record | None:
-    """The record, checked. None for a file that a dying process had only begun, before its call ran."""
+    """Return the checked record of a case's file. Raises `CaseError` if the text is no valid case.
+
+    A process may die while it writes an unfinished case. If the head is whole, the case is read as unfinished.
+    If not, the call never ran, and the result is None.
+    """
     try:
-        record = _decode(text)
-        _check(record)
+        record = _decode_record(text)
+        _check_record(record)
     except (msgspec.MsgspecError, UsageError, RecursionError, UnicodeError) as error:
         if path.name.endswith(IN_FLIGHT):
-            head, found, tail = text.partition(OUTCOME)
-            if found and tail != UNFINISHED:
-                return parse_record(head + OUTCOME + UNFINISHED, path)
-            if not found and _is_malformed(error):
+            head, end_of_head, tail = text.partition(_END_OF_HEAD)
+            if end_of_head and tail != UNFINISHED:
+                return parse_record(head + end_of_head + UNFINISHED, path)
+            if not end_of_head and _is_syntax_error(error):
                 return None
-        raise CaseError(explain_json_error(error, text, path, _position(error, text))) from error
+        raise CaseError(explain_json_error(error, text, path, _locate_error(error, text))) from error
     return record
 
 
-def _is_malformed(error: Exception) -> bool:
-    return isinstance(error, msgspec.DecodeError) and not isinstance(error, msgspec.ValidationError)
-
-
-def _position(error: Exception, text: bytes) -> int | None:
-    """Where well-formed JSON goes wrong. msgspec does not say, but it stops there, so a bisection finds out."""
-    if _is_malformed(error) or len(text) > _MAX_SEARCHED_BYTES:
-        return None
-
-    def fails_alike(length: int) -> bool:
-        try:
-            _decode(memoryview(text)[:length])
-        except (msgspec.MsgspecError, RecursionError, UnicodeError) as other:
-            return str(other) == str(error)
-        return False
-
-    stop = bisect_left(range(len(text)), True, key=fails_alike)
-    # An object is checked only when it is whole, so prefer the place of a word that the message quotes.
-    word = re.search(r"'([^']+)'", str(error))
-    if word and (quoted := text.rfind(b'"%b"' % word[1].encode(errors="replace"), 0, stop)) >= 0:
-        return quoted
-    return stop - 1 if stop < len(text.rstrip()) else None
-
-
-def _check(record: Record) -> None:
+def _check_record(record: Record) -> None:
+    """Raise `UsageError` if the record has a fault that the types of its fields do not rule out."""
     if record.format != FORMAT:
         raise UsageError(f"unknown format version {record.format}")
     if not record.op:
@@ -143,14 +149,15 @@ def _check(record: Record) -> None:
         check_tensor(name, tensor)
     outcome = record.outcome or Outcome()
     arguments = [*record.args, *record.kwargs.values(), *record.params.values()]
-    _check_names([*find_tagged(arguments, "tensor"), *outcome.changed], record.tensors)
-    _check_names(find_tagged([outcome.result, *outcome.stored.values()], "tensor"), record.tensors | outcome.tensors)
-    if twice := record.tensors.keys() & outcome.tensors.keys():
-        raise UsageError(f"{min(twice)!r} names both an input and an output")
+    results = [outcome.result, *outcome.stored.values()]
+    _check_names_exist([*find_tagged(arguments, "tensor"), *outcome.changed], record.tensors)
+    _check_names_exist(find_tagged(results, "tensor"), record.tensors | outcome.tensors)
+    if shared_names := record.tensors.keys() & outcome.tensors.keys():
+        raise UsageError(f"{min(shared_names)!r} names both an input and an output")
 
 
 def check_tensor(name: str, tensor: Tensor) -> None:
-    """Refuse sizes that no machine has, before anything is allocated for them."""
+    """Raise `UsageError` if a tensor is too large for any machine, or if its criteria are not in their usual form."""
     low, high = tensor.extent
     if max(tensor.count, *tensor.shape, 0) > MAX_ELEMENTS:
         raise UsageError(f"{name!r} has the shape {list(tensor.shape)}, past the limit of 2^40 elements")
@@ -160,26 +167,57 @@ def check_tensor(name: str, tensor: Tensor) -> None:
         raise UsageError(f"write the criteria of {name!r} as {parse_criteria(tensor.criteria)}")
 
 
-def _check_names(names: list[str], tensors: dict[str, Tensor]) -> None:
+def _check_names_exist(names: list[str], tensors: dict[str, Tensor]) -> None:
     for name in names:
         if name not in tensors:
             raise UsageError(f"there is no tensor called {name!r}{did_you_mean(name, tensors)}")
 
 
-def line_of(text: bytes, position: int) -> int:
-    return text.count(b"\n", 0, position) + 1
-
-
-def explain_json_error(error: Exception, text: bytes, path: Path, at: int | None = None) -> str:
-    """A message for JSON that could not be read, with its line where that is known."""
+def explain_json_error(error: Exception, text: bytes, path: Path, position: int | None = None) -> str:
+    """Return a message for JSON that could not be read. `position` is the byte at fault, if the caller knows it."""
     if isinstance(error, RecursionError):
         return f"{path}: nests deeper than the limit of {MAX_DEPTH}"
-    if position := re.search(r" \(byte (\d+)\)", str(error)):
-        return f"{path}:{line_of(text, int(position[1]))}: {str(error).replace(position[0], '')}"
-    if _is_malformed(error):
+    # msgspec gives the position of a syntax error only in its message.
+    if byte_note := re.search(r" \(byte (\d+)\)", str(error)):
+        return f"{path}:{line_of(text, int(byte_note[1]))}: {str(error).replace(byte_note[0], '')}"
+    if _is_syntax_error(error):
         return f"{path}: the file is {'truncated' if text.strip() else 'empty'}"
-    # A newer format may fail in any way, and its version is then the real cause.
+    # A file of a newer format may fail in any way, and its version is then the real cause.
     version = re.search(rb'"format"\s*:\s*(\d{1,9})', text)
     if version and int(version[1]) > FORMAT:
         return f"{path}: format version {int(version[1])} is newer than this optrace's ({FORMAT}); upgrade optrace"
-    return f"{path}: {error}" if at is None else f"{path}:{line_of(text, at)}: {error}"
+    return f"{path}: {error}" if position is None else f"{path}:{line_of(text, position)}: {error}"
+
+
+def line_of(text: bytes, position: int) -> int:
+    """Return the number of the line that has the byte at `position`, counted from 1."""
+    return text.count(b"\n", 0, position) + 1
+
+
+def _is_syntax_error(error: Exception) -> bool:
+    return isinstance(error, msgspec.DecodeError) and not isinstance(error, msgspec.ValidationError)
+
+
+def _locate_error(error: Exception, text: bytes) -> int | None:
+    """Return the byte at which well-formed JSON stops being a valid record, or None if that cannot be found.
+
+    msgspec does not give that position, but it stops reading there. So the shortest start of the text that gives the
+    same error ends at that byte, and a bisection finds it.
+    """
+    if _is_syntax_error(error) or len(text) > _MAX_SEARCHED_BYTES:
+        return None
+
+    def gives_same_error(length: int) -> bool:
+        try:
+            _decode_record(memoryview(text)[:length])
+        except (msgspec.MsgspecError, RecursionError, UnicodeError) as other_error:
+            return str(other_error) == str(error)
+        return False
+
+    bytes_read = bisect_left(range(len(text)), True, key=gives_same_error)
+    # An object is checked only at its closing brace. If the error quotes a value, that value is a better place.
+    if quoted := re.search(r"'([^']+)'", str(error)):
+        position = text.rfind(b'"%b"' % quoted[1].encode(errors="replace"), 0, bytes_read)
+        if position >= 0:
+            return position
+    return bytes_read - 1 if bytes_read < len(text.rstrip()) else None

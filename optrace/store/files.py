@@ -1,11 +1,13 @@
-"""Writing files so that `kill -9` tears none, in folders that threads, processes and ranks share."""
+"""Naming, writing and finding files in a folder that threads, processes and ranks share without locks.
+
+A file gets its final name only when it is whole, so `kill -9` never leaves half a file under that name.
+"""
 
 import ctypes
 import itertools
 import os
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from functools import lru_cache
 from io import FileIO
 from typing import Any
@@ -14,18 +16,22 @@ import xxhash
 
 from optrace.model.errors import CaseError
 
-# Linux writes a quarter faster into reserved blocks. `os.posix_fallocate` would imitate that, slowly, where it cannot.
-_reserve = getattr(ctypes.CDLL(None), "fallocate64", None)
-_RESERVED_BYTES = 1 << 20
+# Linux writes a quarter faster into blocks that were reserved first. `os.posix_fallocate` is not used, because it
+# imitates reserving, slowly, on file systems that cannot do it.
+_fallocate = getattr(ctypes.CDLL(None), "fallocate64", None)
+_RESERVE_ABOVE_BYTES = 1 << 20
 
-digest: Callable[[Any], str] = xxhash.xxh3_128_hexdigest  # of any buffer; NumPy's stubs do not call arrays that
+_MAX_NAME_BYTES = 120
 
-_counter = itertools.count()
-_process = os.urandom(4).hex()
+# Returns the hash of any buffer, in hex. The parameter's type is `Any` since NumPy's stubs do not call arrays buffers.
+digest: Callable[[Any], str] = xxhash.xxh3_128_hexdigest
+
+_name_counter = itertools.count()
+_process_token = os.urandom(4).hex()
 
 
 class Appender(FileIO):
-    """An unbuffered file that stays open for as long as it is referred to, and then closes without a warning."""
+    """An unbuffered file to append to. It stays open while it is referred to, and then closes without a warning."""
 
     def __init__(self, path: str) -> None:
         super().__init__(path, "a")
@@ -36,21 +42,23 @@ class Appender(FileIO):
 
 @lru_cache(4096)
 def safe_name(text: str) -> str:
-    """A file name for text that may hold anything."""
-    return re.sub(r"^[.-]|[^\w.+-]", "_", text).encode()[:120].decode(errors="ignore") or "_"
+    """Return a file name for any text: short, not empty, and with no separator, leading dot or leading dash."""
+    name = re.sub(r"^[.-]|[^\w.+-]", "_", text)
+    return name.encode()[:_MAX_NAME_BYTES].decode(errors="ignore") or "_"
 
 
 def unique_name() -> str:
-    """A name that no other thread, process or machine will make."""
-    return f"{_process}-{next(_counter)}"
+    """Return a name that no other thread, process or machine will make."""
+    return f"{_process_token}-{next(_name_counter)}"
 
 
 def create_file(path: str, data: Any) -> None:
+    """Write a new file, and its folder if need be. If the writing fails, no file is left."""
     os.close(create_open(path, data))
 
 
 def create_open(path: str, data: Any) -> int:
-    """Write a new file, and leave none if that fails. Returns its descriptor."""
+    """Write a new file as `create_file` does, but leave it open, and return its descriptor."""
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
     try:
         descriptor = os.open(path, flags, 0o666)
@@ -58,8 +66,8 @@ def create_open(path: str, data: Any) -> int:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         descriptor = os.open(path, flags, 0o666)
     try:
-        if _reserve and len(data) > _RESERVED_BYTES:
-            _reserve(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(len(data)))
+        if _fallocate and len(data) > _RESERVE_ABOVE_BYTES:
+            _fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(len(data)))
         write_at(descriptor, data, 0)
     except BaseException:
         os.close(descriptor)
@@ -69,13 +77,14 @@ def create_open(path: str, data: Any) -> int:
 
 
 def write_at(descriptor: int, data: Any, position: int) -> None:
+    """Write all of `data` at a position in an open file, in as many system calls as that takes."""
     written = os.pwrite(descriptor, data, position)
     while written < len(data):
         written += os.pwrite(descriptor, memoryview(data)[written:], position + written)
 
 
 def rename_unless_present(temporary: str, path: str) -> None:
-    """Give a whole file its name. Names are digests, so a file that has the name already is left alone."""
+    """Rename `temporary` to `path`, or delete it if `path` exists. Names are digests, so both have the same content."""
     if os.access(path, os.F_OK):
         os.unlink(temporary)
     else:
@@ -83,33 +92,43 @@ def rename_unless_present(temporary: str, path: str) -> None:
 
 
 def write_atomically(path: str, data: Any) -> None:
+    """Write a file that appears whole or not at all. A file that is already at `path` is kept."""
     temporary = f"{os.path.dirname(path)}/.{unique_name()}.tmp"
     create_file(temporary, data)
     rename_unless_present(temporary, path)
 
 
 def link(existing: str, path: str) -> bool:
-    """Whether `path` could be made a hard link. Some file systems have none, and ext4 allows 65,000."""
-    with suppress(OSError):
+    """Try to make `path` a hard link to `existing`, and return whether that worked.
+
+    Some file systems have no hard links, and ext4 allows only 65,000 to a file.
+    """
+    try:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         os.link(existing, path)
-        return True
-    return False
+    except OSError:
+        return False
+    return True
 
 
 def value_file_path(case: os.PathLike[str], name: str) -> str:
-    """The path of a regular file that a case names, which must lie in the case's folder or below it."""
+    """Return the path of a value file that the case at `case` names.
+
+    Raises `CaseError` unless it is a regular file in the case's folder or below it.
+    """
     folder = os.path.realpath(os.path.dirname(case))
-    if "\0" in name or not (path := os.path.realpath(os.path.join(folder, name))).startswith(folder + os.sep):
+    path = None if "\0" in name else os.path.realpath(os.path.join(folder, name))
+    if path is None or not path.startswith(folder + os.sep):
         raise CaseError(f"{case}: the value file {name!r} is outside the case's folder")
     if not os.path.isfile(path):
         raise CaseError(f"{case}: the value file {name} is missing")
     return path
 
 
-def _renew() -> None:
-    global _process
-    _process = os.urandom(4).hex()
+def _renew_process_token() -> None:
+    """Keep a forked child from making the same names as its parent."""
+    global _process_token
+    _process_token = os.urandom(4).hex()
 
 
-os.register_at_fork(after_in_child=_renew)
+os.register_at_fork(after_in_child=_renew_process_token)

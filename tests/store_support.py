@@ -1,0 +1,14 @@
+"""Reading cases that must be refused."""
+
+from pathlib import Path
+
+import pytest
+
+import optrace
+
+
+def refusal(path):
+    with pytest.raises(optrace.CaseError) as caught:
+        optrace.check(optrace.load(path)[0], lambda x: x)
+    assert Path(path).name in str(caught.value)
+    return str(caught.value)
