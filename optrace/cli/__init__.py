@@ -1,34 +1,33 @@
-"""The `optrace` command. Each subcommand is a thin module, imported only when it is needed."""
+"""The `optrace` command.
+
+Each subcommand is a module of this package with a function called `command`, and optionally typer's context settings
+as `CONTEXT`. Only the subcommand that the user chose is imported, so that it starts quickly.
+"""
 
 import sys
+from collections.abc import Sequence
 from importlib import import_module
+from typing import TYPE_CHECKING
 
 from optrace import __version__
 from optrace.model.errors import OptraceError
 from optrace.recording.session import stop_for_good
 
+if TYPE_CHECKING:
+    from typer import Typer
+
 COMMANDS = ("run", "ls", "show", "log", "replay", "bench", "diff", "reduce", "repro", "export", "golden", "report")
 
 
 def main() -> None:
+    """Run the subcommand that `sys.argv` names. An expected error is printed in one line, and exits with status 2."""
     if sys.argv[1:] == ["--version"]:
-        sys.exit(print(f"optrace {__version__}"))
-    import typer
-
-    chosen = [name for name in sys.argv[1:2] if name in COMMANDS]
-    stop_for_good(keep_variables=chosen == ["run"])
-    app = typer.Typer(
-        help="Record a real run's operator calls as exact test cases, and replay them on any kernel or device.",
-        no_args_is_help=True,
-        add_completion=False,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
-        context_settings={"help_option_names": ["-h", "--help"]},
-    )
-    app.callback()(_options)
-    for name in chosen or COMMANDS:
-        module = import_module(f"{__name__}.{name}")
-        app.command(name, context_settings=getattr(module, "CONTEXT", None))(module.command)
+        print(f"optrace {__version__}")
+        sys.exit(0)
+    chosen = sys.argv[1] if len(sys.argv) > 1 else ""
+    # The command's own calls must not be recorded. Only `run` passes the capture variables on, to its program.
+    stop_for_good(keep_variables=chosen == "run")
+    app = _build_app([chosen] if chosen in COMMANDS else COMMANDS)
     try:
         app(prog_name="optrace")
     except (OptraceError, OSError) as error:
@@ -38,5 +37,23 @@ def main() -> None:
         sys.exit(2)
 
 
-def _options() -> None:
-    """With a callback, typer keeps its subcommands even when only one is loaded."""
+def _build_app(commands: Sequence[str]) -> "Typer":
+    from typer import Typer  # It is slow to import, and `--version` does not need it.
+
+    app = Typer(
+        help="Record a real run's operator calls as exact test cases, and replay them on any kernel or device.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_keep_subcommands)
+    for name in commands:
+        module = import_module(f"{__name__}.{name}")
+        app.command(name, context_settings=getattr(module, "CONTEXT", None))(module.command)
+    return app
+
+
+def _keep_subcommands() -> None:
+    """Do nothing. Without a callback, typer would treat a single loaded subcommand as the whole program."""

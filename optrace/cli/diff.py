@@ -1,44 +1,21 @@
-"""`optrace diff`."""
+"""`optrace diff`: compare run B with the trusted run A, and name the call at which they begin to differ."""
 
-import shlex
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
+from optrace.cli.diff_summary import DiffSummary
 from optrace.cli.options import CriteriaText, Json, Ops
 from optrace.cli.output import complain, count, print_json, say
-from optrace.diagnose.diff.findings import AGREEMENTS, ORIGINS, Line, diff
-from optrace.diagnose.steps import Step, steps_of
+from optrace.diagnose.compact_calls import read_compact_calls
+from optrace.diagnose.diff.compare_runs import compare_runs
+from optrace.diagnose.diff.findings import AGREEING_KINDS, ComparedCall
 from optrace.model.criteria import parse_criteria
 from optrace.model.errors import UsageError
-from optrace.store.log.call_log import Log, logs_of_run, runs_in
-from optrace.store.log.calls import all_logs, scope_of
-
-_SHOWN = 5
-
-_WORDS = {
-    "same": "identical",
-    "close": "within rounding",
-    "cause": "causing a difference",
-    "inputs": "given other inputs",
-    "random": "random",
-    "unexplained": "unexplained",
-    "drift": "drifting",
-    "inherited": "inheriting a difference",
-    "only_a": "only in A",
-    "only_b": "only in B",
-    "unknown": "unknown",
-}
-_MEANINGS = {
-    "cause": "Its inputs agree, and its outputs do not.",
-    "inputs": "Its inputs differ, and no compared call is to blame: look at the code that runs before it.",
-    "random": "It draws random numbers: seed both runs alike.",
-    "unexplained": "Its outputs differ, but its inputs could not be compared.",
-    "drift": "Rounding has grown past the criterion here, and could explain all that differs.",
-}
+from optrace.store.log.call_log import CallLog
+from optrace.store.log.runs import case_path_prefix, find_logs, logs_of_run, run_names
 
 
 def command(
@@ -50,137 +27,74 @@ def command(
     json: Json = False,
 ) -> None:
     """Find the call at which two runs part."""
-    thresholds, runs, summary = parse_criteria(criteria), _choose(a, b, run or []), _Summary()
-    first, second = (list(steps_of(logs, ops, scope_of(path))) for logs, path in zip(runs, (a, b or a), strict=True))
-    if not first and not second:
+    thresholds = parse_criteria(criteria)
+    logs_a, logs_b = _choose_runs(a, b, run or [])
+    calls_a = list(read_compact_calls(logs_a, ops, case_path_prefix(a)))
+    calls_b = list(read_compact_calls(logs_b, ops, case_path_prefix(b or a)))
+    if not calls_a and not calls_b:
         raise UsageError(f"no call matches {ops!r}" if ops else "neither run has any calls")
-    lines = summary.noting(diff(first, second, thresholds))
+    compared_calls = compare_runs(calls_a, calls_b, thresholds)
+    summary = DiffSummary()
     if json:
-        print_json(map(_row, lines))
-        if summary.status == 2:
+        print_json(_json_rows(compared_calls, summary))
+        if summary.exit_status == 2:
             complain(summary.conclusion())
     else:
-        for side, logs, steps in zip("AB", runs, (first, second), strict=True):
-            say(f"{side}: run {logs[0].header.run} in {logs[0].path.parent}, {count(len(steps), 'call')}")
-        for _ in lines:
-            pass
-        say(*summary.text())
-    raise Exit(summary.status)
+        say(f"A: {_describe_run(logs_a, len(calls_a))}", f"B: {_describe_run(logs_b, len(calls_b))}")
+        for compared in compared_calls:
+            summary.add(compared)
+        say(*summary.lines())
+    raise Exit(summary.exit_status)
 
 
-def _choose(a: Path, b: Path | None, names: list[str]) -> tuple[list[Log], list[Log]]:
-    """Each folder's latest run, or one folder's last two."""
+def _choose_runs(a: Path, b: Path | None, names: list[str]) -> tuple[list[CallLog], list[CallLog]]:
+    """Return the logs of run A and of run B. By default they are each folder's latest run, or one folder's last two."""
     if len(names) > 2:
         raise UsageError("--run names a run of A, and then one of B: give it at most twice")
-    ours, theirs = all_logs(a), all_logs(b or a)
-    first, second = [*names, None, None][:2]
-    if ours[0].path.samefile(theirs[0].path) and not second:
-        others = [name for name in runs_in(ours) if name != first]
-        if len(others) >= (1 if first else 2):
-            first, second = first or others[-2], others[-1]
+    logs_a = find_logs(a)
+    logs_b = find_logs(b or a)
+    name_a = names[0] if names else None
+    name_b = names[1] if len(names) == 2 else None
+    is_one_folder = logs_a[0].path.samefile(logs_b[0].path)
+    if is_one_folder and not name_b:
+        other_runs = [name for name in run_names(logs_a) if name != name_a]
+        if name_a and other_runs:
+            name_b = other_runs[-1]
+        elif len(other_runs) >= 2:
+            name_a, name_b = other_runs[-2:]
         elif b is None:
             raise UsageError(f"{a} holds only one run; name another folder to compare it with")
-    elif not second and first not in runs_in(ours) and first in runs_in(theirs):
-        first, second = None, first
-    return logs_of_run(ours, first), logs_of_run(theirs, second)
+    elif not name_b and name_a not in run_names(logs_a) and name_a in run_names(logs_b):
+        # The user gave one name, and only B's folder has such a run.
+        name_b = name_a
+        name_a = None
+    return logs_of_run(logs_a, name_a), logs_of_run(logs_b, name_b)
 
 
-def _step(line: Line) -> Step:
-    step = line.b or line.a
-    assert step is not None
-    return step
+def _describe_run(logs: list[CallLog], call_count: int) -> str:
+    return f"run {logs[0].header.run} in {logs[0].path.parent}, {count(call_count, 'call')}"
 
 
-def _row(line: Line) -> dict[str, Any]:
-    kind, reason, input_error, output_error = line.finding
-    place = _step(line).place
+def _json_rows(compared_calls: Iterable[ComparedCall], summary: DiffSummary) -> Iterator[dict[str, Any]]:
+    """Yield a row for each call on which the runs are not known to agree, and add every call to the summary."""
+    for compared in compared_calls:
+        summary.add(compared)
+        if compared.finding.kind not in AGREEING_KINDS:
+            yield _json_row(compared)
+
+
+def _json_row(compared: ComparedCall) -> dict[str, Any]:
+    finding = compared.finding
+    context = compared.call.context
     return {
-        "status": kind,
-        **{name: getattr(place, name) for name in ("op", "module", "site", "rank")},
-        "reason": reason,
-        "input_error": input_error,
-        "output_error": output_error,
-        "a": line.a and line.a.row(),
-        "b": line.b and line.b.row(),
+        "status": finding.kind,
+        "op": context.op,
+        "module": context.module,
+        "site": context.site,
+        "rank": context.rank,
+        "reason": finding.reason,
+        "input_error": finding.input_error,
+        "output_error": finding.output_error,
+        "a": None if compared.a is None else compared.a.json_row(),
+        "b": None if compared.b is None else compared.b.json_row(),
     }
-
-
-def _errors(line: Line) -> str:
-    return (
-        f"Relative error: {line.finding.input_error:.1e} in its inputs, {line.finding.output_error:.1e} in its outputs."
-    )
-
-
-class _Summary:
-    def __init__(self) -> None:
-        self.counts = Counter[str]()
-        self._firsts: dict[str, Line] = {}  # by kind
-        self._origins: dict[tuple[str, str, int], Line] = {}  # the first of each kind, op and rank
-        self._repeats = Counter[tuple[str, str, int]]()
-        self._steepest: Line | None = None  # the drifting call that adds the most error
-
-    def noting(self, lines: Iterable[Line]) -> Iterator[Line]:
-        """The lines on which the runs are not known to agree."""
-        for line in lines:
-            kind = line.finding.kind
-            self.counts[kind] += 1
-            self._firsts.setdefault(kind, line)
-            if kind in ORIGINS or kind in ("only_a", "only_b"):
-                key = (kind, _step(line).place.op, _step(line).place.rank)
-                self._origins.setdefault(key, line)
-                self._repeats[key] += 1
-            if kind == "drift":
-                self._steepest = max(self._steepest or line, line, key=lambda line: line.finding.added_error)
-            if kind not in AGREEMENTS:
-                yield line
-
-    @property
-    def status(self) -> int:
-        return 1 if self.counts.keys() - {*AGREEMENTS, "unknown"} else 2 if "unknown" in self.counts else 0
-
-    def text(self) -> Iterator[str]:
-        origins = self._of_kinds(*ORIGINS)
-        for index, (line, repeats) in enumerate(origins):
-            yield from self._about("Also" if index else "The runs part at", line, repeats)
-        if self._steepest and not origins:
-            yield from self._about_drift(self._steepest)
-        yield from self._lone("only_a", "A")
-        yield from self._lone("only_b", "B")
-        tally = ", ".join(f"{self.counts[kind]:,} {words}" for kind, words in _WORDS.items() if kind in self.counts)
-        yield from ("", f"{count(self.counts.total(), 'call')}: {tally}.", self.conclusion())
-
-    def _of_kinds(self, *kinds: str) -> list[tuple[Line, int]]:
-        return [(line, self._repeats[key]) for key, line in self._origins.items() if key[0] in kinds]
-
-    def _lone(self, kind: str, side: str) -> Iterator[str]:
-        if lone := self._of_kinds(kind):
-            yield f"\nOnly in {side}:"
-        for line, repeats in lone[:_SHOWN]:
-            yield f"  {_step(line)}" + f", and {count(repeats - 1, 'more call')} of it" * (repeats > 1)
-        if len(lone) > _SHOWN:
-            yield f"  ... and {count(len(lone) - _SHOWN, 'other op')}"
-
-    def _about_drift(self, steepest: Line) -> Iterator[str]:
-        yield from self._about("The runs part at", self._firsts["drift"], 1)
-        yield f"\nThe error grows most at {_step(steepest)}"
-        yield f"  {_errors(steepest)}"
-        yield "  A fault can hide in drift: optrace replay judges each call on its own inputs."
-
-    def _about(self, headline: str, line: Line, repeats: int) -> Iterator[str]:
-        kind, reason, input_error, _ = line.finding
-        yield from (f"\n{headline} {_step(line)}", f"  {_MEANINGS[kind]}", f"  {reason}")
-        if input_error and kind in ("cause", "drift"):
-            yield f"  {_errors(line)}"
-            if start := self._firsts.get("close"):
-                yield f"  Rounding first differs at {_step(start)}"
-        for side, step in (("A", line.a), ("B", line.b)):
-            yield f"  {side}: {shlex.quote((step and step.path) or '')}"
-        if repeats > 1:
-            yield f"  The same goes for {count(repeats - 1, 'later call')} of this op."
-
-    def conclusion(self) -> str:
-        if unknown := self._firsts.get("unknown"):
-            verdict = "The runs differ, and" if self.status == 1 else "The runs are not known to agree:"
-            first = f"{_step(unknown).place.op} #{_step(unknown).number} ({unknown.finding.reason})"
-            return f"{verdict} {count(self.counts['unknown'], 'call')} could not be compared, first {first}."
-        return "The runs differ." if self.status else "The runs agree."

@@ -1,7 +1,7 @@
-"""`optrace export`."""
+"""`optrace export`: copy chosen cases to another folder, in optrace's format or as prototxt."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,6 +14,7 @@ from optrace.model.errors import CaseError
 from optrace.store.case import Case
 from optrace.store.values import Encoding
 
+# The encoding that each choice of `--values` stands for.
 _ENCODINGS: dict[str | None, Encoding] = {None: "auto", "text": "numbers", "hex": "hex", "file": "file"}
 
 
@@ -28,16 +29,17 @@ def command(
     json: Json = False,
 ) -> None:
     """Copy chosen cases, with just their data."""
-    selection, rows = Selection(path, ops, run), list[dict[str, Any]]()
-    for case in _thinned(selection, per_signature) if per_signature else selection:
+    selection = Selection(path, ops, run)
+    cases = selection if per_signature is None else _limit_per_signature(selection, per_signature)
+    rows: list[dict[str, Any]] = []
+    for case in cases:
         try:
-            written, notes = _write(case, output, to, _ENCODINGS[values])
+            new_path, notes = _write_copy(case, output, to, _ENCODINGS[values])
         except CaseError as error:
             selection.report(error)
         else:
-            rows.append({"op": case.op, "id": written.stem, "path": str(written), "notes": notes})
-    for (op, note), cases in Counter((row["op"], note) for row in rows for note in row["notes"]).items():
-        complain(f"{op}, {count(cases, 'case')}: {note}")
+            rows.append({"op": case.op, "id": new_path.stem, "path": str(new_path), "notes": notes})
+    _print_notes(rows)
     if json:
         print_json(rows)
     else:
@@ -45,26 +47,38 @@ def command(
     selection.finish()
 
 
-def _write(case: Case, output: Path, to: str, encoding: Encoding) -> tuple[Path, list[str]]:
-    """The new file, and notes on what it could not express."""
-    if to == "json":
-        return case.save(output, encoding).path, []
+def _write_copy(case: Case, folder: Path, file_format: str, encoding: Encoding) -> tuple[Path, list[str]]:
+    """Write the case below `folder`. Return the new file, and notes on what its format could not express."""
+    if file_format == "json":
+        return case.save(folder, encoding).path, []
     from optrace.formats.prototxt.write import write_prototxt  # protobuf is slow to import
 
-    return write_prototxt(case, output, encoding)
+    return write_prototxt(case, folder, encoding)
 
 
-def _thinned(selection: Selection, limit: int) -> Iterator[Case]:
-    """Cases with values go first, since they are the ones that can be judged."""
-    taken, without_values = Counter[str](), list[Case]()
+def _print_notes(rows: list[dict[str, Any]]) -> None:
+    """Print each note once for each op, with the number of cases that it applies to."""
+    case_counts = Counter((row["op"], note) for row in rows for note in row["notes"])
+    for (op, note), case_count in case_counts.items():
+        complain(f"{op}, {count(case_count, 'case')}: {note}")
 
-    def has_room(case: Case) -> bool:
-        taken[signature := case.signature] += 1
-        return taken[signature] <= limit
 
-    for case in selection:
-        if not case.record.has_exact_inputs:
-            without_values.append(case)
-        elif has_room(case):
+def _limit_per_signature(cases: Iterable[Case], limit: int) -> Iterator[Case]:
+    """Yield at most `limit` of each group of cases that differ only in their values."""
+    seen: Counter[str] = Counter()
+    for case in _with_values_first(cases):
+        signature = case.signature
+        seen[signature] += 1
+        if seen[signature] <= limit:
             yield case
-    yield from filter(has_room, without_values)
+
+
+def _with_values_first(cases: Iterable[Case]) -> Iterator[Case]:
+    """Yield first the cases whose inputs can be rebuilt exactly, since their recorded results can be compared."""
+    without_values = []
+    for case in cases:
+        if case.record.has_exact_inputs:
+            yield case
+        else:
+            without_values.append(case)
+    yield from without_values

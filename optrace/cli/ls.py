@@ -1,28 +1,45 @@
-"""`optrace ls`."""
+"""`optrace ls`: count each op's cases, calls and bytes, and name any call that never finished."""
 
 import os
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 from optrace.cli.options import CasePath, Json, OnlyRun, Ops
-from optrace.cli.output import Bytes, print_json, print_table, say
+from optrace.cli.output import ByteCount, print_json, print_table, say
 from optrace.cli.selection import Selection
 from optrace.model.errors import CaseError
 from optrace.runtime import adapters
 from optrace.store.case import Case
 from optrace.store.files import value_file_path
-from optrace.store.log.calls import Usage, short_site
+from optrace.store.log.case_usage import CaseUsage
+from optrace.store.log.logged_call import LoggedCall, shorten_site
+from optrace.store.log.runs import list_latest_runs
+
+# The sizes of files by their device and inode, so that a value file which ops share through links counts once.
+_FileSizes: TypeAlias = dict[tuple[int, int], int]
 
 
 @dataclass
-class _Totals:
+class _CaseTotals:
+    """The sums in one row of the table."""
+
     cases: int = 0
-    with_values: int = 0
+    cases_with_values: int = 0
     calls: int = 0
-    sizes: dict[tuple[int, int], int] = field(default_factory=dict)  # by inode, since ops share value files
+    file_sizes: _FileSizes = field(default_factory=dict)
+
+    def add(self, has_values: bool, calls: int, file_sizes: _FileSizes) -> None:
+        self.cases += 1
+        if has_values:
+            self.cases_with_values += 1
+        self.calls += calls
+        self.file_sizes |= file_sizes
+
+    def row(self, title: str) -> tuple[object, ...]:
+        return title, self.cases, self.cases_with_values, self.calls, ByteCount(sum(self.file_sizes.values()))
 
 
 def command(path: CasePath = None, ops: Ops = None, run: OnlyRun = None, json: Json = False) -> None:
@@ -30,28 +47,30 @@ def command(path: CasePath = None, ops: Ops = None, run: OnlyRun = None, json: J
     selection = Selection(path, ops, run)
     usage = selection.usage
     if json:
-        print_json(_row(case, usage, sizes) for case, sizes in _sized(selection))
+        print_json(_json_row(case, usage, _measure_files(case, selection)) for case in selection)
     else:
-        _print_totals(selection, usage)
+        _print_text(selection, usage)
     selection.finish()
 
 
-def _sized(selection: Selection) -> Iterator[tuple[Case, dict[tuple[int, int], int]]]:
-    for case in selection:
-        stats = [os.stat(case.path)]
-        for name in {tensor.encoded.file for _, tensor in case.record.all_tensors}:
-            try:
-                stats += [os.stat(value_file_path(case.path, name))] if name is not None else []
-            except CaseError as error:
-                selection.report(error)
-        yield case, {(stat.st_dev, stat.st_ino): stat.st_size for stat in stats}
+def _measure_files(case: Case, selection: Selection) -> _FileSizes:
+    """Return the sizes of the case's file and of its value files. A missing one is reported to the selection."""
+    stats = [os.stat(case.path)]
+    for name in {tensor.encoded.file for _, tensor in case.record.all_tensors}:
+        if name is None:
+            continue
+        try:
+            stats.append(os.stat(value_file_path(case.path, name)))
+        except CaseError as error:
+            selection.report(error)
+    return {(stat.st_dev, stat.st_ino): stat.st_size for stat in stats}
 
 
 def _has_values(case: Case) -> bool:
     return any(tensor.has_values for _, tensor in case.record.all_tensors)
 
 
-def _row(case: Case, usage: Usage, sizes: dict[tuple[int, int], int]) -> dict[str, Any]:
+def _json_row(case: Case, usage: CaseUsage, file_sizes: _FileSizes) -> dict[str, Any]:
     return {
         "op": case.op,
         "id": case.id,
@@ -59,37 +78,37 @@ def _row(case: Case, usage: Usage, sizes: dict[tuple[int, int], int]) -> dict[st
         "calls": usage.calls[case.id],
         "status": usage.status(case),
         "values": _has_values(case),
-        "bytes": sum(sizes.values()),
+        "bytes": sum(file_sizes.values()),
     }
 
 
-def _print_totals(selection: Selection, usage: Usage) -> None:
-    by_op, total, unfinished = defaultdict[str, _Totals](_Totals), _Totals(), []
-    for case, sizes in _sized(selection):
-        for totals in (by_op[case.op], total):
-            totals.cases += 1
-            totals.with_values += _has_values(case)
-            totals.calls += usage.calls[case.id]
-            totals.sizes |= sizes
+def _print_text(selection: Selection, usage: CaseUsage) -> None:
+    totals_by_op: dict[str, _CaseTotals] = defaultdict(_CaseTotals)
+    grand_total = _CaseTotals()
+    unfinished_cases = []
+    for case in selection:
+        file_sizes = _measure_files(case, selection)
+        has_values = _has_values(case)
+        for totals in (totals_by_op[case.op], grand_total):
+            totals.add(has_values, usage.calls[case.id], file_sizes)
         if usage.status(case) == "unfinished":
-            unfinished.append(case)
-    if by_op:
-        rows = [*sorted(by_op.items()), ("total", total)]
-        header = ("op", "cases", "with values", "calls", "bytes")
-        print_table(header, ((op, t.cases, t.with_values, t.calls, Bytes(sum(t.sizes.values()))) for op, t in rows))
+            unfinished_cases.append(case)
+    if totals_by_op:
+        rows = [totals_by_op[op].row(op) for op in sorted(totals_by_op)]
+        print_table(("op", "cases", "with values", "calls", "bytes"), [*rows, grand_total.row("total")])
     if len(usage.runs) > 1:
-        say("", f"{len(usage.runs):,} runs; the latest are: {', '.join(usage.runs[-5:])}")
-    for case in unfinished:
-        say("", *_about_unfinished(case, usage))
+        say("", f"{len(usage.runs):,} runs; {list_latest_runs(usage.runs)}")
+    for case in unfinished_cases:
+        say("", *_describe_unfinished(case, usage.unfinished_call.get(case.id)))
 
 
-def _about_unfinished(case: Case, usage: Usage) -> Iterator[str]:
-    call, log = usage.unfinished.get(case.id, (None, None))
-    where = f", called at {short_site(call.site)} by process {log.header.pid}" if call and log else ""
+def _describe_unfinished(case: Case, call: LoggedCall | None) -> Iterator[str]:
+    """Yield lines that name a call which never ended, and what to run next. `call` is None if no log has it."""
+    where = "" if call is None else f", called at {shorten_site(call.begin.site)} by process {call.process.pid}"
     yield f"unfinished: {case.op}{where}"
-    needs_module = "" if adapters.builtins_of(case.op) else " --impl MODULE"
-    yield f"  replay it:          optrace replay {shlex.quote(str(case.path))}{needs_module}"
+    impl_option = "" if adapters.builtins_of(case.op) else " --impl MODULE"
+    yield f"  replay it:          optrace replay {shlex.quote(str(case.path))}{impl_option}"
     if not case.record.has_exact_inputs:
         mask = shlex.quote(f"+{case.op};-*")
-        program = shlex.join(log.header.command) if log else "PROGRAM"
+        program = "PROGRAM" if call is None else shlex.join(call.process.command)
         yield f"  capture its values: GEN_CASE=2 GEN_CASE_OP_NAME={mask} {program}"

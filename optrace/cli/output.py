@@ -1,4 +1,4 @@
-"""Printing. Text from a case is a stranger's, so it never reaches the terminal as markup or control codes."""
+"""Printing text, tables and JSON. A case may come from a stranger, so no control code reaches the terminal."""
 
 import os
 import re
@@ -9,66 +9,90 @@ from typing import Any
 
 import msgspec
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+# Control codes other than tab and newline, and lone surrogates, which cannot be encoded.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def say(*lines: object) -> None:
-    print(_CONTROL.sub("?", "\n".join(map(str, lines))))
+    """Print each argument on a line of its own, to stdout."""
+    print(_UNPRINTABLE.sub("?", "\n".join(map(str, lines))))
 
 
 def complain(message: object) -> None:
-    print(_CONTROL.sub("?", f"optrace: {message}"), file=sys.stderr)
+    """Print an error or a note to stderr, after the prefix `optrace:`."""
+    print(_UNPRINTABLE.sub("?", f"optrace: {message}"), file=sys.stderr)
 
 
 def print_json(rows: Iterable[Any]) -> None:
-    """One array, a row a line, streamed."""
-    out, encode, opening = sys.stdout.buffer, msgspec.json.Encoder(enc_hook=str).encode, b"["
+    """Print one JSON array, with a line for each row. Rows are written as they come."""
+    stdout = sys.stdout.buffer
+    encode = msgspec.json.Encoder(enc_hook=str).encode
+    is_empty = True
     for row in rows:
-        out.write(b"%b\n%b" % (opening, encode(row)))
-        opening = b","
-    out.write(b"[]\n" if opening == b"[" else b"\n]\n")
-    out.flush()
+        stdout.write(b"%b\n%b" % (b"[" if is_empty else b",", encode(row)))
+        is_empty = False
+    stdout.write(b"[]\n" if is_empty else b"\n]\n")
+    stdout.flush()
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Never cut or wrapped, so that names can be copied. Text goes left, and all else right."""
+    """Print rows in columns. No cell is cut or wrapped, so that names can be copied.
+
+    A column is aligned to the left if its first row has a string, and otherwise to the right.
+    """
     body = list(rows)
-    cells = [header, *([f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row] for row in body)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    aligns = [str.ljust if isinstance(cell, str) else str.rjust for cell in (body[0] if body else header)]
-    for row in cells:
-        say("  ".join(align(cell, width) for align, cell, width in zip(aligns, row, widths, strict=True)).rstrip())
+    texts = [header, *([_format_cell(cell) for cell in row] for row in body)]
+    widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
+    first_row = body[0] if body else header
+    aligners = [str.ljust if isinstance(cell, str) else str.rjust for cell in first_row]
+    for row in texts:
+        cells = [align(text, width) for align, text, width in zip(aligners, row, widths, strict=True)]
+        say("  ".join(cells).rstrip())
 
 
-class Bytes(float):
+def _format_cell(cell: object) -> str:
+    return f"{cell:,}" if isinstance(cell, int) else str(cell)
+
+
+class ByteCount(float):
+    """A number of bytes that prints with three digits and a unit, such as `80.5 kB`."""
+
     def __str__(self) -> str:
-        size, units = float(self), iter(("B", "kB", "MB", "GB", "TB", "PB"))
-        while size >= 999.5:
-            size, _ = size / 1000, next(units)
-        return f"{size:.3g} {next(units)}"
+        size = float(self)
+        for unit in ("B", "kB", "MB", "GB", "TB"):
+            if size < 999.5:  # More would be rounded up to four digits.
+                return f"{size:.3g} {unit}"
+            size /= 1000
+        return f"{size:.3g} PB"
 
 
 def count(number: int, noun: str) -> str:
+    """Return the number with its noun: `1 case`, or `1,024 cases`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 @contextmanager
 def stdout_reserved(reserved: bool) -> Iterator[None]:
-    """Sends whatever kernels print to stderr, from C and from workers too, to keep stdout for the JSON."""
-    original = os.dup(1)
+    """If `reserved`, send all that is printed in the block to stderr, so that stdout is left for the JSON.
+
+    The file descriptor itself is redirected, so this also covers C code and worker processes.
+    """
+    stdout_descriptor = 1
+    stderr_descriptor = 2
+    original_stdout = os.dup(stdout_descriptor)
     if reserved:
-        os.dup2(2, 1)
+        os.dup2(stderr_descriptor, stdout_descriptor)
     try:
         yield
     finally:
         sys.stdout.flush()
-        os.dup2(original, 1)
-        os.close(original)
+        os.dup2(original_stdout, stdout_descriptor)
+        os.close(original_stdout)
 
 
 @contextmanager
 def progress(items: Iterable[Any], total: int, description: str) -> Iterator[Iterable[Any]]:
-    """The items, behind a progress bar if someone is watching."""
+    """Give the items to loop over, and show a progress bar meanwhile if stderr is a terminal."""
     if not sys.stderr.isatty():
         yield items
         return

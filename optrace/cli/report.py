@@ -1,4 +1,4 @@
-"""`optrace report`."""
+"""`optrace report`: write cases as one HTML page."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""The cases that a command's arguments select."""
+"""Finding the cases that a command's path, `--ops` and `--run` select."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -10,62 +10,80 @@ from optrace.cli.output import complain
 from optrace.formats.load import capture_folder, case_files, json_path, scan_files
 from optrace.model.errors import CaseError, UsageError
 from optrace.store.case import Case
-from optrace.store.log.call_log import logs_in, logs_of_run
-from optrace.store.log.calls import Usage, log_folder, usage_in
+from optrace.store.log.call_log import open_call_logs
+from optrace.store.log.case_usage import CaseUsage, count_usage
+from optrace.store.log.runs import find_log_folder, logs_of_run
 
 
 def default_path(path: Path | None) -> Path:
+    """Return `path`, or if there is none, the `gen_case` folder that a capture in this environment would write."""
     return path or capture_folder()
 
 
 class Selection:
-    """The cases at a path. A file that cannot be read is reported, and stops nothing."""
+    """The selected cases, which are read one at a time. A file that cannot be read is reported, and then skipped."""
 
     def __init__(self, path: Path | None, ops: str | None, run: str | None = None, quiet: bool = False) -> None:
+        """Select the ops in the mask `ops` that the run `run` called. If `quiet`, errors are kept but not printed."""
         self.path = default_path(path or json_path())
         self.files = case_files(self.path)
         self.errors: list[CaseError] = []
-        self._ops, self._run, self._quiet = ops, run, quiet
+        self._ops = ops
+        self._run = run
+        self._quiet = quiet
         if run is not None:
             self.files = [file for file in self.files if file.stem in self.usage.calls]
         if not self.files:
             raise UsageError(f"the run {run} called none of the cases in {self.path}")
 
     @cached_property
-    def usage(self) -> Usage:
-        logs = logs_in(log_folder(self.path), self.report)
-        return usage_in(logs if self._run is None else logs_of_run(logs, self._run))
+    def usage(self) -> CaseUsage:
+        """How often, and from where, each case was called: by the selected run, or else by all runs."""
+        logs = open_call_logs(find_log_folder(self.path), self.report)
+        return count_usage(logs if self._run is None else logs_of_run(logs, self._run))
 
     def __iter__(self) -> Iterator[Case]:
-        for found in scan_files(self.files, self._ops):
-            if isinstance(found, CaseError):
-                self.report(found)
+        for case_or_error in scan_files(self.files, self._ops):
+            if isinstance(case_or_error, CaseError):
+                self.report(case_or_error)
             else:
-                yield found
+                yield case_or_error
 
     def report(self, error: CaseError) -> None:
+        """Print the error of a file that cannot be read, and keep it for the exit status."""
         self.errors.append(error)
         if not self._quiet:
             complain(error)
 
     def finish(self, status: int = 0) -> None:
-        raise Exit(status or (2 if self.errors else 0))
+        """End the command with this exit status, or with 2 if the status is 0 but some file could not be read."""
+        if status == 0 and self.errors:
+            status = 2
+        raise Exit(status)
 
 
 def named_cases(name: Path, ops: str | None = None) -> list[Case]:
-    """The cases at a path, or else the one in the default folder with this id."""
-    root = default_path(None)
-    by_id = [path for path in case_files(root) if path.stem == str(name)] if root.is_dir() and not name.exists() else []
+    """Return the cases at a path, or the case that has this id. Raises `CaseError` if one cannot be read."""
+    files = _find_by_id(name) or case_files(name)
     cases = []
-    for found in scan_files(by_id or case_files(name), ops):
-        if isinstance(found, CaseError):
-            raise found
-        cases.append(found)
+    for case_or_error in scan_files(files, ops):
+        if isinstance(case_or_error, CaseError):
+            raise case_or_error
+        cases.append(case_or_error)
     return cases
 
 
 def one_case(name: Path, ops: str | None = None) -> Case:
-    first, *others = named_cases(name, ops)
-    if others:
-        raise UsageError(f"{name} holds {len(others) + 1} cases, and this command takes one")
-    return first
+    """Return the only case at a path, or the case that has this id. Raises `UsageError` if there are several."""
+    cases = named_cases(name, ops)
+    if len(cases) > 1:
+        raise UsageError(f"{name} holds {len(cases)} cases, and this command takes one")
+    return cases[0]
+
+
+def _find_by_id(name: Path) -> list[Path]:
+    """Return the files in the default folder whose id is `name`. Return none if `name` is a path that exists."""
+    folder = capture_folder()
+    if not folder.is_dir() or name.exists():
+        return []
+    return [path for path in case_files(folder) if path.stem == str(name)]

@@ -1,4 +1,4 @@
-"""`optrace show`."""
+"""`optrace show`: print all that a case says, and statistics of its values."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -14,11 +14,14 @@ from optrace.model.elements import compact, resolve_conj_neg
 from optrace.model.nodes import format_node
 from optrace.model.record import Outcome, Tensor
 from optrace.store.case import Case
-from optrace.store.log.call_log import logs_in
-from optrace.store.log.calls import Usage, log_folder, short_site, usage_in
+from optrace.store.log.call_log import open_call_logs
+from optrace.store.log.case_usage import CaseUsage, count_usage
+from optrace.store.log.logged_call import shorten_site
+from optrace.store.log.runs import find_log_folder
 
-_SETTINGS = ("source", "state", "criteria", "meta", "random", "uninitialised", "world_size")
-_DETAILS = (
+# The fields of a case, and of a tensor, that the text shows only if they are set.
+_OPTIONAL_CASE_FIELDS = ("source", "state", "criteria", "meta", "random", "uninitialised", "world_size")
+_OPTIONAL_TENSOR_FIELDS = (
     "offset",
     "group",
     "layout",
@@ -35,67 +38,83 @@ _DETAILS = (
 def command(case: OneCase, json: Json = False) -> None:
     """Show a case's descriptors, arguments, call site and value statistics."""
     cases = named_cases(case)
-    usage = usage_in(logs_in(log_folder(cases[0].path), complain))
-    rows = [_row(found, usage) for found in cases]
+    usage = count_usage(open_call_logs(find_log_folder(cases[0].path), complain))
+    rows = [_json_row(each_case, usage) for each_case in cases]
     if json:
         print_json(rows)
     else:
-        say("\n\n".join("\n".join(_lines(found, row)) for found, row in zip(cases, rows, strict=True)))
+        texts = ["\n".join(_format_case(each_case, row)) for each_case, row in zip(cases, rows, strict=True)]
+        say("\n\n".join(texts))
 
 
-def _row(case: Case, usage: Usage) -> dict[str, Any]:
-    record, first, outcome = case.record, usage.first.get(case.id), case.record.outcome or Outcome()
-    tables = {"inputs": record.tensors, "changed": outcome.changed, "outputs": outcome.tensors}
-    return {
+def _tensors_by_heading(case: Case) -> dict[str, dict[str, Tensor]]:
+    outcome = case.record.outcome or Outcome()
+    return {"inputs": case.record.tensors, "changed": outcome.changed, "outputs": outcome.tensors}
+
+
+def _json_row(case: Case, usage: CaseUsage) -> dict[str, Any]:
+    first_call = usage.first_call.get(case.id)
+    outcome = case.record.outcome or Outcome()
+    row = {
         "op": case.op,
         "id": case.id,
         "path": str(case.path),
         "status": usage.status(case),
         "calls": usage.calls[case.id],
-        "site": first and first.site,
-        "module": first and first.module,
-        **{name: getattr(record, name) for name in ("args", "kwargs", "params", *_SETTINGS)},
+        "site": None if first_call is None else first_call.site,
+        "module": None if first_call is None else first_call.module,
+        **{name: getattr(case.record, name) for name in ("args", "kwargs", "params", *_OPTIONAL_CASE_FIELDS)},
         "result": outcome.result,
         "raised": outcome.raised,
-        **{side: [_tensor(case, *item) for item in tensors.items()] for side, tensors in tables.items()},
     }
+    for heading, tensors in _tensors_by_heading(case).items():
+        row[heading] = [_tensor_row(case, name, tensor) for name, tensor in tensors.items()]
+    return row
 
 
-def _tensor(case: Case, name: str, tensor: Tensor) -> dict[str, Any]:
-    facts = msgspec.to_builtins(msgspec.structs.replace(tensor, values=None))
-    facts |= {"dtype": tensor.dtype, "shape": tensor.shape, "strides": tensor.element_strides, "device": tensor.device}
-    if not tensor.has_values:
-        return {"name": name, **facts, "omitted": tensor.encoded.omitted}
-    return {
-        "name": name,
-        **facts,
-        "statistics": statistics(resolve_conj_neg(compact(case.read_tensor(name, tensor), tensor), tensor)),
-    }
+def _tensor_row(case: Case, name: str, tensor: Tensor) -> dict[str, Any]:
+    """Return the tensor's fields for JSON, with statistics in place of its values."""
+    row = {"name": name, **msgspec.to_builtins(msgspec.structs.replace(tensor, values=None))}
+    # msgspec leaves out fields that have their default values, but these four are always wanted.
+    row |= {"dtype": tensor.dtype, "shape": tensor.shape, "strides": tensor.element_strides, "device": tensor.device}
+    if tensor.has_values:
+        stored_elements = compact(case.read_tensor(name, tensor), tensor)
+        row["statistics"] = statistics(resolve_conj_neg(stored_elements, tensor))
+    else:
+        row["omitted"] = tensor.encoded.omitted
+    return row
 
 
-def _lines(case: Case, row: dict[str, Any]) -> Iterator[str]:
-    record, outcome = case.record, case.record.outcome or Outcome()
-    yield case.format_call() + (f" -> {format_node(outcome.result)}" if outcome.result is not None else "")
-    facts = {name: row[name] for name in ("path", "status", "raised", "calls", "site", "module", *_SETTINGS)}
-    facts["site"] = short_site(row["site"] or "")
-    facts["params"] = ", ".join(f"{name}={format_node(node)}" for name, node in record.params.items())
-    yield from (f"  {name + ':':<9} {value}" for name, value in facts.items() if value)
-    for side, tensors in (("inputs", record.tensors), ("changed", outcome.changed), ("outputs", outcome.tensors)):
-        yield from [f"{side}:"] * bool(tensors)
-        for tensor, shown in zip(tensors.values(), row[side], strict=True):
-            yield from _tensor_lines(tensor, shown)
+def _format_case(case: Case, row: dict[str, Any]) -> Iterator[str]:
+    """Yield the lines of text for a case. `row` is its JSON row, which has the statistics."""
+    returns = "" if row["result"] is None else f" -> {format_node(row['result'])}"
+    yield case.format_call() + returns
+    fields = {name: row[name] for name in ("path", "status", "raised", "calls", "site", "module")}
+    fields |= {name: row[name] for name in _OPTIONAL_CASE_FIELDS}
+    fields["site"] = shorten_site(row["site"] or "")
+    fields["params"] = ", ".join(f"{name}={format_node(node)}" for name, node in case.record.params.items())
+    for name, value in fields.items():
+        if value:
+            yield f"  {name + ':':<9} {value}"
+    for heading, tensors in _tensors_by_heading(case).items():
+        if tensors:
+            yield f"{heading}:"
+        for tensor, tensor_row in zip(tensors.values(), row[heading], strict=True):
+            yield from _format_tensor(tensor, tensor_row)
 
 
-def _tensor_lines(tensor: Tensor, shown: dict[str, Any]) -> Iterator[str]:
-    details = [f"{name}={shown[name]}" for name in _DETAILS if name in shown]
-    yield f"  {shown['name']}: {' '.join([str(tensor), *details])}"
+def _format_tensor(tensor: Tensor, row: dict[str, Any]) -> Iterator[str]:
+    details = [f"{name}={row[name]}" for name in _OPTIONAL_TENSOR_FIELDS if name in row]
+    yield f"  {row['name']}: {' '.join([str(tensor), *details])}"
     if tensor.count >= INT32_LIMIT:
         yield "      2^31 elements or more: too many for 32-bit indices"
     if tensor.unsupported:
         yield f"      cannot be replayed: it is {tensor.unsupported}"
     if tensor.has_values:
-        yield "      " + "  ".join(
-            f"{name} {value:{',' if isinstance(value, int) else '.6g'}}" for name, value in shown["statistics"].items()
-        )
+        yield "      " + "  ".join(f"{name} {_format_number(value)}" for name, value in row["statistics"].items())
     else:
         yield f"      no values: {tensor.encoded.omitted}"
+
+
+def _format_number(value: float) -> str:
+    return f"{value:,}" if isinstance(value, int) else f"{value:.6g}"

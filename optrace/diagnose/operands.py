@@ -1,6 +1,10 @@
-"""What went into a logged call and what came out, as flat tables of tensors and plain values."""
+"""What went into a logged call and what came out, as flat tables.
 
-from collections.abc import Hashable, Iterator
+An operand is one tensor, or one plain value such as a number or a string, among a call's arguments or results.
+The tables name each operand by its path in them, such as `x`, `options.scale` or `result[0]`.
+"""
+
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -13,24 +17,28 @@ from optrace.model.nodes import format_node, leaves
 from optrace.model.record import Node, Outcome, Record, Tensor
 from optrace.store.case import Case
 from optrace.store.files import digest
-from optrace.store.log.calls import case_at
+from optrace.store.log.logged_call import read_logged_case
 
 
 @dataclass(slots=True)
 class Operand:
-    """A tensor or a plain value. Its content is None if it was not kept."""
+    """A tensor or a plain value of one case."""
 
     case: Case
-    name: str
-    content: str | None  # equal for equal bytes, so a reshaped or transposed view has that of its base
-    tensor: Tensor | None = None
-    number: complex | None = None
+    name: str  # a tensor's name in the case, or a plain value's path
+    # The hash of a tensor's stored bytes, or the text of a plain value. It is None if the values were not kept.
+    # A reshaped or transposed view has the same bytes as its base, and so the same id.
+    content_id: str | None
+    tensor: Tensor | None = None  # None for a plain value
+    number: complex | None = None  # the plain value, if that is a number
 
     @property
-    def key(self) -> Hashable:
-        """Equal only for equal values. Known without reading them."""
-        t = self.tensor
-        return (self.content, t.dtype, t.shape, t.strides, t.traits, t.encoded.order) if t else self.content
+    def value_key(self) -> Hashable:
+        """A key that two operands share only if their values are equal. It is known without reading the values."""
+        tensor = self.tensor
+        if tensor is None:
+            return self.content_id
+        return self.content_id, tensor.dtype, tensor.shape, tensor.strides, tensor.traits, tensor.encoded.order
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -41,6 +49,7 @@ class Operand:
         return self.tensor is not None or self.number is not None
 
     def read(self) -> Array:
+        """Return the values of a numeric operand, as the program saw them."""
         if self.tensor is None:
             return np.asarray(self.number)
         if 0 in self.shape:
@@ -48,71 +57,99 @@ class Operand:
         return resolve_conj_neg(self.case.read_tensor(self.name, self.tensor), self.tensor)
 
     def __str__(self) -> str:
-        return str(self.tensor or self.content)
+        return str(self.tensor or self.content_id)
 
 
-class Operands(NamedTuple):
+class CallOperands(NamedTuple):
+    """All the operands of one call, by their paths."""
+
     record: Record
-    inputs: dict[str, Operand]
-    outputs: dict[str, Operand]  # the result, the inputs that the call changed, and what it stored in them
+    inputs: dict[str, Operand]  # without the buffers that the call only writes
+    outputs: dict[str, Operand]  # the result, the inputs that the call changed, and tensors that it put in arguments
 
 
 @lru_cache(64)
-def operands_at(path: str | None) -> Operands | None:
-    """None if the call has no case, or no longer."""
-    case = case_at(path) if path else None
+def read_operands(case_path: str | None) -> CallOperands | None:
+    """Return the operands of a logged call, or None if it has no case or if the case's file is gone."""
+    case = read_logged_case(case_path)
     if case is None:
         return None
-    record, outcome = case.record, case.record.outcome or Outcome()
+    record = case.record
     arguments = record.params | dict(record.named_arguments)
-    read = {name: tensor for name, tensor in record.tensors.items() if tensor.role != "out"}
-    results = {"result": outcome.result} if outcome.result is not None and not record.uninitialised else {}
-    results |= {name: {"tensor": name} for name in outcome.changed} | outcome.stored
-    return Operands(
-        record, dict(_flat(case, arguments, read)), dict(_flat(case, results, record.tensors | record.outputs))
-    )
+    read_tensors = {name: tensor for name, tensor in record.tensors.items() if tensor.role != "out"}
+    inputs = _collect_operands(case, arguments, read_tensors)
+    outputs = _collect_operands(case, _output_trees(record), record.tensors | record.outputs)
+    return CallOperands(record, inputs, outputs)
 
 
-def _flat(case: Case, trees: dict[str, Node], tensors: dict[str, Tensor]) -> Iterator[tuple[str, Operand]]:
+def _output_trees(record: Record) -> dict[str, Node]:
+    """Return everything that the call produced, by name, in the form of argument trees."""
+    outcome = record.outcome or Outcome()
+    trees = {}
+    if outcome.result is not None and not record.uninitialised:
+        trees["result"] = outcome.result
+    for name in outcome.changed:
+        trees[name] = {"tensor": name}
+    return trees | outcome.stored
+
+
+def _collect_operands(case: Case, trees: dict[str, Node], tensors: dict[str, Tensor]) -> dict[str, Operand]:
+    """Return an operand for each leaf of the trees, except for scratch buffers and tensors not in `tensors`."""
+    operands = {}
     for name, tree in trees.items():
-        for path, leaf in () if _is_setting(tree) else leaves(tree, name):
-            if not (isinstance(leaf, dict) and "tensor" in leaf):
-                yield path, _plain(case, path, leaf)
-            elif (tensor := tensors.get(leaf["tensor"])) and tensor.role != "scratch":
-                yield path, Operand(case, leaf["tensor"], _content(case, tensor), tensor)
+        if _is_dtype_or_device(tree):
+            continue  # A port changes these on purpose, and their effect shows in the values.
+        for path, leaf in leaves(tree, name):
+            if isinstance(leaf, dict) and "tensor" in leaf:
+                tensor = tensors.get(leaf["tensor"])
+                if tensor is not None and tensor.role != "scratch":
+                    operands[path] = Operand(case, leaf["tensor"], _content_id(case, tensor), tensor)
+            else:
+                operands[path] = _plain_operand(case, path, leaf)
+    return operands
 
 
-def _is_setting(node: Node) -> bool:
-    """A dtype or a device, which a port changes on purpose. What it does to the values is seen in them."""
+def _is_dtype_or_device(node: Node) -> bool:
+    # The suffix ".class" marks a class that stands for a dtype, such as `numpy.float32`.
     return isinstance(node, dict) and str(node.get("type")).endswith((".dtype", ".device", ".class"))
 
 
-def _content(case: Case, tensor: Tensor) -> str | None:
-    stored = tensor.encoded
+def _content_id(case: Case, tensor: Tensor) -> str | None:
     if not tensor.has_values:
-        return "" if 0 in tensor.shape else None
+        is_empty = 0 in tensor.shape
+        return "" if is_empty else None
+    stored = tensor.encoded
     if stored.file is not None:
         return stored.xxh3 or str(case.path.parent / stored.file)
-    return digest((repr(stored.numbers) if stored.hex is None else stored.hex).encode())
+    text = repr(stored.numbers) if stored.hex is None else stored.hex
+    return digest(text.encode())
 
 
-def _plain(case: Case, path: str, leaf: Node) -> Operand:
+def _plain_operand(case: Case, path: str, leaf: Node) -> Operand:
     if isinstance(leaf, dict) and ("omitted" in leaf or "unknown" in leaf):
-        return Operand(case, path, None)
+        return Operand(case, path, content_id=None)
     try:
-        return Operand(case, path, format_node(leaf), number=_number(leaf))
+        return Operand(case, path, format_node(leaf), number=_as_number(leaf))
     except (TypeError, ValueError) as error:
         raise CaseError(f"{case.path}: {path} is no number: {error}") from error
 
 
-def _number(leaf: Node) -> complex | None:
+def _as_number(leaf: Node) -> complex | None:
+    """Return the number that a leaf stands for, or None if it is not a number that NumPy can represent."""
     match leaf:
-        case int() | float() if abs(leaf) < 2**63 or isinstance(leaf, float):
+        case float():
             return leaf
-        case {"float": text}:
-            return float(text)
+        case int() if abs(leaf) < 2**63:
+            return leaf
+        case {"float": _}:
+            return _as_float(leaf)
         case {"complex": [real, imaginary]}:
-            return complex(*(float(part["float"] if isinstance(part, dict) else part) for part in (real, imaginary)))
-        case {"type": _, "value": [_, scalar]}:
-            return _number(scalar)
+            return complex(_as_float(real), _as_float(imaginary))
+        case {"type": _, "value": [_, scalar]}:  # a framework's scalar: its dtype and its value
+            return _as_number(scalar)
     return None
+
+
+def _as_float(node: Node) -> float:
+    """Return the float that a node stands for. A NaN or an Inf is written as in `{"float": "nan"}`."""
+    return float(node["float"] if isinstance(node, dict) else node)

@@ -1,1 +1,1 @@
-"""The corpus and its verdicts as one HTML page."""
+"""Presenting cases and their verdicts: as an HTML page, as JUnit XML, and as pairs of cases that conflict."""

@@ -1,4 +1,6 @@
-"""Finding cases whose equal inputs gave different outputs. No kernel can pass them both."""
+"""Finding cases that conflict: their inputs are equal and their outputs are not, so no kernel can pass both."""
+
+from typing import Any
 
 import xxhash
 
@@ -7,20 +9,31 @@ from optrace.store.case_file import encode_json
 
 
 class Conflicts:
+    """Collects the conflicts among the cases that are passed to `note`. Only hashes and ids are kept in memory."""
+
     def __init__(self) -> None:
-        self.pairs: list[tuple[str, str]] = []
-        self._seen: dict[int, tuple[int, str]] = {}
+        self.pairs: list[tuple[str, str]] = []  # the ids of an earlier case and of a later one that conflicts with it
+        self._first_by_inputs: dict[int, tuple[int, str]] = {}  # the hash of that case's outputs, and its id
 
     def note(self, case: Case) -> None:
+        """Add a pair if the first case that had the same inputs had other outputs."""
+        if not _has_repeatable_outputs(case):
+            return
         record = case.record
-        if case.status != "ok" or record.random or not record.has_exact_inputs:
-            return
-        if not record.outputs or not all(tensor.has_values for tensor in record.outputs.values()):
-            return
-        inputs = xxhash.xxh3_64_intdigest(
-            encode_json([record.op, record.args, record.kwargs, record.params, record.state, record.tensors])
-        )
-        outputs = xxhash.xxh3_64_intdigest(encode_json([tensor.values for tensor in record.outputs.values()]))
-        first_outputs, first = self._seen.setdefault(inputs, (outputs, case.id))
+        inputs = _hash_json([record.op, record.args, record.kwargs, record.params, record.state, record.tensors])
+        outputs = _hash_json([tensor.values for tensor in record.outputs.values()])
+        first_outputs, first_id = self._first_by_inputs.setdefault(inputs, (outputs, case.id))
         if first_outputs != outputs:
-            self.pairs.append((first, case.id))
+            self.pairs.append((first_id, case.id))
+
+
+def _has_repeatable_outputs(case: Case) -> bool:
+    """Return whether the case has the values of its inputs and outputs, and its op should always give those outputs."""
+    record = case.record
+    if case.status != "ok" or record.random or not record.has_exact_inputs:
+        return False
+    return bool(record.outputs) and all(tensor.has_values for tensor in record.outputs.values())
+
+
+def _hash_json(value: Any) -> int:
+    return xxhash.xxh3_64_intdigest(encode_json(value))

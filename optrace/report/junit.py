@@ -1,4 +1,4 @@
-"""Verdicts as JUnit XML, for CI servers."""
+"""Writing replay's verdicts as JUnit XML, which CI servers can show."""
 
 import re
 from collections import Counter
@@ -7,36 +7,47 @@ from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
 from optrace.replay.checking.verdict import Verdict
 
-_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+_FORBIDDEN_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def write_junit(verdicts: list[Verdict], path: Path, strict: bool) -> None:
-    tags = [_tag(verdict, strict) for verdict in verdicts]
-    counts = Counter(tags)
+    """Write one test suite with a test for each verdict. If `strict`, a case that was not checked is a failure."""
+    tags = [_problem_tag(verdict, strict) for verdict in verdicts]
+    tag_counts = Counter(tags)
     root = Element("testsuites")
-    totals = {
-        "tests": len(tags),
-        "failures": counts["failure"],
-        "errors": counts["error"],
-        "skipped": counts["skipped"],
-    }
-    suite = SubElement(root, "testsuite", {name: str(count) for name, count in totals.items()}, name="optrace")
+    suite = SubElement(
+        root,
+        "testsuite",
+        tests=str(len(verdicts)),
+        failures=str(tag_counts["failure"]),
+        errors=str(tag_counts["error"]),
+        skipped=str(tag_counts["skipped"]),
+        name="optrace",
+    )
     for verdict, tag in zip(verdicts, tags, strict=True):
-        test = SubElement(
-            suite, "testcase", classname=_text(verdict.op), name=_text(verdict.id), file=_text(verdict.path)
-        )
-        if tag:
-            SubElement(test, tag, type=verdict.status, message=_text(verdict.reason)).text = _text(str(verdict))
+        _add_test(suite, verdict, tag)
     indent(root)
     path.parent.mkdir(parents=True, exist_ok=True)
     ElementTree(root).write(path, encoding="utf-8", xml_declaration=True)
 
 
-def _tag(verdict: Verdict, strict: bool) -> str | None:
+def _problem_tag(verdict: Verdict, strict: bool) -> str | None:
+    """Return the tag by which JUnit marks a test that did not pass, or None for a pass."""
     if verdict.status in ("error", "crash") or verdict.cause == "unreadable":
         return "error"
-    return "failure" if verdict.fails(strict) else None if verdict else "skipped"
+    if verdict.fails(strict):
+        return "failure"
+    return None if verdict.passed else "skipped"
 
 
-def _text(text: str) -> str:
-    return _NOT_XML.sub("\ufffd", text)
+def _add_test(suite: Element, verdict: Verdict, problem_tag: str | None) -> None:
+    attributes = {"classname": verdict.op, "name": verdict.id, "file": verdict.path}
+    test = SubElement(suite, "testcase", {name: _xml_text(text) for name, text in attributes.items()})
+    if problem_tag is not None:
+        problem = SubElement(test, problem_tag, type=verdict.status, message=_xml_text(verdict.reason))
+        problem.text = _xml_text(str(verdict))
+
+
+def _xml_text(text: str) -> str:
+    """Return the text with a replacement character for each one that XML does not allow."""
+    return _FORBIDDEN_IN_XML.sub("\ufffd", text)

@@ -1,6 +1,7 @@
-"""A corpus as one HTML page that works offline.
+"""Writing cases, and perhaps their verdicts, as one HTML page that works offline.
 
-The cases travel as JSON, and the script puts them on the page as text nodes only, a screenful at a time.
+The page has the cases as JSON, and its script draws them. The script makes only text nodes of what a case says, so that
+nothing in a case is read as markup.
 """
 
 from collections.abc import Iterable
@@ -11,19 +12,28 @@ import jinja2
 import msgspec
 
 from optrace.replay.checking.verdict import Verdict
-from optrace.report.table import tabulate
+from optrace.report.table import build_page_data
 from optrace.store.case import Case
-from optrace.store.log.calls import Usage
+from optrace.store.log.case_usage import CaseUsage
 
 
-def write_report(file: Path, cases: Iterable[Case], usage: Usage, verdicts: list[Verdict] | None = None) -> None:
-    # With no "<" in it, no text can end the element that holds the data.
-    data = msgspec.json.encode(tabulate(cases, usage, verdicts)).replace(b"<", rb"\u003c").decode()
-    template = jinja2.Template(_asset("page.jinja"), autoescape=True)
-    page = template.render(style=_asset("page.css"), script=_asset("page.js"), data=data, judged=verdicts is not None)
+def write_report(file: Path, cases: Iterable[Case], usage: CaseUsage, verdicts: list[Verdict] | None = None) -> None:
+    """Write the page. If `verdicts` are given, it shows only the cases that have one."""
+    data = _encode_for_script(build_page_data(cases, usage, verdicts))
+    page = jinja2.Template(_read_asset("page.jinja"), autoescape=True).render(
+        style=_read_asset("page.css"),
+        script=_read_asset("page.js"),
+        data=data,
+        has_verdicts=verdicts is not None,
+    )
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(page, encoding="utf-8")
 
 
-def _asset(name: str) -> str:
+def _encode_for_script(data: object) -> str:
+    """Return the data as JSON with each "<" escaped, so that no text in it can end its `<script>` element."""
+    return msgspec.json.encode(data).replace(b"<", rb"\u003c").decode()
+
+
+def _read_asset(name: str) -> str:
     return files("optrace.report").joinpath(name).read_text(encoding="utf-8")

@@ -1,4 +1,4 @@
-"""`optrace log` lists calls in order. `--nan` is in diagnose/test_nan.py."""
+"""`optrace log` lists calls in order. `--nan` is tested in tests/diagnose/nan."""
 
 import subprocess
 import sys

@@ -10,7 +10,7 @@ import optrace
 from optrace.metrics.error_map import error_map
 from optrace.report import table
 from optrace.report.page import write_report
-from optrace.store.log.calls import Usage
+from optrace.store.log.case_usage import CaseUsage
 from support import cli, hand_written, record, write
 
 playwright = pytest.importorskip("playwright.sync_api")
@@ -135,12 +135,12 @@ def test_elements_left_unwritten_are_mapped(visit):
 
 
 def test_ops_take_turns_when_there_are_too_many_pictures(visit, monkeypatch):
-    monkeypatch.setattr(table, "MAX_MAPS", 2)
+    monkeypatch.setattr(table, "MAX_HEAT_MAPS", 2)
     unwritten = np.array([[False, False, True]] * 2)
     picture = error_map(unwritten, np.zeros_like(unwritten))
     cases = [record(optrace.op(name)(abs), n) for n, name in enumerate(("often", "often", "once"))]
     verdicts = [optrace.Verdict("fail", cause="unwritten", error_map=picture).of(case) for case in cases]
-    write_report(Path("page.html"), cases, Usage(), verdicts)
+    write_report(Path("page.html"), cases, CaseUsage(), verdicts)
     page = visit("page.html")
     page.click("#cases td >> text=once")
     assert np.array_equal(reddened(page), unwritten)

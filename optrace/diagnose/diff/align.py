@@ -1,143 +1,168 @@
-"""Lining two runs up: each call gets its partner in the other run, if it has one.
+"""Aligning two runs: giving each call its partner, which is the same call in the other run.
 
-Calls are paired on the best evidence first. What lies between two pairs is then paired on the next best.
+Calls are paired in passes. The first pass uses the strongest evidence, such as equal inputs. The calls that lie between
+two of its pairs are left to the next pass, which uses weaker evidence, and so on. In this module `a` and `b` are calls
+of run A and of run B.
 """
 
-from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, TypeAlias
 
+from optrace.diagnose.compact_calls import CompactCall
 from optrace.diagnose.diff.match_keys import MatchKeys
-from optrace.diagnose.steps import Step
+from optrace.diagnose.diff.sequences import (
+    Keys,
+    Matches,
+    match_equally_frequent,
+    match_longest_chain,
+    match_nearest,
+    match_nearest_triples,
+    match_occurrences,
+)
 
-Key: TypeAlias = Callable[[Step], Hashable]
-Pairs: TypeAlias = Iterable[tuple[int, int]]
-Matcher: TypeAlias = Callable[[Sequence[Hashable], Sequence[Hashable]], Pairs]
-Pass: TypeAlias = tuple[Key, Matcher]
+_Calls: TypeAlias = list[CompactCall]
+_KeyFunction: TypeAlias = Callable[[CompactCall], Hashable]
 
 
-def align(a: list[Step], b: list[Step]) -> None:
-    """Set the steps' partners, rank by rank."""
-    like, theirs = MatchKeys(), _grouped(b, lambda step: step.place.rank)
-    for rank, ours in _grouped(a, lambda step: step.place.rank).items():
-        if all(len(set(map(_thread, steps))) <= 1 for steps in (ours, theirs[rank])):
-            _in_order(ours, theirs[rank], like)
+class _PairingPass(NamedTuple):
+    """One way to pair calls: a key for each call, and a way to match two sequences of such keys."""
+
+    key: _KeyFunction
+    match_keys: Callable[[Keys, Keys], Matches]
+
+    def match(self, a: _Calls, b: _Calls) -> Matches:
+        """Return the positions, in `a` and in `b`, of the calls that this pass would pair."""
+        return self.match_keys(list(map(self.key, a)), list(map(self.key, b)))
+
+
+def align_runs(a: _Calls, b: _Calls) -> None:
+    """Set the `partner` of each call that both runs made. Partners always have the same rank."""
+    keys = MatchKeys()
+    b_by_rank = _group_by(b, _rank_of)
+    for rank, a_of_rank in _group_by(a, _rank_of).items():
+        b_of_rank = b_by_rank.get(rank, [])
+        if _is_one_thread(a_of_rank) and _is_one_thread(b_of_rank):
+            _align_in_order(a_of_rank, b_of_rank, keys)
         else:
-            _in_any_order(ours, theirs[rank], like)
+            _align_threads(a_of_rank, b_of_rank, keys)
 
 
-def _in_any_order(a: list[Step], b: list[Step], like: MatchKeys) -> None:
-    """Threads and workers interleave, and share out their work, differently in each run."""
-    left, right = a, b
-    for key in (like.case, like.inputs, like.sketch):
-        for i, j in _equally_often([*map(key, left)], [*map(key, right)]):
-            _join(left[i], right[j])
-        left, right = _single(left), _single(right)
-    ours, theirs = _grouped(left, _thread), _grouped(right, _thread)
-    shared = Counter((_thread(step), _thread(step.partner)) for step in a if step.partner)
-    for (first, second), _ in shared.most_common():
-        if first in ours and second in theirs:
-            _in_order(ours.pop(first), theirs.pop(second), like)
-    left, right = ([s for own in _grouped(_single(steps), _thread).values() for s in own] for steps in (left, right))
-    _in_order(left, right, like)
-    for i, j in _in_turn([*map(like.module, left := _single(left))], [*map(like.module, right := _single(right))]):
-        _join(left[i], right[j])
+def _align_threads(a: _Calls, b: _Calls, keys: MatchKeys) -> None:
+    """Pair the calls of several threads or workers, which interleave and share out work differently in each run."""
+    for key in (keys.case_name, keys.input_values, keys.input_trends):
+        _pair_in_any_order(a, b, _PairingPass(key, match_equally_frequent))
+    _align_similar_threads(a, b, keys)
+    rest_of_a = _unpaired_thread_by_thread(a)
+    rest_of_b = _unpaired_thread_by_thread(b)
+    _align_in_order(rest_of_a, rest_of_b, keys)
+    _pair_in_any_order(rest_of_a, rest_of_b, _PairingPass(keys.module_and_shapes, match_occurrences))
 
 
-def _in_order(a: list[Step], b: list[Step], like: MatchKeys) -> None:
-    passes: list[Pass] = [(like.case, _anchors), (like.inputs, _anchors), (like.sketch, _anchors)]
-    ours, theirs = ({like.site(step) for step in {s.place: s for s in steps}.values()} for steps in (a, b))
-    if ours <= theirs or theirs <= ours:  # if not, the program was edited, and equal lines mean nothing
-        passes.append((like.site, _nearest))
-    passes += [(like.module, _nearest_runs), (like.module, _nearest), (like.shapes, _nearest), (like.op, _nearest)]
-    _refine(a, b, passes)
+def _pair_in_any_order(a: _Calls, b: _Calls, pairing_pass: _PairingPass) -> None:
+    """Apply one pass to all the calls that have no partner yet."""
+    a = _unpaired(a)
+    b = _unpaired(b)
+    for i, j in pairing_pass.match(a, b):
+        _pair(a[i], b[j])
 
 
-def _refine(a: list[Step], b: list[Step], passes: list[Pass]) -> None:
-    if len(a) == len(b) and all(x.place[:2] == y.place[:2] for x, y in zip(a, b, strict=True)):
-        for x, y in zip(a, b, strict=True):
-            _join(x, y)
-    elif a and b and passes:
-        (key, match), start_a, start_b = passes[0], 0, 0
-        for i, j in match([*map(key, a)], [*map(key, b)]):
-            _join(a[i], b[j])
-            if i > start_a and j > start_b:
-                _refine(a[start_a:i], b[start_b:j], passes[1:])
-            start_a, start_b = i + 1, j + 1
-        _refine(a[start_a:], b[start_b:], passes[1:])
+def _align_similar_threads(a: _Calls, b: _Calls, keys: MatchKeys) -> None:
+    """Align the unpaired calls of each thread of A with those of the thread of B that has most of its partners."""
+    a_by_thread = _group_by(_unpaired(a), _thread_of)
+    b_by_thread = _group_by(_unpaired(b), _thread_of)
+    pair_counts = Counter((_thread_of(call), _thread_of(call.partner)) for call in a if call.partner is not None)
+    for (thread_a, thread_b), _ in pair_counts.most_common():
+        if thread_a in a_by_thread and thread_b in b_by_thread:
+            _align_in_order(a_by_thread.pop(thread_a), b_by_thread.pop(thread_b), keys)
 
 
-def _in_turn(a: Sequence[Hashable], b: Sequence[Hashable]) -> Iterator[tuple[int, int]]:
-    """Each key's first occurrences, its second, and so on."""
-    places = defaultdict[Hashable, list[int]](list)
-    for j in reversed(range(len(b))):
-        places[b[j]].append(j)
-    return ((i, places[key].pop()) for i, key in enumerate(a) if key is not None and places.get(key))
+def _align_in_order(a: _Calls, b: _Calls, keys: MatchKeys) -> None:
+    """Pair calls that both runs made in the same order."""
+    passes = [
+        _PairingPass(keys.case_name, match_longest_chain),
+        _PairingPass(keys.input_values, match_longest_chain),
+        _PairingPass(keys.input_trends, match_longest_chain),
+    ]
+    if _have_same_source_lines(a, b, keys):
+        passes.append(_PairingPass(keys.call_site, match_nearest))
+    passes += [
+        _PairingPass(keys.module_and_shapes, match_nearest_triples),
+        _PairingPass(keys.module_and_shapes, match_nearest),
+        _PairingPass(keys.op_and_shapes, match_nearest),
+        _PairingPass(keys.op, match_nearest),
+    ]
+    _apply_passes(a, b, passes)
 
 
-def _equally_often(a: Sequence[Hashable], b: Sequence[Hashable]) -> Iterator[tuple[int, int]]:
-    """Where one run has a key more often, the key does not say which occurrence is the extra one."""
-    ours, theirs = Counter(a), Counter(b)
-    return ((i, j) for i, j in _in_turn(a, b) if ours[a[i]] == theirs[a[i]])
+def _have_same_source_lines(a: _Calls, b: _Calls, keys: MatchKeys) -> bool:
+    """Return whether one run has all the other's call sites. If not, the program was edited and its lines moved."""
+
+    def sites_of(calls: _Calls) -> set[Hashable]:
+        one_call_per_context = {call.context: call for call in calls}
+        return {keys.call_site(call) for call in one_call_per_context.values()}
+
+    sites_a = sites_of(a)
+    sites_b = sites_of(b)
+    return sites_a <= sites_b or sites_b <= sites_a
 
 
-def _anchors(a: Sequence[Hashable], b: Sequence[Hashable]) -> Pairs:
-    """The most pairs that keep both runs' order: a longest increasing subsequence, by patience sorting."""
-    pairs, tops, tails, before = list(_equally_often(a, b)), list[int](), list[int](), list[int]()
-    for index, (_, j) in enumerate(pairs):
-        pile = bisect_left(tops, j)
-        tops[pile : pile + 1], tails[pile : pile + 1] = [j], [index]
-        before.append(tails[pile - 1] if pile else -1)
-    chain, index = [], tails[-1] if tails else -1
-    while index >= 0:
-        chain.append(pairs[index])
-        index = before[index]
-    return reversed(chain)
+def _apply_passes(a: _Calls, b: _Calls, passes: list[_PairingPass]) -> None:
+    """Pair calls with the first pass, and apply the other passes to each stretch that it leaves between its pairs."""
+    if _are_same_sequence(a, b):
+        for call_a, call_b in zip(a, b, strict=True):
+            _pair(call_a, call_b)
+        return
+    if not (a and b and passes):
+        return
+    first_pass, *later_passes = passes
+    start_a = start_b = 0
+    for i, j in first_pass.match(a, b):
+        _pair(a[i], b[j])
+        if i > start_a and j > start_b:
+            _apply_passes(a[start_a:i], b[start_b:j], later_passes)
+        start_a = i + 1
+        start_b = j + 1
+    _apply_passes(a[start_a:], b[start_b:], later_passes)
 
 
-def _nearest(a: Sequence[Hashable], b: Sequence[Hashable]) -> Iterator[tuple[int, int]]:
-    """Walk both runs, and where they part, skip the fewest calls that bring them together again."""
-    i = j = 0
-    while i < len(a) and j < len(b):
-        if a[i] != b[j]:
-            if (found := _reunion(a, b, i, j)) is None:
-                return
-            i, j = found
-        yield i, j
-        i, j = i + 1, j + 1
+def _are_same_sequence(a: _Calls, b: _Calls) -> bool:
+    """Return whether both lists call the same ops from the same modules, in the same order."""
+    return len(a) == len(b) and all(
+        call_a.context.op == call_b.context.op and call_a.context.module == call_b.context.module
+        for call_a, call_b in zip(a, b, strict=True)
+    )
 
 
-def _reunion(a: Sequence[Hashable], b: Sequence[Hashable], i: int, j: int) -> tuple[int, int] | None:
-    ours, theirs = dict[Hashable, int](), dict[Hashable, int]()
-    for skipped in range(max(len(a) - i, len(b) - j)):
-        x, y = min(i + skipped, len(a) - 1), min(j + skipped, len(b) - 1)
-        ours.setdefault(a[x], x)
-        theirs.setdefault(b[y], y)
-        if found := [(ours[key], theirs[key]) for key in (a[x], b[y]) if key in ours and key in theirs]:
-            return min(found, key=sum)
-    return None
+def _pair(call_a: CompactCall, call_b: CompactCall) -> None:
+    call_a.partner = call_b
+    call_b.partner = call_a
 
 
-def _nearest_runs(a: Sequence[Hashable], b: Sequence[Hashable]) -> Pairs:
-    """Three calls in a row, since one alone may well recur by chance among the extra ones."""
-    return _nearest(*([*map(hash, zip(keys, keys[1:], keys[2:], strict=False))] for keys in (a, b)))
+def _unpaired(calls: _Calls) -> _Calls:
+    return [call for call in calls if call.partner is None]
 
 
-def _join(a: Step, b: Step) -> None:
-    a.partner, b.partner = b, a
+def _unpaired_thread_by_thread(calls: _Calls) -> _Calls:
+    """Return the calls that have no partner: all those of one thread, then all those of the next, and so on."""
+    by_thread = _group_by(_unpaired(calls), _thread_of)
+    return [call for calls_of_thread in by_thread.values() for call in calls_of_thread]
 
 
-def _single(steps: list[Step]) -> list[Step]:
-    return [step for step in steps if step.partner is None]
+def _is_one_thread(calls: _Calls) -> bool:
+    return len(set(map(_thread_of, calls))) <= 1
 
 
-def _thread(step: Step) -> Hashable:
-    return step.place.pid, step.place.thread
+def _rank_of(call: CompactCall) -> Hashable:
+    return call.context.rank
 
 
-def _grouped(steps: list[Step], key: Key) -> dict[Hashable, list[Step]]:
-    groups = defaultdict[Hashable, list[Step]](list)
-    for step in steps:
-        groups[key(step)].append(step)
+def _thread_of(call: CompactCall) -> Hashable:
+    return call.context.pid, call.context.thread
+
+
+def _group_by(calls: _Calls, key: _KeyFunction) -> dict[Hashable, _Calls]:
+    groups: dict[Hashable, _Calls] = defaultdict(list)
+    for call in calls:
+        groups[key(call)].append(call)
     return groups

@@ -1,73 +1,103 @@
-"""Keys by which a call is known again in another run, from the most telling to the least. None says nothing."""
+"""Keys by which a call can be recognised in another run: calls with equal keys may be the same call."""
 
 import os
 from collections.abc import Hashable
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
-from optrace.diagnose.operands import Operand, operands_at
-from optrace.diagnose.steps import Step
+from optrace.diagnose.compact_calls import CompactCall
+from optrace.diagnose.operands import CallOperands, Operand, read_operands
 from optrace.model.errors import CaseError
 from optrace.runtime.bounded_cache import BoundedCache
 
-_SAMPLES = 24
+_SAMPLED_ELEMENTS = 24
+_MIN_ELEMENTS = _SAMPLED_ELEMENTS // 3  # The trend of a smaller tensor would too often match by chance.
+_SAMPLING_STEP = 1_000_003  # a prime, so that the samples do not all fall in one column
+
+
+class _InputHashes(NamedTuple):
+    """Two hashes of a call's inputs. Both are None if its case cannot be read."""
+
+    values: int | None
+    shapes: int | None
 
 
 class MatchKeys:
-    """Cases are read only when a key needs them, and then once."""
+    """The functions that give a call's keys, from the strongest evidence to the weakest.
+
+    A key is None if the call lacks what that key is made from. A case is read only when a key needs it.
+    """
 
     def __init__(self) -> None:
-        self._outlines = cache(_outline)
-        self._sketches: dict[str | None, int | None] = {}
-        self._slopes: BoundedCache[Hashable, bytes] = BoundedCache(1 << 16)
+        self._hash_inputs = cache(_hash_inputs)
+        self._trends_by_case: dict[str | None, int | None] = {}
+        self._trends_by_value: BoundedCache[Hashable, bytes] = BoundedCache(1 << 16)
 
-    def case(self, step: Step) -> Hashable:
-        return step.path and step.path.rpartition("/")[2]
+    def case_name(self, call: CompactCall) -> Hashable:
+        """Return the name of the call's case, which is a digest of its inputs and its outputs."""
+        return None if call.case_path is None else call.case_path.rpartition("/")[2]
 
-    def inputs(self, step: Step) -> Hashable:
-        return self._outlines(step.path)[0]
+    def input_values(self, call: CompactCall) -> Hashable:
+        """Return a hash of the op and of the exact values of its inputs."""
+        return self._hash_inputs(call.case_path).values
 
-    def sketch(self, step: Step) -> Hashable:
-        """The ups and downs of a few elements of each input, which rounding seldom changes."""
-        if step.path not in self._sketches:
-            try:
-                found = operands_at(step.path)
-                slopes = tuple(self._slopes_of(operand) for operand in found.inputs.values()) if found else ()
-            except CaseError:
-                slopes = ()  # the comparison will report it
-            self._sketches[step.path] = hash((self.shapes(step), *filter(None, slopes))) if any(slopes) else None
-        return self._sketches[step.path]
+    def input_trends(self, call: CompactCall) -> Hashable:
+        """Return a hash of how a few elements of each input rise and fall, which rounding seldom changes."""
+        if call.case_path not in self._trends_by_case:
+            trends = self._read_trends(call)
+            self._trends_by_case[call.case_path] = hash((self.op_and_shapes(call), *trends)) if trends else None
+        return self._trends_by_case[call.case_path]
 
-    def site(self, step: Step) -> Hashable:
-        return step.place.op, step.place.module, os.path.basename(step.place.site)
+    def call_site(self, call: CompactCall) -> Hashable:
+        """Return the op, the module, and the calling file's name and line. The file's folder may differ."""
+        return call.context.op, call.context.module, os.path.basename(call.context.site)
 
-    def module(self, step: Step) -> Hashable:
-        return step.place.module, self.shapes(step)
+    def module_and_shapes(self, call: CompactCall) -> Hashable:
+        return call.context.module, self.op_and_shapes(call)
 
-    def shapes(self, step: Step) -> Hashable:
-        return step.place.op, self._outlines(step.path)[1]
+    def op_and_shapes(self, call: CompactCall) -> Hashable:
+        return call.context.op, self._hash_inputs(call.case_path).shapes
 
-    def op(self, step: Step) -> Hashable:
-        return step.place.op
+    def op(self, call: CompactCall) -> Hashable:
+        return call.context.op
 
-    def _slopes_of(self, operand: Operand) -> bytes:
-        if operand.tensor is None or operand.content is None or operand.tensor.count < _SAMPLES // 3:
-            return b""
-        if operand.key not in self._slopes:
+    def _read_trends(self, call: CompactCall) -> list[bytes]:
+        """Return the trend of each input that has one. Return none at all if any input cannot be read."""
+        operands = _read_operands_if_readable(call.case_path)
+        if operands is None:
+            return []
+        try:
+            return [self._read_trend(operand) for operand in operands.inputs.values() if _has_trend(operand)]
+        except CaseError:
+            return []
+
+    def _read_trend(self, operand: Operand) -> bytes:
+        """Return a byte for each sampled element after the first, which says whether it is above the one before."""
+        if operand.value_key not in self._trends_by_value:
             values = operand.read()
-            # A prime step does not fall in with the rows.
-            some = values.flat[np.arange(_SAMPLES) * 1_000_003 % values.size].astype(complex).real
-            self._slopes.put(operand.key, (some[1:] > some[:-1]).tobytes())
-        return self._slopes[operand.key]
+            indices = np.arange(_SAMPLED_ELEMENTS) * _SAMPLING_STEP % values.size
+            samples = values.flat[indices].astype(complex).real  # Every dtype can be converted to complex.
+            self._trends_by_value.put(operand.value_key, (samples[1:] > samples[:-1]).tobytes())
+        return self._trends_by_value[operand.value_key]
 
 
-def _outline(path: str | None) -> tuple[int | None, int | None]:
+def _has_trend(operand: Operand) -> bool:
+    return operand.tensor is not None and operand.content_id is not None and operand.tensor.count >= _MIN_ELEMENTS
+
+
+def _hash_inputs(case_path: str | None) -> _InputHashes:
+    operands = _read_operands_if_readable(case_path)
+    if operands is None:
+        return _InputHashes(None, None)
+    value_keys = [operand.value_key for operand in operands.inputs.values()]
+    shapes = [operand.shape for operand in operands.inputs.values() if operand.tensor]
+    return _InputHashes(values=hash((operands.record.op, *value_keys)), shapes=hash(tuple(shapes)))
+
+
+def _read_operands_if_readable(case_path: str | None) -> CallOperands | None:
     try:
-        found = operands_at(path)
+        return read_operands(case_path)
     except CaseError:
-        found = None
-    if found is None:
-        return None, None
-    inputs = found.inputs.values()
-    return hash((found.record.op, *(x.key for x in inputs))), hash(tuple(x.shape for x in inputs if x.tensor))
+        return None  # The damage is reported later, when the call is compared with its partner.

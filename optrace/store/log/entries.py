@@ -1,4 +1,8 @@
-"""The lines of the call log. Each process appends them to a file of its own, unbuffered."""
+"""The lines of a call log, for both its writer and its reader.
+
+Each process appends to a log of its own in the `gen_case` folder: one header, then a line as each call begins and a
+line as it ends. All times are nanoseconds since the epoch.
+"""
 
 import os
 import time
@@ -9,39 +13,48 @@ import msgspec
 from optrace.model.record import FORMAT
 from optrace.store.files import safe_name
 
+CALL_LOG_PATTERN = "calls-*.jsonl"
+
 
 class LogHeader(msgspec.Struct, tag="header", tag_field="is"):
+    """The first line of a call log, which describes the process that wrote the log."""
+
     format: int
     run: str
     rank: int
     host: str
     pid: int
-    time: int  # nanoseconds since the epoch, as are all times here
+    time: int
     command: list[str]
 
 
 class CallBegin(msgspec.Struct, tag="begin", tag_field="is", omit_defaults=True, gc=False):
-    call: int
+    """The line that is written before a call runs."""
+
+    call: int  # the call's number in its process
     time: int
     thread: int
     op: str
-    case: str  # one with the same inputs, which stands for this call if it never ends
-    at: list[int]  # the address of each of the case's input tensors
+    case: str  # the id of a case with the same inputs, which stands for this call if the call never ends
+    at: list[int]  # the address of each input tensor, in the case's order
     file: str = ""
     line: int = 0
-    module: str = ""
-    parent: int | None = None
+    module: str = ""  # the path of the `nn.Module` that made the call
+    parent: int | None = None  # the number of the call inside which this one was made
 
     @property
     def site(self) -> str:
+        """The place in the program that made the call, as `file:line`. It is empty if that is not known."""
         return f"{self.file}:{self.line}" if self.file else ""
 
 
 class CallEnd(msgspec.Struct, tag="end", tag_field="is", omit_defaults=True, gc=False):
-    call: int
+    """The line that is written when a call has returned or raised."""
+
+    call: int  # the same number as in the call's `CallBegin`
     time: int
-    case: str | None  # None if the call ended but could not be recorded
-    at: list[int] = []  # of the output tensors
+    case: str | None  # the id of the call's case, or None if the call could not be recorded
+    at: list[int] = []  # the address of each output tensor
     raised: bool = False
 
 
@@ -49,16 +62,21 @@ encode_lines = msgspec.json.Encoder().encode_lines
 
 
 class ProcessInfo(NamedTuple):
+    """What a recording process must supply for its log's header."""
+
     run: str
     rank: int
     command: list[str]
 
 
 def start_log(folder: str, process: ProcessInfo) -> str:
-    """Create this process's log in the folder, and return its path."""
-    now, host, pid = time.time_ns(), os.uname().nodename, os.getpid()
-    path = f"{folder}/calls-{time.strftime('%Y%m%dT%H%M%S')}-{safe_name(host)}-{pid}.jsonl"
+    """Create this process's call log in the folder, write its header, and return its path."""
+    host = os.uname().nodename
+    pid = os.getpid()
+    header = LogHeader(FORMAT, process.run, process.rank, host, pid, time.time_ns(), process.command)
+    name = CALL_LOG_PATTERN.replace("*", f"{time.strftime('%Y%m%dT%H%M%S')}-{safe_name(host)}-{pid}")
+    path = f"{folder}/{name}"
     os.makedirs(folder, exist_ok=True)
     with open(path, "ab") as file:
-        file.write(encode_lines([LogHeader(FORMAT, process.run, process.rank, host, pid, now, process.command)]))
+        file.write(encode_lines([header]))
     return path

@@ -1,30 +1,61 @@
-"""The JSON lines that mode 3 writes about each call."""
+"""The lines of an event log, for both its writer and its reader.
 
-from msgspec import Raw, Struct
+An event log is the file of JSON lines that mode 3 writes to `GEN_CASE_LOG`. Several processes and runs may append to
+one file. All times are nanoseconds since the epoch.
+
+Fields of type `Raw` hold JSON that is already encoded, so that the writer encodes only once what many calls share.
+"""
+
+from typing import Annotated
+
+from msgspec import Meta, Raw, Struct
+
+from optrace.store.log.tensor_summary import TensorSummary
+
+
+class StartEvent(Struct, tag_field="event", tag="start"):
+    """The line that says which run a process belongs to. It comes before the calls of that process."""
+
+    pid: int
+    run: str
+    rank: int
+    time: int
+
+
+class EventTensor(TensorSummary, frozen=True, kw_only=True):
+    """An item of an event's `tensors`: a tensor's summary, and the address of its first element."""
+
+    address: Annotated[str, Meta(pattern="^0x[0-9a-f]+$")]
 
 
 class CallEvent(Struct, tag_field="event", gc=False):
-    """An event in a call's life. A struct is quicker than a dict to fill, pass on and encode."""
+    """The fields that all lines about a call have. A struct is quicker than a dict to fill, pass on and encode."""
 
     pid: int
     op: str
-    call: int
+    call: int  # the call's number in its process
     thread: int
     time: int
 
 
 class CalledEvent(CallEvent, tag="call"):
-    parent: int | None
+    """The line that is written before a call runs."""
+
+    parent: int | None  # the number of the call inside which this one was made
     file: str
     line: int
-    module: str
-    arguments: Raw
-    tensors: Raw
+    module: str  # the path of the `nn.Module` that made the call
+    arguments: Raw  # an object with the arguments that hold no tensor
+    tensors: Raw  # the inputs, as a list of `EventTensor`
 
 
 class ReturnedEvent(CallEvent, tag="return"):
-    tensors: Raw
+    """The line that is written when a call has returned."""
+
+    tensors: Raw  # the outputs, as a list of `EventTensor`
 
 
 class RaisedEvent(CallEvent, tag="raise"):
+    """The line that is written when a call has raised."""
+
     error: str

@@ -1,0 +1,151 @@
+"""The text and the exit status of `optrace diff`."""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from optrace.cli.output import count
+from optrace.diagnose.compact_calls import CompactCall
+from optrace.diagnose.diff.findings import (
+    AGREEING_KINDS,
+    ORIGIN_KINDS,
+    UNPAIRED_KINDS,
+    ComparedCall,
+    Finding,
+    FindingKind,
+)
+
+_MAX_LISTED_OPS = 5
+
+# How the line of totals describes each kind of finding, in the order in which it lists them.
+_LABELS: dict[FindingKind, str] = {
+    "same": "identical",
+    "close": "within rounding",
+    "cause": "causing a difference",
+    "inputs": "given other inputs",
+    "random": "random",
+    "unexplained": "unexplained",
+    "drift": "drifting",
+    "inherited": "inheriting a difference",
+    "only_a": "only in A",
+    "only_b": "only in B",
+    "unknown": "unknown",
+}
+_EXPLANATIONS: dict[FindingKind, str] = {
+    "cause": "Its inputs agree, and its outputs do not.",
+    "inputs": "Its inputs differ, and no compared call is to blame: look at the code that runs before it.",
+    "random": "It draws random numbers: seed both runs alike.",
+    "unexplained": "Its outputs differ, but its inputs could not be compared.",
+    "drift": "Rounding has grown past the criterion here, and could explain all that differs.",
+}
+
+
+@dataclass
+class _SimilarCalls:
+    """The calls of one op, on one rank, that have the same kind of finding. Only the first is described."""
+
+    first: ComparedCall
+    later_calls: int = 0
+
+
+class DiffSummary:
+    """Collects the little that is printed about two runs, while their compared calls stream past."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[FindingKind] = Counter()
+        self._first_by_kind: dict[FindingKind, ComparedCall] = {}
+        self._groups: dict[tuple[FindingKind, str, int], _SimilarCalls] = {}  # by kind, op and rank
+        self._steepest_drift: ComparedCall | None = None  # the drifting call that adds the most error
+
+    def add(self, compared: ComparedCall) -> None:
+        kind = compared.finding.kind
+        self._counts[kind] += 1
+        self._first_by_kind.setdefault(kind, compared)
+        if kind in ORIGIN_KINDS or kind in UNPAIRED_KINDS:
+            self._add_to_group(compared)
+        elif kind == "drift":
+            steepest = self._steepest_drift
+            if steepest is None or compared.finding.added_error > steepest.finding.added_error:
+                self._steepest_drift = compared
+
+    def _add_to_group(self, compared: ComparedCall) -> None:
+        context = compared.call.context
+        key = (compared.finding.kind, context.op, context.rank)
+        if key in self._groups:
+            self._groups[key].later_calls += 1
+        else:
+            self._groups[key] = _SimilarCalls(compared)
+
+    @property
+    def exit_status(self) -> int:
+        """1 if the runs differ. Otherwise 2 if some call could not be compared, and 0 if the runs agree."""
+        if self._counts.keys() - {*AGREEING_KINDS, "unknown"}:
+            return 1
+        return 2 if "unknown" in self._counts else 0
+
+    def lines(self) -> Iterator[str]:
+        """Yield the text: where the runs begin to differ, the calls that only one run made, and the totals."""
+        origins = self._groups_of(*ORIGIN_KINDS)
+        for index, group in enumerate(origins):
+            headline = "The runs part at" if index == 0 else "Also"
+            yield from self._describe_call(headline, group.first)
+            if group.later_calls:
+                yield f"  The same goes for {count(group.later_calls, 'later call')} of this op."
+        if self._steepest_drift is not None and not origins:
+            yield from self._describe_drift(self._steepest_drift)
+        yield from self._list_unpaired("only_a", "A")
+        yield from self._list_unpaired("only_b", "B")
+        totals = [f"{self._counts[kind]:,} {label}" for kind, label in _LABELS.items() if kind in self._counts]
+        yield f"\n{count(self._counts.total(), 'call')}: {', '.join(totals)}."
+        yield self.conclusion()
+
+    def conclusion(self) -> str:
+        """Return one sentence that says whether the runs agree, and whether any call could not be compared."""
+        first_unknown = self._first_by_kind.get("unknown")
+        if first_unknown is None:
+            return "The runs differ." if self.exit_status else "The runs agree."
+        opening = "The runs differ, and" if self.exit_status == 1 else "The runs are not known to agree:"
+        call = first_unknown.call
+        example = f"{call.context.op} #{call.number} ({first_unknown.finding.reason})"
+        return f"{opening} {count(self._counts['unknown'], 'call')} could not be compared, first {example}."
+
+    def _groups_of(self, *kinds: str) -> list[_SimilarCalls]:
+        return [group for group in self._groups.values() if group.first.finding.kind in kinds]
+
+    def _describe_call(self, headline: str, compared: ComparedCall) -> Iterator[str]:
+        finding = compared.finding
+        yield f"\n{headline} {compared.call}"
+        yield f"  {_EXPLANATIONS[finding.kind]}"
+        yield f"  {finding.reason}"
+        if finding.input_error and finding.kind in ("cause", "drift"):
+            yield f"  {_describe_errors(finding)}"
+            if "close" in self._first_by_kind:
+                yield f"  Rounding first differs at {self._first_by_kind['close'].call}"
+        yield f"  A: {_quote_case_path(compared.a)}"
+        yield f"  B: {_quote_case_path(compared.b)}"
+
+    def _describe_drift(self, steepest: ComparedCall) -> Iterator[str]:
+        yield from self._describe_call("The runs part at", self._first_by_kind["drift"])
+        yield f"\nThe error grows most at {steepest.call}"
+        yield f"  {_describe_errors(steepest.finding)}"
+        yield "  A fault can hide in drift: optrace replay judges each call on its own inputs."
+
+    def _list_unpaired(self, kind: FindingKind, run: str) -> Iterator[str]:
+        groups = self._groups_of(kind)
+        if groups:
+            yield f"\nOnly in {run}:"
+        for group in groups[:_MAX_LISTED_OPS]:
+            more = f", and {count(group.later_calls, 'more call')} of it" if group.later_calls else ""
+            yield f"  {group.first.call}{more}"
+        if len(groups) > _MAX_LISTED_OPS:
+            yield f"  ... and {count(len(groups) - _MAX_LISTED_OPS, 'other op')}"
+
+
+def _describe_errors(finding: Finding) -> str:
+    return f"Relative error: {finding.input_error:.1e} in its inputs, {finding.output_error:.1e} in its outputs."
+
+
+def _quote_case_path(call: CompactCall | None) -> str:
+    path = None if call is None else call.case_path
+    return shlex.quote(path or "")

@@ -1,0 +1,166 @@
+"""Comparing one call of run A with the same call of run B, by their inputs, their outputs and how they ended.
+
+The runs have "parted" once some earlier call has made a difference that is more than rounding.
+"""
+
+import math
+from typing import NamedTuple, TypeAlias
+
+from optrace.diagnose.compact_calls import CompactCall
+from optrace.diagnose.diff.differences import NO_DIFFERENCE, Agreement, Difference, OperandComparer
+from optrace.diagnose.diff.findings import Finding, FindingKind
+from optrace.diagnose.diff.operand_pairs import OperandPair, pair_inputs, pair_outputs
+from optrace.diagnose.diff.rounding import RoundingHistory, could_inputs_explain
+from optrace.diagnose.operands import CallOperands, read_operands
+from optrace.model.criteria import Criteria
+from optrace.model.errors import CaseError
+from optrace.model.record import Record
+from optrace.store.log.logged_call import CallStatus
+
+_Differences: TypeAlias = dict[str, Difference]  # by the operands' names
+
+
+class CallComparer:
+    """Compares calls one after another, in the order in which they ended, and learns from each how the runs round."""
+
+    def __init__(self, criteria: Criteria) -> None:
+        self._criteria = criteria  # If it is empty, each case's own criteria apply.
+        self._operands = OperandComparer()
+        self._rounding = RoundingHistory()
+
+    def compare(self, a: CompactCall, b: CompactCall, have_runs_parted: bool) -> Finding:
+        """Return the finding about two calls. It is `unknown` if a case is missing or damaged."""
+        try:
+            operands_a = read_operands(a.case_path)
+            operands_b = read_operands(b.case_path)
+            if operands_a is None or operands_b is None:
+                return Finding("unknown", f"its case is missing from {'A' if operands_a is None else 'B'}")
+            endings = None
+            if a.status != "ok" or b.status != "ok":
+                endings = _compare_endings(_ending_of(a, operands_a.record), _ending_of(b, operands_b.record))
+            return self._compare_operands(operands_a, operands_b, endings, have_runs_parted)
+        except CaseError as error:
+            return Finding("unknown", str(error))
+
+    def _compare_operands(
+        self, a: CallOperands, b: CallOperands, endings: Difference | None, have_runs_parted: bool
+    ) -> Finding:
+        """Compare two calls' operands. If either did not return, `endings` stands in for their outputs."""
+        input_pairs = pair_inputs(a, b)
+        output_pairs = pair_outputs(a, b) if endings is None else []
+        self._rounding.note_dtypes(input_pairs + output_pairs)
+        inputs = self._compare_inputs(input_pairs)
+        outputs = self._compare_outputs(output_pairs, inputs, a.record) if endings is None else {"the call": endings}
+        changed_inputs = {
+            pair.name: inputs[pair.name]
+            for pair in input_pairs
+            if not self._rounding.is_only_rounding(pair, inputs[pair.name], have_runs_parted)
+        }
+        is_random = a.record.random or b.record.random
+        kind, reason = _classify(inputs, changed_inputs, outputs, is_random, have_runs_parted)
+        if not changed_inputs and kind in ("close", "drift"):
+            self._rounding.note_rounded(input_pairs, inputs)
+            self._rounding.note_rounded(output_pairs, outputs)
+        return Finding(kind, reason, _largest_relative_error(inputs), _largest_relative_error(outputs))
+
+    def _compare_inputs(self, pairs: list[OperandPair]) -> _Differences:
+        precision = self._rounding.precision
+        return {pair.name: self._operands.compare(pair.a, pair.b, self._criteria, precision) for pair in pairs}
+
+    def _compare_outputs(self, pairs: list[OperandPair], inputs: _Differences, record_a: Record) -> _Differences:
+        # Rounding at earlier calls can excuse an output only if it has reached the inputs.
+        has_inexact_input = any(difference.error for difference in inputs.values())
+        precision = self._rounding.precision if has_inexact_input else None
+        return {
+            pair.name: self._operands.compare(pair.a, pair.b, self._criteria_for(pair, record_a), precision)
+            for pair in pairs
+        }
+
+    def _criteria_for(self, output: OperandPair, record_a: Record) -> Criteria:
+        """Return the user's criteria, or else those of the output in run A, or else those of its case."""
+        if self._criteria:
+            return self._criteria
+        tensor = None if output.a is None else output.a.tensor
+        if tensor is not None and tensor.criteria:
+            return tensor.criteria
+        return record_a.criteria
+
+
+def _classify(
+    inputs: _Differences, changed_inputs: _Differences, outputs: _Differences, is_random: bool, have_runs_parted: bool
+) -> tuple[FindingKind, str]:
+    """Return the kind of finding and its reason. `changed_inputs` are those that may differ by more than rounding."""
+    differing_input = _describe_first(changed_inputs, "differs")
+    differing_output = _describe_first(outputs, "differs")
+    if changed_inputs and (differing_input or differing_output):
+        if have_runs_parted:
+            return "inherited", differing_output or differing_input
+        return "inputs", differing_input
+    if not differing_output:
+        return _classify_without_difference(inputs, outputs)
+    if is_random:
+        return "random", differing_output
+    if unknown_input := _describe_first(inputs, "unknown"):
+        return "unexplained", f"{differing_output}; {unknown_input}"
+    beyond_rounding = {
+        name: difference
+        for name, difference in outputs.items()
+        if not could_inputs_explain(inputs.values(), difference)
+    }
+    if wrong_output := _describe_first(beyond_rounding, "differs"):
+        return "cause", wrong_output
+    return "drift", differing_output
+
+
+def _classify_without_difference(inputs: _Differences, outputs: _Differences) -> tuple[FindingKind, str]:
+    """Return the kind of finding and its reason, for a call that has no output which fails the criteria."""
+    for differences in (inputs, outputs):
+        if unknown_operand := _describe_first(differences, "unknown"):
+            return "unknown", unknown_operand
+    has_close_input = any(difference.agreement == "close" for difference in inputs.values())
+    if has_close_input or any(difference.error for difference in outputs.values()):
+        return "close", ""
+    return "same", ""
+
+
+def _describe_first(differences: _Differences, agreement: Agreement) -> str:
+    """Return `name: reason` for the first operand that has this agreement, or an empty text if none has."""
+    for name, difference in differences.items():
+        if difference.agreement == agreement:
+            return f"{name}: {difference.reason}"
+    return ""
+
+
+def _largest_relative_error(differences: _Differences) -> float:
+    return max([difference.relative_error for difference in differences.values()], default=0.0)
+
+
+class _CallEnding(NamedTuple):
+    """How a call ended."""
+
+    status: CallStatus
+    exception: str | None = None  # as a case has it: the type, and perhaps a colon and the message
+
+    @property
+    def exception_type(self) -> str | None:
+        return None if self.exception is None else self.exception.partition(":")[0]
+
+    def __str__(self) -> str:
+        if self.status == "raised":
+            return f"raised {self.exception}"
+        return "returned" if self.status == "ok" else "never finished"
+
+
+def _ending_of(call: CompactCall, record: Record) -> _CallEnding:
+    if call.status == "raised" and record.outcome is not None:
+        return _CallEnding(call.status, record.outcome.raised)
+    return _CallEnding(call.status)
+
+
+def _compare_endings(a: _CallEnding, b: _CallEnding) -> Difference:
+    if a.status == b.status == "unfinished":
+        return Difference("unknown", "never finished in either run")
+    # The exceptions' messages are not compared, since one may quote an address or a rounded value.
+    if a.status == b.status and a.exception_type == b.exception_type:
+        return NO_DIFFERENCE
+    return Difference("differs", f"in A it {a}; in B it {b}", math.inf)

@@ -1,0 +1,88 @@
+"""Comparing two whole runs, and telling the calls at which a difference begins from those that inherit it.
+
+A call at which a difference begins is an "origin". After the first origin, the runs have "parted".
+"""
+
+import re
+from collections.abc import Hashable, Iterator
+
+from optrace.diagnose.compact_calls import CompactCall
+from optrace.diagnose.diff.align import align_runs
+from optrace.diagnose.diff.compare_calls import CallComparer
+from optrace.diagnose.diff.findings import ORIGIN_KINDS, ComparedCall, Finding
+from optrace.model.criteria import Criteria
+from optrace.runtime import adapters
+from optrace.runtime.bounded_cache import BoundedCache
+
+# The usual names of ops whose results also depend on the inputs of other ranks.
+_COLLECTIVE_NAME = re.compile(r"all_?(reduce|gather|to_?all)|reduce_?scatter|broadcast_?(\.|$)|recv", re.IGNORECASE)
+
+_ONLY_IN_A = Finding("only_a")
+_ONLY_IN_B = Finding("only_b")
+
+
+def compare_runs(a: list[CompactCall], b: list[CompactCall], criteria: Criteria) -> Iterator[ComparedCall]:
+    """Yield every call of both runs with its finding, in B's order. Each list is in the order that its calls ended."""
+    align_runs(a, b)
+    tracker = _OriginTracker(criteria)
+    only_in_a = _place_calls_only_in_a(a)
+    for call_a in only_in_a.get(None, ()):
+        yield ComparedCall(call_a, None, _ONLY_IN_A)
+    for call_b in b:
+        partner = call_b.partner
+        yield ComparedCall(partner, call_b, _ONLY_IN_B if partner is None else tracker.compare(partner, call_b))
+        for call_a in only_in_a.get(call_b, ()):
+            yield ComparedCall(call_a, None, _ONLY_IN_A)
+
+
+def _place_calls_only_in_a(a: list[CompactCall]) -> dict[CompactCall | None, list[CompactCall]]:
+    """Return A's unpaired calls, grouped by the call of B that they follow. The key None is the start of the run."""
+    groups: dict[CompactCall | None, list[CompactCall]] = {}
+    latest_of_b = None
+    for call in a:
+        if call.partner is None:
+            groups.setdefault(latest_of_b, []).append(call)
+        else:
+            latest_of_b = call.partner
+    return groups
+
+
+class _OriginTracker:
+    """Compares paired calls in order, and remembers where differences have begun."""
+
+    def __init__(self, criteria: Criteria) -> None:
+        self._comparer = CallComparer(criteria)
+        self._findings: BoundedCache[Hashable, Finding] = BoundedCache(1 << 18)  # Most calls repeat earlier cases.
+        self._parted_ranks: set[int] = set()
+        self._calls_around_origins: set[tuple[int, int]] = set()  # the process id and number of each, in run B
+
+    def compare(self, a: CompactCall, b: CompactCall) -> Finding:
+        have_runs_parted = bool(self._parted_ranks)
+        key = (a.case_path, b.case_path, a.status, b.status, have_runs_parted)
+        finding = self._findings.get(key)
+        if finding is None:
+            finding = self._findings.put(key, self._comparer.compare(a, b, have_runs_parted))
+        if finding.kind in ORIGIN_KINDS:
+            finding = self._confirm_origin(finding, b)
+        if b.parent is not None and (finding.kind in ORIGIN_KINDS or self._has_origin_inside(b)):
+            self._calls_around_origins.add((b.context.pid, b.parent))
+        return finding
+
+    def _confirm_origin(self, finding: Finding, call: CompactCall) -> Finding:
+        """Return the finding as `inherited` if an inner call or another rank explains it. Otherwise note the origin."""
+        if self._has_origin_inside(call):
+            return finding._replace(kind="inherited", reason=f"from a call inside it; {finding.reason}")
+        other_parted_ranks = self._parted_ranks - {call.context.rank}
+        if other_parted_ranks and _is_collective(call.context.op):
+            return finding._replace(kind="inherited", reason=f"from another rank; {finding.reason}")
+        # Other inputs that give equal outputs leave nothing for later calls to inherit.
+        if finding.kind != "inputs" or finding.output_error:
+            self._parted_ranks.add(call.context.rank)
+        return finding
+
+    def _has_origin_inside(self, call: CompactCall) -> bool:
+        return (call.context.pid, call.number) in self._calls_around_origins
+
+
+def _is_collective(op: str) -> bool:
+    return _COLLECTIVE_NAME.search(op) is not None or adapters.is_collective(op)

@@ -1,0 +1,175 @@
+"""Measuring how much one operand, a tensor or a plain value, differs between run A and run B."""
+
+import math
+from collections.abc import Hashable
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from optrace.diagnose.operands import Operand
+from optrace.metrics.default.scale import MASK_MAGNITUDE
+from optrace.metrics.judge import judge
+from optrace.metrics.rounding import dtype_of
+from optrace.metrics.tiles import ArrayPair
+from optrace.model.criteria import Criteria
+from optrace.model.dtypes import DTYPES
+from optrace.model.elements import Array
+from optrace.runtime.bounded_cache import BoundedCache
+
+# "close" values are not equal, but meet the criteria. "unknown" ones were not kept by one of the runs.
+Agreement: TypeAlias = Literal["same", "close", "differs", "unknown"]
+
+
+class Difference(NamedTuple):
+    """How one operand of run B compares with that of run A."""
+
+    agreement: Agreement
+    reason: str = ""
+    error: float = 0.0  # the root mean square of B - A; infinite for a NaN, a shape or a text that does not match
+    magnitude: float = 0.0  # the root mean square of A's values
+    elements: int = 1
+    is_discrete: bool = False  # All values are whole numbers, such as indices or flags.
+    is_only_cast: bool = False  # One run's values are exactly the other's, rounded to another dtype.
+
+    @property
+    def relative_error(self) -> float:
+        if not self.error:
+            return 0.0
+        return self.error / self.magnitude if self.magnitude else math.inf
+
+
+NO_DIFFERENCE = Difference("same")
+
+
+def coarsest_dtype(*dtypes: str | None) -> str | None:
+    """Return the least precise of these dtypes, or None if none of them is a float or complex dtype."""
+    inexact = [name for name in dtypes if name is not None and DTYPES[name].inexact]
+    return max(inexact, key=lambda name: DTYPES[name].eps, default=None)
+
+
+class OperandComparer:
+    """Compares operands. It reads values only if their hashes differ, and caches results, so a weight is read once."""
+
+    def __init__(self) -> None:
+        self._measured: BoundedCache[Hashable, Difference] = BoundedCache(1 << 16)
+
+    def compare(self, a: Operand | None, b: Operand | None, criteria: Criteria, precision: str | None) -> Difference:
+        """Return how the operands differ. `precision` is a dtype that the values were rounded to at an earlier call."""
+        if a is None or b is None:
+            return Difference("differs", f"only {'A' if a else 'B'} has it", math.inf)
+        if a.shape != b.shape:
+            return Difference("differs", _describe_both(a, b), math.inf)
+        if a.content_id is None:
+            return _not_kept(a, "A")
+        if b.content_id is None:
+            return _not_kept(b, "B")
+        if a.value_key == b.value_key:
+            return NO_DIFFERENCE
+        if not (a.is_numeric and b.is_numeric):
+            return Difference("differs", _describe_both(a, b), math.inf)
+        return self._compare_numbers(a, b, criteria, precision)
+
+    def _compare_numbers(self, a: Operand, b: Operand, criteria: Criteria, precision: str | None) -> Difference:
+        are_plain_numbers = a.tensor is None and b.tensor is None
+        if are_plain_numbers:
+            precision = coarsest_dtype(precision, "float32")  # A Python float often comes from a tensor's `item()`.
+        key = (a.value_key, b.value_key, precision, *criteria.items())
+        if key in self._measured:
+            return self._measured[key]
+        with np.errstate(all="ignore"):
+            difference = _compare_arrays(a.read(), b.read(), criteria, precision)
+        if are_plain_numbers:
+            difference = difference._replace(reason=_describe_both(a, b))
+        return self._measured.put(key, difference)
+
+
+def _describe_both(a: Operand, b: Operand) -> str:
+    return f"{a} in A, {b} in B"
+
+
+def _not_kept(operand: Operand, run: str) -> Difference:
+    reason = f"not kept in {run}"
+    if operand.tensor is not None:
+        reason += f": {operand.tensor.encoded.omitted}"
+    return Difference("unknown", reason)
+
+
+def _compare_arrays(a: Array, b: Array, criteria: Criteria, precision: str | None) -> Difference:
+    if a.dtype == b.dtype and np.array_equal(a, b):
+        return NO_DIFFERENCE
+    dtype_a = dtype_of(a.dtype)
+    dtype_b = dtype_of(b.dtype)
+    judged_dtype = None
+    if dtype_a.inexact and dtype_b.inexact:
+        judged_dtype = coarsest_dtype(dtype_a.name, dtype_b.name, precision)
+    if judged_dtype and dtype_a.kind == dtype_b.kind == "float" and (dtype_a != dtype_b or precision):
+        a, b = _zero_masked_elements(a, b, judged_dtype)
+
+    error, magnitude, is_discrete = _measure_error(ArrayPair(b, a, "float64" if judged_dtype else None))
+    if not error:
+        return NO_DIFFERENCE
+    comparison = judge(b, a, criteria, dtype=judged_dtype)
+    if error == math.inf:
+        # An overflow in the narrower dtype is a difference too, though the criteria would call it correctly rounded.
+        return Difference("differs", _describe_non_finite(a, b) or comparison.reason, error, magnitude, a.size)
+    is_only_cast = dtype_a != dtype_b and (_is_cast_of(a, b) or _is_cast_of(b, a))
+    agreement: Agreement = "close" if comparison else "differs"
+    return Difference(agreement, comparison.reason, error, magnitude, a.size, is_discrete, is_only_cast)
+
+
+def _is_cast_of(result: Array, source: Array) -> bool:
+    return np.array_equal(source.astype(result.dtype), result)
+
+
+def _describe_non_finite(a: Array, b: Array) -> str:
+    """Say how many elements are NaN or Inf in each run. Return an empty text if the counts are equal."""
+    count_a = a.size - np.count_nonzero(np.isfinite(a))
+    count_b = b.size - np.count_nonzero(np.isfinite(b))
+    if count_a == count_b:
+        return ""
+    return f"{count_a:,} of {a.size:,} elements are NaN or Inf in A, and {count_b:,} in B"
+
+
+def _zero_masked_elements(a: Array, b: Array, dtype: str) -> tuple[Array, Array]:
+    """Return the arrays with 0 wherever both have a hugely negative value, as an attention mask has.
+
+    Programs mask with the lowest number of their dtype, so runs in different dtypes differ there on purpose.
+    """
+    largest = min(DTYPES[dtype].max, DTYPES["float32"].max)
+    threshold = -max(largest / 2, MASK_MAGNITUDE)
+    is_masked = (a.astype(float) <= threshold) & (b.astype(float) <= threshold)
+    if not is_masked.any():
+        return a, b
+    a = a.copy()
+    b = b.copy()
+    a[is_masked] = 0
+    b[is_masked] = 0
+    return a, b
+
+
+def _measure_error(pair: ArrayPair) -> tuple[float, float, bool]:
+    """Return the root mean squares of the error and of the expected values, and whether all values are whole."""
+    error_norm = 0.0
+    values_norm = 0.0
+    is_discrete = True
+    for tile in pair.tiles():
+        has_unmatched_nan_or_inf = tile.unmatched.any()
+        error_norm = math.inf if has_unmatched_nan_or_inf else math.hypot(error_norm, _norm(tile.distance))
+        # A mask's hugely negative values would hide all others, so they are left out where the runs agree on them.
+        is_counted = (tile.distance > 0) | (tile.expected.real > -MASK_MAGNITUDE)
+        values_norm = math.hypot(values_norm, _norm(np.abs(tile.expected * is_counted)))
+        is_discrete = is_discrete and _is_whole(tile.expected) and _is_whole(tile.actual)
+    root_of_count = math.sqrt(max(pair.actual.size, 1))
+    return error_norm / root_of_count, values_norm / root_of_count, is_discrete
+
+
+def _is_whole(values: Array) -> bool:
+    return np.array_equal(values, values.round())
+
+
+def _norm(magnitudes: Array) -> float:
+    """Return the Euclidean norm. The magnitudes are scaled first, so that their squares cannot overflow."""
+    largest = float(magnitudes.max())
+    if largest == 0:
+        return 0.0
+    return largest * float(np.linalg.norm(magnitudes / largest))

@@ -1,0 +1,75 @@
+"""Telling differences between two runs that rounding explains from those that it does not."""
+
+import math
+from collections.abc import Iterable
+
+from optrace.diagnose.diff.differences import Difference, coarsest_dtype
+from optrace.diagnose.diff.operand_pairs import OperandPair
+from optrace.runtime.bounded_cache import BoundedCache
+
+_SHARE_OF_DIGITS_KEPT = 2 / 3  # A correct op's outputs agree on this share of the digits on which its inputs agree.
+_MAX_GAIN = 8  # A correct op may also make any error this many times larger.
+
+
+class RoundingHistory:
+    """What the calls so far have shown about the rounding in two runs."""
+
+    def __init__(self) -> None:
+        self.precision: str | None = None  # the coarsest dtype that one run has used where the other used another
+        self._rounded_values: BoundedCache[int, bool] = BoundedCache(1 << 20)  # a set of pairs' content hashes
+        self._largest_error = 0.0  # the largest relative error among those values
+
+    def note_dtypes(self, pairs: list[OperandPair]) -> None:
+        """Lower `precision` wherever the runs have different dtypes for the same tensor."""
+        for pair in pairs:
+            if pair.a is None or pair.b is None or pair.a.tensor is None or pair.b.tensor is None:
+                continue
+            if pair.a.tensor.dtype != pair.b.tensor.dtype:
+                self.precision = coarsest_dtype(self.precision, pair.a.tensor.dtype, pair.b.tensor.dtype)
+
+    def note_rounded(self, pairs: list[OperandPair], differences: dict[str, Difference]) -> None:
+        """Remember that these operands differ by rounding alone. `differences` is keyed by the pairs' names."""
+        for pair in pairs:
+            difference = differences[pair.name]
+            if difference.error:
+                self._rounded_values.put(pair.content_hash, True)
+                self._largest_error = max(self._largest_error, difference.relative_error)
+
+    def is_only_rounding(self, pair: OperandPair, difference: Difference, have_runs_parted: bool) -> bool:
+        """Return whether an input differs by no more than rounding.
+
+        The runs have parted once an earlier call has made a real difference. Views and unrecorded code hide where a
+        value came from. So from then on, any value that differs, however slightly, is taken to inherit that real
+        difference, unless it is known to differ by rounding alone.
+        """
+        if not difference.error or pair.content_hash in self._rounded_values:
+            return True
+        if difference.is_only_cast and difference.agreement == "close":
+            return True
+        if have_runs_parted:
+            return False
+        return difference.agreement == "close" or difference.relative_error <= min(_grow(self._largest_error), 1)
+
+
+def could_inputs_explain(inputs: Iterable[Difference], output: Difference) -> bool:
+    """Return whether a correct op could turn the differences in its inputs into this difference in an output."""
+    inexact_inputs = [difference for difference in inputs if difference.error]
+    if output.is_discrete:  # The smallest change in an input can flip an index or a flag.
+        return bool(inexact_inputs)
+    return any(output.error <= _largest_output_error(difference, output) for difference in inexact_inputs)
+
+
+def _largest_output_error(source: Difference, output: Difference) -> float:
+    """Return the largest error that a correct op could put in `output`, given the error in its input `source`."""
+    if_scaled = _grow(source.relative_error) * output.magnitude
+    # The terms of a sum may cancel, so that the sum is small while their errors still add up.
+    terms_per_sum = max(source.elements / output.elements, 1)
+    if_summed = source.error * math.sqrt(terms_per_sum)
+    # An exponential turns an absolute error into a relative one.
+    if_exponentiated = source.error * output.magnitude
+    return max(if_scaled, _MAX_GAIN / 2 * if_summed, _MAX_GAIN / 2 * if_exponentiated)
+
+
+def _grow(relative_error: float) -> float:
+    """Return the largest relative error that a correct op may make out of this one."""
+    return max(math.pow(relative_error, _SHARE_OF_DIGITS_KEPT), _MAX_GAIN * relative_error)

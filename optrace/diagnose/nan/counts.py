@@ -1,0 +1,75 @@
+"""Counting the NaNs and infinities in an array, and looking for the signs of a mask.
+
+A mask is a tensor that a program fills with -Inf or a hugely negative number on purpose, so that softmax ignores those
+positions.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from optrace.metrics.default.scale import MASK_MAGNITUDE
+from optrace.metrics.tiles import windows
+from optrace.model.dtypes import DTYPES
+from optrace.model.elements import Array
+
+
+class NonFiniteCounts(NamedTuple):
+    """How many of an array's values are not finite, and whether the array looks like a mask."""
+
+    total: int = 0  # all the values, finite or not
+    nan: int = 0
+    plus_inf: int = 0
+    minus_inf: int = 0
+    mask_value: float = 0.0  # a finite, hugely negative value that seems to have been filled in; 0 if there is none
+    has_masked_row: bool = False  # Some row is nothing but -Inf.
+    is_additive_mask: bool = False  # The array has both zeros and -Inf, and nothing else.
+
+    @property
+    def has_inf(self) -> bool:
+        return self.plus_inf > 0 or self.minus_inf > 0
+
+    def __str__(self) -> str:
+        counts = {"NaN": self.nan, "+Inf": self.plus_inf, "-Inf": self.minus_inf}
+        listed = " and ".join(f"{count:,} {name}" for name, count in counts.items() if count)
+        return f"{listed} among {self.total:,} values"
+
+
+def count_non_finite(array: Array) -> NonFiniteCounts:
+    """Return the counts for a float or complex array. It is read a tile at a time, so that little memory is needed."""
+    array = np.atleast_1d(array)
+    nan = plus_inf = minus_inf = 0
+    lowest = 0.0  # among the finite values
+    lowest_count = 0
+    with np.errstate(all="ignore"):
+        for window in windows(array.shape):
+            tile = _as_real_floats(array[window])
+            if tile.min() > -MASK_MAGNITUDE and tile.max() < math.inf:  # A NaN fails both tests.
+                continue
+            nan += int(np.count_nonzero(np.isnan(tile)))
+            plus_inf += int(np.count_nonzero(np.isposinf(tile)))
+            minus_inf += int(np.count_nonzero(np.isneginf(tile)))
+            lowest = float(tile.min(where=np.isfinite(tile), initial=lowest))
+            lowest_count += int(np.count_nonzero(tile == lowest))
+    mask_value = lowest if _is_mask_value(lowest, lowest_count, array.size) else 0.0
+    has_masked_row = minus_inf >= array.shape[-1] and bool((array == -math.inf).all(-1).any())
+    is_additive_mask = 0 < minus_inf < array.size and int(np.count_nonzero(array)) == minus_inf
+    return NonFiniteCounts(array.size, nan, plus_inf, minus_inf, mask_value, has_masked_row, is_additive_mask)
+
+
+def _as_real_floats(tile: Array) -> Array:
+    """Return the values as float32 or wider. A complex value gives two."""
+    if tile.dtype.kind == "c":
+        tile = np.stack([tile.real, tile.imag])
+    if tile.dtype.kind == "f" and tile.itemsize >= 4:
+        return tile
+    return tile.astype(np.float32)
+
+
+def _is_mask_value(value: float, occurrences: int, array_size: int) -> bool:
+    """Return whether a value is hugely negative, and seems to have been filled in and not computed."""
+    if value >= -MASK_MAGNITUDE:
+        return False
+    is_lowest_of_a_dtype = any(-value == dtype.max for dtype in DTYPES.values())
+    return occurrences > 1 or array_size == 1 or is_lowest_of_a_dtype

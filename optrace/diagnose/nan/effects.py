@@ -1,0 +1,160 @@
+"""What one call did with NaNs and infinities, as far as its own inputs and outputs show.
+
+A mask is a tensor that a program fills with -Inf on purpose, so that softmax ignores those positions.
+"""
+
+import math
+from collections.abc import Hashable
+from typing import Literal, NamedTuple, TypeAlias
+
+from optrace.diagnose.nan.counts import NonFiniteCounts, count_non_finite
+from optrace.diagnose.operands import CallOperands, Operand
+from optrace.model.dtypes import DTYPES
+from optrace.runtime.bounded_cache import BoundedCache
+
+EffectKind: TypeAlias = Literal[
+    "finite",  # Its outputs are finite, and it was given no infinity.
+    "absorbed",  # Its outputs are finite, though it was given an infinity.
+    "unknown",  # Its outputs were not kept.
+    "made",  # It made a NaN or an Inf that cannot be meant as a mask.
+    "suspect",  # It made an infinity that may be a fault or a mask. Only later calls can tell.
+    "mask",  # It made a mask.
+    "passed on",  # An output is not finite, and an input is the reason, or may be.
+]
+ContentIds: TypeAlias = tuple[str | None, ...]  # hashes by which values are recognised when they reach other calls
+_CountsByName: TypeAlias = dict[str, NonFiniteCounts]
+
+_ALL_FINITE = NonFiniteCounts()
+
+
+class CallEffect(NamedTuple):
+    """What one call did with NaNs and infinities."""
+
+    kind: EffectKind
+    reason: str = ""
+    is_from_inf: bool = False  # An infinity among the inputs may be the reason for what the output has.
+    infinite_inputs: ContentIds = ()  # the input tensors that contain an infinity
+    infinite_outputs: ContentIds = ()
+
+
+class EffectFinder:
+    """Finds the effects of calls. It caches each value's counts, so that a weight is read once."""
+
+    def __init__(self) -> None:
+        self._counts: BoundedCache[Hashable, NonFiniteCounts] = BoundedCache(1 << 16)
+
+    def find_effect(self, call: CallOperands) -> CallEffect:
+        """Return the effect of a call that returned. Raises `CaseError` if its values are damaged."""
+        outputs = self._count_kept(call.outputs)
+        worst_name = _find_worst(outputs)
+        missing = _find_missing_operand(call)
+        if worst_name is None and len(outputs) < len(call.outputs) and missing is not None:
+            return CallEffect("unknown", _why_not_kept(missing))
+
+        input_tensors = self._count_kept({name: operand for name, operand in call.inputs.items() if operand.tensor})
+        infinite_inputs = _ids_of_infinite(call.inputs, input_tensors)
+        if worst_name is None:
+            return CallEffect("absorbed" if infinite_inputs else "finite", infinite_inputs=infinite_inputs)
+
+        worst = outputs[worst_name]
+        symptom = f"{worst_name} has {worst}"
+        infinite_outputs = _ids_of_infinite(call.outputs, outputs)
+        if missing is not None:
+            has_only_minus_inf = not (worst.nan or worst.plus_inf)
+            reason = f"{symptom}; {missing.name} was not kept"
+            return CallEffect("passed on", reason, has_only_minus_inf, infinite_outputs=infinite_outputs)
+        if worst.nan:
+            effect = _explain_nan(symptom, input_tensors)
+        else:
+            plain_inputs = [self._count(operand) for operand in call.inputs.values() if operand.tensor is None]
+            effect = _explain_inf(symptom, call.outputs[worst_name], worst, input_tensors, plain_inputs)
+        return effect._replace(infinite_inputs=infinite_inputs, infinite_outputs=infinite_outputs)
+
+    def _count_kept(self, operands: dict[str, Operand]) -> _CountsByName:
+        """Return the counts of the operands whose values were kept."""
+        return {name: self._count(operand) for name, operand in operands.items() if operand.content_id is not None}
+
+    def _count(self, operand: Operand) -> NonFiniteCounts:
+        can_be_non_finite = DTYPES[operand.tensor.dtype].inexact if operand.tensor else operand.number is not None
+        if not can_be_non_finite:
+            return _ALL_FINITE
+        key = operand.value_key
+        if key not in self._counts:
+            self._counts.put(key, count_non_finite(operand.read()))
+        return self._counts[key]
+
+
+def _find_worst(outputs: _CountsByName) -> str | None:
+    """Return the name of the first output with a NaN, or else with +Inf, or else with -Inf. None if all are finite."""
+    names = [name for name, counts in outputs.items() if counts.nan]
+    names += [name for name, counts in outputs.items() if counts.plus_inf]
+    names += [name for name, counts in outputs.items() if counts.minus_inf]
+    return names[0] if names else None
+
+
+def _find_missing_operand(call: CallOperands) -> Operand | None:
+    """Return the first output, or else input, whose values were not kept and could have had a NaN or an Inf."""
+    for operand in (*call.outputs.values(), *call.inputs.values()):
+        if operand.content_id is None and (operand.tensor is None or DTYPES[operand.tensor.dtype].inexact):
+            return operand
+    return None
+
+
+def _why_not_kept(operand: Operand) -> str:
+    if operand.tensor is None:
+        return ""
+    return operand.tensor.encoded.omitted or ""
+
+
+def _ids_of_infinite(operands: dict[str, Operand], counts_by_name: _CountsByName) -> ContentIds:
+    return tuple([operands[name].content_id for name, counts in counts_by_name.items() if counts.has_inf])
+
+
+def _explain_nan(symptom: str, input_tensors: _CountsByName) -> CallEffect:
+    """Return the effect of a call that has a NaN in an output. `symptom` says which output, and how many."""
+    for name, counts in input_tensors.items():
+        if counts.nan:
+            return CallEffect("passed on", f"{name} has {counts}")
+    for name, counts in input_tensors.items():
+        if counts.has_masked_row and counts.total > 1:
+            return CallEffect("made", f"{symptom}; a whole row of {name} is -Inf, as when a mask hides every position")
+    if infinite_input := _describe_infinite_input(input_tensors):
+        return CallEffect("made", f"{symptom}; {infinite_input}", is_from_inf=True)
+    return CallEffect("made", symptom)
+
+
+def _explain_inf(
+    symptom: str,
+    output: Operand,
+    output_counts: NonFiniteCounts,
+    input_tensors: _CountsByName,
+    plain_inputs: list[NonFiniteCounts],
+) -> CallEffect:
+    """Return the effect of a call that has an Inf in `output`, and no NaN in any output."""
+    was_given_plus_inf = any(counts.plus_inf for counts in input_tensors.values())
+    was_given_minus_inf = any(counts.minus_inf for counts in input_tensors.values())
+    negates_a_mask = was_given_minus_inf and not output_counts.minus_inf
+    if output_counts.plus_inf and not was_given_plus_inf and not negates_a_mask:
+        was_asked_for = any(counts.has_inf for counts in plain_inputs)  # as in `masked_fill(x, mask, inf)`
+        return CallEffect("suspect" if was_asked_for else "made", symptom)
+    if infinite_input := _describe_infinite_input(input_tensors):
+        return CallEffect("passed on", infinite_input, is_from_inf=True)
+    if output_counts.is_additive_mask or _has_mask_value([*plain_inputs, *input_tensors.values()], output):
+        return CallEffect("mask", symptom)
+    return CallEffect("suspect", symptom)
+
+
+def _has_mask_value(inputs: list[NonFiniteCounts], output: Operand) -> bool:
+    """Return whether an input has -Inf, or a mask value that would overflow to -Inf in the output's dtype.
+
+    That happens when two masks are added, and when a mask is cast to a narrower dtype.
+    """
+    largest = DTYPES[output.tensor.dtype].max if output.tensor else math.inf
+    return any(counts.minus_inf or counts.mask_value <= -largest / 2 for counts in inputs)
+
+
+def _describe_infinite_input(input_tensors: _CountsByName) -> str:
+    """Describe the first input with +Inf, or else with -Inf. Return an empty text if there is none."""
+    names = [name for name, counts in input_tensors.items() if counts.plus_inf]
+    names += [name for name, counts in input_tensors.items() if counts.minus_inf]
+    return f"{names[0]} has {input_tensors[names[0]]}" if names else ""

@@ -1,0 +1,104 @@
+"""Searching a run for the call at which a NaN or an Inf began.
+
+The search stops at the first call that makes a NaN, or a +Inf that no argument asked for. Any other new infinity may be
+an attention mask, so its call is only a suspect. A suspect is reported if its infinity later turns into a NaN, or if no
+later call takes the infinity in and gives finite results.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from optrace.diagnose.compact_calls import CompactCall
+from optrace.diagnose.nan.effects import CallEffect, EffectFinder
+from optrace.diagnose.nan.suspects import InfSuspects, NanOrigin
+from optrace.diagnose.operands import read_operands
+from optrace.model.errors import CaseError
+from optrace.runtime.bounded_cache import BoundedCache
+
+
+class NanSearch:
+    """One search of one run. After `find_origins`, its public attributes say how much was checked."""
+
+    def __init__(self) -> None:
+        self.checked_calls = 0
+        self.unchecked_calls = 0
+        self.why_unchecked = ""  # the first reason that was given
+        self.mask_calls = 0  # the calls whose infinities proved to be masks
+        self._finder = EffectFinder()
+        self._effects_by_case: BoundedCache[str | None, CallEffect] = BoundedCache(1 << 18)
+        self._suspects_by_pid: dict[int, InfSuspects] = defaultdict(InfSuspects)
+        self._first_arrival: NanOrigin | None = None  # the first call that passed on a NaN that no checked call made
+
+    def find_origins(self, calls: Iterable[CompactCall]) -> list[NanOrigin]:
+        """Return up to two origins: the first call that made a NaN or an Inf, and the first at which one arrived.
+
+        The calls must be in the order in which they ended.
+        """
+        for call in calls:
+            effect = self._check(call)
+            suspects = self._suspects_by_pid[call.context.pid]
+            if effect.kind == "made":
+                return self._first_of_each_kind(_trace_maker(call, effect, suspects))
+            self._follow(call, effect, suspects)
+        open_suspects = [origin for suspects in self._suspects_by_pid.values() for origin in suspects.open.values()]
+        return self._first_of_each_kind(open_suspects)
+
+    def _first_of_each_kind(self, origins: list[NanOrigin]) -> list[NanOrigin]:
+        made = [origin for origin in origins if origin.kind == "made"]
+        arrived = [origin for origin in origins if origin.kind == "arrived"]
+        if self._first_arrival is not None:
+            arrived.append(self._first_arrival)
+        return made[:1] + arrived[:1]
+
+    def _follow(self, call: CompactCall, effect: CallEffect, suspects: InfSuspects) -> None:
+        """Note the effect of a call that does not end the search."""
+        match effect.kind:
+            case "suspect":
+                suspects.add_suspect(NanOrigin("made", call, effect.reason), effect)
+            case "mask":
+                suspects.note_mask(effect)
+                self.mask_calls += 1
+            case "absorbed":
+                self.mask_calls += suspects.clear_absorbed(effect)
+            case "passed on" if effect.is_from_inf:
+                suspects.note_passed_on(call, effect)
+            case "passed on" if self._first_arrival is None:
+                self._first_arrival = NanOrigin("arrived", call, effect.reason)
+
+    def _check(self, call: CompactCall) -> CallEffect:
+        """Return the call's effect, and count the call as checked or unchecked."""
+        effect = self._read_effect(call)
+        if effect.kind == "unknown":
+            self.unchecked_calls += 1
+            self.why_unchecked = self.why_unchecked or effect.reason
+        else:
+            self.checked_calls += 1
+        return effect
+
+    def _read_effect(self, call: CompactCall) -> CallEffect:
+        if call.status != "ok":
+            return CallEffect("finite")  # A call that did not return has no outputs.
+        effect = self._effects_by_case.get(call.case_path)
+        if effect is not None:
+            return effect
+        try:
+            operands = read_operands(call.case_path)
+            if operands is None:
+                return CallEffect("unknown", "a case is missing")
+            return self._effects_by_case.put(call.case_path, self._finder.find_effect(operands))
+        except CaseError as error:
+            return CallEffect("unknown", str(error))
+
+
+def _trace_maker(call: CompactCall, effect: CallEffect, suspects: InfSuspects) -> list[NanOrigin]:
+    """Return the origins to report for a call that made a NaN or an Inf.
+
+    If the call made a NaN out of an infinity that a suspect had made, the suspect is reported in its place.
+    """
+    maker = NanOrigin("made", call, effect.reason)
+    source = suspects.find_source(effect) if effect.is_from_inf else None
+    if source is None:
+        return [maker]
+    if source.kind == "made":
+        return [source._replace(reason=f"{source.reason}; {call} makes NaN of it")]
+    return [maker, source]

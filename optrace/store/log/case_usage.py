@@ -1,0 +1,42 @@
+"""Counting how often, and from where, the logged runs called each case."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from optrace.store.case import Case
+from optrace.store.log.call_log import CallLog
+from optrace.store.log.entries import CallBegin
+from optrace.store.log.logged_call import LoggedCall
+from optrace.store.log.runs import run_names
+
+
+@dataclass
+class CaseUsage:
+    """What the call logs of some runs say about each case. The tables are keyed by the cases' ids."""
+
+    runs: list[str] = field(default_factory=list)  # their names, oldest first
+    calls: Counter[str] = field(default_factory=Counter)
+    first_call: dict[str, CallBegin] = field(default_factory=dict)
+    unfinished_call: dict[str, LoggedCall] = field(default_factory=dict)
+
+    def status(self, case: Case) -> str:
+        """Return the case's status, or `unfinished` if any call of it never ended.
+
+        A call that repeats earlier inputs gets no file of its own, so only the log shows that it never ended.
+        """
+        return "unfinished" if case.id in self.unfinished_call else case.status
+
+
+def count_usage(logs: list[CallLog]) -> CaseUsage:
+    """Read all the calls in these logs, and return what they say about each case."""
+    usage = CaseUsage(run_names(logs))
+    for log in logs:
+        for call in log.calls_in_end_order():
+            case_id = call.case_id
+            if case_id is None:
+                continue
+            usage.calls[case_id] += 1
+            usage.first_call.setdefault(case_id, call.begin)
+            if call.end is None:
+                usage.unfinished_call[case_id] = call
+    return usage

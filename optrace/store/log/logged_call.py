@@ -1,0 +1,106 @@
+"""A call as the readers of both log formats return it."""
+
+import os
+from functools import lru_cache
+from pathlib import Path
+from typing import Literal, NamedTuple, TypeAlias
+
+import msgspec
+
+from optrace.model.errors import CaseError
+from optrace.model.record import Tensor
+from optrace.store.case import Case
+from optrace.store.case_file import parse_record, read_text
+from optrace.store.files import safe_name
+from optrace.store.log.entries import CallBegin, CallEnd
+from optrace.store.log.tensor_summary import TensorSummary
+
+CallStatus: TypeAlias = Literal["ok", "raised", "unfinished"]
+TensorSummaries: TypeAlias = tuple[TensorSummary, ...]
+
+
+class LoggedProcess(NamedTuple):
+    """A process that logged calls. An event log tells only its id and its rank."""
+
+    pid: int
+    rank: int
+    command: tuple[str, ...] = ()
+    folder: str | None = None  # the `gen_case` folder that has its cases
+
+    def case_path(self, op: str, case_id: str | None) -> str | None:
+        """Return the path of a case that this process logged. It lies in the op's folder, whatever the id says."""
+        if not case_id:
+            return None
+        return f"{self.folder}/{safe_name(op)}/{case_id.rpartition('/')[2]}.json"
+
+
+class LoggedCall(msgspec.Struct, gc=False):
+    """One call of an op: the lines that its process logged as it began and as it ended."""
+
+    process: LoggedProcess
+    begin: CallBegin
+    end: CallEnd | None = None  # None if the call never ended
+    # The inputs and the outputs, if the log describes them itself. Otherwise they are read from the call's case.
+    summaries: tuple[TensorSummaries, TensorSummaries] | None = None
+
+    @property
+    def status(self) -> CallStatus:
+        if self.end is None:
+            return "unfinished"
+        return "raised" if self.end.raised else "ok"
+
+    @property
+    def case_id(self) -> str | None:
+        """The id of the call's case, if it has one. A call that never ended has a case with the same inputs."""
+        line = self.begin if self.end is None else self.end
+        return line.case or None
+
+    @property
+    def case_path(self) -> str | None:
+        return self.process.case_path(self.begin.op, self.case_id)
+
+    def tensors(self) -> list[tuple[TensorSummary, int]]:
+        """Return the inputs and then the outputs, each with the address of its first element (0 if it has none)."""
+        inputs, outputs = self.summaries or _summarise_case(self.case_path)
+        tensors = list(zip(inputs, self.begin.at, strict=False))
+        if self.end is not None:
+            tensors.extend(zip(outputs, self.end.at, strict=False))
+        return tensors
+
+
+def read_logged_case(path: str | None) -> Case | None:
+    """Read the case that a log names. Return None if it names none, or if the file was deleted or renamed."""
+    if path is None or not os.path.isfile(path):
+        return None
+    file = Path(path)
+    record = parse_record(read_text(file), file)
+    return None if record is None else Case(record, file, file.stem)
+
+
+@lru_cache(4096)
+def shorten_site(site: str) -> str:
+    """Return a call's `file:line` relative to the working directory, if the file lies below that."""
+    return site.removeprefix(os.path.join(os.getcwd(), ""))
+
+
+@lru_cache(1 << 17)
+def _summarise_case(path: str | None) -> tuple[TensorSummaries, TensorSummaries]:
+    """Return the summaries of a case's inputs and of its outputs. Both are empty if the case cannot be read."""
+    try:
+        case = read_logged_case(path)
+    except CaseError:
+        case = None  # The call is still worth listing, and `optrace ls` reports the damaged file.
+    if case is None:
+        return (), ()
+    outcome = case.record.outcome
+    return _summarise_tensors(case.record.tensors), _summarise_tensors(outcome.tensors if outcome else {})
+
+
+def _summarise_tensors(tensors: dict[str, Tensor]) -> TensorSummaries:
+    return _intern(tuple([TensorSummary.of(name, tensor) for name, tensor in tensors.items()]))
+
+
+@lru_cache(4096)
+def _intern(summaries: TensorSummaries) -> TensorSummaries:
+    """Return an equal tuple that was seen before, so that cases which differ only in their values share one."""
+    return summaries

@@ -1,0 +1,82 @@
+"""Finding the call logs and the calls that a user's path and run name refer to.
+
+A run is a program with its child processes and ranks, so it may have many logs. Many runs may share a folder.
+"""
+
+import heapq
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from optrace.model.errors import CaseError, UsageError, did_you_mean
+from optrace.store.log.call_log import CallLog, open_call_logs
+from optrace.store.log.entries import CALL_LOG_PATTERN
+from optrace.store.log.logged_call import LoggedCall
+
+_LISTED_RUNS = 5
+
+
+def read_calls(path: Path, run: str | None = None) -> Iterator[LoggedCall]:
+    """Return one run's calls in the order in which they began. An op's folder or a case gives only its own calls."""
+    logs = logs_of_run(find_logs(path), run)
+    calls = heapq.merge(*(log.calls_in_begin_order() for log in logs), key=lambda call: call.begin.time)
+    prefix = case_path_prefix(path)
+    if not prefix:
+        return iter(calls)
+    return (call for call in calls if (call.case_path or "").startswith(prefix))
+
+
+def find_logs(path: Path) -> list[CallLog]:
+    """Return the logs of all the runs that `path` belongs to, oldest first. If `path` is a log, return only that."""
+    if not path.exists():
+        raise CaseError(f"{path}: no such file or folder")
+    logs = open_call_logs(find_log_folder(path))
+    if not logs:
+        raise CaseError(f"{path}: there is no call log here")
+    named_logs = [log for log in logs if log.path.absolute() == path.absolute()]
+    return named_logs or logs
+
+
+def find_log_folder(path: Path) -> Path:
+    """Return the folder that has the call logs, or else `path`.
+
+    `path` may be a `gen_case` folder, its parent, an op's folder or a file in one of them.
+    """
+    levels_up = 2 if path.is_file() else 1
+    parents = Path(os.path.abspath(path)).parents[:levels_up]
+    for folder in (path / "gen_case", path, *parents):
+        if any(folder.glob(CALL_LOG_PATTERN)):
+            return folder
+    return path
+
+
+def case_path_prefix(path: Path) -> str:
+    """Return the text that the paths of the cases under `path` begin with. It is empty if `path` means all cases."""
+    if path.suffix == ".jsonl" or find_log_folder(path) in (path, path / "gen_case"):
+        return ""
+    absolute = os.path.abspath(path)
+    return absolute + os.sep if path.is_dir() else absolute
+
+
+def run_names(logs: list[CallLog]) -> list[str]:
+    """Return the name of each run once, in the order of the logs."""
+    return list(dict.fromkeys(log.header.run for log in logs))
+
+
+def logs_of_run(logs: list[CallLog], run: str | None = None) -> list[CallLog]:
+    """Return the logs of the named run, or by default of the run that started last."""
+    run = choose_run(run_names(logs), run)
+    return [log for log in logs if log.header.run == run]
+
+
+def choose_run(names: Iterable[str], wanted: str | None) -> str:
+    """Return `wanted`, which must be one of the runs' names, or by default the run that started last."""
+    runs = list(dict.fromkeys(names))
+    if wanted is not None and wanted not in runs:
+        raise UsageError(f"there is no run {wanted!r}{did_you_mean(wanted, runs)}; {list_latest_runs(runs)}")
+    return wanted or runs[-1]
+
+
+def list_latest_runs(runs: list[str]) -> str:
+    """Return a clause for a message, which names the last few of the runs."""
+    return f"the latest are: {', '.join(runs[-_LISTED_RUNS:])}"

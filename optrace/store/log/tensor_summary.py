@@ -1,0 +1,22 @@
+"""The few facts about a tensor that a log shows."""
+
+from typing import Self
+
+import msgspec
+
+from optrace.model.descriptor import Descriptor
+
+
+class TensorSummary(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """What a log shows of a tensor, except for its address, which changes from call to call."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    device: str
+    extent: tuple[int, int]  # the range of bytes that the elements lie in, counted from the first element
+    strides: tuple[int, ...] | None = None  # None if they are row-major
+
+    @classmethod
+    def of(cls, name: str, tensor: Descriptor) -> Self:
+        return cls(name, tensor.dtype, tensor.shape, tensor.device, tensor.extent, tensor.strides)

@@ -1,0 +1,47 @@
+"""How `optrace diff` chooses its runs, and what it prints."""
+
+import os
+
+from diff_support import (
+    PROGRAM,
+    blamed,
+    capture,
+    network,
+    stale,
+)
+from support import cli, python, rows, write
+
+
+def test_the_text_names_the_call_and_its_cases():
+    capture("a", network)
+    capture("b", network, {3: stale})
+    text, (row,) = cli("diff", "a", "b", status=1).stdout, blamed()
+    assert f"The runs part at matmul #{row['b']['call']} at {row['site']}" in text
+    assert f"A: {row['a']['path']}\n  B: {row['b']['path']}" in text
+    assert "worst at [3, 5]" in text
+    assert "12 calls: 6 identical, 1 causing a difference, 5 inheriting a difference." in text
+
+
+def test_an_op_folder_stands_for_that_op():
+    capture("a", network)
+    capture("b", network, {5: stale})
+    assert [row["op"] for row in rows("diff", "a/gen_case/tanh", "b/gen_case/tanh", status=1)] == ["tanh"]
+
+
+def test_runs_in_one_folder():
+    python(write("program.py", PROGRAM), GEN_CASE=2, GEN_CASE_RUN="first")
+    assert "only one run" in cli("diff", ".", status=2).stderr
+    python("program.py", GEN_CASE=2, GEN_CASE_RUN="second")
+    python("program.py", GEN_CASE=2, GEN_CASE_RUN="third", FACTOR=3)
+    assert cli("diff", ".", status=1).stdout.startswith("A: run second in gen_case, 2 calls\nB: run third")
+    cli("diff", ".", "--run", "first", "--run", "second")
+    assert "first" in cli("diff", ".", "--run", "frist", status=2).stderr
+
+
+def test_what_cannot_be_compared_is_named():
+    capture("a", network)
+    os.mkdir("empty")
+    assert "empty: there is no call log" in cli("diff", "a", "empty", status=2).stderr
+    assert "b: no such file" in cli("diff", "a", "b", status=2).stderr
+    capture("b", network)
+    assert "no call matches 'conv'" in cli("diff", "a", "b", "--ops", "conv", status=2).stderr
