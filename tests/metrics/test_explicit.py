@@ -1,4 +1,4 @@
-"""How named metrics meet their thresholds, and which elements a failure names."""
+"""Thresholds for imaginary parts, and which elements a named metric's failure points at."""
 
 import numpy as np
 import pytest
@@ -17,7 +17,7 @@ def test_imaginary_parts_have_their_own_thresholds():
 
 def test_an_imaginary_threshold_alone_leaves_nothing_unchecked():
     assert not judge(np.complex64([2 + 1j]), np.complex64([1 + 1j]), {"diff1_imag": 1})
-    assert not judge(ACTUAL, EXPECTED, {"diff1_imag": 1})
+    assert not judge(np.float32([1, -2, 6, 4]), np.float32([1, -4, 2, 4]), {"diff1_imag": 1})
 
 
 def test_a_named_metric_locates_the_elements_over_its_threshold():

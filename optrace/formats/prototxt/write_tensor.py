@@ -171,7 +171,7 @@ class TensorBlockWriter:
         match distribution:
             case Minstd():
                 return distribution
-            case Gaussian(seed=int(given_seed)) if abs(given_seed) < 2**31:  # the schema's seed is an int32
+            case Gaussian(seed=int(given_seed)) if abs(given_seed) < 2**31:  # a seed must fit in an int32
                 return distribution
             case Constant(value):
                 if not is_float and abs(float(value)) > 2**24:

@@ -31,8 +31,8 @@ def unexplained_bias(expected: Array, errors: Array, spacings: Array, precise_bi
     `spacings` is the step from each expected value to the next value of the dtype. The three arrays are in one unit.
     Elements that are zero in both `expected` and `errors` play no part in the fit.
 
-    The reference may be the one that is biased. `precise_bias` is the bias that its float64 result would get here.
-    Any bias that is as near to that as zero is, is accepted.
+    The reference may be the one that is biased. `precise_bias` is the bias of its float64 result against `expected`.
+    A bias between zero and twice that is no worse than the reference, so the limit is counted from there.
     """
     count = int(np.count_nonzero(expected))
     bias = fit_bias(expected, errors)

@@ -92,7 +92,7 @@ def _excuse_only_precise_values(tile: Tile, errors: _ErrorsFromPrecise, allowanc
 
 
 def _widen_by_reference_noise(tile: Tile, errors: _ErrorsFromPrecise, allowances: Array, dtype: DType) -> Widening:
-    """Allow noise like the reference's, and excuse the elements that are as near to the precise value as it is."""
+    """Allow noise like the reference's, and excuse the elements that are no less accurate than the reference."""
     reference_error = errors.reference_error
     largest_noise = _GROWTH_WITHOUT_EVIDENCE * allowances
     if _is_kernel_noisy_too(reference_error, tile.distance, allowances):
