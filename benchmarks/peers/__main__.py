@@ -17,6 +17,7 @@ import torch
 from benchmarks.peers import calls, judging, model
 from optrace.recording import summary
 
+# Each function takes an empty folder, and yields the results for one or more lines of the table.
 ROWS = {
     "off": calls.capture_off,
     "mode1": calls.mode_1,
@@ -34,7 +35,7 @@ ROWS = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", help=", ".join(ROWS))
-    warnings.simplefilter("ignore")  # FlashInfer's logger misses the rest of its package
+    warnings.simplefilter("ignore")  # FlashInfer's logger warns that the rest of its package is missing
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
     print("| Work | optrace | Peer | Ratio | Target | Met |\n|---|---|---|---|---|---|")
@@ -45,7 +46,7 @@ def main():
                 print(result, flush=True)
                 results.append(result)
     summary.cancel()
-    sys.exit(not all(result.is_met for result in results))
+    sys.exit(0 if all(result.is_met for result in results) else 1)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""distilgpt2 generating 8 tokens, with every op recorded."""
+"""What it costs to record every op while distilgpt2 generates 8 tokens, with optrace and with its peers.
+
+Each row is a function that takes an empty folder and yields `Result`s.
+"""
 
 import itertools
 import json
@@ -39,7 +42,9 @@ def generate():
     )
 
 
-def under(context):
+def generating_under(context):
+    """Return a function that generates the tokens inside `context()`."""
+
     def run():
         with context():
             generate()
@@ -47,8 +52,8 @@ def under(context):
     return run
 
 
-class Counter(TorchDispatchMode):
-    """It does next to nothing, so it is the least that any dispatch mode costs."""
+class CountingMode(TorchDispatchMode):
+    """A dispatch mode that only counts calls, so its cost is the least that any dispatch mode has."""
 
     calls = 0
 
@@ -57,13 +62,15 @@ class Counter(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-class Floor(TorchDispatchMode):
-    """What a crash-proof mode cannot do without: descriptors, two appends, and a file for each new signature."""
+class FloorMode(TorchDispatchMode):
+    """The least that a crash-proof recorder does: descriptors, two appends, and a file for each new signature."""
 
     def __init__(self, folder):
         super().__init__()
         folder.mkdir()
-        self.folder, self.log, self.known = folder, Appender(folder / "log"), set()
+        self.folder = folder
+        self.log = Appender(folder / "log")
+        self.known = set()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.is_view:
@@ -88,7 +95,7 @@ def forget_signatures():
 
 
 def mode_1(folder):
-    """Each round starts as a new process would: with an empty folder, and no signature known."""
+    """Time mode 1. Each round starts as a new process would, with an empty folder and no known signature."""
 
     def execution_trace():
         observer = ExecutionTraceObserver().register_callback(str(folder / "trace.json"))
@@ -98,33 +105,40 @@ def mode_1(folder):
         observer.unregister_callback()
 
     generate()
-    with Counter() as counter:
+    with CountingMode() as counter:
         generate()
-    numbers = itertools.count()
-    peers = {"Execution Trace": execution_trace, "DebugMode": under(DebugMode)}
-    ours = under(lambda: optrace.capture(1, dir=folder / str(next(numbers)), hooks=["torch"]))
-    floors = {"empty": under(Counter), "floor": under(lambda: Floor(folder / str(next(numbers))))}
-    times = interleaved(40, forget_signatures, plain=generate, ours=ours, **floors, **peers)
+    new_folders = (folder / str(number) for number in itertools.count())
+    peers = {"Execution Trace": execution_trace, "DebugMode": generating_under(DebugMode)}
+    with_capture = generating_under(lambda: optrace.capture(1, dir=next(new_folders), hooks=["torch"]))
+    floors = {"empty": generating_under(CountingMode), "floor": generating_under(lambda: FloorMode(next(new_folders)))}
+    times = interleaved(40, forget_signatures, plain=generate, optrace=with_capture, **floors, **peers)
     cost = added(times, counter.calls)
     fastest = min(peers, key=cost.get)
-    yield Result(f"distilgpt2, mode 1, each of {counter.calls:,} calls", cost["ours"], fastest, cost[fastest], 2)
+    yield Result(f"distilgpt2, mode 1, each of {counter.calls:,} calls", cost["optrace"], fastest, cost[fastest], 2)
     yield Result("Its floor: descriptors, two appends, new files", cost["floor"], "the same", cost[fastest], None)
     yield Result("An empty dispatch mode", cost["empty"], "the same", cost[fastest], None)
 
 
-def with_optrace(folder):
+def time_optrace(folder):
     with optrace.capture(2, dir=folder, hooks=["torch"]):
         return seconds_of(generate)
 
 
-def with_msprobe(folder):
+def time_msprobe(folder):
     from msprobe.pytorch import PrecisionDebugger
 
     task = {"scope": [], "list": [], "data_mode": ["all"]}
     config = {"task": "tensor", "level": "L1", "dump_path": str(folder), "rank": [], "step": [], "tensor": task}
     (folder / "config.json").write_text(json.dumps(config))
     debugger = PrecisionDebugger(config_path=str(folder / "config.json"))
-    return seconds_of(lambda: (debugger.start(), generate(), debugger.stop(), debugger.step()))
+
+    def generate_and_dump():
+        debugger.start()
+        generate()
+        debugger.stop()
+        debugger.step()
+
+    return seconds_of(generate_and_dump)
 
 
 def seconds_of(work):
@@ -133,20 +147,24 @@ def seconds_of(work):
     return time.perf_counter() - start
 
 
-def cost_of(tool, folder):
-    """In a process of its own, since msprobe patches PyTorch for good."""
+def cost_of(time_tool, folder):
+    """Return the seconds that a tool adds and the bytes that it writes.
+
+    This needs a process of its own, since msprobe's patches to PyTorch cannot be undone.
+    """
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     plain = interleaved(3, plain=generate)["plain"]
-    with tempfile.TemporaryDirectory(dir=folder) as own:
-        seconds = tool(Path(own)) - plain
-        sizes = {path.stat().st_ino: path.stat().st_size for path in Path(own).rglob("*") if path.is_file()}
+    with tempfile.TemporaryDirectory(dir=folder) as output:
+        seconds = time_tool(Path(output)) - plain
+        sizes = {path.stat().st_ino: path.stat().st_size for path in Path(output).rglob("*") if path.is_file()}
     summary.cancel()
     return seconds, sum(sizes.values())
 
 
 def mode_2(folder):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        costs = list(pool.map(cost_of, [with_optrace, with_msprobe] * 3, itertools.repeat(folder)))
-    ours, theirs = np.median(costs[::2], axis=0), np.median(costs[1::2], axis=0)
-    yield Result("distilgpt2, mode 2", ours[0], "msprobe", theirs[0], 10)
-    yield Result("The same, disk", ours[1], "msprobe", theirs[1], 10, megabytes)
+        costs = list(pool.map(cost_of, [time_optrace, time_msprobe] * 3, itertools.repeat(folder)))
+    optrace_seconds, optrace_bytes = np.median(costs[::2], axis=0)
+    msprobe_seconds, msprobe_bytes = np.median(costs[1::2], axis=0)
+    yield Result("distilgpt2, mode 2", optrace_seconds, "msprobe", msprobe_seconds, 10)
+    yield Result("The same, disk", optrace_bytes, "msprobe", msprobe_bytes, 10, megabytes)

@@ -45,13 +45,14 @@ class OpenCase:
         self.why_no_outputs = why_no_values  # None if the outputs' values are to be kept
         self.head = signature.template.fill(input_values)
         self.digest = head_digest(self.head)
-        self.finished_ids: Mapping[OutputSignature, str] = {}  # of a bare case: what its latest call became
+        # For a bare case, the outputs of its latest call and the id that they gave, so that a repeat renders nothing.
+        self.finished_ids: Mapping[OutputSignature, str] = {}
 
 
 class CaseWriter:
     """Writes the cases of one stretch of capture, such as a `capture` block.
 
-    Its knowledge of which cases are on disk ends with it, because the user may delete any of them between two blocks.
+    Each writer has its own list of the cases on disk, because the user may delete any of them between two blocks.
     """
 
     def __init__(self, folder: CaseFolder, settings: Settings) -> None:

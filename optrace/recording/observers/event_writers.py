@@ -1,7 +1,7 @@
 """The observers of mode 3, which log one line before an op runs and one when it ends.
 
 All that the calls of one signature have in common is rendered once, as a template with a gap for each tensor's
-address. These lines do not go through structlog, whose work on two events would cost more than the rest of a call.
+address. These lines do not go through structlog, which would add about half to the cost of a call.
 """
 
 import os

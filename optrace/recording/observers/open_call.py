@@ -1,4 +1,8 @@
-"""What an observer provides, and what it is told about a call."""
+"""What an observer provides, and what it is told about a call.
+
+A signature describes a call's inputs, or its outputs, without the tensors' values. A walk is one pass over the
+arguments or the result, which collects the live tensors in them.
+"""
 
 from __future__ import annotations
 
@@ -57,7 +61,7 @@ class OpenCall(ArgumentWalk):
     kwargs: dict[str, Any]
     signature: Signature
     input_addresses: list[int]  # one for each of `signature.tensors`
-    choice: MaskChoice
+    choice: MaskChoice  # what the mask says about the op
     file: str  # of the call site; empty if that is unknown
     line: int
     module: str  # the place in the model, such as "layers.3.mlp"
