@@ -71,6 +71,11 @@ def _select_ops(calls: Iterable[LoggedCall], ops: str | None) -> Iterator[Logged
 
 def _json_row(call: LoggedCall, address: int | None) -> dict[str, Any]:
     begin = call.begin
+    tensors = []
+    for tensor, start in call.tensors():
+        fields = _tensor_fields(tensor).copy()
+        fields["address"] = hex(start)
+        tensors.append(fields)
     row = {
         "call": begin.call,
         "op": begin.op,
@@ -85,7 +90,7 @@ def _json_row(call: LoggedCall, address: int | None) -> dict[str, Any]:
         "module": begin.module,
         "time": begin.time / 1e9,
         "seconds": None if call.end is None else (call.end.time - begin.time) / 1e9,
-        "tensors": [{**_tensor_fields(tensor), "address": hex(start)} for tensor, start in call.tensors()],
+        "tensors": tensors,
     }
     if address is not None:
         row["covers"] = {tensor.name: offset for tensor, offset in tensors_covering(call, address)}
@@ -94,6 +99,7 @@ def _json_row(call: LoggedCall, address: int | None) -> dict[str, Any]:
 
 @lru_cache(4096)
 def _tensor_fields(tensor: TensorSummary) -> dict[str, Any]:
+    """Return the summary as a dict for JSON. Many calls share the dict, so copy it before changing it."""
     fields = {name: getattr(tensor, name) for name in TensorSummary.__struct_fields__}
     if tensor.strides is None:
         del fields["strides"]
