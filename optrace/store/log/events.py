@@ -14,7 +14,10 @@ from optrace.store.log.tensor_summary import TensorSummary
 
 
 class StartEvent(Struct, tag_field="event", tag="start"):
-    """The line that says which run a process belongs to. It comes before the calls of that process."""
+    """The line that says which run a process belongs to. It comes before the calls of that process.
+
+    The recorder writes these fields through structlog, as it does with every event that is not about a call.
+    """
 
     pid: int
     run: str

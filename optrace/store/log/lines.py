@@ -8,17 +8,17 @@ from typing import TypeAlias, TypeVar
 
 import msgspec
 
-Line = TypeVar("Line")
+Decoded = TypeVar("Decoded")  # a line of either log format, once it is decoded
 
 # A key that is the same for both lines of a call, whether this line begins the call, and the line.
-KeyedLine: TypeAlias = tuple[Hashable, bool, Line]
+KeyedLine: TypeAlias = tuple[Hashable, bool, Decoded]
 
 DECODING_ERRORS = (msgspec.MsgspecError, UnicodeError, RecursionError)
 
 _MAX_WAITING_CALLS = 10_000  # the most calls that are kept in memory while an earlier one has not ended
 
 
-def read_lines(path: Path, decode: Callable[[bytes], Line]) -> Iterator[Line]:
+def read_lines(path: Path, decode: Callable[[bytes], Decoded]) -> Iterator[Decoded]:
     """Yield each line of a file, decoded. Skip one that cannot be, since a full disk or a crash can cut a line."""
     with open(path, "rb") as file:
         for line in file:
@@ -28,18 +28,18 @@ def read_lines(path: Path, decode: Callable[[bytes], Line]) -> Iterator[Line]:
                 continue
 
 
-def pair_lines(read_log: Callable[[], Iterator[KeyedLine[Line]]]) -> Iterator[tuple[Line, Line | None]]:
+def pair_lines(read_log: Callable[[], Iterator[KeyedLine[Decoded]]]) -> Iterator[tuple[Decoded, Decoded | None]]:
     """Yield each call's begin and end, in the order of the begins. The end is None if the call never ended.
 
     A call that lasts long, or for ever, would keep all later calls waiting in memory. So when too many are waiting,
     `read_log` is called a second time, to find the ends of all the long calls at once.
     """
     waiting: deque[Hashable] = deque()
-    begins: dict[Hashable, Line] = {}
-    ends: dict[Hashable, Line] = {}
+    begins: dict[Hashable, Decoded] = {}
+    ends: dict[Hashable, Decoded] = {}
 
     @cache
-    def ends_of_long_calls() -> dict[Hashable, Line]:
+    def ends_of_long_calls() -> dict[Hashable, Decoded]:
         return _find_ends_of_long_calls(read_log())
 
     for key, is_begin, line in read_log():
@@ -56,11 +56,11 @@ def pair_lines(read_log: Callable[[], Iterator[KeyedLine[Line]]]) -> Iterator[tu
         yield begins[key], ends.get(key)
 
 
-def _find_ends_of_long_calls(lines: Iterator[KeyedLine[Line]]) -> dict[Hashable, Line]:
+def _find_ends_of_long_calls(lines: Iterator[KeyedLine[Decoded]]) -> dict[Hashable, Decoded]:
     """Return, by key, the end of each call during which `_MAX_WAITING_CALLS` or more other calls began."""
     calls_begun = 0
     calls_begun_at_start: dict[Hashable, int] = {}  # for each call that is running
-    ends: dict[Hashable, Line] = {}
+    ends: dict[Hashable, Decoded] = {}
     for key, is_begin, line in lines:
         if is_begin:
             calls_begun += 1
