@@ -55,7 +55,7 @@ def upload(memory: Array, device: str, shared: bool) -> Array:
 
 
 def view(storage: Any, tensor: Tensor, start: int) -> Any:
-    values = elements.view(np.asarray(storage), tensor, start)
+    values = elements.view_elements(np.asarray(storage), tensor, start)
     with jax.enable_x64(True):  # or float64 would silently become float32
         array = jax.device_put(values.copy(), _device(tensor.device))
         return _convert_element_type(array, array.dtype, weak_type=True) if "weak_type" in tensor.traits else array

@@ -61,7 +61,7 @@ def upload(memory: Array, device: str, shared: bool) -> Array:
 
 
 def view(storage: Array, tensor: Tensor, start: int) -> Array:
-    array = elements.view(storage, tensor, start)
+    array = elements.view_elements(storage, tensor, start)
     if "readonly" in tensor.traits:
         array.flags.writeable = False
     return array

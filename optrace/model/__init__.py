@@ -1,1 +1,1 @@
-"""What a case is: dtypes, descriptors, hints, the mask and the adapter protocols. No I/O."""
+"""The data types that describe a recorded call, and the protocols that adapters implement. Nothing here does I/O."""

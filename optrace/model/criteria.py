@@ -1,4 +1,7 @@
-"""Criteria: the metrics that judge an output, each with its threshold. None at all means the default."""
+"""Criteria, which say how close an output must be to the expected one.
+
+Criteria map the names of metrics to their thresholds. Empty criteria stand for optrace's default check.
+"""
 
 import math
 from collections.abc import Mapping
@@ -9,21 +12,34 @@ from optrace.model.errors import UsageError
 Criteria: TypeAlias = dict[str, float]
 
 METRICS = (
-    *("diff1", "diff2", "diff3", "diff3_2", "diff4", "diff_kl"),
-    *("rms", "scaled_max", "cosine", "ulp", "atol", "rtol", "exact"),
+    "diff1",
+    "diff2",
+    "diff3",
+    "diff3_2",
+    "diff4",
+    "diff_kl",
+    "rms",
+    "scaled_max",
+    "cosine",
+    "ulp",
+    "atol",
+    "rtol",
+    "exact",
 )
-IMAGINARY = "_imag"
+IMAGINARY = "_imag"  # a metric with this suffix applies to the imaginary parts of complex numbers
 
 
 def parse_criteria(given: str | Mapping[str, float] | None) -> Criteria:
-    """Read `"diff1=3e-3,diff1_imag=1e-2"`, `"exact"`, or a mapping of the same names."""
+    """Return the criteria in a text such as `"diff1=3e-3,diff1_imag=1e-2"` or `"exact"`, or in a mapping."""
+    if not given:
+        return {}
     if isinstance(given, str):
         entries = (entry.partition("=") for entry in given.split(",") if entry.strip())
-        return dict(_criterion(name, threshold) for name, _, threshold in entries)
-    return dict(_criterion(name, threshold) for name, threshold in (given or {}).items())
+        return dict(_parse_criterion(name, threshold) for name, _, threshold in entries)
+    return dict(_parse_criterion(name, threshold) for name, threshold in given.items())
 
 
-def _criterion(name: str, threshold: str | float) -> tuple[str, float]:
+def _parse_criterion(name: str, threshold: str | float) -> tuple[str, float]:
     name = name.strip().lower()
     if name.removesuffix(IMAGINARY) not in METRICS:
         raise UsageError(f"unknown metric {name!r}; the metrics are {', '.join(METRICS)}")

@@ -1,4 +1,4 @@
-"""Descriptors: all there is to say about a tensor, short of its values."""
+"""Descriptors, which give a tensor's dtype, shape, strides and device, but not its values."""
 
 import math
 import sys
@@ -13,14 +13,15 @@ from optrace.model.layouts import axis_of, layout_named
 
 MAX_RANK = 64
 INT32_LIMIT = 2**31
+_INT64_LIMIT = 2**63
 
 
 class CaseStruct(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, repr_omit_defaults=True):
-    """The base of what case files hold: a misspelt field is an error, and defaults are not written."""
+    """The base class of the structs in a case file. A misspelt field is an error, and defaults are not written."""
 
 
 class Quantisation(CaseStruct, frozen=True):
-    """A stored `q` stands for `(q - offset) * 2**position / scale`."""
+    """The meaning of a quantised tensor's integers: a stored `q` stands for `(q - offset) * 2**position / scale`."""
 
     position: int = 0
     scale: float = 1.0
@@ -28,7 +29,11 @@ class Quantisation(CaseStruct, frozen=True):
 
 
 class Descriptor(CaseStruct, frozen=True):
-    """Strides count elements, and are row-major if not given. `offset` counts bytes."""
+    """A description of a tensor without its values.
+
+    `strides` count elements, and are None if they are row-major. `offset` counts bytes. `layout` names the axes, as
+    in `"NCHW"`. `onchip_dtype` is the dtype in which a kernel computes, if that differs from `dtype`.
+    """
 
     dtype: str = "float32"
     shape: tuple[int, ...] = ()
@@ -38,14 +43,14 @@ class Descriptor(CaseStruct, frozen=True):
     layout: str = "ARRAY"
     onchip_dtype: str | None = None
     quantisation: Quantisation | None = None
-    stride_unit: int | None = None  # bytes, for strides that are no multiple of the element size
+    stride_unit: int | None = None  # the bytes that `strides` count in, if they cannot count whole elements
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
             force_setattr(self, "dtype", dtype_named(self.dtype).name)
         if self.onchip_dtype is not None:
             force_setattr(self, "onchip_dtype", dtype_named(self.onchip_dtype).name)
-        # Interned, so that they are seen to be the defaults, and are not written.
+        # These strings are interned, because msgspec leaves out a default only if it is the very same object.
         force_setattr(self, "layout", "ARRAY" if self.layout == "ARRAY" else layout_named(self.layout))
         force_setattr(self, "device", sys.intern(self.device))
         force_setattr(self, "shape", tuple(self.shape))
@@ -54,56 +59,71 @@ class Descriptor(CaseStruct, frozen=True):
         if self.shape and min(self.shape) < 0:
             raise UsageError(f"shape {list(self.shape)} has a negative size")
         if self.strides is not None:
-            self._check_strides(tuple(self.strides))
-        if self.nbytes >= 2**63:
+            self._normalise_strides(tuple(self.strides))
+        if self.nbytes >= _INT64_LIMIT:
             raise UsageError(f"shape {list(self.shape)} overflows 64 bits")
 
-    def _check_strides(self, strides: tuple[int, ...]) -> None:
+    def _normalise_strides(self, strides: tuple[int, ...]) -> None:
+        """Check the strides, and store None in their place if they are row-major."""
         if len(strides) != len(self.shape):
             raise UsageError(f"shape {list(self.shape)} cannot have the strides {list(strides)}")
-        usual = strides == row_major(self.shape) and self.stride_unit is None
-        force_setattr(self, "strides", None if usual else strides)
-        if max(map(abs, (*self.byte_strides, *self.extent))) >= 2**63:
+        is_row_major = strides == row_major_strides(self.shape) and self.stride_unit is None
+        force_setattr(self, "strides", None if is_row_major else strides)
+        byte_distances = (*self.byte_strides, *self.extent)
+        if max(map(abs, byte_distances)) >= _INT64_LIMIT:
             raise UsageError(f"strides {list(strides)} overflow 64 bits")
 
     @property
     def itemsize(self) -> int:
+        """The size of one element in bytes."""
         return DTYPES[self.dtype].size
 
     @property
     def count(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
-        """Elements times their width, whatever the strides."""
+        """The number of elements times the size of one. Gaps and overlaps between elements do not count."""
         return math.prod(self.shape) * DTYPES[self.dtype].size
 
     @property
     def element_strides(self) -> tuple[int, ...]:
-        return self.strides or row_major(self.shape)
+        """The strides, also where they are row-major and `strides` is None."""
+        return self.strides or row_major_strides(self.shape)
 
     @property
     def byte_strides(self) -> tuple[int, ...]:
-        unit = (self.strides and self.stride_unit) or self.itemsize
+        unit = self.stride_unit if self.strides and self.stride_unit else self.itemsize
         return tuple(stride * unit for stride in self.element_strides)
 
     @property
     def extent(self) -> tuple[int, int]:
-        """The range of bytes that the elements lie in, counted from the first element."""
+        """The start and the end of the bytes that the elements lie in, counted from the first element.
+
+        The start is negative if a stride is.
+        """
         if self.strides is None or 0 in self.shape:
             return 0, self.nbytes
-        reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.byte_strides, strict=True)]
-        return sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + self.itemsize
+        start, end = 0, self.itemsize
+        for size, stride in zip(self.shape, self.byte_strides, strict=True):
+            if stride < 0:
+                start += (size - 1) * stride
+            else:
+                end += (size - 1) * stride
+        return start, end
 
     @property
     def is_contiguous(self) -> bool:
-        """Row-major, but for the strides of size-1 axes, which do not matter."""
-        axes = zip(self.shape, self.byte_strides, row_major(self.shape), strict=True)
-        return 0 in self.shape or all(size == 1 or got == usual * self.itemsize for size, got, usual in axes)
+        """Whether the elements are in row-major order with no gaps. The stride of an axis of size 1 does not matter."""
+        if 0 in self.shape:
+            return True
+        axes = zip(self.shape, self.byte_strides, row_major_strides(self.shape), strict=True)
+        return all(size == 1 or stride == row_major * self.itemsize for size, stride, row_major in axes)
 
     def dim(self, axis: str) -> int:
-        """The size of the axis that the layout calls `"N"`, `"C"`, `"D"`, `"H"` or `"W"`."""
+        """Return the size of the axis that the layout calls `"N"`, `"C"`, `"D"`, `"H"` or `"W"`."""
         return self.shape[axis_of(self.layout, axis.upper(), len(self.shape))]
 
     def __str__(self) -> str:
@@ -111,14 +131,20 @@ class Descriptor(CaseStruct, frozen=True):
 
 
 def format_tensor(dtype: str, shape: Sequence[int], strides: Sequence[int] | None, device: str) -> str:
-    """A tensor in a few words: `float32[8, 16] strides [1, 8] cuda:0`."""
-    words = (f"{dtype}{list(shape)}", f"strides {list(strides)}" if strides else "", "" if device == "cpu" else device)
-    return " ".join(filter(None, words))
+    """Return a short description of a tensor, such as `float32[8, 16] strides [1, 8] cuda:0`."""
+    text = f"{dtype}{list(shape)}"
+    if strides:
+        text += f" strides {list(strides)}"
+    if device and device != "cpu":
+        text += f" {device}"
+    return text
 
 
-def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
-    strides, step = [], 1
+def row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the strides, in elements, of a contiguous tensor of this shape."""
+    strides = []
+    stride = 1
     for size in reversed(shape):
-        strides.append(step)
-        step *= size or 1
+        strides.append(stride)
+        stride *= size or 1  # an empty axis counts as one element, as it does in PyTorch
     return tuple(reversed(strides))

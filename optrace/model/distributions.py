@@ -1,4 +1,4 @@
-"""How to generate values that a case does not hold."""
+"""Distributions, from which replay draws the values of a tensor if the case does not store them."""
 
 import math
 from typing import Literal, TypeAlias
@@ -10,7 +10,7 @@ NonFinite: TypeAlias = Literal["nan", "inf", "-inf"]  # JSON has no such numbers
 
 
 class Uniform(CaseStruct, frozen=True, tag="uniform", tag_field="kind"):
-    """From `low` up to, but not including, `high`; only multiples of `step`, if there is one."""
+    """Values from `low` up to, but not including, `high`. With a `step`, only its multiples are drawn."""
 
     low: float
     high: float
@@ -18,24 +18,31 @@ class Uniform(CaseStruct, frozen=True, tag="uniform", tag_field="kind"):
     seed: int | None = None
 
     def __post_init__(self) -> None:
-        if not 0 <= self.high - self.low < math.inf or (self.step is not None and self.step <= 0):
+        is_valid_range = 0 <= self.high - self.low < math.inf
+        is_bad_step = self.step is not None and self.step <= 0
+        if not is_valid_range or is_bad_step:
             raise UsageError(f"cannot draw from {self.low} to {self.high}, step {self.step}")
 
 
 class Gaussian(CaseStruct, frozen=True, tag="gaussian", tag_field="kind"):
+    """Normally distributed values."""
+
     mean: float = 0.0
     std: float = 1.0
     seed: int | None = None
 
 
 class Constant(CaseStruct, frozen=True, tag="constant", tag_field="kind"):
+    """The same value in every element."""
+
     value: int | float | NonFinite
 
 
 class Minstd(CaseStruct, frozen=True, tag="minstd", tag_field="kind"):
-    """Uniform, with the very bits that mlu-ops draws. `high` may be below `low`.
+    """Uniform values that equal, bit for bit, those drawn by the tests of Cambricon's mlu-ops library.
 
-    int8 and int16 are rounded, unless `floor` is set. Other integers are always floored.
+    The name is that of the C++ generator which those tests use. `high` may be below `low`. Values of int8 and int16
+    are rounded to the nearest integer, unless `floor` is set. Other integers are always rounded down.
     """
 
     low: float | NonFinite

@@ -12,7 +12,11 @@ if TYPE_CHECKING:
 
 
 class DType(NamedTuple):
-    """An element type. The float facts of a complex type are those of its parts."""
+    """An element type, with its size in bytes.
+
+    `eps`, `smallest_normal` and `max` are as in `numpy.finfo`. For a complex type they describe the real and the
+    imaginary part, and for integers and booleans they are 0.
+    """
 
     name: str
     kind: Literal["bool", "int", "uint", "float", "complex"]
@@ -23,9 +27,11 @@ class DType(NamedTuple):
 
     @property
     def inexact(self) -> bool:
+        """Whether this is a float or a complex type."""
         return self.kind in ("float", "complex")
 
 
+# `eps`, `smallest_normal` and `max` of the float types that complex types are made of.
 _HALF = (2.0**-10, 2.0**-14, 65504.0)
 _SINGLE = (2.0**-23, 2.0**-126, (2 - 2.0**-23) * 2.0**127)
 _DOUBLE = (2.0**-52, 2.0**-1022, (2 - 2.0**-52) * 2.0**1023)
@@ -38,7 +44,7 @@ DTYPES = {
         *(DType(f"uint{8 * size}", "uint", size) for size in (1, 2, 4, 8)),
         DType("int4", "int", 1),
         DType("uint4", "uint", 1),
-        DType("int31", "int", 4),  # Cambricon's; held as an int32
+        DType("int31", "int", 4),  # a type of Cambricon's devices, stored as an int32
         DType("float4_e2m1fn", "float", 1, 2.0**-1, 1.0, 6.0),
         DType("float8_e4m3fn", "float", 1, 2.0**-3, 2.0**-6, 448.0),
         DType("float8_e4m3fnuz", "float", 1, 2.0**-3, 2.0**-7, 240.0),
@@ -67,7 +73,7 @@ _SPELLINGS = {
 
 
 def dtype_named(spelling: str) -> DType:
-    """The dtype that people mean by `float32`, `FP32`, `torch.float32` or `DTYPE_FLOAT`."""
+    """Return the dtype for any usual spelling, such as `float32`, `FP32`, `torch.float32` or `DTYPE_FLOAT`."""
     if spelling in DTYPES:
         return DTYPES[spelling]
     name = spelling.strip().lower().rpartition(".")[2].removeprefix("dtype_")
@@ -79,12 +85,14 @@ def dtype_named(spelling: str) -> DType:
 
 @cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    """The NumPy dtype that holds this dtype's elements on the host."""
-    import numpy as np
+    """Return the NumPy dtype that stores this dtype's elements on the host."""
+    import numpy as np  # this module loads while capture is off, when NumPy must not
 
-    if name == "int31" or name in np.sctypeDict:
-        return np.dtype("int32" if name == "int31" else name)
+    if name == "int31":
+        return np.dtype("int32")
+    if name in np.sctypeDict:
+        return np.dtype(name)
     import ml_dtypes
 
-    scalar: type[np.generic] = getattr(ml_dtypes, name)
-    return np.dtype(scalar)
+    scalar_type: type[np.generic] = getattr(ml_dtypes, name)
+    return np.dtype(scalar_type)

@@ -1,6 +1,13 @@
-"""Where a tensor's elements lie in memory, and the compact order in which they are stored.
+"""Viewing a tensor's elements in memory, and packing them into the bytes that a case stores.
 
-Arrays here hold raw memory: `resolve_conj_neg` applies the lazy conjugation or negation that a view may carry.
+A case stores elements in one of three orders:
+
+- `"rows"`: row-major, whatever the strides.
+- `"memory"`: by rising address, without gaps. An element that is broadcast is stored once.
+- `"span"`: all memory from the lowest element to the highest, with zeros in the gaps.
+
+The arrays here show raw memory. A framework may conjugate or negate a view lazily, with a flag that leaves the memory
+as it is. `resolve_conj_neg` applies such flags.
 """
 
 from __future__ import annotations
@@ -20,77 +27,100 @@ Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 _BYTE = np.dtype(np.uint8)
 
 
-def view(memory: Any, tensor: Tensor, start: int) -> Array:
-    """The tensor's elements in the buffer `memory`, with the first at byte `start`."""
+def view_elements(memory: Any, tensor: Tensor, start: int) -> Array:
+    """Return an array that views the tensor's elements in the buffer `memory`, with the first at byte `start`."""
     dtype = numpy_dtype(tensor.dtype)
     if "big_endian" in tensor.traits:
         dtype = dtype.newbyteorder(">")
-    return np.ndarray(tensor.shape, dtype, memory, start, tensor.strides and tensor.byte_strides)
+    strides = None if tensor.strides is None else tensor.byte_strides
+    return np.ndarray(tensor.shape, dtype, memory, start, strides)
 
 
 def compact(array: Array, tensor: Tensor) -> Array:
-    """A view that visits the tensor's memory once, from low to high: broadcast axes shrink to one element."""
+    """Return a view of `array` whose row-major order is the tensor's memory order. Broadcast axes get size 1."""
     if tensor.strides is None:
         return array
-    steps = (slice(1) if stride == 0 else slice(None, None, 1 if stride > 0 else -1) for stride in tensor.strides)
-    return array[tuple(steps)].transpose(_axes_by_stride(tensor.strides))
+    slices = tuple(map(_slice_by_rising_address, tensor.strides))
+    return array[slices].transpose(_axes_by_falling_stride(tensor.strides))
 
 
 def stored_count(tensor: Tensor, order: Order) -> int:
+    """Return how many elements it takes to store the tensor in this order."""
     if order == "rows":
         return tensor.count
     if order == "span":
-        low, high = tensor.extent
-        return -(-(high - low) // tensor.itemsize)
+        start, end = tensor.extent
+        whole_elements, spare_bytes = divmod(end - start, tensor.itemsize)
+        return whole_elements + 1 if spare_bytes else whole_elements
     return math.prod(_compact_shape(tensor))
 
 
 def best_order(tensor: Tensor) -> Order:
-    """Memory order, unless the view overlaps itself so much (sliding windows) that its span is smaller."""
-    overlaps = tensor.strides and stored_count(tensor, "span") < stored_count(tensor, "memory")
-    return "span" if overlaps and "big_endian" not in tensor.traits else "memory"
+    """Return `"memory"`, or `"span"` if that is smaller because elements overlap, as in sliding windows."""
+    if not tensor.strides or "big_endian" in tensor.traits:
+        return "memory"
+    return "span" if stored_count(tensor, "span") < stored_count(tensor, "memory") else "memory"
 
 
 def pack(array: Array, tensor: Tensor, order: Order = "memory") -> Array:
-    """The elements as little-endian bytes. For a dense tensor this is a view, not a copy."""
+    """Return the elements of `array` as little-endian bytes in this order. A tensor without gaps is not copied."""
     dtype = numpy_dtype(tensor.dtype)
     if order == "span":
         packed = np.zeros(stored_count(tensor, order), dtype)
         copy_elements(unpack(packed, tensor, order), array, tensor)
+    elif order == "rows":
+        packed = np.ascontiguousarray(array, dtype)
     else:
-        packed = np.ascontiguousarray(array if order == "rows" else compact(array, tensor), dtype)
+        packed = np.ascontiguousarray(compact(array, tensor), dtype)
     return packed.ravel().view(_BYTE)
 
 
 def unpack(data: Any, tensor: Tensor, order: Order = "memory") -> Array:
-    """The reverse of `pack`: a view of `data` with the tensor's shape."""
+    """Return a view, in the tensor's shape, of bytes that `pack` made."""
     dtype = numpy_dtype(tensor.dtype)
     if tensor.strides is None or order == "rows" or 0 in tensor.shape:
         return np.ndarray(tensor.shape, dtype, data)
     if order == "span":
-        return np.ndarray(tensor.shape, dtype, data, -tensor.extent[0], tensor.byte_strides)
-    axes, shape = _axes_by_stride(tensor.strides), _compact_shape(tensor)
+        start, _ = tensor.extent
+        return np.ndarray(tensor.shape, dtype, data, -start, tensor.byte_strides)
+    # Undo the steps of `compact`, last first.
+    axes = _axes_by_falling_stride(tensor.strides)
+    shape = _compact_shape(tensor)
     array = np.ndarray([shape[axis] for axis in axes], dtype, data).transpose(np.argsort(axes))
     flips = tuple(slice(None, None, -1 if stride < 0 else 1) for stride in tensor.strides)
     return np.broadcast_to(array[flips], tensor.shape)
 
 
 def copy_elements(target: Array, values: Array, tensor: Tensor) -> None:
+    """Copy `values` into `target`, which has the tensor's strides. A broadcast element is written only once."""
     compact(target, tensor)[...] = compact(values, tensor)
 
 
 def resolve_conj_neg(array: Array, tensor: Tensor) -> Array:
-    """The values that a program sees in this memory. Applying it twice gives the memory back."""
+    """Return raw memory as a program sees it: negated or conjugated, if the tensor has such a flag.
+
+    The function is its own inverse, so it also turns the values that a program sees into raw memory.
+    """
     if "neg" in tensor.traits:
         array = np.asarray(np.negative(array))
-    return np.asarray(np.conjugate(array)) if "conj" in tensor.traits else array
+    if "conj" in tensor.traits:
+        array = np.asarray(np.conjugate(array))
+    return array
 
 
-def _axes_by_stride(strides: tuple[int, ...]) -> list[int]:
+def _slice_by_rising_address(stride: int) -> slice:
+    """Return the slice that visits each address along an axis once, from low to high."""
+    if stride == 0:
+        return slice(1)
+    return slice(None, None, 1 if stride > 0 else -1)
+
+
+def _axes_by_falling_stride(strides: tuple[int, ...]) -> list[int]:
     return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
 
 
 def _compact_shape(tensor: Tensor) -> tuple[int, ...]:
+    """Return the tensor's shape with each broadcast axis cut to one element."""
     if tensor.strides is None:
         return tensor.shape
     return tuple(size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.strides, strict=True))

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 
 class OptraceError(Exception):
-    """The base of them all. Its message is written for the user, and needs no traceback."""
+    """The base class of optrace's exceptions. The message is written for the user, and needs no traceback."""
 
 
 class UsageError(OptraceError, ValueError):
@@ -20,8 +20,8 @@ class Unsupported(OptraceError):
 
 
 def did_you_mean(name: str, candidates: Iterable[str]) -> str:
-    """A clause to end a message with, naming what a misspelt `name` may have meant."""
-    from difflib import get_close_matches
+    """Return a clause for the end of a message that lists the candidates close to `name`, or "" if none is."""
+    from difflib import get_close_matches  # only errors need it, and this module always loads
 
     matches = get_close_matches(name, list(candidates))
     return f" (did you mean {', '.join(matches)}?)" if matches else ""

@@ -7,6 +7,7 @@ from optrace.model.record import Tensor, Values
 
 
 def with_inline_values(tensor: Tensor, array: Array) -> Tensor:
-    """The tensor with these values in it, for a case that is made in memory."""
+    """Return a copy of the description that contains the values of `array`, and so needs no value file."""
     order = best_order(tensor)
-    return replace(tensor, values=Values(hex=pack(array, tensor, order).data.hex(), order=order))
+    packed = pack(array, tensor, order)
+    return replace(tensor, values=Values(hex=packed.data.hex(), order=order))

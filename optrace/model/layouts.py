@@ -1,4 +1,7 @@
-"""Named layouts: which axis of a tensor is N, C, D, H or W."""
+"""Layouts, which name the axes of a tensor with one letter each.
+
+N is the batch, C the channels, D the depth, H the height and W the width. The layout `ARRAY` names no axes.
+"""
 
 import sys
 
@@ -9,6 +12,7 @@ AXES = ("N", "C", "D", "H", "W")
 
 
 def layout_named(spelling: str) -> str:
+    """Return the standard name of a layout that is spelt like `nchw` or `LAYOUT_NCHW`."""
     name = spelling.strip().upper().removeprefix("LAYOUT_")
     if name not in LAYOUTS:
         raise UsageError(f"unknown layout {spelling!r}; the layouts are {', '.join(LAYOUTS)}")
@@ -16,7 +20,7 @@ def layout_named(spelling: str) -> str:
 
 
 def axis_of(layout: str, axis: str, rank: int) -> int:
-    """The position of the axis called `axis`, in a tensor of this layout and rank."""
+    """Return the position of the axis called `axis`, in a tensor of this layout and rank."""
     if layout == "ARRAY" or axis not in AXES or axis not in layout:
         raise UsageError(f"layout {layout} has no axis {axis}")
     if rank != len(layout):

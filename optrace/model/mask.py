@@ -1,4 +1,12 @@
-"""The mask: which ops to record or to select, as in `"conv;+aten.mm;-aten.*"`."""
+"""The mask, which chooses the ops to record or to select, as in `"conv;+nn.linear;-debug.*"`.
+
+A mask is a list of entries. Each is a name or a pattern, and may have a sign: `-` leaves the op out, and `+` asks for
+its values too. A pattern has the wildcards `*` or `?`, or is the word `all`.
+
+An op whose name has three or more dotted parts belongs to a family, which is its name without the last part. An entry
+for the family covers all its members: `lib.add` matches `lib.add.scalar` and `lib.add.tensor`. A name of two parts
+has no family, so `Cache` does not match the method `Cache.update`.
+"""
 
 import re
 from collections.abc import Iterable
@@ -10,6 +18,8 @@ MaskLike: TypeAlias = str | Iterable[str] | None
 
 
 class MaskEntry(NamedTuple):
+    """One name or pattern in a mask."""
+
     sign: str  # "", "+" or "-"
     name: str
 
@@ -18,48 +28,66 @@ class MaskEntry(NamedTuple):
         return "*" in self.name or "?" in self.name or self.name == "all"
 
     def matches(self, op: str) -> bool:
-        """`aten.addmm` names each overload, such as `aten.addmm.default`."""
-        spellings = (op, op.rpartition(".")[0]) if op.count(".") > 1 else (op,)
+        """Return whether this entry matches the op's name or its family's."""
+        if self.name == "all":
+            return True
+        names = _name_and_family(op)
         if not self.is_pattern:
-            return self.name in spellings
+            return self.name in names
         pattern = re.escape(self.name).replace(r"\*", ".*").replace(r"\?", ".")
-        return self.name == "all" or any(re.fullmatch(pattern, spelling) for spelling in spellings)
+        return any(re.fullmatch(pattern, name) for name in names)
 
 
 class MaskChoice(NamedTuple):
     """What the mask says about one op."""
 
     selected: bool
-    with_values: bool = False
-    by_name: bool = False
+    with_values: bool = False  # its entry has a `+`
+    by_name: bool = False  # its entry is a name, and not a pattern
 
 
 class Mask:
+    """A parsed mask. `op in mask` tells whether it selects the op."""
+
     def __init__(self, ops: MaskLike = None) -> None:
-        texts = (text.strip() for text in (ops.split(";") if isinstance(ops, str) else ops or ()))
-        self.entries = [_entry(text) for text in texts if text]
-        self._takes_the_rest = not self.entries or any(entry.sign for entry in self.entries)
+        """`ops` is a list of entries, or one string with `;` between them. An empty mask selects every op."""
+        if isinstance(ops, str):
+            ops = ops.split(";")
+        texts = [text.strip() for text in ops or ()]
+        self.entries = [_parse_entry(text) for text in texts if text]
+        self._selects_unlisted_ops = not self.entries or any(entry.sign for entry in self.entries)
 
     def entry_for(self, op: str) -> MaskEntry | None:
-        """The op's full name beats its family's, which beats a pattern; otherwise the first match wins."""
+        """Return the entry that decides about this op, if any matches.
+
+        The op's full name comes before its family's, which comes before a pattern. Among equals, the first wins.
+        """
         matches = (entry for entry in self.entries if entry.matches(op))
         return min(matches, key=lambda entry: (entry.is_pattern, entry.name != op), default=None)
 
     def choose(self, op: str) -> MaskChoice:
+        """Return whether the op is selected, and how."""
         entry = self.entry_for(op)
         if entry is None:
-            return MaskChoice(self._takes_the_rest)
-        return MaskChoice(entry.sign != "-", entry.sign == "+", not entry.is_pattern)
+            return MaskChoice(selected=self._selects_unlisted_ops)
+        return MaskChoice(selected=entry.sign != "-", with_values=entry.sign == "+", by_name=not entry.is_pattern)
 
     def __contains__(self, op: str) -> bool:
         return self.choose(op).selected
 
     def unmatched(self, ops: Iterable[str]) -> list[str]:
+        """Return the names of the entries that match none of these ops."""
         ops = list(ops)
         return [entry.name for entry in self.entries if not any(map(entry.matches, ops))]
 
 
-def _entry(text: str) -> MaskEntry:
+def _name_and_family(op: str) -> tuple[str, ...]:
+    """Return the op's name, followed by its family's if it has one."""
+    family = op.rpartition(".")[0]
+    return (op, family) if "." in family else (op,)
+
+
+def _parse_entry(text: str) -> MaskEntry:
     sign = text[0] if text[0] in "+-" else ""
     name = text.removeprefix(sign).strip()
     if not name:

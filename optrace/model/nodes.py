@@ -1,7 +1,8 @@
-"""Argument trees as JSON.
+"""Reading and printing nodes, which are the JSON form of a call's arguments and results.
 
-`null`, booleans, numbers, strings and lists stand for themselves. Anything else is an object whose first
-key is one of the tags below, such as `{"tensor": "x"}` or `{"tuple": [1, 2]}`.
+`null`, booleans, numbers, strings and lists stand for themselves. Any other value is an object with a tag, which is
+a key that says what kind of value it is: `{"tensor": "x"}` or `{"tuple": [1, 2]}`. A path, such as `x[0].weight`,
+says where a node lies in an argument. Each part of a path is a step.
 """
 
 from collections.abc import Iterator
@@ -15,8 +16,8 @@ MAX_DEPTH = 100
 SEQUENCES = ("tuple", "set", "frozenset", "slice", "range")
 MAPPINGS = ("dict", "ordered_dict")
 
-# Each tag's keys, and the type of what each key holds.
-_SHAPES: dict[str, dict[str, Any]] = {
+# For each tag: the keys that a node with this tag has, and the type of each key's value.
+_FIELDS_BY_TAG: dict[str, dict[str, Any]] = {
     **{tag: {tag: list} for tag in SEQUENCES},
     **{tag: {tag: dict | list} for tag in MAPPINGS},
     **{tag: {tag: str} for tag in ("tensor", "float", "int", "bytes", "text", "name")},
@@ -31,14 +32,13 @@ _SHAPES: dict[str, dict[str, Any]] = {
 
 
 def tag_of(node: Node) -> str | None:
-    """The node's tag, or None for one that stands for itself."""
+    """Return the node's tag, or None if the node stands for itself. Raises `UsageError` if it is malformed."""
     if not isinstance(node, dict):
         return None
-    if len(node) == 1 and type(node.get("tensor")) is str:
+    if len(node) == 1 and type(node.get("tensor")) is str:  # a shortcut for the most common tag
         return "tensor"
     for tag in node:
-        shape = _SHAPES.get(tag)
-        if shape and shape.keys() == node.keys() and all(isinstance(node[k], t) for k, t in shape.items()):
+        if tag in _FIELDS_BY_TAG and _has_fields(node, _FIELDS_BY_TAG[tag]):
             return str(tag)
     raise UsageError(
         f"an object with the keys {list(node)[:5]} is no argument; "
@@ -46,22 +46,32 @@ def tag_of(node: Node) -> str | None:
     )
 
 
+def _has_fields(node: dict[str, Any], fields: dict[str, Any]) -> bool:
+    return node.keys() == fields.keys() and all(isinstance(node[key], cls) for key, cls in fields.items())
+
+
 def children(node: Node) -> list[tuple[str, Node]] | None:
-    """What a container holds, each item with its step in a path (`[0]`, `.weight`). None for a leaf."""
+    """Return a container's items, each with its step (`[0]`, `.weight`). Return None if the node is no container."""
     tag = tag_of(node)
     if isinstance(node, list) or tag in SEQUENCES:
-        return [(f"[{i}]", item) for i, item in enumerate(node[tag] if tag else node)]
+        items = node if tag is None else node[tag]
+        return [(f"[{index}]", item) for index, item in enumerate(items)]
     if tag in MAPPINGS:
-        return [(f".{key}" if isinstance(key, str) else f"[{key}]", item) for key, item in mapping_items(node[tag])]
+        return [(mapping_step(key), item) for key, item in mapping_items(node[tag])]
     if tag in ("object", "namedtuple"):
         return [(f".{name}", item) for name, item in node["fields"].items()]
-    if tag == "type" and not node["type"].endswith(".scalar"):
+    if tag == "type" and not node["type"].endswith(".scalar"):  # a framework's scalar counts as one value
         return [("", node["value"])]
     return None
 
 
+def mapping_step(key: Node) -> str:
+    """Return the step that leads from a mapping to the item with this key."""
+    return f".{key}" if isinstance(key, str) else f"[{key}]"
+
+
 def mapping_items(items: dict[str, Node] | list[Any]) -> list[tuple[Node, Node]]:
-    """A mapping's items. One whose keys are not all strings is written as a list of pairs."""
+    """Return a mapping's keys and values. In JSON it is an object if all keys are strings, and else a list of pairs."""
     if isinstance(items, dict):
         return list(items.items())
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in items):
@@ -70,35 +80,45 @@ def mapping_items(items: dict[str, Node] | list[Any]) -> list[tuple[Node, Node]]
 
 
 def leaves(node: Node, path: str = "", depth: int = 0) -> Iterator[tuple[str, Node]]:
+    """Yield the path and the node of everything in the tree that is no container. Each path starts with `path`."""
     if depth > MAX_DEPTH:
         raise UsageError(f"arguments nest deeper than the limit of {MAX_DEPTH}")
     items = children(node)
     if items is None:
         yield path, node
-    for step, item in items or ():
+        return
+    for step, item in items:
         yield from leaves(item, path + step, depth + 1)
 
 
 def find_tagged(node: Node, tag: str) -> list[str]:
-    """What the leaves with this tag say: `tagged(args, "tensor")` lists the tensors' names."""
+    """Return the values of the leaves that have this tag. For the tag `"tensor"`, those are the tensors' names."""
     return [leaf[tag] for _, leaf in leaves(node) if isinstance(leaf, dict) and tag in leaf]
 
 
 def format_node(node: Node) -> str:
-    """The tree in one line, much as Python would print it."""
-    tag, items = tag_of(node), children(node)
-    if items is None:
-        return _show_leaf(tag, node)
-    if tag == "type":
-        return f"{node['type']}({format_node(node['value'])})"
+    """Return the tree as one line of text, much as Python would print the value."""
+    tag = tag_of(node)
+    items = children(node)
+    if items is None or tag == "type":
+        return _format_single_value(tag, node)
     if tag is None or tag in SEQUENCES:
-        inner = ", ".join(format_node(item) for _, item in items)
-        return f"[{inner}]" if tag is None else f"{'' if tag == 'tuple' else tag}({inner})"
-    inner = ", ".join(f"{step.removeprefix('.')}={format_node(item)}" for step, item in items)
-    return f"{'dict' if tag in MAPPINGS else node[tag].rpartition(':')[2]}({inner})"
+        return _format_sequence(tag, items)
+    class_name = "dict" if tag in MAPPINGS else node[tag].rpartition(":")[2]
+    fields = ", ".join(f"{step.removeprefix('.')}={format_node(item)}" for step, item in items)
+    return f"{class_name}({fields})"
 
 
-def _show_leaf(tag: str | None, node: Node) -> str:
+def _format_sequence(tag: str | None, items: list[tuple[str, Node]]) -> str:
+    text = ", ".join(format_node(item) for _, item in items)
+    if tag is None:
+        return f"[{text}]"
+    if tag == "tuple":
+        return f"({text})"
+    return f"{tag}({text})"
+
+
+def _format_single_value(tag: str | None, node: Node) -> str:
     match tag:
         case None:
             return repr(node)

@@ -1,4 +1,7 @@
-"""What a user says about an op and its arguments. Loaded with capture off, so it needs only the stdlib."""
+"""`Op` and `Arg`, which say what is known about an operator and its arguments before it is called.
+
+This module loads while capture is off, so it imports only the standard library.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -11,6 +14,8 @@ from optrace.model.dtypes import dtype_named
 from optrace.model.errors import UsageError
 from optrace.model.layouts import layout_named
 
+# What a call does with an argument. It reads an "in", writes an "out", and does both to an "inout". The values of a
+# "scratch" buffer mean nothing. A "context", such as a stream or a handle, is not recorded.
 Role: TypeAlias = Literal["in", "out", "inout", "scratch", "context"]
 
 
@@ -19,7 +24,8 @@ class Arg:
     """Hints about one argument of an op.
 
     `range` (low included, high not) or `gaussian` (mean, standard deviation) says how to generate values
-    that were not kept. `real` marks values that cannot be made up, such as indices.
+    that were not kept. `real` marks values that cannot be made up, such as indices. `position`, `scale` and
+    `offset` describe a quantised tensor, in which a stored `q` stands for `(q - offset) * 2**position / scale`.
     """
 
     role: Role | None = None
@@ -37,21 +43,26 @@ class Arg:
             raise UsageError(f"unknown role {self.role!r}; the roles are {', '.join(get_args(Role))}")
         if self.range is not None and self.gaussian is not None:
             raise UsageError("give an Arg either range or gaussian, not both")
-        # Callers pass lists and NumPy scalars; a hint has to be hashable, and fit for JSON.
-        vars(self).update(
-            range=_pair("range", self.range),
-            gaussian=_pair("gaussian", self.gaussian),
-            layout=layout_named(self.layout),
-            onchip_dtype=self.onchip_dtype and dtype_named(str(self.onchip_dtype)).name,
-            position=int(self.position),
-            scale=float(self.scale),
-            offset=int(self.offset),
-        )
-        if self.range and self.range[0] > self.range[1]:
-            raise UsageError(f"range {self.range} is reversed")
+        self._normalise()
+        if self.range is not None:
+            low, high = self.range
+            if low > high:
+                raise UsageError(f"range {self.range} is reversed")
+
+    def _normalise(self) -> None:
+        """Make the fields hashable and fit for JSON. Callers may pass lists, NumPy scalars or a framework's dtypes."""
+        fields = vars(self)  # the class is frozen, so its attributes cannot be assigned
+        fields["range"] = _finite_pair("range", self.range)
+        fields["gaussian"] = _finite_pair("gaussian", self.gaussian)
+        fields["layout"] = layout_named(self.layout)
+        if self.onchip_dtype:
+            fields["onchip_dtype"] = dtype_named(str(self.onchip_dtype)).name
+        fields["position"] = int(self.position)
+        fields["scale"] = float(self.scale)
+        fields["offset"] = int(self.offset)
 
 
-def _pair(name: str, given: tuple[float, float] | None) -> tuple[float, float] | None:
+def _finite_pair(name: str, given: tuple[float, float] | None) -> tuple[float, float] | None:
     if given is None:
         return None
     if len(given) != 2 or not all(map(math.isfinite, given)):
@@ -59,32 +70,35 @@ def _pair(name: str, given: tuple[float, float] | None) -> tuple[float, float] |
     return float(given[0]), float(given[1])
 
 
-Hints: TypeAlias = Mapping[str, Arg]
+Hints: TypeAlias = Mapping[str, Arg]  # by the argument's name
 
 
 @dataclass(eq=False)
 class Op:
-    """An operator that can be recorded. Made once, by the decorator or by a hook."""
+    """An operator that can be recorded. The decorator or a hook makes it once, and uses it for every call."""
 
     name: str
-    source: str = ""  # "module:qualname" of the function; a label, never imported
+    source: str = ""  # "module:qualname" of the function. It is only a label, and is never imported.
     parameters: tuple[str, ...] = ()  # names of the positional arguments
     defaults: Mapping[str, Any] = field(default_factory=dict)
-    hints: Hints | Callable[..., Hints] = field(default_factory=dict)
+    hints: Hints | Callable[..., Hints] = field(default_factory=dict)  # a function gets each call's arguments
     criteria: Criteria = field(default_factory=dict)
     meta: Mapping[str, Any] = field(default_factory=dict)
-    random: bool = False
-    uninitialised: bool = False  # its outputs are whatever the memory held
-    real_integers: bool = False  # integer and boolean tensors count as `real`
-    declares_writes: bool = False  # its hints name each input that it writes, small running statistics aside
-    on_request: bool = False  # left out unless the mask names it
-    framework: str | None = None  # whose state matters even to a call with no tensors
+    random: bool = False  # its outputs depend on a random generator
+    uninitialised: bool = False  # its outputs are uninitialised memory
+    real_integers: bool = False  # its integer and boolean tensors cannot be made up, as with `Arg(real=True)`
+    declares_writes: bool = False  # its hints name every input that it writes, except small running statistics
+    on_request: bool = False  # it is recorded only if the mask names it
+    framework: str | None = None  # the framework that dispatches it, whose settings matter even without tensors
 
     @cached_property
     def is_method(self) -> bool:
-        return self.parameters[:1] == ("self",) and self.framework is None  # ATen's `self` is a mere tensor
+        """Whether the first argument is an instance. In a framework's own ops, `self` is an ordinary argument."""
+        return self.parameters[:1] == ("self",) and self.framework is None
 
     @cached_property
     def is_plain(self) -> bool:
-        """Whether its calls' arguments are recorded just as they come."""
-        return not (self.is_method or callable(self.hints) or any(h.role == "context" for h in self.hints.values()))
+        """Whether the arguments can be recorded as they are: there is no instance, context or function of hints."""
+        if self.is_method or callable(self.hints):
+            return False
+        return all(hint.role != "context" for hint in self.hints.values())

@@ -1,9 +1,13 @@
-"""What an adapter provides. docs/adapters.md explains how to ship one.
+"""The protocols that an adapter implements, and the types in their signatures. This module is public.
 
-An adapter is any object, usually a module, behind an entry point of the group `optrace.adapters`. The entry
-point of the `Adapter` itself is named after the framework's top-level module, such as `torch`. `Lender`,
-`Stateful`, `PlainValues` and `Compiler` are optional additions to it. The other protocols have entry points of their
-own, such as `torch.hook`, and load only when they are needed.
+An adapter teaches optrace one framework. It is any object, usually a module, behind an entry point of the group
+`optrace.adapters`. The entry point of the `Adapter` itself is named after the framework's top-level module, such as
+`torch`. `Lender`, `Stateful`, `PlainValues` and `Compiler` are optional additions to that object. `Hook`, `Builtins`,
+`Kernels`, `Launcher` and `Collectives` have entry points of their own, such as `torch.hook`, and load only when they
+are needed. optrace itself provides the `Recorder`.
+
+A case is one recorded call, and a `Record` is its content. A `Tensor` is the description of a framework's tensor, and
+an `Array` is a NumPy array. docs/adapters.md explains how to ship an adapter, and `optrace.adapter_api` has helpers.
 """
 
 from collections.abc import Callable, Hashable, Mapping
@@ -17,77 +21,104 @@ from optrace.model.record import Record as Record
 from optrace.model.record import Tensor as Tensor
 
 Function: TypeAlias = Callable[..., Any]
-Fingerprint: TypeAlias = tuple[Any, ...]  # hashable
+Fingerprint: TypeAlias = tuple[Any, ...]  # a hashable summary of a tensor without its values, which is quick to make
 
 
 class Adapter(Protocol):
+    """The functions that every adapter has: they describe, read and rebuild the framework's tensors."""
+
     def recognises(self, cls: type) -> bool:
-        """Whether instances of this class are the framework's tensors."""
+        """Return whether instances of this class are the framework's tensors."""
 
     def locate(self, tensor: Any) -> tuple[Fingerprint, int]:
-        """A fingerprint, and the address of the first element, or 0. This runs on every call.
+        """Return the tensor's fingerprint, and the address of its first element or 0. This runs on every call.
 
-        The fingerprint starts with the tensor's class. Tensors with equal fingerprints have equal descriptions.
+        The fingerprint starts with the tensor's class. Tensors with equal fingerprints must have equal descriptions.
         """
 
     def describe(self, tensor: Any) -> Tensor:
-        """Without reading values. `offset` is the address modulo the alignment that allocations have."""
+        """Return the tensor's description without reading its values.
+
+        Its `offset` is the first element's address modulo the alignment of the framework's allocations.
+        """
 
     def read(self, tensor: Any) -> Array:
-        """The elements on the host, best without a copy. Raises `Unsupported` if they cannot be had."""
+        """Return the elements on the host, if possible without a copy. Raises `Unsupported` if they cannot be read."""
 
     def upload(self, memory: Array, device: str, shared: bool) -> Any:
-        """A tensor of these bytes on the device. If `shared`, another framework views the same memory."""
+        """Return a tensor of these bytes on the device. If `shared`, another framework views the same memory."""
 
     def view(self, storage: Any, tensor: Tensor, start: int) -> Any:
-        """A tensor like `tensor`, whose first element is at byte `start` of the tensor `storage`."""
+        """Return a tensor that fits the description, and whose first element is at byte `start` of `storage`.
+
+        `storage` is a contiguous tensor, such as one that `upload` returned.
+        """
 
     def sync(self, tensor: Any) -> None:
         """Wait until the work that is queued on the tensor's device is done."""
 
 
 class Lender(Protocol):
-    """A shortcut past `read`, for a framework in which making an array is slow."""
+    """A quicker way to a tensor's bytes than `read`, for a framework in which making a NumPy array is slow."""
 
     def borrow(self, tensor: Any, size: int) -> memoryview | None:
-        """The `size` bytes of a row-major host tensor, if they are plainly there. The caller keeps the tensor alive."""
+        """Return a view of the `size` bytes of a row-major host tensor, or None to have `read` called instead.
+
+        The caller keeps the tensor alive while it uses the view.
+        """
 
 
 class Stateful(Protocol):
     """A framework with settings that change results, such as autocast."""
 
     def snapshot(self) -> Hashable:
-        """Changes whenever `state` does. This runs on every call."""
+        """Return a value that changes whenever the result of `state` does. This runs on every call."""
 
     def state(self) -> dict[str, Any]:
-        """The settings that differ from their defaults, as JSON."""
+        """Return the settings that differ from their defaults, as JSON."""
 
-    def restore(self, state: Mapping[str, Any]) -> AbstractContextManager[object]: ...
+    def restore(self, state: Mapping[str, Any]) -> AbstractContextManager[object]:
+        """Return a context manager that applies settings which `state` returned, and undoes that at its end."""
 
 
 class PlainValues(Protocol):
-    """A framework whose ops take values other than tensors, such as dtypes and devices."""
+    """A framework whose ops take values other than tensors, such as dtypes and devices.
+
+    Such a value is recorded as a kind, which is a name that the adapter chooses, and a tree. The tree is anything
+    that optrace can record, such as strings, lists and tensors.
+    """
 
     def packer(self, cls: type) -> Callable[[Any], tuple[str, Any] | None] | None:
-        """A function from an instance to its kind and an argument tree, for a class of this framework."""
+        """Return a function that gives an instance's kind and tree, or None if the class is not the framework's.
+
+        The function may itself return None, for an instance that it cannot pack.
+        """
 
     def unpack(self, kind: str, tree: Any) -> Any:
-        """The value again. `kind` and `tree` come from a case file, so trust neither."""
+        """Return the value that was packed as `kind` and `tree`. Both come from a case file, so trust neither."""
 
     def vouches_for(self, value: Any) -> bool:
-        """Whether a case may refer to this class or function, though the user's module does not export it."""
+        """Return whether this is a harmless class or function of the framework.
+
+        A case may refer to such a value by name, even if the user's module does not export it.
+        """
 
 
 class Compiler(Protocol):
+    """A framework that can compile an implementation, for `--compile`."""
+
     def compile(self, function: Function) -> Function:
-        """The function, compiled on its first call. It raises where it would fall back to eager code."""
+        """Return a function that is compiled on its first call. That call must raise rather than run uncompiled."""
 
 
 class Recorder(Protocol):
-    """What a hook is handed."""
+    """The object to which a hook hands the calls that it sees. optrace provides it."""
 
     def wants(self, op: Op) -> bool:
-        """Whether the mode and the mask select it. If not, and it calls no other op, a hook may just run it."""
+        """Return whether the user's settings select this op for recording.
+
+        If they do not, and the op calls no other op, a hook may run it without `call`.
+        """
 
     def call(
         self,
@@ -99,35 +130,40 @@ class Recorder(Protocol):
         module: str = "",
         params: Mapping[str, Any] | None = None,
     ) -> Any:
-        """Return `function(*args, **kwargs)`, and record it if the mode, the mask and the stack say so.
+        """Return `function(*args, **kwargs)`, and record it as a call of `op` if the user's settings select it.
 
-        `module` is the place in the model. `params` add to the op's defaults, for this call alone.
+        `caller` is the frame of the user's code that made the call. `module` is the path of the model's layer that
+        is running. `params` add to the op's defaults, for this call alone.
         """
 
 
 class Hook(Protocol):
-    """`<framework>.hook`: sees a framework's ops without decorators."""
+    """The entry point `<framework>.hook`, which sees a framework's ops without decorators."""
 
     def attach(self, recorder: Recorder, everywhere: bool) -> AbstractContextManager[object]:
-        """Hand this thread's calls to the recorder; with `everywhere`, those of later threads too."""
+        """Return a context manager within which this thread's calls go to the recorder.
+
+        With `everywhere`, so do the calls of threads that start within it.
+        """
 
 
 class Builtins(Protocol):
-    """`<framework>.builtins`: ops that replay without a module of the user's.
+    """The entry point `<framework>.builtins`, with the ops that replay without a module of the user's.
 
     `owns` is asked about every op, so this part should not import its framework until another function is called.
     """
 
-    def owns(self, op: str) -> bool: ...
+    def owns(self, op: str) -> bool:
+        """Return whether the op's name is that of one of the framework's built-in ops."""
 
     def function(self, op: str) -> Function:
-        """The op itself. Raises `Unsupported` for one that a case may not run."""
+        """Return the function that runs a built-in op. Raises `Unsupported` for an op that a case may not run."""
 
     def defined_by(self, op: str, module: ModuleType) -> Function | None:
-        """A custom op, if this module of the user's registers or exports it."""
+        """Return the function that runs a custom op, if this module of the user's registers or exports the op."""
 
     def prepare(self, record: Record) -> Record:
-        """The record with what the framework knows added: above all, how to generate valid inputs."""
+        """Return the record with what the framework knows of the op added: above all, how to generate valid inputs."""
 
 
 class CollectiveNames(Protocol):
@@ -138,22 +174,23 @@ class CollectiveNames(Protocol):
 
 
 class Kernels(Protocol):
-    """`<framework>.kernels`: kernels that are launched rather than called."""
+    """The entry point `<framework>.kernels`, for kernels that are launched rather than called."""
 
-    def recognises(self, kernel: Any) -> bool: ...
+    def recognises(self, kernel: Any) -> bool:
+        """Return whether the object is one of the framework's kernels."""
 
     def function_of(self, kernel: Any) -> Function:
-        """The Python function that it was made from, which has its name and parameters."""
+        """Return the Python function that the kernel was made from, which has the kernel's name and parameters."""
 
     def record(self, kernel: Any, op: Op, recorder: Recorder) -> Any:
-        """What `@optrace.op` returns for the kernel."""
+        """Return what `@optrace.op` makes of the kernel: a kernel whose launches go to the recorder."""
 
     def launcher(self, kernel: Any) -> Function:
-        """A function that launches it with a case's arguments."""
+        """Return a function that launches the kernel with a case's arguments."""
 
 
 class Launcher(Protocol):
-    """`<framework>.launcher`: a program that starts a job's ranks, such as torchrun.
+    """The entry point `<framework>.launcher`, for a program that starts a job's ranks, such as torchrun.
 
     This part loads as soon as capture is on, so it must import neither its framework nor NumPy.
     """
@@ -170,31 +207,33 @@ class Store(Protocol):
 
     def set(self, key: str, value: bytes, /) -> None: ...
 
-    def get(self, key: str, /) -> bytes: ...
+    def get(self, key: str, /) -> bytes:
+        """Return the key's value, and wait for it if it is not set yet."""
 
-    def add(self, key: str, amount: int, /) -> int: ...
+    def add(self, key: str, amount: int, /) -> int:
+        """Add to a counter that starts at 0, and return its new value."""
 
     def check(self, keys: list[str], /) -> bool:
-        """Whether all of them are set. It does not wait."""
+        """Return whether all the keys are set, without waiting."""
 
 
 class Seat(NamedTuple):
-    """One rank's place in a process group."""
+    """One rank's place in a process group, and how it finds the other ranks."""
 
     rank: int
     world_size: int
-    meeting: str  # a file, if `is_local`; else a name in the launcher's store. No other group has the same.
+    meeting: str  # unique to the group: a file's path if `is_local`, and else a name in the launcher's store
     is_local: bool  # all ranks are on this machine, and must not listen on any network
 
 
 class Collectives(Protocol):
-    """`<framework>.collectives`: process groups, for cases that several ranks run together."""
+    """The entry point `<framework>.collectives`, with process groups for cases that several ranks run together."""
 
     def launcher_store(self) -> Store:
-        """The store of the launcher that started this process."""
+        """Return the store of the launcher that started this process."""
 
     def select(self, device: str) -> None:
-        """Make it this process's current device. Raises `Unsupported` if there is no such device."""
+        """Make `device` this process's current device. Raises `Unsupported` if there is no such device."""
 
     def join(self, seat: Seat, device: str, backend: str | None) -> None:
         """Set up the default process group. Raises `ConnectionError` if that fails."""
@@ -203,4 +242,4 @@ class Collectives(Protocol):
         """Wait for the other ranks. Raises `ConnectionError` if one of them is gone."""
 
     def waits_in(self, file: str) -> bool:
-        """Whether a rank that is stuck in this source file is only waiting for others."""
+        """Return whether a rank that is stuck in this source file is only waiting for other ranks."""

@@ -1,4 +1,7 @@
-"""The content of a case, as its file holds it. docs/formats.md describes each field."""
+"""The content of a case file. A case is one call of an op, with its arguments and how it ended.
+
+docs/formats.md describes each field.
+"""
 
 from typing import Any, Literal, TypeAlias
 
@@ -11,52 +14,57 @@ from optrace.model.distributions import Distribution, Minstd
 from optrace.model.errors import UsageError
 from optrace.model.op import Role
 
-FORMAT = 1
+FORMAT = 1  # the version of the file format
 MAX_WORLD_SIZE = 1024
 
-Node: TypeAlias = Any  # an argument tree in JSON: see `optrace.model.nodes`
+Node: TypeAlias = Any  # an argument or a result as JSON, in which `{"tensor": "x"}` stands for the tensor named x
+
+# A flag that a framework keeps on a tensor, and that replay restores.
 Trait: TypeAlias = Literal[
     "big_endian", "readonly", "conj", "neg", "requires_grad", "non_leaf", "parameter", "weak_type", "host"
 ]
+
+# The order of stored elements: by address without gaps, row-major, or by address with the gaps.
 Order: TypeAlias = Literal["memory", "rows", "span"]
 
 
 class Values(CaseStruct, frozen=True):
-    """A tensor's values in one of three encodings, or why they were not kept."""
+    """A tensor's values as `numbers`, as `hex` text or in a `file`, or else the reason why they were `omitted`."""
 
     numbers: Any = None  # always row-major
     hex: str | None = None
     file: str | None = None
-    xxh3: str | None = None
+    xxh3: str | None = None  # the XXH3 hash of the bytes in `file`
     order: Order = "memory"
     omitted: str | None = None
 
 
 class Tensor(Descriptor, frozen=True):
-    """A descriptor, a place in a storage group, and values."""
+    """A tensor in a case: its descriptor, the memory that it shares with others, hints for replay, and its values."""
 
     framework: str | None = None
     traits: tuple[Trait, ...] = ()
     group: str | None = None  # the tensor whose storage it shares; `offset` counts from that storage's start
     role: Role | None = None
-    real: bool = False
-    distribution: Distribution | None = None
+    real: bool = False  # its values cannot be made up, as with indices
+    distribution: Distribution | None = None  # how to generate the values if they are not stored
     criteria: Criteria | None = None
     unsupported: str | None = None  # why no tensor like it can be built
     values: Values | list[Any] | None = None  # a bare list is short for `numbers`
 
     @property
     def encoded(self) -> Values:
+        """The field `values` as a `Values`, also where it is a bare list or None."""
         if isinstance(self.values, list):
             return Values(numbers=self.values)
         return self.values or _NOT_GIVEN
 
     @property
     def has_values(self) -> bool:
-        stored = self.values
-        if not isinstance(stored, Values):
-            return stored is not None
-        return stored.hex is not None or stored.file is not None or stored.numbers is not None
+        values = self.values
+        if not isinstance(values, Values):
+            return values is not None
+        return values.hex is not None or values.file is not None or values.numbers is not None
 
 
 _NOT_GIVEN = Values(omitted="the case gives none")
@@ -66,20 +74,22 @@ class Outcome(CaseStruct, frozen=True):
     """How the call ended."""
 
     result: Node = None
-    tensors: dict[str, Tensor] = field(default_factory=dict)
-    changed: dict[str, Tensor] = field(default_factory=dict)  # inputs, as the call left them
+    tensors: dict[str, Tensor] = field(default_factory=dict)  # the new tensors that `result` and `stored` name
+    changed: dict[str, Tensor] = field(default_factory=dict)  # the inputs that the call wrote, as it left them
     stored: dict[str, Node] = field(default_factory=dict)  # tensors that the call put into its arguments, by path
-    raised: str | None = None
-    unfinished: bool = False
+    raised: str | None = None  # the exception, as text
+    unfinished: bool = False  # the process ended during the call
     ignored: str | None = None  # why the outputs' values are not the expected ones
 
 
 def positional_names(names: tuple[str, ...], count: int) -> tuple[str, ...]:
-    """A name for each of `count` positional arguments."""
+    """Return a name for each of `count` positional arguments. Those beyond `names` are called like `args[3]`."""
     return (*names[:count], *(f"args[{i}]" for i in range(len(names), count)))
 
 
 class Record(CaseStruct, frozen=True):
+    """All that a case file says about one call."""
+
     format: int
     op: str
     source: str = ""
@@ -87,12 +97,12 @@ class Record(CaseStruct, frozen=True):
     args: list[Node] = field(default_factory=list)
     kwargs: dict[str, Node] = field(default_factory=dict)
     params: dict[str, Node] = field(default_factory=dict)  # passed only to an implementation that names them
-    state: dict[str, dict[str, Any]] = field(default_factory=dict)  # by framework
+    state: dict[str, dict[str, Any]] = field(default_factory=dict)  # each framework's settings, such as autocast
     criteria: Criteria = field(default_factory=dict)
     random: bool = False
     uninitialised: bool = False
-    flat: bool = False  # from a format that only lists inputs, outputs and params: see `optrace.replay.binding.flat`
-    world_size: int = 0  # the ranks of a collective case, each of which has tensors like these
+    flat: bool = False  # the case came from a format with no signature, only lists of inputs, outputs and params
+    world_size: int = 0  # how many ranks run a collective case, each with tensors like these; else 0
     meta: dict[str, Any] = field(default_factory=dict)
     tensors: dict[str, Tensor] = field(default_factory=dict)
     outcome: Outcome | None = None
@@ -105,28 +115,35 @@ class Record(CaseStruct, frozen=True):
 
     @property
     def status(self) -> Literal["ok", "raised", "unfinished"]:
-        if self.outcome and self.outcome.unfinished:
+        """How the call ended. A case with no outcome counts as `"ok"`."""
+        if self.outcome is None:
+            return "ok"
+        if self.outcome.unfinished:
             return "unfinished"
-        return "raised" if self.outcome and self.outcome.raised else "ok"
+        return "raised" if self.outcome.raised else "ok"
 
     @property
     def named_arguments(self) -> list[tuple[str, Node]]:
         """Each argument with its name: the positional ones, then the keywords."""
-        return [*zip(positional_names(self.names, len(self.args)), self.args, strict=True), *self.kwargs.items()]
+        names = positional_names(self.names, len(self.args))
+        return [*zip(names, self.args, strict=True), *self.kwargs.items()]
 
     @property
     def outputs(self) -> dict[str, Tensor]:
         """The tensors that the call made or changed."""
-        return self.outcome.changed | self.outcome.tensors if self.outcome else {}
+        if self.outcome is None:
+            return {}
+        return self.outcome.changed | self.outcome.tensors
 
     @property
     def all_tensors(self) -> list[tuple[str, Tensor]]:
+        """The inputs and then the outputs, with their names. An input that the call changed is listed twice."""
         return [*self.tensors.items(), *self.outputs.items()]
 
     @property
     def has_exact_inputs(self) -> bool:
-        """Or else drawn again, bit for bit, as the case's maker drew them."""
-        tensors = self.tensors.values()
+        """Whether every input can be rebuilt exactly: it is stored, write-only, empty, or seeded as in mlu-ops."""
         return all(
-            t.has_values or t.role == "out" or 0 in t.shape or isinstance(t.distribution, Minstd) for t in tensors
+            tensor.has_values or tensor.role == "out" or 0 in tensor.shape or isinstance(tensor.distribution, Minstd)
+            for tensor in self.tensors.values()
         )

@@ -1,1 +1,1 @@
-"""Live objects: adapter discovery, the mode stack, and argument trees to and from tensors."""
+"""Work on live objects that recording and replay share: finding adapters, reading arguments and rebuilding them."""

@@ -1,7 +1,10 @@
-"""Finding adapters. An adapter is loaded only when its framework is in use, or when a case or a user names it.
+"""Finding and loading adapters, which teach optrace the tensors and ops of one framework each.
 
-Each function here returns one of the protocols of `optrace.model.protocols`. That module imports NumPy, which must
-not load while capture is off, so it is imported only for type checking.
+An adapter may have optional parts, such as a hook, and each part has an entry point of its own. Nothing is loaded until
+its framework is in use, or a case or a user names it.
+
+The functions here return the protocols of `optrace.model.protocols`. That module imports NumPy, which must not load
+while capture is off, so it is imported only for type checking.
 """
 
 from __future__ import annotations
@@ -12,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
 
 from optrace.model.errors import Unsupported
 from optrace.runtime.bounded_cache import BoundedCache
+from optrace.runtime.types import add_to_type_cache, type_cache
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -35,8 +39,7 @@ if TYPE_CHECKING:
 # What follows the framework in an entry point's name, as in `torch.hook`. The adapter itself has nothing there.
 AdapterPart: TypeAlias = Literal["", "hook", "builtins", "kernels", "collectives", "launcher"]
 
-_by_class: BoundedCache[type, Adapter | None] = BoundedCache(4096)
-_described: BoundedCache[Fingerprint, Tensor] = BoundedCache(4096)
+_descriptions: BoundedCache[Fingerprint, Tensor] = BoundedCache(4096)
 
 
 @cache
@@ -51,8 +54,8 @@ def _entry_points() -> dict[str, EntryPoint]:
 @cache
 def frameworks(part: AdapterPart = "") -> tuple[str, ...]:
     """Return the frameworks that have an adapter, or that have the optional `part` of one, such as `"hook"`."""
-    names = (name.partition(".") for name in _entry_points())
-    return tuple(framework for framework, _, its_part in names if its_part == part)
+    split_names = (name.partition(".") for name in _entry_points())
+    return tuple(framework for framework, _, suffix in split_names if suffix == part)
 
 
 def imported_frameworks(part: AdapterPart = "") -> list[str]:
@@ -72,8 +75,9 @@ def _load_part(framework: str, part: AdapterPart) -> object:
     if framework not in frameworks(part):
         known = ", ".join(frameworks(part))
         raise Unsupported(f"there is no {part or 'adapter'} for {framework!r}; there are: {known}")
+    name = f"{framework}.{part}" if part else framework
     try:
-        return _entry_points()[f"{framework}.{part}" if part else framework].load()
+        return _entry_points()[name].load()
     except ModuleNotFoundError as error:
         raise Unsupported(f"this needs {error.name}, which is not installed") from error
 
@@ -100,40 +104,46 @@ def launcher(framework: str) -> Launcher:
 
 
 def _adapter_with(function_name: str, framework: str | None) -> object | None:
+    """Return the framework's adapter if it has this optional function, and else None."""
     adapter = load(framework)
     return adapter if hasattr(adapter, function_name) else None
 
 
 def lender(framework: str | None) -> Lender | None:
+    """Return the framework's adapter if it can lend a tensor's bytes without making an array."""
     return cast("Lender | None", _adapter_with("borrow", framework))
 
 
 def stateful(framework: str) -> Stateful | None:
+    """Return the framework's adapter if it records settings that change results."""
     return cast("Stateful | None", _adapter_with("snapshot", framework))
 
 
 def plain_values(framework: str) -> PlainValues | None:
+    """Return the framework's adapter if it records values other than tensors, such as dtypes."""
     return cast("PlainValues | None", _adapter_with("packer", framework))
 
 
 def compiler(framework: str) -> Compiler | None:
+    """Return the framework's adapter if it can compile a function."""
     return cast("Compiler | None", _adapter_with("compile", framework))
 
 
 def adapter_of(cls: type) -> Adapter | None:
     """Return the adapter that takes instances of this class for tensors, if there is one."""
-    if adapter := _by_class.get(cls):
-        return adapter
-    adapters = map(load, imported_frameworks())
-    return _by_class.put(cls, next((adapter for adapter in adapters if adapter.recognises(cls)), None))
+    info = type_cache.get(cls) or add_to_type_cache(cls)
+    if info.adapter is None:  # this is asked again each time, because the program may import another framework
+        candidates = map(load, imported_frameworks())
+        info.adapter = next((adapter for adapter in candidates if adapter.recognises(cls)), None)
+    return info.adapter
 
 
 def describe(tensor: Any) -> Tensor:
     """Return the description of a live tensor of any framework."""
-    adapter = _by_class.get(type(tensor)) or adapter_of(type(tensor))
+    adapter = adapter_of(type(tensor))
     assert adapter, "the caller has already found it to be a tensor"
-    fingerprint = adapter.locate(tensor)[0]
-    return _described.get(fingerprint) or _described.put(fingerprint, adapter.describe(tensor))
+    fingerprint, _ = adapter.locate(tensor)
+    return _descriptions.get(fingerprint) or _descriptions.put(fingerprint, adapter.describe(tensor))
 
 
 def is_vouched_for(value: Any) -> bool:
@@ -170,7 +180,8 @@ def is_collective(op: str) -> bool:
 
 def collective_framework() -> str:
     """Return the framework whose process groups run collective cases: the first that has them and is installed."""
-    return (_installed_frameworks("collectives") or frameworks("collectives"))[0]
+    installed = _installed_frameworks("collectives")
+    return installed[0] if installed else frameworks("collectives")[0]
 
 
 def launching_framework() -> str | None:

@@ -1,4 +1,4 @@
-"""A cache for the hot path."""
+"""A cache of limited size, for code that runs on every recorded call."""
 
 from typing import TypeVar
 
@@ -7,7 +7,10 @@ V = TypeVar("V")
 
 
 class BoundedCache(dict[K, V]):
-    """A dict that starts afresh when it is full, so that memory stays flat and a hit costs one look-up."""
+    """A dict that is emptied when it is full. A hit costs one look-up, since no order of use is kept.
+
+    The usual way to use it is `cache.get(key) or cache.put(key, compute())`.
+    """
 
     __slots__ = ("_capacity",)
 
@@ -15,6 +18,7 @@ class BoundedCache(dict[K, V]):
         self._capacity = capacity
 
     def put(self, key: K, value: V) -> V:
+        """Store the value, and return it."""
         if len(self) >= self._capacity:
             self.clear()
         self[key] = value

@@ -1,4 +1,8 @@
-"""Building live tensors from a case's descriptors and values."""
+"""Building a framework's live tensors from a case's descriptors and values.
+
+Tensors that share memory form a storage group. Each group is laid out in one block of host memory, which is filled
+with values and then uploaded to the device.
+"""
 
 import os
 from collections.abc import Callable, Mapping
@@ -15,17 +19,19 @@ _PHYSICAL_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def build_tensors(tensors: Mapping[str, Tensor], values: Callable[[str], Array]) -> dict[str, Any]:
-    """Each tensor, by name, in its own framework."""
+    """Return a live tensor for each description, by name. `values` returns the elements for a name."""
     check_buildable(tensors)
     built: dict[str, Any] = {}
     for group in storage_groups(tensors):
         block = HostBlock(group)
         fill_block(block, values)
-        built |= upload_block(block)[1]
+        _, views = upload_block(block)
+        built |= views
     return built
 
 
 def check_buildable(tensors: Mapping[str, Tensor]) -> None:
+    """Raise `Unsupported` if a tensor cannot be rebuilt, or if all of them together do not fit in memory."""
     for name, tensor in tensors.items():
         if tensor.unsupported:
             raise Unsupported(f"{name} is {tensor.unsupported}, which cannot be rebuilt")
@@ -35,29 +41,42 @@ def check_buildable(tensors: Mapping[str, Tensor]) -> None:
 
 
 def fill_block(block: HostBlock, values: Callable[[str], Array]) -> None:
-    """Where tensors overlap, the last one written wins: so buffers go first, and kept values last."""
-    members = list(block.tensors.items())
-    if len(members) > 1:
-        members.sort(key=lambda item: (item[1].has_values, item[1].role not in ("out", "scratch")))
-    for name, tensor in members:
+    """Write the elements of each tensor into the block. `values` returns the elements for a name."""
+    names = list(block.tensors)
+    if len(names) > 1:
+        names.sort(key=lambda name: _fill_order(block.tensors[name]))
+    for name in names:
+        tensor = block.tensors[name]
         if 0 not in tensor.shape:
             copy_elements(block.view(name), values(name), tensor)
 
 
+def _fill_order(tensor: Tensor) -> tuple[bool, bool]:
+    """Return a sort key that puts output buffers first and stored values last. In an overlap, the last write wins."""
+    is_read = tensor.role not in ("out", "scratch")
+    return tensor.has_values, is_read
+
+
 def upload_block(block: HostBlock) -> tuple[Any, dict[str, Any]]:
-    """The block as one tensor of bytes on its device, and its members as views of that."""
-    places = {name: (tensor.framework or "numpy", tensor.device) for name, tensor in block.tensors.items()}
-    distinct = set(places.values())
-    storages = {at: adapters.load(at[0]).upload(block.memory, at[1], len(distinct) > 1) for at in distinct}
-    views = {
-        name: adapters.load(at[0]).view(storages[at], block.tensors[name], block.start(name))
-        for name, at in places.items()
-    }
+    """Upload the block, and return it as one tensor of bytes, together with the live tensors that view it.
+
+    If the tensors belong to several frameworks or devices, the block is uploaded to each, and one upload is returned.
+    """
+    targets = {name: (tensor.framework or "numpy", tensor.device) for name, tensor in block.tensors.items()}
+    distinct_targets = set(targets.values())
+    is_shared = len(distinct_targets) > 1
+    storages = {}
+    for framework, device in distinct_targets:
+        storages[framework, device] = adapters.load(framework).upload(block.memory, device, is_shared)
+    views = {}
+    for name, (framework, device) in targets.items():
+        storage = storages[framework, device]
+        views[name] = adapters.load(framework).view(storage, block.tensors[name], block.start(name))
     return next(iter(storages.values())), views
 
 
 def restored_state(record: Record, frameworks: set[str]) -> ExitStack:
-    """Puts each framework in the state that the call was made in, until the returned context exits."""
+    """Give each framework the settings that the call was recorded with, until the returned context exits."""
     with ExitStack() as stack:
         for framework in frameworks:
             if adapter := adapters.stateful(framework):

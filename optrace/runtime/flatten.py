@@ -1,8 +1,13 @@
-"""From live arguments to a key, their tensors and a JSON tree.
+"""Turning a call's live arguments into keys, and keys into the JSON nodes of a case file.
 
-A key is a hashable picture of everything but the tensors' values, so that a repeated call is recognised by
-one look-up. `None`, integers and strings stand for themselves, a tensor is its adapter's fingerprint, and all
-else is a tuple that starts with a tag. No `repr`, `==` or `hash` of the user's is ever called.
+A key is a hashable summary of an argument: it has everything but the values of tensors. So a repeated call is
+recognised by one look-up of its keys. There are three forms of key:
+
+- `None`, an integer or a string is its own key.
+- A tensor's key is its adapter's fingerprint, a tuple that starts with the tensor's class.
+- Any other key is a tuple that starts with a tag, such as `("bool", True)` or `("list", (1, 2))`.
+
+No `repr`, `==` or `hash` of the user's is ever called.
 """
 
 import dataclasses
@@ -15,197 +20,258 @@ from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any, TypeAlias
 
-from optrace.model.nodes import MAPPINGS, MAX_DEPTH, SEQUENCES
+from optrace.model.nodes import MAPPINGS, MAX_DEPTH, SEQUENCES, mapping_step
 from optrace.model.record import Node
 from optrace.runtime import adapters
 from optrace.runtime.names import qualified_name
-from optrace.runtime.types import codecs, walkers
+from optrace.runtime.types import TypeInfo, add_to_type_cache, codecs, type_cache
 
 Key: TypeAlias = Any
-MAX_CONTAINERS = 1_000_000
+KeyMaker: TypeAlias = Callable[["ArgumentWalk", Any], Key]
+TensorNamer: TypeAlias = Callable[[str], object]
 
-_AS_IS = frozenset((type(None), int, str))
-_VALUES = (numbers.Number, str, bytes)
+MAX_CONTAINERS = 1_000_000  # in one call's arguments and result
+_MAX_NESTING = MAX_DEPTH - 2  # stays below the depth at which reading a case file fails
 
-_locators: dict[type, Callable[[Any], tuple[Hashable, int]]] = {}
+_OWN_KEY_TYPES = frozenset((type(None), int, str))
+_DATA_TYPES = (numbers.Number, str, bytes)
 
 
 @dataclasses.dataclass
 class Verbatim:
-    """An argument that the recorder has replaced with a key of its own choice."""
+    """A stand-in for an argument, which makes the walk use this key in place of the argument's."""
 
     key: Key
 
 
 @dataclasses.dataclass
 class SelfArgument:
-    """The first argument of a method, which is recorded by its attributes whatever its class."""
+    """The first argument of a method, which is recorded by its attributes even if its class is unknown."""
 
     instance: Any
 
 
 class ArgumentWalk:
-    """One pass over argument trees, which collects their tensors and addresses."""
+    """One pass over nested arguments, which makes their keys and collects the tensors in them.
 
-    __slots__ = ("_containers", "_path", "addresses", "conceals", "tensors")
+    `tensors` lists each occurrence of a tensor in the order of the walk, and `addresses` has the address of each.
+    Set `conceals` before walking a result whose values must not be kept: its numbers and strings are then left out.
+    """
+
+    __slots__ = ("_container_count", "_enclosing_ids", "addresses", "conceals", "tensors")
 
     def __init__(self) -> None:
         self.tensors: list[Any] = []
         self.addresses: list[int] = []
-        self._path: tuple[int, ...] = ()
-        self._containers = 0
-        self.conceals = False  # for a result whose values are not kept: a returned number is a value too
+        self.conceals = False
+        self._enclosing_ids: tuple[int, ...] = ()  # of the containers that the walk is inside
+        self._container_count = 0
 
     def keys(self, values: Iterable[Any]) -> tuple[Key, ...]:
+        """Return the key of each value. This is the hottest loop of capture, so the common cases call no helper."""
         keys = []
         for value in values:
-            if locate := _locators.get(cls := type(value)):
+            cls = type(value)
+            try:
+                info = type_cache[cls]
+            except KeyError:
+                info = add_to_type_cache(cls)
+            locate = info.locate
+            if locate is not None:
                 fingerprint, address = locate(value)
                 self.tensors.append(value)
                 self.addresses.append(address)
                 keys.append(fingerprint)
-            elif self.conceals and issubclass(cls, _VALUES):
+            elif self.conceals and issubclass(cls, _DATA_TYPES):
                 keys.append(("omitted", cls.__name__))
-            elif cls in _AS_IS:
+            elif cls in _OWN_KEY_TYPES:
                 keys.append(value)
             else:
-                keys.append((walkers.get(cls) or walkers.put(cls, _walker_for(cls)))(self, value))
+                make_key = info.make_key
+                if make_key is None:
+                    make_key = info.make_key = _choose_key_maker(cls, info)
+                keys.append(make_key(self, value))
         return tuple(keys)
 
-    def inside(self, container: Any, items: Iterable[Any], *head: Hashable) -> Key:
-        """The key of a container: `head`, then the keys of its items."""
-        outer = self._path
-        self._containers += 1
-        if id(container) in outer:
+    def container_key(self, container: Any, items: Iterable[Any], *head: Hashable) -> Key:
+        """Return the key of a container: the tag and any names in `head`, and then a tuple of its items' keys."""
+        enclosing_ids = self._enclosing_ids
+        self._container_count += 1
+        if id(container) in enclosing_ids:
             return ("unknown", f"{qualified_name(type(container))} that contains itself")
-        if len(outer) >= MAX_DEPTH - 2 or self._containers > MAX_CONTAINERS:
+        if len(enclosing_ids) >= _MAX_NESTING or self._container_count > MAX_CONTAINERS:
             return ("unknown", f"{qualified_name(type(container))} past the limits on nesting and size")
-        self._path = (*outer, id(container))
-        keys = self.keys(items)
-        self._path = outer
-        return (*head, keys)
+        self._enclosing_ids = (*enclosing_ids, id(container))
+        item_keys = self.keys(items)
+        self._enclosing_ids = enclosing_ids
+        return (*head, item_keys)
 
 
-def _walker_for(cls: type) -> Callable[[ArgumentWalk, Any], Key]:
+def _choose_key_maker(cls: type, info: TypeInfo) -> KeyMaker:
+    """Return the function that makes keys for instances of a class. For a tensor class, also set `info.locate`."""
     if cls in codecs:
-        name, flatten, _ = codecs[cls]
-        return lambda walk, value: walk.inside(value, [flatten(value)], "type", name)
-    if cls in _BUILTIN:
-        return _BUILTIN[cls]
+        codec = codecs[cls]
+        return lambda walk, value: walk.container_key(value, [codec.flatten(value)], "type", codec.name)
+    if cls in _KEY_MAKERS:
+        return _KEY_MAKERS[cls]
     if adapter := adapters.adapter_of(cls):
-        _locators[cls] = adapter.locate
-        return lambda walk, value: walk.keys([value])[0]
+        info.locate = adapter.locate
+        return lambda walk, value: walk.keys([value])[0]  # this time, the walk finds `locate`
     for framework in adapters.imported_frameworks():
-        plain = adapters.plain_values(framework)
-        if plain and (pack := plain.packer(cls)):
-            return partial(_packed, framework, pack)
-    return _by_shape
+        plain_values = adapters.plain_values(framework)
+        pack = plain_values.packer(cls) if plain_values else None
+        if pack:
+            return partial(_framework_value_key, framework, pack)
+    return _generic_key
 
 
-def _packed(framework: str, pack: Callable[[Any], tuple[str, Any] | None], walk: ArgumentWalk, value: Any) -> Key:
+def _framework_value_key(
+    framework: str, pack: Callable[[Any], tuple[str, Any] | None], walk: ArgumentWalk, value: Any
+) -> Key:
+    """Return the key of a framework's value that is no tensor, such as a dtype."""
     packed = pack(value)
     if packed is None:
-        return _by_shape(walk, value)
-    return walk.inside(value, packed[1:], "type", f"{framework}.{packed[0]}")
+        return _generic_key(walk, value)
+    kind, tree = packed
+    return walk.container_key(value, (tree,), "type", f"{framework}.{kind}")
 
 
-def _by_shape(walk: ArgumentWalk, value: Any) -> Key:
+def _generic_key(walk: ArgumentWalk, value: Any) -> Key:
+    """Return the key of an enum member, a class, a function, a named tuple or a dataclass. All else is unknown."""
     cls = type(value)
     if issubclass(cls, enum.Enum):
-        return ("enum", qualified_name(cls), value.value if issubclass(cls, enum.Flag) else value.name)
+        member = value.value if issubclass(cls, enum.Flag) else value.name  # a combination of flags has no name
+        return ("enum", qualified_name(cls), member)
     if issubclass(cls, type) or inspect.isfunction(value) or inspect.isbuiltin(value) or adapters.is_vouched_for(value):
         return ("name", qualified_name(value))
-    if issubclass(cls, tuple) and (names := getattr(cls, "_fields", None) or getattr(cls, "__match_args__", None)):
-        return walk.inside(value, value, "namedtuple", qualified_name(cls), tuple(names))
-    return _by_attributes(walk, value) if dataclasses.is_dataclass(cls) else ("unknown", qualified_name(cls))
+    if issubclass(cls, tuple):
+        # A named tuple that is written in C has only `__match_args__`.
+        field_names = getattr(cls, "_fields", None) or getattr(cls, "__match_args__", None)
+        if field_names:
+            return walk.container_key(value, value, "namedtuple", qualified_name(cls), tuple(field_names))
+    if dataclasses.is_dataclass(cls):
+        return _attributes_key(walk, value)
+    return ("unknown", qualified_name(cls))
 
 
-def _by_attributes(walk: ArgumentWalk, value: Any) -> Key:
-    state = object.__getstate__(value)  # the instance's dict, or that and its slots
-    parts = state if isinstance(state, tuple) else (state,)
-    fields = {name: item for part in parts if isinstance(part, dict) for name, item in part.items()}
-    return walk.inside(value, fields.values(), "object", qualified_name(type(value)), tuple(fields))
+def _attributes_key(walk: ArgumentWalk, value: Any) -> Key:
+    state = object.__getstate__(value)  # the instance's dict, or a pair of that and a dict of its slots
+    tables = state if isinstance(state, tuple) else (state,)
+    attributes: dict[str, Any] = {}
+    for table in tables:
+        if isinstance(table, dict):
+            attributes.update(table)
+    return walk.container_key(value, attributes.values(), "object", qualified_name(type(value)), tuple(attributes))
 
 
-def _self(walk: ArgumentWalk, wrapped: SelfArgument) -> Key:
-    (key,) = walk.keys([wrapped.instance])
-    is_unknown = key == ("unknown", qualified_name(type(wrapped.instance)))
-    return _by_attributes(walk, wrapped.instance) if is_unknown else key
+def _self_key(walk: ArgumentWalk, argument: SelfArgument) -> Key:
+    (key,) = walk.keys([argument.instance])
+    is_unknown = key == ("unknown", qualified_name(type(argument.instance)))
+    return _attributes_key(walk, argument.instance) if is_unknown else key
 
 
-def _sequence(tag: str, walk: ArgumentWalk, value: Any) -> Key:
-    """Most are shapes and axes, which need no walk."""
-    is_plain = not walk.conceals and _AS_IS.issuperset(map(type, value))
-    return (tag, tuple(value)) if is_plain else walk.inside(value, value, tag)
+def _sequence_key(tag: str, walk: ArgumentWalk, value: Any) -> Key:
+    # Most lists and tuples are shapes or axes. Their items are their own keys, so they need no walk.
+    if not walk.conceals and _OWN_KEY_TYPES.issuperset(map(type, value)):
+        return (tag, tuple(value))
+    return walk.container_key(value, value, tag)
 
 
-def _mapping(tag: str, walk: ArgumentWalk, value: dict[Any, Any]) -> Key:
-    names = ArgumentWalk()
-    keys = names.keys(value)
-    return ("unknown", "dict with tensors for keys") if names.tensors else walk.inside(value, value.values(), tag, keys)
+def _mapping_key(tag: str, walk: ArgumentWalk, value: dict[Any, Any]) -> Key:
+    names_walk = ArgumentWalk()
+    name_keys = names_walk.keys(value)
+    if names_walk.tensors:
+        return ("unknown", "dict with tensors for keys")
+    return walk.container_key(value, value.values(), tag, name_keys)
 
 
-def _set(walk: ArgumentWalk, value: Any) -> Key:
+def _set_key(walk: ArgumentWalk, value: Any) -> Key:
     # Sets iterate in another order in each process, and a case's name must not change with that.
-    return walk.inside(value, sorted(value, key=lambda item: str(ArgumentWalk().keys([item]))), type(value).__name__)
+    items = sorted(value, key=lambda item: str(ArgumentWalk().keys([item])))
+    return walk.container_key(value, items, type(value).__name__)
 
 
-_BUILTIN: dict[type, Callable[[ArgumentWalk, Any], Key]] = {
+_KEY_MAKERS: dict[type, KeyMaker] = {
     bool: lambda _, value: ("bool", value),
     float: lambda _, value: ("float", value.hex()),
     complex: lambda _, value: ("complex", value.real.hex(), value.imag.hex()),
     bytes: lambda _, value: ("bytes", value.hex()),
     type(...): lambda _, value: ("ellipsis", None),
-    list: partial(_sequence, "list"),
-    tuple: partial(_sequence, "tuple"),
-    slice: lambda walk, value: walk.inside(value, (value.start, value.stop, value.step), "slice"),
-    range: lambda walk, value: walk.inside(value, (value.start, value.stop, value.step), "range"),
-    set: _set,
-    frozenset: _set,
-    dict: partial(_mapping, "dict"),
-    OrderedDict: partial(_mapping, "ordered_dict"),
+    list: partial(_sequence_key, "list"),
+    tuple: partial(_sequence_key, "tuple"),
+    slice: lambda walk, value: walk.container_key(value, (value.start, value.stop, value.step), "slice"),
+    range: lambda walk, value: walk.container_key(value, (value.start, value.stop, value.step), "range"),
+    set: _set_key,
+    frozenset: _set_key,
+    dict: partial(_mapping_key, "dict"),
+    OrderedDict: partial(_mapping_key, "ordered_dict"),
     Verbatim: lambda _, value: value.key,
-    SelfArgument: _self,
+    SelfArgument: _self_key,
 }
 
 
-def to_node(key: Key, path: str = "", name_tensor: Callable[[str], object] = str) -> Node:
-    """The key as JSON. `name_tensor` is given the path of each tensor in turn, and returns its name."""
+def to_node(key: Key, path: str = "", name_tensor: TensorNamer = str) -> Node:
+    """Return a key as JSON.
 
-    def each(steps: Iterable[str], keys: Iterable[Key]) -> list[Node]:
-        return [to_node(item, path + step, name_tensor) for step, item in zip(steps, keys, strict=True)]
-
+    `path` is the argument's name. `name_tensor` is called for each tensor, in the order of the walk, with a path
+    such as `x[0].weight`. It returns the name by which the node refers to that tensor.
+    """
     match key:
-        case int() if not -(2**63) <= key < 2**64:
-            return {"int": hex(key)}
-        case str() if not _is_unicode(key):
-            return {"text": key.encode(errors="surrogatepass").hex()}
         case None | int() | str():
-            return key
+            return _own_key_node(key)
         case (type(), *_):
             return {"tensor": name_tensor(path)}
         case ("bool", value):
             return value
         case ("float", text):
-            return float.fromhex(text) if math.isfinite(float.fromhex(text)) else {"float": text}
-        case ("complex", *parts):
-            return {"complex": [to_node(("float", part)) for part in parts]}
-        case ("enum", cls, member):
-            return {"enum": cls, "member": member}
-        case ("type", kind, keys):
-            return {"type": kind, "value": each([""], keys)[0]}
-        case ("object" | "namedtuple" as tag, cls, names, keys):
-            return {tag: cls, "fields": dict(zip(names, each((f".{n}" for n in names), keys), strict=True))}
-        case (tag, keys) if tag == "list" or tag in SEQUENCES:
-            items = each((f"[{i}]" for i in range(len(keys))), keys)
+            return _float_node(text)
+        case ("complex", real, imaginary):
+            return {"complex": [_float_node(real), _float_node(imaginary)]}
+        case ("enum", class_name, member):
+            return {"enum": class_name, "member": member}
+    return _container_node(key, path, name_tensor)
+
+
+def _container_node(key: Key, path: str, name_tensor: TensorNamer) -> Node:
+    """Return the node of a container. A key that is only a tag and a value becomes `{tag: value}`."""
+    match key:
+        case ("type", kind, (tree_key,)):
+            return {"type": kind, "value": to_node(tree_key, path, name_tensor)}
+        case ("object" | "namedtuple" as tag, class_name, names, item_keys):
+            fields = zip(names, item_keys, strict=True)
+            nodes = {name: to_node(item, f"{path}.{name}", name_tensor) for name, item in fields}
+            return {tag: class_name, "fields": nodes}
+        case (tag, item_keys) if tag == "list" or tag in SEQUENCES:
+            items = [to_node(item, f"{path}[{index}]", name_tensor) for index, item in enumerate(item_keys)]
             return items if tag == "list" else {tag: items}
-        case (tag, names, keys) if tag in MAPPINGS:
-            names = [to_node(name) for name in names]
-            items = each((f".{name}" if isinstance(name, str) else f"[{name}]" for name in names), keys)
-            pairs = [[name, item] for name, item in zip(names, items, strict=True)]
-            return {tag: dict(pairs) if all(isinstance(name, str) for name in names) else pairs}
-    return {key[0]: key[1]}
+        case (tag, name_keys, item_keys) if tag in MAPPINGS:
+            return {tag: _mapping_content(name_keys, item_keys, path, name_tensor)}
+    tag, value = key
+    return {tag: value}
 
 
-def _is_unicode(text: str) -> bool:
-    return text.isascii() or not any("\ud800" <= char <= "\udfff" for char in text)
+def _mapping_content(name_keys: Iterable[Key], item_keys: Iterable[Key], path: str, name_tensor: TensorNamer) -> Node:
+    """Return a mapping as a JSON object if all its keys are strings, and else as a list of pairs."""
+    pairs = []
+    for name_key, item_key in zip(name_keys, item_keys, strict=True):
+        name = to_node(name_key)
+        pairs.append([name, to_node(item_key, path + mapping_step(name), name_tensor)])
+    return dict(pairs) if all(isinstance(name, str) for name, _ in pairs) else pairs
+
+
+def _own_key_node(value: int | str | None) -> Node:
+    """Return the value itself, unless JSON cannot carry it: an integer past 64 bits, or text that is not UTF-8."""
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        return {"int": hex(value)}
+    if isinstance(value, str) and _has_surrogates(value):
+        return {"text": value.encode(errors="surrogatepass").hex()}
+    return value
+
+
+def _float_node(hex_text: str) -> Node:
+    number = float.fromhex(hex_text)
+    return number if math.isfinite(number) else {"float": hex_text}
+
+
+def _has_surrogates(text: str) -> bool:
+    return not text.isascii() and any("\ud800" <= char <= "\udfff" for char in text)

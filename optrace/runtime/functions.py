@@ -7,20 +7,25 @@ from typing import Any
 from optrace.model.op import Op
 from optrace.runtime.names import qualified_name
 
+_POSITIONAL_KINDS = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
 
 def op_of_function(function: Any, name: str | None = None) -> Op:
-    """The op that a function is, by default under its own name."""
-    source, parameters = qualified_name(function), parameters_of(function).values()
+    """Return an `Op` with the function's parameters and defaults. Without a `name`, it is named after the function."""
+    source = qualified_name(function)
+    function_name = source.partition(":")[2].rpartition("<locals>.")[2]
+    parameters = parameters_of(function).values()
     return Op(
-        name or source.partition(":")[2].rpartition("<locals>.")[2],
-        source,
-        tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)),
-        {p.name: p.default for p in parameters if p.default is not p.empty},
+        name=name or function_name,
+        source=source,
+        parameters=tuple(parameter.name for parameter in parameters if parameter.kind in _POSITIONAL_KINDS),
+        defaults={p.name: p.default for p in parameters if p.default is not inspect.Parameter.empty},
     )
 
 
 def parameters_of(function: Any) -> Mapping[str, inspect.Parameter]:
+    """Return a callable's parameters by name, or none if it has no signature, as some builtins do not."""
     try:
         return inspect.signature(function).parameters
-    except (TypeError, ValueError):  # a builtin may have none
+    except (TypeError, ValueError):
         return {}

@@ -1,4 +1,7 @@
-"""Values for tensors whose own were not kept: seeded by case and argument, so alike for every side."""
+"""Generating values for the input tensors whose own values a case does not store.
+
+The seed depends only on the case and the tensor's name, so an implementation and its reference get the same values.
+"""
 
 import math
 from collections.abc import Callable
@@ -13,58 +16,81 @@ from optrace.model.elements import Array, best_order, resolve_conj_neg, stored_c
 from optrace.model.record import Record, Tensor
 from optrace.runtime import minstd
 
-_BLOCK = 1 << 16
-_MAX_GUESS = 100
+_BLOCK_SIZE = 1 << 16  # elements that are drawn at a time, which bounds the temporary arrays of 64-bit numbers
+_INTEGER_LIMIT = 100  # integers that have no distribution stay below this
 
 
 def generate(record: Record, name: str) -> Array:
+    """Return generated values for the input tensor with this name."""
     tensor = record.tensors[name]
-    dtype, order = DTYPES[tensor.dtype], best_order(tensor)
     distribution = tensor.distribution or default_distribution(record, tensor)
     if isinstance(distribution, Minstd):
         return resolve_conj_neg(minstd.draw(distribution, tensor), tensor)
     seed = getattr(distribution, "seed", None)
     if seed is None:
         seed = xxhash.xxh3_64_intdigest(json.encode([record.op, record.args, record.kwargs, name, tensor.shape]))
-    draw = _sampler(distribution, dtype, np.random.default_rng(abs(seed)))
-    values = np.empty(stored_count(tensor, order), numpy_dtype(tensor.dtype))
-    with np.errstate(all="ignore"):
-        for start in range(0, values.size, _BLOCK):
-            block = values[start : start + _BLOCK]
-            block[...] = draw(2 * block.size).view(complex) if dtype.kind == "complex" else draw(block.size)
-    return resolve_conj_neg(unpack(values, tensor, order), tensor)
+    sample = _make_sampler(distribution, DTYPES[tensor.dtype], np.random.default_rng(abs(seed)))
+    return resolve_conj_neg(_draw_tensor(sample, tensor), tensor)
 
 
 def has_guessed_values(tensor: Tensor) -> bool:
-    """Whether its generated values may well be invalid: it holds integers, or values that had to be real."""
+    """Return whether the tensor's values will be generated, and may well be invalid for the op.
+
+    That is so for integers, which are often indices, and for tensors that are marked as needing their real values.
+    """
     if tensor.has_values or tensor.distribution or tensor.role in ("out", "scratch") or 0 in tensor.shape:
         return False
     return tensor.real or DTYPES[tensor.dtype].kind in ("int", "uint")
 
 
 def default_distribution(record: Record, tensor: Tensor) -> Uniform:
+    """Return the distribution for an input that has none of its own."""
     dtype = DTYPES[tensor.dtype]
     if dtype.inexact:
         return Uniform(-1, 1)
     if dtype.kind == "bool":
         return Uniform(0, 2)
     # Integers are often indices, so stay below every size that they might index.
-    sizes = (n for other in record.tensors.values() if DTYPES[other.dtype].inexact for n in other.shape if n > 1)
-    return Uniform(0, min([*sizes, _MAX_GUESS]))
+    float_inputs = [other for other in record.tensors.values() if DTYPES[other.dtype].inexact]
+    sizes = [size for other in float_inputs for size in other.shape if size > 1]
+    return Uniform(0, min([*sizes, _INTEGER_LIMIT]))
 
 
-def _sampler(
+def _draw_tensor(sample: Callable[[int], Array], tensor: Tensor) -> Array:
+    order = best_order(tensor)
+    is_complex = DTYPES[tensor.dtype].kind == "complex"
+    values = np.empty(stored_count(tensor, order), numpy_dtype(tensor.dtype))
+    with np.errstate(all="ignore"):
+        for start in range(0, values.size, _BLOCK_SIZE):
+            block = values[start : start + _BLOCK_SIZE]
+            block[...] = sample(2 * block.size).view(complex) if is_complex else sample(block.size)
+    return unpack(values, tensor, order)
+
+
+def _make_sampler(
     distribution: Uniform | Gaussian | Constant, dtype: DType, rng: np.random.Generator
 ) -> Callable[[int], Array]:
+    """Return a function that takes a count, and draws that many real numbers from the distribution."""
     match distribution:
         case Constant(value):
-            return lambda n: np.full(n, float(value) if dtype.inexact or isinstance(value, str) else value)
+            number = float(value) if dtype.inexact or isinstance(value, str) else value
+            return lambda count: np.full(count, number)
         case Gaussian(mean, std):
-            return lambda n: rng.normal(mean, abs(std), n)
-        case Uniform(low, high, None) if dtype.inexact:
-            return lambda n: rng.uniform(low, high, n)
+            return lambda count: rng.normal(mean, abs(std), count)
+        case Uniform(low, high, step=None) if dtype.inexact:
+            return lambda count: rng.uniform(low, high, count)
+    return _make_stepped_sampler(distribution, rng)
+
+
+def _make_stepped_sampler(distribution: Uniform, rng: np.random.Generator) -> Callable[[int], Array]:
+    """Return a function that draws multiples of the distribution's step, or integers if it has no step."""
     step = distribution.step or 1
-    # Rounding first keeps 0.99 / 0.01, which is a hair over 99, from becoming 100.
-    first, last = (math.ceil(round(bound / step, 9)) for bound in (distribution.low, distribution.high))
-    first, last = max(first, -(2**63)), min(max(last, first + 1), 2**63)
-    return lambda n: rng.integers(first, last, n) * step
+    first = _steps_to_reach(distribution.low, step)
+    end = max(_steps_to_reach(distribution.high, step), first + 1)  # at least one value can be drawn
+    return lambda count: rng.integers(max(first, -(2**63)), min(end, 2**63), count) * step
+
+
+def _steps_to_reach(bound: float, step: float) -> int:
+    """Return the smallest integer whose product with `step` is at least `bound`."""
+    # Rounding first keeps 0.99 / 0.01, which is slightly over 99 in floating point, from becoming 100.
+    return math.ceil(round(bound / step, 9))

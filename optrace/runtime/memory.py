@@ -1,4 +1,7 @@
-"""Laying a case's tensors out in host memory, with their strides, alignment and aliasing."""
+"""Laying a case's tensors out in host memory, with their strides, alignment and aliasing.
+
+A storage group is a set of tensors that share memory. A tensor that shares none is a group by itself.
+"""
 
 from __future__ import annotations
 
@@ -9,48 +12,59 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from optrace.model.elements import Array, view
+from optrace.model.elements import Array, view_elements
 
 if TYPE_CHECKING:
     from optrace.model.record import Tensor
 
-ALIGNMENT = 64
-_LAZY_BYTES = 1 << 20
+ALIGNMENT = 64  # a rebuilt tensor's address equals its recorded `offset` modulo this
+_MMAP_THRESHOLD = 1 << 20  # larger blocks are mapped, so that only the pages that are touched use memory
+
+# Python names this flag only from 3.13 on. `MAP_POPULATE` exists only on Linux, where the flag's value is 0x4000.
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if hasattr(mmap, "MAP_POPULATE") else 0)
 
 
 class HostBlock:
-    """The memory of one storage group, zeroed, with `margin` spare bytes at each end."""
+    """The zeroed host memory for one storage group, with at least `margin` spare bytes at each end.
+
+    `memory` is the whole block as bytes, and `used` is the slice of it that the tensors lie in.
+    """
 
     def __init__(self, tensors: Mapping[str, Tensor], margin: int = 0) -> None:
         self.tensors = tensors
         extents = [(tensor.offset, *tensor.extent) for tensor in tensors.values()]
         low = min(offset + start for offset, start, _ in extents)
         high = max(offset + end for offset, _, end in extents)
-        self._origin = margin - low // ALIGNMENT * ALIGNMENT
+        aligned_low = low // ALIGNMENT * ALIGNMENT
+        self._origin = margin - aligned_low  # the index in `memory` that an `offset` of 0 stands for
         self.used = slice(self._origin + low, self._origin + high)
         self.memory = _aligned_zeros(self.used.stop + margin)
 
     def start(self, name: str) -> int:
-        """Where in `memory` the tensor's first element is."""
+        """Return the index in `memory` of the tensor's first element."""
         return self._origin + self.tensors[name].offset
 
     def view(self, name: str, memory: Array | None = None) -> Array:
-        return view(self.memory if memory is None else memory, self.tensors[name], self.start(name))
+        """Return an array that views the tensor in this block, or at the same place in another `memory`."""
+        if memory is None:
+            memory = self.memory
+        return view_elements(memory, self.tensors[name], self.start(name))
 
 
 def storage_groups(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-    """The tensors, sorted by the storage that they share."""
-    members: dict[str, dict[str, Tensor]] = {}
+    """Return the storage groups of these tensors. Each group maps names to tensors."""
+    groups: dict[str, dict[str, Tensor]] = {}
     for name, tensor in tensors.items():
-        members.setdefault(tensor.group or name, {})[name] = tensor
-    return iter(members.values())
+        group = groups.setdefault(tensor.group or name, {})
+        group[name] = tensor
+    return iter(groups.values())
 
 
 def _aligned_zeros(size: int) -> Array:
-    if size > _LAZY_BYTES:
+    if size > _MMAP_THRESHOLD:
         # Pages that nobody touches cost nothing, so two elements 60 GB apart take two pages.
-        no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000 if hasattr(mmap, "MAP_POPULATE") else 0)
-        return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | no_reserve), np.uint8)
-    spare = np.zeros(size + ALIGNMENT, np.uint8)
-    skip = -addressof(c_char.from_buffer(spare.data)) % ALIGNMENT  # `spare.ctypes` takes longer than all the rest
-    return spare[skip : skip + size]
+        return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE), np.uint8)
+    padded = np.zeros(size + ALIGNMENT, np.uint8)
+    address = addressof(c_char.from_buffer(padded.data))  # `padded.ctypes.data` takes longer than all the rest
+    padding = -address % ALIGNMENT
+    return padded[padding : padding + size]

@@ -1,7 +1,11 @@
-"""mlu-ops' uniform values: libstdc++'s `uniform_real_distribution` on `minstd_rand0`, bit for bit.
+"""Drawing the same uniform values, bit for bit, as the tests of Cambricon's mlu-ops library.
 
-The generator's nth state is `seed * 16807**n mod (2**31 - 1)`. So elements are drawn many at a time, and the gaps
-in a strided tensor, which take their turn in the stream too, cost nothing.
+Those tests use libstdc++'s `uniform_real_distribution` on the generator `minstd_rand0`. They fill a tensor's whole
+span of memory from one stream of numbers, so the gaps in a strided tensor use up numbers too. A position here is an
+index into that stream.
+
+The generator's nth state is `seed * 16807**n mod (2**31 - 1)`. That formula lets NumPy draw many elements at a time,
+and skip the gaps at no cost.
 """
 
 from collections.abc import Iterator
@@ -17,55 +21,76 @@ from optrace.model.record import Order, Tensor
 _MULTIPLIER = 16807
 _MODULUS = 2**31 - 1
 _PERIOD = _MODULUS - 1
-_BLOCK = 1 << 14
+_BLOCK_SIZE = 1 << 14  # elements that are drawn at a time, which bounds the temporary arrays
+
+# An exponent is split into its low and its high bits, and each half is looked up in a table of powers.
+_TABLE_BITS = 16
+_TABLE_SIZE = 1 << _TABLE_BITS
 
 
 def draw(distribution: Minstd, tensor: Tensor) -> Array:
-    order, is_complex = best_order(tensor), DTYPES[tensor.dtype].kind == "complex"
-    real = np.float64 if tensor.dtype in ("float64", "complex128") else np.float32
+    """Return the values that mlu-ops would draw for the tensor."""
+    order = best_order(tensor)
     values = np.empty(stored_count(tensor, order), numpy_dtype(tensor.dtype))
+    starts = range(0, values.size, _BLOCK_SIZE)
     with np.errstate(all="ignore"):
-        for start, places in zip(range(0, values.size, _BLOCK), _places(tensor, order), strict=True):
-            drawn = _uniform(distribution, _pairs(places) if is_complex else places, real)
-            drawn = drawn.view(f"c{2 * drawn.itemsize}") if is_complex else _rounded(drawn, tensor.dtype, distribution)
-            values[start : start + _BLOCK] = drawn
+        for start, positions in zip(starts, _position_blocks(tensor, order), strict=True):
+            values[start : start + _BLOCK_SIZE] = _draw_block(distribution, tensor.dtype, positions)
     return unpack(values, tensor, order)
 
 
-def _places(tensor: Tensor, order: Order) -> Iterator[Array]:
-    """Where each stored element lies in the tensor's span."""
+def _position_blocks(tensor: Tensor, order: Order) -> Iterator[Array]:
+    """Yield the position of each stored element, a block at a time."""
     count = stored_count(tensor, order)
-    for start in range(0, count, _BLOCK):
-        places = np.arange(start, min(start + _BLOCK, count))
-        if tensor.strides and count < stored_count(tensor, "span"):
+    for start in range(0, count, _BLOCK_SIZE):
+        positions = np.arange(start, min(start + _BLOCK_SIZE, count))
+        if tensor.strides and count < stored_count(tensor, "span"):  # there are gaps between the elements
             shape = compact(np.broadcast_to(False, tensor.shape), tensor).shape
-            places = np.dot(sorted(map(abs, tensor.strides), reverse=True), np.unravel_index(places, shape))
-        yield places
+            strides = sorted(map(abs, tensor.strides), reverse=True)
+            positions = np.dot(strides, np.unravel_index(positions, shape))
+        yield positions
 
 
-def _pairs(places: Array) -> Array:
-    return np.stack([2 * places, 2 * places + 1], axis=1).ravel()
+def _draw_block(distribution: Minstd, dtype: str, positions: Array) -> Array:
+    float_type = np.float64 if dtype in ("float64", "complex128") else np.float32
+    if DTYPES[dtype].kind == "complex":
+        parts = _draw_floats(distribution, _two_per_position(positions), float_type)
+        return parts.view(f"c{2 * parts.itemsize}")
+    floats = _draw_floats(distribution, positions, float_type)
+    return floats if DTYPES[dtype].inexact else _round_to_integers(floats, dtype, distribution)
 
 
-def _uniform(distribution: Minstd, places: Array, real: type[np.float32 | np.float64]) -> Array:
-    low, high = real(float(distribution.low)), real(float(distribution.high))
+def _two_per_position(positions: Array) -> Array:
+    """Return the positions for elements that take two numbers each: 0 and 1 for 0, 2 and 3 for 1, and so on."""
+    return np.stack([2 * positions, 2 * positions + 1], axis=1).ravel()
+
+
+def _draw_floats(distribution: Minstd, positions: Array, float_type: type[np.float32 | np.float64]) -> Array:
+    low = float_type(float(distribution.low))
+    high = float_type(float(distribution.high))
     if low == high:
-        return np.full(places.size, low)
-    if real is np.float32:
-        unit = _outputs(distribution.seed, places).astype(real) / real(_PERIOD)
-    else:  # a double takes two draws
-        first, second = _outputs(distribution.seed, _pairs(places)).astype(real).reshape(-1, 2).T
-        unit = (first + second * _PERIOD) / real(_PERIOD**2)
-    unit = np.minimum(unit, np.nextafter(real(1), real(0)))
-    return np.asarray(unit * (np.nextafter(high, real(-np.inf)) - low) + low)
+        return np.full(positions.size, low)
+    if float_type is np.float32:
+        fractions = _generator_outputs(distribution.seed, positions).astype(float_type) / float_type(_PERIOD)
+    else:  # a double takes two numbers
+        outputs = _generator_outputs(distribution.seed, _two_per_position(positions)).astype(float_type)
+        first, second = outputs.reshape(-1, 2).T
+        fractions = (first + second * _PERIOD) / float_type(_PERIOD**2)
+    fractions = np.minimum(fractions, np.nextafter(float_type(1), float_type(0)))
+    just_below_high = np.nextafter(high, float_type(-np.inf))
+    return np.asarray(fractions * (just_below_high - low) + low)
 
 
-def _outputs(seed: int, places: Array) -> Array:
-    """The generator's outputs at these places in its stream, counted from zero."""
-    state = seed % 2**64 % _MODULUS or 1  # C++ takes a negative seed as unsigned
-    steps = _remainder(places + 1, _PERIOD)
-    powers = _remainder(_powers(1)[steps & 0xFFFF] * _powers(1 << 16)[steps >> 16], _MODULUS)
-    return _remainder(powers * state, _MODULUS) - 1
+def _generator_outputs(seed: int, positions: Array) -> Array:
+    """Return the generator's outputs at these positions, less 1, so that the smallest possible is 0."""
+    first_state = seed % 2**64 % _MODULUS  # C++ takes a negative seed as unsigned
+    if first_state == 0:
+        first_state = 1
+    exponents = _remainder(positions + 1, _PERIOD)
+    low_powers = _power_table(1)[exponents & (_TABLE_SIZE - 1)]
+    high_powers = _power_table(_TABLE_SIZE)[exponents >> _TABLE_BITS]
+    powers = _remainder(low_powers * high_powers, _MODULUS)
+    return _remainder(powers * first_state, _MODULUS) - 1
 
 
 def _remainder(numbers: Array, divisor: int) -> Array:
@@ -73,20 +98,22 @@ def _remainder(numbers: Array, divisor: int) -> Array:
 
 
 @cache
-def _powers(step: int) -> Array:
-    """The multiplier to the first 65,536 multiples of `step`."""
+def _power_table(step: int) -> Array:
+    """Return a table whose item `i` is `_MULTIPLIER ** (i * step) % _MODULUS`."""
     table = np.ones(1, np.int64)
-    while table.size < 1 << 16:
-        table = np.concatenate([table, table * pow(_MULTIPLIER, step * table.size, _MODULUS) % _MODULUS])
+    while table.size < _TABLE_SIZE:
+        factor = pow(_MULTIPLIER, step * table.size, _MODULUS)
+        table = np.concatenate([table, table * factor % _MODULUS])
     return table
 
 
-def _rounded(drawn: Array, dtype: str, distribution: Minstd) -> Array:
-    if DTYPES[dtype].inexact:
-        return drawn
+def _round_to_integers(floats: Array, dtype: str, distribution: Minstd) -> Array:
+    """Return the floats as whole numbers, rounded as mlu-ops rounds them for this dtype."""
     if dtype == "bool":
-        return np.asarray(np.trunc(drawn))
+        return np.asarray(np.trunc(floats))
     if dtype in ("int8", "int16"):
-        whole = np.floor(drawn) if distribution.floor else np.trunc(drawn + np.copysign(0.5, drawn, dtype=float))
+        whole = np.floor(floats) if distribution.floor else np.trunc(floats + np.copysign(0.5, floats, dtype=float))
         return np.asarray(np.clip(whole, np.iinfo(dtype).min, np.iinfo(dtype).max))
-    return np.asarray(np.floor(np.abs(drawn)) if dtype == "uint64" else np.floor(drawn).astype(np.int64))
+    if dtype == "uint64":
+        return np.asarray(np.floor(np.abs(floats)))
+    return np.asarray(np.floor(floats).astype(np.int64))

@@ -1,4 +1,4 @@
-"""The tensors that a call stores in its arguments, as a KV cache's `update` does. They are outputs too."""
+"""Finding the tensors that a call stores in its arguments, as a KV cache's `update` does. They are outputs too."""
 
 from collections.abc import Iterable, Sequence
 from operator import is_
@@ -10,40 +10,54 @@ from optrace.runtime.flatten import ArgumentWalk, Key, SelfArgument, to_node
 
 
 def container_arguments(passed: Iterable[tuple[str, Node]]) -> dict[str, int]:
-    """The arguments that could hold a tensor, each with its place among all that were passed."""
-    return {name: i for i, (name, node) in enumerate(passed) if children(node) is not None}
+    """Return the name and the position of each argument that is a container, and so could receive a tensor."""
+    return {name: position for position, (name, node) in enumerate(passed) if children(node) is not None}
 
 
 class StoredTensors:
-    """Made before the call."""
+    """Notes which tensors the arguments contain before a call, so that `stored` can list those that the call added."""
 
     def __init__(self, containers: dict[str, int], arguments: Sequence[Any]) -> None:
-        self._containers = {
-            name: SelfArgument(arguments[i]) if i == 0 else arguments[i] for name, i in containers.items()
-        }
-        self._before = self._walk()
+        """`containers` is a result of `container_arguments`, and gives positions in the live `arguments`."""
+        self._containers: dict[str, Any] = {}
+        for name, position in containers.items():
+            argument = arguments[position]
+            # The first argument may be a method's instance, whose attributes must be searched too.
+            self._containers[name] = SelfArgument(argument) if position == 0 else argument
+        self._keys_before, self._tensors_before = self._walk_containers()
 
     def stored(self) -> dict[str, Any]:
-        """The tensors that were not in their places before the call, by path."""
-        (old_keys, old), (keys, new) = self._before, self._walk()
-        if keys == old_keys and all(map(is_, new.tensors, old.tensors)):
+        """Return the tensors that were not in their places before the call, by paths such as `cache.keys[0]`."""
+        keys, tensors = self._walk_containers()
+        if keys == self._keys_before and all(map(is_, tensors, self._tensors_before)):
             return {}
-        before = self._by_path(old_keys, old)
-        return {path: t for path, t in self._by_path(keys, new).items() if not _is_same(t, before.get(path))}
+        before = self._tensors_by_path(self._keys_before, self._tensors_before)
+        after = self._tensors_by_path(keys, tensors)
+        return {path: tensor for path, tensor in after.items() if not _is_same_tensor(tensor, before.get(path))}
 
-    def _walk(self) -> tuple[tuple[Key, ...], ArgumentWalk]:
+    def _walk_containers(self) -> tuple[tuple[Key, ...], list[Any]]:
+        """Return a hashable summary of each container as it is now, and the tensors in all of them."""
         walk = ArgumentWalk()
-        return walk.keys(self._containers.values()), walk
+        keys = walk.keys(self._containers.values())
+        return keys, walk.tensors
 
-    def _by_path(self, keys: tuple[Key, ...], walk: ArgumentWalk) -> dict[str, Any]:
+    def _tensors_by_path(self, keys: tuple[Key, ...], tensors: list[Any]) -> dict[str, Any]:
         paths: list[str] = []
         for name, key in zip(self._containers, keys, strict=True):
-            to_node(key, name, paths.append)
-        return dict(zip(paths, walk.tensors, strict=True))
+            to_node(key, name, name_tensor=paths.append)  # this reports each tensor's path, in the order of `tensors`
+        return dict(zip(paths, tensors, strict=True))
 
 
-def _is_same(tensor: Any, other: Any) -> bool:
-    """A registered type may make a new view of the same memory each time that it is flattened."""
+def _is_same_tensor(tensor: Any, other: Any) -> bool:
+    """Return whether both are one object, or equal views of the same memory.
+
+    A type that the user has registered may make a new view each time that it is flattened.
+    """
+    if tensor is other:
+        return True
     walk = ArgumentWalk()
-    first, second = walk.keys((tensor, other))
-    return tensor is other or (first == second and walk.addresses[0] == walk.addresses[1] != 0)
+    key, other_key = walk.keys((tensor, other))
+    if key != other_key:
+        return False
+    address, other_address = walk.addresses
+    return address == other_address and address != 0  # 0 means that the address is unknown

@@ -14,11 +14,15 @@ from optrace.model.record import Tensor
 from optrace.runtime.adapters import adapter_of
 from optrace.runtime.types import register_type
 
-BUFFER_SUFFIX = ".packed_bytes"  # ends the name of a set's buffer in a case
+_BUFFER_FIELD = "packed_bytes"
+BUFFER_SUFFIX = f".{_BUFFER_FIELD}"  # in a case, the name of a tensor set's buffer ends with this
 
 
 class TensorSet(Packing):
-    """Descriptors over `buffer`, a contiguous tensor of any framework: by default, NumPy zeros."""
+    """A grid of tensors, the members, which lie one after another in `buffer`.
+
+    The buffer is a contiguous tensor of any framework. By default it is a new NumPy array of zeros.
+    """
 
     def __init__(self, members: Iterable[Descriptor], grid: Sequence[int] | None = None, buffer: Any = None) -> None:
         super().__init__(members, grid)
@@ -26,15 +30,16 @@ class TensorSet(Packing):
         adapter = adapter_of(type(self.buffer))
         if adapter is None:
             raise UsageError(f"a tensor set's buffer must be a tensor, not {type(buffer).__name__}")
-        described = adapter.describe(self.buffer)
-        if described.nbytes < self.nbytes or not described.is_contiguous:
-            raise UsageError(f"this tensor set needs {self.nbytes} contiguous bytes, not {described}")
+        description = adapter.describe(self.buffer)
+        if description.nbytes < self.nbytes or not description.is_contiguous:
+            raise UsageError(f"this tensor set needs {self.nbytes} contiguous bytes, not {description}")
 
     def view(self, *index: int) -> Any:
-        """The member at this place in the grid, sharing the buffer's memory."""
+        """Return the member at this place in the grid, as a view of the buffer."""
         return self._view(self.descriptor(*index))
 
     def views(self) -> list[Any]:
+        """Return all members in row-major order, as views of the buffer."""
         return [self._view(member) for member in self.members]
 
     def __getitem__(self, index: int | tuple[int, ...]) -> Any:
@@ -46,14 +51,19 @@ class TensorSet(Packing):
         return adapter.view(self.buffer, Tensor(**asdict(member)), member.offset)
 
 
-def _flatten(tensors: TensorSet) -> dict[str, Any]:
-    # The views make each member a tensor of the case, to be generated and judged in its own dtype.
-    members = msgspec.to_builtins(tensors.members)
-    return {"grid": tensors.grid, "descriptors": members, BUFFER_SUFFIX[1:]: tensors.buffer, "members": tensors.views()}
+def _flatten(tensor_set: TensorSet) -> dict[str, Any]:
+    return {
+        "grid": tensor_set.grid,
+        "descriptors": msgspec.to_builtins(tensor_set.members),
+        _BUFFER_FIELD: tensor_set.buffer,
+        # The views make each member a tensor of the case, to be generated and judged in its own dtype.
+        "members": tensor_set.views(),
+    }
 
 
-def _unflatten(parts: dict[str, Any]) -> TensorSet:
-    return TensorSet(msgspec.convert(parts["descriptors"], list[Descriptor]), parts["grid"], parts[BUFFER_SUFFIX[1:]])
+def _unflatten(fields: dict[str, Any]) -> TensorSet:
+    members = msgspec.convert(fields["descriptors"], list[Descriptor])
+    return TensorSet(members, fields["grid"], fields[_BUFFER_FIELD])
 
 
 register_type(TensorSet, _flatten, _unflatten, "optrace.TensorSet")

@@ -1,23 +1,56 @@
-"""Classes that users teach optrace, and which other classes and functions a case may refer to by name."""
+"""What optrace knows about each class: the codecs that users register, and the one cache of types.
+
+This module loads while capture is off, so it imports only the standard library.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from optrace.runtime.bounded_cache import BoundedCache
+if TYPE_CHECKING:
+    from optrace.model.protocols import Adapter, Fingerprint
 
 T = TypeVar("T")
 
+_MAX_CACHED_TYPES = 4096  # a program may make new classes without end
+
 
 class Codec(NamedTuple):
+    """A user's pair of functions, which turn an instance into values that optrace can record, and back."""
+
     name: str
     flatten: Callable[[Any], Any]
     unflatten: Callable[[Any], Any]
 
 
+class TypeInfo:
+    """What is known about one class. A field is None until it is first needed, or if it does not apply."""
+
+    __slots__ = ("adapter", "locate", "make_key")
+
+    def __init__(self) -> None:
+        # The adapter that takes instances for tensors.
+        self.adapter: Adapter | None = None
+        # That adapter's `locate`, if instances are recorded as tensors. They are not if the class has a codec.
+        self.locate: Callable[[Any], tuple[Fingerprint, int]] | None = None
+        # The function that takes an `ArgumentWalk` and an instance, and returns the instance's hashable summary.
+        self.make_key: Callable[[Any, Any], Any] | None = None
+
+
 codecs: dict[type, Codec] = {}
-walkers: BoundedCache[type, Any] = BoundedCache(
-    4096
-)  # a cache of `optrace.runtime.flatten`, which a registration outdates
+
+# Hot code reads this directly, but only this module adds and removes entries. It is looked up for every argument of
+# every call, so it is a plain dict, which CPython indexes more quickly than a subclass such as `BoundedCache`.
+type_cache: dict[type, TypeInfo] = {}
+
+
+def add_to_type_cache(cls: type) -> TypeInfo:
+    """Add a blank entry for the class, and return the entry. A full cache is emptied first."""
+    if len(type_cache) >= _MAX_CACHED_TYPES:
+        type_cache.clear()
+    info = type_cache[cls] = TypeInfo()
+    return info
 
 
 def register_type(
@@ -25,8 +58,8 @@ def register_type(
 ) -> None:
     """Teach optrace to record instances of `cls`.
 
-    `flatten` turns one into anything that optrace records, tensors included, and `unflatten` turns that back.
-    Cases know the class by `name`, so the replaying module registers it too.
+    `flatten` turns an instance into anything that optrace records, tensors included, and `unflatten` turns that back.
+    Cases know the class by `name`, so the module that replays them must register it too.
     """
     codecs[cls] = Codec(name or cls.__qualname__, flatten, unflatten)
-    walkers.clear()
+    type_cache.pop(cls, None)

@@ -1,4 +1,8 @@
-"""From a JSON tree back to live arguments. No constructor runs, and nothing is imported."""
+"""Rebuilding live arguments from the nodes of a case file.
+
+A node is an argument as JSON. Unless it is a plain JSON value, it has a tag that says what it is, as in
+`{"tuple": [1, 2]}`. The file may come from a stranger, so no constructor runs and nothing is imported.
+"""
 
 import enum
 from collections import OrderedDict
@@ -16,7 +20,10 @@ from optrace.runtime.types import codecs
 
 
 class Missing:
-    """An attribute that could not be recorded. Many are never used, so only using one declines the case."""
+    """A placeholder for an attribute that could not be recorded or rebuilt.
+
+    An implementation never uses most such attributes, so the case is skipped only if it uses the placeholder.
+    """
 
     def __init__(self, reason: str) -> None:
         self._reason = reason
@@ -30,11 +37,13 @@ class Missing:
 
 @dataclass(frozen=True)
 class ArgumentBuilder:
-    tensors: Mapping[str, Any]
-    modules: Sequence[ModuleType] = ()  # the user's, where classes are looked for
-    framework: str | None = None  # whose dtypes and devices to make, if not the recorded one's
-    device: str | None = None
-    lenient: bool = False
+    """A function from a node to the live value that it stands for."""
+
+    tensors: Mapping[str, Any]  # the live tensors, by their names in the case
+    modules: Sequence[ModuleType] = ()  # the user's modules, in which classes and functions are looked up
+    framework: str | None = None  # the framework whose dtypes and devices to make, in place of the recorded one's
+    device: str | None = None  # the device to use in place of any recorded one
+    lenient: bool = False  # a value that cannot be rebuilt becomes a `Missing`, and raises nothing
 
     def __call__(self, node: Node) -> Any:
         if isinstance(node, list):
@@ -43,13 +52,14 @@ class ArgumentBuilder:
         if tag is None:
             return node
         try:
-            return self._tagged(tag, node[tag], node)
+            return self._build_tagged(tag, node)
         except Unsupported as error:
             if self.lenient:
                 return Missing(str(error))
             raise
 
-    def _tagged(self, tag: str, value: Any, node: Node) -> Any:
+    def _build_tagged(self, tag: str, node: Node) -> Any:
+        value = node[tag]
         match tag:
             case "tensor":
                 return self.tensors[value]
@@ -59,46 +69,54 @@ class ArgumentBuilder:
             case "name":
                 return find_by_name(value, self.modules)
             case "enum":
-                return _member(self._class(value, enum.Enum), node["member"])
+                return _enum_member(self._find_class(value, enum.Enum), node["member"])
             case "namedtuple":
-                return _named_tuple(self._class(value, tuple), self(list(node["fields"].values())))
+                return _make_named_tuple(self._find_class(value, tuple), self(list(node["fields"].values())))
             case "object":
-                return _instance(self._class(value, object), self._attributes(node["fields"]))
+                return _make_instance(self._find_class(value, object), self._build_attributes(node["fields"]))
             case "type":
-                return self._registered(value, node["value"])
+                return self._build_custom_type(value, node["value"])
             case "unknown":
                 raise Unsupported(f"a {value} was not recorded; optrace.register_type can teach it")
             case "omitted":
                 raise Unsupported(f"the value of a returned {value} was not kept")
-        return _PLAIN[tag](self(value))
+        return _CONVERTERS[tag](self(value))
 
-    def _class(self, name: str, base: type) -> Any:
+    def _find_class(self, name: str, base: type) -> Any:
         cls = find_by_name(name, self.modules)
         if not (isinstance(cls, type) and issubclass(cls, base)):
             raise Unsupported(f"{name} is not the kind of class that the case takes it for")
         return cls
 
-    def _attributes(self, fields: Mapping[str, Node]) -> dict[str, Any]:
-        lenient = replace(self, lenient=True)
-        return {name: lenient(item) for name, item in fields.items()}
+    def _build_attributes(self, fields: Mapping[str, Node]) -> dict[str, Any]:
+        build_leniently = replace(self, lenient=True)
+        return {name: build_leniently(item) for name, item in fields.items()}
 
-    def _registered(self, name: str, node: Node) -> Any:
-        for codec in reversed(codecs.values()):
+    def _build_custom_type(self, name: str, node: Node) -> Any:
+        """Return a value of a type that the user registered, or of a framework's type such as `torch.dtype`."""
+        for codec in reversed(codecs.values()):  # the latest registration of a name wins
             if codec.name == name:
                 return codec.unflatten(self(node))
         framework, _, kind = name.partition(".")
         if framework not in adapters.frameworks():
             raise Unsupported(f"the implementation's module does not call optrace.register_type for {name}")
-        if kind in ("dtype", "device"):
-            framework, node = self.framework or framework, (kind == "device" and self.device) or node
-        unflatten = replace(self, lenient=True) if kind == "module" else self
-        plain = adapters.plain_values(framework)
-        if plain is None:
+        return self._build_framework_value(framework, kind, node)
+
+    def _build_framework_value(self, framework: str, kind: str, node: Node) -> Any:
+        if kind in ("dtype", "device") and self.framework:
+            framework = self.framework
+        if kind == "device" and self.device:
+            node = self.device
+        plain_values = adapters.plain_values(framework)
+        if plain_values is None:
             raise Unsupported(f"the adapter for {framework} cannot make a {kind}")
-        return plain.unpack(kind, unflatten(node))
+        # A module is a layer of a model. Like any other object, it may have attributes that were not recorded.
+        build = replace(self, lenient=True) if kind == "module" else self
+        return plain_values.unpack(kind, build(node))
 
 
-_PLAIN: dict[str, Any] = {
+# For each of the simple tags, the function that turns the node's rebuilt content into the value.
+_CONVERTERS: dict[str, Any] = {
     "tuple": tuple,
     "set": set,
     "frozenset": frozenset,
@@ -114,26 +132,28 @@ _PLAIN: dict[str, Any] = {
 }
 
 
-def _member(cls: Any, member: str | int) -> Any:
+def _enum_member(cls: Any, member: str | int) -> Any:
     if isinstance(member, int) and issubclass(cls, enum.Flag):
-        return cls(member)  # a look-up: flags combine, and only their number names them all
+        return cls(member)  # this only looks the flags up; a combination of flags has a number, but no name
     if member not in cls.__members__:
         raise Unsupported(f"{cls.__name__} has no member {member}")
     return cls[member]
 
 
-def _named_tuple(cls: Any, items: list[Any]) -> Any:
+def _make_named_tuple(cls: Any, items: list[Any]) -> Any:
     is_struct_sequence = hasattr(cls, "n_sequence_fields")  # C's named tuples, such as PyTorch's results
     return cls(items) if is_struct_sequence else tuple.__new__(cls, items)
 
 
-def _instance(cls: Any, fields: Mapping[str, Any]) -> Any:
+def _make_instance(cls: Any, attributes: Mapping[str, Any]) -> Any:
+    """Return an instance with these attributes, without running the class's `__init__` or `__setattr__`."""
     try:
         instance = object.__new__(cls)
     except TypeError as error:
         raise Unsupported(f"a {cls.__name__} is more than its attributes; use optrace.register_type") from error
-    for name, value in fields.items():
-        if isinstance(slot := getattr(cls, name, None), MemberDescriptorType):
+    for name, value in attributes.items():
+        slot = getattr(cls, name, None)
+        if isinstance(slot, MemberDescriptorType):
             slot.__set__(instance, value)
         else:
             vars(instance)[name] = value

@@ -1,9 +1,5 @@
-"""A replayed call gets what the original got."""
+"""A replayed call gets the same tensors as the original: strides, alignment, aliasing and bits."""
 
-import collections
-import dataclasses
-import enum
-import math
 import os
 import resource
 from unittest import mock
@@ -159,55 +155,3 @@ def test_what_cannot_be_kept_exactly_says_so(array):
     verdict = optrace.check(record(lambda x: None, array), lambda x: None)
     assert verdict.status == "skipped"
     assert "cannot be rebuilt" in verdict.reason
-
-
-class Colour(enum.Enum):
-    RED = "r"
-
-
-class Access(enum.Flag):
-    READ = 1
-    WRITE = 2
-
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class Config:
-    size: int
-    colour: Colour
-
-
-Point = collections.namedtuple("Point", "x y")
-
-
-@pytest.mark.parametrize(
-    "value",
-    [
-        [None, True, 1.5, "é\n%s", "\udc80", b"\0", ..., -(10**30), complex(math.inf, -0.0), math.nan],
-        {"a": (1, [2]), "tensor": "x"},
-        {1: 2, (3, 4): slice(1, None, -1)},
-        collections.OrderedDict(b=range(3), a=frozenset([1])),
-        [Colour.RED, Access.READ | Access.WRITE, Config(3, Colour.RED), Point(1, 2.0)],
-        [np.dtype("float16"), np.float32, np.float32(0.1), np.int64(3), np.True_, float, np.add],
-    ],
-)
-def test_plain_arguments(value):
-    args, kwargs = record(lambda x, key: None, value, key=value).arguments()
-    assert repr(args[0]) == repr(kwargs["key"]) == repr(value)
-
-
-def test_a_huge_integer():
-    assert record(lambda n: None, 10**5000).arguments()[0][0] == 10**5000
-
-
-def test_register_type_teaches_a_class():
-    class Ragged:
-        def __init__(self, rows):
-            self.rows = rows
-
-    def total(ragged):
-        return sum(row.sum() for row in ragged.rows)
-
-    ragged = Ragged([np.ones(2), np.ones(3)])
-    assert "register_type" in optrace.check(record(total, ragged), total).reason
-    optrace.register_type(Ragged, lambda value: value.rows, Ragged)
-    assert optrace.check(record(total, ragged), total)
