@@ -41,7 +41,7 @@ def samples_of(op, dtype, limit):
 
 def run(op, sample):
     torch.manual_seed(0)
-    return tree_leaves(op(sample.read_input, *sample.args, **sample.kwargs))
+    return tree_leaves(op(sample.input, *sample.args, **sample.kwargs))
 
 
 def bits(value):
