@@ -1,4 +1,7 @@
-"""`pytest --optrace-cases PATH --optrace-impl M` gives a test for each case. Until it is asked for, it is inert."""
+"""The pytest plugin: `pytest --optrace-cases PATH --optrace-impl M` makes a test of each case.
+
+pytest loads this module in every session, so the rest of optrace is imported only once one of the options is given.
+"""
 
 from __future__ import annotations
 
@@ -14,10 +17,10 @@ from optrace.model.errors import CaseError, OptraceError, UsageError
 
 if TYPE_CHECKING:
     from optrace.replay.plan import Plan
-    from optrace.replay.workers.pool import Pool
+    from optrace.replay.replayer import Replayer
     from optrace.store.case import Case
 
-_POOL: pytest.StashKey[Pool] = pytest.StashKey()
+_REPLAYER: pytest.StashKey[Replayer] = pytest.StashKey()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -36,83 +39,98 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    """Kernels run in a worker, so that a crash fails one test and not the session. It starts with the first test."""
-    given = config.option
-    if given.optrace_cases or given.optrace_impl or given.optrace_ref or given.optrace_golden:
-        from optrace.replay.workers.pool import Pool
+    """Set up a replayer. Kernels run in its worker process, so that a crash fails one test and not the session."""
+    options = config.option
+    if not (options.optrace_cases or options.optrace_impl or options.optrace_ref or options.optrace_golden):
+        return
+    from optrace.replay.replayer import Replayer
 
-        try:
-            config.stash[_POOL] = pool = Pool(_plan(config))
-        except UsageError as error:
-            raise pytest.UsageError(f"optrace: {error}") from error
-        config.add_cleanup(pool.__exit__)
-        config.addinivalue_line("markers", "optrace: a case that optrace replays")
+    try:
+        replayer = Replayer(_plan_from_options(config))
+    except UsageError as error:
+        raise pytest.UsageError(f"optrace: {error}") from error
+    config.stash[_REPLAYER] = replayer
+    config.add_cleanup(replayer.close)
+    config.addinivalue_line("markers", "optrace: a case that optrace replays")
 
 
-def _plan(config: pytest.Config) -> Plan:
+def _plan_from_options(config: pytest.Config) -> Plan:
     from optrace.model.criteria import parse_criteria
-    from optrace.replay.plan import LONGEST_TIMEOUT, TIMEOUT, Plan
+    from optrace.replay.plan import DEFAULT_TIMEOUT, LONGEST_TIMEOUT, Plan
 
-    given, here = config.option, config.invocation_params.dir
-    timeout = TIMEOUT if given.optrace_timeout is None else given.optrace_timeout
+    options = config.option
+    timeout = DEFAULT_TIMEOUT if options.optrace_timeout is None else options.optrace_timeout
     if not 0 < timeout <= LONGEST_TIMEOUT:
         raise UsageError(f"--optrace-timeout must be above 0 and at most {LONGEST_TIMEOUT:g}, not {timeout:g}")
     return Plan(
-        tuple(given.optrace_impl),
-        tuple(given.optrace_ref),
-        given.optrace_device,
-        given.optrace_compile,
-        parse_criteria(given.optrace_criteria),
-        timeout,
-        golden=here / Path(given.optrace_golden).expanduser() if given.optrace_golden else None,
-        backend=given.optrace_backend,
+        impl=tuple(options.optrace_impl),
+        ref=tuple(options.optrace_ref),
+        device=options.optrace_device,
+        compile=options.optrace_compile,
+        criteria=parse_criteria(options.optrace_criteria),
+        timeout=timeout,
+        golden=_absolute_path(config, options.optrace_golden) if options.optrace_golden else None,
+        backend=options.optrace_backend,
     )
+
+
+def _absolute_path(config: pytest.Config, path: str | Path) -> Path:
+    """A relative path counts from the folder in which pytest was started."""
+    return config.invocation_params.dir / Path(path).expanduser()
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(
     collector: pytest.Collector,
 ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
-    """The cases join whatever else the session collects. Their ids do not depend on where they or the rootdir lie."""
+    """Add the cases to whatever else the session collects. Their ids then depend on neither their path nor rootdir."""
     report = yield
-    if isinstance(collector, pytest.Session) and _POOL in collector.config.stash:
-        report.result.append(Corpus.from_parent(collector, name="optrace", nodeid="optrace"))
+    if isinstance(collector, pytest.Session) and _REPLAYER in collector.config.stash:
+        report.result.append(CaseCollector.from_parent(collector, name="optrace", nodeid="optrace"))
     return report
 
 
-class Corpus(pytest.Collector):
+class CaseCollector(pytest.Collector):
+    """Makes a test of each case, and of each file that cannot be read."""
+
     def collect(self) -> Iterator[pytest.Item]:
         from optrace.formats.load import scan_files
 
         self.add_marker("optrace")
-        names = Counter[str]()
+        name_counts: Counter[str] = Counter()
         try:
-            for found in scan_files(self._files(), self.config.getoption("optrace_ops")):
-                names[name := _name(found)] += 1
-                name += f"-{names[name]}" * (names[name] > 1)
-                yield CaseTest.from_parent(self, name=name, nodeid=f"{self.nodeid}::{name}", case=found)
+            for case in scan_files(self._case_files(), self.config.getoption("optrace_ops")):
+                name = _test_name(case)
+                name_counts[name] += 1
+                if name_counts[name] > 1:
+                    name = f"{name}-{name_counts[name]}"
+                yield CaseTest.from_parent(self, name=name, nodeid=f"{self.nodeid}::{name}", case=case)
         except OptraceError as error:
             raise self.CollectError(f"optrace: {error}") from error
 
-    def _files(self) -> list[Path]:
-        """Each once, though paths may overlap."""
+    def _case_files(self) -> list[Path]:
+        """Return each file once, even if the given paths overlap."""
         from optrace.formats.load import case_files, default_path
 
-        paths = self.config.getoption("optrace_cases") or [default_path()]
-        roots = (self.config.invocation_params.dir / Path(path).expanduser() for path in paths)
-        return list({file.resolve(): file for root in roots for file in case_files(root)}.values())
+        by_real_path = {}
+        for path in self.config.getoption("optrace_cases") or [default_path()]:
+            for file in case_files(_absolute_path(self.config, path)):
+                by_real_path[file.resolve()] = file
+        return list(by_real_path.values())
 
 
-def _name(found: Case | CaseError) -> str:
+def _test_name(case: Case | CaseError) -> str:
     from optrace.store.files import safe_name
 
-    if isinstance(found, CaseError):
+    if isinstance(case, CaseError):
         return "unreadable"
-    label = f"{found.path.stem}-{found.id}" if found.in_suite else found.id
-    return f"{safe_name(found.op)}[{safe_name(label)}]"
+    label = f"{case.path.stem}-{case.id}" if case.in_suite else case.id
+    return f"{safe_name(case.op)}[{safe_name(label)}]"
 
 
 class CaseTest(pytest.Item):
+    """The test of one case. If it is given an error in place of a case, it fails with that error."""
+
     def __init__(self, *, case: Case | CaseError, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self._case = case
@@ -120,15 +138,20 @@ class CaseTest(pytest.Item):
     def runtest(self) -> None:
         if isinstance(self._case, CaseError):
             raise self._case
-        with chdir(self.config.invocation_params.dir):  # where modules are looked for; another test may have left it
-            verdict = self.config.stash[_POOL].verdict(self._case)
+        # The user's modules are looked for in the starting folder, which another test may have left.
+        with chdir(self.config.invocation_params.dir):
+            verdict = self.config.stash[_REPLAYER].judge(self._case)
         if verdict.cause == "unreadable" or verdict.fails(self.config.getoption("optrace_strict")):
             raise OptraceError(f"{verdict.status}: {verdict.reason}\n{verdict.path}")
         if not verdict:
             pytest.skip(f"{verdict.status}: {verdict.reason}")
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
-        return str(excinfo.value) if isinstance(excinfo.value, OptraceError) else super().repr_failure(excinfo, style)
+        """Show optrace's own errors as plain messages, with no traceback."""
+        if isinstance(excinfo.value, OptraceError):
+            return str(excinfo.value)
+        return super().repr_failure(excinfo, style)
 
     def reportinfo(self) -> tuple[Path, int, str]:
-        return self.path if isinstance(self._case, CaseError) else self._case.path, 0, self.name
+        path = self.path if isinstance(self._case, CaseError) else self._case.path
+        return path, 0, self.name

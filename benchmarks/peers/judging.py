@@ -10,7 +10,7 @@ from benchmarks.peers.flashinfer import api_logging
 from benchmarks.peers.timing import Result, allocated, interleaved, megabytes
 from optrace.formats.load import case_files, scan_files
 from optrace.replay.plan import Plan
-from optrace.replay.workers.pool import Pool
+from optrace.replay.replayer import Replayer
 
 CASES = 2000
 
@@ -45,8 +45,8 @@ def replay(folder):
         assert sum(result["comparison_match"] for result in results) == CASES
 
     def ours():
-        assert sum(map(bool, pool.verdicts(scan_files(case_files(folder)), CASES))) == CASES
+        assert sum(map(bool, replayer.judge_all(scan_files(case_files(folder)), CASES))) == CASES
 
-    with Pool(Plan(impl=(kernels.__name__,))) as pool:
+    with Replayer(Plan(impl=(kernels.__name__,))) as replayer:
         times = interleaved(9, peer=peer, ours=ours)
     yield Result("Replaying a small case, isolated", times["ours"] / CASES, "FlashInfer", times["peer"] / CASES, 3)

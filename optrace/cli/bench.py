@@ -1,23 +1,21 @@
-"""`optrace bench`."""
+"""`optrace bench`: timing a kernel on recorded cases."""
 
 from collections import Counter
-from functools import partial
-from itertools import chain
 from typing import Annotated, Any
 
 from typer import Option
 
-from optrace.cli.options import CasePath, Compile, CriteriaText, Device, Impl, Json, OnlyRun, Ops, Ref, Timeout
+from optrace.cli.options import CasePath, Compile, CriteriaText, Device, Golden, Impl, Json, OnlyRun, Ops, Ref, Timeout
 from optrace.cli.output import complain, count, print_json, print_table, progress, say, stdout_reserved
 from optrace.cli.selection import Selection
-from optrace.diagnose.bench import Bencher, Cost, by_op, speed_up, total
+from optrace.diagnose.bench import TimedCase, group_by_op, slowest_first, speed_up, time_cases, total_seconds
 from optrace.formats.load import estimate_case_count
 from optrace.model.criteria import parse_criteria
 from optrace.replay.checking.verdict import FAILURES, Verdict
-from optrace.replay.plan import TIMEOUT, Plan
+from optrace.replay.plan import DEFAULT_TIMEOUT, Plan
 from optrace.replay.workers.pool import Pool
 
-_SHOWN = 10
+_ROWS_SHOWN = 10
 
 
 def command(
@@ -29,100 +27,112 @@ def command(
     device: Device = None,
     compile: Compile = False,
     criteria: CriteriaText = None,
+    golden: Golden = None,
     seconds: Annotated[float, Option(min=0, help="How long to go on timing each case.")] = 0.2,
-    timeout: Timeout = TIMEOUT,
+    timeout: Timeout = DEFAULT_TIMEOUT,
     json: Json = False,
 ) -> None:
     """Time each case, weighted by how often it was called."""
-    plan = Plan(tuple(impl or ()), tuple(ref or ()), device, compile, parse_criteria(criteria), timeout)
+    plan = Plan(tuple(impl or ()), tuple(ref or ()), device, compile, parse_criteria(criteria), timeout, golden=golden)
     selection = Selection(path, ops, run)
-    calls, expected = selection.usage.calls, estimate_case_count(selection.files)
-    with (
-        stdout_reserved(json),
-        Pool(plan, executor=partial(Bencher, seconds=seconds)) as pool,
-        progress(pool.verdicts(selection, expected), expected, "timing") as verdicts,
-    ):
-        ranked = by_op(Cost(verdict, calls[verdict.id] or 1) for verdict in verdicts)
-    costs = list(chain.from_iterable(ranked.values()))
+    case_count = estimate_case_count(selection.files)
+    with stdout_reserved(json), Pool(plan) as pool:
+        timing = time_cases(pool, selection, case_count, seconds, selection.usage.calls)
+        with progress(timing, case_count, "timing") as timed_cases:
+            cases = [case for op_cases in group_by_op(timed_cases).values() for case in op_cases]
     if json:
-        print_json(map(_row, costs))
+        print_json(map(_json_row, cases))
     else:
-        _print(ranked, costs)
-    selection.finish(_exit_status(costs))
+        _print_timings(cases)
+        _print_problems([case.verdict for case in cases])
+    selection.finish(_report_exit_status(cases))
 
 
-def _exit_status(costs: list[Cost]) -> int:
-    unreadable = [cost.verdict.reason for cost in costs if cost.verdict.cause == "unreadable"]
-    complaints = unreadable + ["nothing was timed"] * (not total(costs))
+def _report_exit_status(cases: list[TimedCase]) -> int:
+    """Return the exit status, after printing any reason for a status of 2."""
+    complaints = [case.verdict.reason for case in cases if case.verdict.cause == "unreadable"]
+    if not total_seconds(cases):
+        complaints.append("nothing was timed")
     for complaint in complaints:
         complain(complaint)
-    return 1 if any(cost.verdict.fails() for cost in costs) else 2 * bool(complaints)
+    if any(case.verdict.fails() for case in cases):
+        return 1
+    return 2 if complaints else 0
 
 
-def _row(cost: Cost) -> dict[str, Any]:
-    ours, theirs = cost.ours, cost.theirs
-    return cost.verdict.row() | {
-        "calls": cost.calls,
-        "samples": ours and ours.samples,
-        "median": ours and ours.median,
-        "spread": ours and ours.spread,
-        "total": ours and total([cost]),
-        "ref_median": theirs and theirs.median,
-        "ref_spread": theirs and theirs.spread,
-        "speedup": speed_up([cost]),
+def _json_row(case: TimedCase) -> dict[str, Any]:
+    kernel, reference = case.kernel, case.reference
+    return case.verdict.row() | {
+        "calls": case.calls,
+        "samples": kernel.samples if kernel else None,
+        "median": kernel.median if kernel else None,
+        "spread": kernel.spread if kernel else None,
+        "total": case.total_seconds if kernel else None,
+        "ref_median": reference.median if reference else None,
+        "ref_spread": reference.spread if reference else None,
+        "speedup": speed_up([case]),
     }
 
 
-def _print(ranked: dict[str, list[Cost]], costs: list[Cost]) -> None:
-    timed = sorted((cost for cost in costs if cost.ours), key=lambda cost: -total([cost]))
-    if timed:
-        _print_ops({op: [cost for cost in own if cost.ours] for op, own in ranked.items() if total(own)}, timed)
-        _print_cases(timed[:_SHOWN])
-        gain = f", and a speed-up of {ratio:.2f}x over the reference" if (ratio := speed_up(timed)) else ""
-        calls = count(sum(cost.calls for cost in timed), "call")
-        say(f"Timed {len(timed):,} of {count(len(costs), 'case')}: {_Seconds(total(timed))} for {calls}{gain}.")
-    _print_problems([cost.verdict for cost in costs])
-
-
-def _print_ops(ranked: dict[str, list[Cost]], timed: list[Cost]) -> None:
-    def row(op: str, own: list[Cost]) -> tuple[object, ...]:
-        share = _Share(total(own) / total(timed))
-        return op, len(own), sum(cost.calls for cost in own), _Seconds(total(own)), share, _gain(own)
-
-    print_table(("op", "cases", "calls", "total", "share", "speed-up"), map(row, ranked, ranked.values()))
+def _print_timings(cases: list[TimedCase]) -> None:
+    timed = slowest_first(case for case in cases if case.kernel)
+    if not timed:
+        return
+    op_rows = [_op_row(op, op_cases, total_seconds(timed)) for op, op_cases in group_by_op(timed).items()]
+    print_table(("op", "cases", "calls", "total", "share", "speed-up"), op_rows)
     say("")
-
-
-def _print_cases(timed: list[Cost]) -> None:
-    def row(cost: Cost) -> tuple[object, ...]:
-        assert cost.ours
-        times = map(_Seconds, (cost.ours.median, cost.ours.spread, total([cost])))
-        return cost.verdict.id, cost.calls, *times, _gain([cost]), cost.verdict.status
-
-    print_table(("case", "calls", "median", "spread", "total", "speed-up", "status"), map(row, timed))
+    case_rows = map(_case_row, timed[:_ROWS_SHOWN])
+    print_table(("case", "calls", "median", "spread", "total", "speed-up", "status"), case_rows)
     say("")
+    calls = count(sum(case.calls for case in timed), "call")
+    summary = f"Timed {len(timed):,} of {count(len(cases), 'case')}: {_SecondsCell(total_seconds(timed))} for {calls}"
+    if speed_up(timed):
+        summary += f", and a speed-up of {_format_speed_up(timed)} over the reference"
+    say(f"{summary}.")
+
+
+def _op_row(op: str, cases: list[TimedCase], seconds_of_all_ops: float) -> tuple[object, ...]:
+    seconds = total_seconds(cases)
+    calls = sum(case.calls for case in cases)
+    share = _PercentCell(seconds / seconds_of_all_ops)
+    return op, len(cases), calls, _SecondsCell(seconds), share, _format_speed_up(cases)
+
+
+def _case_row(case: TimedCase) -> tuple[object, ...]:
+    assert case.kernel
+    times = map(_SecondsCell, (case.kernel.median, case.kernel.spread, case.total_seconds))
+    return case.verdict.id, case.calls, *times, _format_speed_up([case]), case.verdict.status
 
 
 def _print_problems(verdicts: list[Verdict]) -> None:
     failures = [verdict for verdict in verdicts if verdict.status in FAILURES]
-    for verdict in failures[:_SHOWN]:
+    for verdict in failures[:_ROWS_SHOWN]:
         say(f"{verdict.status.upper()} {verdict.id}", f"  {verdict.reason}")
-    if len(failures) > _SHOWN:
-        say(f"... and {count(len(failures) - _SHOWN, 'more failure')}; --json lists them all")
-    for reason, cases in Counter(v.reason for v in verdicts if v.status == "skipped").most_common(_SHOWN):
-        say(f"{cases:,} skipped: {reason}")
+    if len(failures) > _ROWS_SHOWN:
+        say(f"... and {count(len(failures) - _ROWS_SHOWN, 'more failure')}; --json lists them all")
+    skip_reasons = Counter(verdict.reason for verdict in verdicts if verdict.status == "skipped")
+    for reason, case_count in skip_reasons.most_common(_ROWS_SHOWN):
+        say(f"{case_count:,} skipped: {reason}")
 
 
-def _gain(costs: list[Cost]) -> str:
-    return f"{ratio:.2f}x" if (ratio := speed_up(costs)) else "-"
+def _format_speed_up(cases: list[TimedCase]) -> str:
+    ratio = speed_up(cases)
+    return f"{ratio:.2f}x" if ratio else "-"
 
 
-class _Seconds(float):
+class _SecondsCell(float):
+    """A time that prints with a suitable unit. It remains a number, so that a table aligns it to the right."""
+
     def __str__(self) -> str:
-        scale, unit = (1, "s") if self >= 1 else (1e3, "ms") if self >= 1e-3 else (1e6, "us")
-        return f"{self * scale:,.1f} {unit}"
+        if self >= 1:
+            return f"{float(self):,.1f} s"
+        if self >= 1e-3:
+            return f"{self * 1e3:,.1f} ms"
+        return f"{self * 1e6:,.1f} us"
 
 
-class _Share(float):
+class _PercentCell(float):
+    """A fraction that prints as a percentage."""
+
     def __str__(self) -> str:
         return f"{100 * self:.0f}%"

@@ -1,17 +1,18 @@
-"""`optrace golden`."""
+"""`optrace golden`: saving the inputs of a suite's cases, and the outputs that a reference gives for them."""
 
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from optrace.cli.options import Json, Ops, Ref
+from optrace.cli.options import Json, Ops, Ref, Timeout
 from optrace.cli.output import complain, count, print_json, say, stdout_reserved
 from optrace.cli.selection import Selection
-from optrace.formats.golden import golden_folder, write_golden
+from optrace.formats.golden import golden_folder
 from optrace.model.errors import CaseError, Unsupported, UsageError
-from optrace.replay.binding.lookup import Library
-from optrace.replay.golden import golden_values
+from optrace.replay.golden import make_golden
+from optrace.replay.plan import DEFAULT_TIMEOUT, Plan
+from optrace.replay.workers.pool import Pool
 from optrace.store.case import Case
 
 
@@ -20,34 +21,38 @@ def command(
     suite: Annotated[Path | None, Argument(metavar="[SUITE]", help="A JSON suite, or a folder of them.")] = None,
     ref: Ref = None,
     ops: Ops = None,
+    timeout: Timeout = DEFAULT_TIMEOUT,
     json: Json = False,
 ) -> None:
     """Write a suite's inputs, and the outputs that a reference gives for them."""
     if not ref:
         raise UsageError("goldens come from a reference: pass --ref")
-    selection, written, failed = Selection(suite, ops), dict[Path, Case](), 0
-    with stdout_reserved(json):
-        references = Library(ref)
+    selection = Selection(suite, ops)
+    written: dict[Path, Case] = {}
+    has_failures = False
+    with stdout_reserved(json), Pool(Plan(ref=tuple(ref), timeout=timeout)) as pool:
         for case in selection:
             try:
-                folder = _folder(output, case, written)
-                write_golden(folder, case, golden_values(case, references.find(case.record)))
+                folder = _unused_folder(output, case, written)
+                make_golden(pool, case, folder)
                 written[folder] = case
             except CaseError as error:
                 selection.report(error)
             except Unsupported as error:
                 complain(f"{case.path}: {case.id}: {error}")
-                failed += 1
+                has_failures = True
     if json:
         print_json({"op": case.op, "id": case.id, "path": str(folder)} for folder, case in written.items())
     else:
         say(f"wrote {count(len(written), 'golden')} to {output}")
-    selection.finish(1 if failed else 0)
+    selection.finish(1 if has_failures else 0)
 
 
-def _folder(root: Path, case: Case, written: dict[Path, Case]) -> Path:
+def _unused_folder(root: Path, case: Case, written: dict[Path, Case]) -> Path:
+    """Return the folder for the case's golden. Raises `CaseError` if this command has already used that folder."""
     if not case.in_suite:
         raise CaseError(f"{case.path}: only JSON suites have goldens, and this is not one")
-    if (folder := golden_folder(root, case)) in written:
+    folder = golden_folder(root, case)
+    if folder in written:
         raise CaseError(f"{case.path}: {case.id} would overwrite the golden of {written[folder].path}; rename one")
     return folder

@@ -1,9 +1,18 @@
-"""Arguments that several commands share."""
+"""The arguments and options that several commands share."""
 
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
+
+from optrace.model.errors import UsageError
+
+
+def _check_golden_folder(folder: Path | None) -> Path | None:
+    if folder and not folder.is_dir():
+        raise UsageError(f"{folder}: no such folder; write goldens with optrace golden")
+    return folder
+
 
 CasePath = Annotated[
     Path | None,
@@ -18,5 +27,9 @@ Device = Annotated[str | None, Option("--device", metavar="D", help="Run on this
 Compile = Annotated[bool, Option("--compile", help="Run the implementation through its framework's compiler.")]
 CriteriaText = Annotated[str | None, Option("--criteria", metavar="C", help="As in diff1=3e-3,diff2=3e-3, or exact.")]
 Timeout = Annotated[float, Option("--timeout", min=0.001, max=1e8, help="Seconds that one call may take.")]
+Golden = Annotated[
+    Path | None,
+    Option("--golden", metavar="DIR", help="Take suites' values from these goldens.", callback=_check_golden_folder),
+]
 Run = Annotated[str | None, Option("--run", help="A run's name. By default, the latest.")]
 OnlyRun = Annotated[str | None, Option("--run", help="Only the cases that the run of this name called.")]

@@ -1,21 +1,21 @@
-"""`optrace reduce`."""
+"""`optrace reduce`: finding the smallest case that still fails."""
 
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
-from optrace.cli.options import Compile, CriteriaText, Device, Impl, Json, OneCase, Ops, Ref, Timeout
+from optrace.cli.options import Compile, CriteriaText, Device, Golden, Impl, Json, OneCase, Ops, Ref, Timeout
 from optrace.cli.output import count, print_json, say, stdout_reserved
 from optrace.cli.selection import one_case
-from optrace.diagnose.reduce.search import Reduction, reduce_case
+from optrace.diagnose.reduce.reduction import Reduction, reduce_case
 from optrace.model.criteria import parse_criteria
 from optrace.model.nodes import format_node
 from optrace.replay.plan import Plan
 from optrace.store.case import Case
 
-_READABLE_ELEMENTS = 1000
+_MOST_ELEMENTS_AS_NUMBERS = 1000  # A case this small is written with readable numbers.
 
 
 def command(
@@ -27,50 +27,78 @@ def command(
     device: Device = None,
     compile: Compile = False,
     criteria: CriteriaText = None,
+    golden: Golden = None,
     budget: Annotated[float, Option(min=0, metavar="SECONDS", help="Stop here, with the smallest case so far.")] = 60,
     timeout: Timeout = 10,
     json: Json = False,
 ) -> None:
     """Find the smallest case that still fails in the same way."""
-    plan = Plan(tuple(impl or ()), tuple(ref or ()), device, compile, parse_criteria(criteria), timeout)
+    plan = Plan(tuple(impl or ()), tuple(ref or ()), device, compile, parse_criteria(criteria), timeout, golden=golden)
     large = one_case(case, ops)
-    output.mkdir(parents=True, exist_ok=True)  # a folder that cannot be made should not cost a whole search
+    output.mkdir(parents=True, exist_ok=True)  # If the folder cannot be made, it is better to know before the search.
     with stdout_reserved(json):
         reduction = reduce_case(large, plan, budget)
-    small = reduction.case.save(output, "numbers" if _elements(reduction.case) <= _READABLE_ELEMENTS else "auto")
+    is_readable = _count_elements(reduction.case) <= _MOST_ELEMENTS_AS_NUMBERS
+    small = reduction.case.save(output, "numbers" if is_readable else "auto")
     if json:
-        sizes = {"elements_before": _elements(large), "elements": _elements(small), "runs": reduction.runs}
-        found = {"needs": reduction.needs, "finished": reduction.is_finished and reduction.is_steady}
-        print_json([reduction.verdict.of(small).row() | sizes | found])
+        print_json([_json_row(large, small, reduction)])
     else:
-        _print(large, small, reduction)
-        flags = [*(f"--impl={m}" for m in plan.impl), *(f"--ref={m}" for m in plan.ref)]
-        flags += [f"--{name}={value}" for name, value in (("device", device), ("criteria", criteria)) if value]
-        flags += ["--compile"] * compile + [f"--timeout={timeout:g}"] * (reduction.verdict.cause == "timeout")
+        _print_changes(large, small, reduction)
+        _print_findings(small, reduction)
+        flags = _repro_flags(plan, criteria, is_hang=reduction.verdict.cause == "timeout")
         say("", f"Next: optrace repro {shlex.join([str(small.path), *flags])} -o repro")
 
 
-def _elements(case: Case) -> int:
+def _count_elements(case: Case) -> int:
     return sum(tensor.count for tensor in case.record.tensors.values())
 
 
-def _plain_arguments(case: Case) -> list[tuple[str, str]]:
-    return [(name, format_node(node)) for name, node in (*case.record.named_arguments, *case.record.params.items())]
+def _json_row(large: Case, small: Case, reduction: Reduction) -> dict[str, Any]:
+    return reduction.verdict.for_case(small).row() | {
+        "elements_before": _count_elements(large),
+        "elements": _count_elements(small),
+        "runs": reduction.kernel_runs,
+        "needs": reduction.needs,
+        "finished": reduction.is_finished and reduction.is_reliable,
+    }
 
 
-def _print(large: Case, small: Case, reduction: Reduction) -> None:
-    sizes = f"from {count(_elements(large), 'element')} to {_elements(small):,}"
-    say(f"{large.op}: {sizes}, in {count(reduction.runs, 'run')}")
+def _print_changes(large: Case, small: Case, reduction: Reduction) -> None:
+    sizes = f"from {count(_count_elements(large), 'element')} to {_count_elements(small):,}"
+    say(f"{large.op}: {sizes}, in {count(reduction.kernel_runs, 'run')}")
     say(*(f"  {name}: {large.record.tensors[name]} -> {tensor}" for name, tensor in small.record.tensors.items()))
-    for before, after in zip(_plain_arguments(large), _plain_arguments(small), strict=True):
+    for (name, before), (_, after) in zip(_format_arguments(large), _format_arguments(small), strict=True):
         if before != after:
-            say(f"  {before[0]}: {before[1]} -> {after[1]}")
+            say(f"  {name}: {before} -> {after}")
+
+
+def _format_arguments(case: Case) -> list[tuple[str, str]]:
+    arguments = [*case.record.named_arguments, *case.record.params.items()]
+    return [(name, format_node(node)) for name, node in arguments]
+
+
+def _print_findings(small: Case, reduction: Reduction) -> None:
     say(f"{reduction.verdict.status.upper()} {small.path}", f"  {reduction.verdict.reason}")
     if reduction.needs:
         say("", f"The failure {'; '.join(reduction.needs)}.")
     if not reduction.is_finished:
         say("", "The time ran out, so a smaller case may fail too: reduce this one, or raise --budget.")
-    if not reduction.is_steady:
+    if not reduction.is_reliable:
         say("", "Smaller cases failed after other calls, but not alone: the kernel keeps state, or fails by chance.")
     if not reduction.has_reference:
         say("", "No reference has said that this input is valid; equal sizes were kept equal.")
+
+
+def _repro_flags(plan: Plan, criteria: str | None, is_hang: bool) -> list[str]:
+    """Return the options with which `optrace repro` shows the same failure."""
+    flags = [f"--impl={module}" for module in plan.impl]
+    flags += [f"--ref={module}" for module in plan.ref]
+    if plan.device:
+        flags.append(f"--device={plan.device}")
+    if criteria:
+        flags.append(f"--criteria={criteria}")
+    if plan.compile:
+        flags.append("--compile")
+    if is_hang:
+        flags.append(f"--timeout={plan.timeout:g}")
+    return flags

@@ -1,26 +1,24 @@
-"""`optrace replay`."""
+"""`optrace replay`: running cases on an implementation, and judging the results."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Annotated
 
 from typer import Exit, Option
 
-from optrace.cli.options import CasePath, Compile, CriteriaText, Device, Impl, Json, OnlyRun, Ops, Ref, Timeout
+from optrace.cli.options import CasePath, Compile, CriteriaText, Device, Golden, Impl, Json, OnlyRun, Ops, Ref, Timeout
 from optrace.cli.output import complain, print_json, progress, say, stdout_reserved
-from optrace.cli.replay_summary import notes, print_summary
+from optrace.cli.replay_summary import notes_on, print_summary
 from optrace.cli.selection import Selection
 from optrace.formats.load import estimate_case_count, read_cases
 from optrace.model.criteria import parse_criteria
-from optrace.model.errors import CaseError, UsageError
+from optrace.model.errors import CaseError
 from optrace.replay.checking.verdict import FAILURES, Verdict, exit_status
-from optrace.replay.distributed.launch import Team, joined
-from optrace.replay.distributed.sharing import Share
-from optrace.replay.golden import GoldenExecutor
-from optrace.replay.plan import TIMEOUT, Plan
-from optrace.replay.workers.pool import Pool
+from optrace.replay.distributed.launch import Launch, join_launch
+from optrace.replay.distributed.sharing import SharedCorpus
+from optrace.replay.plan import DEFAULT_TIMEOUT, Plan
+from optrace.replay.replayer import Replayer
 from optrace.report.conflicts import Conflicts
 from optrace.report.junit import write_junit
 from optrace.store.case import Case
@@ -35,10 +33,10 @@ def command(
     device: Device = None,
     compile: Compile = False,
     criteria: CriteriaText = None,
-    golden: Annotated[Path | None, Option(metavar="DIR", help="Take suites' values from these goldens.")] = None,
+    golden: Golden = None,
     backend: Annotated[str | None, Option(metavar="B", help="For collectives, in place of gloo or NCCL.")] = None,
     jobs: Annotated[int, Option("-j", "--jobs", min=1, max=1024, help="Worker processes.")] = 1,
-    timeout: Timeout = TIMEOUT,
+    timeout: Timeout = DEFAULT_TIMEOUT,
     strict: Annotated[bool, Option("--strict", help="Fail cases that were skipped or not compared.")] = False,
     no_isolate: Annotated[bool, Option("--no-isolate", help="Run in this process, as for a debugger.")] = False,
     keep_failed: Annotated[Path | None, Option(metavar="DIR", help="Copy failing cases here.")] = None,
@@ -47,44 +45,58 @@ def command(
     json: Json = False,
 ) -> None:
     """Run cases on an implementation, and judge the results. Under torchrun, the ranks share them."""
-    if golden and not golden.is_dir():
-        raise UsageError(f"{golden}: no such folder; write goldens with optrace golden")
-    plan = Plan(tuple(impl or ()), tuple(ref or ()), device, compile, parse_criteria(criteria), timeout)
-    with joined() as team:
-        plan = replace(plan, maps_errors=bool(html), golden=golden, backend=backend, local_rank=team.local_rank)
-        selection, conflicts = Selection(path, ops, run, quiet=team.rank > 0), Conflicts()
-        with stdout_reserved(json):
-            verdicts = _replay(
-                _noted(selection, conflicts), estimate_case_count(selection.files), plan, jobs, no_isolate, team
-            )
-        unreadable = [Verdict("skipped", str(e), cause="unreadable", id="unreadable file") for e in selection.errors]
-        if team.rank == 0:
-            _print(verdicts, conflicts, strict, json)
+    plan = Plan(tuple(impl or ()), tuple(ref or ()), device, compile, parse_criteria(criteria), timeout, golden=golden)
+    with join_launch() as launch:
+        plan = replace(plan, maps_errors=bool(html), backend=backend, local_rank=launch.local_rank)
+        selection = Selection(path, ops, run, quiet=launch.rank > 0)
+        conflicts = Conflicts()
+        cases = _noting_conflicts(selection, conflicts)
+        with stdout_reserved(json), Replayer(plan, jobs, launch, isolates=not no_isolate) as replayer:
+            verdicts = _judge_own_share(replayer, launch, cases, estimate_case_count(selection.files))
+        unreadable = [_verdict_on_unreadable_file(error) for error in selection.errors]
+        if launch.rank == 0:
+            _print_verdicts(verdicts, conflicts, strict, json)
             if junit_xml:
                 write_junit(verdicts + unreadable, junit_xml, strict)
             if html:
                 _write_page(html, verdicts, selection)
             if keep_failed:
-                _keep(verdicts, keep_failed, selection)
-        status = team.agree(exit_status(verdicts + unreadable, strict) or 2 * bool(selection.errors))
+                _save_failed_cases(verdicts, keep_failed, selection)
+        status = exit_status(verdicts + unreadable, strict)
+        if status == 0 and selection.errors:  # Writing the reports has met a file that cannot be read.
+            status = 2
+        status = launch.agree_on_exit_status(status)
     raise Exit(status)
 
 
-def _replay(cases: Iterable[Case], total: int, plan: Plan, jobs: int, no_isolate: bool, team: Team) -> list[Verdict]:
-    share = Share(team, cases) if team.size > 1 else None
-    if share is not None:
-        cases, total = share, len(share)
-    with Pool(plan, jobs, team=team) as pool:
-        if no_isolate:
-            here = cache(lambda device: GoldenExecutor(replace(plan, device=device)))
-            verdicts = [(pool if c.record.world_size else here(plan.device_for(c.record))).verdict(c) for c in cases]
-        else:
-            with progress(pool.verdicts(cases, total), total, "replaying") as tracked:
-                verdicts = list(tracked)
-    return verdicts if share is None else share.merged(verdicts)
+def _judge_own_share(replayer: Replayer, launch: Launch, cases: Iterable[Case], case_count: int) -> list[Verdict]:
+    """Judge this process's share of the cases, and return the verdicts on all of them."""
+    if launch.size == 1:
+        return _judge(replayer, cases, case_count)
+    corpus = SharedCorpus(launch, cases)
+    own_cases = corpus.own_cases()
+    return corpus.merge(_judge(replayer, own_cases, len(own_cases)))
 
 
-def _print(verdicts: list[Verdict], conflicts: Conflicts, strict: bool, json: bool) -> None:
+def _judge(replayer: Replayer, cases: Iterable[Case], case_count: int) -> list[Verdict]:
+    verdicts = replayer.judge_all(cases, case_count)
+    if not replayer.isolates:  # A progress bar would draw over a debugger's prompt.
+        return list(verdicts)
+    with progress(verdicts, case_count, "replaying") as tracked:
+        return list(tracked)
+
+
+def _noting_conflicts(cases: Iterable[Case], conflicts: Conflicts) -> Iterator[Case]:
+    for case in cases:
+        conflicts.note(case)
+        yield case
+
+
+def _verdict_on_unreadable_file(error: CaseError) -> Verdict:
+    return Verdict("skipped", str(error), cause="unreadable", id="unreadable file")
+
+
+def _print_verdicts(verdicts: list[Verdict], conflicts: Conflicts, strict: bool, json: bool) -> None:
     for verdict in verdicts:
         if verdict.cause == "unreadable":
             complain(verdict.reason)
@@ -92,31 +104,30 @@ def _print(verdicts: list[Verdict], conflicts: Conflicts, strict: bool, json: bo
         print_json(verdict.row() for verdict in verdicts)
     else:
         print_summary(verdicts)
-    for note in notes(verdicts, conflicts.pairs, strict):
-        (complain if json else say)(note)
+    print_note = complain if json else say  # With --json, stdout has only the array.
+    for note in notes_on(verdicts, conflicts.pairs, strict):
+        print_note(note)
 
 
-def _noted(cases: Iterable[Case], conflicts: Conflicts) -> Iterator[Case]:
-    for case in cases:
-        conflicts.note(case)
-        yield case
-
-
-def _cases_of(verdicts: Iterable[Verdict]) -> Iterator[Case]:
-    """Read again, since a corpus need not fit in memory."""
-    wanted = dict.fromkeys((verdict.path, verdict.id) for verdict in verdicts)
-    for path in dict.fromkeys(path for path, _ in wanted):
-        yield from (case for case in read_cases(Path(path)) if isinstance(case, Case) and (path, case.id) in wanted)
+def _read_cases_again(verdicts: Iterable[Verdict]) -> Iterator[Case]:
+    """Yield the case of each verdict. They were not kept, since a corpus may not fit in memory."""
+    ids_by_path: dict[str, set[str]] = {}
+    for verdict in verdicts:
+        ids_by_path.setdefault(verdict.path, set()).add(verdict.id)
+    for path, ids in ids_by_path.items():
+        for case in read_cases(Path(path)):
+            if isinstance(case, Case) and case.id in ids:
+                yield case
 
 
 def _write_page(file: Path, verdicts: list[Verdict], selection: Selection) -> None:
     from optrace.report.page import write_report  # jinja2 is slow to import
 
-    write_report(file, _cases_of(verdicts), selection.usage, verdicts)
+    write_report(file, _read_cases_again(verdicts), selection.usage, verdicts)
 
 
-def _keep(verdicts: list[Verdict], folder: Path, selection: Selection) -> None:
-    for case in _cases_of(verdict for verdict in verdicts if verdict.status in FAILURES):
+def _save_failed_cases(verdicts: list[Verdict], folder: Path, selection: Selection) -> None:
+    for case in _read_cases_again(verdict for verdict in verdicts if verdict.status in FAILURES):
         try:
             case.save(folder)
         except CaseError as error:

@@ -1,4 +1,4 @@
-"""What `optrace replay` tells a person."""
+"""The text that `optrace replay` prints for a person: failures, a table by op, and notes on what the passes prove."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -6,58 +6,76 @@ from collections.abc import Iterator
 from optrace.cli.output import count, print_table, say
 from optrace.replay.checking.verdict import FAILURES, STATUSES, Verdict
 
-_SHOWN_OF_AN_OP = 3
-_SHOWN_REASONS = 8
+_FAILURES_SHOWN_PER_OP = 3
+_CONFLICTS_SHOWN = 3
+_REASONS_SHOWN = 8
+_OPS_NAMED = 8
 
 
 def print_summary(verdicts: list[Verdict]) -> None:
     if not verdicts:
         return
-    by_op = defaultdict[str, list[Verdict]](list)
+    by_op: dict[str, list[Verdict]] = defaultdict(list)
     for verdict in verdicts:
         by_op[verdict.op].append(verdict)
-    for op, own in by_op.items():
-        _print_failures(op, [verdict for verdict in own if verdict.status in FAILURES])
+    for op, op_verdicts in by_op.items():
+        _print_failures(op, [verdict for verdict in op_verdicts if verdict.status in FAILURES])
+
     totals = Counter(verdict.status for verdict in verdicts)
-    columns = [status for status in STATUSES if totals[status] or status == "pass"]
-    counts = {op: Counter(verdict.status for verdict in own) for op, own in by_op.items()}
-    print_table(("op", *columns), ((op, *(counts[op][status] for status in columns)) for op in sorted(by_op)))
-    unchecked = Counter((v.status, v.reason) for v in verdicts if v.status in ("ran", "skipped"))
-    say("", *(f"{n:,} {status}: {reason}" for (status, reason), n in unchecked.most_common(_SHOWN_REASONS)))
-    if len(unchecked) > _SHOWN_REASONS:
-        say(f"... and {count(len(unchecked) - _SHOWN_REASONS, 'other reason')}; --json lists them all")
-    covered = sum(any(verdict.cause != "not implemented" for verdict in own) for own in by_op.values())
-    tally = ", ".join(f"{totals[status]:,} {status}" for status in columns)
-    say(f"{count(len(verdicts), 'case')}: {tally}. The implementation covers {covered} of {count(len(by_op), 'op')}.")
+    statuses = [status for status in STATUSES if totals[status] or status == "pass"]
+    rows = []
+    for op in sorted(by_op):
+        counts = Counter(verdict.status for verdict in by_op[op])
+        rows.append((op, *(counts[status] for status in statuses)))
+    print_table(("op", *statuses), rows)
+    _print_reasons_for_not_comparing(verdicts)
+
+    implemented_ops = {verdict.op for verdict in verdicts if verdict.cause != "not implemented"}
+    by_status = ", ".join(f"{totals[status]:,} {status}" for status in statuses)
+    coverage = f"The implementation covers {len(implemented_ops)} of {count(len(by_op), 'op')}."
+    say(f"{count(len(verdicts), 'case')}: {by_status}. {coverage}")
 
 
 def _print_failures(op: str, failures: list[Verdict]) -> None:
-    for verdict in failures[:_SHOWN_OF_AN_OP]:
+    for verdict in failures[:_FAILURES_SHOWN_PER_OP]:
         name = verdict.path if verdict.id in verdict.path else f"{verdict.path} {verdict.id}"
         say(f"{verdict.status.upper()} {name}", f"  {verdict.reason}")
-    if len(failures) > _SHOWN_OF_AN_OP:
-        say(f"... and {len(failures) - _SHOWN_OF_AN_OP:,} more of {op}; --json lists them all")
+    if len(failures) > _FAILURES_SHOWN_PER_OP:
+        say(f"... and {len(failures) - _FAILURES_SHOWN_PER_OP:,} more of {op}; --json lists them all")
     if failures:
         say("")
 
 
-def notes(verdicts: list[Verdict], conflicts: list[tuple[str, str]], strict: bool) -> Iterator[str]:
-    """What the passes are worth."""
+def _print_reasons_for_not_comparing(verdicts: list[Verdict]) -> None:
+    reasons = Counter((verdict.status, verdict.reason) for verdict in verdicts if verdict.status in ("ran", "skipped"))
+    say("")
+    for (status, reason), case_count in reasons.most_common(_REASONS_SHOWN):
+        say(f"{case_count:,} {status}: {reason}")
+    if len(reasons) > _REASONS_SHOWN:
+        say(f"... and {count(len(reasons) - _REASONS_SHOWN, 'other reason')}; --json lists them all")
+
+
+def notes_on(verdicts: list[Verdict], conflicts: list[tuple[str, str]], strict: bool) -> Iterator[str]:
+    """Yield sentences that say how much the verdicts prove. A conflict is two cases that contradict each other."""
     if reproduced := sum(verdict.only_reproduces for verdict in verdicts):
         yield (
             f"In {count(reproduced, 'case')}, a function was compared with its own results: "
             "that shows only that it reproduces them."
         )
-    if lacking := sorted({verdict.op for verdict in verdicts if verdict.lacks_reference}):
-        more = f" and {len(lacking) - _SHOWN_REASONS} more" * (len(lacking) > _SHOWN_REASONS)
-        yield f"--ref does not implement {', '.join(lacking[:_SHOWN_REASONS])}{more}: those cases were run without it."
-    if unchecked := sum(verdict.fails(strict) and not verdict.fails() for verdict in verdicts):
-        yield f"--strict fails {count(unchecked, 'case')} whose values were not compared."
+    if ops := sorted({verdict.op for verdict in verdicts if verdict.lacks_reference}):
+        yield f"--ref does not implement {_name_some(ops)}: those cases were run without it."
+    if not_compared := sum(verdict.fails(strict) and not verdict.fails() for verdict in verdicts):
+        yield f"--strict fails {count(not_compared, 'case')} whose values were not compared."
     if weak := sum(verdict.weak for verdict in verdicts):
         yield f"{count(weak, 'case')} could hardly have failed: the expected values are empty, zeros, NaN or unchanged."
-    for first, second in conflicts[:_SHOWN_OF_AN_OP]:
+    for first, second in conflicts[:_CONFLICTS_SHOWN]:
         yield f"Conflict: {first} and {second} have equal inputs and different outputs."
-    if len(conflicts) > _SHOWN_OF_AN_OP:
-        yield f"... and {count(len(conflicts) - _SHOWN_OF_AN_OP, 'more conflict')}."
+    if len(conflicts) > _CONFLICTS_SHOWN:
+        yield f"... and {count(len(conflicts) - _CONFLICTS_SHOWN, 'more conflict')}."
     if not any(verdict.status in ("pass", *FAILURES) for verdict in verdicts):
         yield "Nothing was compared."
+
+
+def _name_some(ops: list[str]) -> str:
+    named = ", ".join(ops[:_OPS_NAMED])
+    return f"{named} and {len(ops) - _OPS_NAMED} more" if len(ops) > _OPS_NAMED else named

@@ -1,17 +1,17 @@
-"""`optrace repro`."""
+"""`optrace repro`: writing a script that shows a failure."""
 
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from optrace.cli.options import Compile, CriteriaText, Device, Impl, Json, OneCase, Ops, Ref, Timeout
+from optrace.cli.options import Compile, CriteriaText, Device, Golden, Impl, Json, OneCase, Ops, Ref, Timeout
 from optrace.cli.output import print_json, say, stdout_reserved
 from optrace.cli.selection import one_case
 from optrace.diagnose.repro.write import run_repro, write_repro
 from optrace.model.criteria import parse_criteria
 from optrace.model.errors import UsageError
-from optrace.replay.plan import TIMEOUT, Plan
+from optrace.replay.plan import DEFAULT_TIMEOUT, Plan
 
 
 def command(
@@ -23,19 +23,20 @@ def command(
     device: Device = None,
     compile: Compile = False,
     criteria: CriteriaText = None,
-    timeout: Timeout = TIMEOUT,
+    golden: Golden = None,
+    timeout: Timeout = DEFAULT_TIMEOUT,
     json: Json = False,
 ) -> None:
     """Write a script that shows a case's failure where optrace is not installed."""
-    plan = Plan(tuple(impl or ()), tuple(ref or ()), device, compile, parse_criteria(criteria), timeout)
+    plan = Plan(tuple(impl or ()), tuple(ref or ()), device, compile, parse_criteria(criteria), timeout, golden=golden)
     chosen = one_case(case, ops)
     with stdout_reserved(json):
         script = write_repro(chosen, plan, output)
-    verdict = run_repro(script).of(chosen)
+    verdict = run_repro(script).for_case(chosen)
     if verdict.status == "skipped":
         raise UsageError(f"{script} is written, but cannot judge the kernel: {verdict.reason}")
     if json:
         print_json([verdict.row() | {"path": str(script)}])
     else:
         outcome = "It shows the failure" if verdict.fails() else "It shows no failure here"
-        say(f"Wrote {script}. {outcome}:", f"  {': '.join(filter(None, (verdict.status.upper(), verdict.reason)))}")
+        say(f"Wrote {script}. {outcome}:", f"  {verdict.explained(verdict.status.upper())}")

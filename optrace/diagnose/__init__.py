@@ -1,1 +1,1 @@
-"""From a failure to its cause: diff, reduce, repro and bench."""
+"""From a failure to its cause: comparing runs, finding NaNs, reducing cases, and timing kernels."""

@@ -1,124 +1,147 @@
-"""Timing cases in a worker process, and weighting the times by how often each case was called."""
+"""Timing kernels on cases, and weighting the times by how often each case was called."""
 
-import inspect
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
 from optrace.model.errors import CaseError, Unsupported
 from optrace.model.protocols import Function
 from optrace.replay.binding.implementation import Implementation
-from optrace.replay.calling.invocation import Invocation, Raised
-from optrace.replay.checking import observation
+from optrace.replay.calling.invocation import FunctionRaised, Invocation, await_if_async
+from optrace.replay.calling.observing import observe_tensor
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.executor import Executor
-from optrace.replay.plan import Plan
-from optrace.replay.trial import Stage, Trial
+from optrace.replay.monitor import Stage
+from optrace.replay.reference import refusal_by_reference
+from optrace.replay.trial import Trial, compile_function
+from optrace.replay.workers.death import Death
+from optrace.replay.workers.pool import Pool
 from optrace.runtime import adapters
 from optrace.runtime.flatten import ArgumentWalk
 from optrace.store.case import Case
 
-_WARM_UP = 2  # calls, after the two that judge the result and look for changed inputs
-_FEWEST, _MOST = 5, 200  # timed calls
+_WARM_UP_CALLS = 2  # These follow the call that is judged and the call that shows whether arguments are changed.
+_FEWEST_TIMED_CALLS = 5
+_MOST_TIMED_CALLS = 200
 
 
 class Timing(NamedTuple):
-    """Seconds for one call. `spread` is the distance between the quartiles."""
+    """The seconds that one call takes. `spread` is the distance between the quartiles."""
 
     median: float
     spread: float
     samples: int
 
 
-@dataclass(repr=False)
-class Timed(Verdict):
-    """A verdict, with the times of an implementation that ran to its end."""
+@dataclass
+class TimedCase:
+    """The verdict on a case, the times that could be measured, and how often the recorded program made the call."""
 
-    ours: Timing | None = None
-    theirs: Timing | None = None
+    verdict: Verdict
+    kernel: Timing | None = None
+    reference: Timing | None = None
+    calls: int = 1
 
-
-class Bencher(Executor):
-    """Judges each case first, since the speed of a wrong kernel is of no use."""
-
-    def __init__(self, plan: Plan, enter: Callable[[Stage], None], seconds: float) -> None:
-        super().__init__(plan, enter)
-        self._seconds = seconds
-
-    def verdict(self, case: Case) -> Verdict:
-        verdict = super().verdict(case)
-        if verdict.status in ("error", "skipped") or verdict.cause == "overrun":
-            return verdict
-        timed = Timed(verdict.status, verdict.reason, verdict.metrics, verdict.cause)
-        try:
-            timed.ours, timed.theirs = _TimeTrial(**vars(self.trial(case))).timings(self._seconds)
-        except Raised as error:
-            return Verdict("error", f"on a repeated call: {error}").of(case)
-        except (Unsupported, CaseError) as error:
-            return Verdict("skipped", str(error)).of(case)
-        return timed.of(case)
+    @property
+    def total_seconds(self) -> float:
+        """The time that the kernel would take for all the program's calls, or 0 if it was not timed."""
+        return self.calls * self.kernel.median if self.kernel else 0.0
 
 
-class _TimeTrial(Trial):
-    def timings(self, seconds: float) -> tuple[Timing, Timing | None]:
-        ours = self._timing(self.implementation, Stage.RUNNING, seconds, self.plan.compile)
-        if self.reference is None or self.reference.is_builtin:
-            return ours, None
-        try:
-            return ours, self._timing(self.reference, Stage.REFERENCE, seconds, False)
-        except Raised as error:
-            raise Unsupported(f"the reference refuses the input: {error}") from error
-
-    def _timing(self, implementation: Implementation, stage: Stage, seconds: float, compiles: bool) -> Timing:
-        invocation = self._fresh(implementation)
-        function = self._compiled(invocation) if compiles else implementation.function
-        self.enter(Stage.COMPILING if compiles else stage)
-        is_spoilt = _spoils_arguments(invocation, function)
-        times, deadline = list[float](), perf_counter() + seconds
-        while len(times) < _WARM_UP + (_MOST if perf_counter() < deadline else _FEWEST):
-            invocation = self._fresh(implementation) if is_spoilt else invocation
-            self.enter(stage)
-            times.append(_seconds(invocation, function))
-        self.enter(Stage.PREPARING)
-        low, median, high = statistics.quantiles(times[_WARM_UP:], method="inclusive")
-        return Timing(median, high - low, len(times) - _WARM_UP)
-
-    def _fresh(self, implementation: Implementation) -> Invocation:
-        self.enter(Stage.PREPARING)
-        return Invocation(self.case, implementation, self.plan.device)
+def time_cases(
+    pool: Pool, cases: Iterable[Case], case_count: int, seconds: float, call_counts: Mapping[str, int]
+) -> Iterator[TimedCase]:
+    """Judge each case in a worker, and time it there for about `seconds`. `call_counts` is by case id."""
+    for result in pool.run_all(partial(_judge_and_time, seconds), cases, case_count):
+        timed = TimedCase(result.verdict()) if isinstance(result, Death) else result
+        timed.calls = call_counts.get(timed.verdict.id) or 1
+        yield timed
 
 
-def _spoils_arguments(invocation: Invocation, function: Function) -> bool:
-    """Makes one call, and tells whether a second would find its arguments otherwise: changed, or donated."""
-    before = ArgumentWalk().keys([invocation.args, invocation.kwargs])
+def _judge_and_time(seconds: float, executor: Executor, case: Case) -> TimedCase:
+    """The case is judged first, because the speed of a wrong kernel is of no use."""
+    verdict = executor.judge(case)
+    if verdict.status in ("error", "skipped") or verdict.cause == "overrun":
+        return TimedCase(verdict)
+    try:
+        trial = executor.trial(case)
+        kernel = _time(trial, trial.kernel, Stage.RUNNING, seconds, compiles=trial.plan.compile)
+        return TimedCase(verdict, kernel, _time_reference(trial, seconds))
+    except FunctionRaised as error:
+        return TimedCase(Verdict("error", f"on a repeated call: {error}").for_case(case))
+    except (Unsupported, CaseError) as error:
+        return TimedCase(Verdict("skipped", str(error)).for_case(case))
+
+
+def _time_reference(trial: Trial, seconds: float) -> Timing | None:
+    """Only a reference of the user's is timed."""
+    implementation = trial.reference.implementation if trial.reference else None
+    if implementation is None or implementation.is_builtin:
+        return None
+    try:
+        return _time(trial, implementation, Stage.REFERENCE, seconds, compiles=False)
+    except FunctionRaised as error:
+        raise refusal_by_reference(error) from error
+
+
+def _time(trial: Trial, implementation: Implementation, stage: Stage, seconds: float, compiles: bool) -> Timing:
+    def build_arguments() -> Invocation:
+        trial.monitor.enter(Stage.PREPARING)
+        return Invocation(trial.case, implementation, trial.plan.device, trial.monitor)
+
+    invocation = build_arguments()
+    function = compile_function(implementation.function, invocation.frameworks) if compiles else implementation.function
+    trial.monitor.enter(Stage.COMPILING if compiles else stage)
+    needs_fresh_arguments = _call_alters_arguments(invocation, function)
+
+    times: list[float] = []
+    deadline = perf_counter() + seconds
+    while _needs_more_calls(len(times) - _WARM_UP_CALLS, deadline):
+        if needs_fresh_arguments:
+            invocation = build_arguments()
+        trial.monitor.enter(stage)
+        times.append(_time_one_call(invocation, function))
+    trial.monitor.enter(Stage.PREPARING)
+
+    samples = times[_WARM_UP_CALLS:]
+    lower_quartile, median, upper_quartile = statistics.quantiles(samples, method="inclusive")
+    return Timing(median, upper_quartile - lower_quartile, len(samples))
+
+
+def _needs_more_calls(timed_calls: int, deadline: float) -> bool:
+    return timed_calls < (_MOST_TIMED_CALLS if perf_counter() < deadline else _FEWEST_TIMED_CALLS)
+
+
+def _call_alters_arguments(invocation: Invocation, function: Function) -> bool:
+    """Make one call, and return whether a second call would find other arguments than the first did."""
+    structure_before = ArgumentWalk().keys([invocation.args, invocation.kwargs])
     changed = invocation.observe(function).changed
-    return (
-        any(t.role == "scratch" or (name in changed and t.role != "out") for name, t in invocation.tensors.items())
-        or any(observation.of_tensor(live, False).missing for live in invocation.live.values())
-        or ArgumentWalk().keys([invocation.args, invocation.kwargs]) != before
-    )
+    for name, tensor in invocation.tensors.items():
+        was_overwritten = tensor.role == "scratch" or (name in changed and tensor.role != "out")
+        was_freed = observe_tensor(invocation.live[name]).why_missing is not None  # as when JAX donates a buffer
+        if was_overwritten or was_freed:
+            return True
+    return ArgumentWalk().keys([invocation.args, invocation.kwargs]) != structure_before
 
 
-def _seconds(invocation: Invocation, function: Function) -> float:
-    """From an idle device to an idle device."""
-    args, kwargs, tensors = invocation.args, invocation.kwargs, invocation.tensors
-    on_devices = {tensors[name].device: live for name, live in invocation.live.items() if tensors[name].device != "cpu"}
+def _time_one_call(invocation: Invocation, function: Function) -> float:
+    """Return the seconds from when the devices are idle until they are idle again."""
+    one_tensor_per_device = {invocation.tensors[name].device: live for name, live in invocation.live.items()}
+    one_tensor_per_device.pop("cpu", None)
+    args, kwargs = invocation.args, invocation.kwargs
     with invocation.running():
-        _wait(invocation.live.values())
+        _wait_for_devices(invocation.live.values())
         start = perf_counter()
-        result = function(*args, **kwargs)
-        if inspect.iscoroutine(result):
-            import asyncio  # slow to import
-
-            result = asyncio.run(result)
-        _wait([result, *on_devices.values()])
+        result = await_if_async(function(*args, **kwargs))
+        _wait_for_devices([result, *one_tensor_per_device.values()])
         return perf_counter() - start
 
 
-def _wait(values: Iterable[Any]) -> None:
+def _wait_for_devices(values: Iterable[Any]) -> None:
     walk = ArgumentWalk()
     walk.keys(values)
     for tensor in walk.tensors:
@@ -126,35 +149,28 @@ def _wait(values: Iterable[Any]) -> None:
             adapter.sync(tensor)
 
 
-@dataclass
-class Cost:
-    """What one case costs the recorded program."""
-
-    verdict: Verdict
-    calls: int
-
-    @property
-    def ours(self) -> Timing | None:
-        return self.verdict.ours if isinstance(self.verdict, Timed) else None
-
-    @property
-    def theirs(self) -> Timing | None:
-        return self.verdict.theirs if isinstance(self.verdict, Timed) else None
+def total_seconds(cases: Iterable[TimedCase]) -> float:
+    return sum(case.total_seconds for case in cases)
 
 
-def total(costs: Iterable[Cost]) -> float:
-    return sum(cost.calls * cost.ours.median for cost in costs if cost.ours)
+def speed_up(cases: Iterable[TimedCase]) -> float | None:
+    """Return the reference's time over the kernel's, on the cases where both were timed and the kernel did not fail."""
+    kernel_seconds = reference_seconds = 0.0
+    for case in cases:
+        if case.reference and case.verdict.status != "fail":
+            kernel_seconds += case.total_seconds
+            reference_seconds += case.calls * case.reference.median
+    return reference_seconds / kernel_seconds if kernel_seconds else None
 
 
-def speed_up(costs: Iterable[Cost]) -> float | None:
-    """Over the cases that both sides ran and that did not fail, so that like is set against like."""
-    both = [cost for cost in costs if cost.verdict.status != "fail" and cost.theirs]
-    return sum(cost.calls * cost.theirs.median for cost in both if cost.theirs) / total(both) if both else None
+def slowest_first(cases: Iterable[TimedCase]) -> list[TimedCase]:
+    return sorted(cases, key=lambda case: -case.total_seconds)
 
 
-def by_op(costs: Iterable[Cost]) -> dict[str, list[Cost]]:
-    """The dearest op first, and within each op the dearest case."""
-    ops = defaultdict[str, list[Cost]](list)
-    for cost in sorted(costs, key=lambda cost: -total([cost])):
-        ops[cost.verdict.op].append(cost)
-    return dict(sorted(ops.items(), key=lambda item: -total(item[1])))
+def group_by_op(cases: Iterable[TimedCase]) -> dict[str, list[TimedCase]]:
+    """Group the cases by op. The op that takes the most time in all comes first, as does its slowest case."""
+    by_op: dict[str, list[TimedCase]] = defaultdict(list)
+    for case in slowest_first(cases):
+        by_op[case.verdict.op].append(case)
+    ops = sorted(by_op, key=lambda op: -total_seconds(by_op[op]))
+    return {op: by_op[op] for op in ops}

@@ -5,11 +5,11 @@ from typing import Any
 
 from optrace.model.criteria import parse_criteria
 from optrace.model.errors import CaseError, UsageError
-from optrace.replay.binding.lookup import Single
-from optrace.replay.checking import observation
-from optrace.replay.checking.matching import Mismatch, check_shape, match_results
-from optrace.replay.checking.observation import Observed
-from optrace.replay.checking.values import Judge
+from optrace.replay.binding.lookup import SingleFunction
+from optrace.replay.calling.observing import observe_result
+from optrace.replay.checking.judging import judge_results
+from optrace.replay.checking.observation import Observation
+from optrace.replay.checking.values import JudgingRules
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.executor import Executor
 from optrace.replay.plan import Plan
@@ -28,9 +28,10 @@ def check(
     """Replay one case on the function `impl`, in this process. An ATen case needs no `impl`."""
     if not isinstance(case, Case):
         raise UsageError(f"check needs a case from optrace.load, not a {type(case).__name__}")
-    plan = Plan(device=device and str(device), compile=compile, criteria=parse_criteria(criteria))
-    libraries = (None if function is None else Single(function) for function in (impl, ref))
-    verdict = Executor(plan, lambda _: None, *libraries).verdict(case)
+    plan = Plan(device=str(device) if device else None, compile=compile, criteria=parse_criteria(criteria))
+    kernels = None if impl is None else SingleFunction(impl)
+    references = None if ref is None else SingleFunction(ref)
+    verdict = Executor(plan, kernels=kernels, references=references).judge(case)
     if verdict.cause == "unreadable":
         raise CaseError(verdict.reason)
     return verdict
@@ -38,12 +39,5 @@ def check(
 
 def compare(actual: Any, expected: Any, criteria: str | Mapping[str, float] | None = None) -> Verdict:
     """Judge tensors of any framework, numbers, or trees of them. `expected` may have a wider dtype."""
-    judge = Judge(parse_criteria(criteria))
-    ours, theirs = (Observed(observation.of_value(value)) for value in (actual, expected))
-    try:
-        matches = match_results(ours, theirs)
-        for match in matches:
-            check_shape(match)
-    except Mismatch as mismatch:
-        return mismatch.verdict
-    return judge.verdict(matches)
+    rules = JudgingRules(parse_criteria(criteria))
+    return judge_results(Observation(observe_result(actual)), Observation(observe_result(expected)), rules)

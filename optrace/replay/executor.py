@@ -1,92 +1,111 @@
-"""The one way in which a case is run, whoever asks: replay, pytest, reduce, bench or golden."""
+"""Setting a case up for a trial: finding its values, its kernel and its reference. Every command starts here."""
 
-from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
+from typing import final
 
+from optrace.formats.golden import with_golden
 from optrace.model.errors import CaseError, Unsupported
+from optrace.model.record import Record
 from optrace.replay.binding.implementation import Implementation
-from optrace.replay.binding.lookup import Library, NotImplementedHere
+from optrace.replay.binding.lookup import Implementations, NoImplementation, UserModules, find_builtin
 from optrace.replay.checking.verdict import Verdict
+from optrace.replay.monitor import Monitor, NoMonitor
 from optrace.replay.plan import Plan
-from optrace.replay.trial import Stage, Trial
+from optrace.replay.reference import FunctionReference
+from optrace.replay.trial import Trial
 from optrace.runtime import adapters
-from optrace.runtime.adapters import builtins_of
 from optrace.store.case import Case
 
 
+@final
 class Executor:
-    """Runs cases in this process. `enter` is told each stage as it begins."""
+    """Runs cases in this process.
+
+    Making one imports the modules that the plan names. `kernels` and `references` are for a plan that names none.
+    """
 
     def __init__(
         self,
         plan: Plan,
-        enter: Callable[[Stage], None] = lambda _: None,
-        implementations: Library | None = None,
-        references: Library | None = None,
+        monitor: Monitor | None = None,
+        kernels: Implementations | None = None,
+        references: Implementations | None = None,
     ) -> None:
         self.plan = plan
-        self._enter = enter
-        self._implementations = implementations or Library(plan.impl)
-        self._references = references or Library(plan.ref)
+        self.monitor = monitor or NoMonitor()
+        self.kernels = UserModules(plan.impl) if plan.impl else kernels
+        self.references = UserModules(plan.ref) if plan.ref else references
 
-    def verdict(self, case: Case) -> Verdict:
+    def judge(self, case: Case) -> Verdict:
+        """Run the case's kernel, and return the verdict on it."""
         try:
-            trial = self.trial(case)
-            verdict = trial.verdict()
-            verdict.lacks_reference = bool(self._references) and (not trial.reference or trial.reference.is_builtin)
-        except NotImplementedHere as error:
-            verdict = Verdict("error" if case.in_suite else "skipped", str(error), cause="not implemented")
-        except Unsupported as error:
-            verdict = Verdict("skipped", str(error))
-        except CaseError as error:
-            verdict = Verdict("skipped", str(error), cause="unreadable")
-        return verdict.of(case)
+            verdict = self.trial(case).verdict()
+        except (Unsupported, CaseError) as error:
+            verdict = self.verdict_on_unjudged(case, error)
+        return verdict.for_case(case)
 
-    def trial(self, case: Case) -> Trial:
+    def verdict_on_unjudged(self, case: Case, error: Unsupported | CaseError) -> Verdict:
+        """Return the verdict on a case that could not be judged, because of this error."""
+        if isinstance(error, NoImplementation):
+            return Verdict("error" if case.in_suite else "skipped", str(error), cause="not implemented")
+        if isinstance(error, Unsupported):
+            return Verdict("skipped", str(error))
+        if case.in_suite and self.plan.golden:
+            return Verdict("error", str(error))  # The golden is missing, was altered or no longer fits.
+        return Verdict("skipped", str(error), cause="unreadable")
+
+    def trial(self, case: Case, with_reference: bool = True) -> Trial:
+        """Return a trial of the case, ready to run. Raises `Unsupported` or `CaseError` if there can be none."""
         if case.record.world_size:
             raise Unsupported("a collective case needs its ranks: run it with optrace replay or pytest --optrace-cases")
-        ready = self.prepared(case)
-        return Trial(ready, self.implementation(ready), self.reference(ready), self.plan, self._enter)
+        plan = self.plan.for_record(case.record)
+        if plan.local_rank is not None and plan.device:
+            adapters.collectives(adapters.collective_framework()).select(plan.device)
+        if plan.golden and case.in_suite:
+            case = with_golden(case, plan.golden)
+        case = _with_frameworks_knowledge(case)
+        kernel = self.find_kernel(case.record)
+        implementation = self.find_reference(case) if with_reference else None
+        reference = FunctionReference(implementation, case, plan.device, self.monitor) if implementation else None
+        return Trial(case, kernel, reference, plan, self.monitor)
 
-    def prepared(self, case: Case) -> Case:
-        """The case with what its framework knows of a built-in op, such as which indices are valid."""
-        builtins = builtins_of(case.op)
-        if builtins is None:
-            return case
-        with case.errors_as_unreadable():
-            return replace(case, record=builtins.prepare(case.record))
+    def find_kernel(self, record: Record) -> Implementation:
+        """Return the function to judge: the user's, or a built-in op if the user gave no modules."""
+        if self.kernels:
+            return self.kernels.find(record)
+        if builtin := find_builtin(record.op):
+            return builtin
+        for tensor in record.tensors.values():
+            adapters.load(
+                tensor.framework
+            )  # This raises if the framework is not installed, which is the better reason.
+        raise NoImplementation(f"{record.op} needs an implementation: pass --impl")
 
-    def implementation(self, case: Case) -> Implementation:
-        if self._implementations:
-            return self._implementations.find(case.record)
-        if builtins_of(case.op):
-            return _builtin(case.op)
-        for tensor in case.record.tensors.values():
-            adapters.load(tensor.framework or "numpy")  # if it is not installed, that is the better reason
-        raise NotImplementedHere(f"{case.op} needs an implementation: pass --impl")
-
-    def reference(self, case: Case) -> Implementation | None:
-        """`--ref` if it has the op. Else, for a built-in op with no recorded values, that op on the CPU."""
+    def find_reference(self, case: Case) -> Implementation | None:
+        """Return the user's reference for the op. Failing that, a built-in op serves if the case has no results."""
         record = case.record
-        has_values = (
-            record.has_exact_inputs and case.status == "ok" and all(t.has_values for t in record.outputs.values())
-        )
-        if self._references:
+        if self.references:
             try:
-                return self._references.find(record)
-            except NotImplementedHere as error:
-                if case.in_suite and not has_values:
-                    raise NotImplementedHere(f"in the reference, {error}") from None
-        if builtins_of(case.op) and not (has_values and record.outputs):
-            with suppress(Unsupported):
-                return _builtin(case.op)
-        return None
+                return self.references.find(record)
+            except NoImplementation as error:
+                if case.in_suite and not _has_all_values(record):
+                    raise NoImplementation(f"in the reference, {error}") from None
+        try:
+            builtin = find_builtin(record.op)
+        except Unsupported:
+            return None
+        return None if builtin is None or (record.outputs and _has_all_values(record)) else builtin
 
 
-@lru_cache(4096)
-def _builtin(op: str) -> Implementation:
-    builtins = builtins_of(op)
-    assert builtins
-    return Implementation(builtins.function(op), is_builtin=True)
+def _has_all_values(record: Record) -> bool:
+    has_output_values = all(tensor.has_values for tensor in record.outputs.values())
+    return record.has_exact_inputs and record.status == "ok" and has_output_values
+
+
+def _with_frameworks_knowledge(case: Case) -> Case:
+    """Return the case of a built-in op with what its framework knows added, such as which indices are valid."""
+    builtins = adapters.builtins_of(case.op)
+    if builtins is None:
+        return case
+    with case.errors_as_unreadable():
+        return replace(case, record=builtins.prepare(case.record))

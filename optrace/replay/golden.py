@@ -1,70 +1,87 @@
-"""Making goldens with a reference, and replaying against them."""
+"""Making a golden: the inputs of a suite's case, and the outputs that a reference gives for them, saved as files."""
 
 from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 
+from optrace.formats.golden import write_golden
 from optrace.model.dtypes import DTYPES, numpy_dtype
 from optrace.model.elements import Array
-from optrace.model.errors import Unsupported
+from optrace.model.errors import CaseError, Unsupported
 from optrace.model.record import Tensor
-from optrace.replay.binding.implementation import Implementation
-from optrace.replay.calling.invocation import Invocation, Raised
-from optrace.replay.calling.poison import is_unmistakable, still_poisoned
-from optrace.replay.checking.observation import Observed, Output
-from optrace.replay.checking.verdict import Verdict
-from optrace.replay.distributed.collective import FRAMEWORK, gathered, part_of, shares
+from optrace.replay.checking.observation import Observation, Output
+from optrace.replay.checking.poison import has_unmistakable_poison, still_poisoned
+from optrace.replay.distributed.collective import cases_by_rank, gather_ranks, split_by_rank
 from optrace.replay.executor import Executor
-from optrace.replay.trial import Trial
-from optrace.runtime import adapters
+from optrace.replay.reference import FunctionReference
+from optrace.replay.workers.death import Death
+from optrace.replay.workers.pool import Pool
 from optrace.store.case import Case
 
 
-class GoldenExecutor(Executor):
-    """Gives suite cases the values of their goldens, if the plan has any."""
+def make_golden(pool: Pool, case: Case, folder: Path) -> None:
+    """Run the reference in a worker, and write the golden to `folder`.
 
-    def verdict(self, case: Case) -> Verdict:
-        verdict = super().verdict(case)
-        if self.plan.golden and case.in_suite and verdict.cause == "unreadable":
-            return Verdict("error", verdict.reason).of(case)
-        return verdict
-
-    def trial(self, case: Case) -> Trial:
-        if self.plan.local_rank is not None and self.plan.device:
-            adapters.collectives(FRAMEWORK).select(self.plan.device)
-        return super().trial(case if case.record.world_size else shares(case, self.plan.golden)[0])
-
-
-def golden_values(case: Case, reference: Implementation) -> Iterator[dict[str, Array]]:
-    """Each rank's inputs, and the outputs that the reference gives it, by name."""
-    ranks, declared, world_size = shares(case), case.record.outputs, case.record.world_size
-    if not declared:
+    Raises `Unsupported` if the reference gives no usable outputs, and `CaseError` if a file is at fault.
+    """
+    if not case.record.outputs:
         raise Unsupported("the case declares no output_tensors")
+    failure = pool.run(partial(_write_in_worker, folder), case)
+    if isinstance(failure, Death):
+        raise Unsupported(f"the reference {failure.describe()}")
+    if failure is not None:
+        raise failure
+
+
+def _write_in_worker(folder: Path, executor: Executor, case: Case) -> Unsupported | CaseError | OSError | None:
+    """This job returns its error, because a job that raises ends the whole command."""
     try:
-        whole = Invocation(gathered(ranks) if world_size else case, reference).observe()
-    except Raised as error:
-        raise Unsupported(f"the reference refuses the input: {error}") from error
-    for rank, share in enumerate(ranks):
-        outputs = _outputs(part_of(whole, rank, world_size) if world_size else whole, declared)
-        yield {name: share.read_input(name) for name in case.record.tensors} | outputs
+        write_golden(folder, case, _values_of_each_rank(executor, case))
+    except (Unsupported, CaseError, OSError) as error:
+        return error
+    return None
 
 
-def _outputs(observed: Observed, declared: dict[str, Tensor]) -> dict[str, Array]:
-    if len(observed.result) != len(declared):
-        raise Unsupported(f"the reference returned {len(observed.result)} outputs; the case has {len(declared)}")
-    pairs = zip(declared.items(), observed.result.values(), strict=True)
-    return {name: _as_declared(name, tensor, output) for (name, tensor), output in pairs}
+def _values_of_each_rank(executor: Executor, case: Case) -> Iterator[dict[str, Array]]:
+    """Yield each rank's inputs and outputs, by name. A case that is not collective has one rank."""
+    declared_outputs, world_size = case.record.outputs, case.record.world_size
+    if world_size:
+        rank_cases = cases_by_rank(case)
+        observations = split_by_rank(_observe_reference(executor, gather_ranks(rank_cases)), world_size)
+    else:
+        rank_cases = [case]
+        observations = [_observe_reference(executor, case)]
+    for rank_case, observation in zip(rank_cases, observations, strict=True):
+        inputs = {name: rank_case.read_input(name) for name in case.record.tensors}
+        yield inputs | _outputs_as_declared(observation, declared_outputs)
 
 
-def _as_declared(name: str, tensor: Tensor, output: Output) -> Array:
-    """A reference may work in a wider dtype. Floats are rounded, and all else must fit."""
-    if output.array is None or output.array.shape != tensor.shape:
-        raise Unsupported(f"the reference returned {output} for {name}, which is {tensor}")
-    own = output.array.dtype.name
-    if output.is_argument and is_unmistakable(own) and still_poisoned(output.array, own).any():
+def _observe_reference(executor: Executor, case: Case) -> Observation:
+    assert executor.references, "the command requires --ref"
+    observation = FunctionReference(executor.references.find(case.record), case, None, executor.monitor).observe()
+    if observation.overrun:
+        raise Unsupported(f"the reference {observation.overrun}")
+    return observation
+
+
+def _outputs_as_declared(observation: Observation, declared: dict[str, Tensor]) -> dict[str, Array]:
+    if len(observation.result) != len(declared):
+        raise Unsupported(f"the reference returned {len(observation.result)} outputs; the case has {len(declared)}")
+    pairs = zip(declared, observation.result.values(), strict=True)
+    return {name: _convert_to_declared(name, output, declared[name]) for name, output in pairs}
+
+
+def _convert_to_declared(name: str, output: Output, declared: Tensor) -> Array:
+    """Return the values in the declared dtype. Wider floats are rounded, and any other values must fit exactly."""
+    if output.array is None or output.array.shape != declared.shape:
+        raise Unsupported(f"the reference returned {output} for {name}, which is {declared}")
+    dtype = output.array.dtype.name
+    if output.is_argument and has_unmistakable_poison(dtype) and still_poisoned(output.array, dtype).any():
         raise Unsupported(f"the reference does not write all of {name}")
     with np.errstate(all="ignore"):
-        values = output.array.astype(numpy_dtype(tensor.dtype))
-    if not DTYPES[tensor.dtype].inexact and not np.array_equal(values, output.array):
-        raise Unsupported(f"the reference returned values for {name} that {tensor.dtype} cannot hold")
+        values = output.array.astype(numpy_dtype(declared.dtype))
+    if not DTYPES[declared.dtype].inexact and not np.array_equal(values, output.array):
+        raise Unsupported(f"the reference returned values for {name} that {declared.dtype} cannot hold")
     return values

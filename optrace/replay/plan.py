@@ -1,33 +1,42 @@
-"""How cases are to be replayed. It travels to worker processes, so it holds names, not modules."""
+"""The options with which cases are replayed."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Self
 
 from optrace.model.criteria import Criteria
 from optrace.model.record import Record
 
-TIMEOUT = 300.0
-LONGEST_TIMEOUT = 1e8  # that an alarm can be set to
+DEFAULT_TIMEOUT = 300.0
+LONGEST_TIMEOUT = 1e8  # The operating system's timer takes no more.
 
 
 @dataclass(frozen=True)
 class Plan:
-    impl: tuple[str, ...] = ()
-    ref: tuple[str, ...] = ()
+    """The user's options. A plan travels to worker processes, so it has the names of modules and not the modules."""
+
+    impl: tuple[str, ...] = ()  # the modules with the kernels to judge
+    ref: tuple[str, ...] = ()  # the modules with the references
     device: str | None = None
     compile: bool = False
     criteria: Criteria = field(default_factory=dict)
-    timeout: float = TIMEOUT  # seconds for one call; it takes a worker process to enforce it
-    maps_errors: bool = False  # whether a failure carries a map of its errors
-    golden: Path | None = None  # the folder that suite cases take their values from
-    backend: str | None = None  # for collectives, if not the device's usual one
-    local_rank: int | None = None  # picks this process's device, where ranks share a machine
+    timeout: float = DEFAULT_TIMEOUT  # seconds for one call; it is enforced only in a worker process
+    maps_errors: bool = False  # A failure then carries a map of where the errors lie.
+    golden: Path | None = None  # the folder from which the cases of suites take their values
+    backend: str | None = None  # for collectives, in place of the device's usual one
+    local_rank: int | None = None  # this process's number among the ranks on its machine
 
-    def device_for(self, record: Record) -> str | None:
-        """Each rank takes its own device of the kind that is asked for, or else recorded. An index is obeyed."""
+    def for_record(self, record: Record) -> Self:
+        """Return the plan with the device on which this process runs the case.
+
+        Where ranks share a machine, each takes its own device, of the kind that was asked for or else recorded.
+        A device that the user gave with an index, such as `cuda:1`, stays as it is.
+        """
         if self.local_rank is None or ":" in (self.device or ""):
-            return self.device
-        kinds = (
-            [self.device] if self.device else [tensor.device.partition(":")[0] for tensor in record.tensors.values()]
-        )
-        return next((f"{kind}:{self.local_rank}" for kind in kinds if kind not in ("cpu", "meta")), self.device)
+            return self
+        devices = [self.device] if self.device else [tensor.device for tensor in record.tensors.values()]
+        for device in devices:
+            kind = device.partition(":")[0]
+            if kind not in ("cpu", "meta"):
+                return replace(self, device=f"{kind}:{self.local_rank}")
+        return self

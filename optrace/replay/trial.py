@@ -1,225 +1,222 @@
-"""One case on trial: run the implementation, find what was expected, and judge."""
+"""A trial: running one kernel on one case, finding out what was expected, and judging the kernel by that."""
 
-import enum
-import re
-from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
+from typing import final
 
 from optrace.metrics.default.cancellation import Nudge
-from optrace.model.dtypes import DTYPES
-from optrace.model.elements import Array
+from optrace.metrics.escalation import judge_with_escalation
 from optrace.model.errors import Unsupported
 from optrace.model.protocols import Function
 from optrace.replay.binding.implementation import Implementation
-from optrace.replay.calling.invocation import Invocation, Raised
-from optrace.replay.calling.placement import Widened
-from optrace.replay.checking import observation
-from optrace.replay.checking.matching import (
-    Mismatch,
-    check_dtype,
-    check_shape,
-    check_written,
-    is_untouched,
-    match_inputs,
-    match_results,
-    match_stored,
-)
-from optrace.replay.checking.observation import Observed, Output
-from optrace.replay.checking.values import Judge
-from optrace.replay.checking.verdict import Cause, Verdict
+from optrace.replay.calling.invocation import FunctionRaised, Invocation
+from optrace.replay.calling.observing import observe_recording
+from optrace.replay.calling.widening import can_widen, input_values
+from optrace.replay.checking import judging
+from optrace.replay.checking.form import is_wholly_unwritten
+from optrace.replay.checking.matching import Mismatch
+from optrace.replay.checking.observation import CallInputs, Observation
+from optrace.replay.checking.values import ArrayJudge, JudgingRules
+from optrace.replay.checking.verdict import Verdict
+from optrace.replay.monitor import Monitor, Stage
 from optrace.replay.plan import Plan
+from optrace.replay.reference import Reference
 from optrace.runtime import adapters
 from optrace.runtime.generate import has_guessed_values
 from optrace.store.case import Case
 
-GUESSED = "on generated integers, which may be invalid for it; give them an Arg(range=...), or keep them"
-_NO_OUTPUTS = {
+ON_GUESSED_INTEGERS = "on generated integers, which may be invalid for it; give them an Arg(range=...), or keep them"
+_WHY_NO_OUTPUTS = {
     "ok": "the case has no outputs",
     "raised": "the recorded call raised",
     "unfinished": "the recorded call never finished",
 }
 
 
-class Stage(enum.IntEnum):
-    """What a process is doing, so that its death can be blamed on the right thing."""
-
-    IDLE = 0
-    PREPARING = enum.auto()
-    RUNNING = enum.auto()
-    RUNNING_ON_GUESSES = enum.auto()
-    COMPILING = enum.auto()
-    REFERENCE = enum.auto()
-
-
-@lru_cache(4096)
-def _are_namesakes(first: str, second: str) -> bool:
-    """Whether two `module:function` labels differ at most in the module's package."""
-    return re.sub(r"^[^:]*\.", "", first) == re.sub(r"^[^:]*\.", "", second)
-
-
+@final
 @dataclass
 class Trial:
+    """A kernel and a case. The expected values are the reference's if there is one, and else the recorded ones."""
+
     case: Case
-    implementation: Implementation
-    reference: Implementation | None
+    kernel: Implementation
+    reference: Reference | None
     plan: Plan
-    enter: Callable[[Stage], None]
-    judge_type = Judge
+    monitor: Monitor
+    time_limit: float | None = None  # seconds for the kernel's call, in place of the plan's timeout
+    judge_arrays: ArrayJudge = judge_with_escalation
 
     def verdict(self) -> Verdict:
+        """Run the kernel and judge it. Raises `Unsupported` if the kernel or the reference declines the case."""
+        verdict = self._run_and_judge()
+        has_users_reference = self.reference is not None and not self.reference.is_builtin
+        verdict.lacks_reference = bool(self.plan.ref) and not has_users_reference
+        return verdict
+
+    def _run_and_judge(self) -> Verdict:
+        # The kernel runs before any expected value exists, since it could find one in freed memory.
+        may_be_invalid = self._has_unconfirmed_guesses()
         try:
-            return self._judge(self._run())
+            actual = self._run_kernel(may_be_invalid)
+        except FunctionRaised as error:
+            return self._verdict_on_exception(error, may_be_invalid)
+        if actual.overrun and may_be_invalid:
+            raise Unsupported(f"{actual.overrun} {ON_GUESSED_INTEGERS}")
+        if actual.overrun:
+            return Verdict("fail", actual.overrun, cause="overrun")
+        try:
+            return self._judge(actual)
         except Mismatch as mismatch:
             return mismatch.verdict
 
-    def _run(self) -> Observed:
-        """The implementation goes before any expected value exists, since it could find one in freed memory."""
-        guessing = any(map(has_guessed_values, self.case.record.tensors.values()))
-        if guessing and self.reference:
-            self.run_reference(self.case)  # only to see that it accepts the guesses
-            guessing = False
-        invocation = Invocation(self.case, self.implementation, self.plan.device)
+    def _has_unconfirmed_guesses(self) -> bool:
+        """Return whether the inputs have generated integers, such as indices, that no reference has accepted."""
+        if not any(map(has_guessed_values, self.case.record.tensors.values())):
+            return False
+        if self.reference:
+            self.reference.observe()  # This raises if the reference refuses them.
+        return self.reference is None
+
+    def _run_kernel(self, may_be_invalid: bool) -> Observation:
+        invocation = Invocation(self.case, self.kernel, self.plan.device, self.monitor)
         if invocation.frameworks == {"numpy"} and self.plan.device not in (None, "cpu"):
             raise Unsupported(f"the implementation takes NumPy arrays, and NumPy has no device {self.plan.device}")
-        function = self._compiled(invocation) if self.plan.compile else None
-        self.enter(Stage.COMPILING if function else Stage.RUNNING_ON_GUESSES if guessing else Stage.RUNNING)
-        try:
-            actual = invocation.observe(function, copy=self.reference is not None)
-        except Raised as error:
-            raise Mismatch(self._after_error(error, guessing)) from error
-        self.enter(Stage.PREPARING)
-        if actual.breach and guessing:
-            raise Unsupported(f"{actual.breach} {GUESSED}")
-        if actual.breach:
-            raise Mismatch(Verdict("fail", actual.breach, cause="overrun"))
+        function = self.kernel.function
+        if self.plan.compile:
+            function = compile_function(function, invocation.frameworks)
+            self.monitor.enter(Stage.COMPILING)
+        elif may_be_invalid:
+            self.monitor.enter(Stage.RUNNING_ON_GUESSES)
+        else:
+            self.monitor.enter(Stage.RUNNING, self.time_limit)
+        actual = invocation.observe(function, copy=self.reference is not None)
+        self.monitor.enter(Stage.PREPARING)
         return actual
 
-    def _compiled(self, invocation: Invocation) -> Function:
-        for framework in sorted(invocation.frameworks):
-            if adapter := adapters.compiler(framework):
-                compiled: Function = adapter.compile(self.implementation.function)
-                return compiled
-        raise Unsupported(f"--compile: there is no compiler for {', '.join(invocation.frameworks)}")
-
-    def _after_error(self, error: Raised, guessing: bool) -> Verdict:
+    def _verdict_on_exception(self, error: FunctionRaised, may_be_invalid: bool) -> Verdict:
+        """An exception is the kernel's fault only if the input is known to be valid."""
         if self.reference:
-            self.run_reference(self.case)
+            self.reference.observe()  # This raises if the reference refuses the input too.
         elif self.case.record.outcome and self.case.record.outcome.raised:
             return Verdict("skipped", f"raised {error}; so did the recorded call")
-        return Verdict("skipped", f"raised {error} {GUESSED}") if guessing else Verdict("error", str(error))
+        if may_be_invalid:
+            return Verdict("skipped", f"raised {error} {ON_GUESSED_INTEGERS}")
+        return Verdict("error", str(error), origin=error.origin)
 
-    def run_reference(self, case: Case) -> Observed:
-        assert self.reference
-        invocation = Invocation(case, self.reference, "cpu" if self.reference.is_builtin else self.plan.device)
-        self.enter(Stage.REFERENCE)
+    def _judge(self, actual: Observation) -> Verdict:
+        record = self.case.record
+        recording = None
+        if record.outcome and record.status == "ok":
+            recording = observe_recording(self.case, with_values=record.has_exact_inputs and not self.reference)
+            actual = judging.with_declarations(actual, recording)
+            verdict = self._judge_form(actual, recording)
+            if verdict is not None:
+                return verdict
+        if record.random or record.uninitialised:
+            return self._judge_unrepeatable_result(actual)
+        if self.reference:
+            return self._judge_by_reference(actual, self.reference, is_form_checked=recording is not None)
+        if recording:
+            return self._judge_by_recording(actual, recording)
+        judging.check_read_only_inputs(actual, self._inputs())
+        judging.check_all_written(actual, self._rules())
+        return Verdict("ran", f"{_WHY_NO_OUTPUTS[record.status]}; pass --ref to compare values")
+
+    def _judge_form(self, actual: Observation, recording: Observation) -> Verdict | None:
+        """Return a verdict if the result's structure, dtypes or shapes settle the case.
+
+        They are compared with the recording's even if there is a reference, since that may return wider dtypes.
+        """
         try:
-            return invocation.observe(copy=True)
-        except Raised as error:
-            raise Unsupported(f"the reference refuses the input: {error}") from error
-        finally:
-            self.enter(Stage.PREPARING)
-
-    @cached_property
-    def _precise(self) -> Observed | None:
-        return self._widened(None)
-
-    def _widened(self, nudge: Nudge | None) -> Observed | None:
-        if self.reference and Widened.helps(self.case.record):
-            with suppress(Unsupported):
-                return self.run_reference(Widened(self.case, nudge))
+            judging.check_form(actual, recording)
+        except Mismatch as mismatch:
+            # On inputs other than the recorded ones, an op such as `nonzero` rightly returns another shape.
+            may_depend_on_values = not self.case.record.has_exact_inputs and mismatch.verdict.cause != "dtype"
+            if may_depend_on_values and self.reference:
+                return None
+            if may_depend_on_values and self._is_the_recorded_function():
+                return Verdict("ran", f"its shape depends on values: {mismatch.verdict.reason}")
+            return mismatch.verdict
         return None
 
-    def _judge(self, actual: Observed) -> Verdict:
-        record, recording = self.case.record, None
-        if record.outcome and self.case.status == "ok":
-            recording = observation.of_recording(self.case, record.has_exact_inputs and not self.reference)
-            self._check_form(actual, recording)
-        if record.random or record.uninitialised:
-            return self._unjudged(actual, f"its result is {'random' if record.random else 'uninitialised'}", "random")
-        if self.reference:
-            return self._against_reference(actual, self.reference, has_form=recording is not None)
-        if recording is None:
-            match_inputs(self.case, actual, Observed({}), is_known=False)
-            return self._unjudged(actual, f"{_NO_OUTPUTS[self.case.status]}; pass --ref to compare values")
-        verdict = self._against(actual, recording, is_known=record.has_exact_inputs)
-        verdict.only_reproduces = verdict.passed and self._is_as_recorded()
+    def _judge_unrepeatable_result(self, actual: Observation) -> Verdict:
+        record = self.case.record
+        if not record.uninitialised:
+            judging.check_all_written(actual, self._rules())
+        return Verdict("ran", f"its result is {'random' if record.random else 'uninitialised'}", cause="random")
+
+    def _judge_by_recording(self, actual: Observation, recording: Observation) -> Verdict:
+        record = self.case.record
+        verdict = judging.judge_call(actual, recording, self._inputs(), self._rules())
+        verdict.only_reproduces = verdict.passed and self._is_the_recorded_function()
         if verdict.status == "ran" and not record.has_exact_inputs:
-            other_way = "" if record.flat else ", or capture with GEN_CASE=2"
-            verdict.reason = f"the case has no values to compare with; pass --ref{other_way}"
+            remedy = "pass --ref" if record.flat else "pass --ref, or capture with GEN_CASE=2"
+            verdict.reason = f"the case has no values to compare with; {remedy}"
         return verdict
 
-    def _unjudged(self, actual: Observed, reason: str, cause: Cause = "") -> Verdict:
-        if actual.was_poisoned and not self.case.record.uninitialised:
-            for name, output in (actual.changed | actual.result).items():
-                check_written(name, output, maps_errors=self.plan.maps_errors)
-        return Verdict("ran", reason, cause=cause)
-
-    def _is_as_recorded(self) -> bool:
-        """Whether this is the very function that was recorded, run in the same way."""
-        is_same = self.implementation.is_builtin or _are_namesakes(self.implementation.source, self.case.record.source)
-        return is_same and not (self.plan.compile or self.plan.device)
-
-    def _check_form(self, actual: Observed, recording: Observed) -> None:
-        """Dtypes are held to the case's, since a reference may return wider ones."""
-        try:
-            for match in match_results(actual, recording):
-                match.actual.declared = match.expected.tensor
-                check_dtype(match)
-                check_shape(match)
-        except Mismatch as mismatch:
-            # On other values, an op such as `nonzero` rightly returns another shape.
-            may_differ = not self.case.record.has_exact_inputs and mismatch.verdict.cause != "dtype"
-            if may_differ and self._is_as_recorded() and not self.reference:
-                raise Mismatch(Verdict("ran", f"its shape depends on values: {mismatch.verdict.reason}")) from None
-            if not (may_differ and self.reference):
-                raise
-
-    def _against_reference(self, actual: Observed, reference: Implementation, has_form: bool) -> Verdict:
-        if reference.is_builtin and has_form and self._precise:
-            with suppress(Mismatch):  # overflow, ties and the like need the op in its own precision
-                if verdict := self._against(actual, self._precise):
-                    return verdict
-        expected = self.run_reference(self.case)
+    def _judge_by_reference(self, actual: Observation, reference: Reference, is_form_checked: bool) -> Verdict:
+        inputs, rules = self._inputs(), self._rules()
+        if reference.is_builtin and is_form_checked and self._precise_observation:
+            verdict = judging.judge_call(actual, self._precise_observation, inputs, rules, self._observe_precisely)
+            if verdict.passed:
+                return verdict
+            # A failure is not final yet. Overflow and ties show only in the op's own precision.
+        expected = reference.observe()
         for name, output in expected.changed.items():
-            if is_untouched(output):
+            if is_wholly_unwritten(output):
                 raise Unsupported(f"the reference does not write {name}")
-        for match in () if has_form else match_results(actual, expected):
-            check_dtype(match, may_be_narrower=self._coarsest_float)
-        verdict = self._against(actual, expected)
-        is_itself = reference.function is self.implementation.function
-        verdict.only_reproduces = verdict.passed and is_itself and not (self.plan.compile or self.plan.device)
+        if not is_form_checked:
+            judging.check_dtypes_against_reference(actual, expected, inputs)
+        verdict = judging.judge_call(actual, expected, inputs, rules, self._observe_precisely)
+        is_kernel_itself = reference.implementation and reference.implementation.function is self.kernel.function
+        verdict.only_reproduces = verdict.passed and bool(is_kernel_itself) and self._runs_unaltered()
         return verdict
 
-    def _against(self, actual: Observed, expected: Observed, is_known: bool = True) -> Verdict:
-        matches = [*match_results(actual, expected), *match_inputs(self.case, actual, expected, is_known)]
-        matches += match_stored(actual, expected)
-        matches = [m for m in matches if not (m.actual.declared and m.actual.declared.role == "scratch")]
-        if is_known and not matches and any(t.role == "inout" for t in self.case.record.tensors.values()):
-            return Verdict("pass", "could hardly have failed: the update rightly changes nothing", weak=True)
-        for match in matches:
-            check_shape(match)
-            if actual.was_poisoned:
-                check_written(*match, self.plan.maps_errors)
-        precise = partial(self._precise_values, actual)
-        judge = self.judge_type(
-            self.plan.criteria, self.case.record.criteria, self._coarsest_float, precise, self.plan.maps_errors
-        )
-        return judge.verdict(matches)
+    def _observe_precisely(self, nudge: Nudge | None) -> Observation | None:
+        """Return what the reference does in double precision, or None if that tells nothing new or cannot be had."""
+        return self._precise_observation if nudge is None else self._observe_in_double(nudge)
 
-    @property
-    def _coarsest_float(self) -> str | None:
-        floats = [DTYPES[t.dtype] for t in self.case.record.tensors.values() if DTYPES[t.dtype].inexact]
-        return max(floats, key=lambda dtype: dtype.eps).name if floats else None
+    @cached_property
+    def _precise_observation(self) -> Observation | None:
+        return self._observe_in_double(None)
 
-    def _precise_values(self, actual: Observed, output: Output, nudge: Nudge | None) -> Array | None:
-        """The counterpart of one of the implementation's outputs."""
-        widened = self._widened(nudge) if nudge else self._precise
-        if widened is None:
+    def _observe_in_double(self, nudge: Nudge | None) -> Observation | None:
+        if self.reference is None or not can_widen(self.case.record):
             return None
-        pairs = [(actual.changed.get(name), precise) for name, precise in widened.changed.items()]
-        with suppress(Mismatch):
-            matches = match_results(actual, widened) + match_stored(actual, widened)
-            pairs += [(match.actual, match.expected) for match in matches]
-        return next((precise.array for ours, precise in pairs if ours is output), None)
+        try:
+            return self.reference.observe_in_double(nudge)
+        except Unsupported:
+            return None
+
+    def _inputs(self) -> CallInputs:
+        return CallInputs(self.case.record.tensors, partial(input_values, self.case))
+
+    def _rules(self) -> JudgingRules:
+        return JudgingRules(self.plan.criteria, self.case.record.criteria, self.plan.maps_errors, self.judge_arrays)
+
+    def _is_the_recorded_function(self) -> bool:
+        is_same = self.kernel.is_builtin or _name_the_same_function(self.kernel.source, self.case.record.source)
+        return is_same and self._runs_unaltered()
+
+    def _runs_unaltered(self) -> bool:
+        """Return whether the kernel runs as it is: not compiled, and not moved to another device."""
+        return not (self.plan.compile or self.plan.device)
+
+
+def compile_function(function: Function, frameworks: set[str]) -> Function:
+    """Return the function as the compiler of one of these frameworks makes it. It is compiled on its first call."""
+    for framework in sorted(frameworks):
+        if compiler := adapters.compiler(framework):
+            return compiler.compile(function)
+    raise Unsupported(f"--compile: there is no compiler for {', '.join(frameworks)}")
+
+
+@lru_cache(4096)
+def _name_the_same_function(first: str, second: str) -> bool:
+    """Return whether two `module:function` names are equal but for the package that the module lies in."""
+    return _without_package(first) == _without_package(second)
+
+
+def _without_package(name: str) -> str:
+    module, _, function = name.partition(":")
+    return f"{module.rpartition('.')[2]}:{function}"

@@ -136,6 +136,7 @@ def _choose_heat_maps(verdicts: list[Verdict]) -> dict[_CaseKey, _HeatMap]:
     return {
         (verdict.path, verdict.id): _encode_heat_map(verdict.error_map, verdict.cause)
         for _, verdict in numbered[:MAX_HEAT_MAPS]
+        if verdict.error_map is not None
     }
 
 

@@ -1,12 +1,13 @@
-"""`optrace golden`, and `replay --golden`."""
+"""`optrace golden`, and `--golden` in the commands that take it."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from support import cli, rows, statuses, write
+from support import cli, python, rows, statuses, write
 
 FOLDER = Path("golden/Scale/suite/0_tiny")
 
@@ -91,3 +92,54 @@ def test_other_files_are_never_deleted(golden):
 def test_a_name_cannot_lead_outside_the_folder():
     (row,) = rows("golden", suite(name="/../../../../up"), "--ref", module(), "-o", "golden")
     assert Path(row["path"]).resolve().parent == FOLDER.parent.resolve()
+
+
+@pytest.mark.parametrize(
+    ("mishap", "cause"),
+    [
+        ("ctypes.string_at(0)", "the reference killed its process with SIGSEGV"),
+        ("os._exit(0)", "the reference ended its process with exit code 0"),
+        ("time.sleep(999)", "the reference ran past the timeout of 2 s"),
+        ("ctypes.memset(x.ctypes.data + x.nbytes, 0, 4)", "the reference wrote after the end of input0"),
+    ],
+)
+def test_a_reference_that_crashes_hangs_or_overruns_costs_one_golden(mishap, cause):
+    (case,) = json.loads(suite().read_text())["test_cases"]
+    write("suite.json", json.dumps({"test_cases": [case | {"params": {"factor": factor}} for factor in (1, 2, 3)]}))
+    source = f"import ctypes, os, time\ndef Scale(x, factor):\n if factor == 2: {mishap}\n return x * factor"
+    done = cli("golden", "suite.json", "--ref", write("bad.py", source), "--timeout", 2, "-o", "golden", status=1)
+    assert f"1_tiny: {cause}" in done.stderr
+    assert sorted(path.name for path in FOLDER.parent.iterdir()) == ["0_tiny", "2_tiny"]
+
+
+def test_bench_judges_by_goldens(golden):
+    flags = ("--golden", "golden", "--seconds", 0)
+    (right,) = rows("bench", "suite.json", "--impl", module("x + x", "add.py"), *flags)
+    (wrong,) = rows("bench", "suite.json", "--impl", module("x * x", "square.py"), *flags, status=1)
+    assert (right["status"], right["samples"], wrong["status"]) == ("pass", 5, "fail")
+
+
+def test_reduce_starts_from_the_inputs_of_a_golden():
+    FOLDER.mkdir(parents=True)
+    x = np.where(np.arange(24) == 17, 500, 1).astype("<f4")  # The suite's own range has no such value.
+    x.tofile(FOLDER / "input_rank_0.bin")
+    (2 * x).tofile(FOLDER / "output_rank_0.bin")
+    modules = ("--impl", module("x.clip(0, 100) * factor", "clips.py"), "--ref", module())
+    assert "does not fail" in cli("reduce", suite(), *modules, "-o", "small", status=2).stderr
+    (row,) = rows("reduce", "suite.json", *modules, "--golden", "golden", "-o", "small")
+    assert (row["elements"], row["needs"]) == (1, ["needs input0[0, 0] = 500.0"])
+
+
+def test_repro_ships_the_values_of_a_golden(golden):
+    (row,) = rows("repro", "suite.json", "--impl", module("x * x", "kernel.py"), "--golden", "golden", "-o", "bug")
+    assert row["status"] == "fail"
+    shutil.rmtree("golden")
+    module("x + x + 0", "kernel.py")
+    assert python("-B", "bug/repro.py").stdout == "PASS Scale\n"
+
+
+@pytest.mark.parametrize("command", [["replay"], ["bench"], ["reduce", "-o", "out"], ["repro", "-o", "out"]])
+def test_a_missing_folder_of_goldens_is_named(command):
+    assert (
+        "nowhere: no such folder" in cli(*command, suite(), "--impl", module(), "--golden", "nowhere", status=2).stderr
+    )

@@ -1,68 +1,102 @@
-"""Shrinking one tie as far as the failure allows."""
+"""Shrinking one tie, a set of sizes that change together, as far as the kernel still fails."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 
-from optrace.diagnose.reduce.oracle import Oracle
+from optrace.diagnose.reduce.state import ReductionState
 from optrace.diagnose.variants.ties import Tie
-from optrace.diagnose.variants.variant import Keep, Variant
+from optrace.diagnose.variants.variant import Positions, Variant
 
-_QUICK = 130  # lengths up to here cost little, and show most bugs in tiling
+_CHEAP_LENGTH = 130  # Lengths up to this cost little to try, and they show most bugs in tiling.
+_SHORT_LENGTHS = range(1, 9)
+_SMALL_DIVISORS = range(1, 65)
 
 
-def lengths_below(size: int) -> list[int]:
-    """Those at which kernels change their ways: around powers of two, with this size's remainder, and divisors."""
-    powers = [2**k for k in range(size.bit_length())]
-    around = (n for p in powers for n in (p - 1, p, p + 1, size % p, p + size % p))
-    divisors = (n for d in range(1, 65) if size % d == 0 for n in (d, size // d))
-    return sorted(n for n in {*range(1, 9), *around, *divisors} if 0 < n < size)
+def likely_lengths_below(size: int) -> list[int]:
+    """Return, in ascending order, the shorter lengths at which a kernel is likeliest to behave differently.
+
+    They lie around powers of two, leave the same remainder as `size` does, or divide it.
+    """
+    lengths = set(_SHORT_LENGTHS)
+    for exponent in range(size.bit_length()):
+        power = 2**exponent
+        lengths.update((power - 1, power, power + 1, size % power, power + size % power))
+    for divisor in _SMALL_DIVISORS:
+        if size % divisor == 0:
+            lengths.update((divisor, size // divisor))
+    return sorted(length for length in lengths if 0 < length < size)
 
 
 @dataclass
-class Shrinker:
+class TieShrinker:
+    """Tries shorter versions of a tie. Each that still fails becomes the best variant of `state`."""
+
     tie: Tie
-    oracle: Oracle
+    state: ReductionState
 
     @property
     def size(self) -> int:
-        return self.tie.size(self.oracle.best)
+        return self.tie.size_in(self.state.best)
 
-    def quickly(self) -> None:
-        """Few tries at large sizes: a short start, or else the half that has the culprit."""
-        if not any(self._takes((range(n),)) for n in lengths_below(self.size) if n <= _QUICK):
-            while self.size > _QUICK and self._drop_a_piece(2):
-                pass
+    def shrink_quickly(self) -> None:
+        """Make few tries at large sizes: keep a short start, or else go on keeping the half that fails."""
+        for length in likely_lengths_below(self.size):
+            if length <= _CHEAP_LENGTH and self._try_keeping((range(length),), self.state.best):
+                return
+        while self.size > _CHEAP_LENGTH and self._drop_one_of(2):
+            continue
 
-    def thoroughly(self) -> None:
-        self._shortest(lambda size, n: (range(n),))
-        self._shortest(lambda size, n: (range(size - n, size),))
-        while self.size > 2 and (self._drop_a_piece(3) or self._drop_a_piece(8)):
-            pass  # the failure needs elements that lie far apart
+    def shrink_thoroughly(self) -> None:
+        """Keep the shortest start that fails, then the shortest end of that, and then drop pieces from the middle."""
+        self._keep_shortest(lambda size, length: (range(length),))
+        self._keep_shortest(lambda size, length: (range(size - length, size),))
+        while self.size > 2 and (self._drop_one_of(3) or self._drop_one_of(8)):
+            continue
 
-    def _shortest(self, window: Callable[[int, int], Keep]) -> None:
-        """Failure seldom grows with length in step, so climb to the first that fails, and only then bisect."""
-        start, size = self.oracle.best, self.size
-        for low, high in pairwise([0, *(n for n in lengths_below(size) if n < size - 1), size - 1]):
-            if high and self._takes(window(size, high), start):
-                while high - low > 1:
-                    middle = (low + high) // 2
-                    low, high = (low, middle) if self._takes(window(size, middle), start) else (middle, high)
+    def _keep_shortest(self, window: Callable[[int, int], Positions]) -> None:
+        """Find the shortest `window(size, length)` that fails.
+
+        A longer window need not fail just because a shorter one does, so bisecting alone could miss the shortest.
+        Lengths are tried in ascending order until one fails, and only the last step is bisected.
+        """
+        start, size = self.state.best, self.size
+
+        def fails_with(length: int) -> bool:
+            return self._try_keeping(window(size, length), start)
+
+        lengths = [length for length in likely_lengths_below(size) if length < size - 1]
+        for passing, failing in pairwise([0, *lengths, size - 1]):
+            if failing > 0 and fails_with(failing):
+                _bisect(passing, failing, fails_with)
                 return
 
-    def _drop_a_piece(self, pieces: int) -> bool:
+    def _drop_one_of(self, piece_count: int) -> bool:
+        """Cut the axis into equal pieces, and drop one that the failure does not need. Return whether there was one."""
         size = self.size
-        edges = sorted({size * i // pieces for i in range(pieces + 1)})
-        keeps = (tuple(filter(None, (range(start), range(end, size)))) for start, end in pairwise(edges))
-        return any(map(self._takes, reversed(list(keeps))))
+        edges = sorted({size * piece // piece_count for piece in range(piece_count + 1)})
+        for start, end in reversed(list(pairwise(edges))):
+            rest = tuple(part for part in (range(start), range(end, size)) if len(part) > 0)
+            if self._try_keeping(rest, self.state.best):
+                return True
+        return False
 
-    def _takes(self, keep: Keep, start: Variant | None = None) -> bool:
-        start = start or self.oracle.best
-        cut = self.tie.cut(start, keep)
-        if cut is None:
+    def _try_keeping(self, positions: Positions, variant: Variant) -> bool:
+        shorter = self.tie.resize(variant, positions)
+        if shorter is None:
             return False
-        # Integers are left alone if they may be: they could be data. With no reference to object, they may not.
-        moved = cut.reindexed(self.tie.size(start), keep)
-        if moved is not cut and self.oracle.has_reference and self.oracle.takes(cut):
+        with_moved_indices = shorter.move_indices(self.tie.size_in(variant), positions)
+        # Integers may be data and not indices, so they are first tried as they are. That is safe only if there is a
+        # reference, which would refuse an index that is out of range.
+        if with_moved_indices is not shorter and self.state.has_reference and self.state.try_variant(shorter):
             return True
-        return self.oracle.takes(moved)
+        return self.state.try_variant(with_moved_indices)
+
+
+def _bisect(passing: int, failing: int, fails_with: Callable[[int], bool]) -> None:
+    while failing - passing > 1:
+        middle = (passing + failing) // 2
+        if fails_with(middle):
+            failing = middle
+        else:
+            passing = middle

@@ -1,4 +1,4 @@
-"""Making aliasing, strides and values plain, and saying which of them the failure needs."""
+"""Making the aliasing, strides and values of a failing case plain, and saying which of them the failure needs."""
 
 import math
 from collections import deque
@@ -7,103 +7,122 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec.structs import replace
 
-from optrace.diagnose.reduce.oracle import Oracle
-from optrace.diagnose.variants.layout import contiguous, tightened
+from optrace.diagnose.reduce.state import ReductionState
+from optrace.diagnose.variants.layout import with_contiguous_strides, with_smallest_gaps
 from optrace.diagnose.variants.variant import Variant
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array, resolve_conj_neg
 from optrace.model.record import Tensor
-from optrace.replay.checking.verdict import Verdict
-from optrace.runtime.memory import storage_groups
+from optrace.runtime.memory import ALIGNMENT, storage_groups
 
-_MOST_TRIES = 48  # at parts of one tensor's values
-_MOST_NAMED = 3
+_MOST_TRIES_PER_TENSOR = 48
+_MOST_ELEMENTS_NAMED = 3
+_MOST_ERROR_SHRINKAGE = 1000  # An error that has shrunk by more than this factor could be mere rounding.
 
 
-def simplify_layouts(oracle: Oracle) -> Iterator[str]:
-    free = (name for name in oracle.best.record.tensors if name not in oracle.best.packed)
-    for group in storage_groups({name: oracle.best.layouts[name] for name in free}):
-        apart = {name: replace(tensor, group=None) for name, tensor in group.items()}
-        if len(group) > 1 and not oracle.takes(oracle.best.laid_out(apart)):
+def simplify_layouts(state: ReductionState) -> Iterator[str]:
+    """Remove the aliasing, strides and misalignment that the failure can do without. Yield what it needs."""
+    best = state.best
+    layouts = {name: best.layouts[name] for name in best.record.tensors if name not in best.tensor_set_parts}
+    for group in storage_groups(layouts):
+        separated = {name: replace(tensor, group=None) for name, tensor in group.items()}
+        if len(group) > 1 and not state.try_variant(state.best.with_layouts(separated)):
             yield f"needs {' and '.join(group)} to share memory"
+            continue
+        for name in group:
+            yield from _simplify_layout(state, name)
+
+
+def _simplify_layout(state: ReductionState, name: str) -> Iterator[str]:
+    def try_layout(layout: Tensor) -> bool:
+        return layout == state.best.layouts[name] or state.try_variant(state.best.with_layouts({name: layout}))
+
+    if not try_layout(with_contiguous_strides(state.best.layouts[name])):
+        try_layout(with_smallest_gaps(state.best.layouts[name]))
+        tensor = state.best.tensors[name]
+        if tensor.is_contiguous:  # Only axes of one element have unusual strides.
+            yield f"needs the strides {list(tensor.element_strides)} in {name}"
         else:
-            for name in group:
-                yield from _simplify_layout(name, oracle)
+            yield f"needs a non-contiguous {name}"
+    if not try_layout(replace(state.best.layouts[name], offset=0)):
+        yield f"needs {name} to start {state.best.layouts[name].offset % ALIGNMENT} bytes past an aligned address"
 
 
-def _simplify_layout(name: str, oracle: Oracle) -> Iterator[str]:
-    def takes(layout: Tensor) -> bool:
-        return layout == oracle.best.layouts[name] or oracle.takes(oracle.best.laid_out({name: layout}))
-
-    if not takes(contiguous(oracle.best.layouts[name])):
-        takes(tightened(oracle.best.layouts[name]))
-        tensor = oracle.best.tensors[name]
-        strides = list(tensor.element_strides)
-        yield f"needs the strides {strides} in {name}" if tensor.is_contiguous else f"needs a non-contiguous {name}"
-    if not takes(replace(oracle.best.layouts[name], offset=0)):
-        yield f"needs {name} to start {oracle.best.layouts[name].offset % 64} bytes past an aligned address"
-
-
-def simplify_values(oracle: Oracle) -> Iterator[str]:
-    """Integers beside floats are indices, lengths and the like, which cannot be made up."""
-    tensors = {name: oracle.best.tensors[name] for name, values in oracle.best.values.items() if values.size}
+def simplify_values(state: ReductionState) -> Iterator[str]:
+    """Replace the values that the failure can do without by plain ones. Yield what it needs."""
+    tensors = {name: state.best.tensors[name] for name, values in state.best.values.items() if values.size}
     has_floats = any(DTYPES[tensor.dtype].inexact for tensor in tensors.values())
     for number, (name, tensor) in enumerate(tensors.items()):
         dtype = DTYPES[tensor.dtype]
+        # Integers beside floats are indices, lengths and the like, for which no other values can be made up.
         if tensor.real or dtype.kind == "bool" or (has_floats and not dtype.inexact):
-            needed = [range(tensor.count)] * _passes_with_zeros(name, oracle)
+            needed = [range(tensor.count)] if _passes_with_zeros(state, name) else []
         else:
-            needed = _simplify_values(name, _plain_values(tensor, oracle.best.values[name], number), oracle)
-        yield from _describe_values(name, needed, resolve_conj_neg(oracle.best.settled_values()[name], tensor))
+            plain = _plain_values(tensor, number).astype(state.best.values[name].dtype)
+            needed = _replace_values(state, name, plain.reshape(-1))
+        yield from _describe_needed_values(name, needed, resolve_conj_neg(state.best.values_as_built()[name], tensor))
 
 
-def _passes_with_zeros(name: str, oracle: Oracle) -> bool:
-    zeroed = oracle.best.holding({name: np.zeros_like(oracle.best.values[name])})
-    return oracle.has_reference and oracle.judge(zeroed).passed and not oracle.judge(zeroed).weak
+def _passes_with_zeros(state: ReductionState, name: str) -> bool:
+    if not state.has_reference:
+        return False
+    verdict = state.judge(state.best.with_values({name: np.zeros_like(state.best.values[name])}))
+    return verdict.passed and not verdict.weak
 
 
-def _plain_values(tensor: Tensor, like: Array, number: int) -> Array:
-    """Eighths, which suit logarithms and probabilities. A constant would hide misplaced elements."""
-    counting = np.resize(np.roll(np.arange(1, 8, dtype=np.float32), -2 * number), tensor.shape)
-    return np.asarray(counting / 8 if DTYPES[tensor.dtype].inexact else counting).astype(like.dtype)
+def _plain_values(tensor: Tensor, tensor_number: int) -> Array:
+    """Return 1 to 7 over and over, starting elsewhere in each tensor. A constant would hide misplaced elements.
+
+    Floats get eighths of those, which suit logarithms and probabilities too.
+    """
+    one_to_seven = np.roll(np.arange(1, 8, dtype=np.float32), -2 * tensor_number)
+    counting = np.resize(one_to_seven, tensor.shape)
+    return np.asarray(counting / 8 if DTYPES[tensor.dtype].inexact else counting)
 
 
-def _simplify_values(name: str, plain: Array, oracle: Oracle) -> list[range]:
-    """Returns the runs of elements, in row-major order, that had to stay as they were."""
+def _replace_values(state: ReductionState, name: str, plain: Array) -> list[range]:
+    """Put in as many of the plain values as the failure allows, halving each stretch that it does not allow.
 
-    def takes(run: range, given: Array | int) -> bool:
-        values = oracle.best.values[name].copy()
-        values.reshape(-1)[run.start : run.stop] = given
-        return _takes_values(oracle.best.holding({name: values}), oracle)
+    Return the stretches of elements, in row-major order, that had to stay as they were.
+    """
 
-    pending, needed = deque([range(plain.size)]), []
-    for _ in range(_MOST_TRIES):
+    def try_stretch(stretch: range, new_values: Array | int) -> bool:
+        values = state.best.values[name].copy()
+        values.reshape(-1)[stretch.start : stretch.stop] = new_values
+        return _try_values(state, state.best.with_values({name: values}))
+
+    # A single element gets a second try with this, in case its plain value hides the bug by chance.
+    other_plain_value = 1 if DTYPES[state.best.tensors[name].dtype].inexact else 8
+    pending = deque([range(plain.size)])
+    needed = []
+    for _ in range(_MOST_TRIES_PER_TENSOR):
         if not pending:
             break
-        run = pending.popleft()
-        if takes(run, plain.reshape(-1)[run.start : run.stop]):
+        stretch = pending.popleft()
+        if try_stretch(stretch, plain[stretch.start : stretch.stop]):
             continue
-        if len(run) > 1:
-            pending += [run[: len(run) // 2], run[len(run) // 2 :]]
-        elif not takes(run, 1 if DTYPES[oracle.best.tensors[name].dtype].inexact else 8):
-            needed.append(run)  # the second try rules out that its plain value hid the bug by chance
+        if len(stretch) > 1:
+            middle = len(stretch) // 2
+            pending += [stretch[:middle], stretch[middle:]]
+        elif not try_stretch(stretch, other_plain_value):
+            needed.append(stretch)
     return [*needed, *pending]
 
 
-def _takes_values(draft: Variant, oracle: Oracle) -> bool:
-    """Other values must not trade a NaN for a number, or a gross error for one that could be rounding."""
-    before, after = _error(oracle.verdict), _error(oracle.judge(draft))
-    return math.isfinite(before) == math.isfinite(after) and not after < before / 1000 and oracle.takes(draft)
+def _try_values(state: ReductionState, variant: Variant) -> bool:
+    """Try a variant, unless it turns a NaN into a number, or a gross error into one that could be rounding."""
+    old_error = state.verdict.metrics.get("max_abs_error", 0.0)
+    new_error = state.judge(variant).metrics.get("max_abs_error", 0.0)
+    if math.isfinite(old_error) != math.isfinite(new_error) or new_error < old_error / _MOST_ERROR_SHRINKAGE:
+        return False
+    return state.try_variant(variant)
 
 
-def _error(verdict: Verdict) -> float:
-    return verdict.metrics.get("max_abs_error", 0.0)
-
-
-def _describe_values(name: str, needed: list[range], values: Array) -> Iterator[str]:
-    if sum(map(len, needed)) > _MOST_NAMED:
+def _describe_needed_values(name: str, needed: list[range], values: Array) -> Iterator[str]:
+    if sum(map(len, needed)) > _MOST_ELEMENTS_NAMED:
         yield f"needs the values of {name}"
         return
-    for position in sorted(position for run in needed for position in run):
-        index = [int(i) for i in np.unravel_index(position, values.shape)]
-        yield f"needs {name}{index or ''} = {values[tuple(index)]!s}"
+    for position in sorted(position for stretch in needed for position in stretch):
+        index = [int(coordinate) for coordinate in np.unravel_index(position, values.shape)]
+        element = f"{name}{index}" if index else name
+        yield f"needs {element} = {values[tuple(index)]!s}"

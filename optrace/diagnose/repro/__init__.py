@@ -1,1 +1,1 @@
-"""A script that shows a failure where optrace is not installed. It runs a copy of optrace's own executor."""
+"""Writing a script that shows a failure where optrace is not installed. It runs a copy of replay's own code."""

@@ -1,32 +1,36 @@
-"""What a script is told besides its case, so that it needs neither the reference nor a random generator."""
+"""The file that lies beside a script's case, so that the script needs neither the reference nor a random generator."""
 
 from msgspec import field
 
 from optrace.model.descriptor import CaseStruct
 from optrace.model.record import Tensor, Values
 
-CASE_FILE, EXPECTED_FILE = "case.json", "expected.json"
+CASE_FILE = "case.json"
+EXPECTED_FILE = "expected.json"
 
 
-class Leaf(CaseStruct, frozen=True):
-    """An `Output`, with its values in the tensor."""
+class SavedOutput(CaseStruct, frozen=True):
+    """One value that the reference gave: a tensor or number with its values, or else the text of another value."""
 
     tensor: Tensor | None = None
-    plain: str | None = None
-    missing: str | None = None
+    text: str | None = None
+    why_missing: str | None = None  # why there are no values to compare
     is_python_number: bool = False
 
 
-class Answer(CaseStruct, frozen=True):
-    """What came of a call of the reference."""
+class SavedObservation(CaseStruct, frozen=True):
+    """What one call of the reference returned, changed in its inputs, and stored in its arguments."""
 
-    result: dict[str, Leaf]
-    changed: dict[str, Leaf]
-    stored: dict[str, Leaf]
+    result: dict[str, SavedOutput]
+    changed: dict[str, SavedOutput]
+    stored: dict[str, SavedOutput]
 
 
-class Expected(CaseStruct, frozen=True):
-    generated: dict[str, Values] = field(default_factory=dict)  # the inputs that the case does not hold
-    answer: Answer | None = None
-    precise: dict[str, Answer] = field(default_factory=dict)  # in double precision, by the nudge of the inputs
-    is_builtin: bool = False  # the reference is the framework's own op
+class Expectations(CaseStruct, frozen=True):
+    """The whole file. If the case had no reference, only `generated_inputs` is filled in."""
+
+    generated_inputs: dict[str, Values] = field(default_factory=dict)  # the inputs whose values the case lacks
+    observation: SavedObservation | None = None
+    # These are calls in double precision. Each key is the text of the small change that was made to the inputs, if any.
+    observations_in_double: dict[str, SavedObservation] = field(default_factory=dict)
+    is_builtin_reference: bool = False  # The reference was a framework's own op.

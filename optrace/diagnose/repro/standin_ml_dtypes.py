@@ -1,4 +1,7 @@
-"""Shipped as `ml_dtypes`: the real types if they are installed, and else records that only hold the bits."""
+"""A repro script's stand-in for `ml_dtypes`.
+
+It gives the real types if ml_dtypes is installed. Otherwise it gives structured dtypes that only hold the bits.
+"""
 
 from importlib import import_module
 from typing import Any

@@ -1,4 +1,7 @@
-"""Shipped as `msgspec`: as much of it as optrace's records need. It reads only files that optrace wrote."""
+"""A repro script's stand-in for `msgspec`: as much of it as optrace's records need.
+
+It checks nothing, because a script reads only the files that optrace wrote for it.
+"""
 
 import dataclasses
 import json as _json
@@ -13,6 +16,8 @@ force_setattr = object.__setattr__
 
 
 class Struct:
+    """A frozen dataclass. `_tag` is the field and value that tell it from the other members of a union."""
+
     __struct_fields__: ClassVar[tuple[str, ...]]
     _tag: ClassVar[dict[str, str]]
 
@@ -27,8 +32,9 @@ def asdict(struct: Struct) -> dict[str, Any]:
 
 
 def convert(value: Any, hint: Any) -> Any:
-    """Plain data as the type that `hint` names."""
-    origin, parts = get_origin(hint) or hint, get_args(hint)
+    """Return decoded JSON as an instance of the type `hint`."""
+    origin = get_origin(hint) or hint
+    parts = get_args(hint)
     if origin in (Union, UnionType):
         return convert(value, next((part for part in parts if _fits(value, part)), Any))
     if not _fits(value, hint):
@@ -37,15 +43,18 @@ def convert(value: Any, hint: Any) -> Any:
         return {key: convert(item, parts[1]) for key, item in value.items()}
     if origin in (list, tuple):
         return origin(convert(item, parts[0]) for item in value)
-    return hint(**{f.name: convert(value[f.name], f.type) for f in dataclasses.fields(hint) if f.name in value})
+    given_fields = [member for member in dataclasses.fields(hint) if member.name in value]
+    return hint(**{member.name: convert(value[member.name], member.type) for member in given_fields})
 
 
 def _fits(value: Any, hint: Any) -> bool:
-    """Whether the hint is a container of the value's kind."""
+    """Return whether `hint` is a struct or a container type that this JSON object or array can become."""
     origin = get_origin(hint) or hint
     if isinstance(origin, type) and issubclass(origin, Struct):
         return isinstance(value, dict) and origin._tag.items() <= value.items()
-    return origin is dict if isinstance(value, dict) else isinstance(value, list) and origin in (list, tuple)
+    if isinstance(value, dict):
+        return origin is dict
+    return isinstance(value, list) and origin in (list, tuple)
 
 
 def _encode(value: Any) -> bytes:

@@ -1,4 +1,7 @@
-"""Shipped as `optrace`, for a kernel's module that imports it: all that declares an op, and nothing that records."""
+"""A repro script's stand-in for `optrace`, in case the kernel's module imports that.
+
+It has all the names that declare an op or an implementation. It records nothing.
+"""
 
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -19,14 +22,15 @@ from optrace.runtime.types import register_type as register_type
 
 
 def op(name: Any = None, **_: Any) -> Any:
-    """Gives the function the name by which replay finds it."""
+    """Mark a function with the name of its op, by which the script finds it."""
 
     def mark(function: Any) -> Any:
         if isinstance(function, classmethod | staticmethod):
             return type(function)(mark(function.__func__))
-        own = getattr(function, "__qualname__", "").rpartition("<locals>.")[2]
+        default_name = getattr(function, "__qualname__", "").rpartition("<locals>.")[2]
+        # A callable that takes no attributes, such as a ufunc or a bound method, needs a wrapper to carry the mark.
         marked = function if hasattr(function, "__dict__") and not ismethod(function) else partial(function)
-        vars(marked)["__optrace_op__"] = Op(name if isinstance(name, str) else own)
+        vars(marked)["__optrace_op__"] = Op(name if isinstance(name, str) else default_name)
         return marked
 
     return mark if name is None or isinstance(name, str) else mark(name)
@@ -37,4 +41,4 @@ def capture(mode: int, **_: Any) -> AbstractContextManager[None]:
 
 
 def set_mode(mode: int) -> None:
-    """Capture is always off during replay."""
+    """Do nothing, because capture is always off in a script."""

@@ -1,4 +1,4 @@
-"""Shipped as `xxhash`. A script only asks whether a call changed its inputs, which any digest tells."""
+"""A repro script's stand-in for `xxhash`. A script only asks whether its inputs changed, so any digest will do."""
 
 from hashlib import blake2b
 from typing import Any

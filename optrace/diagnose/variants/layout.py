@@ -1,4 +1,4 @@
-"""Strides and offsets for new shapes, with whatever was unusual about the old ones kept."""
+"""Strides and offsets for tensors with new shapes. Whatever was unusual about the old layout is kept."""
 
 from collections.abc import Mapping
 
@@ -7,48 +7,62 @@ from msgspec.structs import replace
 from optrace.model.record import Tensor
 from optrace.runtime.memory import storage_groups
 
+_ANY_GAP = 2**63
 
-def reshaped(tensors: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
-    """Views of one storage stay as many rows and columns apart as they were."""
-    changed = {name: replace(t, shape=shapes[name], strides=_strides(t, shapes[name])) for name, t in tensors.items()}
+
+def with_shapes(tensors: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
+    """Return the tensors with these shapes. Views of one storage stay as many rows and columns apart as they were."""
+    reshaped = {
+        name: replace(tensor, shape=shapes[name], strides=_strides_for_shape(tensor, shapes[name]))
+        for name, tensor in tensors.items()
+    }
     for group in storage_groups(tensors):
         first = min(group, key=lambda name: group[name].offset)
+        start = group[first].offset
         for name, tensor in group.items():
-            distance = _distance(tensor.offset - group[first].offset, group[first], changed[first])
-            changed[name] = replace(changed[name], offset=group[first].offset + distance)
-    return changed
+            distance = _convert_distance(tensor.offset - start, old=group[first], new=reshaped[first])
+            reshaped[name] = replace(reshaped[name], offset=start + distance)
+    return reshaped
 
 
-def tightened(tensor: Tensor) -> Tensor:
-    """With each gap between elements or rows cut to a single element."""
-    return replace(tensor, strides=_strides(tensor, tensor.shape, widest_gap=1))
+def with_smallest_gaps(tensor: Tensor) -> Tensor:
+    """Return the tensor with each gap between its elements or rows cut down to one element."""
+    return replace(tensor, strides=_strides_for_shape(tensor, tensor.shape, widest_gap=1))
 
 
-def contiguous(tensor: Tensor) -> Tensor:
+def with_contiguous_strides(tensor: Tensor) -> Tensor:
     return replace(tensor, strides=None, stride_unit=None)
 
 
-def _strides(tensor: Tensor, shape: tuple[int, ...], widest_gap: int = 2**63) -> tuple[int, ...] | None:
-    """The axes keep their order in memory, their directions, and the gaps between them."""
+def _strides_for_shape(tensor: Tensor, shape: tuple[int, ...], widest_gap: int = _ANY_GAP) -> tuple[int, ...] | None:
+    """Return strides with which the axes keep their order in memory, their directions, and the gaps between them."""
     if tensor.strides is None or tensor.stride_unit or 0 in tensor.shape:
         return tensor.strides
-    strides, old_run, new_run = list(tensor.strides), 1, 1
-    for axis in sorted(range(len(shape)), key=lambda axis: (abs(strides[axis]), tensor.shape[axis] > 1)):
-        old = abs(strides[axis])
-        if old == 0:
+    strides = list(tensor.strides)
+    innermost_first = sorted(range(len(shape)), key=lambda axis: (abs(strides[axis]), tensor.shape[axis] > 1))
+    old_span = new_span = 1  # the elements of memory that the inner axes cover
+    for axis in innermost_first:
+        old_stride = abs(strides[axis])
+        if old_stride == 0:
             continue
-        new = new_run + min(old - old_run, widest_gap) if old >= old_run else old  # windows that overlap still do
-        strides[axis] = new if strides[axis] > 0 else -new
+        gap = old_stride - old_span
+        # A negative gap means windows that overlap. They keep their stride, and so they still overlap.
+        new_stride = old_stride if gap < 0 else new_span + min(gap, widest_gap)
+        strides[axis] = new_stride if strides[axis] > 0 else -new_stride
         if tensor.shape[axis] > 1:
-            old_run, new_run = old * tensor.shape[axis], new * shape[axis]
+            old_span = old_stride * tensor.shape[axis]
+            new_span = new_stride * shape[axis]
     return tuple(strides)
 
 
-def _distance(distance: int, before: Tensor, after: Tensor) -> int:
-    """So many bytes, counted in steps along the axes of `before`, and taken along those of `after`."""
-    axes = zip(before.shape, before.byte_strides, after.byte_strides, strict=True)
-    total = 0
-    for old, new in sorted(((abs(old), abs(new)) for size, old, new in axes if size > 1 and old), reverse=True):
-        steps, distance = divmod(distance, old)
-        total += steps * new
-    return total + distance
+def _convert_distance(distance: int, old: Tensor, new: Tensor) -> int:
+    """Count a distance in bytes as steps along the axes of `old`, and return how far those steps lead in `new`."""
+    axes = zip(old.shape, old.byte_strides, new.byte_strides, strict=True)
+    stride_pairs = [
+        (abs(old_stride), abs(new_stride)) for size, old_stride, new_stride in axes if size > 1 and old_stride
+    ]
+    converted = 0
+    for old_stride, new_stride in sorted(stride_pairs, reverse=True):
+        steps, distance = divmod(distance, old_stride)
+        converted += steps * new_stride
+    return converted + distance

@@ -1,131 +1,167 @@
-"""Finding which sizes have to change together, by asking the reference.
+"""Finding ties: sets of sizes that have to change together, such as the inner dimensions of a matrix product.
 
-It is never asked about a size of 1. It would broadcast that where the kernel need not, and the kernel would
-then fail for a reason of our own making.
+No op has a schema here. A guess at a tie is tested by asking whether the op's reference accepts the call with just
+those sizes changed. It is never asked about a size of 1. A reference would broadcast that where the kernel need not,
+and the kernel would then fail for a reason that we had made.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fractions import Fraction
 from itertools import chain, combinations, islice
 from typing import NamedTuple, TypeAlias
 
-from optrace.diagnose.reduce.oracle import Oracle
-from optrace.diagnose.variants.sizes import LARGEST_SETTING, Axis, Size
-from optrace.diagnose.variants.variant import Keep, Variant, length
+from optrace.diagnose.variants.sizes import LARGEST_SETTING, Size, TensorAxis
+from optrace.diagnose.variants.variant import Positions, Variant, count_positions
 
-_MOST_GUESSES = 130  # at how one set of equal sizes divides: all there are for seven
+# Up to this many equal sizes, the limit on guesses leaves room to try every subset.
+_MOST_SIZES_TRIED_IN_FULL = 7
+_MOST_GUESSES = 130
 
-Equals: TypeAlias = tuple[Size, ...]
+EqualSizes: TypeAlias = tuple[Size, ...]
+IsValid: TypeAlias = Callable[[Variant], bool]  # returns whether the reference accepts the variant
 
 
 class Tie(NamedTuple):
-    """Equal sizes, and others that shrink by `rate` for each element that those lose."""
+    """Equal sizes that change together. Any followers change with them, by `rate` elements for each of theirs."""
 
-    members: Equals
-    followers: Equals = ()
+    members: EqualSizes
+    followers: EqualSizes = ()
     rate: Fraction = Fraction(1)
 
-    def size(self, draft: Variant) -> int:
-        return draft.sizes[self.members[0]]
+    def size_in(self, variant: Variant) -> int:
+        return variant.sizes[self.members[0]]
 
-    def cut(self, draft: Variant, keep: Keep, least: int = 1) -> Variant | None:
-        """None if a follower would be left with a fraction, or with less than `least`."""
-        cuts, lost = dict.fromkeys(self.members, keep), self.size(draft) - length(keep)
-        if len({draft.sizes[member] for member in self.members}) > 1:
-            return None  # one of them has followed another tie since
+    def resize(self, variant: Variant, positions: Positions, smallest_follower: int = 1) -> Variant | None:
+        """Return the variant in which the members have just these positions, or None if the followers cannot follow."""
+        if len({variant.sizes[member] for member in self.members}) > 1:
+            return None  # One of the members has changed with another tie since this one was found.
+        changes = dict.fromkeys(self.members, positions)
+        elements_lost = self.size_in(variant) - count_positions(positions)
         for follower in self.followers:
-            old = draft.sizes[follower]
-            new = old - lost * self.rate
-            if new.denominator != 1 or new < least:
+            old_size = variant.sizes[follower]
+            new_size = old_size - elements_lost * self.rate
+            if new_size.denominator != 1 or new_size < smallest_follower:
                 return None
-            start = max(0, min(int(keep[0].start * self.rate), old - int(new)))
-            cuts[follower] = (range(start, start + int(new)),) if new <= old else _grown(old, int(new))
-        return draft.cut(cuts)
+            changes[follower] = _positions_from(int(positions[0].start * self.rate), int(new_size), old_size)
+        return variant.resize(changes)
 
 
-def _grown(old: int, new: int) -> Keep:
-    return (range(old),) * (new // old) + (range(new % old),)
+def _positions_from(start: int, new_size: int, old_size: int) -> Positions:
+    """Return `new_size` positions that begin as near to `start` as they can."""
+    if new_size > old_size:
+        return _first_positions(new_size, old_size)
+    start = min(start, old_size - new_size)
+    return (range(start, start + new_size),)
 
 
-def equal_sizes(draft: Variant, among: Iterable[Size] | None = None) -> list[Equals]:
-    """The sets of equal sizes that hold an axis of more than one element, largest first."""
+def _first_positions(new_size: int, old_size: int) -> Positions:
+    """Return the first `new_size` positions. If the axis has too few, it is repeated."""
+    repeats, remainder = divmod(new_size, old_size)
+    return (range(old_size),) * repeats + (range(remainder),)
+
+
+def group_equal_sizes(variant: Variant, among: Iterable[Size] | None = None) -> list[EqualSizes]:
+    """Return the groups of equal sizes above 1, largest first. Each has an axis that the reference is sure to use."""
     if among is None:
-        among = (size for size, value in draft.sizes.items() if isinstance(size, Axis) or value > LARGEST_SETTING)
-    by_value = defaultdict[int, list[Size]](list)
+        sizes = variant.sizes.items()
+        among = (size for size, value in sizes if isinstance(size, TensorAxis) or value > LARGEST_SETTING)
+    by_value: dict[int, list[Size]] = defaultdict(list)
     for size in among:
-        by_value[draft.sizes[size]].append(size)
-    sets = (tuple(by_value[value]) for value in sorted(by_value, reverse=True) if value > 1)
-    return [equals for equals in sets if any(_is_telling(size, draft) for size in equals)]
+        by_value[variant.sizes[size]].append(size)
+    groups = (tuple(by_value[value]) for value in sorted(by_value, reverse=True) if value > 1)
+    return [group for group in groups if _has_axis_that_reference_uses(group, variant)]
 
 
-def _is_telling(size: Size, draft: Variant) -> bool:
-    """A reference may well ignore a plain integer or a workspace, which the kernel depends on."""
-    return isinstance(size, Axis) and draft.layouts[size.tensor].role != "scratch"
+def _has_axis_that_reference_uses(sizes: Iterable[Size], variant: Variant) -> bool:
+    """A reference may well ignore an integer argument or a scratch buffer, although the kernel depends on it."""
+    return any(isinstance(size, TensorAxis) and variant.layouts[size.tensor].role != "scratch" for size in sizes)
 
 
-def holds(tie: Tie, oracle: Oracle, thorough: bool = True) -> bool:
-    """Whether the reference accepts a change of just these sizes."""
-    size = tie.size(oracle.best)
-    for new in _other_sizes(size, thorough):
-        keep = _grown(size, new)
-        cut = tie.cut(oracle.best, keep, least=2)
-        if cut and oracle.accepts(cut.reindexed(size, keep) if new < size else cut):
+def can_change_alone(tie: Tie, variant: Variant, is_valid: IsValid, thorough: bool = True) -> bool:
+    """Return whether the reference accepts a change of this tie's sizes, with all other sizes as they are."""
+    size = tie.size_in(variant)
+    for new_size in _sizes_to_try(size, thorough):
+        positions = _first_positions(new_size, size)
+        resized = tie.resize(variant, positions, smallest_follower=2)
+        if resized is None:
+            continue
+        if is_valid(resized.move_indices(size, positions) if new_size < size else resized):
             return True
     return False
 
 
-def _other_sizes(size: int, thorough: bool) -> list[int]:
-    """A divisor first, since it keeps most that a size may have to be a multiple of."""
+def _sizes_to_try(size: int, thorough: bool) -> list[int]:
+    """A divisor comes first, since it is the likeliest to remain a multiple of whatever the op requires."""
     factor = next((prime for prime in (2, 3, 5, 7) if size % prime == 0 and size > prime), 2)
     sizes = [2 * size if size <= 3 else size // factor]
     if thorough and size > 2:
-        sizes += [size - 1, 2 * size] if size <= 8 else [size - 1]
+        sizes.append(size - 1)
+        if size <= 8:
+            sizes.append(2 * size)
     return list(dict.fromkeys(sizes))
 
 
-def split(equals: Equals, oracle: Oracle) -> list[Equals]:
-    """Sizes may be equal by chance, as in a product of square matrices."""
-    draft = oracle.best
-    silent = [size for size in equals if not _is_telling(size, draft)]
-    is_unclear = any(holds(Tie((size,)), oracle) for size in silent) and holds(Tie(equals), oracle)
-    if is_unclear or not oracle.has_reference:
-        return [equals]
-    parts, rest = [], set(equals)
-    for part in islice(_subsets(equals, draft), _MOST_GUESSES):
-        if rest > set(part) and holds(Tie(part), oracle):
-            parts.append(part)
-            rest -= set(part)
-    return [*parts, tuple(size for size in equals if size in rest)]
+def split_into_ties(equal_sizes: EqualSizes, variant: Variant, is_valid: IsValid) -> list[Tie]:
+    """Separate the sizes that are equal only by chance, as in a product of square matrices."""
+    maybe_ignored = [size for size in equal_sizes if not _has_axis_that_reference_uses([size], variant)]
+    is_one_ignored = any(can_change_alone(Tie((size,)), variant, is_valid) for size in maybe_ignored)
+    if is_one_ignored and can_change_alone(Tie(equal_sizes), variant, is_valid):
+        return [Tie(equal_sizes)]  # The reference cannot tell which axis the ignored size belongs to.
+    ties = []
+    remaining = set(equal_sizes)
+    for subset in islice(_proper_subsets(equal_sizes, variant), _MOST_GUESSES):
+        if set(subset) < remaining and can_change_alone(Tie(subset), variant, is_valid):
+            ties.append(Tie(subset))
+            remaining -= set(subset)
+    return [*ties, Tie(tuple(size for size in equal_sizes if size in remaining))]
 
 
-def _subsets(equals: Equals, draft: Variant) -> Iterator[Equals]:
-    """The smallest first, after the likeliest: those that broadcasting would line up."""
-    aligned = defaultdict[int, list[Size]](list)
-    for size in equals:
-        if isinstance(size, Axis) and len(equals) > 7:
-            aligned[size.dim - len(draft.shapes[size.tensor])].append(size)
-    every = chain.from_iterable(combinations(equals, n) for n in range(1, len(equals)))
-    return (part for part in chain(map(tuple, aligned.values()), every) if any(_is_telling(s, draft) for s in part))
+def _proper_subsets(equal_sizes: EqualSizes, variant: Variant) -> Iterator[EqualSizes]:
+    """Yield the smallest first. If there are too many to try, the axes that broadcasting lines up come before all."""
+    by_axis_from_end: dict[int, list[Size]] = defaultdict(list)
+    if len(equal_sizes) > _MOST_SIZES_TRIED_IN_FULL:
+        for size in equal_sizes:
+            if isinstance(size, TensorAxis):
+                by_axis_from_end[size.dim - len(variant.shapes[size.tensor])].append(size)
+    lined_up = map(tuple, by_axis_from_end.values())
+    all_subsets = chain.from_iterable(combinations(equal_sizes, count) for count in range(1, len(equal_sizes)))
+    return (subset for subset in chain(lined_up, all_subsets) if _has_axis_that_reference_uses(subset, variant))
 
 
-def with_followers(equals: Equals, others: Sequence[Equals], oracle: Oracle) -> list[Tie]:
-    """For sizes that cannot change alone: a convolution's input and `out=`, say, or a width and its heads."""
-    draft, ties, rest = oracle.best, [], set(equals)
-    outsiders = [size for size, value in draft.sizes.items() if value > 1 and size not in equals]
-    parts = [*_subsets(equals, draft), equals] if len(equals) <= 3 else [equals, *combinations(equals, 1)]
-    followers = dict.fromkeys([*(other for other in others if other != equals), *combinations(outsiders, 1)])
-    guesses = (
-        Tie(p, f, rate) for f in followers for p in parts for rate in _rates(draft.sizes[p[0]], draft.sizes[f[0]])
-    )
-    for tie in islice(guesses, _MOST_GUESSES):
-        if rest >= set(tie.members) and holds(tie, oracle, thorough=False):
+def find_ties_with_followers(
+    equal_sizes: EqualSizes, other_groups: Sequence[EqualSizes], variant: Variant, is_valid: IsValid
+) -> list[Tie]:
+    """Return ties for sizes that can change only if an unequal size changes too.
+
+    Examples are the input of a convolution and its `out=`, or a width and its number of heads.
+    """
+    ties = []
+    remaining = set(equal_sizes)
+    for tie in islice(_guess_followers(equal_sizes, other_groups, variant), _MOST_GUESSES):
+        if set(tie.members) <= remaining and can_change_alone(tie, variant, is_valid, thorough=False):
             ties.append(tie)
-            rest -= set(tie.members)
+            remaining -= set(tie.members)
     return ties
 
 
-def _rates(leader: int, follower: int) -> list[Fraction]:
-    """A multiple, a constant difference, or nearly a multiple."""
-    exact = [Fraction(follower, leader)] * (follower % leader == 0 or leader % follower == 0)
-    return list(dict.fromkeys([*exact, Fraction(1), Fraction(max(1, round(follower / leader)))]))
+def _guess_followers(equal_sizes: EqualSizes, other_groups: Sequence[EqualSizes], variant: Variant) -> Iterator[Tie]:
+    if len(equal_sizes) <= 3:
+        member_guesses = [*_proper_subsets(equal_sizes, variant), equal_sizes]
+    else:
+        member_guesses = [equal_sizes, *((size,) for size in equal_sizes)]
+    follower_guesses = [group for group in other_groups if group != equal_sizes]
+    follower_guesses += [(size,) for size, value in variant.sizes.items() if value > 1 and size not in equal_sizes]
+    for followers in dict.fromkeys(follower_guesses):
+        for members in member_guesses:
+            for rate in _guess_rates(variant.sizes[members[0]], variant.sizes[followers[0]]):
+                yield Tie(members, followers, rate)
+
+
+def _guess_rates(member_size: int, follower_size: int) -> list[Fraction]:
+    """One size may be a multiple of the other, differ from it by a constant, or be nearly a multiple."""
+    rates = []
+    if follower_size % member_size == 0 or member_size % follower_size == 0:
+        rates.append(Fraction(follower_size, member_size))
+    rates += [Fraction(1), Fraction(max(1, round(follower_size / member_size)))]
+    return list(dict.fromkeys(rates))

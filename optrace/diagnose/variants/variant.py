@@ -1,4 +1,4 @@
-"""A case in the making: its tensors' values in memory, and the cuts that make it smaller."""
+"""A variant of a case: the same call with other sizes, layouts or values, held in memory."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -8,113 +8,158 @@ from typing import Self, TypeAlias
 import numpy as np
 from msgspec.structs import replace
 
-from optrace.diagnose.variants.layout import reshaped
-from optrace.diagnose.variants.sizes import Axis, DerivedInt, Number, Size, echoes_of, numbers_of, with_numbers
+from optrace.diagnose.variants.layout import with_shapes
+from optrace.diagnose.variants.sizes import (
+    DerivedInt,
+    IntArgument,
+    Size,
+    TensorAxis,
+    find_derived_ints,
+    int_arguments,
+    with_int_arguments,
+)
 from optrace.model.dtypes import DTYPES
-from optrace.model.elements import Array
-from optrace.model.record import Record, Tensor
+from optrace.model.elements import Array, best_order, pack
+from optrace.model.record import Record, Tensor, Values
 from optrace.runtime.build import fill_block
 from optrace.runtime.memory import HostBlock, storage_groups
 from optrace.runtime.tensor_set import BUFFER_SUFFIX
 from optrace.store.case import Case, map_tensors
+from optrace.store.value_sources import MemoryValues
 
-Keep: TypeAlias = tuple[range, ...]  # the positions along an axis that a cut leaves
+# The positions along an axis that make up its new version, in order. Positions may repeat, so an axis can also grow.
+Positions: TypeAlias = tuple[range, ...]
 
 
-def length(keep: Keep) -> int:
-    return sum(map(len, keep))
+def count_positions(positions: Positions) -> int:
+    return sum(map(len, positions))
 
 
 @dataclasses.dataclass(frozen=True)
 class Variant:
-    original: Record
-    layouts: dict[str, Tensor]  # what strides and offsets are modelled on, since an axis of size 1 forgets its own
+    """A call that can be resized, laid out anew or given other values. Each change returns a new variant."""
+
+    original: Case  # without its values
+    # New strides and offsets are modelled on these tensors. The current ones would not do, because once an axis has
+    # shrunk to one element, its stride no longer shows its place in memory.
+    layouts: dict[str, Tensor]
     shapes: dict[str, tuple[int, ...]]
-    values: dict[str, Array]  # of all but output buffers
-    numbers: dict[Number, int]
-    echoes: dict[Number, DerivedInt]
+    values: dict[str, Array]  # of all inputs but output buffers
+    free_ints: dict[IntArgument, int]  # the integer arguments that may be sizes of their own
+    derived_ints: dict[IntArgument, DerivedInt]  # the integer arguments that follow a tensor's count or stride
 
     @classmethod
-    def of(cls, case: Case, with_outputs: bool) -> Self:
-        """With `with_outputs`, the outputs that the case declares are cut too, as if they were arguments."""
+    def from_case(cls, case: Case, with_outputs: bool) -> Self:
+        """With `with_outputs`, the outputs that the case declares have sizes too, as if they were arguments."""
         record = map_tensors(case.record, lambda _, tensor: replace(tensor, values=None))
         layouts = dict(record.tensors)
         if with_outputs and record.outcome:
             layouts |= {name: replace(tensor, group=None) for name, tensor in record.outcome.tensors.items()}
+        shapes = {name: tensor.shape for name, tensor in layouts.items()}
         with case.errors_as_unreadable():
             values = {name: case.read_input(name) for name, tensor in record.tensors.items() if tensor.role != "out"}
-        echoes = echoes_of(record)
-        numbers = {number: value for number, value in numbers_of(record).items() if number not in echoes}
-        return cls(record, layouts, {name: t.shape for name, t in layouts.items()}, values, numbers, echoes)
+        derived_ints = find_derived_ints(record)
+        free_ints = {place: value for place, value in int_arguments(record).items() if place not in derived_ints}
+        return cls(Case(record, case.path, case.id), layouts, shapes, values, free_ints, derived_ints)
 
     @cached_property
     def sizes(self) -> dict[Size, int]:
-        axes = ((Axis(name, dim), size) for name, shape in self.shapes.items() for dim, size in enumerate(shape))
-        free = ((axis, size) for axis, size in axes if axis.tensor not in self.packed)
-        return dict([*free, *self.numbers.items()])
+        """The current value of each size that may change."""
+        sizes: dict[Size, int] = {}
+        for name, shape in self.shapes.items():
+            if name not in self.tensor_set_parts:
+                sizes.update((TensorAxis(name, dim), size) for dim, size in enumerate(shape))
+        sizes.update(self.free_ints.items())
+        return sizes
 
     @cached_property
-    def packed(self) -> set[str]:
-        """The parts of tensor sets, whose shapes and places their descriptors dictate."""
-        return {
-            name
-            for group in storage_groups(self.layouts)
-            if any(n.endswith(BUFFER_SUFFIX) for n in group)
-            for name in group
-        }
+    def tensor_set_parts(self) -> set[str]:
+        """The tensors that belong to a `TensorSet`. Its descriptors fix their shapes and places."""
+        parts: set[str] = set()
+        for group in storage_groups(self.layouts):
+            if any(name.endswith(BUFFER_SUFFIX) for name in group):
+                parts.update(group)
+        return parts
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
-        return reshaped(self.layouts, self.shapes)
+        """The descriptions of the tensors, with their current shapes and strides."""
+        return with_shapes(self.layouts, self.shapes)
 
     @cached_property
     def record(self) -> Record:
-        echoed = {
-            number: self.tensors[name].count if dim is None else self.tensors[name].element_strides[dim]
-            for number, (name, dim) in self.echoes.items()
-        }
-        return with_numbers(map_tensors(self.original, self.tensors.get), self.numbers | echoed)
+        """The record of the call, without values."""
+        derived = {place: meaning.value_for(self.tensors) for place, meaning in self.derived_ints.items()}
+        return with_int_arguments(map_tensors(self.original.record, self.tensors.get), self.free_ints | derived)
 
-    def settled_values(self) -> dict[str, Array]:
-        """The values as a kernel finds them: where tensors overlap, only one of them can have its own."""
-        settled = dict(self.values)
+    def values_as_built(self) -> dict[str, Array]:
+        """Return the values that a kernel will find. Where tensors overlap, only one of them keeps its own."""
+        built = dict(self.values)
         for group in storage_groups({name: self.tensors[name] for name in self.values}):
             if len(group) > 1:
-                fill_block(block := HostBlock(group), self.values.__getitem__)
-                settled |= {name: block.view(name) for name in group}
-        return settled
+                block = HostBlock(group)
+                fill_block(block, lambda name: self.values[name])
+                built |= {name: block.view(name) for name in group}
+        return built
 
-    def cut(self, cuts: Mapping[Size, Keep]) -> Self:
-        shapes, values, numbers = dict(self.shapes), dict(self.values), dict(self.numbers)
-        for size, keep in cuts.items():
-            if isinstance(size, Number):
-                numbers[size] = length(keep)
+    def to_case(self) -> Case:
+        """Return the variant as a case, whose value files are in memory."""
+        tensors = dict(self.record.tensors)
+        files = {}
+        for name, values in self.values_as_built().items():
+            order = best_order(tensors[name])
+            files[name] = pack(values, tensors[name], order)
+            tensors[name] = replace(tensors[name], values=Values(file=name, order=order))
+        record = replace(self.record, tensors=tensors)
+        return Case(record, self.original.path, self.original.id, source=MemoryValues(files))
+
+    def resize(self, changes: Mapping[Size, Positions]) -> Self:
+        """Return the variant in which each of these sizes has just the given positions."""
+        shapes, values, free_ints = dict(self.shapes), dict(self.values), dict(self.free_ints)
+        for size, positions in changes.items():
+            if isinstance(size, IntArgument):
+                free_ints[size] = count_positions(positions)
                 continue
             name, dim = size
-            shapes[name] = (*shapes[name][:dim], length(keep), *shapes[name][dim + 1 :])
+            shapes[name] = (*shapes[name][:dim], count_positions(positions), *shapes[name][dim + 1 :])
             if name in values:
-                parts = [values[name][(slice(None),) * dim + (slice(part.start, part.stop),)] for part in keep]
-                values[name] = np.concatenate(parts, dim) if len(parts) > 1 else parts[0]
-        return dataclasses.replace(self, shapes=shapes, values=values, numbers=numbers)
+                values[name] = _take_positions(values[name], dim, positions)
+        return dataclasses.replace(self, shapes=shapes, values=values, free_ints=free_ints)
 
-    def reindexed(self, size: int, keep: Keep) -> Self:
-        """After a cut of an axis of this size: integers that may have pointed into it point into what is left."""
-        integers = {name: v for name, v in self.values.items() if DTYPES[self.layouts[name].dtype].kind.endswith("int")}
-        moved = {name: _reindexed(v, size, keep) for name, v in integers.items() if v.size and v.max() <= size}
-        return self.holding(moved) if moved else self
+    def move_indices(self, old_size: int, kept: Positions) -> Self:
+        """Return the variant whose integers still point into an axis of `old_size` that was cut down to `kept`.
 
-    def holding(self, values: dict[str, Array]) -> Self:
+        Any integer tensor with no value above `old_size` is taken for indices. If there is none, this returns `self`.
+        """
+        moved = {}
+        for name, values in self.values.items():
+            is_integer = DTYPES[self.layouts[name].dtype].kind in ("int", "uint")
+            if is_integer and values.size and values.max() <= old_size:
+                moved[name] = _move_indices(values, old_size, kept)
+        return self.with_values(moved) if moved else self
+
+    def with_values(self, values: dict[str, Array]) -> Self:
         return dataclasses.replace(self, values=self.values | values)
 
-    def laid_out(self, layouts: dict[str, Tensor]) -> Self:
+    def with_layouts(self, layouts: dict[str, Tensor]) -> Self:
         return dataclasses.replace(self, layouts=self.layouts | layouts)
 
 
-def _reindexed(indices: Array, size: int, keep: Keep) -> Array:
-    """Order is kept, so offsets still ascend. Negative integers, such as an `ignore_index`, stay."""
-    wide = indices.astype(np.int64)
-    kept_before = sum(np.clip(wide - part.start, 0, len(part)) for part in keep)
-    last = length(keep) - (int(wide.max()) < size)  # offsets reach the size itself, and indices stop short of it
-    moved: Array = np.where(wide < 0, wide, np.minimum(kept_before, last)).astype(indices.dtype)
-    # A scatter may rely on distinct indices, and would then fail for a reason of our own making.
-    return indices if np.unique(moved).size < np.unique(wide).size == wide.size else moved
+def _take_positions(values: Array, dim: int, positions: Positions) -> Array:
+    leading_axes = (slice(None),) * dim
+    parts = [values[(*leading_axes, slice(part.start, part.stop))] for part in positions]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, dim)
+
+
+def _move_indices(indices: Array, old_size: int, kept: Positions) -> Array:
+    """The indices keep their order, so offsets still ascend. Negative ones, such as `ignore_index`, do not change."""
+    old = indices.astype(np.int64)
+    kept_before_each = sum(np.clip(old - part.start, 0, len(part)) for part in kept)
+    are_offsets = int(old.max()) == old_size  # Offsets may equal the size itself, whereas indices stay below it.
+    largest = count_positions(kept) if are_offsets else count_positions(kept) - 1
+    moved: Array = np.where(old < 0, old, np.minimum(kept_before_each, largest)).astype(indices.dtype)
+    # A scatter may rely on distinct indices. If they began to repeat, it would fail for a reason that we had made.
+    were_distinct = np.unique(old).size == old.size
+    if were_distinct and np.unique(moved).size < moved.size:
+        return indices
+    return moved

@@ -1,74 +1,124 @@
-"""Calling a function on a flat case: one that lists inputs, outputs and params, but was no call of that function.
+"""Calling a function on a flat case.
 
-Such a case does not say where the params go, or whether an output is returned, written to a buffer or left in an input.
+A flat case, such as one from a prototxt file, only lists inputs, outputs and params. It was never a call of a Python
+function. So it does not say where the params go, or whether an output is returned, written to a buffer or left in an
+input. The function's signature and behaviour have to tell.
 """
 
 from collections.abc import Iterable, Mapping
 from inspect import Parameter
-from itertools import takewhile
-from typing import Any
+from typing import Any, TypeAlias
 
 from optrace.model.nodes import find_tagged
-from optrace.model.record import Record
+from optrace.model.record import Node, Record
 from optrace.runtime import adapters
 from optrace.runtime.unflatten import ArgumentBuilder
 
-Parameters = Mapping[str, Parameter]
+Parameters: TypeAlias = Mapping[str, Parameter]
 
 
-def named_outputs(record: Record, parameters: Parameters) -> list[str]:
-    """The outputs that required parameters are named after, where no input needs those parameters."""
-    required = [name for name in _declared(record) if name in parameters and _is_required(parameters[name])]
-    return required if record.flat and len(_slots(parameters, [*record.params, *required])) >= len(record.args) else []
+def outputs_taken_as_buffers(record: Record, parameters: Parameters) -> list[str]:
+    """Return the outputs for which the function has a required parameter of the same name, which no input needs."""
+    if not record.flat:
+        return []
+    outputs = [name for name in _output_names(record) if name in parameters and _is_required(parameters[name])]
+    left_for_inputs = _positional_parameters(parameters, but=[*record.params, *outputs])
+    return outputs if len(left_for_inputs) >= len(record.args) else []
 
 
-def bind(record: Record, parameters: Parameters, unflatten: ArgumentBuilder) -> tuple[list[Any], dict[str, Any]] | None:
-    """Params and outputs go by name, and the inputs fill the other parameters in order. None if they do not fit."""
-    named = {name: {"tensor": name} for name in named_outputs(record, parameters)}
-    named |= {name: node for name, node in record.params.items() if name in parameters}
-    inputs, slots = list(record.args), _slots(parameters, named)
-    while len(inputs) > len(slots) and None in inputs:  # an absent tensor needs no parameter
-        del inputs[~inputs[::-1].index(None)]
-    if record.kwargs or len(inputs) > len(slots) or any(p.kind is p.VAR_POSITIONAL for p in parameters.values()):
+def bind_flat_case(
+    record: Record, parameters: Parameters, build: ArgumentBuilder
+) -> tuple[list[Any], dict[str, Any]] | None:
+    """Return the `args` and `kwargs` for the call, or None if the inputs do not fit the parameters.
+
+    Params and output buffers go to the parameters of their names. The inputs fill the other parameters in order.
+    """
+    if record.kwargs or any(parameter.kind is Parameter.VAR_POSITIONAL for parameter in parameters.values()):
         return None
-    given = zip(slots, inputs, strict=False)
-    named |= {name: node for name, node in given if node is not None or _is_required(parameters[name])}
-    kwargs = {name: unflatten(node) for name, node in named.items()}
-    return [kwargs.pop(name) for name in takewhile(named.__contains__, _slots(parameters, ()))], kwargs
+    nodes: dict[str, Node] = {name: {"tensor": name} for name in outputs_taken_as_buffers(record, parameters)}
+    nodes |= {name: node for name, node in record.params.items() if name in parameters}
+    free_parameters = _positional_parameters(parameters, but=nodes)
+    inputs = _without_surplus_absent_inputs(record.args, len(free_parameters))
+    if len(inputs) > len(free_parameters):
+        return None
+    for name, node in zip(free_parameters, inputs, strict=False):
+        if node is not None or _is_required(parameters[name]):
+            nodes[name] = node
+
+    kwargs = {name: build(node) for name, node in nodes.items()}
+    args = []
+    for name in _positional_parameters(parameters):
+        if name not in kwargs:
+            break
+        args.append(kwargs.pop(name))
+    return args, kwargs
 
 
-def results(record: Record, returned: Any, buffers: Mapping[str, Any], changed: Iterable[Any]) -> Any:
-    """What was returned. If that is too little, the buffers and then the inputs that changed make it up."""
-    declared = _declared(record)
-    items = [item for item in (returned if isinstance(returned, list | tuple) else [returned]) if item is not None]
-    if len(items) >= len(declared):
-        return items if declared and isinstance(returned, list | tuple) else returned
-    others = {id(item): item for item in (*items, *changed) if not any(item is it for it in buffers.values())}
-    remaining = iter(others.values())
-    found = (buffers[name] if name in buffers else next(remaining, None) for name in declared)
-    return [item for item in found if item is not None] or None
+def _without_surplus_absent_inputs(inputs: list[Node], room: int) -> list[Node]:
+    """Drop absent inputs, from the last one back, until the rest fit. An absent input is None."""
+    remaining = list(inputs)
+    for position in reversed(range(len(inputs))):
+        if len(remaining) > room and inputs[position] is None:
+            del remaining[position]
+    return remaining
 
 
-def holds(tensor: Any, result: Any) -> bool:
-    """Whether an input is where one of the results lies, and so was meant to change."""
-    (low, high), start = adapters.describe(tensor).extent, _address(tensor)
-    items = result if isinstance(result, list | tuple) else [result]
-    return any(item is tensor or (start and low <= _address(item) - start < high) for item in items)
+def collect_outputs(record: Record, returned: Any, buffers: Mapping[str, Any], changed_inputs: Iterable[Any]) -> Any:
+    """Return the call's outputs, in the order in which the case lists them.
+
+    They are what the function returned. If it returned too few, the output buffers and the inputs that it changed
+    make up the rest.
+    """
+    names = _output_names(record)
+    returned_items = [item for item in _as_list(returned) if item is not None]
+    if len(returned_items) >= len(names):
+        return returned_items if names and isinstance(returned, list | tuple) else returned
+
+    buffer_ids = {id(buffer) for buffer in buffers.values()}
+    candidates = {id(item): item for item in (*returned_items, *changed_inputs) if id(item) not in buffer_ids}
+    unassigned = list(candidates.values())
+    outputs = []
+    for name in names:
+        if name in buffers:
+            outputs.append(buffers[name])
+        elif unassigned:
+            outputs.append(unassigned.pop(0))
+    return outputs or None
 
 
-def _address(value: Any) -> int:
+def contains_an_output(tensor: Any, outputs: Any) -> bool:
+    """Return whether one of the outputs lies in this input's memory, so that the input was meant to change."""
+    low, high = adapters.describe(tensor).extent
+    start = _address_of(tensor)
+
+    def lies_in_tensor(output: Any) -> bool:
+        return output is tensor or (start != 0 and low <= _address_of(output) - start < high)
+
+    return any(map(lies_in_tensor, _as_list(outputs)))
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _address_of(value: Any) -> int:
+    """Return the address of a tensor's first element, or 0 if there is none to be had."""
     adapter = adapters.adapter_of(type(value))
-    return adapter.locate(value)[1] if adapter else 0
+    if adapter is None:
+        return 0
+    _, address = adapter.locate(value)
+    return address
 
 
-def _declared(record: Record) -> list[str]:
-    return find_tagged(record.outcome and record.outcome.result, "tensor")
+def _output_names(record: Record) -> list[str]:
+    return find_tagged(record.outcome.result, "tensor") if record.outcome else []
 
 
-def _slots(parameters: Parameters, taken: Iterable[str]) -> list[str]:
-    """The parameters that an input can be passed to."""
-    others = {"outputs", *taken}
-    return [name for name, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD and name not in others]
+def _positional_parameters(parameters: Parameters, but: Iterable[str] = ()) -> list[str]:
+    """Return the names of those that take an argument by position. `outputs` is reserved for a list of buffers."""
+    excluded = {"outputs", *but}
+    positional = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+    return [name for name, parameter in parameters.items() if parameter.kind in positional and name not in excluded]
 
 
 def _is_required(parameter: Parameter) -> bool:

@@ -1,100 +1,59 @@
-"""An implementation of an op, and how a case's arguments are passed to it."""
+"""A function that implements an op, and what can be learnt about it without calling it."""
 
 import inspect
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from inspect import Parameter
 from types import ModuleType
 from typing import Any
 
 from optrace.model.protocols import Function
-from optrace.model.record import Node, Record
-from optrace.replay.binding import flat
+from optrace.model.record import Record
 from optrace.runtime import adapters
-from optrace.runtime.flatten import ArgumentWalk, to_node
 from optrace.runtime.names import qualified_name
-from optrace.runtime.unflatten import ArgumentBuilder
-
-_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
-_BY_KEYWORD = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 
 
 class Implementation:
+    """A kernel or a reference.
+
+    `modules` are the user's modules in which the classes of arguments are looked for. `framework` is the one in which
+    the function asks for its tensors, if any. A built-in implementation is a framework's own op, such as ATen's.
+    """
+
     def __init__(
         self, function: Any, modules: Sequence[ModuleType] = (), framework: str | None = None, is_builtin: bool = False
     ) -> None:
-        kernels = adapters.kernels_of(function)
+        kernels = adapters.kernels_of(function)  # for a kernel that is launched rather than called
         self.function: Function = kernels.launcher(function) if kernels else function
-        self.source = qualified_name(kernels.function_of(function) if kernels else function)
-        self.modules = modules  # the user's, where the classes of arguments are looked for
+        self.source = qualified_name(kernels.function_of(function) if kernels else function)  # `module:function`
+        self.modules = modules
         self.framework = framework
         self.is_builtin = is_builtin
 
     @cached_property
-    def parameters(self) -> Mapping[str, Parameter]:
-        with suppress(TypeError, ValueError):  # a builtin may have no signature
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        try:
             return inspect.signature(self.function).parameters
-        return {}
+        except (TypeError, ValueError):  # A function that is written in C may have no signature.
+            return {}
 
     @cached_property
     def likely_framework(self) -> str:
-        """For cases that name none: the one that the function's code mentions, or else its module."""
+        """The framework for a case that names none: one that the function uses, or else one that its module imports."""
         function = inspect.unwrap(self.function)
-        home = self.source.partition(":")[0].partition(".")[0]
-        scope = getattr(function, "__globals__", {})
-        mentioned = [scope.get(name) for name in getattr(getattr(function, "__code__", None), "co_names", ())]
-        for values in ([sys.modules.get(home), *mentioned], scope.values()):
-            found = {v.__name__.partition(".")[0] for v in values if isinstance(v, ModuleType)} & {
-                *adapters.frameworks()
-            }
-            if found:
-                return min(found, key=lambda name: (name == "numpy", name))
-        return "numpy"
+        module_globals = getattr(function, "__globals__", {})
+        names_in_code = function.__code__.co_names if hasattr(function, "__code__") else ()
+        package = sys.modules.get(self.source.partition(":")[0].partition(".")[0])
+        used = [package, *(module_globals.get(name) for name in names_in_code)]
+        return _framework_among(used) or _framework_among(module_globals.values()) or "numpy"
 
     def takes_outputs(self, record: Record) -> bool:
+        """Return whether the function wants buffers for its results, in a parameter called `outputs`."""
         return "outputs" in self.parameters and "outputs" not in (*record.names, *record.kwargs, *record.params)
 
-    def bind(self, record: Record, passed: list[Any], unflatten: ArgumentBuilder) -> tuple[list[Any], dict[str, Any]]:
-        """The arguments as the call passed them, with the params that this function names."""
-        if record.flat and self.is_builtin:  # it has no signature to name its params
-            return passed, {name: unflatten(node) for name, node in record.params.items()}
-        if record.flat and (call := flat.bind(record, self.parameters, unflatten)):
-            return call
-        args, kwargs = passed[: len(record.args)], dict(zip(record.kwargs, passed[len(record.args) :], strict=True))
-        self._settle_contexts(record, args, kwargs)
-        if record.params:
-            filled = [name for name, p in self.parameters.items() if p.kind in _POSITIONAL][: len(args)]
-            for name, node in record.params.items():
-                if name not in filled and self._needs(name, node):
-                    kwargs.setdefault(name, unflatten(node))
-        return args, kwargs
 
-    def _needs(self, name: str, node: Node) -> bool:
-        """Its own default is not passed to it: NumPy's functions, for one, refuse some of theirs together."""
-        parameter = self.parameters.get(name)
-        if parameter is None or parameter.kind not in _BY_KEYWORD:
-            return False
-        return repr(to_node(ArgumentWalk().keys([parameter.default])[0])) != repr(node)
-
-    def _settle_contexts(self, record: Record, args: list[Any], kwargs: dict[str, Any]) -> None:
-        """A context is the function's to supply: it gets its own default, or None, or no such argument."""
-        places: list[tuple[Any, Any, Any]] = [(args, i, node) for i, node in reversed(list(enumerate(record.args)))]
-        places += [(kwargs, name, node) for name, node in record.kwargs.items()]
-        for passed, place, node in places:
-            if isinstance(node, dict) and "context" in node:
-                parameter = self.parameters.get(node["context"])
-                if parameter is not None:
-                    passed[place] = None if parameter.default is parameter.empty else parameter.default
-                elif (not self._takes_any_keyword) if passed is kwargs else len(args) > self._positional_room(record):
-                    del passed[place]
-
-    @property
-    def _takes_any_keyword(self) -> bool:
-        return any(p.kind is Parameter.VAR_KEYWORD for p in self.parameters.values())
-
-    def _positional_room(self, record: Record) -> float:
-        by_name = {*record.params, *record.kwargs, *["outputs"] * self.takes_outputs(record)}
-        kinds = [p.kind for p in self.parameters.values() if p.name not in by_name]
-        return float("inf") if Parameter.VAR_POSITIONAL in kinds else sum(kind in _POSITIONAL for kind in kinds)
+def _framework_among(values: Iterable[Any]) -> str | None:
+    """Return a framework whose module is among the values. NumPy comes last, since most code also uses it."""
+    packages = {value.__name__.partition(".")[0] for value in values if isinstance(value, ModuleType)}
+    frameworks = packages.intersection(adapters.frameworks())
+    return min(frameworks, key=lambda name: (name == "numpy", name), default=None)

@@ -1,10 +1,10 @@
-"""`@optrace.implements`."""
+"""`@optrace.implements`, with which a function claims to implement an op."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from optrace.model.dtypes import dtype_named
+from optrace.model.dtypes import DTYPES, dtype_named
 from optrace.model.errors import UsageError
 from optrace.model.mask import Mask
 
@@ -12,14 +12,30 @@ F = TypeVar("F")
 
 
 class Claim(NamedTuple):
+    """One use of `@optrace.implements`."""
+
     function: Any
     ops: Mask
-    dtypes: frozenset[str] | None
+    dtypes: frozenset[str] | None  # None stands for all dtypes.
     framework: str | None
-    module: str  # the one that made the claim, which need not keep a name for the function
+    module: str  # the module that made the claim, which need not keep a name for the function
+
+    def covers_dtypes(self, input_dtypes: Sequence[str]) -> bool:
+        """Return whether the claim takes a call whose inputs have these dtypes, in this order.
+
+        A claim that lists floats is matched against the first float input, so indices that come first do not matter.
+        A claim that lists integers is matched against the first input that is not a float.
+        """
+        if self.dtypes is None or not input_dtypes:
+            return True
+        listed_kinds = {DTYPES[name].inexact for name in self.dtypes}
+        for name in input_dtypes:
+            if DTYPES[name].inexact in listed_kinds:
+                return name in self.dtypes
+        return False
 
 
-claims: list[Claim] = []
+claims: list[Claim] = []  # all that were made in this process
 
 
 def implements(ops: str, *, dtypes: Iterable[Any] | None = None, framework: str | None = None) -> Callable[[F], F]:
@@ -30,12 +46,19 @@ def implements(ops: str, *, dtypes: Iterable[Any] | None = None, framework: str 
     """
     if not isinstance(ops, str) or not ops.strip():
         raise UsageError('implements needs the name of an op, as in @optrace.implements("rms_norm")')
-    given = [dtypes] if isinstance(dtypes, str) else dtypes
-    names = None if given is None else frozenset(dtype_named(getattr(d, "__name__", str(d))).name for d in given)
-    module = sys._getframe(1).f_globals.get("__name__", "")
+    dtype_names = None if dtypes is None else _dtype_names(dtypes)
+    calling_module = sys._getframe(1).f_globals.get("__name__", "")
 
-    def claim(function: F) -> F:
-        claims.append(Claim(function, Mask(ops), names, framework, module))
+    def add_claim(function: F) -> F:
+        claims.append(Claim(function, Mask(ops), dtype_names, framework, calling_module))
         return function
 
-    return claim
+    return add_claim
+
+
+def _dtype_names(dtypes: Iterable[Any]) -> frozenset[str]:
+    """Return optrace's names for dtypes that are given as strings, as a framework's dtypes or as scalar classes."""
+    if isinstance(dtypes, str):
+        dtypes = [dtypes]
+    spellings = (getattr(dtype, "__name__", str(dtype)) for dtype in dtypes)
+    return frozenset(dtype_named(spelling).name for spelling in spellings)

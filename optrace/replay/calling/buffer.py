@@ -1,77 +1,90 @@
-"""One storage group of a call, built with guards around it, and what the call did to it."""
+"""The memory behind a call's tensors, built with guards around it, and what the call did to that memory."""
 
 from collections.abc import Callable
-from operator import call
 from typing import Any
 
 from optrace.model.elements import Array, pack, resolve_conj_neg
 from optrace.model.errors import Unsupported
 from optrace.model.record import Tensor
-from optrace.replay.calling.poison import GUARD_BYTES, Guard
-from optrace.replay.checking import observation
+from optrace.replay.calling.guard import GUARD_BYTES, Guard
+from optrace.replay.calling.observing import observe_tensor
 from optrace.replay.checking.observation import Output
 from optrace.runtime import adapters
 from optrace.runtime.build import fill_block, upload_block
 from optrace.runtime.memory import HostBlock
 from optrace.store.files import digest
 
-_SMALL_BYTES = 1 << 16  # up to here, one look at all the memory is quicker than a look at each tensor and guard
+# Up to this size, comparing all the memory with a copy is quicker than checking each tensor and guard.
+_LARGEST_COPIED_BYTES = 1 << 16
 
 
-class Buffer:
-    def __init__(self, tensors: dict[str, Tensor], values: Callable[[str], Array], number: int) -> None:
+class GuardedBuffer:
+    """The tensors that share one storage, built on their device. `live` has the framework's tensors, by name."""
+
+    def __init__(self, tensors: dict[str, Tensor], initial_values: Callable[[str], Array], number: int) -> None:
         self._block = block = HostBlock(tensors, GUARD_BYTES)
         self._guard = Guard(block, number)
-        fill_block(block, values)
-        self._copy = block.memory.tobytes() if block.memory.size <= _SMALL_BYTES else None
-        self._digests = {} if self._copy else {name: self._digest(name, block.memory) for name in tensors}
+        fill_block(block, initial_values)
+
+        # A small block is remembered whole, and a large one by a digest of each tensor.
+        self._initial_bytes = block.memory.tobytes() if block.memory.size <= _LARGEST_COPIED_BYTES else None
+        self._initial_digests = {}
+        if self._initial_bytes is None:
+            self._initial_digests = {name: self._digest_in(block.memory, name) for name in tensors}
+
         self._storage, self.live = upload_block(block)
-        self._adapter = adapters.adapter_of(type(self._storage))
-        self._locators = [adapters.load(tensor.framework).locate for tensor in tensors.values()]
-        self._is_on_host = all(tensor.device == "cpu" for tensor in tensors.values())
-        self._places = self._locate()
+        self._adapters = [adapters.load(tensor.framework) for tensor in tensors.values()]
+        self._initial_locations = self._locations()
 
-    def is_as_built(self) -> bool:
-        """Whether a glance shows that the call left it all alone."""
-        if self._copy is None or not self._places[0][1] or self._locate() != self._places:
+    def is_surely_untouched(self) -> bool:
+        """Return True if a quick check shows that the call changed nothing here. False means that it may have."""
+        _, first_address = self._initial_locations[0]
+        if self._initial_bytes is None or not first_address or self._locations() != self._initial_locations:
             return False
-        borrow = self._is_on_host and getattr(self._adapter, "borrow", None)
-        memory = borrow(self._storage, len(self._copy)) if borrow else self._memory()
-        return memory is not None and memory.tobytes() == self._copy
+        memory = self._borrow_or_read(len(self._initial_bytes))
+        return memory is not None and memory.tobytes() == self._initial_bytes
 
-    def changed(self) -> dict[str, Output]:
-        """The tensors that are outputs, by their role or because the call wrote to them."""
-        changed = {}
+    def written_tensors(self) -> dict[str, Output]:
+        """Return the tensors that are outputs, either by their role or because the call changed them."""
+        written = {}
         for name, tensor in self._block.tensors.items():
-            after = observation.of_tensor(self.live[name], False)
+            after = observe_tensor(self.live[name])
             if tensor.role == "scratch" or after.array is None or after.tensor is None:
                 continue
-            if tensor.role == "out" or after.tensor.shape != tensor.shape or self._differs(name, after):
-                changed[name] = Output(after.tensor, after.array, declared=tensor)
-        return changed
+            was_resized = after.tensor.shape != tensor.shape
+            if tensor.role == "out" or was_resized or self._has_changed(name, after.array, after.tensor):
+                written[name] = Output(after.tensor, after.array, declared=tensor)
+        return written
 
-    def breach(self) -> str | None:
-        """Where the call wrote outside the tensors. One that it resized may rightly have grown into a guard band."""
-        members = self._block.tensors.items()
-        if any(adapters.describe(self.live[name]).shape != tensor.shape for name, tensor in members):
-            return None
-        memory = self._memory()
-        return None if memory is None else self._guard.breach(memory)
+    def find_overrun(self) -> str | None:
+        """Say where the call wrote outside the tensors, if it did."""
+        for name, tensor in self._block.tensors.items():
+            if adapters.describe(self.live[name]).shape != tensor.shape:
+                return None  # A tensor that the call resized may rightly have grown into a guard.
+        memory = self._read_storage()
+        return None if memory is None else self._guard.find_overrun(memory)
 
-    def _differs(self, name: str, after: Output) -> bool:
-        assert after.array is not None
-        assert after.tensor
-        before = self._digests.get(name) or self._digest(name, self._copy)
-        return digest(pack(resolve_conj_neg(after.array, after.tensor), self._block.tensors[name])) != before
+    def _has_changed(self, name: str, values: Array, description: Tensor) -> bool:
+        before = self._initial_digests.get(name) or self._digest_in(self._initial_bytes, name)
+        after = digest(pack(resolve_conj_neg(values, description), self._block.tensors[name]))
+        return after != before
 
-    def _digest(self, name: str, memory: Any) -> str:
+    def _digest_in(self, memory: Any, name: str) -> str:
         return digest(pack(self._block.view(name, memory), self._block.tensors[name]))
 
-    def _locate(self) -> list[tuple[Any, int]]:
-        return list(map(call, self._locators, self.live.values()))
+    def _locations(self) -> list[tuple[Any, int]]:
+        """Return each tensor's fingerprint and address, which change if the call reshapes or moves it."""
+        return [adapter.locate(live) for adapter, live in zip(self._adapters, self.live.values(), strict=True)]
 
-    def _memory(self) -> Array | None:
+    def _borrow_or_read(self, size: int) -> memoryview | Array | None:
+        tensors = list(self._block.tensors.values())
+        lender = adapters.lender(tensors[0].framework)
+        is_lendable = all(tensor.device == "cpu" and tensor.framework == tensors[0].framework for tensor in tensors)
+        return lender.borrow(self._storage, size) if lender and is_lendable else self._read_storage()
+
+    def _read_storage(self) -> Array | None:
+        adapter = adapters.adapter_of(type(self._storage))
         try:
-            return self._adapter.read(self._storage) if self._adapter else None
-        except Unsupported:  # the call freed it
+            return adapter.read(self._storage) if adapter else None
+        except Unsupported:  # The call has freed it.
             return None

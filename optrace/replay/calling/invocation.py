@@ -1,145 +1,199 @@
-"""Calling an implementation once, on fresh and guarded arguments."""
+"""Calling an implementation once, on fresh and guarded arguments, and observing what it does."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from pathlib import Path
 from traceback import extract_tb, format_exception_only
+from types import CoroutineType
 from typing import Any
 
-import numpy as np
 from msgspec.structs import replace
 
 from optrace.model.elements import Array, resolve_conj_neg
 from optrace.model.errors import OptraceError, Unsupported
 from optrace.model.nodes import find_tagged
 from optrace.model.protocols import Function
-from optrace.model.record import Tensor
+from optrace.model.record import Record, Tensor
 from optrace.replay.binding import flat
+from optrace.replay.binding.arguments import bind_arguments
 from optrace.replay.binding.implementation import Implementation
-from optrace.replay.calling.buffer import Buffer
-from optrace.replay.calling.placement import placed
-from optrace.replay.calling.poison import poison, poisoned_allocations
-from optrace.replay.checking import observation
-from optrace.replay.checking.observation import Observed, Output
-from optrace.runtime import adapters, stack
+from optrace.replay.calling.allocations import poison_device_allocations, poisoned_host_allocations
+from optrace.replay.calling.buffer import GuardedBuffer
+from optrace.replay.calling.observing import observe_result, observe_tensor
+from optrace.replay.calling.placement import place_tensors
+from optrace.replay.checking.observation import Observation, Output
+from optrace.replay.checking.poison import poison_for
+from optrace.replay.monitor import Monitor
+from optrace.runtime import stack
 from optrace.runtime.build import check_buildable, restored_state
 from optrace.runtime.memory import storage_groups
 from optrace.runtime.stored_tensors import StoredTensors, container_arguments
 from optrace.runtime.unflatten import ArgumentBuilder
 from optrace.store.case import Case
 
+_LONGEST_MESSAGE = 1000
+_OPTRACE_FOLDER = Path(__file__).parents[2]
 
-class Raised(OptraceError):
-    """The user's function raised. The message says what, and where."""
+
+class FunctionRaised(OptraceError):
+    """The error for an exception in the user's function. `origin` is that exception's class and line."""
+
+    def __init__(self, error: BaseException) -> None:
+        message = "".join(format_exception_only(error)).strip()[:_LONGEST_MESSAGE]
+        frames = extract_tb(error.__traceback__)
+        users_frames = [frame for frame in frames if not Path(frame.filename).is_relative_to(_OPTRACE_FOLDER)]
+        line = f" ({users_frames[-1].filename}:{users_frames[-1].lineno})" if users_frames else ""
+        super().__init__(message + line)
+        self.origin = type(error).__qualname__ + line
 
 
 class Invocation:
-    """A case's arguments, built for one implementation. Use each for one call."""
+    """A case's arguments, built for one call of one implementation.
 
-    def __init__(self, case: Case, implementation: Implementation, device: str | None = None) -> None:
-        self._case, self._implementation, self._device = case, implementation, device
-        record = case.record
-        named = flat.named_outputs(record, implementation.parameters) if record.flat else []
-        takes_outputs = implementation.takes_outputs(record)
-        self._outputs = self._output_tensors(self._result_names if takes_outputs else named)
-        self._recorded = record.tensors | self._outputs
-        self.tensors = placed(self._recorded, implementation.framework, implementation.likely_framework, device)
-        self.frameworks = {t.framework for t in self.tensors.values() if t.framework} or {self._framework_of_outputs()}
+    `tensors` describes the tensors as they were built, and `live` has the framework's own objects. Both include any
+    output buffers that the implementation asks for.
+    """
+
+    def __init__(self, case: Case, implementation: Implementation, device: str | None, monitor: Monitor) -> None:
+        self._case = case
+        self._implementation = implementation
+        self._monitor = monitor
+        self._output_buffers = _output_buffers(case.record, implementation)
+        self._recorded_tensors = case.record.tensors | self._output_buffers
+        self.tensors = place_tensors(self._recorded_tensors, implementation, device)
+        self.frameworks = self._frameworks_in_use()
         with case.errors_as_unreadable():
-            check_buildable(self.tensors)
-            self._buffers = [Buffer(group, self._initial, i) for i, group in enumerate(storage_groups(self.tensors))]
+            self._buffers = self._build_buffers()
             self.live = {name: live for buffer in self._buffers for name, live in buffer.live.items()}
-            unflatten = ArgumentBuilder(self.live, implementation.modules, implementation.framework, device)
-            nodes = record.named_arguments
-            passed = [unflatten(node) for _, node in nodes]
-            self.args, self.kwargs = implementation.bind(record, passed, unflatten)
-        self._holdings = StoredTensors(containers, passed) if (containers := container_arguments(nodes)) else None
-        if takes_outputs:
-            self.kwargs["outputs"] = [self.live[name] for name in self._result_names]
+            self._build_arguments(device)
 
-    @cached_property
-    def _result_names(self) -> list[str]:
-        outcome = self._case.record.outcome
-        if outcome is None or self._case.status != "ok":
-            raise Unsupported("the implementation takes outputs=, and the case does not describe its outputs")
-        return find_tagged(outcome.result, "tensor")
+    def _frameworks_in_use(self) -> set[str]:
+        if self.tensors:
+            return {tensor.framework for tensor in self.tensors.values() if tensor.framework}
+        of_outputs = (tensor.framework for tensor in self._case.record.outputs.values() if tensor.framework)
+        return {self._implementation.framework or next(of_outputs, self._implementation.likely_framework)}
 
-    def _output_tensors(self, results: list[str]) -> dict[str, Tensor]:
-        outputs, inputs = self._case.record.outputs, self._case.record.tensors
-        names = (name for name in results if name not in inputs)
-        return {
-            name: replace(outputs[name], role="out", group=None, offset=0, traits=(), values=None) for name in names
-        }
+    def _build_buffers(self) -> list[GuardedBuffer]:
+        check_buildable(self.tensors)
+        groups = storage_groups(self.tensors)
+        return [GuardedBuffer(group, self._initial_memory, number) for number, group in enumerate(groups)]
 
-    def _initial(self, name: str) -> Array:
-        tensor, recorded = self.tensors[name], self._recorded[name]
+    def _initial_memory(self, name: str) -> Array:
+        tensor, recorded = self.tensors[name], self._recorded_tensors[name]
         if tensor.role == "out":
-            return poison(tensor)
+            return poison_for(tensor)
         memory = self._case.read_input(name)
+        # Another framework has no lazily conjugated or negated views, so it gets the values that those stand for.
         return memory if tensor.traits == recorded.traits else resolve_conj_neg(memory, recorded)
 
-    def _framework_of_outputs(self) -> str:
-        recorded = (tensor.framework for tensor in self._case.record.outputs.values() if tensor.framework)
-        return self._implementation.framework or next(recorded, self._implementation.likely_framework)
+    def _build_arguments(self, device: str | None) -> None:
+        record, implementation = self._case.record, self._implementation
+        build = ArgumentBuilder(self.live, implementation.modules, implementation.framework, device)
+        nodes = record.named_arguments
+        arguments = [build(node) for _, node in nodes]
+        self.args, self.kwargs = bind_arguments(implementation, record, arguments, build)
+        if implementation.takes_outputs(record):
+            self.kwargs["outputs"] = [self.live[name] for name in _result_names(record)]
+        containers = container_arguments(nodes)
+        self._stored_tensors = StoredTensors(containers, arguments) if containers else None
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """The surroundings of the recorded call, with capture off. What the function raises becomes `Raised`."""
+        """Restore the settings of the recorded call, and pause capture. An exception becomes `FunctionRaised`."""
         with self._case.errors_as_unreadable():
-            state = restored_state(self._case.record, self.frameworks)
+            recorded_settings = restored_state(self._case.record, self.frameworks)
         try:
-            with state, stack.paused():
+            with recorded_settings, stack.paused():
                 yield
-        except Unsupported:
-            raise
-        except (Exception, SystemExit) as error:  # the user's kernel may raise anything
-            raise Raised(_explain(error)) from error
+        except (Exception, SystemExit) as error:  # The user's function may raise anything.
+            if any(tensor.device not in ("cpu", "meta") for tensor in self.tensors.values()):
+                self._monitor.distrust_process()  # An error on a device may last for as long as the process does.
+            if isinstance(error, Unsupported):
+                raise
+            raise FunctionRaised(error) from error
 
-    def observe(self, function: Function | None = None, copy: bool = False) -> Observed:
-        """Call the function. With `copy`, what is observed shares no memory that a later call could write."""
-        outputs = self._case.record.outputs.values()
-        self._poison_devices(outputs)
+    def observe(self, function: Function | None = None, copy: bool = False) -> Observation:
+        """Call the implementation, or `function` in its place, and return what it did.
+
+        With `copy`, the observation shares no memory that a later call could write to.
+        """
+        if function is None:
+            function = self._implementation.function
+        result_sizes = [tensor.nbytes for tensor in self._case.record.outputs.values()]
+        for framework, device in {(tensor.framework, tensor.device) for tensor in self.tensors.values()}:
+            if device != "cpu":
+                poison_device_allocations(framework, device, result_sizes)
         with self.running():
-            with poisoned_allocations(tensor.nbytes for tensor in outputs):
-                result = _finished((function or self._implementation.function)(*self.args, **self.kwargs))
-            if result is None and "outputs" in self.kwargs and self._outputs:
-                result = self.kwargs["outputs"]
-            was_poisoned = any(tensor.role == "out" for tensor in self.tensors.values())
-            touched = [buffer for buffer in self._buffers if was_poisoned or not buffer.is_as_built()]
-            changed = self._changed(touched, copy)
-            if self._case.record.flat:
-                buffers = {name: self.live[name] for name in self._outputs}
-                result = flat.results(self._case.record, result, buffers, [self.live[name] for name in changed])
-                changed = {name: after for name, after in changed.items() if not flat.holds(self.live[name], result)}
-            leaves = observation.of_value(result, self.live.values(), copy)
-            kept = self._holdings.stored() if self._holdings else {}
-            stored = {path: observation.of_tensor(live, copy) for path, live in kept.items()}
-            breach = next(filter(None, map(Buffer.breach, touched)), None)
-            return Observed(leaves, changed, breach, was_poisoned, stored)
+            with poisoned_host_allocations(result_sizes):
+                result = await_if_async(function(*self.args, **self.kwargs))
+            observation = self._observation_of(result, copy)
+        if observation.overrun:
+            self._monitor.distrust_process()  # The stray writes may have reached beyond the guards.
+        return observation
 
-    def _changed(self, touched: list[Buffer], copy: bool) -> dict[str, Output]:
-        found = {name: output for buffer in touched for name, output in buffer.changed().items()}
-        changed = {name: found[name] for name in self._case.record.tensors if name in found}
-        for output in changed.values() if copy else ():
-            output.array = None if output.array is None else output.array.copy("K")
+    def _observation_of(self, result: Any, copy: bool) -> Observation:
+        was_poisoned = any(tensor.role == "out" for tensor in self.tensors.values())
+        touched = [buffer for buffer in self._buffers if was_poisoned or not buffer.is_surely_untouched()]
+        changed = self._changed_inputs(touched, copy)
+        if result is None and self._output_buffers and "outputs" in self.kwargs:
+            result = self.kwargs["outputs"]
+        if self._case.record.flat:
+            result, changed = self._outputs_of_flat_case(result, changed)
+        stored = self._stored_tensors.stored() if self._stored_tensors else {}
+        return Observation(
+            observe_result(result, self.live.values(), copy),
+            changed,
+            {path: observe_tensor(live, copy) for path, live in stored.items()},
+            _first_overrun(touched),
+            was_poisoned,
+        )
+
+    def _changed_inputs(self, touched: list[GuardedBuffer], copy: bool) -> dict[str, Output]:
+        written = {name: output for buffer in touched for name, output in buffer.written_tensors().items()}
+        changed = {name: written[name] for name in self._case.record.tensors if name in written}
+        for output in changed.values():
+            if copy and output.array is not None:
+                output.array = output.array.copy("K")
         return changed
 
-    def _poison_devices(self, outputs: Iterable[Tensor]) -> None:
-        """A device's allocator hands back what was freed last, so free some poison of each output's size."""
-        for framework, device in {(t.framework, t.device) for t in self.tensors.values() if t.device != "cpu"}:
-            [adapters.load(framework).upload(np.full(t.nbytes, 0xFF, np.uint8), device, False) for t in outputs]
+    def _outputs_of_flat_case(self, returned: Any, changed: dict[str, Output]) -> tuple[Any, dict[str, Output]]:
+        """Return the outputs, wherever the function left them, and the changed inputs that hold none of them."""
+        buffers = {name: self.live[name] for name in self._output_buffers}
+        outputs = flat.collect_outputs(self._case.record, returned, buffers, [self.live[name] for name in changed])
+        others = [name for name in changed if not flat.contains_an_output(self.live[name], outputs)]
+        return outputs, {name: changed[name] for name in others}
 
 
-def _finished(result: Any) -> Any:
-    """The awaited result of an `async def` op."""
-    if not hasattr(type(result), "cr_frame"):
+def _output_buffers(record: Record, implementation: Implementation) -> dict[str, Tensor]:
+    """Describe the buffers that the implementation wants for its results, and that the call did not pass."""
+    if implementation.takes_outputs(record):
+        names = _result_names(record)
+    else:
+        names = flat.outputs_taken_as_buffers(record, implementation.parameters)
+    return {
+        name: replace(record.outputs[name], role="out", group=None, offset=0, traits=(), values=None)
+        for name in names
+        if name not in record.tensors
+    }
+
+
+def _result_names(record: Record) -> list[str]:
+    if record.outcome is None or record.status != "ok":
+        raise Unsupported("the implementation takes outputs=, and the case does not describe its outputs")
+    return find_tagged(record.outcome.result, "tensor")
+
+
+def _first_overrun(buffers: list[GuardedBuffer]) -> str | None:
+    for buffer in buffers:
+        if overrun := buffer.find_overrun():
+            return overrun
+    return None
+
+
+def await_if_async(result: Any) -> Any:
+    """Return the result of a call. If the function was an `async def`, that means running it to its end."""
+    if not isinstance(result, CoroutineType):
         return result
-    import asyncio
+    import asyncio  # slow to import
 
     return asyncio.run(result)
-
-
-def _explain(error: BaseException) -> str:
-    message = "".join(format_exception_only(error)).strip()
-    frames = extract_tb(error.__traceback__)[2:]
-    return f"{message[:1000]} ({frames[-1].filename}:{frames[-1].lineno})" if frames else message[:1000]

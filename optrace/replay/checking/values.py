@@ -1,13 +1,14 @@
-"""From pairs of outputs to a verdict on their values."""
+"""Comparing the values of paired outputs, and summing the comparisons up in one verdict."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TypeAlias
 
-from optrace.metrics.default.cancellation import Nudge, is_cancellation
+from optrace.metrics.comparison import Comparison
+from optrace.metrics.default.cancellation import Nudge
 from optrace.metrics.error_map import error_map
-from optrace.metrics.judge import judge
-from optrace.metrics.rounding import dtype_of
+from optrace.metrics.escalation import PreciseResult, judge_with_escalation
 from optrace.model.criteria import Criteria
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
@@ -15,62 +16,93 @@ from optrace.replay.checking.matching import Match
 from optrace.replay.checking.observation import Output
 from optrace.replay.checking.verdict import Verdict
 
+# Compares an actual array with an expected one. Its parameters are those of `judge_with_escalation`.
+ArrayJudge: TypeAlias = Callable[[Array, Array, Criteria, PreciseResult, str | None], Comparison]
 
-@dataclass
-class Judge:
-    given: Criteria  # by the user, over all others
-    own: Criteria = field(default_factory=dict)  # the case's, for outputs that have none of their own
-    number_precision: str | None = None  # of the tensors that a Python float was computed from
-    precise: Callable[[Output, Nudge | None], Array | None] = lambda *_: None  # the reference's, in double precision
-    maps_errors: bool = False
+# Returns what the reference gives in double precision for one of the kernel's outputs, or None if that cannot be had.
+# A nudge asks for the result of slightly changed inputs.
+PreciseOutput: TypeAlias = Callable[[Output, Nudge | None], Array | None]
 
-    def verdict(self, matches: list[Match]) -> Verdict:
-        verdicts = list(self._each(matches))
-        if unchecked := [verdict for verdict in verdicts if not verdict]:
-            return min(unchecked, key=lambda verdict: verdict.status != "fail")
-        if not verdicts:
-            return Verdict("ran", "there is nothing to compare: no result, and no input changed")
-        metrics: dict[str, float] = {}
+
+@dataclass(slots=True)
+class JudgingRules:
+    """How values are compared. With no criteria at all, the default criterion is used."""
+
+    user_criteria: Criteria = field(default_factory=dict)  # These come before all others.
+    case_criteria: Criteria = field(default_factory=dict)  # These are for outputs that have none of their own.
+    maps_errors: bool = False  # A failure then carries a map of where the errors lie.
+    judge_arrays: ArrayJudge = judge_with_escalation
+
+    def criteria_for(self, output: Output) -> Criteria:
+        output_criteria = output.declared.criteria if output.declared else None
+        return self.user_criteria or output_criteria or self.case_criteria
+
+
+def _no_precise_output(output: Output, nudge: Nudge | None) -> None:
+    return None
+
+
+def judge_values(
+    matches: list[Match],
+    rules: JudgingRules,
+    number_dtype: str | None = None,
+    precise_output: PreciseOutput = _no_precise_output,
+) -> Verdict:
+    """Return the verdict on outputs whose shapes match. It is a pass only if all of them were compared, and agree.
+
+    `number_dtype` is the dtype of the tensors from which any Python float among the outputs was computed.
+    """
+    judged = (_judge_output(match, rules, number_dtype, precise_output) for match in matches)
+    verdicts = [verdict for verdict in judged if verdict is not None]
+    if not verdicts:
+        return Verdict("ran", "there is nothing to compare: no result, and no input changed")
+    for status in ("fail", "ran"):
         for verdict in verdicts:
-            metrics |= {name: max(value, metrics.get(name, value)) for name, value in verdict.metrics.items()}
-        weak = all(verdict.weak for verdict in verdicts)
-        return Verdict("pass", f"could hardly have failed: {verdicts[0].reason}" if weak else "", metrics, weak=weak)
+            if verdict.status == status:
+                return verdict
+    weak = all(verdict.weak for verdict in verdicts)
+    reason = f"could hardly have failed: {verdicts[0].reason}" if weak else ""
+    return Verdict("pass", reason, worst_metrics(verdicts), weak=weak)
 
-    def _each(self, matches: list[Match]) -> Iterator[Verdict]:
-        for name, actual, expected in matches:
-            if missing := expected.missing or actual.missing:
-                yield Verdict("ran", f"{name} was not compared: {missing}")
-            elif actual.array is not None and expected.array is not None:
-                yield self._arrays(name, actual, actual.array, expected.array)
-            elif actual.plain != expected.plain:
-                yield Verdict("fail", f"{name} is {actual}, expected {expected}", cause="values")
-            elif actual.plain != "None":
-                yield Verdict("pass")
 
-    def _arrays(self, name: str, output: Output, actual: Array, expected: Array) -> Verdict:
-        dtype = (
-            self.number_precision
-            if output.is_python_number and actual.dtype.kind == expected.dtype.kind == "f"
-            else None
-        )
-        if dtype and (
-            DTYPES[dtype].kind != "float"
-            or not DTYPES[dtype].smallest_normal <= abs(expected.item()) <= DTYPES[dtype].max
-        ):
-            dtype = None  # rounded to that dtype, any two such numbers would agree
-        return self.compare(name, output, actual, expected, dtype)
+def worst_metrics(verdicts: list[Verdict]) -> dict[str, float]:
+    """Return the worst value that each metric has in any of the verdicts."""
+    worst: dict[str, float] = {}
+    for verdict in verdicts:
+        for name, value in verdict.metrics.items():
+            worst[name] = max(value, worst.get(name, value))
+    return worst
 
-    def compare(self, name: str, output: Output, actual: Array, expected: Array, dtype: str | None) -> Verdict:
-        """At the precision of `dtype`, or else the arrays' own."""
-        criteria, precise = self.given or (output.declared and output.declared.criteria) or self.own, None
-        comparison = judge(actual, expected, criteria, dtype=dtype)
-        if not comparison and not criteria and (precise := self.precise(output, None)) is not None:
-            precise = precise if precise.shape == expected.shape else None
-            comparison = judge(actual, expected, dtype=dtype, precise=precise)
-            held_as = DTYPES[dtype] if dtype else dtype_of(actual.dtype)
-            if not comparison and is_cancellation(actual, held_as, partial(self.precise, output)):
-                return Verdict("pass", metrics={"max_abs_error": comparison.metrics["max_abs_error"]})
-        if comparison:
-            return Verdict("pass", comparison.weak, comparison.metrics, weak=bool(comparison.weak))
-        mapped = error_map(actual, expected, dtype=dtype, precise=precise) if self.maps_errors else None
-        return Verdict("fail", f"{name}: {comparison.reason}", comparison.metrics, "values", error_map=mapped)
+
+def _judge_output(
+    match: Match, rules: JudgingRules, number_dtype: str | None, precise_output: PreciseOutput
+) -> Verdict | None:
+    """Return the verdict on one output. There is none if both calls gave `None`, since that proves nothing."""
+    name, actual, expected = match
+    if why_missing := expected.why_missing or actual.why_missing:
+        return Verdict("ran", f"{name} was not compared: {why_missing}")
+    if actual.array is None or expected.array is None:
+        if actual.text != expected.text:
+            return Verdict("fail", f"{name} is {actual}, expected {expected}", cause="values")
+        return None if actual.is_none else Verdict("pass")
+
+    dtype = _precision_of_number(actual.array, expected.array, number_dtype) if actual.is_python_number else None
+    criteria = rules.criteria_for(actual)
+    comparison = rules.judge_arrays(actual.array, expected.array, criteria, partial(precise_output, actual), dtype)
+    if comparison:
+        return Verdict("pass", comparison.weak, comparison.metrics, weak=bool(comparison.weak))
+    verdict = Verdict("fail", f"{name}: {comparison.reason}", comparison.metrics, "values")
+    if rules.maps_errors:
+        precise = None if criteria else precise_output(actual, None)
+        verdict.error_map = error_map(actual.array, expected.array, dtype=dtype, precise=precise)
+    return verdict
+
+
+def _precision_of_number(actual: Array, expected: Array, number_dtype: str | None) -> str | None:
+    """Return the dtype at whose precision to judge a Python number, or None for the number's own precision."""
+    if number_dtype is None or actual.dtype.kind != "f" or expected.dtype.kind != "f":
+        return None
+    dtype = DTYPES[number_dtype]
+    # Outside the dtype's range, any two numbers would round to the same value, and so agree.
+    is_in_range = dtype.smallest_normal <= abs(expected.item()) <= dtype.max
+    return number_dtype if dtype.kind == "float" and is_in_range else None

@@ -1,8 +1,13 @@
-"""A collective case as one rank sees it: its own inputs, and its own part of the reference's answer."""
+"""A collective case, in which each rank has its own inputs and outputs.
 
+The kernel runs on each rank. The reference is one plain function: for each input it gets the list of all ranks'
+values, and it returns the list of their outputs.
+"""
+
+import dataclasses
 import re
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import xxhash
@@ -11,80 +16,98 @@ from msgspec.structs import replace
 
 from optrace.formats.golden import with_golden
 from optrace.formats.suite import usual_range
+from optrace.metrics.default.cancellation import Nudge
 from optrace.model.distributions import Constant
 from optrace.model.errors import Unsupported
 from optrace.model.record import Node, Tensor
-from optrace.replay.calling.placement import Widened
-from optrace.replay.checking.observation import Observed, Output
-from optrace.replay.trial import Trial
+from optrace.replay.binding.implementation import Implementation
+from optrace.replay.checking.observation import Observation, Output
+from optrace.replay.reference import FunctionReference
 from optrace.store.case import Case
 
-FRAMEWORK = "torch"  # whose process groups collective cases run on
-
-_RANK = re.compile(r"result\[(\d+)\](.*)", re.DOTALL)
+_PATH_IN_A_RANKS_RESULT = re.compile(r"result\[(?P<rank>\d+)\](?P<rest>.*)", re.DOTALL)
 
 
-def shares(case: Case, golden: Path | None = None) -> list[Case]:
-    """The case on each of its ranks, with that rank's values. An ordinary case has one."""
-    ranks = range(case.record.world_size or 1)
+def cases_by_rank(case: Case, golden: Path | None = None) -> list[Case]:
+    """Return the case as each of its ranks gets it: with that rank's golden values, or else with its own seeds."""
+    ranks = range(case.record.world_size)
     if golden and case.in_suite:
         return [with_golden(case, golden, rank) for rank in ranks]
-    return [_seeded(case, rank) for rank in ranks] if case.record.world_size else [case]
+    return [_with_seeds_of_rank(case, rank) for rank in ranks]
 
 
-def _seeded(case: Case, rank: int) -> Case:
-    def seeded(name: str, tensor: Tensor) -> Tensor:
+def _with_seeds_of_rank(case: Case, rank: int) -> Case:
+    def reseed(name: str, tensor: Tensor) -> Tensor:
         distribution = tensor.distribution or usual_range(tensor.dtype)
         if isinstance(distribution, Constant):
             return tensor
         seed = xxhash.xxh3_64_intdigest(json.encode([case.op, name, tensor.shape, distribution.seed, rank]))
         return replace(tensor, distribution=replace(distribution, seed=seed))
 
-    tensors = {name: seeded(name, tensor) for name, tensor in case.record.tensors.items()}
-    return Case(replace(case.record, tensors=tensors), case.path, case.id, case.in_suite)
+    tensors = {name: reseed(name, tensor) for name, tensor in case.record.tensors.items()}
+    return dataclasses.replace(case, record=replace(case.record, tensors=tensors))
 
 
-def gathered(ranks: Sequence[Case]) -> Case:
-    """The case that a reference gets: in place of each tensor, the list of all ranks' values."""
-    first = ranks[0]
+def gather_ranks(rank_cases: Sequence[Case]) -> Case:
+    """Return the case that the reference gets: in place of each input tensor, the list of all ranks' tensors."""
+    first = rank_cases[0]
 
-    def listed(node: Node) -> Node:
+    def with_lists(node: Node) -> Node:
         match node:
             case {"tensor": str(name)} if name in first.record.tensors:
-                return [{"tensor": f"{name}@{rank}"} for rank in range(len(ranks))]
+                return [{"tensor": f"{name}@{rank}"} for rank in range(len(rank_cases))]
             case dict():
-                return {key: listed(item) for key, item in node.items()}
+                return {key: with_lists(item) for key, item in node.items()}
             case list():
-                return [listed(item) for item in node]
+                return [with_lists(item) for item in node]
         return node
 
-    tensors = {
-        f"{name}@{rank}": replace(tensor, group=tensor.group and f"{tensor.group}@{rank}")
-        for rank, share in enumerate(ranks)
-        for name, tensor in share.record.tensors.items()
-    }
-    trees = {field: listed(getattr(first.record, field)) for field in ("args", "kwargs", "params")}
-    return Case(
-        replace(first.record, tensors=tensors, outcome=None, **trees), first.path, first.id, source=first.source
+    tensors = {}
+    for rank, rank_case in enumerate(rank_cases):
+        for name, tensor in rank_case.record.tensors.items():
+            tensors[f"{name}@{rank}"] = replace(tensor, group=f"{tensor.group}@{rank}" if tensor.group else None)
+    record = replace(
+        first.record,
+        args=with_lists(first.record.args),
+        kwargs=with_lists(first.record.kwargs),
+        params=with_lists(first.record.params),
+        tensors=tensors,
+        outcome=None,
     )
+    return dataclasses.replace(first, record=record)
 
 
-def part_of(whole: Observed, rank: int, world_size: int) -> Observed:
-    """One rank's part of what a reference returned."""
-    parts: dict[str, dict[str, Output]] = {}
-    for path, output in whole.result.items():
-        if found := _RANK.fullmatch(path):
-            parts.setdefault(found[1], {})[f"result{found[2]}"] = output
-    if len(parts) != world_size:
+def split_by_rank(observation: Observation, world_size: int) -> list[Observation]:
+    """Return each rank's part of what the reference returned for all ranks."""
+    results: dict[int, dict[str, Output]] = defaultdict(dict)
+    for path, output in observation.result.items():
+        if match := _PATH_IN_A_RANKS_RESULT.fullmatch(path):
+            results[int(match["rank"])][f"result{match['rest']}"] = output
+    if sorted(results) != list(range(world_size)):
         raise Unsupported(f"the reference must return a list with the outputs of each of the {world_size} ranks")
-    return Observed(parts[str(rank)])
+    return [Observation(results[rank]) for rank in range(world_size)]
 
 
-@dataclass
-class RankTrial(Trial):
-    whole: Case
+@dataclasses.dataclass(frozen=True)
+class RankReference:
+    """The reference of one rank. It runs the reference of all ranks, and keeps this rank's part of the answer."""
+
+    of_all_ranks: FunctionReference
     rank: int
 
-    def run_reference(self, case: Case) -> Observed:
-        whole = Widened(self.whole, case.nudge) if isinstance(case, Widened) else self.whole
-        return part_of(super().run_reference(whole), self.rank, self.case.record.world_size)
+    @property
+    def implementation(self) -> Implementation:
+        return self.of_all_ranks.implementation
+
+    @property
+    def is_builtin(self) -> bool:
+        return self.of_all_ranks.is_builtin
+
+    def observe(self) -> Observation:
+        return self._own_part(self.of_all_ranks.observe())
+
+    def observe_in_double(self, nudge: Nudge | None) -> Observation:
+        return self._own_part(self.of_all_ranks.observe_in_double(nudge))
+
+    def _own_part(self, observation: Observation) -> Observation:
+        return split_by_rank(observation, self.of_all_ranks.case.record.world_size)[self.rank]

@@ -1,6 +1,6 @@
-"""The copies of one command that `torchrun` started, and what they tell each other.
+"""The processes of one command: just one, or the copies of it that a launcher such as torchrun started.
 
-They run no kernel themselves: each supervises workers and ranks, so none dies with a case.
+A copy runs no kernel itself. It only supervises child processes, so no case can kill it.
 """
 
 import os
@@ -10,108 +10,138 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
-from typing import Any
+from typing import Any, Protocol
 
 from msgspec import msgpack
 
 from optrace.model.errors import OptraceError
 from optrace.model.protocols import Store
-from optrace.replay.distributed.collective import FRAMEWORK
 from optrace.runtime import adapters
 
-POLL_SECONDS = 0.01
+_POLL_SECONDS = 0.01
 
 
-class Team:
-    """A command that runs alone."""
+class Launch(Protocol):
+    """This process's place among the copies of the command, and the messages that they exchange."""
 
-    rank, size = 0, 1
-    local_rank: int | None = None
-    name: str | None = None  # under which its keys lie in the launcher's store
+    rank: int
+    size: int  # how many copies there are
+    local_rank: int | None  # this copy's number among those on its machine; None without a launcher
+    name: str | None  # the prefix of this command's keys in the launcher's store; None without a launcher
+
+    def gather(self, value: Any, value_type: Any) -> list[Any]:
+        """Return every copy's value, by rank. All copies must make the same calls of this, in the same order."""
+
+    def agree_on_exit_status(self, status: int) -> int:
+        """Return rank 0's exit status, once rank 0 has printed all its output."""
+
+    def set_flag(self, flag: str) -> None:
+        """Set a flag that every copy can see."""
+
+    def is_flag_set(self, flag: str) -> bool: ...
+
+
+class SingleProcess:
+    """The launch of a command that no launcher started."""
 
     def __init__(self) -> None:
+        self.rank = 0
+        self.size = 1
+        self.local_rank: int | None = None
+        self.name: str | None = None
         self._flags: set[str] = set()
 
-    def gather(self, value: Any, kind: Any) -> list[Any]:
-        """Every member's value, which is a `kind`. All members must call it, in the same order."""
+    def gather(self, value: Any, value_type: Any) -> list[Any]:
         return [value]
 
-    def agree(self, status: int) -> int:
-        """Rank 0's exit status, once it has said all that it has to say."""
+    def agree_on_exit_status(self, status: int) -> int:
         return status
 
-    def raise_flag(self, flag: str) -> None:
+    def set_flag(self, flag: str) -> None:
         self._flags.add(flag)
 
-    def sees(self, flag: str) -> bool:
+    def is_flag_set(self, flag: str) -> bool:
         return flag in self._flags
 
 
-class _Launched(Team):
-    def __init__(self, store: Store) -> None:
-        self.rank, self.size, self.local_rank = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
-        # The store outlives a command: a job may run several, or be restarted.
-        job = f"optrace/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-        self.name = f"{job}/{store.add(f'{job}/commands/{self.rank}', 1)}"
-        self._store, self._rounds = store, count()
+class _OtherCopyFailed(OptraceError):
+    """Ends this copy of the command, with the message of another copy that has failed."""
 
-    def gather(self, value: Any, kind: Any) -> list[Any]:
-        keys = self._keys(f"round {next(self._rounds)}")
-        self._store.set(keys[self.rank], msgpack.encode(value))  # not pickle: anyone can write to the store
-        self._await(keys)
-        return [msgpack.decode(self._store.get(key), type=kind) for key in keys]
 
-    def agree(self, status: int) -> int:
+class _LaunchedCopy:
+    """One of the copies that a launcher started. The copies talk through the launcher's key-value store."""
+
+    def __init__(self, store: Store, restart_count: int) -> None:
+        self.rank = int(os.environ["RANK"])
+        self.size = int(os.environ["WORLD_SIZE"])
+        self.local_rank: int | None = int(os.environ["LOCAL_RANK"])
+        # The store outlives a command: a job may run several commands, or be restarted.
+        job = f"optrace/{restart_count}"
+        command_number = store.add(f"{job}/commands/{self.rank}", 1)
+        self.name: str | None = f"{job}/{command_number}"
+        self._store = store
+        self._rounds = count()
+
+    def gather(self, value: Any, value_type: Any) -> list[Any]:
+        keys = self._key_of_each_rank(f"round {next(self._rounds)}")
+        # Anyone on the network can write to the store, so its values must never be unpickled.
+        self._store.set(keys[self.rank], msgpack.encode(value))
+        self._wait_for(keys)
+        return [msgpack.decode(self._store.get(key), type=value_type) for key in keys]
+
+    def agree_on_exit_status(self, status: int) -> int:
         sys.stdout.flush()
-        agreed: int = self.gather(status, int)[0]
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # torchrun sends it to the rest when one exits with a failure
-        return agreed
+        status_of_rank_0: int = self.gather(status, int)[0]
+        # When one copy exits with a failure, the launcher sends SIGTERM to the others, which are about to exit anyway.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        return status_of_rank_0
 
-    def raise_flag(self, flag: str) -> None:
+    def set_flag(self, flag: str) -> None:
         self._store.set(f"{self.name}/{flag}", b"1")
 
-    def sees(self, flag: str) -> bool:
-        self._heed_failure()
+    def is_flag_set(self, flag: str) -> bool:
+        self._raise_if_another_failed()
         return self._store.check([f"{self.name}/{flag}"])
 
-    def fail(self, reason: str) -> None:
-        """Keeps the others from waiting for this member."""
+    def announce_failure(self, reason: str) -> None:
+        """Tell the other copies that this one has failed, so that they do not wait for it."""
         self._store.set(f"{self.name}/failure", f"rank {self.rank}: {reason}".encode(errors="replace"))
 
     def leave(self) -> None:
-        """The store may end with rank 0, so that leaves last."""
-        self._store.set(self._keys("left")[self.rank], b"1")
-        self._await(self._keys("left") if self.rank == 0 else [])
+        """Rank 0 leaves last, because the store may end with it."""
+        keys = self._key_of_each_rank("left")
+        self._store.set(keys[self.rank], b"1")
+        if self.rank == 0:
+            self._wait_for(keys)
 
-    def _keys(self, topic: str) -> list[str]:
+    def _key_of_each_rank(self, topic: str) -> list[str]:
         return [f"{self.name}/{topic}/{rank}" for rank in range(self.size)]
 
-    def _await(self, keys: Iterable[str]) -> None:
+    def _wait_for(self, keys: Iterable[str]) -> None:
         for key in keys:
             while not self._store.check([key]):
-                self._heed_failure()
-                time.sleep(POLL_SECONDS)
+                self._raise_if_another_failed()
+                time.sleep(_POLL_SECONDS)
 
-    def _heed_failure(self) -> None:
-        if self._store.check([key := f"{self.name}/failure"]):
-            raise _OtherFailed(self._store.get(key).decode())
-
-
-class _OtherFailed(OptraceError):
-    pass
+    def _raise_if_another_failed(self) -> None:
+        key = f"{self.name}/failure"
+        if self._store.check([key]):
+            raise _OtherCopyFailed(self._store.get(key).decode())
 
 
 @contextmanager
-def joined() -> Iterator[Team]:
-    """Only torchrun's own variable counts: a cluster's shells often have RANK and WORLD_SIZE set."""
-    if "TORCHELASTIC_RUN_ID" not in os.environ:
-        yield Team()
+def join_launch() -> Iterator[Launch]:
+    """Take part in this command's launch until the `with` block ends. An error in one copy ends them all."""
+    framework = adapters.launching_framework()
+    if framework is None:
+        yield SingleProcess()
         return
-    team = _Launched(adapters.collectives(FRAMEWORK).launcher_store())
+    copy = _LaunchedCopy(adapters.collectives(framework).launcher_store(), adapters.launcher(framework).restart_count())
     try:
-        yield team
-    except (OptraceError, OSError) as error:
-        if not isinstance(error, _OtherFailed):
-            team.fail(str(error))
+        yield copy
+    except _OtherCopyFailed:
         raise
-    team.leave()
+    except (OptraceError, OSError) as error:
+        copy.announce_failure(str(error))
+        raise
+    copy.leave()

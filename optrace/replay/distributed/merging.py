@@ -1,46 +1,46 @@
-"""One verdict from those of a case's ranks, which names the ranks at fault and not those that it dragged along."""
+"""Merging the verdicts of a collective case's ranks into one, which names the ranks at fault."""
 
 from collections import defaultdict
 from dataclasses import replace
 
+from optrace.replay.checking.values import worst_metrics
 from optrace.replay.checking.verdict import Verdict
 
-WAITING = "waiting for other ranks"
-
-_GRAVEST_FIRST = ("crash", "error", "fail", "skipped", "ran", "pass")
-_SHOWN_REASONS = 4
+_WORST_STATUS_FIRST = ("crash", "error", "fail", "skipped", "ran", "pass")
+_REASONS_SHOWN = 4
 
 
-def combined(by_rank: dict[int, Verdict], world_size: int) -> Verdict:
-    """Ranks are missing only where one that is there has given up."""
-    gravest = min(map(_gravity, by_rank.values()))
-    blamed = {rank: verdict for rank, verdict in sorted(by_rank.items()) if _gravity(verdict) == gravest}
-    first = next(iter(blamed.values()))
+def merge_rank_verdicts(by_rank: dict[int, Verdict], world_size: int) -> Verdict:
+    """Merge the ranks' verdicts: the worst wins. A rank has none if it was still waiting when another failed."""
+    worst_order = min(map(_worst_first, by_rank.values()))
+    worst = {rank: verdict for rank, verdict in sorted(by_rank.items()) if _worst_first(verdict) == worst_order}
+    verdicts = list(worst.values())
+    first = verdicts[0]
     if not first.passed:
-        return replace(first, reason=_reasons(blamed, world_size))
-    verdicts = blamed.values()
-    metrics = {
-        name: max(v.metrics[name] for v in verdicts if name in v.metrics) for v in verdicts for name in v.metrics
-    }
+        return replace(first, reason=_merge_reasons(worst, world_size))
     weak = all(verdict.weak for verdict in verdicts)
-    return Verdict("pass", first.reason if weak else "", metrics, weak=weak)
+    return Verdict("pass", first.reason if weak else "", worst_metrics(verdicts), weak=weak)
 
 
-def _gravity(verdict: Verdict) -> tuple[int, bool]:
-    return _GRAVEST_FIRST.index(verdict.status), verdict.reason.endswith(WAITING)
+def _worst_first(verdict: Verdict) -> tuple[int, bool]:
+    """Return a sort key. A rank that timed out while it waited for others comes after one that hung by itself."""
+    return _WORST_STATUS_FIRST.index(verdict.status), verdict.cause == "waiting for other ranks"
 
 
-def _reasons(blamed: dict[int, Verdict], world_size: int) -> str:
-    by_reason = defaultdict[str, list[int]](list)
-    for rank, verdict in blamed.items():
-        by_reason[verdict.reason].append(rank)
-    groups = list(by_reason.items())
-    if len(groups) == 1 and len(blamed) == world_size:
-        return f"every rank: {groups[0][0]}"
-    shown = [f"{_named(ranks)}: {reason}" for reason, ranks in groups[:_SHOWN_REASONS]]
-    others = sorted(rank for _, ranks in groups[_SHOWN_REASONS:] for rank in ranks)
-    return "\n  ".join([*shown, f"and {_named(others)}"] if others else shown)
+def _merge_reasons(by_rank: dict[int, Verdict], world_size: int) -> str:
+    ranks_by_reason: dict[str, list[int]] = defaultdict(list)
+    for rank, verdict in by_rank.items():
+        ranks_by_reason[verdict.reason].append(rank)
+    reasons = list(ranks_by_reason)
+    if len(reasons) == 1 and len(by_rank) == world_size:
+        return f"every rank: {reasons[0]}"
+    lines = [f"{_name_ranks(ranks_by_reason[reason])}: {reason}" for reason in reasons[:_REASONS_SHOWN]]
+    other_ranks = sorted(rank for reason in reasons[_REASONS_SHOWN:] for rank in ranks_by_reason[reason])
+    if other_ranks:
+        lines.append(f"and {_name_ranks(other_ranks)}")
+    return "\n  ".join(lines)
 
 
-def _named(ranks: list[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+def _name_ranks(ranks: list[int]) -> str:
+    noun = "rank" if len(ranks) == 1 else "ranks"
+    return f"{noun} {', '.join(map(str, ranks))}"

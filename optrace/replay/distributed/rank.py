@@ -1,91 +1,122 @@
-"""What runs inside the process of one rank."""
+"""What runs inside the process of one rank of a collective case."""
 
+import dataclasses
 import faulthandler
 import os
 import signal
-from collections.abc import Callable, MutableSequence
-from functools import partial
+from functools import cached_property
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
 
 from msgspec.structs import replace
 
-from optrace.model.errors import Unsupported
+from optrace.model.errors import CaseError, Unsupported
 from optrace.model.protocols import Collectives, Seat
 from optrace.replay.checking.verdict import Verdict
-from optrace.replay.distributed.collective import FRAMEWORK, RankTrial, gathered, shares
-from optrace.replay.golden import GoldenExecutor
+from optrace.replay.distributed.collective import RankReference, cases_by_rank, gather_ranks
+from optrace.replay.executor import Executor
+from optrace.replay.monitor import Monitor, Stage
 from optrace.replay.plan import Plan
-from optrace.replay.trial import Stage, Trial
-from optrace.replay.workers.worker import Worker, answer_requests
+from optrace.replay.reference import FunctionReference
+from optrace.replay.trial import Trial
+from optrace.replay.workers.progress import ChildMonitor, SharedProgress
+from optrace.replay.workers.worker import answer_requests, prepare_child_process
 from optrace.runtime import adapters
 from optrace.store.case import Case
 
-_CALLING = (Stage.RUNNING, Stage.COMPILING)
+_KERNEL_STAGES = (Stage.RUNNING, Stage.COMPILING)
 
 
-class _RankExecutor(GoldenExecutor):
-    def __init__(self, rank: int, plan: Plan, enter: Callable[[Stage], None]) -> None:
-        super().__init__(plan, enter)
-        self._rank, self._enter = rank, enter
+def serve_rank(plan: Plan, seat: Seat, stack_file: Path, progress: SharedProgress, parent: Connection) -> NoReturn:
+    """The main function of a rank's process. It answers each case with this rank's verdict.
 
-    def trial(self, case: Case) -> Trial:
-        ranks = shares(case, self.plan.golden)
-        own = ranks[self._rank]
-        tensors = {name: replace(t, framework=t.framework or FRAMEWORK) for name, t in own.record.tensors.items()}
-        own = Case(replace(own.record, tensors=tensors, flat=True), own.path, own.id, own.in_suite, own.source)
-        functions = self.implementation(own), self.reference(own)
-        return RankTrial(own, *functions, self.plan, self._enter, gathered(ranks), self._rank)
+    `seat` is the rank's place in its process group. A timeout leaves the Python stack in `stack_file`.
+    """
+    prepare_child_process()
+    os.environ.update(RANK=str(seat.rank), WORLD_SIZE=str(seat.world_size), LOCAL_RANK=str(plan.local_rank))
+    stack_descriptor = os.open(stack_file, os.O_WRONLY | os.O_CREAT)
+    faulthandler.register(signal.SIGALRM, stack_descriptor, all_threads=False, chain=True)
+    monitor = _LockstepMonitor(ChildMonitor(progress, plan.timeout))
+    answer_requests(parent, _RankJudge(plan, seat, monitor).judge)
 
 
-class _Rank(Worker):
-    def __init__(self, plan: Plan, seat: Seat, progress: MutableSequence[int]) -> None:
-        super().__init__(plan, progress, partial(_RankExecutor, seat.rank))
-        self._seat, self._stage, self._has_joined = seat, Stage.IDLE, False
+class _LockstepMonitor:
+    """A monitor that makes all ranks begin the kernel's call together, and end it together.
 
-    def enter(self, stage: Stage) -> None:
-        """Ranks start the call, and so their alarms, together. They end it together too, so that an operation
-        which only some of them began is blamed on this case and not on the next.
-        """
-        if stage in _CALLING or (self._stage in _CALLING and stage is Stage.PREPARING):
-            await_others()
+    So their timeouts start at the same moment. And if only some ranks begin a collective operation, they hang in the
+    case that caused it, and not in the next one.
+    """
+
+    def __init__(self, inner: Monitor) -> None:
+        self._inner = inner
+        self._stage = Stage.IDLE
+
+    def enter(self, stage: Stage, time_limit: float | None = None) -> None:
+        has_kernel_returned = self._stage in _KERNEL_STAGES and stage is Stage.PREPARING
+        if stage in _KERNEL_STAGES or has_kernel_returned:
+            wait_for_other_ranks()
         self._stage = stage
-        super().enter(stage)
+        self._inner.enter(stage, time_limit)
 
-    def verdict(self, case: Case) -> Verdict:
-        self.enter(Stage.PREPARING)
+    def distrust_process(self) -> None:
+        self._inner.distrust_process()
+
+
+class _RankJudge:
+    def __init__(self, plan: Plan, seat: Seat, monitor: Monitor) -> None:
+        self._plan = plan
+        self._seat = seat
+        self._monitor = monitor
+        self._has_joined_group = False
+
+    @cached_property
+    def _executor(self) -> Executor:
+        return Executor(self._plan, self._monitor)
+
+    def judge(self, case: Case) -> Verdict:
+        self._monitor.enter(Stage.PREPARING)
+        executor = self._executor  # The user's modules load first, since one of them may register the backend.
+        plan = self._plan.for_record(case.record)
         try:
-            # The user's modules load first, since one of them may register the backend.
-            executor = self.executor(device := self._plan.device_for(case.record))
-            self._join(device or "cpu")
-            return executor.verdict(case)
-        except Unsupported as error:
-            return Verdict("skipped", str(error))
+            self._join_group(plan.device or "cpu")
+            return self._trial(case, plan).verdict()
+        except (Unsupported, CaseError) as error:
+            return executor.verdict_on_unjudged(case, error)
         except ConnectionError as error:
             return Verdict("error", str(error))
         finally:
-            self.enter(Stage.IDLE)
+            self._monitor.enter(Stage.IDLE)
 
-    def _join(self, device: str) -> None:
+    def _join_group(self, device: str) -> None:
         _collectives().select(device)
-        if not self._has_joined:
+        if not self._has_joined_group:
             _collectives().join(self._seat, device, self._plan.backend)
-            self._has_joined = True
+            self._has_joined_group = True
+
+    def _trial(self, case: Case, plan: Plan) -> Trial:
+        rank_cases = cases_by_rank(case, plan.golden)
+        own_case = _for_the_kernel(rank_cases[self._seat.rank])
+        kernel = self._executor.find_kernel(own_case.record)
+        reference = None
+        if implementation := self._executor.find_reference(own_case):
+            of_all_ranks = FunctionReference(implementation, gather_ranks(rank_cases), plan.device, self._monitor)
+            reference = RankReference(of_all_ranks, self._seat.rank)
+        return Trial(own_case, kernel, reference, plan, self._monitor)
 
 
-def _collectives() -> Collectives:
-    collectives: Collectives = adapters.collectives(FRAMEWORK)
-    return collectives
+def _for_the_kernel(case: Case) -> Case:
+    """Return a rank's case with tensors that its process group can send. It is flat, so a kernel may work in place."""
+    framework = adapters.collective_framework()
+    tensors = {
+        name: replace(tensor, framework=tensor.framework or framework) for name, tensor in case.record.tensors.items()
+    }
+    return dataclasses.replace(case, record=replace(case.record, tensors=tensors, flat=True))
 
 
-def await_others() -> None:
+def wait_for_other_ranks() -> None:
     _collectives().barrier()
 
 
-def serve(plan: Plan, seat: Seat, trace: Path, progress: MutableSequence[int], parent: Connection) -> NoReturn:
-    """Answer each case with its verdict, until killed. A timeout leaves the stack in the file `trace`."""
-    rank = _Rank(plan, seat, progress)
-    os.environ.update(RANK=str(seat.rank), WORLD_SIZE=str(seat.world_size), LOCAL_RANK=str(plan.local_rank))
-    faulthandler.register(signal.SIGALRM, os.open(trace, os.O_WRONLY | os.O_CREAT), all_threads=False, chain=True)
-    answer_requests(parent, rank.verdict)
+def _collectives() -> Collectives:
+    return adapters.collectives(adapters.collective_framework())

@@ -1,49 +1,42 @@
-"""Sharing a corpus among the members of a team, and merging their verdicts."""
+"""Dealing a corpus out among the copies of a command that a launcher started, and merging their verdicts."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
 
-from optrace.metrics.error_map import ErrorMap
 from optrace.model.errors import UsageError
 from optrace.replay.checking.verdict import Verdict
-from optrace.replay.distributed.launch import Team
+from optrace.replay.distributed.launch import Launch
 from optrace.store.case import Case
 from optrace.store.case_file import encode_json
 from optrace.store.files import digest
 
 
-@dataclass(slots=True, repr=False)
-class Sent(Verdict):
-    """What a verdict is decoded as, when it comes from another member."""
+class SharedCorpus:
+    """Cases that all copies have. Of n copies, each runs every n-th ordinary case, and all run each collective one."""
 
-    error_map: ErrorMap | None = None
-
-
-class Share:
-    """One member's part of the cases: every n-th ordinary one, and each collective one, which takes them all."""
-
-    def __init__(self, team: Team, cases: Iterable[Case]) -> None:
-        self._team = team
+    def __init__(self, launch: Launch, cases: Iterable[Case]) -> None:
+        self._launch = launch
         self._cases = list(cases)
-        corpus = digest("".join(digest(encode_json([case.id, case.record])) for case in self._cases).encode())
-        seen = team.gather(corpus, str)
-        if others := [rank for rank in range(team.size) if seen[rank] != seen[0]]:
-            raise UsageError(f"ranks 0 and {others[0]} see different cases; give every machine the same files")
-        self._ordinary = [i for i, case in enumerate(self._cases) if not case.record.world_size]
-        self._collective = [i for i, case in enumerate(self._cases) if case.record.world_size]
+        self._check_that_all_have_the_same_cases()
 
-    def _positions(self, rank: int) -> list[int]:
-        return self._ordinary[rank :: self._team.size] + self._collective
+    def own_cases(self) -> list[Case]:
+        """Return the cases that this copy runs."""
+        return [self._cases[position] for position in self._positions_for(self._launch.rank)]
 
-    def __len__(self) -> int:
-        return len(self._positions(self._team.rank))
-
-    def __iter__(self) -> Iterator[Case]:
-        return (self._cases[position] for position in self._positions(self._team.rank))
-
-    def merged(self, own: list[Verdict]) -> list[Verdict]:
-        """All members' verdicts, in the order of the corpus."""
+    def merge(self, own_verdicts: list[Verdict]) -> list[Verdict]:
+        """Given the verdicts on `own_cases`, return the verdicts of all copies, in the order of the corpus."""
         by_position: dict[int, Verdict] = {}
-        for rank, verdicts in enumerate(self._team.gather(own, list[Sent])):
-            by_position |= zip(self._positions(rank), verdicts, strict=True)
-        return [by_position[position].of(case) for position, case in enumerate(self._cases)]
+        for rank, verdicts in enumerate(self._launch.gather(own_verdicts, list[Verdict])):
+            by_position.update(zip(self._positions_for(rank), verdicts, strict=True))
+        return [by_position[position].for_case(case) for position, case in enumerate(self._cases)]
+
+    def _positions_for(self, rank: int) -> list[int]:
+        ordinary = [position for position, case in enumerate(self._cases) if not case.record.world_size]
+        collective = [position for position, case in enumerate(self._cases) if case.record.world_size]
+        return ordinary[rank :: self._launch.size] + collective
+
+    def _check_that_all_have_the_same_cases(self) -> None:
+        case_digests = [digest(encode_json([case.id, case.record])) for case in self._cases]
+        corpus_digests = self._launch.gather(digest("".join(case_digests).encode()), str)
+        for rank, corpus_digest in enumerate(corpus_digests):
+            if corpus_digest != corpus_digests[0]:
+                raise UsageError(f"ranks 0 and {rank} see different cases; give every machine the same files")

@@ -1,140 +1,136 @@
-"""Supervising the ranks of collective cases, so that one that dies or hangs costs one case.
+"""Supervising the ranks of collective cases, so that a rank that dies or hangs costs only one case.
 
-Alone, a command starts all the ranks. Under torchrun each member of the team starts the one of its own number.
+A command that runs alone starts all the ranks. Under a launcher such as torchrun, each copy of the command starts
+only the rank that has its own number.
 """
 
 import math
-import re
 import time
 from dataclasses import replace
-from functools import partial
 from itertools import count
 from multiprocessing.connection import wait
-from multiprocessing.context import ForkServerContext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from optrace.model.protocols import Seat
 from optrace.replay.checking.verdict import Verdict
-from optrace.replay.distributed.collective import FRAMEWORK
-from optrace.replay.distributed.launch import POLL_SECONDS, Team
-from optrace.replay.distributed.merging import WAITING, combined
-from optrace.replay.distributed.rank import await_others, serve
-from optrace.replay.distributed.sharing import Sent
+from optrace.replay.distributed.launch import Launch
+from optrace.replay.distributed.merging import merge_rank_verdicts
+from optrace.replay.distributed.rank_process import RankProcess
 from optrace.replay.plan import Plan
-from optrace.replay.trial import Stage
-from optrace.replay.workers.child import Child
-from optrace.replay.workers.worker import death_verdict
+from optrace.replay.workers.child import preload_for
 from optrace.runtime import adapters
 from optrace.store.case import Case
 
-MAX_LOCAL_RANKS = 64
-_KEPT_GROUPS = 3  # suites go back and forth between a few sizes
-_GRACE_SECONDS = 1.0  # for the other ranks to have their say, once one has left the case
-_TOP_FRAME = re.compile(r'File "(.*)", line (\d+)')
+_MOST_RANKS_WITHOUT_LAUNCHER = 64
+_GROUPS_KEPT = 3  # Suites go back and forth between a few world sizes.
+_POLL_SECONDS = 0.1
+_GRACE_SECONDS = 1.0  # Once a rank has given up on a case, the others have this long to report.
+_RAN_TO_THE_END = ("pass", "fail", "ran")
 
 
-class Ranks:
-    """Keeps a group of each size for as long as it is sound. All members of the team must give it the same cases."""
+class _RankGroup:
+    """This command's processes in one process group, and a temporary folder for their files."""
 
-    def __init__(self, plan: Plan, team: Team, context: ForkServerContext) -> None:
-        self._plan, self._team, self._context = plan, team, context
-        self._groups: dict[int, _Group] = {}
-        self._numbers = count()
+    def __init__(self) -> None:
+        self._temporary = TemporaryDirectory(prefix="optrace-")
+        self.folder = Path(self._temporary.name)
+        self.processes: list[RankProcess] = []
 
-    def verdict(self, case: Case) -> Verdict:
-        size = case.record.world_size
-        if size > (limit := self._team.size if self._team.name else MAX_LOCAL_RANKS):
-            has = "torchrun started" if self._team.name else "without torchrun, the limit is"
-            return Verdict("error", f"the case needs {size} ranks, and {has} {limit}").of(case)
-        own = self._watch(self._group(size), case)
-        by_rank = {rank: v for part in self._team.gather(own, dict[int, Sent]) for rank, v in part.items()}
-        if not _is_sound(list(by_rank.values()), size):
-            self._groups.pop(size).stop()
-        return combined(by_rank, size).of(case)
+    def close(self) -> None:
+        # All are killed first, so that none has time to complain that the others are gone.
+        for process in self.processes:
+            process.child.kill()
+        for process in self.processes:
+            process.child.close()
+        self._temporary.cleanup()
 
-    def stop(self) -> None:
+
+class RankSupervisor:
+    """Judges collective cases. It keeps a group of ranks for each world size, for as long as that group is healthy.
+
+    Under a launcher, every copy of the command must give its supervisor the same cases, in the same order.
+    """
+
+    def __init__(self, plan: Plan, launch: Launch) -> None:
+        self._plan = plan
+        self._launch = launch
+        self._groups: dict[int, _RankGroup] = {}  # by world size, oldest first
+        self._serial_numbers = count()  # They give unique names, which are the same in every copy of the command.
+
+    def judge(self, case: Case) -> Verdict:
+        world_size = case.record.world_size
+        if reason := self._why_too_many_ranks(world_size):
+            return Verdict("error", reason).for_case(case)
+        if world_size not in self._groups:
+            self._start_group(case)
+        own_verdicts = self._run_on_own_ranks(self._groups[world_size], case)
+        by_rank: dict[int, Verdict] = {}
+        for verdicts in self._launch.gather(own_verdicts, dict[int, Verdict]):
+            by_rank |= verdicts
+        if not _is_group_healthy(list(by_rank.values()), world_size):
+            self._groups.pop(world_size).close()
+        return merge_rank_verdicts(by_rank, world_size).for_case(case)
+
+    def close(self) -> None:
         while self._groups:
-            self._groups.popitem()[1].stop()
+            _, group = self._groups.popitem()
+            group.close()
 
-    def _group(self, size: int) -> "_Group":
-        if size not in self._groups:
-            if len(self._groups) == _KEPT_GROUPS:
-                self._groups.pop(next(iter(self._groups))).stop()
-            self._groups[size] = group = _Group()
-            for seat, local_rank in self._seats(size, group):
-                group.start(self._context, replace(self._plan, local_rank=local_rank), seat)
-        return self._groups[size]
+    def _why_too_many_ranks(self, world_size: int) -> str | None:
+        if self._launch.name and world_size > self._launch.size:
+            return f"the case needs {world_size} ranks, and torchrun started {self._launch.size}"
+        if not self._launch.name and world_size > _MOST_RANKS_WITHOUT_LAUNCHER:
+            return (
+                f"the case needs {world_size} ranks, and without torchrun, the limit is {_MOST_RANKS_WITHOUT_LAUNCHER}"
+            )
+        return None
 
-    def _seats(self, size: int, group: "_Group") -> list[tuple[Seat, int | None]]:
-        team = self._team
-        if team.name is None:
-            return [(Seat(rank, size, f"{group.folder.name}/store", True), rank) for rank in range(size)]
-        seat = Seat(team.rank, size, f"{team.name}/group {next(self._numbers)}", False)
-        return [(seat, team.local_rank)] if team.rank < size else []
+    def _start_group(self, case: Case) -> None:
+        if len(self._groups) == _GROUPS_KEPT:
+            oldest = next(iter(self._groups))
+            self._groups.pop(oldest).close()
+        preload_for([case], [__name__, adapters.collective_framework()])
+        group = self._groups[case.record.world_size] = _RankGroup()
+        for seat in self._own_seats(case.record.world_size, group.folder):
+            local_rank = seat.rank if seat.is_local else self._launch.local_rank
+            group.processes.append(RankProcess(replace(self._plan, local_rank=local_rank), seat, group.folder))
 
-    def _watch(self, group: "_Group", case: Case) -> dict[int, Verdict]:
-        """The verdicts of this member's ranks. One that is left waiting for a rank that has given up has none."""
-        trouble, deadline = f"trouble {next(self._numbers)}", math.inf
-        pending, verdicts = list(group.ranks), dict[int, Verdict]()
-        for rank in pending:
-            rank.send(case)
+    def _own_seats(self, world_size: int, folder: Path) -> list[Seat]:
+        """Return the places in a new process group that this command has to fill."""
+        launch = self._launch
+        if launch.name is None:
+            return [Seat(rank, world_size, str(folder / "store"), is_local=True) for rank in range(world_size)]
+        group_name = f"{launch.name}/group {next(self._serial_numbers)}"
+        return [Seat(launch.rank, world_size, group_name, is_local=False)] if launch.rank < world_size else []
+
+    def _run_on_own_ranks(self, group: _RankGroup, case: Case) -> dict[int, Verdict]:
+        """Return the verdicts by rank. A rank has none if it is left waiting for another that has given up."""
+        gave_up_flag = f"gave up {next(self._serial_numbers)}"
+        deadline = math.inf
+        verdicts: dict[int, Verdict] = {}
+        pending = list(group.processes)
+        for process in pending:
+            process.child.send(case)
         while pending and time.monotonic() < deadline:
-            wait([handle for rank in pending for handle in rank.handles], 10 * POLL_SECONDS)
-            for rank in list(pending):
-                if (verdict := rank.verdict()) is not None:
-                    verdicts[rank.number] = verdict
-                    pending.remove(rank)
-                    if verdict.status not in ("pass", "fail", "ran"):
-                        self._team.raise_flag(trouble)
-            if self._team.sees(trouble):
+            wait([handle for process in pending for handle in process.child.wait_handles], _POLL_SECONDS)
+            for process in list(pending):
+                verdict = process.poll_verdict(case)
+                if verdict is None:
+                    continue
+                verdicts[process.rank] = verdict
+                pending.remove(process)
+                if verdict.status not in _RAN_TO_THE_END:
+                    self._launch.set_flag(gave_up_flag)
+            if self._launch.is_flag_set(gave_up_flag):
                 deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
         return verdicts
 
 
-def _is_sound(verdicts: list[Verdict], size: int) -> bool:
-    """Whether the ranks are all there, in step with each other, and with no stray write in their memory."""
-    finished = all(v.status in ("pass", "fail", "ran") and v.cause != "overrun" for v in verdicts)
-    return len(verdicts) == size and (finished or all(v.cause == "not implemented" for v in verdicts))
-
-
-def _whereabouts(stack: str) -> str:
-    """Where a rank was when its time ran out. If all were waiting, those that had returned made fewer calls."""
-    top = _TOP_FRAME.search(stack)
-    if top and adapters.collectives(FRAMEWORK).waits_in(top[1]):
-        return f" {'after' if f' in {await_others.__name__}' in stack else 'before'} it returned, {WAITING}"
-    return f" ({top[1]}:{top[2]})" if top else ""
-
-
-class _Group:
-    def __init__(self) -> None:
-        self.folder = TemporaryDirectory(prefix="optrace-")
-        self.ranks: list[_Process] = []
-
-    def start(self, context: ForkServerContext, plan: Plan, seat: Seat) -> None:
-        self.ranks.append(_Process(context, plan, seat, Path(self.folder.name, f"trace{seat.rank}")))
-
-    def stop(self) -> None:
-        for rank in self.ranks:
-            rank.kill()
-        for rank in self.ranks:
-            rank.close()
-        self.folder.cleanup()
-
-
-class _Process(Child):
-    """One rank, from the outside."""
-
-    def __init__(self, context: ForkServerContext, plan: Plan, seat: Seat, trace: Path) -> None:
-        super().__init__(context, partial(serve, plan, seat, trace))
-        self.number, self._timeout, self._trace = seat.rank, plan.timeout, trace
-
-    def verdict(self) -> Verdict | None:
-        """None while it is still at work."""
-        answer: Verdict | None = self.answer()
-        if answer is not None or self.exit_code is None:
-            return answer
-        verdict = death_verdict(self.exit_code, Stage(self.progress[0]), self._timeout)
-        if verdict.cause == "timeout":
-            verdict.reason += _whereabouts(self._trace.read_text(errors="replace"))
-        return verdict
+def _is_group_healthy(verdicts: list[Verdict], world_size: int) -> bool:
+    """Return whether all ranks are alive, in step with each other, and free of stray writes in their memory."""
+    if len(verdicts) != world_size:
+        return False
+    all_finished = all(verdict.status in _RAN_TO_THE_END and verdict.cause != "overrun" for verdict in verdicts)
+    none_began = all(verdict.cause == "not implemented" for verdict in verdicts)
+    return all_finished or none_began

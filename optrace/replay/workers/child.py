@@ -1,66 +1,95 @@
-"""A process that runs users' kernels, seen from outside: it may answer, die or exit at any moment.
+"""A child process that runs users' kernels, as its parent sees it: it may answer, die or exit at any moment.
 
-Ready-made process pools do not do here. They overlook a kernel that calls `exit(0)`, or fail all their tasks with one.
+Ready-made process pools do not serve here. They overlook a kernel that calls `exit(0)`, or they fail all their tasks
+when one process dies.
 """
 
+import multiprocessing
 import os
 import pickle
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from multiprocessing.context import ForkServerContext
-from typing import Any
+from multiprocessing.connection import Connection
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
 
 from optrace.model.errors import OptraceError
+from optrace.replay.workers.progress import SharedProgress
+from optrace.runtime import adapters
+from optrace.store.case import Case
+
+StartMethod: TypeAlias = Literal["forkserver", "fork"]
 
 
 class Child:
-    """Runs `serve(progress, connection)`. `progress` is one shared integer, which outlives a crash."""
+    """Starts a process that runs `serve(progress, connection)`, and exchanges requests and answers with it."""
 
-    def __init__(self, context: ForkServerContext, serve: Callable[[Any, Any], object]) -> None:
-        self.progress: Any = context.RawArray("i", 1)
-        self._pipe, other_end = context.Pipe()
-        self._process = context.Process(target=serve, args=(self.progress, other_end))
-        with other_end:
+    def __init__(
+        self, serve: Callable[[SharedProgress, Connection], object], start_method: StartMethod = "forkserver"
+    ) -> None:
+        context: Any = multiprocessing.get_context(start_method)
+        self.progress = SharedProgress()
+        self._pipe, childs_end = context.Pipe()
+        self._process = context.Process(target=serve, args=(self.progress, childs_end))
+        with childs_end:
             self._process.start()
-        self.handles = (self._pipe.fileno(), self._process.sentinel)  # to wait on
+        # One of these becomes ready when the child answers or dies.
+        self.wait_handles: tuple[int, int] = (self._pipe.fileno(), self._process.sentinel)
 
     def send(self, request: object) -> None:
         self.send_pickled(pickle.dumps(request))
 
     def send_pickled(self, request: bytes) -> None:
-        with suppress(ConnectionError):  # `exit_code` will tell
+        with suppress(ConnectionError):  # If the child is dead, `exit_code` will tell.
             self._pipe.send_bytes(request)
 
-    def answer(self) -> Any:
-        """None if there is none yet. An error is raised here."""
-        with suppress(EOFError, OSError):
+    def receive(self) -> Any:
+        """Return the child's answer, or None if there is none yet. If the child sent an error, it is raised here."""
+        try:
             answer = self._pipe.recv() if self._pipe.poll() else None
-            if isinstance(answer, OptraceError):
-                raise answer
-            return answer
-        return None
+        except (EOFError, OSError):
+            return None
+        if isinstance(answer, OptraceError):
+            raise answer
+        return answer
 
     @property
     def exit_code(self) -> int | None:
-        return self._process.exitcode
+        """None while the child runs. A signal that ended it gives that signal's number, negated."""
+        exit_code: int | None = self._process.exitcode
+        return exit_code
 
-    def join(self) -> int:
-        """The exit code of one that has hung up."""
+    def wait_for_exit(self) -> int:
         self._process.join()
-        return self._process.exitcode or 0
+        return self.exit_code or 0
 
     def kill(self) -> None:
-        """With whatever it has started, once it leads a process group."""
-        assert self._process.pid
-        with suppress(ProcessLookupError):
+        """Kill the child, and any processes that it has started."""
+        with suppress(ProcessLookupError):  # It may not yet lead a process group of its own.
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.kill()
 
-    def close(self, patience: float = 0) -> None:
-        """One that is idle ends by itself, and may take `patience` seconds to free what its kernels hold."""
+    def close(self, grace_seconds: float = 0) -> None:
+        """End the child. An idle one gets `grace_seconds` to exit by itself, and so to free what its kernels hold."""
+        if grace_seconds:
+            self.send(None)
         self._pipe.close()
-        self._process.join(patience)
+        self._process.join(grace_seconds)
         self.kill()
-        self.join()
+        self.wait_for_exit()
         self._process.close()
+
+
+def preload_for(cases: Iterable[Case], modules: Iterable[str]) -> None:
+    """Have the fork server import these modules, and the cases' frameworks, when it starts.
+
+    Each child then inherits them, so replacing one that crashed takes only milliseconds.
+    """
+    tensors = [tensor for case in cases for _, tensor in case.record.all_tensors]
+    named_frameworks = {tensor.framework for tensor in tensors}
+    preloaded = [*modules, *(name for name in adapters.frameworks() if name in named_frameworks)]
+    if any(tensor.dtype not in np.sctypeDict for tensor in tensors):
+        preloaded.append("ml_dtypes")  # It takes a second to import.
+    multiprocessing.get_context("forkserver").set_forkserver_preload(preloaded)

@@ -4,13 +4,10 @@ import numpy as np
 import pytest
 
 import optrace
+from replay_support import normal
 from support import ROOT, cli, hand_written, python, record, rows, statuses, write
 
 FLAGS = ("--impl", "kernel.py", "--ref", "reference.py")
-
-
-def normal(*shape):
-    return np.random.default_rng(0).standard_normal(shape, np.float32)
 
 
 def planted(parameters, right, wrong, *args, hints=None, mode=2, header="import numpy as np"):

@@ -1,0 +1,99 @@
+"""Shrinking all the sizes of a failing case, and saying which sizes the failure needs.
+
+Sizes shrink in ties: sets of equal sizes that have to change together, such as the inner dimensions of a product.
+"""
+
+from optrace.diagnose.reduce.shrink import TieShrinker, likely_lengths_below
+from optrace.diagnose.reduce.state import ReductionState
+from optrace.diagnose.variants.sizes import TensorAxis
+from optrace.diagnose.variants.ties import (
+    Tie,
+    can_change_alone,
+    find_ties_with_followers,
+    group_equal_sizes,
+    split_into_ties,
+)
+
+
+def shrink_equal_sizes_together(state: ReductionState) -> list[Tie]:
+    """Shrink each group of equal sizes as one tie, and return those ties.
+
+    This comes first, because finding out which sizes are really tied is much cheaper in a small case.
+    """
+    ties = [Tie(group) for group in group_equal_sizes(state.best)]
+    for tie in ties:
+        if can_change_alone(tie, state.best, state.is_valid):
+            TieShrinker(tie, state).shrink_quickly()
+    return ties
+
+
+def shrink_sizes(state: ReductionState, known_ties: list[Tie]) -> list[Tie]:
+    """Split the known ties and shrink their parts, until nothing shrinks any more. Return the final ties."""
+    while True:
+        before = state.best
+        free, bound = _split_ties(state, known_ties)
+        _shrink_each(state, free)
+        shrunk = list(free)
+        if state.best is before and state.has_reference:
+            shrunk += _shrink_with_followers(state, bound, bound + free)
+        if state.best is before:
+            shrunk_sizes = {size for tie in shrunk for size in tie.members}
+            return shrunk + [tie for tie in bound if tie.members[0] not in shrunk_sizes]
+        known_ties = free + bound
+
+
+def _split_ties(state: ReductionState, ties: list[Tie]) -> tuple[list[Tie], list[Tie]]:
+    """Return the smallest ties within these: first those that can change alone, and then those that cannot."""
+    best = state.best
+    free, bound = [], []
+    for tie in ties:
+        for group in group_equal_sizes(best, tie.members):
+            # Without a reference, nothing can say that equal sizes may differ.
+            parts = split_into_ties(group, best, state.is_valid) if state.has_reference else [Tie(group)]
+            for part in parts:
+                if group_equal_sizes(best, part.members) and can_change_alone(part, best, state.is_valid):
+                    free.append(part)
+                else:
+                    bound.append(part)
+    return free, bound
+
+
+def _shrink_with_followers(state: ReductionState, bound: list[Tie], all_ties: list[Tie]) -> list[Tie]:
+    """Shrink ties that cannot change alone together with unequal sizes. Return the ties that were found."""
+    other_groups = [tie.members for tie in all_ties]
+    groups = [group for tie in bound for group in group_equal_sizes(state.best, tie.members)]
+    found = []
+    for group in groups:
+        ties = find_ties_with_followers(group, other_groups, state.best, state.is_valid)
+        _shrink_each(state, ties)
+        found += ties
+    return found
+
+
+def _shrink_each(state: ReductionState, ties: list[Tie]) -> None:
+    for tie in ties:
+        TieShrinker(tie, state).shrink_quickly()
+    for tie in ties:
+        TieShrinker(tie, state).shrink_thoroughly()
+
+
+def describe_needed_size(state: ReductionState, tie: Tie) -> str | None:
+    """Say how large the failure needs this tie to be. There is nothing to say if the op allows nothing smaller."""
+    axes = [member for member in tie.members if isinstance(member, TensorAxis)]
+    if not (axes and can_change_alone(tie, state.best, state.is_valid) and _is_any_shorter_valid(state, tie)):
+        return None
+    first, *others = axes
+    need = f"needs dim {first.dim} of at least {tie.size_in(state.best):,} in {first.tensor}"
+    if others:
+        need += f" (tied to {', '.join(f'dim {axis.dim} of {axis.tensor}' for axis in others)})"
+    return need
+
+
+def _is_any_shorter_valid(state: ReductionState, tie: Tie) -> bool:
+    size = tie.size_in(state.best)
+    for length in reversed(likely_lengths_below(size)):
+        positions = (range(length),)
+        shorter = tie.resize(state.best, positions)
+        if shorter and state.is_valid(shorter.move_indices(size, positions)):
+            return True
+    return False

@@ -1,0 +1,90 @@
+"""Writing down what a reference did as the outcome of a case, since the recorded outcome fits only the old shapes."""
+
+from collections.abc import Container
+from typing import TypeAlias
+
+import numpy as np
+from msgspec.structs import replace
+
+from optrace.model.dtypes import numpy_dtype
+from optrace.model.inline import with_inline_values
+from optrace.model.record import Node, Outcome, Tensor
+from optrace.replay.calling.observing import observe_recording
+from optrace.replay.checking.matching import Mismatch, match_results
+from optrace.replay.checking.observation import Observation, Output
+from optrace.runtime.flatten import ArgumentWalk, to_node
+from optrace.store.case import Case
+
+# The name and the description that a case gives to each of the reference's outputs, by the `id` of that output.
+_Declarations: TypeAlias = dict[int, tuple[str, Tensor]]
+
+
+def expected_outcome(case: Case, expected: Observation, with_values: bool) -> Outcome:
+    """Return an outcome with the reference's shapes and the case's dtypes. A reference may return wider dtypes.
+
+    If the case declares no dtypes, the outcome is marked as unfinished. The kernel is then not held to it, and it
+    only tells replay which sizes of fresh memory to fill with NaN.
+    """
+    declarations = _find_declarations(case, expected)
+    leaves: dict[str, Node] = {}
+    tensors: dict[str, Tensor] = {}
+    for path, output in expected.result.items():
+        if output.tensor is None or output.is_python_number:
+            leaves[path] = _plain_node(output)
+            continue
+        name, declared = (declarations or {}).get(id(output), (path, output.tensor))
+        name = _unused_name(name, case.record.tensors | tensors)
+        leaves[path] = {"tensor": name}
+        tensors[name] = _describe_output(output, declared, with_values)
+    inputs = case.record.tensors
+    changed = {name: _describe_output(output, inputs[name], with_values) for name, output in expected.changed.items()}
+    return Outcome(_result_tree(leaves), tensors, changed, unfinished=declarations is None)
+
+
+def _find_declarations(case: Case, expected: Observation) -> _Declarations | None:
+    """Return None if the case describes no outputs, or if they do not pair up with the reference's."""
+    if case.record.outcome is None or case.status != "ok":
+        return None
+    try:
+        matches = match_results(expected, observe_recording(case, with_values=False))
+    except Mismatch:
+        return None
+    declarations = {}
+    for match in matches:
+        for name, tensor in case.record.all_tensors:
+            if tensor is match.expected.tensor:
+                declarations[id(match.actual)] = (name, tensor)
+    return declarations
+
+
+def _describe_output(output: Output, declared: Tensor, with_values: bool) -> Tensor:
+    assert output.tensor
+    tensor = Tensor(declared.dtype, output.tensor.shape, device=declared.device, framework=declared.framework)
+    tensor = replace(tensor, criteria=declared.criteria, role=declared.role)
+    if not with_values or output.array is None:
+        return tensor
+    with np.errstate(all="ignore"):
+        return with_inline_values(tensor, output.array.astype(numpy_dtype(tensor.dtype)))
+
+
+def _unused_name(name: str, taken: Container[str]) -> str:
+    while name in taken:
+        name += "_"
+    return name
+
+
+def _plain_node(output: Output) -> Node:
+    """Return the JSON for a leaf that is no tensor. Only numbers and None can be written again."""
+    if output.array is not None:
+        (key,) = ArgumentWalk().keys([output.array.item()])
+        return to_node(key)
+    return None if output.is_none else {"omitted": "value"}
+
+
+def _result_tree(leaves: dict[str, Node]) -> Node:
+    """Return a result with these leaves, by path. Replay pairs named leaves by name, and all others by position."""
+    if leaves.keys() <= {"result"}:
+        return leaves.get("result")
+    if all(path.startswith("result.") for path in leaves):
+        return {"dict": {path.removeprefix("result."): leaf for path, leaf in leaves.items()}}
+    return {"tuple": list(leaves.values())}

@@ -1,0 +1,167 @@
+"""A whole reduction: shrinking the sizes of a failing case, then simplifying its layouts, and then its values."""
+
+import dataclasses
+import time
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from optrace.diagnose.reduce.dimensions import describe_needed_size, shrink_equal_sizes_together, shrink_sizes
+from optrace.diagnose.reduce.probe import Acceptance, Refusal
+from optrace.diagnose.reduce.simplify import simplify_layouts, simplify_values
+from optrace.diagnose.reduce.state import OutOfTime, ReductionState, ask_reference_in, is_same_failure
+from optrace.diagnose.variants.variant import Variant
+from optrace.formats.golden import with_golden
+from optrace.model.errors import UsageError
+from optrace.model.record import Record
+from optrace.replay.checking.verdict import FAILURES, Verdict
+from optrace.replay.plan import Plan
+from optrace.replay.trial import ON_GUESSED_INTEGERS
+from optrace.replay.workers.pool import Pool
+from optrace.runtime.generate import has_guessed_values
+from optrace.store.case import Case, map_tensors
+
+_FIRST_HANG_SECONDS = 0.2  # While a hang is reduced, a call that takes this long at first counts as one.
+
+
+@dataclass
+class Reduction:
+    """The smallest failing case that was found, and what is known about it."""
+
+    case: Case  # Its values are in memory.
+    verdict: Verdict
+    needs: list[str]  # what the failure needs, as in "needs a non-contiguous x"
+    is_finished: bool  # It is false if the time ran out.
+    is_reliable: bool  # It is false if a smaller case failed during the search, but not when it ran alone.
+    has_reference: bool
+    kernel_runs: int
+
+
+def reduce_case(case: Case, plan: Plan, budget: float) -> Reduction:
+    """Search for up to `budget` seconds. Raises `UsageError` for a case that does not fail."""
+    deadline = time.monotonic() + budget
+    if plan.golden and case.in_suite:
+        case = with_golden(case, plan.golden)
+    with Pool(plan) as pool:
+        acceptance = _ask_about_original(pool, case, plan)
+        began = time.monotonic()
+        state = ReductionState(pool, _as_variant(case, acceptance), acceptance, deadline)
+        _check_that_it_fails(case, state)
+        if state.verdict.cause == "timeout":
+            needs = _search_for_hang(state, plan.timeout)
+            is_reliable = True
+        else:
+            # A smaller input may hang the kernel, so each try gets only a few times as long as the original took.
+            needs = _search(state, time_limit=min(plan.timeout, 1 + 4 * (time.monotonic() - began)))
+            is_reliable = _confirm_in_new_process(state, plan)
+        smallest = _best_with_outcome(pool, state, with_values=bool(plan.ref))
+    return Reduction(
+        smallest,
+        state.verdict,
+        needs=needs if needs and is_reliable else [],
+        is_finished=needs is not None,
+        is_reliable=is_reliable,
+        has_reference=state.has_reference,
+        kernel_runs=state.kernel_runs,
+    )
+
+
+def _ask_about_original(pool: Pool, case: Case, plan: Plan) -> Acceptance:
+    # Recorded results are of no use for other shapes. Once they are gone, a built-in op serves as the reference.
+    bare_case = Case(_without_output_values(case.record), case.path, case.id, source=case.source)
+    answer = ask_reference_in(pool, bare_case, uses_reference=True)
+    if isinstance(answer, Refusal) and not (plan.ref or plan.impl):
+        answer = ask_reference_in(pool, bare_case, uses_reference=False)  # The built-in op itself is what crashes.
+    if isinstance(answer, Refusal):
+        raise UsageError(f"cannot reduce {case}: {answer.reason}")
+    if not answer.has_reference and any(map(has_guessed_values, answer.record.tensors.values())):
+        raise UsageError(f"cannot reduce {case} without --ref: the kernel would run {ON_GUESSED_INTEGERS}")
+    return answer
+
+
+def _without_output_values(record: Record) -> Record:
+    without_any_values = map_tensors(record, lambda _, tensor: replace(tensor, values=None))
+    return replace(record, outcome=without_any_values.outcome)
+
+
+def _as_variant(case: Case, acceptance: Acceptance) -> Variant:
+    """The accepted record knows how to generate valid inputs, and the case's own outcome has the declared dtypes."""
+    record = replace(acceptance.record, outcome=case.record.outcome)
+    return Variant.from_case(dataclasses.replace(case, record=record), acceptance.needs_output_buffers)
+
+
+def _check_that_it_fails(case: Case, state: ReductionState) -> None:
+    verdict = state.verdict
+    if verdict.status == "ran" and not state.has_reference:
+        raise UsageError(f"{case} runs to its end. To reduce a wrong result, pass a --ref that has {case.op}")
+    if verdict.status not in FAILURES:
+        raise UsageError(f"{case} does not fail, so there is nothing to reduce ({verdict.explained(verdict.status)})")
+
+
+def _search(state: ReductionState, time_limit: float | None) -> list[str] | None:
+    """Make `state.best` as small and plain as it can be. Return what the failure needs, or None if time ran out."""
+    state.time_limit = time_limit
+    try:
+        return _shrink_and_simplify(state)
+    except OutOfTime:
+        return None
+    finally:
+        state.time_limit = None
+
+
+def _shrink_and_simplify(state: ReductionState) -> list[str]:
+    ties = shrink_equal_sizes_together(state)
+    while True:
+        ties = shrink_sizes(state, ties)
+        before = state.best
+        needs = list(simplify_layouts(state))
+        if state.best is before:  # Otherwise the plainer layout may let the sizes shrink further.
+            break
+    needs += [need for tie in ties if (need := describe_needed_size(state, tie))]
+    needs += simplify_values(state)
+    return list(dict.fromkeys(needs))
+
+
+def _search_for_hang(state: ReductionState, timeout: float) -> list[str] | None:
+    """Search with a short time limit, since waiting out the whole timeout on each try would use up the budget.
+
+    If the result then ends within the whole timeout, it was only slow, and the search begins again with more time.
+    """
+    original, original_verdict = state.best, state.verdict
+    time_limit = _FIRST_HANG_SECONDS
+    while True:
+        needs = _search(state, time_limit if time_limit < timeout else None)
+        if is_same_failure(state.judge_past_deadline(state.best), original_verdict):
+            return needs
+        state.best = original
+        time_limit *= 4
+
+
+def _confirm_in_new_process(state: ReductionState, plan: Plan) -> bool:
+    """Return whether the best variant also fails in a new process, where no earlier try can have left damage.
+
+    If it does not, go back through the earlier bests, in ever longer steps, to one that does.
+    """
+    found = state.best
+    step = 1
+    while True:
+        with Pool(plan) as new_pool:
+            verdict = state.judge_in(new_pool, state.best.to_case())
+        if is_same_failure(verdict, state.verdict):
+            state.verdict = verdict
+            return state.best is found
+        if not state.earlier_bests:
+            raise UsageError(f"the failure comes and goes, so it cannot be reduced ({state.verdict.reason})")
+        state.best = state.earlier_bests[-step:][0]
+        del state.earlier_bests[-step:]
+        step *= 2
+
+
+def _best_with_outcome(pool: Pool, state: ReductionState, with_values: bool) -> Case:
+    """Return the best variant as a case, with the outcome that the reference gives for it, if there is one."""
+    case = state.best.to_case()
+    answer = ask_reference_in(pool, case, state.has_reference, with_values)
+    outcome = answer.record.outcome if isinstance(answer, Acceptance) else None
+    if outcome and outcome.unfinished:  # It has no declared dtypes, so replay could not hold a kernel to it.
+        outcome = None
+    return dataclasses.replace(case, record=replace(case.record, outcome=outcome))

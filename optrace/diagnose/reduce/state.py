@@ -1,0 +1,102 @@
+"""The state of a reduction: the smallest variant of the case that is known to fail, and the means to try others."""
+
+import time
+from collections.abc import Hashable
+from functools import partial
+
+from optrace.diagnose.reduce.probe import Acceptance, Refusal, ask_reference, judge_kernel
+from optrace.diagnose.variants.variant import Variant
+from optrace.replay.checking.verdict import Verdict
+from optrace.replay.workers.death import Death
+from optrace.replay.workers.pool import Pool
+from optrace.store.case import Case
+from optrace.store.case_file import render_head
+from optrace.store.files import digest
+from optrace.store.value_sources import MemoryValues
+
+
+class OutOfTime(Exception):
+    """The reduction's time budget is spent."""
+
+
+def is_same_failure(first: Verdict, second: Verdict) -> bool:
+    """Return whether two verdicts show the same kind of failure. Sizes, positions and magnitudes do not count."""
+    return (first.status, first.cause, first.origin) == (second.status, second.cause, second.origin)
+
+
+def ask_reference_in(pool: Pool, case: Case, uses_reference: bool, with_values: bool = False) -> Acceptance | Refusal:
+    """Run `ask_reference` in a worker. A reference that crashes has refused the case."""
+    answer = pool.run(partial(ask_reference, uses_reference=uses_reference, with_values=with_values), case)
+    return Refusal(answer.verdict().reason) if isinstance(answer, Death) else answer
+
+
+class ReductionState:
+    """`best` is the latest variant that failed as the original does, and `verdict` is the verdict on it.
+
+    Answers are remembered, so no variant runs twice. After the deadline, trying a variant raises `OutOfTime`.
+    """
+
+    def __init__(self, pool: Pool, original: Variant, acceptance: Acceptance, deadline: float) -> None:
+        self._pool = pool
+        self._original_acceptance = acceptance
+        self._deadline = deadline
+        self._verdicts: dict[Hashable, Verdict] = {}
+        self._validity: dict[Hashable, bool] = {}
+        self.has_reference = acceptance.has_reference
+        self.time_limit: float | None = None  # seconds for the kernel, in place of the plan's timeout
+        self.earlier_bests: list[Variant] = []  # oldest first
+        self.best = original
+        self.verdict = self.judge_past_deadline(original)
+
+    @property
+    def kernel_runs(self) -> int:
+        return len(self._verdicts)
+
+    def try_variant(self, variant: Variant) -> bool:
+        """If the variant is valid and fails in the same way, make it the best. Return whether it did."""
+        verdict = self.judge(variant)
+        if not (is_same_failure(verdict, self.verdict) and self.is_valid(variant)):
+            return False
+        self.earlier_bests.append(self.best)
+        self.best = variant
+        self.verdict = verdict
+        return True
+
+    def is_valid(self, variant: Variant) -> bool:
+        """Return whether the reference accepts the variant."""
+        self._check_deadline()
+        case = variant.to_case()
+        key = _identity(variant, case)
+        if key not in self._validity:
+            answer = ask_reference_in(self._pool, case, self.has_reference)
+            # PyTorch resizes an `out=` of the wrong shape, and that counts as refusing it.
+            allowed = self._original_acceptance.resized_inputs
+            self._validity[key] = isinstance(answer, Acceptance) and answer.resized_inputs <= allowed
+        return self._validity[key]
+
+    def judge(self, variant: Variant) -> Verdict:
+        self._check_deadline()
+        return self.judge_past_deadline(variant)
+
+    def judge_past_deadline(self, variant: Variant) -> Verdict:
+        """Judge the kernel on the variant, even if the time is up."""
+        case = variant.to_case()
+        key = (self.time_limit, _identity(variant, case))
+        if key not in self._verdicts:
+            self._verdicts[key] = self.judge_in(self._pool, case)
+        return self._verdicts[key]
+
+    def judge_in(self, pool: Pool, case: Case) -> Verdict:
+        """Judge the kernel in a worker of this pool. The verdict is not remembered."""
+        result = pool.run(partial(judge_kernel, uses_reference=self.has_reference, time_limit=self.time_limit), case)
+        return result.verdict() if isinstance(result, Death) else result
+
+    def _check_deadline(self) -> None:
+        if time.monotonic() > self._deadline:
+            raise OutOfTime
+
+
+def _identity(variant: Variant, case: Case) -> Hashable:
+    """Return a key that is equal for variants with equal arguments, values and output shapes."""
+    assert isinstance(case.source, MemoryValues)
+    return render_head(case.record), *variant.shapes.values(), *map(digest, case.source.files.values())

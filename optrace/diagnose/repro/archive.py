@@ -1,0 +1,122 @@
+"""Packing the source that a script runs into a zip archive, from which Python can import it.
+
+The archive has the script's entry point, the adapters of the case's frameworks, and whatever those import from
+optrace. Small stand-ins take the place of optrace's own dependencies. Everything is moved into one package, so that
+it neither needs nor hides what is installed.
+"""
+
+import ast
+import io
+import re
+import zipfile
+from collections.abc import Iterable, Iterator
+from importlib.metadata import entry_points
+from importlib.util import find_spec, resolve_name
+from pathlib import Path
+
+from optrace.diagnose.repro.narrow_floats import BYTE_TABLES_FILE, make_byte_tables
+
+PACKAGE = "repro_lib"
+ENTRY_POINT = "optrace.diagnose.repro.standalone"
+_ADAPTER_GROUP = "optrace.adapters"
+
+# The modules that the archive has a stand-in for, each with the stand-in's file in this folder.
+_STAND_INS = {
+    name: Path(__file__).with_name(f"standin_{name}.py") for name in ("optrace", "msgspec", "xxhash", "ml_dtypes")
+}
+_LIBRARIES = [name for name in _STAND_INS if name != "optrace"]
+
+
+def make_archive(frameworks: set[str]) -> bytes:
+    """Return the archive for a case of these frameworks."""
+    adapter_modules = _adapter_modules(frameworks)
+    own_packages = {"optrace", *(module.partition(".")[0] for module in adapter_modules.values())}
+    entry_point_lines = [f"{name} = {PACKAGE}.{module}" for name, module in adapter_modules.items()]
+    texts = {
+        f"{PACKAGE}/__init__.py": "",
+        f"{PACKAGE}/optrace/diagnose/repro/{BYTE_TABLES_FILE}": make_byte_tables(),
+        f"{PACKAGE}-1.dist-info/METADATA": f"Name: {PACKAGE}\nVersion: 1\n",
+        f"{PACKAGE}-1.dist-info/entry_points.txt": "\n".join([f"[{PACKAGE}.adapters]", *entry_point_lines, ""]),
+    }
+    sources = _import_closure([ENTRY_POINT, *adapter_modules.values()], own_packages)
+    sources |= {library: _STAND_INS[library] for library in _LIBRARIES}
+    for module, path in sources.items():
+        texts[f"{PACKAGE}/{_path_in_archive(module, path)}"] = _redirect_imports(path.read_text("utf-8"), own_packages)
+
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, text in sorted(texts.items()):
+            archive.writestr(zipfile.ZipInfo(name), text, zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()
+
+
+def _adapter_modules(frameworks: set[str]) -> dict[str, str]:
+    """Return the module of each entry point that a script may need, by the entry point's name.
+
+    These are the adapters that come in the same packages as those of the frameworks. A script has no use for hooks.
+    """
+    modules = {point.name: point.module for point in entry_points(group=_ADAPTER_GROUP)}
+    packages = {modules[framework].partition(".")[0] for framework in frameworks if framework in modules}
+    return {
+        name: module
+        for name, module in modules.items()
+        if module.partition(".")[0] in packages and not name.endswith(".hook")
+    }
+
+
+def _import_closure(roots: Iterable[str], packages: set[str]) -> dict[str, Path]:
+    """Return the file of each root, and of each module in `packages` that the roots import, however indirectly."""
+    sources: dict[str, Path] = {}
+    pending = list(roots)
+    while pending:
+        module = pending.pop()
+        if module in sources or module.partition(".")[0] not in packages:
+            continue
+        path = _source_file(module)
+        if path is not None:
+            sources[module] = path
+            pending += [module.rpartition(".")[0], *_imported_names(module, path)]
+    return sources
+
+
+def _source_file(module: str) -> Path | None:
+    """Return the file of a module without importing it, or None if the name is not that of a module."""
+    if module in _STAND_INS:
+        return _STAND_INS[module]
+    package, *parts = module.split(".")
+    spec = find_spec(package)
+    assert spec and spec.origin
+    if not parts:
+        return Path(spec.origin)
+    path = Path(spec.origin).parent.joinpath(*parts)
+    return next((file for file in (path / "__init__.py", path.with_suffix(".py")) if file.is_file()), None)
+
+
+def _is_package(module: str, path: Path) -> bool:
+    return path.name == "__init__.py" or module == "optrace"
+
+
+def _imported_names(module: str, path: Path) -> Iterator[str]:
+    """Yield the dotted name of everything that the file imports, at its top or inside a function."""
+    package = module if _is_package(module, path) else module.rpartition(".")[0]
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            origin = resolve_name("." * node.level + (node.module or ""), package)
+            yield origin
+            yield from (f"{origin}.{alias.name}" for alias in node.names)
+
+
+def _path_in_archive(module: str, path: Path) -> str:
+    folders = module.replace(".", "/")
+    return f"{folders}/__init__.py" if _is_package(module, path) else f"{folders}.py"
+
+
+def _redirect_imports(source: str, own_packages: set[str]) -> str:
+    """Return the source with its imports pointed into the archive. A library's stand-in has no submodules."""
+    own, libraries = "|".join(own_packages), "|".join(_LIBRARIES)
+    source = re.sub(rf"(?m)^( *)from ({own})\b", rf"\1from {PACKAGE}.\2", source)
+    source = re.sub(rf"(?m)^( *)from ({libraries})\b[\w.]*", rf"\1from {PACKAGE}.\2", source)
+    source = re.sub(rf"(?m)^( *)import ({own}|{libraries})$", rf"\1from {PACKAGE} import \2", source)
+    return source.replace(f'"{_ADAPTER_GROUP}"', f'"{PACKAGE}.adapters"')

@@ -1,0 +1,61 @@
+"""Judging bfloat16 and 8-bit floats in a script that runs without ml_dtypes.
+
+NumPy has no such dtypes. In a script, their arrays are therefore structured arrays with one integer field, which is
+named after the dtype and holds the bits.
+"""
+
+import json
+from importlib.resources import files
+
+import numpy as np
+
+from optrace.metrics.comparison import Comparison
+from optrace.metrics.default.cancellation import Nudge
+from optrace.metrics.escalation import PreciseResult, judge_with_escalation
+from optrace.metrics.rounding import dtype_of
+from optrace.model.criteria import Criteria
+from optrace.model.dtypes import DTYPES, DType, numpy_dtype
+from optrace.model.elements import Array
+from optrace.model.errors import Unsupported
+
+BYTE_TABLES_FILE = "bytes.json"  # In a script's archive, it lies beside this module.
+
+
+def make_byte_tables() -> str:
+    """Return, as JSON, the value of each byte in each 8-bit float dtype. This needs ml_dtypes."""
+    names = [name for name, dtype in DTYPES.items() if dtype.inexact and dtype.size == 1]
+    all_bytes = np.arange(256, dtype=np.uint8)
+    return json.dumps({name: all_bytes.view(numpy_dtype(name)).tolist() for name in names})
+
+
+def judge_arrays_of_bits(
+    actual: Array, expected: Array, criteria: Criteria, precise_result: PreciseResult, dtype: str | None
+) -> Comparison:
+    """Convert any arrays of bits to float32, and compare them at the precision of their true dtype."""
+
+    def precise_values(nudge: Nudge | None) -> Array | None:
+        array = precise_result(nudge)
+        return None if array is None else _as_numbers(array)
+
+    if actual.dtype.names or expected.dtype.names:
+        actual_dtype, expected_dtype = _true_dtype(actual), _true_dtype(expected)
+        is_expected_coarser = actual_dtype.inexact and expected_dtype.eps > actual_dtype.eps
+        dtype = expected_dtype.name if is_expected_coarser else actual_dtype.name
+    return judge_with_escalation(_as_numbers(actual), _as_numbers(expected), criteria, precise_values, dtype)
+
+
+def _true_dtype(array: Array) -> DType:
+    return DTYPES[array.dtype.names[0]] if array.dtype.names else dtype_of(array.dtype)
+
+
+def _as_numbers(array: Array) -> Array:
+    if not array.dtype.names:
+        return array
+    (dtype_name,) = array.dtype.names
+    bits = array[dtype_name]
+    if dtype_name == "bfloat16":  # It is the upper half of a float32.
+        return np.asarray(np.left_shift(bits, 16, dtype=np.uint32)).view(np.float32)
+    table = json.loads((files(__package__) / BYTE_TABLES_FILE).read_text()).get(dtype_name)
+    if table is None:
+        raise Unsupported(f"comparing {dtype_name} needs ml_dtypes, which is not installed")
+    return np.asarray(np.array(table, np.float32)[bits])

@@ -1,0 +1,133 @@
+"""Computing, in a worker process, what a script cannot compute: generated inputs, and the reference's answers."""
+
+from functools import partial
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from optrace.diagnose.repro.expected import Expectations, SavedObservation, SavedOutput
+from optrace.metrics.default.cancellation import Nudge
+from optrace.metrics.escalation import nudges_for
+from optrace.model.dtypes import numpy_dtype
+from optrace.model.elements import Array
+from optrace.model.errors import CaseError, Unsupported, UsageError
+from optrace.model.record import Record, Tensor, Values
+from optrace.replay.calling.widening import can_widen
+from optrace.replay.checking.observation import Observation, Output
+from optrace.replay.executor import Executor
+from optrace.replay.plan import Plan
+from optrace.replay.reference import Reference
+from optrace.replay.trial import Trial
+from optrace.replay.workers.death import Death
+from optrace.replay.workers.pool import Pool
+from optrace.runtime.build import check_buildable
+from optrace.store import values
+from optrace.store.case import Case, map_tensors
+
+_MOST_ELEMENTS_AS_NUMBERS = 256
+
+
+class ScriptData(NamedTuple):
+    """A case, what is expected of it, the value files that both name, and the frameworks that it may use."""
+
+    record: Record
+    expectations: Expectations
+    value_files: dict[str, bytes]
+    frameworks: set[str]
+
+
+def prepare_script_data(case: Case, plan: Plan) -> ScriptData:
+    """Raises `UsageError` if no script can be written for the case."""
+    if case.status != "ok":  # A recorded exception would excuse the same exception in the kernel.
+        case = Case(replace(case.record, outcome=None), case.path, case.id)
+    with Pool(plan) as pool:
+        result = pool.run(partial(_collect_in_worker, with_reference=True), case)
+        if not isinstance(result, ScriptData) and not (plan.impl or plan.ref):  # The built-in op may be what fails.
+            result = pool.run(partial(_collect_in_worker, with_reference=False), case)
+    if isinstance(result, ScriptData):
+        return result
+    reason = result.verdict().reason if isinstance(result, Death) else result
+    raise UsageError(f"cannot write a script for {case}: {reason}")
+
+
+def _collect_in_worker(executor: Executor, case: Case, *, with_reference: bool) -> ScriptData | Unsupported | CaseError:
+    try:
+        return _DataCollector(executor.trial(case, with_reference)).collect()
+    except (Unsupported, CaseError) as error:
+        return error
+
+
+class _DataCollector:
+    """Encodes all the values of one trial, and gathers the value files that this makes."""
+
+    def __init__(self, trial: Trial) -> None:
+        self._case = trial.case
+        self._kernel = trial.kernel
+        self._reference = trial.reference
+        self._files: values.ValueFiles = {}
+
+    def collect(self) -> ScriptData:
+        with self._case.errors_as_unreadable():
+            record = map_tensors(self._case.record, self._encode_recorded)
+            expectations = Expectations(self._generate_inputs())
+        if self._reference:
+            expectations = self._with_answers(expectations, self._reference)
+        frameworks = {tensor.framework for _, tensor in record.all_tensors}
+        frameworks |= {"numpy", self._kernel.framework, self._kernel.likely_framework}
+        files = {name: bytes(data) for name, data in self._files.items()}
+        return ScriptData(record, expectations, files, {name for name in frameworks if name})
+
+    def _encode_recorded(self, name: str, tensor: Tensor) -> Tensor:
+        if not tensor.has_values:
+            return tensor
+        is_output = tensor is not self._case.record.tensors.get(name)
+        if is_output and self._reference:
+            return replace(tensor, values=None)  # The reference's answer takes the place of the recorded one.
+        return replace(tensor, values=self._encode(self._case.read_tensor(name, tensor), tensor))
+
+    def _generate_inputs(self) -> dict[str, Values]:
+        inputs = self._case.record.tensors
+        lacking = {name: tensor for name, tensor in inputs.items() if not tensor.has_values and tensor.role != "out"}
+        check_buildable(lacking)
+        return {name: self._encode(self._case.read_input(name), tensor) for name, tensor in lacking.items()}
+
+    def _with_answers(self, expectations: Expectations, reference: Reference) -> Expectations:
+        observation = reference.observe()
+        in_double = {}
+        for nudge in self._calls_in_double(observation):
+            try:
+                in_double[str(nudge)] = self._save(reference.observe_in_double(nudge), nudge)
+            except Unsupported:
+                continue
+        return Expectations(expectations.generated_inputs, self._save(observation), in_double, reference.is_builtin)
+
+    def _calls_in_double(self, observation: Observation) -> list[Nudge | None]:
+        """Return the nudge of each call in double precision that judging may ask for. None is the unchanged call."""
+        if not can_widen(self._case.record):
+            return []
+        outputs = [*observation.result.values(), *observation.changed.values(), *observation.stored.values()]
+        sizes = [output.array.size for output in outputs if output.array is not None]
+        return [None, *nudges_for(min(sizes))] if sizes else [None]
+
+    def _save(self, observation: Observation, nudge: Nudge | None = None) -> SavedObservation:
+        def save_each(outputs: dict[str, Output]) -> dict[str, SavedOutput]:
+            return {name: self._save_output(output, nudge) for name, output in outputs.items()}
+
+        return SavedObservation(
+            save_each(observation.result), save_each(observation.changed), save_each(observation.stored)
+        )
+
+    def _save_output(self, output: Output, nudge: Nudge | None) -> SavedOutput:
+        tensor = None
+        if output.tensor:
+            tensor = Tensor(output.tensor.dtype, output.tensor.shape)
+            may_be_asked_for = nudge is None or nudge in nudges_for(tensor.count)
+            if output.array is not None and may_be_asked_for:
+                tensor = replace(tensor, values=self._encode(output.array, tensor))
+        return SavedOutput(tensor, output.text, output.why_missing, output.is_python_number)
+
+    def _encode(self, array: Array, tensor: Tensor) -> Values:
+        """Encode values in a form that can be read without ml_dtypes and xxhash."""
+        is_numpys_own_dtype = numpy_dtype(tensor.dtype).isbuiltin == 1
+        as_numbers = is_numpys_own_dtype and tensor.count <= _MOST_ELEMENTS_AS_NUMBERS
+        return replace(values.encode(array, tensor, "numbers" if as_numbers else "auto", self._files), xxh3=None)

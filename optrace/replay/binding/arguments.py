@@ -1,0 +1,98 @@
+"""Fitting a case's arguments to the parameters of an implementation.
+
+Besides the arguments that the call passed, a case has params, such as the recorded function's defaults. A param is
+passed only to a function that names it. A case may also have contexts: arguments, such as a stream, that were not
+recorded because each implementation supplies its own.
+"""
+
+import math
+from inspect import Parameter
+from typing import Any
+
+from optrace.model.record import Node, Record
+from optrace.replay.binding import flat
+from optrace.replay.binding.implementation import Implementation
+from optrace.runtime.flatten import ArgumentWalk, to_node
+from optrace.runtime.unflatten import ArgumentBuilder
+
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+_BY_KEYWORD = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+
+
+def bind_arguments(
+    implementation: Implementation, record: Record, arguments: list[Any], build: ArgumentBuilder
+) -> tuple[list[Any], dict[str, Any]]:
+    """Return the `args` and `kwargs` for the call. `arguments` are the record's own, already built, in their order."""
+    if record.flat:
+        if implementation.is_builtin:  # It has no signature that could name its params.
+            return arguments, {name: build(node) for name, node in record.params.items()}
+        if call := flat.bind_flat_case(record, implementation.parameters, build):
+            return call
+    args = arguments[: len(record.args)]
+    kwargs = dict(zip(record.kwargs, arguments[len(record.args) :], strict=True))
+    _supply_positional_contexts(implementation, record, args)
+    _supply_keyword_contexts(implementation, record, kwargs)
+    for name in _wanted_params(implementation, record, len(args)):
+        kwargs.setdefault(name, build(record.params[name]))
+    return args, kwargs
+
+
+def _wanted_params(implementation: Implementation, record: Record, positional_count: int) -> list[str]:
+    """Return the names of the params that the function has a free parameter for."""
+    if not record.params:
+        return []
+    parameters = implementation.parameters
+    positional = [name for name, parameter in parameters.items() if parameter.kind in _POSITIONAL]
+    by_keyword = {name for name, parameter in parameters.items() if parameter.kind in _BY_KEYWORD}
+    free = by_keyword.difference(positional[:positional_count])
+    # A function is not passed its own default, because some of NumPy's refuse two of their defaults together.
+    return [name for name, node in record.params.items() if name in free and not _is_default(parameters[name], node)]
+
+
+def _is_default(parameter: Parameter, node: Node) -> bool:
+    (key,) = ArgumentWalk().keys([parameter.default])
+    return repr(to_node(key)) == repr(node)  # `==` would take 1, 1.0 and True for the same value.
+
+
+def _supply_positional_contexts(implementation: Implementation, record: Record, args: list[Any]) -> None:
+    """Give each context the function's default for it. Drop one that the function has no room for."""
+    for position in reversed(range(len(record.args))):
+        context = _context_name(record.args[position])
+        if context is None:
+            continue
+        if context in implementation.parameters:
+            args[position] = _default_or_none(implementation.parameters[context])
+        elif len(args) > _positional_capacity(implementation, record):
+            del args[position]
+
+
+def _supply_keyword_contexts(implementation: Implementation, record: Record, kwargs: dict[str, Any]) -> None:
+    """Give each context the function's default for it. Drop one that the function would refuse."""
+    for keyword, node in record.kwargs.items():
+        context = _context_name(node)
+        if context is None:
+            continue
+        parameters = implementation.parameters
+        if context in parameters:
+            kwargs[keyword] = _default_or_none(parameters[context])
+        elif not any(parameter.kind is Parameter.VAR_KEYWORD for parameter in parameters.values()):
+            del kwargs[keyword]
+
+
+def _context_name(node: Node) -> str | None:
+    return node.get("context") if isinstance(node, dict) else None
+
+
+def _default_or_none(parameter: Parameter) -> Any:
+    return None if parameter.default is parameter.empty else parameter.default
+
+
+def _positional_capacity(implementation: Implementation, record: Record) -> float:
+    """Return how many positional arguments the function takes, besides those that it will get by name."""
+    given_by_name = {*record.params, *record.kwargs}
+    if implementation.takes_outputs(record):
+        given_by_name.add("outputs")
+    kinds = [parameter.kind for name, parameter in implementation.parameters.items() if name not in given_by_name]
+    if Parameter.VAR_POSITIONAL in kinds:
+        return math.inf
+    return sum(kind in _POSITIONAL for kind in kinds)

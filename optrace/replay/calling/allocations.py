@@ -1,0 +1,53 @@
+"""Making the memory that a kernel allocates itself start as NaN.
+
+Freed memory may still hold the right answer of an earlier call. A kernel that leaves part of its result unwritten
+would then pass by luck.
+"""
+
+import ctypes
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from optrace.runtime import adapters
+
+_NAN_BYTE = 0xFF  # Repeated, it is a NaN in every float dtype of 16 bits or more.
+
+# glibc's `mallopt(M_PERTURB, value)` makes `malloc` fill new memory with the complement of the value's low byte.
+_mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+_M_PERTURB = -6
+_FILL_WITH_NAN_BYTES = 0x100
+_DO_NOT_FILL = 0
+
+# NumPy and glibc each keep seven freed blocks of every size up to this, and hand them out again without filling them.
+_LARGEST_CACHED_BLOCK = 1032
+_BLOCKS_TO_FILL_CACHES = 16
+
+
+@contextmanager
+def poisoned_host_allocations(sizes: Iterable[int]) -> Iterator[None]:
+    """Fill new host memory with NaN until the `with` block ends. `sizes` are the bytes of the expected results."""
+    for size in sizes:
+        if 0 < size <= _LARGEST_CACHED_BLOCK:
+            _poison_cached_blocks(size)
+    if _mallopt:
+        _mallopt(_M_PERTURB, _FILL_WITH_NAN_BYTES)
+    try:
+        yield
+    finally:
+        if _mallopt:
+            _mallopt(_M_PERTURB, _DO_NOT_FILL)
+
+
+def _poison_cached_blocks(size: int) -> None:
+    poison = np.frombuffer(bytes([_NAN_BYTE]) * size, np.uint8)
+    blocks = [poison.copy() for _ in range(_BLOCKS_TO_FILL_CACHES)]
+    del blocks  # Freeing them all at once puts them into the caches.
+
+
+def poison_device_allocations(framework: str | None, device: str, sizes: Iterable[int]) -> None:
+    """Free a block of NaN of each size, because a device's allocator hands out first what was freed last."""
+    adapter = adapters.load(framework)
+    blocks = [adapter.upload(np.full(size, _NAN_BYTE, np.uint8), device, False) for size in sizes]
+    del blocks

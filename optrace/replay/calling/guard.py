@@ -1,0 +1,66 @@
+"""Guards: poison around a call's tensors and between their elements, which shows a write outside the tensors."""
+
+import numpy as np
+
+from optrace.model.elements import Array, compact, stored_count
+from optrace.replay.checking.poison import poison_element
+from optrace.runtime.memory import HostBlock
+
+GUARD_BYTES = 4096
+_MARKS = 31  # so many different patterns fit in the low bits of every dtype's poison
+
+# The gaps between a few rows of a huge cache are not filled, since that would take as much memory as the cache.
+_MOST_BYTES_WITH_GAPS = 256 << 20
+_MOST_BYTES_PER_ELEMENT_BYTE = 8
+
+
+class Guard:
+    """Fills the bytes of a block that belong to none of its tensors, and later tells whether they were written.
+
+    The block must have a margin of `GUARD_BYTES`. Each `block_number` gets its own pattern, so a kernel that copies
+    past the ends of two buffers is caught too.
+    """
+
+    def __init__(self, block: HostBlock, block_number: int) -> None:
+        self._block = block
+        first = next(iter(block.tensors.values()))
+        self._band = poison_element(first.dtype, 1 + block_number % _MARKS) * (GUARD_BYTES // first.itemsize)
+        self._before = slice(block.used.start - GUARD_BYTES, block.used.start)
+        self._after = slice(block.used.stop, None)
+        may_have_gaps = len(block.tensors) > 1 or first.strides is not None
+        self._guards_gaps = may_have_gaps and _can_afford_gaps(block)
+        if self._guards_gaps:
+            block.memory[block.used] = self._gap_filler()
+        block.memory.data[self._before] = self._band
+        block.memory.data[self._after] = self._band
+
+    def find_overrun(self, memory: Array) -> str | None:
+        """Say where the kernel wrote outside its tensors, if it did. `memory` is the block's, after the call."""
+        names = " and ".join(self._block.tensors)
+        if memory[self._after].tobytes() != self._band:
+            return f"wrote after the end of {names}"
+        if memory[self._before].tobytes() != self._band:
+            return f"wrote before the start of {names}"
+        if self._guards_gaps and self._has_written_gap(memory):
+            return f"wrote between the elements of {names}"
+        return None
+
+    def _has_written_gap(self, memory: Array) -> bool:
+        used = self._block.used
+        differs = np.zeros(memory.size, np.uint8)  # 1 for each byte that is not the filler's
+        np.not_equal(memory[used], self._gap_filler(), out=differs[used].view(bool))
+        # The tensors' own bytes are cleared, which leaves only the gaps.
+        for name, tensor in self._block.tensors.items():
+            elements = compact(self._block.view(name, differs), tensor)
+            elements[...] = np.zeros(tensor.itemsize, np.uint8).view(elements.dtype)[0]
+        return bool(differs.any())
+
+    def _gap_filler(self) -> Array:
+        used = self._block.used
+        return np.resize(np.frombuffer(self._band, np.uint8), used.stop - used.start)
+
+
+def _can_afford_gaps(block: HostBlock) -> bool:
+    element_bytes = sum(stored_count(tensor, "memory") * tensor.itemsize for tensor in block.tensors.values())
+    limit = max(_MOST_BYTES_WITH_GAPS, _MOST_BYTES_PER_ELEMENT_BYTE * element_bytes)
+    return block.used.stop - block.used.start <= limit

@@ -1,0 +1,98 @@
+"""Turning live values, and the outcome that a case has recorded, into outputs that can be judged."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from optrace.model.dtypes import DTYPES, numpy_dtype
+from optrace.model.elements import resolve_conj_neg
+from optrace.model.errors import Unsupported
+from optrace.model.nodes import find_tagged, format_node, leaves, tag_of
+from optrace.model.record import Node, Outcome, Tensor
+from optrace.replay.checking.observation import Observation, Output
+from optrace.runtime import adapters
+from optrace.runtime.flatten import ArgumentWalk, to_node
+from optrace.runtime.unflatten import ArgumentBuilder
+from optrace.store.case import Case
+
+_INPUTS_NOT_KEPT = "not all inputs were kept"
+_NUMBER_TAGS = ("float", "int", "complex")
+_SCALAR_TAG = "type"  # Among a result's leaves, this tag marks a framework's scalar, such as `np.float32(1)`.
+
+
+def observe_result(result: Any, arguments: Iterable[Any] = (), copy: bool = False) -> dict[str, Output]:
+    """Return the leaves of a live result, by path. `arguments` are the tensors that the call was given."""
+    walk = ArgumentWalk()
+    (key,) = walk.keys((result,))
+    outputs = []
+    for live in walk.tensors:
+        output = observe_tensor(live, copy)
+        output.is_argument = any(live is argument for argument in arguments)
+        outputs.append(output)
+    if len(outputs) == 1 and walk.tensors[0] is result:  # This is the usual case, and it needs no tree.
+        return {"result": outputs[0]}
+    in_walk_order = iter(outputs)
+    return _observe_tree(to_node(key), lambda _name: next(in_walk_order))
+
+
+def observe_tensor(live: Any, copy: bool = False) -> Output:
+    """Return a live tensor as an output. Unless `copy` is set, the output may share the tensor's memory."""
+    tensor = adapters.describe(live)
+    if tensor.unsupported:
+        return Output(tensor, why_missing=f"it is {tensor.unsupported}")
+    try:
+        array = resolve_conj_neg(adapters.load(tensor.framework).read(live), tensor)
+    except Unsupported as reason:
+        return Output(tensor, why_missing=str(reason))
+    return Output(tensor, array.copy("K") if copy else array)
+
+
+def observe_recording(case: Case, with_values: bool) -> Observation:
+    """Return what the recorded call did. Without `with_values`, that is only the structure, dtypes and shapes."""
+    record = case.record
+    outcome = record.outcome or Outcome()
+    recorded_tensor = partial(_observe_recorded_tensor, case, record.tensors | record.outputs, with_values)
+    with case.errors_as_unreadable():
+        result = _observe_tree(outcome.result, recorded_tensor)
+        stored = {path: _observe_leaf(node, recorded_tensor) for path, node in outcome.stored.items()}
+    if not with_values:
+        for output in result.values():
+            if not output.why_missing and not output.is_none:
+                output.why_missing = _INPUTS_NOT_KEPT
+    changed = {name: recorded_tensor(name) for name in outcome.changed}
+    return Observation(result, changed, stored, lists_all_changes=with_values)
+
+
+def _observe_recorded_tensor(case: Case, tensors: dict[str, Tensor], with_values: bool, name: str) -> Output:
+    tensor, outcome = tensors[name], case.record.outcome
+    if with_values:
+        if 0 in tensor.shape:
+            return Output(tensor, np.empty(tensor.shape, numpy_dtype(tensor.dtype)))
+        if outcome and outcome.ignored:
+            return Output(tensor, why_missing=outcome.ignored)
+        if tensor.has_values:
+            return Output(tensor, resolve_conj_neg(case.read_tensor(name, tensor), tensor))
+    return Output(tensor, why_missing=tensor.encoded.omitted or _INPUTS_NOT_KEPT)
+
+
+def _observe_tree(node: Node, tensor_named: Callable[[str], Output]) -> dict[str, Output]:
+    if node is None:
+        return {}
+    return {path: _observe_leaf(leaf, tensor_named) for path, leaf in leaves(node, "result")}
+
+
+def _observe_leaf(leaf: Node, tensor_named: Callable[[str], Output]) -> Output:
+    tag = tag_of(leaf)
+    if tag == "tensor":
+        return tensor_named(leaf[tag])
+    if tag == "unknown":
+        return Output(why_missing=f"a {leaf[tag]} cannot be compared")
+    if tag == "omitted" or (tag == _SCALAR_TAG and find_tagged(leaf["value"], "omitted")):
+        return Output(why_missing="its value was not kept")
+    if isinstance(leaf, int | float) or tag in (*_NUMBER_TAGS, _SCALAR_TAG):
+        array = np.asarray(ArgumentBuilder({})(leaf))
+        if array.dtype.name in DTYPES:
+            return Output(Tensor(array.dtype.name), array, is_python_number=tag != _SCALAR_TAG)
+    return Output(text=format_node(leaf))

@@ -1,0 +1,83 @@
+"""Widening a case: making the same call with its floats in double precision, to get a more precise result."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+
+from optrace.metrics.default.cancellation import Nudge
+from optrace.model.dtypes import DTYPES, numpy_dtype
+from optrace.model.elements import Array, resolve_conj_neg
+from optrace.model.record import Node, Record, Tensor
+from optrace.replay.calling.placement import with_plain_layout
+from optrace.runtime import adapters
+from optrace.runtime.build import fill_block
+from optrace.runtime.memory import HostBlock, storage_groups
+from optrace.store.case import Case, map_tensors
+
+
+def can_widen(record: Record) -> bool:
+    """Return whether any input or output is less precise than double."""
+    return any(_wide_dtype(tensor.dtype) != tensor.dtype for _, tensor in record.all_tensors)
+
+
+def widen(case: Case, nudge: Nudge | None = None) -> Case:
+    """Return the case in double precision. Its inputs have the same values, unless a nudge changes them slightly."""
+    record = replace(
+        map_tensors(case.record, _widen_tensor),
+        args=_widen_dtype_arguments(case.record.args),
+        kwargs=_widen_dtype_arguments(case.record.kwargs),
+        params=_widen_dtype_arguments(case.record.params),
+        # This state turns autocast and TF32 off, and it turns 64 bits on in a framework that has to be asked.
+        state={framework: {"double": True} for framework in adapters.frameworks()},
+    )
+    return Case(record, case.path, case.id, source=_WidenedValues(case, nudge))
+
+
+@dataclass(frozen=True)
+class _WidenedValues:
+    """The source of a widened case's input values. It converts each input only when that is read."""
+
+    narrow_case: Case
+    nudge: Nudge | None
+
+    def read(self, case_path: Path, name: str, tensor: Tensor) -> Array:
+        with np.errstate(invalid="ignore"):
+            values = input_values(self.narrow_case, name).astype(numpy_dtype(tensor.dtype))
+            if self.nudge and DTYPES[tensor.dtype].inexact:
+                return self.nudge.applied(name, values)
+            return values
+
+
+def input_values(case: Case, name: str) -> Array:
+    """Return the values that a kernel finds in an input."""
+    tensor = case.record.tensors[name]
+    group = next(group for group in storage_groups(case.record.tensors) if name in group)
+    if tensor.has_values or len(group) == 1:
+        return resolve_conj_neg(case.read_input(name), tensor)
+    # Generated tensors that overlap overwrite each other, so their storage has to be built to see what is left.
+    block = HostBlock(group)
+    fill_block(block, case.read_input)
+    return resolve_conj_neg(block.view(name), tensor)
+
+
+def _wide_dtype(name: str) -> str:
+    if name not in DTYPES or not DTYPES[name].inexact:
+        return name
+    return "complex128" if DTYPES[name].kind == "complex" else "float64"
+
+
+def _widen_tensor(name: str, tensor: Tensor) -> Tensor:
+    return replace(with_plain_layout(tensor), dtype=_wide_dtype(tensor.dtype))
+
+
+def _widen_dtype_arguments(node: Node) -> Node:
+    """Return the argument tree with each float dtype in it, such as that of `dtype=torch.float16`, made double."""
+    if isinstance(node, list):
+        return [_widen_dtype_arguments(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    if str(node.get("type")).endswith((".dtype", ".class")) and isinstance(node.get("value"), str):
+        return node | {"value": _wide_dtype(node["value"])}
+    return {key: _widen_dtype_arguments(item) for key, item in node.items()}

@@ -1,0 +1,74 @@
+"""The checks that come before values are compared: dtypes, shapes, and whether each element was written.
+
+Each check raises `Mismatch` if it fails.
+"""
+
+import numpy as np
+
+from optrace.metrics.bad_elements import describe_flagged
+from optrace.metrics.error_map import error_map
+from optrace.model.dtypes import DTYPES, numpy_dtype
+from optrace.model.elements import Array
+from optrace.replay.checking.matching import Match, Mismatch
+from optrace.replay.checking.observation import Output
+from optrace.replay.checking.poison import has_unmistakable_poison, still_poisoned
+
+
+def check_dtype(match: Match, coarsest_allowed: str | None = None) -> None:
+    """Check that the dtypes are equal. A float as coarse as `coarsest_allowed` may stand in for a more precise one."""
+    name, actual, expected = match
+    if actual.tensor is None or expected.tensor is None or actual.is_python_number or expected.is_python_number:
+        return
+    if numpy_dtype(actual.tensor.dtype) == numpy_dtype(expected.tensor.dtype):
+        return
+    got, wanted = DTYPES[actual.tensor.dtype], DTYPES[expected.tensor.dtype]
+    if coarsest_allowed and got.kind == wanted.kind and wanted.eps < got.eps <= DTYPES[coarsest_allowed].eps:
+        return
+    raise Mismatch("dtype", f"{name} is {actual}, expected {expected}")
+
+
+def check_shape(match: Match) -> None:
+    """Check that the shapes are equal. A value that is no tensor has no shape, and so matches no tensor."""
+    name, actual, expected = match
+    are_both_known = (actual.tensor or actual.text) and (expected.tensor or expected.text)
+    if are_both_known and _shape_of(actual) != _shape_of(expected):
+        raise Mismatch("shape", f"{name} is {actual}, expected {expected}")
+
+
+def _shape_of(output: Output) -> tuple[int, ...] | None:
+    return output.tensor.shape if output.tensor else None
+
+
+def check_written(name: str, actual: Output, expected: Output | None, maps_errors: bool) -> None:
+    """Check that no element of an output still holds the poison that its buffer was filled with before the call."""
+    unwritten = _unwritten_elements(actual, expected)
+    if unwritten is None or not unwritten.any():
+        return
+    first = [int(index) for index in np.unravel_index(unwritten.argmax(), unwritten.shape)]
+    mismatch = Mismatch(
+        "unwritten", f"{name}: {describe_flagged(unwritten, 'left unwritten')}; the first is at {first}"
+    )
+    if maps_errors:
+        mismatch.verdict.error_map = error_map(unwritten, np.zeros_like(unwritten))
+    raise mismatch
+
+
+def _unwritten_elements(actual: Output, expected: Output | None) -> Array | None:
+    """Return a flag for each element, or None if poison cannot be told from a right result."""
+    if actual.array is None or actual.tensor is None:
+        return None
+    dtype = actual.tensor.dtype
+    poisoned = still_poisoned(actual.array, dtype)
+    if expected is None or expected.array is None or expected.array.shape != poisoned.shape:
+        return poisoned if has_unmistakable_poison(dtype) else None
+    # Poison in the expected values means that the reference did not write there either, or that it is the right answer.
+    with np.errstate(all="ignore"):
+        return np.asarray(poisoned & ~still_poisoned(expected.array.astype(actual.array.dtype), dtype))
+
+
+def is_wholly_unwritten(output: Output) -> bool:
+    """Return whether this is an output buffer that still holds nothing but poison."""
+    if output.array is None or not output.array.size or output.declared is None or output.declared.role != "out":
+        return False
+    dtype = output.declared.dtype
+    return has_unmistakable_poison(dtype) and bool(still_poisoned(output.array, dtype).all())

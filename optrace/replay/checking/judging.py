@@ -1,0 +1,127 @@
+"""Judging one observation of a call against another.
+
+These functions are pure: they run no kernel, and change neither observation. So they serve a recorded case and the
+live tensors of a running program alike.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import TypeAlias
+
+from optrace.metrics.default.cancellation import Nudge
+from optrace.model.elements import Array
+from optrace.replay.checking.form import check_dtype, check_shape, check_written
+from optrace.replay.checking.matching import Match, Mismatch, match_changed_inputs, match_results, match_stored
+from optrace.replay.checking.observation import CallInputs, Observation, Output
+from optrace.replay.checking.values import JudgingRules, judge_values
+from optrace.replay.checking.verdict import Verdict
+
+# Returns what the reference does in double precision, or None if that cannot be had. It is asked only if that could
+# change the verdict. A nudge asks for the observation of slightly changed inputs.
+PreciseObservation: TypeAlias = Callable[[Nudge | None], Observation | None]
+
+
+def judge_call(
+    actual: Observation,
+    expected: Observation,
+    inputs: CallInputs,
+    rules: JudgingRules,
+    precise: PreciseObservation = lambda nudge: None,
+) -> Verdict:
+    """Return the verdict on what a kernel did, given what a trusted call did with the same inputs."""
+    try:
+        matches = _match_outputs(actual, expected, inputs)
+        for match in matches:
+            check_shape(match)
+            if actual.was_poisoned:
+                check_written(match.name, match.actual, match.expected, rules.maps_errors)
+    except Mismatch as mismatch:
+        return mismatch.verdict
+    if not matches and expected.lists_all_changes and any(t.role == "inout" for t in inputs.tensors.values()):
+        return Verdict("pass", "could hardly have failed: the update rightly changes nothing", weak=True)
+    return judge_values(matches, rules, inputs.coarsest_float, partial(_precise_output, actual, precise))
+
+
+def judge_results(actual: Observation, expected: Observation, rules: JudgingRules) -> Verdict:
+    """Return the verdict on the shapes and values of two results, where nothing is known of the calls' inputs."""
+    try:
+        matches = match_results(actual, expected)
+        for match in matches:
+            check_shape(match)
+    except Mismatch as mismatch:
+        return mismatch.verdict
+    return judge_values(matches, rules)
+
+
+def _match_outputs(actual: Observation, expected: Observation, inputs: CallInputs) -> list[Match]:
+    """Pair all that the two calls gave, except scratch buffers, whose content is of no concern."""
+    matches = match_results(actual, expected)
+    matches += match_changed_inputs(actual, expected, inputs)
+    matches += match_stored(actual, expected)
+    return [match for match in matches if not _is_scratch(match.actual)]
+
+
+def _is_scratch(output: Output) -> bool:
+    return output.declared is not None and output.declared.role == "scratch"
+
+
+def _precise_output(
+    actual: Observation, precise: PreciseObservation, output: Output, nudge: Nudge | None
+) -> Array | None:
+    """Return the values that correspond, in the precise observation, to one of the outputs of `actual`."""
+    observation = precise(nudge)
+    if observation is None:
+        return None
+    for name, precise_input in observation.changed.items():
+        if actual.changed.get(name) is output:
+            return precise_input.array
+    with suppress(Mismatch):
+        for match in match_results(actual, observation) + match_stored(actual, observation):
+            if match.actual is output:
+                return match.expected.array
+    return None
+
+
+def with_declarations(actual: Observation, recording: Observation) -> Observation:
+    """Return `actual` with what the recording says of each result, such as its role and criteria."""
+    try:
+        matches = match_results(actual, recording)
+    except Mismatch:
+        return actual
+    declarations = {id(match.actual): match.expected.tensor for match in matches}
+    declared_results = {}
+    for path, output in actual.result.items():
+        tensor = declarations.get(id(output))
+        says_something = tensor is not None and (tensor.role or tensor.criteria)
+        declared_results[path] = replace(output, declared=tensor) if says_something else output
+    return Observation(declared_results, actual.changed, actual.stored, actual.overrun, actual.was_poisoned)
+
+
+def check_form(actual: Observation, expected: Observation) -> None:
+    """Raise `Mismatch` if the results differ in structure, in a dtype or in a shape."""
+    matches = match_results(actual, expected)
+    # Dtypes come first, because the caller may excuse a shape that depends on values.
+    for match in matches:
+        check_dtype(match)
+    for match in matches:
+        check_shape(match)
+
+
+def check_dtypes_against_reference(actual: Observation, reference: Observation, inputs: CallInputs) -> None:
+    """Raise `Mismatch` if a result's dtype is not the reference's. The reference may work in more precise floats."""
+    for match in match_results(actual, reference):
+        check_dtype(match, coarsest_allowed=inputs.coarsest_float)
+
+
+def check_all_written(actual: Observation, rules: JudgingRules) -> None:
+    """Raise `Mismatch` if the call left part of an output buffer unwritten. This needs no expected values."""
+    if actual.was_poisoned:
+        for name, output in (actual.changed | actual.result).items():
+            check_written(name, output, None, rules.maps_errors)
+
+
+def check_read_only_inputs(actual: Observation, inputs: CallInputs) -> None:
+    """Raise `Mismatch` if the call wrote to an input that is declared read-only. This needs no expected values."""
+    match_changed_inputs(actual, Observation({}, lists_all_changes=False), inputs)

@@ -1,0 +1,61 @@
+"""Poison: the bit patterns that fill memory before a call, to show afterwards which elements the call wrote."""
+
+from functools import cache
+
+import numpy as np
+
+from optrace.model.dtypes import DTYPES, numpy_dtype
+from optrace.model.elements import Array
+from optrace.model.record import Tensor
+
+_OUTPUT_MARK = 0x25
+
+# These are signalling NaNs. Any arithmetic changes their bits, so even `x[n] *= 2` past the end leaves a trace.
+_NAN_BITS = {
+    "float16": 0x7D00,
+    "bfloat16": 0x7F80,
+    "float32": 0x7FA5A500,
+    "float64": 0x7FF5A5A5A5A5A500,
+    "complex32": 0x7D00,
+    "complex64": 0x7FA5A500,
+    "complex128": 0x7FF5A5A5A5A5A500,
+}
+
+
+@cache
+def poison_element(dtype_name: str, mark: int = _OUTPUT_MARK) -> bytes:
+    """Return the bytes of one element of poison. `mark` goes into its low bits, so that patterns can differ."""
+    dtype = DTYPES[dtype_name]
+    if dtype_name in _NAN_BITS:
+        parts = 2 if dtype.kind == "complex" else 1
+        return (_NAN_BITS[dtype_name] | mark).to_bytes(dtype.size // parts, "little") * parts
+    if dtype.inexact and mark == _OUTPUT_MARK:
+        return _one_byte_nan(dtype_name)
+    return bytes([0x80 | mark]) * dtype.size
+
+
+def _one_byte_nan(dtype_name: str) -> bytes:
+    if dtype_name.endswith("fnuz"):
+        return b"\x80"
+    if dtype_name.startswith("float4"):
+        return b"\x07"  # This type has no NaN, so its largest value stands in.
+    return b"\xff"
+
+
+def poison_for(tensor: Tensor) -> Array:
+    """Return the values that an output buffer holds before the call."""
+    same_element_everywhere = (0,) * len(tensor.shape)
+    return np.ndarray(tensor.shape, numpy_dtype(tensor.dtype), poison_element(tensor.dtype), 0, same_element_everywhere)
+
+
+def still_poisoned(array: Array, dtype_name: str) -> Array:
+    """Return, for each element, whether its bits are those of `poison_for`."""
+    bits = np.dtype(f"V{array.itemsize}" if array.itemsize > 8 else f"u{array.itemsize}")
+    if array.dtype.byteorder == ">":
+        array = array.astype(array.dtype.newbyteorder("<"))
+    return np.asarray(array.view(bits) == np.frombuffer(poison_element(dtype_name), bits)[0])
+
+
+def has_unmistakable_poison(dtype_name: str) -> bool:
+    """Return whether a right result is all but sure to differ from this dtype's poison. An int8 may well equal it."""
+    return dtype_name in _NAN_BITS or dtype_name == "bool" or DTYPES[dtype_name].size >= 4

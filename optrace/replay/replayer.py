@@ -1,0 +1,57 @@
+"""Getting verdicts on cases of any kind: ordinary cases go to workers, and collective cases to a group of ranks."""
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import groupby
+from typing import Self
+
+from optrace.replay.checking.verdict import Verdict
+from optrace.replay.distributed.launch import Launch, SingleProcess
+from optrace.replay.distributed.supervisor import RankSupervisor
+from optrace.replay.executor import Executor
+from optrace.replay.plan import Plan
+from optrace.replay.workers.death import Death
+from optrace.replay.workers.pool import Pool
+from optrace.store.case import Case
+
+
+class Replayer:
+    """Judges cases in child processes, which start when they are first needed and last until it is closed.
+
+    Without `isolates`, ordinary cases run in this process instead, so that a debugger can stop in a kernel.
+    """
+
+    def __init__(self, plan: Plan, workers: int = 1, launch: Launch | None = None, isolates: bool = True) -> None:
+        self._plan = plan
+        self.isolates = isolates
+        self._pool = Pool(plan, workers)
+        self._supervisor = RankSupervisor(plan, launch or SingleProcess())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._supervisor.close()
+        self._pool.close()
+
+    def judge(self, case: Case) -> Verdict:
+        (verdict,) = self.judge_all([case], 1)
+        return verdict
+
+    def judge_all(self, cases: Iterable[Case], case_count: int) -> Iterator[Verdict]:
+        """Yield the verdict on each case, in order. `case_count` may be an estimate."""
+        for are_collective, consecutive in groupby(cases, lambda case: case.record.world_size > 0):
+            if are_collective:
+                yield from map(self._supervisor.judge, consecutive)
+            elif self.isolates:
+                for result in self._pool.run_all(Executor.judge, consecutive, case_count):
+                    yield result.verdict() if isinstance(result, Death) else result
+            else:
+                yield from map(self._executor_in_this_process.judge, consecutive)
+
+    @cached_property
+    def _executor_in_this_process(self) -> Executor:
+        return Executor(self._plan)

@@ -1,0 +1,64 @@
+"""Batches: small cases travel to a worker together, because the trip costs more than running one of them."""
+
+import pickle
+from collections.abc import Iterable, Iterator
+from typing import Generic
+
+from optrace.replay.workers.death import Death
+from optrace.replay.workers.worker import Job, Result
+from optrace.store.case import Case
+
+_MOST_CASES = 128
+_MOST_INPUT_BYTES = 4 << 20
+_FEWEST_BATCHES_PER_WORKER = 8  # With fewer, one worker could be left with much of the work at the end.
+
+
+class Batch(Generic[Result]):
+    """A job, some cases, and the results so far. If workers die, it takes several of them to finish a batch."""
+
+    def __init__(self, job: Job[Result], cases: list[Case]) -> None:
+        self.job = job
+        self.cases = cases
+        self.results: list[Result | Death] = []  # for the first cases, in their order
+        self.failed_starts = 0  # how many workers died before they began on it
+        self._deaths: dict[int, Death] = {}  # by position, for cases that come after those with results
+        self._whole_request = pickle.dumps((job, cases))  # This is done now, while the workers are busy.
+
+    @property
+    def is_finished(self) -> bool:
+        return len(self.results) == len(self.cases)
+
+    @property
+    def next_cases(self) -> list[Case]:
+        """The cases to send next: from the first without a result, up to one that is known to kill its worker."""
+        return self.cases[len(self.results) : min(self._deaths, default=None)]
+
+    def pickled_request(self) -> bytes:
+        if len(self.next_cases) == len(self.cases):
+            return self._whole_request
+        return pickle.dumps((self.job, self.next_cases))
+
+    def add_results(self, results: list[Result]) -> None:
+        self.results += results
+        while len(self.results) in self._deaths:
+            self.results.append(self._deaths.pop(len(self.results)))
+
+    def add_death(self, position: int, death: Death) -> None:
+        """Note that `next_cases[position]` killed its worker. The results before it were lost, so those run again."""
+        self._deaths[len(self.results) + position] = death
+        self.add_results([])
+
+
+def split_into_batches(job: Job[Result], cases: Iterable[Case], cases_per_worker: int) -> Iterator[Batch[Result]]:
+    most_cases = min(_MOST_CASES, cases_per_worker // _FEWEST_BATCHES_PER_WORKER)
+    collected: list[Case] = []
+    input_bytes = 0
+    for case in cases:
+        collected.append(case)
+        input_bytes += sum(tensor.nbytes for tensor in case.record.tensors.values())
+        if len(collected) >= most_cases or input_bytes >= _MOST_INPUT_BYTES:
+            yield Batch(job, collected)
+            collected = []
+            input_bytes = 0
+    if collected:
+        yield Batch(job, collected)
