@@ -1,4 +1,8 @@
-"""NumPy arrays, dtypes and scalars."""
+"""The adapter for NumPy's arrays, dtypes and scalars.
+
+The functions are those of the protocols `Adapter` and `PlainValues` in `optrace.model.protocols`. A `Tensor` is
+optrace's description of an array.
+"""
 
 import ctypes
 from collections.abc import Callable
@@ -6,18 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from optrace.model import elements
-from optrace.model.dtypes import DTYPES, dtype_named, numpy_dtype
-from optrace.model.elements import Array
-from optrace.model.errors import Unsupported
-from optrace.model.protocols import Fingerprint
-from optrace.model.record import Tensor, Trait
+from optrace import Unsupported
+from optrace.adapter_api import DTYPES, Trait, dtype_named, numpy_dtype, view_elements
+from optrace.model.protocols import Array, Fingerprint, Tensor
 
-ALIGNMENT = 16  # malloc's: any higher bit of an address is chance
+ALIGNMENT = 16  # malloc aligns to this, so any higher bit of an address is chance
 
 # An array's data pointer follows its object header. Reading it there is ten times quicker than `.ctypes.data`.
 _pointer_at = ctypes.c_size_t.from_address
-_DATA_FIELD = object.__basicsize__
+_DATA_POINTER_OFFSET = object.__basicsize__
 
 
 def recognises(cls: type) -> bool:
@@ -25,31 +26,43 @@ def recognises(cls: type) -> bool:
 
 
 def locate(array: Array) -> tuple[Fingerprint, int]:
-    address = _pointer_at(id(array) + _DATA_FIELD).value
+    """Return a hashable summary of all that `describe` reports, and the address of the first element."""
+    address = _pointer_at(id(array) + _DATA_POINTER_OFFSET).value
     return (type(array), array.dtype, array.shape, array.strides, array.flags.writeable, address % ALIGNMENT), address
 
 
 def describe(array: Array) -> Tensor:
-    if reason := _unsupported(array):
+    """Return the array's description, without reading its values."""
+    if reason := _why_unsupported(array):
         dtype = array.dtype.name if array.dtype.name in DTYPES else "uint8"
         return Tensor(dtype, array.shape, framework="numpy", unsupported=reason)
-    unit = 1 if any(stride % array.itemsize for stride in array.strides) else None
-    traits: dict[Trait, bool] = {"big_endian": array.dtype.byteorder == ">", "readonly": not array.flags.writeable}
+    # Strides count elements if they can. Those of a field in a packed record can only count bytes.
+    counts_bytes = any(stride % array.itemsize for stride in array.strides)
+    stride_unit = 1 if counts_bytes else array.itemsize
+    _, address = locate(array)
     return Tensor(
-        array.dtype.name,
-        array.shape,
-        tuple(stride // (unit or array.itemsize) for stride in array.strides),
-        locate(array)[1] % ALIGNMENT,
-        stride_unit=unit,
+        dtype=array.dtype.name,
+        shape=array.shape,
+        strides=tuple(stride // stride_unit for stride in array.strides),
+        offset=address % ALIGNMENT,
+        stride_unit=stride_unit if counts_bytes else None,
         framework="numpy",
-        traits=tuple(trait for trait, has in traits.items() if has),
+        traits=_traits_of(array),
     )
 
 
-def _unsupported(array: Array) -> str | None:
+def _why_unsupported(array: Array) -> str | None:
+    """Return what kind of array this is, if it is a kind that cannot be rebuilt."""
     if type(array) not in (np.ndarray, np.memmap):
         return f"a {type(array).__name__}"
-    return None if array.dtype.name in DTYPES else f"an array of dtype {array.dtype}"
+    if array.dtype.name not in DTYPES:
+        return f"an array of dtype {array.dtype}"
+    return None
+
+
+def _traits_of(array: Array) -> tuple[Trait, ...]:
+    flags: dict[Trait, bool] = {"big_endian": array.dtype.byteorder == ">", "readonly": not array.flags.writeable}
+    return tuple(trait for trait, is_set in flags.items() if is_set)
 
 
 def read(array: Array) -> Array:
@@ -57,40 +70,65 @@ def read(array: Array) -> Array:
 
 
 def upload(memory: Array, device: str, shared: bool) -> Array:
+    """Return the memory as it is, because NumPy has only the host."""
     return memory
 
 
-def view(storage: Array, tensor: Tensor, start: int) -> Array:
-    array = elements.view_elements(storage, tensor, start)
-    if "readonly" in tensor.traits:
+def view(storage: Array, description: Tensor, start: int) -> Array:
+    """Return a view of `storage` that fits the description, and whose first element is at byte `start`."""
+    array = view_elements(storage, description, start)
+    if "readonly" in description.traits:
         array.flags.writeable = False
     return array
 
 
 def sync(array: Array) -> None:
-    """NumPy queues nothing."""
+    """Do nothing, because NumPy queues no work."""
 
 
 def packer(cls: type) -> Callable[[Any], tuple[str, Any] | None] | None:
+    """Return the function that turns an instance into a kind and plain data, or None if NumPy has none."""
     if issubclass(cls, np.dtype):
-        return lambda dtype: ("dtype", dtype.name) if dtype.name in DTYPES and dtype.isnative else None
+        return _pack_dtype
     if issubclass(cls, np.generic):
-        return lambda scalar: ("scalar", [scalar.dtype.name, scalar.item()]) if scalar.dtype.name in DTYPES else None
-    return _pack_class if cls is type else None
+        return _pack_scalar
+    if cls is type:
+        return _pack_scalar_class
+    return None
 
 
-def _pack_class(cls: type) -> tuple[str, Any] | None:
+def _pack_dtype(dtype: np.dtype[Any]) -> tuple[str, Any] | None:
+    return ("dtype", dtype.name) if dtype.name in DTYPES and dtype.isnative else None
+
+
+def _pack_scalar(scalar: np.generic) -> tuple[str, Any] | None:
+    return ("scalar", [scalar.dtype.name, scalar.item()]) if scalar.dtype.name in DTYPES else None
+
+
+def _pack_scalar_class(cls: type) -> tuple[str, Any] | None:
+    """Pack a class such as `np.float32`. Return None for any other class."""
     return ("class", cls.__name__) if issubclass(cls, np.generic) and cls.__name__ in DTYPES else None
 
 
 def unpack(kind: str, tree: Any) -> Any:
-    if kind == "device":
-        return "cpu"
-    if kind not in ("dtype", "class", "scalar"):
-        raise Unsupported(f"NumPy has no {kind}")
-    dtype = numpy_dtype(dtype_named(tree[0] if kind == "scalar" else tree).name)
-    return dtype if kind == "dtype" else dtype.type if kind == "class" else dtype.type(tree[1])
+    """Return the value that was packed as `kind` and `tree`. Any device of another framework becomes `"cpu"`."""
+    match kind:
+        case "device":
+            return "cpu"
+        case "dtype":
+            return _parse_dtype(tree)
+        case "class":
+            return _parse_dtype(tree).type
+        case "scalar":
+            dtype_name, value = tree
+            return _parse_dtype(dtype_name).type(value)
+    raise Unsupported(f"NumPy has no {kind}")
+
+
+def _parse_dtype(spelling: str) -> np.dtype[Any]:
+    return numpy_dtype(dtype_named(spelling).name)
 
 
 def vouches_for(value: Any) -> bool:
+    """Return whether a case may refer to the value by name. It may refer to a ufunc, such as `np.add`."""
     return isinstance(value, np.ufunc)

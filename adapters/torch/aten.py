@@ -1,77 +1,98 @@
-"""ATen ops, which replay without a module of the user's, and custom ops, which that module registers."""
+"""Finding the dispatcher op that a case names, and making the case ready for it.
+
+ATen ops are PyTorch's own, and replay without a module of the user's. A custom op replays only if that module
+registers or exports it. An overload is one signature of an op, such as `aten.add.Tensor`.
+"""
 
 import re
 from contextlib import suppress
 from functools import lru_cache
 from importlib import import_module
 from types import ModuleType
-from typing import Any
 
 import torch
-from msgspec.structs import replace
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload
 
-from optrace.model.errors import Unsupported
-from optrace.model.protocols import Function
-from optrace.model.record import Record, Tensor
+from optrace import Unsupported
+from optrace.adapter_api import replace
+from optrace.model.protocols import Function, Record, Tensor
 
 from .domains import with_valid_inputs
+from .namespaces import PYTHON_NAMESPACE, namespace_of
 
-_NAME = re.compile(r"(\w+)\.(\w+)\.(\w+)", re.ASCII)
-_NO_COMPUTATION = re.compile(r"from_file|_print|set_|set_data|record_stream|_backward|_cufft_.*|_test_.*|_foobar")
-_OUTSIDE_THE_VIEW = re.compile(r"as_strided.*|_reshape_alias.*|slice_inverse|resize(_as)?_?")
-_NN = "torch_nn."  # PyTorch's own ops that are written in Python. It registers them when they are first used.
-_AUTOGRAD = ("requires_grad", "non_leaf", "parameter")
-
-
-@lru_cache(4096)
-def _overload(op: str) -> OpOverload | None:
-    """Only dispatcher ops: `torch.ops` also has TorchScript's, such as `aten::save`."""
-    match = _NAME.fullmatch(op)
-    if op.startswith(_NN):
-        with suppress(ModuleNotFoundError):  # before PyTorch 2.13
-            import_module("torch.nn.modules.linear_cross_entropy")
-    if match is None or not torch._C._dispatch_has_kernel(_qualified(op)):
-        return None
-    found: OpOverload = getattr(getattr(getattr(torch.ops, match[1]), match[2]), match[3])
-    return found
-
-
-def _qualified(op: str) -> str:
-    return op.replace(".", "::", 1).removesuffix(".default")
+_OVERLOAD_NAME = re.compile(r"(\w+)\.(\w+)\.(\w+)", re.ASCII)
+# A case may come from a stranger, so it may not run ops that touch files, print, or change PyTorch's own state.
+_FORBIDDEN_OPS = re.compile(r"from_file|_print|set_|set_data|record_stream|_backward|_cufft_.*|_test_.*|_foobar")
+_READS_OUTSIDE_ITS_INPUT = re.compile(r"as_strided.*|_reshape_alias.*|slice_inverse|resize(_as)?_?")
+_AUTOGRAD_TRAITS = ("requires_grad", "non_leaf", "parameter")
 
 
 def function(op: str) -> Function:
-    overload = _overload(op)
-    if overload is None or _NO_COMPUTATION.fullmatch(op.split(".")[1]):
+    """Return the overload with this name. Raises `Unsupported` if there is none, or if a case may not run it."""
+    overload = _find_overload(op)
+    if overload is None or _FORBIDDEN_OPS.fullmatch(_short_name(op)):
         raise Unsupported(f"{op} is no ATen op that computes, in PyTorch {torch.__version__}")
     return overload
 
 
 def defined_by(op: str, module: ModuleType) -> Function | None:
-    overload = _overload(op)
+    """Return the overload with this name, if the module registers or exports it."""
+    overload = _find_overload(op)
     if overload is None:
         return None
-    handles = (overload, overload.overloadpacket)
-    is_exported = any(_handle(value) is handle for value in list(vars(module).values()) for handle in handles)
-    is_registered_there = f"registered at {module.__file__}:" in torch._C._dispatch_dump(_qualified(op))
-    return overload if is_exported or is_registered_there else None
-
-
-def _handle(value: Any) -> Any:
-    return value._opoverload if isinstance(value, CustomOpDef) else value
+    is_registered_there = f"registered at {module.__file__}:" in torch._C._dispatch_dump(_dispatcher_name(op))
+    return overload if is_registered_there or _is_exported(overload, module) else None
 
 
 def prepare(record: Record) -> Record:
-    if _OUTSIDE_THE_VIEW.fullmatch(record.op.split(".")[1]):
+    """Return the record without autograd's flags, and with rules for generating any inputs that it does not store."""
+    if _READS_OUTSIDE_ITS_INPUT.fullmatch(_short_name(record.op)):
         raise Unsupported("it reads memory outside its input's view, which a case does not hold")
     if any(tensor.traits for tensor in record.tensors.values()):
-        record = replace(record, tensors={name: _below_autograd(t) for name, t in record.tensors.items()})
-    overload = _overload(record.op)
-    return record if record.has_exact_inputs or overload is None else with_valid_inputs(record, overload)
+        tensors = {name: _without_autograd_traits(tensor) for name, tensor in record.tensors.items()}
+        record = replace(record, tensors=tensors)
+    overload = _find_overload(record.op)
+    if record.has_exact_inputs or overload is None:
+        return record
+    return with_valid_inputs(record, overload)
 
 
-def _below_autograd(tensor: Tensor) -> Tensor:
-    """The op was recorded after autograd had done its part."""
-    return replace(tensor, traits=tuple(trait for trait in tensor.traits if trait not in _AUTOGRAD))
+@lru_cache(4096)
+def _find_overload(op: str) -> OpOverload | None:
+    """Return the dispatcher's overload with this name, or None. TorchScript's ops, such as `aten::save`, get None."""
+    if namespace_of(op) == PYTHON_NAMESPACE:
+        with suppress(ModuleNotFoundError):  # before PyTorch 2.13
+            import_module("torch.nn.modules.linear_cross_entropy")  # this registers the namespace's ops
+    match = _OVERLOAD_NAME.fullmatch(op)
+    if match is None or not torch._C._dispatch_has_kernel(_dispatcher_name(op)):
+        return None
+    namespace, name, overload_name = match.groups()
+    all_overloads = getattr(getattr(torch.ops, namespace), name)
+    overload: OpOverload = getattr(all_overloads, overload_name)
+    return overload
+
+
+def _short_name(op: str) -> str:
+    """Return `add` for `aten.add.Tensor`."""
+    return op.split(".")[1]
+
+
+def _dispatcher_name(op: str) -> str:
+    """Return `aten::add.Tensor` for `aten.add.Tensor`, and `aten::relu` for `aten.relu.default`."""
+    return op.replace(".", "::", 1).removesuffix(".default")
+
+
+def _is_exported(overload: OpOverload, module: ModuleType) -> bool:
+    """Return whether one of the module's globals is the overload, its op, or the `custom_op` that defines it."""
+    for value in list(vars(module).values()):
+        if isinstance(value, CustomOpDef):
+            value = value._opoverload
+        if value is overload or value is overload.overloadpacket:
+            return True
+    return False
+
+
+def _without_autograd_traits(tensor: Tensor) -> Tensor:
+    """Return the description without autograd's flags. The hook sees an op after autograd has done its part."""
+    return replace(tensor, traits=tuple(trait for trait in tensor.traits if trait not in _AUTOGRAD_TRAITS))

@@ -1,36 +1,41 @@
-"""The ops that PyTorch brings itself. Telling them by name needs no PyTorch, so it is imported only to run one."""
+"""The ops that PyTorch brings itself, which replay without a module of the user's.
+
+Recognising such an op takes only its name. So PyTorch is imported only by the functions that need the op itself.
+"""
 
 from types import ModuleType
 
 from optrace.model.protocols import Function, Record
 
-# `torch_nn` has PyTorch's own ops that are written in Python.
-_NAMESPACES = ("aten.", "torch_nn.")
-COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd")
+from .namespaces import BUILTIN_NAMESPACES, COLLECTIVE_NAMESPACES, namespace_of
 
 
 def owns(op: str) -> bool:
-    """A dispatcher op's name has three parts: the namespace, the name and the overload."""
-    return op.startswith(_NAMESPACES) and op.count(".") == 2
+    """Return whether this is a built-in op. Its name has three parts: the namespace, the op and the overload."""
+    return op.count(".") == 2 and namespace_of(op) in BUILTIN_NAMESPACES
 
 
 def is_collective(op: str) -> bool:
-    return op.partition(".")[0] in COLLECTIVE_NAMESPACES
+    """Return whether the op's result also depends on the inputs of other ranks."""
+    return namespace_of(op) in COLLECTIVE_NAMESPACES
 
 
 def function(op: str) -> Function:
+    """Return the function that runs a built-in op. Raises `Unsupported` for an op that a case may not run."""
     from . import aten
 
     return aten.function(op)
 
 
 def defined_by(op: str, module: ModuleType) -> Function | None:
+    """Return the function that runs a custom op, if this module of the user's registers or exports the op."""
     from . import aten
 
     return None if owns(op) else aten.defined_by(op, module)
 
 
 def prepare(record: Record) -> Record:
+    """Return the record of a built-in op, made ready for replay."""
     from . import aten
 
     return aten.prepare(record)

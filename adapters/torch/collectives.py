@@ -1,58 +1,73 @@
-"""Process groups on `torch.distributed`, and the store of `torchrun`."""
+"""Process groups on `torch.distributed`, for replaying cases that several ranks run together.
+
+The ranks find each other through a store of keys and values: a file if optrace started them, and else torchrun's.
+"""
 
 import os
 import socket
 from datetime import timedelta
+from typing import cast
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
+from torch._C._distributed_c10d import FileStore, PrefixStore, TCPStore
+from torch._C._distributed_c10d import Store as TorchStore
 from torch.distributed.rendezvous import rendezvous
 
-from optrace.model.errors import Unsupported
-from optrace.model.protocols import Seat
+from optrace import Unsupported
+from optrace.model.protocols import Seat, Store
 
-_PATIENCE = timedelta(days=7)  # optrace's own timeout ends a hang, and knows whom to blame
-_INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+_TIMEOUT = timedelta(days=7)  # in effect none: optrace's own timeout ends a hang, and reports which rank caused it
+_INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
 
 def launcher_store() -> Store:
-    store: Store = next(rendezvous("env://"))[0]
-    return store
+    """Return the store of the torchrun that started this process."""
+    store, _rank, _world_size = next(rendezvous("env://"))
+    return cast(Store, store)  # PyTorch's type stubs say that `set` takes only text, but it takes bytes too
 
 
 def select(device: str) -> None:
+    """Make `device` this process's current device. Raises `Unsupported` if it cannot be used."""
     try:
         torch.empty(1, device=device)
-        if (chosen := torch.device(device)).type not in ("cpu", "meta"):
+        chosen = torch.device(device)
+        if chosen.type not in ("cpu", "meta"):
             torch.accelerator.set_device_index(chosen)
     except (RuntimeError, AssertionError, ImportError) as error:
         raise Unsupported(f"cannot use the device {device} ({_first_line(error)})") from error
 
 
 def join(seat: Seat, device: str, backend: str | None) -> None:
+    """Set up the default process group, in which this process has the rank that `seat` gives."""
     try:
         backend = backend or dist.get_default_backend_for_device(device)
         if seat.is_local or os.environ.get("GROUP_WORLD_SIZE") == "1":  # torchrun's count of machines
-            _keep_to_loopback()
-        store = FileStore(seat.meeting, seat.world_size) if seat.is_local else _launcher_client(seat)
-        dist.init_process_group(backend, store=store, rank=seat.rank, world_size=seat.world_size, timeout=_PATIENCE)
+            _listen_only_on_loopback()
+        store = _open_group_store(seat)
+        dist.init_process_group(backend, store=store, rank=seat.rank, world_size=seat.world_size, timeout=_TIMEOUT)
     except (RuntimeError, ValueError, AssertionError) as error:
-        raise ConnectionError(f"cannot start the backend {backend or f'for {device}'}: {_first_line(error)}") from error
+        backend_name = backend or f"for {device}"
+        raise ConnectionError(f"cannot start the backend {backend_name}: {_first_line(error)}") from error
 
 
-def _keep_to_loopback() -> None:
-    """Left alone, gloo listens on whichever address the host's name has."""
+def _listen_only_on_loopback() -> None:
+    """Keep the backends off the network. By default, gloo listens on whichever address the host's name has."""
     loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
-    os.environ.update(dict.fromkeys(_INTERFACES, loopback))
+    for variable in _INTERFACE_VARIABLES:
+        os.environ[variable] = loopback
 
 
-def _launcher_client(seat: Seat) -> Store:
-    store = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=_PATIENCE)
+def _open_group_store(seat: Seat) -> TorchStore:
+    """Return a store that only this group's ranks use: a file, or the keys with one prefix in torchrun's store."""
+    if seat.is_local:
+        return FileStore(seat.meeting, seat.world_size)
+    store = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=_TIMEOUT)
     return PrefixStore(seat.meeting, store)
 
 
 def barrier() -> None:
+    """Wait for the other ranks. Raises `ConnectionError` if one of them is gone."""
     try:
         dist.barrier()
     except (RuntimeError, ValueError) as error:
@@ -60,6 +75,7 @@ def barrier() -> None:
 
 
 def waits_in(file: str) -> bool:
+    """Return whether a rank that is stuck in this source file is only waiting for other ranks."""
     return file.startswith(os.path.dirname(dist.__file__))
 
 

@@ -1,163 +1,198 @@
-"""Generating inputs that an ATen op accepts: indices in range, divisors that are not zero, variances above it."""
+"""Rules for generating inputs that an ATen op accepts: indices in range, divisors that are not zero, and so on.
+
+They apply where a case does not store an input's values. Arguments go by their names in the op's schema, in which
+`self` is the first tensor.
+"""
 
 import math
 import re
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import numpy as np
 import torch
-from msgspec.structs import replace
 from torch._ops import OpOverload
 
-from optrace.model.distributions import Constant, Uniform
-from optrace.model.dtypes import DTYPES, numpy_dtype
-from optrace.model.elements import Array
-from optrace.model.inline import with_inline_values
-from optrace.model.nodes import find_tagged
-from optrace.model.record import Record, Tensor
+from optrace.adapter_api import Constant, Node, Uniform, replace
+from optrace.model.protocols import Array, Record
 
-from .schemas import name_of
+from .aten_inputs import AtenInputs, Shape
 
-_POSITIVE = Uniform(0.05, 0.95)
-_POSITIVE_OPS = re.compile(
+_POSITIVE_FLOATS = Uniform(0.05, 0.95)  # these are valid probabilities too
+_SMALL_INTEGERS = Uniform(1, 7)  # a valid divisor, exponent and shift in any integer dtype
+
+_OPS_OF_POSITIVE_FLOATS = re.compile(
     r"(_foreach_)?(r?sqrt|log(2|10|1p|it)?|pow|bernoulli|multinomial|poisson|normal|binary_cross_entropy.*|_fused_adam.*)"
 )
 _POSITIVE_ARGUMENTS = ("running_var", "save_invstd", "rstd", "total_weight")
 
 
-class _Call:
-    """A record's arguments by their names in the schema, and its tensors as they are made valid."""
-
-    def __init__(self, record: Record, overload: OpOverload) -> None:
-        schema = overload._schema.arguments
-        defaults = {argument.name: argument.default_value for argument in schema}
-        self.nodes: dict[str, Any] = defaults | dict(zip(defaults, record.args, strict=False)) | record.kwargs
-        self.name = name_of(overload).removesuffix("_")
-        self.tensors = dict(record.tensors)
-
-    def shape(self, argument: str) -> tuple[int, ...]:
-        return self.tensors[self.nodes[argument]["tensor"]].shape or (1,)
-
-    def open(self, node: Any) -> dict[str, Tensor]:
-        """The tensors in this argument whose values are yet to be decided."""
-        found = {name: self.tensors[name] for name in find_tagged(node, "tensor")}
-        return {name: t for name, t in found.items() if not (t.has_values or t.distribution or t.unsupported)}
-
-    def draw(self, argument: str, distribution: Uniform | Constant, inexact: bool = False) -> None:
-        for name, tensor in self.open(self.nodes.get(argument)).items():
-            if DTYPES[tensor.dtype].inexact == inexact and tensor.dtype != "bool":
-                self.tensors[name] = replace(tensor, distribution=distribution)
-
-    def fix(self, node: Any, make: Callable[[tuple[int, ...]], Array]) -> None:
-        for name, tensor in self.open(node).items():
-            values = np.broadcast_to(make(tensor.shape), tensor.shape).astype(numpy_dtype(tensor.dtype))
-            self.tensors[name] = with_inline_values(tensor, values)
-
-
 def with_valid_inputs(record: Record, overload: OpOverload) -> Record:
-    call = _Call(record, overload)
-    for pattern, rule in _RULES.items():
-        if re.fullmatch(pattern, call.name):
-            rule(call)
-    for argument in call.nodes:
-        if argument in _POSITIVE_ARGUMENTS or _POSITIVE_OPS.fullmatch(call.name):
-            call.draw(argument, _POSITIVE, inexact=True)
-        if torch.Tag.pointwise in overload.tags or torch.Tag.reduction in overload.tags:
-            call.draw(argument, Uniform(1, 7))  # a valid divisor, exponent and shift in any integer dtype
-    return replace(record, tensors=call.tensors)
+    """Return the record with values or a distribution for each input that the op would otherwise refuse."""
+    inputs = AtenInputs(record, overload)
+    for pattern, rule in _RULES_BY_OP_NAME.items():
+        if re.fullmatch(pattern, inputs.op_name):
+            rule(inputs)
+    is_arithmetic = torch.Tag.pointwise in overload.tags or torch.Tag.reduction in overload.tags
+    for argument in inputs.arguments:
+        if argument in _POSITIVE_ARGUMENTS or _OPS_OF_POSITIVE_FLOATS.fullmatch(inputs.op_name):
+            inputs.draw_floats(argument, _POSITIVE_FLOATS)
+        if is_arithmetic:
+            inputs.draw_integers(argument, _SMALL_INTEGERS)
+    return replace(record, tensors=inputs.tensors)
 
 
-def _distinct(size: int, axis: int | None = None) -> Callable[[tuple[int, ...]], Array]:
-    """Indices that repeat as little as they can, along `axis` or at all. With repeats, who wins a write is chance."""
+def _distinct_indices(size: int, shape: Shape, axis: int | None = None) -> Array:
+    """Return indices below `size` that repeat as little as they can, in an array that broadcasts to `shape`.
 
-    def make(shape: tuple[int, ...]) -> Array:
-        along = (
-            shape if axis is None or not shape else [n if i == axis % len(shape) else 1 for i, n in enumerate(shape)]
-        )
-        count = math.prod(along)
-        chosen = np.random.default_rng(0).choice(max(size, 1), min(count, max(size, 1)), replace=False)
-        return np.resize(chosen, count).reshape(along)
-
-    return make
-
-
-def _embedding(call: _Call) -> None:
-    table = "weight" if "weight" in call.nodes else "self"
-    call.draw("indices", Uniform(0, call.nodes.get("num_weights") or call.shape(table)[0]))
-    if "offsets" in call.nodes:
-        total, closed = call.shape("indices")[0], bool(call.nodes.get("include_last_offset"))
-        call.fix(call.nodes["offsets"], lambda shape: np.linspace(0, total, math.prod(shape), endpoint=closed))
+    With an `axis`, they differ only along that axis. An op that writes one place twice has no single right result.
+    """
+    if axis is not None and shape:
+        shape = tuple(length if i == axis % len(shape) else 1 for i, length in enumerate(shape))
+    count = math.prod(shape)
+    size = max(size, 1)
+    indices = np.random.default_rng(0).choice(size, min(count, size), replace=False)
+    return np.resize(indices, count).reshape(shape)
 
 
-def _read_along_dim(call: _Call) -> None:
-    call.draw("index", Uniform(0, call.shape("self")[call.nodes["dim"]]))
+def _random_mask(true_count: float, shape: Shape) -> Array:
+    """Return a boolean array in which this many elements are true."""
+    return _distinct_indices(math.prod(shape), shape) < true_count
 
 
-def _write_along_dim(call: _Call) -> None:
-    dim = call.nodes["dim"]
-    call.fix(call.nodes["index"], _distinct(call.shape("self")[dim], dim if "scatter" in call.name else None))
+def _set_embedding_indices(inputs: AtenInputs) -> None:
+    row_count = inputs.arguments.get("num_weights")
+    if not row_count:
+        table = "weight" if "weight" in inputs.arguments else "self"
+        row_count = inputs.shape(table)[0]
+    inputs.draw_integers("indices", Uniform(0, row_count))
+    if "offsets" in inputs.arguments:
+        _set_bag_offsets(inputs)
 
 
-def _advanced_index(call: _Call) -> None:
-    sizes, indexed, axis = call.shape("self"), [], 0
-    for node in call.nodes["indices"]:
-        tensor = node and call.tensors[node["tensor"]]
-        if tensor and tensor.dtype in ("bool", "uint8"):
-            _mask(call, node)
-            axis += len(tensor.shape)
-        else:
-            indexed += [(node, sizes[axis])] if node else []
+def _set_bag_offsets(inputs: AtenInputs) -> None:
+    """Split the indices of an `embedding_bag` into bags of about equal size."""
+    index_count = inputs.shape("indices")[0]
+    has_last_offset = bool(inputs.arguments.get("include_last_offset"))
+    inputs.set_values(
+        inputs.arguments["offsets"],
+        lambda shape: np.linspace(0, index_count, math.prod(shape), endpoint=has_last_offset),
+    )
+
+
+def _draw_indices_along_dim(inputs: AtenInputs) -> None:
+    size = inputs.shape("self")[inputs.arguments["dim"]]
+    inputs.draw_integers("index", Uniform(0, size))
+
+
+def _set_distinct_indices_along_dim(inputs: AtenInputs) -> None:
+    dim = inputs.arguments["dim"]
+    size = inputs.shape("self")[dim]
+    axis = dim if "scatter" in inputs.op_name else None  # only scatter's index has the dimensions of `self`
+    inputs.set_values(inputs.arguments["index"], partial(_distinct_indices, size, axis=axis))
+
+
+def _set_flat_indices(inputs: AtenInputs) -> None:
+    element_count = math.prod(inputs.shape("self"))
+    inputs.set_values(inputs.arguments["index"], partial(_distinct_indices, element_count))
+
+
+def _set_advanced_indices(inputs: AtenInputs) -> None:
+    """Set the indices of `self[a, b, ...]`. Each is None for a whole axis, a mask, or a tensor of integers."""
+    sizes = inputs.shape("self")
+    integer_indices = []
+    axis = 0
+    for node in inputs.arguments["indices"]:
+        if not node:
             axis += 1
-    # Index tensors of one shape name places together; those of different shapes span a grid.
-    together = len({call.tensors[node["tensor"]].shape for node, _ in indexed}) == 1
-    for i, (node, size) in enumerate(indexed):
-        before = math.prod(n for _, n in indexed[:i]) if together else 1
-        places = _distinct(math.prod(n for _, n in indexed) if together else size)
-        call.fix(node, lambda shape, p=places, b=before, n=size: p(shape) // max(b, 1) % max(n, 1))  # type: ignore[misc]
+        elif inputs.tensor_at(node).dtype in ("bool", "uint8"):
+            _set_index_mask(inputs, node)
+            axis += len(inputs.tensor_at(node).shape)
+        else:
+            integer_indices.append((node, sizes[axis]))
+            axis += 1
+    _set_integer_indices(inputs, integer_indices)
 
 
-def _mask(call: _Call, node: Any) -> None:
-    """As many true elements as there are values to put, or else half of them."""
-    rows = call.shape("values")[0] if "values" in call.nodes else 1
-    call.fix(node, lambda shape: _distinct(math.prod(shape))(shape) < (rows if rows > 1 else math.prod(shape) / 2))
+def _set_index_mask(inputs: AtenInputs, node: Node) -> None:
+    """Make as many elements of the mask true as there are values to put, or else half of them."""
+    value_count = inputs.shape("values")[0] if "values" in inputs.arguments else 1
+    true_count = value_count if value_count > 1 else inputs.tensor_at(node).count / 2
+    inputs.set_values(node, partial(_random_mask, true_count))
 
 
-def _classes(call: _Call) -> None:
-    shape = call.shape("self")
-    call.draw("target", Uniform(0, shape[min(1, len(shape) - 1)]))
+def _set_integer_indices(inputs: AtenInputs, indices: list[tuple[Node, int]]) -> None:
+    """Set index tensors so that they name distinct places. Each comes with the size of the axis that it indexes."""
+    shapes = {inputs.tensor_at(node).shape for node, _ in indices}
+    if len(shapes) != 1:
+        # Tensors of different shapes broadcast into a grid, whose places are distinct if each tensor's indices are.
+        for node, size in indices:
+            inputs.set_values(node, partial(_distinct_indices, size))
+        return
+    # Tensors of one shape are the coordinates of a list of places.
+    place_count = math.prod(size for _, size in indices)
+    stride = 1
+    for node, size in indices:
+        inputs.set_values(node, partial(_coordinates_of_distinct_places, place_count, stride, size))
+        stride *= size
 
 
-def _pooled(call: _Call) -> None:
-    dims = int(call.name[call.name.index("pool") + 4])
-    plane = math.prod(call.nodes["output_size"] if "unpool" in call.name else call.shape("self")[-dims:])
-    call.fix(call.nodes["indices"], lambda shape: _distinct(plane)(shape[-dims:]))
+def _coordinates_of_distinct_places(place_count: int, stride: int, size: int, shape: Shape) -> Array:
+    """Return the coordinates, along the axis with this stride and size, of places that are the same on every call."""
+    places = _distinct_indices(place_count, shape)
+    return np.asarray(places // max(stride, 1) % max(size, 1))
 
 
-def _sequences(call: _Call) -> None:
-    steps, classes = call.shape("log_probs")[0], call.shape("log_probs")[-1]
-    call.draw("targets", Uniform(1, max(classes, 1)))
-    call.draw("input_lengths", Constant(steps))
-    call.draw("target_lengths", Constant(1))
+def _draw_class_targets(inputs: AtenInputs) -> None:
+    shape = inputs.shape("self")
+    class_count = shape[1] if len(shape) > 1 else shape[0]  # the first of several axes is the batch
+    inputs.draw_integers("target", Uniform(0, class_count))
 
 
-_RULES: dict[str, Callable[[_Call], None]] = {
-    r"_?embedding(_dense_backward|_backward|_renorm|_bag|_bag_forward_only)?": _embedding,
-    r"gather|index_select|index_add|index_fill|index_reduce|scatter_add|scatter_reduce": _read_along_dim,
-    r"scatter|index_copy": _write_along_dim,
-    r"(_unsafe_)?index(_put)?|_index_put_impl": _advanced_index,
-    r"take|put": lambda call: call.fix(call.nodes["index"], _distinct(math.prod(call.shape("self")))),
-    r"nll_loss.*|cross_entropy_loss|multi(label)?_margin_loss.*": _classes,
-    r".*max_pool\dd(_with_indices)?_backward|max_unpool\dd": _pooled,
-    r"_?ctc_loss(_backward)?": _sequences,
-    r"one_hot": lambda call: call.draw("self", Uniform(0, max(call.nodes["num_classes"], 1))),
-    r"linalg_lu_solve|linalg_ldl_solve": lambda call: call.draw("pivots", Constant(1)),
-    r"lu_unpack": lambda call: call.draw("LU_pivots", Constant(1)),
-    r"masked_scatter": lambda call: call.fix(
-        call.nodes["mask"],
-        lambda shape: (
-            _distinct(math.prod(shape))(shape)
-            < math.prod(call.shape("source")) * math.prod(shape) // max(math.prod(call.shape("self")), 1)
-        ),
-    ),
+def _set_pooling_indices(inputs: AtenInputs) -> None:
+    """Set the indices of the maxima, which count within one plane of the pooled axes."""
+    pooled_dims = int(inputs.op_name.partition("pool")[2][0])  # the 2 of `max_pool2d`
+    is_unpooling = "unpool" in inputs.op_name
+    plane_shape = inputs.arguments["output_size"] if is_unpooling else inputs.shape("self")[-pooled_dims:]
+    plane_size = math.prod(plane_shape)
+    inputs.set_values(inputs.arguments["indices"], lambda shape: _distinct_indices(plane_size, shape[-pooled_dims:]))
+
+
+def _draw_ctc_targets(inputs: AtenInputs) -> None:
+    shape = inputs.shape("log_probs")
+    step_count = shape[0]
+    class_count = shape[-1]
+    inputs.draw_integers("targets", Uniform(1, max(class_count, 1)))  # class 0 is the blank
+    inputs.draw_integers("input_lengths", Constant(step_count))
+    inputs.draw_integers("target_lengths", Constant(1))
+
+
+def _draw_one_hot_classes(inputs: AtenInputs) -> None:
+    inputs.draw_integers("self", Uniform(0, max(inputs.arguments["num_classes"], 1)))
+
+
+def _set_scatter_mask(inputs: AtenInputs) -> None:
+    """Make the mask select no more elements than `source` has, once it is broadcast to the shape of `self`."""
+
+    def make_mask(shape: Shape) -> Array:
+        source_count = math.prod(inputs.shape("source"))
+        target_count = max(math.prod(inputs.shape("self")), 1)
+        return _random_mask(source_count * math.prod(shape) // target_count, shape)
+
+    inputs.set_values(inputs.arguments["mask"], make_mask)
+
+
+_RULES_BY_OP_NAME: dict[str, Callable[[AtenInputs], None]] = {
+    r"_?embedding(_dense_backward|_backward|_renorm|_bag|_bag_forward_only)?": _set_embedding_indices,
+    r"gather|index_select|index_add|index_fill|index_reduce|scatter_add|scatter_reduce": _draw_indices_along_dim,
+    r"scatter|index_copy": _set_distinct_indices_along_dim,
+    r"(_unsafe_)?index(_put)?|_index_put_impl": _set_advanced_indices,
+    r"take|put": _set_flat_indices,
+    r"nll_loss.*|cross_entropy_loss|multi(label)?_margin_loss.*": _draw_class_targets,
+    r".*max_pool\dd(_with_indices)?_backward|max_unpool\dd": _set_pooling_indices,
+    r"_?ctc_loss(_backward)?": _draw_ctc_targets,
+    r"one_hot": _draw_one_hot_classes,
+    r"linalg_lu_solve|linalg_ldl_solve": lambda inputs: inputs.draw_integers("pivots", Constant(1)),
+    r"lu_unpack": lambda inputs: inputs.draw_integers("LU_pivots", Constant(1)),
+    r"masked_scatter": _set_scatter_mask,
 }

@@ -1,4 +1,8 @@
-"""`--hook torch`: every op that passes the dispatcher, through a dispatch mode."""
+"""`--hook torch`, which records every op that passes through PyTorch's dispatcher.
+
+It works through a dispatch mode: an object on a stack of each thread, to which the dispatcher hands each op. An
+overload is one signature of an op, such as `aten.add.Tensor`.
+"""
 
 import sys
 import threading
@@ -12,32 +16,47 @@ from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_co
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from optrace.model.protocols import Recorder
+from optrace.model.protocols import Op, Recorder
 
 from .origin import origin
 from .schemas import op_of, randomness_switches
 
-# A mode runs with these switched off, so kernels that make lazy views inside (complex `pinv`) would be wrong.
-_LAZY_VIEWS = (DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor)
-_AUTOCAST = {"cpu": DispatchKey.AutocastCPU, "cuda": DispatchKey.AutocastCUDA}
-_is_grad_enabled = torch.is_grad_enabled
-_META = torch.device("meta")
+# PyTorch turns these keys off while a mode runs. Kernels that make lazy views inside, such as complex `pinv`, would
+# then give wrong results.
+_LAZY_VIEW_KEYS = (DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor)
+_AUTOCAST_KEYS = {"cpu": DispatchKey.AutocastCPU, "cuda": DispatchKey.AutocastCUDA}
+_META_DEVICE = torch.device("meta")
+
+_is_grad_enabled = torch.is_grad_enabled  # looked up once, because it is called for every view op
 
 
-class _Overload:
-    def __init__(self, func: OpOverload) -> None:
-        self.func = func  # kept alive, since it is known by its id
-        self.switches = randomness_switches(func)
-        self.exact = op_of(func, random=False)
-        self.random = self.exact if self.switches is None else op_of(func, random=True)
-        self.is_custom = func.namespace not in ("aten", "prim", "prims")
+class _OverloadInfo:
+    """What the hook needs to know about one overload, worked out on its first call."""
+
+    def __init__(self, overload: OpOverload) -> None:
+        self.overload = overload  # kept alive, because its id is the key in `_info_by_overload_id`
+        self.is_custom = overload.namespace not in ("aten", "prim", "prims")
+        self.switches = randomness_switches(overload)
+        self.exact_op = op_of(overload, random=False)
+        self.op = self.exact_op if self.switches is None else op_of(overload, random=True)
+
+    def op_for_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op:
+        """Return the op that is not marked as random if an argument, such as `dropout_p=0`, turns randomness off."""
+        for position, name, default in self.switches or ():
+            value = args[position] if position < len(args) else kwargs.get(name, default)
+            if value == 0:
+                return self.exact_op
+        return self.op
 
 
-_overloads: dict[int, _Overload] = {}
+_info_by_overload_id: dict[int, _OverloadInfo] = {}  # an id is quicker to hash than an overload
 
 
-class _Mode(TorchDispatchMode):
-    """It holds its recorders itself, since autograd's threads inherit the mode but no context variable."""
+class _RecordingMode(TorchDispatchMode):
+    """The dispatch mode that hands each op to the last of its `recorders`.
+
+    The mode keeps the recorders itself, because autograd's threads inherit the mode but no context variable.
+    """
 
     supports_higher_order_operators = True
 
@@ -47,94 +66,108 @@ class _Mode(TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
+        """Return True, so that compiled functions stay compiled while the mode is on."""
         return True
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # its wrapper would import Dynamo and slow each op; the code is marked instead, below
+        """Return False, or PyTorch would wrap `__torch_dispatch__` in code that imports Dynamo and slows each op."""
+        return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        """Run the overload `func`, through the recorder if the call may be recorded."""
         kwargs = kwargs or {}
-        overload = _overloads.get(id(func))
-        if overload is None:
+        info = _info_by_overload_id.get(id(func))
+        if info is None:
             if not isinstance(func, OpOverload):  # a higher-order op, such as `torch.cond`
                 return func(*args, **kwargs)
-            overload = _overloads[id(func)] = _Overload(func)
-        for key in _LAZY_VIEWS:
+            info = _info_by_overload_id[id(func)] = _OverloadInfo(func)
+        for key in _LAZY_VIEW_KEYS:
             _dispatch_tls_set_dispatch_key_excluded(key, False)
-        if overload.is_custom:
+        if info.is_custom:
             _resume_autocast()
-        op = overload.random
-        for position, name, default in overload.switches or ():
-            if (args[position] if position < len(args) else kwargs.get(name, default)) == 0:
-                op = overload.exact
-        # Half of a model's calls are views. Only autograd needs to know which module made them.
-        is_idle = not self.recorders or (op.on_request and not (_is_grad_enabled() or self.recorders[-1].wants(op)))
-        if is_idle or _is_on_meta(args, kwargs):
+        op = info.op_for_call(args, kwargs) if info.switches else info.op
+        # Half of a model's calls are views, which are recorded only on request. They skip the slow `origin`, unless
+        # gradients are on: then `origin` must note their module for the backward pass.
+        is_unwanted = not self.recorders or (op.on_request and not (_is_grad_enabled() or self.recorders[-1].wants(op)))
+        if is_unwanted or _is_on_meta(args, kwargs):
             return func._op(*args, **kwargs)
-        return self.recorders[-1].call(op, func._op, args, kwargs, *origin(sys._getframe().f_back))
+        caller, module_path = origin(sys._getframe().f_back)
+        return self.recorders[-1].call(op, func._op, args, kwargs, caller, module_path)
 
 
-set_code_exec_strategy(_Mode.__torch_dispatch__.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
+# Dynamo must not trace the mode. Marking the code does that at no cost to each op, unlike PyTorch's own wrapper.
+_SKIP_WITH_CALLEES = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
+set_code_exec_strategy(_RecordingMode.__torch_dispatch__.__code__, _SKIP_WITH_CALLEES)
 
 
 def _is_on_meta(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Libraries lay a model out on the meta device before they load it. That computes nothing."""
-    return bool(args and getattr(args[0], "is_meta", False)) or ("device" in kwargs and kwargs["device"] == _META)
+    """Return whether a call is on the meta device, which computes nothing. Libraries lay models out there."""
+    if args and getattr(args[0], "is_meta", False):
+        return True
+    return "device" in kwargs and bool(kwargs["device"] == _META_DEVICE)
 
 
 def _resume_autocast() -> None:
-    """Without a mode, the ops inside a custom op would be autocast."""
+    """Turn the program's autocast back on, so that the ops inside a custom op run as they would without the mode."""
     with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
-        enabled = [key for device, key in _AUTOCAST.items() if torch.is_autocast_enabled(device)]
-    for key in enabled:
+        enabled_keys = [key for device, key in _AUTOCAST_KEYS.items() if torch.is_autocast_enabled(device)]
+    for key in enabled_keys:
         _dispatch_tls_set_dispatch_key_excluded(key, False)
 
 
-class _Thread(threading.local):
+class _ThreadMode(threading.local):
+    """Gives each thread a dispatch mode of its own."""
+
     def __init__(self) -> None:
-        self.mode = _Mode()
+        self.mode = _RecordingMode()
 
 
-_thread = _Thread()
+_this_thread = _ThreadMode()
 
 
 @contextmanager
 def attach(recorder: Recorder, everywhere: bool) -> Iterator[None]:
+    """Hand this thread's ops to the recorder. With `everywhere`, hand it those of threads that start later too."""
     with ExitStack() as attached:
-        attached.enter_context(_in_this_thread(recorder))
+        attached.enter_context(_attach_to_this_thread(recorder))
         if everywhere:
-            attached.enter_context(_in_later_threads(recorder))
+            attached.enter_context(_attach_to_new_threads(recorder))
         yield
 
 
 @contextmanager
-def _in_this_thread(recorder: Recorder) -> Iterator[None]:
-    """`with mode:` would set global flags, which overlapping threads leave stuck."""
-    mode = _thread.mode
+def _attach_to_this_thread(recorder: Recorder) -> Iterator[None]:
+    mode = _this_thread.mode
     mode.recorders.append(recorder)
     if len(mode.recorders) == 1:
+        # `with mode:` would also set global flags, which stay stuck if the blocks of two threads overlap.
         torch._C._push_on_torch_dispatch_stack(mode)
     try:
         yield
     finally:
         mode.recorders.remove(recorder)
-        depth = torch._C._len_torch_dispatch_stack()
-        if not mode.recorders and depth and torch._C._get_dispatch_stack_at(depth - 1) is mode:
+        if not mode.recorders and _is_innermost(mode):
             torch._C._pop_torch_dispatch_stack(None)
 
 
+def _is_innermost(mode: _RecordingMode) -> bool:
+    depth = torch._C._len_torch_dispatch_stack()
+    return depth > 0 and torch._C._get_dispatch_stack_at(depth - 1) is mode
+
+
 @contextmanager
-def _in_later_threads(recorder: Recorder) -> Iterator[None]:
-    thread: Any = threading.Thread
-    start: Callable[[threading.Thread], None] = thread._bootstrap_inner
+def _attach_to_new_threads(recorder: Recorder) -> Iterator[None]:
+    """Patch the method that each new thread runs first, because a thread does not inherit dispatch modes."""
+    thread_class: Any = threading.Thread
+    run_thread: Callable[[threading.Thread], None] = thread_class._bootstrap_inner
 
-    def start_hooked(self: threading.Thread) -> None:
-        with _in_this_thread(recorder):
-            start(self)
+    def run_thread_with_mode(thread: threading.Thread) -> None:
+        with _attach_to_this_thread(recorder):
+            run_thread(thread)
 
-    thread._bootstrap_inner = start_hooked
+    thread_class._bootstrap_inner = run_thread_with_mode
     try:
         yield
     finally:
-        thread._bootstrap_inner = start
+        thread_class._bootstrap_inner = run_thread

@@ -1,26 +1,35 @@
-"""What a dispatcher op's schema says about it, and the few things that schemas leave out."""
+"""Describing a dispatcher op to optrace, from its schema and from the few facts that schemas leave out.
+
+An overload is one signature of an op, such as `aten.add.Tensor`. ATen is the namespace of PyTorch's own ops.
+"""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._ops import OpOverload
 
-from optrace.model.op import Arg, Op
+from optrace import Arg
+from optrace.model.protocols import Op
 
-from .builtins import COLLECTIVE_NAMESPACES
+from .namespaces import COLLECTIVE_NAMESPACES
 
-_UNINITIALISED = re.compile(r"(new_|_)?empty(_like|_strided|_permuted|_quantized|_affine_quantized)?|resize(_as)?_")
-_ALSO_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk", "record_stream")
-_MAY_COPY = ("to", "contiguous")  # views by their schemas; the dispatcher sees them under inference mode
-_RETURN_VERDICTS = ("equal", "allclose")
-_BOOKKEEPING = ("prim", "profiler")
-# These ignore what `self` held, which is often uninitialised memory.
-_OVERWRITE = ("copy_", "fill_", "zero_", "uniform_", "normal_", "random_", "bernoulli_", "exponential_")
+_RETURNS_UNINITIALISED = re.compile(
+    r"(new_|_)?empty(_like|_strided|_permuted|_quantized|_affine_quantized)?|resize(_as)?_"
+)
+# These compute as little as a view does, but their schemas do not say so.
+_UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk", "record_stream")
+# These are views by their schemas, but may copy. The dispatcher sees them under inference mode.
+_MAY_COPY = ("to", "contiguous")
+# These return no tensor, and yet compute.
+_COMPARISONS = ("equal", "allclose")
+_BOOKKEEPING_NAMESPACES = ("prim", "profiler")
+# These ignore the old values of `self`, which are often uninitialised memory.
+_OVERWRITES_SELF = ("copy_", "fill_", "zero_", "uniform_", "normal_", "random_", "bernoulli_", "exponential_")
 
-# Outputs that are partly uninitialised, or hold a seed or a workspace.
-_SCRATCH_NAMES = ("philox_seed", "philox_offset", "rng_state", "unused", "debug_attn_mask")
-_SCRATCH_RESULTS = {
+# Results that are partly uninitialised, or that hold a seed or a workspace: by their name, or by op and position.
+_SCRATCH_RESULT_NAMES = ("philox_seed", "philox_offset", "rng_state", "unused", "debug_attn_mask")
+_SCRATCH_RESULT_POSITIONS = {
     "_ctc_loss": [1],
     "_cudnn_rnn": [3, 4],
     "cudnn_batch_norm": [3],
@@ -28,66 +37,99 @@ _SCRATCH_RESULTS = {
 }
 
 
-def name_of(func: OpOverload) -> str:
-    return func._schema.name.partition("::")[2]
+class RandomnessSwitch(NamedTuple):
+    """An argument, such as `dropout_p` or `train`, that turns an op's randomness off when it is zero or false."""
+
+    position: int
+    name: str
+    default: Any
 
 
-def op_of(func: OpOverload, random: bool) -> Op:
-    schema, is_aten = func._schema, func.namespace == "aten"
+def name_of(overload: OpOverload) -> str:
+    """Return the op's name without its namespace and overload: `add` for `aten.add.Tensor`."""
+    return overload._schema.name.partition("::")[2]
+
+
+def op_of(overload: OpOverload, random: bool) -> Op:
+    """Return the `Op` under which calls of the overload are recorded. `random` says whether their results are."""
+    arguments = overload._schema.arguments
+    is_aten = overload.namespace == "aten"
     return Op(
-        str(func),
-        source=f"{func.namespace}:{name_of(func)}",
-        parameters=tuple(argument.name for argument in schema.arguments if not argument.kwarg_only),
-        defaults={a.name: a.default_value for a in schema.arguments if _has_plain_default(a)},
-        hints=_hints(func),
+        str(overload),
+        source=f"{overload.namespace}:{name_of(overload)}",
+        parameters=tuple(argument.name for argument in arguments if not argument.kwarg_only),
+        defaults={argument.name: argument.default_value for argument in arguments if _has_usable_default(argument)},
+        hints=_argument_hints(overload) | _result_hints(overload),
         random=random,
-        # A collective returns before it has filled its buffers.
-        uninitialised=func.namespace in COLLECTIVE_NAMESPACES
-        or (is_aten and bool(_UNINITIALISED.fullmatch(name_of(func)))),
+        uninitialised=_has_uninitialised_outputs(overload),
         real_integers=True,
-        declares_writes=is_aten and "norm" not in name_of(func),
-        on_request=func.namespace in _BOOKKEEPING or (is_aten and _computes_nothing(func)),
+        # The schemas of normalisations leave out that they update their running statistics.
+        declares_writes=is_aten and "norm" not in name_of(overload),
+        on_request=overload.namespace in _BOOKKEEPING_NAMESPACES or (is_aten and _computes_nothing(overload)),
         framework="torch",
     )
 
 
-def _has_plain_default(argument: Any) -> bool:
+def randomness_switches(overload: OpOverload) -> list[RandomnessSwitch] | None:
+    """Return the arguments that can turn the op's randomness off, or None if the op is never random."""
+    if torch.Tag.nondeterministic_seeded not in overload.tags:
+        return None
+    names = ["dropout_p", "dropout", "train", "training"]
+    if "dropout" in name_of(overload):
+        names.append("p")
+    return [
+        RandomnessSwitch(position, argument.name, argument.default_value)
+        for position, argument in enumerate(overload._schema.arguments)
+        if argument.name in names
+    ]
+
+
+def _has_usable_default(argument: Any) -> bool:
+    """Return whether the schema gives a default that the op would accept as an argument."""
+    if not argument.has_default_value():
+        return False
     # A schema gives a default dtype, layout or memory format as a bare number.
     is_enum = re.search("ScalarType|Layout|MemoryFormat", str(argument.real_type))
-    return bool(argument.has_default_value()) and (argument.default_value is None or not is_enum)
+    return argument.default_value is None or not is_enum
 
 
-def _computes_nothing(func: OpOverload) -> bool:
-    schema, name = func._schema, name_of(func)
-    if name in _MAY_COPY or name in _RETURN_VERDICTS:
+def _has_uninitialised_outputs(overload: OpOverload) -> bool:
+    if overload.namespace in COLLECTIVE_NAMESPACES:
+        return True  # a collective returns before it has filled its buffers
+    return overload.namespace == "aten" and bool(_RETURNS_UNINITIALISED.fullmatch(name_of(overload)))
+
+
+def _computes_nothing(overload: OpOverload) -> bool:
+    """Return whether an ATen op only makes a view, reads a tensor's metadata or allocates memory."""
+    name = name_of(overload)
+    if name in _MAY_COPY or name in _COMPARISONS:
         return False
-    is_view = func.is_view or torch.Tag.inplace_view in func.tags or name in _ALSO_VIEWS
+    schema = overload._schema
+    is_view = overload.is_view or torch.Tag.inplace_view in overload.tags or name in _UNDECLARED_VIEWS
     is_query = not schema.is_mutable and not any("Tensor" in str(result.type) for result in schema.returns)
-    return is_view or is_query or bool(_UNINITIALISED.fullmatch(name))
+    return is_view or is_query or bool(_RETURNS_UNINITIALISED.fullmatch(name))
 
 
-def _hints(func: OpOverload) -> dict[str, Arg]:
-    hints, is_aten = {}, func.namespace == "aten"
-    for argument in func._schema.arguments:
+def _argument_hints(overload: OpOverload) -> dict[str, Arg]:
+    """Return the role of each argument whose role the schema tells."""
+    is_aten = overload.namespace == "aten"
+    hints = {}
+    for argument in overload._schema.arguments:
         if "Generator" in str(argument.type):
             hints[argument.name] = Arg(role="context")
         elif argument.alias_info and argument.alias_info.is_write:
             # Only ATen promises that a keyword-only buffer is never read.
-            is_output = is_aten and (argument.is_out or name_of(func) in _OVERWRITE)
+            is_output = is_aten and (argument.is_out or name_of(overload) in _OVERWRITES_SELF)
             hints[argument.name] = Arg(role="out" if is_output else "inout")
         elif not is_aten and "Tensor" in str(argument.type):
             hints[argument.name] = Arg(role="in")
-    scratch = [i for i, result in enumerate(func._schema.returns) if result.name in _SCRATCH_NAMES]
-    scratch += _SCRATCH_RESULTS.get(name_of(func), [])
-    return hints | {f"result[{i}]": Arg(role="scratch") for i in scratch if is_aten}
+    return hints
 
 
-def randomness_switches(func: OpOverload) -> list[tuple[int, str, Any]] | None:
-    """None for an op that is never random. Else the arguments, such as `dropout_p`, that make it exact when zero.
-
-    Each is a position, a name and a default.
-    """
-    if torch.Tag.nondeterministic_seeded not in func.tags:
-        return None
-    names = ("dropout_p", "dropout", "train", "training", *["p"] * ("dropout" in name_of(func)))
-    return [(i, a.name, a.default_value) for i, a in enumerate(func._schema.arguments) if a.name in names]
+def _result_hints(overload: OpOverload) -> dict[str, Arg]:
+    """Return the role `scratch` for each result whose values must not be compared."""
+    if overload.namespace != "aten":
+        return {}
+    positions = [i for i, result in enumerate(overload._schema.returns) if result.name in _SCRATCH_RESULT_NAMES]
+    positions += _SCRATCH_RESULT_POSITIONS.get(name_of(overload), [])
+    return {f"result[{position}]": Arg(role="scratch") for position in positions}

@@ -1,4 +1,8 @@
-"""PyTorch tensors, on any device. This module is the adapter; its siblings hold the optional parts."""
+"""The adapter for PyTorch's tensors, on any device.
+
+The functions are those of the protocols in `optrace.model.protocols`. The optional ones come from sibling modules. A
+`Tensor` is optrace's description of a `torch.Tensor`, and an `Array` is a NumPy array.
+"""
 
 import ctypes
 from typing import Any
@@ -6,151 +10,198 @@ from typing import Any
 import numpy as np
 import torch
 
-from optrace.model.dtypes import DTYPES, numpy_dtype
-from optrace.model.elements import Array
-from optrace.model.errors import Unsupported
-from optrace.model.protocols import Fingerprint, Function
-from optrace.model.record import Tensor, Trait
+from optrace import Unsupported
+from optrace.adapter_api import DTYPES, Trait, numpy_dtype
+from optrace.model.protocols import Array, Fingerprint, Tensor
 
-from .plain import packer as packer
-from .plain import unpack as unpack
-from .plain import vouches_for as vouches_for
+from .compiler import compile as compile
+from .plain_values import packer as packer
+from .plain_values import unpack as unpack
+from .plain_values import vouches_for as vouches_for
 from .state import restore as restore
 from .state import snapshot as snapshot
 from .state import state as state
 
-ALIGNMENT = 64  # the CPU allocator's: any higher bit of an address is chance
-_COPIED_BYTES = 16 << 20
+ALIGNMENT = 64  # the CPU allocator aligns to this, so any higher bit of an address is chance
+_MAX_COPIED_BYTES = 16 << 20  # larger host blocks are used in place, because a copy would touch all their pages
 
-_ORDINARY = (torch.Tensor, torch.nn.Parameter)
-_NAMES = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name) and "int4" not in name}
-_BY_NAME = {name: dtype for dtype, name in _NAMES.items()} | {"int31": torch.int32}
+_SUPPORTED_CLASSES = (torch.Tensor, torch.nn.Parameter)
+_NAME_BY_DTYPE = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name) and "int4" not in name}
+_DTYPE_BY_NAME = {name: dtype for dtype, name in _NAME_BY_DTYPE.items()} | {"int31": torch.int32}
 
-_is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+_is_functorch_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
 _has_storage = torch._C._has_storage
 
-# Host memory from address 1 on. Reading through it leaves no trace, whereas `.numpy()` pins the storage's size.
-_MEMORY = memoryview((ctypes.c_ubyte * (2**62)).from_address(1))
+# A view of all host memory, in which the byte at an address has the index `address - 1`. It starts at 1 because 0 is
+# the null pointer. Reading through it leaves no trace, whereas `.numpy()` makes a storage unresizable for good.
+_HOST_MEMORY = memoryview((ctypes.c_ubyte * (2**62)).from_address(1))
 
 
 def recognises(cls: type) -> bool:
     return issubclass(cls, torch.Tensor)
 
 
-def locate(t: torch.Tensor) -> tuple[Fingerprint, int]:
-    cls = type(t)
-    if cls in _ORDINARY:
+def locate(tensor: torch.Tensor) -> tuple[Fingerprint, int]:
+    """Return a hashable summary of all that `describe` reports, and the address of the first element or 0.
+
+    This runs for every tensor of every call. Each question to PyTorch has a cost, so those with a known answer are
+    left out, and no `torch.device` is made for the CPU.
+    """
+    cls = type(tensor)
+    if cls in _SUPPORTED_CLASSES:
         try:
-            address, dtype, device = t.data_ptr(), t.dtype, t.is_cpu or t.device
-            grad, conj = t.requires_grad and 1 + t.is_leaf, dtype.is_complex and t.is_conj()
-            return (cls, dtype, t.shape, t.stride(), device, address % ALIGNMENT, grad, conj, t.is_neg()), address
+            address = tensor.data_ptr()
+            dtype = tensor.dtype
+            fingerprint = (
+                cls,
+                dtype,
+                tensor.shape,
+                tensor.stride(),
+                None if tensor.is_cpu else tensor.device,
+                address % ALIGNMENT,
+                tensor.is_leaf if tensor.requires_grad else None,
+                dtype.is_complex and tensor.is_conj(),
+                tensor.is_neg(),
+            )
+            return fingerprint, address
         except RuntimeError:
-            pass  # it has no storage, or no strides
-    return (cls, describe(t)), 0
+            pass  # the tensor has no storage, or no strides
+    return (cls, describe(tensor)), 0
 
 
-def describe(t: torch.Tensor) -> Tensor:
+def describe(tensor: torch.Tensor) -> Tensor:
+    """Return the tensor's description, without reading its values."""
     if torch._C._is_tracing():
         raise Unsupported("torch.jit.trace is running, and would see the recorder's own work")
     with torch._C.DisableTorchFunctionSubclass():
-        if reason := _unsupported(t):
-            shape = () if t.is_nested else tuple(size if type(size) is int else 0 for size in t.shape)
-            dtype = _NAMES.get(t.dtype, "uint8")
-            return Tensor(dtype, shape, device=str(t.device), framework="torch", unsupported=reason)
-        traits: dict[Trait, bool] = {
-            "conj": t.is_complex() and t.is_conj(),
-            "neg": t.is_neg(),
-            "requires_grad": t.requires_grad,
-            "non_leaf": not t.is_leaf,
-            "parameter": type(t) is torch.nn.Parameter,
-        }
+        if reason := _why_unsupported(tensor):
+            return _describe_unsupported(tensor, reason)
         return Tensor(
-            _NAMES[t.dtype],
-            tuple(t.shape),
-            t.stride(),
-            0 if _is_wrapper(t) else t.data_ptr() % ALIGNMENT,
-            str(t.device),
+            dtype=_NAME_BY_DTYPE[tensor.dtype],
+            shape=tuple(tensor.shape),
+            strides=tensor.stride(),
+            offset=tensor.data_ptr() % ALIGNMENT if _has_own_memory(tensor) else 0,
+            device=str(tensor.device),
             framework="torch",
-            traits=tuple(trait for trait, has in traits.items() if has),
+            traits=_traits_of(tensor),
         )
 
 
-def _unsupported(t: torch.Tensor) -> str | None:
-    if type(t) not in _ORDINARY:
-        return f"a {type(t).__name__}"
-    if t.is_nested or t.is_meta:
-        return "a nested tensor" if t.is_nested else "a meta tensor"
-    if t.layout != torch.strided:
-        return f"a {t.layout} tensor"
-    return None if t.dtype in _NAMES else f"a tensor of dtype {t.dtype}"
+def _why_unsupported(tensor: torch.Tensor) -> str | None:
+    """Return what kind of tensor this is, if it is a kind that cannot be rebuilt."""
+    if type(tensor) not in _SUPPORTED_CLASSES:
+        return f"a {type(tensor).__name__}"
+    if tensor.is_nested:
+        return "a nested tensor"
+    if tensor.is_meta:
+        return "a meta tensor"
+    if tensor.layout != torch.strided:
+        return f"a {tensor.layout} tensor"
+    if tensor.dtype not in _NAME_BY_DTYPE:
+        return f"a tensor of dtype {tensor.dtype}"
+    return None
 
 
-def _is_wrapper(t: torch.Tensor) -> bool:
-    return _is_transformed(t) or not _has_storage(t)
+def _describe_unsupported(tensor: torch.Tensor, reason: str) -> Tensor:
+    """Return as much of a description as fits. A symbolic size becomes 0, and an unknown dtype becomes uint8."""
+    sizes = () if tensor.is_nested else tensor.shape
+    shape = tuple(size if type(size) is int else 0 for size in sizes)
+    dtype = _NAME_BY_DTYPE.get(tensor.dtype, "uint8")
+    return Tensor(dtype, shape, device=str(tensor.device), framework="torch", unsupported=reason)
 
 
-def borrow(t: torch.Tensor, size: int) -> memoryview | None:
+def _traits_of(tensor: torch.Tensor) -> tuple[Trait, ...]:
+    flags: dict[Trait, bool] = {
+        "conj": tensor.is_complex() and tensor.is_conj(),
+        "neg": tensor.is_neg(),
+        "requires_grad": tensor.requires_grad,
+        "non_leaf": not tensor.is_leaf,
+        "parameter": type(tensor) is torch.nn.Parameter,
+    }
+    return tuple(trait for trait, is_set in flags.items() if is_set)
+
+
+def _has_own_memory(tensor: torch.Tensor) -> bool:
+    """Return False for a tensor that only wraps another, as those under `vmap` and `grad` do."""
+    return not _is_functorch_wrapper(tensor) and _has_storage(tensor)
+
+
+def borrow(tensor: torch.Tensor, size: int) -> memoryview | None:
+    """Return a view of the `size` bytes of a contiguous CPU tensor, or None if its storage does not have them."""
     try:
-        start = t.data_ptr() - 1
+        start = tensor.data_ptr() - 1
     except RuntimeError:
-        return None  # it has no storage
-    is_there = start > 0 and t.storage_offset() * t.itemsize + size <= t.untyped_storage().nbytes()
-    return _MEMORY[start : start + size] if is_there else None
+        return None  # the tensor has no storage
+    is_in_storage = start > 0 and tensor.storage_offset() * tensor.itemsize + size <= tensor.untyped_storage().nbytes()
+    return _HOST_MEMORY[start : start + size] if is_in_storage else None
 
 
-def read(t: torch.Tensor) -> Array:
-    if _is_wrapper(t):
+def read(tensor: torch.Tensor) -> Array:
+    """Return the tensor's raw elements: a view of them if they are on the CPU, and else a copy."""
+    if not _has_own_memory(tensor):
         raise Unsupported("a tensor under vmap, grad or another transform has no memory of its own")
-    dtype, shape = numpy_dtype(_NAMES[t.dtype]), t.shape
-    if 0 in shape or t._is_zerotensor():
+    dtype = numpy_dtype(_NAME_BY_DTYPE[tensor.dtype])
+    shape = tensor.shape
+    if 0 in shape or tensor._is_zerotensor():
         return np.broadcast_to(np.zeros((), dtype), shape)
-    storage, size = t.untyped_storage(), dtype.itemsize
-    strides, count = None, t.numel()
-    if not t.is_contiguous():
-        strides = [stride * size for stride in t.stride()]
-        count = 1 + sum([(length - 1) * stride for length, stride in zip(shape, t.stride(), strict=True)])
-    if (t.storage_offset() + count) * size > storage.nbytes():
+    storage = tensor.untyped_storage()
+    span_bytes, byte_strides = _span_and_strides(tensor, dtype.itemsize)
+    if tensor.storage_offset() * dtype.itemsize + span_bytes > storage.nbytes():
         raise Unsupported("its storage was freed")
-    if not t.is_cpu:
-        return _download(t)
-    start = t.data_ptr() - 1
-    borrowed = _Borrowed(shape, dtype, _MEMORY[start : start + count * size], 0, strides)
-    borrowed.owner = storage
-    return np.asarray(borrowed)
+    if not tensor.is_cpu:
+        return _download(tensor)
+    start = tensor.data_ptr() - 1
+    array = _StorageArray(shape, dtype, _HOST_MEMORY[start : start + span_bytes], 0, byte_strides)
+    array.storage = storage
+    return np.asarray(array)
 
 
-class _Borrowed(np.ndarray[Any, Any]):
-    """A view that keeps the storage under it alive."""
+def _span_and_strides(tensor: torch.Tensor, itemsize: int) -> tuple[int, list[int] | None]:
+    """Return the bytes from the first element to the end of the last, and the strides in bytes or None if row-major."""
+    if tensor.is_contiguous():
+        return tensor.numel() * itemsize, None
+    byte_strides = [stride * itemsize for stride in tensor.stride()]
+    last_element = sum([(size - 1) * stride for size, stride in zip(tensor.shape, byte_strides, strict=True)])
+    return last_element + itemsize, byte_strides
 
-    owner: Any
+
+class _StorageArray(np.ndarray[Any, Any]):
+    """An array that views a tensor's storage, and keeps that storage alive."""
+
+    storage: torch.UntypedStorage
 
 
-def _download(t: torch.Tensor) -> Array:
-    """A copy on the current stream, so it waits for the work queued there and for no other."""
-    if _is_capturing_graph(t):
+def _download(tensor: torch.Tensor) -> Array:
+    """Return a host copy of a device tensor. The copy waits for the work on the current stream, and for no other."""
+    if _is_capturing_graph(tensor):
         raise Unsupported("any read would break the graph that is being captured")
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        shape = [size if stride else 1 for size, stride in zip(t.shape, t.stride(), strict=True)]
-        raw = torch.empty(0, dtype=t.dtype, device=t.device)
-        raw.set_(t.untyped_storage(), t.storage_offset(), shape, t.stride())
-        return np.broadcast_to(read(raw.cpu()), t.shape)
+        # Copy through a new view that has no conj or neg flag, and in which each broadcast axis has one element.
+        shape = [size if stride else 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+        raw = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        raw.set_(tensor.untyped_storage(), tensor.storage_offset(), shape, tensor.stride())
+        return np.broadcast_to(read(raw.cpu()), tensor.shape)
 
 
-def _is_capturing_graph(t: torch.Tensor) -> bool:
-    backend = getattr(torch, t.device.type, None)
-    return bool(getattr(backend, "is_current_stream_capturing", bool)())
+def _is_capturing_graph(tensor: torch.Tensor) -> bool:
+    """Return whether a CUDA graph, or its like on another device, is being captured on the current stream."""
+    backend = getattr(torch, tensor.device.type, None)
+    is_capturing = getattr(backend, "is_current_stream_capturing", None)
+    return is_capturing is not None and bool(is_capturing())
 
 
-def sync(t: torch.Tensor) -> None:
-    if not (t.is_cpu or t.is_meta or _is_capturing_graph(t)):
-        torch.accelerator.synchronize(t.device)
+def sync(tensor: torch.Tensor) -> None:
+    """Wait until the work that is queued on the tensor's device is done."""
+    if not (tensor.is_cpu or tensor.is_meta or _is_capturing_graph(tensor)):
+        torch.accelerator.synchronize(tensor.device)
 
 
 def upload(memory: Array, device: str, shared: bool) -> torch.Tensor:
+    """Return a tensor of these bytes on the device. If `shared`, another framework views the same host memory."""
     storage = torch.from_numpy(memory)
     if device == "cpu":
-        # Only memory from PyTorch's own allocator can be resized, as `out=` arguments are.
-        return storage if shared or memory.size > _COPIED_BYTES else storage.clone()
+        # A copy is better where possible: `out=` arguments get resized, and only PyTorch's own memory can be.
+        return storage if shared or memory.size > _MAX_COPIED_BYTES else storage.clone()
     try:
         return storage.to(device)
     except (RuntimeError, AssertionError, ImportError) as error:
@@ -158,61 +209,42 @@ def upload(memory: Array, device: str, shared: bool) -> torch.Tensor:
         raise Unsupported(f"cannot use the device {device} ({cause}); choose one with --device") from error
 
 
-def view(storage: torch.Tensor, tensor: Tensor, start: int) -> torch.Tensor:
-    if tensor.dtype not in _BY_NAME:
-        raise Unsupported(f"PyTorch has no dtype {tensor.dtype}")
+def view(storage: torch.Tensor, description: Tensor, start: int) -> torch.Tensor:
+    """Return a view of `storage` that fits the description, and whose first element is at byte `start`."""
+    if description.dtype not in _DTYPE_BY_NAME:
+        raise Unsupported(f"PyTorch has no dtype {description.dtype}")
     memory = storage.untyped_storage()
-    offset, misaligned = divmod(int(storage.storage_offset()) * storage.itemsize + start, tensor.itemsize)
-    t = torch.empty(0, dtype=_BY_NAME[tensor.dtype], device=storage.device)
-    t.set_(memory[misaligned:] if misaligned else memory, offset, tensor.shape, tensor.element_strides)
-    return _with_traits(t, tensor.traits) if tensor.traits else t
+    start_in_memory = int(storage.storage_offset()) * storage.itemsize + start
+    offset, spare_bytes = divmod(start_in_memory, description.itemsize)
+    if spare_bytes:
+        memory = memory[spare_bytes:]  # PyTorch counts a view's offset in whole elements
+    tensor = torch.empty(0, dtype=_DTYPE_BY_NAME[description.dtype], device=storage.device)
+    tensor.set_(memory, offset, description.shape, description.element_strides)
+    return _with_traits(tensor, description.traits) if description.traits else tensor
 
 
-def _with_traits(t: torch.Tensor, traits: tuple[Trait, ...]) -> torch.Tensor:
-    torch._C._set_conj(t, "conj" in traits)
-    torch._C._set_neg(t, "neg" in traits)
+def _with_traits(tensor: torch.Tensor, traits: tuple[Trait, ...]) -> torch.Tensor:
+    """Return the tensor with its recorded flags set: lazy conjugation and negation, and its part in autograd."""
+    torch._C._set_conj(tensor, "conj" in traits)
+    torch._C._set_neg(tensor, "neg" in traits)
     if "parameter" in traits:
-        return torch.nn.Parameter(t, "requires_grad" in traits)
+        return torch.nn.Parameter(tensor, "requires_grad" in traits)
     if "non_leaf" in traits:
         with torch.enable_grad():
-            _Derived.apply(t, torch.zeros((), requires_grad=True))  # type: ignore[no-untyped-call]
-        return t
-    return t.requires_grad_("requires_grad" in traits)
+            _MakeNonLeaf.apply(tensor, torch.zeros((), requires_grad=True))  # type: ignore[no-untyped-call]
+        return tensor
+    return tensor.requires_grad_("requires_grad" in traits)
 
 
-class _Derived(torch.autograd.Function):
-    """Gives a tensor a history and leaves its memory alone. A leaf would refuse in-place ops."""
+class _MakeNonLeaf(torch.autograd.Function):
+    """An op that gives a tensor an autograd history, and leaves its memory alone. A leaf would refuse in-place ops."""
 
     @staticmethod
-    def forward(ctx: Any, t: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
-        ctx.mark_dirty(t)
-        return t
+    def forward(ctx: Any, tensor: torch.Tensor, needs_grad: torch.Tensor) -> torch.Tensor:
+        """`needs_grad` is there because autograd records an op only if one of its inputs requires a gradient."""
+        ctx.mark_dirty(tensor)
+        return tensor
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[None, None]:
         return None, None
-
-
-def compile(function: Function) -> Function:
-    """One whole graph, or an error. The reset keeps the ninth shape from silently running uncompiled."""
-    torch.compiler.reset()
-    graphs = []
-
-    def backend(graph: Any, inputs: Any) -> Any:
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("inductor")(graph, inputs)
-
-    whole = torch.compile(
-        lambda *args, **kwargs: function(*args, **kwargs), backend=backend, fullgraph=True, dynamic=False
-    )
-
-    def compiled(*args: Any, **kwargs: Any) -> Any:
-        if graphs:
-            return whole(*args, **kwargs)
-        with torch._dynamo.config.patch(suppress_errors=False):
-            result = whole(*args, **kwargs)
-        if not graphs:
-            raise Unsupported("torch.compile found nothing to compile, or is disabled")
-        return result
-
-    return compiled

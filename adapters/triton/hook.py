@@ -1,4 +1,4 @@
-"""`--hook triton`: every launch of every kernel, compiled or interpreted."""
+"""`--hook triton`, which records every launch of every Triton kernel, compiled or interpreted."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,19 +8,21 @@ from typing import Any
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
-from optrace.model.op import Op
-from optrace.model.protocols import Function, Recorder
-from optrace.runtime.functions import op_of_function
+from optrace.adapter_api import op_of_function
+from optrace.model.protocols import Function, Op, Recorder
 
-from .kernels import hide_autotuning, launch
+from .kernels import hide_autotuning, record_launch
 
-_recorders: list[Recorder] = []
+_recorders: list[Recorder] = []  # those that are attached; the last one gets the launches
 
 
 @contextmanager
 def attach(recorder: Recorder, everywhere: bool) -> Iterator[None]:
-    """Always in every thread, since a backward pass launches its kernels from autograd's."""
-    _install()
+    """Hand the launches of all threads to the recorder.
+
+    `everywhere` makes no difference, because a backward pass launches its kernels from autograd's threads.
+    """
+    _patch_triton()
     _recorders.append(recorder)
     try:
         yield
@@ -29,24 +31,25 @@ def attach(recorder: Recorder, everywhere: bool) -> Iterator[None]:
 
 
 @cache
-def _install() -> None:
+def _patch_triton() -> None:
+    """Wrap the methods that launch kernels, once. The wrappers stay, and do nothing while no recorder is attached."""
     hide_autotuning()
     for cls in (JITFunction, InterpretedFunction):
-        cls.run = _hooked(cls.run)
+        cls.run = _with_recording(cls.run)
 
 
-def _hooked(run: Function) -> Function:
+def _with_recording(run: Function) -> Function:
     @wraps(run)
-    def hooked(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def recording_run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not _recorders or hasattr(kernel, "__optrace_op__"):  # a decorated kernel records itself
             return run(kernel, *args, **kwargs)
-        return launch(_recorders[-1], _op(kernel.fn), run.__get__(kernel), args, kwargs)
+        return record_launch(_recorders[-1], _op_of_kernel(kernel.fn), run.__get__(kernel), args, kwargs)
 
-    return hooked
+    return recording_run
 
 
 @cache
-def _op(function: Function) -> Op:
+def _op_of_kernel(function: Function) -> Op:
     op = op_of_function(function)
-    op.real_integers = True
+    op.real_integers = True  # they are usually indices or offsets, which cannot be made up
     return op

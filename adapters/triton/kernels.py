@@ -1,18 +1,21 @@
-"""Triton kernels as ops. A launch's grid and options are the case's params, and it returns nothing."""
+"""Recording and replaying the launches of Triton kernels.
+
+A launch is recorded as a call that returns nothing. Its grid and its options, such as `num_warps`, are no arguments of
+the kernel, so the case keeps them as params.
+"""
 
 import sys
-from collections.abc import Callable
 from functools import cache, wraps
+from types import FrameType
 from typing import Any
 
 import triton.language as tl
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import KernelInterface
 
-from optrace.model.op import Op
-from optrace.model.protocols import Function, Recorder
-from optrace.runtime import stack
-from optrace.runtime.types import register_type
+from optrace import register_type
+from optrace.adapter_api import is_capture_on, paused
+from optrace.model.protocols import Function, Op, Recorder
 
 register_type(tl.dtype, lambda dtype: dtype.name, tl.dtype, "triton.dtype")
 register_type(tl.constexpr, lambda constant: constant.value, tl.constexpr, "triton.constexpr")
@@ -23,72 +26,93 @@ def recognises(kernel: Any) -> bool:
 
 
 def function_of(kernel: Any) -> Function:
-    """The Python function that the kernel was made from."""
-    function: Function = _jitted(kernel).fn
+    """Return the Python function that the kernel was made from."""
+    function: Function = _innermost_kernel(kernel).fn
     return function
 
 
-def _jitted(kernel: Any) -> Any:
-    """Under any autotuner and heuristics. A launch is recorded as they settle it, since the grid depends on that."""
+def _innermost_kernel(kernel: Any) -> Any:
+    """Return the `triton.jit` kernel below any autotuner and heuristics.
+
+    Launches are recorded there, because the grid depends on the arguments that those wrappers choose.
+    """
     while isinstance(kernel.fn, KernelInterface):
         kernel = kernel.fn
     return kernel
 
 
 def record(kernel: Any, op: Op, recorder: Recorder) -> Any:
-    """The kernel itself, so that other kernels can still call it."""
-    jitted = _jitted(kernel)
+    """Patch the kernel so that its launches are recorded, and return it. Other kernels could not call a wrapper."""
+    innermost = _innermost_kernel(kernel)
     hide_autotuning()
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        plain = type(jitted).run.__get__(jitted)
-        return launch(recorder, op, plain, args, kwargs) if stack.is_capture_on else plain(*args, **kwargs)
+        original_run = type(innermost).run.__get__(innermost)
+        if is_capture_on():
+            return record_launch(recorder, op, original_run, args, kwargs)
+        return original_run(*args, **kwargs)
 
-    jitted.run = run
-    kernel.__optrace_op__ = jitted.__optrace_op__ = op
+    innermost.run = run
+    kernel.__optrace_op__ = innermost.__optrace_op__ = op
     return kernel
 
 
-def launch(recorder: Recorder, op: Op, run: Callable[..., Any], args: tuple[Any, ...], given: dict[str, Any]) -> Any:
-    if given.get("warmup"):
-        return run(*args, **given)
-    names = {*op.parameters, *op.defaults}
-    kwargs = {name: value for name, value in given.items() if name in names}
-    options = {name: value for name, value in given.items() if name not in names and name != "warmup"}
-    if callable(options["grid"]):
-        options["grid"] = options["grid"]({**op.defaults, **dict(zip(op.parameters, args, strict=False)), **kwargs})
-    compiled = []  # what `run` returns is the program's, not the op's result
+def record_launch(recorder: Recorder, op: Op, run: Function, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """Return `run(*args, **keywords)`, and record the launch. `run` is the kernel's bound method of that name."""
+    if keywords.get("warmup"):  # this only compiles the kernel
+        return run(*args, **keywords)
+    kwargs, options = _split_keywords(op, args, keywords)
+    compiled_kernel = None  # Triton's `run` returns this to the program, but it is no result of the op
 
-    def launched(*args: Any, **kwargs: Any) -> None:
-        compiled.append(run(*args, **kwargs, **options, warmup=False))
+    def launch(*args: Any, **kwargs: Any) -> None:
+        nonlocal compiled_kernel
+        compiled_kernel = run(*args, **kwargs, **options, warmup=False)
 
-    caller = sys._getframe(2)
-    while caller.f_back and caller.f_globals.get("__name__", "").startswith("triton."):
-        caller = caller.f_back
-    recorder.call(op, launched, args, kwargs, caller, params=options)
-    return compiled[0]
+    caller = _first_frame_outside_triton(sys._getframe(2))  # frame 1 is the patched `run`
+    recorder.call(op, launch, args, kwargs, caller, params=options)
+    return compiled_kernel
+
+
+def _split_keywords(op: Op, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the kernel's own keyword arguments, and the launch options. A grid that is a function is evaluated."""
+    parameters = {*op.parameters, *op.defaults}
+    kwargs = {name: value for name, value in keywords.items() if name in parameters}
+    options = {name: value for name, value in keywords.items() if name not in parameters and name != "warmup"}
+    grid = options["grid"]
+    if callable(grid):
+        positional = dict(zip(op.parameters, args, strict=False))
+        options["grid"] = grid({**op.defaults, **positional, **kwargs})
+    return kwargs, options
+
+
+def _first_frame_outside_triton(frame: FrameType) -> FrameType:
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("triton."):
+        frame = frame.f_back
+    return frame
 
 
 @cache
 def hide_autotuning() -> None:
-    """An autotuner's trial launches are not the program's calls."""
+    """Patch Triton's autotuner, once, so that its trial launches are not recorded as calls of the program."""
     bench = Autotuner._bench
 
     @wraps(bench)
-    def paused(*args: Any, **kwargs: Any) -> Any:
-        with stack.paused():
+    def unrecorded_bench(*args: Any, **kwargs: Any) -> Any:
+        with paused():
             return bench(*args, **kwargs)
 
-    Autotuner._bench = paused
+    Autotuner._bench = unrecorded_bench
 
 
 def launcher(kernel: Any) -> Function:
-    jitted = _jitted(kernel)
+    """Return a function that launches the kernel with a case's arguments, grid and options."""
+    innermost = _innermost_kernel(kernel)
 
     def launch_case(
         *args: Any, grid: Any, num_warps: Any = None, num_stages: Any = None, num_ctas: Any = None, **kwargs: Any
     ) -> None:
         options = {"num_warps": num_warps, "num_stages": num_stages, "num_ctas": num_ctas}
-        jitted[tuple(grid)](*args, **kwargs, **{name: value for name, value in options.items() if value is not None})
+        given_options = {name: value for name, value in options.items() if value is not None}
+        innermost[tuple(grid)](*args, **kwargs, **given_options)
 
     return launch_case

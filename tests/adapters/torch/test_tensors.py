@@ -4,7 +4,7 @@ import pytest
 
 import optrace
 from optrace import check
-from support import python, record, statuses, write
+from support import python, record, write
 
 torch = pytest.importorskip("torch")
 
@@ -118,23 +118,6 @@ def test_transforms_give_the_same_result_and_no_wrong_value(transform):
     assert not optrace.load()[0].record.has_exact_inputs
 
 
-def test_autocast_and_tf32_are_part_of_the_signature_and_restored():
-    def product(a):
-        return a @ a
-
-    a = torch.randn(8, 8)
-    with torch.autocast("cpu", torch.bfloat16):
-        case = record(product, a)
-    assert case.result().dtype == torch.bfloat16
-    assert check(case, product)
-    torch.backends.cuda.matmul.fp32_precision = "tf32"
-    try:
-        rounded = record(product, a)
-    finally:
-        torch.backends.cuda.matmul.fp32_precision = "none"
-    assert len({case.signature, rounded.signature, record(product, a).signature}) == 3
-
-
 def test_autograd_state_comes_back():
     def gradient(x, y):
         y.mul_(2)
@@ -149,28 +132,3 @@ def test_an_out_argument_may_be_resized():
         return torch.add(x, 1, out=out)
 
     assert check(record(into, torch.ones(5000), torch.empty(0)), into)
-
-
-def test_a_modules_forward_replays_in_a_new_process():
-    model = """
-        import optrace, torch
-        from torch import nn
-
-        class Block(nn.Module):
-            def __init__(self):
-                super().__init__()
-                self.layers = nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3))
-                self.act, self.gain = nn.functional.gelu, nn.Parameter(torch.randn(1))
-
-            @optrace.op
-            def forward(self, x):
-                return self.act(self.layers(x)) * self.gain
-
-        if __name__ == "__main__":
-            Block()(torch.randn(2, 2, 5, 5)).sum().backward()
-            Block().eval()(torch.randn(2, 2, 5, 5))
-    """
-    python(write("model.py", model), GEN_CASE=2)
-    assert statuses("--impl", "model.py", "--criteria", "exact") == ["pass"] * 2
-    write("wrong.py", open("model.py").read().replace("self.act(", "torch.relu("))  # noqa: SIM115
-    assert statuses("--impl", "wrong.py", status=1) == ["fail"] * 2

@@ -1,0 +1,34 @@
+"""Makes mypy check each adapter module against each protocol that it implements. Python never imports this stub.
+
+A new adapter module, or a new optional part of one, needs a line here.
+"""
+
+from optrace.model import protocols
+
+from . import jax, numpy
+from .torch import builtins, collectives, launcher, tensors
+from .torch import hook as torch_hook
+from .triton import hook as triton_hook
+from .triton import kernels
+
+numpy_adapter: protocols.Adapter = numpy
+numpy_plain_values: protocols.PlainValues = numpy
+
+jax_adapter: protocols.Adapter = jax
+jax_stateful: protocols.Stateful = jax
+jax_plain_values: protocols.PlainValues = jax
+jax_compiler: protocols.Compiler = jax
+
+torch_adapter: protocols.Adapter = tensors
+torch_lender: protocols.Lender = tensors
+torch_stateful: protocols.Stateful = tensors
+torch_plain_values: protocols.PlainValues = tensors
+torch_compiler: protocols.Compiler = tensors
+torch_builtins: protocols.Builtins = builtins
+torch_collective_names: protocols.CollectiveNames = builtins
+torch_collectives: protocols.Collectives = collectives
+torch_launcher: protocols.Launcher = launcher
+torch_dispatch_hook: protocols.Hook = torch_hook
+
+triton_launch_hook: protocols.Hook = triton_hook
+triton_kernels: protocols.Kernels = kernels

@@ -1,0 +1,97 @@
+"""Recording PyTorch's values that are not tensors: dtypes, devices, sizes, layouts and modules.
+
+Such a value is packed as a kind, such as `"dtype"`, and a tree of data that optrace can record.
+"""
+
+from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
+
+import torch
+
+from optrace import Unsupported
+
+# The classes whose instances are constants of the `torch` module, such as `torch.float32` and `torch.strided`.
+_CONSTANT_CLASSES = {cls.__name__: cls for cls in (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)}
+
+# The attributes that are empty in a new module, most of them tables of hooks. A case omits them while they are empty.
+_EMPTY_BY_DEFAULT = {name for name, value in vars(torch.nn.Module()).items() if not value}
+# The attributes in which a module keeps its parameters, buffers and children, each a dict by name.
+_MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
+
+
+def constant_name(constant: object) -> str:
+    """Return `"float32"` for `torch.float32`."""
+    return str(constant).removeprefix("torch.")
+
+
+def packer(cls: type) -> Callable[[Any], tuple[str, Any] | None] | None:
+    """Return the function that turns an instance into its kind and tree, or None if the class is not PyTorch's."""
+    if cls in _CONSTANT_CLASSES.values():
+        return lambda constant: (cls.__name__, constant_name(constant))
+    if cls is torch.device:
+        return lambda device: ("device", str(device))
+    if cls is torch.Size:
+        return lambda size: ("size", list(size))
+    if issubclass(cls, torch.nn.Module):
+        return _pack_module
+    return None
+
+
+def _pack_module(module: torch.nn.Module) -> tuple[str, Any]:
+    """Pack a module as a dict of its class and its attributes.
+
+    Parameters, buffers and children become entries of that dict, so that their paths are as in a state dict. The
+    tables that they came from keep only their names.
+    """
+    attributes = {name: value for name, value in vars(module).items() if name not in _EMPTY_BY_DEFAULT or value}
+    for table in _MEMBER_TABLES:
+        if table in attributes:
+            members = vars(module)[table]
+            attributes[table] = list(members)
+            attributes.update(members)
+    return "module", {"class": type(module), **attributes}
+
+
+def unpack(kind: str, tree: Any) -> Any:
+    """Return the value that was packed as `kind` and `tree`."""
+    match kind:
+        case "device":
+            return torch.device(tree)
+        case "size":
+            return torch.Size(tree)
+        case "module":
+            return _unpack_module(tree)
+    constant = vars(torch).get(tree)
+    if kind not in _CONSTANT_CLASSES or not isinstance(constant, _CONSTANT_CLASSES[kind]):
+        raise Unsupported(f"PyTorch has no {kind} {tree}")
+    return constant
+
+
+def _unpack_module(attributes: dict[str, Any]) -> torch.nn.Module:
+    """Return a module with these attributes, without running its class's `__init__`."""
+    cls = attributes.pop("class")
+    if not (isinstance(cls, type) and issubclass(cls, torch.nn.Module)):
+        # If the class was not found, `cls` is a placeholder. Formatting that raises an error with a better message.
+        raise Unsupported(f"{cls} is no torch.nn.Module")
+    for table in _MEMBER_TABLES:
+        member_names = attributes.get(table, ())
+        attributes[table] = {name: attributes.pop(name) for name in member_names}
+    module = object.__new__(cls)
+    vars(module).update(vars(torch.nn.Module()) | attributes)
+    return module
+
+
+def vouches_for(value: Any) -> bool:
+    """Return whether a case may refer to the value by name.
+
+    It may refer to the layers of `torch.nn`, and to the public functions of `torch.nn.functional`, which modules often
+    keep as attributes.
+    """
+    if issubclass(type(value), type):
+        return issubclass(value, torch.nn.Module) and value.__module__.startswith("torch.nn.modules.")
+    if type(value) not in (FunctionType, BuiltinFunctionType):
+        return False
+    if value.__module__ not in ("torch.nn.functional", "torch._C._nn") or value.__name__.startswith("_"):
+        return False
+    return vars(torch.nn.functional).get(value.__name__) is value

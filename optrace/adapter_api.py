@@ -1,0 +1,50 @@
+"""The helpers that an adapter may use, besides `optrace`'s top-level names and `optrace.model.protocols`.
+
+This module is public, and docs/adapters.md describes each name. The adapters that ship with optrace use nothing
+else, so any other adapter can do all that they do. Importing this module imports NumPy.
+"""
+
+from msgspec.structs import replace
+
+from optrace.model.distributions import Constant, Gaussian, Uniform
+from optrace.model.dtypes import DTYPES, DType, dtype_named, numpy_dtype
+from optrace.model.elements import view_elements
+from optrace.model.inline import with_inline_values
+from optrace.model.nodes import find_tagged
+from optrace.model.op import Op
+from optrace.model.record import Node, Trait
+from optrace.runtime import stack
+from optrace.runtime.bounded_cache import BoundedCache
+from optrace.runtime.functions import op_of_function
+from optrace.runtime.stack import paused
+
+__all__ = [
+    "DTYPES",
+    "BoundedCache",
+    "Constant",
+    "DType",
+    "Gaussian",
+    "Node",
+    "Op",
+    "Trait",
+    "Uniform",
+    "dtype_named",
+    "is_capture_on",
+    "numpy_dtype",
+    "op_of_function",
+    "paused",
+    "replace",
+    "tensor_names",
+    "view_elements",
+    "with_inline_values",
+]
+
+
+def is_capture_on() -> bool:
+    """Return whether any thread of this process may be recording. If not, a wrapper can skip the recorder."""
+    return stack.is_capture_on
+
+
+def tensor_names(argument: Node) -> list[str]:
+    """Return the names of the tensors in one of a record's arguments. They are keys of `Record.tensors`."""
+    return find_tagged(argument, "tensor")
