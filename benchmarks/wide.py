@@ -21,7 +21,7 @@ import torch
 
 import optrace
 from benchmarks.peers.timing import added, duration, interleaved
-from optrace.recording.summary import tally
+from optrace.recording import summary
 
 NEW = "PyTorch, a new signature on each call"
 sizes = itertools.count(1)
@@ -155,7 +155,7 @@ def main():
             for number, row in enumerate(tables[name](Path(folder))):
                 print("| " + " | ".join(row) + " |" + ("" if number else "\n" + "|---" * len(row) + "|"), flush=True)
         print()
-    tally.settings.clear()
+    summary.cancel()
 
 
 if __name__ == "__main__":

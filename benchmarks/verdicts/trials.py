@@ -78,7 +78,7 @@ def _run_in_float64(reference: Kernel, args: list[Tensor], nudge: Nudge | None) 
     """Return the reference's result from float64 inputs. A nudge changes them first by tiny random factors."""
     arrays = [arg.double().numpy() for arg in args]
     if nudge:
-        arrays = [nudge.applied(str(position), array) for position, array in enumerate(arrays)]
+        arrays = [nudge.apply(str(position), array) for position, array in enumerate(arrays)]
     return reference(*map(torch.from_numpy, arrays)).numpy()
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from optrace import __version__
 from optrace.model.errors import OptraceError
-from optrace.recording.session import stop_for_good
+from optrace.recording.control import stop_without_summary
 
 if TYPE_CHECKING:
     from typer import Typer
@@ -26,7 +26,7 @@ def main() -> None:
         sys.exit(0)
     chosen = sys.argv[1] if len(sys.argv) > 1 else ""
     # The command's own calls must not be recorded. Only `run` passes the capture variables on, to its program.
-    stop_for_good(keep_variables=chosen == "run")
+    stop_without_summary(keep_variables=chosen == "run")
     app = _build_app([chosen] if chosen in COMMANDS else COMMANDS)
     try:
         app(prog_name="optrace")

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from optrace.cli.options import CasePath, Compile, CriteriaText, Device, Golden, Impl, Json, OnlyRun, Ops, Ref, Timeout
-from optrace.cli.output import complain, count, print_json, print_table, progress, say, stdout_reserved
+from optrace.cli.output import complain, format_count, print_json, print_table, progress, say, stdout_reserved
 from optrace.cli.selection import Selection
 from optrace.diagnose.bench import TimedCase, group_by_op, slowest_first, speed_up, time_cases, total_seconds
 from optrace.formats.load import estimate_case_count
@@ -84,8 +84,10 @@ def _print_timings(cases: list[TimedCase]) -> None:
     case_rows = map(_case_row, timed[:_ROWS_SHOWN])
     print_table(("case", "calls", "median", "spread", "total", "speed-up", "status"), case_rows)
     say("")
-    calls = count(sum(case.calls for case in timed), "call")
-    summary = f"Timed {len(timed):,} of {count(len(cases), 'case')}: {_SecondsCell(total_seconds(timed))} for {calls}"
+    calls = format_count(sum(case.calls for case in timed), "call")
+    summary = (
+        f"Timed {len(timed):,} of {format_count(len(cases), 'case')}: {_SecondsCell(total_seconds(timed))} for {calls}"
+    )
     if speed_up(timed):
         summary += f", and a speed-up of {_format_speed_up(timed)} over the reference"
     say(f"{summary}.")
@@ -109,7 +111,7 @@ def _print_problems(verdicts: list[Verdict]) -> None:
     for verdict in failures[:_ROWS_SHOWN]:
         say(f"{verdict.status.upper()} {verdict.id}", f"  {verdict.reason}")
     if len(failures) > _ROWS_SHOWN:
-        say(f"... and {count(len(failures) - _ROWS_SHOWN, 'more failure')}; --json lists them all")
+        say(f"... and {format_count(len(failures) - _ROWS_SHOWN, 'more failure')}; --json lists them all")
     skip_reasons = Counter(verdict.reason for verdict in verdicts if verdict.status == "skipped")
     for reason, case_count in skip_reasons.most_common(_ROWS_SHOWN):
         say(f"{case_count:,} skipped: {reason}")

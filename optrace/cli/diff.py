@@ -8,7 +8,7 @@ from typer import Argument, Exit, Option
 
 from optrace.cli.diff_summary import DiffSummary
 from optrace.cli.options import CriteriaText, Json, Ops
-from optrace.cli.output import complain, count, print_json, say
+from optrace.cli.output import complain, format_count, print_json, say
 from optrace.diagnose.compact_calls import read_compact_calls
 from optrace.diagnose.diff.compare_runs import compare_runs
 from optrace.diagnose.diff.findings import AGREEING_KINDS, ComparedCall
@@ -72,7 +72,7 @@ def _choose_runs(a: Path, b: Path | None, names: list[str]) -> tuple[list[CallLo
 
 
 def _describe_run(logs: list[CallLog], call_count: int) -> str:
-    return f"run {logs[0].header.run} in {logs[0].path.parent}, {count(call_count, 'call')}"
+    return f"run {logs[0].header.run} in {logs[0].path.parent}, {format_count(call_count, 'call')}"
 
 
 def _json_rows(compared_calls: Iterable[ComparedCall], summary: DiffSummary) -> Iterator[dict[str, Any]]:

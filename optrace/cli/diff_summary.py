@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from optrace.cli.output import count
+from optrace.cli.output import format_count
 from optrace.diagnose.compact_calls import CompactCall
 from optrace.diagnose.diff.findings import (
     AGREEING_KINDS,
@@ -91,13 +91,13 @@ class DiffSummary:
             headline = "The runs part at" if index == 0 else "Also"
             yield from self._describe_call(headline, group.first)
             if group.later_calls:
-                yield f"  The same goes for {count(group.later_calls, 'later call')} of this op."
+                yield f"  The same goes for {format_count(group.later_calls, 'later call')} of this op."
         if self._steepest_drift is not None and not origins:
             yield from self._describe_drift(self._steepest_drift)
         yield from self._list_unpaired("only_a", "A")
         yield from self._list_unpaired("only_b", "B")
         totals = [f"{self._counts[kind]:,} {label}" for kind, label in _LABELS.items() if kind in self._counts]
-        yield f"\n{count(self._counts.total(), 'call')}: {', '.join(totals)}."
+        yield f"\n{format_count(self._counts.total(), 'call')}: {', '.join(totals)}."
         yield self.conclusion()
 
     def conclusion(self) -> str:
@@ -108,7 +108,7 @@ class DiffSummary:
         opening = "The runs differ, and" if self.exit_status == 1 else "The runs are not known to agree:"
         call = first_unknown.call
         example = f"{call.context.op} #{call.number} ({first_unknown.finding.reason})"
-        return f"{opening} {count(self._counts['unknown'], 'call')} could not be compared, first {example}."
+        return f"{opening} {format_count(self._counts['unknown'], 'call')} could not be compared, first {example}."
 
     def _groups_of(self, *kinds: str) -> list[_SimilarCalls]:
         return [group for group in self._groups.values() if group.first.finding.kind in kinds]
@@ -136,10 +136,10 @@ class DiffSummary:
         if groups:
             yield f"\nOnly in {run}:"
         for group in groups[:_MAX_LISTED_OPS]:
-            more = f", and {count(group.later_calls, 'more call')} of it" if group.later_calls else ""
+            more = f", and {format_count(group.later_calls, 'more call')} of it" if group.later_calls else ""
             yield f"  {group.first.call}{more}"
         if len(groups) > _MAX_LISTED_OPS:
-            yield f"  ... and {count(len(groups) - _MAX_LISTED_OPS, 'other op')}"
+            yield f"  ... and {format_count(len(groups) - _MAX_LISTED_OPS, 'other op')}"
 
 
 def _describe_errors(finding: Finding) -> str:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from typer import Option
 
 from optrace.cli.options import CasePath, Json, OnlyRun, Ops
-from optrace.cli.output import complain, count, print_json, say
+from optrace.cli.output import complain, format_count, print_json, say
 from optrace.cli.selection import Selection
 from optrace.model.errors import CaseError
 from optrace.store.case import Case
@@ -43,7 +43,7 @@ def command(
     if json:
         print_json(rows)
     else:
-        say(f"exported {count(len(rows), 'case')} to {output}")
+        say(f"exported {format_count(len(rows), 'case')} to {output}")
     selection.finish()
 
 
@@ -60,7 +60,7 @@ def _print_notes(rows: list[dict[str, Any]]) -> None:
     """Print each note once for each op, with the number of cases that it applies to."""
     case_counts = Counter((row["op"], note) for row in rows for note in row["notes"])
     for (op, note), case_count in case_counts.items():
-        complain(f"{op}, {count(case_count, 'case')}: {note}")
+        complain(f"{op}, {format_count(case_count, 'case')}: {note}")
 
 
 def _limit_per_signature(cases: Iterable[Case], limit: int) -> Iterator[Case]:

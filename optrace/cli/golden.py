@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from optrace.cli.options import Json, Ops, Ref, Timeout
-from optrace.cli.output import complain, count, print_json, say, stdout_reserved
+from optrace.cli.output import complain, format_count, print_json, say, stdout_reserved
 from optrace.cli.selection import Selection
 from optrace.formats.golden import golden_folder
 from optrace.model.errors import CaseError, Unsupported, UsageError
@@ -44,7 +44,7 @@ def command(
     if json:
         print_json({"op": case.op, "id": case.id, "path": str(folder)} for folder, case in written.items())
     else:
-        say(f"wrote {count(len(written), 'golden')} to {output}")
+        say(f"wrote {format_count(len(written), 'golden')} to {output}")
     selection.finish(1 if has_failures else 0)
 
 

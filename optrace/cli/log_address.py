@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from optrace.cli.output import complain, count
+from optrace.cli.output import complain, format_count
 from optrace.model.errors import UsageError
 from optrace.store.log.entries import CallBegin
 from optrace.store.log.logged_call import LoggedCall
@@ -21,7 +21,7 @@ class _NearestTensor(NamedTuple):
     def __str__(self) -> str:
         where = "before the start" if self.is_above_address else "past the end"
         call = f"{self.begin.op} #{self.begin.call} {self.begin.site}"
-        return f"{count(self.distance, 'byte')} {where} of {self.name}, last seen in {call}"
+        return f"{format_count(self.distance, 'byte')} {where} of {self.name}, last seen in {call}"
 
 
 def parse_address(text: str) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from optrace.cli.output import complain, count, print_json, say
+from optrace.cli.output import complain, format_count, print_json, say
 from optrace.diagnose.compact_calls import read_compact_calls
 from optrace.diagnose.nan.search import NanSearch
 from optrace.model.errors import UsageError
@@ -39,9 +39,9 @@ def _notes(search: NanSearch, has_origins: bool) -> Iterator[str]:
     """Yield sentences that say how much the search checked, and what it passed over."""
     could_check_none = search.checked_calls == 0 and search.unchecked_calls > 0
     if not has_origins and not could_check_none:
-        yield f"No NaN or Inf was made in the {count(search.checked_calls, 'call')} that could be checked."
+        yield f"No NaN or Inf was made in the {format_count(search.checked_calls, 'call')} that could be checked."
     if search.mask_calls:
-        yield f"Passed over: {count(search.mask_calls, 'call')} whose infinities serve as a mask."
+        yield f"Passed over: {format_count(search.mask_calls, 'call')} whose infinities serve as a mask."
     if search.unchecked_calls:
-        unchecked = count(search.unchecked_calls, "call")
+        unchecked = format_count(search.unchecked_calls, "call")
         yield f"{unchecked} could not be checked ({search.why_unchecked}); GEN_CASE=2 keeps values."

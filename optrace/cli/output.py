@@ -66,7 +66,7 @@ class ByteCount(float):
         return f"{size:.3g} PB"
 
 
-def count(number: int, noun: str) -> str:
+def format_count(number: int, noun: str) -> str:
     """Return the number with its noun: `1 case`, or `1,024 cases`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from optrace.cli.options import Compile, CriteriaText, Device, Golden, Impl, Json, OneCase, Ops, Ref, Timeout
-from optrace.cli.output import count, print_json, say, stdout_reserved
+from optrace.cli.output import format_count, print_json, say, stdout_reserved
 from optrace.cli.selection import one_case
 from optrace.diagnose.reduce.reduction import Reduction, reduce_case
 from optrace.model.criteria import parse_criteria
@@ -64,8 +64,8 @@ def _json_row(large: Case, small: Case, reduction: Reduction) -> dict[str, Any]:
 
 
 def _print_changes(large: Case, small: Case, reduction: Reduction) -> None:
-    sizes = f"from {count(_count_elements(large), 'element')} to {_count_elements(small):,}"
-    say(f"{large.op}: {sizes}, in {count(reduction.kernel_runs, 'run')}")
+    sizes = f"from {format_count(_count_elements(large), 'element')} to {_count_elements(small):,}"
+    say(f"{large.op}: {sizes}, in {format_count(reduction.kernel_runs, 'run')}")
     say(*(f"  {name}: {large.record.tensors[name]} -> {tensor}" for name, tensor in small.record.tensors.items()))
     for (name, before), (_, after) in zip(_format_arguments(large), _format_arguments(small), strict=True):
         if before != after:

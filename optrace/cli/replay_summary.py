@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from optrace.cli.output import count, print_table, say
+from optrace.cli.output import format_count, print_table, say
 from optrace.replay.checking.verdict import FAILURES, STATUSES, Verdict
 
 _FAILURES_SHOWN_PER_OP = 3
@@ -32,8 +32,8 @@ def print_summary(verdicts: list[Verdict]) -> None:
 
     implemented_ops = {verdict.op for verdict in verdicts if verdict.cause != "not implemented"}
     by_status = ", ".join(f"{totals[status]:,} {status}" for status in statuses)
-    coverage = f"The implementation covers {len(implemented_ops)} of {count(len(by_op), 'op')}."
-    say(f"{count(len(verdicts), 'case')}: {by_status}. {coverage}")
+    coverage = f"The implementation covers {len(implemented_ops)} of {format_count(len(by_op), 'op')}."
+    say(f"{format_count(len(verdicts), 'case')}: {by_status}. {coverage}")
 
 
 def _print_failures(op: str, failures: list[Verdict]) -> None:
@@ -52,26 +52,27 @@ def _print_reasons_for_not_comparing(verdicts: list[Verdict]) -> None:
     for (status, reason), case_count in reasons.most_common(_REASONS_SHOWN):
         say(f"{case_count:,} {status}: {reason}")
     if len(reasons) > _REASONS_SHOWN:
-        say(f"... and {count(len(reasons) - _REASONS_SHOWN, 'other reason')}; --json lists them all")
+        say(f"... and {format_count(len(reasons) - _REASONS_SHOWN, 'other reason')}; --json lists them all")
 
 
 def notes_on(verdicts: list[Verdict], conflicts: list[tuple[str, str]], strict: bool) -> Iterator[str]:
     """Yield sentences that say how much the verdicts prove. A conflict is two cases that contradict each other."""
     if reproduced := sum(verdict.only_reproduces for verdict in verdicts):
         yield (
-            f"In {count(reproduced, 'case')}, a function was compared with its own results: "
+            f"In {format_count(reproduced, 'case')}, a function was compared with its own results: "
             "that shows only that it reproduces them."
         )
     if ops := sorted({verdict.op for verdict in verdicts if verdict.lacks_reference}):
         yield f"--ref does not implement {_name_some(ops)}: those cases were run without it."
     if not_compared := sum(verdict.fails(strict) and not verdict.fails() for verdict in verdicts):
-        yield f"--strict fails {count(not_compared, 'case')} whose values were not compared."
+        yield f"--strict fails {format_count(not_compared, 'case')} whose values were not compared."
     if weak := sum(verdict.weak for verdict in verdicts):
-        yield f"{count(weak, 'case')} could hardly have failed: the expected values are empty, zeros, NaN or unchanged."
+        cases = format_count(weak, "case")
+        yield f"{cases} could hardly have failed: the expected values are empty, zeros, NaN or unchanged."
     for first, second in conflicts[:_CONFLICTS_SHOWN]:
         yield f"Conflict: {first} and {second} have equal inputs and different outputs."
     if len(conflicts) > _CONFLICTS_SHOWN:
-        yield f"... and {count(len(conflicts) - _CONFLICTS_SHOWN, 'more conflict')}."
+        yield f"... and {format_count(len(conflicts) - _CONFLICTS_SHOWN, 'more conflict')}."
     if not any(verdict.status in ("pass", *FAILURES) for verdict in verdicts):
         yield "Nothing was compared."
 

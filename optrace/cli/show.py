@@ -8,9 +8,9 @@ import msgspec
 from optrace.cli.options import Json, OneCase
 from optrace.cli.output import complain, print_json, say
 from optrace.cli.selection import named_cases
-from optrace.metrics.statistics import statistics
+from optrace.metrics.statistics import summarise_array
 from optrace.model.descriptor import INT32_LIMIT
-from optrace.model.elements import compact, resolve_conj_neg
+from optrace.model.elements import in_memory_order, resolve_conj_neg
 from optrace.model.nodes import format_node
 from optrace.model.record import Outcome, Tensor
 from optrace.store.case import Case
@@ -78,8 +78,8 @@ def _tensor_row(case: Case, name: str, tensor: Tensor) -> dict[str, Any]:
     # msgspec leaves out fields that have their default values, but these four are always wanted.
     row |= {"dtype": tensor.dtype, "shape": tensor.shape, "strides": tensor.element_strides, "device": tensor.device}
     if tensor.has_values:
-        stored_elements = compact(case.read_tensor(name, tensor), tensor)
-        row["statistics"] = statistics(resolve_conj_neg(stored_elements, tensor))
+        stored_elements = in_memory_order(case.read_tensor(name, tensor), tensor)
+        row["statistics"] = summarise_array(resolve_conj_neg(stored_elements, tensor))
     else:
         row["omitted"] = tensor.encoded.omitted
     return row

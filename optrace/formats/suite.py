@@ -156,7 +156,7 @@ def _read_distribution(data_range: SuiteObject, dtype: DType) -> Distribution | 
         return Constant(low)
     if dtype.kind == "bool":
         return None  # booleans drawn from [0, 1) would all be false
-    low, high = _fill_missing_bound(low, high, usual_range(dtype.name))
+    low, high = _fill_missing_bound(low, high, default_range(dtype.name))
     if not low < high < math.inf:
         raise UsageError(f"data_range: there is nothing to draw from min {low} to max {high}")
     return Uniform(low, high) if dtype.inexact else _integer_range(low, high, dtype)
@@ -182,7 +182,7 @@ def _integer_range(low: float, high: float, dtype: DType) -> Uniform:
     return Uniform(low, high)
 
 
-def usual_range(dtype: str) -> Uniform:
+def default_range(dtype: str) -> Uniform:
     """Return the range that an input of this dtype is drawn from if its case gives none."""
     if DTYPES[dtype].inexact:
         return Uniform(-1, 1)

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from optrace.metrics.comparison import Comparison
 from optrace.metrics.default.cancellation import NUDGES, Nudge, is_cancellation
-from optrace.metrics.default.scale import LONG_LINE
+from optrace.metrics.default.scale import LONG_LINE_LENGTH
 from optrace.metrics.judge import judge
 from optrace.metrics.rounding import dtype_of
 from optrace.model.criteria import Criteria
@@ -40,4 +40,4 @@ def judge_with_escalation(
 
 def nudges_for(element_count: int) -> tuple[Nudge, ...]:
     """Return the nudges that `judge_with_escalation` may ask for, on a result of this many elements."""
-    return NUDGES if element_count < LONG_LINE else ()
+    return NUDGES if element_count < LONG_LINE_LENGTH else ()

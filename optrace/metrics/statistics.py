@@ -9,7 +9,7 @@ from optrace.model.elements import Array
 _BLOCK_SIZE = 1 << 16  # elements; a large array is converted to float64 one block at a time
 
 
-def statistics(array: Array) -> dict[str, float]:
+def summarise_array(array: Array) -> dict[str, float]:
     """Return the `min`, `max` and `mean` of the finite values, and the counts `zeros`, `nan` and `inf`.
 
     The first three are left out if no value is finite. A complex value counts as its magnitude.

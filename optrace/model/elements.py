@@ -36,7 +36,7 @@ def view_elements(memory: Any, tensor: Tensor, start: int) -> Array:
     return np.ndarray(tensor.shape, dtype, memory, start, strides)
 
 
-def compact(array: Array, tensor: Tensor) -> Array:
+def in_memory_order(array: Array, tensor: Tensor) -> Array:
     """Return a view of `array` whose row-major order is the tensor's memory order. Broadcast axes get size 1."""
     if tensor.strides is None:
         return array
@@ -71,7 +71,7 @@ def pack(array: Array, tensor: Tensor, order: Order = "memory") -> Array:
     elif order == "rows":
         packed = np.ascontiguousarray(array, dtype)
     else:
-        packed = np.ascontiguousarray(compact(array, tensor), dtype)
+        packed = np.ascontiguousarray(in_memory_order(array, tensor), dtype)
     return packed.ravel().view(_BYTE)
 
 
@@ -83,7 +83,7 @@ def unpack(data: Any, tensor: Tensor, order: Order = "memory") -> Array:
     if order == "span":
         start, _ = tensor.extent
         return np.ndarray(tensor.shape, dtype, data, -start, tensor.byte_strides)
-    # Undo the steps of `compact`, last first.
+    # Undo the steps of `in_memory_order`, last first.
     axes = _axes_by_falling_stride(tensor.strides)
     shape = _compact_shape(tensor)
     array = np.ndarray([shape[axis] for axis in axes], dtype, data).transpose(np.argsort(axes))
@@ -93,7 +93,7 @@ def unpack(data: Any, tensor: Tensor, order: Order = "memory") -> Array:
 
 def copy_elements(target: Array, values: Array, tensor: Tensor) -> None:
     """Copy `values` into `target`, which has the tensor's strides. A broadcast element is written only once."""
-    compact(target, tensor)[...] = compact(values, tensor)
+    in_memory_order(target, tensor)[...] = in_memory_order(values, tensor)
 
 
 def resolve_conj_neg(array: Array, tensor: Tensor) -> Array:

@@ -97,7 +97,7 @@ class Op:
         return self.parameters[:1] == ("self",) and self.framework is None
 
     @cached_property
-    def is_plain(self) -> bool:
+    def has_plain_arguments(self) -> bool:
         """Whether the arguments can be recorded as they are: there is no instance, context or function of hints."""
         if self.is_method or callable(self.hints):
             return False

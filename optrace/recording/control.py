@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from optrace.model.errors import Unsupported, UsageError
 from optrace.model.mask import MaskLike
-from optrace.recording import identity
+from optrace.recording import identity, summary
 from optrace.recording.dispatcher import BlockDispatcher
 from optrace.recording.session import Session
 from optrace.recording.settings import Settings, absolute_path, checked_mask, checked_mode
@@ -49,6 +49,17 @@ def set_mode(mode: int) -> None:
     settings = _process_settings or _read_settings(mode=mode)
     if settings is not None:
         _start_process_session(replace(settings, mode=mode))
+
+
+def stop_without_summary(keep_variables: bool) -> None:
+    """End the process's session with no summary. Unless `keep_variables`, child processes start without one too.
+
+    optrace's own commands call this, since they are often started from a shell that still has GEN_CASE set.
+    """
+    stack.turn_off()
+    summary.cancel()
+    if not keep_variables:
+        os.environ.pop("GEN_CASE", None)
 
 
 def capture(

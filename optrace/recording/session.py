@@ -9,10 +9,9 @@ from weakref import WeakSet
 
 from optrace.model.mask import Mask, MaskChoice
 from optrace.model.op import Op
-from optrace.recording import identity, notices, summary
+from optrace.recording import identity, notices
 from optrace.recording.settings import Settings
 from optrace.recording.tally import tally
-from optrace.runtime import stack
 
 if TYPE_CHECKING:
     from optrace.recording.observers.group import ObserverGroup
@@ -72,17 +71,6 @@ class Session:
         """Drop the parent's observers and lock, so that the child writes files of its own."""
         self.observers = None
         self._lock = threading.Lock()
-
-
-def stop_for_good(keep_variables: bool) -> None:
-    """End the process's session with no summary. Unless `keep_variables`, child processes start without one too.
-
-    optrace's own commands call this, since they are often started from a shell that still has GEN_CASE set.
-    """
-    stack.turn_off()
-    summary.cancel()
-    if not keep_variables:
-        os.environ.pop("GEN_CASE", None)
 
 
 def _renew_sessions() -> None:

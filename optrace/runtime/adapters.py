@@ -146,7 +146,7 @@ def describe(tensor: Any) -> Tensor:
     return _descriptions.get(fingerprint) or _descriptions.put(fingerprint, adapter.describe(tensor))
 
 
-def is_vouched_for(value: Any) -> bool:
+def is_harmless_framework_value(value: Any) -> bool:
     """Return whether a case may name this class or function, because it is a framework's own and harmless."""
     parts = map(plain_values, imported_frameworks())
     return any(part is not None and part.vouches_for(value) for part in parts)

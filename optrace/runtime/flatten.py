@@ -55,15 +55,15 @@ class ArgumentWalk:
     """One pass over nested arguments, which makes their keys and collects the tensors in them.
 
     `tensors` lists each occurrence of a tensor in the order of the walk, and `addresses` has the address of each.
-    Set `conceals` before walking a result whose values must not be kept: its numbers and strings are then left out.
+    Set `omits_scalars` before walking a result whose values must not be kept, to leave out its numbers and strings.
     """
 
-    __slots__ = ("_container_count", "_enclosing_ids", "addresses", "conceals", "tensors")
+    __slots__ = ("_container_count", "_enclosing_ids", "addresses", "omits_scalars", "tensors")
 
     def __init__(self) -> None:
         self.tensors: list[Any] = []
         self.addresses: list[int] = []
-        self.conceals = False
+        self.omits_scalars = False
         self._enclosing_ids: tuple[int, ...] = ()  # of the containers that the walk is inside
         self._container_count = 0
 
@@ -82,7 +82,7 @@ class ArgumentWalk:
                 self.tensors.append(value)
                 self.addresses.append(address)
                 keys.append(fingerprint)
-            elif self.conceals and issubclass(cls, _DATA_TYPES):
+            elif self.omits_scalars and issubclass(cls, _DATA_TYPES):
                 keys.append(("omitted", cls.__name__))
             elif cls in _OWN_KEY_TYPES:
                 keys.append(value)
@@ -142,7 +142,12 @@ def _generic_key(walk: ArgumentWalk, value: Any) -> Key:
     if issubclass(cls, enum.Enum):
         member = value.value if issubclass(cls, enum.Flag) else value.name  # a combination of flags has no name
         return ("enum", qualified_name(cls), member)
-    if issubclass(cls, type) or inspect.isfunction(value) or inspect.isbuiltin(value) or adapters.is_vouched_for(value):
+    if (
+        issubclass(cls, type)
+        or inspect.isfunction(value)
+        or inspect.isbuiltin(value)
+        or adapters.is_harmless_framework_value(value)
+    ):
         return ("name", qualified_name(value))
     if issubclass(cls, tuple):
         # A named tuple that is written in C has only `__match_args__`.
@@ -172,7 +177,7 @@ def _self_key(walk: ArgumentWalk, argument: SelfArgument) -> Key:
 
 def _sequence_key(tag: str, walk: ArgumentWalk, value: Any) -> Key:
     # Most lists and tuples are shapes or axes. Their items are their own keys, so they need no walk.
-    if not walk.conceals and _OWN_KEY_TYPES.issuperset(map(type, value)):
+    if not walk.omits_scalars and _OWN_KEY_TYPES.issuperset(map(type, value)):
         return (tag, tuple(value))
     return walk.container_key(value, value, tag)
 

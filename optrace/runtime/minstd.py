@@ -15,7 +15,7 @@ import numpy as np
 
 from optrace.model.distributions import Minstd
 from optrace.model.dtypes import DTYPES, numpy_dtype
-from optrace.model.elements import Array, best_order, compact, stored_count, unpack
+from optrace.model.elements import Array, best_order, in_memory_order, stored_count, unpack
 from optrace.model.record import Order, Tensor
 
 _MULTIPLIER = 16807
@@ -45,7 +45,7 @@ def _position_blocks(tensor: Tensor, order: Order) -> Iterator[Array]:
     for start in range(0, count, _BLOCK_SIZE):
         positions = np.arange(start, min(start + _BLOCK_SIZE, count))
         if tensor.strides and count < stored_count(tensor, "span"):  # there are gaps between the elements
-            shape = compact(np.broadcast_to(False, tensor.shape), tensor).shape
+            shape = in_memory_order(np.broadcast_to(False, tensor.shape), tensor).shape
             strides = sorted(map(abs, tensor.strides), reverse=True)
             positions = np.dot(strides, np.unravel_index(positions, shape))
         yield positions

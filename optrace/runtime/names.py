@@ -103,7 +103,7 @@ def _is_harmless(value: Any) -> bool:
 
     It may use what an adapter declares harmless, a class of plain data, and a class that has ops among its methods.
     """
-    if adapters.is_vouched_for(value):
+    if adapters.is_harmless_framework_value(value):
         return True
     if not isinstance(value, type) or hasattr(value, "__del__"):
         return False

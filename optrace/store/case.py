@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType, TracebackType
-from typing import Any
+from typing import Any, final
 
 from msgspec.structs import replace
 
@@ -27,6 +27,7 @@ from optrace.store.files import safe_name, write_atomically
 from optrace.store.value_sources import FOLDER_VALUES, ValueSource
 
 
+@final
 @dataclass(frozen=True, repr=False)
 class Case:
     """One call of an op: its arguments and, if the call ended, its outcome."""

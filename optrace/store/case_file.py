@@ -26,8 +26,8 @@ MAX_FILE_BYTES = 2 << 30
 MAX_ELEMENTS = 2**40
 MAX_SPAN_BYTES = 2**42
 
-UNFINISHED = b'{"unfinished":true}\n}\n'  # the tail of a case whose call has not ended
-IN_FLIGHT = ".unfinished.json"  # how the name of such a case's file ends
+UNFINISHED_TAIL = b'{"unfinished":true}\n}\n'  # the tail of a case whose call has not ended
+UNFINISHED_SUFFIX = ".unfinished.json"  # how the name of such a case's file ends
 
 encode_json = msgspec.json.Encoder().encode
 _decode_record = msgspec.json.Decoder(Record).decode
@@ -91,11 +91,11 @@ class CaseTemplate:
 
     def __init__(self, text: bytes) -> None:
         """Make a template from text that was rendered with the tensors that `slots` returns."""
-        self.name = head_digest(text)
+        self.digest = head_digest(text)
         self._format = text.replace(b"%", b"%%").replace(b"\0", b"%b")
 
     @classmethod
-    def slots(cls, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    def with_placeholders(cls, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Return the tensors with a placeholder instead of their values."""
         return {name: replace(tensor, values=cls._PLACEHOLDER) for name, tensor in tensors.items()}
 
@@ -129,10 +129,10 @@ def parse_record(text: bytes, path: Path) -> Record | None:
         record = _decode_record(text)
         _check_record(record)
     except (msgspec.MsgspecError, UsageError, RecursionError, UnicodeError) as error:
-        if path.name.endswith(IN_FLIGHT):
+        if path.name.endswith(UNFINISHED_SUFFIX):
             head, end_of_head, tail = text.partition(_END_OF_HEAD)
-            if end_of_head and tail != UNFINISHED:
-                return parse_record(head + end_of_head + UNFINISHED, path)
+            if end_of_head and tail != UNFINISHED_TAIL:
+                return parse_record(head + end_of_head + UNFINISHED_TAIL, path)
             if not end_of_head and _is_syntax_error(error):
                 return None
         raise CaseError(explain_json_error(error, text, path, _locate_error(error, text))) from error

@@ -54,10 +54,10 @@ def unique_name() -> str:
 
 def create_file(path: str, data: Any) -> None:
     """Write a new file, and its folder if need be. If the writing fails, no file is left."""
-    os.close(create_open(path, data))
+    os.close(create_and_keep_open(path, data))
 
 
-def create_open(path: str, data: Any) -> int:
+def create_and_keep_open(path: str, data: Any) -> int:
     """Write a new file as `create_file` does, but leave it open, and return its descriptor."""
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
     try:
@@ -98,7 +98,7 @@ def write_atomically(path: str, data: Any) -> None:
     rename_unless_present(temporary, path)
 
 
-def link(existing: str, path: str) -> bool:
+def try_link(existing: str, path: str) -> bool:
     """Try to make `path` a hard link to `existing`, and return whether that worked.
 
     Some file systems have no hard links, and ext4 allows only 65,000 to a file.

@@ -12,12 +12,12 @@ from io import FileIO
 from optrace.runtime.bounded_cache import BoundedCache
 from optrace.store import files
 from optrace.store.budget import DiskBudget, count_blocks
-from optrace.store.case_file import IN_FLIGHT, UNFINISHED
+from optrace.store.case_file import UNFINISHED_SUFFIX, UNFINISHED_TAIL
 from optrace.store.files import safe_name
 from optrace.store.log.entries import ProcessInfo, start_log
 from optrace.store.values import ValueFiles
 
-_UNFINISHED_ID_SUFFIX = IN_FLIGHT.removesuffix(".json")
+_UNFINISHED_ID_SUFFIX = UNFINISHED_SUFFIX.removesuffix(".json")
 _MOST_OPEN_CASES = 4  # thousands of async calls in flight must not use up the program's file descriptors
 
 
@@ -86,7 +86,7 @@ class CaseFolder:
         path = f"{self.path}/{safe_name(op)}/{name}"
         if not os.access(path, os.F_OK):
             other_path = self._value_file_paths.get(name)
-            if other_path is None or not files.link(other_path, path):
+            if other_path is None or not files.try_link(other_path, path):
                 return False
         self._value_file_paths.put(name, path)
         return True
@@ -95,7 +95,7 @@ class CaseFolder:
         """Write an unfinished case, and return its temporary id."""
         op_folder = safe_name(op)
         unfinished_id = f"{op_folder}_{files.unique_name()}{_UNFINISHED_ID_SUFFIX}"
-        descriptor = files.create_open(f"{self.path}/{op_folder}/{unfinished_id}.json", head + UNFINISHED)
+        descriptor = files.create_and_keep_open(f"{self.path}/{op_folder}/{unfinished_id}.json", head + UNFINISHED_TAIL)
         if len(self._case_descriptors) < _MOST_OPEN_CASES:
             self._case_descriptors[unfinished_id] = descriptor
         else:
@@ -110,7 +110,7 @@ class CaseFolder:
         if descriptor is None:
             descriptor = os.open(unfinished_path, os.O_WRONLY)
         try:
-            files.write_at(descriptor, tail.ljust(len(UNFINISHED)), len(head))
+            files.write_at(descriptor, tail.ljust(len(UNFINISHED_TAIL)), len(head))
         finally:
             os.close(descriptor)
         files.rename_unless_present(unfinished_path, f"{op_path}/{case_id}.json")

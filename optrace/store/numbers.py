@@ -14,7 +14,7 @@ from optrace.model.errors import UsageError
 from optrace.model.record import Tensor
 
 # For each complex dtype, the dtype of its real and imaginary parts.
-PARTS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
+COMPLEX_PART_DTYPES = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 
 
 def to_numbers(array: Array, tensor: Tensor) -> Any:
@@ -61,7 +61,7 @@ def _flatten_numbers(numbers: Any, tensor: Tensor) -> list[Any]:
     """Return the numbers as one new list, after checking that their shape suits the tensor."""
     given = np.array(numbers, object)
     shape = _shape_of_numbers(tensor)
-    count = 2 * tensor.count if tensor.dtype in PARTS else tensor.count
+    count = 2 * tensor.count if tensor.dtype in COMPLEX_PART_DTYPES else tensor.count
     accepted_shapes = (shape, (count,), (count // 2, 2))  # nested, flat, or a flat list of pairs
     if given.size != count or (count > 0 and given.shape not in accepted_shapes):
         raise UsageError(f"{tensor} needs numbers of shape {list(shape)}, not {list(given.shape)}")
@@ -98,9 +98,9 @@ def _parse_integer(item: Any) -> int:
 
 def _dtype_of_numbers(tensor: Tensor) -> DType:
     """Return the dtype of each written number. For a complex tensor, that is the dtype of its parts."""
-    return DTYPES[PARTS.get(tensor.dtype, tensor.dtype)]
+    return DTYPES[COMPLEX_PART_DTYPES.get(tensor.dtype, tensor.dtype)]
 
 
 def _shape_of_numbers(tensor: Tensor) -> tuple[int, ...]:
     """Return the shape of the nested lists. A complex tensor has one more axis, for its two parts."""
-    return (*tensor.shape, 2) if tensor.dtype in PARTS else tensor.shape
+    return (*tensor.shape, 2) if tensor.dtype in COMPLEX_PART_DTYPES else tensor.shape

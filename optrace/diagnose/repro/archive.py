@@ -1,6 +1,6 @@
 """Packing the source that a script runs into a zip archive, from which Python can import it.
 
-The archive has the script's entry point, the adapters of the case's frameworks, and whatever those import from
+The archive has the script's entry point, optrace's own adapters, and whatever those import from
 optrace. Small stand-ins take the place of optrace's own dependencies. Everything is moved into one package, so that
 it neither needs nor hides what is installed.
 """
@@ -18,6 +18,7 @@ from optrace.diagnose.repro.narrow_floats import BYTE_TABLES_FILE, make_byte_tab
 
 PACKAGE = "repro_lib"
 ENTRY_POINT = "optrace.diagnose.repro.standalone"
+_OWN_PACKAGES = ("optrace", "optrace_adapters")
 _ADAPTER_GROUP = "optrace.adapters"
 
 # The modules that the archive has a stand-in for, each with the stand-in's file in this folder.
@@ -27,21 +28,25 @@ _STAND_INS = {
 _LIBRARIES = [name for name in _STAND_INS if name != "optrace"]
 
 
-def make_archive(frameworks: set[str]) -> bytes:
-    """Return the archive for a case of these frameworks."""
-    adapter_modules = _adapter_modules(frameworks)
-    own_packages = {"optrace", *(module.partition(".")[0] for module in adapter_modules.values())}
-    entry_point_lines = [f"{name} = {PACKAGE}.{module}" for name, module in adapter_modules.items()]
+def make_archive() -> bytes:
+    """Return the bytes of the archive."""
+    # A script has no use for hooks. A vendor's adapter is not copied: the script imports the installed one.
+    points = [point for point in entry_points(group=_ADAPTER_GROUP) if not point.name.endswith(".hook")]
+    own_adapters = [point.module for point in points if _is_own(point.module)]
+    entry_point_lines = [
+        f"{point.name} = {PACKAGE}.{point.value}" if _is_own(point.module) else f"{point.name} = {point.value}"
+        for point in points
+    ]
     texts = {
         f"{PACKAGE}/__init__.py": "",
         f"{PACKAGE}/optrace/diagnose/repro/{BYTE_TABLES_FILE}": make_byte_tables(),
         f"{PACKAGE}-1.dist-info/METADATA": f"Name: {PACKAGE}\nVersion: 1\n",
         f"{PACKAGE}-1.dist-info/entry_points.txt": "\n".join([f"[{PACKAGE}.adapters]", *entry_point_lines, ""]),
     }
-    sources = _import_closure([ENTRY_POINT, *adapter_modules.values()], own_packages)
+    sources = _import_closure([ENTRY_POINT, *own_adapters])
     sources |= {library: _STAND_INS[library] for library in _LIBRARIES}
     for module, path in sources.items():
-        texts[f"{PACKAGE}/{_path_in_archive(module, path)}"] = _redirect_imports(path.read_text("utf-8"), own_packages)
+        texts[f"{PACKAGE}/{_path_in_archive(module, path)}"] = _redirect_imports(path.read_text("utf-8"))
 
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
@@ -50,27 +55,17 @@ def make_archive(frameworks: set[str]) -> bytes:
     return buffer.getvalue()
 
 
-def _adapter_modules(frameworks: set[str]) -> dict[str, str]:
-    """Return the module of each entry point that a script may need, by the entry point's name.
-
-    These are the adapters that come in the same packages as those of the frameworks. A script has no use for hooks.
-    """
-    modules = {point.name: point.module for point in entry_points(group=_ADAPTER_GROUP)}
-    packages = {modules[framework].partition(".")[0] for framework in frameworks if framework in modules}
-    return {
-        name: module
-        for name, module in modules.items()
-        if module.partition(".")[0] in packages and not name.endswith(".hook")
-    }
+def _is_own(module: str) -> bool:
+    return module.partition(".")[0] in _OWN_PACKAGES
 
 
-def _import_closure(roots: Iterable[str], packages: set[str]) -> dict[str, Path]:
-    """Return the file of each root, and of each module in `packages` that the roots import, however indirectly."""
+def _import_closure(roots: Iterable[str]) -> dict[str, Path]:
+    """Return the file of each root, and of each module of optrace that the roots import, however indirectly."""
     sources: dict[str, Path] = {}
     pending = list(roots)
     while pending:
         module = pending.pop()
-        if module in sources or module.partition(".")[0] not in packages:
+        if module in sources or not _is_own(module):
             continue
         path = _source_file(module)
         if path is not None:
@@ -113,9 +108,9 @@ def _path_in_archive(module: str, path: Path) -> str:
     return f"{folders}/__init__.py" if _is_package(module, path) else f"{folders}.py"
 
 
-def _redirect_imports(source: str, own_packages: set[str]) -> str:
+def _redirect_imports(source: str) -> str:
     """Return the source with its imports pointed into the archive. A library's stand-in has no submodules."""
-    own, libraries = "|".join(own_packages), "|".join(_LIBRARIES)
+    own, libraries = "|".join(_OWN_PACKAGES), "|".join(_LIBRARIES)
     source = re.sub(rf"(?m)^( *)from ({own})\b", rf"\1from {PACKAGE}.\2", source)
     source = re.sub(rf"(?m)^( *)from ({libraries})\b[\w.]*", rf"\1from {PACKAGE}.\2", source)
     source = re.sub(rf"(?m)^( *)import ({own}|{libraries})$", rf"\1from {PACKAGE} import \2", source)

@@ -28,12 +28,11 @@ _MOST_ELEMENTS_AS_NUMBERS = 256
 
 
 class ScriptData(NamedTuple):
-    """A case, what is expected of it, the value files that both name, and the frameworks that it may use."""
+    """A case, what is expected of it, and the value files that both name."""
 
     record: Record
     expectations: Expectations
     value_files: dict[str, bytes]
-    frameworks: set[str]
 
 
 def prepare_script_data(case: Case, plan: Plan) -> ScriptData:
@@ -62,7 +61,6 @@ class _DataCollector:
 
     def __init__(self, trial: Trial) -> None:
         self._case = trial.case
-        self._kernel = trial.kernel
         self._reference = trial.reference
         self._files: values.ValueFiles = {}
 
@@ -72,10 +70,8 @@ class _DataCollector:
             expectations = Expectations(self._generate_inputs())
         if self._reference:
             expectations = self._with_answers(expectations, self._reference)
-        frameworks = {tensor.framework for _, tensor in record.all_tensors}
-        frameworks |= {"numpy", self._kernel.framework, self._kernel.likely_framework}
         files = {name: bytes(data) for name, data in self._files.items()}
-        return ScriptData(record, expectations, files, {name for name in frameworks if name})
+        return ScriptData(record, expectations, files)
 
     def _encode_recorded(self, name: str, tensor: Tensor) -> Tensor:
         if not tensor.has_values:

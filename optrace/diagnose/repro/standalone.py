@@ -14,10 +14,11 @@ from typing import Any
 
 import msgspec
 
-from optrace.diagnose.repro import standin_optrace
+from optrace import adapter_api as adapter_api  # A vendor's adapter may import it.
 from optrace.diagnose.repro.expected import CASE_FILE, EXPECTED_FILE, Expectations
 from optrace.diagnose.repro.narrow_floats import judge_arrays_of_bits
 from optrace.diagnose.repro.saved import SavedInputs, SavedReference
+from optrace.model import protocols as protocols  # A vendor's adapter may import it.
 from optrace.model.dtypes import numpy_dtype
 from optrace.model.errors import OptraceError, Unsupported
 from optrace.model.record import Record
@@ -41,8 +42,7 @@ class Repro:
         self.case = Case(record, folder / CASE_FILE, record.op, source=SavedInputs(self._expectations.generated_inputs))
         self._impl = [_locate_kernel_file(name, folder.parent) for name in impl]
         self._options = options
-        # A kernel's `@optrace.implements` and `optrace.Unsupported` must be those of the code that runs it.
-        sys.modules["optrace"] = standin_optrace
+        _answer_to_the_name_optrace()
 
     def main(self) -> int:
         """Print the verdict, and return the exit status."""
@@ -75,6 +75,17 @@ class Repro:
             return False
         has_recorded_outputs = any(tensor.has_values for tensor in record.outputs.values())
         return self._expectations.observation is not None or (record.has_exact_inputs and has_recorded_outputs)
+
+
+def _answer_to_the_name_optrace() -> None:
+    """Make `import optrace` give the archive's copy, in a kernel's module and in a vendor's adapter.
+
+    Their `@optrace.implements` and `optrace.Unsupported` must be those of the code that runs them.
+    """
+    copy = __name__.removesuffix(".diagnose.repro.standalone")
+    for name, module in list(sys.modules.items()):
+        if name == copy or name.startswith(f"{copy}."):
+            sys.modules["optrace" + name.removeprefix(copy)] = module
 
 
 def _parse_arguments() -> argparse.Namespace:

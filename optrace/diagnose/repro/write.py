@@ -60,7 +60,7 @@ def write_repro(case: Case, plan: Plan, folder: Path) -> Path:
     contents = data.value_files | {
         CASE_FILE: render_head(data.record) + render_tail(data.record.outcome),
         EXPECTED_FILE: encode_json(data.expectations),
-        f"{PACKAGE}.zip": make_archive(data.frameworks),
+        f"{PACKAGE}.zip": make_archive(),
     }
     folder.mkdir(parents=True, exist_ok=True)
     if data_folder.exists():

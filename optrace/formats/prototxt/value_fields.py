@@ -16,7 +16,7 @@ from optrace.formats.prototxt.syntax import LiteralSpan, TextBlock
 from optrace.model.dtypes import DTYPES, DType, numpy_dtype
 from optrace.model.elements import Array
 from optrace.model.errors import Unsupported, UsageError
-from optrace.store.numbers import PARTS
+from optrace.store.numbers import COMPLEX_PART_DTYPES
 
 # The field for the bits of each standard float. Other floats, such as bfloat16, use `value_ui`.
 _STANDARD_FLOAT_BITS_FIELDS = {"float16": "value_i", "float32": "value_i", "float64": "value_l"}
@@ -35,7 +35,7 @@ _OCTAL_START = re.compile(rb"[ +-]0\d")
 
 def scalar_type(dtype: str) -> str:
     """Return the dtype of one listed value of a tensor of this dtype."""
-    return "int16" if dtype == "int31" else PARTS.get(dtype, dtype)
+    return "int16" if dtype == "int31" else COMPLEX_PART_DTYPES.get(dtype, dtype)
 
 
 def read_scalars(tensor_block: TextBlock, field: str, dtype: str) -> Array:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optrace.metrics.default.scale import LONG_LINE
+from optrace.metrics.default.scale import LONG_LINE_LENGTH
 from optrace.metrics.default.tolerance import accumulates_in, limits_of
 from optrace.model.dtypes import DTYPES, DType
 from optrace.model.elements import Array
@@ -26,7 +26,7 @@ class Nudge(NamedTuple):
     seed: int
     step: float
 
-    def applied(self, name: str, values: Array) -> Array:
+    def apply(self, name: str, values: Array) -> Array:
         """Return the nudged values of the input called `name`. Inputs of different names get different signs."""
         generator = np.random.default_rng([self.seed, zlib.crc32(name.encode())])
         signs = generator.choice((-1, 1), values.shape)
@@ -41,7 +41,7 @@ def is_cancellation(actual: Array, dtype: DType, precise_result: Callable[[Nudge
 
     `precise_result` runs the reference on float64 inputs, with a nudge or without. It returns None if it cannot.
     """
-    if actual.size >= LONG_LINE or dtype.kind != "float":
+    if actual.size >= LONG_LINE_LENGTH or dtype.kind != "float":
         return False
     precise = precise_result(None)
     if precise is None:

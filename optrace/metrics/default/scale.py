@@ -18,7 +18,7 @@ from optrace.model.elements import Array
 
 MASK_MAGNITUDE = 2.0**13  # just under 1e4, the smallest value in common use as an attention mask
 QUANTILE = 0.75  # this quantile is about one standard deviation of normal values, and ignores a quarter of outliers
-LONG_LINE = 8  # a line of this many elements is long enough to show how large its values are
+LONG_LINE_LENGTH = 8  # a line of this many elements is long enough to show how large its values are
 
 # The quantile of a line is raised to allow for chance, so that only one line in this many still looks too small.
 _CHANCE_ODDS = 1e6
@@ -63,7 +63,7 @@ def typical_sizes(sizes: Array) -> Array:
 def _starting_sizes(sizes: Array) -> Array:
     """Return the typical size before any line is looked at: one for the tile, or one for each of its small matrices."""
     lengths = [length for length in sizes.shape if length > 1]
-    is_batch_of_small_matrices = len(lengths) > 2 and max(lengths[-2:]) < 2 * LONG_LINE
+    is_batch_of_small_matrices = len(lengths) > 2 and max(lengths[-2:]) < 2 * LONG_LINE_LENGTH
     if is_batch_of_small_matrices:
         # Their rows are too short to say much, so each whole matrix is read as one line.
         matrices = sizes.reshape(-1, lengths[-2] * lengths[-1])
@@ -78,8 +78,8 @@ def _line_axes(shape: tuple[int, ...]) -> list[int]:
     axes = [axis for axis in reversed(range(len(shape))) if shape[axis] > 1]
     if len(axes) < 2:
         return []  # the only line is the whole tile
-    chosen = axes[:2] + [axis for axis in axes[2:] if shape[axis] >= LONG_LINE]
-    return sorted(chosen, key=lambda axis: shape[axis] < LONG_LINE)
+    chosen = axes[:2] + [axis for axis in axes[2:] if shape[axis] >= LONG_LINE_LENGTH]
+    return sorted(chosen, key=lambda axis: shape[axis] < LONG_LINE_LENGTH)
 
 
 def _line_factors(relative_sizes: Array, axis: int) -> Array:

@@ -66,11 +66,11 @@ class CaseWriter:
         """Begin a case with the values of these live tensors, or a bare case if a limit has been reached."""
         if self._folder.budget.is_used_up:
             return self._begin_past_disk_limit(signature)
-        if self._limit is not None and not self._limit.has_room(signature.template.name):
+        if self._limit is not None and not self._limit.has_room(signature.template.digest):
             return self._begin_past_case_limit(signature)
         files: ValueFiles = {}
         case = OpenCase(signature, self._policy.read_inputs(signature.readers, inputs, files), None)
-        if self._limit is not None and not self._limit.take_place(signature.template.name, case.digest):
+        if self._limit is not None and not self._limit.take_place(signature.template.digest, case.digest):
             return self._begin_past_case_limit(signature)
         is_on_disk = case.digest in self._written_ids
         if not is_on_disk and not self._folder.store_values(signature.op.name, files, count_blocks(len(case.head))):

@@ -69,7 +69,7 @@ class ObserverGroup:
         call.input_addresses = signature.pick(call.addresses) if signature.has_aliasing else call.addresses.copy()
         # Until an observer keeps the call's values, nothing that describes its end may quote them.
         call.keeps_values = False
-        call.conceals = True
+        call.omits_scalars = True
 
         try:
             for observer in self._observers:

@@ -96,7 +96,7 @@ class OpenCall(ArgumentWalk):
         strings.
         """
         self.keeps_values = True
-        self.conceals = not outputs_too
+        self.omits_scalars = not outputs_too
 
     def describe_error(self) -> str:
         """Return the exception's type. Its message may quote the data, so it is added only where values are kept."""

@@ -46,7 +46,7 @@ def signature_of(
     op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], params: Mapping[str, Any] | None, walk: ArgumentWalk
 ) -> Signature:
     """Return the signature of a call, and collect its input tensors in `walk`."""
-    if op.is_plain and not kwargs and not params:
+    if op.has_plain_arguments and not kwargs and not params:
         key: _KeyFields = (op, walk.keys(args))
     else:
         key = _full_key(op, args, kwargs, params, walk)
@@ -73,7 +73,7 @@ def _full_key(
 ) -> _KeyFields:
     """Return all the fields of the call's `CallKey`."""
     hint_items: Hashable = ()
-    if not op.is_plain:
+    if not op.has_plain_arguments:
         hints = op.hints
         if callable(hints):
             hints = hints(*args, **kwargs)

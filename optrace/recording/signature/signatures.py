@@ -98,7 +98,7 @@ class Signature(TensorTable):
             random=op.random,
             uninitialised=op.uninitialised,
             meta=msgspec.to_builtins(dict(op.meta), enc_hook=str) if op.meta else {},
-            tensors=CaseTemplate.slots(self.tensors),
+            tensors=CaseTemplate.with_placeholders(self.tensors),
         )
         self.template = CaseTemplate(render_head(self.record))  # the text of a case up to its outcome
         # The arguments that the call could store a tensor in. A framework's own ops get only copies of their lists.
@@ -168,8 +168,8 @@ class OutputSignature(TensorTable):
         """Return the text of a case's outcome, with a gap for the values of each output and each changed input."""
         template = self._templates.get(changes)
         if template is None:
-            tensors = CaseTemplate.slots(self.tensors)
-            outcome = Outcome(self._result, tensors, CaseTemplate.slots(dict(changes)), self._stored)
+            tensors = CaseTemplate.with_placeholders(self.tensors)
+            outcome = Outcome(self._result, tensors, CaseTemplate.with_placeholders(dict(changes)), self._stored)
             template = self._templates.put(changes, CaseTemplate(render_tail(outcome)))
         return template
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from optrace.model.elements import Array, compact, stored_count
+from optrace.model.elements import Array, in_memory_order, stored_count
 from optrace.replay.checking.poison import poison_element
 from optrace.runtime.memory import HostBlock
 
@@ -51,7 +51,7 @@ class Guard:
         np.not_equal(memory[used], self._gap_filler(), out=differs[used].view(bool))
         # The tensors' own bytes are cleared, which leaves only the gaps.
         for name, tensor in self._block.tensors.items():
-            elements = compact(self._block.view(name, differs), tensor)
+            elements = in_memory_order(self._block.view(name, differs), tensor)
             elements[...] = np.zeros(tensor.itemsize, np.uint8).view(elements.dtype)[0]
         return bool(differs.any())
 

@@ -46,7 +46,7 @@ class _WidenedValues:
         with np.errstate(invalid="ignore"):
             values = input_values(self.narrow_case, name).astype(numpy_dtype(tensor.dtype))
             if self.nudge and DTYPES[tensor.dtype].inexact:
-                return self.nudge.applied(name, values)
+                return self.nudge.apply(name, values)
             return values
 
 

@@ -15,7 +15,7 @@ from msgspec import json
 from msgspec.structs import replace
 
 from optrace.formats.golden import with_golden
-from optrace.formats.suite import usual_range
+from optrace.formats.suite import default_range
 from optrace.metrics.default.cancellation import Nudge
 from optrace.model.distributions import Constant
 from optrace.model.errors import Unsupported
@@ -38,7 +38,7 @@ def cases_by_rank(case: Case, golden: Path | None = None) -> list[Case]:
 
 def _with_seeds_of_rank(case: Case, rank: int) -> Case:
     def reseed(name: str, tensor: Tensor) -> Tensor:
-        distribution = tensor.distribution or usual_range(tensor.dtype)
+        distribution = tensor.distribution or default_range(tensor.dtype)
         if isinstance(distribution, Constant):
             return tensor
         seed = xxhash.xxh3_64_intdigest(json.encode([case.op, name, tensor.shape, distribution.seed, rank]))

@@ -1,15 +1,17 @@
 """`optrace repro`. Scripts run in a Python that has the frameworks, but neither optrace nor its libraries."""
 
 import ast
+import re
 import runpy
 import shutil
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import optrace
-from support import cli, hand_written, python, record, rows, write
+from support import ROOT, cli, hand_written, python, record, rows, write
 
 ABSENT = ("optrace", "msgspec", "xxhash", "ml_dtypes", "wrapt", "structlog", "zstandard", "typer", "rich")
 X = np.random.default_rng(0).standard_normal((3, 20), np.float32)
@@ -176,3 +178,16 @@ def test_jax():
     source = "import jax, optrace\n@optrace.op\n@jax.jit\ndef f(x): return {}x"
     case = record(f, jax.numpy.asarray(X, "bfloat16"))
     fails_until_fixed(case, source.format(""), source.format("-"), keep=["ml_dtypes"])
+
+
+def test_a_vendors_adapter_is_used_where_it_is_installed_and_is_not_copied():
+    page = (ROOT / "docs/adapters.md").read_text()
+    for name, source in re.findall(r"```python\n# (\w+\.py)\n(.*?)```", page, re.DOTALL):
+        write(name, source)
+    write("chip-1.dist-info/METADATA", "Name: chip\nVersion: 1\n")
+    write("chip-1.dist-info/entry_points.txt", "[optrace.adapters]\nchip = chip_optrace\n")
+    python("ops.py", GEN_CASE=2)
+    cli("repro", "gen_case", "--impl", write("kernel.py", "def relu(x): return x"), "-o", "bug", PYTHONPATH=".")
+    assert [name for name in zipfile.ZipFile("bug/repro_data/repro_lib.zip").namelist() if "chip" in name] == []
+    assert bare("bug/repro.py").stdout.startswith("FAIL relu")
+    assert bare("bug/repro.py", "ops.py").stdout == "PASS relu\n"
