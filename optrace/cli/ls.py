@@ -13,10 +13,10 @@ from optrace.cli.selection import Selection
 from optrace.model.errors import CaseError
 from optrace.runtime import adapters
 from optrace.store.case import Case
-from optrace.store.files import value_file_path
 from optrace.store.log.case_usage import CaseUsage
 from optrace.store.log.logged_call import LoggedCall, shorten_site
 from optrace.store.log.runs import list_latest_runs
+from optrace.store.value_files import value_file_path
 
 # The sizes of files by their device and inode, so that a value file which ops share through links counts once.
 _FileSizes: TypeAlias = dict[tuple[int, int], int]

@@ -23,7 +23,8 @@ from optrace.model.errors import CaseError
 from optrace.model.record import Record, Tensor, Values
 from optrace.store.case import Case, map_tensors
 from optrace.store.case_file import read_text
-from optrace.store.files import create_file, digest, safe_name, unique_name, value_file_path
+from optrace.store.files import create_file, digest, safe_name, unique_name
+from optrace.store.value_files import value_file_path
 from optrace.store.value_sources import FOLDER_VALUES
 
 MANIFEST = "manifest"  # it has no `.json`, so that goldens may lie among their suites without being taken for cases

@@ -14,8 +14,6 @@ from typing import Any
 
 import xxhash
 
-from optrace.model.errors import CaseError
-
 # Linux writes a quarter faster into blocks that were reserved first. `os.posix_fallocate` is not used, because it
 # imitates reserving, slowly, on file systems that cannot do it.
 _fallocate = getattr(ctypes.CDLL(None), "fallocate64", None)
@@ -109,20 +107,6 @@ def try_link(existing: str, path: str) -> bool:
     except OSError:
         return False
     return True
-
-
-def value_file_path(case: os.PathLike[str], name: str) -> str:
-    """Return the path of a value file that the case at `case` names.
-
-    Raises `CaseError` unless it is a regular file in the case's folder or below it.
-    """
-    folder = os.path.realpath(os.path.dirname(case))
-    path = None if "\0" in name else os.path.realpath(os.path.join(folder, name))
-    if path is None or not path.startswith(folder + os.sep):
-        raise CaseError(f"{case}: the value file {name!r} is outside the case's folder")
-    if not os.path.isfile(path):
-        raise CaseError(f"{case}: the value file {name} is missing")
-    return path
 
 
 def _renew_process_token() -> None:

@@ -13,8 +13,9 @@ import numpy as np
 from optrace.model.elements import Array, best_order, pack, stored_count, unpack
 from optrace.model.errors import CaseError, UsageError
 from optrace.model.record import Order, Tensor, Values
-from optrace.store.files import digest, value_file_path
+from optrace.store.files import digest
 from optrace.store.numbers import from_numbers, to_numbers
+from optrace.store.value_files import value_file_path
 
 Encoding: TypeAlias = Literal["auto", "numbers", "hex", "file"]  # "auto" is hex if the tensor is small, or else a file
 ValueFiles: TypeAlias = dict[str, memoryview]  # value files that are yet to be written, by their names in the case
