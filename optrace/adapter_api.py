@@ -30,6 +30,7 @@ __all__ = [
     "Uniform",
     "dtype_named",
     "is_capture_on",
+    "note_unseen",
     "numpy_dtype",
     "op_of_function",
     "paused",
@@ -43,6 +44,16 @@ __all__ = [
 def is_capture_on() -> bool:
     """Return whether any thread of this process may be recording. If not, a wrapper can skip the recorder."""
     return stack.is_capture_on
+
+
+def note_unseen(what: str) -> None:
+    """Count one call that ran where optrace cannot see it, so that the summary and the folder name the gap.
+
+    `what` is a noun phrase, such as "the ops inside torch.cond". Nothing is counted while capture is off or paused.
+    """
+    session = stack.current_session()
+    if session is not None:
+        session.note_unseen(what)
 
 
 def tensor_names(argument: Node) -> list[str]:

@@ -6,7 +6,7 @@ import numpy as np
 
 import optrace
 from optrace import adapter_api
-from support import ROOT, record, rows
+from support import ROOT, python, record, rows
 
 
 def test_every_name_is_documented():
@@ -29,3 +29,9 @@ def test_capture_can_be_seen_and_paused():
 def test_the_tensors_in_an_argument_are_listed_by_name():
     recorded = record(lambda xs: None, [np.ones(2), 5, {"w": np.ones(3)}]).record
     assert adapter_api.tensor_names(recorded.args[0]) == list(recorded.tensors) == ["xs[0]", "xs[2].w"]
+
+
+def test_what_an_adapter_cannot_see_is_named_in_the_summary():
+    program = "from optrace import adapter_api; adapter_api.note_unseen('the ops inside a loop')"
+    assert "could not see the ops inside a loop (1 time)" in python("-c", program, GEN_CASE=1).stderr
+    assert python("-c", program).stderr == ""

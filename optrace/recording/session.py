@@ -54,6 +54,11 @@ class Session:
         entry = self._mask.entry_for(op.name)
         return entry is not None and not entry.is_pattern
 
+    def note_unseen(self, what: str) -> None:
+        """Count one call that ran where no observer could see it."""
+        if self.settings.mode:
+            tally.unseen_calls[what] += 1
+
     def load_observers(self) -> ObserverGroup:
         """Create the observers if they do not exist yet, and return them.
 

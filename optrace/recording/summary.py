@@ -50,6 +50,8 @@ def _lines_on_losses() -> list[str]:
     lines = []
     for cause, count in tally.dropped_calls.items():
         lines.append(f"dropped {_counted(count, 'call')}: {cause}")
+    for what, count in tally.unseen_calls.items():
+        lines.append(f"could not see {what} ({_counted(count, 'time')})")
     for reason, count in tally.calls_without_values.items():
         lines.append(f"kept no values for {_counted(count, 'call')}: {reason}")
     return lines

@@ -22,6 +22,7 @@ class Tally:
         self.cases = 0
         self.calls_without_values: Counter[str] = Counter()  # by reason
         self.dropped_calls: Counter[str] = Counter()  # by cause
+        self.unseen_calls: Counter[str] = Counter()  # by a description of what could not be seen
         self._recent_case_ids: BoundedCache[str, None] = BoundedCache(1 << 16)
 
     def add_settings(self, settings: Settings) -> None:
