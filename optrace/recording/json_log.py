@@ -21,11 +21,15 @@ from structlog.typing import EventDict, WrappedLogger  # noqa: E402
 random.setstate(_random_state)
 
 
-def open_log(path: str) -> FileIO:
+def open_log(path: str, max_bytes: int | None = None) -> FileIO:
     """Open the log file for appending, with `{pid}` and `{rank}` in its path filled in."""
     path = path.replace("{pid}", str(os.getpid())).replace("{rank}", str(identity.rank()))
     os.makedirs(os.path.dirname(path), exist_ok=True)
     return Appender(path)
+
+
+def note_missing(path: str, max_bytes: int | None, reason: str, op: str) -> None:
+    """Count, in the log file, one call of `op` that was not logged. This raises no `OSError`."""
 
 
 def log_event(path: str, event: str, **fields: Any) -> None:

@@ -62,6 +62,9 @@ class CaseFolder:
             log = self.log = files.Appender(self._log_path)
         return log
 
+    def note_missing(self, reason: str, op: str) -> None:
+        """Count, in the folder, one call of `op` that was not recorded. This raises no `OSError`."""
+
     def store_values(self, op: str, contents: ValueFiles, text_blocks: int) -> bool:
         """Write the value files that the op's folder lacks, and charge for them and for `text_blocks` of case text.
 

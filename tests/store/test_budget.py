@@ -50,7 +50,7 @@ def test_a_later_block_may_raise_the_limit(monkeypatch):
 
 def test_a_folder_has_one_owner_in_a_process_and_a_new_one_after_a_fork():
     path = str(Path("gen_case").absolute())
-    process = ProcessInfo("run", 0, [])
+    process = ProcessInfo("run", 0)
     folder = open_folder(path, process)
     assert open_folder(path, process) is folder
 

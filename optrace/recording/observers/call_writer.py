@@ -8,17 +8,21 @@ from optrace.recording import identity
 from optrace.recording.observers.case_writer import CaseWriter, OpenCase
 from optrace.recording.observers.open_call import OpenCall
 from optrace.recording.settings import Settings
-from optrace.store.folder import open_folder
+from optrace.store.folder import CaseFolder, open_folder
 from optrace.store.log.entries import CallBegin, CallEnd, ProcessInfo, encode_lines
+
+
+def folder_for(settings: Settings) -> CaseFolder:
+    """Return the folder in which this process records under these settings."""
+    return open_folder(settings.folder, ProcessInfo(identity.run_name(), identity.rank()))
 
 
 class CallWriter:
     """A `CallObserver` that writes each call to the `gen_case` folder before it runs, so that it outlives a crash."""
 
     def __init__(self, settings: Settings) -> None:
-        process = ProcessInfo(identity.run_name(), identity.rank(), identity.command_line())
         self._mode = settings.mode
-        self._folder = open_folder(settings.folder, process)
+        self._folder = folder_for(settings)
         self._folder.add_user(self)
         self._folder.budget.set_limit(settings.max_bytes)
         self._cases = CaseWriter(self._folder, settings)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from optrace.store.case import Case
 from optrace.store.log.call_log import CallLog
 from optrace.store.log.entries import CallBegin
+from optrace.store.log.gaps import Gap, find_gaps
 from optrace.store.log.logged_call import LoggedCall
 from optrace.store.log.runs import run_names
 
@@ -18,6 +19,7 @@ class CaseUsage:
     calls: Counter[str] = field(default_factory=Counter)
     first_call: dict[str, CallBegin] = field(default_factory=dict)
     unfinished_call: dict[str, LoggedCall] = field(default_factory=dict)
+    gaps: list[Gap] = field(default_factory=list)
 
     def status(self, case: Case) -> str:
         """Return the case's status, or `unfinished` if any call of it never ended.
@@ -39,4 +41,5 @@ def count_usage(logs: list[CallLog]) -> CaseUsage:
             usage.first_call.setdefault(case_id, call.begin)
             if call.end is None:
                 usage.unfinished_call[case_id] = call
+    usage.gaps = find_gaps(logs)
     return usage

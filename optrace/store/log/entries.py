@@ -66,14 +66,13 @@ class ProcessInfo(NamedTuple):
 
     run: str
     rank: int
-    command: list[str]
 
 
 def start_log(folder: str, process: ProcessInfo) -> str:
     """Create this process's call log in the folder, write its header, and return its path."""
     host = os.uname().nodename
     pid = os.getpid()
-    header = LogHeader(FORMAT, process.run, process.rank, host, pid, time.time_ns(), process.command)
+    header = LogHeader(FORMAT, process.run, process.rank, host, pid, time.time_ns(), [])
     name = CALL_LOG_PATTERN.replace("*", f"{time.strftime('%Y%m%dT%H%M%S')}-{safe_name(host)}-{pid}")
     path = f"{folder}/{name}"
     os.makedirs(folder, exist_ok=True)
