@@ -6,6 +6,8 @@ import pytest
 
 import optrace
 
+LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'4d' * 32}\nsize 8000\n"
+
 
 def refusal(path):
     with pytest.raises(optrace.CaseError) as caught:

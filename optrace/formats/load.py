@@ -1,4 +1,4 @@
-"""Finding the case files under a path, and reading them whatever their format.
+"""Reading the cases under a path, whatever their format.
 
 A *suite* is a JSON file that has many cases. A *mask* is a pattern that selects ops by name, as `--ops` takes.
 """
@@ -9,15 +9,17 @@ from functools import cache
 from pathlib import Path
 from typing import TypeAlias
 
+from optrace.formats.located_json import reject_repeated_keys
+from optrace.formats.search import BINARY_SUFFIX
+from optrace.formats.search import case_files as case_files
+from optrace.formats.spelling import list_ops, suggest_ops
 from optrace.formats.suite import read_suite
-from optrace.model.errors import CaseError, UsageError, did_you_mean
+from optrace.model.errors import CaseError, UsageError
 from optrace.model.mask import Mask, MaskLike
 from optrace.store.case import Case
-from optrace.store.case_file import parse_record, read_text
+from optrace.store.case_file import UNFINISHED_SUFFIX, parse_record, read_text
 
 PathLike: TypeAlias = str | os.PathLike[str]
-
-_CASE_SUFFIXES = (".json", ".prototxt")
 
 
 def load(path: PathLike | None = None, ops: MaskLike = None) -> list[Case]:
@@ -37,7 +39,8 @@ def load(path: PathLike | None = None, ops: MaskLike = None) -> list[Case]:
 def scan_files(paths: Iterable[Path], ops: MaskLike = None) -> Iterator[Case | CaseError]:
     """Yield the cases in these files that the mask `ops` selects, and an error for each that cannot be read.
 
-    Raises `UsageError` at the end if there was nothing to yield.
+    An entry of the mask that misses an op by its spelling also gives an error, since that op was meant to be
+    selected. Raises `UsageError` at the end if there was nothing to yield.
     """
     mask = Mask(ops)
     is_selected = cache(mask.__contains__)  # many cases share one op
@@ -50,9 +53,25 @@ def scan_files(paths: Iterable[Path], ops: MaskLike = None) -> Iterator[Case | C
             if isinstance(case_or_error, CaseError) or is_selected(case_or_error.op):
                 has_yielded = True
                 yield case_or_error
+    hint_by_entry = _hints_for_misspelt_entries(mask, seen_ops)
     if not has_yielded:
-        hints = "".join(did_you_mean(name, seen_ops) for name in mask.unmatched(seen_ops))
-        raise UsageError(f"no case matches {ops!r}{hints}" if ops else "there are no cases")
+        raise UsageError(_explain_empty_selection(ops, seen_ops, hint_by_entry))
+    for entry, hint in hint_by_entry.items():
+        yield CaseError(f"no case matches {entry!r}{hint}")
+
+
+def _hints_for_misspelt_entries(mask: Mask, ops: set[str]) -> dict[str, str]:
+    """Return a hint for each entry that matches no op, but is near to one that the mask leaves out."""
+    left_out = [op for op in ops if op not in mask]
+    hint_by_entry = {entry: suggest_ops(entry, left_out) for entry in mask.unmatched(ops)}
+    return {entry: hint for entry, hint in hint_by_entry.items() if hint}
+
+
+def _explain_empty_selection(mask: MaskLike, ops: set[str], hint_by_entry: dict[str, str]) -> str:
+    if not ops:
+        return "there are no cases"
+    hints = "".join(hint_by_entry.values()) or f"; the ops are {list_ops(ops)}"
+    return f"no case matches {mask!r}{hints}"
 
 
 def read_cases(path: Path) -> list[Case | CaseError]:
@@ -64,7 +83,10 @@ def read_cases(path: Path) -> list[Case | CaseError]:
 
 
 def _read_by_format(path: Path) -> list[Case | CaseError]:
-    if path.suffix.lower() == ".prototxt":
+    name = path.name.lower()
+    if name.endswith(BINARY_SUFFIX):
+        raise CaseError(f"{path}: binary cases cannot be read; convert it with mlu-ops' pb2prototxt")
+    if name.endswith(".prototxt"):
         from optrace.formats.prototxt.read import read_prototxt  # protobuf is slow to import
 
         return [read_prototxt(path)]
@@ -76,7 +98,11 @@ def _read_by_format(path: Path) -> list[Case | CaseError]:
         if suite := read_suite(text, path):
             return suite
         raise
-    return [Case(record, path, path.stem)] if record else []
+    if record is None:
+        return []
+    if not name.endswith(UNFINISHED_SUFFIX):  # the text of an unfinished case may be cut short
+        reject_repeated_keys(text, record, path)
+    return [Case(record, path, path.stem)]
 
 
 def estimate_case_count(files: list[Path]) -> int:
@@ -106,34 +132,3 @@ def json_path() -> Path | None:
     """Return the suite, or folder of suites, that the variable `JSON_PATH` names. None if it is not set."""
     text = os.environ.get("JSON_PATH", "").strip()
     return Path(text).expanduser() if text else None
-
-
-def case_files(path: Path) -> list[Path]:
-    """Return the file `path`, or the case files below the folder `path`. Raises `CaseError` if there are none.
-
-    If the folder has a `gen_case` folder in it, only that is searched.
-    """
-    if path.is_file():
-        return [path]
-    if not path.is_dir():
-        raise CaseError(f"{path}: no such file or folder")
-    folder = path / "gen_case" if (path / "gen_case").is_dir() else path
-    files = list(_case_files_below(folder))
-    if not files:
-        raise CaseError(f"{path}: there are no cases in this folder")
-    return files
-
-
-def _case_files_below(folder: Path) -> Iterator[Path]:
-    """Yield the case files in alphabetical order. Hidden names and links to folders are left out."""
-    try:
-        entries = sorted(os.scandir(folder), key=lambda entry: (entry.name.lower(), entry.name))
-    except OSError as error:
-        raise CaseError(f"{folder}: {error.strerror}") from error
-    for entry in entries:
-        if entry.name.startswith("."):
-            continue
-        if entry.is_dir(follow_symlinks=False):
-            yield from _case_files_below(folder / entry.name)
-        elif entry.name.lower().endswith(_CASE_SUFFIXES) and entry.is_file():
-            yield folder / entry.name

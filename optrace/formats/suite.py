@@ -13,7 +13,8 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from optrace.formats.flat_outcome import flat_outcome
-from optrace.formats.suite_json import SuiteDocument, SuiteObject
+from optrace.formats.located_json import LocatedDocument, LocatedObject
+from optrace.formats.suite_keys import check_entry_keys, check_top_level_keys
 from optrace.model.distributions import Constant, Distribution, Uniform
 from optrace.model.dtypes import DTYPES, DType, dtype_named
 from optrace.model.errors import CaseError, UsageError
@@ -31,15 +32,16 @@ def read_suite(text: bytes, path: Path) -> list[Case | CaseError] | None:
     """Return a suite's cases, with an error in place of each that cannot be read. None if the file is not a suite."""
     if b'"test_cases"' not in text:
         return None
-    root = SuiteDocument(text, path).root
-    if not isinstance(root, SuiteObject) or "test_cases" not in root:
+    root = LocatedDocument(text, path).root
+    if not isinstance(root, LocatedObject) or "test_cases" not in root:
         return None
+    check_top_level_keys(root)
     if not root["test_cases"]:
         raise root.error_at("test_cases", "the suite is empty: it has no cases")
     return list(_read_entries(root.children("test_cases"), path))
 
 
-def _read_entries(entries: list[SuiteObject], path: Path) -> Iterator[Case | CaseError]:
+def _read_entries(entries: list[LocatedObject], path: Path) -> Iterator[Case | CaseError]:
     used_ids: set[str] = set()
     for position, entry in enumerate(entries):
         try:
@@ -49,6 +51,7 @@ def _read_entries(entries: list[SuiteObject], path: Path) -> Iterator[Case | Cas
             used_ids.add(case_id)
             with entry.locate_errors(None):
                 _check_encodable(entry)
+                check_entry_keys(entry)
                 case = Case(_read_record(entry), path, case_id, in_suite=True)
         except CaseError as error:
             yield error
@@ -56,7 +59,7 @@ def _read_entries(entries: list[SuiteObject], path: Path) -> Iterator[Case | Cas
             yield case
 
 
-def _check_encodable(entry: SuiteObject) -> None:
+def _check_encodable(entry: LocatedObject) -> None:
     """Raise `UnicodeError` if a string has half of a surrogate pair, which JSON can spell but no file name can."""
     json.dumps(entry, ensure_ascii=False).encode()
 
@@ -71,7 +74,7 @@ def _unused_name(name: str, used: Container[str]) -> str:
     return candidate
 
 
-def _read_record(entry: SuiteObject) -> Record:
+def _read_record(entry: LocatedObject) -> Record:
     op = entry.field("operation", str).strip()
     input_specs = entry.children("input_tensors")
     inputs = _read_tensors(input_specs, "input", used_names=set())
@@ -91,7 +94,7 @@ def _read_record(entry: SuiteObject) -> Record:
     )
 
 
-def _read_params(entry: SuiteObject, input_specs: list[SuiteObject], world_size: int) -> dict[str, Any]:
+def _read_params(entry: LocatedObject, input_specs: list[LocatedObject], world_size: int) -> dict[str, Any]:
     """Return what a kernel may take by name: the entry's `params`, and the options that optrace does not act on."""
     params: dict[str, Any] = {}
     for option, default in _INPUT_OPTION_DEFAULTS.items():
@@ -116,7 +119,7 @@ def _json_to_node(value: Any) -> Node:
 
 
 def _read_tensors(
-    specs: list[SuiteObject], kind: Literal["input", "output"], used_names: set[str]
+    specs: list[LocatedObject], kind: Literal["input", "output"], used_names: set[str]
 ) -> dict[str, Tensor]:
     """Return the tensors that `specs` describe, under names that differ from each other and from `used_names`."""
     tensors: dict[str, Tensor] = {}
@@ -131,7 +134,7 @@ def _read_tensors(
     return tensors
 
 
-def _read_dtype_and_shape(spec: SuiteObject, name: str) -> Tensor:
+def _read_dtype_and_shape(spec: LocatedObject, name: str) -> Tensor:
     with spec.locate_errors("dtype"):
         dtype = dtype_named(spec.field("dtype", str))
     if "" in spec.field("shape", list):
@@ -142,7 +145,7 @@ def _read_dtype_and_shape(spec: SuiteObject, name: str) -> Tensor:
     return tensor
 
 
-def _read_distribution(data_range: SuiteObject, dtype: DType) -> Distribution | None:
+def _read_distribution(data_range: LocatedObject, dtype: DType) -> Distribution | None:
     """Return what an input's values are drawn from, or None if replay is to use its default."""
     low = data_range.field("min", int | float, None)
     high = data_range.field("max", int | float, None)
@@ -153,7 +156,7 @@ def _read_distribution(data_range: SuiteObject, dtype: DType) -> Distribution | 
     if low is None and high is None:
         return None
     if low == high:
-        return Constant(low)
+        return _constant(low, dtype)
     if dtype.kind == "bool":
         return None  # booleans drawn from [0, 1) would all be false
     low, high = _fill_missing_bound(low, high, default_range(dtype.name))
@@ -172,18 +175,36 @@ def _fill_missing_bound(low: Any, high: Any, usual: Uniform) -> tuple[float, flo
     return low, high
 
 
+def _constant(value: float, dtype: DType) -> Constant:
+    """Return the distribution of one value, which must be a number that an integer dtype has."""
+    if dtype.kind in ("int", "uint"):
+        smallest, end = _integer_limits(dtype)
+        if not smallest <= value < end or value != int(value):
+            raise UsageError(f"data_range: {dtype.name} cannot hold {value}")
+    return Constant(value)
+
+
 def _integer_range(low: float, high: float, dtype: DType) -> Uniform:
     """Return the part of a range that fits in an integer dtype. Other numbers would wrap around to outside it."""
-    value_count = 2 ** (8 * dtype.size)
-    smallest = 0 if dtype.kind == "uint" else -value_count // 2
-    low, high = max(low, smallest), min(high, smallest + value_count)
-    if low >= high:
+    smallest, end = _integer_limits(dtype)
+    low, high = max(low, smallest), min(high, end)
+    if math.ceil(low) >= high:
         raise UsageError(f"data_range: {dtype.name} holds none of these numbers")
     return Uniform(low, high)
+
+
+def _integer_limits(dtype: DType) -> tuple[int, int]:
+    """Return an integer dtype's smallest number, and the number after its largest."""
+    bit_count = int(dtype.name.removeprefix(dtype.kind))  # int4 and int31 use fewer bits than they take up
+    if dtype.kind == "uint":
+        return 0, 2**bit_count
+    return -(2 ** (bit_count - 1)), 2 ** (bit_count - 1)
 
 
 def default_range(dtype: str) -> Uniform:
     """Return the range that an input of this dtype is drawn from if its case gives none."""
     if DTYPES[dtype].inexact:
         return Uniform(-1, 1)
-    return Uniform(0, 2 if dtype == "bool" else 100)
+    if dtype == "bool":
+        return Uniform(0, 2)
+    return _integer_range(0, 100, DTYPES[dtype])

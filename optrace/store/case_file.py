@@ -7,9 +7,11 @@ recorded call runs, its file has a placeholder for a tail, and a name that ends 
 
 import os
 import re
+import stat
 from bisect import bisect_left
-from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
+from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE, utf_8_decode
 from collections.abc import Iterable
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +31,25 @@ MAX_SPAN_BYTES = 2**42
 UNFINISHED_TAIL = b'{"unfinished":true}\n}\n'  # the tail of a case whose call has not ended
 UNFINISHED_SUFFIX = ".unfinished.json"  # how the name of such a case's file ends
 
+NOT_UTF8_CAUSE = "this is not UTF-8; save the file as UTF-8"
+LFS_POINTER_START = b"version https://git-lfs."
+LFS_POINTER_CAUSE = "a Git LFS pointer, and not the file itself; run `git lfs pull`"
+
 encode_json = msgspec.json.Encoder().encode
 _decode_record = msgspec.json.Decoder(Record).decode
 
+# What people put into JSON though it is not allowed, by the text that it starts with.
+_SYNTAX_MISTAKES = {
+    ("//", "/*", "#"): "JSON has no comments",
+    ("```",): "remove the Markdown code fence",
+    ("NaN", "nan", "Inf", "inf"): 'write "nan", "inf" and "-inf" in quotes',
+    ("True", "False", "None"): "write true, false and null",
+    ("'", "\N{LEFT DOUBLE QUOTATION MARK}"): 'use plain double quotes (")',
+    ("\N{NO-BREAK SPACE}",): "replace the no-break space by a plain one",
+    ("<<<<<<<",): "resolve the merge conflict",
+}
+
+_START_OF_HEAD = b'{\n "format": '
 _END_OF_HEAD = b',\n "outcome": '
 _START_OF_SOURCE_LINE = b'\n "source": '
 _ONE_LINE_FIELDS = tuple(name for name in Record.__struct_fields__ if name not in ("tensors", "outcome"))
@@ -107,16 +125,28 @@ class CaseTemplate:
 def read_text(path: Path) -> bytes:
     """Return the UTF-8 bytes of a file of cases, without a byte order mark. Raises `CaseError` if it cannot."""
     try:
+        _check_is_readable_file(path)
         with open(path, "rb", buffering=0) as file:
-            if file.seek(0, os.SEEK_END) > MAX_FILE_BYTES:
-                raise CaseError(f"{path}: larger than the limit of {MAX_FILE_BYTES >> 30} GiB")
-            file.seek(0)
             text = file.readall()
     except OSError as error:
-        raise CaseError(f"{path}: {error.strerror}") from error
-    if text.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
+        link_note = f"a link to {os.readlink(path)}: " if os.path.islink(path) else ""
+        raise CaseError(f"{path}: {link_note}{error.strerror}") from error
+    if text.startswith((BOM_UTF16_LE, BOM_UTF16_BE, b"{\0", b"\0{")):
         raise CaseError(f"{path}: saved as UTF-16; save it as UTF-8")
+    if text.startswith(LFS_POINTER_START):
+        raise CaseError(f"{path}: this is {LFS_POINTER_CAUSE}")
     return text.removeprefix(BOM_UTF8)
+
+
+def _check_is_readable_file(path: Path) -> None:
+    """Raise `CaseError` or `OSError` unless the path leads to a regular file. Reading a pipe could wait for ever."""
+    status = os.stat(path)
+    if stat.S_ISDIR(status.st_mode):
+        os.listdir(path)  # A search for cases returns a folder only if this fails, and its error names the cause.
+    if not stat.S_ISREG(status.st_mode):
+        raise CaseError(f"{path}: not a regular file")
+    if status.st_size > MAX_FILE_BYTES:
+        raise CaseError(f"{path}: larger than the limit of {MAX_FILE_BYTES >> 30} GiB")
 
 
 def parse_record(text: bytes, path: Path) -> Record | None:
@@ -133,10 +163,15 @@ def parse_record(text: bytes, path: Path) -> Record | None:
             head, end_of_head, tail = text.partition(_END_OF_HEAD)
             if end_of_head and tail != UNFINISHED_TAIL:
                 return parse_record(head + end_of_head + UNFINISHED_TAIL, path)
-            if not end_of_head and _is_syntax_error(error):
+            if not end_of_head and _is_syntax_error(error) and _is_start_of_head(text):
                 return None
         raise CaseError(explain_json_error(error, text, path, _locate_error(error, text))) from error
     return record
+
+
+def _is_start_of_head(text: bytes) -> bool:
+    """Return whether the text, however short, begins as a head that optrace wrote does."""
+    return _START_OF_HEAD.startswith(text[: len(_START_OF_HEAD)])
 
 
 def _check_record(record: Record) -> None:
@@ -177,9 +212,10 @@ def explain_json_error(error: Exception, text: bytes, path: Path, position: int 
     """Return a message for JSON that could not be read. `position` is the byte at fault, if the caller knows it."""
     if isinstance(error, RecursionError):
         return f"{path}: nests deeper than the limit of {MAX_DEPTH}"
-    # msgspec gives the position of a syntax error only in its message.
-    if byte_note := re.search(r" \(byte (\d+)\)", str(error)):
-        return f"{path}:{line_of(text, int(byte_note[1]))}: {str(error).replace(byte_note[0], '')}"
+    if (bad_byte := first_byte_not_utf8(text)) is not None:
+        return f"{path}:{line_of(text, bad_byte)}: {NOT_UTF8_CAUSE}"
+    if (syntax_position := _position_of_syntax_error(error)) is not None:
+        return f"{path}:{line_of(text, syntax_position)}: {_describe_syntax_error(error, text, syntax_position)}"
     if _is_syntax_error(error):
         return f"{path}: the file is {'truncated' if text.strip() else 'empty'}"
     # A file of a newer format may fail in any way, and its version is then the real cause.
@@ -187,6 +223,35 @@ def explain_json_error(error: Exception, text: bytes, path: Path, position: int 
     if version and int(version[1]) > FORMAT:
         return f"{path}: format version {int(version[1])} is newer than this optrace's ({FORMAT}); upgrade optrace"
     return f"{path}: {error}" if position is None else f"{path}:{line_of(text, position)}: {error}"
+
+
+def first_byte_not_utf8(text: bytes) -> int | None:
+    """Return the position of the first byte that is not UTF-8, if there is one. A cut at the end does not count."""
+    try:
+        utf_8_decode(text, "strict", False)
+    except UnicodeDecodeError as error:
+        return error.start
+    return None
+
+
+def _position_of_syntax_error(error: Exception) -> int | None:
+    """Return the byte at which the standard library's parser or msgspec's met a syntax error, if either says so."""
+    if isinstance(error, JSONDecodeError):
+        return len(error.doc[: error.pos].encode())
+    byte_note = re.search(r" \(byte (\d+)\)$", str(error))  # msgspec gives the position only in its message
+    return int(byte_note[1]) if byte_note else None
+
+
+def _describe_syntax_error(error: Exception, text: bytes, position: int) -> str:
+    """Return the parser's message, and advice if the text at `position` is a common mistake."""
+    if isinstance(error, JSONDecodeError):
+        message = f"this is not JSON: {error.msg} (column {error.colno})"
+    else:
+        message = str(error).removesuffix(f" (byte {position})")
+    for starts, advice in _SYNTAX_MISTAKES.items():
+        if any(text.startswith(start.encode(), position) for start in starts):
+            return f"{message}; {advice}"
+    return message
 
 
 def line_of(text: bytes, position: int) -> int:

@@ -8,22 +8,18 @@ import os
 from pathlib import Path
 from typing import Literal, TypeAlias
 
-import numpy as np
-
 from optrace.model.elements import Array, best_order, pack, stored_count, unpack
 from optrace.model.errors import CaseError, UsageError
 from optrace.model.record import Order, Tensor, Values
 from optrace.store.files import digest
 from optrace.store.numbers import from_numbers, to_numbers
-from optrace.store.value_files import value_file_path
+from optrace.store.value_files import read_value_file, value_file_status
 
 Encoding: TypeAlias = Literal["auto", "numbers", "hex", "file"]  # "auto" is hex if the tensor is small, or else a file
 ValueFiles: TypeAlias = dict[str, memoryview]  # value files that are yet to be written, by their names in the case
 
 SMALL_BYTES = 2048  # In hex, this many fill one disk block, which is the least that a value file would take.
 LARGEST_INLINE_BYTES = 16 << 20  # Larger tensors always get a value file, or the case would be too large to read.
-
-_DECOMPRESSED_PIECE_BYTES = 1 << 20
 
 
 def encode(array: Array, tensor: Tensor, encoding: Encoding, files: ValueFiles, order: Order | None = None) -> Values:
@@ -51,10 +47,10 @@ def encode_bytes(data: memoryview, encoding: Encoding, files: ValueFiles, order:
 def decode(tensor: Tensor, name: str, case: Path) -> Array:
     """Return the stored values of a tensor of the case at `case`. Raises `CaseError` if a size or a hash is wrong."""
     stored = tensor.encoded
-    size = stored_count(tensor, stored.order) * tensor.itemsize
+    size = _stored_bytes(tensor, stored)
     try:
         if stored.file is not None:
-            return unpack(_read_value_file(stored.file, stored.xxh3, size, case), tensor, stored.order)
+            return unpack(read_value_file(case, stored.file, stored.xxh3, size), tensor, stored.order)
         if stored.hex is None:
             return from_numbers(stored.numbers, tensor)
         data = bytes.fromhex(stored.hex)
@@ -65,36 +61,13 @@ def decode(tensor: Tensor, name: str, case: Path) -> Array:
         raise CaseError(f"{case}: the values of {name}: {error}") from error
 
 
-def _read_value_file(name: str, xxh3: str | None, size: int, case: Path) -> Array:
-    """Return the bytes of a value file. There must be `size` of them, with the hash `xxh3` if that is given."""
-    path = value_file_path(case, name)
-    if name.endswith(".zst"):
-        data = _decompress(path, size)
-    else:
-        file_size = os.path.getsize(path)
-        if file_size != size:
-            raise CaseError(f"{case}: the value file {name} has {file_size} bytes, not {size}")
-        data = np.fromfile(path, np.uint8)
-    if xxh3 is not None and digest(data) != xxh3:
-        raise CaseError(f"{case}: the value file {name} was altered: it does not match its hash")
-    return data
+def stat_value_file(tensor: Tensor, case: Path) -> os.stat_result | None:
+    """Return `os.stat` of a tensor's value file, or None if it needs none. Raises `CaseError` if that is missing."""
+    stored = tensor.encoded
+    if stored.file is None:
+        return None
+    return value_file_status(case, stored.file, stored.xxh3, _stored_bytes(tensor, stored))
 
 
-def _decompress(path: str, size: int) -> Array:
-    """Return the `size` bytes of a Zstandard file. Reading stops soon after that, so a bad file cannot fill memory."""
-    import zstandard
-
-    name = os.path.basename(path)
-    data = bytearray()
-    try:
-        with open(path, "rb") as file, zstandard.ZstdDecompressor().stream_reader(file) as stream:
-            while len(data) <= size:
-                piece = stream.read(_DECOMPRESSED_PIECE_BYTES)
-                if not piece:
-                    break
-                data += piece
-    except zstandard.ZstdError as error:
-        raise UsageError(f"{name}: {error}") from error
-    if len(data) != size:
-        raise UsageError(f"{name} unpacks to {'more' if len(data) > size else 'fewer'} than {size} bytes")
-    return np.frombuffer(data, np.uint8)
+def _stored_bytes(tensor: Tensor, stored: Values) -> int:
+    return stored_count(tensor, stored.order) * tensor.itemsize

@@ -72,7 +72,7 @@ def test_the_implementation_gets_the_inputs_and_the_params_that_it_names():
         json.dumps(json.loads(CLEAN), sort_keys=True, indent="\t"),
         CLEAN.replace("int32", "INT32"),
         CLEAN.replace("[60, 40]", '["60", 40.0]').replace("-3", '"-3"').replace(": 7", ': "7"'),
-        CLEAN.replace('"case_index"', '"owner": {"op": NaN}, "case_index"'),
+        CLEAN.replace('"case_index"', '"owner": {"op": NaN}, "index": 0, "case_index"'),
     ],
     ids=["windows", "sorted", "capitals", "quoted numbers", "unknown keys"],
 )
@@ -115,6 +115,54 @@ def test_ranges():
     for low, high, ends in [(5, 7, (5, 7)), ('""', '""', (-1, 1)), (0, '""', (0, 1))]:
         values = drawn("float32", low, high)
         assert (values.min(), values.max()) == pytest.approx(ends, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "low", "high", "expected"),
+    [
+        ("int4", -3, 100, range(-3, 8)),
+        ("int4", -100, 2, range(-8, 2)),
+        ("uint4", 10, 100, range(10, 16)),
+        ("int31", 2**30 - 2, 2**31, range(2**30 - 2, 2**30)),
+    ],
+)
+def test_a_range_is_cut_to_the_bits_of_its_dtype(dtype, low, high, expected):
+    assert set(drawn(dtype, low, high).astype(int).flat) == set(expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "low", "high"), [("int4", 8, 16), ("int4", 9, 9), ("int8", 2.5, 2.5), ("int8", 0.2, 0.8)]
+)
+def test_a_range_without_a_number_of_its_dtype_is_an_error(dtype, low, high):
+    with pytest.raises(CaseError, match=f"suite.json:10: data_range: {dtype} "):
+        drawn(dtype, low, high)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"min": -3, "max": 3', '"low": 100, "high": 200', "10: data_range has no key 'low': write 'min'"),
+        ('"max"', '"Max"', "10: data_range has no key 'Max': write 'max'"),
+        ('"max": 3', '"max": 3, "step": 2', "10: data_range has no key 'step': its keys are min, max"),
+        ('"data_range"', '"dataRange"', "10: a tensor has no key 'dataRange': write 'data_range'"),
+        ('"format"', '"strides": [1, 60], "format"', "9: a tensor has no key 'strides'"),
+        ('"output0"', '"output0", "values": [1]', "11: a tensor has no key 'values'"),
+        ('"params"', '"param"', "13: 'param' is not understood here: write 'params'"),
+        ('"params"', '"attrs"', "13: 'attrs' .*write 'params'"),
+        ('"output_tensors"', '"outputs"', "11: 'outputs' .*write 'output_tensors'"),
+        ('"tile_shape"', '"TileShape"', "12: 'TileShape' .*write 'tile_shape'"),
+        ('"factor"', '"worldSize"', "13: 'worldSize' .*write 'world_size'"),
+        ('"params"', '"world_size": 2, "params"', "13: 'world_size' .*in 'params'"),
+        ('"params"', '"data_range": {"min": 5}, "params"', "13: 'data_range' .*in each input tensor"),
+        ('"params"', '"atol": 0, "params"', "13: 'atol' .*--criteria"),
+        ("\n}]}", '\n}], "params": {"factor": 3}}', "14: 'params' .*in each case"),
+        ("\n}]}", '\n}], "test_cases2": []}', "14: 'test_cases2' .*one list"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_key_that_was_meant_to_count_is_named(old, new, message):
+    with pytest.raises(CaseError, match=f"^suite.json:{message}"):
+        load(CLEAN.replace(old, new))
 
 
 def test_nan_against_a_number_fails():

@@ -41,7 +41,7 @@ def test_value_files():
         ("a", bytes(7), "has 7 bytes, not 8"),
         ("a.zst", zstandard.compress(bytes(1 << 24)), "unpacks to more than 8 bytes"),
         ("a.zst", zstandard.compress(bytes(4)), "unpacks to fewer than 8 bytes"),
-        ("a.zst", bytes(8), "a.zst: zstd"),
+        ("a.zst", bytes(8), "a.zst cannot be unpacked: zstd"),
         ("../outside", bytes(8), "outside the case's folder"),
     ],
     ids=["short", "bomb", "short zst", "no zst", "outside"],

@@ -1,4 +1,4 @@
-"""The JSON of a suite (a file of many cases), parsed so that an error can name the line of the object or key."""
+"""A JSON file, parsed so that an error can name the line of the object or key."""
 
 import json
 import re
@@ -12,7 +12,8 @@ from typing import Any, TypeAlias
 import msgspec
 
 from optrace.model.errors import CaseError, UsageError, did_you_mean
-from optrace.store.case_file import explain_json_error
+from optrace.model.record import Record
+from optrace.store.case_file import encode_json, explain_json_error
 
 # The line of each key of one object. The key None stands for the object's opening brace.
 _LineByKey: TypeAlias = dict[str | None, int]
@@ -22,8 +23,16 @@ _TOKEN = re.compile(r'"(?P<string>(?:[^"\\]|\\.)*)"(?P<colon>\s*:)?|[{}\n]')
 _REQUIRED: Any = object()
 
 
-class SuiteDocument:
-    """A parsed JSON file. `root` is its value, with a `SuiteObject` for each object.
+def reject_repeated_keys(text: bytes, record: Record, path: Path) -> None:
+    """Raise `CaseError` if an object in the text of a case repeats a key. msgspec would keep the last in silence."""
+    # Replay reads thousands of cases, so the slow parser is avoided where possible. Each key has a colon. If the
+    # record is encoded with as many colons as the text has, then no key was dropped.
+    if encode_json(record).count(b":") != text.count(b":"):
+        LocatedDocument(text, path)
+
+
+class LocatedDocument:
+    """A parsed JSON file. `root` is its value, with a `LocatedObject` for each object. A repeated key is an error.
 
     The standard library parses it, and not msgspec, since scripts that write suites leave bare `NaN` and `Infinity`.
     """
@@ -34,17 +43,12 @@ class SuiteDocument:
         try:
             self._text = text.decode()
             self.root = json.loads(self._text, object_pairs_hook=self._make_object)
-        except json.JSONDecodeError as error:
-            raise CaseError(f"{path}:{error.lineno}: this is not JSON: {error.msg} (column {error.colno})") from error
-        except UnicodeDecodeError as error:
-            line = text.count(b"\n", 0, error.start) + 1
-            raise CaseError(f"{path}:{line}: this is not UTF-8; save the file as UTF-8") from error
         except (ValueError, RecursionError) as error:
             raise CaseError(explain_json_error(error, text, path)) from error
 
-    def _make_object(self, pairs: list[tuple[str, Any]]) -> "SuiteObject":
+    def _make_object(self, pairs: list[tuple[str, Any]]) -> "LocatedObject":
         """Make the object whose closing brace the parser has just read. Raises `CaseError` if a key repeats."""
-        new_object = SuiteObject(pairs)
+        new_object = LocatedObject(pairs)
         new_object.document = self
         new_object.closing_order = self._object_count
         self._object_count += 1
@@ -71,10 +75,10 @@ class SuiteDocument:
         return closed_objects
 
 
-class SuiteObject(dict[str, Any]):
+class LocatedObject(dict[str, Any]):
     """A JSON object that reads its fields with checks, and makes errors that name their file and line."""
 
-    document: SuiteDocument
+    document: LocatedDocument
     closing_order: int  # how many objects of the document close before this one
 
     def error_at(self, key: str | None, cause: object) -> CaseError:
@@ -102,17 +106,17 @@ class SuiteObject(dict[str, Any]):
         with self.locate_errors(key):
             return msgspec.convert(self[key], value_type, strict=False)
 
-    def child(self, key: str) -> "SuiteObject":
+    def child(self, key: str) -> "LocatedObject":
         """Return the object under `key`. If none is given, return an empty one whose errors point at this object."""
         if self.field(key, dict, None) is not None:
-            child: SuiteObject = self[key]
+            child: LocatedObject = self[key]
             return child
-        empty = SuiteObject()
+        empty = LocatedObject()
         empty.document = self.document
         empty.closing_order = self.closing_order
         return empty
 
-    def children(self, key: str, required: bool = True) -> list["SuiteObject"]:
+    def children(self, key: str, required: bool = True) -> list["LocatedObject"]:
         """Return the list of objects under `key`."""
         # `field` checks the type, but returns copies that are plain dicts.
         copies = self.field(key, list[dict[str, Any]], _REQUIRED if required else None)

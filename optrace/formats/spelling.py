@@ -1,0 +1,52 @@
+"""Recognising a name that was probably meant as another: a key in a file, or an op in `--ops`."""
+
+import re
+from collections.abc import Collection, Iterable
+from difflib import get_close_matches
+
+_LEAST_SIMILARITY = 0.8  # `param` for `params` is above this, and `input_shape` for `tile_shape` is below
+_MOST_LISTED_OPS = 5
+
+
+def intended_name(name: str, known: Iterable[str], least_similarity: float = _LEAST_SIMILARITY) -> str | None:
+    """Return the known name of which `name` is a near miss, if any. Letter case and punctuation do not count."""
+    known_by_letters = {_letters(known_name): known_name for known_name in known}
+    matches = get_close_matches(_letters(name), known_by_letters, n=1, cutoff=least_similarity)
+    return known_by_letters[matches[0]] if matches else None
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+def suggest_ops(entry: str, ops: Collection[str]) -> str:
+    """Return a clause that says which of these ops an entry of a mask may mean, or "" if it is near to none."""
+    names = re.split(r"[,|\s]+", entry)
+    if len(names) > 1 and any(_ops_near(name, ops) for name in names):
+        return " (put ';' between the names)"
+    near_ops = _ops_near(entry, ops)
+    return f" (did you mean {list_ops(near_ops)}?)" if near_ops else ""
+
+
+def _ops_near(name: str, ops: Collection[str]) -> list[str]:
+    """Return the ops that are nearest to `name` in some of their parts, as `aten.addmm.default` is to `addmm`."""
+    name = name.removeprefix("torch.").removeprefix("ops.")
+    ops_by_short_name: dict[str, list[str]] = {}
+    for op in ops:
+        for short_name in _short_names(op):
+            ops_by_short_name.setdefault(_letters(short_name), []).append(op)
+    nearest = intended_name(name, ops_by_short_name)
+    return ops_by_short_name[nearest] if nearest else []
+
+
+def _short_names(op: str) -> set[str]:
+    """Return each run of an op's dotted parts. For `a.b`, those are `a`, `b` and `a.b`."""
+    parts = op.split(".")
+    return {".".join(parts[start:end]) for end in range(1, len(parts) + 1) for start in range(end)}
+
+
+def list_ops(ops: Collection[str]) -> str:
+    """Return the first few names in alphabetical order, and the number of the others."""
+    listed = ", ".join(sorted(ops)[:_MOST_LISTED_OPS])
+    other_count = len(ops) - _MOST_LISTED_OPS
+    return f"{listed} and {other_count} more" if other_count > 0 else listed
