@@ -25,7 +25,7 @@ class FlatCall:
         self._add_note = add_note
         self.inputs: list[str | None] = []  # the names of tensors; None is an absent tensor
         self.outputs: dict[str, Tensor] = {}
-        self.param_lines: dict[str, list[str]] = {}  # the text of each param's field
+        self.params: dict[str, Node] = {}  # only those that a field can have
 
         for position, node in enumerate(record.args):
             name = record.names[position] if position < len(record.names) else f"arg{position}"
@@ -67,10 +67,11 @@ class FlatCall:
 
     def _add_param(self, name: str, node: Node) -> None:
         try:
-            self.param_lines[name] = field_lines(name, node)
+            field_lines(name, node)
         except Unsupported as reason:
             self._add_note(f"the argument {name} is left out: {reason}")
             return
+        self.params[name] = node
         if tag_of(node) in ("tuple", "type", "ordered_dict"):
             self._add_note(f"the argument {name} will be read back as a plain list, number or dict")
 
@@ -115,6 +116,8 @@ class FlatCall:
         for name in returned_names:
             if returned_names.count(name) > 1:
                 self._add_note(f"{name} is returned more than once, and is written once")
+        for path in self._outcome.stored:
+            self._add_note(f"the tensor that the call put into {path} is left out")
         has_keys = any("." in path for path, _ in leaves(self._outcome.result))  # a path has a dot before each key
         if has_keys:
             self._add_note("the result's keys are left out: outputs are matched by position")

@@ -60,11 +60,16 @@ def field_lines(name: str, node: Node) -> list[str]:
     if tag in MAPPINGS and node[tag]:  # an empty dict is unsupported, since it would be read back as None
         body = [line for key, item in mapping_items(node[tag]) for line in field_lines(key, item)]
         return block_lines(name, body)
-    if tag == "tuple":
-        return _list_lines(name, node[tag])
-    if isinstance(node, list):
-        return _list_lines(name, node)
-    return [f"{name}: {_format_literal(node)}"]
+    if (items := repeated_items(node)) is not None:
+        return _list_lines(name, items)
+    return [f"{name}: {format_literal(node)}"]
+
+
+def repeated_items(node: Node) -> list[Node] | None:
+    """Return the items of a list or a tuple, which are written as a repeated field. None for any other value."""
+    if tag_of(node) == "tuple":
+        return list(node["tuple"])
+    return node if isinstance(node, list) else None
 
 
 def _list_lines(name: str, items: list[Node]) -> list[str]:
@@ -72,13 +77,14 @@ def _list_lines(name: str, items: list[Node]) -> list[str]:
     if not items:
         return [f"{name}: []"]
     if len(items) == 1:
-        return [f"{name}: [{_format_literal(items[0])}]"]
+        return [f"{name}: [{format_literal(items[0])}]"]
     if all(item is None or tag_of(item) in MAPPINGS for item in items):
         return [line for item in items for line in field_lines(name, item)]
-    return [f"{name}: {_format_literal(item)}" for item in items]
+    return [f"{name}: {format_literal(item)}" for item in items]
 
 
-def _format_literal(node: Node) -> str:
+def format_literal(node: Node) -> str:
+    """Return the text of a single value. Raises `Unsupported` if no literal can stand for it."""
     match node:
         case bool():
             return str(node).lower()
@@ -89,7 +95,7 @@ def _format_literal(node: Node) -> str:
         case {"float": "nan" | "inf" | "-inf" as literal}:
             return str(literal)
         case {"type": "numpy.scalar", "value": [_, value]}:
-            return _format_literal(value)
+            return format_literal(value)
     raise Unsupported(f"a field cannot hold {format_node(node)[:80]}")
 
 

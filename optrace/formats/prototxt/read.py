@@ -18,12 +18,14 @@ from optrace.formats.prototxt.params import read_field, read_fields
 from optrace.formats.prototxt.read_tensor import read_tensor
 from optrace.formats.prototxt.schema import Remarks
 from optrace.formats.prototxt.syntax import PrototxtError, TextBlock, parse_text
+from optrace.formats.spelling import intended_name
 from optrace.model.dtypes import DTYPES
 from optrace.model.errors import CaseError
 from optrace.model.record import FORMAT, Node, Outcome, Record, Tensor, Values
 from optrace.store.case import Case
-from optrace.store.case_file import line_of, read_text
+from optrace.store.case_file import NOT_UTF8_CAUSE, first_byte_not_utf8, line_of, read_text
 
+_LEAST_BLOCK_SIMILARITY = 0.9  # high, since the names of all blocks of params end alike
 _NO_VALUES = Values(omitted="the case stores no outputs; pass --ref")
 _CPU_BASELINE = "the case's baseline is CPU, so its stored outputs are not used; pass --ref, or give it device: GPU"
 
@@ -34,8 +36,17 @@ def read_prototxt(path: Path) -> Case:
     try:
         record = _PrototxtReader(parse_text(text), path).read_record()
     except PrototxtError as error:
-        raise CaseError(f"{path}:{line_of(text, error.position)}: {error}") from error
+        raise CaseError(f"{path}:{line_of(text, error.position)}: {_describe_error(error, text)}") from error
     return Case(record, path, path.stem)
+
+
+def _describe_error(error: PrototxtError, text: bytes) -> str:
+    """Return the error's message, or name the encoding if that is the cause. A comment may be in any encoding."""
+    rest_of_line, _, _ = text[error.position :].partition(b"\n")
+    before_comment, _, _ = rest_of_line.partition(b"#")
+    if first_byte_not_utf8(before_comment + b"\n") is None:
+        return str(error)
+    return NOT_UTF8_CAUSE
 
 
 class _ListedTensor(NamedTuple):
@@ -62,13 +73,13 @@ class _PrototxtReader:
         )
 
     def read_record(self) -> Record:
-        self._root.reject_unknown_fields(
-            (*schema.TOP_LEVEL_FIELDS, *schema.TOP_LEVEL_REMARKS, *self._param_block_names)
-        )
-        self._test_param.reject_unknown_fields((*schema.TEST_FIELDS, *schema.TEST_REMARKS))
+        self._check_field_names()
         op = self._root.value("op_name", parse_string, "")
         if not op:
             raise self._root.error("the case has no op_name")
+        for name in self._param_block_names:
+            if name != schema.param_block_name(op):
+                _reject_misspelt_block(self._root.child(name))
         inputs = [self._read_tensor(block) for block in self._root.children("input")]
         outputs = self._read_present_outputs()
         has_complex_output = any(DTYPES[output.tensor.dtype].kind == "complex" for output in outputs)
@@ -86,6 +97,14 @@ class _PrototxtReader:
             tensors={listed.name: listed.tensor for listed in inputs if listed},
             outcome=_make_outcome(outputs, criteria, baseline),
         )
+
+    def _check_field_names(self) -> None:
+        root = self._root
+        for name in schema.UNSUPPORTED_FIELDS:
+            if name in root:
+                raise root.error(f"{name} is not supported; list its data and scale as ordinary tensors", name)
+        root.reject_unknown_fields((*schema.TOP_LEVEL_FIELDS, *schema.TOP_LEVEL_REMARKS, *self._param_block_names))
+        self._test_param.reject_unknown_fields((*schema.TEST_FIELDS, *schema.TEST_REMARKS))
 
     def _read_present_outputs(self) -> list[_ListedTensor]:
         """Read the outputs, and put the positions of the absent ones in the remarks."""
@@ -136,6 +155,15 @@ class _PrototxtReader:
             params |= block_params
             self._remarks.blocks[block_name] = list(block_params)
         return params
+
+
+def _reject_misspelt_block(block: TextBlock) -> None:
+    """Raise `PrototxtError` if a block of params was meant as `test_param` or `handle_param`."""
+    intended = intended_name(block.name, ("test_param", "handle_param"), _LEAST_BLOCK_SIMILARITY)
+    if any(name in block for name in schema.TEST_FIELDS):
+        intended = "test_param"
+    if intended not in (None, block.name):
+        raise block.error(f"the case has no field {block.name} (did you mean {intended}?)")
 
 
 def _read_present_fields(block: TextBlock, names: tuple[str, ...]) -> dict[str, Node]:

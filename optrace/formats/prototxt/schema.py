@@ -3,6 +3,7 @@
 A *remark* is something that a prototxt says and optrace does not act on. It is kept so that export can write it back.
 """
 
+import re
 from collections.abc import Callable
 
 from msgspec import field
@@ -79,7 +80,7 @@ def optrace_dtype(schema_name: str) -> str | None:
 VALUE_FIELDS = ("value_h", "value_f", "value_i", "value_l", "value_ui", "value_ul")
 TENSOR_FIELDS = (
     *("id", "shape", "layout", "dtype", "onchip_dtype", "mlu_dtype", "position", "scale", "offset", *VALUE_FIELDS),
-    *("path", "random_data", "thresholds", "threshold_use", "pointer_mode", "is_cpu_scalar"),
+    *("path", "random_data", "thresholds", "threshold_use", "pointer_mode", "is_cpu_scalar", "index"),
 )
 
 # The fields of a tensor's `random_data` block, and of an output's `thresholds` block.
@@ -101,11 +102,20 @@ TOP_LEVEL_REMARKS = (
     *("op_type", "api_name", "valid", "pattern", "supported_mlu_platform", "runtime_env", "threshold_rate"),
     *("latency", "efficiency", "io_efficiency", "theory_io_size", "theory_compute_ops", "workspace_size"),
 )
+UNSUPPORTED_FIELDS = ("quantized_input", "quantized_output")
 
 
 def is_param_block(name: str) -> bool:
     """Return whether a top-level block of this name has params for the kernel, as `log_param` does."""
     return name.endswith("_param") and name != "test_param"
+
+
+def param_block_name(op: str) -> str:
+    """Return `<op>_param`, changed where needed to be a field name that means nothing else."""
+    stem = re.sub(r"\W", "_", op, flags=re.ASCII)
+    if stem[:1].isdigit() or stem in ("test", "handle"):
+        stem = f"op_{stem}"
+    return f"{stem}_param"
 
 
 class Remarks(CaseStruct, frozen=True):

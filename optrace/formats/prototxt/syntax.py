@@ -18,6 +18,8 @@ from optrace.model.errors import did_you_mean
 
 T = TypeVar("T")
 
+PRIVATE_COMMENT = "#optrace:"  # Other parsers skip the rest of such a line. This one reads it.
+
 _MAX_DEPTH = 32
 _CLOSING_BRACKETS = {b"{": b"}", b"<": b">"}
 
@@ -28,7 +30,7 @@ def _compile(template: str) -> re.Pattern[bytes]:
 
 
 # `*+` and `++` never give back what they matched, which keeps matching linear in time.
-_GAP = r"\s*+ (?: \#[^\r\n]*+ \s*+ )*"  # white space and comments
+_GAP = rf"\s*+ (?: (?> {re.escape(PRIVATE_COMMENT)} | \#[^\r\n]*+ ) \s*+ )*"  # white space and comments
 _NAME = r"[A-Za-z_]\w*+"
 _LITERAL = rf"(?: [\w.+-]++ | (?: (?:{QUOTED_PATTERN}) \s*+ )+ )"
 _FIELD_END = rf"{_GAP} (?: [,;] {_GAP} )?"

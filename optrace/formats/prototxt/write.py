@@ -4,7 +4,6 @@ A *note* tells the user of something in the case that the format cannot express.
 case came from said, and optrace did not act on; they are written back. *The runner* is mlu-ops' own test program.
 """
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,7 +13,8 @@ from optrace.formats.prototxt import schema
 from optrace.formats.prototxt.criteria import distinct_metrics, nearest_writable_criteria, threshold_lines
 from optrace.formats.prototxt.flat_call import FlatCall
 from optrace.formats.prototxt.literals import quote
-from optrace.formats.prototxt.params import field_lines, is_field_name
+from optrace.formats.prototxt.official import TOP_LEVEL, OfficialWriter
+from optrace.formats.prototxt.params import is_field_name
 from optrace.formats.prototxt.schema import Remarks
 from optrace.formats.prototxt.syntax import block_lines
 from optrace.formats.prototxt.write_tensor import ABSENT_TENSOR_BODY, TensorBlockWriter
@@ -54,6 +54,8 @@ class _PrototxtWriter:
         self.notes: list[str] = []
         self._remarks = msgspec.convert(case.record.meta.get(schema.META_KEY, {}), Remarks)
         self._call = FlatCall(case.record, self._add_note)
+        self._official_writer = OfficialWriter(self._add_note)
+        self._meta_fields = self._read_meta_fields()
         self.tensor_writer = TensorBlockWriter(case, self._remarks, encoding, self._add_note)
         self._criteria_by_output = self._criteria_of_judged_outputs()
         all_criteria = list(self._criteria_by_output.values())
@@ -88,14 +90,20 @@ class _PrototxtWriter:
 
     def lines(self) -> Iterator[str]:
         yield f"op_name: {quote(self._record.op)}"
-        yield from _remark_lines(self._remarks.node, schema.TOP_LEVEL_REMARKS)
+        yield from self._official_writer.field_lines(TOP_LEVEL, self._top_level_remarks())
         for name in self._call.inputs:
             yield from block_lines("input", self._input_body(name))
         for body in self._output_bodies():
             yield from block_lines("output", body)
-        for block_name, body in self._param_block_bodies().items():
-            yield from block_lines(block_name, body)
+        for block_name, params in self._params_by_block().items():
+            yield from self._official_writer.block_lines(block_name, params)
         yield from self._criteria_and_baseline_lines()
+
+    def _top_level_remarks(self) -> dict[str, Node]:
+        remarks = _only(self._meta_fields | self._remarks.node, schema.TOP_LEVEL_REMARKS)
+        if isinstance(remarks.get("op_type"), str):
+            remarks["op_type"] = remarks["op_type"].upper()  # the official parser knows its members only in capitals
+        return remarks
 
     def _input_body(self, name: str | None) -> list[str]:
         if not name:
@@ -117,35 +125,34 @@ class _PrototxtWriter:
             body.append("threshold_use: 0")
         return body
 
-    def _param_block_bodies(self) -> dict[str, list[str]]:
-        """Return the body of each block of params. A param goes to the block that it came from, or else to the op's."""
-        unplaced = dict(self._call.param_lines)
-        bodies: dict[str, list[str]] = {}
+    def _params_by_block(self) -> dict[str, dict[str, Node]]:
+        """Return the params of each block. A param goes to the block that it came from, or else to the op's."""
+        unplaced = dict(self._call.params)
+        blocks: dict[str, dict[str, Node]] = {}
         for block_name, param_names in self._remarks.blocks.items():
             if is_field_name(block_name) and schema.is_param_block(block_name):
-                bodies[block_name] = []
-                for name in param_names:
-                    bodies[block_name] += unplaced.pop(name, [])
+                blocks[block_name] = {name: unplaced.pop(name) for name in param_names if name in unplaced}
         if unplaced:
-            block_name = _param_block_name(self._record.op)
-            bodies.setdefault(block_name, []).extend(line for lines in unplaced.values() for line in lines)
-            self._add_note(f"mlu-ops' own runner reads {block_name} only if its schema has these fields")
-        if handle_lines := self._handle_lines_from_meta():
-            bodies.setdefault("handle_param", []).extend(handle_lines)
-        return bodies
+            blocks.setdefault(schema.param_block_name(self._record.op), {}).update(unplaced)
+        if "round_mode" in self._meta_fields:
+            blocks.setdefault("handle_param", {})["round_mode"] = self._meta_fields["round_mode"]
+        return blocks
 
-    def _handle_lines_from_meta(self) -> list[str]:
-        """Return the `handle_param` line for a `round_mode` in the record's meta, and note the other entries there."""
-        lines = []
+    def _read_meta_fields(self) -> dict[str, Node]:
+        """Return the `op_type` and the `round_mode` in the record's meta, and note the other entries there."""
+        fields: dict[str, Node] = {}
         for key, value in self._record.meta.items():
-            if key == "round_mode" and key not in self._call.param_lines and _is_round_mode(value):
-                lines.append(f"round_mode: ROUND_{schema.parse_round_mode(str(value))}")
+            if key == "round_mode" and key not in self._call.params and _is_round_mode(value):
+                fields[key] = f"ROUND_{schema.parse_round_mode(str(value))}"
+            elif key == "op_type" and isinstance(value, str | int):
+                fields[key] = value
             elif key != schema.META_KEY:
                 self._add_note(f"the meta entry {key} is left out")
-        return lines
+        return fields
 
     def _criteria_and_baseline_lines(self) -> Iterator[str]:
-        remark_lines = _remark_lines(self._remarks.test_param, schema.TEST_REMARKS)
+        remarks = _only(self._remarks.test_param, schema.TEST_REMARKS)
+        remark_lines = self._official_writer.field_lines("test_param", remarks)
         if self._common_criteria is None:
             # Criteria in `test_param` would hide the outputs' own thresholds from the runner.
             yield f"device: {self._baseline_device()}"
@@ -169,20 +176,9 @@ class _PrototxtWriter:
         return "GPU" if original == "CPU" and uses_stored_outputs else original
 
 
-def _remark_lines(remarks: dict[str, Node], allowed_names: tuple[str, ...]) -> list[str]:
-    lines = []
-    for name in allowed_names:
-        if name in remarks:
-            lines += field_lines(name, remarks[name])
-    return lines
-
-
-def _param_block_name(op: str) -> str:
-    """Return `<op>_param`, changed where needed to be a field name that means nothing else."""
-    stem = re.sub(r"\W", "_", op, flags=re.ASCII)
-    if stem[:1].isdigit() or stem in ("test", "handle"):
-        stem = f"op_{stem}"
-    return f"{stem}_param"
+def _only(remarks: dict[str, Node], allowed_names: tuple[str, ...]) -> dict[str, Node]:
+    """Return the remarks that have an allowed name. A JSON case may have any name among them."""
+    return {name: remarks[name] for name in allowed_names if name in remarks}
 
 
 def _is_round_mode(value: object) -> bool:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from optrace.formats.prototxt import schema
 from optrace.formats.prototxt.literals import quote
+from optrace.formats.prototxt.official import check_fits_int32
 from optrace.formats.prototxt.random_data import random_data_lines
 from optrace.formats.prototxt.schema import Remarks
 from optrace.formats.prototxt.syntax import block_lines
@@ -103,12 +104,16 @@ class TensorBlockWriter:
 
     def _description_lines(self, name: str, tensor: Tensor) -> list[str]:
         """Return the lines for everything about a tensor but its id and its values."""
+        for number in (*tensor.shape, *(tensor.strides or ())):
+            check_fits_int32(number, f"the shape or the strides of {name}")
         shape_body = [f"dims: {size}" for size in tensor.shape]
         shape_body += [f"dim_stride: {stride}" for stride in tensor.strides or ()]
         lines = block_lines("shape", shape_body)
         lines.append(f"layout: LAYOUT_{tensor.layout}")
         lines += self._dtype_lines(name, tensor)
         if quantisation := tensor.quantisation:
+            for number in (quantisation.position, quantisation.offset):
+                check_fits_int32(number, f"the quantisation of {name}")
             lines.append(f"position: {quantisation.position}")
             lines.append(f"scale: {quantisation.scale!r}")
             lines.append(f"offset: {quantisation.offset}")
@@ -170,6 +175,7 @@ class TensorBlockWriter:
         is_float = DTYPES[tensor.dtype].inexact
         match distribution:
             case Minstd():
+                check_fits_int32(distribution.seed, f"the seed of {name}")
                 return distribution
             case Gaussian(seed=int(given_seed)) if abs(given_seed) < 2**31:  # a seed must fit in an int32
                 return distribution

@@ -2,6 +2,7 @@
 
 import re
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,8 +27,23 @@ from prototxt_support import CLEAN, load, scale, tensor
         CLEAN.replace("value_f: 1\n  value_f: -2.5", "value_f: [1.0f, # one\n -25e-1]"),
         CLEAN.replace("  dtype: DTYPE_FLOAT\n  value_f: 1\n", "  value_f: 1,\n  dtype: DTYPE_FLOAT\n"),
         CLEAN[CLEAN.index("output") :] + CLEAN[: CLEAN.index("output")],
+        CLEAN.replace('id: "x"', 'id: "x" index: 0'),
+        CLEAN.replace("scale_param", "# #optrace: other_param { a: 1 }\n  #optrace: scale_param"),
     ],
-    ids=["windows", "comments", "one line", "angles", "case", "names", "numeric enums", "list", "split", "order"],
+    ids=[
+        "windows",
+        "comments",
+        "one line",
+        "angles",
+        "case",
+        "names",
+        "numeric enums",
+        "list",
+        "split",
+        "order",
+        "index",
+        "private",
+    ],
 )
 def test_spelling_changes_nothing(text):
     case = load(text)
@@ -54,6 +70,10 @@ def test_spelling_changes_nothing(text):
         ('"y"', '"y', "14: expected a value for id"),
         ('"x"', '"x" id: "z"', "3: input has id more than once"),
         ("output", "ouput", "13: the case has no field ouput .*output"),
+        ("test_param", "Test_param", "21: the case has no field Test_param .*test_param"),
+        ("test_param", "check_param", "21: the case has no field check_param .*test_param"),
+        ("scale_param", "Handle_param { round_mode: 0 } scale_param", "20: .*Handle_param .*handle_param"),
+        ("output", "quantized_output", "13: quantized_output is not supported"),
         ("DIFF1", "NRMSE", "22: error_func: NRMSE has no formula"),
         ("DIFF1", "[DIFF1, DIFF2]", "23: 2 criteria have 1 of error_threshold"),
         ("error_threshold: 0.003", "", "21: the criteria have no thresholds"),
@@ -66,6 +86,14 @@ def test_spelling_changes_nothing(text):
 def test_a_mistake_is_named_with_its_line(old, new, message):
     with pytest.raises(CaseError, match=f"^case.prototxt:{message}"):
         load(CLEAN.replace(old, new))
+
+
+def test_latin1_is_named_unless_it_is_in_a_comment():
+    Path("case.prototxt").write_bytes(f"# café\n{CLEAN}".encode("latin-1"))
+    assert optrace.load("case.prototxt")[0].op == "scale"
+    Path("case.prototxt").write_bytes(CLEAN.replace('"x"', '"café"').encode("latin-1"))
+    with pytest.raises(CaseError, match=r"^case.prototxt:3: this is not UTF-8"):
+        optrace.load("case.prototxt")
 
 
 @given(st.integers(0, len(CLEAN)), st.integers(0, 12), st.text("{}[]<>:,\"'\\#-.09ax \n\0é", max_size=3))

@@ -28,7 +28,8 @@ FOREIGN = """
              thresholds { evaluation_threshold: [0.1, 0.2] evaluation_threshold_imag: [0.3, 0.4] } }
     output { id: "unused" shape { dims: 1 } dtype: DTYPE_FLOAT threshold_use: 0 }
     evaluation_criterion: [DIFF2, DIFF4]
-    addn_param { num: 2 mode: FAST text: "NAN" one: [1] }
+    addn_param { num: 2 }
+    pad_param { padding_param: [1] padding_value_hex: "FF" }
     handle_param { round_mode: ROUND_HALF_UP }
 """
 

@@ -1,0 +1,126 @@
+"""Writing fields so that the official parser, that of mlu-ops, accepts the file.
+
+That parser rejects a whole file for one field that its schema lacks, one value of another type, or one required field
+that is missing. Such a field is written as a *private comment*: a line that the official parser skips, and that
+optrace reads as if it were no comment. `official_fields.toml` lists what the schema has.
+"""
+
+from collections.abc import Callable
+from importlib.resources import files
+
+import msgspec
+
+from optrace.formats.prototxt.literals import parse_boolean, parse_float, parse_integer, quote
+from optrace.formats.prototxt.params import field_lines, format_literal, repeated_items
+from optrace.formats.prototxt.syntax import PRIVATE_COMMENT, block_lines
+from optrace.model.errors import Unsupported
+from optrace.model.nodes import tag_of
+from optrace.model.record import Node
+
+TOP_LEVEL = "top_level"  # stands for the file itself where the name of a block is expected
+
+_INTEGER_RANGES = {"int32": range(-(2**31), 2**31), "int64": range(-(2**63), 2**63)}
+_PARSERS: dict[str, Callable[[str], object]] = {"float": parse_float, "bool": parse_boolean}
+
+
+class _OfficialBlock(msgspec.Struct):
+    """The fields that the schema has for one kind of block."""
+
+    types: dict[str, list[str]] = {}  # the names of the fields of each type
+    required: list[str] = []
+    repeated: list[str] = []
+
+    def type_of(self, field: str) -> str | None:
+        return next((type_name for type_name, fields in self.types.items() if field in fields), None)
+
+
+class _OfficialSchema(msgspec.Struct):
+    """The content of `official_fields.toml`."""
+
+    enums: dict[str, list[str]]
+    enum_numbers: dict[str, list[int]]
+    blocks: dict[str, _OfficialBlock]
+
+
+_SCHEMA = msgspec.toml.decode(files(__package__).joinpath("official_fields.toml").read_bytes(), type=_OfficialSchema)
+
+
+class OfficialWriter:
+    """Writes blocks and fields, each as a private comment if need be. `add_note` is told of each such comment."""
+
+    def __init__(self, add_note: Callable[[str], None]) -> None:
+        self._add_note = add_note
+
+    def block_lines(self, name: str, fields: dict[str, Node]) -> list[str]:
+        """Return the lines of a block at the top level of the file."""
+        block = _SCHEMA.blocks.get(name)
+        if block is None:
+            reason = f"mlu-ops' schema has no {name}"
+        elif missing := [field for field in block.required if not _is_accepted(block, field, fields.get(field))]:
+            reason = f"mlu-ops' schema requires a valid {missing[0]} in {name}"
+        else:
+            return block_lines(name, self.field_lines(name, fields))
+        body = [line for field, node in fields.items() for line in field_lines(field, node)]
+        return self._as_private_comment(block_lines(name, body), reason)
+
+    def field_lines(self, block_name: str, fields: dict[str, Node]) -> list[str]:
+        """Return the lines of these fields, in a block that the schema has."""
+        block = _SCHEMA.blocks[block_name]
+        lines = []
+        for name, node in fields.items():
+            if block_name == TOP_LEVEL and name in _SCHEMA.blocks and _is_dict_of_fields(node):
+                lines += self.block_lines(name, node["dict"])
+            elif not _is_accepted(block, name, node):
+                lines += self._as_private_comment(field_lines(name, node), f"mlu-ops' schema has no such {name}")
+            elif block.type_of(name) == "string":
+                lines.append(f"{name}: {quote(node)}")  # a string in capitals would be taken for an enum's member
+            else:
+                lines += field_lines(name, node)
+        return lines
+
+    def _as_private_comment(self, lines: list[str], reason: str) -> list[str]:
+        self._add_note(f"{reason}, so it is written as a comment that only optrace reads")
+        return [f"{PRIVATE_COMMENT} {line}" for text in lines for line in text.split("\n")]
+
+
+def _is_dict_of_fields(node: Node) -> bool:
+    return tag_of(node) == "dict" and isinstance(node["dict"], dict)
+
+
+def _is_accepted(block: _OfficialBlock, field: str, node: Node) -> bool:
+    """Return whether the official parser accepts this value for a field of the block."""
+    type_name = block.type_of(field)
+    if type_name is None:
+        return False
+    items = repeated_items(node)
+    if items is None:
+        return _has_type(node, type_name)
+    return field in block.repeated and all(_has_type(item, type_name) for item in items)
+
+
+def _has_type(node: Node, type_name: str) -> bool:
+    """Return whether a single value is written as a valid literal of one of the schema's types."""
+    if type_name == "string":
+        return isinstance(node, str)
+    try:
+        literal = format_literal(node)
+        if type_name in _SCHEMA.enums:
+            return _is_member(literal, type_name)
+        if type_name in _INTEGER_RANGES:
+            return parse_integer(literal) in _INTEGER_RANGES[type_name]
+        _PARSERS[type_name](literal)
+    except (Unsupported, ValueError):
+        return False
+    return not isinstance(node, str)  # optrace's parsers also take names, such as TRUE, that the official one does not
+
+
+def _is_member(literal: str, enum_name: str) -> bool:
+    names = _SCHEMA.enums[enum_name]
+    numbers = _SCHEMA.enum_numbers.get(enum_name, range(len(names)))
+    return literal in names or literal in map(str, numbers)
+
+
+def check_fits_int32(number: int, description: str) -> None:
+    """Raise `Unsupported` if a number is too large for a field that the schema makes an int32."""
+    if number not in _INTEGER_RANGES["int32"]:
+        raise Unsupported(f"the format has 32 bits for {description}, and {number} needs more")
