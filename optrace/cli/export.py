@@ -32,6 +32,7 @@ def command(
     selection = Selection(path, ops, run)
     cases = selection if per_signature is None else _limit_per_signature(selection, per_signature)
     rows: list[dict[str, Any]] = []
+    count_without_values = 0
     for case in cases:
         try:
             new_path, notes = _write_copy(case, output, to, _ENCODINGS[values])
@@ -39,12 +40,23 @@ def command(
             selection.report(error)
         else:
             rows.append({"op": case.op, "id": new_path.stem, "path": str(new_path), "notes": notes})
+            if _lacks_recorded_values(case):
+                count_without_values += 1
     _print_notes(rows)
+    if count_without_values:
+        complain(f"{format_count(count_without_values, 'case')} had no values to export: only shapes and dtypes")
+    for gap in selection.usage.gaps:
+        complain(gap)
     if json:
         print_json(rows)
     else:
         say(f"exported {format_count(len(rows), 'case')} to {output}")
     selection.finish()
+
+
+def _lacks_recorded_values(case: Case) -> bool:
+    """Return whether a recorded call's inputs were not kept. A suite or a prototxt may be meant to have none."""
+    return not case.record.flat and not case.record.has_exact_inputs
 
 
 def _write_copy(case: Case, folder: Path, file_format: str, encoding: Encoding) -> tuple[Path, list[str]]:

@@ -3,9 +3,11 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import optrace
-from support import cli, rows, statuses
+from store_support import LFS_POINTER
+from support import cli, record, rows, statuses
 
 
 def test_export_copies_chosen_cases_with_just_their_data():
@@ -17,3 +19,20 @@ def test_export_copies_chosen_cases_with_just_their_data():
     assert [path.stat().st_nlink for path in Path("kept").rglob("*.bin")] == [1] * 4
     assert statuses("kept", "--impl", "numpy") == ["pass"] * 2
     assert {row["id"] for row in rows("ls", "kept")} < {row["id"] for row in rows("ls")}
+
+
+def test_cases_without_values_are_counted():
+    for mode, size in ((1, 3), (1, 4), (2, 5)):
+        with optrace.capture(mode):
+            optrace.op(np.negative)(np.ones(size))
+    assert "2 cases had no values to export" in cli("export", "-o", "out").stderr
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:200], lambda data: LFS_POINTER.encode()], ids=["cut", "pointer"])
+def test_exporting_a_prototxt_again_repairs_it(damage):
+    case = record(optrace.op("negative")(lambda x: -x), np.arange(1000.0))
+    cli("export", case.path, "--to", "prototxt", "-o", "out")
+    for file in Path("out").rglob("*.*"):
+        file.write_bytes(damage(file.read_bytes()))
+    cli("export", case.path, "--to", "prototxt", "-o", "out")
+    assert statuses("out", "--impl", "numpy") == ["pass"]

@@ -22,6 +22,7 @@ from optrace.model.criteria import Criteria
 from optrace.model.errors import CaseError, Unsupported
 from optrace.model.record import Node, Tensor
 from optrace.store.case import Case
+from optrace.store.case_file import LFS_POINTER_START
 from optrace.store.files import digest, safe_name, write_atomically
 from optrace.store.values import Encoding
 
@@ -38,12 +39,28 @@ def write_prototxt(case: Case, root: Path, encoding: Encoding = "auto") -> tuple
     text = "\n".join([*comments, *body, ""]).encode()
     folder = root / safe_name(case.op)
     for name, data in writer.tensor_writer.value_files.items():
-        write_atomically(str(folder / name), data)
+        _write_unless_equal(folder / name, data)
     path = folder / f"{safe_name(case.id)}.prototxt"
-    if path.exists() and path.read_bytes() != text:  # another case has this name
+    if _is_another_case(path, text):
         path = path.with_stem(f"{path.stem}_{digest(text)[:16]}")
-    write_atomically(str(path), text)
+    _write_unless_equal(path, text)
     return path, writer.notes
+
+
+def _is_another_case(path: Path, text: bytes) -> bool:
+    """Return whether a file is at `path` that is neither this text, nor its start, nor a Git LFS pointer."""
+    if not path.exists():
+        return False
+    old_text = path.read_bytes()
+    return not text.startswith(old_text) and not old_text.startswith(LFS_POINTER_START)
+
+
+def _write_unless_equal(path: Path, data: bytes | memoryview) -> None:
+    """Write a file, in place of a damaged one if need be."""
+    if path.exists() and digest(path.read_bytes()) == digest(data):
+        return
+    path.unlink(missing_ok=True)
+    write_atomically(str(path), data)
 
 
 class _PrototxtWriter:

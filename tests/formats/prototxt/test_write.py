@@ -125,6 +125,15 @@ def test_what_is_lost_is_said():
     assert [x.tolist() for x in copy.arguments()[0]] == [[3, 2, 1, 0], [1]]
 
 
+def test_a_tensor_that_the_call_put_into_an_argument_is_said_to_be_lost():
+    def fill(cache, x):
+        cache["key"] = -x
+        return x + 1
+
+    _, notes = exported(recorded(optrace.op(fill), {}, np.ones(2)))
+    assert "put into cache.key is left out" in notes
+
+
 def test_a_dtype_that_the_format_lacks_stops_only_its_case():
     with optrace.capture(2):
         for dtype in (ml_dtypes.float8_e5m2fnuz, np.float32):
