@@ -26,7 +26,8 @@ ALIGNMENT = 64  # the CPU allocator aligns to this, so any higher bit of an addr
 _MAX_COPIED_BYTES = 16 << 20  # larger host blocks are used in place, because a copy would touch all their pages
 
 _SUPPORTED_CLASSES = (torch.Tensor, torch.nn.Parameter)
-_NAME_BY_DTYPE = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name) and "int4" not in name}
+# PyTorch's integers of fewer than 8 bits are only names, and do not say how a byte holds their values.
+_NAME_BY_DTYPE = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name) and DTYPES[name].bits >= 8}
 _DTYPE_BY_NAME = {name: dtype for dtype, name in _NAME_BY_DTYPE.items()} | {"int31": torch.int32}
 
 _is_functorch_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
@@ -211,6 +212,9 @@ def upload(memory: Array, device: str, shared: bool) -> torch.Tensor:
 
 def view(storage: torch.Tensor, description: Tensor, start: int) -> torch.Tensor:
     """Return a view of `storage` that fits the description, and whose first element is at byte `start`."""
+    if torch.is_inference_mode_enabled():  # A tensor that is made in the caller's inference mode works only there.
+        with torch.inference_mode(False):
+            return view(storage, description, start)
     if description.dtype not in _DTYPE_BY_NAME:
         raise Unsupported(f"PyTorch has no dtype {description.dtype}")
     memory = storage.untyped_storage()
