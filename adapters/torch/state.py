@@ -1,7 +1,7 @@
 """Recording and restoring PyTorch's settings that change results: gradients, autocast, TF32 and the default dtype."""
 
 from collections.abc import Hashable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ _get_default_dtype = torch.get_default_dtype
 
 # For each backend and kind of op: the lower precision, if any, in which it may compute float32 by default.
 _DEFAULT_PRECISIONS = {("cuda", "matmul"): "none", ("cuda", "conv"): "tf32", ("mkldnn", "matmul"): "none"}
+_DEFAULT_SNAPSHOT = (True, None, *_DEFAULT_PRECISIONS.values(), torch.float32)
 
 
 def snapshot() -> Hashable:
@@ -64,23 +65,34 @@ def _changed_precisions() -> dict[str, str]:
 
 
 def restore(state: Mapping[str, Any]) -> AbstractContextManager[None]:
-    """Return a context manager that applies recorded settings, and undoes that at its end."""
-    return _applied(state) if state else nullcontext()
+    """Return a context manager that applies recorded settings, and the defaults for the rest, until its end."""
+    if not state and snapshot() == _DEFAULT_SNAPSHOT and not torch.is_inference_mode_enabled():
+        return nullcontext()  # This is the usual case, and replay comes here for every call.
+    return _applied(state)
 
 
 @contextmanager
 def _applied(state: Mapping[str, Any]) -> Iterator[None]:
     with ExitStack() as undo:
-        if state.get("no_grad"):
-            undo.enter_context(torch.no_grad())
-        for recorded_device, dtype in state.get("autocast", {}).items():
-            for device in _devices_to_autocast(recorded_device):
-                undo.enter_context(torch.autocast(device, unpack("dtype", dtype), cache_enabled=False))
-        _set_precisions(state.get("fp32_precision", {}), undo)
-        if "default_dtype" in state:
+        if torch.is_inference_mode_enabled():
+            undo.enter_context(torch.inference_mode(False))
+        undo.enter_context(torch.set_grad_enabled(not state.get("no_grad")))
+        _apply_autocast(state.get("autocast", {}), undo)
+        _apply_precisions(state.get("fp32_precision", {}), undo)
+        default_dtype = unpack("dtype", state["default_dtype"]) if "default_dtype" in state else torch.float32
+        if default_dtype != _get_default_dtype():
             undo.callback(torch.set_default_dtype, _get_default_dtype())
-            torch.set_default_dtype(unpack("dtype", state["default_dtype"]))
+            torch.set_default_dtype(default_dtype)
         yield
+
+
+def _apply_autocast(recorded_dtypes: Mapping[str, str], undo: ExitStack) -> None:
+    """Turn off the caller's autocast, and turn on the recorded one."""
+    for device in _autocast_dtypes():
+        undo.enter_context(torch.autocast(device, enabled=False))
+    for recorded_device, dtype in recorded_dtypes.items():
+        for device in _devices_to_autocast(recorded_device):
+            undo.enter_context(torch.autocast(device, unpack("dtype", dtype), cache_enabled=False))
 
 
 def _devices_to_autocast(recorded_device: str) -> set[str]:
@@ -89,9 +101,50 @@ def _devices_to_autocast(recorded_device: str) -> set[str]:
     return {"cpu", recorded_device, accelerator.type} if accelerator else {"cpu"}
 
 
-def _set_precisions(precisions: Mapping[str, str], undo: ExitStack) -> None:
-    set_precision = torch._C._set_fp32_precision_setter
-    for backend, op_kind in _DEFAULT_PRECISIONS:
-        if precision := precisions.get(f"{backend}.{op_kind}"):
-            undo.callback(set_precision, backend, op_kind, _get_precision(backend, op_kind))
-            set_precision(backend, op_kind, precision)
+def _apply_precisions(recorded: Mapping[str, str], undo: ExitStack) -> None:
+    """Set the recorded float32 precisions, and the defaults for the rest.
+
+    PyTorch also has older switches for them, such as `allow_tf32`. Reading one raises unless it fits the precisions,
+    so they are set too. If the caller's switch cannot be read, the caller has left it at its default.
+    """
+    wanted = {key: recorded.get(".".join(key), default) for key, default in _DEFAULT_PRECISIONS.items()}
+    differing = {op_kind for backend, op_kind in wanted if wanted[backend, op_kind] != _get_precision(backend, op_kind)}
+    if "matmul" in differing:
+        _apply_matmul_precisions(wanted["cuda", "matmul"], wanted["mkldnn", "matmul"], undo)
+    if "conv" in differing:
+        _apply_cudnn_precision(wanted["cuda", "conv"], undo)
+
+
+def _apply_matmul_precisions(cuda_precision: str, mkldnn_precision: str, undo: ExitStack) -> None:
+    for backend in ("cuda", "mkldnn"):
+        undo.callback(_set_precision, backend, "matmul", _get_precision(backend, "matmul"))
+    callers_switch = "highest"
+    with suppress(RuntimeError):
+        callers_switch = torch.get_float32_matmul_precision()
+    undo.callback(torch.set_float32_matmul_precision, callers_switch)
+
+    switch = "highest"
+    if cuda_precision == "tf32":
+        switch = "medium" if mkldnn_precision == "bf16" else "high"
+    torch.set_float32_matmul_precision(switch)
+    _set_precision("cuda", "matmul", cuda_precision)
+    _set_precision("mkldnn", "matmul", mkldnn_precision)
+
+
+def _apply_cudnn_precision(conv_precision: str, undo: ExitStack) -> None:
+    for op_kind in ("conv", "rnn"):  # The older switch sets both.
+        undo.callback(_set_precision, "cuda", op_kind, _get_precision("cuda", op_kind))
+    callers_switch = True
+    with suppress(RuntimeError):
+        callers_switch = torch._C._get_cudnn_allow_tf32()
+    undo.callback(torch._C._set_cudnn_allow_tf32, callers_switch)
+
+    torch._C._set_cudnn_allow_tf32(conv_precision == "tf32")
+    _set_precision("cuda", "conv", conv_precision)
+
+
+def _set_precision(backend: str, op_kind: str, precision: str) -> None:
+    """Give one kind of op this precision. If it can, it goes on inheriting the setting of the whole backend."""
+    torch._C._set_fp32_precision_setter(backend, op_kind, "none")  # "none" means to inherit
+    if _get_precision(backend, op_kind) != precision:
+        torch._C._set_fp32_precision_setter(backend, op_kind, "ieee" if precision == "none" else precision)

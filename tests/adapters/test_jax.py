@@ -49,3 +49,12 @@ def test_keys_dtypes_and_double_precision():
     with jax.enable_x64(True):
         case = record(noise, jax.random.key(3), jnp.ones(4, jnp.float64), jnp.float64)
     assert optrace.check(case, noise, criteria="exact")
+
+
+def test_the_callers_settings_do_not_reach_the_kernel():
+    def kernel(x):
+        return x + jax.numpy.ones(2) * (jax.default_matmul_precision.value is None)
+
+    case = record(kernel, jax.numpy.ones(2))
+    with jax.enable_x64(True), jax.default_matmul_precision("bfloat16"):
+        assert optrace.check(case, kernel)

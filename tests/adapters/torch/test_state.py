@@ -1,5 +1,7 @@
 """PyTorch's settings that change results."""
 
+from contextlib import contextmanager
+
 import pytest
 
 from optrace import check
@@ -23,3 +25,70 @@ def test_autocast_and_tf32_are_part_of_the_signature_and_restored():
     finally:
         torch.backends.cuda.matmul.fp32_precision = "none"
     assert len({case.signature, rounded.signature, record(product, a).signature}) == 3
+
+
+@contextmanager
+def setting(owner, name, value):
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+@contextmanager
+def default_dtype(dtype):
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def current_settings():
+    return (
+        torch.is_autocast_enabled("cpu"),
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.get_default_dtype(),
+        torch.backends.cuda.matmul.fp32_precision == "tf32",
+        torch.backends.cudnn.conv.fp32_precision == "tf32",
+        torch.backends.cudnn.rnn.fp32_precision == "tf32",
+    )
+
+
+CALLERS_SETTINGS = {
+    "autocast": lambda: torch.autocast("cpu"),
+    "no_grad": torch.no_grad,
+    "inference_mode": torch.inference_mode,
+    "default dtype": lambda: default_dtype(torch.float64),
+    "TF32 for matmul": lambda: setting(torch.backends.cuda.matmul, "fp32_precision", "tf32"),
+    "TF32 for all": lambda: setting(torch.backends, "fp32_precision", "tf32"),
+    "no TF32 in cuDNN": lambda: setting(torch.backends.cudnn, "allow_tf32", False),
+}
+
+
+@pytest.mark.parametrize("name", CALLERS_SETTINGS)
+def test_the_callers_settings_do_not_reach_the_kernel(name):
+    seen = []
+
+    def kernel(x, weight):
+        seen.append((*current_settings(), torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32))
+        return x.mul_(2) @ weight + torch.ones(4)
+
+    case = record(kernel, torch.ones(4, 4), torch.ones(4, 4, requires_grad=True))
+    outside = current_settings()
+    with CALLERS_SETTINGS[name]():
+        inside = current_settings()
+        assert check(case, kernel)
+        assert current_settings() == inside
+    assert current_settings() == outside
+    assert set(seen) == {seen[0]}
+
+
+def test_a_recorded_setting_is_not_mixed_with_the_callers():
+    with torch.no_grad():
+        case = record(lambda a: a @ a, torch.ones(4, 4))
+    with torch.autocast("cpu"):
+        assert check(case, lambda a: a @ a)
