@@ -50,8 +50,12 @@ def _first_device_name(array: Any) -> str:
     return _device_name(min(array.sharding.device_set, key=lambda device: device.id))
 
 
+def is_tracer(array: Any) -> bool:
+    return isinstance(array, jax.core.Tracer)
+
+
 def read(array: Any) -> Array:
-    if isinstance(array, jax.core.Tracer):
+    if is_tracer(array):
         raise Unsupported("a JAX tracer has no values")
     if array.is_deleted() or not array.is_fully_addressable:
         raise Unsupported("its buffer was donated, or lies with another process")

@@ -16,6 +16,7 @@ numpy_plain_values: protocols.PlainValues = numpy
 
 jax_adapter: protocols.Adapter = jax
 jax_stateful: protocols.Stateful = jax
+jax_tracing: protocols.Tracing = jax
 jax_plain_values: protocols.PlainValues = jax
 jax_compiler: protocols.Compiler = jax
 

@@ -13,12 +13,29 @@ def job_name() -> str | None:
     job = os.environ.get("TORCHELASTIC_RUN_ID")
     if not job:
         return None
-    # Without a rendezvous, every job is called "none". Only the launcher's process id then tells jobs apart.
-    launcher_pid = os.getppid() if job == "none" else None
-    job_identity = (job, os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT"), launcher_pid)
-    return f"torchrun-{zlib.crc32(repr(job_identity).encode()):08x}"
+    job_identity = [job, os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")]
+    if os.environ.get("GROUP_WORLD_SIZE", "1") == "1":  # torchrun's count of machines, each with its own launcher
+        job_identity.append(launcher_id())
+    return f"torchrun-{_short_hash(job_identity)}"
+
+
+def launcher_id() -> str:
+    """Return a name for the torchrun process that started this machine's ranks. Another launch has another name."""
+    # torchrun makes a folder with a random name, and gives each rank the file FOLDER/attempt_N/RANK/error.json.
+    # That is better than the parent's id, since a rank may run under a shell and containers reuse ids.
+    log_folder, _, _ = os.environ.get("TORCHELASTIC_ERROR_FILE", "").rpartition("/attempt_")
+    return _short_hash(log_folder or os.getppid())
+
+
+def world_size() -> int:
+    """Return how many ranks the job has, on all machines together."""
+    return int(os.environ.get("WORLD_SIZE", 1))
 
 
 def restart_count() -> int:
     """Return how often torchrun has restarted the job."""
     return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+
+
+def _short_hash(value: object) -> str:
+    return f"{zlib.crc32(repr(value).encode()):08x}"

@@ -2,9 +2,9 @@
 
 An adapter teaches optrace one framework. It is any object, usually a module, behind an entry point of the group
 `optrace.adapters`. The entry point of the `Adapter` itself is named after the framework's top-level module, such as
-`torch`. `Lender`, `Stateful`, `PlainValues` and `Compiler` are optional additions to that object. `Hook`, `Builtins`,
-`Kernels`, `Launcher` and `Collectives` have entry points of their own, such as `torch.hook`, and load only when they
-are needed. optrace itself provides the `Recorder`.
+`torch`. `Lender`, `Stateful`, `Tracing`, `PlainValues` and `Compiler` are optional additions to that object. `Hook`,
+`Builtins`, `Kernels`, `Launcher` and `Collectives` have entry points of their own, such as `torch.hook`, and load only
+when they are needed. optrace itself provides the `Recorder`.
 
 A case is one recorded call, and a `Record` is its content. A `Tensor` is the description of a framework's tensor, and
 an `Array` is a NumPy array. docs/adapters.md explains how to ship an adapter, and `optrace.adapter_api` has helpers.
@@ -22,6 +22,8 @@ from optrace.model.record import Tensor as Tensor
 
 Function: TypeAlias = Callable[..., Any]
 Fingerprint: TypeAlias = tuple[Any, ...]  # a hashable summary of a tensor without its values, which is quick to make
+
+BACKWARD_MARK = "(backward)"  # A hook ends the module's path with this, for a call that is part of a backward pass.
 
 
 class Adapter(Protocol):
@@ -78,7 +80,17 @@ class Stateful(Protocol):
         """Return the settings that differ from their defaults, as JSON."""
 
     def restore(self, state: Mapping[str, Any]) -> AbstractContextManager[object]:
-        """Return a context manager that applies settings which `state` returned, and undoes that at its end."""
+        """Return a context manager that applies settings which `state` returned, and undoes that at its end.
+
+        A setting that `state` left out gets its default, whatever the caller has set.
+        """
+
+
+class Tracing(Protocol):
+    """A framework that runs a function once on stand-ins for its tensors, called tracers, as `jax.jit` does."""
+
+    def is_tracer(self, tensor: Any) -> bool:
+        """Return whether the tensor is a tracer. The real calls then run later, where optrace cannot see them."""
 
 
 class PlainValues(Protocol):
@@ -132,8 +144,8 @@ class Recorder(Protocol):
     ) -> Any:
         """Return `function(*args, **kwargs)`, and record it as a call of `op` if the user's settings select it.
 
-        `caller` is the frame of the user's code that made the call. `module` is the path of the model's layer that
-        is running. `params` add to the op's defaults, for this call alone.
+        `caller` is the frame of the user's code that made the call; only its `f_code` and `f_lineno` are read. `module`
+        is the path of the model's layer that is running. `params` add to the op's defaults, for this call alone.
         """
 
 
@@ -197,6 +209,12 @@ class Launcher(Protocol):
 
     def job_name(self) -> str | None:
         """Return a name that all the ranks of this job share, or None if the launcher did not start this process."""
+
+    def launcher_id(self) -> str:
+        """Return a name for the launcher's process on this machine. It tells apart two launches with one job name."""
+
+    def world_size(self) -> int:
+        """Return how many ranks the job has, on all machines together."""
 
     def restart_count(self) -> int:
         """Return how often the launcher has restarted the job."""

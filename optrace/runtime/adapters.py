@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import sys
 from functools import cache
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, cast
 
 from optrace.model.errors import Unsupported
 from optrace.runtime.bounded_cache import BoundedCache
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
         Lender,
         PlainValues,
         Stateful,
+        Tracing,
     )
     from optrace.model.record import Tensor
 
@@ -146,6 +147,12 @@ def describe(tensor: Any) -> Tensor:
     return _descriptions.get(fingerprint) or _descriptions.put(fingerprint, adapter.describe(tensor))
 
 
+def is_tracer(tensor: Any) -> bool:
+    """Return whether a live tensor only stands in for real ones, while its framework traces a function."""
+    adapter = adapter_of(type(tensor))
+    return hasattr(adapter, "is_tracer") and cast("Tracing", adapter).is_tracer(tensor)
+
+
 def is_harmless_framework_value(value: Any) -> bool:
     """Return whether a case may name this class or function, because it is a framework's own and harmless."""
     parts = map(plain_values, imported_frameworks())
@@ -187,3 +194,19 @@ def collective_framework() -> str:
 def launching_framework() -> str | None:
     """Return the framework whose launcher, such as torchrun, started this process, if any did."""
     return next((framework for framework in frameworks("launcher") if launcher(framework).job_name()), None)
+
+
+class LaunchInfo(NamedTuple):
+    """What a launcher, such as torchrun, tells a rank about its job."""
+
+    launcher_id: str = ""  # the same for the ranks that one launcher started on one machine
+    world_size: int = 0
+
+
+def launch_of(run: str) -> LaunchInfo:
+    """Return what this process's launcher tells it, if that launcher gave the run its name. Else return no facts."""
+    for framework in frameworks("launcher"):
+        part = launcher(framework)
+        if part.job_name() == run:
+            return LaunchInfo(part.launcher_id(), part.world_size())
+    return LaunchInfo()
