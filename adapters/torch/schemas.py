@@ -25,7 +25,24 @@ _MAY_COPY = ("to", "contiguous")
 _COMPARISONS = ("equal", "allclose")
 _BOOKKEEPING_NAMESPACES = ("prim", "profiler")
 # These ignore the old values of `self`, which are often uninitialised memory.
-_OVERWRITES_SELF = ("copy_", "fill_", "zero_", "uniform_", "normal_", "random_", "bernoulli_", "exponential_")
+_OVERWRITES_SELF = (
+    *("copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"),
+    *("uniform_", "normal_", "random_", "bernoulli_", "exponential_"),
+)
+
+# The schemas of the distributed ops do not say which buffers are unfilled, or being filled, when the op is called.
+# In a collective they are those whose names begin with "out", and all the tensors of these ops. A broadcast is listed
+# because only one of its ranks has values.
+_COLLECTIVES_THAT_READ_NOTHING = re.compile(
+    r"(monitored_)?barrier_?|broadcast_?|i?recv.*|batch_p2p_ops|wait_tensor|_wrap_tensor_autograd"
+)
+_FSDP_OUTPUT_BUFFERS = {
+    "all_gather_copy_in": "all_gather_output",
+    "chunk_cat": "out",
+    "copy_": "tensor",
+    "split_with_sizes_copy": "out",
+}
+_CONTEXT_TYPES = re.compile(r"Generator|c10d\.(ProcessGroup|ReduceOp)")
 
 # Results that are partly uninitialised, or that hold a seed or a workspace: by their name, or by op and position.
 _SCRATCH_RESULT_NAMES = ("philox_seed", "philox_offset", "rng_state", "unused", "debug_attn_mask")
@@ -96,6 +113,8 @@ def _has_usable_default(argument: Any) -> bool:
 def _has_uninitialised_outputs(overload: OpOverload) -> bool:
     if overload.namespace in COLLECTIVE_NAMESPACES:
         return True  # a collective returns before it has filled its buffers
+    if overload.namespace == "fsdp":
+        return name_of(overload) == "all_gather_copy_in"  # it fills only this rank's part of the buffer
     return overload.namespace == "aten" and bool(_RETURNS_UNINITIALISED.fullmatch(name_of(overload)))
 
 
@@ -115,15 +134,31 @@ def _argument_hints(overload: OpOverload) -> dict[str, Arg]:
     is_aten = overload.namespace == "aten"
     hints = {}
     for argument in overload._schema.arguments:
-        if "Generator" in str(argument.type):
+        if _CONTEXT_TYPES.search(str(argument.type)):
             hints[argument.name] = Arg(role="context")
-        elif argument.alias_info and argument.alias_info.is_write:
-            # Only ATen promises that a keyword-only buffer is never read.
-            is_output = is_aten and (argument.is_out or name_of(overload) in _OVERWRITES_SELF)
-            hints[argument.name] = Arg(role="out" if is_output else "inout")
+        elif _is_never_read(overload, argument):
+            hints[argument.name] = Arg(role="out")
+        elif _is_written(argument):
+            hints[argument.name] = Arg(role="inout")
         elif not is_aten and "Tensor" in str(argument.type):
             hints[argument.name] = Arg(role="in")
     return hints
+
+
+def _is_written(argument: Any) -> bool:
+    return argument.alias_info is not None and bool(argument.alias_info.is_write)
+
+
+def _is_never_read(overload: OpOverload, argument: Any) -> bool:
+    """Return whether an argument is a buffer whose values before the call mean nothing."""
+    name = name_of(overload)
+    if overload.namespace == "aten":  # Only ATen promises that a keyword-only buffer is never read.
+        return _is_written(argument) and (argument.is_out or name in _OVERWRITES_SELF)
+    if overload.namespace == "fsdp":
+        return bool(argument.name == _FSDP_OUTPUT_BUFFERS.get(name))
+    if overload.namespace in COLLECTIVE_NAMESPACES and "Tensor" in str(argument.type):
+        return argument.name.startswith("out") or bool(_COLLECTIVES_THAT_READ_NOTHING.fullmatch(name))
+    return False
 
 
 def _result_hints(overload: OpOverload) -> dict[str, Arg]:

@@ -1,7 +1,7 @@
-"""`--hook torch`, which records every op that passes through PyTorch's dispatcher.
+"""The dispatch mode that passes PyTorch's ops to the recorder.
 
-It works through a dispatch mode: an object on a stack of each thread, to which the dispatcher hands each op. An
-overload is one signature of an op, such as `aten.add.Tensor`.
+A dispatch mode is an object on a stack of each thread, to which the dispatcher hands each op. An overload is one
+signature of an op, such as `aten.add.Tensor`.
 """
 
 import sys
@@ -14,12 +14,15 @@ import torch
 from torch._C import DispatchKey, _dispatch_tls_set_dispatch_key_excluded
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from optrace.adapter_api import note_unseen
 from optrace.model.protocols import Op, Recorder
 
+from ..schemas import op_of, randomness_switches
 from .origin import origin
-from .schemas import op_of, randomness_switches
+from .unseen import report_compiled_kernels
 
 # PyTorch turns these keys off while a mode runs. Kernels that make lazy views inside, such as complex `pinv`, would
 # then give wrong results.
@@ -77,9 +80,15 @@ class _RecordingMode(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         """Run the overload `func`, through the recorder if the call may be recorded."""
         kwargs = kwargs or {}
+        if types:  # the subclasses of `torch.Tensor` among the arguments
+            if any(map(_is_distributed_wrapper, types)):
+                return NotImplemented  # The wrapper then calls ops on its local tensors, which come back here.
+            if FakeTensor in types:  # PyTorch is only working out shapes.
+                return func(*args, **kwargs)
         info = _info_by_overload_id.get(id(func))
         if info is None:
-            if not isinstance(func, OpOverload):  # a higher-order op, such as `torch.cond`
+            if not isinstance(func, OpOverload):  # a higher-order op, such as `torch.cond`, runs with no mode on
+                note_unseen(f"the ops inside PyTorch's {func.name()}")
                 return func(*args, **kwargs)
             info = _info_by_overload_id[id(func)] = _OverloadInfo(func)
         for key in _LAZY_VIEW_KEYS:
@@ -88,7 +97,7 @@ class _RecordingMode(TorchDispatchMode):
             _resume_autocast()
         op = info.op_for_call(args, kwargs) if info.switches else info.op
         # Half of a model's calls are views, which are recorded only on request. They skip the slow `origin`, unless
-        # gradients are on: then `origin` must note their module for the backward pass.
+        # gradients are on: then `origin` must note their place for the backward pass.
         is_unwanted = not self.recorders or (op.on_request and not (_is_grad_enabled() or self.recorders[-1].wants(op)))
         if is_unwanted or _is_on_meta(args, kwargs):
             return func._op(*args, **kwargs)
@@ -99,6 +108,11 @@ class _RecordingMode(TorchDispatchMode):
 # Dynamo must not trace the mode. Marking the code does that at no cost to each op, unlike PyTorch's own wrapper.
 _SKIP_WITH_CALLEES = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
 set_code_exec_strategy(_RecordingMode.__torch_dispatch__.__code__, _SKIP_WITH_CALLEES)
+
+
+def _is_distributed_wrapper(cls: type) -> bool:
+    """Return whether a subclass of `torch.Tensor` wraps one rank's data, as a `DTensor` or a pending result does."""
+    return cls.__module__.startswith("torch.distributed.") and hasattr(cls, "__tensor_flatten__")
 
 
 def _is_on_meta(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -124,6 +138,15 @@ class _ThreadMode(threading.local):
 
 
 _this_thread = _ThreadMode()
+
+
+def _is_mode_on() -> bool:
+    """Return whether this thread's ops go to a recorder. Autograd's threads use the mode of another thread."""
+    modes = map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
+    return any(isinstance(mode, _RecordingMode) for mode in modes)
+
+
+report_compiled_kernels(_is_mode_on)
 
 
 @contextmanager

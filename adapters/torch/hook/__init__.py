@@ -1,0 +1,3 @@
+"""`--hook torch`, which records every op that passes through PyTorch's dispatcher."""
+
+from .mode import attach as attach

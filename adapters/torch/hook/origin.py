@@ -1,0 +1,142 @@
+"""Finding where an op was called: the line of the user's code, and the path of the model's layer, such as `layers.0`.
+
+Both are read off the Python stack. Hooks on the modules would be simpler, but PyTorch's fast paths and its compiler
+would notice them. `origin` runs for every recorded op, so it walks the stack without calling helpers.
+
+A node is the step of the backward pass that autograd makes for one forward op. Nodes are numbered as they are made.
+"""
+
+import os
+import weakref
+from types import CodeType, FrameType
+from typing import Any, NamedTuple, cast
+
+import torch
+
+import optrace
+from optrace.model.protocols import BACKWARD_MARK
+
+_LIBRARY_FOLDERS = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (torch, optrace))
+_MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__  # a frame with this code is a call of the module `self`
+_BACKWARD_CALL = torch.autograd.graph._engine_run_backward.__code__  # a frame with this code runs a backward pass
+_REMEMBERED_NODES = 1 << 16
+
+# These run for every op, so they are looked up only once.
+_running_node = torch._C._current_autograd_node
+_count_nodes = torch._C._autograd._get_sequence_nr
+
+
+class _SavedFrame(NamedTuple):
+    """What the recorder reads of a frame. The frame itself would move on to other lines, and keep tensors alive."""
+
+    f_code: CodeType
+    f_lineno: int
+
+
+_path_by_module_id: dict[int, str] = {}  # an entry lasts as long as its module
+# For each of the latest nodes: its number, and the module's path, the code and the line of its forward op. The key is
+# the number modulo `_REMEMBERED_NODES`. These are plain tuples because one is made for every op.
+_forward_ops: dict[int, tuple[int, str, CodeType, int]] = {}
+_NO_FORWARD_OP = (None, "", None, 0)
+
+
+def origin(frame: FrameType | None) -> tuple[FrameType | None, str]:
+    """Return the innermost frame outside PyTorch and optrace, and the path of the innermost module that is running.
+
+    For an op of the backward pass, return those of the forward op that is being differentiated.
+    """
+    caller = frame
+    is_called_by_autograd = False
+    while caller is not None and caller.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
+        if caller.f_code is _BACKWARD_CALL:
+            is_called_by_autograd = True
+        caller = caller.f_back
+
+    node = _running_node()
+    if node is None:
+        path = _running_module_path(frame)
+        shown_path = path
+    else:
+        forward_caller, path = _find_forward_op(node)
+        shown_path = f"{path} {BACKWARD_MARK}".lstrip()
+        # The user's own code in the backward pass, such as a custom `backward` or a hook, keeps its own line.
+        if forward_caller is not None and (is_called_by_autograd or caller is None):
+            caller = forward_caller
+
+    latest_node = _count_nodes() - 1  # autograd makes an op's node just before it dispatches the op
+    slot = latest_node % _REMEMBERED_NODES
+    if caller is not None and _forward_ops.get(slot, _NO_FORWARD_OP)[0] != latest_node:
+        _forward_ops[slot] = (latest_node, path, caller.f_code, caller.f_lineno)
+    return caller, shown_path
+
+
+def _find_forward_op(node: Any) -> tuple[FrameType | None, str]:
+    """Return the caller and the module's path of the op that made this node, or None and "" if the hook missed it."""
+    wanted_number = node._sequence_nr()
+    if type(node).__name__ == "CopySlices":  # An in-place op on a view makes this node right after its own.
+        wanted_number -= 1
+    number, path, code, line = _forward_ops.get(wanted_number % _REMEMBERED_NODES, _NO_FORWARD_OP)
+    if number != wanted_number or code is None:
+        return None, ""
+    return cast(FrameType, _SavedFrame(code, line)), path
+
+
+def _running_module_path(frame: FrameType | None) -> str:
+    """Return the path of the innermost module that is running, whether it was called itself or through `forward`."""
+    module_frames: list[FrameType] = []  # innermost first
+    while frame is not None:
+        code = frame.f_code
+        if code is _MODULE_CALL:
+            # The last `forward` is this module's own. Reading a frame's variables is slow, and keeps them alive.
+            module_frames[-1:] = [frame]
+            break
+        if code.co_name == "forward":
+            module_frames.append(frame)
+        frame = frame.f_back
+
+    for frame in module_frames:
+        module = _first_argument(frame)
+        if id(module) in _path_by_module_id:
+            return _path_by_module_id[id(module)]
+        if isinstance(module, torch.nn.Module):
+            _learn_paths(frame)
+            return _path_by_module_id[id(module)]
+    return ""
+
+
+def _first_argument(frame: FrameType) -> object:
+    code = frame.f_code
+    return frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+
+
+def _learn_paths(innermost_frame: FrameType) -> None:
+    """Store the paths of all modules below those that are running.
+
+    The outermost module comes last, so the full paths from there replace the shorter ones.
+    """
+    frame: FrameType | None = innermost_frame
+    while frame is not None:
+        if _may_be_method_of_module(frame):
+            module = _first_argument(frame)
+            if isinstance(module, torch.nn.Module):
+                _store_paths_below(module)
+        frame = frame.f_back
+
+
+def _may_be_method_of_module(frame: FrameType) -> bool:
+    """Return whether a frame may run a module: through a call, `forward`, or another method such as `encode`."""
+    code = frame.f_code
+    if code is _MODULE_CALL or code.co_name == "forward":
+        return True
+    owner = frame.f_globals.get(code.co_qualname.partition(".")[0])
+    return isinstance(owner, type) and issubclass(owner, torch.nn.Module) and code.co_name != "__init__"
+
+
+def _store_paths_below(root: torch.nn.Module) -> None:
+    """Store the path from `root` to each of its descendants. A root that has no path yet is named after its class."""
+    for path, module in torch.nn.Module.named_modules(root):
+        if id(module) not in _path_by_module_id:
+            weakref.finalize(module, _path_by_module_id.pop, id(module), None)
+            _path_by_module_id[id(module)] = path or type(module).__name__
+        elif path:
+            _path_by_module_id[id(module)] = path
