@@ -9,13 +9,14 @@ from typer import Argument, Exit, Option
 from optrace.cli.diff_summary import DiffSummary
 from optrace.cli.options import CriteriaText, Json, Ops
 from optrace.cli.output import complain, format_count, print_json, say
-from optrace.diagnose.compact_calls import read_compact_calls
+from optrace.diagnose.compact_calls import CallSelection
+from optrace.diagnose.coverage import describe_missing_calls, describe_unmatched_ops
 from optrace.diagnose.diff.compare_runs import compare_runs
 from optrace.diagnose.diff.findings import AGREEING_KINDS, ComparedCall
 from optrace.model.criteria import parse_criteria
 from optrace.model.errors import UsageError
 from optrace.store.log.call_log import CallLog
-from optrace.store.log.runs import case_path_prefix, find_logs, logs_of_run, run_names
+from optrace.store.log.runs import find_logs, logs_of_run, run_names
 
 
 def command(
@@ -29,14 +30,22 @@ def command(
     """Find the call at which two runs part."""
     thresholds = parse_criteria(criteria)
     logs_a, logs_b = _choose_runs(a, b, run or [])
-    calls_a = list(read_compact_calls(logs_a, ops, case_path_prefix(a)))
-    calls_b = list(read_compact_calls(logs_b, ops, case_path_prefix(b or a)))
+    if logs_a[0].path.samefile(logs_b[0].path):
+        raise UsageError(f"A and B are both run {logs_a[0].header.run}; name another folder, or another run with --run")
+    selection_a = CallSelection(logs_a, a, ops)
+    selection_b = CallSelection(logs_b, b or a, ops)
+    calls_a = list(selection_a.read())
+    calls_b = list(selection_b.read())
+    selection_a.require_calls()
+    selection_b.require_calls()
     if not calls_a and not calls_b:
-        raise UsageError(f"no call matches {ops!r}" if ops else "neither run has any calls")
+        raise UsageError(f"no call matches {ops!r}" if ops else "neither run has any calls here")
     compared_calls = compare_runs(calls_a, calls_b, thresholds)
-    summary = DiffSummary()
+    summary = _start_summary(selection_a, selection_b, ops)
     if json:
         print_json(_json_rows(compared_calls, summary))
+        for doubt in summary.doubts():
+            complain(doubt)
         if summary.exit_status == 2:
             complain(summary.conclusion())
     else:
@@ -69,6 +78,16 @@ def _choose_runs(a: Path, b: Path | None, names: list[str]) -> tuple[list[CallLo
         name_b = name_a
         name_a = None
     return logs_of_run(logs_a, name_a), logs_of_run(logs_b, name_b)
+
+
+def _start_summary(a: CallSelection, b: CallSelection, ops: str | None) -> DiffSummary:
+    """Return a summary that has no calls yet, but knows all other reasons why the runs cannot be said to agree."""
+    gaps = [f"In A: {gap}" for gap in describe_missing_calls(a)]
+    gaps += [f"In B: {gap}" for gap in describe_missing_calls(b)]
+    doubts = [*gaps, *describe_unmatched_ops(ops, a, b)]
+    if a.logs[0].header == b.logs[0].header:
+        doubts.append("B is a copy of A: one process wrote both logs.")
+    return DiffSummary(doubts, has_gaps=bool(gaps), left_out=b.left_out)
 
 
 def _describe_run(logs: list[CallLog], call_count: int) -> str:

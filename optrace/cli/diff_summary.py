@@ -39,6 +39,7 @@ _EXPLANATIONS: dict[FindingKind, str] = {
     "unexplained": "Its outputs differ, but its inputs could not be compared.",
     "drift": "Rounding has grown past the criterion here, and could explain all that differs.",
 }
+_CONCLUSIONS = {0: "The runs agree.", 1: "The runs differ.", 2: "The runs are not known to agree."}  # by exit status
 
 
 @dataclass
@@ -52,7 +53,15 @@ class _SimilarCalls:
 class DiffSummary:
     """Collects the little that is printed about two runs, while their compared calls stream past."""
 
-    def __init__(self) -> None:
+    def __init__(self, doubts: list[str], has_gaps: bool, left_out: int) -> None:
+        """`doubts` are sentences that say why the runs cannot be said to agree, such as that their logs have gaps.
+
+        `left_out` counts the calls of run B that the user did not select.
+        """
+        self._doubts = doubts
+        self._has_gaps = has_gaps
+        self._left_out = left_out
+        self._has_compared_values = False
         self._counts: Counter[FindingKind] = Counter()
         self._first_by_kind: dict[FindingKind, ComparedCall] = {}
         self._groups: dict[tuple[FindingKind, str, int], _SimilarCalls] = {}  # by kind, op and rank
@@ -61,6 +70,8 @@ class DiffSummary:
     def add(self, compared: ComparedCall) -> None:
         kind = compared.finding.kind
         self._counts[kind] += 1
+        if compared.finding.has_values:
+            self._has_compared_values = True
         self._first_by_kind.setdefault(kind, compared)
         if kind in ORIGIN_KINDS or kind in UNPAIRED_KINDS:
             self._add_to_group(compared)
@@ -79,10 +90,19 @@ class DiffSummary:
 
     @property
     def exit_status(self) -> int:
-        """1 if the runs differ. Otherwise 2 if some call could not be compared, and 0 if the runs agree."""
-        if self._counts.keys() - {*AGREEING_KINDS, "unknown"}:
+        """1 if the runs differ. Otherwise 2 if something could not be compared, and 0 if the runs agree."""
+        differences = self._counts.keys() - {*AGREEING_KINDS, "unknown"}
+        if self._has_gaps:  # Each call that one run failed to record is unpaired in the other.
+            differences -= set(UNPAIRED_KINDS)
+        if differences:
             return 1
-        return 2 if "unknown" in self._counts else 0
+        return 2 if "unknown" in self._counts or self.doubts() else 0
+
+    def doubts(self) -> list[str]:
+        """Return sentences that say what was not compared, besides the calls whose finding is `unknown`."""
+        if self._has_compared_values:
+            return self._doubts
+        return [*self._doubts, "None of these calls has values to compare."]
 
     def lines(self) -> Iterator[str]:
         """Yield the text: where the runs begin to differ, the calls that only one run made, and the totals."""
@@ -98,13 +118,16 @@ class DiffSummary:
         yield from self._list_unpaired("only_b", "B")
         totals = [f"{self._counts[kind]:,} {label}" for kind, label in _LABELS.items() if kind in self._counts]
         yield f"\n{format_count(self._counts.total(), 'call')}: {', '.join(totals)}."
+        yield from self.doubts()
         yield self.conclusion()
 
     def conclusion(self) -> str:
         """Return one sentence that says whether the runs agree, and whether any call could not be compared."""
         first_unknown = self._first_by_kind.get("unknown")
         if first_unknown is None:
-            return "The runs differ." if self.exit_status else "The runs agree."
+            if self.exit_status == 0 and self._left_out:
+                return f"The runs agree on the selected calls, which leave out {format_count(self._left_out, 'call')}."
+            return _CONCLUSIONS[self.exit_status]
         opening = "The runs differ, and" if self.exit_status == 1 else "The runs are not known to agree:"
         call = first_unknown.call
         example = f"{call.context.op} #{call.number} ({first_unknown.finding.reason})"

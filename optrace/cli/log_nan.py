@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from optrace.cli.output import complain, format_count, print_json, say
-from optrace.diagnose.compact_calls import read_compact_calls
+from optrace.diagnose.compact_calls import CallSelection
+from optrace.diagnose.coverage import describe_missing_calls, describe_unmatched_ops
 from optrace.diagnose.nan.search import NanSearch
 from optrace.model.errors import UsageError
 from optrace.store.log.event_log import is_event_log
-from optrace.store.log.runs import case_path_prefix, find_logs, logs_of_run
+from optrace.store.log.runs import find_logs, logs_of_run
 
 _HEADLINES = {
     "made": "The first NaN or Inf is made by",
@@ -20,28 +21,48 @@ def print_nan_origins(path: Path, ops: str | None, run: str | None, json: bool) 
     """Search a run and print what was found. Return the exit status: 2 if the search proves nothing, and else 0."""
     if is_event_log(path):
         raise UsageError(f"{path} has no values; --nan needs a run that was captured with GEN_CASE=2")
-    logs = logs_of_run(find_logs(path), run)
-    search = NanSearch()
-    origins = search.find_origins(read_compact_calls(logs, ops, case_path_prefix(path)))
+    selection = CallSelection(logs_of_run(find_logs(path), run), path, ops)
+    search = NanSearch(selection)
+    origins = search.find_origins()
+    selection.require_calls()
     if json:
         print_json({**origin.call.json_row(), "kind": origin.kind, "reason": origin.reason} for origin in origins)
     else:
         for origin in origins:
             say(f"{_HEADLINES[origin.kind]} {origin.call}", f"  {origin.reason}", f"  {origin.call.case_path}")
+    doubts = [*_describe_unchecked(search), *describe_missing_calls(selection)]
+    if not origins:  # A find ends the search, and so an entry may match a call that was not read.
+        doubts += describe_unmatched_ops(ops, selection)
     print_note = complain if json else say
-    for note in _notes(search, has_origins=bool(origins)):
+    if not origins:
+        print_note(_conclude_without_origin(search, selection, has_doubts=bool(doubts)))
+    for note in (*_describe_passed_over(search), *doubts):
         print_note(note)
-    has_checked_all = search.checked_calls > 0 and search.unchecked_calls == 0
-    return 0 if origins or has_checked_all else 2
+    return 2 if doubts and not origins else 0
 
 
-def _notes(search: NanSearch, has_origins: bool) -> Iterator[str]:
-    """Yield sentences that say how much the search checked, and what it passed over."""
-    could_check_none = search.checked_calls == 0 and search.unchecked_calls > 0
-    if not has_origins and not could_check_none:
-        yield f"No NaN or Inf was made in the {format_count(search.checked_calls, 'call')} that could be checked."
+def _conclude_without_origin(search: NanSearch, selection: CallSelection, has_doubts: bool) -> str:
+    checked = format_count(search.checked_calls, "call")
+    if has_doubts:
+        return f"The run is not known to be free of NaN and Inf: only {checked} could be checked."
+    conclusion = f"No NaN or Inf was made in the {checked} that could be checked."
+    if selection.left_out:
+        conclusion += f" The selection leaves out {format_count(selection.left_out, 'call')}."
+    return conclusion
+
+
+def _describe_passed_over(search: NanSearch) -> Iterator[str]:
+    """Yield sentences about the infinities that the search took to be there on purpose."""
     if search.mask_calls:
         yield f"Passed over: {format_count(search.mask_calls, 'call')} whose infinities serve as a mask."
+    if overflows := list(search.scaler_overflows.first_overflow_by_step.values()):
+        steps = format_count(len(overflows), "step")
+        yield f"Passed over: {steps} that the loss scaler skipped after an overflow, first at {overflows[0]}."
+
+
+def _describe_unchecked(search: NanSearch) -> Iterator[str]:
     if search.unchecked_calls:
         unchecked = format_count(search.unchecked_calls, "call")
         yield f"{unchecked} could not be checked ({search.why_unchecked}); GEN_CASE=2 keeps values."
+    elif not search.checked_calls:
+        yield "The run has no call that is selected."

@@ -2,16 +2,21 @@
 
 import heapq
 import math
+import os
 from collections.abc import Iterator
 from functools import cache
 from operator import itemgetter
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
+from optrace.model.errors import UsageError
 from optrace.model.mask import Mask
+from optrace.store.files import safe_name
 from optrace.store.log.call_log import CallLog
 from optrace.store.log.logged_call import CallStatus, shorten_site
+from optrace.store.log.runs import case_path_prefix
 
 
 class CallContext(NamedTuple):
@@ -54,15 +59,44 @@ class CompactCall(msgspec.Struct, gc=False, eq=False):
         return text
 
 
-def read_compact_calls(logs: list[CallLog], ops: str | None, path_prefix: str) -> Iterator[CompactCall]:
-    """Yield the calls of the ops in the mask `ops` whose cases' paths begin with `path_prefix`.
+class CallSelection:
+    """The calls of one run that the user's path and `--ops` select. Reading them fills the public attributes."""
 
-    The calls come in the order in which they ended, so that each comes after all those whose results it used.
-    """
-    is_selected = cache(Mask(ops).__contains__)
-    for _, call in heapq.merge(*map(_read_with_end_times, logs), key=itemgetter(0)):
-        if is_selected(call.context.op) and (call.case_path or "").startswith(path_prefix):
-            yield call
+    def __init__(self, logs: list[CallLog], path: Path, ops: str | None) -> None:
+        self.logs = logs
+        self.called_ops: set[str] = set()  # selected or not
+        self.left_out = 0  # how many calls were not selected
+        self._path_prefix = case_path_prefix(path)
+        self._is_op_selected = cache(Mask(ops).__contains__)
+
+    def read(self) -> Iterator[CompactCall]:
+        """Yield the selected calls, in the order of `read_all`."""
+        for call in self.read_all():
+            op = call.context.op
+            self.called_ops.add(op)
+            if self._is_op_selected(op) and (not self._path_prefix or self._is_under_path(call)):
+                yield call
+            else:
+                self.left_out += 1
+
+    def read_all(self) -> Iterator[CompactCall]:
+        """Yield all calls in the order in which they ended, so that each comes after those whose results it used."""
+        return map(itemgetter(1), heapq.merge(*map(_read_with_end_times, self.logs), key=itemgetter(0)))
+
+    def _is_under_path(self, call: CompactCall) -> bool:
+        if call.case_path is None:  # The call's case was not written, but it would have been in its op's folder.
+            return os.path.basename(os.path.dirname(self._path_prefix)) == safe_name(call.context.op)
+        return call.case_path.startswith(self._path_prefix)
+
+    def require_calls(self) -> None:
+        """Raise `UsageError` if the run made no call at all. Call this after `read`."""
+        if self.called_ops:
+            return
+        first_log = self.logs[0]
+        raise UsageError(
+            f"run {first_log.header.run} in {first_log.path.parent} recorded no calls; "
+            "capture it again, or name an earlier run with --run"
+        )
 
 
 def _read_with_end_times(log: CallLog) -> Iterator[tuple[float, CompactCall]]:

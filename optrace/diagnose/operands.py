@@ -85,8 +85,10 @@ def read_operands(case_path: str | None) -> CallOperands | None:
 def _output_trees(record: Record) -> dict[str, Node]:
     """Return everything that the call produced, by name, in the form of argument trees."""
     outcome = record.outcome or Outcome()
+    if record.uninitialised:  # An allocation has no values, and a collective returns before it has filled its buffers.
+        return {}
     trees = {}
-    if outcome.result is not None and not record.uninitialised:
+    if outcome.result is not None:
         trees["result"] = outcome.result
     for name in outcome.changed:
         trees[name] = {"tensor": name}
@@ -116,7 +118,7 @@ def _is_dtype_or_device(node: Node) -> bool:
 
 def _content_id(case: Case, tensor: Tensor) -> str | None:
     if not tensor.has_values:
-        is_empty = 0 in tensor.shape
+        is_empty = 0 in tensor.shape and not tensor.unsupported  # An unsupported tensor has 0 for an unknown size.
         return "" if is_empty else None
     stored = tensor.encoded
     if stored.file is not None:

@@ -1,6 +1,7 @@
 """How `optrace diff` chooses its runs, and what it prints."""
 
 import os
+import shutil
 
 from diff_support import (
     PROGRAM,
@@ -45,3 +46,19 @@ def test_what_cannot_be_compared_is_named():
     assert "b: no such file" in cli("diff", "a", "b", status=2).stderr
     capture("b", network)
     assert "no call matches 'conv'" in cli("diff", "a", "b", "--ops", "conv", status=2).stderr
+
+
+def test_a_run_does_not_agree_with_itself():
+    python(write("program.py", PROGRAM), GEN_CASE=2, GEN_CASE_DIR="a", GEN_CASE_RUN="only")
+    os.symlink("a", "link")
+    for arguments in (["a", "a"], ["a", "a/gen_case"], ["a", "link"], ["a", "--run", "only", "--run", "only"]):
+        assert "A and B are both run only" in cli("diff", *arguments, status=2).stderr
+    shutil.copytree("a", "copy")
+    assert "B is a copy of A" in cli("diff", "a", "copy", status=2).stdout
+
+
+def test_agreement_on_some_ops_is_not_agreement_on_all():
+    capture("a", network)
+    capture("c", network)
+    assert "the selected calls, which leave out 6 calls" in cli("diff", "a", "c", "--ops", "tanh").stdout
+    assert "No call matches 'matmull'" in cli("diff", "a", "c", "--ops", "tanh;matmull", status=2).stdout

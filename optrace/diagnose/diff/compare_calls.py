@@ -4,6 +4,7 @@ The runs have "parted" once some earlier call has made a difference that is more
 """
 
 import math
+from collections.abc import Hashable
 from typing import NamedTuple, TypeAlias
 
 from optrace.diagnose.compact_calls import CompactCall
@@ -15,6 +16,7 @@ from optrace.diagnose.operands import CallOperands, read_operands
 from optrace.model.criteria import Criteria
 from optrace.model.errors import CaseError
 from optrace.model.record import Record
+from optrace.runtime.bounded_cache import BoundedCache
 from optrace.store.log.logged_call import CallStatus
 
 _Differences: TypeAlias = dict[str, Difference]  # by the operands' names
@@ -27,9 +29,22 @@ class CallComparer:
         self._criteria = criteria  # If it is empty, each case's own criteria apply.
         self._operands = OperandComparer()
         self._rounding = RoundingHistory()
+        # Most calls repeat earlier cases. Each finding is kept with the revision of the history that it was made from.
+        self._findings: BoundedCache[Hashable, tuple[Finding, int]] = BoundedCache(1 << 18)
 
     def compare(self, a: CompactCall, b: CompactCall, have_runs_parted: bool) -> Finding:
         """Return the finding about two calls. It is `unknown` if a case is missing or damaged."""
+        key = (a.case_path, b.case_path, a.status, b.status, have_runs_parted)
+        revision = self._rounding.revision
+        if key in self._findings:
+            finding, its_revision = self._findings[key]
+            if its_revision == revision or finding.kind == "same":
+                return finding
+        finding = self._compare_cases(a, b, have_runs_parted)
+        self._findings.put(key, (finding, revision))
+        return finding
+
+    def _compare_cases(self, a: CompactCall, b: CompactCall, have_runs_parted: bool) -> Finding:
         try:
             operands_a = read_operands(a.case_path)
             operands_b = read_operands(b.case_path)
@@ -61,7 +76,8 @@ class CallComparer:
         if not changed_inputs and kind in ("close", "drift"):
             self._rounding.note_rounded(input_pairs, inputs)
             self._rounding.note_rounded(output_pairs, outputs)
-        return Finding(kind, reason, _largest_relative_error(inputs), _largest_relative_error(outputs))
+        has_values = bool(outputs) or any(operand.tensor for operand in a.inputs.values())
+        return Finding(kind, reason, _largest_relative_error(inputs), _largest_relative_error(outputs), has_values)
 
     def _compare_inputs(self, pairs: list[OperandPair]) -> _Differences:
         precision = self._rounding.precision

@@ -4,7 +4,7 @@ A call at which a difference begins is an "origin". After the first origin, the 
 """
 
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 
 from optrace.diagnose.compact_calls import CompactCall
 from optrace.diagnose.diff.align import align_runs
@@ -12,7 +12,6 @@ from optrace.diagnose.diff.compare_calls import CallComparer
 from optrace.diagnose.diff.findings import ORIGIN_KINDS, ComparedCall, Finding
 from optrace.model.criteria import Criteria
 from optrace.runtime import adapters
-from optrace.runtime.bounded_cache import BoundedCache
 
 # The usual names of ops whose results also depend on the inputs of other ranks.
 _COLLECTIVE_NAME = re.compile(r"all_?(reduce|gather|to_?all)|reduce_?scatter|broadcast_?(\.|$)|recv", re.IGNORECASE)
@@ -52,16 +51,11 @@ class _OriginTracker:
 
     def __init__(self, criteria: Criteria) -> None:
         self._comparer = CallComparer(criteria)
-        self._findings: BoundedCache[Hashable, Finding] = BoundedCache(1 << 18)  # Most calls repeat earlier cases.
         self._parted_ranks: set[int] = set()
         self._calls_around_origins: set[tuple[int, int]] = set()  # the process id and number of each, in run B
 
     def compare(self, a: CompactCall, b: CompactCall) -> Finding:
-        have_runs_parted = bool(self._parted_ranks)
-        key = (a.case_path, b.case_path, a.status, b.status, have_runs_parted)
-        finding = self._findings.get(key)
-        if finding is None:
-            finding = self._findings.put(key, self._comparer.compare(a, b, have_runs_parted))
+        finding = self._comparer.compare(a, b, have_runs_parted=bool(self._parted_ranks))
         if finding.kind in ORIGIN_KINDS:
             finding = self._confirm_origin(finding, b)
         if b.parent is not None and (finding.kind in ORIGIN_KINDS or self._has_origin_inside(b)):

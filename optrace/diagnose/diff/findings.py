@@ -30,6 +30,7 @@ class Finding(NamedTuple):
     reason: str = ""
     input_error: float = 0.0  # the largest relative error among the inputs
     output_error: float = 0.0  # the largest relative error among the outputs
+    has_values: bool = True  # False if the call has nothing to compare but its options, as with an allocation
 
     @property
     def added_error(self) -> float:

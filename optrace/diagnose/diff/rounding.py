@@ -18,6 +18,7 @@ class RoundingHistory:
         self.precision: str | None = None  # the coarsest dtype that one run has used where the other used another
         self._rounded_values: BoundedCache[int, bool] = BoundedCache(1 << 20)  # a set of pairs' content hashes
         self._largest_error = 0.0  # the largest relative error among those values
+        self.revision = 0  # It grows whenever the history changes.
 
     def note_dtypes(self, pairs: list[OperandPair]) -> None:
         """Lower `precision` wherever the runs have different dtypes for the same tensor."""
@@ -25,13 +26,18 @@ class RoundingHistory:
             if pair.a is None or pair.b is None or pair.a.tensor is None or pair.b.tensor is None:
                 continue
             if pair.a.tensor.dtype != pair.b.tensor.dtype:
-                self.precision = coarsest_dtype(self.precision, pair.a.tensor.dtype, pair.b.tensor.dtype)
+                precision = coarsest_dtype(self.precision, pair.a.tensor.dtype, pair.b.tensor.dtype)
+                if precision != self.precision:
+                    self.precision = precision
+                    self.revision += 1
 
     def note_rounded(self, pairs: list[OperandPair], differences: dict[str, Difference]) -> None:
         """Remember that these operands differ by rounding alone. `differences` is keyed by the pairs' names."""
         for pair in pairs:
             difference = differences[pair.name]
-            if difference.error:
+            is_known = pair.content_hash in self._rounded_values and difference.relative_error <= self._largest_error
+            if difference.error and not is_known:
+                self.revision += 1
                 self._rounded_values.put(pair.content_hash, True)
                 self._largest_error = max(self._largest_error, difference.relative_error)
 

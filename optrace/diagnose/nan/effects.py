@@ -4,6 +4,7 @@ A mask is a tensor that a program fills with -Inf on purpose, so that softmax ig
 """
 
 import math
+import re
 from collections.abc import Hashable
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -19,12 +20,13 @@ EffectKind: TypeAlias = Literal[
     "made",  # It made a NaN or an Inf that cannot be meant as a mask.
     "suspect",  # It made an infinity that may be a fault or a mask. Only later calls can tell.
     "mask",  # It made a mask.
-    "passed on",  # An output is not finite, and an input is the reason, or may be.
+    "passed on",  # An input is not finite, or may not be, and so an output is not finite or the call raised.
 ]
 ContentIds: TypeAlias = tuple[str | None, ...]  # hashes by which values are recognised when they reach other calls
 _CountsByName: TypeAlias = dict[str, NonFiniteCounts]
 
 _ALL_FINITE = NonFiniteCounts()
+_READS_ONLY_SHAPES = re.compile(r"_like\b|\bnew_(empty|zeros|ones|full)")  # the usual names, as in `zeros_like`
 
 
 class CallEffect(NamedTuple):
@@ -35,6 +37,8 @@ class CallEffect(NamedTuple):
     is_from_inf: bool = False  # An infinity among the inputs may be the reason for what the output has.
     infinite_inputs: ContentIds = ()  # the input tensors that contain an infinity
     infinite_outputs: ContentIds = ()
+    negates_inf: bool = False  # It made +Inf out of -Inf, as a loss does with a log-probability.
+    infinite_loss: float = 0.0  # +Inf or -Inf if it turned an infinite input into such a single number, as a loss does
 
 
 class EffectFinder:
@@ -47,28 +51,55 @@ class EffectFinder:
         """Return the effect of a call that returned. Raises `CaseError` if its values are damaged."""
         outputs = self._count_kept(call.outputs)
         worst_name = _find_worst(outputs)
-        missing = _find_missing_operand(call)
-        if worst_name is None and len(outputs) < len(call.outputs) and missing is not None:
-            return CallEffect("unknown", _why_not_kept(missing))
-
-        input_tensors = self._count_kept({name: operand for name, operand in call.inputs.items() if operand.tensor})
-        infinite_inputs = _ids_of_infinite(call.inputs, input_tensors)
         if worst_name is None:
-            return CallEffect("absorbed" if infinite_inputs else "finite", infinite_inputs=infinite_inputs)
+            return self._explain_finite_outputs(call)
 
         worst = outputs[worst_name]
         symptom = f"{worst_name} has {worst}"
         infinite_outputs = _ids_of_infinite(call.outputs, outputs)
-        if missing is not None:
+        if missing := _find_missing_operand(call):
             has_only_minus_inf = not (worst.nan or worst.plus_inf)
             reason = f"{symptom}; {missing.name} was not kept"
             return CallEffect("passed on", reason, has_only_minus_inf, infinite_outputs=infinite_outputs)
+        input_tensors = self._count_input_tensors(call)
         if worst.nan:
             effect = _explain_nan(symptom, input_tensors)
         else:
-            plain_inputs = [self._count(operand) for operand in call.inputs.values() if operand.tensor is None]
+            plain_inputs = [self._count(operand) for operand in call.inputs.values() if _is_kept_plain_value(operand)]
             effect = _explain_inf(symptom, call.outputs[worst_name], worst, input_tensors, plain_inputs)
+        infinite_inputs = _ids_of_infinite(call.inputs, input_tensors)
         return effect._replace(infinite_inputs=infinite_inputs, infinite_outputs=infinite_outputs)
+
+    def _explain_finite_outputs(self, call: CallOperands) -> CallEffect:
+        """Return the effect of a call whose kept outputs are all finite. It may still hide a NaN, as `argmax` does."""
+        if missing := _find_missing_operand(call):
+            return CallEffect("unknown", _why_not_kept(missing))
+        if _READS_ONLY_SHAPES.search(call.record.op):
+            return CallEffect("finite")
+        input_tensors = self._count_input_tensors(call)
+        for name, counts in input_tensors.items():
+            if counts.nan and name not in call.outputs:  # An input that the call wrote may have been uninitialised.
+                return CallEffect("passed on", f"{name} has {counts}, which no output shows")
+        infinite_inputs = _ids_of_infinite(call.inputs, input_tensors)
+        is_absorbed = infinite_inputs and not call.record.uninitialised
+        return CallEffect("absorbed" if is_absorbed else "finite", infinite_inputs=infinite_inputs)
+
+    def find_effect_of_failure(self, call: CallOperands, has_raised: bool) -> CallEffect:
+        """Return the effect of a call that raised or never finished. It may have refused a NaN or an Inf."""
+        ending = "the call raised" if has_raised else "the call never finished"
+        input_tensors = self._count_input_tensors(call)
+        for name, counts in input_tensors.items():
+            if counts.nan:
+                return CallEffect("passed on", f"{name} has {counts}, and {ending}")
+        if infinite_input := _describe_infinite_input(input_tensors):
+            infinite_inputs = _ids_of_infinite(call.inputs, input_tensors)
+            return CallEffect("passed on", f"{infinite_input}, and {ending}", True, infinite_inputs)
+        if missing := _find_missing_tensor(call.inputs):
+            return CallEffect("unknown", _why_not_kept(missing))
+        return CallEffect("finite") if has_raised else CallEffect("unknown", ending)
+
+    def _count_input_tensors(self, call: CallOperands) -> _CountsByName:
+        return self._count_kept({name: operand for name, operand in call.inputs.items() if operand.tensor})
 
     def _count_kept(self, operands: dict[str, Operand]) -> _CountsByName:
         """Return the counts of the operands whose values were kept."""
@@ -92,18 +123,30 @@ def _find_worst(outputs: _CountsByName) -> str | None:
     return names[0] if names else None
 
 
+def _is_kept_plain_value(operand: Operand) -> bool:
+    return operand.tensor is None and operand.content_id is not None
+
+
 def _find_missing_operand(call: CallOperands) -> Operand | None:
-    """Return the first output, or else input, whose values were not kept and could have had a NaN or an Inf."""
-    for operand in (*call.outputs.values(), *call.inputs.values()):
-        if operand.content_id is None and (operand.tensor is None or DTYPES[operand.tensor.dtype].inexact):
+    """Return the first output, or else input tensor, whose values were not kept and could have had a NaN or an Inf."""
+    for output in call.outputs.values():
+        if output.tensor is None and output.content_id is None:
+            return output
+    return _find_missing_tensor(call.outputs) or _find_missing_tensor(call.inputs)
+
+
+def _find_missing_tensor(operands: dict[str, Operand]) -> Operand | None:
+    for operand in operands.values():
+        tensor = operand.tensor
+        # The dtype of an unsupported tensor may be only a placeholder.
+        if tensor and operand.content_id is None and (tensor.unsupported or DTYPES[tensor.dtype].inexact):
             return operand
     return None
 
 
 def _why_not_kept(operand: Operand) -> str:
-    if operand.tensor is None:
-        return ""
-    return operand.tensor.encoded.omitted or ""
+    reason = None if operand.tensor is None else operand.tensor.encoded.omitted
+    return reason or f"{operand.name} was not kept"
 
 
 def _ids_of_infinite(operands: dict[str, Operand], counts_by_name: _CountsByName) -> ContentIds:
@@ -138,7 +181,12 @@ def _explain_inf(
         was_asked_for = any(counts.has_inf for counts in plain_inputs)  # as in `masked_fill(x, mask, inf)`
         return CallEffect("suspect" if was_asked_for else "made", symptom)
     if infinite_input := _describe_infinite_input(input_tensors):
-        return CallEffect("passed on", infinite_input, is_from_inf=True)
+        negates_inf = output_counts.plus_inf > 0 and not was_given_plus_inf
+        effect = CallEffect("passed on", infinite_input, is_from_inf=True, negates_inf=negates_inf)
+        has_larger_input = any(counts.has_inf and counts.total > 1 for counts in input_tensors.values())
+        if output_counts.total == 1 and (has_larger_input or negates_inf):
+            return effect._replace(infinite_loss=math.inf if output_counts.plus_inf else -math.inf)
+        return effect
     if output_counts.is_additive_mask or _has_mask_value([*plain_inputs, *input_tensors.values()], output):
         return CallEffect("mask", symptom)
     return CallEffect("suspect", symptom)

@@ -1,15 +1,15 @@
 """Searching a run for the call at which a NaN or an Inf began.
 
 The search stops at the first call that makes a NaN, or a +Inf that no argument asked for. Any other new infinity may be
-an attention mask, so its call is only a suspect. A suspect is reported if its infinity later turns into a NaN, or if no
-later call takes the infinity in and gives finite results.
+an attention mask, so its call is only a suspect. A suspect is reported if its infinity later turns into a NaN or
+reaches a loss, or if no later call takes the infinity in and gives finite results.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
 
-from optrace.diagnose.compact_calls import CompactCall
+from optrace.diagnose.compact_calls import CallSelection, CompactCall
 from optrace.diagnose.nan.effects import CallEffect, EffectFinder
+from optrace.diagnose.nan.loss_scaling import ScalerOverflows
 from optrace.diagnose.nan.suspects import InfSuspects, NanOrigin
 from optrace.diagnose.operands import read_operands
 from optrace.model.errors import CaseError
@@ -19,28 +19,31 @@ from optrace.runtime.bounded_cache import BoundedCache
 class NanSearch:
     """One search of one run. After `find_origins`, its public attributes say how much was checked."""
 
-    def __init__(self) -> None:
+    def __init__(self, selection: CallSelection) -> None:
         self.checked_calls = 0
         self.unchecked_calls = 0
         self.why_unchecked = ""  # the first reason that was given
         self.mask_calls = 0  # the calls whose infinities proved to be masks
+        self.scaler_overflows = ScalerOverflows(selection.read_all)
+        self._selection = selection
         self._finder = EffectFinder()
         self._effects_by_case: BoundedCache[str | None, CallEffect] = BoundedCache(1 << 18)
-        self._suspects_by_pid: dict[int, InfSuspects] = defaultdict(InfSuspects)
+        self._suspects_by_process: dict[tuple[int, int], InfSuspects] = defaultdict(InfSuspects)  # by rank and id
         self._first_arrival: NanOrigin | None = None  # the first call that passed on a NaN that no checked call made
 
-    def find_origins(self, calls: Iterable[CompactCall]) -> list[NanOrigin]:
-        """Return up to two origins: the first call that made a NaN or an Inf, and the first at which one arrived.
-
-        The calls must be in the order in which they ended.
-        """
-        for call in calls:
+    def find_origins(self) -> list[NanOrigin]:
+        """Return up to two origins: the first call that made a NaN or an Inf, and the first at which one arrived."""
+        for call in self._selection.read():
             effect = self._check(call)
-            suspects = self._suspects_by_pid[call.context.pid]
+            if effect.kind in ("finite", "unknown") or self.scaler_overflows.explains(call, effect):
+                continue
+            suspects = self._suspects_by_process[call.context.rank, call.context.pid]
+            if origin := suspects.find_origin_of_loss(call, effect):
+                return self._first_of_each_kind([origin])
             if effect.kind == "made":
                 return self._first_of_each_kind(_trace_maker(call, effect, suspects))
             self._follow(call, effect, suspects)
-        open_suspects = [origin for suspects in self._suspects_by_pid.values() for origin in suspects.open.values()]
+        open_suspects = [origin for each in self._suspects_by_process.values() for origin in each.open.values()]
         return self._first_of_each_kind(open_suspects)
 
     def _first_of_each_kind(self, origins: list[NanOrigin]) -> list[NanOrigin]:
@@ -56,7 +59,7 @@ class NanSearch:
             case "suspect":
                 suspects.add_suspect(NanOrigin("made", call, effect.reason), effect)
             case "mask":
-                suspects.note_mask(effect)
+                suspects.note_mask(NanOrigin("made", call, effect.reason), effect)
                 self.mask_calls += 1
             case "absorbed":
                 self.mask_calls += suspects.clear_absorbed(effect)
@@ -76,15 +79,15 @@ class NanSearch:
         return effect
 
     def _read_effect(self, call: CompactCall) -> CallEffect:
-        if call.status != "ok":
-            return CallEffect("finite")  # A call that did not return has no outputs.
-        effect = self._effects_by_case.get(call.case_path)
+        effect = self._effects_by_case.get(call.case_path) if call.status == "ok" else None
         if effect is not None:
             return effect
         try:
             operands = read_operands(call.case_path)
             if operands is None:
                 return CallEffect("unknown", "a case is missing")
+            if call.status != "ok":
+                return self._finder.find_effect_of_failure(operands, has_raised=call.status == "raised")
             return self._effects_by_case.put(call.case_path, self._finder.find_effect(operands))
         except CaseError as error:
             return CallEffect("unknown", str(error))

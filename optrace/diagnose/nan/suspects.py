@@ -1,7 +1,8 @@
 """Following infinities through the calls of one process, until they prove to be masks or faults.
 
 A suspect is a call at which an infinity appeared that may be there on purpose, as in an attention mask. The suspect is
-cleared if a later call absorbs that infinity: it takes the infinity in and gives finite results, as softmax does.
+cleared if a later call absorbs that infinity: it takes the infinity in and gives finite results, as softmax does. That
+is not final, because other calls may read the same infinity: one that reaches a loss is a fault, whoever absorbed it.
 """
 
 from typing import Literal, NamedTuple
@@ -21,6 +22,13 @@ class NanOrigin(NamedTuple):
     reason: str
 
 
+class _InfMaker(NamedTuple):
+    """The call at which an infinity began, and whether that call was taken to make a mask."""
+
+    origin: NanOrigin
+    is_mask: bool
+
+
 class InfSuspects:
     """The suspects of one process, and the values that their infinities have spread to."""
 
@@ -30,29 +38,69 @@ class InfSuspects:
         self._cleared_by_guess: dict[CompactCall, NanOrigin] = {}
         # For each value that contains an infinity, by its content id: the suspects that the infinity came from.
         self._sources: BoundedCache[str | None, frozenset[CompactCall]] = BoundedCache(1 << 16)
+        self._makers: BoundedCache[str | None, _InfMaker] = BoundedCache(1 << 16)  # by content id, cleared or not
+        self._latest_suspect: NanOrigin | None = None  # cleared or not
         self._has_seen_mask = False
 
     def add_suspect(self, origin: NanOrigin, effect: CallEffect) -> None:
         """Open a suspect, unless there are too many, or an earlier suspect accounts for the same values."""
+        self._latest_suspect = origin
+        self._set_maker(effect.infinite_outputs, _InfMaker(origin, is_mask=False))
+        self._open_suspect(origin.call, origin, effect)
+
+    def _open_suspect(self, call: CompactCall, origin: NanOrigin, effect: CallEffect) -> None:
+        """Follow the infinities in the outputs of `call`, so as to report `origin` unless a later call absorbs them."""
         if len(self.open) >= _MAX_OPEN_SUSPECTS or self._suspects_behind(effect.infinite_outputs):
             return
-        self.open[origin.call] = origin
-        sources = frozenset([origin.call])
+        self.open[call] = origin
+        sources = frozenset([call])
         if origin.kind == "arrived":
             self._set_sources(effect.infinite_inputs, sources)
         self._set_sources(effect.infinite_outputs, sources)
 
-    def note_mask(self, effect: CallEffect) -> None:
+    def note_mask(self, origin: NanOrigin, effect: CallEffect) -> None:
         """Note a call that made a mask. Its infinities come from no suspect."""
         self._has_seen_mask = True
         self._set_sources(effect.infinite_outputs, frozenset())
+        self._set_maker(effect.infinite_outputs, _InfMaker(origin, is_mask=True))
 
     def note_passed_on(self, call: CompactCall, effect: CallEffect) -> None:
         """Note a call that passed an infinity on. It is a suspect if no earlier call can explain that infinity."""
-        if self._are_inputs_traced(effect):
+        maker = self._find_maker(effect)
+        if maker is None and effect.negates_inf:
+            maker = self._guess_maker()
+        if maker is not None:
+            self._set_maker(effect.infinite_outputs, maker)
+        if maker is not None and effect.negates_inf:  # This may be a loss for each sample, so it is followed afresh.
+            self._open_suspect(call, _with_consequence(maker.origin, call), effect)
+        elif self._are_inputs_traced(effect):
             self._set_sources(effect.infinite_outputs, self._sources_of(effect.infinite_inputs))
-        elif not self.open and not self._has_seen_mask:
+        elif effect.negates_inf or not (self.open or self._has_seen_mask):
             self.add_suspect(NanOrigin("arrived", call, effect.reason), effect)
+
+    def find_origin_of_loss(self, call: CompactCall, effect: CallEffect) -> NanOrigin | None:
+        """If the call gives an infinite loss, return where that infinity began. Otherwise return None."""
+        if not effect.infinite_loss:
+            return None
+        maker = self._find_maker(effect) or self._guess_maker()
+        is_from_mask = self._has_seen_mask if maker is None else maker.is_mask
+        if is_from_mask and effect.infinite_loss < 0:
+            return None  # This may be only the mask's minimum.
+        return NanOrigin("arrived", call, effect.reason) if maker is None else _with_consequence(maker.origin, call)
+
+    def _guess_maker(self) -> _InfMaker | None:
+        """Return the likeliest maker of an infinity that came through a slice, or through unrecorded code."""
+        origin = next(iter(self.open.values()), self._latest_suspect)
+        return None if origin is None else _InfMaker(origin, is_mask=False)
+
+    def _find_maker(self, effect: CallEffect) -> _InfMaker | None:
+        """Return where the call's infinite inputs began, if that is known. A suspect comes before a mask."""
+        makers = [self._makers[value] for value in effect.infinite_inputs if value in self._makers]
+        return min(makers, key=lambda maker: maker.is_mask, default=None)
+
+    def _set_maker(self, values: ContentIds, maker: _InfMaker) -> None:
+        for value in values:
+            self._makers.put(value, maker)
 
     def clear_absorbed(self, effect: CallEffect) -> int:
         """Clear the suspects whose infinities a call absorbed. Return how many of them thus prove to have made a mask.
@@ -93,3 +141,7 @@ class InfSuspects:
     def _set_sources(self, values: ContentIds, sources: frozenset[CompactCall]) -> None:
         for value in values:
             self._sources.put(value, sources)
+
+
+def _with_consequence(origin: NanOrigin, call: CompactCall) -> NanOrigin:
+    return origin._replace(reason=f"{origin.reason}; the infinity reaches the result of {call}")

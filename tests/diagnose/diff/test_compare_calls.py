@@ -38,3 +38,17 @@ def test_a_call_that_did_not_return(fault, words):
     cause, missing = rows("diff", "a", "b", status=1)
     assert (cause["status"], missing["status"]) == ("cause", "only_a")
     assert f"in A it returned; in B it {words}" in cause["reason"]
+
+
+def test_calls_that_have_no_values_prove_nothing():
+    for folder in "ab":
+        capture(folder, optrace.op("log")(lambda text: None), "step")
+    assert "None of these calls has values" in cli("diff", "a", "b", status=2).stdout
+
+
+def test_a_tensor_of_unknown_size_is_not_taken_for_an_empty_one():
+    torch = pytest.importorskip("torch")
+    for folder in "ab":
+        parts = [torch.full((size,), float(ord(folder))) for size in (2, 3)]
+        capture(folder, optrace.op("same")(lambda x: x), torch.nested.nested_tensor(parts, layout=torch.jagged))
+    assert found(status=2) == [("unknown", "same")]

@@ -4,7 +4,7 @@ import numpy as np
 
 import optrace
 from diff_support import START, blamed, capture, layer_of, network, stale
-from support import cli
+from support import cli, rows
 
 
 def test_a_port_to_half_precision_is_blamed_only_for_its_fault():
@@ -22,3 +22,15 @@ def test_drift_blames_nothing_and_names_the_call_that_adds_most():
     capture("b", program, START * (1 + 1e-9))
     assert blamed("--criteria", "diff1=2e-9") == []
     assert "The error grows most at steep #" in cli("diff", "a", "b", "--criteria", "diff1=2e-9", status=1).stdout
+
+
+def test_a_repeated_call_is_judged_by_what_has_been_learnt_about_rounding():
+    def program(dtype):
+        is_positive = optrace.op("is_positive")(lambda x: x > 0)
+        x = START.astype(dtype)
+        is_positive(x.astype(np.float32))  # Nothing has shown yet that the runs round differently.
+        is_positive(optrace.op("widen")(lambda x: x.astype(np.float32))(x))
+
+    capture("a", program, np.float32)
+    capture("b", program, np.float16)
+    assert [row["b"]["call"] for row in blamed()] == [rows("log", "b")[0]["call"]]

@@ -40,3 +40,12 @@ def test_torch_attention():
         assert found() == []
         y.sqrt().sum()
     assert found() == [("made", "aten.sqrt.default")]
+
+
+def test_an_entry_of_ops_that_matches_nothing_is_not_called_clean():
+    op("tanh", np.tanh, X)
+    spoiled(np.nan)
+    text = cli("log", "--nan", "--ops", "tanh;spoyl", status=2).stdout
+    assert "No call matches 'spoyl'" in text
+    assert "No NaN" not in text
+    assert "The selection leaves out 1 call" in cli("log", "--nan", "--ops", "tanh").stdout

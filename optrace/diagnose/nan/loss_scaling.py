@@ -1,0 +1,96 @@
+"""Recognising the overflows that loss scaling, such as PyTorch's GradScaler, causes on purpose.
+
+A scaler multiplies the loss by as large a number as it can, so that float16 gradients do not underflow. When a gradient
+overflows, the scaler skips that step and lowers the scale. A step here is a process's calls up to and including
+an update of the scale.
+"""
+
+import re
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import cached_property
+
+from optrace.diagnose.compact_calls import CompactCall
+from optrace.diagnose.nan.effects import CallEffect
+from optrace.diagnose.operands import CallOperands, read_operands
+from optrace.model.errors import CaseError
+from optrace.model.protocols import BACKWARD_MARK
+
+_SCALE_UPDATE_NAME = re.compile(r"update_scale")  # the op whose first input is the scale, which it changes in place
+_DIVISION_NAME = re.compile(r"\b(div|reciprocal|rsqrt|pow|log)_?\b")  # ops that make an Inf out of a zero
+
+
+class ScalerOverflows:
+    """Tells the NaNs and infinities of a scaler's overflows from all others, given the calls in order."""
+
+    def __init__(self, read_all_calls: Callable[[], Iterable[CompactCall]]) -> None:
+        """`read_all_calls` is used at most once, and only if a float16 gradient overflows."""
+        self.first_overflow_by_step: dict[int, CompactCall] = {}
+        self._read_all_calls = read_all_calls
+
+    def explains(self, call: CompactCall, effect: CallEffect) -> bool:
+        """Return whether the call overflowed in a step that the scaler skipped, or inherited such an overflow."""
+        if effect.kind not in ("made", "suspect", "passed on"):
+            return False
+        is_backward = call.context.module.endswith(BACKWARD_MARK)
+        if effect.kind == "passed on" or effect.infinite_inputs:
+            # Gradients never flow into the model's forward pass. They do flow to the other ranks, in the same step.
+            is_forward = bool(call.context.module) and not is_backward
+            if is_forward or not self.first_overflow_by_step:
+                return False
+            return self._find_skipped_step(call) in self.first_overflow_by_step
+        if not (is_backward and _is_float16_overflow(call, effect)):
+            return False
+        step = self._find_skipped_step(call)
+        if step is not None:
+            self.first_overflow_by_step.setdefault(step, call)
+        return step is not None
+
+    def _find_skipped_step(self, call: CompactCall) -> int | None:
+        """Return the number of the call's step if the scaler skipped that step, and else None."""
+        updates = self._updates_by_process[call.context.rank, call.context.pid]
+        step = bisect_left(updates, call.number, key=lambda update: update.number)
+        return step if step < len(updates) and _lowers_scale(updates[step]) else None
+
+    @cached_property
+    def _updates_by_process(self) -> dict[tuple[int, int], list[CompactCall]]:
+        """The calls that update the scale, for each rank and process id."""
+        updates = defaultdict(list)
+        for call in self._read_all_calls():
+            if _SCALE_UPDATE_NAME.search(call.context.op):
+                updates[call.context.rank, call.context.pid].append(call)
+        return updates
+
+
+def _lowers_scale(update: CompactCall) -> bool:
+    """Return whether an update lowered a scale that was above 1. A smaller scale cannot have caused an overflow."""
+    try:
+        operands = read_operands(update.case_path)
+        if operands is None or not operands.inputs:
+            return False
+        name, before = next(iter(operands.inputs.items()))
+        after = operands.outputs.get(name)
+        if after is None or before.content_id is None or after.content_id is None:
+            return False
+        return bool(before.read().max() > max(after.read().max(), 1))
+    except CaseError:
+        return False  # The overflow is then reported like any other.
+
+
+def _is_float16_overflow(call: CompactCall, effect: CallEffect) -> bool:
+    """Return whether a smaller scale could have prevented the NaN or Inf that a call made from finite inputs."""
+    operands = read_operands(call.case_path)
+    if operands is None or _divides_by_zero(operands):
+        return False
+    if not any(output.tensor and output.tensor.dtype == "float16" for output in operands.outputs.values()):
+        return False
+    # An overflow gives an Inf. Only a fused op, such as attention's backward, can go on to make a NaN of it.
+    return bool(effect.infinite_outputs) or "backward" in call.context.op
+
+
+def _divides_by_zero(operands: CallOperands) -> bool:
+    if not _DIVISION_NAME.search(operands.record.op):
+        return False
+    tensors = [operand for operand in operands.inputs.values() if operand.tensor]
+    return bool(tensors) and not tensors[-1].read().all()
