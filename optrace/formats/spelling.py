@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Iterable
-from difflib import get_close_matches
 
 _LEAST_SIMILARITY = 0.8  # `param` for `params` is above this, and `input_shape` for `tile_shape` is below
 _MOST_LISTED_OPS = 5
@@ -10,6 +9,8 @@ _MOST_LISTED_OPS = 5
 
 def intended_name(name: str, known: Iterable[str], least_similarity: float = _LEAST_SIMILARITY) -> str | None:
     """Return the known name of which `name` is a near miss, if any. Letter case and punctuation do not count."""
+    from difflib import get_close_matches  # optrace's own cases never need it
+
     known_by_letters = {_letters(known_name): known_name for known_name in known}
     matches = get_close_matches(_letters(name), known_by_letters, n=1, cutoff=least_similarity)
     return known_by_letters[matches[0]] if matches else None

@@ -20,8 +20,8 @@ from msgspec.structs import replace
 
 from optrace.model.criteria import parse_criteria
 from optrace.model.errors import CaseError, UsageError, did_you_mean
-from optrace.model.nodes import MAX_DEPTH, find_tagged
-from optrace.model.record import FORMAT, Outcome, Record, Tensor, Values
+from optrace.model.nodes import MAX_DEPTH, find_tagged, tag_of
+from optrace.model.record import FORMAT, Node, Outcome, Record, Tensor, Values
 from optrace.store.files import digest, safe_name
 
 MAX_FILE_BYTES = 2 << 30
@@ -125,9 +125,7 @@ class CaseTemplate:
 def read_text(path: Path) -> bytes:
     """Return the UTF-8 bytes of a file of cases, without a byte order mark. Raises `CaseError` if it cannot."""
     try:
-        _check_is_readable_file(path)
-        with open(path, "rb", buffering=0) as file:
-            text = file.readall()
+        text = _read_regular_file(os.fspath(path))
     except OSError as error:
         link_note = f"a link to {os.readlink(path)}: " if os.path.islink(path) else ""
         raise CaseError(f"{path}: {link_note}{error.strerror}") from error
@@ -138,8 +136,8 @@ def read_text(path: Path) -> bytes:
     return text.removeprefix(BOM_UTF8)
 
 
-def _check_is_readable_file(path: Path) -> None:
-    """Raise `CaseError` or `OSError` unless the path leads to a regular file. Reading a pipe could wait for ever."""
+def _read_regular_file(path: str) -> bytes:
+    """Return a file's bytes. Raises `CaseError` for any other kind of file, since a pipe could block for ever."""
     status = os.stat(path)
     if stat.S_ISDIR(status.st_mode):
         os.listdir(path)  # A search for cases returns a folder only if this fails, and its error names the cause.
@@ -147,6 +145,14 @@ def _check_is_readable_file(path: Path) -> None:
         raise CaseError(f"{path}: not a regular file")
     if status.st_size > MAX_FILE_BYTES:
         raise CaseError(f"{path}: larger than the limit of {MAX_FILE_BYTES >> 30} GiB")
+    descriptor = os.open(path, os.O_RDONLY)  # for a small file, `open` would cost more than the reading
+    try:
+        text = b""
+        while len(text) < status.st_size and (piece := os.read(descriptor, status.st_size - len(text))):
+            text += piece
+        return text
+    finally:
+        os.close(descriptor)
 
 
 def parse_record(text: bytes, path: Path) -> Record | None:
@@ -185,10 +191,21 @@ def _check_record(record: Record) -> None:
     outcome = record.outcome or Outcome()
     arguments = [*record.args, *record.kwargs.values(), *record.params.values()]
     results = [outcome.result, *outcome.stored.values()]
-    _check_names_exist([*find_tagged(arguments, "tensor"), *outcome.changed], record.tensors)
-    _check_names_exist(find_tagged(results, "tensor"), record.tensors | outcome.tensors)
+    _check_names_exist([*_tensor_names(arguments), *outcome.changed], record.tensors)
+    _check_names_exist(_tensor_names(results), record.tensors | outcome.tensors)
     if shared_names := record.tensors.keys() & outcome.tensors.keys():
         raise UsageError(f"{min(shared_names)!r} names both an input and an output")
+
+
+def _tensor_names(nodes: list[Node]) -> list[str]:
+    """Return the names of the tensors in these nodes. Most are tensors or numbers, and are spared the slow walk."""
+    names = []
+    for node in nodes:
+        if tag_of(node) == "tensor":
+            names.append(node["tensor"])
+        elif isinstance(node, dict | list):
+            names += find_tagged([node], "tensor")
+    return names
 
 
 def check_tensor(name: str, tensor: Tensor) -> None:
