@@ -13,7 +13,8 @@ import msgspec
 
 from optrace.model.errors import CaseError, UsageError, did_you_mean
 from optrace.model.record import Record
-from optrace.store.case_file import encode_json, explain_json_error
+from optrace.store.case_file import encode_json
+from optrace.store.text_errors import explain_json_error
 
 # The line of each key of one object. The key None stands for the object's opening brace.
 _LineByKey: TypeAlias = dict[str | None, int]

@@ -9,9 +9,8 @@ import os
 import re
 import stat
 from bisect import bisect_left
-from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE, utf_8_decode
+from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterable
-from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +19,10 @@ from msgspec.structs import replace
 
 from optrace.model.criteria import parse_criteria
 from optrace.model.errors import CaseError, UsageError, did_you_mean
-from optrace.model.nodes import MAX_DEPTH, find_tagged, tag_of
+from optrace.model.nodes import find_tagged, tag_of
 from optrace.model.record import FORMAT, Node, Outcome, Record, Tensor, Values
 from optrace.store.files import digest, safe_name
+from optrace.store.text_errors import explain_json_error, is_syntax_error
 
 MAX_FILE_BYTES = 2 << 30
 MAX_ELEMENTS = 2**40
@@ -31,23 +31,11 @@ MAX_SPAN_BYTES = 2**42
 UNFINISHED_TAIL = b'{"unfinished":true}\n}\n'  # the tail of a case whose call has not ended
 UNFINISHED_SUFFIX = ".unfinished.json"  # how the name of such a case's file ends
 
-NOT_UTF8_CAUSE = "this is not UTF-8; save the file as UTF-8"
 LFS_POINTER_START = b"version https://git-lfs."
 LFS_POINTER_CAUSE = "a Git LFS pointer, and not the file itself; run `git lfs pull`"
 
 encode_json = msgspec.json.Encoder().encode
 _decode_record = msgspec.json.Decoder(Record).decode
-
-# What people put into JSON though it is not allowed, by the text that it starts with.
-_SYNTAX_MISTAKES = {
-    ("//", "/*", "#"): "JSON has no comments",
-    ("```",): "remove the Markdown code fence",
-    ("NaN", "nan", "Inf", "inf"): 'write "nan", "inf" and "-inf" in quotes',
-    ("True", "False", "None"): "write true, false and null",
-    ("'", "\N{LEFT DOUBLE QUOTATION MARK}"): 'use plain double quotes (")',
-    ("\N{NO-BREAK SPACE}",): "replace the no-break space by a plain one",
-    ("<<<<<<<",): "resolve the merge conflict",
-}
 
 _START_OF_HEAD = b'{\n "format": '
 _END_OF_HEAD = b',\n "outcome": '
@@ -169,7 +157,7 @@ def parse_record(text: bytes, path: Path) -> Record | None:
             head, end_of_head, tail = text.partition(_END_OF_HEAD)
             if end_of_head and tail != UNFINISHED_TAIL:
                 return parse_record(head + end_of_head + UNFINISHED_TAIL, path)
-            if not end_of_head and _is_syntax_error(error) and _is_start_of_head(text):
+            if not end_of_head and is_syntax_error(error) and _is_start_of_head(text):
                 return None
         raise CaseError(explain_json_error(error, text, path, _locate_error(error, text))) from error
     return record
@@ -225,68 +213,13 @@ def _check_names_exist(names: list[str], tensors: dict[str, Tensor]) -> None:
             raise UsageError(f"there is no tensor called {name!r}{did_you_mean(name, tensors)}")
 
 
-def explain_json_error(error: Exception, text: bytes, path: Path, position: int | None = None) -> str:
-    """Return a message for JSON that could not be read. `position` is the byte at fault, if the caller knows it."""
-    if isinstance(error, RecursionError):
-        return f"{path}: nests deeper than the limit of {MAX_DEPTH}"
-    if (bad_byte := first_byte_not_utf8(text)) is not None:
-        return f"{path}:{line_of(text, bad_byte)}: {NOT_UTF8_CAUSE}"
-    if (syntax_position := _position_of_syntax_error(error)) is not None:
-        return f"{path}:{line_of(text, syntax_position)}: {_describe_syntax_error(error, text, syntax_position)}"
-    if _is_syntax_error(error):
-        return f"{path}: the file is {'truncated' if text.strip() else 'empty'}"
-    # A file of a newer format may fail in any way, and its version is then the real cause.
-    version = re.search(rb'"format"\s*:\s*(\d{1,9})', text)
-    if version and int(version[1]) > FORMAT:
-        return f"{path}: format version {int(version[1])} is newer than this optrace's ({FORMAT}); upgrade optrace"
-    return f"{path}: {error}" if position is None else f"{path}:{line_of(text, position)}: {error}"
-
-
-def first_byte_not_utf8(text: bytes) -> int | None:
-    """Return the position of the first byte that is not UTF-8, if there is one. A cut at the end does not count."""
-    try:
-        utf_8_decode(text, "strict", False)
-    except UnicodeDecodeError as error:
-        return error.start
-    return None
-
-
-def _position_of_syntax_error(error: Exception) -> int | None:
-    """Return the byte at which the standard library's parser or msgspec's met a syntax error, if either says so."""
-    if isinstance(error, JSONDecodeError):
-        return len(error.doc[: error.pos].encode())
-    byte_note = re.search(r" \(byte (\d+)\)$", str(error))  # msgspec gives the position only in its message
-    return int(byte_note[1]) if byte_note else None
-
-
-def _describe_syntax_error(error: Exception, text: bytes, position: int) -> str:
-    """Return the parser's message, and advice if the text at `position` is a common mistake."""
-    if isinstance(error, JSONDecodeError):
-        message = f"this is not JSON: {error.msg} (column {error.colno})"
-    else:
-        message = str(error).removesuffix(f" (byte {position})")
-    for starts, advice in _SYNTAX_MISTAKES.items():
-        if any(text.startswith(start.encode(), position) for start in starts):
-            return f"{message}; {advice}"
-    return message
-
-
-def line_of(text: bytes, position: int) -> int:
-    """Return the number of the line that has the byte at `position`, counted from 1."""
-    return text.count(b"\n", 0, position) + 1
-
-
-def _is_syntax_error(error: Exception) -> bool:
-    return isinstance(error, msgspec.DecodeError) and not isinstance(error, msgspec.ValidationError)
-
-
 def _locate_error(error: Exception, text: bytes) -> int | None:
     """Return the byte at which well-formed JSON stops being a valid record, or None if that cannot be found.
 
     msgspec does not give that position, but it stops reading there. So the shortest start of the text that gives the
     same error ends at that byte, and a bisection finds it.
     """
-    if _is_syntax_error(error) or len(text) > _MAX_SEARCHED_BYTES:
+    if is_syntax_error(error) or len(text) > _MAX_SEARCHED_BYTES:
         return None
 
     def gives_same_error(length: int) -> bool:

@@ -23,7 +23,8 @@ from optrace.model.dtypes import DTYPES
 from optrace.model.errors import CaseError
 from optrace.model.record import FORMAT, Node, Outcome, Record, Tensor, Values
 from optrace.store.case import Case
-from optrace.store.case_file import NOT_UTF8_CAUSE, first_byte_not_utf8, line_of, read_text
+from optrace.store.case_file import read_text
+from optrace.store.text_errors import NOT_UTF8_CAUSE, first_byte_not_utf8, line_of
 
 _LEAST_BLOCK_SIMILARITY = 0.9  # high, since the names of all blocks of params end alike
 _NO_VALUES = Values(omitted="the case stores no outputs; pass --ref")

@@ -1,0 +1,82 @@
+"""Naming the line and the cause when the text of a file of cases cannot be read."""
+
+import re
+from codecs import utf_8_decode
+from json import JSONDecodeError
+from pathlib import Path
+
+import msgspec
+
+from optrace.model.nodes import MAX_DEPTH
+from optrace.model.record import FORMAT
+
+NOT_UTF8_CAUSE = "this is not UTF-8; save the file as UTF-8"
+
+# What people put into JSON though it is not allowed, by the text that it starts with.
+_SYNTAX_MISTAKES = {
+    ("//", "/*", "#"): "JSON has no comments",
+    ("```",): "remove the Markdown code fence",
+    ("NaN", "nan", "Inf", "inf"): 'write "nan", "inf" and "-inf" in quotes',
+    ("True", "False", "None"): "write true, false and null",
+    ("'", "\N{LEFT DOUBLE QUOTATION MARK}"): 'use plain double quotes (")',
+    ("\N{NO-BREAK SPACE}",): "replace the no-break space by a plain one",
+    ("<<<<<<<",): "resolve the merge conflict",
+}
+
+
+def explain_json_error(error: Exception, text: bytes, path: Path, position: int | None = None) -> str:
+    """Return a message for JSON that could not be read. `position` is the byte at fault, if the caller knows it."""
+    if isinstance(error, RecursionError):
+        return f"{path}: nests deeper than the limit of {MAX_DEPTH}"
+    if (bad_byte := first_byte_not_utf8(text)) is not None:
+        return f"{path}:{line_of(text, bad_byte)}: {NOT_UTF8_CAUSE}"
+    if (syntax_position := _position_of_syntax_error(error)) is not None:
+        return f"{path}:{line_of(text, syntax_position)}: {_describe_syntax_error(error, text, syntax_position)}"
+    if is_syntax_error(error):
+        return f"{path}: the file is {'truncated' if text.strip() else 'empty'}"
+    # A file of a newer format may fail in any way, and its version is then the real cause.
+    version = re.search(rb'"format"\s*:\s*(\d{1,9})', text)
+    if version and int(version[1]) > FORMAT:
+        return f"{path}: format version {int(version[1])} is newer than this optrace's ({FORMAT}); upgrade optrace"
+    return f"{path}: {error}" if position is None else f"{path}:{line_of(text, position)}: {error}"
+
+
+def first_byte_not_utf8(text: bytes) -> int | None:
+    """Return the position of the first byte that is not UTF-8, if there is one. A cut at the end does not count."""
+    try:
+        utf_8_decode(text, "strict", False)
+    except UnicodeDecodeError as error:
+        return error.start
+    return None
+
+
+def _position_of_syntax_error(error: Exception) -> int | None:
+    """Return the byte at which the standard library's parser or msgspec's met a syntax error, if either says so."""
+    if isinstance(error, JSONDecodeError):
+        return len(error.doc[: error.pos].encode())
+    byte_note = re.search(r" \(byte (\d+)\)$", str(error))  # msgspec gives the position only in its message
+    return int(byte_note[1]) if byte_note else None
+
+
+def _describe_syntax_error(error: Exception, text: bytes, position: int) -> str:
+    """Return the parser's message, and advice if the text at `position` is a common mistake."""
+    if isinstance(error, JSONDecodeError):
+        message = f"this is not JSON: {error.msg} (column {error.colno})"
+    else:
+        message = str(error).removesuffix(f" (byte {position})")
+    for starts, advice in _SYNTAX_MISTAKES.items():
+        if any(text.startswith(start.encode(), position) for start in starts):
+            return f"{message}; {advice}"
+    if text.startswith((b"}", b"]"), position) and text[:position].rstrip().endswith(b","):
+        return f"{message}; remove the comma after the last item"
+    return message
+
+
+def line_of(text: bytes, position: int) -> int:
+    """Return the number of the line that has the byte at `position`, counted from 1."""
+    return text.count(b"\n", 0, position) + 1
+
+
+def is_syntax_error(error: Exception) -> bool:
+    """Return whether msgspec found the text to be no JSON at all, and not just JSON of the wrong form."""
+    return isinstance(error, msgspec.DecodeError) and not isinstance(error, msgspec.ValidationError)
