@@ -5,7 +5,7 @@ pytest loads this module in every session, so the rest of optrace is imported on
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Generator, Iterator
 from contextlib import chdir
 from pathlib import Path
@@ -21,6 +21,11 @@ if TYPE_CHECKING:
     from optrace.store.case import Case
 
 _REPLAYER: pytest.StashKey[Replayer] = pytest.StashKey()
+
+# The names of the properties that a case's test adds to its report.
+_NOTE = "optrace note"
+_COMPARED = "optrace compared"
+_REFERENCE_FAILED = "optrace reference failed"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -51,6 +56,7 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError(f"optrace: {error}") from error
     config.stash[_REPLAYER] = replayer
     config.add_cleanup(replayer.close)
+    config.pluginmanager.register(SessionSummary())
     config.addinivalue_line("markers", "optrace: a case that optrace replays")
 
 
@@ -88,6 +94,41 @@ def pytest_make_collect_report(
     if isinstance(collector, pytest.Session) and _REPLAYER in collector.config.stash:
         report.result.append(CaseCollector.from_parent(collector, name="optrace", nodeid="optrace"))
     return report
+
+
+class SessionSummary:
+    """Prints the notes on the cases' passes, and fails a session in which the skips hide that nothing was compared.
+
+    It learns everything from the tests' reports, so it also works when pytest-xdist runs the tests elsewhere.
+    """
+
+    def __init__(self) -> None:
+        self._has_run_a_case = False
+        self._properties: dict[str, Counter[object]] = defaultdict(Counter)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.when == "call" and report.nodeid.startswith("optrace::"):
+            self._has_run_a_case = True
+            for name, value in report.user_properties:
+                self._properties[name][value] += 1
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        is_xdist_worker = hasattr(session.config, "workerinput")
+        if session.exitstatus == pytest.ExitCode.OK and self._why_unproven() and not is_xdist_worker:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        for note, case_count in self._properties[_NOTE].most_common():
+            terminalreporter.line(f"optrace: in {case_count:,} of the cases, {note}.")
+        if reason := self._why_unproven():
+            terminalreporter.line(f"optrace: {reason}; -rs shows why.", red=True)
+
+    def _why_unproven(self) -> str | None:
+        compared_ops = self._properties[_COMPARED].keys()
+        if self._has_run_a_case and not compared_ops:
+            return "nothing was compared"
+        never_ran = sorted(map(str, self._properties[_REFERENCE_FAILED].keys() - compared_ops))
+        return f"the reference ran on no case of {', '.join(never_ran)}" if never_ran else None
 
 
 class CaseCollector(pytest.Collector):
@@ -141,7 +182,12 @@ class CaseTest(pytest.Item):
         # The user's modules are looked for in the starting folder, which another test may have left.
         with chdir(self.config.invocation_params.dir):
             verdict = self.config.stash[_REPLAYER].judge(self._case)
-        if verdict.cause == "unreadable" or verdict.fails(self.config.getoption("optrace_strict")):
+        self.user_properties += [(_NOTE, note) for note in verdict.notes]
+        if verdict.cause == "reference":
+            self.user_properties.append((_REFERENCE_FAILED, verdict.op))
+        elif verdict.status in ("pass", "fail"):
+            self.user_properties.append((_COMPARED, verdict.op))
+        if verdict.is_blocked or verdict.fails(self.config.getoption("optrace_strict")):
             raise OptraceError(f"{verdict.status}: {verdict.reason}\n{verdict.path}")
         if not verdict:
             pytest.skip(f"{verdict.status}: {verdict.reason}")

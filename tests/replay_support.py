@@ -27,3 +27,10 @@ def record_forty_cases():
     with optrace.capture(2):
         for i in range(40):
             optrace.op("double")(lambda x: x * 2)(np.full(3, i + 1.0))
+
+
+def record_double_and_shift(mode=2):
+    """Record six cases each of `double` and `shift`, whose inputs are large enough to go into value files."""
+    with optrace.capture(mode):
+        for size in range(600, 1200, 100):
+            optrace.op("shift")(lambda x: x + 1)(optrace.op("double")(lambda x: x * 2)(normal(size)))

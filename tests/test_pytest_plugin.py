@@ -99,3 +99,15 @@ def test_what_cannot_be_read_is_a_failure_that_names_the_cause():
     write("gen_case/negate/empty.json", '{"test_cases": []}')
     output = session("--optrace-cases", "gen_case/negate", *IMPL, status=1)
     assert "the suite is empty" in output and "1 failed, 1 passed" in output
+
+
+@pytest.mark.parametrize("options", [(), ("-p", "xdist.plugin", "-n", 1)])
+def test_a_session_that_compared_nothing_fails(options):
+    with optrace.capture(1, dir="shapes"):
+        optrace.op("negate")(np.negative)(np.arange(4.0))
+    assert "nothing was compared" in session("--optrace-cases=shapes", *IMPL, *options, status=1)
+    session("--optrace-cases=shapes", *IMPL, "--optrace-ref=kernels.py", *options)
+
+
+def test_the_session_says_when_a_function_only_reproduced_itself():
+    assert "compared with its own results" in session(*IMPL, "--optrace-ref=kernels.py", "-k", "negate")

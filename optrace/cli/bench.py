@@ -11,9 +11,8 @@ from optrace.cli.selection import Selection
 from optrace.diagnose.bench import TimedCase, group_by_op, slowest_first, speed_up, time_cases, total_seconds
 from optrace.formats.load import estimate_case_count
 from optrace.model.criteria import parse_criteria
-from optrace.replay.checking.verdict import FAILURES, Verdict
+from optrace.replay.checking.verdict import FAILURES, Verdict, ops_that_the_reference_never_ran
 from optrace.replay.plan import DEFAULT_TIMEOUT, Plan
-from optrace.replay.workers.pool import Pool
 
 _ROWS_SHOWN = 10
 
@@ -36,10 +35,11 @@ def command(
     plan = Plan(tuple(impl or ()), tuple(ref or ()), device, compile, parse_criteria(criteria), timeout, golden=golden)
     selection = Selection(path, ops, run)
     case_count = estimate_case_count(selection.files)
-    with stdout_reserved(json), Pool(plan) as pool:
-        timing = time_cases(pool, selection, case_count, seconds, selection.usage.calls)
+    with stdout_reserved(json):
+        timing = time_cases(plan, selection, case_count, seconds, selection.usage.calls)
         with progress(timing, case_count, "timing") as timed_cases:
             cases = [case for op_cases in group_by_op(timed_cases).values() for case in op_cases]
+    cases += [TimedCase(verdict) for verdict in selection.unreadable_verdicts()]
     if json:
         print_json(map(_json_row, cases))
     else:
@@ -50,7 +50,9 @@ def command(
 
 def _report_exit_status(cases: list[TimedCase]) -> int:
     """Return the exit status, after printing any reason for a status of 2."""
-    complaints = [case.verdict.reason for case in cases if case.verdict.cause == "unreadable"]
+    verdicts = [case.verdict for case in cases]
+    complaints = list(dict.fromkeys(verdict.reason for verdict in verdicts if verdict.is_blocked and verdict.op))
+    complaints += [f"the reference ran on no case of {op}" for op in ops_that_the_reference_never_ran(verdicts)]
     if not total_seconds(cases):
         complaints.append("nothing was timed")
     for complaint in complaints:

@@ -1,6 +1,7 @@
 """`optrace reduce`: finding the smallest case that still fails."""
 
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,7 +13,7 @@ from optrace.cli.selection import one_case
 from optrace.diagnose.reduce.reduction import Reduction, reduce_case
 from optrace.model.criteria import parse_criteria
 from optrace.model.nodes import format_node
-from optrace.replay.plan import Plan
+from optrace.replay.plan import DEFAULT_TIMEOUT, Plan
 from optrace.store.case import Case
 
 _MOST_ELEMENTS_AS_NUMBERS = 1000  # A case this small is written with readable numbers.
@@ -34,7 +35,8 @@ def command(
 ) -> None:
     """Find the smallest case that still fails in the same way."""
     plan = Plan(tuple(impl or ()), tuple(ref or ()), device, compile, parse_criteria(criteria), timeout, golden=golden)
-    large = one_case(case, ops)
+    plan = replace(plan, import_timeout=max(timeout, DEFAULT_TIMEOUT))  # The short timeout is meant for the tries.
+    large = one_case(case, ops, json)
     output.mkdir(parents=True, exist_ok=True)  # If the folder cannot be made, it is better to know before the search.
     with stdout_reserved(json):
         reduction = reduce_case(large, plan, budget)

@@ -11,6 +11,7 @@ from optrace.cli.options import CasePath, Compile, CriteriaText, Device, Golden,
 from optrace.cli.output import complain, print_json, progress, say, stdout_reserved
 from optrace.cli.replay_summary import notes_on, print_summary
 from optrace.cli.selection import Selection
+from optrace.formats.golden import with_golden
 from optrace.formats.load import estimate_case_count, read_cases
 from optrace.model.criteria import parse_criteria
 from optrace.model.errors import CaseError
@@ -21,6 +22,7 @@ from optrace.replay.plan import DEFAULT_TIMEOUT, Plan
 from optrace.replay.replayer import Replayer
 from optrace.report.conflicts import Conflicts
 from optrace.report.junit import write_junit
+from optrace.report.overwriting import check_junit_path, check_page_path
 from optrace.store.case import Case
 
 
@@ -46,6 +48,10 @@ def command(
 ) -> None:
     """Run cases on an implementation, and judge the results. Under torchrun, the ranks share them."""
     plan = Plan(tuple(impl or ()), tuple(ref or ()), device, compile, parse_criteria(criteria), timeout, golden=golden)
+    if html:
+        check_page_path(html)
+    if junit_xml:
+        check_junit_path(junit_xml)
     with join_launch() as launch:
         plan = replace(plan, maps_errors=bool(html), backend=backend, local_rank=launch.local_rank)
         selection = Selection(path, ops, run, quiet=launch.rank > 0)
@@ -53,15 +59,15 @@ def command(
         cases = _noting_conflicts(selection, conflicts)
         with stdout_reserved(json), Replayer(plan, jobs, launch, isolates=not no_isolate) as replayer:
             verdicts = _judge_own_share(replayer, launch, cases, estimate_case_count(selection.files))
-        unreadable = [_verdict_on_unreadable_file(error) for error in selection.errors]
+        unreadable = selection.unreadable_verdicts()
         if launch.rank == 0:
-            _print_verdicts(verdicts, conflicts, strict, json)
+            _print_verdicts(verdicts, unreadable, conflicts, strict, json)
             if junit_xml:
                 write_junit(verdicts + unreadable, junit_xml, strict)
             if html:
                 _write_page(html, verdicts, selection)
             if keep_failed:
-                _save_failed_cases(verdicts, keep_failed, selection)
+                _save_failed_cases(verdicts, keep_failed, golden, selection)
         status = exit_status(verdicts + unreadable, strict)
         if status == 0 and selection.errors:  # Writing the reports has met a file that cannot be read.
             status = 2
@@ -92,16 +98,14 @@ def _noting_conflicts(cases: Iterable[Case], conflicts: Conflicts) -> Iterator[C
         yield case
 
 
-def _verdict_on_unreadable_file(error: CaseError) -> Verdict:
-    return Verdict("skipped", str(error), cause="unreadable", id="unreadable file")
-
-
-def _print_verdicts(verdicts: list[Verdict], conflicts: Conflicts, strict: bool, json: bool) -> None:
+def _print_verdicts(
+    verdicts: list[Verdict], unreadable: list[Verdict], conflicts: Conflicts, strict: bool, json: bool
+) -> None:
     for verdict in verdicts:
         if verdict.cause == "unreadable":
             complain(verdict.reason)
     if json:
-        print_json(verdict.row() for verdict in verdicts)
+        print_json(verdict.row() for verdict in verdicts + unreadable)
     else:
         print_summary(verdicts)
     print_note = complain if json else say  # With --json, stdout has only the array.
@@ -126,9 +130,22 @@ def _write_page(file: Path, verdicts: list[Verdict], selection: Selection) -> No
     write_report(file, _read_cases_again(verdicts), selection.usage, verdicts)
 
 
-def _save_failed_cases(verdicts: list[Verdict], folder: Path, selection: Selection) -> None:
+def _save_failed_cases(verdicts: list[Verdict], folder: Path, golden: Path | None, selection: Selection) -> None:
     for case in _read_cases_again(verdict for verdict in verdicts if verdict.status in FAILURES):
         try:
-            case.save(folder)
+            _with_any_golden_values(case, golden).save(folder)
         except CaseError as error:
             selection.report(error)
+
+
+def _with_any_golden_values(case: Case, golden: Path | None) -> Case:
+    """Return the case with the values that it was judged on, so that it fails again without the goldens."""
+    if not (golden and case.in_suite):
+        return case
+    if case.record.world_size:
+        complain(f"a case file holds the values of one rank, so the copy of {case} needs --ref")
+        return case
+    try:
+        return with_golden(case, golden)
+    except CaseError:  # That is why the case failed, and its verdict says so.
+        return case

@@ -4,11 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from optrace.cli.output import format_count, print_table, say
-from optrace.replay.checking.verdict import FAILURES, STATUSES, Verdict
+from optrace.replay.checking.verdict import FAILURES, STATUSES, Verdict, ops_that_the_reference_never_ran
 
 _FAILURES_SHOWN_PER_OP = 3
 _CONFLICTS_SHOWN = 3
 _REASONS_SHOWN = 8
+_NOTES_SHOWN = 8
 _OPS_NAMED = 8
 
 
@@ -57,11 +58,13 @@ def _print_reasons_for_not_comparing(verdicts: list[Verdict]) -> None:
 
 def notes_on(verdicts: list[Verdict], conflicts: list[tuple[str, str]], strict: bool) -> Iterator[str]:
     """Yield sentences that say how much the verdicts prove. A conflict is two cases that contradict each other."""
-    if reproduced := sum(verdict.only_reproduces for verdict in verdicts):
-        yield (
-            f"In {format_count(reproduced, 'case')}, a function was compared with its own results: "
-            "that shows only that it reproduces them."
-        )
+    notes = Counter(note for verdict in verdicts for note in verdict.notes)
+    for note, case_count in notes.most_common(_NOTES_SHOWN):
+        yield f"In {format_count(case_count, 'case')}, {note}."
+    if len(notes) > _NOTES_SHOWN:
+        yield f"... and {format_count(len(notes) - _NOTES_SHOWN, 'other note')}; --json lists them all."
+    if ops := ops_that_the_reference_never_ran(verdicts):
+        yield f"The reference ran on no case of {_name_some(ops)}, so nothing was compared there."
     if ops := sorted({verdict.op for verdict in verdicts if verdict.lacks_reference}):
         yield f"--ref does not implement {_name_some(ops)}: those cases were run without it."
     if not_compared := sum(verdict.fails(strict) and not verdict.fails() for verdict in verdicts):
@@ -73,7 +76,7 @@ def notes_on(verdicts: list[Verdict], conflicts: list[tuple[str, str]], strict: 
         yield f"Conflict: {first} and {second} have equal inputs and different outputs."
     if len(conflicts) > _CONFLICTS_SHOWN:
         yield f"... and {format_count(len(conflicts) - _CONFLICTS_SHOWN, 'more conflict')}."
-    if not any(verdict.status in ("pass", *FAILURES) for verdict in verdicts):
+    if not any(verdict.status == "pass" or verdict.fails() for verdict in verdicts):
         yield "Nothing was compared."
 
 

@@ -8,6 +8,7 @@ from typer import Option
 from optrace.cli.options import CasePath, OnlyRun, Ops
 from optrace.cli.output import complain
 from optrace.cli.selection import Selection
+from optrace.report.overwriting import check_page_path
 from optrace.report.page import write_report
 
 
@@ -18,6 +19,7 @@ def command(
     run: OnlyRun = None,
 ) -> None:
     """Write the cases as one HTML page that works offline."""
+    check_page_path(output)
     selection = Selection(path, ops, run)
     write_report(output, selection, selection.usage)
     complain(f"wrote {output}")

@@ -29,11 +29,11 @@ def command(
 ) -> None:
     """Write a script that shows a case's failure where optrace is not installed."""
     plan = Plan(tuple(impl or ()), tuple(ref or ()), device, compile, parse_criteria(criteria), timeout, golden=golden)
-    chosen = one_case(case, ops)
+    chosen = one_case(case, ops, json)
     with stdout_reserved(json):
         script = write_repro(chosen, plan, output)
     verdict = run_repro(script).for_case(chosen)
-    if verdict.status == "skipped":
+    if verdict.status == "skipped" or verdict.is_blocked:
         raise UsageError(f"{script} is written, but cannot judge the kernel: {verdict.reason}")
     if json:
         print_json([verdict.row() | {"path": str(script)}])

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from typer import Exit
 
-from optrace.cli.output import complain
+from optrace.cli.output import complain, print_json
 from optrace.formats.load import capture_folder, case_files, json_path, scan_files
 from optrace.model.errors import CaseError, UsageError
+from optrace.replay.checking.verdict import Verdict, verdict_on_unreadable
 from optrace.store.case import Case
 from optrace.store.log.call_log import open_call_logs
 from optrace.store.log.case_usage import CaseUsage, count_usage
@@ -28,6 +29,8 @@ class Selection:
         self.path = default_path(path or json_path())
         self.files = case_files(self.path)
         self.errors: list[CaseError] = []
+        self._paths_of_errors: list[Path] = []
+        self._current_file = self.path
         self._ops = ops
         self._run = run
         self._quiet = quiet
@@ -43,15 +46,26 @@ class Selection:
         return count_usage(logs if self._run is None else logs_of_run(logs, self._run))
 
     def __iter__(self) -> Iterator[Case]:
-        for case_or_error in scan_files(self.files, self._ops):
+        for case_or_error in scan_files(self._track_files(), self._ops):
             if isinstance(case_or_error, CaseError):
                 self.report(case_or_error)
             else:
                 yield case_or_error
 
+    def _track_files(self) -> Iterator[Path]:
+        for file in self.files:
+            self._current_file = file
+            yield file
+        self._current_file = self.path
+
+    def unreadable_verdicts(self) -> list[Verdict]:
+        """Return a verdict for each error so far, so that reports and `--json` can give each a row."""
+        return list(map(verdict_on_unreadable, self.errors, self._paths_of_errors))
+
     def report(self, error: CaseError) -> None:
         """Print the error of a file that cannot be read, and keep it for the exit status."""
         self.errors.append(error)
+        self._paths_of_errors.append(self._current_file)
         if not self._quiet:
             complain(error)
 
@@ -62,20 +76,25 @@ class Selection:
         raise Exit(status)
 
 
-def named_cases(name: Path, ops: str | None = None) -> list[Case]:
-    """Return the cases at a path, or the case that has this id. Raises `CaseError` if one cannot be read."""
+def named_cases(name: Path, ops: str | None = None, json: bool = False) -> list[Case]:
+    """Return the cases at a path, or the case that has this id. Raises `CaseError` if one cannot be read.
+
+    With `json`, a row for that error is printed first.
+    """
     files = _find_by_id(name) or case_files(name)
     cases = []
     for case_or_error in scan_files(files, ops):
         if isinstance(case_or_error, CaseError):
+            if json:
+                print_json([verdict_on_unreadable(case_or_error, name).row()])
             raise case_or_error
         cases.append(case_or_error)
     return cases
 
 
-def one_case(name: Path, ops: str | None = None) -> Case:
+def one_case(name: Path, ops: str | None = None, json: bool = False) -> Case:
     """Return the only case at a path, or the case that has this id. Raises `UsageError` if there are several."""
-    cases = named_cases(name, ops)
+    cases = named_cases(name, ops, json)
     if len(cases) > 1:
         raise UsageError(f"{name} holds {len(cases)} cases, and this command takes one")
     return cases[0]

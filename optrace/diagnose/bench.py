@@ -3,20 +3,24 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import tee
 from time import perf_counter
 from typing import Any, NamedTuple
 
 from optrace.model.errors import CaseError, Unsupported
 from optrace.model.protocols import Function
 from optrace.replay.binding.implementation import Implementation
-from optrace.replay.calling.invocation import FunctionRaised, Invocation, await_if_async
+from optrace.replay.calling.exceptions import FunctionRaised
+from optrace.replay.calling.invocation import Invocation, await_if_async
 from optrace.replay.calling.observing import observe_tensor
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.executor import Executor
 from optrace.replay.monitor import Stage
-from optrace.replay.reference import refusal_by_reference
+from optrace.replay.plan import Plan
+from optrace.replay.reference import ReferenceRefuses
+from optrace.replay.second_opinion import SecondOpinions
 from optrace.replay.trial import Trial, compile_function
 from optrace.replay.workers.death import Death
 from optrace.replay.workers.pool import Pool
@@ -53,13 +57,20 @@ class TimedCase:
 
 
 def time_cases(
-    pool: Pool, cases: Iterable[Case], case_count: int, seconds: float, call_counts: Mapping[str, int]
+    plan: Plan, cases: Iterable[Case], case_count: int, seconds: float, call_counts: Mapping[str, int]
 ) -> Iterator[TimedCase]:
     """Judge each case in a worker, and time it there for about `seconds`. `call_counts` is by case id."""
-    for result in pool.run_all(partial(_judge_and_time, seconds), cases, case_count):
-        timed = TimedCase(result.verdict()) if isinstance(result, Death) else result
-        timed.calls = call_counts.get(timed.verdict.id) or 1
-        yield timed
+    to_run, to_review = tee(cases)
+    with Pool(plan, reports_idle_deaths=True) as pool:
+        second_opinions = SecondOpinions(plan, pool)
+        for result in pool.run_all(partial(_judge_and_time, seconds), to_run, case_count):
+            case = next(to_review)
+            if isinstance(result, Death):
+                timed = TimedCase(second_opinions.review(case, result, revises_earlier=True))
+            else:
+                timed = replace(result, verdict=second_opinions.review(case, result.verdict, revises_earlier=True))
+            timed.calls = call_counts.get(case.id) or 1
+            yield timed
 
 
 def _judge_and_time(seconds: float, executor: Executor, case: Case) -> TimedCase:
@@ -74,7 +85,7 @@ def _judge_and_time(seconds: float, executor: Executor, case: Case) -> TimedCase
     except FunctionRaised as error:
         return TimedCase(Verdict("error", f"on a repeated call: {error}").for_case(case))
     except (Unsupported, CaseError) as error:
-        return TimedCase(Verdict("skipped", str(error)).for_case(case))
+        return TimedCase(executor.verdict_on_unjudged(case, error).for_case(case))
 
 
 def _time_reference(trial: Trial, seconds: float) -> Timing | None:
@@ -85,7 +96,7 @@ def _time_reference(trial: Trial, seconds: float) -> Timing | None:
     try:
         return _time(trial, implementation, Stage.REFERENCE, seconds, compiles=False)
     except FunctionRaised as error:
-        raise refusal_by_reference(error) from error
+        raise ReferenceRefuses(error) from error
 
 
 def _time(trial: Trial, implementation: Implementation, stage: Stage, seconds: float, compiles: bool) -> Timing:
@@ -154,10 +165,10 @@ def total_seconds(cases: Iterable[TimedCase]) -> float:
 
 
 def speed_up(cases: Iterable[TimedCase]) -> float | None:
-    """Return the reference's time over the kernel's, on the cases where both were timed and the kernel did not fail."""
+    """Return the reference's time over the kernel's, on the cases where both were timed and the kernel passed."""
     kernel_seconds = reference_seconds = 0.0
     for case in cases:
-        if case.reference and case.verdict.status != "fail":
+        if case.reference and case.verdict.passed:
             kernel_seconds += case.total_seconds
             reference_seconds += case.calls * case.reference.median
     return reference_seconds / kernel_seconds if kernel_seconds else None

@@ -69,16 +69,17 @@ def write_golden(folder: Path, case: Case, ranks: Iterable[Mapping[str, Array]])
 
 
 def _check_replaceable(folder: Path) -> None:
-    """Raise `CaseError` if the folder has anything in it that is not part of a golden."""
-    if not folder.exists():
+    """Raise `CaseError` unless the folder is absent, or has only files that its manifest lists."""
+    if not os.path.lexists(folder):
         return
-    other_names = [path.name for path in folder.iterdir() if not _is_golden_file(path)]
+    try:
+        manifest = _read_manifest(folder)
+    except CaseError:
+        manifest = None
+    own_names = {MANIFEST, *manifest.xxh3} if manifest else set()
+    other_names = [path.name for path in folder.iterdir() if path.name not in own_names or not path.is_file()]
     if other_names:
-        raise CaseError(f"{folder}: replacing it would delete {min(other_names)}, which is no golden of this case")
-
-
-def _is_golden_file(path: Path) -> bool:
-    return path.name == MANIFEST or path.match("input*_rank_*.bin") or path.match("output*_rank_*.bin")
+        raise CaseError(f"{folder}: replacing it would delete {min(other_names)}, which optrace may not have written")
 
 
 def _write_value_files(folder: Path, record: Record, ranks: Iterable[Mapping[str, Array]]) -> dict[str, str]:
@@ -132,7 +133,9 @@ def _read_manifest(folder: Path) -> _GoldenManifest | None:
         checked_path = Path(value_file_path(path, MANIFEST))  # this refuses a link that leads out of the folder
         return msgspec.json.decode(read_text(checked_path), type=_GoldenManifest)
     except (msgspec.MsgspecError, RecursionError, UnicodeError) as error:
-        raise CaseError(f"{path}: {error}; write the golden again with optrace golden") from error
+        raise CaseError(
+            f"{path}: {error}; remove its folder, and write the golden again with optrace golden"
+        ) from error
 
 
 def _case_facts(record: Record) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import TypeAlias
 from optrace.metrics.comparison import Comparison
 from optrace.metrics.default.cancellation import NUDGES, Nudge, is_cancellation
 from optrace.metrics.default.scale import LONG_LINE_LENGTH
+from optrace.metrics.explicit import limits_the_error
 from optrace.metrics.judge import judge
 from optrace.metrics.rounding import dtype_of
 from optrace.model.criteria import Criteria
@@ -26,6 +27,9 @@ def judge_with_escalation(
 ) -> Comparison:
     """Compare as `judge` does, but ask for more precise results before the default criterion fails anything."""
     comparison = judge(actual, expected, criteria, dtype=dtype)
+    if comparison and criteria and not limits_the_error(criteria, comparison.metrics):
+        by_default = judge_with_escalation(actual, expected, None, precise_result, dtype)
+        return comparison if by_default else by_default
     if comparison or criteria:
         return comparison
     precise = precise_result(None)

@@ -49,6 +49,29 @@ def judge_explicit(pair: ArrayPair, criteria: Criteria) -> tuple[dict[str, float
     return metrics, f"{failures}; {_describe_bad_elements(pair, failed)}"
 
 
+def worse_value(label: str, first: float, second: float) -> float:
+    """Return the worse of two values of the metric with this label."""
+    metric = label.removesuffix(IMAGINARY)
+    if metric == "cosine":
+        return min(first, second)
+    if metric == "diff4" and NOT_APPLICABLE not in (first, second):  # It is best if half the errors have each sign.
+        return max(first, second, key=lambda share: abs(share - 0.5))
+    return max(first, second)
+
+
+def limits_the_error(criteria: Criteria, metrics: dict[str, float]) -> bool:
+    """Return whether any of the measured criteria would have failed values that are far off.
+
+    diff4 looks only at the signs of errors, and diff_kl does not apply to small arrays.
+    """
+    for label, threshold in criteria.items():
+        metric = label.removesuffix(IMAGINARY)
+        is_unused = metric == "diff_kl" and (threshold < 0 or metrics.get(label) == NOT_APPLICABLE)
+        if metric != "diff4" and not is_unused:
+            return True
+    return False
+
+
 def _label(part: PairPart, metric: str) -> str:
     """Return the name under which a metric is reported, such as `diff1` or `diff1_imag`."""
     return metric + IMAGINARY if part.is_imaginary else metric

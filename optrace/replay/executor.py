@@ -7,11 +7,11 @@ from optrace.formats.golden import with_golden
 from optrace.model.errors import CaseError, Unsupported
 from optrace.model.record import Record
 from optrace.replay.binding.implementation import Implementation
-from optrace.replay.binding.lookup import Implementations, NoImplementation, UserModules, find_builtin
+from optrace.replay.binding.lookup import Implementations, MistypedClaim, NoImplementation, UserModules, find_builtin
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.monitor import Monitor, NoMonitor
 from optrace.replay.plan import Plan
-from optrace.replay.reference import FunctionReference
+from optrace.replay.reference import FunctionReference, ReferenceRefuses
 from optrace.replay.trial import Trial
 from optrace.runtime import adapters
 from optrace.store.case import Case
@@ -33,8 +33,8 @@ class Executor:
     ) -> None:
         self.plan = plan
         self.monitor = monitor or NoMonitor()
-        self.kernels = UserModules(plan.impl) if plan.impl else kernels
-        self.references = UserModules(plan.ref) if plan.ref else references
+        self.kernels = UserModules(plan.impl, self.monitor) if plan.impl else kernels
+        self.references = UserModules(plan.ref, self.monitor) if plan.ref else references
 
     def judge(self, case: Case) -> Verdict:
         """Run the case's kernel, and return the verdict on it."""
@@ -46,8 +46,14 @@ class Executor:
 
     def verdict_on_unjudged(self, case: Case, error: Unsupported | CaseError) -> Verdict:
         """Return the verdict on a case that could not be judged, because of this error."""
+        if isinstance(error, MistypedClaim):
+            return Verdict("error", str(error))
         if isinstance(error, NoImplementation):
             return Verdict("error" if case.in_suite else "skipped", str(error), cause="not implemented")
+        if isinstance(error.__cause__, MemoryError | OSError) and isinstance(error, Unsupported):
+            return Verdict("skipped", str(error), cause="no memory", origin=type(error.__cause__).__name__)
+        if isinstance(error, ReferenceRefuses):
+            return Verdict("skipped", str(error), cause="reference" if error.may_be_broken else "", origin=error.origin)
         if isinstance(error, Unsupported):
             return Verdict("skipped", str(error))
         if case.in_suite and self.plan.golden:
@@ -64,29 +70,31 @@ class Executor:
         if plan.golden and case.in_suite:
             case = with_golden(case, plan.golden)
         case = _with_frameworks_knowledge(case)
-        kernel = self.find_kernel(case.record)
+        kernel = self.find_kernel(case)
         implementation = self.find_reference(case) if with_reference else None
         reference = FunctionReference(implementation, case, plan.device, self.monitor) if implementation else None
         return Trial(case, kernel, reference, plan, self.monitor)
 
-    def find_kernel(self, record: Record) -> Implementation:
+    def find_kernel(self, case: Case) -> Implementation:
         """Return the function to judge: the user's, or a built-in op if the user gave no modules."""
         if self.kernels:
-            return self.kernels.find(record)
-        if builtin := find_builtin(record.op):
+            return self.kernels.find(case)
+        if builtin := find_builtin(case.op):
             return builtin
-        for tensor in record.tensors.values():
+        for tensor in case.record.tensors.values():
             adapters.load(
                 tensor.framework
             )  # This raises if the framework is not installed, which is the better reason.
-        raise NoImplementation(f"{record.op} needs an implementation: pass --impl")
+        raise NoImplementation(f"{case.op} needs an implementation: pass --impl")
 
     def find_reference(self, case: Case) -> Implementation | None:
         """Return the user's reference for the op. Failing that, a built-in op serves if the case has no results."""
         record = case.record
         if self.references:
             try:
-                return self.references.find(record)
+                return self.references.find(case)
+            except MistypedClaim:
+                raise
             except NoImplementation as error:
                 if case.in_suite and not _has_all_values(record):
                     raise NoImplementation(f"in the reference, {error}") from None

@@ -40,7 +40,7 @@ def _write_in_worker(folder: Path, executor: Executor, case: Case) -> Unsupporte
     try:
         write_golden(folder, case, _values_of_each_rank(executor, case))
     except (Unsupported, CaseError, OSError) as error:
-        return error
+        return Unsupported(str(error)) if isinstance(error, Unsupported) else error  # A subclass may not be picklable.
     return None
 
 
@@ -60,7 +60,7 @@ def _values_of_each_rank(executor: Executor, case: Case) -> Iterator[dict[str, A
 
 def _observe_reference(executor: Executor, case: Case) -> Observation:
     assert executor.references, "the command requires --ref"
-    observation = FunctionReference(executor.references.find(case.record), case, None, executor.monitor).observe()
+    observation = FunctionReference(executor.references.find(case), case, None, executor.monitor).observe()
     if observation.overrun:
         raise Unsupported(f"the reference {observation.overrun}")
     return observation

@@ -8,15 +8,13 @@ class Stage(enum.IntEnum):
     """What a process is doing. If it dies, its stage tells whether the kernel or something else is at fault."""
 
     IDLE = 0
+    IMPORTING = enum.auto()  # the user's modules
     PREPARING = enum.auto()  # optrace's own work, before and after a call
     RUNNING = enum.auto()
     RUNNING_ON_GUESSES = enum.auto()  # The kernel has generated integers, which may not be valid for it.
     COMPILING = enum.auto()  # the first call of a compiled kernel
     REFERENCE = enum.auto()
-
-    @property
-    def runs_user_function(self) -> bool:
-        return self > Stage.PREPARING
+    REFERENCE_IN_DOUBLE = enum.auto()  # The reference has wider floats than it may have been written for.
 
 
 class Monitor(Protocol):

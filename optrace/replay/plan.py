@@ -8,7 +8,8 @@ from optrace.model.criteria import Criteria
 from optrace.model.record import Record
 
 DEFAULT_TIMEOUT = 300.0
-LONGEST_TIMEOUT = 1e8  # The operating system's timer takes no more.
+LONGEST_TIMEOUT = 1e8
+_EXTRA_SECONDS_TO_IMPORT = 5
 
 
 @dataclass(frozen=True)
@@ -21,10 +22,17 @@ class Plan:
     compile: bool = False
     criteria: Criteria = field(default_factory=dict)
     timeout: float = DEFAULT_TIMEOUT  # seconds for one call; it is enforced only in a worker process
+    import_timeout: float | None = None  # seconds in which an import must make progress, if not about `timeout`
+    uses_double: bool = True  # The reference may be run in double precision.
     maps_errors: bool = False  # A failure then carries a map of where the errors lie.
     golden: Path | None = None  # the folder from which the cases of suites take their values
     backend: str | None = None  # for collectives, in place of the device's usual one
     local_rank: int | None = None  # this process's number among the ranks on its machine
+
+    @property
+    def seconds_to_import(self) -> float:
+        """How long the import of a user's module may go without finishing the import of some other module."""
+        return self.import_timeout or self.timeout + _EXTRA_SECONDS_TO_IMPORT
 
     def for_record(self, record: Record) -> Self:
         """Return the plan with the device on which this process runs the case.

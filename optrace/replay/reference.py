@@ -6,11 +6,22 @@ from typing import Protocol
 from optrace.metrics.default.cancellation import Nudge
 from optrace.model.errors import Unsupported
 from optrace.replay.binding.implementation import Implementation
-from optrace.replay.calling.invocation import FunctionRaised, Invocation
+from optrace.replay.calling.exceptions import FunctionRaised
+from optrace.replay.calling.invocation import Invocation
 from optrace.replay.calling.widening import widen
 from optrace.replay.checking.observation import Observation
 from optrace.replay.monitor import Monitor, Stage
 from optrace.store.case import Case
+
+
+class ReferenceRefuses(Unsupported):
+    """The error for a reference that gave no answer. That is taken to mean that the input is not valid for the op."""
+
+    def __init__(self, error: FunctionRaised | Unsupported, is_builtin: bool = False) -> None:
+        super().__init__(f"the reference refuses the input: {error}")
+        self.origin = error.origin if isinstance(error, FunctionRaised) else ""
+        # A reference of the user's that raises, and does not just decline, may be broken.
+        self.may_be_broken = isinstance(error, FunctionRaised) and not is_builtin
 
 
 class Reference(Protocol):
@@ -45,24 +56,19 @@ class FunctionReference:
         return self.implementation.is_builtin
 
     def observe(self) -> Observation:
-        return self._run(self.case)
+        return self._run(self.case, Stage.REFERENCE)
 
     def observe_in_double(self, nudge: Nudge | None) -> Observation:
-        return self._run(widen(self.case, nudge))
+        return self._run(widen(self.case, nudge), Stage.REFERENCE_IN_DOUBLE)
 
-    def _run(self, case: Case) -> Observation:
+    def _run(self, case: Case, stage: Stage) -> Observation:
         # A built-in op runs on the CPU, because its version on the device may be the very kernel that is judged.
         device = "cpu" if self.is_builtin else self.device
-        invocation = Invocation(case, self.implementation, device, self.monitor)
-        self.monitor.enter(Stage.REFERENCE)
         try:
+            invocation = Invocation(case, self.implementation, device, self.monitor)
+            self.monitor.enter(stage)
             return invocation.observe(copy=True)
-        except FunctionRaised as error:
-            raise refusal_by_reference(error) from error
+        except (FunctionRaised, Unsupported) as error:
+            raise ReferenceRefuses(error, self.is_builtin) from error
         finally:
             self.monitor.enter(Stage.PREPARING)
-
-
-def refusal_by_reference(error: FunctionRaised) -> Unsupported:
-    """Return the error for a reference that raised. That is taken to mean that the input is not valid for the op."""
-    return Unsupported(f"the reference refuses the input: {error}")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, tee
 from typing import Self
 
 from optrace.replay.checking.verdict import Verdict
@@ -10,7 +10,7 @@ from optrace.replay.distributed.launch import Launch, SingleProcess
 from optrace.replay.distributed.supervisor import RankSupervisor
 from optrace.replay.executor import Executor
 from optrace.replay.plan import Plan
-from optrace.replay.workers.death import Death
+from optrace.replay.second_opinion import SecondOpinions
 from optrace.replay.workers.pool import Pool
 from optrace.store.case import Case
 
@@ -24,7 +24,8 @@ class Replayer:
     def __init__(self, plan: Plan, workers: int = 1, launch: Launch | None = None, isolates: bool = True) -> None:
         self._plan = plan
         self.isolates = isolates
-        self._pool = Pool(plan, workers)
+        self._pool = Pool(plan, workers, reports_idle_deaths=True)
+        self._second_opinions = SecondOpinions(plan, self._pool)
         self._supervisor = RankSupervisor(plan, launch or SingleProcess())
 
     def __enter__(self) -> Self:
@@ -38,17 +39,25 @@ class Replayer:
         self._pool.close()
 
     def judge(self, case: Case) -> Verdict:
-        (verdict,) = self.judge_all([case], 1)
+        """Return the final verdict on one case."""
+        (verdict,) = self._judge_all([case], 1, revises_earlier=False)
         return verdict
 
     def judge_all(self, cases: Iterable[Case], case_count: int) -> Iterator[Verdict]:
-        """Yield the verdict on each case, in order. `case_count` may be an estimate."""
+        """Yield the verdict on each case, in order. `case_count` may be an estimate.
+
+        The verdicts are final only once all are out, because a later case may show that a kernel damaged its process.
+        """
+        return self._judge_all(cases, case_count, revises_earlier=True)
+
+    def _judge_all(self, cases: Iterable[Case], case_count: int, revises_earlier: bool) -> Iterator[Verdict]:
         for are_collective, consecutive in groupby(cases, lambda case: case.record.world_size > 0):
             if are_collective:
                 yield from map(self._supervisor.judge, consecutive)
             elif self.isolates:
-                for result in self._pool.run_all(Executor.judge, consecutive, case_count):
-                    yield result.verdict() if isinstance(result, Death) else result
+                to_run, to_review = tee(consecutive)
+                for result in self._pool.run_all(Executor.judge, to_run, case_count):
+                    yield self._second_opinions.review(next(to_review), result, revises_earlier)
             else:
                 yield from map(self._executor_in_this_process.judge, consecutive)
 

@@ -1,7 +1,7 @@
 """A trial: running one kernel on one case, finding out what was expected, and judging the kernel by that."""
 
-from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import final
 
 from optrace.metrics.default.cancellation import Nudge
@@ -9,13 +9,15 @@ from optrace.metrics.escalation import judge_with_escalation
 from optrace.model.errors import Unsupported
 from optrace.model.protocols import Function
 from optrace.replay.binding.implementation import Implementation
-from optrace.replay.calling.invocation import FunctionRaised, Invocation
+from optrace.replay.calling.exceptions import FunctionRaised
+from optrace.replay.calling.invocation import Invocation
 from optrace.replay.calling.observing import observe_recording
 from optrace.replay.calling.widening import can_widen, input_values
 from optrace.replay.checking import judging
 from optrace.replay.checking.form import is_wholly_unwritten
 from optrace.replay.checking.matching import Mismatch
 from optrace.replay.checking.observation import CallInputs, Observation
+from optrace.replay.checking.overwrites import is_known_to_be_read_only, optional_changes
 from optrace.replay.checking.values import ArrayJudge, JudgingRules
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.monitor import Monitor, Stage
@@ -26,6 +28,7 @@ from optrace.runtime.generate import has_guessed_values
 from optrace.store.case import Case
 
 ON_GUESSED_INTEGERS = "on generated integers, which may be invalid for it; give them an Arg(range=...), or keep them"
+_ONLY_REPRODUCES = "a function was compared with its own results: that shows only that it reproduces them"
 _WHY_NO_OUTPUTS = {
     "ok": "the case has no outputs",
     "raised": "the recorded call raised",
@@ -61,7 +64,7 @@ class Trial:
         except FunctionRaised as error:
             return self._verdict_on_exception(error, may_be_invalid)
         if actual.overrun and may_be_invalid:
-            raise Unsupported(f"{actual.overrun} {ON_GUESSED_INTEGERS}")
+            return Verdict("skipped", f"{actual.overrun} {ON_GUESSED_INTEGERS}", cause="guessed inputs")
         if actual.overrun:
             return Verdict("fail", actual.overrun, cause="overrun")
         try:
@@ -100,7 +103,9 @@ class Trial:
         elif self.case.record.outcome and self.case.record.outcome.raised:
             return Verdict("skipped", f"raised {error}; so did the recorded call")
         if may_be_invalid:
-            return Verdict("skipped", f"raised {error} {ON_GUESSED_INTEGERS}")
+            return Verdict(
+                "skipped", f"raised {error} {ON_GUESSED_INTEGERS}", cause="guessed inputs", origin=error.origin
+            )
         return Verdict("error", str(error), origin=error.origin)
 
     def _judge(self, actual: Observation) -> Verdict:
@@ -115,7 +120,7 @@ class Trial:
         if record.random or record.uninitialised:
             return self._judge_unrepeatable_result(actual)
         if self.reference:
-            return self._judge_by_reference(actual, self.reference, is_form_checked=recording is not None)
+            return self._judge_by_reference(actual, self.reference, recording)
         if recording:
             return self._judge_by_recording(actual, recording)
         judging.check_read_only_inputs(actual, self._inputs())
@@ -148,13 +153,15 @@ class Trial:
     def _judge_by_recording(self, actual: Observation, recording: Observation) -> Verdict:
         record = self.case.record
         verdict = judging.judge_call(actual, recording, self._inputs(), self._rules())
-        verdict.only_reproduces = verdict.passed and self._is_the_recorded_function()
+        if verdict.passed and self._is_the_recorded_function():
+            verdict.notes.append(_ONLY_REPRODUCES)
         if verdict.status == "ran" and not record.has_exact_inputs:
             remedy = "pass --ref" if record.flat else "pass --ref, or capture with GEN_CASE=2"
             verdict.reason = f"the case has no values to compare with; {remedy}"
         return verdict
 
-    def _judge_by_reference(self, actual: Observation, reference: Reference, is_form_checked: bool) -> Verdict:
+    def _judge_by_reference(self, actual: Observation, reference: Reference, recording: Observation | None) -> Verdict:
+        is_form_checked = recording is not None and judging.have_same_structure(actual, recording)
         inputs, rules = self._inputs(), self._rules()
         if reference.is_builtin and is_form_checked and self._precise_observation:
             verdict = judging.judge_call(actual, self._precise_observation, inputs, rules, self._observe_precisely)
@@ -165,11 +172,33 @@ class Trial:
         for name, output in expected.changed.items():
             if is_wholly_unwritten(output):
                 raise Unsupported(f"the reference does not write {name}")
-        if not is_form_checked:
-            judging.check_dtypes_against_reference(actual, expected, inputs)
-        verdict = judging.judge_call(actual, expected, inputs, rules, self._observe_precisely)
+        judging.check_dtypes_against_reference(actual, expected, inputs, recording if is_form_checked else None)
+        if reference.is_builtin:
+            verdict = judging.judge_call(actual, expected, inputs, rules, self._observe_precisely)
+        else:
+            verdict = self._judge_by_users_reference(actual, expected)
         is_kernel_itself = reference.implementation and reference.implementation.function is self.kernel.function
-        verdict.only_reproduces = verdict.passed and bool(is_kernel_itself) and self._runs_unaltered()
+        if verdict.passed and is_kernel_itself and self._runs_unaltered():
+            verdict.notes.append(_ONLY_REPRODUCES)
+        return verdict
+
+    def _judge_by_users_reference(self, actual: Observation, expected: Observation) -> Verdict:
+        """A reference may overwrite an input as its workspace. The kernel need not do the same."""
+        record = self.case.record
+        spared = [name for name in optional_changes(record, expected) if name not in actual.changed]
+        required = {name: output for name, output in expected.changed.items() if name not in spared}
+        expected_of_kernel = replace(expected, changed=required)
+        verdict = judging.judge_call(actual, expected_of_kernel, self._inputs(), self._rules(), self._observe_precisely)
+        if not verdict.passed:
+            return verdict
+        for name in spared:
+            if not is_known_to_be_read_only(record, name, expected):
+                reason = (
+                    f"the reference changes {name} and the kernel does not, and the case does not say which is right; "
+                    'give it Arg(role="in") or Arg(role="inout"), or capture with GEN_CASE=2'
+                )
+                return Verdict("ran", reason, cause="undecided")
+            verdict.notes.append(f"the reference overwrote the input {name}, which the kernel rightly left as it was")
         return verdict
 
     def _observe_precisely(self, nudge: Nudge | None) -> Observation | None:
@@ -181,7 +210,7 @@ class Trial:
         return self._observe_in_double(None)
 
     def _observe_in_double(self, nudge: Nudge | None) -> Observation | None:
-        if self.reference is None or not can_widen(self.case.record):
+        if self.reference is None or not self.plan.uses_double or not can_widen(self.case.record):
             return None
         try:
             return self.reference.observe_in_double(nudge)
@@ -195,7 +224,7 @@ class Trial:
         return JudgingRules(self.plan.criteria, self.case.record.criteria, self.plan.maps_errors, self.judge_arrays)
 
     def _is_the_recorded_function(self) -> bool:
-        is_same = self.kernel.is_builtin or _name_the_same_function(self.kernel.source, self.case.record.source)
+        is_same = self.kernel.is_builtin or self.kernel.has_the_name_of(self.case.record.source)
         return is_same and self._runs_unaltered()
 
     def _runs_unaltered(self) -> bool:
@@ -209,14 +238,3 @@ def compile_function(function: Function, frameworks: set[str]) -> Function:
         if compiler := adapters.compiler(framework):
             return compiler.compile(function)
     raise Unsupported(f"--compile: there is no compiler for {', '.join(frameworks)}")
-
-
-@lru_cache(4096)
-def _name_the_same_function(first: str, second: str) -> bool:
-    """Return whether two `module:function` names are equal but for the package that the module lies in."""
-    return _without_package(first) == _without_package(second)
-
-
-def _without_package(name: str) -> str:
-    module, _, function = name.partition(":")
-    return f"{module.rpartition('.')[2]}:{function}"

@@ -95,13 +95,11 @@ def _describe_case(case: Case, usage: CaseUsage, verdict: Verdict | None) -> _Ca
 
 
 def _reason(case: Case, verdict: Verdict | None) -> str:
-    """Return the reason for the verdict. If there is no verdict, return the exception of a call that raised."""
+    """Return the verdict's reason or notes. If there is no verdict, return the exception of a call that raised."""
     if verdict is None:
         raised = None if case.record.outcome is None else case.record.outcome.raised
         return raised or ""
-    if verdict.only_reproduces and not verdict.reason:
-        return "compared with its own recording: it reproduces"
-    return verdict.reason
+    return verdict.reason or "; ".join(verdict.notes)
 
 
 def _format_tensors(tensors: dict[str, Tensor]) -> str:

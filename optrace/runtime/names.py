@@ -8,8 +8,11 @@ import dataclasses
 import enum
 import inspect
 import os
+import symtable
 import sys
 from collections.abc import Sequence
+from functools import cache, partial
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -39,22 +42,70 @@ def _name_within_module(value: Any) -> str:
     return type(value).__name__
 
 
-def find_exported(module: ModuleType, path: str) -> Any:
-    """Return what the user's module defines or exports as `name` or `Class.name`, or None.
+def find_offered(module: ModuleType, path: str) -> Any:
+    """Return the value that the user's module offers to cases as `name` or `Class.name`, or None.
 
-    The path comes from a case. So it may not lead through another module, or to something of the standard library
-    that the module merely imports.
+    The path comes from a case. So it must not reach a function such as `numpy.savetxt`, which the module only imports.
     """
-    value = _follow_path(module, path)
+    value = follow_path(module, path)
     if value is None or isinstance(value, ModuleType):
         return None
-    package = _package_of(value)
-    if package == module.__name__.partition(".")[0] or path in getattr(module, "__all__", ()):
+    if path.partition(".")[0] in getattr(module, "__all__", ()) and not _is_inherited_from_a_library(module, path):
         return value
-    return None if package in sys.stdlib_module_names else value
+    if _package_of(value) == module.__name__.partition(".")[0] or _is_in_same_package_folder(value, module):
+        return value
+    if _package_of(value) in sys.stdlib_module_names and not isinstance(value, partial):
+        return None
+    assigned_names = _names_assigned_in(module)
+    if assigned_names is None or path in assigned_names:  # as in `kernel = jax.jit(...)`
+        return value
+    # A file that only imports from the files beside it can have no other purpose than to offer what it imports.
+    return value if not assigned_names and _is_beside(value, module) else None
 
 
-def _follow_path(module: ModuleType, path: str) -> Any:
+def _is_inherited_from_a_library(module: ModuleType, path: str) -> bool:
+    """Return whether the path names a method that its class only inherits from another package, such as `save`."""
+    class_path, _, _ = path.rpartition(".")
+    return bool(class_path) and _package_of(follow_path(module, path)) != _package_of(follow_path(module, class_path))
+
+
+@cache
+def _names_assigned_in(module: ModuleType) -> frozenset[str] | None:
+    """Return the names that the module defines or assigns, and does not import. None means that it has no source."""
+    try:
+        symbols = symtable.symtable(inspect.getsource(module), module.__name__, "exec").get_symbols()
+    except (OSError, TypeError):
+        return None
+    return frozenset(symbol.get_name() for symbol in symbols if symbol.is_assigned() and not symbol.is_imported())
+
+
+def _top_level_path(module: ModuleType | None) -> Path | None:
+    """Return the folder of the outermost package that the module's file lies in, or else that file."""
+    file = getattr(module, "__file__", None)
+    if file is None:
+        return None
+    path = Path(file).resolve()
+    while (path.parent / "__init__.py").is_file():
+        path = path.parent
+    return path
+
+
+def _home_of(value: Any) -> Path | None:
+    return _top_level_path(sys.modules.get(getattr(value, "__module__", None) or ""))
+
+
+def _is_in_same_package_folder(value: Any, module: ModuleType) -> bool:
+    """A file that is given by its path does not have the name of its package, so the folders are compared."""
+    home = _home_of(value)
+    return home is not None and home == _top_level_path(module)
+
+
+def _is_beside(value: Any, module: ModuleType) -> bool:
+    home, own = _home_of(value), _top_level_path(module)
+    return home is not None and own is not None and home.parent == own.parent
+
+
+def follow_path(module: ModuleType, path: str) -> Any:
     """Return the value at a dotted path that leads only through classes, or None. No code of the user's runs."""
     first_name, *other_names = path.split(".")
     value = vars(module).get(first_name)
@@ -79,7 +130,7 @@ def find_by_name(name: str, modules: Sequence[ModuleType]) -> Any:
     """
     module_name, _, path = name.partition(":")
     for module in modules:
-        value = find_exported(module, path.rpartition("<locals>.")[2])
+        value = _find_argument_in(module, path.rpartition("<locals>.")[2])
         # A finaliser would run on attributes that the case chose, so only the user's own classes may have one.
         if value is not None and (not hasattr(value, "__del__") or value.__module__ == module.__name__):
             return value
@@ -87,8 +138,25 @@ def find_by_name(name: str, modules: Sequence[ModuleType]) -> Any:
         return _BUILTIN_CLASSES[path]
     value = _find_in_imported_module(module_name, path)
     if value is None or not _is_harmless(value):
-        raise Unsupported(f"the implementation's module does not define or import {name}")
+        raise Unsupported(_explain_absence(name, modules))
     return value
+
+
+def _find_argument_in(module: ModuleType, path: str) -> Any:
+    """An imported class may be used to rebuild an object. An imported function may not, as a kernel could call it."""
+    value = follow_path(module, path)
+    if isinstance(value, type) and _package_of(value) not in sys.stdlib_module_names:
+        return value
+    return find_offered(module, path)
+
+
+def _explain_absence(name: str, modules: Sequence[ModuleType]) -> str:
+    path = name.partition(":")[2]
+    for module in modules:
+        if follow_path(module, path) is not None:
+            return f"{module.__name__} only imports {name}; to let a case use it, list {path!r} in its __all__"
+    subject = f"the module {modules[0].__name__}" if modules else "the implementation's module"
+    return f"{subject} does not define or import {name}"
 
 
 def _find_in_imported_module(module_name: str, path: str) -> Any:

@@ -10,7 +10,7 @@ import pytest
 
 import optrace
 from replay_support import record_forty_cases
-from support import cli, python, statuses, write
+from support import cli, python, rows, statuses, write
 
 cases = pytest.fixture(record_forty_cases, autouse=True)
 
@@ -60,3 +60,48 @@ def test_one_run_of_several_can_be_replayed():
     (log,) = [path for path in Path("gen_case").glob("calls-*") if not path.stem.endswith(f"-{os.getpid()}")]
     run = json.loads(log.read_text().partition("\n")[0])["run"]
     assert statuses("--impl", "impl.py", "--run", run) == ["pass"]
+
+
+@pytest.mark.parametrize(("body", "status"), [("ctypes.string_at(0)", "crash"), ("1 / 0", "skipped")])
+def test_a_kernel_that_fails_on_guessed_indices_is_no_success(body, status):
+    with optrace.capture(1):
+        optrace.op("embed")(lambda table, ids: table[ids])(np.ones((5, 2)), np.arange(3))
+    write("impl.py", f"import ctypes\ndef double(x): return x + x\ndef embed(table, ids): {body}")
+    (row,) = [row for row in rows("replay", "--impl", "impl.py", status=2) if row["op"] == "embed"]
+    assert row["status"] == status and "Arg(range=" in row["reason"]
+
+
+def test_a_reference_that_raises_on_every_case_of_an_op_is_no_success():
+    with optrace.capture(2):
+        optrace.op("negate")(np.negative)(np.ones(3))
+    write("impl.py", "def double(x): return x + x\ndef negate(x): return x")
+    write("ref.py", "def double(x): return x * 2\ndef negate(x): return nump.negative(x)")
+    assert (
+        "The reference ran on no case of negate"
+        in cli("replay", "--impl", "impl.py", "--ref", "ref.py", status=2).stdout
+    )
+
+
+@pytest.mark.parametrize("command", [["replay"], ["bench", "--seconds", 0]])
+def test_an_unreadable_file_is_a_row(command):
+    broken = write("gen_case/double/broken.json", "{")
+    found = rows(*command, "--impl", write("impl.py", "def double(x): return x + x"), status=2)
+    assert [(row["path"], row["status"]) for row in found if row["status"] != "pass"] == [(str(broken), "skipped")]
+
+
+@pytest.mark.parametrize("command", ["reduce", "repro"])
+def test_an_unreadable_file_is_a_row_for_the_commands_that_take_one_case(command):
+    (row,) = rows(command, write("broken.json", "{"), "-o", "out", status=2)
+    assert row["path"] == "broken.json" and "truncated" in row["reason"]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [["replay", "--impl", "impl.py", "--html"], ["replay", "--impl", "impl.py", "--junit-xml"], ["report", "-o"]],
+)
+def test_a_report_replaces_only_an_earlier_report(command):
+    kernel = write("impl.py", "def double(x): return x + x")
+    assert "impl.py exists" in cli(*command, kernel, status=2).stderr
+    assert kernel.read_text() == "def double(x): return x + x"
+    for _ in range(2):
+        cli(*command, "report")

@@ -143,3 +143,18 @@ def test_a_missing_folder_of_goldens_is_named(command):
     assert (
         "nowhere: no such folder" in cli(*command, suite(), "--impl", module(), "--golden", "nowhere", status=2).stderr
     )
+
+
+@pytest.mark.parametrize("name", ["input_mine_rank_0.bin", "output_rank_0.bin", "manifest"])
+def test_files_that_only_look_like_goldens_are_never_deleted(name):
+    mine = write(FOLDER / name, "mine")
+    assert name in cli("golden", suite(), "--ref", module(), "-o", "golden", status=2).stderr
+    assert mine.read_text() == "mine"
+
+
+def test_a_kept_failure_fails_again_without_the_goldens(golden):
+    wrong = module("x * x", "square.py")
+    cli("replay", "suite.json", "--impl", wrong, "--golden", "golden", "--keep-failed", "failed", status=1)
+    shutil.rmtree("golden")
+    assert statuses("failed", "--impl", wrong, status=1) == ["fail"]
+    assert statuses("failed", "--impl", module()) == ["pass"]

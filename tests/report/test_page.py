@@ -139,7 +139,7 @@ def test_ops_take_turns_when_there_are_too_many_pictures(visit, monkeypatch):
     unwritten = np.array([[False, False, True]] * 2)
     picture = error_map(unwritten, np.zeros_like(unwritten))
     cases = [record(optrace.op(name)(abs), n) for n, name in enumerate(("often", "often", "once"))]
-    verdicts = [optrace.Verdict("fail", cause="unwritten", error_map=picture).of(case) for case in cases]
+    verdicts = [optrace.Verdict("fail", cause="unwritten", error_map=picture).for_case(case) for case in cases]
     write_report(Path("page.html"), cases, CaseUsage(), verdicts)
     page = visit("page.html")
     page.click("#cases td >> text=once")

@@ -12,6 +12,7 @@ from optrace.model.record import Node, Outcome, Tensor
 from optrace.replay.calling.observing import observe_recording
 from optrace.replay.checking.matching import Mismatch, match_results
 from optrace.replay.checking.observation import Observation, Output
+from optrace.replay.checking.overwrites import optional_changes
 from optrace.runtime.flatten import ArgumentWalk, to_node
 from optrace.store.case import Case
 
@@ -19,7 +20,7 @@ from optrace.store.case import Case
 _Declarations: TypeAlias = dict[int, tuple[str, Tensor]]
 
 
-def expected_outcome(case: Case, expected: Observation, with_values: bool) -> Outcome:
+def expected_outcome(case: Case, expected: Observation, is_builtin: bool, with_values: bool) -> Outcome:
     """Return an outcome with the reference's shapes and the case's dtypes. A reference may return wider dtypes.
 
     If the case declares no dtypes, the outcome is marked as unfinished. The kernel is then not held to it, and it
@@ -37,7 +38,12 @@ def expected_outcome(case: Case, expected: Observation, with_values: bool) -> Ou
         leaves[path] = {"tensor": name}
         tensors[name] = _describe_output(output, declared, with_values)
     inputs = case.record.tensors
-    changed = {name: _describe_output(output, inputs[name], with_values) for name, output in expected.changed.items()}
+    workspaces = [] if is_builtin else optional_changes(case.record, expected)
+    changed = {
+        name: _describe_output(output, inputs[name], with_values)
+        for name, output in expected.changed.items()
+        if name not in workspaces
+    }
     return Outcome(_result_tree(leaves), tensors, changed, unfinished=declarations is None)
 
 

@@ -78,7 +78,7 @@ def _run_reference(trial: Trial, with_values: bool) -> Acceptance:
         for name, after in expected.changed.items()
         if after.tensor is None or after.tensor.shape != record.tensors[name].shape
     )
-    outcome = expected_outcome(trial.case, expected, with_values)
+    outcome = expected_outcome(trial.case, expected, trial.reference.is_builtin, with_values)
     return Acceptance(replace(record, outcome=outcome), True, needs_buffers, resized_inputs)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec.structs import replace
 
-from optrace.diagnose.reduce.state import ReductionState
+from optrace.diagnose.reduce.state import ReductionState, is_same_failure
 from optrace.diagnose.variants.layout import with_contiguous_strides, with_smallest_gaps
 from optrace.diagnose.variants.variant import Variant
 from optrace.model.dtypes import DTYPES
@@ -17,7 +17,11 @@ from optrace.runtime.memory import ALIGNMENT, storage_groups
 
 _MOST_TRIES_PER_TENSOR = 48
 _MOST_ELEMENTS_NAMED = 3
-_MOST_ERROR_SHRINKAGE = 1000  # An error that has shrunk by more than this factor could be mere rounding.
+
+# An error could be mere rounding if it has shrunk by more than the first factor, and is now less than the second factor
+# above what the default criterion allows.
+_MOST_ERROR_SHRINKAGE = 1000
+_CLEAR_ERROR_RATIO = 16
 
 
 def simplify_layouts(state: ReductionState) -> Iterator[str]:
@@ -89,7 +93,7 @@ def _replace_values(state: ReductionState, name: str, plain: Array) -> list[rang
     def try_stretch(stretch: range, new_values: Array | int) -> bool:
         values = state.best.values[name].copy()
         values.reshape(-1)[stretch.start : stretch.stop] = new_values
-        return _try_values(state, state.best.with_values({name: values}))
+        return _fails_with_values(state, state.best.with_values({name: values}))
 
     # A single element gets a second try with this, in case its plain value hides the bug by chance.
     other_plain_value = 1 if DTYPES[state.best.tensors[name].dtype].inexact else 8
@@ -109,12 +113,15 @@ def _replace_values(state: ReductionState, name: str, plain: Array) -> list[rang
     return [*needed, *pending]
 
 
-def _try_values(state: ReductionState, variant: Variant) -> bool:
-    """Try a variant, unless it turns a NaN into a number, or a gross error into one that could be rounding."""
-    old_error = state.verdict.metrics.get("max_abs_error", 0.0)
-    new_error = state.judge(variant).metrics.get("max_abs_error", 0.0)
-    if math.isfinite(old_error) != math.isfinite(new_error) or new_error < old_error / _MOST_ERROR_SHRINKAGE:
-        return False
+def _fails_with_values(state: ReductionState, variant: Variant) -> bool:
+    """Return whether the kernel clearly fails with these values too. If the failure looks the same, adopt them."""
+    old, new = state.verdict.metrics, state.judge(variant).metrics
+    old_ratio, new_ratio = old.get("error_ratio", math.inf), new.get("error_ratio", math.inf)
+    if new_ratio < min(_CLEAR_ERROR_RATIO, old_ratio / _MOST_ERROR_SHRINKAGE):
+        return False  # What is left of the error could be mere rounding.
+    if math.isfinite(old.get("max_abs_error", 0)) != math.isfinite(new.get("max_abs_error", 0)):
+        # The old values are not needed, but they stay: a NaN and a wrong number may come from different bugs.
+        return is_same_failure(state.judge(variant), state.verdict) and state.is_valid(variant)
     return state.try_variant(variant)
 
 

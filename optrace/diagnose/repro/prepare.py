@@ -49,11 +49,12 @@ def prepare_script_data(case: Case, plan: Plan) -> ScriptData:
     raise UsageError(f"cannot write a script for {case}: {reason}")
 
 
-def _collect_in_worker(executor: Executor, case: Case, *, with_reference: bool) -> ScriptData | Unsupported | CaseError:
+def _collect_in_worker(executor: Executor, case: Case, *, with_reference: bool) -> ScriptData | str:
+    """Return the data, or the reason why there can be none."""
     try:
         return _DataCollector(executor.trial(case, with_reference)).collect()
     except (Unsupported, CaseError) as error:
-        return error
+        return str(error)
 
 
 class _DataCollector:

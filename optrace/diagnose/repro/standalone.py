@@ -49,7 +49,7 @@ class Repro:
         arguments = _parse_arguments()
         verdict = self._judge(Plan(tuple(arguments.impl or self._impl), **self._options), not arguments.no_isolate)
         if arguments.json:
-            print(json.dumps(verdict.row()))
+            print(json.dumps(verdict.row() | {"cause": verdict.cause}))
         else:
             text = verdict.explained(f"{verdict.status.upper()} {self.case.op}")
             print("".join(char if char.isprintable() else "?" for char in text))
@@ -97,7 +97,7 @@ def _parse_arguments() -> argparse.Namespace:
 
 
 def _judge_by_saved_answers(expectations: Expectations, executor: Executor, case: Case) -> Verdict:
-    kernel = executor.find_kernel(case.record)
+    kernel = executor.find_kernel(case)
     _check_that_numpy_has_the_dtypes(case.record, kernel)
     reference = SavedReference(case, expectations) if expectations.observation else None
     trial = Trial(case, kernel, reference, executor.plan, executor.monitor, judge_arrays=judge_arrays_of_bits)

@@ -2,12 +2,13 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from optrace.diagnose.repro.archive import ENTRY_POINT, PACKAGE, make_archive
 from optrace.diagnose.repro.expected import CASE_FILE, EXPECTED_FILE
@@ -19,16 +20,17 @@ from optrace.replay.checking.verdict import Verdict
 from optrace.replay.plan import DEFAULT_TIMEOUT, Plan
 from optrace.store.case import Case
 from optrace.store.case_file import encode_json, render_head, render_tail
-from optrace.store.files import create_file
+from optrace.store.files import create_file, digest
 
+_SCRIPT_NAME = "repro.py"
 _DATA_FOLDER = "repro_data"
+_LIST_OF_FILES = f"{_DATA_FOLDER}/files.json"  # It has the digest of each file that was written.
 _TENSORS_SHOWN = 12
 _LONGEST_COMMENT = 110
 _START_OF_JSON_VERDICT = b'{"op": '
 
-# A script is known to be optrace's own by this first line.
-_FIRST_LINE = '"""Shows a kernel\'s failure. It needs NumPy, the kernel and its framework, and nothing else.\n'
-_SCRIPT = '''{first_line}
+_SCRIPT = '''"""Shows a kernel's failure. It needs NumPy, the kernel and its framework, and nothing else.
+
 The exit status is 1 while the failure is there, 0 once it is fixed, and 2 if the kernel cannot be judged.
 """
 
@@ -54,21 +56,40 @@ def write_repro(case: Case, plan: Plan, folder: Path) -> Path:
     """Write the script and its data, and return the script's path. An earlier script is replaced, with its data."""
     if case.record.world_size:
         raise UsageError(f"{case} is a collective case, which a script cannot run: its ranks need optrace replay")
-    script, data_folder = folder / "repro.py", folder / _DATA_FOLDER
-    _check_replaceable(script, data_folder)
+    earlier_files = _files_of_earlier_script(folder)
     data = prepare_script_data(case, plan)
-    contents = data.value_files | {
+    data_files = data.value_files | {
         CASE_FILE: render_head(data.record) + render_tail(data.record.outcome),
         EXPECTED_FILE: encode_json(data.expectations),
         f"{PACKAGE}.zip": make_archive(),
     }
-    folder.mkdir(parents=True, exist_ok=True)
-    if data_folder.exists():
-        shutil.rmtree(data_folder)
-    script.write_text(_script_text(case, plan), "utf-8")
-    for name, content in contents.items():
-        create_file(str(data_folder / name), content)
-    return script
+    files = {f"{_DATA_FOLDER}/{name}": content for name, content in data_files.items()}
+    files[_SCRIPT_NAME] = _script_text(case, plan).encode()
+    files[_LIST_OF_FILES] = encode_json({name: digest(content) for name, content in files.items()})
+    for name in files:
+        if name not in earlier_files and os.path.lexists(folder / name):
+            raise UsageError(
+                f"{folder / name} is in the way: it was edited, or is not optrace's; choose another folder"
+            )
+    for name in earlier_files:
+        (folder / name).unlink()
+    for name, content in files.items():
+        create_file(str(folder / name), content)
+    return folder / _SCRIPT_NAME
+
+
+def _files_of_earlier_script(folder: Path) -> set[str]:
+    """Return the files in the folder that an earlier `optrace repro` wrote, and that nobody has changed since."""
+    try:
+        digests = msgspec.json.decode((folder / _LIST_OF_FILES).read_bytes(), type=dict[str, str])
+    except (OSError, msgspec.MsgspecError):
+        return set()
+    unchanged = {_LIST_OF_FILES}
+    for path in (folder / _SCRIPT_NAME, *(folder / _DATA_FOLDER).rglob("*")):
+        name = path.relative_to(folder).as_posix()
+        if name in digests and path.is_file() and digest(path.read_bytes()) == digests[name]:
+            unchanged.add(name)
+    return unchanged
 
 
 def run_repro(script: Path) -> Verdict:
@@ -81,21 +102,12 @@ def run_repro(script: Path) -> Verdict:
         raise OptraceError(f"{script} does not run:\n{done.stderr.decode(errors='replace')}") from None
 
 
-def _check_replaceable(script: Path, data_folder: Path) -> None:
-    if script.is_file() and script.read_bytes().startswith(_FIRST_LINE.encode()):
-        return
-    for path in (script, data_folder):
-        if path.exists():
-            raise UsageError(f"{path} is in the way, and optrace repro may not have written it; choose another folder")
-
-
 def _script_text(case: Case, plan: Plan) -> str:
     """Text from the case goes only into comments, escaped. All other text is the user's own, and goes into literals."""
     module_search = ""
     if not all(map(is_file_name, plan.impl)):
         module_search = f"sys.path.append({os.getcwd()!r})  # where the kernel's module was found\n"
     return _SCRIPT.format(
-        first_line=_FIRST_LINE,
         data=_DATA_FOLDER,
         package=PACKAGE,
         entry_point=ENTRY_POINT,

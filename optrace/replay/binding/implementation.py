@@ -1,6 +1,7 @@
 """A function that implements an op, and what can be learnt about it without calling it."""
 
 import inspect
+import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -9,6 +10,7 @@ from typing import Any
 
 from optrace.model.protocols import Function
 from optrace.model.record import Record
+from optrace.replay.binding.import_scope import ImportScope
 from optrace.runtime import adapters
 from optrace.runtime.names import qualified_name
 
@@ -17,17 +19,24 @@ class Implementation:
     """A kernel or a reference.
 
     `modules` are the user's modules in which the classes of arguments are looked for. `framework` is the one in which
-    the function asks for its tensors, if any. A built-in implementation is a framework's own op, such as ATen's.
+    the function asks for its tensors, if any. `scope` has the imports of its module. A built-in implementation is a
+    framework's own op, such as ATen's.
     """
 
     def __init__(
-        self, function: Any, modules: Sequence[ModuleType] = (), framework: str | None = None, is_builtin: bool = False
+        self,
+        function: Any,
+        modules: Sequence[ModuleType] = (),
+        framework: str | None = None,
+        scope: ImportScope | None = None,
+        is_builtin: bool = False,
     ) -> None:
         kernels = adapters.kernels_of(function)  # for a kernel that is launched rather than called
         self.function: Function = kernels.launcher(function) if kernels else function
         self.source = qualified_name(kernels.function_of(function) if kernels else function)  # `module:function`
         self.modules = modules
         self.framework = framework
+        self.scope = scope
         self.is_builtin = is_builtin
 
     @cached_property
@@ -47,9 +56,36 @@ class Implementation:
         used = [package, *(module_globals.get(name) for name in names_in_code)]
         return _framework_among(used) or _framework_among(module_globals.values()) or "numpy"
 
+    def enter_scope(self, with_working_folder: bool = False) -> None:
+        """Make imports resolve as the function's module expects, and perhaps go to the folder that it chose."""
+        if self.scope is None:
+            return
+        self.scope.enter()
+        if with_working_folder and self.scope.working_folder:
+            os.chdir(self.scope.working_folder)
+
+    def accepts(self, args: list[Any], kwargs: dict[str, Any]) -> bool:
+        """Return False if the function's signature shows that it cannot take these arguments."""
+        try:
+            inspect.signature(self.function).bind(*args, **kwargs)
+        except ValueError:  # It has no signature.
+            return True
+        except TypeError:
+            return False
+        return True
+
+    def has_the_name_of(self, source: str) -> bool:
+        """Return whether this is the function that a case calls `module:function`, in whichever package it lies."""
+        return _without_package(self.source) == _without_package(source)
+
     def takes_outputs(self, record: Record) -> bool:
         """Return whether the function wants buffers for its results, in a parameter called `outputs`."""
         return "outputs" in self.parameters and "outputs" not in (*record.names, *record.kwargs, *record.params)
+
+
+def _without_package(name: str) -> str:
+    module, _, function = name.partition(":")
+    return f"{module.rpartition('.')[2]}:{function}"
 
 
 def _framework_among(values: Iterable[Any]) -> str | None:

@@ -18,7 +18,7 @@ class Claim(NamedTuple):
     ops: Mask
     dtypes: frozenset[str] | None  # None stands for all dtypes.
     framework: str | None
-    module: str  # the module that made the claim, which need not keep a name for the function
+    module_globals: dict[str, Any]  # of the module that made the claim, which need not keep a name for the function
 
     def covers_dtypes(self, input_dtypes: Sequence[str]) -> bool:
         """Return whether the claim takes a call whose inputs have these dtypes, in this order.
@@ -47,10 +47,10 @@ def implements(ops: str, *, dtypes: Iterable[Any] | None = None, framework: str 
     if not isinstance(ops, str) or not ops.strip():
         raise UsageError('implements needs the name of an op, as in @optrace.implements("rms_norm")')
     dtype_names = None if dtypes is None else _dtype_names(dtypes)
-    calling_module = sys._getframe(1).f_globals.get("__name__", "")
+    module_globals = sys._getframe(1).f_globals
 
     def add_claim(function: F) -> F:
-        claims.append(Claim(function, Mask(ops), dtype_names, framework, calling_module))
+        claims.append(Claim(function, Mask(ops), dtype_names, framework, module_globals))
         return function
 
     return add_claim

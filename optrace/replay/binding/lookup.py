@@ -4,6 +4,7 @@ In each of the user's modules, the search is for a claim by `@optrace.implements
 `@optrace.op` gave the op's name, then for a function of that name, and last for a custom op of a framework.
 """
 
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -15,51 +16,98 @@ from optrace.model.record import Record
 from optrace.replay.binding.implementation import Implementation
 from optrace.replay.binding.implements import Claim, claims
 from optrace.replay.binding.modules import import_user_module
+from optrace.replay.monitor import Monitor
 from optrace.runtime import adapters
-from optrace.runtime.names import find_exported
+from optrace.runtime.names import find_offered, follow_path
+from optrace.store.case import Case
+from optrace.store.files import safe_name
 
 
 class NoImplementation(Unsupported):
     """The error for an op that no module implements, or that none implements for this dtype."""
 
 
+class MistypedClaim(NoImplementation):
+    """The error for an op whose original would run in place of the kernel that a mistyped claim was meant to give."""
+
+
 class Implementations(Protocol):
     """A place in which to look for the kernel, or for the reference, of a case."""
 
-    def find(self, record: Record) -> Implementation:
-        """Return the implementation of the record's op. Raises `NoImplementation` if there is none."""
+    def find(self, case: Case) -> Implementation:
+        """Return the implementation of the case's op. Raises `NoImplementation` if there is none."""
 
 
 class UserModules:
     """The modules that were given as `--impl`, or as `--ref`. The first module that has an op is used."""
 
-    def __init__(self, names: Sequence[str]) -> None:
-        self._modules = [import_user_module(name) for name in names]
+    def __init__(self, names: Sequence[str], monitor: Monitor) -> None:
+        self._user_modules = [import_user_module(name, monitor) for name in names]
+        self._modules = [user_module.module for user_module in self._user_modules]
         self._cache: dict[tuple[str, str, tuple[str, ...]], Implementation] = {}
 
-    def find(self, record: Record) -> Implementation:
-        dtypes = _input_dtypes(record)
-        key = (record.op, record.source, dtypes)
+    def find(self, case: Case) -> Implementation:
+        dtypes = _input_dtypes(case.record)
+        key = (case.op, case.record.source, dtypes)
         if key not in self._cache:
-            self._cache[key] = self._search(record, dtypes)
+            self._cache[key] = self._search(case, dtypes)
         return self._cache[key]
 
-    def _search(self, record: Record, dtypes: tuple[str, ...]) -> Implementation:
+    def _search(self, case: Case, dtypes: tuple[str, ...]) -> Implementation:
         other_dtypes: set[str] = set()
-        for module in self._modules:
+        for module, scope in self._user_modules:
+            scope.enter()
             class_modules = [module, *self._modules]
-            module_claims = _claims_on(record.op, module)
+            module_claims = _claims_on(case.op, module)
             for claim in module_claims:
                 if claim.covers_dtypes(dtypes):
-                    return Implementation(claim.function, class_modules, claim.framework)
+                    return Implementation(claim.function, class_modules, claim.framework, scope)
                 other_dtypes.update(claim.dtypes or ())
-            if not module_claims and (function := _find_unclaimed(record, module)) is not None:
-                return Implementation(function, class_modules)
+            if not module_claims and (function := _find_unclaimed(case.record, module)) is not None:
+                implementation = Implementation(function, class_modules, scope=scope)
+                if implementation.has_the_name_of(case.record.source):
+                    self._check_for_mistyped_claims(case)
+                return implementation
         if other_dtypes:
             listed = ", ".join(sorted(other_dtypes))
-            raise NoImplementation(f"{record.op} is implemented for {listed}, not for {dtypes[0]}")
-        names = (name for module in self._modules for name, value in vars(module).items() if callable(value))
-        raise NoImplementation(f"{record.op} is not implemented{did_you_mean(record.op, names)}")
+            raise NoImplementation(f"{case.op} is implemented for {listed}, not for {dtypes[0]}")
+        raise NoImplementation(self._explain_absence(case))
+
+    def _explain_absence(self, case: Case) -> str:
+        for module in self._modules:
+            for name in _function_names(case.record, module):
+                if _is_runnable(_unwrap_method(follow_path(module, name))):
+                    self._check_for_mistyped_claims(case)
+                    return (
+                        f"{module.__name__} only imports {name}, so a case may not run it; to allow that, list "
+                        f"{name.partition('.')[0]!r} in its __all__, or claim the op with @optrace.implements"
+                    )
+        names = [name for module in self._modules for name, value in vars(module).items() if callable(value)]
+        names += [entry.name for module in self._modules for claim in _claims_of(module) for entry in claim.ops.entries]
+        return f"{case.op} is not implemented{did_you_mean(case.op, names)}"
+
+    def _check_for_mistyped_claims(self, case: Case) -> None:
+        """Raise `MistypedClaim` if a claim names none of the ops that were recorded together with this case."""
+        all_claims = [claim for module in self._modules for claim in _claims_of(module)]
+        if not all_claims:
+            return
+        ops = _ops_recorded_with(case)
+        for claim in all_claims:
+            entries = [entry for entry in claim.ops.entries if entry.sign != "-"]
+            for entry in entries:
+                if safe_name(entry.name) not in ops and not any(map(entry.matches, ops)):
+                    raise MistypedClaim(
+                        f"the claim on {entry.name!r} matches no case{did_you_mean(entry.name, ops)}, and the original "
+                        f"of {case.op} must not run in its place; correct the claim, or also claim {case.op!r}"
+                    )
+
+
+def _ops_recorded_with(case: Case) -> set[str]:
+    """Return the case's op, and the names of the ops' folders beside its own."""
+    op_folder = case.path.absolute().parent
+    if op_folder.name != safe_name(case.op):
+        return {case.op}
+    return {case.op, *os.listdir(op_folder.parent)}
 
 
 class SingleFunction:
@@ -68,11 +116,11 @@ class SingleFunction:
     def __init__(self, function: Any) -> None:
         self._function = function
 
-    def find(self, record: Record) -> Implementation:
-        dtypes = _input_dtypes(record)
+    def find(self, case: Case) -> Implementation:
+        dtypes = _input_dtypes(case.record)
         its_claims = [claim for claim in claims if claim.function is self._function]
         if its_claims and not any(claim.covers_dtypes(dtypes) for claim in its_claims):
-            raise NoImplementation(f"{record.op} is not implemented for {dtypes[0]}")
+            raise NoImplementation(f"{case.op} is not implemented for {dtypes[0]}")
         framework = its_claims[0].framework if its_claims else None
         return Implementation(self._function, self._class_modules(), framework)
 
@@ -96,11 +144,15 @@ def _input_dtypes(record: Record) -> tuple[str, ...]:
     return tuple(dict.fromkeys(tensor.dtype for tensor in record.tensors.values()))
 
 
+def _claims_of(module: ModuleType) -> list[Claim]:
+    """Return the claims that the module made, and those on functions that it imported."""
+    member_ids = {id(value) for value in vars(module).values()}
+    return [claim for claim in claims if claim.module_globals is vars(module) or id(claim.function) in member_ids]
+
+
 def _claims_on(op: str, module: ModuleType) -> list[Claim]:
     """Return the module's claims on the op, best first: names before patterns, then certain dtypes before all."""
-    member_ids = {id(value) for value in vars(module).values()}
-    its_claims = (claim for claim in claims if claim.module == module.__name__ or id(claim.function) in member_ids)
-    matching = (claim for claim in its_claims if op in claim.ops)
+    matching = (claim for claim in _claims_of(module) if op in claim.ops)
     return sorted(matching, key=lambda claim: (not claim.ops.choose(op).by_name, claim.dtypes is None))
 
 
@@ -129,16 +181,20 @@ def _functions_and_methods(module: ModuleType) -> Iterator[Any]:
 
 
 def _find_by_function_name(record: Record, module: ModuleType) -> Any:
-    """Look for the op's name, and for the function's own part of it: `convolve` for `scipy.signal.convolve`."""
+    for name in _function_names(record, module):
+        function = _unwrap_method(find_offered(module, name))
+        if _is_runnable(function):
+            return function
+    return None
+
+
+def _function_names(record: Record, module: ModuleType) -> list[str]:
+    """Return the op's name, and the function's own part of it: `convolve` for `scipy.signal.convolve`."""
     names = [record.op, record.op.removeprefix(f"{module.__name__}.")]
     recorded_function = record.source.partition(":")[2]
     if f".{recorded_function}." in f"{record.op}.":
         names.append(recorded_function)
-    for name in names:
-        function = _unwrap_method(find_exported(module, name))
-        if _is_runnable(function):
-            return function
-    return None
+    return names
 
 
 def _find_custom_op(record: Record, module: ModuleType) -> Any:

@@ -7,9 +7,22 @@ import sys
 from pathlib import Path
 from traceback import format_exception_only
 from types import ModuleType
+from typing import NamedTuple
 
 from optrace.model.errors import UsageError
+from optrace.replay.binding.import_scope import ImportScope
+from optrace.replay.monitor import Monitor, Stage
 from optrace.runtime import stack
+
+
+class UserModule(NamedTuple):
+    """A module of the user's, and the scope that must be entered before its code runs."""
+
+    module: ModuleType
+    scope: ImportScope
+
+
+_imported: dict[str, UserModule] = {}  # A module that is both kernel and reference is imported once.
 
 
 def is_file_name(name: str) -> bool:
@@ -17,20 +30,27 @@ def is_file_name(name: str) -> bool:
     return name.endswith(".py") or os.sep in name
 
 
-def import_user_module(name: str) -> ModuleType:
+def import_user_module(name: str, monitor: Monitor) -> UserModule:
     """Import a module by its name, or a `.py` file by its path. Raises `UsageError` if that fails."""
+    if name not in _imported:
+        _imported[name] = _import_in_new_scope(name, monitor)
+    return _imported[name]
+
+
+def _import_in_new_scope(name: str, monitor: Monitor) -> UserModule:
     is_file = is_file_name(name)
     if is_file and not os.path.isfile(name):
         raise UsageError(f"{name}: no such file")
-    folder = os.path.dirname(os.path.abspath(name)) if is_file else os.getcwd()
-    if folder not in sys.path:
-        sys.path.insert(0, folder)
+    scope = ImportScope(os.path.dirname(os.path.abspath(name)) if is_file else os.getcwd())
+    monitor.enter(Stage.IMPORTING)
     try:
-        with stack.paused():
-            return _import_file(Path(name).resolve()) if is_file else importlib.import_module(name)
+        with scope.loading(on_progress=lambda: monitor.enter(Stage.IMPORTING)), stack.paused():
+            module = _import_file(Path(name).resolve()) if is_file else importlib.import_module(name)
     except (Exception, SystemExit) as error:  # The user's code may raise anything.
         message = "".join(format_exception_only(error)).strip()
         raise UsageError(f"cannot import {name}: {message}") from error
+    monitor.enter(Stage.PREPARING)
+    return UserModule(module, scope)
 
 
 def _import_file(path: Path) -> ModuleType:

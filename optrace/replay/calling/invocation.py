@@ -1,16 +1,15 @@
 """Calling an implementation once, on fresh and guarded arguments, and observing what it does."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from traceback import extract_tb, format_exception_only
 from types import CoroutineType
 from typing import Any
 
 from msgspec.structs import replace
 
 from optrace.model.elements import Array, resolve_conj_neg
-from optrace.model.errors import OptraceError, Unsupported
+from optrace.model.errors import Unsupported
 from optrace.model.nodes import find_tagged
 from optrace.model.protocols import Function
 from optrace.model.record import Record, Tensor
@@ -19,6 +18,7 @@ from optrace.replay.binding.arguments import bind_arguments
 from optrace.replay.binding.implementation import Implementation
 from optrace.replay.calling.allocations import poison_device_allocations, poisoned_host_allocations
 from optrace.replay.calling.buffer import GuardedBuffer
+from optrace.replay.calling.exceptions import FunctionRaised
 from optrace.replay.calling.observing import observe_result, observe_tensor
 from optrace.replay.calling.placement import place_tensors
 from optrace.replay.checking.observation import Observation, Output
@@ -30,21 +30,6 @@ from optrace.runtime.memory import storage_groups
 from optrace.runtime.stored_tensors import StoredTensors, container_arguments
 from optrace.runtime.unflatten import ArgumentBuilder
 from optrace.store.case import Case
-
-_LONGEST_MESSAGE = 1000
-_OPTRACE_FOLDER = Path(__file__).parents[2]
-
-
-class FunctionRaised(OptraceError):
-    """The error for an exception in the user's function. `origin` is that exception's class and line."""
-
-    def __init__(self, error: BaseException) -> None:
-        message = "".join(format_exception_only(error)).strip()[:_LONGEST_MESSAGE]
-        frames = extract_tb(error.__traceback__)
-        users_frames = [frame for frame in frames if not Path(frame.filename).is_relative_to(_OPTRACE_FOLDER)]
-        line = f" ({users_frames[-1].filename}:{users_frames[-1].lineno})" if users_frames else ""
-        super().__init__(message + line)
-        self.origin = type(error).__qualname__ + line
 
 
 class Invocation:
@@ -58,6 +43,7 @@ class Invocation:
         self._case = case
         self._implementation = implementation
         self._monitor = monitor
+        implementation.enter_scope()
         self._output_buffers = _output_buffers(case.record, implementation)
         self._recorded_tensors = case.record.tensors | self._output_buffers
         self.tensors = place_tensors(self._recorded_tensors, implementation, device)
@@ -102,7 +88,9 @@ class Invocation:
         """Restore the settings of the recorded call, and pause capture. An exception becomes `FunctionRaised`."""
         with self._case.errors_as_unreadable():
             recorded_settings = restored_state(self._case.record, self.frameworks)
+        working_folder = os.getcwd()
         try:
+            self._implementation.enter_scope(with_working_folder=True)
             with recorded_settings, stack.paused():
                 yield
         except (Exception, SystemExit) as error:  # The user's function may raise anything.
@@ -110,7 +98,15 @@ class Invocation:
                 self._monitor.distrust_process()  # An error on a device may last for as long as the process does.
             if isinstance(error, Unsupported):
                 raise
-            raise FunctionRaised(error) from error
+            raise FunctionRaised(error, self._explain_wrong_signature(error)) from error
+        finally:
+            os.chdir(working_folder)  # The paths of cases and reports may be relative to it.
+
+    def _explain_wrong_signature(self, error: BaseException) -> str:
+        """If the arguments did not fit the function's parameters, say how the case calls it."""
+        if not isinstance(error, TypeError) or self._implementation.accepts(self.args, self.kwargs):
+            return ""
+        return f"; the case calls {self._case.format_call()}"
 
     def observe(self, function: Function | None = None, copy: bool = False) -> Observation:
         """Call the implementation, or `function` in its place, and return what it did.

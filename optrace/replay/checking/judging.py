@@ -103,15 +103,38 @@ def check_form(actual: Observation, expected: Observation) -> None:
     """Raise `Mismatch` if the results differ in structure, in a dtype or in a shape."""
     matches = match_results(actual, expected)
     # Dtypes come first, because the caller may excuse a shape that depends on values.
-    for match in matches:
+    for match in matches + _stored_by_both(actual, expected):
         check_dtype(match)
     for match in matches:
         check_shape(match)
 
 
-def check_dtypes_against_reference(actual: Observation, reference: Observation, inputs: CallInputs) -> None:
-    """Raise `Mismatch` if a result's dtype is not the reference's. The reference may work in more precise floats."""
-    for match in match_results(actual, reference):
+def _stored_by_both(actual: Observation, expected: Observation) -> list[Match]:
+    return [
+        Match(path, actual.stored[path], output) for path, output in expected.stored.items() if path in actual.stored
+    ]
+
+
+def have_same_structure(actual: Observation, expected: Observation) -> bool:
+    """Return whether the leaves of the two results pair up."""
+    try:
+        match_results(actual, expected)
+    except Mismatch:
+        return False
+    return True
+
+
+def check_dtypes_against_reference(
+    actual: Observation, reference: Observation, inputs: CallInputs, recording: Observation | None
+) -> None:
+    """Raise `Mismatch` if an output that the recording does not describe has another dtype than the reference's.
+
+    The reference may work in more precise floats.
+    """
+    matches = [] if recording else match_results(actual, reference)
+    recorded_paths = recording.stored if recording else {}
+    matches += [match for match in _stored_by_both(actual, reference) if match.name not in recorded_paths]
+    for match in matches:
         check_dtype(match, coarsest_allowed=inputs.coarsest_float)
 
 

@@ -1,11 +1,15 @@
 """Pairing each output of a kernel with the output that it is to be compared with."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
-from optrace.model.op import Role
+import numpy as np
+
+from optrace.model.elements import Array
+from optrace.model.record import Tensor
 from optrace.replay.checking.observation import CallInputs, Observation, Output
 from optrace.replay.checking.verdict import FailCause, Verdict
-from optrace.runtime.memory import storage_groups
+from optrace.runtime.memory import HostBlock, storage_groups
 
 _WRITTEN_ROLES = {"out", "inout"}
 _OUTPUTS_SHOWN = 6
@@ -60,22 +64,48 @@ def match_changed_inputs(actual: Observation, expected: Observation, inputs: Cal
     matches = []
     for name in actual.changed | expected.changed:
         role = inputs.tensors[name].role
-        roles_sharing_memory = _roles_in_storage_of(name, inputs)
-        overlaps_scratch = "scratch" in roles_sharing_memory
-        overlaps_output = bool(roles_sharing_memory & _WRITTEN_ROLES)
-        should_change = name in expected.changed or role in _WRITTEN_ROLES
-        if should_change or (is_complete and overlaps_output and not overlaps_scratch):
-            actual_output = actual.changed.get(name) or _unchanged_input(name, inputs, is_known=True)
+        group = next(group for group in storage_groups(inputs.tensors) if name in group)
+        overlaps_output = any(tensor.role in _WRITTEN_ROLES for tensor in group.values())
+        actual_output = actual.changed.get(name) or _unchanged_input(name, inputs, is_known=True)
+        if name in expected.changed or role in _WRITTEN_ROLES or (is_complete and overlaps_output):
             expected_output = expected.changed.get(name) or _unchanged_input(name, inputs, is_known=is_complete)
+            if role not in _WRITTEN_ROLES:
+                actual_output = _ignoring_overlap(name, actual_output, expected_output, group, {"scratch"})
             matches.append(Match(name, actual_output, expected_output))
-        elif (is_complete or role == "in") and not (overlaps_output or overlaps_scratch):
-            raise Mismatch("input changed", f"the input {name} changed, and should not have")
+        elif is_complete or role == "in":
+            before = _unchanged_input(name, inputs, is_known=True)
+            after = _ignoring_overlap(name, actual_output, before, group, {"scratch", *_WRITTEN_ROLES})
+            if after is actual_output or not _have_same_bits(after, before):
+                raise Mismatch("input changed", f"the input {name} changed, and should not have")
     return matches
 
 
-def _roles_in_storage_of(name: str, inputs: CallInputs) -> set[Role | None]:
-    group = next(group for group in storage_groups(inputs.tensors) if name in group)
-    return {tensor.role for tensor in group.values()}
+def _ignoring_overlap(name: str, actual: Output, expected: Output, group: dict[str, Tensor], roles: set[str]) -> Output:
+    """Return the input `actual` with the expected values wherever it shares memory with a tensor of these roles."""
+    others = [other for other, tensor in group.items() if tensor.role in roles]
+    if not others or actual.array is None or expected.array is None or actual.array.shape != expected.array.shape:
+        return actual
+    block = HostBlock(group)  # Its memory starts as zeros, and the bytes of the others are then marked.
+    for other in others:
+        _bytes_of_elements(block, other)[...] = 1
+    is_shared = _bytes_of_elements(block, name).any(axis=-1)
+    values = actual.array.copy()
+    values[is_shared] = expected.array[is_shared]
+    return replace(actual, array=values)
+
+
+def _bytes_of_elements(block: HostBlock, name: str) -> Array:
+    """Return a view of a tensor's memory, with one more axis for the bytes of each element."""
+    tensor = block.tensors[name]
+    return np.ndarray(
+        (*tensor.shape, tensor.itemsize), np.uint8, block.memory, block.start(name), (*tensor.byte_strides, 1)
+    )
+
+
+def _have_same_bits(first: Output, second: Output) -> bool:
+    if first.array is None or second.array is None:
+        return False
+    return first.array.astype(second.array.dtype).tobytes() == second.array.tobytes()
 
 
 def _unchanged_input(name: str, inputs: CallInputs, is_known: bool) -> Output:

@@ -9,6 +9,8 @@ from optrace.metrics.comparison import Comparison
 from optrace.metrics.default.cancellation import Nudge
 from optrace.metrics.error_map import error_map
 from optrace.metrics.escalation import PreciseResult, judge_with_escalation
+from optrace.metrics.explicit import worse_value
+from optrace.metrics.rounding import dtype_of
 from optrace.model.criteria import Criteria
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
@@ -70,7 +72,7 @@ def worst_metrics(verdicts: list[Verdict]) -> dict[str, float]:
     worst: dict[str, float] = {}
     for verdict in verdicts:
         for name, value in verdict.metrics.items():
-            worst[name] = max(value, worst.get(name, value))
+            worst[name] = worse_value(name, value, worst.get(name, value))
     return worst
 
 
@@ -86,7 +88,8 @@ def _judge_output(
             return Verdict("fail", f"{name} is {actual}, expected {expected}", cause="values")
         return None if actual.is_none else Verdict("pass")
 
-    dtype = _precision_of_number(actual.array, expected.array, number_dtype) if actual.is_python_number else None
+    is_number = actual.is_python_number or expected.is_python_number
+    dtype = _precision_of_number(actual.array, expected.array, number_dtype) if is_number else None
     criteria = rules.criteria_for(actual)
     comparison = rules.judge_arrays(actual.array, expected.array, criteria, partial(precise_output, actual), dtype)
     if comparison:
@@ -99,10 +102,13 @@ def _judge_output(
 
 
 def _precision_of_number(actual: Array, expected: Array, number_dtype: str | None) -> str | None:
-    """Return the dtype at whose precision to judge a Python number, or None for the number's own precision."""
-    if number_dtype is None or actual.dtype.kind != "f" or expected.dtype.kind != "f":
+    """Return the dtype at whose precision to judge a Python float, or None if the values are not floats.
+
+    A kernel gains no room by returning a scalar of a narrow dtype where a Python float is expected.
+    """
+    if number_dtype is None or dtype_of(actual.dtype).kind != "float" or dtype_of(expected.dtype).kind != "float":
         return None
     dtype = DTYPES[number_dtype]
     # Outside the dtype's range, any two numbers would round to the same value, and so agree.
     is_in_range = dtype.smallest_normal <= abs(expected.item()) <= dtype.max
-    return number_dtype if dtype.kind == "float" and is_in_range else None
+    return number_dtype if dtype.kind == "float" and is_in_range else dtype_of(expected.dtype).name

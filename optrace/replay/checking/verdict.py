@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self, TypeAlias, final
+from pathlib import Path
+from typing import Any, Literal, Self, TypeAlias, final, get_args
 
 from optrace.metrics.error_map import ErrorMap
 from optrace.store.case import Case
@@ -14,7 +15,9 @@ FAILURES = ("fail", "error", "crash")
 # A cause says why a verdict has its status. It is for code to act on, whereas the reason is for people to read.
 FailCause: TypeAlias = Literal["values", "shape", "dtype", "structure", "unwritten", "overrun", "input changed"]
 CrashCause: TypeAlias = Literal["signal", "timeout", "waiting for other ranks"]
-Cause: TypeAlias = FailCause | CrashCause | Literal["", "random", "not implemented", "unreadable"]
+# With one of these, nothing is known about the kernel until the user has acted. The run cannot count as a success.
+BlockingCause: TypeAlias = Literal["unreadable", "guessed inputs", "undecided", "no memory"]
+Cause: TypeAlias = FailCause | CrashCause | BlockingCause | Literal["", "random", "not implemented", "reference"]
 
 
 @final
@@ -26,8 +29,8 @@ class Verdict:
     reason: str = ""
     metrics: dict[str, float] = field(default_factory=dict)  # of the output that failed, or else the worst of each
     cause: Cause = ""
-    origin: str = ""  # for an error, the exception's class and line; for a crash, how the process ended
-    only_reproduces: bool = False  # The function was compared with its own results.
+    origin: str = ""  # if a function raised, the exception's class and line; if a process died, how it ended
+    notes: list[str] = field(default_factory=list)  # what the kernel's author should know, although it passed
     weak: bool = False  # The expected values are so trivial that the case could hardly have failed.
     lacks_reference: bool = False  # References were given, and none of them has this op.
     error_map: ErrorMap | None = None
@@ -39,9 +42,14 @@ class Verdict:
     def passed(self) -> bool:
         return self.status == "pass"
 
+    @property
+    def is_blocked(self) -> bool:
+        """Whether the kernel could not be judged, for a reason that the user has to remove."""
+        return self.cause in get_args(BlockingCause)
+
     def fails(self, strict: bool = False) -> bool:
         """Return whether this verdict fails the run. With `strict`, so does a case whose values were not compared."""
-        if self.status in FAILURES:
+        if self.status in FAILURES and not self.is_blocked:
             return True
         return strict and not self.passed and self.cause not in ("random", "unreadable")
 
@@ -54,7 +62,7 @@ class Verdict:
 
     def row(self) -> dict[str, Any]:
         """Return the verdict as `--json` prints it."""
-        fields = ("op", "id", "path", "status", "reason", "metrics")
+        fields = ("op", "id", "path", "status", "reason", "metrics", "notes")
         return {name: getattr(self, name) for name in fields}
 
     def explained(self, headline: str) -> str:
@@ -71,11 +79,26 @@ class Verdict:
         return f"<{self}>"
 
 
-def exit_status(verdicts: Iterable[Verdict], strict: bool = False) -> int:
-    """Return 1 if a case failed; else 2 if a file was unreadable or no case passed; else 0."""
-    verdicts = list(verdicts)
+def verdict_on_unreadable(error: Exception, path: Path) -> Verdict:
+    """Return the verdict that stands for a file, or a case in it, that cannot be read."""
+    return Verdict("skipped", str(error), cause="unreadable", id=path.stem, path=str(path))
+
+
+def ops_that_the_reference_never_ran(verdicts: Iterable[Verdict]) -> list[str]:
+    """Return the ops for which the user's reference raised or crashed, and of which no case was compared."""
+    refused, compared = set(), set()
+    for verdict in verdicts:
+        if verdict.cause == "reference":
+            refused.add(verdict.op)
+        elif verdict.status in ("pass", "fail"):
+            compared.add(verdict.op)
+    return sorted(refused - compared)
+
+
+def exit_status(verdicts: list[Verdict], strict: bool = False) -> int:
+    """Return 1 if a case failed; else 2 if something kept a kernel from being judged, or no case passed; else 0."""
     if any(verdict.fails(strict) for verdict in verdicts):
         return 1
-    if any(verdict.cause == "unreadable" for verdict in verdicts):
+    if any(verdict.is_blocked for verdict in verdicts) or ops_that_the_reference_never_ran(verdicts):
         return 2
     return 0 if any(verdict.passed for verdict in verdicts) else 2

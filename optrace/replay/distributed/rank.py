@@ -25,19 +25,20 @@ from optrace.replay.workers.worker import answer_requests, prepare_child_process
 from optrace.runtime import adapters
 from optrace.store.case import Case
 
+WRITE_STACK_SIGNAL = signal.SIGUSR2
 _KERNEL_STAGES = (Stage.RUNNING, Stage.COMPILING)
 
 
 def serve_rank(plan: Plan, seat: Seat, stack_file: Path, progress: SharedProgress, parent: Connection) -> NoReturn:
     """The main function of a rank's process. It answers each case with this rank's verdict.
 
-    `seat` is the rank's place in its process group. A timeout leaves the Python stack in `stack_file`.
+    `seat` is the rank's place in its process group. On `WRITE_STACK_SIGNAL`, it writes its stack to `stack_file`.
     """
     prepare_child_process()
     os.environ.update(RANK=str(seat.rank), WORLD_SIZE=str(seat.world_size), LOCAL_RANK=str(plan.local_rank))
     stack_descriptor = os.open(stack_file, os.O_WRONLY | os.O_CREAT)
-    faulthandler.register(signal.SIGALRM, stack_descriptor, all_threads=False, chain=True)
-    monitor = _LockstepMonitor(ChildMonitor(progress, plan.timeout))
+    faulthandler.register(WRITE_STACK_SIGNAL, stack_descriptor, all_threads=False)
+    monitor = _LockstepMonitor(ChildMonitor(progress, plan))
     answer_requests(parent, _RankJudge(plan, seat, monitor).judge)
 
 
@@ -97,7 +98,7 @@ class _RankJudge:
     def _trial(self, case: Case, plan: Plan) -> Trial:
         rank_cases = cases_by_rank(case, plan.golden)
         own_case = _for_the_kernel(rank_cases[self._seat.rank])
-        kernel = self._executor.find_kernel(own_case.record)
+        kernel = self._executor.find_kernel(own_case)
         reference = None
         if implementation := self._executor.find_reference(own_case):
             of_all_ranks = FunctionReference(implementation, gather_ranks(rank_cases), plan.device, self._monitor)

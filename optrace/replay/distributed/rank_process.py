@@ -1,17 +1,22 @@
 """The process of one rank, as its supervisor sees it."""
 
 import re
+import time
 from functools import partial
 from pathlib import Path
 
 from optrace.model.protocols import Seat
 from optrace.replay.checking.verdict import Verdict
-from optrace.replay.distributed.rank import serve_rank, wait_for_other_ranks
+from optrace.replay.distributed.rank import WRITE_STACK_SIGNAL, serve_rank, wait_for_other_ranks
+from optrace.replay.monitor import Stage
 from optrace.replay.plan import Plan
 from optrace.replay.workers.child import Child
 from optrace.replay.workers.death import Death
+from optrace.replay.workers.progress import POLL_SECONDS
 from optrace.runtime import adapters
 from optrace.store.case import Case
+
+_POLLS_FOR_STACK = 20
 
 # A line of the stack that `faulthandler` writes, innermost frame first.
 _STACK_FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+) in (?P<function>.*)')
@@ -22,24 +27,39 @@ class RankProcess:
 
     def __init__(self, plan: Plan, seat: Seat, folder: Path) -> None:
         self.rank = seat.rank
-        self._timeout = plan.timeout
+        self._plan = plan
         self._stack_file = folder / f"stack{seat.rank}"
         self.child = Child(partial(serve_rank, plan, seat, self._stack_file))
 
     def poll_verdict(self, case: Case) -> Verdict | None:
         """Return the rank's verdict on the case that it was sent, or None while it is still at work."""
         answer: Verdict | None = self.child.receive()
-        if answer is not None or self.child.exit_code is None:
+        exit_code = self.child.exit_code
+        if answer is not None or (exit_code is None and not self.child.progress.is_overdue()):
             return answer
         _, stage = self.child.progress.read()
-        verdict = Death(case, self.child.exit_code, stage, self._timeout).verdict()
+        death = Death(case, exit_code, stage, self._plan.timeout)
+        if stage is Stage.IMPORTING:
+            raise death.import_error(self._plan)
+        verdict = death.verdict()
         if verdict.cause == "timeout":
             self._add_place_of_timeout(verdict)
         return verdict
 
+    def _read_stack(self) -> str:
+        """Ask the rank for its Python stack. The text is empty if the kernel has taken over the signal for that."""
+        self.child.send_signal(WRITE_STACK_SIGNAL)
+        stack = ""
+        for _ in range(_POLLS_FOR_STACK):
+            time.sleep(POLL_SECONDS)
+            earlier, stack = stack, self._stack_file.read_text(errors="replace")
+            if stack and stack == earlier:
+                break
+        return stack
+
     def _add_place_of_timeout(self, verdict: Verdict) -> None:
         """Say where a timed-out rank was. One that had returned skipped a collective which the others called."""
-        frames = list(_STACK_FRAME.finditer(self._stack_file.read_text(errors="replace")))
+        frames = list(_STACK_FRAME.finditer(self._read_stack()))
         if not frames:
             return
         innermost = frames[0]

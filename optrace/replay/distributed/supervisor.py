@@ -19,12 +19,12 @@ from optrace.replay.distributed.merging import merge_rank_verdicts
 from optrace.replay.distributed.rank_process import RankProcess
 from optrace.replay.plan import Plan
 from optrace.replay.workers.child import preload_for
+from optrace.replay.workers.progress import POLL_SECONDS
 from optrace.runtime import adapters
 from optrace.store.case import Case
 
 _MOST_RANKS_WITHOUT_LAUNCHER = 64
 _GROUPS_KEPT = 3  # Suites go back and forth between a few world sizes.
-_POLL_SECONDS = 0.1
 _GRACE_SECONDS = 1.0  # Once a rank has given up on a case, the others have this long to report.
 _RAN_TO_THE_END = ("pass", "fail", "ran")
 
@@ -113,7 +113,7 @@ class RankSupervisor:
         for process in pending:
             process.child.send(case)
         while pending and time.monotonic() < deadline:
-            wait([handle for process in pending for handle in process.child.wait_handles], _POLL_SECONDS)
+            wait([handle for process in pending for handle in process.child.wait_handles], POLL_SECONDS)
             for process in list(pending):
                 verdict = process.poll_verdict(case)
                 if verdict is None:

@@ -31,6 +31,7 @@ class Child:
     ) -> None:
         context: Any = multiprocessing.get_context(start_method)
         self.progress = SharedProgress()
+        self.has_answered = False
         self._pipe, childs_end = context.Pipe()
         self._process = context.Process(target=serve, args=(self.progress, childs_end))
         with childs_end:
@@ -53,6 +54,7 @@ class Child:
             return None
         if isinstance(answer, OptraceError):
             raise answer
+        self.has_answered |= answer is not None
         return answer
 
     @property
@@ -64,6 +66,10 @@ class Child:
     def wait_for_exit(self) -> int:
         self._process.join()
         return self.exit_code or 0
+
+    def send_signal(self, number: int) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(self._process.pid, number)
 
     def kill(self) -> None:
         """Kill the child, and any processes that it has started."""

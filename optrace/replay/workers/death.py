@@ -3,8 +3,10 @@
 import signal
 from dataclasses import dataclass
 
+from optrace.model.errors import UsageError
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.monitor import Stage
+from optrace.replay.plan import Plan
 from optrace.replay.trial import ON_GUESSED_INTEGERS
 from optrace.store.case import Case
 
@@ -14,29 +16,39 @@ class Death:
     """The end of a process, in place of the result for `case`."""
 
     case: Case
-    exit_code: int  # For a signal, this is its number, negated.
+    exit_code: int | None  # For a signal, this is its number, negated. It is None if the process ran out of time.
     stage: Stage
     timeout: float  # the seconds that a call was allowed
 
     @property
-    def timed_out(self) -> bool:
-        return self.exit_code == -signal.SIGALRM
+    def is_in_reference(self) -> bool:
+        return self.stage in (Stage.REFERENCE, Stage.REFERENCE_IN_DOUBLE)
 
     def describe(self) -> str:
         """Say what the function did, in words that follow "the kernel" or "the reference"."""
-        if self.timed_out:
+        if self.exit_code is None:
             return f"ran past the timeout of {self.timeout:g} s"
         if -self.exit_code in list(signal.Signals):
             return f"killed its process with {signal.Signals(-self.exit_code).name}"
         return f"ended its process with exit code {self.exit_code}"
 
     def verdict(self) -> Verdict:
-        """Return a crash, or a skip if the kernel may not be at fault."""
-        if self.stage is Stage.REFERENCE:
-            verdict = Verdict("skipped", f"the reference {self.describe()}")
+        """Return a crash, or a skip if the reference was running."""
+        if self.is_in_reference:
+            verdict = Verdict("skipped", f"the reference {self.describe()}", cause="reference")
         elif self.stage is Stage.RUNNING_ON_GUESSES:
-            verdict = Verdict("skipped", f"{self.describe()} {ON_GUESSED_INTEGERS}")
+            verdict = Verdict("crash", f"{self.describe()} {ON_GUESSED_INTEGERS}", cause="guessed inputs")
         else:
-            verdict = Verdict("crash", self.describe(), origin=f"exit code {self.exit_code}")
-            verdict.cause = "timeout" if self.timed_out else "signal"
+            verdict = Verdict("crash", self.describe(), cause="timeout" if self.exit_code is None else "signal")
+        verdict.origin = f"exit code {self.exit_code}"
         return verdict.for_case(self.case)
+
+    def import_error(self, plan: Plan) -> UsageError:
+        """Return the error for a death while the user's modules were imported. No case can run after that."""
+        modules = " or ".join(dict.fromkeys((*plan.impl, *plan.ref)))
+        if self.exit_code is None:
+            seconds = plan.seconds_to_import
+            return UsageError(
+                f"cannot import {modules}: it stood still for {seconds:g} s; if it needs more, raise --timeout"
+            )
+        return UsageError(f"cannot import {modules}: it {self.describe()}")

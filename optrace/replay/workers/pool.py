@@ -6,12 +6,13 @@ from functools import partial
 from multiprocessing.connection import wait
 from typing import Any, Self
 
-from optrace.model.errors import OptraceError
+from optrace.model.errors import OptraceError, UsageError
 from optrace.replay.monitor import Stage
 from optrace.replay.plan import Plan
 from optrace.replay.workers.batch import Batch, split_into_batches
 from optrace.replay.workers.child import Child, StartMethod, preload_for
 from optrace.replay.workers.death import Death
+from optrace.replay.workers.progress import POLL_SECONDS
 from optrace.replay.workers.worker import BatchAnswer, Job, Result, serve_jobs
 from optrace.store.case import Case
 
@@ -23,12 +24,18 @@ class Pool:
     """Up to `size` workers. Each starts when it is first needed, and lasts until the pool is closed.
 
     A job is a function `job(executor, case)`. Each worker passes it an executor that has imported the plan's modules.
+    A worker that dies between two batches is simply replaced, unless `reports_idle_deaths` is set.
     """
 
-    def __init__(self, plan: Plan, size: int = 1, start_method: StartMethod = "forkserver") -> None:
+    def __init__(
+        self, plan: Plan, size: int = 1, start_method: StartMethod = "forkserver", reports_idle_deaths: bool = False
+    ) -> None:
         self._plan = plan
         self._size = size
         self._start_method = start_method
+        self._reports_idle_deaths = reports_idle_deaths
+        self._import_error: UsageError | None = None
+        self._retiring: set[Child] = set()
         self._idle: list[Child] = []
         self._busy: dict[Child, Batch[Any]] = {}
 
@@ -44,6 +51,12 @@ class Pool:
         while self._busy:
             worker, _ = self._busy.popitem()
             worker.close()
+
+    def replace_workers(self) -> None:
+        """Give no more work to the present workers, because their state is in doubt."""
+        while self._idle:
+            self._idle.pop().close()
+        self._retiring.update(self._busy)
 
     def run(self, job: Job[Result], case: Case) -> Result | Death:
         """Return the job's result for one case, or how the worker died."""
@@ -74,44 +87,53 @@ class Pool:
         worker.send_pickled(batch.pickled_request())
 
     def _start_worker(self, batch: Batch[Any]) -> Child:
+        if self._import_error:  # Another worker would only hang or crash in the same way.
+            raise self._import_error
         job_function = batch.job.func if isinstance(batch.job, partial) else batch.job
         preload_for(batch.cases, [__name__, job_function.__module__])
         return Child(partial(serve_jobs, self._plan), self._start_method)
 
     def _wait_for_a_worker(self) -> None:
-        """Wait until a worker answers or dies. What is then left of its batch goes to the next worker."""
-        ready = set(wait([handle for worker in self._busy for handle in worker.wait_handles]))
-        for worker in [worker for worker in self._busy if ready.intersection(worker.wait_handles)]:
-            batch = self._busy[worker]
-            is_reusable = self._collect(worker, batch)
+        """Wait a moment for workers that answer, die or run out of time. What is left of their batches goes on."""
+        ready = set(wait([handle for worker in self._busy for handle in worker.wait_handles], POLL_SECONDS))
+        for worker, batch in list(self._busy.items()):
+            is_ready = bool(ready.intersection(worker.wait_handles))
+            if not (is_ready or worker.progress.is_overdue()):
+                continue
             del self._busy[worker]
-            if is_reusable:
-                self._idle.append(worker)
-            else:
-                worker.close()
+            is_reusable = False
+            try:
+                is_reusable = self._collect(worker, batch, is_ready) and worker not in self._retiring
+            finally:
+                self._release(worker, is_reusable)
             if not batch.is_finished:
                 self._dispatch(batch)
 
-    def _collect(self, worker: Child, batch: Batch[Any]) -> bool:
-        """Add the worker's results, or its death, to the batch. Return whether the worker can take more work."""
-        try:
-            answer: BatchAnswer | None = worker.receive()
-        except OptraceError:  # The job has failed as a whole, as when the user's module cannot be imported.
-            del self._busy[worker]
+    def _release(self, worker: Child, is_reusable: bool) -> None:
+        if is_reusable:
+            self._idle.append(worker)
+        else:
+            self._retiring.discard(worker)
             worker.close()
-            raise
-        if answer is None:
-            self._note_death(worker, batch)
-            return False
-        batch.add_results(answer.results)
-        return answer.is_process_trusted
 
-    def _note_death(self, worker: Child, batch: Batch[Any]) -> None:
-        exit_code = worker.wait_for_exit()
+    def _collect(self, worker: Child, batch: Batch[Any], is_ready: bool) -> bool:
+        """Add the worker's results, or its death, to the batch. Return whether the worker can take more work."""
+        answer: BatchAnswer | None = worker.receive()
+        if answer is not None:
+            batch.add_results(answer.results)
+            return answer.is_process_trusted
+        exit_code = worker.wait_for_exit() if is_ready else None
         position, stage = worker.progress.read()
-        if stage is not Stage.IDLE:
-            batch.add_death(position, Death(batch.next_cases[position], exit_code, stage, self._plan.timeout))
-            return
+        if stage is Stage.IDLE:
+            position = 0  # It died before it began on this batch.
+        death = Death(batch.next_cases[position], exit_code, stage, self._plan.timeout)
+        if stage is Stage.IMPORTING:
+            self._import_error = death.import_error(self._plan)
+            raise self._import_error
+        if stage is not Stage.IDLE or (self._reports_idle_deaths and worker.has_answered):
+            batch.add_death(position, death)
+            return False
         batch.failed_starts += 1
         if batch.failed_starts == _MOST_FAILED_STARTS:
             raise OptraceError(f"worker processes keep dying between cases (exit code {exit_code})")
+        return False

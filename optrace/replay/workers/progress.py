@@ -1,50 +1,56 @@
-"""What a child process is doing, kept where its parent can still read it after the child has crashed."""
+"""What a child process is doing, and until when, kept in memory that its parent can read.
 
-import signal
+The parent enforces the deadline. A timer in the child would not do, because a kernel can change any signal handler.
+"""
+
+import math
 from multiprocessing.sharedctypes import RawArray
+from time import monotonic
 
 from optrace.replay.monitor import Stage
+from optrace.replay.plan import Plan
 
-_EXTRA_SECONDS_TO_COMPILE = 900
+POLL_SECONDS = 0.05  # how often a waiting parent looks at the deadline
+_EXTRA_SECONDS = 900  # for compiling, and for optrace's own work on a large case
 
 
 class SharedProgress:
-    """A stage, and the position of the current case in the child's batch, in shared memory."""
+    """A stage, its deadline, and the position of the current case in the child's batch."""
 
     def __init__(self) -> None:
-        # Both share one integer, so that no crash can come between the two writes.
-        self._cell = RawArray("i", 1)
+        # The position and the stage share one number, so that no crash can come between the two writes.
+        self._cells = RawArray("d", [0, math.inf])
 
-    def write(self, position: int, stage: Stage) -> None:
-        self._cell[0] = position * len(Stage) + stage
+    def write(self, position: int, stage: Stage, deadline: float) -> None:
+        self._cells[1] = deadline
+        self._cells[0] = position * len(Stage) + stage
 
     def read(self) -> tuple[int, Stage]:
-        position, stage = divmod(self._cell[0], len(Stage))
+        position, stage = divmod(int(self._cells[0]), len(Stage))
         return position, Stage(stage)
+
+    def is_overdue(self) -> bool:
+        now = monotonic()  # The clock is read first, in case the child moves on to its next stage in between.
+        deadline: float = self._cells[1]
+        return now > deadline
 
 
 class ChildMonitor:
-    """The monitor inside a child process. It publishes each stage, and ends the process if a call takes too long."""
+    """The monitor inside a child process. It publishes each stage with its deadline."""
 
-    def __init__(self, progress: SharedProgress, timeout: float) -> None:
+    def __init__(self, progress: SharedProgress, plan: Plan) -> None:
         self.position = 0
         self.is_process_trusted = True
         self._progress = progress
-        self._timeout = timeout
-        self._is_alarm_set = False
+        self._seconds = dict.fromkeys(Stage, plan.timeout) | {
+            Stage.IDLE: math.inf,
+            Stage.IMPORTING: plan.seconds_to_import,
+            Stage.PREPARING: plan.timeout + _EXTRA_SECONDS,
+            Stage.COMPILING: plan.timeout + _EXTRA_SECONDS,
+        }
 
     def enter(self, stage: Stage, time_limit: float | None = None) -> None:
-        self._progress.write(self.position, stage)
-        if stage.runs_user_function:
-            extra_seconds = _EXTRA_SECONDS_TO_COMPILE if stage is Stage.COMPILING else 0
-            self._set_alarm((time_limit or self._timeout) + extra_seconds)
-        elif self._is_alarm_set:
-            self._set_alarm(0)
+        self._progress.write(self.position, stage, monotonic() + (time_limit or self._seconds[stage]))
 
     def distrust_process(self) -> None:
         self.is_process_trusted = False
-
-    def _set_alarm(self, seconds: float) -> None:
-        """An alarm that nothing handles ends the process, even one that hangs in C code. Zero cancels the alarm."""
-        signal.setitimer(signal.ITIMER_REAL, seconds)
-        self._is_alarm_set = seconds > 0

@@ -36,11 +36,11 @@ class BatchAnswer(NamedTuple):
 class _Worker:
     def __init__(self, plan: Plan, progress: SharedProgress) -> None:
         self._plan = plan
-        self._monitor = ChildMonitor(progress, plan.timeout)
+        self._monitor = ChildMonitor(progress, plan)
 
     @cached_property
     def _executor(self) -> Executor:
-        """It is made for the first case, so that a crash while the user's modules load is reported for that case."""
+        """It is made for the first case, so that an error in importing the user's modules can be sent as an answer."""
         return Executor(self._plan, self._monitor)
 
     def answer(self, request: tuple[Job[Any], list[Case]]) -> BatchAnswer:

@@ -156,3 +156,14 @@ def test_planted_bugs_in_large_cases():
     assert aliasing.split()[1:4] == ["2,000,000", "130", "130"]
     assert "needs target and source to share memory" in aliasing
     assert "2 of 2 scripts failed without optrace, and passed" in done.stdout
+
+
+@pytest.mark.parametrize("divisor", [1e-8, 0])
+def test_a_value_that_only_makes_the_error_larger_is_not_said_to_be_needed(divisor):
+    weights, divisors = normal(24, 16).T, np.ones((16, 24), np.float32)
+    divisors[1::2] = divisor
+    with np.errstate(all="ignore"):
+        case = planted("p, b", "p += 1 / b", "q = np.ascontiguousarray(p); q += 1 / b", weights, divisors)
+    row, _, _ = reduced(case)
+    assert "needs a non-contiguous p" in row["needs"]
+    assert [need for need in row["needs"] if "=" in need or "values" in need] == []

@@ -191,3 +191,14 @@ def test_a_vendors_adapter_is_used_where_it_is_installed_and_is_not_copied():
     assert [name for name in zipfile.ZipFile("bug/repro_data/repro_lib.zip").namelist() if "chip" in name] == []
     assert bare("bug/repro.py").stdout.startswith("FAIL relu")
     assert bare("bug/repro.py", "ops.py").stdout == "PASS relu\n"
+
+
+def test_files_that_the_user_added_or_edited_are_never_lost():
+    command = ("repro", record(f, X).path, "--impl", write("kernel.py", "def f(x): return -x"), "-o", "bug")
+    cli(*command)
+    notes = write("bug/repro_data/notes.txt", "mine")
+    cli(*command)
+    assert notes.read_text() == "mine"
+    edited = write("bug/repro.py", Path("bug/repro.py").read_text() + "# my own line")
+    assert "in the way" in cli(*command, status=2).stderr
+    assert edited.read_text().endswith("# my own line")

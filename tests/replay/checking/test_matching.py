@@ -80,3 +80,37 @@ def test_tensors_that_a_call_stores_in_its_arguments_are_compared():
         assert check(case, Cache.update, **options)
         assert "self.keys was not set" in check(case, forgets, **options).reason
         assert check(case, stores_the_wrong_values, **options).reason.startswith("seen[0]: 3 of 3")
+
+
+@pytest.mark.parametrize("reference", [False, True])
+def test_an_input_that_overlaps_scratch_is_checked_outside_the_overlap(reference):
+    @optrace.op(args={"work": Arg(role="scratch")})
+    def total(x, work):
+        result = x.sum(keepdims=True)
+        work[:] = 1
+        return result
+
+    def writing_at(position):
+        def kernel(x, work):
+            result = x.sum(keepdims=True)
+            x[position] = 7
+            return result
+
+        return kernel
+
+    memory = X.flatten()
+    case = record(total, memory[:100], memory[90:120])
+    options = {"ref": total} if reference else {}
+    assert check(case, writing_at(95), **options)
+    assert check(case, writing_at(5), **options).status == "fail"
+
+
+def test_a_stored_tensor_of_a_narrower_dtype_fails():
+    def narrows(self, key, seen):
+        Cache.update(self, key, seen)
+        self.keys = self.keys.astype(np.float16)
+        return key
+
+    for mode in (1, 2):
+        case = record(Cache.update, Cache(), np.arange(3.0) / 7, [], mode=mode)
+        assert "self.keys is float16" in check(case, narrows, ref=Cache.update).reason

@@ -57,3 +57,22 @@ def test_a_python_float_is_judged_at_the_precision_of_its_inputs():
     case = record(lambda x: float((x * x).sum()), X)
     assert check(case, lambda x: float((x.astype(float) ** 2).sum()))
     assert not check(case, lambda x: float((x * x).sum()) + 1)
+
+
+def test_the_worst_cosine_of_several_outputs_is_reported():
+    off = X.copy()
+    off[0] = 0
+    alone = compare(off, X, "cosine=0.5").metrics["cosine"]
+    assert compare((X, off), (X, X), "cosine=0.5").metrics["cosine"] == alone < 0.99
+
+
+def test_a_narrow_scalar_gets_no_room_in_place_of_a_python_float():
+    case = record(lambda x: float((x * x).sum()), X)
+    assert check(case, lambda x: (x * x).sum())
+    assert check(case, lambda x: (x * x).sum().astype(np.float16)).status == "fail"
+
+
+@pytest.mark.parametrize("criteria", ["diff4=1", "diff_kl=1e-3"])
+def test_criteria_that_put_no_limit_on_the_error_do_not_pass_just_any_values(criteria):
+    assert compare(X, X, criteria)
+    assert not compare(-X, X, criteria)

@@ -10,7 +10,7 @@ import optrace
 from optrace.replay.plan import Plan
 from optrace.replay.workers.pool import Pool
 from replay_support import record_forty_cases
-from support import rows, statuses, write
+from support import cli, rows, statuses, write
 
 cases = pytest.fixture(record_forty_cases, autouse=True)
 
@@ -79,3 +79,16 @@ def test_a_worker_is_replaced_after_an_overrun():
     """
     assert set(statuses("--impl", write("impl.py", impl), status=1)) == {"fail"}
     assert len(set(Path("pids").read_text().split())) == 40
+
+
+@pytest.mark.parametrize("takeover", ["signal.signal(signal.SIGALRM, signal.SIG_IGN)", "signal.alarm(0)"])
+def test_the_timeout_holds_whatever_the_kernel_does_with_signals(takeover):
+    source = f"import signal, time\ndef double(x):\n if x[0] == 1: {takeover}; time.sleep(20)\n return x + x"
+    row = by_input("--impl", write("impl.py", source), "--timeout", 1, status=1)[1]
+    assert (row["status"], row["reason"]) == ("crash", "ran past the timeout of 1 s")
+
+
+@pytest.mark.parametrize(("source", "cause"), [("time.sleep(30)", "raise --timeout"), ("os.abort()", "SIGABRT")])
+def test_a_module_that_hangs_or_crashes_while_it_loads_ends_the_command(source, cause):
+    done = cli("replay", "--impl", write("impl.py", f"import os, time\n{source}"), "--timeout", 0.1, status=2)
+    assert "cannot import impl.py" in done.stderr and cause in done.stderr

@@ -1,0 +1,148 @@
+"""Keeping the imports of the user's modules apart, so that each of them runs its own code.
+
+A kernel and its reference often import different files of the same name: a `helpers.py` beside each, or two checkouts
+of one package. Python would give both the one that was loaded first, and a wrong kernel would be compared with
+itself. So each module gets a scope, with its own `sys.path`. Entering a scope swaps, in `sys.modules`, just those
+packages that the scope would find in another file. All other packages are shared.
+"""
+
+import builtins
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any, TypeAlias
+
+from optrace.runtime.types import codecs
+
+# Where a top-level package comes from: its file, or for a namespace package, its first folder.
+_Origin: TypeAlias = str | None
+
+
+class _ProcessImports:
+    """What this process has imported since its first scope began. Earlier packages are never swapped."""
+
+    def __init__(self) -> None:
+        self.current_scope: ImportScope | None = None
+        self.original_path: list[str] = []
+        self.loaded: dict[str, _Origin] = {}  # the version of each package that `sys.modules` has, or will get
+        self._earlier_packages: set[str] = set()
+        self._set_aside: dict[tuple[str, _Origin], dict[str, ModuleType]] = {}
+        self._module_count = 0  # the length of `sys.modules` when it was last searched
+
+    def begin(self) -> None:
+        self.original_path = list(sys.path)
+        self._earlier_packages = {*sys.modules, *sys.stdlib_module_names}
+
+    def find_new_packages(self) -> dict[str, _Origin]:
+        """Return the packages that were first loaded since the last call."""
+        if len(sys.modules) == self._module_count:
+            return {}
+        self._module_count = len(sys.modules)
+        names = [name for name in list(sys.modules) if "." not in name and name not in self._earlier_packages]
+        new = {name: _origin_of_loaded(name) for name in names if name not in self.loaded}
+        self.loaded |= new
+        return new
+
+    def swap(self, package: str, wanted: _Origin) -> None:
+        """Set the package and its submodules aside, and bring back the wanted version if that was loaded before."""
+        names = [name for name in list(sys.modules) if name.partition(".")[0] == package]
+        self._set_aside[package, self.loaded[package]] = {name: sys.modules.pop(name) for name in names}
+        sys.modules.update(self._set_aside.pop((package, wanted), {}))
+        self.loaded[package] = wanted
+        self._module_count = len(sys.modules)
+
+
+_process = _ProcessImports()
+
+
+class ImportScope:
+    """The search path, the packages and the working folder of one module that the user named."""
+
+    def __init__(self, folder: str) -> None:
+        if _process.current_scope is None:
+            _process.begin()
+        self._path = [folder, *_process.original_path]
+        self._origins: dict[str, _Origin] = {}  # where this scope finds each package that a scope has loaded
+        self._registered_types: list[type] = []
+        self.working_folder: str | None = None  # set if the module changed the working folder while it loaded
+
+    def enter(self) -> None:
+        """Make imports resolve as this scope's module expects, until another scope is entered."""
+        previous = _process.current_scope
+        if previous is self:
+            return
+        if previous is not None:
+            previous._origins |= _process.find_new_packages()
+            previous._path = list(sys.path)
+        _process.current_scope = self
+        sys.path[:] = self._path
+        self._swap_packages()
+        for cls in self._registered_types:  # Of two types that are registered under one name, the later is used.
+            codecs[cls] = codecs.pop(cls)
+
+    @contextmanager
+    def loading(self, on_progress: Callable[[], None]) -> Iterator[None]:
+        """Enter the scope while its module is imported. `on_progress` is called whenever another module has loaded."""
+        self.enter()
+        packages_of_other_scopes = list(_process.loaded)
+        types_before, folder_before = set(codecs), os.getcwd()
+        real_import = builtins.__import__
+
+        def watched_import(*args: Any, **kwargs: Any) -> ModuleType:
+            if _process.current_scope is self and sys.path != self._path:
+                self._follow_new_path(packages_of_other_scopes)
+            module_count = len(sys.modules)
+            module = real_import(*args, **kwargs)
+            if len(sys.modules) != module_count:
+                on_progress()
+            return module
+
+        builtins.__import__ = watched_import
+        try:
+            yield
+        finally:
+            builtins.__import__ = real_import
+            self._registered_types = [cls for cls in codecs if cls not in types_before]
+            if os.getcwd() != folder_before:
+                self.working_folder = os.getcwd()
+                os.chdir(folder_before)
+
+    def _follow_new_path(self, packages_of_other_scopes: list[str]) -> None:
+        """Look those packages up again, because the module has changed `sys.path`, perhaps to choose a checkout."""
+        self._path = list(sys.path)
+        self._origins |= _process.find_new_packages()
+        for package in packages_of_other_scopes:
+            self._origins.pop(package, None)
+        self._swap_packages()
+
+    def _swap_packages(self) -> None:
+        """Replace each loaded package that this scope finds elsewhere."""
+        if len(self._origins) < len(_process.loaded):
+            for package in _process.loaded.keys() - self._origins.keys():
+                self._origins[package] = _find_origin(package) or _process.loaded[package]
+        if self._origins == _process.loaded:
+            return
+        for package, wanted in self._origins.items():
+            if wanted != _process.loaded[package]:
+                _process.swap(package, wanted)
+
+
+def _origin_of_loaded(package: str) -> _Origin:
+    return _origin_in(getattr(sys.modules.get(package), "__spec__", None))
+
+
+def _find_origin(package: str) -> _Origin:
+    """Return where importing the package would find it now, if it were not loaded already."""
+    for finder in sys.meta_path:
+        if spec := finder.find_spec(package, None):
+            return _origin_in(spec)
+    return None
+
+
+def _origin_in(spec: Any) -> _Origin:
+    if spec is None:
+        return None
+    place = spec.origin or next(iter(spec.submodule_search_locations or ()), None)
+    return os.path.realpath(place) if place else None

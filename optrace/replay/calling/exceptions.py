@@ -1,0 +1,57 @@
+"""Describing an exception that a kernel or a reference raised: what it says, and which line of the user's led to it."""
+
+import sysconfig
+from pathlib import Path
+from traceback import FrameSummary, extract_tb, format_exception_only
+
+from optrace.model.errors import OptraceError
+
+# A compiler's message can be very long, and its cause may be anywhere in it.
+_LONGEST_MESSAGE = 20_000
+_OPTRACE_FOLDER = Path(__file__).parents[2]
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_FOLDERS_OF_LIBRARIES = {"site-packages", "dist-packages"}
+
+
+class FunctionRaised(OptraceError):
+    """The error for an exception in the user's function. `origin` is that exception's class and line."""
+
+    def __init__(self, error: BaseException, hint: str = "") -> None:
+        frame = _users_frame(error)
+        line = f" ({frame.filename}:{frame.lineno})" if frame else ""
+        message = _message_of(error)
+        if error.__cause__ is not None and str(error.__cause__) not in message:
+            message += f"; caused by {_message_of(error.__cause__)}"
+        super().__init__(_shorten(message) + line + hint)
+        self.origin = type(error).__qualname__ + line
+
+
+def _message_of(error: BaseException) -> str:
+    return "".join(format_exception_only(error)).strip()
+
+
+def _shorten(message: str) -> str:
+    """Keep the start and the end of a message that is too long."""
+    if len(message) <= _LONGEST_MESSAGE:
+        return message
+    half = _LONGEST_MESSAGE // 2
+    return f"{message[:half]}\n... {len(message) - 2 * half:,} characters are left out ...\n{message[-half:]}"
+
+
+def _users_frame(error: BaseException) -> FrameSummary | None:
+    """Return the innermost frame outside any library. If the kernel is itself installed, return one in its file."""
+    frames = [frame for frame in extract_tb(error.__traceback__) if not _is_in_optrace(frame)]
+    own = [frame for frame in frames if not _is_in_a_library(frame)]
+    if not own:
+        own = [frame for frame in frames if frame.filename == frames[0].filename]
+    return own[-1] if own else None
+
+
+def _is_in_optrace(frame: FrameSummary) -> bool:
+    return Path(frame.filename).is_relative_to(_OPTRACE_FOLDER)
+
+
+def _is_in_a_library(frame: FrameSummary) -> bool:
+    path = Path(frame.filename)
+    is_generated = not path.is_absolute()  # such as `<string>`, or the source path that a compiled extension reports
+    return is_generated or path.is_relative_to(_STANDARD_LIBRARY) or not _FOLDERS_OF_LIBRARIES.isdisjoint(path.parts)

@@ -1,0 +1,45 @@
+"""Telling the in-place updates that an op must make from the inputs that a reference merely uses as its workspace."""
+
+import numpy as np
+
+from optrace.model.nodes import find_tagged
+from optrace.model.record import Record
+from optrace.replay.checking.observation import Observation
+from optrace.runtime.memory import storage_groups
+
+
+def optional_changes(record: Record, reference: Observation) -> list[str]:
+    """Return the inputs that the reference changed, although nothing says that the op has to change them."""
+    if not reference.changed:
+        return []
+    required = set(record.outcome.changed) | _returned_inputs(record) if record.outcome else set()
+    required |= {name for name, tensor in record.tensors.items() if tensor.role in ("out", "inout")}
+    gives_nothing_else = not (reference.result or reference.stored or required)
+    if gives_nothing_else:  # The changes are then the whole purpose of the op.
+        required = {name for name in reference.changed if record.tensors[name].role != "in"}
+    for group in storage_groups(record.tensors):
+        if not required.isdisjoint(group):
+            required.update(group)
+    return [name for name in reference.changed if name not in required]
+
+
+def _returned_inputs(record: Record) -> set[str]:
+    """Return the inputs that the recorded call returned, themselves or as views."""
+    assert record.outcome
+    names = find_tagged(record.outcome.result, "tensor")
+    storages = {tensor.group for tensor in record.outcome.tensors.values()}
+    return {name for name in record.tensors if name in names or name in storages}
+
+
+def is_known_to_be_read_only(record: Record, name: str, reference: Observation) -> bool:
+    """Return whether the case shows that the op leaves this input alone, although the reference changed it."""
+    if record.tensors[name].role == "in":
+        return True
+    if record.outcome is None or record.status != "ok":
+        return False
+    if record.has_exact_inputs or record.flat:  # Such a case lists all that the op gives.
+        return True
+    # The recorded call returned a new tensor, whereas the reference computed that same result in the input's memory.
+    after = reference.changed[name].array
+    results = (output.array for output in reference.result.values() if output.is_argument)
+    return after is not None and any(result is not None and np.array_equal(result, after) for result in results)

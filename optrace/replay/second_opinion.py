@@ -1,0 +1,188 @@
+"""Finding out whose fault it is when a process dies, or a function raises, in a worker that has run other code before.
+
+What runs at that moment need not be the cause. An earlier kernel may have corrupted the heap, leaked memory, or left
+a thread behind. So the case is tried again in a new process: alone, and then after the cases that came before it.
+"""
+
+import time
+from collections import deque
+from collections.abc import Hashable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from optrace.model.errors import CaseError, Unsupported
+from optrace.replay.checking.verdict import FAILURES, Verdict
+from optrace.replay.executor import Executor
+from optrace.replay.monitor import Stage
+from optrace.replay.plan import Plan
+from optrace.replay.workers.death import Death
+from optrace.replay.workers.pool import Pool
+from optrace.replay.workers.worker import Job
+from optrace.store.case import Case
+
+_CASES_REMEMBERED = 2048
+_SECONDS_FOR_THREADS = 0.2  # A thread that a kernel left behind gets this long to show a fault.
+
+
+class _JudgedCase(NamedTuple):
+    case: Case
+    verdict: Verdict
+
+
+class SecondOpinions:
+    """Reviews the result of each case that `pool` has run, in the order of the cases."""
+
+    def __init__(self, plan: Plan, pool: Pool) -> None:
+        self._plan = plan
+        self._pool = pool
+        self._earlier: deque[_JudgedCase] = deque(maxlen=_CASES_REMEMBERED)
+        self._happens_alone: set[Hashable] = set()  # Each kind of trouble is confirmed only once.
+        self._traced_origins: set[str] = set()  # the kinds of trouble for which an earlier case was found at fault
+
+    def review(self, case: Case, result: Verdict | Death, revises_earlier: bool) -> Verdict:
+        """Return the verdict on a case, given what came back from the worker.
+
+        With `revises_earlier`, the verdict on an earlier case that proves to be at fault is changed in place. Without
+        it, the fault is reported on this case, with the name of the earlier one.
+        """
+        verdict = _as_verdict(result)
+        if verdict.origin:
+            verdict = self._review_trouble(case, result, revises_earlier)
+        if not verdict.origin and verdict.cause != "overrun":  # An overrun or a crash ends its worker, state and all.
+            self._earlier.append(_JudgedCase(case, verdict))
+        return verdict
+
+    def _review_trouble(self, case: Case, result: Verdict | Death, revises_earlier: bool) -> Verdict:
+        verdict = _as_verdict(result)
+        kind = (
+            (case.op, verdict.origin, verdict.status) if isinstance(result, Death) else (verdict.origin, verdict.status)
+        )
+        ran_in_used_worker = bool(self._earlier) or (isinstance(result, Death) and result.stage is Stage.IDLE)
+        if ran_in_used_worker and kind not in self._happens_alone:
+            alone = self._in_new_process(partial(_judge_after, []), case)
+            if _as_verdict(alone).origin != verdict.origin:
+                self._pool.replace_workers()
+                return self._trace_to_earlier_case(case, result, _as_verdict(alone), revises_earlier)
+            self._happens_alone.add(kind)
+        if isinstance(result, Death) and result.is_in_reference:
+            return self._review_death_in_reference(result)
+        return verdict
+
+    def _review_death_in_reference(self, death: Death) -> Verdict:
+        """The kernel ran before the reference did, so it may be the cause."""
+        without_kernel = self._in_new_process(partial(_run_references, [], death.stage), death.case)
+        if not isinstance(without_kernel, Death):
+            reason = f"{death.describe()} after it returned; the reference, which was running then, is sound without it"
+            return _as_failure(death, reason)
+        if without_kernel.stage is Stage.REFERENCE_IN_DOUBLE:  # The case can be judged without that run.
+            with Pool(replace(self._plan, uses_double=False)) as pool:
+                return _as_verdict(pool.run(Executor.judge, death.case))
+        return death.verdict()
+
+    def _trace_to_earlier_case(
+        self, case: Case, result: Verdict | Death, alone: Verdict, revises_earlier: bool
+    ) -> Verdict:
+        """Return the verdict on a case that met trouble after other cases, but not when it ran alone."""
+        trouble = _as_verdict(result)
+        if trouble.origin in self._traced_origins or alone.status in FAILURES:
+            return alone
+        lead_up = self._shortest_lead_up(case, trouble.origin)
+        if not lead_up:
+            was_idle = isinstance(result, Death) and result.stage is Stage.IDLE
+            how = "but only after other cases, or by chance: it does not when it runs alone"
+            return alone if was_idle else _as_failure(result, f"{_describe(result)}, {how}").for_case(case)
+
+        earlier_cases = [judged.case for judged in lead_up]
+        if self._meets(trouble.origin, partial(_run_references, earlier_cases, Stage.REFERENCE), case):
+            alone.notes.append(f"the reference of {lead_up[-1].case.op} damages its process, so later cases ran again")
+            return alone
+        self._traced_origins.add(trouble.origin)
+        culprit = lead_up[-1]
+        if culprit.case.op == case.op or not revises_earlier:
+            how = f"but only after other cases, the last of which is {culprit.case}"
+            return _as_failure(result, f"{_describe(result)}, {how}").for_case(case)
+        reason = f"it damages its process: after it, {case}, which is sound alone, {_describe(result)}"
+        _overwrite(culprit.verdict, _as_failure(result, reason))
+        self._earlier = deque((judged for judged in self._earlier if judged is not culprit), _CASES_REMEMBERED)
+        return alone
+
+    def _shortest_lead_up(self, case: Case, origin: str) -> list[_JudgedCase]:
+        """Return some earlier cases after which the trouble comes again, and without the last of which it does not."""
+
+        def comes_after(earlier: list[_JudgedCase]) -> bool:
+            return self._meets(origin, partial(_judge_after, [judged.case for judged in earlier]), case)
+
+        everything = list(self._earlier)
+        length = 1
+        while not comes_after(everything[-length:]):
+            if length >= len(everything):
+                return []
+            length *= 4
+        lead_up = everything[-length:]
+        too_few, enough = 0, len(lead_up)
+        while enough - too_few > 1:
+            middle = (too_few + enough) // 2
+            if comes_after(lead_up[:middle]):
+                enough = middle
+            else:
+                too_few = middle
+        return lead_up[:enough]
+
+    def _meets(self, origin: str, job: Job[Verdict], case: Case) -> bool:
+        return _as_verdict(self._in_new_process(job, case)).origin == origin
+
+    def _in_new_process(self, job: Job[Verdict], case: Case) -> Verdict | Death:
+        with Pool(self._plan) as pool:
+            return pool.run(job, case)
+
+
+def _judge_after(earlier_cases: list[Case], executor: Executor, case: Case) -> Verdict:
+    for earlier in earlier_cases:
+        executor.judge(earlier)
+    verdict = executor.judge(case)
+    if not verdict.origin:
+        time.sleep(_SECONDS_FOR_THREADS)
+    return verdict
+
+
+def _run_references(earlier_cases: list[Case], last_stage: Stage, executor: Executor, case: Case) -> Verdict:
+    """Run the references of the cases, and none of their kernels."""
+    verdict = Verdict("ran")
+    for each_case in (*earlier_cases, case):
+        try:
+            reference = executor.trial(each_case).reference
+            if reference:
+                reference.observe()
+            verdict = Verdict("ran")
+        except (Unsupported, CaseError) as error:
+            verdict = executor.verdict_on_unjudged(each_case, error)
+            continue
+        if reference and last_stage is Stage.REFERENCE_IN_DOUBLE:
+            with suppress(Unsupported):
+                reference.observe_in_double(None)
+    return verdict
+
+
+def _as_verdict(result: Verdict | Death) -> Verdict:
+    return result.verdict() if isinstance(result, Death) else result
+
+
+def _describe(result: Verdict | Death) -> str:
+    return result.describe() if isinstance(result, Death) else f"met an error ({result.reason})"
+
+
+def _as_failure(result: Verdict | Death, reason: str) -> Verdict:
+    """Return a verdict that fails a kernel for this trouble, whatever was running when it came."""
+    if isinstance(result, Death):
+        return replace(replace(result, stage=Stage.RUNNING).verdict(), reason=reason)
+    return Verdict("error", reason, origin=result.origin)
+
+
+def _overwrite(verdict: Verdict, failure: Verdict) -> None:
+    verdict.status = failure.status
+    verdict.reason = failure.reason
+    verdict.cause = failure.cause
+    verdict.origin = failure.origin
+    verdict.notes = []

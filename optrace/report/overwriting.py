@@ -1,0 +1,28 @@
+"""Making sure that a report replaces only an earlier report, and never one of the user's files."""
+
+import re
+from pathlib import Path
+
+from optrace.model.errors import UsageError
+
+_BYTES_SEARCHED = 1024
+_START_OF_A_PAGE = re.compile(rb"<!doctype html>.*<title>optrace (replay|report)</title>", re.DOTALL)
+_START_OF_JUNIT = re.compile(rb'<\?xml[^>]*>\s*<testsuites>\s*<testsuite [^>]*name="optrace"')
+
+
+def check_page_path(path: Path) -> None:
+    _check_replaceable(path, _START_OF_A_PAGE, "page")
+
+
+def check_junit_path(path: Path) -> None:
+    _check_replaceable(path, _START_OF_JUNIT, "JUnit report")
+
+
+def _check_replaceable(path: Path, start_of_own_file: re.Pattern[bytes], noun: str) -> None:
+    """Raise `UsageError` if there is a file at the path that is neither empty nor written by optrace."""
+    if not path.is_file():
+        return
+    with open(path, "rb") as file:
+        start = file.read(_BYTES_SEARCHED)
+    if start and not start_of_own_file.match(start):
+        raise UsageError(f"{path} exists, and is no {noun} that optrace wrote; remove it or choose another name")
