@@ -5,6 +5,7 @@ pytest loads this module in every session, so the rest of optrace is imported on
 
 from __future__ import annotations
 
+import os
 from collections import Counter, defaultdict
 from collections.abc import Generator, Iterator
 from contextlib import chdir
@@ -156,7 +157,7 @@ class CaseCollector(pytest.Collector):
         by_real_path = {}
         for path in self.config.getoption("optrace_cases") or [default_path()]:
             for file in case_files(_absolute_path(self.config, path)):
-                by_real_path[file.resolve()] = file
+                by_real_path[os.path.realpath(file)] = file
         return list(by_real_path.values())
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from typer import Exit
 
-from optrace.cli.output import complain, print_json
+from optrace.cli.output import complain, format_count, print_json
 from optrace.formats.load import capture_folder, case_files, json_path, scan_files
 from optrace.model.errors import CaseError, UsageError
 from optrace.replay.checking.verdict import Verdict, verdict_on_unreadable
@@ -35,7 +35,9 @@ class Selection:
         self._run = run
         self._quiet = quiet
         if run is not None:
-            self.files = [file for file in self.files if file.stem in self.usage.calls]
+            # What is no regular file, such as a dangling link, stays so that it is reported.
+            self.files = [file for file in self.files if file.stem in self.usage.calls or not file.is_file()]
+            self._report_deleted_cases()
         if not self.files:
             raise UsageError(f"the run {run} called none of the cases in {self.path}")
 
@@ -51,6 +53,16 @@ class Selection:
                 self.report(case_or_error)
             else:
                 yield case_or_error
+
+    def _report_deleted_cases(self) -> None:
+        """Report it if the selected run called cases that are gone from a folder that should have them all."""
+        log_folder = find_log_folder(self.path)
+        if self.path not in (log_folder, log_folder.parent):
+            return
+        deleted = sorted(self.usage.calls.keys() - {file.stem for file in self.files})
+        if deleted:
+            cases = format_count(len(deleted), "case")
+            self.report(CaseError(f"{self.path}: it lacks {cases} that the run called, such as {deleted[0]}"))
 
     def _track_files(self) -> Iterator[Path]:
         for file in self.files:

@@ -24,7 +24,6 @@ from optrace.model.record import Record, Tensor, Values
 from optrace.store.case import Case, map_tensors
 from optrace.store.case_file import read_text
 from optrace.store.files import create_file, digest, safe_name, unique_name
-from optrace.store.value_files import value_file_path
 from optrace.store.value_sources import FOLDER_VALUES
 
 MANIFEST = "manifest"  # it has no `.json`, so that goldens may lie among their suites without being taken for cases
@@ -130,8 +129,7 @@ def _read_manifest(folder: Path) -> _GoldenManifest | None:
     if not os.path.lexists(path):
         return None
     try:
-        checked_path = Path(value_file_path(path, MANIFEST))  # this refuses a link that leads out of the folder
-        return msgspec.json.decode(read_text(checked_path), type=_GoldenManifest)
+        return msgspec.json.decode(read_text(path), type=_GoldenManifest)
     except (msgspec.MsgspecError, RecursionError, UnicodeError) as error:
         raise CaseError(
             f"{path}: {error}; remove its folder, and write the golden again with optrace golden"

@@ -6,8 +6,8 @@ from typing import final
 from optrace.formats.golden import with_golden
 from optrace.model.errors import CaseError, Unsupported
 from optrace.model.record import Record
-from optrace.replay.binding.implementation import Implementation
-from optrace.replay.binding.lookup import Implementations, MistypedClaim, NoImplementation, UserModules, find_builtin
+from optrace.replay.binding.implementation import Implementation, MistypedName
+from optrace.replay.binding.lookup import Implementations, NoImplementation, UserModules, find_builtin
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.monitor import Monitor, NoMonitor
 from optrace.replay.plan import Plan
@@ -46,7 +46,7 @@ class Executor:
 
     def verdict_on_unjudged(self, case: Case, error: Unsupported | CaseError) -> Verdict:
         """Return the verdict on a case that could not be judged, because of this error."""
-        if isinstance(error, MistypedClaim):
+        if isinstance(error, MistypedName):
             return Verdict("error", str(error))
         if isinstance(error, NoImplementation):
             return Verdict("error" if case.in_suite else "skipped", str(error), cause="not implemented")
@@ -93,8 +93,6 @@ class Executor:
         if self.references:
             try:
                 return self.references.find(case)
-            except MistypedClaim:
-                raise
             except NoImplementation as error:
                 if case.in_suite and not _has_all_values(record):
                     raise NoImplementation(f"in the reference, {error}") from None

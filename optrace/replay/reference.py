@@ -5,7 +5,7 @@ from typing import Protocol
 
 from optrace.metrics.default.cancellation import Nudge
 from optrace.model.errors import Unsupported
-from optrace.replay.binding.implementation import Implementation
+from optrace.replay.binding.implementation import Implementation, MistypedName
 from optrace.replay.calling.exceptions import FunctionRaised
 from optrace.replay.calling.invocation import Invocation
 from optrace.replay.calling.widening import widen
@@ -68,6 +68,8 @@ class FunctionReference:
             invocation = Invocation(case, self.implementation, device, self.monitor)
             self.monitor.enter(stage)
             return invocation.observe(copy=True)
+        except MistypedName:
+            raise
         except (FunctionRaised, Unsupported) as error:
             raise ReferenceRefuses(error, self.is_builtin) from error
         finally:

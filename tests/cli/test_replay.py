@@ -105,3 +105,14 @@ def test_a_report_replaces_only_an_earlier_report(command):
     assert kernel.read_text() == "def double(x): return x + x"
     for _ in range(2):
         cli(*command, "report")
+
+
+def test_a_case_that_the_run_called_and_that_is_gone_is_reported():
+    (log,) = Path("gen_case").glob("calls-*.jsonl")
+    run = json.loads(log.read_text().partition("\n")[0])["run"]
+    gone = optrace.load()[0]
+    gone.path.unlink()
+    assert (
+        gone.id
+        in cli("replay", "--impl", write("impl.py", "def double(x): return x + x"), "--run", run, status=2).stderr
+    )

@@ -158,3 +158,10 @@ def test_a_kept_failure_fails_again_without_the_goldens(golden):
     shutil.rmtree("golden")
     assert statuses("failed", "--impl", wrong, status=1) == ["fail"]
     assert statuses("failed", "--impl", module()) == ["pass"]
+
+
+def test_goldens_whose_files_are_links_are_read(golden):
+    Path("blobs").mkdir()
+    for path in list(FOLDER.iterdir()):
+        path.symlink_to(path.rename(Path("blobs", path.name)).absolute())
+    assert statuses("suite.json", "--impl", module(), "--golden", "golden") == ["pass"]

@@ -9,8 +9,10 @@ from collections.abc import Iterable, Mapping
 from inspect import Parameter
 from typing import Any, TypeAlias
 
+from optrace.formats.spelling import intended_name
 from optrace.model.nodes import find_tagged
 from optrace.model.record import Node, Record
+from optrace.replay.binding.implementation import MistypedName
 from optrace.runtime import adapters
 from optrace.runtime.unflatten import ArgumentBuilder
 
@@ -44,6 +46,7 @@ def bind_flat_case(
     for name, node in zip(free_parameters, inputs, strict=False):
         if node is not None or _is_required(parameters[name]):
             nodes[name] = node
+    _check_for_misspelt_params(record, parameters, unfilled=parameters.keys() - nodes.keys())
 
     kwargs = {name: build(node) for name, node in nodes.items()}
     args = []
@@ -52,6 +55,13 @@ def bind_flat_case(
             break
         args.append(kwargs.pop(name))
     return args, kwargs
+
+
+def _check_for_misspelt_params(record: Record, parameters: Parameters, unfilled: set[str]) -> None:
+    """A param that the function does not name is dropped. If it is misspelt, the case would run on a default."""
+    for name in record.params:
+        if name not in parameters and (intended := intended_name(name, sorted(unfilled))):
+            raise MistypedName(f"the case has the param {name!r}, and the function takes {intended!r}")
 
 
 def _without_surplus_absent_inputs(inputs: list[Node], room: int) -> list[Node]:

@@ -8,11 +8,16 @@ from functools import cached_property
 from types import ModuleType
 from typing import Any
 
+from optrace.model.errors import Unsupported
 from optrace.model.protocols import Function
 from optrace.model.record import Record
 from optrace.replay.binding.import_scope import ImportScope
 from optrace.runtime import adapters
 from optrace.runtime.names import qualified_name
+
+
+class MistypedName(Unsupported):
+    """The error for a name that is a little off, so that something other than what the user meant would be judged."""
 
 
 class Implementation:

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 from optrace.model.errors import Unsupported, did_you_mean
 from optrace.model.record import Record
-from optrace.replay.binding.implementation import Implementation
+from optrace.replay.binding.implementation import Implementation, MistypedName
 from optrace.replay.binding.implements import Claim, claims
 from optrace.replay.binding.modules import import_user_module
 from optrace.replay.monitor import Monitor
@@ -25,10 +25,6 @@ from optrace.store.files import safe_name
 
 class NoImplementation(Unsupported):
     """The error for an op that no module implements, or that none implements for this dtype."""
-
-
-class MistypedClaim(NoImplementation):
-    """The error for an op whose original would run in place of the kernel that a mistyped claim was meant to give."""
 
 
 class Implementations(Protocol):
@@ -87,7 +83,7 @@ class UserModules:
         return f"{case.op} is not implemented{did_you_mean(case.op, names)}"
 
     def _check_for_mistyped_claims(self, case: Case) -> None:
-        """Raise `MistypedClaim` if a claim names none of the ops that were recorded together with this case."""
+        """Raise `MistypedName` if a claim names none of the ops that were recorded together with this case."""
         all_claims = [claim for module in self._modules for claim in _claims_of(module)]
         if not all_claims:
             return
@@ -96,7 +92,7 @@ class UserModules:
             entries = [entry for entry in claim.ops.entries if entry.sign != "-"]
             for entry in entries:
                 if safe_name(entry.name) not in ops and not any(map(entry.matches, ops)):
-                    raise MistypedClaim(
+                    raise MistypedName(
                         f"the claim on {entry.name!r} matches no case{did_you_mean(entry.name, ops)}, and the original "
                         f"of {case.op} must not run in its place; correct the claim, or also claim {case.op!r}"
                     )

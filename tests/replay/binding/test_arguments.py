@@ -1,11 +1,13 @@
 """A case's arguments are fitted to the parameters of an implementation."""
 
+import json
+
 import numpy as np
 
 import optrace
 from optrace import Arg, check
 from replay_support import X
-from support import record
+from support import record, write
 
 
 def test_defaults_contexts_scratch_and_outputs():
@@ -24,3 +26,11 @@ def test_defaults_contexts_scratch_and_outputs():
     assert check(case, lambda x, work, *, outputs, shift=0: with_buffers(x, work, outputs, shift))
     assert check(case, with_buffers)
     assert "unwritten" in check(case, lambda x, work, *, outputs: None).reason
+
+
+def test_a_misspelt_param_of_a_suite_does_not_leave_both_sides_at_their_default():
+    tensors = [{"shape": [4], "dtype": "float32"}]
+    case = {"operation": "f", "params": {"Factor": 3}, "input_tensors": tensors, "output_tensors": tensors}
+    (loaded,) = optrace.load(write("suite.json", json.dumps({"test_cases": [case]})))
+    verdict = check(loaded, lambda x, factor=1: x / factor, ref=lambda x, factor=1: x * factor)
+    assert verdict.status == "error" and "'Factor', and the function takes 'factor'" in verdict.reason
