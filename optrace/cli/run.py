@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from optrace.model.errors import UsageError
-from optrace.recording import identity, startup
+from optrace.recording import identity, shared_tally, startup
 from optrace.recording.patching import parse_patch
 from optrace.recording.settings import Settings
 from optrace.runtime import adapters
@@ -52,6 +52,7 @@ def _program_environment(hooks: list[str], patches: list[str], overrides: dict[s
     environ = os.environ | {name: str(value) for name, value in overrides.items() if value is not None}
     environ["GEN_CASE"] = environ.get("GEN_CASE", "").strip() or "1"
     environ[identity.RUN_VARIABLE] = identity.run_name()
+    environ[shared_tally.FOLDER_VARIABLE] = shared_tally.folder_led_by_this_process()
     environ[identity.HOOKS_VARIABLE] = ";".join(dict.fromkeys(hooks))
     environ[identity.PATCHES_VARIABLE] = ";".join(patches)
     python_path = list(startup.__path__)  # its `sitecustomize` installs the hooks and patches

@@ -16,6 +16,10 @@ MAX_DEPTH = 100
 SEQUENCES = ("tuple", "set", "frozenset", "slice", "range")
 MAPPINGS = ("dict", "ordered_dict")
 
+# What an "omitted" node has, in place of a type's name, if it stands for a string that capture kept off the disk.
+WITHHELD_CREDENTIAL = "withheld credential"
+WITHHELD_TEXT = "withheld text"
+
 # For each tag: the keys that a node with this tag has, and the type of each key's value.
 _FIELDS_BY_TAG: dict[str, dict[str, Any]] = {
     **{tag: {tag: list} for tag in SEQUENCES},

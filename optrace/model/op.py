@@ -90,15 +90,22 @@ class Op:
     declares_writes: bool = False  # its hints name every input that it writes, except small running statistics
     on_request: bool = False  # it is recorded only if the mask names it
     framework: str | None = None  # the framework that dispatches it, whose settings matter even without tensors
+    class_name: str | None = None  # the qualified name of the class in whose body its function was defined
+
+    def is_called_on(self, first_argument: object) -> bool:
+        """Return whether the op is a method, and its first argument is the instance, whatever that is named."""
+        if self._starts_with_self:
+            return True
+        return any(cls.__qualname__ == self.class_name for cls in type(first_argument).__mro__)
 
     @cached_property
-    def is_method(self) -> bool:
-        """Whether the first argument is an instance. In a framework's own ops, `self` is an ordinary argument."""
+    def _starts_with_self(self) -> bool:
+        """Whether the first parameter is `self`. In a framework's own ops, that is an ordinary argument."""
         return self.parameters[:1] == ("self",) and self.framework is None
 
     @cached_property
     def has_plain_arguments(self) -> bool:
         """Whether the arguments can be recorded as they are: there is no instance, context or function of hints."""
-        if self.is_method or callable(self.hints):
+        if self._starts_with_self or self.class_name or callable(self.hints):
             return False
         return all(hint.role != "context" for hint in self.hints.values())

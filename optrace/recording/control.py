@@ -7,15 +7,18 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from optrace.model.errors import Unsupported, UsageError
 from optrace.model.mask import MaskLike
-from optrace.recording import identity, summary
+from optrace.recording import identity, shared_tally, summary
 from optrace.recording.dispatcher import BlockDispatcher
+from optrace.recording.isolation.hook_exceptions import hook_module_names
+from optrace.recording.isolation.uninterrupted import UninterruptedBlock, guard_program, uninterrupted
 from optrace.recording.session import Session
 from optrace.recording.settings import Settings, absolute_path, checked_mask, checked_mode
+from optrace.recording.wrapping.compiled_ops import report_compiled_runs
 from optrace.runtime import adapters, stack
 
 if TYPE_CHECKING:
@@ -29,12 +32,14 @@ def start_from_environment() -> None:
     """Start capture for the whole process if GEN_CASE asks for it."""
     if os.environ.get("GEN_CASE", "").strip() in ("", "0"):
         return
+    guard_program(for_all_threads=True)
     settings = _read_settings()
     if settings is None:
         return
     _start_process_session(settings)
     # Child processes belong to this run and write to this folder, whichever directory they start in.
     os.environ[identity.RUN_VARIABLE] = identity.run_name()
+    os.environ[shared_tally.FOLDER_VARIABLE] = shared_tally.join_run()
     os.environ["GEN_CASE_DIR"] = settings.dir
     if settings.log:
         os.environ["GEN_CASE_LOG"] = settings.log
@@ -42,7 +47,13 @@ def start_from_environment() -> None:
 
 def set_mode(mode: int) -> None:
     """Set the mode of the whole process. It may change at any time, even during a call."""
-    mode = checked_mode(mode)
+    guard_program(for_all_threads=True)
+    _change_process_mode(checked_mode(mode))
+
+
+@uninterrupted
+def _change_process_mode(mode: int) -> None:
+    report_compiled_runs()
     if mode == 0:
         stack.turn_off()
         return
@@ -69,32 +80,41 @@ def capture(
 
     What is not given comes from the enclosing block, or else from the `GEN_CASE*` variables.
     """
+    guard_program()
     overrides: dict[str, Any] = {"mode": checked_mode(mode)}
     if dir is not None:
         overrides["dir"] = absolute_path(dir)
     if ops is not None:
         overrides["ops"] = checked_mask(ops if isinstance(ops, str) else ";".join(ops))
-    return _capture_block(overrides, _load_hooks(hooks))
+    return UninterruptedBlock(partial(_capture_block, overrides, _load_hooks(hooks)))
+
+
+def observe(observer: CallObserver[Any], *, hooks: Iterable[str] = ()) -> AbstractContextManager[None]:
+    """Pass the calls of this thread or task to `observer` inside a `with` block, beside any capture that is on."""
+    guard_program()
+    return UninterruptedBlock(partial(_observer_block, observer, _load_hooks(hooks)))
 
 
 @contextmanager
-def observe(observer: CallObserver[Any], *, hooks: Iterable[str] = ()) -> Iterator[None]:
-    """Pass the calls of this thread or task to `observer` inside a `with` block, beside any capture that is on."""
+def _observer_block(observer: CallObserver[Any], hooks: list[Hook]) -> Iterator[None]:
     outer = stack.current_session()
     settings = outer.settings if outer else _read_settings(mode=0)
     outer_observers = outer.extra_observers if outer else ()
-    with _session_block(settings, (*outer_observers, observer), _load_hooks(hooks)):
+    with _session_block(settings, (*outer_observers, observer), hooks):
         yield
 
 
 def load_hook(framework: str) -> Hook:
     """Return the hook that sees all of a framework's ops. Raises `UsageError` if there is none."""
     try:
-        return adapters.hook(framework)
+        hook = adapters.hook(framework)
     except Unsupported as error:
         raise UsageError(str(error)) from None
+    hook_module_names.add(getattr(hook, "__name__", hook.attach.__module__))
+    return hook
 
 
+@uninterrupted
 def _load_hooks(frameworks: Iterable[str]) -> list[Hook]:
     if isinstance(frameworks, str):
         return [load_hook(frameworks)]
@@ -121,11 +141,13 @@ def _session_block(
 ) -> Iterator[None]:
     """Run a block in a new session, with the hooks attached. Without settings, nothing is recorded."""
     session = Session(settings, extra_observers) if settings else None
+    report_compiled_runs()  # those so far belong to the enclosing session
     with stack.using_session(session), ExitStack() as attached_hooks:
         if session is not None and session.is_active:
             for hook in hooks:
                 attached_hooks.enter_context(hook.attach(BlockDispatcher(session), everywhere=False))
         yield
+        report_compiled_runs()
 
 
 def _start_process_session(settings: Settings) -> None:

@@ -1,8 +1,5 @@
 """The decorator `@optrace.op`, which wraps a function so that its calls can be recorded."""
 
-import functools
-import inspect
-import sys
 from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import Any, TypeVar, overload
@@ -11,7 +8,9 @@ from optrace.model.criteria import parse_criteria
 from optrace.model.errors import UsageError, did_you_mean
 from optrace.model.op import Arg, Hints, Op
 from optrace.recording.dispatcher import Dispatcher
-from optrace.runtime import adapters, stack
+from optrace.recording.isolation.uninterrupted import uninterrupted
+from optrace.recording.wrapping.closures import wrap_in_closure
+from optrace.runtime import adapters
 from optrace.runtime.functions import op_of_function, parameters_of
 
 F = TypeVar("F")
@@ -48,6 +47,7 @@ def op(
         raise UsageError(f"op() takes args, criteria, random and meta, not {', '.join(unknown)}")
     thresholds = parse_criteria(criteria)
 
+    @uninterrupted
     def decorate(function: Any) -> Any:
         if isinstance(function, classmethod | staticmethod):
             return type(function)(decorate(function.__func__))
@@ -71,38 +71,10 @@ def op(
 def _wrap(function: Any, spec: Op) -> Any:
     """Return a closure around a plain function, since compilers can trace one, or a proxy around another callable."""
     if isinstance(function, FunctionType):
-        return _wrap_in_closure(function, spec)
+        return wrap_in_closure(function, spec, dispatcher)
     from optrace.recording.proxy import OpProxy  # imports wrapt, which a plain function does not need
 
     return OpProxy(function, spec, dispatcher)
-
-
-def _wrap_in_closure(function: FunctionType, spec: Op) -> Any:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if not stack.is_capture_on or _is_being_compiled():
-            return function(*args, **kwargs)
-        return dispatcher.call(spec, function, args, kwargs, sys._getframe().f_back)
-
-    async def call_async(*args: Any, **kwargs: Any) -> Any:
-        if not stack.is_capture_on:
-            return await function(*args, **kwargs)
-        return await dispatcher.call_async(spec, function, args, kwargs, sys._getframe().f_back)
-
-    wrapper: Any = call_async if inspect.iscoroutinefunction(function) else call
-    # torch.compile keeps eight graphs for each code object, so ops cannot share one.
-    wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__, co_qualname=function.__qualname__)
-    functools.update_wrapper(wrapper, function)
-    wrapper.__optrace_op__ = spec
-    return wrapper
-
-
-def _is_being_compiled() -> bool:
-    """Return whether `torch.compile` is tracing the caller.
-
-    This cannot be an adapter's job, because the compiler traces these lines, perhaps before any adapter is loaded.
-    """
-    compiler = sys.modules.get("torch.compiler")
-    return compiler is not None and bool(compiler.is_dynamo_compiling())
 
 
 def _check_hints(spec: Op, function: Any) -> None:

@@ -1,7 +1,8 @@
 """Where optrace meets the user's program: it runs each call of an op, and passes the call to a session's observers.
 
 A session has the settings and the observers of the process, or of one `capture` block. No failure inside optrace
-gets past this module into the program.
+gets past this module into the program. The program's signal handlers wait while `_enter` and `leave` run, so an
+exception that is caught there is never the program's own.
 """
 
 from __future__ import annotations
@@ -13,7 +14,10 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from optrace.model.op import Op
-from optrace.recording import notices
+from optrace.recording.isolation import forks, signals
+from optrace.recording.isolation.places import CodePlace, runs_in
+from optrace.recording.isolation.uninterrupted import uninterrupted
+from optrace.recording.losses import report_dropped, report_unseen
 from optrace.recording.session import Session
 from optrace.runtime import stack
 
@@ -36,19 +40,44 @@ class StackFrame:
     is_inside_optrace: bool  # while it is set, any op that runs was called by optrace and not by the program
     is_done: bool
 
+    @runs_in(CodePlace.OPTRACE)
     def leave(self, result: Any, raised: BaseException | None = None) -> Any:
         """Tell the observers how the call ended, and return the result for the program."""
         call = self.call
+        if call is None:
+            self.is_done = True
+            return result
         self.call = None
         self.is_inside_optrace = True
         try:
-            if call is not None:
-                return call.end(result, raised)
-        except Exception as error:  # noqa: BLE001 - nothing that goes wrong in optrace may reach the program
-            notices.report_dropped_call(call.signature.op.name if call else "", error)
+            if forks.forking_threads:
+                forks.wait_for_forks()
+            result = call.end(result, raised)
+            if call.raised is None and call.outputs.is_traced:
+                report_unseen(call.settings, f"{call.signature.op.name} where traced code runs", call.signature.op.name)
+        except BaseException as error:
+            report_dropped(call.settings, call.signature.op.name, error)
+            if not isinstance(error, Exception):
+                raise
         finally:
             self.is_done = True
         return result
+
+
+def push_step_frame(call_number: int | None) -> StackFrame:
+    """Push a frame for one step of the generator that the call with this number made.
+
+    The frame starts as done. The caller changes that inside a `try`, so that no exception can leave it running.
+    """
+    parent = stack.running_frame()
+    frame = StackFrame()
+    frame.parent = parent
+    frame.call = None
+    frame.recorded_number = call_number
+    frame.is_inside_optrace = parent is not None and parent.is_inside_optrace
+    frame.is_done = True
+    stack.top_frame.set(frame)
+    return frame
 
 
 class Dispatcher:
@@ -77,13 +106,20 @@ class Dispatcher:
     ) -> Any:
         """Return `function(*args, **kwargs)`, and pass the call to the observers if it is selected."""
         __tracebackhide__ = True
-        frame = self._enter(op, function, args, kwargs, caller, module, params)
+        frame = StackFrame()
         try:
+            self._enter(frame, op, function, args, kwargs, caller, module, params)
+            if signals.waiting:
+                signals.run_waiting()
             result = function(*args, **kwargs)
         except BaseException as raised:
             frame.leave(None, raised)
             raise
-        return frame.leave(result)
+        else:
+            return frame.leave(result)
+        finally:
+            if signals.waiting:
+                signals.run_waiting()
 
     async def call_async(
         self,
@@ -94,16 +130,44 @@ class Dispatcher:
         caller: FrameType | None,
     ) -> Any:
         """Do what `call` does, for an `async def` op. The observers get the awaited result."""
-        frame = self._enter(op, function, args, kwargs, caller, "", None)
+        frame = StackFrame()
         try:
+            self._enter(frame, op, function, args, kwargs, caller, "", None)
+            if signals.waiting:
+                signals.run_waiting()
             result = await function(*args, **kwargs)
         except BaseException as raised:
             frame.leave(None, raised)
             raise
-        return frame.leave(result)
+        else:
+            return frame.leave(result)
+        finally:
+            if signals.waiting:
+                signals.run_waiting()
 
+    @uninterrupted
+    def start_generator(
+        self,
+        op: Op,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        caller: FrameType | None,
+    ) -> tuple[Any, int | None]:
+        """Record the call that makes a generator, and return the generator and the number for its steps' frames."""
+        frame = StackFrame()
+        try:
+            self._enter(frame, op, function, args, kwargs, caller, "", None)
+            generator = function(*args, **kwargs)  # this runs none of the generator's code
+        except BaseException as raised:
+            frame.leave(None, raised)
+            raise
+        return frame.leave(generator), frame.recorded_number
+
+    @runs_in(CodePlace.OPTRACE)
     def _enter(
         self,
+        frame: StackFrame,
         op: Op,
         function: Callable[..., Any],
         args: tuple[Any, ...],
@@ -111,14 +175,13 @@ class Dispatcher:
         caller: FrameType | None,
         module: str,
         params: Mapping[str, Any] | None,
-    ) -> StackFrame:
-        """Push a frame for the call, and tell the observers that it begins. This is one function for speed."""
+    ) -> None:
+        """Fill and push the call's frame, and tell the observers that it begins. This is one function for speed."""
         parent = stack.top_frame.get()
         while parent is not None and parent.is_done:
             parent = parent.parent
         parent_number = None if parent is None else parent.recorded_number
 
-        frame = StackFrame()
         frame.parent = parent
         frame.call = None
         frame.recorded_number = parent_number
@@ -126,24 +189,24 @@ class Dispatcher:
         frame.is_done = False
         stack.top_frame.set(frame)
         if parent is not None and parent.is_inside_optrace:
-            return frame
+            return
 
-        try:
-            session = self._find_session(stack.process_session)
-            if session is not None:
+        session = self._find_session(stack.process_session)
+        if session is not None:
+            try:
+                if forks.forking_threads:
+                    forks.wait_for_forks()
                 choice = session.choices.get(op.name) or session.choose(op)
                 if choice.selected and (parent is None or choice.by_name or session.settings.internal):
                     observers = session.observers or session.load_observers()
                     call = observers.begin(op, function, args, kwargs, params, choice, caller, module, parent_number)
                     frame.call = call
                     frame.recorded_number = call.number
-        except Exception as error:  # noqa: BLE001 - nothing that goes wrong in optrace may reach the program
-            notices.report_dropped_call(op.name, error)
-        except BaseException:
-            frame.is_done = True
-            raise
+            except BaseException as error:
+                report_dropped(session.settings, op.name, error)
+                if not isinstance(error, Exception):
+                    raise
         frame.is_inside_optrace = False
-        return frame
 
 
 class BlockDispatcher(Dispatcher):

@@ -5,20 +5,18 @@ all of its configuration, so the program's own structlog setup neither affects i
 """
 
 import os
-import random
 from io import FileIO
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from optrace.recording import identity
+from optrace.recording.isolation.private_structlog import import_structlog
 from optrace.store.case_file import encode_json
 from optrace.store.files import Appender
 
-# structlog imports rich, which draws from the program's random stream as it loads.
-_random_state = random.getstate()
-import structlog  # noqa: E402
-from structlog.typing import EventDict, WrappedLogger  # noqa: E402
+if TYPE_CHECKING:
+    from structlog.typing import EventDict, WrappedLogger
 
-random.setstate(_random_state)
+structlog = import_structlog()
 
 
 def open_log(path: str, max_bytes: int | None = None) -> FileIO:
@@ -45,6 +43,6 @@ def log_event(path: str, event: str, **fields: Any) -> None:
         logger.bind(pid=os.getpid()).info(event, **fields)
 
 
-def _render_json(_logger: WrappedLogger, _level: str, fields: EventDict) -> bytes:
+def _render_json(_logger: "WrappedLogger", _level: str, fields: "EventDict") -> bytes:
     """Return an event as compact JSON. Its name comes first, as it does on the lines about calls."""
     return encode_json({"event": fields["event"], **fields})

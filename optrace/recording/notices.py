@@ -7,8 +7,6 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from optrace.recording.tally import tally
-
 _log_path: str | None = None
 _given_warnings: set[str] = set()
 
@@ -41,14 +39,3 @@ def warn_once(message: str) -> None:
     if message not in _given_warnings:
         _given_warnings.add(message)
         say("warning", message)
-
-
-def report_dropped_call(op: str, error: Exception) -> None:
-    """Count a call that could not be recorded, and warn if it is the first with this cause."""
-    cause = error.strerror if isinstance(error, OSError) and error.strerror else type(error).__name__
-    tally.dropped_calls[cause] += 1
-    if tally.dropped_calls[cause] == 1:
-        from traceback import format_exception_only  # not needed while capture is off
-
-        detail = format_exception_only(error)[-1].strip()
-        say("warning", f"could not record {op} ({detail}); the program goes on")

@@ -16,6 +16,7 @@ from optrace.model.errors import UsageError
 from optrace.recording import identity
 from optrace.recording.control import load_hook
 from optrace.recording.decorator import dispatcher, op
+from optrace.recording.isolation.uninterrupted import uninterrupted
 from optrace.recording.tally import tally
 
 _attached_hooks = ExitStack()
@@ -24,11 +25,9 @@ _attached_hooks = ExitStack()
 def install_from_environment() -> None:
     """Prepare the hooks and patches that `optrace run` asked for. Each process of the program calls this first."""
     for framework in identity.read_list(identity.HOOKS_VARIABLE):
-        tally.unattached_hooks.add(framework)
         wrapt.register_post_import_hook(partial(_attach_hook, framework), framework)
     for target in identity.read_list(identity.PATCHES_VARIABLE):
         module_name, pattern = parse_patch(target)
-        tally.unmatched_patches.add(target)
         wrapt.register_post_import_hook(partial(_patch_module, target, pattern), module_name)
 
 
@@ -40,12 +39,14 @@ def parse_patch(target: str) -> tuple[str, str]:
     return module_name, pattern
 
 
+@uninterrupted
 def _attach_hook(framework: str, _module: ModuleType) -> None:
     _attached_hooks.enter_context(load_hook(framework).attach(dispatcher, everywhere=True))
     atexit.register(_attached_hooks.close)
-    tally.unattached_hooks.discard(framework)
+    tally.add_fact("used hook", framework)
 
 
+@uninterrupted
 def _patch_module(target: str, pattern: str, module: ModuleType) -> None:
     """Turn what matches the pattern into ops. `conv*` matches functions, and `Conv*.forward` matches methods."""
     class_pattern, _, function_pattern = pattern.rpartition(".")
@@ -54,7 +55,7 @@ def _patch_module(target: str, pattern: str, module: ModuleType) -> None:
         for name, value in _matching_members(owner, function_pattern).items():
             if _is_patchable(value, module, is_method=bool(class_pattern), is_named=name == function_pattern):
                 setattr(owner, name, op(f"{owner_name}.{name}")(value))
-                tally.unmatched_patches.discard(target)
+                tally.add_fact("used patch", target)
 
 
 def _matching_classes(module: ModuleType, pattern: str) -> dict[str, Any]:

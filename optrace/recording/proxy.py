@@ -9,6 +9,7 @@ import wrapt
 
 from optrace.model.op import Op
 from optrace.recording.dispatcher import Dispatcher
+from optrace.recording.wrapping.compiled_ops import is_being_compiled, note_compiled
 from optrace.runtime import stack
 
 
@@ -29,6 +30,9 @@ class OpProxy(wrapt.BaseObjectProxy[Any]):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not stack.is_capture_on:
+            return self.__wrapped__(*args, **kwargs)
+        if is_being_compiled():
+            note_compiled(self._self_spec.name)
             return self.__wrapped__(*args, **kwargs)
         return self._self_dispatcher.call(self._self_spec, self.__wrapped__, args, kwargs, sys._getframe().f_back)
 

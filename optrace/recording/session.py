@@ -9,7 +9,9 @@ from weakref import WeakSet
 
 from optrace.model.mask import Mask, MaskChoice
 from optrace.model.op import Op
-from optrace.recording import identity, notices
+from optrace.recording import identity, notices, shared_tally
+from optrace.recording.isolation.uninterrupted import uninterrupted
+from optrace.recording.losses import report_unseen
 from optrace.recording.settings import Settings
 from optrace.recording.tally import tally
 
@@ -35,29 +37,41 @@ class Session:
         self.choices: dict[str, MaskChoice] = {}  # the results of `choose`, by op name
         self.observers: ObserverGroup | None = None  # until `load_observers` is called
         self._mask = Mask(settings.ops)
+        self._compiled_ops: set[str] = set()  # those that have been reported
         self._lock = threading.Lock()
         _sessions.add(self)
         if settings.mode:
-            identity.run_name()  # fixes the name, so that forked children share it
+            # These fix the run's name and its leader, so that forked children share them.
+            identity.run_name()
+            shared_tally.join_run()
             notices.send_to(settings.log)
             tally.add_settings(settings)
 
+    @uninterrupted
     def choose(self, op: Op) -> MaskChoice:
         """Decide whether the op's calls are recorded, and keep the answer in `choices`."""
         is_eligible = self.is_active and (not op.on_request or self._is_named_by_mask(op))
         choice = self._mask.choose(op.name) if is_eligible else _NOT_SELECTED
         self.choices[op.name] = choice
-        tally.called_ops.add(op.name)
+        tally.add_fact("called op", op.name)
         return choice
 
     def _is_named_by_mask(self, op: Op) -> bool:
         entry = self._mask.entry_for(op.name)
         return entry is not None and not entry.is_pattern
 
+    @uninterrupted
     def note_unseen(self, what: str) -> None:
         """Count one call that ran where no observer could see it."""
-        if self.settings.mode:
-            tally.unseen_calls[what] += 1
+        report_unseen(self.settings, what)
+
+    def note_compiled_op(self, name: str, is_nested: bool) -> None:
+        """Report, once, an op that runs inside `torch.compile`, if its calls would otherwise be recorded."""
+        choice = self.choices.get(name) or self.choose(Op(name))
+        is_wanted = choice.selected and (not is_nested or choice.by_name or self.settings.internal)
+        if is_wanted and name not in self._compiled_ops:
+            self._compiled_ops.add(name)
+            report_unseen(self.settings, f"{name} inside torch.compile", name)
 
     def load_observers(self) -> ObserverGroup:
         """Create the observers if they do not exist yet, and return them.
@@ -69,6 +83,7 @@ class Session:
 
         with self._lock:
             if self.observers is None:
+                tally.open_file()
                 self.observers = ObserverGroup(self.settings, self.extra_observers)
             return self.observers
 

@@ -1,40 +1,62 @@
-"""The summary that a process gives as it exits: what it recorded, what it missed, and which command to run next."""
+"""The summary at the end of a run: what it recorded, what it missed, and which command to run next.
+
+The run's leader, which is the process in which capture started, gives it for all of its child processes too.
+"""
 
 import atexit
 import os
 import shlex
+from collections import Counter
+from contextlib import suppress
 
 from optrace.model.errors import did_you_mean
 from optrace.model.mask import Mask
-from optrace.recording import identity, notices
+from optrace.recording import identity, notices, shared_tally
 from optrace.recording.tally import tally
+from optrace.recording.wrapping.compiled_ops import report_compiled_runs
 
 _MOST_LISTED_FOLDERS = 5
 
 
 def cancel() -> None:
     """Forget the capture so far, so that the process gives no summary of it."""
-    tally.settings.clear()
-    tally.reset_counts()
+    tally.forget_all()
     notices.send_to(None)
 
 
 def _give_summary() -> None:
-    """Give the summary, unless capture was never on or this is a child that called no op, such as a pool's manager."""
-    if not tally.settings or not (tally.called_ops or identity.is_first_process()):
+    """Give the summary, unless capture was never on or the leader speaks for this process."""
+    if not tally.settings:
         return
+    report_compiled_runs()
+    if shared_tally.is_leader():
+        for entries in shared_tally.collect_from_children():
+            tally.add_child(entries)
+    elif (tally.file and tally.file.is_awaited()) or not tally.facts("called op"):
+        return
+    if not tally.calls:
+        _log_empty_run()
     folders = _existing_folders()
     lines = [_headline(folders), *_lines_on_losses(), *_lines_on_unused_options()]
     if next_step := _next_step(folders):
         lines.append(f"next: {next_step}")
-    dropped = dict(tally.dropped_calls + tally.calls_without_values)
+    dropped = dict(Counter(tally.dropped_calls) + Counter(tally.calls_without_values))
     notices.say("summary", "\n  ".join(lines), calls=tally.calls, cases=tally.cases, dropped=dropped)
+
+
+def _log_empty_run() -> None:
+    """Leave an empty call log in each folder that has older runs, so that no command takes one of them for this run."""
+    for settings in tally.settings:
+        if settings.writes_cases and os.path.isdir(settings.folder):
+            from optrace.recording.observers.call_writer import folder_for  # imports NumPy
+
+            with suppress(OSError):
+                folder_for(settings).open_log()
 
 
 def _existing_folders() -> list[str]:
     """Return the last few folders that capture was directed to and that exist."""
-    folders = dict.fromkeys(settings.folder for settings in tally.settings)
-    return [folder for folder in folders if os.path.isdir(folder)][-_MOST_LISTED_FOLDERS:]
+    return [folder for folder in tally.facts("folder") if os.path.isdir(folder)][-_MOST_LISTED_FOLDERS:]
 
 
 def _headline(folders: list[str]) -> str:
@@ -43,7 +65,7 @@ def _headline(folders: list[str]) -> str:
         return f"recorded {_counted(tally.calls, 'call')} as {_counted(tally.cases, 'case')}{where}"
     if tally.calls:
         return f"logged {_counted(tally.calls, 'call')}"
-    return "recorded no calls in this process"
+    return "recorded no calls"
 
 
 def _lines_on_losses() -> list[str]:
@@ -59,16 +81,24 @@ def _lines_on_losses() -> list[str]:
 
 def _lines_on_unused_options() -> list[str]:
     """Return a line for each mask entry, patch and hook that had no effect."""
-    ops = tally.called_ops
+    ops = set(tally.facts("called op"))
     lines = []
-    for name in dict.fromkeys(name for settings in tally.settings for name in Mask(settings.ops).unmatched(ops)):
+    for name in dict.fromkeys(name for mask in tally.facts("mask") for name in Mask(mask).unmatched(ops)):
         if name != "all":
             lines.append(f"the mask entry {name!r} matched no op{did_you_mean(name, ops)}")
-    for target in sorted(tally.unmatched_patches):
+    for target in _unused_patches():
         lines.append(f"the patch {target!r} matched no function")
-    for framework in sorted(tally.unattached_hooks):
-        lines.append(f"the hook saw nothing: this process never imported {framework}")
+    for framework in _unused_hooks():
+        lines.append(f"the hook saw nothing: the program never imported {framework}")
     return lines
+
+
+def _unused_patches() -> list[str]:
+    return sorted(set(identity.read_list(identity.PATCHES_VARIABLE)) - set(tally.facts("used patch")))
+
+
+def _unused_hooks() -> list[str]:
+    return sorted(set(identity.read_list(identity.HOOKS_VARIABLE)) - set(tally.facts("used hook")))
 
 
 def _next_step(folders: list[str]) -> str | None:
@@ -77,7 +107,7 @@ def _next_step(folders: list[str]) -> str | None:
         return f"optrace ls {shlex.quote(folders[-1])}"
     if tally.calls and log_path:
         return f"optrace log {shlex.quote(log_path)}"
-    if not (tally.called_ops or tally.unattached_hooks or tally.unmatched_patches):
+    if not (tally.facts("called op") or tally.unseen_calls or _unused_hooks() or _unused_patches()):
         return "decorate a function with @optrace.op, or use optrace run --hook torch"
     return None
 

@@ -1,10 +1,35 @@
-"""Counts of what this process has recorded and missed, for the summary at exit."""
+"""Counts of what this process has recorded and missed, for the summary at exit.
+
+A child process also writes them to a file, from which the run's leader adds them to its own: see `shared_tally`.
+"""
 
 import os
 from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, Literal, TypeAlias, cast
 
+from optrace.recording import shared_tally
 from optrace.recording.settings import Settings
+from optrace.recording.shared_tally import TallyEntry, TallyFile
 from optrace.runtime.bounded_cache import BoundedCache
+
+# A "called op" need not have been recorded. A "used patch" found a function, and a "used hook" saw its framework load.
+FactKind: TypeAlias = Literal["folder", "mask", "called op", "used patch", "used hook"]
+
+# Processes often write the same cases, so a child names its first ones for the leader to count once.
+_MOST_NAMED_CASES = 1000
+
+
+class _SharedCounts(Counter[str]):
+    """Counts of one kind, by name, each change of which also goes to the process's file if it has one."""
+
+    kind: str
+
+    def __setitem__(self, name: str, count: int) -> None:
+        super().__setitem__(name, count)
+        if file := tally.open_file():
+            file.counter(self.kind, name)[0] = count
 
 
 class Tally:
@@ -12,28 +37,99 @@ class Tally:
 
     def __init__(self) -> None:
         self.settings: dict[Settings, None] = {}  # an ordered set of those that capture ran with; the latest is last
-        self.called_ops: set[str] = set()  # recorded or not
-        self.unmatched_patches: set[str] = set()  # `--patch` targets that have found no function
-        self.unattached_hooks: set[str] = set()  # `--hook` frameworks that have not been imported
+        self._facts: dict[tuple[FactKind, str], None] = {}  # an ordered set
         self.reset_counts()
 
     def reset_counts(self) -> None:
-        self.calls = 0
+        self.file: TallyFile | None = None
+        self._has_tried_file = False
+        self.call_counter: Any = [0]  # one integer, which is in the file's memory once there is a file
         self.cases = 0
-        self.calls_without_values: Counter[str] = Counter()  # by reason
-        self.dropped_calls: Counter[str] = Counter()  # by cause
-        self.unseen_calls: Counter[str] = Counter()  # by a description of what could not be seen
+        self._counts_by_kind: dict[str, Counter[str]] = {}
+        self.calls_without_values = self._add_counts("without values")  # by reason
+        self.dropped_calls = self._add_counts("dropped")  # by cause
+        self.unseen_calls = self._add_counts("unseen")  # by a description of what could not be seen
         self._recent_case_ids: BoundedCache[str, None] = BoundedCache(1 << 16)
 
+    def _add_counts(self, kind: str) -> Counter[str]:
+        counts = self._counts_by_kind[kind] = _SharedCounts()
+        counts.kind = kind
+        return counts
+
+    @property
+    def calls(self) -> int:
+        return int(self.call_counter[0])
+
+    def forget_all(self) -> None:
+        self.settings.clear()
+        self._facts.clear()
+        self.reset_counts()
+
+    def open_file(self) -> TallyFile | None:
+        """Return the process's file, which is made on first use. There is none in the leader, or if it has ended."""
+        if not self._has_tried_file:
+            self._has_tried_file = True
+            if self.settings and not shared_tally.is_leader() and shared_tally.is_leader_running():
+                with suppress(OSError):  # the process then gives a summary of its own
+                    self._start_file(TallyFile())
+        return self.file
+
+    def _start_file(self, file: TallyFile) -> None:
+        self.file = file
+        counter = file.counter("calls", "")
+        counter[0] = self.calls
+        self.call_counter = counter
+        for kind, name in list(self._facts):
+            file.add_fact(kind, name)
+
     def add_settings(self, settings: Settings) -> None:
+        if not self.settings:
+            self._has_tried_file = False
         self.settings.pop(settings, None)
         self.settings[settings] = None
+        self._facts.pop(("folder", settings.folder), None)  # the latest folder comes last
+        self._keep_fact("folder", settings.folder)
+        self._keep_fact("mask", settings.ops)
+
+    def add_fact(self, kind: FactKind, name: str) -> None:
+        """Note a fact that the summary needs even if this process records no call."""
+        self.open_file()
+        self._keep_fact(kind, name)
+
+    def _keep_fact(self, kind: FactKind, name: str) -> None:
+        if (kind, name) not in self._facts:
+            self._facts[kind, name] = None
+            if self.file:
+                self.file.add_fact(kind, name)
+
+    def facts(self, kind: FactKind) -> list[str]:
+        """Return the names that were noted with this kind, oldest first."""
+        return [name for fact_kind, name in list(self._facts) if fact_kind == kind]
 
     def count_case(self, case_id: str) -> None:
         """Count a case that was written. It counts once, even if several `capture` blocks write it."""
-        if case_id not in self._recent_case_ids:
-            self.cases += 1
+        if case_id in self._recent_case_ids:
+            return
         self._recent_case_ids.put(case_id, None)
+        self.cases += 1
+        if self.file and self.cases <= _MOST_NAMED_CASES:
+            self.file.add_fact("case", case_id)
+        elif self.file:
+            self.file.counter("other cases", "")[0] += 1
+
+    def add_child(self, entries: Iterable[TallyEntry]) -> None:
+        """Add what a child process wrote to its file."""
+        for kind, name, number in entries:
+            if kind == "calls":
+                self.call_counter[0] += number
+            elif kind == "case":
+                self.count_case(name)
+            elif kind == "other cases":
+                self.cases += number
+            elif kind in self._counts_by_kind:
+                self._counts_by_kind[kind][name] += number
+            else:
+                self._keep_fact(cast("FactKind", kind), name)
 
 
 tally = Tally()

@@ -24,6 +24,7 @@ from optrace.model.nodes import MAPPINGS, MAX_DEPTH, SEQUENCES, mapping_step
 from optrace.model.record import Node
 from optrace.runtime import adapters
 from optrace.runtime.names import qualified_name
+from optrace.runtime.stack import call_back
 from optrace.runtime.types import TypeInfo, add_to_type_cache, codecs, type_cache
 
 Key: TypeAlias = Any
@@ -111,7 +112,7 @@ def _choose_key_maker(cls: type, info: TypeInfo) -> KeyMaker:
     """Return the function that makes keys for instances of a class. For a tensor class, also set `info.locate`."""
     if cls in codecs:
         codec = codecs[cls]
-        return lambda walk, value: walk.container_key(value, [codec.flatten(value)], "type", codec.name)
+        return lambda walk, value: walk.container_key(value, [call_back(codec.flatten, value)], "type", codec.name)
     if cls in _KEY_MAKERS:
         return _KEY_MAKERS[cls]
     if adapter := adapters.adapter_of(cls):

@@ -20,7 +20,16 @@ def op_of_function(function: Any, name: str | None = None) -> Op:
         source=source,
         parameters=tuple(parameter.name for parameter in parameters if parameter.kind in _POSITIONAL_KINDS),
         defaults={p.name: p.default for p in parameters if p.default is not inspect.Parameter.empty},
+        class_name=_defining_class_name(function),
     )
+
+
+def _defining_class_name(function: Any) -> str | None:
+    """Return the qualified name of the class in whose body a Python function was defined, if there is one."""
+    if not inspect.isfunction(inspect.unwrap(function)):
+        return None
+    scope: str = getattr(function, "__qualname__", "").rpartition(".")[0]
+    return scope if scope and not scope.endswith("<locals>") else None
 
 
 def parameters_of(function: Any) -> Mapping[str, inspect.Parameter]:

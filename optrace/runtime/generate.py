@@ -53,7 +53,8 @@ def default_distribution(record: Record, tensor: Tensor) -> Uniform:
     # Integers are often indices, so stay below every size that they might index.
     float_inputs = [other for other in record.tensors.values() if DTYPES[other.dtype].inexact]
     sizes = [size for other in float_inputs for size in other.shape if size > 1]
-    return Uniform(0, min([*sizes, _INTEGER_LIMIT]))
+    value_bits = dtype.bits - 1 if dtype.kind == "int" else dtype.bits  # a larger value would wrap around
+    return Uniform(0, min([*sizes, _INTEGER_LIMIT, 2**value_bits]))
 
 
 def _draw_tensor(sample: Callable[[int], Array], tensor: Tensor) -> Array:

@@ -6,7 +6,7 @@ block. Sessions and frames are defined in a higher layer, so their type here is 
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -24,12 +24,25 @@ block_session: ContextVar[Any] = ContextVar("optrace.block_session")
 top_frame: ContextVar[Any] = ContextVar("optrace.top_frame", default=None)
 
 _open_blocks = 0
-_lock = threading.Lock()
+_lock = threading.RLock()  # a signal handler may change the mode while its thread has the lock
 
 
 def current_session() -> Any:
     """Return the session that gets the calls of this thread or task, or None."""
     return block_session.get(process_session)
+
+
+def running_frame() -> Any:
+    """Return the frame of the innermost op that is still running in this thread or task, or None."""
+    frame = top_frame.get()
+    while frame is not None and frame.is_done:
+        frame = frame.parent
+    return frame
+
+
+def call_back(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function that the program gave to optrace. It may block, so signals and forks do not wait for it."""
+    return function(*args, **kwargs)
 
 
 def set_process_session(session: Any) -> None:
@@ -71,7 +84,7 @@ def _update_capture_flag(added_blocks: int = 0) -> None:
 def _renew_lock() -> None:
     """Give a forked child a new lock, since another thread of the parent may have held the old one."""
     global _lock
-    _lock = threading.Lock()
+    _lock = threading.RLock()
 
 
 os.register_at_fork(after_in_child=_renew_lock)

@@ -12,7 +12,7 @@ from types import MemberDescriptorType, ModuleType
 from typing import Any, NoReturn
 
 from optrace.model.errors import Unsupported
-from optrace.model.nodes import mapping_items, tag_of
+from optrace.model.nodes import WITHHELD_CREDENTIAL, WITHHELD_TEXT, mapping_items, tag_of
 from optrace.model.record import Node
 from optrace.runtime import adapters
 from optrace.runtime.names import find_by_name
@@ -33,6 +33,7 @@ class Missing:
 
     __getattr__ = __call__ = __getitem__ = __iter__ = __len__ = __bool__ = __eq__ = __float__ = _decline
     __enter__ = __exit__ = __index__ = __contains__ = __array__ = __format__ = __str__ = _decline
+    __add__ = __radd__ = __mod__ = __lt__ = __gt__ = __hash__ = __fspath__ = _decline
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,8 @@ class ArgumentBuilder:
             case "tensor":
                 return self.tensors[value]
             case "dict" | "ordered_dict":
-                items = ((self(key), self(item)) for key, item in mapping_items(value))
+                build_key = replace(self, lenient=False)  # a look-up would miss a placeholder without using it
+                items = ((build_key(key), self(item)) for key, item in mapping_items(value))
                 return dict(items) if tag == "dict" else OrderedDict(items)
             case "name":
                 return find_by_name(value, self.modules)
@@ -78,6 +80,8 @@ class ArgumentBuilder:
                 return self._build_custom_type(value, node["value"])
             case "unknown":
                 raise Unsupported(f"a {value} was not recorded; optrace.register_type can teach it")
+            case "omitted" if value in (WITHHELD_CREDENTIAL, WITHHELD_TEXT):
+                raise Unsupported(f"the call needs a {value}; optrace.Arg(real=True) keeps it")
             case "omitted":
                 raise Unsupported(f"the value of a returned {value} was not kept")
         return _CONVERTERS[tag](self(value))

@@ -82,3 +82,28 @@ def test_methods_replay():
     assert [verdicts[f"Scaler.{name}"]["status"] for name in ("apply", "named", "plain")] == ["pass"] * 3
     assert verdicts["Scaler.locked"]["status"] == "skipped"
     assert "lock was not recorded" in verdicts["Scaler.locked"]["reason"]
+
+
+def test_a_method_may_name_its_instance_anything():
+    program = """
+        import numpy as np, optrace
+
+        class Scale:
+            def __init__(self): self.by = np.full(2, 3.0)
+
+            @optrace.op
+            def named(this, x): return x * this.by
+
+            @optrace.op
+            def starred(*args): return args[1] * args[0].by
+
+            @staticmethod
+            @optrace.op
+            def static(generator): return generator.random()
+
+        if __name__ == "__main__":
+            Scale().named(np.ones(2)), Scale().starred(np.ones(2)), Scale.static(np.random.default_rng(0))
+    """
+    python(write("program.py", program), GEN_CASE=2)
+    verdicts = {row["op"]: row["status"] for row in rows("replay", "--impl", "program.py")}
+    assert verdicts == {"Scale.named": "pass", "Scale.starred": "pass", "Scale.static": "skipped"}

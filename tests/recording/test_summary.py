@@ -1,6 +1,9 @@
 """The summary at exit."""
 
+from pathlib import Path
+
 from recording_support import run_program
+from support import python
 
 
 def test_the_summary_names_misses_and_the_next_command():
@@ -8,3 +11,9 @@ def test_the_summary_names_misses_and_the_next_command():
     assert "recorded 3 calls as 1 case" in summary
     assert "'outr' matched no op (did you mean outer" in summary
     assert "next: optrace ls" in summary
+
+
+def test_a_run_without_calls_is_not_mistaken_for_an_older_one():
+    run_program(GEN_CASE=1)
+    assert "recorded no calls" in python("-c", "import optrace", GEN_CASE=1).stderr
+    assert len(list(Path("gen_case").glob("calls-*"))) == 2

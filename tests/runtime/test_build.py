@@ -58,7 +58,7 @@ def test_random_numpy_views_of_one_buffer(specs, encoding, seed):
 @given(st.data(), st.sampled_from(ENCODINGS), st.integers(0, 2**32))
 def test_random_torch_views_of_one_buffer(data, encoding, seed):
     torch = pytest.importorskip("torch")
-    names = sorted(name for name in DTYPES if hasattr(torch, name) and "int4" not in name)
+    names = sorted(name for name in DTYPES if hasattr(torch, name) and DTYPES[name].bits >= 8)
     memory = torch.tensor(np.random.default_rng(seed).integers(0, 256, BUFFER, np.uint8))
     specs = data.draw(st.lists(views(names, st.integers(0, 9)), min_size=1, max_size=3))
     tensors = [memory.view(getattr(torch, name)).as_strided(*place) for name, *place in specs]

@@ -13,6 +13,7 @@ from optrace.model.record import Outcome, Tensor, Values
 from optrace.recording import notices
 from optrace.recording.observers.value_policy import CaseLimit, ValuePolicy
 from optrace.recording.settings import Settings
+from optrace.recording.signature.caches import SignatureCache
 from optrace.recording.signature.reader import TensorReader
 from optrace.recording.signature.signatures import ChangedInputs, OutputSignature, Signature
 from optrace.recording.tally import tally
@@ -60,7 +61,7 @@ class CaseWriter:
         self._policy = ValuePolicy(settings)
         self._limit = None if settings.limit is None else CaseLimit(settings.dir, settings.limit)
         self._written_ids: BoundedCache[str, str] = BoundedCache(32768)  # by the head's digest, and by the id itself
-        self._bare_cases: BoundedCache[Signature, OpenCase] = BoundedCache(4096)
+        self._bare_cases: SignatureCache[Signature, OpenCase] = SignatureCache(4096)
 
     def begin(self, signature: Signature, inputs: list[Any]) -> OpenCase:
         """Begin a case with the values of these live tensors, or a bare case if a limit has been reached."""

@@ -17,8 +17,8 @@ from optrace.model.nodes import find_tagged, format_node
 from optrace.model.record import Node, Tensor
 from optrace.recording import identity
 from optrace.recording.observers.open_call import OpenCall
+from optrace.recording.signature.caches import SignatureCache
 from optrace.recording.signature.signatures import Signature, TensorTable
-from optrace.runtime.bounded_cache import BoundedCache
 from optrace.store.case_file import encode_json
 from optrace.store.log.entries import encode_lines
 from optrace.store.log.events import CalledEvent, RaisedEvent, ReturnedEvent
@@ -30,13 +30,13 @@ _ADDRESS_GAP: Any = Raw(b"\0")  # never occurs in JSON
 class JsonEventWriter:
     """A `CallObserver` that appends JSON lines to the GEN_CASE_LOG file. Its state for a call is the op's name."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, max_bytes: int | None) -> None:
         from optrace.recording import json_log  # structlog is slow to import
 
-        self._file = json_log.open_log(path)
+        self._file = json_log.open_log(path, max_bytes)
         self._pid = os.getpid()
-        self._input_templates: BoundedCache[Signature, tuple[Raw, bytes]] = BoundedCache(_CACHED_TEMPLATES)
-        self._output_templates: BoundedCache[TensorTable, bytes] = BoundedCache(_CACHED_TEMPLATES)
+        self._input_templates: SignatureCache[Signature, tuple[Raw, bytes]] = SignatureCache(_CACHED_TEMPLATES)
+        self._output_templates: SignatureCache[TensorTable, bytes] = SignatureCache(_CACHED_TEMPLATES)
         json_log.log_event(path, "start", run=identity.run_name(), rank=identity.rank(), time=time_ns())
 
     def begin(self, call: OpenCall) -> str:
@@ -75,7 +75,7 @@ class TextEventWriter:
     """A `CallObserver` that prints lines of text to stderr. Its state for a call is the words that identify it."""
 
     def __init__(self) -> None:
-        self._templates: BoundedCache[TensorTable, str] = BoundedCache(2 * _CACHED_TEMPLATES)
+        self._templates: SignatureCache[TensorTable, str] = SignatureCache(2 * _CACHED_TEMPLATES)
 
     def begin(self, call: OpenCall) -> str:
         signature = call.signature

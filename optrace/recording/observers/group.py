@@ -20,7 +20,7 @@ def _observers_for(settings: Settings) -> list[CallObserver[Any]]:
     """Return those of optrace's own observers that the settings ask for."""
     observers: list[CallObserver[Any]] = []
     if settings.mode == 3:
-        observers.append(JsonEventWriter(settings.log) if settings.log else TextEventWriter())
+        observers.append(JsonEventWriter(settings.log, settings.max_bytes) if settings.log else TextEventWriter())
     if settings.writes_cases:
         observers.append(CallWriter(settings))
     return observers
@@ -31,7 +31,8 @@ class ObserverGroup:
 
     def __init__(self, settings: Settings, extra_observers: Iterable[CallObserver[Any]]) -> None:
         self._observers = (*_observers_for(settings), *extra_observers)
-        self._waits_for_devices = settings.sync
+        self._settings = settings
+        self._keeps_all_values = settings.mode == 2
 
     def begin(
         self,
@@ -59,12 +60,13 @@ class ObserverGroup:
         call.file = "" if caller is None else caller.f_code.co_filename
         call.line = 0 if caller is None else caller.f_lineno or 0
         call.module = module
-        call.waits_for_devices = self._waits_for_devices
+        call.settings = self._settings
         call.stored_tensors = None
         call.observer_states = []
         call.raised = None
 
-        signature = call.signature = signature_of(op, args, kwargs, params, call)
+        keeps_texts = self._keeps_all_values or choice.with_values
+        signature = call.signature = signature_of(op, args, kwargs, params, call, keeps_texts)
         # Without aliasing each tensor occurs once, and a copy is quicker than picking.
         call.input_addresses = signature.pick(call.addresses) if signature.has_aliasing else call.addresses.copy()
         # Until an observer keeps the call's values, nothing that describes its end may quote them.

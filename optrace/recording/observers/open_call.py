@@ -11,6 +11,8 @@ from traceback import format_exception_only
 from typing import Any, Protocol, TypeVar
 
 from optrace.model.mask import MaskChoice
+from optrace.recording.settings import Settings
+from optrace.recording.signature.credentials import hide_credentials
 from optrace.recording.signature.signatures import OutputSignature, Signature
 from optrace.recording.tally import tally
 from optrace.runtime import adapters
@@ -48,9 +50,25 @@ class OpenCall(ArgumentWalk):
     """
 
     __slots__ = (
-        "args", "choice", "file", "function", "input_addresses", "keeps_values", "kwargs", "line", "module", "number",
-        "observer_states", "output_addresses", "outputs", "parent_number", "raised", "result", "signature",
-        "stored_tensors", "waits_for_devices",
+        "args",
+        "choice",
+        "file",
+        "function",
+        "input_addresses",
+        "keeps_values",
+        "kwargs",
+        "line",
+        "module",
+        "number",
+        "observer_states",
+        "output_addresses",
+        "outputs",
+        "parent_number",
+        "raised",
+        "result",
+        "settings",
+        "signature",
+        "stored_tensors",
     )  # fmt: skip
 
     # These are set before the observers' `begin`.
@@ -65,7 +83,7 @@ class OpenCall(ArgumentWalk):
     file: str  # of the call site; empty if that is unknown
     line: int
     module: str  # the place in the model, such as "layers.3.mlp"
-    waits_for_devices: bool  # GEN_CASE_SYNC: a fault that a device reports counts as raised by this call
+    settings: Settings  # of the session that records the call
     keeps_values: bool  # whether the input values go to disk: see `mark_values_kept`
     stored_tensors: StoredTensors | None  # see `track_stored_tensors`
     observer_states: list[tuple[CallObserver[Any], Any]]  # what each observer's `begin` returned
@@ -101,7 +119,10 @@ class OpenCall(ArgumentWalk):
     def describe_error(self) -> str:
         """Return the exception's type. Its message may quote the data, so it is added only where values are kept."""
         assert self.raised is not None
-        text = "".join(format_exception_only(self.raised)).strip() if self.keeps_values else type(self.raised).__name__
+        if not self.keeps_values:
+            return type(self.raised).__name__
+        text = "".join(format_exception_only(self.raised)).strip()
+        text = hide_credentials(text, self.signature.withholder.credentials)
         return text[:_LONGEST_ERROR].encode(errors="replace").decode()
 
     def end(self, result: Any, raised: BaseException | None) -> Any:
@@ -110,7 +131,7 @@ class OpenCall(ArgumentWalk):
         try:
             self.result = result
             self.raised = raised
-            if self.waits_for_devices and raised is None:
+            if self.settings.sync and raised is None:  # a fault that a device reports counts as raised by this call
                 self.raised = self._wait_for_devices()
             if self.raised is None:
                 stored = None if self.stored_tensors is None else self.stored_tensors.stored()
@@ -121,7 +142,7 @@ class OpenCall(ArgumentWalk):
         except BaseException:
             self.abandon(waiting)
             raise
-        tally.calls += 1
+        tally.call_counter[0] += 1
         return self.result
 
     def abandon(self, waiting: Iterable[tuple[CallObserver[Any], Any]]) -> None:

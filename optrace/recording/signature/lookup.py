@@ -12,17 +12,19 @@ from typing import Any, TypeAlias
 from optrace.model.op import Hints, Op
 from optrace.model.protocols import Stateful
 from optrace.recording.signature.aliasing import AliasFinder, Aliasing
+from optrace.recording.signature.caches import SignatureCache, make_room_for
 from optrace.recording.signature.signatures import CallKey, Signature
 from optrace.runtime import adapters
 from optrace.runtime.adapters import describe
-from optrace.runtime.bounded_cache import BoundedCache
 from optrace.runtime.flatten import ArgumentWalk, SelfArgument, Verbatim
+from optrace.runtime.stack import call_back
 
 # The first fields of a `CallKey`, or all of them. Every call makes one, and a plain tuple is quicker to make.
 _KeyFields: TypeAlias = tuple[Any, ...]
 
-# What tells the signatures of a family apart: the aliasing, and a snapshot of the frameworks' settings.
-_Circumstances: TypeAlias = tuple[Aliasing, Hashable]
+# What tells the signatures of a family apart: the aliasing, a snapshot of the frameworks' settings, and whether the
+# texts inside objects are kept.
+_Circumstances: TypeAlias = tuple[Aliasing, Hashable, bool]
 
 
 class _CallFamily:
@@ -38,12 +40,17 @@ class _CallFamily:
         self.latest: tuple[_Circumstances | None, Signature | None] = (None, None)
 
 
-_families: BoundedCache[_KeyFields, _CallFamily] = BoundedCache(4096)
-_signatures: BoundedCache[tuple[_CallFamily, _Circumstances], Signature] = BoundedCache(4096)
+_families: SignatureCache[_KeyFields, _CallFamily] = SignatureCache(4096)
+_signatures: SignatureCache[tuple[_CallFamily, _Circumstances], Signature] = SignatureCache(4096)
 
 
 def signature_of(
-    op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], params: Mapping[str, Any] | None, walk: ArgumentWalk
+    op: Op,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    params: Mapping[str, Any] | None,
+    walk: ArgumentWalk,
+    keeps_texts: bool,
 ) -> Signature:
     """Return the signature of a call, and collect its input tensors in `walk`."""
     if op.has_plain_arguments and not kwargs and not params:
@@ -51,7 +58,7 @@ def signature_of(
     else:
         key = _full_key(op, args, kwargs, params, walk)
     family = _families.get(key) or _families.put(key, _CallFamily(op, walk))
-    circumstances = (family.finder.find(walk.tensors, walk.addresses), family.take_snapshot())
+    circumstances = (family.finder.find(walk.tensors, walk.addresses), family.take_snapshot(), keeps_texts)
     latest_circumstances, signature = family.latest
     if signature is None or circumstances != latest_circumstances:  # comparing is quicker than hashing
         signature = _signatures.get((family, circumstances)) or _add_signature(key, family, circumstances)
@@ -60,12 +67,15 @@ def signature_of(
 
 
 def _add_signature(key: _KeyFields, family: _CallFamily, circumstances: _Circumstances) -> Signature:
-    aliasing, _ = circumstances
+    aliasing, _, keeps_texts = circumstances
     state = {}
     for name, framework in family.frameworks.items():
         if settings := framework.state():
             state[name] = settings
-    return _signatures.put((family, circumstances), Signature(CallKey(*key), family.finder, aliasing, state))
+    make_room_for(key)
+    _families.put(key, family)  # making room may have dropped it
+    signature = Signature(CallKey(*key), family.finder, aliasing, state, keeps_texts)
+    return _signatures.put((family, circumstances), signature)
 
 
 def _full_key(
@@ -76,7 +86,7 @@ def _full_key(
     if not op.has_plain_arguments:
         hints = op.hints
         if callable(hints):
-            hints = hints(*args, **kwargs)
+            hints = call_back(hints, *args, **kwargs)
             hint_items = tuple(hints.items())
         args, kwargs = _recorded_arguments(op, hints, args, kwargs)
     param_keys = tuple(zip(params, ArgumentWalk().keys(params.values()), strict=True)) if params else ()
@@ -92,7 +102,7 @@ def _recorded_arguments(
         named_args = (placeholders.get(name, value) for name, value in zip(op.parameters, args, strict=False))
         args = (*named_args, *args[len(op.parameters) :])
         kwargs = {name: placeholders.get(name, value) for name, value in kwargs.items()}
-    if op.is_method and args:
+    if args and op.is_called_on(args[0]):
         args = (SelfArgument(args[0]), *args[1:])
     return args, kwargs
 

@@ -14,9 +14,12 @@ from optrace.model.nodes import leaves, tag_of
 from optrace.model.op import Arg, Op
 from optrace.model.record import FORMAT, Node, Outcome, Record, Tensor, positional_names
 from optrace.recording.signature.aliasing import AliasFinder, Aliasing
+from optrace.recording.signature.caches import SignatureCache, make_room_for
+from optrace.recording.signature.credentials import without_credentials
 from optrace.recording.signature.naming import TensorNamer
 from optrace.recording.signature.reader import TensorReader
-from optrace.runtime.adapters import describe
+from optrace.recording.signature.withholding import Withholder
+from optrace.runtime.adapters import describe, is_tracer
 from optrace.runtime.bounded_cache import BoundedCache
 from optrace.runtime.flatten import ArgumentWalk, Key, to_node
 from optrace.runtime.stored_tensors import container_arguments
@@ -25,7 +28,7 @@ from optrace.store.case_file import CaseTemplate, render_head, render_tail
 ChangedInputs: TypeAlias = tuple[tuple[str, Tensor], ...]  # each one's name, and its description after the call
 
 _ALWAYS_CHECKED_BYTES = 1 << 20  # schemas miss some writes to running statistics, and checking small inputs is cheap
-_TAGS_OF_NON_DATA = {"tensor", "unknown", "name", "object", "enum", "namedtuple"}
+_TAGS_OF_NON_DATA = {"tensor", "unknown", "omitted", "name", "object", "enum", "namedtuple"}
 
 
 class CallKey(NamedTuple):
@@ -73,17 +76,25 @@ class TensorTable:
 class Signature(TensorTable):
     """The op and the inputs of a call. `state` has the settings of each framework, such as autocast."""
 
-    def __init__(self, key: CallKey, finder: AliasFinder, aliasing: Aliasing, state: dict[str, dict[str, Any]]) -> None:
+    def __init__(
+        self,
+        key: CallKey,
+        finder: AliasFinder,
+        aliasing: Aliasing,
+        state: dict[str, dict[str, Any]],
+        keeps_texts: bool,
+    ) -> None:
         op = self.op = key.op
         self.descriptions = finder.tensors  # one for each occurrence
         self.has_aliasing = bool(aliasing)
         hints = dict(key.hints) if callable(op.hints) else op.hints
         namer = self.namer = TensorNamer(op, hints, finder.tensors, aliasing)
         names = positional_names(op.parameters, len(key.args))
-        args = list(map(namer.name_tensors_in, key.args, names))
-        kwargs = {}
-        for name, value_key in zip(key.keyword_names, key.keyword_values, strict=True):
-            kwargs[name] = namer.name_tensors_in(value_key, name)
+        positional = list(zip(names, key.args, strict=True))
+        keywords = list(zip(key.keyword_names, key.keyword_values, strict=True))
+        withholder = self.withholder = Withholder(hints, keeps_texts, [*positional, *keywords, *key.params])
+        args = [namer.name_tensors_in(withholder.withhold(value, name), name) for name, value in positional]
+        kwargs = {name: namer.name_tensors_in(withholder.withhold(value, name), name) for name, value in keywords}
         super().__init__(namer)
         self.record = Record(
             FORMAT,
@@ -92,12 +103,12 @@ class Signature(TensorTable):
             names=op.parameters[: len(args)],
             args=args,
             kwargs=kwargs,
-            params=_params_of(key, names),
+            params=_params_of(key, names, withholder),
             state=state,
             criteria=op.criteria,
             random=op.random,
             uninitialised=op.uninitialised,
-            meta=msgspec.to_builtins(dict(op.meta), enc_hook=str) if op.meta else {},
+            meta=_meta_of(op),
             tensors=CaseTemplate.with_placeholders(self.tensors),
         )
         self.template = CaseTemplate(render_head(self.record))  # the text of a case up to its outcome
@@ -137,7 +148,7 @@ class Signature(TensorTable):
             return outputs
         variant = _outputs_by_aliasing.get((outputs, aliasing))
         if variant is None:
-            variant = OutputSignature(self, key, outputs.finder, aliasing)
+            variant = OutputSignature(self, key, outputs.finder, aliasing, outputs.is_traced)
             _outputs_by_aliasing.put((outputs, aliasing), variant)
         return variant
 
@@ -145,19 +156,22 @@ class Signature(TensorTable):
         input_count = len(self.descriptions)
         descriptions = [*self.descriptions, *map(describe, walk.tensors[input_count:])]
         finder = AliasFinder(descriptions, walk.addresses, input_count, not self.has_aliasing)
-        outputs = OutputSignature(self, key, finder, finder.find(walk.tensors, walk.addresses))
+        is_traced = any(map(is_tracer, walk.tensors))
+        outputs = OutputSignature(self, key, finder, finder.find(walk.tensors, walk.addresses), is_traced)
+        make_room_for(key)
         return _outputs_by_key.put((self, key), outputs)
 
 
 class OutputSignature(TensorTable):
     """One way in which the calls of a signature return: the result, and the tensors stored in the arguments."""
 
-    def __init__(self, inputs: Signature, key: Key, finder: AliasFinder, aliasing: Aliasing) -> None:
+    def __init__(self, inputs: Signature, key: Key, finder: AliasFinder, aliasing: Aliasing, is_traced: bool) -> None:
         (result_key, *stored_keys), stored_paths = key
         self.finder = finder
         self.aliasing = aliasing
+        self.is_traced = is_traced  # whether the call built a graph, as under `jax.jit`, and computed nothing
         namer = TensorNamer(inputs.op, inputs.namer.hints, finder.tensors, aliasing, inputs.namer)
-        self._result = namer.name_tensors_in(result_key, "result")
+        self._result = namer.name_tensors_in(inputs.withholder.withhold(result_key, "result"), "result")
         self._stored = {}
         for path, stored_key in zip(stored_paths, stored_keys, strict=True):
             self._stored[path] = namer.name_tensors_in(stored_key, path)
@@ -175,27 +189,36 @@ class OutputSignature(TensorTable):
 
 
 # The first outputs that were seen with each signature and key, and those that differ from them only in aliasing.
-_outputs_by_key: BoundedCache[Hashable, OutputSignature] = BoundedCache(4096)
-_outputs_by_aliasing: BoundedCache[Hashable, OutputSignature] = BoundedCache(4096)
+_outputs_by_key: SignatureCache[Hashable, OutputSignature] = SignatureCache(4096)
+_outputs_by_aliasing: SignatureCache[Hashable, OutputSignature] = SignatureCache(4096)
 
 
-def _params_of(key: CallKey, positional: tuple[str, ...]) -> dict[str, Node]:
+def _params_of(key: CallKey, positional: tuple[str, ...], withholder: Withholder) -> dict[str, Node]:
     """Return the defaults of the parameters that a call left out, and the params that a hook added."""
     params = {}
     for name, node in _data_defaults(key.op).items():
         if name not in positional and name not in key.keyword_names:
             params[name] = node
     for name, param_key in key.params:
-        params[name] = to_node(param_key)
+        params[name] = to_node(withholder.withhold(param_key, name))
     return params
 
 
 @lru_cache(4096)
+def _meta_of(op: Op) -> dict[str, Any]:
+    """Return the op's notes as JSON, without credentials."""
+    notes: dict[str, Any] = without_credentials(msgspec.to_builtins(dict(op.meta), enc_hook=str))
+    return notes
+
+
+@lru_cache(4096)
 def _data_defaults(op: Op) -> dict[str, Node]:
-    """Return the op's defaults that are plain data. For a sentinel or a function, an implementation has its own."""
+    """Return the op's defaults that are plain data. For any other, or a credential, an implementation has its own."""
     defaults = {}
-    for name, key in zip(op.defaults, ArgumentWalk().keys(op.defaults.values()), strict=True):
-        node = to_node(key)
+    keys = list(zip(op.defaults, ArgumentWalk().keys(op.defaults.values()), strict=True))
+    withholder = Withholder({} if callable(op.hints) else op.hints, True, keys)
+    for name, key in keys:
+        node = to_node(withholder.withhold(key, name))
         if not any(tag_of(leaf) in _TAGS_OF_NON_DATA for _, leaf in leaves(node)):
             defaults[name] = node
     return defaults

@@ -1,0 +1,146 @@
+"""Making the program's signal handlers wait while optrace works, as they wait while a C function runs.
+
+Python runs a handler between any two steps of the main thread. An exception that it raised inside optrace could be
+taken for a failure of the disk, even by the standard library, and could leave a case half written. So each handler
+is wrapped. The wrapper puts a signal aside if it arrives inside optrace, and optrace calls `run_waiting` whenever it
+hands control back to the program. The `signal` module still shows the program its own handlers.
+"""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Hashable
+from functools import partial, wraps
+from importlib import import_module
+from types import FrameType
+from typing import Any
+
+from optrace.recording.isolation.hook_exceptions import follow_out_of_hook
+from optrace.recording.isolation.places import CodePlace, place_of, runs_in
+
+# optrace may be stuck, say on a full pipe. A signal that has waited this long is handled when it arrives again.
+_LONGEST_WAIT_SECONDS = 3.0
+_SIGACTION_BYTES = 512  # more than C's `struct sigaction` takes on any system
+
+# `signal.signal` and `signal.getsignal` look their work up in this module on each call, however they were imported.
+_c_signal: Any = import_module("_signal")
+_set_handler = _c_signal.signal
+_get_handler = _c_signal.getsignal
+
+# What the main thread must do as soon as it leaves optrace. A signal's key is its number, so that repeats merge.
+waiting: dict[Hashable, Callable[[], object]] = {}
+
+_arrival_times: dict[int, float] = {}  # of the latest time that each signal began to wait
+_are_handlers_guarded = False
+
+
+class _GuardedHandler:
+    """A signal handler that runs the program's `handler` at once, or later if optrace is at work."""
+
+    def __init__(self, handler: Callable[[int, FrameType | None], object]) -> None:
+        self.handler = handler
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        place = place_of(frame)
+        if place is CodePlace.OPTRACE and not _is_overdue(number):
+            self._put_aside(number)
+            return
+        if place is CodePlace.OPTRACE:
+            waiting.pop(number, None)
+        try:
+            self.handler(number, frame)
+        except BaseException as error:
+            if place is not CodePlace.PROGRAM:  # optrace may catch the exception, so it is raised again afterwards
+                waiting["exception"] = partial(_raise, error)
+            else:
+                follow_out_of_hook(error, frame)
+            if error.__traceback__ is not None:
+                error.__traceback__ = error.__traceback__.tb_next  # the program's traceback does not show this frame
+            raise
+
+    def _put_aside(self, number: int) -> None:
+        if number not in waiting:
+            _arrival_times[number] = time.monotonic()
+            waiting[number] = lambda: self.handler(number, sys._getframe())
+
+
+def _is_overdue(number: int) -> bool:
+    return number in waiting and time.monotonic() - _arrival_times[number] > _LONGEST_WAIT_SECONDS
+
+
+def _raise(error: BaseException) -> None:
+    raise error
+
+
+def run_waiting() -> None:
+    """Run the handlers that wait, if the caller is about to return to the program in the main thread."""
+    if _is_main_thread() and place_of(sys._getframe(1).f_back) is CodePlace.PROGRAM:
+        _run_all_waiting()
+
+
+@runs_in(CodePlace.PROGRAM)
+def _run_all_waiting() -> None:
+    """Run each waiting handler, even if an earlier one raises."""
+    if waiting:
+        try:
+            _, run_handler = waiting.popitem()
+            run_handler()
+        except BaseException as error:
+            follow_out_of_hook(error, sys._getframe())
+            raise
+        finally:
+            _run_all_waiting()
+
+
+def _is_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
+
+def guard_handlers(for_all_threads: bool = False) -> None:
+    """Wrap the program's handlers, and those that it sets later.
+
+    Only the main thread can do that, and only it runs handlers. If another thread starts capture `for_all_threads`,
+    the main thread does it at its next call of an op.
+    """
+    global _are_handlers_guarded
+    if _are_handlers_guarded:
+        return
+    if not _is_main_thread():
+        if for_all_threads:
+            waiting["guard"] = guard_handlers
+        return
+    _c_signal.signal = _set_guarded_handler
+    _c_signal.getsignal = _get_program_handler
+    for number in _c_signal.valid_signals():
+        if callable(_get_handler(number)):
+            _guard_existing_handler(number)
+    _are_handlers_guarded = True
+
+
+def _guard_existing_handler(number: int) -> None:
+    """Wrap a signal's handler, and keep what the system knows of the signal: C code may have changed that since."""
+    import ctypes  # not needed while capture is off
+
+    sigaction = ctypes.CDLL(None).sigaction
+    action = ctypes.create_string_buffer(_SIGACTION_BYTES)
+    sigaction(number, None, action)
+    _set_guarded_handler(number, _get_program_handler(number))
+    sigaction(number, action, None)
+
+
+@wraps(_set_handler)
+def _set_guarded_handler(number: int, handler: Any, /) -> Any:
+    return _unwrapped(_set_handler(number, _GuardedHandler(handler) if callable(handler) else handler))
+
+
+@wraps(_get_handler)
+def _get_program_handler(number: int, /) -> Any:
+    return _unwrapped(_get_handler(number))
+
+
+def _unwrapped(handler: Any) -> Any:
+    return handler.handler if isinstance(handler, _GuardedHandler) else handler
+
+
+os.register_at_fork(after_in_child=waiting.clear)  # the signals were sent to the parent

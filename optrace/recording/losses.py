@@ -1,0 +1,52 @@
+"""Reporting the calls that a capture lacks, both for the summary and in the folder.
+
+A dropped call is one that optrace failed to record. An unseen call ran where optrace cannot look, as in compiled code.
+"""
+
+import os
+from contextlib import suppress
+
+from optrace.recording import notices
+from optrace.recording.settings import Settings
+from optrace.recording.tally import tally
+
+
+def report_dropped(settings: Settings, op: str, error: BaseException) -> None:
+    """Count a call that could not be recorded, and warn if it is the first with this cause."""
+    cause = _cause_of(error)
+    tally.dropped_calls[cause] += 1
+    _note_on_disk(settings, cause, op)
+    if tally.dropped_calls[cause] == 1:
+        with suppress(Exception):  # whatever dropped the call, such as a lack of memory, may stop the warning too
+            notices.say("warning", f"could not record {op} ({cause} at {_place_of(error)}); the program goes on")
+
+
+def report_unseen(settings: Settings, what: str, op: str = "") -> None:
+    """Count a call that could not be seen. `what` is a noun phrase, such as "the ops inside torch.cond"."""
+    if settings.mode:
+        tally.unseen_calls[what] += 1
+        _note_on_disk(settings, f"could not see {what}", op)
+
+
+def _note_on_disk(settings: Settings, reason: str, op: str) -> None:
+    with suppress(Exception):  # the summary still has the count
+        from optrace.recording.observers.missing_calls import note_missing  # imports NumPy
+
+        note_missing(settings, reason, op)
+
+
+def _cause_of(error: BaseException) -> str:
+    """Return the system's words for an error, or else its type. Its message may quote the program's data or secrets."""
+    if isinstance(error, OSError) and isinstance(error.errno, int):
+        return os.strerror(error.errno)
+    return type(error).__name__
+
+
+def _place_of(error: BaseException) -> str:
+    """Return the file that an error is about, or else the line that raised it."""
+    from traceback import walk_tb  # not needed while capture is off
+
+    if isinstance(error, OSError) and error.filename:
+        return str(error.filename)
+    *_, (frame, line) = walk_tb(error.__traceback__)
+    return f"{frame.f_code.co_filename}:{line}"

@@ -1,0 +1,14 @@
+"""Counting the calls that a capture lacks in its folder and its log file, so that no command takes them for whole."""
+
+from optrace.recording.observers.call_writer import folder_for
+from optrace.recording.settings import Settings
+
+
+def note_missing(settings: Settings, reason: str, op: str) -> None:
+    """Count one missing call of `op` wherever these settings record calls. `op` is empty if it is not known."""
+    if settings.writes_cases:
+        folder_for(settings).note_missing(reason, op)
+    if settings.mode == 3 and settings.log:
+        from optrace.recording import json_log  # structlog is slow to import
+
+        json_log.note_missing(settings.log, settings.max_bytes, reason, op)

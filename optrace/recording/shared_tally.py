@@ -1,0 +1,136 @@
+"""The files through which a run's child processes pass their counts to the process that gives the run's summary.
+
+That process, the leader, is the one in which capture started. A pool ends its workers without warning, so a child
+keeps its file up to date at all times. The file starts with a page of counters that is mapped into memory, so that
+counting a call takes no system call. Lines of JSON follow, which name the counters and state other facts.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+FOLDER_VARIABLE = "GEN_CASE_TALLY"
+
+_PAGE_BYTES = 4096
+
+_folder: str | None = None  # in which the children's files are; the first child creates it
+_mapped_pages: list[object] = []  # never closed: by then, the program may have reused the descriptor of one
+
+
+class TallyEntry(NamedTuple):
+    """A count of things of one kind and name. A fact that needs no count, such as that an op was called, has 1."""
+
+    kind: str
+    name: str
+    number: int
+
+
+def folder_led_by_this_process() -> str:
+    """Return a path for the folder, whose name says which process leads."""
+    parent = os.path.abspath(os.environ.get("TMPDIR") or "/tmp")
+    return os.path.join(parent, f"optrace-{os.urandom(8).hex()}{_suffix_for(os.getpid())}")
+
+
+def _suffix_for(pid: int) -> str:
+    return f"-{os.uname().nodename}-{pid}"
+
+
+def join_run() -> str:
+    """Follow the leader that this process inherited, or else become the leader. Return the folder's path."""
+    global _folder
+    _folder = _folder or os.environ.get(FOLDER_VARIABLE) or folder_led_by_this_process()
+    return _folder
+
+
+def is_leader() -> bool:
+    return join_run().endswith(_suffix_for(os.getpid()))
+
+
+def is_leader_running() -> bool:
+    """Return whether the leader is on this machine, and has not ended."""
+    folder = join_run()
+    try:
+        pid = int(folder.rpartition("-")[2])
+        os.kill(pid, 0)  # the signal 0 is not sent: the call only checks that the process exists
+    except (OSError, ValueError):
+        return False
+    return folder.endswith(_suffix_for(pid)) and not _is_zombie(pid)
+
+
+def _is_zombie(pid: int) -> bool:
+    """Return whether Linux says that a process has ended, though its parent has not yet waited for it."""
+    with suppress(OSError), open(f"/proc/{pid}/status", "rb") as status:
+        return b"\nState:\tZ" in status.read()
+    return False
+
+
+class TallyFile:
+    """A child's file. Creating one raises `OSError` if the disk refuses it."""
+
+    def __init__(self) -> None:
+        import mmap  # not needed while capture is off
+
+        folder = join_run()
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+        self._path = os.path.join(folder, os.urandom(8).hex())
+        with open(self._path, "x+b") as file:
+            file.write(bytes(_PAGE_BYTES))  # on a full disk, a page that was never written would cause SIGBUS later
+            file.flush()
+            page = mmap.mmap(file.fileno(), _PAGE_BYTES)
+        _mapped_pages.append(page)
+        self._cells = memoryview(page).cast("q")
+        self._unused_indices = iter(range(len(self._cells)))
+        self._counters: dict[tuple[str, str], memoryview] = {}
+
+    def counter(self, kind: str, name: str) -> Any:
+        """Return a sequence of one integer, which the leader will read. Past the page's end it is only a list."""
+        counter = self._counters.get((kind, name))
+        if counter is None:
+            index = next(self._unused_indices, None)
+            if index is None:
+                return [0]
+            counter = self._counters[kind, name] = self._cells[index : index + 1]
+            self._append_line(kind, name, index)
+        return counter
+
+    def add_fact(self, kind: str, name: str) -> None:
+        self._append_line(kind, name, None)
+
+    def is_awaited(self) -> bool:
+        """Return whether the leader has yet to read this file. If it never will, the file is deleted."""
+        if is_leader_running():
+            return os.path.exists(self._path)
+        with suppress(OSError):
+            os.unlink(self._path)
+            os.rmdir(os.path.dirname(self._path))
+        return False
+
+    def _append_line(self, kind: str, name: str, counter_index: int | None) -> None:
+        import json  # not needed while capture is off
+
+        with suppress(OSError), open(os.open(self._path, os.O_WRONLY | os.O_APPEND), "w") as file:
+            file.write(json.dumps([kind, name, counter_index]) + "\n")
+
+
+def collect_from_children() -> list[list[TallyEntry]]:
+    """Return the entries of each child's file, and delete the folder. Only the leader calls this."""
+    folder = join_run()
+    children = []
+    with suppress(OSError):  # there is no folder unless a child has counted something
+        for name in os.listdir(folder):
+            path = os.path.join(folder, name)
+            with open(path, "rb") as file:
+                children.append(list(_parse_entries(file.read())))
+            os.unlink(path)
+        os.rmdir(folder)
+    return children
+
+
+def _parse_entries(content: bytes) -> Iterator[TallyEntry]:
+    import json  # not needed while capture is off
+
+    for line in content[_PAGE_BYTES:].splitlines():
+        with suppress(ValueError):  # the child was killed in the middle of this line
+            kind, name, index = json.loads(line)
+            yield TallyEntry(kind, name, 1 if index is None else memoryview(content[:_PAGE_BYTES]).cast("q")[index])

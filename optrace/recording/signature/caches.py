@@ -1,0 +1,55 @@
+"""Caches of signatures, which share one limit on memory.
+
+A signature keeps a call's plain arguments, which may be megabytes of text or long lists. So a limit on the number of
+entries is not enough: all of these caches are emptied together when their signatures have grown too large.
+"""
+
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+from optrace.runtime.bounded_cache import BoundedCache
+from optrace.runtime.flatten import Key
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+_MOST_BYTES = 32 << 20
+# One huge call must not empty the caches by itself, or each repeat of it would be worked out again.
+_LARGEST_CHARGE = _MOST_BYTES // 4
+_BYTES_PER_ITEM = 64  # a rough cost of one number, or of one field of a tensor's description
+_BYTES_PER_CHARACTER = 3  # a string is kept in the key, in a case's template and in a case's text
+
+_caches: WeakValueDictionary[int, "SignatureCache[Any, Any]"] = WeakValueDictionary()  # by id
+_charged_bytes = 0
+
+
+class SignatureCache(BoundedCache[K, V]):
+    """A `BoundedCache` whose keys or values keep signatures alive."""
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__(capacity)
+        _caches[id(self)] = self
+
+
+def make_room_for(key: Key) -> None:
+    """Charge for a new signature with this key, and empty all the caches if that passes their limit."""
+    global _charged_bytes
+    charge = min(_estimate_bytes(key), _LARGEST_CHARGE)
+    _charged_bytes += charge
+    if _charged_bytes > _MOST_BYTES:
+        _charged_bytes = charge
+        for reference in _caches.valuerefs():  # a copy, since another thread may add a cache
+            if cache := reference():
+                cache.clear()
+
+
+def _estimate_bytes(key: tuple[Key, ...]) -> int:
+    total = _BYTES_PER_ITEM * len(key)
+    for part in key:
+        if type(part) is tuple:
+            total += _estimate_bytes(part)
+        elif type(part) is str:
+            total += _BYTES_PER_CHARACTER * len(part)
+        elif type(part) is int:
+            total += part.bit_length() // 8 * _BYTES_PER_CHARACTER
+    return total

@@ -1,0 +1,137 @@
+"""Keeping credentials and private texts out of a call's description. This runs once for each signature.
+
+A key is a hashable picture of an argument, as `runtime/flatten.py` makes it. A path, such as `self.config.name`, says
+where a value lies in an argument. Two kinds of string or bytes are withheld:
+
+- A credential, in every mode. It lies under a credential's name, or it quotes one that does.
+- A text, where values are not kept. It lies inside an object, and is not a setting such as "silu".
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from optrace.model.nodes import MAPPINGS, SEQUENCES, WITHHELD_CREDENTIAL, WITHHELD_TEXT, mapping_step
+from optrace.model.op import Hints
+from optrace.recording.signature.credentials import has_credential, is_credential_name
+from optrace.runtime import adapters
+from optrace.runtime.flatten import Key, to_node
+
+_SETTING = re.compile(
+    r"[!-?A-~]{0,64}"  # one short ASCII word that is no e-mail address
+    r"|\W{1,8}"  # a separator
+    r"|(?=.*->)[a-zA-Z0-9_ ,.()*>-]{1,128}"  # a pattern for einsum or einops
+)
+_LONGEST_NAME = 128  # characters; a longer string is data
+
+
+class _Position(NamedTuple):
+    """Where a value lies in an argument."""
+
+    path: str
+    is_under_credential_name: bool = False
+    is_in_object: bool = False
+
+    def below(self, step: str, name: Key = None, is_in_object: bool = False) -> "_Position":
+        """Return the position of an item of the container here. `name` is the item's name, if it has one."""
+        is_named = isinstance(name, str) and len(name) <= _LONGEST_NAME and is_credential_name(name)
+        return _Position(self.path + step, self.is_under_credential_name or is_named, self.is_in_object or is_in_object)
+
+
+_TOP = _Position("")
+
+
+class Withholder:
+    """Replaces the strings that must not be written, in the arguments and the result of one signature's calls."""
+
+    def __init__(self, hints: Hints, keeps_texts: bool, arguments: Iterable[tuple[str, Key]]) -> None:
+        self._real_paths = [path for path, hint in hints.items() if hint.real]
+        self._keeps_texts = keeps_texts
+        self.credentials: set[str] = set()  # the strings under credentials' names
+        for name, key in arguments:
+            self.credentials.update(self._find_credentials(key, _TOP.below(name, name)))
+
+    def withhold(self, key: Key, name: str) -> Key:
+        """Return the key of the argument or result with this name, with a marker for each string that is withheld."""
+        return self._withhold(key, _TOP.below(name, name))
+
+    def _find_credentials(self, key: Key, position: _Position) -> Iterator[str]:
+        text = _text_of(key)
+        if text is None:
+            for item, item_position in _items_of(key, position):
+                yield from self._find_credentials(item, item_position)
+        elif text and position.is_under_credential_name and not self._is_marked_real(position.path):
+            yield text
+
+    def _withhold(self, key: Key, position: _Position) -> Key:
+        text = _text_of(key)
+        if text is not None:
+            reason = self._why_withheld(text, position)
+            return key if reason is None else ("omitted", reason)
+        items = _items_of(key, position)
+        if not items:
+            return key
+        *head, _ = key
+        if key[0] in MAPPINGS:
+            _, names, _ = key
+            head[1] = tuple(self._withhold(name, position) for name in names)
+        return (*head, tuple(self._withhold(item, item_position) for item, item_position in items))
+
+    def _why_withheld(self, text: str, position: _Position) -> str | None:
+        if not text or self._is_marked_real(position.path):
+            return None
+        if position.is_under_credential_name or has_credential(text, self.credentials):
+            return WITHHELD_CREDENTIAL
+        if position.is_in_object and not self._keeps_texts and not _SETTING.fullmatch(text):
+            return WITHHELD_TEXT
+        return None
+
+    def _is_marked_real(self, path: str) -> bool:
+        return any(path == real or path.startswith((f"{real}.", f"{real}[")) for real in self._real_paths)
+
+
+def _text_of(key: Key) -> str | None:
+    """Return the content of the key of a string or of bytes, and None for any other key."""
+    if type(key) is str:
+        return key
+    if type(key) is tuple and key[0] == "bytes":
+        return bytes.fromhex(key[1]).decode("latin-1")
+    return None
+
+
+def _items_of(key: Key, position: _Position) -> list[tuple[Key, _Position]]:
+    """Return the key and the position of each item of a container. Return none if the key can contain no string."""
+    if type(key) is not tuple or type(key[0]) is not str:
+        return []
+    match key:
+        case ("object" | "namedtuple" as tag, _, names, items):
+            positions = [position.below(f".{name}", name, is_in_object=tag == "object") for name in names]
+        case ("type", kind, items) if kind.partition(".")[0] in adapters.frameworks():
+            positions = [_Position(position.path, is_in_object=True)]  # a layer named `token` is no credential
+        case ("type", _, items):
+            positions = [position.below("", is_in_object=True)]
+        case (tag, names, items) if tag in MAPPINGS:
+            positions = [position.below(mapping_step(to_node(name)), name) for name in names]
+        case (tag, items) if (tag == "list" or tag in SEQUENCES) and not _has_only_numbers(items):
+            names = _names_in_sequence(items, is_in_sequence=position.path.endswith("]"))
+            positions = [position.below(f"[{index}]", name) for index, name in enumerate(names)]
+        case _:
+            return []
+    return list(zip(items, positions, strict=True))
+
+
+def _has_only_numbers(items: tuple[Key, ...]) -> bool:
+    return all(type(item) is int or (type(item) is tuple and item[0] == "float") for item in items)
+
+
+def _names_in_sequence(items: tuple[Key, ...], is_in_sequence: bool) -> list[Key]:
+    """Return the name of each item, or None.
+
+    An item is named by the one before it in a list of pairs, such as HTTP headers, and after a command's option.
+    """
+    is_pair = is_in_sequence and len(items) == 2
+    names: list[Key] = [None]
+    for previous in items[:-1]:
+        is_option = type(previous) is str and previous.startswith("-") and "=" not in previous
+        names.append(previous if is_pair or is_option else None)
+    return names

@@ -1,0 +1,1 @@
+"""The wrappers that `@optrace.op` puts around plain functions, including coroutines and generators."""
