@@ -26,7 +26,7 @@ from benchmarks.peers.timing import Result, added, interleaved, megabytes
 from optrace.recording import summary
 from optrace.recording.signature import lookup, signatures
 from optrace.runtime.bounded_cache import BoundedCache
-from optrace.store.files import Appender, write_atomically
+from optrace.store.files import write_atomically
 
 
 @cache
@@ -69,7 +69,7 @@ class FloorMode(TorchDispatchMode):
         super().__init__()
         folder.mkdir()
         self.folder = folder
-        self.log = Appender(folder / "log")
+        self.log = (folder / "log").open("ab", buffering=0)
         self.known = set()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):

@@ -1,24 +1,26 @@
 """`optrace log`: list a run's calls, or only those that touch an address, or the one that made a NaN."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from optrace.cli.log_address import calls_covering, parse_address, tensors_covering
+from optrace.cli.gap_notes import complain_of_gaps
+from optrace.cli.log_address import AddressSearch, parse_address, tensors_covering
 from optrace.cli.options import Json, Ops, Run
 from optrace.cli.output import complain, print_json, say
 from optrace.cli.selection import default_path
 from optrace.model.descriptor import format_tensor
 from optrace.model.errors import UsageError, did_you_mean
 from optrace.model.mask import Mask
-from optrace.store.log.event_log import is_event_log, read_event_log
+from optrace.store.log.event_log import EventLog, is_event_log
+from optrace.store.log.gaps import Gap, find_gaps
 from optrace.store.log.logged_call import LoggedCall, shorten_site
-from optrace.store.log.runs import read_calls
+from optrace.store.log.runs import find_logs, logs_of_run, read_calls
 from optrace.store.log.tensor_summary import TensorSummary
 
 _LINES_PER_PRINT = 256  # Printing each line by itself would take much of the command's time.
@@ -42,31 +44,73 @@ def command(
 
         raise Exit(print_nan_origins(path, ops, run, json))
     wanted_address = None if address is None else parse_address(address)
-    all_calls = read_event_log(path, run) if is_event_log(path) else read_calls(path, run)
-    calls: Iterable[LoggedCall] = _select_ops(all_calls, ops)
-    if wanted_address is not None:
-        calls = calls_covering(calls, wanted_address)
+    all_calls, read_gaps = _open_run(path, run)
+    op_filter = _OpFilter(ops)
+    calls: Iterable[LoggedCall] = op_filter.select(all_calls)
+    search = None if wanted_address is None else AddressSearch(wanted_address)
+    if search is not None:
+        calls = search.select(calls)
     if tail is not None:
         calls = deque(calls, maxlen=tail)
     if json:
         print_json(_json_row(call, wanted_address) for call in calls)
     else:
         _print_lines(_format_line(call, wanted_address) for call in calls)
+    raise Exit(_conclude(op_filter, search, read_gaps()))
 
 
-def _select_ops(calls: Iterable[LoggedCall], ops: str | None) -> Iterator[LoggedCall]:
-    """Yield the calls of the ops in the mask. If there are none, say so on stderr."""
-    mask = Mask(ops)
-    is_selected: dict[str, bool] = {}  # for each op that was seen
-    for call in calls:
-        op = call.begin.op
-        if op not in is_selected:
-            is_selected[op] = op in mask
-        if is_selected[op]:
-            yield call
-    if not any(is_selected.values()):
-        hints = "".join(did_you_mean(name, is_selected) for name in mask.unmatched(is_selected))
-        complain(f"no call matches {ops!r}{hints}" if ops else "there are no calls here in this run")
+def _open_run(path: Path, run: str | None) -> tuple[Iterator[LoggedCall], Callable[[], list[Gap]]]:
+    """Return a run's calls, and a function that returns its gaps, which is quickest once the calls have been read."""
+    if is_event_log(path):
+        event_log = EventLog(path, run)
+        return event_log.calls(), event_log.gaps
+    logs = logs_of_run(find_logs(path), run)
+    return read_calls(logs, path), partial(find_gaps, logs)
+
+
+class _OpFilter:
+    """Selects the calls of the ops in a mask, and remembers which ops it saw."""
+
+    def __init__(self, ops: str | None) -> None:
+        self._ops = ops
+        self._mask = Mask(ops)
+        self._is_selected: dict[str, bool] = {}  # for each op that was seen
+
+    def select(self, calls: Iterable[LoggedCall]) -> Iterator[LoggedCall]:
+        is_selected = self._is_selected
+        for call in calls:
+            op = call.begin.op
+            if op not in is_selected:
+                is_selected[op] = op in self._mask
+            if is_selected[op]:
+                yield call
+
+    @property
+    def has_selected(self) -> bool:
+        return any(self._is_selected.values())
+
+    def explain_no_calls(self, has_gaps: bool) -> str:
+        """Return the message for a selection that came out empty."""
+        if self._ops:
+            hints = "".join(did_you_mean(name, self._is_selected) for name in self._mask.unmatched(self._is_selected))
+            text = f"matches {self._ops!r}{hints}"
+            return f"the log is not complete, and lists nothing that {text}" if has_gaps else f"no call {text}"
+        return "the log is not complete, and lists nothing here" if has_gaps else "there are no calls here in this run"
+
+
+def _conclude(op_filter: _OpFilter, search: AddressSearch | None, gaps: list[Gap]) -> int:
+    """Report what the listing lacks, and return the exit status.
+
+    It is 2 if a log is damaged, or if nothing was found though some calls could not be looked at.
+    """
+    complain_of_gaps(gaps)
+    is_in_doubt = False
+    if not op_filter.has_selected:
+        complain(op_filter.explain_no_calls(has_gaps=bool(gaps)))
+        is_in_doubt = bool(gaps)
+    elif search is not None:
+        is_in_doubt = search.conclude(has_gaps=bool(gaps))
+    return 2 if is_in_doubt or any(gap.is_damage for gap in gaps) else 0
 
 
 def _json_row(call: LoggedCall, address: int | None) -> dict[str, Any]:
@@ -92,6 +136,8 @@ def _json_row(call: LoggedCall, address: int | None) -> dict[str, Any]:
         "seconds": None if call.end is None else (call.end.time - begin.time) / 1e9,
         "tensors": tensors,
     }
+    if not tensors and not call.has_known_tensors():
+        row["tensors_unknown"] = True
     if address is not None:
         row["covers"] = {tensor.name: offset for tensor, offset in tensors_covering(call, address)}
     return row
@@ -116,7 +162,10 @@ def _format_line(call: LoggedCall, address: int | None) -> str:
     parts = [f"{call.process.pid} #{begin.call}", begin.op]
     if address is not None:
         parts += [f"[{tensor.name} {offset:+,} bytes]" for tensor, offset in tensors_covering(call, address)]
-    parts += [f"{_format_tensor(tensor)}@{start:#x}" for tensor, start in call.tensors()]
+    tensors = call.tensors()
+    parts += [f"{_format_tensor(tensor)}@{start:#x}" for tensor, start in tensors]
+    if not tensors and not call.has_known_tensors():
+        parts.append("(no readable case)")
     if call.status != "ok":
         parts.append(call.status.upper())
     if begin.parent is not None:

@@ -31,23 +31,42 @@ def parse_address(text: str) -> int:
         raise UsageError(f"--address takes a hexadecimal address, such as 0x7f3a1c000040, not {text!r}") from None
 
 
-def calls_covering(calls: Iterable[LoggedCall], address: int) -> Iterator[LoggedCall]:
-    """Yield the calls that have a tensor which covers the address.
+class AddressSearch:
+    """A search for the calls that have a tensor which covers an address."""
 
-    If there is none, name the nearest tensor on stderr, since an overrun faults just outside its buffer.
-    """
-    is_covered = False
-    nearest = None
-    for call in calls:
-        if tensors_covering(call, address):
-            is_covered = True
-            yield call
-        elif not is_covered:
-            nearest = _update_nearest(nearest, call, address)
-    if not is_covered:
-        complain(f"no logged tensor covers {address:#x}")
-        if nearest is not None:
-            complain(f"it is {nearest}")
+    def __init__(self, address: int) -> None:
+        self._address = address
+        self._is_covered = False
+        self._nearest: _NearestTensor | None = None
+        self._unknown_calls = 0  # whose tensors could not be looked at
+
+    def select(self, calls: Iterable[LoggedCall]) -> Iterator[LoggedCall]:
+        for call in calls:
+            if tensors_covering(call, self._address):
+                self._is_covered = True
+                yield call
+            elif not call.has_known_tensors():
+                self._unknown_calls += 1
+            elif not self._is_covered:
+                self._nearest = _update_nearest(self._nearest, call, self._address)
+
+    def conclude(self, has_gaps: bool) -> bool:
+        """Say on stderr what the search missed, and return whether it found nothing but could not see every call.
+
+        If no tensor covers the address, the nearest is named, since an overrun faults just outside its buffer.
+        """
+        if self._unknown_calls:
+            complain(f"{format_count(self._unknown_calls, 'call')} could not be searched, for lack of a readable case")
+        if self._is_covered:
+            return False
+        is_incomplete = has_gaps or self._unknown_calls > 0
+        if is_incomplete:
+            complain(f"cannot tell whether a tensor covers {self._address:#x}: not every call could be searched")
+        else:
+            complain(f"no logged tensor covers {self._address:#x}")
+        if self._nearest is not None:
+            complain(f"it is {self._nearest}")
+        return is_incomplete
 
 
 def tensors_covering(call: LoggedCall, address: int) -> list[tuple[TensorSummary, int]]:

@@ -5,18 +5,26 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeAlias
 
+from optrace.cli.gap_notes import complain_of_gaps, describe_gaps
 from optrace.cli.options import CasePath, Json, OnlyRun, Ops
-from optrace.cli.output import ByteCount, print_json, print_table, say
-from optrace.cli.selection import Selection
+from optrace.cli.output import ByteCount, complain, format_count, print_json, print_table, say
+from optrace.cli.selection import Selection, default_path
+from optrace.model.elements import stored_count
 from optrace.model.errors import CaseError
+from optrace.model.mask import Mask
+from optrace.model.record import Tensor
 from optrace.runtime import adapters
 from optrace.store.case import Case
+from optrace.store.files import safe_name
+from optrace.store.log.call_log import open_call_logs
 from optrace.store.log.case_usage import CaseUsage
+from optrace.store.log.gaps import find_gaps, find_unwritten_logs
 from optrace.store.log.logged_call import LoggedCall, shorten_site
-from optrace.store.log.runs import list_latest_runs
-from optrace.store.value_files import value_file_path
+from optrace.store.log.runs import case_path_prefix, find_log_folder, list_latest_runs
+from optrace.store.values import stat_value_file
 
 # The sizes of files by their device and inode, so that a value file which ops share through links counts once.
 _FileSizes: TypeAlias = dict[tuple[int, int], int]
@@ -44,26 +52,67 @@ class _CaseTotals:
 
 def command(path: CasePath = None, ops: Ops = None, run: OnlyRun = None, json: Json = False) -> None:
     """List ops, cases, calls and bytes, and name any call that never finished."""
-    selection = Selection(path, ops, run)
+    selection = _select(path, ops, run)
     usage = selection.usage
-    if json:
-        print_json(_json_row(case, usage, _measure_files(case, selection)) for case in selection)
-    else:
-        _print_text(selection, usage)
-    selection.finish()
+    print_note = complain if json else say
+    try:
+        if json:
+            print_json(_json_row(case, usage, _measure_files(case, selection)) for case in selection)
+        else:
+            _print_text(selection, usage)
+    finally:
+        for note in (*describe_gaps(usage.gaps), *_describe_missing_cases(selection, ops)):
+            print_note(note)
+    selection.finish(2 if any(gap.is_damage for gap in usage.gaps) else 0)
+
+
+def _select(path: Path | None, ops: str | None, run: str | None) -> Selection:
+    """Return the selected cases. If there are none, the gaps are reported before the error, since they explain it."""
+    try:
+        return Selection(path, ops, run)
+    except CaseError:
+        folder = find_log_folder(default_path(path))
+        complain_of_gaps(find_gaps(open_call_logs(folder, complain)) or find_unwritten_logs(folder))
+        raise
+
+
+def _describe_missing_cases(selection: Selection, ops: str | None) -> Iterator[str]:
+    """Yield lines about the selected cases that the logs name and that are not there."""
+    usage = selection.usage
+    mask = Mask(ops)
+    prefix = case_path_prefix(selection.path)
+    folder = os.path.abspath(find_log_folder(selection.path))
+    missing_cases = 0
+    for case_id in usage.calls.keys() - {file.stem for file in selection.files}:
+        begin = usage.first_call[case_id]
+        if begin.op in mask and f"{folder}/{safe_name(begin.op)}/{case_id}.json".startswith(prefix):
+            missing_cases += 1
+            if call := usage.unfinished_call.get(case_id):
+                yield f"unfinished: {begin.op}{_describe_site(call)}; its case is missing"
+    if missing_cases:
+        yield f"missing: {format_count(missing_cases, 'logged case')}, deleted or renamed since"
 
 
 def _measure_files(case: Case, selection: Selection) -> _FileSizes:
-    """Return the sizes of the case's file and of its value files. A missing one is reported to the selection."""
+    """Return the sizes of the case's file and of its value files. A damaged one is reported to the selection."""
     stats = [os.stat(case.path)]
-    for name in {tensor.encoded.file for _, tensor in case.record.all_tensors}:
-        if name is None:
-            continue
+    tensor_by_file = {tensor.encoded.file: (name, tensor) for name, tensor in case.record.all_tensors}
+    for name, tensor in tensor_by_file.values():
         try:
-            stats.append(os.stat(value_file_path(case.path, name)))
+            if file_stat := stat_value_file(tensor, case.path):
+                stats.append(file_stat)
+                if _has_wrong_size(tensor, file_stat.st_size):
+                    case.read_tensor(name, tensor)  # raises the error that names the cause
         except CaseError as error:
             selection.report(error)
     return {(stat.st_dev, stat.st_ino): stat.st_size for stat in stats}
+
+
+def _has_wrong_size(tensor: Tensor, file_size: int) -> bool:
+    """Return whether a tensor's value file is too short or too long. A compressed file may have any size."""
+    stored = tensor.encoded
+    is_compressed = str(stored.file).endswith(".zst")
+    return not is_compressed and file_size != stored_count(tensor, stored.order) * tensor.itemsize
 
 
 def _has_values(case: Case) -> bool:
@@ -104,11 +153,13 @@ def _print_text(selection: Selection, usage: CaseUsage) -> None:
 
 def _describe_unfinished(case: Case, call: LoggedCall | None) -> Iterator[str]:
     """Yield lines that name a call which never ended, and what to run next. `call` is None if no log has it."""
-    where = "" if call is None else f", called at {shorten_site(call.begin.site)} by process {call.process.pid}"
-    yield f"unfinished: {case.op}{where}"
+    yield f"unfinished: {case.op}{'' if call is None else _describe_site(call)}"
     impl_option = "" if adapters.builtins_of(case.op) else " --impl MODULE"
     yield f"  replay it:          optrace replay {shlex.quote(str(case.path))}{impl_option}"
     if not case.record.has_exact_inputs:
         mask = shlex.quote(f"+{case.op};-*")
-        program = "PROGRAM" if call is None else shlex.join(call.process.command)
-        yield f"  capture its values: GEN_CASE=2 GEN_CASE_OP_NAME={mask} {program}"
+        yield f"  capture its values: GEN_CASE=2 GEN_CASE_OP_NAME={mask} <your command>"
+
+
+def _describe_site(call: LoggedCall) -> str:
+    return f", called at {shorten_site(call.begin.site)} by process {call.process.pid}"

@@ -4,13 +4,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import msgspec
+from typer import Exit
 
+from optrace.cli.gap_notes import complain_of_gaps
 from optrace.cli.options import Json, OneCase
 from optrace.cli.output import complain, print_json, say
 from optrace.cli.selection import named_cases
 from optrace.metrics.statistics import summarise_array
 from optrace.model.descriptor import INT32_LIMIT
 from optrace.model.elements import in_memory_order, resolve_conj_neg
+from optrace.model.errors import CaseError
 from optrace.model.nodes import format_node
 from optrace.model.record import Outcome, Tensor
 from optrace.store.case import Case
@@ -38,13 +41,19 @@ _OPTIONAL_TENSOR_FIELDS = (
 def command(case: OneCase, json: Json = False) -> None:
     """Show a case's descriptors, arguments, call site and value statistics."""
     cases = named_cases(case)
-    usage = count_usage(open_call_logs(find_log_folder(cases[0].path), complain))
+    log_errors: list[CaseError] = []
+    usage = count_usage(open_call_logs(find_log_folder(cases[0].path), log_errors.append))
     rows = [_json_row(each_case, usage) for each_case in cases]
     if json:
         print_json(rows)
     else:
         texts = ["\n".join(_format_case(each_case, row)) for each_case, row in zip(cases, rows, strict=True)]
         say("\n\n".join(texts))
+    for error in log_errors:
+        complain(error)
+    complain_of_gaps(usage.gaps)  # A case may have had more calls than were counted, and one of them may be fatal.
+    if log_errors or any(gap.is_damage for gap in usage.gaps):
+        raise Exit(2)
 
 
 def _tensors_by_heading(case: Case) -> dict[str, dict[str, Tensor]]:

@@ -1,17 +1,20 @@
 """The GEN_CASE_LOG file, which has one JSON object on each line.
 
-Events about the process (`start`, `warning` and `summary`) are logged here, through structlog. The logger is given
+Events about the process (`warning` and `summary`) are logged here, through structlog. The logger is given
 all of its configuration, so the program's own structlog setup neither affects it nor is affected.
 """
 
+import atexit
 import os
-from io import FileIO
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from optrace.recording import identity
+from optrace.recording import identity, shared_tally
 from optrace.recording.isolation.private_structlog import import_structlog
+from optrace.store.budget import DiskAccount, budget_for
 from optrace.store.case_file import encode_json
-from optrace.store.files import Appender
+from optrace.store.log.entries import ProcessInfo
+from optrace.store.writers.event_log_writer import EventLogWriter
 
 if TYPE_CHECKING:
     from structlog.typing import EventDict, WrappedLogger
@@ -19,20 +22,45 @@ if TYPE_CHECKING:
 structlog = import_structlog()
 
 
-def open_log(path: str, max_bytes: int | None = None) -> FileIO:
-    """Open the log file for appending, with `{pid}` and `{rank}` in its path filled in."""
-    path = path.replace("{pid}", str(os.getpid())).replace("{rank}", str(identity.rank()))
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    return Appender(path)
+_writers: dict[str, EventLogWriter] = {}  # by path
+
+
+def open_log(path: str, max_bytes: int | None = None) -> EventLogWriter:
+    """Return this process's writer of calls to the log file, whose `start` event is then written if it can be."""
+    for other_writer in list(_writers.values()):
+        other_writer.close()  # A program may log to thousands of files in turn.
+    writer = _writer_for(path, max_bytes)
+    with suppress(OSError):  # Each call tries again, and is reported as dropped if that fails.
+        writer.start()
+    return writer
 
 
 def note_missing(path: str, max_bytes: int | None, reason: str, op: str) -> None:
     """Count, in the log file, one call of `op` that was not logged. This raises no `OSError`."""
+    with suppress(OSError):
+        _writer_for(path, max_bytes).note_missing(reason, op)
+
+
+def _writer_for(path: str, max_bytes: int | None) -> EventLogWriter:
+    path = _fill_in_path(path)
+    process = ProcessInfo(identity.run_name(), identity.rank())
+    folder = os.path.dirname(os.path.realpath(path))
+    budget = budget_for(process.run, max_bytes, folder)
+    if path not in _writers:
+        _writers.setdefault(path, EventLogWriter(path, process, DiskAccount(folder, budget)))
+    _writers[path].account.budget = budget
+    return _writers[path]
+
+
+def _fill_in_path(path: str) -> str:
+    return path.replace("{pid}", str(os.getpid())).replace("{rank}", str(identity.rank()))
 
 
 def log_event(path: str, event: str, **fields: Any) -> None:
     """Append one event to the log file."""
-    with open_log(path) as file:
+    path = _fill_in_path(path)
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with open(path, "ab", buffering=0) as file:
         logger = structlog.wrap_logger(
             structlog.BytesLogger(file),
             processors=[_render_json],
@@ -46,3 +74,15 @@ def log_event(path: str, event: str, **fields: Any) -> None:
 def _render_json(_logger: "WrappedLogger", _level: str, fields: "EventDict") -> bytes:
     """Return an event as compact JSON. Its name comes first, as it does on the lines about calls."""
     return encode_json({"event": fields["event"], **fields})
+
+
+def _close_logs() -> None:
+    """Close the logs. The run's first process also deletes a ledger that would be left among the user's files."""
+    for writer in list(_writers.values()):
+        writer.close()
+        if shared_tally.is_leader():
+            writer.account.budget.delete_unshared_ledger()
+
+
+atexit.register(_close_logs)
+os.register_at_fork(after_in_child=_writers.clear)

@@ -51,7 +51,7 @@ def _log_empty_run() -> None:
             from optrace.recording.observers.call_writer import folder_for  # imports NumPy
 
             with suppress(OSError):
-                folder_for(settings).open_log()
+                folder_for(settings).log.create()
 
 
 def _existing_folders() -> list[str]:

@@ -22,7 +22,7 @@ from optrace.runtime.build import build_tensors
 from optrace.runtime.generate import generate
 from optrace.runtime.unflatten import ArgumentBuilder
 from optrace.store import values
-from optrace.store.case_file import case_id, head_digest, render_head, render_tail
+from optrace.store.case_file import case_id, head_digest, parse_record, read_text, render_head, render_tail
 from optrace.store.files import safe_name, write_atomically
 from optrace.store.value_sources import FOLDER_VALUES, ValueSource
 
@@ -146,15 +146,23 @@ def map_tensors(record: Record, change: Callable[[str, Tensor], Tensor]) -> Reco
     return replace(record, tensors=change_all(record.tensors), outcome=outcome)
 
 
+def is_readable_case(path: Path) -> bool:
+    """Return whether there is a valid case at `path`, and not a truncated file or a Git LFS pointer, for example."""
+    try:
+        return parse_record(read_text(path), path) is not None
+    except CaseError:
+        return False
+
+
 def _write_case(record: Record, value_files: values.ValueFiles, op_folder: Path) -> Case:
-    """Write the value files that the folder lacks, and then the case's file, which is named after its content."""
+    """Write the value files, and then the case's file, which is named after its content. An edited case is kept."""
     for name, data in value_files.items():
-        if not (op_folder / name).exists():
-            write_atomically(str(op_folder / name), data)
+        write_atomically(str(op_folder / name), data)
     head = render_head(record)
     tail = render_tail(record.outcome)
     path = op_folder / f"{case_id(record.op, head_digest(head), tail)}.json"
-    write_atomically(str(path), head + tail)
+    if not is_readable_case(path):
+        write_atomically(str(path), head + tail)
     return Case(record, path, path.stem)
 
 

@@ -8,8 +8,8 @@ import itertools
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
-from io import FileIO
 from typing import Any
 
 import xxhash
@@ -20,22 +20,13 @@ _fallocate = getattr(ctypes.CDLL(None), "fallocate64", None)
 _RESERVE_ABOVE_BYTES = 1 << 20
 
 _MAX_NAME_BYTES = 120
+_COMPARED_PIECE_BYTES = 1 << 20
 
 # Returns the hash of any buffer, in hex. The parameter's type is `Any` since NumPy's stubs do not call arrays buffers.
 digest: Callable[[Any], str] = xxhash.xxh3_128_hexdigest
 
 _name_counter = itertools.count()
 _process_token = os.urandom(4).hex()
-
-
-class Appender(FileIO):
-    """An unbuffered file to append to. It stays open while it is referred to, and then closes without a warning."""
-
-    def __init__(self, path: str) -> None:
-        super().__init__(path, "a")
-
-    def __del__(self) -> None:
-        self.close()
 
 
 @lru_cache(4096)
@@ -52,25 +43,27 @@ def unique_name() -> str:
 
 def create_file(path: str, data: Any) -> None:
     """Write a new file, and its folder if need be. If the writing fails, no file is left."""
+    os.makedirs(os.path.dirname(path), exist_ok=True)
     os.close(create_and_keep_open(path, data))
 
 
 def create_and_keep_open(path: str, data: Any) -> int:
-    """Write a new file as `create_file` does, but leave it open, and return its descriptor."""
-    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    """Write a new file in a folder that exists, and return its descriptor. If the writing fails, no file is left."""
+    descriptor = create_empty_file(path, len(data))
     try:
-        descriptor = os.open(path, flags, 0o666)
-    except FileNotFoundError:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        descriptor = os.open(path, flags, 0o666)
-    try:
-        if _fallocate and len(data) > _RESERVE_ABOVE_BYTES:
-            _fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(len(data)))
         write_at(descriptor, data, 0)
     except BaseException:
         os.close(descriptor)
         os.unlink(path)
         raise
+    return descriptor
+
+
+def create_empty_file(path: str, planned_size: int) -> int:
+    """Create a file that `planned_size` bytes will be written to, and return its descriptor."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    if _fallocate and planned_size > _RESERVE_ABOVE_BYTES:
+        _fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(planned_size))
     return descriptor
 
 
@@ -81,32 +74,31 @@ def write_at(descriptor: int, data: Any, position: int) -> None:
         written += os.pwrite(descriptor, memoryview(data)[written:], position + written)
 
 
-def rename_unless_present(temporary: str, path: str) -> None:
-    """Rename `temporary` to `path`, or delete it if `path` exists. Names are digests, so both have the same content."""
-    if os.access(path, os.F_OK):
-        os.unlink(temporary)
-    else:
+def rename_or_delete(temporary: str, path: str) -> None:
+    """Rename `temporary` to `path`, in the place of any file there. If that fails, `temporary` is deleted."""
+    try:
         os.rename(temporary, path)
+    except OSError:
+        with suppress(OSError):
+            os.unlink(temporary)
+        raise
 
 
 def write_atomically(path: str, data: Any) -> None:
-    """Write a file that appears whole or not at all. A file that is already at `path` is kept."""
-    temporary = f"{os.path.dirname(path)}/.{unique_name()}.tmp"
-    create_file(temporary, data)
-    rename_unless_present(temporary, path)
+    """Write a file that appears whole or not at all. A file at `path` is kept only if it has the same content."""
+    if not _has_content(path, memoryview(data)):
+        temporary = f"{os.path.dirname(path)}/.{unique_name()}.tmp"
+        create_file(temporary, data)
+        rename_or_delete(temporary, path)
 
 
-def try_link(existing: str, path: str) -> bool:
-    """Try to make `path` a hard link to `existing`, and return whether that worked.
-
-    Some file systems have no hard links, and ext4 allows only 65,000 to a file.
-    """
-    try:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        os.link(existing, path)
-    except OSError:
+def _has_content(path: str, data: memoryview) -> bool:
+    if not os.path.isfile(path) or os.path.getsize(path) != len(data):
         return False
-    return True
+    with open(path, "rb") as file:
+        starts = range(0, len(data), _COMPARED_PIECE_BYTES)
+        pieces = (data[start : start + _COMPARED_PIECE_BYTES].tobytes() for start in starts)
+        return all(file.read(len(piece)) == piece for piece in pieces)
 
 
 def _renew_process_token() -> None:

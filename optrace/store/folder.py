@@ -4,39 +4,58 @@ A case's text has two parts. The head holds the inputs, and is written before th
 with a temporary id. The tail holds the outcome. It is added after the call, and the case then gets its final id.
 """
 
+import atexit
 import os
-import threading
 import weakref
-from io import FileIO
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
 
 from optrace.runtime.bounded_cache import BoundedCache
 from optrace.store import files
-from optrace.store.budget import DiskBudget, count_blocks
+from optrace.store.budget import DiskAccount, DiskBudget, DiskLimitReached, Need, file_cost, whole_blocks
+from optrace.store.case import is_readable_case
 from optrace.store.case_file import UNFINISHED_SUFFIX, UNFINISHED_TAIL
 from optrace.store.files import safe_name
-from optrace.store.log.entries import ProcessInfo, start_log
+from optrace.store.log.entries import ProcessInfo
 from optrace.store.values import ValueFiles
+from optrace.store.writers.call_log_writer import CallLogWriter
+from optrace.store.writers.own_file import OwnFile
+from optrace.store.writers.value_file_writer import ValueFileWriter
 
 _UNFINISHED_ID_SUFFIX = UNFINISHED_SUFFIX.removesuffix(".json")
 _MOST_OPEN_CASES = 4  # thousands of async calls in flight must not use up the program's file descriptors
+_MOST_TRIES = 20  # to create a file in an op's folder, which another process removes whenever it is empty
+
+
+class UnfinishedCase(NamedTuple):
+    """The file of a case whose call is running."""
+
+    id: str
+    op_folder: str
+    file: OwnFile
+    head: bytes
+    cost: int  # the bytes of disk that it is charged for
+    is_within_limit: bool  # If not, it only stands for the call while that runs, and is deleted afterwards.
 
 
 class CaseFolder:
-    """The owner of a folder's call log, value files and disk budget in this process. Get one from `open_folder`.
+    """The owner of a folder's call log, cases and value files in this process. Get one from `open_folder`.
 
     Nothing is created on disk until something is recorded.
     """
 
-    def __init__(self, path: str, process: ProcessInfo) -> None:
+    def __init__(self, path: str, process: ProcessInfo, budget: DiskBudget, warn: Callable[[str], None]) -> None:
         self.path = path
-        self.budget = DiskBudget(path, process.run)
-        self.log: FileIO | None = None  # this process's call log, while it is open
-        self._log_path: str | None = None
-        self._log_lock = threading.Lock()
-        self._process = process
+        self.account = DiskAccount(path, budget)
+        self.log = CallLogWriter(path, process, self.account, warn)
+        self.deletions = 0  # how often the folder was found to have been deleted
+        self._pid = os.getpid()
         self._users: set[weakref.ref[object]] = set()
-        self._value_file_paths: BoundedCache[str, str] = BoundedCache(8192)  # where each file was last seen
-        self._case_descriptors: dict[str, int] = {}  # of unfinished cases, by id
+        self._value_files = ValueFileWriter(self.account)
+        self._case_sizes: BoundedCache[str, int] = BoundedCache(32768)  # of the finished cases on disk, by id
+        self._open_case_ids: set[str] = set()  # the unfinished cases whose files are open
 
     def add_user(self, user: object) -> None:
         """Keep the folder's files open for as long as `user` exists."""
@@ -45,102 +64,135 @@ class CaseFolder:
     def _remove_user(self, user: weakref.ref[object]) -> None:
         """Free files and memory after the last user, since a program may record into thousands of folders in turn."""
         self._users.discard(user)
-        if not self._users:
-            self.log = None
-            self.budget.close_ledger()
-            self._value_file_paths.clear()
+        if not self._users and self._pid == os.getpid():  # A forked child must leave its parent's log alone.
+            self.log.close()
+            self._value_files.forget_paths()
+            self._case_sizes.clear()
 
-    def is_deleted(self) -> bool:
-        """Return whether the call log that this process wrote here is gone."""
-        return self._log_path is not None and not os.path.exists(self._log_path)
-
-    def open_log(self) -> FileIO:
-        """Open and return this process's call log, which is created the first time."""
-        with self._log_lock:
-            if self._log_path is None:
-                self._log_path = start_log(self.path, self._process)
-            log = self.log = files.Appender(self._log_path)
-        return log
+    def check_for_deletion(self) -> None:
+        """Start a new log if this one is gone. If the cases are gone too, their disk space can be spent again."""
+        if self.log.replace_if_lost():
+            self.account.release_all()
+            self.deletions += 1
 
     def note_missing(self, reason: str, op: str) -> None:
         """Count, in the folder, one call of `op` that was not recorded. This raises no `OSError`."""
+        with suppress(OSError):
+            self.check_for_deletion()
+        self.log.note_missing(reason, op)
 
-    def store_values(self, op: str, contents: ValueFiles, text_blocks: int) -> bool:
-        """Write the value files that the op's folder lacks, and charge for them and for `text_blocks` of case text.
+    def store_values(self, op: str, contents: ValueFiles, text_bytes: int) -> dict[str, str] | None:
+        """Write the value files that the op's folder lacks, as `ValueFileWriter.store` does."""
+        return self._value_files.store(f"{self.path}/{safe_name(op)}", contents, text_bytes)
 
-        Returns False, and writes nothing, if that would pass the disk limit.
-        """
-        missing = {}
-        blocks = text_blocks
-        for name, data in contents.items():
-            if not self._reuse_value_file(op, name):
-                missing[name] = data
-                blocks += count_blocks(len(data))
-        if blocks and not self.budget.spend(blocks):
-            return False
-        for name, data in missing.items():
-            path = f"{self.path}/{safe_name(op)}/{name}"
-            files.write_atomically(path, data)
-            self._value_file_paths.put(name, path)
-        return True
+    def has_value_file(self, op: str, name: str) -> bool:
+        return os.access(f"{self.path}/{safe_name(op)}/{name}", os.F_OK)
 
-    def _reuse_value_file(self, op: str, name: str) -> bool:
-        """Return whether the op's folder has this value file, after trying to link it from another op's folder."""
-        path = f"{self.path}/{safe_name(op)}/{name}"
-        if not os.access(path, os.F_OK):
-            other_path = self._value_file_paths.get(name)
-            if other_path is None or not files.try_link(other_path, path):
-                return False
-        self._value_file_paths.put(name, path)
-        return True
+    def has_case(self, op: str, case_id: str) -> bool:
+        """Return whether a finished case is on disk and can be read. It may have been edited."""
+        return self._is_whole(f"{self.path}/{safe_name(op)}/{case_id}.json", case_id)
 
-    def begin_case(self, op: str, head: bytes) -> str:
-        """Write an unfinished case, and return its temporary id."""
-        op_folder = safe_name(op)
-        unfinished_id = f"{op_folder}_{files.unique_name()}{_UNFINISHED_ID_SUFFIX}"
-        descriptor = files.create_and_keep_open(f"{self.path}/{op_folder}/{unfinished_id}.json", head + UNFINISHED_TAIL)
-        if len(self._case_descriptors) < _MOST_OPEN_CASES:
-            self._case_descriptors[unfinished_id] = descriptor
-        else:
-            os.close(descriptor)
-        return unfinished_id
-
-    def finish_case(self, op: str, unfinished_id: str, case_id: str, head: bytes, tail: bytes) -> None:
-        """Add the tail to an unfinished case, and give the case its final id."""
-        op_path = f"{self.path}/{safe_name(op)}"
-        unfinished_path = f"{op_path}/{unfinished_id}.json"
-        descriptor = self._case_descriptors.pop(unfinished_id, None)
-        if descriptor is None:
-            descriptor = os.open(unfinished_path, os.O_WRONLY)
+    def _is_whole(self, path: str, case_id: str) -> bool:
         try:
-            files.write_at(descriptor, tail.ljust(len(UNFINISHED_TAIL)), len(head))
-        finally:
-            os.close(descriptor)
-        files.rename_unless_present(unfinished_path, f"{op_path}/{case_id}.json")
+            size = os.stat(path).st_size
+        except OSError:
+            return False
+        if size != self._case_sizes.get(case_id):
+            if not is_readable_case(Path(path)):
+                return False
+            self._case_sizes.put(case_id, size)
+        return True
 
-    def write_case(self, op: str, case_id: str, text: bytes) -> None:
-        """Write a finished case in one step."""
-        files.write_atomically(f"{self.path}/{safe_name(op)}/{case_id}.json", text)
+    def begin_case(self, op: str, head: bytes) -> UnfinishedCase:
+        """Write an unfinished case. Past the disk limit, it takes the room that is kept for naming a crash."""
+        self.log.create()
+        op_name = safe_name(op)
+        op_folder = f"{self.path}/{op_name}"
+        unfinished_id = f"{op_name}_{files.unique_name()}{_UNFINISHED_ID_SUFFIX}"
+        text = head + UNFINISHED_TAIL
+        cost = file_cost(unfinished_id, len(text))
+        is_within_limit = self.account.spend(cost, Need.HISTORY)
+        if not is_within_limit and not self.account.spend(cost, Need.CRASH):
+            raise DiskLimitReached
+        try:
+            file = self._create_file(f"{op_folder}/{unfinished_id}.json", text)
+        except BaseException:
+            self.account.release(cost)
+            raise
+        if len(self._open_case_ids) < _MOST_OPEN_CASES:
+            self._open_case_ids.add(unfinished_id)
+        else:
+            file.close()
+        return UnfinishedCase(unfinished_id, op_folder, file, head, cost, is_within_limit)
 
-    def discard_case(self, op: str, unfinished_id: str) -> None:
-        """Delete an unfinished case."""
-        if unfinished_id in self._case_descriptors:
-            os.close(self._case_descriptors.pop(unfinished_id))
-        os.unlink(f"{self.path}/{safe_name(op)}/{unfinished_id}.json")
+    def _create_file(self, path: str, text: bytes) -> OwnFile:
+        for _ in range(_MOST_TRIES):
+            try:
+                return OwnFile(path, files.create_and_keep_open(path, text))
+            except FileNotFoundError:
+                self.account.make_directory(os.path.dirname(path))
+        return OwnFile(path, files.create_and_keep_open(path, text))
+
+    def finish_case(self, case: UnfinishedCase, case_id: str, tail: bytes) -> bool:
+        """Add the tail to an unfinished case, and give it its final id. Return False if the limit has no room for it.
+
+        Raises `FileNotFoundError` if the case was deleted while its call ran.
+        """
+        path = f"{case.op_folder}/{case_id}.json"
+        if os.access(path, os.F_OK) and self._is_whole(path, case_id):
+            self.discard_case(case)
+            return True
+        tail = tail.ljust(len(UNFINISHED_TAIL))
+        size = len(case.head) + len(tail)
+        added_bytes = whole_blocks(size) - whole_blocks(len(case.head) + len(UNFINISHED_TAIL))
+        if not case.is_within_limit or (added_bytes and not self.account.spend(added_bytes, Need.HISTORY)):
+            self.discard_case(case)
+            return False
+        case.file.write_at(tail, len(case.head))
+        self._close_case(case)
+        os.rename(case.file.path, path)
+        self._case_sizes.put(case_id, size)
+        return True
+
+    def write_case(self, op: str, case_id: str, head: bytes, tail: bytes) -> bool:
+        """Write a finished case in one step. Return False if the limit has no room for it."""
+        case = self.begin_case(op, head)
+        try:
+            return self.finish_case(case, case_id, tail)
+        except BaseException:
+            self.discard_case(case)
+            raise
+
+    def discard_case(self, case: UnfinishedCase) -> None:
+        """Delete an unfinished case, and its op's folder if that is then empty."""
+        self._close_case(case)
+        with suppress(FileNotFoundError):
+            os.unlink(case.file.path)
+            self.account.release(case.cost)
+            self.account.remove_empty_directory(case.op_folder)
+
+    def _close_case(self, case: UnfinishedCase) -> None:
+        self._open_case_ids.discard(case.id)
+        case.file.close()
 
 
 _folders: dict[str, CaseFolder] = {}  # by path
 
 
-def open_folder(path: str, process: ProcessInfo) -> CaseFolder:
-    """Return this process's one `CaseFolder` for a path. A folder that has been deleted gets a new one."""
-    folder = _folders.get(path)
-    if folder is None:
-        return _folders.setdefault(path, CaseFolder(path, process))  # another thread may have come first
-    if folder.is_deleted():
-        folder = _folders[path] = CaseFolder(path, process)
+def open_folder(path: str, process: ProcessInfo, budget: DiskBudget, warn: Callable[[str], None]) -> CaseFolder:
+    """Return this process's one `CaseFolder` for a path, which spends `budget` from here on.
+
+    `warn` is told whenever the log drops calls to make room for later ones.
+    """
+    folder = _folders.get(path) or _folders.setdefault(path, CaseFolder(path, process, budget, warn))
+    folder.account.budget = budget
     return folder
 
 
-# A forked child must not share its parent's call logs, locks or prepaid disk blocks.
-os.register_at_fork(after_in_child=_folders.clear)
+def _close_logs() -> None:
+    for folder in list(_folders.values()):
+        folder.log.close()
+
+
+atexit.register(_close_logs)
+os.register_at_fork(after_in_child=_folders.clear)  # A forked child must not share its parent's logs and locks.

@@ -93,7 +93,8 @@ def test_the_printed_command_captures_the_values_of_a_fatal_call():
     assert "my program.py:10 by process" in text
     shutil.rmtree("gen_case")
     path = f"PATH={shlex.quote(os.path.dirname(sys.executable))}"
-    assert subprocess.run(f"{path} {text.partition('capture its values: ')[2]}", shell=True).returncode == 9
+    command = text.partition("capture its values: ")[2].replace("<your command>", "python 'my program.py'")
+    assert subprocess.run(f"{path} {command}", shell=True).returncode == 9
     found = sorted((row["op"], row["status"], row["values"]) for row in rows("ls"))
     assert found == [("fatal", "ok", True), ("fatal", "unfinished", True)]
     assert "capture its values" not in cli("ls").stdout

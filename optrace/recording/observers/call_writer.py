@@ -1,20 +1,34 @@
 """The observer that puts calls on disk: each as a case, and as a `begin` and an `end` line in the call log."""
 
+import os
 from contextlib import suppress
 from threading import get_ident
 from time import time_ns
 
-from optrace.recording import identity
-from optrace.recording.observers.case_writer import CaseWriter, OpenCase
+from optrace.recording import identity, notices
+from optrace.recording.observers.case_writer import CaseWriter
 from optrace.recording.observers.open_call import OpenCall
+from optrace.recording.observers.open_case import OpenCase
 from optrace.recording.settings import Settings
+from optrace.store.budget import PAST_DISK_LIMIT, budget_for
+from optrace.store.case_file import encode_json
 from optrace.store.folder import CaseFolder, open_folder
-from optrace.store.log.entries import CallBegin, CallEnd, ProcessInfo, encode_lines
+from optrace.store.log.entries import CallBegin, CallEnd, ProcessInfo
 
 
 def folder_for(settings: Settings) -> CaseFolder:
     """Return the folder in which this process records under these settings."""
-    return open_folder(settings.folder, ProcessInfo(identity.run_name(), identity.rank()))
+    process = ProcessInfo(identity.run_name(), identity.rank())
+    budget = budget_for(process.run, settings.max_bytes, _shared_folder() or settings.folder)
+    return open_folder(settings.folder, process, budget, notices.warn_once)
+
+
+def _shared_folder() -> str | None:
+    """Return the folder that all processes of the run know from their variables, wherever their blocks record."""
+    directory = os.environ.get("GEN_CASE_DIR")
+    if directory and os.path.isabs(directory) and identity.RUN_VARIABLE in os.environ:
+        return Settings(dir=directory).folder
+    return None
 
 
 class CallWriter:
@@ -24,30 +38,35 @@ class CallWriter:
         self._mode = settings.mode
         self._folder = folder_for(settings)
         self._folder.add_user(self)
-        self._folder.budget.set_limit(settings.max_bytes)
+        self._append = self._folder.log.append
         self._cases = CaseWriter(self._folder, settings)
 
     def begin(self, call: OpenCall) -> OpenCase | None:
         """Write the call's inputs and its `begin` line. Mode 3 writes only the ops that the mask marks with `+`."""
-        wants_values = self._mode == 2 or call.choice.with_values
-        if self._mode == 3 and not wants_values:
+        if self._mode == 2 or call.choice.with_values:
+            case = self._begin_with_values(call)
+            now = time_ns()  # Writing the values is not part of the call's time.
+        elif self._mode == 1:
+            now = time_ns()
+            case = self._cases.begin_bare(call.signature, "mode 1", now)
+            if case.unfinished is not None:
+                now = time_ns()
+        else:
             return None
-        log = self._folder.log or self._folder.open_log()
-        case = self._begin_with_values(call) if wants_values else self._cases.begin_bare(call.signature, "mode 1")
         entry = CallBegin(
-            call.number, time_ns(), get_ident(), call.signature.op.name, case.id, call.input_addresses,
+            call.number, now, get_ident(), call.signature.op.name, case.id, call.input_addresses,
             call.file, call.line, call.module, call.parent_number,
         )  # fmt: skip
         try:
-            log.write(encode_lines((entry,)))
-        except OSError:
+            self._append(b"\n" + encode_json(entry))
+        except BaseException:
             self._cases.abandon(case)
             raise
         return case
 
     def _begin_with_values(self, call: OpenCall) -> OpenCase:
         call.track_stored_tensors()
-        case = self._cases.begin(call.signature, call.input_tensors())
+        case = self._cases.begin(call.signature, call.input_tensors(), time_ns())
         if case.why_no_values is None:
             call.mark_values_kept(outputs_too=case.why_no_outputs is None)
         return case
@@ -61,17 +80,19 @@ class CallWriter:
                 case_id = case.finished_ids.get(call.outputs) or self._cases.finish_bare(case, call.outputs)
             else:
                 case_id = self._cases.finish(case, call.outputs, call.input_tensors(), call.output_tensors())
+            addresses = call.output_addresses if call.raised is None else []
+            entry = CallEnd(call.number, time_ns(), case_id, addresses, call.raised is not None)
+            if case_id is None:
+                entry.omitted = PAST_DISK_LIMIT
+                notices.warn_once(f"{PAST_DISK_LIMIT}; a new case is kept only while its call runs")
+            self._append(b"\n" + encode_json(entry))
         except BaseException:
             self.abandon(call, case)
             raise
-        addresses = call.output_addresses if call.raised is None else []
-        log = self._folder.log or self._folder.open_log()
-        log.write(encode_lines((CallEnd(call.number, time_ns(), case_id, addresses, call.raised is not None),)))
 
     def abandon(self, call: OpenCall, case: OpenCase) -> None:
         """Delete the unfinished case, and log an end that names no case, so that the call does not look fatal."""
         with suppress(OSError):
             self._cases.abandon(case)
-        with suppress(OSError):
-            log = self._folder.log or self._folder.open_log()
-            log.write(encode_lines((CallEnd(call.number, time_ns(), None, [], call.raised is not None),)))
+        entry = CallEnd(call.number, time_ns(), None, [], call.raised is not None)
+        self._folder.log.append_when_possible(b"\n" + encode_json(entry))

@@ -4,6 +4,8 @@ A case's text is a head, which has the inputs and is known before the call, and 
 A bare case is one that describes its tensors and keeps none of their values.
 """
 
+import errno
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +13,7 @@ from msgspec.structs import replace
 
 from optrace.model.record import Outcome, Tensor, Values
 from optrace.recording import notices
+from optrace.recording.observers.open_case import KnownCase, OpenCase
 from optrace.recording.observers.value_policy import CaseLimit, ValuePolicy
 from optrace.recording.settings import Settings
 from optrace.recording.signature.caches import SignatureCache
@@ -19,93 +22,114 @@ from optrace.recording.signature.signatures import ChangedInputs, OutputSignatur
 from optrace.recording.tally import tally
 from optrace.runtime.adapters import describe
 from optrace.runtime.bounded_cache import BoundedCache
-from optrace.store.budget import count_blocks
-from optrace.store.case_file import case_id, head_digest, render_tail
+from optrace.store.budget import PAST_DISK_LIMIT, whole_blocks
+from optrace.store.case_file import CaseTemplate, case_id, render_tail
 from optrace.store.folder import CaseFolder
 from optrace.store.values import ValueFiles
+from optrace.store.writers.value_file_writer import name_value_file
 
-_PAST_DISK_LIMIT = "past the disk limit, GEN_CASE_MAX_BYTES"
 _PAST_CASE_LIMIT = "past GEN_CASE_LIMIT"
-
-
-class OpenCase:
-    """The case of a call that has begun and not yet ended."""
-
-    __slots__ = (
-        "digest", "finished_ids", "head", "id", "input_values", "is_new", "signature", "why_no_outputs",
-        "why_no_values",
-    )  # fmt: skip
-
-    id: str  # of a case on disk that has these inputs, and that stands for the call if the process dies
-    is_new: bool  # whether that case is an unfinished one that was written for this call
-
-    def __init__(self, signature: Signature, input_values: list[Values], why_no_values: str | None) -> None:
-        self.signature = signature
-        self.input_values = input_values
-        self.why_no_values = why_no_values  # None unless the case is bare
-        self.why_no_outputs = why_no_values  # None if the outputs' values are to be kept
-        self.head = signature.template.fill(input_values)
-        self.digest = head_digest(self.head)
-        # For a bare case, the outputs of its latest call and the id that they gave, so that a repeat renders nothing.
-        self.finished_ids: Mapping[OutputSignature, str] = {}
 
 
 class CaseWriter:
     """Writes the cases of one stretch of capture, such as a `capture` block.
 
-    Each writer has its own list of the cases on disk, because the user may delete any of them between two blocks.
+    The methods that finish a case return its id, or None if the disk limit has no room for it.
     """
 
     def __init__(self, folder: CaseFolder, settings: Settings) -> None:
         self._folder = folder
         self._policy = ValuePolicy(settings)
         self._limit = None if settings.limit is None else CaseLimit(settings.dir, settings.limit)
-        self._written_ids: BoundedCache[str, str] = BoundedCache(32768)  # by the head's digest, and by the id itself
+        self._known_cases: BoundedCache[str, KnownCase] = BoundedCache(16384)  # by the head's digest
         self._bare_cases: SignatureCache[Signature, OpenCase] = SignatureCache(4096)
+        # The signatures whose values did not fit, each with the count of the folder's deletions at that time.
+        self._too_large: SignatureCache[Signature, int] = SignatureCache(4096)
 
-    def begin(self, signature: Signature, inputs: list[Any]) -> OpenCase:
+    def begin(self, signature: Signature, inputs: list[Any], now: int) -> OpenCase:
         """Begin a case with the values of these live tensors, or a bare case if a limit has been reached."""
-        if self._folder.budget.is_used_up:
-            return self._begin_past_disk_limit(signature)
+        if signature in self._too_large:
+            self._folder.check_for_deletion()
+            if self._too_large.get(signature) == self._folder.deletions:
+                return self._begin_past_disk_limit(signature, now)
         if self._limit is not None and not self._limit.has_room(signature.template.digest):
-            return self._begin_past_case_limit(signature)
+            return self._begin_past_case_limit(signature, now)
         files: ValueFiles = {}
         case = OpenCase(signature, self._policy.read_inputs(signature.readers, inputs, files), None)
         if self._limit is not None and not self._limit.take_place(signature.template.digest, case.digest):
-            return self._begin_past_case_limit(signature)
-        is_on_disk = case.digest in self._written_ids
-        if not is_on_disk and not self._folder.store_values(signature.op.name, files, count_blocks(len(case.head))):
-            return self._begin_past_disk_limit(signature)
+            return self._begin_past_case_limit(signature, now)
+        self._find_on_disk(case, now)
+        if case.is_checked:
+            text_bytes = 0 if case.known else whole_blocks(len(case.head))
+            true_hashes = self._folder.store_values(signature.op.name, files, text_bytes)
+            if true_hashes is None:
+                self._too_large.put(signature, self._folder.deletions)
+                return self._begin_past_disk_limit(signature, now)
+            if true_hashes:
+                case = OpenCase(signature, _correct_hashes(case.input_values, true_hashes), None)
         case.why_no_outputs = self._policy.why_no_outputs(signature.op, case.input_values)
         self._write_head(case)
         return case
 
-    def begin_bare(self, signature: Signature, reason: str) -> OpenCase:
+    def begin_bare(self, signature: Signature, reason: str, now: int) -> OpenCase:
         """Begin a bare case. Once it is on disk, all calls of the signature share one `OpenCase`."""
         case = self._bare_cases.get(signature)
-        if case is None or case.why_no_values != reason:
-            case = OpenCase(signature, [Values(omitted=reason)] * len(signature.tensors), reason)
-            self._write_head(case)
-            if not case.is_new:
-                self._bare_cases.put(signature, case)
+        if case is not None and case.why_no_values == reason and case.known is not None:
+            if now < case.known.next_check:
+                return case
+            if self._is_still_on_disk(signature.op.name, case.known, now):
+                case.finished_ids = self._keep_ids_on_disk(case)
+                return case
+        case = OpenCase(signature, [Values(omitted=reason)] * len(signature.tensors), reason)
+        self._find_on_disk(case, now)
+        self._write_head(case)
+        if case.known is not None:
+            self._bare_cases.put(signature, case)
         return case
 
-    def _begin_past_disk_limit(self, signature: Signature) -> OpenCase:
-        _report_disk_limit()
-        return self.begin_bare(signature, _PAST_DISK_LIMIT)
+    def _keep_ids_on_disk(self, case: OpenCase) -> Mapping[OutputSignature, str]:
+        """Return a bare case's `finished_ids`, less a case that is gone. The case `id` has been checked already."""
+        for finished_id in case.finished_ids.values():
+            if finished_id != case.id and not self._folder.has_case(case.signature.op.name, finished_id):
+                return {}
+        return case.finished_ids
 
-    def _begin_past_case_limit(self, signature: Signature) -> OpenCase:
+    def _begin_past_disk_limit(self, signature: Signature, now: int) -> OpenCase:
+        _report_disk_limit()
+        return self.begin_bare(signature, PAST_DISK_LIMIT, now)
+
+    def _begin_past_case_limit(self, signature: Signature, now: int) -> OpenCase:
         tally.calls_without_values[_PAST_CASE_LIMIT] += 1
-        return self.begin_bare(signature, _PAST_CASE_LIMIT)
+        return self.begin_bare(signature, _PAST_CASE_LIMIT, now)
+
+    def _find_on_disk(self, case: OpenCase, now: int) -> None:
+        """Set `case.known`, if a case with the same inputs is on disk."""
+        known = self._known_cases.get(case.digest)
+        if known is None:
+            self._folder.check_for_deletion()
+        elif now < known.next_check:
+            case.known = known
+            case.is_checked = False
+        elif self._is_still_on_disk(case.signature.op.name, known, now):
+            case.known = known
+
+    def _is_still_on_disk(self, op: str, known: KnownCase, now: int) -> bool:
+        self._folder.check_for_deletion()
+        if not self._folder.has_case(op, known.id):
+            return False
+        known.note_check(now)
+        return True
 
     def _write_head(self, case: OpenCase) -> None:
         """Write an unfinished case, unless a case with the same inputs is on disk. Either one gives `case` its id."""
-        written_id = self._written_ids.get(case.digest)
-        case.is_new = written_id is None
-        case.id = written_id or self._folder.begin_case(case.signature.op.name, case.head)
+        if case.known is None:
+            case.unfinished = self._folder.begin_case(case.signature.op.name, case.head)
+            case.id = case.unfinished.id
+        else:
+            case.id = case.known.id
 
-    def finish(self, case: OpenCase, returned: OutputSignature, inputs: list[Any], outputs: list[Any]) -> str:
-        """Finish a case that has values, given the live tensors after the call, and return its id."""
+    def finish(self, case: OpenCase, returned: OutputSignature, inputs: list[Any], outputs: list[Any]) -> str | None:
+        """Finish a case that has values, given the live tensors after the call."""
         readers = returned.readers
         changes: ChangedInputs = ()
         for name, description, tensor in self._find_changed_inputs(case, inputs):
@@ -116,21 +140,32 @@ class CaseWriter:
         reason = case.why_no_outputs
         if reason is None:
             files: ValueFiles = {}
-            tail = template.fill(self._policy.read_outputs(readers, outputs, files))
-            if finished_id := self._finish_within_budget(case, tail, files):
+            output_values = self._policy.read_outputs(readers, outputs, files)
+            if finished_id := self._finish_with_values(case, template, output_values, files):
                 return finished_id
             _report_disk_limit()
-            reason = _PAST_DISK_LIMIT
+            reason = PAST_DISK_LIMIT
         return self._finish_with(case, template.fill([Values(omitted=reason)] * len(outputs)))
 
-    def _finish_within_budget(self, case: OpenCase, tail: bytes, files: ValueFiles) -> str | None:
-        """Finish a case with a tail that has values. Return its id, or None if that would pass the disk limit."""
+    def _finish_with_values(
+        self, case: OpenCase, template: CaseTemplate, output_values: list[Values], files: ValueFiles
+    ) -> str | None:
+        """Finish a case with its outputs' values. If those do not fit, the case stays unfinished."""
         op = case.signature.op.name
+        tail = template.fill(output_values)
         finished_id = case_id(op, case.digest, tail)
-        if finished_id not in self._written_ids:
-            added_blocks = count_blocks(len(case.head) + len(tail)) - count_blocks(len(case.head))
-            if not self._folder.store_values(op, files, added_blocks):
-                return None
+        if finished_id == case.id and not case.is_checked:
+            return finished_id
+        text_bytes = whole_blocks(len(case.head) + len(tail))
+        if case.unfinished is not None:
+            text_bytes -= whole_blocks(len(case.head))
+        elif finished_id == case.id or self._folder.has_case(op, finished_id):
+            text_bytes = 0
+        true_hashes = self._folder.store_values(op, files, text_bytes)
+        if true_hashes is None:
+            return None
+        if true_hashes:
+            return self._finish_with(case, template.fill(_correct_hashes(output_values, true_hashes)))
         return self._finish_with(case, tail, finished_id)
 
     def _find_changed_inputs(self, case: OpenCase, inputs: list[Any]) -> list[tuple[str, Tensor, Any]]:
@@ -147,40 +182,56 @@ class CaseWriter:
                 changed.append((check.name, replace(old, group=placed.group, offset=placed.offset), tensor))
         return changed
 
-    def finish_bare(self, case: OpenCase, returned: OutputSignature) -> str:
-        """Finish a bare case, and return its id."""
+    def finish_bare(self, case: OpenCase, returned: OutputSignature) -> str | None:
         values = [Values(omitted=case.why_no_values)] * len(returned.tensors)
         finished_id = self._finish_with(case, returned.template(()).fill(values))
-        case.finished_ids = {returned: finished_id}
+        if finished_id is not None:
+            case.finished_ids = {returned: finished_id}
         return finished_id
 
-    def finish_raised(self, case: OpenCase, error: str) -> str:
-        """Finish the case of a call that raised, and return its id."""
+    def finish_raised(self, case: OpenCase, error: str) -> str | None:
         return self._finish_with(case, render_tail(Outcome(raised=error)))
 
-    def _finish_with(self, case: OpenCase, tail: bytes, finished_id: str | None = None) -> str:
-        """Make sure that the case with this tail is on disk, and return its id, which the caller may know already."""
+    def _finish_with(self, case: OpenCase, tail: bytes, finished_id: str | None = None) -> str | None:
+        """Make sure that the case with this tail is on disk. The caller may know its id already."""
         op = case.signature.op.name
         finished_id = finished_id or case_id(op, case.digest, tail)
-        if case.is_new:
-            self._folder.finish_case(op, case.id, finished_id, case.head, tail)
-        elif finished_id not in self._written_ids:
-            self._folder.write_case(op, finished_id, case.head + tail)
-        else:
+        if case.unfinished is not None:
+            is_kept = self._folder.finish_case(case.unfinished, finished_id, tail)
+        elif finished_id == case.id or self._folder.has_case(op, finished_id):
             return finished_id
+        else:
+            self._check_input_files(case)
+            is_kept = self._folder.write_case(op, finished_id, case.head, tail)
+        if not is_kept:
+            return None
         tally.count_case(finished_id)
-        self._written_ids.put(finished_id, finished_id)
-        self._written_ids.put(case.digest, finished_id)
+        self._known_cases.put(case.digest, KnownCase(finished_id))
         return finished_id
+
+    def _check_input_files(self, case: OpenCase) -> None:
+        """Raise `FileNotFoundError` if a value file was deleted during the call, which may have changed the input."""
+        for values in case.input_values:
+            if values.file is not None and not self._folder.has_value_file(case.signature.op.name, values.file):
+                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), values.file)
 
     def abandon(self, case: OpenCase) -> None:
         """Delete the unfinished case that was written for a call, if there is one."""
-        if case.is_new:
-            self._folder.discard_case(case.signature.op.name, case.id)
+        if case.unfinished is not None:
+            self._folder.discard_case(case.unfinished)
+
+
+def _correct_hashes(all_values: list[Values], true_hashes: dict[str, str]) -> list[Values]:
+    """Return the values with the names and hashes that their files really got. `true_hashes` is keyed by old name."""
+    corrected = []
+    for values in all_values:
+        xxh3 = true_hashes.get(values.file or "")
+        corrected.append(values if xxh3 is None else replace(values, file=name_value_file(xxh3), xxh3=xxh3))
+    return corrected
 
 
 def _report_disk_limit() -> None:
     """Count a call that kept no values because of the disk limit, and warn if it is the first."""
-    tally.calls_without_values[_PAST_DISK_LIMIT] += 1
-    if tally.calls_without_values[_PAST_DISK_LIMIT] == 1:
-        notices.say("warning", f"{_PAST_DISK_LIMIT}; capture goes on without values")
+    tally.calls_without_values[PAST_DISK_LIMIT] += 1
+    if tally.calls_without_values[PAST_DISK_LIMIT] == 1:
+        notices.say("warning", f"{PAST_DISK_LIMIT}; capture goes on without values")

@@ -15,7 +15,6 @@ from msgspec import Raw
 from optrace.model.descriptor import format_tensor
 from optrace.model.nodes import find_tagged, format_node
 from optrace.model.record import Node, Tensor
-from optrace.recording import identity
 from optrace.recording.observers.open_call import OpenCall
 from optrace.recording.signature.caches import SignatureCache
 from optrace.recording.signature.signatures import Signature, TensorTable
@@ -37,7 +36,6 @@ class JsonEventWriter:
         self._pid = os.getpid()
         self._input_templates: SignatureCache[Signature, tuple[Raw, bytes]] = SignatureCache(_CACHED_TEMPLATES)
         self._output_templates: SignatureCache[TensorTable, bytes] = SignatureCache(_CACHED_TEMPLATES)
-        json_log.log_event(path, "start", run=identity.run_name(), rank=identity.rank(), time=time_ns())
 
     def begin(self, call: OpenCall) -> str:
         signature = call.signature

@@ -1,5 +1,6 @@
 """Which of a call's values are kept, and in which encoding, as GEN_CASE_DUMP_DATA* and GEN_CASE_LIMIT say."""
 
+import os
 from collections import defaultdict
 from typing import Any
 
@@ -15,6 +16,7 @@ _NOT_MARKED_REAL = Values(omitted="GEN_CASE_DUMP_DATA=0, and it is not marked re
 
 # The digests of the inputs that were kept, by directory and signature. The limit spans all of a process's blocks.
 _kept_inputs: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
+os.register_at_fork(after_in_child=_kept_inputs.clear)
 
 
 class CaseLimit:

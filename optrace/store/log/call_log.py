@@ -1,7 +1,7 @@
 """Reading call logs: the files in a `gen_case` folder in which each process lists its calls."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,31 @@ import msgspec
 
 from optrace.model.errors import CaseError
 from optrace.model.record import FORMAT
-from optrace.store.log.entries import CALL_LOG_PATTERN, CallBegin, CallEnd, LogHeader
-from optrace.store.log.lines import DECODING_ERRORS, KeyedLine, pair_lines, read_lines
+from optrace.store.log.entries import CALL_LOG_PATTERN, CallBegin, CallEnd, LogHeader, MissingCalls
+from optrace.store.log.lines import DECODING_ERRORS, KeyedLine, LineDamage, pair_lines, read_lines
 from optrace.store.log.logged_call import LoggedCall, LoggedProcess
 
 _MAX_HEADER_BYTES = 1 << 24
 
 _decode_line = msgspec.json.Decoder(LogHeader | CallBegin | CallEnd).decode
+
+
+@dataclass
+class LogSurvey:
+    """What a pass over all of a call log's lines finds, beside the calls."""
+
+    size: int  # of the lines after the header, in bytes
+    damage: LineDamage = field(default_factory=LineDamage)
+    calls_without_cases: dict[str, MissingCalls] = field(default_factory=dict)  # by the reason
+
+    def add_bad_line(self, _text: bytes, number: int, time_before: int, is_last: bool) -> None:
+        self.damage.add(number, time_before, is_last)
+
+    def add_call_without_case(self, end: CallEnd, time_before: int) -> None:
+        if end.omitted not in self.calls_without_cases:
+            reason = f"logged without a case, {end.omitted}"
+            self.calls_without_cases[end.omitted] = MissingCalls(reason, 0, time_before, [], end.call)
+        self.calls_without_cases[end.omitted].calls += 1
 
 
 @dataclass(frozen=True)
@@ -25,10 +43,11 @@ class CallLog:
 
     path: Path
     header: LogHeader
+    _surveys: list[LogSurvey] = field(default_factory=list, compare=False, repr=False)  # one for each whole pass
 
     @cached_property
     def process(self) -> LoggedProcess:
-        return LoggedProcess(self.header.pid, self.header.rank, tuple(self.header.command), str(self.path.parent))
+        return LoggedProcess(self.header.pid, self.header.rank, str(self.path.parent))
 
     def calls_in_begin_order(self) -> Iterator[LoggedCall]:
         process = self.process
@@ -39,18 +58,40 @@ class CallLog:
         """Yield the calls in the order in which they ended, and then those that never did."""
         process = self.process
         running: dict[int, CallBegin] = {}
-        for line in read_lines(self.path, _decode_line):
+        never_ended = []
+        for line in self._read_lines():
             if isinstance(line, CallBegin):
+                if line.call in running:
+                    never_ended.append(running[line.call])
                 running[line.call] = line
-            elif isinstance(line, CallEnd) and line.call in running:
+            elif line.call in running:
                 yield LoggedCall(process, running.pop(line.call), line)
-        for begin in running.values():
+        for begin in (*never_ended, *running.values()):
             yield LoggedCall(process, begin)
 
+    def survey(self) -> LogSurvey:
+        """Return what the latest pass over the whole log found. The log is read if there has been none."""
+        if not self._surveys:
+            for _ in self._read_lines():
+                pass
+        return self._surveys[-1]
+
     def _read_keyed_lines(self) -> Iterator[KeyedLine[Any]]:
-        for line in read_lines(self.path, _decode_line):
-            if type(line) is not LogHeader:
-                yield line.call, type(line) is CallBegin, line
+        for line in self._read_lines():
+            yield line.call, type(line) is CallBegin, line
+
+    def _read_lines(self) -> Iterator[CallBegin | CallEnd]:
+        survey = LogSurvey(self.path.stat().st_size - len(_read_first_line(self.path)))
+        begin_time = 0  # of the latest call
+        for line in read_lines(self.path, _decode_line, survey.add_bad_line):
+            if type(line) is CallBegin:
+                begin_time = line.time
+                yield line
+            elif type(line) is CallEnd:
+                if line.omitted:
+                    survey.add_call_without_case(line, begin_time)
+                yield line
+        self._surveys.append(survey)
 
 
 def open_call_logs(folder: Path, report: Callable[[CaseError], None] | None = None) -> list[CallLog]:
@@ -72,10 +113,22 @@ def open_call_logs(folder: Path, report: Callable[[CaseError], None] | None = No
     return sorted(logs, key=lambda log: log.header.time)
 
 
+def has_header(path: Path) -> bool:
+    """Return whether there is a call log at `path` whose first line is whole."""
+    return path.is_file() and _read_first_line(path).endswith(b"\n")
+
+
+def _read_first_line(path: Path) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.readline(_MAX_HEADER_BYTES)
+    except OSError as error:
+        raise CaseError(f"{path}: {error.strerror}") from error
+
+
 def _read_header(path: Path) -> LogHeader | None:
     """Return a log's first line, or None if the process died, or the disk filled, before that line was whole."""
-    with open(path, "rb") as file:
-        line = file.readline(_MAX_HEADER_BYTES)
+    line = _read_first_line(path)
     if not line.endswith(b"\n"):
         return None
     try:

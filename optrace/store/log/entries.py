@@ -4,19 +4,24 @@ Each process appends to a log of its own in the `gen_case` folder: one header, t
 line as it ends. All times are nanoseconds since the epoch.
 """
 
-import os
-import time
 from typing import NamedTuple
 
 import msgspec
 
-from optrace.model.record import FORMAT
-from optrace.store.files import safe_name
-
 CALL_LOG_PATTERN = "calls-*.jsonl"
 
 
-class LogHeader(msgspec.Struct, tag="header", tag_field="is"):
+class MissingCalls(msgspec.Struct, omit_defaults=True):
+    """The calls that a process made and that its log lacks, for one reason."""
+
+    reason: str
+    calls: int
+    time: int  # of the first one
+    ops: list[str]  # the first few of their ops
+    first_call: int | None = None  # the first one's number, if it had one
+
+
+class LogHeader(msgspec.Struct, tag="header", tag_field="is", omit_defaults=True):
     """The first line of a call log, which describes the process that wrote the log."""
 
     format: int
@@ -25,7 +30,9 @@ class LogHeader(msgspec.Struct, tag="header", tag_field="is"):
     host: str
     pid: int
     time: int
-    command: list[str]
+    command: list[str]  # a placeholder that format 1 requires; it is never shown, since arguments may hold secrets
+    missing: list[MissingCalls] = []
+    size: int = 0  # of the lines after this one, in bytes, when the process last closed the log
 
 
 class CallBegin(msgspec.Struct, tag="begin", tag_field="is", omit_defaults=True, gc=False):
@@ -56,6 +63,7 @@ class CallEnd(msgspec.Struct, tag="end", tag_field="is", omit_defaults=True, gc=
     case: str | None  # the id of the call's case, or None if the call could not be recorded
     at: list[int] = []  # the address of each output tensor
     raised: bool = False
+    omitted: str = ""  # why the call's case was not kept, if the disk limit had no room for it
 
 
 encode_lines = msgspec.json.Encoder().encode_lines
@@ -66,16 +74,3 @@ class ProcessInfo(NamedTuple):
 
     run: str
     rank: int
-
-
-def start_log(folder: str, process: ProcessInfo) -> str:
-    """Create this process's call log in the folder, write its header, and return its path."""
-    host = os.uname().nodename
-    pid = os.getpid()
-    header = LogHeader(FORMAT, process.run, process.rank, host, pid, time.time_ns(), [])
-    name = CALL_LOG_PATTERN.replace("*", f"{time.strftime('%Y%m%dT%H%M%S')}-{safe_name(host)}-{pid}")
-    path = f"{folder}/{name}"
-    os.makedirs(folder, exist_ok=True)
-    with open(path, "ab") as file:
-        file.write(encode_lines([header]))
-    return path

@@ -3,6 +3,7 @@
 Each event is turned into the line that a call log would have, so that both formats give the same `LoggedCall`.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,19 @@ import msgspec
 from optrace.model.errors import CaseError
 from optrace.store.log.entries import CallBegin, CallEnd
 from optrace.store.log.events import CalledEvent, EventTensor, RaisedEvent, ReturnedEvent, StartEvent
-from optrace.store.log.lines import DECODING_ERRORS, KeyedLine, pair_lines, read_lines
-from optrace.store.log.logged_call import LoggedCall, LoggedProcess
+from optrace.store.log.gaps import Gap, gap_from_count, gaps_from_damage
+from optrace.store.log.lines import DECODING_ERRORS, KeyedLine, LineDamage, pair_lines, read_lines
+from optrace.store.log.logged_call import UNKNOWN_TENSORS, LoggedCall, LoggedProcess, TensorSummaries
 from optrace.store.log.runs import choose_run
 
 _SNIFFED_BYTES = 1 << 16
 
+
+class _AnyEvent(msgspec.Struct):
+    event: str
+
+
+_decode_any_event = msgspec.json.Decoder(_AnyEvent).decode
 _decode_event = msgspec.json.Decoder(StartEvent | CalledEvent | ReturnedEvent | RaisedEvent).decode
 _decode_tensors = msgspec.json.Decoder(tuple[EventTensor, ...]).decode
 
@@ -29,32 +37,74 @@ def is_event_log(path: Path) -> bool:
         return b'"event":' in file.readline(_SNIFFED_BYTES)
 
 
-def read_event_log(path: Path, run: str | None = None) -> Iterator[LoggedCall]:
-    """Yield the calls of the named run, or by default of the latest, in the order in which they began."""
-    starts = [event for event in read_lines(path, _decode_event) if type(event) is StartEvent]
-    if not starts:
-        raise CaseError(f"{path}: no calls are logged in this file; only mode 3 logs them here")
-    run = choose_run([start.run for start in starts], run)
-    processes = {start.pid: LoggedProcess(start.pid, start.rank) for start in starts if start.run == run}
-    for called, ended in pair_lines(lambda: _read_call_events(path, run)):
-        yield _to_logged_call(processes[called.pid], called, ended)
+class EventLog:
+    """One run in an event log: the named one, or by default the latest."""
+
+    def __init__(self, path: Path, run: str | None = None) -> None:
+        self._path = path
+        self._latest_start: StartEvent | None = None
+        self._damage_by_run: dict[str, LineDamage] = defaultdict(LineDamage)
+        starts = []
+        for event in read_lines(path, _decode_event, self._add_bad_line):
+            if type(event) is StartEvent:
+                self._latest_start = event
+                starts.append(event)
+        if not starts:
+            raise CaseError(f"{path}: no calls are logged in this file; only mode 3 logs them here")
+        self._run = choose_run([start.run for start in starts], run)
+        self._starts = [start for start in starts if start.run == self._run]
+
+    def _add_bad_line(self, text: bytes, number: int, time_before: int, is_last: bool) -> None:
+        """Charge a damaged line to the run that started last before it."""
+        if self._latest_start is not None and not _is_other_event(text):
+            self._damage_by_run[self._latest_start.run].add(number, time_before, is_last)
+
+    def gaps(self) -> list[Gap]:
+        """Return the run's gaps, earliest first."""
+        gaps = list(gaps_from_damage(self._damage_by_run[self._run], self._path, rank=0, pid=0))
+        for start in self._starts:
+            gaps += [gap_from_count(missing, start.rank, start.pid) for missing in start.missing]
+        return sorted(gaps, key=lambda gap: gap.time)
+
+    def calls(self) -> Iterator[LoggedCall]:
+        """Yield the run's calls in the order in which they began."""
+        processes = {start.pid: LoggedProcess(start.pid, start.rank) for start in self._starts}
+        for called, ended in pair_lines(self._read_call_events):
+            yield _to_logged_call(processes[called.pid], called, ended)
+
+    def _read_call_events(self) -> Iterator[KeyedLine[Any]]:
+        """Yield the events of the run's calls, each keyed by its process and its call's number."""
+        pids = {start.pid for start in self._starts}
+        run_by_pid: dict[int, str] = {}  # A later run may use a process id again.
+        for event in read_lines(self._path, _decode_event, _ignore_bad_line):
+            if type(event) is StartEvent:
+                run_by_pid[event.pid] = event.run
+            elif event.pid in pids and run_by_pid.get(event.pid) == self._run:
+                yield (event.pid, event.call), type(event) is CalledEvent, event
 
 
-def _read_call_events(path: Path, run: str) -> Iterator[KeyedLine[Any]]:
-    """Yield the events of one run's calls, each keyed by its process and its call's number."""
-    run_by_pid: dict[int, str] = {}  # A later run may use a process id again.
-    for event in read_lines(path, _decode_event):
-        if type(event) is StartEvent:
-            run_by_pid[event.pid] = event.run
-        elif run_by_pid.get(event.pid) == run:
-            yield (event.pid, event.call), type(event) is CalledEvent, event
+def _ignore_bad_line(*_: object) -> None:
+    """Do nothing, since the first pass over the file has counted the line."""
+
+
+def _is_other_event(text: bytes) -> bool:
+    """Return whether a line is a whole event that is not about a call, such as a warning or the summary."""
+    try:
+        return _decode_any_event(text).event not in ("start", "call", "return", "raise")
+    except DECODING_ERRORS:
+        return False
 
 
 def _to_logged_call(
     process: LoggedProcess, called: CalledEvent, ended: ReturnedEvent | RaisedEvent | None
 ) -> LoggedCall:
-    inputs = _read_tensors(called)
-    outputs = _read_tensors(ended) if isinstance(ended, ReturnedEvent) else ()
+    try:
+        inputs = _decode_tensors(called.tensors)
+        outputs = _decode_tensors(ended.tensors) if isinstance(ended, ReturnedEvent) else ()
+        summaries: tuple[TensorSummaries, TensorSummaries] = (inputs, outputs)
+    except DECODING_ERRORS:
+        inputs = outputs = ()
+        summaries = UNKNOWN_TENSORS  # The call is still worth listing.
     begin = CallBegin(
         call=called.call,
         time=called.time,
@@ -70,14 +120,7 @@ def _to_logged_call(
     end = None
     if ended is not None:
         end = CallEnd(ended.call, ended.time, case=None, at=_addresses(outputs), raised=type(ended) is RaisedEvent)
-    return LoggedCall(process, begin, end, (inputs, outputs))
-
-
-def _read_tensors(event: CalledEvent | ReturnedEvent) -> tuple[EventTensor, ...]:
-    try:
-        return _decode_tensors(event.tensors)
-    except DECODING_ERRORS:
-        return ()  # The call is still worth listing.
+    return LoggedCall(process, begin, end, summaries)
 
 
 def _addresses(tensors: tuple[EventTensor, ...]) -> list[int]:

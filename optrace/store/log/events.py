@@ -10,19 +10,18 @@ from typing import Annotated
 
 from msgspec import Meta, Raw, Struct
 
+from optrace.store.log.entries import MissingCalls
 from optrace.store.log.tensor_summary import TensorSummary
 
 
-class StartEvent(Struct, tag_field="event", tag="start"):
-    """The line that says which run a process belongs to. It comes before the calls of that process.
-
-    The recorder writes these fields through structlog, as it does with every event that is not about a call.
-    """
+class StartEvent(Struct, tag_field="event", tag="start", omit_defaults=True):
+    """The line that says which run a process belongs to. It comes before the calls of that process."""
 
     pid: int
     run: str
     rank: int
     time: int
+    missing: list[MissingCalls] = []
 
 
 class EventTensor(TensorSummary, frozen=True, kw_only=True):

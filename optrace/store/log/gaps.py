@@ -1,8 +1,16 @@
 """Gaps: the calls of a run that its logs do not have, or have without a case."""
 
+import os
+from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
-from optrace.store.log.call_log import CallLog
+from optrace.store.log.call_log import CallLog, has_header
+from optrace.store.log.entries import MissingCalls
+from optrace.store.log.lines import LineDamage
+from optrace.store.log.markers import LogMarker, find_markers, tag_run
+
+_UNWRITABLE = "the log could not be written"
 
 
 class Gap(NamedTuple):
@@ -11,15 +19,95 @@ class Gap(NamedTuple):
     reason: str
     calls: int | None  # None if their number is not known
     rank: int
-    pid: int
+    pid: int  # 0 if it is not known
     time: int = 0  # none of them began before this time, which is 0 if their place in the order is not known
     ops: tuple[str, ...] = ()  # the first few of their ops, if those are known
     is_damage: bool = False  # whether they were recorded, and their log was damaged or lost afterwards
+    first_call: int | None = None  # the number of the first one, if that is known
 
     def __str__(self) -> str:
-        return f"{self.calls} calls are missing: {self.reason}"
+        if self.calls is None:
+            text = "calls may be missing"
+        else:
+            text = "1 call is missing" if self.calls == 1 else f"{self.calls:,} calls are missing"
+        if self.pid:
+            text += f" in process {self.pid}"
+        if self.rank:
+            text += f" of rank {self.rank}"
+        if self.first_call is not None:
+            text += f", from #{self.first_call}"
+        if self.ops:
+            text += f" ({', '.join(self.ops)})"
+        return f"{text}: {self.reason}"
+
+
+def gap_from_count(missing: MissingCalls, rank: int, pid: int) -> Gap:
+    ops = tuple(missing.ops)
+    return Gap(missing.reason, missing.calls, rank, pid, missing.time, ops, first_call=missing.first_call)
+
+
+def gaps_from_damage(damage: LineDamage, path: Path, rank: int, pid: int) -> Iterator[Gap]:
+    """Yield the gaps that a log's unreadable lines leave. A torn last line is no damage: a crash can leave one."""
+    if damage.bad_lines:
+        others = f" and {damage.bad_lines - 1:,} more" if damage.bad_lines > 1 else ""
+        reason = f"line {damage.first_bad_line}{others} of {path} cannot be read"
+        yield Gap(reason, None, rank, pid, damage.time_before, is_damage=True)
+    if damage.is_end_torn:
+        yield Gap(f"the last line of {path} is cut short", None, rank, pid, damage.time_before)
 
 
 def find_gaps(logs: list[CallLog]) -> list[Gap]:
-    """Return the gaps of the runs that these logs belong to, earliest first."""
-    return []
+    """Return the gaps of the runs that these logs of one folder belong to, earliest first.
+
+    A log whose calls have all been streamed is not read again.
+    """
+    gaps = [gap for log in logs for gap in _gaps_in_log(log)]
+    if logs:
+        gaps += _gaps_from_markers(logs)
+    return sorted(gaps, key=lambda gap: gap.time)
+
+
+def find_unwritten_logs(folder: Path) -> list[Gap]:
+    """Return a gap for each process, of any run, that could not even begin its log in this folder."""
+    markers = [marker for marker in find_markers(folder) if marker.missing_calls]
+    return [_gap_of_whole_log(marker) for marker in markers if not has_header(folder / marker.log_name)]
+
+
+def _gaps_in_log(log: CallLog) -> Iterator[Gap]:
+    header = log.header
+    survey = log.survey()
+    for missing in (*header.missing, *survey.calls_without_cases.values()):
+        yield gap_from_count(missing, header.rank, header.pid)
+    damage_gaps = list(gaps_from_damage(survey.damage, log.path, header.rank, header.pid))
+    yield from damage_gaps
+    if not damage_gaps and survey.size < header.size:
+        yield Gap(f"{log.path} is shorter than its process left it", None, header.rank, header.pid)
+
+
+def _gaps_from_markers(logs: list[CallLog]) -> Iterator[Gap]:
+    """Yield the gaps that only markers show: lost logs of these runs, and later runs that could write no log."""
+    folder = logs[0].path.parent
+    logs_by_name = {log.path.name: log for log in logs}
+    run_tags = {tag_run(log.header.run) for log in logs}
+    for marker in find_markers(folder):
+        if log := logs_by_name.get(marker.log_name):
+            uncounted = marker.missing_calls - sum(missing.calls for missing in log.header.missing)
+            if uncounted > 0:
+                yield Gap(_UNWRITABLE, uncounted, marker.rank, marker.pid)
+            continue
+        is_relevant = marker.run_tag in run_tags or _is_from_later_failure(marker, logs)
+        if is_relevant and not has_header(folder / marker.log_name):
+            yield _gap_of_whole_log(marker)
+
+
+def _is_from_later_failure(marker: LogMarker, logs: list[CallLog]) -> bool:
+    """Return whether a process failed to write after these logs began. The user may take them for that process's."""
+    if not marker.missing_calls:
+        return False
+    return os.stat(marker.path(logs[0].path.parent)).st_mtime_ns > max(log.header.time for log in logs)
+
+
+def _gap_of_whole_log(marker: LogMarker) -> Gap:
+    if marker.missing_calls:
+        return Gap(_UNWRITABLE, marker.missing_calls, marker.rank, marker.pid)
+    return Gap(f"{marker.log_name} is missing or empty", None, marker.rank, marker.pid, is_damage=True)

@@ -2,9 +2,10 @@
 
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import msgspec
 
@@ -18,55 +19,87 @@ DECODING_ERRORS = (msgspec.MsgspecError, UnicodeError, RecursionError)
 _MAX_WAITING_CALLS = 10_000  # the most calls that are kept in memory while an earlier one has not ended
 
 
-def read_lines(path: Path, decode: Callable[[bytes], Decoded]) -> Iterator[Decoded]:
-    """Yield each line of a file, decoded. Skip one that cannot be, since a full disk or a crash can cut a line."""
+@dataclass
+class LineDamage:
+    """The lines of a log that could not be read."""
+
+    bad_lines: int = 0  # not counting a torn last line
+    first_bad_line: int = 0  # its number, from 1
+    is_end_torn: bool = False  # whether the last line cannot be read, as when a crash or a full disk cuts it short
+    time_before: int = 0  # of the last good line before the first bad or torn one
+
+    def add(self, line_number: int, time_before: int, is_last: bool) -> None:
+        if not self.bad_lines:
+            self.time_before = time_before
+        if is_last:
+            self.is_end_torn = True
+        else:
+            self.bad_lines += 1
+            self.first_bad_line = self.first_bad_line or line_number
+
+
+def read_lines(
+    path: Path, decode: Callable[[bytes], Decoded], on_bad_line: Callable[[bytes, int, int, bool], None]
+) -> Iterator[Decoded]:
+    """Yield each line of a file, decoded. Blank lines are skipped.
+
+    For a line that cannot be decoded, `on_bad_line` gets its text, its number, the `time` of the last good line, and
+    whether it is the last line.
+    """
+    line: Any = None
     with open(path, "rb") as file:
-        for line in file:
+        for number, text in enumerate(file, 1):
             try:
-                yield decode(line)
+                line = decode(text)
             except DECODING_ERRORS:
-                continue
+                if not text.isspace():
+                    on_bad_line(text, number, 0 if line is None else line.time, not file.peek(1))
+            else:
+                yield line
 
 
 def pair_lines(read_log: Callable[[], Iterator[KeyedLine[Decoded]]]) -> Iterator[tuple[Decoded, Decoded | None]]:
     """Yield each call's begin and end, in the order of the begins. The end is None if the call never ended.
 
+    A second begin with the key of a running call is a new call, and the earlier one never ended.
+
     A call that lasts long, or for ever, would keep all later calls waiting in memory. So when too many are waiting,
     `read_log` is called a second time, to find the ends of all the long calls at once.
     """
-    waiting: deque[Hashable] = deque()
-    begins: dict[Hashable, Decoded] = {}
-    ends: dict[Hashable, Decoded] = {}
+    calls_begun = 0  # A call's serial number is this count just after its begin.
+    running: dict[Hashable, int] = {}  # serial numbers, by key
+    waiting: deque[tuple[int, Decoded]] = deque()  # serial numbers and begins
+    ends: dict[int, Decoded] = {}  # of the waiting calls, by serial number
 
     @cache
-    def ends_of_long_calls() -> dict[Hashable, Decoded]:
+    def ends_of_long_calls() -> dict[int, Decoded]:
         return _find_ends_of_long_calls(read_log())
 
     for key, is_begin, line in read_log():
-        if key in begins:
-            ends[key] = line
-        elif is_begin:
-            waiting.append(key)
-            begins[key] = line
-        while waiting and (waiting[0] in ends or len(waiting) > _MAX_WAITING_CALLS):
-            oldest = waiting.popleft()
-            end = ends.pop(oldest) if oldest in ends else ends_of_long_calls().get(oldest)
-            yield begins.pop(oldest), end
-    for key in waiting:
-        yield begins[key], ends.get(key)
+        if is_begin:
+            calls_begun += 1
+            running[key] = calls_begun
+            waiting.append((calls_begun, line))
+        elif key in running:
+            ends[running.pop(key)] = line
+        while waiting and (waiting[0][0] in ends or len(waiting) > _MAX_WAITING_CALLS):
+            serial, begin = waiting.popleft()
+            yield begin, ends.pop(serial) if serial in ends else ends_of_long_calls().get(serial)
+    for serial, begin in waiting:
+        yield begin, ends.get(serial)
 
 
-def _find_ends_of_long_calls(lines: Iterator[KeyedLine[Decoded]]) -> dict[Hashable, Decoded]:
-    """Return, by key, the end of each call during which `_MAX_WAITING_CALLS` or more other calls began."""
+def _find_ends_of_long_calls(lines: Iterator[KeyedLine[Decoded]]) -> dict[int, Decoded]:
+    """Return, by serial number, the end of each call during which `_MAX_WAITING_CALLS` or more other calls began."""
     calls_begun = 0
-    calls_begun_at_start: dict[Hashable, int] = {}  # for each call that is running
-    ends: dict[Hashable, Decoded] = {}
+    running: dict[Hashable, int] = {}
+    ends: dict[int, Decoded] = {}
     for key, is_begin, line in lines:
         if is_begin:
             calls_begun += 1
-            calls_begun_at_start[key] = calls_begun
-        elif key in calls_begun_at_start:
-            calls_begun_meanwhile = calls_begun - calls_begun_at_start.pop(key)
-            if calls_begun_meanwhile >= _MAX_WAITING_CALLS:
-                ends[key] = line
+            running[key] = calls_begun
+        elif key in running:
+            serial = running.pop(key)
+            if calls_begun - serial >= _MAX_WAITING_CALLS:
+                ends[serial] = line
     return ends

@@ -18,13 +18,15 @@ from optrace.store.log.tensor_summary import TensorSummary
 CallStatus: TypeAlias = Literal["ok", "raised", "unfinished"]
 TensorSummaries: TypeAlias = tuple[TensorSummary, ...]
 
+# Stands for the inputs and outputs of a call if they are not known. It is told from a call without tensors by `is`.
+UNKNOWN_TENSORS: tuple[TensorSummaries, TensorSummaries] = ((), ())
+
 
 class LoggedProcess(NamedTuple):
     """A process that logged calls. An event log tells only its id and its rank."""
 
     pid: int
     rank: int
-    command: tuple[str, ...] = ()
     folder: str | None = None  # the `gen_case` folder that has its cases
 
     def case_path(self, op: str, case_id: str | None) -> str | None:
@@ -59,6 +61,10 @@ class LoggedCall(msgspec.Struct, gc=False):
     def case_path(self) -> str | None:
         return self.process.case_path(self.begin.op, self.case_id)
 
+    def has_known_tensors(self) -> bool:
+        """Return whether `tensors` lists them all. It does not if the call's case is missing or cannot be read."""
+        return (self.summaries or _summarise_case(self.case_path)) is not UNKNOWN_TENSORS
+
     def tensors(self) -> list[tuple[TensorSummary, int]]:
         """Return the inputs and then the outputs, each with the address of its first element (0 if it has none)."""
         inputs, outputs = self.summaries or _summarise_case(self.case_path)
@@ -85,13 +91,13 @@ def shorten_site(site: str) -> str:
 
 @lru_cache(1 << 17)
 def _summarise_case(path: str | None) -> tuple[TensorSummaries, TensorSummaries]:
-    """Return the summaries of a case's inputs and of its outputs. Both are empty if the case cannot be read."""
+    """Return the summaries of a case's inputs and of its outputs, or `UNKNOWN_TENSORS` if it cannot be read."""
     try:
         case = read_logged_case(path)
     except CaseError:
         case = None  # The call is still worth listing, and `optrace ls` reports the damaged file.
     if case is None:
-        return (), ()
+        return UNKNOWN_TENSORS
     outcome = case.record.outcome
     return _summarise_tensors(case.record.tensors), _summarise_tensors(outcome.tensors if outcome else {})
 

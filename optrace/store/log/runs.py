@@ -11,14 +11,15 @@ from pathlib import Path
 from optrace.model.errors import CaseError, UsageError, did_you_mean
 from optrace.store.log.call_log import CallLog, open_call_logs
 from optrace.store.log.entries import CALL_LOG_PATTERN
+from optrace.store.log.gaps import find_unwritten_logs
 from optrace.store.log.logged_call import LoggedCall
+from optrace.store.log.markers import find_markers
 
 _LISTED_RUNS = 5
 
 
-def read_calls(path: Path, run: str | None = None) -> Iterator[LoggedCall]:
-    """Return one run's calls in the order in which they began. An op's folder or a case gives only its own calls."""
-    logs = logs_of_run(find_logs(path), run)
+def read_calls(logs: list[CallLog], path: Path) -> Iterator[LoggedCall]:
+    """Return the logs' calls in the order in which they began. If `path` is an op's folder or a case, only its own."""
     calls = heapq.merge(*(log.calls_in_begin_order() for log in logs), key=lambda call: call.begin.time)
     prefix = case_path_prefix(path)
     if not prefix:
@@ -32,7 +33,8 @@ def find_logs(path: Path) -> list[CallLog]:
         raise CaseError(f"{path}: no such file or folder")
     logs = open_call_logs(find_log_folder(path))
     if not logs:
-        raise CaseError(f"{path}: there is no call log here")
+        causes = "".join(f"; {gap}" for gap in find_unwritten_logs(find_log_folder(path)))
+        raise CaseError(f"{path}: there is no call log here{causes}")
     named_logs = [log for log in logs if log.path.absolute() == path.absolute()]
     return named_logs or logs
 
@@ -45,7 +47,7 @@ def find_log_folder(path: Path) -> Path:
     levels_up = 2 if path.is_file() else 1
     parents = Path(os.path.abspath(path)).parents[:levels_up]
     for folder in (path / "gen_case", path, *parents):
-        if any(folder.glob(CALL_LOG_PATTERN)):
+        if any(folder.glob(CALL_LOG_PATTERN)) or any(find_markers(folder)):
             return folder
     return path
 

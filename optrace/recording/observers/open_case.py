@@ -1,0 +1,56 @@
+"""What the writer of cases remembers about a call that is running, and about a case that it has written.
+
+A case's head is the part of its text that has the inputs. A bare case describes its tensors and keeps no values.
+"""
+
+from collections.abc import Mapping
+
+from optrace.model.record import Values
+from optrace.recording.signature.signatures import OutputSignature, Signature
+from optrace.store.case_file import head_digest
+from optrace.store.folder import UnfinishedCase
+
+# In nanoseconds. A check takes about 4 microseconds, so checks never take more than a few percent of a run's time.
+_CHECK_INTERVAL_STEP = 1_000
+_LONGEST_CHECK_INTERVAL = 100_000
+
+
+class KnownCase:
+    """A finished case that is on disk, unless the user has deleted it since."""
+
+    __slots__ = ("_checks", "id", "next_check")
+
+    def __init__(self, finished_id: str) -> None:
+        self.id = finished_id
+        self.next_check = 0  # the time from which a call of the case must look whether its files are still there
+        self._checks = 0
+
+    def note_check(self, now: int) -> None:
+        """Set the next check. A case that is called in a tight loop is checked less often, to keep the loop fast."""
+        self._checks += 1
+        self.next_check = now + min(self._checks * _CHECK_INTERVAL_STEP, _LONGEST_CHECK_INTERVAL)
+
+
+class OpenCase:
+    """The case of a call that has begun and not yet ended."""
+
+    __slots__ = (
+        "digest", "finished_ids", "head", "id", "input_values", "is_checked", "known", "signature", "unfinished",
+        "why_no_outputs", "why_no_values",
+    )  # fmt: skip
+
+    id: str  # of a case on disk that has these inputs, and that stands for the call if the process dies
+
+    def __init__(self, signature: Signature, input_values: list[Values], why_no_values: str | None) -> None:
+        self.signature = signature
+        self.input_values = input_values
+        self.why_no_values = why_no_values  # None unless the case is bare
+        self.why_no_outputs = why_no_values  # None if the outputs' values are to be kept
+        self.head = signature.template.fill(input_values)
+        self.digest = head_digest(self.head)
+        # The case that `id` names is either an earlier one, or an unfinished one that was written for this call.
+        self.known: KnownCase | None = None
+        self.unfinished: UnfinishedCase | None = None
+        self.is_checked = True  # whether this call looks for its files on disk, and does not only trust `known`
+        # For a bare case, the outputs of its latest call and the id that they gave, so that a repeat renders nothing.
+        self.finished_ids: Mapping[OutputSignature, str] = {}

@@ -1,0 +1,46 @@
+"""Markers: empty files in a `gen_case` folder, which say by their names that a process began a call log.
+
+An empty file needs no disk block. So a marker shows that calls are missing even if the log could not be written at
+all, or was deleted later.
+"""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from optrace.store.files import digest
+
+_MARKER_NAME = re.compile(r"\.(calls-.*-\d+\.jsonl)\.run-(\w+)\.rank-(\d+)\.missing-(\d+)")
+
+
+class LogMarker(NamedTuple):
+    """What a marker's name says."""
+
+    log_name: str  # ends with the process's id, and then `.jsonl`
+    run_tag: str
+    rank: int
+    missing_calls: int  # their total, as of the last time that the log's header could not be written
+
+    @property
+    def name(self) -> str:
+        return f".{self.log_name}.run-{self.run_tag}.rank-{self.rank}.missing-{self.missing_calls}"
+
+    @property
+    def pid(self) -> int:
+        return int(self.log_name.removesuffix(".jsonl").rpartition("-")[2])
+
+    def path(self, folder: str | Path) -> str:
+        return f"{folder}/{self.name}"
+
+
+def tag_run(run: str) -> str:
+    """Return a short text that stands for a run's name in the names of its markers."""
+    return digest(run.encode(errors="replace"))[:8]
+
+
+def find_markers(folder: Path) -> Iterator[LogMarker]:
+    for path in folder.glob(".calls-*"):
+        if match := _MARKER_NAME.fullmatch(path.name):
+            log_name, run_tag, rank, missing_calls = match.groups()
+            yield LogMarker(log_name, run_tag, int(rank), int(missing_calls))

@@ -1,0 +1,209 @@
+"""Writing one process's call log, within the disk limit.
+
+When the log may not grow, or cannot, it keeps its start and its latest calls, and its header counts those in between.
+"""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from optrace.model.record import FORMAT
+from optrace.store.budget import (
+    BLOCK_BYTES,
+    DiskAccount,
+    DiskLimitReached,
+    Need,
+    file_cost,
+    whole_blocks,
+)
+from optrace.store.case_file import encode_json
+from optrace.store.files import create_and_keep_open, safe_name, unique_name
+from optrace.store.log.entries import CALL_LOG_PATTERN, LogHeader, MissingCalls, ProcessInfo
+from optrace.store.log.markers import LogMarker, tag_run
+from optrace.store.writers.log_window import LogWindow
+from optrace.store.writers.missing_counts import ROOM_FOR_COUNTS, MissingCounts
+from optrace.store.writers.own_file import OwnFile
+
+_LARGEST_GROWTH = 64 << 10  # bytes that are added to the file at once
+_MOST_LATE_LINES = 1000
+
+
+class CallLogWriter:
+    """This process's call log in a folder. Nothing is created on disk before the first line or missing call."""
+
+    def __init__(self, folder: str, process: ProcessInfo, account: DiskAccount, warn: Callable[[str], None]) -> None:
+        self._folder = folder
+        self._process = process
+        self._account = account
+        self._warn = warn
+        self._window = LogWindow(self._make_room)
+        self.append = self._window.append  # writes a line that starts with its newline
+        self._begin_new_log()
+
+    def _begin_new_log(self) -> None:
+        host = os.uname().nodename
+        run, rank = self._process
+        self._header = LogHeader(FORMAT, run, rank, host, os.getpid(), time.time_ns(), ["YOUR_COMMAND"])
+        label = f"{time.strftime('%Y%m%dT%H%M%S')}-{safe_name(host)}-{unique_name()}-{os.getpid()}"
+        self._name = CALL_LOG_PATTERN.replace("*", label)
+        self._marker: LogMarker | None = None  # until it is on disk
+        self._header_bytes = 0  # 0 until the log is on disk
+        self._paid_bytes = 0
+        self._growth = BLOCK_BYTES
+        self._missing = MissingCounts()
+        self._is_header_stale = False
+        self._late_lines: list[bytes] = []
+        self._window.place(OwnFile(f"{self._folder}/{self._name}"), 0, 0)
+
+    def replace_if_lost(self) -> bool:
+        """Begin a new log if this one was deleted or cut short. Return whether all cases were deleted with it."""
+        with self._window.lock:
+            if not self._is_lost():
+                if self._is_header_stale or self._late_lines:
+                    self._catch_up()
+                return False
+            is_folder_empty = not _has_op_folders(self._folder)
+            if is_folder_empty and self._marker is not None:
+                with suppress(OSError):  # The user has started afresh, so the earlier calls are not missing.
+                    os.unlink(self._marker.path(self._folder))
+            self._begin_new_log()
+            return is_folder_empty
+
+    def _is_lost(self) -> bool:
+        if not self._header_bytes:
+            return False
+        try:
+            return os.stat(self._window.file.path).st_size <= self._window.end
+        except (FileNotFoundError, NotADirectoryError):
+            return True
+
+    def note_missing(self, reason: str, op: str) -> None:
+        """Count a call that was not recorded. If the count cannot be written now, it is written when it can be."""
+        with self._window.lock:
+            self._missing.add_call(reason, op)
+            self._write_counts()
+
+    def append_when_possible(self, line: bytes) -> None:
+        """Write a line, now or else when the log can be written again."""
+        with self._window.lock:
+            if len(self._late_lines) < _MOST_LATE_LINES:
+                self._late_lines.append(line)
+            self._catch_up()
+
+    def close(self) -> None:
+        """Cut the padding off the file, and close it until the next line."""
+        window = self._window
+        with window.lock, suppress(OSError):
+            if not self._is_lost():
+                self._catch_up()
+                if self._header_bytes:
+                    self._header.size = window.position - self._header_bytes
+                    self._write_counts()
+                    window.resize_file(window.position + 1)
+        with window.lock:
+            self._growth = BLOCK_BYTES
+            window.file.close()
+
+    def _catch_up(self) -> None:
+        """Try again to write what could not be written."""
+        if self._is_header_stale:
+            self._write_counts()
+        with suppress(OSError):
+            while self._late_lines:
+                self.append(self._late_lines[0])
+                del self._late_lines[0]
+
+    def _write_counts(self) -> None:
+        """Write the header, which counts the missing calls. If that fails, put their total into the marker's name."""
+        self._is_header_stale = True
+        self._header.missing = self._missing.entries
+        try:
+            self.create()
+            self._window.file.write_at(encode_json(self._header).ljust(self._header_bytes), 0)
+            self._is_header_stale = False
+        except OSError:
+            with suppress(OSError):
+                self._rename_marker()
+
+    def _rename_marker(self) -> None:
+        if self._marker is not None:
+            marker = self._marker._replace(missing_calls=self._missing.total)
+            os.rename(self._marker.path(self._folder), marker.path(self._folder))
+            self._marker = marker
+
+    def create(self) -> None:
+        """Create the log with its header, unless that has been done."""
+        if self._header_bytes:
+            return
+        with self._window.lock:
+            if not self._header_bytes:
+                self._account.make_directory(self._folder)
+                self._create_marker()
+                self._create_file()
+
+    def _create_marker(self) -> None:
+        if self._marker is None:
+            marker = LogMarker(self._name, tag_run(self._process.run), self._process.rank, 0)
+            if not self._account.spend(file_cost(marker.name, 0) + file_cost(self._name, 0), Need.CRASH):
+                raise DiskLimitReached
+            os.close(create_and_keep_open(marker.path(self._folder), b""))
+            self._marker = marker
+
+    def _create_file(self) -> None:
+        text = encode_json(self._header) + b" " * ROOM_FOR_COUNTS
+        if not self._pay_for(len(text) + 1, Need.CRASH):
+            raise DiskLimitReached
+        path = self._window.file.path
+        os.close(create_and_keep_open(path, text + b"\n"))
+        self._window.place(OwnFile(path), len(text), len(text))
+        self._header_bytes = len(text)
+
+    def _make_room(self, size: int) -> None:
+        """Make room for a line: in a longer file, or else in the place of older calls."""
+        self.create()
+        window = self._window
+        try:
+            self._grow(size, Need.HISTORY)
+            return
+        except OSError as error:
+            reason = error.strerror or type(error).__name__
+        if size > window.free_bytes:
+            if window.kept_until == self._header_bytes:
+                window.kept_until += (window.position - self._header_bytes) // 2
+            window.drop_older_calls(reason, self._count_dropped)
+        if size > window.free_bytes:
+            self._grow(size, Need.CRASH)
+
+    def _grow(self, size: int, need: Need) -> None:
+        """Make the file long enough for `size` more bytes, and longer if it grows quickly. Raises `OSError` if not."""
+        least_size = whole_blocks(self._window.position + size + 1)
+        sizes = [least_size + self._growth - BLOCK_BYTES, least_size] if need < Need.CRASH else [least_size]
+        for file_size in sizes:
+            if self._pay_for(file_size, need):
+                self._window.resize_file(file_size)
+                self._growth = min(2 * self._growth, whole_blocks(file_size // 8), _LARGEST_GROWTH)
+                return
+        raise DiskLimitReached
+
+    def _pay_for(self, file_size: int, need: Need) -> bool:
+        """Charge for the blocks that a file of this size adds, and return whether they are within the limit."""
+        added_bytes = whole_blocks(file_size) - self._paid_bytes
+        if added_bytes > 0:
+            if not self._account.spend(added_bytes, need):
+                return False
+            self._paid_bytes += added_bytes
+        return True
+
+    def _count_dropped(self, dropped: MissingCalls) -> None:
+        self._missing.add(dropped)
+        self._write_counts()
+        self._warn(f"the call log keeps only its start and its latest calls: {dropped.reason}")
+
+
+def _has_op_folders(folder: str) -> bool:
+    try:
+        with os.scandir(folder) as entries:
+            return any(entry.is_dir() for entry in entries)
+    except OSError:
+        return False

@@ -1,0 +1,182 @@
+"""Writing one process's lines to an event log, within the disk limit.
+
+Other processes may append to the same file, so nothing in it can move. Past the limit, a process appends one blank
+window, and keeps its latest calls there. Its start event counts the calls that are missing.
+"""
+
+import os
+import stat
+import time
+from contextlib import suppress
+
+from optrace.store.budget import BLOCK_BYTES, PAST_DISK_LIMIT, DiskAccount, DiskLimitReached, Need, whole_blocks
+from optrace.store.case_file import encode_json
+from optrace.store.log.entries import MissingCalls, ProcessInfo
+from optrace.store.log.events import StartEvent
+from optrace.store.writers.log_window import LogWindow
+from optrace.store.writers.missing_counts import ROOM_FOR_COUNTS, MissingCounts
+from optrace.store.writers.own_file import OwnFile
+
+_LARGEST_WINDOW = 256 << 10
+_WINDOW_TITLE = b'{"event":"latest","pid":%d}'
+
+
+class EventLogWriter:
+    """This process's part of an event log, which may also be a pipe or a device. Those take no disk space."""
+
+    def __init__(self, path: str, process: ProcessInfo, account: DiskAccount) -> None:
+        self.account = account
+        self._path = path
+        self._process = process
+        self._window = LogWindow(self._make_room)
+        self._lock = self._window.lock
+        self._descriptor = -1  # for appending
+        self._device = -1
+        self._inode = -1
+        self._is_regular = False
+        self._begin_new_file()
+
+    def _begin_new_file(self) -> None:
+        self._start_event = StartEvent(os.getpid(), self._process.run, self._process.rank, time.time_ns())
+        self._start_line = range(0)  # the bytes of the file that hold the start event, once it is written
+        self._missing = MissingCounts()
+        self._is_start_stale = False
+        self._known_size = 0  # The file is at least this long, unless it was cut short.
+        self._paid_bytes = 0  # paid for, and not yet written
+        self._is_line_torn = False
+        self._window.place(OwnFile(self._path), 0, 0)
+
+    def write(self, line: bytes) -> None:
+        """Write a line, which ends with its newline."""
+        with self._lock:
+            if not self._is_open() or not self._start_line:
+                self.start()
+            if self._window.end:
+                self._window.append(b"\n" + line[:-1])
+            elif len(line) <= self._paid_bytes or self._pay_for(len(line), Need.HISTORY):
+                self._append(line)
+            else:
+                self._add_window(len(line))
+                self._window.append(b"\n" + line[:-1])
+
+    def start(self) -> None:
+        """Open the file, and write this process's start event unless the file has it."""
+        with self._lock:
+            if not self._is_open():
+                self._open()
+            if not self._start_line:
+                self._write_start_event()
+
+    def note_missing(self, reason: str, op: str) -> None:
+        """Count a call that was not logged. If the count cannot be written now, it is written at the next chance."""
+        with self._lock:
+            with suppress(OSError):
+                self.start()
+            self._missing.add_call(reason, op)
+            self._write_counts()
+
+    def close(self) -> None:
+        """Close the file until the next line. A descriptor that has become the program's is left alone."""
+        with self._lock:
+            if self._is_start_stale:
+                self._write_counts()
+            self._close_descriptor()
+            self._window.file.close()
+
+    def _close_descriptor(self) -> None:
+        with suppress(OSError):
+            status = os.fstat(self._descriptor)
+            if (status.st_dev, status.st_ino) == (self._device, self._inode):
+                os.close(self._descriptor)
+        self._descriptor = -1
+
+    def _is_open(self) -> bool:
+        """Return whether the descriptor is still the log's, and the log was neither deleted nor cut short."""
+        try:
+            status = os.fstat(self._descriptor)
+        except OSError:
+            return False
+        is_same_file = status.st_ino == self._inode and status.st_dev == self._device
+        return is_same_file and status.st_size >= self._known_size and (status.st_nlink > 0 or not self._is_regular)
+
+    def _open(self) -> None:
+        self._close_descriptor()
+        self.account.make_directory(os.path.dirname(self._path))
+        self._descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+        status = os.fstat(self._descriptor)
+        is_same_file = (status.st_dev, status.st_ino) == (self._device, self._inode)
+        if self._start_line and (not is_same_file or status.st_size < self._known_size):
+            self._begin_new_file()
+        self._device = status.st_dev
+        self._inode = status.st_ino
+        self._is_regular = stat.S_ISREG(status.st_mode)
+        if self._is_regular and status.st_size and not self._start_line:
+            self._is_line_torn = self._window.file.read_at(status.st_size - 1, 1) != b"\n"  # by an earlier run
+
+    def _write_start_event(self) -> None:
+        text = encode_json(self._start_event)
+        if self._is_regular:
+            text += b" " * ROOM_FOR_COUNTS
+        if not self._pay_for(len(text) + 1, Need.CRASH):
+            raise DiskLimitReached
+        self._append(text + b"\n")
+        end = self._position_of_newline() if self._is_regular else len(text)
+        self._start_line = range(end - len(text), end)
+
+    def _write_counts(self) -> None:
+        """Write the start event again, with the counts of missing calls."""
+        self._is_start_stale = True
+        self._start_event.missing = self._missing.entries
+        with suppress(OSError):
+            self.start()
+            if self._is_regular:
+                text = encode_json(self._start_event).ljust(len(self._start_line))
+                self._window.file.write_at(text, self._start_line.start)
+            self._is_start_stale = False
+
+    def _pay_for(self, size: int, need: Need) -> bool:
+        """See that `size` bytes are paid for, and return whether they are within the limit."""
+        if self._is_start_stale and self._start_line:
+            self._write_counts()
+        added_bytes = whole_blocks(size - self._paid_bytes)
+        if self._is_regular and not self.account.spend(added_bytes, need):
+            return False
+        self._paid_bytes += added_bytes
+        return True
+
+    def _append(self, text: bytes) -> None:
+        """Add whole lines to the end of the file. A line that a full disk tore is ended first."""
+        if self._is_line_torn:
+            os.write(self._descriptor, b"\n")
+            self._is_line_torn = False
+        written = os.write(self._descriptor, text)
+        self._paid_bytes -= len(text)
+        while written < len(text):
+            self._is_line_torn = True
+            written += os.write(self._descriptor, text[written:])
+            self._is_line_torn = False
+
+    def _position_of_newline(self) -> int:
+        """Return the position of the last byte that this process appended."""
+        self._known_size = os.lseek(self._descriptor, 0, os.SEEK_CUR)
+        return self._known_size - 1
+
+    def _add_window(self, line_size: int) -> None:
+        """Append a blank window. It is a small part of what is left, since other processes may need one too."""
+        share = min(self.account.budget.room(Need.CRASH) // 8, _LARGEST_WINDOW)
+        size = whole_blocks(max(share, 2 * line_size, BLOCK_BYTES))
+        if not self._pay_for(size, Need.CRASH):
+            raise DiskLimitReached
+        title = _WINDOW_TITLE % os.getpid()
+        self._append(title.ljust(size - 1) + b"\n")
+        end = self._position_of_newline()
+        self._window.place(self._window.file, end - (size - 1) + len(title), end)
+
+    def _make_room(self, size: int) -> None:
+        self._window.drop_older_calls(PAST_DISK_LIMIT, self._count_dropped)
+        if size > self._window.free_bytes:
+            self._add_window(size)
+
+    def _count_dropped(self, dropped: MissingCalls) -> None:
+        self._missing.add(dropped)
+        self._write_counts()

@@ -1,0 +1,135 @@
+"""A window: the part of a log file that one process fills with lines, and can reuse once the log may not grow.
+
+The unused part of a window is spaces, and then one newline. Each line is written with its newline in front, so the
+spaces follow the last line, and every line of the file is valid JSON at all times.
+"""
+
+import resource
+from collections.abc import Callable
+from threading import RLock
+
+import msgspec
+
+from optrace.store.log.entries import MissingCalls
+from optrace.store.log.lines import DECODING_ERRORS
+from optrace.store.writers.own_file import OwnFile
+
+MOST_REUSED_BYTES = 1 << 20  # room for the latest few thousand calls
+
+
+class _CallLine(msgspec.Struct, gc=False):
+    """The fields of a line, in either log format, that matter when its call is dropped."""
+
+    call: int
+    time: int
+    op: str = ""
+    case: str | None = ""
+    omitted: str = ""
+
+    @property
+    def is_counted_as_missing(self) -> bool:
+        """Whether the line ends a call that could not be recorded, and that the log counts already."""
+        return self.case is None and not self.omitted
+
+
+_decode_call_line = msgspec.json.Decoder(_CallLine).decode
+
+
+class LogWindow:
+    """The lines of one process, up to the final newline at the byte `end`. Hold `lock` for all but `append`."""
+
+    def __init__(self, make_room: Callable[[int], None]) -> None:
+        """`make_room(size)` is called when a line does not fit. It must make `size` bytes free, or raise `OSError`."""
+        self.lock = RLock()
+        self._make_room = make_room
+        self.place(OwnFile(""), 0, 0)
+
+    def place(self, file: OwnFile, start: int, end: int) -> None:
+        """Start again, in a part of a file that is blank."""
+        self.file = file
+        self.kept_until = start  # Lines before this byte are never dropped.
+        self.position = start  # where the next line goes
+        self.end = end
+        self._blank_until = end  # less than `end` if a failed write may have left a part of a line
+
+    @property
+    def free_bytes(self) -> int:
+        return self.end - self.position
+
+    def append(self, line: bytes) -> None:
+        """Write a line, which starts with its newline."""
+        with self.lock:
+            if self.position + len(line) > self._blank_until:
+                self._prepare_for(len(line))
+            position = self.position
+            self.position = position + len(line)
+            try:
+                self.file.write_at(line, position)
+            except OSError:
+                self.position = self._blank_until = position
+                raise
+
+    def _prepare_for(self, size: int) -> None:
+        if self._blank_until < self.end:
+            self.file.write_at(b" " * self.free_bytes, self.position)
+            self._blank_until = self.end
+        if size > self.free_bytes:
+            self._make_room(size)
+
+    def resize_file(self, size: int) -> None:
+        """Move the end of a window that is the last part of its file. If the file cannot grow, it keeps what it got."""
+        if size <= self.end:
+            self.file.write_at(b"\n", size - 1)
+            self.file.truncate(size)
+            self.end = self._blank_until = size - 1
+            return
+        try:
+            self.file.write_at(b"\n".rjust(size - self.end), self.end)
+        except OSError:
+            self.end = self._blank_until = max(self.file.size() - 1, self.end)
+            self.file.write_at(b"\n", self.end)
+            raise
+        self.end = self._blank_until = size - 1
+
+    def drop_older_calls(self, reason: str, count: Callable[[MissingCalls], None]) -> None:
+        """Free about half of the reusable bytes, by dropping the oldest calls there that have ended.
+
+        `count` is given those calls before they are overwritten, so that `kill -9` cannot leave an unmarked gap.
+        """
+        largest_file = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+        if 0 <= largest_file < self.position:
+            return  # Only a part of the lines could be overwritten.
+        start = max(self.kept_until, self.position - MOST_REUSED_BYTES)
+        rest_of_line, *lines = self.file.read_at(start, self.position - start).split(b"\n")
+        start += len(rest_of_line)
+        older_count = min(len(lines), len(lines) // 2 + 2)
+        kept_lines, dropped = _split_off_ended_calls(lines[:older_count], reason)
+        if dropped is not None:
+            count(dropped)
+        text = b"\n".join([b"", *kept_lines, *lines[older_count:]])
+        self.file.write_at(text.ljust(self.position - start), start)
+        self.kept_until = start
+        self.position = start + len(text)
+
+
+def _split_off_ended_calls(lines: list[bytes], reason: str) -> tuple[list[bytes], MissingCalls | None]:
+    """Return the lines whose call has its other line elsewhere or is still running, and a count of the other calls."""
+    unpaired: dict[int, tuple[bytes, _CallLine]] = {}
+    begins = []
+    for text in lines:
+        try:
+            line = _decode_call_line(text)
+        except DECODING_ERRORS:
+            continue
+        if line.call not in unpaired:
+            unpaired[line.call] = (text, line)
+            continue
+        _, begin = unpaired.pop(line.call)
+        if not line.is_counted_as_missing:
+            begins.append(begin)
+    kept_lines = [text for text, _ in unpaired.values()]
+    if not begins:
+        return kept_lines, None
+    first = min(begins, key=lambda begin: begin.time)
+    ops = list(dict.fromkeys(begin.op for begin in begins))
+    return kept_lines, MissingCalls(reason, len(begins), first.time, ops, first.call)

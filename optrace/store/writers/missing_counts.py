@@ -1,0 +1,63 @@
+"""Counting the calls that a log lacks, in a text of bounded size.
+
+A process's first line in a log is padded with spaces, and is overwritten as the counts change. That takes no new
+disk block, so it works when the disk is full or the file may not grow.
+"""
+
+import time
+
+from optrace.store.case_file import encode_json
+from optrace.store.log.entries import MissingCalls
+
+ROOM_FOR_COUNTS = 1024  # bytes of padding in the first line
+
+_MOST_TEXT_BYTES = ROOM_FOR_COUNTS - 256  # The rest is for other fields, for numbers to grow, and for `_OTHER_REASONS`.
+_LONGEST_REASON = 160  # characters
+_LONGEST_OP = 80
+_MOST_OPS = 6
+_OTHER_REASONS = "other reasons"
+
+
+class MissingCounts:
+    """One process's missing calls, by reason."""
+
+    def __init__(self) -> None:
+        self._by_reason: dict[str, MissingCalls] = {}
+
+    @property
+    def entries(self) -> list[MissingCalls]:
+        return list(self._by_reason.values())
+
+    @property
+    def total(self) -> int:
+        return sum(entry.calls for entry in self._by_reason.values())
+
+    def add_call(self, reason: str, op: str) -> None:
+        """Count a call that was not recorded just now."""
+        self.add(MissingCalls(reason, 1, time.time_ns(), [op]))
+
+    def add(self, missing: MissingCalls) -> None:
+        """Count these calls. Their reason and their ops are named as long as there is room."""
+        entry = self._entry_for(_shorten(missing.reason, _LONGEST_REASON), missing)
+        entry.calls += missing.calls
+        entry.time = min(entry.time, missing.time)
+        for op in missing.ops:
+            name = _shorten(op, _LONGEST_OP)
+            if name and name not in entry.ops and len(entry.ops) < _MOST_OPS and self._has_room_for(name):
+                entry.ops.append(name)
+
+    def _entry_for(self, reason: str, missing: MissingCalls) -> MissingCalls:
+        if reason in self._by_reason:
+            return self._by_reason[reason]
+        entry = MissingCalls(reason, 0, missing.time, [], missing.first_call)
+        if not self._has_room_for(entry):
+            entry.reason = _OTHER_REASONS
+        return self._by_reason.setdefault(entry.reason, entry)
+
+    def _has_room_for(self, addition: object) -> bool:
+        return len(encode_json([self.entries, addition])) <= _MOST_TEXT_BYTES
+
+
+def _shorten(text: str, length: int) -> str:
+    """Return the start of a text, without the lone surrogates that JSON cannot have."""
+    return text[:length].encode(errors="replace").decode()
