@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Option
 
+from optrace.cli.gap_notes import complain_of_gaps
 from optrace.cli.options import CasePath, Json, OnlyRun, Ops
 from optrace.cli.output import complain, format_count, print_json, say
 from optrace.cli.selection import Selection
@@ -45,13 +46,20 @@ def command(
     _print_notes(rows)
     if count_without_values:
         complain(f"{format_count(count_without_values, 'case')} had no values to export: only shapes and dtypes")
-    for gap in selection.usage.gaps:
-        complain(gap)
+    complain_of_gaps(selection.usage.gaps)
     if json:
-        print_json(rows)
+        print_json(rows + _rows_of_errors(selection))
     else:
         say(f"exported {format_count(len(rows), 'case')} to {output}")
     selection.finish()
+
+
+def _rows_of_errors(selection: Selection) -> list[dict[str, Any]]:
+    """Return a row for each file that could not be read or exported. Its `path` is that of the original."""
+    return [
+        {"op": None, "id": error.id, "path": error.path, "notes": [], "status": "unreadable", "reason": error.reason}
+        for error in selection.unreadable_verdicts()
+    ]
 
 
 def _lacks_recorded_values(case: Case) -> bool:

@@ -195,7 +195,7 @@ def _integer_range(low: float, high: float, dtype: DType) -> Uniform:
 
 def _integer_limits(dtype: DType) -> tuple[int, int]:
     """Return an integer dtype's smallest number, and the number after its largest."""
-    bit_count = int(dtype.name.removeprefix(dtype.kind))  # int4 and int31 use fewer bits than they take up
+    bit_count = 31 if dtype.name == "int31" else dtype.bits  # int31 is stored as an int32
     if dtype.kind == "uint":
         return 0, 2**bit_count
     return -(2 ** (bit_count - 1)), 2 ** (bit_count - 1)

@@ -14,7 +14,12 @@ from optrace.model.errors import UsageError
 from optrace.model.record import Tensor
 
 # For each complex dtype, the dtype of its real and imaginary parts.
-COMPLEX_PART_DTYPES = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
+COMPLEX_PART_DTYPES = {
+    "bcomplex32": "bfloat16",
+    "complex32": "float16",
+    "complex64": "float32",
+    "complex128": "float64",
+}
 
 
 def to_numbers(array: Array, tensor: Tensor) -> Any:

@@ -7,7 +7,7 @@ import pytest
 
 import optrace
 from store_support import LFS_POINTER
-from support import cli, record, rows, statuses
+from support import cli, python, record, rows, statuses, write
 
 
 def test_export_copies_chosen_cases_with_just_their_data():
@@ -19,6 +19,25 @@ def test_export_copies_chosen_cases_with_just_their_data():
     assert [path.stat().st_nlink for path in Path("kept").rglob("*.bin")] == [1] * 4
     assert statuses("kept", "--impl", "numpy") == ["pass"] * 2
     assert {row["id"] for row in rows("ls", "kept")} < {row["id"] for row in rows("ls")}
+
+
+def test_an_unreadable_file_is_a_row():
+    case = record(np.negative, np.ones(3))
+    bad_file = write(case.path.parent / "bad.json", "{")
+    exported, unreadable = rows("export", case.path.parent, "-o", "out", status=2)
+    assert exported["op"] == "negative" and "status" not in exported
+    assert (unreadable["status"], unreadable["path"]) == ("unreadable", str(bad_file))
+    assert "truncated" in unreadable["reason"]
+
+
+def test_calls_that_the_run_lost_are_named():
+    with optrace.capture(2):
+        for size in range(1, 4):
+            optrace.op(np.negative)(np.ones(size))
+    (log,) = Path("gen_case").rglob("*.jsonl")
+    lines = log.read_text().splitlines(keepends=True)
+    log.write_text("".join([*lines[:2], "garbage\n", *lines[2:]]))
+    assert "gap: " in python("-m", "optrace", "export", "-o", "out", check=False).stderr
 
 
 def test_cases_without_values_are_counted():

@@ -39,11 +39,11 @@ def write_prototxt(case: Case, root: Path, encoding: Encoding = "auto") -> tuple
     text = "\n".join([*comments, *body, ""]).encode()
     folder = root / safe_name(case.op)
     for name, data in writer.tensor_writer.value_files.items():
-        _write_unless_equal(folder / name, data)
+        write_atomically(str(folder / name), data)
     path = folder / f"{safe_name(case.id)}.prototxt"
     if _is_another_case(path, text):
         path = path.with_stem(f"{path.stem}_{digest(text)[:16]}")
-    _write_unless_equal(path, text)
+    write_atomically(str(path), text)
     return path, writer.notes
 
 
@@ -53,14 +53,6 @@ def _is_another_case(path: Path, text: bytes) -> bool:
         return False
     old_text = path.read_bytes()
     return not text.startswith(old_text) and not old_text.startswith(LFS_POINTER_START)
-
-
-def _write_unless_equal(path: Path, data: bytes | memoryview) -> None:
-    """Write a file, in place of a damaged one if need be."""
-    if path.exists() and digest(path.read_bytes()) == digest(data):
-        return
-    path.unlink(missing_ok=True)
-    write_atomically(str(path), data)
 
 
 class _PrototxtWriter:
