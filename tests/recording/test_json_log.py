@@ -26,7 +26,7 @@ def test_events_are_compact_json_whatever_the_program_does_to_structlog():
         '{"event":"summary"',
     ]
     assert [list(json.loads(line)) for line in lines] == [
-        ["event", "pid", "run", "rank", "time"],
+        ["event", "pid", "run", "rank", "time", "missing"],
         ["event", "pid", "message"],
         ["event", "pid", "message", "calls", "cases", "dropped"],
     ]

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import optrace
+from disk_support import run_with_ops
 from recording_support import run_program
 from support import record, rows
 
@@ -45,3 +46,12 @@ def test_limit_keeps_values_for_the_first_cases_and_counts_every_call():
 def test_mode_1_keeps_no_returned_numbers():
     case = record(lambda x: (float(x.sum()), x.sum(), str(x)), np.array([1234.5]), mode=1)
     assert "1234" not in case.path.read_text().replace(case.id, "")
+
+
+def test_a_forked_child_has_a_limit_of_its_own():
+    program = """
+        step(np.zeros(2))
+        os.wait() if os.fork() else step(np.ones(2))
+    """
+    run_with_ops(program, GEN_CASE=2, GEN_CASE_LIMIT=1)
+    assert [row["values"] for row in rows("ls")] == [True, True]

@@ -127,3 +127,32 @@ def test_no_command_line_is_kept_or_shown():
     assert not any(b"SECRET" in path.read_bytes() for path in Path("gen_case").rglob("*") if path.is_file())
     only_log().write_text(re.sub(r'"command":\[.*?\]', '"command":["python","SECRET"]', only_log().read_text()))
     assert "GEN_CASE=2 GEN_CASE_OP_NAME='+step;-*' <your command>\n" in cli("ls").stdout
+
+
+@pytest.mark.parametrize("mode", [1, 3])
+def test_dropped_calls_are_counted_though_the_process_is_killed(mode):
+    program = """
+        broken = optrace.op("broken", args=lambda: 1 / 0)(lambda: None)
+        step(1), broken(), broken(), broken(), step(1)
+        os.kill(os.getpid(), 9)
+    """
+    variables, path = mode_variables(mode)
+    run_with_ops(program, check=False, **variables)
+    assert re.search(r"3 calls are missing in process \d+ \(broken\): ZeroDivisionError", cli("log", path).stderr)
+
+
+@pytest.mark.parametrize("first_calls", [0, 2])
+def test_calls_are_counted_when_not_a_byte_can_be_written(first_calls):
+    program = f"""
+        {LIMIT_FILES}
+        for _ in range({first_calls}):
+            step(1)
+        limit(0)
+        for _ in range(5):
+            step(1)
+        os.kill(os.getpid(), 9)
+    """
+    run_with_ops(program, GEN_CASE=1, check=False, PYTHONDONTWRITEBYTECODE=1)
+    for command in ("ls", "log"):
+        done = cli(command, status=0 if first_calls else 2)
+        assert "5 calls are missing" in done.stdout + done.stderr
