@@ -4,6 +4,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import final
 
+import numpy as np
+from msgspec.structs import replace as replace_fields
+
 from optrace.metrics.default.cancellation import Nudge
 from optrace.metrics.escalation import judge_with_escalation
 from optrace.model.errors import Unsupported
@@ -15,14 +18,22 @@ from optrace.replay.calling.observing import observe_recording
 from optrace.replay.calling.widening import can_widen, input_values
 from optrace.replay.checking import judging
 from optrace.replay.checking.form import is_wholly_unwritten
-from optrace.replay.checking.matching import Mismatch
+from optrace.replay.checking.matching import Mismatch, match_results
 from optrace.replay.checking.observation import CallInputs, Observation
-from optrace.replay.checking.overwrites import is_known_to_be_read_only, optional_changes
+from optrace.replay.checking.overwrites import (
+    is_known_to_be_read_only,
+    optional_changes,
+    required_updates,
+    without_clobbered_inputs,
+)
+from optrace.replay.checking.random_results import find_wrong_distribution
+from optrace.replay.checking.result_layout import find_new_aliases, find_other_strides
 from optrace.replay.checking.values import ArrayJudge, JudgingRules
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.monitor import Monitor, Stage
+from optrace.replay.op_knowledge import declared_compute_dtype, promises_new_tensors, with_equivalent_answers
 from optrace.replay.plan import Plan
-from optrace.replay.reference import Reference
+from optrace.replay.reference import Reference, ReferenceRefuses
 from optrace.runtime import adapters
 from optrace.runtime.generate import has_guessed_values
 from optrace.store.case import Case
@@ -110,6 +121,7 @@ class Trial:
 
     def _judge(self, actual: Observation) -> Verdict:
         record = self.case.record
+        actual = without_clobbered_inputs(actual, self._clobbered)
         recording = None
         if record.outcome and record.status == "ok":
             recording = observe_recording(self.case, with_values=record.has_exact_inputs and not self.reference)
@@ -117,8 +129,17 @@ class Trial:
             verdict = self._judge_form(actual, recording)
             if verdict is not None:
                 return verdict
-        if record.random or record.uninitialised:
-            return self._judge_unrepeatable_result(actual)
+        if record.uninitialised:
+            return Verdict("ran", "its result is uninitialised", cause="random")
+        verdict = self._judge_values(actual, recording)
+        if recording and not record.flat and verdict.status in ("pass", "ran"):
+            return self._review_layout(actual, recording, verdict)
+        return verdict
+
+    def _judge_values(self, actual: Observation, recording: Observation | None) -> Verdict:
+        record = self.case.record
+        if record.random:
+            return self._judge_random_result(actual, recording)
         if self.reference:
             return self._judge_by_reference(actual, self.reference, recording)
         if recording:
@@ -144,11 +165,37 @@ class Trial:
             return mismatch.verdict
         return None
 
-    def _judge_unrepeatable_result(self, actual: Observation) -> Verdict:
-        record = self.case.record
-        if not record.uninitialised:
-            judging.check_all_written(actual, self._rules())
-        return Verdict("ran", f"its result is {'random' if record.random else 'uninitialised'}", cause="random")
+    def _review_layout(self, actual: Observation, recording: Observation, verdict: Verdict) -> Verdict:
+        """Fail a result that breaks a promise of the op by aliasing an input. Add notes on other changes of layout."""
+        try:
+            matches = match_results(actual, recording)
+        except Mismatch:  # The number of results depends on values.
+            return verdict
+        aliases = list(find_new_aliases(matches, self.case.record, self._clobbered))
+        if aliases and promises_new_tensors(self.case.op):
+            return Verdict("fail", f"{aliases[0]}; the op promises a new tensor", cause="aliasing")
+        if verdict.passed:
+            verdict.notes += [*aliases, *find_other_strides(matches)]
+        return verdict
+
+    def _judge_random_result(self, actual: Observation, recording: Observation | None) -> Verdict:
+        """A random result can fail. It cannot pass, since a few statistics do not show that it is right."""
+        judging.check_all_written(actual, self._rules())
+        undecided = Verdict("ran", "its result is random", cause="random")
+        inputs = (input_values(self.case, name) for name, t in self.case.record.tensors.items() if t.role != "out")
+        has_finite_inputs = all(np.isfinite(values).all() for values in inputs)
+        draw_trusted = self.reference.observe if self.reference and self.reference.implementation else None
+        try:
+            trusted = self.reference.observe() if self.reference else recording
+            if trusted is None:
+                return undecided
+            draw_kernel = partial(self._run_kernel, may_be_invalid=False)
+            failure = find_wrong_distribution(actual, trusted, draw_kernel, draw_trusted, has_finite_inputs)
+        except ReferenceRefuses:
+            return undecided
+        except FunctionRaised as error:
+            return Verdict("error", f"on a repeated call: {error}", origin=error.origin)
+        return undecided if failure is None else failure
 
     def _judge_by_recording(self, actual: Observation, recording: Observation) -> Verdict:
         record = self.case.record
@@ -191,7 +238,7 @@ class Trial:
         verdict = judging.judge_call(actual, expected_of_kernel, self._inputs(), self._rules(), self._observe_precisely)
         if not verdict.passed:
             return verdict
-        for name in spared:
+        for name in set(spared) - self._clobbered:
             if not is_known_to_be_read_only(record, name, expected):
                 reason = (
                     f"the reference changes {name} and the kernel does not, and the case does not say which is right; "
@@ -217,11 +264,28 @@ class Trial:
         except Unsupported:
             return None
 
+    @cached_property
+    def _clobbered(self) -> set[str]:
+        """The inputs that the kernel may overwrite. One that the op has to update is still judged."""
+        clobbered = self.kernel.clobbered_inputs(self.case.record)
+        return clobbered - required_updates(self.case.record) if clobbered else clobbered
+
     def _inputs(self) -> CallInputs:
-        return CallInputs(self.case.record.tensors, partial(input_values, self.case))
+        tensors = self.case.record.tensors
+        if self._clobbered:
+            tensors = tensors | {name: replace_fields(tensors[name], role="scratch") for name in self._clobbered}
+        return CallInputs(tensors, partial(input_values, self.case))
 
     def _rules(self) -> JudgingRules:
-        return JudgingRules(self.plan.criteria, self.case.record.criteria, self.plan.maps_errors, self.judge_arrays)
+        record = self.case.record
+        return JudgingRules(
+            user_criteria=self.plan.criteria or self.kernel.criteria,
+            case_criteria=record.criteria,
+            maps_errors=self.plan.maps_errors,
+            judge_arrays=self.judge_arrays,
+            compute_dtype=declared_compute_dtype(record, self.plan.device),
+            choose_among_answers=partial(with_equivalent_answers, record),
+        )
 
     def _is_the_recorded_function(self) -> bool:
         is_same = self.kernel.is_builtin or self.kernel.has_the_name_of(self.case.record.source)

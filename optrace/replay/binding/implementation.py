@@ -8,9 +8,11 @@ from functools import cached_property
 from types import ModuleType
 from typing import Any
 
-from optrace.model.errors import Unsupported
+from optrace.model.errors import Unsupported, did_you_mean
+from optrace.model.nodes import find_tagged
 from optrace.model.protocols import Function
 from optrace.model.record import Record
+from optrace.replay.binding.implements import Claim
 from optrace.replay.binding.import_scope import ImportScope
 from optrace.runtime import adapters
 from optrace.runtime.names import qualified_name
@@ -23,8 +25,8 @@ class MistypedName(Unsupported):
 class Implementation:
     """A kernel or a reference.
 
-    `modules` are the user's modules in which the classes of arguments are looked for. `framework` is the one in which
-    the function asks for its tensors, if any. `scope` has the imports of its module. A built-in implementation is a
+    `modules` are the user's modules in which the classes of arguments are looked for. `claim` is what
+    `@optrace.implements` said of the function. `scope` has the imports of its module. A built-in implementation is a
     framework's own op, such as ATen's.
     """
 
@@ -32,7 +34,7 @@ class Implementation:
         self,
         function: Any,
         modules: Sequence[ModuleType] = (),
-        framework: str | None = None,
+        claim: Claim | None = None,
         scope: ImportScope | None = None,
         is_builtin: bool = False,
     ) -> None:
@@ -40,7 +42,9 @@ class Implementation:
         self.function: Function = kernels.launcher(function) if kernels else function
         self.source = qualified_name(kernels.function_of(function) if kernels else function)  # `module:function`
         self.modules = modules
-        self.framework = framework
+        self.framework = claim.framework if claim else None  # in which the function asks for its tensors
+        self.criteria = claim.criteria if claim else {}
+        self._clobbers = claim.clobbers if claim else ()
         self.scope = scope
         self.is_builtin = is_builtin
 
@@ -82,6 +86,21 @@ class Implementation:
     def has_the_name_of(self, source: str) -> bool:
         """Return whether this is the function that a case calls `module:function`, in whichever package it lies."""
         return _without_package(self.source) == _without_package(source)
+
+    def clobbered_inputs(self, record: Record) -> set[str]:
+        """Return the input tensors that the function may overwrite. It may call them by its own parameters' names."""
+        if not self._clobbers:
+            return set()
+        arguments = dict(record.named_arguments) | dict(zip(self.parameters, record.args, strict=False))
+        clobbered = set()
+        for name in self._clobbers:
+            if name in arguments:
+                clobbered.update(find_tagged(arguments[name], "tensor"))
+            elif name in record.tensors:
+                clobbered.add(name)
+            elif name not in self.parameters:  # An optional parameter may have got no argument in this call.
+                raise MistypedName(f"clobbers names {name!r}, which is no argument{did_you_mean(name, arguments)}")
+        return clobbered
 
     def takes_outputs(self, record: Record) -> bool:
         """Return whether the function wants buffers for its results, in a parameter called `outputs`."""

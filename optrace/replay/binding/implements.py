@@ -1,9 +1,10 @@
 """`@optrace.implements`, with which a function claims to implement an op."""
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from optrace.model.criteria import Criteria, parse_criteria
 from optrace.model.dtypes import DTYPES, dtype_named
 from optrace.model.errors import UsageError
 from optrace.model.mask import Mask
@@ -18,6 +19,8 @@ class Claim(NamedTuple):
     ops: Mask
     dtypes: frozenset[str] | None  # None stands for all dtypes.
     framework: str | None
+    clobbers: tuple[str, ...]  # the inputs that the function may overwrite or return
+    criteria: Criteria
     module_globals: dict[str, Any]  # of the module that made the claim, which need not keep a name for the function
 
     def covers_dtypes(self, input_dtypes: Sequence[str]) -> bool:
@@ -38,19 +41,29 @@ class Claim(NamedTuple):
 claims: list[Claim] = []  # all that were made in this process
 
 
-def implements(ops: str, *, dtypes: Iterable[Any] | None = None, framework: str | None = None) -> Callable[[F], F]:
+def implements(
+    ops: str,
+    *,
+    dtypes: Iterable[Any] | None = None,
+    framework: str | None = None,
+    clobbers: Iterable[str] = (),
+    criteria: str | Mapping[str, float] | None = None,
+) -> Callable[[F], F]:
     """Declare that a function implements an op, or each op of a mask, for replay.
 
     With `dtypes`, it takes only cases whose first input has one of them. With `framework`, it gets its tensors
-    in that framework, whichever one they were recorded in.
+    in that framework, whichever one they were recorded in. It may overwrite or return the inputs that `clobbers`
+    names. `criteria` judge it in place of the case's own.
     """
     if not isinstance(ops, str) or not ops.strip():
         raise UsageError('implements needs the name of an op, as in @optrace.implements("rms_norm")')
     dtype_names = None if dtypes is None else _dtype_names(dtypes)
+    clobbered = (clobbers,) if isinstance(clobbers, str) else tuple(clobbers)
+    thresholds = parse_criteria(criteria)
     module_globals = sys._getframe(1).f_globals
 
     def add_claim(function: F) -> F:
-        claims.append(Claim(function, Mask(ops), dtype_names, framework, module_globals))
+        claims.append(Claim(function, Mask(ops), dtype_names, framework, clobbered, thresholds, module_globals))
         return function
 
     return add_claim

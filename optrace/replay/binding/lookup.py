@@ -57,7 +57,7 @@ class UserModules:
             module_claims = _claims_on(case.op, module)
             for claim in module_claims:
                 if claim.covers_dtypes(dtypes):
-                    return Implementation(claim.function, class_modules, claim.framework, scope)
+                    return Implementation(claim.function, class_modules, claim, scope)
                 other_dtypes.update(claim.dtypes or ())
             if not module_claims and (function := _find_unclaimed(case.record, module)) is not None:
                 implementation = Implementation(function, class_modules, scope=scope)
@@ -117,8 +117,7 @@ class SingleFunction:
         its_claims = [claim for claim in claims if claim.function is self._function]
         if its_claims and not any(claim.covers_dtypes(dtypes) for claim in its_claims):
             raise NoImplementation(f"{case.op} is not implemented for {dtypes[0]}")
-        framework = its_claims[0].framework if its_claims else None
-        return Implementation(self._function, self._class_modules(), framework)
+        return Implementation(self._function, self._class_modules(), its_claims[0] if its_claims else None)
 
     def _class_modules(self) -> list[ModuleType]:
         """Return the function's module, unless it is the standard library's, whose classes a case may not name."""

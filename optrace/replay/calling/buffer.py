@@ -44,6 +44,14 @@ class GuardedBuffer:
         memory = self._borrow_or_read(len(self._initial_bytes))
         return memory is not None and memory.tobytes() == self._initial_bytes
 
+    def tensor_at(self, device: str, address: int) -> str | None:
+        """Return the name of a tensor that was built around this address, if there is one."""
+        for (name, tensor), (_, start) in zip(self._block.tensors.items(), self._initial_locations, strict=True):
+            low, high = tensor.extent
+            if start and low <= address - start < high and tensor.device.partition(":")[0] == device.partition(":")[0]:
+                return name
+        return None
+
     def written_tensors(self) -> dict[str, Output]:
         """Return the tensors that are outputs, either by their role or because the call changed them."""
         written = {}

@@ -136,13 +136,26 @@ class Invocation:
         if self._case.record.flat:
             result, changed = self._outputs_of_flat_case(result, changed)
         stored = self._stored_tensors.stored() if self._stored_tensors else {}
+        leaves = observe_result(result, self.live.values(), copy)
+        for output in leaves.values():
+            output.aliased_input = self._input_under(output)
         return Observation(
-            observe_result(result, self.live.values(), copy),
+            leaves,
             changed,
             {path: observe_tensor(live, copy) for path, live in stored.items()},
             _first_overrun(touched),
             was_poisoned,
         )
+
+    def _input_under(self, output: Output) -> str | None:
+        """Return the name of the input in whose memory this result begins, if any."""
+        if output.tensor is None or not output.address or not output.tensor.count:
+            return None
+        for buffer in self._buffers:
+            name = buffer.tensor_at(output.tensor.device, output.address)
+            if name in self._case.record.tensors:
+                return name
+        return None
 
     def _changed_inputs(self, touched: list[GuardedBuffer], copy: bool) -> dict[str, Output]:
         written = {name: output for buffer in touched for name, output in buffer.written_tensors().items()}

@@ -42,11 +42,13 @@ def observe_tensor(live: Any, copy: bool = False) -> Output:
     tensor = adapters.describe(live)
     if tensor.unsupported:
         return Output(tensor, why_missing=f"it is {tensor.unsupported}")
+    adapter = adapters.load(tensor.framework)
     try:
-        array = resolve_conj_neg(adapters.load(tensor.framework).read(live), tensor)
+        array = resolve_conj_neg(adapter.read(live), tensor)
     except Unsupported as reason:
         return Output(tensor, why_missing=str(reason))
-    return Output(tensor, array.copy("K") if copy else array)
+    _, address = adapter.locate(live)
+    return Output(tensor, array.copy("K") if copy else array, address=address)
 
 
 def observe_recording(case: Case, with_values: bool) -> Observation:

@@ -41,7 +41,13 @@ def judge_call(
         return mismatch.verdict
     if not matches and expected.lists_all_changes and any(t.role == "inout" for t in inputs.tensors.values()):
         return Verdict("pass", "could hardly have failed: the update rightly changes nothing", weak=True)
-    return judge_values(matches, rules, inputs.coarsest_float, partial(_precise_output, actual, precise))
+    precise_output = partial(_precise_output, actual, precise)
+    verdict = judge_values(matches, rules, inputs.coarsest_float, precise_output)
+    if verdict.cause == "values" and rules.choose_among_answers:
+        chosen = rules.choose_among_answers(matches, inputs)
+        if any(new.actual is not old.actual for new, old in zip(chosen, matches, strict=True)):
+            return judge_values(chosen, rules, inputs.coarsest_float, precise_output)
+    return verdict
 
 
 def judge_results(actual: Observation, expected: Observation, rules: JudgingRules) -> Verdict:

@@ -21,6 +21,8 @@ class Output:
     why_missing: str | None = None  # why there are no values to compare
     is_python_number: bool = False
     is_argument: bool = False  # The call returned one of its own arguments.
+    address: int = 0  # of a live tensor's first element, if the framework tells it
+    aliased_input: str | None = None  # the input in whose memory a result lies
     declared: Tensor | None = None  # what the case says of this output, such as its role and criteria
 
     @property

@@ -1,4 +1,6 @@
-"""Telling the in-place updates that an op must make from the inputs that a reference merely uses as its workspace."""
+"""Telling the in-place updates that an op must make from the inputs that a function merely uses as its workspace."""
+
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,12 +10,26 @@ from optrace.replay.checking.observation import Observation
 from optrace.runtime.memory import storage_groups
 
 
+def required_updates(record: Record) -> set[str]:
+    """Return the inputs that the case shows to be outputs too: by their role, or by what the recorded call did."""
+    by_role = {name for name, tensor in record.tensors.items() if tensor.role in ("out", "inout")}
+    if record.outcome is None:
+        return by_role
+    return by_role | set(record.outcome.changed) | _returned_inputs(record)
+
+
+def without_clobbered_inputs(actual: Observation, clobbered: set[str]) -> Observation:
+    """Return the observation without the changes to inputs that the kernel is allowed to overwrite."""
+    if not clobbered:
+        return actual
+    return replace(actual, changed={name: output for name, output in actual.changed.items() if name not in clobbered})
+
+
 def optional_changes(record: Record, reference: Observation) -> list[str]:
     """Return the inputs that the reference changed, although nothing says that the op has to change them."""
     if not reference.changed:
         return []
-    required = set(record.outcome.changed) | _returned_inputs(record) if record.outcome else set()
-    required |= {name for name, tensor in record.tensors.items() if tensor.role in ("out", "inout")}
+    required = required_updates(record)
     gives_nothing_else = not (reference.result or reference.stored or required)
     if gives_nothing_else:  # The changes are then the whole purpose of the op.
         required = {name for name in reference.changed if record.tensors[name].role != "in"}

@@ -15,7 +15,7 @@ from optrace.model.criteria import Criteria
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
 from optrace.replay.checking.matching import Match
-from optrace.replay.checking.observation import Output
+from optrace.replay.checking.observation import CallInputs, Output
 from optrace.replay.checking.verdict import Verdict
 
 # Compares an actual array with an expected one. Its parameters are those of `judge_with_escalation`.
@@ -34,6 +34,9 @@ class JudgingRules:
     case_criteria: Criteria = field(default_factory=dict)  # These are for outputs that have none of their own.
     maps_errors: bool = False  # A failure then carries a map of where the errors lie.
     judge_arrays: ArrayJudge = judge_with_escalation
+    compute_dtype: str | None = None  # a lower precision in which either call was allowed to compute
+    # If an op has several right answers, this turns the kernel's into the one that is nearest to the expected one.
+    choose_among_answers: Callable[[list[Match], CallInputs], list[Match]] | None = None
 
     def criteria_for(self, output: Output) -> Criteria:
         output_criteria = output.declared.criteria if output.declared else None
@@ -64,7 +67,8 @@ def judge_values(
                 return verdict
     weak = all(verdict.weak for verdict in verdicts)
     reason = f"could hardly have failed: {verdicts[0].reason}" if weak else ""
-    return Verdict("pass", reason, worst_metrics(verdicts), weak=weak)
+    notes = [note for verdict in verdicts for note in verdict.notes]
+    return Verdict("pass", reason, worst_metrics(verdicts), notes=notes, weak=weak)
 
 
 def worst_metrics(verdicts: list[Verdict]) -> dict[str, float]:
@@ -93,12 +97,22 @@ def _judge_output(
     criteria = rules.criteria_for(actual)
     comparison = rules.judge_arrays(actual.array, expected.array, criteria, partial(precise_output, actual), dtype)
     if comparison:
-        return Verdict("pass", comparison.weak, comparison.metrics, weak=bool(comparison.weak))
+        verdict = Verdict("pass", comparison.weak, comparison.metrics, weak=bool(comparison.weak))
+        if not comparison.weak and _ends_in_a_row_of_zeros(expected.array):
+            verdict.notes.append(f"the last rows of {name} are expected to be zeros, so skipping them would go unseen")
+        return verdict
     verdict = Verdict("fail", f"{name}: {comparison.reason}", comparison.metrics, "values")
     if rules.maps_errors:
         precise = None if criteria else precise_output(actual, None)
         verdict.error_map = error_map(actual.array, expected.array, dtype=dtype, precise=precise)
     return verdict
+
+
+def _ends_in_a_row_of_zeros(array: Array) -> bool:
+    """Padding leaves such rows, and they are just where a kernel's handling of a partial tile would show."""
+    if array.ndim < 2 or min(array.shape[-2:]) < 2 or array.item(-1) != 0:
+        return False
+    return dtype_of(array.dtype).inexact and not array[(-1,) * (array.ndim - 1)].any()
 
 
 def _precision_of_number(actual: Array, expected: Array, number_dtype: str | None) -> str | None:

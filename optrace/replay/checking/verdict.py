@@ -13,7 +13,9 @@ STATUSES: tuple[Status, ...] = ("pass", "fail", "error", "crash", "ran", "skippe
 FAILURES = ("fail", "error", "crash")
 
 # A cause says why a verdict has its status. It is for code to act on, whereas the reason is for people to read.
-FailCause: TypeAlias = Literal["values", "shape", "dtype", "structure", "unwritten", "overrun", "input changed"]
+FailCause: TypeAlias = Literal[
+    "values", "shape", "dtype", "structure", "unwritten", "overrun", "input changed", "aliasing"
+]
 CrashCause: TypeAlias = Literal["signal", "timeout", "waiting for other ranks"]
 # With one of these, nothing is known about the kernel until the user has acted. The run cannot count as a success.
 BlockingCause: TypeAlias = Literal["unreadable", "guessed inputs", "undecided", "no memory"]

@@ -18,8 +18,9 @@ def merge_rank_verdicts(by_rank: dict[int, Verdict], world_size: int) -> Verdict
     first = verdicts[0]
     if not first.passed:
         return replace(first, reason=_merge_reasons(worst, world_size))
+    notes = list(dict.fromkeys(note for verdict in verdicts for note in verdict.notes))
     weak = all(verdict.weak for verdict in verdicts)
-    return Verdict("pass", first.reason if weak else "", worst_metrics(verdicts), weak=weak)
+    return Verdict("pass", first.reason if weak else "", worst_metrics(verdicts), notes=notes, weak=weak)
 
 
 def _worst_first(verdict: Verdict) -> tuple[int, bool]:

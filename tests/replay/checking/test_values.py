@@ -76,3 +76,10 @@ def test_a_narrow_scalar_gets_no_room_in_place_of_a_python_float():
 def test_criteria_that_put_no_limit_on_the_error_do_not_pass_just_any_values(criteria):
     assert compare(X, X, criteria)
     assert not compare(-X, X, criteria)
+
+
+def test_a_last_row_of_zeros_is_a_note():
+    padded = X.copy()
+    padded[-1] = 0
+    assert "last rows of result" in check(record(np.negative, padded), lambda x: -x).notes[0]
+    assert check(record(np.negative, X), lambda x: -x).notes == []

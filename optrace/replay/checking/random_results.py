@@ -1,0 +1,119 @@
+"""Judging a random result, whose elements cannot be compared one by one, by its range, its zeros and its moments.
+
+Each statistic is the mean of a *feature*: a number between 0 and 1 that each element has, such as whether it is zero.
+A right kernel and the trusted one differ in those means only by chance.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from optrace.model.elements import Array
+from optrace.replay.checking.observation import Observation
+from optrace.replay.checking.verdict import Verdict
+
+_DEVIATIONS = 6  # Chance goes beyond this many standard deviations about once in 500 million times.
+_ELEMENTS_BY_CHANCE = 10  # A rare feature is not normally distributed, so this many elements may differ anyway.
+_MORE_DRAWS = 64
+_MOST_ELEMENTS = 1 << 20  # A larger result is judged by an even sample of this many elements.
+
+Draw: TypeAlias = Callable[[], Observation]  # calls a function once more on the same inputs
+
+
+class _Feature(NamedTuple):
+    of: Callable[[Array], Array]
+    describe: Callable[[Array], str]  # says what the statistic is for these values
+
+
+def find_wrong_distribution(
+    actual: Observation, trusted: Observation, draw_kernel: Draw, draw_trusted: Draw | None, has_finite_inputs: bool
+) -> Verdict | None:
+    """Return a failure if an output is not distributed as the trusted one is. More draws only confirm a suspicion."""
+    trusted_outputs = _sampled_outputs(trusted)
+    for position, (name, values) in enumerate(_sampled_outputs(actual)):
+        if position >= len(trusted_outputs) or values is None:
+            continue
+        _, expected = trusted_outputs[position]
+        if expected is None or expected.shape != values.shape or not expected.size:
+            continue
+        nan_count = np.count_nonzero(np.isnan(values))
+        if nan_count and has_finite_inputs and np.isfinite(expected).all():
+            return Verdict("fail", f"{name}: {nan_count:,} of {values.size:,} random values are NaN", cause="values")
+        for feature in _features(expected):
+            if _differs_in_one_draw(feature.of(values), feature.of(expected)):
+                kernel_means = _means_of_draws(feature, position, draw_kernel)
+                trusted_means = _means_of_draws(feature, position, draw_trusted) if draw_trusted else []
+                if _differs_in_many_draws(kernel_means, [feature.of(expected).mean(), *trusted_means], values.size):
+                    reason = (
+                        f"{name}: {feature.describe(values)}, where {feature.describe(expected)} in the trusted result"
+                    )
+                    return Verdict("fail", reason, cause="values")
+    return None
+
+
+def _sampled_outputs(observation: Observation) -> list[tuple[str, Array | None]]:
+    """Return each output's values as real doubles, or None for an output that has none, or is scratch."""
+    sampled: list[tuple[str, Array | None]] = []
+    for name, output in (observation.result or observation.changed).items():
+        description = output.declared or output.tensor
+        if output.array is None or (description and description.role == "scratch"):
+            sampled.append((name, None))
+            continue
+        array = np.atleast_1d(output.array)
+        step = math.ceil((array.size / _MOST_ELEMENTS) ** (1 / array.ndim)) if array.size > _MOST_ELEMENTS else 1
+        sample = array[(slice(None, None, step),) * array.ndim]
+        sampled.append((name, (sample.real if sample.dtype.kind == "c" else sample).astype(np.float64)))
+    return sampled
+
+
+def _features(expected: Array) -> Iterator[_Feature]:
+    finite = expected[np.isfinite(expected)]
+    if not finite.size:
+        return
+    low, high = float(finite.min()), float(finite.max())
+    margin = (high - low) / 64  # The trusted result may have been rounded otherwise.
+
+    def is_outside(values: Array) -> Array:
+        return np.asarray(~((values >= low - margin) & (values <= high + margin)), float)
+
+    def within_range(values: Array) -> Array:
+        """The values are clipped and scaled, so that one outlier cannot decide a moment."""
+        return np.asarray((np.clip(np.nan_to_num(values), low, high) - low) / ((high - low) or 1))
+
+    middle = within_range(finite).mean()
+    yield _Feature(is_outside, lambda values: f"the random values range from {values.min():.4g} to {values.max():.4g}")
+    yield _Feature(lambda values: np.asarray(values == 0, float), lambda values: f"{np.mean(values == 0):.1%} are zero")
+    yield _Feature(within_range, lambda values: f"the mean is {values.mean():.4g}")
+    yield _Feature(
+        lambda values: np.abs(within_range(values) - middle),
+        lambda values: f"the standard deviation is {values.std():.4g}",
+    )
+
+
+def _differs_in_one_draw(actual: Array, expected: Array) -> bool:
+    """Return whether two arrays of a feature differ in their means by more than their own scatter explains."""
+    differences = actual - expected
+    variance_of_mean = differences.var() / differences.size
+    # Whole rows or channels may be drawn together, and there are then only as many draws as there are of those.
+    for axis, length in enumerate(differences.shape):
+        slice_means = np.moveaxis(differences, axis, 0).reshape(length, -1).mean(axis=1)
+        variance_of_mean = max(variance_of_mean, slice_means.var() / length)
+    by_chance = _DEVIATIONS * math.sqrt(variance_of_mean) + _ELEMENTS_BY_CHANCE / differences.size
+    return bool(abs(differences.mean()) > by_chance)
+
+
+def _means_of_draws(feature: _Feature, position: int, draw: Draw) -> list[float]:
+    outputs = (_sampled_outputs(draw()) for _ in range(_MORE_DRAWS))
+    drawn = (each[position][1] for each in outputs if position < len(each))
+    return [float(feature.of(values).mean()) for values in drawn if values is not None and values.size]
+
+
+def _differs_in_many_draws(kernel_means: list[float], trusted_means: list[float], element_count: int) -> bool:
+    """Return whether the gap lasts. One draw cannot show an op that makes one choice for its whole result."""
+    kernel_variance = float(np.var(kernel_means))
+    trusted_variance = float(np.var(trusted_means)) if len(trusted_means) > 1 else kernel_variance
+    deviation = math.sqrt(kernel_variance / len(kernel_means) + trusted_variance / len(trusted_means))
+    gap = abs(np.mean(kernel_means) - np.mean(trusted_means))
+    return bool(gap > _DEVIATIONS * deviation + _ELEMENTS_BY_CHANCE / element_count)

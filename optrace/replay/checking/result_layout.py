@@ -1,0 +1,37 @@
+"""Comparing where a kernel put its results with where the recorded call put them: their strides, and their aliasing."""
+
+from collections.abc import Container, Iterator
+
+from optrace.model.record import Record, Tensor
+from optrace.replay.checking.matching import Match
+
+
+def find_new_aliases(matches: list[Match], record: Record, allowed_inputs: Container[str]) -> Iterator[str]:
+    """Describe each result that lies in the memory of an input, although the recorded result was a new tensor."""
+    for name, actual, recorded in matches:
+        aliased = actual.aliased_input
+        if aliased is None or aliased in allowed_inputs or recorded.tensor is None:
+            continue
+        if not _shares_memory_with_an_input(recorded.tensor, record):
+            yield f"{name} shares memory with the input {aliased}, and the recorded result did not"
+
+
+def _shares_memory_with_an_input(output: Tensor, record: Record) -> bool:
+    changed_inputs = record.outcome.changed.values() if record.outcome else ()
+    is_an_input = any(output is tensor for tensor in (*record.tensors.values(), *changed_inputs))
+    return is_an_input or output.group in record.tensors
+
+
+def find_other_strides(matches: list[Match]) -> Iterator[str]:
+    """Describe each result whose elements lie in another order in memory than those of the recorded result."""
+    for name, actual, recorded in matches:
+        if actual.tensor and recorded.tensor and have_other_strides(actual.tensor, recorded.tensor):
+            yield f"{name} has other strides than the recorded result, which matters to a caller that assumes them"
+
+
+def have_other_strides(first: Tensor, second: Tensor) -> bool:
+    """Return whether two tensors of one shape and framework differ in the stride of an axis longer than 1."""
+    if first.strides == second.strides or first.shape != second.shape or first.framework != second.framework:
+        return False
+    axes = zip(first.shape, first.element_strides, second.element_strides, strict=True)
+    return first.count > 0 and any(size > 1 and one != other for size, one, other in axes)

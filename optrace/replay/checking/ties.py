@@ -1,0 +1,80 @@
+"""Tied indices: where an input has equal values, an op such as `topk` or `argmax` may rightly pick any of them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from optrace.model.elements import Array
+from optrace.replay.checking.matching import Match
+from optrace.replay.checking.observation import CallInputs
+
+
+def with_tied_indices_replaced(matches: list[Match], inputs: CallInputs) -> list[Match]:
+    """Return the matches with the expected indices in place of any that pick the same values from the same input."""
+    expected_arrays = [match.expected.array for match in matches if match.expected.array is not None]
+    resolved = []
+    for match in matches:
+        actual, expected = match.actual.array, match.expected.array
+        if actual is not None and expected is not None and _are_tied(actual, expected, expected_arrays, inputs):
+            match = match._replace(actual=replace(match.actual, array=expected))
+        resolved.append(match)
+    return resolved
+
+
+def _are_tied(actual: Array, expected: Array, all_expected: list[Array], inputs: CallInputs) -> bool:
+    if actual.dtype.kind not in "iu" or expected.dtype.kind not in "iu" or np.array_equal(actual, expected):
+        return False
+    sources = [name for name, tensor in inputs.tensors.items() if tensor.role not in ("out", "scratch")]
+    for name in sources:
+        for values, axis, shape in _ways_to_index(inputs.values_before(name), expected.shape):
+            picked_by_kernel = _gather(values, actual.reshape(shape), axis)
+            picked = _gather(values, expected.reshape(shape), axis)
+            if picked is None or picked_by_kernel is None or not _are_equal(picked, picked_by_kernel):
+                continue
+            # Equal values alone prove nothing: in a mask, say, nearly all are equal. The op must choose by them.
+            is_also_returned = values.dtype.kind not in "biu" and any(_are_equal(picked, out) for out in all_expected)
+            is_chosen_by_value = len(sources) == 1 and _are_extremes(picked, values, axis)
+            if (is_also_returned or is_chosen_by_value) and not _has_repeats(actual.reshape(shape), axis):
+                return True
+    return False
+
+
+def _ways_to_index(values: Array, index_shape: tuple[int, ...]) -> Iterator[tuple[Array, int, tuple[int, ...]]]:
+    """Yield each way in which indices of this shape could point into the values: an array, an axis and their shape."""
+    if all(size == 1 for size in index_shape):
+        yield values.reshape(-1), 0, (1,)
+    for axis in range(values.ndim):
+        other_sizes = values.shape[:axis] + values.shape[axis + 1 :]
+        if index_shape == other_sizes:  # The op has dropped the axis, as `argmax` does.
+            yield values, axis, (*other_sizes[:axis], 1, *other_sizes[axis:])
+        elif len(index_shape) == values.ndim and index_shape[:axis] + index_shape[axis + 1 :] == other_sizes:
+            yield values, axis, index_shape
+
+
+def _gather(values: Array, indices: Array, axis: int) -> Array | None:
+    """Return the values at the indices, or None if an index is out of range."""
+    if indices.min() < 0 or indices.max() >= values.shape[axis]:
+        return None
+    return _comparable(np.take_along_axis(values, indices.astype(np.intp), axis))
+
+
+def _comparable(values: Array) -> Array:
+    """NumPy cannot sort the types of ml_dtypes, so they become doubles."""
+    return values if values.dtype.kind in "biufc" else values.astype(np.float64)
+
+
+def _are_equal(first: Array, second: Array) -> bool:
+    return first.size == second.size and np.array_equal(first.ravel(), _comparable(second).ravel(), equal_nan=True)
+
+
+def _are_extremes(picked: Array, values: Array, axis: int) -> bool:
+    """Return whether the picked values are the smallest, or the largest, of each line along the axis."""
+    count = picked.shape[axis]
+    in_order = np.moveaxis(np.sort(_comparable(values), axis), axis, -1)
+    picked_in_order = np.moveaxis(np.sort(picked, axis), axis, -1)
+    return _are_equal(picked_in_order, in_order[..., :count]) or _are_equal(picked_in_order, in_order[..., -count:])
+
+
+def _has_repeats(indices: Array, axis: int) -> bool:
+    return bool((np.diff(np.sort(indices, axis), axis=axis) == 0).any())
