@@ -16,6 +16,7 @@ _NAN_BITS = {
     "bfloat16": 0x7F80,
     "float32": 0x7FA5A500,
     "float64": 0x7FF5A5A5A5A5A500,
+    "bcomplex32": 0x7F80,
     "complex32": 0x7D00,
     "complex64": 0x7FA5A500,
     "complex128": 0x7FF5A5A5A5A5A500,
@@ -37,8 +38,9 @@ def poison_element(dtype_name: str, mark: int = _OUTPUT_MARK) -> bytes:
 def _one_byte_nan(dtype_name: str) -> bytes:
     if dtype_name.endswith("fnuz"):
         return b"\x80"
-    if dtype_name.startswith("float4"):
-        return b"\x07"  # This type has no NaN, so its largest value stands in.
+    bits = DTYPES[dtype_name].bits
+    if bits < 8:
+        return bytes([2 ** (bits - 1) - 1])  # This type has no NaN, so its largest value stands in.
     return b"\xff"
 
 
