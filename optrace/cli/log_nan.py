@@ -36,7 +36,7 @@ def print_nan_origins(path: Path, ops: str | None, run: str | None, json: bool) 
     print_note = complain if json else say
     if not origins:
         print_note(_conclude_without_origin(search, selection, has_doubts=bool(doubts)))
-    for note in (*_describe_passed_over(search), *doubts):
+    for note in (*_describe_passed_over(search, has_origins=bool(origins)), *doubts):
         print_note(note)
     return 2 if doubts and not origins else 0
 
@@ -51,9 +51,9 @@ def _conclude_without_origin(search: NanSearch, selection: CallSelection, has_do
     return conclusion
 
 
-def _describe_passed_over(search: NanSearch) -> Iterator[str]:
+def _describe_passed_over(search: NanSearch, has_origins: bool) -> Iterator[str]:
     """Yield sentences about the infinities that the search took to be there on purpose."""
-    if search.mask_calls:
+    if search.mask_calls and not has_origins:  # The origin itself may first have been counted as a mask.
         yield f"Passed over: {format_count(search.mask_calls, 'call')} whose infinities serve as a mask."
     if overflows := list(search.scaler_overflows.first_overflow_by_step.values()):
         steps = format_count(len(overflows), "step")
