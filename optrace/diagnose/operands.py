@@ -118,7 +118,7 @@ def _is_dtype_or_device(node: Node) -> bool:
 
 def _content_id(case: Case, tensor: Tensor) -> str | None:
     if not tensor.has_values:
-        is_empty = 0 in tensor.shape and not tensor.unsupported  # An unsupported tensor has 0 for an unknown size.
+        is_empty = 0 in tensor.shape
         return "" if is_empty else None
     stored = tensor.encoded
     if stored.file is not None:

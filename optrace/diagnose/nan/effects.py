@@ -57,26 +57,26 @@ class EffectFinder:
         worst = outputs[worst_name]
         symptom = f"{worst_name} has {worst}"
         infinite_outputs = _ids_of_infinite(call.outputs, outputs)
-        if missing := _find_missing_operand(call):
+        if missing := _find_missing_operand(call.outputs) or _find_missing_operand(call.inputs):
             has_only_minus_inf = not (worst.nan or worst.plus_inf)
             reason = f"{symptom}; {missing.name} was not kept"
             return CallEffect("passed on", reason, has_only_minus_inf, infinite_outputs=infinite_outputs)
-        input_tensors = self._count_input_tensors(call)
+        input_tensors = self._count_kept(_tensors_among(call.inputs))
         if worst.nan:
             effect = _explain_nan(symptom, input_tensors)
         else:
-            plain_inputs = [self._count(operand) for operand in call.inputs.values() if _is_kept_plain_value(operand)]
+            plain_inputs = [self._count(operand) for operand in call.inputs.values() if operand.tensor is None]
             effect = _explain_inf(symptom, call.outputs[worst_name], worst, input_tensors, plain_inputs)
         infinite_inputs = _ids_of_infinite(call.inputs, input_tensors)
         return effect._replace(infinite_inputs=infinite_inputs, infinite_outputs=infinite_outputs)
 
     def _explain_finite_outputs(self, call: CallOperands) -> CallEffect:
         """Return the effect of a call whose kept outputs are all finite. It may still hide a NaN, as `argmax` does."""
-        if missing := _find_missing_operand(call):
+        if missing := _find_missing_operand(call.outputs) or _find_missing_operand(_tensors_among(call.inputs)):
             return CallEffect("unknown", _why_not_kept(missing))
         if _READS_ONLY_SHAPES.search(call.record.op):
             return CallEffect("finite")
-        input_tensors = self._count_input_tensors(call)
+        input_tensors = self._count_kept(_tensors_among(call.inputs))
         for name, counts in input_tensors.items():
             if counts.nan and name not in call.outputs:  # An input that the call wrote may have been uninitialised.
                 return CallEffect("passed on", f"{name} has {counts}, which no output shows")
@@ -87,19 +87,16 @@ class EffectFinder:
     def find_effect_of_failure(self, call: CallOperands, has_raised: bool) -> CallEffect:
         """Return the effect of a call that raised or never finished. It may have refused a NaN or an Inf."""
         ending = "the call raised" if has_raised else "the call never finished"
-        input_tensors = self._count_input_tensors(call)
+        input_tensors = self._count_kept(_tensors_among(call.inputs))
         for name, counts in input_tensors.items():
             if counts.nan:
                 return CallEffect("passed on", f"{name} has {counts}, and {ending}")
         if infinite_input := _describe_infinite_input(input_tensors):
             infinite_inputs = _ids_of_infinite(call.inputs, input_tensors)
             return CallEffect("passed on", f"{infinite_input}, and {ending}", True, infinite_inputs)
-        if missing := _find_missing_tensor(call.inputs):
+        if missing := _find_missing_operand(_tensors_among(call.inputs)):
             return CallEffect("unknown", _why_not_kept(missing))
         return CallEffect("finite") if has_raised else CallEffect("unknown", ending)
-
-    def _count_input_tensors(self, call: CallOperands) -> _CountsByName:
-        return self._count_kept({name: operand for name, operand in call.inputs.items() if operand.tensor})
 
     def _count_kept(self, operands: dict[str, Operand]) -> _CountsByName:
         """Return the counts of the operands whose values were kept."""
@@ -123,23 +120,16 @@ def _find_worst(outputs: _CountsByName) -> str | None:
     return names[0] if names else None
 
 
-def _is_kept_plain_value(operand: Operand) -> bool:
-    return operand.tensor is None and operand.content_id is not None
+def _tensors_among(operands: dict[str, Operand]) -> dict[str, Operand]:
+    return {name: operand for name, operand in operands.items() if operand.tensor}
 
 
-def _find_missing_operand(call: CallOperands) -> Operand | None:
-    """Return the first output, or else input tensor, whose values were not kept and could have had a NaN or an Inf."""
-    for output in call.outputs.values():
-        if output.tensor is None and output.content_id is None:
-            return output
-    return _find_missing_tensor(call.outputs) or _find_missing_tensor(call.inputs)
-
-
-def _find_missing_tensor(operands: dict[str, Operand]) -> Operand | None:
+def _find_missing_operand(operands: dict[str, Operand]) -> Operand | None:
+    """Return the first operand whose values were not kept and could have had a NaN or an Inf."""
     for operand in operands.values():
         tensor = operand.tensor
         # The dtype of an unsupported tensor may be only a placeholder.
-        if tensor and operand.content_id is None and (tensor.unsupported or DTYPES[tensor.dtype].inexact):
+        if operand.content_id is None and (tensor is None or tensor.unsupported or DTYPES[tensor.dtype].inexact):
             return operand
     return None
 

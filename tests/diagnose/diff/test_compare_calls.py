@@ -44,11 +44,3 @@ def test_calls_that_have_no_values_prove_nothing():
     for folder in "ab":
         capture(folder, optrace.op("log")(lambda text: None), "step")
     assert "None of these calls has values" in cli("diff", "a", "b", status=2).stdout
-
-
-def test_a_tensor_of_unknown_size_is_not_taken_for_an_empty_one():
-    torch = pytest.importorskip("torch")
-    for folder in "ab":
-        parts = [torch.full((size,), float(ord(folder))) for size in (2, 3)]
-        capture(folder, optrace.op("same")(lambda x: x), torch.nested.nested_tensor(parts, layout=torch.jagged))
-    assert found(status=2) == [("unknown", "same")]
