@@ -6,11 +6,12 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
+from optrace.cli.coverage_notes import describe_left_out, describe_unmatched_ops
 from optrace.cli.diff_summary import DiffSummary
+from optrace.cli.gap_notes import describe_gaps
 from optrace.cli.options import CriteriaText, Json, Ops
 from optrace.cli.output import complain, format_count, print_json, say
 from optrace.diagnose.compact_calls import CallSelection
-from optrace.diagnose.coverage import describe_missing_calls, describe_unmatched_ops
 from optrace.diagnose.diff.compare_runs import compare_runs
 from optrace.diagnose.diff.findings import AGREEING_KINDS, ComparedCall
 from optrace.model.criteria import parse_criteria
@@ -31,7 +32,7 @@ def command(
     thresholds = parse_criteria(criteria)
     logs_a, logs_b = _choose_runs(a, b, run or [])
     if logs_a[0].path.samefile(logs_b[0].path):
-        raise UsageError(f"A and B are both run {logs_a[0].header.run}; name another folder, or another run with --run")
+        raise UsageError(f"A and B are both run {logs_a[0].run}; name another folder, or another run with --run")
     selection_a = CallSelection(logs_a, a, ops)
     selection_b = CallSelection(logs_b, b or a, ops)
     calls_a = list(selection_a.read())
@@ -82,16 +83,16 @@ def _choose_runs(a: Path, b: Path | None, names: list[str]) -> tuple[list[CallLo
 
 def _start_summary(a: CallSelection, b: CallSelection, ops: str | None) -> DiffSummary:
     """Return a summary that has no calls yet, but knows all other reasons why the runs cannot be said to agree."""
-    gaps = [f"In A: {gap}" for gap in describe_missing_calls(a)]
-    gaps += [f"In B: {gap}" for gap in describe_missing_calls(b)]
+    gaps = [f"A: {line}" for line in describe_gaps(a.find_gaps())]
+    gaps += [f"B: {line}" for line in describe_gaps(b.find_gaps())]
     doubts = [*gaps, *describe_unmatched_ops(ops, a, b)]
     if a.logs[0].header == b.logs[0].header:
         doubts.append("B is a copy of A: one process wrote both logs.")
-    return DiffSummary(doubts, has_gaps=bool(gaps), left_out=b.left_out)
+    return DiffSummary(doubts, has_gaps=bool(gaps), left_out=describe_left_out(b))
 
 
 def _describe_run(logs: list[CallLog], call_count: int) -> str:
-    return f"run {logs[0].header.run} in {logs[0].path.parent}, {format_count(call_count, 'call')}"
+    return f"run {logs[0].run} in {logs[0].path.parent}, {format_count(call_count, 'call')}"
 
 
 def _json_rows(compared_calls: Iterable[ComparedCall], summary: DiffSummary) -> Iterator[dict[str, Any]]:

@@ -53,10 +53,10 @@ class _SimilarCalls:
 class DiffSummary:
     """Collects the little that is printed about two runs, while their compared calls stream past."""
 
-    def __init__(self, doubts: list[str], has_gaps: bool, left_out: int) -> None:
+    def __init__(self, doubts: list[str], has_gaps: bool, left_out: str) -> None:
         """`doubts` are sentences that say why the runs cannot be said to agree, such as that their logs have gaps.
 
-        `left_out` counts the calls of run B that the user did not select.
+        `left_out` is what the user did not select of run B, such as "6 calls", or else empty.
         """
         self._doubts = doubts
         self._has_gaps = has_gaps
@@ -126,7 +126,7 @@ class DiffSummary:
         first_unknown = self._first_by_kind.get("unknown")
         if first_unknown is None:
             if self.exit_status == 0 and self._left_out:
-                return f"The runs agree on the selected calls, which leave out {format_count(self._left_out, 'call')}."
+                return f"The runs agree on the selected calls, which leave out {self._left_out}."
             return _CONCLUSIONS[self.exit_status]
         opening = "The runs differ, and" if self.exit_status == 1 else "The runs are not known to agree:"
         call = first_unknown.call

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from optrace.cli.coverage_notes import describe_left_out, describe_unmatched_ops
+from optrace.cli.gap_notes import describe_gaps
 from optrace.cli.output import complain, format_count, print_json, say
 from optrace.diagnose.compact_calls import CallSelection
-from optrace.diagnose.coverage import describe_missing_calls, describe_unmatched_ops
 from optrace.diagnose.nan.search import NanSearch
 from optrace.model.errors import UsageError
 from optrace.store.log.event_log import is_event_log
@@ -18,7 +19,10 @@ _HEADLINES = {
 
 
 def print_nan_origins(path: Path, ops: str | None, run: str | None, json: bool) -> int:
-    """Search a run and print what was found. Return the exit status: 2 if the search proves nothing, and else 0."""
+    """Search a run and print what was found. Return the exit status: 2 if the search proves nothing, and else 0.
+
+    A search that finds nothing proves nothing if it has doubts: reasons why part of the run went unchecked.
+    """
     if is_event_log(path):
         raise UsageError(f"{path} has no values; --nan needs a run that was captured with GEN_CASE=2")
     selection = CallSelection(logs_of_run(find_logs(path), run), path, ops)
@@ -30,7 +34,7 @@ def print_nan_origins(path: Path, ops: str | None, run: str | None, json: bool) 
     else:
         for origin in origins:
             say(f"{_HEADLINES[origin.kind]} {origin.call}", f"  {origin.reason}", f"  {origin.call.case_path}")
-    doubts = [*_describe_unchecked(search), *describe_missing_calls(selection)]
+    doubts = [*_describe_unchecked(search), *describe_gaps(selection.find_gaps())]
     if not origins:  # A find ends the search, and so an entry may match a call that was not read.
         doubts += describe_unmatched_ops(ops, selection)
     print_note = complain if json else say
@@ -46,8 +50,8 @@ def _conclude_without_origin(search: NanSearch, selection: CallSelection, has_do
     if has_doubts:
         return f"The run is not known to be free of NaN and Inf: only {checked} could be checked."
     conclusion = f"No NaN or Inf was made in the {checked} that could be checked."
-    if selection.left_out:
-        conclusion += f" The selection leaves out {format_count(selection.left_out, 'call')}."
+    if left_out := describe_left_out(selection):
+        conclusion += f" The selection leaves out {left_out}."
     return conclusion
 
 

@@ -15,6 +15,7 @@ from optrace.model.errors import UsageError
 from optrace.model.mask import Mask
 from optrace.store.files import safe_name
 from optrace.store.log.call_log import CallLog
+from optrace.store.log.gaps import Gap, find_gaps
 from optrace.store.log.logged_call import CallStatus, shorten_site
 from optrace.store.log.runs import case_path_prefix
 
@@ -66,6 +67,7 @@ class CallSelection:
         self.logs = logs
         self.called_ops: set[str] = set()  # selected or not
         self.left_out = 0  # how many calls were not selected
+        self._is_one_log = path.suffix == ".jsonl"
         self._path_prefix = case_path_prefix(path)
         self._is_op_selected = cache(Mask(ops).__contains__)
 
@@ -88,13 +90,25 @@ class CallSelection:
             return os.path.basename(os.path.dirname(self._path_prefix)) == safe_name(call.context.op)
         return call.case_path.startswith(self._path_prefix)
 
+    def find_gaps(self) -> list[Gap]:
+        """Return the gaps in the run's logs, and one for each rank that has no log. Call this after `read`."""
+        gaps = find_gaps(self.logs)
+        # A program often records only on rank 0, and the user may choose one log. Neither leaves a gap.
+        if not self._is_one_log and any(log.header.rank for log in self.logs):
+            gaps += [Gap(f"rank {rank} has no log in this folder", None, 0, 0) for rank in self.ranks_without_log()]
+        return gaps
+
+    def ranks_without_log(self) -> list[int]:
+        world_size = max(log.header.world_size for log in self.logs)
+        return sorted(set(range(world_size)) - {log.header.rank for log in self.logs})
+
     def require_calls(self) -> None:
         """Raise `UsageError` if the run made no call at all. Call this after `read`."""
         if self.called_ops:
             return
         first_log = self.logs[0]
         raise UsageError(
-            f"run {first_log.header.run} in {first_log.path.parent} recorded no calls; "
+            f"run {first_log.run} in {first_log.path.parent} recorded no calls; "
             "capture it again, or name an earlier run with --run"
         )
 

@@ -62,3 +62,35 @@ def test_agreement_on_some_ops_is_not_agreement_on_all():
     capture("c", network)
     assert "the selected calls, which leave out 6 calls" in cli("diff", "a", "c", "--ops", "tanh").stdout
     assert "No call matches 'matmull'" in cli("diff", "a", "c", "--ops", "tanh;matmull", status=2).stdout
+
+
+def test_a_latest_run_without_calls_is_not_replaced_by_an_older_one():
+    for folder in "ab":
+        python(write("program.py", PROGRAM), GEN_CASE=2, GEN_CASE_DIR=folder)
+    python("-c", "import optrace, no_such_module", GEN_CASE=2, GEN_CASE_DIR="b", check=False)
+    assert "recorded no calls" in cli("diff", "a", "b", status=2).stderr
+    assert "recorded no calls" in cli("log", "b", "--nan", status=2).stderr
+
+
+# The log cannot grow while the faulty call is made, and can again afterwards.
+PROGRAM_WITH_GAP = """
+    import resource, sys
+    import numpy as np
+    import optrace
+
+    scale = optrace.op("scale")(lambda x: x * (float(sys.argv[1]) if step == 300 else 1))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    for step in range(600):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1, limits[1]) if 100 <= step < 500 else limits)
+        scale(np.ones(4))
+"""
+
+
+def test_nothing_is_called_clean_across_a_gap():
+    for folder, factor in (("a", 1), ("b", "nan")):
+        python(write("program.py", PROGRAM_WITH_GAP), factor, GEN_CASE=2, GEN_CASE_DIR=folder)
+    for arguments in (["diff", "a", "b"], ["log", "b", "--nan"]):
+        text = cli(*arguments, status=2).stdout
+        assert "calls are missing" in text
+        assert "not known to" in text
+        assert "calls are missing" in cli(*arguments, "--json", status=2).stderr

@@ -1,7 +1,7 @@
 """Reading call logs: the files in a `gen_case` folder in which each process lists its calls."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -43,7 +43,13 @@ class CallLog:
 
     path: Path
     header: LogHeader
+    launch: int = 1  # 2 if it belongs to the second launch that had the header's run name, and so on
     _surveys: list[LogSurvey] = field(default_factory=list, compare=False, repr=False)  # one for each whole pass
+
+    @property
+    def run(self) -> str:
+        """The name by which the user chooses this log's run."""
+        return self.header.run if self.launch == 1 else f"{self.header.run}-{self.launch}"
 
     @cached_property
     def process(self) -> LoggedProcess:
@@ -110,7 +116,22 @@ def open_call_logs(folder: Path, report: Callable[[CaseError], None] | None = No
         else:
             if header is not None:
                 logs.append(CallLog(path, header))
-    return sorted(logs, key=lambda log: log.header.time)
+    return list(_number_launches(sorted(logs, key=lambda log: log.header.time)))
+
+
+def _number_launches(logs: list[CallLog]) -> Iterator[CallLog]:
+    """Yield the logs, which must be oldest first, each with the number of its launch.
+
+    The machines of a job share nothing that is new for each launch, so two launches may write the same run name. A
+    launch begins where a rank that has been seen before comes from another launcher.
+    """
+    launches_by_run: dict[str, list[dict[int, str]]] = {}  # for each launch, the launcher of each rank
+    for log in logs:
+        header = log.header
+        launches = launches_by_run.setdefault(header.run, [{}])
+        if launches[-1].setdefault(header.rank, header.launcher_id) != header.launcher_id:
+            launches.append({header.rank: header.launcher_id})
+        yield replace(log, launch=len(launches))
 
 
 def has_header(path: Path) -> bool:

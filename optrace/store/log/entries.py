@@ -33,6 +33,8 @@ class LogHeader(msgspec.Struct, tag="header", tag_field="is", omit_defaults=True
     command: list[str]  # a placeholder that format 1 requires; it is never shown, since arguments may hold secrets
     missing: list[MissingCalls] = []
     size: int = 0  # of the lines after this one, in bytes, when the process last closed the log
+    launcher_id: str = ""  # names the launcher, such as torchrun, that started this machine's ranks
+    world_size: int = 0  # how many ranks the launcher's job has on all machines
 
 
 class CallBegin(msgspec.Struct, tag="begin", tag_field="is", omit_defaults=True, gc=False):

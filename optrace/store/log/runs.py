@@ -62,13 +62,13 @@ def case_path_prefix(path: Path) -> str:
 
 def run_names(logs: list[CallLog]) -> list[str]:
     """Return the name of each run once, in the order of the logs."""
-    return list(dict.fromkeys(log.header.run for log in logs))
+    return list(dict.fromkeys(log.run for log in logs))
 
 
 def logs_of_run(logs: list[CallLog], run: str | None = None) -> list[CallLog]:
     """Return the logs of the named run, or by default of the run that started last."""
     run = choose_run(run_names(logs), run)
-    return [log for log in logs if log.header.run == run]
+    return [log for log in logs if log.run == run]
 
 
 def choose_run(names: Iterable[str], wanted: str | None) -> str:

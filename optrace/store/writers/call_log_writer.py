@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from optrace.model.record import FORMAT
+from optrace.runtime.adapters import launch_of
 from optrace.store.budget import (
     BLOCK_BYTES,
     DiskAccount,
@@ -45,6 +46,7 @@ class CallLogWriter:
         host = os.uname().nodename
         run, rank = self._process
         self._header = LogHeader(FORMAT, run, rank, host, os.getpid(), time.time_ns(), ["YOUR_COMMAND"])
+        self._header.launcher_id, self._header.world_size = launch_of(run)
         label = f"{time.strftime('%Y%m%dT%H%M%S')}-{safe_name(host)}-{unique_name()}-{os.getpid()}"
         self._name = CALL_LOG_PATTERN.replace("*", label)
         self._marker: LogMarker | None = None  # until it is on disk

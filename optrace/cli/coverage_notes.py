@@ -1,19 +1,17 @@
-"""Finding the reasons why a command cannot speak for a whole run, though all the calls that it read were fine.
-
-Such a reason is called a doubt here. A command that has one says neither "agree" nor "none", and exits with 2.
-"""
+"""Telling the user which part of a run `diff` or `log --nan` did not look at, because of what the user selected."""
 
 from collections.abc import Iterator
 
+from optrace.cli.output import format_count
 from optrace.diagnose.compact_calls import CallSelection
 from optrace.model.errors import did_you_mean
 from optrace.model.mask import Mask
-from optrace.store.log.gaps import find_gaps
 
 
-def describe_missing_calls(selection: CallSelection) -> Iterator[str]:
-    """Yield a sentence for each gap in a run's logs. Call this after the selection has been read."""
-    yield from map(str, find_gaps(selection.logs))
+def describe_left_out(selection: CallSelection) -> str:
+    """Return a phrase such as "6 calls and 1 rank" for what was not selected. It is empty if everything was."""
+    counts = {"call": selection.left_out, "rank": len(selection.ranks_without_log())}
+    return " and ".join(format_count(count, noun) for noun, count in counts.items() if count)
 
 
 def describe_unmatched_ops(ops: str | None, *selections: CallSelection) -> Iterator[str]:
