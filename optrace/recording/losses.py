@@ -10,6 +10,11 @@ from optrace.recording import notices
 from optrace.recording.settings import Settings
 from optrace.recording.tally import tally
 
+_MOST_UNWRITTEN = 100_000  # memory stays flat even if the disk is never reached
+
+_unwritten: list[tuple[Settings, str, str]] = []  # the settings, reason and op of each call not yet counted on disk
+os.register_at_fork(after_in_child=_unwritten.clear)
+
 
 def report_dropped(settings: Settings, op: str, error: BaseException) -> None:
     """Count a call that could not be recorded, and warn if it is the first with this cause."""
@@ -29,10 +34,20 @@ def report_unseen(settings: Settings, what: str, op: str = "") -> None:
 
 
 def _note_on_disk(settings: Settings, reason: str, op: str) -> None:
-    with suppress(Exception):  # the summary still has the count
+    if len(_unwritten) < _MOST_UNWRITTEN:
+        _unwritten.append((settings, reason, op))
+    write_pending_notes()
+
+
+def write_pending_notes() -> None:
+    """Count on disk the missing calls that are not yet counted there. What fails is tried again the next time."""
+    if not _unwritten:
+        return
+    with suppress(Exception):  # even the import may fail, if the program has used up its file descriptors
         from optrace.recording.observers.missing_calls import note_missing  # imports NumPy
 
-        note_missing(settings, reason, op)
+        while _unwritten:
+            note_missing(*_unwritten.pop())
 
 
 def _cause_of(error: BaseException) -> str:

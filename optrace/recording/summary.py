@@ -12,6 +12,7 @@ from contextlib import suppress
 from optrace.model.errors import did_you_mean
 from optrace.model.mask import Mask
 from optrace.recording import identity, notices, shared_tally
+from optrace.recording.losses import write_pending_notes
 from optrace.recording.tally import tally
 from optrace.recording.wrapping.compiled_ops import report_compiled_runs
 
@@ -29,6 +30,7 @@ def _give_summary() -> None:
     if not tally.settings:
         return
     report_compiled_runs()
+    write_pending_notes()
     if shared_tally.is_leader():
         for entries in shared_tally.collect_from_children():
             tally.add_child(entries)

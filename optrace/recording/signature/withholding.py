@@ -49,11 +49,12 @@ class Withholder:
         self._keeps_texts = keeps_texts
         self.credentials: set[str] = set()  # the strings under credentials' names
         for name, key in arguments:
-            self.credentials.update(self._find_credentials(key, _TOP.below(name, name)))
+            if _may_have_text(key):
+                self.credentials.update(self._find_credentials(key, _TOP.below(name, name)))
 
     def withhold(self, key: Key, name: str) -> Key:
         """Return the key of the argument or result with this name, with a marker for each string that is withheld."""
-        return self._withhold(key, _TOP.below(name, name))
+        return self._withhold(key, _TOP.below(name, name)) if _may_have_text(key) else key
 
     def _find_credentials(self, key: Key, position: _Position) -> Iterator[str]:
         text = _text_of(key)
@@ -90,6 +91,13 @@ class Withholder:
         return any(path == real or path.startswith((f"{real}.", f"{real}[")) for real in self._real_paths)
 
 
+def _may_have_text(key: Key) -> bool:
+    """Return False for the key of a tensor, a number or None. Most arguments are those, and need no closer look."""
+    if type(key) is tuple:
+        return type(key[0]) is str and key[0] not in ("float", "bool")
+    return type(key) is str
+
+
 def _text_of(key: Key) -> str | None:
     """Return the content of the key of a string or of bytes, and None for any other key."""
     if type(key) is str:
@@ -101,7 +109,7 @@ def _text_of(key: Key) -> str | None:
 
 def _items_of(key: Key, position: _Position) -> list[tuple[Key, _Position]]:
     """Return the key and the position of each item of a container. Return none if the key can contain no string."""
-    if type(key) is not tuple or type(key[0]) is not str:
+    if not _may_have_text(key):
         return []
     match key:
         case ("object" | "namedtuple" as tag, _, names, items):
@@ -112,16 +120,12 @@ def _items_of(key: Key, position: _Position) -> list[tuple[Key, _Position]]:
             positions = [position.below("", is_in_object=True)]
         case (tag, names, items) if tag in MAPPINGS:
             positions = [position.below(mapping_step(to_node(name)), name) for name in names]
-        case (tag, items) if (tag == "list" or tag in SEQUENCES) and not _has_only_numbers(items):
+        case (tag, items) if (tag == "list" or tag in SEQUENCES) and any(map(_may_have_text, items)):
             names = _names_in_sequence(items, is_in_sequence=position.path.endswith("]"))
             positions = [position.below(f"[{index}]", name) for index, name in enumerate(names)]
         case _:
             return []
     return list(zip(items, positions, strict=True))
-
-
-def _has_only_numbers(items: tuple[Key, ...]) -> bool:
-    return all(type(item) is int or (type(item) is tuple and item[0] == "float") for item in items)
 
 
 def _names_in_sequence(items: tuple[Key, ...], is_in_sequence: bool) -> list[Key]:
