@@ -29,6 +29,7 @@ has_timeouts = seed % 2 == 0
 raised_timeouts = []
 caught_timeouts = []
 finished_calls = []  # how many each thread and child made
+normal_limits = {kind: resource.getrlimit(kind) for kind in (resource.RLIMIT_FSIZE, resource.RLIMIT_NOFILE)}
 is_interruptible = False
 is_over = False
 
@@ -78,8 +79,11 @@ def run_steps_in_child(first):
     if pid == 0:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(60)  # a child that hangs is ended
-        checksum = sum(str([run_step(first + offset) for offset in range(CHILD_STEPS)]).encode())
-        os._exit(checksum % 100)
+        results = [run_step(first + offset) for offset in range(CHILD_STEPS - 1)]
+        for kind, limits in normal_limits.items():  # a fault that the child inherited ends before its last call
+            resource.setrlimit(kind, limits)
+        results.append(run_step(first))
+        os._exit(sum(str(results).encode()) % 100)
     finished_calls.append(CHILD_STEPS)
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
@@ -99,7 +103,7 @@ def break_disk_at_times():
     while not is_over:
         time.sleep(chance.uniform(0, 0.02))
         kind = chance.choice([resource.RLIMIT_FSIZE, resource.RLIMIT_FSIZE, resource.RLIMIT_NOFILE])
-        soft, hard = resource.getrlimit(kind)
+        soft, hard = normal_limits[kind]
         limit = chance.choice([0, 500, 5000, 20000]) if kind == resource.RLIMIT_FSIZE else 0
         resource.setrlimit(kind, (limit, hard))
         time.sleep(chance.uniform(0, 0.005))

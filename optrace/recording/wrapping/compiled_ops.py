@@ -30,8 +30,8 @@ def is_being_compiled() -> bool:
 
 def note_compiled(op_name: str) -> None:
     """Report an op that `torch.compile` is tracing. This adds nothing to the graph."""
-    getattr(_guarded_module, _ATTRIBUTE_PREFIX + op_name)
-    _note_trace(op_name)
+    if getattr(_guarded_module, _ATTRIBUTE_PREFIX + op_name) is None:  # always true, but only a used value gets a guard
+        _note_trace(op_name)
 
 
 def _note_trace(op_name: str) -> None:
