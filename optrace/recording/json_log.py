@@ -36,9 +36,8 @@ def open_log(path: str, max_bytes: int | None = None) -> EventLogWriter:
 
 
 def note_missing(path: str, max_bytes: int | None, reason: str, op: str) -> None:
-    """Count, in the log file, one call of `op` that was not logged. This raises no `OSError`."""
-    with suppress(OSError):
-        _writer_for(path, max_bytes).note_missing(reason, op)
+    """Count, in the log file, one call of `op` that was not logged. If this raises, the call was not counted."""
+    _writer_for(path, max_bytes).note_missing(reason, op)
 
 
 def _writer_for(path: str, max_bytes: int | None) -> EventLogWriter:

@@ -47,7 +47,12 @@ def write_pending_notes() -> None:
         from optrace.recording.observers.missing_calls import note_missing  # imports NumPy
 
         while _unwritten:
-            note_missing(*_unwritten.pop())
+            note = _unwritten.pop()
+            try:
+                note_missing(*note)
+            except Exception:
+                _unwritten.append(note)
+                raise
 
 
 def _cause_of(error: BaseException) -> str:

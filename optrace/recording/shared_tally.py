@@ -16,6 +16,7 @@ _PAGE_BYTES = 4096
 
 _folder: str | None = None  # in which the children's files are; the first child creates it
 _mapped_pages: list[object] = []  # never closed: by then, the program may have reused the descriptor of one
+_process_token = os.urandom(4).hex()  # tells apart two children that get the same process id, one after the other
 
 
 class TallyEntry(NamedTuple):
@@ -73,8 +74,8 @@ class TallyFile:
 
         folder = join_run()
         os.makedirs(folder, mode=0o700, exist_ok=True)
-        self._path = os.path.join(folder, os.urandom(8).hex())
-        with open(self._path, "x+b") as file:
+        self._path = os.path.join(folder, f"{os.getpid()}-{_process_token}")
+        with open(self._path, "w+b") as file:
             file.write(bytes(_PAGE_BYTES))  # on a full disk, a page that was never written would cause SIGBUS later
             file.flush()
             page = mmap.mmap(file.fileno(), _PAGE_BYTES)
@@ -107,9 +108,9 @@ class TallyFile:
         return False
 
     def _append_line(self, kind: str, name: str, counter_index: int | None) -> None:
-        import json  # not needed while capture is off
+        with suppress(OSError, ImportError), open(os.open(self._path, os.O_WRONLY | os.O_APPEND), "w") as file:
+            import json  # not needed while capture is off
 
-        with suppress(OSError), open(os.open(self._path, os.O_WRONLY | os.O_APPEND), "w") as file:
             file.write(json.dumps([kind, name, counter_index]) + "\n")
 
 
@@ -125,6 +126,14 @@ def collect_from_children() -> list[list[TallyEntry]]:
             os.unlink(path)
         os.rmdir(folder)
     return children
+
+
+def _renew_process_token() -> None:
+    global _process_token
+    _process_token = os.urandom(4).hex()
+
+
+os.register_at_fork(after_in_child=_renew_process_token)
 
 
 def _parse_entries(content: bytes) -> Iterator[TallyEntry]:

@@ -6,7 +6,6 @@ A child process also writes them to a file, from which the run's leader adds the
 import os
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any, Literal, TypeAlias, cast
 
 from optrace.recording import shared_tally
@@ -42,7 +41,7 @@ class Tally:
 
     def reset_counts(self) -> None:
         self.file: TallyFile | None = None
-        self._has_tried_file = False
+        self._is_file_settled = False  # whether the file is open, or is known to be needless
         self.call_counter: Any = [0]  # one integer, which is in the file's memory once there is a file
         self.cases = 0
         self._counts_by_kind: dict[str, Counter[str]] = {}
@@ -67,11 +66,13 @@ class Tally:
 
     def open_file(self) -> TallyFile | None:
         """Return the process's file, which is made on first use. There is none in the leader, or if it has ended."""
-        if not self._has_tried_file:
-            self._has_tried_file = True
+        if not self._is_file_settled:
+            self._is_file_settled = True
             if self.settings and not shared_tally.is_leader() and shared_tally.is_leader_running():
-                with suppress(OSError):  # the process then gives a summary of its own
+                try:
                     self._start_file(TallyFile())
+                except (OSError, ImportError):  # a C module cannot be imported without a file descriptor
+                    self._is_file_settled = False
         return self.file
 
     def _start_file(self, file: TallyFile) -> None:
@@ -81,10 +82,13 @@ class Tally:
         self.call_counter = counter
         for kind, name in list(self._facts):
             file.add_fact(kind, name)
+        for counts_kind, counts in self._counts_by_kind.items():
+            for name, count in list(counts.items()):
+                file.counter(counts_kind, name)[0] = count
 
     def add_settings(self, settings: Settings) -> None:
         if not self.settings:
-            self._has_tried_file = False
+            self._is_file_settled = False
         self.settings.pop(settings, None)
         self.settings[settings] = None
         self._facts.pop(("folder", settings.folder), None)  # the latest folder comes last

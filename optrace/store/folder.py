@@ -6,6 +6,7 @@ with a temporary id. The tail holds the outcome. It is added after the call, and
 
 import atexit
 import os
+import sys
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -52,6 +53,7 @@ class CaseFolder:
         self.log = CallLogWriter(path, process, self.account, warn)
         self.deletions = 0  # how often the folder was found to have been deleted
         self._pid = os.getpid()
+        self._is_finalizing = sys.is_finalizing
         self._users: set[weakref.ref[object]] = set()
         self._value_files = ValueFileWriter(self.account)
         self._case_sizes: BoundedCache[str, int] = BoundedCache(32768)  # of the finished cases on disk, by id
@@ -64,6 +66,8 @@ class CaseFolder:
     def _remove_user(self, user: weakref.ref[object]) -> None:
         """Free files and memory after the last user, since a program may record into thousands of folders in turn."""
         self._users.discard(user)
+        if self._is_finalizing():  # The log was closed at exit, and the modules' names may be gone by now.
+            return
         if not self._users and self._pid == os.getpid():  # A forked child must leave its parent's log alone.
             self.log.close()
             self._value_files.forget_paths()

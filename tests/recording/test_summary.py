@@ -11,6 +11,7 @@ def test_the_summary_names_misses_and_the_next_command():
     assert "recorded 3 calls as 1 case" in summary
     assert "'outr' matched no op (did you mean outer" in summary
     assert "next: optrace ls" in summary
+    assert "Traceback" not in summary
 
 
 def test_a_run_without_calls_is_not_mistaken_for_an_older_one():

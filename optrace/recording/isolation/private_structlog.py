@@ -26,6 +26,7 @@ def import_structlog() -> Any:
     """Return the `structlog` module: the program's if it has imported one, and else a private copy."""
     if "structlog" in sys.modules:
         return import_module("structlog")
+    earlier_modules = set(sys.modules)
     blocker = _RichBlocker()
     # The list is replaced and not changed, because another thread may be going through it.
     sys.meta_path = [blocker, *sys.meta_path]
@@ -33,9 +34,15 @@ def import_structlog() -> Any:
         return import_module("structlog")
     finally:
         sys.meta_path = [finder for finder in sys.meta_path if finder is not blocker]
-        for name in list(sys.modules):
-            if _package_of(name) == "structlog":
-                del sys.modules[name]
+        _forget_modules(set(sys.modules) - earlier_modules)
+
+
+def _forget_modules(new_names: set[str]) -> None:
+    """Unload structlog, and the parts of any package that failed to load: asyncio's would break each later import."""
+    for name in new_names:
+        package = _package_of(name)
+        if package == "structlog" or package not in sys.modules:
+            sys.modules.pop(name, None)
 
 
 def _package_of(module_name: str) -> str:

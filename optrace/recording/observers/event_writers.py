@@ -4,9 +4,10 @@ All that the calls of one signature have in common is rendered once, as a templa
 address. These lines do not go through structlog, which would add about half to the cost of a call.
 """
 
+import atexit
 import os
 import sys
-from threading import get_ident
+from threading import Lock, get_ident
 from time import time_ns
 from typing import Any
 
@@ -34,6 +35,8 @@ class JsonEventWriter:
 
         self._file = json_log.open_log(path, max_bytes)
         self._pid = os.getpid()
+        self._late_ends: list[RaisedEvent | ReturnedEvent] = []
+        self._late_lock = Lock()
         self._input_templates: SignatureCache[Signature, tuple[Raw, bytes]] = SignatureCache(_CACHED_TEMPLATES)
         self._output_templates: SignatureCache[TensorTable, bytes] = SignatureCache(_CACHED_TEMPLATES)
 
@@ -45,6 +48,8 @@ class JsonEventWriter:
             self._pid, signature.op.name, call.number, get_ident(), time_ns(),
             call.parent_number, call.file, call.line, call.module, arguments, tensors,
         )  # fmt: skip
+        if self._late_ends:
+            self._write_late_ends()
         self._file.write(encode_lines((event,)))
         return signature.op.name
 
@@ -56,7 +61,29 @@ class JsonEventWriter:
             template = self._output_templates.get(call.outputs) or self._render_outputs(call.outputs)
             tensors = Raw(template % tuple(call.output_addresses))
             event = ReturnedEvent(self._pid, op, call.number, get_ident(), time_ns(), tensors)
-        self._file.write(encode_lines((event,)))
+        try:
+            self._file.write(encode_lines((event,)))
+        except OSError:  # without its end the call would look fatal, so that is written when the disk allows
+            self._late_ends.append(event)
+            atexit.unregister(self._finish_late_ends)
+            atexit.register(self._finish_late_ends)
+
+    def _write_late_ends(self) -> None:
+        """Write the ends that could not be written in time. If that still fails, no other call can begin."""
+        with self._late_lock:
+            while self._late_ends:
+                self._file.write(encode_lines((self._late_ends[0],)))
+                del self._late_ends[0]
+
+    def _finish_late_ends(self) -> None:
+        """At exit, write the late ends, or else count their calls as missing."""
+        if os.getpid() != self._pid:
+            return
+        try:
+            self._write_late_ends()
+        except OSError as error:
+            for event in self._late_ends:
+                self._file.note_missing(error.strerror or type(error).__name__, event.op)
 
     def abandon(self, call: OpenCall, op: str) -> None:
         """Log nothing, since no event stands for a dropped call."""

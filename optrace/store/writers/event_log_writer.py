@@ -51,6 +51,8 @@ class EventLogWriter:
         with self._lock:
             if not self._is_open() or not self._start_line:
                 self.start()
+            if self._is_start_stale:
+                self._write_counts()
             if self._window.end:
                 self._window.append(b"\n" + line[:-1])
             elif len(line) <= self._paid_bytes or self._pay_for(len(line), Need.HISTORY):
@@ -136,8 +138,6 @@ class EventLogWriter:
 
     def _pay_for(self, size: int, need: Need) -> bool:
         """See that `size` bytes are paid for, and return whether they are within the limit."""
-        if self._is_start_stale and self._start_line:
-            self._write_counts()
         added_bytes = whole_blocks(size - self._paid_bytes)
         if self._is_regular and not self.account.spend(added_bytes, need):
             return False
@@ -151,10 +151,20 @@ class EventLogWriter:
             self._is_line_torn = False
         written = os.write(self._descriptor, text)
         self._paid_bytes -= len(text)
-        while written < len(text):
+        if written < len(text):
+            self._finish_short_write(text, written)
+
+    def _finish_short_write(self, text: bytes, written: int) -> None:
+        """Write the rest of the text. In a file, the part is blanked and all is written again, so no line is torn."""
+        if self._is_regular:
             self._is_line_torn = True
-            written += os.write(self._descriptor, text[written:])
+            end = os.lseek(self._descriptor, 0, os.SEEK_CUR)
+            self._window.file.write_at(b" " * written, end - written)
             self._is_line_torn = False
+            self._append(text)  # This raises the disk's error, unless there is room again.
+            return
+        while written < len(text):
+            written += os.write(self._descriptor, text[written:])
 
     def _position_of_newline(self) -> int:
         """Return the position of the last byte that this process appended."""

@@ -6,6 +6,7 @@ is checked before each use. Its offset serves as a mark: all reads and writes na
 
 import itertools
 import os
+import sys
 from os import SEEK_CUR, lseek, pwrite
 
 from optrace.store.files import write_at
@@ -19,6 +20,8 @@ class OwnFile:
     """An existing file, which is opened when it is used, and opened again if the program has taken its descriptor."""
 
     __slots__ = ("_descriptor", "_mark", "path")
+
+    _is_finalizing = staticmethod(sys.is_finalizing)
 
     def __init__(self, path: str, descriptor: int | None = None) -> None:
         """Take over `descriptor`, if the caller has the file open already."""
@@ -54,7 +57,8 @@ class OwnFile:
         self._descriptor = -1
 
     def __del__(self) -> None:
-        self.close()
+        if not self._is_finalizing():  # By then, this module's names may be gone.
+            self.close()
 
     def _is_open(self) -> bool:
         try:
