@@ -1,7 +1,7 @@
 """Finding where an op was called: the line of the user's code, and the path of the model's layer, such as `layers.0`.
 
 Both are read off the Python stack. Hooks on the modules would be simpler, but PyTorch's fast paths and its compiler
-would notice them. `origin` runs for every recorded op, so it walks the stack without calling helpers.
+would notice them. `origin` runs for every recorded op, so its usual path calls few helpers.
 
 A node is the step of the backward pass that autograd makes for one forward op. Nodes are numbered as they are made.
 """
@@ -19,6 +19,7 @@ from optrace.model.protocols import BACKWARD_MARK
 _LIBRARY_FOLDERS = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (torch, optrace))
 _MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__  # a frame with this code is a call of the module `self`
 _BACKWARD_CALL = torch.autograd.graph._engine_run_backward.__code__  # a frame with this code runs a backward pass
+_NAMES_OF_MODULE_FRAMES = frozenset(["forward", _MODULE_CALL.co_name])
 _REMEMBERED_NODES = 1 << 16
 
 # These run for every op, so they are looked up only once.
@@ -38,6 +39,7 @@ _path_by_module_id: dict[int, str] = {}  # an entry lasts as long as its module
 # the number modulo `_REMEMBERED_NODES`. These are plain tuples because one is made for every op.
 _forward_ops: dict[int, tuple[int, str, CodeType, int]] = {}
 _NO_FORWARD_OP = (None, "", None, 0)
+_nodes_seen = 0  # how many nodes there were when one was last noted
 
 
 def origin(frame: FrameType | None) -> tuple[FrameType | None, str]:
@@ -46,42 +48,58 @@ def origin(frame: FrameType | None) -> tuple[FrameType | None, str]:
     For an op of the backward pass, return those of the forward op that is being differentiated.
     """
     caller = frame
-    is_called_by_autograd = False
     while caller is not None and caller.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
-        if caller.f_code is _BACKWARD_CALL:
-            is_called_by_autograd = True
         caller = caller.f_back
-
     node = _running_node()
-    if node is None:
-        path = _running_module_path(frame)
-        shown_path = path
-    else:
-        forward_caller, path = _find_forward_op(node)
-        shown_path = f"{path} {BACKWARD_MARK}".lstrip()
-        # The user's own code in the backward pass, such as a custom `backward` or a hook, keeps its own line.
-        if forward_caller is not None and (is_called_by_autograd or caller is None):
-            caller = forward_caller
+    if node is not None:
+        return _origin_in_backward(node, frame, caller)
 
-    latest_node = _count_nodes() - 1  # autograd makes an op's node just before it dispatches the op
-    slot = latest_node % _REMEMBERED_NODES
-    if caller is not None and _forward_ops.get(slot, _NO_FORWARD_OP)[0] != latest_node:
-        _forward_ops[slot] = (latest_node, path, caller.f_code, caller.f_lineno)
-    return caller, shown_path
+    while frame is not None and frame.f_code.co_name not in _NAMES_OF_MODULE_FRAMES:
+        frame = frame.f_back
+    path = ""
+    if frame is not None:
+        # In the usual case the frame is a `forward`, two frames below the call of its module. That is tried first.
+        module_call = None if frame.f_back is None else frame.f_back.f_back
+        if module_call is not None and module_call.f_code is _MODULE_CALL:
+            path = _path_by_module_id.get(id(module_call.f_locals["self"]), "")
+        if not path:
+            path = _find_module_path(frame)
+    if _count_nodes() != _nodes_seen and caller is not None:
+        _note_latest_node(caller, path)
+    return caller, path
 
 
-def _find_forward_op(node: Any) -> tuple[FrameType | None, str]:
-    """Return the caller and the module's path of the op that made this node, or None and "" if the hook missed it."""
+def _note_latest_node(caller: FrameType, path: str) -> None:
+    """Remember where the latest node was made. Autograd makes an op's node just before it dispatches the op."""
+    global _nodes_seen
+    _nodes_seen = _count_nodes()
+    number = _nodes_seen - 1
+    slot = number % _REMEMBERED_NODES
+    if _forward_ops.get(slot, _NO_FORWARD_OP)[0] != number:  # Each thread counts its nodes, so two may have one number.
+        _forward_ops[slot] = (number, path, caller.f_code, caller.f_lineno)
+
+
+def _origin_in_backward(node: Any, frame: FrameType | None, caller: FrameType | None) -> tuple[FrameType | None, str]:
+    """Return the caller and the marked path of the forward op that made the node. `frame` is the innermost one.
+
+    The user's own code in the backward pass, such as a custom `backward` or a hook, stays the caller.
+    """
     wanted_number = node._sequence_nr()
     if type(node).__name__ == "CopySlices":  # An in-place op on a view makes this node right after its own.
         wanted_number -= 1
     number, path, code, line = _forward_ops.get(wanted_number % _REMEMBERED_NODES, _NO_FORWARD_OP)
     if number != wanted_number or code is None:
-        return None, ""
-    return cast(FrameType, _SavedFrame(code, line)), path
+        return caller, BACKWARD_MARK
+    while frame is not None and frame is not caller and frame.f_code is not _BACKWARD_CALL:
+        frame = frame.f_back
+    if frame is None or frame is not caller:
+        caller = cast(FrameType, _SavedFrame(code, line))
+    elif _count_nodes() != _nodes_seen:  # A checkpointed block runs its forward ops again, and they make new nodes.
+        _note_latest_node(frame, path)
+    return caller, f"{path} {BACKWARD_MARK}" if path else BACKWARD_MARK
 
 
-def _running_module_path(frame: FrameType | None) -> str:
+def _find_module_path(frame: FrameType | None) -> str:
     """Return the path of the innermost module that is running, whether it was called itself or through `forward`."""
     module_frames: list[FrameType] = []  # innermost first
     while frame is not None:
