@@ -17,7 +17,7 @@ from optrace.model.op import Op
 from optrace.recording.isolation import forks, signals
 from optrace.recording.isolation.places import CodePlace, runs_in
 from optrace.recording.isolation.uninterrupted import uninterrupted
-from optrace.recording.losses import report_dropped, report_unseen
+from optrace.recording.losses import report_dropped, report_unseen, pending_notes, write_pending_notes
 from optrace.recording.session import Session
 from optrace.runtime import stack
 
@@ -202,6 +202,8 @@ class Dispatcher:
                     call = observers.begin(op, function, args, kwargs, params, choice, caller, module, parent_number)
                     frame.call = call
                     frame.recorded_number = call.number
+                    if pending_notes:  # the disk works again
+                        write_pending_notes()
             except BaseException as error:
                 report_dropped(session.settings, op.name, error)
                 if not isinstance(error, Exception):

@@ -10,10 +10,11 @@ from optrace.recording import notices
 from optrace.recording.settings import Settings
 from optrace.recording.tally import tally
 
-_MOST_UNWRITTEN = 100_000  # memory stays flat even if the disk is never reached
+_MOST_PENDING_NOTES = 100_000  # memory stays flat even if the disk is never reached
 
-_unwritten: list[tuple[Settings, str, str]] = []  # the settings, reason and op of each call not yet counted on disk
-os.register_at_fork(after_in_child=_unwritten.clear)
+# The settings, reason and op of each missing call that is not yet counted on disk.
+pending_notes: list[tuple[Settings, str, str]] = []
+os.register_at_fork(after_in_child=pending_notes.clear)
 
 
 def report_dropped(settings: Settings, op: str, error: BaseException) -> None:
@@ -34,24 +35,24 @@ def report_unseen(settings: Settings, what: str, op: str = "") -> None:
 
 
 def _note_on_disk(settings: Settings, reason: str, op: str) -> None:
-    if len(_unwritten) < _MOST_UNWRITTEN:
-        _unwritten.append((settings, reason, op))
+    if len(pending_notes) < _MOST_PENDING_NOTES:
+        pending_notes.append((settings, reason, op))
     write_pending_notes()
 
 
 def write_pending_notes() -> None:
     """Count on disk the missing calls that are not yet counted there. What fails is tried again the next time."""
-    if not _unwritten:
+    if not pending_notes:
         return
     with suppress(Exception):  # even the import may fail, if the program has used up its file descriptors
         from optrace.recording.observers.missing_calls import note_missing  # imports NumPy
 
-        while _unwritten:
-            note = _unwritten.pop()
+        while pending_notes:
+            note = pending_notes.pop()
             try:
                 note_missing(*note)
             except Exception:
-                _unwritten.append(note)
+                pending_notes.append(note)
                 raise
 
 

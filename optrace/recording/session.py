@@ -11,7 +11,7 @@ from optrace.model.mask import Mask, MaskChoice
 from optrace.model.op import Op
 from optrace.recording import identity, notices, shared_tally
 from optrace.recording.isolation.uninterrupted import uninterrupted
-from optrace.recording.losses import report_unseen, write_pending_notes
+from optrace.recording.losses import report_unseen
 from optrace.recording.settings import Settings
 from optrace.recording.tally import tally
 
@@ -85,7 +85,6 @@ class Session:
             if self.observers is None:
                 tally.open_file()
                 self.observers = ObserverGroup(self.settings, self.extra_observers)
-                write_pending_notes()
             return self.observers
 
     def renew_after_fork(self) -> None:
