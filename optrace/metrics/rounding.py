@@ -50,7 +50,7 @@ def round_to(values: Array, dtype: DType) -> Array:
 
 def _overflow_value(dtype: DType) -> float:
     """Return what a cast makes of a number that is too large for the dtype."""
-    if dtype.name == "float4_e2m1fn":  # it has neither Inf nor NaN
+    if dtype.bits < 8:  # it has neither Inf nor NaN
         return dtype.max
     has_infinity = "fn" not in dtype.name  # "fn" stands for "finite"
     return np.inf if has_infinity else np.nan

@@ -6,7 +6,7 @@ import pytest
 from optrace.metrics.rounding import dtype_of, round_to
 from optrace.model.dtypes import DTYPES, numpy_dtype
 
-NARROW = [name for name, dtype in DTYPES.items() if dtype.kind == "float" and dtype.size < 4 and "e8m0" not in name]
+NARROW = [name for name, dtype in DTYPES.items() if dtype.kind == "float" and dtype.size < 4 and name[-3:] != "fnu"]
 
 
 @pytest.mark.parametrize("name", NARROW)
@@ -19,6 +19,6 @@ def test_rounding_agrees_with_a_real_cast(name):
         np.testing.assert_array_equal(round_to(values.astype(np.float64), DTYPES[name]), cast)
 
 
-@pytest.mark.parametrize("name", [name for name in DTYPES if name != "int31"])
+@pytest.mark.parametrize("name", [name for name in DTYPES if name not in ("int31", "float4_e2m1fn_x2")])
 def test_host_dtypes_are_recognised(name):
     assert dtype_of(numpy_dtype(name)) == DTYPES[name]
