@@ -58,6 +58,11 @@ def prepare(record: Record) -> Record:
     return with_valid_inputs(record, overload)
 
 
+def promises_new_tensors(op: str) -> bool:
+    overload = _find_overload(op)
+    return overload is not None and all(result.alias_info is None for result in overload._schema.returns)
+
+
 @lru_cache(4096)
 def _find_overload(op: str) -> OpOverload | None:
     """Return the dispatcher's overload with this name, or None. TorchScript's ops, such as `aten::save`, get None."""

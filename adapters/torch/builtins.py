@@ -3,9 +3,10 @@
 Recognising such an op takes only its name. So PyTorch is imported only by the functions that need the op itself.
 """
 
+from collections.abc import Callable
 from types import ModuleType
 
-from optrace.model.protocols import Function, Record
+from optrace.model.protocols import Array, Function, Record
 
 from .namespaces import BUILTIN_NAMESPACES, COLLECTIVE_NAMESPACES, namespace_of
 
@@ -39,3 +40,19 @@ def prepare(record: Record) -> Record:
     from . import aten
 
     return aten.prepare(record)
+
+
+def promises_new_tensors(op: str) -> bool:
+    """Return whether the op has a schema, and that schema lets no result share memory with an input."""
+    from . import aten
+
+    return aten.promises_new_tensors(op)
+
+
+def nearest_equivalent(
+    record: Record, inputs: Callable[[str], Array], actual: list[Array], expected: list[Array]
+) -> list[Array]:
+    """Return the kernel's results with the signs, order or tied places of the expected ones, where those are free."""
+    from . import equivalents
+
+    return equivalents.nearest(record, inputs, actual, expected) if owns(record.op) else actual

@@ -1,11 +1,15 @@
 """Recording and restoring PyTorch's settings that change results: gradients, autocast, TF32 and the default dtype."""
 
+import re
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
 
+from optrace.model.protocols import Record
+
+from .namespaces import BUILTIN_NAMESPACES, namespace_of
 from .plain_values import constant_name, unpack
 
 # `snapshot` runs on every recorded call, so its functions are looked up only once.
@@ -16,6 +20,10 @@ _get_default_dtype = torch.get_default_dtype
 
 # For each backend and kind of op: the lower precision, if any, in which it may compute float32 by default.
 _DEFAULT_PRECISIONS = {("cuda", "matmul"): "none", ("cuda", "conv"): "tf32", ("mkldnn", "matmul"): "none"}
+_BACKENDS_BY_DEVICE = {"cuda": "cuda", "cpu": "mkldnn"}
+_PRECISION_DTYPES = {"tf32": "tfloat32", "bf16": "bfloat16"}
+_CONVOLUTION = re.compile(r"conv(?!ert|ex)|cudnn_rnn", re.IGNORECASE)
+_ATEN_MATRIX_PRODUCT = re.compile(r"mm[._]|matmul|\.linear|einsum|attention")
 _DEFAULT_SNAPSHOT = (True, None, *_DEFAULT_PRECISIONS.values(), torch.float32)
 
 
@@ -62,6 +70,34 @@ def _changed_precisions() -> dict[str, str]:
         if precision != default:
             changed[f"{backend}.{op_kind}"] = precision
     return changed
+
+
+def compute_dtype(record: Record, device: str) -> str | None:
+    """Return the precision below float32 in which the call's matrix products or convolutions may run on this device."""
+    recorded = record.state.get("torch", {}).get("fp32_precision", {})
+    backend = _BACKENDS_BY_DEVICE.get(device.partition(":")[0])
+    for op_kind in _kinds_of_work(record):
+        precision = recorded.get(f"{backend}.{op_kind}", _DEFAULT_PRECISIONS.get((backend or "", op_kind)))
+        if precision in _PRECISION_DTYPES and (backend != "mkldnn" or _has_cpu_support(precision)):
+            return _PRECISION_DTYPES[precision]
+    return None
+
+
+def _kinds_of_work(record: Record) -> list[str]:
+    """Return which of `matmul` and `conv` the op may do. Of a user's op, only its name and its shapes can tell."""
+    kinds = ["conv"] if _CONVOLUTION.search(record.op) else []
+    if namespace_of(record.op) in BUILTIN_NAMESPACES:
+        may_multiply = _ATEN_MATRIX_PRODUCT.search(record.op) is not None
+    else:
+        may_multiply = sum(len(tensor.shape) >= 2 for tensor in record.tensors.values()) >= 2
+    return [*kinds, "matmul"] if may_multiply else kinds
+
+
+def _has_cpu_support(precision: str) -> bool:
+    """oneDNN lowers the precision only on processors that have instructions for it."""
+    if precision == "bf16":
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return bool(torch.cpu._is_amx_fp16_supported())
 
 
 def restore(state: Mapping[str, Any]) -> AbstractContextManager[None]:

@@ -18,6 +18,7 @@ from .compiler import compile as compile
 from .plain_values import packer as packer
 from .plain_values import unpack as unpack
 from .plain_values import vouches_for as vouches_for
+from .state import compute_dtype as compute_dtype
 from .state import restore as restore
 from .state import snapshot as snapshot
 from .state import state as state

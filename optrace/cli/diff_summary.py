@@ -70,6 +70,8 @@ class DiffSummary:
     def add(self, compared: ComparedCall) -> None:
         kind = compared.finding.kind
         self._counts[kind] += 1
+        if compared.finding.replaces:
+            self._counts -= Counter([compared.finding.replaces])
         if compared.finding.has_values:
             self._has_compared_values = True
         self._first_by_kind.setdefault(kind, compared)

@@ -122,6 +122,13 @@ class Descriptor(CaseStruct, frozen=True):
         axes = zip(self.shape, self.byte_strides, row_major_strides(self.shape), strict=True)
         return all(size == 1 or stride == row_major * self.itemsize for size, stride, row_major in axes)
 
+    def has_other_strides_than(self, other: "Descriptor") -> bool:
+        """Return whether two tensors of one shape differ in the stride of an axis that is longer than 1."""
+        if self.strides == other.strides or self.shape != other.shape or 0 in self.shape:
+            return False
+        axes = zip(self.shape, self.element_strides, other.element_strides, strict=True)
+        return any(size > 1 and stride != other_stride for size, stride, other_stride in axes)
+
     def dim(self, axis: str) -> int:
         """Return the size of the axis that the layout calls `"N"`, `"C"`, `"D"`, `"H"` or `"W"`."""
         return self.shape[axis_of(self.layout, axis.upper(), len(self.shape))]

@@ -86,6 +86,16 @@ class Stateful(Protocol):
         """
 
 
+class ReducedPrecision(Protocol):
+    """A framework that may compute a float32 op at a lower precision, such as TF32."""
+
+    def compute_dtype(self, record: Record, device: str) -> str | None:
+        """Return the lower precision that the recorded settings allow for this call on this device, if there is one.
+
+        It is the name of a dtype, or `tfloat32`.
+        """
+
+
 class Tracing(Protocol):
     """A framework that runs a function once on stand-ins for its tensors, called tracers, as `jax.jit` does."""
 
@@ -183,6 +193,21 @@ class CollectiveNames(Protocol):
 
     def is_collective(self, op: str) -> bool:
         """Return whether the op's result also depends on the inputs of other ranks."""
+
+
+class OpSemantics(Protocol):
+    """An optional addition to `Builtins`, which tells replay what freedom an op leaves to its kernel."""
+
+    def promises_new_tensors(self, op: str) -> bool:
+        """Return whether the op's schema says that no result shares memory with an input."""
+
+    def nearest_equivalent(
+        self, record: Record, inputs: Callable[[str], Array], actual: list[Array], expected: list[Array]
+    ) -> list[Array]:
+        """Return the kernel's results, changed towards the expected ones in ways that keep a right answer right.
+
+        An example is flipping the signs of eigenvectors. `inputs` returns the values of an input, given its name.
+        """
 
 
 class Kernels(Protocol):

@@ -1,10 +1,15 @@
 """What a case, and the adapter of its framework, say about the results that an op may rightly give."""
 
+from dataclasses import replace
+
 from optrace.model.dtypes import DTYPES
+from optrace.model.errors import Unsupported
+from optrace.model.nodes import find_tagged
 from optrace.model.record import Record
 from optrace.replay.checking.matching import Match
 from optrace.replay.checking.observation import CallInputs
 from optrace.replay.checking.ties import with_tied_indices_replaced
+from optrace.runtime import adapters
 
 
 def declared_compute_dtype(record: Record, device: str | None) -> str | None:
@@ -12,17 +17,53 @@ def declared_compute_dtype(record: Record, device: str | None) -> str | None:
 
     `device` is where the kernel runs, if that is not the recorded device.
     """
-    on_chip = [DTYPES[tensor.onchip_dtype] for _, tensor in record.all_tensors if tensor.onchip_dtype]
-    floats = [dtype for dtype in on_chip if dtype.inexact]
-    return max(floats, key=lambda dtype: dtype.eps).name if floats else None
+    declared = []
+    float32_places = set()
+    for _, tensor in record.all_tensors:
+        if tensor.onchip_dtype and DTYPES[tensor.onchip_dtype].inexact:
+            declared.append(tensor.onchip_dtype)
+        if tensor.framework and tensor.dtype == "float32":
+            float32_places.update([(tensor.framework, tensor.device), (tensor.framework, device or tensor.device)])
+    for framework, place in sorted(float32_places):
+        is_plain_cpu_call = place == "cpu" and framework not in record.state
+        if not is_plain_cpu_call and (allowed := _ask_framework(framework, record, place)):
+            declared.append(allowed)
+    return max(declared, key=_eps_of, default=None)
+
+
+def _ask_framework(framework: str, record: Record, device: str) -> str | None:
+    try:
+        adapter = adapters.reduced_precision(framework)
+    except Unsupported:  # The case runs in another framework, and its own is not installed.
+        return None
+    return adapter.compute_dtype(record, device) if adapter else None
+
+
+def _eps_of(dtype_name: str) -> float:
+    return DTYPES["float16" if dtype_name == "tfloat32" else dtype_name].eps
 
 
 def promises_new_tensors(op: str) -> bool:
     """Return whether the op's schema says that its results share no memory with its inputs."""
-    return False
+    return any(semantics.promises_new_tensors(op) for semantics in adapters.op_semantics())
 
 
 def with_equivalent_answers(record: Record, matches: list[Match], inputs: CallInputs) -> list[Match]:
     """Return the matches with the kernel's results changed, as far as the op allows, towards the expected ones."""
+    result_count = len(find_tagged(record.outcome.result, "tensor")) if record.outcome else 0
+    matches = _changed_by_frameworks(record, matches[:result_count], inputs) + matches[result_count:]
     asks_for_stable_order = dict(record.named_arguments).get("stable") is True
     return matches if asks_for_stable_order else with_tied_indices_replaced(matches, inputs)
+
+
+def _changed_by_frameworks(record: Record, results: list[Match], inputs: CallInputs) -> list[Match]:
+    actual = [match.actual.array for match in results if match.actual.array is not None]
+    expected = [match.expected.array for match in results if match.expected.array is not None]
+    if not len(results) == len(actual) == len(expected):
+        return results
+    for semantics in adapters.op_semantics():
+        actual = semantics.nearest_equivalent(record, inputs.values_before, actual, expected)
+    return [
+        match if array is match.actual.array else match._replace(actual=replace(match.actual, array=array))
+        for match, array in zip(results, actual, strict=True)
+    ]

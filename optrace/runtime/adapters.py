@@ -31,7 +31,9 @@ if TYPE_CHECKING:
         Kernels,
         Launcher,
         Lender,
+        OpSemantics,
         PlainValues,
+        ReducedPrecision,
         Stateful,
         Tracing,
     )
@@ -125,6 +127,11 @@ def plain_values(framework: str) -> PlainValues | None:
     return cast("PlainValues | None", _adapter_with("packer", framework))
 
 
+def reduced_precision(framework: str) -> ReducedPrecision | None:
+    """Return the framework's adapter if it may compute float32 at a lower precision."""
+    return cast("ReducedPrecision | None", _adapter_with("compute_dtype", framework))
+
+
 def compiler(framework: str) -> Compiler | None:
     """Return the framework's adapter if it can compile a function."""
     return cast("Compiler | None", _adapter_with("compile", framework))
@@ -183,6 +190,12 @@ def is_collective(op: str) -> bool:
         if hasattr(part, "is_collective") and cast("CollectiveNames", part).is_collective(op):
             return True
     return False
+
+
+def op_semantics() -> list[OpSemantics]:
+    """Return what the frameworks that are in use know about the freedom which their ops leave to a kernel."""
+    parts = map(builtins, imported_frameworks("builtins"))
+    return [cast("OpSemantics", part) for part in parts if hasattr(part, "nearest_equivalent")]
 
 
 def collective_framework() -> str:

@@ -4,17 +4,21 @@ A call at which a difference begins is an "origin". After the first origin, the 
 """
 
 import re
+from collections import deque
 from collections.abc import Iterator
 
 from optrace.diagnose.compact_calls import CompactCall
 from optrace.diagnose.diff.align import align_runs
 from optrace.diagnose.diff.compare_calls import CallComparer
-from optrace.diagnose.diff.findings import ORIGIN_KINDS, ComparedCall, Finding
+from optrace.diagnose.diff.findings import AGREEING_KINDS, ORIGIN_KINDS, ComparedCall, Finding
+from optrace.diagnose.diff.strides import find_stride_change
 from optrace.model.criteria import Criteria
 from optrace.runtime import adapters
 
 # The usual names of ops whose results also depend on the inputs of other ranks.
 _COLLECTIVE_NAME = re.compile(r"all_?(reduce|gather|to_?all)|reduce_?scatter|broadcast_?(\.|$)|recv", re.IGNORECASE)
+
+_CALLS_SEARCHED_FOR_STRIDES = 256
 
 _ONLY_IN_A = Finding("only_a")
 _ONLY_IN_B = Finding("only_b")
@@ -27,11 +31,34 @@ def compare_runs(a: list[CompactCall], b: list[CompactCall], criteria: Criteria)
     only_in_a = _place_calls_only_in_a(a)
     for call_a in only_in_a.get(None, ()):
         yield ComparedCall(call_a, None, _ONLY_IN_A)
+    agreeing: deque[ComparedCall] = deque(maxlen=_CALLS_SEARCHED_FOR_STRIDES)
     for call_b in b:
         partner = call_b.partner
-        yield ComparedCall(partner, call_b, _ONLY_IN_B if partner is None else tracker.compare(partner, call_b))
+        compared = ComparedCall(partner, call_b, _ONLY_IN_B if partner is None else tracker.compare(partner, call_b))
+        if compared.finding.kind == "cause":
+            yield from _with_any_stride_change(compared, agreeing)
+        else:
+            yield compared
+        if compared.finding.kind in AGREEING_KINDS:
+            agreeing.append(compared)
         for call_a in only_in_a.get(call_b, ()):
             yield ComparedCall(call_a, None, _ONLY_IN_A)
+
+
+def _with_any_stride_change(cause: ComparedCall, agreeing: deque[ComparedCall]) -> Iterator[ComparedCall]:
+    """Yield the cause of a difference. If it only misread other strides, yield first the call that made those."""
+    change = find_stride_change(cause.call, (earlier.call for earlier in reversed(agreeing)))
+    if change is None:
+        yield cause
+    elif change.is_sole_suspect:
+        reason = f"{change.description}; the values agree, but {cause.call} then gives other results"
+        producer = next(earlier for earlier in agreeing if earlier.call is change.producer)
+        agreeing.remove(producer)
+        yield producer._replace(finding=Finding("cause", reason, replaces=producer.finding.kind))
+        yield cause._replace(finding=cause.finding._replace(kind="inherited"))
+    else:
+        reason = f"{cause.finding.reason}; an input has other strides, from {change.producer}"
+        yield cause._replace(finding=cause.finding._replace(reason=reason))
 
 
 def _place_calls_only_in_a(a: list[CompactCall]) -> dict[CompactCall | None, list[CompactCall]]:

@@ -31,6 +31,7 @@ class Finding(NamedTuple):
     input_error: float = 0.0  # the largest relative error among the inputs
     output_error: float = 0.0  # the largest relative error among the outputs
     has_values: bool = True  # False if the call has nothing to compare but its options, as with an allocation
+    replaces: FindingKind | None = None  # what was said of this call earlier, before a later call showed otherwise
 
     @property
     def added_error(self) -> float:

@@ -25,13 +25,7 @@ def _shares_memory_with_an_input(output: Tensor, record: Record) -> bool:
 def find_other_strides(matches: list[Match]) -> Iterator[str]:
     """Describe each result whose elements lie in another order in memory than those of the recorded result."""
     for name, actual, recorded in matches:
-        if actual.tensor and recorded.tensor and have_other_strides(actual.tensor, recorded.tensor):
+        if actual.tensor is None or recorded.tensor is None or actual.tensor.framework != recorded.tensor.framework:
+            continue
+        if actual.tensor.has_other_strides_than(recorded.tensor):
             yield f"{name} has other strides than the recorded result, which matters to a caller that assumes them"
-
-
-def have_other_strides(first: Tensor, second: Tensor) -> bool:
-    """Return whether two tensors of one shape and framework differ in the stride of an axis longer than 1."""
-    if first.strides == second.strides or first.shape != second.shape or first.framework != second.framework:
-        return False
-    axes = zip(first.shape, first.element_strides, second.element_strides, strict=True)
-    return first.count > 0 and any(size > 1 and one != other for size, one, other in axes)

@@ -1,0 +1,80 @@
+"""ATen ops that have several right answers, and how to turn a kernel's answer into the one nearest to another.
+
+Each change keeps a right answer right, and a wrong answer wrong. The changed answer is then compared as usual.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from optrace.model.protocols import Array, Record
+
+
+def nearest(record: Record, inputs: Callable[[str], Array], actual: list[Array], expected: list[Array]) -> list[Array]:
+    """Return the results of a built-in op, changed towards the expected ones as far as the op allows."""
+    if not all(array.size for array in actual):  # The call did not ask for its vectors.
+        return actual
+    arguments = record.params | dict(record.named_arguments)
+    match record.op.split(".")[1].removeprefix("_"), actual:
+        case "linalg_eigh" | "linalg_eig", [values, vectors]:
+            return [values, vectors * _turns(vectors, expected[1])]
+        case "linalg_svd", [left, values, right]:
+            left, right = _turn_factors(left, right, expected[0], expected[2])
+            return [left, values, right]
+        case "linalg_qr", [q, r]:
+            return list(_turn_factors(q, r, expected[0], expected[1]))
+        case "topk", [_, _] if arguments.get("sorted") is False:
+            return _in_order_of(expected[0], actual, arguments.get("dim", -1))
+        case "max_pool2d_with_indices" | "max_pool3d_with_indices" as name, [values, indices]:
+            pooled = inputs(arguments["self"]["tensor"])
+            is_tied = _is_tied_in_window(indices, expected[1], pooled, arguments, dims=2 if "2d" in name else 3)
+            return [values, np.where(is_tied, expected[1], indices)]
+    return actual
+
+
+def _turns(vectors: Array, expected: Array) -> Array:
+    """Return, for each column, the sign or the complex phase that brings it nearest to the expected column."""
+    overlaps = (vectors.conj() * expected).sum(axis=-2, keepdims=True)
+    overlaps[overlaps == 0] = 1
+    return np.asarray(overlaps / np.abs(overlaps), vectors.dtype)
+
+
+def _turn_factors(left: Array, right: Array, expected_left: Array, expected_right: Array) -> tuple[Array, Array]:
+    """Turn the columns of `left`, and the rows of `right` the other way, so that their product does not change."""
+    column_turns = _turns(left, expected_left)
+    row_turns = _turns(right.swapaxes(-1, -2), expected_right.swapaxes(-1, -2))
+    paired = min(left.shape[-1], right.shape[-2])  # Any further columns or rows are free.
+    row_turns[..., :paired] = column_turns[..., :paired].conj()
+    return left * column_turns, right * row_turns.swapaxes(-1, -2)
+
+
+def _in_order_of(expected_values: Array, actual: list[Array], axis: int) -> list[Array]:
+    """Return the values and indices in the order in which the expected values come."""
+    ascending = np.argsort(actual[0].astype(float), axis, kind="stable")
+    expected_ranks = np.argsort(np.argsort(expected_values.astype(float), axis, kind="stable"), axis)
+    order = np.take_along_axis(ascending, expected_ranks, axis)
+    return [np.take_along_axis(array, order, axis) for array in actual]
+
+
+def _is_tied_in_window(indices: Array, expected: Array, pooled: Array, arguments: dict[str, Any], dims: int) -> Array:
+    """Return, for each output of a max pool, whether the kernel's index names an equal value in the same window."""
+    plane = pooled.shape[-dims:]
+    planes = pooled.reshape(*pooled.shape[:-dims], -1)
+    in_range = indices.clip(0, planes.shape[-1] - 1)
+
+    def values_at(places: Array) -> Array:
+        return np.take_along_axis(planes, places.reshape(*planes.shape[:-1], -1), -1).reshape(places.shape)
+
+    def setting(name: str, default: Any) -> Array:
+        return np.broadcast_to(arguments.get(name) or default, dims)
+
+    sizes = setting("kernel_size", 1)
+    strides, paddings, dilations = setting("stride", sizes), setting("padding", 0), setting("dilation", 1)
+    is_tied: Array = (in_range == indices) & (values_at(in_range) == values_at(expected))
+    output_places = np.indices(indices.shape[-dims:])
+    for axis, coordinates in enumerate(np.unravel_index(in_range, plane)):
+        window_start = output_places[axis] * strides[axis] - paddings[axis]
+        steps, remainders = np.divmod(coordinates - window_start, dilations[axis])
+        is_tied &= (remainders == 0) & (steps >= 0) & (steps < sizes[axis])
+    return is_tied

@@ -1,0 +1,55 @@
+"""Finding the call that made a tensor with the right values but other strides, which a later call then misread."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from optrace.diagnose.compact_calls import CompactCall
+from optrace.diagnose.diff.operand_pairs import OperandPair, pair_inputs, pair_outputs
+from optrace.diagnose.operands import CallOperands, read_operands
+from optrace.model.errors import CaseError
+
+
+class StrideChange(NamedTuple):
+    """A call of run B that gave an output other strides than its partner in run A did."""
+
+    producer: CompactCall
+    description: str
+    is_sole_suspect: bool  # The call that misread the output is the same function, on the same device, in both runs.
+
+
+def find_stride_change(consumer: CompactCall, earlier_calls: Iterable[CompactCall]) -> StrideChange | None:
+    """Return where an input of this call of run B got other strides. `earlier_calls` has the latest call first."""
+    operands = _operands_of_both(consumer)
+    if operands is None:
+        return None
+    restrided = {pair.content_hash: pair for pair in _with_other_strides(pair_inputs(*operands))}
+    if not restrided:
+        return None
+    for call in earlier_calls:
+        earlier_operands = _operands_of_both(call)
+        for pair in _with_other_strides(pair_outputs(*earlier_operands) if earlier_operands else []):
+            if pair.content_hash in restrided:
+                return StrideChange(call, f"{pair.name}: {pair.a} in A, {pair.b} in B", _is_same_function(*operands))
+    return None
+
+
+def _operands_of_both(call: CompactCall) -> tuple[CallOperands, CallOperands] | None:
+    if call.partner is None:
+        return None
+    try:
+        in_a, in_b = read_operands(call.partner.case_path), read_operands(call.case_path)
+    except CaseError:  # The comparison of that call has reported it.
+        return None
+    return (in_a, in_b) if in_a and in_b else None
+
+
+def _with_other_strides(pairs: list[OperandPair]) -> Iterator[OperandPair]:
+    for pair in pairs:
+        in_a, in_b = (operand.tensor if operand else None for operand in (pair.a, pair.b))
+        if in_a and in_b and in_a.has_other_strides_than(in_b):
+            yield pair
+
+
+def _is_same_function(in_a: CallOperands, in_b: CallOperands) -> bool:
+    devices_a, devices_b = ({tensor.device for tensor in side.record.tensors.values()} for side in (in_a, in_b))
+    return in_a.record.source == in_b.record.source and devices_a == devices_b
