@@ -17,7 +17,7 @@ LIMIT = 256 << 10
 
 
 def values_kept(path):
-    return [case.record.has_exact_inputs for case in optrace.load(path)]
+    return [row["values"] for row in rows("ls", path)]
 
 
 @pytest.mark.parametrize("rate", ["1", "number"], ids=["repeated", "ever new"])
