@@ -57,7 +57,7 @@ def command(path: CasePath = None, ops: Ops = None, run: OnlyRun = None, json: J
     print_note = complain if json else say
     try:
         if json:
-            print_json(_json_row(case, usage, _measure_files(case, selection)) for case in selection)
+            print_json(_json_rows(selection))
         else:
             _print_text(selection, usage)
     finally:
@@ -117,6 +117,23 @@ def _has_wrong_size(tensor: Tensor, file_size: int) -> bool:
 
 def _has_values(case: Case) -> bool:
     return any(tensor.has_values for _, tensor in case.record.all_tensors)
+
+
+def _json_rows(selection: Selection) -> Iterator[dict[str, Any]]:
+    """Yield a row for each case, and then one for each file that cannot be read."""
+    for case in selection:
+        yield _json_row(case, selection.usage, _measure_files(case, selection))
+    for verdict in selection.unreadable_verdicts():
+        yield {
+            "op": verdict.op,
+            "id": verdict.id,
+            "path": str(verdict.path),
+            "calls": selection.usage.calls[verdict.id],
+            "status": "unreadable",
+            "values": False,
+            "bytes": 0,
+            "reason": verdict.reason,
+        }
 
 
 def _json_row(case: Case, usage: CaseUsage, file_sizes: _FileSizes) -> dict[str, Any]:

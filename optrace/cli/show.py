@@ -16,6 +16,7 @@ from optrace.model.elements import in_memory_order, resolve_conj_neg
 from optrace.model.errors import CaseError
 from optrace.model.nodes import format_node
 from optrace.model.record import Outcome, Tensor
+from optrace.replay.checking.verdict import verdict_on_unreadable
 from optrace.store.case import Case
 from optrace.store.log.call_log import open_call_logs
 from optrace.store.log.case_usage import CaseUsage, count_usage
@@ -40,20 +41,29 @@ _OPTIONAL_TENSOR_FIELDS = (
 
 def command(case: OneCase, json: Json = False) -> None:
     """Show a case's descriptors, arguments, call site and value statistics."""
-    cases = named_cases(case)
-    log_errors: list[CaseError] = []
-    usage = count_usage(open_call_logs(find_log_folder(cases[0].path), log_errors.append))
-    rows = [_json_row(each_case, usage) for each_case in cases]
+    cases = named_cases(case, json=json)
+    errors: list[CaseError] = []
+    usage = count_usage(open_call_logs(find_log_folder(cases[0].path), errors.append))
+    rows = [_row_or_error(each_case, usage, errors) for each_case in cases]
     if json:
         print_json(rows)
     else:
-        texts = ["\n".join(_format_case(each_case, row)) for each_case, row in zip(cases, rows, strict=True)]
-        say("\n\n".join(texts))
-    for error in log_errors:
+        readable = [(each_case, row) for each_case, row in zip(cases, rows, strict=True) if "reason" not in row]
+        say("\n\n".join("\n".join(_format_case(each_case, row)) for each_case, row in readable))
+    for error in errors:
         complain(error)
     complain_of_gaps(usage.gaps)  # A case may have had more calls than were counted, and one of them may be fatal.
-    if log_errors or any(gap.is_damage for gap in usage.gaps):
+    if errors or any(gap.is_damage for gap in usage.gaps):
         raise Exit(2)
+
+
+def _row_or_error(case: Case, usage: CaseUsage, errors: list[CaseError]) -> dict[str, Any]:
+    """Return the case's JSON row. If its values cannot be read, the row says so, and the error is added to `errors`."""
+    try:
+        return _json_row(case, usage)
+    except CaseError as error:
+        errors.append(error)
+        return verdict_on_unreadable(error, case.path).row()
 
 
 def _tensors_by_heading(case: Case) -> dict[str, dict[str, Tensor]]:

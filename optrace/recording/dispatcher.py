@@ -17,7 +17,7 @@ from optrace.model.op import Op
 from optrace.recording.isolation import forks, signals
 from optrace.recording.isolation.places import CodePlace, runs_in
 from optrace.recording.isolation.uninterrupted import uninterrupted
-from optrace.recording.losses import report_dropped, report_unseen, pending_notes, write_pending_notes
+from optrace.recording.losses import pending_notes, report_dropped, report_unseen, write_pending_notes
 from optrace.recording.session import Session
 from optrace.runtime import stack
 

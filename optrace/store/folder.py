@@ -11,7 +11,8 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+
+import msgspec
 
 from optrace.runtime.bounded_cache import BoundedCache
 from optrace.store import files
@@ -30,7 +31,7 @@ _MOST_OPEN_CASES = 4  # thousands of async calls in flight must not use up the p
 _MOST_TRIES = 20  # to create a file in an op's folder, which another process removes whenever it is empty
 
 
-class UnfinishedCase(NamedTuple):
+class UnfinishedCase(msgspec.Struct, gc=False):
     """The file of a case whose call is running."""
 
     id: str
@@ -87,6 +88,8 @@ class CaseFolder:
 
     def store_values(self, op: str, contents: ValueFiles, text_bytes: int) -> dict[str, str] | None:
         """Write the value files that the op's folder lacks, as `ValueFileWriter.store` does."""
+        if not contents and text_bytes <= self.account.budget.room(Need.VALUES):
+            return {}  # All of a small case's values are in its text. The shortcut is for speed.
         return self._value_files.store(f"{self.path}/{safe_name(op)}", contents, text_bytes)
 
     def has_value_file(self, op: str, name: str) -> bool:

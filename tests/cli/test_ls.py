@@ -98,3 +98,17 @@ def test_the_printed_command_captures_the_values_of_a_fatal_call():
     found = sorted((row["op"], row["status"], row["values"]) for row in rows("ls"))
     assert found == [("fatal", "ok", True), ("fatal", "unfinished", True)]
     assert "capture its values" not in cli("ls").stdout
+
+
+def test_an_unreadable_file_is_a_row():
+    corpus()
+    write("gen_case/copy/torn.json", '{"format": 1, ')
+    *listed, torn = rows("ls", status=2)
+    assert (torn["id"], torn["status"], "truncated" in torn["reason"]) == ("torn", "unreadable", True)
+    assert torn.keys() == listed[0].keys() | {"reason"}
+
+
+def test_linked_files_are_listed():
+    corpus()
+    shutil.copytree("gen_case", "linked", copy_function=lambda source, link: os.symlink(Path(source).resolve(), link))
+    assert [row["bytes"] for row in rows("ls", "linked")] == [row["bytes"] for row in rows("ls")]

@@ -66,3 +66,11 @@ def test_an_altered_value_file_is_named():
     case = record(lambda x: None, np.ones(1000))
     next(case.path.parent.glob("data/*")).write_bytes(bytes(8000))
     assert "does not match its hash" in cli("show", case.path, status=2).stderr
+
+
+def test_an_unreadable_file_is_a_row():
+    case = record(lambda x: None, np.ones(1000))
+    for damaged in (next(case.path.parent.glob("data/*")), case.path):
+        damaged.write_bytes(b"{")
+        (row,) = rows("show", case.path, status=2)
+        assert damaged.name in row["reason"]

@@ -9,26 +9,17 @@ from optrace.model.record import Values
 from optrace.recording.signature.signatures import OutputSignature, Signature
 from optrace.store.case_file import head_digest
 from optrace.store.folder import UnfinishedCase
-
-# In nanoseconds. A check takes about 4 microseconds, so checks never take more than a few percent of a run's time.
-_CHECK_INTERVAL_STEP = 1_000
-_LONGEST_CHECK_INTERVAL = 100_000
+from optrace.store.writers.check_schedule import CheckSchedule
 
 
-class KnownCase:
-    """A finished case that is on disk, unless the user has deleted it since."""
+class KnownCase(CheckSchedule):
+    """A finished case that is on disk, unless the user has deleted it since its last check."""
 
-    __slots__ = ("_checks", "id", "next_check")
+    __slots__ = ("id",)
 
     def __init__(self, finished_id: str) -> None:
+        super().__init__()
         self.id = finished_id
-        self.next_check = 0  # the time from which a call of the case must look whether its files are still there
-        self._checks = 0
-
-    def note_check(self, now: int) -> None:
-        """Set the next check. A case that is called in a tight loop is checked less often, to keep the loop fast."""
-        self._checks += 1
-        self.next_check = now + min(self._checks * _CHECK_INTERVAL_STEP, _LONGEST_CHECK_INTERVAL)
 
 
 class OpenCase:

@@ -6,16 +6,18 @@ window, and keeps its latest calls there. Its start event counts the calls that 
 
 import os
 import stat
-import time
 from contextlib import suppress
+from os import SEEK_CUR, SEEK_SET, lseek
+from time import monotonic_ns, time_ns
 
 from optrace.store.budget import BLOCK_BYTES, PAST_DISK_LIMIT, DiskAccount, DiskLimitReached, Need, whole_blocks
 from optrace.store.case_file import encode_json
 from optrace.store.log.entries import MissingCalls, ProcessInfo
 from optrace.store.log.events import StartEvent
+from optrace.store.writers.check_schedule import CheckSchedule
 from optrace.store.writers.log_window import LogWindow
 from optrace.store.writers.missing_counts import ROOM_FOR_COUNTS, MissingCounts
-from optrace.store.writers.own_file import OwnFile
+from optrace.store.writers.own_file import OwnFile, new_mark
 
 _LARGEST_WINDOW = 256 << 10
 _WINDOW_TITLE = b'{"event":"latest","pid":%d}'
@@ -31,13 +33,15 @@ class EventLogWriter:
         self._window = LogWindow(self._make_room)
         self._lock = self._window.lock
         self._descriptor = -1  # for appending
+        self._mark = new_mark()
+        self._schedule = CheckSchedule()
         self._device = -1
         self._inode = -1
         self._is_regular = False
         self._begin_new_file()
 
     def _begin_new_file(self) -> None:
-        self._start_event = StartEvent(os.getpid(), self._process.run, self._process.rank, time.time_ns())
+        self._start_event = StartEvent(os.getpid(), self._process.run, self._process.rank, time_ns())
         self._start_line = range(0)  # the bytes of the file that hold the start event, once it is written
         self._missing = MissingCounts()
         self._is_start_stale = False
@@ -49,17 +53,31 @@ class EventLogWriter:
     def write(self, line: bytes) -> None:
         """Write a line, which ends with its newline."""
         with self._lock:
-            if not self._is_open() or not self._start_line:
-                self.start()
-            if self._is_start_stale:
-                self._write_counts()
+            # The descriptor's offset is a quick proof that it is the log's, as for an `OwnFile`. `fstat` is slow.
+            try:
+                is_marked = lseek(self._descriptor, 0, SEEK_CUR) == self._mark
+            except OSError:
+                is_marked = False
+            if not is_marked or monotonic_ns() >= self._schedule.next_check:
+                self._check_file()
             if self._window.end:
                 self._window.append(b"\n" + line[:-1])
             elif len(line) <= self._paid_bytes or self._pay_for(len(line), Need.HISTORY):
                 self._append(line)
+                if self._is_regular:
+                    lseek(self._descriptor, self._mark, SEEK_SET)
             else:
                 self._add_window(len(line))
                 self._window.append(b"\n" + line[:-1])
+
+    def _check_file(self) -> None:
+        """Make sure that the file is open, has this process's start event, and has its counts up to date."""
+        self.start()
+        if self._is_start_stale:
+            self._write_counts()
+        if self._is_regular and not self._is_start_stale:
+            lseek(self._descriptor, self._mark, SEEK_SET)
+            self._schedule.note_check(monotonic_ns())
 
     def start(self) -> None:
         """Open the file, and write this process's start event unless the file has it."""
@@ -128,6 +146,7 @@ class EventLogWriter:
     def _write_counts(self) -> None:
         """Write the start event again, with the counts of missing calls."""
         self._is_start_stale = True
+        self._schedule.next_check = 0
         self._start_event.missing = self._missing.entries
         with suppress(OSError):
             self.start()
@@ -158,7 +177,7 @@ class EventLogWriter:
         """Write the rest of the text. In a file, the part is blanked and all is written again, so no line is torn."""
         if self._is_regular:
             self._is_line_torn = True
-            end = os.lseek(self._descriptor, 0, os.SEEK_CUR)
+            end = lseek(self._descriptor, 0, SEEK_CUR)
             self._window.file.write_at(b" " * written, end - written)
             self._is_line_torn = False
             self._append(text)  # This raises the disk's error, unless there is room again.
@@ -168,7 +187,7 @@ class EventLogWriter:
 
     def _position_of_newline(self) -> int:
         """Return the position of the last byte that this process appended."""
-        self._known_size = os.lseek(self._descriptor, 0, os.SEEK_CUR)
+        self._known_size = lseek(self._descriptor, 0, SEEK_CUR)
         return self._known_size - 1
 
     def _add_window(self, line_size: int) -> None:

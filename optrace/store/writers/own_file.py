@@ -16,6 +16,11 @@ _FIRST_MARK = 1 << 30
 _mark_numbers = itertools.count(int.from_bytes(os.urandom(4)))
 
 
+def new_mark() -> int:
+    """Return an offset by which a descriptor can be told from all others."""
+    return _FIRST_MARK + next(_mark_numbers) % _FIRST_MARK
+
+
 class OwnFile:
     """An existing file, which is opened when it is used, and opened again if the program has taken its descriptor."""
 
@@ -73,5 +78,5 @@ class OwnFile:
         return self._descriptor
 
     def _keep(self, descriptor: int) -> None:
-        self._mark = lseek(descriptor, _FIRST_MARK + next(_mark_numbers) % _FIRST_MARK, os.SEEK_SET)
+        self._mark = lseek(descriptor, new_mark(), os.SEEK_SET)
         self._descriptor = descriptor
