@@ -61,6 +61,7 @@ class StackFrame:
                 raise
         finally:
             self.is_done = True
+            del call  # its files close here, where signals wait: Python ignores an exception in a finaliser
         return result
 
 

@@ -60,6 +60,8 @@ def _cause_of(error: BaseException) -> str:
     """Return the system's words for an error, or else its type. Its message may quote the program's data or secrets."""
     if isinstance(error, OSError) and isinstance(error.errno, int):
         return os.strerror(error.errno)
+    if isinstance(error, OSError) and type(error).__module__.startswith("optrace."):
+        return str(error.strerror)
     return type(error).__name__
 
 

@@ -15,12 +15,14 @@ from support import python, write
 )
 def test_memory_is_flat(mode, call):
     program = f"""
-        import resource, optrace
+        import tracemalloc, optrace
         f = optrace.op("f")(lambda x: bytes(x) if isinstance(x, int) else None)
+        f(0)
+        tracemalloc.start()
         for i in range(150):
             {call}
             if i in (49, 149):
-                print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
+                print(tracemalloc.get_traced_memory()[1] >> 20)
     """
     done = python(write("program.py", program), GEN_CASE=mode, GEN_CASE_LOG="log.jsonl")
     early_megabytes, late_megabytes = map(int, done.stdout.split())
