@@ -9,7 +9,7 @@ import wrapt
 
 from optrace.model.op import Op
 from optrace.recording.dispatcher import Dispatcher
-from optrace.recording.wrapping.compiled_ops import is_being_compiled, note_compiled
+from optrace.recording.wrapping.compiled_ops import is_being_compiled, note_compiled, note_if_compiler_is_looking
 from optrace.runtime import stack
 
 
@@ -35,6 +35,12 @@ class OpProxy(wrapt.BaseObjectProxy[Any]):
             note_compiled(self._self_spec.name)
             return self.__wrapped__(*args, **kwargs)
         return self._self_dispatcher.call(self._self_spec, self.__wrapped__, args, kwargs, sys._getframe().f_back)
+
+    def __hash__(self) -> int:
+        """Return the callable's hash. `torch.compile` asks for it, and may then skip the proxy."""
+        if stack.is_capture_on:
+            note_if_compiler_is_looking(self._self_spec.name, sys._getframe(1))
+        return hash(self.__wrapped__)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """Return a bound method where the wrapped callable would give one, and else the proxy itself."""

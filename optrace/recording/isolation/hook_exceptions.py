@@ -9,7 +9,7 @@ import sys
 from types import FrameType
 from typing import Any
 
-# The modules or packages of the hooks that are loaded. Two more count as hooks: the module of its own that PyTorch calls
+# The modules or packages of the hooks that are loaded. Two more count as hooks: the module that PyTorch calls
 # before each call of a hook, and the package whose finalisers the garbage collector may call at any time.
 hook_module_names = {"torch._library.simple_registry", "optrace.store"}
 

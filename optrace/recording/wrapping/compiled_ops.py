@@ -6,12 +6,10 @@ compiler's guards also leave word of each run. Guards are the checks that it mak
 """
 
 import sys
-from types import ModuleType
+from types import FrameType, ModuleType
 
 from optrace.recording.isolation.uninterrupted import uninterrupted
 from optrace.runtime import stack
-
-_ATTRIBUTE_PREFIX = "op "  # tells the names of ops from the attributes that the compiler itself asks a module for
 
 # The traced code reads an attribute of `_guarded_module` that is named after the op, so a guard reads it on each run.
 # The reader is a C function: an exception that a signal handler raised in a guard's Python code would be lost.
@@ -30,8 +28,22 @@ def is_being_compiled() -> bool:
 
 def note_compiled(op_name: str) -> None:
     """Report an op that `torch.compile` is tracing. This adds nothing to the graph."""
-    if getattr(_guarded_module, _ATTRIBUTE_PREFIX + op_name) is None:  # always true, but only a used value gets a guard
+    if getattr(_guarded_module, _attribute_for(op_name)) is None:  # always true, but only a used value gets a guard
         _note_trace(op_name)
+
+
+def note_if_compiler_is_looking(op_name: str, caller: FrameType) -> None:
+    """Report an op if `caller` is the compiler, as it looks at an object in the code that it traces."""
+    tracing = sys.modules.get("torch._guards")
+    is_listing_all = caller.f_code.co_name == "get_torch_obj_rule_map"  # it goes through all of PyTorch's functions
+    if tracing is not None and tracing.TracingContext.try_get() is not None and not is_listing_all:
+        _read_attributes.add(_attribute_for(op_name))
+        _note_trace(op_name)
+
+
+def _attribute_for(op_name: str) -> str:
+    """Return an attribute's name that stands for the op. The compiler refuses one with a dot."""
+    return "op_" + op_name.encode(errors="replace").hex()
 
 
 def _note_trace(op_name: str) -> None:
@@ -40,7 +52,8 @@ def _note_trace(op_name: str) -> None:
     report_compiled_runs()
 
 
-# This is what `torch.compiler.assume_constant_result` does: the compiler calls the function instead of tracing it.
+# This is what `torch.compiler.assume_constant_result` does: the compiler calls a function instead of tracing it.
+vars(_attribute_for)["_dynamo_marked_constant"] = True
 vars(_note_trace)["_dynamo_marked_constant"] = True
 
 
@@ -48,8 +61,9 @@ vars(_note_trace)["_dynamo_marked_constant"] = True
 def report_compiled_runs() -> None:
     """Tell the current session of the ops that compiled code has run since the last report."""
     session = stack.current_session()
-    for attribute in list(_read_attributes):
-        _read_attributes.discard(attribute)
-        op_name = attribute.removeprefix(_ATTRIBUTE_PREFIX)
-        if session is not None and op_name in _is_always_nested:
-            session.note_compiled_op(op_name, _is_always_nested[op_name])
+    for op_name, is_nested in list(_is_always_nested.items()):
+        attribute = _attribute_for(op_name)
+        if attribute in _read_attributes:
+            _read_attributes.discard(attribute)
+            if session is not None:
+                session.note_compiled_op(op_name, is_nested)

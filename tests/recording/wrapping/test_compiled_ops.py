@@ -17,13 +17,14 @@ def test_ops_inside_torch_compile_are_named_in_each_block_that_runs_them():
         import optrace, torch
 
         inner = optrace.op("inner")(lambda x, by=2: x * by)
-        branch = optrace.op("branch")(lambda x: x + 1)
+        branch = optrace.op("Layer.branch")(lambda x: x + 1)
         eager = optrace.op("eager")(lambda x: x)
+        builtin = optrace.op("builtin")(torch.relu)
         graphs = []
 
         @torch.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
         def step(x):
-            return torch.cond(x.sum() > 0, lambda x: branch(x), lambda x: x - 1, [inner(x)])
+            return torch.cond(x.sum() > 0, lambda x: branch(x), lambda x: x - 1, [inner(builtin(x))])
 
         for folder, mask in ("first", ""), ("second", ""), ("masked", "eager"):
             with optrace.capture(1, dir=folder, ops=mask):
@@ -34,7 +35,8 @@ def test_ops_inside_torch_compile_are_named_in_each_block_that_runs_them():
     done = python(write("program.py", program))
     assert done.stdout == "3.0 1\n" * 3
     assert "could not see inner inside torch.compile" in done.stderr
-    assert "could not see branch inside torch.compile" in done.stderr
+    assert "could not see Layer.branch inside torch.compile" in done.stderr
+    assert "could not see builtin inside torch.compile" in done.stderr
     is_named = [("inner inside" in log_text(folder)) for folder in ("first", "second", "masked", "eager")]
     assert is_named == [True, True, False, False]
 
