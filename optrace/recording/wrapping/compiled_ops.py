@@ -34,9 +34,8 @@ def note_compiled(op_name: str) -> None:
 
 def note_if_compiler_is_looking(op_name: str, caller: FrameType) -> None:
     """Report an op if `caller` is the compiler, as it looks at an object in the code that it traces."""
-    tracing = sys.modules.get("torch._guards")
-    is_listing_all = caller.f_code.co_name == "get_torch_obj_rule_map"  # it goes through all of PyTorch's functions
-    if tracing is not None and tracing.TracingContext.try_get() is not None and not is_listing_all:
+    # The compiler's other functions also go through ops that are never called, such as all of those that are patched.
+    if caller.f_code.co_name == "lookup_callable" and caller.f_globals.get("__name__") == "torch._dynamo.trace_rules":
         _read_attributes.add(_attribute_for(op_name))
         _note_trace(op_name)
 

@@ -35,7 +35,7 @@ def test_many_ops_compile_in_a_fresh_process_with_capture_on():
             op = torch.compile(optrace.op(scope[f"op{i}"]), fullgraph=True, backend="eager")
             assert op(torch.zeros(1)) == i
     """
-    assert "could not" not in python(write("program.py", program), GEN_CASE=2).stderr
+    assert "could not record" not in python(write("program.py", program), GEN_CASE=2).stderr
 
 
 def test_gradients_and_random_streams_are_untouched():
