@@ -3,7 +3,7 @@
 Recognising such an op takes only its name. So PyTorch is imported only by the functions that need the op itself.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import ModuleType
 
 from optrace.model.protocols import Array, Function, Record
@@ -47,6 +47,13 @@ def promises_new_tensors(op: str) -> bool:
     from . import aten
 
     return aten.promises_new_tensors(op)
+
+
+def custom_ops() -> Mapping[str, object]:
+    """Return the ops of `torch.library.custom_op`. Defining one again silently replaces the first definition."""
+    from torch._library.custom_ops import OPDEFS
+
+    return dict(OPDEFS)
 
 
 def nearest_equivalent(

@@ -201,6 +201,9 @@ class OpSemantics(Protocol):
     def promises_new_tensors(self, op: str) -> bool:
         """Return whether the op's schema says that no result shares memory with an input."""
 
+    def custom_ops(self) -> Mapping[str, object]:
+        """Return the definition of each op that users have registered, by its name."""
+
     def nearest_equivalent(
         self, record: Record, inputs: Callable[[str], Array], actual: list[Array], expected: list[Array]
     ) -> list[Array]:

@@ -52,8 +52,13 @@ def with_equivalent_answers(record: Record, matches: list[Match], inputs: CallIn
     """Return the matches with the kernel's results changed, as far as the op allows, towards the expected ones."""
     result_count = len(find_tagged(record.outcome.result, "tensor")) if record.outcome else 0
     matches = _changed_by_frameworks(record, matches[:result_count], inputs) + matches[result_count:]
-    asks_for_stable_order = dict(record.named_arguments).get("stable") is True
-    return matches if asks_for_stable_order else with_tied_indices_replaced(matches, inputs)
+    return matches if _asks_for_stable_order(record) else with_tied_indices_replaced(record.op, matches, inputs)
+
+
+def _asks_for_stable_order(record: Record) -> bool:
+    """A stable sort keeps equal values in their order, so it has only one right answer."""
+    arguments = record.params | dict(record.named_arguments)
+    return arguments.get("stable") is True or "stable" in arguments.values() or "stable" in record.op.lower()
 
 
 def _changed_by_frameworks(record: Record, results: list[Match], inputs: CallInputs) -> list[Match]:

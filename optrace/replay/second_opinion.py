@@ -39,7 +39,7 @@ class SecondOpinions:
         self._pool = pool
         self._earlier: deque[_JudgedCase] = deque(maxlen=_CASES_REMEMBERED)
         self._happens_alone: set[Hashable] = set()  # Each kind of trouble is confirmed only once.
-        self._traced_origins: set[str] = set()  # the kinds of trouble for which an earlier case was found at fault
+        self._traced_troubles: set[str] = set()  # the kinds of trouble for which an earlier case was found at fault
 
     def review(self, case: Case, result: Verdict | Death, revises_earlier: bool) -> Verdict:
         """Return the verdict on a case, given what came back from the worker.
@@ -62,7 +62,7 @@ class SecondOpinions:
         ran_in_used_worker = bool(self._earlier) or (isinstance(result, Death) and result.stage is Stage.IDLE)
         if ran_in_used_worker and kind not in self._happens_alone:
             alone = self._in_new_process(partial(_judge_after, []), case)
-            if _as_verdict(alone).origin != verdict.origin:
+            if _trouble_in(alone) != _trouble_in(result):
                 self._pool.replace_workers()
                 return self._trace_to_earlier_case(case, result, _as_verdict(alone), revises_earlier)
             self._happens_alone.add(kind)
@@ -85,20 +85,20 @@ class SecondOpinions:
         self, case: Case, result: Verdict | Death, alone: Verdict, revises_earlier: bool
     ) -> Verdict:
         """Return the verdict on a case that met trouble after other cases, but not when it ran alone."""
-        trouble = _as_verdict(result)
-        if trouble.origin in self._traced_origins or alone.status in FAILURES:
+        trouble = _trouble_in(result)
+        if trouble in self._traced_troubles or alone.status in FAILURES:
             return alone
-        lead_up = self._shortest_lead_up(case, trouble.origin)
+        lead_up = self._shortest_lead_up(case, trouble)
         if not lead_up:
             was_idle = isinstance(result, Death) and result.stage is Stage.IDLE
             how = "but only after other cases, or by chance: it does not when it runs alone"
             return alone if was_idle else _as_failure(result, f"{_describe(result)}, {how}").for_case(case)
 
         earlier_cases = [judged.case for judged in lead_up]
-        if self._meets(trouble.origin, partial(_run_references, earlier_cases, Stage.REFERENCE), case):
+        if self._meets(trouble, partial(_run_references, earlier_cases, Stage.REFERENCE), case):
             alone.notes.append(f"the reference of {lead_up[-1].case.op} damages its process, so later cases ran again")
             return alone
-        self._traced_origins.add(trouble.origin)
+        self._traced_troubles.add(trouble)
         culprit = lead_up[-1]
         if culprit.case.op == case.op or not revises_earlier:
             how = f"but only after other cases, the last of which is {culprit.case}"
@@ -108,11 +108,11 @@ class SecondOpinions:
         self._earlier = deque((judged for judged in self._earlier if judged is not culprit), _CASES_REMEMBERED)
         return alone
 
-    def _shortest_lead_up(self, case: Case, origin: str) -> list[_JudgedCase]:
+    def _shortest_lead_up(self, case: Case, trouble: str) -> list[_JudgedCase]:
         """Return some earlier cases after which the trouble comes again, and without the last of which it does not."""
 
         def comes_after(earlier: list[_JudgedCase]) -> bool:
-            return self._meets(origin, partial(_judge_after, [judged.case for judged in earlier]), case)
+            return self._meets(trouble, partial(_judge_after, [judged.case for judged in earlier]), case)
 
         everything = list(self._earlier)
         length = 1
@@ -130,8 +130,8 @@ class SecondOpinions:
                 too_few = middle
         return lead_up[:enough]
 
-    def _meets(self, origin: str, job: Job[Verdict], case: Case) -> bool:
-        return _as_verdict(self._in_new_process(job, case)).origin == origin
+    def _meets(self, trouble: str, job: Job[Verdict], case: Case) -> bool:
+        return _trouble_in(self._in_new_process(job, case)) == trouble
 
     def _in_new_process(self, job: Job[Verdict], case: Case) -> Verdict | Death:
         with Pool(self._plan) as pool:
@@ -167,6 +167,11 @@ def _run_references(earlier_cases: list[Case], last_stage: Stage, executor: Exec
 
 def _as_verdict(result: Verdict | Death) -> Verdict:
     return result.verdict() if isinstance(result, Death) else result
+
+
+def _trouble_in(result: Verdict | Death) -> str:
+    """Return a text that is equal for the same trouble. All signals count as one, since a damaged heap gives any."""
+    return "death" if isinstance(result, Death) and result.exit_code is not None else _as_verdict(result).origin
 
 
 def _describe(result: Verdict | Death) -> str:

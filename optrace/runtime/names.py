@@ -19,6 +19,7 @@ from typing import Any
 from optrace.model.errors import Unsupported
 from optrace.runtime import adapters
 
+LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _BUILTIN_CLASSES = {cls.__name__: cls for cls in (bool, int, float, complex, str)}
 
 
@@ -54,13 +55,19 @@ def find_offered(module: ModuleType, path: str) -> Any:
         return value
     if _package_of(value) == module.__name__.partition(".")[0] or _is_in_same_package_folder(value, module):
         return value
-    if _package_of(value) in sys.stdlib_module_names and not isinstance(value, partial):
+    if is_from_standard_library(value):
         return None
-    assigned_names = _names_assigned_in(module)
-    if assigned_names is None or path in assigned_names:  # as in `kernel = jax.jit(...)`
+    symbols = _assigned_symbols(module)
+    if symbols is None or path in symbols:  # as in `kernel = jax.jit(...)`
         return value
-    # A file that only imports from the files beside it can have no other purpose than to offer what it imports.
-    return value if not assigned_names and _is_beside(value, module) else None
+    # A file that defines no function can have no other purpose than to offer the user's code that it imports.
+    defines_something = any(symbol.is_namespace() for symbol in symbols.values())
+    return None if defines_something or _is_installed(value) else value
+
+
+def is_from_standard_library(value: Any) -> bool:
+    """A `functools.partial` does not count, since it is the user who made it."""
+    return _package_of(value) in sys.stdlib_module_names and not isinstance(value, partial)
 
 
 def _is_inherited_from_a_library(module: ModuleType, path: str) -> bool:
@@ -70,13 +77,13 @@ def _is_inherited_from_a_library(module: ModuleType, path: str) -> bool:
 
 
 @cache
-def _names_assigned_in(module: ModuleType) -> frozenset[str] | None:
-    """Return the names that the module defines or assigns, and does not import. None means that it has no source."""
+def _assigned_symbols(module: ModuleType) -> dict[str, symtable.Symbol] | None:
+    """Return what the module defines or assigns, and does not import, by name. None means that it has no source."""
     try:
         symbols = symtable.symtable(inspect.getsource(module), module.__name__, "exec").get_symbols()
     except (OSError, TypeError):
         return None
-    return frozenset(symbol.get_name() for symbol in symbols if symbol.is_assigned() and not symbol.is_imported())
+    return {symbol.get_name(): symbol for symbol in symbols if symbol.is_assigned() and not symbol.is_imported()}
 
 
 def _top_level_path(module: ModuleType | None) -> Path | None:
@@ -100,9 +107,10 @@ def _is_in_same_package_folder(value: Any, module: ModuleType) -> bool:
     return home is not None and home == _top_level_path(module)
 
 
-def _is_beside(value: Any, module: ModuleType) -> bool:
-    home, own = _home_of(value), _top_level_path(module)
-    return home is not None and own is not None and home.parent == own.parent
+def _is_installed(value: Any) -> bool:
+    """Return whether the value comes from an installed library, or from no file at all."""
+    home = _home_of(value)
+    return home is None or not LIBRARY_FOLDERS.isdisjoint(home.parts)
 
 
 def follow_path(module: ModuleType, path: str) -> Any:

@@ -2,6 +2,7 @@
 
 import pytest
 
+import optrace
 from replay_support import record_double_and_shift
 from support import rows, write
 
@@ -80,3 +81,14 @@ def test_a_reference_that_crashes_in_double_precision_does_not_excuse_a_wrong_ke
     write("truth.py", "import os\ndef double(x): return os.abort() if x.itemsize == 8 else x * 2")
     found = failures("--ops", "double", "--impl", write("kernel.py", "def double(x): return x"), "--ref", "truth.py")
     assert [row["status"] for row in found] == ["fail"] * 6
+
+
+def test_a_thread_that_faults_after_the_last_case_is_not_missed():
+    kernel = """
+        import ctypes, threading, time
+        def double(x):
+            threading.Thread(target=lambda: (time.sleep(0.01), ctypes.string_at(0))).start()
+            return x * 2
+    """
+    (row,) = failures(optrace.load(ops="double")[0].path, "--impl", write("kernel.py", kernel))
+    assert row["status"] == "crash" and "SIGSEGV" in row["reason"]

@@ -60,10 +60,10 @@ _process = _ProcessImports()
 class ImportScope:
     """The search path, the packages and the working folder of one module that the user named."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folders: list[str]) -> None:
         if _process.current_scope is None:
             _process.begin()
-        self._path = [folder, *_process.original_path]
+        self._path = [*folders, *_process.original_path]
         self._origins: dict[str, _Origin] = {}  # where this scope finds each package that a scope has loaded
         self._registered_types: list[type] = []
         self.working_folder: str | None = None  # set if the module changed the working folder while it loaded

@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import combinations
 from types import ModuleType
 from typing import Any, Protocol
 
@@ -15,10 +16,11 @@ from optrace.model.errors import Unsupported, did_you_mean
 from optrace.model.record import Record
 from optrace.replay.binding.implementation import Implementation, MistypedName
 from optrace.replay.binding.implements import Claim, claims
+from optrace.replay.binding.import_scope import ImportScope
 from optrace.replay.binding.modules import import_user_module
 from optrace.replay.monitor import Monitor
 from optrace.runtime import adapters
-from optrace.runtime.names import find_offered, follow_path
+from optrace.runtime.names import find_offered, follow_path, is_from_standard_library, qualified_name
 from optrace.store.case import Case
 from optrace.store.files import safe_name
 
@@ -53,31 +55,42 @@ class UserModules:
         other_dtypes: set[str] = set()
         for module, scope in self._user_modules:
             scope.enter()
-            class_modules = [module, *self._modules]
             module_claims = _claims_on(case.op, module)
+            _check_for_rival_claims(case.op, module_claims)
             for claim in module_claims:
                 if claim.covers_dtypes(dtypes):
-                    return Implementation(claim.function, class_modules, claim, scope)
+                    return Implementation(claim.function, [module, *self._modules], claim, scope)
                 other_dtypes.update(claim.dtypes or ())
-            if not module_claims and (function := _find_unclaimed(case.record, module)) is not None:
-                implementation = Implementation(function, class_modules, scope=scope)
-                if implementation.has_the_name_of(case.record.source):
-                    self._check_for_mistyped_claims(case)
+            if not module_claims and (implementation := self._find_without_claim(case, module, scope)):
                 return implementation
         if other_dtypes:
             listed = ", ".join(sorted(other_dtypes))
             raise NoImplementation(f"{case.op} is implemented for {listed}, not for {dtypes[0]}")
         raise NoImplementation(self._explain_absence(case))
 
+    def _find_without_claim(self, case: Case, module: ModuleType, scope: ImportScope) -> Implementation | None:
+        function = _find_unclaimed(case.record, module)
+        if function is None:
+            self._check_for_mere_import(case, module)
+            return None
+        implementation = Implementation(function, [module, *self._modules], scope=scope)
+        if implementation.has_the_name_of(case.record.source):  # It is the original, which proves nothing.
+            self._check_for_mistyped_claims(case)
+            _check_for_claims_out_of_reach(case.op, module)
+        return implementation
+
+    def _check_for_mere_import(self, case: Case, module: ModuleType) -> None:
+        """Raise `MistypedName` if the module has a function of the op's name that a case is not allowed to run."""
+        for name in _function_names(case.record, module):
+            function = _unwrap_method(follow_path(module, name))
+            if _is_runnable(function) and not is_from_standard_library(function):
+                self._check_for_mistyped_claims(case)
+                raise MistypedName(
+                    f"{module.__name__} only imports {name}, so a case may not run it; to allow that, list "
+                    f"{name.partition('.')[0]!r} in its __all__, or claim the op with @optrace.implements"
+                )
+
     def _explain_absence(self, case: Case) -> str:
-        for module in self._modules:
-            for name in _function_names(case.record, module):
-                if _is_runnable(_unwrap_method(follow_path(module, name))):
-                    self._check_for_mistyped_claims(case)
-                    return (
-                        f"{module.__name__} only imports {name}, so a case may not run it; to allow that, list "
-                        f"{name.partition('.')[0]!r} in its __all__, or claim the op with @optrace.implements"
-                    )
         names = [name for module in self._modules for name, value in vars(module).items() if callable(value)]
         names += [entry.name for module in self._modules for claim in _claims_of(module) for entry in claim.ops.entries]
         return f"{case.op} is not implemented{did_you_mean(case.op, names)}"
@@ -96,6 +109,26 @@ class UserModules:
                         f"the claim on {entry.name!r} matches no case{did_you_mean(entry.name, ops)}, and the original "
                         f"of {case.op} must not run in its place; correct the claim, or also claim {case.op!r}"
                     )
+
+
+def _check_for_rival_claims(op: str, op_claims: list[Claim]) -> None:
+    """Raise `MistypedName` if two functions claim the op by name for the same dtypes, as only one can be judged."""
+    by_name = [claim for claim in op_claims if claim.ops.choose(op).by_name]
+    for first, second in combinations(by_name, 2):
+        is_same_claim = first.dtypes == second.dtypes and first.ops.entries == second.ops.entries
+        if is_same_claim and first.function is not second.function:
+            names = " and ".join(qualified_name(claim.function) for claim in (first, second))
+            raise MistypedName(f"{names} both claim {op}; remove one claim, or give each its own dtypes")
+
+
+def _check_for_claims_out_of_reach(op: str, module: ModuleType) -> None:
+    """Raise `MistypedName` if the op is claimed in another module, which this one imports only as a whole."""
+    for imported in list(vars(module).values()):
+        if isinstance(imported, ModuleType) and _claims_on(op, imported):
+            raise MistypedName(
+                f"{op} is claimed in {imported.__name__}, and the original must not run in its place; "
+                f"pass that module too, or import the kernel by name in {module.__name__}"
+            )
 
 
 def _ops_recorded_with(case: Case) -> set[str]:

@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import os
 import sys
+from itertools import takewhile
 from pathlib import Path
 from traceback import format_exception_only
 from types import ModuleType
@@ -12,7 +13,7 @@ from typing import NamedTuple
 from optrace.model.errors import UsageError
 from optrace.replay.binding.import_scope import ImportScope
 from optrace.replay.monitor import Monitor, Stage
-from optrace.runtime import stack
+from optrace.runtime import adapters, stack
 
 
 class UserModule(NamedTuple):
@@ -41,7 +42,8 @@ def _import_in_new_scope(name: str, monitor: Monitor) -> UserModule:
     is_file = is_file_name(name)
     if is_file and not os.path.isfile(name):
         raise UsageError(f"{name}: no such file")
-    scope = ImportScope(os.path.dirname(os.path.abspath(name)) if is_file else os.getcwd())
+    scope = ImportScope(_folders_to_search(Path(os.path.abspath(name))) if is_file else [os.getcwd()])
+    registered_before = _registered_ops()
     monitor.enter(Stage.IMPORTING)
     try:
         with scope.loading(on_progress=lambda: monitor.enter(Stage.IMPORTING)), stack.paused():
@@ -50,7 +52,29 @@ def _import_in_new_scope(name: str, monitor: Monitor) -> UserModule:
         message = "".join(format_exception_only(error)).strip()
         raise UsageError(f"cannot import {name}: {message}") from error
     monitor.enter(Stage.PREPARING)
+    for op, definition in _registered_ops().items():
+        if registered_before.get(op, definition) is not definition:
+            raise UsageError(
+                f"{name} registers the op {op} again, so every module would run this version of it; "
+                "compare with recorded results or goldens instead"
+            )
     return UserModule(module, scope)
+
+
+def _registered_ops() -> dict[str, object]:
+    """Return the custom ops that frameworks know. Such an op is global: no scope can keep two versions of it apart."""
+    return {op: definition for part in adapters.op_semantics() for op, definition in part.custom_ops().items()}
+
+
+def _packages_around(file: Path) -> list[Path]:
+    """Return the folders of the packages that the file lies in, outermost first."""
+    return list(takewhile(lambda folder: (folder / "__init__.py").is_file(), file.parents))[::-1]
+
+
+def _folders_to_search(file: Path) -> list[str]:
+    """A file in a package imports that very package, and not another checkout or an installed version of it."""
+    packages = _packages_around(file)
+    return [str(file.parent), str(packages[0].parent)] if packages else [str(file.parent)]
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -63,6 +87,7 @@ def _import_file(path: Path) -> ModuleType:
     if spec is None or spec.loader is None:
         raise ImportError("it is not a Python file")
     module = importlib.util.module_from_spec(spec)
+    module.__package__ = ".".join(folder.name for folder in _packages_around(path))  # for relative imports
     sys.modules[name] = module
     try:
         spec.loader.exec_module(module)

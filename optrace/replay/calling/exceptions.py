@@ -5,12 +5,12 @@ from pathlib import Path
 from traceback import FrameSummary, extract_tb, format_exception_only
 
 from optrace.model.errors import OptraceError
+from optrace.runtime.names import LIBRARY_FOLDERS
 
 # A compiler's message can be very long, and its cause may be anywhere in it.
 _LONGEST_MESSAGE = 20_000
 _OPTRACE_FOLDER = Path(__file__).parents[2]
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-_FOLDERS_OF_LIBRARIES = {"site-packages", "dist-packages"}
 
 
 class FunctionRaised(OptraceError):
@@ -54,4 +54,4 @@ def _is_in_optrace(frame: FrameSummary) -> bool:
 def _is_in_a_library(frame: FrameSummary) -> bool:
     path = Path(frame.filename)
     is_generated = not path.is_absolute()  # such as `<string>`, or the source path that a compiled extension reports
-    return is_generated or path.is_relative_to(_STANDARD_LIBRARY) or not _FOLDERS_OF_LIBRARIES.isdisjoint(path.parts)
+    return is_generated or path.is_relative_to(_STANDARD_LIBRARY) or not LIBRARY_FOLDERS.isdisjoint(path.parts)

@@ -30,6 +30,11 @@ def check_dtype(match: Match, coarsest_allowed: str | None = None) -> None:
 def check_shape(match: Match) -> None:
     """Check that the shapes are equal. A value that is no tensor has no shape, and so matches no tensor."""
     name, actual, expected = match
+    if expected.tensor and not expected.tensor.unsupported and not expected.is_python_number:
+        if actual.tensor is None and actual.why_missing:
+            raise Mismatch("structure", f"{name} is no tensor ({actual.why_missing}), expected {expected}")
+        if actual.tensor and actual.tensor.unsupported:
+            raise Mismatch("structure", f"{name} is {actual.tensor.unsupported}, expected a plain {expected}")
     are_both_known = (actual.tensor or actual.text) and (expected.tensor or expected.text)
     if are_both_known and _shape_of(actual) != _shape_of(expected):
         raise Mismatch("shape", f"{name} is {actual}, expected {expected}")

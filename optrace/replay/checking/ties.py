@@ -1,5 +1,6 @@
 """Tied indices: where an input has equal values, an op such as `topk` or `argmax` may rightly pick any of them."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -9,22 +10,25 @@ from optrace.model.elements import Array
 from optrace.replay.checking.matching import Match
 from optrace.replay.checking.observation import CallInputs
 
+_SELECTS_BY_VALUE = re.compile(r"arg_?(max|min)|top_?k|sort", re.IGNORECASE)  # as part of an op's name
 
-def with_tied_indices_replaced(matches: list[Match], inputs: CallInputs) -> list[Match]:
+
+def with_tied_indices_replaced(op: str, matches: list[Match], inputs: CallInputs) -> list[Match]:
     """Return the matches with the expected indices in place of any that pick the same values from the same input."""
     expected_arrays = [match.expected.array for match in matches if match.expected.array is not None]
     resolved = []
     for match in matches:
         actual, expected = match.actual.array, match.expected.array
-        if actual is not None and expected is not None and _are_tied(actual, expected, expected_arrays, inputs):
+        if actual is not None and expected is not None and _are_tied(op, actual, expected, expected_arrays, inputs):
             match = match._replace(actual=replace(match.actual, array=expected))
         resolved.append(match)
     return resolved
 
 
-def _are_tied(actual: Array, expected: Array, all_expected: list[Array], inputs: CallInputs) -> bool:
+def _are_tied(op: str, actual: Array, expected: Array, all_expected: list[Array], inputs: CallInputs) -> bool:
     if actual.dtype.kind not in "iu" or expected.dtype.kind not in "iu" or np.array_equal(actual, expected):
         return False
+    other_results = [array for array in all_expected if array is not expected]
     sources = [name for name, tensor in inputs.tensors.items() if tensor.role not in ("out", "scratch")]
     for name in sources:
         for values, axis, shape in _ways_to_index(inputs.values_before(name), expected.shape):
@@ -33,11 +37,20 @@ def _are_tied(actual: Array, expected: Array, all_expected: list[Array], inputs:
             if picked is None or picked_by_kernel is None or not _are_equal(picked, picked_by_kernel):
                 continue
             # Equal values alone prove nothing: in a mask, say, nearly all are equal. The op must choose by them.
-            is_also_returned = values.dtype.kind not in "biu" and any(_are_equal(picked, out) for out in all_expected)
-            is_chosen_by_value = len(sources) == 1 and _are_extremes(picked, values, axis)
+            is_also_returned = _may_be_scores(op, values) and any(_are_equal(picked, out) for out in other_results)
+            is_chosen_by_value = (
+                len(sources) == 1 and _may_be_scores(op, values) and _are_extremes(picked, values, axis)
+            )
             if (is_also_returned or is_chosen_by_value) and not _has_repeats(actual.reshape(shape), axis):
                 return True
     return False
+
+
+def _may_be_scores(op: str, values: Array) -> bool:
+    """Return whether the op may rank these values. Masks and ids are full of equal values, and are seldom ranked."""
+    if _SELECTS_BY_VALUE.search(op):
+        return True
+    return values.dtype.kind not in "biu" and np.unique(_comparable(values)).size > 2
 
 
 def _ways_to_index(values: Array, index_shape: tuple[int, ...]) -> Iterator[tuple[Array, int, tuple[int, ...]]]:

@@ -39,7 +39,7 @@ def serve_rank(plan: Plan, seat: Seat, stack_file: Path, progress: SharedProgres
     stack_descriptor = os.open(stack_file, os.O_WRONLY | os.O_CREAT)
     faulthandler.register(WRITE_STACK_SIGNAL, stack_descriptor, all_threads=False)
     monitor = _LockstepMonitor(ChildMonitor(progress, plan))
-    answer_requests(parent, _RankJudge(plan, seat, monitor).judge)
+    answer_requests(parent, _RankJudge(plan, seat, monitor).judge, monitor)
 
 
 class _LockstepMonitor:
@@ -86,8 +86,6 @@ class _RankJudge:
             return executor.verdict_on_unjudged(case, error)
         except ConnectionError as error:
             return Verdict("error", str(error))
-        finally:
-            self._monitor.enter(Stage.IDLE)
 
     def _join_group(self, device: str) -> None:
         _collectives().select(device)

@@ -5,8 +5,12 @@ import fcntl
 import gc
 import multiprocessing
 import os
+import pickle
 import sys
+import threading
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from io import TextIOWrapper
 from multiprocessing.connection import Connection
@@ -14,11 +18,13 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 from optrace.model.errors import OptraceError
 from optrace.replay.executor import Executor
-from optrace.replay.monitor import Stage
+from optrace.replay.monitor import Monitor, Stage
 from optrace.replay.plan import Plan
 from optrace.replay.workers.progress import ChildMonitor, SharedProgress
 from optrace.runtime import stack
 from optrace.store.case import Case
+
+_SECONDS_FOR_NEW_THREADS = 0.25
 
 Result = TypeVar("Result")
 
@@ -36,30 +42,42 @@ class BatchAnswer(NamedTuple):
 class _Worker:
     def __init__(self, plan: Plan, progress: SharedProgress) -> None:
         self._plan = plan
-        self._monitor = ChildMonitor(progress, plan)
+        self.monitor = ChildMonitor(progress, plan)
 
     @cached_property
     def _executor(self) -> Executor:
         """It is made for the first case, so that an error in importing the user's modules can be sent as an answer."""
-        return Executor(self._plan, self._monitor)
+        return Executor(self._plan, self.monitor)
 
     def answer(self, request: tuple[Job[Any], list[Case]]) -> BatchAnswer:
         job, cases = request
         results = []
         for position, case in enumerate(cases):
-            self._monitor.position = position
-            self._monitor.enter(Stage.PREPARING)
-            results.append(job(self._executor, case))
-            if not self._monitor.is_process_trusted:
+            self.monitor.position = position
+            self.monitor.enter(Stage.PREPARING)
+            executor = self._executor
+            threads_before = threading.enumerate()
+            results.append(job(executor, case))
+            _wait_for_new_threads(threads_before)
+            if not self.monitor.is_process_trusted:
                 break
-        self._monitor.enter(Stage.IDLE)
-        return BatchAnswer(results, self._monitor.is_process_trusted)
+        return BatchAnswer(results, self.monitor.is_process_trusted)
+
+
+def _wait_for_new_threads(threads_before: list[threading.Thread]) -> None:
+    """Give threads that a kernel left running a moment to end, so that a crash in one is not missed."""
+    deadline = time.monotonic() + _SECONDS_FOR_NEW_THREADS
+    for thread in threading.enumerate():
+        if thread not in threads_before:
+            with suppress(RuntimeError, AssertionError):  # A thread that C code started cannot be joined.
+                thread.join(max(0, deadline - time.monotonic()))
 
 
 def serve_jobs(plan: Plan, progress: SharedProgress, parent: Connection) -> NoReturn:
     """The main function of a worker process."""
     prepare_child_process()
-    answer_requests(parent, _Worker(plan, progress).answer)
+    worker = _Worker(plan, progress)
+    answer_requests(parent, worker.answer, worker.monitor)
 
 
 def prepare_child_process() -> None:
@@ -86,7 +104,7 @@ def _end_with_parent() -> None:
         os._exit(1)
 
 
-def answer_requests(parent: Connection, answer: Callable[[Any], object]) -> NoReturn:
+def answer_requests(parent: Connection, answer: Callable[[Any], object], monitor: Monitor) -> NoReturn:
     """Answer the parent until it sends None or hangs up. An error that is meant for the user is sent as an answer."""
     while True:
         try:
@@ -96,6 +114,8 @@ def answer_requests(parent: Connection, answer: Callable[[Any], object]) -> NoRe
         if request is None:
             sys.exit()
         try:
-            parent.send(answer(request))
+            reply = pickle.dumps(answer(request))
         except OptraceError as error:
-            parent.send(error)
+            reply = pickle.dumps(error)
+        monitor.enter(Stage.IDLE)  # Not earlier, because a corrupted heap often shows only while the answer is pickled.
+        parent.send_bytes(reply)

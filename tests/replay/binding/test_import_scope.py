@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from replay_support import record_double_and_shift
-from support import statuses, write
+from support import cli, statuses, write
 
 cases = pytest.fixture(record_double_and_shift, autouse=True)
 
@@ -77,3 +77,25 @@ def test_a_module_or_a_kernel_that_changes_the_working_folder_loses_no_case(flag
     write("reference.py", "def double(x): return x + x")
     found = statuses("--impl", write("kernel.py", source), "--ref", "reference.py", *flags, status=1)
     assert found == ["pass"] * 6 + ["fail"] * 6
+
+
+@pytest.mark.parametrize("imports", ["from lib.constants import FACTOR", "from .constants import FACTOR"])
+def test_a_file_in_a_package_imports_its_own_checkout(imports):
+    for side, factor in (("new", 3), ("old", 2)):
+        write(f"{side}/lib/__init__.py", "")
+        write(f"{side}/lib/constants.py", f"FACTOR = {factor}")
+        write(f"{side}/lib/core.py", f"{imports}\ndef double(x): return x * FACTOR")
+    options = ("--ops", "double", "--impl", "new/lib/core.py")
+    assert set(statuses(*options, status=1, PYTHONPATH="old")) == {"fail"}
+    assert set(statuses(*options, "--ref", "old/lib/core.py", status=1, PYTHONPATH="new")) == {"fail"}
+
+
+def test_two_versions_of_one_custom_op_are_refused():
+    pytest.importorskip("torch")
+    source = """
+        import torch
+        @torch.library.custom_op("mine::double", mutates_args=())
+        def double(x: torch.Tensor) -> torch.Tensor: return x * {}
+    """
+    modules = ("--impl", write("new.py", source.format(3)), "--ref", write("old.py", source.format(2)))
+    assert "registers the op mine::double again" in cli("replay", *modules, status=2).stderr

@@ -67,8 +67,8 @@ def test_json_says_when_the_original_ran():
 def test_a_case_cannot_run_what_the_module_only_imports(op, source):
     write("tools.py", "import numpy\ndef save(*args): numpy.savetxt(*args)\nclass Writer: save = staticmethod(save)")
     case = hand_written(op=op, source=f"tools:{op}", args=["written.txt", [1]])
-    (row,) = rows("replay", case, "--impl", write("kernels.py", source), status=2)
-    assert row["status"] == "skipped" and "__all__" in row["reason"]
+    (row,) = rows("replay", case, "--impl", write("kernels.py", source), status=1)
+    assert row["status"] == "error" and "__all__" in row["reason"]
     assert not Path("written.txt").exists()
 
 
@@ -109,3 +109,27 @@ def test_a_class_that_the_reference_lacks_is_not_blamed_on_the_kernel():
         "replay", case, "--impl", "kernel.py", "--ref", write("truth.py", "def f(options): return 1"), status=2
     )
     assert "reference" in row["reason"] and "the module truth does not define or import model:Options" in row["reason"]
+
+
+@pytest.mark.parametrize("option", ["--impl", "--ref"])
+def test_nothing_else_runs_in_place_of_a_function_that_is_only_imported(option):
+    write("wrong.py", "def double(x): return x")
+    write("imports.py", "from wrong import double\ndef other(): pass")
+    found = rows("replay", option, "imports.py", "--impl", write("right.py", "def double(x): return x + x"), status=1)
+    assert all(row["status"] == "error" and "imports only imports double" in row["reason"] for row in found)
+
+
+def test_a_file_that_defines_nothing_offers_the_users_code_that_it_imports():
+    write("build/fast.py", "def double(x): return x + x")
+    shim = write("shim.py", "import sys\nsys.path.append('build')\nfrom fast import *\n__version__ = '1'")
+    assert set(statuses("--impl", shim)) == {"pass"}
+
+
+def test_a_claim_that_would_never_run_is_an_error():
+    claim = "@optrace.implements('double')\ndef {}(x): return x + x\n"
+    write("twice.py", "import optrace\n" + claim.format("first") + claim.format("second"))
+    assert "both claim double" in cli("replay", "--impl", "twice.py", status=1).stdout
+    python(write("lib.py", MODEL), GEN_CASE=2)
+    write("claims.py", CLAIM.format("lib.Norm.forward"))
+    (row,) = rows("replay", "--ops", "lib.*", "--impl", write("all.py", "import claims\nfrom lib import *"), status=1)
+    assert "is claimed in claims" in row["reason"]

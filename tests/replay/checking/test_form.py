@@ -41,3 +41,8 @@ def test_a_narrower_dtype_fails_where_the_number_of_outputs_depends_on_values():
 
     case = record(positive_rows, np.ones((9, 4), np.float32), mode=1)
     assert check(case, lambda x: positive_rows(x.astype(np.float16)), ref=positive_rows).status == "fail"
+
+
+@pytest.mark.parametrize("wrong", [lambda x: object(), lambda x: (row for row in x), np.ma.masked_array])
+def test_another_kind_of_object_in_place_of_a_tensor_fails(wrong):
+    assert check(record(np.negative, X), wrong).status == "fail"

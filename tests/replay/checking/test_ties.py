@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import optrace
 from optrace import check
 from replay_support import normal
 from support import record
@@ -27,7 +28,7 @@ def test_tied_indices_may_come_in_any_order(dtype):
 
 
 def test_one_tied_index_may_not_be_given_twice():
-    case = record(lambda x: top(x, 2), np.ones((3, 8), np.float32))
+    case = record(optrace.op("topk")(lambda x: top(x, 2)), np.ones((3, 8), np.float32))
     assert check(case, lambda x: (x[:, :2], np.full((3, 2), 4))).status == "fail"
 
 
@@ -50,3 +51,12 @@ def test_a_mask_among_the_inputs_does_not_make_every_index_a_tie():
 def test_a_stable_order_is_kept_if_the_call_asks_for_one():
     case = record(lambda x, stable: top(x), SCORES, stable=True)
     assert check(case, lambda x, stable: top(x, last_first=True)).status == "fail"
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.float32, bool])
+def test_a_count_or_a_position_in_a_mask_is_no_tied_index(dtype):
+    mask = (np.arange(16) < np.arange(3, 9)[:, None]).astype(dtype)
+    lengths = record(lambda mask: np.count_nonzero(mask, 1), mask)
+    assert check(lengths, lambda mask: np.count_nonzero(mask, 1) + 1).status == "fail"
+    last_token = record(lambda mask: np.count_nonzero(mask, 1) - 1, mask)
+    assert check(last_token, lambda mask: np.zeros(6, int)).status == "fail"
