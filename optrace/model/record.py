@@ -14,7 +14,7 @@ from optrace.model.distributions import Distribution, Minstd
 from optrace.model.errors import UsageError
 from optrace.model.op import Role
 
-FORMAT = 1  # the version of the file format
+FORMAT = 1  # the format version of call logs, and of every case that needs nothing newer
 MAX_WORLD_SIZE = 1024
 
 Node: TypeAlias = Any  # an argument or a result as JSON, in which `{"tensor": "x"}` stands for the tensor named x

@@ -23,6 +23,7 @@ from optrace.model.nodes import find_tagged, tag_of
 from optrace.model.record import FORMAT, Node, Outcome, Record, Tensor, Values
 from optrace.store.files import digest, safe_name
 from optrace.store.text_errors import explain_json_error, is_syntax_error
+from optrace.store.versions import NEWEST_FORMAT, declare_version
 
 MAX_FILE_BYTES = 2 << 30
 MAX_ELEMENTS = 2**40
@@ -40,14 +41,21 @@ _decode_record = msgspec.json.Decoder(Record).decode
 _START_OF_HEAD = b'{\n "format": '
 _END_OF_HEAD = b',\n "outcome": '
 _START_OF_SOURCE_LINE = b'\n "source": '
-_ONE_LINE_FIELDS = tuple(name for name in Record.__struct_fields__ if name not in ("tensors", "outcome"))
+_ONE_LINE_FIELDS = tuple(name for name in Record.__struct_fields__ if name not in ("format", "tensors", "outcome"))
 _DEFAULTS = Record(format=0, op="")  # A field is written only if it differs from this record's.
 _MAX_SEARCHED_BYTES = 4 << 20  # A longer file was not written by hand, so its errors need no line number.
 
 
+def render_case(record: Record) -> bytes:
+    """Return the whole text of a case's file."""
+    tail = render_tail(record.outcome)
+    return declare_version(render_head(record), tail) + tail
+
+
 def render_head(record: Record) -> bytes:
-    """Return the text of a case's file up to its outcome."""
-    lines = [
+    """Return the text of a case's file up to its outcome, with format version 1, which `declare_version` may raise."""
+    lines = [b'"format": %d' % FORMAT]
+    lines += [
         b'"%b": %b' % (name.encode(), encode_json(getattr(record, name)))
         for name in _ONE_LINE_FIELDS
         if getattr(record, name) != getattr(_DEFAULTS, name)
@@ -170,7 +178,7 @@ def _is_start_of_head(text: bytes) -> bool:
 
 def _check_record(record: Record) -> None:
     """Raise `UsageError` if the record has a fault that the types of its fields do not rule out."""
-    if record.format != FORMAT:
+    if not FORMAT <= record.format <= NEWEST_FORMAT:
         raise UsageError(f"unknown format version {record.format}")
     if not record.op:
         raise UsageError("the op has no name")

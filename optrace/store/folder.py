@@ -22,6 +22,7 @@ from optrace.store.case_file import UNFINISHED_SUFFIX, UNFINISHED_TAIL
 from optrace.store.files import safe_name
 from optrace.store.log.entries import ProcessInfo
 from optrace.store.values import ValueFiles
+from optrace.store.versions import declare_version
 from optrace.store.writers.call_log_writer import CallLogWriter
 from optrace.store.writers.own_file import OwnFile
 from optrace.store.writers.value_file_writer import ValueFileWriter
@@ -116,7 +117,7 @@ class CaseFolder:
         op_name = safe_name(op)
         op_folder = f"{self.path}/{op_name}"
         unfinished_id = f"{op_name}_{files.unique_name()}{_UNFINISHED_ID_SUFFIX}"
-        text = head + UNFINISHED_TAIL
+        text = declare_version(head, UNFINISHED_TAIL) + UNFINISHED_TAIL
         cost = file_cost(unfinished_id, len(text))
         is_within_limit = self.account.spend(cost, Need.HISTORY)
         if not is_within_limit and not self.account.spend(cost, Need.CRASH):
@@ -155,7 +156,10 @@ class CaseFolder:
         if not case.is_within_limit or (added_bytes and not self.account.spend(added_bytes, Need.HISTORY)):
             self.discard_case(case)
             return False
-        case.file.write_at(tail, len(case.head))
+        head = declare_version(case.head, tail)
+        if head != case.head:
+            case.file.write_at(head, 0)
+        case.file.write_at(tail, len(head))
         self._close_case(case)
         os.rename(case.file.path, path)
         self._case_sizes.put(case_id, size)

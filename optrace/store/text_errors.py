@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from optrace.model.nodes import MAX_DEPTH
-from optrace.model.record import FORMAT
+from optrace.store.versions import NEWEST_FORMAT
 
 NOT_UTF8_CAUSE = "this is not UTF-8; save the file as UTF-8"
 
@@ -36,8 +36,10 @@ def explain_json_error(error: Exception, text: bytes, path: Path, position: int 
         return f"{path}: the file is {'truncated' if text.strip() else 'empty'}"
     # A file of a newer format may fail in any way, and its version is then the real cause.
     version = re.search(rb'"format"\s*:\s*(\d{1,9})', text)
-    if version and int(version[1]) > FORMAT:
-        return f"{path}: format version {int(version[1])} is newer than this optrace's ({FORMAT}); upgrade optrace"
+    if version and int(version[1]) > NEWEST_FORMAT:
+        return (
+            f"{path}: format version {int(version[1])} is newer than this optrace's ({NEWEST_FORMAT}); upgrade optrace"
+        )
     return f"{path}: {error}" if position is None else f"{path}:{line_of(text, position)}: {error}"
 
 

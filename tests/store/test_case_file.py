@@ -17,7 +17,8 @@ X = [{"tensor": "x"}]
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"format": 2, "novelty": 1}, "newer"),
+        ({"format": 3, "novelty": 1}, "newer"),
+        ({"format": 3}, "newer"),
         ({"agrs": []}, "agrs"),
         ({"args": X}, "no tensor called 'x'"),
         ({"args": [{"a": 1}]}, "is no argument"),

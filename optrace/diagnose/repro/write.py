@@ -19,7 +19,7 @@ from optrace.replay.binding.modules import is_file_name
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.plan import DEFAULT_TIMEOUT, Plan
 from optrace.store.case import Case
-from optrace.store.case_file import encode_json, render_head, render_tail
+from optrace.store.case_file import encode_json, render_case
 from optrace.store.files import create_file, digest
 
 _SCRIPT_NAME = "repro.py"
@@ -59,7 +59,7 @@ def write_repro(case: Case, plan: Plan, folder: Path) -> Path:
     earlier_files = _files_of_earlier_script(folder)
     data = prepare_script_data(case, plan)
     data_files = data.value_files | {
-        CASE_FILE: render_head(data.record) + render_tail(data.record.outcome),
+        CASE_FILE: render_case(data.record),
         EXPECTED_FILE: encode_json(data.expectations),
         f"{PACKAGE}.zip": make_archive(),
     }
