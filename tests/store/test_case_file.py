@@ -55,7 +55,7 @@ def test_one_unreadable_file_does_not_stop_the_others():
     with optrace.capture(2):
         optrace.op(np.negative)(np.ones(3))
     write("gen_case/negative/bad.json", "{")
-    assert statuses("--impl", "numpy", status=2) == ["pass"]
+    assert statuses("--impl", "numpy", status=2) == ["pass", "skipped"]
     assert "bad.json" in cli("ls", status=2).stderr
 
 

@@ -37,7 +37,7 @@ def test_every_dtype_that_format_1_lacks_raises_the_version():
 def test_a_recorded_case_and_its_export_declare_the_version_that_they_need(mode, given, returned, version):
     with optrace.capture(mode):
         optrace.op(name="cast")(lambda x: x.astype(returned))(np.ones(3, given))
-    cli("export", "--format", "json", "--out", "exported")
+    cli("export", "--output", "exported")
     assert versions_in("gen_case") == versions_in("exported") == [version]
 
 
