@@ -28,7 +28,7 @@ def command(
     criteria: CriteriaText = None,
     json: Json = False,
 ) -> None:
-    """Find the call at which two runs part."""
+    """Find the call at which two runs begin to differ."""
     thresholds = parse_criteria(criteria)
     logs_a, logs_b = _choose_runs(a, b, run or [])
     if logs_a[0].path.samefile(logs_b[0].path):

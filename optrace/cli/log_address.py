@@ -16,7 +16,7 @@ class _NearestTensor(NamedTuple):
     distance: int  # in bytes
     is_above_address: bool
     name: str
-    begin: CallBegin  # of the latest call that had the tensor
+    begin: CallBegin  # the log's entry for the latest call that had the tensor
 
     def __str__(self) -> str:
         where = "before the start" if self.is_above_address else "past the end"
@@ -38,28 +38,31 @@ class AddressSearch:
         self._address = address
         self._is_covered = False
         self._nearest: _NearestTensor | None = None
-        self._unknown_calls = 0  # whose tensors could not be looked at
+        self._unsearched_calls = 0  # the calls whose tensors are not known
 
     def select(self, calls: Iterable[LoggedCall]) -> Iterator[LoggedCall]:
+        """Yield the calls that have a tensor which covers the address, and remember what `conclude` reports."""
         for call in calls:
             if tensors_covering(call, self._address):
                 self._is_covered = True
                 yield call
             elif not call.has_known_tensors():
-                self._unknown_calls += 1
+                self._unsearched_calls += 1
             elif not self._is_covered:
                 self._nearest = _update_nearest(self._nearest, call, self._address)
 
     def conclude(self, has_gaps: bool) -> bool:
-        """Say on stderr what the search missed, and return whether it found nothing but could not see every call.
+        """Say on stderr what the search missed. Return True if it found no tensor, and some calls were not searched.
 
-        If no tensor covers the address, the nearest is named, since an overrun faults just outside its buffer.
+        `has_gaps` says that the logs lack some calls. If no tensor covers the address, the nearest one is named,
+        because a kernel that runs past the end of a buffer faults just outside it.
         """
-        if self._unknown_calls:
-            complain(f"{format_count(self._unknown_calls, 'call')} could not be searched, for lack of a readable case")
+        if self._unsearched_calls:
+            calls = format_count(self._unsearched_calls, "call")
+            complain(f"{calls} could not be searched, for lack of a readable case")
         if self._is_covered:
             return False
-        is_incomplete = has_gaps or self._unknown_calls > 0
+        is_incomplete = has_gaps or self._unsearched_calls > 0
         if is_incomplete:
             complain(f"cannot tell whether a tensor covers {self._address:#x}: not every call could be searched")
         else:
@@ -70,7 +73,7 @@ class AddressSearch:
 
 
 def tensors_covering(call: LoggedCall, address: int) -> list[tuple[TensorSummary, int]]:
-    """Return the call's tensors that the address lies in, each with the bytes from its first element to the address."""
+    """Return the call's tensors that the address lies in, each with the address's byte offset in that tensor."""
     covering = []
     for tensor, start in call.tensors():
         low, high = tensor.extent

@@ -35,7 +35,7 @@ def print_nan_origins(path: Path, ops: str | None, run: str | None, json: bool) 
         for origin in origins:
             say(f"{_HEADLINES[origin.kind]} {origin.call}", f"  {origin.reason}", f"  {origin.call.case_path}")
     doubts = [*_describe_unchecked(search), *describe_gaps(selection.find_gaps())]
-    if not origins:  # A find ends the search, and so an entry may match a call that was not read.
+    if not origins:  # Finding an origin ends the search, so an entry of `--ops` may match an unread call.
         doubts += describe_unmatched_ops(ops, selection)
     print_note = complain if json else say
     if not origins:

@@ -1,4 +1,8 @@
-"""Turning capture on and off: from the environment, for the whole process, or for a `with` block."""
+"""Turning capture on and off: from the environment, for the whole process, or for a `with` block.
+
+The process and each block have a session, which holds their settings and observers. An observer is told when each call
+begins and ends. A hook sees all the ops of one framework, with no need for decorators.
+"""
 
 from __future__ import annotations
 
@@ -141,7 +145,7 @@ def _session_block(
 ) -> Iterator[None]:
     """Run a block in a new session, with the hooks attached. Without settings, nothing is recorded."""
     session = Session(settings, extra_observers) if settings else None
-    report_compiled_runs()  # those so far belong to the enclosing session
+    report_compiled_runs()  # compiled code that has run so far counts for the enclosing session
     with stack.using_session(session), ExitStack() as attached_hooks:
         if session is not None and session.is_active:
             for hook in hooks:

@@ -76,7 +76,11 @@ def _render_json(_logger: "WrappedLogger", _level: str, fields: "EventDict") -> 
 
 
 def _close_logs() -> None:
-    """Close the logs. The run's first process also deletes a ledger that would be left among the user's files."""
+    """Close the logs.
+
+    The run's first process also deletes the ledger, the file that counts the disk space used by the run, if that would
+    be left among the user's files.
+    """
     for writer in list(_writers.values()):
         writer.close()
         if shared_tally.is_leader():

@@ -1,4 +1,8 @@
-"""The recorder's state for one stretch of capture: a `capture` block, or the process between two changes of mode."""
+"""The recorder's state for one period of capture: a `capture` block, or the process between two changes of mode.
+
+An observer is an object that is told when each call begins and ends, and that writes it down, for example as a case.
+A mask is a list of op names and patterns, as in GEN_CASE_OP_NAME.
+"""
 
 from __future__ import annotations
 
@@ -35,13 +39,13 @@ class Session:
         self.extra_observers = extra_observers
         self.is_active = bool(settings.mode or extra_observers)
         self.choices: dict[str, MaskChoice] = {}  # the results of `choose`, by op name
-        self.observers: ObserverGroup | None = None  # until `load_observers` is called
+        self.observers: ObserverGroup | None = None  # None until `load_observers` is called
         self._mask = Mask(settings.ops)
-        self._compiled_ops: set[str] = set()  # those that have been reported
+        self._compiled_ops: set[str] = set()  # the ops that `note_compiled_op` has reported
         self._lock = threading.Lock()
         _sessions.add(self)
         if settings.mode:
-            # These fix the run's name and its leader, so that forked children share them.
+            # These fix the run's name and the process that gives its summary, so that forked children share them.
             identity.run_name()
             shared_tally.join_run()
             notices.send_to(settings.log)
@@ -50,6 +54,7 @@ class Session:
     @uninterrupted
     def choose(self, op: Op) -> MaskChoice:
         """Decide whether the op's calls are recorded, and keep the answer in `choices`."""
+        # An `on_request` op, such as a view, is recorded only if the mask has its exact name.
         is_eligible = self.is_active and (not op.on_request or self._is_named_by_mask(op))
         choice = self._mask.choose(op.name) if is_eligible else _NOT_SELECTED
         self.choices[op.name] = choice

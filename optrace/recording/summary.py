@@ -26,7 +26,7 @@ def cancel() -> None:
 
 
 def _give_summary() -> None:
-    """Give the summary, unless capture was never on or the leader speaks for this process."""
+    """Give the summary, unless capture was never on or the leader's summary covers this process."""
     if not tally.settings:
         return
     report_compiled_runs()

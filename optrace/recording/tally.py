@@ -1,6 +1,7 @@
 """Counts of what this process has recorded and missed, for the summary at exit.
 
-A child process also writes them to a file, from which the run's leader adds them to its own: see `shared_tally`.
+The leader is the process in which capture started, and it gives the summary for the whole run. So each child process
+also writes its counts to a file, and the leader adds them to its own.
 """
 
 import os
@@ -13,11 +14,17 @@ from optrace.recording.settings import Settings
 from optrace.recording.shared_tally import TallyEntry, TallyFile
 from optrace.runtime.bounded_cache import BoundedCache
 
-# A "called op" need not have been recorded. A "used patch" found a function, and a "used hook" saw its framework load.
-FactKind: TypeAlias = Literal["folder", "mask", "called op", "used patch", "used hook"]
+# A fact is a name that the summary needs, and that has no count.
+FactKind: TypeAlias = Literal[
+    "folder",  # a folder that capture was told to write to
+    "mask",  # a list of op names that selected what to record, as in GEN_CASE_OP_NAME
+    "called op",  # an op that the program called, whether or not it was recorded
+    "used patch",  # a `--patch` option that matched a function
+    "used hook",  # a `--hook` option whose framework the program imported
+]
 
-# Processes often write the same cases, so a child names its first ones for the leader to count once.
-_MOST_NAMED_CASES = 1000
+# Processes often write the same cases. A child lists the ids of its first cases, so that the leader counts each once.
+_MOST_LISTED_CASE_IDS = 1000
 
 
 class _SharedCounts(Counter[str]):
@@ -41,16 +48,16 @@ class Tally:
 
     def reset_counts(self) -> None:
         self.file: TallyFile | None = None
-        self._is_file_settled = False  # whether the file is open, or is known to be needless
-        self.call_counter: Any = [0]  # one integer, which is in the file's memory once there is a file
+        self._is_file_settled = False  # whether the file is open, or it is known that none is needed
+        self.call_counter: Any = [0]  # a sequence of one integer; once there is a file, it is mapped to that file
         self.cases = 0
         self._counts_by_kind: dict[str, Counter[str]] = {}
-        self.calls_without_values = self._add_counts("without values")  # by reason
-        self.dropped_calls = self._add_counts("dropped")  # by cause
-        self.unseen_calls = self._add_counts("unseen")  # by a description of what could not be seen
+        self.calls_without_values = self._new_counts("without values")  # by reason
+        self.dropped_calls = self._new_counts("dropped")  # calls that optrace failed to record, by cause
+        self.unseen_calls = self._new_counts("unseen")  # calls hidden from optrace, as in compiled code, by description
         self._recent_case_ids: BoundedCache[str, None] = BoundedCache(1 << 16)
 
-    def _add_counts(self, kind: str) -> Counter[str]:
+    def _new_counts(self, kind: str) -> Counter[str]:
         counts = self._counts_by_kind[kind] = _SharedCounts()
         counts.kind = kind
         return counts
@@ -65,13 +72,13 @@ class Tally:
         self.reset_counts()
 
     def open_file(self) -> TallyFile | None:
-        """Return the process's file, which is made on first use. There is none in the leader, or if it has ended."""
+        """Return this process's file, and make it on first use. Return None in the leader, or if it is not running."""
         if not self._is_file_settled:
             self._is_file_settled = True
             if self.settings and not shared_tally.is_leader() and shared_tally.is_leader_running():
                 try:
                     self._start_file(TallyFile())
-                except (OSError, ImportError):  # a C module cannot be imported without a file descriptor
+                except (OSError, ImportError):  # even an import fails if the program has no file descriptor left
                     self._is_file_settled = False
         return self.file
 
@@ -116,7 +123,7 @@ class Tally:
             return
         self._recent_case_ids.put(case_id, None)
         self.cases += 1
-        if self.file and self.cases <= _MOST_NAMED_CASES:
+        if self.file and self.cases <= _MOST_LISTED_CASE_IDS:
             self.file.add_fact("case", case_id)
         elif self.file:
             self.file.counter("other cases", "")[0] += 1

@@ -1,4 +1,4 @@
-"""How code that runs a kernel keeps its supervisor informed, so that a crash can be traced to its cause."""
+"""How a worker tells the process that started it what it is doing, so that a crash can be traced to its cause."""
 
 import enum
 from typing import Protocol
@@ -10,11 +10,11 @@ class Stage(enum.IntEnum):
     IDLE = 0
     IMPORTING = enum.auto()  # the user's modules
     PREPARING = enum.auto()  # optrace's own work, before and after a call
-    RUNNING = enum.auto()
-    RUNNING_ON_GUESSES = enum.auto()  # The kernel has generated integers, which may not be valid for it.
+    RUNNING = enum.auto()  # the kernel
+    RUNNING_ON_GUESSES = enum.auto()  # the kernel, on integer inputs that optrace made up and that may be invalid
     COMPILING = enum.auto()  # the first call of a compiled kernel
-    REFERENCE = enum.auto()
-    REFERENCE_IN_DOUBLE = enum.auto()  # The reference has wider floats than it may have been written for.
+    REFERENCE = enum.auto()  # running the reference
+    REFERENCE_IN_DOUBLE = enum.auto()  # running the reference in double precision, which it may not support
 
 
 class Monitor(Protocol):

@@ -4,10 +4,10 @@ A key is a hashable summary of an argument: it has everything but the values of 
 recognised by one look-up of its keys. There are three forms of key:
 
 - `None`, an integer or a string is its own key.
-- A tensor's key is its adapter's fingerprint, a tuple that starts with the tensor's class.
+- A tensor's key is its fingerprint: a tuple from its adapter, with its class first and then its dtype, shape and so on.
 - Any other key is a tuple that starts with a tag, such as `("bool", True)` or `("list", (1, 2))`.
 
-No `repr`, `==` or `hash` of the user's is ever called.
+This module never calls a `__repr__`, `__eq__` or `__hash__` that the user wrote.
 """
 
 import dataclasses
@@ -29,7 +29,7 @@ from optrace.runtime.types import TypeInfo, add_to_type_cache, codecs, type_cach
 
 Key: TypeAlias = Any
 KeyMaker: TypeAlias = Callable[["ArgumentWalk", Any], Key]
-TensorNamer: TypeAlias = Callable[[str], object]
+TensorNamer: TypeAlias = Callable[[str], object]  # takes a tensor's path among the arguments, and returns its name
 
 MAX_CONTAINERS = 1_000_000  # in one call's arguments and result
 _MAX_NESTING = MAX_DEPTH - 2  # stays below the depth at which reading a case file fails
@@ -109,15 +109,18 @@ class ArgumentWalk:
 
 
 def _choose_key_maker(cls: type, info: TypeInfo) -> KeyMaker:
-    """Return the function that makes keys for instances of a class. For a tensor class, also set `info.locate`."""
-    if cls in codecs:
+    """Return the function that makes keys for instances of a class.
+
+    For a tensor class, also set `info.locate` to the adapter's function that gives a tensor's fingerprint and address.
+    """
+    if cls in codecs:  # The class was registered with its own function to flatten it.
         codec = codecs[cls]
         return lambda walk, value: walk.container_key(value, [call_back(codec.flatten, value)], "type", codec.name)
     if cls in _KEY_MAKERS:
         return _KEY_MAKERS[cls]
     if adapter := adapters.adapter_of(cls):
         info.locate = adapter.locate
-        return lambda walk, value: walk.keys([value])[0]  # this time, the walk finds `locate`
+        return lambda walk, value: walk.keys([value])[0]  # `keys` now finds `info.locate`, and uses it
     for framework in adapters.imported_frameworks():
         plain_values = adapters.plain_values(framework)
         pack = plain_values.packer(cls) if plain_values else None
@@ -129,7 +132,7 @@ def _choose_key_maker(cls: type, info: TypeInfo) -> KeyMaker:
 def _framework_value_key(
     framework: str, pack: Callable[[Any], tuple[str, Any] | None], walk: ArgumentWalk, value: Any
 ) -> Key:
-    """Return the key of a framework's value that is no tensor, such as a dtype."""
+    """Return the key of a framework's value that is not a tensor, such as a dtype."""
     packed = pack(value)
     if packed is None:
         return _generic_key(walk, value)

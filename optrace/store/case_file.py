@@ -104,7 +104,7 @@ class CaseTemplate:
     _PLACEHOLDER: Any = msgspec.Raw(b"\0")  # This byte never occurs in JSON.
 
     def __init__(self, text: bytes) -> None:
-        """Make a template from text that was rendered with the tensors that `slots` returns."""
+        """Make a template from text that was rendered with the tensors that `with_placeholders` returns."""
         self.digest = head_digest(text)
         self._format = text.replace(b"%", b"%%").replace(b"\0", b"%b")
 
@@ -152,7 +152,7 @@ def _read_regular_file(path: str) -> bytes:
 
 
 def parse_record(text: bytes, path: Path) -> Record | None:
-    """Return the checked record of a case's file. Raises `CaseError` if the text is no valid case.
+    """Return the checked record of a case's file. Raises `CaseError` if the text is not a valid case.
 
     A process may die while it writes an unfinished case. If the head is whole, the case is read as unfinished.
     If not, the call never ran, and the result is None.
@@ -194,7 +194,7 @@ def _check_record(record: Record) -> None:
 
 
 def _tensor_names(nodes: list[Node]) -> list[str]:
-    """Return the names of the tensors in these nodes. Most are tensors or numbers, and are spared the slow walk."""
+    """Return the names of the tensors in these nodes. Only lists and dicts need the slow, recursive search."""
     names = []
     for node in nodes:
         if tag_of(node) == "tensor":

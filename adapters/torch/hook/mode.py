@@ -39,16 +39,17 @@ class _OverloadInfo:
     def __init__(self, overload: OpOverload) -> None:
         self.overload = overload  # kept alive, because its id is the key in `_info_by_overload_id`
         self.is_custom = overload.namespace not in ("aten", "prim", "prims")
-        self.switches = randomness_switches(overload)
-        self.exact_op = op_of(overload, random=False)
-        self.op = self.exact_op if self.switches is None else op_of(overload, random=True)
+        # The arguments that can turn the op's randomness off. It is None if the op is never random.
+        self.randomness_switches = randomness_switches(overload)
+        self.deterministic_op = op_of(overload, random=False)
+        self.op = self.deterministic_op if self.randomness_switches is None else op_of(overload, random=True)
 
     def op_for_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op:
-        """Return the op that is not marked as random if an argument, such as `dropout_p=0`, turns randomness off."""
-        for position, name, default in self.switches or ():
+        """Return the op for one call. It is not marked as random if an argument like `dropout_p=0` turns that off."""
+        for position, name, default in self.randomness_switches or ():
             value = args[position] if position < len(args) else kwargs.get(name, default)
             if value == 0:
-                return self.exact_op
+                return self.deterministic_op
         return self.op
 
 
@@ -95,9 +96,9 @@ class _RecordingMode(TorchDispatchMode):
             _dispatch_tls_set_dispatch_key_excluded(key, False)
         if info.is_custom:
             _resume_autocast()
-        op = info.op_for_call(args, kwargs) if info.switches else info.op
-        # Half of a model's calls are views, which are recorded only on request. They skip the slow `origin`, unless
-        # gradients are on: then `origin` must note their place for the backward pass.
+        op = info.op_for_call(args, kwargs) if info.randomness_switches else info.op
+        # Half of a model's calls are views, which are recorded only on request. They skip `origin`, the slow search for
+        # the calling line and layer, unless gradients are on: then it must note those for the backward pass.
         is_unwanted = not self.recorders or (op.on_request and not (_is_grad_enabled() or self.recorders[-1].wants(op)))
         if is_unwanted or _is_on_meta(args, kwargs):
             return func._op(*args, **kwargs)
@@ -116,7 +117,7 @@ def _is_distributed_wrapper(cls: type) -> bool:
 
 
 def _is_on_meta(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Return whether a call is on the meta device, which computes nothing. Libraries lay models out there."""
+    """Return whether a call is on the meta device, which computes nothing. Libraries build empty models there."""
     if args and getattr(args[0], "is_meta", False):
         return True
     return "device" in kwargs and bool(kwargs["device"] == _META_DEVICE)

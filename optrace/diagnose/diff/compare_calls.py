@@ -1,6 +1,7 @@
 """Comparing one call of run A with the same call of run B, by their inputs, their outputs and how they ended.
 
-The runs have "parted" once some earlier call has made a difference that is more than rounding.
+An operand is one tensor or plain value among a call's inputs or outputs, and a finding is the result of comparing the
+two calls. The runs have "parted" once some earlier call has made a difference that is more than rounding.
 """
 
 import math
@@ -29,7 +30,8 @@ class CallComparer:
         self._criteria = criteria  # If it is empty, each case's own criteria apply.
         self._operands = OperandComparer()
         self._rounding = RoundingHistory()
-        # Most calls repeat earlier cases. Each finding is kept with the revision of the history that it was made from.
+        # Most calls repeat earlier cases, so findings are cached. A finding depends on what is known about rounding, so
+        # each is kept with `_rounding.revision`, a number that grows whenever that knowledge changes.
         self._findings: BoundedCache[Hashable, tuple[Finding, int]] = BoundedCache(1 << 18)
 
     def compare(self, a: CompactCall, b: CompactCall, have_runs_parted: bool) -> Finding:
@@ -37,8 +39,8 @@ class CallComparer:
         key = (a.case_path, b.case_path, a.status, b.status, have_runs_parted)
         revision = self._rounding.revision
         if key in self._findings:
-            finding, its_revision = self._findings[key]
-            if its_revision == revision or finding.kind == "same":
+            finding, cached_revision = self._findings[key]
+            if cached_revision == revision or finding.kind == "same":
                 return finding
         finding = self._compare_cases(a, b, have_runs_parted)
         self._findings.put(key, (finding, revision))
@@ -105,7 +107,17 @@ class CallComparer:
 def _classify(
     inputs: _Differences, changed_inputs: _Differences, outputs: _Differences, is_random: bool, have_runs_parted: bool
 ) -> tuple[FindingKind, str]:
-    """Return the kind of finding and its reason. `changed_inputs` are those that may differ by more than rounding."""
+    """Return the kind of finding and its reason. `changed_inputs` are those that may differ by more than rounding.
+
+    The kind says why the calls differ:
+
+    - "inherited": the inputs differ, because an earlier call made a difference.
+    - "inputs": the inputs differ, though no earlier call made a difference.
+    - "random": the op draws random numbers.
+    - "unexplained": the outputs differ, and an input could not be compared.
+    - "cause": the outputs differ by more than the inputs can explain.
+    - "drift": the outputs differ, but rounding in the inputs could explain that.
+    """
     differing_input = _describe_first(changed_inputs, "differs")
     differing_output = _describe_first(outputs, "differs")
     if changed_inputs and (differing_input or differing_output):
@@ -140,7 +152,7 @@ def _classify_without_difference(inputs: _Differences, outputs: _Differences) ->
 
 
 def _describe_first(differences: _Differences, agreement: Agreement) -> str:
-    """Return `name: reason` for the first operand that has this agreement, or an empty text if none has."""
+    """Return `name: reason` for the first operand whose `agreement` is the given one, or else an empty text."""
     for name, difference in differences.items():
         if difference.agreement == agreement:
             return f"{name}: {difference.reason}"

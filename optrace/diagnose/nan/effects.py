@@ -1,6 +1,8 @@
 """What one call did with NaNs and infinities, as far as its own inputs and outputs show.
 
-A mask is a tensor that a program fills with -Inf on purpose, so that softmax ignores those positions.
+A mask is a tensor that a program fills with -Inf on purpose, so that softmax ignores those positions. An operand
+is one tensor or plain value among a call's inputs or outputs. Its counts say how many of its values are NaN, +Inf and
+-Inf. They are known only if capture kept its values.
 """
 
 import math
@@ -85,7 +87,7 @@ class EffectFinder:
         return CallEffect("absorbed" if is_absorbed else "finite", infinite_inputs=infinite_inputs)
 
     def find_effect_of_failure(self, call: CallOperands, has_raised: bool) -> CallEffect:
-        """Return the effect of a call that raised or never finished. It may have refused a NaN or an Inf."""
+        """Return the effect of a call that raised or never finished. A NaN or an Inf in an input may be why."""
         ending = "the call raised" if has_raised else "the call never finished"
         input_tensors = self._count_kept(_tensors_among(call.inputs))
         for name, counts in input_tensors.items():

@@ -2,7 +2,10 @@
 
 The search stops at the first call that makes a NaN, or a +Inf that no argument asked for. Any other new infinity may be
 an attention mask, so its call is only a suspect. A suspect is reported if its infinity later turns into a NaN or
-reaches a loss, or if no later call takes the infinity in and gives finite results.
+reaches a loss, or if no later call absorbs it: takes the infinity in and gives finite results, as softmax does.
+
+An origin is a call to report. Either it "made" the NaN or Inf, or the value "arrived" there: it was already in an
+input, and no checked call had made it.
 """
 
 from collections import defaultdict
@@ -24,11 +27,11 @@ class NanSearch:
         self.unchecked_calls = 0
         self.why_unchecked = ""  # the first reason that was given
         self.mask_calls = 0  # the calls whose infinities proved to be masks
-        self.scaler_overflows = ScalerOverflows(selection.read_all)
+        self.scaler_overflows = ScalerOverflows(selection.read_all)  # those that loss scaling causes on purpose
         self._selection = selection
         self._finder = EffectFinder()
         self._effects_by_case: BoundedCache[str | None, CallEffect] = BoundedCache(1 << 18)
-        self._suspects_by_process: dict[tuple[int, int], InfSuspects] = defaultdict(InfSuspects)  # by rank and id
+        self._suspects_by_process: dict[tuple[int, int], InfSuspects] = defaultdict(InfSuspects)  # by rank and pid
         self._first_arrival: NanOrigin | None = None  # the first call that passed on a NaN that no checked call made
 
     def find_origins(self) -> list[NanOrigin]:
@@ -43,8 +46,10 @@ class NanSearch:
             if effect.kind == "made":
                 return self._first_of_each_kind(_trace_maker(call, effect, suspects))
             self._follow(call, effect, suspects)
-        open_suspects = [origin for each in self._suspects_by_process.values() for origin in each.open.values()]
-        return self._first_of_each_kind(open_suspects)
+        never_absorbed: list[NanOrigin] = []
+        for suspects in self._suspects_by_process.values():
+            never_absorbed += suspects.open.values()
+        return self._first_of_each_kind(never_absorbed)
 
     def _first_of_each_kind(self, origins: list[NanOrigin]) -> list[NanOrigin]:
         made = [origin for origin in origins if origin.kind == "made"]
@@ -69,7 +74,7 @@ class NanSearch:
                 self._first_arrival = NanOrigin("arrived", call, effect.reason)
 
     def _check(self, call: CompactCall) -> CallEffect:
-        """Return the call's effect, and count the call as checked or unchecked."""
+        """Return what the call did with NaNs and infinities, and count the call as checked or unchecked."""
         effect = self._read_effect(call)
         if effect.kind == "unknown":
             self.unchecked_calls += 1

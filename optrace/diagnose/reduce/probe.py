@@ -59,7 +59,7 @@ def judge_kernel(executor: Executor, case: Case, *, uses_reference: bool, time_l
 
 @cache
 def _silence_this_process() -> None:
-    """Hundreds of calls will be made to fail, and their output and core dumps are of no use to anyone."""
+    """Turn off this process's output and core dumps, since hundreds of calls will be made to fail."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     nowhere = os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, 1)
@@ -83,7 +83,7 @@ def _run_reference(trial: Trial, with_values: bool) -> Acceptance:
 
 
 def _needs_output_buffers(trial: Trial) -> bool:
-    """Return whether the function that runs first takes them. A reference that returns its outputs gives the shapes."""
+    """Return whether the function that runs first takes output buffers. If it returns outputs, they give the shapes."""
     first = trial.kernel
     if trial.reference and trial.reference.implementation:
         first = trial.reference.implementation

@@ -1,4 +1,8 @@
-"""Making the aliasing, strides and values of a failing case plain, and saying which of them the failure needs."""
+"""Simplifying the aliasing, strides and values of a failing case, and saying which of them the failure needs.
+
+A variant is a changed copy of the case, and `state.best` is the simplest variant so far that still fails in the same
+way. Plain values are small, regular numbers that are easy to read.
+"""
 
 import math
 from collections import deque
@@ -18,8 +22,8 @@ from optrace.runtime.memory import ALIGNMENT, storage_groups
 _MOST_TRIES_PER_TENSOR = 48
 _MOST_ELEMENTS_NAMED = 3
 
-# An error could be mere rounding if it has shrunk by more than the first factor, and is now less than the second factor
-# above what the default criterion allows.
+# An error ratio is the error divided by what the default criterion allows. An error may be only rounding if its ratio
+# has shrunk by a factor of more than `_MOST_ERROR_SHRINKAGE`, and is now below `_CLEAR_ERROR_RATIO`.
 _MOST_ERROR_SHRINKAGE = 1000
 _CLEAR_ERROR_RATIO = 16
 
@@ -58,7 +62,8 @@ def simplify_values(state: ReductionState) -> Iterator[str]:
     has_floats = any(DTYPES[tensor.dtype].inexact for tensor in tensors.values())
     for number, (name, tensor) in enumerate(tensors.items()):
         dtype = DTYPES[tensor.dtype]
-        # Integers beside floats are indices, lengths and the like, for which no other values can be made up.
+        # No other values can be made up for a tensor that is marked `real`. The same goes for booleans, and for
+        # integers in a call that also has floats, since those are indices, lengths and the like.
         if tensor.real or dtype.kind == "bool" or (has_floats and not dtype.inexact):
             needed = [range(tensor.count)] if _passes_with_zeros(state, name) else []
         else:
@@ -68,6 +73,7 @@ def simplify_values(state: ReductionState) -> Iterator[str]:
 
 
 def _passes_with_zeros(state: ReductionState, name: str) -> bool:
+    """Return whether the kernel passes with zeros in this input, and the expected result is then not trivial."""
     if not state.has_reference:
         return False
     verdict = state.judge(state.best.with_values({name: np.zeros_like(state.best.values[name])}))
@@ -85,14 +91,15 @@ def _plain_values(tensor: Tensor, tensor_number: int) -> Array:
 
 
 def _replace_values(state: ReductionState, name: str, plain: Array) -> list[range]:
-    """Put in as many of the plain values as the failure allows, halving each stretch that it does not allow.
+    """Replace as many elements by plain values as possible, while the kernel still fails.
 
-    Return the stretches of elements, in row-major order, that had to stay as they were.
+    A range of elements that cannot be replaced is split in two, and each half is tried. Return the ranges, counted in
+    row-major order, that had to stay as they were.
     """
 
-    def try_stretch(stretch: range, new_values: Array | int) -> bool:
+    def try_range(elements: range, new_values: Array | int) -> bool:
         values = state.best.values[name].copy()
-        values.reshape(-1)[stretch.start : stretch.stop] = new_values
+        values.reshape(-1)[elements.start : elements.stop] = new_values
         return _fails_with_values(state, state.best.with_values({name: values}))
 
     # A single element gets a second try with this, in case its plain value hides the bug by chance.
@@ -102,14 +109,14 @@ def _replace_values(state: ReductionState, name: str, plain: Array) -> list[rang
     for _ in range(_MOST_TRIES_PER_TENSOR):
         if not pending:
             break
-        stretch = pending.popleft()
-        if try_stretch(stretch, plain[stretch.start : stretch.stop]):
+        elements = pending.popleft()
+        if try_range(elements, plain[elements.start : elements.stop]):
             continue
-        if len(stretch) > 1:
-            middle = len(stretch) // 2
-            pending += [stretch[:middle], stretch[middle:]]
-        elif not try_stretch(stretch, other_plain_value):
-            needed.append(stretch)
+        if len(elements) > 1:
+            middle = len(elements) // 2
+            pending += [elements[:middle], elements[middle:]]
+        elif not try_range(elements, other_plain_value):
+            needed.append(elements)
     return [*needed, *pending]
 
 
@@ -118,7 +125,7 @@ def _fails_with_values(state: ReductionState, variant: Variant) -> bool:
     old, new = state.verdict.metrics, state.judge(variant).metrics
     old_ratio, new_ratio = old.get("error_ratio", math.inf), new.get("error_ratio", math.inf)
     if new_ratio < min(_CLEAR_ERROR_RATIO, old_ratio / _MOST_ERROR_SHRINKAGE):
-        return False  # What is left of the error could be mere rounding.
+        return False  # What is left of the error may be only rounding.
     if math.isfinite(old.get("max_abs_error", 0)) != math.isfinite(new.get("max_abs_error", 0)):
         # The old values are not needed, but they stay: a NaN and a wrong number may come from different bugs.
         return is_same_failure(state.judge(variant), state.verdict) and state.is_valid(variant)
@@ -129,7 +136,7 @@ def _describe_needed_values(name: str, needed: list[range], values: Array) -> It
     if sum(map(len, needed)) > _MOST_ELEMENTS_NAMED:
         yield f"needs the values of {name}"
         return
-    for position in sorted(position for stretch in needed for position in stretch):
+    for position in sorted(position for elements in needed for position in elements):
         index = [int(coordinate) for coordinate in np.unravel_index(position, values.shape)]
         element = f"{name}{index}" if index else name
         yield f"needs {element} = {values[tuple(index)]!s}"

@@ -8,13 +8,16 @@ from msgspec.structs import replace
 from optrace.model.record import Node, Record, Tensor
 from optrace.runtime.tensor_set import BUFFER_SUFFIX
 
-LARGEST_SETTING = 4  # Up to this, an integer argument is more likely an axis, a stride or a padding than a size.
+# An integer argument up to this value is more likely a setting, such as an axis or a padding, than a size.
+LARGEST_SETTING = 4
 _ARGUMENT_FIELDS = ("args", "kwargs", "params")
 
 _NodePath: TypeAlias = tuple[str | int, ...]
 
 
 class TensorAxis(NamedTuple):
+    """One axis of the tensor with this name."""
+
     tensor: str
     dim: int
 
@@ -25,11 +28,11 @@ class IntArgument(NamedTuple):
     path: _NodePath
 
 
-Size: TypeAlias = TensorAxis | IntArgument
+Size: TypeAlias = TensorAxis | IntArgument  # the place where a size stands, and not its value
 
 
 class DerivedInt(NamedTuple):
-    """What an integer argument is a copy of: a tensor's stride along `dim`, or else its number of elements."""
+    """The source of an integer argument: a tensor's stride along `dim`, or its element count if `dim` is None."""
 
     tensor: str
     dim: int | None = None
@@ -43,23 +46,26 @@ def int_arguments(record: Record) -> dict[IntArgument, int]:
     """Return the value of each integer among the record's arguments."""
     values: dict[IntArgument, int] = {}
     for field in _ARGUMENT_FIELDS:
-        values.update(_ints_below(getattr(record, field), (field,)))
+        values.update(_ints_in(getattr(record, field), (field,)))
     return values
 
 
-def _ints_below(node: Node, path: _NodePath) -> Iterator[tuple[IntArgument, int]]:
+def _ints_in(node: Node, path: _NodePath) -> Iterator[tuple[IntArgument, int]]:
     if type(node) is int:
         yield IntArgument(path), node
     elif isinstance(node, list):
         for index, item in enumerate(node):
-            yield from _ints_below(item, (*path, index))
+            yield from _ints_in(item, (*path, index))
     elif isinstance(node, dict) and not _has_fixed_ints(node):
         for key, item in node.items():
-            yield from _ints_below(item, (*path, key))
+            yield from _ints_in(item, (*path, key))
 
 
 def _has_fixed_ints(node: dict[str, Node]) -> bool:
-    """Return whether this is an enum's member or a `TensorSet`, whose integers must not change."""
+    """Return whether the node's integers must not change.
+
+    That is so for an enum's member, and for a `TensorSet`, whose integers say where its tensors lie in one buffer.
+    """
     return "enum" in node or BUFFER_SUFFIX.removeprefix(".") in node
 
 
@@ -85,7 +91,8 @@ def find_derived_ints(record: Record) -> dict[IntArgument, DerivedInt]:
     for name, tensor in record.tensors.items():
         for dim, stride in enumerate(tensor.element_strides):
             meanings[stride] = DerivedInt(name, dim)
-    for name, tensor in reversed(record.tensors.items()):  # A count wins over a stride, and the first tensor's wins.
+    # If numbers are equal, an element count is preferred to a stride, and an earlier tensor's count to a later one's.
+    for name, tensor in reversed(record.tensors.items()):
         meanings[tensor.count] = DerivedInt(name)
 
     values = int_arguments(record)
@@ -103,7 +110,7 @@ def _find_lists_of_strides(
     record: Record, values: Mapping[IntArgument, int]
 ) -> Iterator[tuple[IntArgument, DerivedInt]]:
     """Yield consecutive arguments that spell out a tensor's strides, as in `kernel(a, b, *a.stride(), *b.stride())`."""
-    unclaimed = [argument for argument in values if len(argument.path) == 2]  # those that lie in no container
+    unclaimed = [argument for argument in values if len(argument.path) == 2]  # those not inside a list or a dict
     for name, tensor in record.tensors.items():
         strides = list(tensor.element_strides)
         if len(strides) < 2 or max(strides) <= LARGEST_SETTING:

@@ -23,7 +23,10 @@ IsValid: TypeAlias = Callable[[Variant], bool]  # returns whether the reference 
 
 
 class Tie(NamedTuple):
-    """Equal sizes that change together. Any followers change with them, by `rate` elements for each of theirs."""
+    """Equal sizes, the `members`, that change together.
+
+    Followers are other sizes that must change too: by `rate` elements for each element that the members gain or lose.
+    """
 
     members: EqualSizes
     followers: EqualSizes = ()

@@ -74,7 +74,7 @@ class Variant:
 
     @cached_property
     def tensor_set_parts(self) -> set[str]:
-        """The tensors that belong to a `TensorSet`. Its descriptors fix their shapes and places."""
+        """The tensors that a `TensorSet` packs into one buffer. Its descriptors fix their shapes and places."""
         parts: set[str] = set()
         for group in storage_groups(self.layouts):
             if any(name.endswith(BUFFER_SUFFIX) for name in group):

@@ -1,4 +1,4 @@
-"""The field names and enum values that mlu-ops' schema allows.
+"""The field names and enum values that a prototxt case may have, by the schema of Cambricon's mlu-ops library.
 
 A *remark* is something that a prototxt says and optrace does not act on. It is kept so that export can write it back.
 """
@@ -68,7 +68,7 @@ def parse_dtype(literal: str) -> str:
 
 
 def optrace_dtype(schema_name: str) -> str | None:
-    """Return optrace's name for the dtype in which a kernel gets such values. None if the name is of no dtype."""
+    """Return optrace's name for the dtype in which a kernel gets such values. None for UNSET and INVALID."""
     if schema_name in _NOT_DTYPES:
         return None
     if schema_name in RAW_DTYPES:
@@ -111,7 +111,7 @@ def is_param_block(name: str) -> bool:
 
 
 def param_block_name(op: str) -> str:
-    """Return `<op>_param`, changed where needed to be a field name that means nothing else."""
+    """Return `<op>_param`, changed where needed so that it is a valid field name and not a reserved one."""
     stem = re.sub(r"\W", "_", op, flags=re.ASCII)
     if stem[:1].isdigit() or stem in ("test", "handle"):
         stem = f"op_{stem}"
@@ -125,7 +125,7 @@ class Remarks(CaseStruct, frozen=True):
     test_param: dict[str, Node] = field(default_factory=dict)  # the fields among `TEST_REMARKS`
     blocks: dict[str, list[str]] = field(default_factory=dict)  # the names of the params in each block
     ids: dict[str, str] = field(default_factory=dict)  # the id of each tensor that was renamed to be unique
-    dtypes: dict[str, dict[str, str]] = field(default_factory=dict)  # raw dtypes and `mlu_dtype`, by tensor and field
+    dtypes: dict[str, dict[str, str]] = field(default_factory=dict)  # `RAW_DTYPES` and `mlu_dtype`, by tensor and field
     zero_rows: dict[str, int] = field(default_factory=dict)  # rows of zeros added to each input that lists too few
     absent_outputs: list[int] = field(default_factory=list)  # their positions among the outputs
     baseline: str = "CPU"  # the device that gives the expected values

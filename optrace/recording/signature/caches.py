@@ -32,7 +32,7 @@ class SignatureCache(BoundedCache[K, V]):
 
 
 def make_room_for(key: Key) -> None:
-    """Charge for a new signature with this key, and empty all the caches if that passes their limit."""
+    """Count the memory of a new signature with this key, and empty all the caches if the total passes their limit."""
     global _charged_bytes
     charge = min(_estimate_bytes(key), _LARGEST_CHARGE)
     _charged_bytes += charge

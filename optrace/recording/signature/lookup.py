@@ -1,7 +1,8 @@
-"""Finding the signature of a live call. For a call like an earlier one, that takes one walk and one look-up.
+"""Finding the signature of a running call, quickly if the call is like an earlier one.
 
-The walk over the arguments makes a key: a hashable picture of them without their tensors' values. Calls with one key
-form a family. They can still differ in which tensors share memory, and in framework settings such as autocast.
+One pass over the arguments, the walk, makes a key: a hashable summary of them without their tensors' values. Calls with
+one key form a family. They can still differ in their aliasing (which tensors share memory), and in framework settings
+such as autocast.
 """
 
 import operator
@@ -23,19 +24,19 @@ from optrace.runtime.stack import call_back
 _KeyFields: TypeAlias = tuple[Any, ...]
 
 # What tells the signatures of a family apart: the aliasing, a snapshot of the frameworks' settings, and whether the
-# texts inside objects are kept.
+# case keeps the strings inside objects, which may be private.
 _Circumstances: TypeAlias = tuple[Aliasing, Hashable, bool]
 
 
 class _CallFamily:
     """The calls that have one key."""
 
-    __slots__ = ("finder", "frameworks", "latest", "take_snapshot")
+    __slots__ = ("alias_finder", "frameworks", "latest", "take_snapshot")
 
     def __init__(self, op: Op, walk: ArgumentWalk) -> None:
         descriptions = [describe(tensor) for tensor in walk.tensors]
         used_frameworks = {description.framework for description in descriptions}
-        self.finder = AliasFinder(descriptions, walk.addresses, len(descriptions))
+        self.alias_finder = AliasFinder(descriptions, walk.addresses, len(descriptions))
         self.frameworks, self.take_snapshot = _stateful_frameworks(op.framework, *used_frameworks)
         self.latest: tuple[_Circumstances | None, Signature | None] = (None, None)
 
@@ -52,13 +53,17 @@ def signature_of(
     walk: ArgumentWalk,
     keeps_texts: bool,
 ) -> Signature:
-    """Return the signature of a call, and collect its input tensors in `walk`."""
+    """Return the signature of a call, and collect its input tensors in `walk`.
+
+    `params` are named values to record beside the arguments. Unless `keeps_texts`, strings inside objects are left
+    out if they may be private.
+    """
     if op.has_plain_arguments and not kwargs and not params:
         key: _KeyFields = (op, walk.keys(args))
     else:
         key = _full_key(op, args, kwargs, params, walk)
     family = _families.get(key) or _families.put(key, _CallFamily(op, walk))
-    circumstances = (family.finder.find(walk.tensors, walk.addresses), family.take_snapshot(), keeps_texts)
+    circumstances = (family.alias_finder.find(walk.tensors, walk.addresses), family.take_snapshot(), keeps_texts)
     latest_circumstances, signature = family.latest
     if signature is None or circumstances != latest_circumstances:  # comparing is quicker than hashing
         signature = _signatures.get((family, circumstances)) or _add_signature(key, family, circumstances)
@@ -74,7 +79,7 @@ def _add_signature(key: _KeyFields, family: _CallFamily, circumstances: _Circums
             state[name] = settings
     make_room_for(key)
     _families.put(key, family)  # making room may have dropped it
-    signature = Signature(CallKey(*key), family.finder, aliasing, state, keeps_texts)
+    signature = Signature(CallKey(*key), family.alias_finder, aliasing, state, keeps_texts)
     return _signatures.put((family, circumstances), signature)
 
 
@@ -96,7 +101,11 @@ def _full_key(
 def _recorded_arguments(
     op: Op, hints: Hints, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Return the arguments with a marker around a method's `self`, and a placeholder for each `context` argument."""
+    """Return the arguments as they are recorded.
+
+    A method's `self` gets a marker around it. An argument with the role `context`, such as a stream, is not recorded,
+    so it becomes a placeholder.
+    """
     placeholders = {name: Verbatim(("context", name)) for name, hint in hints.items() if hint.role == "context"}
     if placeholders:
         named_args = (placeholders.get(name, value) for name, value in zip(op.parameters, args, strict=False))

@@ -1,6 +1,6 @@
 """Signatures: all that a case says about a call's inputs or outputs, except for the tensors' values.
 
-A signature is worked out once in a process, and shared by all calls that match it. A key is a hashable picture of a
+A signature is worked out once in a process, and shared by all calls that match it. A key is a hashable summary of a
 value without its tensors' contents. A walk makes keys, and lists each occurrence of a tensor that it meets.
 """
 

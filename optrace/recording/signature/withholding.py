@@ -1,6 +1,6 @@
 """Keeping credentials and private texts out of a call's description. This runs once for each signature.
 
-A key is a hashable picture of an argument, as `runtime/flatten.py` makes it. A path, such as `self.config.name`, says
+A key is a hashable summary of an argument without its tensors' values. A path, such as `self.config.name`, says
 where a value lies in an argument. Two kinds of string or bytes are withheld:
 
 - A credential, in every mode. It lies under a credential's name, or it quotes one that does.

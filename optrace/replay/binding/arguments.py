@@ -22,9 +22,12 @@ _BY_KEYWORD = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 def bind_arguments(
     implementation: Implementation, record: Record, arguments: list[Any], build: ArgumentBuilder
 ) -> tuple[list[Any], dict[str, Any]]:
-    """Return the `args` and `kwargs` for the call. `arguments` are the record's own, already built, in their order."""
-    if record.flat:
-        if implementation.is_builtin:  # It has no signature that could name its params.
+    """Return the `args` and `kwargs` for the call.
+
+    `arguments` has the record's positional arguments and then its keyword arguments, already built.
+    """
+    if record.flat:  # The case only lists inputs, outputs and params, as a prototxt does. It was never a Python call.
+        if implementation.is_builtin:  # A framework's own op has no Python signature, so it gets all the params.
             return arguments, {name: build(node) for name, node in record.params.items()}
         if call := flat.bind_flat_case(record, implementation.parameters, build):
             return call
@@ -38,14 +41,14 @@ def bind_arguments(
 
 
 def _wanted_params(implementation: Implementation, record: Record, positional_count: int) -> list[str]:
-    """Return the names of the params that the function has a free parameter for."""
+    """Return the names of the params that the function takes by keyword, and that no positional argument fills."""
     if not record.params:
         return []
     parameters = implementation.parameters
     positional = [name for name, parameter in parameters.items() if parameter.kind in _POSITIONAL]
     by_keyword = {name for name, parameter in parameters.items() if parameter.kind in _BY_KEYWORD}
     free = by_keyword.difference(positional[:positional_count])
-    # A function is not passed its own default, because some of NumPy's refuse two of their defaults together.
+    # A function is not passed its own default, because some NumPy functions refuse two of their defaults together.
     return [name for name, node in record.params.items() if name in free and not _is_default(parameters[name], node)]
 
 
@@ -55,7 +58,7 @@ def _is_default(parameter: Parameter, node: Node) -> bool:
 
 
 def _supply_positional_contexts(implementation: Implementation, record: Record, args: list[Any]) -> None:
-    """Give each context the function's default for it. Drop one that the function has no room for."""
+    """Give each context the function's default for it. Drop one if the function cannot take so many arguments."""
     for position in reversed(range(len(record.args))):
         context = _context_name(record.args[position])
         if context is None:

@@ -19,7 +19,7 @@ from optrace.runtime.names import qualified_name
 
 
 class MistypedName(Unsupported):
-    """The error for a name that is a little off, so that something other than what the user meant would be judged."""
+    """The error for a name that is slightly wrong, so that something other than what the user meant would be judged."""
 
 
 class Implementation:

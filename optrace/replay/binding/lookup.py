@@ -56,7 +56,7 @@ class UserModules:
         for module, scope in self._user_modules:
             scope.enter()
             module_claims = _claims_on(case.op, module)
-            _check_for_rival_claims(case.op, module_claims)
+            _check_for_duplicate_claims(case.op, module_claims)
             for claim in module_claims:
                 if claim.covers_dtypes(dtypes):
                     return Implementation(claim.function, [module, *self._modules], claim, scope)
@@ -71,15 +71,15 @@ class UserModules:
     def _find_without_claim(self, case: Case, module: ModuleType, scope: ImportScope) -> Implementation | None:
         function = _find_unclaimed(case.record, module)
         if function is None:
-            self._check_for_mere_import(case, module)
+            self._check_for_imported_function(case, module)
             return None
         implementation = Implementation(function, [module, *self._modules], scope=scope)
-        if implementation.has_the_name_of(case.record.source):  # It is the original, which proves nothing.
+        if implementation.has_the_name_of(case.record.source):  # It is the recorded function, so a pass proves nothing.
             self._check_for_mistyped_claims(case)
-            _check_for_claims_out_of_reach(case.op, module)
+            _check_for_claims_in_other_modules(case.op, module)
         return implementation
 
-    def _check_for_mere_import(self, case: Case, module: ModuleType) -> None:
+    def _check_for_imported_function(self, case: Case, module: ModuleType) -> None:
         """Raise `MistypedName` if the module has a function of the op's name that a case is not allowed to run."""
         for name in _function_names(case.record, module):
             function = _unwrap_method(follow_path(module, name))
@@ -111,7 +111,7 @@ class UserModules:
                     )
 
 
-def _check_for_rival_claims(op: str, op_claims: list[Claim]) -> None:
+def _check_for_duplicate_claims(op: str, op_claims: list[Claim]) -> None:
     """Raise `MistypedName` if two functions claim the op by name for the same dtypes, as only one can be judged."""
     by_name = [claim for claim in op_claims if claim.ops.choose(op).by_name]
     for first, second in combinations(by_name, 2):
@@ -121,7 +121,7 @@ def _check_for_rival_claims(op: str, op_claims: list[Claim]) -> None:
             raise MistypedName(f"{names} both claim {op}; remove one claim, or give each its own dtypes")
 
 
-def _check_for_claims_out_of_reach(op: str, module: ModuleType) -> None:
+def _check_for_claims_in_other_modules(op: str, module: ModuleType) -> None:
     """Raise `MistypedName` if the op is claimed in another module, which this one imports only as a whole."""
     for imported in list(vars(module).values()):
         if isinstance(imported, ModuleType) and _claims_on(op, imported):

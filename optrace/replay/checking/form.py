@@ -1,6 +1,7 @@
 """The checks that come before values are compared: dtypes, shapes, and whether each element was written.
 
-Each check raises `Mismatch` if it fails.
+Each check raises `Mismatch` if it fails. A `Match` is a name, with the actual and the expected output of that name.
+Poison is the value that an output buffer is filled with before the call, so that unwritten elements can be found.
 """
 
 import numpy as np
@@ -28,7 +29,7 @@ def check_dtype(match: Match, coarsest_allowed: str | None = None) -> None:
 
 
 def check_shape(match: Match) -> None:
-    """Check that the shapes are equal. A value that is no tensor has no shape, and so matches no tensor."""
+    """Check that the shapes are equal. A value that is not a tensor has no shape, so it never matches a tensor."""
     name, actual, expected = match
     if expected.tensor and not expected.tensor.unsupported and not expected.is_python_number:
         if actual.tensor is None and actual.why_missing:
