@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.verdicts.trials import KernelTrial
 from optrace.metrics.comparison import Comparison
-from optrace.metrics.escalation import judge_with_escalation
+from optrace.metrics.escalation import OutputContext, judge_with_escalation
 from optrace.metrics.judge import judge
 from optrace.model.criteria import Criteria
 
@@ -23,7 +23,9 @@ def compare_arrays(trial: KernelTrial, criteria: Criteria | None = None) -> Comp
 def passes_with_reference(trial: KernelTrial) -> bool:
     """Judge as replay does with `--ref`, which may run the reference again in float64."""
     actual, expected = trial.actual.float().numpy(), trial.expected.float().numpy()
-    return judge_with_escalation(actual, expected, None, trial.precise_result, dtype=str(trial.actual.dtype)).passed
+    return judge_with_escalation(
+        actual, expected, None, OutputContext(trial.precise_result), dtype=str(trial.actual.dtype)
+    ).passed
 
 
 def passes_assert_close(trial: KernelTrial) -> bool:

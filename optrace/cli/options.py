@@ -22,7 +22,7 @@ OneCase = Annotated[Path, Argument(metavar="CASE", help="A case's file, or its i
 Ops = Annotated[str | None, Option("--ops", metavar="MASK", help="Only these ops, as in 'conv;aten.*mm'.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON array, and nothing else.")]
 Impl = Annotated[list[str] | None, Option("--impl", metavar="M", help="A module or .py file with kernels. Repeats.")]
-Ref = Annotated[list[str] | None, Option("--ref", metavar="M", help="A module or .py file with references. Repeats.")]
+Ref = Annotated[list[str] | None, Option("--ref", metavar="M", help="A module or .py file, or float64. Repeats.")]
 Device = Annotated[str | None, Option("--device", metavar="D", help="Run on this device, not the recorded one.")]
 Compile = Annotated[bool, Option("--compile", help="Run the implementation through its framework's compiler.")]
 CriteriaText = Annotated[str | None, Option("--criteria", metavar="C", help="As in diff1=3e-3,diff2=3e-3, or exact.")]

@@ -14,6 +14,8 @@ class Comparison:
     metrics: dict[str, float] = field(default_factory=dict)
     reason: str = ""
     weak: str = ""
+    note: str = ""  # what the author of a kernel that passed should know
+    lacks_precise_result: bool = False  # A result in double precision was wanted, and could not be had.
 
     def __bool__(self) -> bool:
         return self.passed

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from optrace.metrics.default.evidence import Evidence
 from optrace.metrics.default.tile_score import score_tile
 from optrace.metrics.tiles import ArrayPair, Window
 from optrace.model.elements import Array
@@ -36,14 +37,14 @@ def error_map(actual: Array, expected: Array, *, dtype: str | None = None, preci
     if actual.shape != expected.shape:
         raise UsageError(f"cannot map shape {list(actual.shape)} against {list(expected.shape)}")
     pair = ArrayPair(actual, expected, dtype)
-    precise = pair.align_precise(precise)
+    evidence = Evidence(precise) if pair.fits(precise) else None
     height, width = _matrix_shape(pair.actual.shape)
     grid_height, grid_width = min(height, _GRID_ROWS), min(width, _GRID_COLUMNS)
     grid = np.zeros((grid_height, grid_width))
     counts = np.zeros(len(_HISTOGRAM_EDGES), np.int64)
     for window in pair.windows():
         with np.errstate(all="ignore"):
-            ratios = np.minimum(score_tile(pair, window, precise).error_ratios, _MAX_RATIO).ravel()
+            ratios = np.minimum(score_tile(pair, window, evidence).error_ratios, _MAX_RATIO).ravel()
         rows, columns = np.divmod(_row_major_positions(window, pair.actual.shape), width)
         cells = rows * grid_height // height * grid_width + columns * grid_width // width
         np.maximum.at(grid.reshape(-1), cells, ratios)

@@ -1,47 +1,132 @@
-"""The steps by which the default criterion allows an ill-conditioned op more error. Each is taken only if needed.
+"""The steps by which the default criterion gathers evidence. Each is taken only if it could change the verdict.
 
-1. The result is compared with the reference's.
-2. The reference runs in double precision, which shows how much rounding error it has itself.
-3. For a result of only a few elements, it runs on nudged (slightly changed) inputs, which shows how much a sum cancels.
+1. The result is compared with the expected one.
+2. The trusted function runs in double precision. This *precise* result shows how much error each of the two has.
+3. It runs on *nudged* (slightly changed) inputs, which shows how large the terms of each element are.
 """
 
+import math
 from collections.abc import Callable
-from typing import TypeAlias
+from dataclasses import replace
+from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
+from optrace.metrics.arithmetic import PLAIN_ARITHMETIC, Arithmetic
 from optrace.metrics.comparison import Comparison
-from optrace.metrics.default.cancellation import NUDGES, Nudge, is_cancellation
-from optrace.metrics.default.scale import LONG_LINE_LENGTH
+from optrace.metrics.default.evidence import Evidence
+from optrace.metrics.default.nudges import LARGE_NUDGES, SMALL_NUDGES, Nudge, NudgedResults
+from optrace.metrics.default.scale import spread_sample
+from optrace.metrics.default.tolerance import accumulates_in
 from optrace.metrics.explicit import limits_the_error
-from optrace.metrics.judge import judge
+from optrace.metrics.judge import judge, judge_pair
 from optrace.metrics.rounding import dtype_of
+from optrace.metrics.tiles import ArrayPair
 from optrace.model.criteria import Criteria
-from optrace.model.dtypes import dtype_named
+from optrace.model.dtypes import DTYPES, DType
 from optrace.model.elements import Array
 
-# Returns the reference's result in double precision, from inputs with this nudge or none. None if it cannot be had.
+_NOISIER = "it has clearly more rounding error than the trusted result"
+_NOISE_UNCHECKED = (
+    "it differs by more than one rounding, and only a result in float64 could show which is nearer the truth"
+)
+
+_NOISIER_FROM = 2  # times the trusted result's error
+_SUSPECT_FROM = 1.3  # times the trusted result's error
+_PRECISE_FROM = 256  # Expected values with this many times the output's precision can stand for the truth.
+_MOST_NUDGED_ELEMENTS = 2**24  # Six results of this size in float64 take 800 MB.
+
+# Returns the trusted result in double precision, from inputs with this nudge or none. None if it cannot be had.
 PreciseResult: TypeAlias = Callable[[Nudge | None], Array | None]
 
 
+class OutputContext(NamedTuple):
+    """What can be learnt about one output, besides its expected values. The functions are called only if needed."""
+
+    precise_result: PreciseResult = lambda nudge: None
+    recorded_result: Callable[[], Array | None] = lambda: None  # the recorded values, if others are expected
+    arithmetic: Arithmetic = PLAIN_ARITHMETIC
+
+
 def judge_with_escalation(
-    actual: Array, expected: Array, criteria: Criteria | None, precise_result: PreciseResult, dtype: str | None = None
+    actual: Array, expected: Array, criteria: Criteria | None, context: OutputContext, dtype: str | None = None
 ) -> Comparison:
-    """Compare as `judge` does, but ask for more precise results before the default criterion fails anything."""
-    comparison = judge(actual, expected, criteria, dtype=dtype)
+    """Compare as `judge` does, but gather evidence wherever the two arrays leave the default criterion in doubt."""
+    comparison = judge(actual, expected, criteria, dtype=dtype, arithmetic=context.arithmetic)
     if comparison and criteria and not limits_the_error(criteria, comparison.metrics):
-        by_default = judge_with_escalation(actual, expected, None, precise_result, dtype)
+        by_default = judge_with_escalation(actual, expected, None, context, dtype)
         return comparison if by_default else by_default
-    if comparison or criteria:
+    if criteria or not comparison.metrics.get("max_abs_error"):
         return comparison
-    precise = precise_result(None)
-    if precise is None:
+    pair = ArrayPair(actual, expected, dtype, context.arithmetic)
+    if comparison and not _could_hide_a_fault(pair):
         return comparison
-    comparison = judge(actual, expected, dtype=dtype, precise=precise)
-    judged_dtype = dtype_named(dtype) if dtype else dtype_of(actual.dtype)
-    if not comparison and is_cancellation(actual, judged_dtype, precise_result):
-        return Comparison(True, {"max_abs_error": comparison.metrics["max_abs_error"]})
+    by_evidence = _judge_by_evidence(pair, context)
+    if by_evidence is not None:
+        return by_evidence
+    if comparison and not accumulates_in(pair.precision):
+        return replace(comparison, note=_NOISE_UNCHECKED)
+    return replace(comparison, lacks_precise_result=True)
+
+
+def _could_hide_a_fault(pair: ArrayPair) -> bool:
+    """Return whether a sample of the elements is further from the expected ones than two good results usually are."""
+    if not pair.dtype.inexact or pair.precision.eps < DTYPES["float32"].eps:
+        return False
+    with np.errstate(all="ignore"):
+        actual = spread_sample(pair.actual).astype(pair.double_type)
+        expected = spread_sample(pair.expected).astype(pair.double_type)
+        sizes = np.maximum(np.abs(expected), pair.dtype.smallest_normal)
+        errors = np.abs(actual - expected) / pair.precision.eps
+        if not (errors > sizes).any():
+            return False  # All are within about one step.
+        shares = errors / np.maximum(sizes, np.nanmedian(sizes))
+        return bool(np.nanmean(shares) > (3 if accumulates_in(pair.precision) else 0.2))
+
+
+def _judge_by_evidence(pair: ArrayPair, context: OutputContext) -> Comparison | None:
+    """Return the comparison in the light of the precise result, or None if that cannot be had."""
+    nudges = nudges_for(pair.dtype, pair.actual.size)
+    if not pair.dtype.inexact and not nudges:
+        return None
+    precise = context.precise_result(None)
+    is_expected_precise = dtype_of(pair.expected.dtype).eps < pair.dtype.eps / _PRECISE_FROM
+    if precise is None and is_expected_precise:
+        precise = pair.expected.reshape(pair.shape)
+    if not pair.fits(precise):
+        return None
+    recorded = context.recorded_result()
+    evidence = Evidence(precise, recorded if pair.fits(recorded) else None)
+    comparison = judge_pair(pair, None, evidence)
+    if _could_nudges_change(comparison, pair) and (nudged := _nudged_results(pair, context, nudges)):
+        comparison = judge_pair(pair, None, replace(evidence, nudged=nudged))
+    has_trusted_error = evidence.recorded is not None or not is_expected_precise
+    if comparison and has_trusted_error and comparison.metrics.get("noise_ratio", 0) > _NOISIER_FROM:
+        return replace(comparison, note=_NOISIER)
     return comparison
 
 
-def nudges_for(element_count: int) -> tuple[Nudge, ...]:
-    """Return the nudges that `judge_with_escalation` may ask for, on a result of this many elements."""
-    return NUDGES if element_count < LONG_LINE_LENGTH else ()
+def _could_nudges_change(comparison: Comparison, pair: ArrayPair) -> bool:
+    if not comparison:
+        return comparison.metrics["max_abs_error"] < math.inf
+    return not accumulates_in(pair.precision) and comparison.metrics.get("noise_ratio", 0) > _SUSPECT_FROM
+
+
+def _nudged_results(pair: ArrayPair, context: OutputContext, nudges: tuple[Nudge, ...]) -> NudgedResults:
+    """Return the results of the nudges, or nothing if one of the small ones gives no result."""
+    results = {}
+    for nudge in nudges:
+        result = context.precise_result(nudge)
+        if pair.fits(result):
+            results[nudge] = result
+        elif nudge in SMALL_NUDGES:
+            return {}
+    return results
+
+
+def nudges_for(dtype: DType, element_count: int) -> tuple[Nudge, ...]:
+    """Return the nudges that `judge_with_escalation` may ask for, on an output of this dtype and size."""
+    is_index_or_flag = not dtype.inexact and (dtype.kind == "bool" or dtype.size == 8)
+    if is_index_or_flag or element_count > _MOST_NUDGED_ELEMENTS:
+        return ()
+    return SMALL_NUDGES + LARGE_NUDGES if dtype.inexact else SMALL_NUDGES

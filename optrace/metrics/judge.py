@@ -5,8 +5,10 @@ Expected values are *weak* if a kernel that computes nothing could match them: t
 
 import numpy as np
 
+from optrace.metrics.arithmetic import PLAIN_ARITHMETIC, Arithmetic
 from optrace.metrics.comparison import Comparison
 from optrace.metrics.default.criterion import judge_default
+from optrace.metrics.default.evidence import Evidence
 from optrace.metrics.explicit import judge_explicit
 from optrace.metrics.rounding import dtype_of
 from optrace.metrics.tiles import ArrayPair
@@ -23,6 +25,7 @@ def judge(
     *,
     dtype: str | None = None,
     precise: Array | None = None,
+    arithmetic: Arithmetic = PLAIN_ARITHMETIC,
 ) -> Comparison:
     """Compare two arrays by `criteria`, or by the default criterion if there are none.
 
@@ -33,9 +36,14 @@ def judge(
         return Comparison(False, {}, f"shape is {list(actual.shape)}, expected {list(expected.shape)}")
     if not criteria and _is_identical_and_not_weak(actual, expected, dtype):
         return Comparison(True, {"max_abs_error": 0.0, "bad_elements": 0.0})
-    pair = ArrayPair(actual, expected, dtype)
+    pair = ArrayPair(actual, expected, dtype, arithmetic)
+    return judge_pair(pair, criteria, Evidence(precise) if pair.fits(precise) else None)
+
+
+def judge_pair(pair: ArrayPair, criteria: Criteria | None, evidence: Evidence | None) -> Comparison:
+    """Compare a pair of arrays. Only the default criterion uses the evidence."""
     with np.errstate(all="ignore"):
-        metrics, reason = _apply_criteria(pair, parse_criteria(criteria) if criteria else {}, precise)
+        metrics, reason = _apply_criteria(pair, parse_criteria(criteria) if criteria else {}, evidence)
         return Comparison(not reason, metrics, reason, _describe_weakness(pair))
 
 
@@ -55,12 +63,12 @@ def _is_nonzero_number(value: complex) -> bool:
     return value != 0 and value == value  # only NaN differs from itself
 
 
-def _apply_criteria(pair: ArrayPair, criteria: Criteria, precise: Array | None) -> tuple[dict[str, float], str]:
+def _apply_criteria(pair: ArrayPair, criteria: Criteria, evidence: Evidence | None) -> tuple[dict[str, float], str]:
     """Return the metrics, and the reason for failure, which is empty on a pass."""
     if any(not name.endswith(IMAGINARY) for name in criteria):
         return judge_explicit(pair, criteria)
     # Any criteria are for imaginary parts alone. The real parts must not go unchecked, so the default applies too.
-    metrics, reason = judge_default(pair, pair.align_precise(precise))
+    metrics, reason = judge_default(pair, evidence)
     if criteria and pair.is_complex:
         imaginary_metrics, imaginary_reason = judge_explicit(pair, criteria)
         return metrics | imaginary_metrics, reason or imaginary_reason

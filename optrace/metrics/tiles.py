@@ -8,10 +8,11 @@ import math
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import product
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
 
+from optrace.metrics.arithmetic import PLAIN_ARITHMETIC, Arithmetic
 from optrace.metrics.rounding import can_represent, dtype_of, round_to
 from optrace.model.dtypes import DTYPES, DType, dtype_named
 from optrace.model.elements import Array
@@ -57,13 +58,18 @@ class Tile(NamedTuple):
 class ArrayPair:
     """An actual and an expected array of one shape, and the judged dtype: `dtype`, or else the coarser of the two."""
 
-    def __init__(self, actual: Array, expected: Array, dtype: str | None = None) -> None:
+    def __init__(
+        self, actual: Array, expected: Array, dtype: str | None = None, arithmetic: Arithmetic = PLAIN_ARITHMETIC
+    ) -> None:
         self.shape = actual.shape
         # A scalar is kept as a vector of one element, so that a window can select it.
         self.actual: Array = actual if actual.ndim else actual[np.newaxis]
         self.expected: Array = expected if actual.ndim else expected[np.newaxis]
         actual_dtype, expected_dtype = dtype_of(actual.dtype), dtype_of(expected.dtype)
         self.dtype = dtype_named(dtype) if dtype else _coarser(actual_dtype, expected_dtype)
+        self.precision = arithmetic.precision_of(self.dtype)
+        self.may_sum_coarsely = arithmetic.may_sum_coarsely(self.dtype)
+        self.input_dtype = dtype_named(arithmetic.input_dtype) if arithmetic.input_dtype else self.dtype
         self.is_complex = "complex" in (actual_dtype.kind, expected_dtype.kind)
         self.double_type: type[np.inexact] = np.complex128 if self.is_complex else np.float64
         self.cheapest_type = self.double_type  # the cheapest type to compute in that changes no value
@@ -83,13 +89,9 @@ class ArrayPair:
         """Return the actual and the rounded expected values in a window, with any NaNs and Infs."""
         return np.asarray(self.actual[window], as_type), np.asarray(self.read_expected(window), as_type)
 
-    def align_precise(self, precise: Array | None) -> Array | None:
-        """Return a float64 run's result in a shape that fits the windows, or None if it cannot be the same output."""
-        if precise is None or precise.shape != self.shape:
-            return None
-        if np.iscomplexobj(precise) and not self.is_complex:
-            return None
-        return np.atleast_1d(precise)
+    def fits(self, other: Array | None) -> TypeGuard[Array]:
+        """Return whether another result of the op can be the same output as the pair's."""
+        return other is not None and other.shape == self.shape and (self.is_complex or not np.iscomplexobj(other))
 
     def tile(self, window: Window) -> Tile:
         """Return the tile at a window, in double precision. Distances between integers are exact."""

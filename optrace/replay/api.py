@@ -12,7 +12,7 @@ from optrace.replay.checking.observation import Observation
 from optrace.replay.checking.values import JudgingRules
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.executor import Executor
-from optrace.replay.plan import Plan
+from optrace.replay.plan import FLOAT64_REFERENCE, Plan
 from optrace.store.case import Case
 
 
@@ -25,12 +25,23 @@ def check(
     device: str | None = None,
     compile: bool = False,
 ) -> Verdict:
-    """Replay one case on the function `impl`, in this process. An ATen case needs no `impl`."""
+    """Replay one case on the function `impl`, in this process. An ATen case needs no `impl`.
+
+    `ref` is a function, or "float64" for the built-in op on the CPU in double precision.
+    """
     if not isinstance(case, Case):
         raise UsageError(f"check needs a case from optrace.load, not a {type(case).__name__}")
-    plan = Plan(device=str(device) if device else None, compile=compile, criteria=parse_criteria(criteria))
+    is_ref_named = isinstance(ref, str)
+    if is_ref_named and ref != FLOAT64_REFERENCE:
+        raise UsageError(f"ref must be a function or {FLOAT64_REFERENCE!r}, not {ref!r}")
+    plan = Plan(
+        ref=(ref,) if is_ref_named else (),
+        device=str(device) if device else None,
+        compile=compile,
+        criteria=parse_criteria(criteria),
+    )
     kernels = None if impl is None else SingleFunction(impl)
-    references = None if ref is None else SingleFunction(ref)
+    references = None if ref is None or is_ref_named else SingleFunction(ref)
     verdict = Executor(plan, kernels=kernels, references=references).judge(case)
     if verdict.cause == "unreadable":
         raise CaseError(verdict.reason)
@@ -39,5 +50,7 @@ def check(
 
 def compare(actual: Any, expected: Any, criteria: str | Mapping[str, float] | None = None) -> Verdict:
     """Judge tensors of any framework, numbers, or trees of them. `expected` may have a wider dtype."""
-    rules = JudgingRules(parse_criteria(criteria))
+    rules = JudgingRules(
+        parse_criteria(criteria), how_to_be_precise="check a case with ref=, which optrace replay calls --ref"
+    )
     return judge_results(Observation(observe_result(actual)), Observation(observe_result(expected)), rules)

@@ -34,7 +34,7 @@ class Executor:
         self.plan = plan
         self.monitor = monitor or NoMonitor()
         self.kernels = UserModules(plan.impl, self.monitor) if plan.impl else kernels
-        self.references = UserModules(plan.ref, self.monitor) if plan.ref else references
+        self.references = UserModules(plan.reference_modules, self.monitor) if plan.reference_modules else references
 
     def judge(self, case: Case) -> Verdict:
         """Run the case's kernel, and return the verdict on it."""
@@ -73,7 +73,9 @@ class Executor:
         kernel = self.find_kernel(case)
         implementation = self.find_reference(case) if with_reference else None
         reference = FunctionReference(implementation, case, plan.device, self.monitor) if implementation else None
-        return Trial(case, kernel, reference, plan, self.monitor)
+        builtin = _builtin_or_none(case.op) if with_reference and not reference else None
+        in_double = FunctionReference(builtin, case, plan.device, self.monitor) if builtin else None
+        return Trial(case, kernel, reference, plan, self.monitor, reference_in_double=in_double)
 
     def find_kernel(self, case: Case) -> Implementation:
         """Return the function to judge: the user's, or a built-in op if the user gave no modules."""
@@ -88,19 +90,27 @@ class Executor:
         raise NoImplementation(f"{case.op} needs an implementation: pass --impl")
 
     def find_reference(self, case: Case) -> Implementation | None:
-        """Return the user's reference for the op. Failing that, a built-in op serves if the case has no results."""
+        """Return the user's reference for the op.
+
+        Failing that, a built-in op serves if `--ref float64` asks for it, or if the case has no results.
+        """
         record = case.record
+        builtin = _builtin_or_none(record.op)
+        is_builtin_wanted = builtin is not None and self.plan.has_float64_reference
         if self.references:
             try:
                 return self.references.find(case)
             except NoImplementation as error:
-                if case.in_suite and not _has_all_values(record):
+                if case.in_suite and not _has_all_values(record) and not is_builtin_wanted:
                     raise NoImplementation(f"in the reference, {error}") from None
-        try:
-            builtin = find_builtin(record.op)
-        except Unsupported:
-            return None
-        return None if builtin is None or (record.outputs and _has_all_values(record)) else builtin
+        return None if record.outputs and _has_all_values(record) and not is_builtin_wanted else builtin
+
+
+def _builtin_or_none(op: str) -> Implementation | None:
+    try:
+        return find_builtin(op)
+    except Unsupported:
+        return None
 
 
 def _has_all_values(record: Record) -> bool:

@@ -11,6 +11,8 @@ from optrace.model.dtypes import DTYPES, numpy_dtype
 from optrace.model.elements import Array
 from optrace.model.errors import CaseError, Unsupported
 from optrace.model.record import Tensor
+from optrace.replay.binding.implementation import Implementation
+from optrace.replay.binding.lookup import NoImplementation, find_builtin
 from optrace.replay.checking.observation import Observation, Output
 from optrace.replay.checking.poison import has_unmistakable_poison, still_poisoned
 from optrace.replay.distributed.collective import cases_by_rank, gather_ranks, split_by_rank
@@ -59,11 +61,24 @@ def _values_of_each_rank(executor: Executor, case: Case) -> Iterator[dict[str, A
 
 
 def _observe_reference(executor: Executor, case: Case) -> Observation:
-    assert executor.references, "the command requires --ref"
-    observation = FunctionReference(executor.references.find(case), case, None, executor.monitor).observe()
+    reference = FunctionReference(_find_reference(executor, case), case, None, executor.monitor)
+    observation = reference.observe_in_double(None) if reference.is_builtin else reference.observe()
     if observation.overrun:
         raise Unsupported(f"the reference {observation.overrun}")
     return observation
+
+
+def _find_reference(executor: Executor, case: Case) -> Implementation:
+    builtin = find_builtin(case.op) if executor.plan.has_float64_reference else None
+    if executor.references:
+        try:
+            return executor.references.find(case)
+        except NoImplementation:
+            if builtin is None:
+                raise
+    if builtin is None:
+        raise NoImplementation(f"--ref float64 has only built-in ops, and {case.op} is not one")
+    return builtin
 
 
 def _outputs_as_declared(observation: Observation, declared: dict[str, Tensor]) -> dict[str, Array]:

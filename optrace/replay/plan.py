@@ -7,6 +7,7 @@ from typing import Self
 from optrace.model.criteria import Criteria
 from optrace.model.record import Record
 
+FLOAT64_REFERENCE = "float64"  # As a `--ref`, this names the built-in ops on the CPU in double precision.
 DEFAULT_TIMEOUT = 300.0
 LONGEST_TIMEOUT = 1e8
 _EXTRA_SECONDS_TO_IMPORT = 5
@@ -17,7 +18,7 @@ class Plan:
     """The user's options. A plan travels to worker processes, so it has the names of modules and not the modules."""
 
     impl: tuple[str, ...] = ()  # the modules with the kernels to judge
-    ref: tuple[str, ...] = ()  # the modules with the references
+    ref: tuple[str, ...] = ()  # the modules with the references, and perhaps `FLOAT64_REFERENCE`
     device: str | None = None
     compile: bool = False
     criteria: Criteria = field(default_factory=dict)
@@ -28,6 +29,14 @@ class Plan:
     golden: Path | None = None  # the folder from which the cases of suites take their values
     backend: str | None = None  # for collectives, in place of the device's usual one
     local_rank: int | None = None  # this process's number among the ranks on its machine
+
+    @property
+    def reference_modules(self) -> tuple[str, ...]:
+        return tuple(name for name in self.ref if name != FLOAT64_REFERENCE)
+
+    @property
+    def has_float64_reference(self) -> bool:
+        return FLOAT64_REFERENCE in self.ref
 
     @property
     def seconds_to_import(self) -> float:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from optrace.metrics.default.cancellation import Nudge
+from optrace.metrics.default.nudges import Nudge
 from optrace.model.errors import Unsupported
 from optrace.replay.binding.implementation import Implementation, MistypedName
 from optrace.replay.calling.exceptions import FunctionRaised

@@ -152,13 +152,15 @@ def _run_references(earlier_cases: list[Case], last_stage: Stage, executor: Exec
     verdict = Verdict("ran")
     for each_case in (*earlier_cases, case):
         try:
-            reference = executor.trial(each_case).reference
+            trial = executor.trial(each_case)
+            reference = trial.reference
             if reference:
                 reference.observe()
             verdict = Verdict("ran")
         except (Unsupported, CaseError) as error:
             verdict = executor.verdict_on_unjudged(each_case, error)
             continue
+        reference = reference or trial.reference_in_double
         if reference and last_stage is Stage.REFERENCE_IN_DOUBLE:
             with suppress(Unsupported):
                 reference.observe_in_double(None)

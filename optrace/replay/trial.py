@@ -1,5 +1,6 @@
 """A trial: running one kernel on one case, finding out what was expected, and judging the kernel by that."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import final
@@ -7,15 +8,16 @@ from typing import final
 import numpy as np
 from msgspec.structs import replace as replace_fields
 
-from optrace.metrics.default.cancellation import Nudge
 from optrace.metrics.escalation import judge_with_escalation
+from optrace.model.dtypes import DTYPES
 from optrace.model.errors import Unsupported
 from optrace.model.protocols import Function
 from optrace.replay.binding.implementation import Implementation
 from optrace.replay.calling.exceptions import FunctionRaised
 from optrace.replay.calling.invocation import Invocation
 from optrace.replay.calling.observing import observe_recording
-from optrace.replay.calling.widening import can_widen, input_values
+from optrace.replay.calling.widening import input_values
+from optrace.replay.case_evidence import CaseEvidence
 from optrace.replay.checking import judging
 from optrace.replay.checking.form import is_wholly_unwritten
 from optrace.replay.checking.matching import Mismatch, match_results
@@ -40,6 +42,8 @@ from optrace.store.case import Case
 
 ON_GUESSED_INTEGERS = "on generated integers, which may be invalid for it; give them an Arg(range=...), or keep them"
 _ONLY_REPRODUCES = "a function was compared with its own results: that shows only that it reproduces them"
+_PASS_A_REFERENCE = "pass --ref to judge by a result in float64"
+_LET_REFERENCE_TAKE_DOUBLE = "the --ref gave no result for float64 inputs, by which to judge"
 _WHY_NO_OUTPUTS = {
     "ok": "the case has no outputs",
     "raised": "the recorded call raised",
@@ -59,12 +63,13 @@ class Trial:
     monitor: Monitor
     time_limit: float | None = None  # seconds for the kernel's call, in place of the plan's timeout
     judge_arrays: ArrayJudge = judge_with_escalation
+    reference_in_double: Reference | None = None  # gives the precise results if there is no reference
 
     def verdict(self) -> Verdict:
         """Run the kernel and judge it. Raises `Unsupported` if the kernel or the reference declines the case."""
         verdict = self._run_and_judge()
-        has_users_reference = self.reference is not None and not self.reference.is_builtin
-        verdict.lacks_reference = bool(self.plan.ref) and not has_users_reference
+        is_asked_for = self.reference is not None and (self.plan.has_float64_reference or not self.reference.is_builtin)
+        verdict.lacks_reference = bool(self.plan.ref) and not is_asked_for
         return verdict
 
     def _run_and_judge(self) -> Verdict:
@@ -199,7 +204,7 @@ class Trial:
 
     def _judge_by_recording(self, actual: Observation, recording: Observation) -> Verdict:
         record = self.case.record
-        verdict = judging.judge_call(actual, recording, self._inputs(), self._rules())
+        verdict = judging.judge_call(actual, recording, self._inputs(), self._rules(), self._evidence.observe_precisely)
         if verdict.passed and self._is_the_recorded_function():
             verdict.notes.append(_ONLY_REPRODUCES)
         if verdict.status == "ran" and not record.has_exact_inputs:
@@ -209,19 +214,18 @@ class Trial:
 
     def _judge_by_reference(self, actual: Observation, reference: Reference, recording: Observation | None) -> Verdict:
         is_form_checked = recording is not None and judging.have_same_structure(actual, recording)
-        inputs, rules = self._inputs(), self._rules()
-        if reference.is_builtin and is_form_checked and self._precise_observation:
-            verdict = judging.judge_call(actual, self._precise_observation, inputs, rules, self._observe_precisely)
-            if verdict.passed:
+        inputs = self._inputs()
+        if reference.is_builtin and is_form_checked and (precise := self._evidence.observe_precisely(None)):
+            verdict = self._judge_with_evidence(actual, precise)
+            if verdict.passed or self._is_failure_in_double_final(verdict, precise):
                 return verdict
-            # A failure is not final yet. Overflow and ties show only in the op's own precision.
         expected = reference.observe()
         for name, output in expected.changed.items():
             if is_wholly_unwritten(output):
                 raise Unsupported(f"the reference does not write {name}")
         judging.check_dtypes_against_reference(actual, expected, inputs, recording if is_form_checked else None)
         if reference.is_builtin:
-            verdict = judging.judge_call(actual, expected, inputs, rules, self._observe_precisely)
+            verdict = self._judge_with_evidence(actual, expected)
         else:
             verdict = self._judge_by_users_reference(actual, expected)
         is_kernel_itself = reference.implementation and reference.implementation.function is self.kernel.function
@@ -235,7 +239,7 @@ class Trial:
         spared = [name for name in optional_changes(record, expected) if name not in actual.changed]
         required = {name: output for name, output in expected.changed.items() if name not in spared}
         expected_of_kernel = replace(expected, changed=required)
-        verdict = judging.judge_call(actual, expected_of_kernel, self._inputs(), self._rules(), self._observe_precisely)
+        verdict = self._judge_with_evidence(actual, expected_of_kernel)
         if not verdict.passed:
             return verdict
         for name in set(spared) - self._clobbered:
@@ -248,21 +252,29 @@ class Trial:
             verdict.notes.append(f"the reference overwrote the input {name}, which the kernel rightly left as it was")
         return verdict
 
-    def _observe_precisely(self, nudge: Nudge | None) -> Observation | None:
-        """Return what the reference does in double precision, or None if that tells nothing new or cannot be had."""
-        return self._precise_observation if nudge is None else self._observe_in_double(nudge)
+    def _judge_with_evidence(self, actual: Observation, expected: Observation) -> Verdict:
+        """Judge by a reference's observation. The recording then shows only how much noise the op makes."""
+        evidence = self._evidence
+        return judging.judge_call(
+            actual, expected, self._inputs(), self._rules(), evidence.observe_precisely, evidence.observe_recording
+        )
+
+    def _is_failure_in_double_final(self, verdict: Verdict, precise: Observation) -> bool:
+        """Return whether a kernel that fails against a built-in op in double precision gets no second comparison.
+
+        Overflow and ties show only in the op's own precision. But under `--ref float64`, a kernel's floats must be
+        near the truth: it is no excuse that the built-in op has the same error.
+        """
+        if not self.plan.has_float64_reference or verdict.cause != "values":
+            return False
+        tensors = [output.tensor for output in (precise.result | precise.changed).values() if output.tensor]
+        are_all_floats = all(DTYPES[tensor.dtype].inexact for tensor in tensors)
+        return are_all_floats and math.isfinite(verdict.metrics.get("max_abs_error", 0.0))
 
     @cached_property
-    def _precise_observation(self) -> Observation | None:
-        return self._observe_in_double(None)
-
-    def _observe_in_double(self, nudge: Nudge | None) -> Observation | None:
-        if self.reference is None or not self.plan.uses_double or not can_widen(self.case.record):
-            return None
-        try:
-            return self.reference.observe_in_double(nudge)
-        except Unsupported:
-            return None
+    def _evidence(self) -> CaseEvidence:
+        in_double = self.reference or self.reference_in_double
+        return CaseEvidence(self.case, in_double if self.plan.uses_double else None)
 
     @cached_property
     def _clobbered(self) -> set[str]:
@@ -284,6 +296,7 @@ class Trial:
             maps_errors=self.plan.maps_errors,
             judge_arrays=self.judge_arrays,
             compute_dtype=declared_compute_dtype(record, self.plan.device),
+            how_to_be_precise=_LET_REFERENCE_TAKE_DOUBLE if self.reference else _PASS_A_REFERENCE,
             choose_among_answers=partial(with_equivalent_answers, record),
         )
 

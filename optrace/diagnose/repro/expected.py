@@ -27,10 +27,11 @@ class SavedObservation(CaseStruct, frozen=True):
 
 
 class Expectations(CaseStruct, frozen=True):
-    """The whole file. If the case had no reference, only `generated_inputs` is filled in."""
+    """The whole file. `observation` is filled in only if the case had a reference."""
 
     generated_inputs: dict[str, Values] = field(default_factory=dict)  # the inputs whose values the case lacks
     observation: SavedObservation | None = None
     # These are calls in double precision. Each key is the text of the small change that was made to the inputs, if any.
     observations_in_double: dict[str, SavedObservation] = field(default_factory=dict)
     is_builtin_reference: bool = False  # The reference was a framework's own op.
+    ref: tuple[str, ...] = ()  # It has "float64" if that reference was asked for.

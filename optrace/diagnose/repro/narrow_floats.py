@@ -10,8 +10,7 @@ from importlib.resources import files
 import numpy as np
 
 from optrace.metrics.comparison import Comparison
-from optrace.metrics.default.cancellation import Nudge
-from optrace.metrics.escalation import PreciseResult, judge_with_escalation
+from optrace.metrics.escalation import OutputContext, judge_with_escalation
 from optrace.metrics.rounding import dtype_of
 from optrace.model.criteria import Criteria
 from optrace.model.dtypes import DTYPES, DType, numpy_dtype
@@ -29,23 +28,26 @@ def make_byte_tables() -> str:
 
 
 def judge_arrays_of_bits(
-    actual: Array, expected: Array, criteria: Criteria, precise_result: PreciseResult, dtype: str | None
+    actual: Array, expected: Array, criteria: Criteria, context: OutputContext, dtype: str | None
 ) -> Comparison:
     """Convert any arrays of bits to float32, and compare them at the precision of their true dtype."""
-
-    def precise_values(nudge: Nudge | None) -> Array | None:
-        array = precise_result(nudge)
-        return None if array is None else _as_numbers(array)
-
+    numeric_context = context._replace(
+        precise_result=lambda nudge: _as_numbers_or_none(context.precise_result(nudge)),
+        recorded_result=lambda: _as_numbers_or_none(context.recorded_result()),
+    )
     if actual.dtype.names or expected.dtype.names:
         actual_dtype, expected_dtype = _true_dtype(actual), _true_dtype(expected)
         is_expected_coarser = actual_dtype.inexact and expected_dtype.eps > actual_dtype.eps
         dtype = expected_dtype.name if is_expected_coarser else actual_dtype.name
-    return judge_with_escalation(_as_numbers(actual), _as_numbers(expected), criteria, precise_values, dtype)
+    return judge_with_escalation(_as_numbers(actual), _as_numbers(expected), criteria, numeric_context, dtype)
 
 
 def _true_dtype(array: Array) -> DType:
     return DTYPES[array.dtype.names[0]] if array.dtype.names else dtype_of(array.dtype)
+
+
+def _as_numbers_or_none(array: Array | None) -> Array | None:
+    return None if array is None else _as_numbers(array)
 
 
 def _as_numbers(array: Array) -> Array:

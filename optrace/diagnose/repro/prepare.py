@@ -6,16 +6,16 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from optrace.diagnose.repro.expected import Expectations, SavedObservation, SavedOutput
-from optrace.metrics.default.cancellation import Nudge
+from optrace.metrics.default.nudges import Nudge
 from optrace.metrics.escalation import nudges_for
-from optrace.model.dtypes import numpy_dtype
+from optrace.model.dtypes import DTYPES, numpy_dtype
 from optrace.model.elements import Array
 from optrace.model.errors import CaseError, Unsupported, UsageError
 from optrace.model.record import Record, Tensor, Values
 from optrace.replay.calling.widening import can_widen
 from optrace.replay.checking.observation import Observation, Output
 from optrace.replay.executor import Executor
-from optrace.replay.plan import Plan
+from optrace.replay.plan import FLOAT64_REFERENCE, Plan
 from optrace.replay.reference import Reference
 from optrace.replay.trial import Trial
 from optrace.replay.workers.death import Death
@@ -25,6 +25,7 @@ from optrace.store import values
 from optrace.store.case import Case, map_tensors
 
 _MOST_ELEMENTS_AS_NUMBERS = 256
+_MOST_NUDGED_ELEMENTS = 2**18  # Six results of this size in float64 add 12 MB to a script.
 
 
 class ScriptData(NamedTuple):
@@ -63,6 +64,8 @@ class _DataCollector:
     def __init__(self, trial: Trial) -> None:
         self._case = trial.case
         self._reference = trial.reference
+        self._reference_in_double = trial.reference or trial.reference_in_double
+        self._ref = (FLOAT64_REFERENCE,) if trial.plan.has_float64_reference else ()
         self._files: values.ValueFiles = {}
 
     def collect(self) -> ScriptData:
@@ -70,16 +73,19 @@ class _DataCollector:
             record = map_tensors(self._case.record, self._encode_recorded)
             expectations = Expectations(self._generate_inputs())
         if self._reference:
-            expectations = self._with_answers(expectations, self._reference)
+            observation = self._save(self._reference.observe())
+            expectations = replace(
+                expectations, observation=observation, is_builtin_reference=self._reference.is_builtin, ref=self._ref
+            )
+        if self._reference_in_double and can_widen(self._case.record):
+            in_double = self._answers_in_double(self._reference_in_double)
+            expectations = replace(expectations, observations_in_double=in_double)
         files = {name: bytes(data) for name, data in self._files.items()}
         return ScriptData(record, expectations, files)
 
     def _encode_recorded(self, name: str, tensor: Tensor) -> Tensor:
         if not tensor.has_values:
             return tensor
-        is_output = tensor is not self._case.record.tensors.get(name)
-        if is_output and self._reference:
-            return replace(tensor, values=None)  # The reference's answer takes the place of the recorded one.
         return replace(tensor, values=self._encode(self._case.read_tensor(name, tensor), tensor))
 
     def _generate_inputs(self) -> dict[str, Values]:
@@ -88,23 +94,21 @@ class _DataCollector:
         check_buildable(lacking)
         return {name: self._encode(self._case.read_input(name), tensor) for name, tensor in lacking.items()}
 
-    def _with_answers(self, expectations: Expectations, reference: Reference) -> Expectations:
-        observation = reference.observe()
-        in_double = {}
-        for nudge in self._calls_in_double(observation):
+    def _answers_in_double(self, reference: Reference) -> dict[str, SavedObservation]:
+        """Return each call in double precision that judging may ask for, by the text of its nudge."""
+        answers = {}
+        for nudge in (None, *self._nudges()):
             try:
-                in_double[str(nudge)] = self._save(reference.observe_in_double(nudge), nudge)
+                answers[str(nudge)] = self._save(reference.observe_in_double(nudge), nudge)
             except Unsupported:
-                continue
-        return Expectations(expectations.generated_inputs, self._save(observation), in_double, reference.is_builtin)
+                break
+        return answers
 
-    def _calls_in_double(self, observation: Observation) -> list[Nudge | None]:
-        """Return the nudge of each call in double precision that judging may ask for. None is the unchanged call."""
-        if not can_widen(self._case.record):
-            return []
-        outputs = [*observation.result.values(), *observation.changed.values(), *observation.stored.values()]
-        sizes = [output.array.size for output in outputs if output.array is not None]
-        return [None, *nudges_for(min(sizes))] if sizes else [None]
+    def _nudges(self) -> list[Nudge]:
+        record = self._case.record
+        tensors = [tensor for _, tensor in record.all_tensors]
+        nudges = (nudge for tensor in tensors for nudge in nudges_for(DTYPES[tensor.dtype], tensor.count))
+        return list(dict.fromkeys(nudges))
 
     def _save(self, observation: Observation, nudge: Nudge | None = None) -> SavedObservation:
         def save_each(outputs: dict[str, Output]) -> dict[str, SavedOutput]:
@@ -118,8 +122,7 @@ class _DataCollector:
         tensor = None
         if output.tensor:
             tensor = Tensor(output.tensor.dtype, output.tensor.shape)
-            may_be_asked_for = nudge is None or nudge in nudges_for(tensor.count)
-            if output.array is not None and may_be_asked_for:
+            if output.array is not None and (nudge is None or tensor.count <= _MOST_NUDGED_ELEMENTS):
                 tensor = replace(tensor, values=self._encode(output.array, tensor))
         return SavedOutput(tensor, output.text, output.why_missing, output.is_python_number)
 

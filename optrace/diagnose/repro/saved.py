@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from optrace.diagnose.repro.expected import Expectations, SavedObservation, SavedOutput
-from optrace.metrics.default.cancellation import Nudge
+from optrace.metrics.default.nudges import Nudge
 from optrace.model.dtypes import numpy_dtype
 from optrace.model.elements import Array
 from optrace.model.errors import Unsupported

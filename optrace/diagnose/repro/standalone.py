@@ -8,6 +8,7 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -99,8 +100,12 @@ def _parse_arguments() -> argparse.Namespace:
 def _judge_by_saved_answers(expectations: Expectations, executor: Executor, case: Case) -> Verdict:
     kernel = executor.find_kernel(case)
     _check_that_numpy_has_the_dtypes(case.record, kernel)
-    reference = SavedReference(case, expectations) if expectations.observation else None
-    trial = Trial(case, kernel, reference, executor.plan, executor.monitor, judge_arrays=judge_arrays_of_bits)
+    saved = SavedReference(case, expectations)
+    reference = saved if expectations.observation else None
+    plan = replace(executor.plan, ref=expectations.ref)
+    trial = Trial(
+        case, kernel, reference, plan, executor.monitor, judge_arrays=judge_arrays_of_bits, reference_in_double=saved
+    )
     return trial.verdict().for_case(case)
 
 

@@ -14,7 +14,6 @@ from optrace.model.elements import Array
 
 _SIGNIFICANCE = 4  # a bias counts only if it is this many standard deviations beyond its limit
 _MIN_SAMPLES = 8  # this many elements, or lines, do not err in one direction by chance
-_ONE_STEP_MARGIN = 1.001  # a bias of exactly one step must pass, however this module's own sums round
 
 
 def fit_bias(expected: Array, errors: Array) -> float:
@@ -25,24 +24,21 @@ def fit_bias(expected: Array, errors: Array) -> float:
     return _dot(expected, errors) / sum_of_squares
 
 
-def unexplained_bias(expected: Array, errors: Array, spacings: Array, precise_bias: float, dtype: DType) -> float:
+def unexplained_bias(expected: Array, errors: Array, precise_bias: float, dtype: DType) -> float:
     """Return the bias of the errors if it is too large to come from rounding, or else zero.
 
-    `spacings` is the step from each expected value to the next value of the dtype. The three arrays are in one unit.
-    Elements that are zero in both `expected` and `errors` play no part in the fit.
+    The arrays are in one unit. Elements that are zero in both `expected` and `errors` play no part in the fit.
 
     The reference may be the one that is biased. `precise_bias` is the bias of its float64 result against `expected`.
     A bias between zero and twice that is no worse than the reference, so the limit is counted from there.
     """
     count = int(np.count_nonzero(expected))
     bias = fit_bias(expected, errors)
-    if count < _MIN_SAMPLES or not bias:
+    if not bias or (count < _MIN_SAMPLES and accumulates_in(dtype)):
         return 0.0
     limit = _bias_limit(expected, errors, bias, count, dtype)
-    # Every element may be one step off, even if all are off in the same direction.
-    one_step_bias = min(fit_bias(np.abs(expected), spacings), limits_of(dtype).bias)
     bias_beyond_reference = abs(bias - precise_bias) - abs(precise_bias)
-    if bias_beyond_reference > max(limit, _ONE_STEP_MARGIN * one_step_bias):
+    if bias_beyond_reference > limit:
         return bias
     return 0.0
 
@@ -53,6 +49,8 @@ def _bias_limit(expected: Array, errors: Array, bias: float, count: int, dtype: 
     variance = max(_dot(errors, errors) / _dot(expected, expected) - bias * bias, 0.0)  # of the relative errors
     element_scatter = _SIGNIFICANCE * math.sqrt(variance)
     mean_scatter = element_scatter / math.sqrt(count)
+    if count < _MIN_SAMPLES:
+        return 2 * limits.bias + element_scatter + (dtype.eps if dtype.size < 2 else 0)
     limit = limits.bias + mean_scatter
     has_many_lines = expected.size >= _MIN_SAMPLES * max(expected.shape)
     if not has_many_lines:

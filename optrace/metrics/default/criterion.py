@@ -5,24 +5,22 @@ is its error divided by the error that it is allowed, is above 1. A bias is a re
 """
 
 from optrace.metrics.bad_elements import BadElements
+from optrace.metrics.default.evidence import Evidence
 from optrace.metrics.default.quick_pass import QuickPass
+from optrace.metrics.default.shared_faults import SharedFault
 from optrace.metrics.default.tile_score import TileScore, score_tile
 from optrace.metrics.tiles import ArrayPair, Window
-from optrace.model.elements import Array
 
 
-def judge_default(pair: ArrayPair, precise: Array | None = None) -> tuple[dict[str, float], str]:
-    """Return the metrics, and the reason for failure, which is empty on a pass.
-
-    `precise` is the reference's result from float64 inputs.
-    """
+def judge_default(pair: ArrayPair, evidence: Evidence | None = None) -> tuple[dict[str, float], str]:
+    """Return the metrics, and the reason for failure, which is empty on a pass."""
     quick_pass = QuickPass(pair)
     max_error = 0.0
     faults = None  # made only when a tile needs scoring, which for most correct results is never
     for window in pair.windows():
-        tile_error = quick_pass.max_error(window)
+        tile_error = None if evidence else quick_pass.max_error(window)
         if tile_error is None:
-            score = score_tile(pair, window, precise)
+            score = score_tile(pair, window, evidence)
             tile_error = score.max_error
             if faults is None:
                 faults = _TileFaults(pair)
@@ -33,27 +31,29 @@ def judge_default(pair: ArrayPair, precise: Array | None = None) -> tuple[dict[s
 
 
 class _TileFaults:
-    """The wrong elements and the largest bias of the tiles that have been scored."""
+    """The wrong elements and the first shared fault of the tiles that have been scored."""
 
     def __init__(self, pair: ArrayPair) -> None:
         self._wrong = BadElements(pair)
-        self._biased = BadElements(pair)  # every unequal element of a tile that has a bias
-        self._largest_bias = 0.0
+        self._unequal = BadElements(pair)  # every unequal element of a tile that has a shared fault
+        self._shared_fault: SharedFault | None = None
+        self._times_trusted_error = 0.0
 
     def add(self, window: Window, score: TileScore) -> None:
         self._wrong.add(window, score.error_ratios > 1, score.error_ratios)
-        if score.bias:
-            self._biased.add(window, score.error_ratios > 0, score.error_ratios)
-            self._largest_bias = max(self._largest_bias, score.bias, key=abs)
+        self._times_trusted_error = max(self._times_trusted_error, score.times_trusted_error)
+        if score.shared_fault:
+            self._unequal.add(window, score.error_ratios > 0, score.error_ratios)
+            self._shared_fault = self._shared_fault or score.shared_fault
 
     def summary(self) -> tuple[dict[str, float], str]:
-        """Return the metrics and the reason for failure. A bias is reported only if no element is wrong."""
+        """Return the metrics and the reason for failure. A shared fault is reported only if no element is wrong."""
         if self._wrong.count:
             metrics = {"bad_elements": float(self._wrong.count), "error_ratio": self._wrong.worst_severity}
             return metrics, self._wrong.describe("wrong")
-        bias = self._largest_bias
-        if not bias:
-            return {}, ""
-        amount = f"{100 * abs(bias):.2g}% too {'large' if bias > 0 else 'small'}"
-        reason = f"values are {amount} on average, which rounding cannot explain; {self._biased.describe('off')}"
-        return {"bad_elements": float(self._biased.count), "bias": bias}, reason
+        if fault := self._shared_fault:
+            metrics = {"bad_elements": float(self._unequal.count), **fault.metrics}
+            return metrics, f"{fault.description}; {self._unequal.describe('off')}"
+        if self._times_trusted_error:
+            return {"noise_ratio": self._times_trusted_error}, ""
+        return {}, ""

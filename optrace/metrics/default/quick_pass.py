@@ -24,7 +24,7 @@ class QuickPass:
 
     def __init__(self, pair: ArrayPair) -> None:
         self._pair = pair
-        self._limits = limits_of(pair.dtype)
+        self._limits = limits_of(pair.precision)
         # Two buffers are reused for all tiles. New ones would come from the system as new pages, which is slow.
         self._buffers = np.empty((2, min(pair.actual.size, TILE_SIZE)), pair.cheapest_type)
 
@@ -52,6 +52,8 @@ class QuickPass:
         max_error = _largest_magnitude(errors)
         if not 0 < max_error < math.inf:
             return max_error
+        if max_error.is_integer() and _are_whole(spread_sample(expected)):
+            return None  # Whole numbers may have to be exact.
         sizes = unmasked_sizes(expected, self._pair.dtype, out=buffers[1].real)
         typical_size = self._sufficient_typical_size(max_error, errors, sizes)
         if typical_size is not None and self._is_clearly_unbiased(errors, expected, sizes, typical_size):
@@ -77,7 +79,13 @@ class QuickPass:
         units = sampled_sizes + (typical_size + self._pair.dtype.smallest_normal)  # these give elements equal weight
         total_error_away_from_zero = np.vdot(np.sign(spread_sample(expected)), spread_sample(errors) / units).real
         total_size = np.add.reduce(sampled_sizes / units)
-        return bool(abs(total_error_away_from_zero) < self._limits.many_line_bias / 2 * total_size)
+        limit = self._limits.many_line_bias * total_size
+        could_be_truncated = self._pair.dtype.size <= 2 and sizes.size >= 64
+        return bool(-limit / (5 if could_be_truncated else 2) < total_error_away_from_zero < limit / 2)
+
+
+def _are_whole(values: Array) -> bool:
+    return np.array_equal(values, np.rint(values))
 
 
 def _largest_magnitude(values: Array) -> float:

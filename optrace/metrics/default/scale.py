@@ -46,6 +46,12 @@ def _find_masks(values: Array, sizes: Array) -> Array:
     return is_mask
 
 
+def size_quantile(sizes: Array, share: float) -> float:
+    """Return the size that this share of the sizes is below, judging by a sample. Zeros are left out."""
+    sample = np.sort(spread_sample(sizes[sizes > 0]))
+    return float(sample[int(share * (sample.size - 1))]) if sample.size else 0.0
+
+
 def typical_sizes(sizes: Array) -> Array:
     """Return the typical size at each element: that of the whole tile, times a factor for each line through it.
 

@@ -1,8 +1,8 @@
 """Scoring one tile (a cache-sized box of elements) under the default criterion.
 
 An element's *allowance* is the largest error that rounding can explain there. Its *error ratio* is its error divided
-by its allowance, so an element whose ratio is above 1 is wrong. A *bias* is a relative error that the elements have in
-common. The *precise* result is the reference's from float64 inputs.
+by its allowance, so an element whose ratio is above 1 is wrong. A *shared fault* shows only in many elements together.
+The *precise* result is the trusted function's from float64 inputs.
 """
 
 import math
@@ -10,65 +10,94 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optrace.metrics.default.bias import fit_bias, unexplained_bias
-from optrace.metrics.default.conditioning import replace_overflows, widen_allowances
+from optrace.metrics.default.evidence import Evidence
+from optrace.metrics.default.last_rounding import are_whole_numbers
+from optrace.metrics.default.noise import TileNoise
+from optrace.metrics.default.nudges import distance_from_nudged
 from optrace.metrics.default.scale import unmasked_sizes
-from optrace.metrics.default.tolerance import element_allowances, noise_tail_factor
-from optrace.metrics.rounding import spacing
+from optrace.metrics.default.shared_faults import SharedFault, find_shared_fault
+from optrace.metrics.default.tolerance import element_allowances
+from optrace.metrics.default.widening import widen_for_noise
+from optrace.metrics.rounding import round_to, spacing
 from optrace.metrics.tiles import ArrayPair, Tile, Window, finite_tile
-from optrace.model.dtypes import DType
 from optrace.model.elements import Array
+
+_FLIPS_OVER_TRUSTED = 3  # A kernel may cross this many times as many rounding boundaries as the trusted result does.
 
 
 class TileScore(NamedTuple):
-    """The errors of one tile. The tile passes if no error ratio is above 1 and `bias` is zero."""
+    """The errors of one tile. The tile passes if no error ratio is above 1 and there is no shared fault."""
 
     max_error: float
     error_ratios: Array
-    bias: float  # zero, unless the tile has a bias that rounding cannot explain
+    shared_fault: SharedFault | None = None
+    times_trusted_error: float = 0.0  # known only if there is a precise result
 
 
-def score_tile(pair: ArrayPair, window: Window, precise: Array | None = None) -> TileScore:
-    """Work out the error ratio of every element in the tile at `window`, and the tile's bias."""
+def score_tile(pair: ArrayPair, window: Window, evidence: Evidence | None = None) -> TileScore:
+    """Work out the error ratio of every element in the tile at `window`, and look for a shared fault."""
+    evidence = evidence.read(window, pair.double_type) if evidence else None
     if not pair.dtype.inexact:
-        return _score_integers(pair.tile(window))
-    if precise is None:
-        return _score_floats(pair.tile(window), pair.dtype, None)
-    precise = precise[window].astype(pair.double_type)
+        tile = pair.tile(window)
+        score = _score_integers(pair, tile, evidence)
+    else:
+        tile = _read_floats(pair, window, evidence)
+        score = _score_floats(pair, tile, evidence)
+    score.error_ratios[tile.unmatched | np.isnan(score.error_ratios)] = np.inf
+    return score._replace(max_error=math.inf) if tile.unmatched.any() else score
+
+
+def _read_floats(pair: ArrayPair, window: Window, evidence: Evidence | None) -> Tile:
+    """Return the tile, without the differences that lie only in how an overflow or a mask is written."""
     actual, expected = pair.read(window, pair.double_type)
-    expected = replace_overflows(actual, expected, precise, pair.dtype)
-    return _score_floats(finite_tile(window, actual, expected), pair.dtype, precise)
+    if evidence:
+        only_expected_overflowed = ~np.isfinite(expected) & np.isfinite(actual)
+        expected = np.where(only_expected_overflowed, round_to(evidence.precise, pair.dtype), expected)
+    if pair.dtype.size >= 2 and not pair.is_complex:
+        is_masked_in_both = np.maximum(actual, expected) <= -0.99 * pair.dtype.max
+        expected = np.where(is_masked_in_both & np.isneginf(np.minimum(actual, expected)), actual, expected)
+    return finite_tile(window, actual, expected)
 
 
-def _score_integers(tile: Tile) -> TileScore:
+def _score_integers(pair: ArrayPair, tile: Tile, evidence: Evidence | None) -> TileScore:
     """Give every difference a ratio above 1, and a larger difference a larger ratio."""
-    error_ratios = np.where(tile.distance > 0, 2 + tile.distance, 0.0)
-    return _finish_score(tile, error_ratios, bias=0.0)
+    is_wrong = tile.distance > 0
+    if evidence and evidence.nudged:
+        is_wrong &= ~_find_flips(pair, tile, evidence)
+    return TileScore(float(tile.distance.max()), np.where(is_wrong, 2 + tile.distance, 0.0))
 
 
-def _score_floats(tile: Tile, dtype: DType, precise: Array | None) -> TileScore:
-    sizes = unmasked_sizes(tile.expected, dtype)
-    is_computed = sizes > 0  # zeros and attention masks were filled in, and say nothing about noise or bias
-    allowances = element_allowances(tile.expected, sizes, dtype)
-
-    # With each element's allowance as its unit, all elements have equal weight, and no square overflows.
-    scaled_expected = tile.expected * is_computed / allowances
-    scaled_errors = (tile.actual - tile.expected) / allowances
-
-    final_allowances = allowances * noise_tail_factor(np.abs(scaled_errors[is_computed]))
-    precise_bias = 0.0
-    if precise is not None:
-        widening = widen_allowances(tile, precise, allowances, dtype)
-        final_allowances = np.maximum(final_allowances, widening.allowances)
-        precise_bias = fit_bias(scaled_expected, widening.correction / allowances)
-
-    scaled_spacings = spacing(tile.expected, dtype) / allowances
-    bias = unexplained_bias(scaled_expected, scaled_errors * is_computed, scaled_spacings, precise_bias, dtype)
-    return _finish_score(tile, tile.distance / final_allowances, bias)
+def _find_flips(pair: ArrayPair, tile: Tile, evidence: Evidence) -> Array:
+    """Flag the integers that were rounded from a value so near a boundary that either neighbour is right."""
+    is_one_off: Array = tile.distance == 1
+    # The trusted result shows how many values are within the rounding error of the inputs' dtype.
+    trusted_flip_count = np.count_nonzero(np.abs(tile.expected - evidence.precise) == 1)
+    is_near_truth = np.abs(tile.actual - evidence.precise) <= 1
+    has_as_few_flips = np.count_nonzero(tile.actual != evidence.precise) <= _FLIPS_OVER_TRUSTED * trusted_flip_count
+    is_explained = is_near_truth if has_as_few_flips else distance_from_nudged(tile.actual, evidence.nudged) == 0
+    flips: Array = is_one_off & is_explained
+    return flips
 
 
-def _finish_score(tile: Tile, error_ratios: Array, bias: float) -> TileScore:
-    """Return the score, with an infinite ratio for each NaN or Inf that does not match, and for each undefined one."""
-    error_ratios[tile.unmatched | np.isnan(error_ratios)] = np.inf
-    max_error = math.inf if tile.unmatched.any() else float(tile.distance.max())
-    return TileScore(max_error, error_ratios, bias)
+def _score_floats(pair: ArrayPair, tile: Tile, evidence: Evidence | None) -> TileScore:
+    sizes = unmasked_sizes(tile.expected, pair.dtype)
+    allowances = element_allowances(tile.expected, sizes, pair.precision)
+    noise = TileNoise(pair, tile, evidence, sizes, allowances) if evidence else None
+    ratios = tile.distance / allowances
+    if ratios.max() > 1:
+        allowances = widen_for_noise(pair, tile, sizes, allowances, noise)
+        ratios = tile.distance / allowances
+        if noise:
+            ratios = np.fmin(ratios, noise.lone_error_ratios())
+    if _must_be_exact(pair, tile, evidence):
+        is_whole_step = (tile.distance > 0) & (spacing(tile.expected, pair.precision) <= 1)
+        ratios = np.where(is_whole_step, np.maximum(ratios, 2 * tile.distance), ratios)
+    fault = find_shared_fault(pair, tile, sizes, np.maximum(allowances, tile.distance), noise)
+    return TileScore(float(tile.distance.max()), ratios, fault, noise.times_trusted_error() if noise else 0.0)
+
+
+def _must_be_exact(pair: ArrayPair, tile: Tile, evidence: Evidence | None) -> bool:
+    """Return whether the results are whole numbers, and nothing shows that the trusted ones were rounded."""
+    if tile.distance.max() < 1 or not are_whole_numbers(tile.actual, tile.expected, pair.dtype):
+        return False
+    return evidence is None or not (evidence.precise % 1 > 0).any()

@@ -11,14 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optrace.metrics.default.scale import QUANTILE, typical_sizes
+from optrace.metrics.default.scale import typical_sizes
 from optrace.model.dtypes import DTYPES, DType
 from optrace.model.elements import Array
 
 _MAX_LOGIT_RANGE = 16.0  # the widest spread of logits, in nats, that adds to the allowance of probabilities
-_TAIL_IN_QUARTILES = 16  # the largest error of a chain of roundings is this many times the upper quartile of its errors
-_MILD_NOISE = 1 / 5  # the largest root mean square of mild noise, in allowances: five standard deviations fit in one
-_MIN_NOISE_SAMPLES = 256  # fewer errors than this do not show that noise is everywhere
+COARSE_SUM_FACTOR = 4  # a running sum in 16 bits of 500 terms has this many times the error of its last rounding
 
 
 class RoundingLimits(NamedTuple):
@@ -26,6 +24,7 @@ class RoundingLimits(NamedTuple):
 
     value_rtol: float  # an element's error, as a share of its own size
     typical_rtol: float  # an element's error, as a share of the typical size
+    noise: float  # the standard deviation of an element's error, as a share of its size
     bias: float  # the bias of any elements, as from a rounded constant or normaliser
     many_line_bias: float  # the bias that many separate rows or columns agree on
     subnormal_atol: float  # an absolute error, since the spacing of subnormal numbers does not shrink with them
@@ -51,6 +50,7 @@ def _accumulator_limits(dtype: DType) -> RoundingLimits:
     return RoundingLimits(
         value_rtol=2 * sum_error,
         typical_rtol=sum_error,
+        noise=sum_error / 8,
         bias=sum_error / 2,
         many_line_bias=sum_error / 8,
         subnormal_atol=sum_error * dtype.smallest_normal,
@@ -61,15 +61,16 @@ def _storage_limits(dtype: DType) -> RoundingLimits:
     """Return the limits of a dtype of 16 bits or fewer, where sums run in float32 and error comes from storing."""
     # Intermediate values may be stored in 16 bits, each erring by up to eps / 2. Seven of those stay under the 4 eps
     # of a pass from float16 through bfloat16.
-    stored_eps = min(dtype.eps, DTYPES["bfloat16"].eps)
+    stored_eps = dtype.eps if dtype.size >= 2 else DTYPES["bfloat16"].eps
     value_rtol = 3.5 * stored_eps
     if dtype.size < 2:
         value_rtol += dtype.eps  # nothing is computed in 8 bits or fewer: such a result is a 16-bit one, rounded again
     return RoundingLimits(
         value_rtol=value_rtol,
         typical_rtol=4 * stored_eps,
+        noise=0.21 * dtype.eps,
         bias=stored_eps,  # all elements may share two roundings, of a constant or a normaliser
-        many_line_bias=0.8 * stored_eps,
+        many_line_bias=stored_eps * (0.5 if dtype.size == 2 else 0.8),  # one rounded constant, in 16 bits
         subnormal_atol=value_rtol * dtype.smallest_normal,
     )
 
@@ -104,20 +105,3 @@ def _absolute_allowance(sizes: Array, dtype: DType) -> float:
         return subnormal_atol
     flush_error = min(dtype.smallest_normal, dtype.eps * float(sizes.max()))
     return max(subnormal_atol, flush_error)
-
-
-def noise_tail_factor(error_ratios: Array) -> float:
-    """Return a factor of at least 1 for the allowances, given each element's error divided by its allowance.
-
-    Where many intermediate values were rounded, mild noise is everywhere, and such noise has a long tail. The factor is
-    1 for an error that stands alone, and for noise that is not mild.
-    """
-    count = error_ratios.size
-    if count < _MIN_NOISE_SAMPLES:
-        return 1.0
-    is_mild = np.square(error_ratios).sum() < _MILD_NOISE**2 * count
-    if not is_mild:
-        return 1.0
-    rank = int(QUANTILE * count)
-    upper_quartile = float(np.partition(error_ratios, rank)[rank])
-    return max(1.0, _TAIL_IN_QUARTILES * upper_quartile)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from optrace.metrics.default.cancellation import Nudge
+from optrace.metrics.default.nudges import Nudge
 from optrace.model.dtypes import DTYPES, numpy_dtype
 from optrace.model.elements import Array, resolve_conj_neg
 from optrace.model.record import Node, Record, Tensor

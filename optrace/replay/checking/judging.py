@@ -7,10 +7,11 @@ live tensors of a running program alike.
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import TypeAlias
 
-from optrace.metrics.default.cancellation import Nudge
+from optrace.metrics.arithmetic import Arithmetic
+from optrace.metrics.default.nudges import Nudge
+from optrace.metrics.escalation import OutputContext
 from optrace.model.elements import Array
 from optrace.replay.checking.form import check_dtype, check_shape, check_written
 from optrace.replay.checking.matching import Match, Mismatch, match_changed_inputs, match_results, match_stored
@@ -29,8 +30,12 @@ def judge_call(
     inputs: CallInputs,
     rules: JudgingRules,
     precise: PreciseObservation = lambda nudge: None,
+    recorded: Callable[[], Observation | None] = lambda: None,
 ) -> Verdict:
-    """Return the verdict on what a kernel did, given what a trusted call did with the same inputs."""
+    """Return the verdict on what a kernel did, given what a trusted call did with the same inputs.
+
+    `recorded` returns the recorded call with its values, if `expected` is another call. It is asked only if needed.
+    """
     try:
         matches = _match_outputs(actual, expected, inputs)
         for match in matches:
@@ -41,12 +46,21 @@ def judge_call(
         return mismatch.verdict
     if not matches and expected.lists_all_changes and any(t.role == "inout" for t in inputs.tensors.values()):
         return Verdict("pass", "could hardly have failed: the update rightly changes nothing", weak=True)
-    precise_output = partial(_precise_output, actual, precise)
-    verdict = judge_values(matches, rules, inputs.coarsest_float, precise_output)
+    outputs = {match.name: match.actual for match in matches}
+
+    def context_of(name: str) -> OutputContext:
+        return OutputContext(
+            precise_result=lambda nudge: _corresponding_array(outputs[name], actual, precise(nudge)),
+            recorded_result=lambda: _corresponding_array(outputs[name], actual, recorded()),
+            arithmetic=arithmetic,
+        )
+
+    arithmetic = Arithmetic(rules.compute_dtype, inputs.finest_float)
+    verdict = judge_values(matches, rules, inputs.coarsest_float, context_of)
     if verdict.cause == "values" and rules.choose_among_answers:
         chosen = rules.choose_among_answers(matches, inputs)
         if any(new.actual is not old.actual for new, old in zip(chosen, matches, strict=True)):
-            return judge_values(chosen, rules, inputs.coarsest_float, precise_output)
+            return judge_values(chosen, rules, inputs.coarsest_float, context_of)
     return verdict
 
 
@@ -73,16 +87,13 @@ def _is_scratch(output: Output) -> bool:
     return output.declared is not None and output.declared.role == "scratch"
 
 
-def _precise_output(
-    actual: Observation, precise: PreciseObservation, output: Output, nudge: Nudge | None
-) -> Array | None:
-    """Return the values that correspond, in the precise observation, to one of the outputs of `actual`."""
-    observation = precise(nudge)
+def _corresponding_array(output: Output, actual: Observation, observation: Observation | None) -> Array | None:
+    """Return the values that correspond, in another observation of the same call, to one of the outputs of `actual`."""
     if observation is None:
         return None
-    for name, precise_input in observation.changed.items():
+    for name, changed_input in observation.changed.items():
         if actual.changed.get(name) is output:
-            return precise_input.array
+            return changed_input.array
     with suppress(Mismatch):
         for match in match_results(actual, observation) + match_stored(actual, observation):
             if match.actual is output:

@@ -57,6 +57,12 @@ class CallInputs:
     @property
     def coarsest_float(self) -> str | None:
         """The name of the least precise float dtype among the inputs, if there is one."""
-        dtypes = (DTYPES[tensor.dtype] for tensor in self.tensors.values())
-        floats = [dtype for dtype in dtypes if dtype.inexact]
-        return max(floats, key=lambda dtype: dtype.eps).name if floats else None
+        return max(self._float_dtypes(), key=lambda name: DTYPES[name].eps, default=None)
+
+    @property
+    def finest_float(self) -> str | None:
+        """The name of the most precise float dtype among the inputs, if there is one."""
+        return min(self._float_dtypes(), key=lambda name: DTYPES[name].eps, default=None)
+
+    def _float_dtypes(self) -> list[str]:
+        return [tensor.dtype for tensor in self.tensors.values() if DTYPES[tensor.dtype].inexact]

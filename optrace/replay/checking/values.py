@@ -2,15 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import TypeAlias
 
 from optrace.metrics.comparison import Comparison
-from optrace.metrics.default.cancellation import Nudge
 from optrace.metrics.error_map import error_map
-from optrace.metrics.escalation import PreciseResult, judge_with_escalation
+from optrace.metrics.escalation import OutputContext, judge_with_escalation
 from optrace.metrics.explicit import worse_value
 from optrace.metrics.rounding import dtype_of
+from optrace.metrics.statistics import summarise_array
 from optrace.model.criteria import Criteria
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
@@ -19,11 +18,11 @@ from optrace.replay.checking.observation import CallInputs, Output
 from optrace.replay.checking.verdict import Verdict
 
 # Compares an actual array with an expected one. Its parameters are those of `judge_with_escalation`.
-ArrayJudge: TypeAlias = Callable[[Array, Array, Criteria, PreciseResult, str | None], Comparison]
+ArrayJudge: TypeAlias = Callable[[Array, Array, Criteria, OutputContext, str | None], Comparison]
 
-# Returns what the reference gives in double precision for one of the kernel's outputs, or None if that cannot be had.
-# A nudge asks for the result of slightly changed inputs.
-PreciseOutput: TypeAlias = Callable[[Output, Nudge | None], Array | None]
+# A failure may be mere rounding if no error is above this many eps of the call's largest value.
+_EPS_OF_ROUNDING_IN_16_BITS = 8
+_EPS_OF_ROUNDING_IN_WIDER_FLOATS = 2048
 
 
 @dataclass(slots=True)
@@ -35,6 +34,7 @@ class JudgingRules:
     maps_errors: bool = False  # A failure then carries a map of where the errors lie.
     judge_arrays: ArrayJudge = judge_with_escalation
     compute_dtype: str | None = None  # a lower precision in which either call was allowed to compute
+    how_to_be_precise: str = ""  # what the user can do if a failure might be rounding, and no precise result shows it
     # If an op has several right answers, this turns the kernel's into the one that is nearest to the expected one.
     choose_among_answers: Callable[[list[Match], CallInputs], list[Match]] | None = None
 
@@ -43,21 +43,18 @@ class JudgingRules:
         return self.user_criteria or output_criteria or self.case_criteria
 
 
-def _no_precise_output(output: Output, nudge: Nudge | None) -> None:
-    return None
-
-
 def judge_values(
     matches: list[Match],
     rules: JudgingRules,
     number_dtype: str | None = None,
-    precise_output: PreciseOutput = _no_precise_output,
+    context_of: Callable[[str], OutputContext] = lambda name: OutputContext(),
 ) -> Verdict:
     """Return the verdict on outputs whose shapes match. It is a pass only if all of them were compared, and agree.
 
     `number_dtype` is the dtype of the tensors from which any Python float among the outputs was computed.
+    `context_of` returns what else can be learnt about the output of a given name.
     """
-    judged = (_judge_output(match, rules, number_dtype, precise_output) for match in matches)
+    judged = (_judge_output(match, rules, number_dtype, context_of(match.name), matches) for match in matches)
     verdicts = [verdict for verdict in judged if verdict is not None]
     if not verdicts:
         return Verdict("ran", "there is nothing to compare: no result, and no input changed")
@@ -67,7 +64,7 @@ def judge_values(
                 return verdict
     weak = all(verdict.weak for verdict in verdicts)
     reason = f"could hardly have failed: {verdicts[0].reason}" if weak else ""
-    notes = [note for verdict in verdicts for note in verdict.notes]
+    notes = list(dict.fromkeys(note for verdict in verdicts for note in verdict.notes))
     return Verdict("pass", reason, worst_metrics(verdicts), notes=notes, weak=weak)
 
 
@@ -81,7 +78,7 @@ def worst_metrics(verdicts: list[Verdict]) -> dict[str, float]:
 
 
 def _judge_output(
-    match: Match, rules: JudgingRules, number_dtype: str | None, precise_output: PreciseOutput
+    match: Match, rules: JudgingRules, number_dtype: str | None, context: OutputContext, all_matches: list[Match]
 ) -> Verdict | None:
     """Return the verdict on one output. There is none if both calls gave `None`, since that proves nothing."""
     name, actual, expected = match
@@ -95,17 +92,36 @@ def _judge_output(
     is_number = actual.is_python_number or expected.is_python_number
     dtype = _precision_of_number(actual.array, expected.array, number_dtype) if is_number else None
     criteria = rules.criteria_for(actual)
-    comparison = rules.judge_arrays(actual.array, expected.array, criteria, partial(precise_output, actual), dtype)
+    comparison = rules.judge_arrays(actual.array, expected.array, criteria, context, dtype)
     if comparison:
         verdict = Verdict("pass", comparison.weak, comparison.metrics, weak=bool(comparison.weak))
+        if comparison.note:
+            verdict.notes.append(comparison.note)
         if not comparison.weak and _ends_in_a_row_of_zeros(expected.array):
             verdict.notes.append(f"the last rows of {name} are expected to be zeros, so skipping them would go unseen")
         return verdict
     verdict = Verdict("fail", f"{name}: {comparison.reason}", comparison.metrics, "values")
+    if rules.how_to_be_precise and _could_be_rounding(comparison, match, all_matches):
+        verdict.reason += f"; rounding could explain this: {rules.how_to_be_precise}"
     if rules.maps_errors:
-        precise = None if criteria else precise_output(actual, None)
+        precise = None if criteria else context.precise_result(None)
         verdict.error_map = error_map(actual.array, expected.array, dtype=dtype, precise=precise)
     return verdict
+
+
+def _could_be_rounding(comparison: Comparison, match: Match, all_matches: list[Match]) -> bool:
+    """Return whether a precise result might have passed the wrong elements of an output.
+
+    The call's other outputs count too, since an output that is zero in theory is made from terms as large as theirs.
+    """
+    if not comparison.lacks_precise_result or "error_ratio" not in comparison.metrics or match.actual.tensor is None:
+        return False
+    dtype = DTYPES[match.actual.tensor.dtype]
+    eps_count = _EPS_OF_ROUNDING_IN_16_BITS if dtype.size <= 2 else _EPS_OF_ROUNDING_IN_WIDER_FLOATS
+    arrays = [other.expected.array for other in all_matches if other.expected.array is not None]
+    summaries = [summarise_array(array) for array in arrays if not array.dtype.names and dtype_of(array.dtype).inexact]
+    largest = max((abs(summary.get(end, 0.0)) for summary in summaries for end in ("min", "max")), default=0.0)
+    return comparison.metrics["max_abs_error"] <= eps_count * dtype.eps * largest
 
 
 def _ends_in_a_row_of_zeros(array: Array) -> bool:

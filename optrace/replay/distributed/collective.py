@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from optrace.formats.golden import with_golden
 from optrace.formats.suite import default_range
-from optrace.metrics.default.cancellation import Nudge
+from optrace.metrics.default.nudges import Nudge
 from optrace.model.distributions import Constant
 from optrace.model.errors import Unsupported
 from optrace.model.record import Node, Tensor

@@ -45,7 +45,7 @@ class Death:
 
     def import_error(self, plan: Plan) -> UsageError:
         """Return the error for a death while the user's modules were imported. No case can run after that."""
-        modules = " or ".join(dict.fromkeys((*plan.impl, *plan.ref)))
+        modules = " or ".join(dict.fromkeys((*plan.impl, *plan.reference_modules)))
         if self.exit_code is None:
             seconds = plan.seconds_to_import
             return UsageError(

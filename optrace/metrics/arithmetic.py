@@ -1,0 +1,34 @@
+"""What a case says about the precision in which its op may be computed."""
+
+from typing import NamedTuple
+
+from optrace.model.dtypes import DTYPES, DType, dtype_named
+
+_TFLOAT32 = DTYPES["float32"]._replace(name="tfloat32", eps=2.0**-10)
+
+
+class Arithmetic(NamedTuple):
+    """The dtypes, other than an output's own, to which an honest kernel may round intermediate values."""
+
+    compute_dtype: str | None = None  # a float dtype that the case declares, or "tfloat32" if that was allowed
+    input_dtype: str | None = None  # the most precise dtype among the float inputs
+
+    def precision_of(self, dtype: DType) -> DType:
+        """Return `dtype`, with the precision of the declared dtype if that is lower."""
+        if self.compute_dtype is None or not dtype.inexact:
+            return dtype
+        is_tfloat32 = self.compute_dtype == _TFLOAT32.name
+        declared = _TFLOAT32 if is_tfloat32 else dtype_named(self.compute_dtype)
+        if declared.eps <= dtype.eps or (is_tfloat32 and dtype.eps < DTYPES["float32"].eps):
+            return dtype
+        return dtype._replace(eps=declared.eps, smallest_normal=max(dtype.smallest_normal, declared.smallest_normal))
+
+    def may_sum_coarsely(self, dtype: DType) -> bool:
+        """Return whether the running sums of an output of `dtype` may be kept in 16 bits."""
+        if self.compute_dtype in (None, _TFLOAT32.name) or not dtype.inexact:
+            return False
+        declared = dtype_named(str(self.compute_dtype))
+        return declared.size == 2 and declared.eps >= dtype.eps
+
+
+PLAIN_ARITHMETIC = Arithmetic()

@@ -1,0 +1,29 @@
+"""What is known about one output besides its actual and its expected values."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+
+from optrace.metrics.default.nudges import NudgedResults
+from optrace.metrics.tiles import Window
+from optrace.model.elements import Array
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Other results of the same op on the same inputs. All have the shape of the output."""
+
+    precise: Array  # the trusted function's result from float64 inputs
+    recorded: Array | None = None  # the recorded result, if that is not the expected one
+    nudged: NudgedResults = field(default_factory=dict)  # precise results of slightly changed inputs
+
+    def read(self, window: Window, as_type: type[np.inexact]) -> Self:
+        """Return the part of each result that `window` selects."""
+
+        def read_part(values: Array) -> Array:
+            return np.atleast_1d(values)[window].astype(as_type)
+
+        recorded = None if self.recorded is None else read_part(self.recorded)
+        nudged = {nudge: read_part(values) for nudge, values in self.nudged.items()}
+        return type(self)(read_part(self.precise), recorded, nudged)

@@ -1,0 +1,62 @@
+"""Finding a fault in the last rounding of a result, which changes no element by much.
+
+An honest kernel rounds its result to the nearest value of the result's dtype. A *step* is the distance between
+neighbouring values of that dtype.
+"""
+
+import numpy as np
+
+from optrace.metrics.rounding import round_to, spacing
+from optrace.model.dtypes import DTYPES, DType
+from optrace.model.elements import Array
+
+_FEWEST_DISTINCT_VALUES = 32
+_LEAST_TRUNCATION = 0.15  # steps; truncation loses half a step on average, and less where many results are exact
+_MOST_COUNTED_STEPS = 3
+_ODDS = 6  # twice the log of how much likelier truncation must be than a rounded constant
+_WHOLE_BY_CHANCE = 1e-4
+
+
+def is_truncated(actual: Array, truth: Array, dtype: DType) -> bool:
+    """Return whether the values were rounded towards zero, in a dtype of 16 bits or fewer.
+
+    Truncation takes the same part of a step from all values. A constant that was honestly rounded down also shrinks
+    them all, but takes twice as many steps from a value just below a power of two as from one just above.
+    """
+    if dtype.size > 2 or actual.dtype.kind == "c" or not actual.size:
+        return False
+    sizes = np.abs(truth)
+    is_counted = sizes >= max(dtype.smallest_normal, float(np.median(sizes)))  # Small values have other errors too.
+    sizes = sizes[is_counted]
+    steps = spacing(sizes, dtype)
+    losses = np.clip((sizes - np.abs(actual[is_counted])) / steps, -_MOST_COUNTED_STEPS, _MOST_COUNTED_STEPS)
+    if losses.size < _FEWEST_DISTINCT_VALUES or not _LEAST_TRUNCATION < losses.mean() < 0.7:
+        return False
+    distinct_count = np.unique(sizes + 1j * losses).size
+    mantissas = sizes / steps
+    factor = np.dot(losses, mantissas) / np.dot(mantissas, mantissas)
+    variance_if_scaled = np.square(losses - factor * mantissas).mean()
+    variance_if_truncated = losses.var()
+    gain = distinct_count * (variance_if_scaled - variance_if_truncated)
+    return distinct_count >= _FEWEST_DISTINCT_VALUES and bool(gain > _ODDS * variance_if_truncated)
+
+
+def narrower_dtype_of(actual: Array, expected: Array, dtype: DType) -> str | None:
+    """Return a less precise dtype that all the actual values fit in, although many expected values do not."""
+    for name in ("bfloat16", "float16"):
+        narrower = DTYPES[name]
+        if narrower.eps > dtype.eps and np.array_equal(round_to(actual, narrower), actual):
+            misfits = np.unique(expected[round_to(expected, narrower) != expected])
+            is_near = np.abs(actual - expected) <= spacing(expected, narrower)
+            if misfits.size >= _FEWEST_DISTINCT_VALUES and is_near.mean() > 0.5:
+                return name
+    return None
+
+
+def are_whole_numbers(actual: Array, expected: Array, dtype: DType) -> bool:
+    """Return whether the op gives only whole numbers, and not just values too large to have a fraction."""
+    if actual.dtype.kind == "c" or (expected % 1).any() or (actual % 1).any():
+        return False
+    distinct = np.unique(expected[expected != 0])
+    chance = np.minimum(spacing(distinct, dtype), 1).prod()
+    return bool(chance < _WHOLE_BY_CHANCE)

@@ -1,0 +1,216 @@
+"""Measuring how much noise honest rounding leaves in one tile (a cache-sized box of elements) of an op's result.
+
+The *precise* result is the trusted function's from float64 inputs, and stands for the truth. An *error* here is a
+distance from it. *Noise* is the usual size of the error of an honest kernel. It has three sources:
+
+1. The rounding of the result itself.
+2. Whatever made the expected result, or the recorded one, miss the precise one.
+3. The rounding of the terms that an element is made from, which may be far larger than the element.
+
+An element's *allowance* is the largest error that it may have if nothing is known but the expected values.
+"""
+
+import math
+from functools import cached_property
+
+import numpy as np
+
+from optrace.metrics.default.evidence import Evidence
+from optrace.metrics.default.nudges import distance_from_nudged, is_sum_of_products, term_sizes
+from optrace.metrics.default.scale import LONG_LINE_LENGTH, QUANTILE, size_quantile, typical_sizes
+from optrace.metrics.default.tolerance import COARSE_SUM_FACTOR, accumulates_in, limits_of
+from optrace.metrics.rounding import spacing
+from optrace.metrics.tiles import ArrayPair, Tile
+from optrace.model.dtypes import DTYPES
+from optrace.model.elements import Array
+
+_MEANINGLESS_SHARE = 0.25  # A result that is off by this share of a value does not say what the value is.
+_TERMS_OVER_TRUSTED = 8  # Large terms explain at most this many times the error that the trusted result has.
+_ONLY_NOISE_FACTOR = 6  # Where the truth is zero, nothing shows how lucky the trusted result was.
+_MOST_RECORDED_NOISE = 16  # in allowances; a recording that is further from the truth is wrong, and not noisy
+_TAIL_IN_QUARTILES = 24  # The largest error of a noisy op is this many times the upper quartile of its errors.
+_SUM_ORDER_FACTOR = 4  # Where sums are kept in the dtype itself, a worse order may make this much more noise.
+_TAIL_OF_TERMS = 12  # The largest error that rounded terms make is this many times their noise.
+_TERMS_OF_EXACT_ELEMENTS = 0.14  # in allowances: the most noise that terms explain where the trusted result is accurate
+_LONE_ERROR_FACTOR = 6  # An element's error may be this many times the noise of its terms.
+
+# The most overall error, as a multiple of the noise.
+_LIMIT_FOR_SUMS = 1.45  # A sum of products in 16 bits has nothing to round but its terms and its result.
+_LIMIT_FOR_OTHER_OPS = 3
+_LIMIT_IF_TERMS_ARE_UNKNOWN = 8  # This also applies in float32, where the order of a sum matters this much.
+_MEAN_ROUNDING_ERROR = 0.18  # in eps, as a share of the rounded value
+_MEAN_OVER_DEVIATION = 0.8  # the mean absolute value of normal noise, in standard deviations
+_CHANCE = 3  # standard deviations by which the measured error of a few elements may exceed a limit
+
+
+class TileNoise:
+    """The errors of one tile, and the noise that explains them. `evidence` has been cut to the tile."""
+
+    def __init__(self, pair: ArrayPair, tile: Tile, evidence: Evidence, sizes: Array, allowances: Array) -> None:
+        self._pair = pair
+        self._tile = tile
+        self._evidence = evidence
+        self._allowances = allowances
+        # Masks, NaN and Inf say nothing about noise. The tile has zeros in place of the last two.
+        is_measured = np.isfinite(evidence.precise) & ((sizes > 0) | (tile.expected == 0) & (tile.actual != 0))
+        self.precise = np.where(is_measured, evidence.precise, tile.expected)
+        self.errors = np.abs(tile.actual - self.precise)
+        self._is_measured = is_measured
+        self._units = np.maximum(sizes, pair.precision.smallest_normal)
+        self._is_large = is_measured & (sizes >= size_quantile(sizes, QUANTILE))
+        self._terms = np.zeros(sizes.shape)
+        if evidence.nudged:
+            self._terms = term_sizes(evidence.precise, evidence.nudged) * is_measured
+        self._expected_errors = np.abs(tile.expected - self.precise)
+        self.is_expected_meaningful = self._find_meaningful(self._expected_errors, tile.expected)
+        self._trusted_noise = np.maximum(self._expected_errors * self.is_expected_meaningful, self._recorded_noise())
+        self._is_only_noise = self._is_truth_zero(tile.expected) or self._is_truth_zero(evidence.recorded)
+        if self._is_only_noise:
+            self._trusted_noise *= _ONLY_NOISE_FACTOR
+        self._term_noise = self._terms * self._noise_per_term()
+
+    def room_in_company(self) -> Array:
+        """Return the error that each element may have if other elements have errors like it."""
+        by_trusted = _TAIL_IN_QUARTILES * self._earlier_noise
+        by_terms = _TAIL_OF_TERMS * self._limit_term_noise(
+            np.maximum(self._term_noise, typical_sizes(self._term_noise))
+        )
+        factor = _SUM_ORDER_FACTOR if accumulates_in(self._pair.precision) else 1
+        most_by_trusted = np.inf if self._is_only_noise else self._meaningless_errors()
+        room: Array = np.maximum(np.minimum(factor * by_trusted, most_by_trusted), factor * by_terms)
+        return room
+
+    @cached_property
+    def has_hidden_terms(self) -> bool:
+        """Whether the op is known to do more than sum products. It may then cancel values that no input shows."""
+        return bool(self._evidence.nudged) and not is_sum_of_products(self._evidence.nudged)
+
+    @cached_property
+    def _earlier_noise(self) -> Array:
+        """The trusted result's noise at each element or around it, without that of the last rounding."""
+        last_rounding = spacing(self._tile.expected, self._pair.dtype) / 2
+        # An accurate element must still count as a small error, and not as zero, which `typical_sizes` leaves out.
+        noise = np.maximum(self._trusted_noise - last_rounding, self._trusted_noise / 1024)
+        around: Array = np.maximum(noise, typical_sizes(noise))
+        return around
+
+    def _limit_term_noise(self, term_noise: Array) -> Array:
+        """Return the noise of the terms, limited in 16 bits wherever the trusted result shows no sign of it."""
+        if accumulates_in(self._pair.precision) or self._pair.actual.size < LONG_LINE_LENGTH:
+            return term_noise
+        most = np.maximum(_TERMS_OVER_TRUSTED * self._earlier_noise, _TERMS_OF_EXACT_ELEMENTS * self._allowances)
+        limited: Array = np.minimum(term_noise, most)
+        return limited
+
+    def _meaningless_errors(self) -> Array:
+        """Return the error at which each element would no longer say what its value is."""
+        errors: Array = self._allowances * (_MEANINGLESS_SHARE / limits_of(self._pair.precision).value_rtol)
+        return errors
+
+    def lone_error_ratios(self) -> Array:
+        """Return each element's error, divided by what it may have even if all the other elements are exact."""
+        share = 1.0 if self.is_expected_meaningful.any() else _MEANINGLESS_SHARE
+        by_terms = _LONE_ERROR_FACTOR * self._limit_term_noise(self._term_noise)
+        room = np.maximum(self._allowances, by_terms) + share * self._expected_errors
+        ratios: Array = self.errors / room
+        if self._evidence.nudged and self._expected_errors.any():
+            return np.fmin(ratios, distance_from_nudged(self._tile.actual, self._evidence.nudged) / self._allowances)
+        return ratios
+
+    def is_explained_by_terms(self) -> bool:
+        """Return whether the rounding of its terms, or the trusted result's error, covers every element's error."""
+        room = self._allowances / 2 + self._expected_errors + _LONE_ERROR_FACTOR * self._term_noise
+        return bool((self.errors <= room).all())
+
+    def times_trusted_error(self) -> float:
+        """Return the tile's overall error, as a multiple of the trusted result's or else of one rounding."""
+        recorded_error = self._overall(self._recorded_errors())
+        return self._overall(self.errors) / max(self._trusted_error(), recorded_error)
+
+    def times_honest_error(self) -> float:
+        """Return the tile's overall error, as a multiple of the most that honest rounding makes."""
+        shares = self.errors[self._is_large] / self._units[self._is_large]
+        if not shares.any():
+            return 0.0
+        noise = math.hypot(self._trusted_error(), _MEAN_OVER_DEVIATION * self._overall(self._term_noise))
+        if accumulates_in(self._pair.precision):
+            noise = max(noise, limits_of(self._pair.precision).noise)
+        effective_count = float(shares.sum() ** 2 / np.square(shares).sum())  # few, if few errors are large
+        return self._overall(self.errors) / (noise * self._overall_limit() * (1 + _CHANCE / math.sqrt(effective_count)))
+
+    def _overall_limit(self) -> float:
+        if self._pair.may_sum_coarsely:
+            return _LIMIT_FOR_OTHER_OPS * COARSE_SUM_FACTOR
+        if accumulates_in(self._pair.precision) or not self._evidence.nudged:
+            return _LIMIT_IF_TERMS_ARE_UNKNOWN
+        return _LIMIT_FOR_OTHER_OPS if self.has_hidden_terms else _LIMIT_FOR_SUMS
+
+    def _trusted_error(self) -> float:
+        """Return the overall error of the trusted result, or that of rounding the truth once if that is larger."""
+        shared_errors = np.minimum(self._expected_errors, self.errors)
+        trusted_error = self._overall(np.maximum(self._trusted_noise, shared_errors))
+        return max(trusted_error, _MEAN_ROUNDING_ERROR * self._pair.precision.eps)
+
+    def _overall(self, errors: Array) -> float:
+        """Return the mean relative error of the large elements. Small ones may be what cancellation has left."""
+        shares = errors[self._is_large] / self._units[self._is_large]
+        return float(shares.mean()) if shares.size else 0.0
+
+    def _is_truth_zero(self, result: Array | None) -> bool:
+        """Return whether a result is nothing but noise, because the true values are zero."""
+        if result is None:
+            return False
+        return bool(np.abs(self.precise * self._is_measured).max() < self._pair.precision.eps * np.abs(result).max())
+
+    def _find_meaningful(self, errors: Array, result: Array) -> Array:
+        """Flag the errors of a result that may come from rounding.
+
+        A function can also differ from its float64 run because it draws random numbers, reads bits, or takes a
+        constant from its dtype. Such errors are about as large as the values.
+        """
+        if self._is_truth_zero(result):
+            return np.ones(errors.shape, bool)
+        limits = limits_of(self._pair.precision)
+        is_meaningful: Array = errors <= np.maximum(self._meaningless_errors(), limits.typical_rtol * self._terms)
+        is_mostly_meaningful = 2 * np.count_nonzero(~is_meaningful) <= np.count_nonzero(errors)
+        return is_meaningful if is_mostly_meaningful else np.zeros_like(is_meaningful)
+
+    def _recorded_errors(self) -> Array:
+        recorded = self._evidence.recorded
+        if recorded is None:
+            return np.zeros(self.errors.shape)
+        return np.where(np.isfinite(recorded) & self._is_measured, np.abs(recorded - self.precise), 0.0)
+
+    def _recorded_noise(self) -> Array:
+        """Return the noise that the recorded result shows.
+
+        An error that the kernel shares with the recording is left out, since both may have the same fault.
+        """
+        recorded = self._evidence.recorded
+        if recorded is None:
+            return np.zeros(())
+        errors = np.fmin(self._recorded_errors(), np.abs(recorded - self._tile.actual))
+        if self._is_truth_zero(recorded):
+            return np.asarray(errors)
+        term_allowances = limits_of(self._pair.precision).typical_rtol * self._terms
+        noise: Array = errors * (errors <= _MOST_RECORDED_NOISE * np.maximum(self._allowances, term_allowances))
+        return noise
+
+    def _noise_per_term(self) -> float:
+        """Return the noise that terms of size 1 explain. Large terms excuse nothing if the trusted result is exact."""
+        pair = self._pair
+        float32 = DTYPES["float32"]
+        in_accumulator = limits_of(pair.precision if accumulates_in(pair.precision) else float32).noise
+        if pair.actual.size < LONG_LINE_LENGTH:
+            least = in_accumulator  # So few trusted values may all be nearly exact by luck.
+        elif self._trusted_noise.any():
+            least = in_accumulator / 16
+        else:
+            return 0.0
+        if pair.input_dtype.eps > pair.precision.eps and pair.input_dtype.size == 2:
+            return limits_of(pair.input_dtype).noise
+        # Each element counts by its error over its allowance, so that the largest values do not decide alone.
+        terms = float(np.linalg.norm((self._terms / self._allowances).ravel()))
+        trusted_error = float(np.linalg.norm((self._trusted_noise / self._allowances).ravel()))
+        as_trusted = _TERMS_OVER_TRUSTED * trusted_error / terms if terms else 0.0
+        return min(max(as_trusted, least), limits_of(pair.precision).noise)

@@ -1,0 +1,76 @@
+"""Learning how an op responds to its inputs, by running it in double precision on inputs that were changed a little.
+
+A *nudge* multiplies each float input element by a random factor near 1. The *precise* result is the one from float64
+inputs, and a *nudged* result is the precise result of nudged inputs. Each nudge has an opposite, which changes every
+element by the same amount in the other direction.
+"""
+
+import zlib
+from collections.abc import Mapping
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from optrace.model.elements import Array
+
+_SEEDS = (0, 1)
+_SMALL_STEP = 2.0**-17  # 64 eps of float32, so that a reference that works in float32 inside still feels it
+_LARGE_STEP = 2.0**-2
+_LARGEST_CURVATURE = 0.01  # Slopes that differ by this share count as equal: float32 inside a reference blurs them.
+
+
+class Nudge(NamedTuple):
+    """A change of every input element by the factor `1 + step * z`. Each `z` is drawn from `seed`, with variance 1."""
+
+    seed: int
+    step: float
+
+    def apply(self, name: str, values: Array) -> Array:
+        """Return the nudged values of the input called `name`. Inputs of different names get different factors."""
+        generator = np.random.default_rng([self.seed, zlib.crc32(name.encode())])
+        draws = generator.uniform(-(3**0.5), 3**0.5, values.shape)
+        return np.asarray(values * (1 + self.step * draws))
+
+
+SMALL_NUDGES = tuple(Nudge(seed, step) for seed in _SEEDS for step in (_SMALL_STEP, -_SMALL_STEP))
+LARGE_NUDGES = (Nudge(_SEEDS[0], _LARGE_STEP), Nudge(_SEEDS[0], -_LARGE_STEP))
+
+NudgedResults: TypeAlias = Mapping[Nudge, Array]
+
+
+def term_sizes(precise: Array, nudged: NudgedResults) -> Array:
+    """Return how far each element moves for a relative change of the inputs, given the results of `SMALL_NUDGES`.
+
+    For a sum, that is about the root sum of squares of its terms, however much they cancel. An element gets zero if
+    opposite nudges do not move it in opposite directions, as at a tie or a threshold, or if it is random.
+    """
+    slopes = np.zeros((len(_SEEDS), *precise.shape))
+    bends = np.zeros_like(slopes)
+    for seed in _SEEDS:
+        up, down = nudged[Nudge(seed, _SMALL_STEP)], nudged[Nudge(seed, -_SMALL_STEP)]
+        slopes[seed] = np.abs(up - down)
+        bends[seed] = np.abs(up + down - 2 * precise)
+    slope, bend = np.hypot.reduce(slopes), np.hypot.reduce(bends)
+    return np.where(bend < slope / 16, slope / (2 * _SMALL_STEP * len(_SEEDS) ** 0.5), 0.0)
+
+
+def distance_from_nudged(values: Array, nudged: NudgedResults) -> Array:
+    """Return how far each value is from the nearest result of a small nudge, which may have crossed a boundary."""
+    distances: Array = np.fmin.reduce([np.abs(values - nudged[nudge]) for nudge in SMALL_NUDGES])
+    return distances
+
+
+def is_sum_of_products(nudged: NudgedResults) -> bool:
+    """Return whether the op only adds up inputs and products of two inputs, as a matmul or a convolution does.
+
+    Only such an op has the same slope between two large opposite nudges as between two small ones.
+    """
+    if not all(nudge in nudged for nudge in LARGE_NUDGES):
+        return False
+    near, far = (_slope(nudged, step) for step in (_SMALL_STEP, _LARGE_STEP))
+    return bool(np.abs(far - near).sum() < _LARGEST_CURVATURE * np.abs(near).sum())
+
+
+def _slope(nudged: NudgedResults, step: float) -> Array:
+    slope: Array = (nudged[Nudge(_SEEDS[0], step)] - nudged[Nudge(_SEEDS[0], -step)]) / (2 * step)
+    return slope

@@ -1,0 +1,75 @@
+"""Finding the faults that no single element shows, in one tile (a cache-sized box of elements).
+
+They are a *bias* (a relative error that the elements have in common), a wrong last rounding, and more noise than honest
+rounding makes. The *precise* result is the trusted function's from float64 inputs.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from optrace.metrics.default.bias import fit_bias, unexplained_bias
+from optrace.metrics.default.last_rounding import is_truncated, narrower_dtype_of
+from optrace.metrics.default.noise import TileNoise
+from optrace.metrics.default.scale import LONG_LINE_LENGTH
+from optrace.metrics.rounding import spacing
+from optrace.metrics.tiles import ArrayPair, Tile
+from optrace.model.elements import Array
+
+
+class SharedFault(NamedTuple):
+    """A fault of a whole tile: the words for it, and the metrics that measure it."""
+
+    description: str
+    metrics: dict[str, float]
+
+
+def find_shared_fault(
+    pair: ArrayPair, tile: Tile, sizes: Array, units: Array, noise: TileNoise | None
+) -> SharedFault | None:
+    """Return the tile's shared fault, if it has one.
+
+    `sizes` has the absolute expected values, with zero for masks. `units` has about the error that each element may
+    have. There is a `noise` if there is a precise result.
+    """
+    is_computed = sizes > 0  # Zeros and attention masks were filled in, and show nothing.
+    if bias := _find_bias(pair, tile, is_computed / units, noise):
+        amount = f"{100 * abs(bias):.2g}% too {'large' if bias > 0 else 'small'}"
+        return SharedFault(f"values are {amount} on average, which rounding cannot explain", {"bias": bias})
+    is_plain_precision = pair.precision == pair.dtype and not pair.may_sum_coarsely
+    if is_plain_precision and (fault := _find_wrong_last_rounding(pair, tile, is_computed, noise)):
+        return fault
+    if noise and noise.times_honest_error() > 1:
+        times = noise.times_trusted_error()
+        description = f"the error is {times:.2g} times the trusted result's, which rounding cannot explain"
+        return SharedFault(description, {"noise_ratio": times})
+    return None
+
+
+def _find_bias(pair: ArrayPair, tile: Tile, weights: Array, noise: TileNoise | None) -> float:
+    """Return the bias that rounding cannot explain, or zero. With `weights`, all elements count alike."""
+    expected = tile.expected * weights
+    errors = tile.actual - tile.expected
+    if noise is None:
+        # Every element may be one step off, even if all are off in the same direction.
+        is_within_one_step = pair.dtype.size >= 2 and (tile.distance <= spacing(tile.expected, pair.dtype)).all()
+        return 0.0 if is_within_one_step else unexplained_bias(expected, errors * weights, 0.0, pair.precision)
+    if tile.actual.size < LONG_LINE_LENGTH and noise.is_explained_by_terms():
+        return 0.0
+    # Where the expected value means nothing, a value that passes has taken its place.
+    replacements = errors * (noise.lone_error_ratios() <= 1)
+    corrections = np.where(noise.is_expected_meaningful, noise.precise - tile.expected, replacements)
+    return unexplained_bias(expected, errors * weights, fit_bias(expected, corrections * weights), pair.precision)
+
+
+def _find_wrong_last_rounding(
+    pair: ArrayPair, tile: Tile, is_computed: Array, noise: TileNoise | None
+) -> SharedFault | None:
+    actual, expected = tile.actual[is_computed], tile.expected[is_computed]
+    truth = noise.precise[is_computed] if noise else expected
+    if is_truncated(actual, truth, pair.dtype) and not is_truncated(expected, truth, pair.dtype):
+        bias = fit_bias(truth, actual - truth)
+        return SharedFault("values are truncated, and not rounded to the nearest", {"bias": bias})
+    if narrower := narrower_dtype_of(actual, expected, pair.dtype):
+        return SharedFault(f"values have only the precision of {narrower}", {})
+    return None
