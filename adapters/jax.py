@@ -1,7 +1,7 @@
 """The adapter for JAX's arrays. They are immutable, and have no strides or aliasing that a program could see.
 
 The functions are those of the protocols in `optrace.model.protocols`. A `Tensor` is optrace's description of a JAX
-array, and an `Array` is a NumPy array.
+array, and an `Array` is a NumPy array. A tracer is the object without values that replaces an array under `jax.jit`.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -20,6 +20,7 @@ from optrace.model.protocols import Array, Fingerprint, Function, Tensor
 
 
 def recognises(cls: type) -> bool:
+    """Return whether instances of this class are JAX's arrays or tracers."""
     return issubclass(cls, ArrayImpl | jax.core.Tracer)
 
 
@@ -44,7 +45,7 @@ def describe(array: Any) -> Tensor:
 
 
 def _first_device_name(array: Any) -> str:
-    """Return the name of the first of the devices that the array lies on. A tracer lies on none, and gets "cpu"."""
+    """Return the name of the first of the devices that hold the array. A tracer has no device, and gets "cpu"."""
     if type(array) is not ArrayImpl:
         return "cpu"
     return _device_name(min(array.sharding.device_set, key=lambda device: device.id))
@@ -55,6 +56,7 @@ def is_tracer(array: Any) -> bool:
 
 
 def read(array: Any) -> Array:
+    """Return the array's values on the host. Raises `Unsupported` if they cannot be read."""
     if is_tracer(array):
         raise Unsupported("a JAX tracer has no values")
     if array.is_deleted() or not array.is_fully_addressable:
@@ -78,6 +80,7 @@ def view(storage: Any, description: Tensor, start: int) -> Any:
 
 
 def sync(array: Any) -> None:
+    """Wait until the array has been computed."""
     if type(array) is ArrayImpl and not array.is_deleted():
         array.block_until_ready()
 
@@ -114,7 +117,7 @@ def restore(state: Mapping[str, Any]) -> Iterator[None]:
 
 
 def packer(cls: type) -> Callable[[Any], tuple[str, Any] | None] | None:
-    """Return the function that turns a random key, a dtype or a device into a kind and plain data."""
+    """Return the function that turns a random key, a dtype or a device into a kind's name and plain data."""
     if cls.__name__ == "PRNGKeyArray":
         return lambda key: ("key", [str(jax.random.key_impl(key)), jax.random.key_data(key)])
     if cls is type(jax.numpy.float32):
@@ -125,7 +128,7 @@ def packer(cls: type) -> Callable[[Any], tuple[str, Any] | None] | None:
 
 
 def unpack(kind: str, tree: Any) -> Any:
-    """Return the value that was packed as `kind` and `tree`."""
+    """Rebuild a value from what `packer`'s function returned: the name of its kind, and its data in `tree`."""
     match kind:
         case "key":
             generator_name, key_data = tree
@@ -138,7 +141,7 @@ def unpack(kind: str, tree: Any) -> Any:
 
 
 def vouches_for(value: Any) -> bool:
-    """Return False, because a case may refer to no class or function of JAX's by name."""
+    """Return whether a case may refer to this class or function by name. None of JAX's is allowed."""
     return False
 
 

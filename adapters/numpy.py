@@ -1,7 +1,7 @@
 """The adapter for NumPy's arrays, dtypes and scalars.
 
 The functions are those of the protocols `Adapter` and `PlainValues` in `optrace.model.protocols`. A `Tensor` is
-optrace's description of an array.
+optrace's description of an array, and an `Array` is the NumPy array itself.
 """
 
 import ctypes
@@ -14,7 +14,7 @@ from optrace import Unsupported
 from optrace.adapter_api import DTYPES, Trait, dtype_named, numpy_dtype, view_elements
 from optrace.model.protocols import Array, Fingerprint, Tensor
 
-ALIGNMENT = 16  # malloc aligns to this, so any higher bit of an address is chance
+ALIGNMENT = 16  # malloc aligns to this, so only the address modulo this is the same in every run
 
 # An array's data pointer follows its object header. Reading it there is ten times quicker than `.ctypes.data`.
 _pointer_at = ctypes.c_size_t.from_address
@@ -22,6 +22,7 @@ _DATA_POINTER_OFFSET = object.__basicsize__
 
 
 def recognises(cls: type) -> bool:
+    """Return whether instances of this class are NumPy's arrays."""
     return issubclass(cls, np.ndarray)
 
 
@@ -36,7 +37,7 @@ def describe(array: Array) -> Tensor:
     if reason := _why_unsupported(array):
         dtype = array.dtype.name if array.dtype.name in DTYPES else "uint8"
         return Tensor(dtype, array.shape, framework="numpy", unsupported=reason)
-    # Strides count elements if they can. Those of a field in a packed record can only count bytes.
+    # Strides count elements if they can. Those of a field in an unaligned structured array can only count bytes.
     counts_bytes = any(stride % array.itemsize for stride in array.strides)
     stride_unit = 1 if counts_bytes else array.itemsize
     _, address = locate(array)
@@ -61,6 +62,7 @@ def _why_unsupported(array: Array) -> str | None:
 
 
 def _traits_of(array: Array) -> tuple[Trait, ...]:
+    """Return the names of the array's flags that are set, among those that replay restores."""
     flags: dict[Trait, bool] = {"big_endian": array.dtype.byteorder == ">", "readonly": not array.flags.writeable}
     return tuple(trait for trait, is_set in flags.items() if is_set)
 
@@ -87,7 +89,7 @@ def sync(array: Array) -> None:
 
 
 def packer(cls: type) -> Callable[[Any], tuple[str, Any] | None] | None:
-    """Return the function that turns an instance into a kind and plain data, or None if NumPy has none."""
+    """Return the function that turns an instance into a kind's name and plain data, or None for other classes."""
     if issubclass(cls, np.dtype):
         return _pack_dtype
     if issubclass(cls, np.generic):
@@ -111,7 +113,10 @@ def _pack_scalar_class(cls: type) -> tuple[str, Any] | None:
 
 
 def unpack(kind: str, tree: Any) -> Any:
-    """Return the value that was packed as `kind` and `tree`. Any device of another framework becomes `"cpu"`."""
+    """Rebuild a value from what `packer`'s function returned: the name of its kind, and its data in `tree`.
+
+    Any device of another framework becomes `"cpu"`.
+    """
     match kind:
         case "device":
             return "cpu"

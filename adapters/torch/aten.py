@@ -1,7 +1,8 @@
 """Finding the dispatcher op that a case names, and making the case ready for it.
 
 ATen ops are PyTorch's own, and replay without a module of the user's. A custom op replays only if that module
-registers or exports it. An overload is one signature of an op, such as `aten.add.Tensor`.
+registers or exports it. An overload is one signature of an op, such as `aten.add.Tensor`. A `Record` is the content
+of a case, and a `Tensor` is its description of one tensor.
 """
 
 import re
@@ -25,7 +26,7 @@ _OVERLOAD_NAME = re.compile(r"(\w+)\.(\w+)\.(\w+)", re.ASCII)
 # A case may come from a stranger, so it may not run ops that touch files, print, or change PyTorch's own state.
 _FORBIDDEN_OPS = re.compile(r"from_file|_print|set_|set_data|record_stream|_backward|_cufft_.*|_test_.*|_foobar")
 _READS_OUTSIDE_ITS_INPUT = re.compile(r"as_strided.*|_reshape_alias.*|slice_inverse|resize(_as)?_?")
-_AUTOGRAD_TRAITS = ("requires_grad", "non_leaf", "parameter")
+_AUTOGRAD_TRAITS = ("requires_grad", "non_leaf", "parameter")  # a trait is a flag in a tensor's description
 
 
 def function(op: str) -> Function:
@@ -59,6 +60,7 @@ def prepare(record: Record) -> Record:
 
 
 def promises_new_tensors(op: str) -> bool:
+    """Return whether the op has a schema, and that schema lets no result share memory with an input."""
     overload = _find_overload(op)
     return overload is not None and all(result.alias_info is None for result in overload._schema.returns)
 
@@ -99,5 +101,5 @@ def _is_exported(overload: OpOverload, module: ModuleType) -> bool:
 
 
 def _without_autograd_traits(tensor: Tensor) -> Tensor:
-    """Return the description without autograd's flags. The hook sees an op after autograd has done its part."""
+    """Return the description without autograd's flags. An op is recorded after autograd has handled it."""
     return replace(tensor, traits=tuple(trait for trait in tensor.traits if trait not in _AUTOGRAD_TRAITS))

@@ -1,4 +1,8 @@
-"""The inputs of one recorded ATen call, while it is being decided how to generate their values."""
+"""The inputs of one recorded ATen call, while it is being decided how to generate their values.
+
+ATen ops are PyTorch's own. A `Record` is the content of a case, and a `Tensor` is its description of one tensor. A
+`Node` is an argument as JSON, in which `{"tensor": "x"}` stands for the tensor named x.
+"""
 
 from collections.abc import Callable
 from typing import TypeAlias
@@ -40,13 +44,13 @@ class AtenInputs:
         return self.tensor_at(self.arguments[argument]).shape or (1,)
 
     def draw_integers(self, argument: str, distribution: Uniform | Constant) -> None:
-        """Have the integer tensors in this argument drawn from the distribution."""
+        """Set the distribution from which replay draws the values of this argument's integer tensors."""
         for name, tensor in self._undecided_tensors(self.arguments.get(argument)).items():
             if DTYPES[tensor.dtype].kind in ("int", "uint"):
                 self.tensors[name] = replace(tensor, distribution=distribution)
 
     def draw_floats(self, argument: str, distribution: Uniform | Constant) -> None:
-        """Have the float and complex tensors in this argument drawn from the distribution."""
+        """Set the distribution from which replay draws the values of this argument's float and complex tensors."""
         for name, tensor in self._undecided_tensors(self.arguments.get(argument)).items():
             if DTYPES[tensor.dtype].inexact:
                 self.tensors[name] = replace(tensor, distribution=distribution)
@@ -58,6 +62,7 @@ class AtenInputs:
             self.tensors[name] = with_inline_values(tensor, values.astype(numpy_dtype(tensor.dtype)))
 
     def _undecided_tensors(self, node: Node) -> dict[str, Tensor]:
+        """Return the supported tensors in `node` that have neither values nor a distribution yet, by name."""
         undecided = {}
         for name in tensor_names(node):
             tensor = self.tensors[name]

@@ -1,6 +1,7 @@
-"""The ops that PyTorch brings itself, which replay without a module of the user's.
+"""PyTorch's built-in ops, which replay without a module of the user's.
 
 Recognising such an op takes only its name. So PyTorch is imported only by the functions that need the op itself.
+A `Record` is the content of a case.
 """
 
 from collections.abc import Callable, Mapping
@@ -59,7 +60,10 @@ def custom_ops() -> Mapping[str, object]:
 def nearest_equivalent(
     record: Record, inputs: Callable[[str], Array], actual: list[Array], expected: list[Array]
 ) -> list[Array]:
-    """Return the kernel's results with the signs, order or tied places of the expected ones, where those are free."""
+    """Return the kernel's results, changed towards the expected ones in ways that keep a right answer right.
+
+    An example is flipping the signs of eigenvectors. `inputs` returns the values of an input, given its name.
+    """
     from . import equivalents
 
     return equivalents.nearest(record, inputs, actual, expected) if owns(record.op) else actual

@@ -1,6 +1,8 @@
 """Process groups on `torch.distributed`, for replaying cases that several ranks run together.
 
 The ranks find each other through a store of keys and values: a file if optrace started them, and else torchrun's.
+A `Seat` tells one process its rank, the group's size, and whether all ranks are on this machine (`is_local`). Its
+`meeting` is the path of that file, or the prefix of the group's keys in torchrun's store.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""`--compile` for implementations that are written in PyTorch."""
+"""Running an implementation under `torch.compile`, for the option `--compile`."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from optrace.model.protocols import Function
 def compile(function: Function) -> Function:
     """Return a function that compiles `function` into one whole graph on its first call, or else raises."""
     torch.compiler.reset()  # after eight shapes, PyTorch would silently run the function uncompiled
-    graphs = []
+    graphs = []  # those compiled so far
 
     def backend(graph: Any, inputs: Any) -> Any:
         graphs.append(graph)

@@ -1,7 +1,9 @@
 """Rules for generating inputs that an ATen op accepts: indices in range, divisors that are not zero, and so on.
 
 They apply where a case does not store an input's values. Arguments go by their names in the op's schema, in which
-`self` is the first tensor.
+`self` is the first tensor. A rule changes an `AtenInputs`, which holds the arguments and tensors of one call: `draw_*`
+chooses a distribution for a tensor, and `set_*` gives it exact values. A `Record` is the content of a case. A `Node` is
+an argument as JSON, which may refer to a tensor.
 """
 
 import math
@@ -93,6 +95,7 @@ def _set_distinct_indices_along_dim(inputs: AtenInputs) -> None:
 
 
 def _set_flat_indices(inputs: AtenInputs) -> None:
+    """Set distinct indices into the flattened `self`."""
     element_count = math.prod(inputs.shape("self"))
     inputs.set_values(inputs.arguments["index"], partial(_distinct_indices, element_count))
 
@@ -138,7 +141,10 @@ def _set_integer_indices(inputs: AtenInputs, indices: list[tuple[Node, int]]) ->
 
 
 def _coordinates_of_distinct_places(place_count: int, stride: int, size: int, shape: Shape) -> Array:
-    """Return the coordinates, along the axis with this stride and size, of places that are the same on every call."""
+    """Pick distinct places out of `place_count`, and return their coordinates on the axis with this stride and size.
+
+    Every call picks the same places, so the coordinates for different axes belong together.
+    """
     places = _distinct_indices(place_count, shape)
     return np.asarray(places // max(stride, 1) % max(size, 1))
 

@@ -1,6 +1,7 @@
 """ATen ops that have several right answers, and how to turn a kernel's answer into the one nearest to another.
 
 Each change keeps a right answer right, and a wrong answer wrong. The changed answer is then compared as usual.
+A `Record` is the content of a case. `actual` holds the kernel's results.
 """
 
 from collections.abc import Callable
@@ -12,18 +13,21 @@ from optrace.model.protocols import Array, Record
 
 
 def nearest(record: Record, inputs: Callable[[str], Array], actual: list[Array], expected: list[Array]) -> list[Array]:
-    """Return the results of a built-in op, changed towards the expected ones as far as the op allows."""
-    if not all(array.size for array in actual):  # The call did not ask for its vectors.
+    """Return the results of a built-in op, changed towards the expected ones as far as the op allows.
+
+    `inputs` returns the values of an input tensor, given its name.
+    """
+    if not all(array.size for array in actual):  # The call did not ask for some result, such as eigenvectors.
         return actual
     arguments = record.params | dict(record.named_arguments)
     match record.op.split(".")[1].removeprefix("_"), actual:
         case "linalg_eigh" | "linalg_eig", [values, vectors]:
-            return [values, vectors * _turns(vectors, expected[1])]
+            return [values, vectors * _nearest_phases(vectors, expected[1])]
         case "linalg_svd", [left, values, right]:
-            left, right = _turn_factors(left, right, expected[0], expected[2])
+            left, right = _align_factors(left, right, expected[0], expected[2])
             return [left, values, right]
         case "linalg_qr", [q, r]:
-            return list(_turn_factors(q, r, expected[0], expected[1]))
+            return list(_align_factors(q, r, expected[0], expected[1]))
         case "topk", [_, _] if arguments.get("sorted") is False:
             return _in_order_of(expected[0], actual, arguments.get("dim", -1))
         case "max_pool2d_with_indices" | "max_pool3d_with_indices" as name, [values, indices]:
@@ -33,20 +37,23 @@ def nearest(record: Record, inputs: Callable[[str], Array], actual: list[Array],
     return actual
 
 
-def _turns(vectors: Array, expected: Array) -> Array:
+def _nearest_phases(vectors: Array, expected: Array) -> Array:
     """Return, for each column, the sign or the complex phase that brings it nearest to the expected column."""
     overlaps = (vectors.conj() * expected).sum(axis=-2, keepdims=True)
     overlaps[overlaps == 0] = 1
     return np.asarray(overlaps / np.abs(overlaps), vectors.dtype)
 
 
-def _turn_factors(left: Array, right: Array, expected_left: Array, expected_right: Array) -> tuple[Array, Array]:
-    """Turn the columns of `left`, and the rows of `right` the other way, so that their product does not change."""
-    column_turns = _turns(left, expected_left)
-    row_turns = _turns(right.swapaxes(-1, -2), expected_right.swapaxes(-1, -2))
-    paired = min(left.shape[-1], right.shape[-2])  # Any further columns or rows are free.
-    row_turns[..., :paired] = column_turns[..., :paired].conj()
-    return left * column_turns, right * row_turns.swapaxes(-1, -2)
+def _align_factors(left: Array, right: Array, expected_left: Array, expected_right: Array) -> tuple[Array, Array]:
+    """Return two factors with signs or complex phases nearest to the expected ones, and with the same product.
+
+    Each column of `left` is multiplied by a phase, and the matching row of `right` by its conjugate.
+    """
+    column_phases = _nearest_phases(left, expected_left)
+    row_phases = _nearest_phases(right.swapaxes(-1, -2), expected_right.swapaxes(-1, -2))
+    paired = min(left.shape[-1], right.shape[-2])  # Any further columns or rows do not affect the product.
+    row_phases[..., :paired] = column_phases[..., :paired].conj()
+    return left * column_phases, right * row_phases.swapaxes(-1, -2)
 
 
 def _in_order_of(expected_values: Array, actual: list[Array], axis: int) -> list[Array]:
@@ -58,7 +65,10 @@ def _in_order_of(expected_values: Array, actual: list[Array], axis: int) -> list
 
 
 def _is_tied_in_window(indices: Array, expected: Array, pooled: Array, arguments: dict[str, Any], dims: int) -> Array:
-    """Return, for each output of a max pool, whether the kernel's index names an equal value in the same window."""
+    """Return, for each output of a max pool, whether the kernel's index is as right as the expected one.
+
+    It is if it points at an equal value, within that output's pooling window. `pooled` is the op's input.
+    """
     plane = pooled.shape[-dims:]
     planes = pooled.reshape(*pooled.shape[:-dims], -1)
     in_range = indices.clip(0, planes.shape[-1] - 1)

@@ -1,6 +1,6 @@
 """Reading what torchrun tells the processes that it starts.
 
-This module loads as soon as capture is on, so it imports neither PyTorch nor NumPy.
+This module loads as soon as recording is turned on, so it imports neither PyTorch nor NumPy.
 """
 
 import os

@@ -1,6 +1,7 @@
 """Recording PyTorch's values that are not tensors: dtypes, devices, sizes, layouts and modules.
 
-Such a value is packed as a kind, such as `"dtype"`, and a tree of data that optrace can record.
+Such a value is packed as a kind, such as `"dtype"`, and a tree: data that optrace can record, such as strings, lists,
+dicts and tensors.
 """
 
 from collections.abc import Callable
@@ -83,7 +84,7 @@ def _unpack_module(attributes: dict[str, Any]) -> torch.nn.Module:
 
 
 def vouches_for(value: Any) -> bool:
-    """Return whether a case may refer to the value by name.
+    """Return whether the value is harmless, so that a case may refer to it by name.
 
     It may refer to the layers of `torch.nn`, and to the public functions of `torch.nn.functional`, which modules often
     keep as attributes.

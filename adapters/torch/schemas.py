@@ -1,6 +1,9 @@
 """Describing a dispatcher op to optrace, from its schema and from the few facts that schemas leave out.
 
 An overload is one signature of an op, such as `aten.add.Tensor`. ATen is the namespace of PyTorch's own ops.
+
+The description is an `Op`. Its hints give arguments and results a role: the op reads an "in", writes an "out", and does
+both to an "inout". The values of a "scratch" mean nothing, and a "context", such as a process group, is not recorded.
 """
 
 import re
@@ -68,7 +71,7 @@ def name_of(overload: OpOverload) -> str:
 
 
 def op_of(overload: OpOverload, random: bool) -> Op:
-    """Return the `Op` under which calls of the overload are recorded. `random` says whether their results are."""
+    """Return the `Op` under which calls of the overload are recorded. `random` marks their results as random."""
     arguments = overload._schema.arguments
     is_aten = overload.namespace == "aten"
     return Op(
@@ -79,9 +82,10 @@ def op_of(overload: OpOverload, random: bool) -> Op:
         hints=_argument_hints(overload) | _result_hints(overload),
         random=random,
         uninitialised=_has_uninitialised_outputs(overload),
-        real_integers=True,
+        real_integers=True,  # integer tensors are often indices, so random values will not do
         # The schemas of normalisations leave out that they update their running statistics.
         declares_writes=is_aten and "norm" not in name_of(overload),
+        # Such an op is recorded only if the user names it.
         on_request=overload.namespace in _BOOKKEEPING_NAMESPACES or (is_aten and _computes_nothing(overload)),
         framework="torch",
     )

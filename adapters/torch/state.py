@@ -1,4 +1,7 @@
-"""Recording and restoring PyTorch's settings that change results: gradients, autocast, TF32 and the default dtype."""
+"""Recording and restoring PyTorch's settings that change results: gradients, autocast, TF32 and the default dtype.
+
+A `Record` is the content of a case. Its `state` holds the settings under which the call was recorded.
+"""
 
 import re
 from collections.abc import Hashable, Iterator, Mapping
@@ -94,7 +97,7 @@ def _kinds_of_work(record: Record) -> list[str]:
 
 
 def _has_cpu_support(precision: str) -> bool:
-    """oneDNN lowers the precision only on processors that have instructions for it."""
+    """Return whether this processor has instructions for the precision. If not, oneDNN (mkldnn) stays in float32."""
     if precision == "bf16":
         return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
     return bool(torch.cpu._is_amx_fp16_supported())
@@ -109,6 +112,7 @@ def restore(state: Mapping[str, Any]) -> AbstractContextManager[None]:
 
 @contextmanager
 def _applied(state: Mapping[str, Any]) -> Iterator[None]:
+    """Apply the recorded settings within the `with` block, and put the caller's back afterwards."""
     with ExitStack() as undo:
         if torch.is_inference_mode_enabled():
             undo.enter_context(torch.inference_mode(False))
@@ -152,6 +156,7 @@ def _apply_precisions(recorded: Mapping[str, str], undo: ExitStack) -> None:
 
 
 def _apply_matmul_precisions(cuda_precision: str, mkldnn_precision: str, undo: ExitStack) -> None:
+    """Set the precisions of matrix products and PyTorch's older switch for them. `undo` will restore both."""
     for backend in ("cuda", "mkldnn"):
         undo.callback(_set_precision, backend, "matmul", _get_precision(backend, "matmul"))
     callers_switch = "highest"
@@ -168,6 +173,7 @@ def _apply_matmul_precisions(cuda_precision: str, mkldnn_precision: str, undo: E
 
 
 def _apply_cudnn_precision(conv_precision: str, undo: ExitStack) -> None:
+    """Set the precision of CUDA's convolutions and PyTorch's older `allow_tf32` switch. `undo` will restore both."""
     for op_kind in ("conv", "rnn"):  # The older switch sets both.
         undo.callback(_set_precision, "cuda", op_kind, _get_precision("cuda", op_kind))
     callers_switch = True

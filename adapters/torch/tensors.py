@@ -23,7 +23,7 @@ from .state import restore as restore
 from .state import snapshot as snapshot
 from .state import state as state
 
-ALIGNMENT = 64  # the CPU allocator aligns to this, so any higher bit of an address is chance
+ALIGNMENT = 64  # the CPU allocator aligns to this, so only the address modulo this is the same in every run
 _MAX_COPIED_BYTES = 16 << 20  # larger host blocks are used in place, because a copy would touch all their pages
 
 _SUPPORTED_CLASSES = (torch.Tensor, torch.nn.Parameter)
@@ -40,6 +40,7 @@ _HOST_MEMORY = memoryview((ctypes.c_ubyte * (2**62)).from_address(1))
 
 
 def recognises(cls: type) -> bool:
+    """Return whether instances of this class are PyTorch's tensors."""
     return issubclass(cls, torch.Tensor)
 
 
@@ -113,6 +114,7 @@ def _describe_unsupported(tensor: torch.Tensor, reason: str) -> Tensor:
 
 
 def _traits_of(tensor: torch.Tensor) -> tuple[Trait, ...]:
+    """Return the names of the tensor's flags that are set, among those that replay restores."""
     flags: dict[Trait, bool] = {
         "conj": tensor.is_complex() and tensor.is_conj(),
         "neg": tensor.is_neg(),
@@ -186,7 +188,7 @@ def _download(tensor: torch.Tensor) -> Array:
 
 
 def _is_capturing_graph(tensor: torch.Tensor) -> bool:
-    """Return whether a CUDA graph, or its like on another device, is being captured on the current stream."""
+    """Return whether a CUDA graph, or another device's equivalent, is being captured on the current stream."""
     backend = getattr(torch, tensor.device.type, None)
     is_capturing = getattr(backend, "is_current_stream_capturing", None)
     return is_capturing is not None and bool(is_capturing())
@@ -246,7 +248,10 @@ class _MakeNonLeaf(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, needs_grad: torch.Tensor) -> torch.Tensor:
-        """`needs_grad` is there because autograd records an op only if one of its inputs requires a gradient."""
+        """Mark the tensor as changed in place, and return it.
+
+        `needs_grad` is there because autograd records an op only if one of its inputs requires a gradient.
+        """
         ctx.mark_dirty(tensor)
         return tensor
 

@@ -1,4 +1,7 @@
-"""`--hook triton`, which records every launch of every Triton kernel, compiled or interpreted."""
+"""`--hook triton`, which records every launch of every Triton kernel, compiled or interpreted.
+
+A `Recorder` is the object of optrace that runs a call and records it. An `Op` describes the operator that is called.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,7 +23,8 @@ _recorders: list[Recorder] = []  # those that are attached; the last one gets th
 def attach(recorder: Recorder, everywhere: bool) -> Iterator[None]:
     """Hand the launches of all threads to the recorder.
 
-    `everywhere` makes no difference, because a backward pass launches its kernels from autograd's threads.
+    `everywhere`, which asks for other threads too, is ignored. They are always included, because a backward pass
+    launches its kernels from autograd's threads.
     """
     _patch_triton()
     _recorders.append(recorder)
@@ -39,6 +43,8 @@ def _patch_triton() -> None:
 
 
 def _with_recording(run: Function) -> Function:
+    """Return a replacement for a kernel class's `run` method, which records each launch."""
+
     @wraps(run)
     def recording_run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not _recorders or hasattr(kernel, "__optrace_op__"):  # a decorated kernel records itself
@@ -51,5 +57,5 @@ def _with_recording(run: Function) -> Function:
 @cache
 def _op_of_kernel(function: Function) -> Op:
     op = op_of_function(function)
-    op.real_integers = True  # they are usually indices or offsets, which cannot be made up
+    op.real_integers = True  # its integer tensors are usually indices or offsets, so random values will not do
     return op

@@ -1,7 +1,8 @@
 """Recording and replaying the launches of Triton kernels.
 
 A launch is recorded as a call that returns nothing. Its grid and its options, such as `num_warps`, are no arguments of
-the kernel, so the case keeps them as params.
+the kernel, so the case keeps them apart, in its `params`. A `Recorder` is the object of optrace that runs a call and
+records it.
 """
 
 import sys
@@ -22,6 +23,7 @@ register_type(tl.constexpr, lambda constant: constant.value, tl.constexpr, "trit
 
 
 def recognises(kernel: Any) -> bool:
+    """Return whether the object is a Triton kernel."""
     return isinstance(kernel, KernelInterface)
 
 
@@ -42,7 +44,10 @@ def _innermost_kernel(kernel: Any) -> Any:
 
 
 def record(kernel: Any, op: Op, recorder: Recorder) -> Any:
-    """Patch the kernel so that its launches are recorded, and return it. Other kernels could not call a wrapper."""
+    """Patch the kernel so that its launches are recorded, and return it.
+
+    It is patched in place, because other Triton kernels could not call a wrapper around it.
+    """
     innermost = _innermost_kernel(kernel)
     hide_autotuning()
 
@@ -93,7 +98,7 @@ def _first_frame_outside_triton(frame: FrameType) -> FrameType:
 
 @cache
 def hide_autotuning() -> None:
-    """Patch Triton's autotuner, once, so that its trial launches are not recorded as calls of the program."""
+    """Patch Triton's autotuner, once, so that the launches with which it times a kernel are not recorded."""
     bench = Autotuner._bench
 
     @wraps(bench)

@@ -1,7 +1,7 @@
 """The dispatch mode that passes PyTorch's ops to the recorder.
 
 A dispatch mode is an object on a stack of each thread, to which the dispatcher hands each op. An overload is one
-signature of an op, such as `aten.add.Tensor`.
+signature of an op, such as `aten.add.Tensor`. A `Recorder` is the object of optrace that runs a call and records it.
 """
 
 import sys
@@ -34,7 +34,7 @@ _is_grad_enabled = torch.is_grad_enabled  # looked up once, because it is called
 
 
 class _OverloadInfo:
-    """What the hook needs to know about one overload, worked out on its first call."""
+    """What the mode needs to know about one overload, worked out on its first call."""
 
     def __init__(self, overload: OpOverload) -> None:
         self.overload = overload  # kept alive, because its id is the key in `_info_by_overload_id`
@@ -97,8 +97,9 @@ class _RecordingMode(TorchDispatchMode):
         if info.is_custom:
             _resume_autocast()
         op = info.op_for_call(args, kwargs) if info.randomness_switches else info.op
-        # Half of a model's calls are views, which are recorded only on request. They skip `origin`, the slow search for
-        # the calling line and layer, unless gradients are on: then it must note those for the backward pass.
+        # Half of a model's calls are views, which are recorded only if the user names them (`on_request`). They skip
+        # `origin`, the slow search for the calling line and layer, unless gradients are on: then it must note those for
+        # the backward pass.
         is_unwanted = not self.recorders or (op.on_request and not (_is_grad_enabled() or self.recorders[-1].wants(op)))
         if is_unwanted or _is_on_meta(args, kwargs):
             return func._op(*args, **kwargs)

@@ -4,6 +4,7 @@ Both are read off the Python stack. Hooks on the modules would be simpler, but P
 would notice them. `origin` runs for every recorded op, so its usual path calls few helpers.
 
 A node is the step of the backward pass that autograd makes for one forward op. Nodes are numbered as they are made.
+The path of an op in the backward pass ends with `BACKWARD_MARK`, which is the text "(backward)".
 """
 
 import os
@@ -28,7 +29,7 @@ _count_nodes = torch._C._autograd._get_sequence_nr
 
 
 class _SavedFrame(NamedTuple):
-    """What the recorder reads of a frame. The frame itself would move on to other lines, and keep tensors alive."""
+    """A copy of a frame's code and line. The frame itself would move on to other lines, and keep tensors alive."""
 
     f_code: CodeType
     f_lineno: int
@@ -80,9 +81,10 @@ def _note_latest_node(caller: FrameType, path: str) -> None:
 
 
 def _origin_in_backward(node: Any, frame: FrameType | None, caller: FrameType | None) -> tuple[FrameType | None, str]:
-    """Return the caller and the marked path of the forward op that made the node. `frame` is the innermost one.
+    """Return the caller of the forward op that made the node, and that op's path with `BACKWARD_MARK` added.
 
-    The user's own code in the backward pass, such as a custom `backward` or a hook, stays the caller.
+    `frame` is the innermost frame. The user's own code in the backward pass, such as a custom `backward` or a hook,
+    stays the caller.
     """
     wanted_number = node._sequence_nr()
     if type(node).__name__ == "CopySlices":  # An in-place op on a view makes this node right after its own.

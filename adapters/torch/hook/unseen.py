@@ -1,4 +1,7 @@
-"""Naming the compiled code that runs while the hook is on. Its kernels do not pass through PyTorch's dispatcher."""
+"""Telling the user about compiled kernels that `--hook torch` cannot record, since they bypass PyTorch's dispatcher.
+
+`note_unseen` counts one such call, for the summary that optrace prints when recording ends.
+"""
 
 from collections.abc import Callable
 from functools import partial, wraps
