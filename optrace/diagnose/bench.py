@@ -1,4 +1,9 @@
-"""Timing kernels on cases, and weighting the times by how often each case was called."""
+"""Timing kernels on cases, and weighting the times by how often each case was called.
+
+A `Plan` holds the user's options for replay. A `Trial` holds one case with its kernel and its reference, and its
+`monitor` tells the parent process what the worker is doing, so that a crash can be blamed on the right code. An
+`Invocation` holds the arguments that were built for one call.
+"""
 
 import statistics
 from collections import defaultdict
@@ -62,6 +67,7 @@ def time_cases(
     """Judge each case in a worker, and time it there for about `seconds`. `call_counts` is by case id."""
     to_run, to_review = tee(cases)
     with Pool(plan, reports_idle_deaths=True) as pool:
+        # After a crash or an exception, this runs the case again in a new process, since an earlier case may be why.
         second_opinions = SecondOpinions(plan, pool)
         for result in pool.run_all(partial(_judge_and_time, seconds), to_run, case_count):
             case = next(to_review)
@@ -74,7 +80,7 @@ def time_cases(
 
 
 def _judge_and_time(seconds: float, executor: Executor, case: Case) -> TimedCase:
-    """The case is judged first, because the speed of a wrong kernel is of no use."""
+    """Judge the case, and then time it, unless the kernel raised, was skipped or overran a buffer."""
     verdict = executor.judge(case)
     if verdict.status in ("error", "skipped") or verdict.cause == "overrun":
         return TimedCase(verdict)
@@ -89,7 +95,7 @@ def _judge_and_time(seconds: float, executor: Executor, case: Case) -> TimedCase
 
 
 def _time_reference(trial: Trial, seconds: float) -> Timing | None:
-    """Only a reference of the user's is timed."""
+    """Time the user's reference. Return None if there is no reference, or if it is a framework's built-in op."""
     implementation = trial.reference.implementation if trial.reference else None
     if implementation is None or implementation.is_builtin:
         return None
@@ -100,6 +106,8 @@ def _time_reference(trial: Trial, seconds: float) -> Timing | None:
 
 
 def _time(trial: Trial, implementation: Implementation, stage: Stage, seconds: float, compiles: bool) -> Timing:
+    """Call the kernel or the reference over and over for about `seconds`, and return the time of one call."""
+
     def build_arguments() -> Invocation:
         trial.monitor.enter(Stage.PREPARING)
         return Invocation(trial.case, implementation, trial.plan.device, trial.monitor)
@@ -129,14 +137,19 @@ def _needs_more_calls(timed_calls: int, deadline: float) -> bool:
 
 def _call_alters_arguments(invocation: Invocation, function: Function) -> bool:
     """Make one call, and return whether a second call would find other arguments than the first did."""
-    structure_before = ArgumentWalk().keys([invocation.args, invocation.kwargs])
+    structure_before = _summarise_arguments(invocation)
     changed = invocation.observe(function).changed
     for name, tensor in invocation.tensors.items():
         was_overwritten = tensor.role == "scratch" or (name in changed and tensor.role != "out")
         was_freed = observe_tensor(invocation.live[name]).why_missing is not None  # as when JAX donates a buffer
         if was_overwritten or was_freed:
             return True
-    return ArgumentWalk().keys([invocation.args, invocation.kwargs]) != structure_before
+    return _summarise_arguments(invocation) != structure_before
+
+
+def _summarise_arguments(invocation: Invocation) -> object:
+    """Return a summary of the arguments that can be compared. It has everything but the values of tensors."""
+    return ArgumentWalk().keys([invocation.args, invocation.kwargs])
 
 
 def _time_one_call(invocation: Invocation, function: Function) -> float:
@@ -153,8 +166,9 @@ def _time_one_call(invocation: Invocation, function: Function) -> float:
 
 
 def _wait_for_devices(values: Iterable[Any]) -> None:
+    """Wait until the devices of all tensors in these nested values have finished their work."""
     walk = ArgumentWalk()
-    walk.keys(values)
+    walk.keys(values)  # This collects the tensors in `walk.tensors`.
     for tensor in walk.tensors:
         if adapter := adapters.adapter_of(type(tensor)):
             adapter.sync(tensor)

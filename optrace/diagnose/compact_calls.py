@@ -72,7 +72,7 @@ class CallSelection:
         self._is_op_selected = cache(Mask(ops).__contains__)
 
     def read(self) -> Iterator[CompactCall]:
-        """Yield the selected calls, in the order of `read_all`."""
+        """Yield the selected calls, in the order in which they ended."""
         for call in self.read_all():
             op = call.context.op
             self.called_ops.add(op)
@@ -86,12 +86,16 @@ class CallSelection:
         return map(itemgetter(1), heapq.merge(*map(_read_with_end_times, self.logs), key=itemgetter(0)))
 
     def _is_under_path(self, call: CompactCall) -> bool:
+        """Return whether the call's case lies under the path that the user gave."""
         if call.case_path is None:  # The call's case was not written, but it would have been in its op's folder.
             return os.path.basename(os.path.dirname(self._path_prefix)) == safe_name(call.context.op)
         return call.case_path.startswith(self._path_prefix)
 
     def find_gaps(self) -> list[Gap]:
-        """Return the gaps in the run's logs, and one for each rank that has no log. Call this after `read`."""
+        """Return the gaps: calls that the logs lack or have without a case, and ranks that have no log.
+
+        Call this after `read`.
+        """
         gaps = find_gaps(self.logs)
         # A program often records only on rank 0, and the user may choose one log. Neither leaves a gap.
         if not self._is_one_log and any(log.header.rank for log in self.logs):
@@ -114,7 +118,7 @@ class CallSelection:
 
 
 def _read_with_end_times(log: CallLog) -> Iterator[tuple[float, CompactCall]]:
-    """Yield each call after the time at which it ended, which is infinite if it never did."""
+    """Yield `(end time, call)` for each call. The time is infinite if the call never ended."""
     process = log.process
     # The caches make calls share their contexts and paths, which would otherwise take most of the memory.
     shared_path = cache(process.case_path)

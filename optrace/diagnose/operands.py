@@ -63,7 +63,7 @@ class Operand:
 class CallOperands(NamedTuple):
     """All the operands of one call, by their paths."""
 
-    record: Record
+    record: Record  # the content of the call's case file
     inputs: dict[str, Operand]  # without the buffers that the call only writes
     outputs: dict[str, Operand]  # the result, the inputs that the call changed, and tensors that it put in arguments
 
@@ -83,7 +83,10 @@ def read_operands(case_path: str | None) -> CallOperands | None:
 
 
 def _output_trees(record: Record) -> dict[str, Node]:
-    """Return everything that the call produced, by name, in the form of argument trees."""
+    """Return everything that the call produced, by name, as nested JSON.
+
+    In that JSON, `{"tensor": "x"}` stands for the tensor named x.
+    """
     outcome = record.outcome or Outcome()
     if record.uninitialised:  # An allocation has no values, and a collective returns before it has filled its buffers.
         return {}
@@ -100,7 +103,7 @@ def _collect_operands(case: Case, trees: dict[str, Node], tensors: dict[str, Ten
     operands = {}
     for name, tree in trees.items():
         if _is_dtype_or_device(tree):
-            continue  # A port changes these on purpose, and their effect shows in the values.
+            continue  # Two runs may differ in these on purpose, and their effect shows in the values.
         for path, leaf in leaves(tree, name):
             if isinstance(leaf, dict) and "tensor" in leaf:
                 tensor = tensors.get(leaf["tensor"])
@@ -117,6 +120,7 @@ def _is_dtype_or_device(node: Node) -> bool:
 
 
 def _content_id(case: Case, tensor: Tensor) -> str | None:
+    """Return a text that identifies the tensor's stored bytes, or None if its values were not kept."""
     if not tensor.has_values:
         is_empty = 0 in tensor.shape
         return "" if is_empty else None

@@ -18,7 +18,10 @@ from optrace.store.log.case_usage import CaseUsage
 
 
 def write_report(file: Path, cases: Iterable[Case], usage: CaseUsage, verdicts: list[Verdict] | None = None) -> None:
-    """Write the page. If `verdicts` are given, it shows only the cases that have one."""
+    """Write the page. If `verdicts` are given, it shows only the cases that have one.
+
+    `usage` says how often, and from where, the recorded program called each case.
+    """
     data = _encode_for_script(build_page_data(cases, usage, verdicts))
     page = jinja2.Template(_read_asset("page.jinja"), autoescape=True).render(
         style=_read_asset("page.css"),

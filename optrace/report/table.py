@@ -2,6 +2,9 @@
 
 Many cases have the same texts, such as their op and their shapes. So each distinct text is written once, in a list,
 and a row has the indices of its texts in that list.
+
+An error map says where in an output the errors lie, as a coarse grid and a histogram. The page draws it as a heat map.
+`usage` says how often, and from where, the recorded program called each case.
 """
 
 from bisect import bisect_left
@@ -38,8 +41,8 @@ class _CaseTexts(NamedTuple):
     call: str
     inputs: str
     outputs: str
-    site: str
-    module: str
+    site: str  # the file and line of the first call
+    module: str  # the path of the `nn.Module` that made that call
     path: str  # with a null character in place of the id, so that the cases of an op share one text
 
 

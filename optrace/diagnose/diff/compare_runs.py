@@ -1,6 +1,7 @@
 """Comparing two whole runs, and telling the calls at which a difference begins from those that inherit it.
 
-A call at which a difference begins is an "origin". After the first origin, the runs have "parted".
+Run A is trusted, and run B is examined. A call's partner is the same call in the other run, and a finding is the result
+of comparing the two. A call at which a difference begins is an "origin". After the first one, the runs have "parted".
 """
 
 import re
@@ -46,7 +47,11 @@ def compare_runs(a: list[CompactCall], b: list[CompactCall], criteria: Criteria)
 
 
 def _with_any_stride_change(cause: ComparedCall, agreeing: deque[ComparedCall]) -> Iterator[ComparedCall]:
-    """Yield the cause of a difference. If it only misread other strides, yield first the call that made those."""
+    """Yield a call whose inputs agree and whose outputs differ, and check whether strides are the reason.
+
+    If the call only misread an input that has other strides in run B, first yield the call that made that input, as the
+    real cause. `agreeing` has the latest calls that showed no difference.
+    """
     change = find_stride_change(cause.call, (earlier.call for earlier in reversed(agreeing)))
     if change is None:
         yield cause
@@ -96,7 +101,7 @@ class _OriginTracker:
         other_parted_ranks = self._parted_ranks - {call.context.rank}
         if other_parted_ranks and _is_collective(call.context.op):
             return finding._replace(kind="inherited", reason=f"from another rank; {finding.reason}")
-        # Other inputs that give equal outputs leave nothing for later calls to inherit.
+        # If the inputs differ but the outputs are equal, there is nothing for later calls to inherit.
         if finding.kind != "inputs" or finding.output_error:
             self._parted_ranks.add(call.context.rank)
         return finding

@@ -6,7 +6,7 @@ from optrace.diagnose.compact_calls import CompactCall
 
 FindingKind: TypeAlias = Literal[
     "same",  # Its inputs and outputs are equal.
-    "close",  # They differ, but meet the criteria.
+    "close",  # They differ, but meet the criteria, which are the limits on the error.
     "unknown",  # Its values were not kept, or its case cannot be read.
     "cause",  # Its inputs agree, and its outputs do not.
     "inputs",  # Its inputs differ, and no compared call made them differ.

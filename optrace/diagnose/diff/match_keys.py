@@ -1,4 +1,8 @@
-"""Keys by which a call can be recognised in another run: calls with equal keys may be the same call."""
+"""Keys by which a call can be recognised in another run: calls with equal keys may be the same call.
+
+An operand is one tensor or plain value among a call's arguments or results. The trend of a tensor says, for a few
+sampled elements, whether each is larger than the one before. A call's module is the `nn.Module` that made it.
+"""
 
 import os
 from collections.abc import Hashable

@@ -38,7 +38,7 @@ def _outputs_to_compare(call: CallOperands, other_call: CallOperands) -> dict[st
 
 
 def _pair_operands(a: dict[str, Operand], b: dict[str, Operand]) -> list[OperandPair]:
-    """Pair operands by name, and the rest by position, since a port may give its parameters other names."""
+    """Pair operands by name, and the rest by position, since the runs may name their parameters differently."""
     pairs = [OperandPair(name, a[name], b[name]) for name in a if name in b]
     only_in_a = [name for name in a if name not in b]
     only_in_b = [name for name in b if name not in a]

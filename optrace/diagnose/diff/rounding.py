@@ -1,4 +1,8 @@
-"""Telling differences between two runs that rounding explains from those that it does not."""
+"""Telling differences between two runs that rounding explains from those that it does not.
+
+An operand is one tensor or plain value among a call's arguments or results. An `OperandPair` has the same operand from
+both runs, and a `Difference` says how far apart the two are.
+"""
 
 import math
 from collections.abc import Iterable
@@ -8,7 +12,7 @@ from optrace.diagnose.diff.operand_pairs import OperandPair
 from optrace.runtime.bounded_cache import BoundedCache
 
 _SHARE_OF_DIGITS_KEPT = 2 / 3  # A correct op's outputs agree on this share of the digits on which its inputs agree.
-_MAX_GAIN = 8  # A correct op may also make any error this many times larger.
+_MAX_ERROR_FACTOR = 8  # A correct op may also make any error this many times larger.
 
 
 class RoundingHistory:
@@ -54,7 +58,7 @@ class RoundingHistory:
             return True
         if have_runs_parted:
             return False
-        return difference.agreement == "close" or difference.relative_error <= min(_grow(self._largest_error), 1)
+        return difference.agreement == "close" or difference.relative_error <= min(_amplified(self._largest_error), 1)
 
 
 def could_inputs_explain(inputs: Iterable[Difference], output: Difference) -> bool:
@@ -67,15 +71,15 @@ def could_inputs_explain(inputs: Iterable[Difference], output: Difference) -> bo
 
 def _largest_output_error(source: Difference, output: Difference) -> float:
     """Return the largest error that a correct op could put in `output`, given the error in its input `source`."""
-    if_scaled = _grow(source.relative_error) * output.magnitude
+    if_scaled = _amplified(source.relative_error) * output.magnitude
     # The terms of a sum may cancel, so that the sum is small while their errors still add up.
     terms_per_sum = max(source.elements / output.elements, 1)
     if_summed = source.error * math.sqrt(terms_per_sum)
     # An exponential turns an absolute error into a relative one.
     if_exponentiated = source.error * output.magnitude
-    return max(if_scaled, _MAX_GAIN / 2 * if_summed, _MAX_GAIN / 2 * if_exponentiated)
+    return max(if_scaled, _MAX_ERROR_FACTOR / 2 * if_summed, _MAX_ERROR_FACTOR / 2 * if_exponentiated)
 
 
-def _grow(relative_error: float) -> float:
+def _amplified(relative_error: float) -> float:
     """Return the largest relative error that a correct op may make out of this one."""
-    return max(math.pow(relative_error, _SHARE_OF_DIGITS_KEPT), _MAX_GAIN * relative_error)
+    return max(math.pow(relative_error, _SHARE_OF_DIGITS_KEPT), _MAX_ERROR_FACTOR * relative_error)

@@ -1,7 +1,7 @@
 """Ways to match the items of two sequences of keys.
 
-A match is a pair `(i, j)` of positions at which sequence `a` and sequence `b` have equal keys. Each function gives its
-matches in the order of `a`, and uses no position twice.
+A key is any hashable value. A match is a pair `(i, j)` of positions at which sequence `a` and sequence `b` have equal
+keys. Each function gives its matches in the order of `a`, and uses no position twice.
 """
 
 from bisect import bisect_left

@@ -1,4 +1,8 @@
-"""Finding the call that made a tensor with the right values but other strides, which a later call then misread."""
+"""Finding the call that made a tensor with the right values but other strides, which a later call then misread.
+
+Run A is trusted, and run B is examined. A call's partner is the same call in the other run. An operand is one tensor or
+plain value among a call's arguments or results.
+"""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -14,7 +18,9 @@ class StrideChange(NamedTuple):
 
     producer: CompactCall
     description: str
-    is_sole_suspect: bool  # The call that misread the output is the same function, on the same device, in both runs.
+    # True if only the strides can be to blame, because the call that misread the output is the same function, on the
+    # same device, in both runs.
+    is_sole_suspect: bool
 
 
 def find_stride_change(consumer: CompactCall, earlier_calls: Iterable[CompactCall]) -> StrideChange | None:
@@ -22,18 +28,19 @@ def find_stride_change(consumer: CompactCall, earlier_calls: Iterable[CompactCal
     operands = _operands_of_both(consumer)
     if operands is None:
         return None
-    restrided = {pair.content_hash: pair for pair in _with_other_strides(pair_inputs(*operands))}
-    if not restrided:
+    inputs_with_other_strides = {pair.content_hash: pair for pair in _with_other_strides(pair_inputs(*operands))}
+    if not inputs_with_other_strides:
         return None
     for call in earlier_calls:
         earlier_operands = _operands_of_both(call)
         for pair in _with_other_strides(pair_outputs(*earlier_operands) if earlier_operands else []):
-            if pair.content_hash in restrided:
+            if pair.content_hash in inputs_with_other_strides:
                 return StrideChange(call, f"{pair.name}: {pair.a} in A, {pair.b} in B", _is_same_function(*operands))
     return None
 
 
 def _operands_of_both(call: CompactCall) -> tuple[CallOperands, CallOperands] | None:
+    """Return the operands in run A and in run B, given a call of run B. Return None if either is missing."""
     if call.partner is None:
         return None
     try:

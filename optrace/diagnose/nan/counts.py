@@ -37,34 +37,34 @@ class NonFiniteCounts(NamedTuple):
 
 
 def count_non_finite(array: Array) -> NonFiniteCounts:
-    """Return the counts for a float or complex array. It is read a tile at a time, so that little memory is needed."""
+    """Return the counts for a float or complex array. It is read in pieces, so that little memory is needed."""
     array = np.atleast_1d(array)
     nan = plus_inf = minus_inf = 0
     lowest = 0.0  # among the finite values
     lowest_count = 0
     with np.errstate(all="ignore"):
-        for window in windows(array.shape):
-            tile = _as_real_floats(array[window])
-            if tile.min() > -MASK_MAGNITUDE and tile.max() < math.inf:  # A NaN fails both tests.
+        for slices in windows(array.shape):
+            piece = _as_real_floats(array[slices])
+            if piece.min() > -MASK_MAGNITUDE and piece.max() < math.inf:  # A NaN fails both tests.
                 continue
-            nan += int(np.count_nonzero(np.isnan(tile)))
-            plus_inf += int(np.count_nonzero(np.isposinf(tile)))
-            minus_inf += int(np.count_nonzero(np.isneginf(tile)))
-            lowest = float(tile.min(where=np.isfinite(tile), initial=lowest))
-            lowest_count += int(np.count_nonzero(tile == lowest))
+            nan += int(np.count_nonzero(np.isnan(piece)))
+            plus_inf += int(np.count_nonzero(np.isposinf(piece)))
+            minus_inf += int(np.count_nonzero(np.isneginf(piece)))
+            lowest = float(piece.min(where=np.isfinite(piece), initial=lowest))
+            lowest_count += int(np.count_nonzero(piece == lowest))
     mask_value = lowest if _is_mask_value(lowest, lowest_count, array.size) else 0.0
     has_masked_row = minus_inf >= array.shape[-1] and bool((array == -math.inf).all(-1).any())
     is_additive_mask = 0 < minus_inf < array.size and int(np.count_nonzero(array)) == minus_inf
     return NonFiniteCounts(array.size, nan, plus_inf, minus_inf, mask_value, has_masked_row, is_additive_mask)
 
 
-def _as_real_floats(tile: Array) -> Array:
+def _as_real_floats(piece: Array) -> Array:
     """Return the values as float32 or wider. A complex value gives two."""
-    if tile.dtype.kind == "c":
-        tile = np.stack([tile.real, tile.imag])
-    if tile.dtype.kind == "f" and tile.itemsize >= 4:
-        return tile
-    return tile.astype(np.float32)
+    if piece.dtype.kind == "c":
+        piece = np.stack([piece.real, piece.imag])
+    if piece.dtype.kind == "f" and piece.itemsize >= 4:
+        return piece
+    return piece.astype(np.float32)
 
 
 def _is_mask_value(value: float, occurrences: int, array_size: int) -> bool:

@@ -62,7 +62,7 @@ class EffectFinder:
         if missing := _find_missing_operand(call.outputs) or _find_missing_operand(call.inputs):
             has_only_minus_inf = not (worst.nan or worst.plus_inf)
             reason = f"{symptom}; {missing.name} was not kept"
-            return CallEffect("passed on", reason, has_only_minus_inf, infinite_outputs=infinite_outputs)
+            return CallEffect("passed on", reason, is_from_inf=has_only_minus_inf, infinite_outputs=infinite_outputs)
         input_tensors = self._count_kept(_tensors_among(call.inputs))
         if worst.nan:
             effect = _explain_nan(symptom, input_tensors)
@@ -95,7 +95,8 @@ class EffectFinder:
                 return CallEffect("passed on", f"{name} has {counts}, and {ending}")
         if infinite_input := _describe_infinite_input(input_tensors):
             infinite_inputs = _ids_of_infinite(call.inputs, input_tensors)
-            return CallEffect("passed on", f"{infinite_input}, and {ending}", True, infinite_inputs)
+            reason = f"{infinite_input}, and {ending}"
+            return CallEffect("passed on", reason, is_from_inf=True, infinite_inputs=infinite_inputs)
         if missing := _find_missing_operand(_tensors_among(call.inputs)):
             return CallEffect("unknown", _why_not_kept(missing))
         return CallEffect("finite") if has_raised else CallEffect("unknown", ending)
@@ -165,7 +166,10 @@ def _explain_inf(
     input_tensors: _CountsByName,
     plain_inputs: list[NonFiniteCounts],
 ) -> CallEffect:
-    """Return the effect of a call that has an Inf in `output`, and no NaN in any output."""
+    """Return the effect of a call that has an Inf in `output`, and no NaN in any output.
+
+    `symptom` says which output, and how many. `plain_inputs` has the counts of the inputs that are not tensors.
+    """
     was_given_plus_inf = any(counts.plus_inf for counts in input_tensors.values())
     was_given_minus_inf = any(counts.minus_inf for counts in input_tensors.values())
     negates_a_mask = was_given_minus_inf and not output_counts.minus_inf
@@ -185,7 +189,7 @@ def _explain_inf(
 
 
 def _has_mask_value(inputs: list[NonFiniteCounts], output: Operand) -> bool:
-    """Return whether an input has -Inf, or a mask value that would overflow to -Inf in the output's dtype.
+    """Return whether an input has -Inf, or a hugely negative fill value that may overflow in the output's dtype.
 
     That happens when two masks are added, and when a mask is cast to a narrower dtype.
     """

@@ -2,7 +2,7 @@
 
 A scaler multiplies the loss by as large a number as it can, so that float16 gradients do not underflow. When a gradient
 overflows, the scaler skips that step and lowers the scale. A step here is a process's calls up to and including
-an update of the scale.
+an update of the scale. A call's effect says what it did with NaNs and infinities.
 """
 
 import re
@@ -22,7 +22,7 @@ _DIVISION_NAME = re.compile(r"\b(div|reciprocal|rsqrt|pow|log)_?\b")  # ops that
 
 
 class ScalerOverflows:
-    """Tells the NaNs and infinities of a scaler's overflows from all others, given the calls in order."""
+    """Decides which NaNs and infinities come from a scaler's overflows. It must be given the calls in order."""
 
     def __init__(self, read_all_calls: Callable[[], Iterable[CompactCall]]) -> None:
         """`read_all_calls` is used at most once, and only if a float16 gradient overflows."""
@@ -31,7 +31,7 @@ class ScalerOverflows:
 
     def explains(self, call: CompactCall, effect: CallEffect) -> bool:
         """Return whether the call overflowed in a step that the scaler skipped, or inherited such an overflow."""
-        if effect.kind not in ("made", "suspect", "passed on"):
+        if effect.kind not in ("made", "suspect", "passed on"):  # the calls that give a NaN or an Inf, but not a mask
             return False
         is_backward = call.context.module.endswith(BACKWARD_MARK)
         if effect.kind == "passed on" or effect.infinite_inputs:
@@ -90,6 +90,7 @@ def _is_float16_overflow(call: CompactCall, effect: CallEffect) -> bool:
 
 
 def _divides_by_zero(operands: CallOperands) -> bool:
+    """Return whether the op makes an Inf out of a zero, as division does, and its last input tensor has a zero."""
     if not _DIVISION_NAME.search(operands.record.op):
         return False
     tensors = [operand for operand in operands.inputs.values() if operand.tensor]

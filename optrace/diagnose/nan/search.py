@@ -5,7 +5,7 @@ an attention mask, so its call is only a suspect. A suspect is reported if its i
 reaches a loss, or if no later call absorbs it: takes the infinity in and gives finite results, as softmax does.
 
 An origin is a call to report. Either it "made" the NaN or Inf, or the value "arrived" there: it was already in an
-input, and no checked call had made it.
+input, and no checked call had made it. A call's effect says what it did with NaNs and infinities.
 """
 
 from collections import defaultdict
@@ -27,7 +27,7 @@ class NanSearch:
         self.unchecked_calls = 0
         self.why_unchecked = ""  # the first reason that was given
         self.mask_calls = 0  # the calls whose infinities proved to be masks
-        self.scaler_overflows = ScalerOverflows(selection.read_all)  # those that loss scaling causes on purpose
+        self.scaler_overflows = ScalerOverflows(selection.read_all)  # the overflows that loss scaling intends
         self._selection = selection
         self._finder = EffectFinder()
         self._effects_by_case: BoundedCache[str | None, CallEffect] = BoundedCache(1 << 18)
@@ -44,7 +44,7 @@ class NanSearch:
             if origin := suspects.find_origin_of_loss(call, effect):
                 return self._first_of_each_kind([origin])
             if effect.kind == "made":
-                return self._first_of_each_kind(_trace_maker(call, effect, suspects))
+                return self._first_of_each_kind(_origins_to_report(call, effect, suspects))
             self._follow(call, effect, suspects)
         never_absorbed: list[NanOrigin] = []
         for suspects in self._suspects_by_process.values():
@@ -98,7 +98,7 @@ class NanSearch:
             return CallEffect("unknown", str(error))
 
 
-def _trace_maker(call: CompactCall, effect: CallEffect, suspects: InfSuspects) -> list[NanOrigin]:
+def _origins_to_report(call: CompactCall, effect: CallEffect, suspects: InfSuspects) -> list[NanOrigin]:
     """Return the origins to report for a call that made a NaN or an Inf.
 
     If the call made a NaN out of an infinity that a suspect had made, the suspect is reported in its place.

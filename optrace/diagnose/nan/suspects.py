@@ -1,8 +1,12 @@
 """Following infinities through the calls of one process, until they prove to be masks or faults.
 
-A suspect is a call at which an infinity appeared that may be there on purpose, as in an attention mask. The suspect is
-cleared if a later call absorbs that infinity: it takes the infinity in and gives finite results, as softmax does. That
-is not final, because other calls may read the same infinity: one that reaches a loss is a fault, whoever absorbed it.
+A mask is a tensor that a program fills with -Inf on purpose, as for attention. A suspect is a call at which an infinity
+appeared that may be a mask or a fault. The suspect is open until a later call absorbs that infinity: it takes the
+infinity in and gives finite results, as softmax does. The suspect is then cleared. That is not final, because other
+calls may read the same infinity: one that reaches a loss is a fault, whoever absorbed it.
+
+A call's effect says what it did with NaNs and infinities. A content id is a hash by which a value is recognised when it
+reaches another call.
 """
 
 from typing import Literal, NamedTuple
@@ -15,7 +19,10 @@ _MAX_OPEN_SUSPECTS = 64  # Only the first is ever reported, so a few are enough.
 
 
 class NanOrigin(NamedTuple):
-    """A call at which a NaN or an Inf first shows. The call "made" it, or it "arrived" from no checked call."""
+    """A call at which a NaN or an Inf first shows.
+
+    Either the call "made" it, or it "arrived": it was already in an input, and no checked call had made it.
+    """
 
     kind: Literal["made", "arrived"]
     call: CompactCall
@@ -71,7 +78,7 @@ class InfSuspects:
             maker = self._guess_maker()
         if maker is not None:
             self._set_maker(effect.infinite_outputs, maker)
-        if maker is not None and effect.negates_inf:  # This may be a loss for each sample, so it is followed afresh.
+        if maker is not None and effect.negates_inf:  # -Inf became +Inf, as in a per-sample loss: follow it anew.
             self._open_suspect(call, _with_consequence(maker.origin, call), effect)
         elif self._are_inputs_traced(effect):
             self._set_sources(effect.infinite_outputs, self._sources_of(effect.infinite_inputs))
@@ -144,4 +151,5 @@ class InfSuspects:
 
 
 def _with_consequence(origin: NanOrigin, call: CompactCall) -> NanOrigin:
+    """Return the origin, with a reason that also says that its infinity reached this call's result."""
     return origin._replace(reason=f"{origin.reason}; the infinity reaches the result of {call}")

@@ -1,1 +1,1 @@
-"""The smallest case that still fails in the same way."""
+"""Reducing a failing case: finding the smallest case that still fails in the same way."""

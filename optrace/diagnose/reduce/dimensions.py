@@ -1,6 +1,10 @@
 """Shrinking all the sizes of a failing case, and saying which sizes the failure needs.
 
 Sizes shrink in ties: sets of equal sizes that have to change together, such as the inner dimensions of a product.
+Those sizes are the tie's members. A tie is free if the reference accepts a change of it alone, and bound if not. A
+bound tie may still shrink with followers: unequal sizes that change along with it.
+
+`state.best` is the smallest version of the case so far that still fails in the same way.
 """
 
 from optrace.diagnose.reduce.shrink import TieShrinker, likely_lengths_below
@@ -90,6 +94,7 @@ def describe_needed_size(state: ReductionState, tie: Tie) -> str | None:
 
 
 def _is_any_shorter_valid(state: ReductionState, tie: Tie) -> bool:
+    """Return whether the reference accepts the case with this tie at some shorter length."""
     size = tie.size_in(state.best)
     for length in reversed(likely_lengths_below(size)):
         positions = (range(length),)

@@ -1,4 +1,9 @@
-"""Writing down what a reference did as the outcome of a case, since the recorded outcome fits only the old shapes."""
+"""Writing down what a reference did as the outcome of a case, since the recorded outcome fits only the old shapes.
+
+An outcome is the part of a case that says what the call returned and which inputs it changed. `expected` is what the
+reference was seen to return and change. A leaf is one tensor or plain value in a nested result, and a `Node` is such a
+value, or a whole result, as JSON.
+"""
 
 from collections.abc import Container
 from typing import TypeAlias
@@ -23,7 +28,7 @@ _Declarations: TypeAlias = dict[int, tuple[str, Tensor]]
 def expected_outcome(case: Case, expected: Observation, is_builtin: bool, with_values: bool) -> Outcome:
     """Return an outcome with the reference's shapes and the case's dtypes. A reference may return wider dtypes.
 
-    If the case declares no dtypes, the outcome is marked as unfinished. The kernel is then not held to it, and it
+    If the case declares no dtypes, the outcome is marked as unfinished. The kernel is then not judged by it, and it
     only tells replay which sizes of fresh memory to fill with NaN.
     """
     declarations = _find_declarations(case, expected)
@@ -38,6 +43,7 @@ def expected_outcome(case: Case, expected: Observation, is_builtin: bool, with_v
         leaves[path] = {"tensor": name}
         tensors[name] = _describe_output(output, declared, with_values)
     inputs = case.record.tensors
+    # The reference may have used an input as working memory. The kernel need not change that input too.
     workspaces = [] if is_builtin else optional_changes(case.record, expected)
     changed = {
         name: _describe_output(output, inputs[name], with_values)
@@ -48,7 +54,10 @@ def expected_outcome(case: Case, expected: Observation, is_builtin: bool, with_v
 
 
 def _find_declarations(case: Case, expected: Observation) -> _Declarations | None:
-    """Return None if the case describes no outputs, or if they do not pair up with the reference's."""
+    """Return the case's name and description for each of the reference's outputs.
+
+    Return None if the case describes no outputs, or if they do not pair up with the reference's.
+    """
     if case.record.outcome is None or case.status != "ok":
         return None
     try:
@@ -64,6 +73,7 @@ def _find_declarations(case: Case, expected: Observation) -> _Declarations | Non
 
 
 def _describe_output(output: Output, declared: Tensor, with_values: bool) -> Tensor:
+    """Return a description with the shape of the reference's output, and with the rest as the case declares it."""
     assert output.tensor
     tensor = Tensor(declared.dtype, output.tensor.shape, device=declared.device, framework=declared.framework)
     tensor = replace(tensor, criteria=declared.criteria, role=declared.role)

@@ -1,4 +1,8 @@
-"""The two jobs that a worker does for a reduction: asking the reference about a case, and judging the kernel on it."""
+"""The two jobs that a worker does for a reduction: asking the reference about a case, and judging the kernel on it.
+
+A reduction searches for the smallest case that still fails in the same way. A `Trial` holds one case with its kernel
+and its reference. A `Record` is the content of a case file, and its outcome says what the call returned and changed.
+"""
 
 import dataclasses
 import os
@@ -45,7 +49,7 @@ def ask_reference(
 
 
 def judge_kernel(executor: Executor, case: Case, *, uses_reference: bool, time_limit: float | None) -> Verdict:
-    """Judge the kernel, if the reference accepts the case. `time_limit` is seconds, in place of the plan's timeout."""
+    """Judge the kernel, if the reference accepts the case. `time_limit` is seconds, in place of the user's timeout."""
     answer = ask_reference(executor, case, uses_reference=uses_reference)
     if isinstance(answer, Refusal):
         return Verdict("skipped", answer.reason)
@@ -83,7 +87,10 @@ def _run_reference(trial: Trial, with_values: bool) -> Acceptance:
 
 
 def _needs_output_buffers(trial: Trial) -> bool:
-    """Return whether the function that runs first takes output buffers. If it returns outputs, they give the shapes."""
+    """Return whether the function that runs first, the reference or else the kernel, takes output buffers.
+
+    If it returns its outputs instead, they give the shapes of any buffers that the kernel takes.
+    """
     first = trial.kernel
     if trial.reference and trial.reference.implementation:
         first = trial.reference.implementation

@@ -1,4 +1,9 @@
-"""A whole reduction: shrinking the sizes of a failing case, then simplifying its layouts, and then its values."""
+"""A whole reduction: shrinking the sizes of a failing case, then simplifying its layouts, and then its values.
+
+A variant is a changed copy of the case, and `state.best` is the simplest variant so far that still fails in the same
+way. A tie is a set of sizes that have to change together. An `Acceptance` or a `Refusal` says whether the reference can
+run a case. A `Plan` holds the user's options for replay.
+"""
 
 import dataclasses
 import time
@@ -21,7 +26,7 @@ from optrace.replay.workers.pool import Pool
 from optrace.runtime.generate import has_guessed_values
 from optrace.store.case import Case, map_tensors
 
-_FIRST_HANG_SECONDS = 0.2  # While a hang is reduced, a call that takes this long at first counts as one.
+_FIRST_HANG_SECONDS = 0.2  # When the reduction of a hang begins, a call that takes this long counts as hanging.
 
 
 @dataclass
@@ -68,10 +73,13 @@ def reduce_case(case: Case, plan: Plan, budget: float) -> Reduction:
 
 def _ask_about_original(pool: Pool, case: Case, plan: Plan) -> Acceptance:
     # Recorded results are of no use for other shapes. Once they are gone, a built-in op serves as the reference.
-    bare_case = Case(_without_output_values(case.record), case.path, case.id, source=case.source)
-    answer = ask_reference_in(pool, bare_case, uses_reference=True)
+    """Ask the reference to run the original case. Raises `UsageError` if the case cannot be reduced."""
+    without_results = Case(_without_output_values(case.record), case.path, case.id, source=case.source)
+    answer = ask_reference_in(pool, without_results, uses_reference=True)
     if isinstance(answer, Refusal) and not (plan.ref or plan.impl):
-        answer = ask_reference_in(pool, bare_case, uses_reference=False)  # The built-in op itself is what crashes.
+        answer = ask_reference_in(
+            pool, without_results, uses_reference=False
+        )  # The built-in op itself is what crashes.
     if isinstance(answer, Refusal):
         raise UsageError(f"cannot reduce {case}: {answer.reason}")
     if not answer.has_reference and any(map(has_guessed_values, answer.record.tensors.values())):
@@ -85,7 +93,11 @@ def _without_output_values(record: Record) -> Record:
 
 
 def _as_variant(case: Case, acceptance: Acceptance) -> Variant:
-    """The accepted record knows how to generate valid inputs, and the case's own outcome has the declared dtypes."""
+    """Return the case as a variant, from which the search starts.
+
+    It takes the record (the case file's content) from `acceptance`, since that one says how to generate valid inputs.
+    It keeps the case's own outcome, since that has the declared dtypes.
+    """
     record = replace(acceptance.record, outcome=case.record.outcome)
     return Variant.from_case(dataclasses.replace(case, record=record), acceptance.needs_output_buffers)
 
@@ -158,10 +170,10 @@ def _confirm_in_new_process(state: ReductionState, plan: Plan) -> bool:
 
 
 def _best_with_outcome(pool: Pool, state: ReductionState, with_values: bool) -> Case:
-    """Return the best variant as a case, with the outcome that the reference gives for it, if there is one."""
+    """Return the best variant as a case, with the results that the reference gives for it, if there are any."""
     case = state.best.to_case()
     answer = ask_reference_in(pool, case, state.has_reference, with_values)
     outcome = answer.record.outcome if isinstance(answer, Acceptance) else None
-    if outcome and outcome.unfinished:  # It has no declared dtypes, so replay could not hold a kernel to it.
+    if outcome and outcome.unfinished:  # It has no declared dtypes, so replay could not judge a kernel by it.
         outcome = None
     return dataclasses.replace(case, record=replace(case.record, outcome=outcome))

@@ -1,4 +1,8 @@
-"""Shrinking one tie, a set of sizes that change together, as far as the kernel still fails."""
+"""Shrinking one tie, a set of sizes that change together, as far as the kernel still fails.
+
+A variant is a changed copy of the case, and `state.best` is the simplest variant so far that still fails in the same
+way. `Positions` are the ranges of indices along an axis that are kept.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -40,7 +44,7 @@ class TieShrinker:
         return self.tie.size_in(self.state.best)
 
     def shrink_quickly(self) -> None:
-        """Make few tries at large sizes: keep a short start, or else go on keeping the half that fails."""
+        """Shrink with few tries at large sizes: keep only the first few elements, or else halve again and again."""
         for length in likely_lengths_below(self.size):
             if length <= _CHEAP_LENGTH and self._try_keeping((range(length),), self.state.best):
                 return
@@ -48,22 +52,22 @@ class TieShrinker:
             continue
 
     def shrink_thoroughly(self) -> None:
-        """Keep the shortest start that fails, then the shortest end of that, and then drop pieces from the middle."""
+        """Keep the shortest prefix that fails, then the shortest suffix of that, then drop pieces from the middle."""
         self._keep_shortest(lambda size, length: (range(length),))
         self._keep_shortest(lambda size, length: (range(size - length, size),))
         while self.size > 2 and (self._drop_one_of(3) or self._drop_one_of(8)):
             continue
 
-    def _keep_shortest(self, window: Callable[[int, int], Positions]) -> None:
-        """Find the shortest `window(size, length)` that fails.
+    def _keep_shortest(self, part_to_keep: Callable[[int, int], Positions]) -> None:
+        """Keep the shortest part of the axis that fails. `part_to_keep(size, length)` gives a part's positions.
 
-        A longer window need not fail just because a shorter one does, so bisecting alone could miss the shortest.
+        A longer part need not fail just because a shorter one does, so bisecting alone could miss the shortest.
         Lengths are tried in ascending order until one fails, and only the last step is bisected.
         """
         start, size = self.state.best, self.size
 
         def fails_with(length: int) -> bool:
-            return self._try_keeping(window(size, length), start)
+            return self._try_keeping(part_to_keep(size, length), start)
 
         lengths = [length for length in likely_lengths_below(size) if length < size - 1]
         for passing, failing in pairwise([0, *lengths, size - 1]):
@@ -82,6 +86,7 @@ class TieShrinker:
         return False
 
     def _try_keeping(self, positions: Positions, variant: Variant) -> bool:
+        """Cut the tie down to these positions. Return whether that still fails, and so became the best variant."""
         shorter = self.tie.resize(variant, positions)
         if shorter is None:
             return False
@@ -94,6 +99,7 @@ class TieShrinker:
 
 
 def _bisect(passing: int, failing: int, fails_with: Callable[[int], bool]) -> None:
+    """Search between two lengths for the shortest that fails. `fails_with` itself keeps each failing variant."""
     while failing - passing > 1:
         middle = (passing + failing) // 2
         if fails_with(middle):

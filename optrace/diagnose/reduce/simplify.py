@@ -42,6 +42,8 @@ def simplify_layouts(state: ReductionState) -> Iterator[str]:
 
 
 def _simplify_layout(state: ReductionState, name: str) -> Iterator[str]:
+    """Try to make one tensor contiguous, and then aligned. Yield what the failure needs of its layout."""
+
     def try_layout(layout: Tensor) -> bool:
         return layout == state.best.layouts[name] or state.try_variant(state.best.with_layouts({name: layout}))
 
@@ -62,8 +64,8 @@ def simplify_values(state: ReductionState) -> Iterator[str]:
     has_floats = any(DTYPES[tensor.dtype].inexact for tensor in tensors.values())
     for number, (name, tensor) in enumerate(tensors.items()):
         dtype = DTYPES[tensor.dtype]
-        # No other values can be made up for a tensor that is marked `real`. The same goes for booleans, and for
-        # integers in a call that also has floats, since those are indices, lengths and the like.
+        # `tensor.real` says that the op needs the real values, so others cannot be made up. The same goes for booleans,
+        # and for integers in a call that also has floats, since those are indices, lengths and the like.
         if tensor.real or dtype.kind == "bool" or (has_floats and not dtype.inexact):
             needed = [range(tensor.count)] if _passes_with_zeros(state, name) else []
         else:
@@ -133,6 +135,7 @@ def _fails_with_values(state: ReductionState, variant: Variant) -> bool:
 
 
 def _describe_needed_values(name: str, needed: list[range], values: Array) -> Iterator[str]:
+    """Yield a text for each element that the failure needs, or one for the whole tensor if there are many."""
     if sum(map(len, needed)) > _MOST_ELEMENTS_NAMED:
         yield f"needs the values of {name}"
         return

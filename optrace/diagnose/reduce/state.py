@@ -1,4 +1,8 @@
-"""The state of a reduction: the smallest variant of the case that is known to fail, and the means to try others."""
+"""The state of a reduction: the smallest variant of the case that is known to fail, and the means to try others.
+
+A reduction searches for the smallest case that still fails in the same way. A variant is a copy of the case with other
+sizes, layouts or values. It is valid if the reference accepts it: that is, runs it without an error.
+"""
 
 import time
 from collections.abc import Hashable
@@ -25,7 +29,7 @@ def is_same_failure(first: Verdict, second: Verdict) -> bool:
 
 
 def ask_reference_in(pool: Pool, case: Case, uses_reference: bool, with_values: bool = False) -> Acceptance | Refusal:
-    """Run `ask_reference` in a worker. A reference that crashes has refused the case."""
+    """Run only the reference, in a worker, and return whether it accepts the case. A crash counts as a refusal."""
     answer = pool.run(partial(ask_reference, uses_reference=uses_reference, with_values=with_values), case)
     return Refusal(answer.verdict().reason) if isinstance(answer, Death) else answer
 
@@ -43,7 +47,7 @@ class ReductionState:
         self._verdicts: dict[Hashable, Verdict] = {}
         self._validity: dict[Hashable, bool] = {}
         self.has_reference = acceptance.has_reference
-        self.time_limit: float | None = None  # seconds for the kernel, in place of the plan's timeout
+        self.time_limit: float | None = None  # seconds for the kernel, in place of the user's timeout
         self.earlier_bests: list[Variant] = []  # oldest first
         self.best = original
         self.verdict = self.judge_past_deadline(original)
@@ -99,4 +103,5 @@ class ReductionState:
 def _identity(variant: Variant, case: Case) -> Hashable:
     """Return a key that is equal for variants with equal arguments, values and output shapes."""
     assert isinstance(case.source, MemoryValues)
-    return render_head(case.record), *variant.shapes.values(), *map(digest, case.source.files.values())
+    call_as_text = render_head(case.record)  # the case file without its results
+    return call_as_text, *variant.shapes.values(), *map(digest, case.source.files.values())

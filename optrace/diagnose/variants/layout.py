@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from optrace.model.record import Tensor
 from optrace.runtime.memory import storage_groups
 
-_ANY_GAP = 2**63
+_UNLIMITED_GAP = 2**63  # A gap is the unused memory between two neighbouring elements or rows of a tensor.
 
 
 def with_shapes(tensors: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
@@ -34,7 +34,9 @@ def with_contiguous_strides(tensor: Tensor) -> Tensor:
     return replace(tensor, strides=None, stride_unit=None)
 
 
-def _strides_for_shape(tensor: Tensor, shape: tuple[int, ...], widest_gap: int = _ANY_GAP) -> tuple[int, ...] | None:
+def _strides_for_shape(
+    tensor: Tensor, shape: tuple[int, ...], widest_gap: int = _UNLIMITED_GAP
+) -> tuple[int, ...] | None:
     """Return strides with which the axes keep their order in memory, their directions, and the gaps between them."""
     if tensor.strides is None or tensor.stride_unit or 0 in tensor.shape:
         return tensor.strides
@@ -46,7 +48,7 @@ def _strides_for_shape(tensor: Tensor, shape: tuple[int, ...], widest_gap: int =
         if old_stride == 0:
             continue
         gap = old_stride - old_span
-        # A negative gap means windows that overlap. They keep their stride, and so they still overlap.
+        # A negative gap means rows that overlap, as after `unfold`. They keep their stride, and still overlap.
         new_stride = old_stride if gap < 0 else new_span + min(gap, widest_gap)
         strides[axis] = new_stride if strides[axis] > 0 else -new_stride
         if tensor.shape[axis] > 1:

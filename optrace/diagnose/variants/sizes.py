@@ -1,4 +1,7 @@
-"""The places where a call says how large something is: the axes of its tensors, and its integer arguments."""
+"""The places where a call says how large something is: the axes of its tensors, and its integer arguments.
+
+A `Record` is the content of a case file, and a `Node` is one of its arguments, or a part of one, as JSON.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, TypeAlias
@@ -85,22 +88,23 @@ def with_int_arguments(record: Record, values: Mapping[IntArgument, int]) -> Rec
 def find_derived_ints(record: Record) -> dict[IntArgument, DerivedInt]:
     """Return the integer arguments that equal a tensor's number of elements, or one of its strides.
 
-    Low-level kernels are passed such numbers. A reference ignores them, so it cannot tell when they are out of date.
+    Low-level kernels are passed such numbers, so they must be updated when the tensor changes. A reference ignores
+    them, so it cannot tell when they are out of date.
     """
-    meanings: dict[int, DerivedInt] = {}
+    source_by_value: dict[int, DerivedInt] = {}
     for name, tensor in record.tensors.items():
         for dim, stride in enumerate(tensor.element_strides):
-            meanings[stride] = DerivedInt(name, dim)
+            source_by_value[stride] = DerivedInt(name, dim)
     # If numbers are equal, an element count is preferred to a stride, and an earlier tensor's count to a later one's.
     for name, tensor in reversed(record.tensors.items()):
-        meanings[tensor.count] = DerivedInt(name)
+        source_by_value[tensor.count] = DerivedInt(name)
 
     values = int_arguments(record)
     axis_sizes = {size for tensor in record.tensors.values() for size in tensor.shape}
     derived = {
-        argument: meanings[value]
+        argument: source_by_value[value]
         for argument, value in values.items()
-        if value in meanings and value > LARGEST_SETTING and value not in axis_sizes
+        if value in source_by_value and value > LARGEST_SETTING and value not in axis_sizes
     }
     derived.update(_find_lists_of_strides(record, values))
     return derived
@@ -110,16 +114,16 @@ def _find_lists_of_strides(
     record: Record, values: Mapping[IntArgument, int]
 ) -> Iterator[tuple[IntArgument, DerivedInt]]:
     """Yield consecutive arguments that spell out a tensor's strides, as in `kernel(a, b, *a.stride(), *b.stride())`."""
-    unclaimed = [argument for argument in values if len(argument.path) == 2]  # those not inside a list or a dict
+    unmatched = [argument for argument in values if len(argument.path) == 2]  # those not inside a list or a dict
     for name, tensor in record.tensors.items():
         strides = list(tensor.element_strides)
         if len(strides) < 2 or max(strides) <= LARGEST_SETTING:
             continue
-        start = _index_of_sublist(strides, [values[argument] for argument in unclaimed])
+        start = _index_of_sublist(strides, [values[argument] for argument in unmatched])
         if start is not None:
             for dim in range(len(strides)):
-                yield unclaimed[start + dim], DerivedInt(name, dim)
-            unclaimed = unclaimed[start + len(strides) :]
+                yield unmatched[start + dim], DerivedInt(name, dim)
+            unmatched = unmatched[start + len(strides) :]
 
 
 def _index_of_sublist(part: list[int], whole: list[int]) -> int | None:

@@ -1,8 +1,11 @@
 """Finding ties: sets of sizes that have to change together, such as the inner dimensions of a matrix product.
 
-No op has a schema here. A guess at a tie is tested by asking whether the op's reference accepts the call with just
-those sizes changed. It is never asked about a size of 1. A reference would broadcast that where the kernel need not,
-and the kernel would then fail for a reason that we had made.
+A size is one axis of a tensor, or one integer argument. A variant is a changed copy of a case. `Positions` are the
+ranges of indices along an axis that are kept when it is resized.
+
+Nothing here knows an op's rules for shapes. A guess at a tie is tested by asking whether the op's reference accepts the
+call with just those sizes changed. It is never asked about a size of 1. A reference would broadcast that where the
+kernel need not, and the kernel would then fail only because of our change.
 """
 
 from collections import defaultdict
@@ -77,7 +80,10 @@ def group_equal_sizes(variant: Variant, among: Iterable[Size] | None = None) -> 
 
 
 def _has_axis_that_reference_uses(sizes: Iterable[Size], variant: Variant) -> bool:
-    """A reference may well ignore an integer argument or a scratch buffer, although the kernel depends on it."""
+    """Return whether any of the sizes is an axis of a tensor that is not a scratch buffer.
+
+    A reference may well ignore an integer argument or a scratch buffer, although the kernel depends on it.
+    """
     return any(isinstance(size, TensorAxis) and variant.layouts[size.tensor].role != "scratch" for size in sizes)
 
 
@@ -95,7 +101,10 @@ def can_change_alone(tie: Tie, variant: Variant, is_valid: IsValid, thorough: bo
 
 
 def _sizes_to_try(size: int, thorough: bool) -> list[int]:
-    """A divisor comes first, since it is the likeliest to remain a multiple of whatever the op requires."""
+    """Return the new sizes with which to test whether a size can change.
+
+    A divisor comes first, since it is the likeliest to remain a multiple of whatever the op requires.
+    """
     factor = next((prime for prime in (2, 3, 5, 7) if size % prime == 0 and size > prime), 2)
     sizes = [2 * size if size <= 3 else size // factor]
     if thorough and size > 2:
@@ -121,7 +130,10 @@ def split_into_ties(equal_sizes: EqualSizes, variant: Variant, is_valid: IsValid
 
 
 def _proper_subsets(equal_sizes: EqualSizes, variant: Variant) -> Iterator[EqualSizes]:
-    """Yield the smallest first. If there are too many to try, the axes that broadcasting lines up come before all."""
+    """Yield the subsets that may be ties, smallest first.
+
+    If there are too many to try, the sets of axes that broadcasting lines up come before all others.
+    """
     by_axis_from_end: dict[int, list[Size]] = defaultdict(list)
     if len(equal_sizes) > _MOST_SIZES_TRIED_IN_FULL:
         for size in equal_sizes:
@@ -149,6 +161,7 @@ def find_ties_with_followers(
 
 
 def _guess_followers(equal_sizes: EqualSizes, other_groups: Sequence[EqualSizes], variant: Variant) -> Iterator[Tie]:
+    """Yield possible ties whose members are among `equal_sizes`, and whose followers are other sizes."""
     if len(equal_sizes) <= 3:
         member_guesses = [*_proper_subsets(equal_sizes, variant), equal_sizes]
     else:
@@ -162,7 +175,10 @@ def _guess_followers(equal_sizes: EqualSizes, other_groups: Sequence[EqualSizes]
 
 
 def _guess_rates(member_size: int, follower_size: int) -> list[Fraction]:
-    """One size may be a multiple of the other, differ from it by a constant, or be nearly a multiple."""
+    """Return guesses at how many elements a follower gains for each element that a member gains.
+
+    One size may be a multiple of the other, differ from it by a constant, or be nearly a multiple.
+    """
     rates = []
     if follower_size % member_size == 0 or member_size % follower_size == 0:
         rates.append(Fraction(follower_size, member_size))

@@ -1,4 +1,7 @@
-"""A variant of a case: the same call with other sizes, layouts or values, held in memory."""
+"""A variant of a case: the same call with other sizes, layouts or values, held in memory.
+
+A `Size` says where a size stands: in one axis of a tensor, or in one integer argument.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -44,13 +47,16 @@ class Variant:
     # shrunk to one element, its stride no longer shows its place in memory.
     layouts: dict[str, Tensor]
     shapes: dict[str, tuple[int, ...]]
-    values: dict[str, Array]  # of all inputs but output buffers
+    values: dict[str, Array]  # of all inputs, except buffers that the call only writes
     free_ints: dict[IntArgument, int]  # the integer arguments that may be sizes of their own
     derived_ints: dict[IntArgument, DerivedInt]  # the integer arguments that follow a tensor's count or stride
 
     @classmethod
     def from_case(cls, case: Case, with_outputs: bool) -> Self:
-        """With `with_outputs`, the outputs that the case declares have sizes too, as if they were arguments."""
+        """Return a variant that equals the case.
+
+        With `with_outputs`, the outputs that the case declares have sizes too, as if they were arguments.
+        """
         record = map_tensors(case.record, lambda _, tensor: replace(tensor, values=None))
         layouts = dict(record.tensors)
         if with_outputs and record.outcome:
@@ -74,7 +80,7 @@ class Variant:
 
     @cached_property
     def tensor_set_parts(self) -> set[str]:
-        """The tensors that a `TensorSet` packs into one buffer. Its descriptors fix their shapes and places."""
+        """The names of the tensors that a `TensorSet` packs into one buffer. They cannot be resized or moved."""
         parts: set[str] = set()
         for group in storage_groups(self.layouts):
             if any(name.endswith(BUFFER_SUFFIX) for name in group):
@@ -88,8 +94,8 @@ class Variant:
 
     @cached_property
     def record(self) -> Record:
-        """The record of the call, without values."""
-        derived = {place: meaning.value_for(self.tensors) for place, meaning in self.derived_ints.items()}
+        """The variant as a case file would describe it, without values."""
+        derived = {place: source.value_for(self.tensors) for place, source in self.derived_ints.items()}
         return with_int_arguments(map_tensors(self.original.record, self.tensors.get), self.free_ints | derived)
 
     def values_as_built(self) -> dict[str, Array]:
@@ -152,13 +158,16 @@ def _take_positions(values: Array, dim: int, positions: Positions) -> Array:
 
 
 def _move_indices(indices: Array, old_size: int, kept: Positions) -> Array:
-    """The indices keep their order, so offsets still ascend. Negative ones, such as `ignore_index`, do not change."""
+    """Return the indices, renumbered for an axis that was cut down to `kept`.
+
+    They keep their order, so offsets still ascend. Negative ones, such as `ignore_index`, do not change.
+    """
     old = indices.astype(np.int64)
     kept_before_each = sum(np.clip(old - part.start, 0, len(part)) for part in kept)
     are_offsets = int(old.max()) == old_size  # Offsets may equal the size itself, whereas indices stay below it.
     largest = count_positions(kept) if are_offsets else count_positions(kept) - 1
     moved: Array = np.where(old < 0, old, np.minimum(kept_before_each, largest)).astype(indices.dtype)
-    # A scatter may rely on distinct indices. If they began to repeat, it would fail for a reason that we had made.
+    # A scatter may rely on distinct indices. If they began to repeat, it would fail only because of our change.
     were_distinct = np.unique(old).size == old.size
     if were_distinct and np.unique(moved).size < moved.size:
         return indices
