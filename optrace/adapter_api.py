@@ -42,14 +42,15 @@ __all__ = [
 
 
 def is_capture_on() -> bool:
-    """Return whether any thread of this process may be recording. If not, a wrapper can skip the recorder."""
+    """Return whether any thread of this process may be recording. If not, a wrapper can just call its op."""
     return stack.is_capture_on
 
 
 def note_unseen(what: str) -> None:
-    """Count one call that ran where optrace cannot see it, so that the summary and the folder name the gap.
+    """Count one call that ran where optrace cannot see it, so that the user learns that the capture is incomplete.
 
-    `what` is a noun phrase, such as "the ops inside torch.cond". Nothing is counted while capture is off or paused.
+    The count goes to the summary at exit and to the folder of cases. `what` is a noun phrase, such as "the ops inside
+    torch.cond". Nothing is counted while capture is off or paused.
     """
     session = stack.current_session()
     if session is not None:
@@ -57,5 +58,5 @@ def note_unseen(what: str) -> None:
 
 
 def tensor_names(argument: Node) -> list[str]:
-    """Return the names of the tensors in one of a record's arguments. They are keys of `Record.tensors`."""
+    """Return the names of the tensors in one argument, given as a case's JSON. They are keys of `Record.tensors`."""
     return find_tagged(argument, "tensor")

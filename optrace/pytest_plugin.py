@@ -62,6 +62,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def _plan_from_options(config: pytest.Config) -> Plan:
+    """Return the settings for replay, which come from the `--optrace-*` options."""
     from optrace.model.criteria import parse_criteria
     from optrace.replay.plan import DEFAULT_TIMEOUT, LONGEST_TIMEOUT, Plan
 
@@ -82,7 +83,7 @@ def _plan_from_options(config: pytest.Config) -> Plan:
 
 
 def _absolute_path(config: pytest.Config, path: str | Path) -> Path:
-    """A relative path counts from the folder in which pytest was started."""
+    """Return the path as an absolute one. A relative path counts from the folder in which pytest was started."""
     return config.invocation_params.dir / Path(path).expanduser()
 
 
@@ -98,9 +99,10 @@ def pytest_make_collect_report(
 
 
 class SessionSummary:
-    """Prints the notes on the cases' passes, and fails a session in which the skips hide that nothing was compared.
+    """Prints the verdicts' notes, and fails a pytest session in which skipped tests hide that nothing was compared.
 
-    It learns everything from the tests' reports, so it also works when pytest-xdist runs the tests elsewhere.
+    It also fails one in which an op's reference failed and none of that op's cases was compared. It learns everything
+    from the tests' reports, so it also works when pytest-xdist runs the tests elsewhere.
     """
 
     def __init__(self) -> None:
@@ -125,6 +127,7 @@ class SessionSummary:
             terminalreporter.line(f"optrace: {reason}; -rs shows why.", red=True)
 
     def _why_unproven(self) -> str | None:
+        """Return why the session must fail even if no test has failed, or None."""
         compared_ops = self._properties[_COMPARED].keys()
         if self._has_run_a_case and not compared_ops:
             return "nothing was compared"
@@ -188,6 +191,7 @@ class CaseTest(pytest.Item):
             self.user_properties.append((_REFERENCE_FAILED, verdict.op))
         elif verdict.status in ("pass", "fail"):
             self.user_properties.append((_COMPARED, verdict.op))
+        # A verdict is blocked if the kernel could not be judged, for a reason that the user has to remove.
         if verdict.is_blocked or verdict.fails(self.config.getoption("optrace_strict")):
             raise OptraceError(f"{verdict.status}: {verdict.reason}\n{verdict.path}")
         if not verdict:

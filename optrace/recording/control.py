@@ -1,7 +1,9 @@
 """Turning capture on and off: from the environment, for the whole process, or for a `with` block.
 
 The process and each block have a session, which holds their settings and observers. An observer is told when each call
-begins and ends. A hook sees all the ops of one framework, with no need for decorators.
+begins and ends. A hook is an adapter's code that sees all the ops of one framework, with no need for decorators.
+
+Mode 0 is off, mode 1 writes cases without values, mode 2 writes cases with values, and mode 3 writes log lines.
 """
 
 from __future__ import annotations
@@ -82,6 +84,7 @@ def capture(
 ) -> AbstractContextManager[None]:
     """Record the calls of this thread or task inside a `with` block. Mode 0 pauses.
 
+    `ops` has the names or patterns of the ops to record, and `hooks` names frameworks whose own ops are recorded.
     What is not given comes from the enclosing block, or else from the `GEN_CASE*` variables.
     """
     guard_program()

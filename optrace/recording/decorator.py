@@ -40,8 +40,10 @@ def op(
 ) -> Any:
     """Mark a function as an op, whose calls are recorded while capture is on.
 
-    `args` maps parameter names to `Arg` hints, or is a function of the call's arguments that returns such a
-    mapping. `criteria` judge the op's cases in place of the default. A `random` op's outputs are not compared.
+    `args` maps parameter names to hints: `Arg` objects that say, for example, that the op writes an argument. It may
+    also be a function of the call's arguments that returns such a mapping. `criteria` are limits on the error, which
+    judge the op's cases in place of the default. A `random` op's outputs are not compared. `meta` has notes to save
+    in each case.
     """
     if unknown:
         raise UsageError(f"op() takes args, criteria, random and meta, not {', '.join(unknown)}")
@@ -51,6 +53,7 @@ def op(
     def decorate(function: Any) -> Any:
         if isinstance(function, classmethod | staticmethod):
             return type(function)(decorate(function.__func__))
+        # This is the adapter's part that can launch `function`, if that is a kernel object such as Triton's.
         kernels = None if isinstance(function, FunctionType) else adapters.kernels_of(function)
         if not (kernels or callable(function)) or isinstance(function, type):
             raise UsageError(f"@optrace.op needs a function, not {function!r}")

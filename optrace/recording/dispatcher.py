@@ -1,8 +1,10 @@
-"""Where optrace meets the user's program: it runs each call of an op, and passes the call to a session's observers.
+"""Where optrace meets the user's program: it runs each call of an op, and passes the call to the observers.
 
-A session has the settings and the observers of the process, or of one `capture` block. No failure inside optrace
-gets past this module into the program. The program's signal handlers wait while `_enter` and `leave` run, so an
-exception that is caught there is never the program's own.
+An observer is told when each call begins and ends, and writes it down. A session has the settings and the observers
+of the process, or of one `capture` block. A hook is an adapter's code that sees all the ops of one framework.
+
+No failure inside optrace gets past this module into the program. The program's signal handlers wait while `_enter`
+and `leave` run, so an exception that is caught there is never the program's own.
 """
 
 from __future__ import annotations
@@ -61,12 +63,12 @@ class StackFrame:
                 raise
         finally:
             self.is_done = True
-            del call  # its files close here, where signals wait: Python ignores an exception in a finaliser
+            del call  # closes its files while signals still wait: a handler's exception in a finaliser would be lost
         return result
 
 
 def push_step_frame(call_number: int | None) -> StackFrame:
-    """Push a frame for one step of the generator that the call with this number made.
+    """Push a frame for one step, up to the next `yield`, of the generator that the call with this number made.
 
     The frame starts as done. The caller changes that inside a `try`, so that no exception can leave it running.
     """
@@ -82,13 +84,13 @@ def push_step_frame(call_number: int | None) -> StackFrame:
 
 
 class Dispatcher:
-    """The `Recorder` that decorators and hooks call. It uses the session of the current thread or task."""
+    """Runs and records ops for the decorator and for hooks. It uses the session of the current thread or task."""
 
-    # Takes the process's session, and returns the current one. It is `stack.current_session` less one Python call.
+    # Takes the process's session, and returns the current one. It saves the Python call of `stack.current_session`.
     _find_session: Callable[..., Session | None] = stack.block_session.get
 
     def wants(self, op: Op) -> bool:
-        """Return whether the current session's mode and mask select the op."""
+        """Return whether the current session's settings select the op for recording."""
         session = self._find_session(stack.process_session)
         if session is None:
             return False
@@ -105,7 +107,11 @@ class Dispatcher:
         module: str = "",
         params: Mapping[str, Any] | None = None,
     ) -> Any:
-        """Return `function(*args, **kwargs)`, and pass the call to the observers if it is selected."""
+        """Return `function(*args, **kwargs)`, and pass the call to the observers if it is selected.
+
+        `caller` is the Python frame that made the call, and `module` is the place in the model, such as "layers.3.mlp".
+        `params` are named values to record beside the arguments.
+        """
         __tracebackhide__ = True
         frame = StackFrame()
         try:
@@ -155,7 +161,7 @@ class Dispatcher:
         kwargs: dict[str, Any],
         caller: FrameType | None,
     ) -> tuple[Any, int | None]:
-        """Record the call that makes a generator, and return the generator and the number for its steps' frames."""
+        """Record the call that makes a generator. Return the generator, and the number for `push_step_frame`."""
         frame = StackFrame()
         try:
             self._enter(frame, op, function, args, kwargs, caller, "", None)
@@ -198,12 +204,13 @@ class Dispatcher:
                 if forks.forking_threads:
                     forks.wait_for_forks()
                 choice = session.choices.get(op.name) or session.choose(op)
+                # An op inside another op is recorded only if it was selected by name, or if all such ops are wanted.
                 if choice.selected and (parent is None or choice.by_name or session.settings.internal):
                     observers = session.observers or session.load_observers()
                     call = observers.begin(op, function, args, kwargs, params, choice, caller, module, parent_number)
                     frame.call = call
                     frame.recorded_number = call.number
-                    if pending_notes:  # the disk works again
+                    if pending_notes:  # the disk works again, so the calls that were lost earlier can be noted there
                         write_pending_notes()
             except BaseException as error:
                 report_dropped(session.settings, op.name, error)

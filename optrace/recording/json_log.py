@@ -26,7 +26,7 @@ _writers: dict[str, EventLogWriter] = {}  # by path
 
 
 def open_log(path: str, max_bytes: int | None = None) -> EventLogWriter:
-    """Return this process's writer of calls to the log file, whose `start` event is then written if it can be."""
+    """Return this process's writer of calls to the log file, and try to write the file's `start` event."""
     for other_writer in list(_writers.values()):
         other_writer.close()  # A program may log to thousands of files in turn.
     writer = _writer_for(path, max_bytes)

@@ -24,7 +24,7 @@ def report_dropped(settings: Settings, op: str, error: BaseException) -> None:
     _note_on_disk(settings, cause, op)
     if tally.dropped_calls[cause] == 1:
         with suppress(Exception):  # whatever dropped the call, such as a lack of memory, may stop the warning too
-            notices.say("warning", f"could not record {op} ({cause} at {_place_of(error)}); the program goes on")
+            notices.say("warning", f"could not record {op} ({cause} at {_location_of(error)}); the program goes on")
 
 
 def report_unseen(settings: Settings, what: str, op: str = "") -> None:
@@ -65,7 +65,7 @@ def _cause_of(error: BaseException) -> str:
     return type(error).__name__
 
 
-def _place_of(error: BaseException) -> str:
+def _location_of(error: BaseException) -> str:
     """Return the file that an error is about, or else the line that raised it."""
     from traceback import walk_tb  # not needed while capture is off
 

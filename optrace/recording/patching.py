@@ -1,6 +1,7 @@
 """Capturing a program that has no decorators, by changing its libraries as they are imported.
 
-A hook sees all ops of a framework. A patch applies `@optrace.op` to the functions of a module that match a pattern.
+A hook is an adapter's code that sees all ops of a framework. A patch applies `@optrace.op` to the functions of a module
+that match a pattern.
 """
 
 import atexit

@@ -1,4 +1,4 @@
-"""Ops that are not plain functions, such as ufuncs and jitted functions, whose attributes must stay usable."""
+"""The wrapper for ops that are not plain functions, such as ufuncs, whose attributes must stay usable."""
 
 import sys
 from collections.abc import Callable
@@ -16,6 +16,7 @@ from optrace.runtime import stack
 class OpProxy(wrapt.BaseObjectProxy[Any]):
     """A callable that records its calls, and passes all other uses on to the callable that it wraps.
 
+    `spec` describes the op, and `dispatcher` runs and records each call.
     wrapt keeps an attribute on the proxy itself if its name starts with `_self_`.
     """
 
@@ -37,7 +38,7 @@ class OpProxy(wrapt.BaseObjectProxy[Any]):
         return self._self_dispatcher.call(self._self_spec, self.__wrapped__, args, kwargs, sys._getframe().f_back)
 
     def __hash__(self) -> int:
-        """Return the callable's hash. `torch.compile` asks for it, and may then skip the proxy."""
+        """Return the callable's hash. If `torch.compile` asks, report the op: compiled code may bypass the proxy."""
         if stack.is_capture_on:
             note_if_compiler_is_looking(self._self_spec.name, sys._getframe(1))
         return hash(self.__wrapped__)

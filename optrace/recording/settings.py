@@ -22,9 +22,9 @@ _SIZE_EXPONENTS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 class Settings:
     """How to capture. Each field comes from one variable, and docs/capture.md describes those in full."""
 
-    mode: int = 0
+    mode: int = 0  # 0 is off, 1 writes cases without values, 2 writes cases with values, 3 writes log lines
     dir: str = "."  # the directory that holds the `gen_case` folder
-    ops: str = ""  # the mask, which selects ops by name
+    ops: str = ""  # the mask: op names and patterns that select what to record, as in "conv;+abs;-aten.*"
     internal: bool = False  # whether ops that are called inside other ops are recorded too
     data: int | None = None  # how input values are kept; None chooses by their size
     data_file: bool = False  # whether all values go to files

@@ -28,7 +28,7 @@ class TallyEntry(NamedTuple):
 
 
 def folder_led_by_this_process() -> str:
-    """Return a path for the folder, whose name says which process leads."""
+    """Return a new path for the folder of the children's files. Its name says that this process is the leader."""
     parent = os.path.abspath(os.environ.get("TMPDIR") or "/tmp")
     return os.path.join(parent, f"optrace-{os.urandom(8).hex()}{_suffix_for(os.getpid())}")
 
@@ -85,7 +85,7 @@ class TallyFile:
         self._counters: dict[tuple[str, str], memoryview] = {}
 
     def counter(self, kind: str, name: str) -> Any:
-        """Return a sequence of one integer, which the leader will read. Past the page's end it is only a list."""
+        """Return a sequence of one integer, which the leader will read. If the page is full, it is an unshared list."""
         counter = self._counters.get((kind, name))
         if counter is None:
             index = next(self._unused_indices, None)

@@ -71,6 +71,7 @@ def _headline(folders: list[str]) -> str:
 
 
 def _lines_on_losses() -> list[str]:
+    """Return lines about the calls that optrace failed to record, could not see, or recorded without values."""
     lines = []
     for cause, count in tally.dropped_calls.items():
         lines.append(f"dropped {_counted(count, 'call')}: {cause}")
@@ -82,7 +83,7 @@ def _lines_on_losses() -> list[str]:
 
 
 def _lines_on_unused_options() -> list[str]:
-    """Return a line for each mask entry, patch and hook that had no effect."""
+    """Return a line for each entry of the op list (the mask), each `--patch` and each `--hook` that had no effect."""
     ops = set(tally.facts("called op"))
     lines = []
     for name in dict.fromkeys(name for mask in tally.facts("mask") for name in Mask(mask).unmatched(ops)):

@@ -72,7 +72,7 @@ class Tally:
         self.reset_counts()
 
     def open_file(self) -> TallyFile | None:
-        """Return this process's file, and make it on first use. Return None in the leader, or if it is not running."""
+        """Return this process's file, and make it on first use. Return None if no other process will read it."""
         if not self._is_file_settled:
             self._is_file_settled = True
             if self.settings and not shared_tally.is_leader() and shared_tally.is_leader_running():

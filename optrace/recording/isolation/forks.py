@@ -1,8 +1,8 @@
 """Making a fork wait until no other thread is inside optrace.
 
-A child has only the thread that forked. An import that another thread had begun would never end there, and its locks
-would never be released. `os.fork` itself is wrapped, because a hook from `os.register_at_fork` may run after those of
-`logging` and others have taken locks that the import needs.
+A child has only the thread that forked. If optrace had begun an import in another thread, that would never end in the
+child, and its locks would never be released. `os.fork` itself is wrapped, because a callback of `os.register_at_fork`
+may run too late: the callbacks of `logging` and others may already hold locks that the import needs.
 """
 
 import os
@@ -46,13 +46,15 @@ def guard_forks() -> None:
 
 
 def _waiting_for_threads(fork: Callable[[], Any]) -> Callable[[], Any]:
+    """Return a version of `fork` that first waits for the other threads to leave optrace."""
+
     @wraps(fork)
     @runs_in(CodePlace.OPTRACE)
     def wait_and_fork() -> Any:
         forking_threads.add(get_ident())
         try:
             deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
-            while _is_other_thread_at_work() and time.monotonic() < deadline:
+            while _is_other_thread_in_optrace() and time.monotonic() < deadline:
                 time.sleep(_POLL_SECONDS)
             return fork()
         finally:
@@ -63,13 +65,13 @@ def _waiting_for_threads(fork: Callable[[], Any]) -> Callable[[], Any]:
     return wait_and_fork
 
 
-def _is_other_thread_at_work() -> bool:
+def _is_other_thread_in_optrace() -> bool:
     frames = sys._current_frames()
     del frames[get_ident()]  # this frame would otherwise refer to itself, and keep all the others alive
-    return any(_is_at_work(frame) for thread, frame in frames.items() if thread not in forking_threads)
+    return any(_is_working_in_optrace(frame) for thread, frame in frames.items() if thread not in forking_threads)
 
 
-def _is_at_work(frame: FrameType) -> bool:
+def _is_working_in_optrace(frame: FrameType) -> bool:
     return frame.f_code is not _sleep_while_forking.__code__ and place_of(frame) is CodePlace.OPTRACE
 
 

@@ -43,6 +43,7 @@ class _ExceptionFollower:
         self._has_reached_hook = False  # it does not if the program catches it inside a custom op
 
     def trace_hook(self, frame: FrameType, event: str, argument: Any) -> Any:
+        """Watch the hook's frame. If the exception leaves it, go on to watch the caller's frame."""
         if event == "exception":
             self._has_reached_hook = self._is_followed(argument)
         elif event == "return" and self._has_reached_hook and frame.f_back is not None:
@@ -53,6 +54,7 @@ class _ExceptionFollower:
         return self.trace_hook
 
     def _trace_caller(self, frame: FrameType, event: str, argument: Any) -> None:
+        """Stop tracing at the caller's first event, and raise the exception again unless it has arrived there."""
         sys.settrace(None)
         frame.f_trace = None
         frame.f_trace_opcodes = False

@@ -19,14 +19,14 @@ class CodePlace(Enum):
 
     PROGRAM = auto()
     OPTRACE = auto()
-    CALLBACK = auto()  # a function of the program's that optrace has called, such as one that computes hints
+    CALLBACK = auto()  # a function of the program's that optrace has called, such as the `args` of `@optrace.op`
 
 
 _places_by_code_id = {id(stack.call_back.__code__): CodePlace.CALLBACK}
 
 
 def runs_in(place: CodePlace) -> Callable[[F], F]:
-    """Return a decorator that says where a function runs, with all that it calls. The function is not wrapped."""
+    """Return a decorator that says whose work a function, with all that it calls, does. It adds no wrapper."""
 
     def mark(function: F) -> F:
         _places_by_code_id[id(function.__code__)] = place
@@ -36,7 +36,7 @@ def runs_in(place: CodePlace) -> Callable[[F], F]:
 
 
 def place_of(frame: FrameType | None) -> CodePlace:
-    """Return the place of a thread whose innermost frame is `frame`."""
+    """Return whose work a thread is doing, given its innermost frame."""
     is_in_callback = False
     while frame is not None:
         place = _places_by_code_id.get(id(frame.f_code))

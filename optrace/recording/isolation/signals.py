@@ -23,15 +23,15 @@ from optrace.recording.isolation.places import CodePlace, place_of, runs_in
 _LONGEST_WAIT_SECONDS = 3.0
 _SIGACTION_BYTES = 512  # more than C's `struct sigaction` takes on any system
 
-# `signal.signal` and `signal.getsignal` look their work up in this module on each call, however they were imported.
+# `signal.signal` and `signal.getsignal` call into `_signal` each time, so replacing its functions affects every caller.
 _c_signal: Any = import_module("_signal")
 _set_handler = _c_signal.signal
 _get_handler = _c_signal.getsignal
 
-# What the main thread must do as soon as it leaves optrace. A signal's key is its number, so that repeats merge.
+# What the main thread must do as soon as it leaves optrace. A signal's key is its number, so repeats merge.
 waiting: dict[Hashable, Callable[[], object]] = {}
 
-_arrival_times: dict[int, float] = {}  # of the latest time that each signal began to wait
+_arrival_times: dict[int, float] = {}  # when each signal last began to wait, by its number
 _are_handlers_guarded = False
 
 
@@ -119,7 +119,7 @@ def guard_handlers(for_all_threads: bool = False) -> None:
 
 
 def _guard_existing_handler(number: int) -> None:
-    """Wrap a signal's handler, and keep what the system knows of the signal: C code may have changed that since."""
+    """Wrap a signal's handler, and keep the system's `sigaction` for it, which C code may have changed."""
     import ctypes  # not needed while capture is off
 
     sigaction = ctypes.CDLL(None).sigaction

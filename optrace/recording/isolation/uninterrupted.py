@@ -19,7 +19,7 @@ def guard_program(for_all_threads: bool = False) -> None:
 
 
 def uninterrupted(function: Callable[P, R]) -> Callable[P, R]:
-    """Return a function for which signal handlers and forks wait. The dispatcher does the same inline, for speed."""
+    """Return a function for which signal handlers and forks wait. For speed, `Dispatcher` has its own copy."""
 
     @wraps(function)
     @runs_in(CodePlace.OPTRACE)

@@ -1,4 +1,8 @@
-"""The observer that puts calls on disk: each as a case, and as a `begin` and an `end` line in the call log."""
+"""Putting calls on disk: each as a case, and as a `begin` and an `end` line in the call log.
+
+The writer is an observer, which is told when each call begins and ends. Mode 1 writes cases without values ("bare"
+cases), and mode 2 with values. An op that has a `+` in GEN_CASE_OP_NAME keeps its values, and mode 3 writes only those.
+"""
 
 import os
 from contextlib import suppress
@@ -24,7 +28,7 @@ def folder_for(settings: Settings) -> CaseFolder:
 
 
 def _shared_folder() -> str | None:
-    """Return the folder that all processes of the run know from their variables, wherever their blocks record."""
+    """Return the folder in GEN_CASE_DIR if the whole run shares it. A `capture` block may record elsewhere."""
     directory = os.environ.get("GEN_CASE_DIR")
     if directory and os.path.isabs(directory) and identity.RUN_VARIABLE in os.environ:
         return Settings(dir=directory).folder
@@ -42,7 +46,7 @@ class CallWriter:
         self._cases = CaseWriter(self._folder, settings)
 
     def begin(self, call: OpenCall) -> OpenCase | None:
-        """Write the call's inputs and its `begin` line. Mode 3 writes only the ops that the mask marks with `+`."""
+        """Write the call's inputs and its `begin` line. Return None if the call is not to be written."""
         if self._mode == 2 or call.choice.with_values:
             case = self._begin_with_values(call)
             now = time_ns()  # Writing the values is not part of the call's time.
@@ -91,7 +95,7 @@ class CallWriter:
             raise
 
     def abandon(self, call: OpenCall, case: OpenCase) -> None:
-        """Delete the unfinished case, and log an end that names no case, so that the call does not look fatal."""
+        """Delete the unfinished case, and log an end that names no case, so that it does not look like a crash."""
         with suppress(OSError):
             self._cases.abandon(case)
         entry = CallEnd(call.number, time_ns(), None, [], call.raised is not None)

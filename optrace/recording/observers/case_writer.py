@@ -1,7 +1,8 @@
 """Turning calls into case files. A call whose case is on disk already costs no write.
 
 A case's text is a head, which has the inputs and is known before the call, and a tail, which has the outcome.
-A bare case is one that describes its tensors and keeps none of their values.
+A bare case is one that describes its tensors and keeps none of their values. An unfinished case is a head that is
+written before the call runs, so that it is on disk if the process crashes. `now` is always the time in nanoseconds.
 """
 
 import errno
@@ -32,7 +33,7 @@ _PAST_CASE_LIMIT = "past GEN_CASE_LIMIT"
 
 
 class CaseWriter:
-    """Writes the cases of one stretch of capture, such as a `capture` block.
+    """Writes the cases of one period of capture, such as a `capture` block.
 
     The methods that finish a case return its id, or None if the disk limit has no room for it.
     """
@@ -43,11 +44,12 @@ class CaseWriter:
         self._limit = None if settings.limit is None else CaseLimit(settings.dir, settings.limit)
         self._known_cases: BoundedCache[str, KnownCase] = BoundedCache(16384)  # by the head's digest
         self._bare_cases: SignatureCache[Signature, OpenCase] = SignatureCache(4096)
-        # The signatures whose values did not fit, each with the count of the folder's deletions at that time.
+        # The signatures whose values did not fit, each with how often files had been deleted from the folder by
+        # then. A later deletion may have made room.
         self._too_large: SignatureCache[Signature, int] = SignatureCache(4096)
 
     def begin(self, signature: Signature, inputs: list[Any], now: int) -> OpenCase:
-        """Begin a case with the values of these live tensors, or a bare case if a limit has been reached."""
+        """Begin a case with the values of these input tensors, or a bare case if a limit has been reached."""
         if signature in self._too_large:
             self._folder.check_for_deletion()
             if self._too_large.get(signature) == self._folder.deletions:
@@ -78,7 +80,7 @@ class CaseWriter:
             if now < case.known.next_check:
                 return case
             if self._is_still_on_disk(signature.op.name, case.known, now):
-                case.finished_ids = self._keep_ids_on_disk(case)
+                case.finished_ids = self._finished_ids_still_on_disk(case)
                 return case
         case = OpenCase(signature, [Values(omitted=reason)] * len(signature.tensors), reason)
         self._find_on_disk(case, now)
@@ -87,8 +89,8 @@ class CaseWriter:
             self._bare_cases.put(signature, case)
         return case
 
-    def _keep_ids_on_disk(self, case: OpenCase) -> Mapping[OutputSignature, str]:
-        """Return a bare case's `finished_ids`, less a case that is gone. The case `id` has been checked already."""
+    def _finished_ids_still_on_disk(self, case: OpenCase) -> Mapping[OutputSignature, str]:
+        """Return a bare case's `finished_ids`, or none if one is no longer on disk. `case.id` was checked already."""
         for finished_id in case.finished_ids.values():
             if finished_id != case.id and not self._folder.has_case(case.signature.op.name, finished_id):
                 return {}
@@ -129,7 +131,7 @@ class CaseWriter:
             case.id = case.known.id
 
     def finish(self, case: OpenCase, returned: OutputSignature, inputs: list[Any], outputs: list[Any]) -> str | None:
-        """Finish a case that has values, given the live tensors after the call."""
+        """Finish a case that has values, given its input and output tensors as they are after the call."""
         readers = returned.readers
         changes: ChangedInputs = ()
         for name, description, tensor in self._find_changed_inputs(case, inputs):
@@ -169,7 +171,7 @@ class CaseWriter:
         return self._finish_with(case, tail, finished_id)
 
     def _find_changed_inputs(self, case: OpenCase, inputs: list[Any]) -> list[tuple[str, Tensor, Any]]:
-        """Return the name, the new description and the live tensor of each input that the call changed."""
+        """Return the name, the new description and the tensor object of each input that the call changed."""
         changed = []
         for index, check in enumerate(case.signature.input_checks):
             tensor = inputs[index]
@@ -178,11 +180,12 @@ class CaseWriter:
             if new is not old and (new.dtype, new.shape, new.strides) != (old.dtype, old.shape, old.strides):
                 changed.append((check.name, new, tensor))
             elif check.may_change and self._policy.has_changed(check.reader, tensor, case.input_values[index]):
-                placed = check.reader.tensor
-                changed.append((check.name, replace(old, group=placed.group, offset=placed.offset), tensor))
+                recorded = check.reader.tensor
+                changed.append((check.name, replace(old, group=recorded.group, offset=recorded.offset), tensor))
         return changed
 
     def finish_bare(self, case: OpenCase, returned: OutputSignature) -> str | None:
+        """Finish a bare case whose call has returned."""
         values = [Values(omitted=case.why_no_values)] * len(returned.tensors)
         finished_id = self._finish_with(case, returned.template(()).fill(values))
         if finished_id is not None:
@@ -190,6 +193,7 @@ class CaseWriter:
         return finished_id
 
     def finish_raised(self, case: OpenCase, error: str) -> str | None:
+        """Finish a case whose call has raised this error."""
         return self._finish_with(case, render_tail(Outcome(raised=error)))
 
     def _finish_with(self, case: OpenCase, tail: bytes, finished_id: str | None = None) -> str | None:
@@ -222,7 +226,10 @@ class CaseWriter:
 
 
 def _correct_hashes(all_values: list[Values], true_hashes: dict[str, str]) -> list[Values]:
-    """Return the values with the names and hashes that their files really got. `true_hashes` is keyed by old name."""
+    """Return the values with the names and hashes that their files really got.
+
+    Another thread may change a tensor before its file is written. `true_hashes` has each such file's hash, by old name.
+    """
     corrected = []
     for values in all_values:
         xxh3 = true_hashes.get(values.file or "")

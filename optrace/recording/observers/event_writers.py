@@ -1,6 +1,7 @@
-"""The observers of mode 3, which log one line before an op runs and one when it ends.
+"""Capture's mode 3, which logs one line before an op runs and one when it ends.
 
-All that the calls of one signature have in common is rendered once, as a template with a gap for each tensor's
+Each writer here is an observer: its `begin` is called before an op runs, and returns a state that `end` gets later.
+All that the calls of one signature have in common is rendered once, as a template with a placeholder for each tensor's
 address. These lines do not go through structlog, which would add about half to the cost of a call.
 """
 
@@ -24,7 +25,7 @@ from optrace.store.log.entries import encode_lines
 from optrace.store.log.events import CalledEvent, RaisedEvent, ReturnedEvent
 
 _CACHED_TEMPLATES = 4096
-_ADDRESS_GAP: Any = Raw(b"\0")  # never occurs in JSON
+_ADDRESS_PLACEHOLDER: Any = Raw(b"\0")  # never occurs in JSON
 
 
 class JsonEventWriter:
@@ -35,8 +36,8 @@ class JsonEventWriter:
 
         self._file = json_log.open_log(path, max_bytes)
         self._pid = os.getpid()
-        self._late_ends: list[RaisedEvent | ReturnedEvent] = []
-        self._late_lock = Lock()
+        self._unwritten_ends: list[RaisedEvent | ReturnedEvent] = []
+        self._retry_lock = Lock()
         self._input_templates: SignatureCache[Signature, tuple[Raw, bytes]] = SignatureCache(_CACHED_TEMPLATES)
         self._output_templates: SignatureCache[TensorTable, bytes] = SignatureCache(_CACHED_TEMPLATES)
 
@@ -48,8 +49,8 @@ class JsonEventWriter:
             self._pid, signature.op.name, call.number, get_ident(), time_ns(),
             call.parent_number, call.file, call.line, call.module, arguments, tensors,
         )  # fmt: skip
-        if self._late_ends:
-            self._write_late_ends()
+        if self._unwritten_ends:
+            self._retry_ends()
         self._file.write(encode_lines((event,)))
         return signature.op.name
 
@@ -63,30 +64,30 @@ class JsonEventWriter:
             event = ReturnedEvent(self._pid, op, call.number, get_ident(), time_ns(), tensors)
         try:
             self._file.write(encode_lines((event,)))
-        except OSError:  # without its end the call would look fatal, so that is written when the disk allows
-            self._late_ends.append(event)
-            atexit.unregister(self._finish_late_ends)
-            atexit.register(self._finish_late_ends)
+        except OSError:  # a call with no end would look like a crash, so the end is written when the disk allows
+            self._unwritten_ends.append(event)
+            atexit.unregister(self._retry_ends_at_exit)
+            atexit.register(self._retry_ends_at_exit)
 
-    def _write_late_ends(self) -> None:
+    def _retry_ends(self) -> None:
         """Write the ends that could not be written in time. If that still fails, no other call can begin."""
-        with self._late_lock:
-            while self._late_ends:
-                self._file.write(encode_lines((self._late_ends[0],)))
-                del self._late_ends[0]
+        with self._retry_lock:
+            while self._unwritten_ends:
+                self._file.write(encode_lines((self._unwritten_ends[0],)))
+                del self._unwritten_ends[0]
 
-    def _finish_late_ends(self) -> None:
-        """At exit, write the late ends, or else count their calls as missing."""
+    def _retry_ends_at_exit(self) -> None:
+        """At exit, write the ends that are still unwritten, or else count their calls as missing."""
         if os.getpid() != self._pid:
             return
         try:
-            self._write_late_ends()
+            self._retry_ends()
         except OSError as error:
-            for event in self._late_ends:
+            for event in self._unwritten_ends:
                 self._file.note_missing(error.strerror or type(error).__name__, event.op)
 
     def abandon(self, call: OpenCall, op: str) -> None:
-        """Log nothing, since no event stands for a dropped call."""
+        """Log nothing: the log has no kind of line for a call that optrace failed to record."""
 
     def _render_inputs(self, signature: Signature) -> tuple[Raw, bytes]:
         arguments = Raw(encode_json(_plain_arguments(signature)))
@@ -121,7 +122,7 @@ class TextEventWriter:
         _print_event("return", label, template % tuple(call.output_addresses))
 
     def abandon(self, call: OpenCall, label: str) -> None:
-        """Print nothing, since no event stands for a dropped call."""
+        """Print nothing: there is no kind of line for a call that optrace failed to record."""
 
 
 def _plain_arguments(signature: Signature) -> dict[str, Node]:
@@ -135,7 +136,7 @@ def _json_template(tensors: dict[str, Tensor]) -> bytes:
     for name, tensor in tensors.items():
         row = {"name": name, "dtype": tensor.dtype, "shape": tensor.shape, "device": tensor.device}
         row["extent"] = tensor.extent
-        row["address"] = _ADDRESS_GAP
+        row["address"] = _ADDRESS_PLACEHOLDER
         if tensor.strides:
             row["strides"] = tensor.strides
         rows.append(row)

@@ -1,4 +1,8 @@
-"""Choosing the observers for a mode, and telling them that a call begins."""
+"""Choosing the observers for a mode, and telling them that a call begins.
+
+An observer is told when each call begins and ends, and writes it down. Modes 1 and 2 write cases, without and with
+values, and mode 3 writes log lines.
+"""
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping
@@ -48,6 +52,7 @@ class ObserverGroup:
     ) -> OpenCall:
         """Describe a call that is about to run, show it to each observer, and return it.
 
+        `params` are named values to record beside the arguments, and `choice` says how the user selected the op.
         The call's fields are set here because passing them on to a constructor would slow every call.
         """
         call = OpenCall()
@@ -65,9 +70,10 @@ class ObserverGroup:
         call.observer_states = []
         call.raised = None
 
+        # Strings inside objects may be private, so they are kept only where tensors' values are.
         keeps_texts = self._keeps_all_values or choice.with_values
         signature = call.signature = signature_of(op, args, kwargs, params, call, keeps_texts)
-        # Without aliasing each tensor occurs once, and a copy is quicker than picking.
+        # One address for each distinct tensor. If none share memory, each occurs once, and a copy is quicker.
         call.input_addresses = signature.pick(call.addresses) if signature.has_aliasing else call.addresses.copy()
         # Until an observer keeps the call's values, nothing that describes its end may quote them.
         call.keeps_values = False

@@ -1,4 +1,4 @@
-"""Counting the calls that a capture lacks in its folder and its log file, so that no command takes them for whole."""
+"""Noting unrecorded calls in a capture's folder and log file, so that commands know that those are incomplete."""
 
 from optrace.recording.observers.call_writer import folder_for
 from optrace.recording.settings import Settings

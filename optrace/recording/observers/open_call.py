@@ -1,7 +1,7 @@
 """What an observer provides, and what it is told about a call.
 
-A signature describes a call's inputs, or its outputs, without the tensors' values. A walk is one pass over the
-arguments or the result, which collects the live tensors in them.
+An observer is told when each recorded call begins and ends. A signature describes a call's inputs, or its outputs,
+without the tensors' values. A live tensor is the program's own tensor object, and not a description of it.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ class CallObserver(Protocol[State]):
     """A consumer of recorded calls. Several threads may use one at once, and ops that it calls are not recorded.
 
     If `begin` returns a state, exactly one of `end` and `abandon` follows. If a method raises, it must clean up after
-    itself. The call then counts as dropped, the observers that still await its end get `abandon`, and the program
+    itself. The call then counts as not recorded, observers that still await its end get `abandon`, and the program
     goes on.
     """
 
@@ -45,8 +45,9 @@ class CallObserver(Protocol[State]):
 class OpenCall(ArgumentWalk):
     """A call that is being recorded, from just before it runs until its observers have seen its end.
 
-    The call is also the walk over its arguments and its result, which saves an object on the hot path. So `tensors`
-    and `addresses` list each occurrence of a tensor: first among the inputs, and later among the outputs.
+    Its base class goes through the arguments and the result, and collects the tensors in them. Inheriting that saves an
+    object on every call. So `tensors` and `addresses` list each occurrence of a tensor: first among the inputs, and
+    later among the outputs.
     """
 
     __slots__ = (
@@ -79,11 +80,11 @@ class OpenCall(ArgumentWalk):
     kwargs: dict[str, Any]
     signature: Signature
     input_addresses: list[int]  # one for each of `signature.tensors`
-    choice: MaskChoice  # what the mask says about the op
+    choice: MaskChoice  # how the user's list of ops, as in GEN_CASE_OP_NAME, selects this op
     file: str  # of the call site; empty if that is unknown
     line: int
     module: str  # the place in the model, such as "layers.3.mlp"
-    settings: Settings  # of the session that records the call
+    settings: Settings  # those with which the call is recorded
     keeps_values: bool  # whether the input values go to disk: see `mark_values_kept`
     stored_tensors: StoredTensors | None  # see `track_stored_tensors`
     observer_states: list[tuple[CallObserver[Any], Any]]  # what each observer's `begin` returned

@@ -1,6 +1,7 @@
 """What the writer of cases remembers about a call that is running, and about a case that it has written.
 
 A case's head is the part of its text that has the inputs. A bare case describes its tensors and keeps no values.
+An unfinished case is a head that is written before the call runs, so that it is on disk if the process crashes.
 """
 
 from collections.abc import Mapping
@@ -13,7 +14,7 @@ from optrace.store.writers.check_schedule import CheckSchedule
 
 
 class KnownCase(CheckSchedule):
-    """A finished case that is on disk, unless the user has deleted it since its last check."""
+    """A finished case that is on disk, unless the user has deleted it. The base class says when to look again."""
 
     __slots__ = ("id",)
 

@@ -1,4 +1,8 @@
-"""Which of a call's values are kept, and in which encoding, as GEN_CASE_DUMP_DATA* and GEN_CASE_LIMIT say."""
+"""Which of a call's values are kept, and in which encoding, as GEN_CASE_DUMP_DATA* and GEN_CASE_LIMIT say.
+
+A tensor is "marked real" if its values cannot be made up at replay, as with indices. A tensor's role says what the op
+does with it: it only writes an "out", and it reads and writes an "inout".
+"""
 
 import os
 from collections import defaultdict
@@ -14,13 +18,13 @@ _ENCODINGS: dict[int | None, Encoding] = {None: "auto", 0: "auto", 1: "numbers",
 _WRITE_ONLY = Values(omitted="the op only writes it")
 _NOT_MARKED_REAL = Values(omitted="GEN_CASE_DUMP_DATA=0, and it is not marked real")
 
-# The digests of the inputs that were kept, by directory and signature. The limit spans all of a process's blocks.
+# The digests of the inputs that were kept, by directory and signature. All `capture` blocks share them.
 _kept_inputs: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
 os.register_at_fork(after_in_child=_kept_inputs.clear)
 
 
 class CaseLimit:
-    """GEN_CASE_LIMIT: the number of cases of each signature that may keep their values in a directory."""
+    """Applies GEN_CASE_LIMIT: the number of cases of each signature that may keep their values in a directory."""
 
     def __init__(self, directory: str, limit: int) -> None:
         self._directory = directory
@@ -49,7 +53,7 @@ class ValuePolicy:
             self._output_encoding = _ENCODINGS[settings.data_output]
 
     def read_inputs(self, readers: list[TensorReader], tensors: list[Any], files: ValueFiles) -> list[Values]:
-        """Return each live input's values, or the reason why they are not kept."""
+        """Return each input tensor's values, or the reason why they are not kept."""
         values = []
         for index, reader in enumerate(readers):
             if reader.tensor.role == "out":
@@ -61,7 +65,7 @@ class ValuePolicy:
         return values
 
     def read_outputs(self, readers: list[TensorReader], tensors: list[Any], files: ValueFiles) -> list[Values]:
-        """Return each live output's values."""
+        """Return each output tensor's values."""
         values = []
         for index, reader in enumerate(readers):
             values.append(reader.read(tensors[index], self._output_encoding, files))
@@ -87,7 +91,7 @@ class ValuePolicy:
             return reader.tensor.role in ("out", "inout")
         after = reader.read(tensor, self._input_encoding, {})
         if after.omitted:
-            return False  # JAX deletes a donated input, which is not a change that a kernel must repeat
+            return False  # JAX deletes an input whose memory it reuses, but other kernels need not do the same
         if after != before:
             return True
         return after.numbers is not None and str(after) != str(before)  # as numbers, -0.0 equals 0.0

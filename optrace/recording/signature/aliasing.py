@@ -1,7 +1,8 @@
 """Finding which of a call's tensors share memory.
 
 Tensors are known here by their index among the call's tensors. A tensor's extent is the range of bytes that it can
-reach, counted from its first element. Tensors whose memory overlaps form a group, and one of them is its leader.
+reach, counted from its first element. Tensors whose memory overlaps form a group, and one of them is its leader:
+the others' addresses are given as distances from it.
 """
 
 from collections.abc import Sequence
@@ -66,10 +67,11 @@ class AliasFinder:
         return links
 
     def _prepare_pair(self, first: int, second: int) -> _Pair:
-        """Return two indices, the distances between which those tensors overlap, and their link as one object.
+        """Return what `find` needs to test two tensors: `(first, second, low, high, links_if_same)`.
 
-        The distances always include 0, so that an empty tensor that occurs twice is noticed. The link is empty if the
-        two descriptions differ.
+        They overlap if the second address minus the first is between `low` and `high`. That range always includes 0, so
+        that an empty tensor that occurs twice is noticed. `links_if_same` is their aliasing if they are one object. It
+        is empty if the two descriptions differ.
         """
         first_low, first_high = self._extents[first]
         second_low, second_high = self._extents[second]

@@ -15,12 +15,12 @@ V = TypeVar("V")
 
 _MOST_BYTES = 32 << 20
 # One huge call must not empty the caches by itself, or each repeat of it would be worked out again.
-_LARGEST_CHARGE = _MOST_BYTES // 4
+_MOST_BYTES_COUNTED_AT_ONCE = _MOST_BYTES // 4
 _BYTES_PER_ITEM = 64  # a rough cost of one number, or of one field of a tensor's description
 _BYTES_PER_CHARACTER = 3  # a string is kept in the key, in a case's template and in a case's text
 
 _caches: WeakValueDictionary[int, "SignatureCache[Any, Any]"] = WeakValueDictionary()  # by id
-_charged_bytes = 0
+_counted_bytes = 0
 
 
 class SignatureCache(BoundedCache[K, V]):
@@ -32,12 +32,15 @@ class SignatureCache(BoundedCache[K, V]):
 
 
 def make_room_for(key: Key) -> None:
-    """Count the memory of a new signature with this key, and empty all the caches if the total passes their limit."""
-    global _charged_bytes
-    charge = min(_estimate_bytes(key), _LARGEST_CHARGE)
-    _charged_bytes += charge
-    if _charged_bytes > _MOST_BYTES:
-        _charged_bytes = charge
+    """Count the memory of a new signature, and empty all the caches if the total passes their limit.
+
+    `key` is the nested tuple that summarises the signature's values. The memory is estimated from it.
+    """
+    global _counted_bytes
+    new_bytes = min(_estimate_bytes(key), _MOST_BYTES_COUNTED_AT_ONCE)
+    _counted_bytes += new_bytes
+    if _counted_bytes > _MOST_BYTES:
+        _counted_bytes = new_bytes
         for reference in _caches.valuerefs():  # a copy, since another thread may add a cache
             if cache := reference():
                 cache.clear()

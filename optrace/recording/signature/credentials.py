@@ -46,7 +46,7 @@ def is_credential_name(name: str) -> bool:
 
 
 def credentials_in(text: str) -> list[str]:
-    """Return the credentials that a text marks as such: `token=abc`, `Bearer abc` or `https://me:abc@host`."""
+    """Return the credentials that a text labels as such: `token=abc`, `Bearer abc` or `https://me:abc@host`."""
     credentials = []
     if "=" in text or ":" in text or "--" in text:  # the pattern is slow on long texts
         for match in _NAMED_VALUE.finditer(text):
@@ -58,14 +58,14 @@ def credentials_in(text: str) -> list[str]:
 
 
 def has_credential(text: str, known: Iterable[str]) -> bool:
-    """Return whether a text marks a credential, or quotes one of the `known` ones."""
+    """Return whether a text has a labelled credential, as in `token=abc`, or quotes one of the `known` ones."""
     if any(len(credential) >= _SHORTEST_QUOTED and credential in text for credential in known):
         return True
     return bool(credentials_in(text))
 
 
 def hide_credentials(message: str, known: Iterable[str]) -> str:
-    """Return a message with `***` for the credentials that it marks, the `known` ones and those of the environment."""
+    """Return a message with `***` for labelled credentials, the `known` ones and those of the environment."""
     from_environment = [value for name, value in os.environ.items() if is_credential_name(name) and name != "PWD"]
     quoted = [credential for credential in (*known, *from_environment) if len(credential) >= _SHORTEST_QUOTED]
     escaped = [repr(credential)[1:-1] for credential in quoted]

@@ -103,8 +103,8 @@ def _recorded_arguments(
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Return the arguments as they are recorded.
 
-    A method's `self` gets a marker around it. An argument with the role `context`, such as a stream, is not recorded,
-    so it becomes a placeholder.
+    A method's `self` is wrapped, so that it is recorded by its attributes. `hints` has what the user said about each
+    argument. One that they call a `context`, such as a stream, is not recorded, so it becomes a placeholder.
     """
     placeholders = {name: Verbatim(("context", name)) for name, hint in hints.items() if hint.role == "context"}
     if placeholders:

@@ -1,7 +1,8 @@
-"""Giving a call's tensors their names, their storage groups and the user's hints. This runs once for each signature.
+"""Giving a call's tensors their names, their memory groups and the user's hints. This runs once for each signature.
 
 A path says where a tensor is among the arguments or in the result, as in `batch.ids` or `result[1]`. One tensor can
-occur at several paths.
+occur at several paths. A group is a set of tensors that share memory. A hint is an `Arg` from `@optrace.op`, which
+gives, for example, a tensor's role: whether the op reads it, writes it, or uses it as scratch space.
 """
 
 from collections.abc import Sequence
@@ -26,7 +27,8 @@ _WRITING_ROLES = ("out", "inout", "scratch")
 class TensorNamer:
     """Names tensors after their paths, in the order in which they occur. One that occurs twice keeps its first name.
 
-    `descriptions` has an item for each occurrence. The namer of a call's outputs continues from its `input_namer`.
+    `descriptions` has an item for each occurrence. `aliasing` links a tensor to one that it shares memory with, and
+    gives the distance between them in bytes. The namer of a call's outputs continues from its `input_namer`.
     """
 
     def __init__(
@@ -38,7 +40,7 @@ class TensorNamer:
         input_namer: "TensorNamer | None" = None,
     ) -> None:
         self.hints = hints
-        self.first_occurrences: dict[str, int] = {}  # by name, for the tensors that this namer has named
+        self.first_occurrences: dict[str, int] = {}  # by name, the index of each tensor that this namer has named
         self._op = op
         self._descriptions = descriptions
         self._links = {link.tensor: link for link in aliasing}
@@ -46,7 +48,10 @@ class TensorNamer:
         self._tensors: dict[str, Tensor] = dict(input_namer._tensors) if input_namer else {}
 
     def name_tensors_in(self, key: Key, parameter: str) -> Node:
-        """Name the tensors in one argument or result, given its key, and return it as the JSON tree of a case."""
+        """Name the tensors in one argument or result, and return it as the JSON tree of a case.
+
+        `key` is a hashable summary of the argument or result, which has everything but its tensors' values.
+        """
         return to_node(key, parameter, lambda path: self._name_next_tensor(path, parameter))
 
     def _name_next_tensor(self, path: str, parameter: str) -> str:
@@ -54,7 +59,7 @@ class TensorNamer:
         hint = self.hints.get(path) or self.hints.get(parameter) or _NO_HINT
         tensor = _apply_hints(self._descriptions[index], hint, path, self._op)
         link = self._links.get(index)
-        if link is not None and link.distance is None:
+        if link is not None and link.distance is None:  # it is the same object as an earlier tensor
             name = self._names[link.target]
             self._merge_roles(name, tensor)
         else:
@@ -78,10 +83,10 @@ class TensorNamer:
         for name, index in self.first_occurrences.items():
             link = self._links.get(index)
             if link is not None and link.distance is not None:
-                leader_name = self._names[link.target]
-                leader = self._tensors[leader_name]
-                group = leader.group or leader_name
-                self._tensors[name] = replace(self._tensors[name], group=group, offset=leader.offset + link.distance)
+                target_name = self._names[link.target]
+                target = self._tensors[target_name]
+                group = target.group or target_name
+                self._tensors[name] = replace(self._tensors[name], group=group, offset=target.offset + link.distance)
         return {name: self._tensors[name] for name in self.first_occurrences}
 
 
@@ -91,7 +96,7 @@ def _apply_hints(tensor: Tensor, hint: Arg, path: str, op: Op) -> Tensor:
     if op.real_integers and not DTYPES[tensor.dtype].inexact:
         fields["real"] = True
     if path.endswith(BUFFER_SUFFIX):
-        fields["role"] = "scratch"  # the members of a tensor set are compared, and not the buffer that they share
+        fields["role"] = "scratch"  # the tensors packed in a `TensorSet` are compared, and not their shared buffer
     return replace(tensor, **fields) if fields else tensor
 
 

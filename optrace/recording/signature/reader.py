@@ -1,4 +1,4 @@
-"""Reading the values of live tensors for a case."""
+"""Reading the values of the running program's own (live) tensors, for a case."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +19,7 @@ class TensorReader:
         self.tensor = tensor
         self._adapter = adapters.load(tensor.framework)
         self._size = tensor.nbytes
+        # If it is set, this gives a view of a tensor's memory, which saves a copy.
         self._borrow_bytes: Callable[[Any, int], memoryview | None] | None = None
         # A case stores exactly the bytes that a row-major, little-endian tensor has in host memory.
         if tensor.device == "cpu" and tensor.strides is None and "big_endian" not in tensor.traits:

@@ -1,7 +1,8 @@
 """Signatures: all that a case says about a call's inputs or outputs, except for the tensors' values.
 
 A signature is worked out once in a process, and shared by all calls that match it. A key is a hashable summary of a
-value without its tensors' contents. A walk makes keys, and lists each occurrence of a tensor that it meets.
+value without its tensors' contents. A walk is one pass over a call's values, which makes their keys and lists each
+occurrence of a tensor. Aliasing says which tensors share memory. Hints are the `Arg` objects given for an op.
 """
 
 from collections.abc import Hashable, Mapping
@@ -27,7 +28,7 @@ from optrace.store.case_file import CaseTemplate, render_head, render_tail
 
 ChangedInputs: TypeAlias = tuple[tuple[str, Tensor], ...]  # each one's name, and its description after the call
 
-_ALWAYS_CHECKED_BYTES = 1 << 20  # schemas miss some writes to running statistics, and checking small inputs is cheap
+_ALWAYS_CHECKED_BYTES = 1 << 20  # PyTorch does not declare some writes to running statistics, and these are small
 _TAGS_OF_NON_DATA = {"tensor", "unknown", "omitted", "name", "object", "enum", "namedtuple"}
 
 
@@ -39,7 +40,7 @@ class CallKey(NamedTuple):
     keyword_names: tuple[str, ...] = ()
     keyword_values: tuple[Key, ...] = ()
     hints: tuple[tuple[str, Arg], ...] = ()  # only if the op computes its hints for each call
-    params: tuple[tuple[str, Key], ...] = ()  # what a hook adds to the op's defaults for this call
+    params: tuple[tuple[str, Key], ...] = ()  # named values that an adapter records beside the arguments
 
 
 class InputCheck(msgspec.Struct):
@@ -74,7 +75,10 @@ class TensorTable:
 
 
 class Signature(TensorTable):
-    """The op and the inputs of a call. `state` has the settings of each framework, such as autocast."""
+    """The op and the inputs of a call. `state` has the settings of each framework, such as autocast.
+
+    Credentials are left out of it. Unless `keeps_texts`, so are the strings inside objects that may be private.
+    """
 
     def __init__(
         self,
@@ -125,7 +129,7 @@ class Signature(TensorTable):
     def _may_change(self, tensor: Tensor) -> bool:
         """Return whether an input must be read again after the call.
 
-        A large input that the op's schema only reads is not, since a second read of a model's weights on every call
+        A large input that the op declares as read-only is not, since a second read of a model's weights on every call
         would nearly double the cost of keeping them.
         """
         if tensor.role == "scratch":
@@ -146,11 +150,11 @@ class Signature(TensorTable):
         aliasing = outputs.finder.find(walk.tensors, walk.addresses)
         if aliasing == outputs.aliasing:
             return outputs
-        variant = _outputs_by_aliasing.get((outputs, aliasing))
-        if variant is None:
-            variant = OutputSignature(self, key, outputs.finder, aliasing, outputs.is_traced)
-            _outputs_by_aliasing.put((outputs, aliasing), variant)
-        return variant
+        aliased_outputs = _outputs_by_aliasing.get((outputs, aliasing))
+        if aliased_outputs is None:
+            aliased_outputs = OutputSignature(self, key, outputs.finder, aliasing, outputs.is_traced)
+            _outputs_by_aliasing.put((outputs, aliasing), aliased_outputs)
+        return aliased_outputs
 
     def _add_outputs(self, key: Key, walk: ArgumentWalk) -> "OutputSignature":
         input_count = len(self.descriptions)
@@ -179,7 +183,7 @@ class OutputSignature(TensorTable):
         self._templates: BoundedCache[ChangedInputs, CaseTemplate] = BoundedCache(16)
 
     def template(self, changes: ChangedInputs) -> CaseTemplate:
-        """Return the text of a case's outcome, with a gap for the values of each output and each changed input."""
+        """Return the text of a case's outcome, with a placeholder for each output's and changed input's values."""
         template = self._templates.get(changes)
         if template is None:
             tensors = CaseTemplate.with_placeholders(self.tensors)
@@ -194,7 +198,7 @@ _outputs_by_aliasing: SignatureCache[Hashable, OutputSignature] = SignatureCache
 
 
 def _params_of(key: CallKey, positional: tuple[str, ...], withholder: Withholder) -> dict[str, Node]:
-    """Return the defaults of the parameters that a call left out, and the params that a hook added."""
+    """Return the defaults of the parameters that a call left out, and the values that an adapter added."""
     params = {}
     for name, node in _data_defaults(key.op).items():
         if name not in positional and name not in key.keyword_names:
@@ -213,7 +217,7 @@ def _meta_of(op: Op) -> dict[str, Any]:
 
 @lru_cache(4096)
 def _data_defaults(op: Op) -> dict[str, Node]:
-    """Return the op's defaults that are plain data. For any other, or a credential, an implementation has its own."""
+    """Return the op's defaults that are plain data and no credentials. For the rest, a kernel uses its own."""
     defaults = {}
     keys = list(zip(op.defaults, ArgumentWalk().keys(op.defaults.values()), strict=True))
     withholder = Withholder({} if callable(op.hints) else op.hints, True, keys)

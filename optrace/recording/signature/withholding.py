@@ -1,10 +1,13 @@
 """Keeping credentials and private texts out of a call's description. This runs once for each signature.
 
-A key is a hashable summary of an argument without its tensors' values. A path, such as `self.config.name`, says
-where a value lies in an argument. Two kinds of string or bytes are withheld:
+A key is a hashable summary of an argument without its tensors' values. A string is its own key, and a container's key
+is a tuple that starts with a tag and ends with its items' keys. A path, such as `self.config.name`, says where a value
+lies in an argument. Two kinds of string or bytes are withheld, that is, left out:
 
 - A credential, in every mode. It lies under a credential's name, or it quotes one that does.
 - A text, where values are not kept. It lies inside an object, and is not a setting such as "silu".
+
+Nothing is withheld from an argument that the user's hints mark as real, with `Arg(real=True)`.
 """
 
 import re
@@ -72,11 +75,11 @@ class Withholder:
         items = _items_of(key, position)
         if not items:
             return key
-        *head, _ = key
+        *tag_and_names, _ = key
         if key[0] in MAPPINGS:
             _, names, _ = key
-            head[1] = tuple(self._withhold(name, position) for name in names)
-        return (*head, tuple(self._withhold(item, item_position) for item, item_position in items))
+            tag_and_names[1] = tuple(self._withhold(name, position) for name in names)
+        return (*tag_and_names, tuple(self._withhold(item, item_position) for item, item_position in items))
 
     def _why_withheld(self, text: str, position: _Position) -> str | None:
         if not text or self._is_marked_real(position.path):

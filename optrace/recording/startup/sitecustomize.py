@@ -1,4 +1,4 @@
-"""Installs the hooks and patches of `optrace run` in every Python process of the program.
+"""Applies the `--hook` and `--patch` options of `optrace run` in every Python process of the program.
 
 Python imports a module of this name as it starts, and `optrace run` puts this folder first on PYTHONPATH.
 """

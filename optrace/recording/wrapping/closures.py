@@ -18,7 +18,7 @@ from optrace.runtime import stack
 
 
 def wrap_in_closure(function: FunctionType, spec: Op, dispatcher: Dispatcher) -> Any:
-    """Return a function that stands in for `function`, and passes its calls to the dispatcher as calls of `spec`."""
+    """Return a stand-in for `function`, whose calls `dispatcher` runs and records as calls of the op `spec`."""
     wrapper = _wrapper_maker_for(function)(function, spec, dispatcher)
     # torch.compile keeps eight graphs for each code object, so ops cannot share one.
     wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__, co_qualname=function.__qualname__)

@@ -1,8 +1,8 @@
-"""Naming the ops that run inside `torch.compile`, where no call can be recorded without a break in the graph.
+"""Reporting the ops that run inside `torch.compile`, where no call can be recorded without a break in the graph.
 
 This cannot be an adapter's job, because the compiler traces these functions, perhaps before any adapter is loaded.
 An op is reported while it is traced. A later `capture` block may run the same compiled code with no new trace, so the
-compiler's guards also leave word of each run. Guards are the checks that it makes before it reuses compiled code.
+compiler's guards also note each run. Guards are the checks that it makes before it reuses compiled code.
 """
 
 import sys
@@ -58,7 +58,7 @@ vars(_note_trace)["_dynamo_marked_constant"] = True
 
 @uninterrupted
 def report_compiled_runs() -> None:
-    """Tell the current session of the ops that compiled code has run since the last report."""
+    """Tell the current capture about the ops that compiled code has run since the last report."""
     session = stack.current_session()
     for op_name, is_nested in list(_is_always_nested.items()):
         attribute = _attribute_for(op_name)
