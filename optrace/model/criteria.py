@@ -1,6 +1,7 @@
 """Criteria, which say how close an output must be to the expected one.
 
-Criteria map the names of metrics to their thresholds. Empty criteria stand for optrace's default check.
+A metric is a measure of the error between two tensors. Criteria map the names of metrics to their thresholds. Empty
+criteria stand for optrace's default check. The metrics whose names start with `diff` come from Cambricon's mlu-ops.
 """
 
 import math

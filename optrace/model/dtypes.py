@@ -110,7 +110,7 @@ def dtype_named(spelling: str) -> DType:
 @cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
     """Return the NumPy dtype that stores this dtype's elements on the host."""
-    import numpy as np  # this module loads while capture is off, when NumPy must not
+    import numpy as np  # not at the top, because importing optrace with capture off must not import NumPy
 
     name = _STORED_AS.get(name, name)
     if name in np.sctypeDict:

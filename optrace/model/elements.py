@@ -6,8 +6,9 @@ A case stores elements in one of three orders:
 - `"memory"`: by rising address, without gaps. An element that is broadcast is stored once.
 - `"span"`: all memory from the lowest element to the highest, with zeros in the gaps.
 
-The arrays here show raw memory. A framework may conjugate or negate a view lazily, with a flag that leaves the memory
-as it is. `resolve_conj_neg` applies such flags.
+A `Tensor` is only a description: a dtype, a shape, strides, and flags that are called `traits`. The arrays here show
+raw memory. A framework may conjugate or negate a view lazily, with a flag that leaves the memory as it is.
+`resolve_conj_neg` applies such flags.
 """
 
 from __future__ import annotations

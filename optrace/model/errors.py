@@ -8,7 +8,7 @@ class OptraceError(Exception):
 
 
 class UsageError(OptraceError, ValueError):
-    """A setting, an argument or a descriptor that makes no sense."""
+    """A setting, an argument or a description of a tensor that is not valid."""
 
 
 class CaseError(OptraceError):
@@ -21,7 +21,7 @@ class Unsupported(OptraceError):
 
 def did_you_mean(name: str, candidates: Iterable[str]) -> str:
     """Return a clause for the end of a message that lists the candidates close to `name`, or "" if none is."""
-    from difflib import get_close_matches  # only errors need it, and this module always loads
+    from difflib import get_close_matches  # not at the top, so that importing optrace stays quick
 
     matches = get_close_matches(name, list(candidates))
     return f" (did you mean {', '.join(matches)}?)" if matches else ""

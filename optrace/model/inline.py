@@ -7,7 +7,7 @@ from optrace.model.record import Tensor, Values
 
 
 def with_inline_values(tensor: Tensor, array: Array) -> Tensor:
-    """Return a copy of the description that contains the values of `array`, and so needs no value file."""
+    """Return a copy of the description that contains the values of `array` as hex, and so needs no other file."""
     order = best_order(tensor)
     packed = pack(array, tensor, order)
     return replace(tensor, values=Values(hex=packed.data.hex(), order=order))

@@ -16,7 +16,7 @@ MAX_DEPTH = 100
 SEQUENCES = ("tuple", "set", "frozenset", "slice", "range")
 MAPPINGS = ("dict", "ordered_dict")
 
-# What an "omitted" node has, in place of a type's name, if it stands for a string that capture kept off the disk.
+# What an "omitted" node has, in place of a type's name, if it stands for a string that was not saved, for privacy.
 WITHHELD_CREDENTIAL = "withheld credential"
 WITHHELD_TEXT = "withheld text"
 

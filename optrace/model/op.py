@@ -21,11 +21,12 @@ Role: TypeAlias = Literal["in", "out", "inout", "scratch", "context"]
 
 @dataclass(frozen=True, kw_only=True)
 class Arg:
-    """Hints about one argument of an op.
+    """Hints about one argument of an op: facts that optrace cannot see in the argument itself.
 
     `range` (low included, high not) or `gaussian` (mean, standard deviation) says how to generate values
     that were not kept. `real` marks values that cannot be made up, such as indices. `position`, `scale` and
     `offset` describe a quantised tensor, in which a stored `q` stands for `(q - offset) * 2**position / scale`.
+    `layout` names the axes, as in `"NCHW"`. `onchip_dtype` is the dtype in which the kernel computes, if it differs.
     """
 
     role: Role | None = None
@@ -75,20 +76,20 @@ Hints: TypeAlias = Mapping[str, Arg]  # by the argument's name
 
 @dataclass(eq=False)
 class Op:
-    """An operator that can be recorded. The decorator or a hook makes it once, and uses it for every call."""
+    """An operator that can be recorded. `@optrace.op` or an adapter makes it once, and uses it for every call."""
 
     name: str
     source: str = ""  # "module:qualname" of the function. It is only a label, and is never imported.
     parameters: tuple[str, ...] = ()  # names of the positional arguments
     defaults: Mapping[str, Any] = field(default_factory=dict)
     hints: Hints | Callable[..., Hints] = field(default_factory=dict)  # a function gets each call's arguments
-    criteria: Criteria = field(default_factory=dict)
-    meta: Mapping[str, Any] = field(default_factory=dict)
+    criteria: Criteria = field(default_factory=dict)  # how close its outputs must be to the expected ones
+    meta: Mapping[str, Any] = field(default_factory=dict)  # free-form notes, which are copied into its cases
     random: bool = False  # its outputs depend on a random generator
     uninitialised: bool = False  # its outputs are uninitialised memory
     real_integers: bool = False  # its integer and boolean tensors cannot be made up, as with `Arg(real=True)`
-    declares_writes: bool = False  # its hints name every input that it writes, except small running statistics
-    on_request: bool = False  # it is recorded only if the mask names it
+    declares_writes: bool = False  # its hints name every input that it writes, except statistics like batch norm's
+    on_request: bool = False  # it is recorded only if the user selects it by name, not by a pattern
     framework: str | None = None  # the framework that dispatches it, whose settings matter even without tensors
     class_name: str | None = None  # the qualified name of the class in whose body its function was defined
 
@@ -105,7 +106,10 @@ class Op:
 
     @cached_property
     def has_plain_arguments(self) -> bool:
-        """Whether the arguments can be recorded as they are: there is no instance, context or function of hints."""
+        """Whether the arguments can be recorded as they are.
+
+        They cannot if the op is a method, has a "context" argument, or gets its hints from a function.
+        """
         if self._starts_with_self or self.class_name or callable(self.hints):
             return False
         return all(hint.role != "context" for hint in self.hints.values())

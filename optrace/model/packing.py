@@ -1,4 +1,7 @@
-"""The layout of a tensor set: a grid of descriptors, one after another in one buffer."""
+"""The layout of a tensor set, which is a grid of tensors that lie one after another in one buffer.
+
+A `Descriptor` gives a tensor's dtype, shape and strides, but not its values.
+"""
 
 import math
 from collections.abc import Iterable, Sequence

@@ -23,7 +23,7 @@ from optrace.model.record import Tensor as Tensor
 Function: TypeAlias = Callable[..., Any]
 Fingerprint: TypeAlias = tuple[Any, ...]  # a hashable summary of a tensor without its values, which is quick to make
 
-BACKWARD_MARK = "(backward)"  # A hook ends the module's path with this, for a call that is part of a backward pass.
+BACKWARD_MARK = "(backward)"  # A hook ends the layer's path with this, for a call that is part of a backward pass.
 
 
 class Adapter(Protocol):
@@ -172,7 +172,7 @@ class Hook(Protocol):
 class Builtins(Protocol):
     """The entry point `<framework>.builtins`, with the ops that replay without a module of the user's.
 
-    `owns` is asked about every op, so this part should not import its framework until another function is called.
+    `owns` is asked about every op, so this object should not import its framework until another function is called.
     """
 
     def owns(self, op: str) -> bool:
@@ -196,7 +196,7 @@ class CollectiveNames(Protocol):
 
 
 class OpSemantics(Protocol):
-    """An optional addition to `Builtins`, which tells replay what freedom an op leaves to its kernel."""
+    """An optional addition to `Builtins`, which tells replay how correct kernels of an op may differ."""
 
     def promises_new_tensors(self, op: str) -> bool:
         """Return whether the op's schema says that no result shares memory with an input."""
@@ -232,7 +232,7 @@ class Kernels(Protocol):
 class Launcher(Protocol):
     """The entry point `<framework>.launcher`, for a program that starts a job's ranks, such as torchrun.
 
-    This part loads as soon as capture is on, so it must import neither its framework nor NumPy.
+    This entry point loads as soon as capture is on, so it must import neither its framework nor NumPy.
     """
 
     def job_name(self) -> str | None:

@@ -1,6 +1,7 @@
 """The content of a case file. A case is one call of an op, with its arguments and how it ended.
 
-docs/formats.md describes each field.
+A `Descriptor` gives a tensor's dtype, shape, strides and device. Criteria are thresholds for how close an output must
+be to the expected one. docs/formats.md describes each field.
 """
 
 from typing import Any, Literal, TypeAlias
@@ -45,7 +46,7 @@ class Tensor(Descriptor, frozen=True):
     framework: str | None = None
     traits: tuple[Trait, ...] = ()
     group: str | None = None  # the tensor whose storage it shares; `offset` counts from that storage's start
-    role: Role | None = None
+    role: Role | None = None  # whether the call reads it, writes it, or uses it as scratch space
     real: bool = False  # its values cannot be made up, as with indices
     distribution: Distribution | None = None  # how to generate the values if they are not stored
     criteria: Criteria | None = None
@@ -142,7 +143,7 @@ class Record(CaseStruct, frozen=True):
 
     @property
     def has_exact_inputs(self) -> bool:
-        """Whether every input can be rebuilt exactly: it is stored, write-only, empty, or seeded as in mlu-ops."""
+        """Whether every input can be rebuilt exactly: it is stored, write-only, empty, or has a `Minstd` seed."""
         return all(
             tensor.has_values or tensor.role == "out" or 0 in tensor.shape or isinstance(tensor.distribution, Minstd)
             for tensor in self.tensors.values()

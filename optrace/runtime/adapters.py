@@ -1,7 +1,7 @@
 """Finding and loading adapters, which teach optrace the tensors and ops of one framework each.
 
-An adapter may have optional parts, such as a hook, and each part has an entry point of its own. Nothing is loaded until
-its framework is in use, or a case or a user names it.
+An adapter may have optional parts, and each part has an entry point of its own. Nothing is loaded until its framework
+is in use, or a case or a user names it.
 
 The functions here return the protocols of `optrace.model.protocols`. That module imports NumPy, which must not load
 while capture is off, so it is imported only for type checking.
@@ -91,18 +91,22 @@ def load(framework: str | None) -> Adapter:
 
 
 def hook(framework: str) -> Hook:
+    """Return the part that sees the framework's calls without decorators."""
     return cast("Hook", _load_part(framework, "hook"))
 
 
 def builtins(framework: str) -> Builtins:
+    """Return the part with the framework's own ops, which replay without a module of the user's."""
     return cast("Builtins", _load_part(framework, "builtins"))
 
 
 def collectives(framework: str) -> Collectives:
+    """Return the part that sets up process groups, for cases that several ranks run together."""
     return cast("Collectives", _load_part(framework, "collectives"))
 
 
 def launcher(framework: str) -> Launcher:
+    """Return the part that knows the program which starts a job's ranks, such as torchrun."""
     return cast("Launcher", _load_part(framework, "launcher"))
 
 
@@ -138,7 +142,7 @@ def compiler(framework: str) -> Compiler | None:
 
 
 def adapter_of(cls: type) -> Adapter | None:
-    """Return the adapter that takes instances of this class for tensors, if there is one."""
+    """Return the adapter that recognises instances of this class as tensors, if there is one."""
     info = type_cache.get(cls) or add_to_type_cache(cls)
     if info.adapter is None:  # this is asked again each time, because the program may import another framework
         candidates = map(load, imported_frameworks())
@@ -176,7 +180,7 @@ def kernels_of(value: Any) -> Kernels | None:
 
 
 def builtins_of(op: str) -> Builtins | None:
-    """Return the built-in ops of the installed framework that brings this op itself, if there is one."""
+    """Return the built-in ops of the installed framework that has this op built in, if there is one."""
     for framework in _installed_frameworks("builtins"):
         if builtins(framework).owns(op):
             return builtins(framework)
@@ -193,7 +197,7 @@ def is_collective(op: str) -> bool:
 
 
 def op_semantics() -> list[OpSemantics]:
-    """Return what the frameworks that are in use know about the freedom which their ops leave to a kernel."""
+    """Return, for the imported frameworks, the parts that know how correct kernels of an op may differ."""
     parts = map(builtins, imported_frameworks("builtins"))
     return [cast("OpSemantics", part) for part in parts if hasattr(part, "nearest_equivalent")]
 
@@ -217,7 +221,7 @@ class LaunchInfo(NamedTuple):
 
 
 def launch_of(run: str) -> LaunchInfo:
-    """Return what this process's launcher tells it, if that launcher gave the run its name. Else return no facts."""
+    """Return what this process's launcher tells it, if the launcher's job is named `run`. Else return the defaults."""
     for framework in frameworks("launcher"):
         part = launcher(framework)
         if part.job_name() == run:

@@ -1,4 +1,4 @@
-"""Building a framework's live tensors from a case's descriptors and values.
+"""Building a framework's live tensors from the descriptions and values in a case.
 
 Tensors that share memory form a storage group. Each group is laid out in one block of host memory, which is filled
 with values and then uploaded to the device.

@@ -7,6 +7,8 @@ recognised by one look-up of its keys. There are three forms of key:
 - A tensor's key is its fingerprint: a tuple from its adapter, with its class first and then its dtype, shape and so on.
 - Any other key is a tuple that starts with a tag, such as `("bool", True)` or `("list", (1, 2))`.
 
+A node is an argument as JSON. A walk is one pass over nested arguments, which makes their keys.
+
 This module never calls a `__repr__`, `__eq__` or `__hash__` that the user wrote.
 """
 
@@ -94,8 +96,8 @@ class ArgumentWalk:
                 keys.append(make_key(self, value))
         return tuple(keys)
 
-    def container_key(self, container: Any, items: Iterable[Any], *head: Hashable) -> Key:
-        """Return the key of a container: the tag and any names in `head`, and then a tuple of its items' keys."""
+    def container_key(self, container: Any, items: Iterable[Any], *prefix: Hashable) -> Key:
+        """Return the key of a container: the tag and any names in `prefix`, and then a tuple of its items' keys."""
         enclosing_ids = self._enclosing_ids
         self._container_count += 1
         if id(container) in enclosing_ids:
@@ -105,7 +107,7 @@ class ArgumentWalk:
         self._enclosing_ids = (*enclosing_ids, id(container))
         item_keys = self.keys(items)
         self._enclosing_ids = enclosing_ids
-        return (*head, item_keys)
+        return (*prefix, item_keys)
 
 
 def _choose_key_maker(cls: type, info: TypeInfo) -> KeyMaker:
@@ -164,6 +166,7 @@ def _generic_key(walk: ArgumentWalk, value: Any) -> Key:
 
 
 def _attributes_key(walk: ArgumentWalk, value: Any) -> Key:
+    """Return the key of an object, made from the name of its class and from its attributes."""
     state = object.__getstate__(value)  # the instance's dict, or a pair of that and a dict of its slots
     tables = state if isinstance(state, tuple) else (state,)
     attributes: dict[str, Any] = {}
@@ -174,6 +177,7 @@ def _attributes_key(walk: ArgumentWalk, value: Any) -> Key:
 
 
 def _self_key(walk: ArgumentWalk, argument: SelfArgument) -> Key:
+    """Return the usual key of a method's instance, or a key of its attributes if its class is unknown."""
     (key,) = walk.keys([argument.instance])
     is_unknown = key == ("unknown", qualified_name(type(argument.instance)))
     return _attributes_key(walk, argument.instance) if is_unknown else key

@@ -1,6 +1,8 @@
 """Generating values for the input tensors whose own values a case does not store.
 
 The seed depends only on the case and the tensor's name, so an implementation and its reference get the same values.
+
+A distribution says how to draw the values. `Minstd` is the one that repeats the values of Cambricon's mlu-ops tests.
 """
 
 import math

@@ -1,6 +1,8 @@
 """Laying a case's tensors out in host memory, with their strides, alignment and aliasing.
 
-A storage group is a set of tensors that share memory. A tensor that shares none is a group by itself.
+A storage group is a set of tensors that share memory. A tensor that shares none is a group by itself. A tensor's
+`offset` is the position of its first element in that memory, in bytes. Its `extent` is the range of bytes that its
+elements lie in, counted from the first element.
 """
 
 from __future__ import annotations
@@ -36,13 +38,13 @@ class HostBlock:
         low = min(offset + start for offset, start, _ in extents)
         high = max(offset + end for offset, _, end in extents)
         aligned_low = low // ALIGNMENT * ALIGNMENT
-        self._origin = margin - aligned_low  # the index in `memory` that an `offset` of 0 stands for
-        self.used = slice(self._origin + low, self._origin + high)
+        self._index_of_offset_zero = margin - aligned_low  # an index in `memory`, which may lie outside it
+        self.used = slice(self._index_of_offset_zero + low, self._index_of_offset_zero + high)
         self.memory = _aligned_zeros(self.used.stop + margin)
 
     def start(self, name: str) -> int:
         """Return the index in `memory` of the tensor's first element."""
-        return self._origin + self.tensors[name].offset
+        return self._index_of_offset_zero + self.tensors[name].offset
 
     def view(self, name: str, memory: Array | None = None) -> Array:
         """Return an array that views the tensor in this block, or at the same place in another `memory`."""

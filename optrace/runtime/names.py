@@ -1,7 +1,8 @@
 """The names by which a case refers to classes and functions, and the rules for looking such a name up.
 
 A case file may come from a stranger. So a look-up imports nothing, and finds only what the user's modules offer or
-what is known to be harmless.
+what is known to be harmless. A module offers what it defines or assigns, what its `__all__` lists, and what it imports
+from its own package.
 """
 
 import dataclasses
@@ -66,7 +67,7 @@ def find_offered(module: ModuleType, path: str) -> Any:
 
 
 def is_from_standard_library(value: Any) -> bool:
-    """A `functools.partial` does not count, since it is the user who made it."""
+    """Return whether the standard library defines the value. A `functools.partial` counts as the user's own."""
     return _package_of(value) in sys.stdlib_module_names and not isinstance(value, partial)
 
 
@@ -97,20 +98,24 @@ def _top_level_path(module: ModuleType | None) -> Path | None:
     return path
 
 
-def _home_of(value: Any) -> Path | None:
+def _defining_path(value: Any) -> Path | None:
+    """Return the top-level package folder, or else the file, in which the value is defined."""
     return _top_level_path(sys.modules.get(getattr(value, "__module__", None) or ""))
 
 
 def _is_in_same_package_folder(value: Any, module: ModuleType) -> bool:
-    """A file that is given by its path does not have the name of its package, so the folders are compared."""
-    home = _home_of(value)
-    return home is not None and home == _top_level_path(module)
+    """Return whether the value is defined in the module's top-level package.
+
+    Folders are compared, because a module that was loaded by its path does not have the name of its package.
+    """
+    path = _defining_path(value)
+    return path is not None and path == _top_level_path(module)
 
 
 def _is_installed(value: Any) -> bool:
     """Return whether the value comes from an installed library, or from no file at all."""
-    home = _home_of(value)
-    return home is None or not LIBRARY_FOLDERS.isdisjoint(home.parts)
+    path = _defining_path(value)
+    return path is None or not LIBRARY_FOLDERS.isdisjoint(path.parts)
 
 
 def follow_path(module: ModuleType, path: str) -> Any:
@@ -139,7 +144,7 @@ def find_by_name(name: str, modules: Sequence[ModuleType]) -> Any:
     module_name, _, path = name.partition(":")
     for module in modules:
         value = _find_argument_in(module, path.rpartition("<locals>.")[2])
-        # A finaliser would run on attributes that the case chose, so only the user's own classes may have one.
+        # `__del__` would run on attributes that the case chose, so only the user's own classes may have it.
         if value is not None and (not hasattr(value, "__del__") or value.__module__ == module.__name__):
             return value
     if module_name == "builtins" and path in _BUILTIN_CLASSES:
@@ -151,7 +156,10 @@ def find_by_name(name: str, modules: Sequence[ModuleType]) -> Any:
 
 
 def _find_argument_in(module: ModuleType, path: str) -> Any:
-    """An imported class may be used to rebuild an object. An imported function may not, as a kernel could call it."""
+    """Return the class or function at `path` in the user's module if a case may pass it as an argument, or None.
+
+    An imported class may be used to rebuild an object. An imported function may not, as a kernel could call it.
+    """
     value = follow_path(module, path)
     if isinstance(value, type) and _package_of(value) not in sys.stdlib_module_names:
         return value

@@ -1,7 +1,8 @@
 """Which session records the calls of each thread and asyncio task, and which op is running there.
 
-A session is the recorder's state for one stretch of capture. The process can have one, and so can each `capture`
-block. Sessions and frames are defined in a higher layer, so their type here is `Any`.
+A session is the recorder's state from the time that capture is turned on until it is turned off. The process can have
+one, and so can each `capture` block. A frame stands for one call of an op, and is not a Python frame. Sessions and
+frames are defined in a higher layer, so their type here is `Any`.
 """
 
 import os
@@ -41,7 +42,10 @@ def running_frame() -> Any:
 
 
 def call_back(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call a function that the program gave to optrace. It may block, so signals and forks do not wait for it."""
+    """Call a function that the user's program gave to optrace.
+
+    Signals and forks wait while optrace's own code runs. They do not wait inside this call, since it may block.
+    """
     return function(*args, **kwargs)
 
 

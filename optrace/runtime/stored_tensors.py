@@ -1,4 +1,8 @@
-"""Finding the tensors that a call stores in its arguments, as a KV cache's `update` does. They are outputs too."""
+"""Finding the tensors that a call stores in its arguments, as a KV cache's `update` does. They are outputs too.
+
+A node is an argument as JSON. A key is a hashable summary of an argument, with everything but the values of tensors.
+An `ArgumentWalk` goes through nested arguments, makes their keys, and collects the tensors in them.
+"""
 
 from collections.abc import Iterable, Sequence
 from operator import is_

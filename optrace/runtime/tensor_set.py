@@ -1,4 +1,7 @@
-"""A grid of tensors in one packed buffer, as recurrent networks keep their weights."""
+"""A grid of tensors in one packed buffer, as recurrent networks keep their weights.
+
+Each tensor is given by a `Descriptor`: its dtype, shape and strides. The base class `Packing` computes where it lies.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any

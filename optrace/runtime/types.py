@@ -1,4 +1,4 @@
-"""What optrace knows about each class: the codecs that users register, and the one cache of types.
+"""What optrace knows about each class: how to record its instances, and which adapter handles them.
 
 This module loads while capture is off, so it imports only the standard library.
 """
@@ -30,11 +30,13 @@ class TypeInfo:
     __slots__ = ("adapter", "locate", "make_key")
 
     def __init__(self) -> None:
-        # The adapter that takes instances for tensors.
+        # The adapter that recognises instances as tensors.
         self.adapter: Adapter | None = None
-        # That adapter's `locate`, if instances are recorded as tensors. They are not if the class has a codec.
+        # That adapter's function that returns a hashable summary of a tensor, and its address. It stays None if the
+        # class has a `Codec`, because instances are then not recorded as tensors.
         self.locate: Callable[[Any], tuple[Fingerprint, int]] | None = None
-        # The function that takes an `ArgumentWalk` and an instance, and returns the instance's hashable summary.
+        # The function that returns an instance's hashable summary. It takes the object that is going through a call's
+        # arguments (an `ArgumentWalk`), and the instance.
         self.make_key: Callable[[Any, Any], Any] | None = None
 
 

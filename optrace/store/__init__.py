@@ -1,1 +1,1 @@
-"""The case folder: case files, value files and call logs."""
+"""The files of a recording: the cases, the values of their tensors, and the logs of calls."""

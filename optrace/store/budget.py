@@ -1,7 +1,8 @@
 """The limit on the disk space that a run may take, in all of its folders and processes together.
 
-Space is counted as `du` counts it, in disk blocks. The ledger is a file that the run's processes share: each appends
-one byte for each block that it pays for, so the ledger's length is their total, and no lock is needed.
+A run is a program with its child processes and ranks. Space is counted as `du` counts it, in disk blocks. A process
+"pays" for space before it writes, by appending one byte for each block to the ledger, a file that the run's processes
+share. So the ledger's length is their total, and no lock is needed.
 """
 
 import os
@@ -13,23 +14,24 @@ from optrace.store.files import safe_name
 BLOCK_BYTES = 4096
 PAST_DISK_LIMIT = "past the disk limit, GEN_CASE_MAX_BYTES"
 
-_LEAST_LIMIT = 64 << 10  # No folder with a log and a case is much smaller. A lower limit only keeps values out.
+_MIN_LIMIT = 64 << 10  # No folder with a log and a case is much smaller. A lower limit only keeps values out.
 _UNCOUNTED_BYTES = 4 * BLOCK_BYTES  # the ledger's first block, and the directories that are made to hold the ledger
-_LEAST_HEADROOM = 24 << 10
-_MOST_HEADROOM = 256 << 20
-_MOST_PREPAID_BYTES = 1 << 20
+# Bounds on the bytes that a less important write must leave free for more important ones.
+_MIN_RESERVE = 24 << 10
+_MAX_RESERVE = 256 << 20
+_MAX_PREPAID_BYTES = 1 << 20
 
 
 class Need(IntEnum):
-    """How much a write is needed. Each need is refused a little later than the one before, which leaves it room."""
+    """How important a write is. As the limit comes near, the less important writes are refused first."""
 
     VALUES = 0  # the values of tensors
     HISTORY = 1  # cases without values, and a longer log
-    CRASH = 2  # what names a call that kills its process: a short log, and the case of the running call
+    CRASH = 2  # what shows which call killed a process: a short log, and the case of the running call
 
 
 class DiskLimitReached(OSError):
-    """Raised when not even the least record of a call fits within the limit."""
+    """Raised when not even the smallest record of a call fits within the limit."""
 
     def __init__(self) -> None:
         super().__init__(None, PAST_DISK_LIMIT)
@@ -47,11 +49,11 @@ def file_cost(name: str, size: int) -> int:
 
 def _ceilings(limit: int) -> list[int]:
     """Return, for each `Need`, the most that the run may have spent once such a write is done."""
-    usable = max(limit, _LEAST_LIMIT) - _UNCOUNTED_BYTES
+    usable = max(limit, _MIN_LIMIT) - _UNCOUNTED_BYTES
     usable -= usable // 64  # for the rest of the ledger, and for the file system's maps of large files
-    for_history = usable - min(max(usable // 8, _LEAST_HEADROOM), _MOST_HEADROOM)
-    for_values = for_history - min(usable // 8, _MOST_HEADROOM)
-    return [for_values if limit >= _LEAST_LIMIT else 0, for_history, usable]
+    for_history = usable - min(max(usable // 8, _MIN_RESERVE), _MAX_RESERVE)
+    for_values = for_history - min(usable // 8, _MAX_RESERVE)
+    return [for_values if limit >= _MIN_LIMIT else 0, for_history, usable]
 
 
 def _nearest_directory(path: str) -> str:
@@ -119,9 +121,9 @@ class DiskBudget:
         """Pay for `size` bytes if there is room. A busy process pays a little ahead, to write the ledger less often."""
         self.read_ledger(folder)
         room = self.room(need)
-        if size > room or (need < Need.CRASH and self._would_crowd_disk(size, folder)):
+        if size > room or (need < Need.CRASH and self._would_leave_too_little_free(size, folder)):
             return False
-        ahead = min(self._paid_bytes // 8, (room - size) // 32, _MOST_PREPAID_BYTES)
+        ahead = min(self._paid_bytes // 8, (room - size) // 32, _MAX_PREPAID_BYTES)
         payment = whole_blocks(max(size - self._prepaid_bytes, 0) + ahead)
         self._append_to_ledger(payment)
         self._prepaid_bytes += payment
@@ -139,7 +141,7 @@ class DiskBudget:
                 self._ledger_bytes = ledger.tell() * BLOCK_BYTES
         self._private_bytes += payment - shared_bytes
 
-    def _would_crowd_disk(self, size: int, folder: str) -> bool:
+    def _would_leave_too_little_free(self, size: int, folder: str) -> bool:
         """Return whether, under the default limit, less than a quarter of the free bytes or inodes would be left."""
         start = self._disk_at_start
         if start is None:

@@ -1,6 +1,8 @@
 """`Case`: one call of an op, in the form that every file format loads into.
 
-A tensor's "memory" is its elements as they are stored, before any lazy conjugation or negation is applied.
+A tensor's "memory" is its elements as they are stored, before any lazy conjugation or negation is applied. A
+value file lies beside a case, and has the raw bytes of one tensor. The text of a case's file has a head, which is all
+that is known before the call runs, and a tail, which is the outcome.
 """
 
 import sys
@@ -36,7 +38,7 @@ class Case:
     record: Record  # the content of the case's file
     path: Path
     id: str  # only a label: in optrace's own format, the file's name without its suffix
-    in_suite: bool = False  # A case of a JSON suite must run: it is an error if nothing implements it.
+    in_suite: bool = False  # It comes from a JSON file that lists cases, so it is an error if nothing implements it.
     source: ValueSource = FOLDER_VALUES  # where the values of its tensors are read from
 
     @property
@@ -156,7 +158,10 @@ def is_readable_case(path: Path) -> bool:
 
 
 def _write_case(record: Record, value_files: values.ValueFiles, op_folder: Path) -> Case:
-    """Write the value files, and then the case's file, which is named after its content. An edited case is kept."""
+    """Write the value files, and then the case's file, which is named after its content.
+
+    A readable file with that name is not overwritten, since the user may have edited it.
+    """
     for name, data in value_files.items():
         write_atomically(str(op_folder / name), data)
     head = render_head(record)

@@ -3,6 +3,8 @@
 The text is JSON, with a line for each field and for each tensor. It has two parts. The head is all that is known
 before the call runs, and ends with the key `"outcome": `. The tail is the outcome, and the closing brace. While a
 recorded call runs, its file has a placeholder for a tail, and a name that ends in `.unfinished.json`.
+
+A `Record` is the content of a case, and a node is one of its arguments or results as JSON.
 """
 
 import os

@@ -2,6 +2,10 @@
 
 A case's text has two parts. The head holds the inputs, and is written before the call runs, as an unfinished case
 with a temporary id. The tail holds the outcome. It is added after the call, and the case then gets its final id.
+
+The folder also has a call log, which lists the process's calls, and value files, which have the raw bytes of tensors.
+The budget is the disk space that the recording may take. Each write is charged to it, and its `Need` says how
+important the write is.
 """
 
 import atexit
@@ -28,8 +32,8 @@ from optrace.store.writers.own_file import OwnFile
 from optrace.store.writers.value_file_writer import ValueFileWriter
 
 _UNFINISHED_ID_SUFFIX = UNFINISHED_SUFFIX.removesuffix(".json")
-_MOST_OPEN_CASES = 4  # thousands of async calls in flight must not use up the program's file descriptors
-_MOST_TRIES = 20  # to create a file in an op's folder, which another process removes whenever it is empty
+_MAX_OPEN_CASES = 4  # thousands of async calls in flight must not use up the program's file descriptors
+_MAX_TRIES = 20  # to create a file in an op's folder, which another process removes whenever it is empty
 
 
 class UnfinishedCase(msgspec.Struct, gc=False):
@@ -40,7 +44,7 @@ class UnfinishedCase(msgspec.Struct, gc=False):
     file: OwnFile
     head: bytes
     cost: int  # the bytes of disk that it is charged for
-    is_within_limit: bool  # If not, it only stands for the call while that runs, and is deleted afterwards.
+    is_within_limit: bool  # If not, the file is there only in case of a crash, and is deleted after the call.
 
 
 class CaseFolder:
@@ -88,7 +92,11 @@ class CaseFolder:
         self.log.note_missing(reason, op)
 
     def store_values(self, op: str, contents: ValueFiles, text_bytes: int) -> dict[str, str] | None:
-        """Write the value files that the op's folder lacks, as `ValueFileWriter.store` does."""
+        """Write the value files that the op's folder lacks, if the limit has room for them and `text_bytes` more.
+
+        Returns None if it has not. Otherwise the result has the true hash of each file whose tensor changed after
+        the file was named, by that name.
+        """
         if not contents and text_bytes <= self.account.budget.room(Need.VALUES):
             return {}  # All of a small case's values are in its text. The shortcut is for speed.
         return self._value_files.store(f"{self.path}/{safe_name(op)}", contents, text_bytes)
@@ -98,9 +106,10 @@ class CaseFolder:
 
     def has_case(self, op: str, case_id: str) -> bool:
         """Return whether a finished case is on disk and can be read. It may have been edited."""
-        return self._is_whole(f"{self.path}/{safe_name(op)}/{case_id}.json", case_id)
+        return self._is_readable(f"{self.path}/{safe_name(op)}/{case_id}.json", case_id)
 
-    def _is_whole(self, path: str, case_id: str) -> bool:
+    def _is_readable(self, path: str, case_id: str) -> bool:
+        """Return whether there is a valid case at `path`. The file is parsed only if its size is new."""
         try:
             size = os.stat(path).st_size
         except OSError:
@@ -112,7 +121,7 @@ class CaseFolder:
         return True
 
     def begin_case(self, op: str, head: bytes) -> UnfinishedCase:
-        """Write an unfinished case. Past the disk limit, it takes the room that is kept for naming a crash."""
+        """Write an unfinished case. Past the disk limit, it uses the space reserved for recording a crash."""
         self.log.create()
         op_name = safe_name(op)
         op_folder = f"{self.path}/{op_name}"
@@ -127,14 +136,14 @@ class CaseFolder:
         except BaseException:
             self.account.release(cost)
             raise
-        if len(self._open_case_ids) < _MOST_OPEN_CASES:
+        if len(self._open_case_ids) < _MAX_OPEN_CASES:
             self._open_case_ids.add(unfinished_id)
         else:
             file.close()
         return UnfinishedCase(unfinished_id, op_folder, file, head, cost, is_within_limit)
 
     def _create_file(self, path: str, text: bytes) -> OwnFile:
-        for _ in range(_MOST_TRIES):
+        for _ in range(_MAX_TRIES):
             try:
                 return OwnFile(path, files.create_and_keep_open(path, text))
             except FileNotFoundError:
@@ -147,7 +156,7 @@ class CaseFolder:
         Raises `FileNotFoundError` if the case was deleted while its call ran.
         """
         path = f"{case.op_folder}/{case_id}.json"
-        if os.access(path, os.F_OK) and self._is_whole(path, case_id):
+        if os.access(path, os.F_OK) and self._is_readable(path, case_id):
             self.discard_case(case)
             return True
         tail = tail.ljust(len(UNFINISHED_TAIL))

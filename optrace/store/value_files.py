@@ -90,13 +90,13 @@ def _read_linked_file(case: Path, name: str, path: Path, xxh3: str | None, size:
 
 
 def _hash_in_name(name: str) -> str | None:
-    """Return the hash in a value file's name, if it has one. A prototxt has no other place for the hash."""
+    """Return the hash in a value file's name, if it has one. A case in prototxt has no other place for it."""
     match = _NAME_WITH_HASH.fullmatch(name)
     return match["hash"] if match else None
 
 
 def _read_checked(path: str, name: str, xxh3: str | None, size: int) -> Array:
-    """Return a file's bytes. Raises `UsageError` with the rest of a sentence that begins with the file's name."""
+    """Return a file's bytes, or raise `UsageError` with a message that is written to follow the file's name."""
     if name.endswith(".zst"):
         data = _decompress(path, size)
     else:

@@ -1,4 +1,7 @@
-"""Where a case gets the values of its tensors from."""
+"""Where a case gets the values of its tensors from.
+
+The values are in the case's own file, or in value files, each of which has the raw bytes of one tensor.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,12 +14,12 @@ from optrace.store import values
 
 
 class ValueSource(Protocol):
-    """A source travels to worker processes with its case, so it must be picklable."""
+    """A reader of a case's values. It is sent to worker processes with its case, so it must be picklable."""
 
     def read(self, case_path: Path, name: str, tensor: Tensor) -> Array | None:
-        """Return the memory of one of a case's tensors, or None if there are no values for it.
+        """Return the elements of one of a case's tensors, or None if there are no values for it.
 
-        `resolve_conj_neg` turns that memory into the values that a program would see.
+        The elements are as they lie in memory. `resolve_conj_neg` applies any lazy conjugation or negation to them.
         """
 
 

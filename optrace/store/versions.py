@@ -18,7 +18,10 @@ _find_dtype_of_format_2 = re.compile(b'dtype":"(?:%b)"' % "|".join(_DTYPES_OF_FO
 
 
 def declare_version(head: bytes, tail: bytes) -> bytes:
-    """Return the head of a case's text with the version that the whole text needs. Its length stays the same."""
+    """Return `head` with the version that the whole text needs. Its length stays the same.
+
+    `head` is the text of a case's file up to the call's outcome, and `tail` is the rest.
+    """
     if _find_dtype_of_format_2(head) or _find_dtype_of_format_2(tail):
         return head.replace(b'"format": %d' % FORMAT, b'"format": 2', 1)
     return head

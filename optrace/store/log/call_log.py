@@ -1,4 +1,8 @@
-"""Reading call logs: the files in a `gen_case` folder in which each process lists its calls."""
+"""Reading call logs: the files in a `gen_case` folder in which each process lists its calls.
+
+A log has a header, and then one line as each call begins and one as it ends. A run is a program with its child
+processes and ranks. A launch is one start of such a program by a launcher, such as torchrun.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -21,7 +25,7 @@ _decode_line = msgspec.json.Decoder(LogHeader | CallBegin | CallEnd).decode
 
 @dataclass
 class LogSurvey:
-    """What a pass over all of a call log's lines finds, beside the calls."""
+    """What reading a whole call log finds apart from the calls: its size, its damage, and the calls without cases."""
 
     size: int  # of the lines after the header, in bytes
     damage: LineDamage = field(default_factory=LineDamage)

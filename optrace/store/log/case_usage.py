@@ -1,4 +1,7 @@
-"""Counting how often, and from where, the logged runs called each case."""
+"""Counting how often, and from where, the logged runs called each case.
+
+A run is a program with its child processes and ranks. Each process lists its calls in a call log.
+"""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -19,7 +22,7 @@ class CaseUsage:
     calls: Counter[str] = field(default_factory=Counter)
     first_call: dict[str, CallBegin] = field(default_factory=dict)
     unfinished_call: dict[str, LoggedCall] = field(default_factory=dict)
-    gaps: list[Gap] = field(default_factory=list)
+    gaps: list[Gap] = field(default_factory=list)  # the calls that the logs lack, or have without a case
 
     def status(self, case: Case) -> str:
         """Return the case's status, or `unfinished` if any call of it never ended.

@@ -25,12 +25,12 @@ class LogHeader(msgspec.Struct, tag="header", tag_field="is", omit_defaults=True
     """The first line of a call log, which describes the process that wrote the log."""
 
     format: int
-    run: str
+    run: str  # the name that a program shares with its child processes and ranks
     rank: int
     host: str
     pid: int
     time: int
-    command: list[str]  # a placeholder that format 1 requires; it is never shown, since arguments may hold secrets
+    command: list[str]  # format 1 requires it, but it is only a placeholder, since arguments may hold secrets
     missing: list[MissingCalls] = []
     size: int = 0  # of the lines after this one, in bytes, when the process last closed the log
     launcher_id: str = ""  # names the launcher, such as torchrun, that started this machine's ranks

@@ -1,6 +1,7 @@
-"""Reading an event log: the JSON lines that mode 3 writes to `GEN_CASE_LOG`.
+"""Reading an event log: the JSON lines in the file `GEN_CASE_LOG`. Mode 3 writes them, and saves no cases.
 
-Each event is turned into the line that a call log would have, so that both formats give the same `LoggedCall`.
+The other modes write call logs. Each event is turned into the line that a call log would have, so that both formats
+give the same `LoggedCall`. One file may have several runs, each a program with its child processes and ranks.
 """
 
 from collections import defaultdict
@@ -18,7 +19,7 @@ from optrace.store.log.lines import DECODING_ERRORS, KeyedLine, LineDamage, pair
 from optrace.store.log.logged_call import UNKNOWN_TENSORS, LoggedCall, LoggedProcess, TensorSummaries
 from optrace.store.log.runs import choose_run
 
-_SNIFFED_BYTES = 1 << 16
+_MAX_FIRST_LINE_BYTES = 1 << 16
 
 
 class _AnyEvent(msgspec.Struct):
@@ -34,7 +35,7 @@ def is_event_log(path: Path) -> bool:
     if not path.is_file():
         return False
     with open(path, "rb") as file:
-        return b'"event":' in file.readline(_SNIFFED_BYTES)
+        return b'"event":' in file.readline(_MAX_FIRST_LINE_BYTES)
 
 
 class EventLog:
@@ -55,12 +56,12 @@ class EventLog:
         self._starts = [start for start in starts if start.run == self._run]
 
     def _add_bad_line(self, text: bytes, number: int, time_before: int, is_last: bool) -> None:
-        """Charge a damaged line to the run that started last before it."""
+        """Count a damaged line as part of the run that started last before it."""
         if self._latest_start is not None and not _is_other_event(text):
             self._damage_by_run[self._latest_start.run].add(number, time_before, is_last)
 
     def gaps(self) -> list[Gap]:
-        """Return the run's gaps, earliest first."""
+        """Return the groups of calls that are missing from the run's log, earliest first."""
         gaps = list(gaps_from_damage(self._damage_by_run[self._run], self._path, rank=0, pid=0))
         for start in self._starts:
             gaps += [gap_from_count(missing, start.rank, start.pid) for missing in start.missing]

@@ -1,7 +1,8 @@
 """The lines of an event log, for both its writer and its reader.
 
-An event log is the file of JSON lines that mode 3 writes to `GEN_CASE_LOG`. Several processes and runs may append to
-one file. All times are nanoseconds since the epoch.
+An event log is the file of JSON lines named by `GEN_CASE_LOG`. It is written in mode 3, which logs calls and saves no
+cases. Several runs may append to one file, and a run is a program with its child processes and ranks. All times are
+nanoseconds since the epoch.
 
 Fields of type `Raw` hold JSON that is already encoded, so that the writer encodes only once what many calls share.
 """

@@ -1,4 +1,8 @@
-"""Gaps: the calls of a run that its logs do not have, or have without a case."""
+"""Gaps: the calls of a run that its logs do not have, or have without a case.
+
+A run is a program with its child processes and ranks, and each process has a log. Beside each log lies a marker: an
+empty file whose name says that the log was begun, and how many calls are missing if the log could not say so itself.
+"""
 
 import os
 from collections.abc import Iterator
@@ -42,12 +46,13 @@ class Gap(NamedTuple):
 
 
 def gap_from_count(missing: MissingCalls, rank: int, pid: int) -> Gap:
+    """Return the gap for calls that a process itself counted as missing."""
     ops = tuple(missing.ops)
     return Gap(missing.reason, missing.calls, rank, pid, missing.time, ops, first_call=missing.first_call)
 
 
 def gaps_from_damage(damage: LineDamage, path: Path, rank: int, pid: int) -> Iterator[Gap]:
-    """Yield the gaps that a log's unreadable lines leave. A torn last line is no damage: a crash can leave one."""
+    """Yield the gaps that a log's unreadable lines leave. A cut-off last line is not damage: a crash leaves one."""
     if damage.bad_lines:
         others = f" and {damage.bad_lines - 1:,} more" if damage.bad_lines > 1 else ""
         reason = f"line {damage.first_bad_line}{others} of {path} cannot be read"
@@ -101,7 +106,10 @@ def _gaps_from_markers(logs: list[CallLog]) -> Iterator[Gap]:
 
 
 def _is_from_later_failure(marker: LogMarker, logs: list[CallLog]) -> bool:
-    """Return whether a process failed to write after these logs began. The user may take them for that process's."""
+    """Return whether the marker's process failed to write its log after these logs began.
+
+    That is worth reporting, because the user may think that these older logs came from that process.
+    """
     if not marker.missing_calls:
         return False
     return os.stat(marker.path(logs[0].path.parent)).st_mtime_ns > max(log.header.time for log in logs)

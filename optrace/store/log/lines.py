@@ -23,10 +23,10 @@ _MAX_WAITING_CALLS = 10_000  # the most calls that are kept in memory while an e
 class LineDamage:
     """The lines of a log that could not be read."""
 
-    bad_lines: int = 0  # not counting a torn last line
+    bad_lines: int = 0  # not counting the last line
     first_bad_line: int = 0  # its number, from 1
     is_end_torn: bool = False  # whether the last line cannot be read, as when a crash or a full disk cuts it short
-    time_before: int = 0  # of the last good line before the first bad or torn one
+    time_before: int = 0  # of the last good line before the first that cannot be read
 
     def add(self, line_number: int, time_before: int, is_last: bool) -> None:
         if not self.bad_lines:
@@ -84,7 +84,8 @@ def pair_lines(read_log: Callable[[], Iterator[KeyedLine[Decoded]]]) -> Iterator
             ends[running.pop(key)] = line
         while waiting and (waiting[0][0] in ends or len(waiting) > _MAX_WAITING_CALLS):
             serial, begin = waiting.popleft()
-            yield begin, ends.pop(serial) if serial in ends else ends_of_long_calls().get(serial)
+            end = ends.pop(serial) if serial in ends else ends_of_long_calls().get(serial)
+            yield begin, end
     for serial, begin in waiting:
         yield begin, ends.get(serial)
 

@@ -1,4 +1,7 @@
-"""A call as the readers of both log formats return it."""
+"""A call as the readers of both log formats return it.
+
+A call log names the case of each call. An event log has no cases, and describes each call's tensors itself.
+"""
 
 import os
 from functools import lru_cache
@@ -18,7 +21,8 @@ from optrace.store.log.tensor_summary import TensorSummary
 CallStatus: TypeAlias = Literal["ok", "raised", "unfinished"]
 TensorSummaries: TypeAlias = tuple[TensorSummary, ...]
 
-# Stands for the inputs and outputs of a call if they are not known. It is told from a call without tensors by `is`.
+# Stands for the inputs and outputs of a call if they are not known. Test for it with `is`, because it equals
+# the value for a call without tensors.
 UNKNOWN_TENSORS: tuple[TensorSummaries, TensorSummaries] = ((), ())
 
 

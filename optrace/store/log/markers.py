@@ -18,7 +18,7 @@ class LogMarker(NamedTuple):
     """What a marker's name says."""
 
     log_name: str  # ends with the process's id, and then `.jsonl`
-    run_tag: str
+    run_tag: str  # a short hash of the run's name, which a program shares with its child processes and ranks
     rank: int
     missing_calls: int  # their total, as of the last time that the log's header could not be written
 

@@ -1,6 +1,7 @@
 """Finding the call logs and the calls that a user's path and run name refer to.
 
-A run is a program with its child processes and ranks, so it may have many logs. Many runs may share a folder.
+A run is a program with its child processes and ranks, and each process lists its calls in a call log. Many runs may
+share a folder.
 """
 
 import heapq
@@ -19,7 +20,10 @@ _LISTED_RUNS = 5
 
 
 def read_calls(logs: list[CallLog], path: Path) -> Iterator[LoggedCall]:
-    """Return the logs' calls in the order in which they began. If `path` is an op's folder or a case, only its own."""
+    """Return the logs' calls in the order in which they began.
+
+    If `path` is an op's folder or a case, return only the calls of that op or that case.
+    """
     calls = heapq.merge(*(log.calls_in_begin_order() for log in logs), key=lambda call: call.begin.time)
     prefix = case_path_prefix(path)
     if not prefix:

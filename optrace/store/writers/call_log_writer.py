@@ -1,6 +1,11 @@
 """Writing one process's call log, within the disk limit.
 
-When the log may not grow, or cannot, it keeps its start and its latest calls, and its header counts those in between.
+A call log has a header, and then one line as each call begins and one as it ends. When the log may not grow, or
+cannot, it keeps its start and its latest calls, and its header counts those in between.
+
+The window is the part of the file after the header, which is padded with spaces and then filled with lines. The marker
+is an empty file beside the log, whose name counts the missing calls if the header cannot be written. Disk space is
+paid for from an account, and a `Need` says how important a write is.
 """
 
 import os
@@ -27,7 +32,7 @@ from optrace.store.writers.missing_counts import ROOM_FOR_COUNTS, MissingCounts
 from optrace.store.writers.own_file import OwnFile
 
 _LARGEST_GROWTH = 64 << 10  # bytes that are added to the file at once
-_MOST_LATE_LINES = 1000
+_MAX_PENDING_LINES = 1000
 
 
 class CallLogWriter:
@@ -55,15 +60,15 @@ class CallLogWriter:
         self._growth = BLOCK_BYTES
         self._missing = MissingCounts()
         self._is_header_stale = False
-        self._late_lines: list[bytes] = []
+        self._pending_lines: list[bytes] = []  # lines that could not be written yet
         self._window.place(OwnFile(f"{self._folder}/{self._name}"), 0, 0)
 
     def replace_if_lost(self) -> bool:
         """Begin a new log if this one was deleted or cut short. Return whether all cases were deleted with it."""
         with self._window.lock:
             if not self._is_lost():
-                if self._is_header_stale or self._late_lines:
-                    self._catch_up()
+                if self._is_header_stale or self._pending_lines:
+                    self._retry_failed_writes()
                 return False
             is_folder_empty = not _has_op_folders(self._folder)
             if is_folder_empty and self._marker is not None:
@@ -73,6 +78,7 @@ class CallLogWriter:
             return is_folder_empty
 
     def _is_lost(self) -> bool:
+        """Return whether the log's file was deleted or cut short after it was created."""
         if not self._header_bytes:
             return False
         try:
@@ -89,16 +95,16 @@ class CallLogWriter:
     def append_when_possible(self, line: bytes) -> None:
         """Write a line, now or else when the log can be written again."""
         with self._window.lock:
-            if len(self._late_lines) < _MOST_LATE_LINES:
-                self._late_lines.append(line)
-            self._catch_up()
+            if len(self._pending_lines) < _MAX_PENDING_LINES:
+                self._pending_lines.append(line)
+            self._retry_failed_writes()
 
     def close(self) -> None:
         """Cut the padding off the file, and close it until the next line."""
         window = self._window
         with window.lock, suppress(OSError):
             if not self._is_lost():
-                self._catch_up()
+                self._retry_failed_writes()
                 if self._header_bytes:
                     self._header.size = window.position - self._header_bytes
                     self._write_counts()
@@ -107,14 +113,14 @@ class CallLogWriter:
             self._growth = BLOCK_BYTES
             window.file.close()
 
-    def _catch_up(self) -> None:
+    def _retry_failed_writes(self) -> None:
         """Try again to write what could not be written."""
         if self._is_header_stale:
             self._write_counts()
         with suppress(OSError):
-            while self._late_lines:
-                self.append(self._late_lines[0])
-                del self._late_lines[0]
+            while self._pending_lines:
+                self.append(self._pending_lines[0])
+                del self._pending_lines[0]
 
     def _write_counts(self) -> None:
         """Write the header, which counts the missing calls. If that fails, put their total into the marker's name."""

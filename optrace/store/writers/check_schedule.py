@@ -6,7 +6,7 @@ _LONGEST_INTERVAL = 100_000
 
 
 class CheckSchedule:
-    """A file is checked at every use at first, and then at most once in 0.1 ms, which keeps tight loops fast."""
+    """The time of a file's next check. The interval grows from 1 to 100 microseconds, which keeps tight loops fast."""
 
     __slots__ = ("_checks", "next_check")
 

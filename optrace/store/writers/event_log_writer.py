@@ -1,7 +1,10 @@
 """Writing one process's lines to an event log, within the disk limit.
 
-Other processes may append to the same file, so nothing in it can move. Past the limit, a process appends one blank
-window, and keeps its latest calls there. Its start event counts the calls that are missing.
+An event log is the file of JSON lines named by `GEN_CASE_LOG`. Other processes may append to the same file, so nothing
+in it can move. Past the limit, a process appends a window: a block of spaces, which it overwrites again and again with
+its latest calls. Its first line, the start event, counts the calls that are missing.
+
+Disk space is paid for from an account, and a `Need` says how important a write is.
 """
 
 import os
@@ -33,7 +36,7 @@ class EventLogWriter:
         self._window = LogWindow(self._make_room)
         self._lock = self._window.lock
         self._descriptor = -1  # for appending
-        self._mark = new_mark()
+        self._expected_offset = new_mark()  # an unusual file offset, at which the descriptor is left after a write
         self._schedule = CheckSchedule()
         self._device = -1
         self._inode = -1
@@ -47,25 +50,26 @@ class EventLogWriter:
         self._is_start_stale = False
         self._known_size = 0  # The file is at least this long, unless it was cut short.
         self._paid_bytes = 0  # paid for, and not yet written
-        self._is_line_torn = False
+        self._is_last_line_partial = False
         self._window.place(OwnFile(self._path), 0, 0)
 
     def write(self, line: bytes) -> None:
         """Write a line, which ends with its newline."""
         with self._lock:
-            # The descriptor's offset is a quick proof that it is the log's, as for an `OwnFile`. `fstat` is slow.
+            # The program may have closed the descriptor and reused its number. Its offset shows that more quickly
+            # than `fstat` would.
             try:
-                is_marked = lseek(self._descriptor, 0, SEEK_CUR) == self._mark
+                is_own_descriptor = lseek(self._descriptor, 0, SEEK_CUR) == self._expected_offset
             except OSError:
-                is_marked = False
-            if not is_marked or monotonic_ns() >= self._schedule.next_check:
+                is_own_descriptor = False
+            if not is_own_descriptor or monotonic_ns() >= self._schedule.next_check:
                 self._check_file()
             if self._window.end:
                 self._window.append(b"\n" + line[:-1])
             elif len(line) <= self._paid_bytes or self._pay_for(len(line), Need.HISTORY):
                 self._append(line)
                 if self._is_regular:
-                    lseek(self._descriptor, self._mark, SEEK_SET)
+                    lseek(self._descriptor, self._expected_offset, SEEK_SET)
             else:
                 self._add_window(len(line))
                 self._window.append(b"\n" + line[:-1])
@@ -76,7 +80,7 @@ class EventLogWriter:
         if self._is_start_stale:
             self._write_counts()
         if self._is_regular and not self._is_start_stale:
-            lseek(self._descriptor, self._mark, SEEK_SET)
+            lseek(self._descriptor, self._expected_offset, SEEK_SET)
             self._schedule.note_check(monotonic_ns())
 
     def start(self) -> None:
@@ -131,7 +135,7 @@ class EventLogWriter:
         self._inode = status.st_ino
         self._is_regular = stat.S_ISREG(status.st_mode)
         if self._is_regular and status.st_size and not self._start_line:
-            self._is_line_torn = self._window.file.read_at(status.st_size - 1, 1) != b"\n"  # by an earlier run
+            self._is_last_line_partial = self._window.file.read_at(status.st_size - 1, 1) != b"\n"  # by an earlier run
 
     def _write_start_event(self) -> None:
         text = encode_json(self._start_event)
@@ -156,7 +160,7 @@ class EventLogWriter:
             self._is_start_stale = False
 
     def _pay_for(self, size: int, need: Need) -> bool:
-        """See that `size` bytes are paid for, and return whether they are within the limit."""
+        """Make sure that `size` bytes are paid for, and return whether they are within the limit."""
         added_bytes = whole_blocks(size - self._paid_bytes)
         if self._is_regular and not self.account.spend(added_bytes, need):
             return False
@@ -164,22 +168,25 @@ class EventLogWriter:
         return True
 
     def _append(self, text: bytes) -> None:
-        """Add whole lines to the end of the file. A line that a full disk tore is ended first."""
-        if self._is_line_torn:
+        """Add whole lines to the end of the file. If a full disk cut the last line short, end that line first."""
+        if self._is_last_line_partial:
             os.write(self._descriptor, b"\n")
-            self._is_line_torn = False
+            self._is_last_line_partial = False
         written = os.write(self._descriptor, text)
         self._paid_bytes -= len(text)
         if written < len(text):
             self._finish_short_write(text, written)
 
     def _finish_short_write(self, text: bytes, written: int) -> None:
-        """Write the rest of the text. In a file, the part is blanked and all is written again, so no line is torn."""
+        """Finish writing `text`, of which only the first `written` bytes were written.
+
+        In a regular file, those bytes are replaced by spaces and all is written again, so that no line is split.
+        """
         if self._is_regular:
-            self._is_line_torn = True
+            self._is_last_line_partial = True
             end = lseek(self._descriptor, 0, SEEK_CUR)
             self._window.file.write_at(b" " * written, end - written)
-            self._is_line_torn = False
+            self._is_last_line_partial = False
             self._append(text)  # This raises the disk's error, unless there is room again.
             return
         while written < len(text):

@@ -94,7 +94,7 @@ class LogWindow:
     def drop_older_calls(self, reason: str, count: Callable[[MissingCalls], None]) -> None:
         """Free about half of the reusable bytes, by dropping the oldest calls there that have ended.
 
-        `count` is given those calls before they are overwritten, so that `kill -9` cannot leave an unmarked gap.
+        `count` is given those calls before they are overwritten, so that `kill -9` cannot lose calls uncounted.
         """
         largest_file = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
         if 0 <= largest_file < self.position:
@@ -113,7 +113,10 @@ class LogWindow:
 
 
 def _split_off_ended_calls(lines: list[bytes], reason: str) -> tuple[list[bytes], MissingCalls | None]:
-    """Return the lines whose call has its other line elsewhere or is still running, and a count of the other calls."""
+    """Return the lines to keep, and a count of the calls that are dropped.
+
+    A call is dropped only if both the line that begins it and the line that ends it are among `lines`.
+    """
     unpaired: dict[int, tuple[bytes, _CallLine]] = {}
     begins = []
     for text in lines:

@@ -11,10 +11,10 @@ from optrace.store.log.entries import MissingCalls
 
 ROOM_FOR_COUNTS = 1024  # bytes of padding in the first line
 
-_MOST_TEXT_BYTES = ROOM_FOR_COUNTS - 256  # The rest is for other fields, for numbers to grow, and for `_OTHER_REASONS`.
+_MAX_TEXT_BYTES = ROOM_FOR_COUNTS - 256  # The rest is for other fields, for numbers to grow, and for `_OTHER_REASONS`.
 _LONGEST_REASON = 160  # characters
 _LONGEST_OP = 80
-_MOST_OPS = 6
+_MAX_OPS = 6
 _OTHER_REASONS = "other reasons"
 
 
@@ -33,7 +33,7 @@ class MissingCounts:
         return sum(entry.calls for entry in self._by_reason.values())
 
     def add_call(self, reason: str, op: str) -> None:
-        """Count a call that was not recorded just now."""
+        """Count one call that has just been made, and was not recorded."""
         self.add(MissingCalls(reason, 1, time.time_ns(), [op]))
 
     def add(self, missing: MissingCalls) -> None:
@@ -43,7 +43,7 @@ class MissingCounts:
         entry.time = min(entry.time, missing.time)
         for op in missing.ops:
             name = _shorten(op, _LONGEST_OP)
-            if name and name not in entry.ops and len(entry.ops) < _MOST_OPS and self._has_room_for(name):
+            if name and name not in entry.ops and len(entry.ops) < _MAX_OPS and self._has_room_for(name):
                 entry.ops.append(name)
 
     def _entry_for(self, reason: str, missing: MissingCalls) -> MissingCalls:
@@ -55,7 +55,7 @@ class MissingCounts:
         return self._by_reason.setdefault(entry.reason, entry)
 
     def _has_room_for(self, addition: object) -> bool:
-        return len(encode_json([self.entries, addition])) <= _MOST_TEXT_BYTES
+        return len(encode_json([self.entries, addition])) <= _MAX_TEXT_BYTES
 
 
 def _shorten(text: str, length: int) -> str:

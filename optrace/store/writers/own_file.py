@@ -1,7 +1,8 @@
 """A file that stays open while the user's program runs.
 
 The program may close any descriptor, as a daemon does, and its next file then gets the same number. So a descriptor
-is checked before each use. Its offset serves as a mark: all reads and writes name their position, and never move it.
+is checked before each use, by its mark: an unusual file offset, which is set when the file is opened. All reads and
+writes here name their position, so they never move that offset.
 """
 
 import itertools

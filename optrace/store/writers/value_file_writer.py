@@ -1,4 +1,8 @@
-"""Writing the value files of recorded cases. Each is named after its hash, and is written once for a folder."""
+"""Writing the value files of recorded cases.
+
+A value file has the raw bytes of one tensor. It is named after its hash, and is written once for a folder. Its size is
+charged to an account, which refuses a write that would pass the limit on disk space.
+"""
 
 import os
 from contextlib import suppress
@@ -13,7 +17,7 @@ from optrace.store.values import ValueFiles
 _PIECE_BYTES = 512 << 10  # A piece stays in the processor's cache while it is copied, hashed and written.
 
 # The files that are known to match their hash: each one's name, inode, size and time of change.
-_sound_files: BoundedCache[tuple[str, int, int, int], None] = BoundedCache(32768)
+_intact_files: BoundedCache[tuple[str, int, int, int], None] = BoundedCache(32768)
 
 
 def name_value_file(xxh3: str) -> str:
@@ -54,9 +58,9 @@ class ValueFileWriter:
     def _reuse(self, op_folder: str, name: str, size: int) -> bool:
         """Return whether the op's folder has this file, after trying to link it from another op's folder."""
         path = f"{op_folder}/{name}"
-        if not _is_sound(path, name, size):
+        if not _is_intact(path, name, size):
             other_path = self._last_paths.get(name, path)
-            if other_path == path or not _is_sound(other_path, name, size) or not self._link(other_path, path):
+            if other_path == path or not _is_intact(other_path, name, size) or not self._link(other_path, path):
                 return False
         self._last_paths.put(name, path)
         return True
@@ -82,11 +86,11 @@ class ValueFileWriter:
         xxh3 = _write_and_hash(temporary, data)
         name = name_value_file(xxh3)
         path = f"{op_folder}/{name}"
-        if os.access(path, os.F_OK) and _is_sound(path, name, len(data)):
+        if os.access(path, os.F_OK) and _is_intact(path, name, len(data)):
             os.unlink(temporary)
             self._account.release(whole_blocks(len(data)))
         else:
-            _sound_files.put(_identify(name, os.stat(temporary)), None)
+            _intact_files.put(_identify(name, os.stat(temporary)), None)
             files.rename_or_delete(temporary, path)
         self._last_paths.put(name, path)
         return xxh3
@@ -113,18 +117,18 @@ def _identify(name: str, status: os.stat_result) -> tuple[str, int, int, int]:
     return name, status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _is_sound(path: str, name: str, size: int) -> bool:
+def _is_intact(path: str, name: str, size: int) -> bool:
     """Return whether a value file exists and matches its name. It is read only if it is new or has changed."""
     try:
         status = os.stat(path)
         identity = _identify(name, status)
-        if identity in _sound_files:
+        if identity in _intact_files:
             return True
         if status.st_size != size or name_value_file(_hash_file(path)) != name:
             return False
     except OSError:
         return False
-    _sound_files.put(identity, None)
+    _intact_files.put(identity, None)
     return True
 
 
