@@ -1,6 +1,7 @@
-"""The other observations of a call, which show how much error rounding makes in it. Each is made only when asked for.
+"""Other results of a case's call, which show how much error rounding makes in it. Each is made only when asked for.
 
-A *precise* observation is the trusted function's on float64 inputs. A *nudge* changes those inputs slightly.
+An `Observation` holds all that one call returned or changed. A *precise* one comes from running the reference on
+float64 inputs. A *nudge* multiplies those inputs by random factors near 1, to show how sensitive the op is.
 """
 
 from functools import cached_property
@@ -23,7 +24,7 @@ class CaseEvidence:
         self._precise: dict[Nudge | None, Observation | None] = {}
 
     def observe_precisely(self, nudge: Nudge | None) -> Observation | None:
-        """Return what the reference does in double precision, or None if that tells nothing new or cannot be had."""
+        """Return what the reference does in float64, or None if that fails or would be no more precise."""
         if nudge not in self._precise:
             self._precise[nudge] = self._run_in_double(nudge)
         return self._precise[nudge]

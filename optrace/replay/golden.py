@@ -1,4 +1,8 @@
-"""Making a golden: the inputs of a suite's case, and the outputs that a reference gives for them, saved as files."""
+"""Making a golden: the inputs of a suite's case, and the outputs that a reference gives for them, saved as files.
+
+A suite is a JSON file that lists cases. A collective case runs on several ranks, and its golden has the values of each.
+An `Observation` holds all that one call returned or changed.
+"""
 
 from collections.abc import Iterator
 from functools import partial
@@ -38,7 +42,7 @@ def make_golden(pool: Pool, case: Case, folder: Path) -> None:
 
 
 def _write_in_worker(folder: Path, executor: Executor, case: Case) -> Unsupported | CaseError | OSError | None:
-    """This job returns its error, because a job that raises ends the whole command."""
+    """Write the golden. An error is returned, because raising it in a worker would end the whole command."""
     try:
         write_golden(folder, case, _values_of_each_rank(executor, case))
     except (Unsupported, CaseError, OSError) as error:
@@ -93,6 +97,7 @@ def _convert_to_declared(name: str, output: Output, declared: Tensor) -> Array:
     if output.array is None or output.array.shape != declared.shape:
         raise Unsupported(f"the reference returned {output} for {name}, which is {declared}")
     dtype = output.array.dtype.name
+    # An output buffer is filled with a known bit pattern (poison) before the call, to show what was not written.
     if output.is_argument and has_unmistakable_poison(dtype) and still_poisoned(output.array, dtype).any():
         raise Unsupported(f"the reference does not write all of {name}")
     with np.errstate(all="ignore"):

@@ -18,7 +18,7 @@ class Stage(enum.IntEnum):
 
 
 class Monitor(Protocol):
-    """The receiver of a process's reports."""
+    """The object to which running code reports each stage that it begins."""
 
     def enter(self, stage: Stage, time_limit: float | None = None) -> None:
         """Report that a stage begins. `time_limit` is the seconds that it may take, in place of the usual timeout."""
@@ -28,7 +28,7 @@ class Monitor(Protocol):
 
 
 class NoMonitor:
-    """The monitor for kernels that run in the caller's own process, which nobody supervises."""
+    """The monitor for kernels that run in the caller's own process, where reports are ignored."""
 
     def enter(self, stage: Stage, time_limit: float | None = None) -> None:
         pass

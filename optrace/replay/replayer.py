@@ -1,4 +1,8 @@
-"""Getting verdicts on cases of any kind: ordinary cases go to workers, and collective cases to a group of ranks."""
+"""Getting verdicts on cases of any kind: ordinary cases go to workers, and collective cases to a group of ranks.
+
+A collective case is one that several processes (ranks) run together. The `Plan` holds the user's options. A `Launch`
+tells this process its place among those that a launcher such as torchrun started.
+"""
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -25,6 +29,7 @@ class Replayer:
         self._plan = plan
         self.isolates = isolates
         self._pool = Pool(plan, workers, reports_idle_deaths=True)
+        # This runs a case that crashed or raised again in a new process, in case an earlier case was at fault.
         self._second_opinions = SecondOpinions(plan, self._pool)
         self._supervisor = RankSupervisor(plan, launch or SingleProcess())
 
@@ -46,7 +51,7 @@ class Replayer:
     def judge_all(self, cases: Iterable[Case], case_count: int) -> Iterator[Verdict]:
         """Yield the verdict on each case, in order. `case_count` may be an estimate.
 
-        The verdicts are final only once all are out, because a later case may show that a kernel damaged its process.
+        The verdicts are final only after the last one, because a later case may show that a kernel damaged its process.
         """
         return self._judge_all(cases, case_count, revises_earlier=True)
 

@@ -1,7 +1,10 @@
 """Finding out whose fault it is when a process dies, or a function raises, in a worker that has run other code before.
 
-What runs at that moment need not be the cause. An earlier kernel may have corrupted the heap, leaked memory, or left
-a thread behind. So the case is tried again in a new process: alone, and then after the cases that came before it.
+What runs at that moment need not be the cause. An earlier kernel may have corrupted the heap, leaked memory, or left a
+thread behind. So the case is tried again in a new process: alone, and then after the cases that came before it.
+
+*Trouble* is such a death or exception. A verdict's `origin` identifies it, by the exit code or by the exception's class
+and line, and is empty if there was none. A `Death` is what the pool returns for a case whose worker died or hung.
 """
 
 import time
@@ -50,11 +53,13 @@ class SecondOpinions:
         verdict = _as_verdict(result)
         if verdict.origin:
             verdict = self._review_trouble(case, result, revises_earlier)
-        if not verdict.origin and verdict.cause != "overrun":  # An overrun or a crash ends its worker, state and all.
+        if not verdict.origin and verdict.cause != "overrun":
+            # A write out of bounds or a crash ends its worker, so such a case cannot harm later ones.
             self._earlier.append(_JudgedCase(case, verdict))
         return verdict
 
     def _review_trouble(self, case: Case, result: Verdict | Death, revises_earlier: bool) -> Verdict:
+        """Return the verdict on a case that met trouble. If other cases ran before it, it is first run again alone."""
         verdict = _as_verdict(result)
         kind = (
             (case.op, verdict.origin, verdict.status) if isinstance(result, Death) else (verdict.origin, verdict.status)
@@ -71,7 +76,7 @@ class SecondOpinions:
         return verdict
 
     def _review_death_in_reference(self, death: Death) -> Verdict:
-        """The kernel ran before the reference did, so it may be the cause."""
+        """Return the verdict on a process that died in the reference. The kernel ran first, so it may be the cause."""
         without_kernel = self._in_new_process(partial(_run_references, [], death.stage), death.case)
         if not isinstance(without_kernel, Death):
             reason = f"{death.describe()} after it returned; the reference, which was running then, is sound without it"
@@ -88,18 +93,18 @@ class SecondOpinions:
         trouble = _trouble_in(result)
         if trouble in self._traced_troubles or alone.status in FAILURES:
             return alone
-        lead_up = self._shortest_lead_up(case, trouble)
-        if not lead_up:
+        suspects = self._find_cases_that_cause(case, trouble)
+        if not suspects:
             was_idle = isinstance(result, Death) and result.stage is Stage.IDLE
             how = "but only after other cases, or by chance: it does not when it runs alone"
             return alone if was_idle else _as_failure(result, f"{_describe(result)}, {how}").for_case(case)
 
-        earlier_cases = [judged.case for judged in lead_up]
-        if self._meets(trouble, partial(_run_references, earlier_cases, Stage.REFERENCE), case):
-            alone.notes.append(f"the reference of {lead_up[-1].case.op} damages its process, so later cases ran again")
+        earlier_cases = [judged.case for judged in suspects]
+        if self._reproduces(trouble, partial(_run_references, earlier_cases, Stage.REFERENCE), case):
+            alone.notes.append(f"the reference of {suspects[-1].case.op} damages its process, so later cases ran again")
             return alone
         self._traced_troubles.add(trouble)
-        culprit = lead_up[-1]
+        culprit = suspects[-1]
         if culprit.case.op == case.op or not revises_earlier:
             how = f"but only after other cases, the last of which is {culprit.case}"
             return _as_failure(result, f"{_describe(result)}, {how}").for_case(case)
@@ -108,11 +113,11 @@ class SecondOpinions:
         self._earlier = deque((judged for judged in self._earlier if judged is not culprit), _CASES_REMEMBERED)
         return alone
 
-    def _shortest_lead_up(self, case: Case, trouble: str) -> list[_JudgedCase]:
+    def _find_cases_that_cause(self, case: Case, trouble: str) -> list[_JudgedCase]:
         """Return some earlier cases after which the trouble comes again, and without the last of which it does not."""
 
         def comes_after(earlier: list[_JudgedCase]) -> bool:
-            return self._meets(trouble, partial(_judge_after, [judged.case for judged in earlier]), case)
+            return self._reproduces(trouble, partial(_judge_after, [judged.case for judged in earlier]), case)
 
         everything = list(self._earlier)
         length = 1
@@ -120,17 +125,18 @@ class SecondOpinions:
             if length >= len(everything):
                 return []
             length *= 4
-        lead_up = everything[-length:]
-        too_few, enough = 0, len(lead_up)
+        suspects = everything[-length:]
+        too_few, enough = 0, len(suspects)
         while enough - too_few > 1:
             middle = (too_few + enough) // 2
-            if comes_after(lead_up[:middle]):
+            if comes_after(suspects[:middle]):
                 enough = middle
             else:
                 too_few = middle
-        return lead_up[:enough]
+        return suspects[:enough]
 
-    def _meets(self, trouble: str, job: Job[Verdict], case: Case) -> bool:
+    def _reproduces(self, trouble: str, job: Job[Verdict], case: Case) -> bool:
+        """Return whether running the job in a new process gives this same trouble."""
         return _trouble_in(self._in_new_process(job, case)) == trouble
 
     def _in_new_process(self, job: Job[Verdict], case: Case) -> Verdict | Death:
@@ -172,7 +178,7 @@ def _as_verdict(result: Verdict | Death) -> Verdict:
 
 
 def _trouble_in(result: Verdict | Death) -> str:
-    """Return a text that is equal for the same trouble. All signals count as one, since a damaged heap gives any."""
+    """Return a text that is equal for the same trouble. All signals count as one, as a bad heap can give any."""
     return "death" if isinstance(result, Death) and result.exit_code is not None else _as_verdict(result).origin
 
 

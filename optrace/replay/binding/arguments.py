@@ -3,6 +3,8 @@
 Besides the arguments that the call passed, a case has params, such as the recorded function's defaults. A param is
 passed only to a function that names it. A case may also have contexts: arguments, such as a stream, that were not
 recorded because each implementation supplies its own.
+
+A node is a value as the case file has it, in JSON, such as `{"tensor": "x"}`. `build` makes the real value from a node.
 """
 
 import math
@@ -53,8 +55,9 @@ def _wanted_params(implementation: Implementation, record: Record, positional_co
 
 
 def _is_default(parameter: Parameter, node: Node) -> bool:
-    (key,) = ArgumentWalk().keys([parameter.default])
-    return repr(to_node(key)) == repr(node)  # `==` would take 1, 1.0 and True for the same value.
+    """Return whether the parameter's default, written as a node, is the same as this node."""
+    (encoded_default,) = ArgumentWalk().keys([parameter.default])
+    return repr(to_node(encoded_default)) == repr(node)  # `==` would take 1, 1.0 and True for the same value.
 
 
 def _supply_positional_contexts(implementation: Implementation, record: Record, args: list[Any]) -> None:

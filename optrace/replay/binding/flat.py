@@ -3,6 +3,9 @@
 A flat case, such as one from a prototxt file, only lists inputs, outputs and params. It was never a call of a Python
 function. So it does not say where the params go, or whether an output is returned, written to a buffer or left in an
 input. The function's signature and behaviour have to tell.
+
+Params are named settings, such as `axis`. A node is a value as the case file has it, in JSON, such as `{"tensor":
+"x"}`.
 """
 
 from collections.abc import Iterable, Mapping
@@ -24,7 +27,7 @@ def outputs_taken_as_buffers(record: Record, parameters: Parameters) -> list[str
     if not record.flat:
         return []
     outputs = [name for name in _output_names(record) if name in parameters and _is_required(parameters[name])]
-    left_for_inputs = _positional_parameters(parameters, but=[*record.params, *outputs])
+    left_for_inputs = _positional_parameters(parameters, excluding=[*record.params, *outputs])
     return outputs if len(left_for_inputs) >= len(record.args) else []
 
 
@@ -39,7 +42,7 @@ def bind_flat_case(
         return None
     nodes: dict[str, Node] = {name: {"tensor": name} for name in outputs_taken_as_buffers(record, parameters)}
     nodes |= {name: node for name, node in record.params.items() if name in parameters}
-    free_parameters = _positional_parameters(parameters, but=nodes)
+    free_parameters = _positional_parameters(parameters, excluding=nodes)
     inputs = _without_surplus_absent_inputs(record.args, len(free_parameters))
     if len(inputs) > len(free_parameters):
         return None
@@ -58,17 +61,20 @@ def bind_flat_case(
 
 
 def _check_for_misspelt_params(record: Record, parameters: Parameters, unfilled: set[str]) -> None:
-    """A param that the function does not name is dropped. If it is misspelt, the case would run on a default."""
+    """Raise `MistypedName` if a param looks like a misspelling of a parameter that got no value.
+
+    A param that the function does not name is dropped, so the case would silently run on a default.
+    """
     for name in record.params:
         if name not in parameters and (intended := intended_name(name, sorted(unfilled))):
             raise MistypedName(f"the case has the param {name!r}, and the function takes {intended!r}")
 
 
-def _without_surplus_absent_inputs(inputs: list[Node], room: int) -> list[Node]:
+def _without_surplus_absent_inputs(inputs: list[Node], parameter_count: int) -> list[Node]:
     """Drop absent inputs, from the last one back, until the rest fit. An absent input is None."""
     remaining = list(inputs)
     for position in reversed(range(len(inputs))):
-        if len(remaining) > room and inputs[position] is None:
+        if len(remaining) > parameter_count and inputs[position] is None:
             del remaining[position]
     return remaining
 
@@ -112,7 +118,7 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def _address_of(value: Any) -> int:
-    """Return the address of a tensor's first element, or 0 if there is none to be had."""
+    """Return the address of a tensor's first element, or 0 if the value has none."""
     adapter = adapters.adapter_of(type(value))
     if adapter is None:
         return 0
@@ -124,9 +130,9 @@ def _output_names(record: Record) -> list[str]:
     return find_tagged(record.outcome.result, "tensor") if record.outcome else []
 
 
-def _positional_parameters(parameters: Parameters, but: Iterable[str] = ()) -> list[str]:
-    """Return the names of those that take an argument by position. `outputs` is reserved for a list of buffers."""
-    excluded = {"outputs", *but}
+def _positional_parameters(parameters: Parameters, excluding: Iterable[str] = ()) -> list[str]:
+    """Return the names of the positional parameters, without `outputs`, which is reserved for a list of buffers."""
+    excluded = {"outputs", *excluding}
     positional = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
     return [name for name, parameter in parameters.items() if parameter.kind in positional and name not in excluded]
 

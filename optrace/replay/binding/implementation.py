@@ -25,9 +25,9 @@ class MistypedName(Unsupported):
 class Implementation:
     """A kernel or a reference.
 
-    `modules` are the user's modules in which the classes of arguments are looked for. `claim` is what
-    `@optrace.implements` said of the function. `scope` has the imports of its module. A built-in implementation is a
-    framework's own op, such as ATen's.
+    `modules` are the user's modules in which the classes of arguments are looked for. `claim` holds the arguments of
+    the function's `@optrace.implements`, if it has one. `scope` holds the `sys.path` and the packages that its module
+    must see. A built-in implementation is a framework's own op, such as ATen's.
     """
 
     def __init__(
@@ -38,7 +38,7 @@ class Implementation:
         scope: ImportScope | None = None,
         is_builtin: bool = False,
     ) -> None:
-        kernels = adapters.kernels_of(function)  # for a kernel that is launched rather than called
+        kernels = adapters.kernels_of(function)  # not None for a kernel that must be launched, such as Triton's
         self.function: Function = kernels.launcher(function) if kernels else function
         self.source = qualified_name(kernels.function_of(function) if kernels else function)  # `module:function`
         self.modules = modules
@@ -84,11 +84,14 @@ class Implementation:
         return True
 
     def has_the_name_of(self, source: str) -> bool:
-        """Return whether this is the function that a case calls `module:function`, in whichever package it lies."""
+        """Return whether `source`, a `module:function`, names this function. The module's package is ignored."""
         return _without_package(self.source) == _without_package(source)
 
     def clobbered_inputs(self, record: Record) -> set[str]:
-        """Return the input tensors that the function may overwrite. It may call them by its own parameters' names."""
+        """Return the names of the input tensors that the function may overwrite, as its `clobbers=` declares.
+
+        `clobbers` may use the names in the case, or the names of the function's own parameters.
+        """
         if not self._clobbers:
             return set()
         arguments = dict(record.named_arguments) | dict(zip(self.parameters, record.args, strict=False))

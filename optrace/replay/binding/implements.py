@@ -16,11 +16,11 @@ class Claim(NamedTuple):
     """One use of `@optrace.implements`."""
 
     function: Any
-    ops: Mask
+    ops: Mask  # the names and patterns of the ops; `op in ops` tests for one
     dtypes: frozenset[str] | None  # None stands for all dtypes.
     framework: str | None
     clobbers: tuple[str, ...]  # the inputs that the function may overwrite or return
-    criteria: Criteria
+    criteria: Criteria  # the thresholds for errors
     module_globals: dict[str, Any]  # of the module that made the claim, which need not keep a name for the function
 
     def covers_dtypes(self, input_dtypes: Sequence[str]) -> bool:
@@ -49,11 +49,11 @@ def implements(
     clobbers: Iterable[str] = (),
     criteria: str | Mapping[str, float] | None = None,
 ) -> Callable[[F], F]:
-    """Declare that a function implements an op, or each op of a mask, for replay.
+    """Declare, for replay, that a function implements an op. `ops` may list names and patterns, with `;` between.
 
     With `dtypes`, it takes only cases whose first input has one of them. With `framework`, it gets its tensors
     in that framework, whichever one they were recorded in. It may overwrite or return the inputs that `clobbers`
-    names. `criteria` judge it in place of the case's own.
+    names. `criteria` are the thresholds for its errors, in place of the case's own.
     """
     if not isinstance(ops, str) or not ops.strip():
         raise UsageError('implements needs the name of an op, as in @optrace.implements("rms_norm")')

@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 from optrace.runtime.types import codecs
 
 # Where a top-level package comes from: its file, or for a namespace package, its first folder.
-_Origin: TypeAlias = str | None
+_Location: TypeAlias = str | None
 
 
 class _ProcessImports:
@@ -26,26 +26,26 @@ class _ProcessImports:
     def __init__(self) -> None:
         self.current_scope: ImportScope | None = None
         self.original_path: list[str] = []
-        self.loaded: dict[str, _Origin] = {}  # the version of each package that `sys.modules` has, or will get
+        self.loaded: dict[str, _Location] = {}  # the version of each package that `sys.modules` has, or will get
         self._earlier_packages: set[str] = set()
-        self._set_aside: dict[tuple[str, _Origin], dict[str, ModuleType]] = {}
+        self._set_aside: dict[tuple[str, _Location], dict[str, ModuleType]] = {}
         self._module_count = 0  # the length of `sys.modules` when it was last searched
 
     def begin(self) -> None:
         self.original_path = list(sys.path)
         self._earlier_packages = {*sys.modules, *sys.stdlib_module_names}
 
-    def find_new_packages(self) -> dict[str, _Origin]:
+    def find_new_packages(self) -> dict[str, _Location]:
         """Return the packages that were first loaded since the last call."""
         if len(sys.modules) == self._module_count:
             return {}
         self._module_count = len(sys.modules)
         names = [name for name in list(sys.modules) if "." not in name and name not in self._earlier_packages]
-        new = {name: _origin_of_loaded(name) for name in names if name not in self.loaded}
+        new = {name: _location_of_loaded(name) for name in names if name not in self.loaded}
         self.loaded |= new
         return new
 
-    def swap(self, package: str, wanted: _Origin) -> None:
+    def swap(self, package: str, wanted: _Location) -> None:
         """Set the package and its submodules aside, and bring back the wanted version if that was loaded before."""
         names = [name for name in list(sys.modules) if name.partition(".")[0] == package]
         self._set_aside[package, self.loaded[package]] = {name: sys.modules.pop(name) for name in names}
@@ -64,7 +64,7 @@ class ImportScope:
         if _process.current_scope is None:
             _process.begin()
         self._path = [*folders, *_process.original_path]
-        self._origins: dict[str, _Origin] = {}  # where this scope finds each package that a scope has loaded
+        self._locations: dict[str, _Location] = {}  # where this scope finds each package that a scope has loaded
         self._registered_types: list[type] = []
         self.working_folder: str | None = None  # set if the module changed the working folder while it loaded
 
@@ -74,7 +74,7 @@ class ImportScope:
         if previous is self:
             return
         if previous is not None:
-            previous._origins |= _process.find_new_packages()
+            previous._locations |= _process.find_new_packages()
             previous._path = list(sys.path)
         _process.current_scope = self
         sys.path[:] = self._path
@@ -110,38 +110,38 @@ class ImportScope:
                 os.chdir(folder_before)
 
     def _follow_new_path(self, packages_of_other_scopes: list[str]) -> None:
-        """Look those packages up again, because the module has changed `sys.path`, perhaps to choose a checkout."""
+        """Look up the other scopes' packages again, because the module has changed `sys.path`."""
         self._path = list(sys.path)
-        self._origins |= _process.find_new_packages()
+        self._locations |= _process.find_new_packages()
         for package in packages_of_other_scopes:
-            self._origins.pop(package, None)
+            self._locations.pop(package, None)
         self._swap_packages()
 
     def _swap_packages(self) -> None:
         """Replace each loaded package that this scope finds elsewhere."""
-        if len(self._origins) < len(_process.loaded):
-            for package in _process.loaded.keys() - self._origins.keys():
-                self._origins[package] = _find_origin(package) or _process.loaded[package]
-        if self._origins == _process.loaded:
+        if len(self._locations) < len(_process.loaded):
+            for package in _process.loaded.keys() - self._locations.keys():
+                self._locations[package] = _find_location(package) or _process.loaded[package]
+        if self._locations == _process.loaded:
             return
-        for package, wanted in self._origins.items():
+        for package, wanted in self._locations.items():
             if wanted != _process.loaded[package]:
                 _process.swap(package, wanted)
 
 
-def _origin_of_loaded(package: str) -> _Origin:
-    return _origin_in(getattr(sys.modules.get(package), "__spec__", None))
+def _location_of_loaded(package: str) -> _Location:
+    return _location_in(getattr(sys.modules.get(package), "__spec__", None))
 
 
-def _find_origin(package: str) -> _Origin:
+def _find_location(package: str) -> _Location:
     """Return where importing the package would find it now, if it were not loaded already."""
     for finder in sys.meta_path:
         if spec := finder.find_spec(package, None):
-            return _origin_in(spec)
+            return _location_in(spec)
     return None
 
 
-def _origin_in(spec: Any) -> _Origin:
+def _location_in(spec: Any) -> _Location:
     if spec is None:
         return None
     place = spec.origin or next(iter(spec.submodule_search_locations or ()), None)

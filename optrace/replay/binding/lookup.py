@@ -1,7 +1,8 @@
 """Finding the function that implements an op.
 
-In each of the user's modules, the search is for a claim by `@optrace.implements`, then for a function that
-`@optrace.op` gave the op's name, then for a function of that name, and last for a custom op of a framework.
+A *claim* is one use of the decorator `@optrace.implements`, which says that a function implements certain ops. In each
+of the user's modules, the search is for a claim, then for a function that `@optrace.op` gave the op's name, then for a
+function of that name, and last for a custom op of a framework.
 """
 
 import os
@@ -122,7 +123,7 @@ def _check_for_duplicate_claims(op: str, op_claims: list[Claim]) -> None:
 
 
 def _check_for_claims_in_other_modules(op: str, module: ModuleType) -> None:
-    """Raise `MistypedName` if the op is claimed in another module, which this one imports only as a whole."""
+    """Raise `MistypedName` if the op is claimed in a module that this one imports with a plain `import module`."""
     for imported in list(vars(module).values()):
         if isinstance(imported, ModuleType) and _claims_on(op, imported):
             raise MistypedName(
@@ -162,7 +163,7 @@ class SingleFunction:
 
 @lru_cache(4096)
 def find_builtin(op: str) -> Implementation | None:
-    """Return the op itself if a framework brings it, as PyTorch does ATen's. Raises `Unsupported` if it may not run."""
+    """Return a framework's own op, such as ATen's, or None. Raises `Unsupported` if a case may not run it."""
     builtins = adapters.builtins_of(op)
     return Implementation(builtins.function(op), is_builtin=True) if builtins else None
 
@@ -179,12 +180,16 @@ def _claims_of(module: ModuleType) -> list[Claim]:
 
 
 def _claims_on(op: str, module: ModuleType) -> list[Claim]:
-    """Return the module's claims on the op, best first: names before patterns, then certain dtypes before all."""
+    """Return the module's claims on the op, best first.
+
+    A claim by name comes before one by a pattern. After that, one that lists dtypes comes before one that does not.
+    """
     matching = (claim for claim in _claims_of(module) if op in claim.ops)
     return sorted(matching, key=lambda claim: (not claim.ops.choose(op).by_name, claim.dtypes is None))
 
 
 def _find_unclaimed(record: Record, module: ModuleType) -> Any:
+    """Return the module's function for an op that has no claim, or None."""
     for find in (_find_decorated, _find_by_function_name, _find_custom_op):
         function = find(record, module)
         if function is not None:
@@ -193,6 +198,7 @@ def _find_unclaimed(record: Record, module: ModuleType) -> Any:
 
 
 def _find_decorated(record: Record, module: ModuleType) -> Any:
+    """Return the module's function that `@optrace.op` gave the op's name, or None."""
     for function in _functions_and_methods(module):
         op = getattr(function, "__optrace_op__", None)
         if getattr(op, "name", None) == record.op:

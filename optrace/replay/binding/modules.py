@@ -17,7 +17,7 @@ from optrace.runtime import adapters, stack
 
 
 class UserModule(NamedTuple):
-    """A module of the user's, and the scope that must be entered before its code runs."""
+    """A module of the user's, and its own `sys.path` and packages: enter `scope` before the module's code runs."""
 
     module: ModuleType
     scope: ImportScope
@@ -62,7 +62,7 @@ def _import_in_new_scope(name: str, monitor: Monitor) -> UserModule:
 
 
 def _registered_ops() -> dict[str, object]:
-    """Return the custom ops that frameworks know. Such an op is global: no scope can keep two versions of it apart."""
+    """Return the custom ops that frameworks know. Such an op is global: a process can have only one version of it."""
     return {op: definition for part in adapters.op_semantics() for op, definition in part.custom_ops().items()}
 
 
@@ -72,7 +72,10 @@ def _packages_around(file: Path) -> list[Path]:
 
 
 def _folders_to_search(file: Path) -> list[str]:
-    """A file in a package imports that very package, and not another checkout or an installed version of it."""
+    """Return the folders to put first in `sys.path`: the file's own, and the one that holds its top package.
+
+    So a file in a package imports that very package, and not another checkout or an installed version of it.
+    """
     packages = _packages_around(file)
     return [str(file.parent), str(packages[0].parent)] if packages else [str(file.parent)]
 

@@ -1,1 +1,1 @@
-"""Calling a function on fresh, guarded arguments, and observing what it did."""
+"""Calling a function on newly built arguments, and finding out what it returned and which memory it wrote."""

@@ -1,7 +1,7 @@
-"""Making the memory that a kernel allocates itself start as NaN.
+"""Poisoning the memory that a kernel allocates itself: making that memory start as NaN.
 
-Freed memory may still hold the right answer of an earlier call. A kernel that leaves part of its result unwritten
-would then pass by luck.
+Freed memory may still hold the right answer of an earlier call. A kernel that leaves part of its result unwritten would
+then pass by luck.
 """
 
 import ctypes
@@ -30,7 +30,7 @@ def poisoned_host_allocations(sizes: Iterable[int]) -> Iterator[None]:
     """Fill new host memory with NaN until the `with` block ends. `sizes` are the bytes of the expected results."""
     for size in sizes:
         if 0 < size <= _LARGEST_CACHED_BLOCK:
-            _poison_cached_blocks(size)
+            _fill_cached_blocks(size)
     if _mallopt:
         _mallopt(_M_PERTURB, _FILL_WITH_NAN_BYTES)
     try:
@@ -40,14 +40,14 @@ def poisoned_host_allocations(sizes: Iterable[int]) -> Iterator[None]:
             _mallopt(_M_PERTURB, _DO_NOT_FILL)
 
 
-def _poison_cached_blocks(size: int) -> None:
-    poison = np.frombuffer(bytes([_NAN_BYTE]) * size, np.uint8)
-    blocks = [poison.copy() for _ in range(_BLOCKS_TO_FILL_CACHES)]
+def _fill_cached_blocks(size: int) -> None:
+    nan_bytes = np.frombuffer(bytes([_NAN_BYTE]) * size, np.uint8)
+    blocks = [nan_bytes.copy() for _ in range(_BLOCKS_TO_FILL_CACHES)]
     del blocks  # Freeing them all at once puts them into the caches.
 
 
 def poison_device_allocations(framework: str | None, device: str, sizes: Iterable[int]) -> None:
-    """Free a block of NaN of each size, because a device's allocator hands out first what was freed last."""
+    """Allocate and free a block of NaN of each size. A device's allocator reuses first what was freed last."""
     adapter = adapters.load(framework)
     blocks = [adapter.upload(np.full(size, _NAN_BYTE, np.uint8), device, False) for size in sizes]
     del blocks

@@ -1,4 +1,9 @@
-"""The memory behind a call's tensors, built with guards around it, and what the call did to that memory."""
+"""The memory behind a call's tensors, and what the call did to that memory.
+
+A *guard* is a known bit pattern around the tensors and between their elements. If it has changed after the call, the
+call wrote outside its tensors, which is an *overrun*. A tensor's role says how the op uses it: `in` is only read, `out`
+only written, `inout` both, and `scratch` is workspace.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +24,11 @@ _LARGEST_COPIED_BYTES = 1 << 16
 
 
 class GuardedBuffer:
-    """The tensors that share one storage, built on their device. `live` has the framework's tensors, by name."""
+    """The tensors that share one storage, built on their device.
+
+    `live` has the framework's tensors, by name. `number` tells the buffers of one call apart, so that their guards get
+    different patterns.
+    """
 
     def __init__(self, tensors: dict[str, Tensor], initial_values: Callable[[str], Array], number: int) -> None:
         self._block = block = HostBlock(tensors, GUARD_BYTES)
@@ -81,10 +90,11 @@ class GuardedBuffer:
         return digest(pack(self._block.view(name, memory), self._block.tensors[name]))
 
     def _locations(self) -> list[tuple[Any, int]]:
-        """Return each tensor's fingerprint and address, which change if the call reshapes or moves it."""
+        """Return a summary of each tensor's layout, and its address. They change if the call reshapes or moves it."""
         return [adapter.locate(live) for adapter, live in zip(self._adapters, self.live.values(), strict=True)]
 
     def _borrow_or_read(self, size: int) -> memoryview | Array | None:
+        """Return the storage's bytes: as a view if the adapter can lend one, and else by reading them."""
         tensors = list(self._block.tensors.values())
         lender = adapters.lender(tensors[0].framework)
         is_lendable = all(tensor.device == "cpu" and tensor.framework == tensors[0].framework for tensor in tensors)

@@ -16,13 +16,13 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 class FunctionRaised(OptraceError):
     """The error for an exception in the user's function. `origin` is that exception's class and line."""
 
-    def __init__(self, error: BaseException, hint: str = "") -> None:
+    def __init__(self, error: BaseException, suffix: str = "") -> None:
         frame = _users_frame(error)
         line = f" ({frame.filename}:{frame.lineno})" if frame else ""
         message = _message_of(error)
         if error.__cause__ is not None and str(error.__cause__) not in message:
             message += f"; caused by {_message_of(error.__cause__)}"
-        super().__init__(_shorten(message) + line + hint)
+        super().__init__(_shorten(message) + line + suffix)
         self.origin = type(error).__qualname__ + line
 
 
@@ -41,10 +41,10 @@ def _shorten(message: str) -> str:
 def _users_frame(error: BaseException) -> FrameSummary | None:
     """Return the innermost frame outside any library. If the kernel is itself installed, return one in its file."""
     frames = [frame for frame in extract_tb(error.__traceback__) if not _is_in_optrace(frame)]
-    own = [frame for frame in frames if not _is_in_a_library(frame)]
-    if not own:
-        own = [frame for frame in frames if frame.filename == frames[0].filename]
-    return own[-1] if own else None
+    users_frames = [frame for frame in frames if not _is_in_a_library(frame)]
+    if not users_frames:
+        users_frames = [frame for frame in frames if frame.filename == frames[0].filename]
+    return users_frames[-1] if users_frames else None
 
 
 def _is_in_optrace(frame: FrameSummary) -> bool:

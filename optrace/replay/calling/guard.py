@@ -1,4 +1,8 @@
-"""Guards: poison around a call's tensors and between their elements, which shows a write outside the tensors."""
+"""Guards: a known bit pattern around a call's tensors and in the gaps between their elements.
+
+If the pattern has changed after the call, the call wrote outside its tensors. A *block* is the host memory of the
+tensors that share one storage.
+"""
 
 import numpy as np
 
@@ -7,7 +11,7 @@ from optrace.replay.checking.poison import poison_element
 from optrace.runtime.memory import HostBlock
 
 GUARD_BYTES = 4096
-_MARKS = 31  # so many different patterns fit in the low bits of every dtype's poison
+_PATTERN_COUNT = 31  # Patterns differ in the low bits of an element, and this many fit in every dtype.
 
 # The gaps between a few rows of a huge cache are not filled, since that would take as much memory as the cache.
 _MOST_BYTES_WITH_GAPS = 256 << 20
@@ -24,22 +28,23 @@ class Guard:
     def __init__(self, block: HostBlock, block_number: int) -> None:
         self._block = block
         first = next(iter(block.tensors.values()))
-        self._band = poison_element(first.dtype, 1 + block_number % _MARKS) * (GUARD_BYTES // first.itemsize)
+        element = poison_element(first.dtype, 1 + block_number % _PATTERN_COUNT)
+        self._pattern = element * (GUARD_BYTES // first.itemsize)
         self._before = slice(block.used.start - GUARD_BYTES, block.used.start)
         self._after = slice(block.used.stop, None)
         may_have_gaps = len(block.tensors) > 1 or first.strides is not None
         self._guards_gaps = may_have_gaps and _can_afford_gaps(block)
         if self._guards_gaps:
             block.memory[block.used] = self._gap_filler()
-        block.memory.data[self._before] = self._band
-        block.memory.data[self._after] = self._band
+        block.memory.data[self._before] = self._pattern
+        block.memory.data[self._after] = self._pattern
 
     def find_overrun(self, memory: Array) -> str | None:
         """Say where the kernel wrote outside its tensors, if it did. `memory` is the block's, after the call."""
         names = " and ".join(self._block.tensors)
-        if memory[self._after].tobytes() != self._band:
+        if memory[self._after].tobytes() != self._pattern:
             return f"wrote after the end of {names}"
-        if memory[self._before].tobytes() != self._band:
+        if memory[self._before].tobytes() != self._pattern:
             return f"wrote before the start of {names}"
         if self._guards_gaps and self._has_written_gap(memory):
             return f"wrote between the elements of {names}"
@@ -57,10 +62,11 @@ class Guard:
 
     def _gap_filler(self) -> Array:
         used = self._block.used
-        return np.resize(np.frombuffer(self._band, np.uint8), used.stop - used.start)
+        return np.resize(np.frombuffer(self._pattern, np.uint8), used.stop - used.start)
 
 
 def _can_afford_gaps(block: HostBlock) -> bool:
+    """Return whether the block is small or dense enough for its gaps to be filled."""
     element_bytes = sum(stored_count(tensor, "memory") * tensor.itemsize for tensor in block.tensors.values())
     limit = max(_MOST_BYTES_WITH_GAPS, _MOST_BYTES_PER_ELEMENT_BYTE * element_bytes)
     return block.used.stop - block.used.start <= limit

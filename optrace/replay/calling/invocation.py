@@ -1,4 +1,9 @@
-"""Calling an implementation once, on fresh and guarded arguments, and observing what it does."""
+"""Calling an implementation once, on newly built arguments, and observing what it does.
+
+An `Observation` holds all that one call returned or changed. *Poison* is a known bit pattern that fills output buffers
+before the call, to show which elements were not written. *Guards* are such patterns around the tensors, which show a
+write outside them (an *overrun*).
+"""
 
 import os
 from collections.abc import Iterator
@@ -56,8 +61,8 @@ class Invocation:
     def _frameworks_in_use(self) -> set[str]:
         if self.tensors:
             return {tensor.framework for tensor in self.tensors.values() if tensor.framework}
-        of_outputs = (tensor.framework for tensor in self._case.record.outputs.values() if tensor.framework)
-        return {self._implementation.framework or next(of_outputs, self._implementation.likely_framework)}
+        output_frameworks = (tensor.framework for tensor in self._case.record.outputs.values() if tensor.framework)
+        return {self._implementation.framework or next(output_frameworks, self._implementation.likely_framework)}
 
     def _build_buffers(self) -> list[GuardedBuffer]:
         check_buildable(self.tensors)
@@ -75,12 +80,13 @@ class Invocation:
     def _build_arguments(self, device: str | None) -> None:
         record, implementation = self._case.record, self._implementation
         build = ArgumentBuilder(self.live, implementation.modules, implementation.framework, device)
-        nodes = record.named_arguments
-        arguments = [build(node) for _, node in nodes]
+        recorded_arguments = record.named_arguments
+        arguments = [build(recorded) for _, recorded in recorded_arguments]
         self.args, self.kwargs = bind_arguments(implementation, record, arguments, build)
         if implementation.takes_outputs(record):
             self.kwargs["outputs"] = [self.live[name] for name in _result_names(record)]
-        containers = container_arguments(nodes)
+        # The call may put new tensors into an argument, such as a cache object. Those count as outputs too.
+        containers = container_arguments(recorded_arguments)
         self._stored_tensors = StoredTensors(containers, arguments) if containers else None
 
     @contextmanager
@@ -138,7 +144,7 @@ class Invocation:
         stored = self._stored_tensors.stored() if self._stored_tensors else {}
         leaves = observe_result(result, self.live.values(), copy)
         for output in leaves.values():
-            output.aliased_input = self._input_under(output)
+            output.aliased_input = self._input_aliased_by(output)
         return Observation(
             leaves,
             changed,
@@ -147,7 +153,7 @@ class Invocation:
             was_poisoned,
         )
 
-    def _input_under(self, output: Output) -> str | None:
+    def _input_aliased_by(self, output: Output) -> str | None:
         """Return the name of the input in whose memory this result begins, if any."""
         if output.tensor is None or not output.address or not output.tensor.count:
             return None
@@ -166,7 +172,10 @@ class Invocation:
         return changed
 
     def _outputs_of_flat_case(self, returned: Any, changed: dict[str, Output]) -> tuple[Any, dict[str, Output]]:
-        """Return the outputs, wherever the function left them, and the changed inputs that hold none of them."""
+        """Return the outputs, wherever the function left them, and the changed inputs that hold none of them.
+
+        A flat case only lists inputs and outputs. It does not say whether an output is returned or written in place.
+        """
         buffers = {name: self.live[name] for name in self._output_buffers}
         outputs = flat.collect_outputs(self._case.record, returned, buffers, [self.live[name] for name in changed])
         others = [name for name in changed if not flat.contains_an_output(self.live[name], outputs)]

@@ -1,4 +1,9 @@
-"""Turning live values, and the outcome that a case has recorded, into outputs that can be judged."""
+"""Turning live values, and the outcome that a case has recorded, into outputs that can be judged.
+
+A *live* value is a real Python object. A *node* is a value as the case file has it, in JSON, and its *tag* tells its
+kind, as in `{"tensor": "x"}`. The *leaves* of a result are the values in it that are not containers, and each has a
+path such as `result[0]`.
+"""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -24,17 +29,17 @@ _SCALAR_TAG = "type"  # Among a result's leaves, this tag marks a framework's sc
 
 def observe_result(result: Any, arguments: Iterable[Any] = (), copy: bool = False) -> dict[str, Output]:
     """Return the leaves of a live result, by path. `arguments` are the tensors that the call was given."""
-    walk = ArgumentWalk()
-    (key,) = walk.keys((result,))
+    flattener = ArgumentWalk()
+    (structure,) = flattener.keys((result,))
     outputs = []
-    for live in walk.tensors:
+    for live in flattener.tensors:
         output = observe_tensor(live, copy)
         output.is_argument = any(live is argument for argument in arguments)
         outputs.append(output)
-    if len(outputs) == 1 and walk.tensors[0] is result:  # This is the usual case, and it needs no tree.
+    if len(outputs) == 1 and flattener.tensors[0] is result:  # This is the usual case, and it needs no tree.
         return {"result": outputs[0]}
-    in_walk_order = iter(outputs)
-    return _observe_tree(to_node(key), lambda _name: next(in_walk_order))
+    remaining_outputs = iter(outputs)
+    return _observe_tree(to_node(structure), lambda _name: next(remaining_outputs))
 
 
 def observe_tensor(live: Any, copy: bool = False) -> Output:

@@ -1,4 +1,7 @@
-"""Describing a case's tensors in the framework, and on the device, in which an implementation wants them."""
+"""Describing a case's tensors in the framework, and on the device, in which an implementation wants them.
+
+A tensor's *traits* are flags that its framework keeps on it, such as `requires_grad`.
+"""
 
 from msgspec.structs import replace
 

@@ -1,1 +1,1 @@
-"""Judging one observation of a call against another. Nothing here runs a kernel or reads a file."""
+"""Judging what a kernel's call gave against what was expected. Nothing here runs a kernel or reads a file."""

@@ -46,7 +46,10 @@ def _shape_of(output: Output) -> tuple[int, ...] | None:
 
 
 def check_written(name: str, actual: Output, expected: Output | None, maps_errors: bool) -> None:
-    """Check that no element of an output still holds the poison that its buffer was filled with before the call."""
+    """Check that no element of an output still holds the poison that its buffer was filled with before the call.
+
+    With `maps_errors`, a failure also shows where in the tensor the unwritten elements lie.
+    """
     unwritten = _unwritten_elements(actual, expected)
     if unwritten is None or not unwritten.any():
         return

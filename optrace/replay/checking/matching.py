@@ -1,4 +1,9 @@
-"""Pairing each output of a kernel with the output that it is to be compared with."""
+"""Pairing each output of a kernel with the output that it is to be compared with.
+
+An `Observation` holds all that one call returned or changed. The *leaves* of a result are the values in it that are not
+containers, and each has a path such as `result[0]`. A tensor's role says how the op uses it: `in` is only read, `out`
+only written, `inout` both, and `scratch` is workspace.
+"""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -85,7 +90,7 @@ def _ignoring_overlap(name: str, actual: Output, expected: Output, group: dict[s
     others = [other for other, tensor in group.items() if tensor.role in roles]
     if not others or actual.array is None or expected.array is None or actual.array.shape != expected.array.shape:
         return actual
-    block = HostBlock(group)  # Its memory starts as zeros, and the bytes of the others are then marked.
+    block = HostBlock(group)  # Its memory starts as zeros, and the other tensors' bytes are then set to 1.
     for other in others:
         _bytes_of_elements(block, other)[...] = 1
     is_shared = _bytes_of_elements(block, name).any(axis=-1)

@@ -1,4 +1,7 @@
-"""What a call did, in one form, whether the call has just run or was recorded earlier."""
+"""An observation: what a call did, in one form, whether the call has just run or was recorded earlier.
+
+The *leaves* of a result are the values in it that are not tuples, lists or other containers.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -23,7 +26,7 @@ class Output:
     is_argument: bool = False  # The call returned one of its own arguments.
     address: int = 0  # of a live tensor's first element, if the framework tells it
     aliased_input: str | None = None  # the input in whose memory a result lies
-    declared: Tensor | None = None  # what the case says of this output, such as its role and criteria
+    declared: Tensor | None = None  # what the case says of this output, such as its error thresholds
 
     @property
     def is_none(self) -> bool:

@@ -1,4 +1,8 @@
-"""Telling the in-place updates that an op must make from the inputs that a function merely uses as its workspace."""
+"""Telling the in-place updates that an op must make from the inputs that a function merely uses as its workspace.
+
+An `Observation` holds all that one call returned or changed. A tensor's role says how the op uses it: `in` is only
+read, `out` only written, `inout` both, and `scratch` is workspace.
+"""
 
 from dataclasses import replace
 
@@ -43,8 +47,8 @@ def _returned_inputs(record: Record) -> set[str]:
     """Return the inputs that the recorded call returned, themselves or as views."""
     assert record.outcome
     names = find_tagged(record.outcome.result, "tensor")
-    storages = {tensor.group for tensor in record.outcome.tensors.values()}
-    return {name for name in record.tensors if name in names or name in storages}
+    viewed_names = {tensor.group for tensor in record.outcome.tensors.values()}  # whose storage the results share
+    return {name for name in record.tensors if name in names or name in viewed_names}
 
 
 def is_known_to_be_read_only(record: Record, name: str, reference: Observation) -> bool:
@@ -53,7 +57,7 @@ def is_known_to_be_read_only(record: Record, name: str, reference: Observation) 
         return True
     if record.outcome is None or record.status != "ok":
         return False
-    if record.has_exact_inputs or record.flat:  # Such a case lists all that the op gives.
+    if record.has_exact_inputs or record.flat:  # Flat cases, as from prototxt, and exact ones list every output.
         return True
     # The recorded call returned a new tensor, whereas the reference computed that same result in the input's memory.
     after = reference.changed[name].array

@@ -8,7 +8,7 @@ from optrace.model.dtypes import DTYPES, numpy_dtype
 from optrace.model.elements import Array
 from optrace.model.record import Tensor
 
-_OUTPUT_MARK = 0x25
+_OUTPUT_LOW_BITS = 0x25
 
 # These are signalling NaNs. Any arithmetic changes their bits, so even `x[n] *= 2` past the end leaves a trace.
 _NAN_BITS = {
@@ -24,15 +24,15 @@ _NAN_BITS = {
 
 
 @cache
-def poison_element(dtype_name: str, mark: int = _OUTPUT_MARK) -> bytes:
-    """Return the bytes of one element of poison. `mark` goes into its low bits, so that patterns can differ."""
+def poison_element(dtype_name: str, low_bits: int = _OUTPUT_LOW_BITS) -> bytes:
+    """Return the bytes of one element of poison. Different `low_bits` give different patterns."""
     dtype = DTYPES[dtype_name]
     if dtype_name in _NAN_BITS:
         parts = 2 if dtype.kind == "complex" else 1
-        return (_NAN_BITS[dtype_name] | mark).to_bytes(dtype.size // parts, "little") * parts
-    if dtype.inexact and mark == _OUTPUT_MARK:
+        return (_NAN_BITS[dtype_name] | low_bits).to_bytes(dtype.size // parts, "little") * parts
+    if dtype.inexact and low_bits == _OUTPUT_LOW_BITS:
         return _one_byte_nan(dtype_name)
-    return bytes([0x80 | mark]) * dtype.size
+    return bytes([0x80 | low_bits]) * dtype.size
 
 
 def _one_byte_nan(dtype_name: str) -> bytes:
@@ -59,5 +59,5 @@ def still_poisoned(array: Array, dtype_name: str) -> Array:
 
 
 def has_unmistakable_poison(dtype_name: str) -> bool:
-    """Return whether a right result is all but sure to differ from this dtype's poison. An int8 may well equal it."""
+    """Return whether a right result almost surely differs from this dtype's poison. An int8 may well equal it."""
     return dtype_name in _NAN_BITS or dtype_name == "bool" or DTYPES[dtype_name].size >= 4

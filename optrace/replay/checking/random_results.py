@@ -1,7 +1,8 @@
 """Judging a random result, whose elements cannot be compared one by one, by its range, its zeros and its moments.
 
 Each statistic is the mean of a *feature*: a number between 0 and 1 that each element has, such as whether it is zero.
-A right kernel and the trusted one differ in those means only by chance.
+The *trusted* result is the reference's or the recorded one, and a right kernel differs from it in those means only by
+chance. A *draw* is one call of the function. An `Observation` holds all that one call returned or changed.
 """
 
 import math
@@ -23,7 +24,7 @@ Draw: TypeAlias = Callable[[], Observation]  # calls a function once more on the
 
 
 class _Feature(NamedTuple):
-    of: Callable[[Array], Array]
+    of: Callable[[Array], Array]  # gives the feature of each element
     describe: Callable[[Array], str]  # says what the statistic is for these values
 
 
@@ -54,7 +55,7 @@ def find_wrong_distribution(
 
 
 def _sampled_outputs(observation: Observation) -> list[tuple[str, Array | None]]:
-    """Return each output's values as real doubles, or None for an output that has none, or is scratch."""
+    """Return each output's values as real doubles, or None for an output that has none, or is only workspace."""
     sampled: list[tuple[str, Array | None]] = []
     for name, output in (observation.result or observation.changed).items():
         description = output.declared or output.tensor
@@ -79,7 +80,7 @@ def _features(expected: Array) -> Iterator[_Feature]:
         return np.asarray(~((values >= low - margin) & (values <= high + margin)), float)
 
     def within_range(values: Array) -> Array:
-        """The values are clipped and scaled, so that one outlier cannot decide a moment."""
+        """Clip the values to the trusted range and scale it to 0..1, so that one outlier cannot decide a mean."""
         return np.asarray((np.clip(np.nan_to_num(values), low, high) - low) / ((high - low) or 1))
 
     middle = within_range(finite).mean()
@@ -111,9 +112,12 @@ def _means_of_draws(feature: _Feature, position: int, draw: Draw) -> list[float]
 
 
 def _differs_in_many_draws(kernel_means: list[float], trusted_means: list[float], element_count: int) -> bool:
-    """Return whether the gap lasts. One draw cannot show an op that makes one choice for its whole result."""
+    """Return whether the means of many draws differ by more than chance explains.
+
+    One draw is not enough for an op that makes a single random choice for its whole result.
+    """
     kernel_variance = float(np.var(kernel_means))
     trusted_variance = float(np.var(trusted_means)) if len(trusted_means) > 1 else kernel_variance
     deviation = math.sqrt(kernel_variance / len(kernel_means) + trusted_variance / len(trusted_means))
-    gap = abs(np.mean(kernel_means) - np.mean(trusted_means))
-    return bool(gap > _DEVIATIONS * deviation + _ELEMENTS_BY_CHANCE / element_count)
+    difference = abs(np.mean(kernel_means) - np.mean(trusted_means))
+    return bool(difference > _DEVIATIONS * deviation + _ELEMENTS_BY_CHANCE / element_count)

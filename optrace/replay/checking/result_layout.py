@@ -1,4 +1,7 @@
-"""Comparing where a kernel put its results with where the recorded call put them: their strides, and their aliasing."""
+"""Comparing where a kernel put its results with where the recorded call put them: their strides, and their aliasing.
+
+Each `Match` here is a name, the kernel's output of that name, and the recorded one.
+"""
 
 from collections.abc import Container, Iterator
 

@@ -1,4 +1,7 @@
-"""Tied indices: where an input has equal values, an op such as `topk` or `argmax` may rightly pick any of them."""
+"""Tied indices: where an input has equal values, an op such as `topk` or `argmax` may rightly pick any of them.
+
+A `Match` pairs one output of the kernel (`actual`) with the output that is `expected`.
+"""
 
 import re
 from collections.abc import Iterator
@@ -26,6 +29,7 @@ def with_tied_indices_replaced(op: str, matches: list[Match], inputs: CallInputs
 
 
 def _are_tied(op: str, actual: Array, expected: Array, all_expected: list[Array], inputs: CallInputs) -> bool:
+    """Return whether two different arrays of indices pick the same values from an input that the op ranks."""
     if actual.dtype.kind not in "iu" or expected.dtype.kind not in "iu" or np.array_equal(actual, expected):
         return False
     other_results = [array for array in all_expected if array is not expected]
@@ -73,7 +77,7 @@ def _gather(values: Array, indices: Array, axis: int) -> Array | None:
 
 
 def _comparable(values: Array) -> Array:
-    """NumPy cannot sort the types of ml_dtypes, so they become doubles."""
+    """Return the values in a dtype that NumPy can sort. The types of ml_dtypes become doubles."""
     return values if values.dtype.kind in "biufc" else values.astype(np.float64)
 
 

@@ -8,6 +8,8 @@ from typing import Any, Literal, Self, TypeAlias, final, get_args
 from optrace.metrics.error_map import ErrorMap
 from optrace.store.case import Case
 
+# "fail" is a wrong result, "error" an exception or a wrong setup, and "crash" a process that died or hung.
+# "ran" means that the kernel returned, but nothing showed whether its values are right.
 Status: TypeAlias = Literal["pass", "fail", "error", "crash", "ran", "skipped"]
 STATUSES: tuple[Status, ...] = ("pass", "fail", "error", "crash", "ran", "skipped")
 FAILURES = ("fail", "error", "crash")
@@ -35,7 +37,7 @@ class Verdict:
     notes: list[str] = field(default_factory=list)  # what the kernel's author should know, although it passed
     weak: bool = False  # The expected values are so trivial that the case could hardly have failed.
     lacks_reference: bool = False  # References were given, and none of them has this op.
-    error_map: ErrorMap | None = None
+    error_map: ErrorMap | None = None  # where in the output the wrong elements lie
     op: str = ""
     id: str = ""
     path: str = ""

@@ -1,1 +1,1 @@
-"""Replay on several ranks: collective cases, and sharing a corpus under a launcher such as torchrun."""
+"""Replay on several ranks: cases that the ranks run together, and splitting cases among torchrun's processes."""

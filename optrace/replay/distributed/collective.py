@@ -1,7 +1,9 @@
 """A collective case, in which each rank has its own inputs and outputs.
 
-The kernel runs on each rank. The reference is one plain function: for each input it gets the list of all ranks'
-values, and it returns the list of their outputs.
+The kernel runs on each rank. The reference is one plain function: for each input it gets the list of all ranks' values,
+and it returns the list of their outputs.
+
+An `Observation` holds all that one call returned or changed. A `Node` is an argument as the case file has it, in JSON.
 """
 
 import dataclasses
@@ -107,6 +109,7 @@ class RankReference:
         return self._own_part(self.of_all_ranks.observe())
 
     def observe_in_double(self, nudge: Nudge | None) -> Observation:
+        """Return this rank's part of the answer in float64. A nudge changes the inputs slightly first."""
         return self._own_part(self.of_all_ranks.observe_in_double(nudge))
 
     def _own_part(self, observation: Observation) -> Observation:

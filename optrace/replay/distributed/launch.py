@@ -1,6 +1,6 @@
 """The processes of one command: just one, or the copies of it that a launcher such as torchrun started.
 
-A copy runs no kernel itself. It only supervises child processes, so no case can kill it.
+A copy runs no kernel itself. It only starts and watches child processes, so no case can kill it.
 """
 
 import os
@@ -108,7 +108,7 @@ class _LaunchedCopy:
         self._store.set(f"{self.name}/failure", f"rank {self.rank}: {reason}".encode(errors="replace"))
 
     def leave(self) -> None:
-        """Rank 0 leaves last, because the store may end with it."""
+        """Tell the other copies that this one is done. Rank 0 waits for them all, because the store may end with it."""
         keys = self._key_of_each_rank("left")
         self._store.set(keys[self.rank], b"1")
         if self.rank == 0:

@@ -1,4 +1,8 @@
-"""Merging the verdicts of a collective case's ranks into one, which names the ranks at fault."""
+"""Merging the verdicts of a collective case's ranks into one, which names the ranks at fault.
+
+A collective case is one that several processes (ranks) run together. A pass is *weak* if the expected values are so
+trivial that the case could hardly have failed.
+"""
 
 from collections import defaultdict
 from dataclasses import replace

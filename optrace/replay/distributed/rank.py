@@ -1,4 +1,8 @@
-"""What runs inside the process of one rank of a collective case."""
+"""What runs inside the process of one rank of a collective case, which is a case that several ranks run together.
+
+The `Plan` holds the user's options. A *monitor* tells the parent process which stage of the work has begun, so that the
+parent can enforce timeouts and explain a crash.
+"""
 
 import dataclasses
 import faulthandler
@@ -65,6 +69,8 @@ class _LockstepMonitor:
 
 
 class _RankJudge:
+    """Judges this rank's part of each case. It joins the process group on the first case."""
+
     def __init__(self, plan: Plan, seat: Seat, monitor: Monitor) -> None:
         self._plan = plan
         self._seat = seat
@@ -94,6 +100,7 @@ class _RankJudge:
             self._has_joined_group = True
 
     def _trial(self, case: Case, plan: Plan) -> Trial:
+        """Return this rank's case together with its kernel and its reference, ready to be run and judged."""
         rank_cases = cases_by_rank(case, plan.golden)
         own_case = _for_the_kernel(rank_cases[self._seat.rank])
         kernel = self._executor.find_kernel(own_case)
@@ -105,7 +112,10 @@ class _RankJudge:
 
 
 def _for_the_kernel(case: Case) -> Case:
-    """Return a rank's case with tensors that its process group can send. It is flat, so a kernel may work in place."""
+    """Return a rank's case with tensors that its process group can send.
+
+    It is marked as `flat`, which lets a kernel either return its outputs or leave them in its inputs.
+    """
     framework = adapters.collective_framework()
     tensors = {
         name: replace(tensor, framework=tensor.framework or framework) for name, tensor in case.record.tensors.items()

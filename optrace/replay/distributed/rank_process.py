@@ -1,4 +1,4 @@
-"""The process of one rank, as its supervisor sees it."""
+"""The process of one rank of a distributed case, as its parent sees it."""
 
 import re
 import time
@@ -23,7 +23,11 @@ _STACK_FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+) in (?P<funct
 
 
 class RankProcess:
-    """Starts a rank at this seat of a process group. `folder` is for the rank's temporary file."""
+    """Starts the process of one rank.
+
+    `plan` has the user's options. `seat` has the rank's number, and says how it finds the other ranks. `folder` is for
+    the rank's temporary file.
+    """
 
     def __init__(self, plan: Plan, seat: Seat, folder: Path) -> None:
         self.rank = seat.rank
@@ -58,7 +62,10 @@ class RankProcess:
         return stack
 
     def _add_place_of_timeout(self, verdict: Verdict) -> None:
-        """Say where a timed-out rank was. One that had returned skipped a collective which the others called."""
+        """Add to the verdict where the rank was when it timed out.
+
+        If its kernel had already returned, then it skipped a collective operation that the other ranks called.
+        """
         frames = list(_STACK_FRAME.finditer(self._read_stack()))
         if not frames:
             return

@@ -1,4 +1,7 @@
-"""Dealing a corpus out among the copies of a command that a launcher started, and merging their verdicts."""
+"""Splitting a corpus (a set of cases) among the copies of a command, and merging their verdicts.
+
+A launcher such as torchrun starts one copy for each rank. A collective case is one that the ranks run together.
+"""
 
 from collections.abc import Iterable
 

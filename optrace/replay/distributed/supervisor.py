@@ -1,7 +1,10 @@
 """Supervising the ranks of collective cases, so that a rank that dies or hangs costs only one case.
 
-A command that runs alone starts all the ranks. Under a launcher such as torchrun, each copy of the command starts
-only the rank that has its own number.
+A command that runs alone starts all the ranks. Under a launcher such as torchrun, each copy of the command starts only
+the rank that has its own number.
+
+A collective case is one that several ranks run together. A `Seat` is one rank's place in a process group. The `Plan`
+holds the user's options.
 """
 
 import math
@@ -78,7 +81,7 @@ class RankSupervisor:
             group.close()
 
     def _why_too_many_ranks(self, world_size: int) -> str | None:
-        if self._launch.name and world_size > self._launch.size:
+        if self._launch.name and world_size > self._launch.size:  # The launch has a name only under a launcher.
             return f"the case needs {world_size} ranks, and torchrun started {self._launch.size}"
         if not self._launch.name and world_size > _MOST_RANKS_WITHOUT_LAUNCHER:
             return (

@@ -1,4 +1,8 @@
-"""Batches: small cases travel to a worker together, because the trip costs more than running one of them."""
+"""Batches: small cases travel to a worker together, because the trip costs more than running one of them.
+
+A *job* is the function that a worker runs on each case. A `Death` stands in place of the result of a case whose worker
+died or hung.
+"""
 
 import pickle
 from collections.abc import Iterable, Iterator
@@ -50,6 +54,7 @@ class Batch(Generic[Result]):
 
 
 def split_into_batches(job: Job[Result], cases: Iterable[Case], cases_per_worker: int) -> Iterator[Batch[Result]]:
+    """Yield the cases in batches, each limited in its number of cases and in its bytes of input."""
     most_cases = min(_MOST_CASES, cases_per_worker // _FEWEST_BATCHES_PER_WORKER)
     collected: list[Case] = []
     input_bytes = 0

@@ -24,7 +24,10 @@ StartMethod: TypeAlias = Literal["forkserver", "fork"]
 
 
 class Child:
-    """Starts a process that runs `serve(progress, connection)`, and exchanges requests and answers with it."""
+    """Starts a process that runs `serve(progress, connection)`, and exchanges requests and answers with it.
+
+    `progress` is shared memory in which the child writes what it is doing, and its deadline for that.
+    """
 
     def __init__(
         self, serve: Callable[[SharedProgress, Connection], object], start_method: StartMethod = "forkserver"

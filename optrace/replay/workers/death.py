@@ -17,7 +17,7 @@ class Death:
 
     case: Case
     exit_code: int | None  # For a signal, this is its number, negated. It is None if the process ran out of time.
-    stage: Stage
+    stage: Stage  # what the process was doing, such as running the kernel or the reference
     timeout: float  # the seconds that a call was allowed
 
     @property
@@ -36,7 +36,7 @@ class Death:
         """Return a crash, or a skip if the reference was running."""
         if self.is_in_reference:
             verdict = Verdict("skipped", f"the reference {self.describe()}", cause="reference")
-        elif self.stage is Stage.RUNNING_ON_GUESSES:
+        elif self.stage is Stage.RUNNING_ON_GUESSES:  # Its integer inputs were generated, and may be invalid.
             verdict = Verdict("crash", f"{self.describe()} {ON_GUESSED_INTEGERS}", cause="guessed inputs")
         else:
             verdict = Verdict("crash", self.describe(), cause="timeout" if self.exit_code is None else "signal")

@@ -23,8 +23,10 @@ _SECONDS_TO_EXIT = 1.0
 class Pool:
     """Up to `size` workers. Each starts when it is first needed, and lasts until the pool is closed.
 
-    A job is a function `job(executor, case)`. Each worker passes it an executor that has imported the plan's modules.
-    A worker that dies between two batches is simply replaced, unless `reports_idle_deaths` is set.
+    `plan` has the user's options. A job is a function `job(executor, case)`, whose executor has imported the user's
+    modules and can run cases. A *batch* is several cases that are sent to a worker together. A worker that dies between
+    two batches is simply replaced, unless `reports_idle_deaths` is set: then its `Death` is the result of the next
+    case.
     """
 
     def __init__(
@@ -35,7 +37,7 @@ class Pool:
         self._start_method = start_method
         self._reports_idle_deaths = reports_idle_deaths
         self._import_error: UsageError | None = None
-        self._retiring: set[Child] = set()
+        self._retiring: set[Child] = set()  # busy workers that are to be closed when they answer
         self._idle: list[Child] = []
         self._busy: dict[Child, Batch[Any]] = {}
 
@@ -94,7 +96,7 @@ class Pool:
         return Child(partial(serve_jobs, self._plan), self._start_method)
 
     def _wait_for_a_worker(self) -> None:
-        """Wait a moment for workers that answer, die or run out of time. What is left of their batches goes on."""
+        """Wait a moment for workers that answer, die or run out of time. Then send out their unfinished cases."""
         ready = set(wait([handle for worker in self._busy for handle in worker.wait_handles], POLL_SECONDS))
         for worker, batch in list(self._busy.items()):
             is_ready = bool(ready.intersection(worker.wait_handles))

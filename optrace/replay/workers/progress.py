@@ -1,6 +1,9 @@
 """What a child process is doing, and until when, kept in memory that its parent can read.
 
 The parent enforces the deadline. A timer in the child would not do, because a kernel can change any signal handler.
+
+A *stage* is one kind of work, such as importing or running the kernel. A *batch* is the list of cases that the child
+was sent.
 """
 
 import math
@@ -36,7 +39,7 @@ class SharedProgress:
 
 
 class ChildMonitor:
-    """The monitor inside a child process. It publishes each stage with its deadline."""
+    """Writes each stage that a child process begins to `progress`, with a deadline from the user's timeouts."""
 
     def __init__(self, progress: SharedProgress, plan: Plan) -> None:
         self.position = 0

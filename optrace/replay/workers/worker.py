@@ -1,4 +1,8 @@
-"""What runs inside a worker process: it takes a job and a batch of cases, and answers with the job's results."""
+"""What runs inside a worker process: it takes a job and a batch of cases, and answers with the job's results.
+
+A *job* is the function to run on each case. The `Plan` holds the user's options. The *monitor* tells the parent process
+which stage of the work has begun, so that the parent can enforce timeouts and explain a crash.
+"""
 
 import faulthandler
 import fcntl
@@ -28,7 +32,7 @@ _SECONDS_FOR_NEW_THREADS = 0.25
 
 Result = TypeVar("Result")
 
-# A job is the work to do on one case, such as `Executor.judge`. The job and its result must be picklable.
+# An example is `Executor.judge`. An `Executor` runs cases in this process. A job and its result must be picklable.
 Job: TypeAlias = Callable[[Executor, Case], Result]
 
 
@@ -46,7 +50,7 @@ class _Worker:
 
     @cached_property
     def _executor(self) -> Executor:
-        """It is made for the first case, so that an error in importing the user's modules can be sent as an answer."""
+        """The executor, made on the first case so that an error in importing the user's modules becomes an answer."""
         return Executor(self._plan, self.monitor)
 
     def answer(self, request: tuple[Job[Any], list[Case]]) -> BatchAnswer:
@@ -85,7 +89,7 @@ def prepare_child_process() -> None:
     _end_with_parent()
     faulthandler.enable()
     gc.freeze()  # A framework's objects stay for good, so the garbage collector need not visit them again and again.
-    stack.turn_off()
+    stack.turn_off()  # Calls in this process are never recorded.
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # A process that is killed never flushes its buffer.
 
