@@ -33,6 +33,8 @@ _NOISE_UNCHECKED = (
 
 _NOISIER_FROM = 2  # times the trusted result's error
 _SUSPECT_FROM = 1.3  # times the trusted result's error
+_USUAL_DISTANCE = 0.2  # in eps: the mean distance between two results of 16 bits that were each rounded once or twice
+_USUAL_FLOAT32_DISTANCE = 3  # in eps: the same for two good orders of a sum in float32
 _PRECISE_FROM = 256  # Expected values with this many times the output's precision can stand for the truth.
 _MOST_NUDGED_ELEMENTS = 2**24  # Six results of this size in float64 take 800 MB.
 
@@ -81,7 +83,9 @@ def _could_hide_a_fault(pair: ArrayPair) -> bool:
         if not (errors > sizes).any():
             return False  # All are within about one step.
         shares = errors / np.maximum(sizes, np.nanmedian(sizes))
-        return bool(np.nanmean(shares) > (3 if accumulates_in(pair.precision) else 0.2))
+        return bool(
+            np.nanmean(shares) > (_USUAL_FLOAT32_DISTANCE if accumulates_in(pair.precision) else _USUAL_DISTANCE)
+        )
 
 
 def _judge_by_evidence(pair: ArrayPair, context: OutputContext) -> Comparison | None:
@@ -90,8 +94,7 @@ def _judge_by_evidence(pair: ArrayPair, context: OutputContext) -> Comparison | 
     if not pair.dtype.inexact and not nudges:
         return None
     precise = context.precise_result(None)
-    is_expected_precise = dtype_of(pair.expected.dtype).eps < pair.dtype.eps / _PRECISE_FROM
-    if precise is None and is_expected_precise:
+    if precise is None and _is_expected_precise(pair):
         precise = pair.expected.reshape(pair.shape)
     if not pair.fits(precise):
         return None
@@ -100,10 +103,23 @@ def _judge_by_evidence(pair: ArrayPair, context: OutputContext) -> Comparison | 
     comparison = judge_pair(pair, None, evidence)
     if _could_nudges_change(comparison, pair) and (nudged := _nudged_results(pair, context, nudges)):
         comparison = judge_pair(pair, None, replace(evidence, nudged=nudged))
-    has_trusted_error = evidence.recorded is not None or not is_expected_precise
-    if comparison and has_trusted_error and comparison.metrics.get("noise_ratio", 0) > _NOISIER_FROM:
+    if comparison and _is_noisier(comparison, pair, evidence):
         return replace(comparison, note=_NOISIER)
     return comparison
+
+
+def _is_expected_precise(pair: ArrayPair) -> bool:
+    expected_dtype = dtype_of(pair.expected.dtype)
+    return expected_dtype.inexact and expected_dtype.eps < pair.dtype.eps / _PRECISE_FROM
+
+
+def _is_noisier(comparison: Comparison, pair: ArrayPair, evidence: Evidence) -> bool:
+    """Return whether the result has clearly more error than another one of its own precision."""
+    if comparison.metrics.get("noise_ratio", 0) <= _NOISIER_FROM:
+        return False
+    if evidence.recorded is None:
+        return not _is_expected_precise(pair)
+    return not np.array_equal(spread_sample(np.atleast_1d(evidence.recorded)), spread_sample(pair.actual))
 
 
 def _could_nudges_change(comparison: Comparison, pair: ArrayPair) -> bool:

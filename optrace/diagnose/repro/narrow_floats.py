@@ -22,7 +22,9 @@ BYTE_TABLES_FILE = "bytes.json"  # In a script's archive, it lies beside this mo
 
 def make_byte_tables() -> str:
     """Return, as JSON, the value of each byte in each 8-bit float dtype. This needs ml_dtypes."""
-    names = [name for name, dtype in DTYPES.items() if dtype.inexact and dtype.size == 1]
+    import ml_dtypes
+
+    names = [name for name, dtype in DTYPES.items() if dtype.inexact and dtype.size == 1 and hasattr(ml_dtypes, name)]
     all_bytes = np.arange(256, dtype=np.uint8)
     return json.dumps({name: all_bytes.view(numpy_dtype(name)).tolist() for name in names})
 

@@ -12,6 +12,8 @@ from optrace.model.elements import Array
 
 _FEWEST_DISTINCT_VALUES = 32
 _LEAST_TRUNCATION = 0.15  # steps; truncation loses half a step on average, and less where many results are exact
+_MOST_TRUNCATION = 0.7  # steps
+_MOST_UNEVENNESS = 0.15  # steps
 _MOST_COUNTED_STEPS = 3
 _ODDS = 6  # twice the log of how much likelier truncation must be than a rounded constant
 _WHOLE_BY_CHANCE = 1e-4
@@ -30,15 +32,23 @@ def is_truncated(actual: Array, truth: Array, dtype: DType) -> bool:
     sizes = sizes[is_counted]
     steps = spacing(sizes, dtype)
     losses = np.clip((sizes - np.abs(actual[is_counted])) / steps, -_MOST_COUNTED_STEPS, _MOST_COUNTED_STEPS)
-    if losses.size < _FEWEST_DISTINCT_VALUES or not _LEAST_TRUNCATION < losses.mean() < 0.7:
+    if losses.size < _FEWEST_DISTINCT_VALUES or not _LEAST_TRUNCATION < losses.mean() < _MOST_TRUNCATION:
         return False
+    mantissas = sizes / steps * dtype.eps
     distinct_count = np.unique(sizes + 1j * losses).size
-    mantissas = sizes / steps
     factor = np.dot(losses, mantissas) / np.dot(mantissas, mantissas)
     variance_if_scaled = np.square(losses - factor * mantissas).mean()
-    variance_if_truncated = losses.var()
-    gain = distinct_count * (variance_if_scaled - variance_if_truncated)
-    return distinct_count >= _FEWEST_DISTINCT_VALUES and bool(gain > _ODDS * variance_if_truncated)
+    gain = distinct_count * (variance_if_scaled - losses.var())
+    is_likelier = distinct_count >= _FEWEST_DISTINCT_VALUES and gain > _ODDS * losses.var()
+    return bool(is_likelier and _is_loss_even(losses, mantissas))
+
+
+def _is_loss_even(losses: Array, mantissas: Array) -> bool:
+    """Return whether values lose about as many steps in each quarter of the way from one power of two to the next."""
+    quarters = (4 * (mantissas - 1)).astype(np.intp)
+    counts = np.bincount(quarters)
+    excesses = np.bincount(quarters, losses - losses.mean())
+    return bool((np.abs(excesses) <= _MOST_UNEVENNESS * counts + 3 * losses.std() * np.sqrt(counts)).all())
 
 
 def narrower_dtype_of(actual: Array, expected: Array, dtype: DType) -> str | None:

@@ -31,7 +31,8 @@ _MOST_RECORDED_NOISE = 16  # in allowances; a recording that is further from the
 _TAIL_IN_QUARTILES = 24  # The largest error of a noisy op is this many times the upper quartile of its errors.
 _SUM_ORDER_FACTOR = 4  # Where sums are kept in the dtype itself, a worse order may make this much more noise.
 _TAIL_OF_TERMS = 12  # The largest error that rounded terms make is this many times their noise.
-_TERMS_OF_EXACT_ELEMENTS = 0.14  # in allowances: the most noise that terms explain where the trusted result is accurate
+_ROUNDS_TERMS_FROM = 1.2  # A result with this many times the error of one rounding has been rounded more than once.
+_MOST_LOST_IN_A_SUM = 2048  # in eps; adding 50,000 probabilities in turn loses half of this
 _LONE_ERROR_FACTOR = 6  # An element's error may be this many times the noise of its terms.
 
 # The most overall error, as a multiple of the noise.
@@ -72,9 +73,8 @@ class TileNoise:
     def room_in_company(self) -> Array:
         """Return the error that each element may have if other elements have errors like it."""
         by_trusted = _TAIL_IN_QUARTILES * self._earlier_noise
-        by_terms = _TAIL_OF_TERMS * self._limit_term_noise(
-            np.maximum(self._term_noise, typical_sizes(self._term_noise))
-        )
+        term_noise = self._term_noise_of_elements
+        by_terms = _TAIL_OF_TERMS * np.maximum(term_noise, typical_sizes(term_noise) * self._rounds_its_terms)
         factor = _SUM_ORDER_FACTOR if accumulates_in(self._pair.precision) else 1
         most_by_trusted = np.inf if self._is_only_noise else self._meaningless_errors()
         room: Array = np.maximum(np.minimum(factor * by_trusted, most_by_trusted), factor * by_terms)
@@ -94,13 +94,28 @@ class TileNoise:
         around: Array = np.maximum(noise, typical_sizes(noise))
         return around
 
-    def _limit_term_noise(self, term_noise: Array) -> Array:
-        """Return the noise of the terms, limited in 16 bits wherever the trusted result shows no sign of it."""
+    @cached_property
+    def _rounds_its_terms(self) -> bool:
+        """Whether the kernel may round intermediate values. In 16 bits, that shows in its large elements too."""
         if accumulates_in(self._pair.precision) or self._pair.actual.size < LONG_LINE_LENGTH:
-            return term_noise
-        most = np.maximum(_TERMS_OVER_TRUSTED * self._earlier_noise, _TERMS_OF_EXACT_ELEMENTS * self._allowances)
-        limited: Array = np.minimum(term_noise, most)
-        return limited
+            return True
+        return self._overall(self.errors) > _ROUNDS_TERMS_FROM * _MEAN_ROUNDING_ERROR * self._pair.precision.eps
+
+    @cached_property
+    def _term_noise_of_elements(self) -> Array:
+        """The noise that its terms explain in a single element."""
+        precision = self._pair.precision
+        if not self._rounds_its_terms:
+            return np.minimum(self._term_noise, _TERMS_OVER_TRUSTED * self._earlier_noise)
+        if accumulates_in(precision) or self._pair.actual.size < LONG_LINE_LENGTH or not self._term_noise.any():
+            return self._term_noise
+        return self._terms * limits_of(precision).noise
+
+    def explains_bias(self, bias: float) -> bool:
+        """Return whether a worse order of a long sum, which loses small terms, could give all elements this error."""
+        precision = self._pair.precision
+        most = min(_LIMIT_IF_TERMS_ARE_UNKNOWN * self._trusted_error(), _MOST_LOST_IN_A_SUM * precision.eps)
+        return accumulates_in(precision) and abs(bias) <= most
 
     def _meaningless_errors(self) -> Array:
         """Return the error at which each element would no longer say what its value is."""
@@ -110,7 +125,7 @@ class TileNoise:
     def lone_error_ratios(self) -> Array:
         """Return each element's error, divided by what it may have even if all the other elements are exact."""
         share = 1.0 if self.is_expected_meaningful.any() else _MEANINGLESS_SHARE
-        by_terms = _LONE_ERROR_FACTOR * self._limit_term_noise(self._term_noise)
+        by_terms = _LONE_ERROR_FACTOR * self._term_noise_of_elements
         room = np.maximum(self._allowances, by_terms) + share * self._expected_errors
         ratios: Array = self.errors / room
         if self._evidence.nudged and self._expected_errors.any():
@@ -124,8 +139,7 @@ class TileNoise:
 
     def times_trusted_error(self) -> float:
         """Return the tile's overall error, as a multiple of the trusted result's or else of one rounding."""
-        recorded_error = self._overall(self._recorded_errors())
-        return self._overall(self.errors) / max(self._trusted_error(), recorded_error)
+        return self._overall(self.errors) / self._trusted_error()
 
     def times_honest_error(self) -> float:
         """Return the tile's overall error, as a multiple of the most that honest rounding makes."""
@@ -175,12 +189,6 @@ class TileNoise:
         is_mostly_meaningful = 2 * np.count_nonzero(~is_meaningful) <= np.count_nonzero(errors)
         return is_meaningful if is_mostly_meaningful else np.zeros_like(is_meaningful)
 
-    def _recorded_errors(self) -> Array:
-        recorded = self._evidence.recorded
-        if recorded is None:
-            return np.zeros(self.errors.shape)
-        return np.where(np.isfinite(recorded) & self._is_measured, np.abs(recorded - self.precise), 0.0)
-
     def _recorded_noise(self) -> Array:
         """Return the noise that the recorded result shows.
 
@@ -189,9 +197,10 @@ class TileNoise:
         recorded = self._evidence.recorded
         if recorded is None:
             return np.zeros(())
-        errors = np.fmin(self._recorded_errors(), np.abs(recorded - self._tile.actual))
+        distances = np.minimum(np.abs(recorded - self.precise), np.abs(recorded - self._tile.actual))
+        errors = np.where(np.isfinite(distances) & self._is_measured, distances, 0.0)
         if self._is_truth_zero(recorded):
-            return np.asarray(errors)
+            return errors
         term_allowances = limits_of(self._pair.precision).typical_rtol * self._terms
         noise: Array = errors * (errors <= _MOST_RECORDED_NOISE * np.maximum(self._allowances, term_allowances))
         return noise

@@ -59,7 +59,8 @@ def _find_bias(pair: ArrayPair, tile: Tile, weights: Array, noise: TileNoise | N
     # Where the expected value means nothing, a value that passes has taken its place.
     replacements = errors * (noise.lone_error_ratios() <= 1)
     corrections = np.where(noise.is_expected_meaningful, noise.precise - tile.expected, replacements)
-    return unexplained_bias(expected, errors * weights, fit_bias(expected, corrections * weights), pair.precision)
+    bias = unexplained_bias(expected, errors * weights, fit_bias(expected, corrections * weights), pair.precision)
+    return 0.0 if noise.explains_bias(bias) else bias
 
 
 def _find_wrong_last_rounding(

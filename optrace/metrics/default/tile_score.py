@@ -89,15 +89,22 @@ def _score_floats(pair: ArrayPair, tile: Tile, evidence: Evidence | None) -> Til
         ratios = tile.distance / allowances
         if noise:
             ratios = np.fmin(ratios, noise.lone_error_ratios())
-    if _must_be_exact(pair, tile, evidence):
-        is_whole_step = (tile.distance > 0) & (spacing(tile.expected, pair.precision) <= 1)
-        ratios = np.where(is_whole_step, np.maximum(ratios, 2 * tile.distance), ratios)
+    if tile.distance.max() >= 1 and are_whole_numbers(tile.actual, tile.expected, pair.dtype):
+        ratios = np.where(
+            _find_wrong_whole_numbers(pair, tile, evidence), np.maximum(ratios, 2 * tile.distance), ratios
+        )
     fault = find_shared_fault(pair, tile, sizes, np.maximum(allowances, tile.distance), noise)
     return TileScore(float(tile.distance.max()), ratios, fault, noise.times_trusted_error() if noise else 0.0)
 
 
-def _must_be_exact(pair: ArrayPair, tile: Tile, evidence: Evidence | None) -> bool:
-    """Return whether the results are whole numbers, and nothing shows that the trusted ones were rounded."""
-    if tile.distance.max() < 1 or not are_whole_numbers(tile.actual, tile.expected, pair.dtype):
-        return False
-    return evidence is None or not (evidence.precise % 1 > 0).any()
+def _find_wrong_whole_numbers(pair: ArrayPair, tile: Tile, evidence: Evidence | None) -> Array:
+    """Flag the whole numbers that differ, although the dtype holds them exactly and so no rounding moves them."""
+    is_wrong: Array = (tile.distance > 0) & (spacing(tile.expected, pair.precision) <= 1)
+    if evidence is None:
+        return is_wrong
+    if (evidence.precise % 1 > 0).any():
+        return np.zeros_like(is_wrong)  # The results are whole only because they were rounded.
+    is_wrong &= tile.actual != evidence.precise
+    if evidence.nudged and (tile.expected != evidence.precise).any():
+        is_wrong &= distance_from_nudged(tile.actual, evidence.nudged) > 0
+    return is_wrong

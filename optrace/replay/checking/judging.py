@@ -23,6 +23,8 @@ from optrace.replay.checking.verdict import Verdict
 # change the verdict. A nudge asks for the observation of slightly changed inputs.
 PreciseObservation: TypeAlias = Callable[[Nudge | None], Observation | None]
 
+_OTHER_ANSWER = "other indices, signs or orders than the expected ones were accepted as equally right"
+
 
 def judge_call(
     actual: Observation,
@@ -47,6 +49,7 @@ def judge_call(
     if not matches and expected.lists_all_changes and any(t.role == "inout" for t in inputs.tensors.values()):
         return Verdict("pass", "could hardly have failed: the update rightly changes nothing", weak=True)
     outputs = {match.name: match.actual for match in matches}
+    arithmetic = Arithmetic(rules.compute_dtype, inputs.finest_float)
 
     def context_of(name: str) -> OutputContext:
         return OutputContext(
@@ -55,13 +58,22 @@ def judge_call(
             arithmetic=arithmetic,
         )
 
-    arithmetic = Arithmetic(rules.compute_dtype, inputs.finest_float)
     verdict = judge_values(matches, rules, inputs.coarsest_float, context_of)
-    if verdict.cause == "values" and rules.choose_among_answers:
-        chosen = rules.choose_among_answers(matches, inputs)
-        if any(new.actual is not old.actual for new, old in zip(chosen, matches, strict=True)):
-            return judge_values(chosen, rules, inputs.coarsest_float, context_of)
+    if verdict.cause == "values" and (chosen := _choose_other_answers(matches, inputs, rules)):
+        verdict = judge_values(chosen, rules, inputs.coarsest_float, context_of)
+        if verdict.passed:
+            verdict.notes.append(_OTHER_ANSWER)
     return verdict
+
+
+def _choose_other_answers(matches: list[Match], inputs: CallInputs, rules: JudgingRules) -> list[Match] | None:
+    """Return the matches with the kernel's results turned into equally right ones, or None if that changes nothing."""
+    must_be_exact = any("exact" in rules.criteria_for(match.actual) for match in matches)
+    if must_be_exact or rules.choose_among_answers is None:
+        return None
+    chosen = rules.choose_among_answers(matches, inputs)
+    is_changed = any(new.actual is not old.actual for new, old in zip(chosen, matches, strict=True))
+    return chosen if is_changed else None
 
 
 def judge_results(actual: Observation, expected: Observation, rules: JudgingRules) -> Verdict:

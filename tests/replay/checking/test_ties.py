@@ -60,3 +60,10 @@ def test_a_count_or_a_position_in_a_mask_is_no_tied_index(dtype):
     assert check(lengths, lambda mask: np.count_nonzero(mask, 1) + 1).status == "fail"
     last_token = record(lambda mask: np.count_nonzero(mask, 1) - 1, mask)
     assert check(last_token, lambda mask: np.zeros(6, int)).status == "fail"
+
+
+def test_another_right_answer_gets_a_note_and_fails_an_exact_criterion():
+    case = record(lambda x: top(x), SCORES)
+    verdict = check(case, lambda x: top(x, last_first=True))
+    assert "other indices, signs or orders than the expected ones were accepted as equally right" in verdict.notes
+    assert check(case, lambda x: top(x, last_first=True), criteria="exact=0").status == "fail"
