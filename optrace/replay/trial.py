@@ -1,54 +1,28 @@
-"""A trial: running one kernel on one case, finding out what was expected, and judging the kernel by that."""
+"""A trial: running one kernel on one case, and having what it did assessed."""
 
-import math
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import dataclass
+from functools import partial
 from typing import final
 
-import numpy as np
-from msgspec.structs import replace as replace_fields
-
 from optrace.metrics.escalation import judge_with_escalation
-from optrace.model.dtypes import DTYPES
 from optrace.model.errors import Unsupported
 from optrace.model.protocols import Function
+from optrace.replay.assessment import Assessment
 from optrace.replay.binding.implementation import Implementation
 from optrace.replay.calling.exceptions import FunctionRaised
 from optrace.replay.calling.invocation import Invocation
-from optrace.replay.calling.observing import observe_recording
-from optrace.replay.calling.widening import input_values
 from optrace.replay.case_evidence import CaseEvidence
-from optrace.replay.checking import judging
-from optrace.replay.checking.form import is_wholly_unwritten
-from optrace.replay.checking.matching import Mismatch, match_results
-from optrace.replay.checking.observation import CallInputs, Observation
-from optrace.replay.checking.overwrites import (
-    is_known_to_be_read_only,
-    optional_changes,
-    required_updates,
-    without_clobbered_inputs,
-)
-from optrace.replay.checking.random_results import find_wrong_distribution
-from optrace.replay.checking.result_layout import find_new_aliases, find_other_strides
-from optrace.replay.checking.values import ArrayJudge, JudgingRules
+from optrace.replay.checking.observation import Observation
+from optrace.replay.checking.values import ArrayJudge
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.monitor import Monitor, Stage
-from optrace.replay.op_knowledge import declared_compute_dtype, promises_new_tensors, with_equivalent_answers
 from optrace.replay.plan import Plan
-from optrace.replay.reference import Reference, ReferenceRefuses
+from optrace.replay.reference import Reference
 from optrace.runtime import adapters
 from optrace.runtime.generate import has_guessed_values
 from optrace.store.case import Case
 
 ON_GUESSED_INTEGERS = "on generated integers, which may be invalid for it; give them an Arg(range=...), or keep them"
-_ONLY_REPRODUCES = "a function was compared with its own results: that shows only that it reproduces them"
-_PASS_A_REFERENCE = "pass --ref to judge by a result in float64"
-_LET_REFERENCE_TAKE_DOUBLE = "the --ref gave no result for float64 inputs, by which to judge"
-_WHY_NO_OUTPUTS = {
-    "ok": "the case has no outputs",
-    "raised": "the recorded call raised",
-    "unfinished": "the recorded call never finished",
-}
 
 
 @final
@@ -83,10 +57,17 @@ class Trial:
             return Verdict("skipped", f"{actual.overrun} {ON_GUESSED_INTEGERS}", cause="guessed inputs")
         if actual.overrun:
             return Verdict("fail", actual.overrun, cause="overrun")
-        try:
-            return self._judge(actual)
-        except Mismatch as mismatch:
-            return mismatch.verdict
+        uses_double = self.plan.uses_double
+        assessment = Assessment(
+            self.case,
+            self.kernel,
+            self.reference,
+            self.plan,
+            evidence=CaseEvidence(self.case, (self.reference or self.reference_in_double) if uses_double else None),
+            judge_arrays=self.judge_arrays,
+            run_kernel_again=partial(self._run_kernel, may_be_invalid=False),
+        )
+        return assessment.verdict(actual)
 
     def _has_unconfirmed_guesses(self) -> bool:
         """Return whether the inputs have generated integers, such as indices, that no reference has accepted."""
@@ -123,190 +104,6 @@ class Trial:
                 "skipped", f"raised {error} {ON_GUESSED_INTEGERS}", cause="guessed inputs", origin=error.origin
             )
         return Verdict("error", str(error), origin=error.origin)
-
-    def _judge(self, actual: Observation) -> Verdict:
-        record = self.case.record
-        actual = without_clobbered_inputs(actual, self._clobbered)
-        recording = None
-        if record.outcome and record.status == "ok":
-            recording = observe_recording(self.case, with_values=record.has_exact_inputs and not self.reference)
-            actual = judging.with_declarations(actual, recording)
-            verdict = self._judge_form(actual, recording)
-            if verdict is not None:
-                return verdict
-        if record.uninitialised:
-            return Verdict("ran", "its result is uninitialised", cause="random")
-        verdict = self._judge_values(actual, recording)
-        if recording and not record.flat and verdict.status in ("pass", "ran"):
-            return self._review_layout(actual, recording, verdict)
-        return verdict
-
-    def _judge_values(self, actual: Observation, recording: Observation | None) -> Verdict:
-        record = self.case.record
-        if record.random:
-            return self._judge_random_result(actual, recording)
-        if self.reference:
-            return self._judge_by_reference(actual, self.reference, recording)
-        if recording:
-            return self._judge_by_recording(actual, recording)
-        judging.check_read_only_inputs(actual, self._inputs())
-        judging.check_all_written(actual, self._rules())
-        return Verdict("ran", f"{_WHY_NO_OUTPUTS[record.status]}; pass --ref to compare values")
-
-    def _judge_form(self, actual: Observation, recording: Observation) -> Verdict | None:
-        """Return a verdict if the result's structure, dtypes or shapes settle the case.
-
-        They are compared with the recording's even if there is a reference, since that may return wider dtypes.
-        """
-        try:
-            judging.check_form(actual, recording)
-        except Mismatch as mismatch:
-            # On inputs other than the recorded ones, an op such as `nonzero` rightly returns another shape.
-            may_depend_on_values = not self.case.record.has_exact_inputs and mismatch.verdict.cause != "dtype"
-            if may_depend_on_values and self.reference:
-                return None
-            if may_depend_on_values and self._is_the_recorded_function():
-                return Verdict("ran", f"its shape depends on values: {mismatch.verdict.reason}")
-            return mismatch.verdict
-        return None
-
-    def _review_layout(self, actual: Observation, recording: Observation, verdict: Verdict) -> Verdict:
-        """Fail a result that breaks a promise of the op by aliasing an input. Add notes on other changes of layout."""
-        try:
-            matches = match_results(actual, recording)
-        except Mismatch:  # The number of results depends on values.
-            return verdict
-        aliases = list(find_new_aliases(matches, self.case.record, self._clobbered))
-        if aliases and promises_new_tensors(self.case.op):
-            return Verdict("fail", f"{aliases[0]}; the op promises a new tensor", cause="aliasing")
-        if verdict.passed:
-            verdict.notes += [*aliases, *find_other_strides(matches)]
-        return verdict
-
-    def _judge_random_result(self, actual: Observation, recording: Observation | None) -> Verdict:
-        """A random result can fail. It cannot pass, since a few statistics do not show that it is right."""
-        judging.check_all_written(actual, self._rules())
-        undecided = Verdict("ran", "its result is random", cause="random")
-        inputs = (input_values(self.case, name) for name, t in self.case.record.tensors.items() if t.role != "out")
-        has_finite_inputs = all(np.isfinite(values).all() for values in inputs)
-        draw_trusted = self.reference.observe if self.reference and self.reference.implementation else None
-        try:
-            trusted = self.reference.observe() if self.reference else recording
-            if trusted is None:
-                return undecided
-            draw_kernel = partial(self._run_kernel, may_be_invalid=False)
-            failure = find_wrong_distribution(actual, trusted, draw_kernel, draw_trusted, has_finite_inputs)
-        except ReferenceRefuses:
-            return undecided
-        except FunctionRaised as error:
-            return Verdict("error", f"on a repeated call: {error}", origin=error.origin)
-        return undecided if failure is None else failure
-
-    def _judge_by_recording(self, actual: Observation, recording: Observation) -> Verdict:
-        record = self.case.record
-        verdict = judging.judge_call(actual, recording, self._inputs(), self._rules(), self._evidence.observe_precisely)
-        if verdict.passed and self._is_the_recorded_function():
-            verdict.notes.append(_ONLY_REPRODUCES)
-        if verdict.status == "ran" and not record.has_exact_inputs:
-            remedy = "pass --ref" if record.flat else "pass --ref, or capture with GEN_CASE=2"
-            verdict.reason = f"the case has no values to compare with; {remedy}"
-        return verdict
-
-    def _judge_by_reference(self, actual: Observation, reference: Reference, recording: Observation | None) -> Verdict:
-        is_form_checked = recording is not None and judging.have_same_structure(actual, recording)
-        inputs = self._inputs()
-        if reference.is_builtin and is_form_checked and (precise := self._evidence.observe_precisely(None)):
-            verdict = self._judge_with_evidence(actual, precise)
-            if verdict.passed or self._is_failure_in_double_final(verdict, precise):
-                return verdict
-        expected = reference.observe()
-        for name, output in expected.changed.items():
-            if is_wholly_unwritten(output):
-                raise Unsupported(f"the reference does not write {name}")
-        judging.check_dtypes_against_reference(actual, expected, inputs, recording if is_form_checked else None)
-        if reference.is_builtin:
-            verdict = self._judge_with_evidence(actual, expected)
-        else:
-            verdict = self._judge_by_users_reference(actual, expected)
-        is_kernel_itself = reference.implementation and reference.implementation.function is self.kernel.function
-        if verdict.passed and is_kernel_itself and self._runs_unaltered():
-            verdict.notes.append(_ONLY_REPRODUCES)
-        return verdict
-
-    def _judge_by_users_reference(self, actual: Observation, expected: Observation) -> Verdict:
-        """A reference may overwrite an input as its workspace. The kernel need not do the same."""
-        record = self.case.record
-        spared = [name for name in optional_changes(record, expected) if name not in actual.changed]
-        required = {name: output for name, output in expected.changed.items() if name not in spared}
-        expected_of_kernel = replace(expected, changed=required)
-        verdict = self._judge_with_evidence(actual, expected_of_kernel)
-        if not verdict.passed:
-            return verdict
-        for name in set(spared) - self._clobbered:
-            if not is_known_to_be_read_only(record, name, expected):
-                reason = (
-                    f"the reference changes {name} and the kernel does not, and the case does not say which is right; "
-                    'give it Arg(role="in") or Arg(role="inout"), or capture with GEN_CASE=2'
-                )
-                return Verdict("ran", reason, cause="undecided")
-            verdict.notes.append(f"the reference overwrote the input {name}, which the kernel rightly left as it was")
-        return verdict
-
-    def _judge_with_evidence(self, actual: Observation, expected: Observation) -> Verdict:
-        """Judge by a reference's observation. The recording then shows only how much noise the op makes."""
-        evidence = self._evidence
-        return judging.judge_call(
-            actual, expected, self._inputs(), self._rules(), evidence.observe_precisely, evidence.observe_recording
-        )
-
-    def _is_failure_in_double_final(self, verdict: Verdict, precise: Observation) -> bool:
-        """Return whether a kernel that fails against a built-in op in double precision gets no second comparison.
-
-        Overflow and ties show only in the op's own precision. But under `--ref float64`, a kernel's floats must be
-        near the truth: it is no excuse that the built-in op has the same error.
-        """
-        if not self.plan.has_float64_reference or verdict.cause != "values":
-            return False
-        tensors = [output.tensor for output in (precise.result | precise.changed).values() if output.tensor]
-        are_all_floats = all(DTYPES[tensor.dtype].inexact for tensor in tensors)
-        return are_all_floats and math.isfinite(verdict.metrics.get("max_abs_error", 0.0))
-
-    @cached_property
-    def _evidence(self) -> CaseEvidence:
-        in_double = self.reference or self.reference_in_double
-        return CaseEvidence(self.case, in_double if self.plan.uses_double else None)
-
-    @cached_property
-    def _clobbered(self) -> set[str]:
-        """The inputs that the kernel may overwrite. One that the op has to update is still judged."""
-        clobbered = self.kernel.clobbered_inputs(self.case.record)
-        return clobbered - required_updates(self.case.record) if clobbered else clobbered
-
-    def _inputs(self) -> CallInputs:
-        tensors = self.case.record.tensors
-        if self._clobbered:
-            tensors = tensors | {name: replace_fields(tensors[name], role="scratch") for name in self._clobbered}
-        return CallInputs(tensors, partial(input_values, self.case))
-
-    def _rules(self) -> JudgingRules:
-        record = self.case.record
-        return JudgingRules(
-            user_criteria=self.plan.criteria or self.kernel.criteria,
-            case_criteria=record.criteria,
-            maps_errors=self.plan.maps_errors,
-            judge_arrays=self.judge_arrays,
-            compute_dtype=declared_compute_dtype(record, self.plan.device),
-            how_to_be_precise=_LET_REFERENCE_TAKE_DOUBLE if self.reference else _PASS_A_REFERENCE,
-            choose_among_answers=partial(with_equivalent_answers, record),
-        )
-
-    def _is_the_recorded_function(self) -> bool:
-        is_same = self.kernel.is_builtin or self.kernel.has_the_name_of(self.case.record.source)
-        return is_same and self._runs_unaltered()
-
-    def _runs_unaltered(self) -> bool:
-        """Return whether the kernel runs as it is: not compiled, and not moved to another device."""
-        return not (self.plan.compile or self.plan.device)
 
 
 def compile_function(function: Function, frameworks: set[str]) -> Function:

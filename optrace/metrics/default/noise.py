@@ -73,8 +73,8 @@ class TileNoise:
     def room_in_company(self) -> Array:
         """Return the error that each element may have if other elements have errors like it."""
         by_trusted = _TAIL_IN_QUARTILES * self._earlier_noise
-        term_noise = self._term_noise_of_elements
-        by_terms = _TAIL_OF_TERMS * np.maximum(term_noise, typical_sizes(term_noise) * self._rounds_its_terms)
+        term_noise = self._term_noise_in_company()
+        by_terms = _TAIL_OF_TERMS * np.maximum(term_noise, typical_sizes(term_noise))
         factor = _SUM_ORDER_FACTOR if accumulates_in(self._pair.precision) else 1
         most_by_trusted = np.inf if self._is_only_noise else self._meaningless_errors()
         room: Array = np.maximum(np.minimum(factor * by_trusted, most_by_trusted), factor * by_terms)
@@ -94,22 +94,23 @@ class TileNoise:
         around: Array = np.maximum(noise, typical_sizes(noise))
         return around
 
-    @cached_property
-    def _rounds_its_terms(self) -> bool:
-        """Whether the kernel may round intermediate values. In 16 bits, that shows in its large elements too."""
-        if accumulates_in(self._pair.precision) or self._pair.actual.size < LONG_LINE_LENGTH:
-            return True
-        return self._overall(self.errors) > _ROUNDS_TERMS_FROM * _MEAN_ROUNDING_ERROR * self._pair.precision.eps
-
-    @cached_property
-    def _term_noise_of_elements(self) -> Array:
-        """The noise that its terms explain in a single element."""
-        precision = self._pair.precision
-        if not self._rounds_its_terms:
-            return np.minimum(self._term_noise, _TERMS_OVER_TRUSTED * self._earlier_noise)
-        if accumulates_in(precision) or self._pair.actual.size < LONG_LINE_LENGTH or not self._term_noise.any():
+    def _term_noise_in_company(self) -> Array:
+        """Return the noise that rounded terms make. A kernel that rounds them in 16 bits shows that everywhere."""
+        if not self._has_many_narrow_elements() or not self._term_noise.any():
             return self._term_noise
-        return self._terms * limits_of(precision).noise
+        precision = self._pair.precision
+        rounds_its_terms = self._overall(self.errors) > _ROUNDS_TERMS_FROM * _MEAN_ROUNDING_ERROR * precision.eps
+        return self._terms * limits_of(precision).noise if rounds_its_terms else self._lone_term_noise()
+
+    def _lone_term_noise(self) -> Array:
+        """Return the noise of the terms, limited in 16 bits wherever the trusted result shows no sign of it."""
+        if not self._has_many_narrow_elements():
+            return self._term_noise
+        limited: Array = np.minimum(self._term_noise, _TERMS_OVER_TRUSTED * self._earlier_noise)
+        return limited
+
+    def _has_many_narrow_elements(self) -> bool:
+        return not accumulates_in(self._pair.precision) and self._pair.actual.size >= LONG_LINE_LENGTH
 
     def explains_bias(self, bias: float) -> bool:
         """Return whether a worse order of a long sum, which loses small terms, could give all elements this error."""
@@ -125,7 +126,7 @@ class TileNoise:
     def lone_error_ratios(self) -> Array:
         """Return each element's error, divided by what it may have even if all the other elements are exact."""
         share = 1.0 if self.is_expected_meaningful.any() else _MEANINGLESS_SHARE
-        by_terms = _LONE_ERROR_FACTOR * self._term_noise_of_elements
+        by_terms = _LONE_ERROR_FACTOR * self._lone_term_noise()
         room = np.maximum(self._allowances, by_terms) + share * self._expected_errors
         ratios: Array = self.errors / room
         if self._evidence.nudged and self._expected_errors.any():

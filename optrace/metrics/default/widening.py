@@ -33,11 +33,8 @@ def widen_for_noise(pair: ArrayPair, tile: Tile, sizes: Array, allowances: Array
     ratios = tile.distance / allowances
     room = noise.room_in_company() if noise else np.zeros(())
     if _is_mild(ratios[sizes >= max(size_quantile(sizes, QUANTILE), pair.dtype.smallest_normal)]):
-        cancellation_error = _error_of_cancellation(pair, tile, sizes)
-        cancellation_room = cancellation_error * (_TINY_FROM * allowances < cancellation_error)
-        if noise and noise.has_hidden_terms:
-            cancellation_room = _HIDDEN_TERMS_FACTOR * np.maximum(cancellation_room, allowances)
-        room = np.maximum(room, cancellation_room)
+        has_hidden_terms = noise is not None and noise.has_hidden_terms
+        room = np.maximum(room, _room_for_cancellation(pair, tile, sizes, allowances, has_hidden_terms))
     widened: Array = np.maximum(allowances * _tail_factor(ratios[sizes > 0]), _room_in_use(tile, ratios, room))
     return widened
 
@@ -57,16 +54,20 @@ def _tail_factor(ratios: Array) -> float:
     return max(1.0, _TAIL_IN_QUARTILES * float(np.partition(ratios, rank)[rank]))
 
 
-def _error_of_cancellation(pair: ArrayPair, tile: Tile, sizes: Array) -> float:
-    """Return the error of the tile's large values, which tiny ones may have too if they are what is left of such terms.
+def _room_for_cancellation(
+    pair: ArrayPair, tile: Tile, sizes: Array, allowances: Array, has_hidden_terms: bool
+) -> Array:
+    """Return room for tiny values to have the error of the tile's large ones, as they do if such terms cancelled.
 
     GELU's `1 + erf(x)` in a channel that is always negative is an example. Values of one sign have not cancelled.
     """
     has_both_signs = pair.is_complex or tile.expected.min() < 0 < tile.expected.max()
     has_common_scale = size_quantile(sizes, QUANTILE) < _WIDEST_COMMON_SPREAD * size_quantile(sizes, 1 - QUANTILE)
-    if not (has_both_signs and has_common_scale):
-        return 0.0
-    return _CANCELLATION_FACTOR * limits_of(pair.precision).typical_rtol * size_quantile(sizes, _LARGE_SHARE)
+    if not has_both_signs or not (has_common_scale or has_hidden_terms):
+        return np.zeros(())
+    large_error = _CANCELLATION_FACTOR * limits_of(pair.precision).typical_rtol * size_quantile(sizes, _LARGE_SHARE)
+    room: Array = large_error * (_TINY_FROM * allowances < large_error)
+    return _HIDDEN_TERMS_FACTOR * np.maximum(room, allowances) if has_hidden_terms else room
 
 
 def _room_in_use(tile: Tile, ratios: Array, room: Array) -> Array:
