@@ -20,7 +20,6 @@ from optrace.metrics.default.scale import spread_sample
 from optrace.metrics.default.tolerance import accumulates_in
 from optrace.metrics.explicit import limits_the_error
 from optrace.metrics.judge import judge, judge_pair
-from optrace.metrics.rounding import dtype_of
 from optrace.metrics.tiles import ArrayPair
 from optrace.model.criteria import Criteria
 from optrace.model.dtypes import DTYPES, DType
@@ -35,7 +34,6 @@ _NOISIER_FROM = 2  # times the trusted result's error
 _SUSPECT_FROM = 1.3  # times the trusted result's error
 _USUAL_DISTANCE = 0.2  # in eps: the mean distance between two results of 16 bits that were each rounded once or twice
 _USUAL_FLOAT32_DISTANCE = 3  # in eps: the same for two good orders of a sum in float32
-_PRECISE_FROM = 256  # Expected values with this many times the output's precision can stand for the truth.
 _MOST_NUDGED_ELEMENTS = 2**24  # Six results of this size in float64 take 800 MB.
 
 # Returns the trusted result in double precision, from inputs with this nudge or none. None if it cannot be had.
@@ -94,7 +92,7 @@ def _judge_by_evidence(pair: ArrayPair, context: OutputContext) -> Comparison | 
     if not pair.dtype.inexact and not nudges:
         return None
     precise = context.precise_result(None)
-    if precise is None and _is_expected_precise(pair):
+    if precise is None and pair.is_expected_precise:
         precise = pair.expected.reshape(pair.shape)
     if not pair.fits(precise):
         return None
@@ -108,17 +106,12 @@ def _judge_by_evidence(pair: ArrayPair, context: OutputContext) -> Comparison | 
     return comparison
 
 
-def _is_expected_precise(pair: ArrayPair) -> bool:
-    expected_dtype = dtype_of(pair.expected.dtype)
-    return expected_dtype.inexact and expected_dtype.eps < pair.dtype.eps / _PRECISE_FROM
-
-
 def _is_noisier(comparison: Comparison, pair: ArrayPair, evidence: Evidence) -> bool:
     """Return whether the result has clearly more error than another one of its own precision."""
     if comparison.metrics.get("noise_ratio", 0) <= _NOISIER_FROM:
         return False
     if evidence.recorded is None:
-        return not _is_expected_precise(pair)
+        return not pair.is_expected_precise
     return not np.array_equal(spread_sample(np.atleast_1d(evidence.recorded)), spread_sample(pair.actual))
 
 

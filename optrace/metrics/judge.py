@@ -30,7 +30,8 @@ def judge(
     """Compare two arrays by `criteria`, or by the default criterion if there are none.
 
     `dtype` is the precision to judge at: by default the coarser of the two arrays'. `precise` is the reference's result
-    from float64 inputs, from which the default criterion learns how much rounding error this op makes.
+    from float64 inputs, from which the default criterion learns how much rounding error this op makes. `arithmetic`
+    has any lower precision in which the op may be computed.
     """
     if actual.shape != expected.shape:
         return Comparison(False, {}, f"shape is {list(actual.shape)}, expected {list(expected.shape)}")

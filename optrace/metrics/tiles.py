@@ -20,6 +20,7 @@ from optrace.model.elements import Array
 Window: TypeAlias = tuple[slice, ...]
 
 TILE_SIZE = 2**17  # the most elements in a tile
+_PRECISE_FROM = 256  # times the judged dtype's precision
 _TILE_ROWS = 32  # long rows are cut so that this many fit in a tile: enough to tell how large a column's values are
 
 
@@ -56,7 +57,10 @@ class Tile(NamedTuple):
 
 
 class ArrayPair:
-    """An actual and an expected array of one shape, and the judged dtype: `dtype`, or else the coarser of the two."""
+    """An actual and an expected array of one shape, and the judged dtype: `dtype`, or else the coarser of the two.
+
+    `precision` is the judged dtype, with a lower precision if the case declares one.
+    """
 
     def __init__(
         self, actual: Array, expected: Array, dtype: str | None = None, arithmetic: Arithmetic = PLAIN_ARITHMETIC
@@ -76,6 +80,12 @@ class ArrayPair:
         if can_represent(DTYPES["float32"], actual_dtype) and can_represent(DTYPES["float32"], self.dtype):
             self.cheapest_type = np.complex64 if self.is_complex else np.float32
         self._must_round_expected = self.dtype.inexact and not can_represent(self.dtype, expected_dtype)
+
+    @property
+    def is_expected_precise(self) -> bool:
+        """Whether the expected values are so much more precise than the judged dtype that they stand for the truth."""
+        expected_dtype = dtype_of(self.expected.dtype)
+        return expected_dtype.inexact and expected_dtype.eps < self.dtype.eps / _PRECISE_FROM
 
     def windows(self) -> Iterator[Window]:
         return windows(self.actual.shape)

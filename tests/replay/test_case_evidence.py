@@ -92,3 +92,10 @@ def test_a_script_judges_by_the_same_evidence():
 def test_no_other_name_is_a_reference():
     with pytest.raises(optrace.UsageError, match="float64"):
         check(record_matmul(), ref="float32")
+
+
+def test_a_sum_that_cancels_passes_against_float64():
+    values = seeded(256, 32)
+    case = record_aten("aten.sum", lambda: (values - values.mean(0)).sum(0))
+    assert check(case, ref="float64")
+    assert not check(case, lambda x, axes: x[1:].sum(axes), ref="float64")

@@ -50,7 +50,9 @@ def _bias_limit(expected: Array, errors: Array, bias: float, count: int, dtype: 
     element_scatter = _SIGNIFICANCE * math.sqrt(variance)
     mean_scatter = element_scatter / math.sqrt(count)
     if count < _MIN_SAMPLES:
-        return 2 * limits.bias + element_scatter + (dtype.eps if dtype.size < 2 else 0)
+        # A few elements may all share four roundings, and an 8-bit result may be one step off besides.
+        last_step = dtype.eps if dtype.size < 2 else 0.0
+        return 2 * limits.bias + element_scatter + last_step
     limit = limits.bias + mean_scatter
     has_many_lines = expected.size >= _MIN_SAMPLES * max(expected.shape)
     if not has_many_lines:

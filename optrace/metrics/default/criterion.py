@@ -1,7 +1,7 @@
-"""The default criterion: integers are exact; floats may differ by rounding, but not all in one direction.
+"""The default criterion: integers are exact; floats may differ by rounding, but only as honest rounding does.
 
 The arrays are judged one tile (a cache-sized box of elements) at a time. An element is wrong if its error ratio, which
-is its error divided by the error that it is allowed, is above 1. A bias is a relative error that elements share.
+is its error divided by the error that it is allowed, is above 1. A shared fault shows only in many together.
 """
 
 from optrace.metrics.bad_elements import BadElements

@@ -10,13 +10,13 @@ from optrace.metrics.rounding import round_to, spacing
 from optrace.model.dtypes import DTYPES, DType
 from optrace.model.elements import Array
 
-_FEWEST_DISTINCT_VALUES = 32
+_FEWEST_DISTINCT_VALUES = 32  # Equal values are rounded alike, so they count once.
 _LEAST_TRUNCATION = 0.15  # steps; truncation loses half a step on average, and less where many results are exact
 _MOST_TRUNCATION = 0.7  # steps
 _MOST_UNEVENNESS = 0.15  # steps
-_MOST_COUNTED_STEPS = 3
+_MOST_COUNTED_STEPS = 3  # A larger error counts as this many steps, so that outliers do not decide.
 _ODDS = 6  # twice the log of how much likelier truncation must be than a rounded constant
-_WHOLE_BY_CHANCE = 1e-4
+_WHOLE_BY_CHANCE = 1e-4  # Results that are all whole with a lower chance than this are whole by design.
 
 
 def is_truncated(actual: Array, truth: Array, dtype: DType) -> bool:

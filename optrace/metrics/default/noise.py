@@ -207,13 +207,16 @@ class TileNoise:
         return noise
 
     def _noise_per_term(self) -> float:
-        """Return the noise that terms of size 1 explain. Large terms excuse nothing if the trusted result is exact."""
+        """Return the noise that terms of size 1 explain. Large terms excuse nothing if the trusted result is exact.
+
+        A result that was computed in a far wider dtype does not count as exact, since it shows no rounding at all.
+        """
         pair = self._pair
         float32 = DTYPES["float32"]
         in_accumulator = limits_of(pair.precision if accumulates_in(pair.precision) else float32).noise
         if pair.actual.size < LONG_LINE_LENGTH:
             least = in_accumulator  # So few trusted values may all be nearly exact by luck.
-        elif self._trusted_noise.any():
+        elif self._trusted_noise.any() or pair.is_expected_precise:
             least = in_accumulator / 16
         else:
             return 0.0

@@ -16,6 +16,7 @@ from optrace.metrics.default.tolerance import limits_of
 from optrace.metrics.tiles import TILE_SIZE, ArrayPair, Window, finite_tile
 from optrace.model.elements import Array
 
+_FEWEST_TO_SHOW_TRUNCATION = 64  # elements
 _SMALL_TILE = 4096  # up to this many elements, a NumPy call costs more than its arithmetic
 
 
@@ -74,13 +75,14 @@ class QuickPass:
         return needed_size if is_typical_size_at_least(needed_size, sizes) else None
 
     def _is_clearly_unbiased(self, errors: Array, expected: Array, sizes: Array, typical_size: float) -> bool:
-        """Return whether the relative error that a sample of the elements has in common is under half its limit."""
+        """Return whether the relative error that a sample of the elements has in common is far under its limit."""
         sampled_sizes = spread_sample(sizes)
         units = sampled_sizes + (typical_size + self._pair.dtype.smallest_normal)  # these give elements equal weight
         total_error_away_from_zero = np.vdot(np.sign(spread_sample(expected)), spread_sample(errors) / units).real
         total_size = np.add.reduce(sampled_sizes / units)
         limit = self._limits.many_line_bias * total_size
-        could_be_truncated = self._pair.dtype.size <= 2 and sizes.size >= 64
+        # Truncation shrinks values by less than the limit, so a smaller loss already needs a closer look.
+        could_be_truncated = self._pair.dtype.size <= 2 and sizes.size >= _FEWEST_TO_SHOW_TRUNCATION
         return bool(-limit / (5 if could_be_truncated else 2) < total_error_away_from_zero < limit / 2)
 
 
