@@ -25,7 +25,7 @@ def main() -> None:
         print(f"optrace {__version__}")
         sys.exit(0)
     chosen = sys.argv[1] if len(sys.argv) > 1 else ""
-    # The command's own calls must not be recorded. Only `run` passes the capture variables on, to its program.
+    # The command's own calls must not be recorded. Only `run` keeps the `GEN_CASE*` variables, for its program.
     stop_without_summary(keep_variables=chosen == "run")
     app = _build_app([chosen] if chosen in COMMANDS else COMMANDS)
     try:

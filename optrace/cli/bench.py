@@ -51,6 +51,8 @@ def command(
 def _report_exit_status(cases: list[TimedCase]) -> int:
     """Return the exit status, after printing any reason for a status of 2."""
     verdicts = [case.verdict for case in cases]
+    # A blocked kernel could not be judged, for a reason that the user has to remove. A verdict with no op is about an
+    # unreadable file, which has been reported already.
     complaints = list(dict.fromkeys(verdict.reason for verdict in verdicts if verdict.is_blocked and verdict.op))
     complaints += [f"the reference ran on no case of {op}" for op in ops_that_the_reference_never_ran(verdicts)]
     if not total_seconds(cases):
@@ -77,6 +79,7 @@ def _json_row(case: TimedCase) -> dict[str, Any]:
 
 
 def _print_timings(cases: list[TimedCase]) -> None:
+    """Print a table of the ops, a table of the cases that take the most time in total, and a line of totals."""
     timed = slowest_first(case for case in cases if case.kernel)
     if not timed:
         return
@@ -109,6 +112,7 @@ def _case_row(case: TimedCase) -> tuple[object, ...]:
 
 
 def _print_problems(verdicts: list[Verdict]) -> None:
+    """Print the first failures, and the most common reasons why a case was skipped."""
     failures = [verdict for verdict in verdicts if verdict.status in FAILURES]
     for verdict in failures[:_ROWS_SHOWN]:
         say(f"{verdict.status.upper()} {verdict.id}", f"  {verdict.reason}")

@@ -1,4 +1,8 @@
-"""Telling the user which part of a run `diff` or `log --nan` did not look at, because of what the user selected."""
+"""Telling the user which part of a run `diff` or `log --nan` did not look at, because of what the user selected.
+
+A *run* is one execution of a recorded program. A `CallSelection` has the calls in its logs that the user's path and
+`--ops` select.
+"""
 
 from collections.abc import Iterator
 
@@ -18,5 +22,5 @@ def describe_unmatched_ops(ops: str | None, *selections: CallSelection) -> Itera
     """Yield a sentence for each entry of `--ops` that asks for an op which none of the runs called."""
     called_ops = {op for selection in selections for op in selection.called_ops}
     for entry in Mask(ops).entries:
-        if entry.sign != "-" and not any(map(entry.matches, called_ops)):
+        if entry.sign != "-" and not any(map(entry.matches, called_ops)):  # "-" leaves an op out
             yield f"No call matches {entry.name!r}{did_you_mean(entry.name, called_ops)}"

@@ -1,4 +1,8 @@
-"""`optrace diff`: compare run B with the trusted run A, and name the call at which they begin to differ."""
+"""`optrace diff`: compare run B with the trusted run A, and name the call at which they begin to differ.
+
+A *run* is one execution of a recorded program. Its *gaps* are the calls that are missing from its logs. A *finding*
+is the result of comparing one call in the two runs. A *doubt* is a reason why the runs cannot be said to agree.
+"""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path

@@ -1,4 +1,9 @@
-"""The text and the exit status of `optrace diff`."""
+"""The text and the exit status of `optrace diff`, which compares two recorded runs, A and B.
+
+A *finding* is the result of comparing one call in the two runs. An *origin* is a call at which a new difference begins.
+An *unpaired* call is one that only one run made. A call *drifts* if its outputs differ too much, but rounding in its
+inputs could explain that. *Gaps* are calls that are missing from a run's logs.
+"""
 
 import shlex
 from collections import Counter
@@ -51,7 +56,7 @@ class _SimilarCalls:
 
 
 class DiffSummary:
-    """Collects the little that is printed about two runs, while their compared calls stream past."""
+    """Takes the compared calls of two runs one at a time, and keeps only the counts and examples that are printed."""
 
     def __init__(self, doubts: list[str], has_gaps: bool, left_out: str) -> None:
         """`doubts` are sentences that say why the runs cannot be said to agree, such as that their logs have gaps.
@@ -68,6 +73,7 @@ class DiffSummary:
         self._steepest_drift: ComparedCall | None = None  # the drifting call that adds the most error
 
     def add(self, compared: ComparedCall) -> None:
+        """Count a call's finding. If it corrects an earlier finding about that call, the earlier one is not counted."""
         kind = compared.finding.kind
         self._counts[kind] += 1
         if compared.finding.replaces:

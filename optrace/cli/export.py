@@ -1,4 +1,7 @@
-"""`optrace export`: copy chosen cases to another folder, in optrace's format or as prototxt."""
+"""`optrace export`: copy chosen cases to another folder, in optrace's format or as prototxt.
+
+A *prototxt* is the format of the mlu-ops library's test cases. A *note* names something that a copy loses.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -46,7 +49,7 @@ def command(
     _print_notes(rows)
     if count_without_values:
         complain(f"{format_count(count_without_values, 'case')} had no values to export: only shapes and dtypes")
-    complain_of_gaps(selection.usage.gaps)
+    complain_of_gaps(selection.usage.gaps)  # the calls that are missing from the logs
     if json:
         print_json(rows + _rows_of_errors(selection))
     else:
@@ -63,7 +66,8 @@ def _rows_of_errors(selection: Selection) -> list[dict[str, Any]]:
 
 
 def _lacks_recorded_values(case: Case) -> bool:
-    """Return whether a recorded call's inputs were not kept. A suite or a prototxt may be meant to have none."""
+    """Return whether the case is a recorded call whose input values were not kept."""
+    # A `flat` case was read from another tool's format, where it is normal to have no values.
     return not case.record.flat and not case.record.has_exact_inputs
 
 

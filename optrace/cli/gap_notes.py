@@ -1,4 +1,4 @@
-"""Telling the user of a run's gaps, which are the calls that its logs lack."""
+"""Telling the user of gaps. A gap is some calls of a recorded process that are missing from its log for one reason."""
 
 from optrace.cli.output import complain, format_count
 from optrace.store.log.gaps import Gap
@@ -17,5 +17,6 @@ def describe_gaps(gaps: list[Gap]) -> list[str]:
 
 
 def complain_of_gaps(gaps: list[Gap]) -> None:
+    """Print the gaps to stderr."""
     for line in describe_gaps(gaps):
         complain(line)

@@ -1,4 +1,7 @@
-"""`optrace golden`: saving the inputs of a suite's cases, and the outputs that a reference gives for them."""
+"""`optrace golden`: saving the inputs of a suite's cases, and the outputs that a reference gives for them.
+
+A *suite* is a JSON file of many cases that have no values.
+"""
 
 from pathlib import Path
 from typing import Annotated

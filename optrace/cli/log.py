@@ -1,4 +1,8 @@
-"""`optrace log`: list a run's calls, or only those that touch an address, or the one that made a NaN."""
+"""`optrace log`: list a run's calls, or only those that touch an address, or the one that made a NaN.
+
+A *run* is one execution of a recorded program. Its *gaps* are the calls that are missing from its logs. A call's
+*site* is the file and line that made it.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -56,7 +60,7 @@ def command(
         print_json(_json_row(call, wanted_address) for call in calls)
     else:
         _print_lines(_format_line(call, wanted_address) for call in calls)
-    raise Exit(_conclude(op_filter, search, read_gaps()))
+    raise Exit(_report_exit_status(op_filter, search, read_gaps()))
 
 
 def _open_run(path: Path, run: str | None) -> tuple[Iterator[LoggedCall], Callable[[], list[Gap]]]:
@@ -69,7 +73,7 @@ def _open_run(path: Path, run: str | None) -> tuple[Iterator[LoggedCall], Callab
 
 
 class _OpFilter:
-    """Selects the calls of the ops in a mask, and remembers which ops it saw."""
+    """Selects the calls of the ops that `--ops` matches, and remembers which ops it saw."""
 
     def __init__(self, ops: str | None) -> None:
         self._ops = ops
@@ -98,7 +102,7 @@ class _OpFilter:
         return "the log is not complete, and lists nothing here" if has_gaps else "there are no calls here in this run"
 
 
-def _conclude(op_filter: _OpFilter, search: AddressSearch | None, gaps: list[Gap]) -> int:
+def _report_exit_status(op_filter: _OpFilter, search: AddressSearch | None, gaps: list[Gap]) -> int:
     """Report what the listing lacks, and return the exit status.
 
     It is 2 if a log is damaged, or if nothing was found though some calls could not be looked at.

@@ -76,7 +76,7 @@ def tensors_covering(call: LoggedCall, address: int) -> list[tuple[TensorSummary
     """Return the call's tensors that the address lies in, each with the address's byte offset in that tensor."""
     covering = []
     for tensor, start in call.tensors():
-        low, high = tensor.extent
+        low, high = tensor.extent  # the range of bytes that it covers, counted from its address `start`
         if start and low <= address - start < high:
             covering.append((tensor, address - start))
     return covering

@@ -1,4 +1,8 @@
-"""`optrace log --nan`: name the call at which a NaN or an Inf began."""
+"""`optrace log --nan`: name the call at which a NaN or an Inf began.
+
+A *run* is one execution of a recorded program. An *origin* is a call of the run at which a NaN or an Inf first shows:
+either the call made it, or it arrived in an input and no checked call had made it.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -40,7 +44,7 @@ def print_nan_origins(path: Path, ops: str | None, run: str | None, json: bool) 
     print_note = complain if json else say
     if not origins:
         print_note(_conclude_without_origin(search, selection, has_doubts=bool(doubts)))
-    for note in (*_describe_passed_over(search, has_origins=bool(origins)), *doubts):
+    for note in (*_describe_expected_infinities(search, has_origins=bool(origins)), *doubts):
         print_note(note)
     return 2 if doubts and not origins else 0
 
@@ -55,8 +59,11 @@ def _conclude_without_origin(search: NanSearch, selection: CallSelection, has_do
     return conclusion
 
 
-def _describe_passed_over(search: NanSearch, has_origins: bool) -> Iterator[str]:
-    """Yield sentences about the infinities that the search took to be there on purpose."""
+def _describe_expected_infinities(search: NanSearch, has_origins: bool) -> Iterator[str]:
+    """Yield sentences about the infinities that the search took to be there on purpose.
+
+    They serve as a mask, as in attention, or come from a training step that the loss scaler skipped.
+    """
     if search.mask_calls and not has_origins:  # The origin itself may first have been counted as a mask.
         yield f"Passed over: {format_count(search.mask_calls, 'call')} whose infinities serve as a mask."
     if overflows := list(search.scaler_overflows.first_overflow_by_step.values()):

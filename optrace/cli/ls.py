@@ -1,4 +1,8 @@
-"""`optrace ls`: count each op's cases, calls and bytes, and name any call that never finished."""
+"""`optrace ls`: count each op's cases, calls and bytes, and name any call that never finished.
+
+A `CaseUsage` says, from the logs, how often each case was called. Its *gaps* are the calls that are missing from the
+logs. A *value file* has the values of a tensor that are not in the case's own file.
+"""
 
 import os
 import shlex
@@ -84,11 +88,11 @@ def _describe_missing_cases(selection: Selection, ops: str | None) -> Iterator[s
     folder = os.path.abspath(find_log_folder(selection.path))
     missing_cases = 0
     for case_id in usage.calls.keys() - {file.stem for file in selection.files}:
-        begin = usage.first_call[case_id]
-        if begin.op in mask and f"{folder}/{safe_name(begin.op)}/{case_id}.json".startswith(prefix):
+        first_call = usage.first_call[case_id]
+        if first_call.op in mask and f"{folder}/{safe_name(first_call.op)}/{case_id}.json".startswith(prefix):
             missing_cases += 1
             if call := usage.unfinished_call.get(case_id):
-                yield f"unfinished: {begin.op}{_describe_site(call)}; its case is missing"
+                yield f"unfinished: {first_call.op}{_describe_site(call)}; its case is missing"
     if missing_cases:
         yield f"missing: {format_count(missing_cases, 'logged case')}, deleted or renamed since"
 

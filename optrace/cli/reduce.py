@@ -1,4 +1,8 @@
-"""`optrace reduce`: finding the smallest case that still fails."""
+"""`optrace reduce`: finding the smallest case that still fails.
+
+A `Plan` holds the options for running the kernel. A `Reduction` is the result of the search: the small case, its
+verdict, and what the failure needs, such as a non-contiguous input.
+"""
 
 import shlex
 from dataclasses import replace
@@ -35,7 +39,8 @@ def command(
 ) -> None:
     """Find the smallest case that still fails in the same way."""
     plan = Plan(tuple(impl or ()), tuple(ref or ()), device, compile, parse_criteria(criteria), timeout, golden=golden)
-    plan = replace(plan, import_timeout=max(timeout, DEFAULT_TIMEOUT))  # The short timeout is meant for the tries.
+    # The short timeout is meant for each call of the kernel. Importing its module may take longer.
+    plan = replace(plan, import_timeout=max(timeout, DEFAULT_TIMEOUT))
     large = one_case(case, ops, json)
     output.mkdir(parents=True, exist_ok=True)  # If the folder cannot be made, it is better to know before the search.
     with stdout_reserved(json):
@@ -75,8 +80,9 @@ def _print_changes(large: Case, small: Case, reduction: Reduction) -> None:
 
 
 def _format_arguments(case: Case) -> list[tuple[str, str]]:
+    """Return the name and the text of each of the case's arguments and params."""
     arguments = [*case.record.named_arguments, *case.record.params.items()]
-    return [(name, format_node(node)) for name, node in arguments]
+    return [(name, format_node(value)) for name, value in arguments]
 
 
 def _print_findings(small: Case, reduction: Reduction) -> None:

@@ -1,4 +1,8 @@
-"""`optrace replay`: running cases on an implementation, and judging the results."""
+"""`optrace replay`: running cases on an implementation, and judging the results.
+
+A `Plan` holds the user's options. A `Launch` is this process alone, or all the copies of it that torchrun started. Each
+copy has a number, its rank, and rank 0 writes the reports.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -69,7 +73,7 @@ def command(
             if keep_failed:
                 _save_failed_cases(verdicts, keep_failed, golden, selection)
         status = exit_status(verdicts + unreadable, strict)
-        if status == 0 and selection.errors:  # Writing the reports has met a file that cannot be read.
+        if status == 0 and selection.errors:  # An unreadable file was found while the reports were written.
             status = 2
         status = launch.agree_on_exit_status(status)
     raise Exit(status)
@@ -79,12 +83,13 @@ def _judge_own_share(replayer: Replayer, launch: Launch, cases: Iterable[Case], 
     """Judge this process's share of the cases, and return the verdicts on all of them."""
     if launch.size == 1:
         return _judge(replayer, cases, case_count)
-    corpus = SharedCorpus(launch, cases)
-    own_cases = corpus.own_cases()
-    return corpus.merge(_judge(replayer, own_cases, len(own_cases)))
+    shared_cases = SharedCorpus(launch, cases)
+    own_cases = shared_cases.own_cases()
+    return shared_cases.merge(_judge(replayer, own_cases, len(own_cases)))
 
 
 def _judge(replayer: Replayer, cases: Iterable[Case], case_count: int) -> list[Verdict]:
+    """Return the verdict on each case, and show a progress bar meanwhile."""
     verdicts = replayer.judge_all(cases, case_count)
     if not replayer.isolates:  # A progress bar would draw over a debugger's prompt.
         return list(verdicts)
@@ -93,6 +98,7 @@ def _judge(replayer: Replayer, cases: Iterable[Case], case_count: int) -> list[V
 
 
 def _noting_conflicts(cases: Iterable[Case], conflicts: Conflicts) -> Iterator[Case]:
+    """Yield the cases, while `conflicts` collects the pairs that have equal inputs and different outputs."""
     for case in cases:
         conflicts.note(case)
         yield case
@@ -114,7 +120,7 @@ def _print_verdicts(
 
 
 def _read_cases_again(verdicts: Iterable[Verdict]) -> Iterator[Case]:
-    """Yield the case of each verdict. They were not kept, since a corpus may not fit in memory."""
+    """Yield the case of each verdict. The cases were not kept, since they may not all fit in memory."""
     ids_by_path: dict[str, set[str]] = {}
     for verdict in verdicts:
         ids_by_path.setdefault(verdict.path, set()).add(verdict.id)

@@ -14,6 +14,7 @@ _OPS_NAMED = 8
 
 
 def print_summary(verdicts: list[Verdict]) -> None:
+    """Print the first failures of each op, a table that counts the statuses by op, and the totals."""
     if not verdicts:
         return
     by_op: dict[str, list[Verdict]] = defaultdict(list)
@@ -48,6 +49,7 @@ def _print_failures(op: str, failures: list[Verdict]) -> None:
 
 
 def _print_reasons_for_not_comparing(verdicts: list[Verdict]) -> None:
+    """Print the most common reasons why a case was skipped, or only "ran" with no comparison of its values."""
     reasons = Counter((verdict.status, verdict.reason) for verdict in verdicts if verdict.status in ("ran", "skipped"))
     say("")
     for (status, reason), case_count in reasons.most_common(_REASONS_SHOWN):
@@ -69,8 +71,8 @@ def notes_on(verdicts: list[Verdict], conflicts: list[tuple[str, str]], strict: 
         yield f"--ref does not implement {_name_some(ops)}: those cases were run without it."
     if not_compared := sum(verdict.fails(strict) and not verdict.fails() for verdict in verdicts):
         yield f"--strict fails {format_count(not_compared, 'case')} whose values were not compared."
-    if weak := sum(verdict.weak for verdict in verdicts):
-        cases = format_count(weak, "case")
+    if weak_count := sum(verdict.weak for verdict in verdicts):
+        cases = format_count(weak_count, "case")
         yield f"{cases} could hardly have failed: the expected values are empty, zeros, NaN or unchanged."
     for first, second in conflicts[:_CONFLICTS_SHOWN]:
         yield f"Conflict: {first} and {second} have equal inputs and different outputs."
@@ -81,5 +83,6 @@ def notes_on(verdicts: list[Verdict], conflicts: list[tuple[str, str]], strict: 
 
 
 def _name_some(ops: list[str]) -> str:
+    """Return the first few names, and the number of the others."""
     named = ", ".join(ops[:_OPS_NAMED])
     return f"{named} and {len(ops) - _OPS_NAMED} more" if len(ops) > _OPS_NAMED else named

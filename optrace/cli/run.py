@@ -1,4 +1,7 @@
-"""`optrace run`: start a Python program with capture on, and with hooks and patches in place of decorators."""
+"""`optrace run`: start a Python program and record its calls, with hooks and patches in place of decorators.
+
+A *hook* records all ops of a framework. A *patch* records the functions of a module whose names match a pattern.
+"""
 
 import os
 import signal
@@ -52,6 +55,7 @@ def _program_environment(hooks: list[str], patches: list[str], overrides: dict[s
     environ = os.environ | {name: str(value) for name, value in overrides.items() if value is not None}
     environ["GEN_CASE"] = environ.get("GEN_CASE", "").strip() or "1"
     environ[identity.RUN_VARIABLE] = identity.run_name()
+    # The program's processes share their counts through this folder.
     environ[shared_tally.FOLDER_VARIABLE] = shared_tally.folder_led_by_this_process()
     environ[identity.HOOKS_VARIABLE] = ";".join(dict.fromkeys(hooks))
     environ[identity.PATCHES_VARIABLE] = ";".join(patches)

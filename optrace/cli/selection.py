@@ -1,4 +1,8 @@
-"""Finding the cases that a command's path, `--ops` and `--run` select."""
+"""Finding the cases that a command's path, `--ops` and `--run` select.
+
+A *run* is one execution of a recorded program. Its logs say which cases it called. A recorded case's *id* is the
+name of its file, without the suffix.
+"""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -17,7 +21,7 @@ from optrace.store.log.runs import find_log_folder, logs_of_run
 
 
 def default_path(path: Path | None) -> Path:
-    """Return `path`, or if there is none, the `gen_case` folder that a capture in this environment would write."""
+    """Return `path`, or if there is none, the `gen_case` folder in which recorded cases are put."""
     return path or capture_folder()
 
 
@@ -25,7 +29,7 @@ class Selection:
     """The selected cases, which are read one at a time. A file that cannot be read is reported, and then skipped."""
 
     def __init__(self, path: Path | None, ops: str | None, run: str | None = None, quiet: bool = False) -> None:
-        """Select the ops in the mask `ops` that the run `run` called. If `quiet`, errors are kept but not printed."""
+        """Select the cases that `ops` matches and that `run` called. If `quiet`, errors are kept but not printed."""
         self.path = default_path(path or json_path())
         self.files = case_files(self.path)
         self.errors: list[CaseError] = []
@@ -35,7 +39,7 @@ class Selection:
         self._run = run
         self._quiet = quiet
         if run is not None:
-            # What is no regular file, such as a dangling link, stays so that it is reported.
+            # A path that is not a regular file, such as a dangling link, is kept so that it is reported.
             self.files = [file for file in self.files if file.stem in self.usage.calls or not file.is_file()]
             self._report_deleted_cases()
         if not self.files:
@@ -65,6 +69,7 @@ class Selection:
             self.report(CaseError(f"{self.path}: it lacks {cases} that the run called, such as {deleted[0]}"))
 
     def _track_files(self) -> Iterator[Path]:
+        """Yield the files, and remember the current one so that `report` knows which file an error is about."""
         for file in self.files:
             self._current_file = file
             yield file

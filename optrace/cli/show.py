@@ -1,4 +1,8 @@
-"""`optrace show`: print all that a case says, and statistics of its values."""
+"""`optrace show`: print all that a case says, and statistics of its values.
+
+A `CaseUsage` says, from the logs, how often each case was called and from which *site* (file and line). Its *gaps* are
+the calls that are missing from the logs.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -40,7 +44,7 @@ _OPTIONAL_TENSOR_FIELDS = (
 
 
 def command(case: OneCase, json: Json = False) -> None:
-    """Show a case's descriptors, arguments, call site and value statistics."""
+    """Show a case's tensors, arguments, call site and value statistics."""
     cases = named_cases(case, json=json)
     errors: list[CaseError] = []
     usage = count_usage(open_call_logs(find_log_folder(cases[0].path), errors.append))
@@ -52,7 +56,7 @@ def command(case: OneCase, json: Json = False) -> None:
         say("\n\n".join("\n".join(_format_case(each_case, row)) for each_case, row in readable))
     for error in errors:
         complain(error)
-    complain_of_gaps(usage.gaps)  # A case may have had more calls than were counted, and one of them may be fatal.
+    complain_of_gaps(usage.gaps)  # A case may have had more calls than were counted, and one may have crashed.
     if errors or any(gap.is_damage for gap in usage.gaps):
         raise Exit(2)
 
@@ -111,7 +115,7 @@ def _format_case(case: Case, row: dict[str, Any]) -> Iterator[str]:
     fields = {name: row[name] for name in ("path", "status", "raised", "calls", "site", "module")}
     fields |= {name: row[name] for name in _OPTIONAL_CASE_FIELDS}
     fields["site"] = shorten_site(row["site"] or "")
-    fields["params"] = ", ".join(f"{name}={format_node(node)}" for name, node in case.record.params.items())
+    fields["params"] = ", ".join(f"{name}={format_node(value)}" for name, value in case.record.params.items())
     for name, value in fields.items():
         if value:
             yield f"  {name + ':':<9} {value}"

@@ -1,4 +1,4 @@
-"""The outcome of a case from a format that only lists its outputs, as suites and prototxt files do."""
+"""The `Outcome` (how the call ended) of a case whose file has only a flat list of outputs, like a prototxt."""
 
 from optrace.model.record import Outcome, Tensor
 
@@ -11,6 +11,6 @@ def flat_outcome(outputs: dict[str, Tensor], ignored: str | None = None) -> Outc
     """
     if not outputs:
         return None
-    nodes = [{"tensor": name} for name in outputs]
-    result = nodes[0] if len(nodes) == 1 else {"tuple": nodes}
+    tensor_references = [{"tensor": name} for name in outputs]
+    result = tensor_references[0] if len(tensor_references) == 1 else {"tuple": tensor_references}
     return Outcome(result, outputs, ignored=ignored)

@@ -1,7 +1,7 @@
 """Writing and reading goldens.
 
 A suite is a JSON file of cases that have no values. A *golden* is a folder with the inputs and expected outputs of one
-such case, as a raw row-major file for each tensor and rank. Its path is
+such case, as a raw row-major file for each tensor and rank (process of a distributed call). Its path is
 `<root>/<operation>/<JSON stem>/<case_index>_<case_name>/`.
 
 optrace adds a *manifest*, which says what case the files were made for. Other tools write none, so their files can be
@@ -26,7 +26,7 @@ from optrace.store.case_file import read_text
 from optrace.store.files import create_file, digest, safe_name, unique_name
 from optrace.store.value_sources import FOLDER_VALUES
 
-MANIFEST = "manifest"  # it has no `.json`, so that goldens may lie among their suites without being taken for cases
+MANIFEST = "manifest"  # it has no `.json` suffix, so that a search for case files does not take it for one
 
 
 class _GoldenManifest(msgspec.Struct):
@@ -141,7 +141,7 @@ def _case_facts(record: Record) -> dict[str, Any]:
     tensors = {f"input {position}": tensor for position, tensor in enumerate(record.tensors.values())}
     tensors |= {f"output {position}": tensor for position, tensor in enumerate(record.outputs.values())}
     facts: dict[str, Any] = {"the op": record.op}
-    facts |= {f"the param {name}": node for name, node in record.params.items()}
+    facts |= {f"the param {name}": value for name, value in record.params.items()}
     facts |= {label: str(tensor) for label, tensor in tensors.items()}
     facts |= {f"the range of {label}": tensor.distribution for label, tensor in tensors.items() if tensor.distribution}
     # After a round trip through JSON they compare equal to the facts that are read from a manifest.

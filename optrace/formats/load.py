@@ -1,6 +1,7 @@
 """Reading the cases under a path, whatever their format.
 
-A *suite* is a JSON file that has many cases. A *mask* is a pattern that selects ops by name, as `--ops` takes.
+A *suite* is a JSON file that has many cases. A *mask* selects ops by name, as `--ops` does. Its *entries* are names or
+patterns, with `;` between them.
 """
 
 import os
@@ -25,8 +26,8 @@ PathLike: TypeAlias = str | os.PathLike[str]
 def load(path: PathLike | None = None, ops: MaskLike = None) -> list[Case]:
     """Return the cases in a file or a folder, in a stable order. `ops` is a mask that selects ops by name.
 
-    The default path is `JSON_PATH`, or else `gen_case` in `GEN_CASE_DIR`. Raises if a file cannot be read or if there
-    is no case, since an empty list would let a test suite succeed.
+    The default path is the environment variable `JSON_PATH`, or else the folder `gen_case` in `GEN_CASE_DIR`. Raises if
+    a file cannot be read or if there is no case, since tests that loop over an empty list would succeed.
     """
     cases = []
     for case_or_error in scan_files(case_files(Path(path or default_path())), ops):
@@ -39,7 +40,7 @@ def load(path: PathLike | None = None, ops: MaskLike = None) -> list[Case]:
 def scan_files(paths: Iterable[Path], ops: MaskLike = None) -> Iterator[Case | CaseError]:
     """Yield the cases in these files that the mask `ops` selects, and an error for each that cannot be read.
 
-    An entry of the mask that misses an op by its spelling also gives an error, since that op was meant to be
+    An entry of the mask that looks like a misspelling of an op also gives an error, since that op was meant to be
     selected. Raises `UsageError` at the end if there was nothing to yield.
     """
     mask = Mask(ops)
@@ -61,7 +62,7 @@ def scan_files(paths: Iterable[Path], ops: MaskLike = None) -> Iterator[Case | C
 
 
 def _hints_for_misspelt_entries(mask: Mask, ops: set[str]) -> dict[str, str]:
-    """Return a hint for each entry that matches no op, but is near to one that the mask leaves out."""
+    """Return a "did you mean" clause for each entry that matches no op, but resembles one that is not selected."""
     left_out = [op for op in ops if op not in mask]
     hint_by_entry = {entry: suggest_ops(entry, left_out) for entry in mask.unmatched(ops)}
     return {entry: hint for entry, hint in hint_by_entry.items() if hint}
@@ -106,7 +107,7 @@ def _read_by_format(path: Path) -> list[Case | CaseError]:
 
 
 def estimate_case_count(files: list[Path]) -> int:
-    """Return about how many cases these files have: one each, unless the first is a suite, when all are counted."""
+    """Return about how many cases these files have: one each, or an exact count if the first file is a suite."""
     if _is_suite(files[0]):
         return sum(len(read_cases(path)) for path in files)
     return len(files)
@@ -124,7 +125,7 @@ def default_path() -> Path:
 
 
 def capture_folder() -> Path:
-    """Return the folder in which a capture puts its cases: `gen_case`, in `GEN_CASE_DIR` if that is set."""
+    """Return the folder in which recorded cases are put: `gen_case`, in `GEN_CASE_DIR` if that is set."""
     return Path(os.environ.get("GEN_CASE_DIR", "").strip()).expanduser() / "gen_case"
 
 

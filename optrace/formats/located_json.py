@@ -21,15 +21,15 @@ _LineByKey: TypeAlias = dict[str | None, int]
 
 # A string, which is a key if a colon follows it; or a brace; or the end of a line.
 _TOKEN = re.compile(r'"(?P<string>(?:[^"\\]|\\.)*)"(?P<colon>\s*:)?|[{}\n]')
-_REQUIRED: Any = object()
+_REQUIRED: Any = object()  # as a `default`, it means that the field must be given
 
 
 def reject_repeated_keys(text: bytes, record: Record, path: Path) -> None:
     """Raise `CaseError` if an object in the text of a case repeats a key. msgspec would keep the last in silence."""
-    # Replay reads thousands of cases, so the slow parser is avoided where possible. Each key has a colon. If the
-    # record is encoded with as many colons as the text has, then no key was dropped.
+    # `record` is what msgspec parsed from `text`. Each key has a colon, so if the record is encoded with as many colons
+    # as the text has, then no key was dropped. That avoids the slow parser for most of the thousands of cases.
     if _count_colons(encode_json(record)) != _count_colons(text):
-        LocatedDocument(text, path)
+        LocatedDocument(text, path)  # raises if a key is repeated
 
 
 def _count_colons(text: bytes) -> int:
@@ -39,7 +39,7 @@ def _count_colons(text: bytes) -> int:
 class LocatedDocument:
     """A parsed JSON file. `root` is its value, with a `LocatedObject` for each object. A repeated key is an error.
 
-    The standard library parses it, and not msgspec, since scripts that write suites leave bare `NaN` and `Infinity`.
+    The standard library parses it, and not msgspec, since scripts often write `NaN` and `Infinity` without quotes.
     """
 
     def __init__(self, text: bytes, path: Path) -> None:

@@ -1,4 +1,4 @@
-"""Searching a folder for case files, through links too."""
+"""Searching a folder for case files. Symbolic links are followed."""
 
 import os
 from collections import deque
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from optrace.model.errors import CaseError
 
-BINARY_SUFFIX = ".pb"  # of mlu-ops' binary cases, which are found only so that they can be reported
+BINARY_SUFFIX = ".pb"  # the binary cases of the mlu-ops library; they are listed only to be reported as unreadable
 _CASE_SUFFIXES = (".json", ".prototxt", BINARY_SUFFIX)
 _VALUE_FILE_SUFFIXES = (".bin", ".zst")
 
@@ -14,8 +14,10 @@ _VALUE_FILE_SUFFIXES = (".bin", ".zst")
 def case_files(path: Path) -> list[Path]:
     """Return the file `path`, or the case files below the folder `path`. Raises `CaseError` if there are none.
 
-    If the folder has a `gen_case` folder in it, only that is searched. The list also has each dangling link and each
-    folder that cannot be listed. They may stand for cases, and reading them gives an error that names the cause.
+    If the folder has a `gen_case` folder in it, where optrace records its cases, only that is searched.
+
+    The list also has each dangling link and each folder that cannot be listed. They may stand for cases, and reading
+    them gives an error that names the cause.
     """
     if path.is_file():
         return [path]
@@ -65,6 +67,7 @@ class _FolderSearch:
                 self._files.append(folder / name)
 
     def _follow_link(self, link: Path) -> None:
+        """Add what a link points to, unless that is a folder which contains the link."""
         target = os.path.realpath(link)
         if os.path.isdir(link):
             leads_upwards = link.parent.resolve().is_relative_to(target)
@@ -85,7 +88,7 @@ class _FolderSearch:
 
 
 def _is_case_file(folder: Path, name: str) -> bool:
-    """Return whether a name is a case's. A binary case does not count if its text form lies beside it."""
+    """Return whether a file has the suffix of a case. A binary case does not count if its `.prototxt` is there too."""
     if name.endswith(BINARY_SUFFIX):
         return not os.path.exists((folder / name).with_suffix(".prototxt"))
     return name.lower().endswith(_CASE_SUFFIXES)

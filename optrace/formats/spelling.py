@@ -8,8 +8,8 @@ _MOST_LISTED_OPS = 5
 
 
 def intended_name(name: str, known: Iterable[str], least_similarity: float = _LEAST_SIMILARITY) -> str | None:
-    """Return the known name of which `name` is a near miss, if any. Letter case and punctuation do not count."""
-    from difflib import get_close_matches  # optrace's own cases never need it
+    """Return the known name that `name` probably misspells, if any. Letter case and punctuation do not count."""
+    from difflib import get_close_matches  # imported late, since reading a recorded case never needs it
 
     known_by_letters = {_letters(known_name): known_name for known_name in known}
     matches = get_close_matches(_letters(name), known_by_letters, n=1, cutoff=least_similarity)
@@ -17,11 +17,12 @@ def intended_name(name: str, known: Iterable[str], least_similarity: float = _LE
 
 
 def _letters(name: str) -> str:
+    """Return the letters and digits of a name, in lower case."""
     return re.sub(r"[\W_]", "", name.lower())
 
 
 def suggest_ops(entry: str, ops: Collection[str]) -> str:
-    """Return a clause that says which of these ops an entry of a mask may mean, or "" if it is near to none."""
+    """Return a clause that says which ops `entry`, one name in `--ops`, may mean. It is "" if no op is similar."""
     names = re.split(r"[,|\s]+", entry)
     if len(names) > 1 and any(_ops_near(name, ops) for name in names):
         return " (put ';' between the names)"
@@ -30,7 +31,7 @@ def suggest_ops(entry: str, ops: Collection[str]) -> str:
 
 
 def _ops_near(name: str, ops: Collection[str]) -> list[str]:
-    """Return the ops that are nearest to `name` in some of their parts, as `aten.addmm.default` is to `addmm`."""
+    """Return the ops with the dotted parts that are most similar to `name`: `addmm` finds `aten.addmm.default`."""
     name = name.removeprefix("torch.").removeprefix("ops.")
     ops_by_short_name: dict[str, list[str]] = {}
     for op in ops:
@@ -41,7 +42,7 @@ def _ops_near(name: str, ops: Collection[str]) -> list[str]:
 
 
 def _short_names(op: str) -> set[str]:
-    """Return each run of an op's dotted parts. For `a.b`, those are `a`, `b` and `a.b`."""
+    """Return each sequence of adjacent parts of a dotted name. For `a.b`, those are `a`, `b` and `a.b`."""
     parts = op.split(".")
     return {".".join(parts[start:end]) for end in range(1, len(parts) + 1) for start in range(end)}
 

@@ -1,6 +1,8 @@
-"""Reading a suite: a JSON file of many cases, as PyPTO writes it.
+"""Reading a suite: a JSON file of many cases, as the kernel framework PyPTO writes it.
 
 Each *entry* of its `test_cases` list is one case. An entry gives shapes, dtypes and ranges to draw from, but no values.
+A *spec* is the object in an entry that describes one tensor. `world_size` is the number of processes that make a
+distributed call, and is 0 for an ordinary call.
 """
 
 import json
@@ -112,10 +114,11 @@ def _read_params(entry: LocatedObject, input_specs: list[LocatedObject], world_s
 
 
 def _json_to_node(value: Any) -> Node:
-    """Return a JSON value in the form in which a record keeps arguments."""
+    """Return a JSON value as a `Node`: the JSON form in which a case stores an argument."""
     with_plain_dicts = json.loads(json.dumps(value))
-    [key] = ArgumentWalk().keys([with_plain_dicts])
-    return to_node(key)
+    # The value takes the same two steps as an argument of a recorded call.
+    [hashable_form] = ArgumentWalk().keys([with_plain_dicts])
+    return to_node(hashable_form)
 
 
 def _read_tensors(
@@ -176,7 +179,7 @@ def _fill_missing_bound(low: Any, high: Any, usual: Uniform) -> tuple[float, flo
 
 
 def _constant(value: float, dtype: DType) -> Constant:
-    """Return the distribution of one value, which must be a number that an integer dtype has."""
+    """Return the distribution that always gives `value`. Raises `UsageError` if an integer dtype cannot hold it."""
     if dtype.kind in ("int", "uint"):
         smallest, end = _integer_limits(dtype)
         if not smallest <= value < end or value != int(value):

@@ -1,4 +1,4 @@
-"""Checking the keys of a suite (a JSON file of many cases), so that none that was meant to count is passed over.
+"""Checking the keys of a suite (a JSON file of many cases), so that a misspelt or misplaced key is not ignored.
 
 An *entry* is the object that describes one case. Tools add keys of their own to an entry and to the top level, so an
 unknown key there is an error only if it looks meant for optrace. In a tensor, every unknown key is an error.
@@ -40,21 +40,21 @@ _ADVICE_AT_TOP_LEVEL = _ADVICE_IN_ENTRY | {
 
 def check_top_level_keys(root: LocatedObject) -> None:
     """Raise `CaseError` if the top level has a key that is misspelt, or that belongs in a case."""
-    _reject_near_misses(root, ("test_cases",), _ADVICE_AT_TOP_LEVEL)
+    _reject_mistaken_keys(root, ("test_cases",), _ADVICE_AT_TOP_LEVEL)
 
 
 def check_entry_keys(entry: LocatedObject) -> None:
-    """Raise `CaseError` if an entry, its params or its tensors have a key that would be passed over by mistake."""
+    """Raise `CaseError` if an entry, its params or its tensors have a key that would be ignored by mistake."""
     advice_by_key = _ADVICE_IN_ENTRY | {key: f"write {key!r}" for key in _ENTRY_KEYS}
-    _reject_near_misses(entry, (*_LABEL_KEYS, *_ENTRY_KEYS), advice_by_key)
-    _reject_near_misses(entry.child("params"), ("world_size",), {"world_size": "write 'world_size'"})
+    _reject_mistaken_keys(entry, (*_LABEL_KEYS, *_ENTRY_KEYS), advice_by_key)
+    _reject_mistaken_keys(entry.child("params"), ("world_size",), {"world_size": "write 'world_size'"})
     for tensor in entry.children("input_tensors") + entry.children("output_tensors", required=False):
         _reject_unknown_keys(tensor, "a tensor", _TENSOR_KEYS)
         _reject_unknown_keys(tensor.child("data_range"), "data_range", _RANGE_KEYS)
 
 
-def _reject_near_misses(json_object: LocatedObject, known: Collection[str], advice_by_key: Mapping[str, str]) -> None:
-    """Raise `CaseError` for a key that is not `known`, and is near to a key of `advice_by_key`."""
+def _reject_mistaken_keys(json_object: LocatedObject, known: Collection[str], advice_by_key: Mapping[str, str]) -> None:
+    """Raise `CaseError` for a key that is not `known`, and is a misspelling or synonym of one in `advice_by_key`."""
     for key in json_object:
         if key not in known and (intended := _intended_key(key, advice_by_key)):
             raise json_object.error_at(key, f"{key!r} is not understood here: {advice_by_key[intended]}")

@@ -1,4 +1,7 @@
-"""Reading and writing the criteria of a prototxt.
+"""Reading and writing the criteria of a prototxt, which is a test case of the mlu-ops library.
+
+*Criteria* map each error metric, such as `diff1`, to its threshold. The name of a metric ends with `IMAGINARY` if the
+threshold is for the imaginary parts of complex values.
 
 A file lists its metrics once, and pairs them by position with a list of thresholds. Thresholds may stand in three
 places, of which the first that has any is used:
@@ -113,10 +116,10 @@ def _parse_threshold(literal: str) -> float:
 
 
 def nearest_writable_criteria(criteria: Criteria, output: Tensor, add_note: Callable[[str], None]) -> Criteria:
-    """Return the nearest criteria to an output's that the format has. `add_note` is told what is lost."""
+    """Return the criteria most like `criteria` that a prototxt can express. `add_note` is told what is lost."""
     kept = {name: threshold for name, threshold in criteria.items() if name.removesuffix(IMAGINARY) in _METRICS}
     if "exact" in criteria:
-        kept["diff3_2"] = 0.0  # the largest difference
+        kept["diff3_2"] = 0.0  # this metric is the largest absolute difference
         kept.pop("diff3_2" + IMAGINARY, None)
     lost = [name for name in criteria if name not in kept and name != "exact"]
     if lost:
@@ -152,4 +155,5 @@ def threshold_lines(field: str, metrics: list[str], criteria: Criteria) -> list[
 
 
 def _always_passing_threshold(metric: str) -> float:
+    """Return a threshold that no output can fail. A negative one turns `diff4` and `diff_kl` off."""
     return -1.0 if metric in ("diff4", "diff_kl") else sys.float_info.max

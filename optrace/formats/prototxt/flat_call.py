@@ -1,7 +1,8 @@
 """Putting a recorded call in the only form that a prototxt has: a list of inputs, a list of outputs, and named params.
 
-A *node* is the JSON form in which a record keeps an argument or a result. A *note* tells the user of something that the
-prototxt loses. An *out buffer* is a tensor argument that the call only writes.
+A *node* is the JSON form in which a record keeps an argument or a result. Its *tag* names its type, as "tensor" does in
+`{"tensor": "x"}`. A *note* tells the user of something that the prototxt loses. An *out buffer* is a tensor argument
+that the call only writes.
 """
 
 from collections.abc import Callable
@@ -25,7 +26,7 @@ class FlatCall:
         self._add_note = add_note
         self.inputs: list[str | None] = []  # the names of tensors; None is an absent tensor
         self.outputs: dict[str, Tensor] = {}
-        self.params: dict[str, Node] = {}  # only those that a field can have
+        self.params: dict[str, Node] = {}  # only those whose name and value a prototxt field can hold
 
         for position, node in enumerate(record.args):
             name = record.names[position] if position < len(record.names) else f"arg{position}"
@@ -67,7 +68,7 @@ class FlatCall:
 
     def _add_param(self, name: str, node: Node) -> None:
         try:
-            field_lines(name, node)
+            field_lines(name, node)  # only to learn whether it can be written
         except Unsupported as reason:
             self._add_note(f"the argument {name} is left out: {reason}")
             return

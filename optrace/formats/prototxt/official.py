@@ -1,8 +1,10 @@
-"""Writing fields so that the official parser, that of mlu-ops, accepts the file.
+"""Writing the fields of a prototxt so that the official parser, that of the mlu-ops library, accepts the file.
 
 That parser rejects a whole file for one field that its schema lacks, one value of another type, or one required field
 that is missing. Such a field is written as a *private comment*: a line that the official parser skips, and that
 optrace reads as if it were no comment. `official_fields.toml` lists what the schema has.
+
+A *block* is a name and its fields in braces. A *node* is a value in the JSON form in which a case stores arguments.
 """
 
 from collections.abc import Callable
@@ -46,7 +48,7 @@ _SCHEMA = msgspec.toml.decode(files(__package__).joinpath("official_fields.toml"
 
 
 class OfficialWriter:
-    """Writes blocks and fields, each as a private comment if need be. `add_note` is told of each such comment."""
+    """Writes blocks and fields, each as a private comment if need be. `add_note` tells the user of each one."""
 
     def __init__(self, add_note: Callable[[str], None]) -> None:
         self._add_note = add_note

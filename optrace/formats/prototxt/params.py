@@ -1,7 +1,7 @@
 """Converting between prototxt fields and nodes, the JSON form in which a record keeps arguments that are not tensors.
 
-optrace has no schema for an op's params, so a value has the type that it is written in. A nested block is a dict, and
-an empty block is None.
+optrace has no schema for an op's params, so a value has the type that it is written in. A block (fields in braces) is
+a dict, and an empty block is None. A node of a type that JSON lacks has a *tag* that names it, as in `{"tuple": [1]}`.
 """
 
 import math

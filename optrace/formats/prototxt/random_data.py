@@ -1,7 +1,7 @@
-"""Reading and writing a tensor's `random_data` block, which says how its values are drawn.
+"""Reading and writing the `random_data { ... }` block of a prototxt, which says how a tensor's values are drawn.
 
-optrace can draw two kinds. `UNIFORM` is the distribution `Minstd`, which gives the same bits as mlu-ops' runner.
-`GAUSSIAN` is `Gaussian`, which gives other values of the same distribution.
+optrace can draw two kinds. `UNIFORM` is the distribution `Minstd`, which gives the same bits as the test program of
+the mlu-ops library. `GAUSSIAN` is `Gaussian`, which gives other values of the same distribution.
 """
 
 import math

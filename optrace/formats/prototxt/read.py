@@ -1,7 +1,7 @@
-"""Reading an mlu-ops prototxt as a case.
+"""Reading a prototxt, which is a test case of the mlu-ops library. A *block* is a name and its fields in braces.
 
-A file's *baseline* is the device that gives its expected values. If that is the CPU, mlu-ops' runner computes them and
-ignores any stored outputs. *Remarks* are what a file says that optrace does not act on, but keeps for export.
+A file's *baseline* is the device that gives its expected values. If that is the CPU, mlu-ops' test program computes
+them and ignores any stored outputs. *Remarks* are what a file says that optrace does not act on, but keeps for export.
 """
 
 from pathlib import Path
@@ -123,10 +123,10 @@ class _PrototxtReader:
         tensor_id = block.value("id", parse_string, "") or block.name
         if schema.ABSENT_MARK in tensor_id:
             return None
-        name = self._claim_name(tensor_id)
+        name = self._reserve_unique_name(tensor_id)
         return _ListedTensor(name, read_tensor(block, name, self._path, self._remarks), block)
 
-    def _claim_name(self, tensor_id: str) -> str:
+    def _reserve_unique_name(self, tensor_id: str) -> str:
         """Return a name that no other tensor has: the id, or else the id followed by `_2`, `_3` and so on."""
         name = tensor_id
         while name in self._used_names:
@@ -184,7 +184,7 @@ def _make_outcome(outputs: list[_ListedTensor], criteria: CriteriaReader, baseli
 
 
 def _output_with_criteria(output: _ListedTensor, criteria: CriteriaReader) -> Tensor:
-    """Return an output's tensor with its own criteria, or marked as scratch space if it is not to be judged."""
+    """Return an output's tensor with its own criteria, or with the role "scratch" if it is not to be compared."""
     tensor = output.tensor
     if not tensor.has_values:
         tensor = replace(tensor, values=_NO_VALUES)

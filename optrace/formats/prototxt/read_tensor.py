@@ -1,6 +1,7 @@
 """Reading one `input` or `output` block of a prototxt as a tensor.
 
-*Remarks* are what a file says that a tensor has no place for. They are kept so that export can write them back.
+A *block* is a name and its fields in braces. *Remarks* are facts in the file that a `Tensor` has no field for. They are
+kept so that export can write them back. The dtype int31 is stored as two int16 halves, a high and a low one.
 """
 
 import math
@@ -30,7 +31,7 @@ def read_tensor(block: TextBlock, name: str, case_path: Path, remarks: Remarks) 
     """Return the tensor in a block, with its values or their distribution. Adds to `remarks` under `name`."""
     block.reject_unknown_fields(schema.TENSOR_FIELDS)
     block.require_fields("shape", "dtype")
-    if dtypes := _dtypes_to_remark(block):
+    if dtypes := _dtypes_for_remarks(block):
         remarks.dtypes[name] = dtypes
     try:
         tensor = _read_description(block)
@@ -42,7 +43,7 @@ def read_tensor(block: TextBlock, name: str, case_path: Path, remarks: Remarks) 
     return replace(tensor, values=stored, distribution=read_distribution(block, tensor.dtype, must_be_drawn))
 
 
-def _dtypes_to_remark(block: TextBlock) -> dict[str, str]:
+def _dtypes_for_remarks(block: TextBlock) -> dict[str, str]:
     """Return the dtype fields that a tensor cannot keep: `mlu_dtype`, and any whose dtype optrace has no name for."""
     dtypes = {}
     for field in ("dtype", "onchip_dtype", "mlu_dtype"):
@@ -124,7 +125,11 @@ def _read_values(block: TextBlock, tensor: Tensor, name: str, case_path: Path, r
 
 
 def _stored_order(block: TextBlock, tensor: Tensor) -> Order:
-    """Return how the values are listed. A strided input lists all the memory that it spans, and an output its rows."""
+    """Return the order in which the block lists its values.
+
+    A tensor without strides is listed as it lies in memory ("memory"). A strided input is too, with the unused memory
+    between its elements ("span"). A strided output lists only its elements, in row-major order ("rows").
+    """
     if tensor.strides is None:
         return "memory"
     return "span" if block.name == "input" else "rows"

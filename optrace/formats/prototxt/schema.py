@@ -54,8 +54,8 @@ _SCHEMA_DTYPES = (
 )
 _parse_dtype_member = _enum_parser(_SCHEMA_DTYPES, first_number=0, prefix="DTYPE_")
 _NOT_DTYPES = ("UNSET", "INVALID")
-RAW_DTYPES = {"INT4X2": "uint8", "INT8_Q1_6": "int8"}  # no framework has these, so a kernel gets their bytes
-# The schema's name for each of optrace's dtypes. Where the schema has two, the later one is current.
+RAW_DTYPES = {"INT4X2": "uint8", "INT8_Q1_6": "int8"}  # no framework has these, so a kernel gets them as plain bytes
+# The schema's name for each of optrace's dtypes. Where the schema has two names, the later one is used.
 SCHEMA_DTYPE_NAMES = {
     dtype_named(name).name: name for name in _SCHEMA_DTYPES.split() if name not in (*_NOT_DTYPES, *RAW_DTYPES)
 }
@@ -76,7 +76,8 @@ def optrace_dtype(schema_name: str) -> str | None:
     return dtype_named(schema_name).name
 
 
-# The fields of an `input` or `output` block. If it has several value fields, the first of these is used.
+# The fields of an `input` or `output` block (a name and its fields in braces).
+# If it has several value fields, the first of these is used.
 VALUE_FIELDS = ("value_h", "value_f", "value_i", "value_l", "value_ui", "value_ul")
 TENSOR_FIELDS = (
     *("id", "shape", "layout", "dtype", "onchip_dtype", "mlu_dtype", "position", "scale", "offset", *VALUE_FIELDS),

@@ -30,25 +30,25 @@ def _compile(template: str) -> re.Pattern[bytes]:
 
 
 # `*+` and `++` never give back what they matched, which keeps matching linear in time.
-_GAP = rf"\s*+ (?: (?> {re.escape(PRIVATE_COMMENT)} | \#[^\r\n]*+ ) \s*+ )*"  # white space and comments
+_BLANK = rf"\s*+ (?: (?> {re.escape(PRIVATE_COMMENT)} | \#[^\r\n]*+ ) \s*+ )*"  # white space and comments
 _NAME = r"[A-Za-z_]\w*+"
 _LITERAL = rf"(?: [\w.+-]++ | (?: (?:{QUOTED_PATTERN}) \s*+ )+ )"
-_FIELD_END = rf"{_GAP} (?: [,;] {_GAP} )?"
+_FIELD_END = rf"{_BLANK} (?: [,;] {_BLANK} )?"
 # A word before a colon is the name of the next field, and not this field's literal.
-_COLON_AND_LITERAL = rf"{_GAP} : {_GAP} {_LITERAL} (?! {_GAP} : ) {_FIELD_END}"
+_COLON_AND_LITERAL = rf"{_BLANK} : {_BLANK} {_LITERAL} (?! {_BLANK} : ) {_FIELD_END}"
 _REPEATS = "{0,4095}"  # a limit on the length of a span, so that matching and converting one takes little memory
 
-_GAP_PATTERN = _compile(_GAP)
+_BLANK_PATTERN = _compile(_BLANK)
 _FIELD_END_PATTERN = _compile(_FIELD_END)
-_FIELD_START_PATTERN = _compile(rf"(?P<name>{_NAME}) {_GAP} (?P<colon>:?) {_GAP}")
+_FIELD_START_PATTERN = _compile(rf"(?P<name>{_NAME}) {_BLANK} (?P<colon>:?) {_BLANK}")
 # Such as `dims: 1 dims: 2`.
 _REPEATED_FIELD_PATTERN = _compile(
     rf"(?P<name>{_NAME}) {_COLON_AND_LITERAL} (?: (?P=name) {_COLON_AND_LITERAL} ){_REPEATS}"
 )
 # Such as the `1, 2` of `dims: [1, 2]`.
-_LIST_ITEMS_PATTERN = _compile(rf"{_LITERAL} {_GAP} (?: , {_GAP} {_LITERAL} {_GAP} ){_REPEATS}")
+_LIST_ITEMS_PATTERN = _compile(rf"{_LITERAL} {_BLANK} (?: , {_BLANK} {_LITERAL} {_BLANK} ){_REPEATS}")
 # One literal in a span of either kind.
-_SPAN_ITEM_PATTERN = _compile(rf"(?: {_NAME} {_GAP} : {_GAP} )? ({_LITERAL}) {_FIELD_END}")
+_SPAN_ITEM_PATTERN = _compile(rf"(?: {_NAME} {_BLANK} : {_BLANK} )? ({_LITERAL}) {_FIELD_END}")
 
 
 class PrototxtError(Exception):
@@ -155,7 +155,7 @@ class _TextParser:
     def __init__(self, text: bytes) -> None:
         self._text = text
         self._position = 0
-        self._consume(_GAP_PATTERN)
+        self._consume(_BLANK_PATTERN)
 
     def read_fields(self, block: TextBlock, closing_bracket: bytes, depth: int) -> None:
         """Add fields to `block` up to `closing_bracket`, which is empty for the end of the file."""
@@ -223,7 +223,7 @@ class _TextParser:
         if self._next_byte != symbol:
             return False
         self._position += 1
-        self._consume(_GAP_PATTERN)
+        self._consume(_BLANK_PATTERN)
         return True
 
     def _error_expecting(self, expected: str) -> PrototxtError:

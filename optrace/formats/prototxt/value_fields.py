@@ -1,8 +1,10 @@
-"""Reading and writing the fields that list a tensor's values, such as `value_f`.
+"""Reading and writing the fields of a prototxt that list a tensor's values, such as `value_f`.
 
 `value_f` has floats as decimal numbers, and `value_h` has the bits of any dtype in hex. The four integer fields have
 integers, or the bits of floats. A *scalar* is one listed value. A complex element is two scalars. So is an element of
 Cambricon's int31: a high and a low int16.
+
+A *literal* is the text of one value, and a *span* is a part of the file with consecutive literals of one field.
 """
 
 import re
@@ -118,7 +120,7 @@ def join_int31(highs: Array, lows: Array) -> Array:
 
 
 def split_int31(values: Array) -> tuple[Array, Array]:
-    """Return the high and the low int16 halves of int31 values. Both are signed, so they reach just past 31 bits."""
+    """Return the high and the low int16 halves of int31 values. Raises `Unsupported` if a value does not fit."""
     highs = np.clip(values >> _INT31_LOW_BITS, -(2**15), 2**15 - 1).astype(np.int16)
     lows = (values - (highs.astype(np.int32) << _INT31_LOW_BITS)).astype(np.int16)
     if not np.array_equal(join_int31(highs, lows), values):

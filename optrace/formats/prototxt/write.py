@@ -1,7 +1,8 @@
-"""Writing a case as an mlu-ops prototxt.
+"""Writing a case as a prototxt, the format of the test cases of the mlu-ops library.
 
-A *note* tells the user of something in the case that the format cannot express. *Remarks* are what the prototxt that a
-case came from said, and optrace did not act on; they are written back. *The runner* is mlu-ops' own test program.
+A *note* tells the user of something in the case that the format cannot express. If the case was read from a prototxt,
+its *remarks* are the facts in that file which optrace did not act on. They are written back. *Criteria* map each error
+metric to its threshold. *The runner* is mlu-ops' own test program.
 """
 
 from collections.abc import Iterator
@@ -48,7 +49,7 @@ def write_prototxt(case: Case, root: Path, encoding: Encoding = "auto") -> tuple
 
 
 def _is_another_case(path: Path, text: bytes) -> bool:
-    """Return whether a file is at `path` that is neither this text, nor its start, nor a Git LFS pointer."""
+    """Return whether another case is at `path`. A whole or truncated copy of `text`, or a Git LFS pointer, is not."""
     if not path.exists():
         return False
     old_text = path.read_bytes()
@@ -69,7 +70,7 @@ class _PrototxtWriter:
         self._criteria_by_output = self._criteria_of_judged_outputs()
         all_criteria = list(self._criteria_by_output.values())
         if not all_criteria:
-            # The runner wants criteria even if no output is judged. An exact dtype gets them without a note.
+            # The runner wants criteria even if no output is judged. Asking for those of a bool tensor adds no note.
             all_criteria = [nearest_writable_criteria(case.record.criteria, Tensor("bool"), self._add_note)]
         self._metrics = distinct_metrics(all_criteria)
         self._common_criteria = self._find_common_criteria(all_criteria)
@@ -79,6 +80,7 @@ class _PrototxtWriter:
             self.notes.append(text)
 
     def _criteria_of_judged_outputs(self) -> dict[str, Criteria]:
+        """Return the criteria of each output whose values are to be compared, by its name."""
         record = self._record
         if record.random or record.uninitialised:
             return {}
@@ -109,7 +111,7 @@ class _PrototxtWriter:
         yield from self._criteria_and_baseline_lines()
 
     def _top_level_remarks(self) -> dict[str, Node]:
-        remarks = _only(self._meta_fields | self._remarks.node, schema.TOP_LEVEL_REMARKS)
+        remarks = _allowed_remarks(self._meta_fields | self._remarks.node, schema.TOP_LEVEL_REMARKS)
         if isinstance(remarks.get("op_type"), str):
             remarks["op_type"] = remarks["op_type"].upper()  # the official parser knows its members only in capitals
         return remarks
@@ -160,7 +162,7 @@ class _PrototxtWriter:
         return fields
 
     def _criteria_and_baseline_lines(self) -> Iterator[str]:
-        remarks = _only(self._remarks.test_param, schema.TEST_REMARKS)
+        remarks = _allowed_remarks(self._remarks.test_param, schema.TEST_REMARKS)
         remark_lines = self._official_writer.field_lines("test_param", remarks)
         if self._common_criteria is None:
             # Criteria in `test_param` would hide the outputs' own thresholds from the runner.
@@ -185,7 +187,7 @@ class _PrototxtWriter:
         return "GPU" if original == "CPU" and uses_stored_outputs else original
 
 
-def _only(remarks: dict[str, Node], allowed_names: tuple[str, ...]) -> dict[str, Node]:
+def _allowed_remarks(remarks: dict[str, Node], allowed_names: tuple[str, ...]) -> dict[str, Node]:
     """Return the remarks that have an allowed name. A JSON case may have any name among them."""
     return {name: remarks[name] for name in allowed_names if name in remarks}
 

@@ -1,7 +1,7 @@
-"""Writing the body of one `input` or `output` block of a prototxt.
+"""Writing the lines inside the braces of one `input` or `output` block of a prototxt.
 
-A *note* tells the user of something in the tensor that the format cannot express. *Remarks* are what the prototxt that
-a case came from said, and optrace did not act on; they are written back.
+A *note* tells the user of something in the tensor that the format cannot express. If the case was read from a prototxt,
+its *remarks* are the facts in that file which optrace did not act on. They are written back.
 """
 
 import math
@@ -35,7 +35,8 @@ ABSENT_TENSOR_BODY = [
 ]
 
 _FIRST_SEED = 233
-# A strided input lists the gaps between its elements too. It is made contiguous if they are past both of these limits.
+# A strided input also lists the gaps: the unused memory between its elements. It is made contiguous if the gaps are
+# larger than both of these limits.
 _MAX_GAP_BYTES = 64 << 20
 _MAX_GAP_FACTOR = 16  # times the bytes of the elements
 
@@ -134,7 +135,7 @@ class TensorBlockWriter:
         return [f"{field}: DTYPE_{dtype}" for field, dtype in schema_dtypes.items()]
 
     def _must_stay_on_host(self, tensor: Tensor) -> bool:
-        """Return whether a tensor is marked as the host's, or was on the CPU in a call that had inputs on a device."""
+        """Return whether a tensor is marked as host memory, or was on the CPU in a call with inputs on a device."""
         if "host" in tensor.traits:
             return True
         return tensor.device == "cpu" and any(other.device != "cpu" for other in self._case.record.tensors.values())
@@ -169,7 +170,7 @@ class TensorBlockWriter:
     def _nearest_writable_distribution(
         self, name: str, distribution: Distribution, tensor: Tensor
     ) -> Minstd | Gaussian:
-        """Return the nearest distribution that `random_data` has. `Minstd` is its uniform one."""
+        """Return the most similar distribution that a `random_data` block can express. `Minstd` is its uniform one."""
         seed = self._next_seed
         self._next_seed += 1  # with one seed for all, two inputs of one shape would come out equal
         is_float = DTYPES[tensor.dtype].inexact
