@@ -58,6 +58,8 @@ def judge_with_escalation(
         return comparison if by_default else by_default
     if criteria or not comparison.metrics.get("max_abs_error"):
         return comparison
+    if comparison and _has_neighbouring_bits(actual, expected):
+        return comparison
     pair = ArrayPair(actual, expected, dtype, context.arithmetic)
     if comparison and not _could_hide_a_fault(pair):
         return comparison
@@ -67,6 +69,18 @@ def judge_with_escalation(
     if comparison and not accumulates_in(pair.precision):
         return replace(comparison, note=_NOISE_UNCHECKED)
     return replace(comparison, lacks_precise_result=True)
+
+
+def _has_neighbouring_bits(actual: Array, expected: Array) -> bool:
+    """Return whether a sample of the elements is within one step of the expected ones, judging by their bits.
+
+    This is a shortcut for `_could_hide_a_fault` on the most common pass. False decides nothing.
+    """
+    if actual.dtype != expected.dtype or actual.itemsize > 4:
+        return False
+    bits = f"u{actual.itemsize}"
+    steps_plus_one = spread_sample(actual).view(bits) - spread_sample(expected).view(bits) + 1
+    return bool(steps_plus_one.max() <= 2)
 
 
 def _could_hide_a_fault(pair: ArrayPair) -> bool:
@@ -81,9 +95,8 @@ def _could_hide_a_fault(pair: ArrayPair) -> bool:
         if not (errors > sizes).any():
             return False  # All are within about one step.
         shares = errors / np.maximum(sizes, np.nanmedian(sizes))
-        return bool(
-            np.nanmean(shares) > (_USUAL_FLOAT32_DISTANCE if accumulates_in(pair.precision) else _USUAL_DISTANCE)
-        )
+        usual_distance = _USUAL_FLOAT32_DISTANCE if accumulates_in(pair.precision) else _USUAL_DISTANCE
+        return bool(np.nanmean(shares) > usual_distance)
 
 
 def _judge_by_evidence(pair: ArrayPair, context: OutputContext) -> Comparison | None:

@@ -15,6 +15,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from optrace.metrics.default.nudges import LARGE_NUDGES, SMALL_NUDGES
 from optrace.model.errors import CaseError, Unsupported
 from optrace.replay.checking.verdict import FAILURES, Verdict
 from optrace.replay.executor import Executor
@@ -169,7 +170,8 @@ def _run_references(earlier_cases: list[Case], last_stage: Stage, executor: Exec
         reference = reference or trial.reference_in_double
         if reference and last_stage is Stage.REFERENCE_IN_DOUBLE:
             with suppress(Unsupported):
-                reference.observe_in_double(None)
+                for nudge in (None, *SMALL_NUDGES, *LARGE_NUDGES):
+                    reference.observe_in_double(nudge)
     return verdict
 
 

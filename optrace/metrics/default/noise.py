@@ -8,6 +8,9 @@ distance from it. *Noise* is the usual size of the error of an honest kernel. It
 3. The rounding of the terms that an element is made from, which may be far larger than the element.
 
 An element's *allowance* is the largest error that it may have if nothing is known but the expected values.
+The *overall error* is the mean relative error of the largest quarter of the elements. An error is *in company* if
+several other elements have errors like it, and *lone* if not.
+The *trusted* result is the expected one, or the recorded one.
 """
 
 import math

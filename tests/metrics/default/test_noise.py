@@ -56,11 +56,13 @@ def test_a_gradient_that_is_zero_in_theory_is_only_noise(dtype):
         assert not check(case, lambda *args: gradients(attention, *args)[0].sum((0, 1)), ref=ref)
 
 
-def test_a_scale_that_is_two_percent_off_fails_in_a_noisy_layer():
-    case = record(attention, *seeded(3, 4, 48, 16, dtype=BFLOAT16) * 3)
-    assert check(case, in_dtype(torch.float32, attention), ref=attention)
-    verdict = check(case, in_dtype(torch.float32, lambda *args: 1.02 * attention(*args)), ref=attention)
-    assert "too large on average" in verdict.reason
+@pytest.mark.parametrize(
+    ("layer", "inputs"), [(attention, seeded(3, 4, 48, 16) * 3), (layer_norm, (60 + seeded(32, 64), seeded(64)))]
+)
+def test_a_scale_that_is_two_percent_off_fails_in_a_noisy_layer(layer, inputs):
+    case = record(layer, *(tensor.to(BFLOAT16) for tensor in inputs))
+    assert check(case, in_dtype(torch.float32, layer), ref=layer)
+    assert check(case, in_dtype(torch.float32, lambda *args: 1.02 * layer(*args)), ref=layer).status == "fail"
 
 
 @pytest.mark.parametrize(("dtype", "width"), [(BFLOAT16, 96), (torch.float16, 768)])
