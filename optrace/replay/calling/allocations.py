@@ -23,6 +23,7 @@ _DO_NOT_FILL = 0
 # NumPy and glibc each keep seven freed blocks of every size up to this, and hand them out again without filling them.
 _LARGEST_CACHED_BLOCK = 1032
 _BLOCKS_TO_FILL_CACHES = 16
+_PADDING_OF_ALIGNED_BLOCK = 112  # glibc looks for a block this much larger if PyTorch asks for 64-byte alignment
 
 
 @contextmanager
@@ -31,6 +32,7 @@ def poisoned_host_allocations(sizes: Iterable[int]) -> Iterator[None]:
     for size in sizes:
         if 0 < size <= _LARGEST_CACHED_BLOCK:
             _fill_cached_blocks(size)
+            _fill_cached_blocks(size + _PADDING_OF_ALIGNED_BLOCK)
     if _mallopt:
         _mallopt(_M_PERTURB, _FILL_WITH_NAN_BYTES)
     try:
