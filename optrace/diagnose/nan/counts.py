@@ -50,7 +50,9 @@ def count_non_finite(array: Array) -> NonFiniteCounts:
             nan += int(np.count_nonzero(np.isnan(piece)))
             plus_inf += int(np.count_nonzero(np.isposinf(piece)))
             minus_inf += int(np.count_nonzero(np.isneginf(piece)))
-            lowest = float(piece.min(where=np.isfinite(piece), initial=lowest))
+            lowest_so_far = float(piece.min(where=np.isfinite(piece), initial=lowest))
+            if lowest_so_far < lowest:
+                lowest, lowest_count = lowest_so_far, 0
             lowest_count += int(np.count_nonzero(piece == lowest))
     mask_value = lowest if _is_mask_value(lowest, lowest_count, array.size) else 0.0
     has_masked_row = minus_inf >= array.shape[-1] and bool((array == -math.inf).all(-1).any())
