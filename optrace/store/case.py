@@ -24,10 +24,9 @@ from optrace.runtime.build import build_tensors
 from optrace.runtime.generate import generate
 from optrace.runtime.unflatten import ArgumentBuilder
 from optrace.store import values
-from optrace.store.case_file import case_id, head_digest, parse_record, read_text, render_head, render_tail
+from optrace.store.case_file import case_id, head_digest, parse_record, read_text, render_case, render_head, render_tail
 from optrace.store.files import safe_name, write_atomically
 from optrace.store.value_sources import FOLDER_VALUES, ValueSource
-from optrace.store.versions import declare_version
 
 
 @final
@@ -168,7 +167,7 @@ def _write_case(record: Record, value_files: values.ValueFiles, op_folder: Path)
     tail = render_tail(record.outcome)
     path = op_folder / f"{case_id(record.op, head_digest(head), tail)}.json"
     if not is_readable_case(path):
-        write_atomically(str(path), declare_version(head, tail) + tail)
+        write_atomically(str(path), render_case(record))
     return Case(record, path, path.stem)
 
 

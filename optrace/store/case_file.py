@@ -50,8 +50,8 @@ _MAX_SEARCHED_BYTES = 4 << 20  # A longer file was not written by hand, so its e
 
 def render_case(record: Record) -> bytes:
     """Return the whole text of a case's file."""
-    tail = render_tail(record.outcome)
-    return declare_version(render_head(record), tail) + tail
+    text = render_head(record) + render_tail(record.outcome)
+    return declare_version(text, text)
 
 
 def render_head(record: Record) -> bytes:

@@ -126,7 +126,8 @@ class CaseFolder:
         op_name = safe_name(op)
         op_folder = f"{self.path}/{op_name}"
         unfinished_id = f"{op_name}_{files.unique_name()}{_UNFINISHED_ID_SUFFIX}"
-        text = declare_version(head, UNFINISHED_TAIL) + UNFINISHED_TAIL
+        head = declare_version(head, head)
+        text = head + UNFINISHED_TAIL
         cost = file_cost(unfinished_id, len(text))
         is_within_limit = self.account.spend(cost, Need.HISTORY)
         if not is_within_limit and not self.account.spend(cost, Need.CRASH):

@@ -14,14 +14,15 @@ _DTYPES_OF_FORMAT_2 = (
     "int1", "int2", "uint1", "uint2", "float4_e2m1fn_x2", "float6_e2m3fn", "float6_e3m2fn", "float8_e3m4",
     "float8_e4m3", "float8_e4m3b11fnuz", "float8_e5m3fnu", "bcomplex32",
 )  # fmt: skip
-_find_dtype_of_format_2 = re.compile(b'dtype":"(?:%b)"' % "|".join(_DTYPES_OF_FORMAT_2).encode()).search
+# The pattern starts inside the word "dtype", at a letter that hex digits lack, so that it skips over values quickly.
+_find_dtype_of_format_2 = re.compile(b'ype":"(?:%b)"' % "|".join(_DTYPES_OF_FORMAT_2).encode()).search
 
 
-def declare_version(head: bytes, tail: bytes) -> bytes:
-    """Return `head` with the version that the whole text needs. Its length stays the same.
+def declare_version(start: bytes, part: bytes) -> bytes:
+    """Return the start of a case's text, with its version raised if this part of the text needs that.
 
-    `head` is the text of a case's file up to the call's outcome, and `tail` is the rest.
+    The length of `start` stays the same.
     """
-    if _find_dtype_of_format_2(head) or _find_dtype_of_format_2(tail):
-        return head.replace(b'"format": %d' % FORMAT, b'"format": 2', 1)
-    return head
+    if _find_dtype_of_format_2(part):
+        return start.replace(b'"format": %d' % FORMAT, b'"format": 2', 1)
+    return start

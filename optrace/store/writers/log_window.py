@@ -18,13 +18,13 @@ MOST_REUSED_BYTES = 1 << 20  # room for the latest few thousand calls
 
 
 class _CallLine(msgspec.Struct, gc=False):
-    """The fields of a line, in either log format, that matter when its call is dropped."""
+    """The fields of a line of a call log or an event log that matter when its call is dropped."""
 
     call: int
     time: int
     op: str = ""
-    case: str | None = ""
-    omitted: str = ""
+    case: str | None = ""  # the id of the call's case, or None if it has none
+    omitted: str = ""  # why its case was left out on purpose
 
     @property
     def is_counted_as_missing(self) -> bool:
@@ -59,10 +59,11 @@ class LogWindow:
     def append(self, line: bytes) -> None:
         """Write a line, which starts with its newline."""
         with self.lock:
-            if self.position + len(line) > self._blank_until:
-                self._prepare_for(len(line))
+            size = len(line)
+            if self.position + size > self._blank_until:
+                self._prepare_for(size)
             position = self.position
-            self.position = position + len(line)
+            self.position = position + size
             try:
                 self.file.write_at(line, position)
             except OSError:
