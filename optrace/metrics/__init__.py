@@ -1,1 +1,1 @@
-"""Metrics and criteria: how two arrays are compared."""
+"""How two arrays are compared. A *metric* measures their difference, and a *criterion* decides whether it passes."""

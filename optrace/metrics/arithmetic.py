@@ -8,7 +8,7 @@ _TFLOAT32 = DTYPES["float32"]._replace(name="tfloat32", eps=2.0**-10)
 
 
 class Arithmetic(NamedTuple):
-    """The dtypes, other than an output's own, to which an honest kernel may round intermediate values."""
+    """The dtypes, other than an output's own, to which a correct kernel may round intermediate values."""
 
     compute_dtype: str | None = None  # a float dtype that the case declares, or "tfloat32" if that was allowed
     input_dtype: str | None = None  # the most precise dtype among the float inputs

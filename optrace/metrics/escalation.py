@@ -1,8 +1,10 @@
 """The steps by which the default criterion gathers evidence. Each is taken only if it could change the verdict.
 
+The *default criterion* applies if the user gives no thresholds. It allows the error that rounding can explain.
+
 1. The result is compared with the expected one.
-2. The trusted function runs in double precision. This *precise* result shows how much error each of the two has.
-3. It runs on *nudged* (slightly changed) inputs, which shows how large the terms of each element are.
+2. The reference runs in double precision. This *precise* result shows how much error each of the two has.
+3. It runs on *nudged* (slightly changed) inputs, which shows how large the terms are that add up to each element.
 """
 
 import math
@@ -72,7 +74,7 @@ def judge_with_escalation(
 
 
 def _has_neighbouring_bits(actual: Array, expected: Array) -> bool:
-    """Return whether a sample of the elements is within one step of the expected ones, judging by their bits.
+    """Return whether a sample of the elements has the expected bits, or those of a neighbouring value.
 
     This is a shortcut for `_could_hide_a_fault` on the most common pass. False decides nothing.
     """
@@ -93,7 +95,7 @@ def _could_hide_a_fault(pair: ArrayPair) -> bool:
         sizes = np.maximum(np.abs(expected), pair.dtype.smallest_normal)
         errors = np.abs(actual - expected) / pair.precision.eps
         if not (errors > sizes).any():
-            return False  # All are within about one step.
+            return False  # Each is about as near as a neighbouring value of the dtype.
         shares = errors / np.maximum(sizes, np.nanmedian(sizes))
         usual_distance = _USUAL_FLOAT32_DISTANCE if accumulates_in(pair.precision) else _USUAL_DISTANCE
         return bool(np.nanmean(shares) > usual_distance)

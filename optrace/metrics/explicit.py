@@ -2,6 +2,7 @@
 
 A *part* is the real or the imaginary values of the two arrays. Each metric is measured on each part. An *elementwise*
 metric is the largest of a value that each element has, and an *aggregate* metric is computed from the whole part.
+Arrays are read one *tile* (a cache-sized box of elements) at a time. The formulas are in `optrace.metrics.formulas`.
 """
 
 import math

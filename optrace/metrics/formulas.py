@@ -1,8 +1,9 @@
-"""The formulas of the named metrics. Those called `diff...` are mlu-ops'.
+"""The formulas of the named metrics. Those called `diff...` come from mlu-ops, Cambricon's library of kernels.
 
 Each reads a *part*: the finite values of two real arrays, or the real or imaginary values of two complex ones. In the
 docstrings, `a` is the actual value, `b` the expected one, and `d = |a - b|` their distance. A *peak* is the largest
 magnitude of one of these. Norms come in units of their peak, so that they neither overflow nor vanish.
+A *tile* is a cache-sized box of a part's elements.
 """
 
 import math
@@ -18,7 +19,7 @@ from optrace.model.elements import Array
 
 NOT_APPLICABLE = -1.0  # the value of diff4 or diff_kl on too few elements
 
-# These constants are mlu-ops'.
+# These constants come from mlu-ops.
 _EPSILON = 1e-9  # added to denominators
 _DIFF3_ABSOLUTE_BELOW = {DTYPES["float16"].eps: 1e-4, DTYPES["float32"].eps: 1e-6}  # by the dtype's eps
 _DIFF4_MIN_PAIRS = 100

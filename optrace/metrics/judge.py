@@ -1,5 +1,8 @@
 """Judging an actual array against an expected one.
 
+*Criteria* are metrics with thresholds, such as `diff1=3e-3`. The *default criterion* needs none: it allows the error
+that rounding can explain. `Evidence` holds other results of the op, such as one from float64 inputs.
+
 Expected values are *weak* if a kernel that computes nothing could match them: they are empty, or all zeros and NaN.
 """
 

@@ -20,7 +20,7 @@ from optrace.model.elements import Array
 Window: TypeAlias = tuple[slice, ...]
 
 TILE_SIZE = 2**17  # the most elements in a tile
-_PRECISE_FROM = 256  # times the judged dtype's precision
+_PRECISE_FROM = 256  # Expected values that are this many times as precise as the judged dtype count as the truth.
 _TILE_ROWS = 32  # long rows are cut so that this many fit in a tile: enough to tell how large a column's values are
 
 

@@ -49,7 +49,7 @@ def check(
 
 
 def compare(actual: Any, expected: Any, criteria: str | Mapping[str, float] | None = None) -> Verdict:
-    """Judge tensors of any framework, numbers, or trees of them. `expected` may have a wider dtype."""
+    """Judge tensors of any framework, numbers, or containers of them. `expected` may have a wider dtype."""
     rules = JudgingRules(
         parse_criteria(criteria), how_to_be_precise="check a case with ref=, which optrace replay calls --ref"
     )

@@ -1,4 +1,9 @@
-"""Assessing what a kernel did on a case: finding out what was expected, and judging the kernel by that."""
+"""Assessing what a kernel did on a case: finding out what was expected, and judging the kernel by that.
+
+An `Observation` holds all that one call returned or changed. The *recording* is the observation that the case stores,
+and a *precise* one comes from running the reference on float64 inputs. A `Plan` has the user's options. A *flat* case
+came from a format that has no signature, only lists of inputs and outputs.
+"""
 
 import math
 from collections.abc import Callable
@@ -125,7 +130,7 @@ class Assessment:
         return verdict
 
     def _judge_random_result(self, actual: Observation, recording: Observation | None) -> Verdict:
-        """A random result can fail. It cannot pass, since a few statistics do not show that it is right."""
+        """Judge a random result by a few statistics. They can fail it, but are too weak to pass it."""
         judging.check_all_written(actual, self._rules())
         undecided = Verdict("ran", "its result is random", cause="random")
         inputs = (input_values(self.case, name) for name, t in self.case.record.tensors.items() if t.role != "out")
@@ -174,7 +179,7 @@ class Assessment:
         return verdict
 
     def _judge_by_users_reference(self, actual: Observation, expected: Observation) -> Verdict:
-        """A reference may overwrite an input as its workspace. The kernel need not do the same."""
+        """Judge by a reference that may overwrite an input as its workspace. The kernel need not do the same."""
         record = self.case.record
         spared = [name for name in optional_changes(record, expected) if name not in actual.changed]
         required = {name: output for name, output in expected.changed.items() if name not in spared}
@@ -193,7 +198,7 @@ class Assessment:
         return verdict
 
     def _judge_with_evidence(self, actual: Observation, expected: Observation) -> Verdict:
-        """Judge by a reference's observation. The recording then shows only how much noise the op makes."""
+        """Judge by a reference's observation. The recording then shows only how much rounding error is usual."""
         evidence = self.evidence
         return judging.judge_call(
             actual, expected, self._inputs(), self._rules(), evidence.observe_precisely, evidence.observe_recording

@@ -1,4 +1,8 @@
-"""Setting a case up for a trial: finding its values, its kernel and its reference. Every command starts here."""
+"""Setting a case up to be run: finding its values, its kernel and its reference.
+
+The result is a `Trial`, which runs one kernel on one case and gives the verdict. A `Plan` has the user's options.
+A *suite* is a JSON file of cases that have no values. A *collective* case is run by several processes, its *ranks*.
+"""
 
 from dataclasses import replace
 from typing import final
@@ -84,9 +88,8 @@ class Executor:
         if builtin := find_builtin(case.op):
             return builtin
         for tensor in case.record.tensors.values():
-            adapters.load(
-                tensor.framework
-            )  # This raises if the framework is not installed, which is the better reason.
+            # This raises if the framework is not installed, which is a more useful error than the one below.
+            adapters.load(tensor.framework)
         raise NoImplementation(f"{case.op} needs an implementation: pass --impl")
 
     def find_reference(self, case: Case) -> Implementation | None:

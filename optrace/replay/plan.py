@@ -1,4 +1,7 @@
-"""The options with which cases are replayed."""
+"""The options with which cases are replayed.
+
+A *collective* is an op, such as all-reduce, that several processes run together. Those processes are its *ranks*.
+"""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -23,10 +26,10 @@ class Plan:
     compile: bool = False
     criteria: Criteria = field(default_factory=dict)
     timeout: float = DEFAULT_TIMEOUT  # seconds for one call; it is enforced only in a worker process
-    import_timeout: float | None = None  # seconds in which an import must make progress, if not about `timeout`
+    import_timeout: float | None = None  # seconds an import may go without progress; None is about `timeout`
     uses_double: bool = True  # The reference may be run in double precision.
     maps_errors: bool = False  # A failure then carries a map of where the errors lie.
-    golden: Path | None = None  # the folder from which the cases of suites take their values
+    golden: Path | None = None  # the folder of goldens, for the cases of suites (JSON files that have no values)
     backend: str | None = None  # for collectives, in place of the device's usual one
     local_rank: int | None = None  # this process's number among the ranks on its machine
 

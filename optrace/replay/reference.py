@@ -1,4 +1,8 @@
-"""A reference: something that can be asked what a case's call should do."""
+"""A reference: something that can be asked what a case's call should do.
+
+It answers with an `Observation`, which holds all that one call returned or changed. A `Monitor` is told when the
+reference runs, so that a crash there is not blamed on the kernel.
+"""
 
 from dataclasses import dataclass
 from typing import Protocol

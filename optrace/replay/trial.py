@@ -1,4 +1,8 @@
-"""A trial: running one kernel on one case, and having what it did assessed."""
+"""A trial: running one kernel on one case, and giving a verdict on what it did.
+
+An `Observation` holds all that one call returned or changed. A `Plan` has the user's options. A `Monitor` is told each
+stage of the work, so that a crash can be traced to its cause. An *overrun* is a write outside the call's tensors.
+"""
 
 from dataclasses import dataclass
 from functools import partial
@@ -37,7 +41,7 @@ class Trial:
     monitor: Monitor
     time_limit: float | None = None  # seconds for the kernel's call, in place of the plan's timeout
     judge_arrays: ArrayJudge = judge_with_escalation
-    reference_in_double: Reference | None = None  # gives the precise results if there is no reference
+    reference_in_double: Reference | None = None  # gives results in float64 if there is no reference
 
     def verdict(self) -> Verdict:
         """Run the kernel and judge it. Raises `Unsupported` if the kernel or the reference declines the case."""
@@ -94,7 +98,7 @@ class Trial:
         return actual
 
     def _verdict_on_exception(self, error: FunctionRaised, may_be_invalid: bool) -> Verdict:
-        """An exception is the kernel's fault only if the input is known to be valid."""
+        """Return the verdict on a kernel that raised. It is at fault only if the input is known to be valid."""
         if self.reference:
             self.reference.observe()  # This raises if the reference refuses the input too.
         elif self.case.record.outcome and self.case.record.outcome.raised:

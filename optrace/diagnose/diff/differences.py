@@ -1,4 +1,8 @@
-"""Measuring how much one operand, a tensor or a plain value, differs between run A and run B."""
+"""Measuring how much one operand, a tensor or a plain value, differs between run A and run B.
+
+An operand is an argument or a result of a call. *Criteria* are metrics with thresholds, such as `diff1=3e-3`. If there
+are none, values may differ by as much as rounding explains.
+"""
 
 import math
 from collections.abc import Hashable
@@ -155,7 +159,7 @@ def _measure_error(pair: ArrayPair) -> tuple[float, float, bool]:
     for tile in pair.tiles():
         has_unmatched_nan_or_inf = tile.unmatched.any()
         error_norm = math.inf if has_unmatched_nan_or_inf else math.hypot(error_norm, _norm(tile.distance))
-        # A mask's hugely negative values would hide all others, so they are left out where the runs agree on them.
+        # An attention mask's hugely negative values would hide all others, so they are left out where the runs agree.
         is_counted = (tile.distance > 0) | (tile.expected.real > -MASK_MAGNITUDE)
         values_norm = math.hypot(values_norm, _norm(np.abs(tile.expected * is_counted)))
         is_discrete = is_discrete and _is_whole(tile.expected) and _is_whole(tile.actual)

@@ -1,8 +1,8 @@
-"""Packing the source that a script runs into a zip archive, from which Python can import it.
+"""Packing the source that a repro script runs into a zip archive, from which Python can import it.
 
-The archive has the script's entry point, optrace's own adapters, and whatever those import from
-optrace. Small stand-ins take the place of optrace's own dependencies. Everything is moved into one package, so that
-it neither needs nor hides what is installed.
+A *repro script* shows a kernel's failure where optrace is not installed. The archive has the script's entry point,
+optrace's own adapters, and whatever those import from optrace. Small stand-ins take the place of optrace's own
+dependencies. Everything is moved into one package, so that it neither needs nor hides what is installed.
 """
 
 import ast
@@ -30,7 +30,8 @@ _LIBRARIES = [name for name in _STAND_INS if name != "optrace"]
 
 def make_archive() -> bytes:
     """Return the bytes of the archive."""
-    # A script has no use for hooks. A vendor's adapter is not copied: the script imports the installed one.
+    # Hooks record calls, which a script never does.
+    # A vendor's adapter is not copied: the script imports the installed one.
     points = [point for point in entry_points(group=_ADAPTER_GROUP) if not point.name.endswith(".hook")]
     own_adapters = [point.module for point in points if _is_own(point.module)]
     entry_point_lines = [

@@ -1,4 +1,8 @@
-"""The file that lies beside a script's case, so that the script needs neither the reference nor a random generator."""
+"""The format of `expected.json`, which has the generated inputs and the reference's answers for a repro script.
+
+A *repro script* shows a kernel's failure where optrace is not installed. With this file beside its case, it needs
+neither the reference nor a random generator.
+"""
 
 from msgspec import field
 
@@ -34,4 +38,4 @@ class Expectations(CaseStruct, frozen=True):
     # These are calls in double precision. Each key is the text of the small change that was made to the inputs, if any.
     observations_in_double: dict[str, SavedObservation] = field(default_factory=dict)
     is_builtin_reference: bool = False  # The reference was a framework's own op.
-    ref: tuple[str, ...] = ()  # It has "float64" if that reference was asked for.
+    ref: tuple[str, ...] = ()  # It is ("float64",) if the user passed `--ref float64`, and else empty.

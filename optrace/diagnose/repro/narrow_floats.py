@@ -1,4 +1,4 @@
-"""Judging bfloat16 and 8-bit floats in a script that runs without ml_dtypes.
+"""Judging bfloat16 and 8-bit floats in a repro script, which shows a failure without optrace or ml_dtypes.
 
 NumPy has no such dtypes. In a script, their arrays are therefore structured arrays with one integer field, which is
 named after the dtype and holds the bits.

@@ -1,4 +1,9 @@
-"""Computing, in a worker process, what a script cannot compute: generated inputs, and the reference's answers."""
+"""Computing, in a worker process, what a repro script cannot: generated inputs, and the reference's answers.
+
+A *repro script* shows a kernel's failure where optrace is not installed. A `Trial` is a case with its kernel and its
+reference. An `Observation` holds all that one call returned or changed. A *nudge* changes the inputs slightly, to show
+how sensitive the op is.
+"""
 
 from functools import partial
 from typing import NamedTuple
@@ -37,7 +42,7 @@ class ScriptData(NamedTuple):
 
 
 def prepare_script_data(case: Case, plan: Plan) -> ScriptData:
-    """Raises `UsageError` if no script can be written for the case."""
+    """Return all the data that a script needs. Raises `UsageError` if no script can be written for the case."""
     if case.status != "ok":  # A recorded exception would excuse the same exception in the kernel.
         case = Case(replace(case.record, outcome=None), case.path, case.id)
     with Pool(plan) as pool:

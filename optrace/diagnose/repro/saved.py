@@ -1,4 +1,8 @@
-"""The stand-ins, inside a script, for the random generator and the reference: both read what was saved for them."""
+"""A repro script's stand-ins for the random generator and the reference: both read what was saved for them.
+
+A *repro script* shows a kernel's failure where optrace is not installed. An `Observation` holds all that one call
+returned or changed. A *nudge* is a slight change of the inputs; each has its own saved answer.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,6 +1,7 @@
-"""What `repro.py` runs: replay's own trial of the kernel, with saved answers in place of the reference.
+"""What `repro.py` runs: it judges the kernel as `optrace replay` does, with saved answers in place of the reference.
 
-A script's archive holds this module and all that it imports.
+`repro.py` is a script that shows a kernel's failure where optrace is not installed. A zip archive beside it holds this
+module and all that it imports. A `Plan` has the options of a replay, such as the device.
 """
 
 import argparse
@@ -59,7 +60,7 @@ class Repro:
         return 1 if verdict.fails() else 2
 
     def _judge(self, plan: Plan, isolates: bool) -> Verdict:
-        """A child process lets a crash, a hang and even an `exit(0)` be reported as failures."""
+        """Return the verdict. `isolates` uses a child process, so a crash, a hang and even `exit(0)` are failures."""
         job = partial(_judge_by_saved_answers, self._expectations)
         try:
             if not isolates:
@@ -117,6 +118,6 @@ def _check_that_numpy_has_the_dtypes(record: Record, kernel: Implementation) -> 
 
 
 def _locate_kernel_file(name: str, script_folder: Path) -> str:
-    """Someone who was sent the script has the kernel's file beside it, and not at its original path."""
+    """Return `name`, or the file of that name beside the script if the original is missing, as on another machine."""
     beside_script = script_folder / os.path.basename(name)
     return str(beside_script) if not os.path.exists(name) and beside_script.is_file() else name

@@ -1,4 +1,4 @@
-"""A repro script's stand-in for `msgspec`: as much of it as optrace's records need.
+"""A repro script's stand-in for `msgspec`: as much of it as reading and writing a case needs.
 
 It checks nothing, because a script reads only the files that optrace wrote for it.
 """

@@ -1,4 +1,7 @@
-"""Writing `repro.py` with the folder of data beside it, and running the script."""
+"""Writing `repro.py` with the folder of data beside it, and running the script.
+
+The script shows a kernel's failure where optrace is not installed. A `Plan` has the user's options for the replay.
+"""
 
 import json
 import os
@@ -103,7 +106,10 @@ def run_repro(script: Path) -> Verdict:
 
 
 def _script_text(case: Case, plan: Plan) -> str:
-    """Text from the case goes only into comments, escaped. All other text is the user's own, and goes into literals."""
+    """Return the source of `repro.py`.
+
+    Text from the case goes only into comments, escaped. All other text is the user's own, and goes into literals.
+    """
     module_search = ""
     if not all(map(is_file_name, plan.impl)):
         module_search = f"sys.path.append({os.getcwd()!r})  # where the kernel's module was found\n"

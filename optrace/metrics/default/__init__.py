@@ -1,13 +1,14 @@
 """The default criterion, which needs no tolerance from the user.
 
-A result fails if honest rounding cannot explain its distance from the truth. Integers must be equal. Floats pass if
+A result fails if rounding cannot explain its distance from the truth. Integers must be equal. Floats pass if
 each element is within its allowance, and the errors together show no fault.
 
 Terms:
 
 - The *actual* result is the kernel's, and the *expected* result is the trusted one: recorded, or a reference's.
 - The *precise* result is the trusted function's from float64 inputs. It stands for the truth, where it can be had.
-- A *nudge* changes the inputs slightly. How far the precise result then moves shows how large an element's *terms* are.
+- A *nudge* changes the inputs slightly. How far the precise result then moves shows how large an element's *terms* are:
+  the values that were added up to make it.
 - A *tile* is a box of elements that fits in a CPU cache. Each tile of an array is judged separately.
 - A *line* is the elements of a tile along one axis, such as a row or a column.
 - The *typical size* at an element is how large the expected values in its lines usually are.
@@ -26,7 +27,7 @@ The modules, in the order in which they act:
 | `tolerance`     | Has the limits of each dtype, and turns typical sizes into allowances             |
 | `evidence`      | Holds the precise, the recorded and the nudged results                            |
 | `nudges`        | Finds the sizes of the terms, and whether the op only sums products               |
-| `noise`         | Measures from the evidence how much error honest rounding makes in this op        |
+| `noise`         | Measures from the evidence how much error rounding makes in this op               |
 | `widening`      | Widens the allowances where many elements have errors of one size                 |
 | `shared_faults` | Looks for a shared fault, with `bias` and `last_rounding`                         |
 

@@ -1,7 +1,7 @@
 """Finding a bias: a relative error that the elements of a tile have in common, as when all are 1% too large.
 
 Rounding moves elements both ways, so a bias can be found even if it is far smaller than the error that one element is
-allowed. A line is the elements along one axis, such as a row or a column.
+allowed. A *tile* is a cache-sized box of elements, and a *line* is its elements along one axis, such as a row.
 """
 
 import math
@@ -27,7 +27,7 @@ def fit_bias(expected: Array, errors: Array) -> float:
 def unexplained_bias(expected: Array, errors: Array, precise_bias: float, dtype: DType) -> float:
     """Return the bias of the errors if it is too large to come from rounding, or else zero.
 
-    The arrays are in one unit. Elements that are zero in both `expected` and `errors` play no part in the fit.
+    Both arrays are scaled alike. Elements that are zero in both `expected` and `errors` play no part in the fit.
 
     The reference may be the one that is biased. `precise_bias` is the bias of its float64 result against `expected`.
     A bias between zero and twice that is no worse than the reference, so the limit is counted from there.
@@ -50,7 +50,7 @@ def _bias_limit(expected: Array, errors: Array, bias: float, count: int, dtype: 
     element_scatter = _SIGNIFICANCE * math.sqrt(variance)
     mean_scatter = element_scatter / math.sqrt(count)
     if count < _MIN_SAMPLES:
-        # A few elements may all share four roundings, and an 8-bit result may be one step off besides.
+        # A few elements may all share four roundings, and an 8-bit result may also be the neighbouring value.
         last_step = dtype.eps if dtype.size < 2 else 0.0
         return 2 * limits.bias + element_scatter + last_step
     limit = limits.bias + mean_scatter

@@ -1,7 +1,8 @@
-"""The default criterion: integers are exact; floats may differ by rounding, but only as honest rounding does.
+"""The default criterion: integers must be equal, and floats may differ only in ways that rounding can explain.
 
 The arrays are judged one tile (a cache-sized box of elements) at a time. An element is wrong if its error ratio, which
-is its error divided by the error that it is allowed, is above 1. A shared fault shows only in many together.
+is its error divided by the error that it is allowed, is above 1. A *shared fault* shows only in many elements
+together, as when all are 1% too large. `Evidence` holds other results of the op, such as one from float64 inputs.
 """
 
 from optrace.metrics.bad_elements import BadElements

@@ -16,10 +16,10 @@ class Evidence:
 
     precise: Array  # the trusted function's result from float64 inputs
     recorded: Array | None = None  # the recorded result, if that is not the expected one
-    nudged: NudgedResults = field(default_factory=dict)  # precise results of slightly changed inputs
+    nudged: NudgedResults = field(default_factory=dict)  # like `precise`, but from slightly changed inputs
 
     def read(self, window: Window, as_type: type[np.inexact]) -> Self:
-        """Return the part of each result that `window` selects."""
+        """Return the part of each result that the slices in `window` select."""
 
         def read_part(values: Array) -> Array:
             return np.atleast_1d(values)[window].astype(as_type)

@@ -1,6 +1,6 @@
 """Finding a fault in the last rounding of a result, which changes no element by much.
 
-An honest kernel rounds its result to the nearest value of the result's dtype. A *step* is the distance between
+A correct kernel rounds its result to the nearest value of the result's dtype. A *step* is the distance between
 neighbouring values of that dtype.
 """
 
@@ -22,7 +22,7 @@ _WHOLE_BY_CHANCE = 1e-4  # Results that are all whole with a lower chance than t
 def is_truncated(actual: Array, truth: Array, dtype: DType) -> bool:
     """Return whether the values were rounded towards zero, in a dtype of 16 bits or fewer.
 
-    Truncation takes the same part of a step from all values. A constant that was honestly rounded down also shrinks
+    Truncation takes the same part of a step from all values. A constant that was correctly rounded down also shrinks
     them all, but takes twice as many steps from a value just below a power of two as from one just above.
     """
     if dtype.size > 2 or actual.dtype.kind == "c" or not actual.size:

@@ -1,13 +1,15 @@
-"""Measuring how much noise honest rounding leaves in one tile (a cache-sized box of elements) of an op's result.
+"""Measuring how much noise rounding leaves in one tile (a cache-sized box of elements) of an op's result.
 
 The *precise* result is the trusted function's from float64 inputs, and stands for the truth. An *error* here is a
-distance from it. *Noise* is the usual size of the error of an honest kernel. It has three sources:
+distance from it. *Noise* is the usual size of the error of a correct kernel. It has three sources:
 
 1. The rounding of the result itself.
 2. Whatever made the expected result, or the recorded one, miss the precise one.
-3. The rounding of the terms that an element is made from, which may be far larger than the element.
+3. The rounding of the *terms* that were added up to make an element, which may be far larger than the element.
+   Their size is learnt from *nudged* results: precise ones from slightly changed inputs.
 
-An element's *allowance* is the largest error that it may have if nothing is known but the expected values.
+An element's *allowance* is the largest error that it may have if nothing is known but the expected values. Its *room*
+is the error that it may have once the noise is known.
 The *overall error* is the mean relative error of the largest quarter of the elements. An error is *in company* if
 several other elements have errors like it, and *lone* if not.
 The *trusted* result is the expected one, or the recorded one.
@@ -55,7 +57,7 @@ class TileNoise:
         self._tile = tile
         self._evidence = evidence
         self._allowances = allowances
-        # Masks, NaN and Inf say nothing about noise. The tile has zeros in place of the last two.
+        # Attention masks, NaN and Inf say nothing about noise. The tile has zeros in place of the last two.
         is_measured = np.isfinite(evidence.precise) & ((sizes > 0) | (tile.expected == 0) & (tile.actual != 0))
         self.precise = np.where(is_measured, evidence.precise, tile.expected)
         self.errors = np.abs(tile.actual - self.precise)
@@ -146,7 +148,7 @@ class TileNoise:
         return self._overall(self.errors) / self._trusted_error()
 
     def times_honest_error(self) -> float:
-        """Return the tile's overall error, as a multiple of the most that honest rounding makes."""
+        """Return the tile's overall error, as a multiple of the most that a correct kernel has."""
         shares = self.errors[self._is_large] / self._units[self._is_large]
         if not shares.any():
             return 0.0

@@ -55,7 +55,7 @@ def term_sizes(precise: Array, nudged: NudgedResults) -> Array:
 
 
 def distance_from_nudged(values: Array, nudged: NudgedResults) -> Array:
-    """Return how far each value is from the nearest result of a small nudge, which may have crossed a boundary."""
+    """Return how far each value is from the nearest result of a small nudge, which may round the other way."""
     distances: Array = np.fmin.reduce([np.abs(values - nudged[nudge]) for nudge in SMALL_NUDGES])
     return distances
 

@@ -1,8 +1,9 @@
 """A cheap test that passes most correct tiles without working out the allowed error of each element.
 
-A tile is a cache-sized box of elements. An element may err by a share of its own size, or by a share of the *typical
-size* of the values in its row and column. Finding typical sizes takes sorting. This test works backwards: it finds the
-typical size that the tile's errors would need, and checks by counting that the values are at least that large.
+A *tile* is a cache-sized box of elements, and a *window* is the slices that select it. An element may err by a share of
+its own size, or by a share of the *typical size* of the values in its row and column. Finding typical sizes takes
+sorting. This test works backwards: it finds the typical size that the tile's errors would need, and checks by counting
+that the values are at least that large.
 
 Every passing result goes through this code, so it avoids temporary arrays and extra passes over the data.
 """

@@ -1,7 +1,8 @@
 """Finding the faults that no single element shows, in one tile (a cache-sized box of elements).
 
-They are a *bias* (a relative error that the elements have in common), a wrong last rounding, and more noise than honest
-rounding makes. The *precise* result is the trusted function's from float64 inputs.
+They are a *bias* (a relative error that the elements have in common), a wrong last rounding, and more noise than
+rounding makes. The *precise* result is the reference's from float64 inputs. The *trusted* result is the expected one,
+or the recorded one. A *step* is the distance between neighbouring values of a dtype.
 """
 
 from typing import NamedTuple
@@ -29,8 +30,8 @@ def find_shared_fault(
 ) -> SharedFault | None:
     """Return the tile's shared fault, if it has one.
 
-    `sizes` has the absolute expected values, with zero for masks. `units` has about the error that each element may
-    have. There is a `noise` if there is a precise result.
+    `sizes` has the absolute expected values, with zero for attention masks. `units` has about the error that each
+    element may have. There is a `noise` if there is a precise result.
     """
     is_computed = sizes > 0  # Zeros and attention masks were filled in, and show nothing.
     if bias := _find_bias(pair, tile, is_computed / units, noise):

@@ -2,7 +2,8 @@
 
 An element's *allowance* is the largest error that rounding can explain there. Its *error ratio* is its error divided
 by its allowance, so an element whose ratio is above 1 is wrong. A *shared fault* shows only in many elements together.
-The *precise* result is the trusted function's from float64 inputs.
+The *precise* result is the reference's from float64 inputs, and a *nudged* one is that of slightly changed inputs.
+The *trusted* result is the expected one, or the recorded one. A *flip* is an integer that was rounded the other way.
 """
 
 import math
@@ -48,7 +49,7 @@ def score_tile(pair: ArrayPair, window: Window, evidence: Evidence | None = None
 
 
 def _read_floats(pair: ArrayPair, window: Window, evidence: Evidence | None) -> Tile:
-    """Return the tile, without the differences that lie only in how an overflow or a mask is written."""
+    """Return the tile, without the differences that lie only in how an overflow or an attention mask is written."""
     actual, expected = pair.read(window, pair.double_type)
     if evidence:
         only_expected_overflowed = ~np.isfinite(expected) & np.isfinite(actual)

@@ -76,7 +76,10 @@ def _storage_limits(dtype: DType) -> RoundingLimits:
 
 
 def element_allowances(expected: Array, sizes: Array, dtype: DType) -> Array:
-    """Return the allowance of each finite expected value. `sizes` has their absolute values, with zero for masks."""
+    """Return the allowance of each finite expected value.
+
+    `sizes` has their absolute values, with zero for the huge values of an attention mask.
+    """
     limits = limits_of(dtype)
     typical = typical_sizes(sizes)
     # Probabilities are exponentials: rounding a logit t changes its probability by t roundings, and not by one.

@@ -1,7 +1,8 @@
-"""Giving more room to errors that are not alone, in one tile (a cache-sized box of elements).
+"""Allowing larger errors where many elements have them, in one tile (a cache-sized box of elements).
 
 An element's *allowance* is the largest error that it may have. Rounding moves many elements, so a noisy op leaves many
-errors of about one size. An error that stands alone keeps the ordinary allowance.
+errors of about one size. An error that stands alone keeps the ordinary allowance. *Room* is a larger error that some
+cause could explain. The *tail* of the errors is the few largest of them.
 """
 
 import numpy as np
@@ -26,7 +27,8 @@ _HIDDEN_TERMS_FACTOR = 1.7  # An op that is known to have intermediate values ge
 def widen_for_noise(pair: ArrayPair, tile: Tile, sizes: Array, allowances: Array, noise: TileNoise | None) -> Array:
     """Return the allowances, widened for the noise that the tile's errors show.
 
-    `sizes` has the absolute expected values, with zero for masks. There is a `noise` if there is a precise result.
+    `sizes` has the absolute expected values, with zero for attention masks. There is a `noise` if the reference has
+    given a result from float64 inputs.
     """
     if pair.may_sum_coarsely:
         allowances = allowances * COARSE_SUM_FACTOR

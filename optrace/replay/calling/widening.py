@@ -1,4 +1,7 @@
-"""Widening a case: making the same call with its floats in double precision, to get a more precise result."""
+"""Widening a case: making the same call with its floats in double precision, to get a more precise result.
+
+A *nudge* multiplies each float input element by a random factor near 1, to show how sensitive the op is.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,7 +76,7 @@ def _widen_tensor(name: str, tensor: Tensor) -> Tensor:
 
 
 def _widen_dtype_arguments(node: Node) -> Node:
-    """Return the argument tree with each float dtype in it, such as that of `dtype=torch.float16`, made double."""
+    """Return the encoded arguments with each float dtype, such as that of `dtype=torch.float16`, made double."""
     if isinstance(node, list):
         return [_widen_dtype_arguments(item) for item in node]
     if not isinstance(node, dict):

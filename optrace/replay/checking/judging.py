@@ -1,5 +1,9 @@
 """Judging one observation of a call against another.
 
+An `Observation` holds all that one call returned or changed, and the *recording* is the one that a case stores.
+A `Match` pairs an output of the kernel with the expected one. A `Mismatch` is a failure that is found before values are
+compared. Output buffers are *poisoned* if they were filled beforehand with a pattern that shows what was not written.
+
 These functions are pure: they run no kernel, and change neither observation. So they serve a recorded case and the
 live tensors of a running program alike.
 """
@@ -145,7 +149,7 @@ def _stored_by_both(actual: Observation, expected: Observation) -> list[Match]:
 
 
 def have_same_structure(actual: Observation, expected: Observation) -> bool:
-    """Return whether the leaves of the two results pair up."""
+    """Return whether each value in one result has a counterpart in the other."""
     try:
         match_results(actual, expected)
     except Mismatch:

@@ -1,4 +1,9 @@
-"""Comparing the values of paired outputs, and summing the comparisons up in one verdict."""
+"""Comparing the values of paired outputs, and summing the comparisons up in one verdict.
+
+A `Match` pairs an output of the kernel with the expected one. *Criteria* are metrics with thresholds, such as
+`diff1=3e-3`. The *default criterion* needs none: it allows what rounding can explain. A *precise* result is the
+reference's from float64 inputs. A pass is *weak* if a kernel that computes nothing could have had it too.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -125,7 +130,10 @@ def _could_be_rounding(comparison: Comparison, match: Match, all_matches: list[M
 
 
 def _ends_in_a_row_of_zeros(array: Array) -> bool:
-    """Padding leaves such rows, and they are just where a kernel's handling of a partial tile would show."""
+    """Return whether the last row of a float array is all zeros.
+
+    Padding leaves such rows. They hide the fault of a kernel that skips its last, partly filled block of rows.
+    """
     if array.ndim < 2 or min(array.shape[-2:]) < 2 or array.item(-1) != 0:
         return False
     return dtype_of(array.dtype).inexact and not array[(-1,) * (array.ndim - 1)].any()
@@ -134,7 +142,7 @@ def _ends_in_a_row_of_zeros(array: Array) -> bool:
 def _precision_of_number(actual: Array, expected: Array, number_dtype: str | None) -> str | None:
     """Return the dtype at whose precision to judge a Python float, or None if the values are not floats.
 
-    A kernel gains no room by returning a scalar of a narrow dtype where a Python float is expected.
+    A kernel gains no wider tolerance by returning a scalar of a narrow dtype where a Python float is expected.
     """
     if number_dtype is None or dtype_of(actual.dtype).kind != "float" or dtype_of(expected.dtype).kind != "float":
         return None
