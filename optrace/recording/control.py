@@ -4,6 +4,9 @@ The process and each block have a session, which holds their settings and observ
 begins and ends. A hook is an adapter's code that sees all the ops of one framework, with no need for decorators.
 
 Mode 0 is off, mode 1 writes cases without values, mode 2 writes cases with values, and mode 3 writes log lines.
+
+`guard_program` makes the program's signal handlers and forks wait while optrace does work that is *uninterrupted*.
+The shared tally is a folder through which child processes pass their counts of calls to the run's summary.
 """
 
 from __future__ import annotations

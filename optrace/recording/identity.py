@@ -11,8 +11,8 @@ from optrace.runtime import adapters
 
 # The variables through which `optrace run` instructs the processes of its program.
 RUN_VARIABLE = "GEN_CASE_RUN"
-HOOKS_VARIABLE = "GEN_CASE_HOOKS"
-PATCHES_VARIABLE = "GEN_CASE_PATCH"
+HOOKS_VARIABLE = "GEN_CASE_HOOKS"  # the frameworks whose own ops are all recorded
+PATCHES_VARIABLE = "GEN_CASE_PATCH"  # the functions to replace with wrappers that record their calls
 
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 

@@ -6,6 +6,8 @@ with a temporary id. The tail holds the outcome. It is added after the call, and
 The folder also has a call log, which lists the process's calls, and value files, which have the raw bytes of tensors.
 The budget is the disk space that the recording may take. Each write is charged to it, and its `Need` says how
 important the write is.
+
+An `OwnFile` is a file that is opened again if the recorded program has closed or reused its descriptor.
 """
 
 import atexit

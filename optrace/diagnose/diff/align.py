@@ -3,6 +3,9 @@
 Calls are paired in passes. The first pass uses the strongest evidence, such as equal inputs. The calls that lie between
 two of its pairs are left to the next pass, which uses weaker evidence, and so on. In this module `a` and `b` are calls
 of run A and of run B. A call's key is a value by which a pass recognises it, such as a hash of its inputs.
+
+A call's context says which op it called, from where, and in which thread. Its input trends say how a few elements of
+each input rise and fall, which rounding seldom changes.
 """
 
 from collections import Counter, defaultdict

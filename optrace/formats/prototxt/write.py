@@ -3,6 +3,8 @@
 A *note* tells the user of something in the case that the format cannot express. If the case was read from a prototxt,
 its *remarks* are the facts in that file which optrace did not act on. They are written back. *Criteria* map each error
 metric to its threshold. *The runner* is mlu-ops' own test program.
+
+The *official* parser is that of mlu-ops. An `OfficialWriter` writes fields in a form that this parser accepts.
 """
 
 from collections.abc import Iterator

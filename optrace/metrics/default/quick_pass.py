@@ -81,7 +81,7 @@ class QuickPass:
         units = sampled_sizes + (typical_size + self._pair.dtype.smallest_normal)  # these give elements equal weight
         total_error_away_from_zero = np.vdot(np.sign(spread_sample(expected)), spread_sample(errors) / units).real
         total_size = np.add.reduce(sampled_sizes / units)
-        limit = self._limits.many_line_bias * total_size
+        limit = self._limits.many_line_bias * total_size  # the bias that many rows or columns may have in common
         # Truncation shrinks values by less than the limit, so a smaller loss already needs a closer look.
         could_be_truncated = self._pair.dtype.size <= 2 and sizes.size >= _FEWEST_TO_SHOW_TRUNCATION
         return bool(-limit / (5 if could_be_truncated else 2) < total_error_away_from_zero < limit / 2)

@@ -8,7 +8,7 @@ def note_missing(settings: Settings, reason: str, op: str) -> None:
     """Count one missing call of `op` wherever these settings record calls. `op` is empty if it is not known."""
     if settings.writes_cases:
         folder_for(settings).note_missing(reason, op)
-    if settings.mode == 3 and settings.log:
+    if settings.mode == 3 and settings.log:  # mode 3 writes a log line for each call
         from optrace.recording import json_log  # structlog is slow to import
 
         json_log.note_missing(settings.log, settings.max_bytes, reason, op)

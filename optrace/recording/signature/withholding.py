@@ -4,10 +4,11 @@ A key is a hashable summary of an argument without its tensors' values. A string
 is a tuple that starts with a tag and ends with its items' keys. A path, such as `self.config.name`, says where a value
 lies in an argument. Two kinds of string or bytes are withheld, that is, left out:
 
-- A credential, in every mode. It lies under a credential's name, or it quotes one that does.
-- A text, where values are not kept. It lies inside an object, and is not a setting such as "silu".
+- A credential, always. It lies under a credential's name, or it quotes one that does.
+- A text, unless the user asked to record values. It lies inside an object, and is not a setting such as "silu".
 
-Nothing is withheld from an argument that the user's hints mark as real, with `Arg(real=True)`.
+Hints are what the user declares about an op's arguments. The hint `Arg(real=True)` marks an argument as real, which
+means that a replay needs its actual value and cannot make one up. Nothing is withheld from such an argument.
 """
 
 import re

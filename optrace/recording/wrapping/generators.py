@@ -2,6 +2,9 @@
 
 The recorded call is the one that makes the generator. A step runs from one `yield` to the next. Between steps the
 consumer runs, and its calls are not inside the op.
+
+A frame here is an entry on optrace's own stack of running ops, and not a Python frame. While a step's frame is not
+done, the ops that are called count as inside the generator's op.
 """
 
 import sys

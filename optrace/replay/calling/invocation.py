@@ -3,6 +3,8 @@
 An `Observation` holds all that one call returned or changed. *Poison* is a known bit pattern that fills output buffers
 before the call, to show which elements were not written. *Guards* are such patterns around the tensors, which show a
 write outside them (an *overrun*).
+
+An implementation's *scope* is how its module expects imports to resolve, and the working folder that it chose.
 """
 
 import os

@@ -57,7 +57,9 @@ def is_known_to_be_read_only(record: Record, name: str, reference: Observation) 
         return True
     if record.outcome is None or record.status != "ok":
         return False
-    if record.has_exact_inputs or record.flat:  # Flat cases, as from prototxt, and exact ones list every output.
+    # A case lists every output if its inputs can be rebuilt exactly, or if it is flat: only lists of inputs and
+    # outputs, as from a prototxt.
+    if record.has_exact_inputs or record.flat:
         return True
     # The recorded call returned a new tensor, whereas the reference computed that same result in the input's memory.
     after = reference.changed[name].array

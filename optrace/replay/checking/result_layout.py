@@ -22,7 +22,7 @@ def find_new_aliases(matches: list[Match], record: Record, allowed_inputs: Conta
 def _shares_memory_with_an_input(output: Tensor, record: Record) -> bool:
     changed_inputs = record.outcome.changed.values() if record.outcome else ()
     is_an_input = any(output is tensor for tensor in (*record.tensors.values(), *changed_inputs))
-    return is_an_input or output.group in record.tensors
+    return is_an_input or output.group in record.tensors  # `group` names the tensor whose storage it shares
 
 
 def find_other_strides(matches: list[Match]) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """Finding the call logs and the calls that a user's path and run name refer to.
 
 A run is a program with its child processes and ranks, and each process lists its calls in a call log. Many runs may
-share a folder.
+share a folder. A marker is an empty file which shows that a process began a log, even if that log is missing.
 """
 
 import heapq

@@ -6,6 +6,8 @@ cannot, it keeps its start and its latest calls, and its header counts those in 
 The window is the part of the file after the header, which is padded with spaces and then filled with lines. The marker
 is an empty file beside the log, whose name counts the missing calls if the header cannot be written. Disk space is
 paid for from an account, and a `Need` says how important a write is.
+
+An `OwnFile` is a file that is opened again if the recorded program has closed or reused its descriptor.
 """
 
 import os

@@ -5,6 +5,8 @@ in it can move. Past the limit, a process appends a window: a block of spaces, w
 its latest calls. Its first line, the start event, counts the calls that are missing.
 
 Disk space is paid for from an account, and a `Need` says how important a write is.
+
+An `OwnFile` is a file that is opened again if the recorded program has closed or reused its descriptor.
 """
 
 import os
