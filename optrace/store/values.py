@@ -39,9 +39,13 @@ def encode_bytes(data: memoryview, encoding: Encoding, files: ValueFiles, order:
     if encoding != "file" and len(data) <= inline_limit:
         return Values(hex=data.hex(), order=order)
     xxh3 = digest(data)
-    name = f"data/{xxh3}.bin"
+    name = name_value_file(xxh3)
     files[name] = data
     return Values(file=name, xxh3=xxh3, order=order)
+
+
+def name_value_file(xxh3: str) -> str:
+    return f"data/{xxh3}.bin"
 
 
 def decode(tensor: Tensor, name: str, case: Path) -> Array:

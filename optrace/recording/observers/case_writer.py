@@ -26,8 +26,7 @@ from optrace.runtime.bounded_cache import BoundedCache
 from optrace.store.budget import PAST_DISK_LIMIT, whole_blocks
 from optrace.store.case_file import CaseTemplate, case_id, render_tail
 from optrace.store.folder import CaseFolder
-from optrace.store.values import ValueFiles
-from optrace.store.writers.value_file_writer import name_value_file
+from optrace.store.values import ValueFiles, name_value_file
 
 _PAST_CASE_LIMIT = "past GEN_CASE_LIMIT"
 

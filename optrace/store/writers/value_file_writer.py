@@ -12,16 +12,12 @@ import xxhash
 from optrace.runtime.bounded_cache import BoundedCache
 from optrace.store import files
 from optrace.store.budget import DiskAccount, Need, file_cost, whole_blocks
-from optrace.store.values import ValueFiles
+from optrace.store.values import ValueFiles, name_value_file
 
 _PIECE_BYTES = 512 << 10  # A piece stays in the processor's cache while it is copied, hashed and written.
 
 # The files that are known to match their hash: each one's name, inode, size and time of change.
 _intact_files: BoundedCache[tuple[str, int, int, int], None] = BoundedCache(32768)
-
-
-def name_value_file(xxh3: str) -> str:
-    return f"data/{xxh3}.bin"
 
 
 class ValueFileWriter:
