@@ -37,4 +37,11 @@ def test_a_tensor_set_is_an_argument(framework, mode):
     tensors[2][:] = 3
     case = record(double, tensors, mode=mode)
     assert optrace.check(case, double, ref=double)
-    assert optrace.check(case, lambda weights: weights[0] + 1, ref=double).status == "fail"
+    # A mode 1 case does not show whether the update is the op's job, or whether the reference used a workspace.
+    assert optrace.check(case, lambda weights: weights[0] + 1, ref=double).status == ("fail" if mode == 2 else "ran")
+
+    def spoils_a_member(weights):
+        weights[1][...] = 9
+        return double(weights)
+
+    assert optrace.check(case, spoils_a_member, ref=double).status == "fail"

@@ -15,6 +15,7 @@ from optrace.model.record import Tensor
 from optrace.replay.checking.observation import CallInputs, Observation, Output
 from optrace.replay.checking.verdict import FailCause, Verdict
 from optrace.runtime.memory import HostBlock, storage_groups
+from optrace.runtime.tensor_set import BUFFER_SUFFIX
 
 _WRITTEN_ROLES = {"out", "inout"}
 _OUTPUTS_SHOWN = 6
@@ -87,7 +88,8 @@ def match_changed_inputs(actual: Observation, expected: Observation, inputs: Cal
 
 def _ignoring_overlap(name: str, actual: Output, expected: Output, group: dict[str, Tensor], roles: set[str]) -> Output:
     """Return the input `actual` with the expected values wherever it shares memory with a tensor of these roles."""
-    others = [other for other, tensor in group.items() if tensor.role in roles]
+    # The buffer of a `TensorSet` is marked as scratch only so that its members are compared in its place.
+    others = [other for other, tensor in group.items() if tensor.role in roles and not other.endswith(BUFFER_SUFFIX)]
     if not others or actual.array is None or expected.array is None or actual.array.shape != expected.array.shape:
         return actual
     block = HostBlock(group)  # Its memory starts as zeros, and the other tensors' bytes are then set to 1.
