@@ -35,6 +35,7 @@ def summarise_array(array: Array) -> dict[str, float]:
 def _real_blocks(array: Array) -> Iterator[Array]:
     """Yield the values, or the magnitudes of complex ones, as flat blocks of float64."""
     flat = array.ravel("K")
+    is_complex = "complex" in flat.dtype.name  # NumPy does not give bcomplex32 the kind "c".
     for start in range(0, flat.size, _BLOCK_SIZE):
         block = flat[start : start + _BLOCK_SIZE]
-        yield np.abs(block.astype(complex)) if block.dtype.kind == "c" else block.astype(float)
+        yield np.abs(block.astype(complex)) if is_complex else block.astype(float)

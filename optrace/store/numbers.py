@@ -56,7 +56,7 @@ def from_numbers(numbers: Any, tensor: Tensor) -> Array:
         index: int(item, 16) for index, item in enumerate(items) if isinstance(item, str) and item[:2].lower() == "0x"
     }
     for index in bits_by_index:
-        items[index] = 1  # a placeholder that every dtype can represent
+        items[index] = 1 if dtype.inexact else 0  # a placeholder: some floats have no 0, and int1 has no 1
     elements = _convert_numbers(items, dtype)
     elements.view(f"u{dtype.size}")[list(bits_by_index)] = list(bits_by_index.values())
     return elements.view(numpy_dtype(tensor.dtype)).reshape(tensor.shape)

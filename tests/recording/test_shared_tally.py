@@ -1,6 +1,7 @@
 """A run has one summary, however many processes it has."""
 
 import os
+import tempfile
 
 import pytest
 
@@ -9,8 +10,10 @@ from support import cli, write
 
 @pytest.fixture(autouse=True)
 def temporary_folder(monkeypatch):
-    os.mkdir("temporary")
-    monkeypatch.setenv("TMPDIR", os.path.abspath("temporary"))
+    with tempfile.TemporaryDirectory() as folder:  # pytest's own folders are too deep for a fork server's socket
+        os.symlink(folder, "temporary")
+        monkeypatch.setenv("TMPDIR", folder)
+        yield
 
 
 @pytest.mark.parametrize(("start_method", "mode"), [("fork", 1), ("spawn", 2), ("forkserver", 3)])

@@ -1,0 +1,10 @@
+"""The numbers that summarise an array."""
+
+import numpy as np
+
+from optrace.metrics.statistics import summarise_array
+from optrace.model.dtypes import numpy_dtype
+
+
+def test_bcomplex32_counts_as_its_magnitude():
+    assert summarise_array(np.array([3 + 4j]).astype(numpy_dtype("bcomplex32")))["max"] == 5
