@@ -3,12 +3,17 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from device_support import accelerator, device, register_sim_if_needed, sim  # noqa: F401 (the fixtures)
 from optrace.recording import summary
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish(session):
+    register_sim_if_needed(session.items)
 
 
 @pytest.fixture(autouse=True)
