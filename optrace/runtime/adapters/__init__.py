@@ -1,4 +1,4 @@
-"""Finding and loading adapters, which teach optrace the tensors and ops of one framework each.
+"""Access to the adapters, which teach optrace the tensors and ops of one framework each.
 
 An adapter may have optional parts, and each part has an entry point of its own. Nothing is loaded until its framework
 is in use, or a case or a user names it.
@@ -9,17 +9,17 @@ while capture is off, so it is imported only for type checking.
 
 from __future__ import annotations
 
-import sys
-from functools import cache
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, cast
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
-from optrace.model.errors import Unsupported
+from optrace.runtime.adapters.loading import check_version, frameworks_behind, installed_frameworks, load_part
+from optrace.runtime.adapters.loading import frameworks as frameworks
+from optrace.runtime.adapters.loading import imported_frameworks as imported_frameworks
 from optrace.runtime.bounded_cache import BoundedCache
 from optrace.runtime.types import add_to_type_cache, type_cache
 
 if TYPE_CHECKING:
-    from importlib.metadata import EntryPoint
-
     from optrace.model.protocols import (
         Adapter,
         Builtins,
@@ -37,77 +37,34 @@ if TYPE_CHECKING:
         Stateful,
         Tracing,
     )
-    from optrace.model.record import Tensor
-
-# What follows the framework in an entry point's name, as in `torch.hook`. The adapter itself has nothing there.
-AdapterPart: TypeAlias = Literal["", "hook", "builtins", "kernels", "collectives", "launcher"]
+    from optrace.model.record import Record, Tensor
 
 _descriptions: BoundedCache[Fingerprint, Tensor] = BoundedCache(4096)
 
 
-@cache
-def _entry_points() -> dict[str, EntryPoint]:
-    """Return the entry points by name. Those that ship with optrace come first, so they are the defaults."""
-    from importlib.metadata import entry_points  # slow to import, and not needed while capture is off
-
-    points = sorted(entry_points(group="optrace.adapters"), key=lambda point: "optrace_adapters" not in point.module)
-    return {point.name: point for point in points}
-
-
-@cache
-def frameworks(part: AdapterPart = "") -> tuple[str, ...]:
-    """Return the frameworks that have an adapter, or that have the optional `part` of one, such as `"hook"`."""
-    split_names = (name.partition(".") for name in _entry_points())
-    return tuple(framework for framework, _, suffix in split_names if suffix == part)
-
-
-def imported_frameworks(part: AdapterPart = "") -> list[str]:
-    """Return those of `frameworks(part)` that the program has imported."""
-    return [framework for framework in frameworks(part) if framework in sys.modules]
-
-
-@cache
-def _installed_frameworks(part: AdapterPart) -> list[str]:
-    from importlib.util import find_spec
-
-    return [framework for framework in frameworks(part) if framework in sys.modules or find_spec(framework)]
-
-
-@cache
-def _load_part(framework: str, part: AdapterPart) -> object:
-    if framework not in frameworks(part):
-        known = ", ".join(frameworks(part))
-        raise Unsupported(f"there is no {part or 'adapter'} for {framework!r}; there are: {known}")
-    name = f"{framework}.{part}" if part else framework
-    try:
-        return _entry_points()[name].load()
-    except ModuleNotFoundError as error:
-        raise Unsupported(f"this needs {error.name}, which is not installed") from error
-
-
 def load(framework: str | None) -> Adapter:
     """Return a framework's adapter, or NumPy's for a tensor that names none. Raises `Unsupported` if it is missing."""
-    return cast("Adapter", _load_part(framework or "numpy", ""))
+    return cast("Adapter", load_part(framework or "numpy", ""))
 
 
 def hook(framework: str) -> Hook:
     """Return the part that sees the framework's calls without decorators."""
-    return cast("Hook", _load_part(framework, "hook"))
+    return cast("Hook", load_part(framework, "hook"))
 
 
 def builtins(framework: str) -> Builtins:
     """Return the part with the framework's own ops, which replay without a module of the user's."""
-    return cast("Builtins", _load_part(framework, "builtins"))
+    return cast("Builtins", load_part(framework, "builtins"))
 
 
 def collectives(framework: str) -> Collectives:
     """Return the part that sets up process groups, for cases that several ranks run together."""
-    return cast("Collectives", _load_part(framework, "collectives"))
+    return cast("Collectives", load_part(framework, "collectives"))
 
 
 def launcher(framework: str) -> Launcher:
     """Return the part that knows the program which starts a job's ranks, such as torchrun."""
-    return cast("Launcher", _load_part(framework, "launcher"))
+    return cast("Launcher", load_part(framework, "launcher"))
 
 
 def _adapter_with(function_name: str, framework: str | None) -> object | None:
@@ -142,9 +99,14 @@ def compiler(framework: str) -> Compiler | None:
 
 
 def adapter_of(cls: type) -> Adapter | None:
-    """Return the adapter that recognises instances of this class as tensors, if there is one."""
+    """Return the adapter that recognises instances of this class as tensors, if there is one.
+
+    Raises `Unsupported` if the class belongs to a framework that is too old.
+    """
     info = type_cache.get(cls) or add_to_type_cache(cls)
     if info.adapter is None:  # this is asked again each time, because the program may import another framework
+        for framework in frameworks_behind(cls, ""):
+            check_version(framework)
         candidates = map(load, imported_frameworks())
         info.adapter = next((adapter for adapter in candidates if adapter.recognises(cls)), None)
     return info.adapter
@@ -167,21 +129,39 @@ def is_tracer(tensor: Any) -> bool:
 def is_harmless_framework_value(value: Any) -> bool:
     """Return whether a case may name this class or function, because it is a framework's own and harmless."""
     parts = map(plain_values, imported_frameworks())
-    return any(part is not None and part.vouches_for(value) for part in parts)
+    if any(part is not None and part.vouches_for(value) for part in parts):
+        return True
+    languages: list[Any] = [load_part(framework, "kernels") for framework in imported_frameworks("kernels")]
+    return any(hasattr(language, "vouches_for") and language.vouches_for(value) for language in languages)
+
+
+def load_kernel_language_of(cls: type) -> None:
+    """Load the adapter of the kernel language, such as Triton, that defines this class, if any does.
+
+    As it loads, such an adapter registers the language's classes, so that their instances can be recorded.
+    """
+    for framework in frameworks_behind(cls, "kernels"):
+        load_part(framework, "kernels")
 
 
 def kernels_of(value: Any) -> Kernels | None:
     """Return the part of an adapter that can launch this value, if the value is a kernel such as Triton's."""
+    load_kernel_language_of(type(value))  # This raises if the language is too old.
     for framework in imported_frameworks("kernels"):
-        kernels = cast("Kernels", _load_part(framework, "kernels"))
+        kernels = cast("Kernels", load_part(framework, "kernels"))
         if kernels.recognises(value):
             return kernels
     return None
 
 
+def is_builtin(op: str) -> bool:
+    """Return whether an installed framework has this op built in. No framework is imported."""
+    return any(builtins(framework).owns(op) for framework in installed_frameworks("builtins"))
+
+
 def builtins_of(op: str) -> Builtins | None:
     """Return the built-in ops of the installed framework that has this op built in, if there is one."""
-    for framework in _installed_frameworks("builtins"):
+    for framework in installed_frameworks("builtins"):
         if builtins(framework).owns(op):
             return builtins(framework)
     return None
@@ -204,8 +184,14 @@ def op_semantics() -> list[OpSemantics]:
 
 def collective_framework() -> str:
     """Return the framework whose process groups run collective cases: the first that has them and is installed."""
-    installed = _installed_frameworks("collectives")
+    installed = installed_frameworks("collectives")
     return installed[0] if installed else frameworks("collectives")[0]
+
+
+def set_worker_variables(records: Sequence[Record]) -> None:
+    """Set the environment variables that the frameworks need in a process which is about to replay these cases."""
+    for framework in frameworks("workers"):
+        os.environ.update(cast("Any", load_part(framework, "workers")).variables(records))
 
 
 def launching_framework() -> str | None:
