@@ -22,6 +22,9 @@ jax_compiler: protocols.Compiler = jax
 
 torch_adapter: protocols.Adapter = tensors
 torch_lender: protocols.Lender = tensors
+torch_stream_waiting: protocols.StreamWaiting = tensors
+torch_memory_ownership: protocols.MemoryOwnership = tensors
+torch_helper_threads: protocols.HelperThreads = tensors
 torch_stateful: protocols.Stateful = tensors
 torch_reduced_precision: protocols.ReducedPrecision = tensors
 torch_plain_values: protocols.PlainValues = tensors

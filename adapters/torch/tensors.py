@@ -15,6 +15,12 @@ from optrace.adapter_api import DTYPES, Trait, numpy_dtype
 from optrace.model.protocols import Array, Fingerprint, Tensor
 
 from .compiler import compile as compile
+from .devices.memory import allocation_of as allocation_of
+from .devices.memory import has_own_memory
+from .devices.threads import waiting_context as waiting_context
+from .devices.waiting import is_capturing_graph
+from .devices.waiting import sync as sync
+from .devices.waiting import wait_for_stream as wait_for_stream
 from .plain_values import packer as packer
 from .plain_values import unpack as unpack
 from .plain_values import vouches_for as vouches_for
@@ -30,9 +36,6 @@ _SUPPORTED_CLASSES = (torch.Tensor, torch.nn.Parameter)
 # PyTorch's integers of fewer than 8 bits are only names, and do not say how a byte holds their values.
 _NAME_BY_DTYPE = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name) and DTYPES[name].bits >= 8}
 _DTYPE_BY_NAME = {name: dtype for dtype, name in _NAME_BY_DTYPE.items()} | {"int31": torch.int32}
-
-_is_functorch_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
-_has_storage = torch._C._has_storage
 
 # A view of all host memory, in which the byte at an address has the index `address - 1`. It starts at 1 because 0 is
 # the null pointer. Reading through it leaves no trace, whereas `.numpy()` makes a storage unresizable for good.
@@ -83,7 +86,7 @@ def describe(tensor: torch.Tensor) -> Tensor:
             dtype=_NAME_BY_DTYPE[tensor.dtype],
             shape=tuple(tensor.shape),
             strides=tensor.stride(),
-            offset=tensor.data_ptr() % ALIGNMENT if _has_own_memory(tensor) else 0,
+            offset=tensor.data_ptr() % ALIGNMENT if has_own_memory(tensor) else 0,
             device=str(tensor.device),
             framework="torch",
             traits=_traits_of(tensor),
@@ -125,11 +128,6 @@ def _traits_of(tensor: torch.Tensor) -> tuple[Trait, ...]:
     return tuple(trait for trait, is_set in flags.items() if is_set)
 
 
-def _has_own_memory(tensor: torch.Tensor) -> bool:
-    """Return False for a tensor that only wraps another, as those under `vmap` and `grad` do."""
-    return not _is_functorch_wrapper(tensor) and _has_storage(tensor)
-
-
 def borrow(tensor: torch.Tensor, size: int) -> memoryview | None:
     """Return a view of the `size` bytes of a contiguous CPU tensor, or None if its storage does not have them."""
     try:
@@ -142,7 +140,7 @@ def borrow(tensor: torch.Tensor, size: int) -> memoryview | None:
 
 def read(tensor: torch.Tensor) -> Array:
     """Return the tensor's raw elements: a view of them if they are on the CPU, and else a copy."""
-    if not _has_own_memory(tensor):
+    if not has_own_memory(tensor):
         raise Unsupported("a tensor under vmap, grad or another transform has no memory of its own")
     dtype = numpy_dtype(_NAME_BY_DTYPE[tensor.dtype])
     shape = tensor.shape
@@ -177,7 +175,7 @@ class _StorageArray(np.ndarray[Any, Any]):
 
 def _download(tensor: torch.Tensor) -> Array:
     """Return a host copy of a device tensor. The copy waits for the work on the current stream, and for no other."""
-    if _is_capturing_graph(tensor):
+    if is_capturing_graph(tensor):
         raise Unsupported("any read would break the graph that is being captured")
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         # Copy through a new view that has no conj or neg flag, and in which each broadcast axis has one element.
@@ -185,19 +183,6 @@ def _download(tensor: torch.Tensor) -> Array:
         raw = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
         raw.set_(tensor.untyped_storage(), tensor.storage_offset(), shape, tensor.stride())
         return np.broadcast_to(read(raw.cpu()), tensor.shape)
-
-
-def _is_capturing_graph(tensor: torch.Tensor) -> bool:
-    """Return whether a CUDA graph, or another device's equivalent, is being captured on the current stream."""
-    backend = getattr(torch, tensor.device.type, None)
-    is_capturing = getattr(backend, "is_current_stream_capturing", None)
-    return is_capturing is not None and bool(is_capturing())
-
-
-def sync(tensor: torch.Tensor) -> None:
-    """Wait until the work that is queued on the tensor's device is done."""
-    if not (tensor.is_cpu or tensor.is_meta or _is_capturing_graph(tensor)):
-        torch.accelerator.synchronize(tensor.device)
 
 
 def upload(memory: Array, device: str, shared: bool) -> torch.Tensor:

@@ -2,9 +2,9 @@
 
 An adapter teaches optrace one framework. It is any object, usually a module, behind an entry point of the group
 `optrace.adapters`. The entry point of the `Adapter` itself is named after the framework's top-level module, such as
-`torch`. `Lender`, `Stateful`, `Tracing`, `PlainValues` and `Compiler` are optional additions to that object. `Hook`,
-`Builtins`, `Kernels`, `Launcher` and `Collectives` have entry points of their own, such as `torch.hook`, and load only
-when they are needed. optrace itself provides the `Recorder`.
+`torch`. The protocols from `Lender` to `Compiler` are optional additions to that object. `Hook`, `Builtins`, `Kernels`,
+`Launcher` and `Collectives` have entry points of their own, such as `torch.hook`, and load only when they are needed.
+optrace itself provides the `Recorder`.
 
 A case is one recorded call, and a `Record` is its content. A `Tensor` is the description of a framework's tensor, and
 an `Array` is a NumPy array. docs/adapters.md explains how to ship an adapter, and `optrace.adapter_api` has helpers.
@@ -12,6 +12,7 @@ an `Array` is a NumPy array. docs/adapters.md explains how to ship an adapter, a
 
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
+from contextvars import Context
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -67,6 +68,36 @@ class Lender(Protocol):
         """Return a view of the `size` bytes of a row-major host tensor, or None to have `read` called instead.
 
         The caller keeps the tensor alive while it uses the view.
+        """
+
+
+class StreamWaiting(Protocol):
+    """A framework that can wait for less than `sync` does. Capture waits this way before it reads a call's values."""
+
+    def wait_for_stream(self, tensor: Any) -> None:
+        """Wait for the work, copies included, that this thread has queued on the tensor's device.
+
+        Raises `RuntimeError` if the device has faulted.
+        """
+
+
+class MemoryOwnership(Protocol):
+    """A framework in which a device's addresses may be handles, so that separate tensors seem to overlap."""
+
+    def allocation_of(self, tensor: Any) -> int | None:
+        """Return a number that stands for the tensor's block of memory, or None if the tensor borrows its memory.
+
+        Two tensors that have different numbers share no memory.
+        """
+
+
+class HelperThreads(Protocol):
+    """A framework that runs the program's code on threads of its own, as PyTorch does in a device's backward pass."""
+
+    def waiting_context(self) -> Context | None:
+        """Return the context variables of the thread for which this one works, or None if it works for no other.
+
+        Raises `LookupError` if this thread works for another one, and the framework cannot tell which.
         """
 
 
