@@ -25,6 +25,7 @@ Impl = Annotated[list[str] | None, Option("--impl", metavar="M", help="A module 
 Ref = Annotated[list[str] | None, Option("--ref", metavar="M", help="A module or .py file, or float64. Repeats.")]
 Device = Annotated[str | None, Option("--device", metavar="D", help="Run on this device, not the recorded one.")]
 Compile = Annotated[bool, Option("--compile", help="Run the implementation through its framework's compiler.")]
+Grad = Annotated[bool, Option("--grad", help="Insist on the right gradient for every float input.")]
 CriteriaText = Annotated[str | None, Option("--criteria", metavar="C", help="As in diff1=3e-3,diff2=3e-3, or exact.")]
 Timeout = Annotated[float, Option("--timeout", min=0.001, max=1e8, help="Seconds that one call may take.")]
 Golden = Annotated[

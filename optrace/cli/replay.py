@@ -11,7 +11,20 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from optrace.cli.options import CasePath, Compile, CriteriaText, Device, Golden, Impl, Json, OnlyRun, Ops, Ref, Timeout
+from optrace.cli.options import (
+    CasePath,
+    Compile,
+    CriteriaText,
+    Device,
+    Golden,
+    Grad,
+    Impl,
+    Json,
+    OnlyRun,
+    Ops,
+    Ref,
+    Timeout,
+)
 from optrace.cli.output import complain, print_json, progress, say, stdout_reserved
 from optrace.cli.replay_summary import notes_on, print_summary
 from optrace.cli.selection import Selection
@@ -38,6 +51,7 @@ def command(
     run: OnlyRun = None,
     device: Device = None,
     compile: Compile = False,
+    grad: Grad = False,
     criteria: CriteriaText = None,
     golden: Golden = None,
     backend: Annotated[str | None, Option(metavar="B", help="For collectives, in place of gloo or NCCL.")] = None,
@@ -51,7 +65,16 @@ def command(
     json: Json = False,
 ) -> None:
     """Run cases on an implementation, and judge the results. Under torchrun, the ranks share them."""
-    plan = Plan(tuple(impl or ()), tuple(ref or ()), device, compile, parse_criteria(criteria), timeout, golden=golden)
+    plan = Plan(
+        tuple(impl or ()),
+        tuple(ref or ()),
+        device,
+        compile,
+        parse_criteria(criteria),
+        timeout,
+        golden=golden,
+        grad=grad,
+    )
     if html:
         check_page_path(html)
     if junit_xml:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from optrace.cli.options import Compile, CriteriaText, Device, Golden, Impl, Json, OneCase, Ops, Ref, Timeout
+from optrace.cli.options import Compile, CriteriaText, Device, Golden, Grad, Impl, Json, OneCase, Ops, Ref, Timeout
 from optrace.cli.output import print_json, say, stdout_reserved
 from optrace.cli.selection import one_case
 from optrace.diagnose.repro.write import run_repro, write_repro
@@ -22,13 +22,23 @@ def command(
     ops: Ops = None,
     device: Device = None,
     compile: Compile = False,
+    grad: Grad = False,
     criteria: CriteriaText = None,
     golden: Golden = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
     json: Json = False,
 ) -> None:
     """Write a script that shows a case's failure where optrace is not installed."""
-    plan = Plan(tuple(impl or ()), tuple(ref or ()), device, compile, parse_criteria(criteria), timeout, golden=golden)
+    plan = Plan(
+        tuple(impl or ()),
+        tuple(ref or ()),
+        device,
+        compile,
+        parse_criteria(criteria),
+        timeout,
+        golden=golden,
+        grad=grad,
+    )
     chosen = one_case(case, ops, json)
     with stdout_reserved(json):
         script = write_repro(chosen, plan, output)

@@ -24,10 +24,12 @@ def check(
     criteria: str | Mapping[str, float] | None = None,
     device: str | None = None,
     compile: bool = False,
+    grad: bool = False,
 ) -> Verdict:
     """Replay one case on the function `impl`, in this process. An ATen case needs no `impl`.
 
-    `ref` is a function, or "float64" for the built-in op on the CPU in double precision.
+    `ref` is a function, or "float64" for the built-in op on the CPU in double precision. With `grad`, every float
+    input must get a gradient.
     """
     if not isinstance(case, Case):
         raise UsageError(f"check needs a case from optrace.load, not a {type(case).__name__}")
@@ -39,6 +41,7 @@ def check(
         device=str(device) if device else None,
         compile=compile,
         criteria=parse_criteria(criteria),
+        grad=grad,
     )
     kernels = None if impl is None else SingleFunction(impl)
     references = None if ref is None or is_ref_named else SingleFunction(ref)

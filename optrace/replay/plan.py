@@ -30,6 +30,7 @@ class Plan:
     uses_double: bool = True  # The reference may be run in double precision.
     maps_errors: bool = False  # A failure then carries a map of where the errors lie.
     golden: Path | None = None  # the folder of goldens, for the cases of suites (JSON files that have no values)
+    grad: bool = False  # Every float input must get a gradient, whether or not the recorded call needed one.
     backend: str | None = None  # for collectives, in place of the device's usual one
     local_rank: int | None = None  # this process's number among the ranks on its machine
 

@@ -4,7 +4,7 @@ An `Observation` holds all that one call returned or changed. A `Plan` has the u
 stage of the work, so that a crash can be traced to its cause. An *overrun* is a write outside the call's tensors.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import final
 
@@ -19,6 +19,11 @@ from optrace.replay.case_evidence import CaseEvidence
 from optrace.replay.checking.observation import Observation
 from optrace.replay.checking.values import ArrayJudge
 from optrace.replay.checking.verdict import Verdict
+from optrace.replay.gradients.check import GradientCheck
+from optrace.replay.gradients.incoming import incoming_layout_of
+from optrace.replay.gradients.observing import GradientObserver
+from optrace.replay.gradients.reference import FunctionGradients, GradientReference
+from optrace.replay.gradients.request import GradientRequest, inputs_needing_gradients
 from optrace.replay.monitor import Monitor, Stage
 from optrace.replay.plan import Plan
 from optrace.replay.reference import Reference
@@ -42,6 +47,8 @@ class Trial:
     time_limit: float | None = None  # seconds for the kernel's call, in place of the plan's timeout
     judge_arrays: ArrayJudge = judge_with_escalation
     reference_in_double: Reference | None = None  # gives results in float64 if there is no reference
+    saved_gradients: GradientReference | None = None  # gives the gradients if the reference has no function
+    _compiled: Function | None = field(default=None, init=False)
 
     def verdict(self) -> Verdict:
         """Run the kernel and judge it. Raises `Unsupported` if the kernel or the reference declines the case."""
@@ -71,7 +78,52 @@ class Trial:
             judge_arrays=self.judge_arrays,
             run_kernel_again=partial(self._run_kernel, may_be_invalid=False),
         )
-        return assessment.verdict(actual)
+        verdict = assessment.verdict(actual)
+        if inputs := inputs_needing_gradients(self.case.record, insists=self.plan.grad):
+            return self._with_gradients_judged(verdict, actual, inputs)
+        return verdict
+
+    def _with_gradients_judged(self, forward: Verdict, actual: Observation, inputs: tuple[str, ...]) -> Verdict:
+        """Return the verdict on both passes, given the verdict on the forward pass and what that pass did."""
+        if not forward.passed:
+            return forward
+        backward = self._gradient_check(actual).verdict(inputs)
+        if not backward.passed:
+            return backward
+        forward.notes += backward.notes
+        return forward
+
+    def _gradient_check(self, actual: Observation) -> GradientCheck:
+        kernel = GradientObserver(self.kernel, self.plan.device, self.monitor, Stage.RUNNING, self.time_limit)
+        if self.plan.compile:
+            kernel = replace(kernel, stage=Stage.COMPILING, time_limit=None, compiled_for=self._compiled_kernel)
+        return GradientCheck(self.case, kernel, actual, self.gradient_reference(), self.plan, self.judge_arrays)
+
+    def gradient_reference(self) -> GradientReference | None:
+        """Return what the kernel's gradients are compared with, if there is anything.
+
+        A case that names a layout for the incoming gradients needs no reference: the kernel must then give what it
+        gives for contiguous ones.
+        """
+        reference = self.reference or self.reference_in_double
+        implementation = reference.implementation if reference else None
+        if reference is None and incoming_layout_of(self.case):
+            implementation = self.kernel
+        if implementation is None:
+            return self.saved_gradients
+        return FunctionGradients(implementation, self.case, self.plan.device, self.monitor)
+
+    def gradient_request(self) -> GradientRequest | None:
+        """Run the kernel to find out which gradients it gives. Return a request for those, or None if it gives none."""
+        inputs = inputs_needing_gradients(self.case.record, insists=self.plan.grad)
+        if not inputs:
+            return None
+        return self._gradient_check(self._run_kernel(may_be_invalid=False)).answered_request(inputs)
+
+    def _compiled_kernel(self, frameworks: set[str]) -> Function:
+        if self._compiled is None:
+            self._compiled = compile_function(self.kernel.function, frameworks)
+        return self._compiled
 
     def _has_unconfirmed_guesses(self) -> bool:
         """Return whether the inputs have generated integers, such as indices, that no reference has accepted."""
@@ -87,7 +139,7 @@ class Trial:
             raise Unsupported(f"the implementation takes NumPy arrays, and NumPy has no device {self.plan.device}")
         function = self.kernel.function
         if self.plan.compile:
-            function = compile_function(function, invocation.frameworks)
+            function = self._compiled_kernel(invocation.frameworks)
             self.monitor.enter(Stage.COMPILING)
         elif may_be_invalid:
             self.monitor.enter(Stage.RUNNING_ON_GUESSES)

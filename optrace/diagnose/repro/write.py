@@ -126,6 +126,7 @@ def _script_text(case: Case, plan: Plan) -> str:
 def _options_not_default(plan: Plan) -> dict[str, Any]:
     impl = [os.path.abspath(name) if is_file_name(name) else name for name in plan.impl]
     options: dict[str, Any] = {"impl": impl, "device": plan.device, "compile": plan.compile, "criteria": plan.criteria}
+    options["grad"] = plan.grad
     if plan.timeout != DEFAULT_TIMEOUT:
         options["timeout"] = plan.timeout
     return {name: value for name, value in options.items() if value}

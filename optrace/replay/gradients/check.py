@@ -1,0 +1,203 @@
+"""Checking the backward pass of a kernel whose forward pass has passed.
+
+An *incoming* gradient is sent into the outputs of the kernel and of the reference. A `GradientRequest` says into which,
+and for which inputs the gradients are compared. An output has a *graph* if a gradient can be sent back from it.
+A `Plan` has the user's options. If its `grad` is set, the user *insists* on gradients: what is otherwise a note on
+gradients that were not checked then keeps the kernel from passing.
+"""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import final
+
+from optrace.model.errors import Unsupported
+from optrace.replay.calling.exceptions import FunctionRaised
+from optrace.replay.calling.widening import can_widen, input_values
+from optrace.replay.checking.observation import CallInputs, Observation
+from optrace.replay.checking.overwrites import required_updates
+from optrace.replay.checking.values import ArrayJudge, JudgingRules
+from optrace.replay.checking.verdict import Verdict
+from optrace.replay.gradients.comparing import GradientComparison
+from optrace.replay.gradients.incoming import incoming_layout_of, incoming_name, with_incoming_gradients
+from optrace.replay.gradients.observing import GradientObserver, ObservedGradients
+from optrace.replay.gradients.passes import NoBackwardPass
+from optrace.replay.gradients.reference import GradientReference
+from optrace.replay.gradients.request import GradientRequest, make_request
+from optrace.replay.op_knowledge import declared_compute_dtype
+from optrace.replay.plan import Plan
+from optrace.store.case import Case
+
+_NEEDS_A_REFERENCE = "that needs a --ref"
+_LET_REFERENCE_TAKE_DOUBLE = "the --ref gave no gradients for float64 inputs, by which to judge"
+
+
+@final
+@dataclass
+class GradientCheck:
+    """A kernel, a case, and what the kernel's forward pass did on that case."""
+
+    case: Case
+    kernel: GradientObserver
+    forward: Observation
+    reference: GradientReference | None
+    plan: Plan
+    judge_arrays: ArrayJudge
+
+    def verdict(self, inputs: tuple[str, ...]) -> Verdict:
+        """Return the verdict on the gradients of these inputs. If none were compared, a note or the reason says why."""
+        request = make_request(self.case, inputs, self.forward, self._clobbered_inputs())
+        if not request.outputs:
+            return Verdict("pass")
+        if self.reference is None and not self.plan.grad:
+            return self._unchecked(_NEEDS_A_REFERENCE)
+        return self._judge(request)
+
+    def answered_request(self, inputs: tuple[str, ...]) -> GradientRequest | None:
+        """Return a request for those gradients of these inputs that the kernel gives, or None if it gives none."""
+        request = make_request(self.case, inputs, self.forward, self._clobbered_inputs())
+        try:
+            actual = self._run_kernel(request)
+        except NoBackwardPass:
+            return None
+        return request.only_through(actual.outputs_with_graph) if actual.gradients else None
+
+    def _judge(self, request: GradientRequest) -> Verdict:
+        # The kernel runs before any expected gradient exists, since it could find one in freed memory.
+        try:
+            actual = self._run_kernel(request)
+        except (NoBackwardPass, FunctionRaised, Unsupported) as error:
+            return self._verdict_without_gradients(request, error)
+        if actual.overrun:
+            return Verdict("fail", f"the backward pass {actual.overrun}", cause="overrun")
+        if not actual.outputs_with_graph:
+            return self._verdict_without_gradients(request, NoBackwardPass("its result has no graph"))
+        if self.reference is None:
+            return self._unchecked(_NEEDS_A_REFERENCE)
+        sent = request.only_through(actual.outputs_with_graph)
+        try:
+            expected = self._run_reference(sent)
+        except NoBackwardPass as error:
+            return self._verdict_on_refusal(request, error)
+        if not set(sent.sent_to).issubset(expected.outputs_with_graph):
+            return self._judge(request.only_through(expected.outputs_with_graph))
+        verdict = self._compare(sent, actual, expected)
+        if verdict.passed:
+            verdict = self._review_writes(request, actual, expected, verdict)
+        if verdict.passed:
+            verdict = self._review_graphs(actual, expected, verdict)
+        return verdict
+
+    def _run_kernel(self, request: GradientRequest) -> ObservedGradients:
+        return self.kernel.observe(with_incoming_gradients(self.case, request.outputs), request)
+
+    def _run_reference(self, request: GradientRequest) -> ObservedGradients:
+        """Return the reference's gradients. Raises `NoBackwardPass` if it has none for the request's outputs."""
+        assert self.reference
+        expected = self.reference.observe(request)
+        if set(request.sent_to).isdisjoint(expected.outputs_with_graph):
+            raise NoBackwardPass("its result has no graph")
+        return expected
+
+    def _verdict_without_gradients(
+        self, request: GradientRequest, error: NoBackwardPass | FunctionRaised | Unsupported
+    ) -> Verdict:
+        """Return the verdict on a kernel that gave no gradients. It is at fault only if the reference gives some."""
+        if not self.plan.grad and not isinstance(error, FunctionRaised):
+            return Verdict("pass", notes=[f"the kernel was judged as forward only, since {_reason_of(error)}"])
+        if isinstance(error, Unsupported):
+            raise error
+        if self.reference:
+            try:
+                self._run_reference(request)
+            except NoBackwardPass as refusal:
+                return self._verdict_on_refusal(request, refusal)
+        if isinstance(error, FunctionRaised):
+            return Verdict("error", f"in the backward pass: {error}", origin=error.origin)
+        inputs = ", ".join(request.inputs)
+        return Verdict("fail", f"the kernel gives no gradient for {inputs}, since {error}", cause="structure")
+
+    def _verdict_on_refusal(self, request: GradientRequest, refusal: NoBackwardPass) -> Verdict:
+        """Return the verdict if the reference gives no gradients. It may refuse them for only some of the inputs."""
+        accepted = self._inputs_accepted_alone(request) if self.plan.grad and len(request.inputs) > 1 else ()
+        if accepted in ((), request.inputs):
+            return self._unchecked(f"the reference gives none: {refusal}")
+        verdict = self._judge(replace(request, inputs=accepted))
+        if verdict.passed:
+            refused = ", ".join(name for name in request.inputs if name not in accepted)
+            verdict.notes.append(f"the reference gives no gradient for {refused}, so none was asked of the kernel")
+        return verdict
+
+    def _inputs_accepted_alone(self, request: GradientRequest) -> tuple[str, ...]:
+        accepted = []
+        for name in request.inputs:
+            try:
+                self._run_reference(replace(request, inputs=(name,)))
+            except NoBackwardPass:
+                continue
+            accepted.append(name)
+        return tuple(accepted)
+
+    def _unchecked(self, reason: str) -> Verdict:
+        """Return the verdict if there are no gradients to compare with. A built-in op may rightly have none."""
+        text = f"gradients were not checked, since {reason}"
+        if self.plan.grad and not (self.reference and self.reference.is_builtin):
+            return Verdict("ran", text, cause="undecided")
+        return Verdict("pass", notes=[text])
+
+    def _compare(self, request: GradientRequest, actual: ObservedGradients, expected: ObservedGradients) -> Verdict:
+        assert self.reference
+        record = self.case.record
+        in_double = self.reference if self.plan.uses_double and can_widen(record) else None
+        inputs = CallInputs(record.tensors, partial(input_values, self.case))
+        comparison = GradientComparison(request, actual, expected, inputs, self._rules(), in_double)
+        return comparison.verdict()
+
+    def _rules(self) -> JudgingRules:
+        record = self.case.record
+        return JudgingRules(
+            user_criteria=self.plan.criteria or self.kernel.implementation.criteria,
+            case_criteria=record.criteria,
+            maps_errors=self.plan.maps_errors,
+            judge_arrays=self.judge_arrays,
+            compute_dtype=declared_compute_dtype(record, self.plan.device),
+            how_to_be_precise=_LET_REFERENCE_TAKE_DOUBLE,
+        )
+
+    def _review_writes(
+        self, request: GradientRequest, actual: ObservedGradients, expected: ObservedGradients, verdict: Verdict
+    ) -> Verdict:
+        """Fail a backward pass that overwrote what other backward passes may still read."""
+        incoming = {incoming_name(name) for name in request.outputs}
+        allowed = {*self.forward.changed, *expected.changed, *self._clobbered_inputs()}
+        for name in actual.changed:
+            if name in incoming:
+                text = f"the backward pass overwrote {name}, which another branch of the graph may still need"
+                if incoming_layout_of(self.case):
+                    return Verdict("fail", text, cause="input changed")
+                verdict.notes.append(text)
+            elif name not in allowed:
+                reason = f"the input {name} changed in the backward pass, and should not have"
+                return Verdict("fail", reason, cause="input changed")
+        return verdict
+
+    def _clobbered_inputs(self) -> set[str]:
+        """Return the inputs that the kernel may use as its workspace, as its `clobbers=` declares."""
+        record = self.case.record
+        return self.kernel.implementation.clobbered_inputs(record) - required_updates(record)
+
+    def _review_graphs(self, actual: ObservedGradients, expected: ObservedGradients, verdict: Verdict) -> Verdict:
+        """Add a note for each output that has a graph on only one side, so that no gradient was sent into it."""
+        for name in expected.outputs_with_graph:
+            if name not in actual.outputs_with_graph:
+                text = f"{name} has no graph, and the reference's has"
+                if self.plan.grad:
+                    return Verdict("fail", f"{text}, so a gradient that is sent into it is lost", cause="structure")
+                verdict.notes.append(f"{text}, so no gradient was sent into it")
+        for name in actual.outputs_with_graph:
+            if name not in expected.outputs_with_graph:
+                verdict.notes.append(f"{name} has a graph, unlike the reference's, so no gradient was sent into it")
+        return verdict
+
+
+def _reason_of(error: NoBackwardPass | Unsupported) -> str:
+    return f"it declines the backward pass ({error})" if isinstance(error, Unsupported) else str(error)

@@ -1,0 +1,95 @@
+"""Observing the gradients that one implementation gives, on newly built arguments.
+
+A `GradientRequest` says which inputs get a gradient, and into which outputs an *incoming* gradient is sent. An output
+has a *graph* if its framework can send a gradient back from it. An `Invocation` holds the arguments for one call.
+A `Monitor` is told each stage of the work, so that a crash can be traced to its cause.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from optrace.model.protocols import Function
+from optrace.model.record import Tensor
+from optrace.replay.binding.implementation import Implementation
+from optrace.replay.calling.allocations import poison_device_allocations, poisoned_host_allocations
+from optrace.replay.calling.exceptions import FunctionRaised
+from optrace.replay.calling.invocation import Invocation
+from optrace.replay.calling.observing import observe_tensor
+from optrace.replay.checking.observation import Output
+from optrace.replay.gradients.passes import BothPasses, LiveTensors, NoBackwardPass
+from optrace.replay.gradients.request import GradientRequest
+from optrace.replay.monitor import Monitor, Stage
+from optrace.store.case import Case
+
+
+@dataclass
+class ObservedGradients:
+    """All that one forward and backward pass gave."""
+
+    gradients: dict[str, Output] = field(default_factory=dict)  # by input; one that got no gradient is left out
+    outputs_with_graph: tuple[str, ...] = ()
+    changed: tuple[str, ...] = ()  # the inputs and the incoming gradients that either pass wrote to
+    overrun: str | None = None  # where either pass wrote outside those tensors
+
+
+@dataclass(frozen=True)
+class GradientObserver:
+    """An implementation, and how to run it."""
+
+    implementation: Implementation
+    device: str | None
+    monitor: Monitor
+    stage: Stage  # what the monitor is told while the implementation runs
+    time_limit: float | None = None  # seconds for the two passes, in place of the usual timeout
+    # This returns the function to run in place of the implementation's, given the frameworks of the arguments.
+    compiled_for: Callable[[set[str]], Function] | None = None
+
+    def observe(self, case: Case, request: GradientRequest) -> ObservedGradients:
+        """Run both passes once, on a case that has the incoming gradients among its inputs.
+
+        Raises `FunctionRaised` if the backward pass raises, and `NoBackwardPass` if there is none.
+        """
+        invocation = Invocation(case, self.implementation, self.device, self.monitor)
+        function = self.compiled_for(invocation.frameworks) if self.compiled_for else self.implementation.function
+        observed = ObservedGradients()
+
+        def run_both_passes(*args: Any, **kwargs: Any) -> None:
+            passes = BothPasses(
+                case.record, request, self.implementation, function, self.device, invocation.live, list(args), kwargs
+            )
+            outputs = passes.forward()
+            observed.outputs_with_graph = tuple(name for name in request.outputs if name in outputs)
+            gradients = _backward_into_poison(passes, [invocation.tensors[name] for name in request.inputs])
+            observed.gradients = {name: observe_tensor(live, copy=True) for name, live in gradients.items()}
+
+        self.monitor.enter(self.stage, self.time_limit)
+        try:
+            observation = invocation.observe(run_both_passes)
+        except FunctionRaised as error:
+            _raise_if_not_differentiable(error, is_in_backward=bool(observed.outputs_with_graph))
+            raise
+        finally:
+            self.monitor.enter(Stage.PREPARING)
+        observed.changed = tuple(observation.changed)
+        observed.overrun = observation.overrun
+        return observed
+
+
+def _backward_into_poison(passes: BothPasses, inputs: list[Tensor]) -> LiveTensors:
+    """Run the backward pass while new memory starts as NaN, which shows if part of a gradient is left unwritten."""
+    sizes = [tensor.nbytes for tensor in inputs]
+    for framework, device in {(tensor.framework, tensor.device) for tensor in inputs if tensor.device != "cpu"}:
+        poison_device_allocations(framework, device, sizes)
+    with poisoned_host_allocations(sizes):
+        return passes.backward()
+
+
+def _raise_if_not_differentiable(error: FunctionRaised, is_in_backward: bool) -> None:
+    """Raise `NoBackwardPass` if the exception shows that there is no backward pass, and not that it is faulty."""
+    if isinstance(error.__cause__, NoBackwardPass):
+        raise NoBackwardPass(str(error.__cause__)) from error
+    if not is_in_backward:  # The same call returned when it was not differentiated.
+        raise NoBackwardPass(f"differentiating it raised {error}") from error
+    if isinstance(error.__cause__, NotImplementedError):
+        raise NoBackwardPass(f"its backward pass is not implemented ({error.__cause__})") from error

@@ -1,0 +1,67 @@
+"""A gradient reference: something that can be asked which gradients a case's inputs should get.
+
+A `GradientRequest` says which inputs get a gradient, and into which outputs one is sent. A *nudge* changes the inputs
+slightly. A `Monitor` is told when the reference runs, so that a crash there is not blamed on the kernel.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from optrace.metrics.default.nudges import Nudge
+from optrace.model.errors import Unsupported
+from optrace.replay.binding.implementation import Implementation
+from optrace.replay.calling.exceptions import FunctionRaised
+from optrace.replay.calling.widening import widen
+from optrace.replay.gradients.incoming import with_incoming_gradients
+from optrace.replay.gradients.observing import GradientObserver, ObservedGradients
+from optrace.replay.gradients.passes import NoBackwardPass
+from optrace.replay.gradients.request import GradientRequest
+from optrace.replay.monitor import Monitor, Stage
+from optrace.store.case import Case
+
+
+class GradientReference(Protocol):
+    """The trusted gradients for one case. Both methods raise `NoBackwardPass` if there are none."""
+
+    @property
+    def is_builtin(self) -> bool:
+        """Whether the gradients are those of a framework's own op, and not of a function of the user's."""
+
+    def observe(self, request: GradientRequest) -> ObservedGradients:
+        """Return the gradients for the case's inputs."""
+
+    def observe_in_double(self, request: GradientRequest, nudge: Nudge | None) -> ObservedGradients:
+        """Return the gradients for those inputs in double precision. A nudge changes their values slightly."""
+
+
+@dataclass(frozen=True)
+class FunctionGradients:
+    """A gradient reference that differentiates a function in this process, each time that it is asked."""
+
+    implementation: Implementation
+    case: Case
+    device: str | None
+    monitor: Monitor
+
+    @property
+    def is_builtin(self) -> bool:
+        return self.implementation.is_builtin
+
+    def observe(self, request: GradientRequest) -> ObservedGradients:
+        return self._run(self._case_for(request), request, Stage.REFERENCE)
+
+    def observe_in_double(self, request: GradientRequest, nudge: Nudge | None) -> ObservedGradients:
+        return self._run(widen(self._case_for(request), nudge), request, Stage.REFERENCE_IN_DOUBLE)
+
+    def _case_for(self, request: GradientRequest) -> Case:
+        return with_incoming_gradients(self.case, request.outputs, is_contiguous=True)
+
+    def _run(self, case: Case, request: GradientRequest, stage: Stage) -> ObservedGradients:
+        # A built-in op runs on the CPU, because its version on the device may be the very kernel that is judged.
+        device = "cpu" if self.is_builtin else self.device
+        try:
+            return GradientObserver(self.implementation, device, self.monitor, stage).observe(case, request)
+        except FunctionRaised as error:
+            raise NoBackwardPass(f"its backward pass raised {error}") from error
+        except Unsupported as error:
+            raise NoBackwardPass(f"it declines the case ({error})") from error

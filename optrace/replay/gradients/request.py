@@ -1,0 +1,107 @@
+"""Choosing what to differentiate in a case: which inputs get a gradient, and into which outputs one is sent.
+
+An `Observation` holds all that one call returned or changed. The *leaves* of a result are the values in it that are not
+containers, and each has a path such as `result[0]`. To *insist* on gradients is what `--grad` does.
+"""
+
+from collections.abc import Container, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Self
+
+from optrace.model.dtypes import DTYPES
+from optrace.model.nodes import children, find_tagged, tag_of
+from optrace.model.record import Node, Record, Tensor
+from optrace.replay.calling.observing import observe_recording
+from optrace.replay.checking.matching import Mismatch, match_results
+from optrace.replay.checking.observation import Observation, Output
+from optrace.store.case import Case
+
+
+@dataclass(frozen=True)
+class GradientRequest:
+    """The gradients to compute. The kernel and the reference get the same request."""
+
+    inputs: tuple[str, ...]  # the tensors whose gradients are wanted
+    # What may get a gradient: leaves of the result by path, and inputs that the call updates in place by name.
+    outputs: dict[str, Tensor]
+    result_paths: tuple[str, ...]  # of all the leaves of the kernel's result
+    sent_to: tuple[str, ...]  # the outputs that do get a gradient, if they have a graph
+
+    def only_through(self, outputs: Container[str]) -> Self:
+        """Return the request with gradients sent into no other outputs than these."""
+        return replace(self, sent_to=tuple(name for name in self.sent_to if name in outputs))
+
+
+def inputs_needing_gradients(record: Record, insists: bool) -> tuple[str, ...]:
+    """Return the inputs that needed a gradient in the recorded call. With `insists`, add the other float inputs."""
+    needed = [
+        name
+        for name, tensor in record.tensors.items()
+        if "requires_grad" in tensor.traits and not record.state.get(tensor.framework or "", {}).get("no_grad")
+    ]
+    if not insists:
+        return tuple(needed)
+    buffers = {name for _, argument in record.named_arguments for name in _module_buffers(argument, record)}
+    return tuple(
+        name
+        for name, tensor in record.tensors.items()
+        if name in needed or (_can_have_gradient(tensor) and tensor.role != "out" and name not in buffers)
+    )
+
+
+def _module_buffers(node: Node, record: Record) -> Iterator[str]:
+    """Yield the tensors that a model's layer holds, and that are no parameters, such as running statistics."""
+    if tag_of(node) == "type" and node["type"].endswith(".module"):
+        yield from (name for name in find_tagged(node, "tensor") if "parameter" not in record.tensors[name].traits)
+    else:
+        for _, item in children(node) or ():
+            yield from _module_buffers(item, record)
+
+
+def _can_have_gradient(tensor: Tensor) -> bool:
+    dtype = DTYPES[tensor.dtype]
+    return dtype.inexact and dtype.size > 1 and tensor.role != "scratch" and not tensor.unsupported
+
+
+def make_request(case: Case, inputs: tuple[str, ...], forward: Observation, clobbered: set[str]) -> GradientRequest:
+    """Return the request for these inputs' gradients, given what the forward pass returned and changed.
+
+    The `clobbered` inputs are those that the kernel may use as its workspace, so a change does not make them outputs.
+    """
+    constants = _recorded_without_graph(case, forward)
+    results = {path: output for path, output in forward.result.items() if id(output) not in constants}
+    returned_inputs = {output.aliased_input for output in forward.result.values()}
+    updated = {name: output for name, output in forward.changed.items() if name not in returned_inputs | clobbered}
+    # A gradient is described as if it lay beside the recorded inputs, so that it is moved wherever they are.
+    recorded = [case.record.tensors[name] for name in inputs]
+    beside = max(recorded, key=lambda tensor: tensor.device != "cpu")
+    outputs = {
+        name: Tensor(output.tensor.dtype, output.tensor.shape, device=beside.device, framework=beside.framework)
+        for name, output in (results | updated).items()
+        if output.tensor and _is_float_tensor(output)
+    }
+    return GradientRequest(inputs, outputs, tuple(forward.result), sent_to=tuple(outputs))
+
+
+def _is_float_tensor(output: Output) -> bool:
+    return output.tensor is not None and not output.is_python_number and _can_have_gradient(output.tensor)
+
+
+def _recorded_without_graph(case: Case, forward: Observation) -> set[int]:
+    """Return the `id` of each result that had no graph in the recorded call, although another result had one.
+
+    The program could send no gradient into such a result, so a kernel need not be ready for one.
+    """
+    if case.record.outcome is None or case.status != "ok":
+        return set()
+    with suppress(Mismatch):
+        matches = match_results(forward, observe_recording(case, with_values=False))
+        without_graph = [match for match in matches if not _had_graph(match.expected)]
+        if len(without_graph) < len(matches):
+            return {id(match.actual) for match in without_graph}
+    return set()
+
+
+def _had_graph(recorded: Output) -> bool:
+    return recorded.tensor is not None and "requires_grad" in recorded.tensor.traits
