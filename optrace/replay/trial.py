@@ -4,6 +4,7 @@ An `Observation` holds all that one call returned or changed. A `Plan` has the u
 stage of the work, so that a crash can be traced to its cause. An *overrun* is a write outside the call's tensors.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import final
@@ -22,8 +23,9 @@ from optrace.replay.checking.verdict import Verdict
 from optrace.replay.gradients.check import GradientCheck
 from optrace.replay.gradients.incoming import incoming_layout_of
 from optrace.replay.gradients.observing import GradientObserver
+from optrace.replay.gradients.passes import NoBackwardPass
 from optrace.replay.gradients.reference import FunctionGradients, GradientReference
-from optrace.replay.gradients.request import GradientRequest, inputs_needing_gradients
+from optrace.replay.gradients.request import GradientRequest, inputs_needing_gradients, make_request
 from optrace.replay.monitor import Monitor, Stage
 from optrace.replay.plan import Plan
 from optrace.replay.reference import Reference
@@ -119,6 +121,18 @@ class Trial:
         if not inputs:
             return None
         return self._gradient_check(self._run_kernel(may_be_invalid=False)).answered_request(inputs)
+
+    def run_reference_backward(self, in_double: bool) -> None:
+        """Differentiate the reference and not the kernel, to show whether the reference crashes on its own."""
+        inputs = inputs_needing_gradients(self.case.record, insists=self.plan.grad)
+        reference, gradient_reference = self.reference or self.reference_in_double, self.gradient_reference()
+        if not (inputs and reference and gradient_reference):
+            return
+        request = make_request(self.case, inputs, reference.observe(), clobbered=set())
+        with suppress(NoBackwardPass):
+            gradient_reference.observe(request)
+            if in_double:
+                gradient_reference.observe_in_double(request, None)
 
     def _compiled_kernel(self, frameworks: set[str]) -> Function:
         if self._compiled is None:
