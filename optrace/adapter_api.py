@@ -30,6 +30,7 @@ __all__ = [
     "Uniform",
     "dtype_named",
     "is_capture_on",
+    "is_keeping_values",
     "note_unseen",
     "numpy_dtype",
     "op_of_function",
@@ -44,6 +45,12 @@ __all__ = [
 def is_capture_on() -> bool:
     """Return whether any thread of this process may be recording. If not, a wrapper can just call its op."""
     return stack.is_capture_on
+
+
+def is_keeping_values() -> bool:
+    """Return whether this thread's calls are recorded with their values, so that waiting for a device is allowed."""
+    session = stack.current_session()
+    return session is not None and session.settings.mode == 2
 
 
 def note_unseen(what: str) -> None:

@@ -3,14 +3,14 @@
 An adapter teaches optrace one framework. It is any object, usually a module, behind an entry point of the group
 `optrace.adapters`. The entry point of the `Adapter` itself is named after the framework's top-level module, such as
 `torch`. The protocols from `Lender` to `Compiler` are optional additions to that object. `Hook`, `Builtins`, `Kernels`,
-`Launcher` and `Collectives` have entry points of their own, such as `torch.hook`, and load only when they are needed.
-optrace itself provides the `Recorder`.
+`WorkerSetup`, `Launcher` and `Collectives` have entry points of their own, such as `torch.hook`, and load only when
+they are needed. optrace itself provides the `Recorder`.
 
 A case is one recorded call, and a `Record` is its content. A `Tensor` is the description of a framework's tensor, and
 an `Array` is a NumPy array. docs/adapters.md explains how to ship an adapter, and `optrace.adapter_api` has helpers.
 """
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from contextvars import Context
 from types import FrameType, ModuleType
@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 from optrace.model.elements import Array as Array
 from optrace.model.op import Op as Op
 from optrace.model.record import Record as Record
+from optrace.model.record import Sharding as Sharding
 from optrace.model.record import Tensor as Tensor
 
 Function: TypeAlias = Callable[..., Any]
@@ -257,7 +258,21 @@ class Kernels(Protocol):
         """Return what `@optrace.op` makes of the kernel: a kernel whose launches go to the recorder."""
 
     def launcher(self, kernel: Any) -> Function:
-        """Return a function that launches the kernel with a case's arguments."""
+        """Return a function that launches the kernel. It takes a case's arguments, and all its params by keyword."""
+
+
+class KernelLanguage(Protocol):
+    """An optional addition to `Kernels`, for kernels that take functions of their language as arguments."""
+
+    def vouches_for(self, value: Any) -> bool:
+        """Return whether this is a function of the framework's kernel language, which a case may refer to by name."""
+
+
+class WorkerSetup(Protocol):
+    """The entry point `<framework>.workers`. It loads in each worker of replay, so it must not import its framework."""
+
+    def variables(self, records: Sequence[Record]) -> Mapping[str, str]:
+        """Return the environment variables to set in a worker that is about to run these cases."""
 
 
 class Launcher(Protocol):

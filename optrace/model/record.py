@@ -40,11 +40,21 @@ class Values(CaseStruct, frozen=True):
     omitted: str | None = None
 
 
+class Sharding(CaseStruct, frozen=True):
+    """How a tensor is spread over several devices, which are arranged in a grid with named axes: the mesh."""
+
+    mesh: tuple[tuple[str, int], ...]  # the name and the size of each axis of the mesh
+    devices: tuple[int, ...]  # the index of each device of the mesh, in row-major order
+    split: tuple[tuple[str, ...], ...] = ()  # for each leading dimension of the tensor, the mesh axes that split it
+    explicit_axes: tuple[str, ...] = ()  # the mesh axes that are part of the tensor's type, as JAX's explicit ones are
+
+
 class Tensor(Descriptor, frozen=True):
     """A tensor in a case: its descriptor, the memory that it shares with others, hints for replay, and its values."""
 
     framework: str | None = None
     traits: tuple[Trait, ...] = ()
+    sharding: Sharding | None = None
     group: str | None = None  # the tensor whose storage it shares; `offset` counts from that storage's start
     role: Role | None = None  # whether the call reads it, writes it, or uses it as scratch space
     real: bool = False  # its values cannot be made up, as with indices

@@ -44,8 +44,8 @@ def bind_arguments(
 
 def _wanted_params(implementation: Implementation, record: Record, positional_count: int) -> list[str]:
     """Return the names of the params that the function takes by keyword, and that no positional argument fills."""
-    if not record.params:
-        return []
+    if not record.params or implementation.takes_all_params:
+        return list(record.params)
     parameters = implementation.parameters
     positional = [name for name, parameter in parameters.items() if parameter.kind in _POSITIONAL]
     by_keyword = {name for name, parameter in parameters.items() if parameter.kind in _BY_KEYWORD}

@@ -41,6 +41,7 @@ class Implementation:
         kernels = adapters.kernels_of(function)  # not None for a kernel that must be launched, such as Triton's
         self.function: Function = kernels.launcher(function) if kernels else function
         self.source = qualified_name(kernels.function_of(function) if kernels else function)  # `module:function`
+        self.takes_all_params = kernels is not None  # A launched kernel's options are not in any signature.
         self.modules = modules
         self.framework = claim.framework if claim else None  # in which the function asks for its tensors
         self.criteria = claim.criteria if claim else {}

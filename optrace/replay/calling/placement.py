@@ -29,7 +29,7 @@ def place_tensors(tensors: dict[str, Tensor], implementation: Implementation, de
 def _move(tensor: Tensor, framework: str, device: str) -> Tensor:
     if framework == tensor.framework:
         return tensor if device == tensor.device else replace(tensor, device=device)
-    moved = replace(tensor, framework=framework, device=device, traits=())
+    moved = replace(tensor, framework=framework, device=device, traits=(), sharding=None)
     return moved if _has_portable_layout(tensor) else with_plain_layout(moved)
 
 

@@ -25,7 +25,7 @@ from optrace.replay.executor import Executor
 from optrace.replay.monitor import Monitor, Stage
 from optrace.replay.plan import Plan
 from optrace.replay.workers.progress import ChildMonitor, SharedProgress
-from optrace.runtime import stack
+from optrace.runtime import adapters, stack
 from optrace.store.case import Case
 
 _SECONDS_FOR_NEW_THREADS = 0.25
@@ -55,6 +55,7 @@ class _Worker:
 
     def answer(self, request: tuple[Job[Any], list[Case]]) -> BatchAnswer:
         job, cases = request
+        adapters.set_worker_variables([case.record for case in cases])
         results = []
         for position, case in enumerate(cases):
             self.monitor.position = position
@@ -88,6 +89,7 @@ def prepare_child_process() -> None:
     """Set this process up to run kernels on behalf of its parent."""
     _end_with_parent()
     faulthandler.enable()
+    adapters.set_worker_variables([])
     gc.freeze()  # A framework's objects stay for good, so the garbage collector need not visit them again and again.
     stack.turn_off()  # Calls in this process are never recorded.
     if isinstance(sys.stdout, TextIOWrapper):
