@@ -49,6 +49,7 @@ class Trial:
     time_limit: float | None = None  # seconds for the kernel's call, in place of the plan's timeout
     judge_arrays: ArrayJudge = judge_with_escalation
     reference_in_double: Reference | None = None  # gives results in float64 if there is no reference
+    checks_gradients: bool = True  # Without this, only the forward pass is judged.
     saved_gradients: GradientReference | None = None  # gives the gradients if the reference has no function
     _compiled: Function | None = field(default=None, init=False)
 
@@ -68,6 +69,13 @@ class Trial:
             return self._verdict_on_exception(error, may_be_invalid)
         if actual.overrun and may_be_invalid:
             return Verdict("skipped", f"{actual.overrun} {ON_GUESSED_INTEGERS}", cause="guessed inputs")
+        verdict = self.assess(actual)
+        if inputs := self.inputs_to_differentiate():
+            return self._with_gradients_judged(verdict, actual, inputs)
+        return verdict
+
+    def assess(self, actual: Observation) -> Verdict:
+        """Return the verdict on what one call of the kernel did. Gradients are not judged."""
         if actual.overrun:
             return Verdict("fail", actual.overrun, cause="overrun")
         uses_double = self.plan.uses_double
@@ -80,10 +88,11 @@ class Trial:
             judge_arrays=self.judge_arrays,
             run_kernel_again=partial(self._run_kernel, may_be_invalid=False),
         )
-        verdict = assessment.verdict(actual)
-        if inputs := inputs_needing_gradients(self.case.record, insists=self.plan.grad):
-            return self._with_gradients_judged(verdict, actual, inputs)
-        return verdict
+        return assessment.verdict(actual)
+
+    def inputs_to_differentiate(self) -> tuple[str, ...]:
+        """Return the inputs whose gradients `verdict` asks the kernel for, if its result is right."""
+        return inputs_needing_gradients(self.case.record, insists=self.plan.grad) if self.checks_gradients else ()
 
     def _with_gradients_judged(self, forward: Verdict, actual: Observation, inputs: tuple[str, ...]) -> Verdict:
         """Return the verdict on both passes, given the verdict on the forward pass and what that pass did."""
@@ -117,14 +126,14 @@ class Trial:
 
     def gradient_request(self) -> GradientRequest | None:
         """Run the kernel to find out which gradients it gives. Return a request for those, or None if it gives none."""
-        inputs = inputs_needing_gradients(self.case.record, insists=self.plan.grad)
+        inputs = self.inputs_to_differentiate()
         if not inputs:
             return None
         return self._gradient_check(self._run_kernel(may_be_invalid=False)).answered_request(inputs)
 
     def run_reference_backward(self, in_double: bool) -> None:
         """Differentiate the reference and not the kernel, to show whether the reference crashes on its own."""
-        inputs = inputs_needing_gradients(self.case.record, insists=self.plan.grad)
+        inputs = self.inputs_to_differentiate()
         reference, gradient_reference = self.reference or self.reference_in_double, self.gradient_reference()
         if not (inputs and reference and gradient_reference):
             return

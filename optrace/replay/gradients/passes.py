@@ -4,7 +4,7 @@ A `GradientRequest` says which inputs get a gradient, and into which outputs an 
 has a *graph* if its framework can send a gradient back from it. A *live* tensor is a framework's own object.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -41,7 +41,7 @@ class BothPasses:
     args: list[Any]
     kwargs: dict[str, Any]
     _incoming: LiveTensors = field(init=False)
-    _run_backward: Callable[[LiveTensors], LiveTensors] = field(init=False)
+    _run_backward: Function = field(init=False)
 
     def forward(self) -> LiveTensors:
         """Run the forward pass, and return those of the request's outputs that have a graph."""
@@ -53,7 +53,8 @@ class BothPasses:
 
     def backward(self) -> LiveTensors:
         """Run the backward pass, and return the gradient of each input that gets one."""
-        return self._run_backward(self._incoming) if self._incoming else {}
+        gradients: LiveTensors = self._run_backward(self._incoming) if self._incoming else {}
+        return gradients
 
     def _call_with(self, inputs: LiveTensors) -> LiveTensors:
         """Call the function with `inputs` in place of the tensors of those names, and return its outputs by name."""
