@@ -46,10 +46,9 @@ class BothPasses:
     def forward(self) -> LiveTensors:
         """Run the forward pass, and return those of the request's outputs that have a graph."""
         inputs = {name: self.live[name] for name in self.request.inputs}
-        outputs: LiveTensors
         outputs, self._run_backward = _differentiating_function(inputs)(self._call_with, inputs)
         self._incoming = {name: self.live[incoming_name(name)] for name in self.request.sent_to if name in outputs}
-        return outputs
+        return dict(outputs)
 
     def backward(self) -> LiveTensors:
         """Run the backward pass, and return the gradient of each input that gets one."""
