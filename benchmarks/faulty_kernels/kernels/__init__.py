@@ -1,0 +1,1 @@
+"""The kernels, in a module for each language or subject. The runner finds every module in this folder."""
