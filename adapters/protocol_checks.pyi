@@ -22,6 +22,8 @@ jax_compiler: protocols.Compiler = jax
 
 torch_adapter: protocols.Adapter = tensors
 torch_lender: protocols.Lender = tensors
+torch_accelerated: protocols.Accelerated = tensors
+torch_differentiable: protocols.Differentiable = tensors
 torch_stream_waiting: protocols.StreamWaiting = tensors
 torch_memory_ownership: protocols.MemoryOwnership = tensors
 torch_helper_threads: protocols.HelperThreads = tensors

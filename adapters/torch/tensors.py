@@ -15,12 +15,16 @@ from optrace.adapter_api import DTYPES, Trait, numpy_dtype
 from optrace.model.protocols import Array, Fingerprint, Tensor
 
 from .compiler import compile as compile
+from .devices.current import started_devices as started_devices
+from .devices.current import using_device as using_device
 from .devices.memory import allocation_of as allocation_of
 from .devices.memory import has_own_memory
+from .devices.poison import filling_allocations as filling_allocations
 from .devices.threads import waiting_context as waiting_context
 from .devices.waiting import is_capturing_graph
 from .devices.waiting import sync as sync
 from .devices.waiting import wait_for_stream as wait_for_stream
+from .gradients import differentiate as differentiate
 from .plain_values import packer as packer
 from .plain_values import unpack as unpack
 from .plain_values import vouches_for as vouches_for
@@ -30,6 +34,7 @@ from .state import snapshot as snapshot
 from .state import state as state
 
 ALIGNMENT = 64  # the CPU allocator aligns to this, so only the address modulo this is the same in every run
+_MPS_ALIGNMENT = 16  # on MPS, a storage's address is that of a small object, which `malloc` aligns only to this
 _MAX_COPIED_BYTES = 16 << 20  # larger host blocks are used in place, because a copy would touch all their pages
 
 _SUPPORTED_CLASSES = (torch.Tensor, torch.nn.Parameter)
@@ -82,11 +87,12 @@ def describe(tensor: torch.Tensor) -> Tensor:
     with torch._C.DisableTorchFunctionSubclass():
         if reason := _why_unsupported(tensor):
             return _describe_unsupported(tensor, reason)
+        alignment = _MPS_ALIGNMENT if tensor.is_mps else ALIGNMENT
         return Tensor(
             dtype=_NAME_BY_DTYPE[tensor.dtype],
             shape=tuple(tensor.shape),
             strides=tensor.stride(),
-            offset=tensor.data_ptr() % ALIGNMENT if has_own_memory(tensor) else 0,
+            offset=tensor.data_ptr() % alignment if has_own_memory(tensor) else 0,
             device=str(tensor.device),
             framework="torch",
             traits=_traits_of(tensor),
@@ -193,6 +199,8 @@ def upload(memory: Array, device: str, shared: bool) -> torch.Tensor:
         return storage if shared or memory.size > _MAX_COPIED_BYTES else storage.clone()
     try:
         return storage.to(device)
+    except torch.OutOfMemoryError as error:
+        raise Unsupported(f"{device} has no room for {memory.size:,} bytes") from MemoryError(error)
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = str(error).partition("\n")[0]
         raise Unsupported(f"cannot use the device {device} ({cause}); choose one with --device") from error
@@ -210,7 +218,10 @@ def view(storage: torch.Tensor, description: Tensor, start: int) -> torch.Tensor
     offset, spare_bytes = divmod(start_in_memory, description.itemsize)
     if spare_bytes:
         memory = memory[spare_bytes:]  # PyTorch counts a view's offset in whole elements
-    tensor = torch.empty(0, dtype=_DTYPE_BY_NAME[description.dtype], device=storage.device)
+    try:
+        tensor = torch.empty(0, dtype=_DTYPE_BY_NAME[description.dtype], device=storage.device)
+    except TypeError as error:  # MPS has no float64.
+        raise Unsupported(f"{storage.device} has no dtype {description.dtype}") from error
     tensor.set_(memory, offset, description.shape, description.element_strides)
     return _with_traits(tensor, description.traits) if description.traits else tensor
 

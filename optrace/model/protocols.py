@@ -72,6 +72,29 @@ class Lender(Protocol):
         """
 
 
+class Accelerated(Protocol):
+    """A framework whose kernels run on a current device, and allocate memory there."""
+
+    def using_device(self, device: str) -> AbstractContextManager[object]:
+        """Return a context manager within which this is the current device."""
+
+    def started_devices(self) -> list[str]:
+        """Return the devices, other than the CPU, that this process has begun to use. Asking must start none."""
+
+    def filling_allocations(self, device: str, byte: int) -> AbstractContextManager[object]:
+        """Return a context manager within which uninitialised tensors on this kind of device are filled with `byte`."""
+
+
+class Allocations(Protocol):
+    """A framework whose new tensors can be put into memory that optrace provides, so that `stress` can guard them."""
+
+    def allocating_from(self, allocate: Callable[[int, str, int], Any]) -> AbstractContextManager[object]:
+        """Return a context manager within which new tensors get their memory from `allocate(size, device, alignment)`.
+
+        That returns a tensor of `size` bytes, or None if the framework is to allocate as usual.
+        """
+
+
 class StreamWaiting(Protocol):
     """A framework that can wait for less than `sync` does. Capture waits this way before it reads a call's values."""
 
@@ -155,6 +178,20 @@ class PlainValues(Protocol):
         """Return whether this is a harmless class or function of the framework.
 
         A case may refer to such a value by name, even if the user's module does not export it.
+        """
+
+
+class Differentiable(Protocol):
+    """A framework that can send gradients back through a function, so that replay can judge a backward pass."""
+
+    def differentiate(
+        self, function: Callable[[Mapping[str, Any]], Mapping[str, Any]], inputs: Mapping[str, Any]
+    ) -> tuple[Mapping[str, Any], Callable[[Mapping[str, Any]], Mapping[str, Any]]]:
+        """Call `function` once, on the inputs or on stand-ins for them. All the mappings have tensors by name.
+
+        Return those of its outputs from which a gradient can be sent back, and a function that does so. That function
+        takes gradients for some of these outputs, and returns the gradient of each input that gets one, in the input's
+        dtype. It raises `NotImplementedError` if the backward pass does not exist.
         """
 
 

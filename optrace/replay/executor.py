@@ -12,6 +12,7 @@ from optrace.model.errors import CaseError, Unsupported
 from optrace.model.record import Record
 from optrace.replay.binding.implementation import Implementation, MistypedName
 from optrace.replay.binding.lookup import Implementations, NoImplementation, UserModules, find_builtin
+from optrace.replay.calling.devices import DeviceFault, check_for_faults
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.monitor import Monitor, NoMonitor
 from optrace.replay.plan import Plan
@@ -46,10 +47,16 @@ class Executor:
             verdict = self.trial(case).verdict()
         except (Unsupported, CaseError) as error:
             verdict = self.verdict_on_unjudged(case, error)
+        except DeviceFault as fault:
+            verdict = Verdict("crash", f"faulted its device ({fault})", cause="signal")
         return verdict.for_case(case)
 
     def verdict_on_unjudged(self, case: Case, error: Unsupported | CaseError) -> Verdict:
         """Return the verdict on a case that could not be judged, because of this error."""
+        try:
+            check_for_faults([], self.monitor)  # A device that has faulted refuses the tensors of every later case.
+        except DeviceFault as fault:
+            return Verdict("error", f"an earlier call faulted the device, so only a new process can use it ({fault})")
         if isinstance(error, MistypedName):
             return Verdict("error", str(error))
         if isinstance(error, NoImplementation):

@@ -13,7 +13,9 @@ class Stage(enum.IntEnum):
     RUNNING = enum.auto()  # the kernel
     RUNNING_ON_GUESSES = enum.auto()  # the kernel, on integer inputs that optrace made up and that may be invalid
     COMPILING = enum.auto()  # the first call of a compiled kernel
+    BACKWARD = enum.auto()  # the kernel, while it is differentiated
     REFERENCE = enum.auto()  # running the reference
+    REFERENCE_BACKWARD = enum.auto()  # the reference, while it is differentiated
     REFERENCE_IN_DOUBLE = enum.auto()  # running the reference in double precision, which it may not support
 
 
@@ -26,6 +28,9 @@ class Monitor(Protocol):
     def distrust_process(self) -> None:
         """Report that this process may be damaged, so that later cases should run in a new one."""
 
+    def report_device_fault(self, message: str) -> None:
+        """Report an error after which a device is unusable. In a worker, this ends the process."""
+
 
 class NoMonitor:
     """The monitor for kernels that run in the caller's own process, where reports are ignored."""
@@ -34,4 +39,7 @@ class NoMonitor:
         pass
 
     def distrust_process(self) -> None:
+        pass
+
+    def report_device_fault(self, message: str) -> None:
         pass

@@ -163,6 +163,7 @@ def _run_references(earlier_cases: list[Case], last_stage: Stage, executor: Exec
             reference = trial.reference
             if reference:
                 reference.observe()
+            trial.run_reference_backward(in_double=last_stage is Stage.REFERENCE_IN_DOUBLE)
             verdict = Verdict("ran")
         except (Unsupported, CaseError) as error:
             verdict = executor.verdict_on_unjudged(each_case, error)

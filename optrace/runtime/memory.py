@@ -10,16 +10,18 @@ from __future__ import annotations
 import mmap
 from collections.abc import Iterator, Mapping
 from ctypes import addressof, c_char
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from optrace.model.elements import Array, view_elements
 
 if TYPE_CHECKING:
+    from optrace.model.protocols import Adapter, Fingerprint
     from optrace.model.record import Tensor
 
 ALIGNMENT = 64  # a rebuilt tensor's address equals its recorded `offset` modulo this
+_ADDRESS_BITS = 64
 _MMAP_THRESHOLD = 1 << 20  # larger blocks are mapped, so that only the pages that are touched use memory
 
 # Python names this flag only from 3.13 on. `MAP_POPULATE` exists only on Linux, where the flag's value is 0x4000.
@@ -60,6 +62,18 @@ def storage_groups(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]
         group = groups.setdefault(tensor.group or name, {})
         group[name] = tensor
     return iter(groups.values())
+
+
+def locate_in_memory(adapter: Adapter, live: Any, device: str) -> tuple[Fingerprint, int]:
+    """Return a summary of a live tensor's layout, and an address that lies in another tensor only if they overlap.
+
+    On a device such as MPS, an address is a handle plus an offset, and the handles of large tensors lie close together.
+    So each allocation on a device is given a range of addresses of its own.
+    """
+    fingerprint, address = adapter.locate(live)
+    if address and device != "cpu" and hasattr(adapter, "allocation_of"):
+        address += (adapter.allocation_of(live) or 0) << _ADDRESS_BITS
+    return fingerprint, address
 
 
 def _aligned_zeros(size: int) -> Array:

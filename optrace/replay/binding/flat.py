@@ -17,6 +17,7 @@ from optrace.model.nodes import find_tagged
 from optrace.model.record import Node, Record
 from optrace.replay.binding.implementation import MistypedName
 from optrace.runtime import adapters
+from optrace.runtime.memory import locate_in_memory
 from optrace.runtime.unflatten import ArgumentBuilder
 
 Parameters: TypeAlias = Mapping[str, Parameter]
@@ -122,7 +123,7 @@ def _address_of(value: Any) -> int:
     adapter = adapters.adapter_of(type(value))
     if adapter is None:
         return 0
-    _, address = adapter.locate(value)
+    _, address = locate_in_memory(adapter, value, adapters.describe(value).device)
     return address
 
 

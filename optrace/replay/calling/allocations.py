@@ -6,10 +6,11 @@ then pass by luck.
 
 import ctypes
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
+from optrace.replay.calling.devices import DeviceInUse
 from optrace.runtime import adapters
 
 _NAN_BYTE = 0xFF  # Repeated, it is a NaN in every float dtype of 16 bits or more.
@@ -33,6 +34,7 @@ def poisoned_host_allocations(sizes: Iterable[int]) -> Iterator[None]:
         if 0 < size <= _LARGEST_CACHED_BLOCK:
             _fill_cached_blocks(size)
             _fill_cached_blocks(size + _PADDING_OF_ALIGNED_BLOCK)
+    _sort_freed_blocks()
     if _mallopt:
         _mallopt(_M_PERTURB, _FILL_WITH_NAN_BYTES)
     try:
@@ -48,8 +50,32 @@ def _fill_cached_blocks(size: int) -> None:
     del blocks  # Freeing them all at once puts them into the caches.
 
 
+def _sort_freed_blocks() -> None:
+    """Make glibc sort its recently freed blocks by size, which it does on any request too large for its caches.
+
+    It fills a sorted block when it hands it out. An unsorted one can pass through a cache, and keep its old values.
+    """
+    bytearray(4 * _LARGEST_CACHED_BLOCK)
+
+
 def poison_device_allocations(framework: str | None, device: str, sizes: Iterable[int]) -> None:
     """Allocate and free a block of NaN of each size. A device's allocator reuses first what was freed last."""
     adapter = adapters.load(framework)
     blocks = [adapter.upload(np.full(size, _NAN_BYTE, np.uint8), device, False) for size in sizes]
     del blocks
+
+
+@contextmanager
+def poisoned_allocations(devices: list[DeviceInUse], sizes: list[int]) -> Iterator[None]:
+    """Fill new memory with NaN, on the host and on the devices, until the `with` block ends.
+
+    `sizes` are the bytes of the expected results. A framework's own ops and its compiler may allocate those where
+    its adapter cannot see it.
+    """
+    with ExitStack() as poisoning:
+        for device in devices:
+            poison_device_allocations(device.framework, device.name, sizes)
+            if adapter := adapters.accelerated(device.framework):
+                poisoning.enter_context(adapter.filling_allocations(device.name, _NAN_BYTE))
+        poisoning.enter_context(poisoned_host_allocations(sizes))
+        yield

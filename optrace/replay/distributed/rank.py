@@ -30,7 +30,7 @@ from optrace.runtime import adapters
 from optrace.store.case import Case
 
 WRITE_STACK_SIGNAL = signal.SIGUSR2
-_KERNEL_STAGES = (Stage.RUNNING, Stage.COMPILING)
+_KERNEL_STAGES = (Stage.RUNNING, Stage.COMPILING, Stage.BACKWARD)
 
 
 def serve_rank(plan: Plan, seat: Seat, stack_file: Path, progress: SharedProgress, parent: Connection) -> NoReturn:
@@ -66,6 +66,9 @@ class _LockstepMonitor:
 
     def distrust_process(self) -> None:
         self._inner.distrust_process()
+
+    def report_device_fault(self, message: str) -> None:
+        self._inner.report_device_fault(message)
 
 
 class _RankJudge:

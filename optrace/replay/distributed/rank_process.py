@@ -42,7 +42,7 @@ class RankProcess:
         if answer is not None or (exit_code is None and not self.child.progress.is_overdue()):
             return answer
         _, stage = self.child.progress.read()
-        death = Death(case, exit_code, stage, self._plan.timeout)
+        death = Death(case, exit_code, stage, self._plan.timeout, self.child.progress.read_device_fault())
         if stage is Stage.IMPORTING:
             raise death.import_error(self._plan)
         verdict = death.verdict()

@@ -19,13 +19,16 @@ class Death:
     exit_code: int | None  # For a signal, this is its number, negated. It is None if the process ran out of time.
     stage: Stage  # what the process was doing, such as running the kernel or the reference
     timeout: float  # the seconds that a call was allowed
+    device_fault: str = ""  # the error that left a device unusable, if the process ended itself because of one
 
     @property
     def is_in_reference(self) -> bool:
-        return self.stage in (Stage.REFERENCE, Stage.REFERENCE_IN_DOUBLE)
+        return self.stage in (Stage.REFERENCE, Stage.REFERENCE_BACKWARD, Stage.REFERENCE_IN_DOUBLE)
 
     def describe(self) -> str:
         """Say what the function did, in words that follow "the kernel" or "the reference"."""
+        if self.device_fault:
+            return f"faulted its device ({self.device_fault})"
         if self.exit_code is None:
             return f"ran past the timeout of {self.timeout:g} s"
         if -self.exit_code in list(signal.Signals):
@@ -39,7 +42,8 @@ class Death:
         elif self.stage is Stage.RUNNING_ON_GUESSES:  # Its integer inputs were generated, and may be invalid.
             verdict = Verdict("crash", f"{self.describe()} {ON_GUESSED_INTEGERS}", cause="guessed inputs")
         else:
-            verdict = Verdict("crash", self.describe(), cause="timeout" if self.exit_code is None else "signal")
+            where = " in the backward pass" if self.stage is Stage.BACKWARD else ""
+            verdict = Verdict("crash", self.describe() + where, cause="timeout" if self.exit_code is None else "signal")
         verdict.origin = f"exit code {self.exit_code}"
         return verdict.for_case(self.case)
 

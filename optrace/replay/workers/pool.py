@@ -128,7 +128,9 @@ class Pool:
         position, stage = worker.progress.read()
         if stage is Stage.IDLE:
             position = 0  # It died before it began on this batch.
-        death = Death(batch.next_cases[position], exit_code, stage, self._plan.timeout)
+        death = Death(
+            batch.next_cases[position], exit_code, stage, self._plan.timeout, worker.progress.read_device_fault()
+        )
         if stage is Stage.IMPORTING:
             self._import_error = death.import_error(self._plan)
             raise self._import_error

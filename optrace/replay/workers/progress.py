@@ -7,6 +7,8 @@ was sent.
 """
 
 import math
+import os
+from ctypes import c_char
 from multiprocessing.sharedctypes import RawArray
 from time import monotonic
 
@@ -15,6 +17,7 @@ from optrace.replay.plan import Plan
 
 POLL_SECONDS = 0.05  # how often a waiting parent looks at the deadline
 _EXTRA_SECONDS = 900  # for compiling, and for optrace's own work on a large case
+_LONGEST_FAULT_MESSAGE = 300  # bytes
 
 
 class SharedProgress:
@@ -23,6 +26,7 @@ class SharedProgress:
     def __init__(self) -> None:
         # The position and the stage share one number, so that no crash can come between the two writes.
         self._cells = RawArray("d", [0, math.inf])
+        self._fault_message = RawArray(c_char, _LONGEST_FAULT_MESSAGE)
 
     def write(self, position: int, stage: Stage, deadline: float) -> None:
         self._cells[1] = deadline
@@ -31,6 +35,14 @@ class SharedProgress:
     def read(self) -> tuple[int, Stage]:
         position, stage = divmod(int(self._cells[0]), len(Stage))
         return position, Stage(stage)
+
+    def write_device_fault(self, message: str) -> None:
+        self._fault_message.value = message.encode(errors="replace")[:_LONGEST_FAULT_MESSAGE]
+
+    def read_device_fault(self) -> str:
+        """Return the error with which a device faulted, if that is why the child ended. Else the text is empty."""
+        message: bytes = self._fault_message.value
+        return message.decode(errors="replace")
 
     def is_overdue(self) -> bool:
         now = monotonic()  # The clock is read first, in case the child moves on to its next stage in between.
@@ -57,3 +69,8 @@ class ChildMonitor:
 
     def distrust_process(self) -> None:
         self.is_process_trusted = False
+
+    def report_device_fault(self, message: str) -> None:
+        """End this process at once, as the same bug would on the CPU. An orderly exit could hang in the driver."""
+        self._progress.write_device_fault(message or "no message")
+        os._exit(1)

@@ -21,6 +21,7 @@ from optrace.runtime.types import add_to_type_cache, type_cache
 
 if TYPE_CHECKING:
     from optrace.model.protocols import (
+        Accelerated,
         Adapter,
         Builtins,
         CollectiveNames,
@@ -76,6 +77,11 @@ def _adapter_with(function_name: str, framework: str | None) -> object | None:
 def lender(framework: str | None) -> Lender | None:
     """Return the framework's adapter if it can lend a tensor's bytes without making an array."""
     return cast("Lender | None", _adapter_with("borrow", framework))
+
+
+def accelerated(framework: str | None) -> Accelerated | None:
+    """Return the framework's adapter if it can choose the current device, and fill that device's new tensors."""
+    return cast("Accelerated | None", _adapter_with("using_device", framework))
 
 
 def stateful(framework: str) -> Stateful | None:

@@ -1,0 +1,49 @@
+"""Filling a device's new tensors with poison: one byte everywhere, in place of whatever the memory held before.
+
+The device's own kernels for `empty`, `empty_strided` and `resize_` are wrapped for a while. `empty_like`, `new_empty`
+and the like end in these, from any thread, and also from C++ extensions and custom ops. A dispatch mode would miss some
+of those, and would change the paths that PyTorch and its compiler take.
+"""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+
+@contextmanager
+def filling_allocations(device: str, byte: int) -> Iterator[None]:
+    """Fill the memory of each tensor that is allocated on this kind of device, until the `with` block ends."""
+    dispatch_key = torch._C._dispatch_key_for_device(torch.device(device).type)
+    wrappers = {"empty.memory_format": _allocate, "empty_strided": _allocate, "resize_": _resize}
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings(action="ignore"):  # PyTorch warns when a kernel is replaced.
+            for op, wrapper in wrappers.items():
+                kernel = torch.library.get_kernel(f"aten::{op}", dispatch_key)
+                library.impl(op, partial(wrapper, kernel, byte), dispatch_key, with_keyset=True, allow_override=True)
+        yield
+
+
+def _allocate(kernel: Any, byte: int, dispatch_keys: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    tensor: torch.Tensor = kernel.call_boxed(dispatch_keys, *args, **kwargs)
+    _fill_storage(tensor, 0, byte)
+    return tensor
+
+
+def _resize(kernel: Any, byte: int, dispatch_keys: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    old_size = tensor.untyped_storage().nbytes()
+    kernel.call_boxed(dispatch_keys, tensor, *args, **kwargs)
+    _fill_storage(tensor, old_size, byte)
+    return tensor
+
+
+def _fill_storage(tensor: torch.Tensor, start: int, byte: int) -> None:
+    """Fill the tensor's storage from byte `start` to its end. This is queued on the device like any other kernel."""
+    storage = tensor.untyped_storage()
+    size = storage.nbytes() - start
+    if size > 0:
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage, start, (size,), (1,)).fill_(byte)

@@ -1,0 +1,71 @@
+"""The devices that a call runs on: making one current, waiting for them, and noticing that one has faulted.
+
+A *fault* is an error such as an illegal memory access on a GPU. It is reported only when the host next waits for the
+device, and after it nothing runs on that device until the process ends. So it counts as a crash, and not as an
+exception. The *monitor* is how a worker process reports to its parent.
+"""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from optrace.model.errors import OptraceError, Unsupported
+from optrace.model.record import Tensor
+from optrace.replay.monitor import Monitor
+from optrace.runtime import adapters
+
+
+class DeviceFault(OptraceError):
+    """The error for a fault in the caller's own process. A worker process ends instead."""
+
+
+class DeviceInUse(NamedTuple):
+    """A device other than the CPU, and the framework through which it is used."""
+
+    framework: str
+    name: str
+
+    def wait(self) -> None:
+        """Wait for all the work that is queued on the device. This raises if the device cannot be used."""
+        adapter = adapters.load(self.framework)
+        adapter.sync(adapter.upload(np.zeros(1, np.uint8), self.name, False))
+
+
+def is_accelerator(device: str) -> bool:
+    return not device.startswith(("cpu", "meta"))
+
+
+def devices_of(tensors: Iterable[Tensor]) -> list[DeviceInUse]:
+    """Return the devices of these tensors, in order, each once, and without the CPU."""
+    devices = (DeviceInUse(t.framework, t.device) for t in tensors if t.framework and is_accelerator(t.device))
+    return list(dict.fromkeys(devices))
+
+
+def made_current(devices: list[DeviceInUse]) -> AbstractContextManager[object]:
+    """Return a context manager within which the first of the devices is its framework's current one."""
+    if devices and (adapter := adapters.accelerated(devices[0].framework)):
+        return adapter.using_device(devices[0].name)
+    return nullcontext()
+
+
+def check_for_faults(devices: list[DeviceInUse], monitor: Monitor) -> None:
+    """Report a fault if one of the devices does not work. With no devices, check those that this process has used."""
+    for device in devices or _started_devices():
+        try:
+            device.wait()
+        except Exception as error:  # Each framework has its own classes of error.
+            message = str(error.__cause__ or error).partition("\n")[0]
+            monitor.report_device_fault(message)
+            raise DeviceFault(message) from error
+
+
+def _started_devices() -> list[DeviceInUse]:
+    """Return the devices that this process has used, as a kernel does that moves its CPU tensors to one by itself."""
+    devices = []
+    for framework in adapters.imported_frameworks():
+        with suppress(Unsupported):  # The framework is too old for its adapter.
+            if adapter := adapters.accelerated(framework):
+                devices += [DeviceInUse(framework, name) for name in adapter.started_devices()]
+    return devices
