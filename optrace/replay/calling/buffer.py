@@ -33,17 +33,30 @@ class GuardedBuffer:
     def __init__(self, tensors: dict[str, Tensor], initial_values: Callable[[str], Array], number: int) -> None:
         self._block = block = HostBlock(tensors, GUARD_BYTES)
         self._guard = Guard(block, number)
-        fill_block(block, initial_values)
+        self._fill(initial_values)
+        self._storage, self.live = upload_block(block)
+        self._adapters = [adapters.load(tensor.framework) for tensor in tensors.values()]
+        self._initial_locations = self._locations()
 
+    def _fill(self, values: Callable[[str], Array]) -> None:
+        """Write the tensors' values into the host's memory, and remember them so that a change can be seen."""
+        block = self._block
+        fill_block(block, values)
         # A small block is remembered whole, and a large one by a digest of each tensor.
         self._initial_bytes = block.memory.tobytes() if block.memory.size <= _LARGEST_COPIED_BYTES else None
         self._initial_digests = {}
         if self._initial_bytes is None:
-            self._initial_digests = {name: self._digest_in(block.memory, name) for name in tensors}
+            self._initial_digests = {name: self._digest_in(block.memory, name) for name in block.tensors}
 
-        self._storage, self.live = upload_block(block)
-        self._adapters = [adapters.load(tensor.framework) for tensor in tensors.values()]
-        self._initial_locations = self._locations()
+    def refill(self, values: Callable[[str], Array]) -> bool:
+        """Write other values into the same live tensors. Return False, and change nothing, if that cannot be done."""
+        overwrite = getattr(self._adapters[0], "overwrite", None)  # A framework with immutable tensors has none.
+        has_one_storage = len({(tensor.framework, tensor.device) for tensor in self._block.tensors.values()}) == 1
+        if overwrite is None or not has_one_storage or self._locations() != self._initial_locations:
+            return False
+        self._fill(values)
+        overwrite(self._storage, self._block.memory, list(self.live.values()))
+        return True
 
     def is_surely_untouched(self) -> bool:
         """Return True if a quick check shows that the call changed nothing here. False means that it may have."""

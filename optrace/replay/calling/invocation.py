@@ -8,7 +8,7 @@ An implementation's *scope* is how its module expects imports to resolve, and th
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from types import CoroutineType
 from typing import Any
@@ -91,6 +91,17 @@ class Invocation:
         containers = container_arguments(recorded_arguments)
         self._stored_tensors = StoredTensors(containers, arguments) if containers else None
 
+    def refill(self, case: Case, names: Collection[str] | None = None) -> bool:
+        """Write the values of `case`, which may differ from the first case only in them, into the same live tensors.
+
+        Output buffers get poison again. With `names`, only the storages of those tensors are written. If this returns
+        False, the tensors are immutable or a call has resized one, and the caller must build a new invocation.
+        """
+        self._case = case
+        buffers = [buffer for buffer in self._buffers if names is None or not buffer.live.keys().isdisjoint(names)]
+        with case.errors_as_unreadable():
+            return all(buffer.refill(self._initial_memory) for buffer in buffers)
+
     @contextmanager
     def running(self) -> Iterator[None]:
         """Restore the settings of the recorded call, and pause capture. An exception becomes `FunctionRaised`."""
@@ -130,12 +141,13 @@ class Invocation:
         with self.running():
             with poisoned_host_allocations(result_sizes):
                 result = await_if_async(function(*self.args, **self.kwargs))
-            observation = self._observation_of(result, copy)
+            observation = self.observation_of(result, copy)
         if observation.overrun:
             self._monitor.distrust_process()  # The stray writes may have reached beyond the guards.
         return observation
 
-    def _observation_of(self, result: Any, copy: bool) -> Observation:
+    def observation_of(self, result: Any, copy: bool) -> Observation:
+        """Return what a call on these arguments did, given what it returned. `copy` is as for `observe`."""
         was_poisoned = any(tensor.role == "out" for tensor in self.tensors.values())
         touched = [buffer for buffer in self._buffers if was_poisoned or not buffer.is_surely_untouched()]
         changed = self._changed_inputs(touched, copy)
