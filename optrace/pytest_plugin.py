@@ -38,6 +38,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--optrace-ops", metavar="MASK", help="only these ops")
     add("--optrace-device", metavar="D", help="run on this device, not the recorded one")
     add("--optrace-compile", action="store_true", help="run the implementation through its framework's compiler")
+    add("--optrace-grad", action="store_true", help="insist on the right gradient for every float input")
     add("--optrace-backend", metavar="B", help="for collectives, in place of gloo or NCCL")
     add("--optrace-criteria", metavar="C", help="as in diff1=3e-3,diff2=3e-3")
     add("--optrace-timeout", type=float, metavar="SECONDS", help="how long one call may take")
@@ -75,6 +76,7 @@ def _plan_from_options(config: pytest.Config) -> Plan:
         ref=tuple(options.optrace_ref),
         device=options.optrace_device,
         compile=options.optrace_compile,
+        grad=options.optrace_grad,
         criteria=parse_criteria(options.optrace_criteria),
         timeout=timeout,
         golden=_absolute_path(config, options.optrace_golden) if options.optrace_golden else None,

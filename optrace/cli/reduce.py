@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from optrace.cli.options import Compile, CriteriaText, Device, Golden, Impl, Json, OneCase, Ops, Ref, Timeout
+from optrace.cli.options import Compile, CriteriaText, Device, Golden, Grad, Impl, Json, OneCase, Ops, Ref, Timeout
 from optrace.cli.output import format_count, print_json, say, stdout_reserved
 from optrace.cli.selection import one_case
 from optrace.diagnose.reduce.reduction import Reduction, reduce_case
@@ -31,6 +31,7 @@ def command(
     ops: Ops = None,
     device: Device = None,
     compile: Compile = False,
+    grad: Grad = False,
     criteria: CriteriaText = None,
     golden: Golden = None,
     budget: Annotated[float, Option(min=0, metavar="SECONDS", help="Stop here, with the smallest case so far.")] = 60,
@@ -40,7 +41,7 @@ def command(
     """Find the smallest case that still fails in the same way."""
     plan = Plan(tuple(impl or ()), tuple(ref or ()), device, compile, parse_criteria(criteria), timeout, golden=golden)
     # The short timeout is meant for each call of the kernel. Importing its module may take longer.
-    plan = replace(plan, import_timeout=max(timeout, DEFAULT_TIMEOUT))
+    plan = replace(plan, import_timeout=max(timeout, DEFAULT_TIMEOUT), grad=grad)
     large = one_case(case, ops, json)
     output.mkdir(parents=True, exist_ok=True)  # If the folder cannot be made, it is better to know before the search.
     with stdout_reserved(json):
@@ -107,6 +108,8 @@ def _repro_flags(plan: Plan, criteria: str | None, is_hang: bool) -> list[str]:
         flags.append(f"--criteria={criteria}")
     if plan.compile:
         flags.append("--compile")
+    if plan.grad:
+        flags.append("--grad")
     if is_hang:
         flags.append(f"--timeout={plan.timeout:g}")
     return flags

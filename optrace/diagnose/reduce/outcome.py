@@ -19,10 +19,16 @@ from optrace.replay.checking.matching import Mismatch, match_results
 from optrace.replay.checking.observation import Observation, Output
 from optrace.replay.checking.overwrites import optional_changes
 from optrace.runtime.flatten import ArgumentWalk, to_node
-from optrace.store.case import Case
+from optrace.store.case import Case, map_tensors
 
 # The name and the description that a case gives to each of the reference's outputs, by the `id` of that output.
 _Declarations: TypeAlias = dict[int, tuple[str, Tensor]]
+
+
+def without_result_values(case: Case) -> Case:
+    """Return the case without the values of its outputs. A built-in op then serves as its reference."""
+    without_any_values = map_tensors(case.record, lambda _, tensor: replace(tensor, values=None))
+    return Case(replace(case.record, outcome=without_any_values.outcome), case.path, case.id, source=case.source)
 
 
 def expected_outcome(case: Case, expected: Observation, is_builtin: bool, with_values: bool) -> Outcome:
@@ -76,7 +82,9 @@ def _describe_output(output: Output, declared: Tensor, with_values: bool) -> Ten
     """Return a description with the shape of the reference's output, and with the rest as the case declares it."""
     assert output.tensor
     tensor = Tensor(declared.dtype, output.tensor.shape, device=declared.device, framework=declared.framework)
-    tensor = replace(tensor, criteria=declared.criteria, role=declared.role)
+    # Replay sends a gradient only into the results that needed one.
+    traits = tuple(trait for trait in declared.traits if trait == "requires_grad")
+    tensor = replace(tensor, criteria=declared.criteria, role=declared.role, traits=traits)
     if not with_values or output.array is None:
         return tensor
     with np.errstate(all="ignore"):

@@ -16,6 +16,7 @@ from optrace.diagnose.reduce.outcome import expected_outcome
 from optrace.model.errors import CaseError, Unsupported
 from optrace.model.record import Record
 from optrace.replay.binding import flat
+from optrace.replay.checking.observation import Observation
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.executor import Executor
 from optrace.replay.trial import Trial
@@ -41,7 +42,7 @@ def ask_reference(
     executor: Executor, case: Case, *, uses_reference: bool, with_values: bool = False
 ) -> Acceptance | Refusal:
     """Run only the reference. With `with_values`, the answer's outcome has the reference's values too."""
-    _silence_this_process()
+    silence_this_process()
     try:
         return _run_reference(executor.trial(case, uses_reference), with_values)
     except (Unsupported, CaseError) as error:
@@ -62,7 +63,7 @@ def judge_kernel(executor: Executor, case: Case, *, uses_reference: bool, time_l
 
 
 @cache
-def _silence_this_process() -> None:
+def silence_this_process() -> None:
     """Turn off this process's output and core dumps, since hundreds of calls will be made to fail."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     nowhere = os.open(os.devnull, os.O_WRONLY)
@@ -71,22 +72,28 @@ def _silence_this_process() -> None:
 
 
 def _run_reference(trial: Trial, with_values: bool) -> Acceptance:
+    if trial.reference:
+        return accept_with(trial, trial.reference.observe(), with_values)
     record = trial.case.record
-    needs_buffers = _needs_output_buffers(trial)
-    if trial.reference is None:
-        # The recorded outcome has the original's shapes, so it is kept only where it describes buffers.
-        return Acceptance(record if needs_buffers else replace(record, outcome=None), False, needs_buffers)
-    expected = trial.reference.observe()
+    needs_buffers = needs_output_buffers(trial)
+    # The recorded outcome has the original's shapes, so it is kept only where it describes buffers.
+    return Acceptance(record if needs_buffers else replace(record, outcome=None), False, needs_buffers)
+
+
+def accept_with(trial: Trial, expected: Observation, with_values: bool = False) -> Acceptance:
+    """Return the answer for a trial whose reference ran, and did what `expected` holds."""
+    assert trial.reference
+    record = trial.case.record
     resized_inputs = frozenset(
         name
         for name, after in expected.changed.items()
         if after.tensor is None or after.tensor.shape != record.tensors[name].shape
     )
     outcome = expected_outcome(trial.case, expected, trial.reference.is_builtin, with_values)
-    return Acceptance(replace(record, outcome=outcome), True, needs_buffers, resized_inputs)
+    return Acceptance(replace(record, outcome=outcome), True, needs_output_buffers(trial), resized_inputs)
 
 
-def _needs_output_buffers(trial: Trial) -> bool:
+def needs_output_buffers(trial: Trial) -> bool:
     """Return whether the function that runs first, the reference or else the kernel, takes output buffers.
 
     If it returns its outputs instead, they give the shapes of any buffers that the kernel takes.

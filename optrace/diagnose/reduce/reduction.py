@@ -12,19 +12,19 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from optrace.diagnose.reduce.dimensions import describe_needed_size, shrink_equal_sizes_together, shrink_sizes
+from optrace.diagnose.reduce.outcome import without_result_values
 from optrace.diagnose.reduce.probe import Acceptance, Refusal
 from optrace.diagnose.reduce.simplify import simplify_layouts, simplify_values
 from optrace.diagnose.reduce.state import OutOfTime, ReductionState, ask_reference_in, is_same_failure
 from optrace.diagnose.variants.variant import Variant
 from optrace.formats.golden import with_golden
 from optrace.model.errors import UsageError
-from optrace.model.record import Record
 from optrace.replay.checking.verdict import FAILURES, Verdict
 from optrace.replay.plan import Plan
 from optrace.replay.trial import ON_GUESSED_INTEGERS
 from optrace.replay.workers.pool import Pool
 from optrace.runtime.generate import has_guessed_values
-from optrace.store.case import Case, map_tensors
+from optrace.store.case import Case
 
 _FIRST_HANG_SECONDS = 0.2  # When the reduction of a hang begins, a call that takes this long counts as hanging.
 
@@ -72,24 +72,17 @@ def reduce_case(case: Case, plan: Plan, budget: float) -> Reduction:
 
 
 def _ask_about_original(pool: Pool, case: Case, plan: Plan) -> Acceptance:
-    # Recorded results are of no use for other shapes. Once they are gone, a built-in op serves as the reference.
     """Ask the reference to run the original case. Raises `UsageError` if the case cannot be reduced."""
-    without_results = Case(_without_output_values(case.record), case.path, case.id, source=case.source)
+    without_results = without_result_values(case)
     answer = ask_reference_in(pool, without_results, uses_reference=True)
     if isinstance(answer, Refusal) and not (plan.ref or plan.impl):
-        answer = ask_reference_in(
-            pool, without_results, uses_reference=False
-        )  # The built-in op itself is what crashes.
+        # The built-in op itself is what crashes.
+        answer = ask_reference_in(pool, without_results, uses_reference=False)
     if isinstance(answer, Refusal):
         raise UsageError(f"cannot reduce {case}: {answer.reason}")
     if not answer.has_reference and any(map(has_guessed_values, answer.record.tensors.values())):
         raise UsageError(f"cannot reduce {case} without --ref: the kernel would run {ON_GUESSED_INTEGERS}")
     return answer
-
-
-def _without_output_values(record: Record) -> Record:
-    without_any_values = map_tensors(record, lambda _, tensor: replace(tensor, values=None))
-    return replace(record, outcome=without_any_values.outcome)
 
 
 def _as_variant(case: Case, acceptance: Acceptance) -> Variant:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 
-from optrace.diagnose.reduce.state import ReductionState
+from optrace.diagnose.reduce.state import FailureSearch
 from optrace.diagnose.variants.ties import Tie
 from optrace.diagnose.variants.variant import Positions, Variant
 
@@ -37,7 +37,7 @@ class TieShrinker:
     """Tries shorter versions of a tie. Each that still fails becomes the best variant of `state`."""
 
     tie: Tie
-    state: ReductionState
+    state: FailureSearch
 
     @property
     def size(self) -> int:

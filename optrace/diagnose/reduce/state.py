@@ -7,6 +7,7 @@ sizes, layouts or values. It is valid if the reference accepts it: that is, runs
 import time
 from collections.abc import Hashable
 from functools import partial
+from typing import Protocol
 
 from optrace.diagnose.reduce.probe import Acceptance, Refusal, ask_reference, judge_kernel
 from optrace.diagnose.variants.variant import Variant
@@ -21,6 +22,16 @@ from optrace.store.value_sources import MemoryValues
 
 class OutOfTime(Exception):
     """The reduction's time budget is spent."""
+
+
+class FailureSearch(Protocol):
+    """A search for a simpler variant that fails in the same way. `best` is the simplest one so far."""
+
+    best: Variant
+    has_reference: bool
+
+    def try_variant(self, variant: Variant) -> bool:
+        """If the variant is valid and fails in the same way, make it the best. Return whether it did."""
 
 
 def is_same_failure(first: Verdict, second: Verdict) -> bool:

@@ -8,14 +8,16 @@ from typing import NamedTuple, TypeAlias
 
 from msgspec.structs import replace
 
+from optrace.model.nodes import MAPPINGS, SEQUENCES
 from optrace.model.record import Node, Record, Tensor
 from optrace.runtime.tensor_set import BUFFER_SUFFIX
 
 # An integer argument up to this value is more likely a setting, such as an axis or a padding, than a size.
 LARGEST_SETTING = 4
 _ARGUMENT_FIELDS = ("args", "kwargs", "params")
+_STRUCTURAL_KEYS = (*SEQUENCES, *MAPPINGS, "fields", "value")  # These are in the JSON, but not in the call.
 
-_NodePath: TypeAlias = tuple[str | int, ...]
+NodePath: TypeAlias = tuple[str | int, ...]  # the keys that lead to a node, such as `("args", 2, 0)`
 
 
 class TensorAxis(NamedTuple):
@@ -28,7 +30,7 @@ class TensorAxis(NamedTuple):
 class IntArgument(NamedTuple):
     """An integer among a call's plain arguments, known by the keys that lead to it, such as `("args", 2, 0)`."""
 
-    path: _NodePath
+    path: NodePath
 
 
 Size: TypeAlias = TensorAxis | IntArgument  # the place where a size stands, and not its value
@@ -47,21 +49,41 @@ class DerivedInt(NamedTuple):
 
 def int_arguments(record: Record) -> dict[IntArgument, int]:
     """Return the value of each integer among the record's arguments."""
-    values: dict[IntArgument, int] = {}
+    return {IntArgument(path): value for path, value in number_arguments(record).items() if type(value) is int}
+
+
+def number_arguments(record: Record) -> dict[NodePath, float]:
+    """Return the value of each integer, finite float and boolean among the record's arguments."""
+    values: dict[NodePath, float] = {}
     for field in _ARGUMENT_FIELDS:
-        values.update(_ints_in(getattr(record, field), (field,)))
+        values.update(_numbers_in(getattr(record, field), (field,)))
     return values
 
 
-def _ints_in(node: Node, path: _NodePath) -> Iterator[tuple[IntArgument, int]]:
-    if type(node) is int:
-        yield IntArgument(path), node
+def name_of_argument(record: Record, path: NodePath) -> str:
+    """Return the name that messages give the argument at this path, such as `eps` or `stride[1]`."""
+    field, key, *inner_keys = path
+    name = record.named_arguments[key][0] if field == "args" and isinstance(key, int) else str(key)
+    inner_keys = [key for key in inner_keys if key not in _STRUCTURAL_KEYS]
+    return name + "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in inner_keys)
+
+
+def name_of_size(record: Record, size: Size) -> str:
+    """Return the name that messages give a size, such as `x.shape[1]` or `n`."""
+    if isinstance(size, TensorAxis):
+        return f"{size.tensor}.shape[{size.dim}]"
+    return name_of_argument(record, size.path)
+
+
+def _numbers_in(node: Node, path: NodePath) -> Iterator[tuple[NodePath, float]]:
+    if isinstance(node, int | float):
+        yield path, node
     elif isinstance(node, list):
         for index, item in enumerate(node):
-            yield from _ints_in(item, (*path, index))
+            yield from _numbers_in(item, (*path, index))
     elif isinstance(node, dict) and not _has_fixed_ints(node):
         for key, item in node.items():
-            yield from _ints_in(item, (*path, key))
+            yield from _numbers_in(item, (*path, key))
 
 
 def _has_fixed_ints(node: dict[str, Node]) -> bool:
@@ -72,15 +94,15 @@ def _has_fixed_ints(node: dict[str, Node]) -> bool:
     return "enum" in node or BUFFER_SUFFIX.removeprefix(".") in node
 
 
-def with_int_arguments(record: Record, values: Mapping[IntArgument, int]) -> Record:
-    """Return the record with these values in place of its own."""
+def with_arguments(record: Record, nodes: Mapping[NodePath, Node]) -> Record:
+    """Return the record with these nodes in place of its numbers at the same paths."""
 
-    def rebuild(node: Node, path: _NodePath) -> Node:
+    def rebuild(node: Node, path: NodePath) -> Node:
         if isinstance(node, list):
             return [rebuild(item, (*path, index)) for index, item in enumerate(node)]
         if isinstance(node, dict):
             return {key: rebuild(item, (*path, key)) for key, item in node.items()}
-        return values.get(IntArgument(path), node)
+        return nodes.get(path, node)
 
     return replace(record, **{field: rebuild(getattr(record, field), (field,)) for field in _ARGUMENT_FIELDS})
 

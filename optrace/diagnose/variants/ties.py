@@ -9,7 +9,7 @@ kernel need not, and the kernel would then fail only because of our change.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from itertools import chain, combinations, islice
 from typing import NamedTuple, TypeAlias
@@ -20,6 +20,7 @@ from optrace.diagnose.variants.variant import Positions, Variant, count_position
 # Up to this many equal sizes, the limit on guesses leaves room to try every subset.
 _MOST_SIZES_TRIED_IN_FULL = 7
 _MOST_GUESSES = 130
+_MOST_PROPORTIONAL_GUESSES = 20
 
 EqualSizes: TypeAlias = tuple[Size, ...]
 IsValid: TypeAlias = Callable[[Variant], bool]  # returns whether the reference accepts the variant
@@ -28,29 +29,40 @@ IsValid: TypeAlias = Callable[[Variant], bool]  # returns whether the reference 
 class Tie(NamedTuple):
     """Equal sizes, the `members`, that change together.
 
-    Followers are other sizes that must change too: by `rate` elements for each element that the members gain or lose.
+    Followers are other sizes that must change too. Each has a rate: the elements that it gains or loses for each
+    element that the members do.
     """
 
     members: EqualSizes
-    followers: EqualSizes = ()
-    rate: Fraction = Fraction(1)
+    followers: tuple[Size, ...] = ()
+    rates: tuple[Fraction, ...] = ()
 
     def size_in(self, variant: Variant) -> int:
         return variant.sizes[self.members[0]]
 
     def resize(self, variant: Variant, positions: Positions, smallest_follower: int = 1) -> Variant | None:
         """Return the variant in which the members have just these positions, or None if the followers cannot follow."""
-        if len({variant.sizes[member] for member in self.members}) > 1:
-            return None  # One of the members has changed with another tie since this one was found.
+        sizes = self.sizes_at(count_positions(positions), variant.sizes, smallest_follower)
+        if sizes is None:
+            return None
         changes = dict.fromkeys(self.members, positions)
-        elements_lost = self.size_in(variant) - count_positions(positions)
-        for follower in self.followers:
-            old_size = variant.sizes[follower]
-            new_size = old_size - elements_lost * self.rate
+        for follower, rate in zip(self.followers, self.rates, strict=True):
+            start = int(positions[0].start * rate)
+            changes[follower] = _positions_from(start, sizes[follower], variant.sizes[follower])
+        return variant.resize(changes)
+
+    def sizes_at(self, length: int, sizes: Mapping[Size, int], smallest_follower: int = 1) -> dict[Size, int] | None:
+        """Return `sizes` with the members at this length, or None if the followers cannot follow."""
+        if len({sizes[member] for member in self.members}) > 1:
+            return None  # One of the members has changed with another tie since this one was found.
+        new_sizes = {**sizes, **dict.fromkeys(self.members, length)}
+        elements_gained = length - sizes[self.members[0]]
+        for follower, rate in zip(self.followers, self.rates, strict=True):
+            new_size = sizes[follower] + elements_gained * rate
             if new_size.denominator != 1 or new_size < smallest_follower:
                 return None
-            changes[follower] = _positions_from(int(positions[0].start * self.rate), int(new_size), old_size)
-        return variant.resize(changes)
+            new_sizes[follower] = int(new_size)
+        return new_sizes
 
 
 def _positions_from(start: int, new_size: int, old_size: int) -> Positions:
@@ -171,7 +183,19 @@ def _guess_followers(equal_sizes: EqualSizes, other_groups: Sequence[EqualSizes]
     for followers in dict.fromkeys(follower_guesses):
         for members in member_guesses:
             for rate in _guess_rates(variant.sizes[members[0]], variant.sizes[followers[0]]):
-                yield Tie(members, followers, rate)
+                yield Tie(members, followers, (rate,) * len(followers))
+
+
+def guess_proportional_ties(groups: Sequence[EqualSizes], variant: Variant) -> Iterator[Tie]:
+    """Yield possible ties in which three or more groups of equal sizes keep their ratios.
+
+    An example is the width of an input, of weights that are packed in pairs, and of their scales.
+    """
+    subsets = chain.from_iterable(combinations(groups, count) for count in range(3, len(groups) + 1))
+    for members, *others in islice(subsets, _MOST_PROPORTIONAL_GUESSES):
+        followers = tuple(chain.from_iterable(others))
+        rates = (Fraction(variant.sizes[follower], variant.sizes[members[0]]) for follower in followers)
+        yield Tie(members, followers, tuple(rates))
 
 
 def _guess_rates(member_size: int, follower_size: int) -> list[Fraction]:

@@ -4,6 +4,7 @@ A `Size` says where a size stands: in one axis of a tensor, or in one integer ar
 """
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Self, TypeAlias
@@ -19,7 +20,7 @@ from optrace.diagnose.variants.sizes import (
     TensorAxis,
     find_derived_ints,
     int_arguments,
-    with_int_arguments,
+    with_arguments,
 )
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array, best_order, pack
@@ -96,7 +97,13 @@ class Variant:
     def record(self) -> Record:
         """The variant as a case file would describe it, without values."""
         derived = {place: source.value_for(self.tensors) for place, source in self.derived_ints.items()}
-        return with_int_arguments(map_tensors(self.original.record, self.tensors.get), self.free_ints | derived)
+        integers = {place.path: value for place, value in (self.free_ints | derived).items()}
+        return with_arguments(map_tensors(self.original.record, self.tensors.get), integers)
+
+    @property
+    def element_count(self) -> int:
+        """The number of elements in all the tensors together."""
+        return sum(map(math.prod, self.shapes.values()))
 
     def values_as_built(self) -> dict[str, Array]:
         """Return the values that a kernel will find. Where tensors overlap, only one of them keeps its own."""
@@ -132,6 +139,15 @@ class Variant:
                 values[name] = _take_positions(values[name], dim, positions)
         return dataclasses.replace(self, shapes=shapes, values=values, free_ints=free_ints)
 
+    def with_sizes(self, sizes: Mapping[Size, int]) -> Self:
+        """Return the variant with these sizes. The caller must give new values to each input whose shape changes."""
+        shapes = {
+            name: tuple(sizes.get(TensorAxis(name, dim), size) for dim, size in enumerate(shape))
+            for name, shape in self.shapes.items()
+        }
+        free_ints = {place: sizes.get(place, value) for place, value in self.free_ints.items()}
+        return dataclasses.replace(self, shapes=shapes, free_ints=free_ints)
+
     def move_indices(self, old_size: int, kept: Positions) -> Self:
         """Return the variant whose integers still point into an axis of `old_size` that was cut down to `kept`.
 
@@ -149,6 +165,10 @@ class Variant:
 
     def with_layouts(self, layouts: dict[str, Tensor]) -> Self:
         return dataclasses.replace(self, layouts=self.layouts | layouts)
+
+    def with_record(self, record: Record) -> Self:
+        """Return the variant with this record's plain arguments and settings. Its tensors and integers stay."""
+        return dataclasses.replace(self, original=dataclasses.replace(self.original, record=record))
 
 
 def _take_positions(values: Array, dim: int, positions: Positions) -> Array:
