@@ -175,7 +175,7 @@ def _print_text(selection: Selection, usage: CaseUsage) -> None:
 def _describe_unfinished(case: Case, call: LoggedCall | None) -> Iterator[str]:
     """Yield lines that name a call which never ended, and what to run next. `call` is None if no log has it."""
     yield f"unfinished: {case.op}{'' if call is None else _describe_site(call)}"
-    impl_option = "" if adapters.builtins_of(case.op) else " --impl MODULE"
+    impl_option = "" if adapters.is_builtin(case.op) else " --impl MODULE"
     yield f"  replay it:          optrace replay {shlex.quote(str(case.path))}{impl_option}"
     if not case.record.has_exact_inputs:
         mask = shlex.quote(f"+{case.op};-*")

@@ -115,6 +115,7 @@ def _choose_key_maker(cls: type, info: TypeInfo) -> KeyMaker:
 
     For a tensor class, also set `info.locate` to the adapter's function that gives a tensor's fingerprint and address.
     """
+    adapters.load_kernel_language_of(cls)  # It may register the class, as Triton's adapter does for its dtypes.
     if cls in codecs:  # The class was registered with its own function to flatten it.
         codec = codecs[cls]
         return lambda walk, value: walk.container_key(value, [call_back(codec.flatten, value)], "type", codec.name)

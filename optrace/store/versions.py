@@ -1,7 +1,7 @@
 """The format version that a case's file declares.
 
 A file declares the oldest version that can hold it, so that older releases read as many cases as they can.
-Version 2 differs from version 1 only in having more dtypes.
+Version 2 differs from version 1 in having more dtypes, and a tensor's `sharding`.
 """
 
 import re
@@ -16,6 +16,7 @@ _DTYPES_OF_FORMAT_2 = (
 )  # fmt: skip
 # The pattern starts inside the word "dtype", at a letter that hex digits lack, so that it skips over values quickly.
 _find_dtype_of_format_2 = re.compile(b'ype":"(?:%b)"' % "|".join(_DTYPES_OF_FORMAT_2).encode()).search
+_SHARDING = b'"sharding":{"mesh":'
 
 
 def declare_version(start: bytes, part: bytes) -> bytes:
@@ -23,6 +24,6 @@ def declare_version(start: bytes, part: bytes) -> bytes:
 
     The length of `start` stays the same.
     """
-    if _find_dtype_of_format_2(part):
+    if _find_dtype_of_format_2(part) or _SHARDING in part:
         return start.replace(b'"format": %d' % FORMAT, b'"format": 2', 1)
     return start
