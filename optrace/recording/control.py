@@ -17,12 +17,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache, partial
+from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 from optrace.model.errors import Unsupported, UsageError
 from optrace.model.mask import MaskLike
 from optrace.recording import identity, shared_tally, summary
-from optrace.recording.dispatcher import BlockDispatcher
+from optrace.recording.dispatcher import Dispatcher
 from optrace.recording.isolation.hook_exceptions import hook_module_names
 from optrace.recording.isolation.uninterrupted import UninterruptedBlock, guard_program, uninterrupted
 from optrace.recording.session import Session
@@ -155,7 +156,7 @@ def _session_block(
     with stack.using_session(session), ExitStack() as attached_hooks:
         if session is not None and session.is_active:
             for hook in hooks:
-                attached_hooks.enter_context(hook.attach(BlockDispatcher(session), everywhere=False))
+                attached_hooks.enter_context(hook.attach(Dispatcher(hook_thread=get_ident()), everywhere=False))
         yield
         report_compiled_runs()
 

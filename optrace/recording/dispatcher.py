@@ -11,20 +11,21 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
-from threading import get_ident
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from optrace.model.mask import MaskChoice
 from optrace.model.op import Op
 from optrace.recording.isolation import forks, signals
 from optrace.recording.isolation.places import CodePlace, runs_in
 from optrace.recording.isolation.uninterrupted import uninterrupted
 from optrace.recording.losses import pending_notes, report_dropped, report_unseen, write_pending_notes
-from optrace.recording.session import Session
 from optrace.runtime import stack
 
 if TYPE_CHECKING:
     from optrace.recording.observers.open_call import OpenCall
+
+_NO_BLOCK: Any = object()  # stands for the block's session in a thread or task that has entered no `capture` block
 
 
 class StackFrame:
@@ -86,15 +87,21 @@ def push_step_frame(call_number: int | None) -> StackFrame:
 class Dispatcher:
     """Runs and records ops for the decorator and for hooks. It uses the session of the current thread or task."""
 
-    # Takes the process's session, and returns the current one. It saves the Python call of `stack.current_session`.
-    _find_session: Callable[..., Session | None] = stack.block_session.get
+    def __init__(self, hook_thread: int | None = None) -> None:
+        """The dispatcher for the hooks of a `capture` block is given the thread that has entered that block."""
+        self._hook_thread = hook_thread
 
     def wants(self, op: Op) -> bool:
         """Return whether the current session's settings select the op for recording."""
-        session = self._find_session(stack.process_session)
+        session = stack.block_session.get(_NO_BLOCK)
+        if session is _NO_BLOCK:
+            if self._hook_thread is None and stack.is_python_thread.get():
+                session = stack.process_session
+            else:
+                session = stack.surroundings_outside_blocks(self._hook_thread).session
         if session is None:
             return False
-        choice = session.choices.get(op.name) or session.choose(op)
+        choice: MaskChoice = session.choices.get(op.name) or session.choose(op)
         return choice.selected
 
     def call(
@@ -187,6 +194,12 @@ class Dispatcher:
         parent = stack.top_frame.get()
         while parent is not None and parent.is_done:
             parent = parent.parent
+        session = stack.block_session.get(_NO_BLOCK)
+        if session is _NO_BLOCK:
+            if self._hook_thread is None and stack.is_python_thread.get():
+                session = stack.process_session
+            else:
+                session, parent = stack.surroundings_outside_blocks(self._hook_thread)
         parent_number = None if parent is None else parent.recorded_number
 
         frame.parent = parent
@@ -198,7 +211,6 @@ class Dispatcher:
         if parent is not None and parent.is_inside_optrace:
             return
 
-        session = self._find_session(stack.process_session)
         if session is not None:
             try:
                 if forks.forking_threads:
@@ -217,22 +229,6 @@ class Dispatcher:
                 if not isinstance(error, Exception):
                     raise
         frame.is_inside_optrace = False
-
-
-class BlockDispatcher(Dispatcher):
-    """The dispatcher for the hooks of one `capture` block.
-
-    A framework carries its hook into threads of its own, such as autograd's, which inherit no context variable.
-    Calls on those threads go to the block's session.
-    """
-
-    def __init__(self, session: Session) -> None:
-        block_thread = get_ident()
-
-        def find_session(_process_session: Session | None) -> Any:
-            return stack.block_session.get(None if get_ident() == block_thread else session)
-
-        self._find_session = find_session
 
 
 def _forget_open_calls() -> None:

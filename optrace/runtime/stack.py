@@ -3,14 +3,22 @@
 A session is the recorder's state from the time that capture is turned on until it is turned off. The process can have
 one, and so can each `capture` block. A frame stands for one call of an op, and is not a Python frame. Sessions and
 frames are defined in a higher layer, so their type here is `Any`.
+
+A helper thread is one that a framework has started, and on which it runs the program's code while another thread
+waits. PyTorch runs a device's backward pass that way. A helper thread follows the thread that waits for it.
 """
 
 import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
-from typing import Any
+from contextvars import Context, ContextVar
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
+
+from optrace.runtime import adapters
+
+if TYPE_CHECKING:
+    from optrace.model.protocols import HelperThreads
 
 # Whether any session exists in the process. A decorated call reads nothing else while capture is off.
 is_capture_on = False
@@ -24,21 +32,86 @@ block_session: ContextVar[Any] = ContextVar("optrace.block_session")
 # The stack frame of the innermost call of an op.
 top_frame: ContextVar[Any] = ContextVar("optrace.top_frame", default=None)
 
-_open_blocks = 0
+# It is set once a thread is known to be no helper thread, which saves asking the frameworks on every call.
+is_python_thread: ContextVar[bool] = ContextVar("optrace.is_python_thread", default=False)
+
+
+class CallSurroundings(NamedTuple):
+    """The session that gets a call, and the frame of the op that is running around the call. Each may be None."""
+
+    session: Any
+    frame: Any
+
+
+_open_blocks: dict[object, tuple[int, Any]] = {}  # the thread and the session of each open block, oldest first
+_recording_blocks = 0  # how many of them have a session
 _lock = threading.RLock()  # a signal handler may change the mode while its thread has the lock
 
 
 def current_session() -> Any:
     """Return the session that gets the calls of this thread or task, or None."""
-    return block_session.get(process_session)
+    try:
+        return block_session.get()
+    except LookupError:
+        return surroundings_outside_blocks().session
 
 
 def running_frame() -> Any:
     """Return the frame of the innermost op that is still running in this thread or task, or None."""
-    frame = top_frame.get()
+    return _first_running(top_frame.get())
+
+
+def _first_running(frame: Any) -> Any:
     while frame is not None and frame.is_done:
         frame = frame.parent
     return frame
+
+
+def surroundings_outside_blocks(hook_thread: int | None = None) -> CallSurroundings:
+    """Return the surroundings of a call in a thread or task that has entered no block itself.
+
+    If the hook of a block saw the call, `hook_thread` is the thread that entered that block.
+    """
+    outer_session = process_session if hook_thread is None else None  # a block's hook records only inside blocks
+    try:
+        waiting_context = None if _is_started_by_python() else _waiting_context()
+    except Exception:  # noqa: BLE001 - the framework cannot tell which thread waits, or its adapter cannot be loaded
+        return CallSurroundings(_session_of_latest_block(hook_thread), running_frame())
+    if waiting_context is not None:
+        frame = running_frame() or _first_running(waiting_context.get(top_frame))
+        return CallSurroundings(waiting_context.get(block_session, outer_session), frame)
+    if hook_thread not in (None, threading.get_ident()):
+        return CallSurroundings(_session_of_latest_block(hook_thread), running_frame())
+    return CallSurroundings(outer_session, running_frame())
+
+
+def _waiting_context() -> Context | None:
+    """Return the context variables of the thread that waits for this one, or None if this is no helper thread."""
+    for adapter in map(adapters.load, adapters.imported_frameworks()):
+        if hasattr(adapter, "waiting_context"):
+            context = cast("HelperThreads", adapter).waiting_context()
+            if context is not None:
+                return context
+    return None
+
+
+def _is_started_by_python() -> bool:
+    """Return whether this is the main thread or a `threading.Thread`.
+
+    `threading.current_thread` is not used, since it would add a helper thread to the threads that the program sees.
+    """
+    known_threads = vars(threading)["_active"]
+    thread = known_threads.get(threading.get_ident())
+    is_python_thread.set(thread is not None and type(thread).__name__ != "_DummyThread")
+    return is_python_thread.get()
+
+
+def _session_of_latest_block(thread: int | None) -> Any:
+    """Return the session of the latest block that is open in this thread, or in any thread for None."""
+    for block_thread, session in reversed(list(_open_blocks.values())):
+        if thread in (None, block_thread):
+            return session
+    return process_session
 
 
 def call_back(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -59,12 +132,15 @@ def set_process_session(session: Any) -> None:
 def using_session(session: Any) -> Iterator[None]:
     """Give the calls of this thread or task to `session` until the `with` block ends. None records nothing."""
     added_blocks = 0 if session is None else 1
+    block = object()
     token = block_session.set(session)
+    _open_blocks[block] = (threading.get_ident(), session)
     _update_capture_flag(added_blocks)
     try:
         yield
     finally:
         _update_capture_flag(-added_blocks)
+        del _open_blocks[block]
         block_session.reset(token)
 
 
@@ -79,10 +155,10 @@ def turn_off() -> None:
 
 
 def _update_capture_flag(added_blocks: int = 0) -> None:
-    global is_capture_on, _open_blocks
+    global is_capture_on, _recording_blocks
     with _lock:
-        _open_blocks += added_blocks
-        is_capture_on = _open_blocks > 0 or process_session is not None
+        _recording_blocks += added_blocks
+        is_capture_on = _recording_blocks > 0 or process_session is not None
 
 
 def _renew_lock() -> None:

@@ -172,7 +172,7 @@ class CaseFolder:
         if head != case.head:
             case.file.write_at(head, 0)
         case.file.write_at(tail, len(head))
-        self._close_case(case)
+        self.close_case(case)
         os.rename(case.file.path, path)
         self._case_sizes.put(case_id, size)
         return True
@@ -188,13 +188,14 @@ class CaseFolder:
 
     def discard_case(self, case: UnfinishedCase) -> None:
         """Delete an unfinished case, and its op's folder if that is then empty."""
-        self._close_case(case)
+        self.close_case(case)
         with suppress(FileNotFoundError):
             os.unlink(case.file.path)
             self.account.release(case.cost)
             self.account.remove_empty_directory(case.op_folder)
 
-    def _close_case(self, case: UnfinishedCase) -> None:
+    def close_case(self, case: UnfinishedCase) -> None:
+        """Close an unfinished case's file, which stays on disk."""
         self._open_case_ids.discard(case.id)
         case.file.close()
 

@@ -27,7 +27,6 @@ from .unseen import report_compiled_kernels
 # PyTorch turns these keys off while a mode runs. Kernels that make lazy views inside, such as complex `pinv`, would
 # then give wrong results.
 _LAZY_VIEW_KEYS = (DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor)
-_AUTOCAST_KEYS = {"cpu": DispatchKey.AutocastCPU, "cuda": DispatchKey.AutocastCUDA}
 _META_DEVICE = torch.device("meta")
 
 _is_grad_enabled = torch.is_grad_enabled  # looked up once, because it is called for every view op
@@ -127,9 +126,9 @@ def _is_on_meta(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 def _resume_autocast() -> None:
     """Turn the program's autocast back on, so that the ops inside a custom op run as they would without the mode."""
     with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
-        enabled_keys = [key for device, key in _AUTOCAST_KEYS.items() if torch.is_autocast_enabled(device)]
-    for key in enabled_keys:
-        _dispatch_tls_set_dispatch_key_excluded(key, False)
+        device_types = list(filter(torch.is_autocast_enabled, torch._C._autocast_supported_devices()))
+    for device_type in device_types:
+        torch.set_autocast_enabled(device_type, True)
 
 
 class _ThreadMode(threading.local):

@@ -44,6 +44,7 @@ class CallWriter:
         self._folder.add_user(self)
         self._append = self._folder.log.append
         self._cases = CaseWriter(self._folder, settings)
+        self._has_seen_fault = False
 
     def begin(self, call: OpenCall) -> OpenCase | None:
         """Write the call's inputs and its `begin` line. Return None if the call is not to be written."""
@@ -70,6 +71,7 @@ class CallWriter:
 
     def _begin_with_values(self, call: OpenCall) -> OpenCase:
         call.track_stored_tensors()
+        call.wait_for_input_copies()
         case = self._cases.begin(call.signature, call.input_tensors(), time_ns())
         if case.why_no_values is None:
             call.mark_values_kept(outputs_too=case.why_no_outputs is None)
@@ -79,6 +81,9 @@ class CallWriter:
         """Finish the case with the call's outcome, and write its `end` line."""
         try:
             if call.raised is not None:
+                if call.has_faulted and not self._has_seen_fault:
+                    self._keep_fatal_call(call, case)
+                    return
                 case_id = self._cases.finish_raised(case, call.describe_error())
             elif case.why_no_values is not None:
                 case_id = case.finished_ids.get(call.outputs) or self._cases.finish_bare(case, call.outputs)
@@ -93,6 +98,16 @@ class CallWriter:
         except BaseException:
             self.abandon(call, case)
             raise
+
+    def _keep_fatal_call(self, call: OpenCall, case: OpenCase) -> None:
+        """Leave a call that has faulted its device unfinished, as a crash would.
+
+        A fault lasts, so the device reports it again for later calls. Those are recorded as having raised it.
+        """
+        self._has_seen_fault = True
+        self._cases.leave_unfinished(case)
+        error = call.describe_error().partition("\n")[0]
+        notices.say("warning", f"the device faulted during {call.signature.op.name} ({error}); its case is {case.id}")
 
     def abandon(self, call: OpenCall, case: OpenCase) -> None:
         """Delete the unfinished case, and log an end that names no case, so that it does not look like a crash."""

@@ -218,6 +218,12 @@ class CaseWriter:
             if values.file is not None and not self._folder.has_value_file(case.signature.op.name, values.file):
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), values.file)
 
+    def leave_unfinished(self, case: OpenCase) -> None:
+        """Keep the case that was on disk before its call ran, and add no outcome."""
+        if case.unfinished is not None:
+            self._folder.close_case(case.unfinished)
+        tally.count_case(case.id)
+
     def abandon(self, case: OpenCase) -> None:
         """Delete the unfinished case that was written for a call, if there is one."""
         if case.unfinished is not None:

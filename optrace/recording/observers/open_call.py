@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from traceback import format_exception_only
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 from optrace.model.mask import MaskChoice
+from optrace.model.protocols import Adapter, StreamWaiting
 from optrace.recording.settings import Settings
 from optrace.recording.signature.credentials import hide_credentials
 from optrace.recording.signature.signatures import OutputSignature, Signature
@@ -55,6 +56,7 @@ class OpenCall(ArgumentWalk):
         "choice",
         "file",
         "function",
+        "has_faulted",
         "input_addresses",
         "keeps_values",
         "kwargs",
@@ -92,6 +94,7 @@ class OpenCall(ArgumentWalk):
 
     # These are set before the observers' `end`. The last two are set only if `raised` is None.
     result: Any
+    has_faulted: bool  # whether `raised` is a device's fault that optrace has found, and the program has not yet seen
     outputs: OutputSignature
     output_addresses: list[int]  # one for each of `outputs.tensors`
 
@@ -132,12 +135,13 @@ class OpenCall(ArgumentWalk):
         try:
             self.result = result
             self.raised = raised
-            if self.settings.sync and raised is None:  # a fault that a device reports counts as raised by this call
-                self.raised = self._wait_for_devices()
-            if self.raised is None:
+            self.has_faulted = False
+            if raised is None:
                 stored = None if self.stored_tensors is None else self.stored_tensors.stored()
                 outputs = self.outputs = self.signature.outputs_of(result, stored, self)
                 self.output_addresses = outputs.pick(self.addresses)
+                if self.settings.sync or (self.keeps_values and outputs.device_occurrences):
+                    self._wait_for_devices()
             for observer, state in waiting:
                 observer.end(self, state)
         except BaseException:
@@ -151,14 +155,34 @@ class OpenCall(ArgumentWalk):
         for observer, state in waiting:
             observer.abandon(self, state)
 
-    def _wait_for_devices(self) -> RuntimeError | None:
-        """Wait until the devices of the call's tensors are idle, and return the fault that one reports, if any."""
-        result_walk = ArgumentWalk()
-        result_walk.keys((self.result,))
+    def wait_for_input_copies(self) -> None:
+        """Wait until the inputs can be read. A queued copy from a device may still be filling an input on the host."""
+        descriptions = self.signature.descriptions
+        if self.signature.device_occurrences and any(description.device == "cpu" for description in descriptions):
+            self._wait_for_streams(self.signature.device_occurrences)
+
+    def _wait_for_devices(self) -> None:
+        """Wait for the work that the call has queued. A fault that a device reports counts as raised by the call."""
         try:
-            for tensor in self.tensors + result_walk.tensors:
-                if adapter := adapters.adapter_of(type(tensor)):
-                    adapter.sync(tensor)
+            if self.settings.sync:
+                for tensor in self.tensors:
+                    _adapter_for(tensor).sync(tensor)
+            if self.keeps_values:
+                self._wait_for_streams(self.outputs.device_occurrences)
         except RuntimeError as fault:
-            return fault
-        return None
+            self.raised = fault
+            self.has_faulted = True
+
+    def _wait_for_streams(self, occurrences: list[int]) -> None:
+        """Wait for the work that this thread has queued on the devices of the tensors with these indices."""
+        for index in occurrences:
+            tensor = self.tensors[index]
+            adapter = _adapter_for(tensor)
+            if hasattr(adapter, "wait_for_stream"):
+                cast("StreamWaiting", adapter).wait_for_stream(tensor)
+            else:
+                adapter.sync(tensor)
+
+
+def _adapter_for(tensor: Any) -> Adapter:
+    return adapters.load(adapters.describe(tensor).framework)

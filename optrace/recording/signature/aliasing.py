@@ -7,9 +7,11 @@ the others' addresses are given as distances from it.
 
 from collections.abc import Sequence
 from itertools import combinations
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
+from optrace.model.protocols import MemoryOwnership
 from optrace.model.record import Tensor
+from optrace.runtime import adapters
 
 
 class AliasLink(NamedTuple):
@@ -92,13 +94,37 @@ class AliasFinder:
             elif address and low < high:
                 spans.append((tensor.device, address + low, address + high, index))
         for group in _overlapping_groups(spans):
-            links += self._link_to_leader(group, addresses)
+            for part in self._split_by_allocation(group, spans, live_tensors):
+                links += self._link_to_leader(part, addresses)
         return tuple(sorted(links))
+
+    def _split_by_allocation(
+        self, group: list[int], spans: list[_Span], live_tensors: Sequence[Any]
+    ) -> list[list[int]]:
+        """Return the groups that really share memory, among tensors whose addresses overlap.
+
+        On a device such as MPS an address is only a handle plus an offset, so separate allocations may seem to overlap.
+        """
+        if self.tensors[group[0]].device == "cpu":
+            return [group]
+        allocations = {index: _allocation_of(self.tensors[index], live_tensors[index]) for index in group}
+        if None in allocations.values():
+            return [group]
+        parts = []
+        for allocation in set(allocations.values()):
+            parts += _overlapping_groups([span for span in spans if allocations.get(span[-1]) == allocation])
+        return parts
 
     def _link_to_leader(self, group: list[int], addresses: Sequence[int]) -> list[AliasLink]:
         """Return the links within a group. The leader has the lowest address, and is an input if the group has one."""
         leader = min(group, key=lambda index: (index >= self._input_count, addresses[index], index))
         return [AliasLink(index, leader, addresses[index] - addresses[leader]) for index in group if index != leader]
+
+
+def _allocation_of(description: Tensor, live_tensor: Any) -> int | None:
+    """Return a number that stands for the tensor's block of memory, or None if its adapter cannot tell."""
+    adapter = adapters.load(description.framework)
+    return cast("MemoryOwnership", adapter).allocation_of(live_tensor) if hasattr(adapter, "allocation_of") else None
 
 
 def _overlapping_groups(spans: list[_Span]) -> list[list[int]]:

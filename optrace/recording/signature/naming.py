@@ -42,7 +42,7 @@ class TensorNamer:
         self.hints = hints
         self.first_occurrences: dict[str, int] = {}  # by name, the index of each tensor that this namer has named
         self._op = op
-        self._descriptions = descriptions
+        self.descriptions = descriptions
         self._links = {link.tensor: link for link in aliasing}
         self._names: list[str] = list(input_namer._names) if input_namer else []  # one for each occurrence
         self._tensors: dict[str, Tensor] = dict(input_namer._tensors) if input_namer else {}
@@ -57,7 +57,7 @@ class TensorNamer:
     def _name_next_tensor(self, path: str, parameter: str) -> str:
         index = len(self._names)
         hint = self.hints.get(path) or self.hints.get(parameter) or _NO_HINT
-        tensor = _apply_hints(self._descriptions[index], hint, path, self._op)
+        tensor = _apply_hints(self.descriptions[index], hint, path, self._op)
         link = self._links.get(index)
         if link is not None and link.distance is None:  # it is the same object as an earlier tensor
             name = self._names[link.target]

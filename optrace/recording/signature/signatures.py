@@ -57,6 +57,7 @@ class TensorTable:
 
     def __init__(self, namer: TensorNamer) -> None:
         self.tensors = namer.place_tensors()
+        self._all_descriptions = namer.descriptions
         self._indices = list(namer.first_occurrences.values())
         # The indices usually have no gaps, and a slice is then the quickest way to pick them.
         start = self._indices[0] if self._indices else 0
@@ -66,6 +67,15 @@ class TensorTable:
     @cached_property
     def readers(self) -> list[TensorReader]:
         return [TensorReader(tensor) for tensor in self.tensors.values()]
+
+    @cached_property
+    def device_occurrences(self) -> list[int]:
+        """The index in the walk of one tensor on each device but the host. For outputs, the inputs count too."""
+        index_by_device = {}
+        for index, tensor in enumerate(self._all_descriptions):
+            if tensor.device != "cpu" and tensor.count and not tensor.unsupported:
+                index_by_device[tensor.framework, tensor.device] = index
+        return list(index_by_device.values())
 
     def pick(self, occurrences: list[Any]) -> list[Any]:
         """Return one item for each tensor of the table, from a list that has one for each occurrence in the walk."""
