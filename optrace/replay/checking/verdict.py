@@ -37,6 +37,7 @@ class Verdict:
     notes: list[str] = field(default_factory=list)  # what the kernel's author should know, although it passed
     weak: bool = False  # The expected values are so trivial that the case could hardly have failed.
     lacks_reference: bool = False  # References were given, and none of them has this op.
+    is_in_backward: bool = False  # The result was right, and the failure or exception is in the backward pass.
     error_map: ErrorMap | None = None  # where in the output the wrong elements lie
     op: str = ""
     id: str = ""
