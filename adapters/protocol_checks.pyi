@@ -5,7 +5,7 @@ A new adapter module, or a new optional part of one, needs a line here.
 
 from optrace.model import protocols
 
-from . import jax, numpy
+from . import jax, jax_workers, numpy
 from .torch import builtins, collectives, launcher, tensors
 from .torch import hook as torch_hook
 from .triton import hook as triton_hook
@@ -19,6 +19,8 @@ jax_stateful: protocols.Stateful = jax
 jax_tracing: protocols.Tracing = jax
 jax_plain_values: protocols.PlainValues = jax
 jax_compiler: protocols.Compiler = jax
+jax_reduced_precision: protocols.ReducedPrecision = jax
+jax_worker_setup: protocols.WorkerSetup = jax_workers
 
 torch_adapter: protocols.Adapter = tensors
 torch_lender: protocols.Lender = tensors
@@ -40,3 +42,4 @@ torch_dispatch_hook: protocols.Hook = torch_hook
 
 triton_launch_hook: protocols.Hook = triton_hook
 triton_kernels: protocols.Kernels = kernels
+triton_language: protocols.KernelLanguage = kernels

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
         Compiler,
         Fingerprint,
         Hook,
+        KernelLanguage,
         Kernels,
         Launcher,
         Lender,
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
         ReducedPrecision,
         Stateful,
         Tracing,
+        WorkerSetup,
     )
     from optrace.model.record import Record, Tensor
 
@@ -137,17 +139,26 @@ def is_harmless_framework_value(value: Any) -> bool:
     parts = map(plain_values, imported_frameworks())
     if any(part is not None and part.vouches_for(value) for part in parts):
         return True
-    languages: list[Any] = [load_part(framework, "kernels") for framework in imported_frameworks("kernels")]
-    return any(hasattr(language, "vouches_for") and language.vouches_for(value) for language in languages)
+    for framework in imported_frameworks("kernels"):
+        kernels = load_part(framework, "kernels")
+        if hasattr(kernels, "vouches_for") and cast("KernelLanguage", kernels).vouches_for(value):
+            return True
+    return False
+
+
+def load_kernel_language(framework: str) -> None:
+    """Load the framework's adapter if the framework is a kernel language, such as Triton.
+
+    As it loads, such an adapter registers the language's classes, so that their instances can be recorded and rebuilt.
+    """
+    if framework in frameworks("kernels"):
+        load_part(framework, "kernels")
 
 
 def load_kernel_language_of(cls: type) -> None:
-    """Load the adapter of the kernel language, such as Triton, that defines this class, if any does.
-
-    As it loads, such an adapter registers the language's classes, so that their instances can be recorded.
-    """
+    """Load the adapter of the kernel language, such as Triton, that defines this class, if any does."""
     for framework in frameworks_behind(cls, "kernels"):
-        load_part(framework, "kernels")
+        load_kernel_language(framework)
 
 
 def kernels_of(value: Any) -> Kernels | None:
@@ -166,9 +177,13 @@ def is_builtin(op: str) -> bool:
 
 
 def builtins_of(op: str) -> Builtins | None:
-    """Return the built-in ops of the installed framework that has this op built in, if there is one."""
+    """Return the built-in ops of the installed framework that has this op built in, if there is one.
+
+    This imports that framework, and raises `Unsupported` if it is too old.
+    """
     for framework in installed_frameworks("builtins"):
         if builtins(framework).owns(op):
+            check_version(framework)
             return builtins(framework)
     return None
 
@@ -197,7 +212,7 @@ def collective_framework() -> str:
 def set_worker_variables(records: Sequence[Record]) -> None:
     """Set the environment variables that the frameworks need in a process which is about to replay these cases."""
     for framework in frameworks("workers"):
-        os.environ.update(cast("Any", load_part(framework, "workers")).variables(records))
+        os.environ.update(cast("WorkerSetup", load_part(framework, "workers")).variables(records))
 
 
 def launching_framework() -> str | None:

@@ -2,10 +2,10 @@
 
 The functions are those of the protocols in `optrace.model.protocols`. A `Tensor` is optrace's description of a JAX
 array, and an `Array` is a NumPy array. A tracer is the object without values that replaces an array under `jax.jit`.
+A mesh is a grid of devices, and a sharding says how an array is spread over one.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,10 +13,26 @@ import jax
 import numpy as np
 from jax._src.array import ArrayImpl
 from jax._src.lax.lax import _convert_element_type  # the public one cannot make a weak type
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from optrace import Unsupported
 from optrace.adapter_api import DTYPES, dtype_named, view_elements
-from optrace.model.protocols import Array, Fingerprint, Function, Tensor
+from optrace.model.protocols import Array, Fingerprint, Function, Sharding, Tensor
+
+from .devices import (
+    build_sharding,
+    describe_sharding,
+    device_name,
+    find_device,
+    mesh_from_json,
+    mesh_to_json,
+    platform_of,
+)
+from .gradients import differentiate as differentiate
+from .settings import compute_dtype as compute_dtype
+from .settings import restore as restore
+from .settings import snapshot as snapshot
+from .settings import state as state
 
 
 def recognises(cls: type) -> bool:
@@ -26,8 +42,11 @@ def recognises(cls: type) -> bool:
 
 def locate(array: Any) -> tuple[Fingerprint, int]:
     """Return a hashable summary of the array, and the address 0. Asking for the real one would wait for the device."""
-    sharding = array.sharding if type(array) is ArrayImpl else None
-    return (type(array), array.dtype, array.shape, getattr(array, "weak_type", False), sharding), 0
+    if type(array) is ArrayImpl:
+        # The abstract value has the dtype, the shape and the weak type. Each property of the array would fetch it anew.
+        abstract = array.aval
+        return (ArrayImpl, abstract.dtype, abstract.shape, abstract.weak_type, array.sharding, array._committed), 0
+    return (type(array), array.dtype, array.shape, getattr(array, "weak_type", False)), 0
 
 
 def describe(array: Any) -> Tensor:
@@ -35,20 +54,29 @@ def describe(array: Any) -> Tensor:
     has_static_shape = all(isinstance(size, int) for size in array.shape)
     if array.dtype.name not in DTYPES or not has_static_shape:
         return Tensor("uint8", framework="jax", unsupported=f"a {array.aval}")
+    device, sharding = _placement_of(array)
     return Tensor(
         dtype=array.dtype.name,
         shape=array.shape,
-        device=_first_device_name(array),
+        device=device,
+        sharding=sharding,
         framework="jax",
         traits=("weak_type",) if getattr(array, "weak_type", False) else (),
     )
 
 
-def _first_device_name(array: Any) -> str:
-    """Return the name of the first of the devices that hold the array. A tracer has no device, and gets "cpu"."""
+def _placement_of(array: Any) -> tuple[str, Sharding | None]:
+    """Return the name of the array's device, and its sharding. An array on a mesh gets the name of the platform.
+
+    An array that the program has not committed to a device goes wherever JAX needs it, so it counts as on the first.
+    """
     if type(array) is not ArrayImpl:
-        return "cpu"
-    return _device_name(min(array.sharding.device_set, key=lambda device: device.id))
+        return "cpu", None  # A tracer has no device.
+    sharding = array.sharding
+    if isinstance(sharding, NamedSharding):
+        return platform_of(sharding.mesh), describe_sharding(sharding.mesh, sharding.spec)
+    device = min(sharding.device_set, key=lambda device: device.id)
+    return device_name(device if array.committed else find_device(device.platform)), None
 
 
 def is_tracer(array: Any) -> bool:
@@ -73,10 +101,21 @@ def view(storage: Any, description: Tensor, start: int) -> Any:
     """Return an array that fits the description, with a copy of the elements from byte `start` of `storage` on."""
     values = view_elements(np.asarray(storage), description, start)
     with jax.enable_x64(True):  # or float64 would silently become float32
-        array = jax.device_put(values.copy(), _find_device(description.device))
+        array = jax.device_put(values.copy(), _destination_of(description))
         if "weak_type" in description.traits:
             return _convert_element_type(array, array.dtype, weak_type=True)
         return array
+
+
+def _destination_of(description: Tensor) -> Any:
+    """Return the sharding or the device for an array, or None for JAX's default device.
+
+    An array that is put there by default is not committed, so it may meet arrays on other devices in one call.
+    """
+    if description.sharding and ":" not in description.device:
+        return build_sharding(description.sharding, description.device, description.shape)
+    device = find_device(description.device)
+    return None if device == jax.devices()[0] else device
 
 
 def sync(array: Any) -> None:
@@ -85,45 +124,20 @@ def sync(array: Any) -> None:
         array.block_until_ready()
 
 
-def _device_name(device: Any) -> str:
-    index = jax.devices(device.platform).index(device)
-    return "cpu" if (device.platform, index) == ("cpu", 0) else f"{device.platform}:{index}"
-
-
-def _find_device(name: str) -> Any:
-    platform, _, index = name.partition(":")
-    try:
-        return jax.devices(platform)[int(index or 0)]
-    except (RuntimeError, IndexError, ValueError) as error:
-        raise Unsupported(f"JAX has no device {name} here; choose one with --device") from error
-
-
-def snapshot() -> Hashable:
-    """Return a value that changes whenever the result of `state` does."""
-    return jax.enable_x64.value, jax.default_matmul_precision.value
-
-
-def state() -> dict[str, Any]:
-    """Return the settings that change results, if they differ from their defaults."""
-    settings = {"double": jax.enable_x64.value, "matmul_precision": jax.default_matmul_precision.value}
-    return {name: value for name, value in settings.items() if value}
-
-
-@contextmanager
-def restore(state: Mapping[str, Any]) -> Iterator[None]:
-    """Apply recorded settings within the `with` block."""
-    with jax.enable_x64(bool(state.get("double"))), jax.default_matmul_precision(state.get("matmul_precision")):
-        yield
-
-
 def packer(cls: type) -> Callable[[Any], tuple[str, Any] | None] | None:
-    """Return the function that turns a random key, a dtype or a device into a kind's name and plain data."""
+    """Return the function that turns a value such as a random key or a mesh into a kind's name and plain data."""
     if cls.__name__ == "PRNGKeyArray":
         return lambda key: ("key", [str(jax.random.key_impl(key)), jax.random.key_data(key)])
     if cls is type(jax.numpy.float32):
         return lambda scalar_type: ("dtype", scalar_type.dtype.name)
     if issubclass(cls, jax.Device):
-        return lambda device: ("device", _device_name(device))
+        return lambda device: ("device", device_name(device))
+    if cls is Mesh:
+        return lambda mesh: ("mesh", mesh_to_json(mesh))
+    if cls is PartitionSpec:
+        return lambda spec: ("spec", list(spec))
+    if cls is NamedSharding:
+        return lambda sharding: ("sharding", [sharding.mesh, sharding.spec])
     return None
 
 
@@ -136,7 +150,13 @@ def unpack(kind: str, tree: Any) -> Any:
         case "dtype":
             return getattr(jax.numpy, dtype_named(tree).name)
         case "device":
-            return _find_device(tree)
+            return find_device(tree)
+        case "mesh":
+            return mesh_from_json(tree)
+        case "spec":
+            return PartitionSpec(*tree)
+        case "sharding":
+            return NamedSharding(*tree)
     raise Unsupported(f"JAX has no {kind}")
 
 
