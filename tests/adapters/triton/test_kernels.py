@@ -1,16 +1,10 @@
-"""Triton kernels: compiled on a GPU, and else in Triton's interpreter."""
-
-import pytest
+"""Recording a Triton kernel, and finding the faults in others."""
 
 import optrace
 from support import cli, python, rows, statuses, write
-
-torch = pytest.importorskip("torch")
-pytest.importorskip("triton")
+from triton_support import write_kernels
 
 KERNEL = """
-import optrace, torch, triton, triton.language as tl
-
 {decorator}
 @triton.heuristics({{"DTYPE": lambda args: tl.float32}})
 @triton.jit
@@ -20,22 +14,17 @@ def add(x, y, out, count, DTYPE: tl.constexpr, BLOCK: tl.constexpr):
     tl.store(out + at, total, mask=at < {end})
 
 if __name__ == "__main__":
-    x, y, out = (torch.randn(100, device="cuda" if torch.cuda.is_available() else "cpu") for _ in range(3))
+    x, y, out = (torch.randn(100, device=DEVICE) for _ in range(3))
     add[lambda meta: (triton.cdiv(100, meta["BLOCK"]),)](x, y, out, 100, BLOCK=32, num_warps=2)
     assert torch.equal(out, x + y)
 """
 
 
-@pytest.fixture(autouse=True)
-def interpreter(monkeypatch):
-    monkeypatch.setenv("TRITON_INTERPRET", str(int(not torch.cuda.is_available())))
-
-
 def kernel(name, decorator="", end="count"):
-    return write(name, KERNEL.format(decorator=decorator, end=end))
+    return write_kernels(name, KERNEL.format(decorator=decorator, end=end))
 
 
-def test_the_hook_records_launches_that_replay_on_any_kernel():
+def test_the_hook_records_launches_that_replay_on_any_kernel(triton_backend):
     cli("run", "--mode", 2, "--hook", "triton", "--hook", "torch", "--ops", "add;aten.copy_x", kernel("kernel.py"))
     (case,) = optrace.load()
     assert (case.record.params, case.record.kwargs["BLOCK"]) == ({"grid": {"tuple": [4]}, "num_warps": 2}, 32)
@@ -47,8 +36,8 @@ def test_the_hook_records_launches_that_replay_on_any_kernel():
     assert "after the end of out" in rows("replay", "--impl", kernel("long.py", end="128"), status=1)[0]["reason"]
 
 
-def test_a_decorated_kernel():
-    decorator = '@optrace.op("vector_add", args={"out": optrace.Arg(role="out")})'
+def test_a_decorated_kernel(triton_backend):
+    decorator = '@optrace.op("vector_add", args=OUT)'
     python(kernel("kernel.py", decorator), GEN_CASE=2)
     assert statuses("--impl", "kernel.py") == ["pass"]
     assert "unwritten" in rows("replay", "--impl", kernel("short.py", decorator, "96"), status=1)[0]["reason"]

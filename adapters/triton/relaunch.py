@@ -1,0 +1,134 @@
+"""Launching a kernel with the arguments, the grid and the options of a case.
+
+A `triton.jit` kernel may lie inside wrappers: autotuners and heuristics. A case has the values that the recorded
+kernel's wrappers chose, and its grid fits those values. So replay launches the inner kernel and tunes nothing, but it
+does the rest of what the wrappers would do.
+"""
+
+import re
+from contextvars import copy_context
+from typing import Any
+
+import triton
+from triton.compiler import make_backend
+from triton.runtime.autotuner import Autotuner, Heuristics
+from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.jit import KernelInterface
+
+from optrace import Unsupported
+from optrace.model.protocols import Function
+
+from .addresses import has_stale_addresses
+
+# The options that an autotuner's config may set. The interpreter ignores them, but they tell configs apart.
+_CONFIG_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
+
+
+def layers_of(kernel: Any) -> list[Any]:
+    """Return the kernel's wrappers from the outside in, and last the `triton.jit` kernel."""
+    layers = [kernel]
+    while isinstance(layers[-1].fn, KernelInterface):
+        layers.append(layers[-1].fn)
+    return layers
+
+
+def launcher(kernel: Any) -> Function:
+    """Return a function that launches the kernel. It takes a case's arguments, and its params by keyword."""
+    *wrappers, inner_kernel = layers_of(kernel)
+
+    def launch_case(*args: Any, grid: Any, **keywords: Any) -> None:
+        positional = dict(zip(inner_kernel.arg_names, args, strict=False))
+        arguments = _usable_keywords(inner_kernel, keywords) | positional
+        _refuse_stale_addresses(inner_kernel, arguments)
+        for wrapper in wrappers:
+            if isinstance(wrapper, Autotuner):
+                _apply_nearest_config(wrapper, arguments)
+            elif isinstance(wrapper, Heuristics):
+                _apply_heuristics(wrapper, arguments)
+        leading_args = [arguments.pop(name) for name in positional]
+        launch = inner_kernel[tuple(grid)]
+        copy_context().run(_launch_with_allocator, launch, [*leading_args, *args[len(positional) :]], arguments)
+
+    return launch_case
+
+
+def _usable_keywords(kernel: Any, keywords: dict[str, Any]) -> dict[str, Any]:
+    """Return the keywords that are parameters of the kernel, or harmless options that this GPU's compiler knows."""
+    if isinstance(kernel, InterpretedFunction):
+        known_options = set(_CONFIG_OPTIONS)
+    else:
+        backend = make_backend(triton.runtime.driver.active.get_current_target())
+        known_options = set(vars(backend.parse_options({})))
+    return {
+        name: value
+        for name, value in keywords.items()
+        if name in kernel.arg_names or (name in known_options and _is_harmless_option(value))
+    }
+
+
+def _is_harmless_option(value: Any) -> bool:
+    """Return whether an option is made of numbers and plain words.
+
+    A case may come from a stranger, and options such as `ir_override`, `extern_libs` and `ptx_options` name files to
+    run or to write.
+    """
+    if isinstance(value, tuple):
+        return all(map(_is_harmless_option, value))
+    if isinstance(value, str):
+        return re.fullmatch(r"\w[\w-]*", value) is not None
+    return isinstance(value, int | float)
+
+
+def _apply_nearest_config(autotuner: Any, arguments: dict[str, Any]) -> None:
+    """Take the config that best fits the arguments, add from it what they lack, and run its `pre_hook`."""
+
+    def agreement(config: Any) -> int:
+        return sum(1 if arguments.get(name) == value else -1 for name, value in config.all_kwargs().items())
+
+    config = max(autotuner.configs, key=agreement)
+    for name, value in config.all_kwargs().items():
+        arguments.setdefault(name, value)
+    if config.pre_hook is not None:
+        config.pre_hook(dict(arguments))
+
+
+def _apply_heuristics(heuristics: Any, arguments: dict[str, Any]) -> None:
+    """Let the heuristics choose their values again. A recorded integer stays, since the grid may depend on it."""
+    for name, choose in heuristics.values.items():
+        if type(arguments.get(name)) is not int:
+            arguments[name] = choose(dict(arguments))
+
+
+def _refuse_stale_addresses(kernel: Any, arguments: dict[str, Any]) -> None:
+    """Raise `Unsupported` if the kernel would follow addresses that were valid only in the recorded process."""
+    if not _makes_pointers(kernel, set()):
+        return
+    for name, value in arguments.items():
+        if has_stale_addresses(value):
+            raise Unsupported(f"{name} has addresses of the recorded process, and the case lacks what they point to")
+
+
+def _makes_pointers(kernel: Any, visited: set[Function]) -> bool:
+    """Return whether the kernel, or a jitted function that it calls by name, uses `tl.pointer_type`."""
+    function = layers_of(kernel)[-1].fn
+    if function in visited:
+        return False
+    visited.add(function)
+    names = function.__code__.co_names
+    callees = [value for value in map(function.__globals__.get, names) if isinstance(value, KernelInterface)]
+    return "pointer_type" in names or any(_makes_pointers(callee, visited) for callee in callees)
+
+
+def _launch_with_allocator(launch: Function, args: list[Any], kwargs: dict[str, Any]) -> None:
+    """Launch with an allocator, which the recorded program set if its kernel makes tensor descriptors.
+
+    Triton keeps the allocator in a context variable, so call this in a copy of the context.
+    """
+    triton.set_allocator(_allocate_workspace)
+    launch(*args, **kwargs)
+
+
+def _allocate_workspace(size: int, alignment: int, stream: int | None) -> Any:
+    import torch  # Triton itself does not need PyTorch.
+
+    return torch.empty(size, dtype=torch.int8, device=triton.runtime.driver.active.get_active_torch_device())
