@@ -14,6 +14,8 @@ from optrace import Unsupported
 from optrace.adapter_api import DTYPES, Trait, dtype_named, numpy_dtype, view_elements
 from optrace.model.protocols import Array, Fingerprint, Tensor
 
+from .numpy_allocator import allocating_from as allocating_from
+
 ALIGNMENT = 16  # malloc aligns to this, so only the address modulo this is the same in every run
 
 # An array's data pointer follows its object header. Reading it there is ten times quicker than `.ctypes.data`.
@@ -74,6 +76,11 @@ def read(array: Array) -> Array:
 def upload(memory: Array, device: str, shared: bool) -> Array:
     """Return the memory as it is, because NumPy has only the host."""
     return memory
+
+
+def overwrite(storage: Array, memory: Array, views: list[Array]) -> None:
+    """Copy these bytes into `storage`."""
+    storage[...] = memory
 
 
 def view(storage: Array, description: Tensor, start: int) -> Array:

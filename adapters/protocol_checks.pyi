@@ -12,6 +12,8 @@ from .triton import hook as triton_hook
 from .triton import kernels
 
 numpy_adapter: protocols.Adapter = numpy
+numpy_in_place_writing: protocols.InPlaceWriting = numpy
+numpy_allocations: protocols.Allocations = numpy
 numpy_plain_values: protocols.PlainValues = numpy
 
 jax_adapter: protocols.Adapter = jax
@@ -24,8 +26,10 @@ jax_worker_setup: protocols.WorkerSetup = jax_workers
 
 torch_adapter: protocols.Adapter = tensors
 torch_lender: protocols.Lender = tensors
+torch_allocations: protocols.Allocations = tensors
 torch_accelerated: protocols.Accelerated = tensors
 torch_differentiable: protocols.Differentiable = tensors
+torch_in_place_writing: protocols.InPlaceWriting = tensors
 torch_stream_waiting: protocols.StreamWaiting = tensors
 torch_memory_ownership: protocols.MemoryOwnership = tensors
 torch_helper_threads: protocols.HelperThreads = tensors

@@ -14,6 +14,7 @@ from optrace import Unsupported
 from optrace.adapter_api import DTYPES, Trait, numpy_dtype
 from optrace.model.protocols import Array, Fingerprint, Tensor
 
+from .allocation import allocating_from as allocating_from
 from .compiler import compile as compile
 from .devices.current import started_devices as started_devices
 from .devices.current import using_device as using_device
@@ -204,6 +205,13 @@ def upload(memory: Array, device: str, shared: bool) -> torch.Tensor:
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = str(error).partition("\n")[0]
         raise Unsupported(f"cannot use the device {device} ({cause}); choose one with --device") from error
+
+
+def overwrite(storage: torch.Tensor, memory: Array, views: list[torch.Tensor]) -> None:
+    """Copy these bytes into `storage`, and count that as an in-place change of each view, as `copy_` on it would."""
+    storage.copy_(torch.from_numpy(memory))
+    for tensor in views:
+        torch.autograd.graph.increment_version(tensor)
 
 
 def view(storage: torch.Tensor, description: Tensor, start: int) -> torch.Tensor:

@@ -95,6 +95,13 @@ class Allocations(Protocol):
         """
 
 
+class InPlaceWriting(Protocol):
+    """A framework whose tensors can take new values in place, so that a call can be repeated in the same buffers."""
+
+    def overwrite(self, storage: Any, memory: Array, views: list[Any]) -> None:
+        """Copy these bytes into `storage`, which `upload` returned. That changes the tensors in `views`."""
+
+
 class StreamWaiting(Protocol):
     """A framework that can wait for less than `sync` does. Capture waits this way before it reads a call's values."""
 
