@@ -100,12 +100,12 @@ class Trial:
             return forward
         backward = self._gradient_check(actual).verdict(inputs)
         if not backward.passed:
-            return backward
+            return replace(backward, is_in_backward=True)
         forward.notes += backward.notes
         return forward
 
     def _gradient_check(self, actual: Observation) -> GradientCheck:
-        kernel = GradientObserver(self.kernel, self.plan.device, self.monitor, Stage.RUNNING, self.time_limit)
+        kernel = GradientObserver(self.kernel, self.plan.device, self.monitor, Stage.BACKWARD, self.time_limit)
         if self.plan.compile:
             kernel = replace(kernel, stage=Stage.COMPILING, time_limit=None, compiled_for=self._compiled_kernel)
         return GradientCheck(self.case, kernel, actual, self.gradient_reference(), self.plan, self.judge_arrays)

@@ -48,7 +48,7 @@ class FunctionGradients:
         return self.implementation.is_builtin
 
     def observe(self, request: GradientRequest) -> ObservedGradients:
-        return self._run(self._case_for(request), request, Stage.REFERENCE)
+        return self._run(self._case_for(request), request, Stage.REFERENCE_BACKWARD)
 
     def observe_in_double(self, request: GradientRequest, nudge: Nudge | None) -> ObservedGradients:
         return self._run(widen(self._case_for(request), nudge), request, Stage.REFERENCE_IN_DOUBLE)
