@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec.structs import replace
 
-from optrace.diagnose.reduce.state import FailureSearch, ReductionState, is_same_failure
+from optrace.diagnose.reduce.state import ReductionState, is_same_failure
 from optrace.diagnose.variants.layout import with_contiguous_strides, with_smallest_gaps
 from optrace.diagnose.variants.variant import Variant
 from optrace.model.dtypes import DTYPES
@@ -28,7 +28,7 @@ _MOST_ERROR_SHRINKAGE = 1000
 _CLEAR_ERROR_RATIO = 16
 
 
-def simplify_layouts(state: FailureSearch) -> Iterator[str]:
+def simplify_layouts(state: ReductionState) -> Iterator[str]:
     """Remove the aliasing, strides and misalignment that the failure can do without. Yield what it needs."""
     best = state.best
     layouts = {name: best.layouts[name] for name in best.record.tensors if name not in best.tensor_set_parts}
@@ -41,7 +41,7 @@ def simplify_layouts(state: FailureSearch) -> Iterator[str]:
             yield from _simplify_layout(state, name)
 
 
-def _simplify_layout(state: FailureSearch, name: str) -> Iterator[str]:
+def _simplify_layout(state: ReductionState, name: str) -> Iterator[str]:
     """Try to make one tensor contiguous, and then aligned. Yield what the failure needs of its layout."""
 
     def try_layout(layout: Tensor) -> bool:

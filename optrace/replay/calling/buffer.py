@@ -16,7 +16,7 @@ from optrace.replay.calling.observing import observe_tensor
 from optrace.replay.checking.observation import Output
 from optrace.runtime import adapters
 from optrace.runtime.build import fill_block, upload_block
-from optrace.runtime.memory import HostBlock
+from optrace.runtime.memory import HostBlock, locate_in_memory
 from optrace.store.files import digest
 
 # Up to this size, comparing all the memory with a copy is quicker than checking each tensor and guard.
@@ -104,7 +104,8 @@ class GuardedBuffer:
 
     def _locations(self) -> list[tuple[Any, int]]:
         """Return a summary of each tensor's layout, and its address. They change if the call reshapes or moves it."""
-        return [adapter.locate(live) for adapter, live in zip(self._adapters, self.live.values(), strict=True)]
+        tensors = zip(self._adapters, self.live.values(), self._block.tensors.values(), strict=True)
+        return [locate_in_memory(adapter, live, tensor.device) for adapter, live, tensor in tensors]
 
     def _borrow_or_read(self, size: int) -> memoryview | Array | None:
         """Return the storage's bytes: as a view if the adapter can lend one, and else by reading them."""

@@ -23,8 +23,9 @@ from optrace.model.record import Record, Tensor
 from optrace.replay.binding import flat
 from optrace.replay.binding.arguments import bind_arguments
 from optrace.replay.binding.implementation import Implementation
-from optrace.replay.calling.allocations import poison_device_allocations, poisoned_host_allocations
+from optrace.replay.calling.allocations import poisoned_allocations
 from optrace.replay.calling.buffer import GuardedBuffer
+from optrace.replay.calling.devices import DeviceInUse, check_for_faults, devices_of, made_current
 from optrace.replay.calling.exceptions import FunctionRaised
 from optrace.replay.calling.observing import observe_result, observe_tensor
 from optrace.replay.calling.placement import place_tensors
@@ -50,11 +51,13 @@ class Invocation:
         self._case = case
         self._implementation = implementation
         self._monitor = monitor
+        self._device = device
         implementation.enter_scope()
         self._output_buffers = _output_buffers(case.record, implementation)
         self._recorded_tensors = case.record.tensors | self._output_buffers
         self.tensors = place_tensors(self._recorded_tensors, implementation, device)
         self.frameworks = self._frameworks_in_use()
+        self._devices = self._devices_in_use(device)
         with case.errors_as_unreadable():
             self._buffers = self._build_buffers()
             self.live = {name: live for buffer in self._buffers for name, live in buffer.live.items()}
@@ -65,6 +68,15 @@ class Invocation:
             return {tensor.framework for tensor in self.tensors.values() if tensor.framework}
         output_frameworks = (tensor.framework for tensor in self._case.record.outputs.values() if tensor.framework)
         return {self._implementation.framework or next(output_frameworks, self._implementation.likely_framework)}
+
+    def _devices_in_use(self, device: str | None) -> list[DeviceInUse]:
+        """Return the devices, other than the CPU, of the call's tensors. Without any, return those of its results."""
+        if self.tensors:
+            return devices_of(self.tensors.values())
+        devices = devices_of(place_tensors(self._case.record.outputs, self._implementation, device).values())
+        for result_device in devices:
+            result_device.wait()  # This raises `Unsupported` if there is no such device.
+        return devices
 
     def _build_buffers(self) -> list[GuardedBuffer]:
         check_buildable(self.tensors)
@@ -91,6 +103,11 @@ class Invocation:
         containers = container_arguments(recorded_arguments)
         self._stored_tensors = StoredTensors(containers, arguments) if containers else None
 
+    def use_tensors(self, live: dict[str, Any]) -> None:
+        """Build `args` and `kwargs` again, around these live tensors. `observe` does not see what is done to them."""
+        self.live = self.live | live
+        self._build_arguments(self._device)
+
     def refill(self, case: Case, names: Collection[str] | None = None) -> bool:
         """Write the values of `case`, which may differ from the first case only in them, into the same live tensors.
 
@@ -110,11 +127,10 @@ class Invocation:
         working_folder = os.getcwd()
         try:
             self._implementation.enter_scope(with_working_folder=True)
-            with recorded_settings, stack.paused():
+            with recorded_settings, stack.paused(), made_current(self._devices):
                 yield
         except (Exception, SystemExit) as error:  # The user's function may raise anything.
-            if any(tensor.device not in ("cpu", "meta") for tensor in self.tensors.values()):
-                self._monitor.distrust_process()  # An error on a device may last for as long as the process does.
+            check_for_faults(self._devices, self._monitor)
             if isinstance(error, Unsupported):
                 raise
             raise FunctionRaised(error, self._explain_wrong_signature(error)) from error
@@ -135,13 +151,16 @@ class Invocation:
         if function is None:
             function = self._implementation.function
         result_sizes = [tensor.nbytes for tensor in self._case.record.outputs.values()]
-        for framework, device in {(tensor.framework, tensor.device) for tensor in self.tensors.values()}:
-            if device != "cpu":
-                poison_device_allocations(framework, device, result_sizes)
         with self.running():
-            with poisoned_host_allocations(result_sizes):
+            with poisoned_allocations(self._devices, result_sizes):
                 result = await_if_async(function(*self.args, **self.kwargs))
+<<<<<<< ours
             observation = self.observation_of(result, copy)
+=======
+            for device in self._devices:
+                device.wait()  # The function may have left work on other streams than the one that reads its results.
+            observation = self._observation_of(result, copy)
+>>>>>>> theirs
         if observation.overrun:
             self._monitor.distrust_process()  # The stray writes may have reached beyond the guards.
         return observation

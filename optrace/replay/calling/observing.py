@@ -19,6 +19,7 @@ from optrace.model.record import Node, Outcome, Tensor
 from optrace.replay.checking.observation import Observation, Output
 from optrace.runtime import adapters
 from optrace.runtime.flatten import ArgumentWalk, to_node
+from optrace.runtime.memory import locate_in_memory
 from optrace.runtime.unflatten import ArgumentBuilder
 from optrace.store.case import Case
 
@@ -52,7 +53,7 @@ def observe_tensor(live: Any, copy: bool = False) -> Output:
         array = resolve_conj_neg(adapter.read(live), tensor)
     except Unsupported as reason:
         return Output(tensor, why_missing=str(reason))
-    _, address = adapter.locate(live)
+    _, address = locate_in_memory(adapter, live, tensor.device)
     return Output(tensor, array.copy("K") if copy else array, address=address)
 
 
