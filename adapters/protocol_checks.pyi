@@ -39,6 +39,7 @@ torch_plain_values: protocols.PlainValues = tensors
 torch_compiler: protocols.Compiler = tensors
 torch_builtins: protocols.Builtins = builtins
 torch_collective_names: protocols.CollectiveNames = builtins
+torch_portable_ops: protocols.PortableOps = builtins
 torch_op_semantics: protocols.OpSemantics = builtins
 torch_collectives: protocols.Collectives = collectives
 torch_launcher: protocols.Launcher = launcher

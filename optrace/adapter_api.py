@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from optrace.model.distributions import Constant, Gaussian, Uniform
 from optrace.model.dtypes import DTYPES, DType, dtype_named, numpy_dtype
 from optrace.model.elements import view_elements
+from optrace.model.errors import MissingDtype
 from optrace.model.inline import with_inline_values
 from optrace.model.nodes import find_tagged
 from optrace.model.op import Op
@@ -24,6 +25,7 @@ __all__ = [
     "Constant",
     "DType",
     "Gaussian",
+    "MissingDtype",
     "Node",
     "Op",
     "Trait",

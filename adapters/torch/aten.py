@@ -17,24 +17,33 @@ from torch._ops import OpOverload
 
 from optrace import Unsupported
 from optrace.adapter_api import replace
-from optrace.model.protocols import Function, Record, Tensor
+from optrace.model.protocols import Function, PortedOp, Record, Tensor
 
+from .devices import stand_ins
+from .devices.conventions import with_portable_arguments
 from .domains import with_valid_inputs
 from .namespaces import PYTHON_NAMESPACE, namespace_of
 
 _OVERLOAD_NAME = re.compile(r"(\w+)\.(\w+)\.(\w+)", re.ASCII)
 # A case may come from a stranger, so it may not run ops that touch files, print, or change PyTorch's own state.
-_FORBIDDEN_OPS = re.compile(r"from_file|_print|set_|set_data|record_stream|_backward|_cufft_.*|_test_.*|_foobar")
+_FORBIDDEN_OPS = re.compile(
+    r"from_file|_print|set_|set_data|record_stream|_pin_memory|_backward|_cufft_.*|_test_.*|_foobar"
+)
 _READS_OUTSIDE_ITS_INPUT = re.compile(r"as_strided.*|_reshape_alias.*|slice_inverse|resize(_as)?_?")
 _AUTOGRAD_TRAITS = ("requires_grad", "non_leaf", "parameter")  # a trait is a flag in a tensor's description
 
 
-def function(op: str) -> Function:
+def function(op: str) -> OpOverload:
     """Return the overload with this name. Raises `Unsupported` if there is none, or if a case may not run it."""
     overload = _find_overload(op)
     if overload is None or _FORBIDDEN_OPS.fullmatch(_short_name(op)):
         raise Unsupported(f"{op} is no ATen op that computes, in PyTorch {torch.__version__}")
     return overload
+
+
+def port(record: Record, device: str | None) -> PortedOp:
+    """Return what runs the record's op on this device, or on the recorded one. Raises `Unsupported` if nothing can."""
+    return stand_ins.port(function(record.op), record, device)
 
 
 def defined_by(op: str, module: ModuleType) -> Function | None:
@@ -47,12 +56,13 @@ def defined_by(op: str, module: ModuleType) -> Function | None:
 
 
 def prepare(record: Record) -> Record:
-    """Return the record without autograd's flags, and with rules for generating any inputs that it does not store."""
+    """Return the record fit for any device, without autograd's flags, and with rules for generating missing inputs."""
     if _READS_OUTSIDE_ITS_INPUT.fullmatch(_short_name(record.op)):
         raise Unsupported("it reads memory outside its input's view, which a case does not hold")
     if any(tensor.traits for tensor in record.tensors.values()):
         tensors = {name: _without_autograd_traits(tensor) for name, tensor in record.tensors.items()}
         record = replace(record, tensors=tensors)
+    record = with_portable_arguments(_short_name(record.op), record)
     overload = _find_overload(record.op)
     if record.has_exact_inputs or overload is None:
         return record

@@ -7,8 +7,9 @@ A `Record` is the content of a case.
 from collections.abc import Callable, Mapping
 from types import ModuleType
 
-from optrace.model.protocols import Array, Function, Record
+from optrace.model.protocols import Array, Function, PortedOp, Record
 
+from .devices.results import free_results as free_results
 from .namespaces import BUILTIN_NAMESPACES, COLLECTIVE_NAMESPACES, namespace_of
 
 
@@ -27,6 +28,13 @@ def function(op: str) -> Function:
     from . import aten
 
     return aten.function(op)
+
+
+def port(record: Record, device: str | None) -> PortedOp:
+    """Return what runs a built-in op on this device, or on the recorded one. Raises `Unsupported` if nothing can."""
+    from . import aten
+
+    return aten.port(record, device)
 
 
 def defined_by(op: str, module: ModuleType) -> Function | None:

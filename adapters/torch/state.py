@@ -21,9 +21,10 @@ _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 _get_precision = torch._C._get_fp32_precision_getter
 _get_default_dtype = torch.get_default_dtype
 
+_HAS_MPS = torch.backends.mps.is_built()  # `_is_any_autocast_enabled` overlooks Apple's device
+
 # For each backend and kind of op: the lower precision, if any, in which it may compute float32 by default.
 _DEFAULT_PRECISIONS = {("cuda", "matmul"): "none", ("cuda", "conv"): "tf32", ("mkldnn", "matmul"): "none"}
-_BACKENDS_BY_DEVICE = {"cuda": "cuda", "cpu": "mkldnn"}
 _PRECISION_DTYPES = {"tf32": "tfloat32", "bf16": "bfloat16"}
 _CONVOLUTION = re.compile(r"conv(?!ert|ex)|cudnn_rnn", re.IGNORECASE)
 _ATEN_MATRIX_PRODUCT = re.compile(r"mm[._]|matmul|\.linear|einsum|attention")
@@ -32,7 +33,8 @@ _DEFAULT_SNAPSHOT = (True, None, *_DEFAULT_PRECISIONS.values(), torch.float32)
 
 def snapshot() -> Hashable:
     """Return a value that changes whenever the result of `state` does, and is quicker to make."""
-    autocast = tuple(_autocast_dtypes().items()) if _is_any_autocast_enabled() else None
+    may_autocast = _is_any_autocast_enabled() or (_HAS_MPS and torch.is_autocast_enabled("mps"))
+    autocast = tuple(_autocast_dtypes().items()) if may_autocast else None
     return (
         _is_grad_enabled(),
         autocast,
@@ -59,8 +61,6 @@ def state() -> dict[str, Any]:
 
 def _autocast_dtypes() -> dict[str, str]:
     """Return the name of the autocast dtype for each type of device on which autocast is on."""
-    if not _is_any_autocast_enabled():
-        return {}
     devices = filter(torch.is_autocast_enabled, torch._C._autocast_supported_devices())
     return {device: constant_name(torch.get_autocast_dtype(device)) for device in devices}
 
@@ -78,10 +78,12 @@ def _changed_precisions() -> dict[str, str]:
 def compute_dtype(record: Record, device: str) -> str | None:
     """Return the precision below float32 in which the call's matrix products or convolutions may run on this device."""
     recorded = record.state.get("torch", {}).get("fp32_precision", {})
-    backend = _BACKENDS_BY_DEVICE.get(device.partition(":")[0])
+    kind = device.partition(":")[0]
+    # `torch.set_float32_matmul_precision` is meant for all devices, and also writes oneDNN's (mkldnn's) setting.
+    backend = "cuda" if kind == "cuda" else "mkldnn"
     for op_kind in _kinds_of_work(record):
-        precision = recorded.get(f"{backend}.{op_kind}", _DEFAULT_PRECISIONS.get((backend or "", op_kind)))
-        if precision in _PRECISION_DTYPES and (backend != "mkldnn" or _has_cpu_support(precision)):
+        precision = recorded.get(f"{backend}.{op_kind}", _DEFAULT_PRECISIONS.get((backend, op_kind)))
+        if precision in _PRECISION_DTYPES and (kind != "cpu" or _has_cpu_support(precision)):
             return _PRECISION_DTYPES[precision]
     return None
 
@@ -130,15 +132,15 @@ def _apply_autocast(recorded_dtypes: Mapping[str, str], undo: ExitStack) -> None
     """Turn off the caller's autocast, and turn on the recorded one."""
     for device in _autocast_dtypes():
         undo.enter_context(torch.autocast(device, enabled=False))
-    for recorded_device, dtype in recorded_dtypes.items():
-        for device in _devices_to_autocast(recorded_device):
+    for dtype in recorded_dtypes.values():
+        for device in _devices_to_autocast():
             undo.enter_context(torch.autocast(device, unpack("dtype", dtype), cache_enabled=False))
 
 
-def _devices_to_autocast(recorded_device: str) -> set[str]:
+def _devices_to_autocast() -> set[str]:
     """Return the types of device on which to turn autocast on. A case may replay on another device than its own."""
     accelerator = torch.accelerator.current_accelerator()
-    return {"cpu", recorded_device, accelerator.type} if accelerator else {"cpu"}
+    return {"cpu", accelerator.type} if accelerator else {"cpu"}
 
 
 def _apply_precisions(recorded: Mapping[str, str], undo: ExitStack) -> None:

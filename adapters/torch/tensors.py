@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from optrace import Unsupported
-from optrace.adapter_api import DTYPES, Trait, numpy_dtype
+from optrace.adapter_api import DTYPES, MissingDtype, Trait, numpy_dtype
 from optrace.model.protocols import Array, Fingerprint, Tensor
 
 from .allocation import allocating_from as allocating_from
@@ -229,7 +229,7 @@ def view(storage: torch.Tensor, description: Tensor, start: int) -> torch.Tensor
     try:
         tensor = torch.empty(0, dtype=_DTYPE_BY_NAME[description.dtype], device=storage.device)
     except TypeError as error:  # MPS has no float64.
-        raise Unsupported(f"{storage.device} has no dtype {description.dtype}") from error
+        raise MissingDtype(f"{storage.device} has no dtype {description.dtype}") from error
     tensor.set_(memory, offset, description.shape, description.element_strides)
     return _with_traits(tensor, description.traits) if description.traits else tensor
 

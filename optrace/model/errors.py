@@ -19,6 +19,10 @@ class Unsupported(OptraceError):
     """Raised by an implementation to decline a case, which is then `skipped` with this reason."""
 
 
+class MissingDtype(Unsupported):
+    """The error for a device that has no tensors of some dtype, as Apple's MPS has none of float64."""
+
+
 def did_you_mean(name: str, candidates: Iterable[str]) -> str:
     """Return a clause for the end of a message that lists the candidates close to `name`, or "" if none is."""
     from difflib import get_close_matches  # not at the top, so that importing optrace stays quick

@@ -14,7 +14,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from contextvars import Context
 from types import FrameType, ModuleType
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from optrace.model.elements import Array as Array
 from optrace.model.op import Op as Op
@@ -24,6 +24,10 @@ from optrace.model.record import Tensor as Tensor
 
 Function: TypeAlias = Callable[..., Any]
 Fingerprint: TypeAlias = tuple[Any, ...]  # a hashable summary of a tensor without its values, which is quick to make
+
+# How one result of an op may differ between devices. An "unused" result may be anything. With "precision", it may be
+# float32 on one device and have the inputs' narrower dtype on another.
+ResultFreedom: TypeAlias = Literal["unused", "precision"]
 
 BACKWARD_MARK = "(backward)"  # A hook ends the layer's path with this, for a call that is part of a backward pass.
 
@@ -287,6 +291,23 @@ class OpSemantics(Protocol):
 
         An example is flipping the signs of eigenvectors. `inputs` returns the values of an input, given its name.
         """
+
+
+class PortedOp(NamedTuple):
+    """What runs a built-in op on some device."""
+
+    function: Function
+    note: str = ""  # what the user should know about a pass, such as that other ops stood in for this one
+
+
+class PortableOps(Protocol):
+    """An optional addition to `Builtins`, for a framework whose ops are not the same on all devices."""
+
+    def port(self, record: Record, device: str | None) -> PortedOp:
+        """Return what runs the op on this device, or on the recorded one. Raises `Unsupported` if nothing can."""
+
+    def free_results(self, record: Record) -> Mapping[int, ResultFreedom]:
+        """Return how each result that depends on the device may differ, by its position among the results."""
 
 
 class Kernels(Protocol):

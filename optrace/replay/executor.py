@@ -11,7 +11,7 @@ from optrace.formats.golden import with_golden
 from optrace.model.errors import CaseError, Unsupported
 from optrace.model.record import Record
 from optrace.replay.binding.implementation import Implementation, MistypedName
-from optrace.replay.binding.lookup import Implementations, NoImplementation, UserModules, find_builtin
+from optrace.replay.binding.lookup import Implementations, NoImplementation, UserModules, find_builtin_on
 from optrace.replay.calling.devices import DeviceFault, check_for_faults
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.monitor import Monitor, NoMonitor
@@ -44,7 +44,10 @@ class Executor:
     def judge(self, case: Case) -> Verdict:
         """Run the case's kernel, and return the verdict on it."""
         try:
-            verdict = self.trial(case).verdict()
+            trial = self.trial(case)
+            verdict = trial.verdict()
+            if verdict.passed and trial.kernel.note:
+                verdict.notes.append(trial.kernel.note)
         except (Unsupported, CaseError) as error:
             verdict = self.verdict_on_unjudged(case, error)
         except DeviceFault as fault:
@@ -84,7 +87,7 @@ class Executor:
         kernel = self.find_kernel(case)
         implementation = self.find_reference(case) if with_reference else None
         reference = FunctionReference(implementation, case, plan.device, self.monitor) if implementation else None
-        builtin = _builtin_or_none(case.op) if with_reference and not reference else None
+        builtin = _builtin_reference(case.record) if with_reference and not reference else None
         in_double = FunctionReference(builtin, case, plan.device, self.monitor) if builtin else None
         return Trial(case, kernel, reference, plan, self.monitor, reference_in_double=in_double)
 
@@ -92,7 +95,7 @@ class Executor:
         """Return the function to judge: the user's, or a built-in op if the user gave no modules."""
         if self.kernels:
             return self.kernels.find(case)
-        if builtin := find_builtin(case.op):
+        if builtin := find_builtin_on(self.plan.device, case.record):
             return builtin
         for tensor in case.record.tensors.values():
             # This raises if the framework is not installed, which is a more useful error than the one below.
@@ -105,7 +108,7 @@ class Executor:
         Failing that, a built-in op serves if `--ref float64` asks for it, or if the case has no results.
         """
         record = case.record
-        builtin = _builtin_or_none(record.op)
+        builtin = _builtin_reference(record)
         is_builtin_wanted = builtin is not None and self.plan.has_float64_reference
         if self.references:
             try:
@@ -116,9 +119,10 @@ class Executor:
         return None if record.outputs and _has_all_values(record) and not is_builtin_wanted else builtin
 
 
-def _builtin_or_none(op: str) -> Implementation | None:
+def _builtin_reference(record: Record) -> Implementation | None:
+    """Return the framework's own op on the CPU, or None if there is none."""
     try:
-        return find_builtin(op)
+        return find_builtin_on("cpu", record)
     except Unsupported:
         return None
 

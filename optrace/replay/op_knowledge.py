@@ -1,18 +1,24 @@
 """What a case, and the adapter of its framework, say about the results that an op may rightly give.
 
-A `Match` pairs one output of the kernel (`actual`) with the output that is `expected`.
+A `Match` pairs one output of the kernel (`actual`) with the output that is `expected`. An `Observation` holds all
+that one call returned or changed. A *scratch* output is a workspace, which is not compared.
 """
 
 from dataclasses import replace
 
-from optrace.model.dtypes import DTYPES
+from msgspec.structs import replace as replace_fields
+
+from optrace.model.dtypes import DTYPES, numpy_dtype
 from optrace.model.errors import Unsupported
 from optrace.model.nodes import find_tagged
-from optrace.model.record import Record
-from optrace.replay.checking.matching import Match
-from optrace.replay.checking.observation import CallInputs
+from optrace.model.record import Record, Tensor
+from optrace.replay.checking.matching import Match, Mismatch, match_results
+from optrace.replay.checking.observation import CallInputs, Observation, Output
 from optrace.replay.checking.ties import with_tied_indices_replaced
 from optrace.runtime import adapters
+
+_SCRATCH = Tensor(role="scratch")
+_NARROW_FLOATS = ("float16", "bfloat16")
 
 
 def declared_compute_dtype(record: Record, device: str | None) -> str | None:
@@ -50,6 +56,46 @@ def _eps_of(dtype_name: str) -> float:
 def promises_new_tensors(op: str) -> bool:
     """Return whether the op's schema says that its results share no memory with its inputs."""
     return any(semantics.promises_new_tensors(op) for semantics in adapters.op_semantics())
+
+
+def in_common_form(record: Record, actual: Observation, expected: Observation) -> tuple[Observation, Observation]:
+    """Return both observations of a built-in op, without the differences that come only from their devices.
+
+    For example, a normalisation of bfloat16 also returns its means: as bfloat16 on the CPU, and as float32 on CUDA.
+    """
+    portable_ops = adapters.portable_ops(record.op) if len(expected.result) > 1 else None
+    if portable_ops is None:
+        return actual, expected
+    try:
+        matches = match_results(actual, expected)
+    except Mismatch:
+        return actual, expected
+    freedoms = portable_ops.free_results(record)
+    actual_results, expected_results = {}, {}
+    for position, (path, actual_output, expected_output) in enumerate(matches):
+        is_scratch = expected_output.tensor is not None and expected_output.tensor.role == "scratch"
+        if is_scratch or freedoms.get(position) == "unused":
+            actual_output = expected_output = Output(text="unused", declared=_SCRATCH)
+        elif freedoms.get(position) == "precision":
+            actual_output, expected_output = _in_narrower_dtype(record, actual_output, expected_output)
+        actual_results[path] = actual_output
+        expected_results[path] = expected_output
+    return replace(actual, result=actual_results), replace(expected, result=expected_results)
+
+
+def _in_narrower_dtype(record: Record, actual: Output, expected: Output) -> tuple[Output, Output]:
+    """If one output is float32 and the other has the first input's 16-bit dtype, return both in that dtype."""
+    first_input = next(iter(record.tensors.values()), None)
+    dtypes = {output.tensor.dtype for output in (actual, expected) if output.tensor}
+    if first_input is None or first_input.dtype not in _NARROW_FLOATS or dtypes != {"float32", first_input.dtype}:
+        return actual, expected
+    return _rounded(actual, first_input.dtype), _rounded(expected, first_input.dtype)
+
+
+def _rounded(output: Output, dtype: str) -> Output:
+    assert output.tensor
+    array = None if output.array is None else output.array.astype(numpy_dtype(dtype))
+    return replace(output, tensor=replace_fields(output.tensor, dtype=dtype), array=array)
 
 
 def with_equivalent_answers(record: Record, matches: list[Match], inputs: CallInputs) -> list[Match]:

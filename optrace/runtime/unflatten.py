@@ -98,6 +98,7 @@ class ArgumentBuilder:
 
     def _build_custom_type(self, name: str, node: Node) -> Any:
         """Return a value of a type that the user registered, or of a framework's type such as `torch.dtype`."""
+        adapters.load_kernel_language(name.partition(".")[0])  # It registers types such as "triton.dtype".
         for codec in reversed(codecs.values()):  # the latest registration of a name wins
             if codec.name == name:
                 return codec.unflatten(self(node))

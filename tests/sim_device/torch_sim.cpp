@@ -378,7 +378,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("set_.source_Storage", set_storage);
   library.impl("set_.source_Tensor", set_tensor);
   // PyTorch has generic kernels for these, which come before a fallback. They only raise, or use other formulas.
-  for (const char* op : {"convolution", "convolution_backward", "native_layer_norm", "native_group_norm"}) {
+  for (const char* op : {"convolution", "convolution_backward", "native_group_norm"}) {
     library.impl(op, torch::CppFunction::makeFromBoxedFunction<run_on_host>());
   }
 }

@@ -6,6 +6,7 @@
 - The backward pass runs on autograd's own thread.
 - An illegal access is reported at the next wait, and every later kernel, copy and wait raises too.
 - There are two devices and a current one. A call may not mix devices, and the ops for the CPU alone are missing.
+- As on CUDA, `layer_norm` saves its statistics in float32, `log_sigmoid` saves no buffer, and an LSTM has fused cells.
 
 This module is also `torch.sim`. With this folder on the path, `import torch` calls `register`, through the entry
 point in `torch_sim-0.dist-info`, as it does for a vendor's backend. The rest of the device is in torch_sim.cpp.
@@ -37,6 +38,10 @@ def register():
     all_ops.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for name in _AUTOCAST_OPS:
         aten.impl(name, partial(_run_in_autocast_dtype, getattr(torch.ops.aten, name).default), "AutocastPrivateUse1")
+    aten.impl("native_layer_norm", _layer_norm, "PrivateUse1")
+    aten.impl("native_layer_norm_backward", _layer_norm_backward, "PrivateUse1")
+    aten.impl("log_sigmoid_forward", lambda x: (-torch.nn.functional.softplus(-x), x.new_empty(0)), "PrivateUse1")
+    aten.impl("log_sigmoid_backward", lambda grad, x, buffer: grad * torch.sigmoid(-x), "PrivateUse1")
     aten.impl("_thnn_fused_lstm_cell", _lstm_cell, "PrivateUse1")
     aten.impl("_thnn_fused_lstm_cell_backward_impl", _lstm_cell_backward, "PrivateUse1")
 
@@ -91,7 +96,7 @@ def reset():
     _native().sim_reset()
 
 
-# Kernels that the CPU does not have
+# Kernels that the CPU does not have, or has with other conventions than CUDA
 
 
 def _run_in_autocast_dtype(op, *args, **kwargs):
@@ -101,6 +106,26 @@ def _run_in_autocast_dtype(op, *args, **kwargs):
 
     with torch.autocast("sim", enabled=False, dtype=torch.get_autocast_dtype("sim")):
         return op(*map(cast, args), **kwargs)
+
+
+def _layer_norm(x, shape, weight, bias, eps):
+    """Return the result, and the statistics in at least float32."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    variance, mean = torch.var_mean(wide, list(range(-len(shape), 0)), correction=0, keepdim=True)
+    rstd = (variance + eps).rsqrt()
+    result = (wide - mean) * rstd * (1 if weight is None else weight) + (0 if bias is None else bias)
+    return result.to(x.dtype).contiguous(), mean, rstd
+
+
+def _layer_norm_backward(grad, x, shape, mean, rstd, weight, bias, wanted):
+    if mean.dtype != torch.promote_types(x.dtype, torch.float32):
+        raise RuntimeError(f"expected the mean as Float, but found {mean.dtype}")
+    axes = list(range(-len(shape), 0))
+    grad, normalised = grad.to(mean.dtype), (x - mean) * rstd
+    scaled = grad if weight is None else grad * weight
+    x_grad = rstd * (scaled - scaled.mean(axes, True) - normalised * (scaled * normalised).mean(axes, True))
+    gradients = [x_grad.contiguous(), (grad * normalised).reshape(-1, *shape).sum(0), grad.reshape(-1, *shape).sum(0)]
+    return tuple(each.to(x.dtype) if is_wanted else None for each, is_wanted in zip(gradients, wanted, strict=True))
 
 
 def _lstm_cell(input_gates, hidden_gates, cell, input_bias=None, hidden_bias=None):

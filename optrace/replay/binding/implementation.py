@@ -27,7 +27,7 @@ class Implementation:
 
     `modules` are the user's modules in which the classes of arguments are looked for. `claim` holds the arguments of
     the function's `@optrace.implements`, if it has one. `scope` holds the `sys.path` and the packages that its module
-    must see. A built-in implementation is a framework's own op, such as ATen's.
+    must see. A built-in implementation is a framework's own op, such as ATen's. `note` is added to each pass.
     """
 
     def __init__(
@@ -37,6 +37,7 @@ class Implementation:
         claim: Claim | None = None,
         scope: ImportScope | None = None,
         is_builtin: bool = False,
+        note: str = "",
     ) -> None:
         kernels = adapters.kernels_of(function)  # not None for a kernel that must be launched, such as Triton's
         self.function: Function = kernels.launcher(function) if kernels else function
@@ -48,6 +49,7 @@ class Implementation:
         self._clobbers = claim.clobbers if claim else ()
         self.scope = scope
         self.is_builtin = is_builtin
+        self.note = note
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:

@@ -168,6 +168,15 @@ def find_builtin(op: str) -> Implementation | None:
     return Implementation(builtins.function(op), is_builtin=True) if builtins else None
 
 
+def find_builtin_on(device: str | None, record: Record) -> Implementation | None:
+    """Return what `find_builtin` does, fitted to this device. Raises `Unsupported` too if the device lacks the op."""
+    portable_ops = adapters.portable_ops(record.op)
+    if portable_ops is None:
+        return find_builtin(record.op)
+    function, note = portable_ops.port(record, device)
+    return Implementation(function, is_builtin=True, note=note)
+
+
 def _input_dtypes(record: Record) -> tuple[str, ...]:
     """Return each dtype once, in the order of the inputs."""
     return tuple(dict.fromkeys(tensor.dtype for tensor in record.tensors.values()))

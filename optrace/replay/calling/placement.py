@@ -40,5 +40,6 @@ def _has_portable_layout(tensor: Tensor) -> bool:
 
 
 def with_plain_layout(tensor: Tensor) -> Tensor:
-    """Return the tensor as a row-major, aligned one in a storage of its own, with no traits."""
-    return replace(tensor, strides=None, stride_unit=None, offset=0, group=None, traits=())
+    """Return the tensor as a row-major, aligned one in a storage of its own, with no trait but `host`."""
+    traits = tuple(trait for trait in tensor.traits if trait == "host")
+    return replace(tensor, strides=None, stride_unit=None, offset=0, group=None, traits=traits)

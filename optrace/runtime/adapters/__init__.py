@@ -35,6 +35,7 @@ if TYPE_CHECKING:
         Lender,
         OpSemantics,
         PlainValues,
+        PortableOps,
         ReducedPrecision,
         Stateful,
         Tracing,
@@ -186,6 +187,12 @@ def builtins_of(op: str) -> Builtins | None:
             check_version(framework)
             return builtins(framework)
     return None
+
+
+def portable_ops(op: str) -> PortableOps | None:
+    """Return the built-in ops that include this one, if they know how it differs between devices."""
+    part = builtins_of(op)
+    return cast("PortableOps", part) if hasattr(part, "port") else None
 
 
 def is_collective(op: str) -> bool:

@@ -1,0 +1,96 @@
+"""Stand-ins for the fused attention ops, each of which exists on only one kind of device.
+
+A recording has whichever op PyTorch chose where it was made. These functions take that op's arguments by name, and
+run on any device. `logsumexp` is the log of the sum of each query's exponentiated scores, which the forward op saves
+for the backward op.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from optrace import Unsupported
+
+_Arguments = Mapping[str, Any]
+
+
+def attention(arguments: _Arguments) -> list[Tensor]:
+    """Return the output, from the attention that PyTorch chooses on the tensors' device, and the logsumexp."""
+    query, key, value = arguments["query"], arguments["key"], arguments["value"]
+    has_mask = _mask_of(arguments) is not None
+    output = F.scaled_dot_product_attention(
+        query,
+        key,
+        value,
+        attn_mask=_added_to_scores(arguments) if has_mask else None,  # It takes a mask or `is_causal`, and not both.
+        dropout_p=arguments["dropout_p"],
+        is_causal=arguments["is_causal"] and not has_mask,
+        scale=arguments["scale"],
+        enable_gqa=key.size(1) != query.size(1),
+    )
+    logsumexp = _scores(arguments).logsumexp(-1)
+    return [output, logsumexp.masked_fill(logsumexp.isneginf(), 0)]  # The ops give 0 for a query that sees no key.
+
+
+def attention_backward(arguments: _Arguments) -> list[Tensor | None]:
+    """Return the gradients of the query, the key, the value and, if the call asks for it, the mask."""
+    if arguments["dropout_p"]:
+        raise Unsupported("only the device that recorded it can draw the same dropout again")
+    query, key, value = arguments["query"], arguments["key"], arguments["value"]
+    output_grad = _widened(arguments["grad_out"] if "grad_out" in arguments else arguments["grad_out_"])
+    logsumexp = arguments["logsumexp"].flatten(2)[..., : query.size(2), None]  # Some ops pad it, or add an axis.
+    weights = (_scores(arguments) - logsumexp).exp()
+    row_sums = (output_grad * arguments["out"]).sum(-1, keepdim=True)
+    scores_grad = weights * (output_grad @ _for_each_head(value, query).mT - row_sums)
+    scaled_grad = scores_grad * _scale_of(arguments)
+
+    mask = _mask_of(arguments)
+    wants_mask_grad = mask is not None and arguments.get("grad_input_mask", [False])[-1]
+    return [
+        (scaled_grad @ _for_each_head(key, query)).to(query.dtype),
+        _summed_over_heads(scaled_grad.mT @ _widened(query), key),
+        _summed_over_heads(weights.mT @ output_grad, value),
+        scores_grad.to(query.dtype) if wants_mask_grad else None,
+    ]
+
+
+def _scores(arguments: _Arguments) -> Tensor:
+    query = arguments["query"]
+    products = _widened(query) @ _for_each_head(arguments["key"], query).mT
+    return products * _scale_of(arguments) + _added_to_scores(arguments)
+
+
+def _added_to_scores(arguments: _Arguments) -> Tensor:
+    """Return the call's mask, with minus infinity wherever a causal query may not see a key."""
+    query: Tensor = arguments["query"]
+    added = query.new_zeros(query.size(2), arguments["key"].size(2))
+    if arguments["is_causal"]:
+        added = added.fill_(-torch.inf).triu(1)
+    mask = _mask_of(arguments)
+    return added if mask is None else added + mask
+
+
+def _mask_of(arguments: _Arguments) -> Tensor | None:
+    mask: Tensor | None = arguments.get("attn_mask", arguments.get("attn_bias"))
+    return mask
+
+
+def _scale_of(arguments: _Arguments) -> float:
+    return float(arguments["query"].size(-1) ** -0.5 if arguments["scale"] is None else arguments["scale"])
+
+
+def _for_each_head(keys_or_values: Tensor, query: Tensor) -> Tensor:
+    """Return the tensor in at least float32, with each head repeated for all the query heads that share it."""
+    return _widened(keys_or_values).repeat_interleave(query.size(1) // keys_or_values.size(1), 1)
+
+
+def _summed_over_heads(gradient: Tensor, keys_or_values: Tensor) -> Tensor:
+    """Return the gradient of a tensor, given that of the result of `_for_each_head` for it."""
+    return torch.unflatten(gradient, 1, (keys_or_values.size(1), -1)).sum(2).to(keys_or_values.dtype)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

@@ -1,0 +1,89 @@
+"""ATen ops whose arguments follow other conventions on the CPU than on CUDA.
+
+A forward op saves values for its backward op, such as the means of a normalisation. Devices differ in which of these
+they save, and in their dtypes. A `Record` is the content of a case, and an overload is one signature of an op.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from optrace.adapter_api import replace, tensor_names
+from optrace.model.protocols import Record
+
+_NARROW_FLOATS = (torch.float16, torch.bfloat16)
+_HOST_ARGUMENTS = ("batch_sizes", "scalars", "tensor_indices_or_sections")  # on the CPU, in any op that has them
+_STATISTICS = ("mean", "rstd", "save_mean", "save_invstd", "save_var")
+
+
+def with_portable_arguments(name: str, record: Record) -> Record:
+    """Return the record with its host-only tensors marked as such, and with no request for pinned host memory."""
+    if record.kwargs.get("pin_memory"):
+        record = replace(record, kwargs=record.kwargs | {"pin_memory": False})
+    for parameter, argument in record.named_arguments:
+        if parameter in _HOST_ARGUMENTS or (name, parameter) == ("_pack_padded_sequence", "lengths"):
+            tensors = {key: record.tensors[key] for key in tensor_names(argument)}
+            marked = {key: replace(tensor, traits=(*tensor.traits, "host")) for key, tensor in tensors.items()}
+            record = replace(record, tensors=record.tensors | marked)
+    return record
+
+
+def _softmax(overload: OpOverload, arguments: dict[str, Any]) -> Any:
+    """Run a softmax. Only CUDA's can turn float16 into float32 by itself."""
+    values = arguments["self"]
+    if arguments["half_to_float"] and values.dtype in _NARROW_FLOATS:
+        values = values.float()
+    return overload(values, arguments["dim"], False)
+
+
+def _softmax_backward(overload: OpOverload, arguments: dict[str, Any]) -> Any:
+    gradient = arguments["grad_output"]
+    return overload(gradient, arguments["output"], arguments["dim"], gradient.dtype).to(arguments["input_dtype"])
+
+
+def _log_sigmoid_backward(overload: OpOverload, arguments: dict[str, Any]) -> Any:
+    """Run the op with the buffer that this device's forward op saves. The CPU reads it, and CUDA leaves it empty."""
+    _, buffer = torch.ops.aten.log_sigmoid_forward(arguments["self"])
+    return overload(arguments["grad_output"], arguments["self"], buffer)
+
+
+def _norm_backward(overload: OpOverload, arguments: dict[str, Any]) -> Any:
+    """Run the backward op of a normalisation, with saved statistics that may have another device's dtype."""
+    values, weight = arguments["input"], arguments["weight"]
+    if values.dtype not in _NARROW_FLOATS:
+        return overload(*arguments.values())
+    if _saves_float32_statistics(values.device):
+        return overload(*[_as_float32(value) if name in _STATISTICS else value for name, value in arguments.items()])
+    if all(arguments[name].dtype != torch.float32 for name in _STATISTICS if arguments.get(name) is not None):
+        return overload(*arguments.values())
+    # Rounding the statistics would change the answer, so all else is widened instead.
+    gradients = overload(*map(_as_float32, arguments.values()))
+    parameter_dtype = values.dtype if weight is None else weight.dtype
+    dtypes = (values.dtype, parameter_dtype, parameter_dtype)
+    return tuple(None if grad is None else grad.to(dtype) for grad, dtype in zip(gradients, dtypes, strict=True))
+
+
+@cache
+def _saves_float32_statistics(device: torch.device) -> bool:
+    _, mean, _ = torch.native_layer_norm(torch.ones(2, 2, dtype=torch.float16, device=device), [2], None, None, 1e-5)
+    return mean.dtype == torch.float32
+
+
+def _as_float32(value: Any) -> Any:
+    return value.float() if isinstance(value, torch.Tensor) and value.dtype in _NARROW_FLOATS else value
+
+
+# For each op, a function that runs it on arguments that another kind of device made. They come by name, in order.
+CONVERTING_CALLS: dict[str, Callable[[OpOverload, dict[str, Any]], Any]] = {
+    "aten._softmax.default": _softmax,
+    "aten._log_softmax.default": _softmax,
+    "aten._softmax_backward_data.default": _softmax_backward,
+    "aten._log_softmax_backward_data.default": _softmax_backward,
+    "aten.log_sigmoid_backward.default": _log_sigmoid_backward,
+    "aten.native_layer_norm_backward.default": _norm_backward,
+    "aten.native_batch_norm_backward.default": _norm_backward,
+    "aten.batch_norm_backward.default": _norm_backward,
+}

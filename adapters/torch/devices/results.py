@@ -1,0 +1,38 @@
+"""The results of ATen ops that differ between devices, though each device is right.
+
+A forward op saves values for its backward op, such as the means of a normalisation. Devices differ in which of these
+they save, and in their dtypes. A `Record` is the content of a case. This module does not import PyTorch.
+"""
+
+from optrace.model.protocols import Record, ResultFreedom
+
+_BATCH_NORMS = ("native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update", "cudnn_batch_norm")
+_FROZEN_BATCH_NORMS = ("_native_batch_norm_legit_no_training", "_batch_norm_no_update")
+_MAX_MODE = 2  # the `mode` of an embedding bag that takes maxima
+
+# For each op, the positions of the results that some devices leave empty or fill in a way of their own.
+_UNUSED_RESULTS = {
+    "log_sigmoid_forward": [1],
+    "_embedding_bag_forward_only": [1, 2, 3],
+    "cudnn_batch_norm": [3],
+    "_batch_norm_with_update": [3],
+    "_batch_norm_no_update": [3],
+    "_scaled_dot_product_flash_attention": range(2, 9),
+    "_scaled_dot_product_efficient_attention": range(1, 4),
+    "_scaled_dot_product_cudnn_attention": range(1, 9),
+    "_scaled_dot_product_fused_attention_overrideable": range(1, 9),
+}
+
+
+def free_results(record: Record) -> dict[int, ResultFreedom]:
+    """Return how each result that depends on the device may differ, by its position."""
+    name = record.op.split(".")[1]
+    arguments = record.params | dict(record.named_arguments)
+    freedoms: dict[int, ResultFreedom] = dict.fromkeys(_UNUSED_RESULTS.get(name, ()), "unused")
+    if name in _FROZEN_BATCH_NORMS or (name in _BATCH_NORMS and arguments.get("training") is False):
+        freedoms |= {1: "unused", 2: "unused"}
+    elif name in _BATCH_NORMS or name == "native_layer_norm":
+        freedoms |= {1: "precision", 2: "precision"}
+    elif name == "_embedding_bag":
+        freedoms |= dict.fromkeys([1, 2] if arguments.get("mode") == _MAX_MODE else [1, 2, 3], "unused")
+    return freedoms

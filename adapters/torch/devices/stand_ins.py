@@ -1,0 +1,92 @@
+"""Running an ATen op on another kind of device than the one that recorded it.
+
+Some ops exist on only one kind of device, such as `cudnn_batch_norm`. A *stand-in* computes such an op from others.
+A `Record` is the content of a case, and an overload is one signature of an op.
+"""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from optrace import Unsupported
+from optrace.model.protocols import Function, PortedOp, Record
+
+from .attention import attention, attention_backward
+from .conventions import CONVERTING_CALLS
+
+# Ops for one library or device. A generic kernel or a backend's fallback may accept them elsewhere, only to raise.
+_NAMES_A_BACKEND = re.compile(r"for_cpu|mkldnn|nnpack|fbgemm|cudnn|miopen|mps|overrideable")
+_FUSED_ATTENTION = re.compile(
+    r"aten\._scaled_dot_product_(?P<kind>flash|efficient|cudnn|fused)_attention(?P<cpu>_for_cpu)?(_overrideable)?"
+    r"(?P<backward>_backward)?\.default"
+)
+
+
+def port(overload: OpOverload, record: Record, device: str | None) -> PortedOp:
+    """Return what runs the record's op on the device, or on the recorded one. Raises `Unsupported` if nothing can."""
+    recorded_kind = _recorded_device_kind(record)
+    kind = recorded_kind if device is None else device.partition(":")[0]
+    if kind == recorded_kind and record.status != "raised":
+        return PortedOp(overload)
+    if _lacks_kernel(overload, kind):
+        return PortedOp(_stand_in_for(overload, kind), f"{kind} lacks this op, so other ops computed its result")
+    if record.op == "aten.log_sigmoid_backward.default" and kind != "cpu" and not record.has_exact_inputs:
+        raise Unsupported(f"its buffer has generated values, which the CPU would read and {kind} might not")
+    if converting_call := CONVERTING_CALLS.get(record.op):
+        return PortedOp(partial(_call_with_names, converting_call, overload))
+    return PortedOp(overload)
+
+
+def _recorded_device_kind(record: Record) -> str:
+    kinds = (tensor.device.partition(":")[0] for _, tensor in record.all_tensors)
+    return next((kind for kind in kinds if kind != "cpu"), "cpu")
+
+
+def _lacks_kernel(overload: OpOverload, kind: str) -> bool:
+    """Return whether PyTorch has this kind of device, and cannot run the op there."""
+    try:
+        dispatch_key = torch._C._dispatch_key_for_device(kind)
+    except RuntimeError:
+        return False  # Building the tensors will fail, with a better message.
+    has_own_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    has_any_kernel = torch._C._dispatch_has_computed_kernel_for_dispatch_key
+    op = overload.name()
+    if has_own_kernel(op, dispatch_key) or not has_own_kernel("aten::empty.memory_format", dispatch_key):
+        return False
+    return bool(_NAMES_A_BACKEND.search(op)) or not (has_any_kernel(op, dispatch_key) and has_any_kernel(op, "CPU"))
+
+
+def _stand_in_for(overload: OpOverload, kind: str) -> Function:
+    from torch._decomp import decomposition_table  # PyTorch's own formulas for many ops; it is slow to import
+
+    if _FUSED_ATTENTION.fullmatch(str(overload)):
+        return partial(_call_with_names, _fused_attention, overload)
+    if overload in decomposition_table:
+        return decomposition_table[overload]
+    raise Unsupported(f"PyTorch has no kernel for {overload} on {kind}")
+
+
+def _fused_attention(overload: OpOverload, arguments: dict[str, Any]) -> tuple[Any, ...]:
+    """Run a fused attention op, or its backward op. The results that only its own device needs are None."""
+    name = _FUSED_ATTENTION.fullmatch(str(overload))
+    assert name
+    is_square = arguments["query"].size(2) == arguments["key"].size(2)
+    if name["kind"] == "flash" and not name["cpu"] and arguments["is_causal"] and not is_square:
+        raise Unsupported("flash attention aligns a causal mask in its own way if queries and keys differ in number")
+    results = attention_backward(arguments) if name["backward"] else attention(arguments)
+    count = len(overload._schema.returns)
+    return (*results, *[None] * count)[:count]
+
+
+def _call_with_names(
+    function: Callable[[OpOverload, dict[str, Any]], Any], overload: OpOverload, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Call `function` with the overload and all of its arguments, by name and in the order of its schema."""
+    parameters = overload._schema.arguments
+    given = dict(zip([parameter.name for parameter in parameters], args, strict=False)) | kwargs
+    arguments = {parameter.name: given.get(parameter.name, parameter.default_value) for parameter in parameters}
+    return function(overload, arguments)
