@@ -154,13 +154,9 @@ class Invocation:
         with self.running():
             with poisoned_allocations(self._devices, result_sizes):
                 result = await_if_async(function(*self.args, **self.kwargs))
-<<<<<<< ours
-            observation = self.observation_of(result, copy)
-=======
             for device in self._devices:
                 device.wait()  # The function may have left work on other streams than the one that reads its results.
-            observation = self._observation_of(result, copy)
->>>>>>> theirs
+            observation = self.observation_of(result, copy)
         if observation.overrun:
             self._monitor.distrust_process()  # The stray writes may have reached beyond the guards.
         return observation
