@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test test-core lint bench clean
+.PHONY: demo test test-core test-oldest test-gpu find-gpu lint bench clean
 
 # Each target installs what it needs into an environment of its own. The demo's has NumPy, and no other framework.
 demo: .venv-demo/.ready
@@ -12,6 +12,22 @@ test: .venv/.ready
 
 test-core: .venv-core/.ready
 	.venv-core/bin/python -m pytest -n 2 $(ARGS)
+
+# The core tests, on the oldest version of each dependency that pyproject.toml allows.
+test-oldest: .venv-oldest/.ready
+	.venv-oldest/bin/python -m pytest -n 2 $(ARGS)
+
+# The tests marked `gpu`, and then optrace's timings on the GPU, in under ten minutes. The timings run even if a test fails.
+test-gpu: find-gpu .venv-gpu/.ready
+	@.venv-gpu/bin/python -c '$(EXIT_UNLESS_CUDA)' || { echo "PyTorch in .venv-gpu cannot use the GPU. $(GPU_HINT)"; exit 1; }
+	timeout 450 .venv-gpu/bin/python -m pytest -m gpu -rfEs -n auto --maxprocesses 6 $(ARGS); status=$$?; \
+	timeout 100 .venv-gpu/bin/python benchmarks/gpu.py && exit $$status
+
+EXIT_UNLESS_CUDA = import sys, torch; sys.exit(not torch.cuda.is_available())
+GPU_HINT = Nothing was tested. To use a Python that has a CUDA build of PyTorch: rm -rf .venv-gpu; make test-gpu PYTHON=...
+
+find-gpu:
+	@nvidia-smi -L 2>/dev/null || $(PYTHON) -c '$(EXIT_UNLESS_CUDA)' 2>/dev/null || { echo "There is no GPU here, so nothing was tested."; exit 1; }
 
 lint: .venv/.ready
 	.venv/bin/ruff check .
@@ -27,9 +43,21 @@ clean:
 
 .venv/.ready: WHAT = -e '.[test,lint]'
 .venv-core/.ready: WHAT = -e '.[test-core]'
+.venv-oldest/.ready: WHAT = -e '.[test-core]' $(shell $(PYTHON) -c '$(PRINT_DEPENDENCIES)' | sed 's/>=/==/')
 .venv-demo/.ready: WHAT = -e .
 .venv-peers/.ready: WHAT = -e '.[test]' einops matplotlib openpyxl pandas psutil pytz pyyaml tensorboard
 .venv-peers/.ready: ALSO = $(@D)/bin/python -m pip install --quiet --no-deps flashinfer-python mindstudio-probe
+
+PRINT_DEPENDENCIES = import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")
+
+# This environment also sees the packages of $(PYTHON), even if that is a virtual environment, and installs only the rest.
+.venv-gpu/.ready: pyproject.toml
+	$(PYTHON) -m venv --without-pip $(@D)
+	$(PYTHON) -c 'import site; print(*site.getsitepackages(), site.getusersitepackages(), sep="\n")' \
+		> "$$(echo $(@D)/lib/python3*/site-packages)/borrowed.pth"
+	$(@D)/bin/python -m pip install --quiet 'setuptools>=77'
+	$(@D)/bin/python -m pip install --quiet --no-build-isolation -e '.[test-core,triton]'
+	touch $@
 
 %/.ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)

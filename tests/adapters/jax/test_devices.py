@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import optrace
-from support import cli, python, rows, write
+from support import cli, python, rows, statuses, write
 
 pytest.importorskip("jax")
 
@@ -132,3 +132,27 @@ def test_a_worker_does_not_preallocate_the_gpu_unless_the_user_asks(monkeypatch,
     spy = "import os\nopen('seen', 'w').write(os.environ.get('XLA_PYTHON_CLIENT_PREALLOCATE', 'unset'))\n"
     cli("replay", "--impl", write("kernel.py", spy + SHARDED_SUM), JAX_PLATFORMS="cpu")
     assert Path("seen").read_text() == in_worker
+
+
+PRODUCTS = """
+import jax
+import optrace
+
+@optrace.op
+def product(a, b):
+    return a @ b
+
+if __name__ == "__main__":
+    for seed in range(8):
+        product(*jax.random.normal(jax.random.key(seed), (2, 256, 256)))
+"""
+
+
+@pytest.mark.gpu
+def test_two_workers_share_a_gpu_and_its_products_agree_with_numpy():
+    frugal = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    if python("-c", "import jax; print(jax.default_backend())", **frugal).stdout.strip() != "gpu":
+        pytest.skip("needs JAX on a GPU")
+    python(write("model.py", PRODUCTS), GEN_CASE=2, **frugal)
+    write("plain.py", "import optrace\n@optrace.implements('product', framework='numpy')\ndef f(a, b): return a @ b")
+    assert statuses("--impl", "model.py", "--ref", "plain.py", "--jobs", 2) == ["pass"] * 8
