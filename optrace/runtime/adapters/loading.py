@@ -24,6 +24,10 @@ AdapterPart: TypeAlias = Literal["", "hook", "builtins", "kernels", "collectives
 _PARTS_THAT_IMPORT_NO_FRAMEWORK = ("builtins", "launcher", "workers")
 
 
+class FrameworkTooOld(Unsupported):
+    """The error for a framework that is older than its adapter needs. The message names both versions."""
+
+
 @cache
 def _entry_points() -> dict[str, EntryPoint]:
     """Return the entry points by name. Those that ship with optrace come first, so they are the defaults."""
@@ -78,9 +82,9 @@ def frameworks_behind(cls: type, part: AdapterPart) -> list[str]:
 
 
 def check_version(framework: str) -> None:
-    """Raise `Unsupported`, naming the version that is needed, if the framework is too old for its adapter."""
+    """Raise `FrameworkTooOld` if the framework is too old for its adapter."""
     if reason := _why_too_old(framework):
-        raise Unsupported(reason)
+        raise FrameworkTooOld(reason)
 
 
 @cache
