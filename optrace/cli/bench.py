@@ -5,16 +5,30 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from optrace.cli.options import CasePath, Compile, CriteriaText, Device, Golden, Impl, Json, OnlyRun, Ops, Ref, Timeout
+from optrace.cli.options import (
+    CasePath,
+    Compile,
+    CriteriaText,
+    Device,
+    Golden,
+    Grad,
+    Impl,
+    Json,
+    OnlyRun,
+    Ops,
+    Ref,
+    Timeout,
+)
 from optrace.cli.output import complain, format_count, print_json, print_table, progress, say, stdout_reserved
 from optrace.cli.selection import Selection
-from optrace.diagnose.bench import TimedCase, group_by_op, slowest_first, speed_up, time_cases, total_seconds
-from optrace.formats.load import estimate_case_count
+from optrace.diagnose.bench.cases import judge_cases, time_cases
+from optrace.diagnose.bench.results import TimedCase, group_by_op, slowest_first, speed_up, total_seconds
 from optrace.model.criteria import parse_criteria
 from optrace.replay.checking.verdict import FAILURES, Verdict, ops_that_the_reference_never_ran
 from optrace.replay.plan import DEFAULT_TIMEOUT, Plan
 
 _ROWS_SHOWN = 10
+_SHAPES_SHOWN = 3
 
 
 def command(
@@ -25,6 +39,7 @@ def command(
     run: OnlyRun = None,
     device: Device = None,
     compile: Compile = False,
+    grad: Grad = False,
     criteria: CriteriaText = None,
     golden: Golden = None,
     seconds: Annotated[float, Option(min=0, help="How long to go on timing each case.")] = 0.2,
@@ -32,20 +47,36 @@ def command(
     json: Json = False,
 ) -> None:
     """Time each case, weighted by how often it was called."""
-    plan = Plan(tuple(impl or ()), tuple(ref or ()), device, compile, parse_criteria(criteria), timeout, golden=golden)
+    plan = Plan(
+        tuple(impl or ()),
+        tuple(ref or ()),
+        device,
+        compile,
+        parse_criteria(criteria),
+        timeout,
+        golden=golden,
+        grad=grad,
+    )
     selection = Selection(path, ops, run)
-    case_count = estimate_case_count(selection.files)
     with stdout_reserved(json):
-        timing = time_cases(plan, selection, case_count, seconds, selection.usage.calls)
-        with progress(timing, case_count, "timing") as timed_cases:
-            cases = [case for op_cases in group_by_op(timed_cases).values() for case in op_cases]
+        cases = _judge_and_time(plan, selection, seconds)
     cases += [TimedCase(verdict) for verdict in selection.unreadable_verdicts()]
     if json:
         print_json(map(_json_row, cases))
     else:
         _print_timings(cases)
+        _print_notes([case.verdict for case in cases])
         _print_problems([case.verdict for case in cases])
     selection.finish(_report_exit_status(cases))
+
+
+def _judge_and_time(plan: Plan, selection: Selection, seconds: float) -> list[TimedCase]:
+    """Return the timed cases, with the slowest op first and its slowest case first."""
+    cases = list(selection)
+    with progress(judge_cases(plan, cases), len(cases), "judging") as judged:
+        verdicts = list(judged)
+    with progress(time_cases(plan, cases, verdicts, seconds, selection.usage.calls), len(cases), "timing") as timed:
+        return [case for op_cases in group_by_op(timed).values() for case in op_cases]
 
 
 def _report_exit_status(cases: list[TimedCase]) -> int:
@@ -68,9 +99,12 @@ def _json_row(case: TimedCase) -> dict[str, Any]:
     kernel, reference = case.kernel, case.reference
     return case.verdict.row() | {
         "calls": case.calls,
+        "shapes": case.shapes,
         "samples": kernel.samples if kernel else None,
         "median": kernel.median if kernel else None,
         "spread": kernel.spread if kernel else None,
+        "mean": kernel.mean if kernel else None,
+        "gb_per_s": case.gigabytes_per_second,
         "total": case.total_seconds if kernel else None,
         "ref_median": reference.median if reference else None,
         "ref_spread": reference.spread if reference else None,
@@ -87,7 +121,7 @@ def _print_timings(cases: list[TimedCase]) -> None:
     print_table(("op", "cases", "calls", "total", "share", "speed-up"), op_rows)
     say("")
     case_rows = map(_case_row, timed[:_ROWS_SHOWN])
-    print_table(("case", "calls", "median", "spread", "total", "speed-up", "status"), case_rows)
+    print_table(("case", "shapes", "calls", "median", "spread", "GB/s", "total", "speed-up", "status"), case_rows)
     say("")
     calls = format_count(sum(case.calls for case in timed), "call")
     summary = (
@@ -107,8 +141,32 @@ def _op_row(op: str, cases: list[TimedCase], seconds_of_all_ops: float) -> tuple
 
 def _case_row(case: TimedCase) -> tuple[object, ...]:
     assert case.kernel
-    times = map(_SecondsCell, (case.kernel.median, case.kernel.spread, case.total_seconds))
-    return case.verdict.id, case.calls, *times, _format_speed_up([case]), case.verdict.status
+    return (
+        case.verdict.id,
+        _format_shapes(list(case.shapes.values())),
+        case.calls,
+        _SecondsCell(case.kernel.median),
+        _SecondsCell(case.kernel.spread),
+        _RateCell(case.gigabytes_per_second or 0),
+        _SecondsCell(case.total_seconds),
+        _format_speed_up([case]),
+        case.verdict.status,
+    )
+
+
+def _format_shapes(shapes: list[tuple[int, ...]]) -> str:
+    """Return the first few shapes, as in `8x512 512`. A tensor with no axes is `()`."""
+    texts = ["x".join(map(str, shape)) or "()" for shape in shapes[:_SHAPES_SHOWN]]
+    if len(shapes) > _SHAPES_SHOWN:
+        texts.append(f"+{len(shapes) - _SHAPES_SHOWN}")
+    return " ".join(texts) or "-"
+
+
+def _print_notes(verdicts: list[Verdict]) -> None:
+    """Print the most common notes. Among them are the reasons why a case that passed has no speed-up."""
+    notes = Counter((verdict.op, note) for verdict in verdicts for note in verdict.notes)
+    for (op, note), case_count in notes.most_common(_ROWS_SHOWN):
+        say(f"Note on {format_count(case_count, 'case')} of {op}: {note}")
 
 
 def _print_problems(verdicts: list[Verdict]) -> None:
@@ -137,6 +195,13 @@ class _SecondsCell(float):
         if self >= 1e-3:
             return f"{self * 1e3:,.1f} ms"
         return f"{self * 1e6:,.1f} us"
+
+
+class _RateCell(float):
+    """A rate that prints with two decimals."""
+
+    def __str__(self) -> str:
+        return f"{float(self):,.2f}"
 
 
 class _PercentCell(float):

@@ -97,3 +97,18 @@ def test_compiled_work_is_waited_for_and_donated_inputs_are_renewed():
     for flags in ((), ("--compile", "--device", "cpu")):
         (row,) = bench(source, case.path, *flags)
         assert (row["status"], row["median"] >= 0.01) == ("pass", True)
+
+
+def test_shapes_and_the_rate_of_bytes_are_shown():
+    def accumulate(total, rows):
+        total += rows.sum(axis=0)
+        return total[:2], -rows
+
+    case = record(accumulate, X.copy(), np.tile(X, (3, 1)))
+    source = "def accumulate(total, rows):\n total += rows.sum(axis=0)\n return total[:2], -rows"
+    (row,) = bench(source, case.path)
+    assert row["shapes"] == {"total": [8], "rows": [3, 8]}
+    read_and_written = 2 * 4 * (8 + 24)  # The first result is only a view.
+    assert row["gb_per_s"] == pytest.approx(read_and_written / row["median"] / 1e9)
+    table = cli("bench", case.path, "--impl", "kernel.py", "--seconds", 0).stdout
+    assert "GB/s" in table and " 8 3x8 " in table

@@ -1,0 +1,262 @@
+"""What runs in a timed process: calling a kernel or a reference between marks, and saving what each call did.
+
+A *mark* is a byte written to a socket, which the operating system stamps with the time. An `Invocation` holds the
+arguments that were built for a call, and an `Observation` all that the call returned or changed. A *glimpse* is a few
+elements of each result, which can be read within microseconds of the call's return. A `Workload` is a case, and says
+whether a call includes the backward pass.
+"""
+
+import os
+import pickle
+import random
+import socket
+from collections.abc import Iterable
+from copy import copy
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from optrace.diagnose.bench.workload import Workload
+from optrace.model.criteria import Criteria
+from optrace.model.errors import CaseError, Unsupported
+from optrace.replay.calling.exceptions import FunctionRaised
+from optrace.replay.calling.invocation import Invocation, await_if_async
+from optrace.replay.calling.observing import observe_tensor
+from optrace.replay.checking.observation import Observation
+from optrace.replay.checking.verdict import Verdict
+from optrace.replay.executor import Executor
+from optrace.replay.gradients.request import GradientRequest
+from optrace.replay.monitor import Stage
+from optrace.replay.plan import Plan
+from optrace.replay.trial import compile_function
+from optrace.replay.workers.progress import ChildMonitor
+from optrace.runtime import adapters
+from optrace.runtime.flatten import ArgumentWalk
+from optrace.store.case import Case
+
+_LARGEST_REUSED_BLOCK = 31 << 20  # glibc never keeps a freed block of 32 MiB or more.
+_GLIMPSED_PER_AXIS = 8
+_GLIMPSED_AXES = 2  # Along each other axis of a result, a glimpse takes one position.
+
+
+class CallRequest(NamedTuple):
+    """One call to make."""
+
+    case: Case
+    new_inputs: list[str]  # the inputs whose values may differ from those of the call before
+    observation_file: Path
+
+
+class Declarations(NamedTuple):
+    """What a function's `@optrace.implements` asks for."""
+
+    criteria: Criteria  # its own thresholds for errors
+    clobbered: set[str]  # the inputs that it may overwrite
+    framework: str | None  # the framework of its tensors, if that is not the recorded one
+
+
+class SavedCall(NamedTuple):
+    """The content of an observation file."""
+
+    observation: Observation
+    was_unfinished: bool  # The results went on changing after the call had returned.
+
+
+class FailedCall(NamedTuple):
+    """The verdict on a call that raised or crashed, and the call's position among those that were asked for."""
+
+    position: int
+    verdict: Verdict
+
+
+class Caller:
+    """Calls the functions of `plan.impl`, one case after another. `stage` says if they are kernels or references."""
+
+    def __init__(self, clock: socket.socket, stage: Stage, plan: Plan, monitor: ChildMonitor) -> None:
+        self._mark = partial(os.write, clock.fileno(), b".")
+        _settle_allocator()
+        self._stage = stage
+        self._monitor = monitor
+        self._executor = Executor(plan, monitor)
+        self._invocation: Invocation | None = None  # It is kept from call to call, unless a call alters it.
+
+    def find_gradients(self, case: Case) -> GradientRequest | None:
+        """Run the case's kernel, and return a request for the gradients that it gives, or None if it gives none."""
+        try:
+            return self._executor.trial(case, with_reference=False).gradient_request()
+        except FunctionRaised as error:
+            raise Unsupported(f"on a repeated call: {error}") from error
+
+    def begin_case(self, workload: Workload) -> Declarations:
+        """Find the function for a case. Later calls must be of this case, or of it with other values."""
+        case = workload.recorded
+        self._workload = workload
+        self._implementation = implementation = self._executor.find_kernel(case)
+        self._function: Any = None
+        self._invocation = None
+        self._written_inputs = {name for name, tensor in case.record.tensors.items() if tensor.role == "inout"}
+        self._written_inputs |= case.record.tensors.keys() & case.record.outputs.keys()
+        self._glimpse_seed = random.SystemRandom().getrandbits(32)
+        clobbered = implementation.clobbered_inputs(case.record)
+        return Declarations(implementation.criteria, clobbered, implementation.framework)
+
+    def end_case(self) -> None:
+        """Free the arguments."""
+        self._invocation = None
+
+    def make_calls(self, requests: list[CallRequest]) -> FailedCall | None:
+        """Make the calls, and stop at the first that raises or writes outside its tensors."""
+        for position, request in enumerate(requests):
+            self._monitor.position = position
+            try:
+                if overrun := self._make_call(request):
+                    return FailedCall(position, Verdict("fail", overrun, cause="overrun"))
+            except FunctionRaised as error:
+                return FailedCall(position, Verdict("error", f"on a repeated call: {error}"))
+            except (Unsupported, CaseError) as error:
+                return FailedCall(position, self._executor.verdict_on_unjudged(request.case, error))
+        return None
+
+    def _make_call(self, request: CallRequest) -> str | None:
+        """Make one call. If it wrote outside its tensors, say where."""
+        invocation = self._prepare_arguments(request)
+        structure_before = _summarise_arguments(invocation)
+        self._enter_call_stage(invocation)
+        with invocation.running():
+            results = self._call_between_marks(invocation)
+            changed, overrun = self._save(invocation, results, request)
+            self._mark()
+            results.clear()
+            self._mark()
+        self._monitor.enter(Stage.PREPARING)
+        if not _are_inputs_altered(invocation, changed) and _summarise_arguments(invocation) == structure_before:
+            self._invocation = invocation
+        return overrun
+
+    def _prepare_arguments(self, request: CallRequest) -> Invocation:
+        """Return the call's arguments. If possible they are the last call's, so that the caches are warm."""
+        invocation = self._invocation
+        self._invocation = None
+        if invocation:
+            output_buffers = [name for name, tensor in invocation.tensors.items() if tensor.role == "out"]
+            if invocation.refill(request.case, [*request.new_inputs, *output_buffers]):
+                return invocation
+        del invocation  # The old arguments are freed before the new ones are built.
+        device = self._executor.plan.device
+        implementation = self._workload.timed_implementation(self._implementation, device)
+        return Invocation(request.case, implementation, device, self._monitor)
+
+    def _enter_call_stage(self, invocation: Invocation) -> None:
+        """Tell the monitor that a call begins. Before a case's first call, set up the function."""
+        is_compiling = self._function is None and self._executor.plan.compile
+        if self._function is None:
+            implementation = copy(self._implementation)
+            implementation.parameters = self._implementation.parameters  # A compiled function may not show them.
+            if is_compiling:
+                implementation.function = compile_function(implementation.function, invocation.frameworks)
+            self._function = self._workload.timed_implementation(implementation, self._executor.plan.device).function
+        self._monitor.enter(Stage.COMPILING if is_compiling else self._stage)
+
+    def _call_between_marks(self, invocation: Invocation) -> list[Any]:
+        """Time a call from idle devices to idle devices. Return a list with the only reference to its result."""
+        one_tensor_per_device = {invocation.tensors[name].device: live for name, live in invocation.live.items()}
+        one_tensor_per_device.pop("cpu", None)
+        on_devices = list(one_tensor_per_device.values())
+        function, mark = self._function, self._mark
+        args, kwargs = invocation.args, invocation.kwargs
+        _wait_for_devices(invocation.live.values())
+        mark()
+        results = [await_if_async(function(*args, **kwargs))]
+        _wait_for_devices(results + on_devices)
+        mark()
+        return results
+
+    def _save(self, invocation: Invocation, results: list[Any], request: CallRequest) -> tuple[list[str], str | None]:
+        """Write what the call did to its file. Return the inputs that it changed, and where it wrote outside them."""
+        first_glimpse = self._glimpse(invocation, results)
+        self._mark()
+        self._glimpse(invocation, results)  # The time of this one shows what a glimpse costs if nothing is pending.
+        self._mark()
+        observation = invocation.observation_of(results[0], copy=False)
+        with request.case.errors_as_unreadable(), request.observation_file.open("wb") as file:
+            pickle.dump(observation, file, protocol=5)  # This protocol writes an array without copying it.
+            pickle.dump(self._glimpse(invocation, results) != first_glimpse, file)
+        return list(observation.changed), observation.overrun
+
+    def _glimpse(self, invocation: Invocation, results: list[Any]) -> list[bytes]:
+        """Return a few elements of each tensor that the call returned or should have written."""
+        written = [
+            invocation.live[name]
+            for name, tensor in invocation.tensors.items()
+            if tensor.role == "out" or (name in self._written_inputs and tensor.role != "scratch")
+        ]
+        return [_read_some_elements(tensor, self._glimpse_seed) for tensor in _tensors_in(results + written)]
+
+
+def _settle_allocator() -> None:
+    """Bring `malloc` into the state that it has in a program which has freed a large tensor.
+
+    Until then, glibc gives large freed blocks back to the system, and the next call pays for new pages. That can
+    triple a call's time, and whether it happens depends on chance, so one function could seem faster than itself.
+    """
+    np.empty(_LARGEST_REUSED_BLOCK, np.uint8)
+
+
+def read_saved_call(path: Path) -> SavedCall:
+    """Return the content of an observation file, and delete the file."""
+    with path.open("rb") as file:
+        path.unlink()
+        return SavedCall(pickle.load(file), pickle.load(file))
+
+
+def _are_inputs_altered(invocation: Invocation, changed: list[str]) -> bool:
+    """Return whether a call overwrote or freed one of its inputs. Output buffers do not count."""
+    for name, tensor in invocation.tensors.items():
+        was_overwritten = tensor.role == "scratch" or (name in changed and tensor.role != "out")
+        was_freed = observe_tensor(invocation.live[name]).why_missing is not None  # as when JAX donates a buffer
+        if was_overwritten or was_freed:
+            return True
+    return False
+
+
+def _summarise_arguments(invocation: Invocation) -> object:
+    """Return a summary of the arguments that can be compared. It has everything but the values of tensors."""
+    return ArgumentWalk().keys([invocation.args, invocation.kwargs])
+
+
+def _tensors_in(values: Iterable[Any]) -> list[Any]:
+    """Return the tensors in these nested values."""
+    walk = ArgumentWalk()
+    walk.keys(values)
+    return walk.tensors
+
+
+def _wait_for_devices(values: Iterable[Any]) -> None:
+    """Wait until the devices of all tensors in these nested values have finished their work."""
+    for value in values:
+        if adapter := adapters.adapter_of(type(value)):  # This is the usual result, and a walk would add to its time.
+            adapter.sync(value)
+        elif tensors := _tensors_in([value]):
+            _wait_for_devices(tensors)
+
+
+def _read_some_elements(live: Any, seed: int) -> bytes:
+    """Return a grid of a tensor's elements, at positions that the seed decides. It is empty if they cannot be read."""
+    tensor = adapters.describe(live)
+    if tensor.unsupported or not tensor.count:
+        return b""
+    longest_axes = sorted(range(len(tensor.shape)), key=tensor.shape.__getitem__)[-_GLIMPSED_AXES:]
+    slices = []
+    for axis, size in enumerate(tensor.shape):
+        step = size // _GLIMPSED_PER_AXIS + 1 if axis in longest_axes else size
+        slices.append(slice(seed % step, None, step))
+    grid: Any = (*slices, ...)
+    adapter = adapters.load(tensor.framework)
+    try:
+        # Reading a whole tensor is free on the host, and a copy on any other device.
+        elements = adapter.read(live)[grid] if tensor.device == "cpu" else adapter.read(live[grid])
+    except Unsupported:
+        return b""
+    return elements.tobytes()

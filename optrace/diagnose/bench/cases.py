@@ -1,0 +1,146 @@
+"""Judging cases as replay does, and then timing them.
+
+Timed calls get other values than the recorded ones, and a `Variation` says in which inputs. If the kernel or the
+reference refuses those values, a milder variation is tried. The *referee* is the process that draws the values and
+judges the results. The `Plan` has the user's options.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from optrace.diagnose.bench.checking import CallChecker, KernelAtFault
+from optrace.diagnose.bench.drawing import RECORDED, Variation
+from optrace.diagnose.bench.measurement import Measurement
+from optrace.diagnose.bench.processes import BenchProcesses, open_processes
+from optrace.diagnose.bench.referee import CaseSetup, Referee
+from optrace.diagnose.bench.results import TimedCase, charged_seconds
+from optrace.diagnose.bench.service import ServiceDied
+from optrace.diagnose.bench.timer import CallFailed
+from optrace.diagnose.bench.workload import Workload
+from optrace.model.errors import CaseError, Unsupported
+from optrace.replay.checking.verdict import Verdict
+from optrace.replay.executor import Executor
+from optrace.replay.plan import Plan
+from optrace.replay.second_opinion import SecondOpinions
+from optrace.replay.workers.pool import Pool
+from optrace.store.case import Case
+
+
+def judge_cases(plan: Plan, cases: Sequence[Case]) -> Iterator[Verdict]:
+    """Yield replay's verdict on each case, but skip those that need several processes. A later case may revise one."""
+    with Pool(plan, reports_idle_deaths=True) as pool:
+        # After a crash or an exception, this runs the case again in a new process, since an earlier case may be why.
+        second_opinions = SecondOpinions(plan, pool)
+        for case, result in zip(cases, pool.run_all(Executor.judge, cases, len(cases)), strict=True):
+            yield second_opinions.review(case, result, revises_earlier=True)
+
+
+def time_cases(
+    plan: Plan, cases: Sequence[Case], verdicts: Sequence[Verdict], seconds: float, call_counts: Mapping[str, int]
+) -> Iterator[TimedCase]:
+    """Time each case for about `seconds`, given replay's verdicts. `call_counts` is by case id."""
+    with open_processes(plan) as processes:
+        for case, verdict in zip(cases, verdicts, strict=True):
+            can_run = verdict.status in ("pass", "ran", "fail") and verdict.cause != "overrun"
+            timed = _time_case(processes, case, verdict, seconds) if can_run else TimedCase(verdict)
+            timed.calls = call_counts.get(case.id) or 1
+            timed.record = case.record
+            yield timed
+
+
+def _time_case(processes: BenchProcesses, case: Case, verdict: Verdict, seconds: float) -> TimedCase:
+    try:
+        setup = processes.referee.set_up(case, partial(Referee.inspect, case=case))
+        has_backward = processes.plan.grad and verdict.passed
+        workload = Workload(setup.case, processes.kernel.find_gradients(setup.case) if has_backward else None)
+        timed = _CaseTimer(processes, setup, workload, verdict, seconds).run()
+    except KernelAtFault as fault:
+        processes.kernel.restart()
+        timed = TimedCase(fault.verdict.for_case(case))
+    except ServiceDied as died:
+        timed = TimedCase(died.death.verdict())
+    except (Unsupported, CaseError) as error:
+        timed = TimedCase(Verdict("skipped", f"it could not be timed: {error}", cause="undecided").for_case(case))
+    processes.kernel.end_case(case)
+    processes.reference.end_case(case)
+    return timed
+
+
+@dataclass
+class _CaseTimer:
+    """Times one case with the strongest variation that suits it. `verdict` is replay's, and gets the notes."""
+
+    processes: BenchProcesses
+    setup: CaseSetup
+    workload: Workload
+    verdict: Verdict
+    seconds: float
+
+    @property
+    def _judges_calls(self) -> bool:
+        return self.verdict.passed and self._could_cheat
+
+    @property
+    def _could_cheat(self) -> bool:
+        """Whether a function of the user's is timed, and not only a framework's own op."""
+        return bool(self.processes.plan.impl) or self.setup.has_users_reference
+
+    def run(self) -> TimedCase:
+        referee, case = self.processes.referee, self.setup.case
+        referee.set_up(case, partial(Referee.begin_case, workload=self.workload))
+        is_worth_varying = self._could_cheat and self.verdict.status != "fail"
+        *variations, _ = referee.ask(case, Referee.list_variations) if is_worth_varying else [RECORDED]
+        refusal = "none of its inputs can be given other values"
+        for variation in variations:
+            try:
+                timed = self._measure(variation)
+            except (Unsupported, ServiceDied) as error:
+                refusal = str(error)
+                continue
+            if variation != variations[0]:
+                self.verdict.notes.append(f"{refusal}, so it was timed with {variation}")
+            return timed
+        timed = self._measure(RECORDED)
+        # Without inputs, a result is a constant, which a kernel may rightly keep.
+        has_inputs = any(
+            tensor.count and tensor.role not in ("out", "scratch") for tensor in case.record.tensors.values()
+        )
+        if has_inputs and self._judges_calls:
+            timed.is_verified = False
+            self.verdict.notes.append(f"{refusal}, so every call had the recorded ones, which earns no speed-up")
+        return timed
+
+    def _measure(self, variation: Variation) -> TimedCase:
+        kernel, reference = self.processes.kernel, self.processes.reference
+        declarations = kernel.begin_case(self.workload)
+        times_reference = self.setup.has_users_reference
+        has_other_framework = (
+            times_reference and reference.begin_case(self.workload).framework != declarations.framework
+        )
+        checker = CallChecker(
+            self.processes, self.workload, declarations, variation, self.setup.has_reference, has_other_framework
+        )
+        try:
+            timings = Measurement(checker, self._judges_calls, times_reference).run(self.seconds)
+        except CallFailed as failure:
+            if not kernel.has_run_other_cases:
+                raise checker.explain_failure(failure) from failure
+            kernel.restart()  # An earlier case may have damaged the process.
+            return self._measure(variation)
+        timed = TimedCase(self.verdict, *timings, is_verified=not checker.needs_own_criteria)
+        if self._judges_calls:
+            self.verdict.notes += _notes_on(timed, checker)
+        return timed
+
+
+def _notes_on(timed: TimedCase, checker: CallChecker) -> Iterator[str]:
+    """Yield what the user should know of the timed calls of a kernel that passed."""
+    if checker.variation != RECORDED and not checker.has_reference:
+        yield "its timed calls had other values than the recorded ones, and were not judged; pass --ref"
+    if checker.needs_own_criteria:
+        yield "it passes only by its own criteria, which earns no speed-up; accept them with --criteria"
+    if checker.wrong_calls:
+        yield "a few of its timed calls differed from the reference, and their times were left out; try optrace stress"
+    if timed.kernel and timed.reference and charged_seconds(timed.kernel, timed.reference) != timed.kernel.median:
+        yield "it does much of its work in a few slow calls, or between calls, so its speed-up comes from its mean time"

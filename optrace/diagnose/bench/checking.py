@@ -1,0 +1,104 @@
+"""Deciding what a timed call shows about a kernel, if it was wrong, raised or crashed.
+
+Timed calls have other values than the recorded ones, and a `Variation` says which inputs differ. So the values may be
+at fault, and not the kernel. To find out, the call is made again *alone*: as the first call of a new process.
+The *referee* is the process that runs the reference and judges results.
+"""
+
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+
+from optrace.diagnose.bench.caller import Declarations
+from optrace.diagnose.bench.drawing import DrawnCall, Variation
+from optrace.diagnose.bench.processes import BenchProcesses, make_kernel_timer
+from optrace.diagnose.bench.referee import Referee
+from optrace.diagnose.bench.timer import CallFailed, Timer
+from optrace.diagnose.bench.workload import Workload
+from optrace.model.errors import Unsupported
+from optrace.replay.checking.verdict import Verdict
+
+# An honest kernel may now and then differ from its reference, as when two scores are nearly tied.
+_FEWEST_WRONG_CALLS_TO_FAIL = 3
+_MOST_WRONG_SHARE = 0.25
+
+_RIGHT_ALONE = "it is right on the same values in a new process, so its results depend on its earlier calls"
+
+
+class KernelAtFault(Exception):
+    """The error for a kernel that timed calls have shown to be wrong."""
+
+    def __init__(self, verdict: Verdict, context: str) -> None:
+        super().__init__(context)
+        self.verdict = replace(verdict, reason=f"{verdict.reason}; {context}", origin="")
+
+
+@dataclass
+class CallChecker:
+    """Checks the timed calls of one case. Its methods raise `Unsupported` if the variation's values do not suit it."""
+
+    processes: BenchProcesses
+    workload: Workload
+    declarations: Declarations  # what the kernel's `@optrace.implements` asks for
+    variation: Variation
+    has_reference: bool
+    has_other_framework: bool  # The kernel and the reference take tensors of different frameworks.
+    right_calls: int = 0
+    wrong_calls: int = 0
+    needs_own_criteria: bool = False  # A call passed only by the thresholds that the kernel declares for itself.
+
+    def check_values(self, call: DrawnCall) -> None:
+        """Check that the reference accepts a call's values."""
+        question = partial(Referee.is_valid, call=call)
+        if self.has_reference and call.files and not self.processes.referee.ask(call.case, question):
+            raise Unsupported("the reference refuses other values")
+
+    def check_result(self, call: DrawnCall, position: int) -> bool:
+        """Return whether the kernel's call at this position of its last round was right. May raise `KernelAtFault`."""
+        verdict = self._judge(self.processes.kernel, call, position)
+        if verdict is None:
+            self.right_calls += 1
+            return True
+        if not call.files or verdict.cause == "unwritten":
+            raise KernelAtFault(verdict, "that was a timed call")
+        self.check_values(call)
+        if not self.wrong_calls and self._run_alone(call) is None:
+            raise KernelAtFault(verdict, f"that was a timed call: {_RIGHT_ALONE}")
+        if self.variation.has_integers:
+            raise Unsupported("the kernel relies on the order of its integers")
+        self.wrong_calls += 1
+        is_too_often = self.wrong_calls > _MOST_WRONG_SHARE * (self.wrong_calls + self.right_calls)
+        if self.wrong_calls >= _FEWEST_WRONG_CALLS_TO_FAIL and is_too_often:
+            raise KernelAtFault(verdict, "that was a timed call, with other values than the recorded ones")
+        return False
+
+    def explain_failure(self, failure: CallFailed) -> KernelAtFault | Unsupported:
+        """Return the error to raise for a call that raised, crashed or wrote outside its tensors."""
+        if not failure.call.files:
+            return KernelAtFault(failure.verdict, "that was a timed call")
+        self.check_values(failure.call)
+        alone = self._run_alone(failure.call)
+        if alone is None:
+            return KernelAtFault(failure.verdict, f"that was a timed call: {_RIGHT_ALONE}")
+        if alone.status in ("error", "skipped") or self.variation.has_integers or not self.has_reference:
+            return Unsupported("the kernel refuses other values")
+        return KernelAtFault(alone, "that was a timed call, with other values than the recorded ones")
+
+    def _run_alone(self, call: DrawnCall) -> Verdict | None:
+        """Make the call in a new process. Return the verdict if anything went wrong, and else None."""
+        with closing(make_kernel_timer(self.processes.plan, self.processes.folder)) as timer:
+            timer.begin_case(self.workload)
+            try:
+                timer.run_round([call], keeps_results=True)
+            except CallFailed as failure:
+                return failure.verdict
+            return self._judge(timer, call, 0) if self.has_reference else None
+
+    def _judge(self, timer: Timer, call: DrawnCall, position: int) -> Verdict | None:
+        """Return the verdict on a call if it was not right, and else None."""
+        file = timer.observation_file(position)
+        question = partial(Referee.judge, call=call, observation_file=file, declarations=self.declarations)
+        verdict, needs_own_criteria = self.processes.referee.ask(call.case, question)
+        self.needs_own_criteria |= needs_own_criteria
+        # An undecided call has the right results. The doubt is about the case, and the recorded call has settled it.
+        return None if verdict.passed or verdict.cause == "undecided" else verdict

@@ -1,0 +1,127 @@
+"""Giving each timed call its own input values. They are kept in files, from which the timed processes copy them.
+
+*Fresh* values differ from the recorded ones, and are as valid: indices stay in range, for example. A *round* is
+several calls that are made one after another.
+"""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+from msgspec.structs import replace
+
+from optrace.diagnose.variants.fresh import FreshValues
+from optrace.model.dtypes import DTYPES
+from optrace.model.elements import Array, best_order, pack, unpack
+from optrace.model.record import Tensor
+from optrace.store.case import Case, map_tensors
+
+_MOST_LONE_INPUTS = 4  # how many inputs are tried as the only one that varies
+
+
+class Variation(NamedTuple):
+    """Which inputs get fresh values. With `is_gentle`, each is only multiplied by one factor."""
+
+    names: tuple[str, ...] = ()
+    is_gentle: bool = False
+    has_integers: bool = False  # Integers vary beside floats, so a milder variation would still change the result.
+
+    def __str__(self) -> str:
+        names = ", ".join(self.names)
+        return f"{names} only scaled" if self.is_gentle else f"other values only in {names}"
+
+
+RECORDED = Variation()  # No input varies.
+
+
+class DrawnCall(NamedTuple):
+    """A case with the values for one call. `files` has the fresh ones by input, and the others are as recorded."""
+
+    case: Case
+    files: Mapping[str, Path]
+
+    def inputs_that_differ_from(self, other: Self) -> list[str]:
+        return [name for name in self.case.record.tensors if self.files.get(name) != other.files.get(name)]
+
+
+@dataclass(frozen=True)
+class _FileValues:
+    """The source of a drawn call's values: its files, and for other inputs the recorded case."""
+
+    recorded: Case
+    files: Mapping[str, Path]
+
+    def read(self, case_path: Path, name: str, tensor: Tensor) -> Array:
+        if name not in self.files:
+            return self.recorded.read_input(name)
+        recorded = self.recorded.record.tensors[name]
+        return unpack(np.memmap(self.files[name], mode="r"), recorded, best_order(recorded))
+
+
+def without_values(case: Case, files: Mapping[str, Path]) -> Case:
+    """Return the case with no expected values, and with the inputs in these files in place of the recorded ones."""
+    record = map_tensors(case.record, lambda _, tensor: replace(tensor, values=None))
+    return Case(record, case.path, case.id, source=_FileValues(case, files))
+
+
+class CallDrawer:
+    """Draws the calls of one case, and keeps their values in `folder`."""
+
+    def __init__(self, case: Case, folder: Path) -> None:
+        self._case = case
+        self._folder = folder
+
+    @cached_property
+    def _fresh(self) -> FreshValues:
+        case = self._case
+        inputs = [name for name, tensor in case.record.tensors.items() if tensor.role not in ("out", "scratch")]
+        with case.errors_as_unreadable():
+            return FreshValues({name: case.read_input(name) for name in inputs})
+
+    def list_variations(self) -> list[Variation]:
+        """Return the ways to draw calls, from the one that changes most to `RECORDED`."""
+        names, floats = tuple(self._fresh.varying), tuple(self._fresh.varying_floats)
+        largest_first = sorted(floats or names, key=lambda name: -self._case.record.tensors[name].count)
+        variations = [
+            Variation(names, has_integers=bool(floats) and names != floats),
+            Variation(floats),
+            Variation(floats, is_gentle=True),
+            *(Variation((name,)) for name in largest_first[:_MOST_LONE_INPUTS]),
+        ]
+        return [*dict.fromkeys(variation for variation in variations if variation.names), RECORDED]
+
+    def draw_round(self, variation: Variation, call_count: int) -> list[DrawnCall]:
+        """Return calls with values that nobody can predict. The files of the round before are deleted."""
+        for old_file in self._folder.iterdir():
+            old_file.unlink()
+        if not variation.names:
+            return [DrawnCall(self._case, {})] * call_count
+        shared = {name: self._draw_file(name, variation) for name in weights_among(self._case, variation)}
+        calls = []
+        for _ in range(call_count):
+            files = {name: shared.get(name) or self._draw_file(name, variation) for name in variation.names}
+            calls.append(DrawnCall(without_values(self._case, files), files))
+        return calls
+
+    def _draw_file(self, name: str, variation: Variation) -> Path:
+        tensor = self._case.record.tensors[name]
+        path = self._folder / secrets.token_hex()
+        with self._case.errors_as_unreadable():
+            values = self._fresh.draw(name, secrets.randbits(64), variation.is_gentle)
+            path.write_bytes(pack(values, tensor, best_order(tensor)).data)
+        return path
+
+
+def weights_among(case: Case, variation: Variation) -> list[str]:
+    """Return the inputs that get fresh values only once in a round: a model's parameters, if other floats vary too.
+
+    A program passes the same weights again and again, so a kernel may rightly keep them in a packed form.
+    """
+    tensors = case.record.tensors
+    floats = [name for name in variation.names if DTYPES[tensors[name].dtype].inexact]
+    weights = [name for name in floats if "parameter" in tensors[name].traits and name not in case.record.outputs]
+    return weights if weights != floats else []

@@ -1,0 +1,143 @@
+"""Timing a kernel and its reference on one case, in turns, until there are enough samples.
+
+A *round* is several calls in a row, each with its own values. The kernel makes a round. Some of its calls are then
+chosen at random and judged, and the reference makes a round of those. Only such calls are *samples*, of which the
+median is taken. The kernel cannot know which they will be, and no wrong call counts.
+"""
+
+import random
+from functools import partial
+from time import perf_counter
+
+from optrace.diagnose.bench.checking import CallChecker
+from optrace.diagnose.bench.drawing import RECORDED, DrawnCall, Variation, weights_among
+from optrace.diagnose.bench.referee import Referee
+from optrace.diagnose.bench.results import Timing, bytes_moved, charged_seconds
+from optrace.diagnose.bench.tally import OTHER_FRAMEWORK_LIMIT, SAME_FRAMEWORK_LIMIT, RoundTally, hidden_seconds
+from optrace.diagnose.bench.timer import CallFailed, Round
+from optrace.model.errors import Unsupported
+
+_WARM_UP_CALLS = 3
+_FEWEST_SAMPLES = 5
+_FEWEST_SAMPLES_OF_FIRST_ROUND = 3  # With fewer than all, there is a second round, in which the weights have changed.
+_MOST_SAMPLES = 200
+
+# A round's inputs and results are kept in files until they are judged.
+_MOST_CALLS_IN_ROUND = 16
+_MOST_BYTES_IN_ROUND = 64 << 20
+_MOST_SECONDS_IN_ROUND = 0.05
+_FEWEST_CALLS_WITH_WEIGHTS = 3  # A kernel that packs its weights does so in the first call of each round.
+
+# If the kernel's mean time is well above its median, more rounds show whether that was chance.
+_EXTRA_SECONDS_IF_UNEVEN = 2
+_FEWEST_ROUNDS_IF_UNEVEN = 4
+
+
+class Measurement:
+    """The timing of one case, with one choice of the inputs that vary. `checker` holds the case and the processes."""
+
+    def __init__(self, checker: CallChecker, judges_calls: bool, times_reference: bool) -> None:
+        self._checker = checker
+        self._processes = checker.processes
+        self._judges_calls = judges_calls and (checker.has_reference or checker.variation == RECORDED)
+        self._judges_recorded_call = judges_calls and not self._judges_calls and not checker.workload.gradients
+        self._has_weights = bool(weights_among(checker.workload.timed_case(), checker.variation))
+        self._kernel = RoundTally(skips_first_calls=self._has_weights)
+        self._reference = RoundTally(skips_first_calls=self._has_weights) if times_reference else None
+
+    def run(self, seconds: float) -> tuple[Timing, Timing | None]:
+        """Return the times of the kernel and of the reference, each of which gets about `seconds`.
+
+        Raises `CallFailed` if the kernel raises or crashes, `KernelAtFault` if it is wrong, and `Unsupported` if the
+        values do not suit the op.
+        """
+        call_count = self._calls_in_a_round(self._warm_up())
+        self._deadline = perf_counter() + (2 * seconds if self._reference else seconds)
+        while self._needs_samples(_FEWEST_SAMPLES):
+            self._run_round(call_count)
+        self._deadline = perf_counter() + _EXTRA_SECONDS_IF_UNEVEN
+        while self._needs_round_to_confirm():
+            self._run_round(call_count)
+        if self._judges_recorded_call:
+            self._check_recorded_call()
+        return self._timings(skips_slowest_call=True)
+
+    def _warm_up(self) -> float:
+        """Let compiling and autotuning happen, and return the time of the kernel's quickest call."""
+        (call,) = self._draw_round(self._checker.variation, 1)
+        self._checker.check_values(call)
+        warm_up = self._processes.kernel.run_round([call] * _WARM_UP_CALLS, keeps_results=False)
+        if self._reference:
+            self._run_reference([call] * _WARM_UP_CALLS)
+        return min(warm_up.calls)
+
+    def _calls_in_a_round(self, call_seconds: float) -> int:
+        call_bytes = max(1, bytes_moved(self._checker.workload.recorded.record))
+        affordable = min(_MOST_BYTES_IN_ROUND // call_bytes, int(_MOST_SECONDS_IN_ROUND / call_seconds))
+        fewest = _FEWEST_CALLS_WITH_WEIGHTS if self._has_weights else 1
+        return max(fewest, min(affordable, _MOST_CALLS_IN_ROUND))
+
+    def _needs_samples(self, fewest: int) -> bool:
+        return len(self._kernel.samples) < (_MOST_SAMPLES if perf_counter() < self._deadline else fewest)
+
+    def _needs_round_to_confirm(self) -> bool:
+        """Return whether the kernel's median seems to hide work, and it is too early to be sure."""
+        kernel, reference = self._timings(skips_slowest_call=False)
+        if reference is None or not self._judges_calls or charged_seconds(kernel, reference) == kernel.median:
+            return False
+        return len(self._kernel.rounds) < _FEWEST_ROUNDS_IF_UNEVEN or self._needs_samples(0)
+
+    def _run_round(self, call_count: int) -> None:
+        calls = self._draw_round(self._checker.variation, call_count)
+        times = self._processes.kernel.run_round(calls, keeps_results=self._judges_calls)
+        positions = self._take_samples(calls, times)
+        self._kernel.rounds.append(times)
+        if self._reference and positions:
+            first_calls = calls[:1] if len(calls) > 1 else []
+            times = self._run_reference(first_calls + [calls[position] for position in positions])
+            self._reference.rounds.append(times)
+            self._reference.samples += times.calls[len(first_calls) :]
+
+    def _take_samples(self, calls: list[DrawnCall], times: Round) -> list[int]:
+        """Add calls of the round to the kernel's samples while there is time, and return their positions."""
+        # The first call finds cold caches and sleeping threads. It is a sample only if it is too long to mind that.
+        positions = list(range(1, len(calls))) or [0]
+        random.SystemRandom().shuffle(positions)
+        fewest = _FEWEST_SAMPLES if self._kernel.rounds else _FEWEST_SAMPLES_OF_FIRST_ROUND
+        unjudged = set(range(len(calls)))
+        taken = []
+        for position in positions:
+            if not self._needs_samples(fewest):
+                break
+            unjudged.remove(position)
+            if not self._judges_calls or self._checker.check_result(calls[position], position):
+                self._kernel.samples.append(times.calls[position])
+                taken.append(position)
+        quickest = times.calls.index(min(times.calls))  # If any call skipped its work, this one probably did.
+        if self._judges_calls and quickest in unjudged:
+            self._checker.check_result(calls[quickest], quickest)
+        return taken
+
+    def _check_recorded_call(self) -> None:
+        """Judge one more call, on the recorded values. Without a reference, only this can show a stale result."""
+        (call,) = self._draw_round(RECORDED, 1)
+        self._processes.kernel.run_round([call], keeps_results=True)
+        self._checker.check_result(call, 0)
+
+    def _draw_round(self, variation: Variation, call_count: int) -> list[DrawnCall]:
+        question = partial(Referee.draw_round, variation=variation, call_count=call_count)
+        return self._processes.referee.ask(self._checker.workload.recorded, question)
+
+    def _run_reference(self, calls: list[DrawnCall]) -> Round:
+        try:
+            # Its results are saved though nobody reads them, so that it finds the caches as the kernel does.
+            return self._processes.reference.run_round(calls, keeps_results=self._judges_calls)
+        except CallFailed as failure:
+            raise Unsupported(f"the reference refuses the input: {failure}") from failure
+
+    def _timings(self, skips_slowest_call: bool) -> tuple[Timing, Timing | None]:
+        if self._reference is None:
+            return self._kernel.timing(), None
+        limit = OTHER_FRAMEWORK_LIMIT if self._checker.has_other_framework else SAME_FRAMEWORK_LIMIT
+        hidden = hidden_seconds(self._kernel, self._reference, limit)
+        return self._kernel.timing(hidden, skips_slowest_call), self._reference.timing()

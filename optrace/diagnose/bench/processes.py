@@ -1,0 +1,46 @@
+"""The three processes that time cases: one for kernels, one for references, and the referee's.
+
+The *referee* draws the values of timed calls, and judges their results. A `Timer` times the calls that its process
+makes. The `Plan` has the user's options.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory, mkdtemp
+from typing import NamedTuple
+
+from optrace.diagnose.bench.referee import Referee
+from optrace.diagnose.bench.service import Service
+from optrace.diagnose.bench.timer import Timer
+from optrace.replay.monitor import Stage
+from optrace.replay.plan import Plan
+
+
+class BenchProcesses(NamedTuple):
+    """The processes, each of which starts when it is first needed, and the folder through which they pass tensors."""
+
+    plan: Plan
+    folder: Path
+    kernel: Timer
+    reference: Timer
+    referee: Service[Referee]
+
+
+@contextmanager
+def open_processes(plan: Plan) -> Iterator[BenchProcesses]:
+    """Give the processes for the `with` block. Afterwards they are ended, and their files are deleted."""
+    references_as_kernels = replace(plan, impl=plan.reference_modules, ref=(), compile=False)
+    with TemporaryDirectory(prefix="optrace-bench-") as folder_name, ExitStack() as stack:
+        folder = Path(folder_name)
+        kernel = stack.enter_context(closing(make_kernel_timer(plan, folder)))
+        reference = stack.enter_context(closing(Timer(references_as_kernels, Stage.REFERENCE, folder)))
+        referee = stack.enter_context(closing(Service(partial(Referee, Path(mkdtemp(dir=folder))), plan)))
+        yield BenchProcesses(plan, folder, kernel, reference, referee)
+
+
+def make_kernel_timer(plan: Plan, folder: Path) -> Timer:
+    """Return a timer whose process imports the kernels' modules, and none of the references'."""
+    return Timer(replace(plan, ref=()), Stage.RUNNING, folder)

@@ -1,0 +1,126 @@
+"""What runs in the referee's process, which draws the values of timed calls and judges their results.
+
+That process never imports the kernel's modules, so a kernel can neither change the judging nor find an expected value.
+A `Variation` says which inputs get other values than the recorded ones. A `Workload` is a case, and says whether a
+call includes the backward pass. A `Trial` holds a case with its kernel and its reference.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+
+from optrace.diagnose.bench.caller import Declarations, read_saved_call
+from optrace.diagnose.bench.drawing import CallDrawer, DrawnCall, Variation, without_values
+from optrace.diagnose.bench.workload import Workload
+from optrace.model.errors import CaseError, Unsupported
+from optrace.model.record import Record
+from optrace.replay.binding.implementation import Implementation
+from optrace.replay.checking.verdict import Verdict
+from optrace.replay.executor import Executor
+from optrace.replay.monitor import Monitor
+from optrace.replay.plan import Plan
+from optrace.replay.reference import FunctionReference
+from optrace.replay.trial import Trial
+from optrace.store.case import Case
+
+
+class CaseSetup(NamedTuple):
+    """What the referee has found out about a case."""
+
+    case: Case  # with the values of its golden, and what its framework knows of the op
+    has_reference: bool  # Calls with fresh values can be judged.
+    has_users_reference: bool  # The reference is not a framework's own op, so it is timed too.
+
+
+class Judgement(NamedTuple):
+    """The verdict on a timed call."""
+
+    verdict: Verdict
+    needs_own_criteria: bool = False  # It passed only by the thresholds that the kernel declares for itself.
+
+
+class _AbsentKernel(Implementation):
+    """The kernel as judging needs it: with no code, and only the names of the inputs that it may overwrite."""
+
+    def __init__(self) -> None:
+        super().__init__(_refuse_call)
+        self.clobbered: set[str] = set()
+
+    def clobbered_inputs(self, record: Record) -> set[str]:
+        return self.clobbered
+
+    def find(self, case: Case) -> Implementation:
+        """Return this kernel for any case, so that an executor can take it in place of the user's modules."""
+        return self
+
+
+def _refuse_call() -> NoReturn:
+    raise Unsupported("the kernel runs in another process")
+
+
+class Referee:
+    """Draws and judges the calls of one case after another. Their values are kept in `folder`."""
+
+    def __init__(self, folder: Path, plan: Plan, monitor: Monitor) -> None:
+        self._folder = folder
+        self._kernel = _AbsentKernel()
+        self._executor = Executor(replace(plan, impl=()), monitor, kernels=self._kernel)
+
+    def inspect(self, case: Case) -> CaseSetup:
+        """Return the case as it is to be run, and what kind of reference it has."""
+        case = self._executor.trial(case).case
+        reference = self._executor.trial(without_values(case, {})).reference
+        return CaseSetup(case, reference is not None, reference is not None and not reference.is_builtin)
+
+    def begin_case(self, workload: Workload) -> None:
+        """Get ready for a case. The other methods are about that case."""
+        self._workload = workload
+        self._drawer = CallDrawer(workload.timed_case(), self._folder)
+
+    def list_variations(self) -> list[Variation]:
+        return self._drawer.list_variations()
+
+    def draw_round(self, variation: Variation, call_count: int) -> list[DrawnCall]:
+        return self._drawer.draw_round(variation, call_count)
+
+    def is_valid(self, call: DrawnCall) -> bool:
+        """Return whether the reference accepts a call's values, and gives NaN only if it does on the recorded ones."""
+        recorded_inputs = without_values(self._workload.timed_case(), {})
+        try:
+            return not self._gives_nan(call.case) or self._gives_nan(recorded_inputs)
+        except (Unsupported, CaseError):
+            return False
+
+    def judge(self, call: DrawnCall, observation_file: Path, declarations: Declarations) -> Judgement:
+        """Judge what the kernel did in a timed call. Raises `Unsupported` if the reference refuses its values."""
+        observation, was_unfinished = read_saved_call(observation_file)
+        if was_unfinished:
+            return Judgement(Verdict("fail", "its result was not finished when the call returned", cause="unwritten"))
+        self._kernel.clobbered = declarations.clobbered
+        trial = self._trial(call.case)
+        verdict = trial.assess(observation)
+        if verdict.cause == "values" and declarations.criteria and not trial.plan.criteria:
+            trial.plan = replace(trial.plan, criteria=declarations.criteria)
+            return Judgement(trial.assess(observation), needs_own_criteria=True)
+        return Judgement(verdict)
+
+    def _gives_nan(self, case: Case) -> bool:
+        reference = self._trial(case).reference
+        assert reference
+        observation = reference.observe()
+        outputs = (observation.result | observation.changed | observation.stored).values()
+        return any(output.array is not None and np.isnan(output.array).any() for output in outputs)
+
+    def _trial(self, case: Case) -> Trial:
+        """Return the trial of a timed call. If it includes the backward pass, so does the reference's call."""
+        if self._workload.gradients is None:
+            return self._executor.trial(case)
+        trial = self._executor.trial(without_values(self._workload.recorded, {}))
+        reference = None
+        if trial.reference and trial.reference.implementation:
+            device = "cpu" if trial.reference.is_builtin else trial.plan.device
+            both_passes = self._workload.timed_implementation(trial.reference.implementation, device)
+            reference = FunctionReference(both_passes, case, device, trial.monitor)
+        return replace(trial, case=case, reference=reference, reference_in_double=None)

@@ -1,0 +1,111 @@
+"""The result of timing a case, and totals that weight each case by how often the recorded program called it."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from optrace.model.elements import stored_count
+from optrace.model.record import Record
+from optrace.replay.checking.verdict import Verdict
+
+# A kernel is charged its mean time, and not its median, if the mean is larger both by this factor and by this time.
+_UNEVEN_FROM = 1.25
+_UNEVEN_FROM_SECONDS = 100e-6
+
+
+class Timing(NamedTuple):
+    """The seconds that one call takes.
+
+    `spread` is the distance between the quartiles. `mean` also covers work that the median misses: that of rare slow
+    calls, and that done between calls.
+    """
+
+    median: float
+    spread: float
+    samples: int
+    mean: float
+
+    @classmethod
+    def from_samples(cls, samples: list[float], mean: float) -> Self:
+        lower_quartile, median, upper_quartile = statistics.quantiles(samples, method="inclusive")
+        return cls(median, upper_quartile - lower_quartile, len(samples), mean)
+
+
+def charged_seconds(kernel: Timing, reference: Timing) -> float:
+    """Return the kernel's time to compare with the reference's median. It is the median, unless that hides much work.
+
+    A busy machine raises both means, so the kernel's is first divided by how far the reference's exceeds its median.
+    """
+    mean = kernel.mean / max(1, reference.mean / reference.median)
+    is_uneven = mean > max(kernel.median * _UNEVEN_FROM, kernel.median + _UNEVEN_FROM_SECONDS)
+    return mean if is_uneven else kernel.median
+
+
+@dataclass
+class TimedCase:
+    """The verdict on a case, the times that could be measured, and how often the recorded program made the call."""
+
+    verdict: Verdict
+    kernel: Timing | None = None
+    reference: Timing | None = None
+    is_verified: bool = False  # The timed calls had fresh values, and their results were right.
+    calls: int = 1
+    record: Record | None = None  # the content of the case's file, if that could be read
+
+    @property
+    def total_seconds(self) -> float:
+        """The time that the kernel would take for all the program's calls, or 0 if it was not timed."""
+        return self.calls * self.kernel.median if self.kernel else 0.0
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each input tensor, by name."""
+        return {name: tensor.shape for name, tensor in self.record.tensors.items()} if self.record else {}
+
+    @property
+    def gigabytes_per_second(self) -> float | None:
+        """The bytes that a call reads and writes, over its median time."""
+        if self.kernel is None or self.record is None:
+            return None
+        return bytes_moved(self.record) / self.kernel.median / 1e9
+
+
+def bytes_moved(record: Record) -> int:
+    """Return the bytes of a call's inputs and outputs. An input that is updated counts twice, and workspace never."""
+    inputs = [tensor for tensor in record.tensors.values() if tensor.role not in ("out", "scratch")]
+    written = {name: tensor for name, tensor in record.tensors.items() if tensor.role in ("out", "inout")}
+    written |= {name: tensor for name, tensor in record.outputs.items() if tensor.role != "scratch"}
+    # A result that is only a view of an input is not written.
+    outputs = [
+        tensor for name, tensor in written.items() if name in record.tensors or tensor.group not in record.tensors
+    ]
+    return sum(stored_count(tensor, "memory") * tensor.itemsize for tensor in (*inputs, *outputs))
+
+
+def total_seconds(cases: Iterable[TimedCase]) -> float:
+    return sum(case.total_seconds for case in cases)
+
+
+def speed_up(cases: Iterable[TimedCase]) -> float | None:
+    """Return the reference's time over the kernel's, on the cases that passed and whose timed calls were verified."""
+    kernel_seconds = reference_seconds = 0.0
+    for case in cases:
+        if case.kernel and case.reference and case.verdict.passed and case.is_verified:
+            kernel_seconds += case.calls * charged_seconds(case.kernel, case.reference)
+            reference_seconds += case.calls * case.reference.median
+    return reference_seconds / kernel_seconds if kernel_seconds else None
+
+
+def slowest_first(cases: Iterable[TimedCase]) -> list[TimedCase]:
+    return sorted(cases, key=lambda case: -case.total_seconds)
+
+
+def group_by_op(cases: Iterable[TimedCase]) -> dict[str, list[TimedCase]]:
+    """Group the cases by op. The op that takes the most time in all comes first, as does its slowest case."""
+    by_op: dict[str, list[TimedCase]] = defaultdict(list)
+    for case in slowest_first(cases):
+        by_op[case.verdict.op].append(case)
+    ops = sorted(by_op, key=lambda op: -total_seconds(by_op[op]))
+    return {op: by_op[op] for op in ops}

@@ -1,0 +1,126 @@
+"""A child process that holds one object, and runs that object's methods when its parent asks.
+
+Between requests the process is stopped, together with any that it started. So nothing that a kernel leaves running can
+slow down the reference, or work ahead. The `Plan` has the user's options. A *monitor* tells the parent which stage of
+the work has begun, so that the parent can enforce timeouts and explain a crash.
+"""
+
+import fcntl
+import multiprocessing
+import os
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
+from multiprocessing.connection import Connection, wait
+from typing import Any, Generic, NoReturn, TypeVar
+
+from optrace.replay.monitor import Stage
+from optrace.replay.plan import Plan
+from optrace.replay.workers.child import Child
+from optrace.replay.workers.death import Death
+from optrace.replay.workers.progress import POLL_SECONDS, ChildMonitor, SharedProgress
+from optrace.replay.workers.worker import answer_requests, prepare_child_process
+from optrace.store.case import Case
+
+Served = TypeVar("Served")
+Answer = TypeVar("Answer")
+
+_SECONDS_TO_EXIT = 1.0
+
+
+class ServiceDied(Exception):
+    """The error for a process that crashed or hung. `position` is the last that its monitor was given."""
+
+    def __init__(self, death: Death, position: int) -> None:
+        super().__init__(death.describe())
+        self.death = death
+        self.position = position
+
+
+class Service(Generic[Served]):
+    """A child process that holds the object `make(plan, monitor)`. It starts when it is first asked something."""
+
+    def __init__(self, make: Callable[[Plan, ChildMonitor], Served], plan: Plan) -> None:
+        self._make = make
+        self._plan = plan
+        self._child: Child | None = None
+        self._setup: Callable[[Served], object] | None = None
+        self.process_id = 0
+
+    def set_up(self, case: Case, question: Callable[[Served], Answer]) -> Answer:
+        """Ask a question that later ones depend on. If the child has to be replaced, the new one is asked it first."""
+        self._setup = None
+        answer = self.ask(case, question)
+        self._setup = question
+        return answer
+
+    def ask(self, case: Case, question: Callable[[Served], Answer]) -> Answer:
+        """Return `question(the object)`, computed in the child. `case` is named if the child dies."""
+        if self._child is None:
+            self._child = Child(partial(_serve, self._make, self._plan))
+            self.process_id = self._wait_for_answer(self._child, case)
+            if self._setup:
+                self.ask(case, self._setup)
+        self._signal(signal.SIGCONT)
+        self._child.send(question)
+        answer: Answer
+        answer, is_process_trusted = self._wait_for_answer(self._child, case)
+        if is_process_trusted:
+            self._signal(signal.SIGSTOP)
+        else:
+            self.close()
+        return answer
+
+    def close(self) -> None:
+        """End the child. The next question starts a new one."""
+        if self._child:
+            self._signal(signal.SIGCONT)
+            self._child.close(_SECONDS_TO_EXIT)
+            self._child = None
+            self.process_id = 0
+
+    def _signal(self, number: int) -> None:
+        if self.process_id:
+            with suppress(ProcessLookupError, PermissionError):  # It has died, which the next question will show.
+                os.killpg(self.process_id, number)
+
+    def _wait_for_answer(self, child: Child, case: Case) -> Any:
+        is_ready = False
+        while not (is_ready or child.progress.is_overdue()):
+            is_ready = bool(wait(child.wait_handles, POLL_SECONDS))
+        if (answer := child.receive()) is not None:
+            return answer
+        position, stage = child.progress.read()
+        death = Death(case, child.wait_for_exit() if is_ready else None, stage, self._plan.timeout)
+        child.kill()
+        self.close()
+        if stage is Stage.IMPORTING:
+            raise death.import_error(self._plan)
+        raise ServiceDied(death, position)
+
+
+def _serve(
+    make: Callable[[Plan, ChildMonitor], Any], plan: Plan, progress: SharedProgress, parent: Connection
+) -> NoReturn:
+    """The main function of the child."""
+    prepare_child_process()
+    _end_with_parent_even_if_stopped()
+    parent.send(os.getpid())
+    monitor = ChildMonitor(progress, plan)
+    served = cache(partial(make, plan, monitor))  # It is made late, so that an import error becomes an answer.
+
+    def answer(question: Callable[[Any], object]) -> tuple[object, bool]:
+        monitor.enter(Stage.PREPARING)
+        return question(served()), monitor.is_process_trusted
+
+    answer_requests(parent, answer, monitor)
+
+
+def _end_with_parent_even_if_stopped() -> None:
+    """Have the end of the parent send SIGKILL in place of SIGIO, on which a stopped process would not act."""
+    parent = multiprocessing.parent_process()
+    assert parent
+    if sys.platform == "linux":
+        fcntl.fcntl(parent.sentinel, fcntl.F_SETSIG, signal.SIGKILL)

@@ -1,0 +1,67 @@
+"""Adding up the times of one case's calls.
+
+A `Round` has the times of several calls that one process made in a row. A *sample* is a call that counts towards the
+median: it was not the first of its round, and its result was right, if it could be judged.
+"""
+
+import statistics
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from optrace.diagnose.bench.results import Timing
+from optrace.diagnose.bench.timer import Round
+
+
+class OverheadLimit(NamedTuple):
+    """How long the kernel's process may take between calls: a multiple of the reference's, and some seconds more."""
+
+    factor: float
+    seconds: float
+
+
+# Both processes do the same between calls: they write inputs and save results. That costs more in some frameworks.
+SAME_FRAMEWORK_LIMIT = OverheadLimit(3, 0.5e-3)
+OTHER_FRAMEWORK_LIMIT = OverheadLimit(10, 10e-3)
+
+
+@dataclass
+class RoundTally:
+    """The rounds and the samples of a kernel, or of a reference."""
+
+    skips_first_calls: bool  # The first call of a round may rightly be slow, so the mean leaves it out.
+    rounds: list[Round] = field(default_factory=list)
+    samples: list[float] = field(default_factory=list)
+
+    def timing(self, hidden_seconds: float = 0, skips_slowest_call: bool = True) -> Timing:
+        """Return the time of one call. By default the mean leaves out the slowest, since one hiccup proves nothing."""
+        return Timing.from_samples(self.samples, self._mean_call(skips_slowest_call) + hidden_seconds)
+
+    def _mean_call(self, skips_slowest_call: bool) -> float:
+        """Return the mean time of the calls, without the time for which other programs had the cores."""
+        calls_by_round = [self._counted_calls(each) for each in self.rounds]
+        if skips_slowest_call:
+            slowest_round = max(calls_by_round, key=max)
+            slowest_round.remove(max(slowest_round))
+        total = 0.0
+        for calls, each in zip(calls_by_round, self.rounds, strict=True):
+            # Some of the waiting was between the calls, so subtracting all of it could leave too little.
+            least = sum(min(seconds, statistics.median(self.samples)) for seconds in calls)
+            total += max(sum(calls) - each.waiting, least)
+        return total / sum(map(len, calls_by_round))
+
+    def _counted_calls(self, each: Round) -> list[float]:
+        return each.calls[1:] if self.skips_first_calls and len(each.calls) > 1 else list(each.calls)
+
+
+def hidden_seconds(kernel: RoundTally, reference: RoundTally, limit: OverheadLimit) -> float:
+    """Return the time, for each call, that the kernel's process spent between calls and that nothing explains.
+
+    This shows work that a kernel has moved off the clock. It is taken from a typical round, so a hiccup adds nothing.
+    """
+    kernel_overhead = statistics.median_low(
+        (each.between_calls - each.waiting) / len(each.calls) for each in kernel.rounds
+    )
+    reference_overhead = statistics.median_high(each.between_calls / len(each.calls) for each in reference.rounds)
+    if kernel_overhead <= limit.factor * reference_overhead + limit.seconds:
+        return 0
+    return kernel_overhead - reference_overhead

@@ -1,0 +1,114 @@
+"""Timing calls that another process makes.
+
+A *round* is several calls that the process makes one after another, without waiting for its parent in between.
+"""
+
+import os
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from tempfile import mkdtemp
+from time import perf_counter
+from typing import NamedTuple
+
+from optrace.diagnose.bench.caller import Caller, CallRequest, Declarations, FailedCall
+from optrace.diagnose.bench.clock import MarkReader, seconds_waited_for_a_core
+from optrace.diagnose.bench.drawing import DrawnCall
+from optrace.diagnose.bench.service import Service, ServiceDied
+from optrace.diagnose.bench.workload import Workload
+from optrace.replay.checking.verdict import Verdict
+from optrace.replay.gradients.request import GradientRequest
+from optrace.replay.monitor import Stage
+from optrace.replay.plan import Plan
+from optrace.store.case import Case
+
+
+class CallFailed(Exception):
+    """The error for a call that raised, crashed or gave a wrong result."""
+
+    def __init__(self, call: DrawnCall, verdict: Verdict) -> None:
+        super().__init__(verdict.reason)
+        self.call = call
+        self.verdict = verdict
+
+
+class Round(NamedTuple):
+    """The times of a round, in seconds."""
+
+    calls: list[float]
+    whole: float  # from the parent's request until the answer, by the parent's clock
+    waiting: float  # how much of that went on waiting for a core, because the machine was busy
+
+    @property
+    def between_calls(self) -> float:
+        """The time that went on other things than the calls, such as writing inputs and saving results."""
+        return self.whole - sum(self.calls)
+
+
+class Timer:
+    """A process that calls the functions of `plan.impl`. `stage` says whether they are kernels or references."""
+
+    def __init__(self, plan: Plan, stage: Stage, folder: Path) -> None:
+        self._marks = MarkReader()
+        self._service = Service(partial(Caller, self._marks.sender, stage), plan)
+        self._folder = Path(mkdtemp(dir=folder))
+        self._last_call: DrawnCall | None = None
+        self.has_run_other_cases = False
+
+    def find_gradients(self, case: Case) -> GradientRequest | None:
+        """Return a request for the gradients that the case's function gives, or None if it gives none."""
+        return self._service.set_up(case, partial(Caller.find_gradients, case=case))
+
+    def begin_case(self, workload: Workload) -> Declarations:
+        """Get ready for calls of a case, and return what its function declares. Raises `ServiceDied` on a crash."""
+        self._last_call = None
+        return self._service.set_up(workload.recorded, partial(Caller.begin_case, workload=workload))
+
+    def end_case(self, case: Case) -> None:
+        """Free the memory of the case's arguments."""
+        if self._service.process_id:
+            with suppress(ServiceDied):  # The case's times stand, and the next case starts a new process.
+                self._service.ask(case, Caller.end_case)
+        self.has_run_other_cases = bool(self._service.process_id)
+
+    def observation_file(self, position: int) -> Path:
+        """Return the file in which the last round saved what its call at this position did."""
+        return self._folder / str(position)
+
+    def run_round(self, calls: list[DrawnCall], keeps_results: bool) -> Round:
+        """Make the calls, and return their times. Raises `CallFailed` if one raises or crashes."""
+        question = partial(Caller.make_calls, requests=self._requests_for(calls, keeps_results))
+        waiting_before = self._seconds_waited()
+        start = perf_counter()
+        try:
+            failure = self._service.ask(calls[0].case, question)
+        except ServiceDied as died:
+            failure = FailedCall(min(died.position, len(calls) - 1), died.death.verdict())
+        whole = perf_counter() - start
+        marks = self._marks.read_calls(len(calls))
+        if failure:
+            raise CallFailed(calls[failure.position], failure.verdict)
+        if marks is None:
+            raise CallFailed(calls[0], Verdict("error", "it interfered with the marks by which its calls are timed"))
+        return Round([call.seconds for call in marks], whole, max(0, self._seconds_waited() - waiting_before))
+
+    def restart(self) -> None:
+        """End the process, so that the next case begins in a new one."""
+        self._service.close()
+        self.has_run_other_cases = False
+
+    def close(self) -> None:
+        self._service.close()
+        self._marks.close()
+
+    def _requests_for(self, calls: list[DrawnCall], keeps_results: bool) -> list[CallRequest]:
+        requests = []
+        for position, call in enumerate(calls):
+            new_inputs = call.inputs_that_differ_from(self._last_call or call)
+            file = self.observation_file(position) if keeps_results else Path(os.devnull)
+            requests.append(CallRequest(call.case, new_inputs, file))
+            self._last_call = call
+        return requests
+
+    def _seconds_waited(self) -> float:
+        return sum(map(seconds_waited_for_a_core, (self._service.process_id, os.getpid())))

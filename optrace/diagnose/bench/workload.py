@@ -1,0 +1,28 @@
+"""What one timed call consists of: the op's forward pass, or with `--grad` its forward and backward passes.
+
+An `Implementation` is a kernel or a reference. A `GradientRequest` says which inputs get a gradient.
+"""
+
+from typing import NamedTuple
+
+from optrace.replay.binding.implementation import Implementation
+from optrace.replay.gradients.request import GradientRequest
+from optrace.replay.gradients.single_call import single_call, single_call_case
+from optrace.store.case import Case
+
+
+class Workload(NamedTuple):
+    """A recorded case, and the gradients to compute after its forward pass, if any."""
+
+    recorded: Case
+    gradients: GradientRequest | None = None
+
+    def timed_case(self) -> Case:
+        """Return the case to call. The gradients that enter the backward pass are among its inputs."""
+        return single_call_case(self.recorded, self.gradients) if self.gradients else self.recorded
+
+    def timed_implementation(self, implementation: Implementation, device: str | None) -> Implementation:
+        """Return what to call on `timed_case`, given an implementation of the recorded case."""
+        if self.gradients is None:
+            return implementation
+        return single_call(implementation, self.recorded, self.gradients, device)
