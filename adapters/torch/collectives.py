@@ -77,8 +77,12 @@ def barrier() -> None:
 
 
 def waits_in(file: str) -> bool:
-    """Return whether a rank that is stuck in this source file is only waiting for other ranks."""
-    return file.startswith(os.path.dirname(dist.__file__))
+    """Return whether a rank that is stuck in this source file is only waiting for other ranks.
+
+    NCCL's collectives return at once, so there a rank waits when it next synchronises with its device.
+    """
+    folders = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (dist, torch.accelerator, torch.cuda))
+    return file.startswith(folders)
 
 
 def _first_line(error: BaseException) -> str:

@@ -26,6 +26,11 @@ _SMALL_INTEGERS = Uniform(1, 7)  # a valid divisor, exponent and shift in any in
 _OPS_OF_POSITIVE_FLOATS = re.compile(
     r"(_foreach_)?(r?sqrt|log(2|10|1p|it)?|pow|bernoulli|multinomial|poisson|normal|binary_cross_entropy.*|_fused_adam.*)"
 )
+# PyTorch 2.9 has no tag for these.
+_REDUCTIONS = re.compile(
+    r"all|any|(a|arg)?(min|max)|aminmax|count_nonzero|linalg__powsum|(linalg_vector_)?norm|logsumexp|mean|prod"
+    r"|(nan)?sum|(std|var)(_mean)?"
+)
 _POSITIVE_ARGUMENTS = ("running_var", "save_invstd", "rstd", "total_weight")
 
 
@@ -35,7 +40,7 @@ def with_valid_inputs(record: Record, overload: OpOverload) -> Record:
     for pattern, rule in _RULES_BY_OP_NAME.items():
         if re.fullmatch(pattern, inputs.op_name):
             rule(inputs)
-    is_arithmetic = torch.Tag.pointwise in overload.tags or torch.Tag.reduction in overload.tags
+    is_arithmetic = torch.Tag.pointwise in overload.tags or _REDUCTIONS.fullmatch(inputs.op_name)
     for argument in inputs.arguments:
         if argument in _POSITIVE_ARGUMENTS or _OPS_OF_POSITIVE_FLOATS.fullmatch(inputs.op_name):
             inputs.draw_floats(argument, _POSITIVE_FLOATS)

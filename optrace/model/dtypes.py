@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cache
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from optrace.model.errors import UsageError, did_you_mean
+from optrace.model.errors import Unsupported, UsageError, did_you_mean
 
 if TYPE_CHECKING:
     import numpy as np
@@ -117,5 +117,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
         return np.dtype(name)
     import ml_dtypes
 
+    if not hasattr(ml_dtypes, name):
+        raise Unsupported(f"{name} needs a newer ml_dtypes than the one installed")
     scalar_type: type[np.generic] = getattr(ml_dtypes, name)
     return np.dtype(scalar_type)

@@ -6,7 +6,7 @@ import pytest
 
 import optrace
 from device_support import write_faults_module
-from support import cli, python, record, rows, write
+from support import cli, python, record, rows, statuses, write
 
 torch = pytest.importorskip("torch")
 checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
@@ -39,7 +39,7 @@ def test_the_call_that_faults_the_device_is_kept_and_named(accelerator, mode, sy
     assert "unfinished: kernel, called at program.py:13" in cli("ls").stdout
     (fatal,) = [case for case in optrace.load() if case.status == "unfinished"]
     assert fatal.record.has_exact_inputs == (mode == 2)
-    cli("replay", fatal.path, "--impl", program, status=1)
+    assert statuses(fatal.path, "--impl", program, status=1) == ["crash"]
 
 
 @optrace.op

@@ -7,8 +7,7 @@ import torch
 
 def using_device(device: str) -> AbstractContextManager[object]:
     """Return a context manager within which this is the current device. A name with no index changes nothing."""
-    index = torch.device(device).index
-    return torch.accelerator.device_index(None if device.startswith("mps") else index)  # MPS has only one device.
+    return torch.accelerator.device_index(torch.device(device).index)
 
 
 def started_devices() -> list[str]:

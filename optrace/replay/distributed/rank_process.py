@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from optrace.model.protocols import Seat
+from optrace.replay.calling import devices
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.distributed.rank import WRITE_STACK_SIGNAL, serve_rank, wait_for_other_ranks
 from optrace.replay.monitor import Stage
@@ -64,10 +65,15 @@ class RankProcess:
     def _add_place_of_timeout(self, verdict: Verdict) -> None:
         """Add to the verdict where the rank was when it timed out.
 
-        If its kernel had already returned, then it skipped a collective operation that the other ranks called.
+        If its kernel had already returned, then it skipped a collective operation that the other ranks called. But a
+        device's collectives, such as NCCL's, are only queued, so there all kernels return and their devices wait.
         """
         frames = list(_STACK_FRAME.finditer(self._read_stack()))
         if not frames:
+            return
+        if any(frame["file"] == devices.__file__ for frame in frames):
+            verdict.reason += " after it returned, waiting for its device, which may be waiting for other ranks"
+            verdict.cause = "waiting for other ranks"
             return
         innermost = frames[0]
         if not adapters.collectives(adapters.collective_framework()).waits_in(innermost["file"]):

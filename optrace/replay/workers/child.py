@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import subprocess
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -39,6 +40,7 @@ class Child:
         self._process = context.Process(target=serve, args=(self.progress, childs_end))
         with childs_end:
             self._process.start()
+        self._watchdog = _start_watchdog(self._process.pid)
         # One of these becomes ready when the child answers or dies.
         self.wait_handles: tuple[int, int] = (self._pipe.fileno(), self._process.sentinel)
 
@@ -76,7 +78,8 @@ class Child:
 
     def kill(self) -> None:
         """Kill the child, and any processes that it has started."""
-        with suppress(ProcessLookupError):  # It may not yet lead a process group of its own.
+        # The child may not yet lead a process group of its own. And macOS refuses a group that has only dead members.
+        with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.kill()
 
@@ -87,8 +90,21 @@ class Child:
         self._pipe.close()
         self._process.join(grace_seconds)
         self.kill()
+        with self._watchdog:
+            self._watchdog.kill()
         self.wait_for_exit()
         self._process.close()
+
+
+def _start_watchdog(pid: int) -> subprocess.Popen[bytes]:
+    """Start a shell that kills a child and its process group when this process ends, however it ends.
+
+    The shell reads from a pipe, which the operating system then closes. A watcher inside the child would not do,
+    because a kernel can hold the GIL and ignore signals.
+    """
+    script = f"read line; kill -s KILL -- -{pid} {pid}"
+    quiet = subprocess.DEVNULL
+    return subprocess.Popen(["/bin/sh", "-c", script], stdin=subprocess.PIPE, stderr=quiet, start_new_session=True)
 
 
 def preload_for(cases: Iterable[Case], modules: Iterable[str]) -> None:

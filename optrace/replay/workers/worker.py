@@ -5,9 +5,7 @@ which stage of the work has begun, so that the parent can enforce timeouts and e
 """
 
 import faulthandler
-import fcntl
 import gc
-import multiprocessing
 import os
 import pickle
 import sys
@@ -87,27 +85,13 @@ def serve_jobs(plan: Plan, progress: SharedProgress, parent: Connection) -> NoRe
 
 def prepare_child_process() -> None:
     """Set this process up to run kernels on behalf of its parent."""
-    _end_with_parent()
+    os.setsid()  # The processes that kernels start join this one's group, and are killed with it.
     faulthandler.enable()
     adapters.set_worker_variables([])
     gc.freeze()  # A framework's objects stay for good, so the garbage collector need not visit them again and again.
     stack.turn_off()  # Calls in this process are never recorded.
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # A process that is killed never flushes its buffer.
-
-
-def _end_with_parent() -> None:
-    """Have the operating system kill this process and its children, with SIGIO, when the parent's pipe closes.
-
-    This needs neither a thread nor the GIL, and it works however the parent ends.
-    """
-    parent = multiprocessing.parent_process()
-    assert parent
-    os.setsid()
-    fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, -os.getpid())
-    fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
-    if not parent.is_alive():
-        os._exit(1)
 
 
 def answer_requests(parent: Connection, answer: Callable[[Any], object], monitor: Monitor) -> NoReturn:

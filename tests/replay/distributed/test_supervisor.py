@@ -93,6 +93,33 @@ def test_a_rank_that_skips_the_collective_is_told_from_those_that_wait_for_it():
         assert ("after it returned" if "rank 1: " in line else "before it returned") in line
 
 
+QUEUED_COLLECTIVE = """
+    import time, torch
+    import torch.distributed as dist
+
+    def AllReduce(x, mishap):
+        if dist.get_rank() == 1:
+            time.sleep(999)
+        torch.sim.stay_busy(999)  # Like NCCL's collectives, this returns at once, and the device waits for rank 1.
+        if mishap == "synchronise":
+            torch.accelerator.synchronize()
+        return x
+"""
+
+
+def test_a_rank_that_waits_on_its_device_is_not_blamed_for_another_that_hangs(sim):
+    options = ("--impl", write("queued.py", QUEUED_COLLECTIVE), "--device", sim, "--backend", "gloo", "--timeout", 2)
+    verdicts = rows("replay", suite("return", "synchronise", world_size=2), *options, status=1)
+    assert [row["reason"].partition(" (")[0] for row in verdicts] == ["rank 1: ran past the timeout of 2 s"] * 2
+
+
+def test_a_rank_whose_device_faults_is_named(sim):
+    kernel = "import torch\ndef AllReduce(x):\n if x.device.index == 1: torch.sim.fault()\n return x"
+    options = ("--impl", write("faulty.py", kernel), "--device", sim, "--backend", "gloo")
+    (row,) = rows("replay", suite("none", world_size=2), *options, status=1)
+    assert row["status"] == "crash" and row["reason"].startswith("rank 1: faulted its device")
+
+
 def test_killing_the_command_leaves_no_process():
     command = ["-m", "optrace", "replay", suite("hang", world_size=2), "--impl", write("mishaps.py", MISHAPS)]
     with subprocess.Popen([sys.executable, *command], env=os.environ | {"TMPDIR": os.getcwd()}) as replay:
@@ -109,6 +136,7 @@ def test_an_unknown_backend_or_too_many_ranks_is_an_error():
     assert row["status"] == "error" and "needs 1000 ranks" in row["reason"]
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_nccl():
     """NCCL wants a GPU for each rank."""

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -37,6 +39,37 @@ def test_a_segfault_or_a_hang_costs_one_case_and_is_blamed_on_it(jobs):
     assert failures == {7: "crash", 19: "crash", 23: "crash", 31: "fail"}
     assert "SIGSEGV" in verdicts[7]["reason"]
     assert "timeout" in verdicts[19]["reason"]
+
+
+def test_a_worker_ends_with_the_command_whatever_it_does_with_signals():
+    """macOS ignores SIGIO by default, so that signal cannot be what ends a worker."""
+    impl = """
+        import ctypes, os, signal, subprocess
+        def double(x):
+            for number in (signal.SIGIO, signal.SIGHUP, signal.SIGTERM):
+                signal.signal(number, signal.SIG_IGN)
+            subprocess.Popen(["sleep", "60"])
+            os.write(2, b"running\\n")
+            ctypes.PyDLL(None).sleep(60)
+    """
+    command = [sys.executable, "-m", "optrace", "replay", "--impl", write("impl.py", impl)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as replay:
+        assert replay.stderr.readline() == b"running\n"
+        replay.kill()
+        replay.communicate(timeout=30)  # The pipe stays open for as long as any of the processes lives.
+    assert replay.returncode == -signal.SIGKILL
+
+
+def test_a_dead_worker_is_closed_where_signalling_its_group_is_refused(monkeypatch):
+    """macOS refuses to signal a process group whose members have all died, until they are waited for."""
+
+    def refuse(group, number):
+        raise PermissionError
+
+    monkeypatch.setattr(os, "killpg", refuse)
+    (fatal,) = [case for case in optrace.load() if case.arguments()[0][0][0] == 3]
+    with Pool(Plan(), start_method="fork") as pool:
+        assert pool.run(first_value, fatal).describe() == "killed its process with SIGKILL"
 
 
 def test_a_slow_import_does_not_count_against_the_timeout():
