@@ -16,6 +16,7 @@ from optrace.model.criteria import Criteria
 from optrace.model.dtypes import DTYPES, DType, numpy_dtype
 from optrace.model.elements import Array
 from optrace.model.errors import Unsupported
+from optrace.replay.gradients import bfloat16
 
 BYTE_TABLES_FILE = "bytes.json"  # In a script's archive, it lies beside this module.
 
@@ -53,13 +54,11 @@ def _as_numbers_or_none(array: Array | None) -> Array | None:
 
 
 def _as_numbers(array: Array) -> Array:
+    array = bfloat16.as_numbers(array)
     if not array.dtype.names:
         return array
     (dtype_name,) = array.dtype.names
-    bits = array[dtype_name]
-    if dtype_name == "bfloat16":  # It is the upper half of a float32.
-        return np.asarray(np.left_shift(bits, 16, dtype=np.uint32)).view(np.float32)
     table = json.loads((files(__package__) / BYTE_TABLES_FILE).read_text()).get(dtype_name)
     if table is None:
         raise Unsupported(f"comparing {dtype_name} needs ml_dtypes, which is not installed")
-    return np.asarray(np.array(table, np.float32)[bits])
+    return np.asarray(np.array(table, np.float32)[array[dtype_name]])

@@ -6,8 +6,9 @@ A `Plan` has the user's options. If its `grad` is set, the user *insists* on gra
 gradients that were not checked then keeps the kernel from passing.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import final
 
 from optrace.model.errors import Unsupported
@@ -19,9 +20,10 @@ from optrace.replay.checking.values import ArrayJudge, JudgingRules
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.gradients.comparing import GradientComparison
 from optrace.replay.gradients.incoming import incoming_layout_of, incoming_name, with_incoming_gradients
+from optrace.replay.gradients.jitter import Jitter
 from optrace.replay.gradients.observing import GradientObserver, ObservedGradients
 from optrace.replay.gradients.passes import NoBackwardPass
-from optrace.replay.gradients.reference import GradientReference
+from optrace.replay.gradients.reference import GradientReference, SmallChange
 from optrace.replay.gradients.request import GradientRequest, make_request
 from optrace.replay.op_knowledge import declared_compute_dtype
 from optrace.replay.plan import Plan
@@ -93,7 +95,10 @@ class GradientCheck:
     def _run_reference(self, request: GradientRequest) -> ObservedGradients:
         """Return the reference's gradients. Raises `NoBackwardPass` if it has none for the request's outputs."""
         assert self.reference
-        expected = self.reference.observe(request)
+        if self._expects_double:
+            expected = self.reference.observe_in_double(request, None)
+        else:
+            expected = self.reference.observe(request)
         if set(request.sent_to).isdisjoint(expected.outputs_with_graph):
             raise NoBackwardPass("its result has no graph")
         return expected
@@ -145,12 +150,34 @@ class GradientCheck:
         return Verdict("pass", notes=[text])
 
     def _compare(self, request: GradientRequest, actual: ObservedGradients, expected: ObservedGradients) -> Verdict:
-        assert self.reference
-        record = self.case.record
-        in_double = self.reference if self.plan.uses_double and can_widen(record) else None
-        inputs = CallInputs(record.tensors, partial(input_values, self.case))
-        comparison = GradientComparison(request, actual, expected, inputs, self._rules(), in_double)
-        return comparison.verdict()
+        return GradientComparison(
+            request,
+            actual,
+            expected,
+            CallInputs(self.case.record.tensors, partial(input_values, self.case)),
+            self._rules(),
+            partial(self._observe_precisely, request),
+            cache(partial(self._observe_as_usual, request)),
+        ).verdict()
+
+    def _observe_precisely(self, request: GradientRequest, change: SmallChange) -> ObservedGradients | None:
+        """Return the reference's gradients in float64, or None if that fails or would show nothing new."""
+        shows_something = isinstance(change, Jitter) or can_widen(self.case.record)
+        if self.reference and self.plan.uses_double and shows_something:
+            with suppress(NoBackwardPass):
+                return self.reference.observe_in_double(request, change)
+        return None
+
+    def _observe_as_usual(self, request: GradientRequest) -> ObservedGradients | None:
+        """Return a built-in op's gradients in the case's own precision, if those in float64 are the expected ones."""
+        if self.reference and self._expects_double:
+            with suppress(NoBackwardPass):
+                return self.reference.observe(request)
+        return None
+
+    @property
+    def _expects_double(self) -> bool:
+        return self.plan.has_float64_reference and self.reference is not None and self.reference.is_builtin
 
     def _rules(self) -> JudgingRules:
         record = self.case.record

@@ -1,14 +1,17 @@
 """Comparing a kernel's gradients with a reference's, by the judge that compares results.
 
-A `GradientRequest` says which inputs get a gradient. *Precise* gradients are the reference's from float64 inputs, and
-a *nudge* changes those inputs slightly. An `Observation` holds named outputs: here, one gradient.
+A `GradientRequest` says which inputs get a gradient. *Precise* gradients are the reference's from float64 inputs, which
+a *nudge* or a *jitter* may change slightly. A *kink* is a point with several valid gradients, as `relu` has at 0.
+An `Observation` holds named outputs: here, one gradient.
 """
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 
 import numpy as np
 
-from optrace.metrics.default.nudges import Nudge
+from optrace.metrics.arithmetic import Arithmetic
 from optrace.model.dtypes import DTYPES, numpy_dtype
 from optrace.model.elements import Array
 from optrace.model.record import Tensor
@@ -16,12 +19,16 @@ from optrace.replay.checking.judging import judge_call
 from optrace.replay.checking.observation import CallInputs, Observation, Output
 from optrace.replay.checking.values import JudgingRules
 from optrace.replay.checking.verdict import Verdict
+from optrace.replay.gradients.bfloat16 import as_numbers
+from optrace.replay.gradients.jitter import Jitter
+from optrace.replay.gradients.kinks import KinkSearch
 from optrace.replay.gradients.observing import ObservedGradients
-from optrace.replay.gradients.passes import NoBackwardPass
-from optrace.replay.gradients.reference import GradientReference
+from optrace.replay.gradients.reference import SmallChange
 from optrace.replay.gradients.request import GradientRequest
 
 _OTHERS_NAMED = 5
+_MOST_ELEMENTS_SEARCHED = 2**24  # The search for kinks takes about 150 bytes for each.
+_OTHER_GRADIENT = "other gradients than the reference's were accepted at or near a kink, such as relu's or a tie of max"
 
 
 @dataclass
@@ -33,65 +40,63 @@ class GradientComparison:
     expected: ObservedGradients
     inputs: CallInputs
     rules: JudgingRules
-    reference_in_double: GradientReference | None
-    usual: ObservedGradients | None = None  # the reference's in the case's own precision, if `expected` is precise
-    _precise: dict[Nudge | None, ObservedGradients | None] = field(default_factory=dict)
+    # These run the reference again, and return None if it gives nothing. They are called only if needed.
+    observe_precisely: Callable[[SmallChange], ObservedGradients | None]
+    observe_as_usual: Callable[[], ObservedGradients | None]  # in the case's own precision, if `expected` is precise
 
     def verdict(self) -> Verdict:
         """Return a pass if all gradients agree. A failure describes the first wrong one, and names the others."""
         verdicts = {name: self._judge_input(name) for name in self.request.inputs}
-        wrong = [name for name, verdict in verdicts.items() if verdict.status == "fail"]
-        if wrong:
-            failure = verdicts[wrong[0]]
-            return replace(failure, reason=failure.reason + _name_others(wrong[1:]))
-        for verdict in verdicts.values():
-            if not verdict.passed:
-                return verdict
-        notes = (note for verdict in verdicts.values() for note in verdict.notes)
-        return Verdict("pass", notes=list(dict.fromkeys(notes)))
+        if wrong := _names_of_failures(verdicts):
+            for name, is_valid in self._find_valid_at_kinks().items():
+                if name in wrong and is_valid.any():
+                    verdicts[name] = self._judge_input(name, is_valid)
+                    verdicts[name].notes.append(_OTHER_GRADIENT)
+        return _combine(verdicts)
 
-    def _judge_input(self, name: str) -> Verdict:
+    def _judge_input(self, name: str, is_valid: Array | bool = False) -> Verdict:
+        """Judge one input's gradient, without the elements that are known to be valid."""
         if name not in self.actual.gradients and name not in self.expected.gradients:
             return Verdict("pass")
-        expected = self._gradient_in(self.expected, name)
-        # Where the reference has NaN or Inf, the derivative does not exist or it could not be computed.
-        undefined = np.False_ if expected.array is None else ~np.isfinite(expected.array)
+        # Where the reference has NaN or Inf, the derivative does not exist, or the reference cannot compute it.
+        is_undefined = ~np.isfinite(self._numbers_in(self.expected, name))
 
-        def as_observation(observed: ObservedGradients | None) -> Observation | None:
-            if observed is None:
-                return None
-            return Observation(
-                {f"the gradient of {name}": _with_zeros_at(undefined, self._gradient_in(observed, name))}
-            )
+        def as_observation(observed: ObservedGradients) -> Observation:
+            gradient = _with_zeros_at(is_undefined | is_valid, self._gradient_in(observed, name))
+            return Observation({f"the gradient of {name}": gradient})
 
-        actual_observation, expected_observation = as_observation(self.actual), as_observation(self.expected)
-        assert actual_observation and expected_observation
+        def as_evidence(observed: ObservedGradients | None) -> Observation | None:
+            return None if observed is None else as_observation(observed)
+
         verdict = judge_call(
-            actual_observation,
-            expected_observation,
+            as_observation(self.actual),
+            as_observation(self.expected),
             self.inputs,
             self._rules_for(name),
-            lambda nudge: as_observation(self._observe_precisely(nudge)),
-            lambda: as_observation(self.usual),
+            lambda nudge: as_evidence(self._remembered_precise(nudge)),
+            lambda: as_evidence(self.observe_as_usual()),
         )
         if verdict.status == "fail" and name not in self.actual.gradients:
             verdict.reason = f"the gradient of {name} is missing: the backward pass gives it none"
         verdict.notes = [f"in the backward pass, {note}" for note in verdict.notes]
-        if verdict.passed and undefined.any():
+        if is_undefined.any():
             verdict.notes.append(f"the reference's gradient of {name} has NaN or Inf, which were not compared")
         return verdict
+
+    @cached_property
+    def _remembered_precise(self) -> Callable[[SmallChange], ObservedGradients | None]:
+        """`observe_precisely` with a cache, since each input's gradient asks for the same nudges."""
+        return cache(self.observe_precisely)
 
     def _rules_for(self, name: str) -> JudgingRules:
         """Return the rules for one input's gradient, which may be computed from values of a less precise dtype.
 
         An example is a float32 weight in a call on bfloat16 inputs, or under autocast.
         """
-        tensors = [self.inputs.tensors[name], *self.request.outputs.values()]
-        dtypes = [tensor.dtype for tensor in tensors] + [self.inputs.coarsest_float or tensors[0].dtype]
-        coarsest = max(dtypes, key=lambda dtype: DTYPES[dtype].eps)
-        if coarsest == tensors[0].dtype:
+        coarsest = coarsest_dtype(self.request, self.inputs.tensors)
+        if self.rules.compute_dtype or DTYPES[coarsest].eps <= DTYPES[self.inputs.tensors[name].dtype].eps:
             return self.rules
-        return replace(self.rules, compute_dtype=self.rules.compute_dtype or coarsest)
+        return replace(self.rules, compute_dtype=coarsest)
 
     def _gradient_in(self, observed: ObservedGradients, name: str) -> Output:
         """Return the gradient of an input. To give none is the same as to give zeros."""
@@ -100,18 +105,63 @@ class GradientComparison:
         tensor = self.inputs.tensors[name]
         return Output(Tensor(tensor.dtype, tensor.shape), np.zeros(tensor.shape, numpy_dtype(tensor.dtype)))
 
-    def _observe_precisely(self, nudge: Nudge | None) -> ObservedGradients | None:
-        if self.reference_in_double is None:
-            return None
-        if nudge not in self._precise:
-            try:
-                self._precise[nudge] = self.reference_in_double.observe_in_double(self.request, nudge)
-            except NoBackwardPass:
-                self._precise[nudge] = None
-        return self._precise[nudge]
+    def _numbers_in(self, observed: ObservedGradients, name: str) -> Array:
+        """Return the values of an input's gradient. If they cannot be read or do not fit the input, return NaN."""
+        array, shape = self._gradient_in(observed, name).array, self.inputs.tensors[name].shape
+        return as_numbers(array) if array is not None and array.shape == shape else np.full(shape, np.nan)
+
+    def _find_valid_at_kinks(self) -> dict[str, Array]:
+        """Flag, for each real input, the elements at which the kernel gave another gradient that is valid too."""
+        tensors = self.inputs.tensors
+        sizes = {
+            name: tensors[name].count for name in self.request.inputs if DTYPES[tensors[name].dtype].kind == "float"
+        }
+        must_be_exact = "exact" in self.rules.criteria_for(Output())
+        if must_be_exact or not 0 < sum(sizes.values()) <= _MOST_ELEMENTS_SEARCHED:
+            return {}
+        is_defined = np.isfinite(_flatten(self._numbers_in(self.expected, name) for name in sizes))
+
+        def flat_gradients(observed: ObservedGradients) -> Array:
+            return np.where(is_defined, _flatten(self._numbers_in(observed, name) for name in sizes), 0.0)
+
+        def gradients_at(jitter: Jitter) -> Array | None:
+            observed = self.observe_precisely(jitter)
+            return None if observed is None else flat_gradients(observed)
+
+        search = KinkSearch(
+            flat_gradients(self.actual),
+            flat_gradients(self.expected),
+            _flatten(as_numbers(self.inputs.values_before(name)) for name in sizes),
+            list(sizes.values()),
+            inputs_to_jitter(self.expected),
+            coarsest_eps(self.request, tensors, self.rules.compute_dtype),
+            gradients_at,
+        )
+        return {name: part.reshape(tensors[name].shape) for name, part in zip(sizes, search.find_valid(), strict=True)}
 
 
-def _with_zeros_at(flags: Array | np.bool_, output: Output) -> Output:
+def inputs_to_jitter(expected: ObservedGradients) -> tuple[str, ...]:
+    """Return the inputs whose gradient is not all zeros. Any other may be a mask, which must keep its exact values."""
+    arrays = {name: gradient.array for name, gradient in expected.gradients.items()}
+    return tuple(name for name, array in arrays.items() if array is not None and as_numbers(array).any())
+
+
+def coarsest_dtype(request: GradientRequest, inputs: dict[str, Tensor]) -> str:
+    """Return the least precise of the dtypes through which gradients pass."""
+    tensors = [*request.outputs.values(), *(inputs[name] for name in request.inputs)]
+    return max((tensor.dtype for tensor in tensors), key=lambda name: DTYPES[name].eps)
+
+
+def coarsest_eps(request: GradientRequest, inputs: dict[str, Tensor], compute_dtype: str | None) -> float:
+    """Return the eps of that dtype, or of a less precise one in which the case lets the kernel compute."""
+    return Arithmetic(compute_dtype).precision_of(DTYPES[coarsest_dtype(request, inputs)]).eps
+
+
+def _flatten(arrays: Iterable[Array]) -> Array:
+    return np.concatenate([array.astype(np.float64).ravel() for array in arrays])
+
+
+def _with_zeros_at(flags: Array, output: Output) -> Output:
     if output.array is None or output.array.shape != flags.shape or not flags.any():
         return output
     values = output.array.copy()
@@ -119,9 +169,22 @@ def _with_zeros_at(flags: Array | np.bool_, output: Output) -> Output:
     return replace(output, array=values)
 
 
-def _name_others(names: list[str]) -> str:
-    """Return the words to add to a reason for further wrong gradients."""
-    if not names:
-        return ""
-    more = f" and {len(names) - _OTHERS_NAMED} more" if len(names) > _OTHERS_NAMED else ""
-    return f"; also wrong for {', '.join(names[:_OTHERS_NAMED])}{more}"
+def _names_of_failures(verdicts: dict[str, Verdict]) -> list[str]:
+    return [name for name, verdict in verdicts.items() if verdict.status == "fail"]
+
+
+def _combine(verdicts: dict[str, Verdict]) -> Verdict:
+    """Return one verdict for those on each input's gradient."""
+    if wrong := _names_of_failures(verdicts):
+        first, *others = wrong
+        reason = verdicts[first].reason
+        if others:
+            reason += f"; also wrong for {', '.join(others[:_OTHERS_NAMED])}"
+        if len(others) > _OTHERS_NAMED:
+            reason += f" and {len(others) - _OTHERS_NAMED} more"
+        return replace(verdicts[first], reason=reason, notes=[])
+    for verdict in verdicts.values():
+        if not verdict.passed:
+            return verdict
+    notes = (note for verdict in verdicts.values() for note in verdict.notes)
+    return Verdict("pass", notes=list(dict.fromkeys(notes)))

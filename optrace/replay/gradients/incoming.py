@@ -20,6 +20,7 @@ from optrace.model.dtypes import DTYPES, numpy_dtype
 from optrace.model.elements import Array
 from optrace.model.errors import CaseError
 from optrace.model.record import Tensor
+from optrace.replay.gradients.bfloat16 import truncate_to_bfloat16
 from optrace.store.case import Case
 
 IncomingLayout: TypeAlias = Literal["contiguous", "transposed", "stepped", "sliced", "broadcast", "broadcast rows"]
@@ -96,15 +97,13 @@ class _ValuesWithIncoming:
 def _draw(gradient: Tensor, seed: int) -> Array:
     """Return normally distributed values, which repeat along each axis that is broadcast.
 
-    A repro script must draw the same values with any version of NumPy, and without ml_dtypes. Only `RandomState`
-    promises the first.
+    A repro script must draw the same values with any version of NumPy, which only `RandomState` promises.
     """
     generator = np.random.RandomState(seed)
     shape = [size if stride else 1 for size, stride in zip(gradient.shape, gradient.element_strides, strict=True)]
     values: Array = generator.standard_normal(shape)
     if DTYPES[gradient.dtype].kind == "complex":
         values = np.asarray(values + 1j * generator.standard_normal(shape))
-    if gradient.dtype == "bfloat16":  # It is the upper half of a float32.
-        bits = np.asarray(values.astype(np.float32).view(np.uint32) >> 16, np.uint16)
-        return np.broadcast_to(bits.view(numpy_dtype("bfloat16")), gradient.shape)
-    return np.broadcast_to(values.astype(numpy_dtype(gradient.dtype)), gradient.shape)
+    is_bfloat16 = gradient.dtype == "bfloat16"
+    values = truncate_to_bfloat16(values) if is_bfloat16 else values.astype(numpy_dtype(gradient.dtype))
+    return np.broadcast_to(values, gradient.shape)

@@ -1,11 +1,12 @@
 """A gradient reference: something that can be asked which gradients a case's inputs should get.
 
-A `GradientRequest` says which inputs get a gradient, and into which outputs one is sent. A *nudge* changes the inputs
-slightly. A `Monitor` is told when the reference runs, so that a crash there is not blamed on the kernel.
+A `GradientRequest` says which inputs get a gradient, and into which outputs one is sent. A *nudge* and a *jitter*
+each change the inputs slightly. A `Monitor` is told when the reference runs, so that a crash there is not blamed on the
+kernel.
 """
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 from optrace.metrics.default.nudges import Nudge
 from optrace.model.errors import Unsupported
@@ -13,11 +14,14 @@ from optrace.replay.binding.implementation import Implementation
 from optrace.replay.calling.exceptions import FunctionRaised
 from optrace.replay.calling.widening import widen
 from optrace.replay.gradients.incoming import with_incoming_gradients
+from optrace.replay.gradients.jitter import Jitter, with_jitter
 from optrace.replay.gradients.observing import GradientObserver, ObservedGradients
 from optrace.replay.gradients.passes import NoBackwardPass
 from optrace.replay.gradients.request import GradientRequest
 from optrace.replay.monitor import Monitor, Stage
 from optrace.store.case import Case
+
+SmallChange: TypeAlias = Nudge | Jitter | None
 
 
 class GradientReference(Protocol):
@@ -30,8 +34,8 @@ class GradientReference(Protocol):
     def observe(self, request: GradientRequest) -> ObservedGradients:
         """Return the gradients for the case's inputs."""
 
-    def observe_in_double(self, request: GradientRequest, nudge: Nudge | None) -> ObservedGradients:
-        """Return the gradients for those inputs in double precision. A nudge changes their values slightly."""
+    def observe_in_double(self, request: GradientRequest, change: SmallChange) -> ObservedGradients:
+        """Return the gradients for those inputs in double precision, after any change of their values."""
 
 
 @dataclass(frozen=True)
@@ -50,8 +54,10 @@ class FunctionGradients:
     def observe(self, request: GradientRequest) -> ObservedGradients:
         return self._run(self._case_for(request), request, Stage.REFERENCE_BACKWARD)
 
-    def observe_in_double(self, request: GradientRequest, nudge: Nudge | None) -> ObservedGradients:
-        return self._run(widen(self._case_for(request), nudge), request, Stage.REFERENCE_IN_DOUBLE)
+    def observe_in_double(self, request: GradientRequest, change: SmallChange) -> ObservedGradients:
+        case = self._case_for(request)
+        case = with_jitter(widen(case), change) if isinstance(change, Jitter) else widen(case, change)
+        return self._run(case, request, Stage.REFERENCE_IN_DOUBLE)
 
     def _case_for(self, request: GradientRequest) -> Case:
         return with_incoming_gradients(self.case, request.outputs, is_contiguous=True)

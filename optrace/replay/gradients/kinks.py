@@ -1,0 +1,138 @@
+"""Kinks: points at which a function has several valid gradients, as `relu` has at 0 and `max` has at a tie.
+
+A kernel may choose another gradient there than the reference does. Rounding may also put the two on different sides of
+a kink, as for a `relu` after a matrix product. So the reference runs in float64 at nearby points, to which a *jitter*
+moves its inputs. An element of the gradient that jumps between those points lies at a kink, and may be anywhere in the
+range that it covers. The gradients of all inputs are treated as one flat array.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from optrace.model.elements import Array
+from optrace.replay.gradients.jitter import TINY_STEP, Jitter, jitter_lines
+from optrace.replay.gradients.nearby import SLACK, NearbyValues
+
+_LINES_TO_FIND_A_KINK = 3
+_ROUNDING_IN_EPS = 4
+# An element may sum over many kinks, and the points show only a few of the ways to combine those. So its range is
+# widened at each end by this share of itself.
+_MARGIN_FOR_MANY_KINKS = 1.0
+
+
+class _NearbyGradients(NamedTuple):
+    elements: NearbyValues
+    totals: NearbyValues  # of figures that are computed from many elements
+
+
+@dataclass
+class KinkSearch:
+    """The search for those elements of a kernel's gradients that differ from the reference's, and are valid too."""
+
+    actual: Array
+    expected: Array
+    input_values: Array  # for each element of the gradients, the input's value there
+    input_sizes: list[int]  # how many of the elements belong to each input
+    jittered_inputs: tuple[str, ...]
+    eps: float  # of the least precise dtype in which the kernel may compute
+    gradients_at: Callable[[Jitter], Array | None]  # returns the reference's at a nearby point, if it gives any
+
+    def find_valid(self) -> list[Array]:
+        """Flag, for each input, the elements that lie at a kink and that the kernel gave a valid value."""
+        is_valid = is_at_exact_kink = np.zeros(self.actual.shape, bool)
+        with np.errstate(all="ignore"):
+            if nearby := self._visit_nearby(TINY_STEP, self._sum_equals, is_settled=is_at_exact_kink):
+                is_at_exact_kink, is_valid = self._judge_exact_kinks(nearby)
+            if self.eps > TINY_STEP:
+                nearby = self._visit_nearby(self.eps, self._distances_and_scales, is_settled=is_at_exact_kink)
+                if nearby:
+                    is_valid = np.where(is_at_exact_kink & ~is_valid, False, is_valid | self._judge_near_kinks(nearby))
+        return self._split_by_input(is_valid)
+
+    def _visit_nearby(
+        self, step: float, totals_of: Callable[[Array], Array], is_settled: Array
+    ) -> _NearbyGradients | None:
+        """Run the reference at nearby points. Return None as soon as no kink can explain the unsettled errors."""
+        largest_error = np.abs(self.actual - self.expected).max(initial=0, where=~is_settled)
+        if not 0 < largest_error < np.inf:
+            return None
+        elements, totals = NearbyValues(self.expected), NearbyValues(totals_of(self.expected))
+        for count, line in enumerate(jitter_lines(self.jittered_inputs, step), 1):
+            points = [gradients for gradients in map(self.gradients_at, line) if gradients is not None]
+            if len(points) < len(line):
+                return None
+            elements.add_line(*points)
+            totals.add_line(*map(totals_of, points))
+            if count == _LINES_TO_FIND_A_KINK:
+                largest_jump = elements.span.max(initial=0, where=elements.find_jumps(step))
+                if largest_jump < SLACK * largest_error:
+                    return None
+        return _NearbyGradients(elements, totals)
+
+    def _judge_exact_kinks(self, nearby: _NearbyGradients) -> tuple[Array, Array]:
+        """Flag the elements that are at a kink, and those of them that are valid.
+
+        Elements with equal input values may *share* one gradient, as at a tie of `max`. Any of them may then get any
+        part of it, even one that no nearby point chose. But the parts must add up to the whole.
+        """
+        elements, sums_of_equals = nearby
+        jumps = elements.find_jumps(TINY_STEP)
+        low, high = elements.widened_range(np.where(elements.find_two_valued(), SLACK, _MARGIN_FOR_MANY_KINKS))
+        slack = SLACK * self._largest_among_equals(np.where(jumps, elements.span, 0))
+        shares = sums_of_equals.span[self._value_numbers] < slack
+        low = np.where(shares, -self._largest_among_equals(-low), low)
+        high = np.where(shares, self._largest_among_equals(high), high)
+        error_of_sum = np.abs(self._sum_equals(self.actual - self.expected))[self._value_numbers]
+        rounding_of_sum = self.eps * self._sum_equals(np.abs(self.expected))[self._value_numbers]
+        adds_up = ~shares | (error_of_sum <= slack + rounding_of_sum)
+        is_at_kink = jumps | shares
+        return is_at_kink, is_at_kink & adds_up & self._is_within(low, high)
+
+    def _judge_near_kinks(self, nearby: _NearbyGradients) -> Array:
+        """Flag the elements that are valid if rounding has crossed some kinks.
+
+        That can touch most elements. So each input's gradient as a whole must also be as near the expected one, and as
+        near its scale, as those at the nearby points are.
+        """
+        elements, figures = nearby
+        deviations = np.abs(self._distances_and_scales(self.actual) - self._distances_and_scales(self.expected))
+        is_plausible = (deviations <= np.maximum(figures.high, -figures.low) + self.eps).all(axis=-1)
+        is_in_range = self._is_within(*elements.widened_range(_MARGIN_FOR_MANY_KINKS))
+        return np.asarray(np.repeat(is_plausible, self.input_sizes) & elements.find_jumps(self.eps) & is_in_range)
+
+    def _is_within(self, low: Array, high: Array) -> Array:
+        rounding = _ROUNDING_IN_EPS * self.eps * np.abs(self.actual)
+        return np.asarray((low - rounding <= self.actual) & (self.actual <= high + rounding))
+
+    def _distances_and_scales(self, gradients: Array) -> Array:
+        """Return a row for each input: its gradient's relative distance from the expected one, and its scale."""
+        rows = []
+        for gradient, expected in zip(
+            self._split_by_input(gradients), self._split_by_input(self.expected), strict=True
+        ):
+            norm = np.linalg.norm(expected)
+            rows.append([np.linalg.norm(gradient - expected) / norm, gradient @ expected / norm**2])
+        return np.array(rows)
+
+    def _split_by_input(self, values: Array) -> list[Array]:
+        return np.split(values, np.cumsum(self.input_sizes)[:-1])
+
+    @cached_property
+    def _value_numbers(self) -> Array:
+        """For each element, a number that it shares with those whose input values are equal to its own."""
+        _, numbers = np.unique(self.input_values, return_inverse=True)
+        return numbers
+
+    def _sum_equals(self, values: Array) -> Array:
+        """Return one sum for each distinct input value, over the elements that have it."""
+        return np.bincount(self._value_numbers, values)
+
+    def _largest_among_equals(self, values: Array) -> Array:
+        """Return, for each element, the largest of the values of all elements that have its input value."""
+        largest = np.full(self._value_numbers.max() + 1, -np.inf)
+        np.fmax.at(largest, self._value_numbers, values)
+        return largest[self._value_numbers]
