@@ -35,7 +35,12 @@ from optrace.replay.checking.random_results import find_wrong_distribution
 from optrace.replay.checking.result_layout import find_new_aliases, find_other_strides
 from optrace.replay.checking.values import ArrayJudge, JudgingRules
 from optrace.replay.checking.verdict import Verdict
-from optrace.replay.op_knowledge import declared_compute_dtype, promises_new_tensors, with_equivalent_answers
+from optrace.replay.op_knowledge import (
+    declared_compute_dtype,
+    in_common_form,
+    promises_new_tensors,
+    with_equivalent_answers,
+)
 from optrace.replay.plan import Plan
 from optrace.replay.reference import Reference, ReferenceRefuses
 from optrace.store.case import Case
@@ -77,6 +82,7 @@ class Assessment:
         if record.outcome and record.status == "ok":
             recording = observe_recording(self.case, with_values=record.has_exact_inputs and not self.reference)
             actual = judging.with_declarations(actual, recording)
+            actual, recording = in_common_form(record, actual, recording)
             verdict = self._judge_form(actual, recording)
             if verdict is not None:
                 return verdict
@@ -164,7 +170,7 @@ class Assessment:
             verdict = self._judge_with_evidence(actual, precise)
             if verdict.passed or self._is_failure_in_double_final(verdict, precise):
                 return verdict
-        expected = reference.observe()
+        actual, expected = in_common_form(self.case.record, actual, reference.observe())
         for name, output in expected.changed.items():
             if is_wholly_unwritten(output):
                 raise Unsupported(f"the reference does not write {name}")

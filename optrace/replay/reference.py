@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from optrace.metrics.default.nudges import Nudge
-from optrace.model.errors import Unsupported
+from optrace.model.errors import MissingDtype, Unsupported
 from optrace.replay.binding.implementation import Implementation, MistypedName
+from optrace.replay.calling.devices import devices_of
 from optrace.replay.calling.exceptions import FunctionRaised
 from optrace.replay.calling.invocation import Invocation
-from optrace.replay.calling.widening import widen
+from optrace.replay.calling.widening import can_widen, widen
 from optrace.replay.checking.observation import Observation
 from optrace.replay.monitor import Monitor, Stage
 from optrace.store.case import Case
@@ -60,14 +61,27 @@ class FunctionReference:
         return self.implementation.is_builtin
 
     def observe(self) -> Observation:
-        return self._run(self.case, Stage.REFERENCE)
+        try:
+            return self._run(self.case, Stage.REFERENCE, self.device)
+        except ReferenceRefuses:
+            record = self.case.record
+            ran_on_a_device = record.status == "ok" and devices_of(record.tensors.values())
+            if self.is_builtin and ran_on_a_device and can_widen(record):
+                return self.observe_in_double(None)  # The CPU lacks many kernels for float16 and float8.
+            raise
 
     def observe_in_double(self, nudge: Nudge | None) -> Observation:
-        return self._run(widen(self.case, nudge), Stage.REFERENCE_IN_DOUBLE)
+        wide_case = widen(self.case, nudge)
+        try:
+            return self._run(wide_case, Stage.REFERENCE_IN_DOUBLE, self.device)
+        except ReferenceRefuses as refusal:
+            if isinstance(refusal.__cause__, MissingDtype):
+                return self._run(wide_case, Stage.REFERENCE_IN_DOUBLE, "cpu")
+            raise
 
-    def _run(self, case: Case, stage: Stage) -> Observation:
+    def _run(self, case: Case, stage: Stage, device: str | None) -> Observation:
         # A built-in op runs on the CPU, because its version on the device may be the very kernel that is judged.
-        device = "cpu" if self.is_builtin else self.device
+        device = "cpu" if self.is_builtin else device
         try:
             invocation = Invocation(case, self.implementation, device, self.monitor)
             self.monitor.enter(stage)
