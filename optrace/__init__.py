@@ -16,6 +16,7 @@ from optrace.replay.binding.implements import implements
 from optrace.runtime.types import register_type
 
 if TYPE_CHECKING:
+    from optrace.diagnose.stress.api import stress
     from optrace.formats.load import load
     from optrace.model.descriptor import Descriptor, Quantisation
     from optrace.replay.api import check, compare
@@ -43,6 +44,7 @@ __all__ = [
     "op",
     "register_type",
     "set_mode",
+    "stress",
 ]
 
 # The module of each public name that is imported on first use.
@@ -55,6 +57,7 @@ _LAZY_MODULES = {
     "check": "replay.api",
     "compare": "replay.api",
     "load": "formats.load",
+    "stress": "diagnose.stress.api",
 }
 
 if not TYPE_CHECKING:  # a type checker that saw `__getattr__` would accept any misspelt name

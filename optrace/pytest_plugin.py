@@ -1,5 +1,7 @@
 """The pytest plugin: `pytest --optrace-cases PATH --optrace-impl M` makes a test of each case.
 
+With `--optrace-stress`, it also makes a test of each op and each family of stress, such as other sizes.
+
 pytest loads this module in every session, so the rest of optrace is imported only once one of the options is given.
 """
 
@@ -9,6 +11,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Generator, Iterator
 from contextlib import chdir
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,11 +20,13 @@ import pytest
 from optrace.model.errors import CaseError, OptraceError, UsageError
 
 if TYPE_CHECKING:
+    from optrace.diagnose.stress.results import FamilyResult
     from optrace.replay.plan import Plan
     from optrace.replay.replayer import Replayer
     from optrace.store.case import Case
 
 _REPLAYER: pytest.StashKey[Replayer] = pytest.StashKey()
+_STRESS_SESSION: pytest.StashKey[StressSession] = pytest.StashKey()
 
 # The names of the properties that a case's test adds to its report.
 _NOTE = "optrace note"
@@ -43,17 +48,25 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--optrace-criteria", metavar="C", help="as in diff1=3e-3,diff2=3e-3")
     add("--optrace-timeout", type=float, metavar="SECONDS", help="how long one call may take")
     add("--optrace-strict", action="store_true", help="fail cases that were skipped or not compared")
+    add("--optrace-stress", action="store_true", help="add a test for each op and each family of optrace stress")
+    add("--optrace-budget", type=float, metavar="SECONDS", help="how long to stress each op")
+    add("--optrace-seed", type=int, default=0, metavar="N", help="the seed of the stress tests")
+    add("--optrace-output", metavar="DIR", help="where the stress tests write their faults")
 
 
 def pytest_configure(config: pytest.Config) -> None:
     """Set up a replayer. Kernels run in its worker process, so that a crash fails one test and not the session."""
     options = config.option
-    if not (options.optrace_cases or options.optrace_impl or options.optrace_ref or options.optrace_golden):
+    names_something = options.optrace_cases or options.optrace_impl or options.optrace_ref or options.optrace_golden
+    if not (names_something or options.optrace_stress):
         return
     from optrace.replay.replayer import Replayer
 
     try:
-        replayer = Replayer(_plan_from_options(config))
+        plan = _plan_from_options(config)
+        replayer = Replayer(plan)
+        if options.optrace_stress:
+            config.stash[_STRESS_SESSION] = StressSession(config, plan)
     except UsageError as error:
         raise pytest.UsageError(f"optrace: {error}") from error
     config.stash[_REPLAYER] = replayer
@@ -145,6 +158,7 @@ class CaseCollector(pytest.Collector):
 
         self.add_marker("optrace")
         name_counts: Counter[str] = Counter()
+        cases = []
         try:
             for case in scan_files(self._case_files(), self.config.getoption("optrace_ops")):
                 name = _test_name(case)
@@ -152,8 +166,23 @@ class CaseCollector(pytest.Collector):
                 if name_counts[name] > 1:
                     name = f"{name}-{name_counts[name]}"
                 yield CaseTest.from_parent(self, name=name, nodeid=f"{self.nodeid}::{name}", case=case)
+                if not isinstance(case, CaseError):
+                    cases.append(case)
         except OptraceError as error:
             raise self.CollectError(f"optrace: {error}") from error
+        if _STRESS_SESSION in self.config.stash:
+            yield from self._stress_tests(cases)
+
+    def _stress_tests(self, cases: list[Case]) -> Iterator[pytest.Item]:
+        from optrace.diagnose.stress.many_ops import group_by_op
+        from optrace.diagnose.stress.settings import FAMILY_NAMES
+        from optrace.store.files import safe_name
+
+        for op_cases in group_by_op(cases):
+            for family in FAMILY_NAMES:
+                name = f"{safe_name(op_cases[0].op)}[stress-{family}]"
+                nodeid = f"{self.nodeid}::{name}"
+                yield StressTest.from_parent(self, name=name, nodeid=nodeid, cases=op_cases, family=family)
 
     def _case_files(self) -> list[Path]:
         """Return each file once, even if the given paths overlap."""
@@ -175,7 +204,16 @@ def _test_name(case: Case | CaseError) -> str:
     return f"{safe_name(case.op)}[{safe_name(label)}]"
 
 
-class CaseTest(pytest.Item):
+class PlainMessageTest(pytest.Item):
+    """A test that shows optrace's own errors as plain messages, with no traceback."""
+
+    def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
+        if isinstance(excinfo.value, OptraceError):
+            return str(excinfo.value)
+        return super().repr_failure(excinfo, style)
+
+
+class CaseTest(PlainMessageTest):
     """The test of one case. If it is given an error in place of a case, it fails with that error."""
 
     def __init__(self, *, case: Case | CaseError, **kwargs: Any) -> None:
@@ -199,12 +237,63 @@ class CaseTest(pytest.Item):
         if not verdict:
             pytest.skip(f"{verdict.status}: {verdict.reason}")
 
-    def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
-        """Show optrace's own errors as plain messages, with no traceback."""
-        if isinstance(excinfo.value, OptraceError):
-            return str(excinfo.value)
-        return super().repr_failure(excinfo, style)
-
     def reportinfo(self) -> tuple[Path, int, str]:
         path = self.path if isinstance(self._case, CaseError) else self._case.path
         return path, 0, self.name
+
+
+class StressSession:
+    """Stresses an op when the first of its tests runs. Its selected families share one budget."""
+
+    def __init__(self, config: pytest.Config, plan: Plan) -> None:
+        from optrace.diagnose.stress.runner import WorkerRunner
+        from optrace.diagnose.stress.saving import DEFAULT_FOLDER
+        from optrace.diagnose.stress.settings import DEFAULT_BUDGET, StressSettings
+
+        options = config.option
+        budget = DEFAULT_BUDGET if options.optrace_budget is None else options.optrace_budget
+        self._settings = StressSettings(budget=budget, seed=options.optrace_seed)
+        self._folder = _absolute_path(config, options.optrace_output or DEFAULT_FOLDER)
+        self._runner = WorkerRunner(plan)
+        self._results: dict[tuple[str, str], FamilyResult] = {}
+        config.add_cleanup(self._runner.close)
+
+    def result_of(self, test: StressTest) -> FamilyResult:
+        """Return what the test's family finds for the test's op."""
+        from optrace.diagnose.stress.campaign import Campaign
+        from optrace.diagnose.stress.saving import save_faults
+
+        op = test.cases[0].op
+        if (op, test.family) not in self._results:
+            selected = [
+                item for item in test.session.items if isinstance(item, StressTest) and item.cases is test.cases
+            ]
+            settings = replace(self._settings, families=tuple(item.family for item in selected))
+            results = Campaign(test.cases, self._runner, settings).run()
+            save_faults(results, self._folder, test.cases[0].path.parent, self._runner.plan, settings)
+            self._results |= {(op, result.family): result for result in results}
+        return self._results[op, test.family]
+
+
+class StressTest(PlainMessageTest):
+    """The test of one family of stress on one op, whose cases these are."""
+
+    def __init__(self, *, cases: list[Case], family: str, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.cases = cases
+        self.family = family
+
+    def runtest(self) -> None:
+        with chdir(self.config.invocation_params.dir):
+            result = self.config.stash[_STRESS_SESSION].result_of(self)
+        verdict = result.verdict
+        self.user_properties += [(_NOTE, f"{result.op} refuses {limit}") for limit in result.limits.values()]
+        if verdict.status in ("pass", "fail"):
+            self.user_properties.append((_COMPARED, verdict.op))
+        if verdict.is_blocked or result.fails(self.config.getoption("optrace_strict")):
+            raise OptraceError(f"{verdict.status}: {verdict.reason}\n{verdict.path}")
+        if not verdict:
+            pytest.skip(f"{verdict.status}: {verdict.reason}")
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.cases[0].path, 0, self.name

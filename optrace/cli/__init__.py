@@ -16,7 +16,21 @@ from optrace.recording.control import stop_without_summary
 if TYPE_CHECKING:
     from typer import Typer
 
-COMMANDS = ("run", "ls", "show", "log", "replay", "bench", "diff", "reduce", "repro", "export", "golden", "report")
+COMMANDS = (
+    "run",
+    "ls",
+    "show",
+    "log",
+    "replay",
+    "stress",
+    "bench",
+    "diff",
+    "reduce",
+    "repro",
+    "export",
+    "golden",
+    "report",
+)
 
 
 def main() -> None:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 import torch
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -26,6 +27,11 @@ class _MovingMode(TorchDispatchMode):
     def __init__(self, allocate: _Allocate) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._allocate = allocate
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Return False, or PyTorch would import its compiler for this mode, which takes seconds."""
+        return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         inputs = [leaf for leaf in tree_leaves((args, kwargs)) if _is_plain(leaf)]
@@ -51,6 +57,12 @@ class _MovingMode(TorchDispatchMode):
         new_storage = memory.untyped_storage()[start : start + size]
         new_storage.copy_(old_storage)
         return tensor.new_empty(0).set_(new_storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+# A kernel may use `torch.compile` inside, and that must not trace the mode.
+set_code_exec_strategy(
+    _MovingMode.__torch_dispatch__.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
+)
 
 
 def _is_plain(value: object) -> bool:

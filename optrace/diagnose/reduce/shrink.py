@@ -53,10 +53,14 @@ class TieShrinker:
 
     def shrink_thoroughly(self) -> None:
         """Keep the shortest prefix that fails, then the shortest suffix of that, then drop pieces from the middle."""
-        self._keep_shortest(lambda size, length: (range(length),))
+        self.keep_shortest_start()
         self._keep_shortest(lambda size, length: (range(size - length, size),))
         while self.size > 2 and (self._drop_one_of(3) or self._drop_one_of(8)):
             continue
+
+    def keep_shortest_start(self) -> None:
+        """Keep the shortest prefix that fails."""
+        self._keep_shortest(lambda size, length: (range(length),))
 
     def _keep_shortest(self, part_to_keep: Callable[[int, int], Positions]) -> None:
         """Keep the shortest part of the axis that fails. `part_to_keep(size, length)` gives a part's positions.

@@ -36,7 +36,8 @@ class FailureSearch(Protocol):
 
 def is_same_failure(first: Verdict, second: Verdict) -> bool:
     """Return whether two verdicts show the same kind of failure. Sizes, positions and magnitudes do not count."""
-    return (first.status, first.cause, first.origin) == (second.status, second.cause, second.origin)
+    fields = ("status", "cause", "origin", "is_in_backward")
+    return all(getattr(first, field) == getattr(second, field) for field in fields)
 
 
 def ask_reference_in(pool: Pool, case: Case, uses_reference: bool, with_values: bool = False) -> Acceptance | Refusal:

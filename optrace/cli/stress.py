@@ -1,0 +1,218 @@
+"""`optrace stress`: judging a kernel on unfriendly calls that are derived from the recorded ones.
+
+A *family* is one way to derive calls, such as other sizes. A `FamilyResult` is what one family found for one op.
+A *fault* is a wrong value, an overrun, a crash or a hang. A *limit* is a valid call on which the kernel raises.
+A `Plan` holds the options that replay has too.
+"""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from optrace.cli.options import (
+    CasePath,
+    Compile,
+    CriteriaText,
+    Device,
+    Golden,
+    Grad,
+    Impl,
+    Json,
+    OnlyRun,
+    Ops,
+    Ref,
+    Timeout,
+)
+from optrace.cli.output import format_count, print_json, print_table, say, stdout_reserved
+from optrace.cli.selection import Selection
+from optrace.diagnose.stress.campaign import Campaign
+from optrace.diagnose.stress.many_ops import group_by_op, stress_in_workers
+from optrace.diagnose.stress.results import FamilyResult
+from optrace.diagnose.stress.runner import InProcessRunner
+from optrace.diagnose.stress.saving import DEFAULT_FOLDER, save_faults
+from optrace.diagnose.stress.settings import DEFAULT_BUDGET, FAMILY_NAMES, StressSettings, parse_families
+from optrace.formats.load import read_cases
+from optrace.model.criteria import parse_criteria
+from optrace.replay.checking.verdict import Verdict, exit_status
+from optrace.replay.executor import Executor
+from optrace.replay.plan import DEFAULT_TIMEOUT, Plan
+from optrace.report.junit import write_junit
+from optrace.report.overwriting import check_junit_path, check_page_path
+from optrace.store.case import Case
+
+_REASONS_SHOWN = 12
+
+
+def command(
+    path: CasePath = None,
+    impl: Impl = None,
+    ref: Ref = None,
+    only: Annotated[str | None, Option(metavar="FAMILY,...", help=f"Of {', '.join(FAMILY_NAMES)}.")] = None,
+    budget: Annotated[float, Option(min=0, metavar="SECONDS", help="For each op, reducing included.")] = DEFAULT_BUDGET,
+    seed: Annotated[int, Option(min=0, metavar="N", help="The same seed gives the same tries.")] = 0,
+    output: Annotated[
+        Path, Option("-o", "--output", "--keep-failed", metavar="DIR", help="Write the faults here.")
+    ] = DEFAULT_FOLDER,
+    ops: Ops = None,
+    run: OnlyRun = None,
+    device: Device = None,
+    compile: Compile = False,
+    grad: Grad = False,
+    criteria: CriteriaText = None,
+    golden: Golden = None,
+    jobs: Annotated[int, Option("-j", "--jobs", min=1, max=1024, help="Ops to stress at the same time.")] = 1,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    strict: Annotated[bool, Option("--strict", help="Also fail limits, and families that could not be tried.")] = False,
+    no_isolate: Annotated[bool, Option("--no-isolate", help="Run in this process, as for a debugger.")] = False,
+    junit_xml: Annotated[Path | None, Option(metavar="FILE", help="Write a JUnit report.")] = None,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Write the faults' cases as one page.")] = None,
+    json: Json = False,
+) -> None:
+    """Judge a kernel on other sizes, layouts, values and sequences of calls than the recorded ones."""
+    plan = Plan(
+        tuple(impl or ()),
+        tuple(ref or ()),
+        device,
+        compile,
+        parse_criteria(criteria),
+        timeout,
+        golden=golden,
+        grad=grad,
+    )
+    settings = StressSettings(parse_families(only), budget, seed)
+    if html:
+        check_page_path(html)
+    if junit_xml:
+        check_junit_path(junit_xml)
+    selection = Selection(path, ops, run)
+    results: list[FamilyResult] = []
+    with stdout_reserved(json):
+        for op_results in _stress(group_by_op(selection), plan, settings, 0 if no_isolate else jobs):
+            save_faults(op_results, output, selection.path, plan, settings)
+            if not json:
+                _print_faults(op_results)
+            results += op_results
+    unreadable = selection.unreadable_verdicts()
+    if json:
+        print_json([*(result.row() for result in results), *map(_row_of_unreadable, unreadable)])
+    else:
+        _print_summary(results, strict)
+    if junit_xml:
+        write_junit([_verdict_for_junit(result, strict) for result in results] + unreadable, junit_xml, strict=False)
+    if html:
+        _write_page(html, results, selection)
+    has_failed = any(result.fails(strict) for result in results)
+    raise Exit(1 if has_failed else exit_status([result.verdict for result in results] + unreadable))
+
+
+def _stress(ops: list[list[Case]], plan: Plan, settings: StressSettings, workers: int) -> Iterator[list[FamilyResult]]:
+    """Yield the results of each op. With no workers, the kernels run in this process."""
+    if not workers:
+        runner = InProcessRunner(Executor(plan))
+        yield from (Campaign(cases, runner, settings).run() for cases in ops)
+        return
+    with _progress_bar(len(ops)) as report:
+        for results in stress_in_workers(ops, plan, settings, workers, on_try=lambda op: report(op, 0)):
+            report(results[0].op, 1)
+            yield results
+
+
+@contextmanager
+def _progress_bar(op_count: int) -> Iterator[Callable[[str, int], None]]:
+    """Give a function that takes an op and a number of newly finished ops, and shows them if stderr is a terminal."""
+    if not sys.stderr.isatty():
+        yield lambda op, finished: None
+        return
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import MofNCompleteColumn, Progress
+
+    tries: Counter[str] = Counter()
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
+        task = bar.add_task("stressing", total=op_count)
+
+        def report(op: str, finished: int) -> None:
+            tries[op] += 1 - finished
+            bar.update(task, advance=finished, description=f"{escape(ascii(op)[1:-1])}: try {tries[op]:,}")
+
+        yield report
+
+
+def _print_faults(results: list[FamilyResult]) -> None:
+    """Print the faults of one op. One that several families share is printed once."""
+    families_by_fault: dict[tuple[str, str, str], list[str]] = {}
+    for result in results:
+        if result.fault:
+            verdict = result.verdict
+            families_by_fault.setdefault((verdict.status, verdict.path, verdict.reason), []).append(result.family)
+    for (status, path, reason), families in families_by_fault.items():
+        family = f" ({families[0]})" if len(families) == 1 else ""
+        say(f"{status.upper()} {results[0].op}{family} {path}", f"  {reason}", "")
+
+
+def _print_summary(results: list[FamilyResult], strict: bool) -> None:
+    by_op: dict[str, list[FamilyResult]] = {}
+    for result in results:
+        if result.verdict.cause != "not implemented":
+            by_op.setdefault(result.op, []).append(result)
+    if by_op:
+        families = list(dict.fromkeys(result.family for result in results))
+        print_table(("op", *families), [(op, *map(_format_cell, op_results)) for op, op_results in by_op.items()])
+        say("")
+    for result in results:
+        for limit in result.limits.values():
+            say(f"Limit of {result.op} ({result.family}): it refuses {limit}")
+    _print_reasons_for_not_trying(results)
+    fault_count = len({result.verdict.path + result.verdict.reason for result in results if result.fault})
+    limit_count = sum(len(result.limits) for result in results)
+    tries = sum(result.tries for result in results)
+    counts = f"{format_count(fault_count, 'fault')}, {format_count(limit_count, 'limit')}"
+    say(f"{tries:,} {'try' if tries == 1 else 'tries'} on {format_count(len(by_op), 'op')}: {counts}.")
+    if unfinished := {result.op for result in results if not result.is_finished}:
+        say(f"The time ran out for {format_count(len(unfinished), 'op')}; a larger --budget would try more.")
+    if any(result.fails(strict) and not result.fault for result in results):
+        say("--strict fails the limits, and the families that could not be tried.")
+
+
+def _format_cell(result: FamilyResult) -> str:
+    status = result.verdict.status
+    if result.fault:
+        return status.upper()
+    return f"{status} {result.tries:,}" if result.tries else "-"
+
+
+def _print_reasons_for_not_trying(results: list[FamilyResult]) -> None:
+    families_by_reason: dict[str, list[str]] = {}
+    for result in results:
+        if result.verdict.status in ("ran", "skipped") and not result.limits:
+            families_by_reason.setdefault(result.verdict.reason, []).append(result.family)
+    family_count = len({result.family for result in results})
+    for reason, families in list(families_by_reason.items())[:_REASONS_SHOWN]:
+        names = list(dict.fromkeys(families))
+        say(reason if len(names) == family_count > 1 else f"{', '.join(names)}: {reason}")
+    if len(families_by_reason) > _REASONS_SHOWN:
+        say(f"... and {format_count(len(families_by_reason) - _REASONS_SHOWN, 'other reason')}; --json lists them all")
+
+
+def _row_of_unreadable(verdict: Verdict) -> dict[str, object]:
+    return FamilyResult(op="", family="", untried=verdict).row()
+
+
+def _verdict_for_junit(result: FamilyResult, strict: bool) -> Verdict:
+    verdict = replace(result.verdict, id=result.family)
+    return replace(verdict, status="fail", cause="") if result.fails(strict) and not result.fault else verdict
+
+
+def _write_page(file: Path, results: list[FamilyResult], selection: Selection) -> None:
+    from optrace.report.page import write_report  # jinja2 is slow to import
+
+    verdicts = {result.verdict.path: result.verdict for result in results if result.fault}
+    cases = [case for path in verdicts for case in read_cases(Path(path)) if isinstance(case, Case)]
+    write_report(file, cases, selection.usage, list(verdicts.values()))

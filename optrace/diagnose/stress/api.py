@@ -1,0 +1,82 @@
+"""`optrace.stress`, for tests that users write themselves."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from optrace.diagnose.stress.campaign import Campaign
+from optrace.diagnose.stress.results import FamilyResult
+from optrace.diagnose.stress.runner import InProcessRunner
+from optrace.diagnose.stress.saving import save_case
+from optrace.diagnose.stress.settings import DEFAULT_BUDGET, StressSettings, parse_families
+from optrace.model.criteria import parse_criteria
+from optrace.model.errors import CaseError, UsageError
+from optrace.replay.binding.lookup import SingleFunction
+from optrace.replay.checking.verdict import Verdict
+from optrace.replay.executor import Executor
+from optrace.replay.plan import FLOAT64_REFERENCE, Plan
+from optrace.store.case import Case
+
+
+def stress(
+    case: Case,
+    impl: Any = None,
+    *,
+    ref: Any = None,
+    only: str | Iterable[str] | None = None,
+    budget: float = DEFAULT_BUDGET,
+    seed: int = 0,
+    output: str | os.PathLike[str] | None = None,
+    criteria: str | Mapping[str, float] | None = None,
+    device: str | None = None,
+    compile: bool = False,
+    grad: bool = False,
+) -> Verdict:
+    """Judge the function `impl` on unfriendly calls that are derived from one case, in this process.
+
+    `only` names the families to try, and `budget` is in seconds. The verdict names each family that found a fault, and
+    its notes list the limits and what was not tried. With `output`, the faults are written to that folder as cases.
+    The other options are those of `optrace.check`.
+    """
+    if not isinstance(case, Case):
+        raise UsageError(f"stress needs a case from optrace.load, not a {type(case).__name__}")
+    settings = StressSettings(parse_families(only), budget, seed)
+    is_ref_named = isinstance(ref, str)
+    if is_ref_named and ref != FLOAT64_REFERENCE:
+        raise UsageError(f"ref must be a function or {FLOAT64_REFERENCE!r}, not {ref!r}")
+    plan = Plan(
+        ref=(ref,) if is_ref_named else (),
+        device=str(device) if device else None,
+        compile=compile,
+        criteria=parse_criteria(criteria),
+        grad=grad,
+    )
+    kernels = None if impl is None else SingleFunction(impl)
+    references = None if ref is None or is_ref_named else SingleFunction(ref)
+    executor = Executor(plan, kernels=kernels, references=references)
+    results = Campaign([case], InProcessRunner(executor), settings).run()
+    verdict = _verdict_on_all(results).for_case(case)
+    if verdict.cause == "unreadable":
+        raise CaseError(verdict.reason)
+    saved = [save_case(result.fault.case, Path(output)) for result in results if result.fault and output is not None]
+    return verdict.for_case(saved[0]) if saved else verdict
+
+
+def _verdict_on_all(results: list[FamilyResult]) -> Verdict:
+    """Return the first fault's verdict with the reasons of all. With no fault, return a pass if any family passed."""
+    families_by_reason: dict[str, list[str]] = {}
+    for result in results:
+        if result.fault:
+            families_by_reason.setdefault(result.verdict.reason, []).append(result.family)
+    notes = [
+        f"{result.family}: {result.verdict.reason}" for result in results if result.verdict.reason and not result.fault
+    ]
+    if families_by_reason:
+        first = next(result.verdict for result in results if result.fault)
+        reasons = (f"{', '.join(families)}: {reason}" for reason, families in families_by_reason.items())
+        return replace(first, reason="\n".join(reasons), notes=notes)
+    if any(result.verdict.passed for result in results):
+        return Verdict("pass", notes=notes)
+    return replace(results[0].verdict, notes=notes)

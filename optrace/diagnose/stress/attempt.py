@@ -1,0 +1,58 @@
+"""An attempt: one derived call, and how to run it.
+
+A variant is a copy of a recorded call with other sizes, layouts or values. A *procedure* makes the calls and returns
+the verdict. Usually it calls the kernel once, as replay does.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from optrace.diagnose.stress.jobs.judging import NanAllowance, Procedure, judge_once
+from optrace.diagnose.variants.variant import Variant
+from optrace.replay.checking.verdict import Verdict
+
+
+@dataclass
+class Attempt:
+    """A variant to judge the kernel on."""
+
+    variant: Variant
+    need: str = ""  # what is special about it apart from its sizes, in words that follow "needs"
+    procedure: Procedure = judge_once
+    other_call: Callable[[Variant], Variant | None] | None = None  # makes a second call, if the procedure takes one
+    can_shrink: bool = True  # It is false if the second call does not follow from the first.
+    nan_allowance: NanAllowance = "nowhere"
+    usual_size: float = 0.0  # of a result; errors that are within the rounding of such a value do not count
+    checks_gradients: bool = False
+    is_fenced: bool = False  # A stray access ends the process.
+    # These are set once the attempt has run.
+    verdict: Verdict | None = field(default=None, init=False)
+    seconds: float = field(default=0.0, init=False)
+
+    @property
+    def has_passed(self) -> bool:
+        """Whether the kernel ran and was not found wrong. A random result can get no more than that."""
+        return self.verdict is not None and self.verdict.status in ("pass", "ran")
+
+    @property
+    def was_refused(self) -> bool:
+        """Whether the kernel or the reference would not take the variant."""
+        return self.verdict is not None and self.verdict.status in ("error", "skipped")
+
+    @property
+    def is_plain_call(self) -> bool:
+        """Whether replay would do the same with this variant."""
+        return self.procedure is judge_once
+
+
+# What a family yields. None means that it has done some work that gave no attempt, and others may have a turn.
+Attempts: TypeAlias = Iterator[Attempt | None]
+
+
+class NotTried(Exception):
+    """The reason why a family has nothing to try. With `is_gap`, the user could change that, as by giving `--ref`."""
+
+    def __init__(self, reason: str, is_gap: bool = False) -> None:
+        super().__init__(reason)
+        self.is_gap = is_gap

@@ -1,0 +1,251 @@
+"""Stressing one op: sharing its time among its kinds of call and the families, and collecting what they find.
+
+A *family* is a source of attempts, and an `Attempt` is a derived call. A `Subject` is one recorded call with what is
+known about it. A *fault* is a wrong value, an overrun, a crash or a hang. A *limit* is a valid call on which the kernel
+raises. A `Death` stands in place of the result of a job whose process crashed or hung.
+
+A *task* is one family on one subject. The task that has had the least work so far goes next. Work is counted in calls
+and elements, and not in seconds, so that a seed always gives the same order.
+"""
+
+import heapq
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+from numpy.random import Generator
+
+from optrace.diagnose.reduce.state import OutOfTime
+from optrace.diagnose.stress.attempt import Attempt, Attempts, NotTried
+from optrace.diagnose.stress.families import grad, ignored, layout, memory, repeat, sizes, values
+from optrace.diagnose.stress.faults import Fault, describe_new_sizes, investigate, is_fault, reduce_failure
+from optrace.diagnose.stress.jobs.asking import find_setup
+from optrace.diagnose.stress.jobs.judging import judge_recorded
+from optrace.diagnose.stress.kinds import sort_into_kinds
+from optrace.diagnose.stress.prober import CallProber, TimeBudget
+from optrace.diagnose.stress.results import FamilyResult
+from optrace.diagnose.stress.runner import JobRunner
+from optrace.diagnose.stress.settings import FAMILY_NAMES, StressSettings
+from optrace.diagnose.stress.study.inputs import study
+from optrace.diagnose.stress.subject import Subject
+from optrace.formats.golden import with_golden
+from optrace.model.errors import CaseError, Unsupported
+from optrace.replay.checking.verdict import Verdict
+from optrace.replay.workers.death import Death
+from optrace.store.case import Case
+
+
+class Family(NamedTuple):
+    """A source of attempts. Its `share` of the work is relative to the other families' shares."""
+
+    attempts: Callable[[Subject, Generator], Attempts]
+    share: float
+
+
+# `repeat` goes first, since a kernel that keeps state would fail in the other families for no reason of theirs.
+_FAMILIES = {
+    "repeat": Family(repeat.attempts, 1),
+    "sizes": Family(sizes.attempts, 4),
+    "values": Family(values.attempts, 2),
+    "layout": Family(layout.attempts, 1.5),
+    "memory": Family(memory.attempts, 1),
+    "ignored": Family(ignored.attempts, 1),
+    "grad": Family(grad.attempts, 1.5),
+}
+_HEAD_START = 8  # the work, at a share of 1, by which each kind of call starts later than the one before
+_ATTEMPTS_REMEMBERED = 16
+_SHORTEST_HANG_SECONDS = 10
+_HANG_FACTOR = 20  # A call hangs if it takes this many times as long as the recorded one did, imports included.
+_KEEPS_STATE = "the kernel's results depend on earlier calls, so see the family repeat"
+
+
+class _RecordedCallFails(Exception):
+    """A case fails as it was recorded, so nothing can be learnt from the calls that are derived from it."""
+
+
+class _Task(NamedTuple):
+    work: float  # done so far, divided by the share
+    number: int  # This breaks ties, in the order in which the tasks were made.
+    share: float
+    steps: Iterator[None]
+
+
+@dataclass
+class Campaign:
+    """The stress test of one op, whose cases these are."""
+
+    cases: Sequence[Case]
+    runner: JobRunner
+    settings: StressSettings
+    on_try: Callable[[], None] = lambda: None
+
+    def __post_init__(self) -> None:
+        op = self.cases[0].op
+        self._results = {name: FamilyResult(op, name) for name in FAMILY_NAMES if name in self.settings.families}
+        self._budget = TimeBudget(self.settings.budget)
+        self._tasks: list[_Task] = []
+        self._task_numbers = count()
+        self._open_tasks = dict.fromkeys(self._results, 0)
+        self._has_reference = False
+        self._recent: deque[tuple[Subject, Attempt]] = deque(maxlen=_ATTEMPTS_REMEMBERED)
+
+    def run(self) -> list[FamilyResult]:
+        """Make tries until there are no more, or the time is up. Return the result of each family."""
+        kinds = sort_into_kinds(self.cases)
+        for number, (first, *others) in enumerate(kinds):
+            self._add_kind(first, start=number * _HEAD_START)
+            self._add_task(
+                self._judge_others(others, start=(len(kinds) + number) * _HEAD_START), number * _HEAD_START + 1
+            )
+        try:
+            self._run_tasks()
+        except OutOfTime:
+            for name, result in self._results.items():
+                result.is_finished = result.fault is not None or not self._open_tasks[name]
+        except _RecordedCallFails:
+            pass
+        if any(result.fault for result in self._results.values()):
+            self.runner.restart()  # The kernel may have damaged its process.
+        return list(self._results.values())
+
+    def _add_task(self, steps: Iterator[None], start: float, share: float = 1) -> None:
+        heapq.heappush(self._tasks, _Task(start, next(self._task_numbers), share, steps))
+
+    def _run_tasks(self) -> None:
+        while self._tasks:
+            task = heapq.heappop(self._tasks)
+            work_before = self._budget.work
+            with suppress(StopIteration):
+                next(task.steps)
+                work = task.work + (self._budget.work - work_before) / task.share
+                heapq.heappush(self._tasks, task._replace(work=work))
+
+    def _add_kind(self, case: Case, start: float) -> None:
+        for name in self._open_tasks:
+            self._open_tasks[name] += 1
+        self._add_task(self._begin_kind(case, start), start)
+
+    def _begin_kind(self, case: Case, start: float) -> Iterator[None]:
+        """Judge a recorded case and study it. Then add a task for each family."""
+        subject = self._study(case)
+        for number, (name, family) in enumerate(_FAMILIES.items()):
+            if name in self._results and subject:
+                generator = np.random.default_rng([self.settings.seed, number])
+                self._add_task(
+                    self._run_family(name, subject, family.attempts(subject, generator)), start, family.share
+                )
+            elif name in self._results:
+                self._open_tasks[name] -= 1
+        yield
+
+    def _judge_others(self, cases: list[Case], start: float) -> Iterator[None]:
+        """Judge the other cases of a kind. Without a reference, they are the only other sizes, so they are stressed."""
+        for number, case in enumerate(cases):
+            if self._has_reference:
+                self._judge_recorded(case)
+            else:
+                self._add_kind(case, start + number * _HEAD_START)
+            yield
+
+    def _judge_recorded(self, case: Case) -> tuple[Verdict, float]:
+        """Return the verdict on a recorded case, and its seconds. Raises `_RecordedCallFails` if it fails."""
+        if self._budget.seconds_left < 0:
+            raise OutOfTime
+        began = time.monotonic()
+        result = self.runner.run(judge_recorded, case)
+        seconds = time.monotonic() - began
+        self._budget.start()  # Starting the first worker does not count.
+        self._budget.count_job(sum(tensor.count for tensor in case.record.tensors.values()))
+        verdict = result.verdict() if isinstance(result, Death) else result.verdict
+        if verdict.fails():
+            self._report_recorded_failure(case, verdict, seconds)
+        return verdict, seconds
+
+    def _report_recorded_failure(self, case: Case, verdict: Verdict, seconds: float) -> None:
+        fault = Fault(verdict, case)
+        with suppress(OutOfTime):
+            if is_fault(verdict) and verdict.cause != "timeout" and (subject := self._make_subject(case, seconds)):
+                attempt = Attempt(subject.habits.recorded)
+                if subject.dimensions and is_fault(derived_verdict := subject.judge(attempt)):
+                    fault = reduce_failure(subject, attempt, derived_verdict)
+        fault.verdict.reason = f"a recorded call fails too: {fault.verdict.reason}"
+        for result in self._results.values():
+            if result.fault is None:
+                result.tries += 1
+                result.fault = fault
+        raise _RecordedCallFails
+
+    def _study(self, case: Case) -> Subject | None:
+        """Return the subject for a recorded case, or None if the kernel cannot be judged on it."""
+        verdict, seconds = self._judge_recorded(case)
+        subject = self._make_subject(case, seconds) if verdict.passed or verdict.cause == "random" else None
+        if subject is None:
+            for result in self._results.values():
+                result.untried = verdict if not verdict.passed else Verdict("skipped", "the reference refuses the call")
+                result.is_gap = True
+        return subject
+
+    def _make_subject(self, case: Case, seconds_of_recorded_call: float) -> Subject | None:
+        plan = self.runner.plan
+        time_limit = min(plan.timeout, max(_SHORTEST_HANG_SECONDS, _HANG_FACTOR * seconds_of_recorded_call))
+        try:
+            if plan.golden and case.in_suite:
+                case = with_golden(case, plan.golden)
+            setup = self.runner.run(find_setup, case)
+            if setup is None or isinstance(setup, Death):
+                return None
+            self._has_reference = setup.form is not None
+            return study(CallProber(case, setup, self.runner, self._budget, time_limit))
+        except (Unsupported, CaseError):
+            return None
+
+    def _run_family(self, name: str, subject: Subject, attempts: Attempts) -> Iterator[None]:
+        result = self._results[name]
+        try:
+            while result.is_open:
+                attempt = next(attempts)
+                if attempt:
+                    self._try(result, subject, attempt)
+                yield
+        except StopIteration:
+            pass
+        except NotTried as reason:
+            result.untried = Verdict("skipped", f"not tried: {reason}")
+            result.is_gap |= reason.is_gap
+        self._open_tasks[name] -= 1
+
+    def _try(self, result: FamilyResult, subject: Subject, attempt: Attempt) -> None:
+        verdict = subject.judge(attempt)
+        is_forward_failure = attempt.checks_gradients and not verdict.is_in_backward and verdict.status == "fail"
+        if verdict.status == "skipped" or (is_forward_failure and len(self._results) > 1):
+            return
+        result.tries += 1
+        self.on_try()
+        if verdict.passed:
+            result.passes += 1
+        elif verdict.status == "ran":
+            result.untried = verdict
+        elif verdict.status == "error":
+            self._note_limit(result, subject, attempt, verdict)
+        elif fault := investigate(subject, attempt, self._recent):
+            self._note_fault(result, fault)
+        self._recent.append((subject, attempt))
+
+    def _note_limit(self, result: FamilyResult, subject: Subject, attempt: Attempt, verdict: Verdict) -> None:
+        if not attempt.is_fenced:  # A kernel may fail to resize a buffer only because that is fenced.
+            call = attempt.need or describe_new_sizes(subject, attempt.variant) or "the call"
+            result.limits.setdefault(verdict.origin, f"{call}: {verdict.reason}")
+
+    def _note_fault(self, result: FamilyResult, fault: Fault) -> None:
+        repeat_result = self._results.get("repeat", result)
+        if fault.depends_on_earlier_calls and repeat_result is not result:
+            result.stop(Verdict("ran", _KEEPS_STATE))
+            result = repeat_result
+        if result.fault is None or not fault.depends_on_earlier_calls:
+            result.fault = fault
+        self.runner.restart()

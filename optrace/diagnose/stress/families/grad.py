@@ -1,0 +1,66 @@
+"""The family `grad`: the backward pass, with unusual incoming gradients and at other sizes, layouts and values.
+
+A `Subject` is a recorded call with what is known about it, and its `base` is a small version of that call. A variant is
+a copy of the call with other sizes, layouts or values. The *incoming* gradient is the one that is sent into a result.
+"""
+
+from itertools import chain, zip_longest
+
+from numpy.random import Generator
+
+from optrace.diagnose.stress.attempt import Attempt, Attempts, NotTried
+from optrace.diagnose.stress.families import sizes
+from optrace.diagnose.stress.families.layout import layout_attempts
+from optrace.diagnose.stress.families.values import (
+    FRESH_VALUES,
+    LARGE_VALUES,
+    LARGER_VALUES,
+    float_attempts,
+    index_attempts,
+)
+from optrace.diagnose.stress.subject import Subject
+from optrace.diagnose.variants.variant import Variant
+from optrace.replay.gradients.incoming import INCOMING_LAYOUTS, IncomingLayout, with_incoming_layout
+
+
+def attempts(subject: Subject, generator: Generator) -> Attempts:
+    """Yield calls whose gradients are judged too."""
+    prober, base = subject.prober, subject.base
+    if not prober.setup.needs_gradients:
+        raise NotTried("the recorded call needed no gradients; --grad asks for them")
+    if not (prober.runner.plan.grad or prober.has_backward_pass(base)):
+        raise NotTried("the kernel gives no gradients; --grad insists on them", is_gap=True)
+    if prober.has_reference:
+        yield Attempt(base, checks_gradients=True)
+    for layout in INCOMING_LAYOUTS if prober.setup.has_strides else ():
+        need = "" if layout == "contiguous" else f"an incoming gradient that is {layout}"
+        yield Attempt(_with_incoming_layout(base, layout), need, checks_gradients=True)
+    if not subject.why_fixed:
+        for attempt in chain.from_iterable(zip_longest(*_forward_attempts(subject, generator))):
+            if attempt:
+                attempt.checks_gradients = True
+            yield attempt
+
+
+def _with_incoming_layout(variant: Variant, layout: IncomingLayout) -> Variant:
+    return variant.with_record(with_incoming_layout(variant.original, layout).record)
+
+
+def _forward_attempts(subject: Subject, generator: Generator) -> list[Attempts]:
+    """Return the other families' attempts, except those with zeros and ties, which may have several gradients."""
+    base = subject.base
+    patterns = (FRESH_VALUES, LARGER_VALUES, LARGE_VALUES)
+    sources = [float_attempts(subject, base, patterns, generator), index_attempts(subject, base, generator)]
+    if subject.dimensions:
+        sources.append(sizes.attempts(subject, generator))
+    if subject.prober.setup.has_strides:
+        layouts = layout_attempts(subject, base, generator)
+        sources.append(attempt for attempt in layouts if attempt and not _has_equal_elements(attempt.variant, base))
+    return sources
+
+
+def _has_equal_elements(variant: Variant, base: Variant) -> bool:
+    """Return whether a new layout makes elements equal, or is too large for a gradient to have too."""
+    changed = [tensor for name, tensor in variant.tensors.items() if tensor != base.tensors[name]]
+    is_huge = any(tensor.extent[1] > 64 * tensor.nbytes for tensor in changed)
+    return is_huge or any(tensor.group or 0 in tensor.element_strides for tensor in changed)

@@ -1,0 +1,232 @@
+"""The family `layout`: each input transposed, stepped, sliced, broadcast, misaligned, far apart, or passed twice.
+
+A `Subject` is a recorded call with what is known about it, and its `base` is a small version of that call. A variant is
+a copy of the call with other sizes, layouts or values. A `Tensor` describes one input. Its strides count elements.
+"""
+
+from collections.abc import Callable
+from itertools import combinations, islice
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.random import Generator
+
+from optrace.diagnose.stress.attempt import Attempt, Attempts, NotTried
+from optrace.diagnose.stress.habits.floats import are_close, as_double
+from optrace.diagnose.stress.subject import Subject
+from optrace.diagnose.variants.sizes import DerivedInt
+from optrace.diagnose.variants.variant import Variant
+from optrace.model.descriptor import INT32_LIMIT, row_major_strides
+from optrace.model.record import Tensor
+from optrace.runtime.memory import storage_groups
+
+_MOST_INPUTS = 12
+_MOST_PAIRS = 6
+_MOST_FAR_ROWS = 600  # Each row that lies far from the others takes memory pages of its own.
+
+_Strides = tuple[int, ...]
+
+
+def _in_order(shape: tuple[int, ...], order: list[int]) -> _Strides:
+    """Return the strides of a dense tensor whose axes lie in memory in this order, outermost first."""
+    strides = row_major_strides(tuple(shape[axis] for axis in order))
+    return tuple(strides[order.index(axis)] for axis in range(len(shape)))
+
+
+def _transposed(shape: tuple[int, ...]) -> _Strides:
+    axes = list(range(len(shape)))
+    return _in_order(shape, axes[:-2] + axes[-2:][::-1])
+
+
+def _middle_axes_swapped(shape: tuple[int, ...]) -> _Strides:
+    axes = list(range(len(shape)))
+    return _in_order(shape, axes[:-3] + axes[-3:-1][::-1] + axes[-1:])
+
+
+def _channels_last(shape: tuple[int, ...]) -> _Strides:
+    axes = list(range(len(shape)))
+    return _in_order(shape, axes[:1] + axes[2:] + axes[1:2])
+
+
+def _sliced_rows(shape: tuple[int, ...]) -> _Strides:
+    return row_major_strides((*shape[:-1], shape[-1] + 16))
+
+
+def _sliced_planes(shape: tuple[int, ...]) -> _Strides:
+    return row_major_strides(tuple(size + 2 if axis == 1 else size for axis, size in enumerate(shape)))
+
+
+# The words for each layout, and the function that gives its strides for a shape.
+_LAYOUTS: dict[str, Callable[[tuple[int, ...]], _Strides]] = {
+    "transposed": _transposed,
+    "sliced from wider rows": _sliced_rows,
+    "stepped": lambda shape: tuple(2 * stride for stride in row_major_strides(shape)),
+    "contiguous": row_major_strides,
+    "with two axes swapped": _middle_axes_swapped,
+    "with its channels last": _channels_last,
+    "sliced along its second axis": _sliced_planes,
+    "in column-major order": lambda shape: row_major_strides(shape[::-1])[::-1],
+}
+
+
+def attempts(subject: Subject, generator: Generator) -> Attempts:
+    """Yield the call with its inputs laid out in other ways."""
+    if not subject.prober.setup.has_strides:
+        raise NotTried("its framework has no strides")
+    if not _inputs_with_own_memory(subject.base):
+        raise NotTried("it has no tensor that can be laid out anew")
+    yield from layout_attempts(subject, subject.base, generator)
+    for base in subject.other_bases():
+        yield from layout_attempts(subject, base, generator) if base else [None]
+
+
+def layout_attempts(subject: Subject, base: Variant, generator: Generator) -> Attempts:
+    """Yield all the other layouts of one variant."""
+    names = _inputs_with_own_memory(base)[:_MOST_INPUTS]
+    yield from _with_other_strides(subject, base, names)
+    for name in names:
+        tensor = base.tensors[name]
+        need = f"{name} to start {tensor.itemsize} bytes past an aligned address"
+        yield Attempt(_with_layouts(base, {name: replace(tensor, offset=tensor.itemsize)}), need)
+    if not subject.why_fixed:
+        yield from _broadcast(subject, base, names)
+        yield from islice(_passed_twice(subject, base, names, generator), _MOST_PAIRS)
+    if subject.prober.setup.is_on_host:
+        yield from _far_apart(subject, base, names)
+
+
+def _inputs_with_own_memory(variant: Variant) -> list[str]:
+    """Return the inputs that have elements, and that overlap no input which is written."""
+    names = []
+    for group in storage_groups(variant.record.tensors):
+        outcome = variant.record.outcome
+        written = [
+            name for name in group if group[name].role in ("out", "inout") or (outcome and name in outcome.changed)
+        ]
+        if len(group) == 1 or not (written or variant.tensor_set_parts.intersection(group)):
+            names += [name for name, tensor in group.items() if tensor.count and tensor.role != "scratch"]
+    return [name for name in names if not variant.tensors[name].stride_unit]
+
+
+def _with_layouts(variant: Variant, tensors: dict[str, Tensor]) -> Variant:
+    """Return the variant with these inputs laid out as described, each in memory of its own."""
+    kept = {name: tensor for name, tensor in variant.tensors.items() if name not in tensors}
+    # A group is named after its first tensor. The others must not follow that tensor to its new layout.
+    regrouped = {
+        name: replace(tensor, group=f"{tensor.group} ") for name, tensor in kept.items() if tensor.group in tensors
+    }
+    moved = {name: replace(tensor, group=None) for name, tensor in tensors.items()}
+    return variant.with_values(variant.values_as_built()).with_layouts(kept | regrouped | moved)
+
+
+def _restrided(subject: Subject, base: Variant, name: str, strides: _Strides) -> Tensor | None:
+    """Return an input with these strides, or None if they are not new, or if the kernel could not learn of them."""
+    old = base.tensors[name]
+    new = replace(old, strides=strides, offset=0)
+    if not new.has_other_strides_than(old):
+        return None
+    passed_strides = set(base.derived_ints.values())
+    ignored_values = {base.free_ints[place] for place in subject.ignored_ints if place.path[0] != "params"}
+    for dim, (old_stride, new_stride) in enumerate(zip(old.element_strides, strides, strict=True)):
+        if old_stride != new_stride and DerivedInt(name, dim) not in passed_strides:
+            has_other_passed_stride = any(source.tensor == name and source.dim is not None for source in passed_strides)
+            may_be_out_of_date = old_stride > 1 and old_stride in ignored_values
+            if subject.habits.arguments.is_launch or has_other_passed_stride or may_be_out_of_date:
+                return None
+    return new
+
+
+def _with_other_strides(subject: Subject, base: Variant, names: list[str]) -> Attempts:
+    seen = set()
+    for words, strides_for in _LAYOUTS.items():
+        changed = {}
+        for name in (name for name in names if base.shapes[name]):
+            tensor = _restrided(subject, base, name, strides_for(base.shapes[name]))
+            if tensor and (name, tensor.strides) not in seen:
+                seen.add((name, tensor.strides))
+                changed[name] = tensor
+                yield Attempt(_with_layouts(base, {name: tensor}), f"{name} {words}")
+        if len(changed) > 1:
+            yield Attempt(_with_layouts(base, changed), f"{' and '.join(changed)} {words}")
+
+
+def _written_inputs(subject: Subject, base: Variant) -> set[str]:
+    outcome = base.record.outcome
+    by_role = {name for name, tensor in base.record.tensors.items() if tensor.role in ("out", "inout")}
+    return by_role | subject.prober.setup.written_inputs | set(outcome.changed if outcome else ())
+
+
+def _broadcast(subject: Subject, base: Variant, names: list[str]) -> Attempts:
+    habits = subject.habits
+    read_only = [name for name in names if name not in _written_inputs(subject, base)]
+    for name in (name for name in read_only if name in habits.floats or name in habits.masks):
+        shape = base.shapes[name]
+        for axis in dict.fromkeys((0, len(shape) - 1) if shape else ()):
+            strides = list(row_major_strides((*shape[:axis], 1, *shape[axis + 1 :])))
+            strides[axis] = 0
+            values = np.broadcast_to(np.take(base.values[name], [0], axis), shape)
+            tensor = _restrided(subject, base, name, tuple(strides))
+            if tensor and (name in habits.masks or are_close(habits.floats[name].repair(values), values)):
+                variant = _with_layouts(base, {name: tensor}).with_values({name: values})
+                yield Attempt(variant, f"{name} broadcast along dim {axis}")
+
+
+def _far_apart(subject: Subject, base: Variant, names: list[str]) -> Attempts:
+    """Yield each input with its last row past 2^31 elements. Each stride alone still fits in 32 bits."""
+    for name in names:
+        shape = base.shapes[name]
+        axis = next((axis for axis, size in enumerate(shape) if size > 2), None)
+        if axis is None or np.prod(shape[: axis + 1]) > _MOST_FAR_ROWS:
+            continue
+        strides = list(row_major_strides(shape))
+        far_stride = (INT32_LIMIT // (shape[axis] - 1) // 64 + 1) * 64 + strides[axis]
+        strides[: axis + 1] = [far_stride * stride for stride in row_major_strides(shape[: axis + 1])]
+        if max(strides) < INT32_LIMIT and (tensor := _restrided(subject, base, name, tuple(strides))):
+            yield Attempt(_with_layouts(base, {name: tensor}), f"elements of {name} past an offset of 2^31")
+
+
+def _passed_twice(subject: Subject, base: Variant, names: list[str], generator: Generator) -> Attempts:
+    floats = subject.habits.floats
+    written = _written_inputs(subject, base)
+    for first, second in combinations([name for name in names if name in floats], 2):
+        one, other = base.tensors[first], base.tensors[second]
+        if (one.shape, one.dtype, one.device) != (other.shape, other.dtype, other.device) or {first, second} <= written:
+            continue
+        if one.has_other_strides_than(other) and not _restrided(subject, base, second, one.element_strides):
+            continue
+        values = floats[first].conform(floats[second].conform(base.values[first]))
+        equal = _with_layouts(base, {first: one, second: other}).with_values({first: values, second: values})
+        same = equal.with_layouts({second: replace(equal.layouts[first], role=other.role, group=first)})
+        is_valid = are_close(floats[second].conform(values), values) and (
+            written.isdisjoint((first, second)) or _may_overlap(subject, equal, same, (first, second), generator)
+        )
+        yield Attempt(same, f"one tensor as both {first} and {second}") if is_valid else None
+
+
+def _may_overlap(subject: Subject, equal: Variant, same: Variant, pair: tuple[str, str], generator: Generator) -> bool:
+    """Return whether an input that is updated in place may also be passed as one that is only read.
+
+    The op must read both, element by element, and the reference must not mind.
+    """
+    apart, together = subject.prober.ask(equal), subject.prober.ask(same)
+    if apart is None or together is None or not all(name in together.outputs for name in apart.outputs):
+        return False
+    if not all(are_close(array, together.outputs[name]) for name, array in apart.outputs.items()):
+        return False
+    return all(_is_read_by_element(subject, equal, name, pair, generator) for name in pair)
+
+
+def _is_read_by_element(
+    subject: Subject, variant: Variant, name: str, pair: tuple[str, str], generator: Generator
+) -> bool:
+    """Return whether a change to one element of an input changes just that element of the updated input."""
+    values = variant.values[name].copy()
+    position = int(generator.integers(values.size))
+    values.flat[position] = 2 * as_double(values).flat[position] + subject.habits.floats[name].size
+    before, after = subject.prober.ask(variant), subject.prober.ask(variant.with_values({name: values}))
+    if before is None or after is None:
+        return False
+    updated = [other for other in pair if other in before.changed and other in after.changed]
+    return any(
+        np.flatnonzero(before.changed[other] != after.changed[other]).tolist() == [position] for other in updated
+    )

@@ -1,0 +1,79 @@
+"""The family `memory`: reads and writes just outside the arguments, and outside the buffers that the kernel allocates.
+
+A `Subject` is a recorded call with what is known about it, and its `base` is a small version of that call. A variant is
+a copy of the call with other sizes or values. A *fence* is memory that no process may touch, so that a stray access
+crashes. An `Attempt` is a derived call. Once it has been yielded, it has its verdict.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from numpy.random import Generator
+
+from optrace.diagnose.stress.attempt import Attempt, Attempts, NotTried
+from optrace.diagnose.stress.jobs.fences import BufferEnd, FencedAllocations, FencedArgument
+from optrace.diagnose.stress.subject import Subject
+from optrace.diagnose.variants.variant import Variant
+from optrace.runtime.memory import ALIGNMENT
+
+_MOST_INPUTS = 8
+# Lengths that leave a partial tile, and lengths at which a buffer ends at a fence without losing its alignment.
+_LENGTHS = ((37, 19, 13, 7, 5, 3), (48, 16), (1,), (133, 67, 3))
+_PLACES: dict[BufferEnd, str] = {"end": "past the end", "start": "before the start"}
+
+
+def attempts(subject: Subject, generator: Generator) -> Attempts:
+    """Yield the call with a fence beside each of its buffers."""
+    if not subject.prober.setup.has_strides:
+        raise NotTried("its framework shows no addresses")
+    if subject.prober.runner.plan.compile:
+        raise NotTried("it does not work with --compile")
+    yield from _fenced_attempts(subject, subject.base)
+    for variant in _other_variants(subject, generator):
+        plain = Attempt(variant)
+        verdict = subject.judge(plain)
+        if verdict.cause in ("overrun", "signal"):
+            yield plain
+        elif verdict.status in ("pass", "ran", "fail"):
+            yield from _fenced_attempts(subject, variant)
+    yield from _with_extreme_indices(subject, generator)
+
+
+def _other_variants(subject: Subject, generator: Generator) -> Iterator[Variant]:
+    by_length = sorted(subject.dimensions, key=lambda dimension: -dimension.recorded)
+    choices = [
+        {dim: lengths[min(number, len(lengths) - 1)] for number, dim in enumerate(by_length)} for lengths in _LENGTHS
+    ]
+    choices += [{dimension: length} for length in (5, 21) for dimension in by_length]
+    for lengths in choices if by_length else ():
+        rounded = {dimension: dimension.rounded(length) for dimension, length in lengths.items()}
+        if variant := subject.at_lengths(rounded, generator):
+            yield variant
+
+
+def _with_extreme_indices(subject: Subject, generator: Generator) -> Attempts:
+    habits = subject.habits
+    if habits.indices and not subject.why_fixed:
+        variant = habits.with_new_indices(subject.base, generator, dict.fromkeys(habits.indices, "both ends"))
+        if variant and subject.passes(variant):
+            yield from _fenced_attempts(subject, variant)
+
+
+def _fenced_attempts(subject: Subject, variant: Variant) -> Attempts:
+    names = [name for name, shape in variant.shapes.items() if 0 not in shape][:_MOST_INPUTS]
+    for end, place in _PLACES.items():
+        for name in names if subject.prober.setup.is_on_host else ():
+            need = f"a fence to show that it reads or writes {place} of {name}"
+            attempt = Attempt(variant, need, FencedArgument(name, end), is_fenced=True)
+            yield attempt
+            tensor = variant.tensors[name]
+            if end == "end" and attempt.has_passed and (tensor.offset + tensor.extent[1]) % ALIGNMENT:
+                yield _without_gap(subject, attempt, FencedArgument(name, end, is_tight=True))
+        need = f"a fence to show that it reads or writes {place} of a buffer that it allocates"
+        yield Attempt(variant, need, FencedAllocations(end), is_fenced=True)
+
+
+def _without_gap(subject: Subject, attempt: Attempt, tight: FencedArgument) -> Attempt | None:
+    """Return the attempt with its tensor right at the fence, unless the kernel needs it aligned."""
+    control = replace(attempt, procedure=replace(tight, is_closed=False))
+    return replace(attempt, procedure=tight) if subject.judge(control).passed else None

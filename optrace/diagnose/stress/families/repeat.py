@@ -1,0 +1,111 @@
+"""The family `repeat`: many calls, new values in the same buffers, old results looked at again, other calls between.
+
+A `Subject` is a recorded call with what is known about it, and its `base` is a small version of that call. A variant is
+a copy of the call with other sizes, layouts or values. Most attempts here have an *other call*, which is not judged.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+
+import numpy as np
+from numpy.random import Generator
+
+from optrace.diagnose.stress.attempt import Attempt, Attempts
+from optrace.diagnose.stress.families.layout import layout_attempts
+from optrace.diagnose.stress.families.scalars import scalar_attempts
+from optrace.diagnose.stress.jobs.sequences import (
+    judge_after_later_calls,
+    judge_around_other_call,
+    judge_in_same_buffers,
+    judge_many_calls,
+)
+from optrace.diagnose.stress.subject import Subject
+from optrace.diagnose.variants.variant import Variant
+
+_FEW_CALLS = 12
+_MANY_CALLS = 300  # A counter of 8 bits overflows within these.
+_LATER_CALLS = (1, 9)  # A kernel may hand out a few buffers in turn.
+_MOST_INPUTS = 6
+_MOST_BORROWED_ATTEMPTS = 8
+_IN_SAME_BUFFERS = "an earlier call with other values in {}, in the same buffers"
+
+
+def attempts(subject: Subject, generator: Generator) -> Attempts:
+    """Yield sequences of calls."""
+    base = subject.base
+    names = _varying_inputs(subject)
+    with_other_values = partial(_with_other_values, subject, names, int(generator.integers(2**32)))
+    yield Attempt(base, "repeated calls", partial(judge_many_calls, count=_FEW_CALLS))
+    if names:
+        # A kernel that remembers its first result is right for the base, so the changed values are judged too.
+        for variant in [base] if subject.why_fixed else [with_other_values(base), base]:
+            yield Attempt(variant, _IN_SAME_BUFFERS.format("its inputs"), judge_in_same_buffers, with_other_values)
+        for count in _LATER_CALLS:
+            need = "a look at its result after a later call with other values"
+            yield Attempt(base, need, partial(judge_after_later_calls, count=count), with_other_values)
+    for name in names[:_MOST_INPUTS] if len(names) > 1 else ():
+        other_call = partial(_with_other_values, subject, [name], int(generator.integers(2**32)))
+        yield Attempt(base, _IN_SAME_BUFFERS.format(name), judge_in_same_buffers, other_call)
+    for words, other in _other_calls(subject, generator):
+        yield _in_turn(other, base, f"{words}, in turn with the recorded call")
+        yield _in_turn(base, other, f"a call with {words} in between")
+    yield Attempt(base, "many repeated calls", partial(judge_many_calls, count=_MANY_CALLS), can_shrink=False)
+
+
+def _varying_inputs(subject: Subject) -> list[str]:
+    """Return the inputs that can be given other values."""
+    habits = subject.habits
+    if subject.why_fixed:
+        return list(habits.floats)
+    return [*habits.floats, *habits.data_integers, *habits.masks, *sorted(habits.indices.keys() - habits.unchangeable)]
+
+
+def _with_other_values(subject: Subject, names: list[str], seed: int, variant: Variant) -> Variant:
+    """Return the variant with other values in these inputs, and with the same plain arguments."""
+    habits, generator = subject.habits, np.random.default_rng(seed)
+    for name in names:
+        old = variant.values[name]
+        if name in habits.floats and subject.why_fixed:  # Nothing can tell whether bolder changes are valid.
+            variant = variant.with_values({name: habits.floats[name].conform(old * old.dtype.type(0.5))})
+        elif name in habits.floats:
+            variant = variant.with_values({name: habits.floats[name].draw_other(old, generator)})
+        elif name not in habits.indices:
+            variant = variant.with_values({name: generator.permutation(old.reshape(-1)).reshape(old.shape)})
+    if not habits.indices.keys().isdisjoint(names):
+        redrawn = habits.with_new_indices(variant, generator, {})
+        if redrawn and redrawn.free_ints == variant.free_ints:
+            return redrawn
+    return variant
+
+
+def _in_turn(judged: Variant, other: Variant, need: str) -> Attempt:
+    return Attempt(judged, need, judge_around_other_call, lambda _: other, can_shrink=False)
+
+
+def _other_calls(subject: Subject, generator: Generator) -> Iterator[tuple[str, Variant]]:
+    """Yield calls that differ from the base in something that a kernel may have left out of a cache's key."""
+    lengths = subject.lengths_in(subject.base)
+    for dimension, length in lengths.items():
+        for words, other_length in (
+            ("a larger size", 2 * length),
+            ("a smaller size", length // 2),
+            ("an odd size", length - 3),
+        ):
+            new_lengths = {dimension: dimension.rounded(max(other_length, 1))}
+            if new_lengths[dimension] != length and (variant := subject.at_lengths(new_lengths, generator)):
+                yield words, variant
+    if len(lengths) > 1:  # The number of elements may then be the same.
+        first, second, *_ = sorted(lengths, key=lambda dimension: -lengths[dimension])
+        swapped = {first: first.rounded(lengths[second]), second: second.rounded(lengths[first])}
+        if variant := subject.at_lengths(swapped, generator):
+            yield "two sizes swapped", variant
+    if not subject.why_fixed:
+        yield from _borrowed(scalar_attempts(subject, generator))
+    if subject.prober.setup.has_strides:
+        yield from _borrowed(layout_attempts(subject, subject.base, generator))
+
+
+def _borrowed(attempts: Attempts) -> Iterator[tuple[str, Variant]]:
+    usable = (attempt for attempt in attempts if attempt and attempt.nan_allowance == "nowhere")
+    return ((attempt.need, attempt.variant) for attempt in islice(usable, _MOST_BORROWED_ATTEMPTS))

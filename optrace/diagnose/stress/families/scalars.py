@@ -1,0 +1,140 @@
+"""Other values for a call's plain numbers and flags. They belong to the family `values`.
+
+A `Subject` is a recorded call with what is known about it, and its `base` is a small version of that call. A variant is
+a copy of the call with other sizes or values. A `NodePath` says where an argument stands in the case.
+
+A new value is tried only if it gives the reference a result that no earlier value gave. A reference that falls through
+to its last branch for an unknown mode has not shown that the mode exists.
+"""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.random import Generator
+
+from optrace.diagnose.stress.attempt import Attempt, Attempts
+from optrace.diagnose.stress.jobs.asking import ReferenceAnswer
+from optrace.diagnose.stress.subject import Subject
+from optrace.diagnose.variants.sizes import (
+    LARGEST_SETTING,
+    IntArgument,
+    NodePath,
+    name_of_argument,
+    number_arguments,
+    with_arguments,
+)
+from optrace.diagnose.variants.variant import Variant
+
+_MOST_ARGUMENTS = 12
+_LARGEST_EPSILON = 1e-3  # A float below this is taken for an epsilon, which shows only if it is far larger.
+
+
+def scalar_attempts(subject: Subject, generator: Generator) -> Attempts:
+    """Yield the call with other values for one plain argument at a time."""
+    arguments = _changeable_arguments(subject)
+    base = subject.habits.with_fresh_floats(subject.base, generator) if arguments else subject.base
+    answer = subject.prober.ask_if_valid(base) if arguments else None
+    if answer is None:
+        base, answer = subject.base, subject.prober.ask(subject.base)
+    for path, value in arguments.items():
+        if answer is not None and not base.record.random:
+            yield from _attempts_for(subject, base, answer, path, value)
+
+
+def _changeable_arguments(subject: Subject) -> dict[NodePath, float]:
+    habits, base = subject.habits, subject.base
+    fixed = {*habits.tied_sizes, *habits.arguments.dependent, *subject.ignored_ints, *base.derived_ints}
+    arguments = {
+        path: value
+        for path, value in number_arguments(base.record).items()
+        if IntArgument(path) not in fixed and (path[0] != "params" or path[1] in subject.prober.setup.passed_params)
+    }
+    return dict(list(arguments.items())[:_MOST_ARGUMENTS])
+
+
+def _attempts_for(subject: Subject, base: Variant, usual: ReferenceAnswer, path: NodePath, value: float) -> Attempts:
+    name = name_of_argument(base.record, path)
+    answers = [usual]
+    for other in _other_values(subject, base, path, value):
+        variant = _with_argument(base, path, other)
+        answer = subject.prober.ask_if_valid(variant)
+        if answer is None or any(map(answer.has_same_values, answers)):
+            continue
+        again = subject.prober.ask(variant)  # A flag such as `training` may make the op random.
+        if again is not None and again.has_same_values(answer):
+            answers.append(answer)
+            yield Attempt(variant, f"{name} = {other}", usual_size=subject.prober.setup.usual_result_size)
+    if isinstance(value, float):
+        yield from _with_nan(subject, base, path)
+    elif not isinstance(value, bool):
+        yield from _with_axis_from_other_end(subject, base, usual, path, int(value))
+
+
+def _with_argument(base: Variant, path: NodePath, value: float) -> Variant:
+    if IntArgument(path) in base.free_ints:
+        return base.with_sizes({IntArgument(path): int(value)})
+    node = value if math.isfinite(value) else {"float": str(value)}
+    return base.with_record(with_arguments(base.original.record, {path: node}))
+
+
+def _other_values(subject: Subject, base: Variant, path: NodePath, value: float) -> Iterator[float]:
+    if isinstance(value, bool):
+        yield not value
+    elif isinstance(value, int):
+        yield from _other_integers(subject, base, IntArgument(path), value)
+    else:
+        # The order of the call's floats is kept, as that of a lower and an upper limit must be.
+        floats = [other for other in number_arguments(base.record).values() if isinstance(other, float)]
+        are_limits = min(floats) <= 0 < max(floats) and len(floats) == 2 and 1.0 not in floats[:1]
+        for new in _other_floats(value):
+            if not are_limits or all(
+                (new < other) == (value < other) and new != other for other in floats if other != value
+            ):
+                yield new
+
+
+def _other_floats(value: float) -> list[float]:
+    """Return other floats of the same sign. One that is below 1 in size may be a probability, and stays within 1."""
+    size = abs(value)
+    if 0 < size < _LARGEST_EPSILON:
+        sizes = [0.1, 0.0]
+    elif size < 1:
+        sizes = [0.37, 0.9, 1.0, 0.0]
+    else:
+        sizes = [0.37 * size, 2.5 * size, 1.0, 0.0]
+    return [math.copysign(new, value) if new else 0.0 for new in sizes if new != size]
+
+
+def _other_integers(subject: Subject, base: Variant, place: IntArgument, value: int) -> list[int]:
+    """Return other integers, the nearest ones first. Only a negative one, which may be an axis, gives negative ones."""
+    if value < 0:
+        return [other for other in (value - 1, value + 1, 0) if other <= 0] if value >= -LARGEST_SETTING else []
+    largest = subject.habits.arguments.largest_for(place, base)
+    if largest is None:
+        largest = max(2 * value + 1, LARGEST_SETTING)
+    others = dict.fromkeys((value - 1, value + 1, 1, largest, value // 2, value + 2, 0))
+    return [other for other in others if 0 <= other <= largest and other != value]
+
+
+def _with_axis_from_other_end(
+    subject: Subject, base: Variant, usual: ReferenceAnswer, path: NodePath, value: int
+) -> Attempts:
+    """Yield the call with an argument called `axis` or `dim` counted from the other end, if the reference agrees."""
+    name = name_of_argument(base.record, path)
+    for rank in {len(shape) for shape in base.shapes.values()} if name.startswith(("axis", "dim")) else ():
+        other = value - rank if value >= 0 else value + rank
+        variant = _with_argument(base, path, other)
+        answer = subject.prober.ask(variant) if -rank <= value < rank else None
+        if answer is not None and answer.has_same_values(usual):
+            yield Attempt(variant, f"{name} = {other}")
+
+
+def _with_nan(subject: Subject, base: Variant, path: NodePath) -> Attempts:
+    """Yield the call with NaN for a float, if that makes the reference's whole result NaN."""
+    variant = _with_argument(base, path, math.nan)
+    answer = subject.prober.ask(variant)
+    if answer is None or not answer.outputs or answer.form.with_nan != answer.outputs.keys():
+        return
+    if all(np.isnan(array).all() for array in answer.outputs.values()):
+        yield Attempt(variant, f"{name_of_argument(base.record, path)} = nan", nan_allowance="anywhere")

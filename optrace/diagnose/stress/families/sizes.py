@@ -1,0 +1,178 @@
+"""The family `sizes`: empty, odd and prime sizes, either side of powers of two, and far larger ones.
+
+A `Subject` is a recorded call with what is known about it, and its `base` is a small version of that call.
+A `Dimension` is a set of sizes that change together, and its *length* is their common value. An `Attempt` is a derived
+call. Once it has been yielded, it has its verdict.
+"""
+
+import math
+from collections.abc import Generator as Steps
+from collections.abc import Iterable
+from itertools import chain, cycle, zip_longest
+
+from numpy.random import Generator
+
+from optrace.diagnose.stress.attempt import Attempt, Attempts, NotTried
+from optrace.diagnose.stress.subject import Dimension, Lengths, Subject
+from optrace.diagnose.variants.sizes import LARGEST_SETTING
+from optrace.diagnose.variants.variant import Variant
+
+# In the order in which they are likely to show a fault: a partial tile, no whole tile, one tile too many, and so on.
+_FIRST_LENGTHS = (17, 1, 129, 257, 0, 3, 65, 1025, 33, 2, 256, 96, 513, 7, 100)
+_LATER_LENGTHS = (
+    31,
+    127,
+    255,
+    24,
+    48,
+    5,
+    9,
+    15,
+    16,
+    32,
+    63,
+    64,
+    80,
+    128,
+    192,
+    384,
+    4,
+    6,
+    8,
+    12,
+    511,
+    512,
+    768,
+    1000,
+    1024,
+)
+_PRIMES = (67, 37, 19, 13, 7, 5, 3)
+_LADDER = tuple(2**exponent + 1 for exponent in range(11, 18))  # This goes past the limits of 16-bit integers.
+_TOP_OF_LADDER = (2**18 + 3, 2**19 + 3, 2**20 + 3)
+_GRANULES = (8, 16, 32, 64, 128)  # A kernel that refuses odd lengths may take multiples of one of these.
+_ELEMENTS_OF_A_QUICK_CALL = 1 << 17
+_ELEMENTS_OF_A_LARGE_CALL = 1 << 20
+_RANDOM_ATTEMPTS = 120
+
+
+def attempts(subject: Subject, generator: Generator) -> Attempts:
+    """Yield the call at other sizes."""
+    subject.require_new_values()
+    if not subject.dimensions:
+        raise NotTried("no size was found that can change")
+    search = _SizeSearch(subject, generator)
+    dimensions = subject.dimensions
+    yield from search.vary_all(_PRIMES)
+    yield from _in_turn(search.vary(dimension, _FIRST_LENGTHS) for dimension in dimensions)
+    yield from search.vary_all([1])
+    yield from search.grow_all()
+    yield from _in_turn(search.climb(dimension, _LADDER) for dimension in dimensions)
+    yield from _in_turn(search.vary(dimension, _lengths_near(dimension.recorded)) for dimension in dimensions)
+    later = [search.vary(dimension, _LATER_LENGTHS) for dimension in dimensions]
+    yield from _in_turn([search.vary_at_random(), *later])
+    yield from _in_turn(search.climb(dimension, _TOP_OF_LADDER) for dimension in dimensions)
+
+
+def _lengths_near(recorded: int) -> list[int]:
+    return [recorded + 1, recorded - 1, 2 * recorded, 3 * recorded, recorded // 2, 4 * recorded + 1]
+
+
+def _in_turn(sources: Iterable[Attempts]) -> Attempts:
+    return chain.from_iterable(zip_longest(*sources))
+
+
+class _SizeSearch:
+    """Makes attempts at given lengths, and learns from their verdicts which lengths the kernel takes."""
+
+    def __init__(self, subject: Subject, generator: Generator) -> None:
+        self._subject = subject
+        self._generator = generator
+        self._base_lengths = subject.lengths_in(subject.base)
+        self._shortest_passed = dict(self._base_lengths)  # A length of 1 does not count, since it hides strides.
+        self._granules = dict.fromkeys(subject.dimensions, 1)
+        self._stopped_ladders: set[Dimension] = set()
+        self._tried = {tuple(self._base_lengths.values())}
+
+    def vary(self, dimension: Dimension, lengths: Iterable[int]) -> Attempts:
+        """Yield attempts with one dimension at each of these lengths. A refused one is rounded up, and tried again."""
+        for length in lengths:
+            granules = [granule for granule in _GRANULES if dimension.recorded % granule == 0]
+            for granule in dict.fromkeys([self._granules[dimension], *granules]):
+                attempt = yield from self._attempt(self._alone(dimension, dimension.rounded(length, granule)))
+                if attempt and attempt.has_passed and length > max(_GRANULES) and length % 2:
+                    self._granules[dimension] = granule
+                if attempt is None or not attempt.was_refused or length < min(_GRANULES):
+                    break
+
+    def vary_all(self, lengths: Iterable[int]) -> Attempts:
+        """Yield an attempt in which the dimensions take these lengths, from the longest dimension down."""
+        by_length = sorted(self._subject.dimensions, key=lambda dimension: -dimension.recorded)
+        pairs = zip(by_length, cycle(lengths))
+        yield from self._attempt({dimension: self._rounded(dimension, length) for dimension, length in pairs})
+
+    def grow_all(self) -> Attempts:
+        """Yield attempts in which all dimensions are long at once, as many tiles in each direction need."""
+        count = len(self._subject.dimensions)
+        for length in (131, 263, 521):
+            if length**count <= 32 * _ELEMENTS_OF_A_LARGE_CALL:
+                yield from self.vary_all(range(length, length + 2 * count, 2))
+        yield from self._attempt({dimension: 2 * length for dimension, length in self._base_lengths.items()})
+
+    def climb(self, dimension: Dimension, lengths: Iterable[int]) -> Attempts:
+        """Yield attempts with one dimension ever longer, until the next one might take too long."""
+        for length in lengths:
+            if dimension in self._stopped_ladders:
+                return
+            attempt = yield from self._attempt(self._alone(dimension, self._rounded(dimension, length)))
+            if attempt is None or not attempt.has_passed or 3 * attempt.seconds > self._subject.longest_attempt:
+                self._stopped_ladders.add(dimension)
+
+    def vary_at_random(self) -> Attempts:
+        """Yield attempts in which all dimensions have random lengths, and some integer arguments too."""
+        dimensions = self._subject.dimensions
+        for _ in range(_RANDOM_ATTEMPTS if len(dimensions) > 1 else _RANDOM_ATTEMPTS // 4):
+            lengths: dict[Dimension, int] = {}
+            for index in self._generator.permutation(len(dimensions)):
+                room = _ELEMENTS_OF_A_QUICK_CALL // max(math.prod(lengths.values()), 1)
+                lengths[dimensions[index]] = self._rounded(dimensions[index], self._random_length(room))
+            yield from self._attempt(lengths, varies_arguments=True)
+
+    def _random_length(self, longest: int) -> int:
+        usual = [length for length in (*_FIRST_LENGTHS, *_LATER_LENGTHS) if 0 < length <= longest]
+        if usual and self._generator.random() < 0.5:
+            return int(self._generator.choice(usual))
+        return round(2 ** self._generator.uniform(0, math.log2(min(max(longest, 2), max(_FIRST_LENGTHS)))))
+
+    def _rounded(self, dimension: Dimension, length: int) -> int:
+        return dimension.rounded(length, self._granules[dimension])
+
+    def _alone(self, dimension: Dimension, length: int) -> Lengths:
+        """Return lengths in which one dimension has this length. If that makes the call large, the others are short."""
+        growth = length / max(self._base_lengths[dimension], 1)
+        is_large = growth * self._subject.base.element_count > _ELEMENTS_OF_A_QUICK_CALL or length > 2 * max(_GRANULES)
+        return {**(self._shortest_passed if is_large else self._base_lengths), dimension: length}
+
+    def _attempt(self, lengths: Lengths, varies_arguments: bool = False) -> Steps[Attempt, None, Attempt | None]:
+        """Yield the attempt at these lengths, if it is new and can be made. Then return it, with its verdict."""
+        lengths = {**self._base_lengths, **lengths}
+        if tuple(lengths.values()) in self._tried:
+            return None
+        self._tried.add(tuple(lengths.values()))
+        variant = self._subject.at_lengths(lengths, self._generator)
+        if variant is None:
+            return None
+        attempt = Attempt(self._with_random_arguments(variant) if varies_arguments else variant)
+        yield attempt
+        for dimension, length in lengths.items():
+            if attempt.has_passed and 1 < length < self._shortest_passed[dimension]:
+                self._shortest_passed[dimension] = length
+        return attempt
+
+    def _with_random_arguments(self, variant: Variant) -> Variant:
+        """Return the variant with other values for the arguments that may be lengths or positions."""
+        habits = self._subject.habits
+        for place, value in habits.recorded.free_ints.items():
+            largest = habits.arguments.largest_for(place, variant)
+            if value > LARGEST_SETTING and place not in habits.tied_sizes and largest and largest > 1:
+                variant = variant.with_sizes({place: int(self._generator.integers(1, largest + 1))})
+        return variant

@@ -1,0 +1,192 @@
+"""The family `values`: fresh, small, offset and large floats, other masks and indices, and other scalar arguments.
+
+A `Subject` is a recorded call with what is known about it, and its `base` is a small version of that call. A variant is
+a copy of the call with other sizes or values. Its *habits* are what the op may rely on in its inputs, such as a sign.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, zip_longest
+from typing import NamedTuple
+
+import numpy as np
+from numpy.random import Generator
+
+from optrace.diagnose.stress.attempt import Attempt, Attempts
+from optrace.diagnose.stress.families.scalars import scalar_attempts
+from optrace.diagnose.stress.habits.floats import root_mean_square
+from optrace.diagnose.stress.habits.indices import IndexStyle
+from optrace.diagnose.stress.subject import Subject
+from optrace.diagnose.variants.variant import Variant
+from optrace.model.dtypes import DTYPES
+from optrace.model.elements import Array
+
+_MOST_INPUTS = 8
+_INDEX_ROUNDS = 8  # The styles that draw at random come twice.
+_SMALLEST_SIZE_IN_FLOAT16 = 0.01  # The squares of smaller values are subnormal, and an honest kernel may round them.
+_LARGE_INTEGER_BITS = {4: 25, 8: 33}  # by an integer's bytes: just too many for a float32, or for an int32
+
+
+class FloatPattern(NamedTuple):
+    """A way to make unusual floats from standard normal ones, and the size of the recorded values."""
+
+    words: str  # with `{}` for the names of the inputs
+    make: Callable[[Array, float], Array]
+    suits_all_at_once: bool = True  # Otherwise a product of two such inputs would be beyond all reason.
+    is_small: bool = False
+
+
+def _with_outlier(normal: Array, position: int) -> Array:
+    values = normal.copy()
+    values.flat[position] = 1000 * np.sign(values.flat[position].real)
+    return values
+
+
+def _ramp(normal: Array, axis: int) -> Array:
+    """Return values that rise from -1 to 1 along an axis, in a shape that broadcasts to that of `normal`."""
+    if not normal.ndim:
+        return np.zeros(())
+    shape = [1] * normal.ndim
+    shape[axis] = normal.shape[axis]
+    return np.linspace(-1, 1, normal.shape[axis]).reshape(shape)
+
+
+def _with_zero_rows(normal: Array) -> Array:
+    values = np.atleast_1d(normal).copy()
+    values[::2] = 0
+    return values.reshape(normal.shape)
+
+
+FRESH_VALUES = FloatPattern("fresh values in {}", lambda normal, size: size * normal)
+LARGER_VALUES = FloatPattern("values of about 10 in {}", lambda normal, size: 10 * normal)
+LARGE_VALUES = FloatPattern("values of about 100 in {}", lambda normal, size: 100 * normal)
+_PATTERNS = (
+    FRESH_VALUES,
+    LARGE_VALUES,
+    FloatPattern("values near 1,000 in {}", lambda normal, size: 1000 + normal, suits_all_at_once=False),
+    FloatPattern("values of about 0.001 in {}", lambda normal, size: 1e-3 * normal, is_small=True),
+    FloatPattern("only negative values in {}", lambda normal, size: -size * (np.abs(normal) + 0.1)),
+    FloatPattern("rows of zeros in {}", lambda normal, size: size * _with_zero_rows(normal)),
+    FloatPattern("only positive values in {}", lambda normal, size: size * (np.abs(normal) + 0.1)),
+    FloatPattern("values near -200 in {}", lambda normal, size: normal - 200, suits_all_at_once=False),
+    LARGER_VALUES,
+    FloatPattern("many equal values in {}", lambda normal, size: size * np.round(normal)),
+    FloatPattern("values of about 0.00001 in {}", lambda normal, size: 1e-5 * normal, is_small=True),
+    FloatPattern("values of about 10,000 in {}", lambda normal, size: 1e4 * normal, suits_all_at_once=False),
+    FloatPattern("values that rise along the rows of {}", lambda normal, size: normal + 100 * _ramp(normal, -1)),
+    FloatPattern("values that fall along the rows of {}", lambda normal, size: normal - 100 * _ramp(normal, -1)),
+    FloatPattern("rows of very different sizes in {}", lambda normal, size: normal * 100 ** _ramp(normal, 0)),
+    FloatPattern("an outlier at the end of {}", lambda normal, size: size * _with_outlier(normal, -1)),
+    FloatPattern("an outlier at the start of {}", lambda normal, size: size * _with_outlier(normal, 0)),
+    FloatPattern("values near -30,000 in {}", lambda normal, size: 30 * normal - 3e4, suits_all_at_once=False),
+    FloatPattern("values near 30 in {}", lambda normal, size: normal + 30),
+    FloatPattern("values of about 1 in {}", lambda normal, size: normal),
+    FloatPattern("only zeros in {}", lambda normal, size: 0 * normal),
+)
+
+_INDEX_WORDS: dict[IndexStyle, str] = {
+    "repeated": "repeated integers in {}",
+    "both ends": "the lowest and the highest integers in {}",
+    "even": "other integers in {}",
+    "highest": "the highest integers in {}",
+    "lowest": "the lowest integers in {}",
+}
+
+
+def attempts(subject: Subject, generator: Generator) -> Attempts:
+    """Yield the call with other values."""
+    subject.require_new_values()
+    yield from _attempts_on(subject, subject.base, generator, scalar_attempts(subject, generator))
+    for base in subject.other_bases():
+        yield from _attempts_on(subject, base, generator) if base else [None]
+
+
+def _attempts_on(subject: Subject, base: Variant, generator: Generator, *more: Attempts) -> Attempts:
+    # Zeros among the floats would hide which indices and masks the kernel follows.
+    fresh = subject.habits.with_fresh_floats(base, generator)
+    sources = [
+        float_attempts(subject, base, _PATTERNS, generator),
+        index_attempts(subject, fresh, generator),
+        _mask_attempts(subject, fresh, generator),
+        _integer_attempts(subject, base, generator),
+        *more,
+    ]
+    return (attempt for attempt in chain.from_iterable(zip_longest(*sources)) if attempt)
+
+
+def float_attempts(subject: Subject, base: Variant, patterns: Iterable[FloatPattern], generator: Generator) -> Attempts:
+    """Yield the variant with each pattern in each float input, and in all of them at once."""
+    names = [name for name in subject.habits.floats if base.values[name].size]
+    for pattern in patterns:
+        choices = [[name] for name in names[:_MOST_INPUTS]]
+        if len(names) > 1 and pattern.suits_all_at_once:
+            choices.append(names)
+        for chosen in choices:
+            values = {name: _draw_floats(subject, base, name, pattern, generator) for name in chosen}
+            shrinkage = min(root_mean_square(values[name]) / subject.habits.floats[name].size for name in chosen)
+            usual_size = subject.prober.setup.usual_result_size * min(shrinkage, 1)
+            yield Attempt(base.with_values(values), pattern.words.format(" and ".join(chosen)), usual_size=usual_size)
+
+
+def _draw_floats(subject: Subject, base: Variant, name: str, pattern: FloatPattern, generator: Generator) -> Array:
+    habits = subject.habits.floats[name]
+    normal = habits.draw_normal(base.shapes[name], generator)
+    if pattern.is_small and DTYPES[base.layouts[name].dtype].smallest_normal >= DTYPES["float16"].smallest_normal:
+        return habits.conform(_SMALLEST_SIZE_IN_FLOAT16 * normal)
+    return habits.conform(pattern.make(normal, habits.size))
+
+
+def index_attempts(subject: Subject, base: Variant, generator: Generator) -> Attempts:
+    """Yield the variant with its indices, lengths and offsets drawn in each style."""
+    habits = subject.habits
+    names = [name for name in habits.indices if name not in habits.unchangeable]
+    for style in [*_INDEX_WORDS, *_INDEX_WORDS][:_INDEX_ROUNDS] if names else []:
+        for chosen in [[name] for name in names] + ([names] if len(names) > 1 else []):
+            styles = dict.fromkeys(chosen, style)
+            if variant := habits.with_new_indices(base, generator, styles):
+                yield Attempt(variant, _INDEX_WORDS[style].format(" and ".join(chosen)))
+
+
+def _mask_attempts(subject: Subject, base: Variant, generator: Generator) -> Attempts:
+    for name, choices in subject.habits.masks.items():
+        for words, is_first_choice in _mask_patterns(base.shapes[name], generator):
+            for first, second in ((choices[0], choices[-1]), (choices[-1], choices[0])):
+                values = np.where(is_first_choice, first, second).astype(base.values[name].dtype)
+                yield Attempt(base.with_values({name: values}), f"{first} in {words} of {name}")
+
+
+def _mask_patterns(shape: tuple[int, ...], generator: Generator) -> Iterator[tuple[str, Array]]:
+    """Yield where a mask takes one of its values, with words for that."""
+    everywhere = np.ones(shape, bool)
+    yield "random places", generator.random(shape) < 0.5
+    yield "the first three quarters of each row", everywhere & (_ramp(everywhere, -1) < 0.5)
+    yield "every other row", _with_zero_rows(everywhere)
+    yield "all", everywhere
+
+
+def _integer_attempts(subject: Subject, base: Variant, generator: Generator) -> Attempts:
+    """Yield the variant with extreme values in the integers that are data, and no indices."""
+    names = subject.habits.data_integers
+    ranges = {name: _widest_range(subject.habits.recorded.values[name], base.layouts[name].dtype) for name in names}
+    makers: dict[str, Callable[[int, int, tuple[int, ...]], Array]] = {
+        "integers from {low:,} to {high:,} in {names}": lambda low, high, shape: generator.integers(
+            low, high, shape, endpoint=True
+        ),
+        "only {high:,} in {names}": lambda low, high, shape: np.full(shape, high),
+        "only {low:,} in {names}": lambda low, high, shape: np.full(shape, low),
+    }
+    for words, make in makers.items():
+        for chosen in [[name] for name in names] + ([names] if len(names) > 1 else []):
+            values = {name: make(*ranges[name], base.shapes[name]).astype(base.values[name].dtype) for name in chosen}
+            low, high = ranges[chosen[0]]
+            yield Attempt(base.with_values(values), words.format(low=low, high=high, names=" and ".join(chosen)))
+
+
+def _widest_range(recorded: Array, dtype_name: str) -> tuple[int, int]:
+    """Return the lowest and the highest integer to try. Values that fill a number of bits exactly stay within those."""
+    dtype = DTYPES[dtype_name]
+    low, high = int(recorded.min()), min(int(recorded.max()), 2**63 - 1)
+    fills_its_bits = (high + 1).bit_count() == 1 and low in (0, -high, -high - 1) and high > 0
+    value_bits = _LARGE_INTEGER_BITS.get(dtype.size, dtype.bits - 1 if dtype.kind == "int" else dtype.bits)
+    if fills_its_bits or high >= 2**value_bits or (low >= 0 and dtype.size >= 4):  # The last may be counts.
+        return low, high
+    return (-(2**value_bits) if low < 0 else 0), 2**value_bits - 1

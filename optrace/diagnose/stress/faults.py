@@ -1,0 +1,163 @@
+"""From a failed attempt to a fault: confirming it in a new process, reducing it, and saying what it needs.
+
+An `Attempt` is a derived call with the way to run it. A `Subject` is the recorded call with what is known about it.
+A variant is a copy of that call with other sizes, layouts or values.
+"""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from optrace.diagnose.reduce.state import OutOfTime, is_same_failure
+from optrace.diagnose.stress.attempt import Attempt
+from optrace.diagnose.stress.jobs.judging import judge_once
+from optrace.diagnose.stress.shrinking import AttemptShrinker
+from optrace.diagnose.stress.subject import Subject
+from optrace.diagnose.variants.sizes import name_of_size
+from optrace.diagnose.variants.variant import Variant
+from optrace.replay.checking.verdict import Verdict
+from optrace.store.case import Case
+
+_SHARE_FOR_SHRINKING = 0.4  # of the time that is left
+_SHARE_FOR_NEEDS = 0.3
+_SHORTEST_HANG_SECONDS = 0.5  # While a hang is reduced, a call that takes this long may count as hanging.
+_ONLY_AFTER_OTHERS = "it fails only after other calls in the same process, or by chance"
+
+
+@dataclass
+class Fault:
+    """A failure of the kernel, with a case that shows it."""
+
+    verdict: Verdict  # Its reason says what the failure needs.
+    case: Case
+    # What shows the failure again: replaying the case, stressing the case, or stressing the recorded call as before.
+    shown_by: Literal["replay", "stress", "same stress"] = "replay"
+    depends_on_earlier_calls: bool = False
+
+
+def is_fault(verdict: Verdict) -> bool:
+    return verdict.status in ("fail", "crash")
+
+
+def investigate(subject: Subject, attempt: Attempt, earlier: Sequence[tuple[Subject, Attempt]]) -> Fault | None:
+    """Return the fault that a failed attempt shows, or None if it shows none of its own.
+
+    `earlier` are the latest attempts before it.
+    """
+    verdict = attempt.verdict
+    assert verdict is not None
+    if verdict.cause == "timeout":  # Confirming it would take as long again.
+        return _reduce_hang(subject, attempt, verdict)
+    if not is_fault(_judge_in_new_process(subject, attempt)):
+        return _fault_after_other_calls(subject, attempt, verdict, earlier)
+    is_sequence = not (attempt.is_plain_call or attempt.is_fenced)
+    if is_sequence and subject.prober.runner.can_restart and not _passes_without_sequence(subject, attempt):
+        return None
+    return reduce_failure(subject, attempt, verdict)
+
+
+def reduce_failure(subject: Subject, attempt: Attempt, verdict: Verdict) -> Fault:
+    """Return the fault of an attempt that fails in a new process, with as small a case as there is time for."""
+    shrinker, needs = _shrink(subject, attempt, verdict)
+    smallest = replace(attempt, variant=shrinker.best)
+    if shrinker.best is attempt.variant:
+        return _fault(subject, attempt, verdict, needs)
+    confirmed = _judge_in_new_process(subject, smallest)
+    if is_same_failure(confirmed, verdict):
+        return _fault(subject, smallest, confirmed, needs)
+    return _fault(subject, attempt, verdict, needs=[])
+
+
+def _reduce_hang(subject: Subject, attempt: Attempt, verdict: Verdict) -> Fault:
+    prober = subject.prober
+    usual_limit = prober.time_limit
+    prober.time_limit = min(usual_limit, max(_SHORTEST_HANG_SECONDS, 4 * prober.slowest_pass))
+    try:
+        shrinker, needs = _shrink(subject, attempt, verdict)
+    finally:
+        prober.time_limit = usual_limit
+    return _fault(subject, replace(attempt, variant=shrinker.best), verdict, needs)
+
+
+def _shrink(subject: Subject, attempt: Attempt, verdict: Verdict) -> tuple[AttemptShrinker, list[str]]:
+    """Return the finished search for a smaller variant, and the sizes that the failure needs."""
+    shrinker = AttemptShrinker(subject, attempt, verdict)
+    needs: list[str] = []
+    if attempt.can_shrink:
+        with _within_share_of_time_left(subject, _SHARE_FOR_SHRINKING):
+            shrinker.shrink()
+        with _within_share_of_time_left(subject, _SHARE_FOR_NEEDS):
+            for need in shrinker.describe_needed_sizes():
+                needs.append(need)
+    return shrinker, needs
+
+
+@contextmanager
+def _within_share_of_time_left(subject: Subject, share: float) -> Iterator[None]:
+    """Stop the `with` block once it has used this share of the time that is left."""
+    budget = subject.prober.budget
+    with budget.until(time.monotonic() + share * budget.seconds_left), suppress(OutOfTime):
+        yield
+
+
+def _judge_in_new_process(subject: Subject, attempt: Attempt) -> Verdict:
+    """Judge the attempt where no kernel has run yet. This is done even if the time is up."""
+    subject.prober.runner.restart()
+    with subject.prober.budget.until(math.inf):
+        return subject.prober.judge(attempt).verdict
+
+
+def _passes_without_sequence(subject: Subject, attempt: Attempt) -> bool:
+    """Return whether each call of a sequence is right alone. If one is not, that is another family's fault."""
+    other = attempt.other_call(attempt.variant) if attempt.other_call and not subject.why_fixed else None
+    variants = (
+        [attempt.variant, other]
+        if other and attempt.verdict and attempt.verdict.status == "crash"
+        else [attempt.variant]
+    )
+    alone = (replace(attempt, variant=variant, procedure=judge_once, other_call=None) for variant in variants)
+    return not any(is_fault(_judge_in_new_process(subject, single)) for single in alone)
+
+
+def _fault_after_other_calls(
+    subject: Subject, attempt: Attempt, verdict: Verdict, earlier: Sequence[tuple[Subject, Attempt]]
+) -> Fault | None:
+    """Return the fault of an attempt that passes in a new process.
+
+    A wrong value that was seen is wrong. A crash must come again, since the reference may have damaged the process.
+    """
+    if verdict.status == "crash":
+        with subject.prober.budget.until(math.inf):
+            verdicts = (owner.prober.judge(each).verdict for owner, each in [*earlier, (subject, attempt)])
+            if not any(each.status == "crash" for each in verdicts):
+                return None
+    fault = _fault(subject, attempt, verdict, needs=[])
+    fault.verdict.reason += f"; {_ONLY_AFTER_OTHERS}"
+    return replace(fault, shown_by="same stress", depends_on_earlier_calls=True)
+
+
+def _fault(subject: Subject, attempt: Attempt, verdict: Verdict, needs: list[str]) -> Fault:
+    all_needs = [attempt.need, *needs] if attempt.need else needs
+    if all_needs:
+        reason = f"needs {', and '.join(all_needs)}: {verdict.reason}"
+    elif sizes := describe_new_sizes(subject, attempt.variant):
+        reason = f"with {sizes}: {verdict.reason}"
+    else:
+        reason = verdict.reason
+    fault = Fault(replace(verdict, reason=reason), subject.prober.case_with_results(attempt.variant))
+    if not attempt.is_plain_call:
+        fault.shown_by = "stress" if attempt.can_shrink else "same stress"
+    return fault
+
+
+def describe_new_sizes(subject: Subject, variant: Variant) -> str:
+    """Return a text such as "x.shape[1] = 17" for the dimensions that are not as in the subject's base."""
+    usual = subject.lengths_in(subject.base)
+    return ", ".join(
+        f"{name_of_size(variant.record, dimension.tie.members[0])} = {length:,}"
+        for dimension, length in subject.lengths_in(variant).items()
+        if length != usual[dimension]
+    )

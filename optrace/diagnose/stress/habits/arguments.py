@@ -1,0 +1,91 @@
+"""The habits of a call's integer arguments: how they must change when its sizes and its index tensors do.
+
+A variant is a copy of the call with other sizes or values. An argument is *ignored* if the reference's result does not
+depend on it. The kernel may still depend on it, as on a block size, and then the reference cannot tell a wrong value.
+"""
+
+import math
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from optrace.diagnose.stress.habits.bounds import IndexBound, SizeProduct, bounds_on
+from optrace.diagnose.stress.habits.launch_grid import LaunchGrid
+from optrace.diagnose.variants.sizes import LARGEST_SETTING, IntArgument, Size, TensorAxis
+from optrace.diagnose.variants.variant import Variant
+
+
+class IndexMeasure(NamedTuple):
+    """The largest integer in a tensor, or with `of_steps` the largest step between two: its longest segment."""
+
+    tensor: str
+    of_steps: bool
+
+    def value_in(self, variant: Variant) -> int:
+        values = variant.values[self.tensor].astype(np.int64).reshape(-1)
+        return int((np.diff(values) if self.of_steps else values).max(initial=0))
+
+
+class ArgumentHabits:
+    """Fits the integer arguments of a variant to its tensors, as they fitted in the recorded call.
+
+    - An argument that equals the longest segment, or the largest length, goes on doing so.
+    - One that fitted within a size, as a length does, is lowered if that size shrinks below it.
+    - Whatever fitted within an ignored argument, as a row may within a block, has to stay within it.
+    """
+
+    def __init__(self, recorded: Variant, measures: Iterable[IndexMeasure], ignored: Collection[IntArgument]) -> None:
+        self._recorded = recorded
+        self._grid = LaunchGrid(recorded)
+        self._measures = {measure: measure.value_in(recorded) for measure in measures}
+        self._axes = {size: value for size, value in recorded.sizes.items() if isinstance(size, TensorAxis)}
+        arguments = {place: value for place, value in recorded.free_ints.items() if place not in self._grid.places}
+        self._followed = {
+            place: measure
+            for place, value in arguments.items()
+            for measure, measured in self._measures.items()
+            if value == measured and value > (1 if place in ignored else LARGEST_SETTING)
+        }
+        self._ceilings = [place for place in ignored if arguments.get(place, 0) > LARGEST_SETTING]
+        highest_rank = max(map(len, recorded.shapes.values()), default=0)  # A smaller integer may be an axis.
+        products = [SizeProduct((axis,)) for axis, value in self._axes.items() if value > 1]
+        self._bounds: dict[IntArgument, list[IndexBound]] = {
+            place: bounds_on(value, products, recorded)
+            for place, value in arguments.items()
+            if value >= max(highest_rank, 2) and place not in ignored and place not in self._followed
+        }
+
+    @property
+    def is_launch(self) -> bool:
+        """Whether the call launches a kernel on a grid. Such a kernel gets bare pointers, and sees no strides."""
+        return bool(self._grid.places)
+
+    @property
+    def dependent(self) -> set[IntArgument]:
+        """The arguments whose values follow from the rest of the call."""
+        return {*self._followed, *self._grid.places}
+
+    def largest_for(self, place: IntArgument, variant: Variant) -> int | None:
+        """Return the largest value that an argument may take in the variant, or None if no size bounds it."""
+        return min((bound.largest_in(variant.sizes) for bound in self._bounds.get(place, ())), default=None)
+
+    def fit(self, variant: Variant, tied: Collection[Size]) -> Variant | None:
+        """Return the variant with arguments that fit it, or None if there are none. `tied` sizes stay as they are."""
+        values: dict[Size, int] = {place: measure.value_in(variant) for place, measure in self._followed.items()}
+        for place in self._bounds:
+            largest = self.largest_for(place, variant)
+            if largest is not None and variant.free_ints[place] > largest:
+                values[place] = max(largest, 1) if largest >= 0 else 0
+        variant = variant.with_sizes({place: value for place, value in values.items() if place not in tied})
+        if not all(self._is_within_ceiling(place, variant) for place in self._ceilings):
+            return None
+        return self._grid.fit(variant)
+
+    def _is_within_ceiling(self, place: IntArgument, variant: Variant) -> bool:
+        old_ceiling, new_ceiling = self._recorded.free_ints[place], variant.free_ints[place]
+        amounts = [measure.value_in(variant) for measure, value in self._measures.items() if value <= old_ceiling]
+        # An argument that was an axis's size, or a segment's length, is no room that other axes have to fit in.
+        if old_ceiling not in self._axes.values() and place not in self._followed:
+            amounts += [variant.sizes[axis] for axis, value in self._axes.items() if value <= old_ceiling]
+        return max(amounts, default=-math.inf) <= new_ceiling

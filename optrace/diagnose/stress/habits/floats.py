@@ -1,0 +1,218 @@
+"""The habits of a float input: what is true of its recorded values, and what the op may therefore rely on.
+
+Examples are a variance that is never negative, boundaries that are sorted, and a matrix that is triangular.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.random import Generator
+
+from optrace.model.distributions import Uniform
+from optrace.model.dtypes import DTYPES, numpy_dtype
+from optrace.model.elements import Array
+from optrace.model.record import Tensor
+
+_SAMPLE_SIZE = 4096
+_MOST_ELEMENTS_STUDIED = 1 << 22
+_MASK_VALUE = 8192  # A value beyond this, or an infinite one, is taken for a mask if there is little else.
+_EPS_OF_REORDERED_SUM = 1000
+_LARGEST_SHARE_FROM_ROUNDING = 0.1
+_JITTER = 0.03  # the relative change that keeps drawn values from repeating
+_FEWEST_FOR_A_PATTERN = 4  # Fewer elements may be sorted or equal by chance.
+
+
+def as_double(values: Array) -> Array:
+    """Return the values as float64, or as complex128 if they are complex."""
+    is_complex = values.dtype.name in DTYPES and DTYPES[values.dtype.name].kind == "complex"
+    with np.errstate(all="ignore"):
+        return values.astype(np.complex128 if is_complex else np.float64)
+
+
+def root_mean_square(values: Array) -> float:
+    """Return the root mean square of a sample of the finite values, or 0 if there are none."""
+    sample = np.abs(as_double(sample_of(values)))
+    finite = sample[np.isfinite(sample)]
+    return float(np.hypot.reduce(finite) / math.sqrt(finite.size)) if finite.size else 0.0
+
+
+def sample_of(values: Array) -> Array:
+    """Return all the values in one row, or a few thousand of them if there are more."""
+    if values.size <= _SAMPLE_SIZE:
+        return values.reshape(-1)
+    return np.asarray(values.flat[np.random.default_rng(0).integers(0, values.size, _SAMPLE_SIZE)])
+
+
+def are_close(first: Array, second: Array) -> bool:
+    """Return whether two arrays differ by no more than summing in another order could explain."""
+    if first.shape != second.shape:
+        return False
+    share = min(_EPS_OF_REORDERED_SUM * DTYPES[first.dtype.name].eps, _LARGEST_SHARE_FROM_ROUNDING)
+    first, second = as_double(first), as_double(second)
+    largest = np.abs(first[np.isfinite(first)]).max(initial=0)
+    return bool(np.allclose(first, second, rtol=0, atol=share * largest, equal_nan=True))
+
+
+def is_mask(values: Array) -> bool:
+    """Return whether float values only switch things on and off: they are 0 and 1, or some are huge and repeat."""
+    distinct = np.unique(as_double(sample_of(values)))
+    if distinct.tolist() == [0, 1]:
+        return True
+    return 0 < distinct.size <= 3 and bool((distinct.real < -_MASK_VALUE).any()) and values.size > 3
+
+
+class FloatHabits:
+    """Draws new values for one float input, and bends any values to the habits of the recorded ones.
+
+    The main input of a call is its first float input. That is the op's data, so it may take any sign and size.
+    """
+
+    def __init__(self, tensor: Tensor, values: Array, is_main: bool) -> None:
+        self._dtype = DTYPES[tensor.dtype]
+        self._sample = as_double(sample_of(values)) if values.size else np.zeros(1)
+        finite = self._sample[np.isfinite(self._sample)].real
+        self.is_constant = np.unique(finite).size <= 1
+        self.size = root_mean_square(self._sample[np.abs(self._sample) > 0]) or 1.0  # of a typical value
+        self._low, self._high = _range_of(tensor, finite, is_main)
+        self._is_whole = not (is_main or self.is_constant) and bool((finite == np.round(finite)).all())
+        self._structure = _Structure(values) if values.size and not self.is_constant else None
+
+    def draw(self, shape: tuple[int, ...], generator: Generator) -> Array:
+        """Return values of this shape that are distributed like the recorded ones."""
+        values = generator.choice(self._sample, shape)
+        if not self.is_constant:
+            with np.errstate(all="ignore"):
+                values = values * (1 + _JITTER * generator.standard_normal(shape))
+        return self.conform(values)
+
+    def draw_normal(self, shape: tuple[int, ...], generator: Generator) -> Array:
+        """Return standard normal values in double precision. They keep no habits yet."""
+        values = np.asarray(generator.standard_normal(shape))
+        return values + 1j * generator.standard_normal(shape) if self._dtype.kind == "complex" else values
+
+    def draw_other(self, values: Array, generator: Generator) -> Array:
+        """Return values of the usual size that differ from these, even if these were drawn by the same generator."""
+        return self.conform(self.size * self.draw_normal(values.shape, generator) - as_double(values) / 2)
+
+    def conform(self, values: Array) -> Array:
+        """Return values in the input's dtype that are like these, and keep the habits."""
+        values = as_double(np.asarray(values))
+        with np.errstate(all="ignore"):
+            if self._dtype.kind == "float":
+                values = self._within_range(values)
+            if self._structure and values.size:
+                values = self._structure.impose(values)
+            return np.asarray(values).astype(numpy_dtype(self._dtype.name))
+
+    def repair(self, values: Array) -> Array:
+        """Return values that were cut out of valid ones, with any habit restored that cutting can break."""
+        return self.conform(values) if self._structure and self._structure.is_special else values
+
+    def _within_range(self, values: Array) -> Array:
+        if self._low >= 0:
+            values = np.abs(values)
+        elif self._high <= 0:
+            values = -np.abs(values)
+        finite = np.isfinite(values)
+        largest = np.abs(values[finite]).max(initial=0)
+        limit = min(max(-self._low, self._high), self._dtype.max)
+        if largest > limit:
+            values = values * (limit / largest)
+        if self._is_whole:
+            values = np.round(values)
+        return np.where(finite, np.clip(values, self._low, self._high), values)
+
+
+def _range_of(tensor: Tensor, finite: Array, is_main: bool) -> tuple[float, float]:
+    """Return the lowest and the highest value that the input may take."""
+    if isinstance(tensor.distribution, Uniform):
+        return tensor.distribution.low, tensor.distribution.high
+    if is_main or not finite.any():
+        return -math.inf, math.inf
+    low, high = float(finite.min()), float(finite.max())
+    smallest = DTYPES[tensor.dtype].smallest_normal
+    if low >= 0:
+        may_be_probabilities = high <= 1 and low < high
+        return (0 if low == 0 else min(low, math.sqrt(smallest))), (high if may_be_probabilities else math.inf)
+    return -math.inf, (0 if high <= 0 else math.inf)
+
+
+class _Structure:
+    """How the elements of a tensor relate to each other, along its last axes."""
+
+    def __init__(self, values: Array) -> None:
+        while values.size > _MOST_ELEMENTS_STUDIED and values.ndim > 2:
+            values = values[0]
+        rows = np.atleast_1d(values.astype(np.float32) if values.itemsize < 4 else values)
+        length = rows.shape[-1]
+        is_long = length >= _FEWEST_FOR_A_PATTERN and bool((rows != rows[..., :1]).any())
+        is_real = rows.dtype.kind == "f"
+        with np.errstate(all="ignore"):
+            self._is_ascending = is_long and is_real and bool((np.diff(rows) >= 0).all())
+            self._is_descending = is_long and is_real and bool((np.diff(rows) <= 0).all())
+            self._is_distribution = length > 1 and is_real and rows.min() >= 0 and _is_near_one(rows.sum(-1))
+            self._is_log_distribution = length > 1 and is_real and _is_near_one(np.exp(rows).sum(-1))
+        self._is_one_hot = self._is_distribution and bool(np.isin(rows, (0, 1)).all())
+        self._has_equal_halves = is_long and np.array_equal(rows[..., : length // 2], rows[..., length // 2 :])
+        self._has_equal_pairs = is_long and np.array_equal(rows[..., ::2], rows[..., 1::2])
+        is_square = rows.ndim >= 2 and rows.shape[-2] == length > 2
+        self._is_symmetric = is_square and np.allclose(rows, _transposed(rows).conj(), rtol=1e-4, atol=0)
+        self._is_lower = is_square and not np.triu(rows, 1).any()
+        self._is_upper = is_square and not np.tril(rows, -1).any()
+        is_special_matrix = self._is_symmetric or self._is_lower or self._is_upper
+        self._has_positive_diagonal = is_special_matrix and bool((_diagonal(rows).real > 0).all())
+        self._has_unit_diagonal = is_special_matrix and bool((_diagonal(rows) == 1).all())
+        self.is_special = any(vars(self).values())
+
+    def impose(self, values: Array) -> Array:
+        """Return values like these that have the structure."""
+        if not self.is_special:
+            return values
+        values = self._impose_on_rows(np.array(values))
+        return self._impose_on_matrices(values) if values.ndim >= 2 and values.shape[-1] == values.shape[-2] else values
+
+    def _impose_on_rows(self, values: Array) -> Array:
+        half = values.shape[-1] // 2
+        if self._has_equal_halves:
+            values[..., half : 2 * half] = values[..., :half]
+        if self._has_equal_pairs:
+            values[..., 1::2] = values[..., : 2 * half : 2]
+        if self._is_ascending or self._is_descending:
+            values = np.sort(values) if self._is_ascending else -np.sort(-values)
+        if self._is_one_hot:
+            return np.asarray(np.arange(values.shape[-1]) == values.argmax(-1, keepdims=True), float)
+        if self._is_distribution:
+            return np.asarray(np.abs(values) / np.abs(values).sum(-1, keepdims=True))
+        if self._is_log_distribution:
+            return np.asarray(values - np.logaddexp.reduce(values, -1, keepdims=True))
+        return values
+
+    def _impose_on_matrices(self, values: Array) -> Array:
+        if self._is_symmetric:
+            values = (values + _transposed(values).conj()) / 2
+        if self._is_lower:
+            values = np.tril(values)
+        if self._is_upper:
+            values = np.triu(values)
+        if self._has_positive_diagonal:  # A diagonal that outweighs its row keeps a matrix positive definite.
+            _diagonal(values)[...] = 0
+            _diagonal(values)[...] = 2 * np.abs(values).sum(-1) + np.abs(values).max() + (not values.any())
+        if self._has_unit_diagonal:
+            values = values / _diagonal(values).real.max()
+            _diagonal(values)[...] = 1
+        return values
+
+
+def _is_near_one(sums: Any) -> bool:
+    return bool(np.allclose(sums, 1, atol=0.01))
+
+
+def _transposed(matrices: Array) -> Array:
+    return matrices.swapaxes(-1, -2)
+
+
+def _diagonal(matrices: Array) -> Array:
+    """Return a view of the diagonals that can be written to."""
+    diagonal: Array = np.einsum("...ii->...i", matrices)
+    return diagonal

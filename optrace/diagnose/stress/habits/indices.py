@@ -1,0 +1,201 @@
+"""The habits of an integer input that may hold indices, lengths or offsets: what the op may rely on in its values.
+
+A variant is a copy of the call with other sizes or values. A *bound* is a size that the integers stay within. *Offsets*
+ascend to a *total*, which is one of the call's sizes, and *counts* add up to one. A *sentinel* is a negative integer
+that stands for "none".
+"""
+
+import math
+from typing import Literal, TypeAlias
+
+import numpy as np
+from numpy.random import Generator
+
+from optrace.diagnose.stress.habits.bounds import SizeProduct, bounds_on
+from optrace.diagnose.variants.sizes import TensorAxis
+from optrace.diagnose.variants.variant import Variant
+from optrace.model.distributions import Uniform
+from optrace.model.elements import Array
+
+# How integers are drawn: evenly, from a few values, or from one end of their range.
+IndexStyle: TypeAlias = Literal["even", "repeated", "lowest", "highest", "both ends"]
+
+
+def may_be_indices(values: Array) -> bool:
+    """Return whether integers may be indices. They are not if they are narrow, or have several negative values."""
+    return values.itemsize >= 4 and np.unique(values[values < 0]).size <= 1
+
+
+class IndexHabits:
+    """Draws new values for one input of indices, lengths or offsets, and tells whether given ones keep its habits."""
+
+    def __init__(self, name: str, recorded: Variant, products: list[SizeProduct]) -> None:
+        self.name = name
+        values = np.atleast_1d(recorded.values[name]).astype(np.int64)
+        present = values[values >= 0]
+        self._dtype = recorded.values[name].dtype
+        self._distribution = recorded.layouts[name].distribution
+        self.highest = int(present.max(initial=0))
+        self._lowest = int(present.min(initial=1))  # It is 1 if no integer is 0, as with lengths.
+        self._sentinel = int(values.min(initial=0))
+        self.sentinel_share = float((values < 0).mean()) if values.size else 0.0
+
+        self.bounds = bounds_on(self.highest, products, recorded)
+        self.is_bound_confirmed = False  # The reference has shown that the integers are indices, and into what.
+        self._may_be_labels = np.unique(present).size > self.highest - self._lowest  # They use every value of a range.
+
+        self.is_sorted = values.shape[-1] > 1 and self._sentinel == 0 and _is_sorted(values) and bool(np.ptp(values))
+        self._starts_at_zero = self.is_sorted and not values[..., 0].any()
+        self.is_distinct = _is_distinct(values)
+        self._has_distinct_rows = values.ndim > 1 and not self.is_distinct and _has_distinct_rows(values)
+        self.totals = self._find_totals(values, recorded, products)
+        self.are_offsets = bool(self.totals) and self._starts_at_zero
+        self.may_repeat = self.are_offsets  # The op has one right answer even if the integers repeat.
+
+    def _find_totals(self, values: Array, recorded: Variant, products: list[SizeProduct]) -> list[SizeProduct]:
+        """Return the products that equal the last offset, or the sum of the counts."""
+        if values.ndim > 1 or values.size < 2 or self._sentinel < 0 or self.highest < 2:
+            return []
+        candidates = [product for product in products if TensorAxis(self.name, 0) not in product.factors]
+        total = self.highest if self._starts_at_zero else int(values.sum())
+        matching = [product for product in candidates if product.value_in(recorded.sizes) == total]
+        single_sizes = [product for product in matching if len(product.factors) == 1]
+        return single_sizes or (matching if self._starts_at_zero else [])
+
+    def largest_in(self, variant: Variant) -> int:
+        """Return the largest integer that the variant may hold. It is negative if there is none."""
+        within_bounds = min((bound.largest_in(variant.sizes) for bound in self.bounds), default=self.highest)
+        if isinstance(self._distribution, Uniform):
+            within_bounds = min(within_bounds, math.ceil(self._distribution.high) - 1)
+        if self.is_bound_confirmed:
+            return within_bounds
+        # The true bound may be a constant in the op's code, so the recorded integers are outgrown only with care.
+        return min(within_bounds, self.highest if self._may_be_labels else 2 * self.highest)
+
+    def draw(self, variant: Variant, generator: Generator, style: IndexStyle, may_repeat: bool) -> Array | None:
+        """Return integers for the variant's shape and sizes, or None if none can keep the habits."""
+        shape = variant.shapes[self.name]
+        if self.totals:
+            values = self._draw_segments(variant, generator, style)
+        elif 0 in shape:
+            values = np.zeros(shape, np.int64)
+        else:
+            values = self._draw_indices(shape or (1,), self.largest_in(variant), generator, style, may_repeat)
+        return None if values is None else values.reshape(shape).astype(self._dtype)
+
+    def are_kept_by(self, variant: Variant) -> bool:
+        """Return whether the variant's integers keep the habits."""
+        values = np.atleast_1d(variant.values[self.name]).astype(np.int64)
+        if self.totals:
+            return self._total_in(variant) == (values.max(initial=-1) if self.are_offsets else values.sum()) and (
+                not self.are_offsets or values[0] == 0
+            )
+        if not values.size:
+            return True
+        is_in_range = values.max() <= self.largest_in(variant)
+        is_in_order = not self.is_sorted or _is_sorted(values)
+        starts_rightly = not (self._starts_at_zero and values[..., 0].any())
+        repeats_rightly = self.may_repeat or not self.is_distinct or _is_distinct(values)
+        has_right_rows = not self._has_distinct_rows or _has_distinct_rows(values)
+        return bool(is_in_range and is_in_order and starts_rightly and repeats_rightly and has_right_rows)
+
+    def _total_in(self, variant: Variant) -> int | None:
+        """Return the total, or None if the sizes that it might be have come to differ."""
+        totals = {product.value_in(variant.sizes) for product in self.totals}
+        return totals.pop() if len(totals) == 1 else None
+
+    def _draw_segments(self, variant: Variant, generator: Generator, style: IndexStyle) -> Array | None:
+        """Return offsets or counts that split the total. Only the style "even" avoids empty segments."""
+        (length,) = variant.shapes[self.name]
+        segment_count = length - 1 if self.are_offsets else length
+        total = self._total_in(variant)
+        if total is None or segment_count < 1:
+            return None
+        if style == "even" and total >= segment_count:
+            cuts = 1 + generator.choice(total - 1, segment_count - 1, replace=False)
+        else:
+            cuts = _draw_in_style((segment_count - 1,), 0, total, generator, style)
+        offsets = np.concatenate([[0], np.sort(cuts), [total]]).astype(np.int64)
+        return offsets if self.are_offsets else np.diff(offsets)
+
+    def _draw_indices(
+        self, shape: tuple[int, ...], largest: int, generator: Generator, style: IndexStyle, may_repeat: bool
+    ) -> Array | None:
+        starts_at_zero = self.is_bound_confirmed or style in ("lowest", "both ends")
+        lowest = 0 if starts_at_zero else min(self._lowest, 1)
+        if isinstance(self._distribution, Uniform):
+            lowest = max(lowest, math.ceil(self._distribution.low))
+        choices = largest + 1 - lowest
+        must_differ = self.is_distinct and not may_repeat
+        if choices < 1 or (must_differ and choices < math.prod(shape)):
+            return None
+        if not may_repeat and choices >= math.prod(shape):
+            values = lowest + _draw_distinct(math.prod(shape), choices, generator, style).reshape(shape)
+        elif self._has_distinct_rows:
+            if choices < shape[-1]:
+                return None
+            values = lowest + _draw_distinct_rows(shape, choices, generator, style)
+        else:
+            values = _draw_in_style(shape, lowest, largest, generator, style)
+        return self._with_order_and_sentinels(values, generator)
+
+    def _with_order_and_sentinels(self, values: Array, generator: Generator) -> Array:
+        if self.is_sorted:
+            values = np.sort(values)
+        if self._starts_at_zero:
+            values[..., 0] = 0
+        if self.sentinel_share:
+            values[generator.random(values.shape) < min(self.sentinel_share, 0.5)] = self._sentinel
+        return values
+
+
+def _draw_in_style(shape: tuple[int, ...], lowest: int, highest: int, generator: Generator, style: IndexStyle) -> Array:
+    """Return integers from `lowest` to `highest`, both included, which may repeat."""
+    evenly = generator.integers(lowest, highest + 1, shape)
+    match style:
+        case "repeated":
+            return generator.choice(generator.integers(lowest, highest + 1, 1 + evenly.size // 8), shape)
+        case "lowest":
+            return np.full(shape, lowest)
+        case "highest":
+            return np.full(shape, highest)
+        case "both ends":
+            evenly.flat[::3] = lowest
+            evenly.flat[1::3] = highest
+    return evenly
+
+
+def _draw_distinct(count: int, choices: int, generator: Generator, style: IndexStyle) -> Array:
+    """Return `count` different integers below `choices`, in random order."""
+    match style:
+        case "lowest":
+            values = np.arange(count)
+        case "highest":
+            values = np.arange(choices - count, choices)
+        case "both ends":
+            values = np.arange(-(count // 2), count - count // 2) % choices
+        case _:
+            values = generator.choice(choices, count, replace=False)
+    return generator.permutation(values)
+
+
+def _draw_distinct_rows(shape: tuple[int, ...], choices: int, generator: Generator, style: IndexStyle) -> Array:
+    """Return integers below `choices` that differ within each row. Rotating one such row gives all the others."""
+    row = _draw_distinct(shape[-1], choices, generator, style)
+    rotations = generator.integers(0, choices if style == "even" else 1, (*shape[:-1], 1))
+    return (row + rotations) % choices
+
+
+def _is_sorted(values: Array) -> bool:
+    return bool((np.diff(values) >= 0).all())
+
+
+def _is_distinct(values: Array) -> bool:
+    """Return whether no integer but the sentinel occurs twice."""
+    present = values[values >= 0]
+    return np.unique(present).size == present.size
+
+
+def _has_distinct_rows(values: Array) -> bool:
+    ordered = np.sort(values)
+    return not ((np.diff(ordered) == 0) & (ordered[..., 1:] >= 0)).any()

@@ -1,0 +1,81 @@
+"""Working out the grid of a kernel's launch, such as Triton's, for other sizes than the recorded ones.
+
+The case has only the grid's numbers, and not the code that computed them. So all the usual formulas are collected that
+give the recorded number. Other sizes are tried only where those formulas agree.
+
+A variant is a copy of the call with other sizes or values.
+"""
+
+import math
+from itertools import combinations
+from typing import NamedTuple
+
+from optrace.diagnose.variants.sizes import IntArgument, Size
+from optrace.diagnose.variants.variant import Variant
+
+
+class BlockCount(NamedTuple):
+    """How many blocks cover the axes `start` to `stop` of a tensor. With no `block`, each element is a block."""
+
+    tensor: str
+    start: int
+    stop: int
+    block: IntArgument | None
+
+    def value_in(self, variant: Variant) -> int:
+        elements = math.prod(variant.shapes[self.tensor][self.start : self.stop])
+        block_size = max(variant.free_ints[self.block], 1) if self.block else 1
+        return math.ceil(elements / block_size)
+
+
+class LaunchGrid:
+    """The grid of a recorded call. `places` are its numbers among the call's arguments; a plain call has none."""
+
+    def __init__(self, recorded: Variant) -> None:
+        self._recorded = recorded
+        self.places = [place for place in recorded.free_ints if place.path[:2] == ("params", "grid")]
+        counts = self._block_counts() if self.places else {}
+        self._formulas = {place: _formulas_for(recorded.free_ints[place], counts) for place in self.places}
+
+    def _block_counts(self) -> dict[BlockCount, int]:
+        recorded = self._recorded
+        axis_sizes = {size for shape in recorded.shapes.values() for size in shape}
+        blocks = [
+            place
+            for place, value in recorded.free_ints.items()
+            if value > 1 and place.path[0] != "params" and (value.bit_count() == 1 or value not in axis_sizes)
+        ]
+        counts = [
+            BlockCount(name, start, stop, block)
+            for name, shape in recorded.shapes.items()
+            for start, stop in combinations(range(len(shape) + 1), 2)
+            for block in (None, *blocks)
+        ]
+        return {count: count.value_in(recorded) for count in counts}
+
+    def fit(self, variant: Variant) -> Variant | None:
+        """Return the variant with the grid for its sizes, or None if that is not known."""
+        if not self.places or variant.shapes == self._recorded.shapes:
+            return variant
+        grid: dict[Size, int] = {}
+        for place, formulas in self._formulas.items():
+            values = {math.prod(count.value_in(variant) for count in formula) for formula in formulas}
+            if self._recorded.free_ints[place] == 1:  # It may be a constant, or a block size may be in the code.
+                values.add(1 if formulas or len(self.places) > 1 else -1)
+            if len(values) != 1 or min(values) < 0:
+                return None
+            grid[place] = values.pop()
+        return variant.with_sizes(grid)
+
+
+def _formulas_for(value: int, counts: dict[BlockCount, int]) -> list[tuple[BlockCount, ...]]:
+    """Return the counts that equal the value, and the pairs of counts above 1 whose product does."""
+    formulas: list[tuple[BlockCount, ...]] = [(count,) for count in counts if counts[count] == value]
+    factors = [count for count in counts if 1 < counts[count] < value and value % counts[count] == 0]
+    pairs = [pair for pair in combinations(factors, 2) if counts[pair[0]] * counts[pair[1]] == value]
+    return formulas + [pair for pair in pairs if not _may_overlap(*pair)]
+
+
+def _may_overlap(first: BlockCount, second: BlockCount) -> bool:
+    """Return False only if two counts cover different axes of one tensor."""
+    return first.tensor != second.tensor or (first.start < second.stop and second.start < first.stop)

@@ -1,0 +1,171 @@
+"""The jobs that find out about a call without judging it: what its reference returns, and how its kernel is called.
+
+A job is a function `job(executor, case)`, whose executor has imported the user's modules. An `Observation` holds all
+that one call returned or changed. A `Record` is the content of a case file. A `Monitor` is told each stage of the work,
+so that the parent process can stop a call that hangs.
+"""
+
+import copy
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from optrace.diagnose.reduce.outcome import without_result_values
+from optrace.diagnose.reduce.probe import accept_with, needs_output_buffers
+from optrace.diagnose.stress.habits.floats import root_mean_square
+from optrace.model.dtypes import DTYPES
+from optrace.model.elements import Array
+from optrace.model.errors import CaseError, Unsupported
+from optrace.model.record import Record
+from optrace.replay.calling.exceptions import FunctionRaised
+from optrace.replay.calling.placement import place_tensors
+from optrace.replay.checking.observation import Observation, Output
+from optrace.replay.executor import Executor
+from optrace.replay.monitor import Monitor, Stage
+from optrace.replay.trial import Trial
+from optrace.runtime import adapters
+from optrace.store.case import Case
+
+_STAGES_WITHOUT_LIMIT = (Stage.IDLE, Stage.IMPORTING, Stage.PREPARING, Stage.COMPILING)
+
+
+class ResultForm(NamedTuple):
+    """What a reference's answer is like, apart from its sizes and its finite values."""
+
+    leaves: tuple[tuple[str, str, int], ...]  # the path, the dtype and the rank of each tensor in the result
+    resized_inputs: frozenset[str]  # PyTorch resizes an `out=` of the wrong shape, and that counts as refusing it.
+    with_nan: frozenset[str]  # the results, and the inputs that were written, that hold a NaN
+    with_infinity: frozenset[str]
+
+
+class ReferenceAnswer(NamedTuple):
+    """What a reference did with a call."""
+
+    results: dict[str, Array]  # by path
+    changed: dict[str, Array]  # the inputs that it wrote to, by name
+    form: ResultForm
+
+    @property
+    def outputs(self) -> dict[str, Array]:
+        return self.results | self.changed
+
+    def has_same_values(self, other: "ReferenceAnswer") -> bool:
+        """Return whether two answers are equal, bit for bit."""
+        outputs, other_outputs = self.outputs, other.outputs
+        return outputs.keys() == other_outputs.keys() and all(
+            have_same_bits(outputs[name], other_outputs[name]) for name in outputs
+        )
+
+
+class CallSetup(NamedTuple):
+    """How a case is run."""
+
+    record: Record  # with what its framework knows of the op, such as how to generate valid inputs
+    form: ResultForm | None  # of the reference's answer; None if there is no reference
+    written_inputs: frozenset[str]  # by the reference
+    usual_result_size: float  # the root mean square of the reference's smallest float output
+    needs_output_buffers: bool
+    passed_params: frozenset[str]  # those of the case's params that both the kernel and the reference take
+    has_strides: bool  # The kernel's framework has strides and addresses. JAX has neither.
+    is_on_host: bool
+    needs_gradients: bool
+
+
+def have_same_bits(first: Array, second: Array) -> bool:
+    return first.shape == second.shape and first.tobytes() == second.tobytes()
+
+
+def find_setup(executor: Executor, case: Case) -> CallSetup | None:
+    """Return how the case is run, or None if it cannot be."""
+    try:
+        trial = executor.trial(without_result_values(case))
+        answer = answer_from(trial, trial.reference.observe()) if trial.reference else None
+    except (Unsupported, CaseError):
+        return None
+    record = trial.case.record
+    placed = place_tensors(record.tensors, trial.kernel, trial.plan.device).values()
+    functions = [trial.kernel]
+    if trial.reference and trial.reference.implementation:
+        functions.append(trial.reference.implementation)
+    return CallSetup(
+        record,
+        answer.form if answer else None,
+        frozenset(answer.changed if answer else ()),
+        _smallest_float_size(answer) if answer else 0.0,
+        needs_output_buffers(trial),
+        frozenset(name for name in record.params if all(name in function.parameters for function in functions)),
+        has_strides=all(hasattr(adapters.load(tensor.framework), "overwrite") for tensor in placed),
+        is_on_host=all(tensor.device == "cpu" for tensor in placed),
+        needs_gradients=bool(trial.inputs_to_differentiate()),
+    )
+
+
+def _smallest_float_size(answer: ReferenceAnswer) -> float:
+    floats = [array for array in answer.outputs.values() if DTYPES[array.dtype.name].inexact]
+    return min(map(root_mean_square, floats), default=0.0)
+
+
+def ask_for_values(executor: Executor, case: Case, *, time_limit: float) -> ReferenceAnswer | None:
+    """Run only the reference. Return what it did, or None if it refuses the case."""
+    try:
+        trial = with_time_limit(executor, time_limit).trial(case)
+        return answer_from(trial, trial.reference.observe()) if trial.reference else None
+    except (Unsupported, CaseError):
+        return None
+
+
+def gives_gradients(executor: Executor, case: Case) -> bool:
+    """Return whether the kernel has a backward pass. One that raises counts too."""
+    try:
+        return executor.trial(case).gradient_request() is not None
+    except FunctionRaised:
+        return True
+    except (Unsupported, CaseError):
+        return False
+
+
+def answer_from(trial: Trial, expected: Observation) -> ReferenceAnswer:
+    """Return the answer of a trial's reference, given what that was seen to do."""
+    acceptance = accept_with(trial, expected)
+    assert acceptance.record.outcome
+    declared = (trial.case.record.tensors | acceptance.record.outcome.tensors).items()
+    scratch = {name for name, tensor in declared if tensor.role == "scratch"}
+    results, changed = _arrays_of(expected.result, scratch), _arrays_of(expected.changed, scratch)
+    floats = {name: array for name, array in (results | changed).items() if DTYPES[array.dtype.name].inexact}
+    with np.errstate(all="ignore"):
+        form = ResultForm(
+            tuple((path, array.dtype.name, array.ndim) for path, array in results.items()),
+            acceptance.resized_inputs,
+            with_nan=frozenset(name for name, array in floats.items() if np.isnan(array).any()),
+            with_infinity=frozenset(name for name, array in floats.items() if np.isinf(array).any()),
+        )
+    return ReferenceAnswer(results, changed, form)
+
+
+def _arrays_of(outputs: dict[str, Output], left_out: set[str]) -> dict[str, Array]:
+    return {name: output.array for name, output in outputs.items() if output.array is not None and name not in left_out}
+
+
+def with_time_limit(executor: Executor, seconds: float) -> Executor:
+    """Return an executor in which each call of the kernel or the reference may take this long."""
+    limited = copy.copy(executor)
+    limited.monitor = _LimitingMonitor(executor.monitor, seconds)
+    return limited
+
+
+@dataclass(frozen=True)
+class _LimitingMonitor:
+    """Passes reports on to another monitor, with a time limit for each stage in which the user's code runs."""
+
+    monitor: Monitor
+    seconds: float
+
+    def enter(self, stage: Stage, time_limit: float | None = None) -> None:
+        self.monitor.enter(stage, None if stage in _STAGES_WITHOUT_LIMIT else self.seconds)
+
+    def distrust_process(self) -> None:
+        self.monitor.distrust_process()
+
+    def report_device_fault(self, message: str) -> None:
+        self.monitor.report_device_fault(message)

@@ -1,0 +1,94 @@
+"""Judging the values of a derived call, where only a clear error counts.
+
+The default criterion is made for a model's own values. Stress makes hundreds of calls with far worse ones, on which
+correct kernels differ more. So before an element counts as wrong, its error must exceed all of these:
+
+- how far the result moves if the inputs are *nudged*: changed by a few times their own rounding
+- several times the reference's own error, as its *precise* result from float64 inputs shows
+- a floor, if the caller gives one, for results that are tiny beside the usual ones
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from optrace.diagnose.stress.habits.floats import as_double
+from optrace.metrics.comparison import Comparison
+from optrace.metrics.default.nudges import Nudge
+from optrace.metrics.escalation import OutputContext, judge_with_escalation
+from optrace.metrics.judge import judge
+from optrace.metrics.rounding import dtype_of
+from optrace.model.criteria import Criteria
+from optrace.model.dtypes import DTYPES, DType
+from optrace.model.elements import Array
+
+_NUDGE_SEEDS = (2, 3)
+_EPS_IN_A_NUDGE = 32  # In float32, a sum that is taken in turn errs by as much as this nudge does.
+_EPS_IN_A_16_BIT_NUDGE = 2  # Sums are not kept in 16 bits, so only a few roundings count.
+_TIMES_REFERENCES_ERROR = 8
+_EPS_IN_FLOOR = 4
+_SHARE_OF_LARGEST_IN_DOUBLE = 1e-8  # There is no more precise result for float64, so this share is allowed.
+_CLEAR_ERROR_RATIO = 2  # times what the default criterion allows
+
+
+@dataclass(frozen=True)
+class ClearErrorJudge:
+    """Compares a kernel's array with the expected one, as replay does, and then passes all but clear errors."""
+
+    input_eps: float  # of the least precise float input
+    usual_size: float = 0.0  # An error counts only if it is more than a few roundings of a value of this size.
+
+    def __call__(
+        self, actual: Array, expected: Array, criteria: Criteria, context: OutputContext, dtype: str | None
+    ) -> Comparison:
+        comparison = judge_with_escalation(actual, expected, criteria, context, dtype)
+        if comparison or "exact" in criteria or actual.shape != expected.shape:
+            return comparison
+        precision = context.arithmetic.precision_of(DTYPES[dtype] if dtype else dtype_of(actual.dtype))
+        with np.errstate(all="ignore"):
+            is_doubtful = np.abs(as_double(actual) - as_double(expected)) <= self._room(expected, context, precision)
+            cleared = np.where(is_doubtful, expected.astype(actual.dtype), actual)
+        remaining = judge(cleared, expected, dtype=dtype, arithmetic=context.arithmetic)
+        return comparison if _is_clear(remaining, precision) else Comparison(True, comparison.metrics)
+
+    def _room(self, expected: Array, context: OutputContext, precision: DType) -> Array:
+        """Return the error that each element may have without counting as wrong."""
+        eps = min(max(precision.eps, self.input_eps), DTYPES["bfloat16"].eps)
+        step = eps * (_EPS_IN_A_16_BIT_NUDGE if eps >= DTYPES["float16"].eps else _EPS_IN_A_NUDGE)
+        nudges = [Nudge(seed, sign * step) for seed in _NUDGE_SEEDS for sign in (1, -1)]
+        results = [context.precise_result(nudge) for nudge in (None, *nudges)] if step else []
+        in_double = [as_double(result) for result in results if result is not None and result.shape == expected.shape]
+        trusted = as_double(expected)
+        if len(in_double) < 2:
+            largest = np.abs(trusted[np.isfinite(trusted)]).max(initial=0)
+            return np.asarray(largest * max(step, _SHARE_OF_LARGEST_IN_DOUBLE) if precision.inexact else 0)
+        precise, *nudged = in_double
+        movement = np.max([_distance(result, precise) for result in nudged], axis=0)
+        references_error = _distance(trusted, precise)
+        if not precision.inexact:
+            room = movement + references_error
+            may_be_index = precision.size >= 4
+            return np.where(room > 0, np.inf, 0) if may_be_index else np.asarray(room)
+        room = _at_least_row_mean(movement + _TIMES_REFERENCES_ERROR * references_error)
+        is_near_overflow = np.abs(precise) + room > precision.max
+        return np.where(is_near_overflow & np.isfinite(precise), np.inf, room + _EPS_IN_FLOOR * eps * self.usual_size)
+
+
+def _distance(first: Array, second: Array) -> Array:
+    """Return how far apart the elements are. Two NaNs, or two equal infinities, are not apart at all."""
+    are_equal = (first == second) | (np.isnan(first) & np.isnan(second))
+    return np.where(are_equal, 0, np.nan_to_num(np.abs(first - second), nan=np.inf, posinf=np.inf))
+
+
+def _at_least_row_mean(room: Array) -> Array:
+    """Return the room, raised to the mean of its row. A few nudges may leave one element still by chance."""
+    if not room.ndim:
+        return room
+    return np.asarray(np.maximum(room, np.where(np.isfinite(room), room, 0).mean(-1, keepdims=True)))
+
+
+def _is_clear(comparison: Comparison, precision: DType) -> bool:
+    if comparison:
+        return False
+    is_finite = np.isfinite(comparison.metrics.get("max_abs_error", np.inf))
+    return not (precision.inexact and is_finite) or comparison.metrics.get("error_ratio", 0) > _CLEAR_ERROR_RATIO

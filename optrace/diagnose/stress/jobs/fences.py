@@ -1,0 +1,153 @@
+"""Procedures that show a kernel's reads and writes just outside its buffers.
+
+A *fence* is memory that no process may touch. A buffer is put right before one, or right after one, so that a stray
+access ends the process. A device has no fences. There, and wherever alignment leaves a gap, a *guard* takes its place:
+a known pattern, which shows stray writes.
+
+A `Trial` holds one case with its kernel and its reference. An `Invocation` is a case's arguments, built for a call.
+"""
+
+import ctypes
+import mmap
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from optrace.model.elements import Array
+from optrace.model.record import Tensor
+from optrace.replay.calling.devices import devices_of
+from optrace.replay.calling.invocation import Invocation, await_if_async
+from optrace.replay.checking.verdict import Verdict
+from optrace.replay.monitor import Stage
+from optrace.replay.trial import Trial
+from optrace.runtime import adapters
+from optrace.runtime.build import fill_block
+from optrace.runtime.memory import ALIGNMENT, HostBlock, storage_groups
+
+BufferEnd: TypeAlias = Literal["start", "end"]
+
+_FENCE_BYTES = 1 << 20  # A kernel that is one row off lands far outside its buffer.
+_GUARD_BYTE = 0xA5
+_GUARD_BYTES_ON_DEVICE = 4096
+_MOST_ALLOCATIONS = 64  # A kernel allocates its buffers first. An interpreter then makes thousands of temporaries.
+_MOST_ALLOCATED_BYTES = 32 << 20
+_NO_ACCESS = 0
+
+
+@dataclass(frozen=True)
+class FencedArgument:
+    """A procedure that calls the kernel with a fence at one end of the tensor called `name`.
+
+    With `is_tight`, the tensor loses its alignment, so that no gap is left before the fence. Without `is_closed`, the
+    tensor lies in the same place and the fence is left open, which shows whether that place alone upsets the kernel.
+    """
+
+    name: str
+    end: BufferEnd
+    is_tight: bool = False
+    is_closed: bool = True
+
+    def __call__(self, trial: Trial, other: Trial | None) -> Verdict:
+        invocation = Invocation(trial.case, trial.kernel, trial.plan.device, trial.monitor)
+        groups = [group for group in storage_groups(invocation.tensors) if self.name in group]
+        for group in groups:
+            invocation.use_tensors(self._rebuild(group, invocation.live))
+        _call(trial, invocation, lambda stack: None)
+        return Verdict("pass" if groups else "skipped")
+
+    def _rebuild(self, group: dict[str, Tensor], live: dict[str, Any]) -> dict[str, Any]:
+        """Return copies of the live tensors of one storage, beside a fence."""
+        block = HostBlock(group)
+        pages, start = _pages_with_fences(
+            block.memory.size, self.end, 1 if self.is_tight else ALIGNMENT, self.is_closed
+        )
+        block.memory = pages[start : start + block.memory.size]
+        fill_block(block, lambda name: adapters.load(group[name].framework).read(live[name]))
+        copies = {}
+        for name, tensor in group.items():
+            adapter = adapters.load(tensor.framework)
+            copies[name] = adapter.view(adapter.upload(block.memory, "cpu", True), tensor, block.start(name))
+        return copies
+
+
+@dataclass(frozen=True)
+class FencedAllocations:
+    """A procedure that calls the kernel with a fence at one end of each buffer that the kernel allocates."""
+
+    end: BufferEnd
+
+    def __call__(self, trial: Trial, other: Trial | None) -> Verdict:
+        invocation = Invocation(trial.case, trial.kernel, trial.plan.device, trial.monitor)
+        frameworks = [name for name in invocation.frameworks if hasattr(adapters.load(name), "allocating_from")]
+        allocators = [_GuardingAllocator(framework, self.end) for framework in frameworks]
+
+        def redirect_allocations(stack: ExitStack) -> None:
+            for allocator in allocators:
+                adapter: Any = adapters.load(allocator.framework)
+                stack.enter_context(adapter.allocating_from(allocator.allocate))
+
+        _call(trial, invocation, redirect_allocations)
+        for allocator in allocators:
+            if overrun := allocator.find_overrun():
+                trial.monitor.distrust_process()
+                return Verdict("fail", overrun, cause="overrun")
+        return Verdict("pass" if allocators else "skipped")
+
+
+def _call(trial: Trial, invocation: Invocation, prepare: Callable[[ExitStack], None]) -> None:
+    trial.monitor.enter(Stage.RUNNING)
+    with invocation.running(), ExitStack() as stack:
+        prepare(stack)
+        await_if_async(trial.kernel.function(*invocation.args, **invocation.kwargs))
+        for device in devices_of(invocation.tensors.values()):
+            device.wait()
+    trial.monitor.enter(Stage.PREPARING)
+
+
+class _GuardingAllocator:
+    """Hands out buffers with guards around them and, on the host, with a fence at one end."""
+
+    def __init__(self, framework: str, end: BufferEnd) -> None:
+        self.framework = framework
+        self._adapter = adapters.load(framework)
+        self._end = end
+        self._buffers: list[tuple[Any, slice]] = []  # each guarded memory, and where its buffer lies in it
+
+    def allocate(self, size: int, device: str, alignment: int) -> Any:
+        """Return a tensor of `size` bytes, or None if enough has been handed out."""
+        allocated_bytes = size + sum(place.stop - place.start for _, place in self._buffers)
+        if len(self._buffers) >= _MOST_ALLOCATIONS or allocated_bytes > _MOST_ALLOCATED_BYTES:
+            return None
+        if device == "cpu":
+            memory, start = _pages_with_fences(size, self._end, alignment, is_closed=True)
+        else:
+            memory, start = np.empty(size + 2 * _GUARD_BYTES_ON_DEVICE, np.uint8), _GUARD_BYTES_ON_DEVICE
+        memory.fill(_GUARD_BYTE)
+        uploaded = self._adapter.upload(memory, device, True)
+        self._buffers.append((uploaded, slice(start, start + size)))
+        return uploaded[start : start + size]
+
+    def find_overrun(self) -> str | None:
+        """Say where the kernel wrote outside a buffer, if it did."""
+        for uploaded, place in self._buffers:
+            memory = self._adapter.read(uploaded)
+            buffer = f"a buffer of {place.stop - place.start:,} bytes that it allocated"
+            if (memory[place.stop :] != _GUARD_BYTE).any():
+                return f"wrote after the end of {buffer}"
+            if (memory[: place.start] != _GUARD_BYTE).any():
+                return f"wrote before the start of {buffer}"
+        return None
+
+
+def _pages_with_fences(size: int, end: BufferEnd, alignment: int, is_closed: bool) -> tuple[Array, int]:
+    """Return pages between two fences, and where in them a buffer must start for this end of it to be at a fence."""
+    usable_bytes = (size // mmap.PAGESIZE + 2) * mmap.PAGESIZE
+    everything = np.frombuffer(mmap.mmap(-1, usable_bytes + 2 * _FENCE_BYTES, mmap.MAP_PRIVATE), np.uint8)
+    if is_closed:
+        for fence in (everything[:_FENCE_BYTES], everything[-_FENCE_BYTES:]):
+            ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence.ctypes.data), ctypes.c_size_t(fence.size), _NO_ACCESS)
+    start = (usable_bytes - size) // alignment * alignment if end == "end" else 0
+    return everything[_FENCE_BYTES:-_FENCE_BYTES], start

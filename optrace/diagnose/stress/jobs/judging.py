@@ -1,0 +1,135 @@
+"""The job that judges a kernel on one derived call, after the reference has shown that the call is valid.
+
+A `Trial` holds one case with its kernel and its reference. A *procedure* makes the calls of a trial and returns the
+verdict: usually one call, but it may be many. A `ResultForm` says what the reference's answer is like.
+"""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+from optrace.diagnose.reduce.probe import accept_with
+from optrace.diagnose.stress.jobs.asking import ResultForm, answer_from, with_time_limit
+from optrace.diagnose.stress.jobs.doubt import ClearErrorJudge
+from optrace.model.dtypes import DTYPES
+from optrace.model.errors import CaseError, Unsupported
+from optrace.replay.calling.devices import DeviceFault
+from optrace.replay.calling.exceptions import FunctionRaised
+from optrace.replay.checking.verdict import Verdict
+from optrace.replay.executor import Executor
+from optrace.replay.reference import ReferenceRefuses
+from optrace.replay.trial import Trial
+from optrace.store.case import Case
+
+# Takes the trial to judge, and the trial of another call of the op if it needs one.
+Procedure: TypeAlias = Callable[[Trial, Trial | None], Verdict]
+
+# Where the reference's answer may have a NaN that its answer to the recorded call did not have.
+NanAllowance: TypeAlias = Literal["nowhere", "in inputs", "anywhere"]
+
+
+class TimedVerdict(NamedTuple):
+    """A verdict on a derived call. It is "skipped" if the call is not valid, and "error" if the kernel refused it."""
+
+    verdict: Verdict
+    seconds: float = 0.0
+
+
+class Stopwatch:
+    """Measures seconds in a way that neither other work on the machine nor a kernel's own threads lengthen."""
+
+    def __init__(self) -> None:
+        self._clock_start = time.monotonic()
+        self._processor_start = time.process_time()
+
+    @property
+    def seconds(self) -> float:
+        return min(time.monotonic() - self._clock_start, time.process_time() - self._processor_start)
+
+
+def judge_once(trial: Trial, other: Trial | None) -> Verdict:
+    """Call the kernel once, as replay does."""
+    return trial.verdict()
+
+
+def judge_recorded(executor: Executor, case: Case) -> TimedVerdict:
+    """Judge the forward pass of a recorded case, as replay does."""
+    stopwatch = Stopwatch()
+    try:
+        trial = executor.trial(case)
+        trial.checks_gradients = False
+        verdict = trial.verdict()
+    except (Unsupported, CaseError) as error:
+        verdict = executor.verdict_on_unjudged(case, error)
+    except DeviceFault as fault:
+        verdict = _verdict_on_device_fault(fault)
+    return TimedVerdict(verdict, stopwatch.seconds)
+
+
+@dataclass(frozen=True)
+class DerivedCallJob:
+    """Judges a case that was derived from a recorded one."""
+
+    procedure: Procedure
+    other_case: Case | None
+    recorded_form: ResultForm | None  # It is None if there is no reference. The case then holds the expected results.
+    time_limit: float
+    nan_allowance: NanAllowance
+    usual_size: float  # of a result; errors that are within the rounding of such a value do not count
+    checks_gradients: bool
+
+    def __call__(self, executor: Executor, case: Case) -> TimedVerdict:
+        stopwatch = Stopwatch()
+        return TimedVerdict(self._judge(with_time_limit(executor, self.time_limit), case), stopwatch.seconds)
+
+    def _judge(self, executor: Executor, case: Case) -> Verdict:
+        try:
+            trial = self._valid_trial(executor, case)
+            other = self._valid_trial(executor, self.other_case) if self.other_case else None
+        except (Unsupported, CaseError) as error:
+            return Verdict("skipped", str(error))
+        try:
+            verdict = self.procedure(trial, other)
+        except FunctionRaised as error:
+            return Verdict("error", str(error), origin=error.origin)
+        except (Unsupported, CaseError) as error:
+            is_declined = isinstance(error, Unsupported) and not isinstance(error, ReferenceRefuses)
+            is_limit = is_declined and not isinstance(error.__cause__, MemoryError | OSError)
+            return Verdict("error" if is_limit else "skipped", str(error), origin="declined")
+        except DeviceFault as fault:
+            return _verdict_on_device_fault(fault)
+        if case.record.random and verdict.cause == "values":  # Among hundreds of statistical tests, one would fail.
+            return Verdict("ran", cause="random")
+        return verdict
+
+    def _valid_trial(self, executor: Executor, case: Case) -> Trial:
+        """Return the trial of a case. Raises `Unsupported` if the case is not valid."""
+        trial = executor.trial(case)
+        if self.recorded_form and trial.reference:
+            expected = trial.reference.observe()
+            if not is_like_recorded(answer_from(trial, expected).form, self.recorded_form, self.nan_allowance):
+                raise Unsupported("the reference's result is not finite, or is of another form")
+            trial = executor.trial(dataclasses.replace(case, record=accept_with(trial, expected).record))
+        input_eps = max((DTYPES[tensor.dtype].eps for tensor in case.record.tensors.values()), default=0.0)
+        trial.judge_arrays = ClearErrorJudge(input_eps, self.usual_size)
+        trial.checks_gradients = self.checks_gradients
+        return trial
+
+
+def is_like_recorded(form: ResultForm, recorded: ResultForm, nan_allowance: NanAllowance = "nowhere") -> bool:
+    """Return whether a reference's answer has the recorded dtypes and ranks, and no new NaN or infinity.
+
+    A result that overflows in the reference too proves nothing about a kernel.
+    """
+    if form.leaves != recorded.leaves or not form.resized_inputs <= recorded.resized_inputs:
+        return False
+    newly_not_finite = (form.with_nan - recorded.with_nan) | (form.with_infinity - recorded.with_infinity)
+    if nan_allowance == "in inputs":
+        return newly_not_finite.isdisjoint(path for path, _, _ in form.leaves)
+    return nan_allowance == "anywhere" or not newly_not_finite
+
+
+def _verdict_on_device_fault(fault: DeviceFault) -> Verdict:
+    return Verdict("crash", f"faulted its device ({fault})", cause="signal")

@@ -1,0 +1,112 @@
+"""Procedures that call a kernel several times, to show whether it carries anything over from one call to the next.
+
+A `Trial` holds one case with its kernel and its reference. Each procedure judges `trial`. `other` is another valid call
+of the same op. An `Invocation` is a case's arguments, built for a call, and an `Observation` is what that call did.
+"""
+
+from typing import Any
+
+from optrace.diagnose.stress.jobs.asking import have_same_bits
+from optrace.diagnose.stress.jobs.judging import Stopwatch
+from optrace.model.protocols import Function
+from optrace.replay.calling.invocation import Invocation, await_if_async
+from optrace.replay.checking.observation import Observation
+from optrace.replay.checking.verdict import Verdict
+from optrace.replay.monitor import Stage
+from optrace.replay.trial import Trial, compile_function
+
+_SECONDS_FOR_MANY_CALLS = 1.0
+
+
+class KernelCaller:
+    """Calls the kernel of a trial, on the arguments of that trial or of another."""
+
+    def __init__(self, trial: Trial) -> None:
+        self._trial = trial
+        self._function: Function | None = None
+
+    def build(self, trial: Trial) -> Invocation:
+        return Invocation(trial.case, trial.kernel, trial.plan.device, trial.monitor)
+
+    def observe(self, invocation: Invocation, results: list[Any] | None = None) -> Observation:
+        """Call the kernel, and return what it did. What it returned is appended to `results`."""
+        plan, monitor = self._trial.plan, self._trial.monitor
+        if self._function is None:
+            function = self._trial.kernel.function
+            self._function = compile_function(function, invocation.frameworks) if plan.compile else function
+        kernel = self._function
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            result = await_if_async(kernel(*args, **kwargs))
+            if results is not None:
+                results.append(result)
+            return result
+
+        monitor.enter(Stage.COMPILING if plan.compile else Stage.RUNNING)
+        observation = invocation.observe(call, copy=True)
+        monitor.enter(Stage.PREPARING)
+        return observation
+
+
+def judge_many_calls(trial: Trial, other: Trial | None, *, count: int) -> Verdict:
+    """Make the same call `count` times, or for about a second, and judge each result that differs from the first."""
+    caller = KernelCaller(trial)
+    first = caller.observe(caller.build(trial))
+    verdict = trial.assess(first)
+    stopwatch = Stopwatch()
+    for number in range(2, count + 1):
+        if verdict.fails() or stopwatch.seconds > _SECONDS_FOR_MANY_CALLS:
+            break
+        observation = caller.observe(caller.build(trial))
+        if not _are_identical(observation, first):
+            verdict = trial.assess(observation)
+            verdict.reason += f", in call {number} of {count}"
+    return verdict
+
+
+def judge_in_same_buffers(trial: Trial, other: Trial | None) -> Verdict:
+    """Make the other call, write this call's values into the same tensors, and judge a second call on them."""
+    assert other
+    caller = KernelCaller(trial)
+    invocation = caller.build(other)
+    caller.observe(invocation)
+    if not invocation.refill(trial.case):
+        invocation = caller.build(trial)
+    return trial.assess(caller.observe(invocation))
+
+
+def judge_after_later_calls(trial: Trial, other: Trial | None, *, count: int) -> Verdict:
+    """Make this call, then the other one `count` times, and only then judge what the first call returned."""
+    assert other
+    caller = KernelCaller(trial)
+    invocation = caller.build(trial)
+    results: list[Any] = []
+    caller.observe(invocation, results)
+    for _ in range(count):
+        caller.observe(caller.build(other))
+    with invocation.running():
+        observation = invocation.observation_of(results[0], copy=True)
+    return trial.assess(observation)
+
+
+def judge_around_other_call(trial: Trial, other: Trial | None) -> Verdict:
+    """Make the other call and this one in turn, twice, and judge this one both times."""
+    assert other
+    caller = KernelCaller(trial)
+    for _ in range(2):
+        caller.observe(caller.build(other))
+        verdict = trial.assess(caller.observe(caller.build(trial)))
+        if verdict.fails():
+            break
+    return verdict
+
+
+def _are_identical(first: Observation, second: Observation) -> bool:
+    outputs = [first.result | first.changed | first.stored, second.result | second.changed | second.stored]
+    if first.overrun or outputs[0].keys() != outputs[1].keys():
+        return False
+    pairs = [(output, outputs[1][name]) for name, output in outputs[0].items()]
+    return all(
+        one.text == two.text if one.array is None or two.array is None else have_same_bits(one.array, two.array)
+        for one, two in pairs
+    )

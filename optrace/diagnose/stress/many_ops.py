@@ -1,0 +1,55 @@
+"""Stressing several ops, each in a worker process, and some of them at the same time.
+
+A `FamilyResult` is what one family of tries found for one op. A `Plan` holds the user's options for replay.
+"""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from queue import SimpleQueue
+
+from optrace.diagnose.stress.campaign import Campaign
+from optrace.diagnose.stress.results import FamilyResult
+from optrace.diagnose.stress.runner import WorkerRunner
+from optrace.diagnose.stress.settings import StressSettings
+from optrace.replay.plan import Plan
+from optrace.store.case import Case
+
+
+def group_by_op(cases: Iterable[Case]) -> list[list[Case]]:
+    """Return the cases of each op, in the order of the ops' names."""
+    by_op: dict[str, list[Case]] = {}
+    for case in cases:
+        by_op.setdefault(case.op, []).append(case)
+    return [by_op[op] for op in sorted(by_op)]
+
+
+def stress_in_workers(
+    ops: list[list[Case]], plan: Plan, settings: StressSettings, workers: int, on_try: Callable[[str], None]
+) -> Iterator[list[FamilyResult]]:
+    """Yield the results of each op, in order. `on_try` is called with the op's name after each try, from any thread."""
+    idle_runners: SimpleQueue[WorkerRunner] = SimpleQueue()
+    is_cancelled = threading.Event()
+
+    def stress_op(cases: list[Case]) -> list[FamilyResult]:
+        def after_try() -> None:
+            if is_cancelled.is_set():
+                raise CancelledError
+            on_try(cases[0].op)
+
+        runner = idle_runners.get()
+        try:
+            return Campaign(cases, runner, settings, after_try).run()
+        finally:
+            idle_runners.put(runner)
+
+    with ExitStack() as stack:
+        for _ in range(workers):
+            idle_runners.put(stack.enter_context(closing(WorkerRunner(plan))))
+        if workers == 1:  # Ctrl-C then stops even a call that hangs.
+            yield from map(stress_op, ops)
+            return
+        threads = stack.enter_context(ThreadPoolExecutor(workers))
+        stack.callback(is_cancelled.set)
+        yield from threads.map(stress_op, ops)

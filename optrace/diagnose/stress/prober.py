@@ -1,0 +1,149 @@
+"""Running the variants of one recorded call, on its reference or on its kernel, within the time that is left.
+
+A variant is a copy of a recorded call with other sizes, layouts or values. An `Attempt` is a variant with the way to
+run it. A `Death` stands in place of the result of a job whose process crashed or hung.
+"""
+
+import dataclasses
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from msgspec.structs import replace
+
+from optrace.diagnose.reduce.probe import Acceptance, ask_reference
+from optrace.diagnose.reduce.state import OutOfTime
+from optrace.diagnose.stress.attempt import Attempt
+from optrace.diagnose.stress.jobs.asking import CallSetup, ReferenceAnswer, ask_for_values, gives_gradients
+from optrace.diagnose.stress.jobs.judging import DerivedCallJob, TimedVerdict, is_like_recorded
+from optrace.diagnose.stress.runner import JobRunner
+from optrace.diagnose.variants.variant import Variant
+from optrace.model.elements import best_order, pack
+from optrace.model.record import Tensor, Values
+from optrace.replay.checking.verdict import Verdict
+from optrace.replay.workers.death import Death
+from optrace.replay.workers.worker import Job, Result
+from optrace.store.case import Case, map_tensors
+from optrace.store.value_sources import MemoryValues
+
+_ELEMENTS_PER_UNIT_OF_WORK = 30_000  # Handling this many takes about as long as the rest of a job does.
+
+
+@dataclass
+class TimeBudget:
+    """The time for one op. `work` counts the jobs so far, weighted by size; unlike time, it is the same in each run."""
+
+    seconds: float
+    deadline: float = math.inf  # on the monotonic clock
+    work: float = 0.0
+
+    def start(self) -> None:
+        self.deadline = min(self.deadline, time.monotonic() + self.seconds)
+
+    def count_job(self, element_count: int) -> None:
+        self.work += 1 + element_count / _ELEMENTS_PER_UNIT_OF_WORK
+
+    @contextmanager
+    def until(self, deadline: float) -> Iterator[None]:
+        """Use another deadline within the `with` block. The jobs there are not counted, since their number varies."""
+        usual_deadline, work = self.deadline, self.work
+        self.deadline = deadline
+        try:
+            yield
+        finally:
+            self.deadline, self.work = usual_deadline, work
+
+    @property
+    def seconds_left(self) -> float:
+        return self.deadline - time.monotonic()
+
+
+@dataclass
+class CallProber:
+    """Runs variants of `case`. Once the budget's deadline has passed, that raises `OutOfTime`."""
+
+    case: Case
+    setup: CallSetup
+    runner: JobRunner
+    budget: TimeBudget
+    time_limit: float  # A call that takes more seconds than this hangs.
+    slowest_pass: float = 0.0  # the seconds of the slowest attempt that passed
+
+    @property
+    def has_reference(self) -> bool:
+        return self.setup.form is not None
+
+    def ask(self, variant: Variant) -> ReferenceAnswer | None:
+        """Return what the reference does with the variant, or None if it refuses it."""
+        answer = self._run(partial(ask_for_values, time_limit=self.time_limit), variant)
+        return None if isinstance(answer, Death) else answer
+
+    def ask_if_valid(self, variant: Variant | None) -> ReferenceAnswer | None:
+        """Return the reference's answer if it is finite, and has the recorded dtypes and ranks."""
+        answer = self.ask(variant) if variant else None
+        return answer if answer and self.setup.form and is_like_recorded(answer.form, self.setup.form) else None
+
+    def has_backward_pass(self, variant: Variant) -> bool:
+        return bool(self._run(gives_gradients, variant))
+
+    def judge(self, attempt: Attempt) -> TimedVerdict:
+        """Judge the kernel on an attempt. The verdict is "skipped" if the attempt is not valid."""
+        other = attempt.other_call(attempt.variant) if attempt.other_call else None
+        if attempt.other_call and other is None:
+            return TimedVerdict(Verdict("skipped"))
+        job = DerivedCallJob(
+            attempt.procedure,
+            other_case=self._case_of(other) if other else None,
+            recorded_form=self.setup.form,
+            time_limit=self.time_limit,
+            nan_allowance=attempt.nan_allowance,
+            usual_size=attempt.usual_size,
+            checks_gradients=attempt.checks_gradients,
+        )
+        result = self._run(job, attempt.variant, may_crash=attempt.is_fenced and self.setup.is_on_host)
+        if not isinstance(result, Death):
+            self.slowest_pass = max(self.slowest_pass, result.seconds)
+            return result
+        verdict = dataclasses.replace(result, timeout=self.time_limit).verdict()
+        return TimedVerdict(verdict, seconds=self.time_limit if result.exit_code is None else 0.0)
+
+    def case_with_results(self, variant: Variant) -> Case:
+        """Return the variant as a case that holds the expected results too. This works even if the time is up."""
+        case = self._case_of(variant)
+        if not self.has_reference:
+            return case
+        answer = self.runner.run(
+            partial(ask_reference, uses_reference=True, with_values=bool(self.runner.plan.ref)), case
+        )
+        outcome = answer.record.outcome if isinstance(answer, Acceptance) else None
+        has_dtypes = outcome is not None and not outcome.unfinished
+        return dataclasses.replace(case, record=replace(case.record, outcome=outcome if has_dtypes else None))
+
+    def _run(self, job: Job[Result], variant: Variant, may_crash: bool = False) -> Result | Death:
+        if self.budget.seconds_left < 0:
+            raise OutOfTime
+        self.budget.count_job(variant.element_count)
+        return self.runner.run(job, self._case_of(variant), may_crash)
+
+    def _case_of(self, variant: Variant) -> Case:
+        case = variant.to_case()
+        return case if self.has_reference else _with_outcome_of(self.case, case)
+
+
+def _with_outcome_of(recorded: Case, derived: Case) -> Case:
+    """Return a derived case, whose values are in memory, with the results of the recorded one."""
+    assert isinstance(derived.source, MemoryValues)
+    files = dict(derived.source.files)
+
+    def load(name: str, tensor: Tensor) -> Tensor:
+        if not tensor.has_values:
+            return tensor
+        file, order = f"{name} after the call", best_order(tensor)
+        files[file] = pack(recorded.read_tensor(name, tensor), tensor, order)
+        return replace(tensor, values=Values(file=file, order=order))
+
+    outcome = map_tensors(replace(recorded.record, tensors={}), load).outcome
+    return dataclasses.replace(derived, record=replace(derived.record, outcome=outcome), source=MemoryValues(files))

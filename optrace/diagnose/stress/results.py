@@ -1,0 +1,74 @@
+"""What one family of stress found for one op.
+
+A *fault* is a wrong value, an overrun, a crash or a hang. A *limit* is a valid call on which the kernel raised.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from optrace.diagnose.stress.faults import Fault
+from optrace.replay.checking.verdict import Verdict
+
+
+@dataclass
+class FamilyResult:
+    """The tries of one family on one op, and what came of them."""
+
+    op: str
+    family: str
+    tries: int = 0  # the valid calls, or sequences of calls, that the kernel was given
+    passes: int = 0
+    fault: Fault | None = None
+    limits: dict[str, str] = field(default_factory=dict)  # a description of each, by the line that raised
+    untried: Verdict | None = None  # why the family had nothing to try, or could judge nothing
+    is_gap: bool = False  # Something was left untried that the user could have had tried, as by giving a reference.
+    is_finished: bool = True  # It is false if the time ran out first.
+    _is_stopped: bool = False
+
+    @property
+    def is_open(self) -> bool:
+        """Whether more tries can tell more. The family `repeat` may find the cause of a fault that comes and goes."""
+        if self.fault:
+            return self.family == "repeat" and self.fault.depends_on_earlier_calls
+        return not self._is_stopped
+
+    def stop(self, why: Verdict) -> None:
+        """End the family, because its tries prove nothing."""
+        self.passes = 0
+        self.untried = why
+        self._is_stopped = True
+
+    @property
+    def verdict(self) -> Verdict:
+        """The verdict on the family as a whole. It is "skipped" if the family met only limits."""
+        limits = [f"it refuses {limit}" for limit in self.limits.values()]
+        if self.fault:
+            verdict = self.fault.verdict
+        elif self.passes:
+            verdict = Verdict("pass", "; ".join(limits))
+        elif self.tries > 0 and limits:
+            verdict = Verdict("skipped", "; ".join(limits))
+        elif self.untried is not None:
+            verdict = self.untried
+        else:
+            verdict = Verdict("skipped", "it found nothing to try" if self.is_finished else "the time ran out")
+        return replace(verdict, op=self.op)
+
+    def fails(self, strict: bool) -> bool:
+        """Return whether this fails the run. With `strict`, so does a limit, or a family that could have been tried."""
+        has_no_tries = not (self.tries or self.is_finished)
+        return self.verdict.fails() or (strict and (bool(self.limits) or self.is_gap or has_no_tries))
+
+    def row(self) -> dict[str, Any]:
+        """Return the result as `--json` prints it."""
+        verdict = self.verdict
+        return {
+            "op": self.op,
+            "family": self.family,
+            "status": verdict.status,
+            "tries": self.tries,
+            "reason": verdict.reason,
+            "path": verdict.path,
+            "limits": list(self.limits.values()),
+            "finished": self.is_finished,
+        }

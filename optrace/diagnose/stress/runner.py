@@ -1,0 +1,102 @@
+"""Where the jobs of a stress test run: in a worker process, or in the caller's own.
+
+A job is a function `job(executor, case)`, whose executor has the user's kernel and reference. A `Death` stands in
+place of the result of a job whose process crashed or hung.
+"""
+
+import faulthandler
+import threading
+import warnings
+from functools import partial
+from multiprocessing.connection import Connection, wait
+from typing import Protocol
+
+from optrace.diagnose.reduce.probe import silence_this_process
+from optrace.replay.executor import Executor
+from optrace.replay.monitor import Stage
+from optrace.replay.plan import Plan
+from optrace.replay.workers.child import Child
+from optrace.replay.workers.death import Death
+from optrace.replay.workers.pool import Pool
+from optrace.replay.workers.progress import SharedProgress
+from optrace.replay.workers.worker import Job, Result
+from optrace.store.case import Case
+
+_SECONDS_FOR_A_FORK = 10
+
+
+class JobRunner(Protocol):
+    """Runs jobs, one at a time."""
+
+    plan: Plan  # the user's options
+    can_restart: bool
+
+    def run(self, job: Job[Result], case: Case, may_crash: bool = False) -> Result | Death:
+        """Return the job's result. `may_crash` says that the job is built to crash on a faulty kernel."""
+
+    def restart(self) -> None:
+        """Run later jobs in a new process, in which no kernel has run yet, if that is possible."""
+
+
+class WorkerRunner:
+    """Runs jobs in a worker process, and discards what they print."""
+
+    can_restart = True
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self._pool = Pool(plan)
+
+    def run(self, job: Job[Result], case: Case, may_crash: bool = False) -> Result | Death:
+        return self._pool.run(partial(_run_silently, job), case)
+
+    def restart(self) -> None:
+        self._pool.replace_workers()
+
+    def close(self) -> None:
+        self._pool.close()
+
+
+def _run_silently(job: Job[Result], executor: Executor, case: Case) -> Result:
+    silence_this_process()
+    return job(executor, case)
+
+
+class InProcessRunner:
+    """Runs jobs in this process, so that the kernel may be any function. Only one that may crash gets a fork."""
+
+    can_restart = False
+
+    def __init__(self, executor: Executor) -> None:
+        self.plan = executor.plan
+        self._executor = executor
+
+    def run(self, job: Job[Result], case: Case, may_crash: bool = False) -> Result | Death:
+        with warnings.catch_warnings():  # Overflows and empty arrays are what is being tried.
+            warnings.simplefilter("ignore")
+            return self._run_in_fork(job, case) if may_crash else job(self._executor, case)
+
+    def restart(self) -> None:
+        pass
+
+    def _run_in_fork(self, job: Job[Result], case: Case) -> Result | Death:
+        child = Child(partial(_answer_once, partial(job, self._executor, case)), "fork")
+        try:
+            has_ended = wait(child.wait_handles, _SECONDS_FOR_A_FORK)
+            result: Result | None = child.receive()
+            if result is not None:
+                return result
+            # A fork may hang on a lock of another thread, which is no fault of the kernel's.
+            exit_code, stage = (child.wait_for_exit(), Stage.RUNNING) if has_ended else (None, Stage.REFERENCE)
+            return Death(case, exit_code, stage, _SECONDS_FOR_A_FORK)
+        finally:
+            child.close()
+
+
+def _answer_once(work: partial[Result], progress: SharedProgress, parent: Connection) -> None:
+    """Send the result of the work to the parent, from a new thread. The forked one may have lost its OpenMP threads."""
+    faulthandler.disable()
+    silence_this_process()
+    thread = threading.Thread(target=lambda: parent.send(work()))
+    thread.start()
+    thread.join()

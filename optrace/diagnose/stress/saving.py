@@ -1,0 +1,71 @@
+"""Writing a fault as a case, and naming the command that shows it again if `optrace replay` does not.
+
+A *fault* is a failure of the kernel on a derived call. A `FamilyResult` is what one family found for one op. A `Plan`
+holds the user's options for replay.
+"""
+
+import shlex
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from optrace.diagnose.stress.faults import Fault
+from optrace.diagnose.stress.results import FamilyResult
+from optrace.diagnose.stress.settings import FAMILY_NAMES, StressSettings
+from optrace.model.errors import CaseError
+from optrace.replay.plan import Plan
+from optrace.store.case import Case
+
+DEFAULT_FOLDER = Path("stress_cases")
+_MOST_ELEMENTS_AS_NUMBERS = 1000  # A case this small is written with readable numbers.
+
+
+def save_faults(
+    results: Iterable[FamilyResult], folder: Path, source: Path, plan: Plan, settings: StressSettings
+) -> None:
+    """Write the case of each fault to `folder`, and put its path in the verdict. `source` has the recorded cases."""
+    for result in results:
+        if result.fault:
+            saved = save_case(result.fault.case, folder)
+            verdict = replace(result.fault.verdict, id=saved.id, path=str(saved.path))
+            if command := _command_that_shows(result.fault, result, saved, source, plan, settings):
+                verdict.reason += f"; to see it again: {command}"
+            result.fault = replace(result.fault, verdict=verdict)
+
+
+def save_case(case: Case, folder: Path) -> Case:
+    """Write the case to `folder`, and return the copy."""
+    is_readable = sum(tensor.count for tensor in case.record.tensors.values()) <= _MOST_ELEMENTS_AS_NUMBERS
+    try:
+        return case.save(folder, "numbers" if is_readable else "auto")
+    except CaseError:  # A recorded case whose values cannot be read stays where it is.
+        return case
+
+
+def _command_that_shows(
+    fault: Fault, result: FamilyResult, saved: Case, source: Path, plan: Plan, settings: StressSettings
+) -> str | None:
+    if fault.shown_by == "replay":
+        return None
+    families = settings.families if fault.depends_on_earlier_calls else (result.family,)
+    words = [str(saved.path)] if fault.shown_by == "stress" else [str(source), "--ops", result.op]
+    if families != FAMILY_NAMES:
+        words += ["--only", ",".join(families)]
+    if settings.seed:
+        words += ["--seed", str(settings.seed)]
+    return shlex.join(["optrace", "stress", *words, *plan_options(plan)])
+
+
+def plan_options(plan: Plan) -> list[str]:
+    """Return the command-line options that choose the same kernel, reference and way of judging."""
+    words = [word for module in plan.impl for word in ("--impl", module)]
+    words += [word for module in plan.ref for word in ("--ref", module)]
+    if plan.device:
+        words += ["--device", plan.device]
+    if plan.criteria:
+        words += ["--criteria", ",".join(f"{name}={threshold}" for name, threshold in plan.criteria.items())]
+    if plan.compile:
+        words.append("--compile")
+    if plan.grad:
+        words.append("--grad")
+    return words

@@ -1,0 +1,99 @@
+"""Reducing a derived call on which a kernel fails, and saying which of its sizes the failure needs.
+
+An `Attempt` is a derived call with the way to run it. A `Subject` is the recorded call with what is known about it.
+A variant is a copy of that call with other sizes, layouts or values. A `Dimension` is a set of sizes that change
+together, and its *length* is their common value.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from optrace.diagnose.reduce.shrink import TieShrinker
+from optrace.diagnose.reduce.state import is_same_failure
+from optrace.diagnose.stress.attempt import Attempt
+from optrace.diagnose.stress.subject import Dimension, Subject
+from optrace.diagnose.variants.sizes import IntArgument, name_of_size
+from optrace.diagnose.variants.variant import Variant
+from optrace.replay.checking.verdict import Verdict
+
+_SHORTEST_WORTH_NAMING = 9  # Most failures need a few elements, and that tells nothing.
+
+
+class AttemptShrinker:
+    """A search for a smaller variant on which an attempt fails in the same way. `best` is the smallest so far."""
+
+    has_reference = True
+
+    def __init__(self, subject: Subject, attempt: Attempt, verdict: Verdict) -> None:
+        self._subject = subject
+        self._attempt = attempt
+        self._generator = np.random.default_rng(0)
+        self.best = attempt.variant
+        self.verdict = verdict
+
+    def shrink(self) -> None:
+        """Shrink each dimension, the longest first. Raises `OutOfTime` if the budget ends before that is done."""
+        dimensions = sorted(self._subject.dimensions, key=lambda dimension: -dimension.tie.size_in(self.best))
+        shrinkers = [TieShrinker(dimension.tie, self) for dimension in dimensions]
+        for shrinker in shrinkers:
+            shrinker.shrink_quickly()
+        for shrinker in shrinkers:
+            shrinker.keep_shortest_start()
+
+    def try_variant(self, variant: Variant) -> bool:
+        """If the variant can be made valid and then fails in the same way, make it the best. Return whether it did."""
+        repaired = self._repair(variant)
+        if repaired is None:
+            return False
+        verdict = self._judge(repaired)
+        if not is_same_failure(verdict, self.verdict):
+            return False
+        self.best = repaired
+        self.verdict = verdict
+        return True
+
+    def describe_needed_sizes(self) -> Iterator[str]:
+        """Yield a text such as "k = 257; 256 passes" for each dimension on whose length the failure depends."""
+        for dimension, length in self._subject.lengths_in(self.best).items():
+            passing = self._nearby_passing_length(dimension, length)
+            if passing is not None:
+                # An argument such as `k` is the name by which the kernel's author knows the size.
+                size = min(dimension.tie.members, key=lambda size: not isinstance(size, IntArgument))
+                yield f"{name_of_size(self.best.record, size)} = {length:,}; {passing:,} passes"
+
+    def _nearby_passing_length(self, dimension: Dimension, length: int) -> int | None:
+        usual = dimension.tie.size_in(self._subject.base)
+        # Only a plain change of sizes can be undone by drawing the values again.
+        is_only_resized = not self._attempt.need and length != usual
+        passes_at_usual = is_only_resized and self._passes(self._redrawn(dimension, usual))
+        shorter = length - dimension.step
+        if shorter > 0 and (passes_at_usual or length >= _SHORTEST_WORTH_NAMING):
+            # If only one end matters, the failure needs the values there, and not the length.
+            ends = [range(shorter)] if passes_at_usual else [range(shorter), range(dimension.step, length)]
+            cuts = (dimension.tie.resize(self.best, (kept,)) for kept in ends)
+            if all(cut and self._passes(self._repair(cut)) for cut in cuts):
+                return shorter
+        return usual if passes_at_usual else None
+
+    def _redrawn(self, dimension: Dimension, length: int) -> Variant | None:
+        lengths = self._subject.lengths_in(self.best) | {dimension: length}
+        variant = self._subject.at_lengths(lengths, self._generator)
+        return variant.with_record(self.best.original.record) if variant else None
+
+    def _repair(self, variant: Variant) -> Variant | None:
+        """Return the variant with the habits of the op's inputs restored, or None if its lengths are not allowed."""
+        # A sequence of calls must still have other values and sizes to go to.
+        shortest = 1 if self._attempt.is_plain_call or self._attempt.is_fenced else 2
+        old_lengths = self._subject.lengths_in(self.best)
+        for dimension, length in self._subject.lengths_in(variant).items():
+            if length != old_lengths[dimension] and (length % dimension.step or length < shortest):
+                return None
+        return self._subject.habits.repair(variant, self._generator)
+
+    def _passes(self, variant: Variant | None) -> bool:
+        return variant is not None and self._judge(variant).passed
+
+    def _judge(self, variant: Variant) -> Verdict:
+        return self._subject.prober.judge(replace(self._attempt, variant=variant)).verdict

@@ -1,0 +1,212 @@
+"""Finding a call's dimensions: the ties that may change, each with the step by which it may.
+
+A *size* is one axis of a tensor, or one integer argument. A *tie* is a set of sizes that have to change together.
+A variant is a copy of the call with other sizes or values. Its *habits* are what the op may rely on in its inputs.
+
+Only the reference is asked. References are lenient: they broadcast, cut slices short, and ignore what is too much. So
+sizes that were equal stay equal unless the reference clearly treats them apart.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from optrace.diagnose.stress.habits.call import CallHabits
+from optrace.diagnose.stress.jobs.asking import ReferenceAnswer
+from optrace.diagnose.stress.prober import CallProber
+from optrace.diagnose.stress.subject import Dimension
+from optrace.diagnose.variants.sizes import LARGEST_SETTING, IntArgument, Size, TensorAxis
+from optrace.diagnose.variants.ties import (
+    EqualSizes,
+    Tie,
+    can_change_alone,
+    find_ties_with_followers,
+    group_equal_sizes,
+    guess_proportional_ties,
+    split_into_ties,
+)
+from optrace.diagnose.variants.variant import Variant
+from optrace.model.dtypes import DTYPES
+
+SMALL_CALL = 1 << 15  # elements; a call up to this size costs little more than an empty one
+_SMALL_LENGTHS = range(24, 513)
+_MOST_LENGTHS_TRIED = 6
+
+
+def divisors_of(length: int) -> list[int]:
+    small = [divisor for divisor in range(1, int(length**0.5) + 1) if length % divisor == 0]
+    return sorted({*small, *(length // divisor for divisor in small)})
+
+
+def small_lengths_for(length: int, taken: Collection[int]) -> list[int]:
+    """Return shorter lengths that are likely to suit the op. Those that no other size has come first."""
+    divisors = [divisor for divisor in divisors_of(length) if divisor in _SMALL_LENGTHS][:_MOST_LENGTHS_TRIED]
+    lengths = [short for short in dict.fromkeys([*divisors, 32, 48]) if short < length]
+    return sorted(lengths, key=lambda short: (short > 64, short in taken))
+
+
+@dataclass
+class DimensionFinder:
+    """Asks the reference which sizes of a recorded call can change."""
+
+    habits: CallHabits
+    prober: CallProber
+
+    def __post_init__(self) -> None:
+        self._generator = np.random.default_rng(0)
+        self._answers: dict[tuple[int, ...], ReferenceAnswer | None] = {}
+        self.small = self._shrink_equal_sizes()  # The questions are asked about this variant, since they are many.
+
+    def find(self, ignored_inputs: Collection[str], ignored_ints: Collection[IntArgument]) -> list[Dimension]:
+        """Return the dimensions, given the inputs and integer arguments that the reference does not use."""
+        free: list[Tie] = []
+        bound: list[EqualSizes] = []
+        for group in self._changeable_groups(ignored_inputs, ignored_ints):
+            is_ambiguous = any(isinstance(size, TensorAxis) and size.tensor in ignored_inputs for size in group)
+            for tie in [Tie(group)] if is_ambiguous or self._is_a_total(group) else self._split(group):
+                if self._is_free(tie):
+                    free.append(tie)
+                else:
+                    bound.append(tie.members)
+        ties = [*free, *self._ties_with_followers(bound, free), *self._batch_of_one(ignored_inputs)]
+        recorded = self.habits.recorded
+        return [Dimension(tie, tie.size_in(recorded), self._step_of(tie)) for tie in ties]
+
+    def _groups(self) -> list[EqualSizes]:
+        recorded = self.habits.recorded
+        dependent = self.habits.arguments.dependent
+        sizes = [
+            size
+            for size, value in recorded.sizes.items()
+            if isinstance(size, TensorAxis) or (value > LARGEST_SETTING and size not in dependent)
+        ]
+        return group_equal_sizes(recorded, sizes)
+
+    def _changeable_groups(
+        self, ignored_inputs: Collection[str], ignored_ints: Collection[IntArgument]
+    ) -> Iterator[EqualSizes]:
+        """Yield the groups of equal sizes, except those that only the kernel may know the meaning of."""
+        recorded = self.habits.recorded
+        small_ints = {recorded.free_ints[place] for place in ignored_ints if place.path[0] != "params"}
+        for group in self._groups():
+            value = recorded.sizes[group[0]]
+            is_used = any(isinstance(size, TensorAxis) and size.tensor not in ignored_inputs for size in group)
+            if is_used and not (value <= LARGEST_SETTING and value in small_ints):
+                yield group
+
+    def _shrink_equal_sizes(self) -> Variant:
+        small = self.habits.recorded
+        for group in self._groups():
+            lengths = small_lengths_for(small.sizes[group[0]], small.sizes.values())
+            for length in lengths if small.element_count > SMALL_CALL else []:
+                shorter = self._derive(small.sizes | dict.fromkeys(group, length))
+                if shorter and self.prober.ask_if_valid(shorter):
+                    small = shorter
+                    break
+        return small
+
+    def _derive(self, sizes: Mapping[Size, int]) -> Variant | None:
+        return self.habits.with_sizes(sizes, self._generator, is_probe=True)
+
+    def _answer_at(self, sizes: Mapping[Size, int] | None) -> ReferenceAnswer | None:
+        """Return the reference's answer at these sizes, if it gives one of the usual form."""
+        if sizes is None:
+            return None
+        key = tuple(sizes.values())
+        if key not in self._answers:
+            self._answers[key] = self.prober.ask_if_valid(self._derive(sizes))
+        return self._answers[key]
+
+    def _accepts(self, tie: Tie, length: int) -> bool:
+        return self._answer_at(tie.sizes_at(length, self.small.sizes)) is not None
+
+    def _is_valid(self, variant: Variant) -> bool:
+        return self._answer_at(variant.sizes) is not None
+
+    def _is_free(self, tie: Tie) -> bool:
+        """Return whether the reference takes the tie both longer and shorter. One alone may be mere leniency."""
+        length = tie.size_in(self.small)
+        shorter = {divisors_of(length)[-2], length - 1}
+        longer = (2 * length, length + 1)
+        return any(self._accepts(tie, other) for other in sorted(shorter)) and any(
+            self._accepts(tie, other) for other in longer
+        )
+
+    def _is_a_total(self, group: EqualSizes) -> bool:
+        """Return whether offsets end at one of these sizes. Nothing shows at which, so they stay equal."""
+        totals = [product for habits in self.habits.indices.values() for product in habits.totals]
+        return any(factor in group for product in totals for factor in product.factors)
+
+    def _split(self, group: EqualSizes) -> list[Tie]:
+        """Return the ties within a group of equal sizes."""
+        parts = split_into_ties(group, self.small, self._is_valid)
+        parts = [part for part in parts if part.members]
+        if len(parts) > 1 and not all(map(self._is_free, parts)) and self._is_free(Tie(group)):
+            return [Tie(group)]
+        return self._merge_unseen(parts) if len(parts) > 1 else parts
+
+    def _merge_unseen(self, parts: list[Tie]) -> list[Tie]:
+        """Join the ties of different tensors that leave the results' shapes alone, as two caches' lengths do."""
+        seen = [part for part in parts if self._changes_result_shapes(part)]
+        merged: list[Tie] = []
+        for part in (part for part in parts if part not in seen):
+            partners = [tie for tie in merged if _tensors_of(tie).isdisjoint(_tensors_of(part))]
+            if partners:
+                merged[merged.index(partners[0])] = Tie(partners[0].members + part.members)
+            else:
+                merged.append(part)
+        return seen + merged
+
+    def _changes_result_shapes(self, tie: Tie) -> bool:
+        answers = [self._answer_at(tie.sizes_at(tie.size_in(self.small) * times, self.small.sizes)) for times in (1, 2)]
+        shapes = [[array.shape for array in answer.results.values()] if answer else None for answer in answers]
+        return shapes[0] != shapes[1]
+
+    def _ties_with_followers(self, bound: list[EqualSizes], free: list[Tie]) -> list[Tie]:
+        """Return ties for the sizes that can change only if unequal ones change too."""
+        other_groups = bound + [tie.members for tie in free]
+        ties: list[Tie] = []
+        remaining = list(bound)
+        for group in bound:
+            if group in remaining:
+                found = find_ties_with_followers(group, other_groups, self.small, self._is_valid)
+                ties += [tie for tie in found if self._is_free(tie) and self._keeps_recorded_sizes(tie)]
+                taken = {size for tie in ties for size in (*tie.members, *tie.followers)}
+                remaining = [other for other in remaining if not taken.issuperset(other)]
+        for tie in guess_proportional_ties(remaining, self.small):
+            if can_change_alone(tie, self.small, self._is_valid, thorough=False) and self._is_free(tie):
+                return [*ties, tie]
+        return ties
+
+    def _keeps_recorded_sizes(self, tie: Tie) -> bool:
+        """Return whether a tie with followers that fits the small variant fits the recorded call too."""
+        recorded = self.habits.recorded
+        sizes = tie.sizes_at(tie.size_in(recorded), self.small.sizes)
+        return sizes is not None and all(sizes[size] == recorded.sizes[size] for size in tie.followers)
+
+    def _batch_of_one(self, ignored_inputs: Collection[str]) -> list[Tie]:
+        """Return a tie for a first axis of size 1, if it is clearly a batch, and no input is broadcast along it."""
+        recorded = self.habits.recorded
+        names = [
+            name
+            for name, shape in recorded.shapes.items()
+            if shape[:1] == (1,) and (len(shape) > 1 or name in self.habits.indices)
+        ]
+        float_shapes = {recorded.shapes[name] for name in names if DTYPES[recorded.layouts[name].dtype].inexact}
+        has_other_ones = 1 in recorded.free_ints.values() and bool(ignored_inputs)
+        if len(float_shapes) != 1 or has_other_ones or not recorded.tensor_set_parts.isdisjoint(names):
+            return []
+        tie = Tie(tuple(TensorAxis(name, 0) for name in names))
+        answer = self._answer_at(tie.sizes_at(3, self.small.sizes))
+        return [tie] if answer and all(array.shape[:1] in ((3,), ()) for array in answer.results.values()) else []
+
+    def _step_of(self, tie: Tie) -> int:
+        """Return the smallest divisor of the tie's length by which the reference lets it grow."""
+        length = tie.size_in(self.small)
+        common = int(np.gcd(length, tie.size_in(self.habits.recorded)))
+        return next((step for step in divisors_of(common) if self._accepts(tie, length + step)), common)
+
+
+def _tensors_of(tie: Tie) -> set[str]:
+    return {size.tensor for size in tie.members if isinstance(size, TensorAxis)}

@@ -1,0 +1,98 @@
+"""Asking the reference about a call's indices: what they point into, and whether they may repeat.
+
+A variant is a copy of the call with other sizes or values. `IndexHabits` say what the op may rely on in one input of
+indices. A *bound* is a size that the indices stay within. A *tie* is a set of sizes that have to change together.
+"""
+
+from collections.abc import Sequence
+from itertools import chain, combinations
+
+import numpy as np
+
+from optrace.diagnose.stress.habits.call import CallHabits
+from optrace.diagnose.stress.habits.floats import are_close
+from optrace.diagnose.stress.habits.indices import IndexHabits
+from optrace.diagnose.stress.jobs.asking import ReferenceAnswer
+from optrace.diagnose.stress.prober import CallProber
+from optrace.diagnose.variants.sizes import TensorAxis
+from optrace.diagnose.variants.ties import Tie
+from optrace.diagnose.variants.variant import Variant
+
+_MOST_BOUNDS_TRIED = 4
+
+
+def confirm_bound(habits: IndexHabits, recorded: Variant, prober: CallProber) -> None:
+    """Keep only the true bound in `habits`, if the reference takes the last index within one and refuses the next."""
+
+    def accepts(index: int) -> bool:
+        values = recorded.values[habits.name].copy()
+        values.flat[0] = index
+        return prober.ask(recorded.with_values({habits.name: values})) is not None
+
+    lengths = {bound.product.value_in(recorded.sizes) for bound in habits.bounds if not bound.is_inclusive}
+    for length in [] if habits.totals else sorted(lengths)[:_MOST_BOUNDS_TRIED]:
+        if length > np.iinfo(recorded.values[habits.name].dtype).max or accepts(length):
+            continue
+        if accepts(length - 1):
+            habits.bounds = [bound for bound in habits.bounds if bound.product.value_in(recorded.sizes) == length]
+            habits.is_bound_confirmed = True
+        return
+
+
+def learn_repeats(call: CallHabits, variant: Variant, ties: Sequence[Tie], prober: CallProber) -> None:
+    """Note which indices may repeat, and fix those that may depend on each other. `variant` has random floats."""
+    for name, habits in call.indices.items():
+        if not habits.totals:
+            habits.may_repeat = _has_one_answer_with_equal_indices([name], variant, ties, prober)
+    for pair in call.related_index_tensors():
+        first, second = (call.indices[name] for name in pair)
+        if not (first.is_bound_confirmed or second.is_bound_confirmed):  # They may be starts and ends.
+            call.unchangeable.update(pair)
+        elif not (first.totals or second.totals or _has_one_answer_with_equal_indices(pair, variant, ties, prober)):
+            # They may be the coordinates of places that are written. One that was distinct keeps those distinct.
+            first.may_repeat &= not first.is_distinct
+            second.may_repeat &= not second.is_distinct
+            if not (first.is_distinct or second.is_distinct):
+                call.unchangeable.update(pair)
+
+
+def _has_one_answer_with_equal_indices(
+    names: Sequence[str], variant: Variant, ties: Sequence[Tie], prober: CallProber
+) -> bool:
+    """Return whether the reference's result does not depend on the order of things that have the same index.
+
+    A gather or a sum does not. A write does, since the last one stays.
+    """
+    equal = variant.with_values(
+        {name: np.full_like(variant.values[name], variant.values[name].max()) for name in names}
+    )
+    answer = prober.ask(equal)
+    if answer is None:
+        return False
+    shape = variant.shapes[names[0]]
+    for axis in (TensorAxis(names[0], dim) for dim, length in enumerate(shape) if length > 1):
+        same_length = tuple(size for size, value in variant.sizes.items() if value == shape[axis.dim])
+        members = next((tie.members for tie in ties if axis in tie.members), same_length)
+        reversed_answer = prober.ask(_reversed_along(equal, members))
+        if reversed_answer is None or not _is_same_but_for_order(answer, reversed_answer, shape[axis.dim]):
+            return False
+    return max(shape, default=1) > 1
+
+
+def _reversed_along(variant: Variant, sizes: Sequence[object]) -> Variant:
+    for size in sizes:
+        if isinstance(size, TensorAxis) and size.tensor in variant.values:
+            variant = variant.with_values({size.tensor: np.flip(variant.values[size.tensor], size.dim)})
+    return variant
+
+
+def _is_same_but_for_order(first: ReferenceAnswer, second: ReferenceAnswer, length: int) -> bool:
+    """Return whether each output is the same in both answers, or is reversed along some axes of this length."""
+    if first.outputs.keys() != second.outputs.keys():
+        return False
+    for name, array in first.outputs.items():
+        axes = [dim for dim, size in enumerate(array.shape) if size == length]
+        choices = chain.from_iterable(combinations(axes, count) for count in range(len(axes) + 1))
+        if not any(are_close(np.flip(array, choice), second.outputs[name]) for choice in choices):
+            return False
+    return True

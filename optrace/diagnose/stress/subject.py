@@ -1,0 +1,167 @@
+"""A subject: one kind of call of an op, with all that is known about how it may be changed.
+
+A variant is a copy of the recorded call with other sizes, layouts or values. Its *habits* are what the op may rely on
+in its inputs. A `Dimension` is a set of sizes that can change together, and its *length* is their common value. A
+`CallProber` runs variants on the reference or on the kernel.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, repeat
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.random import Generator
+
+from optrace.diagnose.stress.attempt import Attempt, NotTried
+from optrace.diagnose.stress.habits.call import CallHabits
+from optrace.diagnose.stress.prober import CallProber
+from optrace.diagnose.variants.sizes import IntArgument
+from optrace.diagnose.variants.ties import Tie
+from optrace.diagnose.variants.variant import Variant
+from optrace.replay.checking.verdict import Verdict
+
+_MOST_ELEMENTS = 1 << 22
+_MOST_STEPS = 1 << 25  # the product of all lengths, which bounds the work of most ops
+_SHORTEST_TIME = 0.004  # Shorter times count as this, so that the noise in them decides nothing.
+_LONGEST_ATTEMPT = 1.5  # seconds
+_ATTEMPTS_PER_BUDGET = 12
+_ODD_LENGTHS = (37, 19, 13, 7, 5, 3)
+_LONG_LENGTH = 512
+_LONGER_LENGTH = 4096
+_SHORT_LENGTH = 3
+
+
+class Dimension(NamedTuple):
+    """A tie that may change. Its length is `recorded` in the recorded call, and stays a multiple of `step`."""
+
+    tie: Tie
+    recorded: int
+    step: int = 1
+
+    def rounded(self, length: int, multiple: int = 1) -> int:
+        """Return the length, rounded up to a multiple of both the step and `multiple`."""
+        unit = math.lcm(self.step, multiple)
+        return length + -length % unit
+
+
+Lengths: TypeAlias = Mapping[Dimension, int]
+
+
+@dataclass
+class Subject:
+    """A recorded call that passes. `base` is a small variant that passes too, and most attempts start from it."""
+
+    prober: CallProber
+    habits: CallHabits
+    base: Variant
+    dimensions: list[Dimension] = field(default_factory=list)
+    ignored_inputs: set[str] = field(default_factory=set)  # The reference's result does not depend on these.
+    ignored_ints: set[IntArgument] = field(default_factory=set)
+    can_grow: bool = True
+    why_fixed: str = ""  # why neither sizes nor values can change, if they cannot
+    _seconds_by_lengths: dict[tuple[int, ...], float] = field(default_factory=dict)
+    _checked_lengths: dict[tuple[int, ...], "_CheckedLengths"] = field(default_factory=dict)
+
+    def require_new_values(self) -> None:
+        """Raise `NotTried` if the kernel can be judged only on the recorded values."""
+        if self.why_fixed:
+            raise NotTried(self.why_fixed, is_gap=not self.prober.has_reference)
+
+    def lengths_in(self, variant: Variant) -> dict[Dimension, int]:
+        return {dimension: dimension.tie.size_in(variant) for dimension in self.dimensions}
+
+    def at_lengths(self, lengths: Lengths, generator: Generator) -> Variant | None:
+        """Return the base with these lengths, or None if it cannot have them or would take too long."""
+        sizes = self.habits.recorded.sizes
+        for dimension, length in {**self.lengths_in(self.base), **lengths}.items():
+            if length > dimension.recorded and not self.can_grow:
+                return None
+            if length != dimension.tie.size_in(self.habits.recorded):
+                new_sizes = dimension.tie.sizes_at(length, sizes, smallest_follower=min(length, 1))
+                if new_sizes is None:
+                    return None
+                sizes = new_sizes
+        if not self._can_afford(self.habits.recorded.with_sizes(sizes)):
+            return None
+        return self.habits.with_sizes(sizes, generator)
+
+    def judge(self, attempt: Attempt) -> Verdict:
+        """Judge the kernel on an attempt, and note how long a call of those sizes takes."""
+        verdict, attempt.seconds = self.prober.judge(attempt)
+        attempt.verdict = verdict
+        if self.dimensions and attempt.has_passed and attempt.is_plain_call and not attempt.checks_gradients:
+            lengths = tuple(self.lengths_in(attempt.variant).values())
+            seconds = max(attempt.seconds, _SHORTEST_TIME)
+            self._seconds_by_lengths[lengths] = min(seconds, self._seconds_by_lengths.get(lengths, seconds))
+        return verdict
+
+    def passes(self, variant: Variant) -> bool:
+        return self.judge(Attempt(variant)).status in ("pass", "ran")
+
+    @property
+    def longest_attempt(self) -> float:
+        """The seconds that one attempt may be expected to take."""
+        quickest = min(self._seconds_by_lengths.values(), default=0.0)
+        return max(min(self.prober.budget.seconds / _ATTEMPTS_PER_BUDGET, _LONGEST_ATTEMPT), 8 * quickest)
+
+    def _can_afford(self, variant: Variant) -> bool:
+        """Return whether the variant is small enough, if its time grows in proportion to each of its lengths."""
+        lengths = tuple(self.lengths_in(variant).values())
+        recorded = self.habits.recorded
+        most_elements = max(_MOST_ELEMENTS, 4 * recorded.element_count)
+        most_steps = max(_MOST_STEPS, 4 * math.prod(self.lengths_in(recorded).values()))
+        if variant.element_count > most_elements or math.prod(lengths) > most_steps:
+            return False
+        estimates = (seconds * _growth(timed, lengths) for timed, seconds in self._seconds_by_lengths.items())
+        return min(estimates, default=0) <= self.longest_attempt
+
+    def other_bases(self) -> Iterator[Variant | None]:
+        """Yield variants that pass, and on which a kernel may take other paths than on `base`.
+
+        They are one with odd lengths, one for each dimension in which that is long, and the recorded call. None stands
+        for one that is not valid or does not pass.
+        """
+        if not self.dimensions:
+            return
+        by_length = sorted(self.dimensions, key=lambda dimension: -dimension.recorded)
+        odd_lengths = zip(by_length, chain(_ODD_LENGTHS, repeat(_SHORT_LENGTH)), strict=False)
+        yield self._checked({dimension: dimension.rounded(odd) for dimension, odd in odd_lengths}).passing_variant
+        yield from map(self._with_long, by_length)
+        if self.base is not self.habits.recorded:
+            yield self.habits.recorded
+
+    def _with_long(self, long: Dimension) -> Variant | None:
+        """Return a variant in which one dimension is long. The others are short, or else as in the base."""
+        short = {dimension: dimension.rounded(_SHORT_LENGTH) for dimension in self.dimensions}
+        for others in (short, {}):
+            check = self._checked({**others, long: long.rounded(_LONG_LENGTH)})
+            if check.passing_variant is None:
+                continue
+            if check.seconds * (_LONGER_LENGTH / _LONG_LENGTH) ** 2 > self.longest_attempt:
+                return check.passing_variant
+            return (
+                self._checked({**others, long: long.rounded(_LONGER_LENGTH)}).passing_variant or check.passing_variant
+            )
+        return None
+
+    def _checked(self, lengths: Lengths) -> "_CheckedLengths":
+        key = tuple({**self.lengths_in(self.base), **lengths}.values())
+        if key not in self._checked_lengths:
+            self._checked_lengths[key] = _CheckedLengths(None)
+            if variant := self.at_lengths(lengths, np.random.default_rng(0)):
+                attempt = Attempt(variant)
+                self.judge(attempt)
+                self._checked_lengths[key] = _CheckedLengths(variant if attempt.has_passed else None, attempt.seconds)
+        return self._checked_lengths[key]
+
+
+class _CheckedLengths(NamedTuple):
+    passing_variant: Variant | None  # It is None if the kernel did not pass at those lengths.
+    seconds: float = 0.0
+
+
+def _growth(old_lengths: Sequence[int], new_lengths: Sequence[int]) -> float:
+    """Return the factor by which the lengths that grow do so, all together."""
+    return math.prod(max(1.0, new / max(old, 1)) for old, new in zip(old_lengths, new_lengths, strict=False))
