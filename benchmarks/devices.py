@@ -21,7 +21,7 @@ from benchmarks.real_values.models import load_model_and_batch
 
 def record_training_step(name, device, dtype, mode, folder):
     model, batch = load_model_and_batch(name)
-    model.to(device, dtype).train(name != "distilgpt2")  # With dropout, the CPU would not use its fused attention.
+    model.train(name != "distilgpt2").to(device, dtype)  # With dropout, the CPU would not use its fused attention.
     batch = {key: value.to(device, dtype if value.is_floating_point() else None) for key, value in batch.items()}
     optimiser = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
     with optrace.capture(mode, dir=folder, hooks=["torch"]):

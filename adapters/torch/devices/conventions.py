@@ -55,7 +55,7 @@ def _norm_backward(overload: OpOverload, arguments: dict[str, Any]) -> Any:
     values, weight = arguments["input"], arguments["weight"]
     if values.dtype not in _NARROW_FLOATS:
         return overload(*arguments.values())
-    if _saves_float32_statistics(values.device):
+    if _saves_float32_statistics("normalized_shape" in arguments, values.device, values.dtype):
         return overload(*[_as_float32(value) if name in _STATISTICS else value for name, value in arguments.items()])
     if all(arguments[name].dtype != torch.float32 for name in _STATISTICS if arguments.get(name) is not None):
         return overload(*arguments.values())
@@ -67,8 +67,13 @@ def _norm_backward(overload: OpOverload, arguments: dict[str, Any]) -> Any:
 
 
 @cache
-def _saves_float32_statistics(device: torch.device) -> bool:
-    _, mean, _ = torch.native_layer_norm(torch.ones(2, 2, dtype=torch.float16, device=device), [2], None, None, 1e-5)
+def _saves_float32_statistics(is_layer_norm: bool, device: torch.device, dtype: torch.dtype) -> bool:
+    """Return whether this device's layer norm, or else its batch norm, saves float32 for an input of this dtype."""
+    values = torch.ones(2, 2, dtype=dtype, device=device)
+    if is_layer_norm:
+        _, mean, _ = torch.native_layer_norm(values, [2], None, None, eps=1e-5)
+    else:
+        _, mean, _ = torch.native_batch_norm(values, None, None, None, None, training=True, momentum=0, eps=1e-5)
     return mean.dtype == torch.float32
 
 
