@@ -35,7 +35,7 @@ def tuples(inputs, pair, out, FUNCTIONS: tl.constexpr):
 
 @optrace.op(args=OUT)
 @triton.jit
-def bits(x, out, *, SHIFT: tl.constexpr):
+def bits(x, out, SHIFT: tl.constexpr):
     at = tl.arange(0, 8)
     tl.store(out.to(x.dtype) + at, tl.load(x + at) >> SHIFT)
 
