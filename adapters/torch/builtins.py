@@ -10,6 +10,7 @@ from types import ModuleType
 from optrace.model.protocols import Array, Function, PortedOp, Record
 
 from .devices.results import free_results as free_results
+from .devices.results import unused_arguments as unused_arguments
 from .namespaces import BUILTIN_NAMESPACES, COLLECTIVE_NAMESPACES, namespace_of
 
 

@@ -309,6 +309,9 @@ class PortableOps(Protocol):
     def free_results(self, record: Record) -> Mapping[int, ResultFreedom]:
         """Return how each result that depends on the device may differ, by its position among the results."""
 
+    def unused_arguments(self, record: Record) -> tuple[str, ...]:
+        """Return the names of the arguments through which this op gets an earlier op's "unused" results."""
+
 
 class Kernels(Protocol):
     """The entry point `<framework>.kernels`, for kernels that are launched rather than called."""

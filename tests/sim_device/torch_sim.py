@@ -124,8 +124,11 @@ def _layer_norm_backward(grad, x, shape, mean, rstd, weight, bias, wanted):
     grad, normalised = grad.to(mean.dtype), (x - mean) * rstd
     scaled = grad if weight is None else grad * weight
     x_grad = rstd * (scaled - scaled.mean(axes, True) - normalised * (scaled * normalised).mean(axes, True))
-    gradients = [x_grad.contiguous(), (grad * normalised).reshape(-1, *shape).sum(0), grad.reshape(-1, *shape).sum(0)]
-    return tuple(each.to(x.dtype) if is_wanted else None for each, is_wanted in zip(gradients, wanted, strict=True))
+    return (
+        x_grad.to(x.dtype).contiguous() if wanted[0] else None,
+        (grad * normalised).reshape(-1, *shape).sum(0).to(weight.dtype) if wanted[1] else None,
+        grad.reshape(-1, *shape).sum(0).to(bias.dtype) if wanted[2] else None,
+    )
 
 
 def _lstm_cell(input_gates, hidden_gates, cell, input_bias=None, hidden_bias=None):

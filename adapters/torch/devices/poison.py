@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 
 
 @contextmanager
@@ -47,3 +48,8 @@ def _fill_storage(tensor: torch.Tensor, start: int, byte: int) -> None:
     if size > 0:
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage, start, (size,), (1,)).fill_(byte)
+
+
+# A compiled kernel may reach the wrappers between two of its graphs. PyTorch's compiler must not trace them then.
+for _wrapper in (_allocate, _resize):
+    set_code_exec_strategy(_wrapper.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))

@@ -36,3 +36,15 @@ def free_results(record: Record) -> dict[int, ResultFreedom]:
     elif name == "_embedding_bag":
         freedoms |= dict.fromkeys([1, 2] if arguments.get("mode") == _MAX_MODE else [1, 2, 3], "unused")
     return freedoms
+
+
+def unused_arguments(record: Record) -> tuple[str, ...]:
+    """Return the arguments through which a backward op gets the results that `free_results` calls unused."""
+    name = record.op.split(".")[1]
+    if name == "log_sigmoid_backward":
+        return ("buffer",)
+    if name.startswith("_embedding_bag") and name.endswith("backward"):
+        return ("offset2bag", "bag_size", "maximum_indices")
+    if name == "native_batch_norm_backward" and dict(record.named_arguments).get("train") is False:
+        return ("save_mean", "save_invstd")
+    return ()

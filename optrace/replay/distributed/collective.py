@@ -16,7 +16,7 @@ import xxhash
 from msgspec import json
 from msgspec.structs import replace
 
-from optrace.formats.golden import with_golden
+from optrace.formats.golden import golden_folder, with_golden
 from optrace.formats.suite import default_range
 from optrace.metrics.default.nudges import Nudge
 from optrace.model.distributions import Constant
@@ -35,6 +35,8 @@ def cases_by_rank(case: Case, golden: Path | None = None) -> list[Case]:
     ranks = range(case.record.world_size)
     if golden and case.in_suite:
         return [with_golden(case, golden, rank) for rank in ranks]
+    if not case.in_suite and golden_folder(case.path.parent, case).is_dir():  # `--keep-failed` has put it there.
+        return [with_golden(case, case.path.parent, rank) for rank in ranks]
     return [_with_seeds_of_rank(case, rank) for rank in ranks]
 
 

@@ -4,8 +4,9 @@ from contextlib import contextmanager
 
 import pytest
 
+import optrace
 from optrace import check
-from support import record
+from support import python, record
 
 torch = pytest.importorskip("torch")
 
@@ -92,3 +93,35 @@ def test_a_recorded_setting_is_not_mixed_with_the_callers():
         case = record(lambda a: a @ a, torch.ones(4, 4))
     with torch.autocast("cpu"):
         assert check(case, lambda a: a @ a)
+
+
+def test_autocast_on_mps_is_recorded():
+    """PyTorch's quick test for autocast on any device overlooks MPS. The program pretends that this build has MPS."""
+    program = """if True:
+        import torch
+        torch.backends.mps.is_built = lambda: True
+        import optrace
+        negate = optrace.op(torch.neg)
+        for is_enabled in (False, True):
+            torch.set_autocast_enabled("mps", is_enabled)
+            negate(torch.ones(2))
+    """
+    python("-c", program, GEN_CASE=1)
+    states = [case.record.state.get("torch", {}).get("autocast") for case in optrace.load()]
+    assert sorted(states, key=bool) == [None, {"mps": "float16"}]
+
+
+@pytest.mark.parametrize(("precision", "status"), [("highest", "fail"), ("high", "pass")])
+def test_a_device_may_use_tf32_only_if_the_recorded_program_allowed_it(accelerator, precision, status):
+    def in_tf32(tensor):
+        return ((tensor.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
+
+    program = f"""if True:
+        import torch, optrace
+        torch.manual_seed(0)
+        torch.set_float32_matmul_precision("{precision}")
+        optrace.op("gemm")(lambda a, b: a @ b)(torch.randn(64, 256), torch.randn(256, 64))
+    """
+    python("-c", program, GEN_CASE=2)
+    (case,) = optrace.load()
+    assert check(case, lambda a, b: in_tf32(a) @ in_tf32(b), device=accelerator).status == status

@@ -82,3 +82,16 @@ def test_the_devices_allocations_are_left_alone_afterwards(sim):
     assert check(record(lambda x: x * 2, torch.ones(4)), lambda x: x + x, device=sim)
     torch.full((999,), 7.0, device=sim)
     assert torch.empty(999, device=sim).eq(7).all()
+
+
+def test_a_compiled_kernel_is_poisoned_without_its_compiler_tracing_that(sim):
+    torch = pytest.importorskip("torch")
+    graphs = []
+    allocate = torch.compiler.disable(lambda x: x.new_empty(x.shape), recursive=False)
+
+    @torch.compile(backend=lambda graph, _: graphs.append(graph.code) or graph)
+    def accumulates(x):
+        return allocate(x) + x + x
+
+    assert check(record(lambda x: x * 2, torch.arange(5000.0)), accumulates, device=sim).status == "fail"
+    assert len(graphs) == 1
