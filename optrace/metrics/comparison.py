@@ -15,7 +15,7 @@ class Comparison:
     reason: str = ""
     weak: str = ""
     note: str = ""  # what the author of a kernel that passed should know
-    lacks_precise_result: bool = False  # A result in double precision was wanted, and could not be had.
+    could_be_rounding: bool = False  # It failed, but a result in double precision might have shown that it is right.
 
     def __bool__(self) -> bool:
         return self.passed

@@ -5,6 +5,9 @@ The *default criterion* applies if the user gives no thresholds. It allows the e
 1. The result is compared with the expected one.
 2. The reference runs in double precision. This *precise* result shows how much error each of the two has.
 3. It runs on *nudged* (slightly changed) inputs, which shows how large the terms are that add up to each element.
+4. It is *probed*: it runs on inputs that were changed further, which shows the values that cancel inside the op.
+
+Without a reference, the kernel is probed in place of the last three steps.
 """
 
 import math
@@ -18,10 +21,12 @@ from optrace.metrics.arithmetic import PLAIN_ARITHMETIC, Arithmetic
 from optrace.metrics.comparison import Comparison
 from optrace.metrics.default.evidence import Evidence
 from optrace.metrics.default.nudges import LARGE_NUDGES, SMALL_NUDGES, Nudge, NudgedResults
+from optrace.metrics.default.probes import probe_nudges
 from optrace.metrics.default.scale import spread_sample
 from optrace.metrics.default.tolerance import accumulates_in
 from optrace.metrics.explicit import limits_the_error
 from optrace.metrics.judge import judge, judge_pair
+from optrace.metrics.second_look import ChangedResult, judge_by_probing_kernel, judge_by_probing_reference
 from optrace.metrics.tiles import ArrayPair
 from optrace.model.criteria import Criteria
 from optrace.model.dtypes import DTYPES, DType
@@ -37,6 +42,11 @@ _SUSPECT_FROM = 1.3  # times the trusted result's error
 _USUAL_DISTANCE = 0.2  # in eps: the mean distance between two results of 16 bits that were each rounded once or twice
 _USUAL_FLOAT32_DISTANCE = 3  # in eps: the same for two good orders of a sum in float32
 _MOST_NUDGED_ELEMENTS = 2**24  # Six results of this size in float64 take 800 MB.
+_MOST_PROBED_ELEMENTS = 2**23  # Eight more take 500 MB.
+
+# A failure may be mere rounding if no error is above this many eps of the call's largest value.
+_EPS_OF_ROUNDING_IN_16_BITS = 8
+_EPS_OF_ROUNDING_IN_WIDER_FLOATS = 2048
 
 # Returns the trusted result in double precision, from inputs with this nudge or none. None if it cannot be had.
 PreciseResult: TypeAlias = Callable[[Nudge | None], Array | None]
@@ -48,6 +58,8 @@ class OutputContext(NamedTuple):
     precise_result: PreciseResult = lambda nudge: None
     recorded_result: Callable[[], Array | None] = lambda: None  # the recorded values, if others are expected
     arithmetic: Arithmetic = PLAIN_ARITHMETIC
+    kernel_result: ChangedResult = lambda nudge: None  # the kernel's own result, from changed inputs
+    largest_output: Callable[[], float] = lambda: 0.0  # the largest expected value among all outputs of the call
 
 
 def judge_with_escalation(
@@ -68,9 +80,25 @@ def judge_with_escalation(
     by_evidence = _judge_by_evidence(pair, context)
     if by_evidence is not None:
         return by_evidence
-    if comparison and not accumulates_in(pair.precision):
-        return replace(comparison, note=_NOISE_UNCHECKED)
-    return replace(comparison, lacks_precise_result=True)
+    if comparison:
+        return comparison if accumulates_in(pair.precision) else replace(comparison, note=_NOISE_UNCHECKED)
+    return _review_failure_without_evidence(pair, comparison, context)
+
+
+def _review_failure_without_evidence(pair: ArrayPair, failure: Comparison, context: OutputContext) -> Comparison:
+    """Return a pass if probing the kernel explains the errors. Else say whether a precise result might."""
+    if not pair.dtype.inexact or "error_ratio" not in failure.metrics:
+        return failure
+    # The call's other outputs count too, since an output that is zero in theory is made from terms as large as theirs.
+    largest_output = context.largest_output()
+    eps_count = _EPS_OF_ROUNDING_IN_WIDER_FLOATS if accumulates_in(pair.precision) else _EPS_OF_ROUNDING_IN_16_BITS
+    if not failure.metrics["max_abs_error"] <= eps_count * pair.precision.eps * largest_output:
+        return failure
+    if _can_be_probed(pair.dtype, pair.actual.size) and (
+        probed := judge_by_probing_kernel(pair, context.kernel_result, largest_output)
+    ):
+        return replace(probed, metrics=probed.metrics or {"max_abs_error": failure.metrics["max_abs_error"]})
+    return replace(failure, could_be_rounding=True)
 
 
 def _has_neighbouring_bits(actual: Array, expected: Array) -> bool:
@@ -103,7 +131,7 @@ def _could_hide_a_fault(pair: ArrayPair) -> bool:
 
 def _judge_by_evidence(pair: ArrayPair, context: OutputContext) -> Comparison | None:
     """Return the comparison in the light of the precise result, or None if that cannot be had."""
-    nudges = nudges_for(pair.dtype, pair.actual.size)
+    nudges = _first_nudges(pair.dtype, pair.actual.size)
     if not pair.dtype.inexact and not nudges:
         return None
     precise = context.precise_result(None)
@@ -115,7 +143,10 @@ def _judge_by_evidence(pair: ArrayPair, context: OutputContext) -> Comparison | 
     evidence = Evidence(precise, recorded if pair.fits(recorded) else None)
     comparison = judge_pair(pair, None, evidence)
     if _could_nudges_change(comparison, pair) and (nudged := _nudged_results(pair, context, nudges)):
-        comparison = judge_pair(pair, None, replace(evidence, nudged=nudged))
+        evidence = replace(evidence, nudged=nudged)
+        comparison = judge_pair(pair, None, evidence)
+        if not comparison and _can_be_probed(pair.dtype, pair.actual.size):
+            comparison = judge_by_probing_reference(pair, evidence, context.precise_result) or comparison
     if comparison and _is_noisier(comparison, pair, evidence):
         return replace(comparison, note=_NOISIER)
     return comparison
@@ -149,7 +180,16 @@ def _nudged_results(pair: ArrayPair, context: OutputContext, nudges: tuple[Nudge
 
 
 def nudges_for(dtype: DType, element_count: int) -> tuple[Nudge, ...]:
-    """Return the nudges that `judge_with_escalation` may ask for, on an output of this dtype and size."""
+    """Return the nudges that `judge_with_escalation` may ask of a reference, for an output of this dtype and size."""
+    probes = probe_nudges(dtype) if _can_be_probed(dtype, element_count) else ()
+    return _first_nudges(dtype, element_count) + tuple(nudge for nudge in probes if nudge.step)
+
+
+def _can_be_probed(dtype: DType, element_count: int) -> bool:
+    return dtype.inexact and dtype.size >= 2 and element_count <= _MOST_PROBED_ELEMENTS
+
+
+def _first_nudges(dtype: DType, element_count: int) -> tuple[Nudge, ...]:
     is_index_or_flag = not dtype.inexact and (dtype.kind == "bool" or dtype.size == 8)
     if is_index_or_flag or element_count > _MOST_NUDGED_ELEMENTS:
         return ()

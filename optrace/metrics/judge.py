@@ -2,6 +2,7 @@
 
 *Criteria* are metrics with thresholds, such as `diff1=3e-3`. The *default criterion* needs none: it allows the error
 that rounding can explain. `Evidence` holds other results of the op, such as one from float64 inputs.
+`Probes` holds its results on changed inputs.
 
 Expected values are *weak* if a kernel that computes nothing could match them: they are empty, or all zeros and NaN.
 """
@@ -12,6 +13,7 @@ from optrace.metrics.arithmetic import PLAIN_ARITHMETIC, Arithmetic
 from optrace.metrics.comparison import Comparison
 from optrace.metrics.default.criterion import judge_default
 from optrace.metrics.default.evidence import Evidence
+from optrace.metrics.default.probes import Probes
 from optrace.metrics.explicit import judge_explicit
 from optrace.metrics.rounding import dtype_of
 from optrace.metrics.tiles import ArrayPair
@@ -44,10 +46,12 @@ def judge(
     return judge_pair(pair, criteria, Evidence(precise) if pair.fits(precise) else None)
 
 
-def judge_pair(pair: ArrayPair, criteria: Criteria | None, evidence: Evidence | None) -> Comparison:
-    """Compare a pair of arrays. Only the default criterion uses the evidence."""
+def judge_pair(
+    pair: ArrayPair, criteria: Criteria | None, evidence: Evidence | None, probes: Probes | None = None
+) -> Comparison:
+    """Compare a pair of arrays. Only the default criterion uses the evidence and the probes."""
     with np.errstate(all="ignore"):
-        metrics, reason = _apply_criteria(pair, parse_criteria(criteria) if criteria else {}, evidence)
+        metrics, reason = _apply_criteria(pair, parse_criteria(criteria) if criteria else {}, evidence, probes)
         return Comparison(not reason, metrics, reason, _describe_weakness(pair))
 
 
@@ -67,12 +71,14 @@ def _is_nonzero_number(value: complex) -> bool:
     return value != 0 and value == value  # only NaN differs from itself
 
 
-def _apply_criteria(pair: ArrayPair, criteria: Criteria, evidence: Evidence | None) -> tuple[dict[str, float], str]:
+def _apply_criteria(
+    pair: ArrayPair, criteria: Criteria, evidence: Evidence | None, probes: Probes | None
+) -> tuple[dict[str, float], str]:
     """Return the metrics, and the reason for failure, which is empty on a pass."""
     if any(not name.endswith(IMAGINARY) for name in criteria):
         return judge_explicit(pair, criteria)
     # Any criteria are for imaginary parts alone. The real parts must not go unchecked, so the default applies too.
-    metrics, reason = judge_default(pair, evidence)
+    metrics, reason = judge_default(pair, evidence, probes)
     if criteria and pair.is_complex:
         imaginary_metrics, imaginary_reason = judge_explicit(pair, criteria)
         return metrics | imaginary_metrics, reason or imaginary_reason

@@ -155,7 +155,7 @@ class Assessment:
 
     def _judge_by_recording(self, actual: Observation, recording: Observation) -> Verdict:
         record = self.case.record
-        verdict = judging.judge_call(actual, recording, self._inputs(), self._rules(), self.evidence.observe_precisely)
+        verdict = self._judge_with_evidence(actual, recording, is_recording=True)
         if verdict.passed and self._is_the_recorded_function():
             verdict.notes.append(_ONLY_REPRODUCES)
         if verdict.status == "ran" and not record.has_exact_inputs:
@@ -203,12 +203,21 @@ class Assessment:
             verdict.notes.append(f"the reference overwrote the input {name}, which the kernel rightly left as it was")
         return verdict
 
-    def _judge_with_evidence(self, actual: Observation, expected: Observation) -> Verdict:
-        """Judge by a reference's observation. The recording then shows only how much rounding error is usual."""
-        evidence = self.evidence
-        return judging.judge_call(
-            actual, expected, self._inputs(), self._rules(), evidence.observe_precisely, evidence.observe_recording
+    def _judge_with_evidence(self, actual: Observation, expected: Observation, is_recording: bool = False) -> Verdict:
+        """Judge by the recording or a reference's observation. Beside the latter, the recording shows usual errors."""
+        judge = partial(
+            judging.judge_call,
+            expected=expected,
+            inputs=self._inputs(),
+            rules=self._rules(),
+            precise=self.evidence.observe_precisely,
+            recorded=(lambda: None) if is_recording else self.evidence.observe_recording,
         )
+        verdict = judge(actual)
+        if not verdict.could_be_rounding:
+            return verdict
+        # The kernel will run again, and may then write to the memory of its first result.
+        return judge(actual.copied(), nudged_kernel=self.evidence.observe_nudged_kernel)
 
     def _is_failure_in_double_final(self, verdict: Verdict, precise: Observation) -> bool:
         """Return whether a kernel that fails against a built-in op in double precision gets no second comparison.

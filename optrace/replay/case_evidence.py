@@ -1,33 +1,45 @@
 """Other results of a case's call, which show how much error rounding makes in it. Each is made only when asked for.
 
 An `Observation` holds all that one call returned or changed. A *precise* one comes from running the reference on
-float64 inputs. A *nudge* multiplies those inputs by random factors near 1, to show how sensitive the op is.
+float64 inputs. A *nudge* multiplies the inputs by random factors, mostly near 1, to show how sensitive the op is.
 """
 
+from collections.abc import Callable
 from functools import cached_property
 
 from optrace.metrics.default.nudges import Nudge
 from optrace.model.errors import CaseError, Unsupported
+from optrace.replay.calling.exceptions import FunctionRaised
 from optrace.replay.calling.observing import observe_recording
-from optrace.replay.calling.widening import can_widen
+from optrace.replay.calling.widening import can_widen, with_nudged_inputs
 from optrace.replay.checking.observation import Observation
 from optrace.replay.reference import Reference
 from optrace.store.case import Case
 
 
 class CaseEvidence:
-    """The precise observations and the recorded one of a case. Without a reference, there are no precise ones."""
+    """The precise observations of a case, the recorded one and the kernel's nudged ones. The first need a reference."""
 
-    def __init__(self, case: Case, reference: Reference | None) -> None:
+    def __init__(
+        self, case: Case, reference: Reference | None, run_kernel: Callable[[Case], Observation] | None = None
+    ) -> None:
         self._case = case
         self._reference = reference
         self._precise: dict[Nudge | None, Observation | None] = {}
+        self._run_kernel = run_kernel
+        self._nudged_kernel: dict[Nudge, Observation | None] = {}
 
     def observe_precisely(self, nudge: Nudge | None) -> Observation | None:
         """Return what the reference does in float64, or None if that fails or would be no more precise."""
         if nudge not in self._precise:
             self._precise[nudge] = self._run_in_double(nudge)
         return self._precise[nudge]
+
+    def observe_nudged_kernel(self, nudge: Nudge) -> Observation | None:
+        """Return what the kernel does with changed inputs of the same dtypes, or None if it refuses them."""
+        if nudge not in self._nudged_kernel:
+            self._nudged_kernel[nudge] = self._run_nudged_kernel(nudge)
+        return self._nudged_kernel[nudge]
 
     def observe_recording(self) -> Observation | None:
         """Return the recorded call with its values, or None if the kernel's inputs are not the recorded ones."""
@@ -39,6 +51,14 @@ class CaseEvidence:
         try:
             return self._reference.observe_in_double(nudge)
         except Unsupported:
+            return None
+
+    def _run_nudged_kernel(self, nudge: Nudge) -> Observation | None:
+        if self._run_kernel is None:
+            return None
+        try:
+            return self._run_kernel(with_nudged_inputs(self._case, nudge)).copied()
+        except (FunctionRaised, Unsupported):
             return None
 
     @cached_property

@@ -3,17 +3,21 @@
 The arrays are judged one tile (a cache-sized box of elements) at a time. An element is wrong if its error ratio, which
 is its error divided by the error that it is allowed, is above 1. A *shared fault* shows only in many elements
 together, as when all are 1% too large. `Evidence` holds other results of the op, such as one from float64 inputs.
+`Probes` holds its results on changed inputs.
 """
 
 from optrace.metrics.bad_elements import BadElements
 from optrace.metrics.default.evidence import Evidence
+from optrace.metrics.default.probes import Probes
 from optrace.metrics.default.quick_pass import QuickPass
 from optrace.metrics.default.shared_faults import SharedFault
 from optrace.metrics.default.tile_score import TileScore, score_tile
 from optrace.metrics.tiles import ArrayPair, Window
 
 
-def judge_default(pair: ArrayPair, evidence: Evidence | None = None) -> tuple[dict[str, float], str]:
+def judge_default(
+    pair: ArrayPair, evidence: Evidence | None = None, probes: Probes | None = None
+) -> tuple[dict[str, float], str]:
     """Return the metrics, and the reason for failure, which is empty on a pass."""
     quick_pass = QuickPass(pair)
     max_error = 0.0
@@ -21,7 +25,7 @@ def judge_default(pair: ArrayPair, evidence: Evidence | None = None) -> tuple[di
     for window in pair.windows():
         tile_error = None if evidence else quick_pass.max_error(window)
         if tile_error is None:
-            score = score_tile(pair, window, evidence)
+            score = score_tile(pair, window, evidence, probes)
             tile_error = score.max_error
             if faults is None:
                 faults = _TileFaults(pair)

@@ -20,6 +20,7 @@ from functools import cached_property
 
 import numpy as np
 
+from optrace.metrics.default.bias import fit_bias
 from optrace.metrics.default.evidence import Evidence
 from optrace.metrics.default.nudges import distance_from_nudged, is_sum_of_products, term_sizes
 from optrace.metrics.default.scale import LONG_LINE_LENGTH, QUANTILE, size_quantile, typical_sizes
@@ -38,6 +39,7 @@ _SUM_ORDER_FACTOR = 4  # Where sums are kept in the dtype itself, a worse order 
 _TAIL_OF_TERMS = 12  # The largest error that rounded terms make is this many times their noise.
 _ROUNDS_TERMS_FROM = 1.2  # A result with this many times the error of one rounding has been rounded more than once.
 _MOST_LOST_IN_A_SUM = 2048  # in eps; adding 50,000 probabilities in turn loses half of this
+_LOSS_OVER_TRUSTED = 128  # One running sum loses up to this many times what the 16 of a vectorised loop lose.
 _LONE_ERROR_FACTOR = 6  # An element's error may be this many times the noise of its terms.
 
 # The most overall error, as a multiple of the noise.
@@ -50,9 +52,20 @@ _CHANCE = 3  # standard deviations by which the measured error of a few elements
 
 
 class TileNoise:
-    """The errors of one tile, and the noise that explains them. `evidence` has been cut to the tile."""
+    """The errors of one tile, and the noise that explains them. `evidence` has been cut to the tile.
 
-    def __init__(self, pair: ArrayPair, tile: Tile, evidence: Evidence, sizes: Array, allowances: Array) -> None:
+    Errors are measured against `sizes`, or against `least_terms` where underflow or crossed thresholds make more error.
+    """
+
+    def __init__(
+        self,
+        pair: ArrayPair,
+        tile: Tile,
+        evidence: Evidence,
+        sizes: Array,
+        allowances: Array,
+        least_terms: Array | float,
+    ) -> None:
         self._pair = pair
         self._tile = tile
         self._evidence = evidence
@@ -62,7 +75,7 @@ class TileNoise:
         self.precise = np.where(is_measured, evidence.precise, tile.expected)
         self.errors = np.abs(tile.actual - self.precise)
         self._is_measured = is_measured
-        self._units = np.maximum(sizes, pair.precision.smallest_normal)
+        self._units = np.maximum(np.maximum(sizes, least_terms), pair.precision.smallest_normal)
         self._is_large = is_measured & (sizes >= size_quantile(sizes, QUANTILE))
         self._terms = np.zeros(sizes.shape)
         if evidence.nudged:
@@ -120,8 +133,18 @@ class TileNoise:
     def explains_bias(self, bias: float) -> bool:
         """Return whether a worse order of a long sum, which loses small terms, could give all elements this error."""
         precision = self._pair.precision
-        most = min(_LIMIT_IF_TERMS_ARE_UNKNOWN * self._trusted_error(), _MOST_LOST_IN_A_SUM * precision.eps)
-        return accumulates_in(precision) and abs(bias) <= most
+        most = _LIMIT_IF_TERMS_ARE_UNKNOWN * self._trusted_error()
+        if bias * self._loss_in_long_sums > 0:
+            most = max(most, abs(self._loss_in_long_sums))
+        return accumulates_in(precision) and abs(bias) <= min(most, _MOST_LOST_IN_A_SUM * precision.eps)
+
+    @cached_property
+    def _loss_in_long_sums(self) -> float:
+        """The largest common relative error that a plain loop may have, judging by that of the trusted result."""
+        weights = self._is_measured / self._units
+        trusted_bias = fit_bias(self.precise * weights, (self._tile.expected - self.precise) * weights)
+        most = _MOST_LOST_IN_A_SUM * self._pair.precision.eps
+        return float(np.clip(_LOSS_OVER_TRUSTED * trusted_bias, -most, most))
 
     def _meaningless_errors(self) -> Array:
         """Return the error at which each element would no longer say what its value is."""
@@ -154,7 +177,8 @@ class TileNoise:
             return 0.0
         noise = math.hypot(self._trusted_error(), _MEAN_OVER_DEVIATION * self._overall(self._term_noise))
         if accumulates_in(self._pair.precision):
-            noise = max(noise, limits_of(self._pair.precision).noise)
+            by_long_sums = abs(self._loss_in_long_sums) / _LIMIT_IF_TERMS_ARE_UNKNOWN
+            noise = max(noise, by_long_sums, limits_of(self._pair.precision).noise)
         effective_count = float(shares.sum() ** 2 / np.square(shares).sum())  # few, if few errors are large
         return self._overall(self.errors) / (noise * self._overall_limit() * (1 + _CHANCE / math.sqrt(effective_count)))
 

@@ -1,13 +1,14 @@
 """Learning how an op responds to its inputs, by running it in double precision on inputs that were changed a little.
 
-A *nudge* multiplies each float input element by a random factor near 1. The *precise* result is the one from float64
-inputs, and a *nudged* result is the precise result of nudged inputs. Each nudge has an opposite, which changes every
-element by the same amount in the other direction.
+A *nudge* multiplies each float input element by a random factor, mostly near 1. The *precise* result is the one from
+float64 inputs, and a *nudged* result is the precise result of nudged inputs. Each nudge has an opposite, which changes
+every element by the same amount in the other direction.
 """
 
+import math
 import zlib
 from collections.abc import Mapping
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,20 +17,34 @@ from optrace.model.elements import Array
 _SEEDS = (0, 1)
 _SMALL_STEP = 2.0**-17  # 64 eps of float32, so that a reference that works in float32 inside still feels it
 _LARGE_STEP = 2.0**-2
+_SHRUNK_SIZE = 0.5  # At this root mean square, values do not saturate a softmax or a tanh.
 _LARGEST_CURVATURE = 0.01  # Slopes that differ by this share count as equal: float32 inside a reference blurs them.
 
 
 class Nudge(NamedTuple):
-    """A change of every input element by the factor `1 + step * z`. Each `z` is drawn from `seed`, with variance 1."""
+    """A random change of a call's float inputs, drawn from `seed`. Negating `step` gives the opposite change.
+
+    The kind "scale" multiplies each element by `1 + step * z`, where `z` has variance 1. The kind "signs" gives each
+    element a random sign. The kind "shrink" does so too, and also scales an input down if its values are large.
+    """
 
     seed: int
     step: float
+    kind: Literal["scale", "signs", "shrink"] = "scale"
 
     def apply(self, name: str, values: Array) -> Array:
-        """Return the nudged values of the input called `name`. Inputs of different names get different factors."""
+        """Return the changed values of the input called `name`. Inputs of different names get different draws."""
         generator = np.random.default_rng([self.seed, zlib.crc32(name.encode())])
         draws = generator.uniform(-(3**0.5), 3**0.5, values.shape)
-        return np.asarray(values * (1 + self.step * draws))
+        if self.kind == "scale":
+            return np.asarray(values * (1 + self.step * draws))
+        if not ((values.real < 0).any() and (values.real > 0).any()):
+            return values  # An op may need an input, such as a variance or a mask, to keep its one sign.
+        signed: Array = values * np.sign(self.step * draws)
+        if self.kind == "signs":
+            return signed
+        size = math.sqrt(np.square(np.abs(values[np.isfinite(values)])).mean())
+        return signed * min(1.0, _SHRUNK_SIZE / size)
 
 
 SMALL_NUDGES = tuple(Nudge(seed, step) for seed in _SEEDS for step in (_SMALL_STEP, -_SMALL_STEP))

@@ -4,6 +4,7 @@ An element's *allowance* is the largest error that rounding can explain there. I
 by its allowance, so an element whose ratio is above 1 is wrong. A *shared fault* shows only in many elements together.
 The *precise* result is the reference's from float64 inputs, and a *nudged* one is that of slightly changed inputs.
 The *trusted* result is the expected one, or the recorded one. A *flip* is an integer that was rounded the other way.
+`Probes` are results from inputs that were changed further. They show the `HiddenTerms`: values that cancel in the op.
 """
 
 import math
@@ -12,9 +13,11 @@ from typing import NamedTuple
 import numpy as np
 
 from optrace.metrics.default.evidence import Evidence
+from optrace.metrics.default.hidden_terms import HiddenTerms
 from optrace.metrics.default.last_rounding import are_whole_numbers
 from optrace.metrics.default.noise import TileNoise
 from optrace.metrics.default.nudges import distance_from_nudged
+from optrace.metrics.default.probes import Probes
 from optrace.metrics.default.scale import unmasked_sizes
 from optrace.metrics.default.shared_faults import SharedFault, find_shared_fault
 from optrace.metrics.default.tolerance import element_allowances
@@ -35,7 +38,9 @@ class TileScore(NamedTuple):
     times_trusted_error: float = 0.0  # known only if there is a precise result
 
 
-def score_tile(pair: ArrayPair, window: Window, evidence: Evidence | None = None) -> TileScore:
+def score_tile(
+    pair: ArrayPair, window: Window, evidence: Evidence | None = None, probes: Probes | None = None
+) -> TileScore:
     """Work out the error ratio of every element in the tile at `window`, and look for a shared fault."""
     evidence = evidence.read(window, pair.double_type) if evidence else None
     if not pair.dtype.inexact:
@@ -43,7 +48,7 @@ def score_tile(pair: ArrayPair, window: Window, evidence: Evidence | None = None
         score = _score_integers(pair, tile, evidence)
     else:
         tile = _read_floats(pair, window, evidence)
-        score = _score_floats(pair, tile, evidence)
+        score = _score_floats(pair, tile, evidence, probes.read(window, pair.double_type) if probes else None)
     score.error_ratios[tile.unmatched | np.isnan(score.error_ratios)] = np.inf
     return score._replace(max_error=math.inf) if tile.unmatched.any() else score
 
@@ -80,14 +85,17 @@ def _find_flips(pair: ArrayPair, tile: Tile, evidence: Evidence) -> Array:
     return flips
 
 
-def _score_floats(pair: ArrayPair, tile: Tile, evidence: Evidence | None) -> TileScore:
+def _score_floats(pair: ArrayPair, tile: Tile, evidence: Evidence | None, probes: Probes | None) -> TileScore:
     sizes = unmasked_sizes(tile.expected, pair.dtype)
     allowances = element_allowances(tile.expected, sizes, pair.precision)
-    noise = TileNoise(pair, tile, evidence, sizes, allowances) if evidence else None
+    hidden = HiddenTerms(pair, tile, sizes, probes, evidence) if probes else None
+    least_terms = hidden.least_terms if hidden else 0.0
+    noise = TileNoise(pair, tile, evidence, sizes, allowances, least_terms) if evidence else None
     ratios = tile.distance / allowances
     if ratios.max() > 1:
+        room_for_hidden_terms = hidden.room(allowances) if hidden else 0.0
         allowances = widen_for_noise(pair, tile, sizes, allowances, noise)
-        ratios = tile.distance / allowances
+        ratios = tile.distance / np.maximum(allowances, room_for_hidden_terms)
         if noise:
             ratios = np.fmin(ratios, noise.lone_error_ratios())
     if tile.distance.max() >= 1 and are_whole_numbers(tile.actual, tile.expected, pair.dtype):

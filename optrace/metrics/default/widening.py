@@ -37,7 +37,7 @@ def widen_for_noise(pair: ArrayPair, tile: Tile, sizes: Array, allowances: Array
     if _is_mild(ratios[sizes >= max(size_quantile(sizes, QUANTILE), pair.dtype.smallest_normal)]):
         has_hidden_terms = noise is not None and noise.has_hidden_terms
         room = np.maximum(room, _room_for_cancellation(pair, tile, sizes, allowances, has_hidden_terms))
-    widened: Array = np.maximum(allowances * _tail_factor(ratios[sizes > 0]), _room_in_use(tile, ratios, room))
+    widened: Array = np.maximum(allowances * _tail_factor(ratios[sizes > 0]), room_in_use(tile, ratios, room))
     return widened
 
 
@@ -72,7 +72,7 @@ def _room_for_cancellation(
     return _HIDDEN_TERMS_FACTOR * np.maximum(room, allowances) if has_hidden_terms else room
 
 
-def _room_in_use(tile: Tile, ratios: Array, room: Array) -> Array:
+def room_in_use(tile: Tile, ratios: Array, room: Array) -> Array:
     """Return as much of `room` as several elements come near to using."""
     shares = (tile.distance / room)[ratios > 1 / 4]
     if shares.size < _COMPANY or not room.any():

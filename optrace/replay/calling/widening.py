@@ -1,9 +1,10 @@
-"""Widening a case: making the same call with its floats in double precision, to get a more precise result.
+"""Changing a case's floats: widening them to double precision, to get a more precise result, and nudging them.
 
-A *nudge* multiplies each float input element by a random factor near 1, to show how sensitive the op is.
+A *nudge* multiplies each float input element by a random factor, mostly near 1, to show how sensitive the op is.
 """
 
 from dataclasses import dataclass
+from dataclasses import replace as replace_attributes
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +37,28 @@ def widen(case: Case, nudge: Nudge | None = None) -> Case:
         state={framework: {"double": True} for framework in adapters.frameworks()},
     )
     return Case(record, case.path, case.id, source=_WidenedValues(case, nudge))
+
+
+def with_nudged_inputs(case: Case, nudge: Nudge) -> Case:
+    """Return the case with the same dtypes and layouts, and with the values of its float inputs changed."""
+    return replace_attributes(case, source=_NudgedValues(case, nudge))
+
+
+@dataclass(frozen=True)
+class _NudgedValues:
+    """The source of the values of a case whose inputs are nudged, and then rounded to their own dtypes again."""
+
+    original_case: Case
+    nudge: Nudge
+
+    def read(self, case_path: Path, name: str, tensor: Tensor) -> Array:
+        values = self.original_case.read_input(name)
+        dtype = DTYPES[tensor.dtype]
+        if not dtype.inexact or dtype.size < 2 or values.dtype.names:
+            return values
+        with np.errstate(all="ignore"):
+            nudged = self.nudge.apply(name, values.astype(numpy_dtype(_wide_dtype(tensor.dtype)))).astype(values.dtype)
+        return np.where(np.isfinite(nudged), nudged, values)  # The lowest number in a mask must not overflow.
 
 
 @dataclass(frozen=True)

@@ -37,10 +37,12 @@ def judge_call(
     rules: JudgingRules,
     precise: PreciseObservation = lambda nudge: None,
     recorded: Callable[[], Observation | None] = lambda: None,
+    nudged_kernel: Callable[[Nudge], Observation | None] = lambda nudge: None,
 ) -> Verdict:
     """Return the verdict on what a kernel did, given what a trusted call did with the same inputs.
 
-    `recorded` returns the recorded call with its values, if `expected` is another call. It is asked only if needed.
+    `recorded` returns the recorded call with its values, if `expected` is another call. `nudged_kernel` returns what
+    the kernel does with changed inputs. Each is asked only if needed.
     """
     try:
         matches = _match_outputs(actual, expected, inputs)
@@ -60,6 +62,7 @@ def judge_call(
             precise_result=lambda nudge: _corresponding_array(outputs[name], actual, precise(nudge)),
             recorded_result=lambda: _corresponding_array(outputs[name], actual, recorded()),
             arithmetic=arithmetic,
+            kernel_result=lambda nudge: _corresponding_array(outputs[name], actual, nudged_kernel(nudge)),
         )
 
     verdict = judge_values(matches, rules, inputs.coarsest_float, context_of)

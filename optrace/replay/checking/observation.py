@@ -4,7 +4,8 @@ The *leaves* of a result are the values in it that are not tuples, lists or othe
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
@@ -32,6 +33,9 @@ class Output:
     def is_none(self) -> bool:
         return self.text == repr(None)
 
+    def copied(self) -> Self:
+        return self if self.array is None else replace(self, array=self.array.copy("K"))
+
     def __str__(self) -> str:
         if self.tensor:
             return f"{self.tensor.dtype}{list(self.tensor.shape)}"
@@ -48,6 +52,16 @@ class Observation:
     overrun: str | None = None  # where the call wrote outside its tensors
     was_poisoned: bool = False  # Its output buffers began with a pattern that shows which elements were not written.
     lists_all_changes: bool = True  # It is false for a recording that kept too little to tell which inputs changed.
+
+    def copied(self) -> Self:
+        """Return the observation with copies of its arrays, which a later call cannot write to."""
+
+        def copy_each(outputs: dict[str, Output]) -> dict[str, Output]:
+            return {name: output.copied() for name, output in outputs.items()}
+
+        return replace(
+            self, result=copy_each(self.result), changed=copy_each(self.changed), stored=copy_each(self.stored)
+        )
 
 
 @dataclass(slots=True)

@@ -7,6 +7,7 @@ reference's from float64 inputs. A pass is *weak* if a kernel that computes noth
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeAlias
 
 from optrace.metrics.comparison import Comparison
@@ -14,7 +15,7 @@ from optrace.metrics.error_map import error_map
 from optrace.metrics.escalation import OutputContext, judge_with_escalation
 from optrace.metrics.explicit import worse_value
 from optrace.metrics.rounding import dtype_of
-from optrace.metrics.statistics import summarise_array
+from optrace.metrics.second_look import largest_computed_size
 from optrace.model.criteria import Criteria
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
@@ -24,10 +25,6 @@ from optrace.replay.checking.verdict import Verdict
 
 # Compares an actual array with an expected one. Its parameters are those of `judge_with_escalation`.
 ArrayJudge: TypeAlias = Callable[[Array, Array, Criteria, OutputContext, str | None], Comparison]
-
-# A failure may be mere rounding if no error is above this many eps of the call's largest value.
-_EPS_OF_ROUNDING_IN_16_BITS = 8
-_EPS_OF_ROUNDING_IN_WIDER_FLOATS = 2048
 
 
 @dataclass(slots=True)
@@ -59,7 +56,11 @@ def judge_values(
     `number_dtype` is the dtype of the tensors from which any Python float among the outputs was computed.
     `context_of` returns what else can be learnt about the output of a given name.
     """
-    judged = (_judge_output(match, rules, number_dtype, context_of(match.name), matches) for match in matches)
+    largest_output = partial(_largest_expected_value, matches)
+    judged = (
+        _judge_output(match, rules, number_dtype, context_of(match.name)._replace(largest_output=largest_output))
+        for match in matches
+    )
     verdicts = [verdict for verdict in judged if verdict is not None]
     if not verdicts:
         return Verdict("ran", "there is nothing to compare: no result, and no input changed")
@@ -83,7 +84,7 @@ def worst_metrics(verdicts: list[Verdict]) -> dict[str, float]:
 
 
 def _judge_output(
-    match: Match, rules: JudgingRules, number_dtype: str | None, context: OutputContext, all_matches: list[Match]
+    match: Match, rules: JudgingRules, number_dtype: str | None, context: OutputContext
 ) -> Verdict | None:
     """Return the verdict on one output. There is none if both calls gave `None`, since that proves nothing."""
     name, actual, expected = match
@@ -106,7 +107,8 @@ def _judge_output(
             verdict.notes.append(f"the last rows of {name} are expected to be zeros, so skipping them would go unseen")
         return verdict
     verdict = Verdict("fail", f"{name}: {comparison.reason}", comparison.metrics, "values")
-    if rules.how_to_be_precise and _could_be_rounding(comparison, match, all_matches):
+    verdict.could_be_rounding = comparison.could_be_rounding
+    if rules.how_to_be_precise and comparison.could_be_rounding:
         verdict.reason += f"; rounding could explain this: {rules.how_to_be_precise}"
     if rules.maps_errors:
         precise = None if criteria else context.precise_result(None)
@@ -114,19 +116,11 @@ def _judge_output(
     return verdict
 
 
-def _could_be_rounding(comparison: Comparison, match: Match, all_matches: list[Match]) -> bool:
-    """Return whether a precise result might have passed the wrong elements of an output.
-
-    The call's other outputs count too, since an output that is zero in theory is made from terms as large as theirs.
-    """
-    if not comparison.lacks_precise_result or "error_ratio" not in comparison.metrics or match.actual.tensor is None:
-        return False
-    dtype = DTYPES[match.actual.tensor.dtype]
-    eps_count = _EPS_OF_ROUNDING_IN_16_BITS if dtype.size <= 2 else _EPS_OF_ROUNDING_IN_WIDER_FLOATS
-    arrays = [other.expected.array for other in all_matches if other.expected.array is not None]
-    summaries = [summarise_array(array) for array in arrays if not array.dtype.names and dtype_of(array.dtype).inexact]
-    largest = max((abs(summary.get(end, 0.0)) for summary in summaries for end in ("min", "max")), default=0.0)
-    return comparison.metrics["max_abs_error"] <= eps_count * dtype.eps * largest
+def _largest_expected_value(matches: list[Match]) -> float:
+    """Return the largest magnitude among the expected floats of all outputs."""
+    arrays = [match.expected.array for match in matches if match.expected.array is not None]
+    float_arrays = [array for array in arrays if not array.dtype.names and dtype_of(array.dtype).inexact]
+    return max(map(largest_computed_size, float_arrays), default=0.0)
 
 
 def _ends_in_a_row_of_zeros(array: Array) -> bool:

@@ -1,0 +1,134 @@
+"""The error that values inside an op can explain, in one tile (a cache-sized box of elements) of its result.
+
+An element's *terms* are the values that were added up to make it. They are *hidden* if they cancel inside the op, so
+that the result does not show them. `Probes` are the op's results on changed inputs, which do. An element's *allowance*
+is the error that it may have if nothing is known of its terms, and its *room* is the error that they explain.
+An element *jumps* when a value inside the op crosses a threshold, as at a ReLU or in a choice of experts.
+"""
+
+from functools import cached_property
+
+import numpy as np
+
+from optrace.metrics.default.evidence import Evidence
+from optrace.metrics.default.nudges import term_sizes
+from optrace.metrics.default.probes import Probes
+from optrace.metrics.default.scale import QUANTILE, size_quantile, typical_sizes
+from optrace.metrics.default.tolerance import limits_of
+from optrace.metrics.default.widening import room_in_use
+from optrace.metrics.tiles import ArrayPair, Tile
+from optrace.model.elements import Array
+
+# These are multiples of the allowance that a value as large as the element's terms would have.
+_MOST_MEAN_ERROR = 0.09  # In 16 bits, this is the error of two roundings.
+_MOST_MEAN_DISTANCE = 0.28  # This is for two results, of which the recorded one may have kept a short sum in 16 bits.
+_MOST_KERNEL_BEND = 0.27  # A kernel whose own noise is that of two roundings bends this much.
+_MOST_ONE_SIDED_ERROR = 0.25
+_LARGEST_ERROR = 8  # The terms of a single element are only estimated.
+
+_LARGEST_ERROR_OF_TILE = 1.5  # in allowances of the tile's largest value
+_CHANCE = 6  # The mean error of n elements may exceed its limit by this many times the limit over the root of n.
+_NOISY_SHARE = 1 / 16  # If intermediate values were rounded, at least this share of the elements differ.
+_LARGEST_JUMP = 4  # in the jumps that the probes make around the element
+_LONE_JUMP = 2  # in the jumps that the probes make at the element itself
+
+
+class HiddenTerms:
+    """The terms of one tile's elements. `probes` and `evidence` have been cut to the tile.
+
+    `sizes` has the absolute expected values. `evidence` has the reference's results from float64 inputs. Without it,
+    the probes are the kernel's own.
+    """
+
+    def __init__(self, pair: ArrayPair, tile: Tile, sizes: Array, probes: Probes, evidence: Evidence | None) -> None:
+        self._tile = tile
+        self._sizes = sizes
+        self._probes = probes
+        self._evidence = evidence
+        self._rtol = limits_of(pair.precision).typical_rtol
+        self._truth = np.where(np.isfinite(evidence.precise), evidence.precise, 0) if evidence else tile.expected
+        self._slopes = term_sizes(evidence.precise, evidence.nudged) if evidence else probes.slopes()
+        self._bends = probes.bends()
+        # A value inside the op may be rounded as a subnormal number, and then be scaled up as the largest result was.
+        self._underflow = pair.precision.smallest_normal * max(1.0, sizes.max())
+        self._terms = np.maximum(_around(sizes), _around(self._slopes)) + self._underflow
+        if pair.is_complex or tile.expected.min() < 0 < tile.expected.max():  # Values of one sign have not cancelled.
+            self._terms = np.maximum(self._terms, self._cancelled_terms())
+
+    def room(self, allowances: Array) -> Array:
+        """Return the room of each element. It is zero if the errors as a whole do not look like rounding.
+
+        An error gets more room if it is in company, which means that other elements have errors like it.
+        """
+        units = self._rtol * np.maximum(self._terms, self.least_terms)
+        if not self._are_errors_mild(units) or self._are_errors_one_sided(units, allowances):
+            return np.zeros(())
+        in_company = self._rtol * np.minimum(_LARGEST_ERROR * self._terms, _LARGEST_ERROR_OF_TILE * self._sizes.max())
+        alone = self._rtol * self._terms * self._is_noise_everywhere
+        if self._has_jumps:
+            in_company = np.maximum(in_company, _LARGEST_JUMP * self._jumps_around)
+            alone = np.maximum(alone, _LONE_JUMP * self._bends)
+        room: Array = np.maximum(alone, room_in_use(self._tile, self._tile.distance / allowances, in_company))
+        return room
+
+    @cached_property
+    def least_terms(self) -> Array:
+        """The size of terms whose rounding would make as much error as jumps and underflow do."""
+        by_jumps = 2 * self._jumps_around / self._rtol if self._has_jumps else np.zeros(())
+        return by_jumps + self._underflow
+
+    def _cancelled_terms(self) -> Array:
+        """Return how large each element is when nothing cancels or saturates, up to the tile's largest value."""
+        shrunk = self._probes.sizes_with_shrunk_inputs()
+        if shrunk.any():
+            shrunk *= np.linalg.norm(self._sizes) / np.linalg.norm(shrunk)
+        terms = np.maximum(_around(self._probes.sizes_with_other_signs()), _around(shrunk))
+        limited: Array = np.minimum(terms, self._sizes.max())
+        return limited
+
+    def _are_errors_mild(self, units: Array) -> bool:
+        """Return whether the largest quarter of the elements have no more error than a few roundings make."""
+        is_large = self._sizes >= size_quantile(self._sizes, QUANTILE)
+        mean_error = (np.abs(self._tile.actual - self._truth) / units)[is_large].mean()
+        if self._evidence:
+            return bool(mean_error <= _MOST_MEAN_ERROR)
+        # A kernel's own noise excuses nothing. If it is large, the kernel is at fault and not the recording.
+        kernel_bend = np.median((self._bends / units)[self._sizes > 0]) if self._sizes.any() else 0.0
+        return bool(mean_error <= _MOST_MEAN_DISTANCE and kernel_bend <= _MOST_KERNEL_BEND)
+
+    def _are_errors_one_sided(self, units: Array, allowances: Array) -> bool:
+        """Return whether the errors beyond their allowances mostly shrink the values, or mostly enlarge them."""
+        errors_away_from_zero = ((self._tile.actual - self._truth) * np.sign(self._truth).conj()).real
+        shares = (errors_away_from_zero / units)[self._tile.distance > allowances]
+        return bool(shares.size and abs(shares.mean()) > _MOST_ONE_SIDED_ERROR * (1 + _CHANCE / shares.size**0.5))
+
+    @cached_property
+    def _is_jump(self) -> Array:
+        """Flags the elements that bend more than a steep but smooth op, or a kernel's noise, could make them."""
+        is_jump: Array = self._bends > np.maximum(self._probes.step * _around(self._slopes), self._rtol * self._terms)
+        return is_jump
+
+    @cached_property
+    def _is_noise_everywhere(self) -> bool:
+        """Whether many elements differ from the expected ones without a jump."""
+        distances = self._tile.distance[(self._sizes > 0) & ~self._is_jump]
+        return bool(np.count_nonzero(distances) > max(1, _NOISY_SHARE * distances.size))
+
+    @cached_property
+    def _has_jumps(self) -> bool:
+        """Whether rounding may cross a threshold. It cannot in an op that only applies a threshold to its inputs."""
+        if self._evidence is None or not self._is_jump.any():
+            return False
+        has_expected_jumped = (np.abs(self._tile.expected - self._truth) > self._rtol * self._terms).any()
+        return bool(self._is_noise_everywhere or has_expected_jumped)
+
+    @cached_property
+    def _jumps_around(self) -> Array:
+        # An element with no jump must count as a small one, and not as zero, which `typical_sizes` leaves out.
+        return _around(np.maximum(self._bends, self._rtol * self._terms / 64))
+
+
+def _around(sizes: Array) -> Array:
+    """Return each size, or the typical size in its row and column if that is larger."""
+    around: Array = np.maximum(sizes, typical_sizes(sizes))
+    return around

@@ -1,0 +1,93 @@
+"""A second look at a result that has failed, for errors that come from values hidden inside the op.
+
+The op is *probed*: it runs again on changed inputs, each given by a `Nudge`. `Evidence` holds the reference's results
+from float64 inputs. Where there are none, the kernel itself is probed, and that excuses less.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+
+from optrace.metrics.comparison import Comparison
+from optrace.metrics.default.evidence import Evidence
+from optrace.metrics.default.nudges import Nudge, is_sum_of_products
+from optrace.metrics.default.probes import UNCHANGED, Probes, probe_nudges
+from optrace.metrics.default.scale import spread_sample, unmasked_sizes
+from optrace.metrics.default.tolerance import limits_of
+from optrace.metrics.judge import judge_pair
+from optrace.metrics.tiles import ArrayPair
+from optrace.model.elements import Array
+
+# Returns one output of a function on changed inputs, or None if the function gives none.
+ChangedResult: TypeAlias = Callable[[Nudge], Array | None]
+
+_MOST_RELATIVE_ERROR = 0.5  # No probe can excuse a result that is this far off as a whole.
+_MOST_PURE_NOISE = 0.5  # in allowances of the largest value among the call's outputs
+
+_ONLY_NOISE = "one output is only rounding noise beside the call's other outputs, so its values were not compared"
+_BY_KERNEL = "small values were allowed the error of larger ones that cancel; a reference would check them more closely"
+
+
+def judge_by_probing_reference(pair: ArrayPair, evidence: Evidence, in_double: ChangedResult) -> Comparison | None:
+    """Return the comparison in the light of the probed reference, or None if probes cannot change it."""
+    if is_sum_of_products(evidence.nudged) or _is_far_off(pair, evidence):
+        return None
+    probes = _probe(pair, lambda nudge: evidence.precise if nudge == UNCHANGED else in_double(nudge))
+    return judge_pair(pair, None, evidence, probes) if probes else None
+
+
+def judge_by_probing_kernel(pair: ArrayPair, kernel: ChangedResult, largest_output: float) -> Comparison | None:
+    """Return the comparison in the light of the probed kernel, or None if the kernel cannot be probed.
+
+    `largest_output` is the largest expected value among all outputs of the call.
+    """
+    probes = _probe(pair, kernel)
+    if probes is None:
+        return None
+    if _is_only_noise(pair, probes, largest_output):
+        return Comparison(True, note=_ONLY_NOISE)
+    comparison = judge_pair(pair, None, None, probes)
+    return replace(comparison, note=_BY_KERNEL)
+
+
+def largest_computed_size(values: Array) -> float:
+    """Return the largest magnitude among float values. NaN, Inf and the huge values of attention masks are left out."""
+    pair = ArrayPair(values, values)
+    with np.errstate(all="ignore"):
+        return max((float(unmasked_sizes(tile.expected, pair.dtype).max()) for tile in pair.tiles()), default=0.0)
+
+
+def _probe(pair: ArrayPair, result_of: ChangedResult) -> Probes | None:
+    results = {}
+    for nudge in probe_nudges(pair.precision):
+        result = result_of(nudge)
+        if not pair.fits(result):
+            return None
+        results[nudge] = result
+    return Probes(results, pair.precision)
+
+
+def _is_far_off(pair: ArrayPair, evidence: Evidence) -> bool:
+    truth = spread_sample(np.atleast_1d(evidence.precise))
+    with np.errstate(all="ignore"):
+        errors = spread_sample(pair.actual).astype(pair.double_type) - truth
+        return bool(np.linalg.norm(errors) > _MOST_RELATIVE_ERROR * np.linalg.norm(truth))
+
+
+def _is_only_noise(pair: ArrayPair, probes: Probes, largest_output: float) -> bool:
+    """Return whether both results are what rounding leaves of an output that is zero in theory.
+
+    Such a result is tiny beside the other outputs, and changes wholly when the inputs change a little. Unlike what a
+    race or unwritten memory leaves, it is the same when the inputs are the same.
+    """
+    largest_noise = _MOST_PURE_NOISE * limits_of(pair.precision).typical_rtol * largest_output
+    for window in pair.windows():
+        actual, expected = pair.read(window, pair.double_type)
+        part = probes.read(window, pair.double_type)
+        is_tiny = np.abs(actual).max() <= largest_noise and np.abs(expected).max() <= largest_noise
+        is_repeatable = np.array_equal(part.results[UNCHANGED], actual)
+        if not (is_tiny and is_repeatable and np.linalg.norm(part.bends()) > np.linalg.norm(actual)):
+            return False
+    return True
