@@ -4,6 +4,27 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+# A module with a kernel for `gate`. The statement that fills the braces runs at the end of its backward pass.
+KERNEL_SOURCE = """
+import ctypes, time, torch
+
+class Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, weight):
+        context.save_for_backward(x, weight)
+        return x.tanh() * weight
+
+    @staticmethod
+    def backward(context, incoming):
+        x, weight = context.saved_tensors
+        of_x, of_weight = incoming * weight * (1 - x.double().tanh() ** 2), (incoming * x.tanh()).sum(0)
+        {}
+        return of_x, of_weight
+
+def gate(x, weight):
+    return Gate.apply(x, weight)
+"""
+
 
 def normal(*shape, dtype=torch.float32, device="cpu", seed=0, requires_grad=True):
     values = torch.randn(shape, generator=torch.Generator().manual_seed(seed))

@@ -50,7 +50,7 @@ class Trial:
     judge_arrays: ArrayJudge = judge_with_escalation
     reference_in_double: Reference | None = None  # gives results in float64 if there is no reference
     checks_gradients: bool = True  # Without this, only the forward pass is judged.
-    saved_gradients: GradientReference | None = None  # gives the gradients if the reference has no function
+    gradients_from: GradientReference | None = None  # gives the expected gradients, in place of the reference
     _compiled: Function | None = field(default=None, init=False)
 
     def verdict(self) -> Verdict:
@@ -116,13 +116,13 @@ class Trial:
         A case that names a layout for the incoming gradients needs no reference: the kernel must then give what it
         gives for contiguous ones.
         """
+        if self.gradients_from:
+            return self.gradients_from
         reference = self.reference or self.reference_in_double
         implementation = reference.implementation if reference else None
-        if reference is None and incoming_layout_of(self.case):
+        if implementation is None and incoming_layout_of(self.case):
             implementation = self.kernel
-        if implementation is None:
-            return self.saved_gradients
-        return FunctionGradients(implementation, self.case, self.plan.device, self.monitor)
+        return FunctionGradients(implementation, self.case, self.plan.device, self.monitor) if implementation else None
 
     def gradient_request(self) -> GradientRequest | None:
         """Run the kernel to find out which gradients it gives. Return a request for those, or None if it gives none."""

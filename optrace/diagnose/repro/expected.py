@@ -30,6 +30,15 @@ class SavedObservation(CaseStruct, frozen=True):
     stored: dict[str, SavedOutput]
 
 
+class SavedGradients(CaseStruct, frozen=True):
+    """What one backward pass of the reference gave, or else why it gave nothing."""
+
+    gradients: dict[str, SavedOutput] = field(default_factory=dict)  # by input
+    outputs_with_graph: tuple[str, ...] = ()  # those from which a gradient can be sent back
+    changed: tuple[str, ...] = ()  # the inputs that were written to
+    refusal: str | None = None
+
+
 class Expectations(CaseStruct, frozen=True):
     """The whole file. `observation` is filled in only if the case had a reference."""
 
@@ -37,5 +46,6 @@ class Expectations(CaseStruct, frozen=True):
     observation: SavedObservation | None = None
     # These are calls in double precision. Each key is the text of the small change that was made to the inputs, if any.
     observations_in_double: dict[str, SavedObservation] = field(default_factory=dict)
+    gradients: dict[str, SavedGradients] = field(default_factory=dict)  # Each key says which gradients were asked for.
     is_builtin_reference: bool = False  # The reference was a framework's own op.
     ref: tuple[str, ...] = ()  # It is ("float64",) if the user passed `--ref float64`, and else empty.

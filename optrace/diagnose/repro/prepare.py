@@ -5,12 +5,15 @@ reference. An `Observation` holds all that one call returned or changed. A *nudg
 how sensitive the op is.
 """
 
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from optrace.diagnose.repro.expected import Expectations, SavedObservation, SavedOutput
+from optrace.diagnose.repro.expected import Expectations, SavedGradients, SavedObservation, SavedOutput
+from optrace.diagnose.repro.gradient_requests import find_gradient_requests
+from optrace.diagnose.repro.saved import gradients_key, gradients_key_in_double
 from optrace.metrics.default.nudges import Nudge
 from optrace.metrics.escalation import nudges_for
 from optrace.model.dtypes import DTYPES, numpy_dtype
@@ -20,6 +23,13 @@ from optrace.model.record import Record, Tensor, Values
 from optrace.replay.calling.widening import can_widen
 from optrace.replay.checking.observation import Observation, Output
 from optrace.replay.executor import Executor
+from optrace.replay.gradients.comparing import coarsest_eps, inputs_to_jitter
+from optrace.replay.gradients.jitter import TINY_STEP, jitter_lines
+from optrace.replay.gradients.observing import ObservedGradients
+from optrace.replay.gradients.passes import NoBackwardPass
+from optrace.replay.gradients.reference import GradientReference, SmallChange
+from optrace.replay.gradients.request import GradientRequest
+from optrace.replay.op_knowledge import declared_compute_dtype
 from optrace.replay.plan import FLOAT64_REFERENCE, Plan
 from optrace.replay.reference import Reference
 from optrace.replay.trial import Trial
@@ -31,6 +41,7 @@ from optrace.store.case import Case, map_tensors
 
 _MOST_ELEMENTS_AS_NUMBERS = 256
 _MOST_NUDGED_ELEMENTS = 2**18  # Six results of this size in float64 add 12 MB to a script.
+_MOST_JITTERED_ELEMENTS = 2**15  # So do the 48 gradients of this size that show the kinks of a 16-bit op.
 
 
 class ScriptData(NamedTuple):
@@ -45,20 +56,23 @@ def prepare_script_data(case: Case, plan: Plan) -> ScriptData:
     """Return all the data that a script needs. Raises `UsageError` if no script can be written for the case."""
     if case.status != "ok":  # A recorded exception would excuse the same exception in the kernel.
         case = Case(replace(case.record, outcome=None), case.path, case.id)
+    collect = partial(_collect_in_worker, find_gradient_requests(case, plan))
     with Pool(plan) as pool:
-        result = pool.run(partial(_collect_in_worker, with_reference=True), case)
+        result = pool.run(partial(collect, with_reference=True), case)
         if not isinstance(result, ScriptData) and not (plan.impl or plan.ref):  # The built-in op may be what fails.
-            result = pool.run(partial(_collect_in_worker, with_reference=False), case)
+            result = pool.run(partial(collect, with_reference=False), case)
     if isinstance(result, ScriptData):
         return result
     reason = result.verdict().reason if isinstance(result, Death) else result
     raise UsageError(f"cannot write a script for {case}: {reason}")
 
 
-def _collect_in_worker(executor: Executor, case: Case, *, with_reference: bool) -> ScriptData | str:
+def _collect_in_worker(
+    requests: list[GradientRequest], executor: Executor, case: Case, *, with_reference: bool
+) -> ScriptData | str:
     """Return the data, or the reason why there can be none."""
     try:
-        return _DataCollector(executor.trial(case, with_reference)).collect()
+        return _DataCollector(executor.trial(case, with_reference)).collect(requests)
     except (Unsupported, CaseError) as error:
         return str(error)
 
@@ -71,9 +85,12 @@ class _DataCollector:
         self._reference = trial.reference
         self._reference_in_double = trial.reference or trial.reference_in_double
         self._ref = (FLOAT64_REFERENCE,) if trial.plan.has_float64_reference else ()
+        self._gradient_reference = trial.gradient_reference()
+        self._compute_dtype = declared_compute_dtype(trial.case.record, trial.plan.device)
         self._files: values.ValueFiles = {}
 
-    def collect(self) -> ScriptData:
+    def collect(self, requests: list[GradientRequest]) -> ScriptData:
+        """Return the data, with the gradients that these requests ask for."""
         with self._case.errors_as_unreadable():
             record = map_tensors(self._case.record, self._encode_recorded)
             expectations = Expectations(self._generate_inputs())
@@ -85,6 +102,12 @@ class _DataCollector:
         if self._reference_in_double and can_widen(self._case.record):
             in_double = self._answers_in_double(self._reference_in_double)
             expectations = replace(expectations, observations_in_double=in_double)
+        if requests and self._gradient_reference:
+            gradients: dict[str, SavedGradients] = {}
+            for request in {gradients_key(request): request for request in requests}.values():
+                gradients |= self._gradient_answers(self._gradient_reference, request)
+            is_builtin = self._gradient_reference.is_builtin
+            expectations = replace(expectations, gradients=gradients, is_builtin_reference=is_builtin)
         files = {name: bytes(data) for name, data in self._files.items()}
         return ScriptData(record, expectations, files)
 
@@ -114,6 +137,37 @@ class _DataCollector:
         tensors = [tensor for _, tensor in record.all_tensors]
         nudges = (nudge for tensor in tensors for nudge in nudges_for(DTYPES[tensor.dtype], tensor.count))
         return list(dict.fromkeys(nudges))
+
+    def _gradient_answers(self, reference: GradientReference, request: GradientRequest) -> dict[str, SavedGradients]:
+        """Return, by key, each answer to one request that judging may ask for."""
+        answers = {}
+        changes: list[SmallChange] = [None]
+        try:
+            expected = reference.observe(request)
+            answers[gradients_key(request)] = self._save_gradients(expected)
+            changes += self._changes_worth_saving(request, expected)
+        except NoBackwardPass as refusal:
+            answers[gradients_key(request)] = SavedGradients(refusal=str(refusal))
+        with suppress(NoBackwardPass):
+            for change in changes:
+                observed = reference.observe_in_double(request, change)
+                answers[gradients_key_in_double(request, change)] = self._save_gradients(observed)
+        return answers
+
+    def _changes_worth_saving(self, request: GradientRequest, expected: ObservedGradients) -> list[SmallChange]:
+        """Return the nudges, and the moves of the inputs that show kinks such as relu's, if there is room."""
+        tensors = self._case.record.tensors
+        element_count = sum(tensors[name].count for name in request.inputs)
+        changes: list[SmallChange] = [*self._nudges()] if element_count <= _MOST_NUDGED_ELEMENTS else []
+        if element_count <= _MOST_JITTERED_ELEMENTS:
+            for step in (TINY_STEP, coarsest_eps(request, tensors, self._compute_dtype)):
+                lines = jitter_lines(inputs_to_jitter(expected), step) if step >= TINY_STEP else []
+                changes += [jitter for line in lines for jitter in line]
+        return changes
+
+    def _save_gradients(self, observed: ObservedGradients) -> SavedGradients:
+        gradients = {name: self._save_output(gradient, None) for name, gradient in observed.gradients.items()}
+        return SavedGradients(gradients, observed.outputs_with_graph, observed.changed)
 
     def _save(self, observation: Observation, nudge: Nudge | None = None) -> SavedObservation:
         def save_each(outputs: dict[str, Output]) -> dict[str, SavedOutput]:

@@ -10,13 +10,17 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from optrace.diagnose.repro.expected import Expectations, SavedObservation, SavedOutput
+from optrace.diagnose.repro.expected import Expectations, SavedGradients, SavedObservation, SavedOutput
 from optrace.metrics.default.nudges import Nudge
 from optrace.model.dtypes import numpy_dtype
 from optrace.model.elements import Array
 from optrace.model.errors import Unsupported
 from optrace.model.record import Tensor, Values
 from optrace.replay.checking.observation import Observation, Output
+from optrace.replay.gradients.observing import ObservedGradients
+from optrace.replay.gradients.passes import NoBackwardPass
+from optrace.replay.gradients.reference import SmallChange
+from optrace.replay.gradients.request import GradientRequest
 from optrace.store.case import Case
 from optrace.store.value_sources import FOLDER_VALUES
 
@@ -58,11 +62,51 @@ class SavedReference:
             raise Unsupported("the reference gave no such answer")
         inputs = self.case.record.tensors
         return Observation(
-            {path: self._load_output(path, output) for path, output in saved.result.items()},
-            {name: self._load_output(name, output, inputs[name]) for name, output in saved.changed.items()},
-            {path: self._load_output(path, output) for path, output in saved.stored.items()},
+            {path: _load_output(self.case, path, output) for path, output in saved.result.items()},
+            {name: _load_output(self.case, name, output, inputs[name]) for name, output in saved.changed.items()},
+            {path: _load_output(self.case, path, output) for path, output in saved.stored.items()},
         )
 
-    def _load_output(self, name: str, saved: SavedOutput, declared: Tensor | None = None) -> Output:
-        array = FOLDER_VALUES.read(self.case.path, name, saved.tensor) if saved.tensor else None
-        return Output(saved.tensor, array, saved.text, saved.why_missing, saved.is_python_number, declared=declared)
+
+@dataclass(frozen=True)
+class SavedGradientReference:
+    """A reference for gradients that runs nothing. A `GradientRequest` says which gradients are wanted."""
+
+    case: Case
+    expectations: Expectations
+
+    @property
+    def is_builtin(self) -> bool:
+        return self.expectations.is_builtin_reference
+
+    def observe(self, request: GradientRequest) -> ObservedGradients:
+        saved = self.expectations.gradients.get(gradients_key(request))
+        if saved is None:
+            raise Unsupported("the kernel's outputs have changed, and the script has no gradients for them")
+        return self._load(saved)
+
+    def observe_in_double(self, request: GradientRequest, change: SmallChange) -> ObservedGradients:
+        saved = self.expectations.gradients.get(gradients_key_in_double(request, change))
+        return self._load(saved or SavedGradients(refusal="the script has no gradients in float64"))
+
+    def _load(self, saved: SavedGradients) -> ObservedGradients:
+        if saved.refusal is not None:
+            raise NoBackwardPass(saved.refusal)
+        gradients = {name: _load_output(self.case, name, output) for name, output in saved.gradients.items()}
+        return ObservedGradients(gradients, saved.outputs_with_graph, saved.changed)
+
+
+def gradients_key(request: GradientRequest) -> str:
+    """Return the key under which the answer to a request is saved."""
+    outputs = [f"{name} {tensor.dtype}" for name, tensor in request.outputs.items()]
+    return f"of {list(request.inputs)} through {list(request.sent_to)} among {outputs}"
+
+
+def gradients_key_in_double(request: GradientRequest, change: SmallChange) -> str:
+    """Return the key for the answer in double precision, after a small change of the inputs or none."""
+    return f"{gradients_key(request)} in double after {change}"
+
+
+def _load_output(case: Case, name: str, saved: SavedOutput, declared: Tensor | None = None) -> Output:
+    array = FOLDER_VALUES.read(case.path, name, saved.tensor) if saved.tensor else None
+    return Output(saved.tensor, array, saved.text, saved.why_missing, saved.is_python_number, declared=declared)

@@ -19,7 +19,7 @@ import msgspec
 from optrace import adapter_api as adapter_api  # A vendor's adapter may import it.
 from optrace.diagnose.repro.expected import CASE_FILE, EXPECTED_FILE, Expectations
 from optrace.diagnose.repro.narrow_floats import judge_arrays_of_bits
-from optrace.diagnose.repro.saved import SavedInputs, SavedReference
+from optrace.diagnose.repro.saved import SavedGradientReference, SavedInputs, SavedReference
 from optrace.model import protocols as protocols  # A vendor's adapter may import it.
 from optrace.model.dtypes import numpy_dtype
 from optrace.model.errors import OptraceError, Unsupported
@@ -107,6 +107,8 @@ def _judge_by_saved_answers(expectations: Expectations, executor: Executor, case
     trial = Trial(
         case, kernel, reference, plan, executor.monitor, judge_arrays=judge_arrays_of_bits, reference_in_double=saved
     )
+    if expectations.gradients:
+        trial.gradients_from = SavedGradientReference(case, expectations)
     return trial.verdict().for_case(case)
 
 

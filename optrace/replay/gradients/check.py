@@ -50,6 +50,8 @@ class GradientCheck:
         request = make_request(self.case, inputs, self.forward, self._clobbered_inputs())
         if not request.outputs:
             return Verdict("pass")
+        if self.case.record.world_size:
+            return self._unchecked("the case is a collective, which several processes run together")
         if self.reference is None and not self.plan.grad:
             return self._unchecked(_NEEDS_A_REFERENCE)
         return self._judge(request)

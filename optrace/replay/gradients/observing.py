@@ -12,7 +12,8 @@ from typing import Any
 from optrace.model.protocols import Function
 from optrace.model.record import Tensor
 from optrace.replay.binding.implementation import Implementation
-from optrace.replay.calling.allocations import poison_device_allocations, poisoned_host_allocations
+from optrace.replay.calling.allocations import poisoned_allocations
+from optrace.replay.calling.devices import devices_of
 from optrace.replay.calling.exceptions import FunctionRaised
 from optrace.replay.calling.invocation import Invocation
 from optrace.replay.calling.observing import observe_tensor
@@ -79,9 +80,7 @@ class GradientObserver:
 def _backward_into_poison(passes: BothPasses, inputs: list[Tensor]) -> LiveTensors:
     """Run the backward pass while new memory starts as NaN, which shows if part of a gradient is left unwritten."""
     sizes = [tensor.nbytes for tensor in inputs]
-    for framework, device in {(tensor.framework, tensor.device) for tensor in inputs if tensor.device != "cpu"}:
-        poison_device_allocations(framework, device, sizes)
-    with poisoned_host_allocations(sizes):
+    with poisoned_allocations(devices_of(inputs), sizes):
         return passes.backward()
 
 
