@@ -78,13 +78,13 @@ class Trial:
         """Return the verdict on what one call of the kernel did. Gradients are not judged."""
         if actual.overrun:
             return Verdict("fail", actual.overrun, cause="overrun")
-        uses_double = self.plan.uses_double
+        reference_in_double = (self.reference or self.reference_in_double) if self.plan.uses_double else None
         assessment = Assessment(
             self.case,
             self.kernel,
             self.reference,
             self.plan,
-            evidence=CaseEvidence(self.case, (self.reference or self.reference_in_double) if uses_double else None),
+            evidence=CaseEvidence(self.case, reference_in_double, partial(self._run_kernel, False)),
             judge_arrays=self.judge_arrays,
             run_kernel_again=partial(self._run_kernel, may_be_invalid=False),
         )
@@ -156,8 +156,9 @@ class Trial:
             self.reference.observe()  # This raises if the reference refuses them.
         return self.reference is None
 
-    def _run_kernel(self, may_be_invalid: bool) -> Observation:
-        invocation = Invocation(self.case, self.kernel, self.plan.device, self.monitor)
+    def _run_kernel(self, may_be_invalid: bool, other_values: Case | None = None) -> Observation:
+        """Run the kernel on the case, or on the same call with other values."""
+        invocation = Invocation(other_values or self.case, self.kernel, self.plan.device, self.monitor)
         if invocation.frameworks == {"numpy"} and self.plan.device not in (None, "cpu"):
             raise Unsupported(f"the implementation takes NumPy arrays, and NumPy has no device {self.plan.device}")
         function = self.kernel.function

@@ -58,7 +58,7 @@ def _sort_freed_blocks() -> None:
     bytearray(4 * _LARGEST_CACHED_BLOCK)
 
 
-def poison_device_allocations(framework: str | None, device: str, sizes: Iterable[int]) -> None:
+def _fill_first_blocks(framework: str | None, device: str, sizes: Iterable[int]) -> None:
     """Allocate and free a block of NaN of each size. A device's allocator reuses first what was freed last."""
     adapter = adapters.load(framework)
     blocks = [adapter.upload(np.full(size, _NAN_BYTE, np.uint8), device, False) for size in sizes]
@@ -74,7 +74,7 @@ def poisoned_allocations(devices: list[DeviceInUse], sizes: list[int]) -> Iterat
     """
     with ExitStack() as poisoning:
         for device in devices:
-            poison_device_allocations(device.framework, device.name, sizes)
+            _fill_first_blocks(device.framework, device.name, sizes)
             if adapter := adapters.accelerated(device.framework):
                 poisoning.enter_context(adapter.filling_allocations(device.name, _NAN_BYTE))
         poisoning.enter_context(poisoned_host_allocations(sizes))
