@@ -85,6 +85,14 @@ def test_diff_names_the_op_that_is_wrong_on_a_device(device):
     assert [row["op"] for row in rows("diff", "a", "wrong", status=1) if row["status"] == "cause"] == ["scale"]
 
 
+def test_diff_ignores_the_buffers_that_each_device_fills_in_its_own_way(accelerator):
+    for folder, where in (("a", "cpu"), ("b", accelerator)):
+        x = torch.linspace(-3, 3, 24).view(3, 8).to(where).requires_grad_()
+        with optrace.capture(2, dir=folder, hooks=["torch"]):
+            torch.nn.functional.logsigmoid(x).square().sum().backward()
+    assert "The runs agree" in cli("diff", "a", "b").stdout
+
+
 def transformer_step():
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(n_layer=1, n_embd=32, n_head=2, vocab_size=99, n_positions=16, attn_pdrop=0)

@@ -6,6 +6,7 @@ An operand is one tensor or plain value among the call's arguments or results.
 import msgspec
 
 from optrace.diagnose.operands import CallOperands, Operand
+from optrace.runtime import adapters
 
 
 class OperandPair(msgspec.Struct):
@@ -24,12 +25,27 @@ class OperandPair(msgspec.Struct):
 
 
 def pair_inputs(a: CallOperands, b: CallOperands) -> list[OperandPair]:
-    return _pair_operands(a.inputs, b.inputs)
+    return _without_device_specific(_pair_operands(a.inputs, b.inputs), a, b)
 
 
 def pair_outputs(a: CallOperands, b: CallOperands) -> list[OperandPair]:
     """Pair the outputs. An input that only one run changed is paired with the other run's unchanged input."""
-    return _pair_operands(_outputs_to_compare(a, b), _outputs_to_compare(b, a))
+    return _without_device_specific(_pair_operands(_outputs_to_compare(a, b), _outputs_to_compare(b, a)), a, b)
+
+
+def _without_device_specific(pairs: list[OperandPair], a: CallOperands, b: CallOperands) -> list[OperandPair]:
+    """If the calls ran on different kinds of device, leave out the buffers that each device fills in its own way."""
+    portable_ops = adapters.portable_ops(a.record.op) if _device_kinds(a) != _device_kinds(b) else None
+    if portable_ops is None:
+        return pairs
+    freedoms = portable_ops.free_results(a.record)
+    unused = [f"result[{position}]" for position, freedom in freedoms.items() if freedom == "unused"]
+    unused += portable_ops.unused_arguments(a.record)
+    return [pair for pair in pairs if pair.name not in unused]
+
+
+def _device_kinds(call: CallOperands) -> set[str]:
+    return {tensor.device.partition(":")[0] for tensor in call.record.tensors.values()}
 
 
 def _outputs_to_compare(call: CallOperands, other_call: CallOperands) -> dict[str, Operand]:
