@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import optrace
+from benchmarks.real_values.kernels import CaseKernels
 from benchmarks.real_values.operators import recorded_function, updated_arguments
 
 NO_REF = "no-ref"
@@ -41,11 +42,17 @@ class Score:
     escapes: list[Mistake] = field(default_factory=list)
 
 
-def _kernel_that_returns(case, outputs):
-    """Return a kernel that gives saved outputs: first the op's results, and then the arguments that it changes."""
+def _kernel_of(case, name, saved_outputs):
+    """Return the kernel of this name. On the case's own inputs it gives its saved outputs, and on others it runs.
+
+    Outputs are first the op's results, and then the arguments that it changes.
+    """
     recorded_result = case.result()
+    recorded_inputs = _float_inputs(case.arguments())
 
     def kernel(*args, **kwargs):
+        has_recorded_inputs = all(map(torch.equal, _float_inputs((args, kwargs)), recorded_inputs))
+        outputs = saved_outputs if has_recorded_inputs else CaseKernels(case, (args, kwargs)).outputs_of(name)
         remaining = iter(outputs)
         result = tree_map_only(torch.Tensor, lambda _: next(remaining).clone(), recorded_result)
         for argument, new_values in zip(updated_arguments(case.op, args), remaining, strict=True):
@@ -53,6 +60,10 @@ def _kernel_that_returns(case, outputs):
         return result
 
     return kernel
+
+
+def _float_inputs(arguments):
+    return [leaf for leaf in tree_leaves(arguments) if torch.is_tensor(leaf) and leaf.is_floating_point()]
 
 
 class Scorer:
@@ -104,7 +115,7 @@ class Scorer:
             return None if trial.passes_assert_close else "not close to the recording"
         key = (judge, case.path, trial.outputs_digest)
         if key not in self._verdicts:
-            kernel = _kernel_that_returns(case, self._cache.outputs(case, trial))
+            kernel = _kernel_of(case, trial.kernel, self._cache.outputs(case, trial))
             reference = recorded_function(case.op) if judge == WITH_REF else None
             self._verdicts[key] = optrace.check(case, kernel, ref=reference)
         verdict = self._verdicts[key]

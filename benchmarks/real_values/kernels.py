@@ -31,12 +31,23 @@ ALWAYS_COUNTED_FLAWS = {
 }
 
 
+_ARITHMETICS = {
+    "float64": arithmetic.Float64Arithmetic,
+    "numpy": arithmetic.Arithmetic,
+    "jax": arithmetic.JaxArithmetic,
+    "unfused": arithmetic.UnfusedArithmetic,
+    "loops": arithmetic.LoopArithmetic,
+    "tiles": arithmetic.TileArithmetic,
+}
+_TORCH_KERNELS = {"decomposition": DECOMPOSITIONS, "eager": EAGER_KERNELS}
+
+
 def _tensors(tree):
     return [leaf for leaf in tree_leaves(tree) if torch.is_tensor(leaf)]
 
 
 def _widen(tree, float_type):
-    """Return a copy of `tree` whose floating-point tensors have the dtype `float_type`."""
+    """Return a copy of `tree` whose floating-point tensors have the dtype `float_type`, or their own if it is None."""
 
     def widen_tensor(tensor):
         return tensor.detach().to(float_type if tensor.is_floating_point() else tensor.dtype, copy=True)
@@ -71,11 +82,14 @@ def _spoil_first_output(calc, output):
 
 
 class CaseKernels:
-    """The kernels of one case. `dtype` is that of the case's first result."""
+    """The kernels of one case. `dtype` is that of the case's first result.
 
-    def __init__(self, case):
+    `arguments` has other positional and keyword arguments, for a judge that runs a kernel on changed inputs.
+    """
+
+    def __init__(self, case, arguments=None):
         self.case = case
-        self._arguments = case.arguments()
+        self._arguments = arguments or case.arguments()
         self._recorded_results = _tensors(case.result())
         self.dtype = self._recorded_results[0].dtype
 
@@ -101,20 +115,24 @@ class CaseKernels:
         """Return the names of the faulty kernels that the case has."""
         return sorted(self._used_arithmetic.possible_flaws)
 
-    def faulty_outputs(self, flaw):
-        return self._run_formula(arithmetic.Arithmetic(self.dtype, flaw))
-
     def correct_outputs(self):
         """Return the outputs of each correct kernel that the case has, by the kernel's name."""
-        outputs = {name: self._run_formula(kind(self.dtype)) for name, kind in self._arithmetics().items()}
         op = self.case.op
-        if op in ONNX_KERNELS:
+        libraries = {"onnxruntime": ONNX_KERNELS, **_TORCH_KERNELS}
+        names = [*self._arithmetic_names(), *(name for name, kernels in libraries.items() if op in kernels)]
+        return {name: self.outputs_of(name) for name in names}
+
+    def outputs_of(self, name):
+        """Return the outputs of the correct kernel that has this name, or of the faulty kernel that has this flaw."""
+        op = self.case.op
+        if name in _ARITHMETICS:
+            return self._run_formula(_ARITHMETICS[name](self.dtype))
+        if name == "onnxruntime":
             args, kwargs = self._arrays(torch.float32)
-            outputs["onnxruntime"] = self._round(_as_tensors(ONNX_KERNELS[op](*args, **kwargs)))
-        for name, functions in (("decomposition", DECOMPOSITIONS), ("eager", EAGER_KERNELS)):
-            if op in functions:
-                outputs[name] = self._round(self._call_on_tensors(functions[op], self.case.arguments()))
-        return outputs
+            return self._round(_as_tensors(ONNX_KERNELS[op](*args, **kwargs)))
+        if name in _TORCH_KERNELS:
+            return self._round(self._call_on_tensors(_TORCH_KERNELS[name][op], _widen(self._arguments, None)))
+        return self._run_formula(arithmetic.Arithmetic(self.dtype, name))
 
     @cached_property
     def _used_arithmetic(self):
@@ -123,20 +141,16 @@ class CaseKernels:
         self._run_formula(calc)
         return calc
 
-    def _arithmetics(self):
-        """Return the arithmetics by kernel name, without those that could only repeat NumPy's result."""
-        kinds = {
-            "float64": arithmetic.Float64Arithmetic,
-            "numpy": arithmetic.Arithmetic,
-            "jax": arithmetic.JaxArithmetic,
-        }
+    def _arithmetic_names(self):
+        """Return the names of the arithmetics, without those that could only repeat NumPy's result."""
+        names = ["float64", "numpy", "jax"]
         if self.dtype != torch.float32:
-            kinds["unfused"] = arithmetic.UnfusedArithmetic
+            names.append("unfused")
         if self._used_arithmetic.reductions:
-            kinds["loops"] = arithmetic.LoopArithmetic
+            names.append("loops")
         if "matmul" in self._used_arithmetic.reductions:
-            kinds["tiles"] = arithmetic.TileArithmetic
-        return kinds
+            names.append("tiles")
+        return names
 
     def _arrays(self, float_type):
         return tree_map_only(torch.Tensor, torch.Tensor.numpy, _widen(self._arguments, float_type))

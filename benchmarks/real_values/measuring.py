@@ -59,7 +59,7 @@ class TrialCache:
         """Return a trial's outputs. Most faulty ones are never judged, so those are saved when first asked for."""
         path = self._outputs_path(trial.outputs_digest)
         if not path.exists():
-            torch.save(CaseKernels(case).faulty_outputs(trial.kernel), path)
+            torch.save(CaseKernels(case).outputs_of(trial.kernel), path)
         return torch.load(path)
 
     def _outputs_path(self, digest):
@@ -84,7 +84,7 @@ class TrialCache:
 def _changed_outputs(kernels, flawless_outputs):
     """Yield each flaw that changes the outputs, with the outputs that it gives."""
     for flaw in kernels.flaws():
-        outputs = kernels.faulty_outputs(flaw)
+        outputs = kernels.outputs_of(flaw)
         if not all(map(torch.equal, outputs, flawless_outputs)):
             yield flaw, outputs
 

@@ -23,11 +23,11 @@ from optrace.model.elements import Array
 _MOST_MEAN_ERROR = 0.09  # In 16 bits, this is the error of two roundings.
 _MOST_MEAN_DISTANCE = 0.28  # This is for two results, of which the recorded one may have kept a short sum in 16 bits.
 _MOST_KERNEL_BEND = 0.27  # A kernel whose own noise is that of two roundings bends this much.
-_MOST_ONE_SIDED_ERROR = 0.25
+_MOST_ONE_SIDED_ERROR = 0.2
 _LARGEST_ERROR = 8  # The terms of a single element are only estimated.
 
 _LARGEST_ERROR_OF_TILE = 1.5  # in allowances of the tile's largest value
-_CHANCE = 6  # The mean error of n elements may exceed its limit by this many times the limit over the root of n.
+_CHANCE = 3  # standard deviations by which the mean error of a few elements may exceed its limit
 _NOISY_SHARE = 1 / 16  # If intermediate values were rounded, at least this share of the elements differ.
 _LARGEST_JUMP = 4  # in the jumps that the probes make around the element
 _LONE_JUMP = 2  # in the jumps that the probes make at the element itself
@@ -97,10 +97,14 @@ class HiddenTerms:
         return bool(mean_error <= _MOST_MEAN_DISTANCE and kernel_bend <= _MOST_KERNEL_BEND)
 
     def _are_errors_one_sided(self, units: Array, allowances: Array) -> bool:
-        """Return whether the errors beyond their allowances mostly shrink the values, or mostly enlarge them."""
-        errors_away_from_zero = ((self._tile.actual - self._truth) * np.sign(self._truth).conj()).real
-        shares = (errors_away_from_zero / units)[self._tile.distance > allowances]
-        return bool(shares.size and abs(shares.mean()) > _MOST_ONE_SIDED_ERROR * (1 + _CHANCE / shares.size**0.5))
+        """Return whether many errors exceed their allowances, and mostly shrink the values or mostly enlarge them."""
+        actual = self._tile.actual
+        is_counted = self._tile.distance > allowances
+        if self._evidence is None:  # A recorded value that is far larger than the kernel's may be nothing but noise.
+            is_counted &= 2 * np.abs(actual) > self._sizes
+        errors_away_from_zero = ((actual - self._truth) * np.sign(self._truth).conj()).real
+        shares = np.clip(errors_away_from_zero / units, -1, 1)[is_counted]
+        return bool(shares.size and abs(shares.mean()) > _MOST_ONE_SIDED_ERROR + _CHANCE / shares.size**0.5)
 
     @cached_property
     def _is_jump(self) -> Array:
