@@ -166,6 +166,10 @@ def is_initialized():
     return True
 
 
+def _lazy_init():
+    """Do nothing. Without this function, PyTorch 2.9 takes the device for unused, and never waits for it."""
+
+
 def _is_in_bad_fork():
     return False
 

@@ -118,11 +118,15 @@ def test_a_call_without_inputs_is_skipped_if_its_device_is_missing():
 
 
 def test_a_result_whose_handle_is_near_an_inputs_does_not_alias_it(sim):
+    def negate(x):
+        temporaries = [x.new_zeros(1) for _ in range(500)]  # Their handles bring the result's into the input's range.
+        return temporaries[0] - x
+
     with optrace.capture(2, hooks=["torch"], ops="aten.neg"):
         -torch.arange(50_000.0)
     (case,) = optrace.load()
     torch.sim.imitate_mps()
-    assert check(case, lambda x: 0 - x, device=sim)
+    assert check(case, negate, device=sim)
     assert check(case, lambda x: x.neg_(), device=sim).status == "fail"
 
 
