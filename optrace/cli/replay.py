@@ -1,9 +1,12 @@
 """`optrace replay`: running cases on an implementation, and judging the results.
 
 A `Plan` holds the user's options. A `Launch` is this process alone, or all the copies of it that torchrun started. Each
-copy has a number, its rank, and rank 0 writes the reports.
+copy has a number, its rank, and rank 0 writes the reports. A *gap* is some calls that a run made and did not record.
+A *golden* is a folder with the values of a case of a JSON suite.
 """
 
+import os
+import shutil
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +14,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
+from optrace.cli.gap_notes import describe_gaps
 from optrace.cli.options import (
     CasePath,
     Compile,
@@ -28,10 +32,10 @@ from optrace.cli.options import (
 from optrace.cli.output import complain, print_json, progress, say, stdout_reserved
 from optrace.cli.replay_summary import notes_on, print_summary
 from optrace.cli.selection import Selection
-from optrace.formats.golden import with_golden
+from optrace.formats.golden import golden_folder, with_golden
 from optrace.formats.load import estimate_case_count, read_cases
 from optrace.model.criteria import parse_criteria
-from optrace.model.errors import CaseError
+from optrace.model.errors import CaseError, UsageError
 from optrace.replay.checking.verdict import FAILURES, Verdict, exit_status
 from optrace.replay.distributed.launch import Launch, join_launch
 from optrace.replay.distributed.sharing import SharedCorpus
@@ -75,10 +79,7 @@ def command(
         golden=golden,
         grad=grad,
     )
-    if html:
-        check_page_path(html)
-    if junit_xml:
-        check_junit_path(junit_xml)
+    _check_report_paths(html, junit_xml)
     with join_launch() as launch:
         plan = replace(plan, maps_errors=bool(html), backend=backend, local_rank=launch.local_rank)
         selection = Selection(path, ops, run, quiet=launch.rank > 0)
@@ -88,7 +89,8 @@ def command(
             verdicts = _judge_own_share(replayer, launch, cases, estimate_case_count(selection.files))
         unreadable = selection.unreadable_verdicts()
         if launch.rank == 0:
-            _print_verdicts(verdicts, unreadable, conflicts, strict, json)
+            notes = [*notes_on(verdicts, conflicts.pairs, strict), *describe_gaps(selection.find_gaps())]
+            _print_verdicts(verdicts, unreadable, notes, json)
             if junit_xml:
                 write_junit(verdicts + unreadable, junit_xml, strict)
             if html:
@@ -100,6 +102,16 @@ def command(
             status = 2
         status = launch.agree_on_exit_status(status)
     raise Exit(status)
+
+
+def _check_report_paths(html: Path | None, junit_xml: Path | None) -> None:
+    """Raise `UsageError` if a report would replace one of the user's files, or the other report."""
+    if html and junit_xml and os.path.realpath(html) == os.path.realpath(junit_xml):
+        raise UsageError(f"--html and --junit-xml both name {html}; give each report its own file")
+    if html:
+        check_page_path(html)
+    if junit_xml:
+        check_junit_path(junit_xml)
 
 
 def _judge_own_share(replayer: Replayer, launch: Launch, cases: Iterable[Case], case_count: int) -> list[Verdict]:
@@ -127,9 +139,7 @@ def _noting_conflicts(cases: Iterable[Case], conflicts: Conflicts) -> Iterator[C
         yield case
 
 
-def _print_verdicts(
-    verdicts: list[Verdict], unreadable: list[Verdict], conflicts: Conflicts, strict: bool, json: bool
-) -> None:
+def _print_verdicts(verdicts: list[Verdict], unreadable: list[Verdict], notes: list[str], json: bool) -> None:
     for verdict in verdicts:
         if verdict.cause == "unreadable":
             complain(verdict.reason)
@@ -138,7 +148,7 @@ def _print_verdicts(
     else:
         print_summary(verdicts)
     print_note = complain if json else say  # With --json, stdout has only the array.
-    for note in notes_on(verdicts, conflicts.pairs, strict):
+    for note in notes:
         print_note(note)
 
 
@@ -162,19 +172,20 @@ def _write_page(file: Path, verdicts: list[Verdict], selection: Selection) -> No
 def _save_failed_cases(verdicts: list[Verdict], folder: Path, golden: Path | None, selection: Selection) -> None:
     for case in _read_cases_again(verdict for verdict in verdicts if verdict.status in FAILURES):
         try:
-            _with_any_golden_values(case, golden).save(folder)
+            _save_with_golden_values(case, golden, folder)
         except CaseError as error:
             selection.report(error)
 
 
-def _with_any_golden_values(case: Case, golden: Path | None) -> Case:
-    """Return the case with the values that it was judged on, so that it fails again without the goldens."""
-    if not (golden and case.in_suite):
-        return case
-    if case.record.world_size:
-        complain(f"a case file holds the values of one rank, so the copy of {case} needs --ref")
-        return case
+def _save_with_golden_values(case: Case, golden: Path | None, folder: Path) -> None:
+    """Save the case with the values that it was judged on, so that it fails again without the goldens."""
     try:
-        return with_golden(case, golden)
+        with_values = with_golden(case, golden) if golden and case.in_suite else None
     except CaseError:  # That is why the case failed, and its verdict says so.
-        return case
+        with_values = None
+    if golden and with_values and case.record.world_size:
+        # A case file holds the values of only one rank, so a collective's golden is copied to where replay looks.
+        kept = case.save(folder)
+        shutil.copytree(golden_folder(golden, case), golden_folder(kept.path.parent, kept), dirs_exist_ok=True)
+    else:
+        (with_values or case).save(folder)

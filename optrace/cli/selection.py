@@ -17,6 +17,7 @@ from optrace.replay.checking.verdict import Verdict, verdict_on_unreadable
 from optrace.store.case import Case
 from optrace.store.log.call_log import open_call_logs
 from optrace.store.log.case_usage import CaseUsage, count_usage
+from optrace.store.log.gaps import Gap, find_gaps
 from optrace.store.log.runs import find_log_folder, logs_of_run
 
 
@@ -50,6 +51,11 @@ class Selection:
         """How often, and from where, each case was called: by the selected run, or else by all runs."""
         logs = open_call_logs(find_log_folder(self.path), self.report)
         return count_usage(logs if self._run is None else logs_of_run(logs, self._run))
+
+    def find_gaps(self) -> list[Gap]:
+        """Return the calls that the selected run, or else any run, made and did not record. This counts no calls."""
+        logs = open_call_logs(find_log_folder(self.path), lambda _error: None)  # A log without a header is a gap too.
+        return find_gaps(logs if self._run is None else logs_of_run(logs, self._run))
 
     def __iter__(self) -> Iterator[Case]:
         for case_or_error in scan_files(self._track_files(), self._ops):

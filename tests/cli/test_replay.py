@@ -116,3 +116,22 @@ def test_a_case_that_the_run_called_and_that_is_gone_is_reported():
         gone.id
         in cli("replay", "--impl", write("impl.py", "def double(x): return x + x"), "--run", run, status=2).stderr
     )
+
+
+@pytest.mark.parametrize("junit_path", ["report", "sub/../report", "link"])
+def test_two_reports_cannot_share_a_file(junit_path):
+    Path("sub").mkdir()
+    Path("link").symlink_to("report")
+    write("impl.py", "def double(x): return x + x")
+    done = cli("replay", "--impl", "impl.py", "--html", "report", "--junit-xml", junit_path, status=2)
+    assert "--html and --junit-xml" in done.stderr and not Path("report").exists()
+
+
+def test_calls_that_were_not_recorded_are_reported():
+    write("impl.py", "import optrace\n@optrace.op\ndef double(x): return x + x")
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (9000, -1))"
+    python("-c", f"{limit}\nimport impl\nfor _ in range(400): impl.double(21)", GEN_CASE=2, GEN_CASE_DIR="limited")
+    (gap,) = [line for line in cli("ls", "limited").stdout.splitlines() if line.startswith("gap:")]
+    assert gap in cli("replay", "limited", "--impl", "impl.py").stdout
+    assert gap in cli("replay", "limited", "--impl", "impl.py", "--json").stderr
+    assert "gap:" not in cli("replay", "--impl", "impl.py").stdout

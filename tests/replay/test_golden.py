@@ -165,3 +165,15 @@ def test_goldens_whose_files_are_links_are_read(golden):
     for path in list(FOLDER.iterdir()):
         path.symlink_to(path.rename(Path("blobs", path.name)).absolute())
     assert statuses("suite.json", "--impl", module(), "--golden", "golden") == ["pass"]
+
+
+def test_a_kept_failure_of_a_collective_fails_again_without_the_goldens():
+    pytest.importorskip("torch")
+    cli("golden", suite(world_size=2), "--ref", module("[sum(x)] * 2"), "-o", "golden")
+    wrong = module("x * factor", "local.py")
+    for _ in range(2):
+        cli("replay", "suite.json", "--impl", wrong, "--golden", "golden", "--keep-failed", "failed", status=1)
+    shutil.rmtree("golden")
+    assert statuses("failed", "--impl", wrong, status=1) == ["fail"]
+    right = write("summed.py", "import torch.distributed as dist\ndef Scale(x, factor): dist.all_reduce(x)")
+    assert statuses("failed/Scale", "--impl", right) == ["pass"]

@@ -29,6 +29,7 @@ from optrace.replay.op_knowledge import declared_compute_dtype
 from optrace.replay.plan import Plan
 from optrace.store.case import Case
 
+_MOST_OUTPUTS_TRIED_ALONE = 4
 _NEEDS_A_REFERENCE = "that needs a --ref"
 _LET_REFERENCE_TAKE_DOUBLE = "the --ref gave no gradients for float64 inputs, by which to judge"
 
@@ -85,11 +86,27 @@ class GradientCheck:
         if not set(sent.sent_to).issubset(expected.outputs_with_graph):
             return self._judge(request.only_through(expected.outputs_with_graph))
         verdict = self._compare(sent, actual, expected)
+        if verdict.status == "fail":
+            verdict.reason += self._name_faulty_outputs(sent)
         if verdict.passed:
             verdict = self._review_writes(request, actual, expected, verdict)
         if verdict.passed:
             verdict = self._review_graphs(actual, expected, verdict)
         return verdict
+
+    def _name_faulty_outputs(self, request: GradientRequest) -> str:
+        """Return words to add to a failure's reason, if only the gradients into some of the outputs cause it."""
+        if not 1 < len(request.sent_to) <= _MOST_OUTPUTS_TRIED_ALONE:
+            return ""
+        faulty = [name for name in request.sent_to if not self._has_right_gradients(request.only_through({name}))]
+        if len(faulty) in (0, len(request.sent_to)):
+            return ""
+        return f"; it is wrong only for a gradient into {' or '.join(faulty)}"
+
+    def _has_right_gradients(self, request: GradientRequest) -> bool:
+        with suppress(NoBackwardPass, FunctionRaised, Unsupported):
+            return self._compare(request, self._run_kernel(request), self._run_reference(request)).passed
+        return False
 
     def _run_kernel(self, request: GradientRequest) -> ObservedGradients:
         return self.kernel.observe(with_incoming_gradients(self.case, request.outputs), request)

@@ -1,8 +1,8 @@
 """Comparing a kernel's gradients with a reference's, by the judge that compares results.
 
 A `GradientRequest` says which inputs get a gradient. *Precise* gradients are the reference's from float64 inputs, which
-a *nudge* or a *jitter* may change slightly. A *kink* is a point with several valid gradients, as `relu` has at 0.
-An `Observation` holds named outputs: here, one gradient.
+a *nudge* or a *jitter* may change slightly. *Probes* are larger nudges, which show values that cancel inside the op.
+A *kink* is a point with several valid gradients, as `relu` has at 0. An `Observation` holds one gradient here.
 """
 
 from collections.abc import Callable, Iterable
@@ -12,6 +12,7 @@ from functools import cache, cached_property
 import numpy as np
 
 from optrace.metrics.arithmetic import Arithmetic
+from optrace.metrics.default.nudges import LARGE_NUDGES, SMALL_NUDGES, Nudge
 from optrace.model.dtypes import DTYPES, numpy_dtype
 from optrace.model.elements import Array
 from optrace.model.record import Tensor
@@ -20,13 +21,16 @@ from optrace.replay.checking.observation import CallInputs, Observation, Output
 from optrace.replay.checking.values import JudgingRules
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.gradients.bfloat16 import as_numbers
-from optrace.replay.gradients.jitter import Jitter
-from optrace.replay.gradients.kinks import KinkSearch
+from optrace.replay.gradients.jitter import TINY_STEP, Jitter
+from optrace.replay.gradients.kinks import ElementsAtKinks, KinkSearch
 from optrace.replay.gradients.observing import ObservedGradients
 from optrace.replay.gradients.reference import SmallChange
 from optrace.replay.gradients.request import GradientRequest
 
 _OTHERS_NAMED = 5
+# What rounding may leave of a gradient that is zero in theory, in eps of the largest element of any gradient.
+_NOISE_IN_EPS = 32
+_NOISE_IN_EPS_OF_16_BITS = 2
 _MOST_ELEMENTS_SEARCHED = 2**24  # The search for kinks takes about 150 bytes for each.
 _OTHER_GRADIENT = "other gradients than the reference's were accepted at or near a kink, such as relu's or a tie of max"
 
@@ -47,14 +51,25 @@ class GradientComparison:
     def verdict(self) -> Verdict:
         """Return a pass if all gradients agree. A failure describes the first wrong one, and names the others."""
         verdicts = {name: self._judge_input(name) for name in self.request.inputs}
-        if wrong := _names_of_failures(verdicts):
-            for name, is_valid in self._find_valid_at_kinks().items():
-                if name in wrong and is_valid.any():
-                    verdicts[name] = self._judge_input(name, is_valid)
-                    verdicts[name].notes.append(_OTHER_GRADIENT)
+        if "exact" not in self.rules.criteria_for(Output()):
+            verdicts |= {name: self._review_failure(name) for name in _names_of_failures(verdicts)}
         return _combine(verdicts)
 
-    def _judge_input(self, name: str, is_valid: Array | bool = False) -> Verdict:
+    def _review_failure(self, name: str) -> Verdict:
+        """Judge a gradient that has failed again, with the evidence that takes many more runs of the reference."""
+        if self._is_only_noise(name):
+            return Verdict("pass", notes=[f"the gradient of {name} is zero but for rounding noise"])
+        kinks = self._elements_at_kinks.get(name)
+        if kinks is None:
+            return self._judge_input(name, with_probes=True)
+        # Probes would excuse any large error at a kink, such as that of giving each tied element the whole gradient.
+        is_valid = kinks.is_valid.reshape(self.inputs.tensors[name].shape)
+        verdict = self._judge_input(name, is_valid, with_probes=not kinks.is_wrong.any())
+        if is_valid.any():
+            verdict.notes.append(_OTHER_GRADIENT)
+        return verdict
+
+    def _judge_input(self, name: str, is_valid: Array | bool = False, with_probes: bool = False) -> Verdict:
         """Judge one input's gradient, without the elements that are known to be valid."""
         if name not in self.actual.gradients and name not in self.expected.gradients:
             return Verdict("pass")
@@ -68,12 +83,16 @@ class GradientComparison:
         def as_evidence(observed: ObservedGradients | None) -> Observation | None:
             return None if observed is None else as_observation(observed)
 
+        def precise(nudge: Nudge | None) -> Observation | None:
+            is_allowed = with_probes or nudge in (None, *SMALL_NUDGES, *LARGE_NUDGES)
+            return as_evidence(self._remembered_precise(nudge)) if is_allowed else None
+
         verdict = judge_call(
             as_observation(self.actual),
             as_observation(self.expected),
             self.inputs,
             self._rules_for(name),
-            lambda nudge: as_evidence(self._remembered_precise(nudge)),
+            precise,
             lambda: as_evidence(self.observe_as_usual()),
         )
         if verdict.status == "fail" and name not in self.actual.gradients:
@@ -110,14 +129,33 @@ class GradientComparison:
         array, shape = self._gradient_in(observed, name).array, self.inputs.tensors[name].shape
         return as_numbers(array) if array is not None and array.shape == shape else np.full(shape, np.nan)
 
-    def _find_valid_at_kinks(self) -> dict[str, Array]:
-        """Flag, for each real input, the elements at which the kernel gave another gradient that is valid too."""
+    def _is_only_noise(self, name: str) -> bool:
+        """Return whether an input's gradient is zero in theory, and the kernel's is what rounding leaves of that.
+
+        An example is the bias of attention's keys. Its terms cancel, and are taken to be as large as the other
+        gradients. A gradient that is merely small differs in that it hardly changes when the inputs hardly do.
+        """
+        eps = coarsest_eps(self.request, self.inputs.tensors, self.rules.compute_dtype)
+        largest = max(_largest_finite(self._numbers_in(self.expected, other)) for other in self.request.inputs)
+        noise_in_eps = _NOISE_IN_EPS_OF_16_BITS if eps > DTYPES["float32"].eps else _NOISE_IN_EPS
+        if not np.all(np.abs(self._numbers_in(self.actual, name)) <= noise_in_eps * eps * largest):
+            return False
+        precise = self._numbers_in(self._remembered_precise(None) or self.expected, name)
+        if not precise.any():
+            return True
+        nearby = self.observe_precisely(Jitter(inputs_to_jitter(self.expected), seed=0, step=TINY_STEP))
+        if nearby is None or _largest_finite(precise) > _NOISE_IN_EPS * DTYPES["float32"].eps * largest:
+            return False
+        return _largest_finite(self._numbers_in(nearby, name) - precise) > _largest_finite(precise) / 2
+
+    @cached_property
+    def _elements_at_kinks(self) -> dict[str, ElementsAtKinks]:
+        """For each input that is not complex, which elements of the kernel's gradient are valid at a kink."""
         tensors = self.inputs.tensors
         sizes = {
             name: tensors[name].count for name in self.request.inputs if DTYPES[tensors[name].dtype].kind == "float"
         }
-        must_be_exact = "exact" in self.rules.criteria_for(Output())
-        if must_be_exact or not 0 < sum(sizes.values()) <= _MOST_ELEMENTS_SEARCHED:
+        if not 0 < sum(sizes.values()) <= _MOST_ELEMENTS_SEARCHED:
             return {}
         is_defined = np.isfinite(_flatten(self._numbers_in(self.expected, name) for name in sizes))
 
@@ -137,7 +175,7 @@ class GradientComparison:
             coarsest_eps(self.request, tensors, self.rules.compute_dtype),
             gradients_at,
         )
-        return {name: part.reshape(tensors[name].shape) for name, part in zip(sizes, search.find_valid(), strict=True)}
+        return dict(zip(sizes, search.judge_elements(), strict=True))
 
 
 def inputs_to_jitter(expected: ObservedGradients) -> tuple[str, ...]:
@@ -155,6 +193,10 @@ def coarsest_dtype(request: GradientRequest, inputs: dict[str, Tensor]) -> str:
 def coarsest_eps(request: GradientRequest, inputs: dict[str, Tensor], compute_dtype: str | None) -> float:
     """Return the eps of that dtype, or of a less precise one in which the case lets the kernel compute."""
     return Arithmetic(compute_dtype).precision_of(DTYPES[coarsest_dtype(request, inputs)]).eps
+
+
+def _largest_finite(values: Array) -> float:
+    return float(np.abs(values[np.isfinite(values)]).max(initial=0))
 
 
 def _flatten(arrays: Iterable[Array]) -> Array:

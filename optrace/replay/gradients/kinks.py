@@ -24,6 +24,13 @@ _ROUNDING_IN_EPS = 4
 _MARGIN_FOR_MANY_KINKS = 1.0
 
 
+class ElementsAtKinks(NamedTuple):
+    """Two flags for each element of a kernel's gradient. An element that is at no kink has neither."""
+
+    is_valid: Array
+    is_wrong: Array
+
+
 class _NearbyGradients(NamedTuple):
     elements: NearbyValues
     totals: NearbyValues  # of figures that are computed from many elements
@@ -41,17 +48,17 @@ class KinkSearch:
     eps: float  # of the least precise dtype in which the kernel may compute
     gradients_at: Callable[[Jitter], Array | None]  # returns the reference's at a nearby point, if it gives any
 
-    def find_valid(self) -> list[Array]:
-        """Flag, for each input, the elements that lie at a kink and that the kernel gave a valid value."""
-        is_valid = is_at_exact_kink = np.zeros(self.actual.shape, bool)
+    def judge_elements(self) -> list[ElementsAtKinks]:
+        """Return, for each input, which elements of its gradient lie at a kink and are valid, and which are not."""
+        is_valid = is_wrong = np.zeros(self.actual.shape, bool)
         with np.errstate(all="ignore"):
-            if nearby := self._visit_nearby(TINY_STEP, self._sum_equals, is_settled=is_at_exact_kink):
-                is_at_exact_kink, is_valid = self._judge_exact_kinks(nearby)
+            if nearby := self._visit_nearby(TINY_STEP, self._sum_equals, is_settled=is_valid):
+                is_valid, is_wrong = self._judge_exact_kinks(nearby)
             if self.eps > TINY_STEP:
-                nearby = self._visit_nearby(self.eps, self._distances_and_scales, is_settled=is_at_exact_kink)
+                nearby = self._visit_nearby(self.eps, self._distances_and_scales, is_settled=is_valid | is_wrong)
                 if nearby:
-                    is_valid = np.where(is_at_exact_kink & ~is_valid, False, is_valid | self._judge_near_kinks(nearby))
-        return self._split_by_input(is_valid)
+                    is_valid = is_valid | (self._judge_near_kinks(nearby) & ~is_wrong)
+        return list(map(ElementsAtKinks, self._split_by_input(is_valid), self._split_by_input(is_wrong)))
 
     def _visit_nearby(
         self, step: float, totals_of: Callable[[Array], Array], is_settled: Array
@@ -73,8 +80,8 @@ class KinkSearch:
                     return None
         return _NearbyGradients(elements, totals)
 
-    def _judge_exact_kinks(self, nearby: _NearbyGradients) -> tuple[Array, Array]:
-        """Flag the elements that are at a kink, and those of them that are valid.
+    def _judge_exact_kinks(self, nearby: _NearbyGradients) -> ElementsAtKinks:
+        """Judge the elements that are exactly at a kink.
 
         Elements with equal input values may *share* one gradient, as at a tie of `max`. Any of them may then get any
         part of it, even one that no nearby point chose. But the parts must add up to the whole.
@@ -89,8 +96,9 @@ class KinkSearch:
         error_of_sum = np.abs(self._sum_equals(self.actual - self.expected))[self._value_numbers]
         rounding_of_sum = self.eps * self._sum_equals(np.abs(self.expected))[self._value_numbers]
         adds_up = ~shares | (error_of_sum <= slack + rounding_of_sum)
-        is_at_kink = jumps | shares
-        return is_at_kink, is_at_kink & adds_up & self._is_within(low, high)
+        is_at_kink = (jumps | shares) & (SLACK * np.abs(self.actual - self.expected) <= high - low)
+        is_valid = adds_up & self._is_within(low, high)
+        return ElementsAtKinks(is_at_kink & is_valid, is_at_kink & ~is_valid)
 
     def _judge_near_kinks(self, nearby: _NearbyGradients) -> Array:
         """Flag the elements that are valid if rounding has crossed some kinks.

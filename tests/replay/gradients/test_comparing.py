@@ -34,14 +34,27 @@ def test_nan_in_the_reference_is_not_compared_and_the_rest_is():
     assert "nan" in optrace.check(case, root, ref=safe_root).reason
 
 
-def test_a_gradient_that_is_zero_in_theory_may_be_noise():
-    def shifted_softmax(x, shift):
-        return (x + shift).softmax(-1)
+def shifted_softmax(x, shift):
+    """The shift changes nothing, like the bias of the keys in attention."""
+    return (x + shift).softmax(-1)
 
-    def in_steps(x, shift):
-        return (x + shift - (x + shift).logsumexp(-1, keepdim=True)).exp()
 
-    assert optrace.check(record(shifted_softmax, normal(40, 64), normal(40, 1)), in_steps, ref=shifted_softmax)
+def softmax_in_double(x, shift):
+    shifted = x.double() + shift.double()
+    return (shifted - shifted.logsumexp(-1, keepdim=True)).exp().to(x.dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("other", [softmax_in_double, lambda x, shift: shifted_softmax(x, shift.detach())])
+def test_a_gradient_that_is_zero_in_theory_may_be_noise_and_no_more(other, dtype):
+    def too_large(x, shift):
+        return shifted_softmax(x, with_backward(torch.clone, lambda incoming, _: incoming + 0.1)(shift))
+
+    case = record(shifted_softmax, normal(40, 64, dtype=dtype), normal(40, 1, dtype=dtype) / 8)
+    for kernel, reference in [(shifted_softmax, other), (other, shifted_softmax)]:
+        verdict = optrace.check(case, kernel, ref=reference)
+        assert verdict and not any("kink" in note for note in verdict.notes)
+    assert "the gradient of shift" in optrace.check(case, too_large, ref=other).reason
 
 
 def test_a_float32_weight_may_get_its_gradient_from_bfloat16_values():
@@ -89,3 +102,12 @@ def test_a_built_in_op_is_the_reference_for_its_gradients(reference, dtype):
     assert optrace.check(case, wrong, ref=reference)
     assert optrace.check(case, wrong, ref=reference, grad=True).is_in_backward
     assert optrace.check(case, ref=reference, grad=True)
+
+
+def test_a_tiny_gradient_is_judged_at_its_own_size():
+    def add_a_little(x, y):
+        return x + 1e-9 * y
+
+    case = record(add_a_little, normal(24, 40), normal(24, 40, seed=1))
+    doubled = with_backward(add_a_little, lambda incoming, x, y: (incoming, 2e-9 * incoming))
+    assert "the gradient of y" in optrace.check(case, doubled, ref=add_a_little).reason

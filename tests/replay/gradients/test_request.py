@@ -20,7 +20,8 @@ def without_graph_for_the_sum(x):
 def test_a_gradient_is_sent_into_each_float_output():
     case = record(double_and_sum, normal(4, 6))
     assert optrace.check(case, kernel_with(lambda first, second: first * 2 + second[:, None]), ref=double_and_sum)
-    assert optrace.check(case, kernel_with(lambda first, second: first * 2), ref=double_and_sum).status == "fail"
+    verdict = optrace.check(case, kernel_with(lambda first, second: first * 2), ref=double_and_sum)
+    assert verdict.status == "fail" and verdict.reason.endswith("; it is wrong only for a gradient into result[1]")
 
 
 def test_outputs_of_one_shape_get_different_gradients():
