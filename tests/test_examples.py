@@ -14,7 +14,8 @@ def test_the_demo():
     environ = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     done = subprocess.run(["sh", EXAMPLES / "demo/run.sh"], env=environ, capture_output=True, text=True, check=True)
     assert "6 fail" in done.stdout
-    assert "9 cases: 9 pass" in done.stdout
+    assert done.stdout.count("9 cases: 9 pass") == 2
+    assert "FAIL softmax (values)" in done.stdout
 
 
 def test_the_small_concatenations():

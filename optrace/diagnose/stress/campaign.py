@@ -10,10 +10,11 @@ and elements, and not in seconds, so that a seed always gives the same order.
 
 import heapq
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import NamedTuple
 
@@ -58,6 +59,7 @@ _FAMILIES = {
     "grad": Family(grad.attempts, 1.5),
 }
 _HEAD_START = 8  # the work, at a share of 1, by which each kind of call starts later than the one before
+_HEAD_START_OF_RECORDED_SHAPES = 30  # where each new shape has to be compiled
 _ATTEMPTS_REMEMBERED = 16
 _SHORTEST_HANG_SECONDS = 10
 _HANG_FACTOR = 20  # A call hangs if it takes this many times as long as the recorded one did, imports included.
@@ -90,7 +92,7 @@ class Campaign:
         self._budget = TimeBudget(self.settings.budget)
         self._tasks: list[_Task] = []
         self._task_numbers = count()
-        self._open_tasks = dict.fromkeys(self._results, 0)
+        self._open_tasks: Counter[str] = Counter()  # by family
         self._has_reference = False
         self._recent: deque[tuple[Subject, Attempt]] = deque(maxlen=_ATTEMPTS_REMEMBERED)
 
@@ -125,23 +127,50 @@ class Campaign:
                 work = task.work + (self._budget.work - work_before) / task.share
                 heapq.heappush(self._tasks, task._replace(work=work))
 
-    def _add_kind(self, case: Case, start: float) -> None:
-        for name in self._open_tasks:
-            self._open_tasks[name] += 1
-        self._add_task(self._begin_kind(case, start), start)
+    def _add_preparation(self, prepare: Callable[[], None], start: float) -> None:
+        """Add a task that adds the families' tasks. No family is finished until it has run."""
 
-    def _begin_kind(self, case: Case, start: float) -> Iterator[None]:
-        """Judge a recorded case and study it. Then add a task for each family."""
-        subject = self._study(case)
+        def steps() -> Iterator[None]:
+            prepare()
+            self._open_tasks.subtract(self._results.keys())
+            yield
+
+        self._open_tasks.update(self._results.keys())
+        self._add_task(steps(), start)
+
+    def _add_kind(self, case: Case, start: float) -> None:
+        self._add_preparation(partial(self._begin_kind, case, start), start)
+
+    def _begin_kind(self, case: Case, start: float) -> None:
+        """Judge a recorded case. If it passes, add a task for each family."""
+        verdict, seconds = self._judge_recorded(case)
+        is_sound = verdict.passed or verdict.cause == "random"
+        prober = self._make_prober(case, seconds) if is_sound else None
+        if prober is None:
+            self._note_untried(Verdict("skipped", "the reference refuses the call") if is_sound else verdict)
+        elif prober.compiles_for_each_shape and prober.has_reference:
+            self._add_families(prober, start, with_sizes=False)
+            later = start + _HEAD_START_OF_RECORDED_SHAPES
+            self._add_preparation(partial(self._add_families, prober, later), later)
+        else:
+            self._add_families(prober, start)
+
+    def _add_families(self, prober: CallProber, start: float, with_sizes: bool = True) -> None:
+        try:
+            subject = study(prober, with_sizes)
+        except (Unsupported, CaseError) as error:
+            self._note_untried(Verdict("skipped", str(error), cause="unreadable"))
+            return
         for number, (name, family) in enumerate(_FAMILIES.items()):
-            if name in self._results and subject:
-                generator = np.random.default_rng([self.settings.seed, number])
-                self._add_task(
-                    self._run_family(name, subject, family.attempts(subject, generator)), start, family.share
-                )
-            elif name in self._results:
-                self._open_tasks[name] -= 1
-        yield
+            if name in self._results and (with_sizes or name != "sizes"):
+                attempts = family.attempts(subject, np.random.default_rng([self.settings.seed, number]))
+                self._open_tasks[name] += 1
+                self._add_task(self._run_family(name, subject, attempts), start, family.share)
+
+    def _note_untried(self, why: Verdict) -> None:
+        for result in self._results.values():
+            result.untried = why
+            result.is_gap = True
 
     def _judge_others(self, cases: list[Case], start: float) -> Iterator[None]:
         """Judge the other cases of a kind. Without a reference, they are the only other sizes, so they are stressed."""
@@ -167,9 +196,11 @@ class Campaign:
         return verdict, seconds
 
     def _report_recorded_failure(self, case: Case, verdict: Verdict, seconds: float) -> None:
+        """Give the failure to each family that has found none, and raise `_RecordedCallFails`."""
         fault = Fault(verdict, case)
-        with suppress(OutOfTime):
-            if is_fault(verdict) and verdict.cause != "timeout" and (subject := self._make_subject(case, seconds)):
+        with suppress(OutOfTime, Unsupported, CaseError):
+            if is_fault(verdict) and verdict.cause != "timeout" and (prober := self._make_prober(case, seconds)):
+                subject = study(prober)
                 attempt = Attempt(subject.habits.recorded)
                 if subject.dimensions and is_fault(derived_verdict := subject.judge(attempt)):
                     fault = reduce_failure(subject, attempt, derived_verdict)
@@ -180,29 +211,17 @@ class Campaign:
                 result.fault = fault
         raise _RecordedCallFails
 
-    def _study(self, case: Case) -> Subject | None:
-        """Return the subject for a recorded case, or None if the kernel cannot be judged on it."""
-        verdict, seconds = self._judge_recorded(case)
-        subject = self._make_subject(case, seconds) if verdict.passed or verdict.cause == "random" else None
-        if subject is None:
-            for result in self._results.values():
-                result.untried = verdict if not verdict.passed else Verdict("skipped", "the reference refuses the call")
-                result.is_gap = True
-        return subject
-
-    def _make_subject(self, case: Case, seconds_of_recorded_call: float) -> Subject | None:
+    def _make_prober(self, case: Case, seconds_of_recorded_call: float) -> CallProber | None:
+        """Return the means to run variants of a case that has been judged, or None if its reference refuses it."""
         plan = self.runner.plan
-        time_limit = min(plan.timeout, max(_SHORTEST_HANG_SECONDS, _HANG_FACTOR * seconds_of_recorded_call))
-        try:
-            if plan.golden and case.in_suite:
-                case = with_golden(case, plan.golden)
-            setup = self.runner.run(find_setup, case)
-            if setup is None or isinstance(setup, Death):
-                return None
-            self._has_reference = setup.form is not None
-            return study(CallProber(case, setup, self.runner, self._budget, time_limit))
-        except (Unsupported, CaseError):
+        if plan.golden and case.in_suite:
+            case = with_golden(case, plan.golden)
+        setup = self.runner.run(find_setup, case)
+        if setup is None or isinstance(setup, Death):
             return None
+        self._has_reference = setup.form is not None
+        time_limit = min(plan.timeout, max(_SHORTEST_HANG_SECONDS, _HANG_FACTOR * seconds_of_recorded_call))
+        return CallProber(case, setup, self.runner, self._budget, time_limit)
 
     def _run_family(self, name: str, subject: Subject, attempts: Attempts) -> Iterator[None]:
         result = self._results[name]

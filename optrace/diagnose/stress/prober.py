@@ -30,6 +30,7 @@ from optrace.store.case import Case, map_tensors
 from optrace.store.value_sources import MemoryValues
 
 _ELEMENTS_PER_UNIT_OF_WORK = 30_000  # Handling this many takes about as long as the rest of a job does.
+_WORK_TO_COMPILE = 20
 
 
 @dataclass
@@ -71,6 +72,12 @@ class CallProber:
     budget: TimeBudget
     time_limit: float  # A call that takes more seconds than this hangs.
     slowest_pass: float = 0.0  # the seconds of the slowest attempt that passed
+    _seen_shapes: set[tuple[tuple[int, ...], ...]] = dataclasses.field(default_factory=set)
+
+    @property
+    def compiles_for_each_shape(self) -> bool:
+        """Whether a new shape costs far more than new values do. That is so in JAX, whose arrays have no strides."""
+        return not self.setup.has_strides
 
     @property
     def has_reference(self) -> bool:
@@ -115,9 +122,7 @@ class CallProber:
         case = self._case_of(variant)
         if not self.has_reference:
             return case
-        answer = self.runner.run(
-            partial(ask_reference, uses_reference=True, with_values=bool(self.runner.plan.ref)), case
-        )
+        answer = self.runner.run(partial(ask_reference, uses_reference=True, with_values=True), case)
         outcome = answer.record.outcome if isinstance(answer, Acceptance) else None
         has_dtypes = outcome is not None and not outcome.unfinished
         return dataclasses.replace(case, record=replace(case.record, outcome=outcome if has_dtypes else None))
@@ -126,6 +131,10 @@ class CallProber:
         if self.budget.seconds_left < 0:
             raise OutOfTime
         self.budget.count_job(variant.element_count)
+        shapes = tuple(variant.shapes.values())
+        if self.compiles_for_each_shape and shapes not in self._seen_shapes:
+            self._seen_shapes.add(shapes)
+            self.budget.work += _WORK_TO_COMPILE
         return self.runner.run(job, self._case_of(variant), may_crash)
 
     def _case_of(self, variant: Variant) -> Case:

@@ -54,7 +54,7 @@ def _forward_attempts(subject: Subject, generator: Generator) -> list[Attempts]:
     if subject.dimensions:
         sources.append(sizes.attempts(subject, generator))
     if subject.prober.setup.has_strides:
-        layouts = layout_attempts(subject, base, generator)
+        layouts = layout_attempts(subject, base)
         sources.append(attempt for attempt in layouts if attempt and not _has_equal_elements(attempt.variant, base))
     return sources
 

@@ -5,14 +5,15 @@ a copy of the call with other sizes, layouts or values. A `Tensor` describes one
 """
 
 from collections.abc import Callable
-from itertools import combinations, islice
+from itertools import combinations, islice, product
 
 import numpy as np
 from msgspec.structs import replace
 from numpy.random import Generator
 
 from optrace.diagnose.stress.attempt import Attempt, Attempts, NotTried
-from optrace.diagnose.stress.habits.floats import are_close, as_double
+from optrace.diagnose.stress.habits.floats import are_close
+from optrace.diagnose.stress.study.overlap import may_write_over
 from optrace.diagnose.stress.subject import Subject
 from optrace.diagnose.variants.sizes import DerivedInt
 from optrace.diagnose.variants.variant import Variant
@@ -75,12 +76,12 @@ def attempts(subject: Subject, generator: Generator) -> Attempts:
         raise NotTried("its framework has no strides")
     if not _inputs_with_own_memory(subject.base):
         raise NotTried("it has no tensor that can be laid out anew")
-    yield from layout_attempts(subject, subject.base, generator)
+    yield from layout_attempts(subject, subject.base)
     for base in subject.other_bases():
-        yield from layout_attempts(subject, base, generator) if base else [None]
+        yield from layout_attempts(subject, base) if base else [None]
 
 
-def layout_attempts(subject: Subject, base: Variant, generator: Generator) -> Attempts:
+def layout_attempts(subject: Subject, base: Variant) -> Attempts:
     """Yield all the other layouts of one variant."""
     names = _inputs_with_own_memory(base)[:_MOST_INPUTS]
     yield from _with_other_strides(subject, base, names)
@@ -90,7 +91,7 @@ def layout_attempts(subject: Subject, base: Variant, generator: Generator) -> At
         yield Attempt(_with_layouts(base, {name: replace(tensor, offset=tensor.itemsize)}), need)
     if not subject.why_fixed:
         yield from _broadcast(subject, base, names)
-        yield from islice(_passed_twice(subject, base, names, generator), _MOST_PAIRS)
+        yield from islice(_passed_twice(subject, base, names), _MOST_PAIRS)
     if subject.prober.setup.is_on_host:
         yield from _far_apart(subject, base, names)
 
@@ -185,48 +186,23 @@ def _far_apart(subject: Subject, base: Variant, names: list[str]) -> Attempts:
             yield Attempt(_with_layouts(base, {name: tensor}), f"elements of {name} past an offset of 2^31")
 
 
-def _passed_twice(subject: Subject, base: Variant, names: list[str], generator: Generator) -> Attempts:
-    floats = subject.habits.floats
-    written = _written_inputs(subject, base)
-    for first, second in combinations([name for name in names if name in floats], 2):
+def _passed_twice(subject: Subject, base: Variant, names: list[str]) -> Attempts:
+    """Yield the call with a float input that is only read also passed as another one, which may be written."""
+    floats, written = subject.habits.floats, _written_inputs(subject, base)
+    read_only = [name for name in names if name in floats and name not in written]
+    outputs = [name for name in names if name in written]
+    for first, second in [*product(read_only, outputs), *combinations(read_only, 2)]:
         one, other = base.tensors[first], base.tensors[second]
-        if (one.shape, one.dtype, one.device) != (other.shape, other.dtype, other.device) or {first, second} <= written:
+        if (one.shape, one.dtype, one.device) != (other.shape, other.dtype, other.device):
             continue
         if one.has_other_strides_than(other) and not _restrided(subject, base, second, one.element_strides):
             continue
-        values = floats[first].conform(floats[second].conform(base.values[first]))
-        equal = _with_layouts(base, {first: one, second: other}).with_values({first: values, second: values})
-        same = equal.with_layouts({second: replace(equal.layouts[first], role=other.role, group=first)})
-        is_valid = are_close(floats[second].conform(values), values) and (
-            written.isdisjoint((first, second)) or _may_overlap(subject, equal, same, (first, second), generator)
-        )
-        yield Attempt(same, f"one tensor as both {first} and {second}") if is_valid else None
-
-
-def _may_overlap(subject: Subject, equal: Variant, same: Variant, pair: tuple[str, str], generator: Generator) -> bool:
-    """Return whether an input that is updated in place may also be passed as one that is only read.
-
-    The op must read both, element by element, and the reference must not mind.
-    """
-    apart, together = subject.prober.ask(equal), subject.prober.ask(same)
-    if apart is None or together is None or not all(name in together.outputs for name in apart.outputs):
-        return False
-    if not all(are_close(array, together.outputs[name]) for name, array in apart.outputs.items()):
-        return False
-    return all(_is_read_by_element(subject, equal, name, pair, generator) for name in pair)
-
-
-def _is_read_by_element(
-    subject: Subject, variant: Variant, name: str, pair: tuple[str, str], generator: Generator
-) -> bool:
-    """Return whether a change to one element of an input changes just that element of the updated input."""
-    values = variant.values[name].copy()
-    position = int(generator.integers(values.size))
-    values.flat[position] = 2 * as_double(values).flat[position] + subject.habits.floats[name].size
-    before, after = subject.prober.ask(variant), subject.prober.ask(variant.with_values({name: values}))
-    if before is None or after is None:
-        return False
-    updated = [other for other in pair if other in before.changed and other in after.changed]
-    return any(
-        np.flatnonzero(before.changed[other] != after.changed[other]).tolist() == [position] for other in updated
-    )
+        values = base.values[first]
+        if second in floats and not are_close(floats[second].conform(values), values):
+            continue
+        apart = _with_layouts(base, {first: one, second: other})
+        apart = apart.with_values({second: values} if second in base.values else {})
+        joined = replace(apart.layouts[first], role=other.role, traits=other.traits, group=first)
+        together = apart.with_layouts({second: joined})
+        is_valid = second not in written or may_write_over(subject.prober, apart, together, first, second)
+        yield Attempt(together, f"one tensor as both {first} and {second}") if is_valid else None

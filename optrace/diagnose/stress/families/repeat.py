@@ -103,7 +103,7 @@ def _other_calls(subject: Subject, generator: Generator) -> Iterator[tuple[str, 
     if not subject.why_fixed:
         yield from _borrowed(scalar_attempts(subject, generator))
     if subject.prober.setup.has_strides:
-        yield from _borrowed(layout_attempts(subject, subject.base, generator))
+        yield from _borrowed(layout_attempts(subject, subject.base))
 
 
 def _borrowed(attempts: Attempts) -> Iterator[tuple[str, Variant]]:

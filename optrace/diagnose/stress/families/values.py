@@ -13,7 +13,7 @@ from numpy.random import Generator
 
 from optrace.diagnose.stress.attempt import Attempt, Attempts
 from optrace.diagnose.stress.families.scalars import scalar_attempts
-from optrace.diagnose.stress.habits.floats import root_mean_square
+from optrace.diagnose.stress.habits.floats import as_double, root_mean_square
 from optrace.diagnose.stress.habits.indices import IndexStyle
 from optrace.diagnose.stress.subject import Subject
 from optrace.diagnose.variants.variant import Variant
@@ -143,15 +143,22 @@ def index_attempts(subject: Subject, base: Variant, generator: Generator) -> Att
         for chosen in [[name] for name in names] + ([names] if len(names) > 1 else []):
             styles = dict.fromkeys(chosen, style)
             if variant := habits.with_new_indices(base, generator, styles):
-                yield Attempt(variant, _INDEX_WORDS[style].format(" and ".join(chosen)))
+                has_repeats = style != "repeated" or any(habits.indices[name].may_repeat for name in chosen)
+                yield Attempt(variant, _INDEX_WORDS[style if has_repeats else "even"].format(" and ".join(chosen)))
 
 
 def _mask_attempts(subject: Subject, base: Variant, generator: Generator) -> Attempts:
+    """Yield other patterns in each mask, and in each float input that had masked values such as -inf."""
     for name, choices in subject.habits.masks.items():
         for words, is_first_choice in _mask_patterns(base.shapes[name], generator):
             for first, second in ((choices[0], choices[-1]), (choices[-1], choices[0])):
                 values = np.where(is_first_choice, first, second).astype(base.values[name].dtype)
                 yield Attempt(base.with_values({name: values}), f"{first} in {words} of {name}")
+    for name, habits in subject.habits.floats.items():
+        patterns = _mask_patterns(base.shapes[name], generator) if habits.mask_value else ()
+        for words, is_masked in patterns:
+            values = habits.conform(np.where(is_masked, habits.mask_value or 0, as_double(base.values[name])))
+            yield Attempt(base.with_values({name: values}), f"{habits.mask_value:g} in {words} of {name}")
 
 
 def _mask_patterns(shape: tuple[int, ...], generator: Generator) -> Iterator[tuple[str, Array]]:

@@ -21,7 +21,7 @@ from numpy.random import Generator
 
 from optrace.diagnose.stress.habits.arguments import ArgumentHabits, IndexMeasure
 from optrace.diagnose.stress.habits.bounds import size_products
-from optrace.diagnose.stress.habits.floats import FloatHabits, is_mask, sample_of
+from optrace.diagnose.stress.habits.floats import FloatHabits, is_mask, sample_of, stretched
 from optrace.diagnose.stress.habits.indices import IndexHabits, IndexStyle, may_be_indices
 from optrace.diagnose.variants.sizes import IntArgument, Size
 from optrace.diagnose.variants.ties import Tie
@@ -181,10 +181,9 @@ class CallHabits:
             return np.asarray(generator.choice(sample_of(recorded), shape))
         if 0 in shape or not recorded.size:
             return np.zeros(shape, recorded.dtype)
-        if name in self.masks:  # Stretching keeps a mask's pattern, such as padding at the end or a triangle.
-            positions = [np.arange(new) * old // new for new, old in zip(shape, recorded.shape, strict=True)]
-        else:
-            positions = [np.arange(new) % old for new, old in zip(shape, recorded.shape, strict=True)]
+        if name in self.masks:
+            return stretched(recorded, shape)
+        positions = [np.arange(new) % old for new, old in zip(shape, recorded.shape, strict=True)]
         return recorded[np.ix_(*positions)]
 
 

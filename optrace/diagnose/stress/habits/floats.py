@@ -16,7 +16,7 @@ from optrace.model.record import Tensor
 
 _SAMPLE_SIZE = 4096
 _MOST_ELEMENTS_STUDIED = 1 << 22
-_MASK_VALUE = 8192  # A value beyond this, or an infinite one, is taken for a mask if there is little else.
+_MASK_VALUE = 8192  # A value below minus this, such as -inf or -1e9, is taken for a masked one.
 _EPS_OF_REORDERED_SUM = 1000
 _LARGEST_SHARE_FROM_ROUNDING = 0.1
 _JITTER = 0.03  # the relative change that keeps drawn values from repeating
@@ -54,12 +54,22 @@ def are_close(first: Array, second: Array) -> bool:
     return bool(np.allclose(first, second, rtol=0, atol=share * largest, equal_nan=True))
 
 
+def stretched(values: Array, shape: tuple[int, ...]) -> Array:
+    """Return the values in another shape, with their pattern kept, such as padding at the end or a triangle."""
+    positions = [np.arange(new) * old // new for new, old in zip(shape, values.shape, strict=True)]
+    return np.asarray(values[np.ix_(*positions)])
+
+
+def _is_masked(values: Array) -> Array:
+    return np.asarray(values.real < -_MASK_VALUE)
+
+
 def is_mask(values: Array) -> bool:
     """Return whether float values only switch things on and off: they are 0 and 1, or some are huge and repeat."""
     distinct = np.unique(as_double(sample_of(values)))
     if distinct.tolist() == [0, 1]:
         return True
-    return 0 < distinct.size <= 3 and bool((distinct.real < -_MASK_VALUE).any()) and values.size > 3
+    return distinct.size <= 3 < values.size and bool(_is_masked(distinct).any())
 
 
 class FloatHabits:
@@ -70,7 +80,12 @@ class FloatHabits:
 
     def __init__(self, tensor: Tensor, values: Array, is_main: bool) -> None:
         self._dtype = DTYPES[tensor.dtype]
-        self._sample = as_double(sample_of(values)) if values.size else np.zeros(1)
+        sample = as_double(sample_of(values))
+        is_masked = _is_masked(sample)
+        has_masked = is_masked.any() and not is_masked.all() and np.unique(sample[is_masked]).size <= 2
+        self._masked = values if has_masked else None  # values among which some are masked, as logits may be
+        self.mask_value = float(sample[is_masked].real.min()) if has_masked else None
+        self._sample = sample[~is_masked] if has_masked else sample
         finite = self._sample[np.isfinite(self._sample)].real
         self.is_constant = np.unique(finite).size <= 1
         self.size = root_mean_square(self._sample[np.abs(self._sample) > 0]) or 1.0  # of a typical value
@@ -79,11 +94,14 @@ class FloatHabits:
         self._structure = _Structure(values) if values.size and not self.is_constant else None
 
     def draw(self, shape: tuple[int, ...], generator: Generator) -> Array:
-        """Return values of this shape that are distributed like the recorded ones."""
+        """Return values of this shape that are distributed like the recorded ones, with masked ones where those are."""
         values = generator.choice(self._sample, shape)
         if not self.is_constant:
             with np.errstate(all="ignore"):
                 values = values * (1 + _JITTER * generator.standard_normal(shape))
+        if self._masked is not None and 0 not in shape:
+            masked = as_double(stretched(self._masked, shape))
+            values = np.where(_is_masked(masked), masked, values)
         return self.conform(values)
 
     def draw_normal(self, shape: tuple[int, ...], generator: Generator) -> Array:
@@ -114,14 +132,14 @@ class FloatHabits:
             values = np.abs(values)
         elif self._high <= 0:
             values = -np.abs(values)
-        finite = np.isfinite(values)
-        largest = np.abs(values[finite]).max(initial=0)
+        is_ordinary = np.isfinite(values) & (self.mask_value is None or ~_is_masked(values))
+        largest = np.abs(values[is_ordinary]).max(initial=0)
         limit = min(max(-self._low, self._high), self._dtype.max)
         if largest > limit:
             values = values * (limit / largest)
         if self._is_whole:
             values = np.round(values)
-        return np.where(finite, np.clip(values, self._low, self._high), values)
+        return np.where(is_ordinary, np.clip(values, self._low, self._high), values)
 
 
 def _range_of(tensor: Tensor, finite: Array, is_main: bool) -> tuple[float, float]:

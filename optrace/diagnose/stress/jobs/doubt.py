@@ -23,8 +23,11 @@ from optrace.model.dtypes import DTYPES, DType
 from optrace.model.elements import Array
 
 _NUDGE_SEEDS = (2, 3)
-_EPS_IN_A_NUDGE = 32  # In float32, a sum that is taken in turn errs by as much as this nudge does.
+_FEWEST_EPS_IN_A_NUDGE = 32
+_MOST_EPS_IN_A_NUDGE = 4096
+_TERMS_PER_EPS = 2  # A sum of equal terms rounds the same way each time, so its error grows with their number.
 _EPS_IN_A_16_BIT_NUDGE = 2  # Sums are not kept in 16 bits, so only a few roundings count.
+_SHARE_LOST_PER_TERM = DTYPES["float32"].eps / 16
 _TIMES_REFERENCES_ERROR = 8
 _EPS_IN_FLOOR = 4
 _SHARE_OF_LARGEST_IN_DOUBLE = 1e-8  # There is no more precise result for float64, so this share is allowed.
@@ -36,6 +39,7 @@ class ClearErrorJudge:
     """Compares a kernel's array with the expected one, as replay does, and then passes all but clear errors."""
 
     input_eps: float  # of the least precise float input
+    longest_axis: int  # among the inputs; no sum has more terms than about this
     usual_size: float = 0.0  # An error counts only if it is more than a few roundings of a value of this size.
 
     def __call__(
@@ -51,10 +55,17 @@ class ClearErrorJudge:
         remaining = judge(cleared, expected, dtype=dtype, arithmetic=context.arithmetic)
         return comparison if _is_clear(remaining, precision) else Comparison(True, comparison.metrics)
 
+    def _nudge_step(self, eps: float) -> float:
+        """Return the relative size of a nudge that moves a sum about as far as adding its terms in turn may."""
+        eps_count = min(max(self.longest_axis // _TERMS_PER_EPS, _FEWEST_EPS_IN_A_NUDGE), _MOST_EPS_IN_A_NUDGE)
+        if eps >= DTYPES["float16"].eps:
+            return _EPS_IN_A_16_BIT_NUDGE * eps
+        return eps_count * eps
+
     def _room(self, expected: Array, context: OutputContext, precision: DType) -> Array:
         """Return the error that each element may have without counting as wrong."""
         eps = min(max(precision.eps, self.input_eps), DTYPES["bfloat16"].eps)
-        step = eps * (_EPS_IN_A_16_BIT_NUDGE if eps >= DTYPES["float16"].eps else _EPS_IN_A_NUDGE)
+        step = self._nudge_step(eps)
         nudges = [Nudge(seed, sign * step) for seed in _NUDGE_SEEDS for sign in (1, -1)]
         results = [context.precise_result(nudge) for nudge in (None, *nudges)] if step else []
         in_double = [as_double(result) for result in results if result is not None and result.shape == expected.shape]
@@ -70,6 +81,8 @@ class ClearErrorJudge:
             may_be_index = precision.size >= 4
             return np.where(room > 0, np.inf, 0) if may_be_index else np.asarray(room)
         room = _at_least_row_mean(movement + _TIMES_REFERENCES_ERROR * references_error)
+        # A running sum of a great many terms drops the low bits of each, whatever the nudges show.
+        room = room + self.longest_axis * _SHARE_LOST_PER_TERM * np.nan_to_num(np.abs(precise), posinf=0)
         is_near_overflow = np.abs(precise) + room > precision.max
         return np.where(is_near_overflow & np.isfinite(precise), np.inf, room + _EPS_IN_FLOOR * eps * self.usual_size)
 

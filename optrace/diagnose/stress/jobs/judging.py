@@ -113,7 +113,8 @@ class DerivedCallJob:
                 raise Unsupported("the reference's result is not finite, or is of another form")
             trial = executor.trial(dataclasses.replace(case, record=accept_with(trial, expected).record))
         input_eps = max((DTYPES[tensor.dtype].eps for tensor in case.record.tensors.values()), default=0.0)
-        trial.judge_arrays = ClearErrorJudge(input_eps, self.usual_size)
+        longest_axis = max((size for tensor in case.record.tensors.values() for size in tensor.shape), default=0)
+        trial.judge_arrays = ClearErrorJudge(input_eps, longest_axis, self.usual_size)
         trial.checks_gradients = self.checks_gradients
         return trial
 

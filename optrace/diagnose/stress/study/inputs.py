@@ -27,29 +27,30 @@ from optrace.diagnose.variants.variant import Variant
 _MOST_PROBED = 32  # inputs, and integer arguments
 
 
-def study(prober: CallProber) -> Subject:
-    """Return the subject for a recorded call that has passed."""
+def study(prober: CallProber, with_sizes: bool = True) -> Subject:
+    """Return the subject for a recorded call. Without `with_sizes`, it has no dimensions, and no other shape is run."""
     case = prober.case
     record = replace(prober.setup.record, outcome=case.record.outcome)
     recorded = Variant.from_case(dataclasses.replace(case, record=record), prober.setup.needs_output_buffers)
     subject = Subject(prober, CallHabits(recorded), base=recorded)
     if prober.has_reference:
-        _study_with_reference(subject, np.random.default_rng(0))
+        _study_with_reference(subject, with_sizes, np.random.default_rng(0))
     else:
         subject.why_fixed = "it needs a --ref"
     return subject
 
 
-def _study_with_reference(subject: Subject, generator: Generator) -> None:
+def _study_with_reference(subject: Subject, with_sizes: bool, generator: Generator) -> None:
     prober, habits = subject.prober, subject.habits
     for index_habits in habits.indices.values():
         confirm_bound(index_habits, habits.recorded, prober)
-    finder = DimensionFinder(habits, prober)
+    finder = DimensionFinder(habits, prober) if with_sizes else None
+    small = finder.small if finder else habits.recorded
     # Zeros would hide what the result depends on.
-    sample = habits.with_fresh_floats(finder.small, generator)
+    sample = habits.with_fresh_floats(small, generator)
     answer = prober.ask_if_valid(sample)
     if answer is None:
-        sample, answer = finder.small, prober.ask(finder.small)
+        sample, answer = small, prober.ask(small)
     if answer and not habits.recorded.record.random:
         subject.ignored_ints = set(_find_ignored_ints(sample, answer, prober))
         subject.ignored_inputs = set(_find_ignored_inputs(sample, answer, subject, generator))
@@ -57,7 +58,7 @@ def _study_with_reference(subject: Subject, generator: Generator) -> None:
     _protect_ignored_inputs(subject, generator)
     if subject.why_fixed:
         return
-    subject.dimensions = finder.find(subject.ignored_inputs, subject.ignored_ints)
+    subject.dimensions = finder.find(subject.ignored_inputs, subject.ignored_ints) if finder else []
     ties = [dimension.tie for dimension in subject.dimensions]
     habits.note_ties(ties)
     learn_repeats(habits, sample, ties, prober)

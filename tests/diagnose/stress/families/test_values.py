@@ -1,0 +1,98 @@
+"""The family `values` tries other floats, masks, indices and plain arguments."""
+
+import numpy as np
+
+from stress_support import normal, stress
+
+
+def softmax(x):
+    exponentials = np.exp(x - x.max(-1, keepdims=True))
+    return exponentials / exponentials.sum(-1, keepdims=True)
+
+
+def test_large_values_overflow_a_softmax_that_subtracts_nothing():
+    verdict = stress(softmax, lambda x: np.exp(x) / np.exp(x).sum(-1, keepdims=True), normal(4, 16), only="values")
+    assert "needs values of about 100 in x" in verdict.reason
+
+
+def test_offset_values_cancel_in_a_variance_from_one_pass():
+    def variance(x):
+        return x.var(-1)
+
+    verdict = stress(variance, lambda x: (x * x).mean(-1) - x.mean(-1) ** 2, normal(4, 32), only="values")
+    assert "needs values near 1,000 in x" in verdict.reason
+
+
+def test_small_values_show_an_epsilon_in_the_wrong_place():
+    def normalise(x):
+        return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6)
+
+    def kernel(x):
+        return x / (np.sqrt((x * x).mean(-1, keepdims=True)) + 1e-6)
+
+    assert "needs values of about 0.001 in x" in stress(normalise, kernel, normal(4, 32), only="values").reason
+
+
+def test_zeros_are_replaced_by_fresh_values():
+    def linear(x, bias):
+        return x + bias
+
+    verdict = stress(linear, lambda x, bias: x.copy(), normal(4, 8), np.zeros(8, np.float32), only="values")
+    assert "needs fresh values in bias" in verdict.reason
+
+
+def test_indices_repeat_where_the_op_adds_them_up():
+    def scatter_add(table, ids, rows):
+        np.add.at(table, ids, rows)
+
+    def kernel(table, ids, rows):
+        table[ids] += rows
+
+    verdict = stress(scatter_add, kernel, normal(32, 5), np.array([3, 20, 9, 14, 1, 30]), normal(6, 5), only="values")
+    assert "needs repeated integers in ids" in verdict.reason
+
+
+def test_a_row_of_a_mask_may_be_empty():
+    def masked_mean(x, mask):
+        return (x * mask).sum(-1) / np.maximum(mask.sum(-1, dtype=x.dtype), 1)
+
+    def kernel(x, mask):
+        return (x * mask).sum(-1) / mask.sum(-1, dtype=x.dtype)
+
+    assert " of mask" in stress(masked_mean, kernel, normal(4, 16), np.ones((4, 16), bool), only="values").reason
+
+
+def test_other_scalars_and_flags_are_tried():
+    def affine(x, scale, negate):
+        return -scale * x if negate else scale * x
+
+    assert (
+        "needs scale = "
+        in stress(affine, lambda x, scale, negate: -x if negate else x + 0, normal(8), 1.0, False, only="values").reason
+    )
+    assert (
+        "needs negate = True"
+        in stress(affine, lambda x, scale, negate: scale * x, normal(8), 1.0, False, only="values").reason
+    )
+
+
+def test_a_kernel_must_not_hide_a_nan_argument():
+    def at_least(x, low):
+        return np.maximum(x, low)
+
+    assert "needs low = nan" in stress(at_least, lambda x, low: np.fmax(x, low), normal(8), 0.5, only="values").reason
+
+
+def test_extreme_integers_overflow_a_narrow_sum():
+    def dot(a, b):
+        return (a.astype(np.int32) * b).sum(dtype=np.int32)
+
+    small = np.arange(-4, 12, dtype=np.int8)
+    verdict = stress(
+        dot,
+        lambda a, b: (a.astype(np.int16) * b).sum(dtype=np.int16).astype(np.int32),
+        small,
+        small[::-1].copy(),
+        only="values",
+    )
+    assert verdict.status == "fail"
