@@ -62,7 +62,7 @@ def prepare(record: Record) -> Record:
     if any(tensor.traits for tensor in record.tensors.values()):
         tensors = {name: _without_autograd_traits(tensor) for name, tensor in record.tensors.items()}
         record = replace(record, tensors=tensors)
-    record = with_portable_arguments(_short_name(record.op), record)
+    record = with_portable_arguments(record)
     overload = _find_overload(record.op)
     if record.has_exact_inputs or overload is None:
         return record

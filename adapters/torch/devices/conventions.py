@@ -19,12 +19,12 @@ _HOST_ARGUMENTS = ("batch_sizes", "scalars", "tensor_indices_or_sections")  # on
 _STATISTICS = ("mean", "rstd", "save_mean", "save_invstd", "save_var")
 
 
-def with_portable_arguments(name: str, record: Record) -> Record:
+def with_portable_arguments(record: Record) -> Record:
     """Return the record with its host-only tensors marked as such, and with no request for pinned host memory."""
     if record.kwargs.get("pin_memory"):
         record = replace(record, kwargs=record.kwargs | {"pin_memory": False})
     for parameter, argument in record.named_arguments:
-        if parameter in _HOST_ARGUMENTS or (name, parameter) == ("_pack_padded_sequence", "lengths"):
+        if parameter in _HOST_ARGUMENTS or (parameter == "lengths" and record.op.startswith("aten._pack_padded")):
             tensors = {key: record.tensors[key] for key in tensor_names(argument)}
             marked = {key: replace(tensor, traits=(*tensor.traits, "host")) for key, tensor in tensors.items()}
             record = replace(record, tensors=record.tensors | marked)

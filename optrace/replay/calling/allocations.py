@@ -6,7 +6,7 @@ then pass by luck.
 
 import ctypes
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import numpy as np
 
@@ -25,6 +25,14 @@ _DO_NOT_FILL = 0
 _LARGEST_CACHED_BLOCK = 1032
 _BLOCKS_TO_FILL_CACHES = 16
 _PADDING_OF_ALIGNED_BLOCK = 112  # glibc looks for a block this much larger if PyTorch asks for 64-byte alignment
+
+
+def poisoned_allocations(devices: list[DeviceInUse], sizes: list[int]) -> AbstractContextManager[None]:
+    """Return a context manager that fills new memory with NaN, on the host and on these devices.
+
+    `sizes` are the bytes of the expected results.
+    """
+    return _poisoned_on_devices_too(devices, sizes) if devices else poisoned_host_allocations(sizes)
 
 
 @contextmanager
@@ -58,24 +66,22 @@ def _sort_freed_blocks() -> None:
     bytearray(4 * _LARGEST_CACHED_BLOCK)
 
 
-def _fill_first_blocks(framework: str | None, device: str, sizes: Iterable[int]) -> None:
-    """Allocate and free a block of NaN of each size. A device's allocator reuses first what was freed last."""
-    adapter = adapters.load(framework)
-    blocks = [adapter.upload(np.full(size, _NAN_BYTE, np.uint8), device, False) for size in sizes]
-    del blocks
-
-
 @contextmanager
-def poisoned_allocations(devices: list[DeviceInUse], sizes: list[int]) -> Iterator[None]:
-    """Fill new memory with NaN, on the host and on the devices, until the `with` block ends.
-
-    `sizes` are the bytes of the expected results. A framework's own ops and its compiler may allocate those where
-    its adapter cannot see it.
-    """
+def _poisoned_on_devices_too(devices: list[DeviceInUse], sizes: list[int]) -> Iterator[None]:
     with ExitStack() as poisoning:
         for device in devices:
-            _fill_first_blocks(device.framework, device.name, sizes)
+            _fill_first_blocks(device, sizes)
             if adapter := adapters.accelerated(device.framework):
                 poisoning.enter_context(adapter.filling_allocations(device.name, _NAN_BYTE))
         poisoning.enter_context(poisoned_host_allocations(sizes))
         yield
+
+
+def _fill_first_blocks(device: DeviceInUse, sizes: list[int]) -> None:
+    """Allocate and free a block of NaN of each size. A device's allocator reuses first what was freed last.
+
+    This is for the results that a framework's own ops and its compiler allocate where its adapter cannot see it.
+    """
+    adapter = adapters.load(device.framework)
+    blocks = [adapter.upload(np.full(size, _NAN_BYTE, np.uint8), device.name, False) for size in sizes]
+    del blocks

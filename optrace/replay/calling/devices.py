@@ -33,13 +33,12 @@ class DeviceInUse(NamedTuple):
         adapter.sync(adapter.upload(np.zeros(1, np.uint8), self.name, False))
 
 
-def is_accelerator(device: str) -> bool:
-    return not device.startswith(("cpu", "meta"))
-
-
 def devices_of(tensors: Iterable[Tensor]) -> list[DeviceInUse]:
     """Return the devices of these tensors, in order, each once, and without the CPU."""
-    devices = (DeviceInUse(t.framework, t.device) for t in tensors if t.framework and is_accelerator(t.device))
+    devices = []
+    for tensor in tensors:
+        if tensor.framework and not tensor.device.startswith(("cpu", "meta")):
+            devices.append(DeviceInUse(tensor.framework, tensor.device))
     return list(dict.fromkeys(devices))
 
 

@@ -1,0 +1,87 @@
+"""The protocols that an adapter implements, and the types in their signatures. Import them from here, which is public.
+
+An adapter teaches optrace one framework. It is any object, usually a module, behind an entry point of the group
+`optrace.adapters`. The entry point of the `Adapter` itself is named after the framework's top-level module, such as
+`torch`. The other protocols in `tensors.py` are optional additions to that object. `Hook`, `Builtins`, `Kernels`,
+`WorkerSetup`, `Launcher` and `Collectives` have entry points of their own, such as `torch.hook`, and load only when
+they are needed. optrace itself provides the `Recorder`.
+
+A case is one recorded call, and a `Record` is its content. A `Tensor` is the description of a framework's tensor, and
+an `Array` is a NumPy array. docs/adapters.md explains how to ship an adapter, and `optrace.adapter_api` has helpers.
+"""
+
+from optrace.model.elements import Array
+from optrace.model.op import Op
+from optrace.model.protocols.ops import (
+    BACKWARD_MARK,
+    Builtins,
+    CollectiveNames,
+    Hook,
+    KernelLanguage,
+    Kernels,
+    OpSemantics,
+    PortableOps,
+    PortedOp,
+    Recorder,
+    ResultFreedom,
+)
+from optrace.model.protocols.processes import Collectives, Launcher, Seat, Store, WorkerSetup
+from optrace.model.protocols.tensors import (
+    Accelerated,
+    Adapter,
+    Allocations,
+    Compiler,
+    Differentiable,
+    Fingerprint,
+    Function,
+    HelperThreads,
+    InPlaceWriting,
+    Lender,
+    MemoryOwnership,
+    PlainValues,
+    ReducedPrecision,
+    Stateful,
+    StreamWaiting,
+    Tracing,
+)
+from optrace.model.record import Record, Sharding, Tensor
+
+__all__ = [
+    "BACKWARD_MARK",
+    "Accelerated",
+    "Adapter",
+    "Allocations",
+    "Array",
+    "Builtins",
+    "CollectiveNames",
+    "Collectives",
+    "Compiler",
+    "Differentiable",
+    "Fingerprint",
+    "Function",
+    "HelperThreads",
+    "Hook",
+    "InPlaceWriting",
+    "KernelLanguage",
+    "Kernels",
+    "Launcher",
+    "Lender",
+    "MemoryOwnership",
+    "Op",
+    "OpSemantics",
+    "PlainValues",
+    "PortableOps",
+    "PortedOp",
+    "Record",
+    "Recorder",
+    "ReducedPrecision",
+    "ResultFreedom",
+    "Seat",
+    "Sharding",
+    "Stateful",
+    "Store",
+    "StreamWaiting",
+    "Tensor",
+    "Tracing",
+    "WorkerSetup",
+]

@@ -1,0 +1,144 @@
+"""The parts of an adapter that record and run a framework's ops. Each has an entry point, such as `torch.hook`.
+
+A case is one recorded call, and a `Record` is its content. An `Op` has an op's name, parameters and hints, and an
+`Array` is a NumPy array.
+"""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from types import FrameType, ModuleType
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+
+from optrace.model.elements import Array
+from optrace.model.op import Op
+from optrace.model.protocols.tensors import Function
+from optrace.model.record import Record
+
+# How one result of an op may differ between devices. An "unused" result may be anything. With "precision", it may be
+# float32 on one device and have the inputs' narrower dtype on another.
+ResultFreedom: TypeAlias = Literal["unused", "precision"]
+
+BACKWARD_MARK = "(backward)"  # A hook ends the layer's path with this, for a call that is part of a backward pass.
+
+
+class Recorder(Protocol):
+    """The object to which a hook hands the calls that it sees. optrace provides it."""
+
+    def wants(self, op: Op) -> bool:
+        """Return whether the user's settings select this op for recording.
+
+        If they do not, and the op calls no other op, a hook may run it without `call`.
+        """
+
+    def call(
+        self,
+        op: Op,
+        function: Function,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        caller: FrameType | None = None,
+        module: str = "",
+        params: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """Return `function(*args, **kwargs)`, and record it as a call of `op` if the user's settings select it.
+
+        `caller` is the frame of the user's code that made the call; only its `f_code` and `f_lineno` are read. `module`
+        is the path of the model's layer that is running. `params` add to the op's defaults, for this call alone.
+        """
+
+
+class Hook(Protocol):
+    """The entry point `<framework>.hook`, which sees a framework's ops without decorators."""
+
+    def attach(self, recorder: Recorder, everywhere: bool) -> AbstractContextManager[object]:
+        """Return a context manager within which this thread's calls go to the recorder.
+
+        With `everywhere`, so do the calls of threads that start within it.
+        """
+
+
+class Builtins(Protocol):
+    """The entry point `<framework>.builtins`, with the ops that replay without a module of the user's.
+
+    `owns` is asked about every op, so this object should not import its framework until another function is called.
+    """
+
+    def owns(self, op: str) -> bool:
+        """Return whether the op's name is that of one of the framework's built-in ops."""
+
+    def function(self, op: str) -> Function:
+        """Return the function that runs a built-in op. Raises `Unsupported` for an op that a case may not run."""
+
+    def defined_by(self, op: str, module: ModuleType) -> Function | None:
+        """Return the function that runs a custom op, if this module of the user's registers or exports the op."""
+
+    def prepare(self, record: Record) -> Record:
+        """Return the record with what the framework knows of the op added: above all, how to generate valid inputs."""
+
+
+class CollectiveNames(Protocol):
+    """An optional addition to `Builtins`, which lets `diff` follow a difference from one rank to another."""
+
+    def is_collective(self, op: str) -> bool:
+        """Return whether the op's result also depends on the inputs of other ranks."""
+
+
+class OpSemantics(Protocol):
+    """An optional addition to `Builtins`, which tells replay how correct kernels of an op may differ."""
+
+    def promises_new_tensors(self, op: str) -> bool:
+        """Return whether the op's schema says that no result shares memory with an input."""
+
+    def custom_ops(self) -> Mapping[str, object]:
+        """Return the definition of each op that users have registered, by its name."""
+
+    def nearest_equivalent(
+        self, record: Record, inputs: Callable[[str], Array], actual: list[Array], expected: list[Array]
+    ) -> list[Array]:
+        """Return the kernel's results, changed towards the expected ones in ways that keep a right answer right.
+
+        An example is flipping the signs of eigenvectors. `inputs` returns the values of an input, given its name.
+        """
+
+
+class PortedOp(NamedTuple):
+    """What runs a built-in op on some device."""
+
+    function: Function
+    note: str = ""  # what the user should know about a pass, such as that other ops stood in for this one
+
+
+class PortableOps(Protocol):
+    """An optional addition to `Builtins`, for a framework whose ops are not the same on all devices."""
+
+    def port(self, record: Record, device: str | None) -> PortedOp:
+        """Return what runs the op on this device, or on the recorded one. Raises `Unsupported` if nothing can."""
+
+    def free_results(self, record: Record) -> Mapping[int, ResultFreedom]:
+        """Return how each result that depends on the device may differ, by its position among the results."""
+
+    def unused_arguments(self, record: Record) -> tuple[str, ...]:
+        """Return the names of the arguments through which this op gets an earlier op's "unused" results."""
+
+
+class Kernels(Protocol):
+    """The entry point `<framework>.kernels`, for kernels that are launched rather than called."""
+
+    def recognises(self, kernel: Any) -> bool:
+        """Return whether the object is one of the framework's kernels."""
+
+    def function_of(self, kernel: Any) -> Function:
+        """Return the Python function that the kernel was made from, which has the kernel's name and parameters."""
+
+    def record(self, kernel: Any, op: Op, recorder: Recorder) -> Any:
+        """Return what `@optrace.op` makes of the kernel: a kernel whose launches go to the recorder."""
+
+    def launcher(self, kernel: Any) -> Function:
+        """Return a function that launches the kernel. It takes a case's arguments, and all its params by keyword."""
+
+
+class KernelLanguage(Protocol):
+    """An optional addition to `Kernels`, for kernels that take functions of their language as arguments."""
+
+    def vouches_for(self, value: Any) -> bool:
+        """Return whether this is a function of the framework's kernel language, which a case may refer to by name."""

@@ -1,0 +1,197 @@
+"""The `Adapter`, which teaches optrace one framework's tensors, and the optional additions to that same object.
+
+A case is one recorded call, and a `Record` is its content. A `Tensor` is the description of a framework's tensor, and
+an `Array` is a NumPy array.
+"""
+
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import AbstractContextManager
+from contextvars import Context
+from typing import Any, Protocol, TypeAlias
+
+from optrace.model.elements import Array
+from optrace.model.record import Record, Tensor
+
+Function: TypeAlias = Callable[..., Any]
+Fingerprint: TypeAlias = tuple[Any, ...]  # a hashable summary of a tensor without its values, which is quick to make
+
+
+class Adapter(Protocol):
+    """The functions that every adapter has: they describe, read and rebuild the framework's tensors."""
+
+    def recognises(self, cls: type) -> bool:
+        """Return whether instances of this class are the framework's tensors."""
+
+    def locate(self, tensor: Any) -> tuple[Fingerprint, int]:
+        """Return the tensor's fingerprint, and the address of its first element or 0. This runs on every call.
+
+        The fingerprint starts with the tensor's class. Tensors with equal fingerprints must have equal descriptions.
+        """
+
+    def describe(self, tensor: Any) -> Tensor:
+        """Return the tensor's description without reading its values.
+
+        Its `offset` is the first element's address modulo the alignment of the framework's allocations.
+        """
+
+    def read(self, tensor: Any) -> Array:
+        """Return the elements on the host, if possible without a copy. Raises `Unsupported` if they cannot be read."""
+
+    def upload(self, memory: Array, device: str, shared: bool) -> Any:
+        """Return a tensor of these bytes on the device. If `shared`, another framework views the same memory."""
+
+    def view(self, storage: Any, tensor: Tensor, start: int) -> Any:
+        """Return a tensor that fits the description, and whose first element is at byte `start` of `storage`.
+
+        `storage` is a contiguous tensor, such as one that `upload` returned.
+        """
+
+    def sync(self, tensor: Any) -> None:
+        """Wait until the work that is queued on the tensor's device is done."""
+
+
+class Lender(Protocol):
+    """A quicker way to a tensor's bytes than `read`, for a framework in which making a NumPy array is slow."""
+
+    def borrow(self, tensor: Any, size: int) -> memoryview | None:
+        """Return a view of the `size` bytes of a row-major host tensor, or None to have `read` called instead.
+
+        The caller keeps the tensor alive while it uses the view.
+        """
+
+
+class Accelerated(Protocol):
+    """A framework whose kernels run on a current device, and allocate memory there."""
+
+    def using_device(self, device: str) -> AbstractContextManager[object]:
+        """Return a context manager within which this is the current device."""
+
+    def started_devices(self) -> list[str]:
+        """Return the devices, other than the CPU, that this process has begun to use. Asking must start none."""
+
+    def filling_allocations(self, device: str, byte: int) -> AbstractContextManager[object]:
+        """Return a context manager within which uninitialised tensors on this kind of device are filled with `byte`."""
+
+
+class Allocations(Protocol):
+    """A framework whose new tensors can be put into memory that optrace provides, so that `stress` can guard them."""
+
+    def allocating_from(self, allocate: Callable[[int, str, int], Any]) -> AbstractContextManager[object]:
+        """Return a context manager within which new tensors get their memory from `allocate(size, device, alignment)`.
+
+        That returns a tensor of `size` bytes, or None if the framework is to allocate as usual.
+        """
+
+
+class InPlaceWriting(Protocol):
+    """A framework whose tensors can take new values in place, so that a call can be repeated in the same buffers."""
+
+    def overwrite(self, storage: Any, memory: Array, views: list[Any]) -> None:
+        """Copy these bytes into `storage`, which `upload` returned. That changes the tensors in `views`."""
+
+
+class StreamWaiting(Protocol):
+    """A framework that can wait for less than `sync` does. Capture waits this way before it reads a call's values."""
+
+    def wait_for_stream(self, tensor: Any) -> None:
+        """Wait for the work, copies included, that this thread has queued on the tensor's device.
+
+        Raises `RuntimeError` if the device has faulted.
+        """
+
+
+class MemoryOwnership(Protocol):
+    """A framework in which a device's addresses may be handles, so that separate tensors seem to overlap."""
+
+    def allocation_of(self, tensor: Any) -> int | None:
+        """Return a number that stands for the tensor's block of memory, or None if the tensor borrows its memory.
+
+        Two tensors that have different numbers share no memory.
+        """
+
+
+class HelperThreads(Protocol):
+    """A framework that runs the program's code on threads of its own, as PyTorch does in a device's backward pass."""
+
+    def waiting_context(self) -> Context | None:
+        """Return the context variables of the thread for which this one works, or None if it works for no other.
+
+        Raises `LookupError` if this thread works for another one, and the framework cannot tell which.
+        """
+
+
+class Stateful(Protocol):
+    """A framework with settings that change results, such as autocast."""
+
+    def snapshot(self) -> Hashable:
+        """Return a value that changes whenever the result of `state` does. This runs on every call."""
+
+    def state(self) -> dict[str, Any]:
+        """Return the settings that differ from their defaults, as JSON."""
+
+    def restore(self, state: Mapping[str, Any]) -> AbstractContextManager[object]:
+        """Return a context manager that applies settings which `state` returned, and undoes that at its end.
+
+        A setting that `state` left out gets its default, whatever the caller has set.
+        """
+
+
+class ReducedPrecision(Protocol):
+    """A framework that may compute a float32 op at a lower precision, such as TF32."""
+
+    def compute_dtype(self, record: Record, device: str) -> str | None:
+        """Return the lower precision that the recorded settings allow for this call on this device, if there is one.
+
+        It is the name of a dtype, or `tfloat32`.
+        """
+
+
+class Tracing(Protocol):
+    """A framework that runs a function once on stand-ins for its tensors, called tracers, as `jax.jit` does."""
+
+    def is_tracer(self, tensor: Any) -> bool:
+        """Return whether the tensor is a tracer. The real calls then run later, where optrace cannot see them."""
+
+
+class PlainValues(Protocol):
+    """A framework whose ops take values other than tensors, such as dtypes and devices.
+
+    Such a value is recorded as a kind, which is a name that the adapter chooses, and a tree. The tree is anything
+    that optrace can record, such as strings, lists and tensors.
+    """
+
+    def packer(self, cls: type) -> Callable[[Any], tuple[str, Any] | None] | None:
+        """Return a function that gives an instance's kind and tree, or None if the class is not the framework's.
+
+        The function may itself return None, for an instance that it cannot pack.
+        """
+
+    def unpack(self, kind: str, tree: Any) -> Any:
+        """Return the value that was packed as `kind` and `tree`. Both come from a case file, so trust neither."""
+
+    def vouches_for(self, value: Any) -> bool:
+        """Return whether this is a harmless class or function of the framework.
+
+        A case may refer to such a value by name, even if the user's module does not export it.
+        """
+
+
+class Differentiable(Protocol):
+    """A framework that can send gradients back through a function, so that replay can judge a backward pass."""
+
+    def differentiate(
+        self, function: Callable[[Mapping[str, Any]], Mapping[str, Any]], inputs: Mapping[str, Any]
+    ) -> tuple[Mapping[str, Any], Callable[[Mapping[str, Any]], Mapping[str, Any]]]:
+        """Call `function` once, on the inputs or on stand-ins for them. All the mappings have tensors by name.
+
+        Return those of its outputs from which a gradient can be sent back, and a function that does so. That function
+        takes gradients for some of these outputs, and returns the gradient of each input that gets one, in the input's
+        dtype. It raises `NotImplementedError` if the backward pass does not exist.
+        """
+
+
+class Compiler(Protocol):
+    """A framework that can compile an implementation, for `--compile`."""
+
+    def compile(self, function: Function) -> Function:
+        """Return a function that is compiled on its first call. That call must raise rather than run uncompiled."""
