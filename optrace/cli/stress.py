@@ -155,6 +155,7 @@ def _print_faults(results: list[FamilyResult]) -> None:
     for (status, path, reason), families in families_by_fault.items():
         family = f" ({families[0]})" if len(families) == 1 else ""
         say(f"{status.upper()} {results[0].op}{family} {path}", f"  {reason}", "")
+    sys.stdout.flush()
 
 
 def _print_summary(results: list[FamilyResult], strict: bool) -> None:

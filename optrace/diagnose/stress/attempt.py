@@ -4,7 +4,9 @@ A variant is a copy of a recorded call with other sizes, layouts or values. A *p
 the verdict. Usually it calls the kernel once, as replay does.
 """
 
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -48,6 +50,16 @@ class Attempt:
 
 # What a family yields. None means that it has done some work that gave no attempt, and others may have a turn.
 Attempts: TypeAlias = Iterator[Attempt | None]
+
+
+def in_turn(sources: Iterable[Attempts]) -> Attempts:
+    """Yield from each source in turn. Each goes on only after its last attempt has run."""
+    waiting = deque(sources)
+    while waiting:
+        source = waiting.popleft()
+        with suppress(StopIteration):
+            yield next(source)
+            waiting.append(source)
 
 
 class NotTried(Exception):

@@ -55,7 +55,7 @@ _FAMILIES = {
     "values": Family(values.attempts, 2),
     "layout": Family(layout.attempts, 1.5),
     "memory": Family(memory.attempts, 1),
-    "ignored": Family(ignored.attempts, 1),
+    "ignored": Family(ignored.attempts, 2),
     "grad": Family(grad.attempts, 1.5),
 }
 _HEAD_START = 8  # the work, at a share of 1, by which each kind of call starts later than the one before

@@ -68,7 +68,7 @@ def reduce_failure(subject: Subject, attempt: Attempt, verdict: Verdict) -> Faul
     confirmed = _judge_in_new_process(subject, smallest)
     if is_same_failure(confirmed, verdict):
         return _fault(subject, smallest, confirmed, needs)
-    return _fault(subject, attempt, verdict, needs=[])
+    return _fault(subject, attempt, verdict, _sizes_as_needs(subject, attempt, attempt.variant))
 
 
 def _reduce_hang(subject: Subject, attempt: Attempt, verdict: Verdict) -> Fault:
@@ -90,9 +90,15 @@ def _shrink(subject: Subject, attempt: Attempt, verdict: Verdict) -> tuple[Attem
         with _within_share_of_time_left(subject, _SHARE_FOR_SHRINKING):
             shrinker.shrink()
         with _within_share_of_time_left(subject, _SHARE_FOR_NEEDS):
-            for need in shrinker.describe_needed_sizes():
-                needs.append(need)
-    return shrinker, needs
+            needs += shrinker.describe_needed_sizes()  # If the time runs out, the needs so far are kept.
+    return shrinker, needs or _sizes_as_needs(subject, attempt, shrinker.best)
+
+
+def _sizes_as_needs(subject: Subject, attempt: Attempt, variant: Variant) -> list[str]:
+    """Return the variant's sizes as what the failure needs, if the attempt had nothing unusual but its sizes."""
+    is_resized = attempt.variant.shapes not in (subject.base.shapes, subject.habits.recorded.shapes)
+    sizes = describe_new_sizes(subject, variant)
+    return [f"sizes such as {sizes}"] if is_resized and sizes and not attempt.need else []
 
 
 @contextmanager
@@ -134,19 +140,14 @@ def _fault_after_other_calls(
             verdicts = (owner.prober.judge(each).verdict for owner, each in [*earlier, (subject, attempt)])
             if not any(each.status == "crash" for each in verdicts):
                 return None
-    fault = _fault(subject, attempt, verdict, needs=[])
+    fault = _fault(subject, attempt, verdict, _sizes_as_needs(subject, attempt, attempt.variant))
     fault.verdict.reason += f"; {_ONLY_AFTER_OTHERS}"
     return replace(fault, shown_by="same stress", depends_on_earlier_calls=True)
 
 
 def _fault(subject: Subject, attempt: Attempt, verdict: Verdict, needs: list[str]) -> Fault:
     all_needs = [attempt.need, *needs] if attempt.need else needs
-    if all_needs:
-        reason = f"needs {', and '.join(all_needs)}: {verdict.reason}"
-    elif sizes := describe_new_sizes(subject, attempt.variant):
-        reason = f"with {sizes}: {verdict.reason}"
-    else:
-        reason = verdict.reason
+    reason = f"needs {', and '.join(all_needs)}: {verdict.reason}" if all_needs else verdict.reason
     fault = Fault(replace(verdict, reason=reason), subject.prober.case_with_results(attempt.variant))
     if not attempt.is_plain_call:
         fault.shown_by = "stress" if attempt.can_shrink else "same stress"

@@ -17,7 +17,7 @@ from numpy.random import Generator
 from optrace.diagnose.stress.attempt import Attempt, NotTried
 from optrace.diagnose.stress.habits.call import CallHabits
 from optrace.diagnose.stress.prober import CallProber
-from optrace.diagnose.variants.sizes import IntArgument
+from optrace.diagnose.variants.sizes import IntArgument, Size
 from optrace.diagnose.variants.ties import Tie
 from optrace.diagnose.variants.variant import Variant
 from optrace.replay.checking.verdict import Verdict
@@ -74,11 +74,18 @@ class Subject:
 
     def at_lengths(self, lengths: Lengths, generator: Generator) -> Variant | None:
         """Return the base with these lengths, or None if it cannot have them or would take too long."""
-        sizes = self.habits.recorded.sizes
-        for dimension, length in {**self.lengths_in(self.base), **lengths}.items():
+        # An argument that the base had to lower, such as a length, starts again from its recorded value.
+        untied: dict[Size, int] = {
+            place: value
+            for place, value in self.habits.recorded.free_ints.items()
+            if place not in self.habits.tied_sizes
+        }
+        sizes: dict[Size, int] = {**self.base.sizes, **untied}
+        for dimension in (dimension for dimension in self.dimensions if dimension in lengths):
+            length = lengths[dimension]
             if length > dimension.recorded and not self.can_grow:
                 return None
-            if length != dimension.tie.size_in(self.habits.recorded):
+            if length != dimension.tie.size_in(self.base):
                 new_sizes = dimension.tie.sizes_at(length, sizes, smallest_follower=min(length, 1))
                 if new_sizes is None:
                     return None

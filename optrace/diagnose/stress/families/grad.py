@@ -4,11 +4,9 @@ A `Subject` is a recorded call with what is known about it, and its `base` is a 
 a copy of the call with other sizes, layouts or values. The *incoming* gradient is the one that is sent into a result.
 """
 
-from itertools import chain, zip_longest
-
 from numpy.random import Generator
 
-from optrace.diagnose.stress.attempt import Attempt, Attempts, NotTried
+from optrace.diagnose.stress.attempt import Attempt, Attempts, NotTried, in_turn
 from optrace.diagnose.stress.families import sizes
 from optrace.diagnose.stress.families.layout import layout_attempts
 from optrace.diagnose.stress.families.values import (
@@ -36,7 +34,7 @@ def attempts(subject: Subject, generator: Generator) -> Attempts:
         need = "" if layout == "contiguous" else f"an incoming gradient that is {layout}"
         yield Attempt(_with_incoming_layout(base, layout), need, checks_gradients=True)
     if not subject.why_fixed:
-        for attempt in chain.from_iterable(zip_longest(*_forward_attempts(subject, generator))):
+        for attempt in in_turn(_forward_attempts(subject, generator)):
             if attempt:
                 attempt.checks_gradients = True
             yield attempt

@@ -12,7 +12,7 @@ from itertools import islice, product
 import numpy as np
 from numpy.random import Generator
 
-from optrace.diagnose.stress.attempt import Attempt, Attempts, NotTried
+from optrace.diagnose.stress.attempt import Attempt, Attempts, NotTried, in_turn
 from optrace.diagnose.stress.habits.floats import as_double
 from optrace.diagnose.stress.jobs.asking import ReferenceAnswer, have_same_bits
 from optrace.diagnose.stress.subject import Subject
@@ -51,17 +51,11 @@ def _bases(subject: Subject, generator: Generator) -> Iterator[Variant | None]:
 
 def _attempts_on(subject: Subject, base: Variant, generator: Generator) -> Attempts:
     answer = None if base.record.random else subject.prober.ask(base)
-    for name in list(subject.habits.floats)[:_MOST_INPUTS]:
-        dtype = DTYPES[base.layouts[name].dtype]
-        if answer is None or not base.values[name].size or dtype.bits < 8 or base.tensors[name].group:
-            continue
-        search = _UnreadSearch(subject, base, name, answer)
-        for unread in search.find(generator):
-            if unread is None:
-                yield None
-                continue
-            need = f"NaN in the elements of {name} that the reference does not read"
-            yield Attempt(search.filled(unread, np.nan), need, nan_allowance="in inputs")
+    if answer is None:
+        return iter(())
+    names = [name for name in subject.habits.floats if base.values[name].size and not base.tensors[name].group]
+    with_nan = [name for name in names if DTYPES[base.layouts[name].dtype].bits >= 8][:_MOST_INPUTS]
+    return in_turn(_UnreadSearch(subject, base, name, answer).attempts(generator) for name in with_nan)
 
 
 class _UnreadSearch:
@@ -75,13 +69,18 @@ class _UnreadSearch:
         self._values = base.values[name]
         self._huge = min(_HUGE, DTYPES[base.layouts[name].dtype].max)
 
-    def filled(self, chosen: Array, value: float) -> Variant:
+    def attempts(self, generator: Generator) -> Attempts:
+        need = f"NaN in the elements of {self._name} that the reference does not read"
+        for unread in self._find(generator):
+            yield None if unread is None else Attempt(self._filled(unread, np.nan), need, nan_allowance="in inputs")
+
+    def _filled(self, chosen: Array, value: float) -> Variant:
         """Return the variant with this value in the chosen elements."""
         values = self._values.copy()
         values[chosen] = value
         return self._base.with_values({self._name: values})
 
-    def find(self, generator: Generator) -> Iterator[Array | None]:
+    def _find(self, generator: Generator) -> Iterator[Array | None]:
         """Yield sets of unread elements, as flags. None stands for a step of the search that found nothing."""
         for guess in self._guesses():
             is_unread = guess.any() and self._is_unread(guess)
@@ -162,7 +161,7 @@ class _UnreadSearch:
 
     def _leaves_answer(self, chosen: Array, value: float) -> bool:
         """Return whether this value in the chosen elements changes nothing, but that it may stay where it was put."""
-        variant = self.filled(chosen, value)
+        variant = self._filled(chosen, value)
         answer = self._subject.prober.ask(variant)
         if answer is None or answer.results.keys() != self._answer.results.keys():
             return False

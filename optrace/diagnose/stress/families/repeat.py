@@ -48,8 +48,8 @@ def attempts(subject: Subject, generator: Generator) -> Attempts:
         other_call = partial(_with_other_values, subject, [name], int(generator.integers(2**32)))
         yield Attempt(base, _IN_SAME_BUFFERS.format(name), judge_in_same_buffers, other_call)
     for words, other in _other_calls(subject, generator):
-        yield _in_turn(other, base, f"{words}, in turn with the recorded call")
-        yield _in_turn(base, other, f"a call with {words} in between")
+        yield _alternating(other, base, f"{words}, in turn with the recorded call")
+        yield _alternating(base, other, f"a call with {words} in between")
     yield Attempt(base, "many repeated calls", partial(judge_many_calls, count=_MANY_CALLS), can_shrink=False)
 
 
@@ -79,7 +79,7 @@ def _with_other_values(subject: Subject, names: list[str], seed: int, variant: V
     return variant
 
 
-def _in_turn(judged: Variant, other: Variant, need: str) -> Attempt:
+def _alternating(judged: Variant, other: Variant, need: str) -> Attempt:
     return Attempt(judged, need, judge_around_other_call, lambda _: other, can_shrink=False)
 
 

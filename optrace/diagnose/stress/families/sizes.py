@@ -8,11 +8,11 @@ call. Once it has been yielded, it has its verdict.
 import math
 from collections.abc import Generator as Steps
 from collections.abc import Iterable
-from itertools import chain, cycle, zip_longest
+from itertools import cycle
 
 from numpy.random import Generator
 
-from optrace.diagnose.stress.attempt import Attempt, Attempts, NotTried
+from optrace.diagnose.stress.attempt import Attempt, Attempts, NotTried, in_turn
 from optrace.diagnose.stress.subject import Dimension, Lengths, Subject
 from optrace.diagnose.variants.sizes import LARGEST_SETTING
 from optrace.diagnose.variants.variant import Variant
@@ -63,22 +63,18 @@ def attempts(subject: Subject, generator: Generator) -> Attempts:
     search = _SizeSearch(subject, generator)
     dimensions = subject.dimensions
     yield from search.vary_all(_PRIMES)
-    yield from _in_turn(search.vary(dimension, _FIRST_LENGTHS) for dimension in dimensions)
+    yield from in_turn(search.vary(dimension, _FIRST_LENGTHS) for dimension in dimensions)
     yield from search.vary_all([1])
     yield from search.grow_all()
-    yield from _in_turn(search.climb(dimension, _LADDER) for dimension in dimensions)
-    yield from _in_turn(search.vary(dimension, _lengths_near(dimension.recorded)) for dimension in dimensions)
+    yield from in_turn(search.climb(dimension, _LADDER) for dimension in dimensions)
+    yield from in_turn(search.vary(dimension, _lengths_near(dimension.recorded)) for dimension in dimensions)
     later = [search.vary(dimension, _LATER_LENGTHS) for dimension in dimensions]
-    yield from _in_turn([search.vary_at_random(), *later])
-    yield from _in_turn(search.climb(dimension, _TOP_OF_LADDER) for dimension in dimensions)
+    yield from in_turn([search.vary_at_random(), *later])
+    yield from in_turn(search.climb(dimension, _TOP_OF_LADDER) for dimension in dimensions)
 
 
 def _lengths_near(recorded: int) -> list[int]:
     return [recorded + 1, recorded - 1, 2 * recorded, 3 * recorded, recorded // 2, 4 * recorded + 1]
-
-
-def _in_turn(sources: Iterable[Attempts]) -> Attempts:
-    return chain.from_iterable(zip_longest(*sources))
 
 
 class _SizeSearch:

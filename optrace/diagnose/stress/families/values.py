@@ -5,13 +5,12 @@ a copy of the call with other sizes or values. Its *habits* are what the op may 
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, zip_longest
 from typing import NamedTuple
 
 import numpy as np
 from numpy.random import Generator
 
-from optrace.diagnose.stress.attempt import Attempt, Attempts
+from optrace.diagnose.stress.attempt import Attempt, Attempts, in_turn
 from optrace.diagnose.stress.families.scalars import scalar_attempts
 from optrace.diagnose.stress.habits.floats import as_double, root_mean_square
 from optrace.diagnose.stress.habits.indices import IndexStyle
@@ -110,7 +109,7 @@ def _attempts_on(subject: Subject, base: Variant, generator: Generator, *more: A
         _integer_attempts(subject, base, generator),
         *more,
     ]
-    return (attempt for attempt in chain.from_iterable(zip_longest(*sources)) if attempt)
+    return in_turn(sources)
 
 
 def float_attempts(subject: Subject, base: Variant, patterns: Iterable[FloatPattern], generator: Generator) -> Attempts:

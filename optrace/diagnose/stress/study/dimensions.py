@@ -9,6 +9,7 @@ sizes that were equal stay equal unless the reference clearly treats them apart.
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 
@@ -64,11 +65,15 @@ class DimensionFinder:
         bound: list[EqualSizes] = []
         for group in self._changeable_groups(ignored_inputs, ignored_ints):
             is_ambiguous = any(isinstance(size, TensorAxis) and size.tensor in ignored_inputs for size in group)
-            for tie in [Tie(group)] if is_ambiguous or self._is_a_total(group) else self._split(group):
-                if self._is_free(tie):
-                    free.append(tie)
-                else:
-                    bound.append(tie.members)
+            parts = [Tie(group)] if is_ambiguous or self._is_a_total(group) else self._split(group)
+            stuck = [part for part in parts if not self._is_free(part)]
+            if len(stuck) == 2 and (ordered := self._as_ordered_pair(*stuck)):
+                free += [part for part in parts if part not in stuck] + ordered
+            elif stuck and self._is_free(Tie(group)):
+                free.append(Tie(group))
+            else:
+                free += [part for part in parts if part not in stuck]
+                bound += [part.members for part in stuck]
         ties = [*free, *self._ties_with_followers(bound, free), *self._batch_of_one(ignored_inputs)]
         recorded = self.habits.recorded
         return [Dimension(tie, tie.size_in(recorded), self._step_of(tie)) for tie in ties]
@@ -140,11 +145,30 @@ class DimensionFinder:
 
     def _split(self, group: EqualSizes) -> list[Tie]:
         """Return the ties within a group of equal sizes."""
-        parts = split_into_ties(group, self.small, self._is_valid)
-        parts = [part for part in parts if part.members]
-        if len(parts) > 1 and not all(map(self._is_free, parts)) and self._is_free(Tie(group)):
-            return [Tie(group)]
+        parts = [part for part in split_into_ties(group, self.small, self._is_valid) if part.members]
         return self._merge_unseen(parts) if len(parts) > 1 else parts
+
+    def _as_ordered_pair(self, shorter: Tie, longer: Tie) -> list[Tie]:
+        """Return ties for two lengths of which one may exceed the other, as keys may outnumber queries.
+
+        The reference must read the excess. Otherwise it only tolerates a tensor that is too long.
+        """
+        length = longer.size_in(self.small)
+        sizes = longer.sizes_at(2 * length, self.small.sizes)
+        variant = self._derive(sizes) if sizes else None
+        answer = self.prober.ask_if_valid(variant)
+        if variant is None or answer is None:
+            return []
+        for size in longer.members:
+            if isinstance(size, TensorAxis) and size.tensor in self.habits.floats:
+                values = variant.values[size.tensor].copy()
+                np.moveaxis(values, size.dim, 0)[length:] = np.nan
+                poisoned = self.prober.ask(variant.with_values({size.tensor: values}))
+                if poisoned is None or poisoned.has_same_values(answer):
+                    return []
+        if not _tensors_of(longer).intersection(self.habits.floats):
+            return []
+        return [Tie(shorter.members, longer.members, (Fraction(1),) * len(longer.members)), longer]
 
     def _merge_unseen(self, parts: list[Tie]) -> list[Tie]:
         """Join the ties of different tensors that leave the results' shapes alone, as two caches' lengths do."""

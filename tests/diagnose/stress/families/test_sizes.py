@@ -64,6 +64,25 @@ def test_a_batch_of_one_is_made_larger():
     assert stress(row_sums, kernel, normal(1, 16), only="sizes").status == "fail"
 
 
+def test_equal_lengths_move_apart_in_the_one_direction_that_the_reference_reads():
+    def causal_sums(queries, keys):
+        if len(queries) > len(keys):
+            raise ValueError("each query needs a key")
+        return queries * np.cumsum(keys)[len(keys) - len(queries) :]
+
+    def kernel(queries, keys):
+        return queries * np.cumsum(keys)[: len(queries)]
+
+    assert stress(causal_sums, kernel, normal(16), normal(16, seed=1), only="sizes").status == "fail"
+
+
+def test_a_tensor_that_the_reference_only_lets_be_too_long_is_not_made_so():
+    def add(a, b):
+        return a + b[: len(a)]
+
+    assert stress(add, lambda a, b: np.resize(a, len(b)) + b, normal(16), normal(16, seed=1), only="sizes")
+
+
 def test_sizes_that_are_equal_by_chance_move_apart_and_tied_ones_do_not():
     calls = calls_made(matmul, normal(16, 16), normal(16, 16, seed=1), only="sizes")
     assert all(a.shape[1] == b.shape[0] for a, b in calls)
