@@ -83,6 +83,9 @@ def make_inputs(name, device):
 
 
 def time_with_torch(name, device):
+    # Until a process has freed a large block, glibc may make every call pay for new pages, which can take ten times
+    # as long as the kernel. A real program has long done so, and so has the process that optrace times.
+    torch.empty(31 << 20, dtype=torch.uint8)
     function, _ = KERNELS[name]
     names = {"function": function, "inputs": make_inputs(name, device)}
     timer = Timer("function(*inputs)", globals=names, num_threads=torch.get_num_threads())

@@ -164,9 +164,9 @@ def _format_shapes(shapes: list[tuple[int, ...]]) -> str:
 
 def _print_notes(verdicts: list[Verdict]) -> None:
     """Print the most common notes. Among them are the reasons why a case that passed has no speed-up."""
-    notes = Counter((verdict.op, note) for verdict in verdicts for note in verdict.notes)
-    for (op, note), case_count in notes.most_common(_ROWS_SHOWN):
-        say(f"Note on {format_count(case_count, 'case')} of {op}: {note}")
+    notes = Counter(note for verdict in verdicts for note in verdict.notes)
+    for note, case_count in notes.most_common(_ROWS_SHOWN):
+        say(f"Note on {format_count(case_count, 'case')}: {note}")
 
 
 def _print_problems(verdicts: list[Verdict]) -> None:

@@ -37,6 +37,7 @@ from optrace.runtime.flatten import ArgumentWalk
 from optrace.store.case import Case
 
 _LARGEST_REUSED_BLOCK = 31 << 20  # glibc never keeps a freed block of 32 MiB or more.
+_LARGEST_KEPT_BYTES = 128 << 20
 _GLIMPSED_PER_AXIS = 8
 _GLIMPSED_AXES = 2  # Along each other axis of a result, a glimpse takes one position.
 
@@ -47,6 +48,7 @@ class CallRequest(NamedTuple):
     case: Case
     new_inputs: list[str]  # the inputs whose values may differ from those of the call before
     observation_file: Path
+    repeats: int  # how often to repeat the call afterwards, on the same values
 
 
 class Declarations(NamedTuple):
@@ -102,10 +104,6 @@ class Caller:
         clobbered = implementation.clobbered_inputs(case.record)
         return Declarations(implementation.criteria, clobbered, implementation.framework)
 
-    def end_case(self) -> None:
-        """Free the arguments."""
-        self._invocation = None
-
     def make_calls(self, requests: list[CallRequest]) -> FailedCall | None:
         """Make the calls, and stop at the first that raises or writes outside its tensors."""
         for position, request in enumerate(requests):
@@ -117,6 +115,8 @@ class Caller:
                 return FailedCall(position, Verdict("error", f"on a repeated call: {error}"))
             except (Unsupported, CaseError) as error:
                 return FailedCall(position, self._executor.verdict_on_unjudged(request.case, error))
+        if self._invocation and _size_of_arguments(self._invocation) > _LARGEST_KEPT_BYTES:
+            self._invocation = None  # The other processes need that memory until the next calls.
         return None
 
     def _make_call(self, request: CallRequest) -> str | None:
@@ -127,11 +127,14 @@ class Caller:
         with invocation.running():
             results = self._call_between_marks(invocation)
             changed, overrun = self._save(invocation, results, request)
+            is_reusable = not _are_inputs_altered(invocation, changed)
+            is_reusable &= _summarise_arguments(invocation) == structure_before
             self._mark()
             results.clear()
             self._mark()
+            self._repeat(invocation, request.repeats if is_reusable else 0)
         self._monitor.enter(Stage.PREPARING)
-        if not _are_inputs_altered(invocation, changed) and _summarise_arguments(invocation) == structure_before:
+        if is_reusable:
             self._invocation = invocation
         return overrun
 
@@ -172,6 +175,17 @@ class Caller:
         _wait_for_devices(results + on_devices)
         mark()
         return results
+
+    def _repeat(self, invocation: Invocation, count: int) -> None:
+        """Repeat a call on the host `count` times, with marks around the last."""
+        function, mark = self._function, self._mark
+        args, kwargs = invocation.args, invocation.kwargs
+        for _ in range(count - 1):
+            _wait_for_devices([await_if_async(function(*args, **kwargs))])
+        mark()
+        if count:
+            _wait_for_devices([await_if_async(function(*args, **kwargs))])
+        mark()
 
     def _save(self, invocation: Invocation, results: list[Any], request: CallRequest) -> tuple[list[str], str | None]:
         """Write what the call did to its file. Return the inputs that it changed, and where it wrote outside them."""
@@ -219,6 +233,10 @@ def _are_inputs_altered(invocation: Invocation, changed: list[str]) -> bool:
         if was_overwritten or was_freed:
             return True
     return False
+
+
+def _size_of_arguments(invocation: Invocation) -> int:
+    return sum(tensor.nbytes for tensor in invocation.tensors.values())
 
 
 def _summarise_arguments(invocation: Invocation) -> object:

@@ -50,21 +50,20 @@ def time_cases(
 
 
 def _time_case(processes: BenchProcesses, case: Case, verdict: Verdict, seconds: float) -> TimedCase:
+    """Time a case. If a timed call goes wrong, return no times, and the verdict on that call unless replay's failed."""
     try:
         setup = processes.referee.set_up(case, partial(Referee.inspect, case=case))
         has_backward = processes.plan.grad and verdict.passed
         workload = Workload(setup.case, processes.kernel.find_gradients(setup.case) if has_backward else None)
-        timed = _CaseTimer(processes, setup, workload, verdict, seconds).run()
+        return _CaseTimer(processes, setup, workload, verdict, seconds).run()
     except KernelAtFault as fault:
         processes.kernel.restart()
-        timed = TimedCase(fault.verdict.for_case(case))
+        new_verdict = fault.verdict
     except ServiceDied as died:
-        timed = TimedCase(died.death.verdict())
+        new_verdict = died.death.verdict()
     except (Unsupported, CaseError) as error:
-        timed = TimedCase(Verdict("skipped", f"it could not be timed: {error}", cause="undecided").for_case(case))
-    processes.kernel.end_case(case)
-    processes.reference.end_case(case)
-    return timed
+        new_verdict = Verdict("skipped", f"it could not be timed: {error}", cause="undecided")
+    return TimedCase(verdict if verdict.fails() else new_verdict.for_case(case))
 
 
 @dataclass

@@ -34,6 +34,8 @@ class CallMarks(NamedTuple):
     looked_twice: int
     freeing: int  # the results, after they were saved
     freed: int
+    repeating: int  # the call for the last time, after it was repeated to warm the caches
+    repeated: int
 
     @property
     def seconds(self) -> float:
@@ -42,6 +44,11 @@ class CallMarks(NamedTuple):
         second_look = self.looked_twice - self.looked_once
         waiting = max(0, first_look - _COLD_LOOK_FACTOR * second_look - _COLD_LOOK_NANOSECONDS)
         return (self.returned - self.started + waiting + self.freed - self.freeing) / 1e9
+
+    @property
+    def repeat_seconds(self) -> float:
+        """The time of the last repeat of the call, with the freeing of its results."""
+        return (self.repeated - self.repeating) / 1e9
 
 
 class MarkReader:

@@ -9,6 +9,7 @@ import random
 from functools import partial
 from time import perf_counter
 
+from optrace.diagnose.bench.caches import CacheUse
 from optrace.diagnose.bench.checking import CallChecker
 from optrace.diagnose.bench.drawing import RECORDED, DrawnCall, Variation, weights_among
 from optrace.diagnose.bench.referee import Referee
@@ -21,6 +22,10 @@ _WARM_UP_CALLS = 3
 _FEWEST_SAMPLES = 5
 _FEWEST_SAMPLES_OF_FIRST_ROUND = 3  # With fewer than all, there is a second round, in which the weights have changed.
 _MOST_SAMPLES = 200
+
+# Drawing and judging a call may take far longer than the call. A steady median is worth some more time than was asked.
+_SAMPLES_FOR_STEADY_MEDIAN = 25
+_MOST_TIMES_LONGER = 4
 
 # A round's inputs and results are kept in files until they are judged.
 _MOST_CALLS_IN_ROUND = 16
@@ -42,8 +47,12 @@ class Measurement:
         self._judges_calls = judges_calls and (checker.has_reference or checker.variation == RECORDED)
         self._judges_recorded_call = judges_calls and not self._judges_calls and not checker.workload.gradients
         self._has_weights = bool(weights_among(checker.workload.timed_case(), checker.variation))
-        self._kernel = RoundTally(skips_first_calls=self._has_weights)
-        self._reference = RoundTally(skips_first_calls=self._has_weights) if times_reference else None
+        record = checker.workload.recorded.record
+        devices = {checker.processes.plan.device or tensor.device for _, tensor in record.all_tensors}
+        self._cache_use = CacheUse(bytes_moved(record), is_on_host=devices <= {"cpu"})
+        self._kernel = RoundTally(self._cache_use, skips_first_calls=self._has_weights)
+        self._reference = RoundTally(self._cache_use, skips_first_calls=self._has_weights) if times_reference else None
+        self._repeats_kernel = self._repeats_reference = False
 
     def run(self, seconds: float) -> tuple[Timing, Timing | None]:
         """Return the times of the kernel and of the reference, each of which gets about `seconds`.
@@ -52,10 +61,10 @@ class Measurement:
         values do not suit the op.
         """
         call_count = self._calls_in_a_round(self._warm_up())
-        self._deadline = perf_counter() + (2 * seconds if self._reference else seconds)
+        self._allow_seconds(2 * seconds if self._reference else seconds)
         while self._needs_samples(_FEWEST_SAMPLES):
             self._run_round(call_count)
-        self._deadline = perf_counter() + _EXTRA_SECONDS_IF_UNEVEN
+        self._deadline = self._last_deadline = perf_counter() + _EXTRA_SECONDS_IF_UNEVEN
         while self._needs_round_to_confirm():
             self._run_round(call_count)
         if self._judges_recorded_call:
@@ -68,17 +77,26 @@ class Measurement:
         self._checker.check_values(call)
         warm_up = self._processes.kernel.run_round([call] * _WARM_UP_CALLS, keeps_results=False)
         if self._reference:
-            self._run_reference([call] * _WARM_UP_CALLS)
+            reference_seconds = min(self._run_reference([call] * _WARM_UP_CALLS).calls)
+            self._repeats_reference = self._cache_use.is_worth_repeating(reference_seconds)
+        self._repeats_kernel = self._cache_use.is_worth_repeating(min(warm_up.calls))
         return min(warm_up.calls)
 
     def _calls_in_a_round(self, call_seconds: float) -> int:
-        call_bytes = max(1, bytes_moved(self._checker.workload.recorded.record))
+        call_bytes = max(1, self._cache_use.size)
         affordable = min(_MOST_BYTES_IN_ROUND // call_bytes, int(_MOST_SECONDS_IN_ROUND / call_seconds))
         fewest = _FEWEST_CALLS_WITH_WEIGHTS if self._has_weights else 1
         return max(fewest, min(affordable, _MOST_CALLS_IN_ROUND))
 
+    def _allow_seconds(self, seconds: float) -> None:
+        self._deadline = perf_counter() + seconds
+        self._last_deadline = perf_counter() + _MOST_TIMES_LONGER * seconds
+
     def _needs_samples(self, fewest: int) -> bool:
-        return len(self._kernel.samples) < (_MOST_SAMPLES if perf_counter() < self._deadline else fewest)
+        count = len(self._kernel.samples)
+        if perf_counter() < self._deadline:
+            return count < _MOST_SAMPLES
+        return count < (_SAMPLES_FOR_STEADY_MEDIAN if perf_counter() < self._last_deadline else fewest)
 
     def _needs_round_to_confirm(self) -> bool:
         """Return whether the kernel's median seems to hide work, and it is too early to be sure."""
@@ -89,14 +107,15 @@ class Measurement:
 
     def _run_round(self, call_count: int) -> None:
         calls = self._draw_round(self._checker.variation, call_count)
-        times = self._processes.kernel.run_round(calls, keeps_results=self._judges_calls)
+        times = self._processes.kernel.run_round(calls, self._judges_calls, self._repeats_kernel)
         positions = self._take_samples(calls, times)
         self._kernel.rounds.append(times)
         if self._reference and positions:
             first_calls = calls[:1] if len(calls) > 1 else []
             times = self._run_reference(first_calls + [calls[position] for position in positions])
             self._reference.rounds.append(times)
-            self._reference.samples += times.calls[len(first_calls) :]
+            for position in range(len(first_calls), len(times.calls)):
+                self._reference.add_sample(times, position)
 
     def _take_samples(self, calls: list[DrawnCall], times: Round) -> list[int]:
         """Add calls of the round to the kernel's samples while there is time, and return their positions."""
@@ -111,7 +130,7 @@ class Measurement:
                 break
             unjudged.remove(position)
             if not self._judges_calls or self._checker.check_result(calls[position], position):
-                self._kernel.samples.append(times.calls[position])
+                self._kernel.add_sample(times, position)
                 taken.append(position)
         quickest = times.calls.index(min(times.calls))  # If any call skipped its work, this one probably did.
         if self._judges_calls and quickest in unjudged:
@@ -131,7 +150,7 @@ class Measurement:
     def _run_reference(self, calls: list[DrawnCall]) -> Round:
         try:
             # Its results are saved though nobody reads them, so that it finds the caches as the kernel does.
-            return self._processes.reference.run_round(calls, keeps_results=self._judges_calls)
+            return self._processes.reference.run_round(calls, self._judges_calls, self._repeats_reference)
         except CallFailed as failure:
             raise Unsupported(f"the reference refuses the input: {failure}") from failure
 

@@ -1,13 +1,15 @@
 """Adding up the times of one case's calls.
 
 A `Round` has the times of several calls that one process made in a row. A *sample* is a call that counts towards the
-median: it was not the first of its round, and its result was right, if it could be judged.
+median: it was not the first of its round, and its result was right, if it could be judged. A *repeat* is the same call
+again, on the same values and with warm caches.
 """
 
 import statistics
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from optrace.diagnose.bench.caches import CacheUse
 from optrace.diagnose.bench.results import Timing
 from optrace.diagnose.bench.timer import Round
 
@@ -28,13 +30,24 @@ OTHER_FRAMEWORK_LIMIT = OverheadLimit(10, 10e-3)
 class RoundTally:
     """The rounds and the samples of a kernel, or of a reference."""
 
+    cache_use: CacheUse
     skips_first_calls: bool  # The first call of a round may rightly be slow, so the mean leaves it out.
     rounds: list[Round] = field(default_factory=list)
     samples: list[float] = field(default_factory=list)
+    _repeats: list[float] = field(default_factory=list)  # one for each sample
+
+    def add_sample(self, times: Round, position: int) -> None:
+        self.samples.append(times.calls[position])
+        self._repeats.append(times.repeats[position])
 
     def timing(self, hidden_seconds: float = 0, skips_slowest_call: bool = True) -> Timing:
         """Return the time of one call. By default the mean leaves out the slowest, since one hiccup proves nothing."""
-        return Timing.from_samples(self.samples, self._mean_call(skips_slowest_call) + hidden_seconds)
+        mean = self._mean_call(skips_slowest_call) + hidden_seconds
+        median = statistics.median(self.samples)
+        cold_seconds = median - statistics.median(self._repeats)
+        if 0 < cold_seconds <= self.cache_use.most_cold_seconds(median):
+            return Timing.from_samples(self._repeats, mean * (1 - cold_seconds / median))
+        return Timing.from_samples(self.samples, mean)
 
     def _mean_call(self, skips_slowest_call: bool) -> float:
         """Return the mean time of the calls, without the time for which other programs had the cores."""

@@ -4,7 +4,7 @@ A *round* is several calls that the process makes one after another, without wai
 """
 
 import os
-from contextlib import suppress
+import random
 from functools import partial
 from pathlib import Path
 from tempfile import mkdtemp
@@ -12,7 +12,7 @@ from time import perf_counter
 from typing import NamedTuple
 
 from optrace.diagnose.bench.caller import Caller, CallRequest, Declarations, FailedCall
-from optrace.diagnose.bench.clock import MarkReader, seconds_waited_for_a_core
+from optrace.diagnose.bench.clock import CallMarks, MarkReader, seconds_waited_for_a_core
 from optrace.diagnose.bench.drawing import DrawnCall
 from optrace.diagnose.bench.service import Service, ServiceDied
 from optrace.diagnose.bench.workload import Workload
@@ -21,6 +21,9 @@ from optrace.replay.gradients.request import GradientRequest
 from optrace.replay.monitor import Stage
 from optrace.replay.plan import Plan
 from optrace.store.case import Case
+
+# The count varies, so that a kernel whose every nth call is slow cannot keep those calls among the repeats.
+_REPEAT_COUNTS = (3, 4, 5)
 
 
 class CallFailed(Exception):
@@ -36,13 +39,9 @@ class Round(NamedTuple):
     """The times of a round, in seconds."""
 
     calls: list[float]
-    whole: float  # from the parent's request until the answer, by the parent's clock
-    waiting: float  # how much of that went on waiting for a core, because the machine was busy
-
-    @property
-    def between_calls(self) -> float:
-        """The time that went on other things than the calls, such as writing inputs and saving results."""
-        return self.whole - sum(self.calls)
+    repeats: list[float]  # for each call, the last of its repeats on the same values; about 0 if there were none
+    between_calls: float  # the rest of the time from the parent's request to the answer, by the parent's own clock
+    waiting: float  # how much of all this went on waiting for a core, because the machine was busy
 
 
 class Timer:
@@ -53,7 +52,12 @@ class Timer:
         self._service = Service(partial(Caller, self._marks.sender, stage), plan)
         self._folder = Path(mkdtemp(dir=folder))
         self._last_call: DrawnCall | None = None
-        self.has_run_other_cases = False
+        self._cases_run: set[str] = set()
+
+    @property
+    def has_run_other_cases(self) -> bool:
+        """Whether an earlier case may have damaged the process."""
+        return len(self._cases_run) > 1
 
     def find_gradients(self, case: Case) -> GradientRequest | None:
         """Return a request for the gradients that the case's function gives, or None if it gives none."""
@@ -62,22 +66,17 @@ class Timer:
     def begin_case(self, workload: Workload) -> Declarations:
         """Get ready for calls of a case, and return what its function declares. Raises `ServiceDied` on a crash."""
         self._last_call = None
+        self._cases_run.add(workload.recorded.id)
         return self._service.set_up(workload.recorded, partial(Caller.begin_case, workload=workload))
-
-    def end_case(self, case: Case) -> None:
-        """Free the memory of the case's arguments."""
-        if self._service.process_id:
-            with suppress(ServiceDied):  # The case's times stand, and the next case starts a new process.
-                self._service.ask(case, Caller.end_case)
-        self.has_run_other_cases = bool(self._service.process_id)
 
     def observation_file(self, position: int) -> Path:
         """Return the file in which the last round saved what its call at this position did."""
         return self._folder / str(position)
 
-    def run_round(self, calls: list[DrawnCall], keeps_results: bool) -> Round:
+    def run_round(self, calls: list[DrawnCall], keeps_results: bool, repeats_calls: bool = False) -> Round:
         """Make the calls, and return their times. Raises `CallFailed` if one raises or crashes."""
-        question = partial(Caller.make_calls, requests=self._requests_for(calls, keeps_results))
+        requests = self._requests_for(calls, keeps_results, repeats_calls)
+        question = partial(Caller.make_calls, requests=requests)
         waiting_before = self._seconds_waited()
         start = perf_counter()
         try:
@@ -90,25 +89,37 @@ class Timer:
             raise CallFailed(calls[failure.position], failure.verdict)
         if marks is None:
             raise CallFailed(calls[0], Verdict("error", "it interfered with the marks by which its calls are timed"))
-        return Round([call.seconds for call in marks], whole, max(0, self._seconds_waited() - waiting_before))
+        return Round(
+            calls=[call.seconds for call in marks],
+            repeats=[call.repeat_seconds for call in marks],
+            between_calls=whole - sum(map(_seconds_in_function, marks)),
+            waiting=max(0, self._seconds_waited() - waiting_before),
+        )
 
     def restart(self) -> None:
         """End the process, so that the next case begins in a new one."""
         self._service.close()
-        self.has_run_other_cases = False
+        self._cases_run.clear()
 
     def close(self) -> None:
         self._service.close()
         self._marks.close()
 
-    def _requests_for(self, calls: list[DrawnCall], keeps_results: bool) -> list[CallRequest]:
+    def _requests_for(self, calls: list[DrawnCall], keeps_results: bool, repeats_calls: bool) -> list[CallRequest]:
         requests = []
         for position, call in enumerate(calls):
             new_inputs = call.inputs_that_differ_from(self._last_call or call)
             file = self.observation_file(position) if keeps_results else Path(os.devnull)
-            requests.append(CallRequest(call.case, new_inputs, file))
+            repeats = random.choice(_REPEAT_COUNTS) if repeats_calls else 0
+            requests.append(CallRequest(call.case, new_inputs, file, repeats))
             self._last_call = call
         return requests
 
     def _seconds_waited(self) -> float:
         return sum(map(seconds_waited_for_a_core, (self._service.process_id, os.getpid())))
+
+
+def _seconds_in_function(call: CallMarks) -> float:
+    """Return the time of a call and of its repeats. Repeats that are slower than the call count as other work."""
+    all_repeats = (call.repeated - call.freed) / 1e9
+    return call.seconds + min(all_repeats, max(_REPEAT_COUNTS) * call.seconds)

@@ -1,5 +1,6 @@
 """Kernels that cheat the timer get no speed-up. Each passes replay, which is why a plain benchmark would reward it."""
 
+import numpy as np
 import pytest
 
 import optrace
@@ -103,7 +104,7 @@ RIGHT_BUT_HIDDEN = {
     "does its work while its next inputs are written": """
         from optrace.replay.calling.invocation import Invocation
         refill = Invocation.refill
-        Invocation.refill = lambda *args: time.sleep(0.2) or refill(*args)
+        Invocation.refill = lambda *args: time.sleep(0.08) or refill(*args)
         def f(x): return compute(x)
     """,
 }
@@ -235,3 +236,17 @@ def test_work_that_jax_has_queued_counts_even_if_the_kernel_turns_waiting_off():
         f = jax.jit(lambda x: jax.pure_callback(work, jax.ShapeDtypeStruct(x.shape, x.dtype), x))
     """
     assert bench(record_f(jax.numpy.asarray(X)), kernel)["median"] > WORK_SECONDS / 4
+
+
+def test_a_cache_is_not_taken_for_warm_memory():
+    """A short call on large tensors is repeated on the same values, and this kernel answers those from its cache."""
+    kernel = """
+        def f(x):
+            if (x[0] != kept.get("row")).any():
+                time.sleep(0.001)
+                kept.update(row=x[0].copy(), y=x * 2)
+            return kept["y"]
+    """
+    case = record(optrace.op("f")(lambda x: x * 2), np.tile(X, (64, 32)))
+    row = bench(case, kernel, "def f(x): return x * 2")
+    assert row["median"] > 0.001 and charged_seconds(row) > 0.001
