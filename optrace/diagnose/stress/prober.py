@@ -14,10 +14,15 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from optrace.diagnose.reduce.probe import Acceptance, ask_reference
 from optrace.diagnose.reduce.state import OutOfTime
 from optrace.diagnose.stress.attempt import Attempt
-from optrace.diagnose.stress.jobs.asking import CallSetup, ReferenceAnswer, ask_for_values, gives_gradients
+from optrace.diagnose.stress.jobs.asking import (
+    CallSetup,
+    ReferenceAnswer,
+    ask_for_outcome,
+    ask_for_values,
+    gives_gradients,
+)
 from optrace.diagnose.stress.jobs.judging import DerivedCallJob, TimedVerdict, is_like_recorded
 from optrace.diagnose.stress.runner import JobRunner
 from optrace.diagnose.variants.variant import Variant
@@ -122,10 +127,10 @@ class CallProber:
         case = self._case_of(variant)
         if not self.has_reference:
             return case
-        answer = self.runner.run(partial(ask_reference, uses_reference=True, with_values=True), case)
-        outcome = answer.record.outcome if isinstance(answer, Acceptance) else None
-        has_dtypes = outcome is not None and not outcome.unfinished
-        return dataclasses.replace(case, record=replace(case.record, outcome=outcome if has_dtypes else None))
+        outcome = self.runner.run(ask_for_outcome, case)
+        return dataclasses.replace(
+            case, record=replace(case.record, outcome=None if isinstance(outcome, Death) else outcome)
+        )
 
     def _run(self, job: Job[Result], variant: Variant, may_crash: bool = False) -> Result | Death:
         if self.budget.seconds_left < 0:

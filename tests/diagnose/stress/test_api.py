@@ -1,5 +1,7 @@
 """`optrace.stress` gives one verdict on all the families."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -42,6 +44,12 @@ def test_a_recorded_call_that_fails_is_reported_as_that():
     verdict = optrace.stress(record(double, normal(4, 8)), lambda x: 3 * x, ref=double)
     assert verdict.status == "fail"
     assert "a recorded call fails too" in verdict.reason
+
+
+def test_a_fault_leaves_the_callers_output_alone(capfd):
+    assert not stress(double, lambda x: 2 * x.clip(-9, 9), normal(4, 8), only="values")
+    os.write(1, b"still heard")
+    assert capfd.readouterr().out == "still heard"
 
 
 def test_with_no_time_nothing_passes():

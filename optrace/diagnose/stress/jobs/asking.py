@@ -17,7 +17,7 @@ from optrace.diagnose.stress.habits.floats import root_mean_square
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
 from optrace.model.errors import CaseError, Unsupported
-from optrace.model.record import Record
+from optrace.model.record import Outcome, Record
 from optrace.replay.calling.exceptions import FunctionRaised
 from optrace.replay.calling.placement import place_tensors
 from optrace.replay.checking.observation import Observation, Output
@@ -113,6 +113,18 @@ def ask_for_values(executor: Executor, case: Case, *, time_limit: float) -> Refe
         return answer_from(trial, trial.reference.observe()) if trial.reference else None
     except (Unsupported, CaseError):
         return None
+
+
+def ask_for_outcome(executor: Executor, case: Case) -> Outcome | None:
+    """Return the reference's results as the outcome of the case, or None if they would not let replay judge a kernel."""
+    try:
+        trial = executor.trial(case)
+        outcome = (
+            accept_with(trial, trial.reference.observe(), with_values=True).record.outcome if trial.reference else None
+        )
+    except (Unsupported, CaseError):
+        return None
+    return None if outcome is None or outcome.unfinished else outcome
 
 
 def gives_gradients(executor: Executor, case: Case) -> bool:
