@@ -13,9 +13,14 @@ test: .venv/.ready
 test-core: .venv-core/.ready
 	.venv-core/bin/python -m pytest -n 2 $(ARGS)
 
-# The core tests, on the oldest version of each dependency that pyproject.toml allows.
+# The core tests, on the oldest version of each dependency that pyproject.toml allows. `SLOW_TESTS=` leaves none out.
 test-oldest: .venv-oldest/.ready
-	.venv-oldest/bin/python -m pytest -n 2 $(ARGS)
+	.venv-oldest/bin/python -m pytest -n 2 $(addprefix --ignore=tests/,$(SLOW_TESTS)) $(ARGS)
+
+# These spend most of their time starting processes, or filling disks.
+SLOW_TESTS = test_docs.py test_packaging.py test_pytest_plugin.py diagnose/reduce diagnose/repro replay/binding \
+	replay/test_golden.py replay/test_second_opinion.py replay/workers store/log store/test_budget.py \
+	store/test_folder.py store/writers
 
 # The tests marked `gpu`, and then optrace's timings on the GPU, in under ten minutes. The timings run even if a test fails.
 test-gpu: find-gpu .venv-gpu/.ready
