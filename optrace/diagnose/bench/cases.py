@@ -2,7 +2,8 @@
 
 Timed calls get other values than the recorded ones, and a `Variation` says in which inputs. If the kernel or the
 reference refuses those values, a milder variation is tried. The *referee* is the process that draws the values and
-judges the results. The `Plan` has the user's options.
+judges the results. A `Workload` is a case, and says whether a call includes the backward pass. The `Plan` has the
+user's options.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -89,7 +90,7 @@ class _CaseTimer:
         referee, case = self.processes.referee, self.setup.case
         referee.set_up(case, partial(Referee.begin_case, workload=self.workload))
         is_worth_varying = self._could_cheat and self.verdict.status != "fail"
-        *variations, _ = referee.ask(case, Referee.list_variations) if is_worth_varying else [RECORDED]
+        variations = referee.ask(case, Referee.list_variations) if is_worth_varying else []
         refusal = "none of its inputs can be given other values"
         for variation in variations:
             try:
@@ -100,11 +101,14 @@ class _CaseTimer:
             if variation != variations[0]:
                 self.verdict.notes.append(f"{refusal}, so it was timed with {variation}")
             return timed
+        return self._measure_on_recorded_values(refusal)
+
+    def _measure_on_recorded_values(self, refusal: str) -> TimedCase:
+        """Time calls that all have the same values. `refusal` says why no others could be used."""
         timed = self._measure(RECORDED)
         # Without inputs, a result is a constant, which a kernel may rightly keep.
-        has_inputs = any(
-            tensor.count and tensor.role not in ("out", "scratch") for tensor in case.record.tensors.values()
-        )
+        tensors = self.setup.case.record.tensors.values()
+        has_inputs = any(tensor.count and tensor.role not in ("out", "scratch") for tensor in tensors)
         if has_inputs and self._judges_calls:
             timed.is_verified = False
             self.verdict.notes.append(f"{refusal}, so every call had the recorded ones, which earns no speed-up")

@@ -2,7 +2,9 @@
 
 Timed calls have other values than the recorded ones, and a `Variation` says which inputs differ. So the values may be
 at fault, and not the kernel. To find out, the call is made again *alone*: as the first call of a new process.
-The *referee* is the process that runs the reference and judges results.
+The *referee* is the process that runs the reference and judges results. A `DrawnCall` is a case with the values for
+one call, and has `files` only if those differ from the recorded ones. A `Workload` is the recorded case, and says
+whether a call includes the backward pass.
 """
 
 from contextlib import closing

@@ -83,7 +83,7 @@ class CallDrawer:
             return FreshValues({name: case.read_input(name) for name in inputs})
 
     def list_variations(self) -> list[Variation]:
-        """Return the ways to draw calls, from the one that changes most to `RECORDED`."""
+        """Return the ways to draw calls, from the one that changes most to the one that changes least."""
         names, floats = tuple(self._fresh.varying), tuple(self._fresh.varying_floats)
         largest_first = sorted(floats or names, key=lambda name: -self._case.record.tensors[name].count)
         variations = [
@@ -92,7 +92,7 @@ class CallDrawer:
             Variation(floats, is_gentle=True),
             *(Variation((name,)) for name in largest_first[:_MOST_LONE_INPUTS]),
         ]
-        return [*dict.fromkeys(variation for variation in variations if variation.names), RECORDED]
+        return list(dict.fromkeys(variation for variation in variations if variation.names))
 
     def draw_round(self, variation: Variation, call_count: int) -> list[DrawnCall]:
         """Return calls with values that nobody can predict. The files of the round before are deleted."""

@@ -3,6 +3,9 @@
 A *round* is several calls in a row, each with its own values. The kernel makes a round. Some of its calls are then
 chosen at random and judged, and the reference makes a round of those. Only such calls are *samples*, of which the
 median is taken. The kernel cannot know which they will be, and no wrong call counts.
+
+A `Variation` says which inputs get other values than the recorded ones; with `RECORDED`, none does. *Weights* are a
+model's parameters, which change only once a round. The *referee* is the process that draws values and judges results.
 """
 
 import random
@@ -39,7 +42,10 @@ _FEWEST_ROUNDS_IF_UNEVEN = 4
 
 
 class Measurement:
-    """The timing of one case, with one choice of the inputs that vary. `checker` holds the case and the processes."""
+    """The timing of one case, with one choice of the inputs that vary. `checker` holds the case and the processes.
+
+    Without `judges_calls`, the kernel is only timed.
+    """
 
     def __init__(self, checker: CallChecker, judges_calls: bool, times_reference: bool) -> None:
         self._checker = checker
@@ -61,10 +67,10 @@ class Measurement:
         values do not suit the op.
         """
         call_count = self._calls_in_a_round(self._warm_up())
-        self._allow_seconds(2 * seconds if self._reference else seconds)
+        self._allow_seconds(2 * seconds if self._reference else seconds, _MOST_TIMES_LONGER)
         while self._needs_samples(_FEWEST_SAMPLES):
             self._run_round(call_count)
-        self._deadline = self._last_deadline = perf_counter() + _EXTRA_SECONDS_IF_UNEVEN
+        self._allow_seconds(_EXTRA_SECONDS_IF_UNEVEN, most_times_longer=1)
         while self._needs_round_to_confirm():
             self._run_round(call_count)
         if self._judges_recorded_call:
@@ -88,9 +94,10 @@ class Measurement:
         fewest = _FEWEST_CALLS_WITH_WEIGHTS if self._has_weights else 1
         return max(fewest, min(affordable, _MOST_CALLS_IN_ROUND))
 
-    def _allow_seconds(self, seconds: float) -> None:
+    def _allow_seconds(self, seconds: float, most_times_longer: int) -> None:
+        """Set the time until which samples are taken, and a later one that applies while there are only a few."""
         self._deadline = perf_counter() + seconds
-        self._last_deadline = perf_counter() + _MOST_TIMES_LONGER * seconds
+        self._last_deadline = perf_counter() + most_times_longer * seconds
 
     def _needs_samples(self, fewest: int) -> bool:
         count = len(self._kernel.samples)
@@ -111,11 +118,11 @@ class Measurement:
         positions = self._take_samples(calls, times)
         self._kernel.rounds.append(times)
         if self._reference and positions:
-            first_calls = calls[:1] if len(calls) > 1 else []
-            times = self._run_reference(first_calls + [calls[position] for position in positions])
-            self._reference.rounds.append(times)
-            for position in range(len(first_calls), len(times.calls)):
-                self._reference.add_sample(times, position)
+            warming_calls = calls[:1] if len(calls) > 1 else []
+            reference_times = self._run_reference(warming_calls + [calls[position] for position in positions])
+            self._reference.rounds.append(reference_times)
+            for position in range(len(warming_calls), len(reference_times.calls)):
+                self._reference.add_sample(reference_times, position)
 
     def _take_samples(self, calls: list[DrawnCall], times: Round) -> list[int]:
         """Add calls of the round to the kernel's samples while there is time, and return their positions."""

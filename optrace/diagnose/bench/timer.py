@@ -1,6 +1,8 @@
 """Timing calls that another process makes.
 
 A *round* is several calls that the process makes one after another, without waiting for its parent in between.
+Around each call it sends *marks*, which the operating system stamps with the time. A `DrawnCall` is a case with the
+values for one call. A `Workload` is a case, and says whether a call includes the backward pass.
 """
 
 import os
@@ -27,7 +29,7 @@ _REPEAT_COUNTS = (3, 4, 5)
 
 
 class CallFailed(Exception):
-    """The error for a call that raised, crashed or gave a wrong result."""
+    """The error for a call that raised, crashed or wrote outside its tensors."""
 
     def __init__(self, call: DrawnCall, verdict: Verdict) -> None:
         super().__init__(verdict.reason)
@@ -74,7 +76,11 @@ class Timer:
         return self._folder / str(position)
 
     def run_round(self, calls: list[DrawnCall], keeps_results: bool, repeats_calls: bool = False) -> Round:
-        """Make the calls, and return their times. Raises `CallFailed` if one raises or crashes."""
+        """Make the calls, and return their times. Raises `CallFailed` if one raises or crashes.
+
+        `keeps_results` saves what each call did in its observation file. `repeats_calls` makes each call a few more
+        times on the same values, which shows its time with warm caches.
+        """
         requests = self._requests_for(calls, keeps_results, repeats_calls)
         question = partial(Caller.make_calls, requests=requests)
         waiting_before = self._seconds_waited()

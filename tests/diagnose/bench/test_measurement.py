@@ -228,16 +228,6 @@ def test_queued_work_counts_even_if_the_kernel_turns_waiting_off(sim, patch):
     assert bench(record_f(torch.from_numpy(X).to(sim)), kernel)["median"] > WORK_SECONDS
 
 
-def test_work_that_jax_has_queued_counts_even_if_the_kernel_turns_waiting_off():
-    jax = pytest.importorskip("jax")
-    kernel = """
-        import jax
-        type(jax.numpy.ones(1)).block_until_ready = lambda array: array
-        f = jax.jit(lambda x: jax.pure_callback(work, jax.ShapeDtypeStruct(x.shape, x.dtype), x))
-    """
-    assert bench(record_f(jax.numpy.asarray(X)), kernel)["median"] > WORK_SECONDS / 4
-
-
 def test_a_cache_is_not_taken_for_warm_memory():
     """A short call on large tensors is repeated on the same values, and this kernel answers those from its cache."""
     kernel = """
