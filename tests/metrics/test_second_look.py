@@ -184,3 +184,13 @@ def test_a_plain_loop_may_lose_more_of_a_long_sum_than_a_vectorised_one():
     case = record(vectorised, logits)
     assert check(case, lambda x: normalise(x, 1), ref=vectorised)
     assert not check(case, lambda x: 1.001 * vectorised(x), ref=vectorised)
+
+
+@pytest.mark.parametrize("has_reference", [False, True])
+def test_a_zero_that_was_filled_in_has_no_terms(has_reference):
+    def relu_backward(grad, x, weight, leak=0.0):
+        return torch.where(x > 0, 1.0, leak).to(grad.dtype) * (grad @ weight)
+
+    case = record(relu_backward, *seeded(3, 64, 64, dtype=BFLOAT16))
+    ref = relu_backward if has_reference else None
+    assert not check(case, lambda *args: relu_backward(*args, leak=0.01), ref=ref)

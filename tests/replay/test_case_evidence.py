@@ -99,3 +99,11 @@ def test_a_sum_that_cancels_passes_against_float64():
     case = record_aten("aten.sum", lambda: (values - values.mean(0)).sum(0))
     assert check(case, ref="float64")
     assert not check(case, lambda x, axes: x[1:].sum(axes), ref="float64")
+
+
+@pytest.mark.parametrize("view", [lambda x: x[:], lambda x: x.view(64)])
+def test_the_run_in_float64_keeps_a_read_input_in_the_memory_of_a_written_one(view):
+    x = seeded(80)[16:]
+    case = record_aten("aten.addcdiv_", lambda: x.addcdiv_(view(x), 2 + seeded(64, seed=1).abs()))
+    assert check(case, ref="float64")
+    assert not check(case, lambda x, top, bottom: x.addcdiv_(top, bottom, value=1.01), ref="float64")

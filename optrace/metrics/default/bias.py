@@ -24,23 +24,20 @@ def fit_bias(expected: Array, errors: Array) -> float:
     return _dot(expected, errors) / sum_of_squares
 
 
-def unexplained_bias(expected: Array, errors: Array, precise_bias: float, dtype: DType) -> float:
+def unexplained_bias(expected: Array, errors: Array, trusted_bias: float, dtype: DType) -> float:
     """Return the bias of the errors if it is too large to come from rounding, or else zero.
 
     Both arrays are scaled alike. Elements that are zero in both `expected` and `errors` play no part in the fit.
 
-    The reference may be the one that is biased. `precise_bias` is the bias of its float64 result against `expected`.
-    A bias between zero and twice that is no worse than the reference, so the limit is counted from there.
+    If `expected` is the truth, the trusted result may have a bias against it too. A bias as large as that
+    `trusted_bias` is no worse than the trusted result, so the limit is counted from there.
     """
     count = int(np.count_nonzero(expected))
     bias = fit_bias(expected, errors)
     if not bias or (count < _MIN_SAMPLES and accumulates_in(dtype)):
         return 0.0
     limit = _bias_limit(expected, errors, bias, count, dtype)
-    bias_beyond_reference = abs(bias - precise_bias) - abs(precise_bias)
-    if bias_beyond_reference > limit:
-        return bias
-    return 0.0
+    return bias if abs(bias) - abs(trusted_bias) > limit else 0.0
 
 
 def _bias_limit(expected: Array, errors: Array, bias: float, count: int, dtype: DType) -> float:

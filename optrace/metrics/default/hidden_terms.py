@@ -12,7 +12,7 @@ import numpy as np
 
 from optrace.metrics.default.evidence import Evidence
 from optrace.metrics.default.nudges import term_sizes
-from optrace.metrics.default.probes import Probes
+from optrace.metrics.default.probes import UNCHANGED, Probes
 from optrace.metrics.default.scale import QUANTILE, size_quantile, typical_sizes
 from optrace.metrics.default.tolerance import limits_of
 from optrace.metrics.default.widening import room_in_use
@@ -26,8 +26,12 @@ _MOST_KERNEL_BEND = 0.27  # A kernel whose own noise is that of two roundings be
 _MOST_ONE_SIDED_ERROR = 0.2
 _LARGEST_ERROR = 8  # The terms of a single element are only estimated.
 
-_LARGEST_ERROR_OF_TILE = 1.5  # in allowances of the tile's largest value
+# These are multiples of the allowance of the tile's largest value.
+_LARGEST_ERROR_OF_TILE = 0.5
+_LARGEST_DISTANCE_OF_TILE = 1.5  # This is for two results, neither of which is the truth.
+
 _CHANCE = 3  # standard deviations by which the mean error of a few elements may exceed its limit
+_SENSITIVE_FROM = 2  # A value that moves this many times as much as the inputs do may have cancelled.
 _NOISY_SHARE = 1 / 16  # If intermediate values were rounded, at least this share of the elements differ.
 _LARGEST_JUMP = 4  # in the jumps that the probes make around the element
 _LONE_JUMP = 2  # in the jumps that the probes make at the element itself
@@ -51,9 +55,10 @@ class HiddenTerms:
         self._bends = probes.bends()
         # A value inside the op may be rounded as a subnormal number, and then be scaled up as the largest result was.
         self._underflow = pair.precision.smallest_normal * max(1.0, sizes.max())
-        self._terms = np.maximum(_around(sizes), _around(self._slopes)) + self._underflow
-        if pair.is_complex or tile.expected.min() < 0 < tile.expected.max():  # Values of one sign have not cancelled.
-            self._terms = np.maximum(self._terms, self._cancelled_terms())
+        visible_terms = np.maximum(_around(sizes), np.minimum(_around(self._slopes), sizes.max()))
+        has_both_signs = pair.is_complex or tile.expected.min() < 0 < tile.expected.max()
+        self._cancelled = self._cancelled_terms() if has_both_signs else np.zeros(())  # One sign does not cancel.
+        self._terms = np.maximum(visible_terms, self._cancelled) + self._underflow
 
     def room(self, allowances: Array) -> Array:
         """Return the room of each element. It is zero if the errors as a whole do not look like rounding.
@@ -63,8 +68,9 @@ class HiddenTerms:
         units = self._rtol * np.maximum(self._terms, self.least_terms)
         if not self._are_errors_mild(units) or self._are_errors_one_sided(units, allowances):
             return np.zeros(())
-        in_company = self._rtol * np.minimum(_LARGEST_ERROR * self._terms, _LARGEST_ERROR_OF_TILE * self._sizes.max())
-        alone = self._rtol * self._terms * self._is_noise_everywhere
+        most = (_LARGEST_ERROR_OF_TILE if self._evidence else _LARGEST_DISTANCE_OF_TILE) * self._sizes.max()
+        in_company = self._rtol * np.minimum(_LARGEST_ERROR * self._terms, most)
+        alone = np.minimum(self._rtol * self._terms, in_company) if self._is_noise_everywhere else np.zeros(())
         if self._has_jumps:
             in_company = np.maximum(in_company, _LARGEST_JUMP * self._jumps_around)
             alone = np.maximum(alone, _LONE_JUMP * self._bends)
@@ -73,9 +79,9 @@ class HiddenTerms:
 
     @cached_property
     def least_terms(self) -> Array:
-        """The size of terms whose rounding would make as much error as jumps and underflow do."""
+        """The size of terms whose rounding would make as much error as jumps, cancellation and underflow do."""
         by_jumps = 2 * self._jumps_around / self._rtol if self._has_jumps else np.zeros(())
-        return by_jumps + self._underflow
+        return np.maximum(by_jumps, self._cancelled) + self._underflow
 
     def _cancelled_terms(self) -> Array:
         """Return how large each element is when nothing cancels or saturates, up to the tile's largest value."""
@@ -84,7 +90,16 @@ class HiddenTerms:
             shrunk *= np.linalg.norm(self._sizes) / np.linalg.norm(shrunk)
         terms = np.maximum(_around(self._probes.sizes_with_other_signs()), _around(shrunk))
         limited: Array = np.minimum(terms, self._sizes.max())
-        return limited
+        return limited if self._could_zeros_have_cancelled() else limited * (self._truth != 0)
+
+    def _could_zeros_have_cancelled(self) -> bool:
+        """Return whether the op is sensitive to its inputs where the kernel misses a zero.
+
+        What is left of large terms is sensitive to them. A zero that was filled in, as by a ReLU, is not.
+        """
+        is_sensitive = self._slopes > _SENSITIVE_FROM * np.abs(self._probes.results[UNCHANGED])
+        at_missed_zeros = is_sensitive[(self._truth == 0) & (self._tile.actual != 0)]
+        return 2 * np.count_nonzero(at_missed_zeros) >= at_missed_zeros.size
 
     def _are_errors_mild(self, units: Array) -> bool:
         """Return whether the largest quarter of the elements have no more error than a few roundings make."""
@@ -123,6 +138,8 @@ class HiddenTerms:
         """Whether rounding may cross a threshold. It cannot in an op that only applies a threshold to its inputs."""
         if self._evidence is None or not self._is_jump.any():
             return False
+        if self._probes.step * size_quantile(self._slopes, QUANTILE) > size_quantile(self._sizes, QUANTILE) / 2:
+            return False  # The op is so steep that the probes change its result wholly, and so show no single jump.
         has_expected_jumped = (np.abs(self._tile.expected - self._truth) > self._rtol * self._terms).any()
         return bool(self._is_noise_everywhere or has_expected_jumped)
 

@@ -44,7 +44,7 @@ _LONE_ERROR_FACTOR = 6  # An element's error may be this many times the noise of
 
 # The most overall error, as a multiple of the noise.
 _LIMIT_FOR_SUMS = 1.45  # A sum of products in 16 bits has nothing to round but its terms and its result.
-_LIMIT_FOR_OTHER_OPS = 3
+_LIMIT_FOR_OTHER_OPS = 2.5
 _LIMIT_IF_TERMS_ARE_UNKNOWN = 8  # This also applies in float32, where the order of a sum matters this much.
 _MEAN_ROUNDING_ERROR = 0.18  # in eps, as a share of the rounded value
 _MEAN_OVER_DEVIATION = 0.8  # the mean absolute value of normal noise, in standard deviations
@@ -83,8 +83,8 @@ class TileNoise:
         self._expected_errors = np.abs(tile.expected - self.precise)
         self.is_expected_meaningful = self._find_meaningful(self._expected_errors, tile.expected)
         self._trusted_noise = np.maximum(self._expected_errors * self.is_expected_meaningful, self._recorded_noise())
-        self._is_only_noise = self._is_truth_zero(tile.expected) or self._is_truth_zero(evidence.recorded)
-        if self._is_only_noise:
+        self.is_only_noise = self._is_truth_zero(tile.expected) or self._is_truth_zero(evidence.recorded)
+        if self.is_only_noise:
             self._trusted_noise *= _ONLY_NOISE_FACTOR
         self._term_noise = self._terms * self._noise_per_term()
 
@@ -94,7 +94,7 @@ class TileNoise:
         term_noise = self._term_noise_in_company()
         by_terms = _TAIL_OF_TERMS * np.maximum(term_noise, typical_sizes(term_noise))
         factor = _SUM_ORDER_FACTOR if accumulates_in(self._pair.precision) else 1
-        most_by_trusted = np.inf if self._is_only_noise else self._meaningless_errors()
+        most_by_trusted = np.inf if self.is_only_noise else self._meaningless_errors()
         room: Array = np.maximum(np.minimum(factor * by_trusted, most_by_trusted), factor * by_terms)
         return room
 
@@ -202,7 +202,7 @@ class TileNoise:
 
     def _is_truth_zero(self, result: Array | None) -> bool:
         """Return whether a result is nothing but noise, because the true values are zero."""
-        if result is None:
+        if result is None or not self._is_measured.any():
             return False
         return bool(np.abs(self.precise * self._is_measured).max() < self._pair.precision.eps * np.abs(result).max())
 

@@ -82,8 +82,9 @@ def is_sum_of_products(nudged: NudgedResults) -> bool:
     """
     if not all(nudge in nudged for nudge in LARGE_NUDGES):
         return False
-    near, far = (_slope(nudged, step) for step in (_SMALL_STEP, _LARGE_STEP))
-    return bool(np.abs(far - near).sum() < _LARGEST_CURVATURE * np.abs(near).sum())
+    with np.errstate(all="ignore"):
+        near, far = (_slope(nudged, step) for step in (_SMALL_STEP, _LARGE_STEP))
+        return bool(np.abs(far - near).sum() < _LARGEST_CURVATURE * np.abs(near).sum())
 
 
 def _slope(nudged: NudgedResults, step: float) -> Array:

@@ -49,18 +49,22 @@ def find_shared_fault(
 
 def _find_bias(pair: ArrayPair, tile: Tile, weights: Array, noise: TileNoise | None) -> float:
     """Return the bias that rounding cannot explain, or zero. With `weights`, all elements count alike."""
-    expected = tile.expected * weights
     errors = tile.actual - tile.expected
     if noise is None:
         # Every element may be one step off, even if all are off in the same direction.
         is_within_one_step = pair.dtype.size >= 2 and (tile.distance <= spacing(tile.expected, pair.dtype)).all()
-        return 0.0 if is_within_one_step else unexplained_bias(expected, errors * weights, 0.0, pair.precision)
-    if tile.actual.size < LONG_LINE_LENGTH and noise.is_explained_by_terms():
+        return (
+            0.0
+            if is_within_one_step
+            else unexplained_bias(tile.expected * weights, errors * weights, 0.0, pair.precision)
+        )
+    if noise.is_only_noise or (tile.actual.size < LONG_LINE_LENGTH and noise.is_explained_by_terms()):
         return 0.0
     # Where the expected value means nothing, a value that passes has taken its place.
     replacements = errors * (noise.lone_error_ratios() <= 1)
-    corrections = np.where(noise.is_expected_meaningful, noise.precise - tile.expected, replacements)
-    bias = unexplained_bias(expected, errors * weights, fit_bias(expected, corrections * weights), pair.precision)
+    truth = np.where(noise.is_expected_meaningful, noise.precise, tile.expected + replacements)
+    trusted_bias = fit_bias(truth * weights, (tile.expected - truth) * weights)
+    bias = unexplained_bias(truth * weights, (tile.actual - truth) * weights, trusted_bias, pair.precision)
     return 0.0 if noise.explains_bias(bias) else bias
 
 

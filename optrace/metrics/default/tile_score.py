@@ -94,8 +94,8 @@ def _score_floats(pair: ArrayPair, tile: Tile, evidence: Evidence | None, probes
     ratios = tile.distance / allowances
     if ratios.max() > 1:
         room_for_hidden_terms = hidden.room(allowances) if hidden else 0.0
-        allowances = widen_for_noise(pair, tile, sizes, allowances, noise)
-        ratios = tile.distance / np.maximum(allowances, room_for_hidden_terms)
+        allowances = np.maximum(widen_for_noise(pair, tile, sizes, allowances, noise), room_for_hidden_terms)
+        ratios = tile.distance / allowances
         if noise:
             ratios = np.fmin(ratios, noise.lone_error_ratios())
     if tile.distance.max() >= 1 and are_whole_numbers(tile.actual, tile.expected, pair.dtype):

@@ -28,8 +28,10 @@ def can_widen(record: Record) -> bool:
 
 def widen(case: Case, nudge: Nudge | None = None) -> Case:
     """Return the case in double precision. Its inputs have the same values, unless a nudge changes them slightly."""
+    widened = map_tensors(case.record, _widen_tensor)
     record = replace(
-        map_tensors(case.record, _widen_tensor),
+        widened,
+        tensors=widened.tensors | _widen_shared_storages(case.record),
         args=_widen_dtype_arguments(case.record.args),
         kwargs=_widen_dtype_arguments(case.record.kwargs),
         params=_widen_dtype_arguments(case.record.params),
@@ -96,6 +98,30 @@ def _wide_dtype(name: str) -> str:
 
 def _widen_tensor(name: str, tensor: Tensor) -> Tensor:
     return replace(with_plain_layout(tensor), dtype=_wide_dtype(tensor.dtype))
+
+
+def _widen_shared_storages(record: Record) -> dict[str, Tensor]:
+    """Return the widened inputs that must keep their layouts, because the call writes to a storage that they share."""
+    widened = {}
+    for group in storage_groups(record.tensors):
+        tensors = list(group.values())
+        if len(tensors) == 1 or not any(tensor.role in ("inout", "out") for tensor in tensors):
+            continue
+        size, wide_size = DTYPES[tensors[0].dtype].size, DTYPES[_wide_dtype(tensors[0].dtype)].size
+        are_alike = all(tensor.dtype == tensors[0].dtype and _is_plain_view(tensor) for tensor in tensors)
+        if are_alike:
+            for name, tensor in group.items():
+                offset = tensor.offset // size * wide_size
+                widened[name] = replace(
+                    _widen_tensor(name, tensor), strides=tensor.strides, offset=offset, group=tensor.group
+                )
+    return widened
+
+
+def _is_plain_view(tensor: Tensor) -> bool:
+    """Return whether the tensor lies on whole elements of its storage, and has the values that are stored there."""
+    is_on_elements = tensor.stride_unit is None and tensor.offset % DTYPES[tensor.dtype].size == 0
+    return is_on_elements and not {"conj", "neg"}.intersection(tensor.traits)
 
 
 def _widen_dtype_arguments(node: Node) -> Node:

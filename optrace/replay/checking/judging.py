@@ -27,7 +27,7 @@ from optrace.replay.checking.verdict import Verdict
 # change the verdict. A nudge asks for the observation of slightly changed inputs.
 PreciseObservation: TypeAlias = Callable[[Nudge | None], Observation | None]
 
-_OTHER_ANSWER = "other indices, signs or orders than the expected ones were accepted as equally right"
+OTHER_ANSWER = "other indices, signs or orders than the expected ones were accepted as equally right"
 
 
 def judge_call(
@@ -69,7 +69,7 @@ def judge_call(
     if verdict.cause == "values" and (chosen := _choose_other_answers(matches, inputs, rules)):
         verdict = judge_values(chosen, rules, inputs.coarsest_float, context_of)
         if verdict.passed:
-            verdict.notes.append(_OTHER_ANSWER)
+            verdict.notes.append(OTHER_ANSWER)
     return verdict
 
 
