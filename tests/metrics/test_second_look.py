@@ -193,4 +193,5 @@ def test_a_zero_that_was_filled_in_has_no_terms(has_reference):
 
     case = record(relu_backward, *seeded(3, 64, 64, dtype=BFLOAT16))
     ref = relu_backward if has_reference else None
-    assert not check(case, lambda *args: relu_backward(*args, leak=0.01), ref=ref)
+    assert not check(case, lambda *args: relu_backward(*args, leak=0.03), ref=ref)
+    assert not check(case, lambda grad, *args: relu_backward(3 * grad, *args, leak=0.03) / 3, ref=ref)

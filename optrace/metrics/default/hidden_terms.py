@@ -66,16 +66,17 @@ class HiddenTerms:
         An error gets more room if it is in company, which means that other elements have errors like it.
         """
         units = self._rtol * np.maximum(self._terms, self.least_terms)
-        if not self._are_errors_mild(units) or self._are_errors_one_sided(units, allowances):
+        is_noisy = self._is_noise_everywhere or self._has_jumps
+        if not (is_noisy and self._are_errors_mild(units)) or self._are_errors_one_sided(units, allowances):
             return np.zeros(())
         most = (_LARGEST_ERROR_OF_TILE if self._evidence else _LARGEST_DISTANCE_OF_TILE) * self._sizes.max()
         in_company = self._rtol * np.minimum(_LARGEST_ERROR * self._terms, most)
-        alone = np.minimum(self._rtol * self._terms, in_company) if self._is_noise_everywhere else np.zeros(())
+        alone = np.minimum(self._rtol * self._terms, in_company)
         if self._has_jumps:
             in_company = np.maximum(in_company, _LARGEST_JUMP * self._jumps_around)
             alone = np.maximum(alone, _LONE_JUMP * self._bends)
         room: Array = np.maximum(alone, room_in_use(self._tile, self._tile.distance / allowances, in_company))
-        return room
+        return room if self._could_zeros_have_cancelled() else room * (self._truth != 0)
 
     @cached_property
     def least_terms(self) -> Array:
@@ -90,7 +91,7 @@ class HiddenTerms:
             shrunk *= np.linalg.norm(self._sizes) / np.linalg.norm(shrunk)
         terms = np.maximum(_around(self._probes.sizes_with_other_signs()), _around(shrunk))
         limited: Array = np.minimum(terms, self._sizes.max())
-        return limited if self._could_zeros_have_cancelled() else limited * (self._truth != 0)
+        return limited
 
     def _could_zeros_have_cancelled(self) -> bool:
         """Return whether the op is sensitive to its inputs where the kernel misses a zero.
@@ -99,12 +100,13 @@ class HiddenTerms:
         """
         is_sensitive = self._slopes > _SENSITIVE_FROM * np.abs(self._probes.results[UNCHANGED])
         at_missed_zeros = is_sensitive[(self._truth == 0) & (self._tile.actual != 0)]
-        return 2 * np.count_nonzero(at_missed_zeros) >= at_missed_zeros.size
+        return bool(2 * np.count_nonzero(at_missed_zeros) >= at_missed_zeros.size)
 
     def _are_errors_mild(self, units: Array) -> bool:
-        """Return whether the largest quarter of the elements have no more error than a few roundings make."""
+        """Return whether the elements, and the largest quarter of them, have the error of at most a few roundings."""
         is_large = self._sizes >= size_quantile(self._sizes, QUANTILE)
-        mean_error = (np.abs(self._tile.actual - self._truth) / units)[is_large].mean()
+        errors = np.abs(self._tile.actual - self._truth) / units
+        mean_error = max(errors[is_large].mean(), np.minimum(errors, 1).mean())
         if self._evidence:
             return bool(mean_error <= _MOST_MEAN_ERROR)
         # A kernel's own noise excuses nothing. If it is large, the kernel is at fault and not the recording.
