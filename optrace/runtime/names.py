@@ -29,7 +29,7 @@ def qualified_name(value: Any) -> str:
 
     The main script is named after its file, because replay will import it under that name.
     """
-    module = getattr(value, "__module__", None) or ""
+    module = getattr(value, "__module__", type(value).__module__) or ""  # An older NumPy's ufunc names no module.
     if module in ("__main__", "__mp_main__"):
         script = getattr(sys.modules.get(module), "__file__", None) or module
         module = os.path.splitext(os.path.basename(script))[0]

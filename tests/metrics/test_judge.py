@@ -7,9 +7,10 @@ import sys
 import numpy as np
 import pytest
 
+from dtype_support import INSTALLED_DTYPES
 from optrace.metrics.judge import judge
 from optrace.model.criteria import METRICS
-from optrace.model.dtypes import DTYPES, numpy_dtype
+from optrace.model.dtypes import numpy_dtype
 from optrace.model.errors import UsageError
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -75,7 +76,7 @@ def test_a_reference_that_underflows_is_weak():
     assert judge(np.zeros(4, np.float16), np.full(4, 1e-12)).weak
 
 
-@pytest.mark.parametrize("name", DTYPES)
+@pytest.mark.parametrize("name", INSTALLED_DTYPES)
 def test_every_dtype_tells_right_from_wrong(name):
     expected = np.array([1, 1, 0 if name == "bool" else 4]).astype(numpy_dtype(name))
     for criteria in (None, {"exact": 0}, {"ulp": 0}):

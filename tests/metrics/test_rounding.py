@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from dtype_support import INSTALLED_DTYPES
 from optrace.metrics.rounding import dtype_of, round_to
 from optrace.model.dtypes import DTYPES, numpy_dtype
 
@@ -19,6 +20,6 @@ def test_rounding_agrees_with_a_real_cast(name):
         np.testing.assert_array_equal(round_to(values.astype(np.float64), DTYPES[name]), cast)
 
 
-@pytest.mark.parametrize("name", [name for name in DTYPES if name not in ("int31", "float4_e2m1fn_x2")])
+@pytest.mark.parametrize("name", [name for name in INSTALLED_DTYPES if name not in ("int31", "float4_e2m1fn_x2")])
 def test_host_dtypes_are_recognised(name):
     assert dtype_of(numpy_dtype(name)) == DTYPES[name]

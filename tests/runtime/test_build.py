@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import optrace
+from dtype_support import INSTALLED_DTYPES
 from optrace.model.dtypes import DTYPES, numpy_dtype
 from support import record
 
@@ -30,7 +31,7 @@ def address(array):
 
 @settings(max_examples=300)
 @given(
-    st.lists(views(sorted(DTYPES.keys() - {"int31"}), st.integers(-9, 9)), min_size=1, max_size=3),
+    st.lists(views(sorted(set(INSTALLED_DTYPES) - {"int31"}), st.integers(-9, 9)), min_size=1, max_size=3),
     st.sampled_from(ENCODINGS),
     st.integers(0, 2**32),
 )

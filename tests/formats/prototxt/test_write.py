@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import optrace
+from dtype_support import needs_dtype
 from optrace.formats.prototxt.write import write_prototxt
 from support import cli, rows, write
 
@@ -68,6 +69,7 @@ def test_the_command_writes_the_chosen_encoding(values, expected):
 
 
 @pytest.mark.parametrize("encoding", ["numbers", "file"])
+@needs_dtype("complex32")
 def test_a_prototxt_survives_also_by_way_of_json(encoding):
     (case,) = optrace.load(write("mix.prototxt", FOREIGN))
     (as_json,) = optrace.load(case.save(Path("json")).path)
