@@ -2,12 +2,15 @@
 
 An `Observation` holds all that one call returned or changed. A `Plan` has the user's options. A `Monitor` is told each
 stage of the work, so that a crash can be traced to its cause. An *overrun* is a write outside the call's tensors.
+A `GradientRequest` says which gradients to compute, and an *incoming* gradient is one that is sent into an output.
 """
+
+from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import final
+from typing import TYPE_CHECKING, final
 
 from optrace.metrics.escalation import judge_with_escalation
 from optrace.model.errors import Unsupported
@@ -17,14 +20,10 @@ from optrace.replay.binding.implementation import Implementation
 from optrace.replay.calling.exceptions import FunctionRaised
 from optrace.replay.calling.invocation import Invocation
 from optrace.replay.case_evidence import CaseEvidence
+from optrace.replay.checking.judging import OTHER_ANSWER
 from optrace.replay.checking.observation import Observation
 from optrace.replay.checking.values import ArrayJudge
 from optrace.replay.checking.verdict import Verdict
-from optrace.replay.gradients.check import GradientCheck
-from optrace.replay.gradients.incoming import incoming_layout_of
-from optrace.replay.gradients.observing import GradientObserver
-from optrace.replay.gradients.passes import NoBackwardPass
-from optrace.replay.gradients.reference import FunctionGradients, GradientReference
 from optrace.replay.gradients.request import GradientRequest, inputs_needing_gradients, make_request
 from optrace.replay.monitor import Monitor, Stage
 from optrace.replay.plan import Plan
@@ -32,6 +31,11 @@ from optrace.replay.reference import Reference
 from optrace.runtime import adapters
 from optrace.runtime.generate import has_guessed_values
 from optrace.store.case import Case
+
+# The modules that judge gradients are imported where they are used, so that a case without any does not wait for them.
+if TYPE_CHECKING:
+    from optrace.replay.gradients.check import GradientCheck
+    from optrace.replay.gradients.reference import GradientReference
 
 ON_GUESSED_INTEGERS = "on generated integers, which may be invalid for it; give them an Arg(range=...), or keep them"
 
@@ -96,15 +100,25 @@ class Trial:
 
     def _with_gradients_judged(self, forward: Verdict, actual: Observation, inputs: tuple[str, ...]) -> Verdict:
         """Return the verdict on both passes, given the verdict on the forward pass and what that pass did."""
-        if not forward.passed:
+        is_undecided = forward.status == "ran"
+        if not (forward.passed or (is_undecided and self.plan.grad)):
             return forward
-        backward = self._gradient_check(actual).verdict(inputs)
-        if not backward.passed:
+        check = self._gradient_check(actual)
+        if is_undecided:
+            check.why_incomparable = "the results were not compared"
+        elif OTHER_ANSWER in forward.notes and adapters.is_builtin(self.case.op):  # as with the signs of eigenvectors
+            check.why_incomparable = "the kernel chose another right result than the reference"
+        backward = check.verdict(inputs)
+        if backward.fails() or (forward.passed and not backward.passed):
             return replace(backward, is_in_backward=True)
-        forward.notes += backward.notes
+        if forward.passed:
+            forward.notes += backward.notes
         return forward
 
     def _gradient_check(self, actual: Observation) -> GradientCheck:
+        from optrace.replay.gradients.check import GradientCheck
+        from optrace.replay.gradients.observing import GradientObserver
+
         kernel = GradientObserver(self.kernel, self.plan.device, self.monitor, Stage.BACKWARD, self.time_limit)
         if self.plan.compile:
             kernel = replace(kernel, stage=Stage.COMPILING, time_limit=None, compiled_for=self._compiled_kernel)
@@ -116,6 +130,9 @@ class Trial:
         A case that names a layout for the incoming gradients needs no reference: the kernel must then give what it
         gives for contiguous ones.
         """
+        from optrace.replay.gradients.incoming import incoming_layout_of
+        from optrace.replay.gradients.reference import FunctionGradients
+
         if self.gradients_from:
             return self.gradients_from
         reference = self.reference or self.reference_in_double
@@ -133,6 +150,8 @@ class Trial:
 
     def run_reference_backward(self, in_double: bool) -> None:
         """Differentiate the reference and not the kernel, to show whether the reference crashes on its own."""
+        from optrace.replay.gradients.passes import NoBackwardPass
+
         inputs = self.inputs_to_differentiate()
         reference, gradient_reference = self.reference or self.reference_in_double, self.gradient_reference()
         if not (inputs and reference and gradient_reference):

@@ -1,4 +1,4 @@
-"""Checking the backward pass of a kernel whose forward pass has passed.
+"""Checking the backward pass of a kernel whose forward pass has not failed.
 
 An *incoming* gradient is sent into the outputs of the kernel and of the reference. A `GradientRequest` says into which,
 and for which inputs the gradients are compared. An output has a *graph* if a gradient can be sent back from it.
@@ -45,6 +45,7 @@ class GradientCheck:
     reference: GradientReference | None
     plan: Plan
     judge_arrays: ArrayJudge
+    why_incomparable: str = ""  # If this is set, the kernel must give gradients, but their values are not compared.
 
     def verdict(self, inputs: tuple[str, ...]) -> Verdict:
         """Return the verdict on the gradients of these inputs. If none were compared, a note or the reason says why."""
@@ -76,8 +77,8 @@ class GradientCheck:
             return Verdict("fail", f"the backward pass {actual.overrun}", cause="overrun")
         if not actual.outputs_with_graph:
             return self._verdict_without_gradients(request, NoBackwardPass("its result has no graph"))
-        if self.reference is None:
-            return self._unchecked(_NEEDS_A_REFERENCE)
+        if self.reference is None or self.why_incomparable:
+            return self._unchecked(self.why_incomparable or _NEEDS_A_REFERENCE)
         sent = request.only_through(actual.outputs_with_graph)
         try:
             expected = self._run_reference(sent)

@@ -179,3 +179,12 @@ def test_a_backward_pass_that_writes_past_an_input_fails():
 
     verdict = optrace.check(record(gate, *gate_inputs()), with_backward(gate, backward), ref=gate)
     assert verdict.reason == "the backward pass wrote after the end of weight"
+
+
+@pytest.mark.parametrize("reference", [None, gate])
+def test_a_kernel_must_give_gradients_even_if_its_values_cannot_be_compared(reference):
+    case = record(optrace.op("gate", random=True)(lambda x, weight: gate(x, weight)), *gate_inputs())
+    unpredictable = gate_kernel(lambda of_x, of_weight: (torch.rand_like(of_x), of_weight))
+    assert optrace.check(case, unpredictable, ref=reference, grad=True).status == "ran"
+    assert optrace.check(case, forward_only, ref=reference).status == "ran"
+    assert "gives no gradient" in optrace.check(case, forward_only, ref=reference, grad=True).reason

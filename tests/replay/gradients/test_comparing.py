@@ -111,3 +111,16 @@ def test_a_tiny_gradient_is_judged_at_its_own_size():
     case = record(add_a_little, normal(24, 40), normal(24, 40, seed=1))
     doubled = with_backward(add_a_little, lambda incoming, x, y: (incoming, 2e-9 * incoming))
     assert "the gradient of y" in optrace.check(case, doubled, ref=add_a_little).reason
+
+
+def test_eigenvectors_of_other_signs_have_other_gradients():
+    with optrace.capture(2, hooks="torch"):
+        torch.linalg.eigh(normal(4, 4, requires_grad=False))
+    (case,) = optrace.load("gen_case", ops="aten._linalg_eigh")
+
+    def with_other_signs(*arguments):
+        values, vectors = torch.ops.aten._linalg_eigh(*arguments)
+        return values, -vectors
+
+    verdict = optrace.check(case, with_other_signs, grad=True)
+    assert verdict and "gradients were not checked" in verdict.notes[-1]
