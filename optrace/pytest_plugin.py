@@ -246,7 +246,7 @@ class StressSession:
     """Stresses an op when the first of its tests runs. Its selected families share one budget."""
 
     def __init__(self, config: pytest.Config, plan: Plan) -> None:
-        from optrace.diagnose.stress.runner import WorkerRunner
+        from optrace.diagnose.stress.jobs.runner import WorkerRunner
         from optrace.diagnose.stress.saving import DEFAULT_FOLDER
         from optrace.diagnose.stress.settings import DEFAULT_BUDGET, StressSettings
 

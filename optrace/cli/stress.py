@@ -32,9 +32,9 @@ from optrace.cli.options import (
 from optrace.cli.output import format_count, print_json, print_table, say, stdout_reserved
 from optrace.cli.selection import Selection
 from optrace.diagnose.stress.campaign import Campaign
+from optrace.diagnose.stress.jobs.runner import InProcessRunner
 from optrace.diagnose.stress.many_ops import group_by_op, stress_in_workers
 from optrace.diagnose.stress.results import FamilyResult
-from optrace.diagnose.stress.runner import InProcessRunner
 from optrace.diagnose.stress.saving import DEFAULT_FOLDER, save_faults
 from optrace.diagnose.stress.settings import DEFAULT_BUDGET, FAMILY_NAMES, StressSettings, parse_families
 from optrace.formats.load import read_cases

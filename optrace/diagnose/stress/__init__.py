@@ -9,13 +9,15 @@ Terms:
 - A *subject* is one kind of call of an op, with all that was learnt about it by asking the reference.
 - A *fault* is a wrong value, an overrun, a crash or a hang. A *limit* is a valid call on which the kernel raises.
 
-| Module               | Job                                                                        |
-|----------------------|----------------------------------------------------------------------------|
-| `campaign`           | Shares an op's time among its subjects and families                        |
-| `kinds`              | Sorts an op's cases into kinds of call                                     |
-| `study`, `subject`   | Learn which sizes are tied and which inputs matter, and hold what is known |
-| `habits/`            | Draws values for other sizes, so that the habits are kept                  |
-| `families/`          | Makes the attempts                                                         |
-| `runner`, `jobs/`    | Run an attempt in a worker process, and judge it                           |
-| `faults`, `shrinking`| Confirm a fault, reduce it, and say what it needs                          |
+| Module                | Job                                                                        |
+|-----------------------|----------------------------------------------------------------------------|
+| `api`, `many_ops`     | Stress one case in this process, and many ops in workers                   |
+| `campaign`            | Shares an op's time among its subjects and families                        |
+| `kinds`               | Sorts an op's cases into kinds of call                                     |
+| `study/`, `subject`   | Learn which sizes are tied and which inputs matter, and hold what is known |
+| `habits/`             | Draws values for other sizes, so that the habits are kept                  |
+| `families/`           | Makes the attempts                                                         |
+| `prober`, `jobs/`     | Run a variant on the reference or the kernel, and judge it                 |
+| `faults`, `shrinking` | Confirm a fault, reduce it, and say what it needs                          |
+| `results`, `saving`   | Hold what each family found, and write the faults as cases                 |
 """

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from optrace.diagnose.stress.campaign import Campaign
+from optrace.diagnose.stress.jobs.runner import InProcessRunner
 from optrace.diagnose.stress.results import FamilyResult
-from optrace.diagnose.stress.runner import InProcessRunner
 from optrace.diagnose.stress.saving import save_case
 from optrace.diagnose.stress.settings import DEFAULT_BUDGET, StressSettings, parse_families
 from optrace.model.criteria import parse_criteria

@@ -27,10 +27,10 @@ from optrace.diagnose.stress.families import grad, ignored, layout, memory, repe
 from optrace.diagnose.stress.faults import Fault, describe_new_sizes, investigate, is_fault, reduce_failure
 from optrace.diagnose.stress.jobs.asking import find_setup
 from optrace.diagnose.stress.jobs.judging import judge_recorded
+from optrace.diagnose.stress.jobs.runner import JobRunner
 from optrace.diagnose.stress.kinds import sort_into_kinds
 from optrace.diagnose.stress.prober import CallProber, TimeBudget
 from optrace.diagnose.stress.results import FamilyResult
-from optrace.diagnose.stress.runner import JobRunner
 from optrace.diagnose.stress.settings import FAMILY_NAMES, StressSettings
 from optrace.diagnose.stress.study.inputs import study
 from optrace.diagnose.stress.subject import Subject
@@ -105,7 +105,8 @@ class Campaign:
                 self._judge_others(others, start=(len(kinds) + number) * _HEAD_START), number * _HEAD_START + 1
             )
         try:
-            self._run_tasks()
+            with np.errstate(all="ignore"):  # Derived values overflow and underflow on purpose.
+                self._run_tasks()
         except OutOfTime:
             for name, result in self._results.items():
                 result.is_finished = result.fault is not None or not self._open_tasks[name]

@@ -10,8 +10,8 @@ from contextlib import ExitStack, closing
 from queue import SimpleQueue
 
 from optrace.diagnose.stress.campaign import Campaign
+from optrace.diagnose.stress.jobs.runner import WorkerRunner
 from optrace.diagnose.stress.results import FamilyResult
-from optrace.diagnose.stress.runner import WorkerRunner
 from optrace.diagnose.stress.settings import StressSettings
 from optrace.replay.plan import Plan
 from optrace.store.case import Case

@@ -24,7 +24,7 @@ from optrace.diagnose.stress.jobs.asking import (
     gives_gradients,
 )
 from optrace.diagnose.stress.jobs.judging import DerivedCallJob, TimedVerdict, is_like_recorded
-from optrace.diagnose.stress.runner import JobRunner
+from optrace.diagnose.stress.jobs.runner import JobRunner
 from optrace.diagnose.variants.variant import Variant
 from optrace.model.elements import best_order, pack
 from optrace.model.record import Tensor, Values

@@ -6,7 +6,7 @@ in its inputs. A `Dimension` is a set of sizes that can change together, and its
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain, repeat
 from typing import NamedTuple, TypeAlias
@@ -17,6 +17,7 @@ from numpy.random import Generator
 from optrace.diagnose.stress.attempt import Attempt, NotTried
 from optrace.diagnose.stress.habits.call import CallHabits
 from optrace.diagnose.stress.prober import CallProber
+from optrace.diagnose.stress.timings import CallExtent, CallTimings
 from optrace.diagnose.variants.sizes import IntArgument, Size
 from optrace.diagnose.variants.ties import Tie
 from optrace.diagnose.variants.variant import Variant
@@ -24,9 +25,7 @@ from optrace.replay.checking.verdict import Verdict
 
 _MOST_ELEMENTS = 1 << 22
 _MOST_STEPS = 1 << 25  # the product of all lengths, which bounds the work of most ops
-_SHORTEST_TIME = 0.004  # Shorter times count as this, so that the noise in them decides nothing.
-_LONGEST_ATTEMPT = 1.5  # seconds
-_ATTEMPTS_PER_BUDGET = 12
+_MOST_GROWTH = 4  # A recorded call that is beyond those limits may still grow this many times.
 _ODD_LENGTHS = (37, 19, 13, 7, 5, 3)
 _LONG_LENGTH = 512
 _LONGER_LENGTH = 4096
@@ -61,7 +60,7 @@ class Subject:
     ignored_ints: set[IntArgument] = field(default_factory=set)
     can_grow: bool = True
     why_fixed: str = ""  # why neither sizes nor values can change, if they cannot
-    _seconds_by_lengths: dict[tuple[int, ...], float] = field(default_factory=dict)
+    timings: CallTimings = field(default_factory=CallTimings)
     _checked_lengths: dict[tuple[int, ...], "_CheckedLengths"] = field(default_factory=dict)
 
     def require_new_values(self) -> None:
@@ -97,32 +96,28 @@ class Subject:
     def judge(self, attempt: Attempt) -> Verdict:
         """Judge the kernel on an attempt, and note how long a call of those sizes takes."""
         verdict, attempt.seconds = self.prober.judge(attempt)
+        extent = self._extent_of(attempt.variant)
+        if verdict.cause == "timeout" and self.timings.estimate(extent, power=2) > self.prober.time_limit:
+            verdict = Verdict("skipped", "the call is so large that it may only be slow")
         attempt.verdict = verdict
         if self.dimensions and attempt.has_passed and attempt.is_plain_call and not attempt.checks_gradients:
-            lengths = tuple(self.lengths_in(attempt.variant).values())
-            seconds = max(attempt.seconds, _SHORTEST_TIME)
-            self._seconds_by_lengths[lengths] = min(seconds, self._seconds_by_lengths.get(lengths, seconds))
+            self.timings.note(extent, attempt.seconds)
         return verdict
 
     def passes(self, variant: Variant) -> bool:
         return self.judge(Attempt(variant)).status in ("pass", "ran")
 
-    @property
-    def longest_attempt(self) -> float:
-        """The seconds that one attempt may be expected to take."""
-        quickest = min(self._seconds_by_lengths.values(), default=0.0)
-        return max(min(self.prober.budget.seconds / _ATTEMPTS_PER_BUDGET, _LONGEST_ATTEMPT), 8 * quickest)
+    def _extent_of(self, variant: Variant) -> CallExtent:
+        return CallExtent(tuple(self.lengths_in(variant).values()), variant.element_count)
 
     def _can_afford(self, variant: Variant) -> bool:
-        """Return whether the variant is small enough, if its time grows in proportion to each of its lengths."""
-        lengths = tuple(self.lengths_in(variant).values())
-        recorded = self.habits.recorded
-        most_elements = max(_MOST_ELEMENTS, 4 * recorded.element_count)
-        most_steps = max(_MOST_STEPS, 4 * math.prod(self.lengths_in(recorded).values()))
-        if variant.element_count > most_elements or math.prod(lengths) > most_steps:
-            return False
-        estimates = (seconds * _growth(timed, lengths) for timed, seconds in self._seconds_by_lengths.items())
-        return min(estimates, default=0) <= self.longest_attempt
+        """Return whether a variant is small enough in memory and in time."""
+        extent, recorded = self._extent_of(variant), self._extent_of(self.habits.recorded)
+        return (
+            extent.element_count <= max(_MOST_ELEMENTS, _MOST_GROWTH * recorded.element_count)
+            and math.prod(extent.lengths) <= max(_MOST_STEPS, _MOST_GROWTH * math.prod(recorded.lengths))
+            and self.timings.estimate(extent) <= self.timings.longest_attempt
+        )
 
     def other_bases(self) -> Iterator[Variant | None]:
         """Yield variants that pass, and on which a kernel may take other paths than on `base`.
@@ -146,7 +141,7 @@ class Subject:
             check = self._checked({**others, long: long.rounded(_LONG_LENGTH)})
             if check.passing_variant is None:
                 continue
-            if check.seconds * (_LONGER_LENGTH / _LONG_LENGTH) ** 2 > self.longest_attempt:
+            if check.seconds * (_LONGER_LENGTH / _LONG_LENGTH) ** 2 > self.timings.longest_attempt:
                 return check.passing_variant
             return (
                 self._checked({**others, long: long.rounded(_LONGER_LENGTH)}).passing_variant or check.passing_variant
@@ -167,8 +162,3 @@ class Subject:
 class _CheckedLengths(NamedTuple):
     passing_variant: Variant | None  # It is None if the kernel did not pass at those lengths.
     seconds: float = 0.0
-
-
-def _growth(old_lengths: Sequence[int], new_lengths: Sequence[int]) -> float:
-    """Return the factor by which the lengths that grow do so, all together."""
-    return math.prod(max(1.0, new / max(old, 1)) for old, new in zip(old_lengths, new_lengths, strict=False))

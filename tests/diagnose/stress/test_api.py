@@ -52,6 +52,21 @@ def test_a_fault_leaves_the_callers_output_alone(capfd):
     assert capfd.readouterr().out == "still heard"
 
 
+@pytest.mark.parametrize(
+    "x",
+    [
+        np.zeros((0, 4), np.float32),
+        np.array(2.5),
+        normal(4, 6) * 1j,
+        normal(4, 6)[::-1],
+        np.arange(9, dtype=np.uint64)[::-1],
+    ],
+    ids=["empty", "no axes", "complex", "reversed", "unsigned"],
+)
+def test_unusual_recorded_tensors_pass(x):
+    assert stress(double, lambda x: x + x, x, only="layout,values,repeat")
+
+
 def test_with_no_time_nothing_passes():
     assert stress(double, double, normal(4, 8), budget=0).status == "skipped"
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.random import Generator
 
 from optrace.diagnose.stress.attempt import Attempt, Attempts, NotTried, in_turn
-from optrace.diagnose.stress.habits.floats import as_double
+from optrace.diagnose.stress.habits.arrays import as_double
 from optrace.diagnose.stress.jobs.asking import ReferenceAnswer, have_same_bits
 from optrace.diagnose.stress.subject import Subject
 from optrace.diagnose.variants.variant import Variant

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from numpy.random import Generator
 
 from optrace.diagnose.stress.attempt import Attempt, Attempts, NotTried
-from optrace.diagnose.stress.habits.floats import are_close
+from optrace.diagnose.stress.habits.arrays import are_close
 from optrace.diagnose.stress.study.overlap import may_write_over
 from optrace.diagnose.stress.subject import Subject
 from optrace.diagnose.variants.sizes import DerivedInt

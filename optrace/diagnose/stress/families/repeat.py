@@ -14,6 +14,7 @@ from numpy.random import Generator
 from optrace.diagnose.stress.attempt import Attempt, Attempts
 from optrace.diagnose.stress.families.layout import layout_attempts
 from optrace.diagnose.stress.families.scalars import scalar_attempts
+from optrace.diagnose.stress.habits.arrays import shuffled
 from optrace.diagnose.stress.jobs.sequences import (
     judge_after_later_calls,
     judge_around_other_call,
@@ -71,7 +72,7 @@ def _with_other_values(subject: Subject, names: list[str], seed: int, variant: V
         elif name in habits.floats:
             variant = variant.with_values({name: habits.floats[name].draw_other(old, generator)})
         elif name not in habits.indices:
-            variant = variant.with_values({name: generator.permutation(old.reshape(-1)).reshape(old.shape)})
+            variant = variant.with_values({name: shuffled(old, generator)})
     if not habits.indices.keys().isdisjoint(names):
         redrawn = habits.with_new_indices(variant, generator, {})
         if redrawn and redrawn.free_ints == variant.free_ints:

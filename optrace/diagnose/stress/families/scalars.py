@@ -9,6 +9,7 @@ to its last branch for an unknown mode has not shown that the mode exists.
 
 import math
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 from numpy.random import Generator
@@ -84,23 +85,23 @@ def _other_values(subject: Subject, base: Variant, path: NodePath, value: float)
     elif isinstance(value, int):
         yield from _other_integers(subject, base, IntArgument(path), value)
     else:
-        # The order of the call's floats is kept, as that of a lower and an upper limit must be.
-        floats = [other for other in number_arguments(base.record).values() if isinstance(other, float)]
-        are_limits = min(floats) <= 0 < max(floats) and len(floats) == 2 and 1.0 not in floats[:1]
-        for new in _other_floats(value):
-            if not are_limits or all(
-                (new < other) == (value < other) and new != other for other in floats if other != value
-            ):
-                yield new
+        yield from (new for new in _other_floats(value) if _keeps_order(base, path, new))
+
+
+def _keeps_order(base: Variant, path: NodePath, new: float) -> bool:
+    """Return whether a float stays below a larger one after it, and above a smaller one before it, as limits must."""
+    floats = {place: value for place, value in number_arguments(base.record).items() if isinstance(value, float)}
+    changed = floats | {path: new}
+    return all(changed[low] < changed[high] for low, high in pairwise(floats) if floats[low] < floats[high])
 
 
 def _other_floats(value: float) -> list[float]:
     """Return other floats of the same sign. One that is below 1 in size may be a probability, and stays within 1."""
     size = abs(value)
     if 0 < size < _LARGEST_EPSILON:
-        sizes = [0.1, 0.0]
+        sizes = [0.05, 0.0]
     elif size < 1:
-        sizes = [0.37, 0.9, 1.0, 0.0]
+        sizes = [0.37, 0.9, 1.0, 0.0, 0.7 * size]
     else:
         sizes = [0.37 * size, 2.5 * size, 1.0, 0.0]
     return [math.copysign(new, value) if new else 0.0 for new in sizes if new != size]

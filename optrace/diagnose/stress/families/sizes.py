@@ -120,7 +120,7 @@ class _SizeSearch:
             if dimension in self._stopped_ladders:
                 return
             attempt = yield from self._attempt(self._alone(dimension, self._rounded(dimension, length)))
-            if attempt is None or not attempt.has_passed or 3 * attempt.seconds > self._subject.longest_attempt:
+            if attempt is None or not attempt.has_passed or 3 * attempt.seconds > self._subject.timings.longest_attempt:
                 self._stopped_ladders.add(dimension)
 
     def vary_at_random(self) -> Attempts:

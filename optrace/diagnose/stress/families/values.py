@@ -12,15 +12,16 @@ from numpy.random import Generator
 
 from optrace.diagnose.stress.attempt import Attempt, Attempts, in_turn
 from optrace.diagnose.stress.families.scalars import scalar_attempts
-from optrace.diagnose.stress.habits.floats import as_double, root_mean_square
-from optrace.diagnose.stress.habits.indices import IndexStyle
+from optrace.diagnose.stress.habits.arrays import as_double, root_mean_square
+from optrace.diagnose.stress.habits.call import CallHabits
+from optrace.diagnose.stress.habits.indices import IndexHabits, IndexStyle
 from optrace.diagnose.stress.subject import Subject
 from optrace.diagnose.variants.variant import Variant
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
 
 _MOST_INPUTS = 8
-_INDEX_ROUNDS = 8  # The styles that draw at random come twice.
+_LARGEST_INT64 = 2**63 - 1
 _SMALLEST_SIZE_IN_FLOAT16 = 0.01  # The squares of smaller values are subnormal, and an honest kernel may round them.
 _LARGE_INTEGER_BITS = {4: 25, 8: 33}  # by an integer's bytes: just too many for a float32, or for an int32
 
@@ -86,9 +87,11 @@ _INDEX_WORDS: dict[IndexStyle, str] = {
     "repeated": "repeated integers in {}",
     "both ends": "the lowest and the highest integers in {}",
     "even": "other integers in {}",
+    "sentinels": "negative integers that stand for none in {}",
     "highest": "the highest integers in {}",
     "lowest": "the lowest integers in {}",
 }
+_INDEX_STYLES: tuple[IndexStyle, ...] = (*_INDEX_WORDS, "repeated", "even", "even")
 
 
 def attempts(subject: Subject, generator: Generator) -> Attempts:
@@ -116,10 +119,10 @@ def float_attempts(subject: Subject, base: Variant, patterns: Iterable[FloatPatt
     """Yield the variant with each pattern in each float input, and in all of them at once."""
     names = [name for name in subject.habits.floats if base.values[name].size]
     for pattern in patterns:
-        choices = [[name] for name in names[:_MOST_INPUTS]]
-        if len(names) > 1 and pattern.suits_all_at_once:
-            choices.append(names)
-        for chosen in choices:
+        # Tiny values lie on the border between two integer results, such as bins, as far as `x + offset` can tell.
+        if pattern.is_small and not subject.prober.setup.usual_result_size:
+            continue
+        for chosen in (chosen for chosen in _each_and_all(names) if len(chosen) == 1 or pattern.suits_all_at_once):
             values = {name: _draw_floats(subject, base, name, pattern, generator) for name in chosen}
             shrinkage = min(root_mean_square(values[name]) / subject.habits.floats[name].size for name in chosen)
             usual_size = subject.prober.setup.usual_result_size * min(shrinkage, 1)
@@ -137,13 +140,27 @@ def _draw_floats(subject: Subject, base: Variant, name: str, pattern: FloatPatte
 def index_attempts(subject: Subject, base: Variant, generator: Generator) -> Attempts:
     """Yield the variant with its indices, lengths and offsets drawn in each style."""
     habits = subject.habits
-    names = [name for name in habits.indices if name not in habits.unchangeable]
-    for style in [*_INDEX_WORDS, *_INDEX_WORDS][:_INDEX_ROUNDS] if names else []:
-        for chosen in [[name] for name in names] + ([names] if len(names) > 1 else []):
-            styles = dict.fromkeys(chosen, style)
-            if variant := habits.with_new_indices(base, generator, styles):
-                has_repeats = style != "repeated" or any(habits.indices[name].may_repeat for name in chosen)
-                yield Attempt(variant, _INDEX_WORDS[style if has_repeats else "even"].format(" and ".join(chosen)))
+    for style in _INDEX_STYLES:
+        names = [
+            name
+            for name, indices in habits.indices.items()
+            if name not in habits.unchangeable and _suits(style, indices)
+        ]
+        for chosen in _each_and_all(names):
+            if variant := habits.with_new_indices(base, generator, dict.fromkeys(chosen, style)):
+                yield Attempt(variant, _INDEX_WORDS[style].format(" and ".join(chosen)))
+
+
+def _suits(style: IndexStyle, indices: IndexHabits) -> bool:
+    if style == "repeated":
+        return indices.may_repeat or bool(indices.totals) or not indices.is_distinct
+    return style != "sentinels" or indices.sentinel < 0
+
+
+def _each_and_all(names: list[str]) -> list[list[str]]:
+    """Return each of the first few names alone, and then all of them together if there are several."""
+    alone = [[name] for name in names[:_MOST_INPUTS]]
+    return [*alone, names] if len(names) > 1 else alone
 
 
 def _mask_attempts(subject: Subject, base: Variant, generator: Generator) -> Attempts:
@@ -171,28 +188,27 @@ def _mask_patterns(shape: tuple[int, ...], generator: Generator) -> Iterator[tup
 
 def _integer_attempts(subject: Subject, base: Variant, generator: Generator) -> Attempts:
     """Yield the variant with extreme values in the integers that are data, and no indices."""
-    names = subject.habits.data_integers
-    ranges = {name: _widest_range(subject.habits.recorded.values[name], base.layouts[name].dtype) for name in names}
-    makers: dict[str, Callable[[int, int, tuple[int, ...]], Array]] = {
-        "integers from {low:,} to {high:,} in {names}": lambda low, high, shape: generator.integers(
-            low, high, shape, endpoint=True
-        ),
-        "only {high:,} in {names}": lambda low, high, shape: np.full(shape, high),
-        "only {low:,} in {names}": lambda low, high, shape: np.full(shape, low),
-    }
-    for words, make in makers.items():
-        for chosen in [[name] for name in names] + ([names] if len(names) > 1 else []):
-            values = {name: make(*ranges[name], base.shapes[name]).astype(base.values[name].dtype) for name in chosen}
-            low, high = ranges[chosen[0]]
-            yield Attempt(base.with_values(values), words.format(low=low, high=high, names=" and ".join(chosen)))
+    ranges = {name: _widest_range(subject.habits, name) for name in subject.habits.data_integers}
+    highest = {name: (high, high) for name, (_, high) in ranges.items()}
+    lowest = {name: (low, low) for name, (low, _) in ranges.items()}
+    for limits in (ranges, highest, lowest):
+        for chosen in _each_and_all(list(ranges)):
+            drawn = {name: generator.integers(*limits[name], base.shapes[name], endpoint=True) for name in chosen}
+            values = {name: np.asarray(drawn[name]).astype(base.values[name].dtype) for name in chosen}
+            low, high = limits[chosen[0]]
+            words = f"only {low:,}" if low == high else f"integers from {low:,} to {high:,}"
+            yield Attempt(base.with_values(values), f"{words} in {' and '.join(chosen)}")
 
 
-def _widest_range(recorded: Array, dtype_name: str) -> tuple[int, int]:
+def _widest_range(habits: CallHabits, name: str) -> tuple[int, int]:
     """Return the lowest and the highest integer to try. Values that fill a number of bits exactly stay within those."""
-    dtype = DTYPES[dtype_name]
-    low, high = int(recorded.min()), min(int(recorded.max()), 2**63 - 1)
-    fills_its_bits = (high + 1).bit_count() == 1 and low in (0, -high, -high - 1) and high > 0
+    recorded, dtype = habits.recorded.values[name], DTYPES[habits.recorded.layouts[name].dtype]
+    low, high = (min(int(end), _LARGEST_INT64) for end in (recorded.min(), recorded.max()))
+    fills_its_bits = high > 0 and (high + 1).bit_count() == 1 and low in (0, -high, -high - 1)
     value_bits = _LARGE_INTEGER_BITS.get(dtype.size, dtype.bits - 1 if dtype.kind == "int" else dtype.bits)
-    if fills_its_bits or high >= 2**value_bits or (low >= 0 and dtype.size >= 4):  # The last may be counts.
+    is_plain = name in habits.plain_numbers
+    may_be_counts = low >= 0 and dtype.size >= 4 and not is_plain
+    if fills_its_bits or may_be_counts or high >= 2**value_bits:
         return low, high
-    return (-(2**value_bits) if low < 0 else 0), 2**value_bits - 1
+    may_be_negative = low < 0 or (is_plain and dtype.kind == "int")
+    return (-(2**value_bits) if may_be_negative else 0), 2**value_bits - 1

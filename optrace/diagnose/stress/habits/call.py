@@ -20,8 +20,9 @@ from msgspec.structs import replace
 from numpy.random import Generator
 
 from optrace.diagnose.stress.habits.arguments import ArgumentHabits, IndexMeasure
+from optrace.diagnose.stress.habits.arrays import sample_of, stretched
 from optrace.diagnose.stress.habits.bounds import size_products
-from optrace.diagnose.stress.habits.floats import FloatHabits, is_mask, sample_of, stretched
+from optrace.diagnose.stress.habits.floats import FloatHabits, is_mask
 from optrace.diagnose.stress.habits.indices import IndexHabits, IndexStyle, may_be_indices
 from optrace.diagnose.variants.sizes import IntArgument, Size
 from optrace.diagnose.variants.ties import Tie
@@ -41,6 +42,7 @@ class CallHabits:
         self.indices: dict[str, IndexHabits] = {}
         self.masks: dict[str, Array] = {}  # the values that each mask may hold
         self.data_integers: list[str] = []
+        self.plain_numbers: set[str] = set()  # those of the data integers that may take any sign and size
         self.tied_sizes: set[Size] = set()
         self.unchangeable: set[str] = set()  # inputs that keep both their shapes and their values
         self._products = size_products(recorded)
@@ -76,7 +78,7 @@ class CallHabits:
         """Draw no sentinels in a table, such as one of pages, if another input may say how much of each row is used."""
         for name, habits in self.indices.items():
             if len(self.indices) > 1 and len(self.recorded.shapes[name]) > 1:
-                habits.sentinel_share = 0.0
+                habits.sentinel = 0
 
     def _argument_habits(self, ignored: Collection[IntArgument]) -> ArgumentHabits:
         measures = [IndexMeasure(name, of_steps=habits.is_sorted) for name, habits in self.indices.items()]
@@ -88,6 +90,14 @@ class CallHabits:
 
     def note_ties(self, ties: Iterable[Tie]) -> None:
         self.tied_sizes = {size for tie in ties for size in (*tie.members, *tie.followers)}
+
+    def note_plain_numbers(self, name: str) -> None:
+        """Take note of an integer input that the op only computes with."""
+        self.plain_numbers.add(name)
+        if self.indices.pop(name, None):
+            self.data_integers.append(name)
+            self._copies = dict(self._equal_index_tensors())
+            self.arguments = self._argument_habits(ignored=())
 
     def keep_values_of(self, name: str) -> None:
         """Make an input one whose values cannot be made up."""
@@ -115,7 +125,7 @@ class CallHabits:
         if variant.sizes == self.recorded.sizes:
             return self.recorded
         resized = [name for name, values in variant.values.items() if values.shape != variant.shapes[name]]
-        if self.unchangeable.intersection(resized):
+        if not self._allows_shapes_of(variant):
             return None
         values = {
             name: self._draw(name, variant.shapes[name], generator) for name in resized if name not in self.indices
@@ -161,7 +171,7 @@ class CallHabits:
 
     def repair(self, variant: Variant, generator: Generator) -> Variant | None:
         """Return a variant that was cut out of a valid one, with its habits restored. Return None if they cannot be."""
-        if any(variant.shapes[name] != self.recorded.shapes[name] for name in self.unchangeable):
+        if not self._allows_shapes_of(variant):
             return None
         variant = _without_partial_overlaps(variant)
         variant = variant.with_values(
@@ -171,6 +181,10 @@ class CallHabits:
         if are_copies_equal and all(habits.are_kept_by(variant) for habits in self.indices.values()):
             return self.arguments.fit(variant, self.tied_sizes)
         return self.with_new_indices(variant, generator, {})
+
+    def _allows_shapes_of(self, variant: Variant) -> bool:
+        keeps_unchangeable = all(variant.shapes[name] == self.recorded.shapes[name] for name in self.unchangeable)
+        return keeps_unchangeable and all(habits.allows(variant.shapes[name]) for name, habits in self.floats.items())
 
     def _draw(self, name: str, shape: tuple[int, ...], generator: Generator) -> Array:
         """Return values of this shape, like the recorded ones, for an input that holds no indices."""

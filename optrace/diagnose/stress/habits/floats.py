@@ -9,55 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
+from optrace.diagnose.stress.habits.arrays import as_double, root_mean_square, sample_of, stretched
 from optrace.model.distributions import Uniform
 from optrace.model.dtypes import DTYPES, numpy_dtype
 from optrace.model.elements import Array
 from optrace.model.record import Tensor
 
-_SAMPLE_SIZE = 4096
 _MOST_ELEMENTS_STUDIED = 1 << 22
 _MASK_VALUE = 8192  # A value below minus this, such as -inf or -1e9, is taken for a masked one.
-_EPS_OF_REORDERED_SUM = 1000
-_LARGEST_SHARE_FROM_ROUNDING = 0.1
 _JITTER = 0.03  # the relative change that keeps drawn values from repeating
 _FEWEST_FOR_A_PATTERN = 4  # Fewer elements may be sorted or equal by chance.
-
-
-def as_double(values: Array) -> Array:
-    """Return the values as float64, or as complex128 if they are complex."""
-    is_complex = values.dtype.name in DTYPES and DTYPES[values.dtype.name].kind == "complex"
-    with np.errstate(all="ignore"):
-        return values.astype(np.complex128 if is_complex else np.float64)
-
-
-def root_mean_square(values: Array) -> float:
-    """Return the root mean square of a sample of the finite values, or 0 if there are none."""
-    sample = np.abs(as_double(sample_of(values)))
-    finite = sample[np.isfinite(sample)]
-    return float(np.hypot.reduce(finite) / math.sqrt(finite.size)) if finite.size else 0.0
-
-
-def sample_of(values: Array) -> Array:
-    """Return all the values in one row, or a few thousand of them if there are more."""
-    if values.size <= _SAMPLE_SIZE:
-        return values.reshape(-1)
-    return np.asarray(values.flat[np.random.default_rng(0).integers(0, values.size, _SAMPLE_SIZE)])
-
-
-def are_close(first: Array, second: Array) -> bool:
-    """Return whether two arrays differ by no more than summing in another order could explain."""
-    if first.shape != second.shape:
-        return False
-    share = min(_EPS_OF_REORDERED_SUM * DTYPES[first.dtype.name].eps, _LARGEST_SHARE_FROM_ROUNDING)
-    first, second = as_double(first), as_double(second)
-    largest = np.abs(first[np.isfinite(first)]).max(initial=0)
-    return bool(np.allclose(first, second, rtol=0, atol=share * largest, equal_nan=True))
-
-
-def stretched(values: Array, shape: tuple[int, ...]) -> Array:
-    """Return the values in another shape, with their pattern kept, such as padding at the end or a triangle."""
-    positions = [np.arange(new) * old // new for new, old in zip(shape, values.shape, strict=True)]
-    return np.asarray(values[np.ix_(*positions)])
 
 
 def _is_masked(values: Array) -> Array:
@@ -103,6 +64,10 @@ class FloatHabits:
             masked = as_double(stretched(self._masked, shape))
             values = np.where(_is_masked(masked), masked, values)
         return self.conform(values)
+
+    def allows(self, shape: tuple[int, ...]) -> bool:
+        """Return whether values of this shape can keep the habits."""
+        return not (self._structure and self._structure.needs_even_rows and shape[-1] % 2)
 
     def draw_normal(self, shape: tuple[int, ...], generator: Generator) -> Array:
         """Return standard normal values in double precision. They keep no habits yet."""
@@ -174,6 +139,7 @@ class _Structure:
         self._is_one_hot = self._is_distribution and bool(np.isin(rows, (0, 1)).all())
         self._has_equal_halves = is_long and np.array_equal(rows[..., : length // 2], rows[..., length // 2 :])
         self._has_equal_pairs = is_long and np.array_equal(rows[..., ::2], rows[..., 1::2])
+        self.needs_even_rows = self._has_equal_halves or self._has_equal_pairs
         is_square = rows.ndim >= 2 and rows.shape[-2] == length > 2
         self._is_symmetric = is_square and np.allclose(rows, _transposed(rows).conj(), rtol=1e-4, atol=0)
         self._is_lower = is_square and not np.triu(rows, 1).any()

@@ -17,8 +17,11 @@ from optrace.diagnose.variants.variant import Variant
 from optrace.model.distributions import Uniform
 from optrace.model.elements import Array
 
-# How integers are drawn: evenly, from a few values, or from one end of their range.
-IndexStyle: TypeAlias = Literal["even", "repeated", "lowest", "highest", "both ends"]
+# How integers are drawn: evenly, from a few values, from the ends of their range, or with sentinels among them.
+IndexStyle: TypeAlias = Literal["even", "repeated", "lowest", "highest", "both ends", "sentinels"]
+
+
+_SHARE_OF_SENTINELS = 0.4
 
 
 def may_be_indices(values: Array) -> bool:
@@ -37,14 +40,14 @@ class IndexHabits:
         self._distribution = recorded.layouts[name].distribution
         self.highest = int(present.max(initial=0))
         self._lowest = int(present.min(initial=1))  # It is 1 if no integer is 0, as with lengths.
-        self._sentinel = int(values.min(initial=0))
+        self.sentinel = int(values.min(initial=0))  # It is 0 if there is none.
         self.sentinel_share = float((values < 0).mean()) if values.size else 0.0
 
         self.bounds = bounds_on(self.highest, products, recorded)
         self.is_bound_confirmed = False  # The reference has shown that the integers are indices, and into what.
         self._may_be_labels = np.unique(present).size > self.highest - self._lowest  # They use every value of a range.
 
-        self.is_sorted = values.shape[-1] > 1 and self._sentinel == 0 and _is_sorted(values) and bool(np.ptp(values))
+        self.is_sorted = values.shape[-1] > 1 and self.sentinel == 0 and _is_sorted(values) and bool(np.ptp(values))
         self._starts_at_zero = self.is_sorted and not values[..., 0].any()
         self.is_distinct = _is_distinct(values)
         self._has_distinct_rows = values.ndim > 1 and not self.is_distinct and _has_distinct_rows(values)
@@ -54,7 +57,7 @@ class IndexHabits:
 
     def _find_totals(self, values: Array, recorded: Variant, products: list[SizeProduct]) -> list[SizeProduct]:
         """Return the products that equal the last offset, or the sum of the counts."""
-        if values.ndim > 1 or values.size < 2 or self._sentinel < 0 or self.highest < 2:
+        if values.ndim > 1 or values.size < 2 or self.sentinel < 0 or self.highest < 2:
             return []
         candidates = [product for product in products if TensorAxis(self.name, 0) not in product.factors]
         total = self.highest if self._starts_at_zero else int(values.sum())
@@ -137,15 +140,16 @@ class IndexHabits:
             values = lowest + _draw_distinct_rows(shape, choices, generator, style)
         else:
             values = _draw_in_style(shape, lowest, largest, generator, style)
-        return self._with_order_and_sentinels(values, generator)
+        return self._with_order_and_sentinels(values, generator, style)
 
-    def _with_order_and_sentinels(self, values: Array, generator: Generator) -> Array:
+    def _with_order_and_sentinels(self, values: Array, generator: Generator, style: IndexStyle) -> Array:
         if self.is_sorted:
             values = np.sort(values)
         if self._starts_at_zero:
             values[..., 0] = 0
-        if self.sentinel_share:
-            values[generator.random(values.shape) < min(self.sentinel_share, 0.5)] = self._sentinel
+        if self.sentinel:
+            share = _SHARE_OF_SENTINELS if style == "sentinels" else min(self.sentinel_share, _SHARE_OF_SENTINELS)
+            values[generator.random(values.shape) < share] = self.sentinel
         return values
 
 

@@ -1,1 +1,1 @@
-"""What runs beside the user's kernel, usually in a worker process: asking the reference, and judging derived calls."""
+"""The jobs that ask the reference or judge a call, and the runners that give those jobs a process."""

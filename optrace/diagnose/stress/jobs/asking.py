@@ -13,14 +13,14 @@ import numpy as np
 
 from optrace.diagnose.reduce.outcome import without_result_values
 from optrace.diagnose.reduce.probe import accept_with, needs_output_buffers
-from optrace.diagnose.stress.habits.floats import root_mean_square
+from optrace.diagnose.stress.habits.arrays import root_mean_square
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
 from optrace.model.errors import CaseError, Unsupported
 from optrace.model.record import Outcome, Record
 from optrace.replay.calling.exceptions import FunctionRaised
 from optrace.replay.calling.placement import place_tensors
-from optrace.replay.checking.observation import Observation, Output
+from optrace.replay.checking.observation import Output
 from optrace.replay.executor import Executor
 from optrace.replay.monitor import Monitor, Stage
 from optrace.replay.trial import Trial
@@ -37,6 +37,7 @@ class ResultForm(NamedTuple):
     resized_inputs: frozenset[str]  # PyTorch resizes an `out=` of the wrong shape, and that counts as refusing it.
     with_nan: frozenset[str]  # the results, and the inputs that were written, that hold a NaN
     with_infinity: frozenset[str]
+    has_undefined_integers: bool  # NumPy divided by zero or met a NaN on its way to an integer, which cannot show that.
 
 
 class ReferenceAnswer(NamedTuple):
@@ -49,6 +50,11 @@ class ReferenceAnswer(NamedTuple):
     @property
     def outputs(self) -> dict[str, Array]:
         return self.results | self.changed
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        """The shapes of the results."""
+        return [array.shape for array in self.results.values()]
 
     def has_same_values(self, other: "ReferenceAnswer") -> bool:
         """Return whether two answers are equal, bit for bit."""
@@ -80,7 +86,7 @@ def find_setup(executor: Executor, case: Case) -> CallSetup | None:
     """Return how the case is run, or None if it cannot be."""
     try:
         trial = executor.trial(without_result_values(case))
-        answer = answer_from(trial, trial.reference.observe()) if trial.reference else None
+        answer = run_reference(trial)[1] if trial.reference else None
     except (Unsupported, CaseError):
         return None
     record = trial.case.record
@@ -110,13 +116,13 @@ def ask_for_values(executor: Executor, case: Case, *, time_limit: float) -> Refe
     """Run only the reference. Return what it did, or None if it refuses the case."""
     try:
         trial = with_time_limit(executor, time_limit).trial(case)
-        return answer_from(trial, trial.reference.observe()) if trial.reference else None
+        return run_reference(trial)[1] if trial.reference else None
     except (Unsupported, CaseError):
         return None
 
 
 def ask_for_outcome(executor: Executor, case: Case) -> Outcome | None:
-    """Return the reference's results as the outcome of the case, or None if they would not let replay judge a kernel."""
+    """Return the reference's results as the case's outcome, or None if replay could not judge a kernel by them."""
     try:
         trial = executor.trial(case)
         outcome = (
@@ -137,8 +143,12 @@ def gives_gradients(executor: Executor, case: Case) -> bool:
         return False
 
 
-def answer_from(trial: Trial, expected: Observation) -> ReferenceAnswer:
-    """Return the answer of a trial's reference, given what that was seen to do."""
+def run_reference(trial: Trial) -> tuple[Record, ReferenceAnswer]:
+    """Run a trial's reference. Return the case's record with the shapes that the reference gave, and its answer."""
+    assert trial.reference
+    errors = []
+    with np.errstate(divide="call", invalid="call", call=lambda kind, flag: errors.append(kind)):
+        expected = trial.reference.observe()
     acceptance = accept_with(trial, expected)
     assert acceptance.record.outcome
     declared = (trial.case.record.tensors | acceptance.record.outcome.tensors).items()
@@ -151,8 +161,9 @@ def answer_from(trial: Trial, expected: Observation) -> ReferenceAnswer:
             acceptance.resized_inputs,
             with_nan=frozenset(name for name, array in floats.items() if np.isnan(array).any()),
             with_infinity=frozenset(name for name, array in floats.items() if np.isinf(array).any()),
+            has_undefined_integers=bool(errors) and len(floats) < len(results | changed),
         )
-    return ReferenceAnswer(results, changed, form)
+    return acceptance.record, ReferenceAnswer(results, changed, form)
 
 
 def _arrays_of(outputs: dict[str, Output], left_out: set[str]) -> dict[str, Array]:

@@ -8,11 +8,13 @@ correct kernels differ more. So before an element counts as wrong, its error mus
 - a floor, if the caller gives one, for results that are tiny beside the usual ones
 """
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from optrace.diagnose.stress.habits.floats import as_double
+from optrace.diagnose.stress.habits.arrays import as_double
 from optrace.metrics.comparison import Comparison
 from optrace.metrics.default.nudges import Nudge
 from optrace.metrics.escalation import OutputContext, judge_with_escalation
@@ -21,26 +23,27 @@ from optrace.metrics.rounding import dtype_of
 from optrace.model.criteria import Criteria
 from optrace.model.dtypes import DTYPES, DType
 from optrace.model.elements import Array
+from optrace.model.record import Tensor
 
 _NUDGE_SEEDS = (2, 3)
 _FEWEST_EPS_IN_A_NUDGE = 32
 _MOST_EPS_IN_A_NUDGE = 4096
 _TERMS_PER_EPS = 2  # A sum of equal terms rounds the same way each time, so its error grows with their number.
 _EPS_IN_A_16_BIT_NUDGE = 2  # Sums are not kept in 16 bits, so only a few roundings count.
-_SHARE_LOST_PER_TERM = DTYPES["float32"].eps / 16
+_SHARE_LOST_PER_TERM = DTYPES["float32"].eps / 16  # by a running sum of a great many terms
 _TIMES_REFERENCES_ERROR = 8
-_EPS_IN_FLOOR = 4
-_SHARE_OF_LARGEST_IN_DOUBLE = 1e-8  # There is no more precise result for float64, so this share is allowed.
+_SHARE_OF_LARGEST_IN_DOUBLE = DTYPES["float32"].eps  # Nothing is more precise than float64, so this share is allowed.
 _CLEAR_ERROR_RATIO = 2  # times what the default criterion allows
+# Among this many floats, one may be so near a border that it rounds to the next integer, although no nudge moves it.
+_FLOATS_PER_STRAY_INTEGER = 2048
 
 
 @dataclass(frozen=True)
 class ClearErrorJudge:
     """Compares a kernel's array with the expected one, as replay does, and then passes all but clear errors."""
 
-    input_eps: float  # of the least precise float input
-    longest_axis: int  # among the inputs; no sum has more terms than about this
-    usual_size: float = 0.0  # An error counts only if it is more than a few roundings of a value of this size.
+    inputs: Sequence[Tensor]  # the descriptions of the call's inputs
+    usual_size: float = 0.0  # An error counts only if it is more than some roundings of a value of this size.
 
     def __call__(
         self, actual: Array, expected: Array, criteria: Criteria, context: OutputContext, dtype: str | None
@@ -50,41 +53,61 @@ class ClearErrorJudge:
             return comparison
         precision = context.arithmetic.precision_of(DTYPES[dtype] if dtype else dtype_of(actual.dtype))
         with np.errstate(all="ignore"):
-            is_doubtful = np.abs(as_double(actual) - as_double(expected)) <= self._room(expected, context, precision)
+            errors = np.abs(as_double(actual) - as_double(expected))
+            room = self._room(as_double(expected), context, precision)
+            is_doubtful = (errors <= room) & (room > 0)
+            if not precision.inexact and self._are_stray_integers(errors[~is_doubtful]):
+                return Comparison(True, comparison.metrics)
             cleared = np.where(is_doubtful, expected.astype(actual.dtype), actual)
         remaining = judge(cleared, expected, dtype=dtype, arithmetic=context.arithmetic)
-        return comparison if _is_clear(remaining, precision) else Comparison(True, comparison.metrics)
+        return remaining if _is_clear(remaining, precision) else Comparison(True, comparison.metrics)
 
-    def _nudge_step(self, eps: float) -> float:
-        """Return the relative size of a nudge that moves a sum about as far as adding its terms in turn may."""
-        eps_count = min(max(self.longest_axis // _TERMS_PER_EPS, _FEWEST_EPS_IN_A_NUDGE), _MOST_EPS_IN_A_NUDGE)
-        if eps >= DTYPES["float16"].eps:
-            return _EPS_IN_A_16_BIT_NUDGE * eps
-        return eps_count * eps
+    @property
+    def _longest_axis(self) -> int:
+        """The most terms that a sum over one axis has."""
+        return max((size for tensor in self.inputs for size in tensor.shape), default=0)
+
+    def _are_stray_integers(self, errors: Array) -> bool:
+        """Return whether a few integers are off by one, as rounding may leave them among a great many floats."""
+        float_count = sum(tensor.count for tensor in self.inputs if DTYPES[tensor.dtype].inexact)
+        most_strays = 2 * math.isqrt(float_count // _FLOATS_PER_STRAY_INTEGER)
+        return bool(errors.max(initial=0) == 1 and np.count_nonzero(errors) <= most_strays)
 
     def _room(self, expected: Array, context: OutputContext, precision: DType) -> Array:
         """Return the error that each element may have without counting as wrong."""
-        eps = min(max(precision.eps, self.input_eps), DTYPES["bfloat16"].eps)
-        step = self._nudge_step(eps)
-        nudges = [Nudge(seed, sign * step) for seed in _NUDGE_SEEDS for sign in (1, -1)]
-        results = [context.precise_result(nudge) for nudge in (None, *nudges)] if step else []
-        in_double = [as_double(result) for result in results if result is not None and result.shape == expected.shape]
-        trusted = as_double(expected)
-        if len(in_double) < 2:
-            largest = np.abs(trusted[np.isfinite(trusted)]).max(initial=0)
+        coarsest_eps = max(precision.eps, *(DTYPES[tensor.dtype].eps for tensor in self.inputs), 0.0)
+        eps = min(coarsest_eps, DTYPES["bfloat16"].eps)
+        step = _nudge_step(eps, self._longest_axis)
+        results = _precise_and_nudged(context, step, expected.shape)
+        if len(results) < 2:
+            largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
             return np.asarray(largest * max(step, _SHARE_OF_LARGEST_IN_DOUBLE) if precision.inexact else 0)
-        precise, *nudged = in_double
+        precise, *nudged = results
         movement = np.max([_distance(result, precise) for result in nudged], axis=0)
-        references_error = _distance(trusted, precise)
+        references_error = _distance(expected, precise)
         if not precision.inexact:
             room = movement + references_error
             may_be_index = precision.size >= 4
             return np.where(room > 0, np.inf, 0) if may_be_index else np.asarray(room)
         room = _at_least_row_mean(movement + _TIMES_REFERENCES_ERROR * references_error)
-        # A running sum of a great many terms drops the low bits of each, whatever the nudges show.
-        room = room + self.longest_axis * _SHARE_LOST_PER_TERM * np.nan_to_num(np.abs(precise), posinf=0)
-        is_near_overflow = np.abs(precise) + room > precision.max
-        return np.where(is_near_overflow & np.isfinite(precise), np.inf, room + _EPS_IN_FLOOR * eps * self.usual_size)
+        size = np.nan_to_num(np.abs(precise), posinf=0)
+        floor = 2 * _nudge_step(eps, term_count=0) * self.usual_size
+        room = room + floor + self._longest_axis * _SHARE_LOST_PER_TERM * size
+        return np.where((size > 0) & (size + room > precision.max), np.inf, room)
+
+
+def _nudge_step(eps: float, term_count: int) -> float:
+    """Return the relative size of a nudge that moves a sum about as far as adding its terms in turn may."""
+    if eps >= DTYPES["float16"].eps:
+        return _EPS_IN_A_16_BIT_NUDGE * eps
+    return eps * min(max(term_count // _TERMS_PER_EPS, _FEWEST_EPS_IN_A_NUDGE), _MOST_EPS_IN_A_NUDGE)
+
+
+def _precise_and_nudged(context: OutputContext, step: float, shape: tuple[int, ...]) -> list[Array]:
+    """Return the precise result and then the nudged ones, as far as the reference gives them."""
+    nudges = [Nudge(seed, sign * step) for seed in _NUDGE_SEEDS for sign in (1, -1)]
+    results = map(context.precise_result, (None, *nudges) if step else ())
+    return [as_double(result) for result in results if result is not None and result.shape == shape]
 
 
 def _distance(first: Array, second: Array) -> Array:

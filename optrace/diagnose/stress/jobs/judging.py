@@ -10,10 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
-from optrace.diagnose.reduce.probe import accept_with
-from optrace.diagnose.stress.jobs.asking import ResultForm, answer_from, with_time_limit
+from optrace.diagnose.stress.jobs.asking import ResultForm, run_reference, with_time_limit
 from optrace.diagnose.stress.jobs.doubt import ClearErrorJudge
-from optrace.model.dtypes import DTYPES
 from optrace.model.errors import CaseError, Unsupported
 from optrace.replay.calling.devices import DeviceFault
 from optrace.replay.calling.exceptions import FunctionRaised
@@ -29,6 +27,8 @@ Procedure: TypeAlias = Callable[[Trial, Trial | None], Verdict]
 # Where the reference's answer may have a NaN that its answer to the recorded call did not have.
 NanAllowance: TypeAlias = Literal["nowhere", "in inputs", "anywhere"]
 
+_LEAST_SHARE_OF_CLOCK = 0.25
+
 
 class TimedVerdict(NamedTuple):
     """A verdict on a derived call. It is "skipped" if the call is not valid, and "error" if the kernel refused it."""
@@ -38,7 +38,7 @@ class TimedVerdict(NamedTuple):
 
 
 class Stopwatch:
-    """Measures seconds in a way that neither other work on the machine nor a kernel's own threads lengthen."""
+    """Measures seconds in a way that a kernel's own threads do not lengthen, nor a little other work on the machine."""
 
     def __init__(self) -> None:
         self._clock_start = time.monotonic()
@@ -46,7 +46,9 @@ class Stopwatch:
 
     @property
     def seconds(self) -> float:
-        return min(time.monotonic() - self._clock_start, time.process_time() - self._processor_start)
+        """The processor's time, but no more than the clock's, and no less than a share of it: a kernel may wait."""
+        on_clock = time.monotonic() - self._clock_start
+        return max(min(on_clock, time.process_time() - self._processor_start), on_clock * _LEAST_SHARE_OF_CLOCK)
 
 
 def judge_once(trial: Trial, other: Trial | None) -> Verdict:
@@ -108,13 +110,11 @@ class DerivedCallJob:
         """Return the trial of a case. Raises `Unsupported` if the case is not valid."""
         trial = executor.trial(case)
         if self.recorded_form and trial.reference:
-            expected = trial.reference.observe()
-            if not is_like_recorded(answer_from(trial, expected).form, self.recorded_form, self.nan_allowance):
+            record, answer = run_reference(trial)
+            if not is_like_recorded(answer.form, self.recorded_form, self.nan_allowance):
                 raise Unsupported("the reference's result is not finite, or is of another form")
-            trial = executor.trial(dataclasses.replace(case, record=accept_with(trial, expected).record))
-        input_eps = max((DTYPES[tensor.dtype].eps for tensor in case.record.tensors.values()), default=0.0)
-        longest_axis = max((size for tensor in case.record.tensors.values() for size in tensor.shape), default=0)
-        trial.judge_arrays = ClearErrorJudge(input_eps, longest_axis, self.usual_size)
+            trial = executor.trial(dataclasses.replace(case, record=record))
+        trial.judge_arrays = ClearErrorJudge(list(case.record.tensors.values()), self.usual_size)
         trial.checks_gradients = self.checks_gradients
         return trial
 
@@ -125,6 +125,8 @@ def is_like_recorded(form: ResultForm, recorded: ResultForm, nan_allowance: NanA
     A result that overflows in the reference too proves nothing about a kernel.
     """
     if form.leaves != recorded.leaves or not form.resized_inputs <= recorded.resized_inputs:
+        return False
+    if form.has_undefined_integers and not recorded.has_undefined_integers:
         return False
     newly_not_finite = (form.with_nan - recorded.with_nan) | (form.with_infinity - recorded.with_infinity)
     if nan_allowance == "in inputs":

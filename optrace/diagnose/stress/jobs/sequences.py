@@ -15,7 +15,7 @@ from optrace.replay.checking.verdict import Verdict
 from optrace.replay.monitor import Stage
 from optrace.replay.trial import Trial, compile_function
 
-_SECONDS_FOR_MANY_CALLS = 1.0
+_SECONDS_FOR_MANY_CALLS = 0.6
 
 
 class KernelCaller:

@@ -67,7 +67,7 @@ class DimensionFinder:
             is_ambiguous = any(isinstance(size, TensorAxis) and size.tensor in ignored_inputs for size in group)
             parts = [Tie(group)] if is_ambiguous or self._is_a_total(group) else self._split(group)
             stuck = [part for part in parts if not self._is_free(part)]
-            if len(stuck) == 2 and (ordered := self._as_ordered_pair(*stuck)):
+            if len(stuck) == 2 and (ordered := self._as_ordered_pair(*stuck) or self._as_ordered_pair(*stuck[::-1])):
                 free += [part for part in parts if part not in stuck] + ordered
             elif stuck and self._is_free(Tie(group)):
                 free.append(Tie(group))
@@ -184,7 +184,7 @@ class DimensionFinder:
 
     def _changes_result_shapes(self, tie: Tie) -> bool:
         answers = [self._answer_at(tie.sizes_at(tie.size_in(self.small) * times, self.small.sizes)) for times in (1, 2)]
-        shapes = [[array.shape for array in answer.results.values()] if answer else None for answer in answers]
+        shapes = [answer.shapes if answer else None for answer in answers]
         return shapes[0] != shapes[1]
 
     def _ties_with_followers(self, bound: list[EqualSizes], free: list[Tie]) -> list[Tie]:

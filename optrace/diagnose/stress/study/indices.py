@@ -9,25 +9,25 @@ from itertools import chain, combinations
 
 import numpy as np
 
+from optrace.diagnose.stress.habits.arrays import are_close
 from optrace.diagnose.stress.habits.call import CallHabits
-from optrace.diagnose.stress.habits.floats import are_close
 from optrace.diagnose.stress.habits.indices import IndexHabits
 from optrace.diagnose.stress.jobs.asking import ReferenceAnswer
 from optrace.diagnose.stress.prober import CallProber
 from optrace.diagnose.variants.sizes import TensorAxis
 from optrace.diagnose.variants.ties import Tie
 from optrace.diagnose.variants.variant import Variant
+from optrace.model.dtypes import DTYPES
 
 _MOST_BOUNDS_TRIED = 4
+_USUAL_SENTINELS = (-1, -100)
 
 
 def confirm_bound(habits: IndexHabits, recorded: Variant, prober: CallProber) -> None:
     """Keep only the true bound in `habits`, if the reference takes the last index within one and refuses the next."""
 
     def accepts(index: int) -> bool:
-        values = recorded.values[habits.name].copy()
-        values.flat[0] = index
-        return prober.ask(recorded.with_values({habits.name: values})) is not None
+        return prober.ask(_with_first_index(recorded, habits.name, index)) is not None
 
     lengths = {bound.product.value_in(recorded.sizes) for bound in habits.bounds if not bound.is_inclusive}
     for length in [] if habits.totals else sorted(lengths)[:_MOST_BOUNDS_TRIED]:
@@ -37,6 +37,56 @@ def confirm_bound(habits: IndexHabits, recorded: Variant, prober: CallProber) ->
             habits.bounds = [bound for bound in habits.bounds if bound.product.value_in(recorded.sizes) == length]
             habits.is_bound_confirmed = True
         return
+
+
+def is_plain_arithmetic(name: str, recorded: Variant, prober: CallProber) -> bool:
+    """Return whether the integers of an op without floats are just numbers, and no indices, counts or lengths.
+
+    The results then keep their shapes, and go on changing, however large the integers get.
+    """
+    values = recorded.values[name]
+    if values.itemsize < 4 or any(DTYPES[tensor.dtype].inexact for _, tensor in recorded.record.all_tensors):
+        return False
+    beyond_all_sizes = recorded.element_count + max(recorded.sizes.values(), default=0) + 1000
+    answers: list[ReferenceAnswer] = []
+    for times in range(3):
+        answer = prober.ask_if_valid(recorded.with_values({name: values + values.dtype.type(times * beyond_all_sizes)}))
+        if answer is None or any(
+            answer.has_same_values(earlier) or answer.shapes != earlier.shapes for earlier in answers
+        ):
+            return False
+        answers.append(answer)
+    return True
+
+
+def find_sentinel(habits: IndexHabits, variant: Variant, prober: CallProber) -> None:
+    """Note a negative index that stands for "none", if the reference has code for one although none was recorded.
+
+    Such a reference takes that index, refuses one that is too large, and does not just count it from the end.
+    """
+    if (
+        habits.sentinel
+        or habits.is_sorted
+        or not habits.is_bound_confirmed
+        or variant.values[habits.name].dtype.kind != "i"
+    ):
+        return
+    length = habits.largest_in(variant) + 1
+    negative_arguments = [value for value in variant.free_ints.values() if value < 0]
+    for sentinel in dict.fromkeys([*negative_arguments, *_USUAL_SENTINELS]):
+        answer = prober.ask_if_valid(_with_first_index(variant, habits.name, sentinel))
+        if answer is None:
+            continue
+        from_end = prober.ask(_with_first_index(variant, habits.name, sentinel % length))
+        if from_end is not None and not from_end.has_same_values(answer):
+            habits.sentinel = sentinel
+            return
+
+
+def _with_first_index(variant: Variant, name: str, index: int) -> Variant:
+    values = variant.values[name].copy()
+    values.flat[0] = index
+    return variant.with_values({name: values})
 
 
 def learn_repeats(call: CallHabits, variant: Variant, ties: Sequence[Tie], prober: CallProber) -> None:

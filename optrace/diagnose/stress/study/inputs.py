@@ -15,11 +15,12 @@ from msgspec.structs import replace
 from numpy.random import Generator
 
 from optrace.diagnose.stress.attempt import Attempt
+from optrace.diagnose.stress.habits.arrays import shuffled
 from optrace.diagnose.stress.habits.call import CallHabits
 from optrace.diagnose.stress.jobs.asking import ReferenceAnswer
 from optrace.diagnose.stress.prober import CallProber
 from optrace.diagnose.stress.study.dimensions import SMALL_CALL, DimensionFinder, small_lengths_for
-from optrace.diagnose.stress.study.indices import confirm_bound, learn_repeats
+from optrace.diagnose.stress.study.indices import confirm_bound, find_sentinel, is_plain_arithmetic, learn_repeats
 from optrace.diagnose.stress.subject import Subject
 from optrace.diagnose.variants.sizes import IntArgument, TensorAxis
 from optrace.diagnose.variants.variant import Variant
@@ -42,6 +43,12 @@ def study(prober: CallProber, with_sizes: bool = True) -> Subject:
 
 def _study_with_reference(subject: Subject, with_sizes: bool, generator: Generator) -> None:
     prober, habits = subject.prober, subject.habits
+    first_input = next(iter(habits.recorded.values), "")
+    is_unordered = first_input in habits.indices and not habits.indices[first_input].is_sorted
+    if (is_unordered or first_input in habits.data_integers) and is_plain_arithmetic(
+        first_input, habits.recorded, prober
+    ):
+        habits.note_plain_numbers(first_input)
     for index_habits in habits.indices.values():
         confirm_bound(index_habits, habits.recorded, prober)
     finder = DimensionFinder(habits, prober) if with_sizes else None
@@ -62,6 +69,9 @@ def _study_with_reference(subject: Subject, with_sizes: bool, generator: Generat
     ties = [dimension.tie for dimension in subject.dimensions]
     habits.note_ties(ties)
     learn_repeats(habits, sample, ties, prober)
+    for name, index_habits in habits.indices.items():
+        if len(habits.indices) == 1 or len(sample.shapes[name]) == 1:  # Where a table has one, a length may reach it.
+            find_sentinel(index_habits, sample, prober)
     subject.can_grow = not any(_may_be_workspace(name, subject) for name in subject.ignored_inputs)
     _shrink_base(subject, generator)
 
@@ -100,7 +110,7 @@ def _with_other_values(variant: Variant, name: str, subject: Subject, generator:
         drawn = habits.indices[name].draw(variant, generator, "even", may_repeat=True)
         new = old if drawn is None else drawn
     else:
-        new = generator.permutation(old.reshape(-1)).reshape(old.shape)
+        new = shuffled(old, generator)
     return None if new.tobytes() == old.tobytes() else variant.with_values({name: new})
 
 

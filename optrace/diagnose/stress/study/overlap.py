@@ -7,7 +7,7 @@ from itertools import product
 
 import numpy as np
 
-from optrace.diagnose.stress.habits.floats import are_close, as_double, root_mean_square
+from optrace.diagnose.stress.habits.arrays import are_close, as_double, root_mean_square
 from optrace.diagnose.stress.prober import CallProber
 from optrace.diagnose.variants.variant import Variant
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stress_support import normal, stress
+from stress_support import calls_made, normal, stress
 
 
 def softmax(x):
@@ -50,6 +50,40 @@ def test_indices_repeat_where_the_op_adds_them_up():
 
     verdict = stress(scatter_add, kernel, normal(32, 5), np.array([3, 20, 9, 14, 1, 30]), normal(6, 5), only="values")
     assert "needs repeated integers in ids" in verdict.reason
+
+
+def test_an_index_that_the_reference_takes_for_none_is_tried_and_one_that_it_counts_from_the_end_is_not():
+    def rows_or_zeros(table, ids):
+        return table[ids] * (ids >= 0)[:, None]
+
+    def rows(table, ids):
+        return table[ids]
+
+    arguments = normal(32, 5), np.array([3, 20, 9, 14, 1, 30])
+    assert "negative integers" in stress(rows_or_zeros, rows, *arguments, only="values").reason
+    assert stress(rows, rows_or_zeros, *arguments, only="values")
+
+
+def test_integers_that_an_op_only_computes_with_take_both_signs():
+    def halve(x):
+        return x // 2
+
+    x = np.random.default_rng(0).integers(0, 100, (4, 32))
+    assert "needs integers from -" in stress(halve, lambda x: np.sign(x) * (abs(x) // 2), x, only="values").reason
+
+
+def test_a_divisor_of_integers_is_never_zero():
+    def divide(x, divisor):
+        return x // divisor
+
+    assert all(divisor for _, divisor in calls_made(divide, np.arange(-20, 20), 3, only="values"))
+
+
+def test_a_lower_limit_stays_below_the_upper_one():
+    def clamp(x, low, high):
+        return np.clip(x, low, high)
+
+    assert not any(low > high for _, low, high in calls_made(clamp, normal(40), 0.25, 0.75, only="values"))
 
 
 def test_a_row_of_a_mask_may_be_empty():
