@@ -5,6 +5,7 @@ offset in bytes. Replay rebuilds the targets, and passes their new addresses.
 
 An integer counts as an address if it lies in the range that addresses have. An argument is recorded in this way only
 if each such integer in it points into a live tensor, so large seeds and hashes stay what they are.
+Otherwise a case has the integers themselves, and any address among them is stale at replay.
 """
 
 import gc
@@ -13,16 +14,22 @@ from bisect import bisect_right
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from optrace import Unsupported, register_type
+from optrace.adapter_api import BoundedCache
 from optrace.model.protocols import Array
 
 _ADDRESSES = range(1 << 32, 1 << 57)
 _HOST_ADDRESSES = range(1 << 22, 1 << 57)  # The heap of some builds of Python starts this low.
 _UNMISTAKABLE_ADDRESSES = range(1 << 40, 1 << 57)  # No index or size is this large.
 _TABLE_DTYPES = ("int64", "uint64")
+
+# What replay knows to have no stale address, so that a launch which is timed reads no tensor and searches for none.
+_sound_tensors: WeakValueDictionary[int, Any] = WeakValueDictionary()  # by their `id`
+_rebuilt_addresses: BoundedCache[int, bool] = BoundedCache(4096)
 
 
 class _TargetSpan(NamedTuple):
@@ -68,9 +75,16 @@ def has_stale_addresses(value: Any) -> bool:
     """Return whether a kernel's argument has integers that look like addresses, but point into no live tensor."""
     if type(value) is tuple:
         return any(map(has_stale_addresses, value))
-    integers = _integers_in(value)
-    addresses = [] if integers is None else _within(integers, _UNMISTAKABLE_ADDRESSES)
-    return bool(addresses) and not _find_targets(addresses)
+    is_known = value in _rebuilt_addresses if type(value) is int else id(value) in _sound_tensors
+    integers = None if is_known else _integers_in(value)
+    if integers is None:
+        return False
+    addresses = _within(integers, _UNMISTAKABLE_ADDRESSES)
+    if addresses and not _find_targets(addresses):
+        return True
+    if type(value) is not int:
+        _sound_tensors[id(value)] = value
+    return False
 
 
 def tensor_at(address: int) -> Any:
@@ -173,12 +187,14 @@ def _rebuild(fields: dict[str, Any]) -> Any:
         raise Unsupported("addresses can be rebuilt only for PyTorch's tensors")
     integers = [_integer_of(entry, targets) for entry in fields["entries"]]
     if "shape" not in fields:
+        _rebuilt_addresses.put(integers[0], True)
         return integers[0]
     torch = sys.modules["torch"]
     values = torch.tensor(integers, dtype=torch.uint64 if fields["dtype"] == "uint64" else torch.int64)
     table = torch.empty_strided(fields["shape"], fields["strides"], dtype=values.dtype, device=targets[0].device)
     table.copy_(values.reshape(table.shape))
     table.targets = targets
+    _sound_tensors[id(table)] = table
     return table
 
 

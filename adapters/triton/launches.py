@@ -18,6 +18,8 @@ from optrace.model.protocols import Function, Op, Recorder
 
 from .addresses import with_targets, without_targets
 
+_LAUNCHING_PACKAGES = ("triton.", f"{__package__}.")
+
 hook_recorders: list[Recorder] = []  # those that `--hook triton` has attached; the last one gets the launches
 
 
@@ -85,7 +87,7 @@ def record_launch(
 
 def _first_frame_of_program(frame: FrameType) -> FrameType:
     """Return the nearest frame that is neither Triton's nor this adapter's."""
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("triton.", f"{__package__}.")):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_LAUNCHING_PACKAGES):
         frame = frame.f_back
     return frame
 

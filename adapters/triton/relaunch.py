@@ -2,11 +2,12 @@
 
 A `triton.jit` kernel may lie inside wrappers: autotuners and heuristics. A case has the values that the recorded
 kernel's wrappers chose, and its grid fits those values. So replay launches the inner kernel and tunes nothing, but it
-does the rest of what the wrappers would do.
+does the rest of what the wrappers would do. `optrace bench` times all of this, so whatever is slow is cached.
 """
 
 import re
 from contextvars import copy_context
+from functools import cache
 from typing import Any
 
 import triton
@@ -35,11 +36,13 @@ def layers_of(kernel: Any) -> list[Any]:
 def launcher(kernel: Any) -> Function:
     """Return a function that launches the kernel. It takes a case's arguments, and its params by keyword."""
     *wrappers, inner_kernel = layers_of(kernel)
+    makes_pointers = _makes_pointers(inner_kernel, set())
 
     def launch_case(*args: Any, grid: Any, **keywords: Any) -> None:
         positional = dict(zip(inner_kernel.arg_names, args, strict=False))
         arguments = _usable_keywords(inner_kernel, keywords) | positional
-        _refuse_stale_addresses(inner_kernel, arguments)
+        if makes_pointers:
+            _refuse_stale_addresses(arguments)
         for wrapper in wrappers:
             if isinstance(wrapper, Autotuner):
                 _apply_nearest_config(wrapper, arguments)
@@ -54,16 +57,18 @@ def launcher(kernel: Any) -> Function:
 
 def _usable_keywords(kernel: Any, keywords: dict[str, Any]) -> dict[str, Any]:
     """Return the keywords that are parameters of the kernel, or harmless options that this GPU's compiler knows."""
-    if isinstance(kernel, InterpretedFunction):
-        known_options = set(_CONFIG_OPTIONS)
-    else:
-        backend = make_backend(triton.runtime.driver.active.get_current_target())
-        known_options = set(vars(backend.parse_options({})))
+    known_options = _CONFIG_OPTIONS if isinstance(kernel, InterpretedFunction) else _compiler_options()
     return {
         name: value
         for name, value in keywords.items()
         if name in kernel.arg_names or (name in known_options and _is_harmless_option(value))
     }
+
+
+@cache
+def _compiler_options() -> tuple[str, ...]:
+    backend = make_backend(triton.runtime.driver.active.get_current_target())
+    return tuple(vars(backend.parse_options({})))
 
 
 def _is_harmless_option(value: Any) -> bool:
@@ -81,15 +86,28 @@ def _is_harmless_option(value: Any) -> bool:
 
 def _apply_nearest_config(autotuner: Any, arguments: dict[str, Any]) -> None:
     """Take the config that best fits the arguments, add from it what they lack, and run its `pre_hook`."""
-
-    def agreement(config: Any) -> int:
-        return sum(1 if arguments.get(name) == value else -1 for name, value in config.all_kwargs().items())
-
-    config = max(autotuner.configs, key=agreement)
+    config = _nearest_config(autotuner, tuple(map(arguments.get, _tuned_names(autotuner))))
     for name, value in config.all_kwargs().items():
         arguments.setdefault(name, value)
     if config.pre_hook is not None:
         config.pre_hook(dict(arguments))
+
+
+@cache
+def _tuned_names(autotuner: Any) -> tuple[str, ...]:
+    """Return the names of the parameters and options that any of the autotuner's configs sets."""
+    return tuple({name for config in autotuner.configs for name in config.all_kwargs()})
+
+
+@cache
+def _nearest_config(autotuner: Any, tuned_values: tuple[Any, ...]) -> Any:
+    """Return the config that agrees best with these values, of which there is one for each tuned name."""
+    wanted = dict(zip(_tuned_names(autotuner), tuned_values, strict=True))
+
+    def agreement(config: Any) -> int:
+        return sum(1 if wanted[name] == value else -1 for name, value in config.all_kwargs().items())
+
+    return max(autotuner.configs, key=agreement)
 
 
 def _apply_heuristics(heuristics: Any, arguments: dict[str, Any]) -> None:
@@ -99,10 +117,8 @@ def _apply_heuristics(heuristics: Any, arguments: dict[str, Any]) -> None:
             arguments[name] = choose(dict(arguments))
 
 
-def _refuse_stale_addresses(kernel: Any, arguments: dict[str, Any]) -> None:
-    """Raise `Unsupported` if the kernel would follow addresses that were valid only in the recorded process."""
-    if not _makes_pointers(kernel, set()):
-        return
+def _refuse_stale_addresses(arguments: dict[str, Any]) -> None:
+    """Raise `Unsupported` if an argument has addresses that were valid only in the recorded process."""
     for name, value in arguments.items():
         if has_stale_addresses(value):
             raise Unsupported(f"{name} has addresses of the recorded process, and the case lacks what they point to")

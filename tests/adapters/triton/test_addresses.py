@@ -44,9 +44,16 @@ def test_the_tensors_behind_addresses_are_recorded_rebuilt_and_compared(triton_b
 @pytest.mark.parametrize("triton_backend", ["interpreter"], indirect=True)
 def test_a_plain_function_finds_the_tensors_on_the_table(triton_backend):
     cli("run", "--mode", 2, "--hook", "triton", program("kernel.py"))
-    write("plain.py", "def grouped(sources, results, **_): results.targets[1].fill_(sources.targets[0].sum())")
-    (row,) = rows("replay", "--impl", "plain.py", status=1)
-    assert row["status"] == "fail"
+    plain = """
+        import ctypes, torch
+
+        def grouped(sources, results, bias, seed):
+            matrix, vector = sources.targets
+            bias = torch.tensor((ctypes.c_float * 8).from_address(bias)[:])
+            for result, source in zip(results.targets, [matrix[2], vector, matrix[0]]):
+                result.copy_((source + bias) * 2)
+    """
+    assert statuses("--impl", write("plain.py", plain)) == ["pass"]
 
 
 @pytest.mark.parametrize("triton_backend", ["interpreter"], indirect=True)

@@ -64,7 +64,7 @@ def test_the_hook_and_replay_name_the_version_needed():
     assert expected in python("-c", hooking, check=False, PYTHONPATH="old").stderr
 
 
-def test_decorating_a_kernel_names_the_version_of_triton_needed():
+def test_decorating_a_kernel_names_the_version_of_triton_needed_and_the_program_goes_on():
     expected = message_for("triton")
     source = "import optrace, triton\ntriton.__version__ = '0.1.2'\n@optrace.op\n@triton.jit\ndef kernel(x): pass"
-    assert expected in python(write("kernel.py", source), check=False).stderr
+    assert expected in python(write("kernel.py", source)).stderr
