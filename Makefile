@@ -18,9 +18,10 @@ test-oldest: .venv-oldest/.ready
 	.venv-oldest/bin/python -m pytest -n 2 $(addprefix --ignore=tests/,$(SLOW_TESTS)) $(ARGS)
 
 # These spend most of their time starting processes, or filling disks.
-SLOW_TESTS = test_docs.py test_packaging.py test_pytest_plugin.py diagnose/reduce diagnose/repro replay/binding \
-	replay/test_golden.py replay/test_second_opinion.py replay/workers store/log store/test_budget.py \
-	store/test_folder.py store/writers
+SLOW_TESTS = test_docs.py test_packaging.py test_pytest_plugin.py \
+	diagnose/bench diagnose/reduce diagnose/repro diagnose/stress \
+	replay/binding replay/test_golden.py replay/test_second_opinion.py replay/workers \
+	store/log store/test_budget.py store/test_folder.py store/writers
 
 # The tests marked `gpu`, and then optrace's timings on the GPU, in under ten minutes. The timings run even if a test fails.
 test-gpu: find-gpu .venv-gpu/.ready
