@@ -9,7 +9,6 @@ and elements, and not in seconds, so that a seed always gives the same order.
 """
 
 import heapq
-import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -62,7 +61,7 @@ _HEAD_START = 8  # the work, at a share of 1, by which each kind of call starts 
 _HEAD_START_OF_RECORDED_SHAPES = 30  # where each new shape has to be compiled
 _ATTEMPTS_REMEMBERED = 16
 _SHORTEST_HANG_SECONDS = 10
-_HANG_FACTOR = 20  # A call hangs if it takes this many times as long as the recorded one did, imports included.
+_HANG_FACTOR = 10  # A call hangs if it takes this many times as long as the recorded one did, compiling included.
 _KEEPS_STATE = "the kernel's results depend on earlier calls, so see the family repeat"
 
 
@@ -186,12 +185,10 @@ class Campaign:
         """Return the verdict on a recorded case, and its seconds. Raises `_RecordedCallFails` if it fails."""
         if self._budget.seconds_left < 0:
             raise OutOfTime
-        began = time.monotonic()
         result = self.runner.run(judge_recorded, case)
-        seconds = time.monotonic() - began
         self._budget.start()  # Starting the first worker does not count.
         self._budget.count_job(sum(tensor.count for tensor in case.record.tensors.values()))
-        verdict = result.verdict() if isinstance(result, Death) else result.verdict
+        verdict, seconds = (result.verdict(), 0.0) if isinstance(result, Death) else result
         if verdict.fails():
             self._report_recorded_failure(case, verdict, seconds)
         return verdict, seconds

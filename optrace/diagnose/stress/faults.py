@@ -1,7 +1,7 @@
 """From a failed attempt to a fault: confirming it in a new process, reducing it, and saying what it needs.
 
 An `Attempt` is a derived call with the way to run it. A `Subject` is the recorded call with what is known about it.
-A variant is a copy of that call with other sizes, layouts or values.
+A variant is a copy of that call with other sizes, layouts or values. A *sequence* is an attempt of several calls.
 """
 
 import math
@@ -54,7 +54,7 @@ def investigate(subject: Subject, attempt: Attempt, earlier: Sequence[tuple[Subj
     if not is_fault(_judge_in_new_process(subject, attempt)):
         return _fault_after_other_calls(subject, attempt, verdict, earlier)
     is_sequence = not (attempt.is_plain_call or attempt.is_fenced)
-    if is_sequence and subject.prober.runner.can_restart and not _passes_without_sequence(subject, attempt):
+    if is_sequence and subject.prober.runner.can_restart and not _passes_without_sequence(subject, attempt, verdict):
         return None
     return reduce_failure(subject, attempt, verdict)
 
@@ -116,14 +116,12 @@ def _judge_in_new_process(subject: Subject, attempt: Attempt) -> Verdict:
         return subject.prober.judge(attempt).verdict
 
 
-def _passes_without_sequence(subject: Subject, attempt: Attempt) -> bool:
-    """Return whether each call of a sequence is right alone. If one is not, that is another family's fault."""
-    other = attempt.other_call(attempt.variant) if attempt.other_call and not subject.why_fixed else None
-    variants = (
-        [attempt.variant, other]
-        if other and attempt.verdict and attempt.verdict.status == "crash"
-        else [attempt.variant]
-    )
+def _passes_without_sequence(subject: Subject, attempt: Attempt, verdict: Verdict) -> bool:
+    """Return whether the calls of a sequence are right alone. If one is not, that is another family's fault."""
+    variants = [attempt.variant]
+    may_come_from_other_call = verdict.status == "crash" and not subject.why_fixed
+    if may_come_from_other_call and attempt.other_call and (other := attempt.other_call(attempt.variant)):
+        variants.append(other)
     alone = (replace(attempt, variant=variant, procedure=judge_once, other_call=None) for variant in variants)
     return not any(is_fault(_judge_in_new_process(subject, single)) for single in alone)
 

@@ -15,7 +15,6 @@ from optrace.diagnose.stress.attempt import Attempt, Attempts, NotTried
 from optrace.diagnose.stress.habits.arrays import are_close
 from optrace.diagnose.stress.study.overlap import may_write_over
 from optrace.diagnose.stress.subject import Subject
-from optrace.diagnose.variants.sizes import DerivedInt
 from optrace.diagnose.variants.variant import Variant
 from optrace.model.descriptor import INT32_LIMIT, row_major_strides
 from optrace.model.record import Tensor
@@ -74,7 +73,7 @@ def attempts(subject: Subject, generator: Generator) -> Attempts:
     """Yield the call with its inputs laid out in other ways."""
     if not subject.prober.setup.has_strides:
         raise NotTried("its framework has no strides")
-    if not _inputs_with_own_memory(subject.base):
+    if not _movable_inputs(subject, subject.base):
         raise NotTried("it has no tensor that can be laid out anew")
     yield from layout_attempts(subject, subject.base)
     for base in subject.other_bases():
@@ -83,7 +82,7 @@ def attempts(subject: Subject, generator: Generator) -> Attempts:
 
 def layout_attempts(subject: Subject, base: Variant) -> Attempts:
     """Yield all the other layouts of one variant."""
-    names = _inputs_with_own_memory(base)[:_MOST_INPUTS]
+    names = _movable_inputs(subject, base)[:_MOST_INPUTS]
     yield from _with_other_strides(subject, base, names)
     for name in names:
         tensor = base.tensors[name]
@@ -96,15 +95,12 @@ def layout_attempts(subject: Subject, base: Variant) -> Attempts:
         yield from _far_apart(subject, base, names)
 
 
-def _inputs_with_own_memory(variant: Variant) -> list[str]:
+def _movable_inputs(subject: Subject, variant: Variant) -> list[str]:
     """Return the inputs that have elements, and that overlap no input which is written."""
     names = []
+    must_keep_sharing = _written_inputs(subject, variant) | variant.tensor_set_parts
     for group in storage_groups(variant.record.tensors):
-        outcome = variant.record.outcome
-        written = [
-            name for name in group if group[name].role in ("out", "inout") or (outcome and name in outcome.changed)
-        ]
-        if len(group) == 1 or not (written or variant.tensor_set_parts.intersection(group)):
+        if len(group) == 1 or must_keep_sharing.isdisjoint(group):
             names += [name for name, tensor in group.items() if tensor.count and tensor.role != "scratch"]
     return [name for name in names if not variant.tensors[name].stride_unit]
 
@@ -112,9 +108,11 @@ def _inputs_with_own_memory(variant: Variant) -> list[str]:
 def _with_layouts(variant: Variant, tensors: dict[str, Tensor]) -> Variant:
     """Return the variant with these inputs laid out as described, each in memory of its own."""
     kept = {name: tensor for name, tensor in variant.tensors.items() if name not in tensors}
-    # A group is named after its first tensor. The others must not follow that tensor to its new layout.
+    # Tensors that share memory have the first one's name as their `group`. If that one leaves, they need another name.
     regrouped = {
-        name: replace(tensor, group=f"{tensor.group} ") for name, tensor in kept.items() if tensor.group in tensors
+        name: replace(tensor, group=f"once with {tensor.group}")
+        for name, tensor in kept.items()
+        if tensor.group in tensors
     }
     moved = {name: replace(tensor, group=None) for name, tensor in tensors.items()}
     return variant.with_values(variant.values_as_built()).with_layouts(kept | regrouped | moved)
@@ -126,18 +124,22 @@ def _restrided(subject: Subject, base: Variant, name: str, strides: _Strides) ->
     new = replace(old, strides=strides, offset=0)
     if not new.has_other_strides_than(old):
         return None
-    passed_strides = set(base.derived_ints.values())
-    ignored_values = {base.free_ints[place] for place in subject.ignored_ints if place.path[0] != "params"}
-    for dim, (old_stride, new_stride) in enumerate(zip(old.element_strides, strides, strict=True)):
-        if old_stride != new_stride and DerivedInt(name, dim) not in passed_strides:
-            has_other_passed_stride = any(source.tensor == name and source.dim is not None for source in passed_strides)
-            may_be_out_of_date = old_stride > 1 and old_stride in ignored_values
-            if subject.habits.arguments.is_launch or has_other_passed_stride or may_be_out_of_date:
-                return None
-    return new
+    changed_dims = [dim for dim, stride in enumerate(strides) if stride != old.element_strides[dim]]
+    return new if all(_learns_of_new_stride(subject, base, name, dim) for dim in changed_dims) else None
+
+
+def _learns_of_new_stride(subject: Subject, base: Variant, name: str, dim: int) -> bool:
+    """Return whether the kernel would be told a new stride: in an argument that follows it, or by the tensor itself."""
+    passed_dims = {source.dim for source in base.derived_ints.values() if source.tensor == name} - {None}
+    if passed_dims or subject.habits.arguments.is_launch:  # A launched kernel gets bare pointers.
+        return dim in passed_dims
+    # An argument that the reference ignores, and that equals the stride, would be left with the old value.
+    stride = base.tensors[name].element_strides[dim]
+    return stride == 1 or all(base.free_ints[place] != stride for place in subject.ignored_ints)
 
 
 def _with_other_strides(subject: Subject, base: Variant, names: list[str]) -> Attempts:
+    """Yield each layout for each of these inputs, and for all of them at once."""
     seen = set()
     for words, strides_for in _LAYOUTS.items():
         changed = {}
@@ -158,6 +160,7 @@ def _written_inputs(subject: Subject, base: Variant) -> set[str]:
 
 
 def _broadcast(subject: Subject, base: Variant, names: list[str]) -> Attempts:
+    """Yield each float input or mask that is only read with a stride of 0, along its first axis and along its last."""
     habits = subject.habits
     read_only = [name for name in names if name not in _written_inputs(subject, base)]
     for name in (name for name in read_only if name in habits.floats or name in habits.masks):

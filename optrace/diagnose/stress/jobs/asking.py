@@ -69,7 +69,7 @@ class CallSetup(NamedTuple):
 
     record: Record  # with what its framework knows of the op, such as how to generate valid inputs
     form: ResultForm | None  # of the reference's answer; None if there is no reference
-    written_inputs: frozenset[str]  # by the reference
+    written_inputs: frozenset[str]  # by the reference, or by the kernel as its `clobbers=` allows
     usual_result_size: float  # the root mean square of the reference's smallest float output
     needs_output_buffers: bool
     passed_params: frozenset[str]  # those of the case's params that both the kernel and the reference take
@@ -97,7 +97,7 @@ def find_setup(executor: Executor, case: Case) -> CallSetup | None:
     return CallSetup(
         record,
         answer.form if answer else None,
-        frozenset(answer.changed if answer else ()),
+        frozenset([*(answer.changed if answer else ()), *trial.kernel.clobbered_inputs(record)]),
         _smallest_float_size(answer) if answer else 0.0,
         needs_output_buffers(trial),
         frozenset(name for name in record.params if all(name in function.parameters for function in functions)),

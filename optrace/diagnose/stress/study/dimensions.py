@@ -1,6 +1,7 @@
 """Finding a call's dimensions: the ties that may change, each with the step by which it may.
 
 A *size* is one axis of a tensor, or one integer argument. A *tie* is a set of sizes that have to change together.
+A tie is *free* if it can change alone, and *bound* if unequal sizes, its *followers*, have to change with it.
 A variant is a copy of the call with other sizes or values. Its *habits* are what the op may rely on in its inputs.
 
 Only the reference is asked. References are lenient: they broadcast, cut slices short, and ignore what is too much. So
@@ -10,6 +11,7 @@ sizes that were equal stay equal unless the reference clearly treats them apart.
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import permutations
 
 import numpy as np
 
@@ -65,18 +67,25 @@ class DimensionFinder:
         bound: list[EqualSizes] = []
         for group in self._changeable_groups(ignored_inputs, ignored_ints):
             is_ambiguous = any(isinstance(size, TensorAxis) and size.tensor in ignored_inputs for size in group)
-            parts = [Tie(group)] if is_ambiguous or self._is_a_total(group) else self._split(group)
-            stuck = [part for part in parts if not self._is_free(part)]
-            if len(stuck) == 2 and (ordered := self._as_ordered_pair(*stuck) or self._as_ordered_pair(*stuck[::-1])):
-                free += [part for part in parts if part not in stuck] + ordered
-            elif stuck and self._is_free(Tie(group)):
-                free.append(Tie(group))
-            else:
-                free += [part for part in parts if part not in stuck]
-                bound += [part.members for part in stuck]
-        ties = [*free, *self._ties_with_followers(bound, free), *self._batch_of_one(ignored_inputs)]
+            ties, stuck = self._ties_within(group, may_split=not (is_ambiguous or self._is_a_total(group)))
+            free += ties
+            bound += [tie.members for tie in stuck]
+        ties = [*free, *self._ties_with_followers(bound, free), *self._batch_of_one(ignored_ints)]
         recorded = self.habits.recorded
         return [Dimension(tie, tie.size_in(recorded), self._step_of(tie)) for tie in ties]
+
+    def _ties_within(self, group: EqualSizes, may_split: bool) -> tuple[list[Tie], list[Tie]]:
+        """Return the ties among equal sizes that can change, and then those that cannot unless other sizes follow."""
+        parts = self._split(group) if may_split else [Tie(group)]
+        free = [part for part in parts if self._is_free(part)]
+        stuck = [part for part in parts if part not in free]
+        for shorter, longer in permutations(stuck) if len(stuck) == 2 else ():
+            if self._reads_excess_of(longer):  # Keys may outnumber queries, for example.
+                together = Tie(shorter.members, longer.members, (Fraction(1),) * len(longer.members))
+                return [*free, together, longer], []
+        if stuck and self._is_free(Tie(group)):
+            return [Tie(group)], []
+        return free, stuck
 
     def _groups(self) -> list[EqualSizes]:
         recorded = self.habits.recorded
@@ -93,11 +102,11 @@ class DimensionFinder:
     ) -> Iterator[EqualSizes]:
         """Yield the groups of equal sizes, except those that only the kernel may know the meaning of."""
         recorded = self.habits.recorded
-        small_ints = {recorded.free_ints[place] for place in ignored_ints if place.path[0] != "params"}
+        ignored_values = _values_of_passed(ignored_ints, recorded)
         for group in self._groups():
             value = recorded.sizes[group[0]]
             is_used = any(isinstance(size, TensorAxis) and size.tensor not in ignored_inputs for size in group)
-            if is_used and not (value <= LARGEST_SETTING and value in small_ints):
+            if is_used and not (value <= LARGEST_SETTING and value in ignored_values):
                 yield group
 
     def _shrink_equal_sizes(self) -> Variant:
@@ -148,27 +157,22 @@ class DimensionFinder:
         parts = [part for part in split_into_ties(group, self.small, self._is_valid) if part.members]
         return self._merge_unseen(parts) if len(parts) > 1 else parts
 
-    def _as_ordered_pair(self, shorter: Tie, longer: Tie) -> list[Tie]:
-        """Return ties for two lengths of which one may exceed the other, as keys may outnumber queries.
-
-        The reference must read the excess. Otherwise it only tolerates a tensor that is too long.
-        """
-        length = longer.size_in(self.small)
-        sizes = longer.sizes_at(2 * length, self.small.sizes)
+    def _reads_excess_of(self, tie: Tie) -> bool:
+        """Return whether the reference reads what a tie gains by growing alone, and does not just tolerate it."""
+        length = tie.size_in(self.small)
+        sizes = tie.sizes_at(2 * length, self.small.sizes)
         variant = self._derive(sizes) if sizes else None
         answer = self.prober.ask_if_valid(variant)
-        if variant is None or answer is None:
-            return []
-        for size in longer.members:
-            if isinstance(size, TensorAxis) and size.tensor in self.habits.floats:
-                values = variant.values[size.tensor].copy()
-                np.moveaxis(values, size.dim, 0)[length:] = np.nan
-                poisoned = self.prober.ask(variant.with_values({size.tensor: values}))
-                if poisoned is None or poisoned.has_same_values(answer):
-                    return []
-        if not _tensors_of(longer).intersection(self.habits.floats):
-            return []
-        return [Tie(shorter.members, longer.members, (Fraction(1),) * len(longer.members)), longer]
+        axes = [size for size in tie.members if isinstance(size, TensorAxis) and size.tensor in self.habits.floats]
+        if variant is None or answer is None or not axes:
+            return False
+        for name, dim in axes:
+            values = variant.values[name].copy()
+            np.moveaxis(values, dim, 0)[length:] = np.nan
+            with_nan = self.prober.ask(variant.with_values({name: values}))
+            if with_nan is None or with_nan.has_same_values(answer):
+                return False
+        return True
 
     def _merge_unseen(self, parts: list[Tie]) -> list[Tie]:
         """Join the ties of different tensors that leave the results' shapes alone, as two caches' lengths do."""
@@ -209,7 +213,7 @@ class DimensionFinder:
         sizes = tie.sizes_at(tie.size_in(recorded), self.small.sizes)
         return sizes is not None and all(sizes[size] == recorded.sizes[size] for size in tie.followers)
 
-    def _batch_of_one(self, ignored_inputs: Collection[str]) -> list[Tie]:
+    def _batch_of_one(self, ignored_ints: Collection[IntArgument]) -> list[Tie]:
         """Return a tie for a first axis of size 1, if it is clearly a batch, and no input is broadcast along it."""
         recorded = self.habits.recorded
         names = [
@@ -218,8 +222,8 @@ class DimensionFinder:
             if shape[:1] == (1,) and (len(shape) > 1 or name in self.habits.indices)
         ]
         float_shapes = {recorded.shapes[name] for name in names if DTYPES[recorded.layouts[name].dtype].inexact}
-        has_other_ones = 1 in recorded.free_ints.values() and bool(ignored_inputs)
-        if len(float_shapes) != 1 or has_other_ones or not recorded.tensor_set_parts.isdisjoint(names):
+        may_be_passed_too = 1 in _values_of_passed(ignored_ints, recorded)
+        if len(float_shapes) != 1 or may_be_passed_too or not recorded.tensor_set_parts.isdisjoint(names):
             return []
         tie = Tie(tuple(TensorAxis(name, 0) for name in names))
         answer = self._answer_at(tie.sizes_at(3, self.small.sizes))
@@ -234,3 +238,8 @@ class DimensionFinder:
 
 def _tensors_of(tie: Tie) -> set[str]:
     return {size.tensor for size in tie.members if isinstance(size, TensorAxis)}
+
+
+def _values_of_passed(arguments: Collection[IntArgument], variant: Variant) -> set[int]:
+    """Return the values of those integer arguments that the caller passed, and that are no defaults."""
+    return {variant.free_ints[place] for place in arguments if place.path[0] != "params"}

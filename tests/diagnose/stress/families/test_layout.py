@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
 
+import optrace
 from stress_support import normal, stress
 
 
@@ -94,6 +95,19 @@ def test_an_update_that_reads_other_elements_is_not():
             y[position] += x[-1 - position]
 
     assert stress(add_reversed, kernel, normal(9), normal(9, seed=1), only="layout")
+
+
+def test_an_input_that_the_kernel_may_overwrite_is_neither_broadcast_nor_passed_twice():
+    def affine(x, y):
+        return 2 * x + y
+
+    @optrace.implements("affine", clobbers=["x"])
+    def kernel(x, y):
+        for row in range(len(x)):
+            x[row] *= 2
+        return x + y
+
+    assert stress(affine, kernel, normal(4, 6), normal(4, 6, seed=1), only="layout")
 
 
 def test_strides_that_are_passed_as_arguments_stay_true():
