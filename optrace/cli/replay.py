@@ -31,7 +31,7 @@ from optrace.cli.options import (
 )
 from optrace.cli.output import complain, print_json, progress, say, stdout_reserved
 from optrace.cli.replay_summary import notes_on, print_summary
-from optrace.cli.selection import Selection
+from optrace.cli.selection import Selection, select_or_explain
 from optrace.formats.golden import golden_folder, with_golden
 from optrace.formats.load import estimate_case_count, read_cases
 from optrace.model.criteria import parse_criteria
@@ -82,7 +82,7 @@ def command(
     _check_report_paths(html, junit_xml)
     with join_launch() as launch:
         plan = replace(plan, maps_errors=bool(html), backend=backend, local_rank=launch.local_rank)
-        selection = Selection(path, ops, run, quiet=launch.rank > 0)
+        selection = select_or_explain(path, ops, run, quiet=launch.rank > 0)
         conflicts = Conflicts()
         cases = _noting_conflicts(selection, conflicts)
         with stdout_reserved(json), Replayer(plan, jobs, launch, isolates=not no_isolate) as replayer:

@@ -1,7 +1,7 @@
 """Finding the cases that a command's path, `--ops` and `--run` select.
 
 A *run* is one execution of a recorded program. Its logs say which cases it called. A recorded case's *id* is the
-name of its file, without the suffix.
+name of its file, without the suffix. A *gap* is some calls that a run made and did not record.
 """
 
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from pathlib import Path
 
 from typer import Exit
 
+from optrace.cli.gap_notes import complain_of_gaps
 from optrace.cli.output import complain, format_count, print_json
 from optrace.formats.load import capture_folder, case_files, json_path, scan_files
 from optrace.model.errors import CaseError, UsageError
@@ -17,7 +18,7 @@ from optrace.replay.checking.verdict import Verdict, verdict_on_unreadable
 from optrace.store.case import Case
 from optrace.store.log.call_log import open_call_logs
 from optrace.store.log.case_usage import CaseUsage, count_usage
-from optrace.store.log.gaps import Gap, find_gaps
+from optrace.store.log.gaps import Gap, find_gaps, find_unwritten_logs
 from optrace.store.log.runs import find_log_folder, logs_of_run
 
 
@@ -97,6 +98,16 @@ class Selection:
         if status == 0 and self.errors:
             status = 2
         raise Exit(status)
+
+
+def select_or_explain(path: Path | None, ops: str | None, run: str | None, quiet: bool = False) -> Selection:
+    """Return the selected cases. If there are none, the gaps are reported before the error, since they explain it."""
+    try:
+        return Selection(path, ops, run, quiet)
+    except CaseError:
+        folder = find_log_folder(default_path(path))
+        complain_of_gaps(find_gaps(open_call_logs(folder, complain)) or find_unwritten_logs(folder))
+        raise
 
 
 def named_cases(name: Path, ops: str | None = None, json: bool = False) -> list[Case]:

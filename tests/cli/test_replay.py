@@ -135,3 +135,10 @@ def test_calls_that_were_not_recorded_are_reported():
     assert gap in cli("replay", "limited", "--impl", "impl.py").stdout
     assert gap in cli("replay", "limited", "--impl", "impl.py", "--json").stderr
     assert "gap:" not in cli("replay", "--impl", "impl.py").stdout
+
+
+def test_a_gap_explains_a_folder_without_cases():
+    write("impl.py", "import optrace\n@optrace.op\ndef double(x): return x + x")
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, -1))"
+    python("-c", f"import impl\n{limit}\nimpl.double(21)", GEN_CASE=2, GEN_CASE_DIR="limited")
+    assert "gap: 1 call is missing" in cli("replay", "limited", "--impl", "impl.py", status=2).stderr
