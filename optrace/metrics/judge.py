@@ -64,10 +64,10 @@ def _is_identical_and_not_weak(actual: Array, expected: Array, dtype: str | None
         return False
     if dtype not in (dtype_of(actual.dtype).name, None) or actual.tobytes() != expected.tobytes():
         return False
-    return _is_nonzero_number(expected.item(0)) or _is_nonzero_number(expected.item(-1))
+    return is_nonzero_number(expected.item(0)) or is_nonzero_number(expected.item(-1))
 
 
-def _is_nonzero_number(value: complex) -> bool:
+def is_nonzero_number(value: complex) -> bool:
     return value != 0 and value == value  # only NaN differs from itself
 
 
@@ -90,7 +90,7 @@ def _describe_weakness(pair: ArrayPair) -> str:
     if not pair.expected.size:
         return "the expected output is empty"
     first = pair.expected.item(0)
-    if _is_nonzero_number(first) and pair.dtype.smallest_normal <= abs(first.real) <= pair.dtype.max:
+    if is_nonzero_number(first) and pair.dtype.smallest_normal <= abs(first.real) <= pair.dtype.max:
         return ""  # this value stays a nonzero number when it is rounded to the judged dtype
     zero_count = nan_count = 0
     for window in pair.windows():

@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Sequence
+from functools import lru_cache
 
 import msgspec
 from msgspec.structs import force_setattr
@@ -147,6 +148,7 @@ def format_tensor(dtype: str, shape: Sequence[int], strides: Sequence[int] | Non
     return text
 
 
+@lru_cache(maxsize=1024)
 def row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     """Return the strides, in elements, of a contiguous tensor of this shape."""
     strides = []

@@ -23,6 +23,7 @@ from optrace.replay.calling.widening import input_values
 from optrace.replay.case_evidence import CaseEvidence
 from optrace.replay.checking import judging
 from optrace.replay.checking.form import is_wholly_unwritten
+from optrace.replay.checking.identical import is_identical_call
 from optrace.replay.checking.matching import Mismatch, match_results
 from optrace.replay.checking.observation import CallInputs, Observation
 from optrace.replay.checking.overwrites import (
@@ -81,6 +82,9 @@ class Assessment:
         recording = None
         if record.outcome and record.status == "ok":
             recording = observe_recording(self.case, with_values=record.has_exact_inputs and not self.reference)
+            if self._uses_only_the_default_criterion() and is_identical_call(actual, recording):
+                notes = [_ONLY_REPRODUCES] if self._is_the_recorded_function() else []
+                return Verdict("pass", metrics={"max_abs_error": 0.0, "bad_elements": 0.0}, notes=notes)
             actual = judging.with_declarations(actual, recording)
             actual, recording = in_common_form(record, actual, recording)
             verdict = self._judge_form(actual, recording)
@@ -92,6 +96,11 @@ class Assessment:
         if recording and not record.flat and verdict.status in ("pass", "ran"):
             return self._review_layout(actual, recording, verdict)
         return verdict
+
+    def _uses_only_the_default_criterion(self) -> bool:
+        record = self.case.record
+        has_criteria = self.plan.criteria or self.kernel.criteria or record.criteria
+        return not (has_criteria or record.random or record.uninitialised)
 
     def _judge_values(self, actual: Observation, recording: Observation | None) -> Verdict:
         record = self.case.record

@@ -109,6 +109,8 @@ class Executor:
         """
         record = case.record
         builtin = _builtin_reference(record)
+        if builtin is None and self.references is None:
+            return None
         is_builtin_wanted = builtin is not None and self.plan.has_float64_reference
         if self.references:
             try:

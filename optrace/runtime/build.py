@@ -62,6 +62,11 @@ def upload_block(block: HostBlock) -> tuple[Any, dict[str, Any]]:
 
     If the tensors belong to several frameworks or devices, the block is uploaded to each, and one upload is returned.
     """
+    if len(block.tensors) == 1:  # This is the usual case, and every replay comes here for each input.
+        ((name, tensor),) = block.tensors.items()
+        adapter = adapters.load(tensor.framework)
+        storage = adapter.upload(block.memory, tensor.device, False)
+        return storage, {name: adapter.view(storage, tensor, block.start(name))}
     targets = {name: (tensor.framework or "numpy", tensor.device) for name, tensor in block.tensors.items()}
     distinct_targets = set(targets.values())
     is_shared = len(distinct_targets) > 1

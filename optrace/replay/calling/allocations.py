@@ -7,6 +7,7 @@ then pass by luck.
 import ctypes
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -25,6 +26,7 @@ _DO_NOT_FILL = 0
 _LARGEST_CACHED_BLOCK = 1032
 _BLOCKS_TO_FILL_CACHES = 16
 _PADDING_OF_ALIGNED_BLOCK = 112  # glibc looks for a block this much larger if PyTorch asks for 64-byte alignment
+_NAN_BYTES = np.full(_LARGEST_CACHED_BLOCK + _PADDING_OF_ALIGNED_BLOCK, _NAN_BYTE, np.uint8)
 
 
 def poisoned_allocations(devices: list[DeviceInUse], sizes: list[int]) -> AbstractContextManager[None]:
@@ -32,29 +34,31 @@ def poisoned_allocations(devices: list[DeviceInUse], sizes: list[int]) -> Abstra
 
     `sizes` are the bytes of the expected results.
     """
-    return _poisoned_on_devices_too(devices, sizes) if devices else poisoned_host_allocations(sizes)
+    return _poisoned_on_devices_too(devices, sizes) if devices else _PoisonedHost(sizes)
 
 
-@contextmanager
-def poisoned_host_allocations(sizes: Iterable[int]) -> Iterator[None]:
-    """Fill new host memory with NaN until the `with` block ends. `sizes` are the bytes of the expected results."""
-    for size in sizes:
-        if 0 < size <= _LARGEST_CACHED_BLOCK:
-            _fill_cached_blocks(size)
-            _fill_cached_blocks(size + _PADDING_OF_ALIGNED_BLOCK)
-    _sort_freed_blocks()
-    if _mallopt:
-        _mallopt(_M_PERTURB, _FILL_WITH_NAN_BYTES)
-    try:
-        yield
-    finally:
+@dataclass(slots=True)
+class _PoisonedHost:
+    """A context in which new host memory is NaN. Every replay enters it, and a class is quicker than a generator."""
+
+    result_sizes: Iterable[int]  # in bytes
+
+    def __enter__(self) -> None:
+        for size in self.result_sizes:
+            if 0 < size <= _LARGEST_CACHED_BLOCK:
+                _fill_cached_blocks(size)
+                _fill_cached_blocks(size + _PADDING_OF_ALIGNED_BLOCK)
+        _sort_freed_blocks()
+        if _mallopt:
+            _mallopt(_M_PERTURB, _FILL_WITH_NAN_BYTES)
+
+    def __exit__(self, *_: object) -> None:
         if _mallopt:
             _mallopt(_M_PERTURB, _DO_NOT_FILL)
 
 
 def _fill_cached_blocks(size: int) -> None:
-    nan_bytes = np.frombuffer(bytes([_NAN_BYTE]) * size, np.uint8)
-    blocks = [nan_bytes.copy() for _ in range(_BLOCKS_TO_FILL_CACHES)]
+    blocks = list(map(np.ndarray.copy, [_NAN_BYTES[:size]] * _BLOCKS_TO_FILL_CACHES))
     del blocks  # Freeing them all at once puts them into the caches.
 
 
@@ -73,7 +77,7 @@ def _poisoned_on_devices_too(devices: list[DeviceInUse], sizes: list[int]) -> It
             _fill_first_blocks(device, sizes)
             if adapter := adapters.accelerated(device.framework):
                 poisoning.enter_context(adapter.filling_allocations(device.name, _NAN_BYTE))
-        poisoning.enter_context(poisoned_host_allocations(sizes))
+        poisoning.enter_context(_PoisonedHost(sizes))
         yield
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from optrace import check
-from optrace.replay.calling.allocations import poisoned_host_allocations
+from optrace.replay.calling.allocations import poisoned_allocations
 from support import record
 
 
@@ -38,7 +38,7 @@ def test_aligned_memory_is_poisoned_on_a_fragmented_heap(size):
         kept += [np.ones(size + 28, np.float32) for _ in range(generator.randrange(20))] + [x * 2 for _ in range(8)]
         generator.shuffle(kept)
         del kept[generator.randrange(60) :]
-        with poisoned_host_allocations([x.nbytes]):
+        with poisoned_allocations([], [x.nbytes]):
             stale_draws += not torch.empty_like(x)[-2:].isnan().all()
     assert stale_draws == 0
 

@@ -1,0 +1,36 @@
+"""A shortcut for the most common pass: a kernel that returns small tensors with exactly the recorded bits.
+
+An `Observation` holds all that one call returned or changed, and an `Output` is one such value. The *recording* is the
+observation that a case stores. The shortcut applies only where the full comparison would pass with nothing to remark.
+"""
+
+from optrace.metrics.judge import is_nonzero_number
+from optrace.replay.checking.observation import Observation, Output
+
+_MOST_BYTES = 2**16  # Up to this size, comparing copies of the bytes is faster than any NumPy call.
+
+
+def is_identical_call(actual: Observation, recording: Observation) -> bool:
+    """Return whether the call only returned new tensors, with the recorded layouts and bits. False decides nothing."""
+    if actual.changed or actual.was_poisoned or recording.changed or recording.stored or not recording.result:
+        return False
+    if actual.result.keys() != recording.result.keys():
+        return False
+    return all(_is_identical_output(actual.result[path], output) for path, output in recording.result.items())
+
+
+def _is_identical_output(actual: Output, recorded: Output) -> bool:
+    tensor, recorded_tensor = actual.tensor, recorded.tensor
+    if tensor is None or recorded_tensor is None or actual.array is None or recorded.array is None:
+        return False
+    if actual.aliased_input or actual.is_python_number or recorded.is_python_number:
+        return False
+    if recorded_tensor.role or recorded_tensor.criteria or tensor.strides != recorded_tensor.strides:
+        return False
+    has_same_form = tensor.dtype == recorded_tensor.dtype and tensor.shape == recorded_tensor.shape
+    if not has_same_form or actual.array.dtype != recorded.array.dtype or actual.array.dtype.names:
+        return False
+    if not 0 < actual.array.nbytes <= _MOST_BYTES:
+        return False
+    # A result that ends in a zero may deserve a note, since a kernel that skips its last rows would match it too.
+    return actual.array.tobytes() == recorded.array.tobytes() and is_nonzero_number(recorded.array.item(-1))
