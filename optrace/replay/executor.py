@@ -85,10 +85,12 @@ class Executor:
             case = with_golden(case, plan.golden)
         case = _with_frameworks_knowledge(case)
         kernel = self.find_kernel(case)
-        implementation = self.find_reference(case) if with_reference else None
+        if not with_reference:
+            return Trial(case, kernel, None, plan, self.monitor)
+        builtin = _builtin_reference(case.record)
+        implementation = self._choose_reference(case, builtin)
         reference = FunctionReference(implementation, case, plan.device, self.monitor) if implementation else None
-        builtin = _builtin_reference(case.record) if with_reference and not reference else None
-        in_double = FunctionReference(builtin, case, plan.device, self.monitor) if builtin else None
+        in_double = FunctionReference(builtin, case, plan.device, self.monitor) if builtin and not reference else None
         return Trial(case, kernel, reference, plan, self.monitor, reference_in_double=in_double)
 
     def find_kernel(self, case: Case) -> Implementation:
@@ -107,8 +109,10 @@ class Executor:
 
         Failing that, a built-in op serves if `--ref float64` asks for it, or if the case has no results.
         """
+        return self._choose_reference(case, _builtin_reference(case.record))
+
+    def _choose_reference(self, case: Case, builtin: Implementation | None) -> Implementation | None:
         record = case.record
-        builtin = _builtin_reference(record)
         if builtin is None and self.references is None:
             return None
         is_builtin_wanted = builtin is not None and self.plan.has_float64_reference

@@ -4,8 +4,8 @@ import inspect
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
-from types import ModuleType
+from functools import cached_property, lru_cache
+from types import FunctionType, ModuleType
 from typing import Any
 
 from optrace.model.errors import Unsupported, did_you_mean
@@ -53,10 +53,8 @@ class Implementation:
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
-        try:
-            return inspect.signature(self.function).parameters
-        except (TypeError, ValueError):  # A function that is written in C may have no signature.
-            return {}
+        function = self.function
+        return _remembered_parameters(function) if isinstance(function, FunctionType) else _parameters_of(function)
 
     @cached_property
     def likely_framework(self) -> str:
@@ -111,6 +109,17 @@ class Implementation:
     def takes_outputs(self, record: Record) -> bool:
         """Return whether the function wants buffers for its results, in a parameter called `outputs`."""
         return "outputs" in self.parameters and "outputs" not in (*record.names, *record.kwargs, *record.params)
+
+
+def _parameters_of(function: Function) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters
+    except (TypeError, ValueError):  # A function that is written in C may have no signature.
+        return {}
+
+
+# `optrace.check` is given the same function for case after case, and reading its signature is slow.
+_remembered_parameters = lru_cache(maxsize=8)(_parameters_of)
 
 
 def _without_package(name: str) -> str:
