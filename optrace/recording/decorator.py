@@ -7,10 +7,12 @@ from typing import Any, TypeVar, overload
 from optrace.model.criteria import parse_criteria
 from optrace.model.errors import UsageError, did_you_mean
 from optrace.model.op import Arg, Hints, Op
+from optrace.recording import notices
 from optrace.recording.dispatcher import Dispatcher
 from optrace.recording.isolation.uninterrupted import uninterrupted
 from optrace.recording.wrapping.closures import wrap_in_closure
 from optrace.runtime import adapters
+from optrace.runtime.adapters.loading import FrameworkTooOld
 from optrace.runtime.functions import op_of_function, parameters_of
 
 F = TypeVar("F")
@@ -53,8 +55,12 @@ def op(
     def decorate(function: Any) -> Any:
         if isinstance(function, classmethod | staticmethod):
             return type(function)(decorate(function.__func__))
-        # This is the adapter's part that can launch `function`, if that is a kernel object such as Triton's.
-        kernels = None if isinstance(function, FunctionType) else adapters.kernels_of(function)
+        try:
+            # This is the adapter's part that can launch `function`, if that is a kernel object such as Triton's.
+            kernels = None if isinstance(function, FunctionType) else adapters.kernels_of(function)
+        except FrameworkTooOld as error:
+            notices.warn_once(f"{error}, so its kernels are not recorded")
+            return function
         if not (kernels or callable(function)) or isinstance(function, type):
             raise UsageError(f"@optrace.op needs a function, not {function!r}")
         source = kernels.function_of(function) if kernels else function

@@ -9,6 +9,7 @@ from contextlib import suppress
 from optrace.recording import notices
 from optrace.recording.settings import Settings
 from optrace.recording.tally import tally
+from optrace.runtime.adapters.loading import FrameworkTooOld
 
 _MOST_PENDING_NOTES = 100_000  # memory stays flat even if the disk is never reached
 
@@ -58,6 +59,8 @@ def write_pending_notes() -> None:
 
 def _cause_of(error: BaseException) -> str:
     """Return the system's words for an error, or else its type. Its message may quote the program's data or secrets."""
+    if isinstance(error, FrameworkTooOld):
+        return str(error)  # It has only names and versions.
     if isinstance(error, OSError) and isinstance(error.errno, int):
         return os.strerror(error.errno)
     if isinstance(error, OSError) and type(error).__module__.startswith("optrace."):
