@@ -18,7 +18,8 @@ import optrace
 from benchmarks.peers.flashinfer import api_logging
 from benchmarks.peers.kernels import add
 from benchmarks.peers.timing import Result, added, allocated, interleaved, megabytes
-from optrace.store.log.entries import CallBegin, CallEnd, encode_lines
+from optrace.store.case_file import encode_json
+from optrace.store.log.entries import CallBegin, CallEnd
 
 ROUNDS = 15
 
@@ -82,9 +83,10 @@ def floor(folder):
         addresses = [tensors.locate(x)[1], tensors.locate(y)[1]]
         tensors.snapshot()
         begin = CallBegin(1, time.time_ns(), 1, "add", "add_0123456789abcdef", addresses, __file__, 1)
-        log.write(encode_lines([begin]))
+        log.write(encode_json(begin) + b"\n")
         result = add(x, y)
-        log.write(encode_lines([CallEnd(1, time.time_ns(), "add_0123456789abcdef", [tensors.locate(result)[1]])]))
+        end = CallEnd(1, time.time_ns(), "add_0123456789abcdef", [tensors.locate(result)[1]])
+        log.write(encode_json(end) + b"\n")
 
     functions = {"plain": add, "floor": record_minimally, "peer": api_logging(3, folder).flashinfer_api(add)}
     with open(folder / "log", "ab", buffering=0) as log:

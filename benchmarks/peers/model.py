@@ -24,6 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import optrace
 from benchmarks.peers.timing import Result, added, interleaved, megabytes
 from optrace.recording import summary
+from optrace.recording.observers import group
 from optrace.recording.signature import lookup, signatures
 from optrace.runtime.bounded_cache import BoundedCache
 from optrace.store.files import write_atomically
@@ -88,7 +89,8 @@ class FloorMode(TorchDispatchMode):
 
 
 def forget_signatures():
-    """Empty the recorder's caches of signatures."""
+    """Empty the recorder's caches of signatures and of call sites."""
+    group._call_sites.clear()
     for value in (*vars(lookup).values(), *vars(signatures).values()):
         if isinstance(value, BoundedCache):
             value.clear()
@@ -114,7 +116,7 @@ def mode_1(folder):
     times = interleaved(40, forget_signatures, plain=generate, optrace=with_capture, **floors, **peers)
     cost = added(times, counter.calls)
     fastest = min(peers, key=cost.get)
-    yield Result(f"distilgpt2, mode 1, each of {counter.calls:,} calls", cost["optrace"], fastest, cost[fastest], 2)
+    yield Result(f"distilgpt2, mode 1, each of {counter.calls:,} calls", cost["optrace"], fastest, cost[fastest], 1.5)
     yield Result("Its floor: descriptors, two appends, new files", cost["floor"], "the same", cost[fastest], None)
     yield Result("An empty dispatch mode", cost["empty"], "the same", cost[fastest], None)
 

@@ -55,6 +55,11 @@ class StackFrame:
         try:
             if forks.forking_threads:
                 forks.wait_for_forks()
+            repeat = call.repeat
+            if repeat is not None:  # a shortcut for calls that are like an earlier one
+                if repeat.end(call, result):
+                    return result
+                repeat.hand_over(call)
             result = call.end(result, raised)
             if call.raised is None and call.outputs.is_traced:
                 report_unseen(call.settings, f"{call.signature.op.name} where traced code runs", call.signature.op.name)

@@ -224,6 +224,11 @@ _KEY_MAKERS: dict[type, KeyMaker] = {
 }
 
 
+def is_tensor_key(key: Key) -> bool:
+    """Return whether a key is a tensor's fingerprint."""
+    return type(key) is tuple and isinstance(key[0], type)
+
+
 def to_node(key: Key, path: str = "", name_tensor: TensorNamer = str) -> Node:
     """Return a key as JSON.
 

@@ -12,9 +12,11 @@ import re
 import stat
 from bisect import bisect_left
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from itertools import compress
+from operator import attrgetter, ne
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -25,7 +27,7 @@ from optrace.model.nodes import find_tagged, tag_of
 from optrace.model.record import FORMAT, Node, Outcome, Record, Tensor, Values
 from optrace.store.files import digest, safe_name
 from optrace.store.text_errors import explain_json_error, is_syntax_error
-from optrace.store.versions import NEWEST_FORMAT, declare_version
+from optrace.store.versions import NEWEST_FORMAT, declare_version, version_needed_by
 
 MAX_FILE_BYTES = 2 << 30
 MAX_ELEMENTS = 2**40
@@ -44,43 +46,49 @@ _START_OF_HEAD = b'{\n "format": '
 _END_OF_HEAD = b',\n "outcome": '
 _START_OF_SOURCE_LINE = b'\n "source": '
 _ONE_LINE_FIELDS = tuple(name for name in Record.__struct_fields__ if name not in ("format", "tensors", "outcome"))
-_DEFAULTS = Record(format=0, op="")  # A field is written only if it differs from this record's.
+_get_one_line_fields = attrgetter(*_ONE_LINE_FIELDS)
+_LINE_STARTS = [b',\n "%b": ' % name.encode() for name in _ONE_LINE_FIELDS]
+_DEFAULTS = _get_one_line_fields(Record(format=0, op=""))  # A field is written only if it differs from its default.
 _MAX_SEARCHED_BYTES = 4 << 20  # A longer file was not written by hand, so its errors need no line number.
 
 
 def render_case(record: Record) -> bytes:
     """Return the whole text of a case's file."""
     text = render_head(record) + render_tail(record.outcome)
-    return declare_version(text, text)
+    return declare_version(text, version_needed_by(text))
 
 
-def render_head(record: Record) -> bytes:
+def render_head(record: Record, encode_tensor: Callable[[Tensor], bytes] = encode_json) -> bytes:
     """Return the text of a case's file up to its outcome, with format version 1, which `declare_version` may raise."""
-    lines = [b'"format": %d' % FORMAT]
-    lines += [
-        b'"%b": %b' % (name.encode(), encode_json(getattr(record, name)))
-        for name in _ONE_LINE_FIELDS
-        if getattr(record, name) != getattr(_DEFAULTS, name)
-    ]
-    return b'{\n %b,\n "tensors": %b%b' % (b",\n ".join(lines), _render_tensors(record.tensors), _END_OF_HEAD)
+    values = _get_one_line_fields(record)
+    text = b"%b%d" % (_START_OF_HEAD, FORMAT)
+    for line_start, value in compress(zip(_LINE_STARTS, values, strict=True), map(ne, values, _DEFAULTS)):
+        text += line_start + encode_json(value)
+    return b'%b,\n "tensors": %b%b' % (text, _render_tensors(record.tensors, encode_tensor), _END_OF_HEAD)
 
 
-def render_tail(outcome: Outcome | None) -> bytes:
+def render_tail(outcome: Outcome | None, encode_tensor: Callable[[Tensor], bytes] = encode_json) -> bytes:
     """Return the text of a case's file from its outcome to the end."""
     if outcome is None:
         return b"null\n}\n"
     other_fields = encode_json(replace(outcome, tensors={}, changed={}))[1:-1]  # without the braces
     parts = [other_fields] if other_fields else []
     if outcome.tensors:
-        parts.append(b'"tensors": %b' % _render_tensors(outcome.tensors))
+        parts.append(b'"tensors": %b' % _render_tensors(outcome.tensors, encode_tensor))
     if outcome.changed:
-        parts.append(b'"changed": %b' % _render_tensors(outcome.changed))
+        parts.append(b'"changed": %b' % _render_tensors(outcome.changed, encode_tensor))
     return b"{%b}\n}\n" % b", ".join(parts)
 
 
-def _render_tensors(tensors: dict[str, Tensor]) -> bytes:
-    lines = [b"\n  %b: %b" % (encode_json(name), encode_json(tensor)) for name, tensor in tensors.items()]
+def _render_tensors(tensors: dict[str, Tensor], encode_tensor: Callable[[Tensor], bytes]) -> bytes:
+    lines = [b"\n  %b: %b" % (encode_json(name), encode_tensor(tensor)) for name, tensor in tensors.items()]
     return b"{%b\n }" % b",".join(lines)
+
+
+def encode_with_placeholder(tensor: Tensor) -> bytes:
+    """Return a tensor that has no values as JSON, with a zero byte in their place. That byte never occurs in JSON."""
+    other_fields = encode_json(tensor)[1:-1]  # without the braces
+    return b'{%b,"values":\0}' % other_fields if other_fields else b'{"values":\0}'
 
 
 def head_digest(head: bytes) -> str:
@@ -103,17 +111,16 @@ class CaseTemplate:
     Calls that differ only in their values share a template, so the rest of their text is rendered once.
     """
 
-    _PLACEHOLDER: Any = msgspec.Raw(b"\0")  # This byte never occurs in JSON.
-
     def __init__(self, text: bytes) -> None:
-        """Make a template from text that was rendered with the tensors that `with_placeholders` returns."""
-        self.digest = head_digest(text)
+        """Make a template from text whose tensors were rendered by `encode_with_placeholder`."""
+        self._text = text
         self._format = text.replace(b"%", b"%%").replace(b"\0", b"%b")
+        self.version = version_needed_by(text)  # the oldest format version that can hold the text
 
-    @classmethod
-    def with_placeholders(cls, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Return the tensors with a placeholder instead of their values."""
-        return {name: replace(tensor, values=cls._PLACEHOLDER) for name, tensor in tensors.items()}
+    @cached_property
+    def digest(self) -> str:
+        """A name for all the texts that this template gives."""
+        return head_digest(self._text)
 
     def fill(self, values: Iterable[Values]) -> bytes:
         """Return the text with these values in its placeholders, in order."""

@@ -28,7 +28,6 @@ from optrace.store.case_file import UNFINISHED_SUFFIX, UNFINISHED_TAIL
 from optrace.store.files import safe_name
 from optrace.store.log.entries import ProcessInfo
 from optrace.store.values import ValueFiles
-from optrace.store.versions import declare_version
 from optrace.store.writers.call_log_writer import CallLogWriter
 from optrace.store.writers.own_file import OwnFile
 from optrace.store.writers.value_file_writer import ValueFileWriter
@@ -38,11 +37,23 @@ _MAX_OPEN_CASES = 4  # thousands of async calls in flight must not use up the pr
 _MAX_TRIES = 20  # to create a file in an op's folder, which another process removes whenever it is empty
 
 
+class TemporaryName(msgspec.Struct, gc=False):
+    """The name of an unfinished case. Once that is finished, the op's next case gets the same name.
+
+    A file is created and deleted more quickly under a name that the system has just looked up.
+    """
+
+    op: str
+    id: str
+    op_folder: str
+    path: str
+    cost: int  # the bytes of disk for its entry in the directory
+
+
 class UnfinishedCase(msgspec.Struct, gc=False):
     """The file of a case whose call is running."""
 
-    id: str
-    op_folder: str
+    name: TemporaryName
     file: OwnFile
     head: bytes
     cost: int  # the bytes of disk that it is charged for
@@ -65,6 +76,7 @@ class CaseFolder:
         self._users: set[weakref.ref[object]] = set()
         self._value_files = ValueFileWriter(self.account)
         self._case_sizes: BoundedCache[str, int] = BoundedCache(32768)  # of the finished cases on disk, by id
+        self._free_names: BoundedCache[str, TemporaryName] = BoundedCache(4096)  # by op
         self._open_case_ids: set[str] = set()  # the unfinished cases whose files are open
 
     def add_user(self, user: object) -> None:
@@ -87,6 +99,11 @@ class CaseFolder:
             self.account.release_all()
             self.deletions += 1
 
+    def check_for_deletion_quickly(self, now: int) -> None:
+        """Do what `check_for_deletion` does, if the log is gone or is due for a check at this time in nanoseconds."""
+        if now >= self.log.schedule.next_check or self.log.is_deleted():
+            self.check_for_deletion()
+
     def note_missing(self, reason: str, op: str) -> None:
         """Count, in the folder, one call of `op` that was not recorded. This raises no `OSError`."""
         with suppress(OSError):
@@ -99,18 +116,19 @@ class CaseFolder:
         Returns None if it has not. Otherwise the result has the true hash of each file whose tensor changed after
         the file was named, by that name.
         """
-        if not contents and text_bytes <= self.account.budget.room(Need.VALUES):
-            return {}  # All of a small case's values are in its text. The shortcut is for speed.
         return self._value_files.store(f"{self.path}/{safe_name(op)}", contents, text_bytes)
 
     def has_value_file(self, op: str, name: str) -> bool:
         return os.access(f"{self.path}/{safe_name(op)}/{name}", os.F_OK)
 
+    def case_path(self, op: str, case_id: str) -> str:
+        return f"{self.path}/{safe_name(op)}/{case_id}.json"
+
     def has_case(self, op: str, case_id: str) -> bool:
         """Return whether a finished case is on disk and can be read. It may have been edited."""
-        return self._is_readable(f"{self.path}/{safe_name(op)}/{case_id}.json", case_id)
+        return self.is_readable(self.case_path(op, case_id), case_id)
 
-    def _is_readable(self, path: str, case_id: str) -> bool:
+    def is_readable(self, path: str, case_id: str) -> bool:
         """Return whether there is a valid case at `path`. The file is parsed only if its size is new."""
         try:
             size = os.stat(path).st_size
@@ -125,63 +143,84 @@ class CaseFolder:
     def begin_case(self, op: str, head: bytes) -> UnfinishedCase:
         """Write an unfinished case. Past the disk limit, it uses the space reserved for recording a crash."""
         self.log.create()
-        op_name = safe_name(op)
-        op_folder = f"{self.path}/{op_name}"
-        unfinished_id = f"{op_name}_{files.unique_name()}{_UNFINISHED_ID_SUFFIX}"
-        head = declare_version(head, head)
+        name = self._free_names.pop(op, None) or self._new_name(op)
         text = head + UNFINISHED_TAIL
-        cost = file_cost(unfinished_id, len(text))
+        cost = name.cost + whole_blocks(len(text))
         is_within_limit = self.account.spend(cost, Need.HISTORY)
         if not is_within_limit and not self.account.spend(cost, Need.CRASH):
             raise DiskLimitReached
         try:
-            file = self._create_file(f"{op_folder}/{unfinished_id}.json", text)
+            file = self._create_file(name.path, text)
         except BaseException:
             self.account.release(cost)
             raise
         if len(self._open_case_ids) < _MAX_OPEN_CASES:
-            self._open_case_ids.add(unfinished_id)
+            self._open_case_ids.add(name.id)
         else:
             file.close()
-        return UnfinishedCase(unfinished_id, op_folder, file, head, cost, is_within_limit)
+        return UnfinishedCase(name, file, head, cost, is_within_limit)
+
+    def _new_name(self, op: str) -> TemporaryName:
+        op_name = safe_name(op)
+        op_folder = f"{self.path}/{op_name}"
+        case_id = f"{op_name}_{files.unique_name()}{_UNFINISHED_ID_SUFFIX}"
+        return TemporaryName(op, case_id, op_folder, f"{op_folder}/{case_id}.json", file_cost(case_id, 0))
 
     def _create_file(self, path: str, text: bytes) -> OwnFile:
-        for _ in range(_MAX_TRIES):
+        tries_left = _MAX_TRIES
+        while True:
             try:
                 return OwnFile(path, files.create_and_keep_open(path, text))
             except FileNotFoundError:
-                self.account.make_directory(os.path.dirname(path))
-        return OwnFile(path, files.create_and_keep_open(path, text))
+                if not tries_left:
+                    raise
+            tries_left -= 1
+            self.account.make_directory(os.path.dirname(path))
 
-    def finish_case(self, case: UnfinishedCase, case_id: str, tail: bytes) -> bool:
+    def finish_case(self, case: UnfinishedCase, case_id: str, head: bytes, tail: bytes) -> bool:
         """Add the tail to an unfinished case, and give it its final id. Return False if the limit has no room for it.
 
-        Raises `FileNotFoundError` if the case was deleted while its call ran.
+        `head` may declare a newer format version than the one on disk. Raises `FileNotFoundError` if the case was
+        deleted while its call ran.
         """
-        path = f"{case.op_folder}/{case_id}.json"
-        if os.access(path, os.F_OK) and self._is_readable(path, case_id):
-            self.discard_case(case)
-            return True
+        name = case.name
+        path = f"{name.op_folder}/{case_id}.json"
         tail = tail.ljust(len(UNFINISHED_TAIL))
-        size = len(case.head) + len(tail)
-        added_bytes = whole_blocks(size) - whole_blocks(len(case.head) + len(UNFINISHED_TAIL))
+        size = len(head) + len(tail)
+        added_bytes = name.cost + whole_blocks(size) - case.cost
         if not case.is_within_limit or (added_bytes and not self.account.spend(added_bytes, Need.HISTORY)):
+            is_on_disk_already = self.is_readable(path, case_id)
             self.discard_case(case)
-            return False
-        head = declare_version(case.head, tail)
+            return is_on_disk_already
+        case.cost += added_bytes
         if head != case.head:
             case.file.write_at(head, 0)
-        case.file.write_at(tail, len(head))
-        self.close_case(case)
-        os.rename(case.file.path, path)
-        self._case_sizes.put(case_id, size)
+        self._open_case_ids.discard(name.id)
+        case.file.write_and_close(tail, len(head))
+        if self._move_unless_taken(name.path, path, case_id):
+            self._case_sizes.put(case_id, size)
+            self._free_names.put(name.op, name)
+        else:
+            self.discard_case(case)
+        return True
+
+    def _move_unless_taken(self, temporary: str, path: str, case_id: str) -> bool:
+        """Give a case's file its final path. Return False if a readable case is there, which may have been edited."""
+        try:
+            os.link(temporary, path)  # With `unlink`, this is quicker than a test for the path and a rename.
+        except OSError:  # The path is taken, or the file system has no hard links.
+            if self.is_readable(path, case_id):
+                return False
+            os.rename(temporary, path)
+        else:
+            os.unlink(temporary)
         return True
 
     def write_case(self, op: str, case_id: str, head: bytes, tail: bytes) -> bool:
         """Write a finished case in one step. Return False if the limit has no room for it."""
         case = self.begin_case(op, head)
         try:
-            return self.finish_case(case, case_id, tail)
+            return self.finish_case(case, case_id, head, tail)
         except BaseException:
             self.discard_case(case)
             raise
@@ -192,11 +231,11 @@ class CaseFolder:
         with suppress(FileNotFoundError):
             os.unlink(case.file.path)
             self.account.release(case.cost)
-            self.account.remove_empty_directory(case.op_folder)
+            self.account.remove_empty_directory(case.name.op_folder)
 
     def close_case(self, case: UnfinishedCase) -> None:
         """Close an unfinished case's file, which stays on disk."""
-        self._open_case_ids.discard(case.id)
+        self._open_case_ids.discard(case.name.id)
         case.file.close()
 
 

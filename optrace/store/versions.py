@@ -19,11 +19,13 @@ _find_dtype_of_format_2 = re.compile(b'ype":"(?:%b)"' % "|".join(_DTYPES_OF_FORM
 _SHARDING = b'"sharding":{"mesh":'
 
 
-def declare_version(start: bytes, part: bytes) -> bytes:
-    """Return the start of a case's text, with its version raised if this part of the text needs that.
+def version_needed_by(text: bytes) -> int:
+    """Return the oldest format version that can hold this part of a case's text."""
+    return 2 if _find_dtype_of_format_2(text) or _SHARDING in text else FORMAT
 
-    The length of `start` stays the same.
-    """
-    if _find_dtype_of_format_2(part) or _SHARDING in part:
-        return start.replace(b'"format": %d' % FORMAT, b'"format": 2', 1)
-    return start
+
+def declare_version(start: bytes, version: int) -> bytes:
+    """Return the start of a case's text, which declares version 1, with this version. Its length stays the same."""
+    if version == FORMAT:
+        return start
+    return start.replace(b'"format": %d' % FORMAT, b'"format": %d' % version, 1)

@@ -9,7 +9,7 @@ import pytest
 
 import optrace
 from optrace.model.dtypes import DTYPES
-from optrace.store.versions import declare_version
+from optrace.store.versions import version_needed_by
 from support import ROOT, cli, rows
 
 DTYPES_OF_FORMAT_1 = {
@@ -24,8 +24,7 @@ def versions_in(folder):
 
 
 def test_every_dtype_that_format_1_lacks_raises_the_version():
-    head = b'{"format": 1, "outcome": '
-    unchanged = {name for name in DTYPES if declare_version(head, b'{"dtype":"%b"}' % name.encode()) == head}
+    unchanged = {name for name in DTYPES if version_needed_by(b'{"dtype":"%b"}' % name.encode()) == 1}
     assert unchanged == DTYPES_OF_FORMAT_1
 
 
@@ -45,3 +44,10 @@ def test_the_stored_corpus_of_format_2_still_opens_whole():
     corpus = ROOT / "tests/corpus/format-2"
     assert versions_in(corpus) == [2] * 7
     assert [row["status"] for row in rows("replay", corpus, "--impl", corpus / "ops.py")] == ["pass"] * 7
+
+
+def test_the_stored_sharded_case_of_format_2_still_opens_whole():
+    pytest.importorskip("jax")
+    corpus = ROOT / "tests/corpus/format-2-sharding"
+    assert versions_in(corpus) == [2]
+    assert [row["status"] for row in rows("replay", corpus, "--impl", corpus / "ops.py")] == ["pass"]

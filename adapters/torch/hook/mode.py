@@ -38,6 +38,9 @@ class _OverloadInfo:
     def __init__(self, overload: OpOverload) -> None:
         self.overload = overload  # kept alive, because its id is the key in `_info_by_overload_id`
         self.is_custom = overload.namespace not in ("aten", "prim", "prims")
+        # A view is made without any kernel, unless other ops make it, as those of `reshape` do.
+        is_composite = overload.is_view and overload.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd)
+        self.may_call_kernels = self.is_custom or is_composite or not overload.is_view
         # The arguments that can turn the op's randomness off. It is None if the op is never random.
         self.randomness_switches = randomness_switches(overload)
         self.deterministic_op = op_of(overload, random=False)
@@ -91,10 +94,11 @@ class _RecordingMode(TorchDispatchMode):
                 note_unseen(f"the ops inside PyTorch's {func.name()}")
                 return func(*args, **kwargs)
             info = _info_by_overload_id[id(func)] = _OverloadInfo(func)
-        for key in _LAZY_VIEW_KEYS:
-            _dispatch_tls_set_dispatch_key_excluded(key, False)
-        if info.is_custom:
-            _resume_autocast()
+        if info.may_call_kernels:
+            for key in _LAZY_VIEW_KEYS:
+                _dispatch_tls_set_dispatch_key_excluded(key, False)
+            if info.is_custom:
+                _resume_autocast()
         op = info.op_for_call(args, kwargs) if info.randomness_switches else info.op
         # Half of a model's calls are views, which are recorded only if the user names them (`on_request`). They skip
         # `origin`, the slow search for the calling line and layer, unless gradients are on: then it must note those for

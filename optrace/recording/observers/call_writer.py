@@ -5,6 +5,7 @@ cases), and mode 2 with values. An op that has a `+` in GEN_CASE_OP_NAME keeps i
 """
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from threading import get_ident
 from time import time_ns
@@ -12,8 +13,10 @@ from time import time_ns
 from optrace.recording import identity, notices
 from optrace.recording.observers.case_writer import CaseWriter
 from optrace.recording.observers.open_call import OpenCall
-from optrace.recording.observers.open_case import OpenCase
+from optrace.recording.observers.open_case import KnownCase, OpenCase
+from optrace.recording.observers.repeats import Repeat
 from optrace.recording.settings import Settings
+from optrace.recording.signature.signatures import OutputSignature
 from optrace.store.budget import PAST_DISK_LIMIT, budget_for
 from optrace.store.case_file import encode_json
 from optrace.store.folder import CaseFolder, open_folder
@@ -77,16 +80,26 @@ class CallWriter:
             call.mark_values_kept(outputs_too=case.why_no_outputs is None)
         return case
 
+    def repeat_of(self, call: OpenCall) -> Repeat | None:
+        """Return a shortcut for calls like this one, which has just begun, if their bare case is on disk."""
+        case: OpenCase | None = call.observer_state
+        if case is None or case.known is None or case.known_outputs is None:
+            return None
+        return _CaseRepeat(call, case.known_outputs, case.known, self._cases, self._append)
+
     def end(self, call: OpenCall, case: OpenCase) -> None:
         """Finish the case with the call's outcome, and write its `end` line."""
         try:
+            case_id: str | None
             if call.raised is not None:
                 if call.has_faulted and not self._has_seen_fault:
                     self._keep_fatal_call(call, case)
                     return
                 case_id = self._cases.finish_raised(case, call.describe_error())
+            elif call.outputs is case.known_outputs:
+                case_id = case.id
             elif case.why_no_values is not None:
-                case_id = case.finished_ids.get(call.outputs) or self._cases.finish_bare(case, call.outputs)
+                case_id = self._cases.finish_bare(case, call.outputs)
             else:
                 case_id = self._cases.finish(case, call.outputs, call.input_tensors(), call.output_tensors())
             addresses = call.output_addresses if call.raised is None else []
@@ -115,3 +128,36 @@ class CallWriter:
             self._cases.abandon(case)
         entry = CallEnd(call.number, time_ns(), None, [], call.raised is not None)
         self._folder.log.append_when_possible(b"\n" + encode_json(entry))
+
+
+class _CaseRepeat(Repeat):
+    """A shortcut that logs the calls whose bare case, `known`, is on disk already."""
+
+    def __init__(
+        self,
+        call: OpenCall,
+        outputs: OutputSignature,
+        known: KnownCase,
+        cases: CaseWriter,
+        append: Callable[[bytes], None],
+    ) -> None:
+        super().__init__(call, outputs)
+        self._op = call.signature.op.name
+        self._known = known
+        self._cases = cases
+        self._append = append
+
+    def _write_begin(self, call: OpenCall, addresses: list[int]) -> bool:
+        now = time_ns()
+        known = self._known
+        if known.is_due_at_use(now) and (known.is_outdated or not self._cases.is_still_on_disk(known, now)):
+            return False
+        entry = CallBegin(
+            call.number, now, get_ident(), self._op, known.id, addresses,
+            call.file, call.line, call.module, call.parent_number,
+        )  # fmt: skip
+        self._append(b"\n" + encode_json(entry))
+        return True
+
+    def _write_end(self, number: int, address: int) -> None:
+        self._append(b"\n" + encode_json(CallEnd(number, time_ns(), self._known.id, [address])))

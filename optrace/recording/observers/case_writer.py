@@ -7,12 +7,11 @@ written before the call runs, so that it is on disk if the process crashes. `now
 
 import errno
 import os
-from collections.abc import Mapping
 from typing import Any
 
 from msgspec.structs import replace
 
-from optrace.model.record import Outcome, Tensor, Values
+from optrace.model.record import FORMAT, Outcome, Tensor, Values
 from optrace.recording import notices
 from optrace.recording.observers.open_case import KnownCase, OpenCase
 from optrace.recording.observers.value_policy import CaseLimit, ValuePolicy
@@ -23,10 +22,11 @@ from optrace.recording.signature.signatures import ChangedInputs, OutputSignatur
 from optrace.recording.tally import tally
 from optrace.runtime.adapters import describe
 from optrace.runtime.bounded_cache import BoundedCache
-from optrace.store.budget import PAST_DISK_LIMIT, whole_blocks
+from optrace.store.budget import BLOCK_BYTES, PAST_DISK_LIMIT, Need, whole_blocks
 from optrace.store.case_file import CaseTemplate, case_id, render_tail
 from optrace.store.folder import CaseFolder
 from optrace.store.values import ValueFiles, name_value_file
+from optrace.store.versions import declare_version
 
 _PAST_CASE_LIMIT = "past GEN_CASE_LIMIT"
 
@@ -41,7 +41,8 @@ class CaseWriter:
         self._folder = folder
         self._policy = ValuePolicy(settings)
         self._limit = None if settings.limit is None else CaseLimit(settings.dir, settings.limit)
-        self._known_cases: BoundedCache[str, KnownCase] = BoundedCache(16384)  # by the head's digest
+        # The latest case with each head, by the head's digest. It is only an id until the head occurs again.
+        self._known_cases: BoundedCache[str, KnownCase | str] = BoundedCache(16384)
         self._bare_cases: SignatureCache[Signature, OpenCase] = SignatureCache(4096)
         # The signatures whose values did not fit, each with how often files had been deleted from the folder by
         # then. A later deletion may have made room.
@@ -56,11 +57,12 @@ class CaseWriter:
         if self._limit is not None and not self._limit.has_room(signature.template.digest):
             return self._begin_past_case_limit(signature, now)
         files: ValueFiles = {}
-        case = OpenCase(signature, self._policy.read_inputs(signature.readers, inputs, files), None)
+        copies: dict[int, bytes] = {}
+        case = OpenCase(signature, self._policy.read_inputs(signature.readers, inputs, files, copies), None)
         if self._limit is not None and not self._limit.take_place(signature.template.digest, case.digest):
             return self._begin_past_case_limit(signature, now)
         self._find_on_disk(case, now)
-        if case.is_checked:
+        if case.is_checked and (files or not self._has_ample_room(len(case.head))):
             text_bytes = 0 if case.known else whole_blocks(len(case.head))
             true_hashes = self._folder.store_values(signature.op.name, files, text_bytes)
             if true_hashes is None:
@@ -68,6 +70,7 @@ class CaseWriter:
                 return self._begin_past_disk_limit(signature, now)
             if true_hashes:
                 case = OpenCase(signature, _correct_hashes(case.input_values, true_hashes), None)
+        case.input_copies = copies
         case.why_no_outputs = self._policy.why_no_outputs(signature.op, case.input_values)
         self._write_head(case)
         return case
@@ -75,25 +78,19 @@ class CaseWriter:
     def begin_bare(self, signature: Signature, reason: str, now: int) -> OpenCase:
         """Begin a bare case. Once it is on disk, all calls of the signature share one `OpenCase`."""
         case = self._bare_cases.get(signature)
-        if case is not None and case.why_no_values == reason and case.known is not None:
-            if now < case.known.next_check:
-                return case
-            if self._is_still_on_disk(signature.op.name, case.known, now):
-                case.finished_ids = self._finished_ids_still_on_disk(case)
+        if case is not None and case.why_no_values == reason:
+            known = case.known
+            assert known is not None
+            if not known.is_due_at_use(now) or self.is_still_on_disk(known, now):
                 return case
         case = OpenCase(signature, [Values(omitted=reason)] * len(signature.tensors), reason)
         self._find_on_disk(case, now)
         self._write_head(case)
-        if case.known is not None:
-            self._bare_cases.put(signature, case)
         return case
 
-    def _finished_ids_still_on_disk(self, case: OpenCase) -> Mapping[OutputSignature, str]:
-        """Return a bare case's `finished_ids`, or none if one is no longer on disk. `case.id` was checked already."""
-        for finished_id in case.finished_ids.values():
-            if finished_id != case.id and not self._folder.has_case(case.signature.op.name, finished_id):
-                return {}
-        return case.finished_ids
+    def _has_ample_room(self, text_bytes: int) -> bool:
+        """Return whether the limit surely has room for a text with values. That saves working out its exact cost."""
+        return text_bytes + BLOCK_BYTES <= self._folder.account.budget.room(Need.VALUES)
 
     def _begin_past_disk_limit(self, signature: Signature, now: int) -> OpenCase:
         _report_disk_limit()
@@ -107,25 +104,34 @@ class CaseWriter:
         """Set `case.known`, if a case with the same inputs is on disk."""
         known = self._known_cases.get(case.digest)
         if known is None:
-            self._folder.check_for_deletion()
-        elif now < known.next_check:
+            self._folder.check_for_deletion_quickly(now)
+            return
+        if isinstance(known, str):
+            known = self._remember(case, known)
+        if not known.is_due_at_use(now):
             case.known = known
             case.is_checked = False
-        elif self._is_still_on_disk(case.signature.op.name, known, now):
+        elif self.is_still_on_disk(known, now):
             case.known = known
 
-    def _is_still_on_disk(self, op: str, known: KnownCase, now: int) -> bool:
-        self._folder.check_for_deletion()
-        if not self._folder.has_case(op, known.id):
-            return False
-        known.note_check(now)
-        return True
+    def is_still_on_disk(self, known: KnownCase, now: int) -> bool:
+        """Look whether a case is still there, and whether the log is, if that is due."""
+        folder = self._folder
+        is_on_disk = folder.is_readable(known.path, known.id)
+        if not is_on_disk or now >= folder.log.schedule.next_check:
+            folder.check_for_deletion()
+        if is_on_disk:
+            known.note_check(now)
+        else:
+            known.next_check = 0
+        return is_on_disk
 
     def _write_head(self, case: OpenCase) -> None:
         """Write an unfinished case, unless a case with the same inputs is on disk. Either one gives `case` its id."""
         if case.known is None:
-            case.unfinished = self._folder.begin_case(case.signature.op.name, case.head)
-            case.id = case.unfinished.id
+            head = declare_version(case.head, case.signature.template.version)
+            case.unfinished = self._folder.begin_case(case.signature.op.name, head)
+            case.id = case.unfinished.name.id
         else:
             case.id = case.known.id
 
@@ -146,7 +152,7 @@ class CaseWriter:
                 return finished_id
             _report_disk_limit()
             reason = PAST_DISK_LIMIT
-        return self._finish_with(case, template.fill([Values(omitted=reason)] * len(outputs)))
+        return self._finish_with(case, template.fill([Values(omitted=reason)] * len(outputs)), template.version)
 
     def _finish_with_values(
         self, case: OpenCase, template: CaseTemplate, output_values: list[Values], files: ValueFiles
@@ -157,6 +163,8 @@ class CaseWriter:
         finished_id = case_id(op, case.digest, tail)
         if finished_id == case.id and not case.is_checked:
             return finished_id
+        if not files and self._has_ample_room(len(case.head) + len(tail)):
+            return self._finish_with(case, tail, template.version, finished_id)
         text_bytes = whole_blocks(len(case.head) + len(tail))
         if case.unfinished is not None:
             text_bytes -= whole_blocks(len(case.head))
@@ -166,8 +174,8 @@ class CaseWriter:
         if true_hashes is None:
             return None
         if true_hashes:
-            return self._finish_with(case, template.fill(_correct_hashes(output_values, true_hashes)))
-        return self._finish_with(case, tail, finished_id)
+            return self._finish_with(case, template.fill(_correct_hashes(output_values, true_hashes)), template.version)
+        return self._finish_with(case, tail, template.version, finished_id)
 
     def _find_changed_inputs(self, case: OpenCase, inputs: list[Any]) -> list[tuple[str, Tensor, Any]]:
         """Return the name, the new description and the tensor object of each input that the call changed."""
@@ -178,6 +186,8 @@ class CaseWriter:
             new = describe(tensor)
             if new is not old and (new.dtype, new.shape, new.strides) != (old.dtype, old.shape, old.strides):
                 changed.append((check.name, new, tensor))
+            elif index in case.input_copies and case.input_copies[index] == check.reader.copy_if_small(tensor):
+                continue
             elif check.may_change and self._policy.has_changed(check.reader, tensor, case.input_values[index]):
                 recorded = check.reader.tensor
                 changed.append((check.name, replace(old, group=recorded.group, offset=recorded.offset), tensor))
@@ -185,32 +195,56 @@ class CaseWriter:
 
     def finish_bare(self, case: OpenCase, returned: OutputSignature) -> str | None:
         """Finish a bare case whose call has returned."""
-        values = [Values(omitted=case.why_no_values)] * len(returned.tensors)
-        finished_id = self._finish_with(case, returned.template(()).fill(values))
+        template = returned.template(())
+        tail = template.fill([Values(omitted=case.why_no_values)] * len(returned.tensors))
+        finished_id = self._finish_with(case, tail, template.version)
         if finished_id is not None:
-            case.finished_ids = {returned: finished_id}
+            self._share(case, finished_id, returned)
         return finished_id
+
+    def _share(self, case: OpenCase, finished_id: str, returned: OutputSignature) -> None:
+        """Let the next calls of a signature share the bare case that has just been finished with these outputs."""
+        if case.known is not None and case.known_outputs is not None:  # Other calls may be using this `OpenCase`.
+            case.known.is_outdated = True
+            case = OpenCase(case.signature, case.input_values, case.why_no_values)
+        case.id = finished_id
+        case.known = self._remember(case, finished_id)
+        case.known_outputs = returned
+        case.unfinished = None
+        self._bare_cases.put(case.signature, case)
 
     def finish_raised(self, case: OpenCase, error: str) -> str | None:
         """Finish a case whose call has raised this error."""
-        return self._finish_with(case, render_tail(Outcome(raised=error)))
+        return self._finish_with(case, render_tail(Outcome(raised=error)), FORMAT)
 
-    def _finish_with(self, case: OpenCase, tail: bytes, finished_id: str | None = None) -> str | None:
-        """Make sure that the case with this tail is on disk. The caller may know its id already."""
+    def _finish_with(
+        self, case: OpenCase, tail: bytes, tail_version: int, finished_id: str | None = None
+    ) -> str | None:
+        """Make sure that the case with this tail is on disk. The caller may know its id already.
+
+        `tail_version` is the oldest format version that can hold the tail.
+        """
         op = case.signature.op.name
         finished_id = finished_id or case_id(op, case.digest, tail)
+        head = declare_version(case.head, max(case.signature.template.version, tail_version))
         if case.unfinished is not None:
-            is_kept = self._folder.finish_case(case.unfinished, finished_id, tail)
+            is_kept = self._folder.finish_case(case.unfinished, finished_id, head, tail)
         elif finished_id == case.id or self._folder.has_case(op, finished_id):
             return finished_id
         else:
             self._check_input_files(case)
-            is_kept = self._folder.write_case(op, finished_id, case.head, tail)
+            is_kept = self._folder.write_case(op, finished_id, head, tail)
         if not is_kept:
             return None
         tally.count_case(finished_id)
-        self._known_cases.put(case.digest, KnownCase(finished_id))
+        self._known_cases.put(case.digest, finished_id)
         return finished_id
+
+    def _remember(self, case: OpenCase, finished_id: str) -> KnownCase:
+        """Note that the case with this id is on disk, and has the inputs of `case`."""
+        known = KnownCase(finished_id, self._folder.case_path(case.signature.op.name, finished_id))
+        self._known_cases.put(case.digest, known)
+        return known
 
     def _check_input_files(self, case: OpenCase) -> None:
         """Raise `FileNotFoundError` if a value file was deleted during the call, which may have changed the input."""

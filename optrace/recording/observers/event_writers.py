@@ -10,7 +10,7 @@ import os
 import sys
 from threading import Lock, get_ident
 from time import time_ns
-from typing import Any
+from typing import Any, TypeAlias
 
 from msgspec import Raw
 
@@ -18,14 +18,16 @@ from optrace.model.descriptor import format_tensor
 from optrace.model.nodes import find_tagged, format_node
 from optrace.model.record import Node, Tensor
 from optrace.recording.observers.open_call import OpenCall
+from optrace.recording.observers.repeats import Repeat
 from optrace.recording.signature.caches import SignatureCache
-from optrace.recording.signature.signatures import Signature, TensorTable
+from optrace.recording.signature.signatures import OutputSignature, Signature, TensorTable
 from optrace.store.case_file import encode_json
-from optrace.store.log.entries import encode_lines
 from optrace.store.log.events import CalledEvent, RaisedEvent, ReturnedEvent
 
 _CACHED_TEMPLATES = 4096
 _ADDRESS_PLACEHOLDER: Any = Raw(b"\0")  # never occurs in JSON
+
+_InputTemplate: TypeAlias = tuple[str, Raw, bytes]  # an op's name, its plain arguments, and its tensors' template
 
 
 class JsonEventWriter:
@@ -38,32 +40,51 @@ class JsonEventWriter:
         self._pid = os.getpid()
         self._unwritten_ends: list[RaisedEvent | ReturnedEvent] = []
         self._retry_lock = Lock()
-        self._input_templates: SignatureCache[Signature, tuple[Raw, bytes]] = SignatureCache(_CACHED_TEMPLATES)
+        self._input_templates: SignatureCache[Signature, _InputTemplate] = SignatureCache(_CACHED_TEMPLATES)
         self._output_templates: SignatureCache[TensorTable, bytes] = SignatureCache(_CACHED_TEMPLATES)
 
     def begin(self, call: OpenCall) -> str:
         signature = call.signature
-        arguments, template = self._input_templates.get(signature) or self._render_inputs(signature)
-        tensors = Raw(template % tuple(call.input_addresses))
+        inputs = self._input_templates.get(signature) or self._render_inputs(signature)
+        self.write_begin(call, inputs, call.input_addresses)
+        return signature.op.name
+
+    def write_begin(self, call: OpenCall, inputs: _InputTemplate, addresses: list[int]) -> None:
+        """Write the line that begins a call with these inputs."""
+        op, arguments, tensors = inputs
+        now = time_ns()
         event = CalledEvent(
-            self._pid, signature.op.name, call.number, get_ident(), time_ns(),
-            call.parent_number, call.file, call.line, call.module, arguments, tensors,
+            self._pid, op, call.number, get_ident(), now,
+            call.parent_number, call.file, call.line, call.module, arguments, Raw(tensors % tuple(addresses)),
         )  # fmt: skip
         if self._unwritten_ends:
             self._retry_ends()
-        self._file.write(encode_lines((event,)))
-        return signature.op.name
+        self._file.write(encode_json(event) + b"\n", now)
+
+    def write_return(self, op: str, number: int, tensors: bytes) -> None:
+        """Write the line that ends the call with this number. `tensors` is the JSON that describes its outputs."""
+        now = time_ns()
+        self._file.write(encode_json(ReturnedEvent(self._pid, op, number, get_ident(), now, Raw(tensors))) + b"\n", now)
+
+    def repeat_of(self, call: OpenCall) -> Repeat | None:
+        """Return a shortcut for calls like this one, which has just begun, if an earlier one has returned."""
+        outputs = call.signature.latest_outputs
+        if outputs is None:
+            return None
+        inputs = self._input_templates.get(call.signature) or self._render_inputs(call.signature)
+        return _EventRepeat(call, outputs, self, inputs)
 
     def end(self, call: OpenCall, op: str) -> None:
         event: RaisedEvent | ReturnedEvent
+        now = time_ns()
         if call.raised is not None:
-            event = RaisedEvent(self._pid, op, call.number, get_ident(), time_ns(), call.describe_error())
+            event = RaisedEvent(self._pid, op, call.number, get_ident(), now, call.describe_error())
         else:
             template = self._output_templates.get(call.outputs) or self._render_outputs(call.outputs)
             tensors = Raw(template % tuple(call.output_addresses))
-            event = ReturnedEvent(self._pid, op, call.number, get_ident(), time_ns(), tensors)
+            event = ReturnedEvent(self._pid, op, call.number, get_ident(), now, tensors)
         try:
-            self._file.write(encode_lines((event,)))
+            self._file.write(encode_json(event) + b"\n", now)
         except OSError:  # a call with no end would look like a crash, so the end is written when the disk allows
             self._unwritten_ends.append(event)
             atexit.unregister(self._retry_ends_at_exit)
@@ -73,7 +94,7 @@ class JsonEventWriter:
         """Write the ends that could not be written in time. If that still fails, no other call can begin."""
         with self._retry_lock:
             while self._unwritten_ends:
-                self._file.write(encode_lines((self._unwritten_ends[0],)))
+                self._file.write(encode_json(self._unwritten_ends[0]) + b"\n", time_ns())
                 del self._unwritten_ends[0]
 
     def _retry_ends_at_exit(self) -> None:
@@ -89,12 +110,32 @@ class JsonEventWriter:
     def abandon(self, call: OpenCall, op: str) -> None:
         """Log nothing: the log has no kind of line for a call that optrace failed to record."""
 
-    def _render_inputs(self, signature: Signature) -> tuple[Raw, bytes]:
+    def _render_inputs(self, signature: Signature) -> _InputTemplate:
         arguments = Raw(encode_json(_plain_arguments(signature)))
-        return self._input_templates.put(signature, (arguments, _json_template(signature.tensors)))
+        return self._input_templates.put(signature, (signature.op.name, arguments, _json_template(signature.tensors)))
 
     def _render_outputs(self, outputs: TensorTable) -> bytes:
         return self._output_templates.put(outputs, _json_template(outputs.tensors))
+
+
+class _EventRepeat(Repeat):
+    """Logs, in the GEN_CASE_LOG file, the calls that are like an earlier one."""
+
+    def __init__(
+        self, call: OpenCall, outputs: OutputSignature, writer: JsonEventWriter, inputs: _InputTemplate
+    ) -> None:
+        super().__init__(call, outputs)
+        self._writer = writer
+        self._op = call.signature.op.name
+        self._inputs = inputs
+        self._output_template = _json_template(outputs.tensors)
+
+    def _write_begin(self, call: OpenCall, addresses: list[int]) -> bool:
+        self._writer.write_begin(call, self._inputs, addresses)
+        return True
+
+    def _write_end(self, number: int, address: int) -> None:
+        self._writer.write_return(self._op, number, self._output_template % address)
 
 
 class TextEventWriter:

@@ -1,23 +1,64 @@
 """Choosing the observers for a mode, and telling them that a call begins.
 
 An observer is told when each call begins and ends, and writes it down. Modes 1 and 2 write cases, without and with
-values, and mode 3 writes log lines.
+values, and mode 3 writes log lines. A signature describes a call's inputs without the tensors' values, and a key is a
+hashable summary of its op and arguments. A `Repeat` is a shortcut that logs the calls that are like an earlier one.
 """
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping
-from types import FrameType
-from typing import Any
+from types import CodeType, FrameType
+from typing import Any, TypeAlias
 
 from optrace.model.mask import MaskChoice
 from optrace.model.op import Op
 from optrace.recording.observers.call_writer import CallWriter
 from optrace.recording.observers.event_writers import JsonEventWriter, TextEventWriter
 from optrace.recording.observers.open_call import CallObserver, OpenCall
+from optrace.recording.observers.repeats import Repeat
 from optrace.recording.settings import Settings
-from optrace.recording.signature.lookup import signature_of
+from optrace.recording.signature.caches import SignatureCache
+from optrace.recording.signature.lookup import KeyFields, full_key, signature_of
+
+_ObserverStates: TypeAlias = list[tuple[CallObserver[Any], Any]]  # each observer, with what its `begin` returned
 
 _call_numbers = itertools.count(1)
+
+# The code, the file and the line of recent call sites, by the offset of the call in that code. Python finds a frame's
+# line by decoding a table from its start, which in a long function costs more than writing a log line.
+_call_sites: dict[int, tuple[CodeType | None, str, int]] = {}
+_NO_SITE = (None, "", 0)
+
+
+class _ObserverChain:
+    """A `CallObserver` that passes each call to several others, in order."""
+
+    def __init__(self, observers: list[CallObserver[Any]]) -> None:
+        self._observers = observers
+
+    def begin(self, call: OpenCall) -> _ObserverStates:
+        states: _ObserverStates = []
+        try:
+            for observer in self._observers:
+                state = observer.begin(call)
+                if state is not None:
+                    states.append((observer, state))
+        except BaseException:
+            self.abandon(call, states)
+            raise
+        return states
+
+    def end(self, call: OpenCall, states: _ObserverStates) -> None:
+        for position, (observer, state) in enumerate(states):
+            try:
+                observer.end(call, state)
+            except BaseException:
+                self.abandon(call, states[position + 1 :])
+                raise
+
+    def abandon(self, call: OpenCall, states: _ObserverStates) -> None:
+        for observer, state in states:
+            observer.abandon(call, state)
 
 
 def _observers_for(settings: Settings) -> list[CallObserver[Any]]:
@@ -34,9 +75,15 @@ class ObserverGroup:
     """The observers that the settings ask for, then the extra ones. They hear of each call in that order."""
 
     def __init__(self, settings: Settings, extra_observers: Iterable[CallObserver[Any]]) -> None:
-        self._observers = (*_observers_for(settings), *extra_observers)
+        observers = [*_observers_for(settings), *extra_observers]
+        self._observer: CallObserver[Any] = observers[0] if len(observers) == 1 else _ObserverChain(observers)
         self._settings = settings
         self._keeps_all_values = settings.mode == 2
+        # Repeated calls take a shortcut if no values are kept, and one of optrace's writers is the only observer.
+        self._repeats: SignatureCache[KeyFields, Repeat] = SignatureCache(4096)
+        self._repeating_writer: CallWriter | JsonEventWriter | None = None
+        if isinstance(self._observer, CallWriter | JsonEventWriter) and settings.mode != 2 and not settings.sync:
+            self._repeating_writer = self._observer
 
     def begin(
         self,
@@ -58,33 +105,52 @@ class ObserverGroup:
         call = OpenCall()
         call.number = next(_call_numbers)
         call.parent_number = parent_number
+        call.module = module
+        if type(caller) is FrameType:
+            code, call.file, call.line = _call_sites.get(caller.f_lasti, _NO_SITE)
+            if code is not caller.f_code:
+                call.file, call.line = _file_and_line(caller)
+                _call_sites[caller.f_lasti] = (caller.f_code, call.file, call.line)
+        else:
+            call.file, call.line = _file_and_line(caller)
+
+        if op.has_plain_arguments and not kwargs and not params:  # the usual case, whose key needs only two fields
+            key: KeyFields = (op, call.keys(args))
+        else:
+            key = full_key(op, args, kwargs, params, call)
+        if self._repeating_writer is not None:
+            repeat = call.repeat = self._repeats.get(key)
+            if repeat is not None and repeat.begin(call):
+                return call
+
+        call.repeat = None
         call.function = function
         call.args = args
         call.kwargs = kwargs
         call.choice = choice
-        call.file = "" if caller is None else caller.f_code.co_filename
-        call.line = 0 if caller is None else caller.f_lineno or 0
-        call.module = module
+        self._show_to_observer(call, key)
+        return call
+
+    def _show_to_observer(self, call: OpenCall, key: KeyFields) -> None:
+        """Find the signature of a call that has this key, and tell the observers that it begins."""
         call.settings = self._settings
         call.stored_tensors = None
-        call.observer_states = []
         call.raised = None
-
         # Strings inside objects may be private, so they are kept only where tensors' values are.
-        keeps_texts = self._keeps_all_values or choice.with_values
-        signature = call.signature = signature_of(op, args, kwargs, params, call, keeps_texts)
-        # One address for each distinct tensor. If none share memory, each occurs once, and a copy is quicker.
-        call.input_addresses = signature.pick(call.addresses) if signature.has_aliasing else call.addresses.copy()
+        keeps_texts = self._keeps_all_values or call.choice.with_values
+        signature = call.signature = signature_of(key, call, keeps_texts)
+        call.input_addresses = signature.pick(call.addresses)
         # Until an observer keeps the call's values, nothing that describes its end may quote them.
         call.keeps_values = False
         call.omits_scalars = True
 
-        try:
-            for observer in self._observers:
-                state = observer.begin(call)
-                if state is not None:
-                    call.observer_states.append((observer, state))
-        except BaseException:
-            call.abandon(call.observer_states)
-            raise
-        return call
+        call.observer = self._observer
+        call.observer_state = self._observer.begin(call)
+        if self._repeating_writer is not None and not keeps_texts:
+            repeat = self._repeating_writer.repeat_of(call)
+            if repeat is not None:
+                self._repeats.put(key, repeat)
+
+
+def _file_and_line(caller: FrameType | None) -> tuple[str, int]:
+    return ("", 0) if caller is None else (caller.f_code.co_filename, caller.f_lineno or 0)

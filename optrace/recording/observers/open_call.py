@@ -6,7 +6,7 @@ without the tensors' values. A live tensor is the program's own tensor object, a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from traceback import format_exception_only
 from typing import Any, Protocol, TypeVar, cast
 
@@ -63,16 +63,22 @@ class OpenCall(ArgumentWalk):
         "line",
         "module",
         "number",
-        "observer_states",
+        "observer",
+        "observer_state",
         "output_addresses",
         "outputs",
         "parent_number",
         "raised",
+        "repeat",
         "result",
         "settings",
         "signature",
         "stored_tensors",
     )  # fmt: skip
+
+    # If this is set, it is a shortcut for repeated calls, which has logged this call's start. No observer has then seen
+    # the call, and most other fields are unset.
+    repeat: Any
 
     # These are set before the observers' `begin`.
     number: int  # counts the recorded calls of the process, from 1
@@ -89,7 +95,8 @@ class OpenCall(ArgumentWalk):
     settings: Settings  # those with which the call is recorded
     keeps_values: bool  # whether the input values go to disk: see `mark_values_kept`
     stored_tensors: StoredTensors | None  # see `track_stored_tensors`
-    observer_states: list[tuple[CallObserver[Any], Any]]  # what each observer's `begin` returned
+    observer: CallObserver[Any]  # which may pass the call on to several others
+    observer_state: Any  # what its `begin` returned
     raised: BaseException | None  # None until the call has raised
 
     # These are set before the observers' `end`. The last two are set only if `raised` is None.
@@ -131,29 +138,25 @@ class OpenCall(ArgumentWalk):
 
     def end(self, result: Any, raised: BaseException | None) -> Any:
         """Tell the observers how the call ended, and return the result for the program."""
-        waiting = iter(self.observer_states)
+        state = self.observer_state
+        self.result = result
+        self.raised = raised
+        self.has_faulted = False
         try:
-            self.result = result
-            self.raised = raised
-            self.has_faulted = False
             if raised is None:
                 stored = None if self.stored_tensors is None else self.stored_tensors.stored()
                 outputs = self.outputs = self.signature.outputs_of(result, stored, self)
                 self.output_addresses = outputs.pick(self.addresses)
                 if self.settings.sync or (self.keeps_values and outputs.device_occurrences):
                     self._wait_for_devices()
-            for observer, state in waiting:
-                observer.end(self, state)
         except BaseException:
-            self.abandon(waiting)
+            if state is not None:
+                self.observer.abandon(self, state)
             raise
+        if state is not None:
+            self.observer.end(self, state)
         tally.call_counter[0] += 1
         return self.result
-
-    def abandon(self, waiting: Iterable[tuple[CallObserver[Any], Any]]) -> None:
-        """Tell these observers that the call's end will not be reported."""
-        for observer, state in waiting:
-            observer.abandon(self, state)
 
     def wait_for_input_copies(self) -> None:
         """Wait until the inputs can be read. A queued copy from a device may still be filling an input on the host."""

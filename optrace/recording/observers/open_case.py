@@ -4,8 +4,6 @@ A case's head is the part of its text that has the inputs. A bare case describes
 An unfinished case is a head that is written before the call runs, so that it is on disk if the process crashes.
 """
 
-from collections.abc import Mapping
-
 from optrace.model.record import Values
 from optrace.recording.signature.signatures import OutputSignature, Signature
 from optrace.store.case_file import head_digest
@@ -16,19 +14,21 @@ from optrace.store.writers.check_schedule import CheckSchedule
 class KnownCase(CheckSchedule):
     """A finished case that is on disk, unless the user has deleted it. The base class says when to look again."""
 
-    __slots__ = ("id",)
+    __slots__ = ("id", "is_outdated", "path")
 
-    def __init__(self, finished_id: str) -> None:
+    def __init__(self, finished_id: str, path: str) -> None:
         super().__init__()
         self.id = finished_id
+        self.path = path
+        self.is_outdated = False  # whether a later call with the same inputs has had other outputs
 
 
 class OpenCase:
     """The case of a call that has begun and not yet ended."""
 
     __slots__ = (
-        "digest", "finished_ids", "head", "id", "input_values", "is_checked", "known", "signature", "unfinished",
-        "why_no_outputs", "why_no_values",
+        "digest", "head", "id", "input_copies", "input_values", "is_checked", "known", "known_outputs", "signature",
+        "unfinished", "why_no_outputs", "why_no_values",
     )  # fmt: skip
 
     id: str  # of a case on disk that has these inputs, and that stands for the call if the process dies
@@ -36,6 +36,7 @@ class OpenCase:
     def __init__(self, signature: Signature, input_values: list[Values], why_no_values: str | None) -> None:
         self.signature = signature
         self.input_values = input_values
+        self.input_copies: dict[int, bytes] = {}  # the bytes of the small inputs before the call, by index
         self.why_no_values = why_no_values  # None unless the case is bare
         self.why_no_outputs = why_no_values  # None if the outputs' values are to be kept
         self.head = signature.template.fill(input_values)
@@ -44,5 +45,4 @@ class OpenCase:
         self.known: KnownCase | None = None
         self.unfinished: UnfinishedCase | None = None
         self.is_checked = True  # whether this call looks for its files on disk, and does not only trust `known`
-        # For a bare case, the outputs of its latest call and the id that they gave, so that a repeat renders nothing.
-        self.finished_ids: Mapping[OutputSignature, str] = {}
+        self.known_outputs: OutputSignature | None = None  # for a bare case, the outputs that `known` has

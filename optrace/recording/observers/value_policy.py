@@ -52,14 +52,22 @@ class ValuePolicy:
         if settings.data_output and not settings.data_file:
             self._output_encoding = _ENCODINGS[settings.data_output]
 
-    def read_inputs(self, readers: list[TensorReader], tensors: list[Any], files: ValueFiles) -> list[Values]:
-        """Return each input tensor's values, or the reason why they are not kept."""
+    def read_inputs(
+        self, readers: list[TensorReader], tensors: list[Any], files: ValueFiles, copies: dict[int, bytes]
+    ) -> list[Values]:
+        """Return each input tensor's values, or the reason why they are not kept.
+
+        The bytes of small tensors are added to `copies`, by index. They are quicker to compare than their hex is.
+        """
         values = []
         for index, reader in enumerate(readers):
             if reader.tensor.role == "out":
                 values.append(_WRITE_ONLY)
             elif self._settings.data == 0 and not reader.tensor.real:
                 values.append(_NOT_MARKED_REAL)
+            elif self._input_encoding == "auto" and (copy := reader.copy_if_small(tensors[index])):
+                copies[index] = copy
+                values.append(Values(hex=copy.hex()))
             else:
                 values.append(reader.read(tensors[index], self._input_encoding, files))
         return values

@@ -6,7 +6,6 @@ the others' addresses are given as distances from it.
 """
 
 from collections.abc import Sequence
-from itertools import combinations
 from typing import Any, NamedTuple, TypeAlias, cast
 
 from optrace.model.protocols import MemoryOwnership
@@ -26,59 +25,61 @@ Aliasing: TypeAlias = tuple[AliasLink, ...]
 
 # These are plain tuples, which are quicker to make and to unpack than named ones.
 _Span: TypeAlias = tuple[str, int, int, int]  # a device, a start address, an end address, and a tensor's index
-_Pair: TypeAlias = tuple[int, int, int, int, Aliasing]  # see `AliasFinder._prepare_pair`
+_Pair: TypeAlias = tuple[int, int, int, int]  # see `AliasFinder.pairs_with_last`
 
 _MOST_TENSORS_TO_PAIR = 8  # with more, sorting the tensors is quicker than testing each pair
 
 
 class AliasFinder:
-    """Finds the aliasing in any call whose tensors have these descriptions.
-
-    The first `input_count` tensors are inputs. If `inputs_are_apart`, it is known that those share no memory.
-    """
+    """Finds the aliasing in any call whose tensors have these descriptions."""
 
     def __init__(
-        self, tensors: Sequence[Tensor], addresses: Sequence[int], input_count: int, inputs_are_apart: bool = False
+        self, tensors: Sequence[Tensor], addresses: Sequence[int], input_finder: "AliasFinder | None" = None
     ) -> None:
+        """For a call's outputs, `tensors` starts with its inputs, and `input_finder` is the finder for those."""
         self.tensors = tensors
-        self._input_count = input_count
-        self._extents = [tensor.extent for tensor in tensors]
-        self._pairs: list[_Pair] | None = None
+        self._input_count = len(tensors) if input_finder is None else len(input_finder.tensors)
+        self._extents: list[tuple[int, int]] = [] if input_finder is None else input_finder._extents.copy()
+        self._pairs: list[_Pair] | None = None  # None if a test of each pair would be too slow, or would not do
+        known_count = len(self._extents)
+        for tensor in tensors[known_count:]:
+            self._extents.append(tensor.extent)
         if len(tensors) <= _MOST_TENSORS_TO_PAIR and all(addresses):
             self._pairs = []
-            for first, second in combinations(range(len(tensors)), 2):
-                if second >= input_count or not inputs_are_apart:
+            for second in range(known_count, len(tensors)):
+                for first in range(second):
                     self._pairs.append(self._prepare_pair(first, second))
 
-    def find(self, live_tensors: Sequence[Any], addresses: Sequence[int]) -> Aliasing:
-        """Return the links between one call's tensors.
+    def find(self, live_tensors: Sequence[Any], addresses: Sequence[int], input_links: Aliasing = ()) -> Aliasing:
+        """Return the links between one call's tensors. For outputs, `input_links` are those between the inputs.
 
-        This runs twice on every call. A test of each pair settles the common cases: all tensors lie apart, or one
-        object occurs twice. Anything else takes the full search.
+        This runs on every call. A test of each pair settles the common cases: all tensors lie apart, or one object
+        occurs twice. Anything else takes the full search.
         """
         if self._pairs is None:
             return self._search(live_tensors, addresses)
-        links: Aliasing = ()
-        for first, second, low, high, links_if_same in self._pairs:
-            distance = addresses[second] - addresses[first]
-            if low < distance < high:
-                is_same = distance == 0 and links_if_same and live_tensors[first] is live_tensors[second]
-                if links or not is_same:
+        links = input_links
+        for first, second, low, high in self._pairs:
+            if low < addresses[second] - addresses[first] < high:
+                is_same = live_tensors[first] is live_tensors[second] and addresses[first] == addresses[second]
+                if links or not is_same or self.tensors[first] is not self.tensors[second]:
                     return self._search(live_tensors, addresses)
-                links = links_if_same
+                links = (AliasLink(second, first, None),)
         return links
 
-    def _prepare_pair(self, first: int, second: int) -> _Pair:
-        """Return what `find` needs to test two tensors: `(first, second, low, high, links_if_same)`.
+    def pairs_with_last(self) -> list[_Pair]:
+        """Return `(first, second, low, high)` for the last tensor as `second`, and each other tensor as `first`.
 
-        They overlap if the second address minus the first is between `low` and `high`. That range always includes 0, so
-        that an empty tensor that occurs twice is noticed. `links_if_same` is their aliasing if they are one object. It
-        is empty if the two descriptions differ.
+        Two tensors may share memory only if the second's address minus the first's is between `low` and `high`.
         """
+        last = len(self.tensors) - 1
+        return [self._prepare_pair(first, last) for first in range(last)]
+
+    def _prepare_pair(self, first: int, second: int) -> _Pair:
         first_low, first_high = self._extents[first]
         second_low, second_high = self._extents[second]
-        links_if_same = (AliasLink(second, first, None),) if self.tensors[first] is self.tensors[second] else ()
-        return first, second, min(first_low - second_high, -1), max(first_high - second_low, 1), links_if_same
+        # The range always includes 0, so that an empty tensor that occurs twice is noticed.
+        return first, second, min(first_low - second_high, -1), max(first_high - second_low, 1)
 
     def _search(self, live_tensors: Sequence[Any], addresses: Sequence[int]) -> Aliasing:
         """Return all links: from each repeated object to its first occurrence, and from each tensor to its leader."""

@@ -16,7 +16,8 @@ V = TypeVar("V")
 _MOST_BYTES = 32 << 20
 # One huge call must not empty the caches by itself, or each repeat of it would be worked out again.
 _MOST_BYTES_COUNTED_AT_ONCE = _MOST_BYTES // 4
-_BYTES_PER_ITEM = 64  # a rough cost of one number, or of one field of a tensor's description
+_BYTES_PER_ITEM = 64  # a rough cost of one number
+_BYTES_PER_TENSOR = 1024  # for its description, and for its line in a case
 _BYTES_PER_CHARACTER = 3  # a string is kept in the key, in a case's template and in a case's text
 
 _caches: WeakValueDictionary[int, "SignatureCache[Any, Any]"] = WeakValueDictionary()  # by id
@@ -50,7 +51,8 @@ def _estimate_bytes(key: tuple[Key, ...]) -> int:
     total = _BYTES_PER_ITEM * len(key)
     for part in key:
         if type(part) is tuple:
-            total += _estimate_bytes(part)
+            is_tensor = part and isinstance(part[0], type)  # a tensor's summary starts with its class
+            total += _BYTES_PER_TENSOR if is_tensor else _estimate_bytes(part)
         elif type(part) is str:
             total += _BYTES_PER_CHARACTER * len(part)
         elif type(part) is int:

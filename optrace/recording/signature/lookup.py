@@ -17,11 +17,12 @@ from optrace.recording.signature.caches import SignatureCache, make_room_for
 from optrace.recording.signature.signatures import CallKey, Signature
 from optrace.runtime import adapters
 from optrace.runtime.adapters import describe
+from optrace.runtime.bounded_cache import BoundedCache
 from optrace.runtime.flatten import ArgumentWalk, SelfArgument, Verbatim
 from optrace.runtime.stack import call_back
 
 # The first fields of a `CallKey`, or all of them. Every call makes one, and a plain tuple is quicker to make.
-_KeyFields: TypeAlias = tuple[Any, ...]
+KeyFields: TypeAlias = tuple[Any, ...]
 
 # What tells the signatures of a family apart: the aliasing, a snapshot of the frameworks' settings, and whether the
 # case keeps the strings inside objects, which may be private.
@@ -36,33 +37,23 @@ class _CallFamily:
     def __init__(self, op: Op, walk: ArgumentWalk) -> None:
         descriptions = [describe(tensor) for tensor in walk.tensors]
         used_frameworks = {description.framework for description in descriptions}
-        self.alias_finder = AliasFinder(descriptions, walk.addresses, len(descriptions))
+        self.alias_finder = AliasFinder(descriptions, walk.addresses)
         self.frameworks, self.take_snapshot = _stateful_frameworks(op.framework, *used_frameworks)
         self.latest: tuple[_Circumstances | None, Signature | None] = (None, None)
 
 
-_families: SignatureCache[_KeyFields, _CallFamily] = SignatureCache(4096)
+_families: SignatureCache[KeyFields, _CallFamily] = SignatureCache(4096)
 _signatures: SignatureCache[tuple[_CallFamily, _Circumstances], Signature] = SignatureCache(4096)
+# The frameworks' settings, by the function that takes a snapshot of them and by that snapshot.
+_states: BoundedCache[Hashable, dict[str, dict[str, Any]]] = BoundedCache(64)
 
 
-def signature_of(
-    op: Op,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    params: Mapping[str, Any] | None,
-    walk: ArgumentWalk,
-    keeps_texts: bool,
-) -> Signature:
-    """Return the signature of a call, and collect its input tensors in `walk`.
+def signature_of(key: KeyFields, walk: ArgumentWalk, keeps_texts: bool) -> Signature:
+    """Return the signature of a call. `walk` has made its key, and has collected its input tensors.
 
-    `params` are named values to record beside the arguments. Unless `keeps_texts`, strings inside objects are left
-    out if they may be private.
+    Unless `keeps_texts`, strings inside objects are left out if they may be private.
     """
-    if op.has_plain_arguments and not kwargs and not params:
-        key: _KeyFields = (op, walk.keys(args))
-    else:
-        key = _full_key(op, args, kwargs, params, walk)
-    family = _families.get(key) or _families.put(key, _CallFamily(op, walk))
+    family = _families.get(key) or _families.put(key, _CallFamily(key[0], walk))
     circumstances = (family.alias_finder.find(walk.tensors, walk.addresses), family.take_snapshot(), keeps_texts)
     latest_circumstances, signature = family.latest
     if signature is None or circumstances != latest_circumstances:  # comparing is quicker than hashing
@@ -71,22 +62,30 @@ def signature_of(
     return signature
 
 
-def _add_signature(key: _KeyFields, family: _CallFamily, circumstances: _Circumstances) -> Signature:
-    aliasing, _, keeps_texts = circumstances
-    state = {}
-    for name, framework in family.frameworks.items():
-        if settings := framework.state():
-            state[name] = settings
+def _add_signature(key: KeyFields, family: _CallFamily, circumstances: _Circumstances) -> Signature:
+    aliasing, snapshot, keeps_texts = circumstances
+    state = _states.get((family.take_snapshot, snapshot))
+    if state is None:
+        state = _states.put((family.take_snapshot, snapshot), _read_state(family.frameworks))
     make_room_for(key)
     _families.put(key, family)  # making room may have dropped it
-    signature = Signature(CallKey(*key), family.alias_finder, aliasing, state, keeps_texts)
+    signature = Signature(CallKey(*key), family.alias_finder, aliasing, state, keeps_texts, family.take_snapshot)
     return _signatures.put((family, circumstances), signature)
 
 
-def _full_key(
+def _read_state(frameworks: dict[str, Stateful]) -> dict[str, dict[str, Any]]:
+    """Return the settings that differ from their defaults, by framework."""
+    state = {}
+    for name, framework in frameworks.items():
+        if settings := framework.state():
+            state[name] = settings
+    return state
+
+
+def full_key(
     op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], params: Mapping[str, Any] | None, walk: ArgumentWalk
-) -> _KeyFields:
-    """Return all the fields of the call's `CallKey`."""
+) -> KeyFields:
+    """Return all the fields of the call's `CallKey`. `params` are named values to record beside the arguments."""
     hint_items: Hashable = ()
     if not op.has_plain_arguments:
         hints = op.hints

@@ -17,7 +17,7 @@ from optrace.model.op import Arg, Hints, Op
 from optrace.model.record import Node, Tensor
 from optrace.recording import notices
 from optrace.recording.signature.aliasing import Aliasing
-from optrace.runtime.flatten import Key, to_node
+from optrace.runtime.flatten import Key, is_tensor_key, to_node
 from optrace.runtime.tensor_set import BUFFER_SUFFIX
 
 _NO_HINT = Arg()
@@ -52,6 +52,8 @@ class TensorNamer:
 
         `key` is a hashable summary of the argument or result, which has everything but its tensors' values.
         """
+        if is_tensor_key(key):  # the usual case, for speed
+            return {"tensor": self._name_next_tensor(parameter, parameter)}
         return to_node(key, parameter, lambda path: self._name_next_tensor(path, parameter))
 
     def _name_next_tensor(self, path: str, parameter: str) -> str:

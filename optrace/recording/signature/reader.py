@@ -7,7 +7,7 @@ from optrace.model.errors import Unsupported
 from optrace.model.record import Tensor, Values
 from optrace.runtime import adapters
 from optrace.store import values
-from optrace.store.values import Encoding, ValueFiles
+from optrace.store.values import SMALL_BYTES, Encoding, ValueFiles
 
 
 class TensorReader:
@@ -25,6 +25,13 @@ class TensorReader:
         if tensor.device == "cpu" and tensor.strides is None and "big_endian" not in tensor.traits:
             lender = adapters.lender(tensor.framework)
             self._borrow_bytes = lender.borrow if lender else None
+
+    def copy_if_small(self, live_tensor: Any) -> bytes | None:
+        """Return the bytes that a case stores for a small tensor, or None if they are not quick to get."""
+        if self._borrow_bytes is None or self._size > SMALL_BYTES or self.tensor.unsupported:
+            return None
+        memory = self._borrow_bytes(live_tensor, self._size)
+        return memory.tobytes() if memory else None
 
     def read(self, live_tensor: Any, encoding: Encoding, files: ValueFiles) -> Values:
         """Return the encoded values, or why they cannot be read. If they go to a file, it is added to `files`."""

@@ -5,7 +5,7 @@ value without its tensors' contents. A walk is one pass over a call's values, wh
 occurrence of a tensor. Aliasing says which tensors share memory. Hints are the `Arg` objects given for an op.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -20,11 +20,12 @@ from optrace.recording.signature.credentials import without_credentials
 from optrace.recording.signature.naming import TensorNamer
 from optrace.recording.signature.reader import TensorReader
 from optrace.recording.signature.withholding import Withholder
+from optrace.runtime import adapters
 from optrace.runtime.adapters import describe, is_tracer
 from optrace.runtime.bounded_cache import BoundedCache
-from optrace.runtime.flatten import ArgumentWalk, Key, to_node
+from optrace.runtime.flatten import ArgumentWalk, Key, is_tensor_key, to_node
 from optrace.runtime.stored_tensors import container_arguments
-from optrace.store.case_file import CaseTemplate, render_head, render_tail
+from optrace.store.case_file import CaseTemplate, encode_with_placeholder, render_head, render_tail
 
 ChangedInputs: TypeAlias = tuple[tuple[str, Tensor], ...]  # each one's name, and its description after the call
 
@@ -97,10 +98,13 @@ class Signature(TensorTable):
         aliasing: Aliasing,
         state: dict[str, dict[str, Any]],
         keeps_texts: bool,
+        take_snapshot: Callable[[], Hashable],
     ) -> None:
         op = self.op = key.op
         self.descriptions = finder.tensors  # one for each occurrence
-        self.has_aliasing = bool(aliasing)
+        self.finder = finder
+        self.aliasing = aliasing
+        self.take_snapshot = take_snapshot  # returns a value that changes whenever `state` would
         hints = dict(key.hints) if callable(op.hints) else op.hints
         namer = self.namer = TensorNamer(op, hints, finder.tensors, aliasing)
         names = positional_names(op.parameters, len(key.args))
@@ -123,12 +127,23 @@ class Signature(TensorTable):
             random=op.random,
             uninitialised=op.uninitialised,
             meta=_meta_of(op),
-            tensors=CaseTemplate.with_placeholders(self.tensors),
+            tensors=self.tensors,
         )
-        self.template = CaseTemplate(render_head(self.record))  # the text of a case up to its outcome
-        # The arguments that the call could store a tensor in. A framework's own ops get only copies of their lists.
-        self.containers = {} if op.framework else container_arguments(self.record.named_arguments)
+        self.template = CaseTemplate(render_head(self.record, encode_with_placeholder))  # a case up to its outcome
         self._latest_outputs: tuple[Key, OutputSignature | None] = (None, None)
+
+    @cached_property
+    def containers(self) -> dict[str, int]:
+        """The position of each argument that the call could store a tensor in, by its name."""
+        if self.op.framework:
+            return {}  # A framework's own ops get only copies of their lists.
+        return container_arguments(self.record.named_arguments)
+
+    @property
+    def latest_outputs(self) -> "OutputSignature | None":
+        """The outputs of a recent call, or None if none has returned yet."""
+        _, outputs = self._latest_outputs
+        return outputs
 
     @cached_property
     def input_checks(self) -> list[InputCheck]:
@@ -144,7 +159,7 @@ class Signature(TensorTable):
         """
         if tensor.role == "scratch":
             return False
-        is_declared_read_only = self.op.declares_writes and tensor.role is None and not self.has_aliasing
+        is_declared_read_only = self.op.declares_writes and tensor.role is None and not self.aliasing
         return not is_declared_read_only or tensor.nbytes <= _ALWAYS_CHECKED_BYTES
 
     def outputs_of(self, result: Any, stored: Mapping[str, Any] | None, walk: ArgumentWalk) -> "OutputSignature":
@@ -157,7 +172,7 @@ class Signature(TensorTable):
         if outputs is None or key != latest_key:  # comparing is quicker than hashing
             outputs = _outputs_by_key.get((self, key)) or self._add_outputs(key, walk)
             self._latest_outputs = (key, outputs)
-        aliasing = outputs.finder.find(walk.tensors, walk.addresses)
+        aliasing = outputs.finder.find(walk.tensors, walk.addresses, self.aliasing)
         if aliasing == outputs.aliasing:
             return outputs
         aliased_outputs = _outputs_by_aliasing.get((outputs, aliasing))
@@ -169,10 +184,12 @@ class Signature(TensorTable):
     def _add_outputs(self, key: Key, walk: ArgumentWalk) -> "OutputSignature":
         input_count = len(self.descriptions)
         descriptions = [*self.descriptions, *map(describe, walk.tensors[input_count:])]
-        finder = AliasFinder(descriptions, walk.addresses, input_count, not self.has_aliasing)
-        is_traced = any(map(is_tracer, walk.tensors))
-        outputs = OutputSignature(self, key, finder, finder.find(walk.tensors, walk.addresses), is_traced)
-        make_room_for(key)
+        finder = AliasFinder(descriptions, walk.addresses, self.finder)
+        is_traced = _can_trace(*{tensor.framework for tensor in descriptions}) and any(map(is_tracer, walk.tensors))
+        aliasing = finder.find(walk.tensors, walk.addresses, self.aliasing)
+        outputs = OutputSignature(self, key, finder, aliasing, is_traced)
+        if outputs.only_new_tensor is None:  # One tensor takes little memory.
+            make_room_for(key)
         return _outputs_by_key.put((self, key), outputs)
 
 
@@ -184,6 +201,11 @@ class OutputSignature(TensorTable):
         self.finder = finder
         self.aliasing = aliasing
         self.is_traced = is_traced  # whether the call built a graph, as under `jax.jit`, and computed nothing
+        # The result's key, if the result is one tensor that shares no memory with the inputs. Such a key starts with
+        # the tensor's class.
+        self.only_new_tensor: Key | None = None
+        if is_tensor_key(result_key) and not stored_keys and not is_traced and aliasing == inputs.aliasing:
+            self.only_new_tensor = result_key
         namer = TensorNamer(inputs.op, inputs.namer.hints, finder.tensors, aliasing, inputs.namer)
         self._result = namer.name_tensors_in(inputs.withholder.withhold(result_key, "result"), "result")
         self._stored = {}
@@ -196,9 +218,8 @@ class OutputSignature(TensorTable):
         """Return the text of a case's outcome, with a placeholder for each output's and changed input's values."""
         template = self._templates.get(changes)
         if template is None:
-            tensors = CaseTemplate.with_placeholders(self.tensors)
-            outcome = Outcome(self._result, tensors, CaseTemplate.with_placeholders(dict(changes)), self._stored)
-            template = self._templates.put(changes, CaseTemplate(render_tail(outcome)))
+            outcome = Outcome(self._result, self.tensors, dict(changes), self._stored)
+            template = self._templates.put(changes, CaseTemplate(render_tail(outcome, encode_with_placeholder)))
         return template
 
 
@@ -216,6 +237,12 @@ def _params_of(key: CallKey, positional: tuple[str, ...], withholder: Withholder
     for name, param_key in key.params:
         params[name] = to_node(withholder.withhold(param_key, name))
     return params
+
+
+@lru_cache(64)
+def _can_trace(*frameworks: str | None) -> bool:
+    """Return whether one of these frameworks may run a function on stand-ins for its tensors, as `jax.jit` does."""
+    return any(hasattr(adapters.load(framework), "is_tracer") for framework in frameworks)
 
 
 @lru_cache(4096)

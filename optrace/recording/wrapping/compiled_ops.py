@@ -23,7 +23,7 @@ _is_always_nested: dict[str, bool] = {}  # for each traced op, whether each trac
 def is_being_compiled() -> bool:
     """Return whether `torch.compile` is tracing the caller."""
     compiler = sys.modules.get("torch.compiler")
-    return compiler is not None and bool(compiler.is_dynamo_compiling())
+    return compiler is not None and compiler.is_dynamo_compiling() is True
 
 
 def note_compiled(op_name: str) -> None:

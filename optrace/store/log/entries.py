@@ -68,9 +68,6 @@ class CallEnd(msgspec.Struct, tag="end", tag_field="is", omit_defaults=True, gc=
     omitted: str = ""  # why the call's case was not kept, if the disk limit had no room for it
 
 
-encode_lines = msgspec.json.Encoder().encode_lines
-
-
 class ProcessInfo(NamedTuple):
     """What a recording process must supply for its log's header."""
 

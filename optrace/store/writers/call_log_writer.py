@@ -29,6 +29,7 @@ from optrace.store.case_file import encode_json
 from optrace.store.files import create_and_keep_open, safe_name, unique_name
 from optrace.store.log.entries import CALL_LOG_PATTERN, LogHeader, MissingCalls, ProcessInfo
 from optrace.store.log.markers import LogMarker, tag_run
+from optrace.store.writers.check_schedule import CheckSchedule
 from optrace.store.writers.log_window import LogWindow
 from optrace.store.writers.missing_counts import ROOM_FOR_COUNTS, MissingCounts
 from optrace.store.writers.own_file import OwnFile
@@ -47,6 +48,9 @@ class CallLogWriter:
         self._warn = warn
         self._window = LogWindow(self._make_room)
         self.append = self._window.append  # writes a line that starts with its newline
+        # When `replace_if_lost` is due. A pause does not count, since a check also slows the next write to the log.
+        # If the whole folder is deleted during a pause, a missing case shows that.
+        self.schedule = CheckSchedule()
         self._begin_new_log()
 
     def _begin_new_log(self) -> None:
@@ -68,6 +72,7 @@ class CallLogWriter:
     def replace_if_lost(self) -> bool:
         """Begin a new log if this one was deleted or cut short. Return whether all cases were deleted with it."""
         with self._window.lock:
+            self.schedule.note_check(time.time_ns())
             if not self._is_lost():
                 if self._is_header_stale or self._pending_lines:
                     self._retry_failed_writes()
@@ -78,6 +83,10 @@ class CallLogWriter:
                     os.unlink(self._marker.path(self._folder))
             self._begin_new_log()
             return is_folder_empty
+
+    def is_deleted(self) -> bool:
+        """Return whether the log's file is gone. This is quicker than `replace_if_lost`, which also reads its size."""
+        return self._header_bytes > 0 and not os.access(self._window.file.path, os.F_OK)
 
     def _is_lost(self) -> bool:
         """Return whether the log's file was deleted or cut short after it was created."""
@@ -119,10 +128,13 @@ class CallLogWriter:
         """Try again to write what could not be written."""
         if self._is_header_stale:
             self._write_counts()
+        pending_lines = self._pending_lines  # A new log, which `append` may begin, has another list.
         with suppress(OSError):
-            while self._pending_lines:
-                self.append(self._pending_lines[0])
-                del self._pending_lines[0]
+            while pending_lines:
+                self.append(pending_lines[0])
+                del pending_lines[0]
+        if pending_lines:
+            self.schedule.next_check = 0
 
     def _write_counts(self) -> None:
         """Write the header, which counts the missing calls. If that fails, put their total into the marker's name."""
@@ -133,6 +145,7 @@ class CallLogWriter:
             self._window.file.write_at(encode_json(self._header).ljust(self._header_bytes), 0)
             self._is_header_stale = False
         except OSError:
+            self.schedule.next_check = 0
             with suppress(OSError):
                 self._rename_marker()
 
@@ -171,6 +184,8 @@ class CallLogWriter:
 
     def _make_room(self, size: int) -> None:
         """Make room for a line: in a longer file, or else in the place of older calls."""
+        if self._is_cut_short():  # Growing the file would hide that, and leave a hole where its header was.
+            self._begin_new_log()
         self.create()
         window = self._window
         try:
@@ -184,6 +199,9 @@ class CallLogWriter:
             window.drop_older_calls(reason, self._count_dropped)
         if size > window.free_bytes:
             self._grow(size, Need.CRASH)
+
+    def _is_cut_short(self) -> bool:
+        return self._header_bytes > 0 and self._window.file.size() <= self._window.end
 
     def _grow(self, size: int, need: Need) -> None:
         """Make the file long enough for `size` more bytes, and longer if it grows quickly. Raises `OSError` if not."""

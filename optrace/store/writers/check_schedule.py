@@ -1,19 +1,32 @@
-"""When to look whether a file that the recorder wrote is still on disk."""
+"""When to look whether a file that the recorder wrote is still on disk. All times are in nanoseconds."""
 
-# In nanoseconds. A check takes about 4 microseconds, so checks never take more than a few percent of a run's time.
-_INTERVAL_STEP = 1_000
-_LONGEST_INTERVAL = 100_000
+# A check takes about 2 microseconds, so checks never take more than a few percent of a run's time.
+_PAUSE_STEP = 1_000
+_LONGEST_PAUSE = 100_000
+_INTERVAL_IN_PAUSES = 10
 
 
 class CheckSchedule:
-    """The time of a file's next check. The interval grows from 1 to 100 microseconds, which keeps tight loops fast."""
+    """Says when a file must be checked: after a pause in its use, in which the program may have deleted it.
 
-    __slots__ = ("_checks", "next_check")
+    The pause that counts grows from 1 to 100 microseconds with each check, which keeps tight loops fast. Another
+    process may delete the file at any time, so it is also checked at intervals that are ten times as long.
+    """
+
+    __slots__ = ("_last_use", "_pause", "next_check")
 
     def __init__(self) -> None:
-        self.next_check = 0  # the time from which a use of the file must check it
-        self._checks = 0
+        self.next_check = 0  # the time from which the file must be checked, even if it is used without a pause
+        self._pause = 0
+        self._last_use = 0
+
+    def is_due_at_use(self, now: int) -> bool:
+        """Note a use of the file, and return whether the file must be checked first."""
+        has_paused = now - self._last_use >= self._pause
+        self._last_use = now
+        return has_paused or now >= self.next_check
 
     def note_check(self, now: int) -> None:
-        self._checks += 1
-        self.next_check = now + min(self._checks * _INTERVAL_STEP, _LONGEST_INTERVAL)
+        if self._pause < _LONGEST_PAUSE:
+            self._pause += _PAUSE_STEP
+        self.next_check = now + _INTERVAL_IN_PAUSES * self._pause

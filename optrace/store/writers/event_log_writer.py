@@ -11,9 +11,10 @@ An `OwnFile` is a file that is opened again if the recorded program has closed o
 
 import os
 import stat
+import sys
 from contextlib import suppress
-from os import SEEK_CUR, SEEK_SET, lseek
-from time import monotonic_ns, time_ns
+from os import SEEK_CUR, SEEK_SET, lseek, pwrite
+from time import time_ns
 
 from optrace.store.budget import BLOCK_BYTES, PAST_DISK_LIMIT, DiskAccount, DiskLimitReached, Need, whole_blocks
 from optrace.store.case_file import encode_json
@@ -26,6 +27,9 @@ from optrace.store.writers.own_file import OwnFile, new_mark
 
 _LARGEST_WINDOW = 256 << 10
 _WINDOW_TITLE = b'{"event":"latest","pid":%d}'
+# On Linux, `pwrite` to a file that is open for appending ignores its position, and leaves the descriptor's offset
+# alone. That saves setting the offset again after each line.
+_DOES_PWRITE_APPEND = sys.platform == "linux"
 
 
 class EventLogWriter:
@@ -55,8 +59,8 @@ class EventLogWriter:
         self._is_last_line_partial = False
         self._window.place(OwnFile(self._path), 0, 0)
 
-    def write(self, line: bytes) -> None:
-        """Write a line, which ends with its newline."""
+    def write(self, line: bytes, now: int) -> None:
+        """Write a line, which ends with its newline. `now` is the time in nanoseconds."""
         with self._lock:
             # The program may have closed the descriptor and reused its number. Its offset shows that more quickly
             # than `fstat` would.
@@ -64,26 +68,32 @@ class EventLogWriter:
                 is_own_descriptor = lseek(self._descriptor, 0, SEEK_CUR) == self._expected_offset
             except OSError:
                 is_own_descriptor = False
-            if not is_own_descriptor or monotonic_ns() >= self._schedule.next_check:
-                self._check_file()
+            if not is_own_descriptor or self._schedule.is_due_at_use(now):
+                self._check_file(now)
+            size = len(line)
             if self._window.end:
                 self._window.append(b"\n" + line[:-1])
-            elif len(line) <= self._paid_bytes or self._pay_for(len(line), Need.HISTORY):
+            elif size > self._paid_bytes and not self._pay_for(size, Need.HISTORY):
+                self._add_window(size)
+                self._window.append(b"\n" + line[:-1])
+            elif _DOES_PWRITE_APPEND and self._is_regular and not self._is_last_line_partial:
+                written = pwrite(self._descriptor, line, 0)
+                self._paid_bytes -= size
+                if written < size:
+                    self._finish_short_write(line, written, self._window.file.size())
+            else:
                 self._append(line)
                 if self._is_regular:
                     lseek(self._descriptor, self._expected_offset, SEEK_SET)
-            else:
-                self._add_window(len(line))
-                self._window.append(b"\n" + line[:-1])
 
-    def _check_file(self) -> None:
+    def _check_file(self, now: int) -> None:
         """Make sure that the file is open, has this process's start event, and has its counts up to date."""
         self.start()
         if self._is_start_stale:
             self._write_counts()
         if self._is_regular and not self._is_start_stale:
             lseek(self._descriptor, self._expected_offset, SEEK_SET)
-            self._schedule.note_check(monotonic_ns())
+            self._schedule.note_check(now)
 
     def start(self) -> None:
         """Open the file, and write this process's start event unless the file has it."""
@@ -176,23 +186,22 @@ class EventLogWriter:
             self._is_last_line_partial = False
         written = os.write(self._descriptor, text)
         self._paid_bytes -= len(text)
-        if written < len(text):
-            self._finish_short_write(text, written)
-
-    def _finish_short_write(self, text: bytes, written: int) -> None:
-        """Finish writing `text`, of which only the first `written` bytes were written.
-
-        In a regular file, those bytes are replaced by spaces and all is written again, so that no line is split.
-        """
-        if self._is_regular:
-            self._is_last_line_partial = True
-            end = lseek(self._descriptor, 0, SEEK_CUR)
-            self._window.file.write_at(b" " * written, end - written)
-            self._is_last_line_partial = False
-            self._append(text)  # This raises the disk's error, unless there is room again.
+        if written < len(text) and self._is_regular:
+            self._finish_short_write(text, written, lseek(self._descriptor, 0, SEEK_CUR))
             return
         while written < len(text):
             written += os.write(self._descriptor, text[written:])
+
+    def _finish_short_write(self, text: bytes, written: int, end: int) -> None:
+        """Write `text` again, of which only the first `written` bytes reached a regular file, just before `end`.
+
+        Those bytes are replaced by spaces, so that no line is split.
+        """
+        self._is_last_line_partial = True
+        if self._window.file.read_at(end - written, written) == text[:written]:  # Another process may have appended.
+            self._window.file.write_at(b" " * written, end - written)
+            self._is_last_line_partial = False
+        self._append(text)  # This raises the disk's error, unless there is room again.
 
     def _position_of_newline(self) -> int:
         """Return the position of the last byte that this process appended."""

@@ -8,6 +8,7 @@ An `OwnFile` is a file that is opened again if the recorded program has closed o
 
 import resource
 from collections.abc import Callable
+from os import SEEK_CUR, lseek, pwrite
 from threading import RLock
 
 import msgspec
@@ -59,15 +60,24 @@ class LogWindow:
         return self.end - self.position
 
     def append(self, line: bytes) -> None:
-        """Write a line, which starts with its newline."""
+        """Write a line, which starts with its newline.
+
+        This runs twice for every recorded call, so the first try does the work of `OwnFile.write_at` itself.
+        """
         with self.lock:
             size = len(line)
             if self.position + size > self._blank_until:
                 self._prepare_for(size)
             position = self.position
             self.position = position + size
+            file = self.file
             try:
-                self.file.write_at(line, position)
+                if lseek(file.descriptor, 0, SEEK_CUR) == file.mark and pwrite(file.descriptor, line, position) == size:
+                    return
+            except OSError:
+                pass  # The second try opens the file if it was closed, and raises any other error.
+            try:
+                file.write_at(line, position)
             except OSError:
                 self.position = self._blank_until = position
                 raise

@@ -8,7 +8,7 @@ writes here name their position, so they never move that offset.
 import itertools
 import os
 import sys
-from os import SEEK_CUR, lseek, pwrite
+from os import SEEK_CUR, lseek
 
 from optrace.store.files import write_at
 
@@ -23,29 +23,34 @@ def new_mark() -> int:
 
 
 class OwnFile:
-    """An existing file, which is opened when it is used, and opened again if the program has taken its descriptor."""
+    """An existing file, which is opened when it is used, and opened again if the program has taken its descriptor.
 
-    __slots__ = ("_descriptor", "_mark", "path")
+    `descriptor` may be used only while its offset is `mark`.
+    """
+
+    __slots__ = ("descriptor", "mark", "path")
 
     _is_finalizing = staticmethod(sys.is_finalizing)
 
     def __init__(self, path: str, descriptor: int | None = None) -> None:
         """Take over `descriptor`, if the caller has the file open already."""
         self.path = path
-        self._descriptor = -1
-        self._mark = -1
+        self.descriptor = -1
+        self.mark = -1
         if descriptor is not None:
             self._keep(descriptor)
 
     def write_at(self, data: bytes, position: int) -> None:
-        """Write all of `data` at a position. This does the work of `_is_open` itself, since it runs on every call."""
-        descriptor = self._descriptor
-        try:
-            if lseek(descriptor, 0, SEEK_CUR) == self._mark and pwrite(descriptor, data, position) == len(data):
-                return
-        except OSError:
-            pass  # The second try opens the file if it was closed, and raises any other error.
         write_at(self._open(), data, position)
+
+    def write_and_close(self, data: bytes, position: int) -> None:
+        """Do what `write_at` and `close` do, with one check of the descriptor."""
+        descriptor = self._open()
+        self.descriptor = -1
+        try:
+            write_at(descriptor, data, position)
+        finally:
+            os.close(descriptor)
 
     def read_at(self, position: int, size: int) -> bytes:
         return os.pread(self._open(), size, position)
@@ -58,17 +63,17 @@ class OwnFile:
 
     def close(self) -> None:
         """Close the descriptor until the next use, unless it has become the program's."""
-        if self._descriptor >= 0 and self._is_open():
-            os.close(self._descriptor)
-        self._descriptor = -1
+        if self.descriptor >= 0 and self._is_open():
+            os.close(self.descriptor)
+        self.descriptor = -1
 
     def __del__(self) -> None:
-        if not self._is_finalizing():  # By then, this module's names may be gone.
+        if self.descriptor >= 0 and not self._is_finalizing():  # By then, this module's names may be gone.
             self.close()
 
     def _is_open(self) -> bool:
         try:
-            return lseek(self._descriptor, 0, SEEK_CUR) == self._mark
+            return lseek(self.descriptor, 0, SEEK_CUR) == self.mark
         except OSError:
             return False
 
@@ -76,8 +81,8 @@ class OwnFile:
         """Return a descriptor that is this file's."""
         if not self._is_open():
             self._keep(os.open(self.path, os.O_RDWR))
-        return self._descriptor
+        return self.descriptor
 
     def _keep(self, descriptor: int) -> None:
-        self._mark = lseek(descriptor, new_mark(), os.SEEK_SET)
-        self._descriptor = descriptor
+        self.mark = lseek(descriptor, new_mark(), os.SEEK_SET)
+        self.descriptor = descriptor
