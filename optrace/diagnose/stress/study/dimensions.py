@@ -155,20 +155,39 @@ class DimensionFinder:
     def _split(self, group: EqualSizes) -> list[Tie]:
         """Return the ties within a group of equal sizes."""
         parts = [part for part in split_into_ties(group, self.small, self._is_valid) if part.members]
-        return self._merge_unseen(parts) if len(parts) > 1 else parts
+        return self._merge_unseen(self._merge_unchecked(parts)) if len(parts) > 1 else parts
+
+    def _merge_unchecked(self, parts: list[Tie]) -> list[Tie]:
+        """Join the ties that hold one axis of two equally shaped tensors, if the reference only fails to compare them.
+
+        It then leaves the end of the longer tensor unread.
+        """
+        for first, second in permutations(parts, 2):
+            are_alike = not self._places_of(first).isdisjoint(self._places_of(second))
+            if are_alike and self._accepts(first, 2 * first.size_in(self.small)) and not self._reads_excess_of(first):
+                others = [part for part in parts if part not in (first, second)]
+                return self._merge_unchecked([*others, Tie(first.members + second.members)])
+        return parts
+
+    def _places_of(self, tie: Tie) -> set[tuple[tuple[int, ...], int]]:
+        """Return the recorded shape and the axis of each of the tie's float tensors."""
+        shapes = self.habits.recorded.shapes
+        return {(shapes[name], dim) for name, dim in self._float_axes_of(tie)}
+
+    def _float_axes_of(self, tie: Tie) -> list[TensorAxis]:
+        return [size for size in tie.members if isinstance(size, TensorAxis) and size.tensor in self.habits.floats]
 
     def _reads_excess_of(self, tie: Tie) -> bool:
-        """Return whether the reference reads what a tie gains by growing alone, and does not just tolerate it."""
-        length = tie.size_in(self.small)
-        sizes = tie.sizes_at(2 * length, self.small.sizes)
+        """Return whether the reference reads to the end of the tie's tensors, if the tie grows alone."""
+        sizes = tie.sizes_at(2 * tie.size_in(self.small), self.small.sizes)
         variant = self._derive(sizes) if sizes else None
         answer = self.prober.ask_if_valid(variant)
-        axes = [size for size in tie.members if isinstance(size, TensorAxis) and size.tensor in self.habits.floats]
+        axes = self._float_axes_of(tie)
         if variant is None or answer is None or not axes:
             return False
-        for name, dim in axes:
+        for name, _ in axes:
             values = variant.values[name].copy()
-            np.moveaxis(values, dim, 0)[length:] = np.nan
+            values.flat[-1] = np.nan
             with_nan = self.prober.ask(variant.with_values({name: values}))
             if with_nan is None or with_nan.has_same_values(answer):
                 return False

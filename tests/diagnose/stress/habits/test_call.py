@@ -40,6 +40,13 @@ def test_a_length_stays_within_its_cache_and_two_caches_stay_equally_long():
     assert any(len(keys) < 19 for keys, _, _ in calls)
 
 
+def test_equally_shaped_tensors_stay_so_if_the_reference_only_fails_to_check_that():
+    def multiply(a, b):
+        return a * np.resize(b, a.shape)
+
+    assert all(a.shape == b.shape for a, b in calls_made(multiply, normal(6, 10), normal(6, 10, seed=1), only="sizes"))
+
+
 def test_pages_and_lengths_stay_in_range():
     def paged_sum(pool, table, lengths):
         rows = pool[table].reshape(len(table), -1)
