@@ -1,6 +1,7 @@
 """`optrace stress`: its rows, its exit statuses, and the cases that it writes."""
 
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -114,6 +115,14 @@ def test_an_unreadable_case_is_reported():
     write("gen_case/double/broken.json", '{"format": 1, "op": ')
     found = rows("stress", "--impl", "kernel.py", "--only", "layout", "--no-isolate", status=2)
     assert [row["status"] for row in found] == ["pass", "skipped"]
+
+
+def test_a_case_whose_values_are_gone_is_not_hidden_by_one_that_passes():
+    with optrace.capture(2, dir="."):
+        optrace.op("double")(lambda x: 2 * x)(normal(512, 512))
+    shutil.rmtree("gen_case/double/data")
+    write_kernel("def double(x): return x + x")
+    assert stress_rows(*WITH_REFERENCE, "--only", "layout", status=2)["layout"]["status"] == "skipped"
 
 
 def test_a_device_fault_is_a_fault_and_not_a_limit(accelerator):

@@ -23,9 +23,16 @@ from numpy.random import Generator
 from optrace.diagnose.reduce.state import OutOfTime
 from optrace.diagnose.stress.attempt import Attempt, Attempts, NotTried
 from optrace.diagnose.stress.families import grad, ignored, layout, memory, repeat, sizes, values
-from optrace.diagnose.stress.faults import Fault, describe_new_sizes, investigate, is_fault, reduce_failure
+from optrace.diagnose.stress.faults import (
+    Fault,
+    describe_new_sizes,
+    fault_of_earlier_calls,
+    investigate,
+    is_fault,
+    reduce_failure,
+)
 from optrace.diagnose.stress.jobs.asking import find_setup
-from optrace.diagnose.stress.jobs.judging import judge_recorded
+from optrace.diagnose.stress.jobs.judging import TimedVerdict, judge_recorded
 from optrace.diagnose.stress.jobs.runner import JobRunner
 from optrace.diagnose.stress.kinds import sort_into_kinds
 from optrace.diagnose.stress.prober import CallProber, TimeBudget
@@ -100,9 +107,8 @@ class Campaign:
         kinds = sort_into_kinds(self.cases)
         for number, (first, *others) in enumerate(kinds):
             self._add_kind(first, start=number * _HEAD_START)
-            self._add_task(
-                self._judge_others(others, start=(len(kinds) + number) * _HEAD_START), number * _HEAD_START + 1
-            )
+            after_all_kinds = (len(kinds) + number) * _HEAD_START
+            self._add_task(self._judge_others(others, after_all_kinds), start=number * _HEAD_START + 1)
         try:
             with np.errstate(all="ignore"):  # Derived values overflow and underflow on purpose.
                 self._run_tasks()
@@ -169,8 +175,7 @@ class Campaign:
 
     def _note_untried(self, why: Verdict) -> None:
         for result in self._results.values():
-            result.untried = why
-            result.is_gap = True
+            result.note_untried(why, is_gap=True)
 
     def _judge_others(self, cases: list[Case], start: float) -> Iterator[None]:
         """Judge the other cases of a kind. Without a reference, they are the only other sizes, so they are stressed."""
@@ -185,13 +190,29 @@ class Campaign:
         """Return the verdict on a recorded case, and its seconds. Raises `_RecordedCallFails` if it fails."""
         if self._budget.seconds_left < 0:
             raise OutOfTime
-        result = self.runner.run(judge_recorded, case)
+        verdict, seconds = self._replay(case)
         self._budget.start()  # Starting the first worker does not count.
         self._budget.count_job(sum(tensor.count for tensor in case.record.tensors.values()))
-        verdict, seconds = (result.verdict(), 0.0) if isinstance(result, Death) else result
+        if verdict.fails() and verdict.cause != "timeout" and self.runner.can_restart:
+            verdict, seconds = self._replay_in_new_process(case, verdict)
         if verdict.fails():
             self._report_recorded_failure(case, verdict, seconds)
+        if verdict.is_blocked:
+            self._note_untried(verdict)
         return verdict, seconds
+
+    def _replay(self, case: Case) -> TimedVerdict:
+        result = self.runner.run(judge_recorded, case)
+        return TimedVerdict(result.verdict()) if isinstance(result, Death) else result
+
+    def _replay_in_new_process(self, case: Case, failure: Verdict) -> TimedVerdict:
+        """Replay a case that has failed. If it passes alone, wrong values were still a fault, of earlier calls."""
+        self.runner.restart()
+        result = self._replay(case)
+        if failure.status == "fail" and not result.verdict.fails():
+            first_family = next(iter(self._results.values()))
+            self._note_fault(self._results.get("repeat", first_family), fault_of_earlier_calls(Fault(failure, case)))
+        return result
 
     def _report_recorded_failure(self, case: Case, verdict: Verdict, seconds: float) -> None:
         """Give the failure to each family that has found none, and raise `_RecordedCallFails`."""
@@ -232,12 +253,12 @@ class Campaign:
         except StopIteration:
             pass
         except NotTried as reason:
-            result.untried = Verdict("skipped", f"not tried: {reason}")
-            result.is_gap |= reason.is_gap
+            result.note_untried(Verdict("skipped", f"not tried: {reason}"), reason.is_gap)
         self._open_tasks[name] -= 1
 
     def _try(self, result: FamilyResult, subject: Subject, attempt: Attempt) -> None:
         verdict = subject.judge(attempt)
+        # Another family reports a wrong result of the forward pass, if another one runs.
         is_forward_failure = attempt.checks_gradients and not verdict.is_in_backward and verdict.status == "fail"
         if verdict.status == "skipped" or (is_forward_failure and len(self._results) > 1):
             return
@@ -246,7 +267,7 @@ class Campaign:
         if verdict.passed:
             result.passes += 1
         elif verdict.status == "ran":
-            result.untried = verdict
+            result.note_untried(verdict)
         elif verdict.status == "error":
             self._note_limit(result, subject, attempt, verdict)
         elif fault := investigate(subject, attempt, self._recent):

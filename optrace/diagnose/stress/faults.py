@@ -138,9 +138,13 @@ def _fault_after_other_calls(
             verdicts = (owner.prober.judge(each).verdict for owner, each in [*earlier, (subject, attempt)])
             if not any(each.status == "crash" for each in verdicts):
                 return None
-    fault = _fault(subject, attempt, verdict, _sizes_as_needs(subject, attempt, attempt.variant))
-    fault.verdict.reason += f"; {_ONLY_AFTER_OTHERS}"
-    return replace(fault, shown_by="same stress", depends_on_earlier_calls=True)
+    return fault_of_earlier_calls(_fault(subject, attempt, verdict, _sizes_as_needs(subject, attempt, attempt.variant)))
+
+
+def fault_of_earlier_calls(fault: Fault) -> Fault:
+    """Return the fault, marked as one that its case does not show alone."""
+    verdict = replace(fault.verdict, reason=f"{fault.verdict.reason}; {_ONLY_AFTER_OTHERS}")
+    return Fault(verdict, fault.case, shown_by="same stress", depends_on_earlier_calls=True)
 
 
 def _fault(subject: Subject, attempt: Attempt, verdict: Verdict, needs: list[str]) -> Fault:

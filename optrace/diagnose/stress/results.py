@@ -32,10 +32,20 @@ class FamilyResult:
             return self.family == "repeat" and self.fault.depends_on_earlier_calls
         return not self._is_stopped
 
+    def note_untried(self, why: Verdict, is_gap: bool = False) -> None:
+        """Note why something was not tried. A reason that the user has to remove, such as a damaged file, stays."""
+        if not self._is_blocked:
+            self.untried = why
+        self.is_gap |= is_gap
+
+    @property
+    def _is_blocked(self) -> bool:
+        return self.untried is not None and self.untried.is_blocked
+
     def stop(self, why: Verdict) -> None:
         """End the family, because its tries prove nothing."""
         self.passes = 0
-        self.untried = why
+        self.note_untried(why)
         self._is_stopped = True
 
     @property
@@ -44,9 +54,9 @@ class FamilyResult:
         limits = [f"it refuses {limit}" for limit in self.limits.values()]
         if self.fault:
             verdict = self.fault.verdict
-        elif self.passes:
+        elif self.passes and not self._is_blocked:
             verdict = Verdict("pass", "; ".join(limits))
-        elif self.tries > 0 and limits:
+        elif limits and not self._is_blocked:
             verdict = Verdict("skipped", "; ".join(limits))
         elif self.untried is not None:
             verdict = self.untried

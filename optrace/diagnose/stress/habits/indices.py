@@ -89,10 +89,10 @@ class IndexHabits:
     def are_kept_by(self, variant: Variant) -> bool:
         """Return whether the variant's integers keep the habits."""
         values = np.atleast_1d(variant.values[self.name]).astype(np.int64)
+        if self.are_offsets:
+            return bool(values.size and values[0] == 0 and values[-1] == self._total_in(variant))
         if self.totals:
-            return self._total_in(variant) == (values.max(initial=-1) if self.are_offsets else values.sum()) and (
-                not self.are_offsets or values[0] == 0
-            )
+            return bool(values.sum() == self._total_in(variant))
         if not values.size:
             return True
         is_in_range = values.max() <= self.largest_in(variant)
