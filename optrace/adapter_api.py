@@ -51,6 +51,7 @@ def is_capture_on() -> bool:
 
 def is_keeping_values() -> bool:
     """Return whether this thread's calls are recorded with their values, so that waiting for a device is allowed."""
+    # The session is the recording that gets this thread's calls. Its mode 2 keeps the values of tensors.
     session = stack.current_session()
     return session is not None and session.settings.mode == 2
 
@@ -67,5 +68,5 @@ def note_unseen(what: str) -> None:
 
 
 def tensor_names(argument: Node) -> list[str]:
-    """Return the names of the tensors in one argument, given as a case's JSON. They are keys of `Record.tensors`."""
+    """Return the names of the tensors in one argument, which is given in the JSON form that a case stores."""
     return find_tagged(argument, "tensor")

@@ -1,4 +1,8 @@
-"""`optrace bench`: timing a kernel on recorded cases."""
+"""`optrace bench`: timing a kernel on recorded cases.
+
+Each case is first judged, as `optrace replay` does, and then timed. A `TimedCase` has its verdict, the times of its
+`kernel` and of its `reference` (None if not timed), and how many `calls` of it the recorded program made.
+"""
 
 from collections import Counter
 from typing import Annotated, Any
@@ -47,6 +51,7 @@ def command(
     json: Json = False,
 ) -> None:
     """Time each case, weighted by how often it was called."""
+    # The plan carries the user's options to the processes that run kernels.
     plan = Plan(
         tuple(impl or ()),
         tuple(ref or ()),
@@ -57,8 +62,8 @@ def command(
         golden=golden,
         grad=grad,
     )
-    selection = Selection(path, ops, run)
-    with stdout_reserved(json):
+    selection = Selection(path, ops, run)  # the cases that the path, --ops and --run select
+    with stdout_reserved(json):  # With --json, whatever a kernel prints goes to stderr.
         cases = _judge_and_time(plan, selection, seconds)
     cases += [TimedCase(verdict) for verdict in selection.unreadable_verdicts()]
     if json:
@@ -67,7 +72,7 @@ def command(
         _print_timings(cases)
         _print_notes([case.verdict for case in cases])
         _print_problems([case.verdict for case in cases])
-    selection.finish(_report_exit_status(cases))
+    selection.finish(_report_exit_status(cases))  # This exits. An unreadable file turns a status of 0 into 2.
 
 
 def _judge_and_time(plan: Plan, selection: Selection, seconds: float) -> list[TimedCase]:
@@ -75,15 +80,16 @@ def _judge_and_time(plan: Plan, selection: Selection, seconds: float) -> list[Ti
     cases = list(selection)
     with progress(judge_cases(plan, cases), len(cases), "judging") as judged:
         verdicts = list(judged)
-    with progress(time_cases(plan, cases, verdicts, seconds, selection.usage.calls), len(cases), "timing") as timed:
+    call_counts = selection.usage.calls  # how often the recorded program called each case
+    with progress(time_cases(plan, cases, verdicts, seconds, call_counts), len(cases), "timing") as timed:
         return [case for op_cases in group_by_op(timed).values() for case in op_cases]
 
 
 def _report_exit_status(cases: list[TimedCase]) -> int:
     """Return the exit status, after printing any reason for a status of 2."""
     verdicts = [case.verdict for case in cases]
-    # A blocked kernel could not be judged, for a reason that the user has to remove. A verdict with no op is about an
-    # unreadable file, which has been reported already.
+    # A verdict is blocked if the kernel could not be judged, for a reason that the user has to remove. A verdict with
+    # no op is about an unreadable file, which has been reported already.
     complaints = list(dict.fromkeys(verdict.reason for verdict in verdicts if verdict.is_blocked and verdict.op))
     complaints += [f"the reference ran on no case of {op}" for op in ops_that_the_reference_never_ran(verdicts)]
     if not total_seconds(cases):
@@ -96,6 +102,7 @@ def _report_exit_status(cases: list[TimedCase]) -> int:
 
 
 def _json_row(case: TimedCase) -> dict[str, Any]:
+    """Return the `--json` row of a case. Times are in seconds, and `spread` is the distance between the quartiles."""
     kernel, reference = case.kernel, case.reference
     return case.verdict.row() | {
         "calls": case.calls,

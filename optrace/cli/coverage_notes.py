@@ -21,6 +21,6 @@ def describe_left_out(selection: CallSelection) -> str:
 def describe_unmatched_ops(ops: str | None, *selections: CallSelection) -> Iterator[str]:
     """Yield a sentence for each entry of `--ops` that asks for an op which none of the runs called."""
     called_ops = {op for selection in selections for op in selection.called_ops}
-    for entry in Mask(ops).entries:
+    for entry in Mask(ops).entries:  # each name or pattern in `--ops`
         if entry.sign != "-" and not any(map(entry.matches, called_ops)):  # "-" leaves an op out
             yield f"No call matches {entry.name!r}{did_you_mean(entry.name, called_ops)}"

@@ -2,6 +2,9 @@
 
 A *run* is one execution of a recorded program. Its *gaps* are the calls that are missing from its logs. A *finding*
 is the result of comparing one call in the two runs. A *doubt* is a reason why the runs cannot be said to agree.
+
+A `CallLog` lists the calls of one process of a run. A `CallSelection` has those that the user's path and `--ops`
+select.
 """
 
 from collections.abc import Iterable, Iterator
@@ -41,7 +44,7 @@ def command(
     selection_b = CallSelection(logs_b, b or a, ops)
     calls_a = list(selection_a.read())
     calls_b = list(selection_b.read())
-    selection_a.require_calls()
+    selection_a.require_calls()  # This raises if the run recorded no call at all.
     selection_b.require_calls()
     if not calls_a and not calls_b:
         raise UsageError(f"no call matches {ops!r}" if ops else "neither run has any calls here")
@@ -90,7 +93,7 @@ def _start_summary(a: CallSelection, b: CallSelection, ops: str | None) -> DiffS
     gaps = [f"A: {line}" for line in describe_gaps(a.find_gaps())]
     gaps += [f"B: {line}" for line in describe_gaps(b.find_gaps())]
     doubts = [*gaps, *describe_unmatched_ops(ops, a, b)]
-    if a.logs[0].header == b.logs[0].header:
+    if a.logs[0].header == b.logs[0].header:  # A header names the process that wrote the log.
         doubts.append("B is a copy of A: one process wrote both logs.")
     return DiffSummary(doubts, has_gaps=bool(gaps), left_out=describe_left_out(b))
 
@@ -108,8 +111,9 @@ def _json_rows(compared_calls: Iterable[ComparedCall], summary: DiffSummary) -> 
 
 
 def _json_row(compared: ComparedCall) -> dict[str, Any]:
+    """Return the `--json` row of a call. Its `a` or `b` is None if that run did not make the call."""
     finding = compared.finding
-    context = compared.call.context
+    context = compared.call.context  # which op was called, from which `nn.Module`, and at which `file:line`
     return {
         "status": finding.kind,
         "op": context.op,

@@ -3,6 +3,9 @@
 A *finding* is the result of comparing one call in the two runs. An *origin* is a call at which a new difference begins.
 An *unpaired* call is one that only one run made. A call *drifts* if its outputs differ too much, but rounding in its
 inputs could explain that. *Gaps* are calls that are missing from a run's logs.
+
+A `ComparedCall` has a finding, and the call as each run made it: `a` and `b`. Its `call` is B's, or else A's. A call's
+`context` says which op was called, and on which rank.
 """
 
 import shlex
@@ -70,15 +73,15 @@ class DiffSummary:
         self._counts: Counter[FindingKind] = Counter()
         self._first_by_kind: dict[FindingKind, ComparedCall] = {}
         self._groups: dict[tuple[FindingKind, str, int], _SimilarCalls] = {}  # by kind, op and rank
-        self._steepest_drift: ComparedCall | None = None  # the drifting call that adds the most error
+        self._steepest_drift: ComparedCall | None = None  # the drifting call that raises the relative error most
 
     def add(self, compared: ComparedCall) -> None:
         """Count a call's finding. If it corrects an earlier finding about that call, the earlier one is not counted."""
         kind = compared.finding.kind
         self._counts[kind] += 1
-        if compared.finding.replaces:
+        if compared.finding.replaces:  # the kind of the earlier finding
             self._counts -= Counter([compared.finding.replaces])
-        if compared.finding.has_values:
+        if compared.finding.has_values:  # An allocation, for example, has none.
             self._has_compared_values = True
         self._first_by_kind.setdefault(kind, compared)
         if kind in ORIGIN_KINDS or kind in UNPAIRED_KINDS:

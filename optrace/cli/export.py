@@ -33,7 +33,7 @@ def command(
     json: Json = False,
 ) -> None:
     """Copy chosen cases, with just their data."""
-    selection = Selection(path, ops, run)
+    selection = Selection(path, ops, run)  # the cases that the path, --ops and --run select
     cases = selection if per_signature is None else _limit_per_signature(selection, per_signature)
     rows: list[dict[str, Any]] = []
     count_without_values = 0
@@ -41,7 +41,7 @@ def command(
         try:
             new_path, notes = _write_copy(case, output, to, _ENCODINGS[values])
         except CaseError as error:
-            selection.report(error)
+            selection.report(error)  # This prints the error, and keeps it for the exit status.
         else:
             rows.append({"op": case.op, "id": new_path.stem, "path": str(new_path), "notes": notes})
             if _lacks_recorded_values(case):
@@ -54,7 +54,7 @@ def command(
         print_json(rows + _rows_of_errors(selection))
     else:
         say(f"exported {format_count(len(rows), 'case')} to {output}")
-    selection.finish()
+    selection.finish()  # This exits, with status 2 if there was an error.
 
 
 def _rows_of_errors(selection: Selection) -> list[dict[str, Any]]:
@@ -67,8 +67,8 @@ def _rows_of_errors(selection: Selection) -> list[dict[str, Any]]:
 
 def _lacks_recorded_values(case: Case) -> bool:
     """Return whether the case is a recorded call whose input values were not kept."""
-    # A `flat` case was read from another tool's format, where it is normal to have no values.
-    return not case.record.flat and not case.record.has_exact_inputs
+    is_from_another_tool = case.record.flat  # In other tools' formats, it is normal to have no values.
+    return not is_from_another_tool and not case.record.has_exact_inputs
 
 
 def _write_copy(case: Case, folder: Path, file_format: str, encoding: Encoding) -> tuple[Path, list[str]]:

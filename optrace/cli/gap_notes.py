@@ -1,4 +1,7 @@
-"""Telling the user of gaps. A gap is some calls of a recorded process that are missing from its log for one reason."""
+"""Telling the user which calls are missing from the logs of a recorded program.
+
+A `Gap` stands for the calls of one process that are missing for one reason. Its `calls` is their number, if known.
+"""
 
 from optrace.cli.output import complain, format_count
 from optrace.store.log.gaps import Gap

@@ -19,8 +19,8 @@ def command(
     run: OnlyRun = None,
 ) -> None:
     """Write the cases as one HTML page that works offline."""
-    check_page_path(output)
-    selection = Selection(path, ops, run)
-    write_report(output, selection, selection.usage)
+    check_page_path(output)  # This refuses to replace a file that is not an earlier report.
+    selection = Selection(path, ops, run)  # the cases that the path, --ops and --run select
+    write_report(output, selection, selection.usage)  # `usage` says how often, and from where, each case was called.
     complain(f"wrote {output}")
-    selection.finish()
+    selection.finish()  # This exits, with status 2 if a file could not be read.

@@ -1,4 +1,7 @@
-"""A run's logged calls in a form that is small enough for millions to fit in memory."""
+"""A run's logged calls in a form that is small enough for millions to fit in memory.
+
+A *run* is one execution of a recorded program. Each of its processes writes a `CallLog`, which lists its calls.
+"""
 
 import heapq
 import math
@@ -37,7 +40,7 @@ class CompactCall(msgspec.Struct, gc=False, eq=False):
     context: CallContext
     number: int  # in its process
     parent: int | None  # the number of the call inside which this one was made
-    status: CallStatus
+    status: CallStatus  # "ok", "raised" or "unfinished"
     case_path: str | None
     partner: "CompactCall | None" = None  # the same call in the other run, once `diff` has aligned two runs
 
@@ -68,8 +71,8 @@ class CallSelection:
         self.called_ops: set[str] = set()  # selected or not
         self.left_out = 0  # how many calls were not selected
         self._is_one_log = path.suffix == ".jsonl"
-        self._path_prefix = case_path_prefix(path)
-        self._is_op_selected = cache(Mask(ops).__contains__)
+        self._path_prefix = case_path_prefix(path)  # how the selected cases' paths begin; empty for all cases
+        self._is_op_selected = cache(Mask(ops).__contains__)  # A `Mask` is the parsed text of `--ops`.
 
     def read(self) -> Iterator[CompactCall]:
         """Yield the selected calls, in the order in which they ended."""
@@ -128,7 +131,7 @@ def _read_with_end_times(log: CallLog) -> Iterator[tuple[float, CompactCall]]:
         return CallContext(op, module, site, process.rank, process.pid, thread)
 
     for call in log.calls_in_end_order():
-        begin = call.begin
+        begin = call.begin  # the line that was logged before the call ran; `end` is the one after it
         context = shared_context(begin.op, begin.module, begin.site, begin.thread)
         end_time = math.inf if call.end is None else call.end.time
         yield end_time, CompactCall(context, begin.call, begin.parent, call.status, shared_path(begin.op, call.case_id))

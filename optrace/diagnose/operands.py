@@ -2,6 +2,10 @@
 
 An operand is one tensor, or one plain value such as a number or a string, among a call's arguments or results.
 The tables name each operand by its path in them, such as `x`, `options.scale` or `result[0]`.
+
+A case's `Record` is the content of its file. It has each argument and result as a `Node`, which is nested JSON. A
+`Tensor` there is only a description. Its `role` is "out" if the call only writes it, and "scratch" if its values mean
+nothing.
 """
 
 from collections.abc import Hashable
@@ -38,6 +42,7 @@ class Operand:
         tensor = self.tensor
         if tensor is None:
             return self.content_id
+        # Flags such as conjugation (`traits`), and the order in which elements are stored, change what the bytes mean.
         return self.content_id, tensor.dtype, tensor.shape, tensor.strides, tensor.traits, tensor.encoded.order
 
     @property
@@ -87,15 +92,15 @@ def _output_trees(record: Record) -> dict[str, Node]:
 
     In that JSON, `{"tensor": "x"}` stands for the tensor named x.
     """
-    outcome = record.outcome or Outcome()
+    outcome = record.outcome or Outcome()  # how the call ended
     if record.uninitialised:  # An allocation has no values, and a collective returns before it has filled its buffers.
         return {}
     trees = {}
     if outcome.result is not None:
         trees["result"] = outcome.result
-    for name in outcome.changed:
+    for name in outcome.changed:  # the inputs that the call wrote
         trees[name] = {"tensor": name}
-    return trees | outcome.stored
+    return trees | outcome.stored  # `stored` has the tensors that the call put into its arguments.
 
 
 def _collect_operands(case: Case, trees: dict[str, Node], tensors: dict[str, Tensor]) -> dict[str, Operand]:
@@ -124,7 +129,7 @@ def _content_id(case: Case, tensor: Tensor) -> str | None:
     if not tensor.has_values:
         is_empty = 0 in tensor.shape
         return "" if is_empty else None
-    stored = tensor.encoded
+    stored = tensor.encoded  # where the values are: in a file with the hash `xxh3`, in hex, or in a list of numbers
     if stored.file is not None:
         return stored.xxh3 or str(case.path.parent / stored.file)
     text = repr(stored.numbers) if stored.hex is None else stored.hex
@@ -132,6 +137,7 @@ def _content_id(case: Case, tensor: Tensor) -> str | None:
 
 
 def _plain_operand(case: Case, path: str, leaf: Node) -> Operand:
+    """Return the operand for a leaf that is not a tensor. An "omitted" or "unknown" leaf is a value not kept."""
     if isinstance(leaf, dict) and ("omitted" in leaf or "unknown" in leaf):
         return Operand(case, path, content_id=None)
     try:

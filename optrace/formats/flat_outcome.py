@@ -11,6 +11,7 @@ def flat_outcome(outputs: dict[str, Tensor], ignored: str | None = None) -> Outc
     """
     if not outputs:
         return None
+    # In a case's JSON, `{"tensor": "x"}` stands for the tensor named x.
     tensor_references = [{"tensor": name} for name in outputs]
     result = tensor_references[0] if len(tensor_references) == 1 else {"tuple": tensor_references}
     return Outcome(result, outputs, ignored=ignored)

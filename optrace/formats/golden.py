@@ -6,6 +6,8 @@ such case, as a raw row-major file for each tensor and rank (process of a distri
 
 optrace adds a *manifest*, which says what case the files were made for. Other tools write none, so their files can be
 checked only by number and size.
+
+A `Record` is the content of a case. Its `tensors` describe the inputs, and its `outputs` the outputs.
 """
 
 import os
@@ -36,7 +38,10 @@ class _GoldenManifest(msgspec.Struct):
 
 @dataclass(frozen=True)
 class GoldenValues:
-    """The values of a suite's case, read from the folder of its golden."""
+    """The values of a suite's case, read from the folder of its golden.
+
+    A `Case` calls `read` to get the values of a tensor.
+    """
 
     folder: Path
 
@@ -87,7 +92,7 @@ def _write_value_files(folder: Path, record: Record, ranks: Iterable[Mapping[str
     hashes = {}
     for rank, arrays in enumerate(ranks):
         for name, file_name in _file_names(record, rank).items():
-            data = pack(arrays[name], tensors[name], "rows")
+            data = pack(arrays[name], tensors[name], "rows")  # the elements as bytes, in row-major order
             create_file(str(folder / file_name), data)
             hashes[file_name] = digest(data)
     return hashes
@@ -105,6 +110,7 @@ def with_golden(case: Case, root: Path, rank: int = 0) -> Case:
     if problem:
         raise CaseError(f"the golden {folder} no longer fits its case: {problem}; write it again with optrace golden")
     hashes = manifest.xxh3 if manifest else {}
+    # Each tensor's description is given the name and the hash of its file. The files are read only when needed.
     values = {
         name: Values(file=file_name, xxh3=hashes.get(file_name), order="rows")
         for name, file_name in _file_names(case.record, rank).items()
@@ -161,7 +167,7 @@ def _describe_changed_fact(old_facts: dict[str, Any], record: Record) -> str | N
 
 def _describe_wrong_files(folder: Path, record: Record) -> str | None:
     """Say how the number or the sizes of the value files do not fit the case. Return None if they do."""
-    rank_count = record.world_size or 1
+    rank_count = record.world_size or 1  # `world_size` is 0 for a call that is not distributed.
     files_of_extra_rank = _file_names(record, rank=rank_count).values()
     if any((folder / file_name).exists() for file_name in files_of_extra_rank):
         return f"it is for more ranks than {rank_count}"

@@ -93,15 +93,15 @@ def _read_by_format(path: Path) -> list[Case | CaseError]:
         return [read_prototxt(path)]
     text = read_text(path)
     try:
-        record = parse_record(text, path)
+        record = parse_record(text, path)  # the content of the case
     except CaseError:
         # The file is not a case in optrace's own format, but it may be a suite.
         if suite := read_suite(text, path):
             return suite
         raise
-    if record is None:
+    if record is None:  # The recorded process died while it wrote the file, before the call ran.
         return []
-    if not name.endswith(UNFINISHED_SUFFIX):  # the text of an unfinished case may be cut short
+    if not name.endswith(UNFINISHED_SUFFIX):  # If the call never ended, the text may be cut short.
         reject_repeated_keys(text, record, path)
     return [Case(record, path, path.stem)]
 

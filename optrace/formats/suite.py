@@ -3,6 +3,9 @@
 Each *entry* of its `test_cases` list is one case. An entry gives shapes, dtypes and ranges to draw from, but no values.
 A *spec* is the object in an entry that describes one tensor. `world_size` is the number of processes that make a
 distributed call, and is 0 for an ordinary call.
+
+A `LocatedObject` is a JSON object whose errors name their line. `field(key, type, default)` reads one of its values,
+and `child` and `children` read the objects in it.
 """
 
 import json
@@ -77,6 +80,7 @@ def _unused_name(name: str, used: Container[str]) -> str:
 
 
 def _read_record(entry: LocatedObject) -> Record:
+    """Return the content of the case that an entry describes."""
     op = entry.field("operation", str).strip()
     input_specs = entry.children("input_tensors")
     inputs = _read_tensors(input_specs, "input", used_names=set())
@@ -89,7 +93,7 @@ def _read_record(entry: LocatedObject) -> Record:
         names=tuple(inputs),
         args=[{"tensor": name} for name in inputs],
         params={name: _json_to_node(value) for name, value in params.items()},
-        flat=True,
+        flat=True,  # The op has no signature, only lists of inputs, outputs and params.
         world_size=world_size,
         tensors=inputs,
         outcome=flat_outcome(outputs),
@@ -116,7 +120,7 @@ def _read_params(entry: LocatedObject, input_specs: list[LocatedObject], world_s
 def _json_to_node(value: Any) -> Node:
     """Return a JSON value as a `Node`: the JSON form in which a case stores an argument."""
     with_plain_dicts = json.loads(json.dumps(value))
-    # The value takes the same two steps as an argument of a recorded call.
+    # As with an argument of a recorded call, `keys` first makes a hashable form, and `to_node` turns that into JSON.
     [hashable_form] = ArgumentWalk().keys([with_plain_dicts])
     return to_node(hashable_form)
 
@@ -144,7 +148,7 @@ def _read_dtype_and_shape(spec: LocatedObject, name: str) -> Tensor:
         raise spec.error_at("shape", f"the shape of {name} is left blank; write its sizes")
     with spec.locate_errors("shape"):
         tensor = Tensor(dtype.name, spec.field("shape", tuple[int, ...]))
-        check_tensor(name, tensor)
+        check_tensor(name, tensor)  # This refuses a tensor that is too large for any machine.
     return tensor
 
 

@@ -2,6 +2,8 @@
 
 An *entry* is the object that describes one case. Tools add keys of their own to an entry and to the top level, so an
 unknown key there is an error only if it looks meant for optrace. In a tensor, every unknown key is an error.
+
+A `LocatedObject` is a JSON object whose `error_at` names the line of a key. `child` and `children` give its objects.
 """
 
 from collections.abc import Collection, Mapping

@@ -24,7 +24,10 @@ class Arithmetic(NamedTuple):
         return dtype._replace(eps=declared.eps, smallest_normal=max(dtype.smallest_normal, declared.smallest_normal))
 
     def may_sum_coarsely(self, dtype: DType) -> bool:
-        """Return whether the running sums of an output of `dtype` may be kept in 16 bits."""
+        """Return whether the running sums of an output of `dtype` may be kept in 16 bits.
+
+        That is so if the case declares a 16-bit dtype that is no more precise than the output's.
+        """
         if self.compute_dtype in (None, _TFLOAT32.name) or not dtype.inexact:
             return False
         declared = dtype_named(str(self.compute_dtype))

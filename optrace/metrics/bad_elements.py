@@ -1,6 +1,7 @@
 """Collecting the bad elements of an array in constant memory, and saying in words where they are.
 
-The array is visited in parts. A window is the tuple of slices that selects one part.
+An `ArrayPair` has an `actual` and an `expected` array. They are visited in parts, and a `Window` is the tuple of slices
+that selects one part. The caller decides which elements are bad.
 """
 
 import math
@@ -52,7 +53,7 @@ class BadElements:
         """Return a text like `6 of 64 elements wrong (last 3 columns); worst at [1, 30]: got 0.0, expected 1.5`."""
         pair, index = self._pair, self._worst_index
         values = f"got {_format_value(pair.actual[index])}, expected {_format_value(pair.expected[index])}"
-        if not pair.shape:
+        if not pair.shape:  # A scalar has no axes here, although `pair.actual` keeps it as a vector of one element.
             return f"1 of 1 elements {adjective}: {values}"
         return f"{self.describe_extent(adjective)}; worst at {list(index)}: {values}"
 

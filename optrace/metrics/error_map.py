@@ -37,12 +37,12 @@ def error_map(actual: Array, expected: Array, *, dtype: str | None = None, preci
     if actual.shape != expected.shape:
         raise UsageError(f"cannot map shape {list(actual.shape)} against {list(expected.shape)}")
     pair = ArrayPair(actual, expected, dtype)
-    evidence = Evidence(precise) if pair.fits(precise) else None
+    evidence = Evidence(precise) if pair.fits(precise) else None  # It is used only if it has the right shape and kind.
     height, width = _matrix_shape(pair.actual.shape)
     grid_height, grid_width = min(height, _GRID_ROWS), min(width, _GRID_COLUMNS)
     grid = np.zeros((grid_height, grid_width))
     counts = np.zeros(len(_HISTOGRAM_EDGES), np.int64)
-    for window in pair.windows():
+    for window in pair.windows():  # Each is the tuple of slices that selects one piece of the arrays.
         with np.errstate(all="ignore"):
             ratios = np.minimum(score_tile(pair, window, evidence).error_ratios, _MAX_RATIO).ravel()
         rows, columns = np.divmod(_row_major_positions(window, pair.actual.shape), width)

@@ -8,6 +8,9 @@ The *default criterion* applies if the user gives no thresholds. It allows the e
 4. It is *probed*: it runs on inputs that were changed further, which shows the values that cancel inside the op.
 
 Without a reference, the kernel is probed in place of the last three steps.
+
+A `Comparison` is true on a pass. An `ArrayPair` has the actual and the expected array, and its `precision` is the dtype
+to judge at. `Evidence` holds the precise, the recorded and the nudged results.
 """
 
 import math
@@ -57,7 +60,7 @@ class OutputContext(NamedTuple):
 
     precise_result: PreciseResult = lambda nudge: None
     recorded_result: Callable[[], Array | None] = lambda: None  # the recorded values, if others are expected
-    arithmetic: Arithmetic = PLAIN_ARITHMETIC
+    arithmetic: Arithmetic = PLAIN_ARITHMETIC  # any lower precision in which the op may be computed
     kernel_result: ChangedResult = lambda nudge: None  # the kernel's own result, from changed inputs
     largest_output: Callable[[], float] = lambda: 0.0  # the largest expected value among all outputs of the call
 
@@ -67,6 +70,7 @@ def judge_with_escalation(
 ) -> Comparison:
     """Compare as `judge` does, but gather evidence wherever the two arrays leave the default criterion in doubt."""
     comparison = judge(actual, expected, criteria, dtype=dtype, arithmetic=context.arithmetic)
+    # If the user's criteria would pass even values that are far off, the default criterion must pass too.
     if comparison and criteria and not limits_the_error(criteria, comparison.metrics):
         by_default = judge_with_escalation(actual, expected, None, context, dtype)
         return comparison if by_default else by_default
@@ -81,13 +85,14 @@ def judge_with_escalation(
     if by_evidence is not None:
         return by_evidence
     if comparison:
+        # `accumulates_in` is true of float32 and float64, in which kernels keep their running sums.
         return comparison if accumulates_in(pair.precision) else replace(comparison, note=_NOISE_UNCHECKED)
     return _review_failure_without_evidence(pair, comparison, context)
 
 
 def _review_failure_without_evidence(pair: ArrayPair, failure: Comparison, context: OutputContext) -> Comparison:
     """Return a pass if probing the kernel explains the errors. Else say whether a precise result might."""
-    if not pair.dtype.inexact or "error_ratio" not in failure.metrics:
+    if not pair.dtype.inexact or "error_ratio" not in failure.metrics:  # That metric means some element is wrong.
         return failure
     # The call's other outputs count too, since an output that is zero in theory is made from terms as large as theirs.
     largest_output = context.largest_output()
@@ -135,9 +140,9 @@ def _judge_by_evidence(pair: ArrayPair, context: OutputContext) -> Comparison | 
     if not pair.dtype.inexact and not nudges:
         return None
     precise = context.precise_result(None)
-    if precise is None and pair.is_expected_precise:
+    if precise is None and pair.is_expected_precise:  # The expected values have a far wider dtype.
         precise = pair.expected.reshape(pair.shape)
-    if not pair.fits(precise):
+    if not pair.fits(precise):  # It is None, or has another shape or kind.
         return None
     recorded = context.recorded_result()
     evidence = Evidence(precise, recorded if pair.fits(recorded) else None)
@@ -153,7 +158,10 @@ def _judge_by_evidence(pair: ArrayPair, context: OutputContext) -> Comparison | 
 
 
 def _is_noisier(comparison: Comparison, pair: ArrayPair, evidence: Evidence) -> bool:
-    """Return whether the result has clearly more error than another one of its own precision."""
+    """Return whether the result has clearly more error than another one of its own precision.
+
+    The metric `noise_ratio` is the result's error divided by the trusted result's.
+    """
     if comparison.metrics.get("noise_ratio", 0) <= _NOISIER_FROM:
         return False
     if evidence.recorded is None:
@@ -162,6 +170,7 @@ def _is_noisier(comparison: Comparison, pair: ArrayPair, evidence: Evidence) -> 
 
 
 def _could_nudges_change(comparison: Comparison, pair: ArrayPair) -> bool:
+    """Return whether nudged results could excuse a failure, or show a fault in a pass with much error."""
     if not comparison:
         return comparison.metrics["max_abs_error"] < math.inf
     return not accumulates_in(pair.precision) and comparison.metrics.get("noise_ratio", 0) > _SUSPECT_FROM
@@ -190,6 +199,7 @@ def _can_be_probed(dtype: DType, element_count: int) -> bool:
 
 
 def _first_nudges(dtype: DType, element_count: int) -> tuple[Nudge, ...]:
+    """Return the nudges of step 3 for an output. An index, a flag or a huge output gets none."""
     is_index_or_flag = not dtype.inexact and (dtype.kind == "bool" or dtype.size == 8)
     if is_index_or_flag or element_count > _MOST_NUDGED_ELEMENTS:
         return ()

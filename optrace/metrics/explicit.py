@@ -33,10 +33,15 @@ class _MetricResult(NamedTuple):
 
 
 def judge_explicit(pair: ArrayPair, criteria: Criteria) -> tuple[dict[str, float], str]:
-    """Return the value of each metric, and the reason for failure, which is empty on a pass."""
+    """Return the value of each metric, and the reason for failure, which is empty on a pass.
+
+    `pair` has the actual and the expected array. `BadElements` counts some of their elements, and says where they lie.
+    """
     to_measure = [(part, metric) for part in _parts(pair, criteria) for metric in part.thresholds]
     unmatched = BadElements(pair)
     for tile in pair.tiles():
+        # A tile's `window` is its place in the arrays, and its `distance` is `|actual - expected|`. It flags as
+        # `unmatched` each NaN or Inf that the other array does not have.
         unmatched.add(tile.window, tile.unmatched, tile.distance)
     if unmatched.count:
         metrics = {_label(part, metric): math.inf for part, metric in to_measure}
@@ -95,7 +100,7 @@ def _measure(part: PairPart, metric: str) -> _MetricResult:
         value = AGGREGATE[metric](part)
     if math.isnan(value):
         value = math.inf
-    elif not value and metric in _ZERO_ONLY_IF_EQUAL and part.peak["distance"]:
+    elif not value and metric in _ZERO_ONLY_IF_EQUAL and part.peak["distance"]:  # the largest error is not 0
         value = math.ulp(0.0)
     failure = _describe_failure(metric, value, part.thresholds[metric])
     if metric == "cosine":
@@ -129,6 +134,7 @@ def _describe_bad_elements(pair: ArrayPair, failed: list[_MetricResult]) -> str:
             excess = np.maximum.reduce([_excess_over_threshold(result, tile) for result in elementwise])
             over_threshold.add(tile.window, excess > 0, excess)
         else:
+            # An error ratio above 1 is an error that rounding cannot explain. The default criterion fails those.
             beyond_rounding.add(tile.window, score_tile(pair, tile.window).error_ratios > 1, tile.distance)
         unequal.add(tile.window, tile.distance > 0, tile.distance)
     for elements, adjective in ((over_threshold, "wrong"), (beyond_rounding, "beyond rounding"), (unequal, "unequal")):

@@ -3,7 +3,8 @@
 Each reads a *part*: the finite values of two real arrays, or the real or imaginary values of two complex ones. In the
 docstrings, `a` is the actual value, `b` the expected one, and `d = |a - b|` their distance. A *peak* is the largest
 magnitude of one of these. Norms come in units of their peak, so that they neither overflow nor vanish.
-A *tile* is a cache-sized box of a part's elements.
+A *tile* is a cache-sized box of a part's elements. It has `a`, `b` and `d` as `actual`, `expected` and `distance`.
+`part.pair` has the whole arrays, and the dtype at which they are judged.
 """
 
 import math

@@ -43,13 +43,14 @@ def judge(
     if not criteria and _is_identical_and_not_weak(actual, expected, dtype):
         return Comparison(True, {"max_abs_error": 0.0, "bad_elements": 0.0})
     pair = ArrayPair(actual, expected, dtype, arithmetic)
+    # A `precise` that is None, or has another shape or kind, is not used.
     return judge_pair(pair, criteria, Evidence(precise) if pair.fits(precise) else None)
 
 
 def judge_pair(
     pair: ArrayPair, criteria: Criteria | None, evidence: Evidence | None, probes: Probes | None = None
 ) -> Comparison:
-    """Compare a pair of arrays. Only the default criterion uses the evidence and the probes."""
+    """Compare the pair's `actual` array with its `expected` one. Only the default criterion uses evidence or probes."""
     with np.errstate(all="ignore"):
         metrics, reason = _apply_criteria(pair, parse_criteria(criteria) if criteria else {}, evidence, probes)
         return Comparison(not reason, metrics, reason, _describe_weakness(pair))
@@ -93,7 +94,7 @@ def _describe_weakness(pair: ArrayPair) -> str:
     if is_nonzero_number(first) and pair.dtype.smallest_normal <= abs(first.real) <= pair.dtype.max:
         return ""  # this value stays a nonzero number when it is rounded to the judged dtype
     zero_count = nan_count = 0
-    for window in pair.windows():
+    for window in pair.windows():  # Each is the tuple of slices that selects one piece of the arrays.
         values = pair.read_expected(window).astype(pair.double_type)
         zeros, nans = int(np.count_nonzero(values == 0)), int(np.count_nonzero(np.isnan(values)))
         if zeros + nans < values.size:

@@ -21,7 +21,11 @@ _MAX_CACHED_SIZE = 2**12  # elements; the metrics read a part several times, so 
 
 
 class PairPart:
-    """The real or the imaginary values of a pair of arrays, with the thresholds that apply to them."""
+    """The real or the imaginary values of a pair of arrays, with the thresholds that apply to them.
+
+    `pair` has the actual and the expected array. Each of its tiles has three *fields*: the `actual` values, the
+    `expected` ones, and the `distance` between them.
+    """
 
     def __init__(self, pair: ArrayPair, thresholds: Criteria, is_imaginary: bool = False) -> None:
         self.pair = pair

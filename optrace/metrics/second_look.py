@@ -2,6 +2,9 @@
 
 The op is *probed*: it runs again on changed inputs, each given by a `Nudge`. `Evidence` holds the reference's results
 from float64 inputs. Where there are none, the kernel itself is probed, and that excuses less.
+
+An `ArrayPair` has the actual and the expected array, and its `precision` is the dtype to judge at. `Probes` has the
+op's result for each nudge. The nudge `UNCHANGED` leaves the inputs as they are.
 """
 
 from collections.abc import Callable
@@ -32,6 +35,7 @@ _BY_KERNEL = "small values were allowed the error of larger ones that cancel; a 
 
 def judge_by_probing_reference(pair: ArrayPair, evidence: Evidence, in_double: ChangedResult) -> Comparison | None:
     """Return the comparison in the light of the probed reference, or None if probes cannot change it."""
+    # An op that only sums products, as a matmul does, hides no values.
     if is_sum_of_products(evidence.nudged) or _is_far_off(pair, evidence):
         return None
     probes = _probe(pair, lambda nudge: evidence.precise if nudge == UNCHANGED else in_double(nudge))
@@ -60,6 +64,7 @@ def largest_computed_size(values: Array) -> float:
 
 
 def _probe(pair: ArrayPair, result_of: ChangedResult) -> Probes | None:
+    """Run a function for each nudge. Return None if a result is missing, or has another shape or kind."""
     results = {}
     for nudge in probe_nudges(pair.precision):
         result = result_of(nudge)
@@ -70,6 +75,7 @@ def _probe(pair: ArrayPair, result_of: ChangedResult) -> Probes | None:
 
 
 def _is_far_off(pair: ArrayPair, evidence: Evidence) -> bool:
+    """Return whether a sample of the result is too far from the float64 result for any probe to excuse it."""
     truth = spread_sample(np.atleast_1d(evidence.precise))
     with np.errstate(all="ignore"):
         errors = spread_sample(pair.actual).astype(pair.double_type) - truth
@@ -82,12 +88,14 @@ def _is_only_noise(pair: ArrayPair, probes: Probes, largest_output: float) -> bo
     Such a result is tiny beside the other outputs, and changes wholly when the inputs change a little. Unlike what a
     race or unwritten memory leaves, it is the same when the inputs are the same.
     """
+    # `typical_rtol` is the error that rounding may make, as a share of the values around an element.
     largest_noise = _MOST_PURE_NOISE * limits_of(pair.precision).typical_rtol * largest_output
-    for window in pair.windows():
+    for window in pair.windows():  # Each is the tuple of slices that selects one piece of the arrays.
         actual, expected = pair.read(window, pair.double_type)
         part = probes.read(window, pair.double_type)
         is_tiny = np.abs(actual).max() <= largest_noise and np.abs(expected).max() <= largest_noise
         is_repeatable = np.array_equal(part.results[UNCHANGED], actual)
+        # `bends` is the part of each element's change that does not follow the change of the inputs.
         if not (is_tiny and is_repeatable and np.linalg.norm(part.bends()) > np.linalg.norm(actual)):
             return False
     return True

@@ -59,7 +59,9 @@ class Tile(NamedTuple):
 class ArrayPair:
     """An actual and an expected array of one shape, and the judged dtype: `dtype`, or else the coarser of the two.
 
-    `precision` is the judged dtype, with a lower precision if the case declares one.
+    `arithmetic` says in which lower precision the case allows the op to be computed, if any. `precision` is the judged
+    dtype, lowered to that. `may_sum_coarsely` says that running sums may be kept in 16 bits. `input_dtype` is the most
+    precise dtype among the op's float inputs.
     """
 
     def __init__(

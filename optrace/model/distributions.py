@@ -1,4 +1,7 @@
-"""Distributions, from which replay draws the values of a tensor if the case does not store them."""
+"""Distributions, from which replay draws the values of a tensor if the case does not store them.
+
+`CaseStruct` is the base class of the structs that a case file stores.
+"""
 
 import math
 from typing import Literal, TypeAlias

@@ -50,7 +50,7 @@ def stored_count(tensor: Tensor, order: Order) -> int:
     if order == "rows":
         return tensor.count
     if order == "span":
-        start, end = tensor.extent
+        start, end = tensor.extent  # the bytes that the elements lie in, counted from the first element
         whole_elements, spare_bytes = divmod(end - start, tensor.itemsize)
         return whole_elements + 1 if spare_bytes else whole_elements
     return math.prod(_compact_shape(tensor))

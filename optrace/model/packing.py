@@ -52,5 +52,5 @@ class Packing:
 
 def _is_dense(member: Descriptor) -> bool:
     """Return whether all elements lie within the `nbytes` bytes that start at the first element."""
-    start, end = member.extent
+    start, end = member.extent  # the bytes that the elements lie in, counted from the first element
     return start >= 0 and end <= member.nbytes

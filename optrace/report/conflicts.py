@@ -20,6 +20,8 @@ class Conflicts:
         if not _has_repeatable_outputs(case):
             return
         record = case.record
+        # The record is the content of the case. Its `state` has settings such as autocast, and its `tensors` are the
+        # inputs, with their values or the hashes of their files.
         inputs = _hash_json([record.op, record.args, record.kwargs, record.params, record.state, record.tensors])
         outputs = _hash_json([tensor.values for tensor in record.outputs.values()])
         first_outputs, first_id = self._first_by_inputs.setdefault(inputs, (outputs, case.id))

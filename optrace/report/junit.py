@@ -33,6 +33,7 @@ def write_junit(verdicts: list[Verdict], path: Path, strict: bool) -> None:
 
 def _problem_tag(verdict: Verdict, strict: bool) -> str | None:
     """Return the tag by which JUnit marks a test that did not pass, or None for a pass."""
+    # JUnit has "error" for a test that could not run to its end, and "failure" for one with a wrong result.
     if verdict.status in ("error", "crash") or verdict.cause == "unreadable":
         return "error"
     if verdict.fails(strict):

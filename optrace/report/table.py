@@ -78,13 +78,13 @@ def build_page_data(cases: Iterable[Case], usage: CaseUsage, verdicts: list[Verd
 
 
 def _describe_case(case: Case, usage: CaseUsage, verdict: Verdict | None) -> _CaseTexts:
-    record = case.record
+    record = case.record  # the content of the case; its `tensors` describe the inputs
     first_call = usage.first_call.get(case.id)
     main_tensors = record.tensors or record.outputs
     return _CaseTexts(
         id=case.id,
         op=case.op,
-        status=usage.status(case) if verdict is None else verdict.status,
+        status=usage.status(case) if verdict is None else verdict.status,  # By default, how the recorded call ended.
         reason=_reason(case, verdict),
         dtypes=" ".join(sorted({tensor.dtype for tensor in main_tensors.values()})),
         shapes=" ".join([str(list(tensor.shape)) for tensor in record.tensors.values()]),
@@ -142,6 +142,10 @@ def _choose_heat_maps(verdicts: list[Verdict]) -> dict[_CaseKey, _HeatMap]:
 
 
 def _encode_heat_map(errors: ErrorMap, cause: str) -> _HeatMap:
-    """Return an error map for JSON. Each row of its grid is a string with a digit for each cell: its histogram bin."""
+    """Return an error map for JSON. Each row of its grid is a string with a digit for each cell: its histogram bin.
+
+    `errors.grid` has each cell's largest error, divided by the error that is allowed. `errors.edges` are the upper
+    edges of the bins. `cause` is the kind of failure, such as "values".
+    """
     grid = ["".join([str(bisect_left(errors.edges, ratio)) for ratio in row]) for row in errors.grid]
     return {"grid": grid, "shape": errors.shape, "edges": errors.edges, "counts": errors.counts, "cause": cause}

@@ -74,14 +74,18 @@ class FailedCall(NamedTuple):
 
 
 class Caller:
-    """Calls the functions of `plan.impl`, one case after another. `stage` says if they are kernels or references."""
+    """Calls the functions of `plan.impl`, one case after another. `stage` says if they are kernels or references.
+
+    `plan` has the user's options. `clock` is the socket for the marks. `monitor` tells the parent process which stage
+    of the work has begun, so that the parent can enforce timeouts and explain a crash.
+    """
 
     def __init__(self, clock: socket.socket, stage: Stage, plan: Plan, monitor: ChildMonitor) -> None:
         self._mark = partial(os.write, clock.fileno(), b".")
         _settle_allocator()
         self._stage = stage
         self._monitor = monitor
-        self._executor = Executor(plan, monitor)
+        self._executor = Executor(plan, monitor)  # It imports the user's modules, and finds each case's function.
         self._invocation: Invocation | None = None  # It is kept from call to call, unless a call alters it.
 
     def find_gradients(self, case: Case) -> GradientRequest | None:
@@ -98,6 +102,7 @@ class Caller:
         self._implementation = implementation = self._executor.find_kernel(case)
         self._function: Any = None
         self._invocation = None
+        # A tensor's role says whether a call reads it ("in"), writes it ("out"), does both, or uses it as "scratch".
         self._written_inputs = {name for name, tensor in case.record.tensors.items() if tensor.role == "inout"}
         self._written_inputs |= case.record.tensors.keys() & case.record.outputs.keys()
         self._glimpse_seed = random.SystemRandom().getrandbits(32)
@@ -107,7 +112,7 @@ class Caller:
     def make_calls(self, requests: list[CallRequest]) -> FailedCall | None:
         """Make the calls, and stop at the first that raises or writes outside its tensors."""
         for position, request in enumerate(requests):
-            self._monitor.position = position
+            self._monitor.position = position  # If the process dies, this tells the parent in which call.
             try:
                 if overrun := self._make_call(request):
                     return FailedCall(position, Verdict("fail", overrun, cause="overrun"))
@@ -124,7 +129,7 @@ class Caller:
         invocation = self._prepare_arguments(request)
         structure_before = _summarise_arguments(invocation)
         self._enter_call_stage(invocation)
-        with invocation.running():
+        with invocation.running():  # This applies the recorded settings, such as autocast.
             results = self._call_between_marks(invocation)
             changed, overrun = self._save(invocation, results, request)
             is_reusable = not _are_inputs_altered(invocation, changed)
@@ -144,6 +149,7 @@ class Caller:
         self._invocation = None
         if invocation:
             output_buffers = [name for name, tensor in invocation.tensors.items() if tensor.role == "out"]
+            # `refill` writes new values into the same tensors, and returns False if it cannot.
             if invocation.refill(request.case, [*request.new_inputs, *output_buffers]):
                 return invocation
         del invocation  # The old arguments are freed before the new ones are built.
@@ -163,7 +169,11 @@ class Caller:
         self._monitor.enter(Stage.COMPILING if is_compiling else self._stage)
 
     def _call_between_marks(self, invocation: Invocation) -> list[Any]:
-        """Time a call from idle devices to idle devices. Return a list with the only reference to its result."""
+        """Make a call between two marks. Return a list that holds the only reference to its result.
+
+        Work that is queued on a device is waited for, both before the first mark and before the second.
+        """
+        # By name, `invocation.live` has the framework's own tensors, and `invocation.tensors` their descriptions.
         one_tensor_per_device = {invocation.tensors[name].device: live for name, live in invocation.live.items()}
         one_tensor_per_device.pop("cpu", None)
         on_devices = list(one_tensor_per_device.values())
@@ -240,21 +250,21 @@ def _size_of_arguments(invocation: Invocation) -> int:
 
 
 def _summarise_arguments(invocation: Invocation) -> object:
-    """Return a summary of the arguments that can be compared. It has everything but the values of tensors."""
+    """Return a summary that shows whether a call changed its arguments. It has all but the values of tensors."""
     return ArgumentWalk().keys([invocation.args, invocation.kwargs])
 
 
 def _tensors_in(values: Iterable[Any]) -> list[Any]:
     """Return the tensors in these nested values."""
     walk = ArgumentWalk()
-    walk.keys(values)
+    walk.keys(values)  # Only the side effect is wanted: this visits the values, and collects their tensors.
     return walk.tensors
 
 
 def _wait_for_devices(values: Iterable[Any]) -> None:
     """Wait until the devices of all tensors in these nested values have finished their work."""
     for value in values:
-        if adapter := adapters.adapter_of(type(value)):  # This is the usual result, and a walk would add to its time.
+        if adapter := adapters.adapter_of(type(value)):  # A lone tensor is usual, and searching it would add time.
             adapter.sync(value)
         elif tensors := _tensors_in([value]):
             _wait_for_devices(tensors)

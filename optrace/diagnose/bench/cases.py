@@ -29,7 +29,11 @@ from optrace.store.case import Case
 
 
 def judge_cases(plan: Plan, cases: Sequence[Case]) -> Iterator[Verdict]:
-    """Yield replay's verdict on each case, but skip those that need several processes. A later case may revise one."""
+    """Yield replay's verdict on each case. A case that needs several processes gets the verdict `skipped`.
+
+    A verdict that was already yielded may still be changed, if a later case shows that it was wrong.
+    """
+    # The pool is the worker process in which the cases are judged.
     with Pool(plan, reports_idle_deaths=True) as pool:
         # After a crash or an exception, this runs the case again in a new process, since an earlier case may be why.
         second_opinions = SecondOpinions(plan, pool)
@@ -43,6 +47,7 @@ def time_cases(
     """Time each case for about `seconds`, given replay's verdicts. `call_counts` is by case id."""
     with open_processes(plan) as processes:
         for case, verdict in zip(cases, verdicts, strict=True):
+            # "ran" means that the values could not be checked. An "overrun" is a write outside the kernel's tensors.
             can_run = verdict.status in ("pass", "ran", "fail") and verdict.cause != "overrun"
             timed = _time_case(processes, case, verdict, seconds) if can_run else TimedCase(verdict)
             timed.calls = call_counts.get(case.id) or 1
@@ -53,6 +58,8 @@ def time_cases(
 def _time_case(processes: BenchProcesses, case: Case, verdict: Verdict, seconds: float) -> TimedCase:
     """Time a case. If a timed call goes wrong, return no times, and the verdict on that call unless replay's failed."""
     try:
+        # `set_up` and `ask` run a method in the referee's process. `setup` has the case as it is to be run, and says
+        # what kind of reference it has.
         setup = processes.referee.set_up(case, partial(Referee.inspect, case=case))
         has_backward = processes.plan.grad and verdict.passed
         workload = Workload(setup.case, processes.kernel.find_gradients(setup.case) if has_backward else None)
@@ -60,7 +67,7 @@ def _time_case(processes: BenchProcesses, case: Case, verdict: Verdict, seconds:
     except KernelAtFault as fault:
         processes.kernel.restart()
         new_verdict = fault.verdict
-    except ServiceDied as died:
+    except ServiceDied as died:  # A child process crashed or hung.
         new_verdict = died.death.verdict()
     except (Unsupported, CaseError) as error:
         new_verdict = Verdict("skipped", f"it could not be timed: {error}", cause="undecided")
@@ -69,7 +76,7 @@ def _time_case(processes: BenchProcesses, case: Case, verdict: Verdict, seconds:
 
 @dataclass
 class _CaseTimer:
-    """Times one case with the strongest variation that suits it. `verdict` is replay's, and gets the notes."""
+    """Times one case, with as many inputs varied as it accepts. `verdict` is replay's, and notes are added to it."""
 
     processes: BenchProcesses
     setup: CaseSetup
@@ -83,7 +90,7 @@ class _CaseTimer:
 
     @property
     def _could_cheat(self) -> bool:
-        """Whether a function of the user's is timed, and not only a framework's own op."""
+        """Whether a function of the user's is timed. Unlike a framework's own op, it might skip its work."""
         return bool(self.processes.plan.impl) or self.setup.has_users_reference
 
     def run(self) -> TimedCase:
@@ -115,8 +122,9 @@ class _CaseTimer:
         return timed
 
     def _measure(self, variation: Variation) -> TimedCase:
+        """Time the case with one variation. Raises `Unsupported` if the kernel or the reference refuses its values."""
         kernel, reference = self.processes.kernel, self.processes.reference
-        declarations = kernel.begin_case(self.workload)
+        declarations = kernel.begin_case(self.workload)  # what the kernel's `@optrace.implements` asks for
         times_reference = self.setup.has_users_reference
         has_other_framework = (
             times_reference and reference.begin_case(self.workload).framework != declarations.framework
@@ -138,7 +146,10 @@ class _CaseTimer:
 
 
 def _notes_on(timed: TimedCase, checker: CallChecker) -> Iterator[str]:
-    """Yield what the user should know of the timed calls of a kernel that passed."""
+    """Yield what the user should know of the timed calls of a kernel that passed.
+
+    `checker` has judged those calls. `charged_seconds` is the kernel's time from which the speed-up is computed.
+    """
     if checker.variation != RECORDED and not checker.has_reference:
         yield "its timed calls had other values than the recorded ones, and were not judged; pass --ref"
     if checker.needs_own_criteria:

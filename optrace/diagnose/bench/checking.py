@@ -37,7 +37,11 @@ class KernelAtFault(Exception):
 
 @dataclass
 class CallChecker:
-    """Checks the timed calls of one case. Its methods raise `Unsupported` if the variation's values do not suit it."""
+    """Checks the timed calls of one case. Its methods raise `Unsupported` if the variation's values do not suit it.
+
+    In `processes`, `kernel` makes the timed calls, several in a row, which is a *round*. `referee.ask` runs a method in
+    the referee's process.
+    """
 
     processes: BenchProcesses
     workload: Workload
@@ -61,12 +65,13 @@ class CallChecker:
         if verdict is None:
             self.right_calls += 1
             return True
+        # Other values are no excuse for a result that was not written, or was not finished when the call returned.
         if not call.files or verdict.cause == "unwritten":
             raise KernelAtFault(verdict, "that was a timed call")
         self.check_values(call)
         if not self.wrong_calls and self._run_alone(call) is None:
             raise KernelAtFault(verdict, f"that was a timed call: {_RIGHT_ALONE}")
-        if self.variation.has_integers:
+        if self.variation.has_integers:  # Integer inputs were varied too, and the caller can try without that.
             raise Unsupported("the kernel relies on the order of its integers")
         self.wrong_calls += 1
         is_too_often = self.wrong_calls > _MOST_WRONG_SHARE * (self.wrong_calls + self.right_calls)
@@ -102,5 +107,6 @@ class CallChecker:
         question = partial(Referee.judge, call=call, observation_file=file, declarations=self.declarations)
         verdict, needs_own_criteria = self.processes.referee.ask(call.case, question)
         self.needs_own_criteria |= needs_own_criteria
-        # An undecided call has the right results. The doubt is about the case, and the recorded call has settled it.
+        # "undecided" means that the results are right, but the case does not say whether an input should change.
+        # That is no fault here, since the kernel has already passed on the recorded values.
         return None if verdict.passed or verdict.cause == "undecided" else verdict

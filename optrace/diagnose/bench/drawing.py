@@ -28,7 +28,7 @@ class Variation(NamedTuple):
 
     names: tuple[str, ...] = ()
     is_gentle: bool = False
-    has_integers: bool = False  # Integers vary beside floats, so a milder variation would still change the result.
+    has_integers: bool = False  # Both integer and float inputs vary, so varying only the floats can be tried next.
 
     def __str__(self) -> str:
         names = ", ".join(self.names)
@@ -50,7 +50,10 @@ class DrawnCall(NamedTuple):
 
 @dataclass(frozen=True)
 class _FileValues:
-    """The source of a drawn call's values: its files, and for other inputs the recorded case."""
+    """The source of a drawn call's values: its files, and for other inputs the recorded case.
+
+    A `Case` calls `read` to get the values of an input. `tensor` is the description of that input.
+    """
 
     recorded: Case
     files: Mapping[str, Path]
@@ -59,6 +62,7 @@ class _FileValues:
         if name not in self.files:
             return self.recorded.read_input(name)
         recorded = self.recorded.record.tensors[name]
+        # `pack` wrote the elements in the most compact order, and `unpack` views them in the tensor's shape again.
         return unpack(np.memmap(self.files[name], mode="r"), recorded, best_order(recorded))
 
 
@@ -77,9 +81,11 @@ class CallDrawer:
 
     @cached_property
     def _fresh(self) -> FreshValues:
+        """The source of fresh values. Its `varying` names the inputs that it can change."""
         case = self._case
+        # The call does not read a tensor whose role is "out" or "scratch".
         inputs = [name for name, tensor in case.record.tensors.items() if tensor.role not in ("out", "scratch")]
-        with case.errors_as_unreadable():
+        with case.errors_as_unreadable():  # An error in here is blamed on the case's file.
             return FreshValues({name: case.read_input(name) for name in inputs})
 
     def list_variations(self) -> list[Variation]:

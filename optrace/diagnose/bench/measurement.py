@@ -44,7 +44,8 @@ _FEWEST_ROUNDS_IF_UNEVEN = 4
 class Measurement:
     """The timing of one case, with one choice of the inputs that vary. `checker` holds the case and the processes.
 
-    Without `judges_calls`, the kernel is only timed.
+    The checker also judges calls: `check_values` raises if the reference refuses a call's values, and `check_result`
+    returns whether the kernel was right. Without `judges_calls`, the kernel is only timed.
     """
 
     def __init__(self, checker: CallChecker, judges_calls: bool, times_reference: bool) -> None:
@@ -55,7 +56,9 @@ class Measurement:
         self._has_weights = bool(weights_among(checker.workload.timed_case(), checker.variation))
         record = checker.workload.recorded.record
         devices = {checker.processes.plan.device or tensor.device for _, tensor in record.all_tensors}
+        # This decides whether each call is also repeated on the same values, to learn its time with warm caches.
         self._cache_use = CacheUse(bytes_moved(record), is_on_host=devices <= {"cpu"})
+        # A tally collects the times of one function's rounds, and its samples.
         self._kernel = RoundTally(self._cache_use, skips_first_calls=self._has_weights)
         self._reference = RoundTally(self._cache_use, skips_first_calls=self._has_weights) if times_reference else None
         self._repeats_kernel = self._repeats_reference = False
@@ -108,6 +111,7 @@ class Measurement:
     def _needs_round_to_confirm(self) -> bool:
         """Return whether the kernel's median seems to hide work, and it is too early to be sure."""
         kernel, reference = self._timings(skips_slowest_call=False)
+        # The kernel is charged its mean time, and not its median, if the mean is much larger.
         if reference is None or not self._judges_calls or charged_seconds(kernel, reference) == kernel.median:
             return False
         return len(self._kernel.rounds) < _FEWEST_ROUNDS_IF_UNEVEN or self._needs_samples(0)
@@ -125,8 +129,11 @@ class Measurement:
                 self._reference.add_sample(reference_times, position)
 
     def _take_samples(self, calls: list[DrawnCall], times: Round) -> list[int]:
-        """Add calls of the round to the kernel's samples while there is time, and return their positions."""
-        # The first call finds cold caches and sleeping threads. It is a sample only if it is too long to mind that.
+        """Add calls of the round to the kernel's samples while there is time, and return their positions.
+
+        `times.calls` has the seconds that each of the calls took.
+        """
+        # The first call finds cold caches and sleeping threads. It is a sample only if the round has no other call.
         positions = list(range(1, len(calls))) or [0]
         random.SystemRandom().shuffle(positions)
         fewest = _FEWEST_SAMPLES if self._kernel.rounds else _FEWEST_SAMPLES_OF_FIRST_ROUND
@@ -164,6 +171,7 @@ class Measurement:
     def _timings(self, skips_slowest_call: bool) -> tuple[Timing, Timing | None]:
         if self._reference is None:
             return self._kernel.timing(), None
+        # If the kernel's process spends far more time between calls than the reference's, the extra counts as work.
         limit = OTHER_FRAMEWORK_LIMIT if self._checker.has_other_framework else SAME_FRAMEWORK_LIMIT
         hidden = hidden_seconds(self._kernel, self._reference, limit)
         return self._kernel.timing(hidden, skips_slowest_call), self._reference.timing()

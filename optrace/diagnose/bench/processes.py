@@ -1,7 +1,9 @@
 """The three processes that time cases: one for kernels, one for references, and the referee's.
 
 The *referee* draws the values of timed calls, and judges their results. A `Timer` times the calls that its process
-makes. The `Plan` has the user's options.
+makes. A `Service` is a child process that holds one object, and runs its methods on request.
+
+The `Plan` has the user's options. Its `impl` names the modules of the kernels, and its `ref` those of the references.
 """
 
 from collections.abc import Iterator
@@ -32,6 +34,7 @@ class BenchProcesses(NamedTuple):
 @contextmanager
 def open_processes(plan: Plan) -> Iterator[BenchProcesses]:
     """Give the processes for the `with` block. Afterwards they are ended, and their files are deleted."""
+    # A timer calls the functions in `impl`. Its `Stage` says whether a crash is a kernel's or a reference's.
     references_as_kernels = replace(plan, impl=plan.reference_modules, ref=(), compile=False)
     with TemporaryDirectory(prefix="optrace-bench-") as folder_name, ExitStack() as stack:
         folder = Path(folder_name)

@@ -29,7 +29,7 @@ from optrace.store.case import Case
 class CaseSetup(NamedTuple):
     """What the referee has found out about a case."""
 
-    case: Case  # with the values of its golden, and what its framework knows of the op
+    case: Case  # as it is to be run: with the values of any golden, and with its framework's advice on valid inputs
     has_reference: bool  # Calls with fresh values can be judged.
     has_users_reference: bool  # The reference is not a framework's own op, so it is timed too.
 
@@ -61,16 +61,22 @@ def _refuse_call() -> NoReturn:
 
 
 class Referee:
-    """Draws and judges the calls of one case after another. Their values are kept in `folder`."""
+    """Draws and judges the calls of one case after another. Their values are kept in `folder`.
+
+    `plan` has the user's options. `monitor` tells the parent process which stage of the work has begun. A `DrawnCall`
+    is a case with the values for one call.
+    """
 
     def __init__(self, folder: Path, plan: Plan, monitor: Monitor) -> None:
         self._folder = folder
         self._kernel = _AbsentKernel()
+        # The executor imports the references' modules, and makes the trial of each case.
         self._executor = Executor(replace(plan, impl=()), monitor, kernels=self._kernel)
 
     def inspect(self, case: Case) -> CaseSetup:
         """Return the case as it is to be run, and what kind of reference it has."""
         case = self._executor.trial(case).case
+        # With the recorded outputs removed, the trial has a reference only if some function can compute them.
         reference = self._executor.trial(without_values(case, {})).reference
         return CaseSetup(case, reference is not None, reference is not None and not reference.is_builtin)
 
@@ -94,7 +100,12 @@ class Referee:
             return False
 
     def judge(self, call: DrawnCall, observation_file: Path, declarations: Declarations) -> Judgement:
-        """Judge what the kernel did in a timed call. Raises `Unsupported` if the reference refuses its values."""
+        """Judge what the kernel did in a timed call. Raises `Unsupported` if the reference refuses its values.
+
+        The file has the *observation*: all that the call returned or changed. `declarations` has what the kernel's
+        `@optrace.implements` asks for: the inputs that it may overwrite (`clobbered`), and its own thresholds
+        (`criteria`).
+        """
         observation, was_unfinished = read_saved_call(observation_file)
         if was_unfinished:
             return Judgement(Verdict("fail", "its result was not finished when the call returned", cause="unwritten"))
@@ -110,6 +121,7 @@ class Referee:
         reference = self._trial(case).reference
         assert reference
         observation = reference.observe()
+        # These are the tensors that the reference returned, wrote in place, or put into its arguments.
         outputs = (observation.result | observation.changed | observation.stored).values()
         return any(output.array is not None and np.isnan(output.array).any() for output in outputs)
 

@@ -36,7 +36,7 @@ class Timing(NamedTuple):
 def charged_seconds(kernel: Timing, reference: Timing) -> float:
     """Return the kernel's time to compare with the reference's median. It is the median, unless that hides much work.
 
-    A busy machine raises both means, so the kernel's is first divided by how far the reference's exceeds its median.
+    A busy machine raises both means. So the kernel's mean is first divided by the reference's mean-to-median ratio.
     """
     mean = kernel.mean / max(1, reference.mean / reference.median)
     is_uneven = mean > max(kernel.median * _UNEVEN_FROM, kernel.median + _UNEVEN_FROM_SECONDS)
@@ -73,14 +73,18 @@ class TimedCase:
 
 
 def bytes_moved(record: Record) -> int:
-    """Return the bytes of a call's inputs and outputs. An input that is updated counts twice, and workspace never."""
+    """Return the bytes of a call's inputs and outputs. An input that is updated counts twice, and workspace never.
+
+    `record` is the content of a case. Each of its tensors has a role: "in", "out", "inout", or "scratch" for workspace.
+    """
     inputs = [tensor for tensor in record.tensors.values() if tensor.role not in ("out", "scratch")]
     written = {name: tensor for name, tensor in record.tensors.items() if tensor.role in ("out", "inout")}
     written |= {name: tensor for name, tensor in record.outputs.items() if tensor.role != "scratch"}
-    # A result that is only a view of an input is not written.
+    # A result that is only a view of an input is not written. `group` names the tensor whose memory it shares.
     outputs = [
         tensor for name, tensor in written.items() if name in record.tensors or tensor.group not in record.tensors
     ]
+    # `stored_count` counts an element only once if it is broadcast.
     return sum(stored_count(tensor, "memory") * tensor.itemsize for tensor in (*inputs, *outputs))
 
 

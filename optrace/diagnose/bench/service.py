@@ -31,7 +31,11 @@ _SECONDS_TO_EXIT = 1.0
 
 
 class ServiceDied(Exception):
-    """The error for a process that crashed or hung. `position` is the last that its monitor was given."""
+    """The error for a process that crashed or hung.
+
+    `death` says how it ended, and at which stage. `position` is the index, among the calls of one request, of the call
+    that it was making.
+    """
 
     def __init__(self, death: Death, position: int) -> None:
         super().__init__(death.describe())
@@ -40,7 +44,10 @@ class ServiceDied(Exception):
 
 
 class Service(Generic[Served]):
-    """A child process that holds the object `make(plan, monitor)`. It starts when it is first asked something."""
+    """A child process that holds the object `make(plan, monitor)`. It starts when it is first asked something.
+
+    A *question* is a function that is sent to the child, and called there with that object.
+    """
 
     def __init__(self, make: Callable[[Plan, ChildMonitor], Served], plan: Plan) -> None:
         self._make = make
@@ -67,7 +74,7 @@ class Service(Generic[Served]):
         self._child.send(question)
         answer: Answer
         answer, is_process_trusted = self._wait_for_answer(self._child, case)
-        if is_process_trusted:
+        if is_process_trusted:  # It is false if a call may have damaged the process.
             self._signal(signal.SIGSTOP)
         else:
             self.close()
@@ -87,6 +94,7 @@ class Service(Generic[Served]):
                 os.killpg(self.process_id, number)
 
     def _wait_for_answer(self, child: Child, case: Case) -> Any:
+        """Return the child's next message. Raises `ServiceDied` if the child ends, or overruns its stage's timeout."""
         is_ready = False
         while not (is_ready or child.progress.is_overdue()):
             is_ready = bool(wait(child.wait_handles, POLL_SECONDS))
@@ -104,7 +112,7 @@ class Service(Generic[Served]):
 def _serve(
     make: Callable[[Plan, ChildMonitor], Any], plan: Plan, progress: SharedProgress, parent: Connection
 ) -> NoReturn:
-    """The main function of the child."""
+    """Run the child: answer the parent's questions. `progress` is shared memory to which the monitor writes."""
     prepare_child_process()
     _end_with_parent_even_if_stopped()
     parent.send(os.getpid())
@@ -119,7 +127,7 @@ def _serve(
 
 
 def _end_with_parent_even_if_stopped() -> None:
-    """Have the end of the parent send SIGKILL in place of SIGIO, on which a stopped process would not act."""
+    """Make the operating system send SIGKILL when the parent ends. A stopped process does not act on SIGIO."""
     parent = multiprocessing.parent_process()
     assert parent
     if sys.platform == "linux":

@@ -3,6 +3,9 @@
 A `Round` has the times of several calls that one process made in a row. A *sample* is a call that counts towards the
 median: it was not the first of its round, and its result was right, if it could be judged. A *repeat* is the same call
 again, on the same values and with warm caches.
+
+In a `Round`, `calls` and `repeats` have a time for each call. `between_calls` is the rest of the round's time, and
+`waiting` is how long the process waited for a free core.
 """
 
 import statistics
@@ -30,7 +33,7 @@ OTHER_FRAMEWORK_LIMIT = OverheadLimit(10, 10e-3)
 class RoundTally:
     """The rounds and the samples of a kernel, or of a reference."""
 
-    cache_use: CacheUse
+    cache_use: CacheUse  # It knows how much time cold caches can add to this call.
     skips_first_calls: bool  # The first call of a round may rightly be slow, so the mean leaves it out.
     rounds: list[Round] = field(default_factory=list)
     samples: list[float] = field(default_factory=list)
@@ -41,7 +44,11 @@ class RoundTally:
         self._repeats.append(times.repeats[position])
 
     def timing(self, hidden_seconds: float = 0, skips_slowest_call: bool = True) -> Timing:
-        """Return the time of one call. By default the mean leaves out the slowest, since one hiccup proves nothing."""
+        """Return the time of one call. By default the mean leaves out the slowest, since one hiccup proves nothing.
+
+        `hidden_seconds` is work that was done between calls, and is added to the mean. The repeats take the place of
+        the samples if cold caches can explain all that they save.
+        """
         mean = self._mean_call(skips_slowest_call) + hidden_seconds
         median = statistics.median(self.samples)
         cold_seconds = median - statistics.median(self._repeats)

@@ -47,10 +47,14 @@ class Round(NamedTuple):
 
 
 class Timer:
-    """A process that calls the functions of `plan.impl`. `stage` says whether they are kernels or references."""
+    """Starts a child process that makes calls, and reads their times.
+
+    It calls the functions in the modules that `plan.impl` names. `stage` says whether they are kernels or references.
+    """
 
     def __init__(self, plan: Plan, stage: Stage, folder: Path) -> None:
         self._marks = MarkReader()
+        # The service is the child process. It holds a `Caller`, and `ask` and `set_up` run a method of that object.
         self._service = Service(partial(Caller, self._marks.sender, stage), plan)
         self._folder = Path(mkdtemp(dir=folder))
         self._last_call: DrawnCall | None = None
@@ -72,7 +76,7 @@ class Timer:
         return self._service.set_up(workload.recorded, partial(Caller.begin_case, workload=workload))
 
     def observation_file(self, position: int) -> Path:
-        """Return the file in which the last round saved what its call at this position did."""
+        """Return the file with all that the last round's call at this position returned or changed."""
         return self._folder / str(position)
 
     def run_round(self, calls: list[DrawnCall], keeps_results: bool, repeats_calls: bool = False) -> Round:
@@ -127,5 +131,5 @@ class Timer:
 
 def _seconds_in_function(call: CallMarks) -> float:
     """Return the time of a call and of its repeats. Repeats that are slower than the call count as other work."""
-    all_repeats = (call.repeated - call.freed) / 1e9
+    all_repeats = (call.repeated - call.freed) / 1e9  # The repeats begin once the call's results are freed.
     return call.seconds + min(all_repeats, max(_REPEAT_COUNTS) * call.seconds)

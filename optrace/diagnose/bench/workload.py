@@ -22,7 +22,10 @@ class Workload(NamedTuple):
         return single_call_case(self.recorded, self.gradients) if self.gradients else self.recorded
 
     def timed_implementation(self, implementation: Implementation, device: str | None) -> Implementation:
-        """Return what to call on `timed_case`, given an implementation of the recorded case."""
+        """Return what to call on `timed_case`, given an implementation of the recorded case.
+
+        With gradients, that is one function which runs the forward pass and then the backward pass.
+        """
         if self.gradients is None:
             return implementation
         return single_call(implementation, self.recorded, self.gradients, device)

@@ -40,7 +40,11 @@ class _PairingPass(NamedTuple):
 
 
 def align_runs(a: _Calls, b: _Calls) -> None:
-    """Set the `partner` of each call that both runs made. Partners always have the same rank."""
+    """Set the `partner` of each call that both runs made. Partners always have the same rank.
+
+    `MatchKeys` has a method for each kind of key. `case_name` is the strongest, since it is a hash of a call's inputs
+    and outputs. Each `match_...` function takes two sequences of keys, and gives pairs of positions with equal keys.
+    """
     keys = MatchKeys()
     b_by_rank = _group_by(b, _rank_of)
     for rank, a_of_rank in _group_by(a, _rank_of).items():
@@ -53,12 +57,14 @@ def align_runs(a: _Calls, b: _Calls) -> None:
 
 def _align_threads(a: _Calls, b: _Calls, keys: MatchKeys) -> None:
     """Pair the calls of several threads or workers, which interleave and share out work differently in each run."""
+    # A key that one run has more often does not show which call is the extra one, so it is not used here.
     for key in (keys.case_name, keys.input_values, keys.input_trends):
         _pair_in_any_order(a, b, _PairingPass(key, match_equally_frequent))
     _align_similar_threads(a, b, keys)
     rest_of_a = _unpaired_thread_by_thread(a)
     rest_of_b = _unpaired_thread_by_thread(b)
     _align_in_order(rest_of_a, rest_of_b, keys)
+    # Of the calls that are left, A's first with some key is paired with B's first, and so on.
     _pair_in_any_order(rest_of_a, rest_of_b, _PairingPass(keys.module_and_shapes, match_occurrences))
 
 
@@ -82,6 +88,8 @@ def _align_similar_threads(a: _Calls, b: _Calls, keys: MatchKeys) -> None:
 
 def _align_in_order(a: _Calls, b: _Calls, keys: MatchKeys) -> None:
     """Pair calls that both runs made in the same order."""
+    # `match_longest_chain` keeps the most pairs that are in the same order in both runs. `match_nearest` goes along
+    # both runs, and skips as few calls as it can. `match_nearest_triples` also wants three equal keys in a row.
     passes = [
         _PairingPass(keys.case_name, match_longest_chain),
         _PairingPass(keys.input_values, match_longest_chain),

@@ -2,6 +2,9 @@
 
 An operand is one tensor or plain value among a call's inputs or outputs, and a finding is the result of comparing the
 two calls. The runs have "parted" once some earlier call has made a difference that is more than rounding.
+
+A `Difference` says how one operand differs. Its `agreement` is "same", "close" (within the criteria, which are the
+limits on the error), "differs" or "unknown" (not kept). Its `error` is the root mean square of B - A.
 """
 
 import math
@@ -35,7 +38,10 @@ class CallComparer:
         self._findings: BoundedCache[Hashable, tuple[Finding, int]] = BoundedCache(1 << 18)
 
     def compare(self, a: CompactCall, b: CompactCall, have_runs_parted: bool) -> Finding:
-        """Return the finding about two calls. It is `unknown` if a case is missing or damaged."""
+        """Return the finding about two calls. It is `unknown` if a case is missing or damaged.
+
+        Each call has the path of its case, and a `status` that says whether it returned, raised or never finished.
+        """
         key = (a.case_path, b.case_path, a.status, b.status, have_runs_parted)
         revision = self._rounding.revision
         if key in self._findings:
@@ -82,7 +88,7 @@ class CallComparer:
         return Finding(kind, reason, _largest_relative_error(inputs), _largest_relative_error(outputs), has_values)
 
     def _compare_inputs(self, pairs: list[OperandPair]) -> _Differences:
-        precision = self._rounding.precision
+        precision = self._rounding.precision  # the coarsest dtype that one run has used where the other used another
         return {pair.name: self._operands.compare(pair.a, pair.b, self._criteria, precision) for pair in pairs}
 
     def _compare_outputs(self, pairs: list[OperandPair], inputs: _Differences, record_a: Record) -> _Differences:
@@ -95,7 +101,10 @@ class CallComparer:
         }
 
     def _criteria_for(self, output: OperandPair, record_a: Record) -> Criteria:
-        """Return the user's criteria, or else those of the output in run A, or else those of its case."""
+        """Return the user's criteria, or else those of the output in run A, or else those of its case.
+
+        `record_a` is the content of that case.
+        """
         if self._criteria:
             return self._criteria
         tensor = None if output.a is None else output.a.tensor
@@ -180,7 +189,7 @@ class _CallEnding(NamedTuple):
 
 
 def _ending_of(call: CompactCall, record: Record) -> _CallEnding:
-    if call.status == "raised" and record.outcome is not None:
+    if call.status == "raised" and record.outcome is not None:  # The outcome is how the recorded call ended.
         return _CallEnding(call.status, record.outcome.raised)
     return _CallEnding(call.status)
 

@@ -2,6 +2,9 @@
 
 Run A is trusted, and run B is examined. A call's partner is the same call in the other run, and a finding is the result
 of comparing the two. A call at which a difference begins is an "origin". After the first one, the runs have "parted".
+
+A finding's `kind` is "cause" if the inputs agree and the outputs do not, "inputs" if the inputs differ for no known
+reason, and "inherited" if another call is to blame. A call's `context` has its op, rank and process id.
 """
 
 import re
@@ -27,7 +30,7 @@ _ONLY_IN_B = Finding("only_b")
 
 def compare_runs(a: list[CompactCall], b: list[CompactCall], criteria: Criteria) -> Iterator[ComparedCall]:
     """Yield every call of both runs with its finding, in B's order. Each list is in the order that its calls ended."""
-    align_runs(a, b)
+    align_runs(a, b)  # This sets each call's partner.
     tracker = _OriginTracker(criteria)
     only_in_a = _place_calls_only_in_a(a)
     for call_a in only_in_a.get(None, ()):
@@ -55,7 +58,7 @@ def _with_any_stride_change(cause: ComparedCall, agreeing: deque[ComparedCall]) 
     change = find_stride_change(cause.call, (earlier.call for earlier in reversed(agreeing)))
     if change is None:
         yield cause
-    elif change.is_sole_suspect:
+    elif change.is_sole_suspect:  # Both runs called the same function on the same device, so only strides differ.
         reason = f"{change.description}; the values agree, but {cause.call} then gives other results"
         producer = next(earlier for earlier in agreeing if earlier.call is change.producer)
         agreeing.remove(producer)
@@ -90,6 +93,7 @@ class _OriginTracker:
         finding = self._comparer.compare(a, b, have_runs_parted=bool(self._parted_ranks))
         if finding.kind in ORIGIN_KINDS:
             finding = self._confirm_origin(finding, b)
+        # `parent` is the number of the call inside which this one was made.
         if b.parent is not None and (finding.kind in ORIGIN_KINDS or self._has_origin_inside(b)):
             self._calls_around_origins.add((b.context.pid, b.parent))
         return finding

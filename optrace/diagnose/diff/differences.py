@@ -52,7 +52,12 @@ def coarsest_dtype(*dtypes: str | None) -> str | None:
 
 
 class OperandComparer:
-    """Compares operands. It reads values only if their hashes differ, and caches results, so a weight is read once."""
+    """Compares operands. It reads values only if their hashes differ, and caches results, so a weight is read once.
+
+    An operand's `content_id` identifies its stored bytes, and is None if they were not kept. Its `value_key` adds the
+    dtype and layout, so equal keys mean equal values. Its `tensor` is a tensor's description, or None for a plain
+    value.
+    """
 
     def __init__(self) -> None:
         self._measured: BoundedCache[Hashable, Difference] = BoundedCache(1 << 16)
@@ -94,7 +99,7 @@ def _describe_both(a: Operand, b: Operand) -> str:
 def _not_kept(operand: Operand, run: str) -> Difference:
     reason = f"not kept in {run}"
     if operand.tensor is not None:
-        reason += f": {operand.tensor.encoded.omitted}"
+        reason += f": {operand.tensor.encoded.omitted}"  # the reason that the case gives
     return Difference("unknown", reason)
 
 
@@ -112,7 +117,7 @@ def _compare_arrays(a: Array, b: Array, criteria: Criteria, precision: str | Non
     error, magnitude, is_discrete = _measure_error(ArrayPair(b, a, "float64" if judged_dtype else None))
     if not error:
         return NO_DIFFERENCE
-    comparison = judge(b, a, criteria, dtype=judged_dtype)
+    comparison = judge(b, a, criteria, dtype=judged_dtype)  # It is true if B meets the criteria.
     if error == math.inf:
         # An overflow in the narrower dtype is a difference too, though the criteria would call it correctly rounded.
         return Difference("differs", _describe_non_finite(a, b) or comparison.reason, error, magnitude, a.size)
@@ -152,7 +157,11 @@ def _zero_masked_elements(a: Array, b: Array, dtype: str) -> tuple[Array, Array]
 
 
 def _measure_error(pair: ArrayPair) -> tuple[float, float, bool]:
-    """Return the root mean squares of the error and of the expected values, and whether all values are whole."""
+    """Return the root mean squares of the error and of the expected values, and whether all values are whole.
+
+    `pair` has B's values as `actual`, and A's as `expected`. It is read in pieces, called tiles, which have zeros in
+    place of NaN and Inf. A tile's `distance` is `|actual - expected|`.
+    """
     error_norm = 0.0
     values_norm = 0.0
     is_discrete = True

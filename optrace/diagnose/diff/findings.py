@@ -35,6 +35,7 @@ class Finding(NamedTuple):
 
     @property
     def added_error(self) -> float:
+        """How much larger the relative error is in the outputs than in the inputs."""
         return self.output_error - self.input_error
 
 

@@ -32,6 +32,7 @@ class MatchKeys:
     """The functions that give a call's keys, from the strongest evidence to the weakest.
 
     A key is None if the call lacks what that key is made from. A case is read only when a key needs it.
+    A call's `context` has its op, its module, and its `site`, which is the calling `file:line`.
     """
 
     def __init__(self) -> None:
@@ -79,7 +80,7 @@ class MatchKeys:
 
     def _read_trend(self, operand: Operand) -> bytes:
         """Return a byte for each sampled element after the first, which says whether it is above the one before."""
-        if operand.value_key not in self._trends_by_value:
+        if operand.value_key not in self._trends_by_value:  # Operands with equal keys have equal values.
             values = operand.read()
             indices = np.arange(_SAMPLED_ELEMENTS) * _SAMPLING_STEP % values.size
             samples = values.flat[indices].astype(complex).real  # Every dtype can be converted to complex.
@@ -88,10 +89,12 @@ class MatchKeys:
 
 
 def _has_trend(operand: Operand) -> bool:
+    """Return whether the operand is a tensor whose values were kept, and that is large enough to have a trend."""
     return operand.tensor is not None and operand.content_id is not None and operand.tensor.count >= _MIN_ELEMENTS
 
 
 def _hash_inputs(case_path: str | None) -> _InputHashes:
+    """Hash a call's inputs without reading their values, since each operand's `value_key` already stands for those."""
     operands = _read_operands_if_readable(case_path)
     if operands is None:
         return _InputHashes(None, None)

@@ -1,6 +1,7 @@
 """Pairing the operands of a call in run A with those of the same call in run B.
 
-An operand is one tensor or plain value among the call's arguments or results.
+An operand is one tensor or plain value among the call's arguments or results. `CallOperands` has a call's `inputs` and
+`outputs` by name, and its `record`, which is the content of its case.
 """
 
 import msgspec
@@ -19,7 +20,7 @@ class OperandPair(msgspec.Struct):
     @property
     def content_hash(self) -> int:
         """A hash by which the same two values are recognised when they reach a later call."""
-        content_a = None if self.a is None else self.a.content_id
+        content_a = None if self.a is None else self.a.content_id  # This id identifies the stored bytes.
         content_b = None if self.b is None else self.b.content_id
         return hash((content_a, content_b))
 
@@ -35,10 +36,11 @@ def pair_outputs(a: CallOperands, b: CallOperands) -> list[OperandPair]:
 
 def _without_device_specific(pairs: list[OperandPair], a: CallOperands, b: CallOperands) -> list[OperandPair]:
     """If the calls ran on different kinds of device, leave out the buffers that each device fills in its own way."""
+    # This is the part of the framework's adapter that knows how the op differs between devices, if there is one.
     portable_ops = adapters.portable_ops(a.record.op) if _device_kinds(a) != _device_kinds(b) else None
     if portable_ops is None:
         return pairs
-    freedoms = portable_ops.free_results(a.record)
+    freedoms = portable_ops.free_results(a.record)  # An "unused" result may have any values.
     unused = [f"result[{position}]" for position, freedom in freedoms.items() if freedom == "unused"]
     unused += portable_ops.unused_arguments(a.record)
     return [pair for pair in pairs if pair.name not in unused]
@@ -49,6 +51,7 @@ def _device_kinds(call: CallOperands) -> set[str]:
 
 
 def _outputs_to_compare(call: CallOperands, other_call: CallOperands) -> dict[str, Operand]:
+    """Return the call's outputs, and those of its inputs that the other call changed."""
     inputs_that_other_changed = {name: call.inputs[name] for name in other_call.outputs if name in call.inputs}
     return inputs_that_other_changed | call.outputs
 

@@ -1,7 +1,10 @@
 """Telling differences between two runs that rounding explains from those that it does not.
 
 An operand is one tensor or plain value among a call's arguments or results. An `OperandPair` has the same operand from
-both runs, and a `Difference` says how far apart the two are.
+both runs, and its `content_hash` identifies those two values wherever they appear.
+
+A `Difference` says how far apart the two are. Its `error` is the root mean square of B - A, and its `magnitude` is that
+of A. Its `agreement` is "close" if they differ, but by no more than the user's limits or rounding allow.
 """
 
 import math
@@ -54,6 +57,7 @@ class RoundingHistory:
         """
         if not difference.error or pair.content_hash in self._rounded_values:
             return True
+        # One run's values may be exactly the other's, rounded to another dtype.
         if difference.is_only_cast and difference.agreement == "close":
             return True
         if have_runs_parted:

@@ -1,7 +1,8 @@
 """Finding the call that made a tensor with the right values but other strides, which a later call then misread.
 
 Run A is trusted, and run B is examined. A call's partner is the same call in the other run. An operand is one tensor or
-plain value among a call's arguments or results.
+plain value among a call's arguments or results. An `OperandPair` has the same operand as `a` in run A and as `b` in
+run B, and its `content_hash` identifies those two values wherever they appear.
 """
 
 from collections.abc import Iterable, Iterator
@@ -51,6 +52,7 @@ def _operands_of_both(call: CompactCall) -> tuple[CallOperands, CallOperands] | 
 
 
 def _with_other_strides(pairs: list[OperandPair]) -> Iterator[OperandPair]:
+    """Yield the pairs that are tensors in both runs, and whose strides differ."""
     for pair in pairs:
         in_a, in_b = (operand.tensor if operand else None for operand in (pair.a, pair.b))
         if in_a and in_b and in_a.has_other_strides_than(in_b):
@@ -58,5 +60,6 @@ def _with_other_strides(pairs: list[OperandPair]) -> Iterator[OperandPair]:
 
 
 def _is_same_function(in_a: CallOperands, in_b: CallOperands) -> bool:
+    """Return whether both runs called the same function, on the same devices. `source` is `module:qualname`."""
     devices_a, devices_b = ({tensor.device for tensor in side.record.tensors.values()} for side in (in_a, in_b))
     return in_a.record.source == in_b.record.source and devices_a == devices_b

@@ -43,7 +43,7 @@ def count_non_finite(array: Array) -> NonFiniteCounts:
     lowest = 0.0  # among the finite values
     lowest_count = 0
     with np.errstate(all="ignore"):
-        for slices in windows(array.shape):
+        for slices in windows(array.shape):  # Each tuple of slices selects one piece.
             piece = _as_real_floats(array[slices])
             if piece.min() > -MASK_MAGNITUDE and piece.max() < math.inf:  # A NaN fails both tests.
                 continue
@@ -71,7 +71,7 @@ def _as_real_floats(piece: Array) -> Array:
 
 def _is_mask_value(value: float, occurrences: int, array_size: int) -> bool:
     """Return whether a value is hugely negative, and seems to have been filled in and not computed."""
-    if value >= -MASK_MAGNITUDE:
+    if value >= -MASK_MAGNITUDE:  # That is just under 1e4, the smallest magnitude in common use for a mask.
         return False
     is_lowest_of_a_dtype = any(-value == dtype.max for dtype in DTYPES.values())
     return occurrences > 1 or array_size == 1 or is_lowest_of_a_dtype

@@ -2,7 +2,8 @@
 
 A mask is a tensor that a program fills with -Inf on purpose, so that softmax ignores those positions. An operand
 is one tensor or plain value among a call's inputs or outputs. Its counts say how many of its values are NaN, +Inf and
--Inf. They are known only if capture kept its values.
+-Inf. They are known only if capture kept its values. If it did not, the operand's `content_id` is None. If it did,
+that id is a hash of the values. An operand's `tensor` is a tensor's description, or None for a plain value.
 """
 
 import math
@@ -83,7 +84,7 @@ class EffectFinder:
             if counts.nan and name not in call.outputs:  # An input that the call wrote may have been uninitialised.
                 return CallEffect("passed on", f"{name} has {counts}, which no output shows")
         infinite_inputs = _ids_of_infinite(call.inputs, input_tensors)
-        is_absorbed = infinite_inputs and not call.record.uninitialised
+        is_absorbed = infinite_inputs and not call.record.uninitialised  # An op like `empty` reads no values.
         return CallEffect("absorbed" if is_absorbed else "finite", infinite_inputs=infinite_inputs)
 
     def find_effect_of_failure(self, call: CallOperands, has_raised: bool) -> CallEffect:
@@ -109,7 +110,7 @@ class EffectFinder:
         can_be_non_finite = DTYPES[operand.tensor.dtype].inexact if operand.tensor else operand.number is not None
         if not can_be_non_finite:
             return _ALL_FINITE
-        key = operand.value_key
+        key = operand.value_key  # Operands with equal keys have equal values.
         if key not in self._counts:
             self._counts.put(key, count_non_finite(operand.read()))
         return self._counts[key]
@@ -131,13 +132,14 @@ def _find_missing_operand(operands: dict[str, Operand]) -> Operand | None:
     """Return the first operand whose values were not kept and could have had a NaN or an Inf."""
     for operand in operands.values():
         tensor = operand.tensor
-        # The dtype of an unsupported tensor may be only a placeholder.
+        # A tensor is `unsupported` if optrace cannot rebuild it. Its dtype may then be only a placeholder.
         if operand.content_id is None and (tensor is None or tensor.unsupported or DTYPES[tensor.dtype].inexact):
             return operand
     return None
 
 
 def _why_not_kept(operand: Operand) -> str:
+    """Return the reason that the case gives for omitting the operand's values, or else a general one."""
     reason = None if operand.tensor is None else operand.tensor.encoded.omitted
     return reason or f"{operand.name} was not kept"
 
@@ -183,6 +185,7 @@ def _explain_inf(
         if output_counts.total == 1 and (has_larger_input or negates_inf):
             return effect._replace(infinite_loss=math.inf if output_counts.plus_inf else -math.inf)
         return effect
+    # An additive mask has both zeros and -Inf, and nothing else.
     if output_counts.is_additive_mask or _has_mask_value([*plain_inputs, *input_tensors.values()], output):
         return CallEffect("mask", symptom)
     return CallEffect("suspect", symptom)

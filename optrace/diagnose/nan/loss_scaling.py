@@ -30,9 +30,13 @@ class ScalerOverflows:
         self._read_all_calls = read_all_calls
 
     def explains(self, call: CompactCall, effect: CallEffect) -> bool:
-        """Return whether the call overflowed in a step that the scaler skipped, or inherited such an overflow."""
+        """Return whether the call overflowed in a step that the scaler skipped, or inherited such an overflow.
+
+        The effect's `kind` is "made" or "suspect" if the NaN or Inf began here, and "passed on" if an input had it.
+        """
         if effect.kind not in ("made", "suspect", "passed on"):  # the calls that give a NaN or an Inf, but not a mask
             return False
+        # `module` is the path of the model's layer that made the call. In a backward pass it ends with a mark.
         is_backward = call.context.module.endswith(BACKWARD_MARK)
         if effect.kind == "passed on" or effect.infinite_inputs:
             # Gradients never flow into the model's forward pass. They do flow to the other ranks, in the same step.
@@ -66,13 +70,13 @@ class ScalerOverflows:
 def _lowers_scale(update: CompactCall) -> bool:
     """Return whether an update lowered a scale that was above 1. A smaller scale cannot have caused an overflow."""
     try:
-        operands = read_operands(update.case_path)
+        operands = read_operands(update.case_path)  # the call's inputs and outputs, by name
         if operands is None or not operands.inputs:
             return False
         name, before = next(iter(operands.inputs.items()))
         after = operands.outputs.get(name)
         if after is None or before.content_id is None or after.content_id is None:
-            return False
+            return False  # The scale did not change, or its values were not kept.
         return bool(before.read().max() > max(after.read().max(), 1))
     except CaseError:
         return False  # The overflow is then reported like any other.

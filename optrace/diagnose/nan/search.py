@@ -20,7 +20,10 @@ from optrace.runtime.bounded_cache import BoundedCache
 
 
 class NanSearch:
-    """One search of one run. After `find_origins`, its public attributes say how much was checked."""
+    """One search of one run. After `find_origins`, its public attributes say how much was checked.
+
+    `selection` has the logged calls to search. A call's `context` says in which process it was made.
+    """
 
     def __init__(self, selection: CallSelection) -> None:
         self.checked_calls = 0
@@ -41,17 +44,18 @@ class NanSearch:
             if effect.kind in ("finite", "unknown") or self.scaler_overflows.explains(call, effect):
                 continue
             suspects = self._suspects_by_process[call.context.rank, call.context.pid]
-            if origin := suspects.find_origin_of_loss(call, effect):
+            if origin := suspects.find_origin_of_loss(call, effect):  # The call gives an infinite loss.
                 return self._first_of_each_kind([origin])
             if effect.kind == "made":
                 return self._first_of_each_kind(_origins_to_report(call, effect, suspects))
             self._follow(call, effect, suspects)
         never_absorbed: list[NanOrigin] = []
         for suspects in self._suspects_by_process.values():
-            never_absorbed += suspects.open.values()
+            never_absorbed += suspects.open.values()  # A suspect is open until its infinity is absorbed.
         return self._first_of_each_kind(never_absorbed)
 
     def _first_of_each_kind(self, origins: list[NanOrigin]) -> list[NanOrigin]:
+        """Return the first origin that "made" a NaN or an Inf, and the first at which one "arrived", if any."""
         made = [origin for origin in origins if origin.kind == "made"]
         arrived = [origin for origin in origins if origin.kind == "arrived"]
         if self._first_arrival is not None:
@@ -68,9 +72,9 @@ class NanSearch:
                 self.mask_calls += 1
             case "absorbed":
                 self.mask_calls += suspects.clear_absorbed(effect)
-            case "passed on" if effect.is_from_inf:
+            case "passed on" if effect.is_from_inf:  # An input had an infinity.
                 suspects.note_passed_on(call, effect)
-            case "passed on" if self._first_arrival is None:
+            case "passed on" if self._first_arrival is None:  # An input had a NaN, or may have had one.
                 self._first_arrival = NanOrigin("arrived", call, effect.reason)
 
     def _check(self, call: CompactCall) -> CallEffect:
@@ -88,7 +92,7 @@ class NanSearch:
         if effect is not None:
             return effect
         try:
-            operands = read_operands(call.case_path)
+            operands = read_operands(call.case_path)  # the call's inputs and outputs
             if operands is None:
                 return CallEffect("unknown", "a case is missing")
             if call.status != "ok":

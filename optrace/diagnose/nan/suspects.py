@@ -6,7 +6,8 @@ infinity in and gives finite results, as softmax does. The suspect is then clear
 calls may read the same infinity: one that reaches a loss is a fault, whoever absorbed it.
 
 A call's effect says what it did with NaNs and infinities. A content id is a hash by which a value is recognised when it
-reaches another call.
+reaches another call. An effect's `infinite_inputs` and `infinite_outputs` are the content ids of the tensors that have
+an infinity, and its `negates_inf` says that the call made +Inf out of -Inf.
 """
 
 from typing import Literal, NamedTuple
@@ -87,6 +88,7 @@ class InfSuspects:
 
     def find_origin_of_loss(self, call: CompactCall, effect: CallEffect) -> NanOrigin | None:
         """If the call gives an infinite loss, return where that infinity began. Otherwise return None."""
+        # `infinite_loss` is +Inf or -Inf if the call turned an infinite input into such a single number, or else 0.
         if not effect.infinite_loss:
             return None
         maker = self._find_maker(effect) or self._guess_maker()

@@ -9,6 +9,9 @@ places, of which the first that has any is used:
 1. `error_threshold` in the `test_param` block, for all outputs.
 2. `evaluation_threshold` at the top level, for all outputs.
 3. `evaluation_threshold` in an output's `thresholds` block, for that output.
+
+A `TextBlock` is a parsed `name { fields }`, and `root` is the whole file. `child` and `children` give the blocks in it.
+`value` and `values` give its other fields, each converted by the function that is passed.
 """
 
 import math

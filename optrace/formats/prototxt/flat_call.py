@@ -18,7 +18,11 @@ from optrace.runtime.memory import storage_groups
 
 
 class FlatCall:
-    """The inputs, outputs and params of a record. `add_note` is called for each thing that this form loses."""
+    """The inputs, outputs and params of a record. `add_note` is called for each thing that this form loses.
+
+    A record is the content of a case. Its `tensors` describe the inputs, and its `outcome` says how the call ended: the
+    `result`, the inputs that it `changed`, and the tensors that it `stored` in its arguments.
+    """
 
     def __init__(self, record: Record, add_note: Callable[[str], None]) -> None:
         self._record = record
@@ -103,6 +107,7 @@ class FlatCall:
             self._add_note(f"{path} is left out: an output cannot hold {format_node(leaf)[:80]}")
 
     def _note_shared_memory(self) -> None:
+        # Each group has tensors that share one block of memory.
         for group in storage_groups(self._record.tensors | self._outcome.tensors):
             if len(group) > 1:
                 self._add_note(f"{' and '.join(group)} share memory, and are written as separate tensors")
@@ -126,12 +131,12 @@ class FlatCall:
     def _note_call_context(self) -> None:
         """Note the framework state, randomness, ranks and devices of the call, which the format has no place for."""
         record = self._record
-        if any(record.state.values()):
+        if any(record.state.values()):  # settings such as autocast
             self._add_note(f"the framework's state is left out: {record.state}")
         if record.random or record.uninitialised:
             kind = "random" if record.random else "uninitialised"
             self._add_note(f"the result is {kind}: outputs get threshold_use: 0")
-        if record.world_size:
+        if record.world_size:  # It is 0 unless several ranks make the call together.
             self._add_note(
                 f"the format has no collectives: this is one of {record.world_size} ranks, as an ordinary case"
             )

@@ -5,6 +5,8 @@ that is missing. Such a field is written as a *private comment*: a line that the
 optrace reads as if it were no comment. `official_fields.toml` lists what the schema has.
 
 A *block* is a name and its fields in braces. A *node* is a value in the JSON form in which a case stores arguments.
+
+The imported `field_lines` and `block_lines` write any field or block, without looking at the schema.
 """
 
 from collections.abc import Callable
@@ -86,6 +88,7 @@ class OfficialWriter:
 
 
 def _is_dict_of_fields(node: Node) -> bool:
+    """Return whether the node is a dict with string keys, which is stored as `{"dict": {...}}`."""
     return tag_of(node) == "dict" and isinstance(node["dict"], dict)
 
 
@@ -94,6 +97,7 @@ def _is_accepted(block: _OfficialBlock, field: str, node: Node) -> bool:
     type_name = block.type_of(field)
     if type_name is None:
         return False
+    # A list or a tuple is written as a repeated field. For any other value, `items` is None.
     items = repeated_items(node)
     if items is None:
         return _has_type(node, type_name)

@@ -19,6 +19,7 @@ _BOOLEANS = {"true": True, "True": True, "t": True, "false": False, "False": Fal
 
 def read_field(block: TextBlock, name: str) -> Node:
     """Return the value of a field. It is a list if the field is repeated or is written in brackets."""
+    # A field has either blocks or literals, which are single values. A `LiteralSpan` is some literals in a row.
     if all(isinstance(entry, LiteralSpan) for entry in block.fields[name]):
         items = block.values(name, _parse_literal)
     else:

@@ -22,7 +22,7 @@ def read_distribution(tensor_block: TextBlock, dtype: str, must_be_drawn: bool) 
     """Return a tensor's distribution, or None if it has none that optrace can draw.
 
     A distribution that optrace cannot draw is an error only if the tensor `must_be_drawn`. On an output, or beside
-    stored values, it only tells where the values came from.
+    stored values, it only tells where the values came from. `tensor_block` is the parsed `input` or `output`.
     """
     if "random_data" not in tensor_block:
         return None
@@ -47,7 +47,7 @@ def read_distribution(tensor_block: TextBlock, dtype: str, must_be_drawn: bool) 
 def _read_parameter(block: TextBlock, field: str, default: float, dtype: str) -> Any:
     """Return the number in `<field>_double`, or else in `field`. It is a float if finite, or else a string: `"inf"`."""
     number = block.value(field, parse_float, default)
-    if scalar_type(dtype) == "float64":
+    if scalar_type(dtype) == "float64":  # for float64 and complex128
         # The schema makes the plain field a float32. That rounding shows only in a tensor of a wider dtype.
         with np.errstate(over="ignore"):
             number = float(np.float32(number))

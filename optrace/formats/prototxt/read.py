@@ -2,6 +2,9 @@
 
 A file's *baseline* is the device that gives its expected values. If that is the CPU, mlu-ops' test program computes
 them and ignores any stored outputs. *Remarks* are what a file says that optrace does not act on, but keeps for export.
+
+A `Record` is the content of a case, and its `Outcome` has the outputs. *Criteria* map each error metric to its
+threshold.
 """
 
 from pathlib import Path
@@ -69,7 +72,7 @@ class _PrototxtReader:
         self._used_names: set[str] = set()
         self._last_suffix_by_id: dict[str, int] = {}
         self._remarks = Remarks(
-            node=_read_present_fields(root, schema.TOP_LEVEL_REMARKS),
+            node=_read_present_fields(root, schema.TOP_LEVEL_REMARKS),  # the remarks at the top level
             test_param=_read_present_fields(self._test_param, schema.TEST_REMARKS),
         )
 
@@ -93,7 +96,7 @@ class _PrototxtReader:
             args=[{"tensor": listed.name} if listed else None for listed in inputs],
             params=params,
             criteria=criteria.common,
-            flat=True,
+            flat=True,  # The op has no signature, only lists of inputs, outputs and params.
             meta=_remarks_as_meta(replace(self._remarks, baseline=baseline)),
             tensors={listed.name: listed.tensor for listed in inputs if listed},
             outcome=_make_outcome(outputs, criteria, baseline),
@@ -172,12 +175,14 @@ def _read_present_fields(block: TextBlock, names: tuple[str, ...]) -> dict[str, 
 
 
 def _remarks_as_meta(remarks: Remarks) -> dict[str, Node]:
+    """Return the remarks as an entry of a record's `meta`, which holds free-form notes. It is empty without remarks."""
     if remarks == Remarks():
         return {}
     return {schema.META_KEY: msgspec.to_builtins(remarks)}
 
 
 def _make_outcome(outputs: list[_ListedTensor], criteria: CriteriaReader, baseline: str) -> Outcome | None:
+    """Return the outputs as the call's result. Their stored values are marked as ignored if the baseline is the CPU."""
     tensors = {output.name: _output_with_criteria(output, criteria) for output in outputs}
     is_ignored = baseline == "CPU" and any(tensor.has_values for tensor in tensors.values())
     return flat_outcome(tensors, ignored=_CPU_BASELINE if is_ignored else None)

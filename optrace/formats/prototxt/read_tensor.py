@@ -2,6 +2,8 @@
 
 A *block* is a name and its fields in braces. *Remarks* are facts in the file that a `Tensor` has no field for. They are
 kept so that export can write them back. The dtype int31 is stored as two int16 halves, a high and a low one.
+
+A `Tensor` is only a description. Its `Values` have its elements as hex text, or name the file that has them.
 """
 
 import math
@@ -35,7 +37,7 @@ def read_tensor(block: TextBlock, name: str, case_path: Path, remarks: Remarks) 
         remarks.dtypes[name] = dtypes
     try:
         tensor = _read_description(block)
-        check_tensor(name, tensor)
+        check_tensor(name, tensor)  # This refuses a tensor that is too large for any machine.
     except UsageError as error:
         raise block.error(error, "shape") from error
     stored = _read_values(block, tensor, name, case_path, remarks)
@@ -69,7 +71,7 @@ def _read_description(block: TextBlock) -> Tensor:
         layout=layout_named(block.value("layout", schema.parse_layout, "ARRAY")),
         onchip_dtype=schema.optrace_dtype(block.value("onchip_dtype", schema.parse_dtype, "UNSET")),
         quantisation=quantisation,
-        traits=("host",) if is_on_host else (),
+        traits=("host",) if is_on_host else (),  # It must stay in host memory.
     )
 
 
@@ -146,7 +148,7 @@ def _value_file_name(block: TextBlock, folder: Path) -> str:
 def _read_listed_elements(block: TextBlock, field: str, tensor: Tensor, element_count: int) -> Array:
     """Return the elements in a value field as a flat array. Only an input may have fewer than `element_count`."""
     scalars = read_scalars(block, field, tensor.dtype)
-    scalars_per_element = 1 if scalar_type(tensor.dtype) == tensor.dtype else 2
+    scalars_per_element = 1 if scalar_type(tensor.dtype) == tensor.dtype else 2  # Complex and int31 take two.
     needed_count = element_count * scalars_per_element
     is_acceptably_short = block.name == "input" and _lacks_only_last_rows(tensor, scalars.size, needed_count)
     if scalars.size != needed_count and not is_acceptably_short:

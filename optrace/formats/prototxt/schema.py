@@ -14,7 +14,7 @@ from optrace.model.dtypes import dtype_named
 from optrace.model.errors import UsageError, did_you_mean
 from optrace.model.record import Node
 
-META_KEY = "prototxt"  # the key of the remarks in a record's `meta`
+META_KEY = "prototxt"  # the key of the remarks in a case's `meta`, which holds free-form notes
 ABSENT_MARK = "NULL"  # a tensor whose id contains this is absent, as an optional argument may be
 
 
@@ -120,7 +120,10 @@ def param_block_name(op: str) -> str:
 
 
 class Remarks(CaseStruct, frozen=True):
-    """What a prototxt says that a record has no other place for. These field names are stored in JSON cases."""
+    """What a prototxt says that a record has no other place for. These field names are stored in JSON cases.
+
+    `CaseStruct` is the base class of all that a case file stores. A `Node` is a value in that file's JSON form.
+    """
 
     node: dict[str, Node] = field(default_factory=dict)  # the fields among `TOP_LEVEL_REMARKS`
     test_param: dict[str, Node] = field(default_factory=dict)  # the fields among `TEST_REMARKS`

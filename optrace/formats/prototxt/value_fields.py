@@ -41,7 +41,10 @@ def scalar_type(dtype: str) -> str:
 
 
 def read_scalars(tensor_block: TextBlock, field: str, dtype: str) -> Array:
-    """Return the values in `field` as a flat array of the dtype's `scalar_type`."""
+    """Return the values in `field` as a flat array of the dtype's `scalar_type`.
+
+    `tensor_block` is the parsed `input { ... }` or `output { ... }`.
+    """
     scalar = DTYPES[scalar_type(dtype)]
     _check_field_suits_dtype(tensor_block, field, dtype, scalar)
     spans = tensor_block.spans(field)
@@ -53,7 +56,7 @@ def read_scalars(tensor_block: TextBlock, field: str, dtype: str) -> Array:
 
 
 def _check_field_suits_dtype(tensor_block: TextBlock, field: str, dtype: str, scalar: DType) -> None:
-    if scalar.inexact:
+    if scalar.inexact:  # a float type
         bits_field = _STANDARD_FLOAT_BITS_FIELDS.get(scalar.name, "value_ui")
         if field not in ("value_h", "value_f", bits_field):
             raise tensor_block.error(f"{field} cannot hold {dtype}; use value_f or {bits_field}", field)

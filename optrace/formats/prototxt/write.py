@@ -31,9 +31,12 @@ from optrace.store.values import Encoding
 
 
 def write_prototxt(case: Case, root: Path, encoding: Encoding = "auto") -> tuple[Path, list[str]]:
-    """Write the case and its value files to `root/<op>/`. Return the path of the prototxt, and the notes."""
+    """Write the case and its value files to `root/<op>/`. Return the path of the prototxt, and the notes.
+
+    `encoding` says whether values are written as numbers, as hex or in files. With "auto", their size decides.
+    """
     try:
-        with case.errors_as_unreadable():
+        with case.errors_as_unreadable():  # An error in here is blamed on the case's file.
             writer = _PrototxtWriter(case, encoding)
             body = list(writer.lines())
     except Unsupported as reason:
@@ -59,7 +62,11 @@ def _is_another_case(path: Path, text: bytes) -> bool:
 
 
 class _PrototxtWriter:
-    """Makes the text of one case. Its notes and value files are complete once all of `lines()` has been read."""
+    """Makes the text of one case. Its notes and value files are complete once all of `lines()` has been read.
+
+    The case's `record` is its content. A `FlatCall` is that call as a prototxt has it: inputs, outputs and params. A
+    *body* is the lines between the braces of a block, such as `input { ... }`.
+    """
 
     def __init__(self, case: Case, encoding: Encoding) -> None:
         self._record = case.record
@@ -84,11 +91,12 @@ class _PrototxtWriter:
     def _criteria_of_judged_outputs(self) -> dict[str, Criteria]:
         """Return the criteria of each output whose values are to be compared, by its name."""
         record = self._record
-        if record.random or record.uninitialised:
+        if record.random or record.uninitialised:  # No values are expected of such an op.
             return {}
         criteria_by_output = {}
         for name, output in self._call.outputs.items():
             before_call = record.tensors.get(name, output)  # an output may be an argument that the call wrote
+            # The values of a tensor whose role is "scratch" mean nothing.
             if "scratch" not in (output.role, before_call.role):
                 criteria = output.criteria or before_call.criteria or record.criteria
                 criteria_by_output[name] = nearest_writable_criteria(criteria, output, self._add_note)
@@ -152,7 +160,7 @@ class _PrototxtWriter:
         return blocks
 
     def _read_meta_fields(self) -> dict[str, Node]:
-        """Return the `op_type` and the `round_mode` in the record's meta, and note the other entries there."""
+        """Return `op_type` and `round_mode` from the case's free-form `meta`, and add a note for each other entry."""
         fields: dict[str, Node] = {}
         for key, value in self._record.meta.items():
             if key == "round_mode" and key not in self._call.params and _is_round_mode(value):
@@ -183,6 +191,7 @@ class _PrototxtWriter:
         """Return the device that gives the expected values. The runner uses stored outputs for any but the CPU."""
         record = self._record
         has_stored_outputs = any(tensor.has_values for tensor in self._call.outputs.values())
+        # A case may have stored outputs, and yet say that they are not the expected ones.
         is_outcome_ignored = record.outcome is not None and record.outcome.ignored
         uses_stored_outputs = has_stored_outputs and record.has_exact_inputs and not is_outcome_ignored
         original = schema.parse_device(self._remarks.baseline)

@@ -2,6 +2,9 @@
 
 A *note* tells the user of something in the tensor that the format cannot express. If the case was read from a prototxt,
 its *remarks* are the facts in that file which optrace did not act on. They are written back.
+
+A `Tensor` is only a description. Its `traits` are flags such as "host" or "conj", and its `distribution` says how to
+draw values that are not stored.
 """
 
 import math
@@ -56,12 +59,13 @@ class TensorBlockWriter:
 
     def body(self, name: str, tensor: Tensor, *, is_input: bool) -> list[str]:
         """Return the lines inside a tensor's block. Raises `Unsupported` if the format cannot describe the tensor."""
-        if tensor.unsupported:
+        if tensor.unsupported:  # This is the reason why optrace cannot build such a tensor.
             raise Unsupported(f"{name} is {tensor.unsupported}")
         self._note_lost_properties(name, tensor, is_input)
         as_written = self._with_writable_strides(name, tensor, is_input)
         lines = [self._id_line(name), *self._description_lines(name, as_written)]
         if tensor.has_values and tensor.count:
+            # The format has no flags for lazy conjugation or negation, so those are applied to the values.
             array = resolve_conj_neg(self._case.read_tensor(name, tensor), tensor)
             # A strided input lists all the memory that it spans. Any other tensor lists its elements, row by row.
             packed = pack(array, as_written, "span" if is_input and as_written.strides else "rows")
@@ -85,8 +89,10 @@ class TensorBlockWriter:
 
     def _with_writable_strides(self, name: str, tensor: Tensor, is_input: bool) -> Tensor:
         """Return the tensor as it is if its strides can be written, or else made contiguous."""
+        # The "span" is all memory from the lowest element to the highest.
         gap_bytes = stored_count(tensor, "span") * tensor.itemsize - tensor.nbytes
         has_negative_stride = any(stride < 0 for stride in tensor.strides or ())
+        # `stride_unit` is set only if the strides are not whole numbers of elements.
         if tensor.stride_unit or has_negative_stride:
             reason = "the format has no negative or fractional strides"
         elif is_input and tensor.has_values and gap_bytes > max(_MAX_GAP_BYTES, _MAX_GAP_FACTOR * tensor.nbytes):
@@ -127,6 +133,7 @@ class TensorBlockWriter:
     def _dtype_lines(self, name: str, tensor: Tensor) -> list[str]:
         """Return the dtype fields. A dtype from the remarks is written back if it still describes the tensor."""
         optrace_dtypes = {"dtype": tensor.dtype, "onchip_dtype": tensor.onchip_dtype}
+        # `onchip_dtype` is the dtype in which a kernel computes.
         schema_dtypes = {field: _schema_dtype(name, dtype) for field, dtype in optrace_dtypes.items() if dtype}
         for field, original in self._remarks.dtypes.get(name, {}).items():
             is_unchanged = field in optrace_dtypes and schema.RAW_DTYPES.get(original) == optrace_dtypes[field]

@@ -34,6 +34,7 @@ def unexplained_bias(expected: Array, errors: Array, trusted_bias: float, dtype:
     """
     count = int(np.count_nonzero(expected))
     bias = fit_bias(expected, errors)
+    # `accumulates_in` is true of float32 and float64, in which kernels keep their running sums.
     if not bias or (count < _MIN_SAMPLES and accumulates_in(dtype)):
         return 0.0
     limit = _bias_limit(expected, errors, bias, count, dtype)
@@ -42,6 +43,7 @@ def unexplained_bias(expected: Array, errors: Array, trusted_bias: float, dtype:
 
 def _bias_limit(expected: Array, errors: Array, bias: float, count: int, dtype: DType) -> float:
     """Return the largest bias that rounding and chance can give to `count` elements with errors like these."""
+    # Rounding explains a bias of `limits.bias` in any elements, but only `limits.many_line_bias` across many lines.
     limits = limits_of(dtype)
     variance = max(_dot(errors, errors) / _dot(expected, expected) - bias * bias, 0.0)  # of the relative errors
     element_scatter = _SIGNIFICANCE * math.sqrt(variance)

@@ -18,8 +18,11 @@ from optrace.metrics.tiles import ArrayPair, Window
 def judge_default(
     pair: ArrayPair, evidence: Evidence | None = None, probes: Probes | None = None
 ) -> tuple[dict[str, float], str]:
-    """Return the metrics, and the reason for failure, which is empty on a pass."""
-    quick_pass = QuickPass(pair)
+    """Return the metrics, and the reason for failure, which is empty on a pass.
+
+    `pair` has the actual and the expected array. A window is the tuple of slices that selects one of its tiles.
+    """
+    quick_pass = QuickPass(pair)  # a cheap test, which gives None for a tile that it cannot pass
     max_error = 0.0
     faults = None  # made only when a tile needs scoring, which for most correct results is never
     for window in pair.windows():
@@ -42,7 +45,7 @@ class _TileFaults:
         self._wrong = BadElements(pair)
         self._unequal = BadElements(pair)  # every unequal element of a tile that has a shared fault
         self._shared_fault: SharedFault | None = None
-        self._times_trusted_error = 0.0
+        self._times_trusted_error = 0.0  # the worst ratio of the kernel's error to the expected result's
 
     def add(self, window: Window, score: TileScore) -> None:
         self._wrong.add(window, score.error_ratios > 1, score.error_ratios)

@@ -14,9 +14,9 @@ from optrace.model.elements import Array
 class Evidence:
     """Other results of the same op on the same inputs. All have the shape of the output."""
 
-    precise: Array  # the trusted function's result from float64 inputs
+    precise: Array  # the reference's result from float64 inputs, which stands for the truth
     recorded: Array | None = None  # the recorded result, if that is not the expected one
-    nudged: NudgedResults = field(default_factory=dict)  # like `precise`, but from slightly changed inputs
+    nudged: NudgedResults = field(default_factory=dict)  # like `precise`, for each small change of the inputs
 
     def read(self, window: Window, as_type: type[np.inexact]) -> Self:
         """Return the part of each result that the slices in `window` select."""

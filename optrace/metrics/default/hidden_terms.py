@@ -41,7 +41,8 @@ class HiddenTerms:
     """The terms of one tile's elements. `probes` and `evidence` have been cut to the tile.
 
     `sizes` has the absolute expected values. `evidence` has the reference's results from float64 inputs. Without it,
-    the probes are the kernel's own.
+    the probes are the kernel's own. `pair` has the whole arrays, and its `precision` is the dtype to judge at. `tile`
+    has the `actual` and `expected` values, and the `distance` between them.
     """
 
     def __init__(self, pair: ArrayPair, tile: Tile, sizes: Array, probes: Probes, evidence: Evidence | None) -> None:
@@ -49,8 +50,10 @@ class HiddenTerms:
         self._sizes = sizes
         self._probes = probes
         self._evidence = evidence
-        self._rtol = limits_of(pair.precision).typical_rtol
+        self._rtol = limits_of(pair.precision).typical_rtol  # the error allowed, as a share of the values around
         self._truth = np.where(np.isfinite(evidence.precise), evidence.precise, 0) if evidence else tile.expected
+        # A slope is how far an element moves for a relative change of the inputs. A bend is how far it is from moving
+        # in a straight line, which shows noise and jumps.
         self._slopes = term_sizes(evidence.precise, evidence.nudged) if evidence else probes.slopes()
         self._bends = probes.bends()
         # A value inside the op may be rounded as a subnormal number, and then be scaled up as the largest result was.
@@ -75,6 +78,7 @@ class HiddenTerms:
         if self._has_jumps:
             in_company = np.maximum(in_company, _LARGEST_JUMP * self._jumps_around)
             alone = np.maximum(alone, _LONE_JUMP * self._bends)
+        # `room_in_use` grants only as much of the room as several elements come near to using.
         room: Array = np.maximum(alone, room_in_use(self._tile, self._tile.distance / allowances, in_company))
         return room if self._could_zeros_have_cancelled() else room * (self._truth != 0)
 
@@ -104,7 +108,7 @@ class HiddenTerms:
 
     def _are_errors_mild(self, units: Array) -> bool:
         """Return whether the elements, and the largest quarter of them, have the error of at most a few roundings."""
-        is_large = self._sizes >= size_quantile(self._sizes, QUANTILE)
+        is_large = self._sizes >= size_quantile(self._sizes, QUANTILE)  # That is the upper quartile.
         errors = np.abs(self._tile.actual - self._truth) / units
         mean_error = max(errors[is_large].mean(), np.minimum(errors, 1).mean())
         if self._evidence:
@@ -126,6 +130,7 @@ class HiddenTerms:
     @cached_property
     def _is_jump(self) -> Array:
         """Flags the elements that bend more than a steep but smooth op, or a kernel's noise, could make them."""
+        # `step` is the relative size of the change that the probes make to the inputs.
         is_jump: Array = self._bends > np.maximum(self._probes.step * _around(self._slopes), self._rtol * self._terms)
         return is_jump
 

@@ -54,6 +54,8 @@ _CHANCE = 3  # standard deviations by which the measured error of a few elements
 class TileNoise:
     """The errors of one tile, and the noise that explains them. `evidence` has been cut to the tile.
 
+    `pair` has the whole arrays, and its `precision` is the dtype to judge at. `tile` has the `actual` and `expected`
+    values. `evidence` has the precise, the recorded and the nudged results. `sizes` has the absolute expected values.
     Errors are measured against `sizes`, or against `least_terms` where underflow or crossed thresholds make more error.
     """
 
@@ -92,7 +94,9 @@ class TileNoise:
         """Return the error that each element may have if other elements have errors like it."""
         by_trusted = _TAIL_IN_QUARTILES * self._earlier_noise
         term_noise = self._term_noise_in_company()
+        # `typical_sizes` gives the usual size in each element's row and column.
         by_terms = _TAIL_OF_TERMS * np.maximum(term_noise, typical_sizes(term_noise))
+        # `accumulates_in` is true of float32 and float64, in which kernels keep their running sums.
         factor = _SUM_ORDER_FACTOR if accumulates_in(self._pair.precision) else 1
         most_by_trusted = np.inf if self.is_only_noise else self._meaningless_errors()
         room: Array = np.maximum(np.minimum(factor * by_trusted, most_by_trusted), factor * by_terms)
@@ -106,7 +110,7 @@ class TileNoise:
     @cached_property
     def _earlier_noise(self) -> Array:
         """The trusted result's noise at each element or around it, without that of the last rounding."""
-        last_rounding = spacing(self._tile.expected, self._pair.dtype) / 2
+        last_rounding = spacing(self._tile.expected, self._pair.dtype) / 2  # half the gap between neighbouring values
         # An accurate element must still count as a small error, and not as zero, which `typical_sizes` leaves out.
         noise = np.maximum(self._trusted_noise - last_rounding, self._trusted_noise / 1024)
         around: Array = np.maximum(noise, typical_sizes(noise))
@@ -118,6 +122,7 @@ class TileNoise:
             return self._term_noise
         precision = self._pair.precision
         rounds_its_terms = self._overall(self.errors) > _ROUNDS_TERMS_FROM * _MEAN_ROUNDING_ERROR * precision.eps
+        # `limits_of` gives the relative errors that correct arithmetic in a dtype stays within.
         return self._terms * limits_of(precision).noise if rounds_its_terms else self._lone_term_noise()
 
     def _lone_term_noise(self) -> Array:
@@ -128,6 +133,7 @@ class TileNoise:
         return limited
 
     def _has_many_narrow_elements(self) -> bool:
+        """Return whether the precision is below float32's, and there are enough elements to show how large they are."""
         return not accumulates_in(self._pair.precision) and self._pair.actual.size >= LONG_LINE_LENGTH
 
     def explains_bias(self, bias: float) -> bool:
@@ -183,7 +189,8 @@ class TileNoise:
         return self._overall(self.errors) / (noise * self._overall_limit() * (1 + _CHANCE / math.sqrt(effective_count)))
 
     def _overall_limit(self) -> float:
-        if self._pair.may_sum_coarsely:
+        """Return the largest overall error of a correct kernel, as a multiple of the noise."""
+        if self._pair.may_sum_coarsely:  # The case allows running sums in 16 bits.
             return _LIMIT_FOR_OTHER_OPS * COARSE_SUM_FACTOR
         if accumulates_in(self._pair.precision) or not self._evidence.nudged:
             return _LIMIT_IF_TERMS_ARE_UNKNOWN
@@ -245,10 +252,11 @@ class TileNoise:
         in_accumulator = limits_of(pair.precision if accumulates_in(pair.precision) else float32).noise
         if pair.actual.size < LONG_LINE_LENGTH:
             least = in_accumulator  # So few trusted values may all be nearly exact by luck.
-        elif self._trusted_noise.any() or pair.is_expected_precise:
+        elif self._trusted_noise.any() or pair.is_expected_precise:  # "Precise" here means of a far wider dtype.
             least = in_accumulator / 16
         else:
             return 0.0
+        # `input_dtype` is the most precise dtype among the op's float inputs.
         if pair.input_dtype.eps > pair.precision.eps and pair.input_dtype.size == 2:
             return limits_of(pair.input_dtype).noise
         # Each element counts by its error over its allowance, so that the largest values do not decide alone.

@@ -18,6 +18,7 @@ from optrace.metrics.tiles import Window
 from optrace.model.dtypes import DType
 from optrace.model.elements import Array
 
+# A nudge has a seed, a relative step, and a kind. The default kind scales each element by a random factor near 1.
 UNCHANGED = Nudge(0, 0.0)
 _OTHER_SIGNS = (Nudge(0, 1, "signs"), Nudge(0, -1, "signs"))
 _SHRUNK = (Nudge(0, 1, "shrink"), Nudge(0, -1, "shrink"))
@@ -40,7 +41,7 @@ def _step_for(precision: DType) -> float:
 class Probes:
     """One output of the probed function, for each of `probe_nudges(precision)`."""
 
-    results: NudgedResults
+    results: NudgedResults  # the output for each nudge
     precision: DType
 
     def read(self, window: Window, as_type: type[np.inexact]) -> Self:
@@ -51,7 +52,7 @@ class Probes:
 
     @property
     def step(self) -> float:
-        """The relative size of the change in the opposite steps."""
+        """The relative size of the two opposite changes of the inputs from which slopes and bends are measured."""
         return _step_for(self.precision)
 
     def slopes(self) -> Array:

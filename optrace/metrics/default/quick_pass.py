@@ -22,10 +22,15 @@ _SMALL_TILE = 4096  # up to this many elements, a NumPy call costs more than its
 
 
 class QuickPass:
-    """The cheap test, for the tiles of one pair of arrays. It passes a tile or leaves it undecided."""
+    """The cheap test, for the tiles of one pair of arrays. It passes a tile or leaves it undecided.
+
+    `pair` has the `actual` and the `expected` array. Its `dtype` is the one to judge at, and its `cheapest_type` is the
+    narrowest NumPy type to compute in that changes no value.
+    """
 
     def __init__(self, pair: ArrayPair) -> None:
         self._pair = pair
+        # An element may err by `value_rtol` of its own size, or by `typical_rtol` of the typical size.
         self._limits = limits_of(pair.precision)
         # Two buffers are reused for all tiles. New ones would come from the system as new pages, which is slow.
         self._buffers = np.empty((2, min(pair.actual.size, TILE_SIZE)), pair.cheapest_type)
@@ -41,7 +46,7 @@ class QuickPass:
         if max_error is None or math.isfinite(max_error):
             return max_error
         # The tile has NaNs or Infs. If they all match, try again without them.
-        tile = finite_tile(window, actual, expected)
+        tile = finite_tile(window, actual, expected)  # It has zeros in their place, and flags those that do not match.
         if tile.unmatched.any():
             return None
         max_error = self._max_float_error(tile.actual, tile.expected)
@@ -55,7 +60,8 @@ class QuickPass:
         if not 0 < max_error < math.inf:
             return max_error
         if max_error.is_integer() and _are_whole(spread_sample(expected)):
-            return None  # Whole numbers may have to be exact.
+            return None  # A sample of the values is all whole numbers, which may have to be exact.
+        # These are the absolute values, with zero for the huge values of an attention mask.
         sizes = unmasked_sizes(expected, self._pair.dtype, out=buffers[1].real)
         typical_size = self._sufficient_typical_size(max_error, errors, sizes)
         if typical_size is not None and self._is_clearly_unbiased(errors, expected, sizes, typical_size):

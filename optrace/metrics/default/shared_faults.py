@@ -31,7 +31,10 @@ def find_shared_fault(
     """Return the tile's shared fault, if it has one.
 
     `sizes` has the absolute expected values, with zero for attention masks. `units` has about the error that each
-    element may have. There is a `noise` if there is a precise result.
+    element may have. `noise` measures errors against the precise result, and is None without that result.
+
+    `tile` has the `actual` and `expected` values, and the `distance` between them. `pair` has the whole arrays. Its
+    `dtype` is the one to judge at, and its `precision` is lower than that if the case allows coarser arithmetic.
     """
     is_computed = sizes > 0  # Zeros and attention masks were filled in, and show nothing.
     if bias := _find_bias(pair, tile, is_computed / units, noise):
@@ -40,7 +43,7 @@ def find_shared_fault(
     is_plain_precision = pair.precision == pair.dtype and not pair.may_sum_coarsely
     if is_plain_precision and (fault := _find_wrong_last_rounding(pair, tile, is_computed, noise)):
         return fault
-    if noise and noise.times_honest_error() > 1:
+    if noise and noise.times_honest_error() > 1:  # The error is above the most that a correct kernel has.
         times = noise.times_trusted_error()
         description = f"the error is {times:.2g} times the trusted result's, which rounding cannot explain"
         return SharedFault(description, {"noise_ratio": times})
@@ -58,9 +61,11 @@ def _find_bias(pair: ArrayPair, tile: Tile, weights: Array, noise: TileNoise | N
             if is_within_one_step
             else unexplained_bias(tile.expected * weights, errors * weights, 0.0, pair.precision)
         )
+    # No bias is reported if the true values are zero, or if there are few and rounding explains each one's error.
     if noise.is_only_noise or (tile.actual.size < LONG_LINE_LENGTH and noise.is_explained_by_terms()):
         return 0.0
-    # Where the expected value means nothing, a value that passes has taken its place.
+    # Where the expected value is too far from the precise one for rounding, the precise one is not used. The truth is
+    # then the actual value if that is within its allowed error, and else the expected one.
     replacements = errors * (noise.lone_error_ratios() <= 1)
     truth = np.where(noise.is_expected_meaningful, noise.precise, tile.expected + replacements)
     trusted_bias = fit_bias(truth * weights, (tile.expected - truth) * weights)

@@ -35,13 +35,18 @@ class TileScore(NamedTuple):
     max_error: float
     error_ratios: Array
     shared_fault: SharedFault | None = None
-    times_trusted_error: float = 0.0  # known only if there is a precise result
+    times_trusted_error: float = 0.0  # the kernel's error over the trusted result's; 0 if there is no precise result
 
 
 def score_tile(
     pair: ArrayPair, window: Window, evidence: Evidence | None = None, probes: Probes | None = None
 ) -> TileScore:
-    """Work out the error ratio of every element in the tile at `window`, and look for a shared fault."""
+    """Work out the error ratio of every element in the tile at `window`, and look for a shared fault.
+
+    `pair` has the actual and the expected array, and `window` is the slices that select the tile. A `Tile` has the
+    `actual` and `expected` values there, and their `distance`. It has zeros in place of NaN and Inf, and flags as
+    `unmatched` those that only one array has. `evidence` has the precise and the nudged results.
+    """
     evidence = evidence.read(window, pair.double_type) if evidence else None
     if not pair.dtype.inexact:
         tile = pair.tile(window)
@@ -86,10 +91,10 @@ def _find_flips(pair: ArrayPair, tile: Tile, evidence: Evidence) -> Array:
 
 
 def _score_floats(pair: ArrayPair, tile: Tile, evidence: Evidence | None, probes: Probes | None) -> TileScore:
-    sizes = unmasked_sizes(tile.expected, pair.dtype)
+    sizes = unmasked_sizes(tile.expected, pair.dtype)  # absolute values, with zero for attention masks
     allowances = element_allowances(tile.expected, sizes, pair.precision)
     hidden = HiddenTerms(pair, tile, sizes, probes, evidence) if probes else None
-    least_terms = hidden.least_terms if hidden else 0.0
+    least_terms = hidden.least_terms if hidden else 0.0  # the least size against which an error is measured
     noise = TileNoise(pair, tile, evidence, sizes, allowances, least_terms) if evidence else None
     ratios = tile.distance / allowances
     if ratios.max() > 1:
@@ -97,6 +102,7 @@ def _score_floats(pair: ArrayPair, tile: Tile, evidence: Evidence | None, probes
         allowances = np.maximum(widen_for_noise(pair, tile, sizes, allowances, noise), room_for_hidden_terms)
         ratios = tile.distance / allowances
         if noise:
+            # An element also passes if it is near enough to the precise result.
             ratios = np.fmin(ratios, noise.lone_error_ratios())
     if tile.distance.max() >= 1 and are_whole_numbers(tile.actual, tile.expected, pair.dtype):
         ratios = np.where(

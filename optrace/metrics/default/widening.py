@@ -28,13 +28,16 @@ def widen_for_noise(pair: ArrayPair, tile: Tile, sizes: Array, allowances: Array
     """Return the allowances, widened for the noise that the tile's errors show.
 
     `sizes` has the absolute expected values, with zero for attention masks. There is a `noise` if the reference has
-    given a result from float64 inputs.
+    given a result from float64 inputs. `tile.distance` has each element's error. `pair` has the whole arrays, and its
+    `precision` is the dtype to judge at.
     """
-    if pair.may_sum_coarsely:
+    if pair.may_sum_coarsely:  # The case allows running sums in 16 bits.
         allowances = allowances * COARSE_SUM_FACTOR
     ratios = tile.distance / allowances
-    room = noise.room_in_company() if noise else np.zeros(())
+    room = noise.room_in_company() if noise else np.zeros(())  # for errors that several elements have alike
+    # Only the largest quarter of the values is looked at: `QUANTILE` is the upper quartile.
     if _is_mild(ratios[sizes >= max(size_quantile(sizes, QUANTILE), pair.dtype.smallest_normal)]):
+        # An op has hidden terms if it does more than sum products, so that values may cancel inside it.
         has_hidden_terms = noise is not None and noise.has_hidden_terms
         room = np.maximum(room, _room_for_cancellation(pair, tile, sizes, allowances, has_hidden_terms))
     widened: Array = np.maximum(allowances * _tail_factor(ratios[sizes > 0]), room_in_use(tile, ratios, room))
@@ -42,6 +45,7 @@ def widen_for_noise(pair: ArrayPair, tile: Tile, sizes: Array, allowances: Array
 
 
 def _is_mild(ratios: Array) -> bool:
+    """Return whether errors, each divided by its allowance, are small on the whole."""
     return bool(np.square(ratios).sum() < _MILD_NOISE**2 * ratios.size)
 
 
