@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ctypes import CFUNCTYPE, PYFUNCTYPE, c_char_p, c_size_t, c_void_p, py_object
 from functools import cache
-from importlib import import_module
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -105,6 +104,6 @@ def _set_handler(capsule: Any) -> Any:
 @cache
 def _find_set_handler_function() -> Callable[[Any], Any]:
     get_pointer = PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
-    table_capsule = import_module("numpy._core._multiarray_umath")._ARRAY_API
+    table_capsule = np.empty.__self__._ARRAY_API  # type: ignore[attr-defined]  # NumPy 2 renamed this C module.
     table = ctypes.cast(get_pointer(table_capsule, None), ctypes.POINTER(c_void_p))
     return PYFUNCTYPE(py_object, py_object)(table[_SET_HANDLER_INDEX])

@@ -41,6 +41,14 @@ def test_a_crash_is_reduced_to_a_case_that_crashes_under_replay():
     assert statuses(row["path"], "--impl", "reference.py") == ["pass"]
 
 
+def test_a_reference_that_crashes_on_unequal_sizes_keeps_them_equal_and_blames_no_kernel():
+    with optrace.capture(2, dir="pair"):
+        optrace.op("add")(lambda a, b: a + b)(normal(8, 8), normal(8, 8, seed=1))
+    write("unchecked.py", "import os\ndef add(a, b): return a + b if a.shape == b.shape else os.abort()")
+    write_kernel("def add(a, b): return b + a")
+    assert stress_rows("pair", "--ref", "unchecked.py", "--only", "sizes")["sizes"]["status"] == "pass"
+
+
 def test_a_hang_is_a_fault():
     write_kernel("""
         def double(x):

@@ -275,9 +275,8 @@ class Campaign:
         self._recent.append((subject, attempt))
 
     def _note_limit(self, result: FamilyResult, subject: Subject, attempt: Attempt, verdict: Verdict) -> None:
-        if not attempt.is_fenced:  # A kernel may fail to resize a buffer only because that is fenced.
-            call = attempt.need or describe_new_sizes(subject, attempt.variant) or "the call"
-            result.limits.setdefault(verdict.origin, f"{call}: {verdict.reason}")
+        call = attempt.need or describe_new_sizes(subject, attempt.variant) or "the call"
+        result.limits.setdefault(verdict.origin, f"{'fenced buffers' if attempt.is_fenced else call}: {verdict.reason}")
 
     def _note_fault(self, result: FamilyResult, fault: Fault) -> None:
         repeat_result = self._results.get("repeat", result)

@@ -77,6 +77,7 @@ class CallProber:
     budget: TimeBudget
     time_limit: float  # A call that takes more seconds than this hangs.
     slowest_pass: float = 0.0  # the seconds of the slowest attempt that passed
+    has_reference_crashed: bool = False  # It then does not check all that it relies on.
     _seen_shapes: set[tuple[tuple[int, ...], ...]] = dataclasses.field(default_factory=set)
 
     @property
@@ -91,6 +92,7 @@ class CallProber:
     def ask(self, variant: Variant) -> ReferenceAnswer | None:
         """Return what the reference does with the variant, or None if it refuses it."""
         answer = self._run(partial(ask_for_values, time_limit=self.time_limit), variant)
+        self.has_reference_crashed |= isinstance(answer, Death)
         return None if isinstance(answer, Death) else answer
 
     def ask_if_valid(self, variant: Variant | None) -> ReferenceAnswer | None:

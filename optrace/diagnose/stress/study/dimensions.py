@@ -136,7 +136,8 @@ class DimensionFinder:
         return self._answer_at(tie.sizes_at(length, self.small.sizes)) is not None
 
     def _is_valid(self, variant: Variant) -> bool:
-        return self._answer_at(variant.sizes) is not None
+        """Return whether the reference takes a guess at a tie. One that crashes on a wrong guess is asked no more."""
+        return not self.prober.has_reference_crashed and self._answer_at(variant.sizes) is not None
 
     def _is_free(self, tie: Tie) -> bool:
         """Return whether the reference takes the tie both longer and shorter. One alone may be mere leniency."""
@@ -155,7 +156,9 @@ class DimensionFinder:
     def _split(self, group: EqualSizes) -> list[Tie]:
         """Return the ties within a group of equal sizes."""
         parts = [part for part in split_into_ties(group, self.small, self._is_valid) if part.members]
-        return self._merge_unseen(self._merge_unchecked(parts)) if len(parts) > 1 else parts
+        if len(parts) < 2 or self.prober.has_reference_crashed:
+            return [Tie(group)]
+        return self._merge_unseen(self._merge_unchecked(parts))
 
     def _merge_unchecked(self, parts: list[Tie]) -> list[Tie]:
         """Join the ties that hold one axis of two equally shaped tensors, if the reference only fails to compare them.
