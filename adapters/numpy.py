@@ -1,7 +1,8 @@
 """The adapter for NumPy's arrays, dtypes and scalars.
 
-The functions are those of the protocols `Adapter` and `PlainValues` in `optrace.model.protocols`. A `Tensor` is
-optrace's description of an array, and an `Array` is the NumPy array itself.
+optrace calls these functions to describe, read and rebuild NumPy's values. A `Tensor` is optrace's description of an
+array, and an `Array` is the NumPy array itself. `DTYPES` has the dtypes that optrace knows, by name. The protocols
+`Adapter` and `PlainValues` in `optrace.model.protocols` specify the functions.
 """
 
 import ctypes
@@ -70,16 +71,17 @@ def _traits_of(array: Array) -> tuple[Trait, ...]:
 
 
 def read(array: Array) -> Array:
+    """Return the array's elements, without a copy."""
     return np.asarray(array)
 
 
 def upload(memory: Array, device: str, shared: bool) -> Array:
-    """Return the memory as it is, because NumPy has only the host."""
+    """Return an array of these bytes on the device. That is `memory` itself, because NumPy has only the host."""
     return memory
 
 
 def overwrite(storage: Array, memory: Array, views: list[Array]) -> None:
-    """Copy these bytes into `storage`."""
+    """Copy these bytes into `storage`, which `upload` returned. The `views` of it need no update."""
     storage[...] = memory
 
 
@@ -96,7 +98,10 @@ def sync(array: Array) -> None:
 
 
 def packer(cls: type) -> Callable[[Any], tuple[str, Any] | None] | None:
-    """Return the function that turns an instance into a kind's name and plain data, or None for other classes."""
+    """Return the function that turns an instance into a kind's name and plain data, or None for other classes.
+
+    This is how values that are not arrays get recorded. The kinds are `"dtype"`, `"scalar"` and `"class"`.
+    """
     if issubclass(cls, np.dtype):
         return _pack_dtype
     if issubclass(cls, np.generic):

@@ -42,7 +42,11 @@ def function(op: str) -> OpOverload:
 
 
 def port(record: Record, device: str | None) -> PortedOp:
-    """Return what runs the record's op on this device, or on the recorded one. Raises `Unsupported` if nothing can."""
+    """Return what runs the record's op on this device, or on the recorded one. Raises `Unsupported` if nothing can.
+
+    The `PortedOp` has the function to call, and a note for the user if other ops stand in for one that the device
+    lacks.
+    """
     return stand_ins.port(function(record.op), record, device)
 
 
@@ -62,9 +66,9 @@ def prepare(record: Record) -> Record:
     if any(tensor.traits for tensor in record.tensors.values()):
         tensors = {name: _without_autograd_traits(tensor) for name, tensor in record.tensors.items()}
         record = replace(record, tensors=tensors)
-    record = with_portable_arguments(record)
+    record = with_portable_arguments(record)  # This marks the tensors that must stay on the CPU.
     overload = _find_overload(record.op)
-    if record.has_exact_inputs or overload is None:
+    if record.has_exact_inputs or overload is None:  # With exact inputs, no values have to be made up.
         return record
     return with_valid_inputs(record, overload)
 
@@ -78,7 +82,7 @@ def promises_new_tensors(op: str) -> bool:
 @lru_cache(4096)
 def _find_overload(op: str) -> OpOverload | None:
     """Return the dispatcher's overload with this name, or None. TorchScript's ops, such as `aten::save`, get None."""
-    if namespace_of(op) == PYTHON_NAMESPACE:
+    if namespace_of(op) == PYTHON_NAMESPACE:  # PyTorch's own ops that are written in Python
         with suppress(ModuleNotFoundError):  # before PyTorch 2.13
             import_module("torch.nn.modules.linear_cross_entropy")  # this registers the namespace's ops
     match = _OVERLOAD_NAME.fullmatch(op)

@@ -1,7 +1,8 @@
 """The inputs of one recorded ATen call, while it is being decided how to generate their values.
 
 ATen ops are PyTorch's own. A `Record` is the content of a case, and a `Tensor` is its description of one tensor. A
-`Node` is an argument as JSON, in which `{"tensor": "x"}` stands for the tensor named x.
+`Node` is an argument as JSON, in which `{"tensor": "x"}` stands for the tensor named x. A tensor that has no stored
+values may have a `distribution`, such as `Uniform`, from which replay draws them.
 """
 
 from collections.abc import Callable
@@ -62,7 +63,7 @@ class AtenInputs:
             self.tensors[name] = with_inline_values(tensor, values.astype(numpy_dtype(tensor.dtype)))
 
     def _undecided_tensors(self, node: Node) -> dict[str, Tensor]:
-        """Return the supported tensors in `node` that have neither values nor a distribution yet, by name."""
+        """Return the tensors in `node` that can be rebuilt, and have neither values nor a distribution yet, by name."""
         undecided = {}
         for name in tensor_names(node):
             tensor = self.tensors[name]

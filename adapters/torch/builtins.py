@@ -1,7 +1,8 @@
 """PyTorch's built-in ops, which replay without a module of the user's.
 
-Recognising such an op takes only its name. So PyTorch is imported only by the functions that need the op itself.
-A `Record` is the content of a case.
+Recognising such an op takes only its name. So PyTorch is imported only by the functions that need the op itself. A
+`Record` is the content of a case. `free_results` and `unused_arguments`, which are passed on from a sibling module, say
+which results and arguments of an op may rightly differ between devices.
 """
 
 from collections.abc import Callable, Mapping
@@ -32,7 +33,11 @@ def function(op: str) -> Function:
 
 
 def port(record: Record, device: str | None) -> PortedOp:
-    """Return what runs a built-in op on this device, or on the recorded one. Raises `Unsupported` if nothing can."""
+    """Return what runs a built-in op on this device, or on the recorded one. Raises `Unsupported` if nothing can.
+
+    The `PortedOp` has the function to call, and a note for the user if other ops stand in for one that the device
+    lacks.
+    """
     from . import aten
 
     return aten.port(record, device)

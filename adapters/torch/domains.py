@@ -3,7 +3,7 @@
 They apply where a case does not store an input's values. Arguments go by their names in the op's schema, in which
 `self` is the first tensor. A rule changes an `AtenInputs`, which holds the arguments and tensors of one call: `draw_*`
 chooses a distribution for a tensor, and `set_*` gives it exact values. A `Record` is the content of a case. A `Node` is
-an argument as JSON, which may refer to a tensor.
+an argument as JSON, which may refer to a tensor. `Uniform(low, high)` leaves `high` out.
 """
 
 import math

@@ -19,7 +19,7 @@ def nearest(record: Record, inputs: Callable[[str], Array], actual: list[Array],
     """
     if not all(array.size for array in actual):  # The call did not ask for some result, such as eigenvectors.
         return actual
-    arguments = record.params | dict(record.named_arguments)
+    arguments = record.params | dict(record.named_arguments)  # `params` has the defaults that the call did not pass.
     match record.op.split(".")[1].removeprefix("_"), actual:
         case "linalg_eigh" | "linalg_eig", [values, vectors]:
             return [values, vectors * _nearest_phases(vectors, expected[1])]
@@ -31,7 +31,7 @@ def nearest(record: Record, inputs: Callable[[str], Array], actual: list[Array],
         case "topk", [_, _] if arguments.get("sorted") is False:
             return _in_order_of(expected[0], actual, arguments.get("dim", -1))
         case "max_pool2d_with_indices" | "max_pool3d_with_indices" as name, [values, indices]:
-            pooled = inputs(arguments["self"]["tensor"])
+            pooled = inputs(arguments["self"]["tensor"])  # A case writes a tensor argument as `{"tensor": name}`.
             is_tied = _is_tied_in_window(indices, expected[1], pooled, arguments, dims=2 if "2d" in name else 3)
             return [values, np.where(is_tied, expected[1], indices)]
     return actual

@@ -81,9 +81,10 @@ def op_of(overload: OpOverload, random: bool) -> Op:
         defaults={argument.name: argument.default_value for argument in arguments if _has_usable_default(argument)},
         hints=_argument_hints(overload) | _result_hints(overload),
         random=random,
-        uninitialised=_has_uninitialised_outputs(overload),
-        real_integers=True,  # integer tensors are often indices, so random values will not do
-        # The schemas of normalisations leave out that they update their running statistics.
+        uninitialised=_has_uninitialised_outputs(overload),  # If so, their values are not compared.
+        real_integers=True,  # Integer tensors are often indices, so generated values cannot replace the real ones.
+        # This says that the hints name every input that the op writes. But the schemas of normalisations leave out
+        # that they update their running statistics.
         declares_writes=is_aten and "norm" not in name_of(overload),
         # Such an op is recorded only if the user names it.
         on_request=overload.namespace in _BOOKKEEPING_NAMESPACES or (is_aten and _computes_nothing(overload)),

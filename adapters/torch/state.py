@@ -91,7 +91,7 @@ def compute_dtype(record: Record, device: str) -> str | None:
 def _kinds_of_work(record: Record) -> list[str]:
     """Return which of `matmul` and `conv` the op may do. Of a user's op, only its name and its shapes can tell."""
     kinds = ["conv"] if _CONVOLUTION.search(record.op) else []
-    if namespace_of(record.op) in BUILTIN_NAMESPACES:
+    if namespace_of(record.op) in BUILTIN_NAMESPACES:  # It is one of PyTorch's own ops.
         may_multiply = _ATEN_MATRIX_PRODUCT.search(record.op) is not None
     else:
         may_multiply = sum(len(tensor.shape) >= 2 for tensor in record.tensors.values()) >= 2
@@ -121,6 +121,7 @@ def _applied(state: Mapping[str, Any]) -> Iterator[None]:
         undo.enter_context(torch.set_grad_enabled(not state.get("no_grad")))
         _apply_autocast(state.get("autocast", {}), undo)
         _apply_precisions(state.get("fp32_precision", {}), undo)
+        # `unpack("dtype", "float16")` is `torch.float16`.
         default_dtype = unpack("dtype", state["default_dtype"]) if "default_dtype" in state else torch.float32
         if default_dtype != _get_default_dtype():
             undo.callback(torch.set_default_dtype, _get_default_dtype())

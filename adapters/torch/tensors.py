@@ -1,7 +1,10 @@
 """The adapter for PyTorch's tensors, on any device.
 
-The functions are those of the protocols in `optrace.model.protocols`. The optional ones come from sibling modules. A
-`Tensor` is optrace's description of a `torch.Tensor`, and an `Array` is a NumPy array.
+optrace calls these functions to describe, read and rebuild tensors, as `optrace.model.protocols` specifies. The names
+that are imported as `x as x` are passed on, as further functions of this adapter.
+
+A `Tensor` is optrace's description of a `torch.Tensor`, and an `Array` is a NumPy array. `DTYPES` has the dtypes that
+optrace knows, by name. Raising `Unsupported` makes optrace pass over a tensor or a case, with that reason.
 """
 
 import ctypes
@@ -41,6 +44,7 @@ _MAX_COPIED_BYTES = 16 << 20  # larger host blocks are used in place, because a 
 _SUPPORTED_CLASSES = (torch.Tensor, torch.nn.Parameter)
 # PyTorch's integers of fewer than 8 bits are only names, and do not say how a byte holds their values.
 _NAME_BY_DTYPE = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name) and DTYPES[name].bits >= 8}
+# `int31` is a dtype of Cambricon's test cases.
 _DTYPE_BY_NAME = {name: dtype for dtype, name in _NAME_BY_DTYPE.items()} | {"int31": torch.int32}
 
 # A view of all host memory, in which the byte at an address has the index `address - 1`. It starts at 1 because 0 is
@@ -182,7 +186,7 @@ class _StorageArray(np.ndarray[Any, Any]):
 
 def _download(tensor: torch.Tensor) -> Array:
     """Return a host copy of a device tensor. The copy waits for the work on the current stream, and for no other."""
-    if is_capturing_graph(tensor):
+    if is_capturing_graph(tensor):  # a CUDA graph, or another device's equivalent
         raise Unsupported("any read would break the graph that is being captured")
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         # Copy through a new view that has no conj or neg flag, and in which each broadcast axis has one element.

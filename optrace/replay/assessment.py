@@ -1,8 +1,12 @@
 """Assessing what a kernel did on a case: finding out what was expected, and judging the kernel by that.
 
 An `Observation` holds all that one call returned or changed. The *recording* is the observation that the case stores,
-and a *precise* one comes from running the reference on float64 inputs. A `Plan` has the user's options. A *flat* case
-came from a format that has no signature, only lists of inputs and outputs.
+and a *precise* one comes from running the reference on float64 inputs. A `Mismatch` is a failure that is found before
+values are compared. The status `ran` means that the kernel returned, but nothing showed whether it is right.
+
+A case's `record` is its content. It *has exact inputs* if their values can be rebuilt, so that the recorded results
+still apply. A *flat* case came from a format that has no signature, only lists of inputs and outputs. A *built-in*
+kernel or reference is a framework's own op. *Criteria* are thresholds for errors.
 """
 
 import math
@@ -64,9 +68,9 @@ class Assessment:
     case: Case
     kernel: Implementation
     reference: Reference | None
-    plan: Plan
-    evidence: CaseEvidence
-    judge_arrays: ArrayJudge
+    plan: Plan  # the user's options
+    evidence: CaseEvidence  # makes other observations of the call, such as precise ones, when they are asked for
+    judge_arrays: ArrayJudge  # compares the values of one output with the expected ones
     run_kernel_again: Callable[[], Observation]  # A random result is drawn several times.
 
     def verdict(self, actual: Observation) -> Verdict:
@@ -85,12 +89,12 @@ class Assessment:
             if self._uses_only_the_default_criterion() and is_identical_call(actual, recording):
                 notes = [_ONLY_REPRODUCES] if self._is_the_recorded_function() else []
                 return Verdict("pass", metrics={"max_abs_error": 0.0, "bad_elements": 0.0}, notes=notes)
-            actual = judging.with_declarations(actual, recording)
-            actual, recording = in_common_form(record, actual, recording)
+            actual = judging.with_declarations(actual, recording)  # adds each result's recorded role and criteria
+            actual, recording = in_common_form(record, actual, recording)  # hides what rightly differs by device
             verdict = self._judge_form(actual, recording)
             if verdict is not None:
                 return verdict
-        if record.uninitialised:
+        if record.uninitialised:  # The op is one like `empty`.
             return Verdict("ran", "its result is uninitialised", cause="random")
         verdict = self._judge_values(actual, recording)
         if recording and not record.flat and verdict.status in ("pass", "ran"):
@@ -98,6 +102,7 @@ class Assessment:
         return verdict
 
     def _uses_only_the_default_criterion(self) -> bool:
+        """Return whether the result is neither random nor uninitialised, and nobody gave thresholds for its errors."""
         record = self.case.record
         has_criteria = self.plan.criteria or self.kernel.criteria or record.criteria
         return not (has_criteria or record.random or record.uninitialised)
@@ -150,6 +155,7 @@ class Assessment:
         undecided = Verdict("ran", "its result is random", cause="random")
         inputs = (input_values(self.case, name) for name, t in self.case.record.tensors.items() if t.role != "out")
         has_finite_inputs = all(np.isfinite(values).all() for values in inputs)
+        # A reference that has no implementation only has stored answers, so it cannot draw again.
         draw_trusted = self.reference.observe if self.reference and self.reference.implementation else None
         try:
             trusted = self.reference.observe() if self.reference else recording
@@ -196,6 +202,7 @@ class Assessment:
     def _judge_by_users_reference(self, actual: Observation, expected: Observation) -> Verdict:
         """Judge by a reference that may overwrite an input as its workspace. The kernel need not do the same."""
         record = self.case.record
+        # These are the inputs that only the reference changed, and that nothing says the op must change.
         spared = [name for name in optional_changes(record, expected) if name not in actual.changed]
         required = {name: output for name, output in expected.changed.items() if name not in spared}
         expected_of_kernel = replace(expected, changed=required)
@@ -213,7 +220,11 @@ class Assessment:
         return verdict
 
     def _judge_with_evidence(self, actual: Observation, expected: Observation, is_recording: bool = False) -> Verdict:
-        """Judge by the recording or a reference's observation. Beside the latter, the recording shows usual errors."""
+        """Compare with `expected`, which is the recording or a reference's observation.
+
+        Where rounding is in doubt, the precise observation shows the truth. If `expected` is a reference's, the
+        recording also shows how large the error of a right kernel is.
+        """
         judge = partial(
             judging.judge_call,
             expected=expected,
@@ -225,14 +236,15 @@ class Assessment:
         verdict = judge(actual)
         if not verdict.could_be_rounding:
             return verdict
-        # The kernel will run again, and may then write to the memory of its first result.
+        # Judge again, now also running the kernel on slightly changed (nudged) inputs. Those runs may write to the
+        # memory of its first result, so that is copied.
         return judge(actual.copied(), nudged_kernel=self.evidence.observe_nudged_kernel)
 
     def _is_failure_in_double_final(self, verdict: Verdict, precise: Observation) -> bool:
         """Return whether a kernel that fails against a built-in op in double precision gets no second comparison.
 
-        Overflow and ties show only in the op's own precision. But under `--ref float64`, a kernel's floats must be
-        near the truth: it is no excuse that the built-in op has the same error.
+        It is usually compared again with the op in its own precision, because overflow and ties show only there. But
+        under `--ref float64`, its floats must be near the truth: it is no excuse that the op has the same error.
         """
         if not self.plan.has_float64_reference or verdict.cause != "values":
             return False
@@ -247,12 +259,14 @@ class Assessment:
         return clobbered - required_updates(self.case.record) if clobbered else clobbered
 
     def _inputs(self) -> CallInputs:
+        """Return the case's inputs. Those that the kernel may overwrite are marked as workspace."""
         tensors = self.case.record.tensors
         if self._clobbered:
             tensors = tensors | {name: replace_fields(tensors[name], role="scratch") for name in self._clobbered}
         return CallInputs(tensors, partial(input_values, self.case))
 
     def _rules(self) -> JudgingRules:
+        """Return the thresholds and other options with which values are compared."""
         record = self.case.record
         return JudgingRules(
             user_criteria=self.plan.criteria or self.kernel.criteria,

@@ -18,7 +18,10 @@ from optrace.store.case import Case
 
 
 class CaseEvidence:
-    """The precise observations of a case, the recorded one and the kernel's nudged ones. The first need a reference."""
+    """Three kinds of observation of a case: precise ones, the recorded one, and the kernel's on nudged inputs.
+
+    The precise ones need `reference`, and the nudged ones need `run_kernel`.
+    """
 
     def __init__(
         self, case: Case, reference: Reference | None, run_kernel: Callable[[Case], Observation] | None = None
@@ -46,11 +49,12 @@ class CaseEvidence:
         return self._recording
 
     def _run_in_double(self, nudge: Nudge | None) -> Observation | None:
+        # `can_widen` is false if no tensor of the case is a float narrower than float64.
         if self._reference is None or not can_widen(self._case.record):
             return None
         try:
             return self._reference.observe_in_double(nudge)
-        except Unsupported:
+        except Unsupported:  # The reference declined these inputs, or raised.
             return None
 
     def _run_nudged_kernel(self, nudge: Nudge) -> Observation | None:
@@ -64,9 +68,10 @@ class CaseEvidence:
     @cached_property
     def _recording(self) -> Observation | None:
         record = self._case.record
+        # The recorded results apply only if that call returned, and its inputs can be rebuilt with the same values.
         if not (record.outcome and record.status == "ok" and record.has_exact_inputs):
             return None
         try:
             return observe_recording(self._case, with_values=True)
-        except CaseError:  # The reference can judge the case without these values.
+        except CaseError:  # The values cannot be read. The reference can judge the case without them.
             return None

@@ -1,7 +1,10 @@
 """Setting a case up to be run: finding its values, its kernel and its reference.
 
-The result is a `Trial`, which runs one kernel on one case and gives the verdict. A `Plan` has the user's options.
-A *suite* is a JSON file of cases that have no values. A *collective* case is run by several processes, its *ranks*.
+The result is a `Trial`, which runs one kernel on one case and gives the verdict. A `Plan` has the user's options. A
+*suite* is a JSON file of cases that have no values. A *collective* case is run by several processes, its *ranks*.
+
+A *built-in* op is a framework's own. A `Monitor` is told each stage of the work, so that a crash can be traced to its
+cause. `Unsupported` means that a case was declined, and `CaseError` that it cannot be read.
 """
 
 from dataclasses import replace
@@ -26,7 +29,8 @@ from optrace.store.case import Case
 class Executor:
     """Runs cases in this process.
 
-    Making one imports the modules that the plan names. `kernels` and `references` are for a plan that names none.
+    Making one imports the modules that the plan names. `kernels` and `references` are other places in which to find
+    a case's functions, for a plan that names no modules.
     """
 
     def __init__(
@@ -46,7 +50,7 @@ class Executor:
         try:
             trial = self.trial(case)
             verdict = trial.verdict()
-            if verdict.passed and trial.kernel.note:
+            if verdict.passed and trial.kernel.note:  # such as that other ops stood in for a built-in one
                 verdict.notes.append(trial.kernel.note)
         except (Unsupported, CaseError) as error:
             verdict = self.verdict_on_unjudged(case, error)
@@ -60,13 +64,14 @@ class Executor:
             check_for_faults([], self.monitor)  # A device that has faulted refuses the tensors of every later case.
         except DeviceFault as fault:
             return Verdict("error", f"an earlier call faulted the device, so only a new process can use it ({fault})")
-        if isinstance(error, MistypedName):
+        if isinstance(error, MistypedName):  # The user's module names an op or an argument slightly wrongly.
             return Verdict("error", str(error))
         if isinstance(error, NoImplementation):
             return Verdict("error" if case.in_suite else "skipped", str(error), cause="not implemented")
         if isinstance(error.__cause__, MemoryError | OSError) and isinstance(error, Unsupported):
             return Verdict("skipped", str(error), cause="no memory", origin=type(error.__cause__).__name__)
         if isinstance(error, ReferenceRefuses):
+            # The reference gave no answer. It may be broken if it is the user's, and raised rather than declined.
             return Verdict("skipped", str(error), cause="reference" if error.may_be_broken else "", origin=error.origin)
         if isinstance(error, Unsupported):
             return Verdict("skipped", str(error))
@@ -78,8 +83,9 @@ class Executor:
         """Return a trial of the case, ready to run. Raises `Unsupported` or `CaseError` if there can be none."""
         if case.record.world_size:
             raise Unsupported("a collective case needs its ranks: run it with optrace replay or pytest --optrace-cases")
-        plan = self.plan.for_record(case.record)
+        plan = self.plan.for_record(case.record)  # Where several ranks share a machine, this chooses our own device.
         if plan.local_rank is not None and plan.device:
+            # Make that device the current one.
             adapters.collectives(adapters.collective_framework()).select(plan.device)
         if plan.golden and case.in_suite:
             case = with_golden(case, plan.golden)
@@ -134,6 +140,7 @@ def _builtin_reference(record: Record) -> Implementation | None:
 
 
 def _has_all_values(record: Record) -> bool:
+    """Return whether the recorded call returned, and the case has the exact values of its inputs and outputs."""
     has_output_values = all(tensor.has_values for tensor in record.outputs.values())
     return record.has_exact_inputs and record.status == "ok" and has_output_values
 

@@ -1,7 +1,8 @@
 """What a case, and the adapter of its framework, say about the results that an op may rightly give.
 
-A `Match` pairs one output of the kernel (`actual`) with the output that is `expected`. An `Observation` holds all
-that one call returned or changed. A *scratch* output is a workspace, which is not compared.
+A `Record` is the content of a case. An `Observation` holds all that one call returned or changed. Each such value is an
+`Output`, with a description (`tensor`) and values (`array`). A `Match` pairs one output of the kernel (`actual`) with
+the output that is `expected`. A *scratch* output is a workspace, which is not compared.
 """
 
 from dataclasses import replace
@@ -29,11 +30,13 @@ def declared_compute_dtype(record: Record, device: str | None) -> str | None:
     declared = []
     float32_devices = set()
     for _, tensor in record.all_tensors:
+        # `onchip_dtype` is the dtype in which the case says that the kernel computes this tensor.
         if tensor.onchip_dtype and DTYPES[tensor.onchip_dtype].inexact:
             declared.append(tensor.onchip_dtype)
         if tensor.framework and tensor.dtype == "float32":
             float32_devices.update([(tensor.framework, tensor.device), (tensor.framework, device or tensor.device)])
     for framework, float32_device in sorted(float32_devices):
+        # `state` has the settings of each framework that were not at their defaults, such as allowing TF32.
         is_plain_cpu_call = float32_device == "cpu" and framework not in record.state
         if not is_plain_cpu_call and (allowed := _ask_framework(framework, record, float32_device)):
             declared.append(allowed)
@@ -55,7 +58,7 @@ def _eps_of(dtype_name: str) -> float:
 
 def promises_new_tensors(op: str) -> bool:
     """Return whether the op's schema says that its results share no memory with its inputs."""
-    return any(semantics.promises_new_tensors(op) for semantics in adapters.op_semantics())
+    return any(adapter.promises_new_tensors(op) for adapter in adapters.op_semantics())
 
 
 def in_common_form(record: Record, actual: Observation, expected: Observation) -> tuple[Observation, Observation]:
@@ -63,13 +66,15 @@ def in_common_form(record: Record, actual: Observation, expected: Observation) -
 
     For example, a normalisation of bfloat16 also returns its means: as bfloat16 on the CPU, and as float32 on CUDA.
     """
+    # This is the adapter that knows how the op differs between devices, if there is one.
     portable_ops = adapters.portable_ops(record.op) if len(expected.result) > 1 else None
     if portable_ops is None:
         return actual, expected
     try:
         matches = match_results(actual, expected)
-    except Mismatch:
+    except Mismatch:  # The results differ in structure, which is reported later.
         return actual, expected
+    # By position: an "unused" result may be anything, and one with "precision" may have either of two dtypes.
     freedoms = portable_ops.free_results(record)
     actual_results, expected_results = {}, {}
     for position, (path, actual_output, expected_output) in enumerate(matches):
@@ -103,6 +108,7 @@ def with_equivalent_answers(record: Record, matches: list[Match], inputs: CallIn
 
     Some ops have several right answers. For example, `topk` may pick any of two equal values.
     """
+    # The matches begin with the tensors that the call returned. Changed inputs follow.
     result_count = len(find_tagged(record.outcome.result, "tensor")) if record.outcome else 0
     matches = _changed_by_frameworks(record, matches[:result_count], inputs) + matches[result_count:]
     return matches if _asks_for_stable_order(record) else with_tied_indices_replaced(record.op, matches, inputs)
@@ -120,8 +126,8 @@ def _changed_by_frameworks(record: Record, results: list[Match], inputs: CallInp
     expected = [match.expected.array for match in results if match.expected.array is not None]
     if not len(results) == len(actual) == len(expected):
         return results
-    for semantics in adapters.op_semantics():
-        actual = semantics.nearest_equivalent(record, inputs.values_before, actual, expected)
+    for adapter in adapters.op_semantics():
+        actual = adapter.nearest_equivalent(record, inputs.values_before, actual, expected)
     return [
         match if array is match.actual.array else match._replace(actual=replace(match.actual, array=array))
         for match, array in zip(results, actual, strict=True)

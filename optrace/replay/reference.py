@@ -1,7 +1,8 @@
 """A reference: something that can be asked what a case's call should do.
 
 It answers with an `Observation`, which holds all that one call returned or changed. A `Monitor` is told when the
-reference runs, so that a crash there is not blamed on the kernel.
+reference runs, so that a crash there is not blamed on the kernel. Raising `Unsupported` declines a case, and
+`FunctionRaised` wraps an exception from the user's function.
 """
 
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ class ReferenceRefuses(Unsupported):
 
     def __init__(self, error: FunctionRaised | Unsupported, is_builtin: bool = False) -> None:
         super().__init__(f"the reference refuses the input: {error}")
-        self.origin = error.origin if isinstance(error, FunctionRaised) else ""
+        self.origin = error.origin if isinstance(error, FunctionRaised) else ""  # the exception's class and line
         # A reference of the user's that raises, and does not just decline, may be broken.
         self.may_be_broken = isinstance(error, FunctionRaised) and not is_builtin
 
@@ -51,7 +52,7 @@ class Reference(Protocol):
 class FunctionReference:
     """A reference that runs a function in this process, each time that it is asked."""
 
-    implementation: Implementation
+    implementation: Implementation  # the function, and what is known about it
     case: Case
     device: str | None
     monitor: Monitor
@@ -65,30 +66,30 @@ class FunctionReference:
             return self._run(self.case, Stage.REFERENCE, self.device)
         except ReferenceRefuses:
             record = self.case.record
-            ran_on_a_device = record.status == "ok" and devices_of(record.tensors.values())
-            if self.is_builtin and ran_on_a_device and can_widen(record):
+            ran_on_an_accelerator = record.status == "ok" and devices_of(record.tensors.values())
+            if self.is_builtin and ran_on_an_accelerator and can_widen(record):  # It has floats narrower than float64.
                 return self.observe_in_double(None)  # The CPU lacks many kernels for float16 and float8.
             raise
 
     def observe_in_double(self, nudge: Nudge | None) -> Observation:
-        wide_case = widen(self.case, nudge)
+        case_in_double = widen(self.case, nudge)
         try:
-            return self._run(wide_case, Stage.REFERENCE_IN_DOUBLE, self.device)
+            return self._run(case_in_double, Stage.REFERENCE_IN_DOUBLE, self.device)
         except ReferenceRefuses as refusal:
-            if isinstance(refusal.__cause__, MissingDtype):
-                return self._run(wide_case, Stage.REFERENCE_IN_DOUBLE, "cpu")
+            if isinstance(refusal.__cause__, MissingDtype):  # The device has no float64.
+                return self._run(case_in_double, Stage.REFERENCE_IN_DOUBLE, "cpu")
             raise
 
     def _run(self, case: Case, stage: Stage, device: str | None) -> Observation:
         # A built-in op runs on the CPU, because its version on the device may be the very kernel that is judged.
         device = "cpu" if self.is_builtin else device
         try:
-            invocation = Invocation(case, self.implementation, device, self.monitor)
+            invocation = Invocation(case, self.implementation, device, self.monitor)  # This builds the arguments.
             self.monitor.enter(stage)
             return invocation.observe(copy=True)
-        except MistypedName:
+        except MistypedName:  # This is a mistake in the user's module, and no refusal of the input.
             raise
         except (FunctionRaised, Unsupported) as error:
             raise ReferenceRefuses(error, self.is_builtin) from error
         finally:
-            self.monitor.enter(Stage.PREPARING)
+            self.monitor.enter(Stage.PREPARING)  # What follows is optrace's own work.

@@ -28,10 +28,10 @@ class Replayer:
     def __init__(self, plan: Plan, workers: int = 1, launch: Launch | None = None, isolates: bool = True) -> None:
         self._plan = plan
         self.isolates = isolates
-        self._pool = Pool(plan, workers, reports_idle_deaths=True)
-        # This runs a case that crashed or raised again in a new process, in case an earlier case was at fault.
+        self._pool = Pool(plan, workers, reports_idle_deaths=True)  # A death between cases is reported on the next one.
+        # If a case crashed or raised, this runs it again in a new process, to see whether an earlier case was at fault.
         self._second_opinions = SecondOpinions(plan, self._pool)
-        self._supervisor = RankSupervisor(plan, launch or SingleProcess())
+        self._supervisor = RankSupervisor(plan, launch or SingleProcess())  # This runs the collective cases.
 
     def __enter__(self) -> Self:
         return self
@@ -56,6 +56,7 @@ class Replayer:
         return self._judge_all(cases, case_count, revises_earlier=True)
 
     def _judge_all(self, cases: Iterable[Case], case_count: int, revises_earlier: bool) -> Iterator[Verdict]:
+        """Yield the verdicts. With `revises_earlier`, one that was already yielded may later be changed in place."""
         for are_collective, consecutive in groupby(cases, lambda case: case.record.world_size > 0):
             if are_collective:
                 yield from map(self._supervisor.judge, consecutive)
@@ -68,4 +69,5 @@ class Replayer:
 
     @cached_property
     def _executor_in_this_process(self) -> Executor:
+        """The object that imports the user's modules and judges cases. Each worker has one of its own."""
         return Executor(self._plan)

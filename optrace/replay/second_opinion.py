@@ -4,7 +4,9 @@ What runs at that moment need not be the cause. An earlier kernel may have corru
 thread behind. So the case is tried again in a new process: alone, and then after the cases that came before it.
 
 *Trouble* is such a death or exception. A verdict's `origin` identifies it, by the exit code or by the exception's class
-and line, and is empty if there was none. A `Death` is what the pool returns for a case whose worker died or hung.
+and line, and is empty if there was none. A `Death` is what the pool returns for a case whose worker died or hung. Its
+`stage` is what the worker was doing then. A *job* is a function that a worker runs on a case, with the `Executor` that
+has imported the user's modules.
 """
 
 import time
@@ -36,7 +38,10 @@ class _JudgedCase(NamedTuple):
 
 
 class SecondOpinions:
-    """Reviews the result of each case that `pool` has run, in the order of the cases."""
+    """Reviews the result of each case that `pool` has run, in the order of the cases.
+
+    `plan` has the user's options.
+    """
 
     def __init__(self, plan: Plan, pool: Pool) -> None:
         self._plan = plan
@@ -55,7 +60,7 @@ class SecondOpinions:
         if verdict.origin:
             verdict = self._review_trouble(case, result, revises_earlier)
         if not verdict.origin and verdict.cause != "overrun":
-            # A write out of bounds or a crash ends its worker, so such a case cannot harm later ones.
+            # A write out of bounds (an overrun) or a crash ends its worker, so such a case cannot harm later ones.
             self._earlier.append(_JudgedCase(case, verdict))
         return verdict
 
@@ -155,14 +160,17 @@ def _judge_after(earlier_cases: list[Case], executor: Executor, case: Case) -> V
 
 
 def _run_references(earlier_cases: list[Case], last_stage: Stage, executor: Executor, case: Case) -> Verdict:
-    """Run the references of the cases, and none of their kernels."""
+    """Run the references of the cases, and none of their kernels.
+
+    `last_stage` is where the death came. If it was in double precision, the references run in that precision too.
+    """
     verdict = Verdict("ran")
     for each_case in (*earlier_cases, case):
         try:
-            trial = executor.trial(each_case)
+            trial = executor.trial(each_case)  # the case with its kernel and its reference; nothing has run yet
             reference = trial.reference
             if reference:
-                reference.observe()
+                reference.observe()  # This runs it.
             trial.run_reference_backward(in_double=last_stage is Stage.REFERENCE_IN_DOUBLE)
             verdict = Verdict("ran")
         except (Unsupported, CaseError) as error:
@@ -171,6 +179,7 @@ def _run_references(earlier_cases: list[Case], last_stage: Stage, executor: Exec
         reference = reference or trial.reference_in_double
         if reference and last_stage is Stage.REFERENCE_IN_DOUBLE:
             with suppress(Unsupported):
+                # Judging runs it on the inputs as they are, and on several changed (nudged) copies of them.
                 for nudge in (None, *SMALL_NUDGES, *LARGE_NUDGES):
                     reference.observe_in_double(nudge)
     return verdict

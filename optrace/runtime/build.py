@@ -1,7 +1,8 @@
 """Building a framework's live tensors from the descriptions and values in a case.
 
-Tensors that share memory form a storage group. Each group is laid out in one block of host memory, which is filled
-with values and then uploaded to the device.
+A `Tensor` is only a description, and a *live* tensor is the framework's own object. Tensors that share memory form a
+storage group. Each group is laid out in one `HostBlock` of host memory, which is filled with values and then uploaded
+to the device.
 """
 
 import os
@@ -33,8 +34,9 @@ def build_tensors(tensors: Mapping[str, Tensor], values: Callable[[str], Array])
 def check_buildable(tensors: Mapping[str, Tensor]) -> None:
     """Raise `Unsupported` if a tensor cannot be rebuilt, or if all of them together do not fit in memory."""
     for name, tensor in tensors.items():
-        if tensor.unsupported:
+        if tensor.unsupported:  # This names its kind, such as "a nested tensor".
             raise Unsupported(f"{name} is {tensor.unsupported}, which cannot be rebuilt")
+    # `stored_count` counts an element that is broadcast only once.
     needed = sum(stored_count(tensor, "memory") * tensor.itemsize for tensor in tensors.values())
     if needed > _PHYSICAL_MEMORY:
         raise Unsupported(f"the tensors take {needed / 2**30:,.0f} GiB, more than this machine's memory")
@@ -52,7 +54,10 @@ def fill_block(block: HostBlock, values: Callable[[str], Array]) -> None:
 
 
 def _fill_order(tensor: Tensor) -> tuple[bool, bool]:
-    """Return a sort key that puts output buffers first and stored values last. In an overlap, the last write wins."""
+    """Return a sort key: buffers that the op does not read, then generated values, then values that the case stores.
+
+    Where tensors overlap, the last write wins.
+    """
     is_read = tensor.role not in ("out", "scratch")
     return tensor.has_values, is_read
 
@@ -69,7 +74,7 @@ def upload_block(block: HostBlock) -> tuple[Any, dict[str, Any]]:
         return storage, {name: adapter.view(storage, tensor, block.start(name))}
     targets = {name: (tensor.framework or "numpy", tensor.device) for name, tensor in block.tensors.items()}
     distinct_targets = set(targets.values())
-    is_shared = len(distinct_targets) > 1
+    is_shared = len(distinct_targets) > 1  # If so, an adapter should view the host's memory rather than copy it.
     storages = {}
     for framework, device in distinct_targets:
         storages[framework, device] = adapters.load(framework).upload(block.memory, device, is_shared)
@@ -84,6 +89,6 @@ def restored_state(record: Record, frameworks: set[str]) -> ExitStack:
     """Give each framework the settings that the call was recorded with, until the returned context exits."""
     with ExitStack() as stack:
         for framework in frameworks:
-            if adapter := adapters.stateful(framework):
+            if adapter := adapters.stateful(framework):  # Only some frameworks have settings, such as autocast.
                 stack.enter_context(adapter.restore(record.state.get(framework, {})))
         return stack.pop_all()

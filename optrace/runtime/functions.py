@@ -1,4 +1,7 @@
-"""Describing a Python function as an op."""
+"""Describing a Python function as an op.
+
+An `Op` holds what is known about an op before it is called, such as its name and its parameters.
+"""
 
 import inspect
 from collections.abc import Mapping
@@ -12,7 +15,7 @@ _POSITIONAL_KINDS = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITI
 
 def op_of_function(function: Any, name: str | None = None) -> Op:
     """Return an `Op` with the function's parameters and defaults. Without a `name`, it is named after the function."""
-    source = qualified_name(function)
+    source = qualified_name(function)  # `module:qualname`
     function_name = source.partition(":")[2].rpartition("<locals>.")[2]
     parameters = parameters_of(function).values()
     return Op(

@@ -2,7 +2,9 @@
 
 The seed depends only on the case and the tensor's name, so an implementation and its reference get the same values.
 
-A distribution says how to draw the values. `Minstd` is the one that repeats the values of Cambricon's mlu-ops tests.
+A distribution says how to draw the values. `Minstd` is the one that repeats the values of Cambricon's mlu-ops tests. A
+`Record` is the content of a case, and a `Tensor` is its description of one tensor. A dtype is `inexact` if it is float
+or complex.
 """
 
 import math
@@ -23,7 +25,11 @@ _INTEGER_LIMIT = 100  # integers that have no distribution stay below this
 
 
 def generate(record: Record, name: str) -> Array:
-    """Return generated values for the input tensor with this name."""
+    """Return generated values for the input tensor with this name.
+
+    They are returned as they lie in memory. If the tensor is a view that PyTorch conjugates or negates lazily,
+    `resolve_conj_neg` prepares them so that the kernel sees the values that were drawn.
+    """
     tensor = record.tensors[name]
     distribution = tensor.distribution or default_distribution(record, tensor)
     if isinstance(distribution, Minstd):
@@ -40,6 +46,7 @@ def has_guessed_values(tensor: Tensor) -> bool:
 
     That is so for integers, which are often indices, and for tensors that are marked as needing their real values.
     """
+    # The op does not read an output buffer or a workspace.
     if tensor.has_values or tensor.distribution or tensor.role in ("out", "scratch") or 0 in tensor.shape:
         return False
     return tensor.real or DTYPES[tensor.dtype].kind in ("int", "uint")
@@ -60,6 +67,11 @@ def default_distribution(record: Record, tensor: Tensor) -> Uniform:
 
 
 def _draw_tensor(sample: Callable[[int], Array], tensor: Tensor) -> Array:
+    """Return values for the tensor from `sample`, which draws a given count of numbers.
+
+    Only the distinct elements in memory are drawn, as a flat array. `unpack` gives that the tensor's shape, so elements
+    that are broadcast or that overlap get equal values.
+    """
     order = best_order(tensor)
     is_complex = DTYPES[tensor.dtype].kind == "complex"
     values = np.empty(stored_count(tensor, order), numpy_dtype(tensor.dtype))

@@ -1,8 +1,9 @@
 """Laying a case's tensors out in host memory, with their strides, alignment and aliasing.
 
-A storage group is a set of tensors that share memory. A tensor that shares none is a group by itself. A tensor's
-`offset` is the position of its first element in that memory, in bytes. Its `extent` is the range of bytes that its
-elements lie in, counted from the first element.
+A `Tensor` is only a description, and a *live* tensor is the framework's own object. A storage group is a set of tensors
+that share memory. A tensor that shares none is a group by itself. A tensor's `offset` is the position of its first
+element in that memory, in bytes. Its `extent` is the range of bytes that its elements lie in, counted from the first
+element.
 """
 
 from __future__ import annotations
@@ -59,7 +60,7 @@ def storage_groups(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]
     """Return the storage groups of these tensors. Each group maps names to tensors."""
     groups: dict[str, dict[str, Tensor]] = {}
     for name, tensor in tensors.items():
-        group = groups.setdefault(tensor.group or name, {})
+        group = groups.setdefault(tensor.group or name, {})  # `tensor.group` names the tensor whose storage it shares
         group[name] = tensor
     return iter(groups.values())
 
@@ -68,7 +69,7 @@ def locate_in_memory(adapter: Adapter, live: Any, device: str) -> tuple[Fingerpr
     """Return a summary of a live tensor's layout, and an address that lies in another tensor only if they overlap.
 
     On a device such as MPS, an address is a handle plus an offset, and the handles of large tensors lie close together.
-    So each allocation on a device is given a range of addresses of its own.
+    So each allocation on a device is given a range of addresses of its own, if the adapter can number its allocations.
     """
     fingerprint, address = adapter.locate(live)
     if address and device != "cpu" and hasattr(adapter, "allocation_of"):

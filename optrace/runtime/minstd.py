@@ -29,7 +29,11 @@ _TABLE_SIZE = 1 << _TABLE_BITS
 
 
 def draw(distribution: Minstd, tensor: Tensor) -> Array:
-    """Return the values that mlu-ops would draw for the tensor."""
+    """Return the values that mlu-ops would draw for the tensor with this description.
+
+    Only the distinct elements in memory, the *stored* ones, are drawn, by rising address. `best_order` says how to list
+    them, `stored_count` counts them, and `unpack` gives that flat array the tensor's shape.
+    """
     order = best_order(tensor)
     values = np.empty(stored_count(tensor, order), numpy_dtype(tensor.dtype))
     starts = range(0, values.size, _BLOCK_SIZE)
@@ -44,7 +48,8 @@ def _position_blocks(tensor: Tensor, order: Order) -> Iterator[Array]:
     count = stored_count(tensor, order)
     for start in range(0, count, _BLOCK_SIZE):
         positions = np.arange(start, min(start + _BLOCK_SIZE, count))
-        if tensor.strides and count < stored_count(tensor, "span"):  # there are gaps between the elements
+        if tensor.strides and count < stored_count(tensor, "span"):  # "span" also counts gaps, so there are some
+            # This is the shape with its axes sorted by falling stride, and with each broadcast axis cut to 1.
             shape = in_memory_order(np.broadcast_to(False, tensor.shape), tensor).shape
             strides = sorted(map(abs, tensor.strides), reverse=True)
             positions = np.dot(strides, np.unravel_index(positions, shape))

@@ -191,5 +191,6 @@ def _is_harmless(value: Any) -> bool:
         return True
     if not isinstance(value, type) or hasattr(value, "__del__"):
         return False
+    # `@optrace.op` sets this attribute on the functions that it wraps.
     has_ops = any(hasattr(member, "__optrace_op__") for member in vars(value).values())
     return has_ops or dataclasses.is_dataclass(value) or issubclass(value, enum.Enum | tuple)

@@ -15,6 +15,7 @@ from optrace.runtime.flatten import ArgumentWalk, Key, SelfArgument, to_node
 
 def container_arguments(passed: Iterable[tuple[str, Node]]) -> dict[str, int]:
     """Return the name and the position of each argument that is a container, and so could receive a tensor."""
+    # `children` returns the items of a list, a dict or an object, and None for any other node.
     return {name: position for position, (name, node) in enumerate(passed) if children(node) is not None}
 
 
@@ -26,7 +27,7 @@ class StoredTensors:
         self._containers: dict[str, Any] = {}
         for name, position in containers.items():
             argument = arguments[position]
-            # The first argument may be a method's instance, whose attributes must be searched too.
+            # The first argument may be a method's instance. `SelfArgument` makes a walk search its attributes too.
             self._containers[name] = SelfArgument(argument) if position == 0 else argument
         self._keys_before, self._tensors_before = self._walk_containers()
 
@@ -48,7 +49,8 @@ class StoredTensors:
     def _tensors_by_path(self, keys: tuple[Key, ...], tensors: list[Any]) -> dict[str, Any]:
         paths: list[str] = []
         for name, key in zip(self._containers, keys, strict=True):
-            to_node(key, name, name_tensor=paths.append)  # this reports each tensor's path, in the order of `tensors`
+            # Turning a key into a node reports the path of each tensor in it, in the order of `tensors`.
+            to_node(key, name, name_tensor=paths.append)
         return dict(zip(paths, tensors, strict=True))
 
 

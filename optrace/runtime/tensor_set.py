@@ -1,6 +1,7 @@
 """A grid of tensors in one packed buffer, as recurrent networks keep their weights.
 
-Each tensor is given by a `Descriptor`: its dtype, shape and strides. The base class `Packing` computes where it lies.
+Each tensor is given by a `Descriptor`: its dtype, shape and strides. The base class `Packing` computes where each one
+lies. It provides `grid` (the grid's shape), `members` (the descriptors, each with its `offset` in bytes) and `nbytes`.
 """
 
 from collections.abc import Iterable, Sequence
@@ -55,6 +56,7 @@ class TensorSet(Packing):
 
 
 def _flatten(tensor_set: TensorSet) -> dict[str, Any]:
+    """Return the values by which a tensor set is recorded in a case. `_unflatten` rebuilds it from them."""
     return {
         "grid": tensor_set.grid,
         "descriptors": msgspec.to_builtins(tensor_set.members),

@@ -69,6 +69,7 @@ class ArgumentBuilder:
                 items = ((build_key(key), self(item)) for key, item in mapping_items(value))
                 return dict(items) if tag == "dict" else OrderedDict(items)
             case "name":
+                # It is a class or a function, as `module:qualname`. Only the user's own and harmless ones are found.
                 return find_by_name(value, self.modules)
             case "enum":
                 return _enum_member(self._find_class(value, enum.Enum), node["member"])
@@ -80,6 +81,7 @@ class ArgumentBuilder:
                 return self._build_custom_type(value, node["value"])
             case "unknown":
                 raise Unsupported(f"a {value} was not recorded; optrace.register_type can teach it")
+            # Recording left this text out because it may be private.
             case "omitted" if value in (WITHHELD_CREDENTIAL, WITHHELD_TEXT):
                 raise Unsupported(f"the call needs a {value}; optrace.Arg(real=True) keeps it")
             case "omitted":
@@ -99,7 +101,8 @@ class ArgumentBuilder:
     def _build_custom_type(self, name: str, node: Node) -> Any:
         """Return a value of a type that the user registered, or of a framework's type such as `torch.dtype`."""
         adapters.load_kernel_language(name.partition(".")[0])  # It registers types such as "triton.dtype".
-        for codec in reversed(codecs.values()):  # the latest registration of a name wins
+        # `codecs` has what was given to `optrace.register_type`. The latest registration of a name wins.
+        for codec in reversed(codecs.values()):
             if codec.name == name:
                 return codec.unflatten(self(node))
         framework, _, kind = name.partition(".")
@@ -108,16 +111,17 @@ class ArgumentBuilder:
         return self._build_framework_value(framework, kind, node)
 
     def _build_framework_value(self, framework: str, kind: str, node: Node) -> Any:
+        """Return a framework's value that is no tensor, such as a dtype or a device, as its adapter rebuilds it."""
         if kind in ("dtype", "device") and self.framework:
             framework = self.framework
         if kind == "device" and self.device:
             node = self.device
-        plain_values = adapters.plain_values(framework)
-        if plain_values is None:
+        adapter = adapters.plain_values(framework)
+        if adapter is None:
             raise Unsupported(f"the adapter for {framework} cannot make a {kind}")
         # A module is a layer of a model. Like any other object, it may have attributes that were not recorded.
         build = replace(self, lenient=True) if kind == "module" else self
-        return plain_values.unpack(kind, build(node))
+        return adapter.unpack(kind, build(node))
 
 
 # For each of the simple tags, the function that turns the node's rebuilt content into the value.
@@ -133,7 +137,7 @@ _CONVERTERS: dict[str, Any] = {
     "bytes": bytes.fromhex,
     "text": lambda text: bytes.fromhex(text).decode(errors="surrogatepass"),
     "ellipsis": lambda _: ...,
-    "context": lambda _: None,
+    "context": lambda _: None,  # an argument such as a stream, which each implementation supplies itself
 }
 
 

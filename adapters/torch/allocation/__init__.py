@@ -1,4 +1,7 @@
-"""Moving the tensors that a kernel creates into memory that optrace provides, so that `stress` can guard them."""
+"""Moving the tensors that a kernel creates into memory that optrace provides.
+
+`optrace stress` uses this to catch a kernel that reads or writes beyond a tensor which it allocated itself.
+"""
 
 from collections.abc import Callable
 from functools import partial

@@ -20,7 +20,10 @@ _STATISTICS = ("mean", "rstd", "save_mean", "save_invstd", "save_var")
 
 
 def with_portable_arguments(record: Record) -> Record:
-    """Return the record with its host-only tensors marked as such, and with no request for pinned host memory."""
+    """Return the record with its host-only tensors marked as such, and with no request for pinned host memory.
+
+    The mark is `"host"` among the flags (`traits`) in a tensor's description. Replay keeps such a tensor on the CPU.
+    """
     if record.kwargs.get("pin_memory"):
         record = replace(record, kwargs=record.kwargs | {"pin_memory": False})
     for parameter, argument in record.named_arguments:

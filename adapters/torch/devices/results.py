@@ -25,9 +25,13 @@ _UNUSED_RESULTS = {
 
 
 def free_results(record: Record) -> dict[int, ResultFreedom]:
-    """Return how each result that depends on the device may differ, by its position."""
+    """Return how each result that depends on the device may differ, by its position.
+
+    An "unused" result may be anything. One with "precision" may be float32 on one device, and have the narrower dtype
+    of the inputs on another.
+    """
     name = record.op.split(".")[1]
-    arguments = record.params | dict(record.named_arguments)
+    arguments = record.params | dict(record.named_arguments)  # `params` has the defaults that the call did not pass.
     freedoms: dict[int, ResultFreedom] = dict.fromkeys(_UNUSED_RESULTS.get(name, ()), "unused")
     if name in _FROZEN_BATCH_NORMS or (name in _BATCH_NORMS and arguments.get("training") is False):
         freedoms |= {1: "unused", 2: "unused"}

@@ -27,15 +27,19 @@ _FUSED_ATTENTION = re.compile(
 
 
 def port(overload: OpOverload, record: Record, device: str | None) -> PortedOp:
-    """Return what runs the record's op on the device, or on the recorded one. Raises `Unsupported` if nothing can."""
+    """Return what runs the record's op on the device, or on the recorded one. Raises `Unsupported` if nothing can.
+
+    The `PortedOp` has the function to call, and a note for the user if that is a stand-in.
+    """
     recorded_kind = _recorded_device_kind(record)
     kind = recorded_kind if device is None else device.partition(":")[0]
-    if kind == recorded_kind and record.status != "raised":
+    if kind == recorded_kind and record.status != "raised":  # The recorded call shows that the op runs here.
         return PortedOp(overload)
     if _lacks_kernel(overload, kind):
         return PortedOp(_stand_in_for(overload, kind), f"{kind} lacks this op, so other ops computed its result")
     if record.op == "aten.log_sigmoid_backward.default" and kind != "cpu" and not record.has_exact_inputs:
         raise Unsupported(f"its buffer has generated values, which the CPU would read and {kind} might not")
+    # Some ops exist here, but need their arguments converted from the conventions of the other device.
     if converting_call := CONVERTING_CALLS.get(record.op):
         return PortedOp(partial(_call_with_names, converting_call, overload))
     return PortedOp(overload)

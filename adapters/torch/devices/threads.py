@@ -10,8 +10,9 @@ import torch
 def waiting_context() -> Context | None:
     """Return the context variables of the thread that started the backward pass which this thread is running.
 
-    PyTorch passes them along since version 2.12, unless the program calls autograd's engine directly. A backward pass
-    that was started inside another one, as a reentrant checkpoint does, has only the variables of autograd's thread.
+    Return None outside a backward pass. Raises `LookupError` if PyTorch does not pass the variables along: before
+    version 2.12, if the program calls autograd's engine directly, or if this backward pass was started inside another
+    one, as a reentrant checkpoint does.
     """
     if torch._C._current_graph_task_id() < 0:
         return None

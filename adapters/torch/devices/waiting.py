@@ -23,6 +23,7 @@ def wait_for_stream(tensor: torch.Tensor) -> None:
 
     `sync` would also wait for other streams, on which a collective may be waiting for other ranks.
     """
+    # A tensor under `vmap` or `grad` only wraps another one, and has no memory to copy from.
     if has_own_memory(tensor) and tensor.untyped_storage().nbytes() and not is_capturing_graph(tensor):
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             first_byte = torch.empty(0, dtype=torch.uint8, device=tensor.device)

@@ -1,10 +1,11 @@
 """Fitting a case's arguments to the parameters of an implementation.
 
-Besides the arguments that the call passed, a case has params, such as the recorded function's defaults. A param is
-passed only to a function that names it. A case may also have contexts: arguments, such as a stream, that were not
-recorded because each implementation supplies its own.
+A `Record` is the content of a case. Besides the arguments that the call passed, it has *params*: named values, such as
+the recorded function's defaults, that are passed only to a function that names them. It may also have *contexts*:
+arguments, such as a stream, that were not recorded because each implementation supplies its own.
 
-A node is a value as the case file has it, in JSON, such as `{"tensor": "x"}`. `build` makes the real value from a node.
+A *node* is a value as the case file has it, in JSON, such as `{"tensor": "x"}`. `build` makes the real value from a
+node. An `Implementation` wraps the kernel or the reference that is to be called.
 """
 
 import math
@@ -44,6 +45,7 @@ def bind_arguments(
 
 def _wanted_params(implementation: Implementation, record: Record, positional_count: int) -> list[str]:
     """Return the names of the params that the function takes by keyword, and that no positional argument fills."""
+    # A kernel that is launched, such as Triton's, takes all params, because no signature lists its options.
     if not record.params or implementation.takes_all_params:
         return list(record.params)
     parameters = implementation.parameters
@@ -56,8 +58,9 @@ def _wanted_params(implementation: Implementation, record: Record, positional_co
 
 def _is_default(parameter: Parameter, node: Node) -> bool:
     """Return whether the parameter's default, written as a node, is the same as this node."""
-    (encoded_default,) = ArgumentWalk().keys([parameter.default])
-    return repr(to_node(encoded_default)) == repr(node)  # `==` would take 1, 1.0 and True for the same value.
+    # The default is encoded as recording would do it: first as a hashable summary, and from that as a node.
+    (summary,) = ArgumentWalk().keys([parameter.default])
+    return repr(to_node(summary)) == repr(node)  # `==` would take 1, 1.0 and True for the same value.
 
 
 def _supply_positional_contexts(implementation: Implementation, record: Record, args: list[Any]) -> None:
@@ -86,6 +89,7 @@ def _supply_keyword_contexts(implementation: Implementation, record: Record, kwa
 
 
 def _context_name(node: Node) -> str | None:
+    """Return the argument's name if the node stands for a context, and else None."""
     return node.get("context") if isinstance(node, dict) else None
 
 
@@ -96,7 +100,7 @@ def _default_or_none(parameter: Parameter) -> Any:
 def _positional_capacity(implementation: Implementation, record: Record) -> float:
     """Return how many positional arguments the function takes, besides those that it will get by name."""
     given_by_name = {*record.params, *record.kwargs}
-    if implementation.takes_outputs(record):
+    if implementation.takes_outputs(record):  # It wants buffers for its results, in a parameter of this name.
         given_by_name.add("outputs")
     kinds = [parameter.kind for name, parameter in implementation.parameters.items() if name not in given_by_name]
     if Parameter.VAR_POSITIONAL in kinds:

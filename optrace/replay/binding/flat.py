@@ -4,8 +4,9 @@ A flat case, such as one from a prototxt file, only lists inputs, outputs and pa
 function. So it does not say where the params go, or whether an output is returned, written to a buffer or left in an
 input. The function's signature and behaviour have to tell.
 
-Params are named settings, such as `axis`. A node is a value as the case file has it, in JSON, such as `{"tensor":
-"x"}`.
+A *node* is a value as the case file has it, in JSON, such as `{"tensor": "x"}`. `build` makes the real value from a
+node. A `Record` is the content of a case: its `args` are the inputs, and its `params` are named settings, such as
+`axis`.
 """
 
 from collections.abc import Iterable, Mapping
@@ -105,7 +106,7 @@ def collect_outputs(record: Record, returned: Any, buffers: Mapping[str, Any], c
 
 def contains_an_output(tensor: Any, outputs: Any) -> bool:
     """Return whether one of the outputs lies in this input's memory, so that the input was meant to change."""
-    low, high = adapters.describe(tensor).extent
+    low, high = adapters.describe(tensor).extent  # the range of its bytes, counted from its first element
     start = _address_of(tensor)
 
     def lies_in_tensor(output: Any) -> bool:
@@ -128,6 +129,7 @@ def _address_of(value: Any) -> int:
 
 
 def _output_names(record: Record) -> list[str]:
+    """Return the names of the tensors in the case's result."""
     return find_tagged(record.outcome.result, "tensor") if record.outcome else []
 
 

@@ -1,4 +1,7 @@
-"""A function that implements an op, and what can be learnt about it without calling it."""
+"""A function that implements an op, and what can be learnt about it without calling it.
+
+A `Record` is the content of a case. Raising `Unsupported` declines a case.
+"""
 
 import inspect
 import os
@@ -27,7 +30,8 @@ class Implementation:
 
     `modules` are the user's modules in which the classes of arguments are looked for. `claim` holds the arguments of
     the function's `@optrace.implements`, if it has one. `scope` holds the `sys.path` and the packages that its module
-    must see. A built-in implementation is a framework's own op, such as ATen's. `note` is added to each pass.
+    must see. A built-in implementation is a framework's own op, such as ATen's. `note` is a remark for the user,
+    which is added to the verdict if it passes.
     """
 
     def __init__(
@@ -39,14 +43,15 @@ class Implementation:
         is_builtin: bool = False,
         note: str = "",
     ) -> None:
-        kernels = adapters.kernels_of(function)  # not None for a kernel that must be launched, such as Triton's
+        # A kernel such as Triton's is launched, not called. For such a kernel, this is the adapter that can launch it.
+        kernels = adapters.kernels_of(function)
         self.function: Function = kernels.launcher(function) if kernels else function
         self.source = qualified_name(kernels.function_of(function) if kernels else function)  # `module:function`
         self.takes_all_params = kernels is not None  # A launched kernel's options are not in any signature.
         self.modules = modules
         self.framework = claim.framework if claim else None  # in which the function asks for its tensors
-        self.criteria = claim.criteria if claim else {}
-        self._clobbers = claim.clobbers if claim else ()
+        self.criteria = claim.criteria if claim else {}  # the thresholds for its errors
+        self._clobbers = claim.clobbers if claim else ()  # the arguments that it may overwrite
         self.scope = scope
         self.is_builtin = is_builtin
         self.note = note
@@ -99,7 +104,7 @@ class Implementation:
         clobbered = set()
         for name in self._clobbers:
             if name in arguments:
-                clobbered.update(find_tagged(arguments[name], "tensor"))
+                clobbered.update(find_tagged(arguments[name], "tensor"))  # the names of all tensors in the argument
             elif name in record.tensors:
                 clobbered.add(name)
             elif name not in self.parameters:  # An optional parameter may have got no argument in this call.
@@ -107,7 +112,10 @@ class Implementation:
         return clobbered
 
     def takes_outputs(self, record: Record) -> bool:
-        """Return whether the function wants buffers for its results, in a parameter called `outputs`."""
+        """Return whether the function wants buffers for its results, in a parameter called `outputs`.
+
+        It does not if the case has a value of that name itself.
+        """
         return "outputs" in self.parameters and "outputs" not in (*record.names, *record.kwargs, *record.params)
 
 

@@ -16,9 +16,9 @@ class Claim(NamedTuple):
     """One use of `@optrace.implements`."""
 
     function: Any
-    ops: Mask  # the names and patterns of the ops; `op in ops` tests for one
+    ops: Mask  # a parsed list of op names and wildcard patterns; `op in ops` tells whether it covers an op
     dtypes: frozenset[str] | None  # None stands for all dtypes.
-    framework: str | None
+    framework: str | None  # in which the function wants its tensors
     clobbers: tuple[str, ...]  # the inputs that the function may overwrite or return
     criteria: Criteria  # the thresholds for errors
     module_globals: dict[str, Any]  # of the module that made the claim, which need not keep a name for the function
@@ -31,7 +31,7 @@ class Claim(NamedTuple):
         """
         if self.dtypes is None or not input_dtypes:
             return True
-        listed_kinds = {DTYPES[name].inexact for name in self.dtypes}
+        listed_kinds = {DTYPES[name].inexact for name in self.dtypes}  # True for float or complex, False for others
         for name in input_dtypes:
             if DTYPES[name].inexact in listed_kinds:
                 return name in self.dtypes

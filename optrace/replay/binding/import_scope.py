@@ -79,7 +79,9 @@ class ImportScope:
         _process.current_scope = self
         sys.path[:] = self._path
         self._swap_packages()
-        for cls in self._registered_types:  # Of two types that are registered under one name, the later is used.
+        # `codecs` has the classes given to `optrace.register_type`. Of two with one name, the later is used, so this
+        # scope's own are moved to the end.
+        for cls in self._registered_types:
             codecs[cls] = codecs.pop(cls)
 
     @contextmanager
@@ -87,7 +89,7 @@ class ImportScope:
         """Enter the scope while its module is imported. `on_progress` is called whenever another module has loaded."""
         self.enter()
         packages_of_other_scopes = list(_process.loaded)
-        types_before, folder_before = set(codecs), os.getcwd()
+        registered_before, folder_before = set(codecs), os.getcwd()
         real_import = builtins.__import__
 
         def watched_import(*args: Any, **kwargs: Any) -> ModuleType:
@@ -104,7 +106,7 @@ class ImportScope:
             yield
         finally:
             builtins.__import__ = real_import
-            self._registered_types = [cls for cls in codecs if cls not in types_before]
+            self._registered_types = [cls for cls in codecs if cls not in registered_before]
             if os.getcwd() != folder_before:
                 self.working_folder = os.getcwd()
                 os.chdir(folder_before)

@@ -3,6 +3,9 @@
 A *claim* is one use of the decorator `@optrace.implements`, which says that a function implements certain ops. In each
 of the user's modules, the search is for a claim, then for a function that `@optrace.op` gave the op's name, then for a
 function of that name, and last for a custom op of a framework.
+
+A `Record` is the content of a case, and its `source` is the recorded function, as `module:function`. An
+`Implementation` wraps a function that was found. A module's *scope* is its own `sys.path` and packages.
 """
 
 import os
@@ -38,7 +41,10 @@ class Implementations(Protocol):
 
 
 class UserModules:
-    """The modules that were given as `--impl`, or as `--ref`. The first module that has an op is used."""
+    """The modules that were given as `--impl`, or as `--ref`. The first module that has an op is used.
+
+    `monitor` is told that they are being imported, so that a crash or a hang there is not blamed on a case.
+    """
 
     def __init__(self, names: Sequence[str], monitor: Monitor) -> None:
         self._user_modules = [import_user_module(name, monitor) for name in names]
@@ -83,7 +89,7 @@ class UserModules:
     def _check_for_imported_function(self, case: Case, module: ModuleType) -> None:
         """Raise `MistypedName` if the module has a function of the op's name that a case is not allowed to run."""
         for name in _function_names(case.record, module):
-            function = _unwrap_method(follow_path(module, name))
+            function = _unwrap_method(follow_path(module, name))  # whatever the module has under this dotted name
             if _is_runnable(function) and not is_from_standard_library(function):
                 self._check_for_mistyped_claims(case)
                 raise MistypedName(
@@ -103,6 +109,7 @@ class UserModules:
             return
         ops = _ops_recorded_with(case)
         for claim in all_claims:
+            # Each entry is an op's name or a pattern. One with the sign `-` leaves ops out.
             entries = [entry for entry in claim.ops.entries if entry.sign != "-"]
             for entry in entries:
                 if safe_name(entry.name) not in ops and not any(map(entry.matches, ops)):
@@ -114,6 +121,7 @@ class UserModules:
 
 def _check_for_duplicate_claims(op: str, op_claims: list[Claim]) -> None:
     """Raise `MistypedName` if two functions claim the op by name for the same dtypes, as only one can be judged."""
+    # `by_name` is false if only a wildcard pattern of the claim matches the op.
     by_name = [claim for claim in op_claims if claim.ops.choose(op).by_name]
     for first, second in combinations(by_name, 2):
         is_same_claim = first.dtypes == second.dtypes and first.ops.entries == second.ops.entries
@@ -133,7 +141,10 @@ def _check_for_claims_in_other_modules(op: str, module: ModuleType) -> None:
 
 
 def _ops_recorded_with(case: Case) -> set[str]:
-    """Return the case's op, and the names of the ops' folders beside its own."""
+    """Return the case's op, and the names of the ops' folders beside its own.
+
+    An op's cases lie in one folder, whose name is the op's as `safe_name` spells it.
+    """
     op_folder = case.path.absolute().parent
     if op_folder.name != safe_name(case.op):
         return {case.op}
@@ -169,8 +180,11 @@ def find_builtin(op: str) -> Implementation | None:
 
 
 def find_builtin_on(device: str | None, record: Record) -> Implementation | None:
-    """Return what `find_builtin` does, fitted to this device. Raises `Unsupported` too if the device lacks the op."""
-    portable_ops = adapters.portable_ops(record.op)
+    """Return what `find_builtin` does, fitted to this device. Raises `Unsupported` too if the device lacks the op.
+
+    Fitting may mean that other ops compute the result, and the implementation's `note` then says so.
+    """
+    portable_ops = adapters.portable_ops(record.op)  # the adapter that knows how the op differs between devices
     if portable_ops is None:
         return find_builtin(record.op)
     function, note = portable_ops.port(record, device)
@@ -224,6 +238,10 @@ def _functions_and_methods(module: ModuleType) -> Iterator[Any]:
 
 
 def _find_by_function_name(record: Record, module: ModuleType) -> Any:
+    """Return the module's function that is named like the op, or None.
+
+    `find_offered` does not find a function that the module merely imports from a library.
+    """
     for name in _function_names(record, module):
         function = _unwrap_method(find_offered(module, name))
         if _is_runnable(function):
@@ -241,6 +259,7 @@ def _function_names(record: Record, module: ModuleType) -> list[str]:
 
 
 def _find_custom_op(record: Record, module: ModuleType) -> Any:
+    """Return the framework's custom op of this name if the module registers or exports it, or else None."""
     for framework in adapters.imported_frameworks("builtins"):
         function = adapters.builtins(framework).defined_by(record.op, module)
         if function is not None:
@@ -249,6 +268,7 @@ def _find_custom_op(record: Record, module: ModuleType) -> Any:
 
 
 def _is_runnable(value: Any) -> bool:
+    """Return whether the value is a function, or a kernel such as Triton's that an adapter can launch."""
     is_function = callable(value) and not isinstance(value, type)
     return is_function or adapters.kernels_of(value) is not None
 

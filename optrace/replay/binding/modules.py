@@ -32,7 +32,10 @@ def is_file_name(name: str) -> bool:
 
 
 def import_user_module(name: str, monitor: Monitor) -> UserModule:
-    """Import a module by its name, or a `.py` file by its path. Raises `UsageError` if that fails."""
+    """Import a module by its name, or a `.py` file by its path. Raises `UsageError` if that fails.
+
+    `monitor` is told of the import and of its progress, so that the parent process can time it and explain a crash.
+    """
     if name not in _imported:
         _imported[name] = _import_in_new_scope(name, monitor)
     return _imported[name]
@@ -46,6 +49,7 @@ def _import_in_new_scope(name: str, monitor: Monitor) -> UserModule:
     registered_before = _registered_ops()
     monitor.enter(Stage.IMPORTING)
     try:
+        # `stack.paused` keeps the calls that the module makes while it loads from being recorded.
         with scope.loading(on_progress=lambda: monitor.enter(Stage.IMPORTING)), stack.paused():
             module = _import_file(Path(name).resolve()) if is_file else importlib.import_module(name)
     except (Exception, SystemExit) as error:  # The user's code may raise anything.
@@ -63,7 +67,8 @@ def _import_in_new_scope(name: str, monitor: Monitor) -> UserModule:
 
 def _registered_ops() -> dict[str, object]:
     """Return the custom ops that frameworks know. Such an op is global: a process can have only one version of it."""
-    return {op: definition for part in adapters.op_semantics() for op, definition in part.custom_ops().items()}
+    imported_adapters = adapters.op_semantics()  # of those frameworks that can list their custom ops
+    return {op: definition for adapter in imported_adapters for op, definition in adapter.custom_ops().items()}
 
 
 def _packages_around(file: Path) -> list[Path]:

@@ -32,7 +32,8 @@ _NAN_BYTES = np.full(_LARGEST_CACHED_BLOCK + _PADDING_OF_ALIGNED_BLOCK, _NAN_BYT
 def poisoned_allocations(devices: list[DeviceInUse], sizes: list[int]) -> AbstractContextManager[None]:
     """Return a context manager that fills new memory with NaN, on the host and on these devices.
 
-    `sizes` are the bytes of the expected results.
+    `devices` are the accelerators that the call uses, each with its framework. `sizes` are the bytes of the expected
+    results.
     """
     return _poisoned_on_devices_too(devices, sizes) if devices else _PoisonedHost(sizes)
 
@@ -75,7 +76,7 @@ def _poisoned_on_devices_too(devices: list[DeviceInUse], sizes: list[int]) -> It
     with ExitStack() as poisoning:
         for device in devices:
             _fill_first_blocks(device, sizes)
-            if adapter := adapters.accelerated(device.framework):
+            if adapter := adapters.accelerated(device.framework):  # Only some adapters can fill a device's new tensors.
                 poisoning.enter_context(adapter.filling_allocations(device.name, _NAN_BYTE))
         poisoning.enter_context(_PoisonedHost(sizes))
         yield
@@ -87,5 +88,6 @@ def _fill_first_blocks(device: DeviceInUse, sizes: list[int]) -> None:
     This is for the results that a framework's own ops and its compiler allocate where its adapter cannot see it.
     """
     adapter = adapters.load(device.framework)
+    # `upload` copies bytes to the device. `False` says that no other framework shares them.
     blocks = [adapter.upload(np.full(size, _NAN_BYTE, np.uint8), device.name, False) for size in sizes]
     del blocks

@@ -30,6 +30,7 @@ class DeviceInUse(NamedTuple):
     def wait(self) -> None:
         """Wait for all the work that is queued on the device. This raises if the device cannot be used."""
         adapter = adapters.load(self.framework)
+        # `sync` waits for a tensor's device, so one byte is copied there to have a tensor.
         adapter.sync(adapter.upload(np.zeros(1, np.uint8), self.name, False))
 
 
@@ -44,6 +45,7 @@ def devices_of(tensors: Iterable[Tensor]) -> list[DeviceInUse]:
 
 def made_current(devices: list[DeviceInUse]) -> AbstractContextManager[object]:
     """Return a context manager within which the first of the devices is its framework's current one."""
+    # `accelerated` returns the framework's adapter, or None if the framework has no notion of a current device.
     if devices and (adapter := adapters.accelerated(devices[0].framework)):
         return adapter.using_device(devices[0].name)
     return nullcontext()
@@ -61,7 +63,7 @@ def check_for_faults(devices: list[DeviceInUse], monitor: Monitor) -> None:
 
 
 def _started_devices() -> list[DeviceInUse]:
-    """Return the devices that this process has used, as a kernel does that moves its CPU tensors to one by itself."""
+    """Return the devices that this process has used. A kernel that gets CPU tensors may still use one."""
     devices = []
     for framework in adapters.imported_frameworks():
         with suppress(Unsupported):  # The framework is too old for its adapter.

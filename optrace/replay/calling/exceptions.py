@@ -54,4 +54,5 @@ def _is_in_optrace(frame: FrameSummary) -> bool:
 def _is_in_a_library(frame: FrameSummary) -> bool:
     path = Path(frame.filename)
     is_generated = not path.is_absolute()  # such as `<string>`, or the source path that a compiled extension reports
-    return is_generated or path.is_relative_to(_STANDARD_LIBRARY) or not LIBRARY_FOLDERS.isdisjoint(path.parts)
+    is_installed = not LIBRARY_FOLDERS.isdisjoint(path.parts)  # It lies in a folder such as `site-packages`.
+    return is_generated or is_installed or path.is_relative_to(_STANDARD_LIBRARY)

@@ -1,6 +1,7 @@
 """Describing a case's tensors in the framework, and on the device, in which an implementation wants them.
 
-A tensor's *traits* are flags that its framework keeps on it, such as `requires_grad`.
+An `Implementation` is a kernel or a reference. A `Tensor` is only a description. Its *traits* are flags, such as
+`requires_grad`. The trait `host` means that it must be on the CPU, whatever device the call runs on.
 """
 
 from msgspec.structs import replace
@@ -8,7 +9,7 @@ from msgspec.structs import replace
 from optrace.model.record import Tensor
 from optrace.replay.binding.implementation import Implementation
 
-_UNPORTABLE_TRAITS = {"big_endian", "conj", "neg"}
+_UNPORTABLE_TRAITS = {"big_endian", "conj", "neg"}  # The last two mark views that PyTorch conjugates or negates lazily.
 
 
 def place_tensors(tensors: dict[str, Tensor], implementation: Implementation, device: str | None) -> dict[str, Tensor]:
@@ -16,6 +17,7 @@ def place_tensors(tensors: dict[str, Tensor], implementation: Implementation, de
     is_host_call = all(tensor.device == "cpu" for tensor in tensors.values())
     placed = {}
     for name, tensor in tensors.items():
+        # Take the framework that the function asks for, or else the recorded one, or else a guess from its code.
         framework = implementation.framework or tensor.framework or implementation.likely_framework
         # In a call on an accelerator, a host tensor (a scalar, a list of lengths) has to stay on the host.
         stays_on_host = "host" in tensor.traits or (tensor.device == "cpu" and not is_host_call)
@@ -36,6 +38,7 @@ def _move(tensor: Tensor, framework: str, device: str) -> Tensor:
 def _has_portable_layout(tensor: Tensor) -> bool:
     """Return whether every framework can lay a tensor out like this one."""
     has_negative_stride = any(stride < 0 for stride in tensor.strides or ())
+    # `stride_unit` is set only if the strides are not whole numbers of elements.
     return not (tensor.stride_unit or has_negative_stride or _UNPORTABLE_TRAITS.intersection(tensor.traits))
 
 

@@ -1,6 +1,9 @@
 """Changing a case's floats: widening them to double precision, to get a more precise result, and nudging them.
 
 A *nudge* multiplies each float input element by a random factor, mostly near 1, to show how sensitive the op is.
+
+A `Tensor` is a case's description of one tensor, and a case reads its values from its `source`. Tensors that share
+memory form a *storage group*.
 """
 
 from dataclasses import dataclass
@@ -35,7 +38,7 @@ def widen(case: Case, nudge: Nudge | None = None) -> Case:
         args=_widen_dtype_arguments(case.record.args),
         kwargs=_widen_dtype_arguments(case.record.kwargs),
         params=_widen_dtype_arguments(case.record.params),
-        # This state turns autocast and TF32 off, and it turns 64 bits on in a framework that has to be asked.
+        # `state` has the frameworks' settings. These turn autocast and TF32 off, and allow 64 bits in JAX.
         state={framework: {"double": True} for framework in adapters.frameworks()},
     )
     return Case(record, case.path, case.id, source=_WidenedValues(case, nudge))
@@ -79,13 +82,16 @@ class _WidenedValues:
 
 
 def input_values(case: Case, name: str) -> Array:
-    """Return the values that a kernel finds in an input."""
+    """Return the values that a kernel finds in an input.
+
+    A PyTorch view may be marked as conjugated or negated while its memory is not. `resolve_conj_neg` applies the mark.
+    """
     tensor = case.record.tensors[name]
     group = next(group for group in storage_groups(case.record.tensors) if name in group)
     if tensor.has_values or len(group) == 1:
         return resolve_conj_neg(case.read_input(name), tensor)
     # Generated tensors that overlap overwrite each other, so their storage has to be built to see what is left.
-    block = HostBlock(group)
+    block = HostBlock(group)  # host memory in which the group's tensors lie as they were recorded
     fill_block(block, case.read_input)
     return resolve_conj_neg(block.view(name), tensor)
 
@@ -97,6 +103,7 @@ def _wide_dtype(name: str) -> str:
 
 
 def _widen_tensor(name: str, tensor: Tensor) -> Tensor:
+    """Return the description in double precision, row-major, and with a storage of its own."""
     return replace(with_plain_layout(tensor), dtype=_wide_dtype(tensor.dtype))
 
 
@@ -120,12 +127,13 @@ def _widen_shared_storages(record: Record) -> dict[str, Tensor]:
 
 def _is_plain_view(tensor: Tensor) -> bool:
     """Return whether the tensor lies on whole elements of its storage, and has the values that are stored there."""
+    # `stride_unit` is set only if the strides are not whole numbers of elements. `offset` counts bytes.
     is_on_elements = tensor.stride_unit is None and tensor.offset % DTYPES[tensor.dtype].size == 0
     return is_on_elements and not {"conj", "neg"}.intersection(tensor.traits)
 
 
 def _widen_dtype_arguments(node: Node) -> Node:
-    """Return the encoded arguments with each float dtype, such as that of `dtype=torch.float16`, made double."""
+    """Return arguments in a case's JSON form with each float dtype, as in `dtype=torch.float16`, made double."""
     if isinstance(node, list):
         return [_widen_dtype_arguments(item) for item in node]
     if not isinstance(node, dict):

@@ -2,6 +2,9 @@
 
 Each check raises `Mismatch` if it fails. A `Match` is a name, with the actual and the expected output of that name.
 Poison is the value that an output buffer is filled with before the call, so that unwritten elements can be found.
+
+An `Output` is one value that a call gave. A tensor or a number has a description (`tensor`) and values (`array`), and
+any other value has only `text`. `declared` is the case's own description of the output.
 """
 
 import numpy as np
@@ -31,6 +34,7 @@ def check_dtype(match: Match, coarsest_allowed: str | None = None) -> None:
 def check_shape(match: Match) -> None:
     """Check that the shapes are equal. A value that is not a tensor has no shape, so it never matches a tensor."""
     name, actual, expected = match
+    # `unsupported` names a kind of tensor that optrace cannot read, such as a sparse one.
     if expected.tensor and not expected.tensor.unsupported and not expected.is_python_number:
         if actual.tensor is None and actual.why_missing:
             raise Mismatch("structure", f"{name} is no tensor ({actual.why_missing}), expected {expected}")
@@ -58,7 +62,7 @@ def check_written(name: str, actual: Output, expected: Output | None, maps_error
         "unwritten", f"{name}: {describe_flagged(unwritten, 'left unwritten')}; the first is at {first}"
     )
     if maps_errors:
-        mismatch.verdict.error_map = error_map(unwritten, np.zeros_like(unwritten))
+        mismatch.verdict.error_map = error_map(unwritten, np.zeros_like(unwritten))  # each flag counts as an error
     raise mismatch
 
 

@@ -1,7 +1,10 @@
 """A shortcut for the most common pass: a kernel that returns small tensors with exactly the recorded bits.
 
-An `Observation` holds all that one call returned or changed, and an `Output` is one such value. The *recording* is the
-observation that a case stores. The shortcut applies only where the full comparison would pass with nothing to remark.
+An `Observation` holds all that one call returned or changed: its `result`, the inputs that it `changed`, and the
+tensors that it `stored` in its arguments. An `Output` is one such value, with a description (`tensor`) and values
+(`array`). The *recording* is the observation that a case stores.
+
+The shortcut applies only where the full comparison would pass with nothing to remark.
 """
 
 from optrace.metrics.judge import is_nonzero_number
@@ -12,6 +15,7 @@ _MOST_BYTES = 2**16  # Up to this size, comparing copies of the bytes is faster 
 
 def is_identical_call(actual: Observation, recording: Observation) -> bool:
     """Return whether the call only returned new tensors, with the recorded layouts and bits. False decides nothing."""
+    # `was_poisoned` means that the call had output buffers, which must be checked for unwritten elements.
     if actual.changed or actual.was_poisoned or recording.changed or recording.stored or not recording.result:
         return False
     if actual.result.keys() != recording.result.keys():
@@ -23,6 +27,8 @@ def _is_identical_output(actual: Output, recorded: Output) -> bool:
     tensor, recorded_tensor = actual.tensor, recorded.tensor
     if tensor is None or recorded_tensor is None or actual.array is None or recorded.array is None:
         return False
+    # The full comparison has more rules for a result in an input's memory, a Python number, a result that the case
+    # gives a role (such as workspace) or its own thresholds, and a result with other strides.
     if actual.aliased_input or actual.is_python_number or recorded.is_python_number:
         return False
     if recorded_tensor.role or recorded_tensor.criteria or tensor.strides != recorded_tensor.strides:

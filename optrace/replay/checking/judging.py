@@ -1,11 +1,12 @@
 """Judging one observation of a call against another.
 
-An `Observation` holds all that one call returned or changed, and the *recording* is the one that a case stores.
-A `Match` pairs an output of the kernel with the expected one. A `Mismatch` is a failure that is found before values are
-compared. Output buffers are *poisoned* if they were filled beforehand with a pattern that shows what was not written.
+An `Observation` holds all that one call returned (`result`), wrote to its inputs (`changed`) or put into its arguments
+(`stored`). Each such value is an `Output`. The *recording* is the observation that a case stores. A `Match` pairs an
+output of the kernel with the expected one. A `Mismatch` is a failure that is found before values are compared. Output
+buffers are *poisoned* if they were filled beforehand with a pattern that shows what was not written.
 
-These functions are pure: they run no kernel, and change neither observation. So they serve a recorded case and the
-live tensors of a running program alike.
+These functions run no kernel themselves, and change neither observation. So they serve a recorded case and the live
+tensors of a running program alike.
 """
 
 from collections.abc import Callable
@@ -42,7 +43,8 @@ def judge_call(
     """Return the verdict on what a kernel did, given what a trusted call did with the same inputs.
 
     `recorded` returns the recorded call with its values, if `expected` is another call. `nudged_kernel` returns what
-    the kernel does with changed inputs. Each is asked only if needed.
+    the kernel does with changed inputs. Each is asked only if needed. `rules` has the thresholds and other options for
+    comparing values.
     """
     try:
         matches = _match_outputs(actual, expected, inputs)
@@ -52,12 +54,14 @@ def judge_call(
                 check_written(match.name, match.actual, match.expected, rules.maps_errors)
     except Mismatch as mismatch:
         return mismatch.verdict
+    # The op updates an input in place, and it is known that the trusted call left that input as it was.
     if not matches and expected.lists_all_changes and any(t.role == "inout" for t in inputs.tensors.values()):
         return Verdict("pass", "could hardly have failed: the update rightly changes nothing", weak=True)
     outputs = {match.name: match.actual for match in matches}
-    arithmetic = Arithmetic(rules.compute_dtype, inputs.finest_float)
+    arithmetic = Arithmetic(rules.compute_dtype, inputs.finest_float)  # the dtypes that a right kernel may round to
 
     def context_of(name: str) -> OutputContext:
+        """Return other versions of one output, from which the comparison learns how much error rounding makes."""
         return OutputContext(
             precise_result=lambda nudge: _corresponding_array(outputs[name], actual, precise(nudge)),
             recorded_result=lambda: _corresponding_array(outputs[name], actual, recorded()),
@@ -75,6 +79,7 @@ def judge_call(
 
 def _choose_other_answers(matches: list[Match], inputs: CallInputs, rules: JudgingRules) -> list[Match] | None:
     """Return the matches with the kernel's results turned into equally right ones, or None if that changes nothing."""
+    # Criteria are the thresholds for an output's errors, by the name of their metric.
     must_be_exact = any("exact" in rules.criteria_for(match.actual) for match in matches)
     if must_be_exact or rules.choose_among_answers is None:
         return None
@@ -103,6 +108,7 @@ def _match_outputs(actual: Observation, expected: Observation, inputs: CallInput
 
 
 def _is_scratch(output: Output) -> bool:
+    """Return whether the case declares this output to be workspace."""
     return output.declared is not None and output.declared.role == "scratch"
 
 
@@ -121,7 +127,7 @@ def _corresponding_array(output: Output, actual: Observation, observation: Obser
 
 
 def with_declarations(actual: Observation, recording: Observation) -> Observation:
-    """Return `actual` with what the recording says of each result, such as its role and criteria."""
+    """Return `actual` with what the recording says of each result: that it is workspace, say, or its thresholds."""
     try:
         matches = match_results(actual, recording)
     except Mismatch:
@@ -183,4 +189,5 @@ def check_all_written(actual: Observation, rules: JudgingRules) -> None:
 
 def check_read_only_inputs(actual: Observation, inputs: CallInputs) -> None:
     """Raise `Mismatch` if the call wrote to an input that is declared read-only. This needs no expected values."""
-    match_changed_inputs(actual, Observation({}, lists_all_changes=False), inputs)
+    nothing_known = Observation({}, lists_all_changes=False)
+    match_changed_inputs(actual, nothing_known, inputs)

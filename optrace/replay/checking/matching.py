@@ -1,8 +1,11 @@
 """Pairing each output of a kernel with the output that it is to be compared with.
 
-An `Observation` holds all that one call returned or changed. The *leaves* of a result are the values in it that are not
-containers, and each has a path such as `result[0]`. A tensor's role says how the op uses it: `in` is only read, `out`
-only written, `inout` both, and `scratch` is workspace.
+An `Observation` holds all that one call returned (`result`), wrote to its inputs (`changed`) or put into its arguments
+(`stored`). Each such value is an `Output`, with a description (`tensor`) and values (`array`). The *leaves* of a result
+are the values in it that are not containers, and each has a path such as `result[0]`.
+
+A tensor's role says how the op uses it: `in` is only read, `out` only written, `inout` both, and `scratch` is
+workspace.
 """
 
 from dataclasses import replace
@@ -66,11 +69,11 @@ def _outline(observation: Observation) -> str:
 
 def match_changed_inputs(actual: Observation, expected: Observation, inputs: CallInputs) -> list[Match]:
     """Pair the inputs that either call wrote to. Raises `Mismatch` if the kernel wrote to one that it only may read."""
-    is_complete = expected.lists_all_changes
+    is_complete = expected.lists_all_changes  # A recording may have kept too little to tell which inputs changed.
     matches = []
     for name in actual.changed | expected.changed:
         role = inputs.tensors[name].role
-        group = next(group for group in storage_groups(inputs.tensors) if name in group)
+        group = next(group for group in storage_groups(inputs.tensors) if name in group)  # all that share its memory
         overlaps_output = any(tensor.role in _WRITTEN_ROLES for tensor in group.values())
         actual_output = actual.changed.get(name) or _unchanged_input(name, inputs, is_known=True)
         if name in expected.changed or role in _WRITTEN_ROLES or (is_complete and overlaps_output):
@@ -88,11 +91,13 @@ def match_changed_inputs(actual: Observation, expected: Observation, inputs: Cal
 
 def _ignoring_overlap(name: str, actual: Output, expected: Output, group: dict[str, Tensor], roles: set[str]) -> Output:
     """Return the input `actual` with the expected values wherever it shares memory with a tensor of these roles."""
-    # The buffer of a `TensorSet` is marked as scratch only so that its members are compared in its place.
+    # A name with this suffix is a buffer into which several tensors are packed. It is marked as scratch only so that
+    # those tensors are compared in its place.
     others = [other for other, tensor in group.items() if tensor.role in roles and not other.endswith(BUFFER_SUFFIX)]
     if not others or actual.array is None or expected.array is None or actual.array.shape != expected.array.shape:
         return actual
-    block = HostBlock(group)  # Its memory starts as zeros, and the other tensors' bytes are then set to 1.
+    # Lay the group out in new memory that is all zeros, and set the other tensors' bytes to 1.
+    block = HostBlock(group)
     for other in others:
         _bytes_of_elements(block, other)[...] = 1
     is_shared = _bytes_of_elements(block, name).any(axis=-1)

@@ -1,6 +1,7 @@
 """An observation: what a call did, in one form, whether the call has just run or was recorded earlier.
 
-The *leaves* of a result are the values in it that are not tuples, lists or other containers.
+The *leaves* of a result are the values in it that are not tuples, lists or other containers. A `Tensor` is only a
+description (dtype, shape, strides and so on), and an `Array` is a NumPy array.
 """
 
 from collections.abc import Callable
@@ -82,4 +83,4 @@ class CallInputs:
         return min(self._float_dtypes(), key=lambda name: DTYPES[name].eps, default=None)
 
     def _float_dtypes(self) -> list[str]:
-        return [tensor.dtype for tensor in self.tensors.values() if DTYPES[tensor.dtype].inexact]
+        return [tensor.dtype for tensor in self.tensors.values() if DTYPES[tensor.dtype].inexact]  # float or complex

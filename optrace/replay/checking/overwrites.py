@@ -1,7 +1,11 @@
 """Telling the in-place updates that an op must make from the inputs that a function merely uses as its workspace.
 
-An `Observation` holds all that one call returned or changed. A tensor's role says how the op uses it: `in` is only
-read, `out` only written, `inout` both, and `scratch` is workspace.
+An `Observation` holds all that one call returned (`result`), wrote to its inputs (`changed`) or put into its arguments
+(`stored`). A `Record` is the content of a case: its `tensors` are the inputs, and its `outcome` is what the recorded
+call did.
+
+A tensor's role says how the op uses it: `in` is only read, `out` only written, `inout` both, and `scratch` is
+workspace.
 """
 
 from dataclasses import replace
@@ -37,7 +41,7 @@ def optional_changes(record: Record, reference: Observation) -> list[str]:
     gives_nothing_else = not (reference.result or reference.stored or required)
     if gives_nothing_else:  # The changes are then the whole purpose of the op.
         required = {name for name in reference.changed if record.tensors[name].role != "in"}
-    for group in storage_groups(record.tensors):
+    for group in storage_groups(record.tensors):  # Inputs that share memory with a required one change with it.
         if not required.isdisjoint(group):
             required.update(group)
     return [name for name in reference.changed if name not in required]
@@ -46,19 +50,19 @@ def optional_changes(record: Record, reference: Observation) -> list[str]:
 def _returned_inputs(record: Record) -> set[str]:
     """Return the inputs that the recorded call returned, themselves or as views."""
     assert record.outcome
-    names = find_tagged(record.outcome.result, "tensor")
+    returned_names = find_tagged(record.outcome.result, "tensor")
     viewed_names = {tensor.group for tensor in record.outcome.tensors.values()}  # whose storage the results share
-    return {name for name in record.tensors if name in names or name in viewed_names}
+    return {name for name in record.tensors if name in returned_names or name in viewed_names}
 
 
 def is_known_to_be_read_only(record: Record, name: str, reference: Observation) -> bool:
     """Return whether the case shows that the op leaves this input alone, although the reference changed it."""
     if record.tensors[name].role == "in":
         return True
-    if record.outcome is None or record.status != "ok":
+    if record.outcome is None or record.status != "ok":  # The recorded call raised, or never ended.
         return False
-    # A case lists every output if its inputs can be rebuilt exactly, or if it is flat: only lists of inputs and
-    # outputs, as from a prototxt.
+    # Two kinds of case list every output: one that has the exact values of its inputs, and a flat one, which is
+    # nothing but lists of inputs and outputs, as from a prototxt file.
     if record.has_exact_inputs or record.flat:
         return True
     # The recorded call returned a new tensor, whereas the reference computed that same result in the input's memory.

@@ -30,7 +30,7 @@ def poison_element(dtype_name: str, low_bits: int = _OUTPUT_LOW_BITS) -> bytes:
     if dtype_name in _NAN_BITS:
         parts = 2 if dtype.kind == "complex" else 1
         return (_NAN_BITS[dtype_name] | low_bits).to_bytes(dtype.size // parts, "little") * parts
-    if dtype.inexact and low_bits == _OUTPUT_LOW_BITS:
+    if dtype.inexact and low_bits == _OUTPUT_LOW_BITS:  # a float of 8 bits or fewer
         return _one_byte_nan(dtype_name)
     return bytes([0x80 | low_bits]) * dtype.size
 
@@ -45,7 +45,7 @@ def _one_byte_nan(dtype_name: str) -> bytes:
 
 
 def poison_for(tensor: Tensor) -> Array:
-    """Return the values that an output buffer holds before the call."""
+    """Return the values that the output buffer with this description holds before the call."""
     same_element_everywhere = (0,) * len(tensor.shape)
     return np.ndarray(tensor.shape, numpy_dtype(tensor.dtype), poison_element(tensor.dtype), 0, same_element_everywhere)
 

@@ -31,7 +31,10 @@ class _Feature(NamedTuple):
 def find_wrong_distribution(
     actual: Observation, trusted: Observation, draw_kernel: Draw, draw_trusted: Draw | None, has_finite_inputs: bool
 ) -> Verdict | None:
-    """Return a failure if an output is not distributed as the trusted one is. More draws only confirm a suspicion."""
+    """Return a failure if an output is not distributed as the trusted one is.
+
+    The functions are called again only to confirm a difference that their first results show.
+    """
     trusted_outputs = _sampled_outputs(trusted)
     for position, (name, values) in enumerate(_sampled_outputs(actual)):
         if position >= len(trusted_outputs) or values is None:
@@ -55,9 +58,13 @@ def find_wrong_distribution(
 
 
 def _sampled_outputs(observation: Observation) -> list[tuple[str, Array | None]]:
-    """Return each output's values as real doubles, or None for an output that has none, or is only workspace."""
+    """Return each output's values as real doubles, or None for an output that has none, or is only workspace.
+
+    The outputs are what the call returned, or if that is nothing, the inputs that it changed.
+    """
     sampled: list[tuple[str, Array | None]] = []
     for name, output in (observation.result or observation.changed).items():
+        # `declared` is the case's description of the output, and `tensor` is the one that was observed.
         description = output.declared or output.tensor
         if output.array is None or (description and description.role == "scratch"):
             sampled.append((name, None))

@@ -1,6 +1,8 @@
 """Comparing where a kernel put its results with where the recorded call put them: their strides, and their aliasing.
 
-Each `Match` here is a name, the kernel's output of that name, and the recorded one.
+Each `Match` here is a name, the kernel's output of that name, and the recorded one. An output's `tensor` is its
+description, if it is a tensor. A `Record` is the content of a case: its `tensors` are the inputs, and its `outcome` is
+what the recorded call did.
 """
 
 from collections.abc import Container, Iterator
@@ -12,7 +14,7 @@ from optrace.replay.checking.matching import Match
 def find_new_aliases(matches: list[Match], record: Record, allowed_inputs: Container[str]) -> Iterator[str]:
     """Describe each result that lies in the memory of an input, although the recorded result was a new tensor."""
     for name, actual, recorded in matches:
-        aliased = actual.aliased_input
+        aliased = actual.aliased_input  # the name of the input in whose memory the result lies
         if aliased is None or aliased in allowed_inputs or recorded.tensor is None:
             continue
         if not _shares_memory_with_an_input(recorded.tensor, record):

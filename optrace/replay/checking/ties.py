@@ -1,6 +1,7 @@
 """Tied indices: where an input has equal values, an op such as `topk` or `argmax` may rightly pick any of them.
 
-A `Match` pairs one output of the kernel (`actual`) with the output that is `expected`.
+A `Match` pairs one output of the kernel (`actual`) with the output that is `expected`. An output's values are in its
+`array`. `CallInputs` has the descriptions of the call's input tensors, and their values before the call.
 """
 
 import re
@@ -33,6 +34,7 @@ def _are_tied(op: str, actual: Array, expected: Array, all_expected: list[Array]
     if actual.dtype.kind not in "iu" or expected.dtype.kind not in "iu" or np.array_equal(actual, expected):
         return False
     other_results = [array for array in all_expected if array is not expected]
+    # The op does not read its output buffers or its workspace.
     sources = [name for name, tensor in inputs.tensors.items() if tensor.role not in ("out", "scratch")]
     for name in sources:
         for values, axis, shape in _ways_to_index(inputs.values_before(name), expected.shape):

@@ -3,6 +3,9 @@
 A `Match` pairs an output of the kernel with the expected one. *Criteria* are metrics with thresholds, such as
 `diff1=3e-3`. The *default criterion* needs none: it allows what rounding can explain. A *precise* result is the
 reference's from float64 inputs. A pass is *weak* if a kernel that computes nothing could have had it too.
+
+An `Output` is one value that a call gave: a tensor or a number has an `array`, and any other value has only `text`. The
+status `ran` means that the kernel returned, but its values were not compared.
 """
 
 from collections.abc import Callable
@@ -23,7 +26,8 @@ from optrace.replay.checking.matching import Match
 from optrace.replay.checking.observation import CallInputs, Output
 from optrace.replay.checking.verdict import Verdict
 
-# Compares an actual array with an expected one. Its parameters are those of `judge_with_escalation`.
+# Compares an actual array with an expected one. It also takes the criteria, an object that gives other versions of the
+# output (such as the precise one), and a dtype at whose precision to judge. The `Comparison` is true on a pass.
 ArrayJudge: TypeAlias = Callable[[Array, Array, Criteria, OutputContext, str | None], Comparison]
 
 
@@ -34,13 +38,14 @@ class JudgingRules:
     user_criteria: Criteria = field(default_factory=dict)  # These come before all others.
     case_criteria: Criteria = field(default_factory=dict)  # These are for outputs that have none of their own.
     maps_errors: bool = False  # A failure then carries a map of where the errors lie.
-    judge_arrays: ArrayJudge = judge_with_escalation
+    judge_arrays: ArrayJudge = judge_with_escalation  # This one asks for other versions only if it is in doubt.
     compute_dtype: str | None = None  # a lower precision in which either call was allowed to compute
     how_to_be_precise: str = ""  # what the user can do if a failure might be rounding, and no precise result shows it
     # If an op has several right answers, this turns the kernel's into the one that is nearest to the expected one.
     choose_among_answers: Callable[[list[Match], CallInputs], list[Match]] | None = None
 
     def criteria_for(self, output: Output) -> Criteria:
+        """Return the user's criteria, or else those that the case declares for this output, or else the case's."""
         output_criteria = output.declared.criteria if output.declared else None
         return self.user_criteria or output_criteria or self.case_criteria
 
@@ -100,10 +105,11 @@ def _judge_output(
     criteria = rules.criteria_for(actual)
     comparison = rules.judge_arrays(actual.array, expected.array, criteria, context, dtype)
     if comparison:
-        verdict = Verdict("pass", comparison.weak, comparison.metrics, weak=bool(comparison.weak))
+        why_weak = comparison.weak
+        verdict = Verdict("pass", why_weak, comparison.metrics, weak=bool(why_weak))
         if comparison.note:
             verdict.notes.append(comparison.note)
-        if not comparison.weak and _ends_in_a_row_of_zeros(expected.array):
+        if not why_weak and _ends_in_a_row_of_zeros(expected.array):
             verdict.notes.append(f"the last rows of {name} are expected to be zeros, so skipping them would go unseen")
         return verdict
     verdict = Verdict("fail", f"{name}: {comparison.reason}", comparison.metrics, "values")
@@ -111,13 +117,13 @@ def _judge_output(
     if rules.how_to_be_precise and comparison.could_be_rounding:
         verdict.reason += f"; rounding could explain this: {rules.how_to_be_precise}"
     if rules.maps_errors:
-        precise = None if criteria else context.precise_result(None)
+        precise = None if criteria else context.precise_result(None)  # None asks for unchanged inputs.
         verdict.error_map = error_map(actual.array, expected.array, dtype=dtype, precise=precise)
     return verdict
 
 
 def _largest_expected_value(matches: list[Match]) -> float:
-    """Return the largest magnitude among the expected floats of all outputs."""
+    """Return the largest magnitude among all expected floats, apart from NaN, Inf and the huge values of masks."""
     arrays = [match.expected.array for match in matches if match.expected.array is not None]
     float_arrays = [array for array in arrays if not array.dtype.names and dtype_of(array.dtype).inexact]
     return max(map(largest_computed_size, float_arrays), default=0.0)

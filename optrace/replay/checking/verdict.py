@@ -15,11 +15,14 @@ STATUSES: tuple[Status, ...] = ("pass", "fail", "error", "crash", "ran", "skippe
 FAILURES = ("fail", "error", "crash")
 
 # A cause says why a verdict has its status. It is for code to act on, whereas the reason is for people to read.
+# An "overrun" is a write outside the call's tensors. "aliasing" is a result that wrongly shares an input's memory.
 FailCause: TypeAlias = Literal[
     "values", "shape", "dtype", "structure", "unwritten", "overrun", "input changed", "aliasing"
 ]
 CrashCause: TypeAlias = Literal["signal", "timeout", "waiting for other ranks"]
 # With one of these, nothing is known about the kernel until the user has acted. The run cannot count as a success.
+# "guessed inputs" are generated integers that may be invalid. "undecided" means that the case does not say whether an
+# input should change.
 BlockingCause: TypeAlias = Literal["unreadable", "guessed inputs", "undecided", "no memory"]
 Cause: TypeAlias = FailCause | CrashCause | BlockingCause | Literal["", "random", "not implemented", "reference"]
 

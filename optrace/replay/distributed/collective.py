@@ -4,6 +4,8 @@ The kernel runs on each rank. The reference is one plain function: for each inpu
 and it returns the list of their outputs.
 
 An `Observation` holds all that one call returned or changed. A `Node` is an argument as the case file has it, in JSON.
+A `Tensor` is a case's description of one tensor. If its values are not stored, its `distribution` says how to draw
+them.
 """
 
 import dataclasses
@@ -31,11 +33,14 @@ _PATH_IN_A_RANKS_RESULT = re.compile(r"result\[(?P<rank>\d+)\](?P<rest>.*)", re.
 
 
 def cases_by_rank(case: Case, golden: Path | None = None) -> list[Case]:
-    """Return the case as each of its ranks gets it: with that rank's golden values, or else with its own seeds."""
+    """Return the case as each of its ranks gets it: with that rank's golden values, or else with its own seeds.
+
+    `golden` is the folder of goldens. It is only for cases from a suite, which is a JSON file of cases without values.
+    """
     ranks = range(case.record.world_size)
     if golden and case.in_suite:
         return [with_golden(case, golden, rank) for rank in ranks]
-    if not case.in_suite and golden_folder(case.path.parent, case).is_dir():  # `--keep-failed` has put it there.
+    if not case.in_suite and golden_folder(case.path.parent, case).is_dir():  # `--keep-failed` saved a golden.
         return [with_golden(case, case.path.parent, rank) for rank in ranks]
     return [_with_seeds_of_rank(case, rank) for rank in ranks]
 
@@ -69,6 +74,7 @@ def gather_ranks(rank_cases: Sequence[Case]) -> Case:
     tensors = {}
     for rank, rank_case in enumerate(rank_cases):
         for name, tensor in rank_case.record.tensors.items():
+            # `group` names the tensor whose storage this one shares.
             tensors[f"{name}@{rank}"] = replace(tensor, group=f"{tensor.group}@{rank}" if tensor.group else None)
     record = replace(
         first.record,
@@ -96,7 +102,7 @@ def split_by_rank(observation: Observation, world_size: int) -> list[Observation
 class RankReference:
     """The reference of one rank. It runs the reference of all ranks, and keeps this rank's part of the answer."""
 
-    of_all_ranks: FunctionReference
+    of_all_ranks: FunctionReference  # runs the reference function on the case that `gather_ranks` made
     rank: int
 
     @property

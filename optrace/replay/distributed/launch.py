@@ -132,7 +132,7 @@ class _LaunchedCopy:
 @contextmanager
 def join_launch() -> Iterator[Launch]:
     """Take part in this command's launch until the `with` block ends. An error in one copy ends them all."""
-    framework = adapters.launching_framework()
+    framework = adapters.launching_framework()  # whose launcher started this process, if any did
     if framework is None:
         yield SingleProcess()
         return

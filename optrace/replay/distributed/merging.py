@@ -10,6 +10,7 @@ from dataclasses import replace
 from optrace.replay.checking.values import worst_metrics
 from optrace.replay.checking.verdict import Verdict
 
+# "ran" means that the kernel returned, but its values were not compared.
 _WORST_STATUS_FIRST = ("crash", "error", "fail", "skipped", "ran", "pass")
 _REASONS_SHOWN = 4
 
@@ -24,7 +25,8 @@ def merge_rank_verdicts(by_rank: dict[int, Verdict], world_size: int) -> Verdict
         return replace(first, reason=_merge_reasons(worst, world_size))
     notes = list(dict.fromkeys(note for verdict in verdicts for note in verdict.notes))
     weak = all(verdict.weak for verdict in verdicts)
-    return Verdict("pass", first.reason if weak else "", worst_metrics(verdicts), notes=notes, weak=weak)
+    errors = worst_metrics(verdicts)  # for each measure of error, its worst value on any rank
+    return Verdict("pass", first.reason if weak else "", errors, notes=notes, weak=weak)
 
 
 def _worst_first(verdict: Verdict) -> tuple[int, bool]:

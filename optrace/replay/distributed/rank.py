@@ -1,7 +1,8 @@
 """What runs inside the process of one rank of a collective case, which is a case that several ranks run together.
 
 The `Plan` holds the user's options. A *monitor* tells the parent process which stage of the work has begun, so that the
-parent can enforce timeouts and explain a crash.
+parent can enforce timeouts and explain a crash. The stage `PREPARING` is optrace's own work, before and after a call.
+An `Executor` imports the user's modules, and finds a case's kernel and reference in them.
 """
 
 import dataclasses
@@ -37,6 +38,7 @@ def serve_rank(plan: Plan, seat: Seat, stack_file: Path, progress: SharedProgres
     """The main function of a rank's process. It answers each case with this rank's verdict.
 
     `seat` is the rank's place in its process group. On `WRITE_STACK_SIGNAL`, it writes its stack to `stack_file`.
+    `progress` is shared memory, from which the parent reads the current stage and its deadline.
     """
     prepare_child_process()
     os.environ.update(RANK=str(seat.rank), WORLD_SIZE=str(seat.world_size), LOCAL_RANK=str(plan.local_rank))
@@ -87,11 +89,11 @@ class _RankJudge:
     def judge(self, case: Case) -> Verdict:
         self._monitor.enter(Stage.PREPARING)
         executor = self._executor  # The user's modules load first, since one of them may register the backend.
-        plan = self._plan.for_record(case.record)
+        plan = self._plan.for_record(case.record)  # This chooses the rank's own device.
         try:
             self._join_group(plan.device or "cpu")
             return self._trial(case, plan).verdict()
-        except (Unsupported, CaseError) as error:
+        except (Unsupported, CaseError) as error:  # The case was declined, or cannot be read.
             return executor.verdict_on_unjudged(case, error)
         except ConnectionError as error:
             return Verdict("error", str(error))
@@ -109,6 +111,7 @@ class _RankJudge:
         kernel = self._executor.find_kernel(own_case)
         reference = None
         if implementation := self._executor.find_reference(own_case):
+            # The reference takes the inputs of all ranks at once. Only this rank's part of its answer is kept.
             of_all_ranks = FunctionReference(implementation, gather_ranks(rank_cases), plan.device, self._monitor)
             reference = RankReference(of_all_ranks, self._seat.rank)
         return Trial(own_case, kernel, reference, plan, self._monitor)
@@ -131,4 +134,5 @@ def wait_for_other_ranks() -> None:
 
 
 def _collectives() -> Collectives:
+    """Return the adapter that sets up process groups, such as those of `torch.distributed`."""
     return adapters.collectives(adapters.collective_framework())

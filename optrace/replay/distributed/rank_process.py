@@ -42,9 +42,10 @@ class RankProcess:
         exit_code = self.child.exit_code
         if answer is not None or (exit_code is None and not self.child.progress.is_overdue()):
             return answer
+        # The rank has died or run out of time. `progress` is shared memory, in which it wrote what it was doing.
         _, stage = self.child.progress.read()
         death = Death(case, exit_code, stage, self._plan.timeout, self.child.progress.read_device_fault())
-        if stage is Stage.IMPORTING:
+        if stage is Stage.IMPORTING:  # It was importing the user's modules, so no case can run.
             raise death.import_error(self._plan)
         verdict = death.verdict()
         if verdict.cause == "timeout":
@@ -71,12 +72,13 @@ class RankProcess:
         frames = list(_STACK_FRAME.finditer(self._read_stack()))
         if not frames:
             return
-        if any(frame["file"] == devices.__file__ for frame in frames):
+        if any(frame["file"] == devices.__file__ for frame in frames):  # That module waits for a device's work.
             verdict.reason += " after it returned, waiting for its device, which may be waiting for other ranks"
             verdict.cause = "waiting for other ranks"
             return
         innermost = frames[0]
-        if not adapters.collectives(adapters.collective_framework()).waits_in(innermost["file"]):
+        is_waiting_for_ranks = adapters.collectives(adapters.collective_framework()).waits_in(innermost["file"])
+        if not is_waiting_for_ranks:
             verdict.reason += f" ({innermost['file']}:{innermost['line']})"
             return
         has_returned = any(frame["function"] == wait_for_other_ranks.__name__ for frame in frames)

@@ -1,6 +1,8 @@
 """Splitting a corpus (a set of cases) among the copies of a command, and merging their verdicts.
 
-A launcher such as torchrun starts one copy for each rank. A collective case is one that the ranks run together.
+A launcher such as torchrun starts one copy for each rank. A collective case is one that the ranks run together. A
+`Launch` has this copy's `rank` and the number of copies (`size`). Its `gather` sends a value, and returns the values of
+all copies by rank.
 """
 
 from collections.abc import Iterable
@@ -33,6 +35,7 @@ class SharedCorpus:
         return [by_position[position].for_case(case) for position, case in enumerate(self._cases)]
 
     def _positions_for(self, rank: int) -> list[int]:
+        # Only a collective case has a world size.
         ordinary = [position for position, case in enumerate(self._cases) if not case.record.world_size]
         collective = [position for position, case in enumerate(self._cases) if case.record.world_size]
         return ordinary[rank :: self._launch.size] + collective

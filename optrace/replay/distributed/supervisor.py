@@ -4,7 +4,8 @@ A command that runs alone starts all the ranks. Under a launcher such as torchru
 the rank that has its own number.
 
 A collective case is one that several ranks run together. A `Seat` is one rank's place in a process group. The `Plan`
-holds the user's options.
+holds the user's options. A `Launch` has this copy's `rank` and the number of copies (`size`), and lets the copies
+gather values and set flags for each other. Its `name` is None without a launcher.
 """
 
 import math
@@ -29,7 +30,7 @@ from optrace.store.case import Case
 _MOST_RANKS_WITHOUT_LAUNCHER = 64
 _GROUPS_KEPT = 3  # Suites go back and forth between a few world sizes.
 _GRACE_SECONDS = 1.0  # Once a rank has given up on a case, the others have this long to report.
-_RAN_TO_THE_END = ("pass", "fail", "ran")
+_RAN_TO_THE_END = ("pass", "fail", "ran")  # "ran" means that the kernel returned, but its values were not compared.
 
 
 class _RankGroup:
@@ -81,7 +82,7 @@ class RankSupervisor:
             group.close()
 
     def _why_too_many_ranks(self, world_size: int) -> str | None:
-        if self._launch.name and world_size > self._launch.size:  # The launch has a name only under a launcher.
+        if self._launch.name and world_size > self._launch.size:
             return f"the case needs {world_size} ranks, and torchrun started {self._launch.size}"
         if not self._launch.name and world_size > _MOST_RANKS_WITHOUT_LAUNCHER:
             return (
@@ -93,6 +94,7 @@ class RankSupervisor:
         if len(self._groups) == _GROUPS_KEPT:
             oldest = next(iter(self._groups))
             self._groups.pop(oldest).close()
+        # The ranks are forked from a server. Have it import these modules once, for all of them.
         preload_for([case], [__name__, adapters.collective_framework()])
         group = self._groups[case.record.world_size] = _RankGroup()
         for seat in self._own_seats(case.record.world_size, group.folder):
@@ -100,7 +102,10 @@ class RankSupervisor:
             group.processes.append(RankProcess(replace(self._plan, local_rank=local_rank), seat, group.folder))
 
     def _own_seats(self, world_size: int, folder: Path) -> list[Seat]:
-        """Return the places in a new process group that this command has to fill."""
+        """Return the places in a new process group that this command has to fill.
+
+        The ranks find each other through a file in `folder`, or under a launcher, by a name in its key-value store.
+        """
         launch = self._launch
         if launch.name is None:
             return [Seat(rank, world_size, str(folder / "store"), is_local=True) for rank in range(world_size)]
@@ -116,6 +121,7 @@ class RankSupervisor:
         for process in pending:
             process.child.send(case)
         while pending and time.monotonic() < deadline:
+            # A handle becomes ready when its rank answers or dies.
             wait([handle for process in pending for handle in process.child.wait_handles], POLL_SECONDS)
             for process in list(pending):
                 verdict = process.poll_verdict(case)

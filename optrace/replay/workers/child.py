@@ -114,7 +114,8 @@ def preload_for(cases: Iterable[Case], modules: Iterable[str]) -> None:
     """
     tensors = [tensor for case in cases for _, tensor in case.record.all_tensors]
     named_frameworks = {tensor.framework for tensor in tensors}
-    preloaded = [*modules, *(name for name in adapters.frameworks() if name in named_frameworks)]
+    supported_frameworks = adapters.frameworks()
+    preloaded = [*modules, *(name for name in supported_frameworks if name in named_frameworks)]
     if any(tensor.dtype not in np.sctypeDict for tensor in tensors):
         preloaded.append("ml_dtypes")  # It takes a second to import.
     multiprocessing.get_context("forkserver").set_forkserver_preload(preloaded)

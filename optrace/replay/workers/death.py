@@ -36,7 +36,7 @@ class Death:
         return f"ended its process with exit code {self.exit_code}"
 
     def verdict(self) -> Verdict:
-        """Return a crash, or a skip if the reference was running."""
+        """Return the verdict on the case: `crash`, or `skipped` if the reference was running."""
         if self.is_in_reference:
             verdict = Verdict("skipped", f"the reference {self.describe()}", cause="reference")
         elif self.stage is Stage.RUNNING_ON_GUESSES:  # Its integer inputs were generated, and may be invalid.
@@ -44,11 +44,14 @@ class Death:
         else:
             where = " in the backward pass" if self.stage is Stage.BACKWARD else ""
             verdict = Verdict("crash", self.describe() + where, cause="timeout" if self.exit_code is None else "signal")
-        verdict.origin = f"exit code {self.exit_code}"
+        verdict.origin = f"exit code {self.exit_code}"  # Deaths of the same kind are recognised by this.
         return verdict.for_case(self.case)
 
     def import_error(self, plan: Plan) -> UsageError:
-        """Return the error for a death while the user's modules were imported. No case can run after that."""
+        """Return the error for a death while the user's modules were imported. No case can run after that.
+
+        `plan` has the user's options, among them the modules that were given as `--impl` and `--ref`.
+        """
         modules = " or ".join(dict.fromkeys((*plan.impl, *plan.reference_modules)))
         if self.exit_code is None:
             seconds = plan.seconds_to_import

@@ -1,4 +1,8 @@
-"""A pool of worker processes that runs any job on cases. A crash or a hang costs only the case that caused it."""
+"""A pool of worker processes that runs any job on cases. A crash or a hang costs only the case that caused it.
+
+A `Child` is one worker process. It writes what it is doing (its *stage*), and its deadline, to `progress`, which is
+shared memory. A `Death` says how a worker ended, and stands in place of the result for its case.
+"""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -92,6 +96,7 @@ class Pool:
         if self._import_error:  # Another worker would only hang or crash in the same way.
             raise self._import_error
         job_function = batch.job.func if isinstance(batch.job, partial) else batch.job
+        # Workers are forked from a server. Have it import these modules once, for all of them.
         preload_for(batch.cases, [__name__, job_function.__module__])
         return Child(partial(serve_jobs, self._plan), self._start_method)
 
@@ -123,9 +128,9 @@ class Pool:
         answer: BatchAnswer | None = worker.receive()
         if answer is not None:
             batch.add_results(answer.results)
-            return answer.is_process_trusted
+            return answer.is_process_trusted  # This is false if a kernel may have damaged the process.
         exit_code = worker.wait_for_exit() if is_ready else None
-        position, stage = worker.progress.read()
+        position, stage = worker.progress.read()  # the position of the case that it was at, among those sent
         if stage is Stage.IDLE:
             position = 0  # It died before it began on this batch.
         death = Death(

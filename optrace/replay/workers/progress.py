@@ -51,16 +51,19 @@ class SharedProgress:
 
 
 class ChildMonitor:
-    """Writes each stage that a child process begins to `progress`, with a deadline from the user's timeouts."""
+    """Writes each stage that a child process begins to `progress`, with a deadline from the user's timeouts.
+
+    `plan` has the user's options.
+    """
 
     def __init__(self, progress: SharedProgress, plan: Plan) -> None:
-        self.position = 0
-        self.is_process_trusted = True
+        self.position = 0  # of the current case in the batch
+        self.is_process_trusted = True  # It is false once a kernel may have damaged this process.
         self._progress = progress
         self._seconds = dict.fromkeys(Stage, plan.timeout) | {
             Stage.IDLE: math.inf,
             Stage.IMPORTING: plan.seconds_to_import,
-            Stage.PREPARING: plan.timeout + _EXTRA_SECONDS,
+            Stage.PREPARING: plan.timeout + _EXTRA_SECONDS,  # optrace's own work, before and after a call
             Stage.COMPILING: plan.timeout + _EXTRA_SECONDS,
         }
 

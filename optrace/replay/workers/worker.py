@@ -53,6 +53,7 @@ class _Worker:
 
     def answer(self, request: tuple[Job[Any], list[Case]]) -> BatchAnswer:
         job, cases = request
+        # Set the environment variables that the frameworks need for these cases.
         adapters.set_worker_variables([case.record for case in cases])
         results = []
         for position, case in enumerate(cases):
@@ -77,7 +78,7 @@ def _wait_for_new_threads(threads_before: list[threading.Thread]) -> None:
 
 
 def serve_jobs(plan: Plan, progress: SharedProgress, parent: Connection) -> NoReturn:
-    """The main function of a worker process."""
+    """The main function of a worker process. `progress` is the shared memory to which its monitor writes."""
     prepare_child_process()
     worker = _Worker(plan, progress)
     answer_requests(parent, worker.answer, worker.monitor)
@@ -87,7 +88,7 @@ def prepare_child_process() -> None:
     """Set this process up to run kernels on behalf of its parent."""
     os.setsid()  # The processes that kernels start join this one's group, and are killed with it.
     faulthandler.enable()
-    adapters.set_worker_variables([])
+    adapters.set_worker_variables([])  # the environment variables that frameworks need whatever the cases are
     gc.freeze()  # A framework's objects stay for good, so the garbage collector need not visit them again and again.
     stack.turn_off()  # Calls in this process are never recorded.
     if isinstance(sys.stdout, TextIOWrapper):
