@@ -9,13 +9,12 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, TypeAlias
 
-from optrace.cli.gap_notes import complain_of_gaps, describe_gaps
+from optrace.cli.gap_notes import describe_gaps
 from optrace.cli.options import CasePath, Json, OnlyRun, Ops
 from optrace.cli.output import ByteCount, complain, format_count, print_json, print_table, say
-from optrace.cli.selection import Selection, default_path
+from optrace.cli.selection import Selection, select_or_explain
 from optrace.model.elements import stored_count
 from optrace.model.errors import CaseError
 from optrace.model.mask import Mask
@@ -23,9 +22,7 @@ from optrace.model.record import Tensor
 from optrace.runtime import adapters
 from optrace.store.case import Case
 from optrace.store.files import safe_name
-from optrace.store.log.call_log import open_call_logs
 from optrace.store.log.case_usage import CaseUsage
-from optrace.store.log.gaps import find_gaps, find_unwritten_logs
 from optrace.store.log.logged_call import LoggedCall, shorten_site
 from optrace.store.log.runs import case_path_prefix, find_log_folder, list_latest_runs
 from optrace.store.values import stat_value_file
@@ -56,7 +53,7 @@ class _CaseTotals:
 
 def command(path: CasePath = None, ops: Ops = None, run: OnlyRun = None, json: Json = False) -> None:
     """List ops, cases, calls and bytes, and name any call that never finished."""
-    selection = _select(path, ops, run)
+    selection = select_or_explain(path, ops, run)
     usage = selection.usage
     print_note = complain if json else say
     try:
@@ -68,16 +65,6 @@ def command(path: CasePath = None, ops: Ops = None, run: OnlyRun = None, json: J
         for note in (*describe_gaps(usage.gaps), *_describe_missing_cases(selection, ops)):
             print_note(note)
     selection.finish(2 if any(gap.is_damage for gap in usage.gaps) else 0)
-
-
-def _select(path: Path | None, ops: str | None, run: str | None) -> Selection:
-    """Return the selected cases. If there are none, the gaps are reported before the error, since they explain it."""
-    try:
-        return Selection(path, ops, run)
-    except CaseError:
-        folder = find_log_folder(default_path(path))
-        complain_of_gaps(find_gaps(open_call_logs(folder, complain)) or find_unwritten_logs(folder))
-        raise
 
 
 def _describe_missing_cases(selection: Selection, ops: str | None) -> Iterator[str]:
