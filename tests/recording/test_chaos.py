@@ -29,6 +29,7 @@ def test_a_program_in_chaos(mode, seed):
     calls = json.loads(listing.stdout)
     whole = sum(call["status"] in ("ok", "raised") and bool(log or call["id"]) for call in calls)
     missing = sum(int(count) for count in re.findall(r"(\d+) calls? (?:is|are) missing", listing.stderr))
+    missing += sum(int(count) for count in re.findall(r"more gaps?, of at least (\d+)", listing.stderr))
     # A timeout may come before its call begins. An odd seed has no timeouts, so its count is exact.
     assert 0 <= whole + missing - recorded["finished_calls"] <= recorded["timeouts"], listing.stderr
     if mode != 3:
