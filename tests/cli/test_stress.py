@@ -80,6 +80,14 @@ def test_state_is_blamed_on_repeat_and_not_on_the_family_that_met_it():
     assert (found["repeat"]["status"], found["values"]["status"]) == ("fail", "ran")
 
 
+def test_a_remembered_result_is_found_without_a_reference():
+    write_kernel("""
+        results = {}
+        def double(x): return results.setdefault(x.shape, 2 * x).copy()
+    """)
+    assert stress_rows("--only", "repeat", status=1)["repeat"]["status"] == "fail"
+
+
 def test_limits_are_listed_and_fail_only_strict():
     write_kernel("""
         def double(x):

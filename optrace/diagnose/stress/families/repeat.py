@@ -39,7 +39,10 @@ def attempts(subject: Subject, generator: Generator) -> Attempts:
     with_other_values = partial(_with_other_values, subject, names, int(generator.integers(2**32)))
     yield Attempt(base, "repeated calls", partial(judge_many_calls, count=_FEW_CALLS))
     if names:
-        # A kernel that remembers its first result is right for the base, so the changed values are judged too.
+        # A kernel that remembers its first result is right for the base. So other values are judged too or, if they
+        # cannot be, they come first in a new process.
+        if subject.why_fixed:
+            subject.prober.runner.restart()
         for variant in [base] if subject.why_fixed else [with_other_values(base), base]:
             yield Attempt(variant, _IN_SAME_BUFFERS.format("its inputs"), judge_in_same_buffers, with_other_values)
         for count in _LATER_CALLS:
