@@ -61,6 +61,7 @@ def describe(array: Any) -> Tensor:
         device=device,
         sharding=sharding,
         framework="jax",
+        # A weak type, like a Python scalar's, adapts to the dtype of the other operand.
         traits=("weak_type",) if getattr(array, "weak_type", False) else (),
     )
 
@@ -99,6 +100,7 @@ def upload(memory: Array, device: str, shared: bool) -> Array:
 
 def view(storage: Any, description: Tensor, start: int) -> Any:
     """Return an array that fits the description, with a copy of the elements from byte `start` of `storage` on."""
+    # `view_elements` gives a NumPy view of the bytes, with the described dtype, shape and strides.
     values = view_elements(np.asarray(storage), description, start)
     with jax.enable_x64(True):  # or float64 would silently become float32
         array = jax.device_put(values.copy(), _destination_of(description))
@@ -112,6 +114,7 @@ def _destination_of(description: Tensor) -> Any:
 
     An array that is put there by default is not committed, so it may meet arrays on other devices in one call.
     """
+    # A device with an index, such as "gpu:0", puts the whole array on that one device.
     if description.sharding and ":" not in description.device:
         return build_sharding(description.sharding, description.device, description.shape)
     device = find_device(description.device)

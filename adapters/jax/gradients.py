@@ -1,6 +1,6 @@
 """Running a function under `jax.vjp`, and sending gradients back through it.
 
-`differentiate` is the function of the protocol `Differentiable` in `optrace.model.protocols`. An *incoming* gradient
+Replay calls `differentiate` to check an op's gradients. Arrays are passed in mappings, by name. An *incoming* gradient
 is one that is sent into an output. JAX calls it a cotangent.
 """
 

@@ -68,7 +68,7 @@ def state() -> dict[str, Any]:
 
 @contextmanager
 def restore(state: Mapping[str, Any]) -> Iterator[None]:
-    """Apply recorded settings within the `with` block. If no mesh was recorded, the implementation's own stays."""
+    """Apply recorded settings within the `with` block. If no mesh was recorded, the current one stays."""
     with ExitStack() as undo:
         undo.enter_context(jax.enable_x64(bool(state.get("double"))))
         undo.enter_context(jax.default_matmul_precision(state.get("matmul_precision")))
@@ -82,7 +82,7 @@ def restore(state: Mapping[str, Any]) -> Iterator[None]:
 def compute_dtype(record: Record, device: str) -> str | None:
     """Return the precision below float32 in which the call's matrix products or convolutions may run on this device.
 
-    Only the op's name and its shapes can tell whether it has any.
+    The call is assumed to have some if two of its inputs have two or more axes, or if its name suggests a convolution.
     """
     matrix_count = sum(len(tensor.shape) >= 2 for tensor in record.tensors.values())
     if matrix_count < 2 and not _CONVOLUTION.search(record.op):

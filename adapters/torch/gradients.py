@@ -1,7 +1,7 @@
 """Running a function under PyTorch's autograd, and sending gradients back through it.
 
-`differentiate` is the function of the protocol `Differentiable` in `optrace.model.protocols`. A *graph* is autograd's
-record of how a tensor was computed. An *incoming* gradient is one that is sent into an output.
+Replay calls `differentiate` to check an op's gradients. Tensors are passed in mappings, by name. A *graph* is
+autograd's record of how a tensor was computed. An *incoming* gradient is one that is sent into an output.
 """
 
 from collections.abc import Callable, Iterable, Mapping

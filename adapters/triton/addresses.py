@@ -27,7 +27,8 @@ _HOST_ADDRESSES = range(1 << 22, 1 << 57)  # The heap of some builds of Python s
 _UNMISTAKABLE_ADDRESSES = range(1 << 40, 1 << 57)  # No index or size is this large.
 _TABLE_DTYPES = ("int64", "uint64")
 
-# What replay knows to have no stale address, so that a launch which is timed reads no tensor and searches for none.
+# The tensors and integers that are known to have no stale address. Remembering them keeps the slow check out of the
+# launches that are timed. A `BoundedCache` is a dict that is emptied when it is full.
 _sound_tensors: WeakValueDictionary[int, Any] = WeakValueDictionary()  # by their `id`
 _rebuilt_addresses: BoundedCache[int, bool] = BoundedCache(4096)
 

@@ -1,4 +1,8 @@
-"""Recording the arguments that are Triton's own: dtypes, constants, jitted functions and reinterpreted tensors."""
+"""Recording the arguments that are Triton's own: dtypes, constants, jitted functions and reinterpreted tensors.
+
+`register_type` takes a class, a function that turns an instance into values that optrace can record, a function that
+turns those back, and the name by which cases know the class.
+"""
 
 from types import FunctionType
 from typing import Any

@@ -59,6 +59,7 @@ class _RecordingLauncher:
         leading, args = arguments[:_LEADING_ARGUMENTS], arguments[_LEADING_ARGUMENTS:]
         kernel: Any = getattr(self._compiled.src, "fn", None)
         if getattr(kernel, "fn", None) is None or len(args) != len(kernel.arg_names):
+            # If `--hook triton` is on, count the launch as not recorded, for the summary at exit.
             if hook_recorders:
                 note_unseen(f"the Triton kernel {self._compiled.name}, whose Python source does not fit its launch")
             return False
@@ -82,6 +83,7 @@ def _as_the_source_takes_them(source: Any, args: tuple[Any, ...]) -> tuple[Any, 
         is_pointer = str(source.signature.get(name)).startswith("*")
         if (position,) in source.constants:
             converted[position] = source.constants[position,]
+        # A case that keeps values needs the tensor behind the address. Nothing is recorded inside `paused`.
         elif is_pointer and type(args[position]) is int and is_keeping_values():
             with paused():
                 tensor = tensor_at(args[position])

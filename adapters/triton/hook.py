@@ -47,6 +47,7 @@ def _with_recording(run: Function) -> Function:
     def recording_run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not hook_recorders or hasattr(kernel, "__optrace_op__"):  # a decorated kernel records itself
             return run(kernel, *args, **kwargs)
+        # The recorder that was attached last gets the launch. `record_run` runs it and records it.
         return record_run(hook_recorders[-1], op_of_kernel(kernel.fn), run.__get__(kernel), args, kwargs)
 
     return recording_run

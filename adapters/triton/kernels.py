@@ -30,6 +30,7 @@ def recognises(kernel: Any) -> bool:
 
 def function_of(kernel: Any) -> Function:
     """Return the Python function that the kernel was made from."""
+    # The layers are the kernel's wrappers, such as autotuners, and last the `triton.jit` kernel itself.
     function: Function = layers_of(kernel)[-1].fn
     return function
 
@@ -50,12 +51,13 @@ def record(kernel: Any, op: Op, recorder: Recorder) -> Any:
         return original_run(*args, **kwargs)
 
     inner_kernel.run = run
+    # These mark the kernel as decorated, so that `--hook triton` does not record its launches a second time.
     inner_kernel.__optrace_recorder__ = recorder
     kernel.__optrace_op__ = inner_kernel.__optrace_op__ = op
     return kernel
 
 
 def patch_triton() -> None:
-    """Make the patches that both a decorated kernel and the hook need."""
+    """Patch Triton so that launches of compiled kernels are recorded, and the autotuner's trial launches are not."""
     hide_autotuning()
     watch_compiled_kernels()

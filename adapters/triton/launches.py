@@ -70,7 +70,7 @@ def _split_keywords(
 def record_launch(
     recorder: Recorder, op: Op, launch: Function, args: tuple[Any, ...], kwargs: dict[str, Any], options: dict[str, Any]
 ) -> None:
-    """Call `launch(*args, **kwargs)`, and record that as a call of the op, with these options and their grid."""
+    """Call `launch(*args, **kwargs)`, and record that as a call of the op, with its grid and other `options`."""
     caller = _first_frame_of_program(sys._getframe(1))
     if not (is_keeping_values() and recorder.wants(op)):
         recorder.call(op, launch, args, kwargs, caller, params=options)
@@ -79,7 +79,9 @@ def record_launch(
     def launch_with_integers(*args: Any, **kwargs: Any) -> None:
         launch(*without_targets(args), **{name: without_targets(value) for name, value in kwargs.items()})
 
-    with paused():  # Looking for addresses reads tensors, and those reads are no ops of the program.
+    with paused():  # Looking for addresses reads tensors, and those reads must not be recorded.
+        # An integer that is an address is wrapped with its target, the tensor that it points into, so that the case
+        # keeps that tensor. `without_targets` unwraps it for the launch.
         args = with_targets(args)
         kwargs = {name: with_targets(value) for name, value in kwargs.items()}
     recorder.call(op, launch_with_integers, args, kwargs, caller, params=options)

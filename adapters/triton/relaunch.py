@@ -34,7 +34,7 @@ def layers_of(kernel: Any) -> list[Any]:
 
 
 def launcher(kernel: Any) -> Function:
-    """Return a function that launches the kernel. It takes a case's arguments, and its params by keyword."""
+    """Return a function that launches the kernel. It takes a case's arguments, grid and launch options."""
     *wrappers, inner_kernel = layers_of(kernel)
     makes_pointers = _makes_pointers(inner_kernel, set())
 

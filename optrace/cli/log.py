@@ -65,6 +65,7 @@ def command(
 
 def _open_run(path: Path, run: str | None) -> tuple[Iterator[LoggedCall], Callable[[], list[Gap]]]:
     """Return a run's calls, and a function that returns its gaps, which is quickest once the calls have been read."""
+    # An event log is a GEN_CASE_LOG file. Otherwise each process has a log in the folder of cases.
     if is_event_log(path):
         event_log = EventLog(path, run)
         return event_log.calls(), event_log.gaps
@@ -77,12 +78,14 @@ class _OpFilter:
 
     def __init__(self, ops: str | None) -> None:
         self._ops = ops
+        # A `Mask` is the parsed list of op names and patterns. `op in mask` says whether it selects the op.
         self._mask = Mask(ops)
         self._is_selected: dict[str, bool] = {}  # for each op that was seen
 
     def select(self, calls: Iterable[LoggedCall]) -> Iterator[LoggedCall]:
         is_selected = self._is_selected
         for call in calls:
+            # `begin` is the line that was logged before the call ran.
             op = call.begin.op
             if op not in is_selected:
                 is_selected[op] = op in self._mask
@@ -113,6 +116,7 @@ def _report_exit_status(op_filter: _OpFilter, search: AddressSearch | None, gaps
         complain(op_filter.explain_no_calls(has_gaps=bool(gaps)))
         is_in_doubt = bool(gaps)
     elif search is not None:
+        # This says on stderr what the search for the address missed.
         is_in_doubt = search.conclude(has_gaps=bool(gaps))
     return 2 if is_in_doubt or any(gap.is_damage for gap in gaps) else 0
 
@@ -120,11 +124,13 @@ def _report_exit_status(op_filter: _OpFilter, search: AddressSearch | None, gaps
 def _json_row(call: LoggedCall, address: int | None) -> dict[str, Any]:
     begin = call.begin
     tensors = []
+    # `start` is the address of the tensor's first element.
     for tensor, start in call.tensors():
         fields = _tensor_fields(tensor).copy()
         fields["address"] = hex(start)
         tensors.append(fields)
     row = {
+        # `call` is the call's number in its process, and `parent` is the number of the call that it ran inside.
         "call": begin.call,
         "op": begin.op,
         "id": call.case_id,

@@ -1,4 +1,8 @@
-"""`optrace log --address`: find the calls whose tensors cover the address of a memory fault."""
+"""`optrace log --address`: find the calls whose tensors cover the address of a memory fault.
+
+A `LoggedCall` is one call in a log. Its `tensors()` gives a summary of each input and output, with the address of its
+first element (0 if it has none). They are not known if the call's case is missing or cannot be read.
+"""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -20,6 +24,7 @@ class _NearestTensor(NamedTuple):
 
     def __str__(self) -> str:
         where = "before the start" if self.is_above_address else "past the end"
+        # `call` is the call's number in its process, and `site` is the file and line that made it.
         call = f"{self.begin.op} #{self.begin.call} {self.begin.site}"
         return f"{format_count(self.distance, 'byte')} {where} of {self.name}, last seen in {call}"
 

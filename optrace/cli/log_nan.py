@@ -27,17 +27,21 @@ def print_nan_origins(path: Path, ops: str | None, run: str | None, json: bool) 
 
     A search that finds nothing proves nothing if it has doubts: reasons why part of the run went unchecked.
     """
+    # An event log is a GEN_CASE_LOG file, which lists calls and has no cases.
     if is_event_log(path):
         raise UsageError(f"{path} has no values; --nan needs a run that was captured with GEN_CASE=2")
+    # The selection has those of the run's calls that `path` and `--ops` choose.
     selection = CallSelection(logs_of_run(find_logs(path), run), path, ops)
     search = NanSearch(selection)
     origins = search.find_origins()
+    # This raises `UsageError` if the run made no call at all.
     selection.require_calls()
     if json:
         print_json({**origin.call.json_row(), "kind": origin.kind, "reason": origin.reason} for origin in origins)
     else:
         for origin in origins:
             say(f"{_HEADLINES[origin.kind]} {origin.call}", f"  {origin.reason}", f"  {origin.call.case_path}")
+    # Gaps are calls that are missing from the logs.
     doubts = [*_describe_unchecked(search), *describe_gaps(selection.find_gaps())]
     if not origins:  # Finding an origin ends the search, so an entry of `--ops` may match an unread call.
         doubts += describe_unmatched_ops(ops, selection)

@@ -2,6 +2,8 @@
 
 A `CaseUsage` says, from the logs, how often each case was called. Its *gaps* are the calls that are missing from the
 logs. A *value file* has the values of a tensor that are not in the case's own file.
+
+A `Selection` iterates over the cases that the path and the options choose, and keeps the errors of unreadable files.
 """
 
 import os
@@ -64,12 +66,14 @@ def command(path: CasePath = None, ops: Ops = None, run: OnlyRun = None, json: J
     finally:
         for note in (*describe_gaps(usage.gaps), *_describe_missing_cases(selection, ops)):
             print_note(note)
+    # This exits, with status 2 if a file was unreadable or a log was damaged after it was written.
     selection.finish(2 if any(gap.is_damage for gap in usage.gaps) else 0)
 
 
 def _describe_missing_cases(selection: Selection, ops: str | None) -> Iterator[str]:
     """Yield lines about the selected cases that the logs name and that are not there."""
     usage = selection.usage
+    # `op in mask` says whether `--ops` selects the op. The path of each selected case starts with `prefix`.
     mask = Mask(ops)
     prefix = case_path_prefix(selection.path)
     folder = os.path.abspath(find_log_folder(selection.path))
@@ -87,6 +91,7 @@ def _describe_missing_cases(selection: Selection, ops: str | None) -> Iterator[s
 def _measure_files(case: Case, selection: Selection) -> _FileSizes:
     """Return the sizes of the case's file and of its value files. A damaged one is reported to the selection."""
     stats = [os.stat(case.path)]
+    # `record` is the content of the case's file. A tensor's `encoded` says how and where its values are stored.
     tensor_by_file = {tensor.encoded.file: (name, tensor) for name, tensor in case.record.all_tensors}
     for name, tensor in tensor_by_file.values():
         try:
@@ -103,6 +108,7 @@ def _has_wrong_size(tensor: Tensor, file_size: int) -> bool:
     """Return whether a tensor's value file is too short or too long. A compressed file may have any size."""
     stored = tensor.encoded
     is_compressed = str(stored.file).endswith(".zst")
+    # The number of stored elements depends on the order of storage: a broadcast tensor may need fewer than it has.
     return not is_compressed and file_size != stored_count(tensor, stored.order) * tensor.itemsize
 
 
@@ -162,9 +168,11 @@ def _print_text(selection: Selection, usage: CaseUsage) -> None:
 def _describe_unfinished(case: Case, call: LoggedCall | None) -> Iterator[str]:
     """Yield lines that name a call which never ended, and what to run next. `call` is None if no log has it."""
     yield f"unfinished: {case.op}{'' if call is None else _describe_site(call)}"
+    # A framework's own op replays without a module of the user's.
     impl_option = "" if adapters.is_builtin(case.op) else " --impl MODULE"
     yield f"  replay it:          optrace replay {shlex.quote(str(case.path))}{impl_option}"
     if not case.record.has_exact_inputs:
+        # This list of ops keeps the values of this op (`+`), and records no other (`-*`).
         mask = shlex.quote(f"+{case.op};-*")
         yield f"  capture its values: GEN_CASE=2 GEN_CASE_OP_NAME={mask} <your command>"
 

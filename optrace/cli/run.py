@@ -44,6 +44,7 @@ def command(
 def _check_options(hooks: list[str], patches: list[str]) -> None:
     """Raise `UsageError` for a hook that does not exist, or for a patch that is not MODULE:GLOB."""
     for name in hooks:
+        # These are the frameworks whose adapter has a hook.
         if name not in adapters.frameworks("hook"):
             raise UsageError(f"there is no hook for {name!r}; there are: {', '.join(adapters.frameworks('hook'))}")
     for target in patches:
@@ -54,8 +55,9 @@ def _program_environment(hooks: list[str], patches: list[str], overrides: dict[s
     """Return the environment that turns capture on in the program. An override of None leaves its variable as it is."""
     environ = os.environ | {name: str(value) for name, value in overrides.items() if value is not None}
     environ["GEN_CASE"] = environ.get("GEN_CASE", "").strip() or "1"
+    # All of the program's processes log their calls under this one name.
     environ[identity.RUN_VARIABLE] = identity.run_name()
-    # The program's processes share their counts through this folder.
+    # Child processes pass their counts of calls through this folder. After `exec`, this process prints their summary.
     environ[shared_tally.FOLDER_VARIABLE] = shared_tally.folder_led_by_this_process()
     environ[identity.HOOKS_VARIABLE] = ";".join(dict.fromkeys(hooks))
     environ[identity.PATCHES_VARIABLE] = ";".join(patches)

@@ -2,6 +2,9 @@
 
 A `CaseUsage` says, from the logs, how often each case was called and from which *site* (file and line). Its *gaps* are
 the calls that are missing from the logs.
+
+A case's `record` is the content of its file. That has an `Outcome`, which says how the call ended, what it returned and
+which inputs it changed. `format_node` turns an argument or a result from its JSON form into text.
 """
 
 from collections.abc import Iterator
@@ -101,9 +104,11 @@ def _tensor_row(case: Case, name: str, tensor: Tensor) -> dict[str, Any]:
     # msgspec leaves out fields that have their default values, but these four are always wanted.
     row |= {"dtype": tensor.dtype, "shape": tensor.shape, "strides": tensor.element_strides, "device": tensor.device}
     if tensor.has_values:
+        # The statistics count a broadcast element once, and apply any lazy conjugation or negation.
         stored_elements = in_memory_order(case.read_tensor(name, tensor), tensor)
         row["statistics"] = summarise_array(resolve_conj_neg(stored_elements, tensor))
     else:
+        # This is the reason why the values were not kept.
         row["omitted"] = tensor.encoded.omitted
     return row
 

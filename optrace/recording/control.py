@@ -6,6 +6,7 @@ begins and ends. A hook is an adapter's code that sees all the ops of one framew
 Mode 0 is off, mode 1 writes cases without values, mode 2 writes cases with values, and mode 3 writes log lines.
 
 `guard_program` makes the program's signal handlers and forks wait while optrace does work that is *uninterrupted*.
+`stack` keeps track of which session gets the calls of each thread and task.
 The shared tally is a folder through which child processes pass their counts of calls to the run's summary.
 """
 
@@ -63,7 +64,7 @@ def set_mode(mode: int) -> None:
 
 @uninterrupted
 def _change_process_mode(mode: int) -> None:
-    report_compiled_runs()
+    report_compiled_runs()  # tells the session that is ending which ops ran unrecorded inside `torch.compile`
     if mode == 0:
         stack.turn_off()
         return
@@ -121,6 +122,7 @@ def load_hook(framework: str) -> Hook:
         hook = adapters.hook(framework)
     except Unsupported as error:
         raise UsageError(str(error)) from None
+    # With the hook's module known, an exception that a signal handler raises inside it can be passed to the program.
     hook_module_names.add(getattr(hook, "__name__", hook.attach.__module__))
     return hook
 
@@ -156,6 +158,7 @@ def _session_block(
     with stack.using_session(session), ExitStack() as attached_hooks:
         if session is not None and session.is_active:
             for hook in hooks:
+                # The hook hands each op of this thread to a `Dispatcher`, which runs it and tells the observers.
                 attached_hooks.enter_context(hook.attach(Dispatcher(hook_thread=get_ident()), everywhere=False))
         yield
         report_compiled_runs()

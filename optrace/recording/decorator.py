@@ -17,7 +17,7 @@ from optrace.runtime.functions import op_of_function, parameters_of
 
 F = TypeVar("F")
 
-dispatcher = Dispatcher()
+dispatcher = Dispatcher()  # runs and records the calls of all decorated functions
 
 
 @overload
@@ -51,7 +51,7 @@ def op(
         raise UsageError(f"op() takes args, criteria, random and meta, not {', '.join(unknown)}")
     thresholds = parse_criteria(criteria)
 
-    @uninterrupted
+    @uninterrupted  # the program's signal handlers and forks wait for it
     def decorate(function: Any) -> Any:
         if isinstance(function, classmethod | staticmethod):
             return type(function)(decorate(function.__func__))
@@ -64,6 +64,7 @@ def op(
         if not (kernels or callable(function)) or isinstance(function, type):
             raise UsageError(f"@optrace.op needs a function, not {function!r}")
         source = kernels.function_of(function) if kernels else function
+        # `spec` is an `Op`: the description of the op, with its name, its parameters and these options.
         spec = op_of_function(source, name if isinstance(name, str) else None)
         spec.hints = args or {}
         spec.criteria = thresholds

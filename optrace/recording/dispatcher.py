@@ -4,7 +4,8 @@ An observer is told when each call begins and ends, and writes it down. A sessio
 of the process, or of one `capture` block. A hook is an adapter's code that sees all the ops of one framework.
 
 No failure inside optrace gets past this module into the program. The program's signal handlers wait while `_enter`
-and `leave` run, so an exception that is caught there is never the program's own.
+and `leave` run, so an exception that is caught there is never the program's own. `runs_in` marks them for
+that, and `signals.run_waiting` runs the handlers afterwards.
 """
 
 from __future__ import annotations
@@ -53,18 +54,21 @@ class StackFrame:
         self.call = None
         self.is_inside_optrace = True
         try:
+            # optrace starts no work while another thread forks, or the child could inherit a held lock.
             if forks.forking_threads:
                 forks.wait_for_forks()
             repeat = call.repeat
-            if repeat is not None:  # a shortcut for calls that are like an earlier one
+            if repeat is not None:  # a shortcut that logs calls which are like an earlier one
                 if repeat.end(call, result):
                     return result
-                repeat.hand_over(call)
+                repeat.hand_over(call)  # the result is not like the earlier one, so the observers must end the call
             result = call.end(result, raised)
+            # A traced call, as under `jax.jit`, only built a graph. The graph's runs cannot be seen, so the user is
+            # told.
             if call.raised is None and call.outputs.is_traced:
                 report_unseen(call.settings, f"{call.signature.op.name} where traced code runs", call.signature.op.name)
         except BaseException as error:
-            report_dropped(call.settings, call.signature.op.name, error)
+            report_dropped(call.settings, call.signature.op.name, error)  # counts the call as not recorded
             if not isinstance(error, Exception):
                 raise
         finally:
@@ -100,12 +104,15 @@ class Dispatcher:
         """Return whether the current session's settings select the op for recording."""
         session = stack.block_session.get(_NO_BLOCK)
         if session is _NO_BLOCK:
+            # A thread that Python started uses the process's session. One that a framework started, as for a backward
+            # pass, uses the session of the thread that waits for it.
             if self._hook_thread is None and stack.is_python_thread.get():
                 session = stack.process_session
             else:
                 session = stack.surroundings_outside_blocks(self._hook_thread).session
         if session is None:
             return False
+        # A choice says whether, and how, the user's list of ops selects this op.
         choice: MaskChoice = session.choices.get(op.name) or session.choose(op)
         return choice.selected
 

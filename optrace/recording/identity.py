@@ -22,6 +22,7 @@ def run_name() -> str:
     """Return the name of this run. Children inherit it through a variable, and ranks get it from their launcher."""
     if inherited := os.environ.get(RUN_VARIABLE):
         return inherited
+    # A launcher is a program that starts a job's ranks, such as torchrun. An adapter may know its name for the job.
     for framework in adapters.frameworks("launcher"):
         if job := adapters.launcher(framework).job_name():
             return job

@@ -26,7 +26,7 @@ _writers: dict[str, EventLogWriter] = {}  # by path
 
 
 def open_log(path: str, max_bytes: int | None = None) -> EventLogWriter:
-    """Return this process's writer of calls to the log file, and try to write the file's `start` event."""
+    """Return this process's writer of calls to the log file, and try to write the line that names its run."""
     for other_writer in list(_writers.values()):
         other_writer.close()  # A program may log to thousands of files in turn.
     writer = _writer_for(path, max_bytes)
@@ -44,6 +44,7 @@ def _writer_for(path: str, max_bytes: int | None) -> EventLogWriter:
     path = _fill_in_path(path)
     process = ProcessInfo(identity.run_name(), identity.rank())
     folder = os.path.dirname(os.path.realpath(path))
+    # The budget is the disk space that the whole run may take. An account charges one folder's writes to it.
     budget = budget_for(process.run, max_bytes, folder)
     if path not in _writers:
         _writers.setdefault(path, EventLogWriter(path, process, DiskAccount(folder, budget)))

@@ -1,6 +1,8 @@
-"""Reporting the calls that a capture lacks, both for the summary and in the folder.
+"""Reporting the calls that a capture lacks, both in the summary at exit and in the logs on disk.
 
 A dropped call is one that optrace failed to record. An unseen call ran where optrace cannot look, as in compiled code.
+
+`tally` has the process's counts for the summary at exit.
 """
 
 import os
@@ -30,7 +32,7 @@ def report_dropped(settings: Settings, op: str, error: BaseException) -> None:
 
 def report_unseen(settings: Settings, what: str, op: str = "") -> None:
     """Count a call that could not be seen. `what` is a noun phrase, such as "the ops inside torch.cond"."""
-    if settings.mode:
+    if settings.mode:  # mode 0 is off
         tally.unseen_calls[what] += 1
         _note_on_disk(settings, f"could not see {what}", op)
 

@@ -40,11 +40,12 @@ def parse_patch(target: str) -> tuple[str, str]:
     return module_name, pattern
 
 
-@uninterrupted
+@uninterrupted  # the program's signal handlers and forks wait for it
 def _attach_hook(framework: str, _module: ModuleType) -> None:
+    # The hook hands the ops of all threads to `dispatcher`, which runs and records them.
     _attached_hooks.enter_context(load_hook(framework).attach(dispatcher, everywhere=True))
     atexit.register(_attached_hooks.close)
-    tally.add_fact("used hook", framework)
+    tally.add_fact("used hook", framework)  # the summary at exit names the hooks and patches that were not used
 
 
 @uninterrupted

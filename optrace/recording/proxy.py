@@ -32,6 +32,7 @@ class OpProxy(wrapt.BaseObjectProxy[Any]):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not stack.is_capture_on:
             return self.__wrapped__(*args, **kwargs)
+        # A call that `torch.compile` traces cannot be recorded, so the op is only noted for the summary at exit.
         if is_being_compiled():
             note_compiled(self._self_spec.name)
             return self.__wrapped__(*args, **kwargs)

@@ -44,14 +44,14 @@ class Session:
         self._compiled_ops: set[str] = set()  # the ops that `note_compiled_op` has reported
         self._lock = threading.Lock()
         _sessions.add(self)
-        if settings.mode:
+        if settings.mode:  # mode 0 is off
             # These fix the run's name and the process that gives its summary, so that forked children share them.
             identity.run_name()
             shared_tally.join_run()
-            notices.send_to(settings.log)
-            tally.add_settings(settings)
+            notices.send_to(settings.log)  # warnings and the summary go to this file, or else to stderr
+            tally.add_settings(settings)  # `tally` collects what the summary at exit needs
 
-    @uninterrupted
+    @uninterrupted  # the program's signal handlers and forks wait for it
     def choose(self, op: Op) -> MaskChoice:
         """Decide whether the op's calls are recorded, and keep the answer in `choices`."""
         # An `on_request` op, such as a view, is recorded only if the mask has its exact name.
@@ -72,6 +72,7 @@ class Session:
 
     def note_compiled_op(self, name: str, is_nested: bool) -> None:
         """Report, once, an op that runs inside `torch.compile`, if its calls would otherwise be recorded."""
+        # An op inside another op is recorded only if the mask names it exactly, or GEN_CASE_DUMP_INTERNAL is set.
         choice = self.choices.get(name) or self.choose(Op(name))
         is_wanted = choice.selected and (not is_nested or choice.by_name or self.settings.internal)
         if is_wanted and name not in self._compiled_ops:
@@ -88,7 +89,7 @@ class Session:
 
         with self._lock:
             if self.observers is None:
-                tally.open_file()
+                tally.open_file()  # in a child process, the file that passes its counts to the summary
                 self.observers = ObserverGroup(self.settings, self.extra_observers)
             return self.observers
 

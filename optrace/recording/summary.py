@@ -1,6 +1,8 @@
 """The summary at the end of a run: what it recorded, what it missed, and which command to run next.
 
 The run's leader, which is the process in which capture started, gives it for all of its child processes too.
+
+`tally` has the process's counts, and its *facts*: lists of names, such as the folders written to and the ops called.
 """
 
 import atexit
@@ -29,11 +31,12 @@ def _give_summary() -> None:
     """Give the summary, unless capture was never on or the leader's summary covers this process."""
     if not tally.settings:
         return
-    report_compiled_runs()
-    write_pending_notes()
+    report_compiled_runs()  # counts the ops that ran unrecorded inside `torch.compile`
+    write_pending_notes()  # notes on disk the missing calls that could not be noted there earlier
     if shared_tally.is_leader():
         for entries in shared_tally.collect_from_children():
             tally.add_child(entries)
+    # A child gives no summary if the leader will read its file of counts, or if it called no op.
     elif (tally.file and tally.file.is_awaited()) or not tally.facts("called op"):
         return
     if not tally.calls:

@@ -47,7 +47,7 @@ class Tally:
         self.reset_counts()
 
     def reset_counts(self) -> None:
-        self.file: TallyFile | None = None
+        self.file: TallyFile | None = None  # a child's file for the leader; its counters are mapped into memory
         self._is_file_settled = False  # whether the file is open, or it is known that none is needed
         self.call_counter: Any = [0]  # a sequence of one integer; once there is a file, it is mapped to that file
         self.cases = 0

@@ -76,10 +76,10 @@ class ArgumentWalk:
         for value in values:
             cls = type(value)
             try:
-                info = type_cache[cls]
+                info = type_cache[cls]  # remembers how keys are made for this class
             except KeyError:
                 info = add_to_type_cache(cls)
-            locate = info.locate
+            locate = info.locate  # it is set only for a class of tensors
             if locate is not None:
                 fingerprint, address = locate(value)
                 self.tensors.append(value)
@@ -125,6 +125,7 @@ def _choose_key_maker(cls: type, info: TypeInfo) -> KeyMaker:
         info.locate = adapter.locate
         return lambda walk, value: walk.keys([value])[0]  # `keys` now finds `info.locate`, and uses it
     for framework in adapters.imported_frameworks():
+        # An adapter may know how to pack the framework's other values, such as dtypes, into plain data.
         plain_values = adapters.plain_values(framework)
         pack = plain_values.packer(cls) if plain_values else None
         if pack:
@@ -260,6 +261,7 @@ def _container_node(key: Key, path: str, name_tensor: TensorNamer) -> Node:
             fields = zip(names, item_keys, strict=True)
             nodes = {name: to_node(item, f"{path}.{name}", name_tensor) for name, item in fields}
             return {tag: class_name, "fields": nodes}
+        # `SEQUENCES` has the tags of tuples, sets, slices and ranges, and `MAPPINGS` has those of dicts.
         case (tag, item_keys) if tag == "list" or tag in SEQUENCES:
             items = [to_node(item, f"{path}[{index}]", name_tensor) for index, item in enumerate(item_keys)]
             return items if tag == "list" else {tag: items}

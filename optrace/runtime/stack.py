@@ -5,7 +5,7 @@ one, and so can each `capture` block. A frame stands for one call of an op, and 
 frames are defined in a higher layer, so their type here is `Any`.
 
 A helper thread is one that a framework has started, and on which it runs the program's code while another thread
-waits. PyTorch runs a device's backward pass that way. A helper thread follows the thread that waits for it.
+waits. PyTorch runs a device's backward pass that way. A helper thread uses the waiting thread's session.
 """
 
 import os

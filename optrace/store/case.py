@@ -3,6 +3,8 @@
 A tensor's "memory" is its elements as they are stored, before any lazy conjugation or negation is applied. A
 value file lies beside a case, and has the raw bytes of one tensor. The text of a case's file has a head, which is all
 that is known before the call runs, and a tail, which is the outcome.
+
+A `Record` is the content of that file. In it, a `Tensor` describes one tensor, and a node is an argument as JSON.
 """
 
 import sys
@@ -65,6 +67,7 @@ class Case:
         """Build and return new `(args, kwargs)`, with the recorded strides, alignment and aliasing."""
         with self.errors_as_unreadable():
             tensors = build_tensors(self.record.tensors, self.read_input)
+            # `build` turns a node into the Python value that it stands for.
             build = ArgumentBuilder(tensors, _trusted_modules())
             kwargs = {name: build(node) for name, node in self.record.kwargs.items()}
             return tuple(build(self.record.args)), kwargs
@@ -82,7 +85,7 @@ class Case:
             return build(outcome.result)
 
     def read_input(self, name: str) -> Array:
-        """Return the memory of an input tensor before the call. If the source has none, it is generated."""
+        """Return the memory of an input tensor before the call. If it was not kept, values are made up."""
         memory = self.source.read(self.path, name, self.record.tensors[name])
         return generate(self.record, name) if memory is None else memory
 

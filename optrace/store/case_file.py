@@ -195,6 +195,7 @@ def _check_record(record: Record) -> None:
         check_tensor(name, tensor)
     outcome = record.outcome or Outcome()
     arguments = [*record.args, *record.kwargs.values(), *record.params.values()]
+    # `stored` has the tensors that the call put into its arguments, and `changed` has the inputs that it wrote to.
     results = [outcome.result, *outcome.stored.values()]
     _check_names_exist([*_tensor_names(arguments), *outcome.changed], record.tensors)
     _check_names_exist(_tensor_names(results), record.tensors | outcome.tensors)
@@ -206,6 +207,7 @@ def _tensor_names(nodes: list[Node]) -> list[str]:
     """Return the names of the tensors in these nodes. Only lists and dicts need the slow, recursive search."""
     names = []
     for node in nodes:
+        # A tensor's node is `{"tensor": name}`, and its one key is called its tag.
         if tag_of(node) == "tensor":
             names.append(node["tensor"])
         elif isinstance(node, dict | list):
@@ -215,11 +217,12 @@ def _tensor_names(nodes: list[Node]) -> list[str]:
 
 def check_tensor(name: str, tensor: Tensor) -> None:
     """Raise `UsageError` if a tensor is too large for any machine, or if its criteria are not in their usual form."""
-    low, high = tensor.extent
+    low, high = tensor.extent  # the range of bytes that it covers, counted from its first element
     if max(tensor.count, *tensor.shape, 0) > MAX_ELEMENTS:
         raise UsageError(f"{name!r} has the shape {list(tensor.shape)}, past the limit of 2^40 elements")
     if high - low + abs(tensor.offset) > MAX_SPAN_BYTES:
         raise UsageError(f"the strides and offset of {name!r} span more than the limit of 4 TiB")
+    # Criteria are limits on the error, by metric.
     if tensor.criteria and parse_criteria(tensor.criteria) != tensor.criteria:
         raise UsageError(f"write the criteria of {name!r} as {parse_criteria(tensor.criteria)}")
 

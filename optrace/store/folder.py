@@ -68,7 +68,7 @@ class CaseFolder:
 
     def __init__(self, path: str, process: ProcessInfo, budget: DiskBudget, warn: Callable[[str], None]) -> None:
         self.path = path
-        self.account = DiskAccount(path, budget)
+        self.account = DiskAccount(path, budget)  # charges this folder's writes to the budget
         self.log = CallLogWriter(path, process, self.account, warn)
         self.deletions = 0  # how often the folder was found to have been deleted
         self._pid = os.getpid()
@@ -113,8 +113,8 @@ class CaseFolder:
     def store_values(self, op: str, contents: ValueFiles, text_bytes: int) -> dict[str, str] | None:
         """Write the value files that the op's folder lacks, if the limit has room for them and `text_bytes` more.
 
-        Returns None if it has not. Otherwise the result has the true hash of each file whose tensor changed after
-        the file was named, by that name.
+        Returns None if there is no room. A file is named after its hash, but another thread may change the tensor
+        before it is written. So the result maps the old name of each such file to its true hash.
         """
         return self._value_files.store(f"{self.path}/{safe_name(op)}", contents, text_bytes)
 
@@ -146,6 +146,7 @@ class CaseFolder:
         name = self._free_names.pop(op, None) or self._new_name(op)
         text = head + UNFINISHED_TAIL
         cost = name.cost + whole_blocks(len(text))
+        # Near the limit `HISTORY` is refused first, which leaves a reserve for `CRASH`.
         is_within_limit = self.account.spend(cost, Need.HISTORY)
         if not is_within_limit and not self.account.spend(cost, Need.CRASH):
             raise DiskLimitReached

@@ -40,7 +40,7 @@ def to_numbers(array: Array, tensor: Tensor) -> Any:
 
 def _to_readable(elements: Array, dtype: DType) -> Array:
     """Return the elements in a dtype that converts to Python's numbers. Floats keep only the digits they need."""
-    if not dtype.inexact:
+    if not dtype.inexact:  # integers and booleans
         is_numpy_dtype = elements.dtype.kind in "biu"
         return elements if is_numpy_dtype else elements.astype(np.int8)
     floats = elements if elements.itemsize > 2 else elements.astype(np.float32)

@@ -19,7 +19,7 @@ class ValueSource(Protocol):
     def read(self, case_path: Path, name: str, tensor: Tensor) -> Array | None:
         """Return the elements of one of a case's tensors, or None if there are no values for it.
 
-        The elements are as they lie in memory. `resolve_conj_neg` applies any lazy conjugation or negation to them.
+        The elements are as they lie in memory. PyTorch's lazy conjugation or negation is not yet applied to them.
         """
 
 
@@ -40,6 +40,7 @@ class MemoryValues:
     files: Mapping[str, Array]
 
     def read(self, case_path: Path, name: str, tensor: Tensor) -> Array | None:
+        # `encoded` says how the values are stored: in which file, if any, and in which order of elements.
         file = tensor.encoded.file
         if file is not None:
             return unpack(self.files[file], tensor, tensor.encoded.order)

@@ -2,6 +2,9 @@
 
 There are three encodings. Readable numbers and hex are written inline, in the case's own file. A value file holds the
 raw bytes, lies in the `data` folder beside the case, and is named after its hash.
+
+A `Tensor` is a tensor's description in a case. Its `encoded` is a `Values`, which has the data in one of these
+encodings. `pack` turns an array into bytes with its elements in a given order, and `unpack` turns those back.
 """
 
 import os

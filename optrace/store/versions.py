@@ -6,7 +6,7 @@ Version 2 differs from version 1 in having more dtypes, and a tensor's `sharding
 
 import re
 
-from optrace.model.record import FORMAT
+from optrace.model.record import FORMAT  # the oldest version, 1
 
 NEWEST_FORMAT = 2
 

@@ -43,6 +43,7 @@ class _OverloadInfo:
         self.may_call_kernels = self.is_custom or is_composite or not overload.is_view
         # The arguments that can turn the op's randomness off. It is None if the op is never random.
         self.randomness_switches = randomness_switches(overload)
+        # An `Op` is optrace's description of an operator. The outputs of a `random` one are not compared at replay.
         self.deterministic_op = op_of(overload, random=False)
         self.op = self.deterministic_op if self.randomness_switches is None else op_of(overload, random=True)
 
@@ -91,6 +92,7 @@ class _RecordingMode(TorchDispatchMode):
         info = _info_by_overload_id.get(id(func))
         if info is None:
             if not isinstance(func, OpOverload):  # a higher-order op, such as `torch.cond`, runs with no mode on
+                # This counts the call as not recorded, for the summary that optrace prints at exit.
                 note_unseen(f"the ops inside PyTorch's {func.name()}")
                 return func(*args, **kwargs)
             info = _info_by_overload_id[id(func)] = _OverloadInfo(func)
@@ -151,6 +153,7 @@ def _is_mode_on() -> bool:
     return any(isinstance(mode, _RecordingMode) for mode in modes)
 
 
+# Compiled kernels bypass the dispatcher. While the mode is on, the summary at exit counts them as not recorded.
 report_compiled_kernels(_is_mode_on)
 
 

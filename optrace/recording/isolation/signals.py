@@ -42,6 +42,7 @@ class _GuardedHandler:
         self.handler = handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
+        # The place says whose code was interrupted: the program's, optrace's, or a callback that optrace has called.
         place = place_of(frame)
         if place is CodePlace.OPTRACE and not _is_overdue(number):
             self._put_aside(number)
@@ -54,6 +55,8 @@ class _GuardedHandler:
             if place is not CodePlace.PROGRAM:  # optrace may catch the exception, so it is raised again afterwards
                 waiting["exception"] = partial(_raise, error)
             else:
+                # If a framework's C++ code lies between here and the program, this makes sure that it does not lose the
+                # exception.
                 follow_out_of_hook(error, frame)
             if error.__traceback__ is not None:
                 error.__traceback__ = error.__traceback__.tb_next  # the program's traceback does not show this frame
@@ -79,7 +82,7 @@ def run_waiting() -> None:
         _run_all_waiting()
 
 
-@runs_in(CodePlace.PROGRAM)
+@runs_in(CodePlace.PROGRAM)  # so a signal that arrives in here does not wait
 def _run_all_waiting() -> None:
     """Run each waiting handler, even if an earlier one raises."""
     if waiting:

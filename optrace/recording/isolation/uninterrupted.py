@@ -1,4 +1,8 @@
-"""Running a piece of optrace's work without a signal handler or a fork in the middle of it."""
+"""Running a piece of optrace's work without a signal handler or a fork in the middle of it.
+
+Handlers and forks wait for any function that is marked with `runs_in(CodePlace.OPTRACE)`. Such a function first lets a
+fork that has begun finish, and at its end runs the handlers that have waited.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
@@ -19,7 +23,7 @@ def guard_program(for_all_threads: bool = False) -> None:
 
 
 def uninterrupted(function: Callable[P, R]) -> Callable[P, R]:
-    """Return a function for which signal handlers and forks wait. For speed, `Dispatcher` has its own copy."""
+    """Return a version of `function` for which signal handlers and forks wait."""
 
     @wraps(function)
     @runs_in(CodePlace.OPTRACE)

@@ -2,6 +2,9 @@
 
 The writer is an observer, which is told when each call begins and ends. Mode 1 writes cases without values ("bare"
 cases), and mode 2 with values. An op that has a `+` in GEN_CASE_OP_NAME keeps its values, and mode 3 writes only those.
+
+An `OpenCall` is a call that is running, and an `OpenCase` is its case. A case is *unfinished* until it has the call's
+outcome. It is `known` if a finished case with the same inputs is on disk already.
 """
 
 import os
@@ -26,6 +29,7 @@ from optrace.store.log.entries import CallBegin, CallEnd, ProcessInfo
 def folder_for(settings: Settings) -> CaseFolder:
     """Return the folder in which this process records under these settings."""
     process = ProcessInfo(identity.run_name(), identity.rank())
+    # The budget is the disk space that the whole run may take.
     budget = budget_for(process.run, settings.max_bytes, _shared_folder() or settings.folder)
     return open_folder(settings.folder, process, budget, notices.warn_once)
 
@@ -44,7 +48,7 @@ class CallWriter:
     def __init__(self, settings: Settings) -> None:
         self._mode = settings.mode
         self._folder = folder_for(settings)
-        self._folder.add_user(self)
+        self._folder.add_user(self)  # keeps the folder's files open while this writer exists
         self._append = self._folder.log.append
         self._cases = CaseWriter(self._folder, settings)
         self._has_seen_fault = False
@@ -57,7 +61,7 @@ class CallWriter:
         elif self._mode == 1:
             now = time_ns()
             case = self._cases.begin_bare(call.signature, "mode 1", now)
-            if case.unfinished is not None:
+            if case.unfinished is not None:  # A file was written, which is not part of the call's time either.
                 now = time_ns()
         else:
             return None
@@ -73,7 +77,7 @@ class CallWriter:
         return case
 
     def _begin_with_values(self, call: OpenCall) -> OpenCase:
-        call.track_stored_tensors()
+        call.track_stored_tensors()  # tensors that the call puts into its arguments will count as outputs
         call.wait_for_input_copies()
         case = self._cases.begin(call.signature, call.input_tensors(), time_ns())
         if case.why_no_values is None:
@@ -96,7 +100,7 @@ class CallWriter:
                     self._keep_fatal_call(call, case)
                     return
                 case_id = self._cases.finish_raised(case, call.describe_error())
-            elif call.outputs is case.known_outputs:
+            elif call.outputs is case.known_outputs:  # The case on disk describes these outputs too.
                 case_id = case.id
             elif case.why_no_values is not None:
                 case_id = self._cases.finish_bare(case, call.outputs)
@@ -150,6 +154,7 @@ class _CaseRepeat(Repeat):
     def _write_begin(self, call: OpenCall, addresses: list[int]) -> bool:
         now = time_ns()
         known = self._known
+        # From time to time, check that the case is still on disk, and that no later call has had other outputs.
         if known.is_due_at_use(now) and (known.is_outdated or not self._cases.is_still_on_disk(known, now)):
             return False
         entry = CallBegin(

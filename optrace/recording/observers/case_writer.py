@@ -3,6 +3,9 @@
 A case's text is a head, which has the inputs and is known before the call, and a tail, which has the outcome.
 A bare case is one that describes its tensors and keeps none of their values. An unfinished case is a head that is
 written before the call runs, so that it is on disk if the process crashes. `now` is always the time in nanoseconds.
+
+An `OpenCase` is the case of a running call. Its `known` is a finished case on disk with the same inputs, if there is
+one. A template is a head or a tail with a placeholder for each tensor's `Values`: its data, or why that was omitted.
 """
 
 import errno
@@ -62,6 +65,8 @@ class CaseWriter:
         if self._limit is not None and not self._limit.take_place(signature.template.digest, case.digest):
             return self._begin_past_case_limit(signature, now)
         self._find_on_disk(case, now)
+        # `files` has the values that are too large for the case's text. A case that is not `is_checked` trusts that
+        # they are on disk. `true_hashes` is None if they do not fit, and otherwise usually empty.
         if case.is_checked and (files or not self._has_ample_room(len(case.head))):
             text_bytes = 0 if case.known else whole_blocks(len(case.head))
             true_hashes = self._folder.store_values(signature.op.name, files, text_bytes)
@@ -81,6 +86,7 @@ class CaseWriter:
         if case is not None and case.why_no_values == reason:
             known = case.known
             assert known is not None
+            # The user may delete a case at any time, so it is looked for again whenever a check is due.
             if not known.is_due_at_use(now) or self.is_still_on_disk(known, now):
                 return case
         case = OpenCase(signature, [Values(omitted=reason)] * len(signature.tensors), reason)
@@ -97,6 +103,7 @@ class CaseWriter:
         return self.begin_bare(signature, PAST_DISK_LIMIT, now)
 
     def _begin_past_case_limit(self, signature: Signature, now: int) -> OpenCase:
+        # `tally` has the counts for the summary at exit.
         tally.calls_without_values[_PAST_CASE_LIMIT] += 1
         return self.begin_bare(signature, _PAST_CASE_LIMIT, now)
 
@@ -115,7 +122,7 @@ class CaseWriter:
             case.known = known
 
     def is_still_on_disk(self, known: KnownCase, now: int) -> bool:
-        """Look whether a case is still there, and whether the log is, if that is due."""
+        """Return whether a case is still on disk. Check the call log too, if the case is gone or a check is due."""
         folder = self._folder
         is_on_disk = folder.is_readable(known.path, known.id)
         if not is_on_disk or now >= folder.log.schedule.next_check:
@@ -180,6 +187,7 @@ class CaseWriter:
     def _find_changed_inputs(self, case: OpenCase, inputs: list[Any]) -> list[tuple[str, Tensor, Any]]:
         """Return the name, the new description and the tensor object of each input that the call changed."""
         changed = []
+        # Each check has an input's description before the call, a reader of its values, and whether those may change.
         for index, check in enumerate(case.signature.input_checks):
             tensor = inputs[index]
             old = check.description

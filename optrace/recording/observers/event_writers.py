@@ -3,6 +3,9 @@
 Each writer here is an observer: its `begin` is called before an op runs, and returns a state that `end` gets later.
 All that the calls of one signature have in common is rendered once, as a template with a placeholder for each tensor's
 address. These lines do not go through structlog, which would add about half to the cost of a call.
+
+An `OpenCall` is a call that is running. A `TensorTable` describes its inputs or its outputs by name, a `Node` is an
+argument as JSON, and a `SignatureCache` is a dict of limited size.
 """
 
 import atexit
@@ -119,7 +122,7 @@ class JsonEventWriter:
 
 
 class _EventRepeat(Repeat):
-    """Logs, in the GEN_CASE_LOG file, the calls that are like an earlier one."""
+    """A shortcut that logs the calls which are like an earlier one. The base class recognises those calls."""
 
     def __init__(
         self, call: OpenCall, outputs: OutputSignature, writer: JsonEventWriter, inputs: _InputTemplate
@@ -176,7 +179,7 @@ def _json_template(tensors: dict[str, Tensor]) -> bytes:
     rows = []
     for name, tensor in tensors.items():
         row = {"name": name, "dtype": tensor.dtype, "shape": tensor.shape, "device": tensor.device}
-        row["extent"] = tensor.extent
+        row["extent"] = tensor.extent  # the range of bytes that it covers, counted from its address
         row["address"] = _ADDRESS_PLACEHOLDER
         if tensor.strides:
             row["strides"] = tensor.strides

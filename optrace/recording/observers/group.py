@@ -82,6 +82,7 @@ class ObserverGroup:
         # Repeated calls take a shortcut if no values are kept, and one of optrace's writers is the only observer.
         self._repeats: SignatureCache[KeyFields, Repeat] = SignatureCache(4096)
         self._repeating_writer: CallWriter | JsonEventWriter | None = None
+        # The shortcut cannot wait for the device after each op, which `settings.sync` asks for.
         if isinstance(self._observer, CallWriter | JsonEventWriter) and settings.mode != 2 and not settings.sync:
             self._repeating_writer = self._observer
 
@@ -114,7 +115,8 @@ class ObserverGroup:
         else:
             call.file, call.line = _file_and_line(caller)
 
-        if op.has_plain_arguments and not kwargs and not params:  # the usual case, whose key needs only two fields
+        if op.has_plain_arguments and not kwargs and not params:  # the usual case: no argument needs special care
+            # `call.keys` summarises each argument, and collects the tensors in them and their addresses.
             key: KeyFields = (op, call.keys(args))
         else:
             key = full_key(op, args, kwargs, params, call)
@@ -139,6 +141,7 @@ class ObserverGroup:
         # Strings inside objects may be private, so they are kept only where tensors' values are.
         keeps_texts = self._keeps_all_values or call.choice.with_values
         signature = call.signature = signature_of(key, call, keeps_texts)
+        # A tensor may occur twice among the arguments. `pick` keeps one address for each distinct tensor.
         call.input_addresses = signature.pick(call.addresses)
         # Until an observer keeps the call's values, nothing that describes its end may quote them.
         call.keeps_values = False

@@ -107,6 +107,7 @@ class OpenCall(ArgumentWalk):
 
     def input_tensors(self) -> list[Any]:
         """Return the live tensor for each of `signature.tensors`."""
+        # `pick` keeps one item for each distinct tensor, from a list that has one for each occurrence.
         return self.signature.pick(self.tensors)
 
     def output_tensors(self) -> list[Any]:
@@ -115,6 +116,7 @@ class OpenCall(ArgumentWalk):
 
     def track_stored_tensors(self) -> None:
         """Count as outputs the tensors that the call will put into its arguments, as a KV cache's `update` does."""
+        # These are the arguments that a tensor could be stored in, such as lists and objects.
         if self.signature.containers:
             self.stored_tensors = StoredTensors(self.signature.containers, (*self.args, *self.kwargs.values()))
 
@@ -133,6 +135,7 @@ class OpenCall(ArgumentWalk):
         if not self.keeps_values:
             return type(self.raised).__name__
         text = "".join(format_exception_only(self.raised)).strip()
+        # The withholder has the passwords and keys that were found in the call's arguments.
         text = hide_credentials(text, self.signature.withholder.credentials)
         return text[:_LONGEST_ERROR].encode(errors="replace").decode()
 
@@ -147,6 +150,7 @@ class OpenCall(ArgumentWalk):
                 stored = None if self.stored_tensors is None else self.stored_tensors.stored()
                 outputs = self.outputs = self.signature.outputs_of(result, stored, self)
                 self.output_addresses = outputs.pick(self.addresses)
+                # `sync` is GEN_CASE_SYNC. `device_occurrences` has the index of one tensor on each device but the host.
                 if self.settings.sync or (self.keeps_values and outputs.device_occurrences):
                     self._wait_for_devices()
         except BaseException:
@@ -155,7 +159,7 @@ class OpenCall(ArgumentWalk):
             raise
         if state is not None:
             self.observer.end(self, state)
-        tally.call_counter[0] += 1
+        tally.call_counter[0] += 1  # for the summary at exit
         return self.result
 
     def wait_for_input_copies(self) -> None:

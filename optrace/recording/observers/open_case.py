@@ -35,10 +35,11 @@ class OpenCase:
 
     def __init__(self, signature: Signature, input_values: list[Values], why_no_values: str | None) -> None:
         self.signature = signature
-        self.input_values = input_values
+        self.input_values = input_values  # for each input tensor, its encoded values or why they are omitted
         self.input_copies: dict[int, bytes] = {}  # the bytes of the small inputs before the call, by index
         self.why_no_values = why_no_values  # None unless the case is bare
         self.why_no_outputs = why_no_values  # None if the outputs' values are to be kept
+        # The template is the head's text with a placeholder for each tensor's values.
         self.head = signature.template.fill(input_values)
         self.digest = head_digest(self.head)
         # The case that `id` names is either an earlier one, or an unfinished one that was written for this call.

@@ -28,13 +28,15 @@ class Repeat(ABC):
         self._observer_state = call.observer_state
         self._take_snapshot = signature.take_snapshot  # of the frameworks' settings, such as autocast
         self._snapshot = signature.take_snapshot()
-        self._finder = signature.finder
+        self._finder = signature.finder  # finds the aliasing among a call's tensors
         self._aliasing = signature.aliasing
 
         # Only a result that is one new tensor is recognised here.
         self._result_class: type | None = None
         self._result_fingerprint = outputs.only_new_tensor
         if self._result_fingerprint is not None:
+            # A fingerprint starts with the tensor's class. That class's `locate` gives a tensor's fingerprint and
+            # address.
             info = type_cache.get(self._result_fingerprint[0])
             if info is not None and info.locate is not None:
                 self._result_class = self._result_fingerprint[0]
@@ -47,6 +49,7 @@ class Repeat(ABC):
         aliasing = self._finder.find(call.tensors, addresses)
         if aliasing != self._aliasing or self._take_snapshot() != self._snapshot:
             return False
+        # With aliasing, a tensor may occur twice. `pick` keeps one address for each distinct tensor.
         return self._write_begin(call, self._signature.pick(addresses) if aliasing else addresses)
 
     def end(self, call: OpenCall, result: Any) -> bool:
@@ -58,6 +61,7 @@ class Repeat(ABC):
             if fingerprint != self._result_fingerprint:
                 return False
             addresses = call.addresses
+            # The result may share memory with an input if the distance between their addresses is within these bounds.
             for index, _, low, high in self._pairs_with_result:
                 if low < address - addresses[index] < high:
                     return False
@@ -68,7 +72,7 @@ class Repeat(ABC):
             self.hand_over(call)
             self._observer.abandon(call, self._observer_state)
             raise
-        tally.call_counter[0] += 1
+        tally.call_counter[0] += 1  # for the summary at exit
         return True
 
     def hand_over(self, call: OpenCall) -> None:

@@ -2,6 +2,9 @@
 
 A tensor is "marked real" if its values cannot be made up at replay, as with indices. A tensor's role says what the op
 does with it: it only writes an "out", and it reads and writes an "inout".
+
+`Values` has a tensor's encoded data, or the reason why that is `omitted`. A `TensorReader` reads it from the program's
+tensor, and has that tensor's description in `reader.tensor`.
 """
 
 import os
@@ -47,6 +50,8 @@ class ValuePolicy:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        # `data`, `data_file` and `data_output` are GEN_CASE_DUMP_DATA and its variants with _FILE and _OUTPUT. The
+        # encoding "auto" is hex for a small tensor, and a file for a large one.
         self._input_encoding: Encoding = "file" if settings.data_file else _ENCODINGS[settings.data]
         self._output_encoding = self._input_encoding
         if settings.data_output and not settings.data_file:

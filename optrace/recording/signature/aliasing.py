@@ -2,7 +2,8 @@
 
 Tensors are known here by their index among the call's tensors. A tensor's extent is the range of bytes that it can
 reach, counted from its first element. Tensors whose memory overlaps form a group, and one of them is its leader:
-the others' addresses are given as distances from it.
+the others' addresses are given as distances from it. A `Tensor` is a description, and a live tensor is the program's
+own object.
 """
 
 from collections.abc import Sequence

@@ -25,7 +25,7 @@ _counted_bytes = 0
 
 
 class SignatureCache(BoundedCache[K, V]):
-    """A `BoundedCache` whose keys or values keep signatures alive."""
+    """A dict that is emptied when it is full, and whose keys or values keep signatures alive."""
 
     def __init__(self, capacity: int) -> None:
         super().__init__(capacity)

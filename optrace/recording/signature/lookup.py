@@ -21,7 +21,8 @@ from optrace.runtime.bounded_cache import BoundedCache
 from optrace.runtime.flatten import ArgumentWalk, SelfArgument, Verbatim
 from optrace.runtime.stack import call_back
 
-# The first fields of a `CallKey`, or all of them. Every call makes one, and a plain tuple is quicker to make.
+# The first fields of a `CallKey`, or all of them: the op, the keys of the positional arguments, and so on, as in
+# `full_key`. Every call makes one, and a plain tuple is quicker to make than a named one.
 KeyFields: TypeAlias = tuple[Any, ...]
 
 # What tells the signatures of a family apart: the aliasing, a snapshot of the frameworks' settings, and whether the
@@ -42,6 +43,7 @@ class _CallFamily:
         self.latest: tuple[_Circumstances | None, Signature | None] = (None, None)
 
 
+# Both kinds of cache are dicts that are emptied when they are full. `put` stores a value and returns it.
 _families: SignatureCache[KeyFields, _CallFamily] = SignatureCache(4096)
 _signatures: SignatureCache[tuple[_CallFamily, _Circumstances], Signature] = SignatureCache(4096)
 # The frameworks' settings, by the function that takes a snapshot of them and by that snapshot.
@@ -67,7 +69,7 @@ def _add_signature(key: KeyFields, family: _CallFamily, circumstances: _Circumst
     state = _states.get((family.take_snapshot, snapshot))
     if state is None:
         state = _states.put((family.take_snapshot, snapshot), _read_state(family.frameworks))
-    make_room_for(key)
+    make_room_for(key)  # empties every `SignatureCache` if together they take too much memory
     _families.put(key, family)  # making room may have dropped it
     signature = Signature(CallKey(*key), family.alias_finder, aliasing, state, keeps_texts, family.take_snapshot)
     return _signatures.put((family, circumstances), signature)
@@ -87,6 +89,7 @@ def full_key(
 ) -> KeyFields:
     """Return all the fields of the call's `CallKey`. `params` are named values to record beside the arguments."""
     hint_items: Hashable = ()
+    # Hints are what the user declared about the arguments. They may be a function of the call's arguments.
     if not op.has_plain_arguments:
         hints = op.hints
         if callable(hints):
@@ -105,6 +108,7 @@ def _recorded_arguments(
     A method's `self` is wrapped, so that it is recorded by its attributes. `hints` has what the user said about each
     argument. One that they call a `context`, such as a stream, is not recorded, so it becomes a placeholder.
     """
+    # The walk uses the content of a `Verbatim` as the argument's key.
     placeholders = {name: Verbatim(("context", name)) for name, hint in hints.items() if hint.role == "context"}
     if placeholders:
         named_args = (placeholders.get(name, value) for name, value in zip(op.parameters, args, strict=False))

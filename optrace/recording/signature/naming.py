@@ -95,14 +95,16 @@ class TensorNamer:
 def _apply_hints(tensor: Tensor, hint: Arg, path: str, op: Op) -> Tensor:
     """Return the description with what the user's hint and the op say about the tensor."""
     fields = {} if hint is _NO_HINT else _fields_from_hint(tensor, hint, path, op)
+    # A `real` tensor needs its recorded values at replay. An op may say that of all its integer and boolean tensors.
     if op.real_integers and not DTYPES[tensor.dtype].inexact:
         fields["real"] = True
     if path.endswith(BUFFER_SUFFIX):
-        fields["role"] = "scratch"  # the tensors packed in a `TensorSet` are compared, and not their shared buffer
+        fields["role"] = "scratch"  # this buffer holds several packed tensors, and replay compares those instead
     return replace(tensor, **fields) if fields else tensor
 
 
 def _fields_from_hint(tensor: Tensor, hint: Arg, path: str, op: Op) -> dict[str, Any]:
+    # A layout has a letter for each axis, as in "NCHW". "ARRAY" is the default, which fits any shape.
     layout = hint.layout
     if layout != "ARRAY" and len(layout) != len(tensor.shape):
         notices.warn_once(f"{op.name}: {path} has {len(tensor.shape)} axes, so its layout is not {layout}")

@@ -23,6 +23,7 @@ class TensorReader:
         self._borrow_bytes: Callable[[Any, int], memoryview | None] | None = None
         # A case stores exactly the bytes that a row-major, little-endian tensor has in host memory.
         if tensor.device == "cpu" and tensor.strides is None and "big_endian" not in tensor.traits:
+            # The lender is the framework's adapter, if that can give such a view.
             lender = adapters.lender(tensor.framework)
             self._borrow_bytes = lender.borrow if lender else None
 
@@ -36,6 +37,7 @@ class TensorReader:
     def read(self, live_tensor: Any, encoding: Encoding, files: ValueFiles) -> Values:
         """Return the encoded values, or why they cannot be read. If they go to a file, it is added to `files`."""
         if self.tensor.unsupported:
+            # `unsupported` says what kind of tensor this is, if optrace cannot handle that kind.
             return Values(omitted=f"it is {self.tensor.unsupported}")
         if self._borrow_bytes and encoding != "numbers":
             memory = self._borrow_bytes(live_tensor, self._size)

@@ -3,6 +3,8 @@
 A signature is worked out once in a process, and shared by all calls that match it. A key is a hashable summary of a
 value without its tensors' contents. A walk is one pass over a call's values, which makes their keys and lists each
 occurrence of a tensor. Aliasing says which tensors share memory. Hints are the `Arg` objects given for an op.
+
+A `Record` is the content of a case, a `Tensor` is a tensor's description in it, and a `Node` is an argument as JSON.
 """
 
 from collections.abc import Callable, Hashable, Mapping
@@ -30,6 +32,7 @@ from optrace.store.case_file import CaseTemplate, encode_with_placeholder, rende
 ChangedInputs: TypeAlias = tuple[tuple[str, Tensor], ...]  # each one's name, and its description after the call
 
 _ALWAYS_CHECKED_BYTES = 1 << 20  # PyTorch does not declare some writes to running statistics, and these are small
+# A node's tag says which kind of value it stands for.
 _TAGS_OF_NON_DATA = {"tensor", "unknown", "omitted", "name", "object", "enum", "namedtuple"}
 
 
@@ -57,6 +60,8 @@ class TensorTable:
     """The distinct tensors among a call's inputs or among its outputs, by name."""
 
     def __init__(self, namer: TensorNamer) -> None:
+        # The namer has named each tensor after the argument that it first occurs in. This adds where it lies in any
+        # memory that it shares with others.
         self.tensors = namer.place_tensors()
         self._all_descriptions = namer.descriptions
         self._indices = list(namer.first_occurrences.values())
@@ -102,7 +107,7 @@ class Signature(TensorTable):
     ) -> None:
         op = self.op = key.op
         self.descriptions = finder.tensors  # one for each occurrence
-        self.finder = finder
+        self.finder = finder  # finds the aliasing in any call whose tensors have these descriptions
         self.aliasing = aliasing
         self.take_snapshot = take_snapshot  # returns a value that changes whenever `state` would
         hints = dict(key.hints) if callable(op.hints) else op.hints
@@ -110,6 +115,7 @@ class Signature(TensorTable):
         names = positional_names(op.parameters, len(key.args))
         positional = list(zip(names, key.args, strict=True))
         keywords = list(zip(key.keyword_names, key.keyword_values, strict=True))
+        # The withholder replaces credentials and private strings with markers.
         withholder = self.withholder = Withholder(hints, keeps_texts, [*positional, *keywords, *key.params])
         args = [namer.name_tensors_in(withholder.withhold(value, name), name) for name, value in positional]
         kwargs = {name: namer.name_tensors_in(withholder.withhold(value, name), name) for name, value in keywords}
@@ -157,6 +163,7 @@ class Signature(TensorTable):
         A large input that the op declares as read-only is not, since a second read of a model's weights on every call
         would nearly double the cost of keeping them.
         """
+        # The role comes from a hint. What the op leaves in scratch space does not matter, and None means a plain input.
         if tensor.role == "scratch":
             return False
         is_declared_read_only = self.op.declares_writes and tensor.role is None and not self.aliasing
@@ -189,7 +196,7 @@ class Signature(TensorTable):
         aliasing = finder.find(walk.tensors, walk.addresses, self.aliasing)
         outputs = OutputSignature(self, key, finder, aliasing, is_traced)
         if outputs.only_new_tensor is None:  # One tensor takes little memory.
-            make_room_for(key)
+            make_room_for(key)  # empties the caches of signatures if they take too much memory
         return _outputs_by_key.put((self, key), outputs)
 
 

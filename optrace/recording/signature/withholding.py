@@ -77,7 +77,7 @@ class Withholder:
         if not items:
             return key
         *tag_and_names, _ = key
-        if key[0] in MAPPINGS:
+        if key[0] in MAPPINGS:  # the tags of dicts, whose names may need withholding too
             _, names, _ = key
             tag_and_names[1] = tuple(self._withhold(name, position) for name in names)
         return (*tag_and_names, tuple(self._withhold(item, item_position) for item, item_position in items))
@@ -118,6 +118,8 @@ def _items_of(key: Key, position: _Position) -> list[tuple[Key, _Position]]:
     match key:
         case ("object" | "namedtuple" as tag, _, names, items):
             positions = [position.below(f".{name}", name, is_in_object=tag == "object") for name in names]
+        # The tag "type" is for a class that an adapter or the user registered. An adapter's `kind` starts with its
+        # framework, as in "torch.dtype".
         case ("type", kind, items) if kind.partition(".")[0] in adapters.frameworks():
             positions = [_Position(position.path, is_in_object=True)]  # a layer named `token` is no credential
         case ("type", _, items):

@@ -43,6 +43,7 @@ def _wrap_function(function: FunctionType, spec: Op, dispatcher: Dispatcher) -> 
     def call(*args: Any, **kwargs: Any) -> Any:
         if not stack.is_capture_on:
             return function(*args, **kwargs)
+        # A call that `torch.compile` traces cannot be recorded, so the op is only noted for the summary at exit.
         if is_being_compiled():
             note_compiled(spec.name)
             return function(*args, **kwargs)
@@ -68,6 +69,7 @@ def _wrap_generator(function: FunctionType, spec: Op, dispatcher: Dispatcher) ->
             note_compiled(spec.name)
             return (yield from function(*args, **kwargs))
         generator, number = dispatcher.start_generator(spec, function, args, kwargs, sys._getframe().f_back)
+        # This runs the generator so that the ops which it calls count as inside the recorded call with this number.
         steps: Any = GeneratorSteps(generator, number)
         return (yield from steps)
 

@@ -46,7 +46,7 @@ def _attribute_for(op_name: str) -> str:
 
 
 def _note_trace(op_name: str) -> None:
-    is_nested = stack.running_frame() is not None
+    is_nested = stack.running_frame() is not None  # whether another op is running in this thread
     _is_always_nested[op_name] = is_nested and _is_always_nested.get(op_name, True)
     report_compiled_runs()
 
@@ -56,7 +56,7 @@ vars(_attribute_for)["_dynamo_marked_constant"] = True
 vars(_note_trace)["_dynamo_marked_constant"] = True
 
 
-@uninterrupted
+@uninterrupted  # the program's signal handlers and forks wait for it
 def report_compiled_runs() -> None:
     """Tell the current capture about the ops that compiled code has run since the last report."""
     session = stack.current_session()

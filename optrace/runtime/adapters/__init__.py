@@ -112,8 +112,10 @@ def adapter_of(cls: type) -> Adapter | None:
 
     Raises `Unsupported` if the class belongs to a framework that is too old.
     """
+    # `info` is where the answer for this class is remembered.
     info = type_cache.get(cls) or add_to_type_cache(cls)
     if info.adapter is None:  # this is asked again each time, because the program may import another framework
+        # These frameworks define the class or one of its bases. The empty string means the adapter itself, and no part.
         for framework in frameworks_behind(cls, ""):
             check_version(framework)
         candidates = map(load, imported_frameworks())
@@ -125,7 +127,7 @@ def describe(tensor: Any) -> Tensor:
     """Return the description of a live tensor of any framework."""
     adapter = adapter_of(type(tensor))
     assert adapter, "the caller has already found it to be a tensor"
-    fingerprint, _ = adapter.locate(tensor)
+    fingerprint, _ = adapter.locate(tensor)  # a hashable summary of the tensor without its values, and its address
     return _descriptions.get(fingerprint) or _descriptions.put(fingerprint, adapter.describe(tensor))
 
 

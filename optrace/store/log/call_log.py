@@ -28,7 +28,7 @@ class LogSurvey:
     """What reading a whole call log finds apart from the calls: its size, its damage, and the calls without cases."""
 
     size: int  # of the lines after the header, in bytes
-    damage: LineDamage = field(default_factory=LineDamage)
+    damage: LineDamage = field(default_factory=LineDamage)  # the lines that cannot be read
     calls_without_cases: dict[str, MissingCalls] = field(default_factory=dict)  # by the reason
 
     def add_bad_line(self, _text: bytes, number: int, time_before: int, is_last: bool) -> None:
@@ -88,6 +88,7 @@ class CallLog:
 
     def _read_keyed_lines(self) -> Iterator[KeyedLine[Any]]:
         for line in self._read_lines():
+            # `pair_lines` matches each begin with its end by `line.call`, the call's number in its process.
             yield line.call, type(line) is CallBegin, line
 
     def _read_lines(self) -> Iterator[CallBegin | CallEnd]:
@@ -98,7 +99,7 @@ class CallLog:
                 begin_time = line.time
                 yield line
             elif type(line) is CallEnd:
-                if line.omitted:
+                if line.omitted:  # the reason why the call's case was not kept
                     survey.add_call_without_case(line, begin_time)
                 yield line
         self._surveys.append(survey)

@@ -47,6 +47,7 @@ class EventLog:
         self._damage_by_run: dict[str, LineDamage] = defaultdict(LineDamage)
         starts = []
         for event in read_lines(path, _decode_event, self._add_bad_line):
+            # Each process writes a start event, which names its run and counts the calls that it could not log.
             if type(event) is StartEvent:
                 self._latest_start = event
                 starts.append(event)

@@ -72,7 +72,7 @@ class LoggedCall(msgspec.Struct, gc=False):
     def tensors(self) -> list[tuple[TensorSummary, int]]:
         """Return the inputs and then the outputs, each with the address of its first element (0 if it has none)."""
         inputs, outputs = self.summaries or _summarise_case(self.case_path)
-        output_addresses = () if self.end is None else self.end.at
+        output_addresses = () if self.end is None else self.end.at  # a line's `at` lists its tensors' addresses
         # A case may have been deleted or edited, so it may not have a tensor for each address.
         # `strict=False` is left out because the keyword makes `zip` slower, and this runs for every listed call.
         return [*zip(inputs, self.begin.at), *zip(outputs, output_addresses)]  # noqa: B905

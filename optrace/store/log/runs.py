@@ -37,6 +37,7 @@ def find_logs(path: Path) -> list[CallLog]:
         raise CaseError(f"{path}: no such file or folder")
     logs = open_call_logs(find_log_folder(path))
     if not logs:
+        # Each gap describes a process that could not write its log.
         causes = "".join(f"; {gap}" for gap in find_unwritten_logs(find_log_folder(path)))
         raise CaseError(f"{path}: there is no call log here{causes}")
     named_logs = [log for log in logs if log.path.absolute() == path.absolute()]

@@ -48,8 +48,8 @@ class CallLogWriter:
         self._warn = warn
         self._window = LogWindow(self._make_room)
         self.append = self._window.append  # writes a line that starts with its newline
-        # When `replace_if_lost` is due. A pause does not count, since a check also slows the next write to the log.
-        # If the whole folder is deleted during a pause, a missing case shows that.
+        # `schedule.next_check` is the time at which `replace_if_lost` is next due. It is not called sooner after an
+        # idle spell, since a check slows the next write. If the folder is deleted meanwhile, a missing case shows that.
         self.schedule = CheckSchedule()
         self._begin_new_log()
 
@@ -174,6 +174,7 @@ class CallLogWriter:
             self._marker = marker
 
     def _create_file(self) -> None:
+        # The padding lets the header be rewritten in place with counts of missing calls.
         text = encode_json(self._header) + b" " * ROOM_FOR_COUNTS
         if not self._pay_for(len(text) + 1, Need.CRASH):
             raise DiskLimitReached
@@ -189,11 +190,13 @@ class CallLogWriter:
         self.create()
         window = self._window
         try:
+            # Near the limit `HISTORY` is refused first, which leaves a reserve for `CRASH`.
             self._grow(size, Need.HISTORY)
             return
         except OSError as error:
             reason = error.strerror or type(error).__name__
         if size > window.free_bytes:
+            # Lines before `kept_until` are never dropped. The first time, keep the first half of the log.
             if window.kept_until == self._header_bytes:
                 window.kept_until += (window.position - self._header_bytes) // 2
             window.drop_older_calls(reason, self._count_dropped)

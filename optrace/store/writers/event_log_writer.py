@@ -4,7 +4,8 @@ An event log is the file of JSON lines named by `GEN_CASE_LOG`. Other processes 
 in it can move. Past the limit, a process appends a window: a block of spaces, which it overwrites again and again with
 its latest calls. Its first line, the start event, counts the calls that are missing.
 
-Disk space is paid for from an account, and a `Need` says how important a write is.
+Disk space is paid for from an account, and a `Need` says how important a write is. Near the limit `HISTORY` is
+refused first, which leaves a reserve for `CRASH`.
 
 An `OwnFile` is a file that is opened again if the recorded program has closed or reused its descriptor.
 """
@@ -43,7 +44,7 @@ class EventLogWriter:
         self._lock = self._window.lock
         self._descriptor = -1  # for appending
         self._expected_offset = new_mark()  # an unusual file offset, at which the descriptor is left after a write
-        self._schedule = CheckSchedule()
+        self._schedule = CheckSchedule()  # says when to check again that the file was not deleted
         self._device = -1
         self._inode = -1
         self._is_regular = False
@@ -71,7 +72,7 @@ class EventLogWriter:
             if not is_own_descriptor or self._schedule.is_due_at_use(now):
                 self._check_file(now)
             size = len(line)
-            if self._window.end:
+            if self._window.end:  # it is 0 until the process has a window
                 self._window.append(b"\n" + line[:-1])
             elif size > self._paid_bytes and not self._pay_for(size, Need.HISTORY):
                 self._add_window(size)

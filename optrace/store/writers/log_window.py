@@ -72,6 +72,7 @@ class LogWindow:
             self.position = position + size
             file = self.file
             try:
+                # The descriptor is still this file's if its offset is `mark`, an unusual value that was set on opening.
                 if lseek(file.descriptor, 0, SEEK_CUR) == file.mark and pwrite(file.descriptor, line, position) == size:
                     return
             except OSError:

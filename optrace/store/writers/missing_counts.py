@@ -34,6 +34,7 @@ class MissingCounts:
 
     def add_call(self, reason: str, op: str) -> None:
         """Count one call that has just been made, and was not recorded."""
+        # The fields are the reason, the number of calls, the time of the first one, and their ops.
         self.add(MissingCalls(reason, 1, time.time_ns(), [op]))
 
     def add(self, missing: MissingCalls) -> None:

@@ -33,8 +33,8 @@ class ValueFileWriter:
     def store(self, op_folder: str, contents: ValueFiles, text_bytes: int) -> dict[str, str] | None:
         """Write the files that are missing or damaged, if the limit has room for them and for `text_bytes` more.
 
-        Returns None, and writes nothing, if it has not. Another thread may have changed a tensor since it was
-        named, so the result has the true hash of each file that got another name, by its old name.
+        `contents` has each file's bytes by its name. Returns None, and writes nothing, if there is no room. Another
+        thread may have changed a tensor since its file was named, so the result maps each such name to the true hash.
         """
         missing = {name: data for name, data in contents.items() if not self._reuse(op_folder, name, len(data))}
         unwritten_bytes = text_bytes + sum(file_cost(name, len(data)) for name, data in missing.items())
