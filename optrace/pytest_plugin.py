@@ -3,6 +3,7 @@
 With `--optrace-stress`, it also makes a test of each op and each family of stress, such as other sizes.
 
 pytest loads this module in every session, so the rest of optrace is imported only once one of the options is given.
+A `Replayer` judges cases in a worker, with the options in a `Plan`. A `Campaign` is the stress test of one op.
 """
 
 from __future__ import annotations
@@ -200,6 +201,7 @@ def _test_name(case: Case | CaseError) -> str:
 
     if isinstance(case, CaseError):
         return "unreadable"
+    # A suite is one file with many cases, whose ids are unique only within it.
     label = f"{case.path.stem}-{case.id}" if case.in_suite else case.id
     return f"{safe_name(case.op)}[{safe_name(label)}]"
 
@@ -227,6 +229,7 @@ class CaseTest(PlainMessageTest):
         with chdir(self.config.invocation_params.dir):
             verdict = self.config.stash[_REPLAYER].judge(self._case)
         self.user_properties += [(_NOTE, note) for note in verdict.notes]
+        # This cause means that the reference raised or crashed.
         if verdict.cause == "reference":
             self.user_properties.append((_REFERENCE_FAILED, verdict.op))
         elif verdict.status in ("pass", "fail"):
@@ -287,6 +290,7 @@ class StressTest(PlainMessageTest):
         with chdir(self.config.invocation_params.dir):
             result = self.config.stash[_STRESS_SESSION].result_of(self)
         verdict = result.verdict
+        # A limit is a valid call on which the kernel raises.
         self.user_properties += [(_NOTE, f"{result.op} refuses {limit}") for limit in result.limits.values()]
         if verdict.status in ("pass", "fail"):
             self.user_properties.append((_COMPARED, verdict.op))

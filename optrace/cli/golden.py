@@ -1,6 +1,8 @@
 """`optrace golden`: saving the inputs of a suite's cases, and the outputs that a reference gives for them.
 
 A *suite* is a JSON file of many cases that have no values.
+A `Selection` yields the chosen cases, and reports unreadable files. A `Pool` runs workers, with the options in a
+`Plan`.
 """
 
 from pathlib import Path

@@ -1,4 +1,8 @@
-"""The arguments and options that several commands share."""
+"""The arguments and options that several commands share.
+
+A *suite* is a JSON file of many cases that have no values. A *run* is one execution of a recorded program. `gen_case`
+is the folder in which recorded cases are put.
+"""
 
 from pathlib import Path
 from typing import Annotated

@@ -47,6 +47,7 @@ def command(
     with stdout_reserved(json):
         reduction = reduce_case(large, plan, budget)
     is_readable = _count_elements(reduction.case) <= _MOST_ELEMENTS_AS_NUMBERS
+    # "numbers" writes the values as text in the case file, and "auto" chooses the form by their size.
     small = reduction.case.save(output, "numbers" if is_readable else "auto")
     if json:
         print_json([_json_row(large, small, reduction)])

@@ -81,6 +81,7 @@ def command(
     )
     _check_report_paths(html, junit_xml)
     with join_launch() as launch:
+        # With `maps_errors`, each failure says where its wrong elements lie, for the page to draw.
         plan = replace(plan, maps_errors=bool(html), backend=backend, local_rank=launch.local_rank)
         selection = select_or_explain(path, ops, run, quiet=launch.rank > 0)
         conflicts = Conflicts()
@@ -118,6 +119,7 @@ def _judge_own_share(replayer: Replayer, launch: Launch, cases: Iterable[Case], 
     """Judge this process's share of the cases, and return the verdicts on all of them."""
     if launch.size == 1:
         return _judge(replayer, cases, case_count)
+    # Of n ranks, each takes every n-th case. All take each collective case, which the ranks must run together.
     shared_cases = SharedCorpus(launch, cases)
     own_cases = shared_cases.own_cases()
     return shared_cases.merge(_judge(replayer, own_cases, len(own_cases)))
@@ -166,6 +168,7 @@ def _read_cases_again(verdicts: Iterable[Verdict]) -> Iterator[Case]:
 def _write_page(file: Path, verdicts: list[Verdict], selection: Selection) -> None:
     from optrace.report.page import write_report  # jinja2 is slow to import
 
+    # `usage` says how often, and from where, each case was called.
     write_report(file, _read_cases_again(verdicts), selection.usage, verdicts)
 
 
@@ -183,6 +186,7 @@ def _save_with_golden_values(case: Case, golden: Path | None, folder: Path) -> N
         with_values = with_golden(case, golden) if golden and case.in_suite else None
     except CaseError:  # That is why the case failed, and its verdict says so.
         with_values = None
+    # Only a collective case, which several ranks run together, has a `world_size`.
     if golden and with_values and case.record.world_size:
         # A case file holds the values of only one rank, so a collective's golden is copied to where replay looks.
         kept = case.save(folder)

@@ -1,4 +1,9 @@
-"""The text that `optrace replay` prints for a person: failures, a table by op, and notes on what the passes prove."""
+"""The text that `optrace replay` prints for a person: failures, a table by op, and notes on what the passes prove.
+
+The status "ran" means that the kernel returned, but nothing showed whether its values are right. A verdict's `reason`
+is for people, and its `cause` is a fixed word for code. Its `notes` are what the kernel's author should know, even
+after a pass.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator

@@ -1,4 +1,7 @@
-"""`optrace repro`: writing a script that shows a failure."""
+"""`optrace repro`: writing a script that shows a failure.
+
+The script runs where optrace is not installed. A `Plan` holds the options for running the kernel.
+"""
 
 from pathlib import Path
 from typing import Annotated
@@ -43,6 +46,7 @@ def command(
     with stdout_reserved(json):
         script = write_repro(chosen, plan, output)
     verdict = run_repro(script).for_case(chosen)
+    # A verdict is blocked if the kernel could not be judged, for a reason that the user has to remove.
     if verdict.status == "skipped" or verdict.is_blocked:
         raise UsageError(f"{script} is written, but cannot judge the kernel: {verdict.reason}")
     if json:

@@ -32,6 +32,7 @@ class Selection:
 
     def __init__(self, path: Path | None, ops: str | None, run: str | None = None, quiet: bool = False) -> None:
         """Select the cases that `ops` matches and that `run` called. If `quiet`, errors are kept but not printed."""
+        # `json_path` gives the cases that the environment variable `JSON_PATH` names, if it is set.
         self.path = default_path(path or json_path())
         self.files = case_files(self.path)
         self.errors: list[CaseError] = []
@@ -54,7 +55,7 @@ class Selection:
         return count_usage(logs if self._run is None else logs_of_run(logs, self._run))
 
     def find_gaps(self) -> list[Gap]:
-        """Return the calls that the selected run, or else any run, made and did not record. This counts no calls."""
+        """Return the calls that the selected run, or else any run, made and did not record."""
         logs = open_call_logs(find_log_folder(self.path), lambda _error: None)  # A log without a header is a gap too.
         return find_gaps(logs if self._run is None else logs_of_run(logs, self._run))
 
@@ -106,6 +107,7 @@ def select_or_explain(path: Path | None, ops: str | None, run: str | None, quiet
         return Selection(path, ops, run, quiet)
     except CaseError:
         folder = find_log_folder(default_path(path))
+        # A process that could not even begin its log counts as a gap too.
         complain_of_gaps(find_gaps(open_call_logs(folder, complain)) or find_unwritten_logs(folder))
         raise
 

@@ -3,6 +3,7 @@
 A *family* is one way to derive calls, such as other sizes. A `FamilyResult` is what one family found for one op.
 A *fault* is a wrong value, an overrun, a crash or a hang. A *limit* is a valid call on which the kernel raises.
 A `Plan` holds the options that replay has too.
+A `Campaign` is the stress test of one op. A *try* is one derived call, or one sequence of calls, that the kernel got.
 """
 
 import sys
@@ -192,6 +193,7 @@ def _format_cell(result: FamilyResult) -> str:
 def _print_reasons_for_not_trying(results: list[FamilyResult]) -> None:
     families_by_reason: dict[str, list[str]] = {}
     for result in results:
+        # The status "ran" means that the kernel returned, but nothing showed whether its values are right.
         if result.verdict.status in ("ran", "skipped") and not result.limits:
             families_by_reason.setdefault(result.verdict.reason, []).append(result.family)
     family_count = len({result.family for result in results})

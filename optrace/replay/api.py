@@ -1,4 +1,8 @@
-"""`optrace.check` and `optrace.compare`, for tests that users write themselves."""
+"""`optrace.check` and `optrace.compare`, for tests that users write themselves.
+
+A `Plan` holds the options, and an `Executor` runs a case with them in this process. An `Observation` holds the values
+that one call gave.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -43,6 +47,7 @@ def check(
         criteria=parse_criteria(criteria),
         grad=grad,
     )
+    # A `SingleFunction` offers one function as the implementation of every op.
     kernels = None if impl is None else SingleFunction(impl)
     references = None if ref is None or is_ref_named else SingleFunction(ref)
     verdict = Executor(plan, kernels=kernels, references=references).judge(case)
@@ -53,6 +58,7 @@ def check(
 
 def compare(actual: Any, expected: Any, criteria: str | Mapping[str, float] | None = None) -> Verdict:
     """Judge tensors of any framework, numbers, or containers of them. `expected` may have a wider dtype."""
+    # `how_to_be_precise` is the advice that a failure gives if a result in float64 might have excused it.
     rules = JudgingRules(
         parse_criteria(criteria), how_to_be_precise="check a case with ref=, which optrace replay calls --ref"
     )

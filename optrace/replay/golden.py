@@ -2,6 +2,8 @@
 
 A suite is a JSON file that lists cases. A collective case runs on several ranks, and its golden has the values of each.
 An `Observation` holds all that one call returned or changed.
+An `Executor` has imported the user's modules, and runs cases in its own process. A `Death` stands in place of the
+result of a worker that crashed or hung.
 """
 
 from collections.abc import Iterator
@@ -55,6 +57,7 @@ def _values_of_each_rank(executor: Executor, case: Case) -> Iterator[dict[str, A
     declared_outputs, world_size = case.record.outputs, case.record.world_size
     if world_size:
         rank_cases = cases_by_rank(case)
+        # The reference runs once, with a list of all ranks' tensors for each input, and returns the results of all.
         observations = split_by_rank(_observe_reference(executor, gather_ranks(rank_cases)), world_size)
     else:
         rank_cases = [case]
@@ -67,6 +70,7 @@ def _values_of_each_rank(executor: Executor, case: Case) -> Iterator[dict[str, A
 def _observe_reference(executor: Executor, case: Case) -> Observation:
     reference = FunctionReference(_find_reference(executor, case), case, None, executor.monitor)
     observation = reference.observe_in_double(None) if reference.is_builtin else reference.observe()
+    # An overrun is a write outside the call's tensors.
     if observation.overrun:
         raise Unsupported(f"the reference {observation.overrun}")
     return observation

@@ -24,9 +24,9 @@ class Plan:
     ref: tuple[str, ...] = ()  # the modules with the references, and perhaps `FLOAT64_REFERENCE`
     device: str | None = None
     compile: bool = False
-    criteria: Criteria = field(default_factory=dict)
+    criteria: Criteria = field(default_factory=dict)  # thresholds for how close an output must be, by metric
     timeout: float = DEFAULT_TIMEOUT  # seconds for one call; it is enforced only in a worker process
-    import_timeout: float | None = None  # seconds an import may go without progress; None is about `timeout`
+    import_timeout: float | None = None  # If this is set, it is used as `seconds_to_import`.
     uses_double: bool = True  # The reference may be run in double precision.
     maps_errors: bool = False  # A failure then carries a map of where the errors lie.
     golden: Path | None = None  # the folder of goldens, for the cases of suites (JSON files that have no values)

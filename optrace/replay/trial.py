@@ -51,7 +51,7 @@ class Trial:
     plan: Plan
     monitor: Monitor
     time_limit: float | None = None  # seconds for the kernel's call, in place of the plan's timeout
-    judge_arrays: ArrayJudge = judge_with_escalation
+    judge_arrays: ArrayJudge = judge_with_escalation  # compares two arrays, and asks for more evidence if in doubt
     reference_in_double: Reference | None = None  # gives results in float64 if there is no reference
     checks_gradients: bool = True  # Without this, only the forward pass is judged.
     gradients_from: GradientReference | None = None  # gives the expected gradients, in place of the reference
@@ -60,6 +60,7 @@ class Trial:
     def verdict(self) -> Verdict:
         """Run the kernel and judge it. Raises `Unsupported` if the kernel or the reference declines the case."""
         verdict = self._run_and_judge()
+        # A built-in op may serve as the reference unasked. That does not count as the `--ref` that the user gave.
         is_asked_for = self.reference is not None and (self.plan.has_float64_reference or not self.reference.is_builtin)
         verdict.lacks_reference = bool(self.plan.ref) and not is_asked_for
         return verdict
@@ -83,6 +84,8 @@ class Trial:
         if actual.overrun:
             return Verdict("fail", actual.overrun, cause="overrun")
         reference_in_double = (self.reference or self.reference_in_double) if self.plan.uses_double else None
+        # The assessment compares the outputs with the expected ones. In doubt it asks for evidence: the reference's
+        # results in float64, the recorded ones, and the kernel's own on slightly changed inputs.
         assessment = Assessment(
             self.case,
             self.kernel,
@@ -100,6 +103,7 @@ class Trial:
 
     def _with_gradients_judged(self, forward: Verdict, actual: Observation, inputs: tuple[str, ...]) -> Verdict:
         """Return the verdict on both passes, given the verdict on the forward pass and what that pass did."""
+        # The status "ran" means that the kernel returned, but nothing showed whether its values are right.
         is_undecided = forward.status == "ran"
         if not (forward.passed or (is_undecided and self.plan.grad)):
             return forward

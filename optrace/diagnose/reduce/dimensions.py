@@ -99,6 +99,7 @@ def _is_any_shorter_valid(state: ReductionState, tie: Tie) -> bool:
     for length in reversed(likely_lengths_below(size)):
         positions = (range(length),)
         shorter = tie.resize(state.best, positions)
+        # `move_indices` renumbers any index tensors, so that they still point into the shorter axis.
         if shorter and state.is_valid(shorter.move_indices(size, positions)):
             return True
     return False

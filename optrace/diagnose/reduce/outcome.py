@@ -3,6 +3,8 @@
 An outcome is the part of a case that says what the call returned and which inputs it changed. `expected` is what the
 reference was seen to return and change. A leaf is one tensor or plain value in a nested result, and a `Node` is such a
 value, or a whole result, as JSON.
+An `Output` is one value that a call gave, with its description (`tensor`) and its values (`array`). An `Observation`
+holds all the outputs of one call.
 """
 
 from collections.abc import Container
@@ -67,6 +69,7 @@ def _find_declarations(case: Case, expected: Observation) -> _Declarations | Non
     if case.record.outcome is None or case.status != "ok":
         return None
     try:
+        # Each match pairs an output of the reference (`actual`) with the one that the case recorded (`expected`).
         matches = match_results(expected, observe_recording(case, with_values=False))
     except Mismatch:
         return None
@@ -100,6 +103,7 @@ def _unused_name(name: str, taken: Container[str]) -> str:
 def _plain_node(output: Output) -> Node:
     """Return the JSON for a leaf that is no tensor. Only numbers and None can be written again."""
     if output.array is not None:
+        # The number is encoded as a recorded argument is: first as a hashable key, and then as JSON.
         (key,) = ArgumentWalk().keys([output.array.item()])
         return to_node(key)
     return None if output.is_none else {"omitted": "value"}

@@ -2,6 +2,8 @@
 
 A reduction searches for the smallest case that still fails in the same way. A `Trial` holds one case with its kernel
 and its reference. A `Record` is the content of a case file, and its outcome says what the call returned and changed.
+An `Executor` has imported the user's modules, and runs cases in its own process. An `Observation` is what one call
+returned and changed.
 """
 
 import dataclasses

@@ -45,6 +45,7 @@ class Reduction:
 def reduce_case(case: Case, plan: Plan, budget: float) -> Reduction:
     """Search for up to `budget` seconds. Raises `UsageError` for a case that does not fail."""
     deadline = time.monotonic() + budget
+    # A case from a JSON suite has no values of its own. Its golden has them.
     if plan.golden and case.in_suite:
         case = with_golden(case, plan.golden)
     with Pool(plan) as pool:
@@ -80,6 +81,7 @@ def _ask_about_original(pool: Pool, case: Case, plan: Plan) -> Acceptance:
         answer = ask_reference_in(pool, without_results, uses_reference=False)
     if isinstance(answer, Refusal):
         raise UsageError(f"cannot reduce {case}: {answer.reason}")
+    # Guessed values are generated ones that may be invalid for the op, such as random indices.
     if not answer.has_reference and any(map(has_guessed_values, answer.record.tensors.values())):
         raise UsageError(f"cannot reduce {case} without --ref: the kernel would run {ON_GUESSED_INTEGERS}")
     return answer
@@ -97,6 +99,7 @@ def _as_variant(case: Case, acceptance: Acceptance) -> Variant:
 
 def _check_that_it_fails(case: Case, state: ReductionState) -> None:
     verdict = state.verdict
+    # The status "ran" means that the kernel returned, but nothing showed whether its values are right.
     if verdict.status == "ran" and not state.has_reference:
         raise UsageError(f"{case} runs to its end. To reduce a wrong result, pass a --ref that has {case.op}")
     if verdict.status not in FAILURES:

@@ -94,6 +94,7 @@ class TieShrinker:
         shorter = self.tie.resize(variant, positions)
         if shorter is None:
             return False
+        # Any index tensors are renumbered, so that they still point into the shorter axis.
         with_moved_indices = shorter.move_indices(self.tie.size_in(variant), positions)
         # Integers may be data and not indices, so they are first tried as they are. That is safe only if there is a
         # reference, which would refuse an index that is out of range.

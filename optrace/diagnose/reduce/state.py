@@ -2,6 +2,8 @@
 
 A reduction searches for the smallest case that still fails in the same way. A variant is a copy of the case with other
 sizes, layouts or values. It is valid if the reference accepts it: that is, runs it without an error.
+An `Acceptance` or a `Refusal` is the reference's answer. A `Death` stands in place of the result of a worker that
+crashed or hung.
 """
 
 import time
@@ -36,6 +38,7 @@ class FailureSearch(Protocol):
 
 def is_same_failure(first: Verdict, second: Verdict) -> bool:
     """Return whether two verdicts show the same kind of failure. Sizes, positions and magnitudes do not count."""
+    # `origin` is the exception's class and line, or the way in which the process died.
     fields = ("status", "cause", "origin", "is_in_backward")
     return all(getattr(first, field) == getattr(second, field) for field in fields)
 

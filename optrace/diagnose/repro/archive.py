@@ -40,6 +40,7 @@ def make_archive() -> bytes:
     ]
     texts = {
         f"{PACKAGE}/__init__.py": "",
+        # These tables give the value of each byte in each 8-bit float dtype, in place of ml_dtypes.
         f"{PACKAGE}/optrace/diagnose/repro/{BYTE_TABLES_FILE}": make_byte_tables(),
         f"{PACKAGE}-1.dist-info/METADATA": f"Name: {PACKAGE}\nVersion: 1\n",
         f"{PACKAGE}-1.dist-info/entry_points.txt": "\n".join([f"[{PACKAGE}.adapters]", *entry_point_lines, ""]),

@@ -2,6 +2,8 @@
 
 A *repro script* shows a kernel's failure where optrace is not installed. With this file beside its case, it needs
 neither the reference nor a random generator.
+`CaseStruct` is the msgspec base class of a case file's parts. A `Tensor` describes one tensor, and `Values` has its
+elements or names the file that has them.
 """
 
 from msgspec import field

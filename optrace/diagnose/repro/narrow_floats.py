@@ -34,6 +34,8 @@ def judge_arrays_of_bits(
     actual: Array, expected: Array, criteria: Criteria, context: OutputContext, dtype: str | None
 ) -> Comparison:
     """Convert any arrays of bits to float32, and compare them at the precision of their true dtype."""
+    # The context has functions that give more evidence: the reference's result in float64, perhaps after a slight
+    # change of the inputs (a nudge), and the recorded result. Those arrays must be converted too.
     numeric_context = context._replace(
         precise_result=lambda nudge: _as_numbers_or_none(context.precise_result(nudge)),
         recorded_result=lambda: _as_numbers_or_none(context.recorded_result()),
@@ -42,6 +44,7 @@ def judge_arrays_of_bits(
         actual_dtype, expected_dtype = _true_dtype(actual), _true_dtype(expected)
         is_expected_coarser = actual_dtype.inexact and expected_dtype.eps > actual_dtype.eps
         dtype = expected_dtype.name if is_expected_coarser else actual_dtype.name
+    # This is replay's usual comparison, which asks the context for evidence if the two arrays leave doubt.
     return judge_with_escalation(_as_numbers(actual), _as_numbers(expected), criteria, numeric_context, dtype)
 
 

@@ -3,6 +3,9 @@
 A *repro script* shows a kernel's failure where optrace is not installed. A `Trial` is a case with its kernel and its
 reference. An `Observation` holds all that one call returned or changed. A *nudge* changes the inputs slightly, to show
 how sensitive the op is.
+A *jitter* is another small move of the inputs, which shows *kinks*: points with several valid gradients. A
+`GradientRequest` says which gradients to compute. A `Death` stands in place of the result of a worker that crashed or
+hung.
 """
 
 from contextlib import suppress
@@ -99,6 +102,7 @@ class _DataCollector:
             expectations = replace(
                 expectations, observation=observation, is_builtin_reference=self._reference.is_builtin, ref=self._ref
             )
+        # `can_widen` says whether any input or output is less precise than float64.
         if self._reference_in_double and can_widen(self._case.record):
             in_double = self._answers_in_double(self._reference_in_double)
             expectations = replace(expectations, observations_in_double=in_double)
@@ -160,6 +164,7 @@ class _DataCollector:
         element_count = sum(tensors[name].count for name in request.inputs)
         changes: list[SmallChange] = [*self._nudges()] if element_count <= _MOST_NUDGED_ELEMENTS else []
         if element_count <= _MOST_JITTERED_ELEMENTS:
+            # Judging uses two sizes of step: a tiny one, and the eps of the least precise dtype in the call.
             for step in (TINY_STEP, coarsest_eps(request, tensors, self._compute_dtype)):
                 lines = jitter_lines(inputs_to_jitter(expected), step) if step >= TINY_STEP else []
                 changes += [jitter for line in lines for jitter in line]

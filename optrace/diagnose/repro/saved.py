@@ -33,9 +33,11 @@ class SavedInputs:
 
     def read(self, case_path: Path, name: str, tensor: Tensor) -> Array | None:
         if not tensor.has_values:
+            # The call only writes this buffer, so its values do not matter.
             if tensor.role == "out":
                 return np.zeros(tensor.shape, numpy_dtype(tensor.dtype))
             tensor = replace(tensor, values=self.generated_inputs.get(name))
+        # This reads the values from the case's file, or from a value file in its folder.
         return FOLDER_VALUES.read(case_path, name, tensor)
 
 

@@ -2,6 +2,8 @@
 
 `repro.py` is a script that shows a kernel's failure where optrace is not installed. A zip archive beside it holds this
 module and all that it imports. A `Plan` has the options of a replay, such as the device.
+An `Executor` has imported the user's modules, and runs cases in its own process. A `Trial` is a case with its kernel
+and its reference. A `Death` stands in place of the result of a worker that crashed or hung.
 """
 
 import argparse
@@ -55,6 +57,7 @@ class Repro:
         else:
             text = verdict.explained(f"{verdict.status.upper()} {self.case.op}")
             print("".join(char if char.isprintable() else "?" for char in text))
+        # The status "ran" means that the kernel returned, but nothing showed whether its values are right.
         if verdict.passed or (verdict.status == "ran" and not self._has_expected_values()):
             return 0
         return 1 if verdict.fails() else 2
@@ -113,6 +116,7 @@ def _judge_by_saved_answers(expectations: Expectations, executor: Executor, case
 
 
 def _check_that_numpy_has_the_dtypes(record: Record, kernel: Implementation) -> None:
+    # `place_tensors` gives each tensor the framework and the device in which the kernel will get it.
     for tensor in place_tensors(record.tensors, kernel, None).values():
         holds_only_bits = numpy_dtype(tensor.dtype).names is not None
         if tensor.framework == "numpy" and holds_only_bits:

@@ -30,6 +30,7 @@ def op(name: Any = None, **_: Any) -> Any:
         default_name = getattr(function, "__qualname__", "").rpartition("<locals>.")[2]
         # A callable that takes no attributes, such as a ufunc or a bound method, needs a wrapper to carry the mark.
         marked = function if hasattr(function, "__dict__") and not ismethod(function) else partial(function)
+        # An `Op` describes an op. The real `optrace.op` leaves one in the same attribute.
         vars(marked)["__optrace_op__"] = Op(name if isinstance(name, str) else default_name)
         return marked
 

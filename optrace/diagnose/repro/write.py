@@ -145,6 +145,7 @@ def _describe_tensor(name: str, tensor: Tensor) -> str:
     facts = [f"{tensor.framework} {tensor}" if tensor.framework else str(tensor)]
     if tensor.offset:
         facts.append(f"at byte {tensor.offset}")
+    # `group` names the tensor whose storage this one shares.
     if tensor.group not in (None, name):
         facts.append(f"in the memory of {tensor.group}")
     if tensor.role == "out":

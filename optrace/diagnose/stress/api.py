@@ -1,4 +1,8 @@
-"""`optrace.stress`, for tests that users write themselves."""
+"""`optrace.stress`, for tests that users write themselves.
+
+A *family* is one way to derive calls, such as other sizes. A *fault* is a wrong value, an overrun, a crash or a hang. A
+*limit* is a valid call on which the kernel raises. A `Campaign` runs the families, with the options in a `Plan`.
+"""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -53,6 +57,7 @@ def stress(
         criteria=parse_criteria(criteria),
         grad=grad,
     )
+    # A `SingleFunction` offers one function as the implementation of every op.
     kernels = None if impl is None else SingleFunction(impl)
     references = None if ref is None or is_ref_named else SingleFunction(ref)
     executor = Executor(plan, kernels=kernels, references=references)

@@ -2,6 +2,7 @@
 
 A variant is a copy of a recorded call with other sizes, layouts or values. A *procedure* makes the calls and returns
 the verdict. Usually it calls the kernel once, as replay does.
+A *family* is a source of attempts, such as the one that tries other sizes.
 """
 
 from collections import deque
@@ -24,10 +25,10 @@ class Attempt:
     procedure: Procedure = judge_once
     other_call: Callable[[Variant], Variant | None] | None = None  # makes a second call, if the procedure takes one
     can_shrink: bool = True  # It is false if the second call does not follow from the first.
-    nan_allowance: NanAllowance = "nowhere"
+    nan_allowance: NanAllowance = "nowhere"  # where the reference may give a new NaN, and the call is still valid
     usual_size: float = 0.0  # of a result; errors that are within the rounding of such a value do not count
     checks_gradients: bool = False
-    is_fenced: bool = False  # A stray access ends the process.
+    is_fenced: bool = False  # A buffer lies beside protected memory, so a stray access ends the process.
     # These are set once the attempt has run.
     verdict: Verdict | None = field(default=None, init=False)
     seconds: float = field(default=0.0, init=False)

@@ -6,6 +6,7 @@ raises. A `Death` stands in place of the result of a job whose process crashed o
 
 A *task* is one family on one subject. The task that has had the least work so far goes next. Work is counted in calls
 and elements, and not in seconds, so that a seed always gives the same order.
+Calls of one *kind* differ only in their sizes, numbers and values. A `CallProber` runs changed copies of one call.
 """
 
 import heapq
@@ -175,6 +176,7 @@ class Campaign:
 
     def _note_untried(self, why: Verdict) -> None:
         for result in self._results.values():
+            # `is_gap` says that the user could have had this tried, so that `--strict` fails it.
             result.note_untried(why, is_gap=True)
 
     def _judge_others(self, cases: list[Case], start: float) -> Iterator[None]:
@@ -197,6 +199,7 @@ class Campaign:
             verdict, seconds = self._replay_in_new_process(case, verdict)
         if verdict.fails():
             self._report_recorded_failure(case, verdict, seconds)
+        # A verdict is blocked if the kernel could not be judged, for a reason that the user has to remove.
         if verdict.is_blocked:
             self._note_untried(verdict)
         return verdict, seconds
@@ -238,6 +241,7 @@ class Campaign:
         setup = self.runner.run(find_setup, case)
         if setup is None or isinstance(setup, Death):
             return None
+        # `form` describes the reference's answer, so there is one only if there is a reference.
         self._has_reference = setup.form is not None
         time_limit = min(plan.timeout, max(_SHORTEST_HANG_SECONDS, _HANG_FACTOR * seconds_of_recorded_call))
         return CallProber(case, setup, self.runner, self._budget, time_limit)
@@ -275,7 +279,9 @@ class Campaign:
         self._recent.append((subject, attempt))
 
     def _note_limit(self, result: FamilyResult, subject: Subject, attempt: Attempt, verdict: Verdict) -> None:
+        # `need` is words for what is special about the attempt, such as "x transposed".
         call = attempt.need or describe_new_sizes(subject, attempt.variant) or "the call"
+        # One limit is kept for each line that raised (`origin`). Fenced buffers lie beside protected memory.
         result.limits.setdefault(verdict.origin, f"{'fenced buffers' if attempt.is_fenced else call}: {verdict.reason}")
 
     def _note_fault(self, result: FamilyResult, fault: Fault) -> None:

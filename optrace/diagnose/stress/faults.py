@@ -2,6 +2,8 @@
 
 An `Attempt` is a derived call with the way to run it. A `Subject` is the recorded call with what is known about it.
 A variant is a copy of that call with other sizes, layouts or values. A *sequence* is an attempt of several calls.
+An attempt's `need` says what is special about it. A *plain* attempt is one call, and a *fenced* one is one call with a
+buffer beside protected memory. `subject.prober` runs attempts, and `subject.base` is a small variant that passes.
 """
 
 import math
@@ -119,6 +121,8 @@ def _judge_in_new_process(subject: Subject, attempt: Attempt) -> Verdict:
 def _passes_without_sequence(subject: Subject, attempt: Attempt, verdict: Verdict) -> bool:
     """Return whether the calls of a sequence are right alone. If one is not, that is another family's fault."""
     variants = [attempt.variant]
+    # `why_fixed` is empty, or says why the call's sizes and values cannot be changed. The other call may then be
+    # invalid.
     may_come_from_other_call = verdict.status == "crash" and not subject.why_fixed
     if may_come_from_other_call and attempt.other_call and (other := attempt.other_call(attempt.variant)):
         variants.append(other)
@@ -131,7 +135,7 @@ def _fault_after_other_calls(
 ) -> Fault | None:
     """Return the fault of an attempt that passes in a new process.
 
-    A wrong value that was seen is wrong. A crash must come again, since the reference may have damaged the process.
+    A wrong value always counts. A crash counts only if it comes again, since the reference may have caused it.
     """
     if verdict.status == "crash":
         with subject.prober.budget.until(math.inf):

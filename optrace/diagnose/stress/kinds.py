@@ -10,7 +10,10 @@ _BEST_ELEMENT_COUNT = 1 << 12  # A call of about this size is quick, and yet sho
 
 
 def sort_into_kinds(cases: Iterable[Case]) -> list[list[Case]]:
-    """Return the cases of each kind, with the one that suits stress best first. Kinds with new dtypes come first."""
+    """Return the cases of each kind, with the one that suits stress best first.
+
+    The kinds are ordered so that each set of dtypes comes once before any comes again.
+    """
     by_kind: dict[Hashable, list[Case]] = {}
     for case in sorted(cases, key=_unsuitability):
         by_kind.setdefault(_kind_of(case), []).append(case)
@@ -34,6 +37,7 @@ def _kind_of(case: Case) -> Hashable:
 
 
 def _kind_of_tensor(tensor: Tensor) -> Hashable:
+    # Traits are a framework's flags on a tensor, such as `requires_grad`.
     return tensor.dtype, len(tensor.shape), tensor.device, tensor.is_contiguous, tensor.traits
 
 

@@ -1,6 +1,8 @@
 """Stressing several ops, each in a worker process, and some of them at the same time.
 
 A `FamilyResult` is what one family of tries found for one op. A `Plan` holds the user's options for replay.
+A *family* is one way to derive calls, such as other sizes. A `Campaign` is the stress test of one op, and a
+`WorkerRunner` runs its calls in one worker.
 """
 
 import threading

@@ -2,6 +2,8 @@
 
 A variant is a copy of a recorded call with other sizes, layouts or values. An `Attempt` is a variant with the way to
 run it. A `Death` stands in place of the result of a job whose process crashed or hung.
+A `CallSetup` says how the case is run; its `form` has the dtypes and ranks of the reference's answer. A `JobRunner`
+runs jobs, in a worker or in this process.
 """
 
 import dataclasses
@@ -117,6 +119,7 @@ class CallProber:
             usual_size=attempt.usual_size,
             checks_gradients=attempt.checks_gradients,
         )
+        # A fenced attempt puts a buffer beside protected memory, so that a stray access crashes.
         result = self._run(job, attempt.variant, may_crash=attempt.is_fenced and self.setup.is_on_host)
         if not isinstance(result, Death):
             self.slowest_pass = max(self.slowest_pass, result.seconds)
@@ -157,6 +160,7 @@ def _with_outcome_of(recorded: Case, derived: Case) -> Case:
     def load(name: str, tensor: Tensor) -> Tensor:
         if not tensor.has_values:
             return tensor
+        # `order` is the order in which the elements are stored, and `pack` gives their bytes.
         file, order = f"{name} after the call", best_order(tensor)
         files[file] = pack(recorded.read_tensor(name, tensor), tensor, order)
         return replace(tensor, values=Values(file=file, order=order))

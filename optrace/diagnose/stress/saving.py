@@ -45,6 +45,7 @@ def save_case(case: Case, folder: Path) -> Case:
 def _command_that_shows(
     fault: Fault, result: FamilyResult, saved: Case, source: Path, plan: Plan, settings: StressSettings
 ) -> str | None:
+    # `shown_by` is "replay" or "stress" for that command on the saved case, or "same stress" for the original command.
     if fault.shown_by == "replay":
         return None
     families = settings.families if fault.depends_on_earlier_calls else (result.family,)

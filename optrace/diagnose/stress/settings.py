@@ -1,4 +1,7 @@
-"""The options of a stress test that replay does not have."""
+"""The options of a stress test that replay does not have.
+
+A *family* is one way to derive calls from a recorded one, such as other sizes.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -3,6 +3,8 @@
 An `Attempt` is a derived call with the way to run it. A `Subject` is the recorded call with what is known about it.
 A variant is a copy of that call with other sizes, layouts or values. A `Dimension` is a set of sizes that change
 together, and its *length* is their common value.
+A dimension's `tie` holds those sizes, and its length stays a multiple of its `step`. The *habits* are what the op may
+rely on in its inputs, such as sorted indices. An attempt's `need` says what is special about it apart from its sizes.
 """
 
 from collections.abc import Iterator

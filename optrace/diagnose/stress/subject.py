@@ -3,6 +3,7 @@
 A variant is a copy of the recorded call with other sizes, layouts or values. Its *habits* are what the op may rely on
 in its inputs. A `Dimension` is a set of sizes that can change together, and its *length* is their common value. A
 `CallProber` runs variants on the reference or on the kernel.
+A `Tie` holds the sizes of one dimension. A `CallExtent` is a call's lengths and its number of elements.
 """
 
 import math
@@ -58,7 +59,7 @@ class Subject:
     dimensions: list[Dimension] = field(default_factory=list)
     ignored_inputs: set[str] = field(default_factory=set)  # The reference's result does not depend on these.
     ignored_ints: set[IntArgument] = field(default_factory=set)
-    can_grow: bool = True
+    can_grow: bool = True  # It is false if an input may be a workspace, which a larger call could outgrow.
     why_fixed: str = ""  # why neither sizes nor values can change, if they cannot
     timings: CallTimings = field(default_factory=CallTimings)
     _checked_lengths: dict[tuple[int, ...], "_CheckedLengths"] = field(default_factory=dict)
@@ -74,6 +75,8 @@ class Subject:
     def at_lengths(self, lengths: Lengths, generator: Generator) -> Variant | None:
         """Return the base with these lengths, or None if it cannot have them or would take too long."""
         # An argument that the base had to lower, such as a length, starts again from its recorded value.
+        # `free_ints` are a variant's integer arguments, except those that only repeat a tensor's stride or element
+        # count.
         untied: dict[Size, int] = {
             place: value
             for place, value in self.habits.recorded.free_ints.items()
@@ -85,6 +88,7 @@ class Subject:
             if length > dimension.recorded and not self.can_grow:
                 return None
             if length != dimension.tie.size_in(self.base):
+                # A follower is an unequal size that has to change along with the tie.
                 new_sizes = dimension.tie.sizes_at(length, sizes, smallest_follower=min(length, 1))
                 if new_sizes is None:
                     return None

@@ -38,6 +38,7 @@ def _strides_for_shape(
     tensor: Tensor, shape: tuple[int, ...], widest_gap: int = _UNLIMITED_GAP
 ) -> tuple[int, ...] | None:
     """Return strides with which the axes keep their order in memory, their directions, and the gaps between them."""
+    # Strides are None for a contiguous tensor. With a `stride_unit` they are not whole elements, and are kept.
     if tensor.strides is None or tensor.stride_unit or 0 in tensor.shape:
         return tensor.strides
     strides = list(tensor.strides)

@@ -14,6 +14,7 @@ from optrace.runtime.tensor_set import BUFFER_SUFFIX
 
 # An integer argument up to this value is more likely a setting, such as an axis or a padding, than a size.
 LARGEST_SETTING = 4
+# `params` are extra values that are passed only to an implementation that names them.
 _ARGUMENT_FIELDS = ("args", "kwargs", "params")
 _STRUCTURAL_KEYS = (*SEQUENCES, *MAPPINGS, "fields", "value")  # These are in the JSON, but not in the call.
 

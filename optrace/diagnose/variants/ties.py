@@ -107,6 +107,7 @@ def can_change_alone(tie: Tie, variant: Variant, is_valid: IsValid, thorough: bo
         resized = tie.resize(variant, positions, smallest_follower=2)
         if resized is None:
             continue
+        # `move_indices` renumbers any index tensors, so that they still point into the shorter axis.
         if is_valid(resized.move_indices(size, positions) if new_size < size else resized):
             return True
     return False

@@ -1,6 +1,8 @@
 """A variant of a case: the same call with other sizes, layouts or values, held in memory.
 
 A `Size` says where a size stands: in one axis of a tensor, or in one integer argument.
+A `Record` is the content of a case file. A `Tensor` describes one tensor in it; those with the same `group` share one
+storage.
 """
 
 import dataclasses
@@ -110,6 +112,7 @@ class Variant:
         built = dict(self.values)
         for group in storage_groups({name: self.tensors[name] for name in self.values}):
             if len(group) > 1:
+                # The values are written into one block of host memory, as for a real call, and then read back.
                 block = HostBlock(group)
                 fill_block(block, lambda name: self.values[name])
                 built |= {name: block.view(name) for name in group}
@@ -120,6 +123,7 @@ class Variant:
         tensors = dict(self.record.tensors)
         files = {}
         for name, values in self.values_as_built().items():
+            # This is the order of the elements that takes the least room, and `pack` gives their bytes in it.
             order = best_order(tensors[name])
             files[name] = pack(values, tensors[name], order)
             tensors[name] = replace(tensors[name], values=Values(file=name, order=order))

@@ -3,6 +3,9 @@
 A *guard* is a known bit pattern around the tensors and between their elements. If it has changed after the call, the
 call wrote outside its tensors, which is an *overrun*. A tensor's role says how the op uses it: `in` is only read, `out`
 only written, `inout` both, and `scratch` is workspace.
+A `Tensor` describes a tensor, and a *live* tensor is the framework's own object. A `HostBlock` is the host memory from
+which the tensors of one storage are built. An `Output` is one value that a call gave, with its description (`tensor`)
+and its values (`array`).
 """
 
 from collections.abc import Callable
@@ -96,6 +99,7 @@ class GuardedBuffer:
 
     def _has_changed(self, name: str, values: Array, description: Tensor) -> bool:
         before = self._initial_digests.get(name) or self._digest_in(self._initial_bytes, name)
+        # Any lazy conjugation or negation is undone, so that raw bytes are compared with raw bytes.
         after = digest(pack(resolve_conj_neg(values, description), self._block.tensors[name]))
         return after != before
 

@@ -28,8 +28,10 @@ class Guard:
     def __init__(self, block: HostBlock, block_number: int) -> None:
         self._block = block
         first = next(iter(block.tensors.values()))
+        # This is the bytes of one element with a value that a kernel is unlikely to write.
         element = poison_element(first.dtype, 1 + block_number % _PATTERN_COUNT)
         self._pattern = element * (GUARD_BYTES // first.itemsize)
+        # `block.used` is the slice of the block's bytes that the tensors lie in.
         self._before = slice(block.used.start - GUARD_BYTES, block.used.start)
         self._after = slice(block.used.stop, None)
         may_have_gaps = len(block.tensors) > 1 or first.strides is not None

@@ -5,6 +5,7 @@ before the call, to show which elements were not written. *Guards* are such patt
 write outside them (an *overrun*).
 
 An implementation's *scope* is how its module expects imports to resolve, and the working folder that it chose.
+An `Implementation` is a kernel or a reference. A `Monitor` is told of anything that may have damaged this process.
 """
 
 import os
@@ -55,6 +56,7 @@ class Invocation:
         implementation.enter_scope()
         self._output_buffers = _output_buffers(case.record, implementation)
         self._recorded_tensors = case.record.tensors | self._output_buffers
+        # Each tensor gets the framework and the device in which the implementation will take it.
         self.tensors = place_tensors(self._recorded_tensors, implementation, device)
         self.frameworks = self._frameworks_in_use()
         self._devices = self._devices_in_use(device)
@@ -93,6 +95,7 @@ class Invocation:
 
     def _build_arguments(self, device: str | None) -> None:
         record, implementation = self._case.record, self._implementation
+        # `build` turns an argument from the case's JSON into the Python object that it stands for.
         build = ArgumentBuilder(self.live, implementation.modules, implementation.framework, device)
         recorded_arguments = record.named_arguments
         arguments = [build(recorded) for _, recorded in recorded_arguments]

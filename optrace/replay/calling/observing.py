@@ -3,6 +3,8 @@
 A *live* value is a real Python object. A *node* is a value as the case file has it, in JSON, and its *tag* tells its
 kind, as in `{"tensor": "x"}`. The *leaves* of a result are the values in it that are not containers, and each has a
 path such as `result[0]`.
+An `Output` is one value that a call gave, with its description (`tensor`) and its values (`array`). An `Observation`
+holds all the outputs of one call.
 """
 
 from collections.abc import Callable, Iterable
@@ -30,6 +32,7 @@ _SCALAR_TAG = "type"  # Among a result's leaves, this tag marks a framework's sc
 
 def observe_result(result: Any, arguments: Iterable[Any] = (), copy: bool = False) -> dict[str, Output]:
     """Return the leaves of a live result, by path. `arguments` are the tensors that the call was given."""
+    # The walk collects the result's tensors in order, and returns a key that describes the structure around them.
     flattener = ArgumentWalk()
     (structure,) = flattener.keys((result,))
     outputs = []
@@ -78,6 +81,7 @@ def _observe_recorded_tensor(case: Case, tensors: dict[str, Tensor], with_values
     if with_values:
         if 0 in tensor.shape:
             return Output(tensor, np.empty(tensor.shape, numpy_dtype(tensor.dtype)))
+        # `ignored` says why the recorded values are not the expected ones.
         if outcome and outcome.ignored:
             return Output(tensor, why_missing=outcome.ignored)
         if tensor.has_values:

@@ -4,6 +4,8 @@ An *incoming* gradient is sent into the outputs of the kernel and of the referen
 and for which inputs the gradients are compared. An output has a *graph* if a gradient can be sent back from it.
 A `Plan` has the user's options. If its `grad` is set, the user *insists* on gradients: what is otherwise a note on
 gradients that were not checked then keeps the kernel from passing.
+An `Observation` holds all that one call returned or changed. A `GradientObserver` runs both passes of the kernel. A
+`SmallChange` is a slight change of the inputs, or None.
 """
 
 from contextlib import suppress
@@ -166,6 +168,7 @@ class GradientCheck:
         """Return the verdict if there are no gradients to compare with. A built-in op may rightly have none."""
         text = f"gradients were not checked, since {reason}"
         if self.plan.grad and not (self.reference and self.reference.is_builtin):
+            # The status "ran" means that the kernel returned, but nothing showed whether its values are right.
             return Verdict("ran", text, cause="undecided")
         return Verdict("pass", notes=[text])
 
@@ -182,6 +185,8 @@ class GradientCheck:
 
     def _observe_precisely(self, request: GradientRequest, change: SmallChange) -> ObservedGradients | None:
         """Return the reference's gradients in float64, or None if that fails or would show nothing new."""
+        # A `Jitter` moves the inputs to a nearby point. `can_widen` says whether any tensor is less precise than
+        # float64.
         shows_something = isinstance(change, Jitter) or can_widen(self.case.record)
         if self.reference and self.plan.uses_double and shows_something:
             with suppress(NoBackwardPass):
@@ -219,6 +224,7 @@ class GradientCheck:
         for name in actual.changed:
             if name in incoming:
                 text = f"the backward pass overwrote {name}, which another branch of the graph may still need"
+                # A case that names a memory layout for the incoming gradients is a test of how they are treated.
                 if incoming_layout_of(self.case):
                     return Verdict("fail", text, cause="input changed")
                 verdict.notes.append(text)
@@ -230,6 +236,7 @@ class GradientCheck:
     def _clobbered_inputs(self) -> set[str]:
         """Return the inputs that the kernel may use as its workspace, as its `clobbers=` declares."""
         record = self.case.record
+        # An input that the case shows to be an output too is not workspace.
         return self.kernel.implementation.clobbered_inputs(record) - required_updates(record)
 
     def _review_graphs(self, actual: ObservedGradients, expected: ObservedGradients, verdict: Verdict) -> Verdict:

@@ -3,6 +3,8 @@
 A `GradientRequest` says which inputs get a gradient. *Precise* gradients are the reference's from float64 inputs, which
 a *nudge* or a *jitter* may change slightly. *Probes* are larger nudges, which show values that cancel inside the op.
 A *kink* is a point with several valid gradients, as `relu` has at 0. An `Observation` holds one gradient here.
+`JudgingRules` say how values are compared; their `compute_dtype` is a lower precision that the kernel may compute in.
+An `Output` is one value that a call gave, with its description (`tensor`) and its values (`array`).
 """
 
 from collections.abc import Callable, Iterable

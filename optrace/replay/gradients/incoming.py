@@ -5,6 +5,7 @@ that they stay as they were, and a version in float64.
 
 An *incoming layout* says how they lie in memory. Autograd hands a backward pass whatever the next op gave, such as one
 broadcast number from `sum`. A case may name a layout in its `meta`, and the gradients are otherwise contiguous.
+A `Tensor` describes one tensor. A case's `source` is the object from which its values are read.
 """
 
 from collections.abc import Mapping

@@ -1,6 +1,7 @@
 """Jitters: small random moves of a call's inputs, which show the gradients at points very near the recorded one.
 
 Unlike the *nudges* that measure an op's sensitivity, a jitter moves only some inputs, and may move zeros too.
+A case's `source` is the object from which its values are read.
 """
 
 import zlib
@@ -15,7 +16,7 @@ from optrace.model.record import Tensor
 from optrace.store.case import Case
 
 TINY_STEP = 2.0**-20  # 8 eps of float32: more than its rounding, and still felt by a reference that works in float32
-NEAR_SHARE = 0.25
+NEAR_SHARE = 0.25  # how far the third point of a line is, as a share of one step
 _LINE_COUNT = 8
 
 

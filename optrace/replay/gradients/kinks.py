@@ -4,6 +4,8 @@ A kernel may choose another gradient there than the reference does. Rounding may
 a kink, as for a `relu` after a matrix product. So the reference runs in float64 at nearby points, to which a *jitter*
 moves its inputs. An element of the gradient that jumps between those points lies at a kink, and may be anywhere in the
 range that it covers. The gradients of all inputs are treated as one flat array.
+The points come in *lines* of three, in one direction. `NearbyValues` keeps the range (`span`) of each element over
+them. `SLACK` is the share of a jump that counts as no difference. `TINY_STEP` is a move of a few float32 roundings.
 """
 
 from collections.abc import Callable

@@ -61,12 +61,14 @@ class BothPasses:
         if any(tensor is not self.live[name] for name, tensor in inputs.items()):
             args, kwargs = self._build_arguments({**self.live, **inputs})
         result = await_if_async(self.function(*args, **kwargs))
+        # A function may write its results into buffers that it is given as `outputs=`.
         if result is None and self.implementation.takes_outputs(self.record):
             result = kwargs["outputs"]
         tensors = {**self.live, **_tensors_by_path(result, self.request.result_paths)}
         return {name: tensors[name] for name in self.request.outputs if name in tensors}
 
     def _build_arguments(self, live: LiveTensors) -> tuple[list[Any], dict[str, Any]]:
+        # `build` turns an argument from the case's JSON into the Python object that it stands for.
         build = ArgumentBuilder(live, self.implementation.modules, self.implementation.framework, self.device)
         arguments = [build(node) for _, node in self.record.named_arguments]
         return bind_arguments(self.implementation, self.record, arguments, build)
@@ -91,6 +93,7 @@ def _tensors_by_path(result: Any, kernel_paths: tuple[str, ...]) -> dict[str, An
     """
     if result is None or not kernel_paths:
         return {}
+    # The walk collects the result's tensors in order. Its key becomes JSON, whose leaves have paths like `result[0]`.
     walk = ArgumentWalk()
     (key,) = walk.keys([result])
     nodes = dict(leaves(to_node(key), "result"))

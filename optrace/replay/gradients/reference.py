@@ -56,10 +56,12 @@ class FunctionGradients:
 
     def observe_in_double(self, request: GradientRequest, change: SmallChange) -> ObservedGradients:
         case = self._case_for(request)
+        # `widen` returns the case in float64, and applies a nudge if it is given one.
         case = with_jitter(widen(case), change) if isinstance(change, Jitter) else widen(case, change)
         return self._run(case, request, Stage.REFERENCE_IN_DOUBLE)
 
     def _case_for(self, request: GradientRequest) -> Case:
+        # The gradients that are sent into the outputs become further inputs of the case.
         return with_incoming_gradients(self.case, request.outputs, is_contiguous=True)
 
     def _run(self, case: Case, request: GradientRequest, stage: Stage) -> ObservedGradients:

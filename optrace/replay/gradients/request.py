@@ -2,6 +2,8 @@
 
 An `Observation` holds all that one call returned or changed. The *leaves* of a result are the values in it that are not
 containers, and each has a path such as `result[0]`. To *insist* on gradients is what `--grad` does.
+An output has a *graph* if a gradient can be sent back from it. A `Record` is the content of a case file, and a `Node`
+is one of its arguments as JSON.
 """
 
 from collections.abc import Container, Iterator
@@ -52,6 +54,7 @@ def inputs_needing_gradients(record: Record, insists: bool) -> tuple[str, ...]:
 
 def _module_buffers(node: Node, record: Record) -> Iterator[str]:
     """Yield the tensors that a model's layer holds, and that are no parameters, such as running statistics."""
+    # A layer is recorded as an object like `{"type": "<framework>.module", ...}`.
     if tag_of(node) == "type" and node["type"].endswith(".module"):
         yield from (name for name in find_tagged(node, "tensor") if "parameter" not in record.tensors[name].traits)
     else:
@@ -71,6 +74,7 @@ def make_request(case: Case, inputs: tuple[str, ...], forward: Observation, clob
     """
     constants = _recorded_without_graph(case, forward)
     results = {path: output for path, output in forward.result.items() if id(output) not in constants}
+    # `aliased_input` names the input in whose memory a result lies.
     returned_inputs = {output.aliased_input for output in forward.result.values()}
     updated = {name: output for name, output in forward.changed.items() if name not in returned_inputs | clobbered}
     # A gradient is described as if it lay beside the recorded inputs, so that it is moved wherever they are.

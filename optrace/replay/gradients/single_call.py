@@ -54,6 +54,7 @@ def single_call(
 
     wrapped = copy(implementation)
     wrapped.parameters = implementation.parameters  # Arguments are fitted to the parameters of the real function.
+    # The framework is guessed from the function, so that too must come from the real one.
     wrapped.likely_framework = implementation.likely_framework
     wrapped.function = run_both_passes
     return wrapped

@@ -2,6 +2,8 @@
 
 A `Subject` is a recorded call with what is known about it, and its `base` is a small version of that call. A variant is
 a copy of the call with other sizes, layouts or values. The *incoming* gradient is the one that is sent into a result.
+An `Attempt` is a variant to judge, with words for what is special about it. `subject.prober` runs variants, and its
+`setup` says how the case is run.
 """
 
 from numpy.random import Generator
@@ -33,6 +35,7 @@ def attempts(subject: Subject, generator: Generator) -> Attempts:
     for layout in INCOMING_LAYOUTS if prober.setup.has_strides else ():
         need = "" if layout == "contiguous" else f"an incoming gradient that is {layout}"
         yield Attempt(_with_incoming_layout(base, layout), need, checks_gradients=True)
+    # `why_fixed` is empty, or says why the call's sizes and values cannot be changed.
     if not subject.why_fixed:
         for attempt in in_turn(_forward_attempts(subject, generator)):
             if attempt:
@@ -60,5 +63,6 @@ def _forward_attempts(subject: Subject, generator: Generator) -> list[Attempts]:
 def _has_equal_elements(variant: Variant, base: Variant) -> bool:
     """Return whether a new layout makes elements equal, or is too large for a gradient to have too."""
     changed = [tensor for name, tensor in variant.tensors.items() if tensor != base.tensors[name]]
+    # `extent[1]` is the end of the bytes that a tensor spans. `group` is set if it shares memory with another.
     is_huge = any(tensor.extent[1] > 64 * tensor.nbytes for tensor in changed)
     return is_huge or any(tensor.group or 0 in tensor.element_strides for tensor in changed)

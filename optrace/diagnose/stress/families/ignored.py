@@ -4,6 +4,9 @@ A `Subject` is a recorded call with what is known about it, and its `base` is a 
 a copy of the call with other sizes or values. A *box* is a range of positions along each axis of a tensor.
 
 Elements count as unread if NaN in them, and huge values of both signs, all leave the reference's answer as it was.
+An `Attempt` is a variant to judge, with words for what is special about it. `subject.habits` sorts the inputs into
+floats, indices and masks, and makes values that the op can accept. `subject.prober` runs variants on the reference or
+the kernel.
 """
 
 from collections.abc import Iterator
@@ -42,10 +45,12 @@ def attempts(subject: Subject, generator: Generator) -> Attempts:
 def _bases(subject: Subject, generator: Generator) -> Iterator[Variant | None]:
     yield subject.base
     habits = subject.habits
-    if habits.indices or habits.masks or habits.recorded.free_ints:  # These decide what is read.
+    # These decide what is read. `free_ints` are the integer arguments.
+    if habits.indices or habits.masks or habits.recorded.free_ints:
         if habits.indices:
             shuffled = habits.with_new_indices(subject.base, generator, {})
             yield shuffled if shuffled and subject.passes(shuffled) else None
+        # The first other base is a variant with odd sizes.
         yield from islice(subject.other_bases(), 1)
 
 
@@ -53,6 +58,7 @@ def _attempts_on(subject: Subject, base: Variant, generator: Generator) -> Attem
     answer = None if base.record.random else subject.prober.ask(base)
     if answer is None:
         return iter(())
+    # A tensor with a `group` shares its memory with another, so it cannot be changed alone.
     names = [name for name in subject.habits.floats if base.values[name].size and not base.tensors[name].group]
     with_nan = [name for name in names if DTYPES[base.layouts[name].dtype].bits >= 8][:_MOST_INPUTS]
     return in_turn(_UnreadSearch(subject, base, name, answer).attempts(generator) for name in with_nan)
@@ -160,7 +166,7 @@ class _UnreadSearch:
         return all(self._leaves_answer(chosen, value) for value in (np.nan, self._huge, -self._huge))
 
     def _leaves_answer(self, chosen: Array, value: float) -> bool:
-        """Return whether this value in the chosen elements changes nothing, but that it may stay where it was put."""
+        """Return whether this value in the chosen elements leaves the answer as it was, apart from those elements."""
         variant = self._filled(chosen, value)
         answer = self._subject.prober.ask(variant)
         if answer is None or answer.results.keys() != self._answer.results.keys():

@@ -2,6 +2,9 @@
 
 A `Subject` is a recorded call with what is known about it, and its `base` is a small version of that call. A variant is
 a copy of the call with other sizes, layouts or values. A `Tensor` describes one input. Its strides count elements.
+An `Attempt` is a variant to judge, with words for what is special about it. `subject.habits` sorts the inputs into
+floats, indices and masks, and makes values that the op can accept. `subject.prober` runs variants on the reference or
+the kernel.
 """
 
 from collections.abc import Callable
@@ -88,6 +91,7 @@ def layout_attempts(subject: Subject, base: Variant) -> Attempts:
         tensor = base.tensors[name]
         need = f"{name} to start {tensor.itemsize} bytes past an aligned address"
         yield Attempt(_with_layouts(base, {name: replace(tensor, offset=tensor.itemsize)}), need)
+    # `why_fixed` is empty, or says why the call's sizes and values cannot be changed.
     if not subject.why_fixed:
         yield from _broadcast(subject, base, names)
         yield from islice(_passed_twice(subject, base, names), _MOST_PAIRS)
@@ -98,10 +102,12 @@ def layout_attempts(subject: Subject, base: Variant) -> Attempts:
 def _movable_inputs(subject: Subject, variant: Variant) -> list[str]:
     """Return the inputs that have elements, and that overlap no input which is written."""
     names = []
+    # `tensor_set_parts` are tensors that are packed into one buffer, so that they cannot be resized or moved.
     must_keep_sharing = _written_inputs(subject, variant) | variant.tensor_set_parts
     for group in storage_groups(variant.record.tensors):
         if len(group) == 1 or must_keep_sharing.isdisjoint(group):
             names += [name for name, tensor in group.items() if tensor.count and tensor.role != "scratch"]
+    # A tensor has a `stride_unit` if its strides are not whole elements.
     return [name for name in names if not variant.tensors[name].stride_unit]
 
 
@@ -130,6 +136,7 @@ def _restrided(subject: Subject, base: Variant, name: str, strides: _Strides) ->
 
 def _learns_of_new_stride(subject: Subject, base: Variant, name: str, dim: int) -> bool:
     """Return whether the kernel would be told a new stride: in an argument that follows it, or by the tensor itself."""
+    # `derived_ints` are the integer arguments that repeat a tensor's stride or element count.
     passed_dims = {source.dim for source in base.derived_ints.values() if source.tensor == name} - {None}
     if passed_dims or subject.habits.arguments.is_launch:  # A launched kernel gets bare pointers.
         return dim in passed_dims

@@ -3,6 +3,8 @@
 A `Subject` is a recorded call with what is known about it, and its `base` is a small version of that call. A variant is
 a copy of the call with other sizes or values. A *fence* is memory that no process may touch, so that a stray access
 crashes. An `Attempt` is a derived call. Once it has been yielded, it has its verdict.
+`subject.dimensions` are the sets of sizes that can change together. `subject.habits` knows which inputs hold indices.
+`subject.prober.setup` says how the case is run.
 """
 
 from collections.abc import Iterator
@@ -53,6 +55,7 @@ def _other_variants(subject: Subject, generator: Generator) -> Iterator[Variant]
 
 def _with_extreme_indices(subject: Subject, generator: Generator) -> Attempts:
     habits = subject.habits
+    # `why_fixed` is empty, or says why the call's sizes and values cannot be changed.
     if habits.indices and not subject.why_fixed:
         variant = habits.with_new_indices(subject.base, generator, dict.fromkeys(habits.indices, "both ends"))
         if variant and subject.passes(variant):
@@ -67,6 +70,8 @@ def _fenced_attempts(subject: Subject, variant: Variant) -> Attempts:
             attempt = Attempt(variant, need, FencedArgument(name, end), is_fenced=True)
             yield attempt
             tensor = variant.tensors[name]
+            # If the tensor does not end on an aligned address, a gap is left before the fence, and could hide a stray
+            # read.
             if end == "end" and attempt.has_passed and (tensor.offset + tensor.extent[1]) % ALIGNMENT:
                 yield _without_gap(subject, attempt, FencedArgument(name, end, is_tight=True))
         need = f"a fence to show that it reads or writes {place} of a buffer that it allocates"
@@ -75,5 +80,6 @@ def _fenced_attempts(subject: Subject, variant: Variant) -> Attempts:
 
 def _without_gap(subject: Subject, attempt: Attempt, tight: FencedArgument) -> Attempt | None:
     """Return the attempt with its tensor right at the fence, unless the kernel needs it aligned."""
+    # With `is_closed=False` the fence may be touched, which shows whether the lost alignment alone upsets the kernel.
     control = replace(attempt, procedure=replace(tight, is_closed=False))
     return replace(attempt, procedure=tight) if subject.judge(control).passed else None

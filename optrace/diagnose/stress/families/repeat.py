@@ -2,6 +2,9 @@
 
 A `Subject` is a recorded call with what is known about it, and its `base` is a small version of that call. A variant is
 a copy of the call with other sizes, layouts or values. Most attempts here have an *other call*, which is not judged.
+`subject.habits` sorts the inputs into floats, indices and masks, and makes values that the op can accept.
+`subject.prober` runs variants on the reference or the kernel.
+`subject.why_fixed` is empty, or says why the call's sizes and values cannot be changed.
 """
 
 from collections.abc import Iterator

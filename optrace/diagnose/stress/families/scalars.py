@@ -5,6 +5,9 @@ a copy of the call with other sizes or values. A `NodePath` says where an argume
 
 A new value is tried only if it gives the reference a result that no earlier value gave. A reference that falls through
 to its last branch for an unknown mode has not shown that the mode exists.
+An `Attempt` is a variant to judge, with words for what is special about it. `subject.habits` sorts the inputs into
+floats, indices and masks, and makes values that the op can accept. `subject.prober` runs variants on the reference or
+the kernel.
 """
 
 import math
@@ -45,6 +48,7 @@ def scalar_attempts(subject: Subject, generator: Generator) -> Attempts:
 
 def _changeable_arguments(subject: Subject) -> dict[NodePath, float]:
     habits, base = subject.habits, subject.base
+    # These integers follow from the tensors, or the reference ignores them, so they cannot be changed alone.
     fixed = {*habits.tied_sizes, *habits.arguments.dependent, *subject.ignored_ints, *base.derived_ints}
     arguments = {
         path: value
@@ -73,6 +77,7 @@ def _attempts_for(subject: Subject, base: Variant, usual: ReferenceAnswer, path:
 
 
 def _with_argument(base: Variant, path: NodePath, value: float) -> Variant:
+    # `free_ints` are a variant's integer arguments, except those that only repeat a tensor's stride or element count.
     if IntArgument(path) in base.free_ints:
         return base.with_sizes({IntArgument(path): int(value)})
     node = value if math.isfinite(value) else {"float": str(value)}
@@ -109,6 +114,7 @@ def _other_floats(value: float) -> list[float]:
 
 def _other_integers(subject: Subject, base: Variant, place: IntArgument, value: int) -> list[int]:
     """Return other integers, the nearest ones first. Only a negative one, which may be an axis, gives negative ones."""
+    # `LARGEST_SETTING` is the largest integer that is more likely a setting, such as an axis, than a size.
     if value < 0:
         return [other for other in (value - 1, value + 1, 0) if other <= 0] if value >= -LARGEST_SETTING else []
     largest = subject.habits.arguments.largest_for(place, base)
@@ -135,6 +141,7 @@ def _with_nan(subject: Subject, base: Variant, path: NodePath) -> Attempts:
     """Yield the call with NaN for a float, if that makes the reference's whole result NaN."""
     variant = _with_argument(base, path, math.nan)
     answer = subject.prober.ask(variant)
+    # `with_nan` has the names of the outputs that hold a NaN.
     if answer is None or not answer.outputs or answer.form.with_nan != answer.outputs.keys():
         return
     if all(np.isnan(array).all() for array in answer.outputs.values()):

@@ -2,6 +2,8 @@
 
 A `Subject` is a recorded call with what is known about it, and its `base` is a small version of that call. A variant is
 a copy of the call with other sizes or values. Its *habits* are what the op may rely on in its inputs, such as a sign.
+An `Attempt` is a variant to judge, with words for what is special about it. `subject.prober` runs variants on the
+reference or the kernel.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -120,6 +122,7 @@ def float_attempts(subject: Subject, base: Variant, patterns: Iterable[FloatPatt
     names = [name for name in subject.habits.floats if base.values[name].size]
     for pattern in patterns:
         # Tiny values lie on the border between two integer results, such as bins, as far as `x + offset` can tell.
+        # `usual_result_size` is the typical size of the reference's float results, and 0 if it has none.
         if pattern.is_small and not subject.prober.setup.usual_result_size:
             continue
         for chosen in (chosen for chosen in _each_and_all(names) if len(chosen) == 1 or pattern.suits_all_at_once):
@@ -133,6 +136,7 @@ def _draw_floats(subject: Subject, base: Variant, name: str, pattern: FloatPatte
     habits = subject.habits.floats[name]
     normal = habits.draw_normal(base.shapes[name], generator)
     if pattern.is_small and DTYPES[base.layouts[name].dtype].smallest_normal >= DTYPES["float16"].smallest_normal:
+        # `conform` changes values so that they keep the input's habits.
         return habits.conform(_SMALLEST_SIZE_IN_FLOAT16 * normal)
     return habits.conform(pattern.make(normal, habits.size))
 
@@ -152,6 +156,7 @@ def index_attempts(subject: Subject, base: Variant, generator: Generator) -> Att
 
 
 def _suits(style: IndexStyle, indices: IndexHabits) -> bool:
+    # `totals` are the sizes that offsets end at, or that counts add up to. A `sentinel` is an index that means none.
     if style == "repeated":
         return indices.may_repeat or bool(indices.totals) or not indices.is_distinct
     return style != "sentinels" or indices.sentinel < 0
@@ -206,6 +211,7 @@ def _widest_range(habits: CallHabits, name: str) -> tuple[int, int]:
     low, high = (min(int(end), _LARGEST_INT64) for end in (recorded.min(), recorded.max()))
     fills_its_bits = high > 0 and (high + 1).bit_count() == 1 and low in (0, -high, -high - 1)
     value_bits = _LARGE_INTEGER_BITS.get(dtype.size, dtype.bits - 1 if dtype.kind == "int" else dtype.bits)
+    # Plain numbers are integers that the op only computes with, so they may take any sign and size.
     is_plain = name in habits.plain_numbers
     may_be_counts = low >= 0 and dtype.size >= 4 and not is_plain
     if fills_its_bits or may_be_counts or high >= 2**value_bits:

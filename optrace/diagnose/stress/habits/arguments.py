@@ -2,6 +2,8 @@
 
 A variant is a copy of the call with other sizes or values. An argument is *ignored* if the reference's result does not
 depend on it. The kernel may still depend on it, as on a block size, and then the reference cannot tell a wrong value.
+*Habits* are what is true of the recorded inputs, and what the op may rely on. A *segment* is the stretch between two
+consecutive offsets. A `LaunchGrid` works out the grid of a kernel launch, such as Triton's, for other sizes.
 """
 
 import math
@@ -40,7 +42,10 @@ class ArgumentHabits:
         self._grid = LaunchGrid(recorded)
         self._measures = {measure: measure.value_in(recorded) for measure in measures}
         self._axes = {size: value for size, value in recorded.sizes.items() if isinstance(size, TensorAxis)}
+        # `free_ints` are a variant's integer arguments, except those that only repeat a tensor's stride or element
+        # count.
         arguments = {place: value for place, value in recorded.free_ints.items() if place not in self._grid.places}
+        # An integer up to `LARGEST_SETTING` is more likely a setting, such as an axis, than a size.
         self._followed = {
             place: measure
             for place, value in arguments.items()
@@ -50,6 +55,7 @@ class ArgumentHabits:
         self._ceilings = [place for place in ignored if arguments.get(place, 0) > LARGEST_SETTING]
         highest_rank = max(map(len, recorded.shapes.values()), default=0)  # A smaller integer may be an axis.
         products = [SizeProduct((axis,)) for axis, value in self._axes.items() if value > 1]
+        # A bound is a size that an argument fitted within, and so has to stay within.
         self._bounds: dict[IntArgument, list[IndexBound]] = {
             place: bounds_on(value, products, recorded)
             for place, value in arguments.items()

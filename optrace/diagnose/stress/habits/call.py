@@ -55,6 +55,8 @@ class CallHabits:
     def _classify(self, name: str) -> None:
         tensor, values = self.recorded.layouts[name], self.recorded.values[name]
         dtype = DTYPES[tensor.dtype]
+        # `tensor_set_parts` are tensors that are packed into one buffer, so that they cannot be resized or moved. A
+        # tensor is marked `real` if the op needs its real values.
         is_fixed = tensor.role == "scratch" or name in self.recorded.tensor_set_parts or not values.size
         if is_fixed or (dtype.inexact and tensor.real):
             return
@@ -75,7 +77,10 @@ class CallHabits:
         return ((second, first) for first, second in pairs if np.array_equal(values[first], values[second]))
 
     def _drop_padding_sentinels(self) -> None:
-        """Draw no sentinels in a table, such as one of pages, if another input may say how much of each row is used."""
+        """Draw no sentinels in a table, such as one of pages, if another input may say how much of each row is used.
+
+        A sentinel is a negative index that stands for "none".
+        """
         for name, habits in self.indices.items():
             if len(self.indices) > 1 and len(self.recorded.shapes[name]) > 1:
                 habits.sentinel = 0

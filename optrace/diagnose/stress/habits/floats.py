@@ -109,6 +109,7 @@ class FloatHabits:
 
 def _range_of(tensor: Tensor, finite: Array, is_main: bool) -> tuple[float, float]:
     """Return the lowest and the highest value that the input may take."""
+    # The case may declare the range from which the input's values are generated.
     if isinstance(tensor.distribution, Uniform):
         return tensor.distribution.low, tensor.distribution.high
     if is_main or not finite.any():

@@ -33,6 +33,7 @@ class LaunchGrid:
 
     def __init__(self, recorded: Variant) -> None:
         self._recorded = recorded
+        # `free_ints` has the call's integer arguments, each under its place: the path to it in the case file.
         self.places = [place for place in recorded.free_ints if place.path[:2] == ("params", "grid")]
         counts = self._block_counts() if self.places else {}
         self._formulas = {place: _formulas_for(recorded.free_ints[place], counts) for place in self.places}

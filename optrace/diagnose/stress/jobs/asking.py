@@ -3,6 +3,7 @@
 A job is a function `job(executor, case)`, whose executor has imported the user's modules. An `Observation` holds all
 that one call returned or changed. A `Record` is the content of a case file. A `Monitor` is told each stage of the work,
 so that the parent process can stop a call that hangs.
+A `Trial` is a case with its kernel and its reference. A record's `outcome` says what the call returned and changed.
 """
 
 import copy
@@ -90,6 +91,7 @@ def find_setup(executor: Executor, case: Case) -> CallSetup | None:
     except (Unsupported, CaseError):
         return None
     record = trial.case.record
+    # These are the tensors as the kernel will get them, with its framework and its device.
     placed = place_tensors(record.tensors, trial.kernel, trial.plan.device).values()
     functions = [trial.kernel]
     if trial.reference and trial.reference.implementation:
@@ -149,6 +151,7 @@ def run_reference(trial: Trial) -> tuple[Record, ReferenceAnswer]:
     errors = []
     with np.errstate(divide="call", invalid="call", call=lambda kind, flag: errors.append(kind)):
         expected = trial.reference.observe()
+    # This gives the record with the reference's results as its outcome.
     acceptance = accept_with(trial, expected)
     assert acceptance.record.outcome
     declared = (trial.case.record.tensors | acceptance.record.outcome.tensors).items()

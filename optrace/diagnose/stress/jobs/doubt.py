@@ -6,6 +6,8 @@ correct kernels differ more. So before an element counts as wrong, its error mus
 - how far the result moves if the inputs are *nudged*: changed by a few times their own rounding
 - several times the reference's own error, as its *precise* result from float64 inputs shows
 - a floor, if the caller gives one, for results that are tiny beside the usual ones
+
+An `OutputContext` runs the reference for those results. A `Comparison` is true if the arrays agree.
 """
 
 import math
@@ -51,6 +53,7 @@ class ClearErrorJudge:
         comparison = judge_with_escalation(actual, expected, criteria, context, dtype)
         if comparison or "exact" in criteria or actual.shape != expected.shape:
             return comparison
+        # This is the output's dtype, or a less precise one in which the kernel is allowed to compute.
         precision = context.arithmetic.precision_of(DTYPES[dtype] if dtype else dtype_of(actual.dtype))
         with np.errstate(all="ignore"):
             errors = np.abs(as_double(actual) - as_double(expected))
@@ -117,7 +120,7 @@ def _distance(first: Array, second: Array) -> Array:
 
 
 def _at_least_row_mean(room: Array) -> Array:
-    """Return the room, raised to the mean of its row. A few nudges may leave one element still by chance."""
+    """Return the room, raised to the mean of its row. A few nudges may, by chance, not move an element."""
     if not room.ndim:
         return room
     return np.asarray(np.maximum(room, np.where(np.isfinite(room), room, 0).mean(-1, keepdims=True)))

@@ -60,6 +60,8 @@ class FencedArgument:
 
     def _rebuild(self, group: dict[str, Tensor], live: dict[str, Any]) -> dict[str, Any]:
         """Return copies of the live tensors of one storage, beside a fence."""
+        # A `HostBlock` is the host memory of tensors that share one storage. Its own memory is swapped for fenced
+        # pages.
         block = HostBlock(group)
         pages, start = _pages_with_fences(
             block.memory.size, self.end, 1 if self.is_tight else ALIGNMENT, self.is_closed
@@ -92,12 +94,14 @@ class FencedAllocations:
         _call(trial, invocation, redirect_allocations)
         for allocator in allocators:
             if overrun := allocator.find_overrun():
+                # The stray writes may have damaged this process, so later cases run in a new one.
                 trial.monitor.distrust_process()
                 return Verdict("fail", overrun, cause="overrun")
         return Verdict("pass" if allocators else "skipped")
 
 
 def _call(trial: Trial, invocation: Invocation, prepare: Callable[[ExitStack], None]) -> None:
+    # The monitor is told that the kernel is running, so that a crash or a hang is blamed on the kernel.
     trial.monitor.enter(Stage.RUNNING)
     with invocation.running(), ExitStack() as stack:
         prepare(stack)

@@ -2,6 +2,8 @@
 
 A `Trial` holds one case with its kernel and its reference. A *procedure* makes the calls of a trial and returns the
 verdict: usually one call, but it may be many. A `ResultForm` says what the reference's answer is like.
+An `Executor` has imported the user's modules, and runs cases in its own process. A `ClearErrorJudge` compares arrays as
+replay does, but passes errors that rounding may explain.
 """
 
 import dataclasses
@@ -97,6 +99,7 @@ class DerivedCallJob:
         except FunctionRaised as error:
             return Verdict("error", str(error), origin=error.origin)
         except (Unsupported, CaseError) as error:
+            # A valid call that the kernel declines is a limit of the kernel. Lack of memory is not.
             is_declined = isinstance(error, Unsupported) and not isinstance(error, ReferenceRefuses)
             is_limit = is_declined and not isinstance(error.__cause__, MemoryError | OSError)
             return Verdict("error" if is_limit else "skipped", str(error), origin="declined")

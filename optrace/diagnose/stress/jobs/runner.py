@@ -80,6 +80,7 @@ class InProcessRunner:
         pass
 
     def _run_in_fork(self, job: Job[Result], case: Case) -> Result | Death:
+        # A `Child` is a process that runs this function, with a connection to this one.
         child = Child(partial(_answer_once, partial(job, self._executor, case)), "fork")
         try:
             has_ended = wait(child.wait_handles, _SECONDS_FOR_A_FORK)
@@ -87,6 +88,7 @@ class InProcessRunner:
             if result is not None:
                 return result
             # A fork may hang on a lock of another thread, which is no fault of the kernel's.
+            # The stage says whom to blame: `RUNNING` is the kernel, and `REFERENCE` is not.
             exit_code, stage = (child.wait_for_exit(), Stage.RUNNING) if has_ended else (None, Stage.REFERENCE)
             return Death(case, exit_code, stage, _SECONDS_FOR_A_FORK)
         finally:

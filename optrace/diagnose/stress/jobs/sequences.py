@@ -42,6 +42,7 @@ class KernelCaller:
                 results.append(result)
             return result
 
+        # The monitor is told each stage, so that a crash or a hang can be traced to its cause.
         monitor.enter(Stage.COMPILING if plan.compile else Stage.RUNNING)
         observation = invocation.observe(call, copy=True)
         monitor.enter(Stage.PREPARING)
@@ -70,6 +71,7 @@ def judge_in_same_buffers(trial: Trial, other: Trial | None) -> Verdict:
     caller = KernelCaller(trial)
     invocation = caller.build(other)
     caller.observe(invocation)
+    # `refill` returns False if the tensors cannot be written to, as in JAX.
     if not invocation.refill(trial.case):
         invocation = caller.build(trial)
     return trial.assess(caller.observe(invocation))
@@ -102,6 +104,7 @@ def judge_around_other_call(trial: Trial, other: Trial | None) -> Verdict:
 
 
 def _are_identical(first: Observation, second: Observation) -> bool:
+    # These are what each call returned, wrote into its inputs, and stored in its container arguments.
     outputs = [first.result | first.changed | first.stored, second.result | second.changed | second.stored]
     if first.overrun or outputs[0].keys() != outputs[1].keys():
         return False

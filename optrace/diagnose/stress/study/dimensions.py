@@ -6,6 +6,7 @@ A variant is a copy of the call with other sizes or values. Its *habits* are wha
 
 Only the reference is asked. References are lenient: they broadcast, cut slices short, and ignore what is too much. So
 sizes that were equal stay equal unless the reference clearly treats them apart.
+A `CallProber` runs variants on the reference.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -89,6 +90,8 @@ class DimensionFinder:
 
     def _groups(self) -> list[EqualSizes]:
         recorded = self.habits.recorded
+        # Dependent arguments follow from the rest of the call. An integer up to `LARGEST_SETTING` is more likely a
+        # setting, such as an axis, than a size.
         dependent = self.habits.arguments.dependent
         sizes = [
             size
@@ -245,6 +248,7 @@ class DimensionFinder:
         ]
         float_shapes = {recorded.shapes[name] for name in names if DTYPES[recorded.layouts[name].dtype].inexact}
         may_be_passed_too = 1 in _values_of_passed(ignored_ints, recorded)
+        # `tensor_set_parts` are tensors that are packed into one buffer, so that they cannot be resized or moved.
         if len(float_shapes) != 1 or may_be_passed_too or not recorded.tensor_set_parts.isdisjoint(names):
             return []
         tie = Tie(tuple(TensorAxis(name, 0) for name in names))
@@ -264,4 +268,5 @@ def _tensors_of(tie: Tie) -> set[str]:
 
 def _values_of_passed(arguments: Collection[IntArgument], variant: Variant) -> set[int]:
     """Return the values of those integer arguments that the caller passed, and that are no defaults."""
+    # `free_ints` are the integer arguments. Those under `params` were not passed by the caller.
     return {variant.free_ints[place] for place in arguments if place.path[0] != "params"}

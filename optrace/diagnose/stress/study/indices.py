@@ -2,6 +2,8 @@
 
 A variant is a copy of the call with other sizes or values. `IndexHabits` say what the op may rely on in one input of
 indices. A *bound* is a size that the indices stay within. A *tie* is a set of sizes that have to change together.
+A `CallProber` runs variants on the reference; `ask` returns None if it refuses one. Indices have `totals` if they are
+offsets that end at one of the call's sizes, or counts that add up to one.
 """
 
 from collections.abc import Sequence

@@ -31,6 +31,7 @@ _MOST_PROBED = 32  # inputs, and integer arguments
 def study(prober: CallProber, with_sizes: bool = True) -> Subject:
     """Return the subject for a recorded call. Without `with_sizes`, it has no dimensions, and no other shape is run."""
     case = prober.case
+    # The setup's record also says how to generate valid inputs. The outcome is what the recorded call returned.
     record = replace(prober.setup.record, outcome=case.record.outcome)
     recorded = Variant.from_case(dataclasses.replace(case, record=record), prober.setup.needs_output_buffers)
     subject = Subject(prober, CallHabits(recorded), base=recorded)
@@ -49,6 +50,7 @@ def _study_with_reference(subject: Subject, with_sizes: bool, generator: Generat
         first_input, habits.recorded, prober
     ):
         habits.note_plain_numbers(first_input)
+    # Find out which size each input of indices points into.
     for index_habits in habits.indices.values():
         confirm_bound(index_habits, habits.recorded, prober)
     finder = DimensionFinder(habits, prober) if with_sizes else None
@@ -68,6 +70,7 @@ def _study_with_reference(subject: Subject, with_sizes: bool, generator: Generat
     subject.dimensions = finder.find(subject.ignored_inputs, subject.ignored_ints) if finder else []
     ties = [dimension.tie for dimension in subject.dimensions]
     habits.note_ties(ties)
+    # Find out which indices may repeat, and then whether a negative one (a sentinel) stands for "none".
     learn_repeats(habits, sample, ties, prober)
     for name, index_habits in habits.indices.items():
         if len(habits.indices) == 1 or len(sample.shapes[name]) == 1:  # Where a table has one, a length may reach it.
@@ -77,6 +80,7 @@ def _study_with_reference(subject: Subject, with_sizes: bool, generator: Generat
 
 
 def _find_ignored_ints(sample: Variant, answer: ReferenceAnswer, prober: CallProber) -> Iterator[IntArgument]:
+    # `free_ints` are a variant's integer arguments, except those that only repeat a tensor's stride or element count.
     for number, (place, value) in enumerate(sample.free_ints.items()):
         field, name, *_ = place.path
         if number >= _MOST_PROBED or (field == "params" and name not in prober.setup.passed_params):
