@@ -58,7 +58,7 @@ class ScriptData(NamedTuple):
 def prepare_script_data(case: Case, plan: Plan) -> ScriptData:
     """Return all the data that a script needs. Raises `UsageError` if no script can be written for the case."""
     if case.status != "ok":  # A recorded exception would excuse the same exception in the kernel.
-        case = Case(replace(case.record, outcome=None), case.path, case.id)
+        case = Case(replace(case.record, outcome=None), case.path, case.id, source=case.source)
     collect = partial(_collect_in_worker, find_gradient_requests(case, plan))
     with Pool(plan) as pool:
         result = pool.run(partial(collect, with_reference=True), case)

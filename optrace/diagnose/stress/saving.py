@@ -11,9 +11,9 @@ from pathlib import Path
 
 from optrace.diagnose.stress.faults import Fault
 from optrace.diagnose.stress.results import FamilyResult
-from optrace.diagnose.stress.settings import FAMILY_NAMES, StressSettings
+from optrace.diagnose.stress.settings import DEFAULT_BUDGET, FAMILY_NAMES, StressSettings
 from optrace.model.errors import CaseError
-from optrace.replay.plan import Plan
+from optrace.replay.plan import DEFAULT_TIMEOUT, Plan
 from optrace.store.case import Case
 
 DEFAULT_FOLDER = Path("stress_cases")
@@ -52,6 +52,12 @@ def _command_that_shows(
     words = [str(saved.path)] if fault.shown_by == "stress" else [str(source), "--ops", result.op]
     if families != FAMILY_NAMES:
         words += ["--only", ",".join(families)]
+    if settings.budget > DEFAULT_BUDGET:
+        words += ["--budget", f"{settings.budget:g}"]
+    if plan.golden and fault.shown_by != "stress":
+        words += ["--golden", str(plan.golden)]
+    if plan.timeout != DEFAULT_TIMEOUT:
+        words += ["--timeout", f"{plan.timeout:g}"]
     if settings.seed:
         words += ["--seed", str(settings.seed)]
     return shlex.join(["optrace", "stress", *words, *plan_options(plan)])
