@@ -1,6 +1,7 @@
 """The steps by which the default criterion gathers evidence. Each is taken only if it could change the verdict.
 
 The *default criterion* applies if the user gives no thresholds. It allows the error that rounding can explain.
+The *expected* result is a reference's or, without one, the recorded result. It is also called the *trusted* result.
 
 1. The result is compared with the expected one.
 2. The reference runs in double precision. This *precise* result shows how much error each of the two has.
@@ -51,7 +52,7 @@ _MOST_PROBED_ELEMENTS = 2**23  # Eight more take 500 MB.
 _EPS_OF_ROUNDING_IN_16_BITS = 8
 _EPS_OF_ROUNDING_IN_WIDER_FLOATS = 2048
 
-# Returns the trusted result in double precision, from inputs with this nudge or none. None if it cannot be had.
+# Returns the reference's result in double precision, from inputs with this nudge or none. None if it cannot be had.
 PreciseResult: TypeAlias = Callable[[Nudge | None], Array | None]
 
 
@@ -59,7 +60,7 @@ class OutputContext(NamedTuple):
     """What can be learnt about one output, besides its expected values. The functions are called only if needed."""
 
     precise_result: PreciseResult = lambda nudge: None
-    recorded_result: Callable[[], Array | None] = lambda: None  # the recorded values, if others are expected
+    recorded_result: Callable[[], Array | None] = lambda: None  # the recorded values, if a reference's are expected
     arithmetic: Arithmetic = PLAIN_ARITHMETIC  # any lower precision in which the op may be computed
     kernel_result: ChangedResult = lambda nudge: None  # the kernel's own result, from changed inputs
     largest_output: Callable[[], float] = lambda: 0.0  # the largest expected value among all outputs of the call

@@ -1,4 +1,4 @@
-"""The real or the imaginary values of two arrays, as the named metrics read them.
+"""The real or the imaginary values of two arrays, as metrics such as `diff1` and `cosine` read them.
 
 Values are read one tile (a cache-sized box of elements) at a time, with zero in place of NaN and Inf. The *peak* of
 some values is their largest magnitude. Sums are taken in units of the peak, so that they neither overflow nor vanish.

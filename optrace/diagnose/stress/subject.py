@@ -4,6 +4,7 @@ A variant is a copy of the recorded call with other sizes, layouts or values. It
 in its inputs. A `Dimension` is a set of sizes that can change together, and its *length* is their common value. A
 `CallProber` runs variants on the reference or on the kernel.
 A `Tie` holds the sizes of one dimension. A `CallExtent` is a call's lengths and its number of elements.
+An *attempt* is one derived call, or one sequence of calls, on which the kernel is judged.
 """
 
 import math

@@ -1,6 +1,7 @@
 """Guessing how long a call would take, from the times of the calls that have passed.
 
 A call's *lengths* are those of its dimensions: the sets of sizes that change together.
+An *attempt* is one derived call, or one sequence of calls, on which the kernel is judged.
 """
 
 import math

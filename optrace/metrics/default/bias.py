@@ -29,7 +29,8 @@ def unexplained_bias(expected: Array, errors: Array, trusted_bias: float, dtype:
 
     Both arrays are scaled alike. Elements that are zero in both `expected` and `errors` play no part in the fit.
 
-    If `expected` is the truth, the trusted result may have a bias against it too. A bias as large as that
+    If `expected` is the truth, the trusted result (a reference's, or the recorded one) may have a bias too.
+    A bias as large as that
     `trusted_bias` is no worse than the trusted result, so the limit is counted from there.
     """
     count = int(np.count_nonzero(expected))

@@ -21,7 +21,7 @@ REFERENCES = """
         return {"MLUOP_LOG_E": np.log, "MLUOP_LOG_2": np.log2, "MLUOP_LOG_10": np.log10}[log_base](x)
 
     def fft(x, n):
-        return np.fft.rfft(x, n)
+        return np.fft.rfft(x, n).astype(np.result_type(x, np.complex64))  # NumPy 1 always gives complex128.
 
     def logspace(start, end, steps, base):
         return np.logspace(start, end, steps, base=base, dtype=np.float32)

@@ -1,7 +1,9 @@
 """The family `repeat`: many calls, new values in the same buffers, old results looked at again, other calls between.
 
 A `Subject` is a recorded call with what is known about it, and its `base` is a small version of that call. A variant is
-a copy of the call with other sizes, layouts or values. Most attempts here have an *other call*, which is not judged.
+a copy of the call with other sizes, layouts or values. An `Attempt` is a variant to judge the kernel on, with the
+function that makes the calls. Most attempts here also make an *other call*, which is not judged. An attempt's `need`
+is text for the report: if the attempt fails, the reason says that the fault "needs" this.
 `subject.habits` sorts the inputs into floats, indices and masks, and makes values that the op can accept.
 `subject.prober` runs variants on the reference or the kernel.
 `subject.why_fixed` is empty, or says why the call's sizes and values cannot be changed.
@@ -81,7 +83,7 @@ def _with_other_values(subject: Subject, names: list[str], seed: int, variant: V
             variant = variant.with_values({name: shuffled(old, generator)})
     if not habits.indices.keys().isdisjoint(names):
         redrawn = habits.with_new_indices(variant, generator, {})
-        if redrawn and redrawn.free_ints == variant.free_ints:
+        if redrawn and redrawn.free_ints == variant.free_ints:  # The integer arguments have stayed the same.
             return redrawn
     return variant
 
@@ -114,5 +116,6 @@ def _other_calls(subject: Subject, generator: Generator) -> Iterator[tuple[str, 
 
 
 def _borrowed(attempts: Attempts) -> Iterator[tuple[str, Variant]]:
+    """Return the texts and variants of another family's first attempts, without those whose result may have NaN."""
     usable = (attempt for attempt in attempts if attempt and attempt.nan_allowance == "nowhere")
     return ((attempt.need, attempt.variant) for attempt in islice(usable, _MOST_BORROWED_ATTEMPTS))

@@ -114,7 +114,7 @@ class CallHabits:
             self.unchangeable.add(name)
 
     def related_index_tensors(self) -> Iterable[tuple[str, str]]:
-        """Yield the pairs of different index tensors that have an element for each of the same things."""
+        """Yield the pairs of different index tensors of one shape, or lists whose lengths differ by one."""
         shapes = self.recorded.shapes
         for first, second in combinations([name for name in self.indices if name not in self._copies], 2):
             are_lists = len(shapes[first]) == len(shapes[second]) == 1
@@ -124,7 +124,7 @@ class CallHabits:
     def with_sizes(self, sizes: Mapping[Size, int], generator: Generator, is_probe: bool = False) -> Variant | None:
         """Return the recorded call at these sizes, or None if it cannot keep its habits there.
 
-        A probe is run only by the reference, so its indices may repeat.
+        With `is_probe`, the call only asks the reference what it accepts. No kernel runs it, so its indices may repeat.
         """
         variant = self.recorded.with_sizes(sizes)
         if variant.sizes == self.recorded.sizes:
