@@ -5,6 +5,7 @@ a copy of the call with other sizes, layouts or values. A `Tensor` describes one
 An `Attempt` is a variant to judge, with words for what is special about it. `subject.habits` sorts the inputs into
 floats, indices and masks, and makes values that the op can accept. `subject.prober` runs variants on the reference or
 the kernel.
+A variant's `free_ints` are its integer arguments that are not derived from a size.
 """
 
 from collections.abc import Callable

@@ -8,6 +8,7 @@ to its last branch for an unknown mode has not shown that the mode exists.
 An `Attempt` is a variant to judge, with words for what is special about it. `subject.habits` sorts the inputs into
 floats, indices and masks, and makes values that the op can accept. `subject.prober` runs variants on the reference or
 the kernel.
+`ask_if_valid` returns the reference's answer only if it is finite, and has the recorded dtypes and ranks.
 """
 
 import math

@@ -1,7 +1,8 @@
 """The habits of an integer input that may hold indices, lengths or offsets: what the op may rely on in its values.
 
 A variant is a copy of the call with other sizes or values. A *bound* is a size that the integers stay within. *Offsets*
-ascend to a *total*, which is one of the call's sizes, and *counts* add up to one. A *sentinel* is a negative integer
+ascend to a *total*, which is one of the call's sizes, and *counts* add up to a total.
+A *sentinel* is a negative integer
 that stands for "none".
 A `SizeProduct` is one of the call's sizes, or the product of a few. A `Uniform` is a range that the case declares for
 the input.

@@ -7,6 +7,7 @@ A variant is a copy of the call with other sizes or values. Its *habits* are wha
 Only the reference is asked. References are lenient: they broadcast, cut slices short, and ignore what is too much. So
 sizes that were equal stay equal unless the reference clearly treats them apart.
 A `CallProber` runs variants on the reference.
+`ask_if_valid` returns the reference's answer only if it is finite, and has the recorded dtypes and ranks.
 """
 
 from collections.abc import Collection, Iterator, Mapping

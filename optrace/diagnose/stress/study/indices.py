@@ -1,9 +1,11 @@
 """Asking the reference about a call's indices: what they point into, and whether they may repeat.
 
 A variant is a copy of the call with other sizes or values. `IndexHabits` say what the op may rely on in one input of
-indices. A *bound* is a size that the indices stay within. A *tie* is a set of sizes that have to change together.
-A `CallProber` runs variants on the reference; `ask` returns None if it refuses one. Indices have `totals` if they are
-offsets that end at one of the call's sizes, or counts that add up to one.
+indices. A *bound* is a size, or a `product` of sizes, that the indices stay within. A *tie* is a set of sizes that have
+to change together. `totals` lists the sizes at which offsets end, or to which counts add up.
+
+A `CallProber` runs variants on the reference. Its `ask` returns None if the reference refuses one. Its `ask_if_valid`
+also does so if the answer is not finite, or has other dtypes or ranks than the recorded one.
 """
 
 from collections.abc import Sequence
@@ -26,7 +28,7 @@ _USUAL_SENTINELS = (-1, -100)
 
 
 def confirm_bound(habits: IndexHabits, recorded: Variant, prober: CallProber) -> None:
-    """Keep only the true bound in `habits`, if the reference takes the last index within one and refuses the next."""
+    """Keep only the true bound in `habits`, which is one whose last index the reference takes, and no later one."""
 
     def accepts(index: int) -> bool:
         return prober.ask(_with_first_index(recorded, habits.name, index)) is not None
@@ -74,6 +76,7 @@ def find_sentinel(habits: IndexHabits, variant: Variant, prober: CallProber) -> 
     ):
         return
     length = habits.largest_in(variant) + 1
+    # `free_ints` has the integer arguments that are not derived from a size.
     negative_arguments = [value for value in variant.free_ints.values() if value < 0]
     for sentinel in dict.fromkeys([*negative_arguments, *_USUAL_SENTINELS]):
         answer = prober.ask_if_valid(_with_first_index(variant, habits.name, sentinel))
@@ -92,7 +95,10 @@ def _with_first_index(variant: Variant, name: str, index: int) -> Variant:
 
 
 def learn_repeats(call: CallHabits, variant: Variant, ties: Sequence[Tie], prober: CallProber) -> None:
-    """Note which indices may repeat, and fix those that may depend on each other. `variant` has random floats."""
+    """Note which indices may repeat, and mark those that may depend on each other as unchangeable.
+
+    `variant` has random floats.
+    """
     for name, habits in call.indices.items():
         if not habits.totals:
             habits.may_repeat = _has_one_answer_with_equal_indices([name], variant, ties, prober)
@@ -101,7 +107,8 @@ def learn_repeats(call: CallHabits, variant: Variant, ties: Sequence[Tie], probe
         if not (first.is_bound_confirmed or second.is_bound_confirmed):  # They may be starts and ends.
             call.unchangeable.update(pair)
         elif not (first.totals or second.totals or _has_one_answer_with_equal_indices(pair, variant, ties, prober)):
-            # They may be the coordinates of places that are written. One that was distinct keeps those distinct.
+            # They may be the coordinates of places that are written. If one input had no repeats, no place
+            # was written twice, so that input must stay without repeats.
             first.may_repeat &= not first.is_distinct
             second.may_repeat &= not second.is_distinct
             if not (first.is_distinct or second.is_distinct):

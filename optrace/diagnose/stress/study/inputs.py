@@ -6,6 +6,7 @@ rely on in its inputs. A `CallProber` runs variants on the reference or on the k
 An input or an argument is *ignored* if the reference's result does not depend on it. The kernel may still depend on
 it, as on saved statistics that the reference computes again. The reference then cannot tell when it is out of date.
 An *attempt* is one derived call, or one sequence of calls, on which the kernel is judged.
+`ask_if_valid` returns the reference's answer only if it is finite, and has the recorded dtypes and ranks.
 """
 
 import dataclasses
