@@ -5,6 +5,9 @@ the calls that are missing from the logs.
 
 A case's `record` is the content of its file. That has an `Outcome`, which says how the call ended, what it returned and
 which inputs it changed. `format_node` turns an argument or a result from its JSON form into text.
+
+A gap `is_damage` if a log was damaged or lost. Among the printed fields, `state` has the frameworks' settings, `group`
+names a tensor that shares memory, `real` marks values that cannot be made up, and `traits` has flags such as `conj`.
 """
 
 from collections.abc import Iterator

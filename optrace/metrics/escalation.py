@@ -10,8 +10,9 @@ The *expected* result is a reference's or, without one, the recorded result. It 
 
 Without a reference, the kernel is probed in place of the last three steps.
 
-A `Comparison` is true on a pass. An `ArrayPair` has the actual and the expected array, and its `precision` is the dtype
-to judge at. `Evidence` holds the precise, the recorded and the nudged results.
+A `Comparison` is true on a pass. An `ArrayPair` has the actual and the expected array.
+`Evidence` holds the precise, the recorded and the nudged results.
+A pair's `dtype` is that of the result. Its `precision` is that dtype, or a coarser one that the case allows.
 """
 
 import math
@@ -25,7 +26,7 @@ from optrace.metrics.arithmetic import PLAIN_ARITHMETIC, Arithmetic
 from optrace.metrics.comparison import Comparison
 from optrace.metrics.default.evidence import Evidence
 from optrace.metrics.default.nudges import LARGE_NUDGES, SMALL_NUDGES, Nudge, NudgedResults
-from optrace.metrics.default.probes import probe_nudges
+from optrace.metrics.default.probes import UNCHANGED, probe_nudges
 from optrace.metrics.default.scale import spread_sample
 from optrace.metrics.default.tolerance import accumulates_in
 from optrace.metrics.explicit import limits_the_error
@@ -69,7 +70,10 @@ class OutputContext(NamedTuple):
 def judge_with_escalation(
     actual: Array, expected: Array, criteria: Criteria | None, context: OutputContext, dtype: str | None = None
 ) -> Comparison:
-    """Compare as `judge` does, but gather evidence wherever the two arrays leave the default criterion in doubt."""
+    """Compare two arrays by `criteria`, or else by the default criterion, with evidence wherever that is in doubt.
+
+    `dtype` names the dtype to judge them as. By default it is the coarser of the two arrays'.
+    """
     comparison = judge(actual, expected, criteria, dtype=dtype, arithmetic=context.arithmetic)
     # If the user's criteria would pass even values that are far off, the default criterion must pass too.
     if comparison and criteria and not limits_the_error(criteria, comparison.metrics):
@@ -192,7 +196,7 @@ def _nudged_results(pair: ArrayPair, context: OutputContext, nudges: tuple[Nudge
 def nudges_for(dtype: DType, element_count: int) -> tuple[Nudge, ...]:
     """Return the nudges that `judge_with_escalation` may ask of a reference, for an output of this dtype and size."""
     probes = probe_nudges(dtype) if _can_be_probed(dtype, element_count) else ()
-    return _first_nudges(dtype, element_count) + tuple(nudge for nudge in probes if nudge.step)
+    return _first_nudges(dtype, element_count) + tuple(nudge for nudge in probes if nudge != UNCHANGED)
 
 
 def _can_be_probed(dtype: DType, element_count: int) -> bool:

@@ -3,8 +3,9 @@
 The op is *probed*: it runs again on changed inputs, each given by a `Nudge`. `Evidence` holds the reference's results
 from float64 inputs. Where there are none, the kernel itself is probed, and that excuses less.
 
-An `ArrayPair` has the actual and the expected array, and its `precision` is the dtype to judge at. `Probes` has the
+An `ArrayPair` has the actual and the expected array. `Probes` has the
 op's result for each nudge. The nudge `UNCHANGED` leaves the inputs as they are.
+A pair's `dtype` is that of the result. Its `precision` is that dtype, or a coarser one that the case allows.
 """
 
 from collections.abc import Callable

@@ -4,6 +4,9 @@
 module and all that it imports. A `Plan` has the options of a replay, such as the device.
 An `Executor` has imported the user's modules, and runs cases in its own process. A `Trial` is a case with its kernel
 and its reference. A `Death` stands in place of the result of a worker that crashed or hung.
+
+`expectations.observation` has the reference's saved outputs, if there was a reference. A case `has_exact_inputs` if
+none of its inputs is made up. Without ml_dtypes, bfloat16 and 8-bit floats are held as integers: *arrays of bits*.
 """
 
 import argparse

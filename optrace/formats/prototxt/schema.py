@@ -120,7 +120,7 @@ def param_block_name(op: str) -> str:
 
 
 class Remarks(CaseStruct, frozen=True):
-    """What a prototxt says that a record has no other place for. These field names are stored in JSON cases.
+    """What a prototxt says that optrace's own format has no field for. These field names are stored in JSON cases.
 
     `CaseStruct` is the base class of all that a case file stores. A `Node` is a value in that file's JSON form.
     """
@@ -129,7 +129,8 @@ class Remarks(CaseStruct, frozen=True):
     test_param: dict[str, Node] = field(default_factory=dict)  # the fields among `TEST_REMARKS`
     blocks: dict[str, list[str]] = field(default_factory=dict)  # the names of the params in each block
     ids: dict[str, str] = field(default_factory=dict)  # the id of each tensor that was renamed to be unique
-    dtypes: dict[str, dict[str, str]] = field(default_factory=dict)  # `RAW_DTYPES` and `mlu_dtype`, by tensor and field
+    # By tensor and field, the dtype names that optrace does not use: any in `RAW_DTYPES`, and the field `mlu_dtype`.
+    dtypes: dict[str, dict[str, str]] = field(default_factory=dict)
     zero_rows: dict[str, int] = field(default_factory=dict)  # rows of zeros added to each input that lists too few
     absent_outputs: list[int] = field(default_factory=list)  # their positions among the outputs
     baseline: str = "CPU"  # the device that gives the expected values

@@ -4,6 +4,7 @@ An element's *terms* are the values that were added up to make it. They are *hid
 that the result does not show them. `Probes` are the op's results on changed inputs, which do. An element's *allowance*
 is the error that it may have if nothing is known of its terms, and its *room* is the error that they explain.
 An element *jumps* when a value inside the op crosses a threshold, as at a ReLU or in a choice of experts.
+A pair's `dtype` is that of the result. Its `precision` is that dtype, or a coarser one that the case allows.
 """
 
 from functools import cached_property
@@ -41,7 +42,7 @@ class HiddenTerms:
     """The terms of one tile's elements. `probes` and `evidence` have been cut to the tile.
 
     `sizes` has the absolute expected values. `evidence` has the reference's results from float64 inputs. Without it,
-    the probes are the kernel's own. `pair` has the whole arrays, and its `precision` is the dtype to judge at. `tile`
+    the probes are the kernel's own. `pair` has the whole arrays. `tile`
     has the `actual` and `expected` values, and the `distance` between them.
     """
 

@@ -13,6 +13,7 @@ is the error that it may have once the noise is known.
 The *overall error* is the mean relative error of the largest quarter of the elements. An error is *in company* if
 several other elements have errors like it, and *lone* if not.
 The *trusted* result is the expected one, or the recorded one.
+A pair's `dtype` is that of the result. Its `precision` is that dtype, or a coarser one that the case allows.
 """
 
 import math
@@ -54,7 +55,7 @@ _CHANCE = 3  # standard deviations by which the measured error of a few elements
 class TileNoise:
     """The errors of one tile, and the noise that explains them. `evidence` has been cut to the tile.
 
-    `pair` has the whole arrays, and its `precision` is the dtype to judge at. `tile` has the `actual` and `expected`
+    `pair` has the whole arrays. `tile` has the `actual` and `expected`
     values. `evidence` has the precise, the recorded and the nudged results. `sizes` has the absolute expected values.
     Errors are measured against `sizes`, or against `least_terms` where underflow or crossed thresholds make more error.
     """

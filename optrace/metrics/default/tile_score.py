@@ -5,6 +5,7 @@ by its allowance, so an element whose ratio is above 1 is wrong. A *shared fault
 The *precise* result is the reference's from float64 inputs, and a *nudged* one is that of slightly changed inputs.
 The *trusted* result is the expected one, or the recorded one. A *flip* is an integer that was rounded the other way.
 `Probes` are results from inputs that were changed further. They show the `HiddenTerms`: values that cancel in the op.
+A pair's `dtype` is that of the result. Its `precision` is that dtype, or a coarser one that the case allows.
 """
 
 import math

@@ -3,6 +3,7 @@
 An element's *allowance* is the largest error that it may have. Rounding moves many elements, so a noisy op leaves many
 errors of about one size. An error that stands alone keeps the ordinary allowance. *Room* is a larger error that some
 cause could explain. The *tail* of the errors is the few largest of them.
+A pair's `dtype` is that of the result. Its `precision` is that dtype, or a coarser one that the case allows.
 """
 
 import numpy as np
@@ -28,8 +29,7 @@ def widen_for_noise(pair: ArrayPair, tile: Tile, sizes: Array, allowances: Array
     """Return the allowances, widened for the noise that the tile's errors show.
 
     `sizes` has the absolute expected values, with zero for attention masks. There is a `noise` if the reference has
-    given a result from float64 inputs. `tile.distance` has each element's error. `pair` has the whole arrays, and its
-    `precision` is the dtype to judge at.
+    given a result from float64 inputs. `tile.distance` has each element's error. `pair` has the whole arrays.
     """
     if pair.may_sum_coarsely:  # The case allows running sums in 16 bits.
         allowances = allowances * COARSE_SUM_FACTOR

@@ -4,6 +4,7 @@ A `GradientRequest` says which inputs get a gradient, and into which outputs an 
 has a *graph* if its framework can send a gradient back from it. An `Invocation` holds the arguments for one call.
 A `Monitor` is told each stage of the work, so that a crash can be traced to its cause.
 An `Output` is one value that a call gave, with its description (`tensor`) and its values (`array`).
+A *live* tensor is the framework's own object, and not its description in the case.
 """
 
 from collections.abc import Callable
