@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -112,5 +113,6 @@ def test_a_log_that_is_emptied_after_many_repeats_is_begun_again_and_reported():
     with optrace.capture(1):
         repeat(X, Y)
         next(Path("gen_case").glob("calls-*")).write_bytes(b"")
+        time.sleep(0.002)  # The log's size is checked once a millisecond, and all the repeats may take less than that.
         repeat(X, Y)
     assert [row["status"] for row in rows("log", status=2)][-1] == "ok"
