@@ -37,6 +37,16 @@ def check(
     """
     if not isinstance(case, Case):
         raise UsageError(f"check needs a case from optrace.load, not a {type(case).__name__}")
+    verdict = executor_for_functions(impl, ref, criteria, device, compile, grad).judge(case)
+    if verdict.cause == "unreadable":
+        raise CaseError(verdict.reason)
+    return verdict
+
+
+def executor_for_functions(
+    impl: Any, ref: Any, criteria: str | Mapping[str, float] | None, device: str | None, compile: bool, grad: bool
+) -> Executor:
+    """Return an executor for the arguments of `check`, whose kernel and reference are functions and not modules."""
     is_ref_named = isinstance(ref, str)
     if is_ref_named and ref != FLOAT64_REFERENCE:
         raise UsageError(f"ref must be a function or {FLOAT64_REFERENCE!r}, not {ref!r}")
@@ -50,10 +60,7 @@ def check(
     # A `SingleFunction` offers one function as the implementation of every op.
     kernels = None if impl is None else SingleFunction(impl)
     references = None if ref is None or is_ref_named else SingleFunction(ref)
-    verdict = Executor(plan, kernels=kernels, references=references).judge(case)
-    if verdict.cause == "unreadable":
-        raise CaseError(verdict.reason)
-    return verdict
+    return Executor(plan, kernels=kernels, references=references)
 
 
 def compare(actual: Any, expected: Any, criteria: str | Mapping[str, float] | None = None) -> Verdict:

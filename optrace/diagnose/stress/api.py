@@ -1,7 +1,7 @@
 """`optrace.stress`, for tests that users write themselves.
 
 A *family* is one way to derive calls, such as other sizes. A *fault* is a wrong value, an overrun, a crash or a hang. A
-*limit* is a valid call on which the kernel raises. A `Campaign` runs the families, with the options in a `Plan`.
+*limit* is a valid call on which the kernel raises. A `Campaign` runs the families.
 """
 
 import os
@@ -15,12 +15,9 @@ from optrace.diagnose.stress.jobs.runner import InProcessRunner
 from optrace.diagnose.stress.results import FamilyResult
 from optrace.diagnose.stress.saving import save_case
 from optrace.diagnose.stress.settings import DEFAULT_BUDGET, StressSettings, parse_families
-from optrace.model.criteria import parse_criteria
 from optrace.model.errors import CaseError, UsageError
-from optrace.replay.binding.lookup import SingleFunction
+from optrace.replay.api import executor_for_functions
 from optrace.replay.checking.verdict import Verdict
-from optrace.replay.executor import Executor
-from optrace.replay.plan import FLOAT64_REFERENCE, Plan
 from optrace.store.case import Case
 
 
@@ -47,20 +44,7 @@ def stress(
     if not isinstance(case, Case):
         raise UsageError(f"stress needs a case from optrace.load, not a {type(case).__name__}")
     settings = StressSettings(parse_families(only), budget, seed)
-    is_ref_named = isinstance(ref, str)
-    if is_ref_named and ref != FLOAT64_REFERENCE:
-        raise UsageError(f"ref must be a function or {FLOAT64_REFERENCE!r}, not {ref!r}")
-    plan = Plan(
-        ref=(ref,) if is_ref_named else (),
-        device=str(device) if device else None,
-        compile=compile,
-        criteria=parse_criteria(criteria),
-        grad=grad,
-    )
-    # A `SingleFunction` offers one function as the implementation of every op.
-    kernels = None if impl is None else SingleFunction(impl)
-    references = None if ref is None or is_ref_named else SingleFunction(ref)
-    executor = Executor(plan, kernels=kernels, references=references)
+    executor = executor_for_functions(impl, ref, criteria, device, compile, grad)
     results = Campaign([case], InProcessRunner(executor), settings).run()
     verdict = _verdict_on_all(results).for_case(case)
     if verdict.cause == "unreadable":
