@@ -107,7 +107,7 @@ class CallWriter:
             else:
                 case_id = self._cases.finish(case, call.outputs, call.input_tensors(), call.output_tensors())
             addresses = call.output_addresses if call.raised is None else []
-            entry = CallEnd(call.number, time_ns(), case_id, addresses, call.raised is not None)
+            entry = CallEnd(call.number, time_ns(), case_id, addresses, call.raised is not None, stats=call.stats)
             if case_id is None:
                 entry.omitted = PAST_DISK_LIMIT
                 notices.warn_once(f"{PAST_DISK_LIMIT}; a new case is kept only while its call runs")

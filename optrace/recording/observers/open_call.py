@@ -10,6 +10,8 @@ from collections.abc import Callable
 from traceback import format_exception_only
 from typing import Any, Protocol, TypeVar, cast
 
+from msgspec import Raw
+
 from optrace.model.mask import MaskChoice
 from optrace.model.protocols import Adapter, StreamWaiting
 from optrace.recording.settings import Settings
@@ -19,6 +21,7 @@ from optrace.recording.tally import tally
 from optrace.runtime import adapters
 from optrace.runtime.flatten import ArgumentWalk
 from optrace.runtime.stored_tensors import StoredTensors
+from optrace.store.log.entries import NO_STATS
 
 State = TypeVar("State")
 
@@ -73,6 +76,7 @@ class OpenCall(ArgumentWalk):
         "result",
         "settings",
         "signature",
+        "stats",
         "stored_tensors",
     )  # fmt: skip
 
@@ -104,6 +108,7 @@ class OpenCall(ArgumentWalk):
     has_faulted: bool  # whether `raised` is a device's fault that optrace has found, and the program has not yet seen
     outputs: OutputSignature
     output_addresses: list[int]  # one for each of `outputs.tensors`
+    stats: Raw  # JSON with figures about the outputs' values. An observer may set it, for the writers that come later.
 
     def input_tensors(self) -> list[Any]:
         """Return the live tensor for each of `signature.tensors`."""
@@ -145,6 +150,7 @@ class OpenCall(ArgumentWalk):
         self.result = result
         self.raised = raised
         self.has_faulted = False
+        self.stats = NO_STATS
         try:
             if raised is None:
                 stored = None if self.stored_tensors is None else self.stored_tensors.stored()

@@ -10,6 +10,8 @@ import msgspec
 
 CALL_LOG_PATTERN = "calls-*.jsonl"
 
+NO_STATS = msgspec.Raw()  # the `stats` of a line that has none. It is false, and is left out of the line.
+
 
 class MissingCalls(msgspec.Struct, omit_defaults=True):
     """The calls that a process made and that its log lacks, for one reason."""
@@ -50,6 +52,7 @@ class CallBegin(msgspec.Struct, tag="begin", tag_field="is", omit_defaults=True,
     line: int = 0
     module: str = ""  # the path of the `nn.Module` that made the call
     parent: int | None = None  # the number of the call inside which this one was made
+    step: int = 0  # the step of the program, such as one of training, in which the call was made
 
     @property
     def site(self) -> str:
@@ -66,6 +69,8 @@ class CallEnd(msgspec.Struct, tag="end", tag_field="is", omit_defaults=True, gc=
     at: list[int] = []  # the address of each output tensor
     raised: bool = False
     omitted: str = ""  # why the call's case was not kept, if the disk limit had no room for it
+    # With `--stats`, figures about the values of each output. They stay JSON text until a command needs them.
+    stats: msgspec.Raw = NO_STATS
 
 
 class ProcessInfo(NamedTuple):
