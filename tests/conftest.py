@@ -1,3 +1,4 @@
+import compileall
 import os
 
 import pytest
@@ -5,11 +6,18 @@ from hypothesis import HealthCheck, settings
 
 from device_support import accelerator, device, register_sim_if_needed, sim  # noqa: F401 (the fixtures)
 from optrace.recording import summary
+from support import ROOT
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_sessionstart():
+    """Compile the sources once. Under PYTHONDONTWRITEBYTECODE, every process that a test starts would do it again."""
+    for folder in ("optrace", "adapters", "tests/sim_device"):
+        compileall.compile_dir(ROOT / folder, quiet=2)
 
 
 def pytest_collection_finish(session):

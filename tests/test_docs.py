@@ -2,6 +2,10 @@
 
 A `python` block whose first line is `# name.py` is saved as that file, and any other is run. So is each line of a
 `console` block that starts with `$ `, which must succeed unless it ends with `# exits N`. Other blocks are prose.
+
+The lines below a command are its output. Each must be a whole line that the command printed, to stdout or stderr, and
+they must be in order. A page may leave lines out. In a line, `...` stands for any text. The width of a space does not
+matter, nor does what changes between runs: a case's digest, an address, a run's name, and decimals past the third.
 """
 
 import os
@@ -9,6 +13,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
@@ -17,6 +22,16 @@ from support import ROOT, python, write
 PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
 FRAMEWORKS = ("torch", "jax", "scipy", "triton", "transformers")
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+COMMAND_AND_OUTPUT = re.compile(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
+CHANGING_TEXT = re.compile(r"_[0-9a-f]{16}\b|\b0x[0-9a-f]+|\d{8}T\d{6}-[0-9a-f-]+|(?<=\.\d{3})\d+")
+
+
+class Step(NamedTuple):
+    """A block of Python, or a shell command with the output that the page shows for it."""
+
+    language: str
+    code: str
+    shown_output: str = ""
 
 
 def name_of(page):
@@ -26,9 +41,10 @@ def name_of(page):
 def steps_of(page):
     for language, text in BLOCK.findall(page.read_text()):
         if language == "python":
-            yield language, text
+            yield Step(language, text)
         elif language == "console":
-            yield from (("sh", line) for line in re.findall(r"^\$ (.*)", text.replace("\\\n", ""), re.MULTILINE))
+            for command, output in COMMAND_AND_OUTPUT.findall(text.replace("\\\n", "")):
+                yield Step("sh", command, output)
 
 
 def frameworks_of(code):
@@ -38,26 +54,63 @@ def frameworks_of(code):
     return [name for name in FRAMEWORKS if re.search(rf"(import|from|--hook|--patch) '?{name}\b", code)]
 
 
-def run_command(line):
-    environ = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    done = subprocess.run(["sh", "-c", line], env=environ, capture_output=True, text=True, timeout=900)
-    expected = re.search(r"# exits (\d+)$", line)
-    assert done.returncode == (int(expected[1]) if expected else 0), f"$ {line}\n{done.stdout}{done.stderr}"
+def normalise(line):
+    return " ".join(CHANGING_TEXT.sub("", line).split())
+
+
+def first_line_not_printed(shown_output, output):
+    """Return the first line that the page shows and the command did not print, or None."""
+    printed_lines = map(normalise, output.splitlines())  # Each search goes on from the last match.
+    for shown_line in shown_output.splitlines():
+        if shown_line.strip() in ("", "..."):
+            continue
+        pattern = ".*".join(re.escape(part.strip()) for part in normalise(shown_line).split("..."))
+        if not any(re.fullmatch(pattern, line) for line in printed_lines):
+            return shown_line
+    return None
+
+
+def run_command(command, shown_output):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environ = os.environ | {"PATH": path, "PYTHONUNBUFFERED": "1"}  # Unbuffered streams mix as on a terminal.
+    done = subprocess.run(
+        ["sh", "-c", command], env=environ, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=900
+    )
+    transcript = f"$ {command}\n{done.stdout}"
+    expected = re.search(r"# exits (\d+)$", command)
+    assert done.returncode == (int(expected[1]) if expected else 0), transcript
+    missing_line = first_line_not_printed(shown_output, done.stdout)
+    assert missing_line is None, f"The page shows a line that was not printed:\n{missing_line}\n\n{transcript}"
+
+
+@pytest.mark.parametrize(
+    ("shown_output", "missing_line"),
+    [
+        ("FAIL f_0123456789abcdef.json\n...\n2 cases: 1 fail", None),
+        ("got 0.12399, at ...", None),
+        ("got 0.125, at ...", "got 0.125, at ..."),
+        ("2 cases", "2 cases"),
+        ("2 cases: 1 fail\nFAIL ...", "FAIL ..."),
+    ],
+)
+def test_shown_output_must_have_been_printed(shown_output, missing_line):
+    output = "FAIL f_fedcba9876543210.json\n  got 0.12345, at [3]\n\n2 cases:  1 fail\n"
+    assert first_line_not_printed(shown_output, output) == missing_line
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(steps_of(page))], ids=name_of)
 def test_the_examples_run(page):
     steps = list(steps_of(page))
-    for framework in frameworks_of("\n".join(text for _, text in steps)):
+    for framework in frameworks_of("\n".join(step.code for step in steps)):
         pytest.importorskip(framework)
     Path("examples").symlink_to(ROOT / "examples")
-    for language, text in steps:
+    for language, code, shown_output in steps:
         if language == "sh":
-            run_command(text)
-        elif name := re.match(r"# ([\w/]+\.py)\n", text):
-            write(name[1], text)
+            run_command(code, shown_output)
+        elif name := re.match(r"# ([\w/]+\.py)\n", code):
+            write(name[1], code)
         else:
-            python(write("snippet.py", text))
+            python(write("snippet.py", code))
 
 
 def anchors_of(page):
