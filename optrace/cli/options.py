@@ -24,6 +24,12 @@ CasePath = Annotated[
 ]
 OneCase = Annotated[Path, Argument(metavar="CASE", help="A case's file, or its id as ls and replay print it.")]
 Ops = Annotated[str | None, Option("--ops", metavar="MASK", help="Only these ops, as in 'conv;aten.*mm'.")]
+Steps = Annotated[str | None, Option("--steps", metavar="LIST", help="Only these steps, as in 150-152,900.")]
+Modules = Annotated[
+    str | None,
+    Option("--modules", metavar="PATHS", help="Only calls in these modules, as in 'layers.3;-layers.3.attn'."),
+]
+Ranks = Annotated[str | None, Option("--ranks", metavar="LIST", help="Only these ranks, as in 0,4-7.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON array, and nothing else.")]
 Impl = Annotated[list[str] | None, Option("--impl", metavar="M", help="A module or .py file with kernels. Repeats.")]
 Ref = Annotated[list[str] | None, Option("--ref", metavar="M", help="A module or .py file, or float64. Repeats.")]

@@ -11,14 +11,20 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from optrace.cli.options import Modules, Ranks
 from optrace.model.errors import UsageError
 from optrace.recording import identity, shared_tally, startup
 from optrace.recording.patching import parse_patch
-from optrace.recording.settings import Settings
+from optrace.recording.settings import Settings, checked_scope
 from optrace.runtime import adapters
 
 # The first word that is not one of this command's options starts the program's own command line.
 CONTEXT = {"allow_interspersed_args": False, "ignore_unknown_options": True}
+
+RecordedSteps = Annotated[
+    str | None,
+    Option("--steps", metavar="LIST", help="Only these steps, as in 150-152,900. 'signal': one after each SIGUSR2."),
+]
 
 
 def command(
@@ -26,6 +32,9 @@ def command(
     mode: Annotated[int | None, Option(min=0, max=3, help="By default GEN_CASE, or else 1.")] = None,
     dir: Annotated[Path | None, Option(help="Cases go to DIR/gen_case.")] = None,
     ops: Annotated[str | None, Option(metavar="MASK", help="Which ops to record, as in '+aten.mm;-aten.add'.")] = None,
+    steps: RecordedSteps = None,
+    modules: Modules = None,
+    ranks: Ranks = None,
     hook: Annotated[list[str] | None, Option(metavar="torch|triton", help="Record all of a framework's ops.")] = None,
     patch: Annotated[list[str] | None, Option(metavar="MODULE:GLOB", help="Record a library's functions.")] = None,
 ) -> None:
@@ -33,12 +42,18 @@ def command(
     hooks = hook or []
     patches = patch or []
     _check_options(hooks, patches)
-    environ = _program_environment(hooks, patches, {"GEN_CASE": mode, "GEN_CASE_DIR": dir, "GEN_CASE_OP_NAME": ops})
+    variables: dict[str, object] = {"GEN_CASE": mode, "GEN_CASE_DIR": dir, "GEN_CASE_OP_NAME": ops}
+    environ = _program_environment(hooks, patches, variables | scope_variables(steps, modules, ranks))
     Settings.read(environ)  # raises for a bad variable, before the program starts
     # Python ignores these signals, and `exec` would pass that on to the program's own children.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     os.execve(sys.executable, [sys.executable, *program], environ)
+
+
+def scope_variables(steps: str | None, modules: str | None, ranks: str | None) -> dict[str, object]:
+    """Return the variables that stand for those of these options that were given. Raises `UsageError`."""
+    return {f"GEN_CASE_{name.upper()}": text for name, text in checked_scope(steps, modules, ranks).items()}
 
 
 def _check_options(hooks: list[str], patches: list[str]) -> None:

@@ -23,12 +23,14 @@ from typing import TYPE_CHECKING, Any
 
 from optrace.model.errors import Unsupported, UsageError
 from optrace.model.mask import MaskLike
+from optrace.model.scope.modules import ModulesLike
+from optrace.model.scope.numbers import NumbersLike
 from optrace.recording import identity, shared_tally, summary
 from optrace.recording.dispatcher import Dispatcher
 from optrace.recording.isolation.hook_exceptions import hook_module_names
 from optrace.recording.isolation.uninterrupted import UninterruptedBlock, guard_program, uninterrupted
 from optrace.recording.session import Session
-from optrace.recording.settings import Settings, absolute_path, checked_mask, checked_mode
+from optrace.recording.settings import Settings, absolute_path, checked_mask, checked_mode, checked_scope
 from optrace.recording.wrapping.compiled_ops import report_compiled_runs
 from optrace.runtime import adapters, stack
 
@@ -85,15 +87,23 @@ def stop_without_summary(keep_variables: bool) -> None:
 
 
 def capture(
-    mode: int, *, dir: str | os.PathLike[str] | None = None, ops: MaskLike = None, hooks: Iterable[str] = ()
+    mode: int,
+    *,
+    dir: str | os.PathLike[str] | None = None,
+    ops: MaskLike = None,
+    hooks: Iterable[str] = (),
+    steps: NumbersLike = None,
+    modules: ModulesLike = None,
+    ranks: NumbersLike = None,
 ) -> AbstractContextManager[None]:
     """Record the calls of this thread or task inside a `with` block. Mode 0 pauses.
 
     `ops` has the names or patterns of the ops to record, and `hooks` names frameworks whose own ops are recorded.
+    `steps`, `modules` and `ranks` choose where to record, as in "150-152,900", "layers.3;-attn" and 0.
     What is not given comes from the enclosing block, or else from the `GEN_CASE*` variables.
     """
     guard_program()
-    overrides: dict[str, Any] = {"mode": checked_mode(mode)}
+    overrides: dict[str, Any] = {"mode": checked_mode(mode), **checked_scope(steps, modules, ranks)}
     if dir is not None:
         overrides["dir"] = absolute_path(dir)
     if ops is not None:
@@ -101,16 +111,27 @@ def capture(
     return UninterruptedBlock(partial(_capture_block, overrides, _load_hooks(hooks)))
 
 
-def observe(observer: CallObserver[Any], *, hooks: Iterable[str] = ()) -> AbstractContextManager[None]:
-    """Pass the calls of this thread or task to `observer` inside a `with` block, beside any capture that is on."""
+def observe(
+    observer: CallObserver[Any],
+    *,
+    hooks: Iterable[str] = (),
+    steps: NumbersLike = None,
+    modules: ModulesLike = None,
+    ranks: NumbersLike = None,
+) -> AbstractContextManager[None]:
+    """Pass the calls of this thread or task to `observer` inside a `with` block, beside any capture that is on.
+
+    The other arguments are those of `capture`, and apply to that capture too.
+    """
     guard_program()
-    return UninterruptedBlock(partial(_observer_block, observer, _load_hooks(hooks)))
+    overrides = checked_scope(steps, modules, ranks)
+    return UninterruptedBlock(partial(_observer_block, observer, overrides, _load_hooks(hooks)))
 
 
 @contextmanager
-def _observer_block(observer: CallObserver[Any], hooks: list[Hook]) -> Iterator[None]:
+def _observer_block(observer: CallObserver[Any], overrides: dict[str, Any], hooks: list[Hook]) -> Iterator[None]:
     outer = stack.current_session()
-    settings = outer.settings if outer else _read_settings(mode=0)
+    settings = replace(outer.settings, **overrides) if outer else _read_settings(mode=0, **overrides)
     outer_observers = outer.extra_observers if outer else ()
     with _session_block(settings, (*outer_observers, observer), hooks):
         yield

@@ -9,12 +9,18 @@ from typing import Any, NamedTuple
 
 from optrace.model.errors import UsageError
 from optrace.model.mask import Mask
+from optrace.model.scope import Scope
+from optrace.model.scope.modules import ModuleChoice, ModulesLike
+from optrace.model.scope.numbers import NumberChoice, NumbersLike, checked_numbers
 
 _MODES = (0, 1, 2, 3)
 _VALID_MODES = "0 (off), 1 (cases without values), 2 (cases with values) or 3 (log lines only)"
 _VALID_INPUT_ENCODINGS = "0 (only inputs marked real), 1 (numbers) or 2 (hex)"
 _VALID_OUTPUT_ENCODINGS = "0 (no output values), 1 (numbers) or 2 (hex)"
 _VALID_SWITCHES = "1 or 0, on or off, true or false"
+_VALID_STEPS = "numbers and ranges from 0, as in '150-152,900', or 'signal'"
+_VALID_MODULES = "paths with ';' between them, as in 'layers.3;-layers.3.attn'"
+_VALID_RANKS = "numbers and ranges from 0, as in '0,4-7'"
 _SIZE_EXPONENTS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
@@ -25,6 +31,9 @@ class Settings:
     mode: int = 0  # 0 is off, 1 writes cases without values, 2 writes cases with values, 3 writes log lines
     dir: str = "."  # the directory that holds the `gen_case` folder
     ops: str = ""  # the mask: op names and patterns that select what to record, as in "conv;+abs;-aten.*"
+    steps: str = ""  # the steps to record, as in "150-152,900"; empty means all
+    modules: str = ""  # the model's modules whose calls are recorded, as in "layers.3;-attn"; empty means all calls
+    ranks: str = ""  # the ranks that record, as in "0,4-7"; empty means all
     internal: bool = False  # whether ops that are called inside other ops are recorded too
     data: int | None = None  # how input values are kept; None chooses by their size
     data_file: bool = False  # whether all values go to files
@@ -51,6 +60,11 @@ class Settings:
         return os.path.join(self.dir, "gen_case")
 
     @property
+    def scope(self) -> Scope:
+        """The chosen steps, modules and ranks, parsed."""
+        return Scope(NumberChoice(self.steps, "step"), ModuleChoice(self.modules), NumberChoice(self.ranks, "rank"))
+
+    @property
     def writes_cases(self) -> bool:
         """Whether any call can become a case. In mode 3, only the ops that the mask marks with `+` do."""
         return self.mode in (1, 2) or (self.mode == 3 and "+" in self.ops)
@@ -67,6 +81,22 @@ def checked_mask(ops: str) -> str:
     """Return the text of a mask unchanged. Raises `UsageError` if it is not a valid one."""
     Mask(ops)
     return ops
+
+
+def checked_scope(steps: NumbersLike, modules: ModulesLike, ranks: NumbersLike) -> dict[str, str]:
+    """Return the fields of `Settings` for those of these choices that are not None. Raises `UsageError`."""
+    fields = {}
+    if steps is not None:
+        fields["steps"] = checked_numbers(steps, "step")
+    if modules is not None:
+        fields["modules"] = _parse_modules(modules)
+    if ranks is not None:
+        fields["ranks"] = checked_numbers(ranks, "rank")
+    return fields
+
+
+def _parse_modules(modules: ModulesLike) -> str:
+    return str(ModuleChoice(modules))
 
 
 def absolute_path(path: str | os.PathLike[str]) -> str:
@@ -121,6 +151,9 @@ _VARIABLES = {
     "mode": _CaptureVariable("GEN_CASE", _parse_mode, _VALID_MODES),
     "dir": _CaptureVariable("GEN_CASE_DIR", absolute_path, "a folder"),
     "ops": _CaptureVariable("GEN_CASE_OP_NAME", checked_mask, "names with ';' between them, as in 'conv;+abs;-aten.*'"),
+    "steps": _CaptureVariable("GEN_CASE_STEPS", partial(checked_numbers, kind="step"), _VALID_STEPS),
+    "modules": _CaptureVariable("GEN_CASE_MODULES", _parse_modules, _VALID_MODULES),
+    "ranks": _CaptureVariable("GEN_CASE_RANKS", partial(checked_numbers, kind="rank"), _VALID_RANKS),
     "internal": _CaptureVariable("GEN_CASE_DUMP_INTERNAL", _parse_switch, _VALID_SWITCHES),
     "data": _CaptureVariable("GEN_CASE_DUMP_DATA", _parse_encoding, _VALID_INPUT_ENCODINGS),
     "data_file": _CaptureVariable("GEN_CASE_DUMP_DATA_FILE", _parse_switch, _VALID_SWITCHES),

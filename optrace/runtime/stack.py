@@ -26,6 +26,9 @@ is_capture_on = False
 # The session of the threads and tasks that are in no `capture` block.
 process_session: Any = None
 
+# The number of the step that the program is in. A step is one turn of its main loop, such as one of training.
+current_step = 0
+
 # The session of the innermost `capture` block. It is unset outside all blocks, and None while capture is paused.
 block_session: ContextVar[Any] = ContextVar("optrace.block_session")
 

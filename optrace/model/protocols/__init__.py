@@ -13,7 +13,6 @@ an `Array` is a NumPy array. docs/adapters.md explains how to ship an adapter, a
 from optrace.model.elements import Array
 from optrace.model.op import Op
 from optrace.model.protocols.ops import (
-    BACKWARD_MARK,
     Builtins,
     CollectiveNames,
     Hook,
@@ -45,6 +44,7 @@ from optrace.model.protocols.tensors import (
     Tracing,
 )
 from optrace.model.record import Record, Sharding, Tensor
+from optrace.model.scope.modules import BACKWARD_MARK
 
 __all__ = [
     "BACKWARD_MARK",

@@ -18,8 +18,6 @@ from optrace.model.record import Record
 # float32 on one device and have the inputs' narrower dtype on another.
 ResultFreedom: TypeAlias = Literal["unused", "precision"]
 
-BACKWARD_MARK = "(backward)"  # A hook ends the layer's path with this, for a call that is part of a backward pass.
-
 
 class Recorder(Protocol):
     """The object to which a hook hands the calls that it sees. optrace provides it."""

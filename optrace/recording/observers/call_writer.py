@@ -20,6 +20,7 @@ from optrace.recording.observers.open_case import KnownCase, OpenCase
 from optrace.recording.observers.repeats import Repeat
 from optrace.recording.settings import Settings
 from optrace.recording.signature.signatures import OutputSignature
+from optrace.runtime import stack
 from optrace.store.budget import PAST_DISK_LIMIT, budget_for
 from optrace.store.case_file import encode_json
 from optrace.store.folder import CaseFolder, open_folder
@@ -67,7 +68,7 @@ class CallWriter:
             return None
         entry = CallBegin(
             call.number, now, get_ident(), call.signature.op.name, case.id, call.input_addresses,
-            call.file, call.line, call.module, call.parent_number,
+            call.file, call.line, call.module, call.parent_number, stack.current_step,
         )  # fmt: skip
         try:
             self._append(b"\n" + encode_json(entry))
@@ -159,7 +160,7 @@ class _CaseRepeat(Repeat):
             return False
         entry = CallBegin(
             call.number, now, get_ident(), self._op, known.id, addresses,
-            call.file, call.line, call.module, call.parent_number,
+            call.file, call.line, call.module, call.parent_number, stack.current_step,
         )  # fmt: skip
         self._append(b"\n" + encode_json(entry))
         return True

@@ -24,6 +24,7 @@ from optrace.recording.observers.open_call import OpenCall
 from optrace.recording.observers.repeats import Repeat
 from optrace.recording.signature.caches import SignatureCache
 from optrace.recording.signature.signatures import OutputSignature, Signature, TensorTable
+from optrace.runtime import stack
 from optrace.store.case_file import encode_json
 from optrace.store.log.events import CalledEvent, RaisedEvent, ReturnedEvent
 
@@ -59,6 +60,7 @@ class JsonEventWriter:
         event = CalledEvent(
             self._pid, op, call.number, get_ident(), now,
             call.parent_number, call.file, call.line, call.module, arguments, Raw(tensors % tuple(addresses)),
+            stack.current_step,
         )  # fmt: skip
         if self._unwritten_ends:
             self._retry_ends()

@@ -118,6 +118,7 @@ def _to_logged_call(
         line=called.line,
         module=called.module,
         parent=called.parent,
+        step=called.step,
     )
     end = None
     if ended is not None:

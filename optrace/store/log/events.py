@@ -50,6 +50,7 @@ class CalledEvent(CallEvent, tag="call"):
     module: str  # the path of the `nn.Module` that made the call
     arguments: Raw  # an object with the arguments that hold no tensor
     tensors: Raw  # the inputs, as a list of `EventTensor`
+    step: int = 0  # the step of the program, such as one of training, in which the call was made
 
 
 class ReturnedEvent(CallEvent, tag="return"):

@@ -1,0 +1,50 @@
+"""A scope: the steps, modules and ranks that the user has chosen with `--steps`, `--modules` and `--ranks`.
+
+A step is one turn of the program's main loop, a module is a layer of its model, and a rank is one of its processes.
+This package loads while capture is off, so it imports only the standard library.
+"""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Self
+
+from optrace.model.errors import UsageError
+from optrace.model.scope.modules import ModuleChoice
+from optrace.model.scope.numbers import NumberChoice
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The chosen steps, modules and ranks. `Scope()` chooses every call, and is false."""
+
+    steps: NumberChoice = field(default_factory=partial(NumberChoice, "", "step"))
+    modules: ModuleChoice = field(default_factory=ModuleChoice)
+    ranks: NumberChoice = field(default_factory=partial(NumberChoice, "", "rank"))
+
+    @classmethod
+    def parse(cls, steps: str | None, modules: str | None, ranks: str | None) -> Self:
+        """Return the scope for the options of a command that reads a recording. Raises `UsageError`."""
+        scope = cls(NumberChoice(steps, "step"), ModuleChoice(modules), NumberChoice(ranks, "rank"))
+        if scope.steps.has_signal:
+            raise UsageError("--steps signal is for recording; to choose among the recorded steps, give their numbers")
+        return scope
+
+    def __bool__(self) -> bool:
+        return bool(self.steps or self.modules or self.ranks)
+
+    def has(self, step: int, module: str, rank: int) -> bool:
+        """Return whether a call that was made in this step, module and rank is chosen."""
+        return step in self.steps and module in self.modules and rank in self.ranks
+
+    def __str__(self) -> str:
+        """Return the options that choose this scope, such as "--steps 3 --ranks 0"."""
+        choices = {"--steps": self.steps, "--modules": self.modules, "--ranks": self.ranks}
+        return " ".join(f"{option} {_quote(str(choice))}" for option, choice in choices.items() if choice)
+
+
+def _quote(text: str) -> str:
+    """Return the text in quotes if a shell would split or expand it."""
+    return f"'{text}'" if any(character in text for character in ";*? ") else text
+
+
+EVERY_CALL = Scope()
