@@ -15,45 +15,45 @@ from optrace.cli.options import Modules, Ranks
 from optrace.model.errors import UsageError
 from optrace.recording import identity, shared_tally, startup
 from optrace.recording.patching import parse_patch
-from optrace.recording.settings import Settings, checked_scope
+from optrace.recording.settings import Settings, checked_scope, variable_of
 from optrace.runtime import adapters
 
 # The first word that is not one of this command's options starts the program's own command line.
 CONTEXT = {"allow_interspersed_args": False, "ignore_unknown_options": True}
 
+# The arguments of this command, which `optrace watch` takes too.
+Program = Annotated[list[str], Argument(metavar="SCRIPT [ARGS]...", help="Or -m MODULE: all that python takes.")]
+Mode = Annotated[int | None, Option("--mode", min=0, max=3, help="By default GEN_CASE, or else 1.")]
+CaseDir = Annotated[Path | None, Option("--dir", help="Cases go to DIR/gen_case.")]
+RecordedOps = Annotated[
+    str | None, Option("--ops", metavar="MASK", help="Which ops to record, as in '+aten.mm;-aten.add'.")
+]
 RecordedSteps = Annotated[
     str | None,
     Option("--steps", metavar="LIST", help="Only these steps, as in 150-152,900. 'signal': one after each SIGUSR2."),
 ]
+Hooks = Annotated[list[str] | None, Option("--hook", metavar="torch|triton", help="Record all of a framework's ops.")]
+Patches = Annotated[list[str] | None, Option("--patch", metavar="MODULE:GLOB", help="Record a library's functions.")]
 
 
 def command(
-    program: Annotated[list[str], Argument(metavar="SCRIPT [ARGS]...", help="Or -m MODULE: all that python takes.")],
-    mode: Annotated[int | None, Option(min=0, max=3, help="By default GEN_CASE, or else 1.")] = None,
-    dir: Annotated[Path | None, Option(help="Cases go to DIR/gen_case.")] = None,
-    ops: Annotated[str | None, Option(metavar="MASK", help="Which ops to record, as in '+aten.mm;-aten.add'.")] = None,
+    program: Program,
+    mode: Mode = None,
+    dir: CaseDir = None,
+    ops: RecordedOps = None,
     steps: RecordedSteps = None,
     modules: Modules = None,
     ranks: Ranks = None,
-    hook: Annotated[list[str] | None, Option(metavar="torch|triton", help="Record all of a framework's ops.")] = None,
-    patch: Annotated[list[str] | None, Option(metavar="MODULE:GLOB", help="Record a library's functions.")] = None,
+    hook: Hooks = None,
+    patch: Patches = None,
 ) -> None:
     """Capture a program that has no decorators. It runs exactly as under python."""
-    hooks = hook or []
-    patches = patch or []
-    _check_options(hooks, patches)
-    variables: dict[str, object] = {"GEN_CASE": mode, "GEN_CASE_DIR": dir, "GEN_CASE_OP_NAME": ops}
-    environ = _program_environment(hooks, patches, variables | scope_variables(steps, modules, ranks))
-    Settings.read(environ)  # raises for a bad variable, before the program starts
+    scope = checked_scope(steps, modules, ranks)
+    environ = program_environment(hook or [], patch or [], mode=mode, dir=dir, ops=ops, **scope)
     # Python ignores these signals, and `exec` would pass that on to the program's own children.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     os.execve(sys.executable, [sys.executable, *program], environ)
-
-
-def scope_variables(steps: str | None, modules: str | None, ranks: str | None) -> dict[str, object]:
-    """Return the variables that stand for those of these options that were given. Raises `UsageError`."""
-    return {f"GEN_CASE_{name.upper()}": text for name, text in checked_scope(steps, modules, ranks).items()}
 
 
 def _check_options(hooks: list[str], patches: list[str]) -> None:
@@ -66,10 +66,15 @@ def _check_options(hooks: list[str], patches: list[str]) -> None:
         parse_patch(target)
 
 
-def _program_environment(hooks: list[str], patches: list[str], overrides: dict[str, object]) -> dict[str, str]:
-    """Return the environment that turns capture on in the program. An override of None leaves its variable as it is."""
-    environ = os.environ | {name: str(value) for name, value in overrides.items() if value is not None}
+def program_environment(hooks: list[str], patches: list[str], **settings: object) -> dict[str, str]:
+    """Return the environment that turns capture on in the program. Raises `UsageError` for a bad option or variable.
+
+    The keywords are fields of `Settings`. One that is None leaves its variable as it is.
+    """
+    _check_options(hooks, patches)
+    environ = os.environ | {variable_of(field): str(value) for field, value in settings.items() if value is not None}
     environ["GEN_CASE"] = environ.get("GEN_CASE", "").strip() or "1"
+    Settings.read(environ)  # raises for a bad variable, before the program starts
     # All of the program's processes log their calls under this one name.
     environ[identity.RUN_VARIABLE] = identity.run_name()
     # Child processes pass their counts of calls through this folder. After `exec`, this process prints their summary.

@@ -39,14 +39,26 @@ if TYPE_CHECKING:
     from optrace.recording.observers.open_call import CallObserver
 
 _process_settings: Settings | None = None  # read once, so that a later `chdir` does not move the folder
+_process_observers: list[CallObserver[Any]] = []  # those that `observe_process` has added
 
 
 def start_from_environment() -> None:
     """Start capture for the whole process if GEN_CASE asks for it."""
     if os.environ.get("GEN_CASE", "").strip() in ("", "0"):
         return
+    _start_run()
+
+
+def observe_process(observer: CallObserver[Any]) -> None:
+    """Pass the calls of all threads to `observer` from here on, in any mode, with the settings of the environment."""
+    _process_observers.append(observer)
+    _start_run()
+
+
+def _start_run() -> None:
+    """Start the process's session with the settings of the environment, and pass those on to child processes."""
     guard_program(for_all_threads=True)
-    settings = _read_settings()
+    settings = _process_settings or _read_settings()
     if settings is None:
         return
     _start_process_session(settings)
@@ -67,7 +79,7 @@ def set_mode(mode: int) -> None:
 @uninterrupted
 def _change_process_mode(mode: int) -> None:
     report_compiled_runs()  # tells the session that is ending which ops ran unrecorded inside `torch.compile`
-    if mode == 0:
+    if mode == 0 and not _process_observers:
         stack.turn_off()
         return
     settings = _process_settings or _read_settings(mode=mode)
@@ -81,6 +93,7 @@ def stop_without_summary(keep_variables: bool) -> None:
     optrace's own commands call this, since they are often started from a shell that still has GEN_CASE set.
     """
     stack.turn_off()
+    _process_observers.clear()
     summary.cancel()
     if not keep_variables:
         os.environ.pop("GEN_CASE", None)
@@ -103,17 +116,15 @@ def capture(
     What is not given comes from the enclosing block, or else from the `GEN_CASE*` variables.
     """
     guard_program()
-    overrides: dict[str, Any] = {"mode": checked_mode(mode), **checked_scope(steps, modules, ranks)}
-    if dir is not None:
-        overrides["dir"] = absolute_path(dir)
-    if ops is not None:
-        overrides["ops"] = checked_mask(ops if isinstance(ops, str) else ";".join(ops))
+    overrides = {"mode": checked_mode(mode), **_checked_overrides(dir, ops), **checked_scope(steps, modules, ranks)}
     return UninterruptedBlock(partial(_capture_block, overrides, _load_hooks(hooks)))
 
 
 def observe(
     observer: CallObserver[Any],
     *,
+    dir: str | os.PathLike[str] | None = None,
+    ops: MaskLike = None,
     hooks: Iterable[str] = (),
     steps: NumbersLike = None,
     modules: ModulesLike = None,
@@ -124,8 +135,18 @@ def observe(
     The other arguments are those of `capture`, and apply to that capture too.
     """
     guard_program()
-    overrides = checked_scope(steps, modules, ranks)
+    overrides = _checked_overrides(dir, ops) | checked_scope(steps, modules, ranks)
     return UninterruptedBlock(partial(_observer_block, observer, overrides, _load_hooks(hooks)))
+
+
+def _checked_overrides(dir: str | os.PathLike[str] | None, ops: MaskLike) -> dict[str, Any]:
+    """Return the fields of `Settings` for those of these arguments that are not None. Raises `UsageError`."""
+    overrides = {}
+    if dir is not None:
+        overrides["dir"] = absolute_path(dir)
+    if ops is not None:
+        overrides["ops"] = checked_mask(ops if isinstance(ops, str) else ";".join(ops))
+    return overrides
 
 
 @contextmanager
@@ -188,7 +209,7 @@ def _session_block(
 def _start_process_session(settings: Settings) -> None:
     global _process_settings
     _process_settings = settings
-    stack.set_process_session(Session(settings))
+    stack.set_process_session(Session(settings, tuple(_process_observers)))
 
 
 def _read_settings(**overrides: Any) -> Settings | None:

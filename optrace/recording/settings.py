@@ -99,6 +99,11 @@ def _parse_modules(modules: ModulesLike) -> str:
     return str(ModuleChoice(modules))
 
 
+def variable_of(field: str) -> str:
+    """Return the name of the environment variable behind a field of `Settings`."""
+    return _VARIABLES[field].name
+
+
 def absolute_path(path: str | os.PathLike[str]) -> str:
     return os.path.abspath(os.path.expanduser(path))
 
