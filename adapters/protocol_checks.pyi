@@ -17,6 +17,7 @@ numpy_allocations: protocols.Allocations = numpy
 numpy_plain_values: protocols.PlainValues = numpy
 
 jax_adapter: protocols.Adapter = jax
+jax_row_reading: protocols.RowReading = jax
 jax_stateful: protocols.Stateful = jax
 jax_tracing: protocols.Tracing = jax
 jax_plain_values: protocols.PlainValues = jax
@@ -26,6 +27,8 @@ jax_worker_setup: protocols.WorkerSetup = jax_workers
 
 torch_adapter: protocols.Adapter = tensors
 torch_lender: protocols.Lender = tensors
+torch_row_reading: protocols.RowReading = tensors
+torch_row_writing: protocols.RowWriting = tensors
 torch_allocations: protocols.Allocations = tensors
 torch_accelerated: protocols.Accelerated = tensors
 torch_differentiable: protocols.Differentiable = tensors

@@ -93,6 +93,20 @@ def read(array: Any) -> Array:
     return np.asarray(array)
 
 
+def read_rows(array: Any, indices: Array) -> Array:
+    """Return a host copy of these rows of the array's first dimension. They are gathered on the array's devices."""
+    if is_tracer(array) or array.is_deleted() or not array.is_fully_addressable:
+        return read(array)  # This raises, with the reason.
+    sharding = array.sharding
+    if len(sharding.device_set) == 1 and next(iter(sharding.device_set)).platform == "cpu":
+        return read(array)[indices]  # `read` copies nothing here, whereas a gather must be compiled.
+    # A mesh with explicit axes needs to be told how the gathered rows are spread.
+    is_explicit = isinstance(sharding, NamedSharding) and describe_sharding(sharding.mesh).explicit_axes
+    options = {"out_sharding": NamedSharding(sharding.mesh, PartitionSpec())} if is_explicit else {}
+    with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"):
+        return np.asarray(array.at[indices].get(**options))
+
+
 def upload(memory: Array, device: str, shared: bool) -> Array:
     """Return the memory as it is, because `view` copies each array to its device."""
     return memory

@@ -130,6 +130,10 @@ class Descriptor(CaseStruct, frozen=True):
         axes = zip(self.shape, self.element_strides, other.element_strides, strict=True)
         return any(size > 1 and stride != other_stride for size, stride, other_stride in axes)
 
+    def has_same_rows_as(self, other: "Descriptor") -> bool:
+        """Return whether the first dimensions of two tensors have the same size, and the same stride in bytes."""
+        return self.shape[:1] == other.shape[:1] and self.byte_strides[:1] == other.byte_strides[:1]
+
     def dim(self, axis: str) -> int:
         """Return the size of the axis that the layout calls `"N"`, `"C"`, `"D"`, `"H"` or `"W"`."""
         return self.shape[axis_of(self.layout, axis.upper(), len(self.shape))]

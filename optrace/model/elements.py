@@ -6,6 +6,9 @@ A case stores elements in one of three orders:
 - `"memory"`: by rising address, without gaps. An element that is broadcast is stored once.
 - `"span"`: all memory from the lowest element to the highest, with zeros in the gaps.
 
+If a tensor has named rows, which are the only rows of its first dimension that a call touches, then an array of its
+values has just those rows. They are stored in row-major order.
+
 A `Tensor` is only a description: a dtype, a shape, strides, and flags that are called `traits`. The arrays here show
 raw memory. A framework may conjugate or negate a view lazily, with a flag that leaves the memory as it is.
 `resolve_conj_neg` applies such flags.
@@ -47,6 +50,7 @@ def in_memory_order(array: Array, tensor: Tensor) -> Array:
 
 def stored_count(tensor: Tensor, order: Order) -> int:
     """Return how many elements it takes to store the tensor in this order."""
+    tensor = tensor.named_part
     if order == "rows":
         return tensor.count
     if order == "span":
@@ -65,6 +69,7 @@ def best_order(tensor: Tensor) -> Order:
 
 def pack(array: Array, tensor: Tensor, order: Order = "memory") -> Array:
     """Return the elements of `array` as little-endian bytes in this order. A tensor without gaps is not copied."""
+    tensor = tensor.named_part
     dtype = numpy_dtype(tensor.dtype)
     if order == "span":
         packed = np.zeros(stored_count(tensor, order), dtype)
@@ -78,6 +83,7 @@ def pack(array: Array, tensor: Tensor, order: Order = "memory") -> Array:
 
 def unpack(data: Any, tensor: Tensor, order: Order = "memory") -> Array:
     """Return a view, in the tensor's shape, of bytes that `pack` made."""
+    tensor = tensor.named_part
     dtype = numpy_dtype(tensor.dtype)
     if tensor.strides is None or order == "rows" or 0 in tensor.shape:
         return np.ndarray(tensor.shape, dtype, data)
@@ -94,7 +100,15 @@ def unpack(data: Any, tensor: Tensor, order: Order = "memory") -> Array:
 
 def copy_elements(target: Array, values: Array, tensor: Tensor) -> None:
     """Copy `values` into `target`, which has the tensor's strides. A broadcast element is written only once."""
-    in_memory_order(target, tensor)[...] = in_memory_order(values, tensor)
+    if tensor.row_indices is None:
+        in_memory_order(target, tensor)[...] = in_memory_order(values, tensor)
+    else:
+        target[list(tensor.row_indices)] = values
+
+
+def named_elements(array: Array, tensor: Tensor) -> Array:
+    """Return a copy of the named rows of `array`, which has the tensor's full shape. Without any, return `array`."""
+    return array if tensor.row_indices is None else array[list(tensor.row_indices)]
 
 
 def resolve_conj_neg(array: Array, tensor: Tensor) -> Array:

@@ -27,6 +27,9 @@ class Arg:
     that were not kept. `real` marks values that cannot be made up, such as indices. `position`, `scale` and
     `offset` describe a quantised tensor, in which a stored `q` stands for `(q - offset) * 2**position / scale`.
     `layout` names the axes, as in `"NCHW"`. `onchip_dtype` is the dtype in which the kernel computes, if it differs.
+
+    `rows` has the indices, along the first dimension, of the rows that the call touches, such as its pages of a KV
+    cache. Only those rows are recorded. It may be an integer tensor of any shape, a boolean mask, or nested lists.
     """
 
     role: Role | None = None
@@ -38,6 +41,9 @@ class Arg:
     position: int = 0
     scale: float = 1.0
     offset: int = 0
+    # Hints that differ only in their indices are equal, so that a new page table does not make a new kind of call.
+    rows: Any = field(default=None, compare=False)
+    has_rows: bool = field(default=False, init=False, repr=False)
 
     def __post_init__(self) -> None:
         if self.role not in (None, *get_args(Role)):
@@ -61,6 +67,13 @@ class Arg:
         fields["position"] = int(self.position)
         fields["scale"] = float(self.scale)
         fields["offset"] = int(self.offset)
+        fields["has_rows"] = self.rows is not None
+
+    def without_indices(self) -> "Arg":
+        """Return an equal hint that does not refer to the program's tensor of indices, and so can be kept for long."""
+        hint = object.__new__(Arg)  # this runs on every call, and the constructor would check each field again
+        vars(hint).update(vars(self), rows=None)
+        return hint
 
 
 def _finite_pair(name: str, given: tuple[float, float] | None) -> tuple[float, float] | None:

@@ -7,7 +7,7 @@ be to the expected one. docs/formats.md describes each field.
 from typing import Any, Literal, TypeAlias
 
 from msgspec import field
-from msgspec.structs import force_setattr
+from msgspec.structs import force_setattr, replace
 
 from optrace.model.criteria import Criteria, parse_criteria
 from optrace.model.descriptor import CaseStruct, Descriptor
@@ -49,6 +49,14 @@ class Sharding(CaseStruct, frozen=True):
     explicit_axes: tuple[str, ...] = ()  # the mesh axes that are part of the tensor's type, as JAX's explicit ones are
 
 
+class Rows(CaseStruct, frozen=True):
+    """The *named* rows of a tensor: those of its first dimension that a call touches. A case keeps no others."""
+
+    indices: tuple[int, ...] | None = None  # ascending; None if they were not kept, as in mode 1
+    is_copy: bool = False  # the tensor is a result, and its other rows are those of an input of the same shape
+    is_guess: bool = False  # replay chose the indices, because the case has none
+
+
 class Tensor(Descriptor, frozen=True):
     """A tensor in a case: its descriptor, the memory that it shares with others, hints for replay, and its values."""
 
@@ -62,6 +70,23 @@ class Tensor(Descriptor, frozen=True):
     criteria: Criteria | None = None
     unsupported: str | None = None  # why no tensor like it can be built
     values: Values | list[Any] | None = None  # a bare list is short for `numbers`
+    rows: Rows | None = None  # if this has indices, then `values` has only those rows
+
+    @property
+    def row_indices(self) -> tuple[int, ...] | None:
+        """The indices of the named rows, or None if the tensor's values are those of all its rows."""
+        return None if self.rows is None else self.rows.indices
+
+    @property
+    def named_part(self) -> "Tensor":
+        """The description of the array that holds the tensor's values: its named rows, in row-major order.
+
+        That is the tensor itself if it has no named rows.
+        """
+        if self.rows is None or self.rows.indices is None:
+            return self
+        shape = (len(self.rows.indices), *self.shape[1:])
+        return replace(self, shape=shape, strides=None, stride_unit=None, rows=None)
 
     @property
     def encoded(self) -> Values:

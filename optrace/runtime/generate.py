@@ -30,7 +30,7 @@ def generate(record: Record, name: str) -> Array:
     They are returned as they lie in memory. If the tensor is a view that PyTorch conjugates or negates lazily,
     `resolve_conj_neg` prepares them so that the kernel sees the values that were drawn.
     """
-    tensor = record.tensors[name]
+    tensor = record.tensors[name].named_part  # If the call touches only some rows, only those are drawn.
     distribution = tensor.distribution or default_distribution(record, tensor)
     if isinstance(distribution, Minstd):
         return resolve_conj_neg(minstd.draw(distribution, tensor), tensor)

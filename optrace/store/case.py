@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from optrace.model.elements import Array
 from optrace.model.errors import CaseError, Unsupported
 from optrace.model.nodes import find_tagged, format_node
-from optrace.model.record import Record, Tensor
+from optrace.model.record import Record, Rows, Tensor
 from optrace.runtime import tensor_set as tensor_set  # Importing it registers `TensorSet`, which a case may contain.
 from optrace.runtime.build import build_tensors
 from optrace.runtime.generate import generate
@@ -54,7 +54,7 @@ class Case:
     @property
     def signature(self) -> str:
         """A digest that is the same for calls which differ at most in the values of their tensors."""
-        without_values = {name: replace(tensor, values=None) for name, tensor in self.record.tensors.items()}
+        without_values = {name: _without_values(tensor) for name, tensor in self.record.tensors.items()}
         return head_digest(render_head(replace(self.record, tensors=without_values)))
 
     def format_call(self) -> str:
@@ -98,6 +98,11 @@ class Case:
 
     def save(self, root: Path, encoding: values.Encoding = "auto") -> "Case":
         """Write a copy of the case, and of its value files, to `root/<op>/`. Return the copy."""
+        record, value_files = self.encode_values(encoding)
+        return _write_case(record, value_files, root / safe_name(self.op))
+
+    def encode_values(self, encoding: values.Encoding) -> tuple[Record, values.ValueFiles]:
+        """Return the record with all its values in this encoding, and the content of the value files that it names."""
         value_files: values.ValueFiles = {}
 
         def encode_again(name: str, tensor: Tensor) -> Tensor:
@@ -106,8 +111,7 @@ class Case:
             memory = self.read_tensor(name, tensor)
             return replace(tensor, values=values.encode(memory, tensor, encoding, value_files))
 
-        record = map_tensors(self.record, encode_again)
-        return _write_case(record, value_files, root / safe_name(self.op))
+        return map_tensors(self.record, encode_again), value_files
 
     def errors_as_unreadable(self) -> AbstractContextManager[None]:
         """Return a context for code that builds what the case describes, in which errors are the file's fault.
@@ -149,6 +153,11 @@ def map_tensors(record: Record, change: Callable[[str, Tensor], Tensor]) -> Reco
     if outcome is not None:
         outcome = replace(outcome, tensors=change_all(outcome.tensors), changed=change_all(outcome.changed))
     return replace(record, tensors=change_all(record.tensors), outcome=outcome)
+
+
+def _without_values(tensor: Tensor) -> Tensor:
+    """Return the description without its values, and without the indices of the rows that those belong to."""
+    return replace(tensor, values=None, rows=None if tensor.rows is None else Rows())
 
 
 def is_readable_case(path: Path) -> bool:

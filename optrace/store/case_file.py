@@ -14,7 +14,7 @@ from bisect import bisect_left
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from itertools import compress
+from itertools import compress, pairwise
 from operator import attrgetter, ne
 from pathlib import Path
 
@@ -222,9 +222,22 @@ def check_tensor(name: str, tensor: Tensor) -> None:
         raise UsageError(f"{name!r} has the shape {list(tensor.shape)}, past the limit of 2^40 elements")
     if high - low + abs(tensor.offset) > MAX_SPAN_BYTES:
         raise UsageError(f"the strides and offset of {name!r} span more than the limit of 4 TiB")
+    if tensor.rows is not None:
+        _check_rows(name, tensor)
     # Criteria are limits on the error, by metric.
     if tensor.criteria and parse_criteria(tensor.criteria) != tensor.criteria:
         raise UsageError(f"write the criteria of {name!r} as {parse_criteria(tensor.criteria)}")
+
+
+def _check_rows(name: str, tensor: Tensor) -> None:
+    """Raise `UsageError` unless the rows that the case keeps of a tensor are distinct rows of its first dimension."""
+    if not tensor.shape:
+        raise UsageError(f"{name!r} has no dimensions, so it has no rows")
+    if tensor.row_indices is None and tensor.has_values:
+        raise UsageError(f"{name!r} has values, so its rows need indices")
+    with_bounds = (-1, *(tensor.row_indices or ()), tensor.shape[0])
+    if any(earlier >= later for earlier, later in pairwise(with_bounds)):
+        raise UsageError(f"the rows of {name!r} must ascend, and lie between 0 and {tensor.shape[0] - 1}")
 
 
 def _check_names_exist(names: list[str], tensors: dict[str, Tensor]) -> None:

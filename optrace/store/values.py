@@ -30,6 +30,7 @@ def encode(array: Array, tensor: Tensor, encoding: Encoding, files: ValueFiles, 
 
     `order` is the order of the elements in hex or in a file. By default it is the one that suits the tensor's strides.
     """
+    tensor = tensor.named_part  # If only some of its rows are kept, then `array` has just those.
     if encoding == "numbers" and tensor.nbytes <= LARGEST_INLINE_BYTES:
         return Values(numbers=to_numbers(array, tensor))
     order = order or best_order(tensor)
@@ -59,10 +60,10 @@ def decode(tensor: Tensor, name: str, case: Path) -> Array:
         if stored.file is not None:
             return unpack(read_value_file(case, stored.file, stored.xxh3, size), tensor, stored.order)
         if stored.hex is None:
-            return from_numbers(stored.numbers, tensor)
+            return from_numbers(stored.numbers, tensor.named_part)
         data = bytes.fromhex(stored.hex)
         if len(data) != size:
-            raise UsageError(f"{tensor} needs {size} bytes, not {len(data)}")
+            raise UsageError(f"{tensor.named_part} needs {size} bytes, not {len(data)}")
         return unpack(data, tensor, stored.order)
     except (ValueError, TypeError, OverflowError, OSError) as error:
         raise CaseError(f"{case}: the values of {name}: {error}") from error

@@ -1,7 +1,7 @@
 """The format version that a case's file declares.
 
 A file declares the oldest version that can hold it, so that older releases read as many cases as they can.
-Version 2 differs from version 1 in having more dtypes, and a tensor's `sharding`.
+Version 2 differs from version 1 in having more dtypes, and a tensor's `sharding` and `rows`.
 """
 
 import re
@@ -17,11 +17,12 @@ _DTYPES_OF_FORMAT_2 = (
 # The pattern starts inside the word "dtype", at a letter that hex digits lack, so that it skips over values quickly.
 _find_dtype_of_format_2 = re.compile(b'ype":"(?:%b)"' % "|".join(_DTYPES_OF_FORMAT_2).encode()).search
 _SHARDING = b'"sharding":{"mesh":'
+_find_rows = re.compile(rb',"rows":\{(?:\}|"indices":|"is_)').search
 
 
 def version_needed_by(text: bytes) -> int:
     """Return the oldest format version that can hold this part of a case's text."""
-    return 2 if _find_dtype_of_format_2(text) or _SHARDING in text else FORMAT
+    return 2 if _find_dtype_of_format_2(text) or _SHARDING in text or _find_rows(text) else FORMAT
 
 
 def declare_version(start: bytes, version: int) -> bytes:

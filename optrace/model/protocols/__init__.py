@@ -2,7 +2,7 @@
 
 An adapter teaches optrace one framework. It is any object, usually a module, behind an entry point of the group
 `optrace.adapters`. The entry point of the `Adapter` itself is named after the framework's top-level module, such as
-`torch`. The other protocols in `tensors.py` are optional additions to that object. `Hook`, `Builtins`, `Kernels`,
+`torch`. The other protocols in `tensors.py` and `rows.py` are optional additions to it. `Hook`, `Builtins`, `Kernels`,
 `WorkerSetup`, `Launcher` and `Collectives` have entry points of their own, such as `torch.hook`, and load only when
 they are needed. optrace itself provides the `Recorder`.
 
@@ -25,6 +25,7 @@ from optrace.model.protocols.ops import (
     ResultFreedom,
 )
 from optrace.model.protocols.processes import Collectives, Launcher, Seat, Store, WorkerSetup
+from optrace.model.protocols.rows import RowReading, RowWriting
 from optrace.model.protocols.tensors import (
     Accelerated,
     Adapter,
@@ -76,6 +77,8 @@ __all__ = [
     "Recorder",
     "ReducedPrecision",
     "ResultFreedom",
+    "RowReading",
+    "RowWriting",
     "Seat",
     "Sharding",
     "Stateful",

@@ -80,7 +80,7 @@ class CallWriter:
     def _begin_with_values(self, call: OpenCall) -> OpenCase:
         call.track_stored_tensors()  # tensors that the call puts into its arguments will count as outputs
         call.wait_for_input_copies()
-        case = self._cases.begin(call.signature, call.input_tensors(), time_ns())
+        case = self._cases.begin(call.signature, call.input_tensors(), time_ns(), call.find_rows())
         if case.why_no_values is None:
             call.mark_values_kept(outputs_too=case.why_no_outputs is None)
         return case

@@ -14,13 +14,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from optrace.model.record import FORMAT, Outcome, Tensor, Values
+from optrace.model.record import FORMAT, Outcome, Rows, Tensor, Values
 from optrace.recording import notices
 from optrace.recording.observers.open_case import KnownCase, OpenCase
 from optrace.recording.observers.value_policy import CaseLimit, ValuePolicy
 from optrace.recording.settings import Settings
 from optrace.recording.signature.caches import SignatureCache
 from optrace.recording.signature.reader import TensorReader
+from optrace.recording.signature.rows import CallRows
 from optrace.recording.signature.signatures import ChangedInputs, OutputSignature, Signature
 from optrace.recording.tally import tally
 from optrace.runtime.adapters import describe
@@ -51,8 +52,11 @@ class CaseWriter:
         # then. A later deletion may have made room.
         self._too_large: SignatureCache[Signature, int] = SignatureCache(4096)
 
-    def begin(self, signature: Signature, inputs: list[Any], now: int) -> OpenCase:
-        """Begin a case with the values of these input tensors, or a bare case if a limit has been reached."""
+    def begin(self, signature: Signature, inputs: list[Any], now: int, rows: CallRows | None = None) -> OpenCase:
+        """Begin a case with the values of these input tensors, or a bare case if a limit has been reached.
+
+        `rows` says which rows the call touches, if only those of some tensors are to be kept.
+        """
         if signature in self._too_large:
             self._folder.check_for_deletion()
             if self._too_large.get(signature) == self._folder.deletions:
@@ -61,7 +65,8 @@ class CaseWriter:
             return self._begin_past_case_limit(signature, now)
         files: ValueFiles = {}
         copies: dict[int, bytes] = {}
-        case = OpenCase(signature, self._policy.read_inputs(signature.readers, inputs, files, copies), None)
+        of_this_call = signature if rows is None else rows.signature
+        case = OpenCase(of_this_call, self._policy.read_inputs(of_this_call.readers, inputs, files, copies), None)
         if self._limit is not None and not self._limit.take_place(signature.template.digest, case.digest):
             return self._begin_past_case_limit(signature, now)
         self._find_on_disk(case, now)
@@ -74,8 +79,9 @@ class CaseWriter:
                 self._too_large.put(signature, self._folder.deletions)
                 return self._begin_past_disk_limit(signature, now)
             if true_hashes:
-                case = OpenCase(signature, _correct_hashes(case.input_values, true_hashes), None)
+                case = OpenCase(of_this_call, _correct_hashes(case.input_values, true_hashes), None)
         case.input_copies = copies
+        case.rows = rows
         case.why_no_outputs = self._policy.why_no_outputs(signature.op, case.input_values)
         self._write_head(case)
         return case
@@ -144,6 +150,8 @@ class CaseWriter:
 
     def finish(self, case: OpenCase, returned: OutputSignature, inputs: list[Any], outputs: list[Any]) -> str | None:
         """Finish a case that has values, given its input and output tensors as they are after the call."""
+        if case.rows is not None:
+            returned = case.rows.describe_outputs(returned, outputs)
         readers = returned.readers
         changes: ChangedInputs = ()
         for name, description, tensor in self._find_changed_inputs(case, inputs):
@@ -193,12 +201,14 @@ class CaseWriter:
             old = check.description
             new = describe(tensor)
             if new is not old and (new.dtype, new.shape, new.strides) != (old.dtype, old.shape, old.strides):
-                changed.append((check.name, new, tensor))
+                # After such a change, the indices of the rows that the call touches no longer apply.
+                changed.append((check.name, replace(new, rows=Rows()) if check.reader.tensor.rows else new, tensor))
             elif index in case.input_copies and case.input_copies[index] == check.reader.copy_if_small(tensor):
                 continue
             elif check.may_change and self._policy.has_changed(check.reader, tensor, case.input_values[index]):
                 recorded = check.reader.tensor
-                changed.append((check.name, replace(old, group=recorded.group, offset=recorded.offset), tensor))
+                description = replace(old, group=recorded.group, offset=recorded.offset, rows=recorded.rows)
+                changed.append((check.name, description, tensor))
         return changed
 
     def finish_bare(self, case: OpenCase, returned: OutputSignature) -> str | None:

@@ -16,10 +16,11 @@ from optrace.model.mask import MaskChoice
 from optrace.model.protocols import Adapter, StreamWaiting
 from optrace.recording.settings import Settings
 from optrace.recording.signature.credentials import hide_credentials
+from optrace.recording.signature.lookup import CallWalk
+from optrace.recording.signature.rows import CallRows
 from optrace.recording.signature.signatures import OutputSignature, Signature
 from optrace.recording.tally import tally
 from optrace.runtime import adapters
-from optrace.runtime.flatten import ArgumentWalk
 from optrace.runtime.stored_tensors import StoredTensors
 from optrace.store.log.entries import NO_STATS
 
@@ -46,7 +47,7 @@ class CallObserver(Protocol[State]):
         """Clean up after a call whose end will not be reported. This must not raise."""
 
 
-class OpenCall(ArgumentWalk):
+class OpenCall(CallWalk):
     """A call that is being recorded, from just before it runs until its observers have seen its end.
 
     Its base class goes through the arguments and the result, and collects the tensors in them. Inheriting that saves an
@@ -118,6 +119,17 @@ class OpenCall(ArgumentWalk):
     def output_tensors(self) -> list[Any]:
         """Return the live tensor for each of `outputs.tensors`."""
         return self.outputs.pick(self.tensors)
+
+    def find_rows(self) -> CallRows | None:
+        """Return the rows that the hints `Arg(rows=...)` name for this call, or None if it has no such hint.
+
+        Ask before the call runs. The indices are read from their device, if they lie on one.
+        """
+        signature = self.signature
+        if not signature.has_row_hints:
+            return None
+        hints = signature.op.hints
+        return CallRows(signature, self.hints if callable(hints) else hints, self.input_tensors())
 
     def track_stored_tensors(self) -> None:
         """Count as outputs the tensors that the call will put into its arguments, as a KV cache's `update` does."""

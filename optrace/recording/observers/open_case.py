@@ -5,6 +5,7 @@ An unfinished case is a head that is written before the call runs, so that it is
 """
 
 from optrace.model.record import Values
+from optrace.recording.signature.rows import CallRows
 from optrace.recording.signature.signatures import OutputSignature, Signature
 from optrace.store.case_file import head_digest
 from optrace.store.folder import UnfinishedCase
@@ -27,8 +28,8 @@ class OpenCase:
     """The case of a call that has begun and not yet ended."""
 
     __slots__ = (
-        "digest", "head", "id", "input_copies", "input_values", "is_checked", "known", "known_outputs", "signature",
-        "unfinished", "why_no_outputs", "why_no_values",
+        "digest", "head", "id", "input_copies", "input_values", "is_checked", "known", "known_outputs", "rows",
+        "signature", "unfinished", "why_no_outputs", "why_no_values",
     )  # fmt: skip
 
     id: str  # of a case on disk that has these inputs, and that stands for the call if the process dies
@@ -37,6 +38,7 @@ class OpenCase:
         self.signature = signature
         self.input_values = input_values  # for each input tensor, its encoded values or why they are omitted
         self.input_copies: dict[int, bytes] = {}  # the bytes of the small inputs before the call, by index
+        self.rows: CallRows | None = None  # the rows that the call touches, if only those of some tensors are kept
         self.why_no_values = why_no_values  # None unless the case is bare
         self.why_no_outputs = why_no_values  # None if the outputs' values are to be kept
         # The template is the head's text with a placeholder for each tensor's values.

@@ -84,8 +84,16 @@ def _read_state(frameworks: dict[str, Stateful]) -> dict[str, dict[str, Any]]:
     return state
 
 
+class CallWalk(ArgumentWalk):
+    """A walk over a call's arguments. If the op computes its hints for each call, `full_key` leaves them here."""
+
+    __slots__ = ("hints",)
+
+    hints: Hints
+
+
 def full_key(
-    op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], params: Mapping[str, Any] | None, walk: ArgumentWalk
+    op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], params: Mapping[str, Any] | None, walk: CallWalk
 ) -> KeyFields:
     """Return all the fields of the call's `CallKey`. `params` are named values to record beside the arguments."""
     hint_items: Hashable = ()
@@ -94,7 +102,11 @@ def full_key(
         hints = op.hints
         if callable(hints):
             hints = call_back(hints, *args, **kwargs)
-            hint_items = tuple(hints.items())
+            walk.hints = hints
+            # The key outlives the call, so it must not keep the program's tensors of row indices alive.
+            hint_items = tuple(
+                [(name, hint.without_indices() if hint.has_rows else hint) for name, hint in hints.items()]
+            )
         args, kwargs = _recorded_arguments(op, hints, args, kwargs)
     param_keys = tuple(zip(params, ArgumentWalk().keys(params.values()), strict=True)) if params else ()
     return (op, walk.keys(args), tuple(kwargs), walk.keys(kwargs.values()), hint_items, param_keys)

@@ -14,7 +14,7 @@ from optrace.model.descriptor import Quantisation
 from optrace.model.distributions import Distribution, Gaussian, Uniform
 from optrace.model.dtypes import DTYPES
 from optrace.model.op import Arg, Hints, Op
-from optrace.model.record import Node, Tensor
+from optrace.model.record import Node, Rows, Tensor
 from optrace.recording import notices
 from optrace.recording.signature.aliasing import Aliasing
 from optrace.runtime.flatten import Key, is_tensor_key, to_node
@@ -41,6 +41,8 @@ class TensorNamer:
     ) -> None:
         self.hints = hints
         self.first_occurrences: dict[str, int] = {}  # by name, the index of each tensor that this namer has named
+        # For each tensor of which a call touches only some rows, the names of the hints that say which.
+        self.row_hints: dict[str, list[str]] = {}
         self._op = op
         self.descriptions = descriptions
         self._links = {link.tensor: link for link in aliasing}
@@ -70,8 +72,20 @@ class TensorNamer:
                 name += "'"
             self.first_occurrences[name] = index
             self._tensors[name] = tensor
+        if tensor.rows is not None or name in self.row_hints:
+            self._note_rows(name, tensor, path if path in self.hints else parameter)
         self._names.append(name)
         return name
+
+    def _note_rows(self, name: str, occurrence: Tensor, hint_name: str) -> None:
+        """Note the hint that names a tensor's rows. A tensor is kept whole if any of its occurrences has none."""
+        if name not in self.first_occurrences or self._tensors[name].rows is None:
+            return
+        if occurrence.rows is None:
+            self._tensors[name] = replace(self._tensors[name], rows=None)
+            del self.row_hints[name]
+        else:
+            self.row_hints.setdefault(name, []).append(hint_name)
 
     def _merge_roles(self, name: str, repeated: Tensor) -> None:
         """Give one role to a tensor that was passed twice with different roles: `inout` if either one writes."""
@@ -110,8 +124,11 @@ def _fields_from_hint(tensor: Tensor, hint: Arg, path: str, op: Op) -> dict[str,
         notices.warn_once(f"{op.name}: {path} has {len(tensor.shape)} axes, so its layout is not {layout}")
         layout = "ARRAY"
     quantisation = Quantisation(hint.position, hint.scale, hint.offset)
+    has_rows = hint.has_rows and bool(tensor.shape) and not tensor.unsupported
     return {
-        "role": hint.role,
+        # An op that writes to a page of a cache leaves the rest of that page as it was, so the old values matter.
+        "role": "inout" if has_rows and hint.role == "out" else hint.role,
+        "rows": Rows() if has_rows else None,
         "real": hint.real,
         "layout": layout,
         "onchip_dtype": hint.onchip_dtype,

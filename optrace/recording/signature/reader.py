@@ -6,6 +6,7 @@ from typing import Any
 from optrace.model.errors import Unsupported
 from optrace.model.record import Tensor, Values
 from optrace.runtime import adapters
+from optrace.runtime.rows.live import read_elements
 from optrace.store import values
 from optrace.store.values import SMALL_BYTES, Encoding, ValueFiles
 
@@ -13,16 +14,16 @@ from optrace.store.values import SMALL_BYTES, Encoding, ValueFiles
 class TensorReader:
     """Reads any live tensor that fits the description `tensor`. The quickest way to do so is chosen once."""
 
-    __slots__ = ("_adapter", "_borrow_bytes", "_size", "tensor")
+    __slots__ = ("_borrow_bytes", "_size", "tensor")
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
-        self._adapter = adapters.load(tensor.framework)
         self._size = tensor.nbytes
         # If it is set, this gives a view of a tensor's memory, which saves a copy.
         self._borrow_bytes: Callable[[Any, int], memoryview | None] | None = None
         # A case stores exactly the bytes that a row-major, little-endian tensor has in host memory.
-        if tensor.device == "cpu" and tensor.strides is None and "big_endian" not in tensor.traits:
+        is_stored_as_it_is = tensor.strides is None and tensor.rows is None and "big_endian" not in tensor.traits
+        if tensor.device == "cpu" and is_stored_as_it_is:
             # The lender is the framework's adapter, if that can give such a view.
             lender = adapters.lender(tensor.framework)
             self._borrow_bytes = lender.borrow if lender else None
@@ -44,6 +45,6 @@ class TensorReader:
             if memory:
                 return values.encode_bytes(memory, encoding, files)
         try:
-            return values.encode(self._adapter.read(live_tensor), self.tensor, encoding, files)
+            return values.encode(read_elements(live_tensor, self.tensor), self.tensor, encoding, files)
         except Unsupported as reason:
             return Values(omitted=str(reason))

@@ -8,14 +8,16 @@ A `Record` is the content of a case, a `Tensor` is a tensor's description in it,
 """
 
 from collections.abc import Callable, Hashable, Mapping
+from copy import copy
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import msgspec
+from msgspec.structs import replace
 
 from optrace.model.nodes import leaves, tag_of
 from optrace.model.op import Arg, Op
-from optrace.model.record import FORMAT, Node, Outcome, Record, Tensor, positional_names
+from optrace.model.record import FORMAT, Node, Outcome, Record, Rows, Tensor, positional_names
 from optrace.recording.signature.aliasing import AliasFinder, Aliasing
 from optrace.recording.signature.caches import SignatureCache, make_room_for
 from optrace.recording.signature.credentials import without_credentials
@@ -63,6 +65,8 @@ class TensorTable:
         # The namer has named each tensor after the argument that it first occurs in. This adds where it lies in any
         # memory that it shares with others.
         self.tensors = namer.place_tensors()
+        # For each tensor of which a call touches only some rows, the names of the hints that say which.
+        self.row_hints = namer.row_hints
         self._all_descriptions = namer.descriptions
         self._indices = list(namer.first_occurrences.values())
         # The indices usually have no gaps, and a slice is then the quickest way to pick them.
@@ -82,6 +86,13 @@ class TensorTable:
             if tensor.device != "cpu" and tensor.count and not tensor.unsupported:
                 index_by_device[tensor.framework, tensor.device] = index
         return list(index_by_device.values())
+
+    def with_rows(self, rows: Mapping[str, Rows | None]) -> Self:
+        """Return a copy of the table, for one call, in which the tensors with these names have these rows."""
+        table = copy(self)
+        table.tensors = self.tensors | {name: replace(self.tensors[name], rows=rows[name]) for name in rows}
+        vars(table).pop("readers", None)  # They were made for the old descriptions.
+        return table
 
     def pick(self, occurrences: list[Any]) -> list[Any]:
         """Return one item for each tensor of the table, from a list that has one for each occurrence in the walk."""
@@ -111,6 +122,7 @@ class Signature(TensorTable):
         self.aliasing = aliasing
         self.take_snapshot = take_snapshot  # returns a value that changes whenever `state` would
         hints = dict(key.hints) if callable(op.hints) else op.hints
+        self.has_row_hints = any(hint.has_rows for hint in hints.values())
         namer = self.namer = TensorNamer(op, hints, finder.tensors, aliasing)
         names = positional_names(op.parameters, len(key.args))
         positional = list(zip(names, key.args, strict=True))
@@ -137,6 +149,13 @@ class Signature(TensorTable):
         )
         self.template = CaseTemplate(render_head(self.record, encode_with_placeholder))  # a case up to its outcome
         self._latest_outputs: tuple[Key, OutputSignature | None] = (None, None)
+
+    def with_rows(self, rows: Mapping[str, Rows | None]) -> Self:
+        signature = super().with_rows(rows)
+        signature.record = replace(self.record, tensors=signature.tensors)
+        signature.template = CaseTemplate(render_head(signature.record, encode_with_placeholder))
+        vars(signature).pop("input_checks", None)
+        return signature
 
     @cached_property
     def containers(self) -> dict[str, int]:
@@ -220,6 +239,11 @@ class OutputSignature(TensorTable):
             self._stored[path] = namer.name_tensors_in(stored_key, path)
         super().__init__(namer)
         self._templates: BoundedCache[ChangedInputs, CaseTemplate] = BoundedCache(16)
+
+    def with_rows(self, rows: Mapping[str, Rows | None]) -> Self:
+        outputs = super().with_rows(rows)
+        outputs._templates = BoundedCache(16)
+        return outputs
 
     def template(self, changes: ChangedInputs) -> CaseTemplate:
         """Return the text of a case's outcome, with a placeholder for each output's and changed input's values."""

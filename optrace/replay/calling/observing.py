@@ -4,7 +4,8 @@ A *live* value is a real Python object. A *node* is a value as the case file has
 kind, as in `{"tensor": "x"}`. The *leaves* of a result are the values in it that are not containers, and each has a
 path such as `result[0]`.
 An `Output` is one value that a call gave, with its description (`tensor`) and its values (`array`). An `Observation`
-holds all the outputs of one call.
+holds all the outputs of one call. If a call touches only some rows of a tensor, its *named* rows, then the description
+has the full shape, and the values are just those rows.
 """
 
 from collections.abc import Callable, Iterable
@@ -12,16 +13,18 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from optrace.model.dtypes import DTYPES, numpy_dtype
 from optrace.model.elements import resolve_conj_neg
 from optrace.model.errors import Unsupported
 from optrace.model.nodes import find_tagged, format_node, leaves, tag_of
-from optrace.model.record import Node, Outcome, Tensor
+from optrace.model.record import Node, Outcome, Rows, Tensor
 from optrace.replay.checking.observation import Observation, Output
 from optrace.runtime import adapters
 from optrace.runtime.flatten import ArgumentWalk, to_node
 from optrace.runtime.memory import locate_in_memory
+from optrace.runtime.rows.live import read_elements
 from optrace.runtime.unflatten import ArgumentBuilder
 from optrace.store.case import Case
 
@@ -30,14 +33,27 @@ _NUMBER_TAGS = ("float", "int", "complex")
 _SCALAR_TAG = "type"  # Among a result's leaves, this tag marks a framework's scalar, such as `np.float32(1)`.
 
 
-def observe_result(result: Any, arguments: Iterable[Any] = (), copy: bool = False) -> dict[str, Output]:
-    """Return the leaves of a live result, by path. `arguments` are the tensors that the call was given."""
+def observe_result(
+    result: Any,
+    arguments: Iterable[Any] = (),
+    copy: bool = False,
+    find_rows: Callable[[dict[str, Any]], dict[str, Rows]] | None = None,
+) -> dict[str, Output]:
+    """Return the leaves of a live result, by path. `arguments` are the tensors that the call was given.
+
+    `find_rows` takes the result's live tensors by path, and returns the named rows of those that have any.
+    """
     # The walk collects the result's tensors in order, and returns a key that describes the structure around them.
     flattener = ArgumentWalk()
     (structure,) = flattener.keys((result,))
+    rows: list[Rows | None] = [None] * len(flattener.tensors)
+    if find_rows is not None:
+        paths: list[str] = []
+        to_node(structure, "result", name_tensor=paths.append)  # This reports the path of each tensor, in order.
+        rows = list(map(find_rows(dict(zip(paths, flattener.tensors, strict=True))).get, paths))
     outputs = []
-    for live in flattener.tensors:
-        output = observe_tensor(live, copy)
+    for index, live in enumerate(flattener.tensors):
+        output = observe_tensor(live, copy, rows[index])
         output.is_argument = any(live is argument for argument in arguments)
         outputs.append(output)
     if len(outputs) == 1 and flattener.tensors[0] is result:  # This is the usual case, and it needs no tree.
@@ -46,14 +62,19 @@ def observe_result(result: Any, arguments: Iterable[Any] = (), copy: bool = Fals
     return _observe_tree(to_node(structure), lambda _name: next(remaining_outputs))
 
 
-def observe_tensor(live: Any, copy: bool = False) -> Output:
-    """Return a live tensor as an output. Unless `copy` is set, the output may share the tensor's memory."""
+def observe_tensor(live: Any, copy: bool = False, rows: Rows | None = None) -> Output:
+    """Return a live tensor as an output. Unless `copy` is set, the output may share the tensor's memory.
+
+    With `rows`, only those rows are read.
+    """
     tensor = adapters.describe(live)
     if tensor.unsupported:
         return Output(tensor, why_missing=f"it is {tensor.unsupported}")
     adapter = adapters.load(tensor.framework)
+    if rows is not None:
+        tensor = replace(tensor, rows=rows)
     try:
-        array = resolve_conj_neg(adapter.read(live), tensor)
+        array = resolve_conj_neg(adapter.read(live) if rows is None else read_elements(live, tensor), tensor)
     except Unsupported as reason:
         return Output(tensor, why_missing=str(reason))
     _, address = locate_in_memory(adapter, live, tensor.device)
@@ -80,7 +101,7 @@ def _observe_recorded_tensor(case: Case, tensors: dict[str, Tensor], with_values
     tensor, outcome = tensors[name], case.record.outcome
     if with_values:
         if 0 in tensor.shape:
-            return Output(tensor, np.empty(tensor.shape, numpy_dtype(tensor.dtype)))
+            return Output(tensor, np.empty(tensor.named_part.shape, numpy_dtype(tensor.dtype)))
         # `ignored` says why the recorded values are not the expected ones.
         if outcome and outcome.ignored:
             return Output(tensor, why_missing=outcome.ignored)

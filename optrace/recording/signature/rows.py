@@ -1,0 +1,87 @@
+"""Adding to a call's signatures the rows that this one call touches, as its hints `Arg(rows=...)` name them.
+
+A signature describes a call's inputs, or its outputs, without the tensors' values. All the calls that are alike share
+it, so it only says which tensors have named rows, and not which rows those are. An input with named rows is a *pool*,
+such as a paged KV cache. A `Tensor` is a description, and a *live* tensor is the program's own object.
+"""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from optrace.model.errors import Unsupported
+from optrace.model.op import Hints
+from optrace.model.record import Rows, Tensor
+from optrace.recording.signature.signatures import OutputSignature, Signature, TensorTable
+from optrace.runtime.rows.indices import named_rows, some_other_rows
+from optrace.runtime.rows.live import read_rows
+
+
+class CallRows:
+    """The named rows of one call. Make it before the call runs, since the call may change its page table.
+
+    `signature` is a copy of the call's signature in which each pool's description has the indices of its rows.
+    """
+
+    def __init__(self, signature: Signature, hints: Hints, inputs: list[Any]) -> None:
+        """`hints` are those of this call, and `inputs` has the live tensor for each of `signature.tensors`."""
+        self._hints = hints
+        self.signature = signature.with_rows(self._hinted_rows(signature))
+        self._live_inputs = dict(zip(signature.tensors, inputs, strict=True))
+
+    def describe_outputs(self, returned: OutputSignature, outputs: list[Any]) -> OutputSignature:
+        """Return a copy of `returned` in which views and updated copies of a pool have that pool's rows.
+
+        `outputs` has the live tensor for each of `returned.tensors`.
+        """
+        rows = self._hinted_rows(returned)
+        for (name, tensor), live in zip(returned.tensors.items(), outputs, strict=True):
+            inherited = self._rows_of_view(tensor) or self._rows_of_copy(tensor, live)
+            if inherited is not None:
+                rows[name] = inherited
+        return returned.with_rows(rows)
+
+    def _hinted_rows(self, table: TensorTable) -> dict[str, Rows | None]:
+        return {
+            name: _read_rows_hint([self._hints[hint_name].rows for hint_name in hint_names], table.tensors[name])
+            for name, hint_names in table.row_hints.items()
+        }
+
+    def _pools(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in self.signature.tensors.items() if tensor.rows is not None}
+
+    def _rows_of_view(self, output: Tensor) -> Rows | None:
+        """Return the rows of an output that lies in a pool's memory. Return None if it can be kept whole."""
+        # `group` names the tensor whose memory another one shares.
+        pools = [pool for name, pool in self._pools().items() if output.group == (pool.group or name)]
+        for pool in pools:
+            if output.offset == pool.offset and output.has_same_rows_as(pool):
+                return pool.rows
+        is_too_large = bool(pools) and all(output.nbytes > pool.named_part.nbytes for pool in pools)
+        return Rows() if is_too_large else None  # Without indices, none of its values are read.
+
+    def _rows_of_copy(self, output: Tensor, live: Any) -> Rows | None:
+        """Return the rows of an output that is an updated copy of a pool, as a function in JAX returns it."""
+        for name, pool in self._pools().items():
+            is_alike = (output.dtype, output.shape) == (pool.dtype, pool.shape) and not output.unsupported
+            if is_alike and pool.rows and _has_other_rows_of(live, self._live_inputs[name], pool):
+                return replace(pool.rows, is_copy=True)
+        return None
+
+
+def _read_rows_hint(given: list[Any], tensor: Tensor) -> Rows | None:
+    """Return the rows that the user's indices name, or None if those are all the rows that the tensor has."""
+    try:
+        indices = named_rows(given, tensor.shape[0])
+    except Unsupported:  # The indices cannot be read, as while a CUDA graph is being captured.
+        return Rows()
+    return None if len(indices) == tensor.shape[0] else Rows(indices)
+
+
+def _has_other_rows_of(live_output: Any, live_pool: Any, pool: Tensor) -> bool:
+    """Return whether an output equals a pool in a sample of the rows that are not named. Shapes may agree by chance."""
+    sample = some_other_rows(pool.row_indices or (), pool.shape[0])
+    try:
+        return read_rows(live_output, sample).tobytes() == read_rows(live_pool, sample).tobytes()
+    except Unsupported:  # JAX deletes an input whose memory it reuses for the output.
+        return True

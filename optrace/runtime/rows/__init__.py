@@ -1,0 +1,1 @@
+"""Tensors of which a call touches only a few rows of the first dimension, as `Arg(rows=...)` declares."""

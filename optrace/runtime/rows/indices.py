@@ -1,0 +1,66 @@
+"""Turning what a user gives as `Arg(rows=...)` into the indices of a tensor's named rows.
+
+A row is one index of the tensor's first dimension, and the named rows are those that a call touches.
+"""
+
+from collections.abc import Iterable, Iterator
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from optrace.model.elements import Array
+from optrace.model.errors import UsageError
+from optrace.runtime import adapters
+
+
+def named_rows(given: Any, row_count: int) -> tuple[int, ...]:
+    """Return the distinct rows, in ascending order, that `given` names in a tensor with `row_count` rows.
+
+    Tables are padded with entries that are negative or too large. Correct code may read a row for such an entry and
+    then ignore it, so the rows that it could read are named too: the one that Python's negative index means, and the
+    first or the last, to which the entry would be clamped. Raises `Unsupported` if a tensor of indices cannot be read.
+    """
+    if row_count == 0:
+        return ()
+    entries = np.concatenate([np.empty(0, np.int64), *_entries_in(given, row_count)])
+    from_the_end = entries[(entries < 0) & (entries >= -row_count)] + row_count
+    clamped = np.clip(entries, 0, row_count - 1)
+    return tuple(np.union1d(clamped, from_the_end).tolist())
+
+
+def _entries_in(given: Any, row_count: int) -> Iterator[Array]:
+    """Yield all the indices in a tensor, an integer, a slice, or nested collections of these, as flat int64 arrays."""
+    if adapter := adapters.adapter_of(type(given)):
+        yield _entries_of_array(adapter.read(given))
+    elif isinstance(given, Integral):
+        yield np.array([given], np.int64)
+    elif isinstance(given, slice):
+        yield np.arange(*given.indices(row_count), dtype=np.int64)
+    elif isinstance(given, Iterable) and not isinstance(given, str | Iterator):
+        items = list(given)
+        if items and all(isinstance(item, int) for item in items):
+            yield _entries_of_array(np.array(items))
+        else:
+            for item in items:
+                yield from _entries_in(item, row_count)
+    else:
+        raise UsageError(f"Arg(rows=...) takes integers in a tensor or in lists, not a {type(given).__name__}")
+
+
+def _entries_of_array(array: Array) -> Array:
+    if array.dtype == bool:
+        return np.flatnonzero(array)
+    if array.dtype.kind not in "iu" and array.size:
+        raise UsageError(f"Arg(rows=...) takes integers, not {array.dtype}")
+    return array.astype(np.int64).ravel()
+
+
+def some_other_rows(indices: tuple[int, ...], row_count: int) -> list[int]:
+    """Return the first and the last row that are not among `indices`. Return none if there are no other rows."""
+    named = set(indices)
+    if len(named) == row_count:
+        return []
+    first = next(row for row in range(row_count) if row not in named)
+    last = next(row for row in reversed(range(row_count)) if row not in named)
+    return sorted({first, last})
