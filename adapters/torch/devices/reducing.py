@@ -1,0 +1,67 @@
+"""The operations with which optrace reduces a tensor on its device, for `--stats`.
+
+`DeviceReducing` and `ArrayMath` in `optrace.model.protocols` specify them. An `Array` is a NumPy array.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from optrace import Unsupported
+from optrace.model.protocols import Array
+
+from .memory import has_own_memory
+from .waiting import is_capturing_graph
+
+
+@dataclass(frozen=True)
+class TorchMath:
+    """The operations on the tensors of one device."""
+
+    device: torch.device
+    piece_size: int = 1 << 22  # The temporary tensors of such a piece take about 100 MB.
+    dtype_for_integer_sums: str = "float32"  # MPS has no float64.
+
+    def cast(self, array: torch.Tensor, dtype: str) -> torch.Tensor:
+        return array.to(getattr(torch, dtype))
+
+    def bits_of(self, floats: torch.Tensor) -> torch.Tensor:
+        return floats.view(torch.int32 if floats.itemsize == 4 else torch.int64)
+
+    def pad(self, vector: torch.Tensor, before: int, after: int) -> torch.Tensor:
+        return torch.constant_pad_nd(vector, (before, after))
+
+    def dot(self, array: torch.Tensor, vector: torch.Tensor) -> torch.Tensor:
+        # A matrix product could run in TF32 or under autocast, and a GPU has none for integers.
+        return (array * vector).sum(-1, dtype=array.dtype)
+
+    def where(self, condition: torch.Tensor, array: torch.Tensor, otherwise: float) -> torch.Tensor:
+        return array.masked_fill(~condition, otherwise)
+
+    def join(self, arrays: Sequence[torch.Tensor]) -> torch.Tensor:
+        return torch.cat([array.reshape(-1) for array in arrays])
+
+    def upload(self, array: Array) -> torch.Tensor:
+        return torch.from_numpy(array).to(self.device)
+
+    def download(self, arrays: Sequence[torch.Tensor]) -> Array:
+        return np.asarray(self.join(arrays).cpu().numpy())
+
+
+@contextmanager
+def computing_on(tensor: torch.Tensor) -> Iterator[tuple[TorchMath, Any]]:
+    """Give the operations for the tensor's device and its real values, and hide the block's ops from the program."""
+    if not has_own_memory(tensor) or not tensor.untyped_storage().nbytes():
+        raise Unsupported("it has no memory of its own")
+    if is_capturing_graph(tensor):  # a CUDA graph, or another device's equivalent
+        raise Unsupported("any read would break the graph that is being captured")
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():
+        try:
+            values = tensor.resolve_conj().resolve_neg()
+            yield TorchMath(tensor.device), torch.view_as_real(values) if values.is_complex() else values
+        except (torch.OutOfMemoryError, NotImplementedError) as error:
+            raise Unsupported(f"{tensor.device} cannot reduce it") from error

@@ -1,0 +1,60 @@
+"""The optional part of an adapter with which `--stats` reduces a tensor on its device, so that no copy is needed.
+
+An `Array` is a NumPy array. All other arrays here are the framework's, and lie on one device.
+"""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from optrace.model.elements import Array
+
+
+class ArrayMath(Protocol):
+    """The operations on one device's arrays that frameworks spell differently. It must be hashable.
+
+    The arrays themselves must have Python's operators, slicing, `shape`, `T`, `reshape`, `min`, `max` and `sum`.
+    """
+
+    @property
+    def piece_size(self) -> int:
+        """How many values to work on at once."""
+
+    @property
+    def dtype_for_integer_sums(self) -> str:
+        """The float dtype in which integers are added up: "float64", or "float32" if the device may lack that."""
+
+    def cast(self, array: Any, dtype: str, /) -> Any:
+        """Return the values as "float32", "float64" or "int64"."""
+
+    def bits_of(self, floats: Any, /) -> Any:
+        """Return the bits of the floats, as signed integers of the same size."""
+
+    def pad(self, vector: Any, before: int, after: int, /) -> Any:
+        """Return the vector with this many zeros before it and after it."""
+
+    def dot(self, array: Any, vector: Any, /) -> Any:
+        """Return `array @ vector` at the dtype's full precision, whatever the settings. Integers wrap around."""
+
+    def where(self, condition: Any, array: Any, otherwise: float, /) -> Any:
+        """Return the array, with `otherwise` wherever the condition is false."""
+
+    def join(self, arrays: Sequence[Any], /) -> Any:
+        """Return one vector with the values of these vectors and scalars."""
+
+    def upload(self, array: Array, /) -> Any:
+        """Return a copy on the device."""
+
+    def download(self, arrays: Sequence[Any], /) -> Array:
+        """Return the values of these vectors and scalars as one vector on the host."""
+
+
+class DeviceReducing(Protocol):
+    """A framework that can compute on a device's tensors without the program noticing."""
+
+    def computing_on(self, tensor: Any) -> AbstractContextManager[tuple[ArrayMath, Any]]:
+        """Return a context manager that gives the operations for the tensor's device, and the tensor's real values.
+
+        A complex tensor gets a last axis of size 2. No hook or gradient may see the work in the block.
+        It raises `Unsupported` if the tensor cannot be read, or if the device cannot do that work.
+        """

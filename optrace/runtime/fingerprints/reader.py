@@ -1,0 +1,103 @@
+"""Taking the fingerprint of a program's tensor, or of a NumPy array, in the quickest way that fits it.
+
+A fingerprint is a few numbers that stand for the values, such as their norm and a hash. A `Tensor` is the description
+of a framework's tensor, and an `Array` is a NumPy array.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, cast
+
+import numpy as np
+
+from optrace.model.dtypes import DTYPES, DType
+from optrace.model.elements import Array, resolve_conj_neg
+from optrace.model.errors import Unsupported
+from optrace.model.fingerprints import PROJECTION_COUNT, ValueFingerprint, pack_projections
+from optrace.model.protocols.reducing import DeviceReducing
+from optrace.model.record import Tensor
+from optrace.runtime import adapters
+from optrace.runtime.fingerprints.host import HOST_MATH, MOST_SMALL_VALUES, SmallArrayShortcut
+from optrace.runtime.fingerprints.sums import PieceReader
+from optrace.runtime.fingerprints.unusual import format_hash, take_fingerprint
+
+_OF_NO_VALUES = ValueFingerprint(0.0, 0.0, 0.0, 0.0, format_hash(0), pack_projections([0.0] * PROJECTION_COUNT, True))
+_FLOAT32 = np.dtype(np.float32)
+
+_shortcut_for = lru_cache(1024)(SmallArrayShortcut)
+
+
+@np.errstate(all="ignore")  # The program may have made NumPy's warnings into errors.
+def fingerprint_array(array: Array, dtype: DType) -> ValueFingerprint:
+    """Return the fingerprint of an array on the host, whose values have this dtype."""
+    if not array.size:
+        return _OF_NO_VALUES
+    if dtype.kind == "complex":
+        array = _as_real_pairs(array.astype(np.complex128 if dtype.name == "complex128" else np.complex64, copy=False))
+    working_dtype = _working_dtype(dtype)
+    if working_dtype == "float32" and array.size <= MOST_SMALL_VALUES:
+        fingerprint = _shortcut_for(array.size).take(array.astype(_FLOAT32, copy=False).ravel())
+        if fingerprint is not None:
+            return fingerprint
+    if array.flags.c_contiguous:
+        array = array.reshape(-1)  # Its pieces are then whole rows of the grid of weights, and need no padding.
+    return take_fingerprint(PieceReader(HOST_MATH, array, working_dtype), dtype.name == "float16")
+
+
+def _as_real_pairs(array: Array) -> Array:
+    return array[..., np.newaxis].view(array.real.dtype)
+
+
+def _working_dtype(dtype: DType) -> str:
+    """Return the dtype to which values are widened. Equal values then get one hash, as in bfloat16 and in float32."""
+    if not dtype.inexact:
+        return "int64"
+    return "float64" if dtype.name in ("float64", "complex128") else "float32"
+
+
+class FingerprintReader:
+    """Takes the fingerprint of any tensor that fits the description `tensor`. How to do so is chosen once."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+        self._dtype = DTYPES[tensor.dtype]
+        self._adapter = adapters.load(tensor.framework)
+        self._size = tensor.nbytes
+        # A lender is an adapter that can give a view of a tensor's bytes, which is quicker than making an array.
+        self._lender = adapters.lender(tensor.framework)
+        # This returns a tensor's fingerprint, or raises `Unsupported` if the tensor cannot be read.
+        self.read: Callable[[Any], ValueFingerprint] = self._choose_method()
+
+    def _choose_method(self) -> Callable[[Any], ValueFingerprint]:
+        tensor = self._tensor
+        if tensor.unsupported:  # This says what kind of tensor it is, if optrace cannot handle that kind.
+            return self._refuse
+        if not tensor.count:
+            return lambda _: _OF_NO_VALUES
+        is_on_host = tensor.device.partition(":")[0] == "cpu" and tensor.sharding is None
+        if not is_on_host and hasattr(self._adapter, "computing_on"):
+            return self._read_on_device
+        is_plain_float32 = tensor.dtype == "float32" and tensor.is_contiguous and "neg" not in tensor.traits
+        if is_on_host and is_plain_float32 and self._lender is not None:
+            return self._read_borrowed
+        return self._read_on_host
+
+    def _refuse(self, live_tensor: Any) -> ValueFingerprint:
+        raise Unsupported(f"it is {self._tensor.unsupported}")
+
+    def _read_borrowed(self, live_tensor: Any) -> ValueFingerprint:
+        assert self._lender is not None
+        memory = self._lender.borrow(live_tensor, self._size)
+        if memory is None:
+            return self._read_on_host(live_tensor)
+        return fingerprint_array(np.frombuffer(memory, _FLOAT32), self._dtype)
+
+    def _read_on_host(self, live_tensor: Any) -> ValueFingerprint:
+        # A tensor may have a flag that says that its memory is to be negated or conjugated.
+        return fingerprint_array(resolve_conj_neg(self._adapter.read(live_tensor), self._tensor), self._dtype)
+
+    def _read_on_device(self, live_tensor: Any) -> ValueFingerprint:
+        computing = cast("DeviceReducing", self._adapter).computing_on(live_tensor)
+        with computing as (arrays, values), np.errstate(all="ignore"):
+            reader = PieceReader(arrays, values, _working_dtype(self._dtype))
+            return take_fingerprint(reader, self._dtype.name == "float16")

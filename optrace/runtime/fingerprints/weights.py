@@ -1,0 +1,63 @@
+"""The fixed random weights of a fingerprint's projections and of its hash, which are all weighted sums of the values.
+
+A tensor's values are laid out, in row-major order, as a *grid* with `GRID_WIDTH` columns. A value's weight is the
+product of its row's weight and its column's. So one pass over the values is enough for all the projections: the rows
+are added up first, and then only that one row is projected.
+
+The weights are part of the log's format. They come from a counter, and from no library's random generator.
+"""
+
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from optrace.model.elements import Array
+from optrace.model.fingerprints import PROJECTION_COUNT
+
+GRID_WIDTH = 1021  # a prime, so that a column of a real tensor is spread over all the columns of the grid
+
+_FIRST_ROW_COUNTER = 1 << 32  # The lower counters belong to the columns.
+_SMALLEST_WEIGHT = 0.79  # Weights lie between this and 1.2, so that their mean square is 1.
+_WEIGHT_RANGE = 0.406
+
+
+class AxisWeights(NamedTuple):
+    """The weights of some rows of the grid, or of its columns."""
+
+    projection: Array  # float32, so that they are exact in float64 too
+    hash: Array  # odd int64
+    ones: Array  # the weights of the plain sum
+
+
+@cache
+def column_weights() -> AxisWeights:
+    """Return the weights of the columns. `projection` has one row of them for each projection."""
+    bits = _random_bits(0, (PROJECTION_COUNT + 1) * GRID_WIDTH).reshape(-1, GRID_WIDTH)
+    return AxisWeights(_to_projection_weights(bits[1:]), _to_hash_weights(bits[0]), np.ones(GRID_WIDTH))
+
+
+@lru_cache(1024)
+def row_weights(first_row: int, count: int) -> AxisWeights:
+    bits = _random_bits(_FIRST_ROW_COUNTER + first_row, count)
+    return AxisWeights(_to_projection_weights(bits), _to_hash_weights(bits), np.ones(count))
+
+
+def _random_bits(first_counter: int, count: int) -> Array:
+    """Return 64 random bits for each of `count` consecutive counters, by the SplitMix64 generator."""
+    bits = np.arange(first_counter + 1, first_counter + 1 + count, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
+
+
+def _to_projection_weights(bits: Array) -> Array:
+    """Return weights of random sign. Their sizes vary a little, so that no two values can change places unseen."""
+    fractions = (bits >> np.uint64(40)) / 2.0**24
+    signs = np.where(bits & np.uint64(2), -1, 1)
+    weights: Array = (signs * (_SMALLEST_WEIGHT + _WEIGHT_RANGE * fractions)).astype(np.float32)
+    return weights
+
+
+def _to_hash_weights(bits: Array) -> Array:
+    return (bits | np.uint64(1)).view(np.int64)
