@@ -46,10 +46,11 @@ def command(
     ranks: Ranks = None,
     hook: Hooks = None,
     patch: Patches = None,
+    stats: Annotated[bool, Option("--stats", help="In modes 1 and 3, log a fingerprint of each result.")] = False,
 ) -> None:
     """Capture a program that has no decorators. It runs exactly as under python."""
     scope = checked_scope(steps, modules, ranks)
-    environ = program_environment(hook or [], patch or [], mode=mode, dir=dir, ops=ops, **scope)
+    environ = program_environment(hook or [], patch or [], mode=mode, dir=dir, ops=ops, stats=stats or None, **scope)
     # Python ignores these signals, and `exec` would pass that on to the program's own children.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)

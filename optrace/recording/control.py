@@ -108,15 +108,19 @@ def capture(
     steps: NumbersLike = None,
     modules: ModulesLike = None,
     ranks: NumbersLike = None,
+    stats: bool | None = None,
 ) -> AbstractContextManager[None]:
     """Record the calls of this thread or task inside a `with` block. Mode 0 pauses.
 
     `ops` has the names or patterns of the ops to record, and `hooks` names frameworks whose own ops are recorded.
     `steps`, `modules` and `ranks` choose where to record, as in "150-152,900", "layers.3;-attn" and 0.
+    With `stats`, modes 1 and 3 log a fingerprint of each result: a few numbers that stand for its values.
     What is not given comes from the enclosing block, or else from the `GEN_CASE*` variables.
     """
     guard_program()
     overrides = {"mode": checked_mode(mode), **_checked_overrides(dir, ops), **checked_scope(steps, modules, ranks)}
+    if stats is not None:
+        overrides["stats"] = stats
     return UninterruptedBlock(partial(_capture_block, overrides, _load_hooks(hooks)))
 
 

@@ -41,6 +41,7 @@ class Settings:
     limit: int | None = None  # the most cases with values for each signature
     max_bytes: int | None = None  # the disk limit; None means a quarter of the free space
     sync: bool = False  # whether to wait for the device after each op
+    stats: bool = False  # whether modes 1 and 3 log a fingerprint of each result's values
     log: str | None = None  # the file for log lines and messages; None means stderr
 
     @classmethod
@@ -166,5 +167,6 @@ _VARIABLES = {
     "limit": _CaptureVariable("GEN_CASE_LIMIT", _parse_count, "a number of cases, such as 3"),
     "max_bytes": _CaptureVariable("GEN_CASE_MAX_BYTES", _parse_size, "a size, such as 500MB or 2G"),
     "sync": _CaptureVariable("GEN_CASE_SYNC", _parse_switch, _VALID_SWITCHES),
+    "stats": _CaptureVariable("GEN_CASE_STATS", _parse_switch, _VALID_SWITCHES),
     "log": _CaptureVariable("GEN_CASE_LOG", absolute_path, "a file's path"),
 }

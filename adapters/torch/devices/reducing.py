@@ -63,5 +63,5 @@ def computing_on(tensor: torch.Tensor) -> Iterator[tuple[TorchMath, Any]]:
         try:
             values = tensor.resolve_conj().resolve_neg()
             yield TorchMath(tensor.device), torch.view_as_real(values) if values.is_complex() else values
-        except (torch.OutOfMemoryError, NotImplementedError) as error:
+        except RuntimeError as error:  # The device lacks the memory, or one of the ops.
             raise Unsupported(f"{tensor.device} cannot reduce it") from error

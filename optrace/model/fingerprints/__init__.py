@@ -91,9 +91,13 @@ class CallFingerprints(msgspec.Struct, omit_defaults=True, gc=False):
     inputs: dict[str, ValueFingerprint] = {}  # some of the inputs, as they were before the call
     random: bool = False  # whether the op draws random numbers
 
-    def of_tensor(self, name: str) -> ValueFingerprint | None:
-        """Return the latest fingerprint of the named tensor, if it has any."""
-        return self.outputs.get(name) or self.inputs.get(name)
+    def json_fields(self) -> dict[str, object]:
+        """Return the fields that `--json` shows: the fingerprints of the outputs, by name."""
+        return {name: None if output is None else output.json_fields() for name, output in self.outputs.items()}
+
+    def __str__(self) -> str:
+        """Return the fingerprints of the outputs as one line of text."""
+        return "  ".join(f"{name}: {output or 'could not be read'}" for name, output in self.outputs.items())
 
 
 _decode = msgspec.json.Decoder(CallFingerprints).decode

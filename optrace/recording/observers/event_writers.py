@@ -87,7 +87,7 @@ class JsonEventWriter:
         else:
             template = self._output_templates.get(call.outputs) or self._render_outputs(call.outputs)
             tensors = Raw(template % tuple(call.output_addresses))
-            event = ReturnedEvent(self._pid, op, call.number, get_ident(), now, tensors)
+            event = ReturnedEvent(self._pid, op, call.number, get_ident(), now, tensors, call.stats)
         try:
             self._file.write(encode_json(event) + b"\n", now)
         except OSError:  # a call with no end would look like a crash, so the end is written when the disk allows

@@ -12,6 +12,7 @@ Reading every input would mean reading a model's weights on each call. So only t
 """
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -80,21 +81,14 @@ class Fingerprinter:
             self._inputs_to_read.put(signature, [] if is_read_once else slots)
         if not slots:
             return {}
-        try:
+        with suppress(RuntimeError):  # If an earlier call has faulted the device, the program's own call will say so.
             call.wait_for_input_copies()
-            return dict(_read_slots(slots, call))
-        except RuntimeError:  # An earlier call has faulted the device. The program learns that from its own call.
-            return {}
+        return dict(_read_slots(slots, call))
 
     def end(self, call: OpenCall, inputs: _Fingerprints) -> None:
-        outputs: dict[str, ValueFingerprint | None] = {}
-        if call.raised is None:
-            try:
-                outputs = self._read_outputs(call, inputs)
-            except RuntimeError:
-                call.wait_for_devices()  # If a device has faulted, this notes the fault as raised by the call.
-                if call.raised is None:
-                    raise
+        if call.raised is None and call.outputs.device_occurrences:
+            call.wait_for_outputs()  # If the device reports a fault, this sets `call.raised`.
+        outputs = self._read_outputs(call, inputs) if call.raised is None else {}
         call.stats = Raw(encode_json(CallFingerprints(outputs, inputs, call.signature.op.random)))
 
     def abandon(self, call: OpenCall, inputs: _Fingerprints) -> None:
@@ -103,8 +97,6 @@ class Fingerprinter:
     def _read_outputs(self, call: OpenCall, inputs: _Fingerprints) -> dict[str, ValueFingerprint | None]:
         """Return the fingerprints of all that the call has produced. If one is not finite, add to `inputs`."""
         plan = self._plans.get(call.outputs) or self._plans.put(call.outputs, _OutputPlan(call))
-        if call.outputs.device_occurrences:
-            call.wait_for_output_copies()
         tensors = call.tensors
         outputs = {name: _read(reader, tensors[occurrence]) for name, occurrence, reader in plan.results}
         for slot in plan.written:

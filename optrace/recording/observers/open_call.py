@@ -186,6 +186,14 @@ class OpenCall(CallWalk):
         if self.signature.device_occurrences and any(description.device == "cpu" for description in descriptions):
             self._wait_for_streams(self.signature.device_occurrences)
 
+    def wait_for_outputs(self) -> None:
+        """Wait until the outputs can be read. A fault that a device reports counts as raised by the call."""
+        try:
+            self._wait_for_streams(self.outputs.device_occurrences)
+        except RuntimeError as fault:
+            self.raised = fault
+            self.has_faulted = True
+
     def _wait_for_devices(self) -> None:
         """Wait for the work that the call has queued. A fault that a device reports counts as raised by the call."""
         try:

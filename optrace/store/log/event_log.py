@@ -123,6 +123,8 @@ def _to_logged_call(
     end = None
     if ended is not None:
         end = CallEnd(ended.call, ended.time, case=None, at=_addresses(outputs), raised=type(ended) is RaisedEvent)
+        if isinstance(ended, ReturnedEvent):
+            end.stats = ended.stats
     return LoggedCall(process, begin, end, summaries)
 
 

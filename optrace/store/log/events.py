@@ -11,7 +11,7 @@ from typing import Annotated
 
 from msgspec import Meta, Raw, Struct
 
-from optrace.store.log.entries import MissingCalls
+from optrace.store.log.entries import NO_STATS, MissingCalls
 from optrace.store.log.tensor_summary import TensorSummary
 
 
@@ -53,10 +53,11 @@ class CalledEvent(CallEvent, tag="call"):
     step: int = 0  # the step of the program, such as one of training, in which the call was made
 
 
-class ReturnedEvent(CallEvent, tag="return"):
+class ReturnedEvent(CallEvent, tag="return", omit_defaults=True):
     """The line that is written when a call has returned."""
 
     tensors: Raw  # the outputs, as a list of `EventTensor`
+    stats: Raw = NO_STATS  # with `--stats`, the fingerprints of their values
 
 
 class RaisedEvent(CallEvent, tag="raise"):
