@@ -29,6 +29,7 @@ from .devices import (
     platform_of,
 )
 from .gradients import differentiate as differentiate
+from .reducing import computing_on as computing_on
 from .settings import compute_dtype as compute_dtype
 from .settings import restore as restore
 from .settings import snapshot as snapshot

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import SingleDeviceSharding
 
 from optrace import Unsupported
 from optrace.model.protocols import Array
@@ -65,5 +66,6 @@ def computing_on(array: Any) -> Iterator[tuple[JaxMath, Any]]:
         jax.set_mesh(None),
     ):
         # Slices of a sharded array may not divide among its devices, so it is gathered on one of them.
-        values = jax.device_put(array, min(array.devices(), key=lambda device: device.id))
+        values = jax.device_put(array, min(array.devices(), key=lambda device: device.id)).addressable_data(0)
+        values = jax.make_array_from_single_device_arrays(values.shape, SingleDeviceSharding(values.device), [values])
         yield _JAX_MATH, jnp.stack([values.real, values.imag], -1) if jnp.iscomplexobj(values) else values

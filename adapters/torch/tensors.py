@@ -24,6 +24,7 @@ from .devices.current import using_device as using_device
 from .devices.memory import allocation_of as allocation_of
 from .devices.memory import has_own_memory
 from .devices.poison import filling_allocations as filling_allocations
+from .devices.reducing import computing_on as computing_on
 from .devices.rows import read_rows as read_rows
 from .devices.rows import write_rows as write_rows
 from .devices.threads import waiting_context as waiting_context

@@ -25,6 +25,7 @@ from optrace.model.protocols.ops import (
     ResultFreedom,
 )
 from optrace.model.protocols.processes import Collectives, Launcher, Seat, Store, WorkerSetup
+from optrace.model.protocols.reducing import ArrayMath, DeviceReducing
 from optrace.model.protocols.rows import RowReading, RowWriting
 from optrace.model.protocols.tensors import (
     Accelerated,
@@ -53,10 +54,12 @@ __all__ = [
     "Adapter",
     "Allocations",
     "Array",
+    "ArrayMath",
     "Builtins",
     "CollectiveNames",
     "Collectives",
     "Compiler",
+    "DeviceReducing",
     "Differentiable",
     "Fingerprint",
     "Function",

@@ -3,15 +3,15 @@
 An `Array` is a NumPy array. All other arrays here are the framework's, and lie on one device.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from optrace.model.elements import Array
 
 
-class ArrayMath(Protocol):
-    """The operations on one device's arrays that frameworks spell differently. It must be hashable.
+class ArrayMath(Hashable, Protocol):
+    """The operations on one device's arrays that frameworks spell differently.
 
     The arrays themselves must have Python's operators, slicing, `shape`, `T`, `reshape`, `min`, `max` and `sum`.
     """

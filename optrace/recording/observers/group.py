@@ -14,6 +14,7 @@ from optrace.model.mask import MaskChoice
 from optrace.model.op import Op
 from optrace.recording.observers.call_writer import CallWriter
 from optrace.recording.observers.event_writers import JsonEventWriter, TextEventWriter
+from optrace.recording.observers.fingerprinter import Fingerprinter
 from optrace.recording.observers.open_call import CallObserver, OpenCall
 from optrace.recording.observers.repeats import Repeat
 from optrace.recording.settings import Settings
@@ -64,6 +65,8 @@ class _ObserverChain:
 def _observers_for(settings: Settings) -> list[CallObserver[Any]]:
     """Return those of optrace's own observers that the settings ask for."""
     observers: list[CallObserver[Any]] = []
+    if settings.stats and settings.mode in (1, 3):  # It comes first, because the writers log what it finds.
+        observers.append(Fingerprinter(settings))
     if settings.mode == 3:
         observers.append(JsonEventWriter(settings.log, settings.max_bytes) if settings.log else TextEventWriter())
     if settings.writes_cases:

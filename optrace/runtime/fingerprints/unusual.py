@@ -27,7 +27,7 @@ _MASK_DOMINANCE = 32  # A mask value is at least this many times larger than any
 
 
 def format_hash(total: int) -> str:
-    return "%016x" % (total & 0xFFFF_FFFF_FFFF_FFFF)  # noqa: UP031 - quicker than an f-string
+    return f"{total & 0xFFFF_FFFF_FFFF_FFFF:016x}"
 
 
 def take_fingerprint(reader: PieceReader, is_float16: bool) -> ValueFingerprint:
@@ -124,7 +124,7 @@ def _hash_gaps(reader: PieceReader, highest_gap: float) -> str:
 
 
 def _is_nan(piece: Any) -> Any:
-    return piece != piece  # noqa: PLR0124 - the one test that every framework spells alike
+    return piece != piece  # Every framework spells this test alike.
 
 
 def _is_finite(piece: Any) -> Any:

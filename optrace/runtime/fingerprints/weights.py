@@ -48,7 +48,8 @@ def _random_bits(first_counter: int, count: int) -> Array:
     bits = np.arange(first_counter + 1, first_counter + 1 + count, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> np.uint64(31))
+    bits ^= bits >> np.uint64(31)
+    return bits
 
 
 def _to_projection_weights(bits: Array) -> Array:
