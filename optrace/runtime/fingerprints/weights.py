@@ -45,13 +45,11 @@ def row_weights(first_row: int, count: int) -> AxisWeights:
 
 def _random_bits(first_counter: int, count: int) -> Array:
     """Return 64 random bits for each of `count` consecutive counters, by the SplitMix64 generator."""
-    bits: Array = np.arange(first_counter + 1, first_counter + 1 + count, dtype=np.uint64) * np.uint64(
-        0x9E3779B97F4A7C15
-    )
+    bits = np.arange(first_counter + 1, first_counter + 1 + count, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    bits ^= bits >> np.uint64(31)
-    return bits
+    mixed: Array = bits ^ (bits >> np.uint64(31))
+    return mixed
 
 
 def _to_projection_weights(bits: Array) -> Array:
@@ -63,4 +61,5 @@ def _to_projection_weights(bits: Array) -> Array:
 
 
 def _to_hash_weights(bits: Array) -> Array:
-    return (bits | np.uint64(1)).view(np.int64)
+    weights: Array = (bits | np.uint64(1)).view(np.int64)
+    return weights
