@@ -12,6 +12,7 @@ from optrace.model.op import Arg
 from optrace.recording import control as _control
 from optrace.recording.control import capture, set_mode
 from optrace.recording.decorator import op
+from optrace.recording.taps.tap import tap
 from optrace.replay.binding.implements import implements
 from optrace.runtime.types import register_type
 
@@ -45,6 +46,7 @@ __all__ = [
     "register_type",
     "set_mode",
     "stress",
+    "tap",
 ]
 
 # The module of each public name that is imported on first use.

@@ -1,0 +1,1 @@
+"""`optrace.tap`, and the recording of calls that happen inside compiled code."""

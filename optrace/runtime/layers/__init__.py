@@ -1,0 +1,72 @@
+"""The two kinds of op that follow a model's structure: layers and taps.
+
+A *layer* is a part of a model, such as an `nn.Module`. A *tap* computes nothing: it records one value, and returns it.
+An `Op` is what is known about an operator before it is called, and a `Record` is the content of a recorded call's case.
+
+This module loads while capture is off, so it imports only the standard library.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
+
+from optrace.model.op import Arg, Op
+
+if TYPE_CHECKING:
+    from optrace.model.record import Record
+
+T = TypeVar("T")
+
+# What a tap records: a value given to `optrace.tap`, the gradient that comes back to a layer's output, or a layer's
+# result after the program's hooks have replaced it.
+TapKind: TypeAlias = Literal["tap", "gradient", "hooks"]
+
+_KIND_KEY = "recorded_as"  # the entry of a case's `meta` that says "layer", or the kind of tap
+_PARAMETER_BY_TAP_KIND = {"tap": "tapped", "gradient": "gradient", "hooks": "hooked"}
+
+
+class LayerOp(Op):
+    """The op of a layer's class. Its first argument is the layer, and the ops that it calls are recorded too."""
+
+    def __init__(self, name: str, forward: Op, random: bool) -> None:
+        """`forward` describes the method that the layer runs."""
+        parameters = ("self", *forward.parameters[1:])
+        meta = {_KIND_KEY: "layer"}
+        super().__init__(
+            name, forward.source, parameters, forward.defaults, meta=meta, random=random, real_integers=True
+        )
+
+
+class TapOp(Op):
+    """The op of a tap, whose function is `return_unchanged`. It is recorded inside other ops too."""
+
+    def __init__(self, name: str, kind: TapKind) -> None:
+        parameter = _PARAMETER_BY_TAP_KIND[kind]
+        hints = {parameter: Arg(real=True)}  # The value is all that a tap is for, so it cannot be made up.
+        super().__init__(name, "optrace:tap", (parameter,), hints=hints, meta={_KIND_KEY: kind}, declares_writes=True)
+
+
+def return_unchanged(value: T) -> T:
+    return value
+
+
+def kind_of(record: Record) -> Any:
+    """Return "layer" for the case of a layer, the `TapKind` for that of a tap, and None for any other case."""
+    return record.meta.get(_KIND_KEY)
+
+
+def is_tap(record: Record) -> bool:
+    """Return whether a case only records a value, so that there is nothing to replay."""
+    return kind_of(record) in ("tap", "gradient", "hooks")
+
+
+def counts_as_outermost(op: Op, parent: Any) -> bool:
+    """Return whether a call inside other calls is recorded unasked: it is a tap, or all those calls are layers.
+
+    `parent` is the enclosing call's entry on the stack of running ops. It has that call's `op`, and its own `parent`.
+    """
+    if isinstance(op, TapOp):
+        return True
+    while parent is not None and isinstance(parent.op, LayerOp):
+        parent = parent.parent
+    return parent is None
