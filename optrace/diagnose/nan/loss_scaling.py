@@ -5,20 +5,17 @@ overflows, the scaler skips that step and lowers the scale. A step here is a pro
 an update of the scale. A call's effect says what it did with NaNs and infinities.
 """
 
-import re
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cached_property
 
 from optrace.diagnose.compact_calls import CompactCall
-from optrace.diagnose.nan.effects import CallEffect
 from optrace.diagnose.operands import CallOperands, read_operands
+from optrace.metrics.nonfinite.effects import CallEffect
+from optrace.metrics.nonfinite.loss_scaling import has_lowered_scale, is_division, is_float16_overflow, is_scale_update
 from optrace.model.errors import CaseError
 from optrace.model.protocols import BACKWARD_MARK
-
-_SCALE_UPDATE_NAME = re.compile(r"update_scale")  # the op whose first input is the scale, which it changes in place
-_DIVISION_NAME = re.compile(r"\b(div|reciprocal|rsqrt|pow|log)_?\b")  # ops that make an Inf out of a zero
 
 
 class ScalerOverflows:
@@ -62,7 +59,7 @@ class ScalerOverflows:
         """The calls that update the scale, for each rank and process id."""
         updates = defaultdict(list)
         for call in self._read_all_calls():
-            if _SCALE_UPDATE_NAME.search(call.context.op):
+            if is_scale_update(call.context.op):
                 updates[call.context.rank, call.context.pid].append(call)
         return updates
 
@@ -77,7 +74,7 @@ def _lowers_scale(update: CompactCall) -> bool:
         after = operands.outputs.get(name)
         if after is None or before.content_id is None or after.content_id is None:
             return False  # The scale did not change, or its values were not kept.
-        return bool(before.read().max() > max(after.read().max(), 1))
+        return has_lowered_scale(float(before.read().max()), float(after.read().max()))
     except CaseError:
         return False  # The overflow is then reported like any other.
 
@@ -85,17 +82,15 @@ def _lowers_scale(update: CompactCall) -> bool:
 def _is_float16_overflow(call: CompactCall, effect: CallEffect) -> bool:
     """Return whether a smaller scale could have prevented the NaN or Inf that a call made from finite inputs."""
     operands = read_operands(call.case_path)
-    if operands is None or _divides_by_zero(operands):
+    if operands is None:
         return False
-    if not any(output.tensor and output.tensor.dtype == "float16" for output in operands.outputs.values()):
-        return False
-    # An overflow gives an Inf. Only a fused op, such as attention's backward, can go on to make a NaN of it.
-    return bool(effect.infinite_outputs) or "backward" in call.context.op
+    dtypes = [output.tensor.dtype for output in operands.outputs.values() if output.tensor]
+    return is_float16_overflow(call.context.op, dtypes, bool(effect.infinite_outputs), _divides_by_zero(operands))
 
 
 def _divides_by_zero(operands: CallOperands) -> bool:
     """Return whether the op makes an Inf out of a zero, as division does, and its last input tensor has a zero."""
-    if not _DIVISION_NAME.search(operands.record.op):
+    if not is_division(operands.record.op):
         return False
     tensors = [operand for operand in operands.inputs.values() if operand.tensor]
     return bool(tensors) and not tensors[-1].read().all()

@@ -11,10 +11,11 @@ input, and no checked call had made it. A call's effect says what it did with Na
 from collections import defaultdict
 
 from optrace.diagnose.compact_calls import CallSelection, CompactCall
-from optrace.diagnose.nan.effects import CallEffect, EffectFinder
+from optrace.diagnose.nan.effects import EffectFinder
 from optrace.diagnose.nan.loss_scaling import ScalerOverflows
 from optrace.diagnose.nan.suspects import InfSuspects, NanOrigin
 from optrace.diagnose.operands import read_operands
+from optrace.metrics.nonfinite.effects import CallEffect
 from optrace.model.errors import CaseError
 from optrace.runtime.bounded_cache import BoundedCache
 

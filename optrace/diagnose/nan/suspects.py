@@ -13,7 +13,7 @@ an infinity, and its `negates_inf` says that the call made +Inf out of -Inf.
 from typing import Literal, NamedTuple
 
 from optrace.diagnose.compact_calls import CompactCall
-from optrace.diagnose.nan.effects import CallEffect, ContentIds
+from optrace.metrics.nonfinite.effects import CallEffect, ContentIds
 from optrace.runtime.bounded_cache import BoundedCache
 
 _MAX_OPEN_SUSPECTS = 64  # Only the first is ever reported, so a few are enough.

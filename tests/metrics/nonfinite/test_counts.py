@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from nan_support import spoiled
-from optrace.diagnose.nan.counts import count_non_finite
+from optrace.metrics.nonfinite.counts import count_non_finite
 from support import cli
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -13,6 +13,7 @@ from optrace.metrics.default.scale import MASK_MAGNITUDE
 from optrace.metrics.tiles import windows
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
+from optrace.model.fingerprints import ValueFingerprint
 
 
 class NonFiniteCounts(NamedTuple):
@@ -54,10 +55,26 @@ def count_non_finite(array: Array) -> NonFiniteCounts:
             if lowest_so_far < lowest:
                 lowest, lowest_count = lowest_so_far, 0
             lowest_count += int(np.count_nonzero(piece == lowest))
-    mask_value = lowest if _is_mask_value(lowest, lowest_count, array.size) else 0.0
+    mask_value = lowest if is_mask_value(lowest, lowest_count, array.size) else 0.0
     has_masked_row = minus_inf >= array.shape[-1] and bool((array == -math.inf).all(-1).any())
     is_additive_mask = 0 < minus_inf < array.size and int(np.count_nonzero(array)) == minus_inf
     return NonFiniteCounts(array.size, nan, plus_inf, minus_inf, mask_value, has_masked_row, is_additive_mask)
+
+
+def counts_in_fingerprint(fingerprint: ValueFingerprint, total: int) -> NonFiniteCounts:
+    """Return the counts for a tensor of `total` values, from the few numbers that `--stats` logs of it."""
+    lowest = fingerprint.min  # among the finite values, as is `max`
+    mask_value = lowest if is_mask_value(lowest, fingerprint.masked, total) else 0.0
+    is_zero_elsewhere = lowest == fingerprint.max == 0 and not (fingerprint.nan or fingerprint.plus_inf)
+    return NonFiniteCounts(
+        total,
+        fingerprint.nan,
+        fingerprint.plus_inf,
+        fingerprint.minus_inf,
+        mask_value,
+        has_masked_row=0 < total == fingerprint.minus_inf,  # A fingerprint does not show single rows.
+        is_additive_mask=is_zero_elsewhere and 0 < fingerprint.minus_inf < total,
+    )
 
 
 def _as_real_floats(piece: Array) -> Array:
@@ -69,7 +86,7 @@ def _as_real_floats(piece: Array) -> Array:
     return piece.astype(np.float32)
 
 
-def _is_mask_value(value: float, occurrences: int, array_size: int) -> bool:
+def is_mask_value(value: float, occurrences: int, array_size: int) -> bool:
     """Return whether a value is hugely negative, and seems to have been filled in and not computed."""
     if value >= -MASK_MAGNITUDE:  # That is just under 1e4, the smallest magnitude in common use for a mask.
         return False
