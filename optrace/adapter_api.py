@@ -17,6 +17,7 @@ from optrace.model.record import Node, Trait
 from optrace.runtime import stack
 from optrace.runtime.bounded_cache import BoundedCache
 from optrace.runtime.functions import op_of_function
+from optrace.runtime.layers import LayerOp, TapOp, return_unchanged
 from optrace.runtime.stack import paused
 
 __all__ = [
@@ -25,9 +26,11 @@ __all__ = [
     "Constant",
     "DType",
     "Gaussian",
+    "LayerOp",
     "MissingDtype",
     "Node",
     "Op",
+    "TapOp",
     "Trait",
     "Uniform",
     "dtype_named",
@@ -38,6 +41,7 @@ __all__ = [
     "op_of_function",
     "paused",
     "replace",
+    "return_unchanged",
     "tensor_names",
     "view_elements",
     "with_inline_values",

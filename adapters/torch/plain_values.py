@@ -12,6 +12,8 @@ import torch
 
 from optrace import Unsupported
 
+from .layers.distributed import wrapper_packer
+
 # The classes whose instances are constants of the `torch` module, such as `torch.float32` and `torch.strided`.
 _CONSTANT_CLASSES = {cls.__name__: cls for cls in (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)}
 
@@ -36,7 +38,7 @@ def packer(cls: type) -> Callable[[Any], tuple[str, Any] | None] | None:
         return lambda size: ("size", list(size))
     if issubclass(cls, torch.nn.Module):
         return _pack_module
-    return None
+    return wrapper_packer(cls)
 
 
 def _pack_module(module: torch.nn.Module) -> tuple[str, Any]:
@@ -63,6 +65,10 @@ def unpack(kind: str, tree: Any) -> Any:
             return torch.Size(tree)
         case "module":
             return _unpack_module(tree)
+        case "awaited":  # the result of a collective
+            return tree
+        case "dtensor":
+            raise Unsupported("a DTensor cannot be rebuilt from one rank's part")
     constant = vars(torch).get(tree)
     if kind not in _CONSTANT_CLASSES or not isinstance(constant, _CONSTANT_CLASSES[kind]):
         raise Unsupported(f"PyTorch has no {kind} {tree}")

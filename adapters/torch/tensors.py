@@ -32,6 +32,7 @@ from .devices.waiting import is_capturing_graph
 from .devices.waiting import sync as sync
 from .devices.waiting import wait_for_stream as wait_for_stream
 from .gradients import differentiate as differentiate
+from .layers.distributed import wrapper_packer
 from .plain_values import packer as packer
 from .plain_values import unpack as unpack
 from .plain_values import vouches_for as vouches_for
@@ -56,8 +57,8 @@ _HOST_MEMORY = memoryview((ctypes.c_ubyte * (2**62)).from_address(1))
 
 
 def recognises(cls: type) -> bool:
-    """Return whether instances of this class are PyTorch's tensors."""
-    return issubclass(cls, torch.Tensor)
+    """Return whether instances of this class are PyTorch's tensors, and not wrappers such as `DTensor`."""
+    return issubclass(cls, torch.Tensor) and wrapper_packer(cls) is None
 
 
 def locate(tensor: torch.Tensor) -> tuple[Fingerprint, int]:

@@ -32,7 +32,10 @@ RecordedSteps = Annotated[
     str | None,
     Option("--steps", metavar="LIST", help="Only these steps, as in 150-152,900. 'signal': one after each SIGUSR2."),
 ]
-Hooks = Annotated[list[str] | None, Option("--hook", metavar="torch|triton", help="Record all of a framework's ops.")]
+Hooks = Annotated[
+    list[str] | None,
+    Option("--hook", metavar="torch|triton|modules", help="Record all of a framework's ops, or each nn.Module."),
+]
 Patches = Annotated[list[str] | None, Option("--patch", metavar="MODULE:GLOB", help="Record a library's functions.")]
 
 
@@ -60,9 +63,8 @@ def command(
 def _check_options(hooks: list[str], patches: list[str]) -> None:
     """Raise `UsageError` for a hook that does not exist, or for a patch that is not MODULE:GLOB."""
     for name in hooks:
-        # These are the frameworks whose adapter has a hook.
-        if name not in adapters.frameworks("hook"):
-            raise UsageError(f"there is no hook for {name!r}; there are: {', '.join(adapters.frameworks('hook'))}")
+        if name not in adapters.hook_names():
+            raise UsageError(f"there is no hook for {name!r}; there are: {', '.join(adapters.hook_names())}")
     for target in patches:
         parse_patch(target)
 

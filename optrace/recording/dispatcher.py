@@ -22,6 +22,7 @@ from optrace.recording.isolation.places import CodePlace, runs_in
 from optrace.recording.isolation.uninterrupted import uninterrupted
 from optrace.recording.losses import pending_notes, report_dropped, report_unseen, write_pending_notes
 from optrace.runtime import stack
+from optrace.runtime.layers import counts_as_outermost
 
 if TYPE_CHECKING:
     from optrace.recording.observers.open_call import OpenCall
@@ -36,8 +37,9 @@ class StackFrame:
     own copy of the stack. The class has no `__init__`, which would slow every call: `Dispatcher._enter` fills it.
     """
 
-    __slots__ = ("call", "is_done", "is_inside_optrace", "parent", "recorded_number")
+    __slots__ = ("call", "is_done", "is_inside_optrace", "op", "parent", "recorded_number")
 
+    op: Op | None  # None for a step of a generator
     parent: StackFrame | None
     call: OpenCall | None  # None if this call is not being recorded
     recorded_number: int | None  # the number of this call, or else of the nearest recorded call around it
@@ -84,6 +86,7 @@ def push_step_frame(call_number: int | None) -> StackFrame:
     """
     parent = stack.running_frame()
     frame = StackFrame()
+    frame.op = None
     frame.parent = parent
     frame.call = None
     frame.recorded_number = call_number
@@ -214,6 +217,7 @@ class Dispatcher:
                 session, parent = stack.surroundings_outside_blocks(self._hook_thread)
         parent_number = None if parent is None else parent.recorded_number
 
+        frame.op = op
         frame.parent = parent
         frame.call = None
         frame.recorded_number = parent_number
@@ -229,7 +233,9 @@ class Dispatcher:
                     forks.wait_for_forks()
                 choice = session.choices.get(op.name) or session.choose(op)
                 # An op inside another op is recorded only if it was selected by name, or if all such ops are wanted.
-                if choice.selected and (parent is None or choice.by_name or session.settings.internal):
+                if choice.selected and (
+                    parent is None or choice.by_name or session.settings.internal or counts_as_outermost(op, parent)
+                ):
                     observers = session.observers or session.load_observers()
                     call = observers.begin(op, function, args, kwargs, params, choice, caller, module, parent_number)
                     frame.call = call

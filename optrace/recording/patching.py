@@ -19,14 +19,15 @@ from optrace.recording.control import load_hook
 from optrace.recording.decorator import dispatcher, op
 from optrace.recording.isolation.uninterrupted import uninterrupted
 from optrace.recording.tally import tally
+from optrace.runtime import adapters
 
 _attached_hooks = ExitStack()
 
 
 def install_from_environment() -> None:
     """Prepare the hooks and patches that `optrace run` asked for. Each process of the program calls this first."""
-    for framework in identity.read_list(identity.HOOKS_VARIABLE):
-        wrapt.register_post_import_hook(partial(_attach_hook, framework), framework)
+    for name in identity.read_list(identity.HOOKS_VARIABLE):
+        wrapt.register_post_import_hook(partial(_attach_hook, name), adapters.framework_of_hook(name))
     for target in identity.read_list(identity.PATCHES_VARIABLE):
         module_name, pattern = parse_patch(target)
         wrapt.register_post_import_hook(partial(_patch_module, target, pattern), module_name)
@@ -41,11 +42,11 @@ def parse_patch(target: str) -> tuple[str, str]:
 
 
 @uninterrupted  # the program's signal handlers and forks wait for it
-def _attach_hook(framework: str, _module: ModuleType) -> None:
+def _attach_hook(name: str, _module: ModuleType) -> None:
     # The hook hands the ops of all threads to `dispatcher`, which runs and records them.
-    _attached_hooks.enter_context(load_hook(framework).attach(dispatcher, everywhere=True))
+    _attached_hooks.enter_context(load_hook(name).attach(dispatcher, everywhere=True))
     atexit.register(_attached_hooks.close)
-    tally.add_fact("used hook", framework)  # the summary at exit names the hooks and patches that were not used
+    tally.add_fact("used hook", name)  # the summary at exit names the hooks and patches that were not used
 
 
 @uninterrupted

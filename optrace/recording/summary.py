@@ -17,6 +17,7 @@ from optrace.recording import identity, notices, shared_tally
 from optrace.recording.losses import write_pending_notes
 from optrace.recording.tally import tally
 from optrace.recording.wrapping.compiled_ops import report_compiled_runs
+from optrace.runtime import adapters
 
 _MOST_LISTED_FOLDERS = 5
 
@@ -94,7 +95,7 @@ def _lines_on_unused_options() -> list[str]:
             lines.append(f"the mask entry {name!r} matched no op{did_you_mean(name, ops)}")
     for target in _unused_patches():
         lines.append(f"the patch {target!r} matched no function")
-    for framework in _unused_hooks():
+    for framework in dict.fromkeys(map(adapters.framework_of_hook, _unused_hooks())):
         lines.append(f"the hook saw nothing: the program never imported {framework}")
     return lines
 

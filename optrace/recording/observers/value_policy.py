@@ -15,6 +15,7 @@ from optrace.model.op import Op
 from optrace.model.record import Values
 from optrace.recording.settings import Settings
 from optrace.recording.signature.reader import TensorReader
+from optrace.runtime.layers import LayerOp
 from optrace.store.values import Encoding, ValueFiles
 
 _ENCODINGS: dict[int | None, Encoding] = {None: "auto", 0: "auto", 1: "numbers", 2: "hex"}  # by the variable's value
@@ -90,6 +91,8 @@ class ValuePolicy:
             return "it is uninitialised memory"
         if self._settings.data_output is not None:
             return None if self._settings.data_output else "GEN_CASE_DUMP_DATA_OUTPUT=0"
+        if isinstance(op, LayerOp) and self._settings.data != 0:
+            return None  # `diff` compares a layer's outputs even if it has weights that cannot be read, as in int8.
         for values in input_values:
             if values.omitted and values is not _WRITE_ONLY:
                 return "not all inputs were kept"

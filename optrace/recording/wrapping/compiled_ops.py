@@ -8,8 +8,10 @@ compiler's guards also note each run. Guards are the checks that it makes before
 import sys
 from types import FrameType, ModuleType
 
+from optrace.model.op import Op
 from optrace.recording.isolation.uninterrupted import uninterrupted
 from optrace.runtime import stack
+from optrace.runtime.layers import counts_as_outermost
 
 # The traced code reads an attribute of `_guarded_module` that is named after the op, so a guard reads it on each run.
 # The reader is a C function: an exception that a signal handler raised in a guard's Python code would be lost.
@@ -46,7 +48,7 @@ def _attribute_for(op_name: str) -> str:
 
 
 def _note_trace(op_name: str) -> None:
-    is_nested = stack.running_frame() is not None  # whether another op is running in this thread
+    is_nested = not counts_as_outermost(Op(op_name), stack.running_frame())  # whether it is inside another op
     _is_always_nested[op_name] = is_nested and _is_always_nested.get(op_name, True)
     report_compiled_runs()
 

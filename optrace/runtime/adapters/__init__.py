@@ -13,6 +13,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
+from optrace.model.errors import Unsupported
 from optrace.runtime.adapters.loading import check_version, frameworks_behind, installed_frameworks, load_part
 from optrace.runtime.adapters.loading import frameworks as frameworks
 from optrace.runtime.adapters.loading import imported_frameworks as imported_frameworks
@@ -43,6 +44,9 @@ if TYPE_CHECKING:
     )
     from optrace.model.record import Record, Tensor
 
+# The hooks that are not named after a framework, each with the framework whose hook has it as an attribute.
+_FURTHER_HOOKS = {"modules": "torch"}
+
 _descriptions: BoundedCache[Fingerprint, Tensor] = BoundedCache(4096)
 
 
@@ -51,9 +55,22 @@ def load(framework: str | None) -> Adapter:
     return cast("Adapter", load_part(framework or "numpy", ""))
 
 
-def hook(framework: str) -> Hook:
-    """Return the part that sees the framework's calls without decorators."""
-    return cast("Hook", load_part(framework, "hook"))
+def hook_names() -> list[str]:
+    """Return the names that `--hook` takes."""
+    return [*frameworks("hook"), *_FURTHER_HOOKS]
+
+
+def framework_of_hook(name: str) -> str:
+    """Return the framework whose calls the hook of this name sees."""
+    return _FURTHER_HOOKS.get(name, name)
+
+
+def hook(name: str) -> Hook:
+    """Return the part that sees a framework's calls without decorators. Raises `Unsupported` if there is none."""
+    if name not in hook_names():
+        raise Unsupported(f"there is no hook for {name!r}; there are: {', '.join(hook_names())}")
+    part = load_part(framework_of_hook(name), "hook")
+    return cast("Hook", getattr(part, name) if name in _FURTHER_HOOKS else part)
 
 
 def builtins(framework: str) -> Builtins:

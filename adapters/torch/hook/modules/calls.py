@@ -1,0 +1,140 @@
+"""Passing the calls of modules to the recorder, which is the object of optrace that runs a call and records it.
+
+While the hook is attached, `Module._call_impl` is replaced. The modules themselves get no hook and no attribute, so
+they pickle and copy as before, and PyTorch's fast paths stay on.
+
+What is recorded is `forward`, inside the module's own hooks. Those hooks may gather its weights or reduce its result,
+so a kernel that stands in for the module must see the same arguments as `forward`, and must not replace the hooks.
+"""
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import update_wrapper
+from types import FrameType, FunctionType
+from typing import Any, NamedTuple
+
+import torch
+from torch._C._dynamo.eval_frame import (
+    _FrameAction,
+    _FrameExecStrategy,
+    get_eval_frame_callback,
+    set_code_exec_strategy,
+)
+from torch.nn import Module
+
+from optrace.adapter_api import note_unseen, return_unchanged
+from optrace.model.protocols import Recorder
+
+from .gradients import record_gradients
+from .ops import ops_of
+from .places import place_of
+
+
+class _Attachment(NamedTuple):
+    """A recorder, and the thread whose calls it gets. None stands for all threads."""
+
+    recorder: Recorder
+    thread: int | None
+
+
+_attachments: list[_Attachment] = []
+_original_call: Any = Module._call_impl
+_latest_forward = threading.local()  # Its `result_id` is the id of what this thread's latest `forward` returned.
+
+
+@contextmanager
+def attach(recorder: Recorder, everywhere: bool) -> Iterator[None]:
+    """Hand this thread's calls of modules to the recorder, or with `everywhere` those of all threads."""
+    attachment = _Attachment(recorder, None if everywhere else threading.get_ident())
+    _attachments.append(attachment)
+    Module._optrace_forward = _record_forward  # type: ignore[attr-defined]
+    Module._call_impl = _call_module  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        _attachments.remove(attachment)
+        if not _attachments:
+            Module._call_impl = _original_call  # type: ignore[method-assign]
+
+
+def _current_recorder() -> Recorder | None:
+    """Return the latest recorder of this thread. A backward pass may run on a thread of autograd's, so it has any."""
+    for recorder, thread in _attachments[::-1]:
+        if thread in (None, threading.get_ident()) or torch._C._current_autograd_node() is not None:
+            return recorder
+    return None
+
+
+def _call_module(self: Module, /, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    # The second test is for the code that `torch.compile` leaves uncompiled: it would compile optrace's functions.
+    if torch.compiler.is_compiling() or get_eval_frame_callback() is not None:
+        _note_compiled_module()
+        return _original_call(self, *args, **kwargs)
+    recorder = _current_recorder()
+    if recorder is None or _is_being_traced():
+        return _original_call(self, *args, **kwargs)
+    result = _call_with_recorded_forward(self, *args, **kwargs)
+    if self._forward_hooks and id(result) != getattr(_latest_forward, "result_id", None):
+        _record_replaced_result(recorder, self, result, sys._getframe())
+    return result
+
+
+def _note_compiled_module() -> None:
+    if _current_recorder() is not None:
+        note_unseen("the modules inside torch.compile")  # counts them for the summary that optrace prints at exit
+
+
+# Dynamo compiles neither function as a frame of its own, and calls the second instead of tracing it.
+set_code_exec_strategy(_call_module.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.DEFAULT))
+set_code_exec_strategy(_note_compiled_module.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
+vars(_note_compiled_module)["_dynamo_marked_constant"] = True
+
+
+def _is_being_traced() -> bool:
+    """Return whether TorchScript or FX is tracing the model, so that a call builds a graph and has no real values."""
+    return torch._C._is_tracing() or torch.fx._symbolic_trace._is_fx_tracing_flag
+
+
+def _copy_with_recorded_forward(call: Any) -> Any:
+    """Return a copy of PyTorch's `_call_impl` that calls the method `_optrace_forward` in place of `forward`.
+
+    So PyTorch's own code still runs the module's hooks, whichever kinds of hook this version has.
+    """
+    names = tuple("_optrace_forward" if name == "forward" else name for name in call.__code__.co_names)
+    return FunctionType(call.__code__.replace(co_names=names), call.__globals__)
+
+
+def _record_forward(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Return the result of the module's `forward`. Record the call, and later the gradients of its outputs."""
+    __tracebackhide__ = True
+    recorder = _current_recorder()
+    ops = ops_of(module)
+    if recorder is None or not (recorder.wants(ops.forward) or recorder.wants(ops.gradient)):
+        result = module.forward(*args, **kwargs)
+    else:
+        caller, path = place_of(sys._getframe())
+        result = recorder.call(ops.for_call_of(module), _run_forward, (module, *args), kwargs, caller, path)
+        if torch.is_grad_enabled() and recorder.wants(ops.gradient):
+            record_gradients(recorder, ops.gradient, result, caller, path)
+    _latest_forward.result_id = id(result)
+    return result
+
+
+def _run_forward(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    return module.forward(*args, **kwargs)
+
+
+def _record_replaced_result(recorder: Recorder, module: Module, result: Any, frame: FrameType) -> None:
+    """Record what the module's forward hooks have made of its result, since that is what the program goes on with."""
+    op = ops_of(module).replaced_result
+    if recorder.wants(op):
+        caller, path = place_of(frame)
+        recorder.call(op, return_unchanged, (result,), {}, caller, path)
+
+
+update_wrapper(_call_module, _original_call)
+_call_with_recorded_forward = _copy_with_recorded_forward(_original_call)

@@ -1,0 +1,50 @@
+"""The ops under which the calls of one class of modules are recorded.
+
+An `Op` is optrace's description of an operator. A `LayerOp` is one whose inner calls are recorded too, and a `TapOp`
+only records a value. The outputs of a *random* op are not compared at replay.
+"""
+
+import inspect
+
+from torch.nn import Module, RReLU
+from torch.nn.modules.dropout import _DropoutNd
+
+from optrace.adapter_api import BoundedCache, LayerOp, TapOp, op_of_function
+
+
+class ModuleOps:
+    """The ops of one class: for its `forward`, for its outputs' gradients, and for a result that hooks replaced."""
+
+    def __init__(self, cls: type[Module]) -> None:
+        # `cls.forward` would raise for a TorchScript module.
+        method = op_of_function(inspect.getattr_static(cls, "forward"))
+        self.forward = LayerOp(cls.__name__, method, random=False)
+        self._random_forward = LayerOp(cls.__name__, method, random=True)
+        self.gradient = TapOp(f"{cls.__name__}.backward", "gradient")
+        self.replaced_result = TapOp(f"{cls.__name__}.hooks", "hooks")
+
+    def for_call_of(self, module: Module) -> LayerOp:
+        """Return the op for one call of `forward`. It is random if dropout is on in the module or below it."""
+        return self._random_forward if _has_dropout_on(module) else self.forward
+
+
+_ops_by_class: BoundedCache[type, ModuleOps] = BoundedCache(4096)  # a dict that is emptied when it is full
+
+
+def ops_of(module: Module) -> ModuleOps:
+    """Return the ops of the module's class."""
+    cls = type(module)
+    return _ops_by_class.get(cls) or _ops_by_class.put(cls, ModuleOps(cls))
+
+
+def _has_dropout_on(root: Module) -> bool:
+    return any(vars(module).get("training") and _has_dropout(module) for module in Module.modules(root))
+
+
+def _has_dropout(module: Module) -> bool:
+    """Return whether the module is a dropout layer, or has a rate such as `attention_dropout` that is above 0."""
+    if isinstance(module, _DropoutNd):
+        return module.p > 0
+    if isinstance(module, RReLU):
+        return True
+    return any("drop" in name and type(value) is float and value > 0 for name, value in vars(module).items())

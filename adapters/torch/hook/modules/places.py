@@ -1,0 +1,20 @@
+"""Finding where a module was called: the line of the user's code, and the module's path, such as `layers.0.mlp`."""
+
+from types import FrameType
+
+import torch
+
+from optrace.model.protocols import BACKWARD_MARK
+
+from ..origin import _find_module_path, origin
+
+
+def place_of(frame: FrameType) -> tuple[FrameType | None, str]:
+    """Return the caller and the path of the module whose call `frame` is part of.
+
+    A checkpointed module runs again in the backward pass. Its path then ends with the text "(backward)".
+    """
+    caller, path = origin(frame.f_back)
+    if torch._C._current_autograd_node() is None:
+        return caller, path
+    return caller, f"{_find_module_path(frame)} {BACKWARD_MARK}"
