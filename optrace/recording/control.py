@@ -29,17 +29,16 @@ from optrace.recording import identity, shared_tally, summary
 from optrace.recording.dispatcher import Dispatcher
 from optrace.recording.isolation.hook_exceptions import hook_module_names
 from optrace.recording.isolation.uninterrupted import UninterruptedBlock, guard_program, uninterrupted
-from optrace.recording.session import Session
+from optrace.recording.session import ExtraObserver, Session
 from optrace.recording.settings import Settings, absolute_path, checked_mask, checked_mode, checked_scope
 from optrace.recording.wrapping.compiled_ops import report_compiled_runs
 from optrace.runtime import adapters, stack
 
 if TYPE_CHECKING:
     from optrace.model.protocols import Hook
-    from optrace.recording.observers.open_call import CallObserver
 
 _process_settings: Settings | None = None  # read once, so that a later `chdir` does not move the folder
-_process_observers: list[CallObserver[Any]] = []  # those that `observe_process` has added
+_process_observers: list[ExtraObserver] = []  # those that `observe_process` has added
 
 
 def start_from_environment() -> None:
@@ -49,7 +48,7 @@ def start_from_environment() -> None:
     _start_run()
 
 
-def observe_process(observer: CallObserver[Any]) -> None:
+def observe_process(observer: ExtraObserver) -> None:
     """Pass the calls of all threads to `observer` from here on, in any mode, with the settings of the environment."""
     _process_observers.append(observer)
     _start_run()
@@ -125,7 +124,7 @@ def capture(
 
 
 def observe(
-    observer: CallObserver[Any],
+    observer: ExtraObserver,
     *,
     dir: str | os.PathLike[str] | None = None,
     ops: MaskLike = None,
@@ -154,7 +153,7 @@ def _checked_overrides(dir: str | os.PathLike[str] | None, ops: MaskLike) -> dic
 
 
 @contextmanager
-def _observer_block(observer: CallObserver[Any], overrides: dict[str, Any], hooks: list[Hook]) -> Iterator[None]:
+def _observer_block(observer: ExtraObserver, overrides: dict[str, Any], hooks: list[Hook]) -> Iterator[None]:
     outer = stack.current_session()
     settings = replace(outer.settings, **overrides) if outer else _read_settings(mode=0, **overrides)
     outer_observers = outer.extra_observers if outer else ()
@@ -196,7 +195,7 @@ def _capture_block(overrides: dict[str, Any], hooks: list[Hook]) -> Iterator[Non
 
 @contextmanager
 def _session_block(
-    settings: Settings | None, extra_observers: tuple[CallObserver[Any], ...], hooks: list[Hook]
+    settings: Settings | None, extra_observers: tuple[ExtraObserver, ...], hooks: list[Hook]
 ) -> Iterator[None]:
     """Run a block in a new session, with the hooks attached. Without settings, nothing is recorded."""
     session = Session(settings, extra_observers) if settings else None

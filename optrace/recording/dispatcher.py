@@ -2,6 +2,7 @@
 
 An observer is told when each call begins and ends, and writes it down. A session has the settings and the observers
 of the process, or of one `capture` block. A hook is an adapter's code that sees all the ops of one framework.
+A session may also have an interceptor, which gets the calls themselves, and may change the function that one runs.
 
 No failure inside optrace gets past this module into the program. The program's signal handlers wait while `_enter`
 and `leave` run, so an exception that is caught there is never the program's own. `runs_in` marks them for
@@ -25,6 +26,7 @@ from optrace.runtime import stack
 from optrace.runtime.layers import counts_as_outermost
 
 if TYPE_CHECKING:
+    from optrace.recording.observers.interceptor import Interception
     from optrace.recording.observers.open_call import OpenCall
 
 _NO_BLOCK: Any = object()  # stands for the block's session in a thread or task that has entered no `capture` block
@@ -37,11 +39,12 @@ class StackFrame:
     own copy of the stack. The class has no `__init__`, which would slow every call: `Dispatcher._enter` fills it.
     """
 
-    __slots__ = ("call", "is_done", "is_inside_optrace", "op", "parent", "recorded_number")
+    __slots__ = ("call", "interception", "is_done", "is_inside_optrace", "op", "parent", "recorded_number")
 
     op: Op | None  # None for a step of a generator
     parent: StackFrame | None
     call: OpenCall | None  # None if this call is not being recorded
+    interception: Interception | None  # None unless the session's interceptor awaits the end of this call
     recorded_number: int | None  # the number of this call, or else of the nearest recorded call around it
     is_inside_optrace: bool  # while it is set, any op that runs was called by optrace and not by the program
     is_done: bool
@@ -49,6 +52,8 @@ class StackFrame:
     @runs_in(CodePlace.OPTRACE)
     def leave(self, result: Any, raised: BaseException | None = None) -> Any:
         """Tell the observers how the call ended, and return the result for the program."""
+        if self.interception is not None:
+            result = self._end_interception(self.interception, result, raised)
         call = self.call
         if call is None:
             self.is_done = True
@@ -78,6 +83,17 @@ class StackFrame:
             del call  # closes its files while signals still wait: a handler's exception in a finaliser would be lost
         return result
 
+    def _end_interception(self, interception: Interception, result: Any, raised: BaseException | None) -> Any:
+        self.interception = None
+        self.is_inside_optrace = True
+        try:
+            if forks.forking_threads:
+                forks.wait_for_forks()
+            return interception.end(result, raised)
+        except BaseException as interruption:  # such as a second Ctrl-C, which does not wait for optrace
+            self.leave(None, interruption)
+            raise
+
 
 def push_step_frame(call_number: int | None) -> StackFrame:
     """Push a frame for one step, up to the next `yield`, of the generator that the call with this number made.
@@ -89,6 +105,7 @@ def push_step_frame(call_number: int | None) -> StackFrame:
     frame.op = None
     frame.parent = parent
     frame.call = None
+    frame.interception = None
     frame.recorded_number = call_number
     frame.is_inside_optrace = parent is not None and parent.is_inside_optrace
     frame.is_done = True
@@ -137,7 +154,7 @@ class Dispatcher:
         __tracebackhide__ = True
         frame = StackFrame()
         try:
-            self._enter(frame, op, function, args, kwargs, caller, module, params)
+            function = self._enter(frame, op, function, args, kwargs, caller, module, params)
             if signals.waiting:
                 signals.run_waiting()
             result = function(*args, **kwargs)
@@ -161,7 +178,7 @@ class Dispatcher:
         """Do what `call` does, for an `async def` op. The observers get the awaited result."""
         frame = StackFrame()
         try:
-            self._enter(frame, op, function, args, kwargs, caller, "", None)
+            function = self._enter(frame, op, function, args, kwargs, caller, "", None)
             if signals.waiting:
                 signals.run_waiting()
             result = await function(*args, **kwargs)
@@ -186,7 +203,7 @@ class Dispatcher:
         """Record the call that makes a generator. Return the generator, and the number for `push_step_frame`."""
         frame = StackFrame()
         try:
-            self._enter(frame, op, function, args, kwargs, caller, "", None)
+            function = self._enter(frame, op, function, args, kwargs, caller, "", None)
             generator = function(*args, **kwargs)  # this runs none of the generator's code
         except BaseException as raised:
             frame.leave(None, raised)
@@ -204,8 +221,11 @@ class Dispatcher:
         caller: FrameType | None,
         module: str,
         params: Mapping[str, Any] | None,
-    ) -> None:
-        """Fill and push the call's frame, and tell the observers that it begins. This is one function for speed."""
+    ) -> Callable[..., Any]:
+        """Fill and push the call's frame, and tell the observers that it begins. This is one function for speed.
+
+        Returns the function to run, which only an interceptor changes.
+        """
         parent = stack.top_frame.get()
         while parent is not None and parent.is_done:
             parent = parent.parent
@@ -220,20 +240,29 @@ class Dispatcher:
         frame.op = op
         frame.parent = parent
         frame.call = None
+        frame.interception = None
         frame.recorded_number = parent_number
         frame.is_inside_optrace = True
         frame.is_done = False
         stack.top_frame.set(frame)
         if parent is not None and parent.is_inside_optrace:
-            return
+            return function
 
         if session is not None:
             try:
                 if forks.forking_threads:
                     forks.wait_for_forks()
                 choice = session.choices.get(op.name) or session.choose(op)
+                is_chosen = choice.selected
+                if session.interceptor is not None and is_chosen:
+                    interception = frame.interception = session.interceptor.begin(
+                        op, function, args, kwargs, params, caller, module, session.settings
+                    )
+                    if interception is not None:
+                        function = interception.function
+                    is_chosen = session.has_observers
                 # An op inside another op is recorded only if it was selected by name, or if all such ops are wanted.
-                if choice.selected and (
+                if is_chosen and (
                     parent is None or choice.by_name or session.settings.internal or counts_as_outermost(op, parent)
                 ):
                     observers = session.observers or session.load_observers()
@@ -247,6 +276,7 @@ class Dispatcher:
                 if not isinstance(error, Exception):
                     raise
         frame.is_inside_optrace = False
+        return function
 
 
 def _forget_open_calls() -> None:
@@ -254,6 +284,7 @@ def _forget_open_calls() -> None:
     frame = stack.top_frame.get()
     while frame is not None:
         frame.call = None
+        frame.interception = None
         frame.recorded_number = None
         frame = frame.parent
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 from weakref import WeakSet
 
 from optrace.model.mask import Mask, MaskChoice
@@ -16,12 +16,15 @@ from optrace.model.op import Op
 from optrace.recording import identity, notices, shared_tally
 from optrace.recording.isolation.uninterrupted import uninterrupted
 from optrace.recording.losses import report_unseen
+from optrace.recording.observers.interceptor import CallInterceptor
 from optrace.recording.settings import Settings
 from optrace.recording.tally import tally
 
 if TYPE_CHECKING:
     from optrace.recording.observers.group import ObserverGroup
     from optrace.recording.observers.open_call import CallObserver
+
+ExtraObserver: TypeAlias = "CallObserver[Any] | CallInterceptor"
 
 _NOT_SELECTED = MaskChoice(False)
 
@@ -32,11 +35,16 @@ class Session:
     """A set of settings, the ops that their mask selects, and the observers that get the calls of those ops.
 
     The mode decides which of optrace's own observers there are. `extra_observers` come after those, in any mode.
+    If some of them are interceptors, which get the calls themselves and not descriptions, the last one is used.
     """
 
-    def __init__(self, settings: Settings, extra_observers: tuple[CallObserver[Any], ...] = ()) -> None:
+    def __init__(self, settings: Settings, extra_observers: tuple[ExtraObserver, ...] = ()) -> None:
         self.settings = settings
         self.extra_observers = extra_observers
+        interceptors = [extra for extra in extra_observers if isinstance(extra, CallInterceptor)]
+        self.interceptor = interceptors[-1] if interceptors else None
+        self._plain_observers = [extra for extra in extra_observers if not isinstance(extra, CallInterceptor)]
+        self.has_observers = bool(settings.mode or self._plain_observers)
         self.is_active = bool(settings.mode or extra_observers)
         self.choices: dict[str, MaskChoice] = {}  # the results of `choose`, by op name
         self.observers: ObserverGroup | None = None  # None until `load_observers` is called
@@ -68,7 +76,12 @@ class Session:
     @uninterrupted
     def note_unseen(self, what: str) -> None:
         """Count one call that ran where no observer could see it."""
-        report_unseen(self.settings, what)
+        self._report_unseen(what)
+
+    def _report_unseen(self, what: str, op: str = "") -> None:
+        report_unseen(self.settings, what, op)
+        if self.interceptor is not None:
+            self.interceptor.note_unseen(what)
 
     def note_compiled_op(self, name: str, is_nested: bool) -> None:
         """Report, once, an op that runs inside `torch.compile`, if its calls would otherwise be recorded."""
@@ -77,7 +90,7 @@ class Session:
         is_wanted = choice.selected and (not is_nested or choice.by_name or self.settings.internal)
         if is_wanted and name not in self._compiled_ops:
             self._compiled_ops.add(name)
-            report_unseen(self.settings, f"{name} inside torch.compile", name)
+            self._report_unseen(f"{name} inside torch.compile", name)
 
     def load_observers(self) -> ObserverGroup:
         """Create the observers if they do not exist yet, and return them.
@@ -90,7 +103,7 @@ class Session:
         with self._lock:
             if self.observers is None:
                 tally.open_file()  # in a child process, the file that passes its counts to the summary
-                self.observers = ObserverGroup(self.settings, self.extra_observers)
+                self.observers = ObserverGroup(self.settings, self._plain_observers)
             return self.observers
 
     def renew_after_fork(self) -> None:
