@@ -13,6 +13,7 @@ from optrace.cli.output import complain, format_count, print_json, say
 from optrace.diagnose.compact_calls import CallSelection
 from optrace.diagnose.nan.search import NanSearch
 from optrace.model.errors import UsageError
+from optrace.model.scope import EVERY_CALL, Scope
 from optrace.store.log.event_log import is_event_log
 from optrace.store.log.runs import find_logs, logs_of_run
 
@@ -22,7 +23,7 @@ _HEADLINES = {
 }
 
 
-def print_nan_origins(path: Path, ops: str | None, run: str | None, json: bool) -> int:
+def print_nan_origins(path: Path, ops: str | None, run: str | None, json: bool, scope: Scope = EVERY_CALL) -> int:
     """Search a run and print what was found. Return the exit status: 2 if the search proves nothing, and else 0.
 
     A search that finds nothing proves nothing if it has doubts: reasons why part of the run went unchecked.
@@ -31,7 +32,7 @@ def print_nan_origins(path: Path, ops: str | None, run: str | None, json: bool) 
     if is_event_log(path):
         raise UsageError(f"{path} has no values; --nan needs a run that was captured with GEN_CASE=2")
     # The selection has those of the run's calls that `path` and `--ops` choose.
-    selection = CallSelection(logs_of_run(find_logs(path), run), path, ops)
+    selection = CallSelection(logs_of_run(find_logs(path), run), path, ops, scope)
     search = NanSearch(selection)
     origins = search.find_origins()
     # This raises `UsageError` if the run made no call at all.

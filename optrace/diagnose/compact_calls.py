@@ -1,12 +1,14 @@
 """A run's logged calls in a form that is small enough for millions to fit in memory.
 
-A *run* is one execution of a recorded program. Each of its processes writes a `CallLog`, which lists its calls.
+A *run* is one execution of a recorded program. Each of its processes writes a `CallLog`, which lists its calls. In
+mode 3 they write one `EventLog` instead, and no cases. A fingerprint is a few numbers that stand for a tensor's values.
 """
 
 import heapq
 import math
 import os
-from collections.abc import Iterator
+from array import array
+from collections.abc import Hashable, Iterator
 from functools import cache
 from operator import itemgetter
 from pathlib import Path
@@ -16,11 +18,16 @@ import msgspec
 
 from optrace.model.errors import UsageError
 from optrace.model.mask import Mask
+from optrace.model.scope import EVERY_CALL, Scope
 from optrace.store.files import safe_name
 from optrace.store.log.call_log import CallLog
+from optrace.store.log.event_log import EventLog
 from optrace.store.log.gaps import Gap, find_gaps
-from optrace.store.log.logged_call import CallStatus, shorten_site
+from optrace.store.log.logged_call import UNKNOWN_TENSORS, CallStatus, LoggedCall, LoggedProcess, shorten_site
 from optrace.store.log.runs import case_path_prefix
+from optrace.store.log.tensor_summary import TensorSummary
+
+_ADDRESS_BITS = 2**64 - 1  # A damaged log may have any integer for an address.
 
 
 class CallContext(NamedTuple):
@@ -34,26 +41,47 @@ class CallContext(NamedTuple):
     thread: int
 
 
+class EventSignature(NamedTuple):
+    """What an event log says of a call in place of a case. Many calls share one of these."""
+
+    op: str
+    inputs: tuple[TensorSummary, ...]
+    outputs: tuple[TensorSummary, ...]
+    arguments: bytes  # a JSON object with the arguments that hold no tensor
+
+
+class LoggedStats(msgspec.Struct, gc=False):
+    """What `--stats` has logged of one call."""
+
+    text: bytes  # the fingerprints, as JSON
+    addresses: "array[int]"  # of the call's input tensors, and then of its new ones
+
+
 class CompactCall(msgspec.Struct, gc=False, eq=False):
-    """A logged call without its times and addresses. Two of them are equal only if they are the same object."""
+    """A logged call without its times. Two of them are equal only if they are the same object."""
 
     context: CallContext
     number: int  # in its process
     parent: int | None  # the number of the call inside which this one was made
     status: CallStatus  # "ok", "raised" or "unfinished"
     case_path: str | None
+    step: int = 0  # the step of the program, such as one of training, in which the call was made
+    stats: LoggedStats | None = None
+    event: EventSignature | None = None  # It is set only for a call in an event log, which has no case.
     partner: "CompactCall | None" = None  # the same call in the other run, once `diff` has aligned two runs
 
     def json_row(self) -> dict[str, Any]:
         case_id = None
         if self.case_path is not None:
             case_id = self.case_path.rpartition("/")[2].removesuffix(".json")
-        row = {"call": self.number, "id": case_id, "path": self.case_path, "status": self.status}
+        row = {"call": self.number, "id": case_id, "path": self.case_path, "status": self.status, "step": self.step}
         return row | self.context._asdict()
 
     def __str__(self) -> str:
         context = self.context
         text = f"{context.op} #{self.number}"
+        if self.step:
+            text += f" of step {self.step}"
         if context.rank:
             text += f" on rank {context.rank}"
         if context.module:
@@ -64,22 +92,46 @@ class CompactCall(msgspec.Struct, gc=False, eq=False):
 
 
 class CallSelection:
-    """The calls of one run that the user's path and `--ops` select. Reading them fills the public attributes."""
+    """The calls of one run that the user's path and options select. Reading them fills the public attributes.
 
-    def __init__(self, logs: list[CallLog], path: Path, ops: str | None) -> None:
+    `scope` has the user's choice of steps, modules and ranks.
+    """
+
+    def __init__(self, logs: list[CallLog], path: Path, ops: str | None, scope: Scope = EVERY_CALL) -> None:
         self.logs = logs
+        self.scope = scope
         self.called_ops: set[str] = set()  # selected or not
         self.left_out = 0  # how many calls were not selected
         self._is_one_log = path.suffix == ".jsonl"
-        self._path_prefix = case_path_prefix(path)  # how the selected cases' paths begin; empty for all cases
+        self._path_prefix = (
+            case_path_prefix(path) if logs else ""
+        )  # how the selected cases' paths begin, if not all are
         self._is_op_selected = cache(Mask(ops).__contains__)  # A `Mask` is the parsed text of `--ops`.
+
+    @property
+    def run(self) -> str:
+        """The run's name."""
+        return self.logs[0].run
+
+    @property
+    def location(self) -> Path:
+        """The folder or the file that has the run's calls."""
+        return self.logs[0].path.parent
+
+    @property
+    def first_process(self) -> Hashable:
+        """A value that identifies the first process that logged calls, wherever its log has been copied to."""
+        header = self.logs[0].header
+        return header.run, header.pid, header.time
 
     def read(self) -> Iterator[CompactCall]:
         """Yield the selected calls, in the order in which they ended."""
+        is_whole_scope = not self.scope
         for call in self.read_all():
             op = call.context.op
             self.called_ops.add(op)
-            if self._is_op_selected(op) and (not self._path_prefix or self._is_under_path(call)):
+            is_in_scope = is_whole_scope or self.scope.has(call.step, call.context.module, call.context.rank)
+            if is_in_scope and self._is_op_selected(op) and (not self._path_prefix or self._is_under_path(call)):
                 yield call
             else:
                 self.left_out += 1
@@ -106,32 +158,97 @@ class CallSelection:
         return gaps
 
     def ranks_without_log(self) -> list[int]:
-        world_size = max(log.header.world_size for log in self.logs)
+        world_size = max((log.header.world_size for log in self.logs), default=0)
         return sorted(set(range(world_size)) - {log.header.rank for log in self.logs})
 
     def require_calls(self) -> None:
         """Raise `UsageError` if the run made no call at all. Call this after `read`."""
         if self.called_ops:
             return
-        first_log = self.logs[0]
         raise UsageError(
-            f"run {first_log.run} in {first_log.path.parent} recorded no calls; "
-            "capture it again, or name an earlier run with --run"
+            f"run {self.run} in {self.location} recorded no calls; capture it again, or name an earlier run with --run"
         )
+
+
+class EventSelection(CallSelection):
+    """The selected calls of one run in an event log, which is the file that mode 3 writes."""
+
+    def __init__(self, log: EventLog, path: Path, ops: str | None, scope: Scope = EVERY_CALL) -> None:
+        super().__init__([], path, ops, scope)
+        self._log = log
+        self._path = path
+
+    @property
+    def run(self) -> str:
+        return self._log.run
+
+    @property
+    def location(self) -> Path:
+        return self._path
+
+    @property
+    def first_process(self) -> Hashable:
+        start = self._log.starts[0]  # the line that a process writes before its calls
+        return start.run, start.pid, start.time
+
+    def read_all(self) -> Iterator[CompactCall]:
+        # The log gives its calls in the order in which they began. One waits here until another begins after its end.
+        waiting: list[tuple[float, int, CompactCall]] = []
+        compactor = _Compactor()
+        for position, logged in enumerate(self._log.calls()):
+            while waiting and waiting[0][0] <= logged.begin.time:
+                yield heapq.heappop(waiting)[-1]
+            heapq.heappush(waiting, (_end_time(logged), position, compactor.compact_event(logged)))
+        yield from (call for _, _, call in sorted(waiting))
+
+    def find_gaps(self) -> list[Gap]:
+        return self._log.gaps()
+
+
+class _Compactor:
+    """Turns logged calls into compact ones. They share their equal parts, which would otherwise take most memory."""
+
+    def __init__(self) -> None:
+        self._shared_context = cache(_make_context)
+        self._shared_path = cache(LoggedProcess.case_path)
+        self._shared_event = cache(EventSignature)
+
+    def compact(self, logged: LoggedCall) -> CompactCall:
+        begin = logged.begin  # the line that was logged before the call ran; `end` is the one after it
+        context = self._shared_context(logged.process, begin.op, begin.module, begin.file, begin.line, begin.thread)
+        path = self._shared_path(logged.process, begin.op, logged.case_id)
+        call = CompactCall(context, begin.call, begin.parent, logged.status, path, begin.step)
+        if logged.end is not None and logged.end.stats:
+            addresses = [address & _ADDRESS_BITS for address in (*begin.at, *logged.end.at)]
+            call.stats = LoggedStats(bytes(logged.end.stats), array("Q", addresses))
+        return call
+
+    def compact_event(self, logged: LoggedCall) -> CompactCall:
+        """Return a call of an event log, with the descriptions of its tensors if those could be read."""
+        call = self.compact(logged)
+        if logged.summaries is not None and logged.summaries is not UNKNOWN_TENSORS:
+            inputs, outputs = map(_without_addresses, logged.summaries)
+            call.event = self._shared_event(logged.begin.op, inputs, outputs, b"{}")
+        return call
+
+
+def _make_context(process: LoggedProcess, op: str, module: str, file: str, line: int, thread: int) -> CallContext:
+    return CallContext(op, module, f"{file}:{line}" if file else "", process.rank, process.pid, thread)
+
+
+def _without_addresses(tensors: tuple[TensorSummary, ...]) -> tuple[TensorSummary, ...]:
+    return tuple(
+        TensorSummary(tensor.name, tensor.dtype, tensor.shape, tensor.device, tensor.extent, tensor.strides)
+        for tensor in tensors
+    )
+
+
+def _end_time(logged: LoggedCall) -> float:
+    return math.inf if logged.end is None else logged.end.time
 
 
 def _read_with_end_times(log: CallLog) -> Iterator[tuple[float, CompactCall]]:
     """Yield `(end time, call)` for each call. The time is infinite if the call never ended."""
-    process = log.process
-    # The caches make calls share their contexts and paths, which would otherwise take most of the memory.
-    shared_path = cache(process.case_path)
-
-    @cache
-    def shared_context(op: str, module: str, site: str, thread: int) -> CallContext:
-        return CallContext(op, module, site, process.rank, process.pid, thread)
-
-    for call in log.calls_in_end_order():
-        begin = call.begin  # the line that was logged before the call ran; `end` is the one after it
-        context = shared_context(begin.op, begin.module, begin.site, begin.thread)
-        end_time = math.inf if call.end is None else call.end.time
-        yield end_time, CompactCall(context, begin.call, begin.parent, call.status, shared_path(begin.op, call.case_id))
+    compactor = _Compactor()
+    for logged in log.calls_in_end_order():
+        yield _end_time(logged), compactor.compact(logged)

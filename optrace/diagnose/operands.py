@@ -17,6 +17,7 @@ import numpy as np
 
 from optrace.model.elements import Array, resolve_conj_neg
 from optrace.model.errors import CaseError
+from optrace.model.fingerprints import ValueFingerprint
 from optrace.model.nodes import format_node, leaves
 from optrace.model.record import Node, Outcome, Record, Tensor
 from optrace.store.case import Case
@@ -35,6 +36,9 @@ class Operand:
     content_id: str | None
     tensor: Tensor | None = None  # None for a plain value
     number: complex | None = None  # the plain value, if that is a number
+    # These two are set only by `read_fingerprinted`. A fingerprint is a few numbers that stand for the values.
+    fingerprint: ValueFingerprint | None = None
+    address: int = 0  # of a tensor's first element; 0 if it is not known
 
     @property
     def value_key(self) -> Hashable:
@@ -68,23 +72,30 @@ class Operand:
 class CallOperands(NamedTuple):
     """All the operands of one call, by their paths."""
 
-    record: Record  # the content of the call's case file
+    case: Case
     inputs: dict[str, Operand]  # without the buffers that the call only writes
     outputs: dict[str, Operand]  # the result, the inputs that the call changed, and tensors that it put in arguments
+
+    @property
+    def record(self) -> Record:
+        """The content of the call's case file."""
+        return self.case.record
 
 
 @lru_cache(64)
 def read_operands(case_path: str | None) -> CallOperands | None:
     """Return the operands of a logged call, or None if it has no case or if the case's file is gone."""
     case = read_logged_case(case_path)
-    if case is None:
-        return None
+    return None if case is None else operands_of_case(case)
+
+
+def operands_of_case(case: Case) -> CallOperands:
     record = case.record
     arguments = record.params | dict(record.named_arguments)
     read_tensors = {name: tensor for name, tensor in record.tensors.items() if tensor.role != "out"}
     inputs = _collect_operands(case, arguments, read_tensors)
     outputs = _collect_operands(case, _output_trees(record), record.tensors | record.outputs)
-    return CallOperands(record, inputs, outputs)
+    return CallOperands(case, inputs, outputs)
 
 
 def _output_trees(record: Record) -> dict[str, Node]:

@@ -53,8 +53,8 @@ class EventLog:
                 starts.append(event)
         if not starts:
             raise CaseError(f"{path}: no calls are logged in this file; only mode 3 logs them here")
-        self._run = choose_run([start.run for start in starts], run)
-        self._starts = [start for start in starts if start.run == self._run]
+        self.run = choose_run([start.run for start in starts], run)
+        self.starts = [start for start in starts if start.run == self.run]
 
     def _add_bad_line(self, text: bytes, number: int, time_before: int, is_last: bool) -> None:
         """Count a damaged line as part of the run that started last before it."""
@@ -63,25 +63,25 @@ class EventLog:
 
     def gaps(self) -> list[Gap]:
         """Return the groups of calls that are missing from the run's log, earliest first."""
-        gaps = list(gaps_from_damage(self._damage_by_run[self._run], self._path, rank=0, pid=0))
-        for start in self._starts:
+        gaps = list(gaps_from_damage(self._damage_by_run[self.run], self._path, rank=0, pid=0))
+        for start in self.starts:
             gaps += [gap_from_count(missing, start.rank, start.pid) for missing in start.missing]
         return sorted(gaps, key=lambda gap: gap.time)
 
     def calls(self) -> Iterator[LoggedCall]:
         """Yield the run's calls in the order in which they began."""
-        processes = {start.pid: LoggedProcess(start.pid, start.rank) for start in self._starts}
+        processes = {start.pid: LoggedProcess(start.pid, start.rank) for start in self.starts}
         for called, ended in pair_lines(self._read_call_events):
             yield _to_logged_call(processes[called.pid], called, ended)
 
     def _read_call_events(self) -> Iterator[KeyedLine[Any]]:
         """Yield the events of the run's calls, each keyed by its process and its call's number."""
-        pids = {start.pid for start in self._starts}
+        pids = {start.pid for start in self.starts}
         run_by_pid: dict[int, str] = {}  # A later run may use a process id again.
         for event in read_lines(self._path, _decode_event, _ignore_bad_line):
             if type(event) is StartEvent:
                 run_by_pid[event.pid] = event.run
-            elif event.pid in pids and run_by_pid.get(event.pid) == self._run:
+            elif event.pid in pids and run_by_pid.get(event.pid) == self.run:
                 yield (event.pid, event.call), type(event) is CalledEvent, event
 
 
