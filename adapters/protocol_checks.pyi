@@ -47,6 +47,7 @@ torch_op_semantics: protocols.OpSemantics = builtins
 torch_collectives: protocols.Collectives = collectives
 torch_launcher: protocols.Launcher = launcher
 torch_dispatch_hook: protocols.Hook = torch_hook
+torch_step_reporting: protocols.StepReporting = torch_hook
 torch_module_hook: protocols.Hook = torch_hook.modules
 
 triton_launch_hook: protocols.Hook = triton_hook

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from optrace.model.errors import CaseError, OptraceError, Unsupported, UsageError
 from optrace.model.op import Arg
 from optrace.recording import control as _control
+from optrace.recording.choosing.steps import step
 from optrace.recording.control import capture, set_mode
 from optrace.recording.decorator import op
 from optrace.recording.taps.tap import tap
@@ -45,6 +46,7 @@ __all__ = [
     "op",
     "register_type",
     "set_mode",
+    "step",
     "stress",
     "tap",
 ]

@@ -26,6 +26,7 @@ from optrace.model.mask import MaskLike
 from optrace.model.scope.modules import ModulesLike
 from optrace.model.scope.numbers import NumbersLike
 from optrace.recording import identity, shared_tally, summary
+from optrace.recording.choosing.steps import follow_current_step, start_counting
 from optrace.recording.dispatcher import Dispatcher
 from optrace.recording.isolation.hook_exceptions import hook_module_names
 from optrace.recording.isolation.uninterrupted import UninterruptedBlock, guard_program, uninterrupted
@@ -198,13 +199,18 @@ def _session_block(
     settings: Settings | None, extra_observers: tuple[ExtraObserver, ...], hooks: list[Hook]
 ) -> Iterator[None]:
     """Run a block in a new session, with the hooks attached. Without settings, nothing is recorded."""
+    if settings and (settings.mode or extra_observers):
+        start_counting(for_whole_process=False)
     session = Session(settings, extra_observers) if settings else None
     report_compiled_runs()  # compiled code that has run so far counts for the enclosing session
-    with stack.using_session(session), ExitStack() as attached_hooks:
+    with ExitStack() as block:
+        block.callback(follow_current_step)  # The enclosing session may need the hooks on, or off.
+        block.enter_context(stack.using_session(session))
         if session is not None and session.is_active:
             for hook in hooks:
                 # The hook hands each op of this thread to a `Dispatcher`, which runs it and tells the observers.
-                attached_hooks.enter_context(hook.attach(Dispatcher(hook_thread=get_ident()), everywhere=False))
+                block.enter_context(hook.attach(Dispatcher(hook_thread=get_ident()), everywhere=False))
+        follow_current_step()
         yield
         report_compiled_runs()
 
@@ -212,7 +218,9 @@ def _session_block(
 def _start_process_session(settings: Settings) -> None:
     global _process_settings
     _process_settings = settings
+    start_counting(for_whole_process=True)
     stack.set_process_session(Session(settings, tuple(_process_observers)))
+    follow_current_step()
 
 
 def _read_settings(**overrides: Any) -> Settings | None:

@@ -254,6 +254,12 @@ class Dispatcher:
                     forks.wait_for_forks()
                 choice = session.choices.get(op.name) or session.choose(op)
                 is_chosen = choice.selected
+                # For a framework's own op, its hook has done this. It is done for an op that is not chosen too, since
+                # the ops of the backward pass get their module from it.
+                if stack.find_module is not None and op.framework is None and not module and not session.is_idle:
+                    module = stack.find_module(caller)
+                if session.is_module_chosen is not None and is_chosen:
+                    is_chosen = session.is_module_chosen(module)
                 if session.interceptor is not None and is_chosen:
                     interception = frame.interception = session.interceptor.begin(
                         op, function, args, kwargs, params, caller, module, session.settings

@@ -38,6 +38,11 @@ def rank() -> int:
     return 0
 
 
+def has_rank() -> bool:
+    """Return whether anything has given this process a rank."""
+    return any(variable in os.environ for variable in _RANK_VARIABLES)
+
+
 def read_list(variable: str) -> list[str]:
     """Return the items of an environment variable that has `;` between them."""
     return [item for item in os.environ.get(variable, "").split(";") if item]

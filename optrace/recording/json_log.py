@@ -29,7 +29,7 @@ def open_log(path: str, max_bytes: int | None = None) -> EventLogWriter:
     """Return this process's writer of calls to the log file, and try to write the line that names its run."""
     for other_writer in list(_writers.values()):
         other_writer.close()  # A program may log to thousands of files in turn.
-    writer = _writer_for(path, max_bytes)
+    writer = writer_for(path, max_bytes)
     with suppress(OSError):  # Each call tries again, and is reported as dropped if that fails.
         writer.start()
     return writer
@@ -37,10 +37,11 @@ def open_log(path: str, max_bytes: int | None = None) -> EventLogWriter:
 
 def note_missing(path: str, max_bytes: int | None, reason: str, op: str) -> None:
     """Count, in the log file, one call of `op` that was not logged. If this raises, the call was not counted."""
-    _writer_for(path, max_bytes).note_missing(reason, op)
+    writer_for(path, max_bytes).note_missing(reason, op)
 
 
-def _writer_for(path: str, max_bytes: int | None) -> EventLogWriter:
+def writer_for(path: str, max_bytes: int | None) -> EventLogWriter:
+    """Return this process's writer to the log file. Nothing is written yet."""
     path = _fill_in_path(path)
     process = ProcessInfo(identity.run_name(), identity.rank())
     folder = os.path.dirname(os.path.realpath(path))

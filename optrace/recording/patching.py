@@ -15,6 +15,7 @@ import wrapt
 
 from optrace.model.errors import UsageError
 from optrace.recording import identity
+from optrace.recording.choosing.steps import follow_current_step
 from optrace.recording.control import load_hook
 from optrace.recording.decorator import dispatcher, op
 from optrace.recording.isolation.uninterrupted import uninterrupted
@@ -46,6 +47,7 @@ def _attach_hook(name: str, _module: ModuleType) -> None:
     # The hook hands the ops of all threads to `dispatcher`, which runs and records them.
     _attached_hooks.enter_context(load_hook(name).attach(dispatcher, everywhere=True))
     atexit.register(_attached_hooks.close)
+    follow_current_step()  # switches the hook off until the first step that the user has chosen
     tally.add_fact("used hook", name)  # the summary at exit names the hooks and patches that were not used
 
 

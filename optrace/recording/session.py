@@ -1,7 +1,8 @@
 """The recorder's state for one period of capture: a `capture` block, or the process between two changes of mode.
 
 An observer is an object that is told when each call begins and ends, and that writes it down, for example as a case.
-A mask is a list of op names and patterns, as in GEN_CASE_OP_NAME.
+A mask is a list of op names and patterns, as in GEN_CASE_OP_NAME. A `ScopeGate` is open while the program is in one
+of the steps and ranks that the user has chosen.
 """
 
 from __future__ import annotations
@@ -14,11 +15,15 @@ from weakref import WeakSet
 from optrace.model.mask import Mask, MaskChoice
 from optrace.model.op import Op
 from optrace.recording import identity, notices, shared_tally
+from optrace.recording.choosing.counter import StepSource
+from optrace.recording.choosing.gate import ScopeGate
+from optrace.recording.choosing.step_signal import step_signal
 from optrace.recording.isolation.uninterrupted import uninterrupted
 from optrace.recording.losses import report_unseen
 from optrace.recording.observers.interceptor import CallInterceptor
 from optrace.recording.settings import Settings
 from optrace.recording.tally import tally
+from optrace.runtime import stack
 
 if TYPE_CHECKING:
     from optrace.recording.observers.group import ObserverGroup
@@ -58,16 +63,49 @@ class Session:
             shared_tally.join_run()
             notices.send_to(settings.log)  # warnings and the summary go to this file, or else to stderr
             tally.add_settings(settings)  # `tally` collects what the summary at exit needs
+        scope = settings.scope
+        self._gate = ScopeGate(scope) if scope and self.is_active else None
+        # This tells whether the calls in a module are recorded, given its path. It is None if all are.
+        self.is_module_chosen = self._gate.is_module_chosen if self._gate and scope.modules else None
+        self.follow_step(StepSource.NOTHING)
+        if self._gate and scope.steps.has_signal:
+            step_signal.listen()
+            if not step_signal.is_listening:
+                notices.warn_once("--steps signal works only if capture starts in the main thread")
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the user's choice of steps or ranks leaves out all calls for now."""
+        return self._gate is not None and self._gate.is_idle
+
+    def follow_step(self, step_source: StepSource) -> None:
+        """Start or stop recording, as the current step requires. `step_source` says what the steps are counted by."""
+        if self._gate is not None and self._gate.refresh(step_source):
+            self.choices = {}
+
+    def note_recount(self, start_time: int) -> None:
+        """Note that the steps which were counted since this time, in nanoseconds, are all part of step 0."""
+        if self.observers is None:
+            return
+        from optrace.recording.choosing.logged_scope import log_recount  # imports NumPy
+
+        log_recount(self.settings, start_time, last_counted_step=stack.current_step)
 
     @uninterrupted  # the program's signal handlers and forks wait for it
     def choose(self, op: Op) -> MaskChoice:
         """Decide whether the op's calls are recorded, and keep the answer in `choices`."""
         # An `on_request` op, such as a view, is recorded only if the mask has its exact name.
         is_eligible = self.is_active and (not op.on_request or self._is_named_by_mask(op))
-        choice = self._mask.choose(op.name) if is_eligible else _NOT_SELECTED
-        self.choices[op.name] = choice
+        choices = self.choices  # If another thread ends the step meanwhile, this answer must not count for the next.
+        choice = self._mask.choose(op.name) if is_eligible and self._is_in_scope() else _NOT_SELECTED
+        choices[op.name] = choice
+        if choice.selected and self._gate is not None:
+            self._gate.note_selected_op()
         tally.add_fact("called op", op.name)
         return choice
+
+    def _is_in_scope(self) -> bool:
+        return self._gate is None or self._gate.is_open_now()
 
     def _is_named_by_mask(self, op: Op) -> bool:
         entry = self._mask.entry_for(op.name)
@@ -76,7 +114,8 @@ class Session:
     @uninterrupted
     def note_unseen(self, what: str) -> None:
         """Count one call that ran where no observer could see it."""
-        self._report_unseen(what)
+        if self._is_in_scope():
+            self._report_unseen(what)
 
     def _report_unseen(self, what: str, op: str = "") -> None:
         report_unseen(self.settings, what, op)
@@ -98,17 +137,20 @@ class Session:
         This waits for the first recorded call because it imports NumPy. An earlier import could change the program,
         which may still set variables such as OMP_NUM_THREADS.
         """
+        from optrace.recording.choosing.logged_scope import log_choice
         from optrace.recording.observers.group import ObserverGroup
 
         with self._lock:
             if self.observers is None:
                 tally.open_file()  # in a child process, the file that passes its counts to the summary
+                log_choice(self.settings)
                 self.observers = ObserverGroup(self.settings, self._plain_observers)
             return self.observers
 
     def renew_after_fork(self) -> None:
         """Drop the parent's observers and lock, so that the child writes files of its own."""
         self.observers = None
+        self.choices = {}  # The child may have another rank.
         self._lock = threading.Lock()
 
 

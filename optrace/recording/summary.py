@@ -14,6 +14,8 @@ from contextlib import suppress
 from optrace.model.errors import did_you_mean
 from optrace.model.mask import Mask
 from optrace.recording import identity, notices, shared_tally
+from optrace.recording.choosing.notes import describe_scope, has_choices
+from optrace.recording.choosing.steps import forget_count
 from optrace.recording.losses import write_pending_notes
 from optrace.recording.tally import tally
 from optrace.recording.wrapping.compiled_ops import report_compiled_runs
@@ -25,6 +27,7 @@ _MOST_LISTED_FOLDERS = 5
 def cancel() -> None:
     """Forget the capture so far, so that the process gives no summary of it."""
     tally.forget_all()
+    forget_count()
     notices.send_to(None)
 
 
@@ -43,7 +46,7 @@ def _give_summary() -> None:
     if not tally.calls:
         _log_empty_run()
     folders = _existing_folders()
-    lines = [_headline(folders), *_lines_on_losses(), *_lines_on_unused_options()]
+    lines = [_headline(folders), *describe_scope(), *_lines_on_losses(), *_lines_on_unused_options()]
     if next_step := _next_step(folders):
         lines.append(f"next: {next_step}")
     dropped = dict(Counter(tally.dropped_calls) + Counter(tally.calls_without_values))
@@ -54,9 +57,11 @@ def _log_empty_run() -> None:
     """Leave an empty call log in each folder that has older runs, so that no command takes one of them for this run."""
     for settings in tally.settings:
         if settings.writes_cases and os.path.isdir(settings.folder):
-            from optrace.recording.observers.call_writer import folder_for  # imports NumPy
+            from optrace.recording.choosing.logged_scope import log_choice  # imports NumPy
+            from optrace.recording.observers.call_writer import folder_for
 
             with suppress(OSError):
+                log_choice(settings)
                 folder_for(settings).log.create()
 
 
@@ -114,7 +119,7 @@ def _next_step(folders: list[str]) -> str | None:
         return f"optrace ls {shlex.quote(folders[-1])}"
     if tally.calls and log_path:
         return f"optrace log {shlex.quote(log_path)}"
-    if not (tally.facts("called op") or tally.unseen_calls or _unused_hooks() or _unused_patches()):
+    if not (tally.facts("called op") or has_choices() or tally.unseen_calls or _unused_hooks() or _unused_patches()):
         return "decorate a function with @optrace.op, or use optrace run --hook torch"
     return None
 

@@ -21,6 +21,13 @@ FactKind: TypeAlias = Literal[
     "called op",  # an op that the program called, whether or not it was recorded
     "used patch",  # a `--patch` option that matched a function
     "used hook",  # a `--hook` option whose framework the program imported
+    "chosen steps",  # the text of a `--steps` option, and likewise for the next two
+    "chosen modules",
+    "chosen ranks",
+    "used steps",  # an entry of `--steps` that matched a call
+    "note on steps",  # a line for the summary
+    "called module",  # the path of a module in which an op was called. It is noted only with `--modules`.
+    "rank",  # of a process of the run. It is noted only with `--ranks`.
 ]
 
 # Processes often write the same cases. A child lists the ids of its first cases, so that the leader counts each once.
@@ -55,6 +62,7 @@ class Tally:
         self.calls_without_values = self._new_counts("without values")  # by reason
         self.dropped_calls = self._new_counts("dropped")  # calls that optrace failed to record, by cause
         self.unseen_calls = self._new_counts("unseen")  # calls hidden from optrace, as in compiled code, by description
+        self.counted_steps = self._new_counts("steps")  # how many steps were made, by what counted them
         self._recent_case_ids: BoundedCache[str, None] = BoundedCache(1 << 16)
 
     def _new_counts(self, kind: str) -> Counter[str]:
@@ -137,6 +145,8 @@ class Tally:
                 self.count_case(name)
             elif kind == "other cases":
                 self.cases += number
+            elif kind == "steps":  # The ranks of a run make the same steps.
+                self.counted_steps[name] = max(self.counted_steps[name], number)
             elif kind in self._counts_by_kind:
                 self._counts_by_kind[kind][name] += number
             else:

@@ -29,6 +29,9 @@ process_session: Any = None
 # The number of the step that the program is in. A step is one turn of its main loop, such as one of training.
 current_step = 0
 
+# Returns the path of the model's layer that is running, given the caller's Python frame. It is None until a layer runs.
+find_module: Callable[[Any], str] | None = None
+
 # The session of the innermost `capture` block. It is unset outside all blocks, and None while capture is paused.
 block_session: ContextVar[Any] = ContextVar("optrace.block_session")
 
@@ -57,6 +60,19 @@ def current_session() -> Any:
         return block_session.get()
     except LookupError:
         return surroundings_outside_blocks().session
+
+
+def open_sessions() -> list[Any]:
+    """Return the process's session, and those of the blocks that are open in any thread."""
+    sessions = [process_session, *(session for _, session in list(_open_blocks.values()))]
+    return [session for session in sessions if session is not None]
+
+
+def sessions_of_thread() -> list[Any]:
+    """Return the sessions that may get this thread's calls: the process's, and those of the thread's open blocks."""
+    thread = threading.get_ident()
+    of_blocks = [session for block_thread, session in list(_open_blocks.values()) if block_thread == thread]
+    return [session for session in (process_session, *of_blocks) if session is not None]
 
 
 def running_frame() -> Any:

@@ -2,3 +2,6 @@
 
 from . import modules as modules
 from .mode import attach as attach
+from .origin import running_module as running_module
+from .steps import report_steps as report_steps
+from .switching import switch as switch

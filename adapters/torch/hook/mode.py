@@ -147,6 +147,10 @@ class _ThreadMode(threading.local):
 _this_thread = _ThreadMode()
 
 
+def mode_of_thread() -> _RecordingMode:
+    return _this_thread.mode
+
+
 def _is_mode_on() -> bool:
     """Return whether this thread's ops go to a recorder. Autograd's threads use the mode of another thread."""
     modes = map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))

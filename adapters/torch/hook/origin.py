@@ -8,6 +8,7 @@ The path of an op in the backward pass ends with `BACKWARD_MARK`, which is the t
 """
 
 import os
+import sys
 import weakref
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, cast
@@ -17,7 +18,9 @@ import torch
 import optrace
 from optrace.model.protocols import BACKWARD_MARK
 
-_LIBRARY_FOLDERS = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (torch, optrace))
+_ADAPTERS = sys.modules[__name__.partition(".")[0]]  # the package that this module is part of
+_LIBRARIES = (torch, optrace, _ADAPTERS)
+_LIBRARY_FOLDERS = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in _LIBRARIES)
 _MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__  # a frame with this code is a call of the module `self`
 _BACKWARD_CALL = torch.autograd.graph._engine_run_backward.__code__  # a frame with this code runs a backward pass
 _NAMES_OF_MODULE_FRAMES = frozenset(["forward", _MODULE_CALL.co_name])
@@ -64,10 +67,25 @@ def origin(frame: FrameType | None) -> tuple[FrameType | None, str]:
         if module_call is not None and module_call.f_code is _MODULE_CALL:
             path = _path_by_module_id.get(id(module_call.f_locals["self"]), "")
         if not path:
-            path = _find_module_path(frame)
+            path = module_path(frame)
     if _count_nodes() != _nodes_seen and caller is not None:
         _note_latest_node(caller, path)
     return caller, path
+
+
+def running_module(caller: FrameType | None) -> str:
+    """Return the path of the module inside which this frame calls an op that is not PyTorch's own.
+
+    Inside the `forward` of an `autograd.Function`, this also notes the path for the ops of its `backward`.
+    """
+    frame = caller if type(caller) is FrameType else sys._getframe()
+    node = _running_node()
+    if node is not None:
+        return _origin_in_backward(node, frame, frame)[1]
+    path = module_path(frame)
+    if _count_nodes() != _nodes_seen and not torch.is_grad_enabled():
+        _note_latest_node(frame, path)
+    return path
 
 
 def _note_latest_node(caller: FrameType, path: str) -> None:
@@ -84,24 +102,34 @@ def _origin_in_backward(node: Any, frame: FrameType | None, caller: FrameType | 
     """Return the caller of the forward op that made the node, and that op's path with `BACKWARD_MARK` added.
 
     `frame` is the innermost frame. The user's own code in the backward pass, such as a custom `backward` or a hook,
-    stays the caller.
+    stays the caller. The ops of a checkpointed module, which runs again in the backward pass, get that module's path.
     """
     wanted_number = node._sequence_nr()
     if type(node).__name__ == "CopySlices":  # An in-place op on a view makes this node right after its own.
         wanted_number -= 1
     number, path, code, line = _forward_ops.get(wanted_number % _REMEMBERED_NODES, _NO_FORWARD_OP)
-    if number != wanted_number or code is None:
-        return caller, BACKWARD_MARK
-    while frame is not None and frame is not caller and frame.f_code is not _BACKWARD_CALL:
-        frame = frame.f_back
-    if frame is None or frame is not caller:
+    if number != wanted_number:
+        path = ""
+        code = None
+
+    is_caller_in_backward = False
+    is_module_in_backward = False
+    outer = frame
+    while outer is not None and outer.f_code is not _BACKWARD_CALL:
+        is_caller_in_backward |= outer is caller
+        is_module_in_backward |= outer.f_code is _MODULE_CALL
+        outer = outer.f_back
+    if is_module_in_backward:
+        path = module_path(frame)
+    if code is not None and not is_caller_in_backward:
         caller = cast(FrameType, _SavedFrame(code, line))
-    elif _count_nodes() != _nodes_seen:  # A checkpointed block runs its forward ops again, and they make new nodes.
-        _note_latest_node(frame, path)
+    # A checkpointed block runs its forward ops again, and they make new nodes.
+    if (is_caller_in_backward or is_module_in_backward) and _count_nodes() != _nodes_seen and caller is not None:
+        _note_latest_node(caller, path)
     return caller, f"{path} {BACKWARD_MARK}" if path else BACKWARD_MARK
 
 
-def _find_module_path(frame: FrameType | None) -> str:
+def module_path(frame: FrameType | None) -> str:
     """Return the path of the innermost module that is running, whether it was called itself or through `forward`."""
     module_frames: list[FrameType] = []  # innermost first
     while frame is not None:
@@ -149,7 +177,10 @@ def _may_be_method_of_module(frame: FrameType) -> bool:
     if code is _MODULE_CALL or code.co_name == "forward":
         return True
     owner = frame.f_globals.get(code.co_qualname.partition(".")[0])
-    return isinstance(owner, type) and issubclass(owner, torch.nn.Module) and code.co_name != "__init__"
+    if not isinstance(owner, type) or code.co_name == "__init__":
+        return False
+    # The owner may be a mixin that is no module itself, such as the one with `generate` in transformers.
+    return any(issubclass(cls, torch.nn.Module) for cls in (owner, *type.__subclasses__(owner)))
 
 
 def _store_paths_below(root: torch.nn.Module) -> None:

@@ -23,6 +23,8 @@ from optrace.model.protocols.ops import (
     PortedOp,
     Recorder,
     ResultFreedom,
+    StepListener,
+    StepReporting,
 )
 from optrace.model.protocols.processes import Collectives, Launcher, Seat, Store, WorkerSetup
 from optrace.model.protocols.reducing import ArrayMath, DeviceReducing
@@ -85,6 +87,8 @@ __all__ = [
     "Seat",
     "Sharding",
     "Stateful",
+    "StepListener",
+    "StepReporting",
     "Store",
     "StreamWaiting",
     "Tensor",

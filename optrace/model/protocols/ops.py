@@ -4,7 +4,7 @@ A case is one recorded call, and a `Record` is its content. An `Op` has an op's 
 `Array` is a NumPy array.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
 from types import FrameType, ModuleType
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
@@ -53,6 +53,38 @@ class Hook(Protocol):
 
         With `everywhere`, so do the calls of threads that start within it.
         """
+
+
+class StepListener(Protocol):
+    """The object that counts a program's steps, which are the turns of its main loop. optrace provides it."""
+
+    optimiser_steps: int  # how often `note_optimiser_step` has been called
+
+    @property
+    def counts_modules(self) -> bool:
+        """Whether steps are counted by modules so far. If not, `has_parameters` need not be worked out."""
+
+    def note_optimiser(self, key: Hashable) -> None:
+        """Note that the program has an optimiser. `key` stands for the parameters that it updates."""
+
+    def note_optimiser_step(self, key: Hashable) -> None:
+        """Note that the optimiser with this key has made a step, or has skipped one."""
+
+    def note_outermost_call(self, module: object, has_parameters: bool) -> None:
+        """Note that a module, which is a model or a layer, is about to run, and that no other module has called it."""
+
+
+class StepReporting(Protocol):
+    """An optional addition to the `Hook` of a framework that has tensors, which serves `--steps` and `--modules`."""
+
+    def report_steps(self, listener: StepListener) -> None:
+        """Report the program's events to the listener whenever capture is on, even if the hook is not attached."""
+
+    def switch(self, is_on: bool) -> None:
+        """Let this thread's ops bypass the attached hook, or go to it again."""
+
+    def running_module(self, caller: FrameType | None) -> str:
+        """Return the path of the module inside which this frame calls a decorated op, or else an empty text."""
 
 
 class Builtins(Protocol):

@@ -14,9 +14,10 @@ import msgspec
 
 from optrace.model.errors import CaseError
 from optrace.model.record import FORMAT
-from optrace.store.log.entries import CALL_LOG_PATTERN, CallBegin, CallEnd, LogHeader, MissingCalls
+from optrace.store.log.entries import CALL_LOG_PATTERN, CallBegin, CallEnd, LogHeader, MissingCalls, correct_step
 from optrace.store.log.lines import DECODING_ERRORS, KeyedLine, LineDamage, pair_lines, read_lines
 from optrace.store.log.logged_call import LoggedCall, LoggedProcess
+from optrace.store.log.recorded_scope import RecordedScope
 
 _MAX_HEADER_BYTES = 1 << 24
 
@@ -94,9 +95,13 @@ class CallLog:
     def _read_lines(self) -> Iterator[CallBegin | CallEnd]:
         survey = LogSurvey(self.path.stat().st_size - len(_read_first_line(self.path)))
         begin_time = 0  # of the latest call
+        scope = self.header.scope or RecordedScope()
+        has_recounts = bool(scope.recounts)  # whether some calls may have been logged with a wrong step
         for line in read_lines(self.path, _decode_line, survey.add_bad_line):
             if type(line) is CallBegin:
                 begin_time = line.time
+                if has_recounts and not correct_step(line, scope):
+                    continue
                 yield line
             elif type(line) is CallEnd:
                 if line.omitted:  # the reason why the call's case was not kept

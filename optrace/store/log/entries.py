@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from optrace.store.log.recorded_scope import RecordedScope
+
 CALL_LOG_PATTERN = "calls-*.jsonl"
 
 NO_STATS = msgspec.Raw()  # the `stats` of a line that has none. It is false, and is left out of the line.
@@ -37,6 +39,7 @@ class LogHeader(msgspec.Struct, tag="header", tag_field="is", omit_defaults=True
     size: int = 0  # of the lines after this one, in bytes, when the process last closed the log
     launcher_id: str = ""  # names the launcher, such as torchrun, that started this machine's ranks
     world_size: int = 0  # how many ranks the launcher's job has on all machines
+    scope: RecordedScope | None = None  # the steps, modules and ranks that the user chose to record
 
 
 class CallBegin(msgspec.Struct, tag="begin", tag_field="is", omit_defaults=True, gc=False):
@@ -71,6 +74,14 @@ class CallEnd(msgspec.Struct, tag="end", tag_field="is", omit_defaults=True, gc=
     omitted: str = ""  # why the call's case was not kept, if the disk limit had no room for it
     # With `--stats`, figures about the values of each output. They stay JSON text until a command needs them.
     stats: msgspec.Raw = NO_STATS
+
+
+def correct_step(begin: CallBegin, scope: RecordedScope) -> bool:
+    """Set the call's step to 0 if it turned out to belong there. Return False if the user did not choose that step."""
+    recount = scope.recount_at(begin.time)
+    if recount is not None:
+        begin.step = 0
+    return recount is None or recount.is_chosen
 
 
 class ProcessInfo(NamedTuple):

@@ -12,11 +12,12 @@ from typing import Any
 import msgspec
 
 from optrace.model.errors import CaseError
-from optrace.store.log.entries import CallBegin, CallEnd
+from optrace.store.log.entries import CallBegin, CallEnd, correct_step
 from optrace.store.log.events import CalledEvent, EventTensor, RaisedEvent, ReturnedEvent, StartEvent
 from optrace.store.log.gaps import Gap, gap_from_count, gaps_from_damage
 from optrace.store.log.lines import DECODING_ERRORS, KeyedLine, LineDamage, pair_lines, read_lines
 from optrace.store.log.logged_call import UNKNOWN_TENSORS, LoggedCall, LoggedProcess, TensorSummaries
+from optrace.store.log.recorded_scope import RecordedScope
 from optrace.store.log.runs import choose_run
 
 _MAX_FIRST_LINE_BYTES = 1 << 16
@@ -61,6 +62,10 @@ class EventLog:
         if self._latest_start is not None and not _is_other_event(text):
             self._damage_by_run[self._latest_start.run].add(number, time_before, is_last)
 
+    def scopes(self) -> list[RecordedScope]:
+        """Return the steps, modules and ranks that the run's processes recorded, for those that left any out."""
+        return [start.scope for start in self.starts if start.scope]
+
     def gaps(self) -> list[Gap]:
         """Return the groups of calls that are missing from the run's log, earliest first."""
         gaps = list(gaps_from_damage(self._damage_by_run[self.run], self._path, rank=0, pid=0))
@@ -71,8 +76,11 @@ class EventLog:
     def calls(self) -> Iterator[LoggedCall]:
         """Yield the run's calls in the order in which they began."""
         processes = {start.pid: LoggedProcess(start.pid, start.rank) for start in self.starts}
+        scopes = {start.pid: start.scope for start in self.starts if start.scope}
         for called, ended in pair_lines(self._read_call_events):
-            yield _to_logged_call(processes[called.pid], called, ended)
+            call = _to_logged_call(processes[called.pid], called, ended)
+            if called.pid not in scopes or correct_step(call.begin, scopes[called.pid]):
+                yield call
 
     def _read_call_events(self) -> Iterator[KeyedLine[Any]]:
         """Yield the events of the run's calls, each keyed by its process and its call's number."""

@@ -12,6 +12,7 @@ from typing import Annotated
 from msgspec import Meta, Raw, Struct
 
 from optrace.store.log.entries import NO_STATS, MissingCalls
+from optrace.store.log.recorded_scope import RecordedScope
 from optrace.store.log.tensor_summary import TensorSummary
 
 
@@ -23,6 +24,7 @@ class StartEvent(Struct, tag_field="event", tag="start", omit_defaults=True):
     rank: int
     time: int
     missing: list[MissingCalls] = []
+    scope: RecordedScope | None = None  # the steps, modules and ranks that the user chose to record
 
 
 class EventTensor(TensorSummary, frozen=True, kw_only=True):

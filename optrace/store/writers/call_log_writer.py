@@ -29,6 +29,7 @@ from optrace.store.case_file import encode_json
 from optrace.store.files import create_and_keep_open, safe_name, unique_name
 from optrace.store.log.entries import CALL_LOG_PATTERN, LogHeader, MissingCalls, ProcessInfo
 from optrace.store.log.markers import LogMarker, tag_run
+from optrace.store.log.recorded_scope import ROOM_FOR_SCOPE, RecordedScope
 from optrace.store.writers.check_schedule import CheckSchedule
 from optrace.store.writers.log_window import LogWindow
 from optrace.store.writers.missing_counts import ROOM_FOR_COUNTS, MissingCounts
@@ -51,12 +52,14 @@ class CallLogWriter:
         # `schedule.next_check` is the time at which `replace_if_lost` is next due. It is not called sooner after an
         # idle spell, since a check slows the next write. If the folder is deleted meanwhile, a missing case shows that.
         self.schedule = CheckSchedule()
+        self.scope = RecordedScope()  # the steps, modules and ranks that the user chose; see `write_scope`
         self._begin_new_log()
 
     def _begin_new_log(self) -> None:
         host = os.uname().nodename
         run, rank = self._process
         self._header = LogHeader(FORMAT, run, rank, host, os.getpid(), time.time_ns(), ["YOUR_COMMAND"])
+        self._header.scope = self.scope or None
         self._header.launcher_id, self._header.world_size = launch_of(run)
         label = f"{time.strftime('%Y%m%dT%H%M%S')}-{safe_name(host)}-{unique_name()}-{os.getpid()}"
         self._name = CALL_LOG_PATTERN.replace("*", label)
@@ -102,6 +105,13 @@ class CallLogWriter:
         with self._window.lock:
             self._missing.add_call(reason, op)
             self._write_counts()
+
+    def write_scope(self) -> None:
+        """Put `scope`, which has changed, into the header."""
+        with self._window.lock:
+            self._header.scope = self.scope
+            if self._header_bytes:
+                self._write_counts()
 
     def append_when_possible(self, line: bytes) -> None:
         """Write a line, now or else when the log can be written again."""
@@ -175,7 +185,7 @@ class CallLogWriter:
 
     def _create_file(self) -> None:
         # The padding lets the header be rewritten in place with counts of missing calls.
-        text = encode_json(self._header) + b" " * ROOM_FOR_COUNTS
+        text = encode_json(self._header) + b" " * (ROOM_FOR_COUNTS + ROOM_FOR_SCOPE)
         if not self._pay_for(len(text) + 1, Need.CRASH):
             raise DiskLimitReached
         path = self._window.file.path

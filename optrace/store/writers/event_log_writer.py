@@ -21,6 +21,7 @@ from optrace.store.budget import BLOCK_BYTES, PAST_DISK_LIMIT, DiskAccount, Disk
 from optrace.store.case_file import encode_json
 from optrace.store.log.entries import MissingCalls, ProcessInfo
 from optrace.store.log.events import StartEvent
+from optrace.store.log.recorded_scope import ROOM_FOR_SCOPE, RecordedScope
 from optrace.store.writers.check_schedule import CheckSchedule
 from optrace.store.writers.log_window import LogWindow
 from optrace.store.writers.missing_counts import ROOM_FOR_COUNTS, MissingCounts
@@ -48,10 +49,12 @@ class EventLogWriter:
         self._device = -1
         self._inode = -1
         self._is_regular = False
+        self.scope = RecordedScope()  # the steps, modules and ranks that the user chose; see `write_scope`
         self._begin_new_file()
 
     def _begin_new_file(self) -> None:
         self._start_event = StartEvent(os.getpid(), self._process.run, self._process.rank, time_ns())
+        self._start_event.scope = self.scope or None
         self._start_line = range(0)  # the bytes of the file that hold the start event, once it is written
         self._missing = MissingCounts()
         self._is_start_stale = False
@@ -112,6 +115,13 @@ class EventLogWriter:
             self._missing.add_call(reason, op)
             self._write_counts()
 
+    def write_scope(self) -> None:
+        """Put `scope`, which has changed, into the start event."""
+        with self._lock:
+            self._start_event.scope = self.scope
+            if self._start_line:
+                self._write_counts()
+
     def close(self) -> None:
         """Close the file until the next line. A descriptor that has become the program's is left alone."""
         with self._lock:
@@ -153,7 +163,7 @@ class EventLogWriter:
     def _write_start_event(self) -> None:
         text = encode_json(self._start_event)
         if self._is_regular:
-            text += b" " * ROOM_FOR_COUNTS
+            text += b" " * (ROOM_FOR_COUNTS + ROOM_FOR_SCOPE)
         if not self._pay_for(len(text) + 1, Need.CRASH):
             raise DiskLimitReached
         self._append(text + b"\n")

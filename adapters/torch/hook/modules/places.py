@@ -6,7 +6,7 @@ import torch
 
 from optrace.model.protocols import BACKWARD_MARK
 
-from ..origin import _find_module_path, origin
+from ..origin import module_path, origin
 
 
 def place_of(frame: FrameType) -> tuple[FrameType | None, str]:
@@ -17,4 +17,4 @@ def place_of(frame: FrameType) -> tuple[FrameType | None, str]:
     caller, path = origin(frame.f_back)
     if torch._C._current_autograd_node() is None:
         return caller, path
-    return caller, f"{_find_module_path(frame)} {BACKWARD_MARK}"
+    return caller, f"{module_path(frame)} {BACKWARD_MARK}"

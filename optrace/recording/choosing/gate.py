@@ -1,0 +1,78 @@
+"""Deciding whether a call lies in the scope: the steps, modules and ranks that the user has chosen to record.
+
+`tally` collects *facts* for the summary at exit. From those that are noted here, the summary finds the entries of
+`--steps`, `--modules` and `--ranks` that matched no call.
+"""
+
+from optrace.model.scope import Scope
+from optrace.model.scope.modules import forward_path
+from optrace.model.scope.numbers import SIGNAL
+from optrace.recording import identity
+from optrace.recording.choosing.counter import StepSource
+from optrace.recording.choosing.step_signal import step_signal
+from optrace.recording.tally import tally
+from optrace.runtime import stack
+
+
+class ScopeGate:
+    """A gate that is open while the program is in a chosen step, on a chosen rank. It starts closed."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self._is_open = False
+        self.is_idle = False  # whether it is closed until the next `refresh` at least, so that no hook is needed
+        self._step = 0  # the current step, as of the last `refresh`
+        self._step_source = StepSource.NOTHING
+        self._is_step_chosen = False
+        self._is_module_chosen: dict[str, bool] = {}
+        tally.add_fact("chosen steps", str(scope.steps))
+        tally.add_fact("chosen modules", str(scope.modules))
+        tally.add_fact("chosen ranks", str(scope.ranks))
+
+    def refresh(self, step_source: StepSource) -> bool:
+        """Open or close the gate for the current step. Return whether each op must be chosen anew."""
+        was_open = self._is_open
+        is_new_step = (self._step, self._step_source) != (stack.current_step, step_source)
+        self._step = stack.current_step
+        self._step_source = step_source
+        self._is_step_chosen = self._step in self.scope.steps or self._is_step_requested()
+        self._is_open = self.is_open_now()
+        # A process that has no rank yet may give itself one, as the workers of `torch.multiprocessing.spawn` do.
+        self.is_idle = not self._is_open and (not self._is_step_chosen or identity.has_rank())
+        return self._is_open != was_open or (self._is_open and is_new_step and bool(self.scope.steps))
+
+    def is_open_now(self) -> bool:
+        """Return whether calls are recorded. The process's rank is looked up again."""
+        return self._is_rank_chosen() and self._is_step_chosen
+
+    def _is_rank_chosen(self) -> bool:
+        if not self.scope.ranks:
+            return True
+        rank = identity.rank()
+        tally.add_fact("rank", str(rank))
+        return rank in self.scope.ranks
+
+    def _is_step_requested(self) -> bool:
+        return self.scope.steps.has_signal and step_signal.is_step_requested
+
+    def note_selected_op(self) -> None:
+        """Note the entries of `--steps` through which a call has passed."""
+        for entry in self.scope.steps.ranges:
+            if entry.has(self._step):
+                # A later step may yet turn out to be part of step 0, if the steps come to be counted in another way.
+                source = self._step_source if self._step else StepSource.NOTHING
+                tally.add_fact("used steps", used_steps_fact(str(entry), source))
+        if self._is_step_requested():
+            tally.add_fact("used steps", used_steps_fact(SIGNAL, StepSource.NOTHING))
+
+    def is_module_chosen(self, module: str) -> bool:
+        """Return whether the calls that are made in the module with this path are recorded."""
+        if module not in self._is_module_chosen:
+            self._is_module_chosen[module] = module in self.scope.modules
+            tally.add_fact("called module", forward_path(module))
+        return self._is_module_chosen[module]
+
+
+def used_steps_fact(entry: str, source: StepSource) -> str:
+    """Return the fact that an entry of `--steps` matched a call while the steps were counted by `source`."""
+    return f"{entry} by {source.name}"

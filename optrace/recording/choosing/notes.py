@@ -1,0 +1,85 @@
+"""The summary's lines on how the steps were counted, and on what `--steps`, `--modules` and `--ranks` chose.
+
+`tally` has the counts of the whole run, and its *facts*: lists of names, such as the modules in which ops were called.
+"""
+
+import os
+from collections.abc import Iterator
+
+from optrace.model.scope import Scope
+from optrace.model.scope.modules import ModuleChoice, suggest_modules
+from optrace.model.scope.numbers import SIGNAL, NumberChoice, format_numbers
+from optrace.recording.choosing.counter import StepSource
+from optrace.recording.choosing.gate import used_steps_fact
+from optrace.recording.tally import tally
+
+_SOURCE_NAMES = {
+    StepSource.MODULE: "the calls of the outermost module",
+    StepSource.OPTIMISER: "the optimiser's steps",
+    StepSource.PROGRAM: "optrace.step()",
+}
+
+
+def describe_scope() -> list[str]:
+    """Return lines that say how the steps were counted, what the user chose, and which choices matched no call."""
+    lines = []
+    source = _best_step_source()
+    if source:
+        count = tally.counted_steps[source.name]
+        lines.append(f"counted {count:,} {'step' if count == 1 else 'steps'} by {_SOURCE_NAMES[source]}")
+    scope = _all_choices()
+    if scope:
+        lines.append(f"left out the calls outside {scope}")
+        lines += tally.facts("note on steps")
+        lines += _describe_unmatched(scope, source)
+    return lines
+
+
+def has_choices() -> bool:
+    """Return whether the user chose any steps, modules or ranks."""
+    return bool(_all_choices())
+
+
+def _best_step_source() -> StepSource:
+    return max((StepSource[name] for name in tally.counted_steps), default=StepSource.NOTHING)
+
+
+def _all_choices() -> Scope:
+    """Return a scope with the entries of all the run's processes and `capture` blocks."""
+    return Scope(
+        NumberChoice(",".join(tally.facts("chosen steps")), "step"),
+        ModuleChoice(";".join(tally.facts("chosen modules"))),
+        NumberChoice(",".join(tally.facts("chosen ranks")), "rank"),
+    )
+
+
+def _describe_unmatched(scope: Scope, source: StepSource) -> Iterator[str]:
+    """Yield a line for each entry that matched nothing. Where no rank or no step matched, the rest had no chance to."""
+    ranks = list(map(int, tally.facts("rank")))
+    yield from _describe_unmatched_ranks(scope.ranks, ranks)
+    if scope.ranks and not any(rank in scope.ranks for rank in ranks):
+        return
+    yield from _describe_unmatched_steps(scope.steps, source)
+    if scope.steps and not tally.facts("used steps"):
+        return
+    modules = tally.facts("called module")
+    for entry in scope.modules.unmatched(modules):
+        yield f"the --modules entry {str(entry)!r} matched no call{suggest_modules(entry, modules)}"
+
+
+def _describe_unmatched_ranks(choice: NumberChoice, ranks: list[int]) -> Iterator[str]:
+    # A rank that gives a summary of its own knows from this variable that the other ranks exist.
+    world_size = os.environ.get("WORLD_SIZE", "")
+    for entry in choice.unmatched(ranks):
+        if not (world_size.isdecimal() and entry.first < int(world_size)):
+            yield f"--ranks {entry} matched no process: the ranks here are {format_numbers(ranks)}"
+
+
+def _describe_unmatched_steps(choice: NumberChoice, source: StepSource) -> Iterator[str]:
+    used = set(tally.facts("used steps"))
+    advice = "" if source else ": no step ended; call optrace.step() at the end of each"
+    for entry in map(str, choice.ranges):
+        if used.isdisjoint([used_steps_fact(entry, StepSource.NOTHING), used_steps_fact(entry, source)]):
+            yield f"--steps {entry} matched no call{advice}"
+    if choice.has_signal and used_steps_fact(SIGNAL, StepSource.NOTHING) not in used:
+        yield f"--steps signal matched no call{advice or ': no step with calls followed a SIGUSR2'}"

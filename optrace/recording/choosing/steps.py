@@ -1,0 +1,157 @@
+"""Following the program's steps: `optrace.step()`, and the events that frameworks report.
+
+A step is one turn of the program's main loop. A session is the recorder's state for the process or for one `capture`
+block, and its gate is open in the steps that the user has chosen. A hook is an adapter's code that sees all the ops of
+one framework. After each event, the gates are set for the current step, and the hooks are switched on or off with them.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from functools import cache, partial
+from typing import TYPE_CHECKING, cast
+
+from optrace.model.errors import Unsupported
+from optrace.recording import notices
+from optrace.recording.choosing.counter import StepCounter, StepSource
+from optrace.recording.choosing.step_signal import step_signal
+from optrace.recording.isolation.uninterrupted import uninterrupted
+from optrace.recording.tally import tally
+from optrace.recording.wrapping.compiled_ops import is_being_compiled, report_compiled_runs
+from optrace.runtime import adapters, stack
+
+if TYPE_CHECKING:
+    from optrace.model.protocols import StepReporting
+
+_stepping_hooks: list[StepReporting] = []  # those of the frameworks that the program has imported
+_do_blocks_share_count = False  # if not, each outermost `capture` block counts from 0
+
+
+def step() -> None:
+    """End the current step of the program. The first call ends step 0.
+
+    Each recorded call is logged with its step, and `--steps` chooses among them. Without this function, the steps are
+    counted by the program's optimiser, or else by the calls of its outermost module.
+    """
+    global _do_blocks_share_count
+    if is_being_compiled():  # Counting here would break the graph.
+        return
+    if stack.is_capture_on:
+        _handle(_counter.note_program_step)
+    else:  # The program numbers its own steps, so a later block goes on with these numbers.
+        if not _do_blocks_share_count:
+            _counter.restart()
+        _do_blocks_share_count = True
+        _counter.note_program_step()
+
+
+def start_counting(for_whole_process: bool) -> None:
+    """Count steps from here on. Capture calls this before it starts a session."""
+    global _do_blocks_share_count
+    if not stack.is_capture_on and not _do_blocks_share_count:
+        _counter.restart()
+        step_signal.forget_requests()
+    if for_whole_process:
+        _do_blocks_share_count = True
+    _await_frameworks()
+
+
+def forget_count() -> None:
+    """Let the next capture count its steps from 0."""
+    global _do_blocks_share_count
+    _do_blocks_share_count = False
+
+
+def follow_current_step() -> None:
+    """Set the gates for the current step, and switch this thread's hooks off if no session needs them."""
+    for session in stack.open_sessions():
+        session.follow_step(_counter.source)
+    if _stepping_hooks:
+        sessions = [session for session in stack.sessions_of_thread() if session.is_active]
+        is_idle = bool(sessions) and all(session.is_idle for session in sessions)
+        for hook in _stepping_hooks:
+            hook.switch(is_on=not is_idle)
+
+
+@uninterrupted  # the program's signal handlers and forks wait for it
+def _handle(event: Callable[[], None]) -> None:
+    """Pass an event to the counter, and act on the result. No failure gets past this function into the program."""
+    frame = stack.running_frame()
+    if frame is not None and frame.is_inside_optrace:  # The event is not the program's, but a reference kernel's, say.
+        return
+    try:
+        report_compiled_runs()  # Compiled code that has run so far counts for the step that may end here.
+        previous = (stack.current_step, _counter.source)
+        event()
+        if (stack.current_step, _counter.source) != previous:
+            _note_new_count(is_new_step=stack.current_step != previous[0])
+        follow_current_step()
+    except Exception as error:  # noqa: BLE001
+        notices.warn_once(f"could not follow the program's steps ({type(error).__name__}); the program goes on")
+
+
+def _note_new_count(is_new_step: bool) -> None:
+    source = _counter.source.name
+    tally.counted_steps[source] = max(tally.counted_steps[source], _counter.counted_steps)
+    if is_new_step and step_signal.is_listening:
+        step_signal.listen()
+        step_signal.begin_step()
+        if step_signal.is_step_requested:
+            notices.say("signal", f"recording step {stack.current_step}, after SIGUSR2")
+
+
+def _note_recount(start_time: int) -> None:
+    for session in stack.open_sessions():
+        session.note_recount(start_time)
+
+
+_counter = StepCounter(_note_recount)
+
+
+class _FrameworkListener:
+    """The `StepListener` to which a framework's hook reports. That protocol describes the methods."""
+
+    def __init__(self, hook: StepReporting) -> None:
+        self._hook = hook
+        self.optimiser_steps = 0
+
+    @property
+    def counts_modules(self) -> bool:
+        return _counter.source <= StepSource.MODULE
+
+    def note_optimiser(self, key: Hashable) -> None:
+        _handle(partial(_counter.note_optimiser, key))
+
+    def note_optimiser_step(self, key: Hashable) -> None:
+        self.optimiser_steps += 1
+        _handle(partial(_counter.note_optimiser_step, key))
+
+    def note_outermost_call(self, module: object, has_parameters: bool) -> None:
+        # Only from here on does a decorated op pay for the search for its module.
+        stack.find_module = self._hook.running_module
+        _handle(partial(_counter.note_outermost_call, module, has_parameters))
+
+
+@cache
+def _await_frameworks() -> None:
+    """Listen to each framework that has tensors and a hook, as soon as the program has imported it."""
+    import wrapt  # not needed while capture is off
+
+    for framework in adapters.frameworks("hook"):
+        if framework in adapters.frameworks():
+            wrapt.register_post_import_hook(partial(_listen_to, framework), framework)
+
+
+@uninterrupted
+def _listen_to(framework: str, _module: object) -> None:
+    with suppress(Unsupported):  # A framework that is too old is reported when the program uses its tensors.
+        hook = cast("StepReporting", adapters.hook(framework))
+        if hasattr(hook, "report_steps"):
+            hook.report_steps(_FrameworkListener(hook))
+            _stepping_hooks.append(hook)
+            follow_current_step()
+
+
+os.register_at_fork(after_in_child=step_signal.forget_requests)
