@@ -7,12 +7,12 @@ A `Difference` says how one operand differs. Its `agreement` is "same", "close" 
 limits on the error), "differs" or "unknown" (not kept). Its `error` is the root mean square of B - A.
 """
 
-import math
 from collections.abc import Hashable
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from optrace.diagnose.compact_calls import CompactCall
-from optrace.diagnose.diff.differences import NO_DIFFERENCE, Agreement, Difference, OperandComparer
+from optrace.diagnose.diff.differences import Agreement, Difference, OperandComparer
+from optrace.diagnose.diff.endings import compare_endings
 from optrace.diagnose.diff.findings import Finding, FindingKind
 from optrace.diagnose.diff.operand_pairs import OperandPair, pair_inputs, pair_outputs
 from optrace.diagnose.diff.rounding import RoundingHistory, could_inputs_explain
@@ -21,7 +21,6 @@ from optrace.model.criteria import Criteria
 from optrace.model.errors import CaseError
 from optrace.model.record import Record
 from optrace.runtime.bounded_cache import BoundedCache
-from optrace.store.log.logged_call import CallStatus
 
 _Differences: TypeAlias = dict[str, Difference]  # by the operands' names
 
@@ -52,6 +51,9 @@ class CallComparer:
         self._findings.put(key, (finding, revision))
         return finding
 
+    def note_unpaired(self, call: CompactCall) -> None:
+        """Do nothing: each call has the values of its own inputs, so it does not matter where they came from."""
+
     def _compare_cases(self, a: CompactCall, b: CompactCall, have_runs_parted: bool) -> Finding:
         try:
             operands_a = read_operands(a.case_path)
@@ -60,7 +62,7 @@ class CallComparer:
                 return Finding("unknown", f"its case is missing from {'A' if operands_a is None else 'B'}")
             endings = None
             if a.status != "ok" or b.status != "ok":
-                endings = _compare_endings(_ending_of(a, operands_a.record), _ending_of(b, operands_b.record))
+                endings = compare_endings(a, operands_a.record, b, operands_b.record)
             return self._compare_operands(operands_a, operands_b, endings, have_runs_parted)
         except CaseError as error:
             return Finding("unknown", str(error))
@@ -170,34 +172,3 @@ def _describe_first(differences: _Differences, agreement: Agreement) -> str:
 
 def _largest_relative_error(differences: _Differences) -> float:
     return max([difference.relative_error for difference in differences.values()], default=0.0)
-
-
-class _CallEnding(NamedTuple):
-    """How a call ended."""
-
-    status: CallStatus
-    exception: str | None = None  # as a case has it: the type, and perhaps a colon and the message
-
-    @property
-    def exception_type(self) -> str | None:
-        return None if self.exception is None else self.exception.partition(":")[0]
-
-    def __str__(self) -> str:
-        if self.status == "raised":
-            return f"raised {self.exception}"
-        return "returned" if self.status == "ok" else "never finished"
-
-
-def _ending_of(call: CompactCall, record: Record) -> _CallEnding:
-    if call.status == "raised" and record.outcome is not None:  # The outcome is how the recorded call ended.
-        return _CallEnding(call.status, record.outcome.raised)
-    return _CallEnding(call.status)
-
-
-def _compare_endings(a: _CallEnding, b: _CallEnding) -> Difference:
-    if a.status == b.status == "unfinished":
-        return Difference("unknown", "never finished in either run")
-    # The exceptions' messages are not compared, since one may quote an address or a rounded value.
-    if a.status == b.status and a.exception_type == b.exception_type:
-        return NO_DIFFERENCE
-    return Difference("differs", f"in A it {a}; in B it {b}", math.inf)

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from optrace.diagnose.compact_calls import CompactCall
 from optrace.diagnose.diff.align import align_runs
 from optrace.diagnose.diff.compare_calls import CallComparer
+from optrace.diagnose.diff.estimates.compare_calls import FingerprintComparer
 from optrace.diagnose.diff.findings import AGREEING_KINDS, ORIGIN_KINDS, ComparedCall, Finding
 from optrace.diagnose.diff.strides import find_stride_change
 from optrace.model.criteria import Criteria
@@ -30,22 +31,30 @@ _ONLY_IN_B = Finding("only_b")
 
 def compare_runs(a: list[CompactCall], b: list[CompactCall], criteria: Criteria) -> Iterator[ComparedCall]:
     """Yield every call of both runs with its finding, in B's order. Each list is in the order that its calls ended."""
-    align_runs(a, b)  # This sets each call's partner.
-    tracker = _OriginTracker(criteria)
+    if not any(call.partner for call in b):
+        align_runs(a, b)  # This sets each call's partner.
+    # With `--stats`, a call has fingerprints of its results: a few numbers that stand for their values.
+    has_fingerprints = any(call.stats for call in a) or any(call.stats for call in b)
+    comparer = FingerprintComparer(criteria) if has_fingerprints else CallComparer(criteria)
+    tracker = _OriginTracker(comparer)
     only_in_a = _place_calls_only_in_a(a)
     for call_a in only_in_a.get(None, ()):
+        comparer.note_unpaired(call_a)
         yield ComparedCall(call_a, None, _ONLY_IN_A)
     agreeing: deque[ComparedCall] = deque(maxlen=_CALLS_SEARCHED_FOR_STRIDES)
     for call_b in b:
         partner = call_b.partner
+        if partner is None:
+            comparer.note_unpaired(call_b)
         compared = ComparedCall(partner, call_b, _ONLY_IN_B if partner is None else tracker.compare(partner, call_b))
-        if compared.finding.kind == "cause":
+        if compared.finding.kind == "cause" and not has_fingerprints:
             yield from _with_any_stride_change(compared, agreeing)
         else:
             yield compared
         if compared.finding.kind in AGREEING_KINDS:
             agreeing.append(compared)
         for call_a in only_in_a.get(call_b, ()):
+            comparer.note_unpaired(call_a)
             yield ComparedCall(call_a, None, _ONLY_IN_A)
 
 
@@ -84,8 +93,8 @@ def _place_calls_only_in_a(a: list[CompactCall]) -> dict[CompactCall | None, lis
 class _OriginTracker:
     """Compares paired calls in order, and remembers where differences have begun."""
 
-    def __init__(self, criteria: Criteria) -> None:
-        self._comparer = CallComparer(criteria)
+    def __init__(self, comparer: CallComparer | FingerprintComparer) -> None:
+        self._comparer = comparer
         self._parted_ranks: set[int] = set()
         self._calls_around_origins: set[tuple[int, int]] = set()  # the process id and number of each, in run B
 

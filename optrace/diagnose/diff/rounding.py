@@ -62,7 +62,7 @@ class RoundingHistory:
             return True
         if have_runs_parted:
             return False
-        return difference.agreement == "close" or difference.relative_error <= min(_amplified(self._largest_error), 1)
+        return difference.agreement == "close" or difference.relative_error <= min(amplify(self._largest_error), 1)
 
 
 def could_inputs_explain(inputs: Iterable[Difference], output: Difference) -> bool:
@@ -75,7 +75,7 @@ def could_inputs_explain(inputs: Iterable[Difference], output: Difference) -> bo
 
 def _largest_output_error(source: Difference, output: Difference) -> float:
     """Return the largest error that a correct op could put in `output`, given the error in its input `source`."""
-    if_scaled = _amplified(source.relative_error) * output.magnitude
+    if_scaled = amplify(source.relative_error) * output.magnitude
     # The terms of a sum may cancel, so that the sum is small while their errors still add up.
     terms_per_sum = max(source.elements / output.elements, 1)
     if_summed = source.error * math.sqrt(terms_per_sum)
@@ -84,6 +84,6 @@ def _largest_output_error(source: Difference, output: Difference) -> float:
     return max(if_scaled, _MAX_ERROR_FACTOR / 2 * if_summed, _MAX_ERROR_FACTOR / 2 * if_exponentiated)
 
 
-def _amplified(relative_error: float) -> float:
+def amplify(relative_error: float) -> float:
     """Return the largest relative error that a correct op may make out of this one."""
     return max(math.pow(relative_error, _SHARE_OF_DIGITS_KEPT), _MAX_ERROR_FACTOR * relative_error)

@@ -1,0 +1,43 @@
+"""Comparing how a call ended in run A and in run B: it returned, raised, or never finished."""
+
+import math
+from typing import NamedTuple
+
+from optrace.diagnose.compact_calls import CompactCall
+from optrace.diagnose.diff.differences import NO_DIFFERENCE, Difference
+from optrace.model.record import Record
+from optrace.store.log.logged_call import CallStatus
+
+
+class _CallEnding(NamedTuple):
+    """How a call ended."""
+
+    status: CallStatus
+    exception: str | None = None  # as a case has it: the type, and perhaps a colon and the message
+
+    @property
+    def exception_type(self) -> str | None:
+        return None if self.exception is None else self.exception.partition(":")[0]
+
+    def __str__(self) -> str:
+        if self.status == "raised":
+            return f"raised {self.exception or 'an exception'}"
+        return "returned" if self.status == "ok" else "never finished"
+
+
+def _ending_of(call: CompactCall, record: Record) -> _CallEnding:
+    if call.status == "raised" and record.outcome is not None:  # The outcome is how the recorded call ended.
+        return _CallEnding(call.status, record.outcome.raised)
+    return _CallEnding(call.status)
+
+
+def compare_endings(call_a: CompactCall, record_a: Record, call_b: CompactCall, record_b: Record) -> Difference:
+    """Return how the endings of two calls differ. Each record is the content of that call's case."""
+    a = _ending_of(call_a, record_a)
+    b = _ending_of(call_b, record_b)
+    if a.status == b.status == "unfinished":
+        return Difference("unknown", "never finished in either run")
+    # The exceptions' messages are not compared, since one may quote an address or a rounded value.
+    if a.status == b.status and a.exception_type == b.exception_type:
+        return NO_DIFFERENCE
+    return Difference("differs", f"in A it {a}; in B it {b}", math.inf)

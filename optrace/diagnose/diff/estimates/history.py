@@ -1,0 +1,75 @@
+"""What the calls so far have shown about the errors in two runs, and so about the inputs of the next call.
+
+A log has few fingerprints of inputs. An input's error is mostly that of the result that it came from, which is found
+by its address. An `ErrorEstimate` says how one operand differs between the runs, and an `OperandPair` has that operand
+as `a` in run A and as `b` in run B.
+"""
+
+from collections import deque
+
+from msgspec.structs import replace
+
+from optrace.diagnose.diff.differences import coarsest_dtype
+from optrace.diagnose.diff.estimates.errors import ErrorEstimate
+from optrace.diagnose.memory_map import MemoryMap
+from optrace.diagnose.operands import Operand
+from optrace.model.dtypes import DTYPES
+from optrace.runtime.bounded_cache import BoundedCache
+
+_RECENT_RESULTS = 4
+
+
+class ErrorHistory:
+    """The errors of the results so far. Those that are inherited from a real difference do not count as rounding."""
+
+    def __init__(self) -> None:
+        self.largest_rounding = 0.0  # the largest relative error that rounding has given a result
+        self.precision: str | None = None  # the coarsest dtype that one run has used where the other did not
+        self._recent_rounding: deque[float] = deque([0.0], maxlen=_RECENT_RESULTS)
+        self._by_address: MemoryMap[ErrorEstimate] = MemoryMap()
+        self._by_hashes: BoundedCache[tuple[str, str], ErrorEstimate] = BoundedCache(1 << 16)
+
+    @property
+    def recent_rounding(self) -> float:
+        """The relative error to expect of an input whose source is not known."""
+        return max(self._recent_rounding)
+
+    @property
+    def precision_eps(self) -> float:
+        return 0.0 if self.precision is None else DTYPES[self.precision].eps
+
+    def note_dtypes(self, dtype_a: str, dtype_b: str) -> None:
+        if dtype_a != dtype_b:
+            self.precision = coarsest_dtype(self.precision, dtype_a, dtype_b)
+
+    def note_result(self, hashes: tuple[str, str], estimate: ErrorEstimate) -> None:
+        """Remember the error of a result whose fingerprints in A and in B have these hashes."""
+        if estimate.error:
+            self._by_hashes.put(hashes, estimate)
+        if estimate.error and not (estimate.is_noise or estimate.is_inherited or estimate.is_discrete):
+            self._recent_rounding.append(estimate.relative_error)
+            self.largest_rounding = max(self.largest_rounding, estimate.relative_error)
+
+    def note_unpaired_result(self, result: Operand) -> None:
+        """Note that only one run has made this result, and so has rounded its values to the result's dtype."""
+        if result.tensor is None or not DTYPES[result.tensor.dtype].inexact:
+            return
+        self.precision = coarsest_dtype(self.precision, result.tensor.dtype)
+        rounding = DTYPES[result.tensor.dtype].eps / 2
+        self._recent_rounding.append(max(rounding, self.recent_rounding))
+        self.largest_rounding = max(self.largest_rounding, rounding)
+
+    def note_memory(self, pid: int, operand: Operand, estimate: ErrorEstimate | None) -> None:
+        """Remember the error of the values at an operand's address. None says that it is not known."""
+        self._by_address.write(pid, operand, estimate)
+
+    def find_by_hashes(self, hashes: tuple[str, str]) -> ErrorEstimate | None:
+        return self._by_hashes.get(hashes)
+
+    def find_by_address(self, pid: int, operand: Operand) -> ErrorEstimate | None:
+        """Return the error of an input, if earlier results lie in its memory. Of several, the worst counts."""
+        sources = self._by_address.read(pid, operand)
+        if not sources or operand.tensor is None:
+            return None
+        worst = max(sources, key=lambda source: (source.is_inherited, source.relative_error))
+        return replace(worst, count=operand.tensor.count)

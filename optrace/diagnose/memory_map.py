@@ -1,0 +1,73 @@
+"""Finding the calls that made a tensor, by its address, when a log has no values to recognise it by.
+
+An operand is one of a call's inputs or outputs. Its `tensor` describes it, and its `address` is that of its first
+element. A tensor that unrecorded code has put into freed memory is mistaken for the result that lay there before.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from typing import Generic, NamedTuple, TypeVar
+
+from optrace.diagnose.operands import Operand
+
+Note = TypeVar("Note")
+
+_MOST_NOTES_READ = 64  # A cache that is filled slot by slot has a note for each slot.
+
+
+class _Stretch(NamedTuple, Generic[Note]):
+    """A range of addresses that one result has been written to, and that no later result has."""
+
+    start: int
+    end: int
+    dtype: str
+    note: Note
+
+
+class MemoryMap(Generic[Note]):
+    """Keeps a note about the latest result at each address, for each process and device."""
+
+    def __init__(self) -> None:
+        self._starts: dict[tuple[int, str], list[int]] = defaultdict(list)  # sorted
+        self._stretches: dict[tuple[int, str], list[_Stretch[Note]]] = defaultdict(list)  # in the same order
+
+    def write(self, pid: int, operand: Operand, note: Note | None) -> None:
+        """Keep a note about a result. None says that nothing is known about its memory."""
+        tensor = operand.tensor
+        if tensor is None or not operand.address:
+            return
+        start, end = _range_of(operand)
+        starts = self._starts[pid, tensor.device]
+        stretches = self._stretches[pid, tensor.device]
+        first, stop = _find_overlap(starts, stretches, start, end)
+        replacement = [] if note is None or start == end else [_Stretch(start, end, tensor.dtype, note)]
+        if first < stop and stretches[first].start < start:
+            replacement.insert(0, stretches[first]._replace(end=start))
+        if first < stop and stretches[stop - 1].end > end:
+            replacement.append(stretches[stop - 1]._replace(start=end))
+        stretches[first:stop] = replacement
+        starts[first:stop] = [stretch.start for stretch in replacement]
+
+    def read(self, pid: int, operand: Operand) -> list[Note]:
+        """Return the notes about the results that an input's memory has come from."""
+        tensor = operand.tensor
+        if tensor is None or not operand.address:
+            return []
+        stretches = self._stretches[pid, tensor.device]
+        first, stop = _find_overlap(self._starts[pid, tensor.device], stretches, *_range_of(operand))
+        latest = stretches[max(first, stop - _MOST_NOTES_READ) : stop]
+        return [stretch.note for stretch in latest if stretch.dtype == tensor.dtype]
+
+
+def _range_of(operand: Operand) -> tuple[int, int]:
+    assert operand.tensor is not None
+    start, end = operand.tensor.extent  # counted from the first element
+    return operand.address + start, operand.address + end
+
+
+def _find_overlap(starts: list[int], stretches: list[_Stretch[Note]], start: int, end: int) -> tuple[int, int]:
+    """Return the index of the first stretch that overlaps the range, and the index after the last one that does."""
+    first = bisect_right(starts, start)
+    if first and stretches[first - 1].end > start:
+        first -= 1
+    return first, max(first, bisect_left(starts, end))
