@@ -3,8 +3,7 @@
 A *run* is one execution of a recorded program. Its *gaps* are the calls that are missing from its logs. A *finding*
 is the result of comparing one call in the two runs. A *doubt* is a reason why the runs cannot be said to agree.
 
-A `CallLog` lists the calls of one process of a run. A `CallSelection` has those that the user's path and `--ops`
-select.
+A `CallSelection` has those calls of a run that the user's path and options select.
 """
 
 from collections.abc import Iterable, Iterator
@@ -18,13 +17,11 @@ from optrace.cli.diff_summary import DiffSummary
 from optrace.cli.gap_notes import describe_gaps
 from optrace.cli.options import CriteriaText, Json, Ops
 from optrace.cli.output import complain, format_count, print_json, say
-from optrace.diagnose.compact_calls import CallSelection
+from optrace.diagnose.compact_calls import CallSelection, list_runs, select_run
 from optrace.diagnose.diff.compare_runs import compare_runs
 from optrace.diagnose.diff.findings import AGREEING_KINDS, ComparedCall
 from optrace.model.criteria import parse_criteria
 from optrace.model.errors import UsageError
-from optrace.store.log.call_log import CallLog
-from optrace.store.log.runs import find_logs, logs_of_run, run_names
 
 
 def command(
@@ -37,11 +34,11 @@ def command(
 ) -> None:
     """Find the call at which two runs begin to differ."""
     thresholds = parse_criteria(criteria)
-    logs_a, logs_b = _choose_runs(a, b, run or [])
-    if logs_a[0].path.samefile(logs_b[0].path):
-        raise UsageError(f"A and B are both run {logs_a[0].run}; name another folder, or another run with --run")
-    selection_a = CallSelection(logs_a, a, ops)
-    selection_b = CallSelection(logs_b, b or a, ops)
+    name_a, name_b = _choose_runs(a, b, run or [])
+    selection_a = select_run(a, name_a, ops)
+    selection_b = select_run(b or a, name_b, ops)
+    if _is_one_run(selection_a, selection_b):
+        raise UsageError(f"A and B are both run {selection_a.run}; name another folder, or another run with --run")
     calls_a = list(selection_a.read())
     calls_b = list(selection_b.read())
     selection_a.require_calls()  # This raises if the run recorded no call at all.
@@ -57,35 +54,39 @@ def command(
         if summary.exit_status == 2:
             complain(summary.conclusion())
     else:
-        say(f"A: {_describe_run(logs_a, len(calls_a))}", f"B: {_describe_run(logs_b, len(calls_b))}")
+        say(f"A: {_describe_run(selection_a, len(calls_a))}", f"B: {_describe_run(selection_b, len(calls_b))}")
         for compared in compared_calls:
             summary.add(compared)
         say(*summary.lines())
     raise Exit(summary.exit_status)
 
 
-def _choose_runs(a: Path, b: Path | None, names: list[str]) -> tuple[list[CallLog], list[CallLog]]:
-    """Return the logs of run A and of run B. By default they are each folder's latest run, or one folder's last two."""
+def _choose_runs(a: Path, b: Path | None, names: list[str]) -> tuple[str | None, str | None]:
+    """Return the names of run A and of run B. None stands for the latest. One folder gives its last two by default."""
     if len(names) > 2:
         raise UsageError("--run names a run of A, and then one of B: give it at most twice")
-    logs_a = find_logs(a)
-    logs_b = find_logs(b or a)
+    runs_a = list_runs(a)
+    runs_b = list_runs(b or a)
     name_a = names[0] if names else None
     name_b = names[1] if len(names) == 2 else None
-    is_one_folder = logs_a[0].path.samefile(logs_b[0].path)
+    is_one_folder = _is_one_run(select_run(a, None, None), select_run(b or a, None, None))
     if is_one_folder and not name_b:
-        other_runs = [name for name in run_names(logs_a) if name != name_a]
+        other_runs = [name for name in runs_a if name != name_a]
         if name_a and other_runs:
             name_b = other_runs[-1]
         elif len(other_runs) >= 2:
             name_a, name_b = other_runs[-2:]
         elif b is None:
             raise UsageError(f"{a} holds only one run; name another folder to compare it with")
-    elif not name_b and name_a not in run_names(logs_a) and name_a in run_names(logs_b):
+    elif not name_b and name_a not in runs_a and name_a in runs_b:
         # The user gave one name, and only B's folder has such a run.
         name_b = name_a
         name_a = None
-    return logs_of_run(logs_a, name_a), logs_of_run(logs_b, name_b)
+    return name_a, name_b
+
+
+def _is_one_run(a: CallSelection, b: CallSelection) -> bool:
+    return a.first_process == b.first_process and a.location.samefile(b.location)
 
 
 def _start_summary(a: CallSelection, b: CallSelection, ops: str | None) -> DiffSummary:
@@ -93,13 +94,13 @@ def _start_summary(a: CallSelection, b: CallSelection, ops: str | None) -> DiffS
     gaps = [f"A: {line}" for line in describe_gaps(a.find_gaps())]
     gaps += [f"B: {line}" for line in describe_gaps(b.find_gaps())]
     doubts = [*gaps, *describe_unmatched_ops(ops, a, b)]
-    if a.logs[0].header == b.logs[0].header:  # A header names the process that wrote the log.
+    if a.first_process == b.first_process:
         doubts.append("B is a copy of A: one process wrote both logs.")
     return DiffSummary(doubts, has_gaps=bool(gaps), left_out=describe_left_out(b))
 
 
-def _describe_run(logs: list[CallLog], call_count: int) -> str:
-    return f"run {logs[0].run} in {logs[0].path.parent}, {format_count(call_count, 'call')}"
+def _describe_run(selection: CallSelection, call_count: int) -> str:
+    return f"run {selection.run} in {selection.location}, {format_count(call_count, 'call')}"
 
 
 def _json_rows(compared_calls: Iterable[ComparedCall], summary: DiffSummary) -> Iterator[dict[str, Any]]:

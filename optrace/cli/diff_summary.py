@@ -14,7 +14,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from optrace.cli.output import format_count
-from optrace.diagnose.compact_calls import CompactCall
 from optrace.diagnose.diff.findings import (
     AGREEING_KINDS,
     ORIGIN_KINDS,
@@ -25,6 +24,7 @@ from optrace.diagnose.diff.findings import (
 )
 
 _MAX_LISTED_OPS = 5
+_MAX_LISTED_INPUTS = 4
 
 # How the line of totals describes each kind of finding, in the order in which it lists them.
 _LABELS: dict[FindingKind, str] = {
@@ -125,6 +125,8 @@ class DiffSummary:
                 yield f"  The same goes for {format_count(group.later_calls, 'later call')} of this op."
         if self._steepest_drift is not None and not origins:
             yield from self._describe_drift(self._steepest_drift)
+        elif not origins and "close" in self._first_by_kind:
+            yield f"\nRounding first differs at {self._first_by_kind['close'].call}"
         yield from self._list_unpaired("only_a", "A")
         yield from self._list_unpaired("only_b", "B")
         totals = [f"{self._counts[kind]:,} {label}" for kind, label in _LABELS.items() if kind in self._counts]
@@ -150,14 +152,20 @@ class DiffSummary:
     def _describe_call(self, headline: str, compared: ComparedCall) -> Iterator[str]:
         finding = compared.finding
         yield f"\n{headline} {compared.call}"
-        yield f"  {_EXPLANATIONS[finding.kind]}"
+        if finding.kind == "cause" and finding.unseen_inputs:
+            yield "  Its outputs differ, and no earlier result explains that."
+        else:
+            yield f"  {_EXPLANATIONS[finding.kind]}"
         yield f"  {finding.reason}"
+        if finding.kind == "cause" and finding.unseen_inputs:
+            yield f"  Inputs that have no fingerprint, and so may differ too: {_list_names(finding.unseen_inputs)}."
         if finding.input_error and finding.kind in ("cause", "drift"):
             yield f"  {_describe_errors(finding)}"
             if "close" in self._first_by_kind:
                 yield f"  Rounding first differs at {self._first_by_kind['close'].call}"
-        yield f"  A: {_quote_case_path(compared.a)}"
-        yield f"  B: {_quote_case_path(compared.b)}"
+        for run, call in (("A", compared.a), ("B", compared.b)):
+            if call is not None and call.case_path is not None:  # Mode 3 writes no cases.
+                yield f"  {run}: {shlex.quote(call.case_path)}"
 
     def _describe_drift(self, steepest: ComparedCall) -> Iterator[str]:
         yield from self._describe_call("The runs part at", self._first_by_kind["drift"])
@@ -180,6 +188,6 @@ def _describe_errors(finding: Finding) -> str:
     return f"Relative error: {finding.input_error:.1e} in its inputs, {finding.output_error:.1e} in its outputs."
 
 
-def _quote_case_path(call: CompactCall | None) -> str:
-    path = None if call is None else call.case_path
-    return shlex.quote(path or "")
+def _list_names(names: tuple[str, ...]) -> str:
+    listed = ", ".join(names[:_MAX_LISTED_INPUTS])
+    return listed if len(names) <= _MAX_LISTED_INPUTS else f"{listed} and {len(names) - _MAX_LISTED_INPUTS} more"

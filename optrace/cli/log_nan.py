@@ -10,12 +10,9 @@ from pathlib import Path
 from optrace.cli.coverage_notes import describe_left_out, describe_unmatched_ops
 from optrace.cli.gap_notes import describe_gaps
 from optrace.cli.output import complain, format_count, print_json, say
-from optrace.diagnose.compact_calls import CallSelection
+from optrace.diagnose.compact_calls import CallSelection, select_run
 from optrace.diagnose.nan.search import NanSearch
-from optrace.model.errors import UsageError
 from optrace.model.scope import EVERY_CALL, Scope
-from optrace.store.log.event_log import is_event_log
-from optrace.store.log.runs import find_logs, logs_of_run
 
 _HEADLINES = {
     "made": "The first NaN or Inf is made by",
@@ -28,11 +25,8 @@ def print_nan_origins(path: Path, ops: str | None, run: str | None, json: bool, 
 
     A search that finds nothing proves nothing if it has doubts: reasons why part of the run went unchecked.
     """
-    # An event log is a GEN_CASE_LOG file, which lists calls and has no cases.
-    if is_event_log(path):
-        raise UsageError(f"{path} has no values; --nan needs a run that was captured with GEN_CASE=2")
-    # The selection has those of the run's calls that `path` and `--ops` choose.
-    selection = CallSelection(logs_of_run(find_logs(path), run), path, ops, scope)
+    # The selection has those of the run's calls that `path` and the options choose.
+    selection = select_run(path, run, ops, scope)
     search = NanSearch(selection)
     origins = search.find_origins()
     # This raises `UsageError` if the run made no call at all.
@@ -41,7 +35,9 @@ def print_nan_origins(path: Path, ops: str | None, run: str | None, json: bool, 
         print_json({**origin.call.json_row(), "kind": origin.kind, "reason": origin.reason} for origin in origins)
     else:
         for origin in origins:
-            say(f"{_HEADLINES[origin.kind]} {origin.call}", f"  {origin.reason}", f"  {origin.call.case_path}")
+            say(f"{_HEADLINES[origin.kind]} {origin.call}", f"  {origin.reason}")
+            if origin.call.case_path is not None:  # Mode 3 writes no cases.
+                say(f"  {origin.call.case_path}")
     # Gaps are calls that are missing from the logs.
     doubts = [*_describe_unchecked(search), *describe_gaps(selection.find_gaps())]
     if not origins:  # Finding an origin ends the search, so an entry of `--ops` may match an unread call.
@@ -79,6 +75,7 @@ def _describe_expected_infinities(search: NanSearch, has_origins: bool) -> Itera
 def _describe_unchecked(search: NanSearch) -> Iterator[str]:
     if search.unchecked_calls:
         unchecked = format_count(search.unchecked_calls, "call")
-        yield f"{unchecked} could not be checked ({search.why_unchecked}); GEN_CASE=2 keeps values."
+        remedy = "GEN_CASE=2 keeps values, and GEN_CASE_STATS=1 their fingerprints"
+        yield f"{unchecked} could not be checked ({search.why_unchecked}); {remedy}."
     elif not search.checked_calls:
         yield "The run has no call that is selected."

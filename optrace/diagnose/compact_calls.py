@@ -21,10 +21,10 @@ from optrace.model.mask import Mask
 from optrace.model.scope import EVERY_CALL, Scope
 from optrace.store.files import safe_name
 from optrace.store.log.call_log import CallLog
-from optrace.store.log.event_log import EventLog
+from optrace.store.log.event_log import EventLog, is_event_log
 from optrace.store.log.gaps import Gap, find_gaps
 from optrace.store.log.logged_call import UNKNOWN_TENSORS, CallStatus, LoggedCall, LoggedProcess, shorten_site
-from optrace.store.log.runs import case_path_prefix
+from optrace.store.log.runs import case_path_prefix, find_logs, logs_of_run, run_names
 from optrace.store.log.tensor_summary import TensorSummary
 
 _ADDRESS_BITS = 2**64 - 1  # A damaged log may have any integer for an address.
@@ -203,6 +203,18 @@ class EventSelection(CallSelection):
 
     def find_gaps(self) -> list[Gap]:
         return self._log.gaps()
+
+
+def select_run(path: Path, run: str | None, ops: str | None, scope: Scope = EVERY_CALL) -> CallSelection:
+    """Return the selected calls of the named run, or of the latest, in a folder of cases or in an event log."""
+    if is_event_log(path):
+        return EventSelection(EventLog(path, run), path, ops, scope)
+    return CallSelection(logs_of_run(find_logs(path), run), path, ops, scope)
+
+
+def list_runs(path: Path) -> list[str]:
+    """Return the names of the runs in a folder of cases or in an event log, oldest first."""
+    return EventLog(path).runs if is_event_log(path) else run_names(find_logs(path))
 
 
 class _Compactor:

@@ -31,6 +31,10 @@ class MemoryMap(Generic[Note]):
         self._starts: dict[tuple[int, str], list[int]] = defaultdict(list)  # sorted
         self._stretches: dict[tuple[int, str], list[_Stretch[Note]]] = defaultdict(list)  # in the same order
 
+    def __bool__(self) -> bool:
+        """Return whether there is any note."""
+        return any(self._starts.values())
+
     def write(self, pid: int, operand: Operand, note: Note | None) -> None:
         """Keep a note about a result. None says that nothing is known about its memory."""
         tensor = operand.tensor

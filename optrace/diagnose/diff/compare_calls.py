@@ -51,7 +51,7 @@ class CallComparer:
         self._findings.put(key, (finding, revision))
         return finding
 
-    def note_unpaired(self, call: CompactCall) -> None:
+    def note_unpaired(self, call: CompactCall, run: str, have_runs_parted: bool) -> None:
         """Do nothing: each call has the values of its own inputs, so it does not matter where they came from."""
 
     def _compare_cases(self, a: CompactCall, b: CompactCall, have_runs_parted: bool) -> Finding:

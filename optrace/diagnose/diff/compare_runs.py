@@ -38,24 +38,18 @@ def compare_runs(a: list[CompactCall], b: list[CompactCall], criteria: Criteria)
     comparer = FingerprintComparer(criteria) if has_fingerprints else CallComparer(criteria)
     tracker = _OriginTracker(comparer)
     only_in_a = _place_calls_only_in_a(a)
-    for call_a in only_in_a.get(None, ()):
-        comparer.note_unpaired(call_a)
-        yield ComparedCall(call_a, None, _ONLY_IN_A)
+    yield from map(tracker.only_in_a, only_in_a.get(None, ()))
     agreeing: deque[ComparedCall] = deque(maxlen=_CALLS_SEARCHED_FOR_STRIDES)
     for call_b in b:
-        partner = call_b.partner
-        if partner is None:
-            comparer.note_unpaired(call_b)
-        compared = ComparedCall(partner, call_b, _ONLY_IN_B if partner is None else tracker.compare(partner, call_b))
+        compared = tracker.compare(call_b)
         if compared.finding.kind == "cause" and not has_fingerprints:
             yield from _with_any_stride_change(compared, agreeing)
         else:
             yield compared
         if compared.finding.kind in AGREEING_KINDS:
             agreeing.append(compared)
-        for call_a in only_in_a.get(call_b, ()):
-            comparer.note_unpaired(call_a)
-            yield ComparedCall(call_a, None, _ONLY_IN_A)
+        if call_b in only_in_a:
+            yield from map(tracker.only_in_a, only_in_a[call_b])
 
 
 def _with_any_stride_change(cause: ComparedCall, agreeing: deque[ComparedCall]) -> Iterator[ComparedCall]:
@@ -98,14 +92,24 @@ class _OriginTracker:
         self._parted_ranks: set[int] = set()
         self._calls_around_origins: set[tuple[int, int]] = set()  # the process id and number of each, in run B
 
-    def compare(self, a: CompactCall, b: CompactCall) -> Finding:
-        finding = self._comparer.compare(a, b, have_runs_parted=bool(self._parted_ranks))
+    def only_in_a(self, a: CompactCall) -> ComparedCall:
+        self._comparer.note_unpaired(a, "A", bool(self._parted_ranks))
+        return ComparedCall(a, None, _ONLY_IN_A)
+
+    def compare(self, b: CompactCall) -> ComparedCall:
+        """Return a call of run B with its partner, if it has one, and the finding about them."""
+        a = b.partner
+        have_runs_parted = bool(self._parted_ranks)
+        if a is None:
+            self._comparer.note_unpaired(b, "B", have_runs_parted)
+            return ComparedCall(None, b, _ONLY_IN_B)
+        finding = self._comparer.compare(a, b, have_runs_parted)
         if finding.kind in ORIGIN_KINDS:
             finding = self._confirm_origin(finding, b)
         # `parent` is the number of the call inside which this one was made.
         if b.parent is not None and (finding.kind in ORIGIN_KINDS or self._has_origin_inside(b)):
             self._calls_around_origins.add((b.context.pid, b.parent))
-        return finding
+        return ComparedCall(a, b, finding)
 
     def _confirm_origin(self, finding: Finding, call: CompactCall) -> Finding:
         """Return the finding as `inherited` if an inner call or another rank explains it. Otherwise note the origin."""

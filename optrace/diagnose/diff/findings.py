@@ -32,6 +32,7 @@ class Finding(NamedTuple):
     output_error: float = 0.0  # the largest relative error among the outputs
     has_values: bool = True  # False if the call has nothing to compare but its options, as with an allocation
     replaces: FindingKind | None = None  # what was said of this call earlier, before a later call showed otherwise
+    unseen_inputs: tuple[str, ...] = ()  # with `--stats`, the input tensors that nothing is known of
 
     @property
     def added_error(self) -> float:

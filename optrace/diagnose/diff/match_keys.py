@@ -6,14 +6,15 @@ sampled elements, whether each is larger than the one before. A call's module is
 
 import os
 from collections.abc import Hashable
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from optrace.diagnose.compact_calls import CompactCall
-from optrace.diagnose.operands import CallOperands, Operand, read_operands
+from optrace.diagnose.fingerprinted_calls import describe_operands
+from optrace.diagnose.operands import CallOperands, Operand
 from optrace.model.errors import CaseError
+from optrace.model.fingerprints import ValueFingerprint, decode_fingerprints
 from optrace.runtime.bounded_cache import BoundedCache
 
 _SAMPLED_ELEMENTS = 24
@@ -36,20 +37,27 @@ class MatchKeys:
     """
 
     def __init__(self) -> None:
-        self._hash_inputs = cache(_hash_inputs)
+        self._input_hashes: dict[Hashable, _InputHashes] = {}  # by the call's case, or by what mode 3 logs in its place
         self._trends_by_case: dict[str | None, int | None] = {}
         self._trends_by_value: BoundedCache[Hashable, bytes] = BoundedCache(1 << 16)
 
     def case_name(self, call: CompactCall) -> Hashable:
-        """Return the name of the call's case, which is a digest of its inputs and its outputs."""
+        """Return the name of the call's case, which is a digest of its inputs and its outputs.
+
+        If the log has fingerprints, which are a few numbers in place of the values, return their hashes instead.
+        """
+        if call.stats is not None:
+            return hash((call.context.op, *[output.hash for output in _read_fingerprints(call)]))
         return None if call.case_path is None else call.case_path.rpartition("/")[2]
 
     def input_values(self, call: CompactCall) -> Hashable:
         """Return a hash of the op and of the exact values of its inputs."""
-        return self._hash_inputs(call.case_path).values
+        return self._hash_inputs(call).values
 
     def input_trends(self, call: CompactCall) -> Hashable:
         """Return a hash of how a few elements of each input rise and fall, which rounding seldom changes."""
+        if call.stats is not None:
+            return self._output_trends(call)
         if call.case_path not in self._trends_by_case:
             trends = self._read_trends(call)
             self._trends_by_case[call.case_path] = hash((self.op_and_shapes(call), *trends)) if trends else None
@@ -63,14 +71,28 @@ class MatchKeys:
         return call.context.module, self.op_and_shapes(call)
 
     def op_and_shapes(self, call: CompactCall) -> Hashable:
-        return call.context.op, self._hash_inputs(call.case_path).shapes
+        return call.context.op, self._hash_inputs(call).shapes
 
     def op(self, call: CompactCall) -> Hashable:
         return call.context.op
 
+    def _hash_inputs(self, call: CompactCall) -> _InputHashes:
+        key = call.event or call.case_path
+        if key not in self._input_hashes:
+            self._input_hashes[key] = _hash_inputs(call)
+        return self._input_hashes[key]
+
+    def _output_trends(self, call: CompactCall) -> Hashable:
+        """Return a hash of each result's rough norm, and of the order of its projections, which are sums of values."""
+        trends = [
+            (f"{output.norm:.1e}", *np.argsort(output.read_projections()).tolist())
+            for output in _read_fingerprints(call)
+        ]
+        return hash((self.op_and_shapes(call), *trends)) if trends else None
+
     def _read_trends(self, call: CompactCall) -> list[bytes]:
         """Return the trend of each input that has one. Return none at all if any input cannot be read."""
-        operands = _read_operands_if_readable(call.case_path)
+        operands = _read_operands_if_readable(call)
         if operands is None:
             return []
         try:
@@ -93,9 +115,9 @@ def _has_trend(operand: Operand) -> bool:
     return operand.tensor is not None and operand.content_id is not None and operand.tensor.count >= _MIN_ELEMENTS
 
 
-def _hash_inputs(case_path: str | None) -> _InputHashes:
+def _hash_inputs(call: CompactCall) -> _InputHashes:
     """Hash a call's inputs without reading their values, since each operand's `value_key` already stands for those."""
-    operands = _read_operands_if_readable(case_path)
+    operands = _read_operands_if_readable(call)
     if operands is None:
         return _InputHashes(None, None)
     value_keys = [operand.value_key for operand in operands.inputs.values()]
@@ -103,8 +125,13 @@ def _hash_inputs(case_path: str | None) -> _InputHashes:
     return _InputHashes(values=hash((operands.record.op, *value_keys)), shapes=hash(tuple(shapes)))
 
 
-def _read_operands_if_readable(case_path: str | None) -> CallOperands | None:
+def _read_fingerprints(call: CompactCall) -> list[ValueFingerprint]:
+    fingerprints = None if call.stats is None else decode_fingerprints(call.stats.text)
+    return [] if fingerprints is None else list(filter(None, fingerprints.outputs.values()))
+
+
+def _read_operands_if_readable(call: CompactCall) -> CallOperands | None:
     try:
-        return read_operands(case_path)
+        return describe_operands(call)
     except CaseError:
         return None  # The damage is reported later, when the call is compared with its partner.

@@ -23,6 +23,7 @@ from optrace.model.dtypes import DTYPES
 from optrace.runtime.bounded_cache import BoundedCache
 
 _ALL_FINITE = NonFiniteCounts()
+_NEVER_FINISHED = "the call never finished"
 _READS_ONLY_SHAPES = re.compile(r"_like\b|\bnew_(empty|zeros|ones|full)")  # the usual names, as in `zeros_like`
 
 
@@ -47,40 +48,25 @@ class EffectFinder:
             reason = f"{symptom}; {missing.name} was not kept"
             return CallEffect("passed on", reason, is_from_inf=has_only_minus_inf, infinite_outputs=infinite_outputs)
         input_tensors = self._count_kept(_tensors_among(call.inputs))
-        plain_inputs = [self._count(operand) for operand in call.inputs.values() if operand.tensor is None]
-        dtypes = {name: operand.tensor.dtype if operand.tensor else "float64" for name, operand in call.outputs.items()}
-        effect = explain_outputs(outputs, dtypes, input_tensors, plain_inputs)
+        effect = explain_outputs(outputs, dtypes_of(call.outputs), input_tensors, count_plain_inputs(call))
         infinite_inputs = _ids_of_infinite(call.inputs, input_tensors)
         return effect._replace(infinite_inputs=infinite_inputs, infinite_outputs=infinite_outputs)
 
     def _explain_finite_outputs(self, call: CallOperands) -> CallEffect:
-        """Return the effect of a call whose kept outputs are all finite. It may still hide a NaN, as `argmax` does."""
+        """Return the effect of a call whose kept outputs are all finite."""
         if missing := _find_missing_operand(call.outputs) or _find_missing_operand(_tensors_among(call.inputs)):
             return CallEffect("unknown", _why_not_kept(missing))
-        if _READS_ONLY_SHAPES.search(call.record.op):
-            return CallEffect("finite")
         input_tensors = self._count_kept(_tensors_among(call.inputs))
-        for name, counts in input_tensors.items():
-            if counts.nan and name not in call.outputs:  # An input that the call wrote may have been uninitialised.
-                return CallEffect("passed on", f"{name} has {counts}, which no output shows")
-        infinite_inputs = _ids_of_infinite(call.inputs, input_tensors)
-        is_absorbed = infinite_inputs and not call.record.uninitialised  # An op like `empty` reads no values.
-        return CallEffect("absorbed" if is_absorbed else "finite", infinite_inputs=infinite_inputs)
+        return explain_finite_outputs(call, input_tensors, _ids_of_infinite(call.inputs, input_tensors))
 
     def find_effect_of_failure(self, call: CallOperands, has_raised: bool) -> CallEffect:
         """Return the effect of a call that raised or never finished. A NaN or an Inf in an input may be why."""
-        ending = "the call raised" if has_raised else "the call never finished"
         input_tensors = self._count_kept(_tensors_among(call.inputs))
-        for name, counts in input_tensors.items():
-            if counts.nan:
-                return CallEffect("passed on", f"{name} has {counts}, and {ending}")
-        if infinite_input := describe_infinite_input(input_tensors):
-            infinite_inputs = _ids_of_infinite(call.inputs, input_tensors)
-            reason = f"{infinite_input}, and {ending}"
-            return CallEffect("passed on", reason, is_from_inf=True, infinite_inputs=infinite_inputs)
+        if effect := explain_failure(input_tensors, _ids_of_infinite(call.inputs, input_tensors), has_raised):
+            return effect
         if missing := _find_missing_operand(_tensors_among(call.inputs)):
             return CallEffect("unknown", _why_not_kept(missing))
-        return CallEffect("finite") if has_raised else CallEffect("unknown", ending)
+        return CallEffect("finite") if has_raised else CallEffect("unknown", _NEVER_FINISHED)
 
     def _count_kept(self, operands: dict[str, Operand]) -> CountsByName:
         """Return the counts of the operands whose values were kept."""
@@ -94,6 +80,39 @@ class EffectFinder:
         if key not in self._counts:
             self._counts.put(key, count_non_finite(operand.read()))
         return self._counts[key]
+
+
+def explain_finite_outputs(call: CallOperands, input_tensors: CountsByName, infinite_inputs: ContentIds) -> CallEffect:
+    """Return the effect of a call whose outputs are all finite. It may still hide a NaN, as `argmax` does."""
+    if _READS_ONLY_SHAPES.search(call.record.op):
+        return CallEffect("finite")
+    written = {output.name for output in call.outputs.values()}
+    for name, counts in input_tensors.items():
+        if counts.nan and name not in written:  # An input that the call wrote may have been uninitialised.
+            return CallEffect("passed on", f"{name} has {counts}, which no output shows")
+    is_absorbed = infinite_inputs and not call.record.uninitialised  # An op like `empty` reads no values.
+    return CallEffect("absorbed" if is_absorbed else "finite", infinite_inputs=infinite_inputs)
+
+
+def explain_failure(input_tensors: CountsByName, infinite_inputs: ContentIds, has_raised: bool) -> CallEffect | None:
+    """Return the effect of a call that raised or never finished, or None if it was given no NaN and no Inf."""
+    ending = "the call raised" if has_raised else _NEVER_FINISHED
+    for name, counts in input_tensors.items():
+        if counts.nan:
+            return CallEffect("passed on", f"{name} has {counts}, and {ending}")
+    if infinite_input := describe_infinite_input(input_tensors):
+        reason = f"{infinite_input}, and {ending}"
+        return CallEffect("passed on", reason, is_from_inf=True, infinite_inputs=infinite_inputs)
+    return None
+
+
+def count_plain_inputs(call: CallOperands) -> list[NonFiniteCounts]:
+    """Return the counts of the call's arguments that are plain numbers, such as the value to fill a mask with."""
+    return [count_non_finite(operand.read()) for operand in call.inputs.values() if operand.number is not None]
+
+
+def dtypes_of(operands: dict[str, Operand]) -> dict[str, str]:
+    return {name: operand.tensor.dtype if operand.tensor else "float64" for name, operand in operands.items()}
 
 
 def _tensors_among(operands: dict[str, Operand]) -> dict[str, Operand]:

@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 
 from optrace.diagnose.compact_calls import CompactCall
-from optrace.diagnose.operands import CallOperands, read_operands
+from optrace.diagnose.fingerprinted_calls import fingerprint_of, read_fingerprinted
+from optrace.diagnose.operands import CallOperands, Operand
 from optrace.metrics.nonfinite.effects import CallEffect
 from optrace.metrics.nonfinite.loss_scaling import has_lowered_scale, is_division, is_float16_overflow, is_scale_update
 from optrace.model.errors import CaseError
@@ -52,7 +53,8 @@ class ScalerOverflows:
         """Return the number of the call's step if the scaler skipped that step, and else None."""
         updates = self._updates_by_process[call.context.rank, call.context.pid]
         step = bisect_left(updates, call.number, key=lambda update: update.number)
-        return step if step < len(updates) and _lowers_scale(updates[step]) else None
+        previous_update = updates[step - 1] if step else None
+        return step if step < len(updates) and _lowers_scale(updates[step], previous_update) else None
 
     @cached_property
     def _updates_by_process(self) -> dict[tuple[int, int], list[CompactCall]]:
@@ -64,24 +66,35 @@ class ScalerOverflows:
         return updates
 
 
-def _lowers_scale(update: CompactCall) -> bool:
+def _lowers_scale(update: CompactCall, previous_update: CompactCall | None) -> bool:
     """Return whether an update lowered a scale that was above 1. A smaller scale cannot have caused an overflow."""
     try:
-        operands = read_operands(update.case_path)  # the call's inputs and outputs, by name
-        if operands is None or not operands.inputs:
-            return False
-        name, before = next(iter(operands.inputs.items()))
-        after = operands.outputs.get(name)
-        if after is None or before.content_id is None or after.content_id is None:
-            return False  # The scale did not change, or its values were not kept.
-        return has_lowered_scale(float(before.read().max()), float(after.read().max()))
+        before, after = _read_scales(update)
+        if before is None and previous_update is not None:  # A log of fingerprints seldom has those of inputs.
+            _, before = _read_scales(previous_update)
     except CaseError:
         return False  # The overflow is then reported like any other.
+    return before is not None and after is not None and has_lowered_scale(before, after)
+
+
+def _read_scales(update: CompactCall) -> tuple[float | None, float | None]:
+    """Return the scale before an update, and after it if the update wrote it. Each is None if it was not kept."""
+    operands = read_fingerprinted(update)  # the call's inputs and outputs, by name
+    if operands is None or not operands.inputs:
+        return None, None
+    before = next(iter(operands.inputs.values()))
+    after = next((output for output in operands.outputs.values() if output.name == before.name), None)
+    return _largest_value(before), None if after is None else _largest_value(after)
+
+
+def _largest_value(operand: Operand) -> float | None:
+    fingerprint = fingerprint_of(operand)  # a few numbers about the values, which are logged or computed
+    return None if fingerprint is None else fingerprint.max
 
 
 def _is_float16_overflow(call: CompactCall, effect: CallEffect) -> bool:
     """Return whether a smaller scale could have prevented the NaN or Inf that a call made from finite inputs."""
-    operands = read_operands(call.case_path)
+    operands = read_fingerprinted(call)
     if operands is None:
         return False
     dtypes = [output.tensor.dtype for output in operands.outputs.values() if output.tensor]
@@ -93,4 +106,9 @@ def _divides_by_zero(operands: CallOperands) -> bool:
     if not is_division(operands.record.op):
         return False
     tensors = [operand for operand in operands.inputs.values() if operand.tensor]
-    return bool(tensors) and not tensors[-1].read().all()
+    if not tensors:
+        return False
+    divisor = tensors[-1]
+    if divisor.fingerprint is not None:  # It shows a zero only if that is the smallest value or the largest.
+        return 0 in (divisor.fingerprint.min, divisor.fingerprint.max)
+    return divisor.content_id is not None and not divisor.read().all()

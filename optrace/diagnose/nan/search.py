@@ -12,6 +12,7 @@ from collections import defaultdict
 
 from optrace.diagnose.compact_calls import CallSelection, CompactCall
 from optrace.diagnose.nan.effects import EffectFinder
+from optrace.diagnose.nan.fingerprint_effects import FingerprintEffects
 from optrace.diagnose.nan.loss_scaling import ScalerOverflows
 from optrace.diagnose.nan.suspects import InfSuspects, NanOrigin
 from optrace.diagnose.operands import read_operands
@@ -34,6 +35,7 @@ class NanSearch:
         self.scaler_overflows = ScalerOverflows(selection.read_all)  # the overflows that loss scaling intends
         self._selection = selection
         self._finder = EffectFinder()
+        self._fingerprint_finder = FingerprintEffects()  # for the calls that `--stats` has logged fingerprints of
         self._effects_by_case: BoundedCache[str | None, CallEffect] = BoundedCache(1 << 18)
         self._suspects_by_process: dict[tuple[int, int], InfSuspects] = defaultdict(InfSuspects)  # by rank and pid
         self._first_arrival: NanOrigin | None = None  # the first call that passed on a NaN that no checked call made
@@ -93,6 +95,10 @@ class NanSearch:
         if effect is not None:
             return effect
         try:
+            if call.stats is not None:
+                return self._fingerprint_finder.find_effect(call)
+            if call.event is not None:  # Mode 3 has logged the call, and kept nothing of its values.
+                return CallEffect("unknown", "mode 3" if call.status == "ok" else "a call did not return")
             operands = read_operands(call.case_path)  # the call's inputs and outputs
             if operands is None:
                 return CallEffect("unknown", "a case is missing")

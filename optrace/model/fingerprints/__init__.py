@@ -103,6 +103,14 @@ class CallFingerprints(msgspec.Struct, omit_defaults=True, gc=False):
 _decode = msgspec.json.Decoder(CallFingerprints).decode
 
 
+def may_show_unusual_values(stats: bytes) -> bool:
+    """Return False if a log line's `stats` show that all values were read, and none is a NaN, an Inf or a mask value.
+
+    This is many times quicker than decoding them.
+    """
+    return b'"gaps_hash"' in stats or b"null" in stats or not stats.startswith(b'{"outputs":{')
+
+
 def decode_fingerprints(stats: msgspec.Raw | bytes) -> CallFingerprints | None:
     """Return the fingerprints in the `stats` of a log line, or None if the line has none or they are damaged."""
     if not stats:

@@ -41,7 +41,7 @@ def fingerprint_array(array: Array, dtype: DType) -> ValueFingerprint:
             return fingerprint
     if array.flags.c_contiguous:
         array = array.reshape(-1)  # Its pieces are then whole rows of the grid of weights, and need no padding.
-    return take_fingerprint(PieceReader(HOST_MATH, array, working_dtype), dtype.name == "float16")
+    return take_fingerprint(PieceReader(HOST_MATH, array, working_dtype))
 
 
 def _as_real_pairs(array: Array) -> Array:
@@ -100,4 +100,4 @@ class FingerprintReader:
         computing = cast("DeviceReducing", self._adapter).computing_on(live_tensor)
         with computing as (arrays, values), np.errstate(all="ignore"):
             reader = PieceReader(arrays, values, _working_dtype(self._dtype))
-            return take_fingerprint(reader, self._dtype.name == "float16")
+            return take_fingerprint(reader)

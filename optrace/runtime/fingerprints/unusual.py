@@ -21,7 +21,6 @@ LARGEST_USUAL_VALUE = 6e4  # just under the largest float16, whose negative is a
 SMALLEST_USUAL_PEAK = 1e-12  # The squares that matter to the norm do not underflow if some value is this large.
 
 _LARGEST_SAFE_VALUE = 1e12  # A sum of such squares does not overflow.
-_SMALLEST_WIDE_MASK = 9e8  # -1e9 is a common mask value in float32 and bfloat16.
 _MASK_SPREAD = 0.02  # A mask value has scores added to it, so it may be this much smaller than the lowest value.
 _MASK_DOMINANCE = 32  # A mask value is at least this many times larger than any other value.
 
@@ -30,17 +29,17 @@ def format_hash(total: int) -> str:
     return f"{total & 0xFFFF_FFFF_FFFF_FFFF:016x}"
 
 
-def take_fingerprint(reader: PieceReader, is_float16: bool) -> ValueFingerprint:
+def take_fingerprint(reader: PieceReader) -> ValueFingerprint:
     """Return the fingerprint of a tensor that is not empty."""
     sums = reader.sum()
     if reader.dtype == "int64":
         return _from_sums(sums, reader.count, sums.hash, scale=1.0)
     if not (math.isfinite(sums.min) and math.isfinite(sums.max)):
-        return _take_with_gaps(reader, sums.hash, is_float16)
+        return _take_with_gaps(reader, sums.hash)
     peak = max(sums.max, -sums.min)
     is_safe = peak == 0 or SMALLEST_USUAL_PEAK < peak < _LARGEST_SAFE_VALUE
-    if not is_safe or _may_be_mask_value(sums.min, sums.max, is_float16):
-        return _take_with_gaps(reader, sums.hash, is_float16)
+    if not is_safe or _may_be_mask_value(sums.min, sums.max):
+        return _take_with_gaps(reader, sums.hash)
     return _from_sums(sums, reader.count, sums.hash, scale=1.0, is_float32=reader.dtype == "float32")
 
 
@@ -54,12 +53,11 @@ def _from_sums(
     return ValueFingerprint(sums.min * scale, sums.max * scale, mean, norm, format_hash(bits_hash), projections)
 
 
-def _may_be_mask_value(lowest: float, highest: float, is_float16: bool) -> bool:
-    smallest_mask = LARGEST_USUAL_VALUE if is_float16 else _SMALLEST_WIDE_MASK
-    return lowest < -smallest_mask and highest < -lowest / _MASK_DOMINANCE
+def _may_be_mask_value(lowest: float, highest: float) -> bool:
+    return lowest < -LARGEST_USUAL_VALUE and highest < -lowest / _MASK_DOMINANCE
 
 
-def _take_with_gaps(reader: PieceReader, bits_hash: int, is_float16: bool) -> ValueFingerprint:
+def _take_with_gaps(reader: PieceReader, bits_hash: int) -> ValueFingerprint:
     """Return the fingerprint of any float values, however unusual."""
     nan, plus_inf, minus_inf = _count(
         reader, [_is_nan, lambda piece: piece == math.inf, lambda piece: piece == -math.inf]
@@ -67,7 +65,7 @@ def _take_with_gaps(reader: PieceReader, bits_hash: int, is_float16: bool) -> Va
     finite = _take_where(reader, _is_finite, reader.count - nan - plus_inf - minus_inf, bits_hash)
     fingerprint = replace(finite, nan=nan, plus_inf=plus_inf, minus_inf=minus_inf)
     highest_gap = -math.inf
-    if _may_be_mask_value(finite.min, finite.max, is_float16):
+    if _may_be_mask_value(finite.min, finite.max):
         highest_mask = finite.min * (1 - _MASK_SPREAD)
         low, very_low = _count(
             reader, [lambda piece: piece <= finite.min / _MASK_DOMINANCE, lambda piece: piece <= highest_mask]

@@ -54,7 +54,8 @@ class EventLog:
                 starts.append(event)
         if not starts:
             raise CaseError(f"{path}: no calls are logged in this file; only mode 3 logs them here")
-        self.run = choose_run([start.run for start in starts], run)
+        self.runs = list(dict.fromkeys(start.run for start in starts))  # the names of all the runs in the file
+        self.run = choose_run(self.runs, run)
         self.starts = [start for start in starts if start.run == self.run]
 
     def _add_bad_line(self, text: bytes, number: int, time_before: int, is_last: bool) -> None:

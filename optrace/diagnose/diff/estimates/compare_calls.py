@@ -26,7 +26,7 @@ from optrace.diagnose.diff.estimates.limits import drift_limit, limit_in, roundi
 from optrace.diagnose.diff.findings import Finding, FindingKind
 from optrace.diagnose.diff.operand_pairs import OperandPair, pair_inputs, pair_outputs
 from optrace.diagnose.diff.rounding import amplify
-from optrace.diagnose.fingerprinted_calls import fingerprint_of, read_fingerprinted
+from optrace.diagnose.fingerprinted_calls import fingerprint_of, name_sole_result, read_fingerprinted
 from optrace.diagnose.operands import CallOperands, Operand
 from optrace.model.criteria import Criteria
 from optrace.model.dtypes import DTYPES
@@ -35,7 +35,6 @@ from optrace.model.fingerprints import ValueFingerprint
 
 # The kinds of finding about an output, from the one that says most about its call to the one that says least.
 _KINDS_BY_WEIGHT: list[FindingKind] = ["cause", "inherited", "drift", "unknown", "close", "same"]
-_MOST_NAMED_INPUTS = 4
 _LARGEST_HONEST_SCALE = 0.75  # in units of eps; rounding one factor, such as a norm, scales a result by up to 0.5
 
 
@@ -78,25 +77,26 @@ class FingerprintComparer:
     def compare(self, a: CompactCall, b: CompactCall, have_runs_parted: bool) -> Finding:
         """Return the finding about two calls. It is `unknown` if either has no fingerprints."""
         try:
-            operands_a = read_fingerprinted(a)
-            operands_b = read_fingerprinted(b)
+            operands_a = _read_operands(a)
+            operands_b = _read_operands(b)
             if operands_a is None or operands_b is None:
                 return Finding("unknown", f"its case is missing from {'A' if operands_a is None else 'B'}")
             return self._compare_operands(a, b, operands_a, operands_b, have_runs_parted)
         except CaseError as error:
             return Finding("unknown", str(error))
 
-    def note_unpaired(self, call: CompactCall) -> None:
-        """Note a call that only one run made. Its results may be rounded, and lie where others did."""
+    def note_unpaired(self, call: CompactCall, run: str, have_runs_parted: bool) -> None:
+        """Note a call that only this run, "A" or "B", made. Its results are rounded, and later calls may read them."""
         try:
             operands = read_fingerprinted(call)
         except CaseError:
             return
-        if operands is None:
-            return
-        for output in operands.outputs.values():
-            self._history.note_memory(call.context.pid, output, None)
-            self._history.note_unpaired_result(output)
+        for output in operands.outputs.values() if operands else ():
+            estimate = self._history.note_unpaired_result(output)
+            if estimate is not None:
+                estimate.is_inherited = have_runs_parted
+            if run == "B":
+                self._history.note_memory(call.context.pid, output, estimate)
 
     def _compare_operands(
         self, call_a: CompactCall, call_b: CompactCall, a: CallOperands, b: CallOperands, have_runs_parted: bool
@@ -274,6 +274,15 @@ class _JudgedOutput:
     reason: str = ""
 
 
+def _read_operands(call: CompactCall) -> CallOperands | None:
+    """Return a call's operands. If it was recorded with values, list its outputs as `--stats` would have."""
+    operands = read_fingerprinted(call)
+    if operands is None or call.stats is not None:
+        return operands
+    outputs = {output.name: output for output in operands.outputs.values() if output.is_numeric}
+    return operands._replace(outputs=name_sole_result(outputs))
+
+
 def _shapes_differ(pair: OperandPair) -> bool:
     return pair.a is not None and pair.b is not None and pair.a.shape != pair.b.shape
 
@@ -312,7 +321,7 @@ def _is_systematic(
     if estimate.is_discrete or estimate.relative_error < smallest_change:
         return False
     factor = find_scale(a, b, estimate.count)
-    return factor is not None and abs(factor - 1) > smallest_change
+    return factor is not None and smallest_change < abs(factor - 1) < 0.5
 
 
 def _judge_endings(
@@ -347,13 +356,13 @@ def _conclude(outputs: list[_JudgedOutput], evidence: _CallEvidence, is_random: 
         reason = worst.reason if worst.kind == "inherited" and evidence.have_runs_parted else evidence.changed_input
     elif kind == "cause" and is_random:
         kind = "random"
-    elif kind == "cause" and evidence.uncompared:
-        reason += f"; these inputs have no fingerprint, and may differ: {_list_names(evidence.uncompared)}"
     input_error = max([error.relative_error for error in compared_inputs], default=0.0)
     output_error = max([output.estimate.relative_error for output in outputs], default=0.0)
-    return Finding(kind, reason, input_error, output_error, has_values=bool(outputs or compared_inputs))
-
-
-def _list_names(names: list[str]) -> str:
-    listed = ", ".join(names[:_MOST_NAMED_INPUTS])
-    return listed if len(names) <= _MOST_NAMED_INPUTS else f"{listed} and {len(names) - _MOST_NAMED_INPUTS} more"
+    return Finding(
+        kind,
+        reason,
+        input_error,
+        output_error,
+        bool(outputs or compared_inputs),
+        unseen_inputs=tuple(evidence.uncompared),
+    )

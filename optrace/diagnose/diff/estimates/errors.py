@@ -21,6 +21,7 @@ class ErrorEstimate(msgspec.Struct, gc=False):
     error: float  # the root mean square of B - A; infinite if the shapes differ, or the places of NaN and Inf
     magnitude: float  # the root mean square of A's values
     count: int = 1  # of the values
+    peak: float = 0.0  # the largest size of a value
     is_discrete: bool = False  # The values are integers or booleans.
     is_near_zero: bool = False  # Some values may be so small that dividing by them would blow up any error.
     is_noise: bool = False  # The values themselves are mostly rounding errors, as in a sum whose terms cancel.
@@ -50,7 +51,7 @@ def estimate_error(a: ValueFingerprint, b: ValueFingerprint, count: int, may_mas
     root_of_count = math.sqrt(max(count, 1))
     magnitude = norm / root_of_count
     is_near_zero = max(a.min, -a.max) < magnitude / 100
-    return ErrorEstimate(distance / root_of_count, magnitude, count, is_near_zero=is_near_zero)
+    return ErrorEstimate(distance / root_of_count, magnitude, count, max(a.max, -a.min), is_near_zero=is_near_zero)
 
 
 def find_scale(a: ValueFingerprint, b: ValueFingerprint, count: int) -> float | None:
@@ -63,7 +64,7 @@ def find_scale(a: ValueFingerprint, b: ValueFingerprint, count: int) -> float | 
         return None
     projections_a = a.read_projections()
     projections_b = b.read_projections()
-    distance = math.dist(projections_a, projections_b)
+    distance = min(math.dist(projections_a, projections_b), math.hypot(*projections_b))
     ratio = b.projected_norm / a.projected_norm
     for factor in (ratio, -ratio):
         scaled = [factor * projection for projection in projections_a]

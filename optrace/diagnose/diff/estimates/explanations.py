@@ -31,7 +31,7 @@ _DIVISION_NAME = re.compile(r"reciprocal|rsqrt|(?<![a-z])log(?!_?s)|adam|rmsprop
 # The result of such an op jumps when an input crosses a limit, which the smallest error can make it do.
 _STEP_NAME = re.compile(
     r"(threshold|relu|hard\w+|clamp|abs|max|min|pool|l1_loss|shrink)\w*_backward|sign|sgn|round|floor|ceil|trunc|"
-    r"remainder|fmod|quant|sort|topk"
+    r"remainder|fmod|quant"
 )
 
 
@@ -72,9 +72,11 @@ def explain(op: str, inputs: list[ErrorEstimate], output: ErrorEstimate, eps: fl
     """Return how a correct op could give an error that is more than its own rounding of the output explains."""
     habits = habits_of(op)
     inexact = [source for source in inputs if source.error]
-    if inexact and (output.is_discrete or habits.jumps or any(source.is_discrete for source in inexact)):
+    if inexact and (output.is_discrete or any(source.is_discrete for source in inexact)):
         return "rounding"  # The smallest error can flip an index or a flag, which then selects other values.
     if any(_is_passed_on(source, output, habits) for source in inexact if not source.is_noise):
+        return "rounding"
+    if inexact and habits.jumps and _could_be_jumps(inputs, output):
         return "rounding"
     if inexact and _may_divide_by_noise(op, inputs):
         return "noise"
@@ -97,6 +99,15 @@ def _is_passed_on(source: ErrorEstimate, output: ErrorEstimate, habits: OpHabits
     if habits.exponentiates:
         limit = max(limit, _MARGIN * source.error)
     return output.relative_error <= limit
+
+
+def _could_be_jumps(inputs: list[ErrorEstimate], output: ErrorEstimate) -> bool:
+    """Return whether the output's error could be that of the few values whose inputs lie next to a limit."""
+    if any(source.is_discrete for source in inputs):
+        return False  # The op is told which values to select, as max pooling's backward is.
+    share_of_values = max(source.relative_error for source in inputs)
+    is_error_of_one_value = output.error * math.sqrt(output.count) <= 2 * output.peak
+    return is_error_of_one_value or output.relative_error <= _MARGIN * math.sqrt(share_of_values)
 
 
 def _may_divide_by_noise(op: str, inputs: list[ErrorEstimate]) -> bool:

@@ -5,6 +5,7 @@ by its address. An `ErrorEstimate` says how one operand differs between the runs
 as `a` in run A and as `b` in run B.
 """
 
+import math
 from collections import deque
 
 from msgspec.structs import replace
@@ -50,14 +51,17 @@ class ErrorHistory:
             self._recent_rounding.append(estimate.relative_error)
             self.largest_rounding = max(self.largest_rounding, estimate.relative_error)
 
-    def note_unpaired_result(self, result: Operand) -> None:
-        """Note that only one run has made this result, and so has rounded its values to the result's dtype."""
-        if result.tensor is None or not DTYPES[result.tensor.dtype].inexact:
-            return
-        self.precision = coarsest_dtype(self.precision, result.tensor.dtype)
-        rounding = DTYPES[result.tensor.dtype].eps / 2
-        self._recent_rounding.append(max(rounding, self.recent_rounding))
+    def note_unpaired_result(self, result: Operand) -> ErrorEstimate | None:
+        """Note that only one run has made this result, and so has rounded it. Return the error to assume for it."""
+        tensor = result.tensor
+        if tensor is None or result.fingerprint is None or not DTYPES[tensor.dtype].inexact:
+            return None
+        self.precision = coarsest_dtype(self.precision, tensor.dtype)
+        rounding = max(DTYPES[tensor.dtype].eps / 2, self.recent_rounding)
+        self._recent_rounding.append(rounding)
         self.largest_rounding = max(self.largest_rounding, rounding)
+        magnitude = result.fingerprint.projected_norm / math.sqrt(max(tensor.count, 1))
+        return ErrorEstimate(rounding * magnitude, magnitude, tensor.count, is_near_zero=True)
 
     def note_memory(self, pid: int, operand: Operand, estimate: ErrorEstimate | None) -> None:
         """Remember the error of the values at an operand's address. None says that it is not known."""
