@@ -31,7 +31,7 @@ def _layer_call(module, x):
             return layers.mlp, (x, up.weight.T, up.bias, down.weight.T, down.bias, "gelu_tanh")
         case "FFN":
             return _mlp_call(x, module.lin1, module.lin2, "gelu")
-        case "Dinov2MLP":
+        case "Dinov2MLP" | "ViTMLP":
             return _mlp_call(x, module.fc1, module.fc2, "gelu")
         case "T5DenseActDense":
             return _mlp_call(x, module.wi, module.wo, "relu")

@@ -9,7 +9,7 @@ from collections import defaultdict
 from itertools import zip_longest
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import optrace
 from benchmarks.real_values.layer_watcher import LayerWatcher
@@ -41,7 +41,9 @@ def _record_step(model, batch, dtype, folder):
     for module in model.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             module.train()
-    batch = {name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in batch.items()}
+    batch = tree_map_only(
+        torch.Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, batch
+    )
     loss_scale = _FLOAT16_LOSS_SCALE if dtype == torch.float16 else 1
     with optrace.capture(2, dir=folder, hooks=["torch"]), LayerWatcher(model) as watcher:
         loss = model(**batch).loss
