@@ -26,14 +26,18 @@ class Nudge(NamedTuple):
 
     The kind "scale" multiplies each element by `1 + step * z`, where `z` has variance 1. The kind "signs" gives each
     element a random sign. The kind "shrink" does so too, and also scales an input down if its values are large.
+    The kind "rounding" leaves the inputs alone. It asks for random errors in the function's intermediate values, as
+    from rounding them to the 16-bit dtype whose eps is `step`.
     """
 
     seed: int
     step: float
-    kind: Literal["scale", "signs", "shrink"] = "scale"
+    kind: Literal["scale", "signs", "shrink", "rounding"] = "scale"
 
     def apply(self, name: str, values: Array) -> Array:
         """Return the changed values of the input called `name`. Inputs of different names get different draws."""
+        if self.kind == "rounding":
+            return values
         generator = np.random.default_rng([self.seed, zlib.crc32(name.encode())])
         draws = generator.uniform(-(3**0.5), 3**0.5, values.shape)
         if self.kind == "scale":
