@@ -39,6 +39,7 @@ torch_helper_threads: protocols.HelperThreads = tensors
 torch_stateful: protocols.Stateful = tensors
 torch_reduced_precision: protocols.ReducedPrecision = tensors
 torch_plain_values: protocols.PlainValues = tensors
+torch_layer_running: protocols.LayerRunning = tensors
 torch_compiler: protocols.Compiler = tensors
 torch_builtins: protocols.Builtins = builtins
 torch_collective_names: protocols.CollectiveNames = builtins

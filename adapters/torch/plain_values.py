@@ -79,7 +79,6 @@ def _unpack_module(attributes: dict[str, Any]) -> torch.nn.Module:
     """Return a module with these attributes, without running its class's `__init__`."""
     cls = attributes.pop("class")
     if not (isinstance(cls, type) and issubclass(cls, torch.nn.Module)):
-        # If the class was not found, `cls` is a placeholder. Formatting that raises an error with a better message.
         raise Unsupported(f"{cls} is no torch.nn.Module")
     for table in _MEMBER_TABLES:
         member_names = attributes.get(table, ())
@@ -99,6 +98,11 @@ def vouches_for(value: Any) -> bool:
         return issubclass(value, torch.nn.Module) and value.__module__.startswith("torch.nn.modules.")
     if type(value) not in (FunctionType, BuiltinFunctionType):
         return False
-    if value.__module__ not in ("torch.nn.functional", "torch._C._nn") or value.__name__.startswith("_"):
+    name = value.__name__
+    if value.__module__ not in ("torch", "torch.nn.functional", "torch._C._nn") or name.startswith("_"):
         return False
-    return vars(torch.nn.functional).get(value.__name__) is value
+    functional = vars(torch.nn.functional).get(name)
+    # `torch.relu` and its like are the same ops under other names.
+    return functional is value or (
+        type(value) is BuiltinFunctionType and bool(functional) and vars(torch).get(name) is value
+    )

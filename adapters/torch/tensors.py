@@ -33,6 +33,7 @@ from .devices.waiting import sync as sync
 from .devices.waiting import wait_for_stream as wait_for_stream
 from .gradients import differentiate as differentiate
 from .layers.distributed import wrapper_packer
+from .layers.forward import forward_of as forward_of
 from .plain_values import packer as packer
 from .plain_values import unpack as unpack
 from .plain_values import vouches_for as vouches_for

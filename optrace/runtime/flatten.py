@@ -26,6 +26,7 @@ from optrace.model.nodes import MAPPINGS, MAX_DEPTH, SEQUENCES, mapping_step
 from optrace.model.record import Node
 from optrace.runtime import adapters
 from optrace.runtime.names import qualified_name
+from optrace.runtime.objects.plain import SizeCheck, attributes_of, is_plain_class
 from optrace.runtime.stack import call_back
 from optrace.runtime.types import TypeInfo, add_to_type_cache, codecs, type_cache
 
@@ -34,6 +35,7 @@ KeyMaker: TypeAlias = Callable[["ArgumentWalk", Any], Key]
 TensorNamer: TypeAlias = Callable[[str], object]  # takes a tensor's path among the arguments, and returns its name
 
 MAX_CONTAINERS = 1_000_000  # in one call's arguments and result
+PARTIAL_TYPE = "functools.partial"  # A case has a `partial` as a type of this name.
 _MAX_NESTING = MAX_DEPTH - 2  # stays below the depth at which reading a case file fails
 
 _OWN_KEY_TYPES = frozenset((type(None), int, str))
@@ -130,7 +132,19 @@ def _choose_key_maker(cls: type, info: TypeInfo) -> KeyMaker:
         pack = plain_values.packer(cls) if plain_values else None
         if pack:
             return partial(_framework_value_key, framework, pack)
+    if is_plain_class(cls) and not dataclasses.is_dataclass(cls):
+        return partial(_plain_object_key, SizeCheck())
     return _generic_key
+
+
+def _plain_object_key(size_check: SizeCheck, walk: ArgumentWalk, value: Any) -> Key:
+    """Return the key of an object that is nothing more than its attributes, unless it holds too much to record."""
+    key = _generic_key(walk, value)  # It may be a function of a kernel language.
+    return _attributes_key(walk, value) if key[0] == "unknown" and size_check.is_small(value) else key
+
+
+def _partial_key(walk: ArgumentWalk, value: partial[Any]) -> Key:
+    return walk.container_key(value, [[value.func, value.args, value.keywords]], "type", PARTIAL_TYPE)
 
 
 def _framework_value_key(
@@ -169,12 +183,7 @@ def _generic_key(walk: ArgumentWalk, value: Any) -> Key:
 
 def _attributes_key(walk: ArgumentWalk, value: Any) -> Key:
     """Return the key of an object, made from the name of its class and from its attributes."""
-    state = object.__getstate__(value)  # the instance's dict, or a pair of that and a dict of its slots
-    tables = state if isinstance(state, tuple) else (state,)
-    attributes: dict[str, Any] = {}
-    for table in tables:
-        if isinstance(table, dict):
-            attributes.update(table)
+    attributes = attributes_of(value)
     return walk.container_key(value, attributes.values(), "object", qualified_name(type(value)), tuple(attributes))
 
 
@@ -220,6 +229,7 @@ _KEY_MAKERS: dict[type, KeyMaker] = {
     frozenset: _set_key,
     dict: partial(_mapping_key, "dict"),
     OrderedDict: partial(_mapping_key, "ordered_dict"),
+    partial: _partial_key,
     Verbatim: lambda _, value: value.key,
     SelfArgument: _self_key,
 }

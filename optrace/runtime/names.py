@@ -11,8 +11,8 @@ import inspect
 import os
 import symtable
 import sys
-from collections.abc import Sequence
-from functools import cache, partial
+from collections.abc import Mapping, Sequence
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -40,8 +40,31 @@ def _name_within_module(value: Any) -> str:
     for attribute in ("__qualname__", "__name__"):
         name: str | None = getattr(value, attribute, None)
         if name:
-            return name
+            return _name_of_local_layer(value, name) if "<locals>" in name and is_layer_class(value) else name
     return type(value).__name__
+
+
+def is_layer_class(value: Any) -> bool:
+    """Return whether the value is a class of a model's layers, which is one that has a `forward`."""
+    return isinstance(value, type) and inspect.isfunction(inspect.getattr_static(value, "forward", None))
+
+
+@lru_cache(1024)
+def _name_of_local_layer(cls: type, qualname: str) -> str:
+    """Return `type(name)` if the class's module has an instance of it under that name, or else the `qualname`.
+
+    A decorator that turns functions into layers makes a class for each, and all those have the same `qualname`.
+    """
+    members = getattr(sys.modules.get(cls.__module__), "__dict__", {})
+    return next((f"type({name})" for name, value in list(members.items()) if type(value) is cls), qualname)
+
+
+def _get_member(members: Mapping[str, Any], name: str) -> Any:
+    """Return the member of this name, or None. The name `type(x)` stands for the class of the layer `x`."""
+    if not name.startswith("type("):
+        return members.get(name)
+    cls = type(members.get(name.removeprefix("type(").removesuffix(")")))
+    return cls if is_layer_class(cls) else None
 
 
 def find_offered(module: ModuleType, path: str) -> Any:
@@ -121,7 +144,7 @@ def _is_installed(value: Any) -> bool:
 def follow_path(module: ModuleType, path: str) -> Any:
     """Return the value at a dotted path that leads only through classes, or None. No code of the user's runs."""
     first_name, *other_names = path.split(".")
-    value = vars(module).get(first_name)
+    value = _get_member(vars(module), first_name)
     for name in other_names:
         is_special = name.startswith("__") and name != "__call__"
         if not isinstance(value, type) or is_special:
@@ -149,7 +172,7 @@ def find_by_name(name: str, modules: Sequence[ModuleType]) -> Any:
             return value
     if module_name == "builtins" and path in _BUILTIN_CLASSES:
         return _BUILTIN_CLASSES[path]
-    value = _find_in_imported_module(module_name, path)
+    value = find_in_imported_module(name)
     if value is None or not _is_harmless(value):
         raise Unsupported(_explain_absence(name, modules))
     return value
@@ -175,10 +198,15 @@ def _explain_absence(name: str, modules: Sequence[ModuleType]) -> str:
     return f"{subject} does not define or import {name}"
 
 
-def _find_in_imported_module(module_name: str, path: str) -> Any:
-    value = sys.modules.get(module_name)
-    for name in path.split("."):
-        value = getattr(value, "__dict__", {}).get(name)
+def find_in_imported_module(name: str) -> Any:
+    """Return what `module:qualname` names if that module is imported already, or else None. It may be harmful."""
+    module_name, _, path = name.partition(":")
+    module = sys.modules.get(module_name)
+    value = module
+    for part in path.split("."):
+        value = _get_member(getattr(value, "__dict__", {}), part)
+    if value is None:  # A function that is written in C, such as `torch.relu`, may be named after a hidden class.
+        return getattr(module, "__dict__", {}).get(path.rpartition(".")[2]) if path.startswith("_") else None
     return value
 
 

@@ -6,17 +6,24 @@ A node is an argument as JSON. Unless it is a plain JSON value, it has a tag tha
 
 import enum
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from types import MemberDescriptorType, ModuleType
-from typing import Any, NoReturn
+from functools import partial
+from types import ModuleType
+from typing import Any, NoReturn, TypeAlias
 
 from optrace.model.errors import Unsupported
 from optrace.model.nodes import WITHHELD_CREDENTIAL, WITHHELD_TEXT, mapping_items, tag_of
+from optrace.model.protocols import PlainValues
 from optrace.model.record import Node
 from optrace.runtime import adapters
+from optrace.runtime.flatten import PARTIAL_TYPE
 from optrace.runtime.names import find_by_name
+from optrace.runtime.objects.classes import find_class, find_companion_class, make_instance
+from optrace.runtime.objects.namespaces import make_namespace
 from optrace.runtime.types import codecs
+
+_InstanceMaker: TypeAlias = Callable[[type, Mapping[str, Any]], Any]  # takes a class, and the attributes by name
 
 
 class Missing:
@@ -34,6 +41,13 @@ class Missing:
     __getattr__ = __call__ = __getitem__ = __iter__ = __len__ = __bool__ = __eq__ = __float__ = _decline
     __enter__ = __exit__ = __index__ = __contains__ = __array__ = __format__ = __str__ = _decline
     __add__ = __radd__ = __mod__ = __lt__ = __gt__ = __hash__ = __fspath__ = _decline
+
+    @classmethod
+    def __torch_function__(cls, _function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        """Decline the case when PyTorch is given a placeholder. It would otherwise raise a `TypeError`."""
+        values = [*args, *(kwargs or {}).values()]
+        reasons = (value._reason for value in values if isinstance(value, Missing))
+        raise Unsupported(next(reasons, "an attribute was not recorded"))
 
 
 @dataclass(frozen=True)
@@ -76,7 +90,7 @@ class ArgumentBuilder:
             case "namedtuple":
                 return _make_named_tuple(self._find_class(value, tuple), self(list(node["fields"].values())))
             case "object":
-                return _make_instance(self._find_class(value, object), self._build_attributes(node["fields"]))
+                return self._build_object(value, node["fields"], make_instance)
             case "type":
                 return self._build_custom_type(value, node["value"])
             case "unknown":
@@ -94,12 +108,35 @@ class ArgumentBuilder:
             raise Unsupported(f"{name} is not the kind of class that the case takes it for")
         return cls
 
-    def _build_attributes(self, fields: Mapping[str, Node]) -> dict[str, Any]:
+    def _build_object(self, class_name: str, fields: Mapping[str, Node], make: _InstanceMaker) -> Any:
+        """Return an object with these attributes: an instance of its class, or a namespace if the class is lacking."""
         build_leniently = replace(self, lenient=True)
-        return {name: build_leniently(item) for name, item in fields.items()}
+        attributes = {name: build_leniently(item) for name, item in fields.items()}
+        try:
+            cls = find_class(class_name, self.modules, fields)
+        except Unsupported as error:
+            is_implemented_layer = make is not make_instance and not self.lenient
+            return make_namespace(class_name, attributes, str(error), is_implemented_layer)
+        for name, item in fields.items():
+            if isinstance(attributes[name], Missing) and tag_of(item) == "name":
+                attributes[name] = find_companion_class(item["name"], cls) or attributes[name]
+        return make(cls, attributes)
+
+    def _build_layer(self, adapter: PlainValues, node: Node) -> Any:
+        """Return a layer of a model. Its node is a dict of its attributes, and of its class under the key "class"."""
+        fields = dict(mapping_items(node["dict"]))
+        class_name = fields.pop("class")["name"]
+
+        def make_layer(cls: type, attributes: Mapping[str, Any]) -> Any:
+            return adapter.unpack("module", {**attributes, "class": cls})
+
+        return self._build_object(class_name, fields, make_layer)
 
     def _build_custom_type(self, name: str, node: Node) -> Any:
         """Return a value of a type that the user registered, or of a framework's type such as `torch.dtype`."""
+        if name == PARTIAL_TYPE:
+            function, args, keywords = replace(self, lenient=False)(node)
+            return partial(function, *args, **keywords)
         adapters.load_kernel_language(name.partition(".")[0])  # It registers types such as "triton.dtype".
         # `codecs` has what was given to `optrace.register_type`. The latest registration of a name wins.
         for codec in reversed(codecs.values()):
@@ -119,9 +156,7 @@ class ArgumentBuilder:
         adapter = adapters.plain_values(framework)
         if adapter is None:
             raise Unsupported(f"the adapter for {framework} cannot make a {kind}")
-        # A module is a layer of a model. Like any other object, it may have attributes that were not recorded.
-        build = replace(self, lenient=True) if kind == "module" else self
-        return adapter.unpack(kind, build(node))
+        return self._build_layer(adapter, node) if kind == "module" else adapter.unpack(kind, self(node))
 
 
 # For each of the simple tags, the function that turns the node's rebuilt content into the value.
@@ -152,18 +187,3 @@ def _enum_member(cls: Any, member: str | int) -> Any:
 def _make_named_tuple(cls: Any, items: list[Any]) -> Any:
     is_struct_sequence = hasattr(cls, "n_sequence_fields")  # C's named tuples, such as PyTorch's results
     return cls(items) if is_struct_sequence else tuple.__new__(cls, items)
-
-
-def _make_instance(cls: Any, attributes: Mapping[str, Any]) -> Any:
-    """Return an instance with these attributes, without running the class's `__init__` or `__setattr__`."""
-    try:
-        instance = object.__new__(cls)
-    except TypeError as error:
-        raise Unsupported(f"a {cls.__name__} is more than its attributes; use optrace.register_type") from error
-    for name, value in attributes.items():
-        slot = getattr(cls, name, None)
-        if isinstance(slot, MemberDescriptorType):
-            slot.__set__(instance, value)
-        else:
-            vars(instance)[name] = value
-    return instance

@@ -10,9 +10,10 @@ from support import record
 
 
 def test_register_type_teaches_a_class():
-    class Ragged:
-        def __init__(self, rows):
-            self.rows = rows
+    class Ragged(list):  # It is more than its attributes.
+        @property
+        def rows(self):
+            return list(self)
 
     def total(ragged):
         return sum(row.sum() for row in ragged.rows)

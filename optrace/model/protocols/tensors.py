@@ -176,6 +176,16 @@ class PlainValues(Protocol):
         """
 
 
+class LayerRunning(Protocol):
+    """A framework whose models are made of layers, which its `PlainValues` pack as the kind "module".
+
+    Such a tree is a dict of the layer's attributes, and of its class under the key "class".
+    """
+
+    def forward_of(self, cls: type, is_random: bool) -> Function:
+        """Return the function that runs a layer of this class. `is_random` says that its result is not compared."""
+
+
 class Differentiable(Protocol):
     """A framework that can send gradients back through a function, so that replay can judge a backward pass."""
 

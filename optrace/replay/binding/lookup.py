@@ -2,7 +2,7 @@
 
 A *claim* is one use of the decorator `@optrace.implements`, which says that a function implements certain ops. In each
 of the user's modules, the search is for a claim, then for a function that `@optrace.op` gave the op's name, then for a
-function of that name, and last for a custom op of a framework.
+function of that name, then for a layer's class of that name, and last for a custom op of a framework.
 
 A `Record` is the content of a case, and its `source` is the recorded function, as `module:function`. An
 `Implementation` wraps a function that was found. A module's *scope* is its own `sys.path` and packages.
@@ -21,10 +21,12 @@ from optrace.model.record import Record
 from optrace.replay.binding.implementation import Implementation, MistypedName
 from optrace.replay.binding.implements import Claim, claims
 from optrace.replay.binding.import_scope import ImportScope
+from optrace.replay.binding.layers import defines_layer_among, layer_of
 from optrace.replay.binding.modules import import_user_module
 from optrace.replay.monitor import Monitor
 from optrace.runtime import adapters
-from optrace.runtime.names import find_offered, follow_path, is_from_standard_library, qualified_name
+from optrace.runtime.layers import is_tap
+from optrace.runtime.names import find_offered, follow_path, is_from_standard_library, is_layer_class, qualified_name
 from optrace.store.case import Case
 from optrace.store.files import safe_name
 
@@ -46,14 +48,16 @@ class UserModules:
     `monitor` is told that they are being imported, so that a crash or a hang there is not blamed on a case.
     """
 
-    def __init__(self, names: Sequence[str], monitor: Monitor) -> None:
+    def __init__(self, names: Sequence[str | ModuleType], monitor: Monitor) -> None:
         self._user_modules = [import_user_module(name, monitor) for name in names]
         self._modules = [user_module.module for user_module in self._user_modules]
-        self._cache: dict[tuple[str, str, tuple[str, ...]], Implementation] = {}
+        self._cache: dict[tuple[str, str, bool, tuple[str, ...]], Implementation] = {}
 
     def find(self, case: Case) -> Implementation:
+        _check_is_a_computation(case.record)
         dtypes = _input_dtypes(case.record)
-        key = (case.op, case.record.source, dtypes)
+        layer = layer_of(case.record)
+        key = (case.op, layer.class_name if layer else case.record.source, case.record.random, dtypes)
         if key not in self._cache:
             self._cache[key] = self._search(case, dtypes)
         return self._cache[key]
@@ -73,6 +77,8 @@ class UserModules:
         if other_dtypes:
             listed = ", ".join(sorted(other_dtypes))
             raise NoImplementation(f"{case.op} is implemented for {listed}, not for {dtypes[0]}")
+        if implementation := self._find_part_of_model(case):
+            return implementation
         raise NoImplementation(self._explain_absence(case))
 
     def _find_without_claim(self, case: Case, module: ModuleType, scope: ImportScope) -> Implementation | None:
@@ -86,6 +92,24 @@ class UserModules:
             _check_for_claims_in_other_modules(case.op, module)
         return implementation
 
+    def _find_part_of_model(self, case: Case) -> Implementation | None:
+        """Return the class of a layer that a model's file uses and does not define, such as `torch.nn.Linear`.
+
+        A model's file is a module that defines a recorded layer. One that has claims is a file of kernels instead.
+        """
+        layer = layer_of(case.record)
+        if layer is None:
+            return None
+        recorded_ops = _ops_recorded_with(case)
+        for module, scope in self._user_modules:
+            if not _claims_of(module) and defines_layer_among(module, recorded_ops):
+                scope.enter()
+                modules = [module, *self._modules]
+                if forward := layer.find_among_parts(modules):
+                    self._check_for_mistyped_claims(case)
+                    return Implementation(forward, modules, scope=scope)
+        return None
+
     def _check_for_imported_function(self, case: Case, module: ModuleType) -> None:
         """Raise `MistypedName` if the module has a function of the op's name that a case is not allowed to run."""
         for name in _function_names(case.record, module):
@@ -98,6 +122,10 @@ class UserModules:
                 )
 
     def _explain_absence(self, case: Case) -> str:
+        layer = layer_of(case.record)
+        for module in self._modules:
+            if layer and layer.is_only_imported_by(module):
+                return f"{module.__name__} only imports {case.op}; to let a case run it, list it in its __all__"
         names = [name for module in self._modules for name, value in vars(module).items() if callable(value)]
         names += [entry.name for module in self._modules for claim in _claims_of(module) for entry in claim.ops.entries]
         return f"{case.op} is not implemented{did_you_mean(case.op, names)}"
@@ -117,6 +145,12 @@ class UserModules:
                         f"the claim on {entry.name!r} matches no case{did_you_mean(entry.name, ops)}, and the original "
                         f"of {case.op} must not run in its place; correct the claim, or also claim {case.op!r}"
                     )
+
+
+def _check_is_a_computation(record: Record) -> None:
+    """Raise `NoImplementation` for the case of a tap, even if a function has its name or a pattern claims it."""
+    if is_tap(record):
+        raise NoImplementation(f"{record.op} only records a value, so there is nothing to run")
 
 
 def _check_for_duplicate_claims(op: str, op_claims: list[Claim]) -> None:
@@ -158,11 +192,14 @@ class SingleFunction:
         self._function = function
 
     def find(self, case: Case) -> Implementation:
+        _check_is_a_computation(case.record)
         dtypes = _input_dtypes(case.record)
         its_claims = [claim for claim in claims if claim.function is self._function]
         if its_claims and not any(claim.covers_dtypes(dtypes) for claim in its_claims):
             raise NoImplementation(f"{case.op} is not implemented for {dtypes[0]}")
-        return Implementation(self._function, self._class_modules(), its_claims[0] if its_claims else None)
+        layer = layer_of(case.record)
+        function = layer.forward_of(self._function) if layer and is_layer_class(self._function) else self._function
+        return Implementation(function, self._class_modules(), its_claims[0] if its_claims else None)
 
     def _class_modules(self) -> list[ModuleType]:
         """Return the function's module, unless it is the standard library's, whose classes a case may not name."""
@@ -184,6 +221,10 @@ def find_builtin_on(device: str | None, record: Record) -> Implementation | None
 
     Fitting may mean that other ops compute the result, and the implementation's `note` then says so.
     """
+    _check_is_a_computation(record)
+    if layer := layer_of(record):
+        forward = layer.find_in_framework()
+        return Implementation(forward, is_builtin=True) if forward else None
     portable_ops = adapters.portable_ops(record.op)  # the adapter that knows how the op differs between devices
     if portable_ops is None:
         return find_builtin(record.op)
@@ -213,7 +254,7 @@ def _claims_on(op: str, module: ModuleType) -> list[Claim]:
 
 def _find_unclaimed(record: Record, module: ModuleType) -> Any:
     """Return the module's function for an op that has no claim, or None."""
-    for find in (_find_decorated, _find_by_function_name, _find_custom_op):
+    for find in (_find_decorated, _find_by_function_name, _find_layer_class, _find_custom_op):
         function = find(record, module)
         if function is not None:
             return function
@@ -256,6 +297,12 @@ def _function_names(record: Record, module: ModuleType) -> list[str]:
     if f".{recorded_function}." in f"{record.op}.":
         names.append(recorded_function)
     return names
+
+
+def _find_layer_class(record: Record, module: ModuleType) -> Any:
+    """Return the `forward` of the module's class if the case is of a layer with that name, or else None."""
+    layer = layer_of(record)
+    return layer.find_in(module) if layer else None
 
 
 def _find_custom_op(record: Record, module: ModuleType) -> Any:

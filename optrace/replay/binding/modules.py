@@ -31,11 +31,13 @@ def is_file_name(name: str) -> bool:
     return name.endswith(".py") or os.sep in name
 
 
-def import_user_module(name: str, monitor: Monitor) -> UserModule:
+def import_user_module(name: str | ModuleType, monitor: Monitor) -> UserModule:
     """Import a module by its name, or a `.py` file by its path. Raises `UsageError` if that fails.
 
     `monitor` is told of the import and of its progress, so that the parent process can time it and explain a crash.
     """
+    if isinstance(name, ModuleType):  # The program has imported it already.
+        return UserModule(name, ImportScope([]))
     if name not in _imported:
         _imported[name] = _import_in_new_scope(name, monitor)
     return _imported[name]

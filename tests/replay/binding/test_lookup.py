@@ -106,7 +106,13 @@ def test_a_class_that_the_reference_lacks_is_not_blamed_on_the_kernel():
     case = hand_written(args=[{"object": "model:Options", "fields": {}}])
     write("kernel.py", "class Options: pass\ndef f(options): return 1")
     (row,) = rows(
-        "replay", case, "--impl", "kernel.py", "--ref", write("truth.py", "def f(options): return 1"), status=2
+        "replay",
+        case,
+        "--impl",
+        "kernel.py",
+        "--ref",
+        write("truth.py", "def f(options): return options.one()"),
+        status=2,
     )
     assert "reference" in row["reason"] and "the module truth does not define or import model:Options" in row["reason"]
 

@@ -1,0 +1,77 @@
+"""Finding the class that replays the call of a layer, such as an `nn.Module`. Its `forward` is the implementation.
+
+A `Record` is the content of a case. A layer's case has the layer as its first argument, with the name of its class as
+`module:qualname`, and with its attributes. A *framework's own* layer is one such as `torch.nn.Linear`.
+"""
+
+from collections.abc import Collection, Sequence
+from types import ModuleType
+from typing import Any, NamedTuple, cast
+
+from optrace.model.errors import Unsupported
+from optrace.model.nodes import find_tagged
+from optrace.model.protocols import Function, LayerRunning
+from optrace.model.record import Record
+from optrace.runtime import adapters
+from optrace.runtime.layers import kind_of
+from optrace.runtime.names import find_in_imported_module, find_offered, follow_path, is_layer_class
+from optrace.runtime.objects.classes import find_class, is_unrelated_namesake
+
+
+class RecordedLayer(NamedTuple):
+    """The layer whose call a case has."""
+
+    record: Record
+    framework: str
+    class_name: str
+    attribute_names: Collection[str]
+
+    @property
+    def class_path(self) -> str:
+        """The name of the class within its module."""
+        return self.class_name.partition(":")[2].rpartition("<locals>.")[2]
+
+    def forward_of(self, cls: type) -> Function:
+        """Return the function that runs the case on this class."""
+        return cast("LayerRunning", adapters.load(self.framework)).forward_of(cls, self.record.random)
+
+    def find_in(self, module: ModuleType) -> Function | None:
+        """Return the `forward` of the class that the user's module offers under the layer's name, or None."""
+        cls = find_offered(module, self.class_path)
+        if not is_layer_class(cls) or is_unrelated_namesake(cls, self.class_name, self.attribute_names):
+            return None
+        return self.forward_of(cls)
+
+    def is_only_imported_by(self, module: ModuleType) -> bool:
+        return is_layer_class(follow_path(module, self.class_path)) and not find_offered(module, self.class_path)
+
+    def find_among_parts(self, modules: Sequence[ModuleType]) -> Function | None:
+        """Return the `forward` of the class that would rebuild this layer inside one of the modules' own, or None."""
+        adapters.load(self.framework)  # The framework's own layers are found only once it is imported.
+        try:
+            cls = find_class(self.class_name, modules, self.attribute_names)
+        except Unsupported:
+            return None
+        return self.forward_of(cls) if is_layer_class(cls) else None
+
+    def find_in_framework(self) -> Function | None:
+        """Return the layer's `forward` if it and all that it contains are the framework's own, or else None."""
+        if not self.class_name.startswith(f"{self.framework}."):
+            return None
+        adapters.load(self.framework)
+        named_values = map(find_in_imported_module, find_tagged(self.record.args[0], "name"))
+        return self.find_among_parts(()) if all(map(adapters.is_harmless_framework_value, named_values)) else None
+
+
+def layer_of(record: Record) -> RecordedLayer | None:
+    """Return the layer that was called, or None if the case is of another op."""
+    first_argument: Any = record.args[0] if record.args and kind_of(record) == "layer" else None
+    match first_argument:
+        case {"type": str(kind), "value": {"dict": {"class": {"name": str(class_name)}} as attributes}}:
+            return RecordedLayer(record, kind.partition(".")[0], class_name, attributes.keys())
+    return None
+
+
+def defines_layer_among(module: ModuleType, op_names: Collection[str]) -> bool:
+    """Return whether the module defines the class of a layer that has one of these names."""
+    return any(is_layer_class(find_offered(module, name)) for name in op_names)
