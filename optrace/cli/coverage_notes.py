@@ -1,26 +1,84 @@
 """Telling the user which part of a run `diff` or `log --nan` did not look at, because of what the user selected.
 
 A *run* is one execution of a recorded program. A `CallSelection` has the calls in its logs that the user's path and
-`--ops` select.
+options select. A *scope* is a choice of steps, modules and ranks. The user may give one for recording, and another to
+choose among the recorded calls.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 from optrace.cli.output import format_count
-from optrace.diagnose.compact_calls import CallSelection
+from optrace.diagnose.compact_calls import CallSelection, CompactCall
 from optrace.model.errors import did_you_mean
 from optrace.model.mask import Mask
+from optrace.model.scope.matching import ScopeFilter
+from optrace.model.scope.modules import forward_path
+from optrace.model.scope.numbers import SIGNAL
+from optrace.store.log.recorded_scope import RecordedScope
 
 
 def describe_left_out(selection: CallSelection) -> str:
     """Return a phrase such as "6 calls and 1 rank" for what was not selected. It is empty if everything was."""
     counts = {"call": selection.left_out, "rank": len(selection.ranks_without_log())}
-    return " and ".join(format_count(count, noun) for noun, count in counts.items() if count)
+    parts = [format_count(count, noun) for noun, count in counts.items() if count]
+    if options := selection.recorded_scope.describe():
+        parts.append(f"the unrecorded calls outside {options}")
+    return " and ".join(parts)
 
 
 def describe_unmatched_ops(ops: str | None, *selections: CallSelection) -> Iterator[str]:
-    """Yield a sentence for each entry of `--ops` that asks for an op which none of the runs called."""
+    """Yield a sentence for each entry of `--ops` that asks for an op which none of the runs called.
+
+    Then do the same for `--steps`, `--modules` and `--ranks`.
+    """
     called_ops = {op for selection in selections for op in selection.called_ops}
     for entry in Mask(ops).entries:  # each name or pattern in `--ops`
         if entry.sign != "-" and not any(map(entry.matches, called_ops)):  # "-" leaves an op out
             yield f"No call matches {entry.name!r}{did_you_mean(entry.name, called_ops)}"
+    yield from _describe_unmatched_scope(selections)
+
+
+def _describe_unmatched_scope(selections: tuple[CallSelection, ...]) -> Iterator[str]:
+    scope_filter = ScopeFilter(selections[0].scope_filter.scope)
+    for selection in selections:
+        scope_filter.add_seen(selection.scope_filter)
+    return scope_filter.describe_unmatched()
+
+
+def explain_no_calls(ops: str | None, *selections: CallSelection) -> str:
+    """Return the message for runs of which the user's options select no call."""
+    if scope := selections[0].scope_filter.scope:
+        return "; ".join(_describe_unmatched_scope(selections)) or f"no selected call lies within {scope}"
+    return f"no call matches {ops!r}" if ops else "neither run has any calls here"
+
+
+def keep_what_both_recorded(
+    a: CallSelection, b: CallSelection, calls_a: list[CompactCall], calls_b: list[CompactCall]
+) -> list[str]:
+    """Remove from two runs' lists of calls those in steps, modules or ranks that the other run did not record.
+
+    They would look like calls that only one run made. Return a sentence that says so, if any were removed.
+    """
+    count = len(calls_a) + len(calls_b)
+    for place_of in _places_that_may_differ(a.recorded_scope, b.recorded_scope):
+        common_places = set(map(place_of, calls_a)) & set(map(place_of, calls_b))
+        calls_a[:] = [call for call in calls_a if place_of(call) in common_places]
+        calls_b[:] = [call for call in calls_b if place_of(call) in common_places]
+    removed = count - len(calls_a) - len(calls_b)
+    if not removed:
+        return []
+    options_a, options_b = (run.recorded_scope.describe() or "no such choice" for run in (a, b))
+    return [
+        f"Not compared: {format_count(removed, 'call')} in steps, modules or ranks that only one run has. "
+        f"A was recorded with {options_a}, and B with {options_b}. Give diff a choice that both have."
+    ]
+
+
+def _places_that_may_differ(a: RecordedScope, b: RecordedScope) -> Iterator[Callable[[CompactCall], Hashable]]:
+    """Yield a function that returns a call's step, if the runs may have recorded different steps, and so on."""
+    if a.steps != b.steps or SIGNAL in a.steps:
+        yield lambda call: call.step
+    if a.modules != b.modules:
+        yield lambda call: forward_path(call.context.module)
+    if a.ranks != b.ranks:
+        yield lambda call: call.context.rank

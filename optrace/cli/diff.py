@@ -12,16 +12,22 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from optrace.cli.coverage_notes import describe_left_out, describe_unmatched_ops
+from optrace.cli.coverage_notes import (
+    describe_left_out,
+    describe_unmatched_ops,
+    explain_no_calls,
+    keep_what_both_recorded,
+)
 from optrace.cli.diff_summary import DiffSummary
 from optrace.cli.gap_notes import describe_gaps
-from optrace.cli.options import CriteriaText, Json, Ops
+from optrace.cli.options import CriteriaText, Json, Modules, Ops, Ranks, Steps
 from optrace.cli.output import complain, format_count, print_json, say
 from optrace.diagnose.compact_calls import CallSelection, list_runs, select_run
 from optrace.diagnose.diff.compare_runs import compare_runs
 from optrace.diagnose.diff.findings import AGREEING_KINDS, ComparedCall
 from optrace.model.criteria import parse_criteria
 from optrace.model.errors import UsageError
+from optrace.model.scope import Scope
 
 
 def command(
@@ -29,14 +35,18 @@ def command(
     b: Annotated[Path | None, Argument(metavar="[B]", help="The other run's. By default, the same folder.")] = None,
     run: Annotated[list[str] | None, Option("--run", help="A run's name: once for A, and again for B.")] = None,
     ops: Ops = None,
+    steps: Steps = None,
+    modules: Modules = None,
+    ranks: Ranks = None,
     criteria: CriteriaText = None,
     json: Json = False,
 ) -> None:
     """Find the call at which two runs begin to differ."""
     thresholds = parse_criteria(criteria)
+    scope = Scope.parse(steps, modules, ranks)
     name_a, name_b = _choose_runs(a, b, run or [])
-    selection_a = select_run(a, name_a, ops)
-    selection_b = select_run(b or a, name_b, ops)
+    selection_a = select_run(a, name_a, ops, scope)
+    selection_b = select_run(b or a, name_b, ops, scope)
     if _is_one_run(selection_a, selection_b):
         raise UsageError(f"A and B are both run {selection_a.run}; name another folder, or another run with --run")
     calls_a = list(selection_a.read())
@@ -44,9 +54,10 @@ def command(
     selection_a.require_calls()  # This raises if the run recorded no call at all.
     selection_b.require_calls()
     if not calls_a and not calls_b:
-        raise UsageError(f"no call matches {ops!r}" if ops else "neither run has any calls here")
+        raise UsageError(explain_no_calls(ops, selection_a, selection_b))
+    one_sided = keep_what_both_recorded(selection_a, selection_b, calls_a, calls_b)
     compared_calls = compare_runs(calls_a, calls_b, thresholds)
-    summary = _start_summary(selection_a, selection_b, ops)
+    summary = _start_summary(selection_a, selection_b, ops, one_sided)
     if json:
         print_json(_json_rows(compared_calls, summary))
         for doubt in summary.doubts():
@@ -89,11 +100,11 @@ def _is_one_run(a: CallSelection, b: CallSelection) -> bool:
     return a.first_process == b.first_process and a.location.samefile(b.location)
 
 
-def _start_summary(a: CallSelection, b: CallSelection, ops: str | None) -> DiffSummary:
+def _start_summary(a: CallSelection, b: CallSelection, ops: str | None, other_doubts: list[str]) -> DiffSummary:
     """Return a summary that has no calls yet, but knows all other reasons why the runs cannot be said to agree."""
     gaps = [f"A: {line}" for line in describe_gaps(a.find_gaps())]
     gaps += [f"B: {line}" for line in describe_gaps(b.find_gaps())]
-    doubts = [*gaps, *describe_unmatched_ops(ops, a, b)]
+    doubts = [*gaps, *other_doubts, *describe_unmatched_ops(ops, a, b)]
     if a.first_process == b.first_process:
         doubts.append("B is a copy of A: one process wrote both logs.")
     return DiffSummary(doubts, has_gaps=bool(gaps), left_out=describe_left_out(b))

@@ -11,10 +11,11 @@ from typing import Annotated, Any, Literal
 from typer import Option
 
 from optrace.cli.gap_notes import complain_of_gaps
-from optrace.cli.options import CasePath, Json, OnlyRun, Ops
+from optrace.cli.options import CasePath, Json, Modules, OnlyRun, Ops, Ranks, Steps
 from optrace.cli.output import complain, format_count, print_json, say
 from optrace.cli.selection import Selection
 from optrace.model.errors import CaseError
+from optrace.model.scope import Scope
 from optrace.store.case import Case
 from optrace.store.values import Encoding
 
@@ -29,11 +30,15 @@ def command(
     values: Annotated[Literal["text", "hex", "file"] | None, Option(help="How to write values.")] = None,
     per_signature: Annotated[int | None, Option(min=1, metavar="N", help="At most N cases of each signature.")] = None,
     ops: Ops = None,
+    steps: Steps = None,
+    modules: Modules = None,
+    ranks: Ranks = None,
     run: OnlyRun = None,
     json: Json = False,
 ) -> None:
     """Copy chosen cases, with just their data."""
-    selection = Selection(path, ops, run)  # the cases that the path, --ops and --run select
+    # These are the cases that the path and the options select.
+    selection = Selection(path, ops, run, scope=Scope.parse(steps, modules, ranks))
     cases = selection if per_signature is None else _limit_per_signature(selection, per_signature)
     rows: list[dict[str, Any]] = []
     count_without_values = 0
@@ -49,6 +54,8 @@ def command(
     _print_notes(rows)
     if count_without_values:
         complain(f"{format_count(count_without_values, 'case')} had no values to export: only shapes and dtypes")
+    for note in selection.describe_unrecorded():
+        complain(note)
     complain_of_gaps(selection.usage.gaps)  # the calls that are missing from the logs
     if json:
         print_json(rows + _rows_of_errors(selection))

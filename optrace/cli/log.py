@@ -15,12 +15,13 @@ from typer import Argument, Exit, Option
 
 from optrace.cli.gap_notes import complain_of_gaps
 from optrace.cli.log_address import AddressSearch, parse_address, tensors_covering
-from optrace.cli.options import Json, Ops, Run
+from optrace.cli.options import Json, Modules, Ops, Ranks, Run, Steps
 from optrace.cli.output import complain, print_json, say
 from optrace.cli.selection import default_path
 from optrace.model.descriptor import format_tensor
 from optrace.model.errors import UsageError, did_you_mean
 from optrace.model.mask import Mask
+from optrace.model.scope import Scope
 from optrace.store.log.event_log import EventLog, is_event_log
 from optrace.store.log.gaps import Gap, find_gaps
 from optrace.store.log.logged_call import LoggedCall, shorten_site
@@ -36,17 +37,21 @@ def command(
     nan: Annotated[bool, Option("--nan", help="Only the first call that made a NaN or an Inf.")] = False,
     tail: Annotated[int | None, Option(min=0, metavar="N", help="Only the last N calls.")] = None,
     ops: Ops = None,
+    steps: Steps = None,
+    modules: Modules = None,
+    ranks: Ranks = None,
     run: Run = None,
     json: Json = False,
 ) -> None:
     """List a run's calls in order."""
     path = default_path(path)
+    scope = Scope.parse(steps, modules, ranks)
     if nan:
         if address is not None or tail is not None:
             raise UsageError("--nan names one call, so it takes neither --address nor --tail")
         from optrace.cli.log_nan import print_nan_origins  # A plain listing starts sooner without the metrics.
 
-        raise Exit(print_nan_origins(path, ops, run, json))
+        raise Exit(print_nan_origins(path, ops, run, json, scope))
     wanted_address = None if address is None else parse_address(address)
     all_calls, read_gaps = _open_run(path, run)
     op_filter = _OpFilter(ops)

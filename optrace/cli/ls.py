@@ -14,13 +14,14 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from optrace.cli.gap_notes import describe_gaps
-from optrace.cli.options import CasePath, Json, OnlyRun, Ops
+from optrace.cli.options import CasePath, Json, Modules, OnlyRun, Ops, Ranks, Steps
 from optrace.cli.output import ByteCount, complain, format_count, print_json, print_table, say
 from optrace.cli.selection import Selection, select_or_explain
 from optrace.model.elements import stored_count
 from optrace.model.errors import CaseError
 from optrace.model.mask import Mask
 from optrace.model.record import Tensor
+from optrace.model.scope import Scope
 from optrace.runtime import adapters
 from optrace.store.case import Case
 from optrace.store.files import safe_name
@@ -53,9 +54,17 @@ class _CaseTotals:
         return title, self.cases, self.cases_with_values, self.calls, ByteCount(sum(self.file_sizes.values()))
 
 
-def command(path: CasePath = None, ops: Ops = None, run: OnlyRun = None, json: Json = False) -> None:
+def command(
+    path: CasePath = None,
+    ops: Ops = None,
+    steps: Steps = None,
+    modules: Modules = None,
+    ranks: Ranks = None,
+    run: OnlyRun = None,
+    json: Json = False,
+) -> None:
     """List ops, cases, calls and bytes, and name any call that never finished."""
-    selection = select_or_explain(path, ops, run)
+    selection = select_or_explain(path, ops, run, scope=Scope.parse(steps, modules, ranks))
     usage = selection.usage
     print_note = complain if json else say
     try:
@@ -64,7 +73,8 @@ def command(path: CasePath = None, ops: Ops = None, run: OnlyRun = None, json: J
         else:
             _print_text(selection, usage)
     finally:
-        for note in (*describe_gaps(usage.gaps), *_describe_missing_cases(selection, ops)):
+        notes = [*selection.describe_unrecorded(), *describe_gaps(usage.gaps), *_describe_missing_cases(selection, ops)]
+        for note in notes:
             print_note(note)
     # This exits, with status 2 if a file was unreadable or a log was damaged after it was written.
     selection.finish(2 if any(gap.is_damage for gap in usage.gaps) else 0)

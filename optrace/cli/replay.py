@@ -24,9 +24,12 @@ from optrace.cli.options import (
     Grad,
     Impl,
     Json,
+    Modules,
     OnlyRun,
     Ops,
+    Ranks,
     Ref,
+    Steps,
     Timeout,
 )
 from optrace.cli.output import complain, print_json, progress, say, stdout_reserved
@@ -36,6 +39,7 @@ from optrace.formats.golden import golden_folder, with_golden
 from optrace.formats.load import estimate_case_count, read_cases
 from optrace.model.criteria import parse_criteria
 from optrace.model.errors import CaseError, UsageError
+from optrace.model.scope import Scope
 from optrace.replay.checking.verdict import FAILURES, Verdict, exit_status
 from optrace.replay.distributed.launch import Launch, join_launch
 from optrace.replay.distributed.sharing import SharedCorpus
@@ -52,6 +56,9 @@ def command(
     impl: Impl = None,
     ref: Ref = None,
     ops: Ops = None,
+    steps: Steps = None,
+    modules: Modules = None,
+    ranks: Ranks = None,
     run: OnlyRun = None,
     device: Device = None,
     compile: Compile = False,
@@ -83,7 +90,7 @@ def command(
     with join_launch() as launch:
         # With `maps_errors`, each failure says where its wrong elements lie, for the page to draw.
         plan = replace(plan, maps_errors=bool(html), backend=backend, local_rank=launch.local_rank)
-        selection = select_or_explain(path, ops, run, quiet=launch.rank > 0)
+        selection = select_or_explain(path, ops, run, quiet=launch.rank > 0, scope=Scope.parse(steps, modules, ranks))
         conflicts = Conflicts()
         cases = _noting_conflicts(selection, conflicts)
         with stdout_reserved(json), Replayer(plan, jobs, launch, isolates=not no_isolate) as replayer:
@@ -91,6 +98,7 @@ def command(
         unreadable = selection.unreadable_verdicts()
         if launch.rank == 0:
             notes = [*notes_on(verdicts, conflicts.pairs, strict), *describe_gaps(selection.find_gaps())]
+            notes += selection.describe_unrecorded()
             _print_verdicts(verdicts, unreadable, notes, json)
             if junit_xml:
                 write_junit(verdicts + unreadable, junit_xml, strict)

@@ -1,25 +1,30 @@
-"""Finding the cases that a command's path, `--ops` and `--run` select.
+"""Finding the cases that a command's path, `--ops`, `--run`, `--steps`, `--modules` and `--ranks` select.
 
 A *run* is one execution of a recorded program. Its logs say which cases it called. A recorded case's *id* is the
-name of its file, without the suffix. A *gap* is some calls that a run made and did not record.
+name of its file, without the suffix. A *gap* is some calls that a run made and did not record. A `Scope` holds the
+last three options.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
 
 from typer import Exit
 
-from optrace.cli.gap_notes import complain_of_gaps
+from optrace.cli.gap_notes import complain_of_gaps, describe_gaps
 from optrace.cli.output import complain, format_count, print_json
 from optrace.formats.load import capture_folder, case_files, json_path, scan_files
 from optrace.model.errors import CaseError, UsageError
+from optrace.model.scope import EVERY_CALL, Scope
+from optrace.model.scope.matching import ScopeFilter
 from optrace.replay.checking.verdict import Verdict, verdict_on_unreadable
 from optrace.store.case import Case
-from optrace.store.log.call_log import open_call_logs
-from optrace.store.log.case_usage import CaseUsage, count_usage
+from optrace.store.log.call_log import CallLog, open_call_logs
+from optrace.store.log.case_usage import CaseUsage, chosen_calls, count_usage
 from optrace.store.log.gaps import Gap, find_gaps, find_unwritten_logs
-from optrace.store.log.runs import find_log_folder, logs_of_run
+from optrace.store.log.logged_call import LoggedCall
+from optrace.store.log.recorded_scope import RecordedScope
+from optrace.store.log.runs import find_log_folder, logs_of_run, recorded_scope
 
 
 def default_path(path: Path | None) -> Path:
@@ -30,8 +35,13 @@ def default_path(path: Path | None) -> Path:
 class Selection:
     """The selected cases, which are read one at a time. A file that cannot be read is reported, and then skipped."""
 
-    def __init__(self, path: Path | None, ops: str | None, run: str | None = None, quiet: bool = False) -> None:
-        """Select the cases that `ops` matches and that `run` called. If `quiet`, errors are kept but not printed."""
+    def __init__(
+        self, path: Path | None, ops: str | None, run: str | None = None, quiet: bool = False, scope: Scope = EVERY_CALL
+    ) -> None:
+        """Select the cases that `ops` matches, and that `run` called within `scope`.
+
+        If `quiet`, errors are kept but not printed.
+        """
         # `json_path` gives the cases that the environment variable `JSON_PATH` names, if it is set.
         self.path = default_path(path or json_path())
         self.files = case_files(self.path)
@@ -41,23 +51,49 @@ class Selection:
         self._ops = ops
         self._run = run
         self._quiet = quiet
-        if run is not None:
+        self._scope_filter = ScopeFilter(scope)
+        if run is not None or scope:
             # A path that is not a regular file, such as a dangling link, is kept so that it is reported.
             self.files = [file for file in self.files if file.stem in self.usage.calls or not file.is_file()]
             self._report_deleted_cases()
+        if scope:
+            self._check_scope()
         if not self.files:
             raise UsageError(f"the run {run} called none of the cases in {self.path}")
 
     @cached_property
     def usage(self) -> CaseUsage:
-        """How often, and from where, each case was called: by the selected run, or else by all runs."""
-        logs = open_call_logs(find_log_folder(self.path), self.report)
-        return count_usage(logs if self._run is None else logs_of_run(logs, self._run))
+        """How often, and from where, each case was called: in the scope, by the selected run or else by all."""
+        return count_usage(self._open_logs(self.report), self._scope_filter)
+
+    def chosen_calls(self) -> Iterator[LoggedCall]:
+        """Yield the calls that `usage` counts. A log that cannot be read is passed over, since `usage` reports it."""
+        return chosen_calls(self._open_logs(), self._scope_filter)
 
     def find_gaps(self) -> list[Gap]:
         """Return the calls that the selected run, or else any run, made and did not record."""
-        logs = open_call_logs(find_log_folder(self.path), lambda _error: None)  # A log without a header is a gap too.
-        return find_gaps(logs if self._run is None else logs_of_run(logs, self._run))
+        return find_gaps(self._open_logs())  # A log without a header is a gap too.
+
+    def describe_unrecorded(self) -> list[str]:
+        """Return a line that names the steps, modules and ranks that were recorded, unless all were."""
+        return describe_unrecorded(recorded_scope(self._open_logs()))
+
+    def _open_logs(self, report: Callable[[CaseError], None] = lambda _error: None) -> list[CallLog]:
+        """Return the logs of the selected run, or else of all runs. `report` gets the error of a damaged one."""
+        logs = open_call_logs(find_log_folder(self.path), report)
+        return logs if self._run is None else logs_of_run(logs, self._run)
+
+    def _check_scope(self) -> None:
+        """Report the entries of the scope that match no call. Raises `UsageError` if no case is left."""
+        scope = self._scope_filter.scope
+        if not self.usage.runs:
+            raise UsageError(f"{self.path}: there is no call log here, so {scope} cannot choose among its cases")
+        unmatched = list(self._scope_filter.describe_unmatched())
+        if not self.files:
+            reasons = unmatched or [f"no case in {self.path} was called within {scope}"]
+            raise UsageError("; ".join([*reasons, *self.describe_unrecorded(), *describe_gaps(self.usage.gaps)]))
+        for message in unmatched:
+            self.report(CaseError(message))
 
     def __iter__(self) -> Iterator[Case]:
         for case_or_error in scan_files(self._track_files(), self._ops):
@@ -101,10 +137,18 @@ class Selection:
         raise Exit(status)
 
 
-def select_or_explain(path: Path | None, ops: str | None, run: str | None, quiet: bool = False) -> Selection:
+def describe_unrecorded(scope: RecordedScope) -> list[str]:
+    """Return a line that names the steps, modules and ranks that the user chose to record, unless those were all."""
+    options = scope.describe()
+    return [f"not recorded: the calls outside {options}"] if options else []
+
+
+def select_or_explain(
+    path: Path | None, ops: str | None, run: str | None, quiet: bool = False, scope: Scope = EVERY_CALL
+) -> Selection:
     """Return the selected cases. If there are none, the gaps are reported before the error, since they explain it."""
     try:
-        return Selection(path, ops, run, quiet)
+        return Selection(path, ops, run, quiet, scope)
     except CaseError:
         folder = find_log_folder(default_path(path))
         # A process that could not even begin its log counts as a gap too.

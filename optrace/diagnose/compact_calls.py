@@ -19,12 +19,14 @@ import msgspec
 from optrace.model.errors import UsageError
 from optrace.model.mask import Mask
 from optrace.model.scope import EVERY_CALL, Scope
+from optrace.model.scope.matching import ScopeFilter
 from optrace.store.files import safe_name
 from optrace.store.log.call_log import CallLog
 from optrace.store.log.event_log import EventLog, is_event_log
 from optrace.store.log.gaps import Gap, find_gaps
 from optrace.store.log.logged_call import UNKNOWN_TENSORS, CallStatus, LoggedCall, LoggedProcess, shorten_site
-from optrace.store.log.runs import case_path_prefix, find_logs, logs_of_run, run_names
+from optrace.store.log.recorded_scope import RecordedScope
+from optrace.store.log.runs import case_path_prefix, find_logs, logs_of_run, recorded_scope, run_names
 from optrace.store.log.tensor_summary import TensorSummary
 
 _ADDRESS_BITS = 2**64 - 1  # A damaged log may have any integer for an address.
@@ -99,7 +101,7 @@ class CallSelection:
 
     def __init__(self, logs: list[CallLog], path: Path, ops: str | None, scope: Scope = EVERY_CALL) -> None:
         self.logs = logs
-        self.scope = scope
+        self.scope_filter = ScopeFilter(scope)
         self.called_ops: set[str] = set()  # selected or not
         self.left_out = 0  # how many calls were not selected
         self._is_one_log = path.suffix == ".jsonl"
@@ -124,13 +126,19 @@ class CallSelection:
         header = self.logs[0].header
         return header.run, header.pid, header.time
 
+    @property
+    def recorded_scope(self) -> RecordedScope:
+        """The steps, modules and ranks that the user chose when the run was recorded."""
+        return recorded_scope(self.logs)
+
     def read(self) -> Iterator[CompactCall]:
         """Yield the selected calls, in the order in which they ended."""
-        is_whole_scope = not self.scope
+        is_whole_scope = not self.scope_filter.scope
         for call in self.read_all():
             op = call.context.op
             self.called_ops.add(op)
-            is_in_scope = is_whole_scope or self.scope.has(call.step, call.context.module, call.context.rank)
+            context = call.context
+            is_in_scope = is_whole_scope or self.scope_filter.is_chosen(call.step, context.module, context.rank)
             if is_in_scope and self._is_op_selected(op) and (not self._path_prefix or self._is_under_path(call)):
                 yield call
             else:
@@ -154,8 +162,13 @@ class CallSelection:
         gaps = find_gaps(self.logs)
         # A program often records only on rank 0, and the user may choose one log. Neither leaves a gap.
         if not self._is_one_log and any(log.header.rank for log in self.logs):
-            gaps += [Gap(f"rank {rank} has no log in this folder", None, 0, 0) for rank in self.ranks_without_log()]
+            lost_ranks = filter(self._is_rank_expected, self.ranks_without_log())
+            gaps += [Gap(f"rank {rank} has no log in this folder", None, 0, 0) for rank in lost_ranks]
         return gaps
+
+    def _is_rank_expected(self, rank: int) -> bool:
+        """Return whether the user chose this rank, both for recording and for reading."""
+        return rank in self.scope_filter.scope.ranks and self.recorded_scope.has_chosen_rank(rank)
 
     def ranks_without_log(self) -> list[int]:
         world_size = max((log.header.world_size for log in self.logs), default=0)
@@ -190,6 +203,10 @@ class EventSelection(CallSelection):
     def first_process(self) -> Hashable:
         start = self._log.starts[0]  # the line that a process writes before its calls
         return start.run, start.pid, start.time
+
+    @property
+    def recorded_scope(self) -> RecordedScope:
+        return self._log.scope()
 
     def read_all(self) -> Iterator[CompactCall]:
         # The log gives its calls in the order in which they began. One waits here until another begins after its end.

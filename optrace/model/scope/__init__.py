@@ -32,14 +32,15 @@ class Scope:
     def __bool__(self) -> bool:
         return bool(self.steps or self.modules or self.ranks)
 
-    def has(self, step: int, module: str, rank: int) -> bool:
-        """Return whether a call that was made in this step, module and rank is chosen."""
-        return step in self.steps and module in self.modules and rank in self.ranks
-
     def __str__(self) -> str:
         """Return the options that choose this scope, such as "--steps 3 --ranks 0"."""
-        choices = {"--steps": self.steps, "--modules": self.modules, "--ranks": self.ranks}
-        return " ".join(f"{option} {_quote(str(choice))}" for option, choice in choices.items() if choice)
+        return format_options(str(self.steps), str(self.modules), str(self.ranks))
+
+
+def format_options(steps: str, modules: str, ranks: str) -> str:
+    """Return the options that have these texts, as one would type them. Those with an empty text are left out."""
+    texts = {"--steps": steps, "--modules": modules, "--ranks": ranks}
+    return " ".join(f"{option} {_quote(text)}" for option, text in texts.items() if text)
 
 
 def _quote(text: str) -> str:

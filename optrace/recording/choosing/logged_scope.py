@@ -22,7 +22,7 @@ def log_choice(settings: Settings) -> None:
     """Note the steps, modules and ranks that these settings choose, unless they choose all."""
     if settings.scope:
         for log in _logs_of(settings):
-            log.scope.add_choice(str(settings.scope), settings.ranks)
+            log.scope.add_choices(settings.steps, settings.modules, settings.ranks)
             log.write_scope()
 
 

@@ -17,7 +17,7 @@ from optrace.store.log.events import CalledEvent, EventTensor, RaisedEvent, Retu
 from optrace.store.log.gaps import Gap, gap_from_count, gaps_from_damage
 from optrace.store.log.lines import DECODING_ERRORS, KeyedLine, LineDamage, pair_lines, read_lines
 from optrace.store.log.logged_call import UNKNOWN_TENSORS, LoggedCall, LoggedProcess, TensorSummaries
-from optrace.store.log.recorded_scope import RecordedScope
+from optrace.store.log.recorded_scope import RecordedScope, merge_scopes
 from optrace.store.log.runs import choose_run
 
 _MAX_FIRST_LINE_BYTES = 1 << 16
@@ -63,9 +63,9 @@ class EventLog:
         if self._latest_start is not None and not _is_other_event(text):
             self._damage_by_run[self._latest_start.run].add(number, time_before, is_last)
 
-    def scopes(self) -> list[RecordedScope]:
-        """Return the steps, modules and ranks that the run's processes recorded, for those that left any out."""
-        return [start.scope for start in self.starts if start.scope]
+    def scope(self) -> RecordedScope:
+        """Return the steps, modules and ranks that the user chose to record."""
+        return merge_scopes(start.scope for start in self.starts)
 
     def gaps(self) -> list[Gap]:
         """Return the groups of calls that are missing from the run's log, earliest first."""

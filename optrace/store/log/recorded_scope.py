@@ -4,13 +4,17 @@ A step is one turn of the program's main loop. The scope is part of the first li
 rewritten in place, so its size is bounded. All times are nanoseconds since the epoch.
 """
 
+from collections.abc import Iterable
+
 import msgspec
+
+from optrace.model.errors import UsageError
+from optrace.model.scope import format_options
+from optrace.model.scope.numbers import NumberChoice
 
 ROOM_FOR_SCOPE = 768  # bytes of padding in the first line
 
-_MOST_CHOICES = 2
-_LONGEST_CHOICE = 160  # bytes of JSON
-_LONGEST_RANKS = 60
+_LONGEST_CHOICE = 150  # bytes of JSON
 _MOST_RECOUNTS = 4
 
 
@@ -27,23 +31,38 @@ class StepRecount(msgspec.Struct, array_like=True):
 
 
 class RecordedScope(msgspec.Struct, omit_defaults=True):
-    """The choices with which one process recorded. They are all empty if it recorded every step, module and rank."""
+    """The choices with which one process recorded. They are all empty if it recorded every step, module and rank.
 
-    choices: list[str] = []  # for the user to read, such as "--steps 3 --ranks 0". Each `capture` block may add one.
-    ranks: str = ""  # the chosen ranks, as in "0,4-7"
+    Each is the text of an option, such as "150-152,900" for `--steps`. Several `capture` blocks may have added to it,
+    and a long one is cut short.
+    """
+
+    steps: str = ""
+    modules: str = ""
+    ranks: str = ""
     recounts: list[StepRecount] = []
 
     def __bool__(self) -> bool:
-        return bool(self.choices or self.recounts)
+        return bool(self.steps or self.modules or self.ranks or self.recounts)
 
-    def add_choice(self, options: str, ranks: str) -> None:
-        options = _shorten(options)
-        if options not in self.choices and len(self.choices) < _MOST_CHOICES:
-            self.choices.append(options)
-        elif options not in self.choices and "others" not in self.choices:
-            self.choices.append("others")
-        if ranks and len(ranks) <= _LONGEST_RANKS:
-            self.ranks = ranks
+    def add_choices(self, steps: str, modules: str, ranks: str) -> None:
+        self.steps = _join(self.steps, steps, ",")
+        self.modules = _join(self.modules, modules, ";")
+        self.ranks = _join(self.ranks, ranks, ",")
+
+    def has_chosen_rank(self, rank: int) -> bool:
+        """Return whether the user chose this rank. If the choice cannot be read, the rank counts as chosen."""
+        try:
+            return rank in NumberChoice(self.ranks, "rank")
+        except UsageError:
+            return True
+
+    def describe(self) -> str:
+        """Return the choices as options, such as "--steps 3 --ranks 0". The text is empty if there are none."""
+        options = format_options(self.steps, self.modules, self.ranks)
+        if any(recount.is_partial for recount in self.recounts):
+            return f"{options} (and perhaps a part of step 0)"
+        return options
 
     def add_recount(self, recount: StepRecount) -> None:
         if len(self.recounts) < _MOST_RECOUNTS:
@@ -54,9 +73,19 @@ class RecordedScope(msgspec.Struct, omit_defaults=True):
         return next((recount for recount in self.recounts if recount.start <= time <= recount.end), None)
 
 
-def _shorten(text: str) -> str:
-    """Return a text, or its start, that takes a bounded room in JSON."""
-    text = text[: _LONGEST_CHOICE + 1].encode(errors="replace").decode()
+def merge_scopes(scopes: Iterable[RecordedScope | None]) -> RecordedScope:
+    """Return one scope with the choices of all these processes."""
+    merged = RecordedScope()
+    for scope in filter(None, scopes):
+        merged.add_choices(scope.steps, scope.modules, scope.ranks)
+        merged.recounts += scope.recounts
+    return merged
+
+
+def _join(first: str, second: str, separator: str) -> str:
+    """Return a list with each entry of two lists once. It is cut short if it would take too much room in JSON."""
+    entries = dict.fromkeys([*first.split(separator), *second.split(separator)])
+    text = separator.join(filter(None, entries))[: _LONGEST_CHOICE + 1].encode(errors="replace").decode()
     while len(msgspec.json.encode(text)) > _LONGEST_CHOICE:
         text = text[:-4] + "..."
     return text

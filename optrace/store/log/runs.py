@@ -15,6 +15,7 @@ from optrace.store.log.entries import CALL_LOG_PATTERN
 from optrace.store.log.gaps import find_unwritten_logs
 from optrace.store.log.logged_call import LoggedCall
 from optrace.store.log.markers import find_markers
+from optrace.store.log.recorded_scope import RecordedScope, merge_scopes
 
 _LISTED_RUNS = 5
 
@@ -63,6 +64,11 @@ def case_path_prefix(path: Path) -> str:
         return ""
     absolute = os.path.abspath(path)
     return absolute + os.sep if path.is_dir() else absolute
+
+
+def recorded_scope(logs: list[CallLog]) -> RecordedScope:
+    """Return the steps, modules and ranks that the user chose to record in these logs."""
+    return merge_scopes(log.header.scope for log in logs)
 
 
 def run_names(logs: list[CallLog]) -> list[str]:
