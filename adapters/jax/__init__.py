@@ -118,7 +118,8 @@ def view(storage: Any, description: Tensor, start: int) -> Any:
     # `view_elements` gives a NumPy view of the bytes, with the described dtype, shape and strides.
     values = view_elements(np.asarray(storage), description, start)
     with jax.enable_x64(True):  # or float64 would silently become float32
-        array = jax.device_put(values.copy(), _destination_of(description))
+        # A tensor of which a case has only some rows is huge, and its memory is never written again. It needs no copy.
+        array = jax.device_put(values if description.rows else values.copy(), _destination_of(description))
         if "weak_type" in description.traits:
             return _convert_element_type(array, array.dtype, weak_type=True)
         return array

@@ -89,7 +89,7 @@ class Executor:
             adapters.collectives(adapters.collective_framework()).select(plan.device)
         if plan.golden and case.in_suite:
             case = with_golden(case, plan.golden)
-        case = _with_frameworks_knowledge(case)
+        case = _with_frameworks_knowledge(case).with_guessed_rows()
         kernel = self.find_kernel(case)
         if not with_reference:
             return Trial(case, kernel, None, plan, self.monitor)

@@ -84,7 +84,8 @@ class FunctionReference:
         # A built-in op runs on the CPU, because its version on the device may be the very kernel that is judged.
         device = "cpu" if self.is_builtin else device
         try:
-            invocation = Invocation(case, self.implementation, device, self.monitor)  # This builds the arguments.
+            # This builds the arguments.
+            invocation = Invocation(case, self.implementation, device, self.monitor, is_reference=True)
             self.monitor.enter(stage)
             return invocation.observe(copy=True)
         except MistypedName:  # This is a mistake in the user's module, and no refusal of the input.

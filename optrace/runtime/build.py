@@ -14,17 +14,21 @@ from optrace.model.elements import Array, copy_elements, stored_count
 from optrace.model.errors import Unsupported
 from optrace.model.record import Record, Tensor
 from optrace.runtime import adapters
-from optrace.runtime.memory import HostBlock, storage_groups
+from optrace.runtime.memory import HostBlock, pools_among, storage_groups
 
+_NAN_BYTE = b"\xff"  # Repeated, it is a NaN in most float dtypes, and -1 in the signed integers.
 _PHYSICAL_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def build_tensors(tensors: Mapping[str, Tensor], values: Callable[[str], Array]) -> dict[str, Any]:
-    """Return a live tensor for each description, by name. `values` returns the elements for a name."""
+    """Return a live tensor for each description, by name. `values` returns the elements for a name.
+
+    If a tensor has values for only some of its rows, the others are filled with NaN.
+    """
     check_buildable(tensors)
     built: dict[str, Any] = {}
     for group in storage_groups(tensors):
-        block = HostBlock(group)
+        block = HostBlock(group, filler=_NAN_BYTE if pools_among(group) else None)
         fill_block(block, values)
         _, views = upload_block(block)
         built |= views

@@ -45,7 +45,10 @@ def has_guessed_values(tensor: Tensor) -> bool:
     """Return whether the tensor's values will be generated, and may well be invalid for the op.
 
     That is so for integers, which are often indices, and for tensors that are marked as needing their real values.
+    It also counts as guessing if replay has had to choose the rows of the tensor that the call touches.
     """
+    if tensor.rows is not None and tensor.rows.is_guess:
+        return True
     # The op does not read an output buffer or a workspace.
     if tensor.has_values or tensor.distribution or tensor.role in ("out", "scratch") or 0 in tensor.shape:
         return False

@@ -3,7 +3,7 @@
 A `Tensor` is only a description, and a *live* tensor is the framework's own object. A storage group is a set of tensors
 that share memory. A tensor that shares none is a group by itself. A tensor's `offset` is the position of its first
 element in that memory, in bytes. Its `extent` is the range of bytes that its elements lie in, counted from the first
-element.
+element. A *pool* is a tensor of which a case has only some rows, its *named* rows.
 """
 
 from __future__ import annotations
@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from optrace.model.elements import Array, view_elements
+from optrace.model.elements import Array, named_elements, view_elements
+from optrace.runtime.rows.filled_memory import MAP_NORESERVE, filled_memory
 
 if TYPE_CHECKING:
     from optrace.model.protocols import Adapter, Fingerprint
@@ -25,17 +26,15 @@ ALIGNMENT = 64  # a rebuilt tensor's address equals its recorded `offset` modulo
 _ADDRESS_BITS = 64
 _MMAP_THRESHOLD = 1 << 20  # larger blocks are mapped, so that only the pages that are touched use memory
 
-# Python names this flag only from 3.13 on. `MAP_POPULATE` exists only on Linux, where the flag's value is 0x4000.
-_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if hasattr(mmap, "MAP_POPULATE") else 0)
-
 
 class HostBlock:
-    """The zeroed host memory for one storage group, with at least `margin` spare bytes at each end.
+    """The host memory for one storage group, with at least `margin` spare bytes at each end.
 
-    `memory` is the whole block as bytes, and `used` is the slice of it that the tensors lie in.
+    `memory` is the whole block as bytes, and `used` is the slice of it that the tensors lie in. The memory starts
+    as zeros, or else as `filler`: the bytes of the elements that a pool repeats in the rows that are not named.
     """
 
-    def __init__(self, tensors: Mapping[str, Tensor], margin: int = 0) -> None:
+    def __init__(self, tensors: Mapping[str, Tensor], margin: int = 0, filler: bytes | None = None) -> None:
         self.tensors = tensors
         extents = [(tensor.offset, *tensor.extent) for tensor in tensors.values()]
         low = min(offset + start for offset, start, _ in extents)
@@ -43,7 +42,15 @@ class HostBlock:
         aligned_low = low // ALIGNMENT * ALIGNMENT
         self._index_of_offset_zero = margin - aligned_low  # an index in `memory`, which may lie outside it
         self.used = slice(self._index_of_offset_zero + low, self._index_of_offset_zero + high)
-        self.memory = _aligned_zeros(self.used.stop + margin)
+        self.pattern = None if filler is None else self._line_up(filler)  # what the memory repeats, from its start
+        size = self.used.stop + margin
+        self.memory = _aligned_zeros(size) if self.pattern is None else filled_memory(size, self.pattern)
+
+    def _line_up(self, filler: bytes) -> bytes:
+        """Return the filler's bytes in the rotation in which they fall on whole elements of the first pool."""
+        first_pool = next(iter(pools_among(self.tensors)))
+        shift = -self.start(first_pool) % len(filler)
+        return filler[shift:] + filler[:shift]
 
     def start(self, name: str) -> int:
         """Return the index in `memory` of the tensor's first element."""
@@ -54,6 +61,30 @@ class HostBlock:
         if memory is None:
             memory = self.memory
         return view_elements(memory, self.tensors[name], self.start(name))
+
+    def read(self, name: str, memory: Array | None = None) -> Array:
+        """Return the tensor's values: what `view` returns, or a copy of the named rows if the tensor is a pool."""
+        return named_elements(self.view(name, memory), self.tensors[name])
+
+    def mark(self, name: str) -> None:
+        """Set each byte of the tensor's elements to 1. Of a pool, only the named rows are marked."""
+        indices = self.tensors[name].row_indices
+        self._bytes_of_elements(name)[... if indices is None else list(indices)] = 1
+
+    def find_marked(self, name: str) -> Array:
+        """Return, for each of the tensor's values, whether `mark` has set any of its bytes."""
+        return np.asarray(named_elements(self._bytes_of_elements(name), self.tensors[name]).any(axis=-1))
+
+    def _bytes_of_elements(self, name: str) -> Array:
+        """Return a view of a tensor's memory, with one more axis for the bytes of each element."""
+        tensor = self.tensors[name]
+        shape, strides = (*tensor.shape, tensor.itemsize), (*tensor.byte_strides, 1)
+        return np.ndarray(shape, np.uint8, self.memory, self.start(name), strides)
+
+
+def pools_among(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return those of the tensors that have named rows, and whose other rows must therefore be filled."""
+    return {name: tensor for name, tensor in tensors.items() if tensor.rows and tensor.rows.indices is not None}
 
 
 def storage_groups(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
@@ -80,7 +111,7 @@ def locate_in_memory(adapter: Adapter, live: Any, device: str) -> tuple[Fingerpr
 def _aligned_zeros(size: int) -> Array:
     if size > _MMAP_THRESHOLD:
         # Pages that nobody touches cost nothing, so two elements 60 GB apart take two pages.
-        return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE), np.uint8)
+        return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | MAP_NORESERVE), np.uint8)
     padded = np.zeros(size + ALIGNMENT, np.uint8)
     address = addressof(c_char.from_buffer(padded.data))  # `padded.ctypes.data` takes longer than all the rest
     padding = -address % ALIGNMENT

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from dataclasses import replace as replace_attributes
 from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import Any, final
@@ -24,6 +25,7 @@ from optrace.model.record import Record, Rows, Tensor
 from optrace.runtime import tensor_set as tensor_set  # Importing it registers `TensorSet`, which a case may contain.
 from optrace.runtime.build import build_tensors
 from optrace.runtime.generate import generate
+from optrace.runtime.rows.guessing import guess_rows, lacks_row_indices
 from optrace.runtime.unflatten import ArgumentBuilder
 from optrace.store import values
 from optrace.store.case_file import case_id, head_digest, parse_record, read_text, render_case, render_head, render_tail
@@ -65,8 +67,9 @@ class Case:
 
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Build and return new `(args, kwargs)`, with the recorded strides, alignment and aliasing."""
+        case = self.with_guessed_rows()
         with self.errors_as_unreadable():
-            tensors = build_tensors(self.record.tensors, self.read_input)
+            tensors = build_tensors(case.record.tensors, case.read_input)
             # `build` turns a node into the Python value that it stands for.
             build = ArgumentBuilder(tensors, _trusted_modules())
             kwargs = {name: build(node) for name, node in self.record.kwargs.items()}
@@ -84,8 +87,18 @@ class Case:
             build = ArgumentBuilder(tensors, _trusted_modules())
             return build(outcome.result)
 
+    def with_guessed_rows(self) -> "Case":
+        """Return the case with indices for each input that has `Arg(rows=...)`, and whose indices were not kept."""
+        if not lacks_row_indices(self.record):
+            return self
+        with self.errors_as_unreadable():
+            return replace_attributes(self, record=guess_rows(self.record, self.read_input))
+
     def read_input(self, name: str) -> Array:
-        """Return the memory of an input tensor before the call. If it was not kept, values are made up."""
+        """Return the memory of an input tensor before the call. If it was not kept, values are made up.
+
+        Of a tensor that has `row_indices`, only those rows are returned.
+        """
         memory = self.source.read(self.path, name, self.record.tensors[name])
         return generate(self.record, name) if memory is None else memory
 

@@ -239,7 +239,8 @@ def _are_inputs_altered(invocation: Invocation, changed: list[str]) -> bool:
     """Return whether a call overwrote or freed one of its inputs. Output buffers do not count."""
     for name, tensor in invocation.tensors.items():
         was_overwritten = tensor.role == "scratch" or (name in changed and tensor.role != "out")
-        was_freed = observe_tensor(invocation.live[name]).why_missing is not None  # as when JAX donates a buffer
+        after = observe_tensor(invocation.live[name], rows=tensor.rows)
+        was_freed = after.why_missing is not None  # as when JAX donates a buffer
         if was_overwritten or was_freed:
             return True
     return False

@@ -18,6 +18,8 @@ from optrace.diagnose.variants.fresh import FreshValues
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array, best_order, pack, unpack
 from optrace.model.record import Tensor
+from optrace.runtime.memory import pools_among
+from optrace.runtime.rows.guessing import is_index_tensor
 from optrace.store.case import Case, map_tensors
 
 _MOST_LONE_INPUTS = 4  # how many inputs are tried as the only one that varies
@@ -85,6 +87,9 @@ class CallDrawer:
         case = self._case
         # The call does not read a tensor whose role is "out" or "scratch".
         inputs = [name for name, tensor in case.record.tensors.items() if tensor.role not in ("out", "scratch")]
+        if pools_among(case.record.tensors):
+            # The case has only some rows of a tensor, so the integers, which may choose among its rows, must stay.
+            inputs = [name for name in inputs if not is_index_tensor(case.record.tensors[name])]
         with case.errors_as_unreadable():  # An error in here is blamed on the case's file.
             return FreshValues({name: case.read_input(name) for name in inputs})
 

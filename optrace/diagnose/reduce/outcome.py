@@ -87,7 +87,7 @@ def _describe_output(output: Output, declared: Tensor, with_values: bool) -> Ten
     tensor = Tensor(declared.dtype, output.tensor.shape, device=declared.device, framework=declared.framework)
     # Replay sends a gradient only into the results that needed one.
     traits = tuple(trait for trait in declared.traits if trait == "requires_grad")
-    tensor = replace(tensor, criteria=declared.criteria, role=declared.role, traits=traits)
+    tensor = replace(tensor, criteria=declared.criteria, role=declared.role, traits=traits, rows=output.tensor.rows)
     if not with_values or output.array is None:
         return tensor
     with np.errstate(all="ignore"):

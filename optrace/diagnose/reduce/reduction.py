@@ -2,7 +2,8 @@
 
 A variant is a changed copy of the case, and `state.best` is the simplest variant so far that still fails in the same
 way. A tie is a set of sizes that have to change together. An `Acceptance` or a `Refusal` says whether the reference can
-run a case. A `Plan` holds the user's options for replay.
+run a case. A `Plan` holds the user's options for replay. A `Pool` is the worker process that runs cases, and a `Death`
+stands in place of the result of one that crashed or hung.
 """
 
 import dataclasses
@@ -16,12 +17,15 @@ from optrace.diagnose.reduce.outcome import without_result_values
 from optrace.diagnose.reduce.probe import Acceptance, Refusal
 from optrace.diagnose.reduce.simplify import simplify_layouts, simplify_values
 from optrace.diagnose.reduce.state import OutOfTime, ReductionState, ask_reference_in, is_same_failure
+from optrace.diagnose.variants.pools import with_whole_pools
 from optrace.diagnose.variants.variant import Variant
 from optrace.formats.golden import with_golden
-from optrace.model.errors import UsageError
+from optrace.model.errors import Unsupported, UsageError
 from optrace.replay.checking.verdict import FAILURES, Verdict
+from optrace.replay.executor import Executor
 from optrace.replay.plan import Plan
 from optrace.replay.trial import ON_GUESSED_INTEGERS
+from optrace.replay.workers.death import Death
 from optrace.replay.workers.pool import Pool
 from optrace.runtime.generate import has_guessed_values
 from optrace.store.case import Case
@@ -49,6 +53,7 @@ def reduce_case(case: Case, plan: Plan, budget: float) -> Reduction:
     if plan.golden and case.in_suite:
         case = with_golden(case, plan.golden)
     with Pool(plan) as pool:
+        case = _with_small_pools(pool, case)
         acceptance = _ask_about_original(pool, case, plan)
         began = time.monotonic()
         state = ReductionState(pool, _as_variant(case, acceptance), acceptance, deadline)
@@ -70,6 +75,35 @@ def reduce_case(case: Case, plan: Plan, budget: float) -> Reduction:
         has_reference=state.has_reference,
         kernel_runs=state.kernel_runs,
     )
+
+
+def _with_small_pools(workers: Pool, case: Case) -> Case:
+    """Return a case that keeps only some rows of a tensor as an ordinary small case, and any other case as it is.
+
+    Raises `UsageError` if the case fails, and its small version does not.
+    """
+    if not any(tensor.rows for tensor in case.record.tensors.values()):
+        return case
+    try:
+        # Ordinary values are tried first, since they are easier to read. A few failures need NaN in the other rows.
+        candidates = [with_whole_pools(case), with_whole_pools(case, poisons_other_rows=True)]
+    except Unsupported as reason:
+        raise UsageError(f"cannot reduce {case}: {reason}") from reason
+    for candidate in candidates:
+        if _judge_in(workers, candidate).status in FAILURES:
+            return candidate
+    verdict = _judge_in(workers, case)
+    if verdict.status not in FAILURES:
+        return candidates[0]  # The search will say that there is nothing to reduce.
+    raise UsageError(
+        f"cannot reduce {case}: it fails ({verdict.reason}), but not once the rows that it does not touch are cut away "
+        "and filled. So either it needs that many rows, as an overflowing offset does, or Arg(rows=...) names too few"
+    )
+
+
+def _judge_in(workers: Pool, case: Case) -> Verdict:
+    result = workers.run(Executor.judge, case)
+    return result.verdict() if isinstance(result, Death) else result
 
 
 def _ask_about_original(pool: Pool, case: Case, plan: Plan) -> Acceptance:

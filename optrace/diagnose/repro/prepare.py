@@ -138,7 +138,7 @@ class _DataCollector:
 
     def _nudges(self) -> list[Nudge]:
         record = self._case.record
-        tensors = [tensor for _, tensor in record.all_tensors]
+        tensors = [tensor.named_part for _, tensor in record.all_tensors]
         nudges = (nudge for tensor in tensors for nudge in nudges_for(DTYPES[tensor.dtype], tensor.count))
         return list(dict.fromkeys(nudges))
 
@@ -161,7 +161,7 @@ class _DataCollector:
     def _changes_worth_saving(self, request: GradientRequest, expected: ObservedGradients) -> list[SmallChange]:
         """Return the nudges, and the moves of the inputs that show kinks such as relu's, if there is room."""
         tensors = self._case.record.tensors
-        element_count = sum(tensors[name].count for name in request.inputs)
+        element_count = sum(tensors[name].named_part.count for name in request.inputs)
         changes: list[SmallChange] = [*self._nudges()] if element_count <= _MOST_NUDGED_ELEMENTS else []
         if element_count <= _MOST_JITTERED_ELEMENTS:
             # Judging uses two sizes of step: a tiny one, and the eps of the least precise dtype in the call.
@@ -185,13 +185,13 @@ class _DataCollector:
     def _save_output(self, output: Output, nudge: Nudge | None) -> SavedOutput:
         tensor = None
         if output.tensor:
-            tensor = Tensor(output.tensor.dtype, output.tensor.shape)
-            if output.array is not None and (nudge is None or tensor.count <= _MOST_NUDGED_ELEMENTS):
+            tensor = Tensor(output.tensor.dtype, output.tensor.shape, rows=output.tensor.rows)
+            if output.array is not None and (nudge is None or output.array.size <= _MOST_NUDGED_ELEMENTS):
                 tensor = replace(tensor, values=self._encode(output.array, tensor))
         return SavedOutput(tensor, output.text, output.why_missing, output.is_python_number)
 
     def _encode(self, array: Array, tensor: Tensor) -> Values:
         """Encode values in a form that can be read without ml_dtypes and xxhash."""
         is_numpys_own_dtype = numpy_dtype(tensor.dtype).isbuiltin == 1
-        as_numbers = is_numpys_own_dtype and tensor.count <= _MOST_ELEMENTS_AS_NUMBERS
+        as_numbers = is_numpys_own_dtype and array.size <= _MOST_ELEMENTS_AS_NUMBERS
         return replace(values.encode(array, tensor, "numbers" if as_numbers else "auto", self._files), xxh3=None)

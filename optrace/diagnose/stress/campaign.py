@@ -41,6 +41,7 @@ from optrace.diagnose.stress.results import FamilyResult
 from optrace.diagnose.stress.settings import FAMILY_NAMES, StressSettings
 from optrace.diagnose.stress.study.inputs import study
 from optrace.diagnose.stress.subject import Subject
+from optrace.diagnose.variants.pools import with_whole_pools
 from optrace.formats.golden import with_golden
 from optrace.model.errors import CaseError, Unsupported
 from optrace.replay.checking.verdict import Verdict
@@ -152,7 +153,11 @@ class Campaign:
         """Judge a recorded case. If it passes, add a task for each family."""
         verdict, seconds = self._judge_recorded(case)
         is_sound = verdict.passed or verdict.cause == "random"
-        prober = self._make_prober(case, seconds) if is_sound else None
+        try:
+            prober = self._make_prober(self._with_whole_tensors(case), seconds) if is_sound else None
+        except Unsupported as reason:
+            self._note_untried(Verdict("skipped", str(reason)))
+            return
         if prober is None:
             self._note_untried(Verdict("skipped", "the reference refuses the call") if is_sound else verdict)
         elif prober.compiles_for_each_shape and prober.has_reference:
@@ -161,6 +166,16 @@ class Campaign:
             self._add_preparation(partial(self._add_families, prober, later), later)
         else:
             self._add_families(prober, start)
+
+    def _with_whole_tensors(self, case: Case) -> Case:
+        """Return a case that passes, made small and whole if it keeps only some rows of a tensor.
+
+        Raises `Unsupported` if that cannot be done, or if it changes the call's results.
+        """
+        whole = with_whole_pools(case)
+        if whole is not case and self._replay(whole).verdict.fails():
+            raise Unsupported("the call gives other results once the rows that it does not touch are cut away")
+        return whole
 
     def _add_families(self, prober: CallProber, start: float, with_sizes: bool = True) -> None:
         try:
@@ -194,7 +209,7 @@ class Campaign:
             raise OutOfTime
         verdict, seconds = self._replay(case)
         self._budget.start()  # Starting the first worker does not count.
-        self._budget.count_job(sum(tensor.count for tensor in case.record.tensors.values()))
+        self._budget.count_job(sum(tensor.named_part.count for tensor in case.record.tensors.values()))
         if verdict.fails() and verdict.cause != "timeout" and self.runner.can_restart:
             verdict, seconds = self._replay_in_new_process(case, verdict)
         if verdict.fails():
@@ -221,7 +236,8 @@ class Campaign:
         """Give the failure to each family that has found none, and raise `_RecordedCallFails`."""
         fault = Fault(verdict, case)
         with suppress(OutOfTime, Unsupported, CaseError):
-            if is_fault(verdict) and verdict.cause != "timeout" and (prober := self._make_prober(case, seconds)):
+            can_be_reduced = is_fault(verdict) and verdict.cause != "timeout"
+            if can_be_reduced and (prober := self._make_prober(with_whole_pools(case), seconds)):
                 subject = study(prober)
                 attempt = Attempt(subject.habits.recorded)
                 if subject.dimensions and is_fault(derived_verdict := subject.judge(attempt)):

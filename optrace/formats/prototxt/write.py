@@ -69,6 +69,9 @@ class _PrototxtWriter:
     """
 
     def __init__(self, case: Case, encoding: Encoding) -> None:
+        for name, tensor in case.record.all_tensors:
+            if tensor.rows is not None and tensor.has_values:
+                raise Unsupported(f"the case has only some rows of {name}, and a prototxt needs all of them")
         self._record = case.record
         self.notes: list[str] = []
         self._remarks = msgspec.convert(case.record.meta.get(schema.META_KEY, {}), Remarks)

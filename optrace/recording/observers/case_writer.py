@@ -65,6 +65,8 @@ class CaseWriter:
             return self._begin_past_case_limit(signature, now)
         files: ValueFiles = {}
         copies: dict[int, bytes] = {}
+        if rows is not None and not self._policy.keeps_all_indices(signature.readers):
+            rows.forget_indices()
         of_this_call = signature if rows is None else rows.signature
         case = OpenCase(of_this_call, self._policy.read_inputs(of_this_call.readers, inputs, files, copies), None)
         if self._limit is not None and not self._limit.take_place(signature.template.digest, case.digest):

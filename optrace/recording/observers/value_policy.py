@@ -16,6 +16,7 @@ from optrace.model.record import Values
 from optrace.recording.settings import Settings
 from optrace.recording.signature.reader import TensorReader
 from optrace.runtime.layers import LayerOp
+from optrace.runtime.rows.guessing import is_index_tensor
 from optrace.store.values import Encoding, ValueFiles
 
 _ENCODINGS: dict[int | None, Encoding] = {None: "auto", 0: "auto", 1: "numbers", 2: "hex"}  # by the variable's value
@@ -77,6 +78,12 @@ class ValuePolicy:
             else:
                 values.append(reader.read(tensors[index], self._input_encoding, files))
         return values
+
+    def keeps_all_indices(self, readers: list[TensorReader]) -> bool:
+        """Return whether the integer inputs keep their values. If not, they will point to other rows at replay."""
+        if self._settings.data != 0:
+            return True
+        return all(reader.tensor.real for reader in readers if is_index_tensor(reader.tensor))
 
     def read_outputs(self, readers: list[TensorReader], tensors: list[Any], files: ValueFiles) -> list[Values]:
         """Return each output tensor's values."""

@@ -9,9 +9,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from optrace.model.errors import Unsupported
+from optrace.model.errors import Unsupported, UsageError
 from optrace.model.op import Hints
 from optrace.model.record import Rows, Tensor
+from optrace.recording import notices
 from optrace.recording.signature.signatures import OutputSignature, Signature, TensorTable
 from optrace.runtime.rows.indices import named_rows, some_other_rows
 from optrace.runtime.rows.live import read_rows
@@ -29,6 +30,11 @@ class CallRows:
         self.signature = signature.with_rows(self._hinted_rows(signature))
         self._live_inputs = dict(zip(signature.tensors, inputs, strict=True))
 
+    def forget_indices(self) -> None:
+        """Leave the indices out of the case. Then no row of a pool, or of a result like one, is read."""
+        self._hints = {}
+        self.signature = self.signature.with_rows(self._hinted_rows(self.signature))
+
     def describe_outputs(self, returned: OutputSignature, outputs: list[Any]) -> OutputSignature:
         """Return a copy of `returned` in which views and updated copies of a pool have that pool's rows.
 
@@ -42,6 +48,8 @@ class CallRows:
         return returned.with_rows(rows)
 
     def _hinted_rows(self, table: TensorTable) -> dict[str, Rows | None]:
+        if not self._hints:
+            return dict.fromkeys(table.row_hints, Rows())
         return {
             name: _read_rows_hint([self._hints[hint_name].rows for hint_name in hint_names], table.tensors[name])
             for name, hint_names in table.row_hints.items()
@@ -64,6 +72,8 @@ class CallRows:
         """Return the rows of an output that is an updated copy of a pool, as a function in JAX returns it."""
         for name, pool in self._pools().items():
             is_alike = (output.dtype, output.shape) == (pool.dtype, pool.shape) and not output.unsupported
+            if is_alike and pool.row_indices is None:
+                return Rows()
             if is_alike and pool.rows and _has_other_rows_of(live, self._live_inputs[name], pool):
                 return replace(pool.rows, is_copy=True)
         return None
@@ -74,6 +84,9 @@ def _read_rows_hint(given: list[Any], tensor: Tensor) -> Rows | None:
     try:
         indices = named_rows(given, tensor.shape[0])
     except Unsupported:  # The indices cannot be read, as while a CUDA graph is being captured.
+        return Rows()
+    except UsageError as error:
+        notices.warn_once(f"{error}, so no rows are kept")
         return Rows()
     return None if len(indices) == tensor.shape[0] else Rows(indices)
 

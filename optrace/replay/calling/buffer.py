@@ -5,10 +5,12 @@ call wrote outside its tensors, which is an *overrun*. A tensor's role says how 
 only written, `inout` both, and `scratch` is workspace.
 A `Tensor` describes a tensor, and a *live* tensor is the framework's own object. A `HostBlock` is the host memory from
 which the tensors of one storage are built. An `Output` is one value that a call gave, with its description (`tensor`)
-and its values (`array`).
+and its values (`array`). A *pool* is a tensor of which a call touches only some rows. Its other rows have a known
+value, the *filler*, and only the touched ones are read.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from optrace.model.elements import Array, pack, resolve_conj_neg
@@ -16,10 +18,13 @@ from optrace.model.errors import Unsupported
 from optrace.model.record import Tensor
 from optrace.replay.calling.guard import GUARD_BYTES, Guard
 from optrace.replay.calling.observing import observe_tensor
+from optrace.replay.calling.pools.filler import filler_for, find_stray_write
+from optrace.replay.calling.pools.results import BuiltPool
 from optrace.replay.checking.observation import Output
 from optrace.runtime import adapters
 from optrace.runtime.build import fill_block, upload_block
-from optrace.runtime.memory import HostBlock, locate_in_memory
+from optrace.runtime.memory import HostBlock, locate_in_memory, pools_among
+from optrace.runtime.rows.filled_memory import ranges_maybe_written, split_range
 from optrace.store.files import digest
 
 # Up to this size, comparing all the memory with a copy is quicker than checking each tensor and guard.
@@ -30,11 +35,15 @@ class GuardedBuffer:
     """The tensors that share one storage, built on their device.
 
     `live` has the framework's tensors, by name. `number` tells the buffers of one call apart, so that their guards get
-    different patterns.
+    different patterns. `poisons_pools` chooses the filler of any pools: NaN, or else an ordinary number.
     """
 
-    def __init__(self, tensors: dict[str, Tensor], initial_values: Callable[[str], Array], number: int) -> None:
-        self._block = block = HostBlock(tensors, GUARD_BYTES)
+    def __init__(
+        self, tensors: dict[str, Tensor], initial_values: Callable[[str], Array], number: int, poisons_pools: bool
+    ) -> None:
+        self._pools = pools_among(tensors)
+        filler = filler_for(next(iter(self._pools.values())), poisons_pools) if self._pools else None
+        self._block = block = HostBlock(tensors, GUARD_BYTES, filler)
         self._guard = Guard(block, number)
         self._fill(initial_values)
         self._storage, self.live = upload_block(block)
@@ -53,6 +62,8 @@ class GuardedBuffer:
 
     def refill(self, values: Callable[[str], Array]) -> bool:
         """Write other values into the same live tensors. Return False, and change nothing, if that cannot be done."""
+        if self._pools:  # Overwriting a whole pool would take far longer than building a new one.
+            return False
         overwrite = getattr(self._adapters[0], "overwrite", None)  # A framework with immutable tensors has none.
         has_one_storage = len({(tensor.framework, tensor.device) for tensor in self._block.tensors.values()}) == 1
         if overwrite is None or not has_one_storage or self._locations() != self._initial_locations:
@@ -77,11 +88,18 @@ class GuardedBuffer:
                 return name
         return None
 
+    def built_pools(self) -> list[BuiltPool]:
+        """Return each pool that lies in this storage, with its address."""
+        located = zip(self._block.tensors.items(), self._initial_locations, strict=True)
+        return [BuiltPool(tensor, address) for (name, tensor), (_, address) in located if name in self._pools]
+
     def written_tensors(self) -> dict[str, Output]:
         """Return the tensors that are outputs, either by their role or because the call changed them."""
         written = {}
         for name, tensor in self._block.tensors.items():
-            after = observe_tensor(self.live[name])
+            if name in self._pools and self._was_resized(name):
+                continue  # Its rows may be gone. `find_stray_write` reports it.
+            after = observe_tensor(self.live[name], rows=tensor.rows if name in self._pools else None)
             if tensor.role == "scratch" or after.array is None or after.tensor is None:
                 continue
             was_resized = after.tensor.shape != tensor.shape
@@ -91,11 +109,38 @@ class GuardedBuffer:
 
     def find_overrun(self) -> str | None:
         """Say where the call wrote outside the tensors, if it did."""
-        for name, tensor in self._block.tensors.items():
-            if adapters.describe(self.live[name]).shape != tensor.shape:
-                return None  # A tensor that the call resized may rightly have grown into a guard.
+        if any(map(self._was_resized, self._block.tensors)):
+            return None  # A tensor that the call resized may rightly have grown into a guard.
+        if self._pools:
+            with suppress(Unsupported):  # The call has freed the storage.
+                return self._guard.find_overrun(self._read_range)
+            return None
         memory = self._read_storage()
-        return None if memory is None else self._guard.find_overrun(memory)
+        return None if memory is None else self._guard.find_overrun(memory.__getitem__)
+
+    def find_stray_write(self) -> str | None:
+        """Say where the call wrote to a row of a pool that it should not have touched, if it did."""
+        if not self._pools:
+            return None
+        for name in filter(self._was_resized, self._pools):
+            return f"changed the shape of {name}, of which it should touch only some rows"
+        memory = self._block.memory
+        adapter = adapters.adapter_of(type(self._storage))
+        is_uploaded_copy = adapter is None or adapter.locate(self._storage)[1] != memory.ctypes.data
+        ranges = split_range(0, memory.size) if is_uploaded_copy else ranges_maybe_written(memory)
+        with suppress(Unsupported):
+            return find_stray_write(self._block, ranges, self._read_range)
+        return None
+
+    def _was_resized(self, name: str) -> bool:
+        return adapters.describe(self.live[name]).shape != self._block.tensors[name].shape
+
+    def _read_range(self, wanted: slice) -> Array:
+        """Return some of the storage's bytes. No others are copied from its device."""
+        adapter = adapters.adapter_of(type(self._storage))
+        assert adapter is not None
+        start, stop, _ = wanted.indices(self._block.memory.size)
+        return adapter.read(adapter.view(self._storage, Tensor("uint8", (stop - start,)), start))
 
     def _has_changed(self, name: str, values: Array, description: Tensor) -> bool:
         before = self._initial_digests.get(name) or self._digest_in(self._initial_bytes, name)
@@ -104,7 +149,7 @@ class GuardedBuffer:
         return after != before
 
     def _digest_in(self, memory: Any, name: str) -> str:
-        return digest(pack(self._block.view(name, memory), self._block.tensors[name]))
+        return digest(pack(self._block.read(name, memory), self._block.tensors[name]))
 
     def _locations(self) -> list[tuple[Any, int]]:
         """Return a summary of each tensor's layout, and its address. They change if the call reshapes or moves it."""

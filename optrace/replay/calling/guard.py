@@ -4,6 +4,8 @@ If the pattern has changed after the call, the call wrote outside its tensors. A
 tensors that share one storage.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from optrace.model.elements import Array, in_memory_order, stored_count
@@ -35,20 +37,21 @@ class Guard:
         self._before = slice(block.used.start - GUARD_BYTES, block.used.start)
         self._after = slice(block.used.stop, None)
         may_have_gaps = len(block.tensors) > 1 or first.strides is not None
-        self._guards_gaps = may_have_gaps and _can_afford_gaps(block)
+        # A block that has a `pattern` is filled with it already, and is checked for changes to it elsewhere.
+        self._guards_gaps = may_have_gaps and block.pattern is None and _can_afford_gaps(block)
         if self._guards_gaps:
             block.memory[block.used] = self._gap_filler()
         block.memory.data[self._before] = self._pattern
         block.memory.data[self._after] = self._pattern
 
-    def find_overrun(self, memory: Array) -> str | None:
-        """Say where the kernel wrote outside its tensors, if it did. `memory` is the block's, after the call."""
+    def find_overrun(self, read: Callable[[slice], Array]) -> str | None:
+        """Say where the kernel wrote outside its tensors, if it did. `read` gives the block's bytes after the call."""
         names = " and ".join(self._block.tensors)
-        if memory[self._after].tobytes() != self._pattern:
+        if read(self._after).tobytes() != self._pattern:
             return f"wrote after the end of {names}"
-        if memory[self._before].tobytes() != self._pattern:
+        if read(self._before).tobytes() != self._pattern:
             return f"wrote before the start of {names}"
-        if self._guards_gaps and self._has_written_gap(memory):
+        if self._guards_gaps and self._has_written_gap(read(slice(None))):
             return f"wrote between the elements of {names}"
         return None
 

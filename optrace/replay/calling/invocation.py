@@ -6,6 +6,8 @@ write outside them (an *overrun*).
 
 An implementation's *scope* is how its module expects imports to resolve, and the working folder that it chose.
 An `Implementation` is a kernel or a reference. A `Monitor` is told of anything that may have damaged this process.
+
+A *pool* is a tensor of which a call touches only some rows. A write to one of its other rows counts as an overrun.
 """
 
 import os
@@ -30,6 +32,9 @@ from optrace.replay.calling.devices import DeviceInUse, check_for_faults, device
 from optrace.replay.calling.exceptions import FunctionRaised
 from optrace.replay.calling.observing import observe_result, observe_tensor
 from optrace.replay.calling.placement import place_tensors
+from optrace.replay.calling.pools import limits
+from optrace.replay.calling.pools.results import PoolResults
+from optrace.replay.calling.widening import is_widened
 from optrace.replay.checking.observation import Observation, Output
 from optrace.replay.checking.poison import poison_for
 from optrace.replay.monitor import Monitor
@@ -45,11 +50,25 @@ class Invocation:
     """A case's arguments, built for one call of one implementation.
 
     `tensors` describes the tensors as they were built, and `live` has the framework's own objects. Both include any
-    output buffers that the implementation asks for.
+    output buffers that the implementation asks for. `is_reference` matters only if the case has pools.
     """
 
-    def __init__(self, case: Case, implementation: Implementation, device: str | None, monitor: Monitor) -> None:
+    def __init__(
+        self,
+        case: Case,
+        implementation: Implementation,
+        device: str | None,
+        monitor: Monitor,
+        is_reference: bool = False,
+    ) -> None:
         self._case = case
+        self._is_reference = is_reference
+        self._has_pools = any(tensor.rows for _, tensor in case.record.all_tensors)
+        # A reference gets an ordinary number in a pool's other rows, unless it is to show whether a guess was right.
+        self._poisons_pools = self._has_pools and (not is_reference or limits.has_guessed_rows(case.record))
+        if self._has_pools and is_widened(case) and limits.are_too_large_in_double(case.record.tensors.values()):
+            limits.check_copies_fit_in_double(case.record)
+            device = "cpu"  # Only there do the other rows take no memory.
         self._implementation = implementation
         self._monitor = monitor
         self._device = device
@@ -83,12 +102,15 @@ class Invocation:
     def _build_buffers(self) -> list[GuardedBuffer]:
         check_buildable(self.tensors)
         groups = storage_groups(self.tensors)
-        return [GuardedBuffer(group, self._initial_memory, number) for number, group in enumerate(groups)]
+        return [
+            GuardedBuffer(group, self._initial_memory, number, self._poisons_pools)
+            for number, group in enumerate(groups)
+        ]
 
     def _initial_memory(self, name: str) -> Array:
         tensor, recorded = self.tensors[name], self._recorded_tensors[name]
         if tensor.role == "out":
-            return poison_for(tensor)
+            return poison_for(tensor.named_part)
         memory = self._case.read_input(name)
         # Another framework has no lazily conjugated or negated views, so it gets the values that those stand for.
         return memory if tensor.traits == recorded.traits else resolve_conj_neg(memory, recorded)
@@ -153,7 +175,7 @@ class Invocation:
         """
         if function is None:
             function = self._implementation.function
-        result_sizes = [tensor.nbytes for tensor in self._case.record.outputs.values()]
+        result_sizes = [tensor.named_part.nbytes for tensor in self._case.record.outputs.values()]
         with self.running():
             with poisoned_allocations(self._devices, result_sizes):
                 result = await_if_async(function(*self.args, **self.kwargs))
@@ -174,6 +196,8 @@ class Invocation:
         if self._case.record.flat:
             result, changed = self._outputs_of_flat_case(result, changed)
         stored = self._stored_tensors.stored() if self._stored_tensors else {}
+        if self._has_pools:
+            return self._observation_with_pools(result, changed, stored, was_poisoned, copy)
         leaves = observe_result(result, self.live.values(), copy)
         for output in leaves.values():
             output.aliased_input = self._input_aliased_by(output)
@@ -184,6 +208,27 @@ class Invocation:
             _first_overrun(touched),
             was_poisoned,
         )
+
+    def _observation_with_pools(
+        self, result: Any, changed: dict[str, Output], stored: dict[str, Any], was_poisoned: bool, copy: bool
+    ) -> Observation:
+        """Return the observation of a call on pools. Raises `Unsupported` if a reference has touched other rows."""
+        pools = [pool for buffer in self._buffers for pool in buffer.built_pools()]
+        results = PoolResults(self._case.record, pools, self._poisons_pools)
+        leaves = observe_result(result, self.live.values(), copy, results.find_rows)
+        for output in leaves.values():
+            output.aliased_input = self._input_aliased_by(output)
+        stored_rows = results.find_rows(stored)
+        stored_outputs = {path: observe_tensor(live, copy, stored_rows.get(path)) for path, live in stored.items()}
+        stray_writes = [*(buffer.find_stray_write() for buffer in self._buffers), results.stray_write]
+        stray_write = next(filter(None, stray_writes), None)
+        overrun = stray_write or _first_overrun(self._buffers)
+        observation = Observation(leaves, changed, stored_outputs, overrun, was_poisoned)
+        if self._is_reference and stray_write:
+            raise Unsupported(f"it {stray_write}")
+        if self._is_reference and self._poisons_pools:
+            limits.check_guess_was_right(observation)
+        return observation
 
     def _input_aliased_by(self, output: Output) -> str | None:
         """Return the name of the input in whose memory this result begins, if any."""

@@ -44,6 +44,11 @@ def widen(case: Case, nudge: Nudge | None = None) -> Case:
     return Case(record, case.path, case.id, source=_WidenedValues(case, nudge))
 
 
+def is_widened(case: Case) -> bool:
+    """Return whether `widen` made this case, or the one that it was derived from."""
+    return any(settings.get("double") for settings in case.record.state.values())
+
+
 def with_nudged_inputs(case: Case, nudge: Nudge) -> Case:
     """Return the case with the same dtypes and layouts, and with the values of its float inputs changed."""
     return replace_attributes(case, source=_NudgedValues(case, nudge))
@@ -93,7 +98,7 @@ def input_values(case: Case, name: str) -> Array:
     # Generated tensors that overlap overwrite each other, so their storage has to be built to see what is left.
     block = HostBlock(group)  # host memory in which the group's tensors lie as they were recorded
     fill_block(block, case.read_input)
-    return resolve_conj_neg(block.view(name), tensor)
+    return resolve_conj_neg(block.read(name), tensor)
 
 
 def _wide_dtype(name: str) -> str:

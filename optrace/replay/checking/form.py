@@ -43,6 +43,13 @@ def check_shape(match: Match) -> None:
     are_both_known = (actual.tensor or actual.text) and (expected.tensor or expected.text)
     if are_both_known and _shape_of(actual) != _shape_of(expected):
         raise Mismatch("shape", f"{name} is {actual}, expected {expected}")
+    # Of a large tensor, such as an updated copy of a KV cache, only the rows that the call touches may have been read.
+    if actual.array is not None and expected.array is not None and _rows_of(actual) != _rows_of(expected):
+        raise Mismatch("values", f"{name} differs from the expected one in the rows that Arg(rows=...) does not name")
+
+
+def _rows_of(output: Output) -> tuple[int, ...] | None:
+    return output.tensor.row_indices if output.tensor else None
 
 
 def _shape_of(output: Output) -> tuple[int, ...] | None:

@@ -20,6 +20,7 @@ from optrace.metrics.escalation import OutputContext
 from optrace.model.elements import Array
 from optrace.replay.checking.form import check_dtype, check_shape, check_written
 from optrace.replay.checking.matching import Match, Mismatch, match_changed_inputs, match_results, match_stored
+from optrace.replay.checking.named_rows import explain_poison
 from optrace.replay.checking.observation import CallInputs, Observation, Output
 from optrace.replay.checking.values import JudgingRules, judge_values
 from optrace.replay.checking.verdict import Verdict
@@ -74,6 +75,7 @@ def judge_call(
         verdict = judge_values(chosen, rules, inputs.coarsest_float, context_of)
         if verdict.passed:
             verdict.notes.append(OTHER_ANSWER)
+    verdict.reason += explain_poison(verdict, inputs.tensors)
     return verdict
 
 

@@ -11,9 +11,6 @@ workspace.
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
-from optrace.model.elements import Array
 from optrace.model.record import Tensor
 from optrace.replay.checking.observation import CallInputs, Observation, Output
 from optrace.replay.checking.verdict import FailCause, Verdict
@@ -99,19 +96,11 @@ def _ignoring_overlap(name: str, actual: Output, expected: Output, group: dict[s
     # Lay the group out in new memory that is all zeros, and set the other tensors' bytes to 1.
     block = HostBlock(group)
     for other in others:
-        _bytes_of_elements(block, other)[...] = 1
-    is_shared = _bytes_of_elements(block, name).any(axis=-1)
+        block.mark(other)
+    is_shared = block.find_marked(name)
     values = actual.array.copy()
     values[is_shared] = expected.array[is_shared]
     return replace(actual, array=values)
-
-
-def _bytes_of_elements(block: HostBlock, name: str) -> Array:
-    """Return a view of a tensor's memory, with one more axis for the bytes of each element."""
-    tensor = block.tensors[name]
-    return np.ndarray(
-        (*tensor.shape, tensor.itemsize), np.uint8, block.memory, block.start(name), (*tensor.byte_strides, 1)
-    )
 
 
 def _have_same_bits(first: Output, second: Output) -> bool:

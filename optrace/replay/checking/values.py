@@ -23,6 +23,7 @@ from optrace.model.criteria import Criteria
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
 from optrace.replay.checking.matching import Match
+from optrace.replay.checking.named_rows import explain_positions
 from optrace.replay.checking.observation import CallInputs, Output
 from optrace.replay.checking.verdict import Verdict
 
@@ -112,7 +113,7 @@ def _judge_output(
         if not why_weak and _ends_in_a_row_of_zeros(expected.array):
             verdict.notes.append(f"the last rows of {name} are expected to be zeros, so skipping them would go unseen")
         return verdict
-    verdict = Verdict("fail", f"{name}: {comparison.reason}", comparison.metrics, "values")
+    verdict = Verdict("fail", f"{name}: {comparison.reason}{explain_positions(actual)}", comparison.metrics, "values")
     verdict.could_be_rounding = comparison.could_be_rounding
     if rules.how_to_be_precise and comparison.could_be_rounding:
         verdict.reason += f"; rounding could explain this: {rules.how_to_be_precise}"

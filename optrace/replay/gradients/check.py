@@ -173,11 +173,13 @@ class GradientCheck:
         return Verdict("pass", notes=[text])
 
     def _compare(self, request: GradientRequest, actual: ObservedGradients, expected: ObservedGradients) -> Verdict:
+        # Of an input that has `Arg(rows=...)`, the values and the gradients have only the rows that it names.
+        inputs = {name: tensor.named_part for name, tensor in self.case.record.tensors.items()}
         return GradientComparison(
             request,
             actual,
             expected,
-            CallInputs(self.case.record.tensors, partial(input_values, self.case)),
+            CallInputs(inputs, partial(input_values, self.case)),
             self._rules(),
             partial(self._observe_precisely, request),
             cache(partial(self._observe_as_usual, request)),

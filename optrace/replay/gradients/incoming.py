@@ -92,7 +92,7 @@ class _ValuesWithIncoming:
     def read(self, case_path: Path, name: str, tensor: Tensor) -> Array | None:
         if name not in self.gradients:
             return self.case.read_input(name)
-        return _draw(self.gradients[name], seed=list(self.gradients).index(name))
+        return _draw(self.gradients[name].named_part, seed=list(self.gradients).index(name))
 
 
 def _draw(gradient: Tensor, seed: int) -> Array:

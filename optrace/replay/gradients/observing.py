@@ -18,7 +18,7 @@ from optrace.replay.calling.allocations import poisoned_allocations
 from optrace.replay.calling.devices import devices_of
 from optrace.replay.calling.exceptions import FunctionRaised
 from optrace.replay.calling.invocation import Invocation
-from optrace.replay.calling.observing import observe_tensor
+from optrace.replay.calling.pools.gradients import check_gradients_fit, find_stray_gradient, observe_gradient
 from optrace.replay.checking.observation import Output
 from optrace.replay.gradients.passes import BothPasses, LiveTensors, NoBackwardPass
 from optrace.replay.gradients.request import GradientRequest
@@ -53,6 +53,7 @@ class GradientObserver:
 
         Raises `FunctionRaised` if the backward pass raises, and `NoBackwardPass` if there is none.
         """
+        check_gradients_fit(case, request.inputs)
         invocation = Invocation(case, self.implementation, self.device, self.monitor)
         function = self.compiled_for(invocation.frameworks) if self.compiled_for else self.implementation.function
         observed = ObservedGradients()
@@ -64,7 +65,10 @@ class GradientObserver:
             outputs = passes.forward()
             observed.outputs_with_graph = tuple(name for name in request.outputs if name in outputs)
             gradients = _backward_into_poison(passes, [invocation.tensors[name] for name in request.inputs])
-            observed.gradients = {name: observe_tensor(live, copy=True) for name, live in gradients.items()}
+            observed.gradients = {
+                name: observe_gradient(live, invocation.tensors[name]) for name, live in gradients.items()
+            }
+            observed.overrun = find_stray_gradient(gradients, invocation.tensors, request.outputs.values())
 
         self.monitor.enter(self.stage, self.time_limit)
         try:
@@ -75,13 +79,13 @@ class GradientObserver:
         finally:
             self.monitor.enter(Stage.PREPARING)
         observed.changed = tuple(observation.changed)
-        observed.overrun = observation.overrun
+        observed.overrun = observation.overrun or observed.overrun
         return observed
 
 
 def _backward_into_poison(passes: BothPasses, inputs: list[Tensor]) -> LiveTensors:
     """Run the backward pass while new memory starts as NaN, which shows if part of a gradient is left unwritten."""
-    sizes = [tensor.nbytes for tensor in inputs]
+    sizes = [tensor.named_part.nbytes for tensor in inputs]
     with poisoned_allocations(devices_of(inputs), sizes):
         return passes.backward()
 

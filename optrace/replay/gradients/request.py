@@ -81,7 +81,13 @@ def make_request(case: Case, inputs: tuple[str, ...], forward: Observation, clob
     recorded = [case.record.tensors[name] for name in inputs]
     beside = max(recorded, key=lambda tensor: tensor.device != "cpu")
     outputs = {
-        name: Tensor(output.tensor.dtype, output.tensor.shape, device=beside.device, framework=beside.framework)
+        name: Tensor(
+            output.tensor.dtype,
+            output.tensor.shape,
+            device=beside.device,
+            framework=beside.framework,
+            rows=output.tensor.rows,
+        )
         for name, output in (results | updated).items()
         if output.tensor and _is_float_tensor(output)
     }

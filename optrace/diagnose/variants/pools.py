@@ -1,0 +1,210 @@
+"""Turning a case that has pools into an ordinary, small case, whose sizes, layouts and indices can then be changed.
+
+A *pool* is a tensor of which a case has only the rows that the call touches, the *named* rows. A large pool is cut down
+to those rows and their neighbours, and the integers that point into it are renumbered. Its other rows get values.
+
+A `Variant` is a copy of a case that can be resized. A `Tensor` is a description, and an `Outcome` says what the call
+returned and changed.
+"""
+
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+from msgspec.structs import replace
+
+from optrace.diagnose.variants.sizes import IntArgument, Size
+from optrace.diagnose.variants.variant import Variant
+from optrace.model.dtypes import numpy_dtype
+from optrace.model.elements import Array
+from optrace.model.errors import Unsupported
+from optrace.model.inline import with_inline_values
+from optrace.model.record import Outcome, Tensor
+from optrace.replay.checking.poison import poison_for
+from optrace.runtime.memory import pools_among
+from optrace.runtime.rows.guessing import is_index_tensor, possible_page_sizes
+from optrace.store.case import Case
+
+_LARGEST_UNCUT_BYTES = 1 << 20  # Smaller pools keep all their rows, so nothing has to be renumbered.
+_LARGEST_WHOLE_BYTES = 64 << 20  # Up to this size, pools may keep all their rows if their indices are not found.
+
+
+def with_whole_pools(case: Case, poisons_other_rows: bool = False) -> Case:
+    """Return the case with values in all rows of each pool, or the case itself if it has no pool.
+
+    The rows that are not named get NaN if `poisons_other_rows`, and else a mix of the named rows' values. Raises
+    `Unsupported` if a pool is large, and it is not clear how to renumber the indices into it.
+    """
+    if not any(tensor.rows for _, tensor in case.record.all_tensors):
+        return case
+    case = case.with_guessed_rows()
+    variant = Variant.from_case(case, with_outputs=False)
+    pools = pools_among(case.record.tensors)
+    cuts: dict[int, _PoolCut] = {}  # Pools with equally many rows, such as keys and values, share their indices.
+    for row_count in {pool.shape[0] for pool in pools.values()}:
+        alike = {name: pool for name, pool in pools.items() if pool.shape[0] == row_count}
+        cuts[row_count] = _choose_cut(variant, alike)
+    for cut in cuts.values():
+        variant = cut.apply(variant, poisons_other_rows)
+    whole = variant.to_case()
+    inputs = {name: _as_recorded(tensor, case.record.tensors[name]) for name, tensor in whole.record.tensors.items()}
+    record = replace(whole.record, tensors=inputs, outcome=_whole_outcome(case, variant, cuts))
+    return dataclasses.replace(whole, record=record)
+
+
+@dataclass
+class _PoolCut:
+    """Which rows are kept of some pools with equally many rows, and which integers point into them."""
+
+    pools: dict[str, Tensor]
+    row_count: int
+    kept: Array  # the old index of each new row, in ascending order
+    # The integers to renumber, by the name of their tensor or their place among the arguments. Each has its page size:
+    # the number by which it must be divided to give a row.
+    indices: dict[str | IntArgument, int] = dataclasses.field(default_factory=dict)
+
+    def apply(self, variant: Variant, poisons_other_rows: bool) -> Variant:
+        """Return the variant in which the pools have just the kept rows, and values in all of them."""
+        values = {name: self._fill(pool, variant.values[name], poisons_other_rows) for name, pool in self.pools.items()}
+        sizes: dict[Size, int] = {}
+        for place, page_size in self.indices.items():
+            if isinstance(place, IntArgument):
+                sizes[place] = int(self._renumber(np.array(variant.free_ints[place]), page_size))
+            else:
+                values[place] = self._renumber(variant.values[place], page_size)
+        for size, length in variant.sizes.items():
+            if length != self.row_count or size in self.indices or len(self.kept) == self.row_count:
+                continue
+            if isinstance(size, IntArgument):  # It is taken for the number of pages.
+                sizes[size] = len(self.kept)
+            elif size.dim == 0 and size.tensor not in self.indices:  # It is a pool, or has a value for each page.
+                sizes[size] = len(self.kept)
+                if size.tensor in variant.values and size.tensor not in self.pools:
+                    values[size.tensor] = variant.values[size.tensor][self.kept]
+        layouts = {name: replace(variant.layouts[name], rows=None) for name in self.pools}
+        return variant.with_sizes(sizes).with_layouts(layouts).with_values(values)
+
+    def with_named_rows(self, whole: Array, tensor: Tensor, named_rows: Array) -> Array:
+        """Return a copy of a pool that has been cut, with these values in the rows that `tensor` names."""
+        values = whole.copy()
+        values[np.searchsorted(self.kept, tensor.row_indices or ())] = named_rows
+        return values
+
+    def _fill(self, pool: Tensor, named_rows: Array, poisons_other_rows: bool) -> Array:
+        shape = (len(self.kept), *pool.shape[1:])
+        if poisons_other_rows:
+            others = poison_for(Tensor(pool.dtype, shape))
+        elif named_rows.size:
+            others = np.random.default_rng(0).choice(named_rows.reshape(-1), shape)
+        else:
+            others = np.zeros(shape, numpy_dtype(pool.dtype))
+        return self.with_named_rows(others, pool, named_rows)
+
+    def _renumber(self, indices: Array, page_size: int) -> Array:
+        """Return the indices for the kept rows. Padding, which is negative or out of range, stays as it is."""
+        rows, places_in_page = np.divmod(indices.astype(np.int64), page_size)
+        new_rows = np.minimum(np.searchsorted(self.kept, rows), len(self.kept) - 1)
+        is_padding = (rows < 0) | (rows >= self.row_count)
+        return np.where(is_padding, indices, new_rows * page_size + places_in_page).astype(indices.dtype)
+
+
+def _choose_cut(variant: Variant, pools: dict[str, Tensor]) -> _PoolCut:
+    """Return a way to make these pools small. Raises `Unsupported` if there is none."""
+    first = next(iter(pools.values()))
+    row_count = first.shape[0]
+    total_bytes = sum(pool.nbytes for pool in pools.values())
+    if total_bytes <= _LARGEST_UNCUT_BYTES:
+        return _PoolCut(pools, row_count, np.arange(row_count))
+    named = np.array(sorted({row for pool in pools.values() for row in pool.row_indices or ()}), np.int64)
+    # The neighbours stay, so that a kernel that is off by one row still finds a wrong one.
+    kept = np.unique(np.clip(np.concatenate([named - 1, named, named + 1, [0]]), 0, row_count - 1))
+    is_guess = first.rows is not None and first.rows.is_guess
+    if not is_guess and (indices := _find_indices(variant, first, named)):
+        return _PoolCut(pools, row_count, kept, indices)
+    rows_in_use = int(kept[-1]) + 1
+    if total_bytes * rows_in_use // row_count <= _LARGEST_WHOLE_BYTES:
+        return _PoolCut(pools, row_count, np.arange(rows_in_use))
+    why = "the case has no values" if is_guess else "no integer argument has the indices of the rows that are kept"
+    raise Unsupported(f"{' and '.join(pools)} cannot be made small enough to be changed, since {why}")
+
+
+def _find_indices(variant: Variant, pool: Tensor, named: Array) -> dict[str | IntArgument, int]:
+    """Return the integers that point into a pool, with their page sizes. Return none unless they explain its rows."""
+    # Padding names the first and the last row, so those show nothing.
+    inner_rows = set(named.tolist()) - {0, pool.shape[0] - 1}
+    indices: dict[str | IntArgument, int] = {}
+    explained: set[int] = set()
+    for places, values in _integer_arguments(variant):
+        for page_size in possible_page_sizes(pool):
+            rows = {row for row in np.unique(values // page_size).tolist() if 0 < row < pool.shape[0] - 1}
+            # A table may have stale entries that the call ignores, and several tables may share the named rows.
+            if rows and inner_rows and (rows <= inner_rows or inner_rows <= rows):
+                indices |= dict.fromkeys(places, page_size)
+                explained |= rows
+                break
+    return indices if inner_rows <= explained else {}
+
+
+def _integer_arguments(variant: Variant) -> list[tuple[list[str | IntArgument], Array]]:
+    """Return the places and the values of each integer tensor, and of the plain integers in each other argument."""
+    arguments: list[tuple[list[str | IntArgument], Array]] = [
+        ([name], values.astype(np.int64))
+        for name, values in variant.values.items()
+        if is_index_tensor(variant.layouts[name])
+    ]
+    by_argument: dict[object, list[IntArgument]] = {}
+    for place, value in variant.free_ints.items():
+        if abs(value) < 2**63:
+            by_argument.setdefault(place.path[:2], []).append(place)  # A path starts like `("args", 2)`.
+    for places in by_argument.values():
+        arguments.append(([*places], np.array([variant.free_ints[place] for place in places])))
+    return arguments
+
+
+def _as_recorded(tensor: Tensor, recorded: Tensor) -> Tensor:
+    """Return an input without its values if the recorded one had none, and its values were therefore generated."""
+    return tensor if recorded.has_values else replace(tensor, values=recorded.values)
+
+
+def _whole_outcome(case: Case, variant: Variant, cuts: dict[int, _PoolCut]) -> Outcome | None:
+    """Return the case's outcome with its values inline, and with each pool in it as the variant has that pool."""
+    outcome = case.record.outcome
+    if outcome is None:
+        return None
+    tensors = {name: _whole_output(case, name, tensor, variant, cuts) for name, tensor in outcome.tensors.items()}
+    changed = {name: _whole_output(case, name, tensor, variant, cuts) for name, tensor in outcome.changed.items()}
+    return replace(outcome, tensors=tensors, changed=changed)
+
+
+def _whole_output(case: Case, name: str, output: Tensor, variant: Variant, cuts: dict[int, _PoolCut]) -> Tensor:
+    pools = pools_among(case.record.tensors)
+    sources = [pool_name for pool_name, pool in pools.items() if _may_come_from(output, pool)]
+    if not sources:
+        is_whole = output.rows is None and output.has_values
+        return with_inline_values(output, case.read_tensor(name, output)) if is_whole else _without_values(output)
+    cut = cuts[output.shape[0]]
+    whole = replace(_without_values(output), shape=(len(cut.kept), *output.shape[1:]), strides=None, stride_unit=None)
+    # An input that was changed, or the only pool that a result can come from, has the values of the other rows.
+    source = name if name in pools else _source_of_copy(case, name, output, sources)
+    if source is None or not output.has_values:
+        return whole
+    other_rows = variant.values[source].reshape(whole.shape)
+    return with_inline_values(whole, cut.with_named_rows(other_rows, output, case.read_tensor(name, output)))
+
+
+def _may_come_from(output: Tensor, pool: Tensor) -> bool:
+    """Return whether an output is like the pool, and is either known to have its rows, or was not looked at."""
+    is_alike = output.dtype == pool.dtype and output.shape[:1] == pool.shape[:1] and output.count == pool.count
+    return is_alike and (output.row_indices == pool.row_indices or not output.has_values)
+
+
+def _source_of_copy(case: Case, name: str, output: Tensor, candidates: list[str]) -> str | None:
+    """Return the pool that a result is a view or a copy of: the one with which it has the most values in common."""
+    if not output.has_values or output.rows is None or not (output.rows.is_copy or output.group):
+        return None
+    values = np.frombuffer(case.read_tensor(name, output).tobytes(), np.uint8)
+    return max(candidates, key=lambda pool: (np.frombuffer(case.read_input(pool).tobytes(), np.uint8) == values).sum())
+
+
+def _without_values(tensor: Tensor) -> Tensor:
+    return replace(tensor, rows=None, values=None if tensor.has_values else tensor.values)

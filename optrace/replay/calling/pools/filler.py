@@ -1,0 +1,128 @@
+"""The filler: the value that a pool has in the rows that are not named, and the checks that it is still there.
+
+A *pool* is a tensor of which a call touches only some rows, the *named* ones. The kernel's filler is *poison*: a NaN,
+or an unlikely integer. So a read of another row shows in the result, and a write to one changes the filler. A
+reference's filler is an ordinary number. It may thus read all rows and mask them, and it never agrees with a kernel
+only because both gave NaN.
+
+A `HostBlock` is the host memory from which the tensors of one storage are built. A `Tensor` is a description, and a
+*live* tensor is the framework's own object.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from optrace.model.dtypes import DTYPES, numpy_dtype
+from optrace.model.elements import Array
+from optrace.model.record import Tensor
+from optrace.replay.checking.poison import poison_element
+from optrace.runtime.memory import HostBlock, pools_among
+from optrace.runtime.rows.live import read_rows
+
+NOT_NAMED = "which Arg(rows=...) does not name"
+
+_ORDINARY_BYTE = b"\x01"  # Repeated, it is a valid boolean, and a tiny positive number in each float dtype.
+# The poison's elements differ in their low bits. Their number is a prime, so that most rows differ from each other, and
+# copying one row onto another is seen.
+_POISON_LOW_BITS = range(0x26, 0x26 + 23)
+_BYTES_READ_AT_ONCE = 8 << 20
+
+
+def filler_for(pool: Tensor, is_poison: bool) -> bytes:
+    """Return the bytes of the few elements that a pool's filler repeats."""
+    if not is_poison:
+        elements = [_ORDINARY_BYTE * pool.itemsize]
+    elif DTYPES[pool.dtype].inexact and pool.itemsize == 1:  # Such a float has hardly more than one NaN.
+        elements = [poison_element(pool.dtype)]
+    else:
+        elements = [poison_element(pool.dtype, low_bits) for low_bits in _POISON_LOW_BITS]
+    filler = np.frombuffer(b"".join(elements), numpy_dtype(pool.dtype))
+    return filler.byteswap().tobytes() if "big_endian" in pool.traits else filler.tobytes()
+
+
+def find_stray_write(block: HostBlock, ranges: Iterable[slice], read: Callable[[slice], Array]) -> str | None:
+    """Say where a call wrote to a block's filler, if it did.
+
+    `ranges` cover all the bytes that may have been written, and `read` returns the bytes in a range after the call.
+    """
+    assert block.pattern is not None
+    is_named = HostBlock(block.tensors)  # Its pages cost nothing until they are marked.
+    for name in block.tensors:
+        is_named.mark(name)
+    margin = block.used.start - is_named.used.start
+    for piece in ranges:
+        start, stop = max(piece.start, block.used.start), min(piece.stop, block.used.stop)
+        if start >= stop:
+            continue
+        has_changed = read(slice(start, stop)) != _repeated(block.pattern, start, stop)
+        if has_changed.any():
+            has_changed &= is_named.memory[start - margin : stop - margin] == 0
+            if has_changed.any():
+                return _describe_write(block, start + int(has_changed.argmax()))
+    return None
+
+
+def _repeated(pattern: bytes, start: int, stop: int) -> Array:
+    """Return the bytes from `start` to `stop` of memory that repeats the pattern."""
+    skipped = start % len(pattern)
+    repeats = (stop - start) // len(pattern) + 2
+    return np.frombuffer(pattern * repeats, np.uint8, stop - start, skipped)
+
+
+def _describe_write(block: HostBlock, position: int) -> str:
+    for name, pool in pools_among(block.tensors).items():
+        row = _row_at(pool, position - block.start(name))
+        if row is not None:
+            return f"wrote to row {row} of {name}, {NOT_NAMED}"
+    return f"wrote between the elements of {' and '.join(block.tensors)}"
+
+
+def _row_at(pool: Tensor, distance: int) -> int | None:
+    """Return the row of the element that lies this many bytes after the pool's first one, or None if none does."""
+    lowest, _ = pool.extent  # It is below 0 if a stride is negative.
+    rest = distance - lowest
+    steps = [0] * len(pool.shape)
+    for axis in sorted(range(len(pool.shape)), key=lambda axis: -abs(pool.byte_strides[axis])):
+        if pool.byte_strides[axis]:
+            steps[axis] = min(rest // abs(pool.byte_strides[axis]), pool.shape[axis] - 1)
+            rest -= steps[axis] * abs(pool.byte_strides[axis])
+    if distance < lowest or rest >= pool.itemsize:
+        return None
+    return steps[0] if pool.byte_strides[0] >= 0 else pool.shape[0] - 1 - steps[0]
+
+
+def lacks_filler(tensor: Tensor, is_poison: bool, rows: Array) -> Array:
+    """Return, for each of these rows of a result, whether it has an element that is not the filler.
+
+    A framework may copy a narrow float by way of float32, which changes the bits of a NaN. So any NaN matches there.
+    """
+    elements = np.ascontiguousarray(rows).reshape(len(rows), -1)
+    bits = np.dtype(f"u{min(tensor.itemsize, 8)}")
+    filler = np.frombuffer(filler_for(tensor, is_poison), bits)
+    common_bits = ~np.bitwise_or.reduce(filler ^ filler[0])  # those in which all the filler's elements agree
+    differs = (elements.view(bits) & common_bits) != (filler[0] & common_bits)
+    is_narrow_float = DTYPES[tensor.dtype].inexact and tensor.itemsize <= 2 and not elements.dtype.names
+    if is_poison and is_narrow_float and differs.any():
+        with np.errstate(invalid="ignore"):
+            differs &= ~np.isnan(elements)
+    return np.asarray(differs.any(axis=1))
+
+
+def first_other_row(live: Any, tensor: Tensor, is_wrong: Callable[[Array], Array]) -> int | None:
+    """Return the first row that is not named and that `is_wrong` flags, or None. A few rows are read at a time."""
+    for indices in _batches_of_other_rows(tensor):
+        flags = is_wrong(read_rows(live, indices))
+        if flags.any():
+            return indices[int(flags.argmax())]
+    return None
+
+
+def _batches_of_other_rows(tensor: Tensor) -> Iterator[list[int]]:
+    if not tensor.count:
+        return
+    other_rows = np.setdiff1d(np.arange(tensor.shape[0]), tensor.row_indices or ())
+    batch_size = max(1, _BYTES_READ_AT_ONCE * tensor.shape[0] // tensor.nbytes)
+    for start in range(0, len(other_rows), batch_size):
+        yield other_rows[start : start + batch_size].tolist()

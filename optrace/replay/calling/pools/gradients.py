@@ -1,0 +1,72 @@
+"""The gradients of pools. A *pool* is a tensor of which a call touches only some rows, the *named* ones.
+
+A framework gives a gradient of the pool's full shape. Its named rows are compared, and its other rows must be zeros.
+A `Tensor` is a description, and a *live* tensor is the framework's own object. An `Output` has a description and
+values.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from optrace.model.elements import Array
+from optrace.model.errors import Unsupported
+from optrace.model.record import Tensor
+from optrace.replay.calling.observing import observe_tensor
+from optrace.replay.calling.pools.filler import NOT_NAMED, first_other_row
+from optrace.replay.calling.pools.limits import are_too_large_in_double
+from optrace.replay.calling.widening import is_widened
+from optrace.replay.checking.observation import Output
+from optrace.runtime import adapters
+from optrace.store.case import Case
+
+
+def check_gradients_fit(case: Case, inputs: Iterable[str]) -> None:
+    """Raise `Unsupported` if the case is in double precision, and these inputs' gradients would then be too large."""
+    if is_widened(case) and are_too_large_in_double(case.record.tensors[name] for name in inputs):
+        raise Unsupported("the gradient of its pool in float64 would take too much memory")
+
+
+def observe_gradient(gradient: Any, tensor: Tensor) -> Output:
+    """Return a copy of the live gradient of an input. For a pool, it is described as a tensor of the named rows."""
+    if not _is_gradient_of_pool(gradient, tensor):
+        return observe_tensor(gradient, copy=True)
+    output = observe_tensor(gradient, rows=tensor.rows)
+    output.tensor = output.tensor.named_part if output.tensor else None
+    return output
+
+
+def find_stray_gradient(
+    gradients: Mapping[str, Any], inputs: Mapping[str, Tensor], outputs: Iterable[Tensor]
+) -> str | None:
+    """Say which row of a pool got a gradient although the call does not touch it, if any did.
+
+    If one of the `outputs` is a pool too, the gradients of its other rows rightly pass through to those of the input.
+    """
+    if any(output.rows for output in outputs):
+        return None
+    for name, gradient in gradients.items():
+        if _is_gradient_of_pool(gradient, inputs[name]):
+            described = replace(adapters.describe(gradient), rows=inputs[name].rows)
+            row = first_other_row(gradient, described, _is_not_zero)
+            if row is not None:
+                return f"gave a gradient to row {row} of {name}, {NOT_NAMED}"
+    return None
+
+
+def _is_gradient_of_pool(gradient: Any, tensor: Tensor) -> bool:
+    if tensor.row_indices is None:
+        return False
+    description = adapters.describe(gradient)
+    return description.shape == tensor.shape and not description.unsupported
+
+
+def _is_not_zero(rows: Array) -> Array:
+    """Return a flag for each row. Only a row that has a bit set is compared as numbers, since that is much slower."""
+    elements = rows.reshape(len(rows), -1)
+    flags = elements.view("u1").any(axis=1)
+    if flags.any() and not rows.dtype.names:  # A zero may have its sign bit set.
+        flags = (elements != 0).any(axis=1)
+    return np.asarray(flags)

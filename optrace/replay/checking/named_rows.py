@@ -1,0 +1,33 @@
+"""Explaining a failure in a call on a pool: a tensor of which the call touches only some rows, the *named* ones.
+
+Only the named rows of a pool are compared, and its other rows have NaN in them when the kernel runs. An `Observation`
+holds all that one call returned or changed, and an `Output` is one such value.
+"""
+
+import math
+from collections.abc import Mapping
+
+from optrace.model.record import Tensor
+from optrace.replay.checking.observation import Output
+from optrace.replay.checking.verdict import Verdict
+
+_ROWS_SHOWN = 12
+
+
+def explain_positions(output: Output) -> str:
+    """Return words to add to a failure of this output, if positions in it count only its named rows."""
+    indices = output.tensor.row_indices if output.tensor else None
+    if indices is None:
+        return ""
+    shown = [str(row) for row in indices[:_ROWS_SHOWN]]
+    if len(indices) > _ROWS_SHOWN:
+        shown.append("...")
+    return f"; the first index counts only the rows {', '.join(shown)}"
+
+
+def explain_poison(failure: Verdict, inputs: Mapping[str, Tensor]) -> str:
+    """Return words to add to a failure whose NaN may come from a row that the kernel should not have read."""
+    pools = [name for name, tensor in inputs.items() if tensor.row_indices is not None]
+    if not pools or failure.cause != "values" or math.isfinite(failure.metrics.get("max_abs_error", 0.0)):
+        return ""
+    return f"; it may have read a row of {' or '.join(pools)} that Arg(rows=...) does not name, since those hold NaN"
