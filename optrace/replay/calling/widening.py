@@ -9,6 +9,7 @@ memory form a *storage group*.
 from dataclasses import dataclass
 from dataclasses import replace as replace_attributes
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -38,8 +39,7 @@ def widen(case: Case, nudge: Nudge | None = None) -> Case:
         args=_widen_dtype_arguments(case.record.args),
         kwargs=_widen_dtype_arguments(case.record.kwargs),
         params=_widen_dtype_arguments(case.record.params),
-        # `state` has the frameworks' settings. These turn autocast and TF32 off, and allow 64 bits in JAX.
-        state={framework: {"double": True} for framework in adapters.frameworks()},
+        state=dict.fromkeys(adapters.frameworks(), _settings_in_double(nudge)),
     )
     return Case(record, case.path, case.id, source=_WidenedValues(case, nudge))
 
@@ -47,6 +47,17 @@ def widen(case: Case, nudge: Nudge | None = None) -> Case:
 def is_widened(case: Case) -> bool:
     """Return whether `widen` made this case, or the one that it was derived from."""
     return any(settings.get("double") for settings in case.record.state.values())
+
+
+def _settings_in_double(nudge: Nudge | None) -> dict[str, Any]:
+    """Return the settings for each framework. They turn autocast and TF32 off, and allow 64 bits in JAX.
+
+    A nudge of the kind "rounding" also asks the framework to simulate the rounding of intermediate values.
+    """
+    if nudge is None or nudge.kind != "rounding":
+        return {"double": True}
+    dtype = "float16" if nudge.step == DTYPES["float16"].eps else "bfloat16"
+    return {"double": True, "rounding": {"dtype": dtype, "seed": nudge.seed}}
 
 
 def with_nudged_inputs(case: Case, nudge: Nudge) -> Case:
