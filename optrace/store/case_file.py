@@ -124,7 +124,14 @@ class CaseTemplate:
 
     def fill(self, values: Iterable[Values]) -> bytes:
         """Return the text with these values in its placeholders, in order."""
-        return self._format % tuple(map(encode_json, values))
+        return self._format % tuple(map(_encode_values, values))
+
+
+def _encode_values(values: Values) -> bytes:
+    """Return values as JSON. Hex has nothing to escape, and copying it is much quicker than encoding it."""
+    if values.hex is not None and values.order == "memory":
+        return b'{"hex":"%b"}' % values.hex.encode()
+    return encode_json(values)
 
 
 def read_text(path: Path) -> bytes:

@@ -99,9 +99,9 @@ class CaseFolder:
             self.account.release_all()
             self.deletions += 1
 
-    def check_for_deletion_quickly(self, now: int) -> None:
-        """Do what `check_for_deletion` does, if the log is gone or is due for a check at this time in nanoseconds."""
-        if now >= self.log.schedule.next_check or self.log.is_deleted():
+    def check_for_deletion_if_due(self, now: int) -> None:
+        """Do what `check_for_deletion` does, if the log is due for a check at this time in nanoseconds."""
+        if now >= self.log.schedule.next_check:
             self.check_for_deletion()
 
     def note_missing(self, reason: str, op: str) -> None:
@@ -141,9 +141,28 @@ class CaseFolder:
         return True
 
     def begin_case(self, op: str, head: bytes) -> UnfinishedCase:
-        """Write an unfinished case. Past the disk limit, it uses the space reserved for recording a crash."""
+        """Write an unfinished case. Past the disk limit, it uses the space reserved for recording a crash.
+
+        The first try does not look whether the folder was deleted. That would make it fail, so the test costs nothing.
+        """
         self.log.create()
         name = self._free_names.pop(op, None) or self._new_name(op)
+        try:
+            return self._create_case(name, head)
+        except (FileNotFoundError, DiskLimitReached):
+            return self._create_case_and_folder(name, head)
+
+    def _create_case_and_folder(self, name: TemporaryName, head: bytes) -> UnfinishedCase:
+        self.check_for_deletion()
+        self.log.create()
+        for _ in range(_MAX_TRIES):
+            with suppress(FileNotFoundError):
+                self.account.make_directory(name.op_folder)
+                return self._create_case(name, head)
+        return self._create_case(name, head)
+
+    def _create_case(self, name: TemporaryName, head: bytes) -> UnfinishedCase:
+        """Pay for an unfinished case, and write it. Raises `FileNotFoundError` if its op has no folder."""
         text = head + UNFINISHED_TAIL
         cost = name.cost + whole_blocks(len(text))
         # Near the limit `HISTORY` is refused first, which leaves a reserve for `CRASH`.
@@ -151,7 +170,7 @@ class CaseFolder:
         if not is_within_limit and not self.account.spend(cost, Need.CRASH):
             raise DiskLimitReached
         try:
-            file = self._create_file(name.path, text)
+            file = OwnFile(name.path, files.create_and_keep_open(name.path, text))
         except BaseException:
             self.account.release(cost)
             raise
@@ -166,17 +185,6 @@ class CaseFolder:
         op_folder = f"{self.path}/{op_name}"
         case_id = f"{op_name}_{files.unique_name()}{_UNFINISHED_ID_SUFFIX}"
         return TemporaryName(op, case_id, op_folder, f"{op_folder}/{case_id}.json", file_cost(case_id, 0))
-
-    def _create_file(self, path: str, text: bytes) -> OwnFile:
-        tries_left = _MAX_TRIES
-        while True:
-            try:
-                return OwnFile(path, files.create_and_keep_open(path, text))
-            except FileNotFoundError:
-                if not tries_left:
-                    raise
-            tries_left -= 1
-            self.account.make_directory(os.path.dirname(path))
 
     def finish_case(self, case: UnfinishedCase, case_id: str, head: bytes, tail: bytes) -> bool:
         """Add the tail to an unfinished case, and give it its final id. Return False if the limit has no room for it.

@@ -22,7 +22,6 @@ from optrace.recording.settings import Settings
 from optrace.recording.signature.signatures import OutputSignature
 from optrace.runtime import stack
 from optrace.store.budget import PAST_DISK_LIMIT, budget_for
-from optrace.store.case_file import encode_json
 from optrace.store.folder import CaseFolder, open_folder
 from optrace.store.log.entries import CallBegin, CallEnd, ProcessInfo
 
@@ -71,7 +70,7 @@ class CallWriter:
             call.file, call.line, call.module, call.parent_number, stack.current_step,
         )  # fmt: skip
         try:
-            self._append(b"\n" + encode_json(entry))
+            self._append(entry)
         except BaseException:
             self._cases.abandon(case)
             raise
@@ -112,7 +111,7 @@ class CallWriter:
             if case_id is None:
                 entry.omitted = PAST_DISK_LIMIT
                 notices.warn_once(f"{PAST_DISK_LIMIT}; a new case is kept only while its call runs")
-            self._append(b"\n" + encode_json(entry))
+            self._append(entry)
         except BaseException:
             self.abandon(call, case)
             raise
@@ -132,7 +131,7 @@ class CallWriter:
         with suppress(OSError):
             self._cases.abandon(case)
         entry = CallEnd(call.number, time_ns(), None, [], call.raised is not None)
-        self._folder.log.append_when_possible(b"\n" + encode_json(entry))
+        self._folder.log.append_when_possible(entry)
 
 
 class _CaseRepeat(Repeat):
@@ -144,7 +143,7 @@ class _CaseRepeat(Repeat):
         outputs: OutputSignature,
         known: KnownCase,
         cases: CaseWriter,
-        append: Callable[[bytes], None],
+        append: Callable[[CallBegin | CallEnd], None],
     ) -> None:
         super().__init__(call, outputs)
         self._op = call.signature.op.name
@@ -162,8 +161,8 @@ class _CaseRepeat(Repeat):
             call.number, now, get_ident(), self._op, known.id, addresses,
             call.file, call.line, call.module, call.parent_number, stack.current_step,
         )  # fmt: skip
-        self._append(b"\n" + encode_json(entry))
+        self._append(entry)
         return True
 
     def _write_end(self, number: int, address: int) -> None:
-        self._append(b"\n" + encode_json(CallEnd(number, time_ns(), self._known.id, [address])))
+        self._append(CallEnd(number, time_ns(), self._known.id, [address]))

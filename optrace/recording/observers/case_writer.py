@@ -75,7 +75,10 @@ class CaseWriter:
         # `files` has the values that are too large for the case's text. A case that is not `is_checked` trusts that
         # they are on disk. `true_hashes` is None if they do not fit, and otherwise usually empty.
         if case.is_checked and (files or not self._has_ample_room(len(case.head))):
-            text_bytes = 0 if case.known else whole_blocks(len(case.head))
+            text_bytes = 0
+            if case.known is None:
+                text_bytes = whole_blocks(len(case.head))
+                self._folder.check_for_deletion()  # Writing the values would make the op's folder again, and hide that.
             true_hashes = self._folder.store_values(signature.op.name, files, text_bytes)
             if true_hashes is None:
                 self._too_large.put(signature, self._folder.deletions)
@@ -119,7 +122,7 @@ class CaseWriter:
         """Set `case.known`, if a case with the same inputs is on disk."""
         known = self._known_cases.get(case.digest)
         if known is None:
-            self._folder.check_for_deletion_quickly(now)
+            self._folder.check_for_deletion_if_due(now)
             return
         if isinstance(known, str):
             known = self._remember(case, known)

@@ -40,8 +40,8 @@ class JsonEventWriter:
     def __init__(self, path: str, max_bytes: int | None) -> None:
         from optrace.recording import json_log  # structlog is slow to import
 
-        self._file = json_log.open_log(path, max_bytes)
-        self._pid = os.getpid()
+        self.file = json_log.open_log(path, max_bytes)
+        self.pid = os.getpid()
         self._unwritten_ends: list[RaisedEvent | ReturnedEvent] = []
         self._retry_lock = Lock()
         self._input_templates: SignatureCache[Signature, _InputTemplate] = SignatureCache(_CACHED_TEMPLATES)
@@ -56,20 +56,14 @@ class JsonEventWriter:
     def write_begin(self, call: OpenCall, inputs: _InputTemplate, addresses: list[int]) -> None:
         """Write the line that begins a call with these inputs."""
         op, arguments, tensors = inputs
-        now = time_ns()
         event = CalledEvent(
-            self._pid, op, call.number, get_ident(), now,
+            self.pid, op, call.number, get_ident(), time_ns(),
             call.parent_number, call.file, call.line, call.module, arguments, Raw(tensors % tuple(addresses)),
             stack.current_step,
         )  # fmt: skip
         if self._unwritten_ends:
             self._retry_ends()
-        self._file.write(encode_json(event) + b"\n", now)
-
-    def write_return(self, op: str, number: int, tensors: bytes) -> None:
-        """Write the line that ends the call with this number. `tensors` is the JSON that describes its outputs."""
-        now = time_ns()
-        self._file.write(encode_json(ReturnedEvent(self._pid, op, number, get_ident(), now, Raw(tensors))) + b"\n", now)
+        self.file.write(event)
 
     def repeat_of(self, call: OpenCall) -> Repeat | None:
         """Return a shortcut for calls like this one, which has just begun, if an earlier one has returned."""
@@ -83,13 +77,13 @@ class JsonEventWriter:
         event: RaisedEvent | ReturnedEvent
         now = time_ns()
         if call.raised is not None:
-            event = RaisedEvent(self._pid, op, call.number, get_ident(), now, call.describe_error())
+            event = RaisedEvent(self.pid, op, call.number, get_ident(), now, call.describe_error())
         else:
             template = self._output_templates.get(call.outputs) or self._render_outputs(call.outputs)
             tensors = Raw(template % tuple(call.output_addresses))
-            event = ReturnedEvent(self._pid, op, call.number, get_ident(), now, tensors, call.stats)
+            event = ReturnedEvent(self.pid, op, call.number, get_ident(), now, tensors, call.stats)
         try:
-            self._file.write(encode_json(event) + b"\n", now)
+            self.file.write(event)
         except OSError:  # a call with no end would look like a crash, so the end is written when the disk allows
             self._unwritten_ends.append(event)
             atexit.unregister(self._retry_ends_at_exit)
@@ -99,18 +93,18 @@ class JsonEventWriter:
         """Write the ends that could not be written in time. If that still fails, no other call can begin."""
         with self._retry_lock:
             while self._unwritten_ends:
-                self._file.write(encode_json(self._unwritten_ends[0]) + b"\n", time_ns())
+                self.file.write(self._unwritten_ends[0])
                 del self._unwritten_ends[0]
 
     def _retry_ends_at_exit(self) -> None:
         """At exit, write the ends that are still unwritten, or else count their calls as missing."""
-        if os.getpid() != self._pid:
+        if os.getpid() != self.pid:
             return
         try:
             self._retry_ends()
         except OSError as error:
             for event in self._unwritten_ends:
-                self._file.note_missing(error.strerror or type(error).__name__, event.op)
+                self.file.note_missing(error.strerror or type(error).__name__, event.op)
 
     def abandon(self, call: OpenCall, op: str) -> None:
         """Log nothing: the log has no kind of line for a call that optrace failed to record."""
@@ -140,7 +134,8 @@ class _EventRepeat(Repeat):
         return True
 
     def _write_end(self, number: int, address: int) -> None:
-        self._writer.write_return(self._op, number, self._output_template % address)
+        tensors = Raw(self._output_template % address)
+        self._writer.file.write(ReturnedEvent(self._writer.pid, self._op, number, get_ident(), time_ns(), tensors))
 
 
 class TextEventWriter:

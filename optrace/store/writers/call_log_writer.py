@@ -27,7 +27,7 @@ from optrace.store.budget import (
 )
 from optrace.store.case_file import encode_json
 from optrace.store.files import create_and_keep_open, safe_name, unique_name
-from optrace.store.log.entries import CALL_LOG_PATTERN, LogHeader, MissingCalls, ProcessInfo
+from optrace.store.log.entries import CALL_LOG_PATTERN, CallEnd, LogHeader, MissingCalls, ProcessInfo
 from optrace.store.log.markers import LogMarker, tag_run
 from optrace.store.log.recorded_scope import ROOM_FOR_SCOPE, RecordedScope
 from optrace.store.writers.check_schedule import CheckSchedule
@@ -48,7 +48,7 @@ class CallLogWriter:
         self._account = account
         self._warn = warn
         self._window = LogWindow(self._make_room)
-        self.append = self._window.append  # writes a line that starts with its newline
+        self.append = self._window.append  # writes a `CallBegin` or a `CallEnd` as a line
         # `schedule.next_check` is the time at which `replace_if_lost` is next due. It is not called sooner after an
         # idle spell, since a check slows the next write. If the folder is deleted meanwhile, a missing case shows that.
         self.schedule = CheckSchedule()
@@ -69,7 +69,7 @@ class CallLogWriter:
         self._growth = BLOCK_BYTES
         self._missing = MissingCounts()
         self._is_header_stale = False
-        self._pending_lines: list[bytes] = []  # lines that could not be written yet
+        self._pending_lines: list[CallEnd] = []  # lines that could not be written yet
         self._window.place(OwnFile(f"{self._folder}/{self._name}"), 0, 0)
 
     def replace_if_lost(self) -> bool:
@@ -86,10 +86,6 @@ class CallLogWriter:
                     os.unlink(self._marker.path(self._folder))
             self._begin_new_log()
             return is_folder_empty
-
-    def is_deleted(self) -> bool:
-        """Return whether the log's file is gone. This is quicker than `replace_if_lost`, which also reads its size."""
-        return self._header_bytes > 0 and not os.access(self._window.file.path, os.F_OK)
 
     def _is_lost(self) -> bool:
         """Return whether the log's file was deleted or cut short after it was created."""
@@ -113,7 +109,7 @@ class CallLogWriter:
             if self._header_bytes:
                 self._write_counts()
 
-    def append_when_possible(self, line: bytes) -> None:
+    def append_when_possible(self, line: CallEnd) -> None:
         """Write a line, now or else when the log can be written again."""
         with self._window.lock:
             if len(self._pending_lines) < _MAX_PENDING_LINES:

@@ -20,10 +20,10 @@ from time import time_ns
 from optrace.store.budget import BLOCK_BYTES, PAST_DISK_LIMIT, DiskAccount, DiskLimitReached, Need, whole_blocks
 from optrace.store.case_file import encode_json
 from optrace.store.log.entries import MissingCalls, ProcessInfo
-from optrace.store.log.events import StartEvent
+from optrace.store.log.events import CallEvent, StartEvent
 from optrace.store.log.recorded_scope import ROOM_FOR_SCOPE, RecordedScope
 from optrace.store.writers.check_schedule import CheckSchedule
-from optrace.store.writers.log_window import LogWindow
+from optrace.store.writers.log_window import LogWindow, encode_json_into
 from optrace.store.writers.missing_counts import ROOM_FOR_COUNTS, MissingCounts
 from optrace.store.writers.own_file import OwnFile, new_mark
 
@@ -43,6 +43,7 @@ class EventLogWriter:
         self._process = process
         self._window = LogWindow(self._make_room)
         self._lock = self._window.lock
+        self._line = bytearray()  # Every line is encoded into this one buffer, which saves growing a new one.
         self._descriptor = -1  # for appending
         self._expected_offset = new_mark()  # an unusual file offset, at which the descriptor is left after a write
         self._schedule = CheckSchedule()  # says when to check again that the file was not deleted
@@ -63,32 +64,38 @@ class EventLogWriter:
         self._is_last_line_partial = False
         self._window.place(OwnFile(self._path), 0, 0)
 
-    def write(self, line: bytes, now: int) -> None:
-        """Write a line, which ends with its newline. `now` is the time in nanoseconds."""
-        with self._lock:
+    def write(self, event: CallEvent) -> None:
+        """Write an event as a line of JSON. This runs twice for every call, and `with` would cost twice as much."""
+        try:
+            self._lock.acquire()
             # The program may have closed the descriptor and reused its number. Its offset shows that more quickly
             # than `fstat` would.
             try:
                 is_own_descriptor = lseek(self._descriptor, 0, SEEK_CUR) == self._expected_offset
             except OSError:
                 is_own_descriptor = False
-            if not is_own_descriptor or self._schedule.is_due_at_use(now):
-                self._check_file(now)
+            if not is_own_descriptor or self._schedule.is_due_at_use(event.time):
+                self._check_file(event.time)
+            line = self._line
+            encode_json_into(event, line)
+            line += b"\n"
             size = len(line)
             if self._window.end:  # it is 0 until the process has a window
-                self._window.append(b"\n" + line[:-1])
+                self._window.append(event)
             elif size > self._paid_bytes and not self._pay_for(size, Need.HISTORY):
                 self._add_window(size)
-                self._window.append(b"\n" + line[:-1])
+                self._window.append(event)
             elif _DOES_PWRITE_APPEND and self._is_regular and not self._is_last_line_partial:
                 written = pwrite(self._descriptor, line, 0)
                 self._paid_bytes -= size
                 if written < size:
-                    self._finish_short_write(line, written, self._window.file.size())
+                    self._finish_short_write(bytes(line), written, self._window.file.size())
             else:
-                self._append(line)
+                self._append(bytes(line))
                 if self._is_regular:
                     lseek(self._descriptor, self._expected_offset, SEEK_SET)
+        finally:
+            self._lock.release()
 
     def _check_file(self, now: int) -> None:
         """Make sure that the file is open, has this process's start event, and has its counts up to date."""

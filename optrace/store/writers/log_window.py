@@ -36,6 +36,7 @@ class _CallLine(msgspec.Struct, gc=False):
 
 
 _decode_call_line = msgspec.json.Decoder(_CallLine).decode
+encode_json_into = msgspec.json.Encoder().encode_into  # takes an object, a buffer, and where to begin in the buffer
 
 
 class LogWindow:
@@ -45,6 +46,7 @@ class LogWindow:
         """`make_room(size)` is called when a line does not fit. It must make `size` bytes free, or raise `OSError`."""
         self.lock = RLock()
         self._make_room = make_room
+        self._line = bytearray(b"\n")  # Every line is encoded into this one buffer, which saves growing a new one.
         self.place(OwnFile(""), 0, 0)
 
     def place(self, file: OwnFile, start: int, end: int) -> None:
@@ -59,12 +61,16 @@ class LogWindow:
     def free_bytes(self) -> int:
         return self.end - self.position
 
-    def append(self, line: bytes) -> None:
-        """Write a line, which starts with its newline.
+    def append(self, entry: msgspec.Struct) -> None:
+        """Write an entry as a line of JSON.
 
-        This runs twice for every recorded call, so the first try does the work of `OwnFile.write_at` itself.
+        This runs twice for every recorded call. So it takes the lock without `with`, which costs twice as much, and its
+        first try does the work of `OwnFile.write_at` itself.
         """
-        with self.lock:
+        try:
+            self.lock.acquire()
+            line = self._line
+            encode_json_into(entry, line, 1)
             size = len(line)
             if self.position + size > self._blank_until:
                 self._prepare_for(size)
@@ -77,11 +83,17 @@ class LogWindow:
                     return
             except OSError:
                 pass  # The second try opens the file if it was closed, and raises any other error.
-            try:
-                file.write_at(line, position)
-            except OSError:
-                self.position = self._blank_until = position
-                raise
+            self._write_carefully(bytes(line), position)
+        finally:
+            self.lock.release()
+
+    def _write_carefully(self, line: bytes, position: int) -> None:
+        """Write a line in as many tries as that takes. If the disk refuses, give its place to the next line."""
+        try:
+            self.file.write_at(line, position)
+        except OSError:
+            self.position = self._blank_until = position
+            raise
 
     def _prepare_for(self, size: int) -> None:
         if self._blank_until < self.end:
