@@ -5,29 +5,27 @@ of a framework's tensor, and an `Array` is a NumPy array.
 """
 
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any, cast
 
 import numpy as np
 
-from optrace.model.dtypes import DTYPES, DType
+from optrace.model.dtypes import DTYPES, DType, numpy_dtype
 from optrace.model.elements import Array, resolve_conj_neg
 from optrace.model.errors import Unsupported
 from optrace.model.fingerprints import PROJECTION_COUNT, ValueFingerprint, pack_projections
 from optrace.model.protocols.reducing import DeviceReducing
 from optrace.model.record import Tensor
 from optrace.runtime import adapters
-from optrace.runtime.fingerprints.host import HOST_MATH, MOST_SMALL_VALUES, SmallArrayShortcut
+from optrace.runtime.fingerprints.host import HOST_MATH
+from optrace.runtime.fingerprints.shortcuts import shortcut_for
 from optrace.runtime.fingerprints.sums import PieceReader
 from optrace.runtime.fingerprints.unusual import format_hash, take_fingerprint
+from optrace.runtime.rows.live import read_elements
 
 _OF_NO_VALUES = ValueFingerprint(0.0, 0.0, 0.0, 0.0, format_hash(0), pack_projections([0.0] * PROJECTION_COUNT, True))
 _FLOAT32 = np.dtype(np.float32)
 
-_shortcut_for = lru_cache(1024)(SmallArrayShortcut)
 
-
-@np.errstate(all="ignore")  # The program may have made NumPy's warnings into errors.
 def fingerprint_array(array: Array, dtype: DType) -> ValueFingerprint:
     """Return the fingerprint of an array on the host, whose values have this dtype."""
     if not array.size:
@@ -35,13 +33,22 @@ def fingerprint_array(array: Array, dtype: DType) -> ValueFingerprint:
     if dtype.kind == "complex":
         array = _as_real_pairs(array.astype(np.complex128 if dtype.name == "complex128" else np.complex64, copy=False))
     working_dtype = _working_dtype(dtype)
-    if working_dtype == "float32" and array.size <= MOST_SMALL_VALUES:
-        fingerprint = _shortcut_for(array.size).take(array.astype(_FLOAT32, copy=False).ravel())
-        if fingerprint is not None:
-            return fingerprint
+    fingerprint = _take_shortcut(array, working_dtype)
+    if fingerprint is not None:
+        return fingerprint
     if array.flags.c_contiguous:
         array = array.reshape(-1)  # Its pieces are then whole rows of the grid of weights, and need no padding.
-    return take_fingerprint(PieceReader(HOST_MATH, array, working_dtype))
+    with np.errstate(all="ignore"):  # The program may have made NumPy's warnings into errors.
+        return take_fingerprint(PieceReader(HOST_MATH, array, working_dtype))
+
+
+def _take_shortcut(array: Array, working_dtype: str) -> ValueFingerprint | None:
+    """Return the fingerprint of a small array of usual values, or else None."""
+    shortcut = shortcut_for(array.size)
+    if shortcut is None or working_dtype == "float64":
+        return None
+    values = array.astype(working_dtype, order="C", copy=False).reshape(-1)
+    return shortcut.take(values) if working_dtype == "float32" else shortcut.take(values.astype(_FLOAT32), values)
 
 
 def _as_real_pairs(array: Array) -> Array:
@@ -65,6 +72,7 @@ class FingerprintReader:
         self._size = tensor.nbytes
         # A lender is an adapter that can give a view of a tensor's bytes, which is quicker than making an array.
         self._lender = adapters.lender(tensor.framework)
+        self._shortcut = shortcut_for(tensor.count) if tensor.dtype == "float32" else None
         # This returns a tensor's fingerprint, or raises `Unsupported` if the tensor cannot be read.
         self.read: Callable[[Any], ValueFingerprint] = self._choose_method()
 
@@ -74,11 +82,13 @@ class FingerprintReader:
             return self._refuse
         if not tensor.count:
             return lambda _: _OF_NO_VALUES
+        if tensor.rows is not None:  # Only the rows that `Arg(rows=...)` names are read, and they are few.
+            return self._read_on_host
         is_on_host = tensor.device.partition(":")[0] == "cpu" and tensor.sharding is None
         if not is_on_host and hasattr(self._adapter, "computing_on"):
             return self._read_on_device
-        is_plain_float32 = tensor.dtype == "float32" and tensor.is_contiguous and "neg" not in tensor.traits
-        if is_on_host and is_plain_float32 and self._lender is not None:
+        is_plain_memory = tensor.is_contiguous and {"neg", "conj", "big_endian"}.isdisjoint(tensor.traits)
+        if is_on_host and is_plain_memory and self._lender is not None:
             return self._read_borrowed
         return self._read_on_host
 
@@ -90,11 +100,13 @@ class FingerprintReader:
         memory = self._lender.borrow(live_tensor, self._size)
         if memory is None:
             return self._read_on_host(live_tensor)
-        return fingerprint_array(np.frombuffer(memory, _FLOAT32), self._dtype)
+        values = np.frombuffer(memory, numpy_dtype(self._dtype.name))
+        fingerprint = None if self._shortcut is None else self._shortcut.take(values)
+        return fingerprint or fingerprint_array(values, self._dtype)
 
     def _read_on_host(self, live_tensor: Any) -> ValueFingerprint:
         # A tensor may have a flag that says that its memory is to be negated or conjugated.
-        return fingerprint_array(resolve_conj_neg(self._adapter.read(live_tensor), self._tensor), self._dtype)
+        return fingerprint_array(resolve_conj_neg(read_elements(live_tensor, self._tensor), self._tensor), self._dtype)
 
     def _read_on_device(self, live_tensor: Any) -> ValueFingerprint:
         computing = cast("DeviceReducing", self._adapter).computing_on(live_tensor)

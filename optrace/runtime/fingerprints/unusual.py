@@ -17,10 +17,9 @@ from msgspec.structs import replace
 from optrace.model.fingerprints import ValueFingerprint, pack_projections
 from optrace.runtime.fingerprints.sums import PieceReader, WeightedSums
 
-LARGEST_USUAL_VALUE = 6e4  # just under the largest float16, whose negative is a common mask value
-SMALLEST_USUAL_PEAK = 1e-12  # The squares that matter to the norm do not underflow if some value is this large.
-
-_LARGEST_SAFE_VALUE = 1e12  # A sum of such squares does not overflow.
+_SMALLEST_MASK_SIZE = 6e4  # just under the largest float16, whose negative is a common mask value
+_SMALLEST_SAFE_PEAK = 1e-12  # The squares that matter to the norm do not underflow if some value is this large.
+_LARGEST_SAFE_PEAK = 1e12  # A sum of such squares does not overflow.
 _MASK_SPREAD = 0.02  # A mask value has scores added to it, so it may be this much smaller than the lowest value.
 _MASK_DOMINANCE = 32  # A mask value is at least this many times larger than any other value.
 
@@ -29,16 +28,19 @@ def format_hash(total: int) -> str:
     return f"{total & 0xFFFF_FFFF_FFFF_FFFF:016x}"
 
 
+def are_usual_extremes(lowest: float, highest: float) -> bool:
+    """Return whether plain sums are enough for values with this minimum and maximum, which are NaN if any value is."""
+    peak = max(highest, -lowest)
+    is_safe = _SMALLEST_SAFE_PEAK < peak < _LARGEST_SAFE_PEAK or peak == 0
+    return is_safe and (lowest > -_SMALLEST_MASK_SIZE or not _may_be_mask_value(lowest, highest))
+
+
 def take_fingerprint(reader: PieceReader) -> ValueFingerprint:
     """Return the fingerprint of a tensor that is not empty."""
     sums = reader.sum()
     if reader.dtype == "int64":
         return _from_sums(sums, reader.count, sums.hash, scale=1.0)
-    if not (math.isfinite(sums.min) and math.isfinite(sums.max)):
-        return _take_with_gaps(reader, sums.hash)
-    peak = max(sums.max, -sums.min)
-    is_safe = peak == 0 or SMALLEST_USUAL_PEAK < peak < _LARGEST_SAFE_VALUE
-    if not is_safe or _may_be_mask_value(sums.min, sums.max):
+    if not are_usual_extremes(sums.min, sums.max):
         return _take_with_gaps(reader, sums.hash)
     return _from_sums(sums, reader.count, sums.hash, scale=1.0, is_float32=reader.dtype == "float32")
 
@@ -54,7 +56,7 @@ def _from_sums(
 
 
 def _may_be_mask_value(lowest: float, highest: float) -> bool:
-    return lowest < -LARGEST_USUAL_VALUE and highest < -lowest / _MASK_DOMINANCE
+    return lowest < -_SMALLEST_MASK_SIZE and highest < -lowest / _MASK_DOMINANCE
 
 
 def _take_with_gaps(reader: PieceReader, bits_hash: int) -> ValueFingerprint:

@@ -1,0 +1,167 @@
+"""The observer behind `--stats`, which takes the fingerprints of each call's results for the log.
+
+An observer is told when each call begins and ends. A fingerprint is a few numbers that stand for a tensor's values. A
+signature describes a call's inputs, or its outputs, without their values, and an `OpenCall` is a call that is running.
+A `TensorSlot` says where such a call has a tensor. `CallRows` has the rows that `Arg(rows=...)` names for one call.
+
+Reading every input would mean reading a model's weights on each call. So only these inputs are read:
+
+- Small ones, before each call of a user's op, because code that is not recorded may have made them.
+- Small ones, before the first call of each signature of a framework's own op. That shows other data or weights. The
+  later calls get their inputs from recorded calls, and a reader of the log finds those by their addresses.
+- Those of a call whose result has a NaN or an Inf, to tell whether the call made it.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import numpy as np
+from msgspec import Raw
+
+from optrace.model.dtypes import DTYPES
+from optrace.model.errors import Unsupported
+from optrace.model.fingerprints import CallFingerprints, ValueFingerprint
+from optrace.recording.observers.open_call import OpenCall
+from optrace.recording.observers.stats import slots
+from optrace.recording.observers.stats.slots import TensorSlot
+from optrace.recording.settings import Settings
+from optrace.recording.signature.caches import SignatureCache
+from optrace.recording.signature.rows import CallRows
+from optrace.recording.signature.signatures import OutputSignature, Signature
+from optrace.runtime import adapters
+from optrace.runtime.fingerprints.reader import FingerprintReader, fingerprint_array
+from optrace.runtime.layers import LayerOp
+from optrace.store.case_file import encode_json
+
+_Inputs: TypeAlias = dict[str, ValueFingerprint]  # by the tensors' names
+_Outputs: TypeAlias = dict[str, ValueFingerprint | None]  # None for a tensor that cannot be read
+_CallState: TypeAlias = tuple[_Inputs, CallRows | None]
+
+_CACHED_SIGNATURES = 4096
+_NUMBER_TYPES = (int, float, complex, np.number, np.bool_)
+_MOST_RESULT_NESTING = 4
+
+_reader_for = lru_cache(_CACHED_SIGNATURES)(FingerprintReader)
+
+
+class _OutputReader:
+    """Reads the outputs of any call that is like this one, which has returned."""
+
+    def __init__(self, call: OpenCall, signature: Signature, outputs: OutputSignature) -> None:
+        self._signature = signature
+        results = slots.new_results(call, signature, outputs)
+        self._results = [(slot.name, slot.occurrence, _reader_for(slot.description).read) for slot in results]
+        self._written = slots.written_inputs(call, signature)
+        self._may_return_numbers = outputs.only_new_tensor is None  # That is set if the result is a single tensor.
+        # What a layer writes in place shows in the inputs of the next layer.
+        may_write_any_input = not (slots.is_built_in(signature) or isinstance(signature.op, LayerOp))
+        small_inputs = slots.small_inputs(signature) if may_write_any_input else []
+        self._maybe_written = [slot for slot in small_inputs if not slot.description.role and slot not in self._written]
+
+    def read(self, call: OpenCall, inputs: _Inputs) -> _Outputs:
+        """Return the fingerprints of all that the call has produced. If one is not finite, add to `inputs`."""
+        outputs: _Outputs = {}
+        for name, occurrence, read in self._results:  # This is all that most calls need.
+            try:
+                outputs[name] = read(call.tensors[occurrence])
+            except Unsupported:
+                outputs[name] = None
+        for slot in self._written:
+            outputs[slot.name] = _read_slot(slot, call)
+        if self._may_return_numbers:
+            outputs.update(_read_numbers(call.result, "result", _MOST_RESULT_NESTING))
+        if self._maybe_written:
+            after = _read_slots(self._maybe_written, call)
+            outputs.update({name: after[name] for name in after if after[name] != inputs.get(name)})
+        for output in outputs.values():
+            if output is not None and output.gaps_hash and (output.nan or output.inf):
+                self._add_float_inputs(call, inputs, outputs)
+                break
+        return outputs
+
+    def _add_float_inputs(self, call: OpenCall, inputs: _Inputs, outputs: _Outputs) -> None:
+        """Add the fingerprints of the float inputs that the call has left unchanged, up to the first that has a NaN.
+
+        The small ones come first, so that a NaN which is only passed on seldom costs a reading of the weights.
+        """
+        if any(fingerprint.nan for fingerprint in inputs.values()):
+            return
+        for slot in slots.float_inputs(self._signature):
+            fingerprint = None if slot.name in inputs or slot.name in outputs else _read_slot(slot, call)
+            if fingerprint is not None:
+                inputs[slot.name] = fingerprint
+                if fingerprint.nan:
+                    return
+
+
+class Fingerprinter:
+    """A `CallObserver` that sets each call's `stats`, which the observers after it write to the log."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._records_all_ops = not settings.ops
+        self._inputs_to_read: SignatureCache[Signature, list[TensorSlot]] = SignatureCache(_CACHED_SIGNATURES)
+        self._output_readers: SignatureCache[OutputSignature, _OutputReader] = SignatureCache(_CACHED_SIGNATURES)
+
+    def begin(self, call: OpenCall) -> _CallState:
+        """Return the fingerprints of the inputs that are read before the call, and any rows that the call names."""
+        signature = call.signature
+        rows = call.find_rows() if signature.has_row_hints else None
+        to_read = self._inputs_to_read.get(signature) if rows is None else slots.small_inputs(rows.signature)
+        if to_read is None:
+            to_read = slots.small_inputs(signature)
+            is_read_once = self._records_all_ops and slots.is_built_in(signature)
+            self._inputs_to_read.put(signature, [] if is_read_once else to_read)
+        if not to_read:
+            return {}, rows
+        with suppress(RuntimeError):  # If an earlier call has faulted the device, the program's own call will say so.
+            call.wait_for_input_copies()
+        return _read_slots(to_read, call), rows
+
+    def end(self, call: OpenCall, state: _CallState) -> None:
+        inputs, rows = state
+        if call.raised is None and call.outputs.device_occurrences:
+            call.wait_for_outputs()  # If the device reports a fault, this sets `call.raised`.
+        outputs: _Outputs = {}
+        if call.raised is None:
+            reader = self._output_readers.get(call.outputs) or self._make_output_reader(call, rows)
+            outputs = reader.read(call, inputs)
+        call.stats = Raw(encode_json(CallFingerprints(outputs, inputs, call.signature.op.random)))
+
+    def abandon(self, call: OpenCall, state: _CallState) -> None:
+        """Do nothing, since this observer has written nothing."""
+
+    def _make_output_reader(self, call: OpenCall, rows: CallRows | None) -> _OutputReader:
+        if rows is not None:  # The next call may name other rows, so this reader is not kept.
+            return _OutputReader(call, rows.signature, rows.describe_outputs(call.outputs, call.output_tensors()))
+        return self._output_readers.put(call.outputs, _OutputReader(call, call.signature, call.outputs))
+
+
+def _read_slot(slot: TensorSlot, call: OpenCall) -> ValueFingerprint | None:
+    """Return the fingerprint of an input as it is now, or None if it cannot be read. The call may have resized it."""
+    live_tensor = call.tensors[slot.occurrence]
+    description = adapters.describe(live_tensor) if slot.description.rows is None else slot.description
+    try:
+        return _reader_for(description).read(live_tensor)
+    except Unsupported:
+        return None
+
+
+def _read_slots(to_read: Iterable[TensorSlot], call: OpenCall) -> _Inputs:
+    """Return the fingerprints of those of the inputs that can be read."""
+    fingerprints = {slot.name: _read_slot(slot, call) for slot in to_read}
+    return {name: fingerprint for name, fingerprint in fingerprints.items() if fingerprint is not None}
+
+
+def _read_numbers(result: Any, path: str, nesting: int) -> Iterator[tuple[str, ValueFingerprint]]:
+    """Yield the path and the fingerprint of each plain number in a result. A list of numbers counts as one array."""
+    is_list_of_numbers = type(result) is list and all(isinstance(item, _NUMBER_TYPES) for item in result)
+    if is_list_of_numbers or isinstance(result, _NUMBER_TYPES):
+        array = np.asarray(result)
+        if array.size and array.dtype.name in DTYPES:
+            yield path, fingerprint_array(array, DTYPES[array.dtype.name])
+    elif nesting and isinstance(result, tuple | list | dict):
+        items = dict.values(result) if isinstance(result, dict) else result  # A key may be private, so it is left out.
+        for index, item in enumerate(items):
+            yield from _read_numbers(item, f"{path}[{index}]", nesting - 1)
