@@ -37,6 +37,9 @@ class JaxMath:
     def where(self, condition: Any, array: Any, otherwise: float) -> Any:
         return jnp.where(condition, array, otherwise)
 
+    def count(self, flags: Any) -> Any:
+        return flags.sum()
+
     def join(self, arrays: Sequence[Any]) -> Any:
         return jnp.hstack(arrays)
 

@@ -42,6 +42,9 @@ class TorchMath:
     def where(self, condition: torch.Tensor, array: torch.Tensor, otherwise: float) -> torch.Tensor:
         return array.masked_fill(~condition, otherwise)
 
+    def count(self, flags: torch.Tensor) -> torch.Tensor:
+        return flags.sum()
+
     def join(self, arrays: Sequence[torch.Tensor]) -> torch.Tensor:
         return torch.cat([array.reshape(-1) for array in arrays])
 

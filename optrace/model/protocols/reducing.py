@@ -39,6 +39,9 @@ class ArrayMath(Hashable, Protocol):
     def where(self, condition: Any, array: Any, otherwise: float, /) -> Any:
         """Return the array, with `otherwise` wherever the condition is false."""
 
+    def count(self, flags: Any, /) -> Any:
+        """Return, as a scalar on the device, how many of the flags are true."""
+
     def join(self, arrays: Sequence[Any], /) -> Any:
         """Return one vector with the values of these vectors and scalars."""
 

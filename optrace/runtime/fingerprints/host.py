@@ -37,6 +37,9 @@ class HostMath:
     def where(self, condition: Array, array: Array, otherwise: float) -> Array:
         return np.where(condition, array, array.dtype.type(otherwise))
 
+    def count(self, flags: Array) -> Any:
+        return np.count_nonzero(flags)
+
     def join(self, arrays: Sequence[Any]) -> Array:
         return np.concatenate(arrays, axis=None)
 

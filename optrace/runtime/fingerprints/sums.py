@@ -41,32 +41,38 @@ class PieceReader:
         self._float_dtype = arrays.dtype_for_integer_sums if dtype == "int64" else dtype
         self._columns = _uploaded_column_weights(arrays, self._float_dtype)
 
-    def pieces(self) -> Iterator[Any]:
+    def _pieces(self) -> Iterator[Any]:
         """Yield the values in row-major order, as arrays with one axis."""
         for part in _split(self._tensor, self.arrays.piece_size):
             yield self.arrays.cast(part, self.dtype).reshape(-1)
 
-    def sum(self, change: Callable[[Any], Any] | None = None) -> WeightedSums:
+    def sum(self, change: Callable[[Any], Any] | None = None, with_hash: bool = True) -> WeightedSums:
         """Return the sums of the values, or of what `change` makes of each piece of them."""
         float_parts = []
         hash_parts = []
         for piece, grid, rows in self._grids(change):
             float_parts.append(self._sum_floats(piece, grid, rows))
-            hash_parts.append(self._hash_grid(self._as_integers(grid), rows))
+            if with_hash:
+                hash_parts.append(self._hash_grid(self._as_integers(grid), rows))
         table = self.arrays.download(float_parts).reshape(len(float_parts), -1)
         lowest, *_ = table.min(0).tolist()
         _, highest, *_ = table.max(0).tolist()
         _, _, total, squares, *projections = table.sum(0, dtype=np.float64).tolist()
-        return WeightedSums(lowest, highest, total, squares, projections, self._add_hashes(hash_parts))
+        return WeightedSums(lowest, highest, total, squares, projections, self._add_integers(hash_parts))
 
-    def hash_integers(self, to_integers: Callable[[Any], Any]) -> int:
-        """Return the hash of the int64 numbers that `to_integers` makes of each piece."""
-        return self._add_hashes([self._hash_grid(grid, rows) for _, grid, rows in self._grids(to_integers)])
+    def count_where(self, test: Callable[[Any], Any]) -> int:
+        """Return how many values pass a test, which takes a piece and returns a flag for each of its values."""
+        return self._add_integers([self.arrays.count(test(piece)) for piece in self._pieces()])
+
+    def hash_where(self, test: Callable[[Any], Any]) -> int:
+        """Return a hash of the places of the values that pass a test."""
+        grids = self._grids(lambda piece: self.arrays.cast(test(piece), "int64"))
+        return self._add_integers([self._hash_grid(grid, rows) for _, grid, rows in grids])
 
     def _grids(self, change: Callable[[Any], Any] | None) -> Iterator[tuple[Any, Any, AxisWeights]]:
         """Yield each changed piece, the same values as rows of the grid, and the weights of those rows."""
         start = 0
-        for unchanged in self.pieces():
+        for unchanged in self._pieces():
             piece = unchanged if change is None else change(unchanged)
             first_row, zeros_before = divmod(start, GRID_WIDTH)
             start += piece.shape[0]
@@ -85,8 +91,8 @@ class PieceReader:
     def _hash_grid(self, integers: Any, rows: AxisWeights) -> Any:
         return self.arrays.dot(self.arrays.dot(integers, self._columns.hash), rows.hash)
 
-    def _add_hashes(self, parts: list[Any]) -> int:
-        return sum(self.arrays.download(parts).tolist())
+    def _add_integers(self, parts: list[Any]) -> int:
+        return sum(self.arrays.download(parts).tolist()) if parts else 0
 
     def _as_integers(self, values: Any) -> Any:
         """Return the int64 numbers that the hash adds up: an integer's value, or a float's bits."""

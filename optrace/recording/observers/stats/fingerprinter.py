@@ -12,6 +12,7 @@ Reading every input would mean reading a model's weights on each call. So only t
 - Those of a call whose result has a NaN or an Inf, to tell whether the call made it.
 """
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
@@ -43,6 +44,7 @@ _CACHED_SIGNATURES = 4096
 _NUMBER_TYPES = (int, float, complex, np.number, np.bool_)
 _MOST_RESULT_NESTING = 4
 
+_recent_mask_addresses: deque[int] = deque(maxlen=4)
 _reader_for = lru_cache(_CACHED_SIGNATURES)(FingerprintReader)
 
 
@@ -86,7 +88,7 @@ class _OutputReader:
 
         The small ones come first, so that a NaN which is only passed on seldom costs a reading of the weights.
         """
-        if any(fingerprint.nan for fingerprint in inputs.values()):
+        if _passes_on_a_mask(call, outputs) or any(fingerprint.nan for fingerprint in inputs.values()):
             return
         for slot in slots.float_inputs(self._signature):
             fingerprint = None if slot.name in inputs or slot.name in outputs else _read_slot(slot, call)
@@ -136,6 +138,18 @@ class Fingerprinter:
         if rows is not None:  # The next call may name other rows, so this reader is not kept.
             return _OutputReader(call, rows.signature, rows.describe_outputs(call.outputs, call.output_tensors()))
         return self._output_readers.put(call.outputs, _OutputReader(call, call.signature, call.outputs))
+
+
+def _passes_on_a_mask(call: OpenCall, outputs: _Outputs) -> bool:
+    """Return whether the outputs have only -Inf, as a mask has, and an input is a recent result of that kind.
+
+    A reader of the log finds that input by its address. Masks are common, so reading them again would be costly.
+    """
+    if any(output is not None and (output.nan or output.plus_inf) for output in outputs.values()):
+        return False
+    has_masked_input = any(address in _recent_mask_addresses for address in call.input_addresses)
+    _recent_mask_addresses.extend(filter(None, call.output_addresses))
+    return has_masked_input
 
 
 def _read_slot(slot: TensorSlot, call: OpenCall) -> ValueFingerprint | None:
