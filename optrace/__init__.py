@@ -13,7 +13,7 @@ from optrace.recording import control as _control
 from optrace.recording.choosing.steps import step
 from optrace.recording.control import capture, set_mode
 from optrace.recording.decorator import op
-from optrace.recording.taps.tap import tap
+from optrace.recording.wrapping.tap import tap
 from optrace.replay.binding.implements import implements
 from optrace.runtime.types import register_type
 

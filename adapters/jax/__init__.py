@@ -19,6 +19,9 @@ from optrace import Unsupported
 from optrace.adapter_api import DTYPES, dtype_named, view_elements
 from optrace.model.protocols import Array, Fingerprint, Function, Sharding, Tensor
 
+from .callbacks import forget_compiled_code as forget_compiled_code
+from .callbacks import send_when_run as send_when_run
+from .callbacks import wait_for_sent_values as wait_for_sent_values
 from .devices import (
     build_sharding,
     describe_sharding,

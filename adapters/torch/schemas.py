@@ -26,7 +26,7 @@ _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", 
 _MAY_COPY = ("to", "contiguous")
 # These return no tensor, and yet compute.
 _COMPARISONS = ("equal", "allclose")
-_BOOKKEEPING_NAMESPACES = ("prim", "profiler")
+_BOOKKEEPING_NAMESPACES = ("prim", "profiler", "optrace")
 # These ignore the old values of `self`, which are often uninitialised memory.
 _OVERWRITES_SELF = (
     *("copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"),

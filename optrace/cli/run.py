@@ -50,10 +50,14 @@ def command(
     hook: Hooks = None,
     patch: Patches = None,
     stats: Annotated[bool, Option("--stats", help="In modes 1 and 3, log a fingerprint of each result.")] = False,
+    inside_jit: Annotated[
+        bool, Option("--inside-jit", help="Record decorated ops under jax.jit and torch.compile too.")
+    ] = False,
 ) -> None:
     """Capture a program that has no decorators. It runs exactly as under python."""
     scope = checked_scope(steps, modules, ranks)
-    environ = program_environment(hook or [], patch or [], mode=mode, dir=dir, ops=ops, stats=stats or None, **scope)
+    switches = {"stats": stats or None, "inside_jit": inside_jit or None}
+    environ = program_environment(hook or [], patch or [], mode=mode, dir=dir, ops=ops, **switches, **scope)
     # Python ignores these signals, and `exec` would pass that on to the program's own children.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)

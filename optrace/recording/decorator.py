@@ -1,6 +1,7 @@
 """The decorator `@optrace.op`, which wraps a function so that its calls can be recorded."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from types import FunctionType
 from typing import Any, TypeVar, overload
 
@@ -82,8 +83,10 @@ def _wrap(function: Any, spec: Op) -> Any:
     """Return a closure around a plain function, since compilers can trace one, or a proxy around another callable."""
     if isinstance(function, FunctionType):
         return wrap_in_closure(function, spec, dispatcher)
-    from optrace.recording.proxy import OpProxy  # imports wrapt, which a plain function does not need
+    from optrace.recording.proxy import OpProxy, PartialProxy  # imports wrapt, which a plain function does not need
 
+    if isinstance(function, partial):
+        return PartialProxy(function, spec, dispatcher)
     return OpProxy(function, spec, dispatcher)
 
 

@@ -23,7 +23,7 @@ from optrace.recording.isolation.places import CodePlace, runs_in
 from optrace.recording.isolation.uninterrupted import uninterrupted
 from optrace.recording.losses import pending_notes, report_dropped, report_unseen, write_pending_notes
 from optrace.runtime import stack
-from optrace.runtime.layers import counts_as_outermost
+from optrace.runtime.layers import TapOp, counts_as_outermost
 
 if TYPE_CHECKING:
     from optrace.recording.observers.interceptor import Interception
@@ -258,6 +258,8 @@ class Dispatcher:
                 # the ops of the backward pass get their module from it.
                 if stack.find_module is not None and op.framework is None and not module and not session.is_idle:
                     module = stack.find_module(caller)
+                if not module and type(op) is TapOp:  # Outside all modules, a tap's name is its place in the model.
+                    module = op.name
                 if session.is_module_chosen is not None and is_chosen:
                     is_chosen = session.is_module_chosen(module)
                 if session.interceptor is not None and is_chosen:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial, wraps
 from types import MethodType
 from typing import Any
 
@@ -9,7 +10,9 @@ import wrapt
 
 from optrace.model.op import Op
 from optrace.recording.dispatcher import Dispatcher
-from optrace.recording.wrapping.compiled_ops import is_being_compiled, note_compiled, note_if_compiler_is_looking
+from optrace.recording.wrapping import compiled_sites
+from optrace.recording.wrapping.calls import call_under_torch_compile, call_with_inside_jit
+from optrace.recording.wrapping.compiled_ops import is_being_compiled, note_if_compiler_is_looking
 from optrace.runtime import stack
 
 
@@ -32,11 +35,12 @@ class OpProxy(wrapt.BaseObjectProxy[Any]):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not stack.is_capture_on:
             return self.__wrapped__(*args, **kwargs)
-        # A call that `torch.compile` traces cannot be recorded, so the op is only noted for the summary at exit.
         if is_being_compiled():
-            note_compiled(self._self_spec.name)
-            return self.__wrapped__(*args, **kwargs)
-        return self._self_dispatcher.call(self._self_spec, self.__wrapped__, args, kwargs, sys._getframe().f_back)
+            return call_under_torch_compile(self._self_spec, self.__wrapped__, args, kwargs)
+        caller = sys._getframe().f_back
+        if compiled_sites.sends_ops:  # `--inside-jit`
+            return call_with_inside_jit(self._self_dispatcher, self._self_spec, self.__wrapped__, args, kwargs, caller)
+        return self._self_dispatcher.call(self._self_spec, self.__wrapped__, args, kwargs, caller)
 
     def __hash__(self) -> int:
         """Return the callable's hash. If `torch.compile` asks, report the op: compiled code may bypass the proxy."""
@@ -63,4 +67,31 @@ class OpProxy(wrapt.BaseObjectProxy[Any]):
             named_object = getattr(named_object, name, None)
         if named_object is self:
             return qualified_name
-        return OpProxy, (self.__wrapped__, self._self_spec, self._self_dispatcher)
+        return type(self), (self.__wrapped__, self._self_spec, self._self_dispatcher)
+
+
+class PartialProxy(OpProxy):
+    """The proxy of a `functools.partial`. `torch.compile` does not call such an object, but its attribute `func`."""
+
+    def __init__(self, function: partial[Any], spec: Op, dispatcher: Dispatcher) -> None:
+        super().__init__(function, spec, dispatcher)
+        self._self_func = _traceable_func_of(function, spec)
+
+    @property
+    def func(self) -> Callable[..., Any]:
+        return self._self_func
+
+
+def _traceable_func_of(function: partial[Any], spec: Op) -> Callable[..., Any]:
+    """Return a stand-in for the partial's `func`, which acts as a call of the op when `torch.compile` traces it."""
+    inner_function = function.func
+    bound_count = len(function.args)
+
+    @wraps(inner_function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not (stack.is_capture_on and is_being_compiled()):
+            return inner_function(*args, **kwargs)
+        bound_function = partial(inner_function, *args[:bound_count])
+        return call_under_torch_compile(spec, bound_function, args[bound_count:], kwargs)
+
+    return call

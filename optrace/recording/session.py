@@ -23,6 +23,7 @@ from optrace.recording.losses import report_unseen
 from optrace.recording.observers.interceptor import CallInterceptor
 from optrace.recording.settings import Settings
 from optrace.recording.tally import tally
+from optrace.recording.wrapping.calls import prepare_compilers
 from optrace.runtime import stack
 
 if TYPE_CHECKING:
@@ -63,6 +64,8 @@ class Session:
             shared_tally.join_run()
             notices.send_to(settings.log)  # warnings and the summary go to this file, or else to stderr
             tally.add_settings(settings)  # `tally` collects what the summary at exit needs
+        if self.is_active:
+            prepare_compilers(settings.inside_jit)
         scope = settings.scope
         self._gate = ScopeGate(scope) if scope and self.is_active else None
         # This tells whether the calls in a module are recorded, given its path. It is None if all are.
@@ -122,14 +125,14 @@ class Session:
         if self.interceptor is not None:
             self.interceptor.note_unseen(what)
 
-    def note_compiled_op(self, name: str, is_nested: bool) -> None:
-        """Report, once, an op that runs inside `torch.compile`, if its calls would otherwise be recorded."""
+    def note_compiled_op(self, name: str, place: str, is_nested: bool) -> None:
+        """Report, once, an op that runs inside `place`, such as "torch.compile", if its calls would be recorded."""
         # An op inside another op is recorded only if the mask names it exactly, or GEN_CASE_DUMP_INTERNAL is set.
         choice = self.choices.get(name) or self.choose(Op(name))
         is_wanted = choice.selected and (not is_nested or choice.by_name or self.settings.internal)
         if is_wanted and name not in self._compiled_ops:
             self._compiled_ops.add(name)
-            self._report_unseen(f"{name} inside torch.compile", name)
+            self._report_unseen(f"{name} inside {place}", name)
 
     def load_observers(self) -> ObserverGroup:
         """Create the observers if they do not exist yet, and return them.

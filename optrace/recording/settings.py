@@ -42,6 +42,7 @@ class Settings:
     max_bytes: int | None = None  # the disk limit; None means a quarter of the free space
     sync: bool = False  # whether to wait for the device after each op
     stats: bool = False  # whether modes 1 and 3 log a fingerprint of each result's values
+    inside_jit: bool = False  # whether decorated ops are recorded under `jax.jit` and `torch.compile` too
     log: str | None = None  # the file for log lines and messages; None means stderr
 
     @classmethod
@@ -168,5 +169,6 @@ _VARIABLES = {
     "max_bytes": _CaptureVariable("GEN_CASE_MAX_BYTES", _parse_size, "a size, such as 500MB or 2G"),
     "sync": _CaptureVariable("GEN_CASE_SYNC", _parse_switch, _VALID_SWITCHES),
     "stats": _CaptureVariable("GEN_CASE_STATS", _parse_switch, _VALID_SWITCHES),
+    "inside_jit": _CaptureVariable("GEN_CASE_INSIDE_JIT", _parse_switch, _VALID_SWITCHES),
     "log": _CaptureVariable("GEN_CASE_LOG", absolute_path, "a file's path"),
 }

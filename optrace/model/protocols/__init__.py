@@ -12,6 +12,7 @@ an `Array` is a NumPy array. docs/adapters.md explains how to ship an adapter, a
 
 from optrace.model.elements import Array
 from optrace.model.op import Op
+from optrace.model.protocols.compiled import GraphCalls, GraphCompiling, GraphReceiver, TracedCalls
 from optrace.model.protocols.ops import (
     Builtins,
     CollectiveNames,
@@ -66,6 +67,9 @@ __all__ = [
     "Differentiable",
     "Fingerprint",
     "Function",
+    "GraphCalls",
+    "GraphCompiling",
+    "GraphReceiver",
     "HelperThreads",
     "Hook",
     "InPlaceWriting",
@@ -94,6 +98,7 @@ __all__ = [
     "Store",
     "StreamWaiting",
     "Tensor",
+    "TracedCalls",
     "Tracing",
     "WorkerSetup",
 ]

@@ -1,1 +1,1 @@
-"""The wrappers that `@optrace.op` puts around plain functions, including coroutines and generators."""
+"""What stands between a program and the dispatcher: the wrappers of `@optrace.op`, and `optrace.tap`."""

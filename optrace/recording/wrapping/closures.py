@@ -12,7 +12,9 @@ from typing import Any
 
 from optrace.model.op import Op
 from optrace.recording.dispatcher import Dispatcher
-from optrace.recording.wrapping.compiled_ops import is_being_compiled, note_compiled
+from optrace.recording.wrapping import compiled_sites
+from optrace.recording.wrapping.calls import call_under_torch_compile, call_with_inside_jit
+from optrace.recording.wrapping.compiled_ops import NumbaAttribute, is_being_compiled, note_compiled
 from optrace.recording.wrapping.generators import GeneratorSteps, await_step, first_step_of
 from optrace.runtime import stack
 
@@ -24,7 +26,7 @@ def wrap_in_closure(function: FunctionType, spec: Op, dispatcher: Dispatcher) ->
     wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__, co_qualname=function.__qualname__)
     functools.update_wrapper(wrapper, function)
     wrapper.__optrace_op__ = spec
-    wrapper.__numba__ = "__wrapped__"  # Numba reads bytecode, and compiles the function in the attribute named here
+    wrapper.__numba__ = NumbaAttribute("__wrapped__")  # Numba compiles the function in the attribute named here
     return wrapper
 
 
@@ -43,10 +45,10 @@ def _wrap_function(function: FunctionType, spec: Op, dispatcher: Dispatcher) -> 
     def call(*args: Any, **kwargs: Any) -> Any:
         if not stack.is_capture_on:
             return function(*args, **kwargs)
-        # A call that `torch.compile` traces cannot be recorded, so the op is only noted for the summary at exit.
         if is_being_compiled():
-            note_compiled(spec.name)
-            return function(*args, **kwargs)
+            return call_under_torch_compile(spec, function, args, kwargs)
+        if compiled_sites.sends_ops:  # `--inside-jit`
+            return call_with_inside_jit(dispatcher, spec, function, args, kwargs, sys._getframe().f_back)
         return dispatcher.call(spec, function, args, kwargs, sys._getframe().f_back)
 
     return call
@@ -65,7 +67,7 @@ def _wrap_generator(function: FunctionType, spec: Op, dispatcher: Dispatcher) ->
     def call(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         if not stack.is_capture_on:
             return (yield from function(*args, **kwargs))
-        if is_being_compiled():
+        if is_being_compiled():  # The call cannot be recorded, so the op is only noted for the summary at exit.
             note_compiled(spec.name)
             return (yield from function(*args, **kwargs))
         generator, number = dispatcher.start_generator(spec, function, args, kwargs, sys._getframe().f_back)

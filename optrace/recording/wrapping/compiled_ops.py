@@ -1,4 +1,4 @@
-"""Reporting the ops that run inside `torch.compile`, where no call can be recorded without a break in the graph.
+"""Reporting the ops that run unrecorded inside `torch.compile`, or inside Numba's compiled code.
 
 This cannot be an adapter's job, because the compiler traces these functions, perhaps before any adapter is loaded.
 An op is reported while it is traced. A later `capture` block may run the same compiled code with no new trace, so the
@@ -7,9 +7,12 @@ compiler's guards also note each run. Guards are the checks that it makes before
 
 import sys
 from types import FrameType, ModuleType
+from typing import Any
+from weakref import WeakValueDictionary
 
 from optrace.model.op import Op
 from optrace.recording.isolation.uninterrupted import uninterrupted
+from optrace.recording.wrapping.jax_tracing import wait_for_sent_calls
 from optrace.runtime import stack
 from optrace.runtime.layers import counts_as_outermost
 
@@ -20,6 +23,23 @@ _guarded_module = ModuleType("optrace_compiled_ops")
 vars(_guarded_module)["__getattr__"] = _read_attributes.add
 
 _is_always_nested: dict[str, bool] = {}  # for each traced op, whether each trace was made inside another op
+
+_compiled_by_numba: WeakValueDictionary[str, Any] = WeakValueDictionary()  # what `numba.njit` made of each op, by name
+
+
+class NumbaAttribute(str):
+    """The value of a wrapper's `__numba__`. Numba tests its truth, which shows that it will bypass the wrapper.
+
+    Numba does not tell when its compiled code runs. So the op is reported in every capture while that code exists.
+    """
+
+    def __bool__(self) -> bool:
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and str(frame.f_globals.get("__name__")).startswith("numba."):
+            if frame.f_code.co_name == "__init__" and hasattr(frame.f_locals.get("py_func"), "__optrace_op__"):
+                _compiled_by_numba[frame.f_locals["py_func"].__optrace_op__.name] = frame.f_locals["self"]
+            frame = frame.f_back
+        return True
 
 
 def is_being_compiled() -> bool:
@@ -61,10 +81,15 @@ vars(_note_trace)["_dynamo_marked_constant"] = True
 @uninterrupted  # the program's signal handlers and forks wait for it
 def report_compiled_runs() -> None:
     """Tell the current capture about the ops that compiled code has run since the last report."""
+    wait_for_sent_calls()  # JAX may still be running code that has taps.
     session = stack.current_session()
+    if session is not None:
+        for op_name, compiled_function in list(_compiled_by_numba.items()):
+            if getattr(compiled_function, "overloads", None):  # Numba compiles a function when it is first called.
+                session.note_compiled_op(op_name, "Numba's compiled code", is_nested=False)
     for op_name, is_nested in list(_is_always_nested.items()):
         attribute = _attribute_for(op_name)
         if attribute in _read_attributes:
             _read_attributes.discard(attribute)
             if session is not None:
-                session.note_compiled_op(op_name, is_nested)
+                session.note_compiled_op(op_name, "torch.compile", is_nested)

@@ -8,6 +8,7 @@ This module loads while capture is off, so it imports only the standard library.
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
 from optrace.model.op import Arg, Op
@@ -44,6 +45,12 @@ class TapOp(Op):
         parameter = _PARAMETER_BY_TAP_KIND[kind]
         hints = {parameter: Arg(real=True)}  # The value is all that a tap is for, so it cannot be made up.
         super().__init__(name, "optrace:tap", (parameter,), hints=hints, meta={_KIND_KEY: kind}, declares_writes=True)
+
+
+@lru_cache(16384)
+def tap_named(name: str) -> TapOp:
+    """Return the op of `optrace.tap` with this name. Calls are recognised most quickly if they share one op."""
+    return TapOp(name, "tap")
 
 
 def return_unchanged(value: T) -> T:

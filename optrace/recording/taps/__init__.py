@@ -1,1 +1,0 @@
-"""`optrace.tap`, and the recording of calls that happen inside compiled code."""

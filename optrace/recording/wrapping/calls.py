@@ -1,0 +1,38 @@
+"""What a decorated op does with a call while capture is on, if the call may be part of code that is being compiled.
+
+An `Op` describes the op, and a `Dispatcher` runs a call and passes it to whatever records it.
+"""
+
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from optrace.model.op import Op
+from optrace.recording.dispatcher import Dispatcher
+from optrace.recording.wrapping import compiled_sites, jax_tracing, torch_graphs
+from optrace.recording.wrapping.compiled_ops import note_compiled
+from optrace.runtime import stack
+
+
+def call_under_torch_compile(op: Op, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Return `function(*args, **kwargs)`. With `--inside-jit` its runs are recorded, and else the op is reported."""
+    if compiled_sites.sends_ops:
+        return torch_graphs.add_call(op, function, args, kwargs)
+    note_compiled(op.name)
+    return function(*args, **kwargs)
+
+
+def call_with_inside_jit(
+    dispatcher: Dispatcher, op: Op, function: Callable[..., Any], args: Any, kwargs: Any, caller: FrameType | None
+) -> Any:
+    """Return `function(*args, **kwargs)`, and record the call now, or when it runs if JAX is only tracing it."""
+    session = stack.current_session()
+    if session is not None and session.settings.inside_jit and jax_tracing.has_tracers((args, kwargs)):
+        return jax_tracing.add_call(op, function, args, kwargs, caller)
+    return dispatcher.call(op, function, args, kwargs, caller)
+
+
+def prepare_compilers(inside_jit: bool) -> None:
+    """Make compiled code send its taps from here on, and with `inside_jit` its ops. A session calls this first."""
+    jax_tracing.trace_again_if_needed(for_ops=inside_jit and not compiled_sites.sends_ops)
+    compiled_sites.sends_ops |= inside_jit

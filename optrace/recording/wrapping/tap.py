@@ -1,0 +1,34 @@
+"""`optrace.tap`, which records one value under a name.
+
+A `TapOp` describes the op of one tap, and a `Dispatcher` runs a call and passes it to whatever records it.
+"""
+
+import sys
+from typing import TypeVar
+
+from optrace.recording.dispatcher import Dispatcher
+from optrace.recording.wrapping import jax_tracing, torch_graphs
+from optrace.recording.wrapping.compiled_ops import is_being_compiled
+from optrace.runtime import stack
+from optrace.runtime.layers import return_unchanged, tap_named
+
+T = TypeVar("T")
+
+_dispatcher = Dispatcher()
+
+
+def tap(name: str, value: T) -> T:
+    """Record a tensor, or a tuple, list or dict of them, as a call of an op with this name. Return the same object.
+
+    It works in any framework, and also under `jax.jit` and `torch.compile`. With capture off it does nothing.
+    """
+    if is_being_compiled():
+        if stack.is_capture_on:
+            torch_graphs.add_tap(name, value)
+    elif not stack.is_capture_on:
+        jax_tracing.note_if_traced(value)
+    elif jax_tracing.has_tracers(value):
+        jax_tracing.add_call(tap_named(str(name)), return_unchanged, (value,), {}, sys._getframe().f_back)
+    else:
+        _dispatcher.call(tap_named(str(name)), return_unchanged, (value,), {}, sys._getframe().f_back)
+    return value

@@ -1,0 +1,69 @@
+"""Recording calls under `torch.compile`, with no break in the graph.
+
+The compiler traces `add_tap` and `add_call`. The other functions are marked, so that it calls them while it traces and
+takes their results as constants. A `CompiledSite` is the object that records a call when the compiled code sends it
+the real values. A graph can hold only tensors and constants, so it knows a site by a key.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, cast
+
+from optrace.model.op import Op
+from optrace.recording.wrapping.compiled_sites import CompiledSite
+from optrace.runtime import adapters, stack
+from optrace.runtime.layers import counts_as_outermost, return_unchanged, tap_named
+
+if TYPE_CHECKING:
+    from optrace.model.protocols import GraphCalls, GraphCompiling
+
+_RECORDING_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+_sites: dict[str, CompiledSite] = {}  # by key
+_graph_calls: Any = None  # what the adapter's `graph_calls` returned, once the first site has been made
+
+
+def add_tap(name: str, value: Any) -> None:
+    """Have the value recorded each time that the graph which is being traced runs."""
+    key = _make_tap_site(name)
+    if key:
+        _graph_calls.call(key, return_unchanged, (value,), {}, may_write=False)
+
+
+def add_call(op: Op, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Return `function(*args, **kwargs)`, which is being traced, and have each run of this call recorded."""
+    key = _make_site(op)
+    if key:
+        return _graph_calls.call(key, function, args, kwargs, may_write=True)
+    return function(*args, **kwargs)
+
+
+def _make_tap_site(name: str) -> str:
+    return _make_site(tap_named(str(name)))
+
+
+def _make_site(op: Op) -> str:
+    """Make a site for the call that is being traced, and return its key. Return "" if PyTorch is too old."""
+    global _graph_calls
+    if "torch" not in adapters.imported_frameworks():
+        return ""
+    _graph_calls = _graph_calls or cast("GraphCompiling", adapters.load("torch")).graph_calls(_record)
+    frames = cast("GraphCalls", _graph_calls).traced_frames()  # outermost first
+    callers = [frame for frame in frames if not frame.filename.startswith(_RECORDING_FOLDER)]
+    file, line = (callers[-1].filename, callers[-1].lineno or 0) if callers else ("", 0)
+    ops_being_traced = sum(frame.filename == __file__ and frame.name == "add_call" for frame in frames)
+    is_nested = ops_being_traced > 1 or not counts_as_outermost(op, stack.running_frame())
+    key = str(len(_sites))
+    _sites[key] = CompiledSite(op, file, line, is_nested)
+    return key
+
+
+def _record(key: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    _sites[key].record(function, args, kwargs)
+
+
+# This is what `torch.compiler.assume_constant_result` does, without importing PyTorch.
+vars(_make_tap_site)["_dynamo_marked_constant"] = True
+vars(_make_site)["_dynamo_marked_constant"] = True
