@@ -51,3 +51,10 @@ def test_the_stored_sharded_case_of_format_2_still_opens_whole():
     corpus = ROOT / "tests/corpus/format-2-sharding"
     assert versions_in(corpus) == [2]
     assert [row["status"] for row in rows("replay", corpus, "--impl", corpus / "ops.py")] == ["pass"]
+
+
+def test_the_stored_cases_with_rows_of_format_2_still_open_whole():
+    corpus = ROOT / "tests/corpus/format-2-rows"
+    assert versions_in(corpus) == [2] * 4
+    statuses = [row["status"] for row in rows("replay", corpus, "--impl", corpus / "ops.py")]
+    assert sorted(statuses) == ["pass", "pass", "pass", "ran"]  # One was recorded in mode 1.
