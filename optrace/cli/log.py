@@ -1,32 +1,35 @@
 """`optrace log`: list a run's calls, or only those that touch an address, or the one that made a NaN.
 
-A *run* is one execution of a recorded program. Its *gaps* are the calls that are missing from its logs. A call's
-*site* is the file and line that made it.
+A *run* is one execution of a recorded program. Its *gaps* are the calls that are missing from its logs. A *scope*
+is a choice of steps, modules and ranks.
 """
 
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache, partial
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, NamedTuple
 
 from typer import Argument, Exit, Option
 
 from optrace.cli.gap_notes import complain_of_gaps
-from optrace.cli.log_address import AddressSearch, parse_address, tensors_covering
+from optrace.cli.log_address import AddressSearch, parse_address
+from optrace.cli.log_follow import RunFollower
+from optrace.cli.log_lines import LineFormatter, json_row
 from optrace.cli.options import Json, Modules, Ops, Ranks, Run, Steps
 from optrace.cli.output import complain, print_json, say
-from optrace.cli.selection import default_path
-from optrace.model.descriptor import format_tensor
+from optrace.cli.selection import default_path, describe_unrecorded
 from optrace.model.errors import UsageError, did_you_mean
 from optrace.model.mask import Mask
 from optrace.model.scope import Scope
+from optrace.model.scope.matching import ScopeFilter
 from optrace.store.log.event_log import EventLog, is_event_log
 from optrace.store.log.gaps import Gap, find_gaps
-from optrace.store.log.logged_call import LoggedCall, shorten_site
-from optrace.store.log.runs import find_logs, logs_of_run, read_calls
-from optrace.store.log.tensor_summary import TensorSummary
+from optrace.store.log.logged_call import LoggedCall
+from optrace.store.log.recorded_scope import RecordedScope
+from optrace.store.log.runs import find_logs, logs_of_run, read_calls, recorded_scope
 
 _LINES_PER_PRINT = 256  # Printing each line by itself would take much of the command's time.
 
@@ -36,6 +39,7 @@ def command(
     address: Annotated[str | None, Option(metavar="0x...", help="Only calls whose tensors cover this address.")] = None,
     nan: Annotated[bool, Option("--nan", help="Only the first call that made a NaN or an Inf.")] = False,
     tail: Annotated[int | None, Option(min=0, metavar="N", help="Only the last N calls.")] = None,
+    follow: Annotated[bool, Option("--follow", "-f", help="Go on listing new calls until the run ends.")] = False,
     ops: Ops = None,
     steps: Steps = None,
     modules: Modules = None,
@@ -49,153 +53,134 @@ def command(
     if nan:
         if address is not None or tail is not None:
             raise UsageError("--nan names one call, so it takes neither --address nor --tail")
+        if follow:
+            raise UsageError("--nan takes no --follow; optrace watch --nan names a NaN while the program runs")
         from optrace.cli.log_nan import print_nan_origins  # A plain listing starts sooner without the metrics.
 
         raise Exit(print_nan_origins(path, ops, run, json, scope))
-    wanted_address = None if address is None else parse_address(address)
-    all_calls, read_gaps = _open_run(path, run)
-    op_filter = _OpFilter(ops)
-    calls: Iterable[LoggedCall] = op_filter.select(all_calls)
-    search = None if wanted_address is None else AddressSearch(wanted_address)
-    if search is not None:
-        calls = search.select(calls)
-    if tail is not None:
-        calls = deque(calls, maxlen=tail)
-    if json:
-        print_json(_json_row(call, wanted_address) for call in calls)
+    listing = _Listing(_CallFilter(ops, scope), None if address is None else parse_address(address), tail)
+    if follow:
+        # This waits until there is a run to follow.
+        follower = RunFollower(path, run, shows_running_calls=not json)
+        listing.print(_follow(follower, listing), json)
+        logged_run = _open_run(path, follower.run)
     else:
-        _print_lines(_format_line(call, wanted_address) for call in calls)
-    raise Exit(_report_exit_status(op_filter, search, read_gaps()))
+        logged_run = _open_run(path, run)
+        listing.print([listing.select_with_tail(logged_run.calls)], json)
+    raise Exit(listing.conclude(logged_run))
 
 
-def _open_run(path: Path, run: str | None) -> tuple[Iterator[LoggedCall], Callable[[], list[Gap]]]:
-    """Return a run's calls, and a function that returns its gaps, which is quickest once the calls have been read."""
+class _LoggedRun(NamedTuple):
+    """What the logs of one run have."""
+
+    calls: Iterator[LoggedCall]
+    read_gaps: Callable[[], list[Gap]]  # It is quickest once the calls have been read.
+    scope: RecordedScope  # the steps, modules and ranks that the user chose to record
+
+
+def _open_run(path: Path, run: str | None) -> _LoggedRun:
     # An event log is a GEN_CASE_LOG file. Otherwise each process has a log in the folder of cases.
     if is_event_log(path):
         event_log = EventLog(path, run)
-        return event_log.calls(), event_log.gaps
+        return _LoggedRun(event_log.calls(), event_log.gaps, event_log.scope())
     logs = logs_of_run(find_logs(path), run)
-    return read_calls(logs, path), partial(find_gaps, logs)
+    return _LoggedRun(read_calls(logs, path), partial(find_gaps, logs), recorded_scope(logs))
 
 
-class _OpFilter:
-    """Selects the calls of the ops that `--ops` matches, and remembers which ops it saw."""
+class _CallFilter:
+    """Selects the calls that `--ops`, `--steps`, `--modules` and `--ranks` match, and remembers what it saw."""
 
-    def __init__(self, ops: str | None) -> None:
+    def __init__(self, ops: str | None, scope: Scope) -> None:
+        self.has_selected = False
+        self.scope_filter = ScopeFilter(scope)
         self._ops = ops
         # A `Mask` is the parsed list of op names and patterns. `op in mask` says whether it selects the op.
         self._mask = Mask(ops)
-        self._is_selected: dict[str, bool] = {}  # for each op that was seen
+        self._is_op_selected: dict[str, bool] = {}  # for each op that was seen
 
     def select(self, calls: Iterable[LoggedCall]) -> Iterator[LoggedCall]:
-        is_selected = self._is_selected
+        is_op_selected = self._is_op_selected
+        is_whole_scope = not self.scope_filter.scope
         for call in calls:
-            # `begin` is the line that was logged before the call ran.
-            op = call.begin.op
-            if op not in is_selected:
-                is_selected[op] = op in self._mask
-            if is_selected[op]:
+            begin = call.begin  # the line that was logged before the call ran
+            if begin.op not in is_op_selected:
+                is_op_selected[begin.op] = begin.op in self._mask
+            is_in_scope = is_whole_scope or self.scope_filter.is_chosen(begin.step, begin.module, call.process.rank)
+            if is_in_scope and is_op_selected[begin.op]:
+                self.has_selected = True
                 yield call
-
-    @property
-    def has_selected(self) -> bool:
-        return any(self._is_selected.values())
 
     def explain_no_calls(self, has_gaps: bool) -> str:
         """Return the message for a selection that came out empty."""
+        conditions = []
         if self._ops:
-            hints = "".join(did_you_mean(name, self._is_selected) for name in self._mask.unmatched(self._is_selected))
-            text = f"matches {self._ops!r}{hints}"
+            seen_ops = self._is_op_selected
+            hints = "".join(did_you_mean(name, seen_ops) for name in self._mask.unmatched(seen_ops))
+            conditions.append(f"matches {self._ops!r}{hints}")
+        if self.scope_filter.scope:
+            conditions.append(f"lies within {self.scope_filter.scope}")
+        if text := " and ".join(conditions):
             return f"the log is not complete, and lists nothing that {text}" if has_gaps else f"no call {text}"
         return "the log is not complete, and lists nothing here" if has_gaps else "there are no calls here in this run"
 
 
-def _report_exit_status(op_filter: _OpFilter, search: AddressSearch | None, gaps: list[Gap]) -> int:
-    """Report what the listing lacks, and return the exit status.
+class _Listing:
+    """Selects and prints calls as the user's options say, and afterwards reports what the listing lacks."""
 
-    It is 2 if a log is damaged, or if nothing was found though some calls could not be looked at.
-    """
-    complain_of_gaps(gaps)
-    is_in_doubt = False
-    if not op_filter.has_selected:
-        complain(op_filter.explain_no_calls(has_gaps=bool(gaps)))
-        is_in_doubt = bool(gaps)
-    elif search is not None:
-        # This says on stderr what the search for the address missed.
-        is_in_doubt = search.conclude(has_gaps=bool(gaps))
-    return 2 if is_in_doubt or any(gap.is_damage for gap in gaps) else 0
+    def __init__(self, call_filter: _CallFilter, address: int | None, tail: int | None) -> None:
+        self.formatter = LineFormatter(address)
+        self._filter = call_filter
+        self._address = address
+        self._search = None if address is None else AddressSearch(address)
+        self._tail = tail
 
+    def select(self, calls: Iterable[LoggedCall]) -> Iterator[LoggedCall]:
+        selected = self._filter.select(calls)
+        return selected if self._search is None else self._search.select(selected)
 
-def _json_row(call: LoggedCall, address: int | None) -> dict[str, Any]:
-    begin = call.begin
-    tensors = []
-    # `start` is the address of the tensor's first element.
-    for tensor, start in call.tensors():
-        fields = _tensor_fields(tensor).copy()
-        fields["address"] = hex(start)
-        tensors.append(fields)
-    row = {
-        # `call` is the call's number in its process, and `parent` is the number of the call that it ran inside.
-        "call": begin.call,
-        "op": begin.op,
-        "id": call.case_id,
-        "path": call.case_path,
-        "status": call.status,
-        "rank": call.process.rank,
-        "pid": call.process.pid,
-        "thread": begin.thread,
-        "parent": begin.parent,
-        "site": begin.site,
-        "module": begin.module,
-        "time": begin.time / 1e9,
-        "seconds": None if call.end is None else (call.end.time - begin.time) / 1e9,
-        "tensors": tensors,
-    }
-    if not tensors and not call.has_known_tensors():
-        row["tensors_unknown"] = True
-    if address is not None:
-        row["covers"] = {tensor.name: offset for tensor, offset in tensors_covering(call, address)}
-    return row
+    def select_with_tail(self, calls: Iterable[LoggedCall]) -> Iterable[LoggedCall]:
+        selected = self.select(calls)
+        return selected if self._tail is None else deque(selected, maxlen=self._tail)
 
+    def print(self, batches: Iterable[Iterable[LoggedCall]], json: bool) -> None:
+        """Print the calls. Each batch has reached stdout before the next is asked for."""
+        if json:
+            print_json(json_row(call, self._address) for batch in _flushing(batches) for call in batch)
+            return
+        for batch in _flushing(batches):
+            lines = map(self.formatter.format, batch)
+            while some_lines := list(islice(lines, _LINES_PER_PRINT)):
+                say(*some_lines)
 
-@lru_cache(4096)
-def _tensor_fields(tensor: TensorSummary) -> dict[str, Any]:
-    """Return the summary as a dict for JSON. Many calls share the dict, so copy it before changing it."""
-    fields = {name: getattr(tensor, name) for name in TensorSummary.__struct_fields__}
-    if tensor.strides is None:
-        del fields["strides"]
-    return fields
+    def conclude(self, run: _LoggedRun) -> int:
+        """Report what the listing lacks, and return the exit status.
+
+        It is 2 if a log is damaged, or if nothing was found though some calls could not be looked at.
+        """
+        gaps = run.read_gaps()
+        complain_of_gaps(gaps)
+        for note in (*describe_unrecorded(run.scope), *self._filter.scope_filter.describe_unmatched()):
+            complain(note)
+        is_in_doubt = False
+        if not self._filter.has_selected:
+            complain(self._filter.explain_no_calls(has_gaps=bool(gaps)))
+            is_in_doubt = bool(gaps)
+        elif self._search is not None:
+            # This says on stderr what the search for the address missed.
+            is_in_doubt = self._search.conclude(has_gaps=bool(gaps))
+        return 2 if is_in_doubt or any(gap.is_damage for gap in gaps) else 0
 
 
-def _print_lines(lines: Iterator[str]) -> None:
-    while batch := list(islice(lines, _LINES_PER_PRINT)):
-        say(*batch)
+def _follow(follower: RunFollower, listing: _Listing) -> Iterator[Iterable[LoggedCall]]:
+    """Yield the selected calls in batches: first those that the run has made so far, and then its new ones."""
+    listing.formatter.is_run_live = True
+    yield listing.select_with_tail(follower.read_available())
+    for calls in follower.read_later():
+        listing.formatter.is_run_live = not follower.has_ended
+        yield listing.select(calls)
 
 
-def _format_line(call: LoggedCall, address: int | None) -> str:
-    begin = call.begin
-    parts = [f"{call.process.pid} #{begin.call}", begin.op]
-    if address is not None:
-        parts += [f"[{tensor.name} {offset:+,} bytes]" for tensor, offset in tensors_covering(call, address)]
-    tensors = call.tensors()
-    parts += [f"{_format_tensor(tensor)}@{start:#x}" for tensor, start in tensors]
-    if not tensors and not call.has_known_tensors():
-        parts.append("(no readable case)")
-    if call.status != "ok":
-        parts.append(call.status.upper())
-    if begin.parent is not None:
-        parts.append(f"inside #{begin.parent}")
-    if call.process.rank:
-        parts.append(f"rank {call.process.rank}")
-    if begin.module:
-        parts.append(f"in {begin.module}")
-    if begin.file:
-        parts.append(shorten_site(begin.site))
-    if case_id := call.case_id:
-        parts.append(case_id)
-    return "  ".join(parts)
-
-
-@lru_cache(4096)
-def _format_tensor(tensor: TensorSummary) -> str:
-    return f"{tensor.name}={format_tensor(tensor.dtype, tensor.shape, tensor.strides, tensor.device)}"
+def _flushing(batches: Iterable[Iterable[LoggedCall]]) -> Iterator[Iterable[LoggedCall]]:
+    for batch in batches:
+        yield batch
+        sys.stdout.flush()

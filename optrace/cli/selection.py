@@ -5,7 +5,7 @@ name of its file, without the suffix. A *gap* is some calls that a run made and 
 last three options.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -47,6 +47,7 @@ class Selection:
         self.files = case_files(self.path)
         self.errors: list[CaseError] = []
         self._paths_of_errors: list[Path] = []
+        self._unreported_log_errors: list[CaseError] = []
         self._current_file = self.path
         self._ops = ops
         self._run = run
@@ -64,24 +65,32 @@ class Selection:
     @cached_property
     def usage(self) -> CaseUsage:
         """How often, and from where, each case was called: in the scope, by the selected run or else by all."""
-        return count_usage(self._open_logs(self.report), self._scope_filter)
+        return count_usage(self._logs_after_reporting_errors(), self._scope_filter)
 
     def chosen_calls(self) -> Iterator[LoggedCall]:
-        """Yield the calls that `usage` counts. A log that cannot be read is passed over, since `usage` reports it."""
-        return chosen_calls(self._open_logs(), self._scope_filter)
+        """Yield the calls that `usage` counts."""
+        return chosen_calls(self._logs_after_reporting_errors(), self._scope_filter)
 
     def find_gaps(self) -> list[Gap]:
         """Return the calls that the selected run, or else any run, made and did not record."""
-        return find_gaps(self._open_logs())  # A log without a header is a gap too.
+        return find_gaps(self._logs)  # A log without a header is a gap too.
 
     def describe_unrecorded(self) -> list[str]:
         """Return a line that names the steps, modules and ranks that were recorded, unless all were."""
-        return describe_unrecorded(recorded_scope(self._open_logs()))
+        return describe_unrecorded(recorded_scope(self._logs))
 
-    def _open_logs(self, report: Callable[[CaseError], None] = lambda _error: None) -> list[CallLog]:
-        """Return the logs of the selected run, or else of all runs. `report` gets the error of a damaged one."""
-        logs = open_call_logs(find_log_folder(self.path), report)
+    @cached_property
+    def _logs(self) -> list[CallLog]:
+        """The logs of the selected run, or else of all runs. One that was read whole is not read again for its gaps."""
+        logs = open_call_logs(find_log_folder(self.path), self._unreported_log_errors.append)
         return logs if self._run is None else logs_of_run(logs, self._run)
+
+    def _logs_after_reporting_errors(self) -> list[CallLog]:
+        """Return the logs. Each one that cannot be opened is reported, but only once."""
+        logs = self._logs
+        while self._unreported_log_errors:
+            self.report(self._unreported_log_errors.pop(0))
+        return logs
 
     def _check_scope(self) -> None:
         """Report the entries of the scope that match no call. Raises `UsageError` if no case is left."""

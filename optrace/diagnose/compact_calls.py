@@ -257,7 +257,7 @@ class _Compactor:
         call = self.compact(logged)
         if logged.summaries is not None and logged.summaries is not UNKNOWN_TENSORS:
             inputs, outputs = map(_without_addresses, logged.summaries)
-            call.event = self._shared_event(logged.begin.op, inputs, outputs, b"{}")
+            call.event = self._shared_event(logged.begin.op, inputs, outputs, logged.arguments())
         return call
 
 

@@ -4,6 +4,7 @@ A run is one execution of a program, with all of its child processes and ranks.
 """
 
 import os
+import re
 import time
 from functools import cache
 
@@ -27,6 +28,12 @@ def run_name() -> str:
         if job := adapters.launcher(framework).job_name():
             return job
     return f"{time.strftime('%Y%m%dT%H%M%S')}-{os.urandom(2).hex()}-{os.getpid()}"
+
+
+def first_pid_of(run: str) -> int | None:
+    """Return the id of the process that began the run, if the run has a name that `run_name` made up."""
+    match = re.fullmatch(r"\d{8}T\d{6}-[0-9a-f]{4}-(\d+)", run)
+    return int(match[1]) if match else None
 
 
 def rank() -> int:

@@ -51,12 +51,19 @@ def is_leader() -> bool:
 def is_leader_running() -> bool:
     """Return whether the leader is on this machine, and has not ended."""
     folder = join_run()
+    pid = folder.rpartition("-")[2]
+    return pid.isdecimal() and folder.endswith(_suffix_for(int(pid))) and is_process_running(int(pid))
+
+
+def is_process_running(pid: int) -> bool:
+    """Return whether this machine has a process with this id that has not ended."""
     try:
-        pid = int(folder.rpartition("-")[2])
         os.kill(pid, 0)  # the signal 0 is not sent: the call only checks that the process exists
-    except (OSError, ValueError):
+    except PermissionError:  # It is another user's.
+        return True
+    except (OSError, OverflowError):
         return False
-    return folder.endswith(_suffix_for(pid)) and not _is_zombie(pid)
+    return pid > 0 and not _is_zombie(pid)
 
 
 def _is_zombie(pid: int) -> bool:

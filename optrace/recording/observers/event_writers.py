@@ -1,31 +1,29 @@
-"""Capture's mode 3, which logs one line before an op runs and one when it ends.
+"""Capture's mode 3 with a log file, which gets one line of JSON before an op runs and one when it ends.
 
-Each writer here is an observer: its `begin` is called before an op runs, and returns a state that `end` gets later.
+The writer is an observer: its `begin` is called before an op runs, and returns a state that `end` gets later.
 All that the calls of one signature have in common is rendered once, as a template with a placeholder for each tensor's
 address. These lines do not go through structlog, which would add about half to the cost of a call.
 
-An `OpenCall` is a call that is running. A `TensorTable` describes its inputs or its outputs by name, a `Node` is an
-argument as JSON, and a `SignatureCache` is a dict of limited size.
+An `OpenCall` is a call that is running. A `TensorTable` describes its inputs or its outputs by name, and a
+`SignatureCache` is a dict of limited size.
 """
 
 import atexit
 import os
-import sys
 from threading import Lock, get_ident
 from time import time_ns
 from typing import Any, TypeAlias
 
 from msgspec import Raw
 
-from optrace.model.descriptor import format_tensor
-from optrace.model.nodes import find_tagged, format_node
-from optrace.model.record import Node, Tensor
+from optrace.model.record import Tensor
 from optrace.recording.observers.open_call import OpenCall
 from optrace.recording.observers.repeats import Repeat
 from optrace.recording.signature.caches import SignatureCache
 from optrace.recording.signature.signatures import OutputSignature, Signature, TensorTable
 from optrace.runtime import stack
 from optrace.store.case_file import encode_json
+from optrace.store.log.call_text import plain_arguments
 from optrace.store.log.events import CalledEvent, RaisedEvent, ReturnedEvent
 
 _CACHED_TEMPLATES = 4096
@@ -110,7 +108,7 @@ class JsonEventWriter:
         """Log nothing: the log has no kind of line for a call that optrace failed to record."""
 
     def _render_inputs(self, signature: Signature) -> _InputTemplate:
-        arguments = Raw(encode_json(_plain_arguments(signature)))
+        arguments = Raw(encode_json(plain_arguments(signature.record)))
         return self._input_templates.put(signature, (signature.op.name, arguments, _json_template(signature.tensors)))
 
     def _render_outputs(self, outputs: TensorTable) -> bytes:
@@ -138,39 +136,6 @@ class _EventRepeat(Repeat):
         self._writer.file.write(ReturnedEvent(self._writer.pid, self._op, number, get_ident(), time_ns(), tensors))
 
 
-class TextEventWriter:
-    """A `CallObserver` that prints lines of text to stderr. Its state for a call is the words that identify it."""
-
-    def __init__(self) -> None:
-        self._templates: SignatureCache[TensorTable, str] = SignatureCache(2 * _CACHED_TEMPLATES)
-
-    def begin(self, call: OpenCall) -> str:
-        signature = call.signature
-        template = self._templates.get(signature)
-        if template is None:
-            template = self._templates.put(signature, _text_template(_plain_arguments(signature), signature.tensors))
-        label = f"{signature.op.name} #{call.number}"
-        _print_event("call", label, template % tuple(call.input_addresses))
-        return label
-
-    def end(self, call: OpenCall, label: str) -> None:
-        if call.raised is not None:
-            _print_event("raise", label, f" {call.describe_error()}")
-            return
-        template = self._templates.get(call.outputs)
-        if template is None:
-            template = self._templates.put(call.outputs, _text_template({}, call.outputs.tensors))
-        _print_event("return", label, template % tuple(call.output_addresses))
-
-    def abandon(self, call: OpenCall, label: str) -> None:
-        """Print nothing: there is no kind of line for a call that optrace failed to record."""
-
-
-def _plain_arguments(signature: Signature) -> dict[str, Node]:
-    """Return the arguments that contain no tensor, by name."""
-    return {name: node for name, node in signature.record.named_arguments if not find_tagged(node, "tensor")}
-
-
 def _json_template(tensors: dict[str, Tensor]) -> bytes:
     """Return a JSON list that describes the tensors, as a `%` format that takes their addresses."""
     rows = []
@@ -182,18 +147,3 @@ def _json_template(tensors: dict[str, Tensor]) -> bytes:
             row["strides"] = tensor.strides
         rows.append(row)
     return encode_json(rows).replace(b"%", b"%%").replace(b"\0", b'"%#x"')
-
-
-def _text_template(arguments: dict[str, Node], tensors: dict[str, Tensor]) -> str:
-    """Return text that describes the arguments and the tensors, as a `%` format that takes the tensors' addresses."""
-    parts = [f" {name}={format_node(node)}".replace("%", "%%") for name, node in arguments.items()]
-    for name, tensor in tensors.items():
-        # `format_tensor` leaves out the device "cpu", and these lines always show the device in the same place.
-        text = f" {name}={format_tensor(tensor.dtype, tensor.shape, tensor.strides, 'cpu')} {tensor.device}"
-        parts.append(text.replace("%", "%%") + " @%#x")
-    return "".join(parts)
-
-
-def _print_event(event: str, label: str, details: str) -> None:
-    sys.stderr.write(f"optrace: {event} {label} thread={get_ident()}{details}\n")
-    sys.stderr.flush()

@@ -13,10 +13,11 @@ from typing import Any, TypeAlias
 from optrace.model.mask import MaskChoice
 from optrace.model.op import Op
 from optrace.recording.observers.call_writer import CallWriter
-from optrace.recording.observers.event_writers import JsonEventWriter, TextEventWriter
+from optrace.recording.observers.event_writers import JsonEventWriter
 from optrace.recording.observers.open_call import CallObserver, OpenCall
 from optrace.recording.observers.repeats import Repeat
 from optrace.recording.observers.stats.fingerprinter import Fingerprinter
+from optrace.recording.observers.text_events import TextEventWriter
 from optrace.recording.settings import Settings
 from optrace.recording.signature.caches import SignatureCache
 from optrace.recording.signature.lookup import KeyFields, full_key, signature_of

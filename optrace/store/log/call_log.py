@@ -21,7 +21,7 @@ from optrace.store.log.recorded_scope import RecordedScope
 
 _MAX_HEADER_BYTES = 1 << 24
 
-_decode_line = msgspec.json.Decoder(LogHeader | CallBegin | CallEnd).decode
+decode_call_line = msgspec.json.Decoder(LogHeader | CallBegin | CallEnd).decode
 
 
 @dataclass
@@ -97,7 +97,7 @@ class CallLog:
         begin_time = 0  # of the latest call
         scope = self.header.scope or RecordedScope()
         has_recounts = bool(scope.recounts)  # whether some calls may have been logged with a wrong step
-        for line in read_lines(self.path, _decode_line, survey.add_bad_line):
+        for line in read_lines(self.path, decode_call_line, survey.add_bad_line):
             if type(line) is CallBegin:
                 begin_time = line.time
                 if has_recounts and not correct_step(line, scope):
@@ -163,7 +163,7 @@ def _read_header(path: Path) -> LogHeader | None:
     if not line.endswith(b"\n"):
         return None
     try:
-        header = _decode_line(line)
+        header = decode_call_line(line)
     except DECODING_ERRORS as error:
         raise CaseError(f"{path}:1: not a call log: {error}") from error
     if not isinstance(header, LogHeader) or header.format != FORMAT:

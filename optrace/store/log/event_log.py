@@ -28,7 +28,7 @@ class _AnyEvent(msgspec.Struct):
 
 
 _decode_any_event = msgspec.json.Decoder(_AnyEvent).decode
-_decode_event = msgspec.json.Decoder(StartEvent | CalledEvent | ReturnedEvent | RaisedEvent).decode
+decode_event = msgspec.json.Decoder(StartEvent | CalledEvent | ReturnedEvent | RaisedEvent).decode
 _decode_tensors = msgspec.json.Decoder(tuple[EventTensor, ...]).decode
 
 
@@ -47,7 +47,7 @@ class EventLog:
         self._latest_start: StartEvent | None = None
         self._damage_by_run: dict[str, LineDamage] = defaultdict(LineDamage)
         starts = []
-        for event in read_lines(path, _decode_event, self._add_bad_line):
+        for event in read_lines(path, decode_event, self._add_bad_line):
             # Each process writes a start event, which names its run and counts the calls that it could not log.
             if type(event) is StartEvent:
                 self._latest_start = event
@@ -79,7 +79,7 @@ class EventLog:
         processes = {start.pid: LoggedProcess(start.pid, start.rank) for start in self.starts}
         scopes = {start.pid: start.scope for start in self.starts if start.scope}
         for called, ended in pair_lines(self._read_call_events):
-            call = _to_logged_call(processes[called.pid], called, ended)
+            call = to_logged_call(processes[called.pid], called, ended)
             if called.pid not in scopes or correct_step(call.begin, scopes[called.pid]):
                 yield call
 
@@ -87,7 +87,7 @@ class EventLog:
         """Yield the events of the run's calls, each keyed by its process and its call's number."""
         pids = {start.pid for start in self.starts}
         run_by_pid: dict[int, str] = {}  # A later run may use a process id again.
-        for event in read_lines(self._path, _decode_event, _ignore_bad_line):
+        for event in read_lines(self._path, decode_event, _ignore_bad_line):
             if type(event) is StartEvent:
                 run_by_pid[event.pid] = event.run
             elif event.pid in pids and run_by_pid.get(event.pid) == self.run:
@@ -106,9 +106,10 @@ def _is_other_event(text: bytes) -> bool:
         return False
 
 
-def _to_logged_call(
+def to_logged_call(
     process: LoggedProcess, called: CalledEvent, ended: ReturnedEvent | RaisedEvent | None
 ) -> LoggedCall:
+    """Return the call that has these events. `ended` is None if the call has not ended."""
     try:
         inputs = _decode_tensors(called.tensors)
         outputs = _decode_tensors(ended.tensors) if isinstance(ended, ReturnedEvent) else ()
@@ -134,7 +135,7 @@ def _to_logged_call(
         end = CallEnd(ended.call, ended.time, case=None, at=_addresses(outputs), raised=type(ended) is RaisedEvent)
         if isinstance(ended, ReturnedEvent):
             end.stats = ended.stats
-    return LoggedCall(process, begin, end, summaries)
+    return LoggedCall(process, begin, end, summaries, bytes(called.arguments))
 
 
 def _addresses(tensors: tuple[EventTensor, ...]) -> list[int]:

@@ -13,8 +13,9 @@ import msgspec
 from optrace.model.errors import CaseError
 from optrace.model.record import Tensor
 from optrace.store.case import Case
-from optrace.store.case_file import parse_record, read_text
+from optrace.store.case_file import encode_json, parse_record, read_text
 from optrace.store.files import safe_name
+from optrace.store.log.call_text import plain_arguments
 from optrace.store.log.entries import CallBegin, CallEnd
 from optrace.store.log.tensor_summary import TensorSummary
 
@@ -48,6 +49,7 @@ class LoggedCall(msgspec.Struct, gc=False):
     end: CallEnd | None = None  # None if the call never ended
     # The inputs and the outputs, if the log describes them itself. Otherwise they are read from the call's case.
     summaries: tuple[TensorSummaries, TensorSummaries] | None = None
+    logged_arguments: bytes = b""  # what `arguments` returns, if the log has that itself
 
     @property
     def status(self) -> CallStatus:
@@ -67,15 +69,19 @@ class LoggedCall(msgspec.Struct, gc=False):
 
     def has_known_tensors(self) -> bool:
         """Return whether `tensors` lists them all. It does not if the call's case is missing or cannot be read."""
-        return (self.summaries or _summarise_case(self.case_path)) is not UNKNOWN_TENSORS
+        return (self.summaries or _summarise_case(self.case_path).tensors) is not UNKNOWN_TENSORS
 
     def tensors(self) -> list[tuple[TensorSummary, int]]:
         """Return the inputs and then the outputs, each with the address of its first element (0 if it has none)."""
-        inputs, outputs = self.summaries or _summarise_case(self.case_path)
+        inputs, outputs = self.summaries or _summarise_case(self.case_path).tensors
         output_addresses = () if self.end is None else self.end.at  # a line's `at` lists its tensors' addresses
         # A case may have been deleted or edited, so it may not have a tensor for each address.
         # `strict=False` is left out because the keyword makes `zip` slower, and this runs for every listed call.
         return [*zip(inputs, self.begin.at), *zip(outputs, output_addresses)]  # noqa: B905
+
+    def arguments(self) -> bytes:
+        """Return a JSON object with the arguments that hold no tensor. It is empty if they are not known."""
+        return self.logged_arguments or _summarise_case(self.case_path).arguments
 
 
 def read_logged_case(path: str | None) -> Case | None:
@@ -93,24 +99,32 @@ def shorten_site(site: str) -> str:
     return site.removeprefix(os.path.join(os.getcwd(), ""))
 
 
+class _CaseSummary(NamedTuple):
+    """What a log shows of a case."""
+
+    tensors: tuple[TensorSummaries, TensorSummaries]  # the inputs and the outputs
+    arguments: bytes  # a JSON object with the arguments that hold no tensor
+
+
 @lru_cache(1 << 17)
-def _summarise_case(path: str | None) -> tuple[TensorSummaries, TensorSummaries]:
-    """Return the summaries of a case's inputs and of its outputs, or `UNKNOWN_TENSORS` if it cannot be read."""
+def _summarise_case(path: str | None) -> _CaseSummary:
+    """Return the summary of a case. It has `UNKNOWN_TENSORS` if the case cannot be read."""
     try:
         case = read_logged_case(path)
     except CaseError:
         case = None  # The call is still worth listing, and `optrace ls` reports the damaged file.
     if case is None:
-        return UNKNOWN_TENSORS
+        return _CaseSummary(UNKNOWN_TENSORS, b"{}")
     outcome = case.record.outcome
-    return _summarise_tensors(case.record.tensors), _summarise_tensors(outcome.tensors if outcome else {})
+    tensors = (_summarise_tensors(case.record.tensors), _summarise_tensors(outcome.tensors if outcome else {}))
+    return _intern(_CaseSummary(tensors, encode_json(plain_arguments(case.record))))
 
 
 def _summarise_tensors(tensors: dict[str, Tensor]) -> TensorSummaries:
-    return _intern(tuple([TensorSummary.of(name, tensor) for name, tensor in tensors.items()]))
+    return tuple([TensorSummary.of(name, tensor) for name, tensor in tensors.items()])
 
 
 @lru_cache(4096)
-def _intern(summaries: TensorSummaries) -> TensorSummaries:
-    """Return an equal tuple that was seen before, so that cases which differ only in their values share one."""
-    return summaries
+def _intern(summary: _CaseSummary) -> _CaseSummary:
+    """Return an equal summary that was seen before, so that cases which differ only in their values share one."""
+    return summary

@@ -1,0 +1,122 @@
+"""Capture's mode 3 without a log file, which prints each call to stderr before it runs, and then its outcome.
+
+The writer is an observer: its `begin` is called before an op runs, and returns a state that `end` gets later.
+All that the calls of one signature have in common is rendered once, as a template with a placeholder for each tensor's
+address.
+
+An `OpenCall` is a call that is running. A `TensorTable` describes its inputs or its outputs by name, and a
+`SignatureCache` is a dict of limited size. Fingerprints are the few numbers that `--stats` logs of each result.
+"""
+
+import os
+import sys
+from contextlib import suppress
+from threading import RLock, get_ident
+from time import time_ns
+from typing import NamedTuple
+
+from optrace.model.descriptor import format_tensor
+from optrace.model.fingerprints import decode_fingerprints
+from optrace.model.record import Tensor
+from optrace.recording import identity
+from optrace.recording.observers.open_call import OpenCall
+from optrace.recording.signature.caches import SignatureCache
+from optrace.recording.signature.signatures import TensorTable
+from optrace.runtime import stack
+from optrace.store.log.call_text import format_arguments, format_moment, plain_arguments, without_package_folder
+
+_CACHED_TEMPLATES = 8192
+
+
+class _PrintedCall(NamedTuple):
+    """What the line that ends a call repeats from the line that began it."""
+
+    label: str  # the op's name and the call's number
+    step: int
+
+
+class TextEventWriter:
+    """A `CallObserver` that prints calls to stderr.
+
+    On a terminal, a call's outcome completes the line that began it. Elsewhere, and where other ranks may write to the
+    same terminal, the outcome has a line of its own.
+    """
+
+    def __init__(self) -> None:
+        self._templates: SignatureCache[TensorTable, str] = SignatureCache(_CACHED_TEMPLATES)
+        self._rank = identity.rank()
+        self._working_folder = os.path.join(os.getcwd(), "")
+        self._joins_lines = sys.stderr.isatty() and not identity.has_rank()
+        self._open_line: _PrintedCall | None = None  # the call whose line has no newline yet
+        self._lock = RLock()
+
+    def begin(self, call: OpenCall) -> _PrintedCall:
+        signature = call.signature
+        template = self._templates.get(signature)
+        if template is None:
+            arguments = format_arguments(plain_arguments(signature.record))
+            template = self._templates.put(signature, _make_template(signature.tensors, arguments))
+        printed = _PrintedCall(f"{signature.op.name} #{call.number}", stack.current_step)
+        details = self._format_origin(call) + template % tuple(call.input_addresses)
+        with self._lock:
+            self._start_line("call", printed, details, is_whole=not self._joins_lines)
+        return printed
+
+    def end(self, call: OpenCall, printed: _PrintedCall) -> None:
+        if call.raised is None:
+            event, mark, details = "return", "->", self._format_outputs(call)
+        else:
+            event, mark, details = "raise", "RAISED", f"  {call.describe_error()}"
+        with self._lock:
+            if self._open_line is printed:
+                self._open_line = None
+                _write(f"  {mark}{details}\n")
+            else:
+                self._start_line(event, printed, details, is_whole=True)
+
+    def abandon(self, call: OpenCall, printed: _PrintedCall) -> None:
+        """End the call's line, with no outcome: there is no word for a call that optrace failed to record."""
+        with self._lock, suppress(OSError, ValueError):
+            if self._open_line is printed:
+                self._open_line = None
+                _write("\n")
+
+    def _start_line(self, event: str, printed: _PrintedCall, details: str, is_whole: bool) -> None:
+        """Print a line, or its start. Any line that is still open, such as an enclosing call's, is ended first."""
+        moment = format_moment(time_ns(), self._rank, printed.step)
+        text = f"optrace: {moment}  thread={get_ident()}  {event} {printed.label}{details}"
+        if self._open_line is not None:
+            text = f"\n{text}"
+        self._open_line = None if is_whole else printed
+        _write(f"{text}\n" if is_whole else text)
+
+    def _format_origin(self, call: OpenCall) -> str:
+        """Return the module and the line that made the call, as far as they are known."""
+        text = f"  in {call.module}" if call.module else ""
+        if call.file:
+            text += f"  {without_package_folder(call.file).removeprefix(self._working_folder)}:{call.line}"
+        return text
+
+    def _format_outputs(self, call: OpenCall) -> str:
+        template = self._templates.get(call.outputs)
+        if template is None:
+            template = self._templates.put(call.outputs, _make_template(call.outputs.tensors, []))
+        text = template % tuple(call.output_addresses)
+        fingerprints = decode_fingerprints(call.stats)
+        return text if fingerprints is None else f"{text}  {fingerprints}"
+
+
+def _make_template(tensors: dict[str, Tensor], arguments: list[str]) -> str:
+    """Return text that describes the tensors and the arguments, as a `%` format that takes the tensors' addresses."""
+    parts = []
+    for name, tensor in tensors.items():
+        # `format_tensor` leaves out the device "cpu", and these lines always show the device in the same place.
+        text = f"  {name}={format_tensor(tensor.dtype, tensor.shape, tensor.strides, 'cpu')} {tensor.device}"
+        parts.append(text.replace("%", "%%") + " @%#x")
+    parts += [f"  {argument}".replace("%", "%%") for argument in arguments]
+    return "".join(parts)
+
+
+def _write(text: str) -> None:
+    sys.stderr.write(text)
+    sys.stderr.flush()

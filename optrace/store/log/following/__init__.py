@@ -1,0 +1,1 @@
+"""Reading the logs of a program while it writes them, for `optrace log --follow`."""

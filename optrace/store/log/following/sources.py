@@ -1,0 +1,139 @@
+"""Turning the new lines of a running program's logs into calls.
+
+A run is a program with its child processes and ranks. In a `gen_case` folder each process has a call log, and in mode 3
+they share one event log. A source returns each call twice: without an `end` when it begins, and whole when it ends.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+
+from optrace.model.errors import CaseError, UsageError
+from optrace.store.log.call_log import CallLog, decode_call_line
+from optrace.store.log.entries import CallBegin, CallEnd, correct_step
+from optrace.store.log.event_log import decode_event, to_logged_call
+from optrace.store.log.events import CalledEvent, RaisedEvent, ReturnedEvent, StartEvent
+from optrace.store.log.following.growing_file import GrowingFile
+from optrace.store.log.logged_call import LoggedCall, LoggedProcess
+from optrace.store.log.runs import case_path_prefix, find_logs, logs_of_run
+
+
+class CallSource(Protocol):
+    """The logs of one run."""
+
+    pids: set[int]  # of the processes that have logged calls so far
+    has_other_hosts: bool  # whether any of them is on another machine
+
+    def read_news(self) -> list[LoggedCall] | None:
+        """Return some of the calls that have begun or ended since the last time, or None if no log has a new line."""
+
+
+class _SeenBegins:
+    """Recognises the calls of one file that are read a second time, after the file's lines have moved."""
+
+    def __init__(self) -> None:
+        self._times_moved = 0
+        self._highest_by_pid: dict[int, int] = {}  # the number of each process's latest call
+        self._highest_before_move: dict[int, int] = {}
+
+    def is_new(self, pid: int, number: int, times_moved: int) -> bool:
+        if times_moved != self._times_moved:
+            self._times_moved = times_moved
+            self._highest_before_move = dict(self._highest_by_pid)
+        self._highest_by_pid[pid] = max(number, self._highest_by_pid.get(pid, 0))
+        return number > self._highest_before_move.get(pid, 0)
+
+
+class _FollowedCallLog:
+    """One process's call log."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = GrowingFile(path, decode_call_line)
+        self._seen = _SeenBegins()
+        self._running: dict[int, CallBegin] = {}  # by the call's number
+
+    def read_news(self, log: CallLog) -> list[LoggedCall] | None:
+        """`log` has the file's header as it is at present."""
+        lines = self._file.read_new_lines()
+        calls = []
+        for line in lines:
+            if type(line) is CallBegin and self._seen.is_new(log.header.pid, line.call, self._file.times_moved):
+                if log.header.scope is None or correct_step(line, log.header.scope):
+                    self._running[line.call] = line
+                    calls.append(LoggedCall(log.process, line))
+            elif type(line) is CallEnd and line.call in self._running:
+                calls.append(LoggedCall(log.process, self._running.pop(line.call), line))
+        return calls if lines else None
+
+
+class FolderSource:
+    """The `CallSource` for a run in a `gen_case` folder. `path` may also be an op's folder, or one log."""
+
+    def __init__(self, path: Path, run: str) -> None:
+        self.pids: set[int] = set()
+        self.has_other_hosts = False
+        self._path = path
+        self._run = run
+        self._case_prefix = case_path_prefix(path)  # how the paths of the cases under `path` begin
+        self._followed: dict[Path, _FollowedCallLog] = {}
+
+    def read_news(self) -> list[LoggedCall] | None:
+        news = [calls for calls in self._read_each_log() if calls is not None]
+        if not news:
+            return None
+        calls = [call for calls in news for call in calls if (call.case_path or "").startswith(self._case_prefix)]
+        return sorted(calls, key=lambda call: call.begin.time)
+
+    def _read_each_log(self) -> Iterator[list[LoggedCall] | None]:
+        with suppress(CaseError, UsageError):  # The folder was deleted, or a header is being rewritten.
+            for log in logs_of_run(find_logs(self._path), self._run):
+                if log.path not in self._followed:
+                    self._followed[log.path] = _FollowedCallLog(log.path)
+                    self.pids.add(log.header.pid)
+                    self.has_other_hosts |= log.header.host != os.uname().nodename
+                yield self._followed[log.path].read_news(log)
+
+
+class EventSource:
+    """The `CallSource` for a run in an event log. Such a log does not name its machines."""
+
+    def __init__(self, path: Path, run: str) -> None:
+        self.pids: set[int] = set()
+        self.has_other_hosts = False
+        self._run = run
+        self._file = GrowingFile(path, decode_event)
+        self._seen = _SeenBegins()
+        self._starts: dict[int, StartEvent] = {}  # the line that each process of the run wrote before its calls
+        self._running: dict[tuple[int, int], CalledEvent] = {}  # by the process's id and the call's number
+
+    def read_news(self) -> list[LoggedCall] | None:
+        events = self._file.read_new_lines()
+        calls = []
+        for event in events:
+            if isinstance(event, StartEvent):
+                self._add_process(event)
+            elif event.pid in self._starts and (call := self._read_call(event)):
+                calls.append(call)
+        return calls if events else None
+
+    def _add_process(self, start: StartEvent) -> None:
+        if start.run == self._run:
+            self._starts[start.pid] = start
+            self.pids.add(start.pid)
+        else:  # Another run has the same process id.
+            self._starts.pop(start.pid, None)
+
+    def _read_call(self, event: CalledEvent | ReturnedEvent | RaisedEvent) -> LoggedCall | None:
+        start = self._starts[event.pid]
+        process = LoggedProcess(start.pid, start.rank)
+        key = (event.pid, event.call)
+        if isinstance(event, CalledEvent) and self._seen.is_new(*key, self._file.times_moved):
+            self._running[key] = event
+            call = to_logged_call(process, event, None)
+        elif not isinstance(event, CalledEvent) and key in self._running:
+            call = to_logged_call(process, self._running.pop(key), event)
+        else:
+            return None
+        return call if start.scope is None or correct_step(call.begin, start.scope) else None
