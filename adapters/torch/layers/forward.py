@@ -38,3 +38,8 @@ def _random_states() -> list[bytes]:
         if torch.cuda.is_initialized():
             states.append(torch.cuda.get_rng_state())
         return [state.numpy().tobytes() for state in states]
+
+
+def write_count(weight: torch.Tensor) -> int:
+    """Return how often PyTorch has seen the tensor changed in place. It keeps no count for an inference tensor."""
+    return 0 if weight.is_inference() else weight._version

@@ -23,11 +23,13 @@ from optrace.recording.signature.caches import SignatureCache, make_room_for
 from optrace.recording.signature.credentials import without_credentials
 from optrace.recording.signature.naming import TensorNamer
 from optrace.recording.signature.reader import TensorReader
+from optrace.recording.signature.weights import WeightReader, is_large_weight
 from optrace.recording.signature.withholding import Withholder
 from optrace.runtime import adapters
 from optrace.runtime.adapters import describe, is_tracer
 from optrace.runtime.bounded_cache import BoundedCache
 from optrace.runtime.flatten import ArgumentWalk, Key, is_tensor_key, to_node
+from optrace.runtime.layers import LayerOp
 from optrace.runtime.stored_tensors import container_arguments
 from optrace.store.case_file import CaseTemplate, encode_with_placeholder, render_head, render_tail
 
@@ -174,7 +176,20 @@ class Signature(TensorTable):
     def input_checks(self) -> list[InputCheck]:
         descriptions = self.pick(list(self.descriptions))
         may_change = map(self._may_change, self.tensors.values())
-        return list(map(InputCheck, self.tensors, self.readers, descriptions, may_change))
+        return list(map(InputCheck, self.tensors, self._input_readers(is_after_call=True), descriptions, may_change))
+
+    @cached_property
+    def readers(self) -> list[TensorReader]:
+        return self._input_readers(is_after_call=False)
+
+    def _input_readers(self, is_after_call: bool) -> list[TensorReader]:
+        """Return a reader for each input. Those of a layer's weights share their work with the layers around it."""
+        if not isinstance(self.op, LayerOp):
+            return self.readers if is_after_call else list(map(TensorReader, self.tensors.values()))
+        return [
+            WeightReader(self.op, name, tensor, is_after_call) if is_large_weight(tensor) else TensorReader(tensor)
+            for name, tensor in self.tensors.items()
+        ]
 
     def _may_change(self, tensor: Tensor) -> bool:
         """Return whether an input must be read again after the call.

@@ -29,8 +29,12 @@ _PARAMETER_BY_TAP_KIND = {"tap": "tapped", "gradient": "gradient", "hooks": "hoo
 class LayerOp(Op):
     """The op of a layer's class. Its first argument is the layer, and the ops that it calls are recorded too."""
 
-    def __init__(self, name: str, forward: Op, random: bool) -> None:
-        """`forward` describes the method that the layer runs."""
+    def __init__(self, name: str, forward: Op, random: bool, counts_its_writes: bool = False) -> None:
+        """`forward` describes the method that the layer runs.
+
+        With `counts_its_writes`, that method never changes a weight without the framework counting the write.
+        """
+        self.counts_its_writes = counts_its_writes
         parameters = ("self", *forward.parameters[1:])
         meta = {_KIND_KEY: "layer"}
         super().__init__(

@@ -18,8 +18,9 @@ class ModuleOps:
     def __init__(self, cls: type[Module]) -> None:
         # `cls.forward` would raise for a TorchScript module.
         method = op_of_function(inspect.getattr_static(cls, "forward"))
-        self.forward = LayerOp(cls.__name__, method, random=False)
-        self._random_forward = LayerOp(cls.__name__, method, random=True)
+        is_builtin = method.source.startswith("torch.nn.modules.")  # These never write through `.data`.
+        self.forward = LayerOp(cls.__name__, method, random=False, counts_its_writes=is_builtin)
+        self._random_forward = LayerOp(cls.__name__, method, random=True, counts_its_writes=is_builtin)
         self.gradient = TapOp(f"{cls.__name__}.backward", "gradient")
         self.replaced_result = TapOp(f"{cls.__name__}.hooks", "hooks")
 
