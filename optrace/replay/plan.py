@@ -29,6 +29,7 @@ class Plan:
     import_timeout: float | None = None  # If this is set, it is used as `seconds_to_import`.
     uses_double: bool = True  # The reference may be run in double precision.
     maps_errors: bool = False  # A failure then carries a map of where the errors lie.
+    traces_crashes: bool = False  # A crash then carries the kernel's stack, and the last that it printed.
     golden: Path | None = None  # the folder of goldens, for the cases of suites (JSON files that have no values)
     grad: bool = False  # Every float input must get a gradient, whether or not the recorded call needed one.
     backend: str | None = None  # for collectives, in place of the device's usual one

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from optrace.model.errors import UsageError
+from optrace.replay.binding.hidden_packages import explain_hidden_package
 from optrace.replay.binding.import_scope import ImportScope
 from optrace.replay.monitor import Monitor, Stage
 from optrace.runtime import adapters, stack
@@ -56,7 +57,7 @@ def _import_in_new_scope(name: str, monitor: Monitor) -> UserModule:
             module = _import_file(Path(name).resolve()) if is_file else importlib.import_module(name)
     except (Exception, SystemExit) as error:  # The user's code may raise anything.
         message = "".join(format_exception_only(error)).strip()
-        raise UsageError(f"cannot import {name}: {message}") from error
+        raise UsageError(f"cannot import {name}: {message}{explain_hidden_package(error)}") from error
     monitor.enter(Stage.PREPARING)
     for op, definition in _registered_ops().items():
         if registered_before.get(op, definition) is not definition:

@@ -5,6 +5,7 @@ from pathlib import Path
 from traceback import FrameSummary, extract_tb, format_exception_only
 
 from optrace.model.errors import OptraceError
+from optrace.replay.binding.hidden_packages import explain_hidden_package
 from optrace.runtime.names import LIBRARY_FOLDERS
 
 # A compiler's message can be very long, and its cause may be anywhere in it.
@@ -22,7 +23,7 @@ class FunctionRaised(OptraceError):
         message = _message_of(error)
         if error.__cause__ is not None and str(error.__cause__) not in message:
             message += f"; caused by {_message_of(error.__cause__)}"
-        super().__init__(_shorten(message) + line + suffix)
+        super().__init__(_shorten(message) + line + suffix + explain_hidden_package(error))
         self.origin = type(error).__qualname__ + line
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Self, TypeAlias, final, get_args
+from typing import Any, Literal, NamedTuple, Self, TypeAlias, final, get_args
 
 from optrace.metrics.error_map import ErrorMap
 from optrace.store.case import Case
@@ -27,6 +27,13 @@ BlockingCause: TypeAlias = Literal["unreadable", "guessed inputs", "undecided", 
 Cause: TypeAlias = FailCause | CrashCause | BlockingCause | Literal["", "random", "not implemented", "reference"]
 
 
+class CrashTrace(NamedTuple):
+    """What a process left when it died or hung: its Python stack, and the last that it printed during the case."""
+
+    stack: str
+    output: str
+
+
 @final
 @dataclass(slots=True, repr=False)
 class Verdict:
@@ -43,6 +50,7 @@ class Verdict:
     is_in_backward: bool = False  # The result was right, and the failure or exception is in the backward pass.
     could_be_rounding: bool = False  # It failed, but a result in float64 might have shown that it is right.
     error_map: ErrorMap | None = None  # where in the output the wrong elements lie
+    crash_trace: CrashTrace | None = None  # only if the user asked for a report that shows it
     op: str = ""
     id: str = ""
     path: str = ""

@@ -25,6 +25,7 @@ from optrace.replay.monitor import Monitor, Stage
 from optrace.replay.plan import Plan
 from optrace.replay.reference import FunctionReference
 from optrace.replay.trial import Trial
+from optrace.replay.workers.output_relay import mark_new_case
 from optrace.replay.workers.progress import ChildMonitor, SharedProgress
 from optrace.replay.workers.worker import answer_requests, prepare_child_process
 from optrace.runtime import adapters
@@ -89,6 +90,7 @@ class _RankJudge:
     def judge(self, case: Case) -> Verdict:
         self._monitor.enter(Stage.PREPARING)
         executor = self._executor  # The user's modules load first, since one of them may register the backend.
+        mark_new_case()  # If the process dies, a report shows only what it printed after this.
         plan = self._plan.for_record(case.record)  # This chooses the rank's own device.
         try:
             self._join_group(plan.device or "cpu")

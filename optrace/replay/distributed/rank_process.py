@@ -34,7 +34,7 @@ class RankProcess:
         self.rank = seat.rank
         self._plan = plan
         self._stack_file = folder / f"stack{seat.rank}"
-        self.child = Child(partial(serve_rank, plan, seat, self._stack_file))
+        self.child = Child(partial(serve_rank, plan, seat, self._stack_file), traces_crashes=plan.traces_crashes)
 
     def poll_verdict(self, case: Case) -> Verdict | None:
         """Return the rank's verdict on the case that it was sent, or None while it is still at work."""
@@ -50,6 +50,8 @@ class RankProcess:
         verdict = death.verdict()
         if verdict.cause == "timeout":
             self._add_place_of_timeout(verdict)
+        if exit_code is not None:  # Ending a rank that only hangs would disturb those that wait for it.
+            verdict.crash_trace = self.child.end_with_trace()
         return verdict
 
     def _read_stack(self) -> str:

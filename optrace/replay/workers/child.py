@@ -11,28 +11,40 @@ import signal
 import subprocess
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from optrace.model.errors import OptraceError
+from optrace.replay.checking.verdict import CrashTrace
+from optrace.replay.workers.output_relay import WRITE_STACK_AND_END, OutputRelay, serve_through_pipes
 from optrace.replay.workers.progress import SharedProgress
 from optrace.runtime import adapters
 from optrace.store.case import Case
 
 StartMethod: TypeAlias = Literal["forkserver", "fork"]
 
+_SECONDS_TO_WRITE_STACK = 1.0
+
 
 class Child:
     """Starts a process that runs `serve(progress, connection)`, and exchanges requests and answers with it.
 
-    `progress` is shared memory in which the child writes what it is doing, and its deadline for that.
+    `progress` is shared memory in which the child writes what it is doing, and its deadline for that. With
+    `traces_crashes`, the child's output passes through this process, which keeps the end of it for `end_with_trace`.
     """
 
     def __init__(
-        self, serve: Callable[[SharedProgress, Connection], object], start_method: StartMethod = "forkserver"
+        self,
+        serve: Callable[[SharedProgress, Connection], object],
+        start_method: StartMethod = "forkserver",
+        traces_crashes: bool = False,
     ) -> None:
+        self._relay = OutputRelay() if traces_crashes else None
+        if self._relay:
+            serve = partial(serve_through_pipes, self._relay.child_pipes, serve)
         context: Any = multiprocessing.get_context(start_method)
         self.progress = SharedProgress()
         self.has_answered = False
@@ -40,6 +52,8 @@ class Child:
         self._process = context.Process(target=serve, args=(self.progress, childs_end))
         with childs_end:
             self._process.start()
+        if self._relay:
+            self._relay.start()
         self._watchdog = _start_watchdog(self._process.pid)
         # One of these becomes ready when the child answers or dies.
         self.wait_handles: tuple[int, int] = (self._pipe.fileno(), self._process.sentinel)
@@ -83,6 +97,16 @@ class Child:
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.kill()
 
+    def end_with_trace(self) -> CrashTrace | None:
+        """Return the stack and the last output of a child that has died or hangs, or None if they are not kept."""
+        if self._relay is None:
+            return None
+        if self.exit_code is None:
+            self.send_signal(WRITE_STACK_AND_END)
+            self._process.join(_SECONDS_TO_WRITE_STACK)
+        self.kill()
+        return self._relay.finish()
+
     def close(self, grace_seconds: float = 0) -> None:
         """End the child. An idle one gets `grace_seconds` to exit by itself, and so to free what its kernels hold."""
         if grace_seconds:
@@ -94,6 +118,8 @@ class Child:
             self._watchdog.kill()
         self.wait_for_exit()
         self._process.close()
+        if self._relay:
+            self._relay.finish()
 
 
 def _start_watchdog(pid: int) -> subprocess.Popen[bytes]:

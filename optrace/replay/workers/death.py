@@ -4,7 +4,7 @@ import signal
 from dataclasses import dataclass
 
 from optrace.model.errors import UsageError
-from optrace.replay.checking.verdict import Verdict
+from optrace.replay.checking.verdict import CrashTrace, Verdict
 from optrace.replay.monitor import Stage
 from optrace.replay.plan import Plan
 from optrace.replay.trial import ON_GUESSED_INTEGERS
@@ -20,6 +20,7 @@ class Death:
     stage: Stage  # what the process was doing, such as running the kernel or the reference
     timeout: float  # the seconds that a call was allowed
     device_fault: str = ""  # the error that left a device unusable, if the process ended itself because of one
+    trace: CrashTrace | None = None  # its stack and its last output, if they were kept
 
     @property
     def is_in_reference(self) -> bool:
@@ -45,6 +46,7 @@ class Death:
             where = " in the backward pass" if self.stage is Stage.BACKWARD else ""
             verdict = Verdict("crash", self.describe() + where, cause="timeout" if self.exit_code is None else "signal")
         verdict.origin = f"exit code {self.exit_code}"  # Deaths of the same kind are recognised by this.
+        verdict.crash_trace = self.trace
         return verdict.for_case(self.case)
 
     def import_error(self, plan: Plan) -> UsageError:

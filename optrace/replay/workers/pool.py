@@ -98,7 +98,7 @@ class Pool:
         job_function = batch.job.func if isinstance(batch.job, partial) else batch.job
         # Workers are forked from a server. Have it import these modules once, for all of them.
         preload_for(batch.cases, [__name__, job_function.__module__])
-        return Child(partial(serve_jobs, self._plan), self._start_method)
+        return Child(partial(serve_jobs, self._plan), self._start_method, self._plan.traces_crashes)
 
     def _wait_for_a_worker(self) -> None:
         """Wait a moment for workers that answer, die or run out of time. Then send out their unfinished cases."""
@@ -133,9 +133,9 @@ class Pool:
         position, stage = worker.progress.read()  # the position of the case that it was at, among those sent
         if stage is Stage.IDLE:
             position = 0  # It died before it began on this batch.
-        death = Death(
-            batch.next_cases[position], exit_code, stage, self._plan.timeout, worker.progress.read_device_fault()
-        )
+        device_fault = worker.progress.read_device_fault()
+        trace = worker.end_with_trace()
+        death = Death(batch.next_cases[position], exit_code, stage, self._plan.timeout, device_fault, trace)
         if stage is Stage.IMPORTING:
             self._import_error = death.import_error(self._plan)
             raise self._import_error

@@ -22,6 +22,7 @@ from optrace.model.errors import OptraceError
 from optrace.replay.executor import Executor
 from optrace.replay.monitor import Monitor, Stage
 from optrace.replay.plan import Plan
+from optrace.replay.workers.output_relay import mark_new_case
 from optrace.replay.workers.progress import ChildMonitor, SharedProgress
 from optrace.runtime import adapters, stack
 from optrace.store.case import Case
@@ -60,6 +61,7 @@ class _Worker:
             self.monitor.position = position
             self.monitor.enter(Stage.PREPARING)
             executor = self._executor
+            mark_new_case()  # If the process dies, a report shows only what it printed after this.
             threads_before = threading.enumerate()
             results.append(job(executor, case))
             _wait_for_new_threads(threads_before)
@@ -87,7 +89,8 @@ def serve_jobs(plan: Plan, progress: SharedProgress, parent: Connection) -> NoRe
 def prepare_child_process() -> None:
     """Set this process up to run kernels on behalf of its parent."""
     os.setsid()  # The processes that kernels start join this one's group, and are killed with it.
-    faulthandler.enable()
+    if not faulthandler.is_enabled():  # It may already write to a pipe, for a report.
+        faulthandler.enable()
     adapters.set_worker_variables([])  # the environment variables that frameworks need whatever the cases are
     gc.freeze()  # A framework's objects stay for good, so the garbage collector need not visit them again and again.
     stack.turn_off()  # Calls in this process are never recorded.
