@@ -5,6 +5,7 @@ Each case is first judged, as `optrace replay` does, and then timed. A `TimedCas
 """
 
 from collections import Counter
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -18,9 +19,12 @@ from optrace.cli.options import (
     Grad,
     Impl,
     Json,
+    Modules,
     OnlyRun,
     Ops,
+    Ranks,
     Ref,
+    Steps,
     Timeout,
 )
 from optrace.cli.output import complain, format_count, print_json, print_table, progress, say, stdout_reserved
@@ -28,8 +32,11 @@ from optrace.cli.selection import Selection
 from optrace.diagnose.bench.cases import judge_cases, time_cases
 from optrace.diagnose.bench.results import TimedCase, group_by_op, slowest_first, speed_up, total_seconds
 from optrace.model.criteria import parse_criteria
+from optrace.model.scope import Scope
 from optrace.replay.checking.verdict import FAILURES, Verdict, ops_that_the_reference_never_ran
 from optrace.replay.plan import DEFAULT_TIMEOUT, Plan
+from optrace.report.overwriting import check_page_path
+from optrace.store.case import Case
 
 _ROWS_SHOWN = 10
 _SHAPES_SHOWN = 3
@@ -40,6 +47,9 @@ def command(
     impl: Impl = None,
     ref: Ref = None,
     ops: Ops = None,
+    steps: Steps = None,
+    modules: Modules = None,
+    ranks: Ranks = None,
     run: OnlyRun = None,
     device: Device = None,
     compile: Compile = False,
@@ -48,6 +58,7 @@ def command(
     golden: Golden = None,
     seconds: Annotated[float, Option(min=0, help="How long to go on timing each case.")] = 0.2,
     timeout: Timeout = DEFAULT_TIMEOUT,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Write the cases and their times as one page.")] = None,
     json: Json = False,
 ) -> None:
     """Time each case, weighted by how often it was called."""
@@ -62,9 +73,15 @@ def command(
         golden=golden,
         grad=grad,
     )
-    selection = Selection(path, ops, run)  # the cases that the path, --ops and --run select
+    if html:
+        check_page_path(html)  # This refuses to replace a file that is not an earlier page.
+    selection = Selection(path, ops, run, scope=Scope.parse(steps, modules, ranks))  # the cases that these select
     with stdout_reserved(json):  # With --json, whatever a kernel prints goes to stderr.
-        cases = _judge_and_time(plan, selection, seconds)
+        selected_cases = list(selection)
+        verdicts = _judge(plan.for_page() if html else plan, selected_cases)
+        cases = _time(plan, selected_cases, verdicts, seconds, selection)
+    if html:
+        _write_page(html, selected_cases, cases, selection, plan)
     cases += [TimedCase(verdict) for verdict in selection.unreadable_verdicts()]
     if json:
         print_json(map(_json_row, cases))
@@ -75,14 +92,24 @@ def command(
     selection.finish(_report_exit_status(cases))  # This exits. An unreadable file turns a status of 0 into 2.
 
 
-def _judge_and_time(plan: Plan, selection: Selection, seconds: float) -> list[TimedCase]:
+def _judge(plan: Plan, cases: list[Case]) -> list[Verdict]:
+    with progress(judge_cases(plan, cases), len(cases), "judging") as verdicts:
+        return list(verdicts)
+
+
+def _time(
+    plan: Plan, cases: list[Case], verdicts: list[Verdict], seconds: float, selection: Selection
+) -> list[TimedCase]:
     """Return the timed cases, with the slowest op first and its slowest case first."""
-    cases = list(selection)
-    with progress(judge_cases(plan, cases), len(cases), "judging") as judged:
-        verdicts = list(judged)
     call_counts = selection.usage.calls  # how often the recorded program called each case
     with progress(time_cases(plan, cases, verdicts, seconds, call_counts), len(cases), "timing") as timed:
         return [case for op_cases in group_by_op(timed).values() for case in op_cases]
+
+
+def _write_page(file: Path, cases: list[Case], timed_cases: list[TimedCase], selection: Selection, plan: Plan) -> None:
+    from optrace.cli.page import write_bench_page  # jinja2 is slow to import
+
+    write_bench_page(file, cases, timed_cases, selection, plan)
 
 
 def _report_exit_status(cases: list[TimedCase]) -> int:

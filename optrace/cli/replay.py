@@ -88,8 +88,9 @@ def command(
     )
     _check_report_paths(html, junit_xml)
     with join_launch() as launch:
-        # With `maps_errors`, each failure says where its wrong elements lie, for the page to draw.
-        plan = replace(plan, maps_errors=bool(html), backend=backend, local_rank=launch.local_rank)
+        plan = replace(plan, backend=backend, local_rank=launch.local_rank)
+        if html:
+            plan = plan.for_page()
         selection = select_or_explain(path, ops, run, quiet=launch.rank > 0, scope=Scope.parse(steps, modules, ranks))
         conflicts = Conflicts()
         cases = _noting_conflicts(selection, conflicts)
@@ -97,13 +98,13 @@ def command(
             verdicts = _judge_own_share(replayer, launch, cases, estimate_case_count(selection.files))
         unreadable = selection.unreadable_verdicts()
         if launch.rank == 0:
-            notes = [*notes_on(verdicts, conflicts.pairs, strict), *describe_gaps(selection.find_gaps())]
-            notes += selection.describe_unrecorded()
-            _print_verdicts(verdicts, unreadable, notes, json)
+            notes = list(notes_on(verdicts, conflicts.pairs, strict))
+            missing_calls = [*describe_gaps(selection.find_gaps()), *selection.describe_unrecorded()]
+            _print_verdicts(verdicts, unreadable, notes + missing_calls, json)
             if junit_xml:
                 write_junit(verdicts + unreadable, junit_xml, strict)
             if html:
-                _write_page(html, verdicts, selection)
+                _write_page(html, verdicts, selection, plan, notes)
             if keep_failed:
                 _save_failed_cases(verdicts, keep_failed, golden, selection)
         status = exit_status(verdicts + unreadable, strict)
@@ -173,11 +174,10 @@ def _read_cases_again(verdicts: Iterable[Verdict]) -> Iterator[Case]:
                 yield case
 
 
-def _write_page(file: Path, verdicts: list[Verdict], selection: Selection) -> None:
-    from optrace.report.page import write_report  # jinja2 is slow to import
+def _write_page(file: Path, verdicts: list[Verdict], selection: Selection, plan: Plan, notes: list[str]) -> None:
+    from optrace.cli.page import write_replay_page  # jinja2 is slow to import
 
-    # `usage` says how often, and from where, each case was called.
-    write_report(file, _read_cases_again(verdicts), selection.usage, verdicts)
+    write_replay_page(file, _read_cases_again(verdicts), verdicts, selection, plan, notes)
 
 
 def _save_failed_cases(verdicts: list[Verdict], folder: Path, golden: Path | None, selection: Selection) -> None:

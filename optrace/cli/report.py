@@ -5,22 +5,29 @@ from typing import Annotated
 
 from typer import Option
 
-from optrace.cli.options import CasePath, OnlyRun, Ops
+from optrace.cli.options import CasePath, Modules, OnlyRun, Ops, Ranks, Steps
 from optrace.cli.output import complain
+from optrace.cli.page import write_page_of_selection
 from optrace.cli.selection import Selection
+from optrace.model.scope import Scope
+from optrace.report.commands import command_for_case
 from optrace.report.overwriting import check_page_path
-from optrace.report.page import write_report
+from optrace.report.rows import PageRow
 
 
 def command(
     path: CasePath = None,
     output: Annotated[Path, Option("-o", "--output", metavar="FILE", help="The page to write.")] = Path("report.html"),
     ops: Ops = None,
+    steps: Steps = None,
+    modules: Modules = None,
+    ranks: Ranks = None,
     run: OnlyRun = None,
 ) -> None:
     """Write the cases as one HTML page that works offline."""
     check_page_path(output)  # This refuses to replace a file that is not an earlier report.
-    selection = Selection(path, ops, run)  # the cases that the path, --ops and --run select
-    write_report(output, selection, selection.usage)  # `usage` says how often, and from where, each case was called.
+    selection = Selection(path, ops, run, scope=Scope.parse(steps, modules, ranks))  # the cases that these select
+    rows = (PageRow(case, command=command_for_case("replay", case, options=[])) for case in selection)
+    write_page_of_selection(output, "report", rows, selection)
     complain(f"wrote {output}")
     selection.finish()  # This exits, with status 2 if a file could not be read.

@@ -25,9 +25,12 @@ from optrace.cli.options import (
     Grad,
     Impl,
     Json,
+    Modules,
     OnlyRun,
     Ops,
+    Ranks,
     Ref,
+    Steps,
     Timeout,
 )
 from optrace.cli.output import format_count, print_json, print_table, say, stdout_reserved
@@ -38,13 +41,15 @@ from optrace.diagnose.stress.many_ops import group_by_op, stress_in_workers
 from optrace.diagnose.stress.results import FamilyResult
 from optrace.diagnose.stress.saving import DEFAULT_FOLDER, save_faults
 from optrace.diagnose.stress.settings import DEFAULT_BUDGET, FAMILY_NAMES, StressSettings, parse_families
-from optrace.formats.load import read_cases
 from optrace.model.criteria import parse_criteria
+from optrace.model.scope import Scope
 from optrace.replay.checking.verdict import Verdict, exit_status
 from optrace.replay.executor import Executor
 from optrace.replay.plan import DEFAULT_TIMEOUT, Plan
+from optrace.report.commands import options_of
 from optrace.report.junit import write_junit
 from optrace.report.overwriting import check_junit_path, check_page_path
+from optrace.report.stress_rows import rows_of_stress
 from optrace.store.case import Case
 
 _REASONS_SHOWN = 12
@@ -61,6 +66,9 @@ def command(
         Path, Option("-o", "--output", "--keep-failed", metavar="DIR", help="Write the faults here.")
     ] = DEFAULT_FOLDER,
     ops: Ops = None,
+    steps: Steps = None,
+    modules: Modules = None,
+    ranks: Ranks = None,
     run: OnlyRun = None,
     device: Device = None,
     compile: Compile = False,
@@ -72,7 +80,7 @@ def command(
     strict: Annotated[bool, Option("--strict", help="Also fail limits, and families that could not be tried.")] = False,
     no_isolate: Annotated[bool, Option("--no-isolate", help="Run in this process, as for a debugger.")] = False,
     junit_xml: Annotated[Path | None, Option(metavar="FILE", help="Write a JUnit report.")] = None,
-    html: Annotated[Path | None, Option(metavar="FILE", help="Write the faults' cases as one page.")] = None,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Write the results as one page.")] = None,
     json: Json = False,
 ) -> None:
     """Judge a kernel on other sizes, layouts, values and sequences of calls than the recorded ones."""
@@ -91,7 +99,7 @@ def command(
         check_page_path(html)
     if junit_xml:
         check_junit_path(junit_xml)
-    selection = Selection(path, ops, run)
+    selection = Selection(path, ops, run, scope=Scope.parse(steps, modules, ranks))
     results: list[FamilyResult] = []
     with stdout_reserved(json):
         for op_results in _stress(group_by_op(selection), plan, settings, 0 if no_isolate else jobs):
@@ -107,7 +115,7 @@ def command(
     if junit_xml:
         write_junit([_verdict_for_junit(result, strict) for result in results] + unreadable, junit_xml, strict=False)
     if html:
-        _write_page(html, results, selection)
+        _write_page(html, results, selection, plan, settings, strict)
     has_failed = any(result.fails(strict) for result in results)
     raise Exit(1 if has_failed else exit_status([result.verdict for result in results] + unreadable))
 
@@ -177,10 +185,15 @@ def _print_summary(results: list[FamilyResult], strict: bool) -> None:
     tries = sum(result.tries for result in results)
     counts = f"{format_count(fault_count, 'fault')}, {format_count(limit_count, 'limit')}"
     say(f"{tries:,} {'try' if tries == 1 else 'tries'} on {format_count(len(by_op), 'op')}: {counts}.")
+    for note in _closing_notes(results, strict):
+        say(note)
+
+
+def _closing_notes(results: list[FamilyResult], strict: bool) -> Iterator[str]:
     if unfinished := {result.op for result in results if not result.is_finished}:
-        say(f"The time ran out for {format_count(len(unfinished), 'op')}; a larger --budget would try more.")
+        yield f"The time ran out for {format_count(len(unfinished), 'op')}; a larger --budget would try more."
     if any(result.fails(strict) and not result.fault for result in results):
-        say("--strict fails the limits, and the families that could not be tried.")
+        yield "--strict fails the limits, and the families that could not be tried."
 
 
 def _format_cell(result: FamilyResult) -> str:
@@ -213,9 +226,11 @@ def _verdict_for_junit(result: FamilyResult, strict: bool) -> Verdict:
     return replace(verdict, status="fail", cause="") if result.fails(strict) and not result.fault else verdict
 
 
-def _write_page(file: Path, results: list[FamilyResult], selection: Selection) -> None:
-    from optrace.report.page import write_report  # jinja2 is slow to import
+def _write_page(
+    file: Path, results: list[FamilyResult], selection: Selection, plan: Plan, settings: StressSettings, strict: bool
+) -> None:
+    from optrace.cli.page import write_page_of_selection  # jinja2 is slow to import
 
-    verdicts = {result.verdict.path: result.verdict for result in results if result.fault}
-    cases = [case for path in verdicts for case in read_cases(Path(path)) if isinstance(case, Case)]
-    write_report(file, cases, selection.usage, list(verdicts.values()))
+    with stdout_reserved(True):  # The faults run once more, and what their kernels print goes to stderr.
+        rows = rows_of_stress(results, selection.path, plan, settings)
+    write_page_of_selection(file, "stress", rows, selection, options_of(plan), _closing_notes(results, strict))

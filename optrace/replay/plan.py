@@ -48,6 +48,10 @@ class Plan:
         """How long the import of a user's module may go without finishing the import of some other module."""
         return self.import_timeout or self.timeout + _EXTRA_SECONDS_TO_IMPORT
 
+    def for_page(self) -> Self:
+        """Return the plan with which verdicts also carry what the HTML page shows of a failure or a crash."""
+        return replace(self, maps_errors=True, traces_crashes=True)
+
     def for_record(self, record: Record) -> Self:
         """Return the plan with the device on which this process runs the case.
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from optrace.model.errors import UsageError
 
 _BYTES_SEARCHED = 1024
-_START_OF_A_PAGE = re.compile(rb"<!doctype html>.*<title>optrace (replay|report)</title>", re.DOTALL)
+_START_OF_A_PAGE = re.compile(rb"<!doctype html>.*<title>optrace (report|replay|stress|bench|diff)</title>", re.DOTALL)
 _START_OF_JUNIT = re.compile(rb'<\?xml[^>]*>\s*<testsuites>\s*<testsuite [^>]*name="optrace"')
 
 

@@ -1,33 +1,56 @@
 """Writing cases, and perhaps their verdicts, as one HTML page that works offline.
 
-The page has the cases as JSON, and its script draws them. The script makes only text nodes of what a case says, so that
-nothing in a case is read as markup.
+The page has its rows as JSON, and its script draws them. The script makes only text nodes of what a case or a kernel
+says, so that none of it is read as markup.
 """
 
-from collections.abc import Iterable
+import shlex
+from collections.abc import Iterable, Sequence
 from importlib.resources import files
 from pathlib import Path
+from typing import Literal, TypeAlias
 
 import jinja2
 import msgspec
 
-from optrace.replay.checking.verdict import Verdict
-from optrace.report.table import build_page_data
-from optrace.store.case import Case
-from optrace.store.log.case_usage import CaseUsage
+from optrace.model.dtypes import DTYPES
+from optrace.model.scope.modules import BACKWARD_MARK
+from optrace.report.call_places import CallPlaces
+from optrace.report.rows import PageRow, pack_rows, replace_invalid_characters
+
+PageCommand: TypeAlias = Literal["report", "replay", "stress", "bench"]
+
+_SCRIPTS = ("helpers", "rows", "filters", "table", "pictures", "detail", "main")  # Each uses those before it.
 
 
-def write_report(file: Path, cases: Iterable[Case], usage: CaseUsage, verdicts: list[Verdict] | None = None) -> None:
-    """Write the page. If `verdicts` are given, it shows only the cases that have one.
+def write_page(
+    file: Path,
+    command: PageCommand,
+    rows: Iterable[PageRow],
+    places: CallPlaces,
+    *,
+    options: Sequence[str] = (),
+    gaps: Iterable[str] = (),
+    notes: Iterable[str] = (),
+) -> None:
+    """Write the page of a command that was run with these options.
 
-    `usage` says how often, and from where, the recorded program called each case.
+    `places` says in which modules and steps the recorded program called each case. Each of the `gaps` is a sentence
+    about calls that were not recorded, and each of the `notes` is one about how much the verdicts prove.
     """
-    data = _encode_for_script(build_page_data(cases, usage, verdicts))
+    data = pack_rows(rows, places) | {
+        "command": command,
+        "gaps": list(map(replace_invalid_characters, gaps)),
+        "notes": list(map(replace_invalid_characters, notes)),
+        "dtypes": list(DTYPES),
+        "backwardMark": BACKWARD_MARK,  # It ends the path of a module whose backward pass made the call.
+    }
     page = jinja2.Template(_read_asset("page.jinja"), autoescape=True).render(
+        command=command,
+        options=replace_invalid_characters(shlex.join(options)),
         style=_read_asset("page.css"),
-        script=_read_asset("page.js"),
-        data=data,
-        has_verdicts=verdicts is not None,
+        script="\n".join(_read_asset(f"scripts/{name}.js") for name in _SCRIPTS),
+        data=_encode_for_script(data),
     )
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(page, encoding="utf-8")

@@ -1,0 +1,70 @@
+"""The rows of the page of `optrace stress`: one for each op and family.
+
+A *family* is one way to derive calls, such as other sizes. A `FamilyResult` is what one family found for one op. A
+*fault* is a failure on a derived call, and has been saved as a case. A *limit* is a valid call on which the kernel
+raised. A `Plan` holds the options that replay has too.
+"""
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+from optrace.diagnose.stress.results import FamilyResult
+from optrace.diagnose.stress.settings import DEFAULT_BUDGET, StressSettings
+from optrace.formats.load import read_cases
+from optrace.replay.checking.verdict import Verdict
+from optrace.replay.plan import Plan
+from optrace.replay.replayer import Replayer
+from optrace.report.commands import command_for_case, options_of
+from optrace.report.rows import PageRow
+from optrace.store.case import Case
+
+_SECONDS_FOR_A_HANG = 2.0  # A kernel that is known to hang runs only this long before its stack is taken.
+
+
+def rows_of_stress(results: list[FamilyResult], source: Path, plan: Plan, settings: StressSettings) -> list[PageRow]:
+    """Return the rows for the page. `source` has the recorded cases.
+
+    Each fault that one plain call shows is replayed once, for its heat map or for the stack of its crash.
+    """
+    rows = []
+    replayed: dict[Path, Verdict] = {}  # Several families may share a fault.
+    for result in results:
+        verdict = result.verdict
+        if result.limits and result.fault:  # Without a fault, the reason lists the limits.
+            verdict.notes = [f"it refuses {limit}" for limit in result.limits.values()]
+        case = _saved_case(verdict) if result.fault else None
+        command = _stress_command(result, source, plan, settings)
+        if case and result.fault and result.fault.shown_by == "replay":
+            if case.path not in replayed:
+                replayed[case.path] = _replay_for_page(case, verdict, plan)
+            verdict.error_map = replayed[case.path].error_map
+            verdict.crash_trace = replayed[case.path].crash_trace
+            command = command_for_case("replay", case, options_of(plan))
+        rows.append(PageRow(case, verdict, command, result.family, result.tries))
+    return rows
+
+
+def _saved_case(verdict: Verdict) -> Case | None:
+    """Return the case of a fault, or None if its file cannot be read."""
+    cases = (case for case in read_cases(Path(verdict.path)) if isinstance(case, Case) and case.id == verdict.id)
+    return next(cases, None)
+
+
+def _replay_for_page(case: Case, fault: Verdict, plan: Plan) -> Verdict:
+    if fault.cause == "timeout":
+        plan = replace(plan, timeout=min(plan.timeout, _SECONDS_FOR_A_HANG), import_timeout=plan.seconds_to_import)
+    with Replayer(plan.for_page()) as replayer:
+        return replayer.judge(case)
+
+
+def _stress_command(result: FamilyResult, source: Path, plan: Plan, settings: StressSettings) -> str:
+    """Return the command that makes this family's tries again, after those of other families if a fault needs them."""
+    needs_other_families = result.fault is not None and result.fault.depends_on_earlier_calls
+    families = settings.families if needs_other_families else (result.family,)
+    words = ["optrace", "stress", str(source), f"--ops={result.op}", "--only", ",".join(families)]
+    if settings.budget > DEFAULT_BUDGET:
+        words += ["--budget", f"{settings.budget:g}"]
+    if settings.seed:
+        words += ["--seed", str(settings.seed)]
+    return shlex.join([*words, *options_of(plan)])
