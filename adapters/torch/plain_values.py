@@ -12,6 +12,7 @@ import torch
 
 from optrace import Unsupported
 
+from .layers.derived_state import remove_derived_state, restore_derived_state
 from .layers.distributed import wrapper_packer
 
 # The classes whose instances are constants of the `torch` module, such as `torch.float32` and `torch.strided`.
@@ -48,10 +49,11 @@ def _pack_module(module: torch.nn.Module) -> tuple[str, Any]:
     tables that they came from keep only their names.
     """
     attributes = {name: value for name, value in vars(module).items() if name not in _EMPTY_BY_DEFAULT or value}
+    remove_derived_state(attributes)
     for table in _MEMBER_TABLES:
         if table in attributes:
             members = vars(module)[table]
-            attributes[table] = list(members)
+            attributes[table] = list(members.keys())  # A TorchScript module's table is no dict.
             attributes.update(members)
     return "module", {"class": type(module), **attributes}
 
@@ -85,6 +87,7 @@ def _unpack_module(attributes: dict[str, Any]) -> torch.nn.Module:
         attributes[table] = {name: attributes.pop(name) for name in member_names}
     module = object.__new__(cls)
     vars(module).update(vars(torch.nn.Module()) | attributes)
+    restore_derived_state(module)
     return module
 
 

@@ -128,7 +128,7 @@ def _why_unsupported(tensor: torch.Tensor) -> str | None:
 
 def _describe_unsupported(tensor: torch.Tensor, reason: str) -> Tensor:
     """Return as much of a description as fits. A symbolic size becomes 0, and an unknown dtype becomes uint8."""
-    sizes = () if tensor.is_nested else tensor.shape
+    sizes = () if torch.nn.parameter.is_lazy(tensor) or tensor.is_nested else tensor.shape
     shape = tuple(size if type(size) is int else 0 for size in sizes)
     dtype = _NAME_BY_DTYPE.get(tensor.dtype, "uint8")
     return Tensor(dtype, shape, device=str(tensor.device), framework="torch", unsupported=reason)

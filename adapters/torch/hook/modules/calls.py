@@ -27,7 +27,7 @@ from torch.nn import Module
 from optrace.adapter_api import note_unseen, return_unchanged
 from optrace.model.protocols import Recorder
 
-from .gradients import record_gradients
+from .gradients import GradientHooks
 from .ops import ops_of
 from .places import place_of
 
@@ -74,7 +74,7 @@ def _call_module(self: Module, /, *args: Any, **kwargs: Any) -> Any:
         _note_compiled_module()
         return _original_call(self, *args, **kwargs)
     recorder = _current_recorder()
-    if recorder is None or _is_being_traced():
+    if recorder is None or _has_no_values(args):
         return _original_call(self, *args, **kwargs)
     result = _call_with_recorded_forward(self, *args, **kwargs)
     if self._forward_hooks and id(result) != getattr(_latest_forward, "result_id", None):
@@ -93,9 +93,12 @@ set_code_exec_strategy(_note_compiled_module.__code__, _FrameExecStrategy(_Frame
 vars(_note_compiled_module)["_dynamo_marked_constant"] = True
 
 
-def _is_being_traced() -> bool:
-    """Return whether TorchScript or FX is tracing the model, so that a call builds a graph and has no real values."""
-    return torch._C._is_tracing() or torch.fx._symbolic_trace._is_fx_tracing_flag
+def _has_no_values(args: tuple[Any, ...]) -> bool:
+    """Return whether a call only builds a graph or works out shapes: under a tracer, or on fake or meta tensors."""
+    if torch._C._is_tracing() or torch.fx._symbolic_trace._is_fx_tracing_flag:  # TorchScript's tracer, or FX's
+        return True
+    is_on_meta = bool(args) and type(args[0]) is torch.Tensor and args[0].is_meta
+    return is_on_meta or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def _copy_with_recorded_forward(call: Any) -> Any:
@@ -116,9 +119,10 @@ def _record_forward(module: Module, /, *args: Any, **kwargs: Any) -> Any:
         result = module.forward(*args, **kwargs)
     else:
         caller, path = place_of(sys._getframe())
+        first_node_number = torch._C._autograd._get_sequence_nr()
         result = recorder.call(ops.for_call_of(module), _run_forward, (module, *args), kwargs, caller, path)
         if torch.is_grad_enabled() and recorder.wants(ops.gradient):
-            record_gradients(recorder, ops.gradient, result, caller, path)
+            GradientHooks(recorder, ops.gradient, caller, path).add_to(result, first_node_number)
     _latest_forward.result_id = id(result)
     return result
 

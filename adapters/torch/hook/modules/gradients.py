@@ -6,33 +6,71 @@ output, and not on the tensor, where the program could see it and pickle would w
 
 import dataclasses
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
-from types import FrameType
-from typing import Any
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
 
 import torch
 
-from optrace.adapter_api import return_unchanged
+from optrace.adapter_api import paused, return_unchanged
 from optrace.model.protocols import BACKWARD_MARK, Op, Recorder
 
 _DEEPEST_OUTPUT = 8  # A result that nests more deeply may contain itself.
 
 
-def record_gradients(recorder: Recorder, op: Op, result: Any, caller: FrameType | None, path: str) -> None:
-    """Have the gradient of each tensor in a module's result recorded as a call of `op`, when it arrives.
+class _CallLine(NamedTuple):
+    """A copy of a frame's code and line. The frame itself would move on to other lines, and keep tensors alive."""
 
-    `caller` is the line that called the module, and `path` is the module's place in the model.
+    f_code: CodeType
+    f_lineno: int
+
+
+class GradientHooks:
+    """Records the gradient of each output of one call of a module, as a call of `op`.
+
+    `caller` is the frame that called the module, and `path` is the module's place in the model.
     """
-    backward_path = f"{path} {BACKWARD_MARK}"  # The mark is the text "(backward)".
 
-    def record(output_name: str, position: int, gradients: tuple[torch.Tensor | None, ...]) -> None:
+    def __init__(self, recorder: Recorder, op: Op, caller: FrameType | None, path: str) -> None:
+        self._recorder = recorder
+        self._op = op
+        self._caller: Any = None if caller is None else _CallLine(caller.f_code, caller.f_lineno)
+        self._path = path if path.endswith(BACKWARD_MARK) else f"{path} {BACKWARD_MARK}"  # the text "(backward)"
+        self._latest_passes: dict[str, int] = {}  # the backward pass in which each output's gradient last arrived
+
+    def add_to(self, result: Any, first_node_number: int) -> None:
+        """Add a hook for each tensor in the result. The nodes that the call made have numbers from this one on."""
+        for name, output in _tensors_in(result, "result", _DEEPEST_OUTPUT):
+            with suppress(RuntimeError):  # PyTorch gives no node for some views whose base has been changed.
+                if output.grad_fn is None:
+                    continue
+                output.grad_fn.register_prehook(partial(self._record, name, output.output_nr, None))
+                # If the program changes a view in place, as `ReLU(inplace=True)` does after `Linear`, the gradient
+                # bypasses the view's node and goes straight to that of its base.
+                base: Any = output._base
+                if base is not None and _is_reshaped_by_call(base, output, first_node_number):
+                    base.grad_fn.register_prehook(partial(self._record, name, base.output_nr, output.shape))
+
+    def _record(self, name: str, position: int, shape: torch.Size | None, gradients: tuple[Any, ...]) -> None:
+        """Record the output's gradient, once in each backward pass. One that comes to its base gets this `shape`."""
         gradient = gradients[position]
-        if gradient is not None and not torch.compiler.is_compiling():
-            recorder.call(op, return_unchanged, (gradient,), {}, caller, backward_path, {"output": output_name})
+        if gradient is None or torch.compiler.is_compiling():
+            return
+        backward_pass = torch._C._current_graph_task_id()
+        if self._latest_passes.get(name) != backward_pass:
+            self._latest_passes[name] = backward_pass
+            if shape is not None:
+                with paused():
+                    gradient = gradient.detach().reshape(shape)
+            self._recorder.call(self._op, return_unchanged, (gradient,), {}, self._caller, self._path, {"output": name})
 
-    for name, output in _tensors_in(result, "result", _DEEPEST_OUTPUT):
-        if output.grad_fn is not None:
-            output.grad_fn.register_prehook(partial(record, name, output.output_nr))
+
+def _is_reshaped_by_call(base: Any, view: torch.Tensor, first_node_number: int) -> bool:
+    """Return whether the module's call has made `base`, and `view` is all of it in another shape."""
+    is_new = base.grad_fn is not None and base.grad_fn._sequence_nr() >= first_node_number
+    is_whole = base.numel() == view.numel() and base.dtype == view.dtype
+    return is_new and is_whole and base.is_contiguous() and view.is_contiguous()
 
 
 def _tensors_in(value: Any, name: str, depth_left: int) -> Iterator[tuple[str, torch.Tensor]]:

@@ -39,13 +39,24 @@ def ops_of(module: Module) -> ModuleOps:
 
 
 def _has_dropout_on(root: Module) -> bool:
-    return any(vars(module).get("training") and _has_dropout(module) for module in Module.modules(root))
+    """Return whether the module or one below it trains with dropout. None of their methods runs, so none can raise."""
+    pending = [root]
+    seen_ids = set()
+    while pending:
+        module = pending.pop()
+        if module is not None and id(module) not in seen_ids:
+            seen_ids.add(id(module))
+            if vars(module).get("training") and _has_dropout(module):
+                return True
+            pending += vars(module).get("_modules", {}).values()
+    return False
 
 
 def _has_dropout(module: Module) -> bool:
     """Return whether the module is a dropout layer, or has a rate such as `attention_dropout` that is above 0."""
+    attributes = vars(module).copy()
     if isinstance(module, _DropoutNd):
-        return module.p > 0
+        return attributes.get("p") != 0
     if isinstance(module, RReLU):
         return True
-    return any("drop" in name and type(value) is float and value > 0 for name, value in vars(module).items())
+    return any("drop" in name and type(value) is float and value > 0 for name, value in attributes.items())
