@@ -1,6 +1,7 @@
 """The pytest plugin: `pytest --optrace-cases PATH --optrace-impl M` makes a test of each case.
 
-With `--optrace-stress`, it also makes a test of each op and each family of stress, such as other sizes.
+With `--optrace-stress`, it also makes a test of each op and each family of stress, such as other sizes. The tests' ids
+start with `optrace::`, and may be given to pytest as arguments.
 
 pytest loads this module in every session, so the rest of optrace is imported only once one of the options is given.
 A `Replayer` judges cases in a worker, with the options in a `Plan`. A `Campaign` is the stress test of one op.
@@ -9,6 +10,7 @@ A `Replayer` judges cases in a worker, with the options in a `Plan`. A `Campaign
 from __future__ import annotations
 
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Generator, Iterator
 from contextlib import chdir
@@ -18,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from optrace.model.errors import CaseError, OptraceError, UsageError
+from optrace.model.errors import CaseError, OptraceError, UsageError, did_you_mean
 
 if TYPE_CHECKING:
     from optrace.diagnose.stress.results import FamilyResult
@@ -28,6 +30,11 @@ if TYPE_CHECKING:
 
 _REPLAYER: pytest.StashKey[Replayer] = pytest.StashKey()
 _STRESS_SESSION: pytest.StashKey[StressSession] = pytest.StashKey()
+_CHOSEN_NAMES: pytest.StashKey[set[str]] = pytest.StashKey()
+
+# The id of one of this plugin's tests. When pytest runs outside its root folder, it prints a path before the id.
+_TEST_ID = re.compile(r"(?:[^:]*/)?optrace::(?P<name>.+)")
+_STRESS_LABEL = "[stress-"
 
 # The names of the properties that a case's test adds to its report.
 _NOTE = "optrace note"
@@ -59,14 +66,16 @@ def pytest_configure(config: pytest.Config) -> None:
     """Set up a replayer. Kernels run in its worker process, so that a crash fails one test and not the session."""
     options = config.option
     names_something = options.optrace_cases or options.optrace_impl or options.optrace_ref or options.optrace_golden
-    if not (names_something or options.optrace_stress):
+    chosen_names = config.stash[_CHOSEN_NAMES] = _take_chosen_names(config)
+    asks_for_stress = options.optrace_stress or any(_STRESS_LABEL in name for name in chosen_names)
+    if not (names_something or chosen_names or asks_for_stress):
         return
     from optrace.replay.replayer import Replayer
 
     try:
         plan = _plan_from_options(config)
         replayer = Replayer(plan)
-        if options.optrace_stress:
+        if asks_for_stress:
             config.stash[_STRESS_SESSION] = StressSession(config, plan)
     except UsageError as error:
         raise pytest.UsageError(f"optrace: {error}") from error
@@ -74,6 +83,13 @@ def pytest_configure(config: pytest.Config) -> None:
     config.add_cleanup(replayer.close)
     config.pluginmanager.register(SessionSummary())
     config.addinivalue_line("markers", "optrace: a case that optrace replays")
+
+
+def _take_chosen_names(config: pytest.Config) -> set[str]:
+    """Remove the ids of this plugin's tests from pytest's arguments, which must be paths, and return their names."""
+    names = {match["name"] for match in map(_TEST_ID.fullmatch, config.args) if match}
+    config.args = [argument for argument in config.args if not _TEST_ID.fullmatch(argument)]
+    return names
 
 
 def _plan_from_options(config: pytest.Config) -> Plan:
@@ -154,10 +170,21 @@ class SessionSummary:
 class CaseCollector(pytest.Collector):
     """Makes a test of each case, and of each file that cannot be read."""
 
-    def collect(self) -> Iterator[pytest.Item]:
+    def collect(self) -> list[pytest.Item]:
+        self.add_marker("optrace")
+        tests = list(self._all_tests())
+        chosen_names = self.config.stash[_CHOSEN_NAMES]
+        if not chosen_names:
+            return tests
+        known_names = {name for test in tests for name in _names_that_choose(test)}
+        if unknown_names := sorted(chosen_names - known_names):
+            hint = did_you_mean(unknown_names[0], known_names)
+            raise self.CollectError(f"optrace: no case has the test optrace::{unknown_names[0]}{hint}")
+        return [test for test in tests if not chosen_names.isdisjoint(_names_that_choose(test))]
+
+    def _all_tests(self) -> Iterator[pytest.Item]:
         from optrace.formats.load import scan_files
 
-        self.add_marker("optrace")
         name_counts: Counter[str] = Counter()
         cases = []
         try:
@@ -181,7 +208,7 @@ class CaseCollector(pytest.Collector):
 
         for op_cases in group_by_op(cases):
             for family in FAMILY_NAMES:
-                name = f"{safe_name(op_cases[0].op)}[stress-{family}]"
+                name = f"{safe_name(op_cases[0].op)}{_STRESS_LABEL}{family}]"
                 nodeid = f"{self.nodeid}::{name}"
                 yield StressTest.from_parent(self, name=name, nodeid=nodeid, cases=op_cases, family=family)
 
@@ -194,6 +221,11 @@ class CaseCollector(pytest.Collector):
             for file in case_files(_absolute_path(self.config, path)):
                 by_real_path[os.path.realpath(file)] = file
         return list(by_real_path.values())
+
+
+def _names_that_choose(test: pytest.Item) -> tuple[str, str]:
+    """Return the test's own name, `op[label]`, and the op's name, which chooses all tests of that op."""
+    return test.name, test.name.partition("[")[0]
 
 
 def _test_name(case: Case | CaseError) -> str:

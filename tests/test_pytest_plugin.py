@@ -18,13 +18,13 @@ KERNELS = """
     def square(x): os.abort()
     def Scale(x, factor): return x * factor
 """
-IMPL = ("--optrace-impl", "kernels.py")
+IMPL = ("--optrace-impl", "my_kernels.py")
 OUTCOMES = {"double": "FAILED", "halve": "SKIPPED", "negate": "PASSED", "square": "FAILED"}
 
 
 @pytest.fixture(autouse=True)
 def corpus(own_folder):
-    write("kernels.py", KERNELS)
+    write("my_kernels.py", KERNELS)
     functions = {"negate": lambda x: -x, "double": lambda x: 2 * x, "square": lambda x: x * x, "halve": lambda x: x / 2}
     with optrace.capture(2):
         for name, function in functions.items():
@@ -63,6 +63,27 @@ def test_ids_are_the_same_wherever_the_cases_lie():
     expected = [f"optrace::{case.op}[{case.id}]" for case in optrace.load()]
     assert ids("--optrace-cases", "gen_case", "--optrace-cases", "gen_case/halve") == expected
     assert ids("--optrace-cases", "else/where") == expected
+
+
+@pytest.mark.parametrize("options", [(), ("-p", "xdist.plugin", "-n", 1)])
+def test_ids_work_as_arguments(options):
+    write("test_own.py", "def test_own(): assert False")
+    (negate,) = optrace.load(ops="negate")
+    output = session(*IMPL, f"optrace::negate[{negate.id}]", "optrace::double", *options, status=1)
+    assert " 1 failed, 1 passed in" in output and "3 of 4 elements wrong" in output
+
+
+def test_a_printed_id_works_beside_paths_and_outside_the_root_folder(monkeypatch):
+    write("pytest.ini", "[pytest]")
+    monkeypatch.chdir(write("tests/test_own.py", "def test_own(): pass").parent)
+    options = ("--optrace-cases=../gen_case", "--optrace-impl=../my_kernels.py")
+    printed_id = re.search(r"^FAILED (\S+)", session(*options, "-k", "double", status=1), re.MULTILINE)[1]
+    assert " 1 failed, 1 passed in" in session(*options, printed_id, "test_own.py", status=1)
+
+
+def test_the_id_of_a_stress_test_needs_no_option_and_a_mistyped_id_is_an_error():
+    assert " 1 passed in" in session(*IMPL, "optrace::negate[stress-layout]")
+    assert "no case has the test optrace::negat (did you mean negate" in session(*IMPL, "optrace::negat", status=2)
 
 
 def test_last_failed():
@@ -106,8 +127,8 @@ def test_a_session_that_compared_nothing_fails(options):
     with optrace.capture(1, dir="shapes"):
         optrace.op("negate")(np.negative)(np.arange(4.0))
     assert "nothing was compared" in session("--optrace-cases=shapes", *IMPL, *options, status=1)
-    session("--optrace-cases=shapes", *IMPL, "--optrace-ref=kernels.py", *options)
+    session("--optrace-cases=shapes", *IMPL, "--optrace-ref=my_kernels.py", *options)
 
 
 def test_the_session_says_when_a_function_only_reproduced_itself():
-    assert "compared with its own results" in session(*IMPL, "--optrace-ref=kernels.py", "-k", "negate")
+    assert "compared with its own results" in session(*IMPL, "--optrace-ref=my_kernels.py", "-k", "negate")

@@ -14,7 +14,7 @@ from support import ROOT, cli, rows, statuses, write
 torch = pytest.importorskip("torch")
 
 EXAMPLE = ROOT / "examples/collectives"
-SUITE, KERNELS, REFERENCE = (EXAMPLE / name for name in ("suite.json", "kernels.py", "reference.py"))
+SUITE, KERNELS, REFERENCE = (EXAMPLE / name for name in ("suite.json", "my_kernels.py", "reference.py"))
 
 MISHAPS = """
     import ctypes, os, subprocess, time
