@@ -19,7 +19,7 @@ from optrace.cli.log_address import AddressSearch, parse_address
 from optrace.cli.log_follow import RunFollower
 from optrace.cli.log_lines import LineFormatter, json_row
 from optrace.cli.options import Json, Modules, Ops, Ranks, Run, Steps
-from optrace.cli.output import complain, print_json, say
+from optrace.cli.output import complain, print_json
 from optrace.cli.selection import default_path, describe_unrecorded
 from optrace.model.errors import UsageError, did_you_mean
 from optrace.model.mask import Mask
@@ -62,11 +62,11 @@ def command(
     if follow:
         # This waits until there is a run to follow.
         follower = RunFollower(path, run, shows_running_calls=not json)
-        listing.print(_follow(follower, listing), json)
+        listing.print_calls(_follow(follower, listing), json)
         logged_run = _open_run(path, follower.run)
     else:
         logged_run = _open_run(path, run)
-        listing.print([listing.select_with_tail(logged_run.calls)], json)
+        listing.print_calls([listing.select_with_tail(logged_run.calls)], json)
     raise Exit(listing.conclude(logged_run))
 
 
@@ -142,7 +142,7 @@ class _Listing:
         selected = self.select(calls)
         return selected if self._tail is None else deque(selected, maxlen=self._tail)
 
-    def print(self, batches: Iterable[Iterable[LoggedCall]], json: bool) -> None:
+    def print_calls(self, batches: Iterable[Iterable[LoggedCall]], json: bool) -> None:
         """Print the calls. Each batch has reached stdout before the next is asked for."""
         if json:
             print_json(json_row(call, self._address) for batch in _flushing(batches) for call in batch)
@@ -150,7 +150,7 @@ class _Listing:
         for batch in _flushing(batches):
             lines = map(self.formatter.format, batch)
             while some_lines := list(islice(lines, _LINES_PER_PRINT)):
-                say(*some_lines)
+                print("\n".join(some_lines))
 
     def conclude(self, run: _LoggedRun) -> int:
         """Report what the listing lacks, and return the exit status.

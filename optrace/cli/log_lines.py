@@ -4,6 +4,7 @@ A `LoggedCall` has `begin`, the log's entry from before the call ran, and `end`,
 *site* is the file and line that made it. Fingerprints are the few numbers that `--stats` logs of each result.
 """
 
+import os
 import sys
 from functools import lru_cache
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import msgspec
 
 from optrace.cli.log_address import tensors_covering
+from optrace.cli.output import printable
 from optrace.model.descriptor import format_tensor
 from optrace.model.errors import UsageError
 from optrace.model.fingerprints import decode_fingerprints
@@ -19,6 +21,8 @@ from optrace.store.log.logged_call import LoggedCall, shorten_site
 from optrace.store.log.tensor_summary import TensorSummary
 
 _MOST_TENSORS_ON_TERMINAL = 8  # of the inputs, and of the outputs. An optimiser's op may have hundreds.
+_BOLD = "\x1b[1m"
+_PLAIN = "\x1b[0m"
 
 
 class LineFormatter:
@@ -28,9 +32,18 @@ class LineFormatter:
         self.is_run_live = False  # whether a call that has not ended is still running
         self._address = address
         self._most_tensors = _MOST_TENSORS_ON_TERMINAL if sys.stdout.isatty() else sys.maxsize
+        self._has_bold = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
         self._first_pid_by_rank: dict[int, int] = {}
 
     def format(self, call: LoggedCall) -> str:
+        """Return the call's line, which is safe to print. On a terminal, where lines may wrap, its start is bold."""
+        heading = printable(self._format_heading(call))
+        if self._has_bold:
+            heading = f"{_BOLD}{heading}{_PLAIN}"
+        return f"{heading}  {printable(self._format_details(call))}"
+
+    def _format_heading(self, call: LoggedCall) -> str:
+        """Return the text that says when and where the call was made, and which op it called."""
         begin = call.begin
         process = call.process
         parts = [format_moment(begin.time, process.rank, begin.step)]
@@ -38,7 +51,11 @@ class LineFormatter:
             parts.append(f"pid {process.pid}")
         if begin.module:
             parts.append(f"in {begin.module}")
-        parts += [f"#{begin.call}", begin.op]
+        return "  ".join([*parts, f"#{begin.call}", begin.op])
+
+    def _format_details(self, call: LoggedCall) -> str:
+        begin = call.begin
+        parts = []
         if self._address is not None:
             parts += [f"[{tensor.name} {offset:+,} bytes]" for tensor, offset in tensors_covering(call, self._address)]
         parts += self._format_operands(call)

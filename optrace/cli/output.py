@@ -15,12 +15,17 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 def say(*lines: object) -> None:
     """Print each argument on a line of its own, to stdout."""
-    print(_UNPRINTABLE.sub("?", "\n".join(map(str, lines))))
+    print(printable("\n".join(map(str, lines))))
+
+
+def printable(text: str) -> str:
+    """Return the text with a `?` in place of each character that could control a terminal."""
+    return _UNPRINTABLE.sub("?", text)
 
 
 def complain(message: object) -> None:
     """Print an error or a note to stderr, after the prefix `optrace:`."""
-    print(_UNPRINTABLE.sub("?", f"optrace: {message}"), file=sys.stderr)
+    print(printable(f"optrace: {message}"), file=sys.stderr)
 
 
 def print_json(rows: Iterable[Any]) -> None:

@@ -108,7 +108,7 @@ def _tensor_row(case: Case, name: str, tensor: Tensor) -> dict[str, Any]:
     row |= {"dtype": tensor.dtype, "shape": tensor.shape, "strides": tensor.element_strides, "device": tensor.device}
     if tensor.has_values:
         # The statistics count a broadcast element once, and apply any lazy conjugation or negation.
-        stored_elements = in_memory_order(case.read_tensor(name, tensor), tensor)
+        stored_elements = in_memory_order(case.read_tensor(name, tensor), tensor.named_part)
         row["statistics"] = summarise_array(resolve_conj_neg(stored_elements, tensor))
     else:
         # This is the reason why the values were not kept.
@@ -139,6 +139,8 @@ def _format_tensor(tensor: Tensor, row: dict[str, Any]) -> Iterator[str]:
     yield f"  {row['name']}: {' '.join([str(tensor), *details])}"
     if tensor.count >= INT32_LIMIT:
         yield "      2^31 elements or more: too many for 32-bit indices"
+    if tensor.row_indices is not None:
+        yield f"      only the {len(tensor.row_indices):,} rows that Arg(rows=...) names are kept"
     if tensor.unsupported:
         yield f"      cannot be replayed: it is {tensor.unsupported}"
     if tensor.has_values:

@@ -69,11 +69,11 @@ class LoggedCall(msgspec.Struct, gc=False):
 
     def has_known_tensors(self) -> bool:
         """Return whether `tensors` lists them all. It does not if the call's case is missing or cannot be read."""
-        return (self.summaries or _summarise_case(self.case_path).tensors) is not UNKNOWN_TENSORS
+        return (self.summaries or self._case_summary().tensors) is not UNKNOWN_TENSORS
 
     def tensors(self) -> list[tuple[TensorSummary, int]]:
         """Return the inputs and then the outputs, each with the address of its first element (0 if it has none)."""
-        inputs, outputs = self.summaries or _summarise_case(self.case_path).tensors
+        inputs, outputs = self.summaries or self._case_summary().tensors
         output_addresses = () if self.end is None else self.end.at  # a line's `at` lists its tensors' addresses
         # A case may have been deleted or edited, so it may not have a tensor for each address.
         # `strict=False` is left out because the keyword makes `zip` slower, and this runs for every listed call.
@@ -81,7 +81,12 @@ class LoggedCall(msgspec.Struct, gc=False):
 
     def arguments(self) -> bytes:
         """Return a JSON object with the arguments that hold no tensor. It is empty if they are not known."""
-        return self.logged_arguments or _summarise_case(self.case_path).arguments
+        return self.logged_arguments or self._case_summary().arguments
+
+    def _case_summary(self) -> "_CaseSummary":
+        if self.end is None:  # While a program runs, its unfinished cases take over each other's names.
+            return _summarise_case.__wrapped__(self.case_path)  # not cached
+        return _summarise_case(self.case_path)
 
 
 def read_logged_case(path: str | None) -> Case | None:

@@ -92,3 +92,39 @@ def test_a_backward_op_of_a_checkpointed_block_is_placed_in_the_block(is_reentra
     with hooked():
         checkpoint(block, torch.ones(3, requires_grad=True), use_reentrant=is_reentrant).sum().backward()
     assert places("aten.sigmoid_backward") == [("(backward)", "return x.sigmoid()")]
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_choosing_a_module_inside_a_checkpoint_covers_its_second_run_and_its_backward_pass(is_reentrant):
+    from torch.utils.checkpoint import checkpoint
+
+    class Checkpointed(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.block = torch.nn.Sequential(torch.nn.Sigmoid(), torch.nn.Tanh(), torch.nn.Sigmoid())
+
+        def forward(self, x):
+            return checkpoint(self.block, x, use_reentrant=is_reentrant)
+
+    with optrace.capture(1, hooks=["torch"], modules="block.1"):
+        Checkpointed()(torch.ones(3, requires_grad=True)).sum().backward()
+    assert [row["op"] for row in rows("log")] == ["aten.tanh.default"] * 2 + ["aten.tanh_backward.default"]
+
+
+@pytest.mark.parametrize("ops", ["all", "halve"])
+def test_decorated_kernels_get_their_module_without_a_hook(ops):
+    double = optrace.op("double")(lambda x: x * 2)
+    halve = optrace.op("halve")(lambda gradient: gradient / 2)
+
+    class Kernel(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: double(x))
+        backward = staticmethod(lambda ctx, gradient: halve(gradient))
+
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return Kernel.apply(x)
+
+    with optrace.capture(1, ops=ops, modules="1"):
+        torch.nn.Sequential(Layer(), Layer(), Layer())(torch.ones(3, requires_grad=True)).sum().backward()
+    calls = [(row["op"], row["module"]) for row in rows("log")]
+    assert calls == [call for call in [("double", "1"), ("halve", "1 (backward)")] if ops in ("all", call[0])]

@@ -1,0 +1,136 @@
+"""How the steps of a PyTorch program are counted, and that no op is hooked outside the chosen ones."""
+
+import traceback
+
+import pytest
+
+import optrace
+from scope_support import logged_steps
+from support import cli, rows, write
+
+torch = pytest.importorskip("torch")
+
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+
+
+def make_model():
+    return torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Tanh())
+
+
+def loss_of(model):
+    return model(torch.ones(1, 3)).sum()
+
+
+def hooked(**choices):
+    return optrace.capture(1, hooks=["torch"], ops="aten.tanh;aten.tanh_backward", **choices)
+
+
+def test_a_model_its_loss_and_its_backward_pass_share_a_step():
+    model = make_model()
+    loss = torch.nn.MSELoss()
+    with hooked():
+        for _ in range(3):
+            output = checkpoint(model, torch.ones(1, 3), use_reentrant=False)
+            (loss(output, output * 2) + loss(output, output * 3)).backward()
+    assert logged_steps() == [0, 0, 0, 1, 1, 1, 2, 2, 2]
+
+
+def test_an_optimiser_from_before_the_block_counts_accumulated_batches_as_one_step():
+    model = make_model()
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
+    with hooked(steps="0,2"):
+        for _ in range(3):
+            (loss_of(model) + loss_of(model)).backward()
+            optimiser.step()
+    assert logged_steps() == [0] * 4 + [2] * 4
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_a_step_that_the_scaler_skips_counts(is_fused):
+    model = make_model()
+    scaler = torch.amp.GradScaler("cpu")
+    with hooked():
+        optimiser = torch.optim.SGD(model.parameters(), lr=0.1, fused=is_fused)
+        for factor in (1.0, torch.inf, 1.0):
+            optimiser.zero_grad()
+            scaler.scale(loss_of(model) * factor).backward()
+            scaler.step(optimiser)
+            scaler.update()
+    assert scaler.get_scale() == 2.0**15  # It has skipped one step.
+    assert logged_steps() == [0, 0, 1, 1, 2, 2]
+
+
+def test_two_optimisers_and_a_subclass_make_one_step_for_each_turn():
+    class Clipped(torch.optim.SGD):
+        def step(self):
+            super().step()
+
+    model = make_model()
+    with hooked():
+        optimisers = [Clipped([model[0].weight], lr=0.1), torch.optim.SGD([model[0].bias], lr=0.1)]
+        for _ in range(3):
+            loss_of(model).backward()
+            for optimiser in optimisers:
+                optimiser.step()
+    assert logged_steps() == [0, 0, 1, 1, 2, 2]
+
+
+@pytest.mark.parametrize(("steps", "expected"), [("", [0, 0, 0, 1, 1, 1]), ("1", [1, 1, 1]), ("0", [0])])
+def test_the_first_call_of_step_ends_step_0_whatever_was_counted_before(steps, expected):
+    model = make_model()
+    with hooked(steps=steps):
+        for _ in range(2):
+            for _ in range(3):
+                loss_of(model)
+            optrace.step()
+    assert logged_steps() == expected
+    assert ("a part of step 0" in cli("log").stderr) == (steps == "0")
+
+
+def test_outside_the_chosen_steps_only_the_programs_own_mode_is_on():
+    class PassingMode(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return func(*args, **(kwargs or {}))
+
+    model = make_model()
+    depths = []
+    with hooked(steps=1):
+        for _ in range(3):
+            with PassingMode() as mode:
+                loss_of(model)
+                assert _get_current_dispatch_mode_stack()[-1] is mode
+            depths.append(len(_get_current_dispatch_mode_stack()))
+    assert depths == [0, 1, 0]
+    assert _get_current_dispatch_mode_stack() == []
+    assert logged_steps() == [1]
+
+
+def test_counting_adds_no_frame_to_a_models_stack():
+    class Probe(torch.nn.Module):
+        def forward(self):
+            return [frame.name for frame in traceback.extract_stack(limit=4)]
+
+    with optrace.capture(1):
+        assert Probe()()[1:] == ["_wrapped_call_impl", "_call_impl", "forward"]
+
+
+TRAINING = """
+    import torch
+
+    model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Tanh(), torch.nn.Linear(3, 1))
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(4):
+        print(torch._C._len_torch_dispatch_stack(), end="")
+        model(torch.ones(1, 3)).sum().backward()
+        optimiser.step()
+"""
+
+
+def test_run_records_one_module_in_one_step_with_its_backward_pass():
+    done = cli("run", "--hook", "torch", "--steps", 2, "--modules", "1;attn", write("train.py", TRAINING))
+    assert done.stdout == "0010"
+    calls = [(row["step"], row["op"], row["module"]) for row in rows("log")]
+    assert calls == [(2, "aten.tanh.default", "1"), (2, "aten.tanh_backward.default", "1 (backward)")]
+    assert "counted 4 steps by the optimiser's steps" in done.stderr
+    assert "the --modules entry 'attn' matched no call" in done.stderr
