@@ -122,13 +122,13 @@ class GuardedBuffer:
         """Say where the call wrote to a row of a pool that it should not have touched, if it did."""
         if not self._pools:
             return None
-        for name in filter(self._was_resized, self._pools):
-            return f"changed the shape of {name}, of which it should touch only some rows"
+        if resized := list(filter(self._was_resized, self._pools)):
+            return f"changed the shape of {resized[0]}, of which it should touch only some rows"
         memory = self._block.memory
         adapter = adapters.adapter_of(type(self._storage))
         is_uploaded_copy = adapter is None or adapter.locate(self._storage)[1] != memory.ctypes.data
         ranges = split_range(0, memory.size) if is_uploaded_copy else ranges_maybe_written(memory)
-        with suppress(Unsupported):
+        with suppress(Unsupported):  # The call has freed the storage.
             return find_stray_write(self._block, ranges, self._read_range)
         return None
 

@@ -32,9 +32,8 @@ from optrace.replay.calling.devices import DeviceInUse, check_for_faults, device
 from optrace.replay.calling.exceptions import FunctionRaised
 from optrace.replay.calling.observing import observe_result, observe_tensor
 from optrace.replay.calling.placement import place_tensors
-from optrace.replay.calling.pools import limits
 from optrace.replay.calling.pools.results import PoolResults
-from optrace.replay.calling.widening import is_widened
+from optrace.replay.calling.pools.rules import PoolRules
 from optrace.replay.checking.observation import Observation, Output
 from optrace.replay.checking.poison import poison_for
 from optrace.replay.monitor import Monitor
@@ -62,13 +61,11 @@ class Invocation:
         is_reference: bool = False,
     ) -> None:
         self._case = case
-        self._is_reference = is_reference
-        self._has_pools = any(tensor.rows for _, tensor in case.record.all_tensors)
-        # A reference gets an ordinary number in a pool's other rows, unless it is to show whether a guess was right.
-        self._poisons_pools = self._has_pools and (not is_reference or limits.has_guessed_rows(case.record))
-        if self._has_pools and is_widened(case) and limits.are_too_large_in_double(case.record.tensors.values()):
-            limits.check_copies_fit_in_double(case.record)
-            device = "cpu"  # Only there do the other rows take no memory.
+        has_pools = any(tensor.rows for _, tensor in case.record.all_tensors)
+        self._pool_rules = PoolRules(case, is_reference) if has_pools else None
+        self._poisons_pools = self._pool_rules is not None and self._pool_rules.uses_poison
+        if self._pool_rules is not None:
+            device = self._pool_rules.choose_device(device)
         self._implementation = implementation
         self._monitor = monitor
         self._device = device
@@ -196,39 +193,22 @@ class Invocation:
         if self._case.record.flat:
             result, changed = self._outputs_of_flat_case(result, changed)
         stored = self._stored_tensors.stored() if self._stored_tensors else {}
-        if self._has_pools:
-            return self._observation_with_pools(result, changed, stored, was_poisoned, copy)
-        leaves = observe_result(result, self.live.values(), copy)
+        pool_results = self._pool_results() if self._pool_rules else None
+        leaves = observe_result(result, self.live.values(), copy, pool_results.rows_of_result if pool_results else None)
         for output in leaves.values():
             output.aliased_input = self._input_aliased_by(output)
-        return Observation(
-            leaves,
-            changed,
-            {path: observe_tensor(live, copy) for path, live in stored.items()},
-            _first_overrun(touched),
-            was_poisoned,
-        )
-
-    def _observation_with_pools(
-        self, result: Any, changed: dict[str, Output], stored: dict[str, Any], was_poisoned: bool, copy: bool
-    ) -> Observation:
-        """Return the observation of a call on pools. Raises `Unsupported` if a reference has touched other rows."""
-        pools = [pool for buffer in self._buffers for pool in buffer.built_pools()]
-        results = PoolResults(self._case.record, pools, self._poisons_pools)
-        leaves = observe_result(result, self.live.values(), copy, results.find_rows)
-        for output in leaves.values():
-            output.aliased_input = self._input_aliased_by(output)
-        stored_rows = results.find_rows(stored)
+        stored_rows = pool_results.rows_of_stored(stored) if pool_results else {}
         stored_outputs = {path: observe_tensor(live, copy, stored_rows.get(path)) for path, live in stored.items()}
-        stray_writes = [*(buffer.find_stray_write() for buffer in self._buffers), results.stray_write]
-        stray_write = next(filter(None, stray_writes), None)
-        overrun = stray_write or _first_overrun(self._buffers)
-        observation = Observation(leaves, changed, stored_outputs, overrun, was_poisoned)
-        if self._is_reference and stray_write:
-            raise Unsupported(f"it {stray_write}")
-        if self._is_reference and self._poisons_pools:
-            limits.check_guess_was_right(observation)
+        observation = Observation(leaves, changed, stored_outputs, _first_overrun(touched), was_poisoned)
+        if self._pool_rules and pool_results:
+            stray_writes = [buffer.find_stray_write() for buffer in touched] + pool_results.stray_writes
+            self._pool_rules.review(observation, next(filter(None, stray_writes), None))
         return observation
+
+    def _pool_results(self) -> PoolResults:
+        """Return the object that recognises views and copies of the call's pools among its results."""
+        pools = [pool for buffer in self._buffers for pool in buffer.built_pools()]
+        return PoolResults(self._case.record, pools, self._poisons_pools)
 
     def _input_aliased_by(self, output: Output) -> str | None:
         """Return the name of the input in whose memory this result begins, if any."""

@@ -54,7 +54,8 @@ class GradientObserver:
         Raises `FunctionRaised` if the backward pass raises, and `NoBackwardPass` if there is none.
         """
         check_gradients_fit(case, request.inputs)
-        invocation = Invocation(case, self.implementation, self.device, self.monitor)
+        is_reference = self.stage in (Stage.REFERENCE_BACKWARD, Stage.REFERENCE_IN_DOUBLE)
+        invocation = Invocation(case, self.implementation, self.device, self.monitor, is_reference)
         function = self.compiled_for(invocation.frameworks) if self.compiled_for else self.implementation.function
         observed = ObservedGradients()
 

@@ -7,7 +7,6 @@ it is first written. A KV cache of many gigabytes can thus be full of NaN, and t
 import ctypes
 import math
 import mmap
-import tempfile
 from collections.abc import Iterator
 
 import numpy as np
@@ -33,6 +32,8 @@ _map_at.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int
 
 def filled_memory(size: int, pattern: bytes) -> Array:
     """Return `size` bytes that start at a page, and that repeat the pattern. Raises `OSError` if there is no room."""
+    import tempfile  # It is slow to import, and few cases need it.
+
     unit = math.lcm(len(pattern), mmap.PAGESIZE)  # A tile has whole pages, and whole repeats of the pattern.
     tile_size = unit * (1 + max(_SMALLEST_TILE, size // _MOST_TILES) // unit)
     tile_count = 1 + size // tile_size

@@ -16,8 +16,7 @@ from optrace.model.errors import Unsupported
 from optrace.model.record import Tensor
 from optrace.replay.calling.observing import observe_tensor
 from optrace.replay.calling.pools.filler import NOT_NAMED, first_other_row
-from optrace.replay.calling.pools.limits import are_too_large_in_double
-from optrace.replay.calling.widening import is_widened
+from optrace.replay.calling.pools.rules import is_too_large_in_double
 from optrace.replay.checking.observation import Output
 from optrace.runtime import adapters
 from optrace.store.case import Case
@@ -25,7 +24,8 @@ from optrace.store.case import Case
 
 def check_gradients_fit(case: Case, inputs: Iterable[str]) -> None:
     """Raise `Unsupported` if the case is in double precision, and these inputs' gradients would then be too large."""
-    if is_widened(case) and are_too_large_in_double(case.record.tensors[name] for name in inputs):
+    tensors = case.record.tensors
+    if is_too_large_in_double(case, [tensors[name] for name in inputs if tensors[name].rows]):
         raise Unsupported("the gradient of its pool in float64 would take too much memory")
 
 

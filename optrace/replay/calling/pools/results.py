@@ -3,12 +3,12 @@
 A *pool* is a tensor of which a call touches only some rows, the *named* ones. Its other rows have a known value, the
 *filler*. A result may be a view of a pool, or an updated copy of one, as a function in JAX returns it.
 
-A `Record` is the content of a case. A `Tensor` is a description, and a *live* tensor is the framework's own object. An
-`Output` is one value that a call gave, and its *path* is its place in the result, such as `result[0]`.
+A `Record` is the content of a case. A `Tensor` is a description, and a *live* tensor is the framework's own object. A
+*path* is a place in the result, such as `result[0]`, and a `Node` is what the case has there, as JSON.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -33,46 +33,54 @@ class BuiltPool(NamedTuple):
 
 @dataclass
 class PoolResults:
-    """Finds the named rows of one call's results. Afterwards, `stray_write` says if a copy has lost its filler."""
+    """Finds the named rows of one call's results. Rows that have no indices mean that a result must not be read.
+
+    Afterwards, `stray_writes` describes each copy of a pool that has lost some of its filler.
+    """
 
     record: Record
     pools: list[BuiltPool]
-    is_poison: bool  # whether the filler is the kernel's, and not the reference's
-    stray_write: str | None = None
+    is_poison: bool  # whether the filler is NaN, and not an ordinary number
+    stray_writes: list[str | None] = field(default_factory=list)
 
-    def find_rows(self, results: dict[str, Any]) -> dict[str, Rows]:
-        """Return the rows of those live results that have any, by path. Rows without indices must not be read."""
-        recorded = self._recorded_results(list(results))
-        found = {}
-        for path, live in results.items():
+    def rows_of_result(self, tensors: dict[str, Any]) -> dict[str, Rows]:
+        """Return the rows of those live tensors in the call's result that have any. Both mappings are by path."""
+        outcome = self.record.outcome or Outcome()
+        return self._find_rows(tensors, leaves(outcome.result, "result"))
+
+    def rows_of_stored(self, tensors: dict[str, Any]) -> dict[str, Rows]:
+        """Do what `rows_of_result` does, for the tensors that the call put into its arguments."""
+        outcome = self.record.outcome or Outcome()
+        return self._find_rows(tensors, outcome.stored.items())
+
+    def _find_rows(self, tensors: dict[str, Any], recorded_leaves: Iterable[tuple[str, Node]]) -> dict[str, Rows]:
+        recorded = self._pair_with_recorded(list(tensors), recorded_leaves)
+        rows_by_path = {}
+        for path, live in tensors.items():
             tensor = adapters.describe(live)
             if tensor.unsupported or not tensor.count:
                 continue
             rows = self._rows_of_view(live, tensor) or self._rows_of_new_tensor(live, tensor, recorded.get(path))
             if rows is not None:
-                found[path] = rows
-                if rows.is_copy and self.stray_write is None:
-                    self.stray_write = self._find_lost_filler(path, live, replace(tensor, rows=rows))
-        return found
+                rows_by_path[path] = rows
+                if rows.is_copy:
+                    self.stray_writes.append(self._find_lost_filler(path, live, replace(tensor, rows=rows)))
+        return rows_by_path
 
-    def _recorded_results(self, paths: list[str]) -> dict[str, Tensor]:
+    def _pair_with_recorded(self, paths: list[str], recorded_leaves: Iterable[tuple[str, Node]]) -> dict[str, Tensor]:
         """Return the recorded tensor for each path. They pair by path, or else by position."""
-        recorded = {}
-        for path, leaf in self._recorded_leaves(are_stored=not all(path.startswith("result") for path in paths)):
-            if tag_of(leaf) == "tensor":
-                tensor = (self.record.tensors | self.record.outputs)[leaf["tensor"]]
-                if tensor.rows and (tensor.group or leaf["tensor"]) in self.record.tensors:
-                    # The recorded call returned the pool itself. A kernel may return an updated copy in its place.
-                    tensor = replace(tensor, rows=replace(tensor.rows, is_copy=True))
-                recorded[path] = tensor
-        if recorded.keys() == set(paths) or len(recorded) != len(paths):
-            return recorded
-        return dict(zip(paths, recorded.values(), strict=True))
+        names = {path: leaf["tensor"] for path, leaf in recorded_leaves if tag_of(leaf) == "tensor"}
+        if names.keys() != set(paths) and len(names) == len(paths):
+            names = dict(zip(paths, names.values(), strict=True))
+        return {path: self._recorded_tensor(name) for path, name in names.items()}
 
-    def _recorded_leaves(self, are_stored: bool) -> Iterable[tuple[str, Node]]:
-        """Return, with their paths, the leaves of the recorded result, or else what the call put into its arguments."""
-        outcome = self.record.outcome or Outcome()
-        return outcome.stored.items() if are_stored else leaves(outcome.result, "result")
+    def _recorded_tensor(self, name: str) -> Tensor:
+        tensor = (self.record.tensors | self.record.outputs)[name]
+        # `group` names the tensor whose memory this one shares.
+        if tensor.row_indices is not None and (tensor.group or name) in self.record.tensors:
+            # The recorded call returned the pool itself. A kernel may return an updated copy in its place.
+            return replace(tensor, rows=Rows(tensor.row_indices, is_copy=True))
+        return tensor
 
     def _rows_of_view(self, live: Any, tensor: Tensor) -> Rows | None:
         """Return the rows of a result that lies in a pool's memory. Return None if it can be read whole."""
