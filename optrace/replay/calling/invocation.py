@@ -134,8 +134,11 @@ class Invocation:
         """Write the values of `case`, which may differ from the first case only in them, into the same live tensors.
 
         Output buffers get poison again. With `names`, only the storages of those tensors are written. If this returns
-        False, the tensors are immutable or a call has resized one, and the caller must build a new invocation.
+        False, the tensors are immutable, or a call has resized or replaced one. The caller must then build a new
+        invocation.
         """
+        if self._stored_tensors and self._stored_tensors.stored():
+            return False
         self._case = case
         buffers = [buffer for buffer in self._buffers if names is None or not buffer.live.keys().isdisjoint(names)]
         with case.errors_as_unreadable():

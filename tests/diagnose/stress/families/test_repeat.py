@@ -74,3 +74,10 @@ def test_an_honest_table_of_constants_passes():
         return x + tables.setdefault(x.shape[1], np.arange(x.shape[1], dtype=x.dtype))
 
     assert stress(add_positions, kernel, normal(6, 10), only="repeat")
+
+
+def test_an_op_that_replaces_a_tensor_in_its_argument_is_no_fault():
+    def advance(state, x):
+        state["total"] = state["total"] + x
+
+    assert stress(advance, advance, {"total": normal(8, 4)}, normal(8, 4), only="repeat").passed
