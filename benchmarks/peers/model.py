@@ -24,7 +24,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import optrace
 from benchmarks.peers.timing import Result, added, interleaved, megabytes
 from optrace.recording import summary
-from optrace.recording.observers import group
 from optrace.recording.signature import lookup, signatures
 from optrace.runtime.bounded_cache import BoundedCache
 from optrace.store.files import write_atomically
@@ -89,8 +88,7 @@ class FloorMode(TorchDispatchMode):
 
 
 def forget_signatures():
-    """Empty the recorder's caches of signatures and of call sites."""
-    group._call_sites.clear()
+    """Empty the recorder's caches of signatures."""
     for value in (*vars(lookup).values(), *vars(signatures).values()):
         if isinstance(value, BoundedCache):
             value.clear()

@@ -8,6 +8,7 @@ outcome. It is `known` if a finished case with the same inputs is on disk alread
 """
 
 import os
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from threading import get_ident
@@ -42,6 +43,13 @@ def _shared_folder() -> str | None:
     return None
 
 
+def _finish_capture(cases: CaseWriter, pid: int) -> None:
+    """Make sure that the cases which the log names are on disk. A forked child leaves that to its parent."""
+    if os.getpid() == pid:
+        with suppress(OSError):  # Readers of the log report a case that is missing.
+            cases.restore_lost_cases()
+
+
 class CallWriter:
     """A `CallObserver` that writes each call to the `gen_case` folder before it runs, so that it outlives a crash."""
 
@@ -52,6 +60,7 @@ class CallWriter:
         self._append = self._folder.log.append
         self._cases = CaseWriter(self._folder, settings)
         self._has_seen_fault = False
+        weakref.finalize(self, _finish_capture, self._cases, os.getpid())  # It also runs at exit.
 
     def begin(self, call: OpenCall) -> OpenCase | None:
         """Write the call's inputs and its `begin` line. Return None if the call is not to be written."""

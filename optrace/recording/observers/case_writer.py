@@ -14,9 +14,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from optrace.model.record import FORMAT, Outcome, Rows, Tensor, Values
+from optrace.model.record import FORMAT, Outcome, Values
 from optrace.recording import notices
 from optrace.recording.observers.open_case import KnownCase, OpenCase
+from optrace.recording.observers.trusted_case import TrustedCase
 from optrace.recording.observers.value_policy import CaseLimit, ValuePolicy
 from optrace.recording.settings import Settings
 from optrace.recording.signature.caches import SignatureCache
@@ -24,7 +25,6 @@ from optrace.recording.signature.reader import TensorReader
 from optrace.recording.signature.rows import CallRows
 from optrace.recording.signature.signatures import ChangedInputs, OutputSignature, Signature
 from optrace.recording.tally import tally
-from optrace.runtime.adapters import describe
 from optrace.runtime.bounded_cache import BoundedCache
 from optrace.store.budget import BLOCK_BYTES, PAST_DISK_LIMIT, Need, whole_blocks
 from optrace.store.case_file import CaseTemplate, case_id, render_tail
@@ -159,7 +159,7 @@ class CaseWriter:
             returned = case.rows.describe_outputs(returned, outputs)
         readers = returned.readers
         changes: ChangedInputs = ()
-        for name, description, tensor in self._find_changed_inputs(case, inputs):
+        for name, description, tensor in self._policy.find_changed_inputs(case, inputs):
             changes += ((name, description),)
             readers = [*readers, TensorReader(description)]
             outputs = [*outputs, tensor]
@@ -197,25 +197,6 @@ class CaseWriter:
             return self._finish_with(case, template.fill(_correct_hashes(output_values, true_hashes)), template.version)
         return self._finish_with(case, tail, template.version, finished_id)
 
-    def _find_changed_inputs(self, case: OpenCase, inputs: list[Any]) -> list[tuple[str, Tensor, Any]]:
-        """Return the name, the new description and the tensor object of each input that the call changed."""
-        changed = []
-        # Each check has an input's description before the call, a reader of its values, and whether those may change.
-        for index, check in enumerate(case.signature.input_checks):
-            tensor = inputs[index]
-            old = check.description
-            new = describe(tensor)
-            if new is not old and (new.dtype, new.shape, new.strides) != (old.dtype, old.shape, old.strides):
-                # After such a change, the indices of the rows that the call touches no longer apply.
-                changed.append((check.name, replace(new, rows=Rows()) if check.reader.tensor.rows else new, tensor))
-            elif index in case.input_copies and case.input_copies[index] == check.reader.copy_if_small(tensor):
-                continue
-            elif check.may_change and self._policy.has_changed(check.reader, tensor, case.input_values[index]):
-                recorded = check.reader.tensor
-                description = replace(old, group=recorded.group, offset=recorded.offset, rows=recorded.rows)
-                changed.append((check.name, description, tensor))
-        return changed
-
     def finish_bare(self, case: OpenCase, returned: OutputSignature) -> str | None:
         """Finish a bare case whose call has returned."""
         template = returned.template(())
@@ -229,12 +210,21 @@ class CaseWriter:
         """Let the next calls of a signature share the bare case that has just been finished with these outputs."""
         if case.known is not None and case.known_outputs is not None:  # Other calls may be using this `OpenCase`.
             case.known.is_outdated = True
+            case.known.next_check = 0  # A shortcut for repeated calls sees the flag when a check is due.
             case = OpenCase(case.signature, case.input_values, case.why_no_values)
         case.id = finished_id
-        case.known = self._remember(case, finished_id)
         case.known_outputs = returned
+        case.known = self._remember(case, finished_id)
         case.unfinished = None
         self._bare_cases.put(case.signature, case)
+
+    def restore_lost_cases(self) -> None:
+        """Write again each bare case that calls have trusted to be on disk, and that is not."""
+        for case in list(self._bare_cases.values()):
+            if isinstance(case.known, TrustedCase) and case.known_outputs is not None and case.known.is_lost():
+                again = OpenCase(case.signature, case.input_values, case.why_no_values)
+                self._write_head(again)
+                self.finish_bare(again, case.known_outputs)
 
     def finish_raised(self, case: OpenCase, error: str) -> str | None:
         """Finish a case whose call has raised this error."""
@@ -265,7 +255,10 @@ class CaseWriter:
 
     def _remember(self, case: OpenCase, finished_id: str) -> KnownCase:
         """Note that the case with this id is on disk, and has the inputs of `case`."""
-        known = KnownCase(finished_id, self._folder.case_path(case.signature.op.name, finished_id))
+        op = case.signature.op
+        path = self._folder.case_path(op.name, finished_id)
+        is_trusted = op.framework is not None and case.known_outputs is not None  # a bare case of a hook's op
+        known = TrustedCase(finished_id, path, self._folder) if is_trusted else KnownCase(finished_id, path)
         self._known_cases.put(case.digest, known)
         return known
 

@@ -7,7 +7,7 @@ hashable summary of its op and arguments. A `Repeat` is a shortcut that logs the
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, TypeAlias
 
 from optrace.model.mask import MaskChoice
@@ -26,10 +26,17 @@ _ObserverStates: TypeAlias = list[tuple[CallObserver[Any], Any]]  # each observe
 
 _call_numbers = itertools.count(1)
 
-# The code, the file and the line of recent call sites, by the offset of the call in that code. Python finds a frame's
-# line by decoding a table from its start, which in a long function costs more than writing a log line.
-_call_sites: dict[int, tuple[CodeType | None, str, int]] = {}
-_NO_SITE = (None, "", 0)
+
+class _CallSite:
+    """A place in the program that calls an op. One place usually makes the same kind of call again and again."""
+
+    __slots__ = ("code", "file", "latest_repeat", "line")
+
+    def __init__(self, caller: FrameType | None) -> None:
+        self.code = None if caller is None else caller.f_code
+        self.file = "" if caller is None else caller.f_code.co_filename
+        self.line = 0 if caller is None else caller.f_lineno or 0
+        self.latest_repeat: Repeat | None = None
 
 
 class _ObserverChain:
@@ -83,6 +90,9 @@ class ObserverGroup:
         self._observer: CallObserver[Any] = observers[0] if len(observers) == 1 else _ObserverChain(observers)
         self._settings = settings
         self._keeps_all_values = settings.mode == 2
+        # Recent call sites, by the offset of the call in its code. Python finds a frame's line by decoding a table from
+        # its start, which in a long function costs more than writing a log line.
+        self._sites: SignatureCache[int, _CallSite] = SignatureCache(4096)
         # Repeated calls take a shortcut if no values are kept, and one of optrace's writers is the only observer.
         self._repeats: SignatureCache[KeyFields, Repeat] = SignatureCache(4096)
         self._repeating_writer: CallWriter | JsonEventWriter | None = None
@@ -112,12 +122,13 @@ class ObserverGroup:
         call.parent_number = parent_number
         call.module = module
         if type(caller) is FrameType:
-            code, call.file, call.line = _call_sites.get(caller.f_lasti, _NO_SITE)
-            if code is not caller.f_code:
-                call.file, call.line = _file_and_line(caller)
-                _call_sites[caller.f_lasti] = (caller.f_code, call.file, call.line)
+            site = self._sites.get(caller.f_lasti)
+            if site is None or site.code is not caller.f_code:
+                site = self._sites.put(caller.f_lasti, _CallSite(caller))
         else:
-            call.file, call.line = _file_and_line(caller)
+            site = _CallSite(caller)
+        call.file = site.file
+        call.line = site.line
 
         if op.has_plain_arguments and not kwargs and not params:  # the usual case: no argument needs special care
             # `call.keys` summarises each argument, and collects the tensors in them and their addresses.
@@ -125,9 +136,13 @@ class ObserverGroup:
         else:
             key = full_key(op, args, kwargs, params, call)
         if self._repeating_writer is not None:
-            repeat = call.repeat = self._repeats.get(key)
+            repeat = site.latest_repeat
+            if repeat is None or repeat.key != key:  # Comparing a key is quicker than hashing it.
+                repeat = site.latest_repeat = self._repeats.get(key)
             if repeat is not None and repeat.begin(call):
+                call.repeat = repeat
                 return call
+            site.latest_repeat = None
 
         call.repeat = None
         call.function = function
@@ -154,10 +169,7 @@ class ObserverGroup:
         call.observer = self._observer
         call.observer_state = self._observer.begin(call)
         if self._repeating_writer is not None and not keeps_texts:
-            repeat = self._repeating_writer.repeat_of(call)
+            repeat = call.repeat = self._repeating_writer.repeat_of(call)  # It can end this call too.
             if repeat is not None:
+                repeat.key = key
                 self._repeats.put(key, repeat)
-
-
-def _file_and_line(caller: FrameType | None) -> tuple[str, int]:
-    return ("", 0) if caller is None else (caller.f_code.co_filename, caller.f_lineno or 0)

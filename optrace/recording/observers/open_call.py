@@ -81,8 +81,8 @@ class OpenCall(CallWalk):
         "stored_tensors",
     )  # fmt: skip
 
-    # If this is set, it is a shortcut for repeated calls, which has logged this call's start. No observer has then seen
-    # the call, and most other fields are unset.
+    # If this is set, it is a shortcut for repeated calls, which tries to log this call's end. If it has logged the
+    # start too, no observer has seen the call, and most other fields are unset.
     repeat: Any
 
     # These are set before the observers' `begin`.

@@ -8,7 +8,7 @@ of one tensor without its values. Aliasing says which tensors share memory.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from optrace.recording.observers.open_call import CallObserver, OpenCall
@@ -19,6 +19,8 @@ from optrace.runtime.types import type_cache
 
 class Repeat(ABC):
     """Logs the calls that are like one earlier call. A subclass writes the lines of one kind of log."""
+
+    key: Hashable  # a summary of the op and the arguments of these calls, which is set by whoever keeps the shortcut
 
     def __init__(self, call: OpenCall, outputs: OutputSignature) -> None:
         """`call` is a call that its observer has just begun, and `outputs` are those that it is expected to have."""
@@ -53,7 +55,7 @@ class Repeat(ABC):
         return self._write_begin(call, self._signature.pick(addresses) if aliasing else addresses)
 
     def end(self, call: OpenCall, result: Any) -> bool:
-        """Log the end of a call that `begin` has accepted. Return False if its observer must do that."""
+        """Log the end of a call whose inputs are like the earlier call's. Return False if its observer must do that."""
         if type(result) is not self._result_class:
             return False
         try:
@@ -76,7 +78,7 @@ class Repeat(ABC):
         return True
 
     def hand_over(self, call: OpenCall) -> None:
-        """Give a call that `begin` has accepted the fields that its observer needs to end it."""
+        """Give a call that `end` has refused the fields that its observer needs to end it."""
         call.signature = self._signature
         call.settings = self._settings
         call.observer = self._observer

@@ -4,15 +4,18 @@ A tensor is "marked real" if its values cannot be made up at replay, as with ind
 does with it: it only writes an "out", and it reads and writes an "inout".
 
 `Values` has a tensor's encoded data, or the reason why that is `omitted`. A `TensorReader` reads it from the program's
-tensor, and has that tensor's description in `reader.tensor`.
+tensor, and has that tensor's description in `reader.tensor`. An `OpenCase` is the case of a call that is running.
 """
 
 import os
 from collections import defaultdict
 from typing import Any
 
+from msgspec.structs import replace
+
 from optrace.model.op import Op
-from optrace.model.record import Values
+from optrace.model.record import Rows, Tensor, Values
+from optrace.recording.observers.open_case import OpenCase
 from optrace.recording.settings import Settings
 from optrace.recording.signature.reader import TensorReader
 from optrace.runtime.layers import LayerOp
@@ -105,7 +108,25 @@ class ValuePolicy:
                 return "not all inputs were kept"
         return None
 
-    def has_changed(self, reader: TensorReader, tensor: Any, before: Values) -> bool:
+    def find_changed_inputs(self, case: OpenCase, inputs: list[Any]) -> list[tuple[str, Tensor, Any]]:
+        """Return the name, the new description and the tensor object of each input that the call changed."""
+        changed = []
+        # Each check has an input's description before the call, a reader of its values, and whether those may change.
+        for index, check in enumerate(case.signature.input_checks):
+            tensor = inputs[index]
+            new = check.describe_if_reshaped(tensor)
+            if new is not None:
+                # After such a change, the indices of the rows that the call touches no longer apply.
+                changed.append((check.name, replace(new, rows=Rows()) if check.reader.tensor.rows else new, tensor))
+            elif index in case.input_copies and case.input_copies[index] == check.reader.copy_if_small(tensor):
+                continue
+            elif check.may_change and self._has_changed(check.reader, tensor, case.input_values[index]):
+                recorded = check.reader.tensor
+                placed = replace(check.description, group=recorded.group, offset=recorded.offset, rows=recorded.rows)
+                changed.append((check.name, placed, tensor))
+        return changed
+
+    def _has_changed(self, reader: TensorReader, tensor: Any, before: Values) -> bool:
         """Return whether the call changed an input, whose values were `before`.
 
         The bits are compared, because version counters miss kernels that write through raw pointers.

@@ -22,7 +22,7 @@ from optrace.recording.signature.aliasing import AliasFinder, Aliasing
 from optrace.recording.signature.caches import SignatureCache, make_room_for
 from optrace.recording.signature.credentials import without_credentials
 from optrace.recording.signature.naming import TensorNamer
-from optrace.recording.signature.reader import TensorReader
+from optrace.recording.signature.reader import InputCheck, TensorReader
 from optrace.recording.signature.weights import WeightReader, is_large_weight
 from optrace.recording.signature.withholding import Withholder
 from optrace.runtime import adapters
@@ -49,15 +49,6 @@ class CallKey(NamedTuple):
     keyword_values: tuple[Key, ...] = ()
     hints: tuple[tuple[str, Arg], ...] = ()  # only if the op computes its hints for each call
     params: tuple[tuple[str, Key], ...] = ()  # named values that an adapter records beside the arguments
-
-
-class InputCheck(msgspec.Struct):
-    """What is needed to see whether a call has changed one of its inputs."""
-
-    name: str
-    reader: TensorReader
-    description: Tensor  # as the adapter gave it before the call, with no hints applied
-    may_change: bool  # if not, its values are not read again
 
 
 class TensorTable:

@@ -96,10 +96,13 @@ class Withholder:
 
 
 def _may_have_text(key: Key) -> bool:
-    """Return False for the key of a tensor, a number or None. Most arguments are those, and need no closer look."""
-    if type(key) is tuple:
-        return type(key[0]) is str and key[0] not in ("float", "bool")
-    return type(key) is str
+    """Return False for the key of a tensor, a number, None, or a sequence of those. Most arguments are no more."""
+    if type(key) is not tuple:
+        return type(key) is str
+    tag = key[0]
+    if tag == "list" or tag in SEQUENCES:  # the tags of tuples, sets, slices and ranges
+        return any(map(_may_have_text, key[-1]))
+    return type(tag) is str and tag not in ("float", "bool")
 
 
 def _text_of(key: Key) -> str | None:
@@ -126,7 +129,7 @@ def _items_of(key: Key, position: _Position) -> list[tuple[Key, _Position]]:
             positions = [position.below("", is_in_object=True)]
         case (tag, names, items) if tag in MAPPINGS:
             positions = [position.below(mapping_step(to_node(name)), name) for name in names]
-        case (tag, items) if (tag == "list" or tag in SEQUENCES) and any(map(_may_have_text, items)):
+        case (tag, items) if tag == "list" or tag in SEQUENCES:
             names = _names_in_sequence(items, is_in_sequence=position.path.endswith("]"))
             positions = [position.below(f"[{index}]", name) for index, name in enumerate(names)]
         case _:

@@ -116,3 +116,16 @@ def test_a_log_that_is_emptied_after_many_repeats_is_begun_again_and_reported():
         time.sleep(0.002)  # The log's size is checked once a millisecond, and all the repeats may take less than that.
         repeat(X, Y)
     assert [row["status"] for row in rows("log", status=2)][-1] == "ok"
+
+
+@pytest.mark.parametrize("mode", [1, 3])
+def test_one_line_that_takes_turns_between_kinds_of_call_logs_each_as_it_is(mode, monkeypatch):
+    monkeypatch.setenv("GEN_CASE_LOG", f"gen_case/{EVENT_LOG}")
+    kinds = [(X, Y), (X, X), (X[:2], Y[:2])]
+    with optrace.capture(mode):
+        for x, y in kinds * 3 + kinds[:1] * 3 + kinds:
+            call(x, y)
+    logged = [without_addresses(row) for row in logged_calls("gen_case", mode)]
+    firsts = logged[:3]
+    assert logged == firsts * 3 + firsts[:1] * 3 + firsts
+    assert [len(tensors) for _, _, tensors in firsts] == [3, 2, 3]

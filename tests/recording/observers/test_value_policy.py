@@ -55,3 +55,17 @@ def test_a_forked_child_has_a_limit_of_its_own():
     """
     run_with_ops(program, GEN_CASE=2, GEN_CASE_LIMIT=1)
     assert [row["values"] for row in rows("ls")] == [True, True]
+
+
+def test_an_input_that_only_a_later_call_reshapes_counts_as_changed():
+    @optrace.op
+    def reshape_if_positive(x):
+        if x[0] > 0:
+            x.shape = (2, 2)
+
+    with optrace.capture(2):
+        for value in (-1.0, -2.0, 3.0):
+            reshape_if_positive(np.full(4, value))
+    changes = {case.arguments()[0][0][0]: case.record.outcome.changed for case in optrace.load()}
+    assert changes[-1.0] == changes[-2.0] == {}
+    assert changes[3.0]["x"].shape == (2, 2)
