@@ -21,7 +21,7 @@ from optrace.runtime.fingerprints.weights import GRID_WIDTH, AxisWeights, column
 class WeightedSums(NamedTuple):
     """The sums of some values. They are on the host."""
 
-    min: float
+    min: float  # NaN if any value is, and so is `max`
     max: float
     total: float
     squares: float  # the sum of the squares
@@ -58,6 +58,8 @@ class PieceReader:
         lowest, *_ = table.min(0).tolist()
         _, highest, *_ = table.max(0).tolist()
         _, _, total, squares, *projections = table.sum(0, dtype=np.float64).tolist()
+        if math.isnan(squares):  # The minimum and the maximum of some devices pass over a NaN.
+            lowest = highest = math.nan
         return WeightedSums(lowest, highest, total, squares, projections, self._add_integers(hash_parts))
 
     def count_where(self, test: Callable[[Any], Any]) -> int:
