@@ -8,9 +8,8 @@ import heapq
 import math
 import os
 from array import array
-from collections.abc import Hashable, Iterator
-from functools import cache
-from operator import itemgetter
+from collections.abc import Hashable, Iterable, Iterator
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +28,7 @@ from optrace.store.log.recorded_scope import RecordedScope
 from optrace.store.log.runs import case_path_prefix, find_logs, logs_of_run, recorded_scope, run_names
 from optrace.store.log.tensor_summary import TensorSummary
 
+_SHARED_PATHS = 1 << 15  # A case that is called again is mostly called again soon.
 _ADDRESS_BITS = 2**64 - 1  # A damaged log may have any integer for an address.
 
 
@@ -146,7 +146,8 @@ class CallSelection:
 
     def read_all(self) -> Iterator[CompactCall]:
         """Yield all calls in the order in which they ended, so that each comes after those whose results it used."""
-        return map(itemgetter(1), heapq.merge(*map(_read_with_end_times, self.logs), key=itemgetter(0)))
+        calls_by_log = [log.calls_in_end_order() for log in self.logs]
+        return _compact_calls(calls_by_log[0] if len(calls_by_log) == 1 else heapq.merge(*calls_by_log, key=_end_time))
 
     def _is_under_path(self, call: CompactCall) -> bool:
         """Return whether the call's case lies under the path that the user gave."""
@@ -209,14 +210,7 @@ class EventSelection(CallSelection):
         return self._log.scope()
 
     def read_all(self) -> Iterator[CompactCall]:
-        # The log gives its calls in the order in which they began. One waits here until another begins after its end.
-        waiting: list[tuple[float, int, CompactCall]] = []
-        compactor = _Compactor()
-        for position, logged in enumerate(self._log.calls()):
-            while waiting and waiting[0][0] <= logged.begin.time:
-                yield heapq.heappop(waiting)[-1]
-            heapq.heappush(waiting, (_end_time(logged), position, compactor.compact_event(logged)))
-        yield from (call for _, _, call in sorted(waiting))
+        return _compact_calls(_sort_by_end(self._log.calls()))
 
     def find_gaps(self) -> list[Gap]:
         return self._log.gaps()
@@ -234,31 +228,41 @@ def list_runs(path: Path) -> list[str]:
     return EventLog(path).runs if is_event_log(path) else run_names(find_logs(path))
 
 
-class _Compactor:
-    """Turns logged calls into compact ones. They share their equal parts, which would otherwise take most memory."""
+def _compact_calls(logged_calls: Iterable[LoggedCall]) -> Iterator[CompactCall]:
+    """Yield the calls in their compact form. They share their equal parts, which would otherwise take most memory.
 
-    def __init__(self) -> None:
-        self._shared_context = cache(_make_context)
-        self._shared_path = cache(LoggedProcess.case_path)
-        self._shared_event = cache(EventSignature)
-
-    def compact(self, logged: LoggedCall) -> CompactCall:
-        begin = logged.begin  # the line that was logged before the call ran; `end` is the one after it
-        context = self._shared_context(logged.process, begin.op, begin.module, begin.file, begin.line, begin.thread)
-        path = self._shared_path(logged.process, begin.op, logged.case_id)
-        call = CompactCall(context, begin.call, begin.parent, logged.status, path, begin.step)
-        if logged.end is not None and logged.end.stats:
-            addresses = [address & _ADDRESS_BITS for address in (*begin.at, *logged.end.at)]
-            call.stats = LoggedStats(bytes(logged.end.stats), array("Q", addresses))
-        return call
-
-    def compact_event(self, logged: LoggedCall) -> CompactCall:
-        """Return a call of an event log, with the descriptions of its tensors if those could be read."""
-        call = self.compact(logged)
-        if logged.summaries is not None and logged.summaries is not UNKNOWN_TENSORS:
+    This runs for each of millions of calls, so the usual ones take no call of any other Python function.
+    """
+    shared_context = cache(_make_context)
+    shared_path = lru_cache(_SHARED_PATHS)(LoggedProcess.case_path)
+    shared_event = cache(EventSignature)
+    for logged in logged_calls:
+        process = logged.process
+        begin = logged.begin  # the line that was logged before the call ran
+        end = logged.end  # the line after it
+        context = shared_context(process, begin.op, begin.module, begin.file, begin.line, begin.thread)
+        if end is not None and not end.raised:
+            call = CompactCall(context, begin.call, begin.parent, "ok", shared_path(process, begin.op, end.case))
+        else:
+            call = CompactCall(context, begin.call, begin.parent, logged.status, logged.case_path)
+        call.step = begin.step
+        if end is not None and end.stats:
+            addresses = [address & _ADDRESS_BITS for address in (*begin.at, *end.at)]
+            call.stats = LoggedStats(bytes(end.stats), array("Q", addresses))
+        if logged.summaries is not None and logged.summaries is not UNKNOWN_TENSORS:  # Only an event log has these.
             inputs, outputs = map(_without_addresses, logged.summaries)
-            call.event = self._shared_event(logged.begin.op, inputs, outputs, logged.arguments())
-        return call
+            call.event = shared_event(begin.op, inputs, outputs, logged.arguments())
+        yield call
+
+
+def _sort_by_end(logged_calls: Iterable[LoggedCall]) -> Iterator[LoggedCall]:
+    """Yield, in the order in which they ended, calls that come in the order in which they began."""
+    waiting: list[tuple[float, int, LoggedCall]] = []  # Each waits until another call begins after its end.
+    for position, logged in enumerate(logged_calls):
+        while waiting and waiting[0][0] <= logged.begin.time:
+            yield heapq.heappop(waiting)[-1]
+        heapq.heappush(waiting, (_end_time(logged), position, logged))
+    yield from (logged for _, _, logged in sorted(waiting))
 
 
 def _make_context(process: LoggedProcess, op: str, module: str, file: str, line: int, thread: int) -> CallContext:
@@ -274,10 +278,3 @@ def _without_addresses(tensors: tuple[TensorSummary, ...]) -> tuple[TensorSummar
 
 def _end_time(logged: LoggedCall) -> float:
     return math.inf if logged.end is None else logged.end.time
-
-
-def _read_with_end_times(log: CallLog) -> Iterator[tuple[float, CompactCall]]:
-    """Yield `(end time, call)` for each call. The time is infinite if the call never ended."""
-    compactor = _Compactor()
-    for logged in log.calls_in_end_order():
-        yield _end_time(logged), compactor.compact(logged)

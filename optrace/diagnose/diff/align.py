@@ -10,6 +10,7 @@ each input rise and fall, which rounding seldom changes.
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
+from operator import attrgetter
 from typing import NamedTuple, TypeAlias
 
 from optrace.diagnose.compact_calls import CompactCall
@@ -46,6 +47,9 @@ def align_runs(a: _Calls, b: _Calls) -> None:
     and outputs. Each `match_...` function takes two sequences of keys, and gives pairs of positions with equal keys.
     """
     keys = MatchKeys()
+    if _is_one_thread(a) and _is_one_thread(b) and a and b and _rank_of(a[0]) == _rank_of(b[0]):  # for speed
+        _align_in_order(a, b, keys)
+        return
     b_by_rank = _group_by(b, _rank_of)
     for rank, a_of_rank in _group_by(a, _rank_of).items():
         b_of_rank = b_by_rank.get(rank, [])
@@ -103,7 +107,24 @@ def _align_in_order(a: _Calls, b: _Calls, keys: MatchKeys) -> None:
         _PairingPass(keys.op_and_shapes, match_nearest),
         _PairingPass(keys.op, match_nearest),
     ]
-    _apply_passes(a, b, passes)
+    if _are_same_sequence(a, b):
+        _pair_all(a, b)
+    else:
+        start = _pair_equal_start(a, b, keys)
+        _apply_passes(a[start:], b[start:], passes)
+
+
+def _pair_equal_start(a: _Calls, b: _Calls, keys: MatchKeys) -> int:
+    """Pair the first calls for as long as they are equal in every way, and return their number. It saves memory."""
+    paired = 0
+    for call_a, call_b in zip(a, b, strict=False):
+        name = keys.case_name(call_a)
+        is_same_place = call_a.context.module == call_b.context.module and call_a.context.site == call_b.context.site
+        if name is None or name != keys.case_name(call_b) or not is_same_place:
+            break
+        _pair(call_a, call_b)
+        paired += 1
+    return paired
 
 
 def _have_same_source_lines(a: _Calls, b: _Calls, keys: MatchKeys) -> bool:
@@ -121,8 +142,7 @@ def _have_same_source_lines(a: _Calls, b: _Calls, keys: MatchKeys) -> bool:
 def _apply_passes(a: _Calls, b: _Calls, passes: list[_PairingPass]) -> None:
     """Pair calls with the first pass, and apply the other passes to each stretch that it leaves between its pairs."""
     if _are_same_sequence(a, b):
-        for call_a, call_b in zip(a, b, strict=True):
-            _pair(call_a, call_b)
+        _pair_all(a, b)
         return
     if not (a and b and passes):
         return
@@ -145,6 +165,11 @@ def _are_same_sequence(a: _Calls, b: _Calls) -> bool:
     )
 
 
+def _pair_all(a: _Calls, b: _Calls) -> None:
+    for call_a, call_b in zip(a, b, strict=True):
+        _pair(call_a, call_b)
+
+
 def _pair(call_a: CompactCall, call_b: CompactCall) -> None:
     call_a.partner = call_b
     call_b.partner = call_a
@@ -161,7 +186,7 @@ def _unpaired_thread_by_thread(calls: _Calls) -> _Calls:
 
 
 def _is_one_thread(calls: _Calls) -> bool:
-    return len(set(map(_thread_of, calls))) <= 1
+    return len(set(map(attrgetter("context.rank", "context.pid", "context.thread"), calls))) <= 1
 
 
 def _rank_of(call: CompactCall) -> Hashable:

@@ -17,12 +17,15 @@ from optrace.diagnose.diff.findings import Finding, FindingKind
 from optrace.diagnose.diff.operand_pairs import OperandPair, pair_inputs, pair_outputs
 from optrace.diagnose.diff.rounding import RoundingHistory, could_inputs_explain
 from optrace.diagnose.operands import CallOperands, read_operands
+from optrace.diagnose.outlines import are_equal_with_values
 from optrace.model.criteria import Criteria
 from optrace.model.errors import CaseError
 from optrace.model.record import Record
 from optrace.runtime.bounded_cache import BoundedCache
 
 _Differences: TypeAlias = dict[str, Difference]  # by the operands' names
+
+_SAME = Finding("same")
 
 
 class CallComparer:
@@ -34,7 +37,7 @@ class CallComparer:
         self._rounding = RoundingHistory()
         # Most calls repeat earlier cases, so findings are cached. A finding depends on what is known about rounding, so
         # each is kept with `_rounding.revision`, a number that grows whenever that knowledge changes.
-        self._findings: BoundedCache[Hashable, tuple[Finding, int]] = BoundedCache(1 << 18)
+        self._findings: BoundedCache[Hashable, tuple[Finding, int]] = BoundedCache(1 << 16)
 
     def compare(self, a: CompactCall, b: CompactCall, have_runs_parted: bool) -> Finding:
         """Return the finding about two calls. It is `unknown` if a case is missing or damaged.
@@ -43,8 +46,8 @@ class CallComparer:
         """
         key = (a.case_path, b.case_path, a.status, b.status, have_runs_parted)
         revision = self._rounding.revision
-        if key in self._findings:
-            finding, cached_revision = self._findings[key]
+        if cached := self._findings.get(key):
+            finding, cached_revision = cached
             if cached_revision == revision or finding.kind == "same":
                 return finding
         finding = self._compare_cases(a, b, have_runs_parted)
@@ -55,6 +58,8 @@ class CallComparer:
         """Do nothing: each call has the values of its own inputs, so it does not matter where they came from."""
 
     def _compare_cases(self, a: CompactCall, b: CompactCall, have_runs_parted: bool) -> Finding:
+        if a.status == b.status == "ok" and are_equal_with_values(a.case_path, b.case_path):  # This is only quicker.
+            return _SAME
         try:
             operands_a = read_operands(a.case_path)
             operands_b = read_operands(b.case_path)
@@ -74,13 +79,17 @@ class CallComparer:
         input_pairs = pair_inputs(a, b)
         output_pairs = pair_outputs(a, b) if endings is None else []
         self._rounding.note_dtypes(input_pairs + output_pairs)
-        inputs = self._compare_inputs(input_pairs)
-        outputs = self._compare_outputs(output_pairs, inputs, a.record) if endings is None else {"the call": endings}
+        inputs = self._compare_inputs(input_pairs, is_brief=have_runs_parted)
         changed_inputs = {
             pair.name: inputs[pair.name]
             for pair in input_pairs
             if not self._rounding.is_only_rounding(pair, inputs[pair.name], have_runs_parted)
         }
+        # A call that inherits a difference needs no report of which elements are wrong, which is slow to make.
+        is_brief = have_runs_parted and bool(changed_inputs)
+        outputs = self._compare_outputs(output_pairs, inputs, a.record, is_brief)
+        if endings is not None:
+            outputs["the call"] = endings
         is_random = a.record.random or b.record.random
         kind, reason = _classify(inputs, changed_inputs, outputs, is_random, have_runs_parted)
         if not changed_inputs and kind in ("close", "drift"):
@@ -89,16 +98,20 @@ class CallComparer:
         has_values = bool(outputs) or any(operand.tensor for operand in a.inputs.values())
         return Finding(kind, reason, _largest_relative_error(inputs), _largest_relative_error(outputs), has_values)
 
-    def _compare_inputs(self, pairs: list[OperandPair]) -> _Differences:
+    def _compare_inputs(self, pairs: list[OperandPair], is_brief: bool) -> _Differences:
         precision = self._rounding.precision  # the coarsest dtype that one run has used where the other used another
-        return {pair.name: self._operands.compare(pair.a, pair.b, self._criteria, precision) for pair in pairs}
+        return {
+            pair.name: self._operands.compare(pair.a, pair.b, self._criteria, precision, is_brief) for pair in pairs
+        }
 
-    def _compare_outputs(self, pairs: list[OperandPair], inputs: _Differences, record_a: Record) -> _Differences:
+    def _compare_outputs(
+        self, pairs: list[OperandPair], inputs: _Differences, record_a: Record, is_brief: bool
+    ) -> _Differences:
         # Rounding at earlier calls can excuse an output only if it has reached the inputs.
         has_inexact_input = any(difference.error for difference in inputs.values())
         precision = self._rounding.precision if has_inexact_input else None
         return {
-            pair.name: self._operands.compare(pair.a, pair.b, self._criteria_for(pair, record_a), precision)
+            pair.name: self._operands.compare(pair.a, pair.b, self._criteria_for(pair, record_a), precision, is_brief)
             for pair in pairs
         }
 

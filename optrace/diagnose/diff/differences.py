@@ -23,6 +23,9 @@ from optrace.runtime.bounded_cache import BoundedCache
 # "close" values are not equal, but meet the criteria. "unknown" ones were not kept by one of the runs.
 Agreement: TypeAlias = Literal["same", "close", "differs", "unknown"]
 
+_GROSS_ERROR = 1e-3  # No rounding in float32 explains such a relative error.
+_MOST_QUICK_VALUES = 1 << 18
+
 
 class Difference(NamedTuple):
     """How one operand of run B compares with that of run A."""
@@ -62,8 +65,13 @@ class OperandComparer:
     def __init__(self) -> None:
         self._measured: BoundedCache[Hashable, Difference] = BoundedCache(1 << 16)
 
-    def compare(self, a: Operand | None, b: Operand | None, criteria: Criteria, precision: str | None) -> Difference:
-        """Return how the operands differ. `precision` is a dtype that the values were rounded to at an earlier call."""
+    def compare(
+        self, a: Operand | None, b: Operand | None, criteria: Criteria, precision: str | None, is_brief: bool = False
+    ) -> Difference:
+        """Return how the operands differ. `precision` is a dtype that the values were rounded to at an earlier call.
+
+        If `is_brief`, the reason for a gross difference gives only its size.
+        """
         if a is None or b is None:
             return Difference("differs", f"only {'A' if a else 'B'} has it", math.inf)
         if a.shape != b.shape:
@@ -76,17 +84,22 @@ class OperandComparer:
             return NO_DIFFERENCE
         if not (a.is_numeric and b.is_numeric):
             return Difference("differs", _describe_both(a, b), math.inf)
-        return self._compare_numbers(a, b, criteria, precision)
+        return self._compare_numbers(a, b, criteria, precision, is_brief)
 
-    def _compare_numbers(self, a: Operand, b: Operand, criteria: Criteria, precision: str | None) -> Difference:
+    def _compare_numbers(
+        self, a: Operand, b: Operand, criteria: Criteria, precision: str | None, is_brief: bool
+    ) -> Difference:
         are_plain_numbers = a.tensor is None and b.tensor is None
         if are_plain_numbers:
             precision = coarsest_dtype(precision, "float32")  # A Python float often comes from a tensor's `item()`.
-        key = (a.value_key, b.value_key, precision, *criteria.items())
+        key = (a.value_key, b.value_key, precision, is_brief, *criteria.items())
         if key in self._measured:
             return self._measured[key]
         with np.errstate(all="ignore"):
-            difference = _compare_arrays(a.read(), b.read(), criteria, precision)
+            values_a = a.read()
+            values_b = b.read()
+            gross = _measure_if_gross(values_a, values_b) if is_brief and not (criteria or precision) else None
+            difference = gross or _compare_arrays(values_a, values_b, criteria, precision)
         if are_plain_numbers:
             difference = difference._replace(reason=_describe_both(a, b))
         return self._measured.put(key, difference)
@@ -101,6 +114,21 @@ def _not_kept(operand: Operand, run: str) -> Difference:
     if operand.tensor is not None:
         reason += f": {operand.tensor.encoded.omitted}"  # the reason that the case gives
     return Difference("unknown", reason)
+
+
+def _measure_if_gross(a: Array, b: Array) -> Difference | None:
+    """Return the difference between small, finite arrays if it is far beyond rounding, and else None. This is quick."""
+    if a.dtype != b.dtype or a.dtype.char not in "fd" or not 1 < a.size <= _MOST_QUICK_VALUES:
+        return None
+    values = a.astype(np.float64).ravel()
+    errors = values - b.ravel()
+    magnitude = math.sqrt(values.dot(values) / a.size)
+    error = math.sqrt(errors.dot(errors) / a.size)
+    # With mask values, the magnitude would be far too large.
+    if not _GROSS_ERROR * magnitude < error < math.inf or values.item(values.argmin()) <= -MASK_MAGNITUDE:
+        return None
+    relative_error = error / magnitude if magnitude else math.inf
+    return Difference("differs", f"relative error {relative_error:.1e}", error, magnitude, a.size)
 
 
 def _compare_arrays(a: Array, b: Array, criteria: Criteria, precision: str | None) -> Difference:

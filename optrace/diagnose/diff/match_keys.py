@@ -6,6 +6,7 @@ sampled elements, whether each is larger than the one before. A call's module is
 
 import os
 from collections.abc import Hashable
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +39,7 @@ class MatchKeys:
 
     def __init__(self) -> None:
         self._input_hashes: dict[Hashable, _InputHashes] = {}  # by the call's case, or by what mode 3 logs in its place
+        self._file_name = cache(_file_name)  # so that calls share the names, to save memory
         self._trends_by_case: dict[str | None, int | None] = {}
         self._trends_by_value: BoundedCache[Hashable, bytes] = BoundedCache(1 << 16)
 
@@ -48,7 +50,7 @@ class MatchKeys:
         """
         if call.stats is not None:
             return hash((call.context.op, *[output.hash for output in _read_fingerprints(call)]))
-        return None if call.case_path is None else call.case_path.rpartition("/")[2]
+        return None if call.case_path is None else self._file_name(call.case_path)
 
     def input_values(self, call: CompactCall) -> Hashable:
         """Return a hash of the op and of the exact values of its inputs."""
@@ -108,6 +110,10 @@ class MatchKeys:
             samples = values.flat[indices].astype(complex).real  # Every dtype can be converted to complex.
             self._trends_by_value.put(operand.value_key, (samples[1:] > samples[:-1]).tobytes())
         return self._trends_by_value[operand.value_key]
+
+
+def _file_name(path: str) -> str:
+    return path.rpartition("/")[2]
 
 
 def _has_trend(operand: Operand) -> bool:

@@ -19,9 +19,10 @@ def match_occurrences(a: Keys, b: Keys) -> Matches:
     """Match each key's first occurrences in `a` and `b`, then its second ones, and so on. None matches nothing."""
     unused_positions: dict[Hashable, list[int]] = defaultdict(list)  # in `b`, with the earliest last
     for j in reversed(range(len(b))):
-        unused_positions[b[j]].append(j)
+        if b[j] is not None:
+            unused_positions[b[j]].append(j)
     for i, key in enumerate(a):
-        if key is not None and unused_positions.get(key):
+        if unused_positions.get(key):
             yield i, unused_positions[key].pop()
 
 
@@ -32,7 +33,8 @@ def match_equally_frequent(a: Keys, b: Keys) -> Matches:
     """
     counts_a = Counter(a)
     counts_b = Counter(b)
-    return ((i, j) for i, j in match_occurrences(a, b) if counts_a[a[i]] == counts_b[a[i]])
+    shared_keys = {key for key, count in counts_a.items() if counts_b.get(key) == count}
+    return match_occurrences(a, [key if key in shared_keys else None for key in b])
 
 
 def match_longest_chain(a: Keys, b: Keys) -> Matches:

@@ -14,7 +14,7 @@ from optrace.diagnose.nan.effects import count_plain_inputs, dtypes_of, explain_
 from optrace.diagnose.operands import CallOperands, Operand
 from optrace.metrics.nonfinite.counts import NonFiniteCounts, counts_in_fingerprint
 from optrace.metrics.nonfinite.effects import CallEffect, ContentIds, CountsByName, explain_outputs
-from optrace.model.fingerprints import may_show_unusual_values
+from optrace.model.fingerprints import has_only_plain_outputs
 
 _FINITE = CallEffect("finite")
 
@@ -35,7 +35,7 @@ class FingerprintEffects:
     def find_effect(self, call: CompactCall) -> CallEffect:
         """Return the effect of a call. Raises `CaseError` if its case or its fingerprints are damaged."""
         assert call.stats is not None
-        if call.status == "ok" and not self._unusual_results and not may_show_unusual_values(call.stats.text):
+        if call.status == "ok" and not self._unusual_results and has_only_plain_outputs(call.stats.text):
             return _FINITE  # This is nearly every call, and its fingerprints need no decoding.
         operands = read_fingerprinted(call)
         if operands is None:

@@ -16,9 +16,12 @@ from optrace.diagnose.nan.fingerprint_effects import FingerprintEffects
 from optrace.diagnose.nan.loss_scaling import ScalerOverflows
 from optrace.diagnose.nan.suspects import InfSuspects, NanOrigin
 from optrace.diagnose.operands import read_operands
+from optrace.diagnose.outlines import is_plainly_finite
 from optrace.metrics.nonfinite.effects import CallEffect
 from optrace.model.errors import CaseError
 from optrace.runtime.bounded_cache import BoundedCache
+
+_FINITE = CallEffect("finite")
 
 
 class NanSearch:
@@ -43,6 +46,9 @@ class NanSearch:
     def find_origins(self) -> list[NanOrigin]:
         """Return up to two origins: the first call that made a NaN or an Inf, and the first at which one arrived."""
         for call in self._selection.read():
+            if call.status == "ok" and self._effects_by_case.get(call.case_path) is _FINITE:  # most calls, for speed
+                self.checked_calls += 1
+                continue
             effect = self._check(call)
             if effect.kind in ("finite", "unknown") or self.scaler_overflows.explains(call, effect):
                 continue
@@ -99,12 +105,15 @@ class NanSearch:
                 return self._fingerprint_finder.find_effect(call)
             if call.event is not None:  # Mode 3 has logged the call, and kept nothing of its values.
                 return CallEffect("unknown", "mode 3" if call.status == "ok" else "a call did not return")
+            if call.status == "ok" and is_plainly_finite(call.case_path):  # This is only quicker.
+                return self._effects_by_case.put(call.case_path, _FINITE)
             operands = read_operands(call.case_path)  # the call's inputs and outputs
             if operands is None:
                 return CallEffect("unknown", "a case is missing")
             if call.status != "ok":
                 return self._finder.find_effect_of_failure(operands, has_raised=call.status == "raised")
-            return self._effects_by_case.put(call.case_path, self._finder.find_effect(operands))
+            effect = self._finder.find_effect(operands)
+            return self._effects_by_case.put(call.case_path, _FINITE if effect == _FINITE else effect)
         except CaseError as error:
             return CallEffect("unknown", str(error))
 

@@ -103,12 +103,12 @@ class CallFingerprints(msgspec.Struct, omit_defaults=True, gc=False):
 _decode = msgspec.json.Decoder(CallFingerprints).decode
 
 
-def may_show_unusual_values(stats: bytes) -> bool:
-    """Return False if a log line's `stats` show that all values were read, and none is a NaN, an Inf or a mask value.
+def has_only_plain_outputs(stats: bytes) -> bool:
+    """Return True if a log line's `stats` have outputs, all of them were read, and no tensor has NaN, Inf or a mask.
 
     This is many times quicker than decoding them.
     """
-    return b'"gaps_hash"' in stats or b"null" in stats or not stats.startswith(b'{"outputs":{')
+    return stats.startswith(b'{"outputs":{"') and b'"gaps_hash"' not in stats and b"null" not in stats
 
 
 def decode_fingerprints(stats: msgspec.Raw | bytes) -> CallFingerprints | None:

@@ -2,16 +2,22 @@
 
 A fingerprint is a few numbers that stand for the values. Among them are projections, which are sums of the values with
 fixed random weights. They leave out mask values: the hugely negative numbers that a program fills in, as for attention.
+An `OperandPair` has one of a call's inputs or outputs as `a` in run A and as `b` in run B.
 """
 
 import math
+from typing import NamedTuple
 
 import msgspec
 
+from optrace.diagnose.diff.operand_pairs import OperandPair
+from optrace.diagnose.fingerprinted_calls import fingerprint_of
+from optrace.model.dtypes import DTYPES
 from optrace.model.fingerprints import ValueFingerprint
 
 _FEWEST_SCALED_VALUES = 16  # The errors of fewer values may all point one way by chance.
 _MOST_UNSCALED_SHARE = 0.3  # of an error that is still called a change of scale
+_NEAR_ZERO_SHARE = 0.01  # of the values' root mean square
 _SUM_NOISE = 1e-6  # Computing a fingerprint changes its sums by up to this share of the norm.
 
 
@@ -33,67 +39,105 @@ class ErrorEstimate(msgspec.Struct, gc=False):
             return 0.0
         return self.error / self.magnitude if self.magnitude else math.inf
 
-
-def estimate_error(a: ValueFingerprint, b: ValueFingerprint, count: int, may_masks_differ: bool) -> ErrorEstimate:
-    """Return the error of a tensor with `count` values. Runs in different dtypes have different mask values."""
-    distance = a.distance_to(b)
-    norm = a.projected_norm or b.projected_norm
-    have_equal_counts = (a.nan, a.plus_inf, a.minus_inf) == (b.nan, b.plus_inf, b.minus_inf)
-    if a.masked and b.masked:
-        # The projections do not show the mask values, so their sizes are compared apart.
-        mask_distance = abs(a.norm - b.norm)
-        if not may_masks_differ and mask_distance * norm >= distance * a.norm and mask_distance:
-            distance, norm = mask_distance, a.norm
-    elif (a.masked or b.masked) and have_equal_counts and math.isclose(a.min, b.min, rel_tol=0.1):
-        distance, norm = abs(a.norm - b.norm), a.norm  # Large values have only just passed for a mask in one run.
-    if not distance and a.hash != b.hash:
-        distance = math.ulp(norm)  # The error is too small to be estimated, but it is not 0.
-    root_of_count = math.sqrt(max(count, 1))
-    magnitude = norm / root_of_count
-    is_near_zero = max(a.min, -a.max) < magnitude / 100
-    return ErrorEstimate(distance / root_of_count, magnitude, count, max(a.max, -a.min), is_near_zero=is_near_zero)
+    def severity(self) -> tuple[bool, float]:
+        """Return a key that is largest for the worst error. An inherited one is worse than any rounding."""
+        return self.is_inherited, self.relative_error
 
 
-def find_scale(a: ValueFingerprint, b: ValueFingerprint, count: int) -> float | None:
-    """Return the factor that turns A's values into B's, or None if there is none.
+class PairedFingerprints(NamedTuple):
+    """The fingerprints of one tensor in run A and in run B."""
 
-    Rounding errors point in all directions, so they do not look like this unless a single value dominates.
-    """
-    is_spread_out = count >= _FEWEST_SCALED_VALUES and a.min != a.max and max(a.max, -a.min) < 0.8 * a.norm
-    if not is_spread_out or a.gaps_hash != b.gaps_hash or not a.projected_norm:
+    a: ValueFingerprint
+    b: ValueFingerprint
+    value_count: int
+    is_discrete: bool  # The values are integers or booleans.
+
+    @property
+    def hashes(self) -> tuple[str, str]:
+        """A key by which the same two tensors are recognised when they reach a later call."""
+        return self.a.hash, self.b.hash
+
+    def estimate_error(self, may_masks_differ: bool) -> ErrorEstimate:
+        """Return how the tensors differ. Runs in different dtypes have different mask values on purpose."""
+        distance, norm = self._distance_and_norm(may_masks_differ)
+        if not distance and self.a.hash != self.b.hash:
+            distance = math.ulp(norm)  # The error is too small to be estimated, but it is not 0.
+        root_of_count = math.sqrt(max(self.value_count, 1))
+        magnitude = norm / root_of_count
+        peak = max(self.a.max, -self.a.min)
+        is_near_zero = max(self.a.min, -self.a.max) < _NEAR_ZERO_SHARE * magnitude
+        error = distance / root_of_count
+        return ErrorEstimate(error, magnitude, self.value_count, peak, self.is_discrete, is_near_zero)
+
+    def _distance_and_norm(self, may_masks_differ: bool) -> tuple[float, float]:
+        """Return the norm of B - A, and the norm that it is to be set against."""
+        a, b, _, _ = self
+        distance = a.distance_to(b)
+        norm = a.projected_norm or b.projected_norm
+        whole_distance = abs(a.norm - b.norm)  # This includes the mask values.
+        if a.masked and b.masked:
+            is_mask_further_out = whole_distance > 0 and whole_distance * norm >= distance * a.norm
+            if is_mask_further_out and not may_masks_differ:
+                return whole_distance, a.norm
+        elif (a.masked or b.masked) and (a.nan, a.inf) == (b.nan, b.inf) and math.isclose(a.min, b.min, rel_tol=0.1):
+            return whole_distance, a.norm  # Large values have only just passed for a mask in one run.
+        return distance, norm
+
+    def find_scale(self) -> float | None:
+        """Return the factor that turns A's values into B's, or None if there is none.
+
+        Rounding errors point in all directions, so they do not look like this unless a single value dominates.
+        """
+        a, b, count, _ = self
+        is_spread_out = count >= _FEWEST_SCALED_VALUES and a.min != a.max and max(a.max, -a.min) < 0.8 * a.norm
+        if not is_spread_out or a.gaps_hash != b.gaps_hash or not a.projected_norm:
+            return None
+        projections_a = a.read_projections()
+        projections_b = b.read_projections()
+        distance = min(math.dist(projections_a, projections_b), math.hypot(*projections_b))
+        ratio = b.projected_norm / a.projected_norm
+        for factor in (ratio, -ratio):
+            scaled = [factor * projection for projection in projections_a]
+            if math.dist(scaled, projections_b) < _MOST_UNSCALED_SHARE * distance:
+                return factor
         return None
-    projections_a = a.read_projections()
-    projections_b = b.read_projections()
-    distance = min(math.dist(projections_a, projections_b), math.hypot(*projections_b))
-    ratio = b.projected_norm / a.projected_norm
-    for factor in (ratio, -ratio):
-        scaled = [factor * projection for projection in projections_a]
-        if math.dist(scaled, projections_b) < _MOST_UNSCALED_SHARE * distance:
-            return factor
-    return None
+
+    def is_reordering(self) -> bool:
+        """Return whether B seems to have A's values in another order: they are far apart, but their sums are equal."""
+        a, b, count, _ = self
+        if a.gaps_hash or (a.min, a.max) != (b.min, b.max) or a.distance_to(b) < 100 * _SUM_NOISE * a.norm:
+            return False
+        # Rounding errors would move the sum by about that distance, and the norm by about one value's error.
+        is_sum_equal = abs(a.mean - b.mean) * count <= _SUM_NOISE * (a.norm + abs(a.mean) * count)
+        return is_sum_equal and abs(a.norm - b.norm) <= _SUM_NOISE * a.norm
 
 
-def is_reordering(a: ValueFingerprint, b: ValueFingerprint, count: int) -> bool:
-    """Return whether B seems to have A's values in another order: they are far apart, but their sums are equal."""
-    distance = a.distance_to(b)
-    if a.gaps_hash or (a.min, a.max) != (b.min, b.max) or distance < 100 * _SUM_NOISE * a.norm:
-        return False
-    # Rounding errors of this size would move the sum by about `distance`, and the norm by about one value's error.
-    is_sum_equal = abs(a.mean - b.mean) * count <= _SUM_NOISE * (a.norm + abs(a.mean) * count)
-    return is_sum_equal and abs(a.norm - b.norm) <= _SUM_NOISE * a.norm
+def pair_fingerprints(pair: OperandPair) -> PairedFingerprints | None:
+    """Return the fingerprints of an operand in both runs, or None if either run has neither one nor the values."""
+    if pair.a is None or pair.b is None:
+        return None
+    a = fingerprint_of(pair.a)
+    b = fingerprint_of(pair.b)
+    if a is None or b is None:
+        return None
+    tensor = pair.a.tensor
+    if tensor is None:  # a plain number
+        return PairedFingerprints(a, b, 1, is_discrete=False)
+    return PairedFingerprints(a, b, tensor.count, is_discrete=not DTYPES[tensor.dtype].inexact)
 
 
-def describe_error(a: ValueFingerprint, b: ValueFingerprint, estimate: ErrorEstimate) -> str:
+def describe_error(fingerprints: PairedFingerprints, estimate: ErrorEstimate) -> str:
     """Return a phrase that says how two fingerprints differ."""
-    if a.gaps_hash != b.gaps_hash and estimate.error == math.inf:
+    a, b, count, _ = fingerprints
+    if estimate.error == math.inf:
         if (a.nan, a.inf) != (b.nan, b.inf):
             return f"{a.nan:,} NaN and {a.inf:,} Inf in A, {b.nan:,} NaN and {b.inf:,} Inf in B"
         return "its NaN, Inf or mask values lie in other places"
-    if estimate.count == 1:
+    if count == 1 and a.min == a.max:
         return f"{a.max:.9g} in A, {b.max:.9g} in B"
     size = f"relative error about {estimate.relative_error:.1g}"
-    if is_reordering(a, b, estimate.count):
+    if fingerprints.is_reordering():
         return f"the same values in another order; {size}"
-    if factor := find_scale(a, b, estimate.count):
+    if factor := fingerprints.find_scale():
         return f"B is {factor:.6g} times A"
     return f"{size}; norm {a.projected_norm:.6g} in A, {b.projected_norm:.6g} in B"

@@ -74,7 +74,7 @@ def explain(op: str, inputs: list[ErrorEstimate], output: ErrorEstimate, eps: fl
     inexact = [source for source in inputs if source.error]
     if inexact and (output.is_discrete or any(source.is_discrete for source in inexact)):
         return "rounding"  # The smallest error can flip an index or a flag, which then selects other values.
-    if any(_is_passed_on(source, output, habits) for source in inexact if not source.is_noise):
+    if any(_is_passed_on(source, output, habits, eps) for source in inexact if not source.is_noise):
         return "rounding"
     if inexact and habits.jumps and _could_be_jumps(inputs, output):
         return "rounding"
@@ -82,7 +82,7 @@ def explain(op: str, inputs: list[ErrorEstimate], output: ErrorEstimate, eps: fl
         return "noise"
     for source in inexact:
         is_bias = source.count < output.count
-        if source.is_noise and not is_bias and _is_passed_on(source, output, habits):
+        if source.is_noise and not is_bias and _is_passed_on(source, output, habits, eps):
             is_elementwise = source.count == output.count
             return "noise" if is_elementwise or source.relative_error > _PURE_NOISE_ERROR else "rounding"
     return _explain_by_addition(inputs, output, habits, eps)
@@ -93,12 +93,12 @@ def _margin_for_few_values(output: ErrorEstimate, eps: float) -> float:
     return max(1, 16 / output.count) if eps <= _SUM_EPS else max(1, 4 / output.count)
 
 
-def _is_passed_on(source: ErrorEstimate, output: ErrorEstimate, habits: OpHabits) -> bool:
+def _is_passed_on(source: ErrorEstimate, output: ErrorEstimate, habits: OpHabits, eps: float) -> bool:
     """Return whether an input's error could become the output's without any terms that cancel."""
     limit = amplify(source.relative_error) * _margin_for_few_values(output, source.relative_error / 100)
     if habits.exponentiates:
         limit = max(limit, _MARGIN * source.error)
-    return output.relative_error <= limit
+    return output.relative_error <= limit + own_rounding(output, eps)
 
 
 def _could_be_jumps(inputs: list[ErrorEstimate], output: ErrorEstimate) -> bool:

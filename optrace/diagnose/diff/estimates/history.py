@@ -1,8 +1,8 @@
 """What the calls so far have shown about the errors in two runs, and so about the inputs of the next call.
 
 A log has few fingerprints of inputs. An input's error is mostly that of the result that it came from, which is found
-by its address. An `ErrorEstimate` says how one operand differs between the runs, and an `OperandPair` has that operand
-as `a` in run A and as `b` in run B.
+by its address. An `ErrorEstimate` says how one operand differs between the runs. An operand is one of a call's
+inputs or outputs, and its fingerprint is a few numbers that stand for its values.
 """
 
 import math
@@ -11,7 +11,7 @@ from collections import deque
 from msgspec.structs import replace
 
 from optrace.diagnose.diff.differences import coarsest_dtype
-from optrace.diagnose.diff.estimates.errors import ErrorEstimate
+from optrace.diagnose.diff.estimates.errors import ErrorEstimate, PairedFingerprints
 from optrace.diagnose.memory_map import MemoryMap
 from optrace.diagnose.operands import Operand
 from optrace.model.dtypes import DTYPES
@@ -63,6 +63,13 @@ class ErrorHistory:
         magnitude = result.fingerprint.projected_norm / math.sqrt(max(tensor.count, 1))
         return ErrorEstimate(rounding * magnitude, magnitude, tensor.count, is_near_zero=True)
 
+    def note_equal_result(self, pid: int, result: Operand) -> None:
+        """Remember that a result is the same in both runs."""
+        if result.tensor is not None and result.fingerprint is not None:
+            is_discrete = not DTYPES[result.tensor.dtype].inexact
+            both = PairedFingerprints(result.fingerprint, result.fingerprint, result.tensor.count, is_discrete)
+            self.note_memory(pid, result, both.estimate_error(may_masks_differ=False))
+
     def note_memory(self, pid: int, operand: Operand, estimate: ErrorEstimate | None) -> None:
         """Remember the error of the values at an operand's address. None says that it is not known."""
         self._by_address.write(pid, operand, estimate)
@@ -75,5 +82,5 @@ class ErrorHistory:
         sources = self._by_address.read(pid, operand)
         if not sources or operand.tensor is None:
             return None
-        worst = max(sources, key=lambda source: (source.is_inherited, source.relative_error))
+        worst = max(sources, key=ErrorEstimate.severity)
         return replace(worst, count=operand.tensor.count)
