@@ -45,6 +45,8 @@ def print_nan_origins(path: Path, ops: str | None, run: str | None, json: bool, 
     print_note = complain if json else say
     if not origins:
         print_note(_conclude_without_origin(search, selection, has_doubts=bool(doubts)))
+    elif any(origin.kind == "arrived" for origin in origins) and (left_out := describe_left_out(selection)):
+        print_note(f"It may have been made in what the selection leaves out: {left_out}.")
     for note in (*_describe_expected_infinities(search, has_origins=bool(origins)), *doubts):
         print_note(note)
     return 2 if doubts and not origins else 0

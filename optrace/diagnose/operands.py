@@ -47,11 +47,17 @@ class Operand:
         if tensor is None:
             return self.content_id
         # Flags such as conjugation (`traits`), and the order in which elements are stored, change what the bytes mean.
-        return self.content_id, tensor.dtype, tensor.shape, tensor.strides, tensor.traits, tensor.encoded.order
+        layout = (tensor.shape, tensor.strides, tensor.encoded.order, tensor.row_indices)
+        return self.content_id, tensor.dtype, tensor.traits, layout
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.tensor.shape if self.tensor else ()
+
+    @property
+    def row_indices(self) -> tuple[int, ...] | None:
+        """The rows that `read` returns, if the case has only those that the call touches, as of a paged KV cache."""
+        return self.tensor.row_indices if self.tensor else None
 
     @property
     def is_numeric(self) -> bool:

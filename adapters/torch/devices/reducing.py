@@ -64,7 +64,21 @@ def computing_on(tensor: torch.Tensor) -> Iterator[tuple[TorchMath, Any]]:
         raise Unsupported("any read would break the graph that is being captured")
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():
         try:
-            values = tensor.resolve_conj().resolve_neg()
-            yield TorchMath(tensor.device), torch.view_as_real(values) if values.is_complex() else values
+            yield TorchMath(tensor.device), _real_values(tensor)
         except RuntimeError as error:  # The device lacks the memory, or one of the ops.
             raise Unsupported(f"{tensor.device} cannot reduce it") from error
+
+
+def _real_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor's values, with a last axis of size 2 if they are complex.
+
+    A tensor may have flags that negate or conjugate its memory. Not every device can copy such a tensor, so the
+    flags are applied by arithmetic, to a view that has none.
+    """
+    values = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    values.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+    if tensor.is_complex():
+        values = torch.view_as_real(values)
+    if tensor.is_complex() and tensor.is_conj():
+        values = torch.stack([values[..., 0], -values[..., 1]], -1)
+    return -values if tensor.is_neg() else values

@@ -84,6 +84,8 @@ class OperandComparer:
             return NO_DIFFERENCE
         if not (a.is_numeric and b.is_numeric):
             return Difference("differs", _describe_both(a, b), math.inf)
+        if a.row_indices is not None and b.row_indices is not None and a.row_indices != b.row_indices:
+            return Difference("differs", _describe_other_rows(a.row_indices, b.row_indices), math.inf)
         return self._compare_numbers(a, b, criteria, precision, is_brief)
 
     def _compare_numbers(
@@ -96,8 +98,8 @@ class OperandComparer:
         if key in self._measured:
             return self._measured[key]
         with np.errstate(all="ignore"):
-            values_a = a.read()
-            values_b = b.read()
+            values_a = _read_like(a, b)
+            values_b = _read_like(b, a)
             gross = _measure_if_gross(values_a, values_b) if is_brief and not (criteria or precision) else None
             difference = gross or _compare_arrays(values_a, values_b, criteria, precision)
         if are_plain_numbers:
@@ -107,6 +109,19 @@ class OperandComparer:
 
 def _describe_both(a: Operand, b: Operand) -> str:
     return f"{a} in A, {b} in B"
+
+
+def _describe_other_rows(rows_a: tuple[int, ...], rows_b: tuple[int, ...]) -> str:
+    row = min(set(rows_a) ^ set(rows_b))
+    return f"the calls touch other rows of it, such as row {row} only in {'A' if row in rows_a else 'B'}"
+
+
+def _read_like(operand: Operand, other: Operand) -> Array:
+    """Return an operand's values. If the other run has kept only some rows of it, return just those."""
+    values = operand.read()
+    if operand.row_indices is None and other.row_indices is not None:
+        return values[list(other.row_indices)]
+    return values
 
 
 def _not_kept(operand: Operand, run: str) -> Difference:

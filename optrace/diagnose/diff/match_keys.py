@@ -118,7 +118,9 @@ def _file_name(path: str) -> str:
 
 def _has_trend(operand: Operand) -> bool:
     """Return whether the operand is a tensor whose values were kept, and that is large enough to have a trend."""
-    return operand.tensor is not None and operand.content_id is not None and operand.tensor.count >= _MIN_ELEMENTS
+    if operand.tensor is None or operand.content_id is None:
+        return False
+    return operand.tensor.named_part.count >= _MIN_ELEMENTS  # That counts only the rows that were kept.
 
 
 def _hash_inputs(call: CompactCall) -> _InputHashes:

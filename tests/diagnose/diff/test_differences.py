@@ -2,7 +2,9 @@
 
 import numpy as np
 
+import optrace
 from diff_support import START, adding, blamed, called, capture, found
+from paged_support import attend, make_pool, paged_attend, queries
 from support import cli
 
 
@@ -24,3 +26,11 @@ def test_large_integers_that_differ_by_one():
     capture("a", called(adding(0), np.array([2**62, 7])))
     capture("b", called(adding(np.array([1, 0])), np.array([2**62, 7])))
     assert found() == [("cause", "f")]
+
+
+def test_pools_are_compared_in_the_rows_that_the_calls_touch():
+    for folder, op, page in (("a", paged_attend, 3), ("b", paged_attend, 4), ("whole", optrace.op(attend), 3)):
+        with optrace.capture(2, dir=folder):
+            op(queries(), make_pool(), np.array([[page], [9]]))
+    assert "such as row 3 only in A" in cli("diff", "a", "b", status=1).stdout
+    cli("diff", "a", "whole")
