@@ -3,8 +3,9 @@
 A *pool* is a tensor of which a case has only the rows that the call touches, the *named* rows. A large pool is cut down
 to those rows and their neighbours, and the integers that point into it are renumbered. Its other rows get values.
 
-A `Variant` is a copy of a case that can be resized. A `Tensor` is a description, and an `Outcome` says what the call
-returned and changed.
+A `Variant` is a copy of a case that can be resized. A `Size` in it is an axis of a tensor, or an `IntArgument`: the
+place of an integer among the arguments. A `Tensor` is a description, and an `Outcome` says what the call returned and
+changed.
 """
 
 import dataclasses
@@ -66,23 +67,37 @@ class _PoolCut:
     def apply(self, variant: Variant, poisons_other_rows: bool) -> Variant:
         """Return the variant in which the pools have just the kept rows, and values in all of them."""
         values = {name: self._fill(pool, variant.values[name], poisons_other_rows) for name, pool in self.pools.items()}
+        layouts = {name: replace(variant.layouts[name], rows=None) for name in self.pools}
+        variant = variant.with_layouts(layouts).with_values(values)
+        if len(self.kept) == self.row_count:
+            return variant
+        return self._with_renumbered_indices(self._with_fewer_rows(variant))
+
+    def _with_fewer_rows(self, variant: Variant) -> Variant:
+        """Cut each first dimension that is as long as the pools', and lower each integer that repeats that length."""
         sizes: dict[Size, int] = {}
-        for place, page_size in self.indices.items():
-            if isinstance(place, IntArgument):
-                sizes[place] = int(self._renumber(np.array(variant.free_ints[place]), page_size))
-            else:
-                values[place] = self._renumber(variant.values[place], page_size)
+        values = {}
         for size, length in variant.sizes.items():
-            if length != self.row_count or size in self.indices or len(self.kept) == self.row_count:
+            if length != self.row_count:
                 continue
-            if isinstance(size, IntArgument):  # It is taken for the number of pages.
-                sizes[size] = len(self.kept)
+            if isinstance(size, IntArgument):
+                if size not in self.indices:
+                    sizes[size] = len(self.kept)
             elif size.dim == 0 and size.tensor not in self.indices:  # It is a pool, or has a value for each page.
                 sizes[size] = len(self.kept)
                 if size.tensor in variant.values and size.tensor not in self.pools:
                     values[size.tensor] = variant.values[size.tensor][self.kept]
-        layouts = {name: replace(variant.layouts[name], rows=None) for name in self.pools}
-        return variant.with_sizes(sizes).with_layouts(layouts).with_values(values)
+        return variant.with_sizes(sizes).with_values(values)
+
+    def _with_renumbered_indices(self, variant: Variant) -> Variant:
+        integers: dict[Size, int] = {}
+        values = {}
+        for place, page_size in self.indices.items():
+            if isinstance(place, IntArgument):
+                integers[place] = int(self._renumber(np.array(variant.free_ints[place]), page_size))
+            else:
+                values[place] = self._renumber(variant.values[place], page_size)
+        return variant.with_sizes(integers).with_values(values)
 
     def with_named_rows(self, whole: Array, tensor: Tensor, named_rows: Array) -> Array:
         """Return a copy of a pool that has been cut, with these values in the rows that `tensor` names."""

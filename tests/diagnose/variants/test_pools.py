@@ -97,3 +97,14 @@ def test_a_file_with_wrong_rows_is_refused(indices):
     path.write_text(json.dumps(content))
     with pytest.raises(optrace.CaseError, match="rows"):
         optrace.load(path)
+
+
+def test_pages_in_a_list_and_a_scale_for_each_page_follow_the_cut():
+    def scaled_pages(pool, table, scales, page_count):
+        assert len(scales) == len(pool) == page_count
+        return pool[table] * scales[table, None, None]
+
+    pages = [30_000, 700]
+    scales = np.arange(2**15, dtype=np.float32)
+    case = record(first_argument_has_rows(scaled_pages), sparse_pool(2**15, pages), pages, scales, 2**15)
+    assert optrace.stress(case, scaled_pages, only="layout", budget=1).passed
