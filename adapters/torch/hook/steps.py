@@ -8,10 +8,10 @@ They are followed in every step, so that must cost next to nothing, and must not
 
 import gc
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import wraps
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 import torch
@@ -22,6 +22,8 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from optrace.adapter_api import is_capture_on
 from optrace.model.protocols import StepListener
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__  # a frame with this code is a call of a module
 _OPTIMISER_STEP = Optimizer.profile_hook_step(print).__code__  # a frame with this code is a step of an optimiser
@@ -39,6 +41,12 @@ def report_steps(listener: StepListener) -> None:
     torch.nn.Module._compiled_call_impl = _ModuleCallProbe(listener)  # type: ignore[assignment]
 
 
+def hide_from_dynamo(function: F) -> F:
+    """Keep PyTorch's compiler from compiling a function that runs between two graphs. This adds no wrapper."""
+    set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
+    return function
+
+
 def is_in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -53,6 +61,7 @@ class _ModuleCallProbe:
     def __init__(self, listener: StepListener) -> None:
         self._listener = listener
 
+    @hide_from_dynamo
     def __get__(self, module: Any, _owner: type | None = None) -> None:
         if not is_dynamo_compiling() and is_capture_on() and _is_outermost_call(sys._getframe(1)):
             self._report_call(module)
@@ -67,13 +76,14 @@ class _ModuleCallProbe:
         self._listener.note_outermost_call(module, has_parameters)
 
 
-# Dynamo must not compile the probe when it runs between two graphs.
-set_code_exec_strategy(_ModuleCallProbe.__get__.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
-
-
 def _is_outermost_call(frame: FrameType) -> bool:
-    """Return whether the frame is the call of a module by no other module. A checkpoint's second call is not one."""
-    return frame.f_code is _MODULE_CALL and not _is_called_from(frame, _MODULE_CALL) and not is_in_backward_pass()
+    """Return whether the frame is the call of a module by no other module.
+
+    A checkpoint's second call does not count, and neither does a call that only builds a graph, on fake tensors.
+    """
+    if frame.f_code is not _MODULE_CALL or _is_called_from(frame, _MODULE_CALL):
+        return False
+    return not is_in_backward_pass() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is None
 
 
 def _is_called_from(frame: FrameType, code: object) -> bool:

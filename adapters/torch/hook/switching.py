@@ -2,21 +2,33 @@
 
 A dispatch mode is an object to which PyTorch's dispatcher hands each op. With none on the stack, ops run at full
 speed. The program may have modes of its own there, and each of those is popped from the top when its block ends.
+
+A thread also has dispatch keys, which must say whether its stack has any mode. Pushing and popping keep them right.
+But three things put back, when they end, the keys that they began with: `inference_mode`, a function of
+`torch.compile`, and each part of a backward pass. The keys are repaired after the first, and no switch is made inside
+the other two.
 """
 
+import sys
 import threading
+from functools import wraps
+from types import FrameType
 from typing import Any
 
 import torch
 
+from optrace.adapter_api import note_unseen
+
 from .mode import mode_of_thread
-from .steps import is_in_backward_pass
+from .steps import hide_from_dynamo, is_in_backward_pass
 
 
 class _ThreadSwitch(threading.local):
-    """Whether this thread's mode was taken off its stack here. PyTorch also takes it off while it runs an op."""
+    """The state of one thread's switch."""
 
-    is_off = False
+    is_off = False  # whether the mode was taken off the stack here. PyTorch also takes it off while it runs an op.
+    was_ever_off = False
+    must_stay_on = False  # whether steps end where no switch can be made
 
 
 _switch = _ThreadSwitch()
@@ -25,18 +37,42 @@ _switch = _ThreadSwitch()
 def switch(is_on: bool) -> None:
     """Let this thread's ops go to optrace's mode, or let them pass it by."""
     mode = mode_of_thread()
-    if is_in_backward_pass():  # Autograd restores the stack after each of its steps, so a change would not last.
+    if not mode.recorders:  # The hook is not attached, or has just been detached.
+        _remove(mode)
+        _switch.is_off = False
+        _switch.must_stay_on = False
+    elif is_on and not _switch.is_off:
         return
-    if not is_on or not mode.recorders:
-        if _is_on_stack(mode):
-            _push_all([other for other in _pop_all() if other is not mode])
-            _switch.is_off = True
-    elif _switch.is_off:
-        if not _is_on_stack(mode):
-            _push_all([mode, *_pop_all()])  # It goes below the program's modes, so that those stay on top.
-        _switch.is_off = False
-    if not mode.recorders:
-        _switch.is_off = False
+    elif is_in_backward_pass() or _is_in_compiled_function(sys._getframe()):
+        _switch.must_stay_on = True
+        if is_on:  # This is counted for the summary, and in the log.
+            note_unseen("the first ops of a step that began in compiled code or in a backward pass")
+    elif is_on or _switch.must_stay_on:
+        _put_back(mode)
+    else:
+        _remove(mode)
+
+
+def _remove(mode: object) -> None:
+    if _is_on_stack(mode):
+        _push_all([other for other in _pop_all() if other is not mode])
+        _switch.is_off = True
+        _switch.was_ever_off = True
+
+
+def _put_back(mode: object) -> None:
+    if _switch.is_off and not _is_on_stack(mode):
+        _push_all([mode, *_pop_all()])  # It goes below the program's modes, so that those stay on top.
+    _switch.is_off = False
+
+
+def _is_in_compiled_function(frame: FrameType | None) -> bool:
+    """Return whether the frame runs inside a function of `torch.compile`, between two of its graphs."""
+    while frame is not None:
+        if frame.f_code.co_name == "compile_wrapper" and frame.f_globals["__name__"].startswith("torch."):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _is_on_stack(mode: object) -> bool:
@@ -53,3 +89,25 @@ def _pop_all() -> list[Any]:
 def _push_all(modes: list[Any]) -> None:
     for mode in modes:
         torch._C._push_on_torch_dispatch_stack(mode)
+
+
+def _repair_keys() -> None:
+    """Make the dispatch keys agree with the stack. PyTorch sets them at the first push and at the last pop."""
+    modes = _pop_all()
+    _push_all([mode_of_thread()])
+    _pop_all()
+    _push_all(modes)
+
+
+_leave_inference_mode = torch.inference_mode.__exit__
+
+
+@wraps(_leave_inference_mode)
+@hide_from_dynamo
+def _leave_inference_mode_and_repair_keys(*args: Any) -> None:
+    _leave_inference_mode(*args)
+    if _switch.was_ever_off:
+        _repair_keys()
+
+
+torch.inference_mode.__exit__ = _leave_inference_mode_and_repair_keys  # type: ignore[method-assign]

@@ -106,6 +106,29 @@ def test_outside_the_chosen_steps_only_the_programs_own_mode_is_on():
     assert logged_steps() == [1]
 
 
+@pytest.mark.parametrize("steps", [0, 1])
+def test_a_step_may_begin_inside_inference_mode(steps):
+    model = make_model()
+    with hooked(steps=steps):
+        for _ in range(3):
+            with torch.inference_mode():
+                output = model(torch.ones(1, 3))
+            output.tanh()
+    assert logged_steps() == [steps, steps]
+
+
+def test_a_step_may_end_inside_a_compiled_function():
+    model = make_model()
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
+    update = torch.compile(lambda: optimiser.step(), backend="eager")
+    with hooked(steps=2):
+        for _ in range(4):
+            torch.ones(1).tanh()
+            loss_of(model).backward()
+            update()
+    assert logged_steps() == [2, 2, 2]
+
+
 def test_counting_adds_no_frame_to_a_models_stack():
     class Probe(torch.nn.Module):
         def forward(self):
