@@ -14,10 +14,11 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.peers import calls, judging, model
+from benchmarks.peers import calls, fingerprints, idle_steps, judging, layers, model
 from optrace.recording import summary
 
 # Each function takes an empty folder, and yields the results for one or more lines of the table.
+# The small calls come first: once a model has been recorded, each decorated call also looks for its module.
 ROWS = {
     "off": calls.capture_off,
     "mode1": calls.mode_1,
@@ -29,18 +30,26 @@ ROWS = {
     "model2": model.mode_2,
     "compare": judging.compare,
     "replay": judging.replay,
+    "stats": fingerprints.generating,
+    "stats_convnet": fingerprints.training,
+    "idle": idle_steps.generating,
+    "idle_convnet": idle_steps.training,
+    "modules": layers.generating,
 }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", help=", ".join(ROWS))
+    names = parser.parse_args().rows or list(ROWS)
+    if unknown := [name for name in names if name not in ROWS]:
+        parser.error(f"there is no row {unknown[0]!r}; the rows are {', '.join(ROWS)}")
     warnings.simplefilter("ignore")  # FlashInfer's logger warns that the rest of its package is missing
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
     print("| Work | optrace | Peer | Ratio | Target | Met |\n|---|---|---|---|---|---|")
     results = []
-    for name in parser.parse_args().rows or ROWS:
+    for name in names:
         with tempfile.TemporaryDirectory() as folder:
             for result in ROWS[name](Path(folder)):
                 print(result, flush=True)

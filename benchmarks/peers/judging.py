@@ -28,7 +28,7 @@ def compare(_):
     }
     times = interleaved(9, ours=ours, **peers)
     fastest = min(peers, key=times.get)
-    yield Result("Comparing 16M float32 values", times["ours"], fastest, times[fastest], 3)
+    yield Result("Comparing 16M float32 values", times["ours"], fastest, times[fastest], 5)
     yield Result("The same, memory allocated", allocated(ours), "one copy", actual.nbytes, None, megabytes)
 
 

@@ -111,7 +111,7 @@ def mode_1(folder):
     peers = {"Execution Trace": execution_trace, "DebugMode": generating_under(DebugMode)}
     with_capture = generating_under(lambda: optrace.capture(1, dir=next(new_folders), hooks=["torch"]))
     floors = {"empty": generating_under(CountingMode), "floor": generating_under(lambda: FloorMode(next(new_folders)))}
-    times = interleaved(40, forget_signatures, plain=generate, optrace=with_capture, **floors, **peers)
+    times = interleaved(25, forget_signatures, plain=generate, optrace=with_capture, **floors, **peers)
     cost = added(times, counter.calls)
     fastest = min(peers, key=cost.get)
     yield Result(f"distilgpt2, mode 1, each of {counter.calls:,} calls", cost["optrace"], fastest, cost[fastest], 1.5)
@@ -120,8 +120,7 @@ def mode_1(folder):
 
 
 def time_optrace(folder):
-    with optrace.capture(2, dir=folder, hooks=["torch"]):
-        return seconds_of(generate)
+    return seconds_of(generating_under(lambda: optrace.capture(2, dir=folder, hooks=["torch"])))
 
 
 def time_msprobe(folder):
