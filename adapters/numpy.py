@@ -93,6 +93,16 @@ def view(storage: Array, description: Tensor, start: int) -> Array:
     return array
 
 
+def new_view(array: Array) -> Array:
+    """Return another object for the same elements."""
+    return array.view()
+
+
+def copy_of(array: Array) -> Array:
+    """Return a copy of the array, with its axes in the same order in memory."""
+    return array.copy("K")
+
+
 def sync(array: Array) -> None:
     """Do nothing, because NumPy queues no work."""
 

@@ -14,6 +14,7 @@ from .triton import kernels
 numpy_adapter: protocols.Adapter = numpy
 numpy_in_place_writing: protocols.InPlaceWriting = numpy
 numpy_allocations: protocols.Allocations = numpy
+numpy_copyable: protocols.Copyable = numpy
 numpy_plain_values: protocols.PlainValues = numpy
 
 jax_adapter: protocols.Adapter = jax
@@ -43,6 +44,9 @@ torch_plain_values: protocols.PlainValues = tensors
 torch_layer_running: protocols.LayerRunning = tensors
 torch_graph_compiling: protocols.GraphCompiling = tensors
 torch_compiler: protocols.Compiler = tensors
+torch_copyable: protocols.Copyable = tensors
+torch_device_watching: protocols.DeviceWatching = tensors
+torch_concealing: protocols.Concealing = tensors
 torch_builtins: protocols.Builtins = builtins
 torch_collective_names: protocols.CollectiveNames = builtins
 torch_portable_ops: protocols.PortableOps = builtins

@@ -5,6 +5,7 @@ rest is imported when it is first used.
 """
 
 from importlib import import_module
+from os import environ as _environ
 from typing import TYPE_CHECKING, Any
 
 from optrace.model.errors import CaseError, OptraceError, Unsupported, UsageError
@@ -20,6 +21,8 @@ from optrace.runtime.types import register_type
 if TYPE_CHECKING:
     from optrace.diagnose.stress.api import stress
     from optrace.formats.load import load
+    from optrace.live.api import watch
+    from optrace.live.reporting.results import WatchResults
     from optrace.model.descriptor import Descriptor, Quantisation
     from optrace.replay.api import check, compare
     from optrace.replay.checking.verdict import Verdict
@@ -38,6 +41,7 @@ __all__ = [
     "Unsupported",
     "UsageError",
     "Verdict",
+    "WatchResults",
     "capture",
     "check",
     "compare",
@@ -49,6 +53,7 @@ __all__ = [
     "step",
     "stress",
     "tap",
+    "watch",
 ]
 
 # The module of each public name that is imported on first use.
@@ -58,10 +63,12 @@ _LAZY_MODULES = {
     "Quantisation": "model.descriptor",
     "TensorSet": "runtime.tensor_set",
     "Verdict": "replay.checking.verdict",
+    "WatchResults": "live.reporting.results",
     "check": "replay.api",
     "compare": "replay.api",
     "load": "formats.load",
     "stress": "diagnose.stress.api",
+    "watch": "live.api",
 }
 
 if not TYPE_CHECKING:  # a type checker that saw `__getattr__` would accept any misspelt name
@@ -75,3 +82,5 @@ if not TYPE_CHECKING:  # a type checker that saw `__getattr__` would accept any 
 
 
 _control.start_from_environment()
+if _environ.get("GEN_CASE_WATCH"):  # `optrace watch` has started this process, or one of its ancestors
+    import_module("optrace.live.startup").start_from_environment()

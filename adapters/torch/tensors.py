@@ -43,6 +43,17 @@ from .state import compute_dtype as compute_dtype
 from .state import restore as restore
 from .state import snapshot as snapshot
 from .state import state as state
+from .watching.concealing import call_below_autograd as call_below_autograd
+from .watching.concealing import hidden_from_program as hidden_from_program
+from .watching.concealing import save_random_state as save_random_state
+from .watching.copying import bytes_around as bytes_around
+from .watching.copying import copy_of as copy_of
+from .watching.copying import have_same_bits as have_same_bits
+from .watching.copying import new_bytes as new_bytes
+from .watching.copying import new_view as new_view
+from .watching.measuring import error_shares as error_shares
+from .watching.measuring import is_finite as is_finite
+from .watching.measuring import non_finite_figures as non_finite_figures
 
 ALIGNMENT = 64  # the CPU allocator aligns to this, so only the address modulo this is the same in every run
 _MPS_ALIGNMENT = 16  # on MPS, a storage's address is that of a small object, which `malloc` aligns only to this

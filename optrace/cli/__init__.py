@@ -4,12 +4,14 @@ Each subcommand is a module of this package with a function called `command`, an
 as `CONTEXT`. Only the subcommand that the user chose is imported, so that it starts quickly.
 """
 
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from optrace import __version__
+from optrace.live.options import WATCH_VARIABLE
 from optrace.model.errors import OptraceError
 from optrace.recording.control import stop_without_summary
 
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 
 COMMANDS = (
     "run",
+    "watch",
     "ls",
     "show",
     "log",
@@ -39,8 +42,9 @@ def main() -> None:
         print(f"optrace {__version__}")
         sys.exit(0)
     chosen = sys.argv[1] if len(sys.argv) > 1 else ""
-    # The command's own calls must not be recorded. Only `run` keeps the `GEN_CASE*` variables, for its program.
-    stop_without_summary(keep_variables=chosen == "run")
+    # The command's own calls must not be recorded. Only `run` and `watch` keep the `GEN_CASE*` variables.
+    stop_without_summary(keep_variables=chosen in ("run", "watch"))
+    os.environ.pop(WATCH_VARIABLE, None)  # A watched program may have started this command, which is no part of it.
     app = _build_app([chosen] if chosen in COMMANDS else COMMANDS)
     try:
         app(prog_name="optrace")

@@ -21,13 +21,14 @@ from optrace.cli.log_lines import LineFormatter, json_row
 from optrace.cli.options import Json, Modules, Ops, Ranks, Run, Steps
 from optrace.cli.output import complain, print_json
 from optrace.cli.selection import default_path, describe_unrecorded
+from optrace.cli.watch_hints import recording_command
 from optrace.model.errors import UsageError, did_you_mean
 from optrace.model.mask import Mask
 from optrace.model.scope import Scope
 from optrace.model.scope.matching import ScopeFilter
 from optrace.store.log.event_log import EventLog, is_event_log
 from optrace.store.log.gaps import Gap, find_gaps
-from optrace.store.log.logged_call import LoggedCall
+from optrace.store.log.logged_call import RUNNING_CASE_PREFIX, LoggedCall
 from optrace.store.log.recorded_scope import RecordedScope
 from optrace.store.log.runs import find_logs, logs_of_run, read_calls, recorded_scope
 
@@ -92,6 +93,7 @@ class _CallFilter:
 
     def __init__(self, ops: str | None, scope: Scope) -> None:
         self.has_selected = False
+        self.watched_calls: list[LoggedCall] = []  # those during which a process under `optrace watch` died
         self.scope_filter = ScopeFilter(scope)
         self._ops = ops
         # A `Mask` is the parsed list of op names and patterns. `op in mask` says whether it selects the op.
@@ -108,6 +110,8 @@ class _CallFilter:
             is_in_scope = is_whole_scope or self.scope_filter.is_chosen(begin.step, begin.module, call.process.rank)
             if is_in_scope and is_op_selected[begin.op]:
                 self.has_selected = True
+                if call.end is None and begin.case.startswith(RUNNING_CASE_PREFIX):
+                    self.watched_calls.append(call)
                 yield call
 
     def explain_no_calls(self, has_gaps: bool) -> str:
@@ -161,6 +165,8 @@ class _Listing:
         complain_of_gaps(gaps)
         for note in (*describe_unrecorded(run.scope), *self._filter.scope_filter.describe_unmatched()):
             complain(note)
+        for call in self._filter.watched_calls:
+            complain(f"watch kept no values of {call.begin.op}; record them with: {recording_command(call)}")
         is_in_doubt = False
         if not self._filter.has_selected:
             complain(self._filter.explain_no_calls(has_gaps=bool(gaps)))

@@ -50,6 +50,7 @@ class Tally:
 
     def __init__(self) -> None:
         self.settings: dict[Settings, None] = {}  # an ordered set of those that capture ran with; the latest is last
+        self.is_watched = False  # whether `optrace watch` is the leader, which wants the facts even with capture off
         self._facts: dict[tuple[FactKind, str], None] = {}  # an ordered set
         self.reset_counts()
 
@@ -76,6 +77,7 @@ class Tally:
 
     def forget_all(self) -> None:
         self.settings.clear()
+        self.is_watched = False
         self._facts.clear()
         self.reset_counts()
 
@@ -83,7 +85,7 @@ class Tally:
         """Return this process's file, and make it on first use. Return None if no other process will read it."""
         if not self._is_file_settled:
             self._is_file_settled = True
-            if self.settings and not shared_tally.is_leader() and shared_tally.is_leader_running():
+            if (self.settings or self.is_watched) and not shared_tally.is_leader() and shared_tally.is_leader_running():
                 try:
                     self._start_file(TallyFile())
                 except (OSError, ImportError):  # even an import fails if the program has no file descriptor left

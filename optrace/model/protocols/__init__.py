@@ -2,7 +2,7 @@
 
 An adapter teaches optrace one framework. It is any object, usually a module, behind an entry point of the group
 `optrace.adapters`. The entry point of the `Adapter` itself is named after the framework's top-level module, such as
-`torch`. The other protocols in `tensors.py` and `rows.py` are optional additions to it. `Hook`, `Builtins`, `Kernels`,
+`torch`. The other protocols in the other modules here are optional additions to it. `Hook`, `Builtins`, `Kernels`,
 `WorkerSetup`, `Launcher` and `Collectives` have entry points of their own, such as `torch.hook`, and load only when
 they are needed. optrace itself provides the `Recorder`.
 
@@ -49,6 +49,7 @@ from optrace.model.protocols.tensors import (
     StreamWaiting,
     Tracing,
 )
+from optrace.model.protocols.watching import Concealing, Copyable, DeviceWatching, ErrorShares, NonFiniteFigures
 from optrace.model.record import Record, Sharding, Tensor
 from optrace.model.scope.modules import BACKWARD_MARK
 
@@ -63,8 +64,12 @@ __all__ = [
     "CollectiveNames",
     "Collectives",
     "Compiler",
+    "Concealing",
+    "Copyable",
     "DeviceReducing",
+    "DeviceWatching",
     "Differentiable",
+    "ErrorShares",
     "Fingerprint",
     "Function",
     "GraphCalls",
@@ -79,6 +84,7 @@ __all__ = [
     "LayerRunning",
     "Lender",
     "MemoryOwnership",
+    "NonFiniteFigures",
     "Op",
     "OpSemantics",
     "PlainValues",

@@ -16,7 +16,9 @@ from optrace.recording.settings import Settings
 class Interception(Protocol):
     """One running call, in which an interceptor takes an interest."""
 
-    function: Callable[..., Any]  # what the program runs, with the call's own arguments
+    @property
+    def function(self) -> Callable[..., Any]:
+        """What the program runs, with the call's own arguments."""
 
     def end(self, result: Any, raised: BaseException | None, /) -> Any:
         """See how the call ended, and return the result for the program."""

@@ -251,6 +251,11 @@ class OutputSignature(TensorTable):
         outputs._templates = BoundedCache(16)
         return outputs
 
+    @property
+    def outcome(self) -> Outcome:
+        """What a case says of the result and of the stored tensors, without their values."""
+        return Outcome(self._result, self.tensors, stored=self._stored)
+
     def template(self, changes: ChangedInputs) -> CaseTemplate:
         """Return the text of a case's outcome, with a placeholder for each output's and changed input's values."""
         template = self._templates.get(changes)

@@ -13,7 +13,7 @@ import msgspec
 from optrace.model.errors import CaseError
 from optrace.model.record import Tensor
 from optrace.store.case import Case
-from optrace.store.case_file import encode_json, parse_record, read_text
+from optrace.store.case_file import UNFINISHED_SUFFIX, encode_json, parse_record, read_text
 from optrace.store.files import safe_name
 from optrace.store.log.call_text import plain_arguments
 from optrace.store.log.entries import CallBegin, CallEnd
@@ -21,6 +21,9 @@ from optrace.store.log.tensor_summary import TensorSummary
 
 CallStatus: TypeAlias = Literal["ok", "raised", "unfinished"]
 TensorSummaries: TypeAlias = tuple[TensorSummary, ...]
+
+# `optrace watch` keeps its running call as an unfinished case whose id starts with this, outside the ops' folders.
+RUNNING_CASE_PREFIX = "running-"
 
 # Stands for the inputs and outputs of a call if they are not known. Test for it with `is`, because it equals
 # the value for a call without tensors.
@@ -38,7 +41,10 @@ class LoggedProcess(NamedTuple):
         """Return the path of a case that this process logged. It lies in the op's folder, whatever the id says."""
         if not case_id:
             return None
-        return f"{self.folder}/{safe_name(op)}/{case_id.rpartition('/')[2]}.json"
+        name = f"{case_id.rpartition('/')[2]}.json"
+        if name.startswith(RUNNING_CASE_PREFIX) and name.endswith(UNFINISHED_SUFFIX):
+            return f"{self.folder}/{name}"
+        return f"{self.folder}/{safe_name(op)}/{name}"
 
 
 class LoggedCall(msgspec.Struct, gc=False):

@@ -1,0 +1,91 @@
+"""Keeping the program from noticing the extra calls that `optrace watch` makes."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch._library.custom_ops import CustomOpDef
+from torch.utils._python_dispatch import _pop_mode_temporarily
+from torch.utils._pytree import tree_any_only, tree_map_only
+
+from optrace.model.protocols import Function
+
+_host_generator = torch.default_generator
+
+
+@contextmanager
+def hidden_from_program() -> Iterator[None]:
+    """Keep this thread's ops from the program's dispatch modes, its hooks on saved tensors, and autocast's cache.
+
+    Activation checkpointing, for one, counts ops and saved tensors, and fails if it finds extra ones.
+    """
+    with ExitStack() as hiding:
+        for _ in range(torch._C._len_torch_dispatch_stack()):
+            hiding.enter_context(_pop_mode_temporarily())
+        if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+            hiding.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, _unchanged))
+        hiding.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        yield
+
+
+def _unchanged(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
+
+
+def save_random_state(devices: list[str]) -> Callable[[bool], bool]:
+    """Note the state of the default random generators of the host and of these devices.
+
+    Return a function that tells whether any has changed since. Given True, it also puts that state back.
+    """
+    device_states = {device: _module_of(device).get_rng_state(torch.device(device)) for device in devices}
+    return partial(_compare_random_state, _host_generator.get_state(), device_states)
+
+
+def _compare_random_state(host_state: torch.Tensor, device_states: dict[str, torch.Tensor], restores: bool) -> bool:
+    has_changed = not torch.equal(host_state, _host_generator.get_state())
+    if has_changed and restores:
+        _host_generator.set_state(host_state)
+    for device, state in device_states.items():
+        if not torch.equal(state, _module_of(device).get_rng_state(torch.device(device))):
+            has_changed = True
+            if restores:
+                _module_of(device).set_rng_state(state, torch.device(device))
+    return has_changed
+
+
+def _module_of(device: str) -> Any:
+    """Return the module of this kind of device, such as `torch.cuda`."""
+    return torch.get_device_module(device.partition(":")[0])
+
+
+def call_below_autograd(function: Function, args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, bool]:
+    """Call a kernel in place of an ATen op. Return its result, and whether it has a backward pass of its own.
+
+    Below autograd, only an `autograd.Function` still attaches its backward pass to a result. That is taken off again,
+    because PyTorch is about to attach the ATen op's.
+    """
+    result = function(*args, **kwargs)
+    if not torch.is_grad_enabled():
+        return result, False
+
+    def has_new_graph(tensor: torch.Tensor) -> bool:
+        return isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction) and not any(
+            tensor is argument for argument in args
+        )
+
+    if tree_any_only(torch.Tensor, has_new_graph, result):
+        return tree_map_only(
+            torch.Tensor, lambda tensor: tensor.data if has_new_graph(tensor) else tensor, result
+        ), True
+    return result, _uses_custom_op_with_backward(function)
+
+
+def _uses_custom_op_with_backward(function: Function) -> bool:
+    """Return whether the function is a custom op with a registered backward pass, or names one in its code."""
+    names = function.__code__.co_names if hasattr(function, "__code__") else ()
+    module_globals = getattr(function, "__globals__", {})
+    used = [function, *map(module_globals.get, names)]
+    return any(isinstance(value, CustomOpDef) and value._backward_fn is not None for value in used)

@@ -1,0 +1,70 @@
+"""`optrace watch`: run a Python program, judge each call as it happens, and write only the calls that fail.
+
+The program runs as a child of this command, which outlives a crash, and adds up the verdicts of all its processes.
+A *hook* sees all ops of a framework. A *patch* makes ops of the functions of a module whose names match a pattern.
+"""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from optrace.cli.options import CriteriaText, Impl, Modules, Ranks, Ref
+from optrace.cli.run import CONTEXT as CONTEXT
+from optrace.cli.run import CaseDir, Hooks, Patches, Program, RecordedOps, RecordedSteps, program_environment
+from optrace.cli.watch_child import end_like, run_program
+from optrace.cli.watch_summary import WatchedRun
+from optrace.live.options import WATCH_VARIABLE, WatchOptions
+from optrace.model.criteria import parse_criteria
+from optrace.model.errors import UsageError
+from optrace.recording.settings import checked_scope
+from optrace.replay.binding.modules import is_file_name
+
+
+def command(
+    program: Program,
+    impl: Impl = None,
+    ref: Ref = None,
+    swap: Annotated[bool, Option("--swap", help="The program goes on with the results of --impl.")] = False,
+    nan: Annotated[bool, Option("--nan", help="Name the first call that makes a NaN, or an Inf that matters.")] = False,
+    sample: Annotated[
+        int | None, Option(min=1, metavar="N", help="Judge the first N calls of each signature, then ever fewer.")
+    ] = None,
+    criteria: CriteriaText = None,
+    hook: Hooks = None,
+    patch: Patches = None,
+    dir: CaseDir = None,
+    ops: RecordedOps = None,
+    steps: RecordedSteps = None,
+    modules: Modules = None,
+    ranks: Ranks = None,
+    mode: Annotated[int | None, Option(min=0, max=3, help="Also record every call, as run does in this mode.")] = None,
+    stats: Annotated[bool, Option("--stats", help="Also log a fingerprint of each result, in mode 1.")] = False,
+) -> None:
+    """Judge the calls of a running program, and write only those that fail as cases."""
+    if swap and not impl:
+        raise UsageError("--swap needs --impl: the module whose kernels the program is to go on with")
+    parse_criteria(criteria)  # raises for bad criteria, before the program starts
+    if mode is None:
+        mode = 1 if stats else 0
+    scope = checked_scope(steps, modules, ranks)
+    environ = program_environment(hook or [], patch or [], mode=mode, dir=dir, ops=ops, stats=stats or None, **scope)
+    with tempfile.TemporaryDirectory(prefix="optrace-watch-", ignore_cleanup_errors=True) as counts_folder:
+        options = WatchOptions(_located(impl), _located(ref), swap, nan, sample, criteria, counts_folder)
+        environ[WATCH_VARIABLE] = options.to_text()
+        watched = WatchedRun(options, environ)
+        program_status = run_program(program, environ)
+        status = watched.summarise()
+    if program_status < 0:
+        end_like(-program_status)
+    raise Exit(program_status or status)
+
+
+def _located(names: list[str] | None) -> tuple[str, ...]:
+    """Return the user's modules with each file as an absolute path, since the program may change its folder."""
+    for name in filter(is_file_name, names or ()):
+        if not os.path.isfile(name):
+            raise UsageError(f"{name}: no such file")
+    return tuple(str(Path(name).absolute()) if is_file_name(name) else name for name in names or ())

@@ -1,0 +1,95 @@
+"""What `optrace watch` prints once its program has ended: replay's summary, any crash, and the next command to run.
+
+The *leader* is the process that gives a run's summary. The others pass their counts to it through the *shared tally*,
+and it adds them to its own `tally`. Those tell how the steps were counted, and what `--steps` and the like chose.
+"""
+
+import os
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import redirect_stdout
+from dataclasses import replace
+from pathlib import Path
+
+from optrace.cli.output import say
+from optrace.cli.replay_summary import VerdictSummary
+from optrace.cli.watch_hints import describe_place, recording_command
+from optrace.live.options import WatchOptions
+from optrace.live.reporting.crash_note import collect_fatal_calls
+from optrace.live.reporting.results import WatchResults
+from optrace.live.reporting.shared_counts import collect_results
+from optrace.recording import identity, shared_tally
+from optrace.recording.choosing.notes import describe_scope
+from optrace.recording.settings import Settings
+from optrace.recording.tally import tally
+from optrace.replay.checking.verdict import Verdict
+from optrace.store.log.logged_call import LoggedCall, shorten_site
+
+
+class WatchedRun:
+    """One run of a watched program. Make it before the program starts, since it adds to the program's environment."""
+
+    def __init__(self, options: WatchOptions, environ: dict[str, str]) -> None:
+        self._options = options
+        self._settings = Settings.read(environ)
+        self._run = environ[identity.RUN_VARIABLE]
+        environ["GEN_CASE_DIR"] = self._settings.dir
+        environ[shared_tally.FOLDER_VARIABLE] = shared_tally.join_run()
+        if self._settings.mode:  # Calls are recorded too, and as their leader this process gives that summary at exit.
+            tally.add_settings(self._settings)
+
+    def summarise(self) -> int:
+        """Print the summary to stderr, and return the exit status that the verdicts add up to."""
+        assert self._options.counts_folder is not None
+        results = collect_results(Path(self._options.counts_folder))
+        fatal_calls = collect_fatal_calls(Path(self._settings.folder), self._run)
+        for call in fatal_calls:
+            results.add(_verdict_on_fatal(call))
+        scope_lines = self._describe_scope()
+        if not results.tallies and self._is_rank_left_out():
+            return 0
+        tallies = [(replace(verdict, path=shorten_site(verdict.path)), calls) for verdict, calls in results.tallies]
+        summary = VerdictSummary(tallies, "call", where_all_are="", tells_coverage=bool(self._options.impl))
+        with redirect_stdout(sys.stderr):
+            summary.print()
+            lines = [*summary.notes([], strict=False), *scope_lines, *self._next_steps(results, fatal_calls)]
+            for line in lines:
+                say(line)
+        return results.exit_status
+
+    def _describe_scope(self) -> list[str]:
+        """Return lines on how steps were counted and on what was chosen, unless a recording's summary has them."""
+        if self._settings.mode or not shared_tally.is_leader():
+            return []
+        for entries in shared_tally.collect_from_children():
+            tally.add_child(entries)
+        return [f"optrace: {line}" for line in describe_scope()]
+
+    def _is_rank_left_out(self) -> bool:
+        """Return whether a launcher started this command as one rank, and `--ranks` chose others."""
+        chosen = self._settings.scope.ranks
+        return bool(chosen) and identity.has_rank() and identity.rank() not in chosen
+
+    def _next_steps(self, results: WatchResults, fatal_calls: list[LoggedCall]) -> Iterator[str]:
+        if not results.tallies:
+            yield "watch saw no calls: decorate a function with @optrace.op, or pass --hook torch"
+        for call in fatal_calls:
+            yield f"record the values of {call.begin.op}: {recording_command(call)}"
+        cases = [verdict.path for verdict in results.failures if verdict.path and verdict.status != "crash"]
+        if cases and not self._options.compares_values:
+            yield f"next: optrace show {shlex.quote(shorten_site(cases[0]))}"
+        elif cases:
+            yield f"next: {shlex.join(['optrace', 'reduce', shorten_site(cases[0]), *self._module_options()])}"
+
+    def _module_options(self) -> Iterator[str]:
+        for option, names in (("--impl", self._options.impl), ("--ref", self._options.ref)):
+            for name in map(str, names):
+                yield from (option, os.path.relpath(name) if os.path.isabs(name) else name)
+        if self._options.criteria:
+            yield from ("--criteria", self._options.criteria)
+
+
+def _verdict_on_fatal(call: LoggedCall) -> Verdict:
+    reason = f"the process died during this call ({describe_place(call)})"
+    return Verdict("crash", reason, cause="signal", op=call.begin.op, path=call.case_path or "")

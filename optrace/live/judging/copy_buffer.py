@@ -1,0 +1,48 @@
+"""The host memory into which a call's inputs are copied. It is reused, since new pages cost more than the copying."""
+
+import ctypes
+import mmap
+from collections.abc import Hashable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from optrace.model.record import Tensor
+from optrace.runtime import adapters
+from optrace.runtime.bounded_cache import BoundedCache
+
+_SMALLEST_SIZE = 1 << 20
+_CACHED_VIEWS = 4096
+
+
+class CopyBuffer:
+    """A block of memory that grows to the size of the largest call that has used it."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self.address = 0
+        self.memory = memoryview(b"")
+        self.views: BoundedCache[Hashable, list[Any]] = BoundedCache(_CACHED_VIEWS)  # that its users want to keep
+        self._storages: dict[str | None, Any] = {}  # the block as one tensor of bytes, by framework
+
+    def reserve(self, size: int) -> None:
+        """Make the block at least this large. If it has to grow, its content and its views are lost."""
+        if size <= self.size:
+            return
+        self.views.clear()
+        self._storages.clear()
+        block = mmap.mmap(-1, max(size, _SMALLEST_SIZE), mmap.MAP_PRIVATE)
+        with suppress(AttributeError, OSError):  # Only Linux has huge pages, with which a large copy is quicker.
+            block.madvise(mmap.MADV_HUGEPAGE)
+        self.memory = memoryview(block)
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(block))
+        self.size = len(block)
+
+    def view(self, tensor: Tensor, start: int) -> Any:
+        """Return a framework's tensor that fits this description, and whose first element is at byte `start`."""
+        adapter = adapters.load(tensor.framework)
+        if tensor.framework not in self._storages:
+            # `True` asks the adapter to use this very memory, and not a copy of it.
+            self._storages[tensor.framework] = adapter.upload(np.frombuffer(self.memory, np.uint8), "cpu", True)
+        return adapter.view(self._storages[tensor.framework], tensor, start)

@@ -1,0 +1,93 @@
+"""Finding the user's kernel and reference for a live call, among the modules given as `impl` and `ref`.
+
+An `Implementation` wraps a function that was found. A `Record` is the content of a case, and a `Plan` has replay's
+options. A *claim* is one use of `@optrace.implements`. A module's *scope* is its own `sys.path` and packages.
+"""
+
+import sys
+import threading
+from copy import copy
+from pathlib import Path
+from types import ModuleType
+
+from optrace.live.options import WatchOptions
+from optrace.model.criteria import parse_criteria
+from optrace.model.errors import did_you_mean
+from optrace.model.nodes import find_tagged
+from optrace.model.record import Record
+from optrace.replay.binding.implementation import Implementation, MistypedName
+from optrace.replay.binding.implements import claims
+from optrace.replay.binding.lookup import NoImplementation, UserModules
+from optrace.replay.binding.program_scope import ProgramScope
+from optrace.replay.monitor import NoMonitor
+from optrace.replay.plan import FLOAT64_REFERENCE, Plan
+from optrace.runtime import adapters
+from optrace.runtime.types import type_cache
+from optrace.store.case import Case
+
+_TAGS_THAT_NAME = ("name", "object", "enum", "namedtuple")  # A case names a class or a function under each of these.
+
+
+class UserFunctions:
+    """The user's modules. Making this imports them, and raises `UsageError` if that fails."""
+
+    def __init__(self, options: WatchOptions, program_scope: ProgramScope) -> None:
+        self.program_scope = program_scope
+        self._lock = threading.RLock()  # A search changes `sys.path` for the whole process.
+        has_float64 = FLOAT64_REFERENCE in options.ref
+        self.plan = Plan(ref=(FLOAT64_REFERENCE,) if has_float64 else (), criteria=parse_criteria(options.criteria))
+        reference_modules = [module for module in options.ref if module != FLOAT64_REFERENCE]
+        with program_scope.left_for_a_while():
+            self._kernels = UserModules(options.impl, NoMonitor()) if options.impl else None
+            self._references = UserModules(reference_modules, NoMonitor()) if reference_modules else None
+
+    def find_kernel(self, record: Record) -> Implementation | None:
+        """Return the kernel for a call, or None if the user gave no `impl`. Raises `Unsupported` if that lacks one."""
+        return None if self._kernels is None else self._search(self._kernels, record)
+
+    def find_reference(self, record: Record) -> Implementation | None:
+        """Return the function of the user's that is the reference for a call, or None if there is none."""
+        try:
+            return None if self._references is None else self._search(self._references, record)
+        except NoImplementation:
+            return None
+
+    def _search(self, modules: UserModules, record: Record) -> Implementation:
+        try:
+            with self._lock, self.program_scope.left_for_a_while():
+                return modules.find(Case(record, Path(), record.op))
+        except MistypedName:
+            if any(record.op in claim.ops for claim in claims):
+                raise
+            # The module only imports the program's own function. Replay checks that against the ops in a folder, but
+            # nobody knows yet which other ops this program will call.
+            names = [entry.name for claim in claims for entry in claim.ops.entries]
+            raise NoImplementation(f"{record.op} is not implemented{did_you_mean(record.op, names)}") from None
+
+
+def with_programs_classes(implementation: Implementation, record: Record) -> Implementation:
+    """Return the implementation with leave to use the classes and functions that a call's arguments name.
+
+    Replay withholds those unless the kernel's module offers them, since a case may be a stranger's. A live call is not.
+    """
+    if implementation.is_builtin:
+        return implementation
+    arguments = [*record.args, *record.kwargs.values()]
+    names = [name for tag in _TAGS_THAT_NAME for name in find_tagged(arguments, tag)]
+    if not names:
+        return implementation
+    extended = copy(implementation)
+    extended.modules = [*implementation.modules, *_modules_that_define(names)]
+    return extended
+
+
+def _modules_that_define(names: list[str]) -> list[ModuleType]:
+    """Return modules in which each `module:qualname` is found. A framework's come last, as others reuse its names."""
+    local_names = {name.partition(":")[2] for name in names if "<locals>" in name}
+    local_classes = ModuleType("the program")
+    for cls in list(type_cache):  # It has the class of each value that has been described lately.
+        if cls.__qualname__ in local_names:
+            setattr(local_classes, cls.__name__, cls)
+    module_names = dict.fromkeys(["__main__", *(name.partition(":")[0] for name in names)])
+    ordered = sorted(module_names, key=lambda name: name.partition(".")[0] in adapters.frameworks())
+    return [local_classes, *(sys.modules[name] for name in ordered if name in sys.modules)]

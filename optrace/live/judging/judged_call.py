@@ -1,0 +1,208 @@
+"""Judging one call of the running program.
+
+The inputs are copied before the program's function runs. Afterwards a *second run* is made on the copies: of the kernel
+or, if that was swapped in, of the program's own function. A reference of the user's gets another such run. If the
+kernel's run does not plainly pass, the call becomes a case in memory, and replay judges it.
+
+An `Observation` holds all that one run returned or changed. A `Trial` is replay's way to run and judge one case. A
+`SignaturePlan` has what is common to the calls that are alike, and `CallRuns` has the runs of this one.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, cast
+
+from optrace.live.judging.calling import LiveCaller
+from optrace.live.judging.copy_buffer import CopyBuffer
+from optrace.live.judging.plain_pass import have_same_form, input_around, plainly_passes
+from optrace.live.judging.runs import CallRuns, FunctionRun
+from optrace.live.judging.signature_plan import SignaturePlan
+from optrace.live.live_call import DescribedInputs, LiveCall
+from optrace.live.live_values import adapter_for, wait_for_device
+from optrace.model.errors import CaseError, Unsupported
+from optrace.model.nodes import leaves, tag_of
+from optrace.model.protocols import Copyable
+from optrace.replay.calling.devices import DeviceFault
+from optrace.replay.calling.exceptions import FunctionRaised
+from optrace.replay.calling.observing import observe_recording
+from optrace.replay.checking.observation import Observation
+from optrace.replay.checking.verdict import Verdict
+from optrace.runtime.flatten import ArgumentWalk
+from optrace.store.case import Case
+
+
+class CallVerdict(NamedTuple):
+    """The verdict on a call that did not plainly pass, and the call as a case, which reads the live tensors."""
+
+    verdict: Verdict
+    case: Case | None = None
+
+
+class JudgedCall:
+    """One call that is to be judged. Make it before the call runs. That raises `Unsupported` if it cannot be judged."""
+
+    def __init__(
+        self, call: LiveCall, inputs: DescribedInputs, plan: SignaturePlan, take_buffer: Callable[[], CopyBuffer]
+    ) -> None:
+        self._call = call
+        self._inputs = inputs
+        self._plan = plan
+        if plan.devices and len(inputs.signature.device_occurrences) < len(inputs.tensors):
+            self._wait_for_input_copies()
+        runs = self.runs = CallRuns(inputs, plan.layout)
+        self._stored_tensors = call.track_stored_tensors(inputs.signature)
+        self._trusts_roles = (
+            call.op.declares_writes and not plan.swaps
+        )  # If so, other inputs are taken to be read only.
+        self._has_second_run = plan.kernel is not None or not plan.asks_for_reference
+        needs_all_copies = self._has_second_run or plan.reference is not None or not self._trusts_roles
+        self.second = runs.copy_inputs(take_buffer(), only_written=not needs_all_copies)
+        self._has_own_run = False  # whether the program's own function has run on `second`
+        self._by_reference = self.second
+        if plan.reference is not None and self._has_second_run:
+            self._by_reference = runs.copy_inputs(take_buffer())
+
+    def _wait_for_input_copies(self) -> None:
+        """Wait until the inputs can be read. A queued copy from a device may still be filling one on the host."""
+        if any(tensor.device == "cpu" for tensor in self._inputs.signature.descriptions):
+            self._wait_for_devices()
+
+    def _wait_for_devices(self) -> None:
+        """Wait for the work that is queued on the inputs' devices. Raises `DeviceFault` if one of them has faulted."""
+        try:
+            for index in self._inputs.signature.device_occurrences:
+                wait_for_device(self._inputs.walk.tensors[index])
+        except RuntimeError as fault:
+            raise DeviceFault(str(fault).partition("\n")[0]) from fault
+
+    def judge(self, result: Any, has_raised: bool) -> CallVerdict | None:
+        """Judge the call, given what the program's function returned. Return None if it plainly passes.
+
+        Only a kernel that was swapped in may have raised. Raises `DeviceFault` if a function faults its device.
+        """
+        program = self.runs.program
+        program.result = result
+        program.stored = None if self._stored_tensors is None else self._stored_tensors.stored()
+        if self._plan.devices:
+            self._wait_for_devices()
+        self.runs.note_changes(self.second, self._trusts_roles)
+        try:
+            return self._judge_swapped(has_raised) if self._plan.swaps else self._judge_beside()
+        except (Unsupported, CaseError) as error:
+            return CallVerdict(self._plan.executor(self._call).verdict_on_unjudged(self.runs.case_of(program), error))
+
+    def _judge_beside(self) -> CallVerdict | None:
+        """Judge a kernel that runs beside the program's function, or else that function itself."""
+        plan, program = self._plan, self.runs.program
+        if plan.needs_whole_trial or plan.needs_gradients or self.runs.has_moved:
+            case = self.runs.case_of(program)
+            return CallVerdict(plan.trial(self._call, case).verdict(), case)
+        if not self._has_second_run:
+            return self._compare(program, recorded=program)
+        try:
+            self._run(plan.kernel or plan.own_function(self._call), self.second)
+        except FunctionRaised as error:
+            return CallVerdict(Verdict("error", str(error), origin=error.origin), self.runs.case_of(program))
+        return self._compare(self.second, recorded=program)
+
+    def _judge_swapped(self, has_raised: bool) -> CallVerdict | None:
+        """Judge the kernel's run in the program, by a run of the program's own function on the copies."""
+        plan = self._plan
+        try:
+            self._run(plan.own_function(self._call), self.second)
+        except FunctionRaised as error:
+            raise Unsupported(f"the program's own function gives no result to compare with: {error}") from error
+        self._has_own_run = True
+        if not has_raised:
+            judgement = self._compare(self.runs.program, recorded=self.second)
+            if not plan.needs_gradients or (judgement is not None and not judgement.verdict.passed):
+                return judgement
+        # An exception may not be the kernel's: activation checkpointing raises one to stop early. So it must recur.
+        case = self.runs.case_of(self.second)
+        verdict = plan.trial(self._call, case).verdict()
+        if has_raised and verdict.passed:
+            return CallVerdict(Verdict("skipped", "the kernel raised in the program, and not when it ran again"))
+        return CallVerdict(verdict, case)
+
+    def undo_stray_writes(self, result: Any) -> Any:
+        """Put back the inputs that a swapped kernel wrote and the program's own function did not. Return the result.
+
+        A result that is such an input is copied first. If it is part of a larger result, the input is left as it is.
+        """
+        runs, groups = self.runs, self._plan.layout.groups
+        if not (self._has_own_run and runs.changed_groups) or runs.has_moved:
+            return result
+        rightly_changed = runs.inputs_changed_by(self.second)
+        numbers = [
+            number
+            for number in runs.changed_groups
+            if not groups[number].is_written and rightly_changed.keys().isdisjoint(groups[number].members)
+        ]
+        walk = ArgumentWalk()  # collects the tensors in the result, and their addresses
+        walk.keys([result])
+        shared = {input_around(address, self._plan.layout, runs.program) for address in walk.addresses}
+        holding_result = [number for number in numbers if not shared.isdisjoint(groups[number].members)]
+        if holding_result and walk.tensors[0] is result:
+            result = cast("Copyable", adapter_for(result)).copy_of(result)
+        else:
+            numbers = [number for number in numbers if number not in holding_result]
+        runs.undo_writes(self.second, numbers)
+        return result
+
+    def _run(self, caller: LiveCaller, run: FunctionRun) -> None:
+        """Make a second run. Raises `Unsupported` if the function declines, and `FunctionRaised` if it raises."""
+        if self._plan.is_first_call or self._call.op.framework is None:
+            caller.implementation.enter_scope()  # The function may import modules from its own folder.
+        try:
+            self.runs.run_on_copies(run, partial(caller.call_on, self._call, self._inputs))
+        except Unsupported:
+            raise
+        except (Exception, SystemExit) as error:  # The user's function may raise anything.
+            self._wait_for_devices()
+            raise FunctionRaised(error) from error
+        if self._plan.devices:
+            self._wait_for_devices()
+
+    def _compare(self, actual: FunctionRun, recorded: FunctionRun) -> CallVerdict | None:
+        """Judge the kernel's run. `recorded` is the run of the program's own function, which may be the same run."""
+        if self._plainly_passes(actual, recorded):
+            return None
+        case = self.runs.case_of(recorded)
+        observation = _observe(case if actual is recorded else self.runs.case_of(actual))
+        observation.overrun = actual.overrun
+        trial = self._plan.trial(self._call, case)
+        verdict = trial.assess(observation)
+        verdict.lacks_reference = self._plan.asks_for_reference and trial.reference is None
+        return CallVerdict(verdict, case)
+
+    def _plainly_passes(self, actual: FunctionRun, recorded: FunctionRun) -> bool:
+        plan = self._plan
+        if self._call.op.random or (plan.asks_for_reference and plan.reference is None):
+            return False
+        expected = recorded
+        if plan.reference is not None:
+            if plan.needs_whole_trial or not have_same_form(actual.result, recorded.result):
+                return False
+            expected = self._by_reference
+            try:
+                self._run(plan.reference, expected)
+            except (FunctionRaised, Unsupported):
+                return False  # Replay runs the reference again, and says what its refusal means.
+        return plainly_passes(self.runs, plan.layout, actual, expected, exact=plan.has_criteria)
+
+
+def _observe(case: Case) -> Observation:
+    """Return a case's outcome with the details that replay adds to what a kernel has just done."""
+    observation = observe_recording(case, with_values=True)
+    record = case.record
+    assert record.outcome is not None
+    for name, output in observation.changed.items():
+        output.declared = record.tensors[name]
+    for path, leaf in leaves(record.outcome.result, "result"):
+        if tag_of(leaf) == "tensor":
+            output = observation.result[path]
+            output.is_argument = leaf["tensor"] in record.tensors
+            # A tensor's `group` names the one whose memory it shares.
+            shared_with = leaf["tensor"] if output.is_argument else record.outcome.tensors[leaf["tensor"]].group
+            output.aliased_input = shared_with if shared_with in record.tensors else None
+    return observation

@@ -1,0 +1,67 @@
+"""Deciding how the inputs of a signature are copied.
+
+A signature describes a call's inputs without their values. A *group* is those inputs that share memory, or one input by
+itself. A *pool* is a large input of which a call touches only some rows, such as a paged KV cache. It is never copied.
+"""
+
+from optrace.live.judging.groups import DeviceGroup, HostGroup, InputGroup, RebuiltGroup
+from optrace.model.errors import Unsupported
+from optrace.model.record import Tensor
+from optrace.recording.signature.signatures import Signature
+from optrace.runtime import adapters
+
+# A group is not copied with the gaps between its elements if that takes more than this many times its own bytes.
+_MOST_SPAN_PER_BYTE = 3
+_SMALL_SPAN = 1 << 20
+
+
+class InputLayout:
+    """The groups and the pools of one signature. Making it raises `Unsupported` if an input cannot be copied."""
+
+    def __init__(self, signature: Signature) -> None:
+        self.names = list(signature.tensors)
+        self.descriptions = list(signature.tensors.values())
+        self.extents = [tensor.extent for tensor in self.descriptions]  # the bytes around each one's first element
+        self.groups: list[InputGroup] = []
+        self.pools: list[int] = []  # their indices among the inputs
+        self.buffer_bytes = 0  # the host memory that one copy of all groups takes
+        # An op that a framework dispatches is called after autograd has dealt with its tensors.
+        self._is_below_autograd = signature.op.framework is not None
+        for members in _shared_memories(signature.tensors):
+            if any(self.names[index] in signature.row_hints for index in members):
+                self._add_pools(members, signature)
+            else:
+                self.groups.append(self._make_group(members))
+        self.is_all_in_buffer = not self.pools and all(isinstance(group, HostGroup) for group in self.groups)
+
+    def _add_pools(self, members: dict[int, Tensor], signature: Signature) -> None:
+        for index in members:
+            if self.names[index] not in signature.row_hints:
+                raise Unsupported(
+                    f"{self.names[index]} shares memory with a tensor that has Arg(rows=...), and has none"
+                )
+            self.pools.append(index)
+
+    def _make_group(self, members: dict[int, Tensor]) -> InputGroup:
+        first = next(iter(members.values()))
+        adapter = adapters.load(first.framework)
+        is_uniform = all(tensor.framework == first.framework for tensor in members.values())
+        number = len(self.groups)
+        if is_uniform and first.count and first.device != "cpu" and hasattr(adapter, "bytes_around"):
+            return DeviceGroup(members, number, self._is_below_autograd)
+        if is_uniform and first.count and first.device == "cpu" and hasattr(adapter, "new_view"):
+            group = HostGroup(members, number, self.buffer_bytes, self._is_below_autograd)
+            if group.size <= max(_SMALL_SPAN, _MOST_SPAN_PER_BYTE * sum(tensor.nbytes for tensor in members.values())):
+                self.buffer_bytes = group.end
+                return group
+        return RebuiltGroup(members, self.names, self._is_below_autograd)
+
+
+def _shared_memories(tensors: dict[str, Tensor]) -> list[dict[int, Tensor]]:
+    """Return the tensors of each group, by their index among all."""
+    groups: dict[str, dict[int, Tensor]] = {}
+    for index, (name, tensor) in enumerate(tensors.items()):
+        if tensor.unsupported:  # This names its kind, such as "a nested tensor".
+            raise Unsupported(f"{name} is {tensor.unsupported}, which cannot be copied")
+        groups.setdefault(tensor.group or name, {})[index] = tensor  # `group` names the tensor whose memory it shares
+    return list(groups.values())

@@ -1,0 +1,163 @@
+"""The quick test of whether a run plainly passes. It never fails one: whatever it cannot pass goes to replay's judge.
+
+A run passes plainly if its results and its inputs have the expected bits. On a device, floats may also be so near the
+expected ones that the judge would certainly pass them, since asking the judge means copying them to the host.
+
+A *fingerprint* is a hashable summary of a tensor without its values, and a walk collects the tensors in a result.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias, cast
+
+from optrace.live.judging.groups import compare_memory
+from optrace.live.judging.layout import InputLayout
+from optrace.live.judging.runs import CallRuns, FunctionRun
+from optrace.metrics.default.tolerance import accumulates_in, limits_of
+from optrace.model.dtypes import DTYPES, DType
+from optrace.model.nodes import find_tagged
+from optrace.model.protocols import DeviceWatching
+from optrace.model.record import Node, Tensor
+from optrace.runtime import adapters
+from optrace.runtime.bounded_cache import BoundedCache
+from optrace.runtime.flatten import ArgumentWalk, Key, to_node
+
+# Takes the actual and the expected live tensor, and then their addresses. False decides nothing.
+_TensorTest: TypeAlias = Callable[[Any, Any, int, int], bool]
+
+# Two results of 16 bits that were each rounded once differ in few elements. Truncation changes half of them.
+_MEAN_SHARE_IN_16_BITS = 0.05  # of the dtype's eps
+_MEAN_SHARE_OF_LARGEST = 0.09  # Past this, in float32, the judge would ask for a result in float64.
+
+_tests: BoundedCache[tuple[Key, Key, bool], _TensorTest] = BoundedCache(4096)  # by the two fingerprints
+
+
+def plainly_passes(
+    runs: CallRuns, layout: InputLayout, actual: FunctionRun, expected: FunctionRun, exact: bool
+) -> bool:
+    """Return whether the actual run gave what the expected one gave. With `exact`, only the same bits will do."""
+    if actual.overrun or expected.overrun or runs.has_moved or layout.pools:
+        return False
+    if actual.result is None and not runs.changed_groups:
+        return False  # There is nothing to compare, which is no pass.
+    if not _have_same_results(layout, actual, expected, exact):
+        return False
+    for number, group in enumerate(layout.groups):
+        if not group.are_equal(actual.handles[number], expected.handles[number]):
+            is_one_output = group.is_written and len(group.members) == 1
+            index = next(iter(group.members))
+            if exact or not is_one_output or not are_plainly_alike(actual.given[index], expected.given[index], exact):
+                return False
+    return True
+
+
+def _have_same_results(layout: InputLayout, actual: FunctionRun, expected: FunctionRun, exact: bool) -> bool:
+    actual_walk, expected_walk = ArgumentWalk(), ArgumentWalk()
+    has_stored = bool(actual.stored or expected.stored)
+    (actual_key,) = actual_walk.keys([(actual.result, actual.stored) if has_stored else actual.result])
+    (expected_key,) = expected_walk.keys([(expected.result, expected.stored) if has_stored else expected.result])
+    tensors, expected_tensors = actual_walk.tensors, expected_walk.tensors
+    if tensors and expected_tensors and tensors[0] is actual.result and expected_tensors[0] is expected.result:
+        keys = [(actual_key, expected_key)]  # This is the usual case, and it needs no tree.
+    elif _outline(actual_key) == _outline(expected_key) and not find_tagged(_outline(actual_key), "unknown"):
+        keys = list(zip(ArgumentWalk().keys(tensors), ArgumentWalk().keys(expected_tensors), strict=True))
+    else:
+        return False
+    for position, (key, expected_key) in enumerate(keys):
+        live, expected_live, address = tensors[position], expected_tensors[position], actual_walk.addresses[position]
+        index = input_around(address, layout, actual)
+        if index is not None:  # An input that both runs return is compared with the other inputs.
+            if live is not actual.given[index] or expected_live is not expected.given[index]:
+                return False
+            continue
+        test = _tests.get((key, expected_key, exact)) or _tests.put(
+            (key, expected_key, exact), _choose_test(live, expected_live, exact)
+        )
+        if not test(live, expected_live, address, expected_walk.addresses[position]):
+            return False
+    return True
+
+
+def _outline(key: Key) -> Node:
+    """Return a result's structure and its plain values as JSON, without anything about its tensors."""
+    return to_node(key, name_tensor=lambda path: "")
+
+
+def input_around(address: int, layout: InputLayout, run: FunctionRun) -> int | None:
+    """Return the index of an input of the run in whose memory this address lies, or None."""
+    buffer = run.buffer
+    if buffer is not None and layout.is_all_in_buffer and not 0 <= address - buffer.address < buffer.size:
+        return None
+    walk = ArgumentWalk()
+    walk.keys(run.given)
+    for index, (start, (low, high)) in enumerate(zip(walk.addresses, layout.extents, strict=True)):
+        if low <= address - start < high:
+            return index
+    return None
+
+
+def have_same_form(first: Any, second: Any) -> bool:
+    """Return whether two results have the same structure, dtypes and shapes."""
+    forms = []
+    for result in (first, second):
+        walk = ArgumentWalk()
+        walk.omits_scalars = True
+        (key,) = walk.keys([result])
+        tensors = map(adapters.describe, walk.tensors)
+        forms.append((_outline(key), [(tensor.dtype, tensor.shape) for tensor in tensors]))
+    return forms[0] == forms[1]
+
+
+def are_plainly_alike(actual: Any, expected: Any, exact: bool) -> bool:
+    """Return whether a live tensor plainly passes for the expected one."""
+    walk = ArgumentWalk()
+    walk.keys((actual, expected))
+    return _choose_test(actual, expected, exact)(actual, expected, *walk.addresses)
+
+
+def _choose_test(actual: Any, expected: Any, exact: bool) -> _TensorTest:
+    """Return the test for all live tensors that are described as these two are."""
+    tensor, other = adapters.describe(actual), adapters.describe(expected)
+    adapter = adapters.load(tensor.framework)
+    if tensor.unsupported or other.unsupported or _form_of(tensor) != _form_of(other):
+        return _leave_to_judge
+    if tensor.has_other_strides_than(other):  # The judge has a note for that.
+        return _leave_to_judge
+    if not tensor.count:
+        return lambda *_: True
+    if tensor.device != "cpu" and hasattr(adapter, "error_shares"):
+        return partial(_is_near_on_device, cast("DeviceWatching", adapter), DTYPES[tensor.dtype], exact)
+    has_no_gaps = tensor.extent == other.extent == (0, tensor.nbytes)
+    if tensor.device == "cpu" and has_no_gaps and hasattr(adapter, "new_view"):
+        return partial(_has_same_bytes, tensor.nbytes)
+    return _leave_to_judge
+
+
+def _form_of(tensor: Tensor) -> tuple[object, ...]:
+    value_traits = [trait for trait in tensor.traits if trait in ("conj", "neg", "big_endian")]
+    return tensor.framework, tensor.device, tensor.dtype, tensor.shape, value_traits
+
+
+def _leave_to_judge(*_: Any) -> bool:
+    return False
+
+
+def _has_same_bytes(size: int, _actual: Any, _expected: Any, address: int, expected_address: int) -> bool:
+    return bool(address and expected_address) and not compare_memory(address, expected_address, size)
+
+
+def _is_near_on_device(adapter: DeviceWatching, dtype: DType, exact: bool, actual: Any, expected: Any, *_: int) -> bool:
+    """Return whether each error, and their mean, are far below all the limits of the default criterion."""
+    if adapter.have_same_bits(actual, expected):
+        return True
+    if exact or dtype.kind != "float" or dtype.size < 2:
+        return False
+    if accumulates_in(dtype):  # float32 or float64
+        most_share = limits_of(dtype).many_line_bias  # the strictest of its limits
+        most_mean_share = _MEAN_SHARE_OF_LARGEST * most_share
+    else:
+        most_share = dtype.eps  # the distance between neighbouring values
+        most_mean_share = _MEAN_SHARE_IN_16_BITS * dtype.eps
+    shares = adapter.error_shares(actual, expected)
+    # An error of 1 or more may be one between whole numbers, which may have to be exact.
+    return shares.largest_share <= most_share and shares.mean_share <= most_mean_share and shares.largest_error < 1

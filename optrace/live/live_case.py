@@ -1,0 +1,123 @@
+"""Making a case in memory from a call that has just run, without copying or hashing its tensors.
+
+A *live* tensor is a framework's own object, and a `Tensor` is only its description. A signature describes a call's
+inputs, or its outputs, without their values. A *pool* is a large tensor of which a call touches only some rows.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from optrace.live.live_call import DescribedInputs
+from optrace.model.elements import Array
+from optrace.model.record import Outcome, Tensor, Values
+from optrace.recording.signature.signatures import OutputSignature, Signature
+from optrace.runtime import adapters
+from optrace.runtime.flatten import ArgumentWalk
+from optrace.runtime.rows.live import read_elements
+from optrace.store.case import Case
+
+_WRITE_ONLY = Values(omitted="the op only writes it")
+
+
+@dataclass
+class CallOutputs:
+    """All that one run of a function gave."""
+
+    signature: OutputSignature
+    tensors: list[Any]  # a live tensor with the values of each of the signature's tensors
+
+    @classmethod
+    def describe(
+        cls, inputs: DescribedInputs, given: list[Any], result: Any, stored: Mapping[str, Any] | None
+    ) -> "CallOutputs":
+        """Describe what a function returned, and the tensors that it `stored` in its arguments, by path.
+
+        `given` has the live tensor that the function got for each input: the program's own, or a copy.
+        """
+        given_by_id = dict(zip(map(id, inputs.tensors), given, strict=True))
+        walk = ArgumentWalk()  # It goes through the inputs first, since an output may be an input or a view of one.
+        walk.keys([given_by_id[id(tensor)] for tensor in inputs.walk.tensors[: len(inputs.signature.descriptions)]])
+        signature = inputs.signature.outputs_of(result, stored, walk)
+        tensors = signature.pick(walk.tensors)
+        if inputs.rows is None:
+            return cls(signature, tensors)
+        signature = inputs.rows.describe_outputs(signature, tensors)
+        return cls(signature, list(map(_values_of_output, tensors, signature.tensors.values())))
+
+
+def _values_of_output(live: Any, tensor: Tensor) -> Any:
+    """Return the live tensor, or a copy of its rows if it is a pool, whose memory will soon get other values."""
+    return live if tensor.row_indices is None else read_elements(live, tensor)
+
+
+@dataclass(frozen=True)
+class _LiveValues:
+    """The source of a case's values that reads each from a live tensor, only when it is asked for."""
+
+    tensors: list[Any]  # The `file` of a description's `Values` is an index into this list.
+
+    def read(self, case_path: Path, name: str, tensor: Tensor) -> Array | None:
+        index = tensor.encoded.file
+        if index is None:
+            return None
+        live = self.tensors[int(index)]
+        return adapters.load(adapters.describe(live).framework).read(live)
+
+    def add(self, tensor: Tensor, live: Any) -> Tensor:
+        """Return the description with values, which will be read from this live tensor."""
+        if tensor.unsupported:
+            return replace(tensor, values=Values(omitted=f"it is {tensor.unsupported}"))
+        if tensor.rows is not None and tensor.row_indices is None:
+            return replace(tensor, values=Values(omitted="it is not known which of its rows the call touches"))
+        self.tensors.append(live)
+        return replace(tensor, values=Values(file=str(len(self.tensors) - 1)))
+
+
+def case_without_values(signature: Signature) -> Case:
+    """Return the unfinished case of a call whose values can no longer be read, since its device has faulted."""
+    lost = Values(omitted="the device faulted")
+    tensors = {name: replace(tensor, values=lost) for name, tensor in signature.tensors.items()}
+    record = replace(signature.record, tensors=tensors, outcome=Outcome(unfinished=True))
+    return Case(record, Path(record.op), record.op)
+
+
+def make_case(inputs: DescribedInputs, before: list[Any], outputs: CallOutputs | str, changed: dict[int, Any]) -> Case:
+    """Return the case of a call. Its values stay in the live tensors, so it is valid only until those change.
+
+    `before` has a live tensor with the values that each input had before the call. `changed` has the values afterwards
+    of the inputs that the call wrote, by their index. For a pool, both have only its rows. If the call raised,
+    `outputs` is the exception as text.
+    """
+    signature = inputs.signature
+    source = _LiveValues([])
+    tensors = {}
+    for (name, tensor), live in zip(signature.tensors.items(), before, strict=True):
+        tensors[name] = replace(tensor, values=_WRITE_ONLY) if tensor.role == "out" else source.add(tensor, live)
+    if isinstance(outputs, str):
+        outcome = Outcome(raised=outputs)
+    else:
+        outcome = _describe_outcome(inputs, outputs, changed, source)
+    record = replace(signature.record, tensors=tensors, outcome=outcome)
+    return Case(record, Path(record.op), record.op, source=source)
+
+
+def _describe_outcome(
+    inputs: DescribedInputs, outputs: CallOutputs, changed: dict[int, Any], source: _LiveValues
+) -> Outcome:
+    described = outputs.signature.outcome
+    new_tensors = zip(described.tensors.items(), outputs.tensors, strict=True)
+    named_inputs = list(inputs.signature.tensors.items())
+    changed_tensors = {}
+    for index, live in changed.items():
+        name, tensor = named_inputs[index]
+        now = adapters.describe(live)
+        if tensor.row_indices is None and (now.shape, now.dtype) != (tensor.shape, tensor.dtype):  # It was resized.
+            changed_tensors[name] = source.add(now, live)
+        else:
+            changed_tensors[name] = source.add(tensor, live)
+    tensors = {name: source.add(tensor, live) for (name, tensor), live in new_tensors}
+    return replace(described, tensors=tensors, changed=changed_tensors)

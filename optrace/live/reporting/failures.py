@@ -1,0 +1,99 @@
+"""Counting a call that failed, telling the user at once, and writing it to disk as an ordinary case.
+
+A signature describes a call's inputs without their values. A verdict's `cause` is a fixed word for the kind of failure,
+such as "values" or "input changed".
+"""
+
+import itertools
+import time
+from collections import Counter
+from collections.abc import Hashable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from threading import get_ident
+
+from optrace.live.live_call import LivePlace
+from optrace.live.reporting.results import CallCounter, WatchResults
+from optrace.model.errors import Unsupported
+from optrace.recording import notices
+from optrace.recording.observers.call_writer import folder_for
+from optrace.recording.observers.case_saving import save_case
+from optrace.recording.settings import Settings
+from optrace.replay.checking.verdict import Verdict
+from optrace.runtime.bounded_cache import BoundedCache
+from optrace.store.budget import PAST_DISK_LIMIT
+from optrace.store.case import Case
+from optrace.store.folder import CaseFolder
+from optrace.store.log.entries import CallEnd
+from optrace.store.log.logged_call import shorten_site
+
+call_numbers = itertools.count(1)  # for the lines in this process's call logs
+
+_ANNOUNCED_PER_OP = 3
+
+
+@dataclass
+class _SimilarFailures:
+    """The failures that have one signature and one cause."""
+
+    saved_ids: set[str] = field(default_factory=set)
+    counter: CallCounter = field(default_factory=lambda: [0])  # of the latest one that was written
+
+
+class FailureReporter:
+    """Deals with each failure of one watch. Of similar failures only the first is written, and the rest are counted."""
+
+    def __init__(self, results: WatchResults) -> None:
+        self._results = results
+        self._similar: BoundedCache[Hashable, _SimilarFailures] = BoundedCache(1 << 16)
+        self._announced: Counter[str] = Counter()  # by op
+        self._folders: set[CaseFolder] = set()  # those that were written to
+
+    def report(self, verdict: Verdict, case: Case, place: LivePlace, settings: Settings) -> None:
+        """Count the failure of the call in this case. GEN_CASE_LIMIT says how many similar ones to write."""
+        key = (case.signature, verdict.status, verdict.cause, verdict.is_in_backward)
+        similar = self._similar.get(key) or self._similar.put(key, _SimilarFailures())
+        if len(similar.saved_ids) < (settings.limit or 1):
+            verdict = self._save(
+                replace(verdict, op=case.op, reason=f"{verdict.reason} ({place})"), case, place, settings
+            )
+            similar.saved_ids.add(verdict.id)
+            similar.counter = self._results.counter_for(verdict)
+            self._announce(verdict)
+        similar.counter[0] += 1
+
+    def _save(self, verdict: Verdict, case: Case, place: LivePlace, settings: Settings) -> Verdict:
+        """Write the case. Return the verdict with the case's id and path, or else with why it was not written."""
+        try:
+            folder = folder_for(settings)
+            self._folders.add(folder)
+            case_id = save_case(folder, case)
+        except (OSError, Unsupported) as error:
+            return replace(verdict, id="", path="", reason=f"{verdict.reason}; its case was not written: {error}")
+        if case_id is None:
+            return replace(verdict, id="", path="", reason=f"{verdict.reason}; its case is {PAST_DISK_LIMIT}")
+        if not settings.writes_cases:  # If capture is on beside the watch, its log has the call already.
+            _log_call(folder, case, case_id, place)
+        return replace(verdict, id=case_id, path=folder.case_path(case.op, case_id))
+
+    def _announce(self, verdict: Verdict) -> None:
+        self._announced[verdict.op] += 1
+        if self._announced[verdict.op] <= _ANNOUNCED_PER_OP:
+            case = f"; its case is {shorten_site(verdict.path)}" if verdict.path else ""
+            notices.say("warning", f"{verdict.status.upper()} {verdict.op}: {verdict.reason}{case}")
+
+    def close(self) -> None:
+        for folder in self._folders:
+            folder.log.close()
+
+
+def _log_call(folder: CaseFolder, case: Case, case_id: str, place: LivePlace) -> None:
+    """Add the call to the folder's log, from which `log`, `ls` and `show` learn where and when it was made."""
+    number, now = next(call_numbers), time.time_ns()
+    outcome = case.record.outcome
+    no_addresses = [0] * len(case.record.tensors)
+    begin = place.log_line(number, now, get_ident(), case.op, case_id, no_addresses)
+    end = CallEnd(number, now, case_id, [0] * len(outcome.tensors if outcome else ()), case.status == "raised")
+    with suppress(OSError):  # The case is whole without these lines.
+        folder.log.append(begin)
+        folder.log.append_when_possible(end)

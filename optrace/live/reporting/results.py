@@ -1,0 +1,77 @@
+"""The results of a watch: how many calls got each verdict.
+
+A long run makes millions of calls, so calls whose verdicts say the same share one verdict and one counter.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, MutableSequence
+from dataclasses import replace
+from typing import TypeAlias
+
+from optrace.replay.checking.verdict import FAILURES, STATUSES, Verdict, exit_status
+
+CallCounter: TypeAlias = MutableSequence[int]  # has one integer, which is increased for each call
+
+_MOST_REASONS = 4096  # A reason may quote a shape or a value, so there can be any number of them.
+
+
+class WatchResults:
+    """The verdicts on the calls that were watched. It is true only if something was judged and nothing failed."""
+
+    def __init__(self, new_counter: Callable[[Verdict], CallCounter] = lambda verdict: [0]) -> None:
+        self._new_counter = new_counter
+        self._entries: dict[Hashable, tuple[Verdict, CallCounter]] = {}
+
+    def counter_for(self, verdict: Verdict) -> CallCounter:
+        """Return the counter of the calls that get this verdict, or one that differs only in its metrics."""
+        if len(self._entries) >= _MOST_REASONS and not verdict.path and _key_of(verdict) not in self._entries:
+            verdict = replace(verdict, reason="for another reason", notes=[])
+        key = _key_of(verdict)
+        _, counter = self._entries.get(key) or self._entries.setdefault(key, (verdict, self._new_counter(verdict)))
+        return counter
+
+    def add(self, verdict: Verdict, calls: int = 1) -> None:
+        self.counter_for(verdict)[0] += calls
+
+    @property
+    def tallies(self) -> list[tuple[Verdict, int]]:
+        """Each distinct verdict, with the number of calls that got it."""
+        return [(verdict, counter[0]) for verdict, counter in list(self._entries.values()) if counter[0]]
+
+    @property
+    def failures(self) -> list[Verdict]:
+        """The distinct failures. The `path` of each is its case, unless the disk had no room for that."""
+        return [verdict for verdict, _ in self.tallies if verdict.status in FAILURES]
+
+    @property
+    def counts(self) -> Counter[str]:
+        """The number of calls with each status, such as "pass", "fail" and "skipped"."""
+        counts: Counter[str] = Counter()
+        for verdict, calls in self.tallies:
+            counts[verdict.status] += calls
+        return counts
+
+    @property
+    def exit_status(self) -> int:
+        """1 if a call failed; else 2 if something kept a kernel from being judged, or no call passed; else 0."""
+        return exit_status([verdict for verdict, _ in self.tallies])
+
+    def __bool__(self) -> bool:
+        return self.exit_status == 0
+
+    def __str__(self) -> str:
+        counts = self.counts
+        headline = ", ".join(f"{counts[status]:,} {status}" for status in STATUSES if counts[status]) or "no calls"
+        if self:
+            return headline
+        explaining = self.failures or [verdict for verdict, _ in self.tallies if not verdict.passed]
+        lines = [verdict.explained(f"{verdict.status} {verdict.path or verdict.op}") for verdict in explaining]
+        return "\n".join([headline, *lines])
+
+    def __repr__(self) -> str:
+        return f"<{self}>"
+
+
+def _key_of(verdict: Verdict) -> Hashable:
+    flags = (verdict.weak, verdict.lacks_reference)
+    return verdict.op, verdict.status, verdict.reason, verdict.cause, verdict.path, tuple(verdict.notes), flags

@@ -1,0 +1,64 @@
+"""The files through which the processes of a watched program pass their counts of verdicts to `optrace watch`.
+
+A process may be killed at any time, so it keeps its files up to date. One file has the counters, and is written through
+memory. The other has a line of JSON for each counter, with the verdict that it counts.
+"""
+
+import os
+import threading
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
+
+import msgspec
+
+from optrace.live.reporting.mapped_file import MappedFile
+from optrace.live.reporting.results import CallCounter, WatchResults
+from optrace.replay.checking.verdict import Verdict
+from optrace.store.files import unique_name
+
+_COUNTERS_PER_FILE = 1024
+_COUNTER_BYTES = 8
+_FIELDS = ("op", "id", "path", "status", "reason", "cause", "notes", "weak", "lacks_reference", "is_in_backward")
+
+
+class SharedCounters:
+    """The counters of this process, in a folder that the command reads after the program has ended."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._lock = threading.Lock()
+        self._path = ""  # of the latest pair of files, without a suffix
+        self._unused: list[memoryview] = []
+
+    def new_counter(self, verdict: Verdict) -> CallCounter:
+        """Return a counter for the calls with this verdict. Raises `OSError` if the disk refuses it."""
+        line = msgspec.json.encode({name: getattr(_encodable(verdict), name) for name in _FIELDS})
+        with self._lock:
+            if not self._unused:
+                self._start_files()
+            with open(f"{self._path}.jsonl", "ab") as file:
+                file.write(line + b"\n")
+            return cast("CallCounter", self._unused.pop())
+
+    def _start_files(self) -> None:
+        self._path = os.path.join(self._folder, unique_name())
+        cells = MappedFile(f"{self._path}.counts", bytes(_COUNTERS_PER_FILE * _COUNTER_BYTES)).memory.cast("q")
+        self._unused = [cells[index : index + 1] for index in reversed(range(_COUNTERS_PER_FILE))]
+
+
+def _encodable(verdict: Verdict) -> Verdict:
+    """Return the verdict without lone surrogates, which an exception's message may have and JSON may not."""
+    return replace(verdict, reason=verdict.reason.encode(errors="replace").decode())
+
+
+def collect_results(folder: Path) -> WatchResults:
+    """Return the sum of what all processes have counted in the folder."""
+    results = WatchResults()
+    for path in sorted(folder.glob("*.jsonl"), key=os.path.getctime):
+        counts = memoryview(path.with_suffix(".counts").read_bytes()).cast("q")
+        for line, calls in zip(path.read_bytes().splitlines(), counts, strict=False):
+            with suppress(msgspec.DecodeError):  # The process was killed in the middle of this line.
+                results.add(Verdict(**msgspec.json.decode(line)), calls)
+    return results

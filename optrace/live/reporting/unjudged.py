@@ -1,0 +1,30 @@
+"""The verdicts on calls that could not be judged. Raising `Unsupported` declines a call."""
+
+import traceback
+
+from optrace.model.errors import Unsupported
+from optrace.replay.binding.implementation import MistypedName
+from optrace.replay.binding.lookup import NoImplementation
+from optrace.replay.checking.verdict import Verdict
+
+
+class RandomResult(Unsupported):
+    """The error for a call of the program's own that gives random values, so that a second call would prove nothing."""
+
+
+def verdict_on_unjudged(op: str, error: BaseException) -> Verdict:
+    """Return the verdict on a call that this error kept from being judged."""
+    if isinstance(error, MistypedName):  # The user's module names an op or an argument slightly wrongly.
+        return Verdict("error", str(error), op=op)
+    if isinstance(error, NoImplementation):
+        return Verdict("skipped", str(error), cause="not implemented", op=op)
+    if isinstance(error, RandomResult):
+        return Verdict("ran", str(error), cause="random", op=op)
+    if isinstance(error, MemoryError) or isinstance(error.__cause__, MemoryError):
+        return Verdict("skipped", f"there was no memory to judge {op}", cause="no memory", op=op)
+    if isinstance(error, Unsupported):
+        return Verdict("skipped", str(error), op=op)
+    *_, frame = traceback.extract_tb(error.__traceback__)
+    message = str(error).partition("\n")[0]
+    reason = f"watch failed on {op} ({type(error).__name__} at {frame.filename}:{frame.lineno}: {message})"
+    return Verdict("skipped", reason, cause="undecided", op=op)

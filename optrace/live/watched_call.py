@@ -1,0 +1,202 @@
+"""One running call of the program, from just before it runs until its verdict is counted.
+
+Whatever goes wrong in here is counted as a call that could not be judged, and never reaches the program.
+
+A `SignaturePlan` says how the calls that are alike are judged. A *crash note* keeps the call on disk while it runs. A
+*second run* is that of a kernel or a reference, on copies of the inputs. `WatchState` is what all calls share.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from traceback import format_exception_only
+from typing import Any
+
+import numpy as np
+
+from optrace.live.judging.copy_buffer import CopyBuffer
+from optrace.live.judging.judged_call import CallVerdict, JudgedCall
+from optrace.live.judging.signature_plan import SignaturePlan
+from optrace.live.judging.swapping import SwappedFunction
+from optrace.live.live_call import DescribedInputs, LiveCall
+from optrace.live.live_case import case_without_values
+from optrace.live.nan.searched_call import SearchedCall
+from optrace.live.reporting.crash_note import CrashNote
+from optrace.live.state import WatchState
+from optrace.model.errors import Unsupported
+from optrace.replay.calling.devices import DeviceFault
+from optrace.replay.checking.verdict import FAILURES, Verdict
+
+NOT_SAMPLED = "--sample left it out"
+
+_ONLY_REPEATS = "the program's op was compared with itself: that shows only that it repeats its results"
+_UNUSED_BACKWARD = (
+    "the kernel's own backward pass was not used, because the hook lies below autograd: claim the backward ops too, or "
+    "swap a decorated op or a module"
+)
+
+
+class WatchedCall:
+    """A call that is judged, swapped, or searched for NaNs. The program runs its `function`."""
+
+    def __init__(self, state: WatchState, call: LiveCall) -> None:
+        self.function: Callable[..., Any] = call.function
+        self._state = state
+        self._call = call
+        self._inputs: DescribedInputs | None = None
+        self._plan: SignaturePlan | None = None
+        self._judged: JudgedCall | None = None
+        self._swapped: SwappedFunction | None = None
+        self._searched: SearchedCall | None = None
+        self._non_finite_calls = 0  # how many the search had seen when this call began
+        self._crash_note: CrashNote | None = None
+        self._buffers: list[CopyBuffer] = []
+        self._is_sampled = False
+
+    def begin(
+        self, inputs: DescribedInputs | None, plan: SignaturePlan | None, is_judged: bool, is_searched: bool
+    ) -> None:
+        """Get ready for the call. Without a plan, no kernel and no reference takes part."""
+        call = self._call
+        self._inputs = inputs
+        self._plan = plan
+        self._is_sampled = is_judged
+        if inputs is not None and plan is not None and plan.swaps:
+            self.function = self._swapped = SwappedFunction(call, inputs, plan)
+        try:
+            with self._hidden_from_program():
+                if inputs is not None:
+                    self._crash_note = self._state.note_running(call, inputs)
+                    inputs.find_rows()
+                if is_judged:
+                    self._begin_judging()
+                if is_searched:
+                    self._begin_search()
+        except Exception as error:  # noqa: BLE001 - the program must go on
+            self._state.count_unjudged(call.op.name, error)
+
+    def _begin_judging(self) -> None:
+        assert self._inputs is not None and self._plan is not None
+        try:
+            judged = self._judged = JudgedCall(self._call, self._inputs, self._plan, self._take_buffer)
+        except Unsupported as reason:
+            self._state.count_unjudged(self._call.op.name, reason)
+            return
+        if self._swapped is not None:
+            self._swapped.undo_writes = lambda: judged.runs.undo_all_writes(judged.second)
+
+    def _begin_search(self) -> None:
+        assert self._state.nan_finder is not None
+        self._non_finite_calls = self._state.nan_finder.non_finite_calls
+        self._searched = SearchedCall(self._call, self._inputs)
+
+    def _take_buffer(self) -> CopyBuffer:
+        buffer = self._state.take_buffer()
+        self._buffers.append(buffer)
+        return buffer
+
+    def _hidden_from_program(self) -> AbstractContextManager[object]:
+        """Return a context manager within which the program's hooks see no op, and its imports are left as they are."""
+        plan = self._plan
+        if self._call.op.framework is not None:  # Its hook lies below the program's, and it is called very often.
+            is_first_call = plan is not None and plan.is_first_call
+            return self._state.program_scope.left_for_a_while() if is_first_call else nullcontext()
+        with ExitStack() as hiding:
+            hiding.enter_context(self._state.program_scope.left_for_a_while())
+            for framework in self._state.random_streams.frameworks().values():
+                hiding.enter_context(framework.hidden_from_program())
+            return hiding.pop_all()
+
+    def end(self, result: Any, raised: BaseException | None, /) -> Any:
+        """Count the verdict on the call, and return the result for the program."""
+        try:
+            with self._hidden_from_program():
+                if self._searched is not None:
+                    self._search(self._searched, result, raised)
+                if self._judged is not None:
+                    self._judge(self._judged, result, raised)
+                elif self._swapped is not None and not self._is_sampled:
+                    self._count_unsampled_swap(self._swapped)
+            if self._judged is not None and self._swapped is not None and self._swapped.why_declined is None:
+                result = self._judged.undo_stray_writes(result)
+        except Exception as error:  # noqa: BLE001 - the program must go on
+            self._state.count_unjudged(self._call.op.name, error)
+        finally:
+            self._state.release(self._buffers, self._crash_note)
+            if self._plan is not None:
+                self._plan.is_first_call = False
+        return result
+
+    def _search(self, searched: SearchedCall, result: Any, raised: BaseException | None) -> None:
+        finder, op = self._state.nan_finder, self._call.op.name
+        assert finder is not None
+        is_reported = False
+        try:
+            with np.errstate(all="ignore"):  # The program may have made NumPy's warnings into errors.
+                if raised is None:
+                    searched.end(result)
+                    is_reported = finder.examine(searched, finder.non_finite_calls != self._non_finite_calls)
+                elif isinstance(raised, Exception):
+                    finder.examine_failure(searched, "".join(format_exception_only(raised)).strip()[:500])
+        except Unsupported as reason:
+            if not self._state.options.compares_values:
+                self._state.count_unjudged(op, reason)
+            return
+        if not (is_reported or self._state.options.compares_values):
+            self._state.results.add(Verdict("pass" if raised is None else "skipped", _why_not(raised), op=op))
+
+    def _judge(self, judged: JudgedCall, result: Any, raised: BaseException | None) -> None:
+        state, plan, op = self._state, self._plan, self._call.op
+        assert plan is not None
+        swapped = self._swapped
+        if swapped is not None and swapped.why_declined is not None:
+            self._count_declined(swapped)
+            return
+        if raised is not None and (swapped is None or not isinstance(raised, Exception)):
+            state.results.add(Verdict("skipped", _why_not(raised), op=op.name))
+            return
+        streams = state.random_streams.save(plan.devices)
+        try:
+            judgement = judged.judge(result, raised is not None)
+        except DeviceFault as fault:
+            verdict = Verdict("crash", f"faulted its device ({fault})", cause="signal")
+            judgement = CallVerdict(verdict, case_without_values(plan.signature))
+        finally:
+            streams.restore(op.name, op.random)
+        if judgement is None:
+            self._count_plain_pass(plan)
+        else:
+            self._count(judgement)
+
+    def _count_plain_pass(self, plan: SignaturePlan) -> None:
+        if plan.pass_counter is None:
+            is_own_op = plan.kernel is None and plan.reference is None
+            verdict = Verdict("pass", notes=[_ONLY_REPEATS] if is_own_op else [])
+            plan.pass_counter = self._state.results.counter_for(self._labelled(verdict))
+        plan.pass_counter[0] += 1
+
+    def _count(self, judgement: CallVerdict) -> None:
+        verdict = self._labelled(judgement.verdict)
+        if verdict.status in FAILURES and judgement.case is not None:
+            self._state.reporter.report(verdict, judgement.case, self._call.place(), self._call.settings)
+        else:
+            self._state.results.add(verdict)
+
+    def _labelled(self, verdict: Verdict) -> Verdict:
+        verdict.op = self._call.op.name
+        if self._swapped is not None and self._swapped.has_unused_backward:
+            verdict.notes.append(_UNUSED_BACKWARD)
+        return verdict
+
+    def _count_unsampled_swap(self, swapped: SwappedFunction) -> None:
+        if swapped.why_declined is None:
+            self._state.results.add(Verdict("skipped", NOT_SAMPLED, op=self._call.op.name))
+        else:
+            self._count_declined(swapped)
+
+    def _count_declined(self, swapped: SwappedFunction) -> None:
+        reason = f"the kernel declined, so the program's own op ran: {swapped.why_declined}"
+        self._state.results.add(Verdict("skipped", reason, op=self._call.op.name))
+
+
+def _why_not(raised: BaseException | None) -> str:
+    return "" if raised is None else f"the program's own call raised {type(raised).__name__}"

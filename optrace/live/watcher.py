@@ -1,0 +1,226 @@
+"""The watcher, which gets each call of the program and decides how much work it needs.
+
+Most calls need little: an op that no kernel covers is only counted, and under `--nan` alone a framework's own op costs
+one look at its result. What is decided once for an op is its *route*. What is decided once for a signature, which is a
+call's inputs without their values, is its *plan*.
+"""
+
+import os
+import weakref
+from collections.abc import Callable, Mapping
+from types import FrameType
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from optrace.live.judging.functions import UserFunctions
+from optrace.live.judging.signature_plan import SignaturePlan, find_functions
+from optrace.live.live_call import LiveCall
+from optrace.live.nan.searched_call import written_arguments
+from optrace.live.options import WatchOptions
+from optrace.live.reporting.results import CallCounter, WatchResults
+from optrace.live.reporting.unjudged import verdict_on_unjudged
+from optrace.live.state import WatchState
+from optrace.live.watched_call import NOT_SAMPLED, WatchedCall
+from optrace.model.errors import Unsupported, UsageError
+from optrace.model.op import Op
+from optrace.recording import notices
+from optrace.recording.observers.interceptor import CallInterceptor, Interception
+from optrace.recording.settings import Settings
+from optrace.recording.signature.caches import SignatureCache
+from optrace.recording.signature.signatures import Signature
+from optrace.replay.binding.program_scope import ProgramScope
+from optrace.replay.checking.verdict import Verdict
+from optrace.runtime import adapters
+from optrace.runtime.bounded_cache import BoundedCache
+from optrace.runtime.layers import TapOp
+from optrace.runtime.types import type_cache
+
+_watchers: "weakref.WeakSet[Watcher]" = weakref.WeakSet()
+
+
+class _OpRoute(msgspec.Struct):
+    """What is done with the calls of one op."""
+
+    is_judged: bool  # whether a kernel or a reference may take part
+    is_searched: bool  # whether its outputs are searched for NaNs
+    counter: CallCounter  # of the calls that need no more than to be counted
+    is_finite: Callable[[Any], bool] | None = None  # If it is set, a call needs no work unless this fails on a result.
+
+
+class _ScreenedCall(LiveCall, gc=False):
+    """A call that only reads its inputs, and is searched for NaNs. It is dealt with further only if it may have one."""
+
+    state: WatchState
+    route: _OpRoute
+
+    def end(self, result: Any, raised: BaseException | None, /) -> Any:
+        finder = self.state.nan_finder
+        assert finder is not None
+        if raised is None and not finder.needs_every_call and self._is_finite(result):
+            self.route.counter[0] += 1
+            return result
+        watched = WatchedCall(self.state, self)
+        watched.begin(None, None, is_judged=False, is_searched=True)
+        return watched.end(result, raised)
+
+    def _is_finite(self, result: Any) -> bool:
+        """Return whether the result is finite tensors, or a tuple of them. False decides nothing."""
+        is_finite = self.route.is_finite
+        assert is_finite is not None
+        try:
+            for value in result if type(result) is tuple else (result,):
+                # `type_cache` has an entry for each class that was met before. Only a class of tensors has a `locate`.
+                if value is not None and not (type_cache[type(value)].locate and is_finite(value)):
+                    return False
+        except Exception:  # noqa: BLE001 - the full search tries again, and deals with the failure
+            return False
+        return True
+
+
+class Watcher(CallInterceptor):
+    """Judges the calls of one `optrace watch` command in this process, or those of one `optrace.watch` block."""
+
+    def __init__(self, options: WatchOptions, program_scope: ProgramScope) -> None:
+        self._options = options
+        self._program_scope = program_scope
+        self._functions: UserFunctions | None = None
+        self._import_error: UsageError | None = None
+        self.start_afresh()
+        _watchers.add(self)
+
+    def start_afresh(self) -> None:
+        """Begin with no verdicts and no files. A forked child does so, since it must leave its parent's alone."""
+        self._state = WatchState(self._options, self._program_scope)
+        self._routes: BoundedCache[Op, _OpRoute] = BoundedCache(4096)
+        # For a signature whose calls cannot be judged, this has their counter in place of a plan.
+        self._plans: SignatureCache[Signature, SignaturePlan | CallCounter] = SignatureCache(4096)
+
+    @property
+    def results(self) -> WatchResults:
+        return self._state.results
+
+    def load_modules(self) -> UserFunctions:
+        """Import the user's modules, unless that has been done. Raises `UsageError` if it fails."""
+        if self._import_error is not None:
+            raise self._import_error
+        if self._functions is None:
+            streams = self._state.random_streams.save({})
+            try:
+                self._functions = UserFunctions(self._options, self._program_scope)
+            except UsageError as error:
+                self._import_error = error
+                raise
+            finally:
+                streams.restore("the import of the user's modules", is_random=False)
+        return self._functions
+
+    def begin(
+        self,
+        op: Op,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        params: Mapping[str, Any] | None,
+        caller: FrameType | None,
+        module: str,
+        settings: Settings,
+    ) -> Interception | None:
+        state = self._state
+        try:
+            route = self._routes.get(op)
+            if route is None:
+                call = LiveCall(op, function, args, kwargs, params, caller, module, settings)
+                route = self._routes.put(op, self._choose_route(call))
+            is_searched = route.is_searched and state.nan_finder is not None and not state.nan_finder.is_done
+            if not (route.is_judged or is_searched):
+                route.counter[0] += 1
+                return None
+            if route.is_finite is not None:
+                return _ScreenedCall(op, function, args, kwargs, params, caller, module, settings, state, route)
+            call = LiveCall(op, function, args, kwargs, params, caller, module, settings)
+            return self._begin_watched(call, route, is_searched)
+        except Exception as error:  # noqa: BLE001 - the program must go on
+            state.count_unjudged(op.name, error)
+            return None
+
+    def _begin_watched(self, call: LiveCall, route: _OpRoute, is_searched: bool) -> WatchedCall | None:
+        is_frameworks_op = call.op.framework is not None
+        inputs = call.describe_inputs() if route.is_judged or not is_frameworks_op else None
+        plan = None
+        is_judged = False
+        if inputs is not None and route.is_judged:
+            entry = self._plans.get(inputs.signature) or self._add_plan(call, inputs.signature)
+            if isinstance(entry, SignaturePlan):
+                plan = entry
+                is_judged = plan.is_next_call_sampled()
+                if not (is_judged or plan.swaps):
+                    route.counter[0] += 1
+            else:
+                entry[0] += 1
+        elif self._options.compares_values:
+            route.counter[0] += 1
+        if is_frameworks_op and not (is_judged or is_searched or (plan is not None and plan.swaps)):
+            return None
+        watched = WatchedCall(self._state, call)
+        watched.begin(inputs, plan, is_judged, is_searched)
+        return watched
+
+    def _choose_route(self, call: LiveCall) -> _OpRoute:
+        op, finder = call.op, self._state.nan_finder
+        is_searched = finder is not None and not op.uninitialised
+        if finder is not None and adapters.is_collective(op.name):
+            finder.has_seen_collective = True
+        is_judged, verdict = self._can_judge(call) if self._options.compares_values else (False, _verdict_of_search(op))
+        counter = [0] if verdict is None else self.results.counter_for(verdict)
+        route = _OpRoute(is_judged, is_searched, counter)
+        if is_searched and not is_judged and op.framework and not callable(op.hints) and not written_arguments(op):
+            route.is_finite = getattr(adapters.load(op.framework), "is_finite", None)
+        return route
+
+    def _can_judge(self, call: LiveCall) -> tuple[bool, Verdict | None]:
+        """Return whether some calls of this op can be judged, and the verdict on those that are only counted."""
+        op = call.op.name
+        if isinstance(call.op, TapOp):  # It only records a value.
+            return False, None
+        # Without its tensors, a call is covered by a kernel for any dtypes.
+        record = replace(call.describe_inputs().signature.record, tensors={})
+        try:
+            find_functions(call, record, self.load_modules(), self._options)
+        except UsageError as error:
+            notices.warn_once(f"{error}; the program goes on, and nothing is judged")
+            return False, Verdict("skipped", str(error), cause="undecided", op=op)
+        except Unsupported as reason:
+            return False, verdict_on_unjudged(op, reason)
+        return True, Verdict("skipped", NOT_SAMPLED, op=op)
+
+    def _add_plan(self, call: LiveCall, signature: Signature) -> SignaturePlan | CallCounter:
+        functions = self.load_modules()
+        try:
+            found = find_functions(call, signature.record, functions, self._options)
+            return self._plans.put(signature, SignaturePlan(call, signature, found, functions, self._options))
+        except Unsupported as reason:
+            return self._plans.put(signature, self.results.counter_for(verdict_on_unjudged(call.op.name, reason)))
+
+    def note_unseen(self, what: str) -> None:
+        self._state.count_unjudged("(unseen)", Unsupported(f"watch could not see {what}"))
+
+    def finish(self) -> None:
+        """End the watch. Its results are complete after this."""
+        self._state.finish()
+
+
+def _verdict_of_search(op: Op) -> Verdict:
+    """Return the verdict on a call in which no NaN was found, or which comes after the call that was reported."""
+    if op.uninitialised:
+        return Verdict("skipped", "its result is uninitialised, or is filled in later by other ranks", op=op.name)
+    return Verdict("pass", op=op.name)
+
+
+def _start_afresh_in_child() -> None:
+    for watcher in _watchers:
+        watcher.start_afresh()
+
+
+os.register_at_fork(after_in_child=_start_afresh_in_child)

@@ -1,0 +1,85 @@
+"""Optional additions to an adapter, with which `optrace watch` judges calls quickly inside the running program.
+
+Without them, tensors are copied and compared through NumPy arrays on the host. An *error share* is an element's
+error, divided by the element's own size, or by the size of the small values in its rows and columns if that is larger.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+from optrace.model.protocols.tensors import Function
+
+
+class ErrorShares(NamedTuple):
+    """How far a tensor is from the expected one. A NaN or an Inf that only one of the two has makes each not finite."""
+
+    largest_share: float
+    mean_share: float
+    largest_error: float
+
+
+class NonFiniteFigures(NamedTuple):
+    """The few numbers that say where a float tensor is not finite. A row lies along the last axis."""
+
+    nan: int
+    plus_inf: int
+    minus_inf: int
+    zeros: int
+    rows_of_minus_inf: int
+    lowest: float  # the lowest finite value, or 0 if that is lower
+    lowest_count: int
+
+
+class Copyable(Protocol):
+    """A framework whose tensors on the host may be read, compared and written through their addresses."""
+
+    def new_view(self, tensor: Any) -> Any:
+        """Return another object for the same elements. What is done to that object is hidden from autograd."""
+
+    def copy_of(self, tensor: Any) -> Any:
+        """Return a copy on the same device, through which gradients flow back to the tensor."""
+
+
+class DeviceWatching(Protocol):
+    """A framework that can copy and compare tensors on their device, so that only a few numbers cross to the host.
+
+    Each function raises `Unsupported` for a tensor whose elements cannot be read.
+    """
+
+    def bytes_around(self, tensor: Any, start: int, size: int) -> Any:
+        """Return a tensor of bytes that views `size` bytes of memory, from `start` bytes past the first element."""
+
+    def new_bytes(self, device: str, size: int, value: int) -> Any:
+        """Return a new tensor of bytes that all have this value. It must support slices, and assigning to them."""
+
+    def have_same_bits(self, first: Any, second: Any) -> bool:
+        """Return whether two tensors of one dtype, shape and device have the same bits in each element."""
+
+    def error_shares(self, actual: Any, expected: Any) -> ErrorShares:
+        """Compare two tensors of one real float dtype, shape and device."""
+
+    def is_finite(self, tensor: Any) -> bool:
+        """Return whether a tensor of any dtype has no NaN and no Inf. This runs for every result."""
+
+    def non_finite_figures(self, tensor: Any) -> NonFiniteFigures:
+        """Count the values of a float or complex tensor that are not finite."""
+
+
+class Concealing(Protocol):
+    """A framework in which the program could notice the extra calls that `optrace watch` makes."""
+
+    def hidden_from_program(self) -> AbstractContextManager[object]:
+        """Return a context manager within which the program's hooks and caches see none of this thread's ops."""
+
+    def save_random_state(self, devices: list[str]) -> Callable[[bool], bool]:
+        """Note the state of the default random generators of the host and of these devices.
+
+        Return a function that tells whether any has changed since. Given True, it also puts that state back.
+        """
+
+    def call_below_autograd(self, function: Function, args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, bool]:
+        """Call a kernel in place of one of the framework's own ops, whose backward pass the framework will supply.
+
+        Return the kernel's result, and whether the kernel has a backward pass of its own, which goes unused.
+        """

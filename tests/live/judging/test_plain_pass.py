@@ -1,0 +1,59 @@
+"""On a device, a plain pass is judged there, and is never one that replay's judge would fail."""
+
+import pytest
+
+import optrace
+from watch_support import BytesToHost, kernels
+
+torch = pytest.importorskip("torch")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("hooks", [["torch"], []])
+def test_only_a_few_numbers_cross_to_the_host(sim, monkeypatch, dtype, hooks):
+    def split_product(a, b):
+        return (a[:, :50].float() @ b[:50].float() + a[:, 50:].float() @ b[50:].float()).to(dtype)
+
+    torch.manual_seed(0)
+    a, b = torch.randn(64, 128).to(sim, dtype), torch.randn(128, 96).to(sim, dtype)
+    product = torch.mm if hooks else optrace.op("product")(lambda a, b: a @ b)
+    assert dtype != torch.float32 or not torch.equal(split_product(a, b), a @ b)
+    crossed = BytesToHost(monkeypatch)
+    with optrace.watch(kernels("aten.mm;product", split_product), hooks=hooks) as right:
+        product(a, b)
+    assert right.counts == {"pass": 1} and crossed.total < 100
+    with optrace.watch(kernels("aten.mm;product", lambda a, b: a @ b * 1.02), hooks=hooks) as wrong:
+        product(a, b)
+    assert wrong.counts == {"fail": 1} and crossed.total > a.nbytes
+
+
+def spoil(expected, fault, eps):
+    actual = expected.double()
+    if fault == "scaled":
+        actual *= 1 + 200 * eps
+    elif fault == "small row":
+        actual[3] *= 1.2
+    elif fault == "small column":
+        actual[:, 5] = 0
+    elif fault == "NaN":
+        actual[7, 7] = torch.nan
+    elif fault == "mask":
+        actual[0, 0] = -1e30
+    return actual.to(expected.dtype)
+
+
+@pytest.mark.parametrize("fault", ["scaled", "small row", "small column", "NaN", "mask"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_fault_that_hides_among_larger_values_fails_as_it_does_on_the_host(sim, fault, dtype):
+    expected = torch.randn(64, 64, generator=torch.Generator().manual_seed(0))
+    expected[3] *= 1e-3
+    expected[:, 5] *= 1e-3
+    expected[0, :3] = -torch.inf
+    expected = expected.to(dtype)
+    actual = spoil(expected, fault, torch.finfo(dtype).eps)
+    counts = []
+    for device in ("cpu", sim):
+        with optrace.watch(kernels("given", lambda x, device=device: actual.to(device))) as results:
+            optrace.op("given")(lambda x: x.clone())(expected.to(device))
+        counts.append(results.counts)
+    assert counts == [{"fail": 1}] * 2
