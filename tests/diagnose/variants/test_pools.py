@@ -8,7 +8,7 @@ import pytest
 
 import optrace
 from optrace import Arg
-from paged_support import attend, paged_attend, paged_write, queries, sparse_pool, write_cache
+from paged_support import attend, first_argument_has_rows, paged_attend, paged_write, queries, sparse_pool, write_cache
 from support import ROOT, cli, python, record, rows, write
 
 PAGES = 2**22  # 512 MiB, which are never touched
