@@ -1,4 +1,4 @@
-"""The manual's examples run, a page at a time, in an empty folder that has `examples/` linked in.
+"""The manual's examples run, a page at a time, in an empty folder. `examples/` is linked in if the page uses it.
 
 A `python` block whose first line is `# name.py` is saved as that file, and any other is run. So is each line of a
 `console` block that starts with `$ `, which must succeed unless it ends with `# exits N`. Other blocks are prose.
@@ -103,7 +103,8 @@ def test_the_examples_run(page):
     steps = list(steps_of(page))
     for framework in frameworks_of("\n".join(step.code for step in steps)):
         pytest.importorskip(framework)
-    Path("examples").symlink_to(ROOT / "examples")
+    if any("examples/" in step.code for step in steps):
+        Path("examples").symlink_to(ROOT / "examples")
     for language, code, shown_output in steps:
         if language == "sh":
             run_command(code, shown_output)
@@ -125,3 +126,9 @@ def test_the_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
+
+
+def test_the_index_lists_every_page():
+    index = (ROOT / "docs/README.md").read_text()
+    pages = [page.name for page in ROOT.glob("docs/*.md") if page.name != "README.md"]
+    assert [name for name in pages if f"]({name})" not in index] == []
