@@ -23,7 +23,9 @@ from optrace.runtime.rows.live import read_rows
 
 NOT_NAMED = "which Arg(rows=...) does not name"
 
-_ORDINARY_BYTE = b"\x01"  # Repeated, it is a valid boolean, and a tiny positive number in each float dtype.
+# This is exact in float16 and bfloat16, so a pool that was widened from those still looks as if it was.
+_ORDINARY_FLOAT = 2.0**-14
+_ORDINARY_BYTE = b"\x01"  # for all other dtypes. Repeated, it is a valid boolean, and never a NaN.
 # The poison's elements differ in their low bits. Their number is a prime, so that most rows differ from each other, and
 # copying one row onto another is seen.
 _POISON_LOW_BITS = range(0x26, 0x26 + 23)
@@ -33,13 +35,20 @@ _BYTES_READ_AT_ONCE = 8 << 20
 def filler_for(pool: Tensor, is_poison: bool) -> bytes:
     """Return the bytes of the few elements that a pool's filler repeats."""
     if not is_poison:
-        elements = [_ORDINARY_BYTE * pool.itemsize]
+        elements = [_ordinary_element(pool.dtype)]
     elif DTYPES[pool.dtype].inexact and pool.itemsize == 1:  # Such a float has hardly more than one NaN.
         elements = [poison_element(pool.dtype)]
     else:
         elements = [poison_element(pool.dtype, low_bits) for low_bits in _POISON_LOW_BITS]
     filler = np.frombuffer(b"".join(elements), numpy_dtype(pool.dtype))
     return filler.byteswap().tobytes() if "big_endian" in pool.traits else filler.tobytes()
+
+
+def _ordinary_element(dtype_name: str) -> bytes:
+    dtype = DTYPES[dtype_name]
+    if dtype.kind == "float" and dtype.size > 1:
+        return np.array(_ORDINARY_FLOAT, numpy_dtype(dtype_name)).tobytes()
+    return _ORDINARY_BYTE * dtype.size
 
 
 def find_stray_write(block: HostBlock, ranges: Iterable[slice], read: Callable[[slice], Array]) -> str | None:
