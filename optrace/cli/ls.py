@@ -184,7 +184,9 @@ def _describe_unfinished(case: Case, call: LoggedCall | None) -> Iterator[str]:
     if not case.record.has_exact_inputs:
         # This list of ops keeps the values of this op (`+`), and records no other (`-*`).
         mask = shlex.quote(f"+{case.op};-*")
-        yield f"  capture its values: GEN_CASE=2 GEN_CASE_OP_NAME={mask} <your command>"
+        # In a long run, the values of the earlier steps could fill the disk before the fatal call is reached.
+        steps = f" GEN_CASE_STEPS={call.begin.step}" if call is not None and call.begin.step else ""
+        yield f"  capture its values: GEN_CASE=2 GEN_CASE_OP_NAME={mask}{steps} <your command>"
 
 
 def _describe_site(call: LoggedCall) -> str:

@@ -66,13 +66,13 @@ class Session:
             tally.add_settings(settings)  # `tally` collects what the summary at exit needs
         if self.is_active:
             prepare_compilers(settings.inside_jit)
-        scope = settings.scope
+        scope = settings.scope  # the steps, modules and ranks that the user has chosen
         self._gate = ScopeGate(scope) if scope and self.is_active else None
         # This tells whether the calls in a module are recorded, given its path. It is None if all are.
         self.is_module_chosen = self._gate.is_module_chosen if self._gate and scope.modules else None
         self.follow_step(StepSource.NOTHING)
         if self._gate and scope.steps.has_signal:
-            step_signal.listen()
+            step_signal.listen()  # sets the handler of SIGUSR2, which asks for the next step to be recorded
             if not step_signal.is_listening:
                 notices.warn_once("--steps signal works only if capture starts in the main thread")
 

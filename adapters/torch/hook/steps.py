@@ -29,6 +29,8 @@ _MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__  # a frame with this 
 _OPTIMISER_STEP = Optimizer.profile_hook_step(print).__code__  # a frame with this code is a step of an optimiser
 
 _live_optimisers: WeakValueDictionary[int, Optimizer] = WeakValueDictionary()  # by their ids
+# The outermost modules that none of those updates, by their ids. Looking again would go through all their parameters.
+_untrained_modules: WeakValueDictionary[int, torch.nn.Module] = WeakValueDictionary()
 
 
 def report_steps(listener: StepListener) -> None:
@@ -107,10 +109,13 @@ def _key_of(optimiser: Optimizer) -> int:
 def _optimisers_of(module: torch.nn.Module) -> list[Optimizer]:
     """Return the optimisers that update any of the module's parameters."""
     optimisers = list(_live_optimisers.values())
-    if not optimisers:
+    if not optimisers or id(module) in _untrained_modules:
         return []
     parameter_ids = set(map(id, torch.nn.Module.parameters(module)))
-    return [each for each in optimisers if not parameter_ids.isdisjoint(map(id, _parameters_of(each)))]
+    optimisers = [each for each in optimisers if not parameter_ids.isdisjoint(map(id, _parameters_of(each)))]
+    if not optimisers:
+        _untrained_modules[id(module)] = module
+    return optimisers
 
 
 def _find_optimisers() -> list[Optimizer]:
@@ -136,6 +141,7 @@ def _report_new_optimisers(listener: StepListener) -> None:
         initialise(optimiser, *args, **kwargs)
         if not is_dynamo_compiling():
             _live_optimisers[id(optimiser)] = optimiser
+            _untrained_modules.clear()
             if is_capture_on():
                 listener.note_optimiser(_key_of(optimiser))
 

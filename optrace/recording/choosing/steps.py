@@ -48,9 +48,10 @@ def step() -> None:
 
 
 def start_counting(for_whole_process: bool) -> None:
-    """Count steps from here on. Capture calls this before it starts a session."""
+    """Count steps from here on. Capture calls this before it starts a session, for the process or for a block."""
     global _do_blocks_share_count
-    if not stack.is_capture_on and not _do_blocks_share_count:
+    is_recording = any(session.is_active for session in stack.open_sessions())
+    if not is_recording and not _do_blocks_share_count:
         _counter.restart()
         step_signal.forget_requests()
     if for_whole_process:
@@ -111,7 +112,10 @@ _counter = StepCounter(_note_recount)
 
 
 class _FrameworkListener:
-    """The `StepListener` to which a framework's hook reports. That protocol describes the methods."""
+    """The object to which a framework's hook reports the events that may end a step. It is a `StepListener`.
+
+    An optimiser's `key` stands for the parameters that it updates.
+    """
 
     def __init__(self, hook: StepReporting) -> None:
         self._hook = hook

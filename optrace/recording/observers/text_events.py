@@ -45,8 +45,12 @@ class TextEventWriter:
     def __init__(self) -> None:
         self._templates: SignatureCache[TensorTable, str] = SignatureCache(_CACHED_TEMPLATES)
         self._rank = identity.rank()
-        self._working_folder = os.path.join(os.getcwd(), "")
-        self._joins_lines = sys.stderr.isatty() and not identity.has_rank()
+        self._working_folder = ""
+        with suppress(FileNotFoundError):  # The program may have deleted it.
+            self._working_folder = os.path.join(os.getcwd(), "")
+        # The program may have replaced stderr with an object that only writes.
+        is_terminal = hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
+        self._joins_lines = is_terminal and not identity.has_rank()
         self._open_line: _PrintedCall | None = None  # the call whose line has no newline yet
         self._lock = RLock()
 
