@@ -18,6 +18,7 @@ from optrace.runtime import stack
 from optrace.runtime.bounded_cache import BoundedCache
 from optrace.runtime.functions import op_of_function
 from optrace.runtime.layers import LayerOp, TapOp, return_unchanged
+from optrace.runtime.layers.compiled import note_compiled
 from optrace.runtime.stack import paused
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "dtype_named",
     "is_capture_on",
     "is_keeping_values",
+    "note_compiled",
     "note_unseen",
     "numpy_dtype",
     "op_of_function",

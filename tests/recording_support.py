@@ -1,5 +1,6 @@
 """An op and a program for the tests of the recorder."""
 
+import json
 from pathlib import Path
 
 import optrace
@@ -38,3 +39,13 @@ def run_program(*args, **variables):
 def recorded():
     """Return each recorded op, and whether its cases have values."""
     return {case.op: case.record.has_exact_inputs for case in optrace.load(".")} if Path("gen_case").exists() else {}
+
+
+def logged_calls(folder="."):
+    """Return the `begin` line of each call in the folder's log, in order."""
+    lines = [line for path in Path(folder, "gen_case").glob("calls-*") for line in path.read_text().splitlines()]
+    return [entry for entry in map(json.loads, filter(str.strip, lines)) if entry["is"] == "begin"]
+
+
+def logged_ops(folder="."):
+    return [call["op"] for call in logged_calls(folder)]

@@ -13,6 +13,7 @@ import optrace
 from benchmarks.peers.fingerprints import gpt2
 from benchmarks.peers.model import forget_signatures
 from benchmarks.peers.timing import Result, added, interleaved
+from optrace.recording.signature import withholding
 
 TARGET = 3  # times less added than the peer
 
@@ -34,7 +35,11 @@ def generating(folder, rounds=7):
         with model_addition_debugger_context(debugged_model, debug_path=str(next(new_folders)), do_prune_layers=False):
             generate(debugged_model)
 
-    times = interleaved(rounds, forget_signatures, plain=lambda: generate(gpt2()), optrace=recording, peer=debugging)
+    def forget():
+        forget_signatures()
+        withholding._objects.clear()
+
+    times = interleaved(rounds, forget, plain=lambda: generate(gpt2()), optrace=recording, peer=debugging)
     cost = added(times)
     peer = "model_addition_debugger_context"
     yield Result("GPT-2, 8 tokens, added by --hook modules --stats", cost["optrace"], peer, cost["peer"], TARGET)

@@ -93,12 +93,12 @@ def command(
             plan = plan.for_page()
         selection = select_or_explain(path, ops, run, quiet=launch.rank > 0, scope=Scope.parse(steps, modules, ranks))
         conflicts = Conflicts()
-        cases = _noting_conflicts(selection, conflicts)
+        cases = _noting_conflicts(selection.runnable_cases(), conflicts)
         with stdout_reserved(json), Replayer(plan, jobs, launch, isolates=not no_isolate) as replayer:
             verdicts = _judge_own_share(replayer, launch, cases, estimate_case_count(selection.files))
         unreadable = selection.unreadable_verdicts()
         if launch.rank == 0:
-            notes = list(notes_on(verdicts, conflicts.pairs, strict))
+            notes = [*notes_on(verdicts, conflicts.pairs, strict), *selection.describe_taps()]
             missing_calls = [*describe_gaps(selection.find_gaps()), *selection.describe_unrecorded()]
             _print_verdicts(verdicts, unreadable, notes + missing_calls, json)
             if junit_xml:

@@ -18,6 +18,7 @@ from optrace.model.errors import CaseError, UsageError
 from optrace.model.scope import EVERY_CALL, Scope
 from optrace.model.scope.matching import ScopeFilter
 from optrace.replay.checking.verdict import Verdict, verdict_on_unreadable
+from optrace.runtime.layers import is_tap
 from optrace.store.case import Case
 from optrace.store.log.call_log import CallLog, open_call_logs
 from optrace.store.log.case_usage import CaseUsage, chosen_calls, count_usage
@@ -52,6 +53,7 @@ class Selection:
         self._ops = ops
         self._run = run
         self._quiet = quiet
+        self._tap_count = 0
         self._scope_filter = ScopeFilter(scope)
         if run is not None or scope:
             # A path that is not a regular file, such as a dangling link, is kept so that it is reported.
@@ -110,6 +112,19 @@ class Selection:
                 self.report(case_or_error)
             else:
                 yield case_or_error
+
+    def runnable_cases(self) -> Iterator[Case]:
+        """Yield the cases, except those of taps and of modules' gradients, which only record a value."""
+        for case in self:
+            if is_tap(case.record):
+                self._tap_count += 1
+            else:
+                yield case
+
+    def describe_taps(self) -> list[str]:
+        """Return a line that counts the cases which `runnable_cases` has left out, if there are any."""
+        count = format_count(self._tap_count, "case")
+        return [f"Left out {count} of taps and gradients, which have nothing to run."] if self._tap_count else []
 
     def _report_deleted_cases(self) -> None:
         """Report it if the selected run called cases that are gone from a folder that should have them all."""

@@ -125,6 +125,7 @@ class Session:
         if self.interceptor is not None:
             self.interceptor.note_unseen(what)
 
+    @uninterrupted
     def note_compiled_op(self, name: str, place: str, is_nested: bool) -> None:
         """Report, once, an op that runs inside `place`, such as "torch.compile", if its calls would be recorded."""
         # An op inside another op is recorded only if the mask names it exactly, or GEN_CASE_DUMP_INTERNAL is set.

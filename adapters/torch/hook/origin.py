@@ -31,7 +31,7 @@ _running_node = torch._C._current_autograd_node
 _count_nodes = torch._C._autograd._get_sequence_nr
 
 
-class _SavedFrame(NamedTuple):
+class SavedFrame(NamedTuple):
     """A copy of a frame's code and line. The frame itself would move on to other lines, and keep tensors alive."""
 
     f_code: CodeType
@@ -122,7 +122,7 @@ def _origin_in_backward(node: Any, frame: FrameType | None, caller: FrameType | 
     if is_module_in_backward:
         path = module_path(frame)
     if code is not None and not is_caller_in_backward:
-        caller = cast(FrameType, _SavedFrame(code, line))
+        caller = cast(FrameType, SavedFrame(code, line))
     # A checkpointed block runs its forward ops again, and they make new nodes.
     if (is_caller_in_backward or is_module_in_backward) and _count_nodes() != _nodes_seen and caller is not None:
         _note_latest_node(caller, path)

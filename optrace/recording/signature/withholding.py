@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from optrace.model.nodes import MAPPINGS, SEQUENCES, WITHHELD_CREDENTIAL, WITHHELD_TEXT, mapping_step
 from optrace.model.op import Hints
+from optrace.recording.signature.caches import SignatureCache
 from optrace.recording.signature.credentials import has_credential, is_credential_name
 from optrace.runtime import adapters
 from optrace.runtime.flatten import Key, to_node
@@ -44,6 +45,10 @@ class _Position(NamedTuple):
 
 _TOP = _Position("")
 
+# What became of the objects that have no credentials, by their keys and by whether texts are kept. A model's layers
+# occur again in the signature of each new sequence length, and going through them anew would double its cost.
+_objects: SignatureCache[tuple[Key, bool], Key] = SignatureCache(4096)
+
 
 class Withholder:
     """Replaces the strings that must not be written, in the arguments and the result of one signature's calls."""
@@ -55,6 +60,7 @@ class Withholder:
         for name, key in arguments:
             if _may_have_text(key):
                 self.credentials.update(self._find_credentials(key, _TOP.below(name, name)))
+        self._can_remember = not self._real_paths and not self.credentials
 
     def withhold(self, key: Key, name: str) -> Key:
         """Return the key of the argument or result with this name, with a marker for each string that is withheld."""
@@ -62,13 +68,28 @@ class Withholder:
 
     def _find_credentials(self, key: Key, position: _Position) -> Iterator[str]:
         text = _text_of(key)
-        if text is None:
+        if text is not None:
+            if text and position.is_under_credential_name and not self._is_marked_real(position.path):
+                yield text
+        elif self._remembered(key, position) is None:  # An object with a credential is never remembered.
             for item, item_position in _items_of(key, position):
                 yield from self._find_credentials(item, item_position)
-        elif text and position.is_under_credential_name and not self._is_marked_real(position.path):
-            yield text
+
+    def _remembered(self, key: Key, position: _Position) -> Key:
+        """Return what an earlier call made of this object, or None."""
+        return _objects.get((key, self._keeps_texts)) if _is_ordinary_object(key, position) else None
 
     def _withhold(self, key: Key, position: _Position) -> Key:
+        if not (self._can_remember and _is_ordinary_object(key, position)):
+            return self._withhold_anew(key, position)
+        withheld = self._remembered(key, position)
+        if withheld is None:
+            withheld = self._withhold_anew(key, position)
+            if not any(self._find_credentials(key, position)):  # A result may have one that the arguments lack.
+                _objects.put((key, self._keeps_texts), withheld)
+        return withheld
+
+    def _withhold_anew(self, key: Key, position: _Position) -> Key:
         text = _text_of(key)
         if text is not None:
             reason = self._why_withheld(text, position)
@@ -93,6 +114,11 @@ class Withholder:
 
     def _is_marked_real(self, path: str) -> bool:
         return any(path == real or path.startswith((f"{real}.", f"{real}[")) for real in self._real_paths)
+
+
+def _is_ordinary_object(key: Key, position: _Position) -> bool:
+    """Return whether the key is that of an object or a layer, whose place makes no difference to what is withheld."""
+    return type(key) is tuple and key[0] in ("object", "type") and not position.is_under_credential_name
 
 
 def _may_have_text(key: Key) -> bool:

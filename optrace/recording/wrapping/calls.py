@@ -10,8 +10,8 @@ from typing import Any
 from optrace.model.op import Op
 from optrace.recording.dispatcher import Dispatcher
 from optrace.recording.wrapping import compiled_sites, jax_tracing, torch_graphs
-from optrace.recording.wrapping.compiled_ops import note_compiled
 from optrace.runtime import stack
+from optrace.runtime.layers.compiled import note_compiled
 
 
 def call_under_torch_compile(op: Op, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

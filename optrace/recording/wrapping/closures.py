@@ -14,9 +14,10 @@ from optrace.model.op import Op
 from optrace.recording.dispatcher import Dispatcher
 from optrace.recording.wrapping import compiled_sites
 from optrace.recording.wrapping.calls import call_under_torch_compile, call_with_inside_jit
-from optrace.recording.wrapping.compiled_ops import NumbaAttribute, is_being_compiled, note_compiled
+from optrace.recording.wrapping.compiled_ops import NumbaAttribute, is_being_compiled
 from optrace.recording.wrapping.generators import GeneratorSteps, await_step, first_step_of
 from optrace.runtime import stack
+from optrace.runtime.layers.compiled import note_compiled
 
 
 def wrap_in_closure(function: FunctionType, spec: Op, dispatcher: Dispatcher) -> Any:

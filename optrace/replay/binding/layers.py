@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, cast
 from optrace.model.errors import Unsupported
 from optrace.model.nodes import find_tagged
 from optrace.model.protocols import Function, LayerRunning
-from optrace.model.record import Record
+from optrace.model.record import Node, Record
 from optrace.runtime import adapters
 from optrace.runtime.layers import kind_of
 from optrace.runtime.names import find_in_imported_module, find_offered, follow_path, is_layer_class
@@ -24,7 +24,7 @@ class RecordedLayer(NamedTuple):
     record: Record
     framework: str
     class_name: str
-    attribute_names: Collection[str]
+    attributes: dict[str, Node]  # as JSON
 
     @property
     def class_path(self) -> str:
@@ -38,7 +38,7 @@ class RecordedLayer(NamedTuple):
     def find_in(self, module: ModuleType) -> Function | None:
         """Return the `forward` of the class that the user's module offers under the layer's name, or None."""
         cls = find_offered(module, self.class_path)
-        if not is_layer_class(cls) or is_unrelated_namesake(cls, self.class_name, self.attribute_names):
+        if not is_layer_class(cls) or is_unrelated_namesake(cls, self.class_name, self.attributes):
             return None
         return self.forward_of(cls)
 
@@ -49,7 +49,7 @@ class RecordedLayer(NamedTuple):
         """Return the `forward` of the class that would rebuild this layer inside one of the modules' own, or None."""
         adapters.load(self.framework)  # The framework's own layers are found only once it is imported.
         try:
-            cls = find_class(self.class_name, modules, self.attribute_names)
+            cls = find_class(self.class_name, modules, self.attributes)
         except Unsupported:
             return None
         return self.forward_of(cls) if is_layer_class(cls) else None
@@ -59,7 +59,9 @@ class RecordedLayer(NamedTuple):
         if not self.class_name.startswith(f"{self.framework}."):
             return None
         adapters.load(self.framework)
-        named_values = map(find_in_imported_module, find_tagged(self.record.args[0], "name"))
+        # The layer's own hooks do not matter, since only its `forward` runs.
+        parts = [node for name, node in self.attributes.items() if not name.endswith("_hooks")]
+        named_values = map(find_in_imported_module, find_tagged(parts, "name"))
         return self.find_among_parts(()) if all(map(adapters.is_harmless_framework_value, named_values)) else None
 
 
@@ -68,7 +70,7 @@ def layer_of(record: Record) -> RecordedLayer | None:
     first_argument: Any = record.args[0] if record.args and kind_of(record) == "layer" else None
     match first_argument:
         case {"type": str(kind), "value": {"dict": {"class": {"name": str(class_name)}} as attributes}}:
-            return RecordedLayer(record, kind.partition(".")[0], class_name, attributes.keys())
+            return RecordedLayer(record, kind.partition(".")[0], class_name, attributes)
     return None
 
 

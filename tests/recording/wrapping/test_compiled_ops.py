@@ -54,3 +54,17 @@ def test_ops_under_jax_jit_are_named():
     assert "could not see inner where traced code runs" in done.stderr
     assert "see eager" not in done.stderr
     assert "could not see inner" in log_text(".")
+
+
+def test_an_op_that_numba_has_compiled_is_named():
+    pytest.importorskip("numba")
+    program = """
+        import numba, optrace
+        used = numba.njit(optrace.op("used")(lambda x: x + 1))
+        idle = numba.njit(optrace.op("idle")(lambda x: x + 2))
+        print(used(1))
+    """
+    done = python(write("program.py", program), GEN_CASE=1)
+    assert done.stdout == "2\n"
+    assert "could not see used inside Numba's compiled code" in done.stderr
+    assert "idle" not in done.stderr

@@ -12,10 +12,11 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import update_wrapper
-from types import FrameType, FunctionType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
+import wrapt
 from torch._C._dynamo.eval_frame import (
     _FrameAction,
     _FrameExecStrategy,
@@ -24,7 +25,7 @@ from torch._C._dynamo.eval_frame import (
 )
 from torch.nn import Module
 
-from optrace.adapter_api import note_unseen, return_unchanged
+from optrace.adapter_api import note_compiled, return_unchanged
 from optrace.model.protocols import Recorder
 
 from .gradients import GradientHooks
@@ -70,27 +71,34 @@ def _current_recorder() -> Recorder | None:
 def _call_module(self: Module, /, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
     # The second test is for the code that `torch.compile` leaves uncompiled: it would compile optrace's functions.
-    if torch.compiler.is_compiling() or get_eval_frame_callback() is not None:
-        _note_compiled_module()
+    if torch.compiler.is_dynamo_compiling() or get_eval_frame_callback() is not None:
+        _note_compiled_module(self)
         return _original_call(self, *args, **kwargs)
     recorder = _current_recorder()
     if recorder is None or _has_no_values(args):
         return _original_call(self, *args, **kwargs)
+    if "dynamo_ctx" in vars(self):  # `torch.compile` made this module. Its code may be older than the hook.
+        _note_compiled_module(self._modules.get("_orig_mod", self))
     result = _call_with_recorded_forward(self, *args, **kwargs)
     if self._forward_hooks and id(result) != getattr(_latest_forward, "result_id", None):
         _record_replaced_result(recorder, self, result, sys._getframe())
     return result
 
 
-def _note_compiled_module() -> None:
-    if _current_recorder() is not None:
-        note_unseen("the modules inside torch.compile")  # counts them for the summary that optrace prints at exit
+def _note_compiled_module(module: object) -> None:
+    """Have the module named among the calls that were not recorded, in the summary that optrace prints at exit."""
+    note_compiled(type(module).__name__)
 
 
-# Dynamo compiles neither function as a frame of its own, and calls the second instead of tracing it.
+def _restore_original_call(dynamo_utilities: ModuleType) -> None:
+    """Tell Dynamo, which is the compiler, that `_call_module` is not PyTorch's own, or it would skip that function."""
+    vars(dynamo_utilities)["unpatched_nn_module_call_impl"] = _original_call
+
+
+wrapt.register_post_import_hook(_restore_original_call, "torch._dynamo.utils")
+# Dynamo compiles neither function as a frame of its own. It still traces them as part of the program's functions.
 set_code_exec_strategy(_call_module.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.DEFAULT))
 set_code_exec_strategy(_note_compiled_module.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
-vars(_note_compiled_module)["_dynamo_marked_constant"] = True
 
 
 def _has_no_values(args: tuple[Any, ...]) -> bool:

@@ -8,22 +8,17 @@ import dataclasses
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from types import FrameType
+from typing import Any
 
 import torch
 
 from optrace.adapter_api import paused, return_unchanged
 from optrace.model.protocols import BACKWARD_MARK, Op, Recorder
 
+from ..origin import SavedFrame
+
 _DEEPEST_OUTPUT = 8  # A result that nests more deeply may contain itself.
-
-
-class _CallLine(NamedTuple):
-    """A copy of a frame's code and line. The frame itself would move on to other lines, and keep tensors alive."""
-
-    f_code: CodeType
-    f_lineno: int
 
 
 class GradientHooks:
@@ -35,7 +30,8 @@ class GradientHooks:
     def __init__(self, recorder: Recorder, op: Op, caller: FrameType | None, path: str) -> None:
         self._recorder = recorder
         self._op = op
-        self._caller: Any = None if caller is None else _CallLine(caller.f_code, caller.f_lineno)
+        # Only the line is kept. The frame itself would keep its tensors alive.
+        self._caller: Any = None if caller is None else SavedFrame(caller.f_code, caller.f_lineno)
         self._path = path if path.endswith(BACKWARD_MARK) else f"{path} {BACKWARD_MARK}"  # the text "(backward)"
         self._latest_passes: dict[str, int] = {}  # the backward pass in which each output's gradient last arrived
 
