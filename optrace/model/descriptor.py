@@ -70,6 +70,8 @@ class Descriptor(CaseStruct, frozen=True):
             raise UsageError(f"shape {list(self.shape)} cannot have the strides {list(strides)}")
         is_row_major = strides == row_major_strides(self.shape) and self.stride_unit is None
         force_setattr(self, "strides", None if is_row_major else strides)
+        if is_row_major and 0 not in self.shape:
+            return  # No distance is greater than `nbytes`, which is checked next.
         byte_distances = (*self.byte_strides, *self.extent)
         if max(map(abs, byte_distances)) >= _INT64_LIMIT:
             raise UsageError(f"strides {list(strides)} overflow 64 bits")

@@ -79,8 +79,11 @@ class AliasFinder:
     def _prepare_pair(self, first: int, second: int) -> _Pair:
         first_low, first_high = self._extents[first]
         second_low, second_high = self._extents[second]
-        # The range always includes 0, so that an empty tensor that occurs twice is noticed.
-        return first, second, min(first_low - second_high, -1), max(first_high - second_low, 1)
+        # An extent includes 0, so `low <= 0 <= high`. They are 0 only for empty tensors, and the range is then widened,
+        # so that an empty tensor that occurs twice is noticed.
+        low = first_low - second_high
+        high = first_high - second_low
+        return first, second, low or -1, high or 1
 
     def _search(self, live_tensors: Sequence[Any], addresses: Sequence[int]) -> Aliasing:
         """Return all links: from each repeated object to its first occurrence, and from each tensor to its leader."""
