@@ -1,5 +1,6 @@
 """A run has one disk budget, which covers every block that it takes and is charged only for what is written."""
 
+import re
 import shutil
 import signal
 import subprocess
@@ -33,7 +34,7 @@ def test_a_long_run_stays_within_the_limit_and_its_crash_is_named(mode, rate):
     assert LIMIT / 2 < disk_use("out") <= LIMIT
     lines, missing = listed_and_missing(path)
     assert (len(lines) + missing, missing > 0) == (3001, True)
-    assert [line.split()[1] for line in (lines[0], *lines[-3:])] == ["#1", "#2999", "#3000", "#3001"]
+    assert [re.search(r"#\d+", line)[0] for line in (lines[0], *lines[-3:])] == ["#1", "#2999", "#3000", "#3001"]
     assert ["float64[7]" in line for line in lines if "UNFINISHED" in line] == [True]
     if mode != 3:
         listing = cli("ls", "out").stdout
