@@ -143,7 +143,7 @@ class CaseFolder:
     def begin_case(self, op: str, head: bytes) -> UnfinishedCase:
         """Write an unfinished case. Past the disk limit, it uses the space reserved for recording a crash.
 
-        The first try does not look whether the folder was deleted. That would make it fail, so the test costs nothing.
+        The first try saves a look at the folder, since it fails anyway if the folder has been deleted.
         """
         self.log.create()
         name = self._free_names.pop(op, None) or self._new_name(op)
@@ -153,6 +153,7 @@ class CaseFolder:
             return self._create_case_and_folder(name, head)
 
     def _create_case_and_folder(self, name: TemporaryName, head: bytes) -> UnfinishedCase:
+        """Try again to write an unfinished case, after looking for a deletion, and making the op's folder."""
         self.check_for_deletion()
         self.log.create()
         for _ in range(_MAX_TRIES):

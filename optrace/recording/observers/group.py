@@ -36,7 +36,7 @@ class _CallSite:
         self.code = None if caller is None else caller.f_code
         self.file = "" if caller is None else caller.f_code.co_filename
         self.line = 0 if caller is None else caller.f_lineno or 0
-        self.latest_repeat: Repeat | None = None
+        self.latest_repeat: Repeat | None = None  # the shortcut that has logged its latest call, if any
 
 
 class _ObserverChain:

@@ -65,7 +65,10 @@ class EventLogWriter:
         self._window.place(OwnFile(self._path), 0, 0)
 
     def write(self, event: CallEvent) -> None:
-        """Write an event as a line of JSON. This runs twice for every call, and `with` would cost twice as much."""
+        """Write an event as a line of JSON.
+
+        This runs twice for every recorded call, so it takes the lock without `with`, which costs twice as much.
+        """
         try:
             self._lock.acquire()
             # The program may have closed the descriptor and reused its number. Its offset shows that more quickly
