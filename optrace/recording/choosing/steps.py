@@ -11,6 +11,7 @@ import os
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import cache, partial
+from threading import get_ident
 from typing import TYPE_CHECKING, cast
 
 from optrace.model.errors import Unsupported
@@ -27,6 +28,9 @@ if TYPE_CHECKING:
 
 _stepping_hooks: list[StepReporting] = []  # those of the frameworks that the program has imported
 _do_blocks_share_count = False  # if not, each outermost `capture` block counts from 0
+# The thread that ended the latest step, or else started capture. Only it switches its hooks off, since a thread cannot
+# switch those of another on again.
+_stepping_thread = 0
 
 
 def step() -> None:
@@ -49,7 +53,8 @@ def step() -> None:
 
 def start_counting(for_whole_process: bool) -> None:
     """Count steps from here on. Capture calls this before it starts a session, for the process or for a block."""
-    global _do_blocks_share_count
+    global _do_blocks_share_count, _stepping_thread
+    _stepping_thread = get_ident()
     is_recording = any(session.is_active for session in stack.open_sessions())
     if not is_recording and not _do_blocks_share_count:
         _counter.restart()
@@ -73,7 +78,7 @@ def follow_current_step() -> None:
         sessions = [session for session in stack.sessions_of_thread() if session.is_active]
         is_idle = bool(sessions) and all(session.is_idle for session in sessions)
         for hook in _stepping_hooks:
-            hook.switch(is_on=not is_idle)
+            hook.switch(is_on=not is_idle or get_ident() != _stepping_thread)
 
 
 @uninterrupted  # the program's signal handlers and forks wait for it
@@ -94,6 +99,9 @@ def _handle(event: Callable[[], None]) -> None:
 
 
 def _note_new_count(is_new_step: bool) -> None:
+    global _stepping_thread
+    if is_new_step:
+        _stepping_thread = get_ident()
     source = _counter.source.name
     tally.counted_steps[source] = max(tally.counted_steps[source], _counter.counted_steps)
     if is_new_step and step_signal.is_listening:

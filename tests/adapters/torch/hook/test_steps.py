@@ -150,6 +150,21 @@ TRAINING = """
 """
 
 
+def test_a_worker_thread_follows_the_steps_that_the_main_thread_ends():
+    program = """
+        import optrace, torch
+        from concurrent.futures import ThreadPoolExecutor
+
+        model = torch.nn.Sigmoid()
+        with ThreadPoolExecutor(1) as pool:
+            for _ in range(3):
+                pool.submit(lambda: model(torch.ones(1))).result()
+                optrace.step()
+    """
+    cli("run", "--hook", "torch", "--steps", 1, write("program.py", program))
+    assert [(row["step"], row["op"]) for row in rows("log")] == [(1, "aten.ones.default"), (1, "aten.sigmoid.default")]
+
+
 def test_run_records_one_module_in_one_step_with_its_backward_pass():
     done = cli("run", "--hook", "torch", "--steps", 2, "--modules", "1;attn", write("train.py", TRAINING))
     assert done.stdout == "0010"
