@@ -2,7 +2,8 @@
 
     python -m benchmarks.peers [ROW ...]
 
-`make bench` installs the peers first. The exit status is 1 if a target is missed.
+`make bench` installs the peers first. The exit status is 1 if a target is missed. To keep that within about ten
+minutes, the rows whose names end in `_convnet` run only if they are named.
 """
 
 import argparse
@@ -41,7 +42,7 @@ ROWS = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", help=", ".join(ROWS))
-    names = parser.parse_args().rows or list(ROWS)
+    names = parser.parse_args().rows or [name for name in ROWS if not name.endswith("_convnet")]
     if unknown := [name for name in names if name not in ROWS]:
         parser.error(f"there is no row {unknown[0]!r}; the rows are {', '.join(ROWS)}")
     warnings.simplefilter("ignore")  # FlashInfer's logger warns that the rest of its package is missing
