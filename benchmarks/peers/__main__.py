@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.peers import calls, fingerprints, idle_steps, judging, layers, model
+from benchmarks.peers import calls, fingerprints, idle_steps, judging, layers, model, watching
 from optrace.recording import summary
 
 # Each function takes an empty folder, and yields the results for one or more lines of the table.
@@ -36,6 +36,9 @@ ROWS = {
     "idle": idle_steps.generating,
     "idle_convnet": idle_steps.training,
     "modules": layers.generating,
+    "watch": watching.generating,
+    "watch_convnet": watching.training,
+    "watch_memory": watching.memory,
 }
 
 

@@ -24,7 +24,7 @@ from optrace.recording.choosing.notes import describe_scope
 from optrace.recording.settings import Settings
 from optrace.recording.tally import tally
 from optrace.replay.checking.verdict import Verdict
-from optrace.store.log.logged_call import LoggedCall, shorten_site
+from optrace.store.log.logged_call import LoggedCall, read_logged_case, shorten_site
 
 
 class WatchedRun:
@@ -76,11 +76,21 @@ class WatchedRun:
             yield "watch saw no calls: decorate a function with @optrace.op, or pass --hook torch"
         for call in fatal_calls:
             yield f"record the values of {call.begin.op}: {recording_command(call)}"
-        cases = [verdict.path for verdict in results.failures if verdict.path and verdict.status != "crash"]
-        if cases and not self._options.compares_values:
-            yield f"next: optrace show {shlex.quote(shorten_site(cases[0]))}"
-        elif cases:
-            yield f"next: {shlex.join(['optrace', 'reduce', shorten_site(cases[0]), *self._module_options()])}"
+        written = [verdict for verdict in results.failures if verdict.path and verdict.status != "crash"]
+        if written:
+            yield f"next: {shlex.join(self._command_for(written[0]))}"
+
+    def _command_for(self, failure: Verdict) -> list[str]:
+        """Return the words of the command that shows this failure again."""
+        path = shorten_site(failure.path)
+        if not self._options.compares_values:
+            return ["optrace", "show", path]
+        words = ["optrace", "replay", path, *self._module_options()]
+        case = read_logged_case(failure.path)
+        if failure.is_in_backward and case is not None and not self._options.ref:
+            # A case has no gradients, so replay needs the program's function. `source` names it as `module:function`.
+            words += ["--ref", case.record.source.partition(":")[0]]
+        return words
 
     def _module_options(self) -> Iterator[str]:
         for option, names in (("--impl", self._options.impl), ("--ref", self._options.ref)):

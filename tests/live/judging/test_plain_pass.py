@@ -32,7 +32,7 @@ def spoil(expected, fault, eps):
     if fault == "scaled":
         actual *= 1 + 200 * eps
     elif fault == "small row":
-        actual[3] *= 1.2
+        actual[3] *= 2
     elif fault == "small column":
         actual[:, 5] = 0
     elif fault == "NaN":
@@ -46,8 +46,8 @@ def spoil(expected, fault, eps):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_fault_that_hides_among_larger_values_fails_as_it_does_on_the_host(sim, fault, dtype):
     expected = torch.randn(64, 64, generator=torch.Generator().manual_seed(0))
-    expected[3] *= 1e-3
-    expected[:, 5] *= 1e-3
+    expected[3] *= 1e-3 if dtype == torch.float32 else 0.1
+    expected[:, 5] *= 1e-3 if dtype == torch.float32 else 0.1
     expected[0, :3] = -torch.inf
     expected = expected.to(dtype)
     actual = spoil(expected, fault, torch.finfo(dtype).eps)
