@@ -44,8 +44,10 @@ from .state import restore as restore
 from .state import snapshot as snapshot
 from .state import state as state
 from .watching.concealing import call_below_autograd as call_below_autograd
+from .watching.concealing import has_random_state as has_random_state
 from .watching.concealing import hidden_from_program as hidden_from_program
-from .watching.concealing import save_random_state as save_random_state
+from .watching.concealing import random_state as random_state
+from .watching.concealing import set_random_state as set_random_state
 from .watching.copying import bytes_around as bytes_around
 from .watching.copying import copy_of as copy_of
 from .watching.copying import have_same_bits as have_same_bits

@@ -134,20 +134,20 @@ def sampled(title, work, kernels, folder, rounds):
     yield Result(f"{title}, watch --sample 3", times["watch"], "the bare run", times["plain"], 1 / SAMPLE_TARGET)
 
 
-def generating(folder, rounds=9):
+def generating(folder, rounds=5):
     yield from every_op("GPT-2, 8 tokens", generate, folder, rounds)
     yield from sampled("GPT-2, 64 tokens", generate_64_tokens, kernels_for(generate), folder, (rounds + 1) // 2)
     yield from for_nans("GPT-2, 8 tokens", generate, folder, 2 * rounds + 1)
 
 
-def train_32_steps():
-    for _ in range(32):
+def train_16_steps():
+    for _ in range(16):
         train()
 
 
-def training(folder, rounds=5):
+def training(folder, rounds=3):
     yield from every_op("ResNet-18, a training step", train, folder, rounds)
-    yield from sampled("ResNet-18, 32 training steps", train_32_steps, kernels_for(train), folder, 1)
+    yield from sampled("ResNet-18, 16 training steps", train_16_steps, kernels_for(train), folder, 1)
     yield from for_nans("ResNet-18, a training step", train, folder, 2 * rounds + 1)
 
 

@@ -72,7 +72,7 @@ class WatchedRun:
         return bool(chosen) and identity.has_rank() and identity.rank() not in chosen
 
     def _next_steps(self, results: WatchResults, fatal_calls: list[LoggedCall]) -> Iterator[str]:
-        if not results.tallies:
+        if not (results.tallies or self._settings.scope):  # The lines on the scope say if a choice is the cause.
             yield "watch saw no calls: decorate a function with @optrace.op, or pass --hook torch"
         for call in fatal_calls:
             yield f"record the values of {call.begin.op}: {recording_command(call)}"

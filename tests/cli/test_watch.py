@@ -125,7 +125,9 @@ def test_a_run_in_which_nothing_can_be_judged_exits_2(options, message):
 
 
 def test_a_signal_reaches_the_program():
-    write("main.py", "import signal, sys\nsignal.signal(15, lambda *_: sys.exit(5))\nprint(flush=True)\nsys.stdin.read()")
+    write(
+        "main.py", "import signal, sys\nsignal.signal(15, lambda *_: sys.exit(5))\nprint(flush=True)\nsys.stdin.read()"
+    )
     command = [sys.executable, "-m", "optrace", "watch", "--nan", "main.py"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         process.stdout.readline()

@@ -1,8 +1,7 @@
 """Keeping the program from noticing the extra calls that `optrace watch` makes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -35,25 +34,27 @@ def _unchanged(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def save_random_state(devices: list[str]) -> Callable[[bool], bool]:
-    """Note the state of the default random generators of the host and of these devices.
+def random_state(devices: Sequence[str]) -> dict[str, torch.Tensor]:
+    """Return the states of the default random generators of the host and of these devices, by device."""
+    states = {"cpu": _host_generator.get_state()}
+    for device in devices:
+        states[device] = _module_of(device).get_rng_state(torch.device(device))
+    return states
 
-    Return a function that tells whether any has changed since. Given True, it also puts that state back.
-    """
-    device_states = {device: _module_of(device).get_rng_state(torch.device(device)) for device in devices}
-    return partial(_compare_random_state, _host_generator.get_state(), device_states)
+
+def has_random_state(states: dict[str, torch.Tensor]) -> bool:
+    """Return whether the generators still have the states that `random_state` returned."""
+    now = random_state([device for device in states if device != "cpu"])
+    return all(torch.equal(state, now[device]) for device, state in states.items())
 
 
-def _compare_random_state(host_state: torch.Tensor, device_states: dict[str, torch.Tensor], restores: bool) -> bool:
-    has_changed = not torch.equal(host_state, _host_generator.get_state())
-    if has_changed and restores:
-        _host_generator.set_state(host_state)
-    for device, state in device_states.items():
-        if not torch.equal(state, _module_of(device).get_rng_state(torch.device(device))):
-            has_changed = True
-            if restores:
-                _module_of(device).set_rng_state(state, torch.device(device))
-    return has_changed
+def set_random_state(states: dict[str, torch.Tensor]) -> None:
+    """Give the generators the states that `random_state` returned."""
+    for device, state in states.items():
+        if device == "cpu":
+            _host_generator.set_state(state)
+        else:
+            _module_of(device).set_rng_state(state, torch.device(device))
 
 
 def _module_of(device: str) -> Any:

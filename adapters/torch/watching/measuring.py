@@ -4,7 +4,9 @@ The *size* of a value is its absolute value. A *line* is the elements along one 
 *error share* is an element's error, divided by its own size or by the size of the small values in its lines.
 """
 
+import ctypes
 import math
+import sys
 
 import torch
 
@@ -15,25 +17,41 @@ from .copying import as_real
 _MASK_SIZE = 2.0**13  # Larger values may be an attention mask, which says nothing about the size of the others.
 _LEAST_PART_OF_LINE = 0.25  # A size counts as usual in a line only if this part of the line's values reaches it.
 _WIDE_FLOATS = (torch.float32, torch.float64)
+# In these dtypes, a value's last byte is its sign and the start of its exponent, which is all ones in a NaN or an Inf.
+_DTYPES_WITH_LONG_EXPONENTS = frozenset([torch.bfloat16, *_WIDE_FLOATS] if sys.byteorder == "little" else [])
+_MOST_SCANNED_BYTES = 16 << 10
+
+_bytes_at = ctypes.string_at
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
-    """Return whether a tensor of any dtype has no NaN and no Inf.
-
-    This runs for every result, so the usual case takes one sum. A sum is finite only if all its terms are.
-    """
+    """Return whether a tensor of any dtype has no NaN and no Inf. A sum is finite only if all its terms are."""
     dtype = tensor.dtype
+    if dtype in _DTYPES_WITH_LONG_EXPONENTS and _is_plainly_finite(tensor, dtype.itemsize):
+        return True
     if not (dtype.is_floating_point or dtype.is_complex):
         return True
-    if dtype in _WIDE_FLOATS and tensor.is_cpu and not tensor.requires_grad:
-        values = tensor
-        total = tensor.sum()
-    else:
-        values = as_real(tensor)
-        values = values.float() if values.itemsize == 1 else values  # PyTorch cannot add floats of 8 bits.
-        total = values.sum(dtype=values.dtype if values.dtype in _WIDE_FLOATS else torch.float32)
+    values = as_real(tensor)
+    if values.itemsize == 1:
+        values = values.float()  # PyTorch cannot add floats of 8 bits.
+    total = values.sum() if values.dtype in _WIDE_FLOATS else values.sum(dtype=torch.float32)
     # The sum of finite values may overflow, as that of an attention mask does.
     return math.isfinite(total.item()) or bool(values.isfinite().all())
+
+
+def _is_plainly_finite(tensor: torch.Tensor, itemsize: int) -> bool:
+    """Return whether a small tensor on the host has no value whose last byte is that of a NaN or an Inf.
+
+    Most results of a model that generates text are small, and this takes a third of the time of their sum.
+    """
+    try:
+        size, address = tensor.nbytes, tensor.data_ptr()
+    except RuntimeError:  # The tensor has no storage.
+        return False
+    if size > _MOST_SCANNED_BYTES or not (address and tensor.is_cpu and tensor.is_contiguous()):
+        return False
+    last_bytes = _bytes_at(address, size)[itemsize - 1 :: itemsize]
+    return 0x7F not in last_bytes and 0xFF not in last_bytes
 
 
 def non_finite_figures(tensor: torch.Tensor) -> NonFiniteFigures:

@@ -15,12 +15,12 @@ from optrace.live.judging.layout import InputLayout
 from optrace.live.judging.runs import CallRuns, FunctionRun
 from optrace.metrics.default.tolerance import accumulates_in, limits_of
 from optrace.model.dtypes import DTYPES, DType
-from optrace.model.nodes import find_tagged
 from optrace.model.protocols import DeviceWatching
 from optrace.model.record import Node, Tensor
 from optrace.runtime import adapters
 from optrace.runtime.bounded_cache import BoundedCache
 from optrace.runtime.flatten import ArgumentWalk, Key, to_node
+from optrace.runtime.types import type_cache
 
 # Takes the actual and the expected live tensor, and then their addresses. False decides nothing.
 _TensorTest: TypeAlias = Callable[[Any, Any, int, int], bool]
@@ -40,7 +40,9 @@ def plainly_passes(
         return False
     if actual.result is None and not runs.changed_groups:
         return False  # There is nothing to compare, which is no pass.
-    if not _have_same_results(layout, actual, expected, exact):
+    if not (
+        _is_same_new_tensor(layout, actual, expected, exact) or _have_same_results(layout, actual, expected, exact)
+    ):
         return False
     for number, group in enumerate(layout.groups):
         if not group.are_equal(actual.handles[number], expected.handles[number]):
@@ -51,17 +53,31 @@ def plainly_passes(
     return True
 
 
+def _is_same_new_tensor(layout: InputLayout, actual: FunctionRun, expected: FunctionRun, exact: bool) -> bool:
+    """Return whether each run gave just one new tensor, and those pass a test that was chosen for earlier ones.
+
+    This is the usual case, and takes a third of the time of `_have_same_results`. False decides nothing.
+    """
+    live, expected_live = actual.result, expected.result
+    info = type_cache.get(type(live))  # It has `locate` if this is a class of tensors that has been met before.
+    if info is None or info.locate is None or type(expected_live) is not type(live) or actual.stored or expected.stored:
+        return False
+    key, address = info.locate(live)
+    expected_key, expected_address = info.locate(expected_live)
+    test = _tests.get((key, expected_key, exact))
+    if test is None or input_around(address, layout, actual) is not None:
+        return False
+    return test(live, expected_live, address, expected_address)
+
+
 def _have_same_results(layout: InputLayout, actual: FunctionRun, expected: FunctionRun, exact: bool) -> bool:
     actual_walk, expected_walk = ArgumentWalk(), ArgumentWalk()
     has_stored = bool(actual.stored or expected.stored)
     (actual_key,) = actual_walk.keys([(actual.result, actual.stored) if has_stored else actual.result])
     (expected_key,) = expected_walk.keys([(expected.result, expected.stored) if has_stored else expected.result])
     tensors, expected_tensors = actual_walk.tensors, expected_walk.tensors
-    if tensors and expected_tensors and tensors[0] is actual.result and expected_tensors[0] is expected.result:
-        keys = [(actual_key, expected_key)]  # This is the usual case, and it needs no tree.
-    elif _outline(actual_key) == _outline(expected_key) and not find_tagged(_outline(actual_key), "unknown"):
-        keys = list(zip(ArgumentWalk().keys(tensors), ArgumentWalk().keys(expected_tensors), strict=True))
-    else:
+    keys = _pair_fingerprints(actual_key, expected_key)
+    if keys is None:
         return False
     for position, (key, expected_key) in enumerate(keys):
         live, expected_live, address = tensors[position], expected_tensors[position], actual_walk.addresses[position]
@@ -76,6 +92,30 @@ def _have_same_results(layout: InputLayout, actual: FunctionRun, expected: Funct
         if not test(live, expected_live, address, expected_walk.addresses[position]):
             return False
     return True
+
+
+def _pair_fingerprints(actual: Key, expected: Key) -> list[tuple[Key, Key]] | None:
+    """Return the fingerprints of each pair of tensors in two results, or None if the results differ in anything else.
+
+    A result's key is a tensor's fingerprint, a plain value, or a tuple of a tag and more keys.
+    """
+    if _is_fingerprint(actual) and _is_fingerprint(expected):
+        return [(actual, expected)]
+    if type(actual) is not tuple or type(expected) is not tuple:
+        return [] if actual == expected and actual != "unknown" else None  # That tag marks what cannot be compared.
+    if len(actual) != len(expected):
+        return None
+    pairs = []
+    for part, expected_part in zip(actual, expected, strict=True):
+        found = _pair_fingerprints(part, expected_part)
+        if found is None:
+            return None
+        pairs += found
+    return pairs
+
+
+def _is_fingerprint(key: Key) -> bool:
+    return type(key) is tuple and bool(key) and isinstance(key[0], type)  # It starts with the tensor's class.
 
 
 def _outline(key: Key) -> Node:

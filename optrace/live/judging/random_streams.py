@@ -10,58 +10,59 @@ import random
 import sys
 import threading
 import time
-from collections.abc import Callable, Hashable
-from typing import Any, TypeAlias, cast
+from typing import Any, NamedTuple, cast
+
+import msgspec
 
 from optrace.model.protocols import Concealing
 from optrace.runtime import adapters
 
-# Tells whether a stream has changed since it was saved. Given True, it also puts the stream back.
-_Comparer: TypeAlias = Callable[[bool], bool]
-
 _OBJECT_HEADER_BYTES = object.__basicsize__
 
-_known_to_draw: set[Hashable] = set()  # labels of the functions that have drawn while no other thread ran
+_known_to_draw: set[tuple[str, str]] = set()  # each function's label, with a stream that it changed while running alone
 
 
-class _PeekedStream:
-    """A generator whose state lies inside a few objects of C. Reading their bytes is far quicker than asking."""
+class _HostGenerators:
+    """Python's and NumPy's default generators.
 
-    def __init__(self, holders: list[object], get_state: Callable[[], Any], set_state: Callable[[Any], object]) -> None:
-        self.holders = holders  # They must stay alive while their memory is viewed.
-        self._memories = [_memory_of(holder) for holder in holders]
-        self._get_state = get_state
-        self._set_state = set_state
-        self._latest: tuple[object, Any] = (None, None)  # the bytes, and the state that they stand for
-
-    def _peek(self) -> object:
-        return b"".join(self._memories)
-
-    def save(self) -> _Comparer:
-        peeked = self._peek()
-        latest_peeked, state = self._latest
-        if peeked != latest_peeked:
-            state = self._get_state()
-            self._latest = (peeked, state)
-
-        def compare(restores: bool) -> bool:
-            has_changed = self._peek() != peeked
-            if has_changed and restores:
-                self._set_state(state)
-            return has_changed
-
-        return compare
-
-
-class _PythonStream(_PeekedStream):
-    """The generator behind the functions of `random`, which also keeps the second of each two normal values."""
+    Their states lie inside a few objects of C. Reading those objects' bytes is far quicker than asking for the states,
+    so the states are asked for only when the bytes have changed.
+    """
 
     def __init__(self) -> None:
-        self._generator: Any = vars(random)["_inst"]
-        super().__init__([self._generator], random.getstate, random.setstate)
+        self._python: Any = vars(random)["_inst"]
+        self._numpy: Any = getattr(sys.modules.get("numpy.random.mtrand"), "_rand", None)
+        # NumPy's generator has another inside it, for raw bits. A program may replace that one.
+        self._numpy_bits = None if self._numpy is None else self._numpy._bit_generator
+        holders = [holder for holder in (self._python, self._numpy, self._numpy_bits) if holder is not None]
+        self._memories = list(map(_memory_of, holders))
+        self._latest = _HostState(None, None, None)
 
-    def _peek(self) -> object:
-        return super()._peek(), self._generator.gauss_next
+    @property
+    def is_outdated(self) -> bool:
+        return self._numpy is not None and self._numpy._bit_generator is not self._numpy_bits
+
+    def peek(self) -> object:
+        """Return a value that changes whenever a state does."""
+        return b"".join(self._memories), self._python.gauss_next  # Python keeps every second normal value there.
+
+    def save(self) -> "_HostState":
+        peeked = self.peek()
+        if peeked != self._latest.peeked:
+            numpy_state = None if self._numpy is None else self._numpy.get_state(legacy=False)
+            self._latest = _HostState(peeked, random.getstate(), numpy_state)
+        return self._latest
+
+    def restore(self, state: "_HostState") -> None:
+        random.setstate(state.python)
+        if self._numpy is not None:
+            self._numpy.set_state(state.numpy)
+
+
+class _HostState(NamedTuple):
+    peeked: object
+    python: Any
+    numpy: Any
 
 
 def _memory_of(holder: object) -> memoryview:
@@ -70,70 +71,59 @@ def _memory_of(holder: object) -> memoryview:
     return memoryview((ctypes.c_char * size).from_address(id(holder) + _OBJECT_HEADER_BYTES))
 
 
+class SavedStreams(msgspec.Struct, gc=False):
+    """The state of the random streams at one time."""
+
+    host: _HostGenerators
+    host_state: _HostState
+    framework_states: list[tuple[str, Concealing, Any]]  # each with its framework's name and adapter
+    thread_times: object  # None if there was no other thread
+
+    def restore(self, label: str, is_random: bool) -> None:
+        """Undo the draws of the function with this label. `is_random` says that it is meant to draw."""
+        is_alone = self.thread_times is None
+        if self.host.peek() != self.host_state.peeked and (is_alone or self._is_drawer(label, "host", is_random)):
+            self.host.restore(self.host_state)
+        for name, framework, state in self.framework_states:
+            # Setting a framework's state is quicker than finding out whether it has changed.
+            if is_alone or (not framework.has_random_state(state) and self._is_drawer(label, name, is_random)):
+                framework.set_random_state(state)
+
+    def _is_drawer(self, label: str, stream: str, is_random: bool) -> bool:
+        """Return whether the function, and not another thread, is taken to have changed this stream."""
+        if _times_of_other_threads() == self.thread_times:
+            _known_to_draw.add((label, stream))
+        return (label, stream) in _known_to_draw or (is_random and stream != "host")
+
+
 class RandomStreams:
     """The default generators of this process."""
 
     def __init__(self) -> None:
-        self._streams: list[_PeekedStream] = []
-        self._frameworks: dict[str, Concealing] = {}
-        self._numpy_generator: Any = None
-        self._numpy_bits: object = None  # the generator of raw bits inside it, which a program may replace
-        self._module_count = 0  # the length of `sys.modules` when the generators were last looked for
+        self._find_generators()
 
     def _find_generators(self) -> None:
-        self._module_count = len(sys.modules)
-        streams: list[_PeekedStream] = [_PythonStream()]
-        generator = getattr(sys.modules.get("numpy.random.mtrand"), "_rand", None)
-        if generator is not None:
-            self._numpy_generator, self._numpy_bits = generator, generator._bit_generator
-            holders = [generator, generator._bit_generator]
-            streams.append(_PeekedStream(holders, lambda: generator.get_state(legacy=False), generator.set_state))
-        self._streams = streams
+        self._module_count = len(sys.modules)  # Another import may bring more generators.
+        self._host = _HostGenerators()
         self._frameworks = _concealing_frameworks()
 
     def frameworks(self) -> dict[str, Concealing]:
         """Return the adapters of the imported frameworks that have generators, by name."""
-        if len(sys.modules) != self._module_count:
+        if len(sys.modules) != self._module_count or self._host.is_outdated:
             self._find_generators()
         return self._frameworks
 
-    def save(self, devices: dict[str, list[str]]) -> "SavedStreams":
+    def save(self, devices: dict[str, list[str]]) -> SavedStreams:
         """Note the state of all streams. `devices` has the devices that a call uses, by framework."""
-        numpy_generator = self._numpy_generator
-        has_new_bits = numpy_generator is not None and numpy_generator._bit_generator is not self._numpy_bits
-        if has_new_bits or len(sys.modules) != self._module_count:
-            self._find_generators()
-        comparers = [stream.save() for stream in self._streams]
-        for name, framework in self._frameworks.items():
-            comparers.append(framework.save_random_state(devices.get(name, [])))
-        return SavedStreams(comparers)
-
-
-class SavedStreams:
-    """The state of the random streams at one time."""
-
-    __slots__ = ("_comparers", "_thread_times")
-
-    def __init__(self, comparers: list[_Comparer]) -> None:
-        self._comparers = comparers
-        self._thread_times = _times_of_other_threads()
-
-    def restore(self, label: Hashable, is_random: bool) -> None:
-        """Undo the draws of the function with this label. `is_random` says that it is meant to draw."""
-        for compare in self._comparers:
-            if compare(False):
-                break
-        else:
-            return
-        if _times_of_other_threads() == self._thread_times:
-            _known_to_draw.add(label)
-        if is_random or label in _known_to_draw:
-            for compare in self._comparers:
-                compare(True)
+        states = []
+        for name, framework in self.frameworks().items():
+            states.append((name, framework, framework.random_state(devices.get(name, ()))))
+        thread_times = _times_of_other_threads()
+        return SavedStreams(self._host, self._host.save(), states, thread_times)
 
 
 def _times_of_other_threads() -> object:
-    """Return a value that changes whenever another of Python's threads runs."""
+    """Return a value that changes whenever another of Python's threads runs, or None if there is no other."""
     if threading.active_count() == 1:
         return None
     this_thread = threading.get_native_id()
@@ -149,6 +139,4 @@ def _times_of_other_threads() -> object:
 def _concealing_frameworks() -> dict[str, Concealing]:
     """Return the adapters of those imported frameworks in which the program could notice extra calls, by name."""
     loaded = {name: adapters.load(name) for name in adapters.imported_frameworks()}
-    return {
-        name: cast("Concealing", adapter) for name, adapter in loaded.items() if hasattr(adapter, "save_random_state")
-    }
+    return {name: cast("Concealing", adapter) for name, adapter in loaded.items() if hasattr(adapter, "random_state")}

@@ -4,7 +4,7 @@ Without them, tensors are copied and compared through NumPy arrays on the host. 
 error, divided by the element's own size, or by the size of the small values in its rows and columns if that is larger.
 """
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -72,11 +72,14 @@ class Concealing(Protocol):
     def hidden_from_program(self) -> AbstractContextManager[object]:
         """Return a context manager within which the program's hooks and caches see none of this thread's ops."""
 
-    def save_random_state(self, devices: list[str]) -> Callable[[bool], bool]:
-        """Note the state of the default random generators of the host and of these devices.
+    def random_state(self, devices: Sequence[str]) -> Any:
+        """Return the state of the default random generators of the host and of these devices."""
 
-        Return a function that tells whether any has changed since. Given True, it also puts that state back.
-        """
+    def has_random_state(self, state: Any, /) -> bool:
+        """Return whether the generators still have a state that `random_state` returned."""
+
+    def set_random_state(self, state: Any, /) -> None:
+        """Give the generators a state that `random_state` returned."""
 
     def call_below_autograd(self, function: Function, args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, bool]:
         """Call a kernel in place of one of the framework's own ops, whose backward pass the framework will supply.
