@@ -76,10 +76,13 @@ class LineFormatter:
         # `start` is the address of the tensor's first element. `at` has those of the inputs.
         texts = [f"{_format_tensor(tensor)}@{start:#x}" for tensor, start in tensors]
         input_count = len(call.begin.at)
-        parts = [*self._limit(texts[:input_count]), *_format_arguments(call.arguments())]
-        if len(texts) > input_count:
-            parts += ["->", *self._limit(texts[input_count:])]
-        return parts
+        inputs = texts[:input_count]
+        outputs = texts[input_count:]
+        if len(texts) > self._most_tensors:
+            inputs = self._limit(inputs)
+            outputs = self._limit(outputs)
+        parts = inputs + _format_arguments(call.arguments())
+        return [*parts, "->", *outputs] if outputs else parts
 
     def _limit(self, tensors: list[str]) -> list[str]:
         if len(tensors) <= self._most_tensors:
@@ -92,8 +95,9 @@ class LineFormatter:
             return ["RUNNING" if self.is_run_live else "UNFINISHED"]
         if call.end.raised:
             return ["RAISED"]
-        fingerprints = decode_fingerprints(call.end.stats)
-        return [] if fingerprints is None else [str(fingerprints)]
+        if call.end.stats and (fingerprints := decode_fingerprints(call.end.stats)):
+            return [str(fingerprints)]
+        return []
 
 
 @lru_cache(4096)

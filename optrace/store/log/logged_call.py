@@ -91,8 +91,8 @@ class LoggedCall(msgspec.Struct, gc=False):
 
     def _case_summary(self) -> "_CaseSummary":
         if self.end is None:  # While a program runs, its unfinished cases take over each other's names.
-            return _summarise_case.__wrapped__(self.case_path)  # not cached
-        return _summarise_case(self.case_path)
+            return _summarise_case.__wrapped__(self.process, self.begin.op, self.begin.case)  # not cached
+        return _summarise_case(self.process, self.begin.op, self.end.case)
 
 
 def read_logged_case(path: str | None) -> Case | None:
@@ -118,10 +118,10 @@ class _CaseSummary(NamedTuple):
 
 
 @lru_cache(1 << 17)
-def _summarise_case(path: str | None) -> _CaseSummary:
+def _summarise_case(process: LoggedProcess, op: str, case_id: str | None) -> _CaseSummary:
     """Return the summary of a case. It has `UNKNOWN_TENSORS` if the case cannot be read."""
     try:
-        case = read_logged_case(path)
+        case = read_logged_case(process.case_path(op, case_id))
     except CaseError:
         case = None  # The call is still worth listing, and `optrace ls` reports the damaged file.
     if case is None:
