@@ -16,7 +16,7 @@ from optrace.model.errors import Unsupported
 from optrace.model.nodes import WITHHELD_CREDENTIAL, WITHHELD_TEXT, mapping_items, tag_of
 from optrace.model.protocols import PlainValues
 from optrace.model.record import Node
-from optrace.runtime import adapters
+from optrace.runtime import adapters, stack
 from optrace.runtime.flatten import PARTIAL_TYPE
 from optrace.runtime.names import find_by_name
 from optrace.runtime.objects.classes import find_class, find_companion_class, make_instance
@@ -128,7 +128,9 @@ class ArgumentBuilder:
         class_name = fields.pop("class")["name"]
 
         def make_layer(cls: type, attributes: Mapping[str, Any]) -> Any:
-            return adapter.unpack("module", {**attributes, "class": cls})
+            is_program_running = stack.running_frame() is not None  # as it is under `optrace watch`
+            hooks = _declining_hooks(attributes, cls) if is_program_running else {}
+            return adapter.unpack("module", {**attributes, **hooks, "class": cls})
 
         return self._build_object(class_name, fields, make_layer)
 
@@ -174,6 +176,13 @@ _CONVERTERS: dict[str, Any] = {
     "ellipsis": lambda _: ...,
     "context": lambda _: None,  # an argument such as a stream, which each implementation supplies itself
 }
+
+
+def _declining_hooks(attributes: Mapping[str, Any], cls: type) -> dict[str, Any]:
+    """Return a layer's tables of hooks with placeholders in them. The program would notice a second call of a hook."""
+    placeholder = Missing(f"a {cls.__name__} has a hook of the program's, which must not run twice")
+    tables = {name: table for name, table in attributes.items() if name.endswith("_hooks") and isinstance(table, dict)}
+    return {name: OrderedDict.fromkeys(table, placeholder) for name, table in tables.items()}
 
 
 def _enum_member(cls: Any, member: str | int) -> Any:

@@ -43,6 +43,7 @@ class CompiledSite:
         thread = None if get_ident() == self._tracing_thread else self._tracing_thread
         session = stack.block_session.get(stack.surroundings_outside_blocks(thread).session)
         if session is not None and (isinstance(self._op, TapOp) or self._is_op_wanted_by(session)):
+            _hide_sending_op()
             Dispatcher(hook_thread=thread).call(self._op, function, args, kwargs, self._caller)
 
     def _is_op_wanted_by(self, session: Any) -> bool:
@@ -55,3 +56,10 @@ class CompiledSite:
             session.note_unseen(f"{self._op.name} inside compiled code")
             return False
         return True
+
+
+def _hide_sending_op() -> None:
+    """Keep a call from counting as nested in the op of optrace's that sends its values, which a hook may have seen."""
+    frame = stack.running_frame()
+    if frame is not None and frame.op is not None and frame.op.name.startswith("optrace.send"):
+        frame.is_done = True

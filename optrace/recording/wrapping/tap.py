@@ -6,6 +6,7 @@ A `TapOp` describes the op of one tap, and a `Dispatcher` runs a call and passes
 import sys
 from typing import TypeVar
 
+from optrace.recording import notices
 from optrace.recording.dispatcher import Dispatcher
 from optrace.recording.wrapping import jax_tracing, torch_graphs
 from optrace.recording.wrapping.compiled_ops import is_being_compiled
@@ -23,12 +24,14 @@ def tap(name: str, value: T) -> T:
     It works in any framework, and also under `jax.jit` and `torch.compile`. With capture off it does nothing.
     """
     if is_being_compiled():
-        if stack.is_capture_on:
+        if stack.is_capture_on and isinstance(name, str):
             torch_graphs.add_tap(name, value)
     elif not stack.is_capture_on:
         jax_tracing.note_if_traced(value)
+    elif not isinstance(name, str) or not name:  # Raising would make the program depend on whether capture is on.
+        notices.warn_once('a tap was not recorded, because it has no name; write optrace.tap("name", value)')
     elif jax_tracing.has_tracers(value):
-        jax_tracing.add_call(tap_named(str(name)), return_unchanged, (value,), {}, sys._getframe().f_back)
+        jax_tracing.add_call(tap_named(name), return_unchanged, (value,), {}, sys._getframe().f_back)
     else:
-        _dispatcher.call(tap_named(str(name)), return_unchanged, (value,), {}, sys._getframe().f_back)
+        _dispatcher.call(tap_named(name), return_unchanged, (value,), {}, sys._getframe().f_back)
     return value

@@ -41,7 +41,7 @@ def add_call(op: Op, function: Callable[..., Any], args: tuple[Any, ...], kwargs
 
 
 def _make_tap_site(name: str) -> str:
-    return _make_site(tap_named(str(name)))
+    return _make_site(tap_named(name))
 
 
 def _make_site(op: Op) -> str:

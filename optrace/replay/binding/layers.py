@@ -74,6 +74,12 @@ def layer_of(record: Record) -> RecordedLayer | None:
     return None
 
 
+def function_for(record: Record, given: Any) -> Any:
+    """Return the function that the user gave for a case. For a layer's case, a class stands for its `forward`."""
+    layer = layer_of(record)
+    return layer.forward_of(given) if layer and is_layer_class(given) else given
+
+
 def defines_layer_among(module: ModuleType, op_names: Collection[str]) -> bool:
     """Return whether the module defines the class of a layer that has one of these names."""
     return any(is_layer_class(find_offered(module, name)) for name in op_names)

@@ -21,12 +21,12 @@ from optrace.model.record import Record
 from optrace.replay.binding.implementation import Implementation, MistypedName
 from optrace.replay.binding.implements import Claim, claims
 from optrace.replay.binding.import_scope import ImportScope
-from optrace.replay.binding.layers import defines_layer_among, layer_of
+from optrace.replay.binding.layers import defines_layer_among, function_for, layer_of
 from optrace.replay.binding.modules import import_user_module
 from optrace.replay.monitor import Monitor
 from optrace.runtime import adapters
 from optrace.runtime.layers import is_tap
-from optrace.runtime.names import find_offered, follow_path, is_from_standard_library, is_layer_class, qualified_name
+from optrace.runtime.names import find_offered, follow_path, is_from_standard_library, qualified_name
 from optrace.store.case import Case
 from optrace.store.files import safe_name
 
@@ -70,7 +70,9 @@ class UserModules:
             _check_for_duplicate_claims(case.op, module_claims)
             for claim in module_claims:
                 if claim.covers_dtypes(dtypes):
-                    return Implementation(claim.function, [module, *self._modules], claim, scope)
+                    return Implementation(
+                        function_for(case.record, claim.function), [module, *self._modules], claim, scope
+                    )
                 other_dtypes.update(claim.dtypes or ())
             if not module_claims and (implementation := self._find_without_claim(case, module, scope)):
                 return implementation
@@ -197,8 +199,7 @@ class SingleFunction:
         its_claims = [claim for claim in claims if claim.function is self._function]
         if its_claims and not any(claim.covers_dtypes(dtypes) for claim in its_claims):
             raise NoImplementation(f"{case.op} is not implemented for {dtypes[0]}")
-        layer = layer_of(case.record)
-        function = layer.forward_of(self._function) if layer and is_layer_class(self._function) else self._function
+        function = function_for(case.record, self._function)
         return Implementation(function, self._class_modules(), its_claims[0] if its_claims else None)
 
     def _class_modules(self) -> list[ModuleType]:

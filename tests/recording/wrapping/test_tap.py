@@ -45,3 +45,10 @@ def test_with_capture_off_a_tap_loads_only_the_standard_library():
         "print({name.partition('.')[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)"
     )
     assert python("-c", program).stdout == "{'optrace'}\n"
+
+
+def test_a_tap_without_a_name_is_reported_and_raises_nothing(capsys):
+    with optrace.capture(2):
+        assert optrace.tap(np.ones(2), "name") == "name"
+    assert "it has no name" in capsys.readouterr().err
+    assert logged_ops() == []

@@ -52,7 +52,7 @@ def test_ops_are_named_without_inside_jit_and_recorded_with_it():
 
         for switch in "01":
             os.environ["GEN_CASE_INSIDE_JIT"] = switch
-            with optrace.capture(2, dir=switch):
+            with optrace.capture(2, dir=switch, hooks=["torch"], ops="-aten.*"):
                 print(step(torch.ones(1)).item())
         print([optrace.check(case, globals()[case.op]).status for case in optrace.load("1")])
     """
