@@ -1,6 +1,9 @@
 PYTHON ?= python3
 
-.PHONY: demo test test-core test-oldest test-gpu find-gpu lint bench clean
+# With `worksteal`, each worker takes whole runs of neighbouring tests, so it seldom builds a fixture that the other has.
+PYTEST = python -m pytest -n 2 --dist worksteal
+
+.PHONY: demo test test-quick test-core test-oldest test-gpu find-gpu lint bench clean
 
 # Each target installs what it needs into an environment of its own. The demo's has NumPy, and no other framework.
 demo: .venv-demo/.ready
@@ -8,17 +11,21 @@ demo: .venv-demo/.ready
 	cd build/demo && PATH="$(CURDIR)/.venv-demo/bin:$$PATH" sh ../../examples/demo/run.sh
 
 test: .venv/.ready
-	.venv/bin/python -m pytest -n 2 $(ARGS)
+	.venv/bin/$(PYTEST) $(ARGS)
+
+# The tests that are not marked `slow`, in under a minute.
+test-quick: .venv/.ready
+	.venv/bin/$(PYTEST) -m 'not slow' $(ARGS)
 
 test-core: .venv-core/.ready
-	.venv-core/bin/python -m pytest -n 2 $(ARGS)
+	.venv-core/bin/$(PYTEST) $(ARGS)
 
-# The core tests, on the oldest version of each dependency that pyproject.toml allows. `SLOW_TESTS=` leaves none out.
+# The core tests, on the oldest version of each dependency that pyproject.toml allows. `NOT_ON_OLDEST=` leaves none out.
 test-oldest: .venv-oldest/.ready
-	.venv-oldest/bin/python -m pytest -n 2 $(addprefix --ignore=tests/,$(SLOW_TESTS)) $(ARGS)
+	.venv-oldest/bin/$(PYTEST) $(addprefix --ignore=tests/,$(NOT_ON_OLDEST)) $(ARGS)
 
 # These spend most of their time starting processes, or filling disks.
-SLOW_TESTS = test_docs.py test_packaging.py test_pytest_plugin.py \
+NOT_ON_OLDEST = test_docs.py test_packaging.py test_pytest_plugin.py \
 	diagnose/bench diagnose/reduce diagnose/repro diagnose/stress \
 	replay/binding replay/test_golden.py replay/test_second_opinion.py replay/workers \
 	store/log store/test_budget.py store/test_folder.py store/writers

@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from device_support import accelerator, device, register_sim_if_needed, sim  # noqa: F401 (the fixtures)
 from optrace.recording import summary
+from slow_support import starts_a_process
 from support import ROOT
 
 settings.register_profile(
@@ -18,6 +19,13 @@ def pytest_sessionstart():
     """Compile the sources once. Under PYTHONDONTWRITEBYTECODE, every process that a test starts would do it again."""
     for folder in ("optrace", "adapters", "tests/sim_device"):
         compileall.compile_dir(ROOT / folder, quiet=2)
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses among the tests
+def pytest_collection_modifyitems(items):
+    for test in items:
+        if isinstance(test, pytest.Function) and starts_a_process(test):
+            test.add_marker("slow")
 
 
 def pytest_collection_finish(session):

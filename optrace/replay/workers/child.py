@@ -141,7 +141,11 @@ def preload_for(cases: Iterable[Case], modules: Iterable[str]) -> None:
     tensors = [tensor for case in cases for _, tensor in case.record.all_tensors]
     named_frameworks = {tensor.framework for tensor in tensors}
     supported_frameworks = adapters.frameworks()
-    preloaded = [*modules, *(name for name in supported_frameworks if name in named_frameworks)]
+    preloaded = [
+        f"{__package__}.fork_server",
+        *modules,
+        *(name for name in supported_frameworks if name in named_frameworks),
+    ]
     if any(tensor.dtype not in np.sctypeDict for tensor in tensors):
         preloaded.append("ml_dtypes")  # It takes a second to import.
     multiprocessing.get_context("forkserver").set_forkserver_preload(preloaded)
