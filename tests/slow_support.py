@@ -9,7 +9,8 @@ from functools import cache
 from pathlib import Path
 from types import CodeType
 
-_STARTS_A_PROCESS = {"subprocess", "multiprocessing", "fork", "Pool", "Replayer", "WorkerRunner", "browser"}
+# The names of modules, functions, classes and fixtures. `optrace.stress` forks for the tries that may crash.
+_STARTS_A_PROCESS = {"subprocess", "multiprocessing", "fork", "stress", "Pool", "Replayer", "WorkerRunner", "browser"}
 _TESTS_FOLDER = Path(__file__).parent
 
 
