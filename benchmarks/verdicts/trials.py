@@ -6,10 +6,12 @@ beside the reference's, which a judge must pass or fail.
 
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 
 import torch
+from optrace_adapters.torch.rounding import SimulatedRounding
 from torch import Tensor
 
 from optrace.metrics.default.nudges import Nudge
@@ -79,7 +81,9 @@ def _run_in_float64(reference: Kernel, args: list[Tensor], nudge: Nudge | None) 
     arrays = [arg.double().numpy() for arg in args]
     if nudge:
         arrays = [nudge.apply(str(position), array) for position, array in enumerate(arrays)]
-    return reference(*map(torch.from_numpy, arrays)).numpy()
+    is_simulated = nudge is not None and nudge.kind == "rounding"
+    with SimulatedRounding(args[0].dtype, nudge.seed) if is_simulated else nullcontext():
+        return reference(*map(torch.from_numpy, arrays)).numpy()
 
 
 def fused(kernel: Kernel) -> Kernel:

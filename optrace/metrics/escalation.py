@@ -6,12 +6,13 @@ The *expected* result is a reference's or, without one, the recorded result. It 
 1. The result is compared with the expected one.
 2. The reference runs in double precision. This *precise* result shows how much error each of the two has.
 3. It runs on *nudged* (slightly changed) inputs, which shows how large the terms are that add up to each element.
-4. It is *probed*: it runs on inputs that were changed further, which shows the values that cancel inside the op.
+4. For a result of 16 bits it is *simulated*: it runs with a random rounding error in every intermediate value.
+5. It is *probed*: it runs on inputs that were changed further, which shows the values that cancel inside the op.
 
-Without a reference, the kernel is probed in place of the last three steps.
+Without a reference, the kernel is probed in place of the last four steps.
 
 A `Comparison` is true on a pass. An `ArrayPair` has the actual and the expected array.
-`Evidence` holds the precise, the recorded and the nudged results.
+`Evidence` holds the precise, the recorded, the nudged and the simulated results.
 A pair's `dtype` is that of the result. Its `precision` is that dtype, or a coarser one that the case allows.
 """
 
@@ -25,9 +26,10 @@ import numpy as np
 from optrace.metrics.arithmetic import PLAIN_ARITHMETIC, Arithmetic
 from optrace.metrics.comparison import Comparison
 from optrace.metrics.default.evidence import Evidence
-from optrace.metrics.default.nudges import LARGE_NUDGES, SMALL_NUDGES, Nudge, NudgedResults
+from optrace.metrics.default.nudges import LARGE_NUDGES, SMALL_NUDGES, Nudge, NudgedResults, is_sum_of_products
 from optrace.metrics.default.probes import UNCHANGED, probe_nudges
 from optrace.metrics.default.scale import spread_sample
+from optrace.metrics.default.simulation.runs import is_far_off, simulate, simulation_nudges
 from optrace.metrics.default.tolerance import accumulates_in
 from optrace.metrics.explicit import limits_the_error
 from optrace.metrics.judge import judge, judge_pair
@@ -102,13 +104,19 @@ def _review_failure_without_evidence(pair: ArrayPair, failure: Comparison, conte
     # The call's other outputs count too, since an output that is zero in theory is made from terms as large as theirs.
     largest_output = context.largest_output()
     eps_count = _EPS_OF_ROUNDING_IN_WIDER_FLOATS if accumulates_in(pair.precision) else _EPS_OF_ROUNDING_IN_16_BITS
-    if not failure.metrics["max_abs_error"] <= eps_count * pair.precision.eps * largest_output:
-        return failure
-    if _can_be_probed(pair.dtype, pair.actual.size) and (
-        probed := judge_by_probing_kernel(pair, context.kernel_result, largest_output)
-    ):
-        return replace(probed, metrics=probed.metrics or {"max_abs_error": failure.metrics["max_abs_error"]})
-    return replace(failure, could_be_rounding=True)
+    could_be_rounding = failure.metrics["max_abs_error"] <= eps_count * pair.precision.eps * largest_output
+    if (could_be_rounding or _could_be_jumps(pair, failure)) and _can_be_probed(pair.dtype, pair.actual.size):
+        probed = judge_by_probing_kernel(pair, context.kernel_result, largest_output)
+        if probed:
+            return replace(probed, metrics=probed.metrics or {"max_abs_error": failure.metrics["max_abs_error"]})
+    return replace(failure, could_be_rounding=could_be_rounding)
+
+
+def _could_be_jumps(pair: ArrayPair, failure: Comparison) -> bool:
+    """Return whether large errors could come from a few 16-bit values that crossed a threshold, as at a ReLU."""
+    if accumulates_in(pair.precision) or failure.metrics["max_abs_error"] == math.inf:
+        return False
+    return 2 * failure.metrics["bad_elements"] < pair.actual.size and not is_far_off(pair.actual, pair.expected)
 
 
 def _has_neighbouring_bits(actual: Array, expected: Array) -> bool:
@@ -154,12 +162,21 @@ def _judge_by_evidence(pair: ArrayPair, context: OutputContext) -> Comparison | 
     comparison = judge_pair(pair, None, evidence)
     if _could_nudges_change(comparison, pair) and (nudged := _nudged_results(pair, context, nudges)):
         evidence = replace(evidence, nudged=nudged)
+        if _is_worth_simulating(pair, evidence):
+            evidence = replace(evidence, simulation=simulate(pair.dtype, precise, context.precise_result))
         comparison = judge_pair(pair, None, evidence)
         if not comparison and _can_be_probed(pair.dtype, pair.actual.size):
             comparison = judge_by_probing_reference(pair, evidence, context.precise_result) or comparison
     if comparison and _is_noisier(comparison, pair, evidence):
         return replace(comparison, note=_NOISIER)
     return comparison
+
+
+def _is_worth_simulating(pair: ArrayPair, evidence: Evidence) -> bool:
+    """Return whether the op has intermediate values whose rounding to the result's dtype could explain its errors."""
+    if pair.precision != pair.dtype or pair.may_sum_coarsely or not _can_be_probed(pair.dtype, pair.actual.size):
+        return False
+    return not is_sum_of_products(evidence.nudged) and not is_far_off(pair.actual, evidence.precise)
 
 
 def _is_noisier(comparison: Comparison, pair: ArrayPair, evidence: Evidence) -> bool:
@@ -195,7 +212,7 @@ def _nudged_results(pair: ArrayPair, context: OutputContext, nudges: tuple[Nudge
 
 def nudges_for(dtype: DType, element_count: int) -> tuple[Nudge, ...]:
     """Return the nudges that `judge_with_escalation` may ask of a reference, for an output of this dtype and size."""
-    probes = probe_nudges(dtype) if _can_be_probed(dtype, element_count) else ()
+    probes = probe_nudges(dtype) + simulation_nudges(dtype) if _can_be_probed(dtype, element_count) else ()
     return _first_nudges(dtype, element_count) + tuple(nudge for nudge in probes if nudge != UNCHANGED)
 
 

@@ -18,7 +18,8 @@ from optrace.metrics.comparison import Comparison
 from optrace.metrics.default.evidence import Evidence
 from optrace.metrics.default.nudges import Nudge, is_sum_of_products
 from optrace.metrics.default.probes import UNCHANGED, Probes, probe_nudges
-from optrace.metrics.default.scale import spread_sample, unmasked_sizes
+from optrace.metrics.default.scale import unmasked_sizes
+from optrace.metrics.default.simulation.runs import is_far_off
 from optrace.metrics.default.tolerance import limits_of
 from optrace.metrics.judge import judge_pair
 from optrace.metrics.tiles import ArrayPair
@@ -27,17 +28,19 @@ from optrace.model.elements import Array
 # Returns one output of a function on changed inputs, or None if the function gives none.
 ChangedResult: TypeAlias = Callable[[Nudge], Array | None]
 
-_MOST_RELATIVE_ERROR = 0.5  # No probe can excuse a result that is this far off as a whole.
 _MOST_PURE_NOISE = 0.5  # in allowances of the largest value among the call's outputs
 
 _ONLY_NOISE = "one output is only rounding noise beside the call's other outputs, so its values were not compared"
-_BY_KERNEL = "small values were allowed the error of larger ones that cancel; a reference would check them more closely"
+_BY_KERNEL = (
+    "values were allowed the error of larger ones that cancel, or of a threshold that rounding crossed; "
+    "a reference would check them more closely"
+)
 
 
 def judge_by_probing_reference(pair: ArrayPair, evidence: Evidence, in_double: ChangedResult) -> Comparison | None:
     """Return the comparison in the light of the probed reference, or None if probes cannot change it."""
     # An op that only sums products, as a matmul does, hides no values.
-    if is_sum_of_products(evidence.nudged) or _is_far_off(pair, evidence):
+    if is_sum_of_products(evidence.nudged) or is_far_off(pair.actual, evidence.precise):
         return None
     probes = _probe(pair, lambda nudge: evidence.precise if nudge == UNCHANGED else in_double(nudge))
     return judge_pair(pair, None, evidence, probes) if probes else None
@@ -75,14 +78,6 @@ def _probe(pair: ArrayPair, result_of: ChangedResult) -> Probes | None:
     return Probes(results, pair.precision)
 
 
-def _is_far_off(pair: ArrayPair, evidence: Evidence) -> bool:
-    """Return whether a sample of the result is too far from the float64 result for any probe to excuse it."""
-    truth = spread_sample(np.atleast_1d(evidence.precise))
-    with np.errstate(all="ignore"):
-        errors = spread_sample(pair.actual).astype(pair.double_type) - truth
-        return bool(np.linalg.norm(errors) > _MOST_RELATIVE_ERROR * np.linalg.norm(truth))
-
-
 def _is_only_noise(pair: ArrayPair, probes: Probes, largest_output: float) -> bool:
     """Return whether both results are what rounding leaves of an output that is zero in theory.
 
@@ -96,7 +91,6 @@ def _is_only_noise(pair: ArrayPair, probes: Probes, largest_output: float) -> bo
         part = probes.read(window, pair.double_type)
         is_tiny = np.abs(actual).max() <= largest_noise and np.abs(expected).max() <= largest_noise
         is_repeatable = np.array_equal(part.results[UNCHANGED], actual)
-        # `bends` is the part of each element's change that does not follow the change of the inputs.
-        if not (is_tiny and is_repeatable and np.linalg.norm(part.bends()) > np.linalg.norm(actual)):
+        if not (is_tiny and is_repeatable and part.changes_wholly()):
             return False
     return True

@@ -233,11 +233,12 @@ class Assessment:
             precise=self.evidence.observe_precisely,
             recorded=(lambda: None) if is_recording else self.evidence.observe_recording,
         )
-        verdict = judge(actual)
-        if not verdict.could_be_rounding:
+        wanted_nudges: list[object] = []  # the changes of the inputs on which the judge would like to run the kernel
+        verdict = judge(actual, nudged_kernel=wanted_nudges.append)
+        if not wanted_nudges:
             return verdict
-        # Judge again, now also running the kernel on slightly changed (nudged) inputs. Those runs may write to the
-        # memory of its first result, so that is copied.
+        # Judge again, and this time run the kernel on those inputs. These runs may write to the memory of its first
+        # result, so that is copied.
         return judge(actual.copied(), nudged_kernel=self.evidence.observe_nudged_kernel)
 
     def _is_failure_in_double_final(self, verdict: Verdict, precise: Observation) -> bool:

@@ -121,7 +121,7 @@ def bias_gradients(grad, query, key, value):
     return tuple(gradient.sum((0, 1)) for gradient in input_gradients)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, BFLOAT16])
+@pytest.mark.parametrize("dtype", [torch.float32, *SIXTEEN_BITS])
 def test_an_output_that_is_zero_in_theory_passes_without_a_reference(dtype):
     case = record(bias_gradients, *seeded(4, 4, 32, 64, dtype=dtype))
     verdict = check(case, in_dtype(torch.float64, bias_gradients))
@@ -167,7 +167,25 @@ def test_a_threshold_on_the_inputs_themselves_excuses_nothing():
         return 0.3 * grad * (x.abs() < 1)
 
     case = record(clipped_gradient, *seeded(2, 128, 128, dtype=BFLOAT16))
-    assert not check(case, lambda grad, x: 0.3 * grad * (x.abs() < 1.02), ref=clipped_gradient)
+    for ref in (clipped_gradient, None):
+        assert not check(case, lambda grad, x: 0.3 * grad * (x.abs() < 1.02), ref=ref)
+
+
+def relu_layer_backward(grad, x, weight, bias):
+    return gradients(lambda x: torch.relu(x @ weight + bias), grad, x)[0]
+
+
+@pytest.mark.parametrize("dtype", SIXTEEN_BITS)
+def test_a_kernel_may_be_better_than_a_recording_whose_rounding_crossed_a_relu(dtype):
+    inputs = seeded(256, 512), seeded(256, 64, seed=1), seeded(64, 512, seed=2), 8 * seeded(512, seed=3)
+    case = record(relu_layer_backward, *(tensor.to(dtype) for tensor in inputs))
+    precise = in_dtype(torch.float32, relu_layer_backward)
+    assert (precise(*case.arguments()[0]) - case.result()).abs().max() > 1
+    verdict = check(case, precise)
+    assert verdict.passed
+    assert "a threshold that rounding crossed" in verdict.notes[0]
+    assert not check(case, lambda *args: precise(*args).index_fill(0, torch.tensor(255), 0))
+    assert not check(case, lambda grad, x, weight, bias: precise(grad, x, weight, 1.05 * bias))
 
 
 def test_a_plain_loop_may_lose_more_of_a_long_sum_than_a_vectorised_one():

@@ -28,6 +28,7 @@ The modules, in the order in which they act:
 | `evidence`      | Holds the precise, the recorded and the nudged results                            |
 | `nudges`        | Finds the sizes of the terms, and whether the op only sums products               |
 | `noise`         | Measures from the evidence how much error rounding makes in this op               |
+| `simulation`    | Measures that directly in 16 bits, from runs in which every step is rounded       |
 | `probes`        | Holds results from inputs with other signs, shrunk inputs and larger steps        |
 | `hidden_terms`  | Finds from the probes the error of values that cancel, or jump, inside the op     |
 | `widening`      | Widens the allowances where many elements have errors of one size                 |

@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 
 from optrace.metrics.default.nudges import NudgedResults
+from optrace.metrics.default.simulation.runs import Simulation
 from optrace.metrics.tiles import Window
 from optrace.model.elements import Array
 
@@ -17,6 +18,7 @@ class Evidence:
     precise: Array  # the reference's result from float64 inputs, which stands for the truth
     recorded: Array | None = None  # the recorded result, if that is not the expected one
     nudged: NudgedResults = field(default_factory=dict)  # like `precise`, for each small change of the inputs
+    simulation: Simulation | None = None  # like `precise`, with random rounding errors in the intermediate values
 
     def read(self, window: Window, as_type: type[np.inexact]) -> Self:
         """Return the part of each result that the slices in `window` select."""
@@ -26,4 +28,8 @@ class Evidence:
 
         recorded = None if self.recorded is None else read_part(self.recorded)
         nudged = {nudge: read_part(values) for nudge, values in self.nudged.items()}
-        return type(self)(read_part(self.precise), recorded, nudged)
+        simulation = None
+        if self.simulation:
+            results, slopes = self.simulation
+            simulation = Simulation(tuple(map(read_part, results)), read_part(slopes))
+        return type(self)(read_part(self.precise), recorded, nudged, simulation)

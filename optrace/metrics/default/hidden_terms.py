@@ -15,7 +15,7 @@ from optrace.metrics.default.evidence import Evidence
 from optrace.metrics.default.nudges import term_sizes
 from optrace.metrics.default.probes import UNCHANGED, Probes
 from optrace.metrics.default.scale import QUANTILE, size_quantile, typical_sizes
-from optrace.metrics.default.tolerance import limits_of
+from optrace.metrics.default.tolerance import accumulates_in, limits_of
 from optrace.metrics.default.widening import room_in_use
 from optrace.metrics.tiles import ArrayPair, Tile
 from optrace.model.elements import Array
@@ -37,6 +37,11 @@ _NOISY_SHARE = 1 / 16  # If intermediate values were rounded, at least this shar
 _LARGEST_JUMP = 4  # in the jumps that the probes make around the element
 _LONE_JUMP = 2  # in the jumps that the probes make at the element itself
 
+# These limit the distance from a recording that has jumped, given the jumps that the probes make in the kernel.
+_LARGEST_JUMP_OF_RECORDING = 6
+_NORM_OF_JUMPS = 0.5
+_MEDIAN_OF_JUMPS = 0.3
+
 
 class HiddenTerms:
     """The terms of one tile's elements. `probes` and `evidence` have been cut to the tile.
@@ -51,6 +56,7 @@ class HiddenTerms:
         self._sizes = sizes
         self._probes = probes
         self._evidence = evidence
+        self._precision = pair.precision
         self._rtol = limits_of(pair.precision).typical_rtol  # the error allowed, as a share of the values around
         self._truth = np.where(np.isfinite(evidence.precise), evidence.precise, 0) if evidence else tile.expected
         # A slope is how far an element moves for a relative change of the inputs. A bend is how far it is from moving
@@ -61,7 +67,9 @@ class HiddenTerms:
         self._underflow = pair.precision.smallest_normal * max(1.0, sizes.max())
         visible_terms = np.maximum(_around(sizes), np.minimum(_around(self._slopes), sizes.max()))
         has_both_signs = pair.is_complex or tile.expected.min() < 0 < tile.expected.max()
-        self._cancelled = self._cancelled_terms() if has_both_signs else np.zeros(())  # One sign does not cancel.
+        # Values of one sign do not cancel. Results with simulated rounding show better what cancels.
+        is_simulated = evidence is not None and evidence.simulation is not None
+        self._cancelled = self._cancelled_terms() if has_both_signs and not is_simulated else np.zeros(())
         self._terms = np.maximum(visible_terms, self._cancelled) + self._underflow
 
     def room(self, allowances: Array) -> Array:
@@ -69,14 +77,16 @@ class HiddenTerms:
 
         An error gets more room if it is in company, which means that other elements have errors like it.
         """
+        if self._has_recording_jumped() and self._do_jumps_go_both_ways(allowances):
+            return _LARGEST_JUMP_OF_RECORDING * _around(self._bends)
         units = self._rtol * np.maximum(self._terms, self.least_terms)
-        is_noisy = self._is_noise_everywhere or self._has_jumps
+        is_noisy = self._is_noise_everywhere or self.has_jumps
         if not (is_noisy and self._are_errors_mild(units)) or self._are_errors_one_sided(units, allowances):
             return np.zeros(())
         most = (_LARGEST_ERROR_OF_TILE if self._evidence else _LARGEST_DISTANCE_OF_TILE) * self._sizes.max()
         in_company = self._rtol * np.minimum(_LARGEST_ERROR * self._terms, most)
         alone = np.minimum(self._rtol * self._terms, in_company)
-        if self._has_jumps:
+        if self.has_jumps:
             in_company = np.maximum(in_company, _LARGEST_JUMP * self._jumps_around)
             alone = np.maximum(alone, _LONE_JUMP * self._bends)
         # `room_in_use` grants only as much of the room as several elements come near to using.
@@ -86,7 +96,7 @@ class HiddenTerms:
     @cached_property
     def least_terms(self) -> Array:
         """The size of terms whose rounding would make as much error as jumps, cancellation and underflow do."""
-        by_jumps = 2 * self._jumps_around / self._rtol if self._has_jumps else np.zeros(())
+        by_jumps = 2 * self._jumps_around / self._rtol if self.has_jumps else np.zeros(())
         return np.maximum(by_jumps, self._cancelled) + self._underflow
 
     def _cancelled_terms(self) -> Array:
@@ -97,6 +107,28 @@ class HiddenTerms:
         terms = np.maximum(_around(self._probes.sizes_with_other_signs()), _around(shrunk))
         limited: Array = np.minimum(terms, self._sizes.max())
         return limited
+
+    def _has_recording_jumped(self) -> bool:
+        """Return whether the kernel differs from a 16-bit recording as if a few values in it had crossed a threshold.
+
+        The probes change the inputs far more than rounding does, and so make far more jumps. A kernel's own noise
+        cannot pass for this: its distance from the recording would be as large as its bends, and not a small share.
+        """
+        if self._evidence is not None or accumulates_in(self._precision) or not self._sizes.any():
+            return False
+        is_computed = self._sizes > 0
+        distances, bends = self._tile.distance[is_computed], self._bends[is_computed]
+        do_jumps_dominate = np.linalg.norm(bends) > self._probes.step * np.linalg.norm(self._slopes[is_computed])
+        # The number of jumps grows with the size of a change, and their norm with the root of that.
+        rounding_over_step = self._precision.eps / self._probes.step
+        is_norm_small = np.linalg.norm(distances) <= _NORM_OF_JUMPS * rounding_over_step**0.5 * np.linalg.norm(bends)
+        is_median_small = np.median(distances) <= _MEDIAN_OF_JUMPS * rounding_over_step * np.median(bends)
+        return bool(do_jumps_dominate and is_norm_small and is_median_small)
+
+    def _do_jumps_go_both_ways(self, allowances: Array) -> bool:
+        """Return whether large errors enlarge values about as often as they shrink them. A wrong threshold does one."""
+        directions = np.sign(np.abs(self._tile.actual) - self._sizes)[self._tile.distance > allowances]
+        return _is_balanced(directions)
 
     def _could_zeros_have_cancelled(self) -> bool:
         """Return whether the op is sensitive to its inputs where the kernel misses a zero.
@@ -126,7 +158,7 @@ class HiddenTerms:
             is_counted &= 2 * np.abs(actual) > self._sizes
         errors_away_from_zero = ((actual - self._truth) * np.sign(self._truth).conj()).real
         shares = np.clip(errors_away_from_zero / units, -1, 1)[is_counted]
-        return bool(shares.size and abs(shares.mean()) > _MOST_ONE_SIDED_ERROR + _CHANCE / shares.size**0.5)
+        return not _is_balanced(shares)
 
     @cached_property
     def _is_jump(self) -> Array:
@@ -142,7 +174,7 @@ class HiddenTerms:
         return bool(np.count_nonzero(distances) > max(1, _NOISY_SHARE * distances.size))
 
     @cached_property
-    def _has_jumps(self) -> bool:
+    def has_jumps(self) -> bool:
         """Whether rounding may cross a threshold. It cannot in an op that only applies a threshold to its inputs."""
         if self._evidence is None or not self._is_jump.any():
             return False
@@ -155,6 +187,11 @@ class HiddenTerms:
     def _jumps_around(self) -> Array:
         # An element with no jump must count as a small one, and not as zero, which `typical_sizes` leaves out.
         return _around(np.maximum(self._bends, self._rtol * self._terms / 64))
+
+
+def _is_balanced(shares: Array) -> bool:
+    """Return whether numbers between -1 and 1 have a mean that is near enough to zero, or that chance explains."""
+    return not shares.size or bool(abs(shares.mean()) <= _MOST_ONE_SIDED_ERROR + _CHANCE / shares.size**0.5)
 
 
 def _around(sizes: Array) -> Array:

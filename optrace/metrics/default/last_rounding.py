@@ -6,6 +6,7 @@ neighbouring values of that dtype.
 
 import numpy as np
 
+from optrace.metrics.default.scale import spread_sample
 from optrace.metrics.rounding import round_to, spacing
 from optrace.model.dtypes import DTYPES, DType
 from optrace.model.elements import Array
@@ -55,7 +56,7 @@ def narrower_dtype_of(actual: Array, expected: Array, dtype: DType) -> str | Non
     """Return a less precise dtype that all the actual values fit in, although many expected values do not."""
     for name in ("bfloat16", "float16"):
         narrower = DTYPES[name]
-        if narrower.eps > dtype.eps and np.array_equal(round_to(actual, narrower), actual):
+        if narrower.eps > dtype.eps and _fit_in(narrower, spread_sample(actual)) and _fit_in(narrower, actual):
             misfits = np.unique(expected[round_to(expected, narrower) != expected])
             is_near = np.abs(actual - expected) <= spacing(expected, narrower)
             if misfits.size >= _FEWEST_DISTINCT_VALUES and is_near.mean() > 0.5:
@@ -63,10 +64,20 @@ def narrower_dtype_of(actual: Array, expected: Array, dtype: DType) -> str | Non
     return None
 
 
+def _fit_in(dtype: DType, values: Array) -> bool:
+    return np.array_equal(round_to(values, dtype), values)
+
+
 def are_whole_numbers(actual: Array, expected: Array, dtype: DType) -> bool:
     """Return whether the op gives only whole numbers, and not just values too large to have a fraction."""
-    if actual.dtype.kind == "c" or (expected % 1).any() or (actual % 1).any():
+    # A sample comes first, since that settles it for nearly all ops.
+    if actual.dtype.kind == "c" or not all(map(are_whole, (spread_sample(expected), expected, actual))):
         return False
     distinct = np.unique(expected[expected != 0])
     chance = np.minimum(spacing(distinct, dtype), 1).prod()
     return bool(chance < _WHOLE_BY_CHANCE)
+
+
+def are_whole(values: Array) -> bool:
+    """Return whether no value has a fraction."""
+    return np.array_equal(values, np.rint(values))

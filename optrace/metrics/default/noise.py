@@ -8,6 +8,8 @@ distance from it. *Noise* is the usual size of the error of a correct kernel. It
 3. The rounding of the *terms* that were added up to make an element, which may be far larger than the element.
    Their size is learnt from *nudged* results: precise ones from slightly changed inputs.
 
+*Simulated* results, if there are any, show all three at once: they are precise ones with every step rounded at random.
+
 An element's *allowance* is the largest error that it may have if nothing is known but the expected values. Its *room*
 is the error that it may have once the noise is known.
 The *overall error* is the mean relative error of the largest quarter of the elements. An error is *in company* if
@@ -25,6 +27,7 @@ from optrace.metrics.default.bias import fit_bias
 from optrace.metrics.default.evidence import Evidence
 from optrace.metrics.default.nudges import distance_from_nudged, is_sum_of_products, term_sizes
 from optrace.metrics.default.scale import LONG_LINE_LENGTH, QUANTILE, size_quantile, typical_sizes
+from optrace.metrics.default.simulation.noise import SimulatedNoise
 from optrace.metrics.default.tolerance import COARSE_SUM_FACTOR, accumulates_in, limits_of
 from optrace.metrics.rounding import spacing
 from optrace.metrics.tiles import ArrayPair, Tile
@@ -90,6 +93,9 @@ class TileNoise:
         if self.is_only_noise:
             self._trusted_noise *= _ONLY_NOISE_FACTOR
         self._term_noise = self._terms * self._noise_per_term()
+        self._simulated = None
+        if evidence.simulation:
+            self._simulated = SimulatedNoise(tile.actual, self.precise, evidence.simulation, allowances, pair.dtype.eps)
 
     def room_in_company(self) -> Array:
         """Return the error that each element may have if other elements have errors like it."""
@@ -138,7 +144,12 @@ class TileNoise:
         return not accumulates_in(self._pair.precision) and self._pair.actual.size >= LONG_LINE_LENGTH
 
     def explains_bias(self, bias: float) -> bool:
-        """Return whether a worse order of a long sum, which loses small terms, could give all elements this error."""
+        """Return whether rounding could give all elements this relative error.
+
+        In 16 bits, a simulated result may show that. In float32, a worse order of a long sum loses small terms.
+        """
+        if self._simulated:
+            return self._simulated.explains_bias(bias)
         precision = self._pair.precision
         most = _LIMIT_IF_TERMS_ARE_UNKNOWN * self._trusted_error()
         if bias * self._loss_in_long_sums > 0:
@@ -163,6 +174,8 @@ class TileNoise:
         share = 1.0 if self.is_expected_meaningful.any() else _MEANINGLESS_SHARE
         by_terms = _LONE_ERROR_FACTOR * self._lone_term_noise()
         room = np.maximum(self._allowances, by_terms) + share * self._expected_errors
+        if self._simulated:
+            room = np.maximum(room, self._simulated.room())
         ratios: Array = self.errors / room
         if self._evidence.nudged and self._expected_errors.any():
             return np.fmin(ratios, distance_from_nudged(self._tile.actual, self._evidence.nudged) / self._allowances)
@@ -173,12 +186,27 @@ class TileNoise:
         room = self._allowances / 2 + self._expected_errors + _LONE_ERROR_FACTOR * self._term_noise
         return bool((self.errors <= room).all())
 
+    def fits_a_wrong_scale(self) -> bool:
+        """Return whether simulated results show that the errors come from a wrong factor inside the op."""
+        return self._simulated is not None and self._simulated.fits_a_wrong_scale()
+
     def times_trusted_error(self) -> float:
         """Return the tile's overall error, as a multiple of the trusted result's or else of one rounding."""
         return self._overall(self.errors) / self._trusted_error()
 
-    def times_honest_error(self) -> float:
-        """Return the tile's overall error, as a multiple of the most that a correct kernel has."""
+    def times_honest_error(self, may_cross_thresholds: bool) -> float:
+        """Return the tile's overall error, as a multiple of the most that a correct kernel has.
+
+        A few simulated results do not show how much error an op has if rounding may cross a threshold in it.
+        """
+        if self._simulated is None:
+            return self._times_estimated_error()
+        if self._simulated.shows_intermediate_values() and not may_cross_thresholds:
+            return self._simulated.times_honest_error(self._trusted_errors())
+        return 0.0 if self._simulated.explains_errors() else self._times_estimated_error()
+
+    def _times_estimated_error(self) -> float:
+        """Return the tile's overall error, as a multiple of the most that the terms and the trusted result explain."""
         shares = self.errors[self._is_large] / self._units[self._is_large]
         if not shares.any():
             return 0.0
@@ -199,9 +227,12 @@ class TileNoise:
 
     def _trusted_error(self) -> float:
         """Return the overall error of the trusted result, or that of rounding the truth once if that is larger."""
-        shared_errors = np.minimum(self._expected_errors, self.errors)
-        trusted_error = self._overall(np.maximum(self._trusted_noise, shared_errors))
-        return max(trusted_error, _MEAN_ROUNDING_ERROR * self._pair.precision.eps)
+        return max(self._overall(self._trusted_errors()), _MEAN_ROUNDING_ERROR * self._pair.precision.eps)
+
+    def _trusted_errors(self) -> Array:
+        """Return the trusted result's noise at each element, or any larger error of it that the kernel has too."""
+        errors: Array = np.maximum(self._trusted_noise, np.minimum(self._expected_errors, self.errors))
+        return errors
 
     def _overall(self, errors: Array) -> float:
         """Return the mean relative error of the large elements. Small ones may be what cancellation has left."""

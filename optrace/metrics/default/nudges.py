@@ -26,18 +26,22 @@ class Nudge(NamedTuple):
 
     The kind "scale" multiplies each element by `1 + step * z`, where `z` has variance 1. The kind "signs" gives each
     element a random sign. The kind "shrink" does so too, and also scales an input down if its values are large.
+    The kind "common factor" multiplies every element by `1 + step`.
+
     The kind "rounding" leaves the inputs alone. It asks for random errors in the function's intermediate values, as
     from rounding them to the 16-bit dtype whose eps is `step`.
     """
 
     seed: int
     step: float
-    kind: Literal["scale", "signs", "shrink", "rounding"] = "scale"
+    kind: Literal["scale", "signs", "shrink", "common factor", "rounding"] = "scale"
 
     def apply(self, name: str, values: Array) -> Array:
         """Return the changed values of the input called `name`. Inputs of different names get different draws."""
         if self.kind == "rounding":
             return values
+        if self.kind == "common factor":
+            return np.asarray(values * (1 + self.step))
         generator = np.random.default_rng([self.seed, zlib.crc32(name.encode())])
         draws = generator.uniform(-(3**0.5), 3**0.5, values.shape)
         if self.kind == "scale":

@@ -23,6 +23,7 @@ UNCHANGED = Nudge(0, 0.0)
 _OTHER_SIGNS = (Nudge(0, 1, "signs"), Nudge(0, -1, "signs"))
 _SHRUNK = (Nudge(0, 1, "shrink"), Nudge(0, -1, "shrink"))
 _SEEDS = (0, 1)
+_RANDOM_SIGNS_FROM = 1 / 4  # Half of all random signs differ between two runs.
 
 
 def probe_nudges(precision: DType) -> tuple[Nudge, ...]:
@@ -64,6 +65,16 @@ class Probes:
         unchanged = self.results[UNCHANGED]
         bends: Array = np.maximum.reduce([np.abs(up + down - 2 * unchanged) for up, down in self._opposite_steps()])
         return bends
+
+    def changes_wholly(self) -> bool:
+        """Return whether the result becomes another one when the inputs change a little, as pure noise does."""
+        unchanged = self.results[UNCHANGED]
+        if unchanged.any():
+            return bool(np.linalg.norm(self.bends()) > np.linalg.norm(unchanged))
+        # Noise that is too small for the dtype becomes zeros with random signs. Zeros that were filled in keep theirs.
+        up, down = self._opposite_steps()[0]
+        has_other_sign = np.signbit(up.real) != np.signbit(down.real)
+        return bool(has_other_sign.mean() > _RANDOM_SIGNS_FROM)
 
     def sizes_with_other_signs(self) -> Array:
         return _root_mean_square([self.results[nudge] for nudge in _OTHER_SIGNS])

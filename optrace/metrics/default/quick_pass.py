@@ -13,6 +13,7 @@ import math
 
 import numpy as np
 
+from optrace.metrics.default.last_rounding import are_whole
 from optrace.metrics.default.scale import is_typical_size_at_least, spread_sample, unmasked_sizes
 from optrace.metrics.default.tolerance import limits_of
 from optrace.metrics.tiles import TILE_SIZE, ArrayPair, Window, finite_tile
@@ -60,7 +61,7 @@ class QuickPass:
         max_error = _largest_magnitude(errors)
         if not 0 < max_error < math.inf:
             return max_error
-        if max_error.is_integer() and _are_whole(spread_sample(expected)):
+        if max_error.is_integer() and are_whole(spread_sample(expected)):
             return None  # A sample of the values is all whole numbers, which may have to be exact.
         # These are the absolute values, with zero for the huge values of an attention mask.
         sizes = unmasked_sizes(expected, self._pair.dtype, out=buffers[1].real)
@@ -92,10 +93,6 @@ class QuickPass:
         # Truncation shrinks values by less than the limit, so a smaller loss already needs a closer look.
         could_be_truncated = self._pair.dtype.size <= 2 and sizes.size >= _FEWEST_TO_SHOW_TRUNCATION
         return bool(-limit / (5 if could_be_truncated else 2) < total_error_away_from_zero < limit / 2)
-
-
-def _are_whole(values: Array) -> bool:
-    return np.array_equal(values, np.rint(values))
 
 
 def _largest_magnitude(values: Array) -> float:

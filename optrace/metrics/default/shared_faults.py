@@ -28,7 +28,7 @@ class SharedFault(NamedTuple):
 def find_shared_fault(
     pair: ArrayPair, tile: Tile, sizes: Array, units: Array, noise: TileNoise | None
 ) -> SharedFault | None:
-    """Return the tile's shared fault, if it has one.
+    """Return the tile's bias or its wrong last rounding, if it has one.
 
     `sizes` has the absolute expected values, with zero for attention masks. `units` has about the error that each
     element may have. `noise` measures errors against the precise result, and is None without that result.
@@ -41,13 +41,21 @@ def find_shared_fault(
         amount = f"{100 * abs(bias):.2g}% too {'large' if bias > 0 else 'small'}"
         return SharedFault(f"values are {amount} on average, which rounding cannot explain", {"bias": bias})
     is_plain_precision = pair.precision == pair.dtype and not pair.may_sum_coarsely
-    if is_plain_precision and (fault := _find_wrong_last_rounding(pair, tile, is_computed, noise)):
-        return fault
-    if noise and noise.times_honest_error() > 1:  # The error is above the most that a correct kernel has.
-        times = noise.times_trusted_error()
-        description = f"the error is {times:.2g} times the trusted result's, which rounding cannot explain"
-        return SharedFault(description, {"noise_ratio": times})
-    return None
+    return _find_wrong_last_rounding(pair, tile, is_computed, noise) if is_plain_precision else None
+
+
+def find_excess_noise(noise: TileNoise, may_cross_thresholds: bool) -> SharedFault | None:
+    """Return a fault if the tile's errors are larger than a correct kernel's, or are less random.
+
+    `may_cross_thresholds` says that rounding may move a value inside the op across a threshold, as at a ReLU.
+    """
+    times = noise.times_trusted_error()
+    if noise.fits_a_wrong_scale():
+        return SharedFault("the errors are those of a wrong scale inside the op", {"noise_ratio": times})
+    if noise.times_honest_error(may_cross_thresholds) <= 1:
+        return None
+    description = f"the error is {times:.2g} times the trusted result's, which rounding cannot explain"
+    return SharedFault(description, {"noise_ratio": times})
 
 
 def _find_bias(pair: ArrayPair, tile: Tile, weights: Array, noise: TileNoise | None) -> float:

@@ -20,7 +20,7 @@ from optrace.metrics.default.noise import TileNoise
 from optrace.metrics.default.nudges import distance_from_nudged
 from optrace.metrics.default.probes import Probes
 from optrace.metrics.default.scale import unmasked_sizes
-from optrace.metrics.default.shared_faults import SharedFault, find_shared_fault
+from optrace.metrics.default.shared_faults import SharedFault, find_excess_noise, find_shared_fault
 from optrace.metrics.default.tolerance import element_allowances
 from optrace.metrics.default.widening import widen_for_noise
 from optrace.metrics.rounding import round_to, spacing
@@ -109,7 +109,11 @@ def _score_floats(pair: ArrayPair, tile: Tile, evidence: Evidence | None, probes
         ratios = np.where(
             _find_wrong_whole_numbers(pair, tile, evidence), np.maximum(ratios, 2 * tile.distance), ratios
         )
+    if ratios.max() > 1:  # A wrong element is reported in place of any shared fault, so none is looked for.
+        return TileScore(float(tile.distance.max()), ratios)
     fault = find_shared_fault(pair, tile, sizes, np.maximum(allowances, tile.distance), noise)
+    if noise and not fault:
+        fault = find_excess_noise(noise, may_cross_thresholds=hidden is not None and hidden.has_jumps)
     return TileScore(float(tile.distance.max()), ratios, fault, noise.times_trusted_error() if noise else 0.0)
 
 

@@ -1,0 +1,62 @@
+"""Getting results from simulated honest kernels, which round every intermediate value to 16 bits.
+
+A *simulated* result is the reference's from float64 inputs, with a random rounding error added to every intermediate
+value. The *truth* is that result with no such errors. A `Nudge` is a request to run the reference in float64 with some
+change. A `DType` describes a dtype: its `eps` is the distance from 1 to its next value, and its `size` counts bytes.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from optrace.metrics.default.nudges import Nudge
+from optrace.metrics.default.scale import spread_sample
+from optrace.model.dtypes import DType
+from optrace.model.elements import Array
+
+_RUN_COUNT = 8
+_LARGER_INPUTS = Nudge(0, 2.0**-12, "common factor")
+_MOST_RELATIVE_ERROR = 0.5  # A result that is further off as a whole does not say what the values are.
+
+
+class Simulation(NamedTuple):
+    """The simulated results of one output."""
+
+    results: tuple[Array, ...]
+    slopes: Array  # how far the truth moves when all inputs grow by the same share, as a multiple of that share
+
+
+def simulation_nudges(dtype: DType) -> tuple[Nudge, ...]:
+    """Return the requests from which a `Simulation` is made. There are none unless this is a float of 16 bits."""
+    if not dtype.inexact or dtype.size != 2:
+        return ()
+    return (*(Nudge(seed, dtype.eps, "rounding") for seed in range(_RUN_COUNT)), _LARGER_INPUTS)
+
+
+def simulate(dtype: DType, truth: Array, result_of: Callable[[Nudge], Array | None]) -> Simulation | None:
+    """Return the simulated results, given a function that runs the reference for one request.
+
+    There are none if the reference's framework cannot simulate rounding, or if rounding changes the result wholly.
+    """
+    results = {}
+    for nudge in simulation_nudges(dtype):
+        result = result_of(nudge)
+        if result is None or result.shape != truth.shape:
+            return None
+        if nudge != _LARGER_INPUTS and np.array_equal(result, truth, equal_nan=True):
+            return None
+        results[nudge] = result
+    with_larger_inputs = results.pop(_LARGER_INPUTS, None)
+    if with_larger_inputs is None or all(is_far_off(result, truth) for result in results.values()):
+        return None
+    with np.errstate(all="ignore"):
+        return Simulation(tuple(results.values()), (with_larger_inputs - truth) / _LARGER_INPUTS.step)
+
+
+def is_far_off(result: Array, truth: Array) -> bool:
+    """Return whether a sample of the result is too far from the truth for any rounding to excuse it."""
+    sampled_truth = spread_sample(np.atleast_1d(truth)).astype(np.complex128)
+    with np.errstate(all="ignore"):
+        errors = spread_sample(np.atleast_1d(result)).astype(np.complex128) - sampled_truth
+        return bool(np.linalg.norm(errors) > _MOST_RELATIVE_ERROR * np.linalg.norm(sampled_truth))
