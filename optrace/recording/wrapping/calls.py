@@ -11,7 +11,7 @@ from optrace.model.op import Op
 from optrace.recording.dispatcher import Dispatcher
 from optrace.recording.wrapping import compiled_sites, jax_tracing, torch_graphs
 from optrace.runtime import stack
-from optrace.runtime.layers.compiled import note_compiled
+from optrace.runtime.layers.compiled import forget_traced_ops, note_compiled, report_guarded_runs
 
 
 def call_under_torch_compile(op: Op, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -34,5 +34,9 @@ def call_with_inside_jit(
 
 def prepare_compilers(inside_jit: bool) -> None:
     """Make compiled code send its taps from here on, and with `inside_jit` its ops. A session calls this first."""
-    jax_tracing.trace_again_if_needed(for_ops=inside_jit and not compiled_sites.sends_ops)
-    compiled_sites.sends_ops |= inside_jit
+    starts_sending_ops = inside_jit and not compiled_sites.sends_ops
+    jax_tracing.trace_again_if_needed(for_ops=starts_sending_ops)
+    if starts_sending_ops:
+        compiled_sites.sends_ops = True  # `torch.compile` notices this, and traces the ops again.
+        report_guarded_runs()
+        forget_traced_ops()

@@ -44,6 +44,11 @@ vars(_attribute_for)["_dynamo_marked_constant"] = True
 vars(_note_trace)["_dynamo_marked_constant"] = True
 
 
+def forget_traced_ops() -> None:
+    """Stop reporting the ops that were traced so far. Their guards still run, even if the code is not used again."""
+    _is_always_nested.clear()
+
+
 def report_guarded_runs() -> None:
     """Tell the current session about the ops that compiled code has run since the last report."""
     session = stack.current_session()
