@@ -61,7 +61,7 @@ def train_images(model, dtype):
 
 def see_image(model, dtype):
     with torch.no_grad():
-        model(torch.randn(1, 3, 112, 112).to(dtype))
+        model(torch.randn(1, 3, 112, 112).to(dtype), interpolate_pos_encoding=True)
 
 
 def small_convnet():
@@ -85,11 +85,17 @@ WORKLOADS = {
     "distilgpt2": Workload(pretrained(hf.AutoModelForCausalLM, "distilbert/distilgpt2"), generate),
     "distilgpt2-training": Workload(pretrained(hf.AutoModelForCausalLM, "distilbert/distilgpt2"), train_text),
     "convnet-training": Workload(small_convnet, train_images),
-    # The others were first run afterwards.
+    # These four were first run afterwards.
     "smollm2": Workload(pretrained(hf.AutoModelForCausalLM, "HuggingFaceTB/SmolLM2-135M-Instruct"), generate),
     "t5-training": Workload(pretrained(hf.AutoModelForSeq2SeqLM, "google-t5/t5-small"), train_text),
     "dinov2": Workload(pretrained(hf.AutoModel, "facebook/dinov2-small"), see_image),
     "resnet50-training": Workload(pretrained(hf.AutoModelForImageClassification, "microsoft/resnet-50"), train_images),
+    # One rule was widened after those four had run, and then these were first run.
+    "gpt2": Workload(pretrained(hf.AutoModelForCausalLM, "openai-community/gpt2"), generate),
+    "distilbert-training": Workload(
+        pretrained(hf.AutoModelForMaskedLM, "distilbert/distilbert-base-uncased"), train_text
+    ),
+    "vit": Workload(pretrained(hf.AutoModelForImageClassification, "google/vit-base-patch16-224"), see_image),
 }
 
 
@@ -111,11 +117,16 @@ def zero_last_column(result):
     result[..., -1] = 0
 
 
+def flip_one_sign(result):
+    result[tuple(size // 2 for size in result.shape)] *= -1
+
+
 FAULTS = {
     "0.1% too large": scale,
     "0.1% of noise": add_noise,
     "rows swapped": swap_rows,
     "tail zeroed": zero_last_column,
+    "one sign flipped": flip_one_sign,
 }
 
 
@@ -178,6 +189,7 @@ def try_healthy_runs(name, workload, model, folder):
     variants = {
         "other summation": {"kernels": OtherKernels(rounds_otherwise=True)},
         "plain attention, no oneDNN": {"context": plain_kernels},
+        "autocast": {"context": lambda: torch.autocast("cpu", torch.bfloat16)},
         "float64": {"dtype": torch.float64},
         "bfloat16": {"dtype": torch.bfloat16},
     }

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 import numpy as np
+from msgspec.structs import replace
 
 from optrace.model.dtypes import DTYPES, DType, numpy_dtype
 from optrace.model.elements import Array, resolve_conj_neg
@@ -32,6 +33,9 @@ def fingerprint_array(array: Array, dtype: DType) -> ValueFingerprint:
         return _OF_NO_VALUES
     if dtype.kind == "complex":
         array = _as_real_pairs(array.astype(np.complex128 if dtype.name == "complex128" else np.complex64, copy=False))
+    if dtype.name == "uint64":  # As int64, the largest values would be negative. That matters to all but the hash.
+        bits_hash = fingerprint_array(array, DTYPES["int64"]).hash
+        return replace(fingerprint_array(array, DTYPES["float64"]), hash=bits_hash)
     working_dtype = _working_dtype(dtype)
     fingerprint = _take_shortcut(array, working_dtype)
     if fingerprint is not None:

@@ -7,7 +7,6 @@ a difference that is more than rounding.
 """
 
 from collections import defaultdict, deque
-from contextlib import suppress
 
 from optrace.diagnose.compact_calls import CompactCall
 from optrace.diagnose.diff.endings import compare_endings
@@ -19,7 +18,7 @@ from optrace.diagnose.diff.estimates.outputs import JudgedOutput, judge_mismatch
 from optrace.diagnose.diff.findings import Finding, FindingKind
 from optrace.diagnose.diff.operand_pairs import pair_inputs, pair_outputs
 from optrace.diagnose.fingerprinted_calls import name_sole_result, read_fingerprinted
-from optrace.diagnose.operands import CallOperands, Operand
+from optrace.diagnose.operands import CallOperands
 from optrace.model.criteria import Criteria
 from optrace.model.errors import CaseError
 from optrace.model.fingerprints import has_only_plain_outputs
@@ -68,18 +67,25 @@ class FingerprintComparer:
     def note_unpaired(self, call: CompactCall, run: str, have_runs_parted: bool) -> None:
         """Note a call that only this run, "A" or "B", made. Its results are rounded, and later calls may read them."""
         self._note_unread_calls()
-        for output in _outputs_if_readable(call):
-            estimate = self._history.note_unpaired_result(output)
+        operands = _read_if_possible(call)
+        if operands is None:
+            return
+        pid = call.context.pid
+        is_followed = run == "B"  # Only the addresses of run B are known to the history.
+        sources = [self._history.find_by_address(pid, operand) for operand in operands.inputs.values() if is_followed]
+        for output in operands.outputs.values():
+            estimate = self._history.note_unpaired_result(output, list(filter(None, sources)))
             if estimate is not None:
                 estimate.is_inherited = have_runs_parted
-            if run == "B":
-                self._history.note_memory(call.context.pid, output, estimate)
+            if is_followed:
+                self._history.note_memory(pid, output, estimate)
 
     def _note_unread_calls(self) -> None:
         while self._unread_calls:
             call = self._unread_calls.popleft()
-            for output in _outputs_if_readable(call):
-                self._history.note_equal_result(call.context.pid, output)
+            if operands := _read_if_possible(call):
+                for output in operands.outputs.values():
+                    self._history.note_equal_result(call.context.pid, output)
 
     def _describe_circumstances(
         self,
@@ -130,11 +136,11 @@ def _read_operands(call: CompactCall) -> CallOperands | None:
     return operands._replace(outputs=name_sole_result(outputs))
 
 
-def _outputs_if_readable(call: CompactCall) -> list[Operand]:
-    with suppress(CaseError):
-        if operands := read_fingerprinted(call):
-            return list(operands.outputs.values())
-    return []
+def _read_if_possible(call: CompactCall) -> CallOperands | None:
+    try:
+        return read_fingerprinted(call)
+    except CaseError:
+        return None
 
 
 def _judge_endings(

@@ -51,8 +51,11 @@ class ErrorHistory:
             self._recent_rounding.append(estimate.relative_error)
             self.largest_rounding = max(self.largest_rounding, estimate.relative_error)
 
-    def note_unpaired_result(self, result: Operand) -> ErrorEstimate | None:
-        """Note that only one run has made this result, and so has rounded it. Return the error to assume for it."""
+    def note_unpaired_result(self, result: Operand, sources: list[ErrorEstimate]) -> ErrorEstimate | None:
+        """Note that only one run has made this result, and so has rounded it. Return the error to assume for it.
+
+        `sources` are the errors of the call's inputs. One of the result's size is passed on, as a cast passes it on.
+        """
         tensor = result.tensor
         if tensor is None or result.fingerprint is None or not DTYPES[tensor.dtype].inexact:
             return None
@@ -60,8 +63,11 @@ class ErrorHistory:
         rounding = max(DTYPES[tensor.dtype].eps / 2, self.recent_rounding)
         self._recent_rounding.append(rounding)
         self.largest_rounding = max(self.largest_rounding, rounding)
+        alike = [source for source in sources if source.count == tensor.count and source.relative_error > rounding]
+        worst = max(alike, key=ErrorEstimate.severity, default=ErrorEstimate(rounding, 1.0))
         magnitude = result.fingerprint.projected_norm / math.sqrt(max(tensor.count, 1))
-        return ErrorEstimate(rounding * magnitude, magnitude, tensor.count, is_near_zero=True)
+        error = worst.relative_error * magnitude if magnitude else 0.0
+        return ErrorEstimate(error, magnitude, tensor.count, is_near_zero=True, is_noise=worst.is_noise)
 
     def note_equal_result(self, pid: int, result: Operand) -> None:
         """Remember that a result is the same in both runs."""

@@ -137,6 +137,15 @@ def test_healthy_training_in_two_dtypes_agrees():
     assert "within rounding" in run("diff", "a", "b")
 
 
+def test_healthy_training_under_autocast_has_no_cause():
+    torch = pytest.importorskip("torch")
+    capture("a", train_convnet(), hooks=["torch"])
+    train = train_convnet()
+    with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+        capture("b", train, hooks=["torch"])
+    assert origins() == []
+
+
 def test_training_on_a_device_agrees_with_the_cpu(accelerator):
     capture("a", train_convnet(), hooks=["torch"])
     capture("b", train_convnet(device=accelerator), hooks=["torch"])
