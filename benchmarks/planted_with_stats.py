@@ -189,7 +189,7 @@ def try_healthy_runs(name, workload, model, folder):
     variants = {
         "other summation": {"kernels": OtherKernels(rounds_otherwise=True)},
         "plain attention, no oneDNN": {"context": plain_kernels},
-        "autocast": {"context": lambda: torch.autocast("cpu", torch.bfloat16)},
+        "autocast": {"context": lambda: torch.autocast("cpu", torch.bfloat16, cache_enabled=False)},
         "float64": {"dtype": torch.float64},
         "bfloat16": {"dtype": torch.bfloat16},
     }
@@ -201,6 +201,7 @@ def try_healthy_runs(name, workload, model, folder):
 
 @contextmanager
 def plain_kernels():
+    """Use PyTorch's simplest kernels for attention and for convolutions."""
     with sdpa_kernel(SDPBackend.MATH), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
         yield
 

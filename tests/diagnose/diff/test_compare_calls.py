@@ -9,6 +9,14 @@ from diff_support import PROGRAM, START, adding, capture, found, network
 from support import cli, python, rows, write
 
 
+def test_a_case_that_was_edited_under_its_old_name_is_read():
+    for folder in "ab":
+        capture(folder, called(np.negative, np.float32([1, 2])))
+    (case,) = Path("b/gen_case/f").glob("*.json")
+    case.write_text(case.read_text().replace("000080bf", "000080c0"))  # -1 becomes -4
+    assert found() == [("cause", "f")]
+
+
 def test_a_random_op_is_called_random():
     for folder in "ab":
         capture(folder, optrace.op("draw", random=True)(adding(ord(folder))), START)

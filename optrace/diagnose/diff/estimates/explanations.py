@@ -125,7 +125,10 @@ def _explain_by_addition(
             continue
         terms = max(source.count / output.count, 1) if habits.sums_many else 1
         error_of_term = max(source.error, source.magnitude * min(eps, _SUM_EPS))
-        if output.error <= _MARGIN * error_of_term * math.sqrt(terms):
-            has_cancelled = output.magnitude < _CANCELLED_SHARE * source.magnitude * math.sqrt(terms)
+        has_cancelled = output.magnitude < _CANCELLED_SHARE * source.magnitude * math.sqrt(terms)
+        # Errors mostly add up as random steps do. Terms that cancel exactly have had their mean taken off, and the
+        # error of that mean is in every one of them.
+        is_only_noise = has_cancelled and output.relative_error > _PURE_NOISE_ERROR
+        if output.error <= _MARGIN * error_of_term * (terms if is_only_noise else math.sqrt(terms)):
             return "noise" if has_cancelled else "rounding"
     return "none"
