@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import optrace
-from diff_support import PROGRAM, START, adding, capture, found, network
+from diff_support import PROGRAM, START, adding, called, capture, found, network
 from support import cli, python, rows, write
 
 
