@@ -48,6 +48,7 @@ torch_copyable: protocols.Copyable = tensors
 torch_device_watching: protocols.DeviceWatching = tensors
 torch_concealing: protocols.Concealing = tensors
 torch_builtins: protocols.Builtins = builtins
+torch_coarse_sums: protocols.CoarseSums = builtins
 torch_collective_names: protocols.CollectiveNames = builtins
 torch_portable_ops: protocols.PortableOps = builtins
 torch_op_semantics: protocols.OpSemantics = builtins

@@ -73,6 +73,19 @@ def bytes_in(folder):
     return sum(path.stat().st_blocks * 512 for path in folder.rglob("*"))
 
 
+class Activation(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def activation_paths(model):
+    return [path for path, _ in model.named_modules() if path.endswith((".act", ".act_fn"))]
+
+
 def invisible(name, folder):
     """Every op runs twice, and the program's results, gradients and random streams stay as under a plain hook."""
     for work in (generate, train):
@@ -138,9 +151,8 @@ def swap(name, folder):
 
     def train_with(activation, context):
         model = load(name)
-        for module_name, module in model.named_modules():
-            if module_name.endswith((".act", ".act_fn")):
-                module.forward = activation
+        for path in activation_paths(model):
+            model.set_submodule(path, Activation(activation))
         with context as results:
             return train(model, steps=2), results
 
@@ -165,10 +177,9 @@ def train_small(name, steps, nan_step):
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").train()
     optimiser = torch.optim.SGD(model.parameters(), 0.01)
     scaler = torch.amp.GradScaler("cpu", init_scale=2.0**24, growth_interval=20)
-    activation = [module for path, module in model.named_modules() if path.endswith((".act", ".act_fn"))][1]
     for step in range(steps):
         if step == nan_step:
-            activation.forward = torch.sqrt
+            model.get_submodule(activation_paths(model)[1]).forward = torch.sqrt
         tokens = torch.randint(128, (2, 12))
         optimiser.zero_grad()
         with torch.autocast("cpu", torch.float16):

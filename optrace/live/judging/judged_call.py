@@ -8,6 +8,7 @@ An `Observation` holds all that one run returned or changed. A `Trial` is replay
 `SignaturePlan` has what is common to the calls that are alike, and `CallRuns` has the runs of this one.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -21,14 +22,17 @@ from optrace.live.live_call import DescribedInputs, LiveCall
 from optrace.live.live_values import adapter_for, wait_for_device
 from optrace.model.errors import CaseError, Unsupported
 from optrace.model.nodes import leaves, tag_of
-from optrace.model.protocols import Copyable
+from optrace.model.protocols import CoarseSums, Copyable
 from optrace.replay.calling.devices import DeviceFault
 from optrace.replay.calling.exceptions import FunctionRaised
 from optrace.replay.calling.observing import observe_recording
 from optrace.replay.checking.observation import Observation
 from optrace.replay.checking.verdict import Verdict
+from optrace.runtime import adapters
 from optrace.runtime.flatten import ArgumentWalk
 from optrace.store.case import Case
+
+_SUMS_COARSELY = "the framework's own CPU kernel keeps its sums in 16 bits, so it cannot be held to a precise result"
 
 
 class CallVerdict(NamedTuple):
@@ -172,6 +176,8 @@ class JudgedCall:
         observation.overrun = actual.overrun
         trial = self._plan.trial(self._call, case)
         verdict = trial.assess(observation)
+        if trial.kernel.is_builtin and _is_known_imprecision(verdict, case):
+            verdict = Verdict("ran", _SUMS_COARSELY)
         verdict.lacks_reference = self._plan.asks_for_reference and trial.reference is None
         return CallVerdict(verdict, case)
 
@@ -189,6 +195,20 @@ class JudgedCall:
             except (FunctionRaised, Unsupported):
                 return False  # Replay runs the reference again, and says what its refusal means.
         return plainly_passes(self.runs, plan.layout, actual, expected, exact=plan.has_criteria)
+
+
+def _is_known_imprecision(verdict: Verdict, case: Case) -> bool:
+    """Return whether a framework's own op has failed only as its CPU kernel is known to, in a healthy program too."""
+    if verdict.cause != "values" or not math.isfinite(verdict.metrics.get("max_abs_error", math.inf)):
+        return False
+    tensors = case.record.tensors.values()
+    has_16_bits = any(tensor.dtype in ("bfloat16", "float16") for tensor in tensors)
+    builtins = adapters.builtins_of(case.op)
+    if not (
+        has_16_bits and all(tensor.device == "cpu" for tensor in tensors) and hasattr(builtins, "sums_coarsely_on_cpu")
+    ):
+        return False
+    return cast("CoarseSums", builtins).sums_coarsely_on_cpu(case.op)
 
 
 def _observe(case: Case) -> Observation:

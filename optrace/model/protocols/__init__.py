@@ -49,7 +49,14 @@ from optrace.model.protocols.tensors import (
     StreamWaiting,
     Tracing,
 )
-from optrace.model.protocols.watching import Concealing, Copyable, DeviceWatching, ErrorShares, NonFiniteFigures
+from optrace.model.protocols.watching import (
+    CoarseSums,
+    Concealing,
+    Copyable,
+    DeviceWatching,
+    ErrorShares,
+    NonFiniteFigures,
+)
 from optrace.model.record import Record, Sharding, Tensor
 from optrace.model.scope.modules import BACKWARD_MARK
 
@@ -61,6 +68,7 @@ __all__ = [
     "Array",
     "ArrayMath",
     "Builtins",
+    "CoarseSums",
     "CollectiveNames",
     "Collectives",
     "Compiler",

@@ -66,6 +66,13 @@ class DeviceWatching(Protocol):
         """Count the values of a float or complex tensor that are not finite."""
 
 
+class CoarseSums(Protocol):
+    """An optional addition to the entry point `<framework>.builtins`, for ops that are known to be imprecise."""
+
+    def sums_coarsely_on_cpu(self, op: str) -> bool:
+        """Return whether the framework's CPU kernel for the op rounds each partial sum of 16-bit inputs to 16 bits."""
+
+
 class Concealing(Protocol):
     """A framework in which the program could notice the extra calls that `optrace watch` makes."""
 

@@ -62,6 +62,20 @@ def test_float64_raises_no_alarm_on_a_healthy_step(dtype):
     assert are_identical(watched, under_a_plain_hook(train, model, dtype, steps=1))
 
 
+def test_only_pytorchs_own_cpu_kernel_is_excused_for_its_sums_in_16_bits():
+    def backward():
+        torch.manual_seed(0)
+        nn.Embedding(2, 64).bfloat16()(torch.arange(512) % 2).backward(torch.randn(512, 64).bfloat16())
+
+    op = "aten.embedding_dense_backward"
+    with optrace.watch(ref="float64", hooks=["torch"], ops=op) as own:
+        backward()
+    same_sums = kernels(op, lambda *args: torch.ops.aten.embedding_dense_backward(*args))
+    with optrace.watch(same_sums, "float64", hooks=["torch"], ops=op) as users:
+        backward()
+    assert (own.counts, users.counts) == ({"ran": 1}, {"fail": 1})
+
+
 def test_float64_catches_a_device_whose_op_is_wrong(sim):
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("tanh", lambda x: x.clamp(-1, 1), "PrivateUse1")
