@@ -34,7 +34,9 @@ class BadElements:
         if not count:
             return
         self.count += count
-        worst = int(np.where(is_bad, severities, -1.0).argmax())
+        worst = int(severities.argmax())
+        if not is_bad.flat[worst]:
+            worst = int(np.where(is_bad, severities, -1.0).argmax())
         if severities.flat[worst] > self.worst_severity:
             self.worst_severity = float(severities.flat[worst])
             self._worst_index = _index_in_array(window, is_bad.shape, worst)

@@ -5,6 +5,7 @@ that rounding can explain. `Evidence` holds other results of the op, such as one
 `Probes` holds its results on changed inputs.
 
 Expected values are *weak* if a kernel that computes nothing could match them: they are empty, or all zeros and NaN.
+A *step* is the distance between neighbouring values of a dtype. A `Comparison` is true on a pass.
 """
 
 import numpy as np
@@ -20,7 +21,9 @@ from optrace.metrics.tiles import ArrayPair
 from optrace.model.criteria import IMAGINARY, Criteria, parse_criteria
 from optrace.model.elements import Array
 
-_MAX_COPIED_BYTES = 2**16  # up to this size, comparing copies of the bytes is faster than any NumPy call
+_BITS_OF_FLOATS: dict[str, type[np.integer]] = {"float32": np.int32, "float16": np.int16, "bfloat16": np.int16}
+_MOST_MEAN_LOSS = 0.125  # in steps; values that were truncated, and not rounded, lose half a step on average
+_MAX_COPIED_BYTES = 2**18  # Up to this size, whole copies of an array stay in the cache, and tiles gain nothing.
 
 
 def judge(
@@ -40,8 +43,9 @@ def judge(
     """
     if actual.shape != expected.shape:
         return Comparison(False, {}, f"shape is {list(actual.shape)}, expected {list(expected.shape)}")
-    if not criteria and _is_identical_and_not_weak(actual, expected, dtype):
-        return Comparison(True, {"max_abs_error": 0.0, "bad_elements": 0.0})
+    max_error = None if criteria else _error_of_plain_pass(actual, expected, dtype)
+    if max_error is not None:
+        return Comparison(True, {"max_abs_error": max_error, "bad_elements": 0.0})
     pair = ArrayPair(actual, expected, dtype, arithmetic)
     # A `precise` that is None, or has another shape or kind, is not used.
     return judge_pair(pair, criteria, Evidence(precise) if pair.fits(precise) else None)
@@ -56,16 +60,32 @@ def judge_pair(
         return Comparison(not reason, metrics, reason, _describe_weakness(pair))
 
 
-def _is_identical_and_not_weak(actual: Array, expected: Array, dtype: str | None) -> bool:
-    """Return whether two small arrays have the same bits, and their first or last value shows that they are not weak.
+def _error_of_plain_pass(actual: Array, expected: Array, dtype: str | None) -> float | None:
+    """Return the largest error of a small array that has the expected bits, or those of neighbouring values.
 
-    This is a shortcut for the most common pass. False decides nothing.
+    This is a shortcut for the most common passes. None decides nothing.
     """
     if actual.dtype != expected.dtype or not 0 < actual.nbytes <= _MAX_COPIED_BYTES:
-        return False
-    if dtype not in (dtype_of(actual.dtype).name, None) or actual.tobytes() != expected.tobytes():
-        return False
-    return is_nonzero_number(expected.item(0)) or is_nonzero_number(expected.item(-1))
+        return None
+    own_dtype = dtype_of(actual.dtype)
+    is_weak = not (is_nonzero_number(expected.item(0)) or is_nonzero_number(expected.item(-1)))
+    if is_weak or dtype not in (own_dtype.name, None):
+        return None
+    if actual.tobytes() == expected.tobytes():
+        return 0.0
+    bits = _BITS_OF_FLOATS.get(own_dtype.name)
+    return _error_within_one_step(actual.ravel(), expected.ravel(), bits) if bits else None
+
+
+def _error_within_one_step(actual: Array, expected: Array, bits: type[np.integer]) -> float | None:
+    """Return the largest error if each float is the expected one or its neighbour, and that shows no fault."""
+    steps = actual.view(bits) - expected.view(bits)  # A value that is nearer to zero has a negative step.
+    if steps.max() > 1 or steps.min() < -1 or steps.sum() < -_MOST_MEAN_LOSS * steps.size:
+        return None
+    with np.errstate(all="ignore"):
+        max_error = float(np.abs(np.subtract(actual, expected, dtype=np.float32)).max())
+    # Whole numbers may have to be exact, and the neighbour of the largest number is an infinity.
+    return max_error if max_error < 1 else None
 
 
 def is_nonzero_number(value: complex) -> bool:

@@ -64,7 +64,9 @@ def largest_computed_size(values: Array) -> float:
     """Return the largest magnitude among float values. NaN, Inf and the huge values of attention masks are left out."""
     pair = ArrayPair(values, values)
     with np.errstate(all="ignore"):
-        return max((float(unmasked_sizes(tile.expected, pair.dtype).max()) for tile in pair.tiles()), default=0.0)
+        parts = (np.asarray(pair.expected[window], pair.cheapest_type) for window in pair.windows())
+        finite_parts = (np.where(np.isfinite(part), part, 0) for part in parts)
+        return max((float(unmasked_sizes(part, pair.dtype).max()) for part in finite_parts), default=0.0)
 
 
 def _probe(pair: ArrayPair, result_of: ChangedResult) -> Probes | None:

@@ -11,7 +11,7 @@ from optrace.metrics.default.evidence import Evidence
 from optrace.metrics.default.probes import Probes
 from optrace.metrics.default.quick_pass import QuickPass
 from optrace.metrics.default.shared_faults import SharedFault
-from optrace.metrics.default.tile_score import TileScore, score_tile
+from optrace.metrics.default.tile_score import TileScore, score_if_mostly_wrong, score_tile
 from optrace.metrics.tiles import ArrayPair, Window
 
 
@@ -28,7 +28,8 @@ def judge_default(
     for window in pair.windows():
         tile_error = None if evidence else quick_pass.max_error(window)
         if tile_error is None:
-            score = score_tile(pair, window, evidence, probes)
+            rough_score = None if evidence or probes else score_if_mostly_wrong(pair, window)
+            score = rough_score or score_tile(pair, window, evidence, probes)
             tile_error = score.max_error
             if faults is None:
                 faults = _TileFaults(pair)

@@ -19,14 +19,15 @@ from optrace.metrics.default.last_rounding import are_whole_numbers
 from optrace.metrics.default.noise import TileNoise
 from optrace.metrics.default.nudges import distance_from_nudged
 from optrace.metrics.default.probes import Probes
-from optrace.metrics.default.scale import unmasked_sizes
+from optrace.metrics.default.scale import MASK_MAGNITUDE, QUANTILE, size_quantile, spread_sample, unmasked_sizes
 from optrace.metrics.default.shared_faults import SharedFault, find_excess_noise, find_shared_fault
-from optrace.metrics.default.tolerance import element_allowances
+from optrace.metrics.default.tolerance import element_allowances, limits_of, most_allowance
 from optrace.metrics.default.widening import widen_for_noise
 from optrace.metrics.rounding import round_to, spacing
 from optrace.metrics.tiles import ArrayPair, Tile, Window, finite_tile
 from optrace.model.elements import Array
 
+_ROUGH_SCORE_FROM = 2**16  # elements; the exact score of a smaller array takes only a few milliseconds
 _FLIPS_OVER_TRUSTED = 3  # A kernel may cross this many times as many rounding boundaries as the trusted result does.
 
 
@@ -57,6 +58,31 @@ def score_tile(
         score = _score_floats(pair, tile, evidence, probes.read(window, pair.double_type) if probes else None)
     score.error_ratios[tile.unmatched | np.isnan(score.error_ratios)] = np.inf
     return score._replace(max_error=math.inf) if tile.unmatched.any() else score
+
+
+def score_if_mostly_wrong(pair: ArrayPair, window: Window) -> TileScore | None:
+    """Return a rough score for a large tile in which most errors exceed any possible allowance, or else None.
+
+    Such a tile fails whatever its rows and columns are like. So one typical size serves for all of its elements, which
+    spares the sorting that takes most of the time of `score_tile`.
+    """
+    if pair.actual.size < _ROUGH_SCORE_FROM or not pair.dtype.inexact or pair.may_sum_coarsely:
+        return None
+    actual, expected = pair.read(window, pair.cheapest_type)
+    sizes = np.abs(expected)
+    largest = float(sizes.max())
+    if not largest < MASK_MAGNITUDE:  # There are NaNs, Infs or attention masks, which need the full rules.
+        return None
+    errors = np.abs(actual - expected)
+    max_error = float(errors.max())
+    if math.isnan(max_error):
+        errors[np.isnan(errors)] = max_error = math.inf
+    is_surely_wrong = spread_sample(errors) > most_allowance(spread_sample(sizes), largest, pair.precision)
+    if is_surely_wrong.mean() <= 1 / 2:
+        return None
+    limits = limits_of(pair.precision)
+    by_typical_size = limits.typical_rtol * size_quantile(spread_sample(sizes), QUANTILE) + limits.subnormal_atol
+    return TileScore(max_error, errors / np.maximum(limits.value_rtol * sizes, by_typical_size))
 
 
 def _read_floats(pair: ArrayPair, window: Window, evidence: Evidence | None) -> Tile:

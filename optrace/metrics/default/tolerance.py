@@ -90,6 +90,17 @@ def element_allowances(expected: Array, sizes: Array, dtype: DType) -> Array:
     return allowances
 
 
+def most_allowance(sizes: Array, largest: float, dtype: DType) -> Array:
+    """Return more than any rule allows to values of these sizes, if most of the tile is wrong and no truth is known.
+
+    `largest` is the largest size in the tile.
+    """
+    limits = limits_of(dtype)
+    by_own_size = (limits.value_rtol + dtype.eps * _MAX_LOGIT_RANGE) * sizes
+    most: Array = np.maximum(by_own_size, 2 * limits.typical_rtol * largest + dtype.smallest_normal)
+    return most
+
+
 def _logit_range(expected: Array, typical: Array, dtype: DType) -> float:
     """Return how far the largest logit is above a typical one if the values could be probabilities, or else zero."""
     if dtype.size < 2 or expected.dtype.kind == "c" or expected.min() < 0 or not 0 < expected.max() <= 1:

@@ -27,3 +27,13 @@ def test_a_mask_may_be_minus_infinity_or_the_lowest_number(dtype):
     assert compare(dtype([1, lowest]), dtype([1, -np.inf]))
     assert not compare(dtype([1, -np.inf]), dtype([1, lowest / 2]))
     assert not compare(dtype([1, np.inf]), dtype([1, -lowest]))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("wrong_value", [np.nan, 100.0])
+def test_a_large_array_that_is_mostly_wrong_still_gets_its_count_and_its_place(dtype, wrong_value):
+    expected = np.random.default_rng(0).standard_normal((512, 512)).astype(dtype)
+    actual = expected.copy()
+    actual[:, 112:] = wrong_value
+    verdict = compare(actual, expected)
+    assert "204,800 of 262,144 elements wrong (last 400 columns)" in verdict.reason
