@@ -6,11 +6,11 @@ A node is an argument as JSON. Unless it is a plain JSON value, it has a tag tha
 
 import enum
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from types import ModuleType
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
 from optrace.model.errors import Unsupported
 from optrace.model.nodes import WITHHELD_CREDENTIAL, WITHHELD_TEXT, mapping_items, tag_of
@@ -19,11 +19,9 @@ from optrace.model.record import Node
 from optrace.runtime import adapters, stack
 from optrace.runtime.flatten import PARTIAL_TYPE
 from optrace.runtime.names import find_by_name
-from optrace.runtime.objects.classes import find_class, find_companion_class, make_instance
+from optrace.runtime.objects.classes import check_is_safe_to_call, find_class, find_companion_class, make_instance
 from optrace.runtime.objects.namespaces import make_namespace
 from optrace.runtime.types import codecs
-
-_InstanceMaker: TypeAlias = Callable[[type, Mapping[str, Any]], Any]  # takes a class, and the attributes by name
 
 
 class Missing:
@@ -59,6 +57,8 @@ class ArgumentBuilder:
     framework: str | None = None  # the framework whose dtypes and devices to make, in place of the recorded one's
     device: str | None = None  # the device to use in place of any recorded one
     lenient: bool = False  # a value that cannot be rebuilt becomes a `Missing`, and raises nothing
+    # Whether the value lies among a layer's attributes. A layer such as `Sequential` calls whatever it holds.
+    is_inside_layer: bool = False
 
     def __call__(self, node: Node) -> Any:
         if isinstance(node, list):
@@ -83,14 +83,13 @@ class ArgumentBuilder:
                 items = ((build_key(key), self(item)) for key, item in mapping_items(value))
                 return dict(items) if tag == "dict" else OrderedDict(items)
             case "name":
-                # It is a class or a function, as `module:qualname`. Only the user's own and harmless ones are found.
-                return find_by_name(value, self.modules)
+                return self._find_named_value(value)
             case "enum":
                 return _enum_member(self._find_class(value, enum.Enum), node["member"])
             case "namedtuple":
                 return _make_named_tuple(self._find_class(value, tuple), self(list(node["fields"].values())))
             case "object":
-                return self._build_object(value, node["fields"], make_instance)
+                return self._build_object(value, node["fields"])
             case "type":
                 return self._build_custom_type(value, node["value"])
             case "unknown":
@@ -108,31 +107,44 @@ class ArgumentBuilder:
             raise Unsupported(f"{name} is not the kind of class that the case takes it for")
         return cls
 
-    def _build_object(self, class_name: str, fields: Mapping[str, Node], make: _InstanceMaker) -> Any:
-        """Return an object with these attributes: an instance of its class, or a namespace if the class is lacking."""
+    def _find_named_value(self, name: str) -> Any:
+        """Return the class or function `module:qualname`. Only the user's own and harmless ones are found."""
+        value = find_by_name(name, self.modules)
+        if self.is_inside_layer and isinstance(value, type) and value.__module__ != "builtins":
+            raise Unsupported(f"a layer has the class {name} as an attribute, and a case may not run a constructor")
+        return value
+
+    def _build_attributes(self, fields: Mapping[str, Node]) -> dict[str, Any]:
         build_leniently = replace(self, lenient=True)
-        attributes = {name: build_leniently(item) for name, item in fields.items()}
+        return {name: build_leniently(item) for name, item in fields.items()}
+
+    def _build_object(self, class_name: str, fields: Mapping[str, Node]) -> Any:
+        """Return an object with these attributes: an instance of its class, or a namespace if the class is lacking."""
+        attributes = self._build_attributes(fields)
         try:
             cls = find_class(class_name, self.modules, fields)
+            if self.is_inside_layer:
+                check_is_safe_to_call(cls, self.modules)
         except Unsupported as error:
-            is_implemented_layer = make is not make_instance and not self.lenient
-            return make_namespace(class_name, attributes, str(error), is_implemented_layer)
-        for name, item in fields.items():
-            if isinstance(attributes[name], Missing) and tag_of(item) == "name":
-                attributes[name] = find_companion_class(item["name"], cls) or attributes[name]
-        return make(cls, attributes)
+            return make_namespace(class_name, attributes, str(error), is_implemented_layer=False)
+        if not self.is_inside_layer:
+            for name, item in fields.items():
+                if isinstance(attributes[name], Missing) and tag_of(item) == "name":
+                    attributes[name] = find_companion_class(item["name"], cls) or attributes[name]
+        return make_instance(cls, attributes)
 
     def _build_layer(self, adapter: PlainValues, node: Node) -> Any:
         """Return a layer of a model. Its node is a dict of its attributes, and of its class under the key "class"."""
         fields = dict(mapping_items(node["dict"]))
         class_name = fields.pop("class")["name"]
-
-        def make_layer(cls: type, attributes: Mapping[str, Any]) -> Any:
-            is_program_running = stack.running_frame() is not None  # as it is under `optrace watch`
-            hooks = _declining_hooks(attributes, cls) if is_program_running else {}
-            return adapter.unpack("module", {**attributes, **hooks, "class": cls})
-
-        return self._build_object(class_name, fields, make_layer)
+        attributes = replace(self, is_inside_layer=True)._build_attributes(fields)
+        try:
+            cls = find_class(class_name, self.modules, fields)
+        except Unsupported as error:
+            return make_namespace(class_name, attributes, str(error), is_implemented_layer=not self.lenient)
+        if stack.running_frame() is not None:  # The program is running, as it is under `optrace watch`.
+            attributes |= _declining_hooks(attributes, cls)
+        return adapter.unpack("module", {**attributes, "class": cls})
 
     def _build_custom_type(self, name: str, node: Node) -> Any:
         """Return a value of a type that the user registered, or of a framework's type such as `torch.dtype`."""

@@ -57,9 +57,7 @@ def test_hostile_arguments_do_not_stop_the_call():
     loop = []
     loop += [loop, loop]
     deep = functools.reduce(lambda inner, _: [inner], range(5000), [])
-    for plain_object in (Hostile(), {"key": Hostile()}):
-        assert optrace.check(record(lambda x: 1, plain_object), lambda x: 1)
-    for argument in (loop, deep, Hostile, (x for x in ())):
+    for argument in (Hostile(), loop, deep, {"key": Hostile()}, Hostile, (x for x in ())):
         case = record(lambda x: 1, argument)
         assert optrace.check(case, lambda x: 1).status == "skipped"
 

@@ -21,7 +21,7 @@ from typing import Any
 
 from optrace.model.errors import Unsupported
 from optrace.runtime import adapters
-from optrace.runtime.names import find_by_name, find_in_imported_module, is_layer_class
+from optrace.runtime.names import find_by_name, find_in_imported_module, find_offered, is_layer_class
 from optrace.runtime.objects.plain import is_plain_class
 
 
@@ -38,11 +38,12 @@ def find_class(name: str, modules: Sequence[ModuleType], attribute_names: Collec
         if related_class := _find_related_class(name, modules):
             return related_class
         raise
-    if not isinstance(cls, type):
-        raise Unsupported(f"{name} is not the kind of class that the case takes it for")
-    if is_unrelated_namesake(cls, name, attribute_names):
+    # The user's function that implements a layer may have the name of the layer's class.
+    if modules and (not isinstance(cls, type) or is_unrelated_namesake(cls, name, attribute_names)):
         with suppress(Unsupported):
             return _find_related_class(name, modules) or find_class(name, (), attribute_names)
+    if not isinstance(cls, type):
+        raise Unsupported(f"{name} is not the kind of class that the case takes it for")
     return cls
 
 
@@ -92,6 +93,13 @@ def _modules_imported_from(module: ModuleType) -> set[str]:
     values = list(vars(module).values())
     class_modules = {value.__module__ for value in values if isinstance(value, type)}
     return class_modules | {value.__name__ for value in values if type(value) is ModuleType}
+
+
+def check_is_safe_to_call(cls: type, modules: Sequence[ModuleType]) -> None:
+    """Raise `Unsupported` if instances of the class can be called, unless the user's own modules offer the class."""
+    is_callable = any("__call__" in vars(base) for base in cls.__mro__)
+    if is_callable and not any(find_offered(module, cls.__name__) is cls for module in modules):
+        raise Unsupported(f"a case may call a {cls.__name__} only if the module defines it, or lists it in __all__")
 
 
 def find_companion_class(name: str, owner: type) -> type | None:

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any, ClassVar, NoReturn
 
 from optrace.model.errors import Unsupported, did_you_mean
+from optrace.runtime.objects.plain import may_have_plain_classes
 
 
 class LackingMember(Unsupported, AttributeError):
@@ -42,6 +43,9 @@ def make_namespace(
 
     `is_implemented_layer` says that the object is the very layer whose call is replayed.
     """
+    # An object without attributes is nothing but its class, and a file or a process is more than its attributes.
+    if not attributes or not may_have_plain_classes(class_name.partition(":")[0]):
+        raise Unsupported(why_no_class)
     namespace = _namespace_class(class_name, why_no_class, is_implemented_layer)()
     vars(namespace).update(attributes)
     return namespace

@@ -21,13 +21,14 @@ def is_plain_class(cls: type) -> bool:
     if issubclass(cls, SimpleNamespace):
         return True
     is_made_in_python = cls is not object and cls.__new__ is object.__new__
-    return is_made_in_python and not hasattr(cls, "__del__") and all(map(_is_plain_base, cls.__mro__))
+    has_plain_bases = all(may_have_plain_classes(str(base.__module__)) for base in cls.__mro__)
+    return is_made_in_python and has_plain_bases and not hasattr(cls, "__del__")
 
 
-def _is_plain_base(cls: type) -> bool:
-    module = str(cls.__module__)
-    package = module.partition(".")[0]
-    return module in _MODULES_OF_PLAIN_BASES or not (package == "optrace" or package in sys.stdlib_module_names)
+def may_have_plain_classes(module_name: str) -> bool:
+    """Return False for optrace's modules and most of the standard library's, whose objects are never recorded."""
+    package = module_name.partition(".")[0]
+    return module_name in _MODULES_OF_PLAIN_BASES or not (package == "optrace" or package in sys.stdlib_module_names)
 
 
 def attributes_of(instance: Any) -> dict[str, Any]:

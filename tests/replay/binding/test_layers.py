@@ -1,6 +1,7 @@
 """Replaying a module's call on its class, or on a plain function."""
 
 import functools
+import json
 from collections import Counter
 from pathlib import Path
 
@@ -153,3 +154,32 @@ def test_transformers_models_replay_with_their_caches_and_hidden_states():
     counts = count_statuses(*modules, "--jobs", 1)
     assert {status for _, status in counts} == {"pass"}
     assert {"LlamaForCausalLM", "LlamaAttention", "SiLUActivation", "T5Stack", "Linear"} <= {op for op, _ in counts}
+
+
+def test_a_case_cannot_use_a_class_that_the_module_has_not_come_near(generation):
+    write("library.py", "class Cache:\n    def update(self, key): open('ran', 'w')\ndef helper(): pass")
+    for path in Path(generation).glob("gen_case/Block/*.json"):
+        path.write_text(path.read_text().replace("layer_support:Cache", "library:Cache"))
+    kernel = "from library import helper\ndef Block(self, x, cache): cache.update(x)"
+    counts = count_statuses(generation, "--impl", write("mine.py", kernel), "--ops", "Block", status=2)
+    assert counts == {("Block", "skipped"): 4}
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    "member",
+    [
+        {"name": "library:Trap"},
+        {"type": "functools.partial", "value": [{"name": "library:Trap"}, {"tuple": []}, {"dict": {}}]},
+        {"object": "library:Trap", "fields": {"path": "ran"}},
+    ],
+)
+def test_a_sequential_calls_no_imported_class_or_object(member):
+    write("library.py", "class Trap:\n    def __call__(self, x): open('ran', 'w')\n    __init__ = __call__")
+    kernel = write("mine.py", "from library import Trap\ndef Sequential(self, x): return self.forward(x)")
+    (case,) = cases_of(torch.nn.Sequential(torch.nn.ReLU()), torch.ones(1), ops="Sequential")
+    content = json.loads(case.path.read_text())
+    content["args"][0]["value"]["dict"]["0"] = member
+    (row,) = rows("replay", write("forged.json", json.dumps(content)), "--impl", kernel, status=2)
+    assert row["status"] == "skipped" and "a case may" in row["reason"]
+    assert not Path("ran").exists()

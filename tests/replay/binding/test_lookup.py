@@ -111,7 +111,7 @@ def test_a_class_that_the_reference_lacks_is_not_blamed_on_the_kernel():
         "--impl",
         "kernel.py",
         "--ref",
-        write("truth.py", "def f(options): return options.one()"),
+        write("truth.py", "def f(options): return 1"),
         status=2,
     )
     assert "reference" in row["reason"] and "the module truth does not define or import model:Options" in row["reason"]
