@@ -98,7 +98,7 @@ class CallWriter:
         case: OpenCase | None = call.observer_state
         if case is None or case.known is None or case.known_outputs is None:
             return None
-        return _CaseRepeat(call, case.known_outputs, case.known, self._cases, self._append)
+        return CaseRepeat(call, case.known_outputs, case.known, self._cases, self._append)
 
     def end(self, call: OpenCall, case: OpenCase) -> None:
         """Finish the case with the call's outcome, and write its `end` line."""
@@ -143,7 +143,7 @@ class CallWriter:
         self._folder.log.append_when_possible(entry)
 
 
-class _CaseRepeat(Repeat):
+class CaseRepeat(Repeat):
     """A shortcut that logs the calls whose bare case, `known`, is on disk already."""
 
     def __init__(

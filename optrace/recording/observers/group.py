@@ -17,6 +17,7 @@ from optrace.recording.observers.event_writers import JsonEventWriter
 from optrace.recording.observers.open_call import CallObserver, OpenCall
 from optrace.recording.observers.repeats import Repeat
 from optrace.recording.observers.stats.fingerprinter import Fingerprinter
+from optrace.recording.observers.stats.writer import FingerprintingWriter
 from optrace.recording.observers.text_events import TextEventWriter
 from optrace.recording.settings import Settings
 from optrace.recording.signature.caches import SignatureCache
@@ -72,8 +73,10 @@ class _ObserverChain:
 
 def _observers_for(settings: Settings) -> list[CallObserver[Any]]:
     """Return those of optrace's own observers that the settings ask for."""
+    if settings.stats and settings.mode == 1:
+        return [FingerprintingWriter(settings)]
     observers: list[CallObserver[Any]] = []
-    if settings.stats and settings.mode in (1, 3):  # It comes first, because the writers log what it finds.
+    if settings.stats and settings.mode == 3:  # It comes first, because the writers log what it finds.
         observers.append(Fingerprinter(settings))
     if settings.mode == 3:
         observers.append(JsonEventWriter(settings.log, settings.max_bytes) if settings.log else TextEventWriter())

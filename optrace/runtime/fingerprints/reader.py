@@ -104,7 +104,7 @@ class FingerprintReader:
         memory = self._lender.borrow(live_tensor, self._size)
         if memory is None:
             return self._read_on_host(live_tensor)
-        values = np.frombuffer(memory, numpy_dtype(self._dtype.name))
+        values = np.frombuffer(memory, _FLOAT32 if self._shortcut else numpy_dtype(self._dtype.name))
         fingerprint = None if self._shortcut is None else self._shortcut.take(values)
         return fingerprint or fingerprint_array(values, self._dtype)
 

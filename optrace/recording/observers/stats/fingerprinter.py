@@ -13,10 +13,10 @@ Reading every input would mean reading a model's weights on each call. So only t
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from msgspec import Raw
@@ -38,7 +38,7 @@ from optrace.store.case_file import encode_json
 
 _Inputs: TypeAlias = dict[str, ValueFingerprint]  # by the tensors' names
 _Outputs: TypeAlias = dict[str, ValueFingerprint | None]  # None for a tensor that cannot be read
-_CallState: TypeAlias = tuple[_Inputs, CallRows | None]
+CallState: TypeAlias = tuple[_Inputs, CallRows | None]  # what has been read before a call
 
 _CACHED_SIGNATURES = 4096
 _NUMBER_TYPES = (int, float, complex, np.number, np.bool_)
@@ -46,6 +46,13 @@ _MOST_RESULT_NESTING = 4
 
 _recent_mask_addresses: deque[int] = deque(maxlen=4)
 _reader_for = lru_cache(_CACHED_SIGNATURES)(FingerprintReader)
+
+
+class SoleResult(NamedTuple):
+    """How to read the only output of some calls."""
+
+    name: str
+    read: Callable[[Any], ValueFingerprint]  # raises `Unsupported` if the tensor cannot be read
 
 
 class _OutputReader:
@@ -61,6 +68,13 @@ class _OutputReader:
         may_write_any_input = not (slots.is_built_in(signature) or isinstance(signature.op, LayerOp))
         small_inputs = slots.small_inputs(signature) if may_write_any_input else []
         self._maybe_written = [slot for slot in small_inputs if not slot.description.role and slot not in self._written]
+
+    def sole_result(self) -> SoleResult | None:
+        """Return how to read the calls' output, if they have just one, and that is a new tensor."""
+        if len(self._results) != 1 or self._written or self._maybe_written or self._may_return_numbers:
+            return None
+        ((name, _, read),) = self._results
+        return SoleResult(name, read)
 
     def read(self, call: OpenCall, inputs: _Inputs) -> _Outputs:
         """Return the fingerprints of all that the call has produced. If one is not finite, add to `inputs`."""
@@ -106,7 +120,7 @@ class Fingerprinter:
         self._inputs_to_read: SignatureCache[Signature, list[TensorSlot]] = SignatureCache(_CACHED_SIGNATURES)
         self._output_readers: SignatureCache[OutputSignature, _OutputReader] = SignatureCache(_CACHED_SIGNATURES)
 
-    def begin(self, call: OpenCall) -> _CallState:
+    def begin(self, call: OpenCall) -> CallState:
         """Return the fingerprints of the inputs that are read before the call, and any rows that the call names."""
         signature = call.signature
         rows = call.find_rows() if signature.has_row_hints else None
@@ -121,7 +135,7 @@ class Fingerprinter:
             call.wait_for_input_copies()
         return _read_slots(to_read, call), rows
 
-    def end(self, call: OpenCall, state: _CallState) -> None:
+    def end(self, call: OpenCall, state: CallState) -> None:
         inputs, rows = state
         if call.raised is None and call.outputs.device_occurrences:
             call.wait_for_outputs()  # If the device reports a fault, this sets `call.raised`.
@@ -131,8 +145,17 @@ class Fingerprinter:
             outputs = reader.read(call, inputs)
         call.stats = Raw(encode_json(CallFingerprints(outputs, inputs, call.signature.op.random)))
 
-    def abandon(self, call: OpenCall, state: _CallState) -> None:
+    def abandon(self, call: OpenCall, state: CallState) -> None:
         """Do nothing, since this observer has written nothing."""
+
+    def reads_no_inputs(self, signature: Signature) -> bool:
+        """Return whether `begin` would do nothing for the later calls of a signature that it has seen."""
+        return self._inputs_to_read.get(signature) == []
+
+    def sole_result_of(self, outputs: OutputSignature) -> SoleResult | None:
+        """Return how to read these outputs, if they have been seen, and are one tensor with no device to wait for."""
+        reader = self._output_readers.get(outputs)
+        return None if reader is None or outputs.device_occurrences else reader.sole_result()
 
     def _make_output_reader(self, call: OpenCall, rows: CallRows | None) -> _OutputReader:
         if rows is not None:  # The next call may name other rows, so this reader is not kept.
@@ -147,7 +170,8 @@ def _passes_on_a_mask(call: OpenCall, outputs: _Outputs) -> bool:
     """
     if any(output is not None and (output.nan or output.plus_inf) for output in outputs.values()):
         return False
-    has_masked_input = any(address in _recent_mask_addresses for address in call.input_addresses)
+    input_addresses = call.signature.pick(call.addresses)
+    has_masked_input = any(address in _recent_mask_addresses for address in input_addresses)
     _recent_mask_addresses.extend(filter(None, call.output_addresses))
     return has_masked_input
 

@@ -70,6 +70,17 @@ def test_training_and_random_streams_are_unchanged(device):
     assert [row["op"] for row in rows("log", "stats")] == [row["op"] for row in rows("log", "plain")]
 
 
+def test_repeated_calls_have_fingerprints_of_their_own():
+    torch = pytest.importorskip("torch")
+    values = [1.0, 2.0, 3.0, 4.0, -1.0, 5.0, 6.0]
+    x = torch.zeros(4)
+    capture(".", lambda: [x.fill_(value).sqrt() for value in values], hooks=["torch"])
+    filled, roots = logged_stats(".")[0::2], logged_stats(".")[1::2]
+    assert [stats["self"]["max"] for stats in filled] == values
+    assert [stats["result"]["max"] ** 2 for stats in roots] == pytest.approx([1, 2, 3, 4, 0, 5, 6])
+    assert [stats["result"]["nan"] for stats in roots] == [0, 0, 0, 0, 4, 0, 0]
+
+
 def test_only_a_few_numbers_leave_the_device(accelerator, monkeypatch):
     torch = pytest.importorskip("torch")
     values = torch.rand(600, 1000).to(accelerator)
