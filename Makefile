@@ -10,6 +10,10 @@ demo: .venv-demo/.ready
 	rm -rf build/demo && mkdir -p build/demo
 	cd build/demo && PATH="$(CURDIR)/.venv-demo/bin:$$PATH" sh ../../examples/demo/run.sh
 
+# The tests' processes share the cores, so an idle thread of PyTorch or OpenBLAS must sleep, and not spin while it waits.
+test test-quick test-core test-oldest: export OMP_WAIT_POLICY = passive
+test test-quick test-core test-oldest: export OPENBLAS_THREAD_TIMEOUT = 4
+
 test: .venv/.ready
 	.venv/bin/$(PYTEST) $(ARGS)
 

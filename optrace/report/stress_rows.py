@@ -31,8 +31,9 @@ def rows_of_stress(results: list[FamilyResult], source: Path, plan: Plan, settin
     replayed: dict[Path, Verdict] = {}  # Several families may share a fault.
     for result in results:
         verdict = result.verdict
-        if result.limits and result.fault:  # Without a fault, the reason lists the limits.
-            verdict.notes = [f"it refuses {limit}" for limit in result.limits.values()]
+        verdict.notes = [f"it refuses {limit}" for limit in result.limits.values()]
+        if verdict.passed:
+            verdict.reason = ""  # It would only repeat those limits.
         case = _saved_case(verdict) if result.fault else None
         command = _stress_command(result, source, plan, settings)
         if case and result.fault and result.fault.shown_by == "replay":

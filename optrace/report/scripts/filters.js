@@ -21,15 +21,16 @@ function filterRows(view) {
     search: (row) => search.tests.every((test) => test(row)),
   };
   const activeNames = Object.keys(tests).filter((name) => view[name] !== "");
-  const candidates = [];
+  const passing = [];
+  const failingOnly = Object.fromEntries(Object.keys(tests).map((name) => [name, []]));
   for (const row of allRows) {
-    setCalls(row, countCalls ? countCalls(row) : row.allCalls);
+    row.calls = countCalls ? countCalls(row) : row.allCalls;
     if (countCalls && row.calls === 0) continue;
     const failedNames = activeNames.filter((name) => !tests[name](row));
-    if (failedNames.length <= 1) candidates.push({ row, failedName: failedNames[0] });
+    if (failedNames.length === 0) passing.push(row);
+    else if (failedNames.length === 1) failingOnly[failedNames[0]].push(row);
   }
-  const without = (name) => candidates.filter(({ failedName }) => !failedName || failedName === name).map(({ row }) => row);
-  return { passing: without(null), without };
+  return { passing, without: (name) => passing.concat(failingOnly[name]) };
 }
 
 // ---- Shapes and dtypes ----

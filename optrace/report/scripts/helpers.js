@@ -7,7 +7,6 @@ const formatCompact = new Intl.NumberFormat("en", { notation: "compact" }).forma
 const formatPercent = new Intl.NumberFormat("en", { style: "percent" }).format;
 const formatCount = (count, noun) => `${formatNumber(count)} ${noun}${count === 1 ? "" : "s"}`;
 const formatSpeedUp = (ratio) => (ratio ? `${ratio.toFixed(2)}x` : "");
-const sumOf = (items, name) => items.reduce((total, item) => total + item[name], 0);
 const distinctTexts = (texts) => [...new Set(texts)].filter((text) => text !== "");
 const compareAsNumbers = new Intl.Collator("en", { numeric: true }).compare; // so that "[4]" comes before "[10]"
 

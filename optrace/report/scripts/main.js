@@ -17,7 +17,7 @@ const COLUMNS = {
   family: { title: "family", key: "family" },
   shapes: { title: "shapes", key: "shapes", style: "code fill" },
   dtypes: { title: "dtypes", key: "dtypes", style: "code wide" },
-  calls: { title: "calls", key: "calls", style: "number", format: formatNumber },
+  calls: { title: "calls", key: "calls", style: "number calls", format: formatNumber },
   share: { title: "share", key: "share", style: "number wide", format: formatPercent },
   cases: { title: "cases", key: "cases", style: "number wide", format: formatNumber },
   shapeCount: { title: "shapes", key: "distinctShapes", style: "number wide", format: formatNumber },
@@ -34,7 +34,7 @@ const CASE_LAYOUT = {
 };
 const BENCH_LAYOUT = {
   ops: ["statuses", "op", "calls", "total", "share", "speedUp"],
-  shapes: ["op", "shapes", "dtypes", "calls", "total", "speedUp", "statuses"],
+  shapes: ["statuses", "op", "shapes", "dtypes", "calls", "total", "speedUp"],
   cases: ["status", "op", "shapes", "calls", "median", "total", "speedUp", "reason"],
 };
 const STRESS_LAYOUT = {
@@ -116,8 +116,8 @@ function drawView() {
   updateChips(without("status"), without("notes"));
   find("#totals").textContent = describeTotals(passing);
   find("#cases h2").textContent = formatCount(passing.length, ROW_NOUN);
-  tables.ops.setRows(summariseBy(without("op"), (row) => row.op));
-  tables.shapes?.setRows(summariseBy(without("shape"), (row) => `${row.op} ${row.shapes} ${row.dtypes}`));
+  tables.ops.setRows(summariseOps(without("op")));
+  tables.shapes?.setRows(summariseShapes(without("shape")));
   tables.cases.setRows(passing);
   const chosenRow = passing.find((row) => row.key === view.case);
   if (!chosenRow) view.case = "";
@@ -160,11 +160,9 @@ function describeTotals(rows) {
   const opCount = distinctTexts(rows.map((row) => row.op)).length;
   const ofAll = rows.length < allRows.length ? `${formatNumber(rows.length)} of ` : "";
   const totals = [formatCount(opCount, "op"), ofAll + formatCount(allRows.length, ROW_NOUN)];
-  if (isStress) totals.push(`${formatNumber(sumOf(rows, "tries"))} tries`);
-  else totals.push(formatCount(sumOf(rows, "calls"), "call"));
-  const seconds = sumOf(rows, "seconds");
+  const { calls, tries, seconds, speedUp } = addUp(rows);
+  totals.push(isStress ? `${formatNumber(tries)} ${tries === 1 ? "try" : "tries"}` : formatCount(calls, "call"));
   if (seconds) totals.push(formatSeconds(seconds));
-  const speedUp = speedUpOf(rows);
   if (speedUp) totals.push(`speed-up ${formatSpeedUp(speedUp)}`);
   return totals.join(" · ");
 }

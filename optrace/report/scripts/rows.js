@@ -9,40 +9,66 @@ const ROW_NOUN = isStress ? "result" : "case";
 // The page lists statuses in this order. Skipped cases come last, since a new implementation skips most ops.
 const STATUSES = ["crash", "fail", "error", "unreadable", "unfinished", "raised", "ran", "pass", "ok", "skipped"];
 
-const allRows = data.rows.map(unpackRow);
-giveUniqueKeys(allRows);
+// One row of the page. It also has a property for each of its texts, such as `op` and `shapes`, defined below.
+// A page may have 100,000 rows, so what can be worked out later is a getter, and is not stored.
+class Row {
+  constructor([textIndices, allCalls, packedPlaces, metrics, heatMap, timing, tries]) {
+    this.textIndices = textIndices;
+    this.allCalls = allCalls;
+    this.calls = allCalls; // those of its calls that pass the filters
+    this.packedPlaces = packedPlaces;
+    this.metrics = metrics;
+    this.heatMap = heatMap;
+    this.timing = timing;
+    this.tries = tries;
+    this.statusOrder = orderOfStatus(this.status);
+    this.key = ""; // the name of the row in the page's address
+    this.searchedText = null;
+  }
 
-// Returns a row as an object, with a property for each of its texts, such as `op` and `shapes`.
-// Each of its `places` says that one module made the call equally often in each step of a range.
-function unpackRow([textIndices, allCalls, packedPlaces, metrics, heatMap, timing, tries]) {
-  const places = packedPlaces.map(([moduleIndex, firstStep, lastStep, callsPerStep]) => {
-    return { module: data.modules[moduleIndex], firstStep, lastStep, callsPerStep };
-  });
-  const row = { allCalls, places, metrics, heatMap, timing, tries };
-  data.textNames.forEach((name, i) => {
-    row[name] = data.texts[textIndices[i]];
-  });
-  row.remark = row.reason || row.notes;
-  row.statusOrder = orderOfStatus(row.status);
-  row.median = timing?.median ?? 0;
-  row.speedUp = timing?.speedUp ?? 0;
-  setCalls(row, allCalls);
-  return row;
+  // Each place says that one module made the call equally often in each step of a range.
+  get places() {
+    return this.packedPlaces.map(([moduleIndex, firstStep, lastStep, callsPerStep]) => {
+      return { module: data.modules[moduleIndex], firstStep, lastStep, callsPerStep };
+    });
+  }
+
+  get remark() {
+    return this.reason || this.notes;
+  }
+
+  get median() {
+    return this.timing?.median ?? 0;
+  }
+
+  get speedUp() {
+    return this.timing?.speedUp ?? 0;
+  }
+
+  get seconds() {
+    return this.calls * this.median;
+  }
+
+  // Of rows that are equal in the sorted column, the one with the largest weight comes first.
+  get weight() {
+    return isBench ? this.seconds : this.calls;
+  }
 }
+
+for (const [position, name] of data.textNames.entries()) {
+  Object.defineProperty(Row.prototype, name, {
+    get() {
+      return data.texts[this.textIndices[position]];
+    },
+  });
+}
+
+const allRows = data.rows.map((packedRow) => new Row(packedRow));
+giveUniqueKeys(allRows);
 
 // On the page of `bench`, a case that only ran is sorted among those that passed, so that the slowest comes first.
 function orderOfStatus(status) {
   return STATUSES.indexOf(isBench && status === "ran" ? "pass" : status);
-}
-
-// Sets how many of a row's calls pass the filters, and the times that follow from that.
-function setCalls(row, calls) {
-  row.calls = calls;
-  row.seconds = calls * row.median;
-  // Only a case that has a speed-up of its own counts towards that of its op.
-  row.referenceSeconds = row.speedUp ? calls * row.timing.referenceMedian : 0;
-  row.kernelSeconds = row.speedUp ? row.referenceSeconds / row.speedUp : 0;
-  row.weight = isBench ? row.seconds : calls; // Of rows that are equal in the sorted column, the heaviest is first.
 }
 
 // Gives each row the `key` by which the page's address names it. Cases of two suites may have the same id.
@@ -67,24 +93,51 @@ function countByStatus(rows) {
   return STATUSES.filter((status) => groups.has(status)).map((status) => [status, groups.get(status).length]);
 }
 
-// Returns a summary of each group of rows that have the same key. A file that cannot be read is in no group.
-function summariseBy(rows, keyOf) {
-  const totalWeight = sumOf(rows, "weight");
-  const readableRows = rows.filter((row) => row.op !== "");
-  return [...Map.groupBy(readableRows, keyOf)].map(([key, group]) => summarise(key, group, totalWeight));
+// Returns the sums over some rows. The speed-up is that of the rows which have one of their own, or 0 if none has.
+function addUp(rows) {
+  const sums = { calls: 0, tries: 0, seconds: 0, weight: 0, speedUp: 0 };
+  let referenceSeconds = 0;
+  let kernelSeconds = 0;
+  for (const row of rows) {
+    sums.calls += row.calls;
+    sums.tries += row.tries;
+    sums.seconds += row.seconds;
+    sums.weight += row.weight;
+    if (row.speedUp) {
+      referenceSeconds += row.calls * row.timing.referenceMedian;
+      kernelSeconds += (row.calls * row.timing.referenceMedian) / row.speedUp;
+    }
+  }
+  if (kernelSeconds) sums.speedUp = referenceSeconds / kernelSeconds;
+  return sums;
 }
 
-// Returns the reference's time over the kernel's for all calls of these rows, or 0 if none has a speed-up.
-function speedUpOf(rows) {
-  const kernelSeconds = sumOf(rows, "kernelSeconds");
-  return kernelSeconds ? sumOf(rows, "referenceSeconds") / kernelSeconds : 0;
+// Returns a summary of each op's rows. A file that cannot be read has no op, and is left out.
+function summariseOps(rows) {
+  const groups = [...groupByOp(rows)].map(([op, rowsOfOp]) => summarise(op, rowsOfOp));
+  const totalWeight = groups.reduce((total, group) => total + group.weight, 0);
+  for (const group of groups) group.share = totalWeight ? group.weight / totalWeight : 0;
+  return groups;
 }
 
-function summarise(key, rows, totalWeight) {
+// Returns a summary of each set of rows that have the same op and the same shapes.
+function summariseShapes(rows) {
+  return [...groupByOp(rows)].flatMap(([op, rowsOfOp]) => {
+    const rowsByShapes = Map.groupBy(rowsOfOp, (row) => row.shapes);
+    return [...rowsByShapes].map(([shapes, rowsOfShapes]) => summarise(`${op} ${shapes}`, rowsOfShapes));
+  });
+}
+
+function groupByOp(rows) {
+  const groups = Map.groupBy(rows, (row) => row.op);
+  groups.delete("");
+  return groups;
+}
+
+function summarise(key, rows) {
   const statusCounts = countByStatus(rows);
   const [worstStatus] = statusCounts[0];
   const dtypeLists = distinctTexts(rows.map((row) => row.dtypes));
-  const weight = sumOf(rows, "weight");
   return {
     key,
     op: rows[0].op,
@@ -92,13 +145,8 @@ function summarise(key, rows, totalWeight) {
     dtypes: distinctTexts(dtypeLists.flatMap((list) => list.split(" "))).sort().join(" "),
     cases: rows.length,
     distinctShapes: new Set(rows.map((row) => row.shapes)).size,
-    calls: sumOf(rows, "calls"),
-    tries: sumOf(rows, "tries"),
-    seconds: sumOf(rows, "seconds"),
-    speedUp: speedUpOf(rows),
-    weight,
-    share: totalWeight ? weight / totalWeight : 0,
     statusCounts,
     statusOrder: orderOfStatus(worstStatus),
+    ...addUp(rows),
   };
 }
