@@ -327,5 +327,5 @@ def test_the_page_of_stress_has_each_family_with_its_tries_faults_and_limits(vis
     assert "17" in page.text_content("#detail p") and reddened(page).any()
     assert page.text_content("#command code").startswith(f"optrace replay {results[0]['path']} --impl kernel.py")
     page.click("#cases td >> text=layout")
-    assert "no <b>strides" in page.text_content("#detail p")
+    assert "no <b>strides" in page.text_content("#detail li")
     assert "needed no gradients" in page.text_content("#warnings")
