@@ -55,6 +55,7 @@ from .watching.copying import new_bytes as new_bytes
 from .watching.copying import new_view as new_view
 from .watching.measuring import error_shares as error_shares
 from .watching.measuring import is_finite as is_finite
+from .watching.measuring import largest_value as largest_value
 from .watching.measuring import non_finite_figures as non_finite_figures
 
 ALIGNMENT = 64  # the CPU allocator aligns to this, so only the address modulo this is the same in every run

@@ -49,8 +49,9 @@ class WatchedRun:
         scope_lines = self._describe_scope()
         if not results.tallies and self._is_rank_left_out():
             return 0
-        tallies = [(replace(verdict, path=shorten_site(verdict.path)), calls) for verdict, calls in results.tallies]
-        summary = VerdictSummary(tallies, "call", where_all_are="", tells_coverage=bool(self._options.impl))
+        summary = VerdictSummary(
+            _shortened(results.tallies), "call", where_all_are="", tells_coverage=bool(self._options.impl)
+        )
         with redirect_stdout(sys.stderr):
             summary.print()
             lines = [*summary.notes([], strict=False), *scope_lines, *self._next_steps(results, fatal_calls)]
@@ -98,6 +99,17 @@ class WatchedRun:
                 yield from (option, os.path.relpath(name) if os.path.isabs(name) else name)
         if self._options.criteria:
             yield from ("--criteria", self._options.criteria)
+
+
+def _shortened(tallies: list[tuple[Verdict, int]]) -> list[tuple[Verdict, int]]:
+    """Return the verdicts with relative paths. If some ops are covered, all the others get the same reason."""
+    covered_ops = {verdict.op for verdict, _ in tallies if verdict.cause != "not implemented"}
+    shortened = []
+    for verdict, calls in tallies:
+        is_uncovered = bool(covered_ops) and verdict.op not in covered_ops
+        reason = "the op is not implemented" if is_uncovered else verdict.reason
+        shortened.append((replace(verdict, path=shorten_site(verdict.path), reason=reason), calls))
+    return shortened
 
 
 def _verdict_on_fatal(call: LoggedCall) -> Verdict:

@@ -44,7 +44,7 @@ def watch(
     The `with` statement gives the results. They are true only if something was judged and nothing failed.
     """
     options = WatchOptions(_listed("impl", impl), _listed("ref", ref), swap, nan, sample, criteria)
-    watcher = Watcher(options, ProgramScope())
+    watcher = Watcher(options, ProgramScope.current())
     watcher.load_modules()
     try:
         with observe(watcher, dir=dir, ops=ops, hooks=hooks, steps=steps, modules=modules, ranks=ranks):

@@ -60,9 +60,8 @@ class DescribedInputs(msgspec.Struct, gc=False):
     def find_rows(self) -> None:
         """Read the call's hints `Arg(rows=...)` into `rows` and `signature`. The call must not have run yet."""
         op = self.signature.op
-        if self.signature.has_row_hints:
-            self.rows = CallRows(self.signature, self.walk.hints if callable(op.hints) else op.hints, self.tensors)
-            self.signature = self.rows.signature
+        self.rows = CallRows(self.signature, self.walk.hints if callable(op.hints) else op.hints, self.tensors)
+        self.signature = self.rows.signature
 
 
 class LiveCall(msgspec.Struct, gc=False):

@@ -20,11 +20,15 @@ def read_values(live: Any) -> Array:
 
 
 def keep_values(live: Any) -> Any:
-    """Return a live tensor with the raw elements that this one has now. If possible it stays on the same device."""
+    """Return a live tensor with the raw elements that this one has now. If possible it stays on the same device.
+
+    Raises `Unsupported` if they cannot be read.
+    """
     tensor = adapters.describe(live)
     adapter = adapters.load(tensor.framework)
     is_lazy = "conj" in tensor.traits or "neg" in tensor.traits  # A framework's own copy would apply such a flag.
-    if is_lazy or not hasattr(adapter, "copy_of"):
+    _, address = adapter.locate(live)  # It is 0 for a tensor without memory, for which `read` raises.
+    if is_lazy or not address or not hasattr(adapter, "copy_of"):
         return np.array(adapter.read(live))
     copyable = cast("Copyable", adapter)
     return copyable.copy_of(copyable.new_view(live))

@@ -28,7 +28,7 @@ class _LazyWatcher(CallInterceptor):
 
     def __init__(self, options: WatchOptions) -> None:
         self._options = options
-        self._program_scope = ProgramScope()  # tells the program's imports from those of the user's kernels
+        self._program_scope = ProgramScope.current()  # tells the program's imports from those of the user's kernels
         self._watcher: Watcher | None = None
         self._lock = threading.RLock()
 

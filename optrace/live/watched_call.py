@@ -7,7 +7,7 @@ A `SignaturePlan` says how the calls that are alike are judged. A *crash note* k
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from traceback import format_exception_only
 from typing import Any
 
@@ -23,12 +23,12 @@ from optrace.live.nan.searched_call import SearchedCall
 from optrace.live.reporting.crash_note import CrashNote
 from optrace.live.state import WatchState
 from optrace.model.errors import Unsupported
+from optrace.replay.assessment import ONLY_REPRODUCES
 from optrace.replay.calling.devices import DeviceFault
 from optrace.replay.checking.verdict import FAILURES, Verdict
 
 NOT_SAMPLED = "--sample left it out"
 
-_ONLY_REPEATS = "the program's op was compared with itself: that shows only that it repeats its results"
 _UNUSED_BACKWARD = (
     "the kernel's own backward pass was not used, because the hook lies below autograd: claim the backward ops too, or "
     "swap a decorated op or a module"
@@ -38,41 +38,49 @@ _UNUSED_BACKWARD = (
 class WatchedCall:
     """A call that is judged, swapped, or searched for NaNs. The program runs its `function`."""
 
-    def __init__(self, state: WatchState, call: LiveCall) -> None:
+    # Most calls leave these as they are.
+    _judged: JudgedCall | None = None
+    _swapped: SwappedFunction | None = None
+    _searched: SearchedCall | None = None
+    _crash_note: CrashNote | None = None
+    _non_finite_calls = 0  # how many calls the search had found not finite when this one began
+
+    def __init__(
+        self, state: WatchState, call: LiveCall, inputs: DescribedInputs | None, plan: SignaturePlan | None
+    ) -> None:
+        """Without a plan, no kernel or reference takes part. Without `inputs`, those are described if needed."""
         self.function: Callable[..., Any] = call.function
         self._state = state
         self._call = call
-        self._inputs: DescribedInputs | None = None
-        self._plan: SignaturePlan | None = None
-        self._judged: JudgedCall | None = None
-        self._swapped: SwappedFunction | None = None
-        self._searched: SearchedCall | None = None
-        self._non_finite_calls = 0  # how many the search had seen when this call began
-        self._crash_note: CrashNote | None = None
-        self._buffers: list[CopyBuffer] = []
-        self._is_sampled = False
-
-    def begin(
-        self, inputs: DescribedInputs | None, plan: SignaturePlan | None, is_judged: bool, is_searched: bool
-    ) -> None:
-        """Get ready for the call. Without a plan, no kernel and no reference takes part."""
-        call = self._call
         self._inputs = inputs
         self._plan = plan
+        self._buffers: list[CopyBuffer] = []
+
+    def begin(self, is_judged: bool, is_searched: bool) -> None:
+        """Get ready for the call. A kernel may be swapped in though the call is not judged."""
+        call, inputs, plan = self._call, self._inputs, self._plan
         self._is_sampled = is_judged
         if inputs is not None and plan is not None and plan.swaps:
             self.function = self._swapped = SwappedFunction(call, inputs, plan)
         try:
-            with self._hidden_from_program():
-                if inputs is not None:
-                    self._crash_note = self._state.note_running(call, inputs)
-                    inputs.find_rows()
-                if is_judged:
-                    self._begin_judging()
-                if is_searched:
-                    self._begin_search()
+            if call.op.framework is not None:  # Its hook lies below the program's, which so see nothing of this.
+                self._prepare(is_judged, is_searched)
+            else:
+                with self._hidden_from_program():
+                    self._prepare(is_judged, is_searched)
         except Exception as error:  # noqa: BLE001 - the program must go on
             self._state.count_unjudged(call.op.name, error)
+
+    def _prepare(self, is_judged: bool, is_searched: bool) -> None:
+        inputs = self._inputs
+        if inputs is not None:
+            self._crash_note = self._state.note_running(self._call, inputs)
+            if inputs.signature.has_row_hints:
+                inputs.find_rows()
+        if is_judged:
+            self._begin_judging()
+        if is_searched:
+            self._begin_search()
 
     def _begin_judging(self) -> None:
         assert self._inputs is not None and self._plan is not None
@@ -87,7 +95,14 @@ class WatchedCall:
     def _begin_search(self) -> None:
         assert self._state.nan_finder is not None
         self._non_finite_calls = self._state.nan_finder.non_finite_calls
-        self._searched = SearchedCall(self._call, self._inputs)
+        try:
+            self._searched = SearchedCall(self._call, self._inputs)
+        except Unsupported as reason:
+            self._count_unsearched(reason)
+
+    def _count_unsearched(self, reason: Unsupported) -> None:
+        if not self._state.options.compares_values:  # Otherwise the call is counted by its kernel's verdict.
+            self._state.count_unjudged(self._call.op.name, reason)
 
     def _take_buffer(self) -> CopyBuffer:
         buffer = self._state.take_buffer()
@@ -95,13 +110,8 @@ class WatchedCall:
         return buffer
 
     def _hidden_from_program(self) -> AbstractContextManager[object]:
-        """Return a context manager within which the program's hooks see no op, and its imports are left as they are."""
-        plan = self._plan
-        if self._call.op.framework is not None:  # Its hook lies below the program's, and it is called very often.
-            is_first_call = plan is not None and plan.is_first_call
-            return self._state.program_scope.left_for_a_while() if is_first_call else nullcontext()
+        """Return a context manager within which the program's hooks see none of the ops that run."""
         with ExitStack() as hiding:
-            hiding.enter_context(self._state.program_scope.left_for_a_while())
             for framework in self._state.random_streams.frameworks().values():
                 hiding.enter_context(framework.hidden_from_program())
             return hiding.pop_all()
@@ -109,14 +119,12 @@ class WatchedCall:
     def end(self, result: Any, raised: BaseException | None, /) -> Any:
         """Count the verdict on the call, and return the result for the program."""
         try:
-            with self._hidden_from_program():
-                if self._searched is not None:
-                    self._search(self._searched, result, raised)
-                if self._judged is not None:
-                    self._judge(self._judged, result, raised)
-                elif self._swapped is not None and not self._is_sampled:
-                    self._count_unsampled_swap(self._swapped)
-            if self._judged is not None and self._swapped is not None and self._swapped.why_declined is None:
+            if self._call.op.framework is not None:
+                self._count_verdicts(result, raised)
+            else:
+                with self._hidden_from_program():
+                    self._count_verdicts(result, raised)
+            if self._swapped is not None and self._judged is not None and self._swapped.why_declined is None:
                 result = self._judged.undo_stray_writes(result)
         except Exception as error:  # noqa: BLE001 - the program must go on
             self._state.count_unjudged(self._call.op.name, error)
@@ -125,6 +133,14 @@ class WatchedCall:
             if self._plan is not None:
                 self._plan.is_first_call = False
         return result
+
+    def _count_verdicts(self, result: Any, raised: BaseException | None) -> None:
+        if self._searched is not None:
+            self._search(self._searched, result, raised)
+        if self._judged is not None:
+            self._judge(self._judged, result, raised)
+        elif self._swapped is not None and not self._is_sampled:
+            self._count_unsampled_swap(self._swapped)
 
     def _search(self, searched: SearchedCall, result: Any, raised: BaseException | None) -> None:
         finder, op = self._state.nan_finder, self._call.op.name
@@ -138,8 +154,7 @@ class WatchedCall:
                 elif isinstance(raised, Exception):
                     finder.examine_failure(searched, "".join(format_exception_only(raised)).strip()[:500])
         except Unsupported as reason:
-            if not self._state.options.compares_values:
-                self._state.count_unjudged(op, reason)
+            self._count_unsearched(reason)
             return
         if not (is_reported or self._state.options.compares_values):
             self._state.results.add(Verdict("pass" if raised is None else "skipped", _why_not(raised), op=op))
@@ -162,6 +177,7 @@ class WatchedCall:
             judgement = CallVerdict(verdict, case_without_values(plan.signature))
         finally:
             streams.restore(op.name, op.random)
+            state.program_scope.enter()  # The user's functions may have run with their own `sys.path`.
         if judgement is None:
             self._count_plain_pass(plan)
         else:
@@ -170,7 +186,7 @@ class WatchedCall:
     def _count_plain_pass(self, plan: SignaturePlan) -> None:
         if plan.pass_counter is None:
             is_own_op = plan.kernel is None and plan.reference is None
-            verdict = Verdict("pass", notes=[_ONLY_REPEATS] if is_own_op else [])
+            verdict = Verdict("pass", notes=[ONLY_REPRODUCES] if is_own_op else [])
             plan.pass_counter = self._state.results.counter_for(self._labelled(verdict))
         plan.pass_counter[0] += 1
 

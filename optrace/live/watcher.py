@@ -9,7 +9,7 @@ import os
 import weakref
 from collections.abc import Callable, Mapping
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 from msgspec.structs import replace
@@ -21,10 +21,12 @@ from optrace.live.nan.searched_call import written_arguments
 from optrace.live.options import WatchOptions
 from optrace.live.reporting.results import CallCounter, WatchResults
 from optrace.live.reporting.unjudged import verdict_on_unjudged
+from optrace.live.screened_call import ScreenedCall
 from optrace.live.state import WatchState
 from optrace.live.watched_call import NOT_SAMPLED, WatchedCall
 from optrace.model.errors import Unsupported, UsageError
 from optrace.model.op import Op
+from optrace.model.protocols import DeviceWatching
 from optrace.recording import notices
 from optrace.recording.observers.interceptor import CallInterceptor, Interception
 from optrace.recording.settings import Settings
@@ -35,7 +37,6 @@ from optrace.replay.checking.verdict import Verdict
 from optrace.runtime import adapters
 from optrace.runtime.bounded_cache import BoundedCache
 from optrace.runtime.layers import TapOp
-from optrace.runtime.types import type_cache
 
 _watchers: "weakref.WeakSet[Watcher]" = weakref.WeakSet()
 
@@ -46,37 +47,7 @@ class _OpRoute(msgspec.Struct):
     is_judged: bool  # whether a kernel or a reference may take part
     is_searched: bool  # whether its outputs are searched for NaNs
     counter: CallCounter  # of the calls that need no more than to be counted
-    is_finite: Callable[[Any], bool] | None = None  # If it is set, a call needs no work unless this fails on a result.
-
-
-class _ScreenedCall(LiveCall, gc=False):
-    """A call that only reads its inputs, and is searched for NaNs. It is dealt with further only if it may have one."""
-
-    state: WatchState
-    route: _OpRoute
-
-    def end(self, result: Any, raised: BaseException | None, /) -> Any:
-        finder = self.state.nan_finder
-        assert finder is not None
-        if raised is None and not finder.needs_every_call and self._is_finite(result):
-            self.route.counter[0] += 1
-            return result
-        watched = WatchedCall(self.state, self)
-        watched.begin(None, None, is_judged=False, is_searched=True)
-        return watched.end(result, raised)
-
-    def _is_finite(self, result: Any) -> bool:
-        """Return whether the result is finite tensors, or a tuple of them. False decides nothing."""
-        is_finite = self.route.is_finite
-        assert is_finite is not None
-        try:
-            for value in result if type(result) is tuple else (result,):
-                # `type_cache` has an entry for each class that was met before. Only a class of tensors has a `locate`.
-                if value is not None and not (type_cache[type(value)].locate and is_finite(value)):
-                    return False
-        except Exception:  # noqa: BLE001 - the full search tries again, and deals with the failure
-            return False
-        return True
+    screener: DeviceWatching | None = None  # It is set if one look at its results through this adapter will usually do.
 
 
 class Watcher(CallInterceptor):
@@ -133,12 +104,16 @@ class Watcher(CallInterceptor):
             if route is None:
                 call = LiveCall(op, function, args, kwargs, params, caller, module, settings)
                 route = self._routes.put(op, self._choose_route(call))
-            is_searched = route.is_searched and state.nan_finder is not None and not state.nan_finder.is_done
+            finder = state.nan_finder
+            is_searched = route.is_searched and finder is not None and not finder.is_done
             if not (route.is_judged or is_searched):
                 route.counter[0] += 1
                 return None
-            if route.is_finite is not None:
-                return _ScreenedCall(op, function, args, kwargs, params, caller, module, settings, state, route)
+            if route.screener is not None and finder is not None:
+                return ScreenedCall(
+                    op, function, args, kwargs, params, caller, module, settings,
+                    state, finder, route.screener, route.counter,
+                )  # fmt: skip
             call = LiveCall(op, function, args, kwargs, params, caller, module, settings)
             return self._begin_watched(call, route, is_searched)
         except Exception as error:  # noqa: BLE001 - the program must go on
@@ -163,8 +138,8 @@ class Watcher(CallInterceptor):
             route.counter[0] += 1
         if is_frameworks_op and not (is_judged or is_searched or (plan is not None and plan.swaps)):
             return None
-        watched = WatchedCall(self._state, call)
-        watched.begin(inputs, plan, is_judged, is_searched)
+        watched = WatchedCall(self._state, call, inputs, plan)
+        watched.begin(is_judged, is_searched)
         return watched
 
     def _choose_route(self, call: LiveCall) -> _OpRoute:
@@ -176,7 +151,8 @@ class Watcher(CallInterceptor):
         counter = [0] if verdict is None else self.results.counter_for(verdict)
         route = _OpRoute(is_judged, is_searched, counter)
         if is_searched and not is_judged and op.framework and not callable(op.hints) and not written_arguments(op):
-            route.is_finite = getattr(adapters.load(op.framework), "is_finite", None)
+            adapter = adapters.load(op.framework)
+            route.screener = cast("DeviceWatching", adapter) if hasattr(adapter, "is_finite") else None
         return route
 
     def _can_judge(self, call: LiveCall) -> tuple[bool, Verdict | None]:

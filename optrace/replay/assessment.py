@@ -50,7 +50,7 @@ from optrace.replay.plan import Plan
 from optrace.replay.reference import Reference, ReferenceRefuses
 from optrace.store.case import Case
 
-_ONLY_REPRODUCES = "a function was compared with its own results: that shows only that it reproduces them"
+ONLY_REPRODUCES = "a function was compared with its own results: that shows only that it reproduces them"
 _PASS_A_REFERENCE = "pass --ref to judge by a result in float64"
 _LET_REFERENCE_TAKE_DOUBLE = "the --ref gave no result for float64 inputs, by which to judge"
 _WHY_NO_OUTPUTS = {
@@ -87,7 +87,7 @@ class Assessment:
         if record.outcome and record.status == "ok":
             recording = observe_recording(self.case, with_values=record.has_exact_inputs and not self.reference)
             if self._uses_only_the_default_criterion() and is_identical_call(actual, recording):
-                notes = [_ONLY_REPRODUCES] if self._is_the_recorded_function() else []
+                notes = [ONLY_REPRODUCES] if self._is_the_recorded_function() else []
                 return Verdict("pass", metrics={"max_abs_error": 0.0, "bad_elements": 0.0}, notes=notes)
             actual = judging.with_declarations(actual, recording)  # adds each result's recorded role and criteria
             actual, recording = in_common_form(record, actual, recording)  # hides what rightly differs by device
@@ -172,7 +172,7 @@ class Assessment:
         record = self.case.record
         verdict = self._judge_with_evidence(actual, recording, is_recording=True)
         if verdict.passed and self._is_the_recorded_function():
-            verdict.notes.append(_ONLY_REPRODUCES)
+            verdict.notes.append(ONLY_REPRODUCES)
         if verdict.status == "ran" and not record.has_exact_inputs:
             remedy = "pass --ref" if record.flat else "pass --ref, or capture with GEN_CASE=2"
             verdict.reason = f"the case has no values to compare with; {remedy}"
@@ -196,7 +196,7 @@ class Assessment:
             verdict = self._judge_by_users_reference(actual, expected)
         is_kernel_itself = reference.implementation and reference.implementation.function is self.kernel.function
         if verdict.passed and is_kernel_itself and self._runs_unaltered():
-            verdict.notes.append(_ONLY_REPRODUCES)
+            verdict.notes.append(ONLY_REPRODUCES)
         return verdict
 
     def _judge_by_users_reference(self, actual: Observation, expected: Observation) -> Verdict:

@@ -22,6 +22,7 @@ _DTYPES_WITH_LONG_EXPONENTS = frozenset([torch.bfloat16, *_WIDE_FLOATS] if sys.b
 _MOST_SCANNED_BYTES = 16 << 10
 
 _bytes_at = ctypes.string_at
+_is_wrapper = torch._C._functorch.is_functorch_wrapped_tensor  # as a tensor under `vmap` is
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
@@ -31,12 +32,22 @@ def is_finite(tensor: torch.Tensor) -> bool:
         return True
     if not (dtype.is_floating_point or dtype.is_complex):
         return True
-    values = as_real(tensor)
-    if values.itemsize == 1:
-        values = values.float()  # PyTorch cannot add floats of 8 bits.
+    values = _as_reducible(tensor)
     total = values.sum() if values.dtype in _WIDE_FLOATS else values.sum(dtype=torch.float32)
     # The sum of finite values may overflow, as that of an attention mask does.
-    return math.isfinite(total.item()) or bool(values.isfinite().all())
+    return math.isfinite(total.item()) or (math.isfinite(values.amin().item()) and math.isfinite(values.amax().item()))
+
+
+def largest_value(tensor: torch.Tensor) -> float:
+    """Return the largest value of a float or complex tensor that has elements, or NaN if it has a NaN."""
+    return _as_reducible(tensor).amax().item()
+
+
+def _as_reducible(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.dtype in _WIDE_FLOATS and tensor.is_cpu and not tensor.requires_grad and not _is_wrapper(tensor):
+        return tensor  # This is the usual case, and each step of the general one takes longer than a small sum.
+    values = as_real(tensor)
+    return values.float() if values.itemsize == 1 else values  # PyTorch cannot add floats of 8 bits.
 
 
 def _is_plainly_finite(tensor: torch.Tensor, itemsize: int) -> bool:

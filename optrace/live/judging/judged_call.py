@@ -4,35 +4,30 @@ The inputs are copied before the program's function runs. Afterwards a *second r
 or, if that was swapped in, of the program's own function. A reference of the user's gets another such run. If the
 kernel's run does not plainly pass, the call becomes a case in memory, and replay judges it.
 
-An `Observation` holds all that one run returned or changed. A `Trial` is replay's way to run and judge one case. A
-`SignaturePlan` has what is common to the calls that are alike, and `CallRuns` has the runs of this one.
+A trial is replay's way to run and judge one case.
+A `SignaturePlan` has what is common to the calls that are alike, and `CallRuns` has the runs of this one.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, cast
 
+from optrace.live.judging.assessing import assess_run
 from optrace.live.judging.calling import LiveCaller
 from optrace.live.judging.copy_buffer import CopyBuffer
+from optrace.live.judging.plain_gradients import gradients_plainly_pass
 from optrace.live.judging.plain_pass import have_same_form, input_around, plainly_passes
 from optrace.live.judging.runs import CallRuns, FunctionRun
 from optrace.live.judging.signature_plan import SignaturePlan
 from optrace.live.live_call import DescribedInputs, LiveCall
 from optrace.live.live_values import adapter_for, wait_for_device
 from optrace.model.errors import CaseError, Unsupported
-from optrace.model.nodes import leaves, tag_of
-from optrace.model.protocols import CoarseSums, Copyable
+from optrace.model.protocols import Copyable
 from optrace.replay.calling.devices import DeviceFault
 from optrace.replay.calling.exceptions import FunctionRaised
-from optrace.replay.calling.observing import observe_recording
-from optrace.replay.checking.observation import Observation
 from optrace.replay.checking.verdict import Verdict
-from optrace.runtime import adapters
 from optrace.runtime.flatten import ArgumentWalk
 from optrace.store.case import Case
-
-_SUMS_COARSELY = "the framework's own CPU kernel keeps its sums in 16 bits, so it cannot be held to a precise result"
 
 
 class CallVerdict(NamedTuple):
@@ -89,7 +84,8 @@ class JudgedCall:
         program.stored = None if self._stored_tensors is None else self._stored_tensors.stored()
         if self._plan.devices:
             self._wait_for_devices()
-        self.runs.note_changes(self.second, self._trusts_roles)
+        if self._plan.layout.has_outputs or not self._trusts_roles:
+            self.runs.note_changes(self.second, self._trusts_roles)
         try:
             return self._judge_swapped(has_raised) if self._plan.swaps else self._judge_beside()
         except (Unsupported, CaseError) as error:
@@ -98,6 +94,8 @@ class JudgedCall:
     def _judge_beside(self) -> CallVerdict | None:
         """Judge a kernel that runs beside the program's function, or else that function itself."""
         plan, program = self._plan, self.runs.program
+        if plan.needs_gradients and self._gradients_plainly_pass():
+            return None
         if plan.needs_whole_trial or plan.needs_gradients or self.runs.has_moved:
             case = self.runs.case_of(program)
             return CallVerdict(plan.trial(self._call, case).verdict(), case)
@@ -119,7 +117,8 @@ class JudgedCall:
         self._has_own_run = True
         if not has_raised:
             judgement = self._compare(self.runs.program, recorded=self.second)
-            if not plan.needs_gradients or (judgement is not None and not judgement.verdict.passed):
+            is_settled = judgement is not None and not judgement.verdict.passed
+            if is_settled or not plan.needs_gradients or self._gradients_plainly_pass():
                 return judgement
         # An exception may not be the kernel's: activation checkpointing raises one to stop early. So it must recur.
         case = self.runs.case_of(self.second)
@@ -172,18 +171,33 @@ class JudgedCall:
         if self._plainly_passes(actual, recorded):
             return None
         case = self.runs.case_of(recorded)
-        observation = _observe(case if actual is recorded else self.runs.case_of(actual))
-        observation.overrun = actual.overrun
         trial = self._plan.trial(self._call, case)
-        verdict = trial.assess(observation)
-        if trial.kernel.is_builtin and _is_known_imprecision(verdict, case):
-            verdict = Verdict("ran", _SUMS_COARSELY)
+        verdict = assess_run(trial, case if actual is recorded else self.runs.case_of(actual), actual.overrun)
         verdict.lacks_reference = self._plan.asks_for_reference and trial.reference is None
         return CallVerdict(verdict, case)
 
+    def _gradients_plainly_pass(self) -> bool:
+        """Return whether both passes are plainly right. Only on a device does that save more than it costs."""
+        plan, runs = self._plan, self.runs
+        is_simple = not (plan.needs_whole_trial or plan.has_criteria or plan.layout.pools or runs.changed_groups)
+        if not (plan.devices and is_simple and self._has_function_to_compare_with()):
+            return False
+        own = plan.own_function(self._call)
+        run_kernel, run_trusted = partial(self._run, plan.kernel or own), partial(self._run, plan.reference or own)
+        try:
+            return gradients_plainly_pass(runs, plan.layout, run_kernel, run_trusted)
+        except DeviceFault:
+            raise
+        except Exception:  # noqa: BLE001 - replay runs both functions again, and says what the exception means
+            return False
+
+    def _has_function_to_compare_with(self) -> bool:
+        """Return False if results are random, or if the reference is one that only replay can run, such as float64."""
+        return not self._call.op.random and (self._plan.reference is not None or not self._plan.asks_for_reference)
+
     def _plainly_passes(self, actual: FunctionRun, recorded: FunctionRun) -> bool:
         plan = self._plan
-        if self._call.op.random or (plan.asks_for_reference and plan.reference is None):
+        if not self._has_function_to_compare_with():
             return False
         expected = recorded
         if plan.reference is not None:
@@ -195,34 +209,3 @@ class JudgedCall:
             except (FunctionRaised, Unsupported):
                 return False  # Replay runs the reference again, and says what its refusal means.
         return plainly_passes(self.runs, plan.layout, actual, expected, exact=plan.has_criteria)
-
-
-def _is_known_imprecision(verdict: Verdict, case: Case) -> bool:
-    """Return whether a framework's own op has failed only as its CPU kernel is known to, in a healthy program too."""
-    if verdict.cause != "values" or not math.isfinite(verdict.metrics.get("max_abs_error", math.inf)):
-        return False
-    tensors = case.record.tensors.values()
-    has_16_bits = any(tensor.dtype in ("bfloat16", "float16") for tensor in tensors)
-    builtins = adapters.builtins_of(case.op)
-    if not (
-        has_16_bits and all(tensor.device == "cpu" for tensor in tensors) and hasattr(builtins, "sums_coarsely_on_cpu")
-    ):
-        return False
-    return cast("CoarseSums", builtins).sums_coarsely_on_cpu(case.op)
-
-
-def _observe(case: Case) -> Observation:
-    """Return a case's outcome with the details that replay adds to what a kernel has just done."""
-    observation = observe_recording(case, with_values=True)
-    record = case.record
-    assert record.outcome is not None
-    for name, output in observation.changed.items():
-        output.declared = record.tensors[name]
-    for path, leaf in leaves(record.outcome.result, "result"):
-        if tag_of(leaf) == "tensor":
-            output = observation.result[path]
-            output.is_argument = leaf["tensor"] in record.tensors
-            # A tensor's `group` names the one whose memory it shares.
-            shared_with = leaf["tensor"] if output.is_argument else record.outcome.tensors[leaf["tensor"]].group
-            output.aliased_input = shared_with if shared_with in record.tensors else None
-    return observation

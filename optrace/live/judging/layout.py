@@ -32,6 +32,7 @@ class InputLayout:
                 self._add_pools(members, signature)
             else:
                 self.groups.append(self._make_group(members))
+        self.has_outputs = bool(self.pools) or any(group.is_written for group in self.groups)
         self.is_all_in_buffer = not self.pools and all(isinstance(group, HostGroup) for group in self.groups)
 
     def _add_pools(self, members: dict[int, Tensor], signature: Signature) -> None:

@@ -40,6 +40,11 @@ class NanFinder:
         self._can_see_scaler = False  # whether the hook that saw the overflow would also see a scaler's update
         self._lock = threading.RLock()
 
+    @property
+    def knows_only_masks(self) -> bool:
+        """Whether no call is suspected, so that a -Inf which a call was given need not be traced."""
+        return not self._trails.has_suspects and self._overflow is None
+
     def examine(self, searched: SearchedCall, is_explained_inside: bool) -> bool:
         """Follow a call that has returned. Return whether this very call was reported.
 

@@ -50,6 +50,10 @@ class InfinityTrails:
         self._recent: deque[SuspectCall] = deque(maxlen=_MOST_RECENT_SUSPECTS)
         self._trails: deque[tuple[_MemoryRange, weakref.ref[SuspectCall] | None]] = deque(maxlen=_MOST_TRAILS)
 
+    @property
+    def has_suspects(self) -> bool:
+        return bool(self.open or self._recent)
+
     def add_suspect(self, suspect: SuspectCall) -> None:
         self._recent.append(suspect)
         self.reopen(suspect)

@@ -62,6 +62,9 @@ class DeviceWatching(Protocol):
     def is_finite(self, tensor: Any) -> bool:
         """Return whether a tensor of any dtype has no NaN and no Inf. This runs for every result."""
 
+    def largest_value(self, tensor: Any) -> float:
+        """Return the largest value of a float or complex tensor that has elements, or NaN if it has a NaN."""
+
     def non_finite_figures(self, tensor: Any) -> NonFiniteFigures:
         """Count the values of a float or complex tensor that are not finite."""
 

@@ -19,6 +19,11 @@ class ProgramScope(ImportScope):
         self._path = list(sys.path)
         self.enter()
 
+    @classmethod
+    def current(cls) -> "ProgramScope":
+        """Return the program's scope. All the watches of a process share it, since they share `sys.path`."""
+        return _process.current_scope if isinstance(_process.current_scope, cls) else cls()
+
     @contextmanager
     def left_for_a_while(self) -> Iterator[None]:
         """Let other scopes be made and entered within the `with` block, and enter this one again at its end."""

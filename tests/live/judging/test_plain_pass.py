@@ -27,6 +27,19 @@ def test_only_a_few_numbers_cross_to_the_host(sim, monkeypatch, dtype, hooks):
     assert wrong.counts == {"fail": 1} and crossed.total > a.nbytes
 
 
+@pytest.mark.parametrize("swap", [False, True])
+def test_right_gradients_stay_on_the_device_too(sim, monkeypatch, swap):
+    x = torch.randn(64, 128).to(sim).requires_grad_()
+    square = optrace.op("square")(lambda x: x**2)
+    crossed = BytesToHost(monkeypatch)
+    with optrace.watch(kernels("square", lambda x: x * x), swap=swap) as right:
+        square(x)
+    assert right.counts == {"pass": 1} and crossed.total < 100 and x.grad is None
+    with optrace.watch(kernels("square", lambda x: x * x.detach()), swap=swap) as wrong:
+        square(x)
+    assert [failure.is_in_backward for failure in wrong.failures] == [True]
+
+
 def spoil(expected, fault, eps):
     actual = expected.double()
     if fault == "scaled":

@@ -121,6 +121,11 @@ def test_on_a_device_only_a_few_numbers_cross_to_the_host(sim, monkeypatch):
     assert results.counts == {"pass": 4} and crossed.total < 1000
 
 
+def test_a_call_under_vmap_is_counted_as_not_searched():
+    results = search(lambda: torch.func.vmap(optrace.op("root")(torch.sqrt))(torch.ones(2, 3)))
+    assert results and results.counts["skipped"] == 1
+
+
 def test_the_innermost_layer_is_named():
     class Root(nn.Module):
         def forward(self, x):
