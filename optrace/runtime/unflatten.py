@@ -2,6 +2,9 @@
 
 A node is an argument as JSON. Unless it is a plain JSON value, it has a tag that says what it is, as in
 `{"tuple": [1, 2]}`. The file may come from a stranger, so no constructor runs and nothing is imported.
+
+A layer is a part of a model, such as an `nn.Module`. `make_namespace` gives a stand-in for an object or a layer whose
+class the user's modules lack.
 """
 
 import enum

@@ -1,1 +1,1 @@
-"""What the adapter knows of PyTorch's layers, and of the tensors that tensor parallelism gives them."""
+"""What the adapter needs to follow a model layer by layer: modules, their sharded tensors, and compiled graphs."""

@@ -1,4 +1,7 @@
-"""Running a recorded call of a module on the module's class. Raising `Unsupported` declines a case."""
+"""Running a recorded call of a module on the module's class, and counting the writes to a module's weights.
+
+A case is one recorded call. Raising `Unsupported` declines it, so that it is skipped.
+"""
 
 from functools import wraps
 from typing import Any

@@ -6,6 +6,8 @@ function of that name, then for a layer's class of that name, and last for a cus
 
 A `Record` is the content of a case, and its `source` is the recorded function, as `module:function`. An
 `Implementation` wraps a function that was found. A module's *scope* is its own `sys.path` and packages.
+
+A *layer* is a part of a model, such as an `nn.Module`. A *tap* is an op that only records a value.
 """
 
 import os
