@@ -184,11 +184,14 @@ class CaseCollector(pytest.Collector):
 
     def _all_tests(self) -> Iterator[pytest.Item]:
         from optrace.formats.load import scan_files
+        from optrace.runtime.layers import is_tap
 
         name_counts: Counter[str] = Counter()
         cases = []
         try:
             for case in scan_files(self._case_files(), self.config.getoption("optrace_ops")):
+                if not isinstance(case, CaseError) and is_tap(case.record):
+                    continue  # A tap only records a value, and has nothing to run.
                 name = _test_name(case)
                 name_counts[name] += 1
                 if name_counts[name] > 1:

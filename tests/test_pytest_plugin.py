@@ -29,6 +29,7 @@ def corpus(own_folder):
     with optrace.capture(2):
         for name, function in functions.items():
             optrace.op(name)(function)(np.arange(4.0))
+        optrace.tap("hidden", np.ones(2))  # It has nothing to run, so it gets no test.
 
 
 def session(*args, status=0, **variables):
@@ -60,7 +61,7 @@ def test_k_selects_and_strict_fails_what_was_skipped():
 
 def test_ids_are_the_same_wherever_the_cases_lie():
     shutil.copytree("gen_case", "else/where")
-    expected = [f"optrace::{case.op}[{case.id}]" for case in optrace.load()]
+    expected = [f"optrace::{case.op}[{case.id}]" for case in optrace.load(ops=list(OUTCOMES))]
     assert ids("--optrace-cases", "gen_case", "--optrace-cases", "gen_case/halve") == expected
     assert ids("--optrace-cases", "else/where") == expected
 

@@ -77,7 +77,7 @@ def command(
         check_page_path(html)  # This refuses to replace a file that is not an earlier page.
     selection = Selection(path, ops, run, scope=Scope.parse(steps, modules, ranks))  # the cases that these select
     with stdout_reserved(json):  # With --json, whatever a kernel prints goes to stderr.
-        selected_cases = list(selection)
+        selected_cases = list(selection.runnable_cases())  # Those that only record a value, as taps do, are left out.
         verdicts = _judge(plan.for_page() if html else plan, selected_cases)
         cases = _time(plan, selected_cases, verdicts, seconds, selection)
     if html:
@@ -89,6 +89,8 @@ def command(
         _print_timings(cases)
         _print_notes([case.verdict for case in cases])
         _print_problems([case.verdict for case in cases])
+        for note in selection.describe_taps():
+            say(note)
     selection.finish(_report_exit_status(cases))  # This exits. An unreadable file turns a status of 0 into 2.
 
 

@@ -63,7 +63,8 @@ def write_bench_page(
     for timed in timed_cases:
         case = case_by_path_and_id[timed.verdict.path, timed.verdict.id]
         rows.append(PageRow(case, timed.verdict, command_for_case("bench", case, options), timing=_timing_of(timed)))
-    notes = notes_on([timed.verdict for timed in timed_cases], conflicts=[], strict=False)
+    verdicts = [timed.verdict for timed in timed_cases]
+    notes = [*notes_on(verdicts, conflicts=[], strict=False), *selection.describe_taps()]
     write_page_of_selection(file, "bench", rows, selection, options, notes)
 
 

@@ -13,6 +13,8 @@ from optrace.model.scope import Scope
 from optrace.report.commands import command_for_case
 from optrace.report.overwriting import check_page_path
 from optrace.report.rows import PageRow
+from optrace.runtime.layers import is_tap
+from optrace.store.case import Case
 
 
 def command(
@@ -27,7 +29,12 @@ def command(
     """Write the cases as one HTML page that works offline."""
     check_page_path(output)  # This refuses to replace a file that is not an earlier report.
     selection = Selection(path, ops, run, scope=Scope.parse(steps, modules, ranks))  # the cases that these select
-    rows = (PageRow(case, command=command_for_case("replay", case, options=[])) for case in selection)
+    rows = (PageRow(case, command=_replay_command(case)) for case in selection)
     write_page_of_selection(output, "report", rows, selection)
     complain(f"wrote {output}")
     selection.finish()  # This exits, with status 2 if a file could not be read.
+
+
+def _replay_command(case: Case) -> str:
+    """Return the command that replays the case. A tap has none, since it only records a value."""
+    return "" if is_tap(case.record) else command_for_case("replay", case, options=[])

@@ -100,22 +100,24 @@ def command(
     if junit_xml:
         check_junit_path(junit_xml)
     selection = Selection(path, ops, run, scope=Scope.parse(steps, modules, ranks))
+    cases_by_op = group_by_op(selection.runnable_cases())  # Cases that only record a value, as taps do, are left out.
     results: list[FamilyResult] = []
     with stdout_reserved(json):
-        for op_results in _stress(group_by_op(selection), plan, settings, 0 if no_isolate else jobs):
+        for op_results in _stress(cases_by_op, plan, settings, 0 if no_isolate else jobs):
             save_faults(op_results, output, selection.path, plan, settings)
             if not json:
                 _print_faults(op_results)
             results += op_results
     unreadable = selection.unreadable_verdicts()
+    notes = [*_closing_notes(results, strict), *selection.describe_taps()]
     if json:
         print_json([*(result.row() for result in results), *map(_row_of_unreadable, unreadable)])
     else:
-        _print_summary(results, strict)
+        _print_summary(results, notes)
     if junit_xml:
         write_junit([_verdict_for_junit(result, strict) for result in results] + unreadable, junit_xml, strict=False)
     if html:
-        _write_page(html, results, selection, plan, settings, strict)
+        _write_page(html, results, selection, plan, settings, notes)
     has_failed = any(result.fails(strict) for result in results)
     raise Exit(1 if has_failed else exit_status([result.verdict for result in results] + unreadable))
 
@@ -167,7 +169,7 @@ def _print_faults(results: list[FamilyResult]) -> None:
     sys.stdout.flush()
 
 
-def _print_summary(results: list[FamilyResult], strict: bool) -> None:
+def _print_summary(results: list[FamilyResult], notes: list[str]) -> None:
     by_op: dict[str, list[FamilyResult]] = {}
     for result in results:
         if result.verdict.cause != "not implemented":
@@ -185,7 +187,7 @@ def _print_summary(results: list[FamilyResult], strict: bool) -> None:
     tries = sum(result.tries for result in results)
     counts = f"{format_count(fault_count, 'fault')}, {format_count(limit_count, 'limit')}"
     say(f"{tries:,} {'try' if tries == 1 else 'tries'} on {format_count(len(by_op), 'op')}: {counts}.")
-    for note in _closing_notes(results, strict):
+    for note in notes:
         say(note)
 
 
@@ -227,10 +229,15 @@ def _verdict_for_junit(result: FamilyResult, strict: bool) -> Verdict:
 
 
 def _write_page(
-    file: Path, results: list[FamilyResult], selection: Selection, plan: Plan, settings: StressSettings, strict: bool
+    file: Path,
+    results: list[FamilyResult],
+    selection: Selection,
+    plan: Plan,
+    settings: StressSettings,
+    notes: list[str],
 ) -> None:
     from optrace.cli.page import write_page_of_selection  # jinja2 is slow to import
 
     with stdout_reserved(True):  # The faults run once more, and what their kernels print goes to stderr.
         rows = rows_of_stress(results, selection.path, plan, settings)
-    write_page_of_selection(file, "stress", rows, selection, options_of(plan), _closing_notes(results, strict))
+    write_page_of_selection(file, "stress", rows, selection, options_of(plan), notes)

@@ -166,3 +166,10 @@ def test_pytest_gets_a_test_for_each_op_and_family():
     assert "FAILED optrace::double[stress-layout]" in printed
     assert "needs x transposed" in printed
     assert "1 failed, 5 passed, 2 skipped" in printed
+
+
+@pytest.mark.parametrize("command", ["stress", "bench"])
+def test_taps_are_left_out_and_counted(command):
+    with optrace.capture(2):
+        optrace.tap("hidden", normal(2))
+    assert "Left out 1 case of taps" in cli(command, "--html", "page.html", status=2).stdout
