@@ -3,12 +3,14 @@
 A *run* is one execution of a recorded program. Its *gaps* are the calls that are missing from its logs. A *finding*
 is the result of comparing one call in the two runs. A *doubt* is a reason why the runs cannot be said to agree.
 
-A `CallSelection` has those calls of a run that the user's path and options select.
+A `CallSelection` has those calls of a run that the user's path and options select. Runs that do not make the same
+calls are compared by their tensors. A `CurvePoint` is a pair of tensors, one from each run, with their errors.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from typer import Argument, Exit, Option
 
@@ -19,15 +21,47 @@ from optrace.cli.coverage_notes import (
     keep_what_both_recorded,
 )
 from optrace.cli.diff_summary import DiffSummary
+from optrace.cli.diff_table import TABLE_HEADER, describe_for_page, describe_point, print_points
+from optrace.cli.diff_tensors import TensorDiffSummary
 from optrace.cli.gap_notes import describe_gaps
 from optrace.cli.options import CriteriaText, Json, Modules, Ops, Ranks, Steps
 from optrace.cli.output import complain, format_count, print_json, say
-from optrace.diagnose.compact_calls import CallSelection, list_runs, select_run
+from optrace.diagnose.compact_calls import CallSelection, CompactCall, list_runs, select_run
 from optrace.diagnose.diff.compare_runs import compare_runs
 from optrace.diagnose.diff.findings import AGREEING_KINDS, ComparedCall
-from optrace.model.criteria import parse_criteria
+from optrace.diagnose.pairing.comparison import can_pair_calls, compare_tensors, tabulate_calls
+from optrace.diagnose.pairing.curve import CurvePoint
+from optrace.model.criteria import Criteria, parse_criteria
 from optrace.model.errors import UsageError
 from optrace.model.scope import Scope
+from optrace.report.curve import write_curve
+from optrace.report.overwriting import check_page_path
+
+
+class PairingUnit(StrEnum):
+    """What `diff` pairs in the two runs."""
+
+    CALLS = "calls"
+    TENSORS = "tensors"
+
+
+class _SelectedRuns(NamedTuple):
+    """The two runs, and their selected calls."""
+
+    a: CallSelection
+    b: CallSelection
+    calls_a: list[CompactCall]
+    calls_b: list[CompactCall]
+    ops: str | None  # the text of `--ops`
+    scope_of_a: Scope | None = None  # the chosen steps, modules and ranks, if the calls are not yet narrowed to them
+
+
+class _Output(NamedTuple):
+    """The options that choose the form of the result."""
+
+    json: bool
+    table: bool
+    html: Path | None
 
 
 def command(
@@ -39,9 +73,19 @@ def command(
     modules: Modules = None,
     ranks: Ranks = None,
     criteria: CriteriaText = None,
+    pair: Annotated[list[str] | None, Option("--pair", metavar="A=B", help="Compare these two tensors.")] = None,
+    by: Annotated[
+        PairingUnit | None, Option("--by", help="What to pair. By default calls, if both make the same.")
+    ] = None,
+    table: Annotated[bool, Option("--table", help="List every pair of tensors with its error.")] = False,
+    html: Annotated[Path | None, Option("--html", metavar="FILE", help="Write a page with the error curve.")] = None,
     json: Json = False,
 ) -> None:
-    """Find the call at which two runs begin to differ."""
+    """Find the call or the layer at which two runs begin to differ."""
+    if pair and by is PairingUnit.CALLS:
+        raise UsageError("--pair names tensors, so it cannot be used with --by calls")
+    if html is not None:
+        check_page_path(html)
     thresholds = parse_criteria(criteria)
     scope = Scope.parse(steps, modules, ranks)
     name_a, name_b = _choose_runs(a, b, run or [])
@@ -55,21 +99,92 @@ def command(
     selection_b.require_calls()
     if not calls_a and not calls_b:
         raise UsageError(explain_no_calls(ops, selection_a, selection_b))
-    one_sided = keep_what_both_recorded(selection_a, selection_b, calls_a, calls_b)
-    compared_calls = compare_runs(calls_a, calls_b, thresholds)
-    summary = _start_summary(selection_a, selection_b, ops, one_sided)
-    if json:
+    runs = _SelectedRuns(selection_a, selection_b, calls_a, calls_b, ops)
+    output = _Output(json, table, html)
+    if by is None:
+        is_alike = _count_ranks(selection_a) == _count_ranks(selection_b) and can_pair_calls(calls_a, calls_b)
+        by = PairingUnit.CALLS if is_alike and not pair else PairingUnit.TENSORS
+    if by is PairingUnit.CALLS:
+        raise Exit(_diff_calls(runs, thresholds, output))
+    if scope and not calls_b:
+        # A port has neither the modules nor the steps of the original, so the choice applies to A's tensors alone.
+        whole_a = select_run(a, name_a, ops)
+        whole_b = select_run(b or a, name_b, ops)
+        runs = runs._replace(calls_a=list(whole_a.read()), calls_b=list(whole_b.read()), scope_of_a=scope)
+    raise Exit(_diff_tensors(runs, pair or [], thresholds, output))
+
+
+def _diff_calls(runs: _SelectedRuns, criteria: Criteria, output: _Output) -> int:
+    """Compare the runs call by call, print the result, and return the exit status."""
+    one_sided = keep_what_both_recorded(runs.a, runs.b, runs.calls_a, runs.calls_b)
+    compared_calls: Iterable[ComparedCall] = compare_runs(runs.calls_a, runs.calls_b, criteria)
+    gaps = _describe_gaps(runs)
+    summary = DiffSummary([*gaps, *one_sided, *_find_doubts(runs)], bool(gaps), describe_left_out(runs.b))
+    points = []
+    if output.table or output.html:
+        compared_calls = list(compared_calls)
+        points = tabulate_calls(runs.calls_a, runs.calls_b, compared_calls).points
+    if output.json and not output.table:
         print_json(_json_rows(compared_calls, summary))
-        for doubt in summary.doubts():
-            complain(doubt)
-        if summary.exit_status == 2:
-            complain(summary.conclusion())
     else:
-        say(f"A: {_describe_run(selection_a, len(calls_a))}", f"B: {_describe_run(selection_b, len(calls_b))}")
         for compared in compared_calls:
             summary.add(compared)
-        say(*summary.lines())
-    raise Exit(summary.exit_status)
+    _show(runs, points, summary.lines, output)
+    if output.json:
+        _complain(summary.doubts(), summary.conclusion(), summary.exit_status)
+    return summary.exit_status
+
+
+def _diff_tensors(runs: _SelectedRuns, named_pairs: list[str], criteria: Criteria, output: _Output) -> int:
+    """Compare the runs tensor by tensor, print the result, and return the exit status."""
+    common_a = list(runs.calls_a)
+    common_b = list(runs.calls_b)
+    one_sided = keep_what_both_recorded(runs.a, runs.b, common_a, common_b)
+    if common_a and common_b:
+        runs = runs._replace(calls_a=common_a, calls_b=common_b)
+    else:  # The runs name their modules differently, so what each has recorded cannot be told from the names.
+        one_sided = []
+    comparison = compare_tensors(runs.calls_a, runs.calls_b, named_pairs, criteria)
+    if runs.scope_of_a is not None:
+        comparison = comparison.within(runs.scope_of_a)
+    doubts = [*_describe_gaps(runs), *one_sided, *_find_doubts(runs)]
+    summary = TensorDiffSummary(comparison, doubts, describe_left_out(runs.b) or describe_left_out(runs.a))
+    if output.json and not output.table:
+        print_json(summary.json_rows())
+    _show(runs, comparison.points, summary.lines, output)
+    if output.json:
+        _complain([*summary.totals(), *summary.doubts], summary.conclusion(), summary.exit_status)
+    return summary.exit_status
+
+
+def _show(
+    runs: _SelectedRuns, points: list[CurvePoint], summarise: Callable[[], Iterable[str]], output: _Output
+) -> None:
+    """Print the table and the summary's text, and write the page, as far as the user asked for these."""
+    titles = [f"A: {_describe_run(runs.a, len(runs.calls_a))}", f"B: {_describe_run(runs.b, len(runs.calls_b))}"]
+    if output.json and output.table:
+        print_json(map(describe_point, points))
+    elif not output.json:
+        say(*titles)
+        if output.table and points:
+            say("")
+            print_points(points)
+        say(*summarise())
+    if output.html is not None:
+        write_curve(output.html, list(map(describe_for_page, points)), TABLE_HEADER, [*titles, *summarise()])
+
+
+def _complain(notes: list[str], conclusion: str, exit_status: int) -> None:
+    """Print to stderr what the JSON rows do not say."""
+    for note in notes:
+        complain(note)
+    if exit_status == 2:
+        complain(conclusion)
+
+
+def _count_ranks(selection: CallSelection) -> int:
+    """Return how many ranks the run had, whether they were recorded or not."""
+    return len({0, *(log.header.rank for log in selection.logs), *selection.ranks_without_log()})
 
 
 def _choose_runs(a: Path, b: Path | None, names: list[str]) -> tuple[str | None, str | None]:
@@ -100,14 +215,17 @@ def _is_one_run(a: CallSelection, b: CallSelection) -> bool:
     return a.first_process == b.first_process and a.location.samefile(b.location)
 
 
-def _start_summary(a: CallSelection, b: CallSelection, ops: str | None, other_doubts: list[str]) -> DiffSummary:
-    """Return a summary that has no calls yet, but knows all other reasons why the runs cannot be said to agree."""
-    gaps = [f"A: {line}" for line in describe_gaps(a.find_gaps())]
-    gaps += [f"B: {line}" for line in describe_gaps(b.find_gaps())]
-    doubts = [*gaps, *other_doubts, *describe_unmatched_ops(ops, a, b)]
-    if a.first_process == b.first_process:
+def _describe_gaps(runs: _SelectedRuns) -> list[str]:
+    gaps = [f"A: {line}" for line in describe_gaps(runs.a.find_gaps())]
+    return gaps + [f"B: {line}" for line in describe_gaps(runs.b.find_gaps())]
+
+
+def _find_doubts(runs: _SelectedRuns) -> list[str]:
+    """Return the doubts that come from the user's choice of runs and calls."""
+    doubts = list(describe_unmatched_ops(runs.ops, runs.a, runs.b))
+    if runs.a.first_process == runs.b.first_process:
         doubts.append("B is a copy of A: one process wrote both logs.")
-    return DiffSummary(doubts, has_gaps=bool(gaps), left_out=describe_left_out(b))
+    return doubts
 
 
 def _describe_run(selection: CallSelection, call_count: int) -> str:

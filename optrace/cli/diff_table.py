@@ -1,0 +1,91 @@
+"""The table of `optrace diff`, with a row for each pair of tensors: as JSON, as text, and as a page with a curve.
+
+A `CurvePoint` has a `pair` (a tensor of run A and one of run B), their `errors` and a status. Its `tensor` is A's.
+"""
+
+import math
+from typing import Any
+
+from optrace.cli.output import print_table
+from optrace.diagnose.pairing.curve import CurvePoint
+from optrace.diagnose.pairing.tensors import RunTensor
+from optrace.report.curve import CurveRow
+
+TABLE_HEADER = ("module", "step", "error", "cosine", "max diff", "growth", "status", "B", "paired by")
+
+
+def describe_point(point: CurvePoint) -> dict[str, Any]:
+    """Return a pair's `--json` row. It has the keys of a call's row too. An infinite error becomes null in JSON."""
+    pair = point.pair
+    errors = point.errors
+    return {
+        "status": point.status,
+        "op": point.tensor.call.context.op,
+        "module": point.tensor.module,
+        "step": pair.a.call.step,
+        "site": pair.b.call.context.site,
+        "rank": max(pair.b.rank, pair.a.rank),
+        "reason": describe_errors(point),
+        "error": errors.relative,
+        "cosine": errors.cosine,
+        "max_difference": errors.largest,
+        "growth": point.growth,
+        "estimated": errors.is_estimate,
+        "paired_by": pair.paired_by,
+        "layout": pair.describe_layout(),
+        "input_error": point.incoming,
+        "output_error": errors.relative,
+        "a": describe_tensor(point.tensor),
+        "b": describe_tensor(pair.b),
+    }
+
+
+def describe_tensor(tensor: RunTensor) -> dict[str, Any]:
+    """Return the `a` or `b` of a row: the call, with the name, dtype and shape of its tensor."""
+    return tensor.call.json_row() | {"tensor": tensor.name, "dtype": tensor.dtype, "shape": tensor.shape}
+
+
+def describe_errors(point: CurvePoint) -> str:
+    errors = point.errors
+    if errors.problem or not errors.relative:
+        return errors.problem
+    if errors.largest is None:
+        return f"relative error about {errors.relative:.1e}"
+    return f"relative error {errors.relative:.1e}, largest difference {errors.largest:.1e}"
+
+
+def describe_pairing(point: CurvePoint) -> str:
+    """Return how the tensors were paired, such as `values, reshaped`."""
+    method = "--pair" if point.pair.paired_by == "option" else point.pair.paired_by
+    layout = point.pair.describe_layout()
+    return f"{method}, {layout}" if layout else method
+
+
+def name_with_rank(tensor: RunTensor) -> str:
+    return f"{tensor.name} on rank {tensor.rank}" if tensor.rank else tensor.name
+
+
+def format_cells(point: CurvePoint) -> tuple[object, ...]:
+    """Return a pair's cells in the table. A `~` marks an estimate from fingerprints."""
+    errors = point.errors
+    error = f"{errors.relative:.1e}" if errors.relative else "0"
+    return (
+        name_with_rank(point.tensor),
+        point.pair.a.call.step,
+        f"~{error}" if errors.is_estimate and math.isfinite(errors.relative) else error,
+        "-" if errors.cosine is None else f"{errors.cosine:.6f}",
+        "-" if errors.largest is None else f"{errors.largest:.1e}",
+        f"{point.growth:.1f}" if point.growth < 1e4 else f"{point.growth:.0e}",
+        point.status,
+        name_with_rank(point.pair.b),
+        describe_pairing(point),
+    )
+
+
+def print_points(points: list[CurvePoint]) -> None:
+    print_table(TABLE_HEADER, map(format_cells, points))
+
+
+def describe_for_page(point: CurvePoint) -> CurveRow:
+    cells = tuple(map(str, format_cells(point)))
+    return CurveRow(point.errors.relative, point.growth, point.status, point.pair.a.call.step, cells)

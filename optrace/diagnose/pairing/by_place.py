@@ -1,0 +1,234 @@
+"""Correcting and completing the pairs that values gave, from the places of the tensors in their runs.
+
+A wrong tensor is unlike its partner, or is even like another tensor, so values alone would let it escape. A sound
+tensor that the other run did not record has the opposite trouble: it may be a *look-alike* of some other tensor, as a
+query is before and after its rotary embedding.
+
+A tensor's *role* is its name without the numbers, so it is the same in every layer. A *gap* is the stretch of run A
+between the partners of a tensor's two paired neighbours in run B. A pair's `distance` is 0 for equal values, and about
+0.7 for unrelated ones. A *tap* is a value that the program recorded with `optrace.tap`.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections import Counter, defaultdict
+
+from optrace.diagnose.pairing.by_names import guess_layout
+from optrace.diagnose.pairing.layouts import WHOLE, Cut, Layout, Region, Shape
+from optrace.diagnose.pairing.likeness import Match, Matcher
+from optrace.diagnose.pairing.pairs import PairSet, TensorPair
+from optrace.diagnose.pairing.tensors import RunTensor
+
+_SAME_TENSOR = 0.02  # Two different tensors of a model are hardly ever closer than this distance.
+_ROUNDING = 1e-5  # a distance that rounding in float32 can cause
+_JUMP = 5  # A distance that is this many times the earlier ones is a new difference.
+_NEIGHBOURS = 6  # how many pairs on either side show the distance that is usual at a place
+_LONGEST_GAP = 2000  # how many tensors of a gap are looked at, which keeps the time linear
+
+
+def pair_by_place(pairs: PairSet, matcher: Matcher) -> None:
+    """Take back the look-alikes among the pairs, and then pair the tensors whose places leave no doubt."""
+    if not pairs.in_order_of_a():
+        return  # Nothing shows that the runs have anything to do with each other.
+    for rank in pairs.run_b.ranks:
+        _remove_look_alikes(pairs, rank)
+    placer = _Placer(pairs, matcher)
+    for rank in pairs.run_b.ranks:
+        placer.pair_by_roles(rank)
+        placer.pair_first_wrong_tensor(rank)
+    placer.pair_rest_of_fused()
+    placer.pair_last_results()
+
+
+def _remove_look_alikes(pairs: PairSet, rank: int) -> None:
+    """Take back each pair whose values differ though those that follow are as close as those before."""
+    ordered = pairs.in_order_of_b(rank)
+    names_by_role: dict[str, set[str]] = defaultdict(set)
+    for pair in ordered:
+        names_by_role[pair.b.role].add(pair.b.name)
+    level = _ROUNDING  # the largest distance so far
+    for position, pair in enumerate(ordered):
+        following = ordered[position + 1 : position + 1 + _NEIGHBOURS]
+        later = [other.distance for other in following if other.a.call.step == pair.a.call.step and other.a.is_float]
+        is_passing = bool(later) and min(later) <= 2 * level and pair.distance > _JUMP * level
+        # A tensor that only one layer has may end a branch, such as an encoder, which is used much later.
+        is_in_every_layer = len(names_by_role[pair.b.role]) > 1 or pair.b.is_builtin
+        does_run_recover = ordered[-1].distance < pair.distance / _JUMP
+        if _may_be_look_alike(pairs, pair) and is_passing and (is_in_every_layer or does_run_recover):
+            pairs.remove(pair)
+            pairs.look_alikes[pair.b] = pair
+        else:
+            level = max(level, pair.distance)
+
+
+def _may_be_look_alike(pairs: PairSet, pair: TensorPair) -> bool:
+    if pair.paired_by == "values":
+        return pair.distance > _SAME_TENSOR or (pair.b.is_builtin and pair.a.is_builtin)
+    # A sum over ranks lacks the bias that the program adds after it has summed them.
+    is_sum = bool(pair.a.terms or pair.b.terms)
+    return pair.paired_by == "name" and (is_sum or pair.b.is_builtin) and not pair.b.is_tap
+
+
+class _Placer:
+    """Pairs tensors by their places, given the pairs that names and values have made."""
+
+    def __init__(self, pairs: PairSet, matcher: Matcher) -> None:
+        self._pairs = pairs
+        self._matcher = matcher
+        self._tensors_a = [a for a in pairs.run_a.distinct if not a.terms]
+        self._indices_a = [a.index for a in self._tensors_a]
+        self._known_layouts: dict[tuple[Shape, Shape, int], Layout] = {}  # by the shapes and B's rank
+        for pair in sorted(pairs.in_order_of_a(), key=lambda pair: -pair.distance):
+            if pair.layout is not None:
+                self._known_layouts[pair.a.shape, pair.b.shape, pair.b.rank] = pair.layout
+
+    def pair_by_roles(self, rank: int) -> None:
+        """Give a tensor the partner that its role has in the other layers, if its gap has such a tensor unpaired."""
+        roles = self._find_usual_roles(rank)
+        tensors = self._tensors_of(rank)
+        strays = [b for b in tensors if b.role in roles and self._is_stray(b, roles[b.role])]
+        taken_back = {b: list(self._pairs.of(b)) for b in strays}
+        for pair in (pair for old_pairs in taken_back.values() for pair in old_pairs):
+            self._pairs.remove(pair)
+        for b, gap in self._gaps_of(tensors, set(strays)):
+            partners = (a for a in gap if a.role == roles[b.role] and self._is_unpaired(a, rank))
+            match = next(filter(None, (self._match(a, b) for a in partners)), None)
+            if match is not None:
+                self._pairs.add_match(match, "place")
+                continue
+            for pair in taken_back[b]:
+                self._pairs.add(pair)
+
+    def _find_usual_roles(self, rank: int) -> dict[str, str]:
+        """Return, for each role of B, the role of A that nearly all its tensors are paired with, if there is one."""
+        votes: dict[str, Counter[str]] = defaultdict(Counter)
+        doubts = Counter(b.role for b in self._pairs.look_alikes if b.rank == rank)
+        for pair in self._pairs.in_order_of_b(rank):
+            is_trusted = pair.distance < _SAME_TENSOR or pair.b.role not in doubts
+            if is_trusted and not (pair.b.terms or pair.b.is_builtin):
+                votes[pair.b.role][pair.a.role] += 1
+        roles = {}
+        for role_b, counts in votes.items():
+            role_a, count = counts.most_common(1)[0]
+            if counts.total() - count <= max(1, count // 4) and count >= doubts[role_b]:
+                roles[role_b] = role_a
+        return roles
+
+    def _is_stray(self, b: RunTensor, usual_role: str) -> bool:
+        """Return whether a tensor is unpaired, has a partner in another role, or has that of an earlier layer."""
+        own_pairs = self._pairs.of(b)
+        if any(pair.paired_by != "values" or pair.b is not b for pair in own_pairs) or len(own_pairs) > 1:
+            return False
+        if not own_pairs or own_pairs[0].a.role != usual_role:
+            return True
+        rivals = [pair.b for pair in self._pairs.of(own_pairs[0].a) if pair.layout == own_pairs[0].layout]
+        return any(other.role == b.role and other.name != b.name and other.index < b.index for other in rivals)
+
+    def pair_first_wrong_tensor(self, rank: int) -> None:
+        """Pair the first unpaired tap or module result after which the runs no longer agree."""
+        ordered = self._pairs.in_order_of_b(rank)
+        level = _ROUNDING
+        last_sound = -1  # the index in B of the last pair before the distance jumps to that of a wrong tensor
+        for pair in ordered:
+            if pair.distance > max(_JUMP * level, _SAME_TENSOR):
+                end = pair.b.index
+                break
+            level = max(level, pair.distance)
+            last_sound = pair.b.index
+        else:
+            end = len(self._pairs.run_b.tensors)
+        tensors = self._tensors_of(rank)
+        suspects = [b for b in tensors if last_sound < b.index < end and self._is_suspect(b)]
+        for b, gap in self._gaps_of(tensors, set(suspects)):
+            # The suspects are spread over the gap, so the first one's partner lies in the gap's first stretch.
+            stretch = gap[: 2 + 3 * len(gap) // (2 * len(suspects))]
+            partners = [a for a in stretch if a.is_float and self._is_unpaired(a, rank)]
+            if matches := list(filter(None, (self._match(a, b) for a in partners))):
+                self._pairs.add_match(min(matches, key=self._rate_guess), "place")
+                return
+
+    def _is_suspect(self, b: RunTensor) -> bool:
+        is_unpaired = not self._pairs.of(b) and b not in self._pairs.look_alikes
+        return is_unpaired and b.is_float and b.is_output and b.has_values and not b.is_builtin
+
+    def _rate_guess(self, match: Match) -> float:
+        """Return a number that is lower if the tensors are more alike, or at least have more nearly the same size."""
+        fingerprints = [self._matcher.values.fingerprint(tensor) for tensor in (match.a, match.b)]
+        low, high = sorted(0.0 if fingerprint is None else fingerprint.norm for fingerprint in fingerprints)
+        return min(match.distance, 0.6) + 0.1 * (1 - low / (high or 1))
+
+    def pair_rest_of_fused(self) -> None:
+        """Pair the one part of a fused tensor of B that values left over, such as a wrong `v` beside `q` and `k`."""
+        for b in self._pairs.run_b.distinct:
+            own_pairs = [pair for pair in self._pairs.of(b) if pair.b is b]
+            rest = _find_rest(own_pairs)
+            if rest is None:
+                continue
+            position = bisect_left(self._indices_a, own_pairs[0].a.index)
+            nearby = (
+                self._tensors_a[position : position + _NEIGHBOURS] + self._tensors_a[max(position - 2, 0) : position]
+            )
+            for a in nearby:
+                if a.count == rest.size and a.is_output and a.has_values and self._is_unpaired(a, b.rank):
+                    self._pairs.add_match(self._matcher.measure(a, b, Layout(Region(a.shape), rest)), "place")
+                    break
+
+    def pair_last_results(self) -> None:
+        """Pair those last results of the two runs that are unpaired and have equally many values."""
+        for b in self._pairs.run_b.last_results():
+            for a in self._pairs.run_a.last_results():
+                if a.count == b.count and a.is_float == b.is_float and not (self._pairs.of(a) or self._pairs.of(b)):
+                    match = self._match(a, b)
+                    if match is not None:
+                        self._pairs.add_match(match, "place")
+
+    def _match(self, a: RunTensor, b: RunTensor) -> Match | None:
+        """Return two tensors in the layout that their values show, or that tensors of these shapes have elsewhere."""
+        layout = self._known_layouts.get((a.shape, b.shape, b.rank)) or guess_layout(self._pairs, a, b)
+        if layout is None:
+            return None
+        matches = [self._matcher.measure(a, b, layout), *self._matcher.find_matches([a], b, WHOLE)]
+        best = min(matches, key=lambda match: match.distance)
+        if not (a.has_values and b.has_values) and a.shape[-1:] != b.shape[-1:]:
+            return None  # One may be the other transposed, which fingerprints cannot show.
+        return best
+
+    def _gaps_of(self, tensors: list[RunTensor], wanted: set[RunTensor]) -> list[tuple[RunTensor, list[RunTensor]]]:
+        """Return each wanted tensor with its gap. `tensors` are all those of its rank, in order."""
+        gaps: list[tuple[RunTensor, list[RunTensor]]] = []
+        waiting: list[RunTensor] = []
+        start = 0
+        for b in tensors:
+            if b in wanted:
+                waiting.append(b)
+            elif indices := [pair.a.index for pair in self._pairs.of(b) if pair.a.is_float and not pair.a.is_stored]:
+                if waiting:
+                    end = min(bisect_left(self._indices_a, max(indices)), start + _LONGEST_GAP)
+                    gap = self._tensors_a[start:end]
+                    gaps += [(tensor, gap) for tensor in waiting]
+                    waiting = []
+                start = bisect_right(self._indices_a, min(indices))
+        last_gap = self._tensors_a[start : start + _LONGEST_GAP]
+        return gaps + [(tensor, last_gap) for tensor in waiting]
+
+    def _tensors_of(self, rank: int) -> list[RunTensor]:
+        return [b for b in self._pairs.run_b.distinct if b.rank == rank and not b.terms]
+
+    def _is_unpaired(self, a: RunTensor, rank: int) -> bool:
+        return all(pair.b.rank != rank for pair in self._pairs.of(a))
+
+
+def _find_rest(own_pairs: list[TensorPair]) -> Region | None:
+    """Return the one range of a tensor's features that its pairs leave out, if they cut nothing else."""
+    regions = [pair.layout.b for pair in own_pairs if pair.layout is not None]
+    if not regions or any(len(region.cuts) != 1 or region.shape != regions[0].shape for region in regions):
+        return None
+    cuts = sorted(region.cuts[0] for region in regions)
+    axis = cuts[0].axis
+    is_last_axis = axis == len(regions[0].shape) - 1 and cuts[0].length == own_pairs[0].a.shape[-1]
+    is_along_rows = regions[0].is_cut_along_rows(cuts[0], own_pairs[0].a.shape) and not is_last_axis
+    if cuts[-1].axis != axis or is_along_rows:
+        return None  # It is cut along its rows, as a padded tensor is.
+    starts = [0, *(cut.start + cut.length for cut in cuts)]
+    ends = [*(cut.start for cut in cuts), regions[0].shape[axis]]
+    holes = [Cut(axis, start, end - start) for start, end in zip(starts, ends, strict=True) if end > start]
+    return regions[0]._replace(cuts=(holes[0],)) if len(holes) == 1 else None

@@ -1,0 +1,194 @@
+"""Pairing the tensors of run B with those of run A that have like values.
+
+To try every tensor against every other would take quadratic time. So each tensor of B is tried against a bounded number
+of *candidates*: those that follow the last partner in A, those with a like distribution of values, and those that the
+tensors of the same name led to. A match's `distance` is 0 for equal values, and about 0.7 for unrelated ones. Its
+`layout` has the region of each tensor that the other stands for. A deeper search tries rarer layouts.
+"""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from optrace.diagnose.pairing.layouts import DEPTHS, WHOLE
+from optrace.diagnose.pairing.likeness import Match, Matcher
+from optrace.diagnose.pairing.pairs import PairSet
+from optrace.diagnose.pairing.tensors import RunTensor
+from optrace.model.elements import Array
+
+_CLEARLY_ALIKE = 0.1  # a distance at which the search for a tensor's partner ends
+_NEARBY = 12  # how many tensors before and after the last partner are candidates, at the least
+_WIDE_SEARCH_TRIES = 40_000  # A tensor that finds no partner nearby gets its share of this many more candidates.
+_RANKED_NEIGHBOURS = 64  # how many tensors of like size are ranked by their distribution
+_LIKE_DISTRIBUTIONS = 3
+
+
+def pair_by_values(pairs: PairSet, matcher: Matcher) -> None:
+    """Add a pair for each unpaired tensor of B that is clearly like a tensor of A. The closest matches choose first."""
+    search = _PartnerSearch(pairs, matcher)
+    matches = [match for rank in pairs.run_b.ranks for match in search.find_matches_of_rank(rank)]
+    if not any(match.is_proof for _, match in matches) and not pairs.in_order_of_a():
+        return
+    for _, match in sorted(matches, key=lambda entry: entry[0]):
+        if _is_free(pairs, match):
+            pairs.add_match(match, "values")
+
+
+def _is_free(pairs: PairSet, match: Match) -> bool:
+    """Return whether no pair has the match's part of B yet, and no much closer pair has its part of A."""
+    for tensor in (match.b, *match.b.terms):
+        for pair in pairs.of(tensor):
+            if pair.b is not match.b or pair.layout is None or pair.layout.b.overlaps(match.layout.b):
+                return False
+    for pair in pairs.of(match.a):
+        is_same_part = pair.layout is None or pair.a is not match.a or pair.layout.a.overlaps(match.layout.a)
+        if is_same_part and pair.b.rank == match.b.rank and match.distance > 2 * pair.distance + 1e-6:
+            return False
+    return True
+
+
+class _PartnerSearch:
+    """Goes through run B in order, and keeps track of the place in run A that it has reached."""
+
+    def __init__(self, pairs: PairSet, matcher: Matcher) -> None:
+        self._pairs = pairs
+        self._matcher = matcher
+        self._tensors_a = pairs.run_a.distinct
+        self._indices_a = [a.index for a in self._tensors_a]
+        self._by_distribution = _DistributionIndex(self._tensors_a, matcher)
+        self._next_of_name = _link_equal_names(self._tensors_a)
+        self._partner_by_name: dict[str, RunTensor] = {}  # the partner that each name of B had last
+        self._position = -1  # in `_tensors_a`, of the last partner
+
+    def find_matches_of_rank(self, rank: int) -> Iterator[tuple[float, Match]]:
+        """Yield the matches of one rank's unpaired tensors, each after a number that is lower for a better match."""
+        tensors_b = [b for b in self._pairs.run_b.distinct if b.rank == rank]
+        pace = len(self._tensors_a) / max(len(tensors_b), 1)  # how many tensors A has for each one of B
+        reach = _NEARBY + round(4 * pace)
+        wide_reach = max(2 * reach, _WIDE_SEARCH_TRIES // max(len(tensors_b), 1))
+        self._position = -1
+        for b in tensors_b:
+            if known := self._pairs.of(b):
+                self._move_to(known[-1].a, b)
+                continue
+            matches = self._search_nearby(b, reach)
+            if not _has_clear_match(matches) and not b.terms:
+                matches += self._search_widely(b, wide_reach)
+            matches += self._follow_parts(matches)
+            ranked = sorted(((self._rate(match), match) for match in matches), key=lambda entry: entry[0])
+            yield from ranked
+            if ranked and ranked[0][1].is_proof:
+                self._move_to(ranked[0][1].a, b)
+
+    def _search_nearby(self, b: RunTensor, reach: int) -> list[Match]:
+        nearby = self._window(reach)
+        if (earlier := self._partner_by_name.get(b.name)) is not None:
+            nearby += [earlier, self._next_of_name.get(earlier, earlier)]
+        matches = self._search(list(dict.fromkeys(nearby)), b)
+        if not any(match.distance < 1e-5 for match in matches):
+            distant = [a for a in self._by_distribution.find_like(b) if a not in nearby]
+            matches += _only_clear(self._matcher.find_matches(distant, b, WHOLE))
+        return matches
+
+    def _search_widely(self, b: RunTensor, reach: int) -> list[Match]:
+        return _only_clear(self._search(self._window(reach) + self._tensors_a[-_NEARBY // 2 :], b))
+
+    def _search(self, candidates: list[RunTensor], b: RunTensor) -> list[Match]:
+        matches: list[Match] = []
+        for depth in [WHOLE] if b.terms else DEPTHS:
+            matches += self._matcher.find_matches(candidates, b, depth)
+            if _has_clear_match(matches):
+                break
+        return matches
+
+    def _follow_parts(self, matches: list[Match]) -> Iterator[Match]:
+        """Yield the matches for more parts of B's tensor, which A has under one name in other steps or ranks."""
+        for match in _only_clear(matches):
+            latest = match
+            for _ in range(match.b.count // match.layout.b.size * 8 if match.layout.b.cuts else 0):
+                following = self._next_of_name.get(latest.a)
+                further = [] if following is None else _only_clear(self._search([following], match.b))
+                if not further or further[0].layout.b == latest.layout.b:
+                    break
+                latest = further[0]
+                yield latest
+
+    def _window(self, reach: int) -> list[RunTensor]:
+        """Return the tensors of A that follow the last partner, and then some that come before, nearest first."""
+        start = self._position + 1
+        return self._tensors_a[start : start + reach] + self._tensors_a[max(start - reach // 2, 0) : start][::-1]
+
+    def _rate(self, match: Match) -> float:
+        """Return the match's distance, raised a little if it lies behind or far ahead. That decides between equals."""
+        steps_ahead = self._position_of(match.a) - self._position
+        penalty = 0.5 if steps_ahead <= 0 else 0.4 * steps_ahead / (steps_ahead + _NEARBY)
+        if match.a.is_stored:  # A cache has copies, and the original shows better where a difference arose.
+            penalty += 1
+        return (match.distance + 1e-7) * (1 + penalty)
+
+    def _move_to(self, a: RunTensor, b: RunTensor) -> None:
+        self._position = self._position_of(a)
+        self._partner_by_name[b.name] = a
+
+    def _position_of(self, a: RunTensor) -> int:
+        return bisect_left(self._indices_a, a.index)
+
+
+class _DistributionIndex:
+    """Finds the tensors that have as many values as a given one, distributed alike, in whatever order."""
+
+    def __init__(self, tensors: list[RunTensor], matcher: Matcher) -> None:
+        self._values = matcher.values
+        self._by_count: dict[int, list[RunTensor]] = defaultdict(list)
+        for tensor in tensors:
+            self._by_count[tensor.count].append(tensor)
+        self._summaries: dict[int, Array] = {}  # by count, a row for each tensor; both are sorted by the first column
+
+    def find_like(self, b: RunTensor) -> list[RunTensor]:
+        if b.count not in self._by_count:
+            return []
+        summaries = self._sorted_summaries(b.count)
+        summary = self._summarise(b)
+        start = max(int(np.searchsorted(summaries[:, 0], summary[0])) - _RANKED_NEIGHBOURS // 2, 0)
+        gaps = np.abs(summaries[start : start + _RANKED_NEIGHBOURS] - summary).sum(axis=1)
+        return [self._by_count[b.count][start + offset] for offset in np.argsort(gaps)[:_LIKE_DISTRIBUTIONS]]
+
+    def _sorted_summaries(self, count: int) -> Array:
+        if count not in self._summaries:
+            tensors = self._by_count[count]
+            summaries = np.array([self._summarise(tensor) for tensor in tensors])
+            order = np.argsort(summaries[:, 0])
+            self._by_count[count] = [tensors[position] for position in order]
+            self._summaries[count] = np.asfortranarray(summaries[order])
+        return self._summaries[count]
+
+    def _summarise(self, tensor: RunTensor) -> Array:
+        """Return the root mean square, the mean, the minimum and the maximum of the tensor's finite values."""
+        fingerprint = self._values.fingerprint(tensor)
+        if fingerprint is None:
+            return np.zeros(4)
+        return np.array(
+            [fingerprint.projected_norm / tensor.count**0.5, fingerprint.mean, fingerprint.min, fingerprint.max]
+        )
+
+
+def _link_equal_names(tensors: list[RunTensor]) -> dict[RunTensor, RunTensor]:
+    """Return, for each tensor, the next one that has its name."""
+    latest: dict[str, RunTensor] = {}
+    links = {}
+    for tensor in tensors:
+        if not tensor.terms:
+            if tensor.name in latest:
+                links[latest[tensor.name]] = tensor
+            latest[tensor.name] = tensor
+    return links
+
+
+def _only_clear(matches: list[Match]) -> list[Match]:
+    return [match for match in matches if match.is_proof and match.distance < _CLEARLY_ALIKE]
+
+
+def _has_clear_match(matches: list[Match]) -> bool:
+    return any(match.distance < _CLEARLY_ALIKE for match in matches)

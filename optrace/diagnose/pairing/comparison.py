@@ -1,0 +1,98 @@
+"""Comparing two runs tensor by tensor, and deciding when that is needed in place of comparing them call by call.
+
+Run A is trusted, and run B is examined. A *tap* is a value that the program recorded with `optrace.tap`.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from optrace.diagnose.compact_calls import CompactCall
+from optrace.diagnose.diff.findings import ComparedCall
+from optrace.diagnose.fingerprinted_calls import describe_operands
+from optrace.diagnose.pairing.by_names import pair_by_calls, pair_by_equal_names, pair_by_option
+from optrace.diagnose.pairing.by_place import pair_by_place
+from optrace.diagnose.pairing.by_values import pair_by_values
+from optrace.diagnose.pairing.coverage import RunCoverage, measure_coverage
+from optrace.diagnose.pairing.curve import CurvePoint, trace_curve
+from optrace.diagnose.pairing.likeness import Matcher
+from optrace.diagnose.pairing.pairs import PairSet
+from optrace.diagnose.pairing.tensors import TensorRun, kind_of_call
+from optrace.model.criteria import Criteria
+from optrace.model.errors import CaseError
+from optrace.model.scope import Scope
+from optrace.model.scope.matching import ScopeFilter
+
+
+class TensorComparison(NamedTuple):
+    """All that pairing two runs' tensors has shown."""
+
+    pairs: PairSet
+    points: list[CurvePoint]  # one for each pair, in the order of run A
+    coverage: dict[str, RunCoverage]  # of "A" and of "B"
+    tries: int  # how many pairs of tensors the search looked at
+
+    def within(self, scope: Scope) -> "TensorComparison":
+        """Return the comparison with only the pairs whose tensor of A lies in the chosen steps, modules and ranks."""
+        is_chosen = ScopeFilter(scope).is_chosen
+        chosen = [
+            point for point in self.points if is_chosen(point.tensor.call.step, point.tensor.module, point.tensor.rank)
+        ]
+        return self._replace(points=chosen)
+
+
+def can_pair_calls(a: list[CompactCall], b: list[CompactCall]) -> bool:
+    """Return whether two runs make the same kinds of calls, so that each call can be compared with its like.
+
+    They do not if each has ops that the other lacks, or if only one has some tap. Runs of nothing but modules
+    and taps are compared by their tensors too, since one module may do its work in several ways.
+    """
+    calls_by_op_a = {call.context.op: call for call in a}
+    calls_by_op_b = {call.context.op: call for call in b}
+    one_sided = calls_by_op_a.keys() ^ calls_by_op_b.keys()
+    if one_sided & calls_by_op_a.keys() and one_sided & calls_by_op_b.keys():
+        return False
+    kinds = {op: _read_kind(call) for op, call in (calls_by_op_a | calls_by_op_b).items()}
+    return None in kinds.values() and all(kinds[op] != "tap" for op in one_sided)
+
+
+def _read_kind(call: CompactCall) -> str | None:
+    try:
+        operands = describe_operands(call)
+    except CaseError:
+        return None  # The damage is reported when the call is compared.
+    return None if operands is None else kind_of_call(call, operands)
+
+
+def compare_tensors(
+    a: list[CompactCall], b: list[CompactCall], named: list[str], criteria: Criteria
+) -> TensorComparison:
+    """Pair and compare the tensors of two runs' calls. `named` has the text of each `--pair`."""
+    pairs = PairSet(TensorRun(a), TensorRun(b))
+    matcher = Matcher()
+    for text in named:
+        pair_by_option(pairs, matcher, text)
+    pair_by_equal_names(pairs, matcher)
+    pair_by_values(pairs, matcher)
+    pair_by_place(pairs, matcher)
+    return _compare_pairs(pairs, matcher, criteria)
+
+
+def tabulate_calls(a: list[CompactCall], b: list[CompactCall], compared: Iterable[ComparedCall]) -> TensorComparison:
+    """Return the tensors of calls that have been compared as calls. Each result gets the status of its call."""
+    kinds = {call.b: call.finding.kind for call in compared}
+    pairs = PairSet(TensorRun(a), TensorRun(b))
+    pair_by_calls(pairs)
+    comparison = _compare_pairs(pairs, Matcher(), {})
+    for point in comparison.points:
+        if point.pair.b.is_output:
+            point.status = kinds[point.pair.b.call]
+        elif point.status == "cause":
+            point.status = "inputs"
+    return comparison
+
+
+def _compare_pairs(pairs: PairSet, matcher: Matcher, criteria: Criteria) -> TensorComparison:
+    points = trace_curve(pairs, matcher.values, criteria)
+    runs = {"A": pairs.run_a, "B": pairs.run_b}
+    coverage = {name: measure_coverage(run, pairs, matcher.values) for name, run in runs.items()}
+    return TensorComparison(pairs, points, coverage, matcher.tries)

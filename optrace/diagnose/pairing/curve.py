@@ -1,0 +1,216 @@
+"""The error curve: every pair in the order of run A, with its error, the error that came in, and a status.
+
+A *pair* is a tensor of each run. The error that *comes in* to a tensor is the largest among the tensors that it may
+have been computed from: the arguments of the call that made it, and the results of the calls inside that one. An
+unpaired tensor passes on what came in to it. *Growth* is a pair's error over the error that came in. *Drift* is the
+error that every layer adds a little to, as in bfloat16 or int8.
+
+The errors that are compared here are `balanced`: the large rows of a tensor are scaled down, so as to hide no others.
+"""
+
+import math
+import statistics
+from collections import defaultdict
+from dataclasses import dataclass
+
+from optrace.diagnose.compact_calls import CompactCall
+from optrace.diagnose.diff.differences import coarsest_dtype
+from optrace.diagnose.diff.findings import AGREEING_KINDS, FindingKind
+from optrace.diagnose.pairing.errors import PairErrors, measure_errors
+from optrace.diagnose.pairing.likeness import TensorValues
+from optrace.diagnose.pairing.pairs import PairSet, TensorPair
+from optrace.diagnose.pairing.tensors import RunTensor
+from optrace.diagnose.pairing.weights import are_weights_quantised
+from optrace.metrics.judge import judge
+from optrace.model.criteria import Criteria
+from optrace.model.dtypes import DTYPES
+
+_RECENT_PAIRS = 16  # The median error of this many pairs is the drift at a place.
+_FIRST_DRIFTING_PAIRS = 5
+_INT8_ERROR = 2.0**-6  # about what one layer of int8 adds
+_LARGEST_QUANTISATION_ERROR = 0.2
+_SMALLEST_QUANTISATION_ERROR = 1e-3
+_JUMP_FROM_DRIFT = 3
+_TENSORS_PER_LAYER = 16
+_FINGERPRINT_ROUNDING = 2e-6  # the error that a fingerprint's own rounding can add to an estimate
+
+
+@dataclass
+class CurvePoint:
+    """One pair, and what is known about its error."""
+
+    pair: TensorPair
+    errors: PairErrors
+    tensor: RunTensor  # A's tensor, as the result of the call in which a new error would have arisen
+    precision: str = "float32"  # the coarsest dtype that either run has used up to here
+    unpaired_before: int = 0  # how many tensors of A lie between the last pair and this one
+    incoming: float = 0.0
+    growth: float = 0.0
+    status: FindingKind = "same"
+
+
+def trace_curve(pairs: PairSet, values: TensorValues, criteria: Criteria) -> list[CurvePoint]:
+    """Return a point for each pair. If there are `criteria`, they decide which pairs agree, in place of rounding."""
+    points = [CurvePoint(pair, measure_errors(pair, values), pair.a) for pair in pairs.in_order_of_a()]
+    _set_precisions(points)
+    _set_incoming_errors(points, pairs)
+    _set_statuses(points, values, criteria)
+    has_quantised_weights = are_weights_quantised(pairs)
+    drift = _find_quantisation_drift(points, has_quantised_weights)
+    _set_growths(points, drift)
+    if drift and has_quantised_weights:
+        _blame_jump_from_drift(points)
+    return points
+
+
+def _set_precisions(points: list[CurvePoint]) -> None:
+    precision = None
+    for point in points:
+        pair = point.pair
+        precision = coarsest_dtype(precision, pair.a.precision, pair.b.precision, point.errors.rounded_to)
+        point.precision = precision or "float32"
+
+
+def _set_incoming_errors(points: list[CurvePoint], pairs: PairSet) -> None:
+    """Follow the errors through run A, and set each point's `incoming`, `unpaired_before` and `tensor`."""
+    points_by_tensor: dict[RunTensor, list[CurvePoint]] = defaultdict(list)
+    for point in points:
+        points_by_tensor[point.pair.a].append(point)
+    carried: dict[RunTensor, float] = {}  # the error in each tensor's bytes, by the first tensor that has them
+    seen: dict[CompactCall | None, float] = defaultdict(float)  # the largest error that each call's code has seen
+    calls_with_paired_input: set[CompactCall] = set()
+    unpaired = 0
+    for a in pairs.run_a.tensors:
+        parent = pairs.run_a.parent_of(a.call)
+        is_made_by_call = a.is_output and a.kind in ("layer", None) and a.call in seen
+        incoming = carried.get(a.first, seen[a.call if is_made_by_call else parent])
+        for point in points_by_tensor.get(a, ()):
+            point.incoming = incoming
+            point.unpaired_before = unpaired
+        if a in points_by_tensor:
+            incoming = max(point.errors.balanced for point in points_by_tensor[a])
+            unpaired = 0
+        elif a.original is None:
+            unpaired += 1
+        carried[a.first] = incoming
+        receiver = parent if a.is_output else a.call
+        seen[receiver] = max(seen[receiver], incoming)
+        if not a.is_output and (pairs.of(a) or not a.is_float):
+            calls_with_paired_input.add(a.call)
+    for point in points:
+        if point.pair.paired_by in ("values", "place"):
+            point.tensor = _choose_maker(point.pair.a, calls_with_paired_input)
+
+
+def _choose_maker(a: RunTensor, calls_with_paired_input: set[CompactCall]) -> RunTensor:
+    """Return the tensor as the result of the innermost module whose input was compared.
+
+    An MLP returns the result of its last projection. If nothing inside the MLP was compared, the MLP is to blame.
+    """
+    is_in_numbered_layer = "#" in a.role
+    maker = a
+    for repeat in a.repeats if a.is_output and is_in_numbered_layer else ():
+        if maker.call in calls_with_paired_input:
+            break
+        if repeat.is_output and repeat.call.number == maker.call.parent and "#" in repeat.role:
+            maker = repeat
+    return maker
+
+
+def _set_statuses(points: list[CurvePoint], values: TensorValues, criteria: Criteria) -> None:
+    """Mark the first pair that rounding cannot explain as the cause, and later ones as inheriting its difference."""
+    rounding = PairErrors(0.0)  # the largest errors so far among the pairs that agree
+    first_kind: FindingKind | None = None
+    for point in points:
+        errors = point.errors
+        if not errors.relative:
+            continue
+        kind = _apply_criteria(point, values, criteria) or _classify(point, rounding)
+        if kind == "close" and first_kind is None:
+            balanced = max(rounding.balanced, errors.balanced)
+            rounding = PairErrors(0.0, balanced=balanced, worst_row=max(rounding.worst_row, errors.worst_row))
+        elif kind != "close" and first_kind is None:
+            first_kind = kind
+        elif kind != "close":
+            kind = "drift" if first_kind == "drift" else "inherited"
+        point.status = kind
+
+
+def _apply_criteria(point: CurvePoint, values: TensorValues, criteria: Criteria) -> FindingKind | None:
+    pair = point.pair
+    if not criteria or pair.layout is None:
+        return None
+    if point.errors.is_estimate:
+        return "unknown"
+    a, b = pair.layout.align(values.read(pair.a), values.read(pair.b))
+    return "close" if judge(b, a, criteria) else "cause"
+
+
+def _classify(point: CurvePoint, rounding: PairErrors) -> FindingKind:
+    """Return whether a pair's error is rounding ("close"), too much of it ("drift"), or something new."""
+    a = point.pair.a
+    is_given = not a.is_output and a.call.parent is None  # The program passed it to its outermost call.
+    new_kind: FindingKind = "inputs" if is_given and not a.is_builtin else "cause"
+    errors = point.errors
+    if not (a.is_float or point.pair.b.is_float):
+        return "drift" if rounding.balanced and not errors.problem else new_kind  # Rounding can flip an index.
+    eps = DTYPES[point.precision].eps
+    # A 16-bit kernel keeps its sums in float32, so its error is about one rounding. In float32 the sums add more.
+    is_narrow = eps > DTYPES["float32"].eps
+    roundings, amplification = (2, 4) if is_narrow else (24, 8)
+    floor = roundings * eps * math.sqrt(max(point.unpaired_before / _TENSORS_PER_LAYER, 1))
+    if errors.is_estimate:
+        floor = 2 * floor + _FINGERPRINT_ROUNDING
+        amplification *= 2
+    is_too_large = errors.balanced > max(floor, amplification * rounding.balanced)
+    has_wrong_row = errors.worst_row > 2 * max(floor, amplification * rounding.worst_row)
+    # Rounding errors have either sign, so they hardly scale a tensor. A wrong eps does little else.
+    is_scaled = a.count >= 256 and abs(errors.scale) > max(floor / 2, 2 * rounding.balanced, errors.balanced / 2)
+    if is_too_large or has_wrong_row or is_scaled:
+        return new_kind
+    return "drift" if errors.balanced > min(max(math.sqrt(eps), 32 * eps), 0.25) else "close"
+
+
+def _find_quantisation_drift(points: list[CurvePoint], has_quantised_weights: bool) -> float:
+    """Return the error that one layer adds if run B is quantised, and otherwise 0.
+
+    Without this, the first quantised layer would have by far the largest growth, since no error comes in to it.
+    If the weights do not show quantisation, the errors do: they begin with the run, and later jump once more.
+    """
+    differing = [position for position, point in enumerate(points) if point.status not in AGREEING_KINDS]
+    errors = [points[position].errors.balanced for position in differing]
+    if not errors:
+        return 0.0
+    first_level = statistics.median_low(errors[: min(_FIRST_DRIFTING_PAIRS, len(errors) // 4 + 1)])
+    largest = first_level
+    has_later_jump = False
+    for error in errors[1:]:
+        has_later_jump = has_later_jump or error > _JUMP_FROM_DRIFT * largest
+        largest = max(largest, error)
+    if has_quantised_weights:
+        return first_level if has_later_jump else min(first_level, _INT8_ERROR)
+    begins_with_run = differing[0] < _FIRST_DRIFTING_PAIRS
+    is_like_quantisation = _SMALLEST_QUANTISATION_ERROR < first_level < _LARGEST_QUANTISATION_ERROR
+    return first_level if begins_with_run and is_like_quantisation and has_later_jump else 0.0
+
+
+def _set_growths(points: list[CurvePoint], drift: float) -> None:
+    """Set each point's growth. What came in counts as no less than one rounding, or than the drift at that place."""
+    for position, point in enumerate(points):
+        recent = [earlier.errors.balanced for earlier in points[max(position - _RECENT_PAIRS, 0) : position]]
+        usual = max(DTYPES[point.precision].eps, drift, statistics.median_high(recent or [0.0]))
+        incoming = max(point.incoming, usual)
+        point.growth = 1.0 if incoming == math.inf else min(point.errors.balanced, 1e30) / incoming
+
+
+def _blame_jump_from_drift(points: list[CurvePoint]) -> None:
+    """In a quantised run, call all differences drift up to the steepest jump, if one stands out."""
+    steepest = max(points, key=lambda point: point.growth)
+    has_jump = steepest.growth > _JUMP_FROM_DRIFT and steepest.status not in AGREEING_KINDS
+    status: FindingKind = "drift"
+    for point in points:
+        if has_jump and point is steepest:
+            point.status = "cause"
+            status = "inherited"
+        elif point.status not in AGREEING_KINDS:
+            point.status = status

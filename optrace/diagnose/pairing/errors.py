@@ -1,0 +1,128 @@
+"""Measuring how far the tensor of run B is from its partner in run A.
+
+A *row* is a line along the last axis of A's tensor, which is usually one token. A *fingerprint* is the few numbers that
+`--stats` logs in place of a tensor's values.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from optrace.diagnose.pairing.likeness import TensorValues
+from optrace.diagnose.pairing.pairs import TensorPair
+from optrace.metrics.default.scale import MASK_MAGNITUDE
+from optrace.model.dtypes import numpy_dtype
+from optrace.model.elements import Array
+
+_SHORTEST_ROW = 16  # Shorter rows vary too much in size by chance.
+_PIECE_ELEMENTS = 1 << 20  # Arrays are widened to float64 in pieces of about this size.
+_GRID_SAMPLE = 256
+
+
+class PairErrors(NamedTuple):
+    """The differences between the two tensors of a pair."""
+
+    relative: float  # the norm of B - A over the norm of A
+    cosine: float | None = None
+    largest: float | None = None  # the largest absolute difference; fingerprints do not show it
+    # The relative error after the larger rows are scaled down to the median row. Language models give one token huge
+    # values, which would hide an error in all the others.
+    balanced: float = 0.0
+    worst_row: float = 0.0  # the largest relative error of a row, after the same scaling
+    scale: float = 0.0  # the part of `balanced` that comes from B being A times a factor: that factor less 1
+    rounded_to: str | None = None  # a 16-bit dtype that has all of B's or A's values, though they are stored wider
+    problem: str = ""  # why the error is infinite
+    is_estimate: bool = False  # It comes from fingerprints.
+
+
+def measure_errors(pair: TensorPair, values: TensorValues) -> PairErrors:
+    """Return the differences between the pair's tensors, from their values or else from their fingerprints."""
+    if pair.layout is None:
+        return _infinite(f"its shape is {list(pair.a.shape)} in A and {list(pair.b.shape)} in B")
+    if not (pair.a.has_values and pair.b.has_values):
+        return _estimate_errors(pair, values)
+    is_stored_alike = pair.a.operand.value_key == pair.b.operand.value_key
+    if is_stored_alike and not pair.describe_layout():
+        return PairErrors(0.0, 1.0, 0.0)
+    with np.errstate(all="ignore"):
+        return _measure_arrays(*pair.layout.align(values.read(pair.a), values.read(pair.b)))
+
+
+def _infinite(problem: str) -> PairErrors:
+    return PairErrors(math.inf, balanced=math.inf, worst_row=math.inf, problem=problem)
+
+
+def _estimate_errors(pair: TensorPair, values: TensorValues) -> PairErrors:
+    a = values.fingerprint(pair.a)
+    b = values.fingerprint(pair.b)
+    assert a is not None and b is not None
+    distance = a.distance_to(b)
+    if distance == math.inf:
+        return _infinite("it has NaN, Inf or masked values in other places")
+    relative = distance / (a.projected_norm or b.projected_norm or 1)
+    cosine = _cosine(a.projected_norm**2, b.projected_norm**2, distance**2)
+    return PairErrors(relative, cosine, None, relative, relative, is_estimate=True)
+
+
+def _measure_arrays(a: Array, b: Array) -> PairErrors:
+    length = a.shape[-1] if a.ndim and a.shape[-1] >= _SHORTEST_ROW else a.size
+    rows_a = a.reshape(-1, length)
+    rows_b = b.reshape(-1, length)
+    step = max(_PIECE_ELEMENTS // length, 1)
+    pieces = [_sum_rows(rows_a[at : at + step], rows_b[at : at + step]) for at in range(0, len(rows_a), step)]
+    squares_a, squares_b, squared_errors, products, largest = np.concatenate(pieces, axis=1)
+    if not np.isfinite(largest).all():
+        return _infinite(f"{np.count_nonzero(~np.isfinite(largest)):,} of its rows have NaN or Inf in other places")
+    if not squared_errors.any():
+        return PairErrors(0.0, 1.0, 0.0)
+    if not squares_a.any():
+        squares_a = squares_b  # The error is then 1.
+    sizes = np.maximum(squares_a, np.median(squares_a[squares_a > 0]))
+    weighted_squares = (squares_a / sizes).sum()
+    return PairErrors(
+        relative=math.sqrt(squared_errors.sum() / squares_a.sum()),
+        cosine=_cosine(squares_a.sum(), squares_b.sum(), squared_errors.sum()),
+        largest=float(largest.max()),
+        balanced=math.sqrt((squared_errors / sizes).sum() / weighted_squares),
+        worst_row=math.sqrt((squared_errors / sizes).max()),
+        scale=float((products / sizes).sum() / weighted_squares),
+        rounded_to=_find_narrow_dtype(b) or _find_narrow_dtype(a),
+    )
+
+
+def _sum_rows(a: Array, b: Array) -> Array:
+    """Return five lines, with for each row: |A|², |B|², |B - A|², A·(B - A), and the largest difference.
+
+    Places at which both have a mask's hugely negative value, a NaN or the same Inf are left out.
+    """
+    wide_type = np.complex128 if np.iscomplexobj(a) or np.iscomplexobj(b) else np.float64
+    a = a.astype(wide_type)
+    b = b.astype(wide_type)
+    if not np.abs(a).max() < MASK_MAGNITUDE:
+        mask_limit = -max(MASK_MAGNITUDE, 16 * float(np.where(np.isfinite(a), a.real, 0).max()))
+        is_left_out = ((a.real < mask_limit) & (b.real < mask_limit)) | (np.isnan(a) & np.isnan(b))
+        is_left_out |= np.isinf(a) & (a == b)
+        a[is_left_out] = 0
+        b[is_left_out] = 0
+    error = b - a
+    sums = [np.einsum("ij,ij->i", x.conj(), y).real for x, y in ((a, a), (b, b), (error, error), (a, error))]
+    return np.stack([*sums, np.abs(error).max(axis=1)])
+
+
+def _cosine(squares_a: float, squares_b: float, squared_error: float) -> float | None:
+    if not (squares_a and squares_b):
+        return None
+    return float(min(max((squares_a + squares_b - squared_error) / (2 * math.sqrt(squares_a * squares_b)), -1), 1))
+
+
+def _find_narrow_dtype(values: Array) -> str | None:
+    """Return a 16-bit dtype in which a sample of these wider values is exact, as after a tap of `x.float()`."""
+    if values.dtype.kind != "f" or values.dtype.itemsize <= 2:
+        return None
+    sample = values.flat[:: max(values.size // _GRID_SAMPLE, 1)]
+    for name in ("bfloat16", "float16"):
+        is_exact = np.array_equal(sample.astype(numpy_dtype(name)).astype(sample.dtype), sample)
+        if is_exact and len(np.unique(sample % 1)) > _SHORTEST_ROW:  # Whole numbers and halves are exact in any dtype.
+            return name
+    return None

@@ -1,0 +1,228 @@
+"""Layouts: the ways in which a tensor of run A and a tensor of run B can hold the same values.
+
+A *region* is a part of one tensor, read in some order of its axes. A *layout* is a region of each tensor, such that the
+two list the same values in row-major order. A *cut* narrows one axis to a range. That is how a fused projection, a
+shard and a padded batch hold another tensor.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import accumulate, permutations, product
+from operator import mul
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from optrace.model.elements import Array
+
+Shape: TypeAlias = tuple[int, ...]
+
+WHOLE, ONE_CUT, TWO_CUTS = DEPTHS = (0, 1, 2)  # how far a search for layouts goes; each depth costs more
+
+_MAX_PERMUTED_AXES = 5  # Six axes have 720 orders.
+_MAX_FUSED_PARTS = 16
+_MAX_STACKED_PARTS = 3  # An axis of up to this size may hold q, k and v.
+_MAX_STARTS = 4096
+
+
+class Cut(NamedTuple):
+    """The range of one axis that a region keeps."""
+
+    axis: int
+    start: int
+    length: int
+
+
+class Region(NamedTuple):
+    """A part of a tensor: the tensor is reshaped to `shape`, then cut, and then transposed to `order`."""
+
+    shape: Shape
+    cuts: tuple[Cut, ...] = ()
+    order: tuple[int, ...] | None = None  # None keeps the order of the axes
+
+    @property
+    def cut_shape(self) -> Shape:
+        lengths = {cut.axis: cut.length for cut in self.cuts}
+        return tuple(lengths.get(axis, size) for axis, size in enumerate(self.shape))
+
+    @property
+    def size(self) -> int:
+        """The number of elements in the region."""
+        return math.prod(self.cut_shape)
+
+    def cut(self, values: Array) -> Array:
+        """Return the region's part of the values, before it is transposed."""
+        ranges = [slice(None)] * len(self.shape)
+        for cut in self.cuts:
+            ranges[cut.axis] = slice(cut.start, cut.start + cut.length)
+        shaped = values.reshape(self.shape)
+        return shaped[tuple(ranges)] if ranges else shaped
+
+    def with_cut(self, cut: Cut) -> "Region":
+        return self._replace(cuts=(*self.cuts, cut))
+
+    def is_cut_along_rows(self, cut: Cut, partner_shape: Shape) -> bool:
+        """Return whether a cut keeps some tokens or sequences, and not some features or one part of a fused tensor."""
+        if cut.length == 1:
+            return self.shape[cut.axis] > _MAX_STACKED_PARTS
+        return cut.length in partner_shape[:-1]
+
+    def overlaps(self, other: "Region") -> bool:
+        """Return whether two regions of one tensor may share an element."""
+        if self.shape != other.shape:
+            return True
+        return not any(_are_disjoint(first, second) for first in self.cuts for second in other.cuts)
+
+    def describe(self, shape: Shape) -> str:
+        """Return the steps that lead from a tensor of this shape to the region, such as `[:, 0:64] transposed`."""
+        steps = []
+        if self.shape != shape:
+            steps.append(f"as {list(self.shape)}")
+        if self.cuts:
+            ranges = {cut.axis: f"{cut.start}:{cut.start + cut.length}" for cut in self.cuts}
+            steps.append(f"[{', '.join(ranges.get(axis, ':') for axis in range(len(self.shape)))}]")
+        if self.order is not None:
+            steps.append(f"transposed {self.order}")
+        return " ".join(steps)
+
+
+class Layout(NamedTuple):
+    """A region of A's tensor and a region of B's, which list the same values."""
+
+    a: Region
+    b: Region
+
+    def align(self, values_a: Array, values_b: Array) -> tuple[Array, Array]:
+        """Return the two regions' values, both in the shape and order that they have in A."""
+        part_a = self.a.cut(values_a)
+        part_b = self.b.cut(values_b).transpose(self.b.order or range(len(self.b.shape)))
+        if self.a.order is None:
+            return part_a, part_b.reshape(part_a.shape)
+        transposed_shape = part_a.transpose(self.a.order).shape
+        return part_a, part_b.reshape(transposed_shape).transpose(np.argsort(self.a.order))
+
+    def describe(self, shape_a: Shape, shape_b: Shape) -> str:
+        """Return in a few words what must be done to the tensors to make them equal. It is empty if nothing must."""
+        steps = {"A": self.a.describe(shape_a), "B": self.b.describe(shape_b)}
+        text = ", ".join(f"{run} {step}" for run, step in steps.items() if step)
+        if not text and shape_a != shape_b:
+            return "reshaped"
+        return text
+
+
+def plain_layout(shape_a: Shape, shape_b: Shape) -> Layout:
+    """Return the layout of two tensors that differ at most by a reshape."""
+    return Layout(Region(shape_a), Region(shape_b))
+
+
+def list_layouts(shape_a: Shape, shape_b: Shape, depth: int) -> list[Layout]:
+    """Return the layouts of one depth that fit these shapes, with the plainest first."""
+    whole_a = Region(shape_a)
+    whole_b = Region(shape_b)
+    if depth == WHOLE:
+        if whole_a.size != whole_b.size:
+            return []
+        return list(dict.fromkeys([Layout(whole_a, whole_b), *_arrange(whole_a, whole_b)]))
+    if sorted(_long_sizes(shape_a)) == sorted(_long_sizes(shape_b)):
+        return []  # To cut both of these tensors would only leave out the place at which they differ.
+    find_regions = _regions_with_one_cut if depth == ONE_CUT else _regions_with_two_cuts
+    regions = [*find_regions(whole_a, whole_b), *((a, b) for b, a in find_regions(whole_b, whole_a))]
+    return [layout for a, b in dict.fromkeys(regions) for layout in _arrange(a, b)]
+
+
+def _regions_with_one_cut(large: Region, small: Region) -> Iterator[tuple[Region, Region]]:
+    """Yield each way to cut one more axis of `large` so that it has as many elements as `small`."""
+    if large.size <= small.size:
+        return
+    cut_axes = {cut.axis for cut in large.cuts}
+    for axis, size in enumerate(large.shape):
+        length, remainder = divmod(size * small.size, large.size)
+        if remainder or axis in cut_axes:
+            continue
+        if _orders(large.with_cut(Cut(axis, 0, length)).cut_shape, small.cut_shape):
+            for start in _starts(size, length):
+                yield large.with_cut(Cut(axis, start, length)), small
+
+
+def _regions_with_two_cuts(first: Region, second: Region) -> Iterator[tuple[Region, Region]]:
+    """Yield the regions that a rarer layout needs: `first` is padded as well as cut, or has its parts interleaved."""
+    for axis, size in enumerate(first.shape[:-1]):
+        for length in sorted({1, *second.shape}):
+            for start in _starts_of_padded(size, length):
+                unpadded = first.with_cut(Cut(axis, start, length))
+                yield from _regions_with_one_cut(unpadded, second)
+                if length in second.shape[:-1]:
+                    yield from ((unpadded, cut) for cut, _ in _regions_with_one_cut(second, unpadded))
+    for interleaved in _interleaved_parts(first, second.size):
+        yield interleaved, second
+
+
+def _interleaved_parts(large: Region, count: int) -> Iterator[Region]:
+    """Yield the parts of `count` elements that take turns along the last axis, as q, k and v may for each head."""
+    parts, remainder = divmod(large.size, count)
+    if remainder or not 1 < parts <= _MAX_FUSED_PARTS // 2 or large.shape[-1] % parts:
+        return
+    length = large.shape[-1] // parts
+    widths = [width for width in range(1, length // 2 + 1) if length % width == 0]
+    for width, part in product(widths, range(parts)):
+        shape = (*large.shape[:-1], length // width, parts, width)
+        yield Region(shape, (Cut(len(shape) - 2, part, 1),))
+
+
+def _starts(size: int, length: int) -> list[int]:
+    """Return where a part of this length may start. Parts tile their axis, so a shard that is one off fits nowhere."""
+    step = math.gcd(size, length)
+    if size > step * _MAX_FUSED_PARTS:
+        step = length
+    return sorted({*range(0, size - length + 1, step)[:_MAX_STARTS], size - length})
+
+
+def _starts_of_padded(size: int, length: int) -> list[int]:
+    """Return where the real rows of a padded axis may start: at either end, or at any item of a small batch."""
+    if length >= size:
+        return []
+    if length == 1 and size <= _MAX_FUSED_PARTS // 2:
+        return list(range(size))
+    return [0, size - length]
+
+
+def _arrange(a: Region, b: Region) -> Iterator[Layout]:
+    for order_a, order_b in _orders(a.cut_shape, b.cut_shape):
+        yield Layout(a._replace(order=order_a), b._replace(order=order_b))
+
+
+@lru_cache(1 << 14)
+def _orders(shape_a: Shape, shape_b: Shape) -> list[tuple[Shape | None, Shape | None]]:
+    """Return the orders of A's axes or of B's after which merging neighbouring axes makes the shapes equal."""
+    orders: list[tuple[Shape | None, Shape | None]] = []
+    if _merges_into(shape_a, shape_b) or _merges_into(shape_b, shape_a):
+        orders.append((None, None))
+    if len(_long_sizes(shape_a)) > len(_long_sizes(shape_b)):
+        return orders + [(order, None) for order in _transposes(shape_a, shape_b)]
+    return orders + [(None, order) for order in _transposes(shape_b, shape_a)]
+
+
+def _transposes(shape: Shape, target: Shape) -> Iterator[Shape]:
+    """Yield each new order of the axes in which `shape` merges into `target`. Axes of size 1 stay in their places."""
+    long_axes = tuple(axis for axis, size in enumerate(shape) if size > 1)
+    if len(long_axes) > _MAX_PERMUTED_AXES:
+        return
+    for permuted in permutations(long_axes):
+        if permuted != long_axes and _merges_into(tuple(shape[axis] for axis in permuted), target):
+            moved = dict(zip(long_axes, permuted, strict=True))
+            yield tuple(moved.get(axis, axis) for axis in range(len(shape)))
+
+
+def _merges_into(shape: Shape, target: Shape) -> bool:
+    """Return whether `target` comes from multiplying neighbouring sizes of `shape`."""
+    return set(accumulate(target, mul)) <= {1, *accumulate(shape, mul)}
+
+
+def _long_sizes(shape: Shape) -> list[int]:
+    return [size for size in shape if size > 1]
+
+
+def _are_disjoint(first: Cut, second: Cut) -> bool:
+    is_apart = first.start >= second.start + second.length or second.start >= first.start + first.length
+    return first.axis == second.axis and is_apart

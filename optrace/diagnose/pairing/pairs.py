@@ -1,0 +1,78 @@
+"""The pairs of tensors that have been found so far, and what they leave unpaired.
+
+A pair joins a tensor of run A with one of run B. Its `layout` has a *region* of each: the part that is compared, and
+the order in which to read that part. A tensor's `first` is the earliest tensor of its run with the same bytes. A *sum*
+adds up the tensors, its `terms`, that several ranks had at one place.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from optrace.diagnose.pairing.layouts import Layout
+from optrace.diagnose.pairing.likeness import Match
+from optrace.diagnose.pairing.tensors import RunTensor, TensorRun
+
+PairedBy: TypeAlias = Literal["option", "name", "call", "values", "place"]  # "option" is the user's `--pair`
+
+
+@dataclass(eq=False)
+class TensorPair:
+    """A tensor of each run, which stand for the same thing."""
+
+    a: RunTensor
+    b: RunTensor
+    layout: Layout | None  # None if the two were paired by name, and their shapes do not fit each other
+    distance: float  # 0 for equal values, and about 0.7 for unrelated ones
+    paired_by: PairedBy
+
+    def describe_layout(self) -> str:
+        """Return what is done to the tensors before they are compared, such as "reshaped". It may be empty."""
+        steps = [] if self.layout is None else [self.layout.describe(self.a.shape, self.b.shape)]
+        for run, tensor in (("A", self.a), ("B", self.b)):
+            if tensor.terms:
+                steps.append(f"{run} summed over {len(tensor.terms)} ranks")
+        return ", ".join(step for step in steps if step)
+
+
+class PairSet:
+    """The pairs of two runs, which can be looked up by either tensor."""
+
+    def __init__(self, run_a: TensorRun, run_b: TensorRun) -> None:
+        self.run_a = run_a
+        self.run_b = run_b
+        self.look_alikes: dict[RunTensor, TensorPair] = {}  # pairs that were taken back, by their tensor of B
+        self._pairs: dict[TensorPair, None] = {}
+        self._by_first: dict[RunTensor, list[TensorPair]] = defaultdict(list)
+        self._by_tap: dict[RunTensor, list[TensorPair]] = defaultdict(list)
+
+    def add(self, pair: TensorPair) -> None:
+        self._pairs[pair] = None
+        for pairs in self._lists_of(pair):
+            pairs.append(pair)
+
+    def add_match(self, match: Match, paired_by: PairedBy) -> None:
+        self.add(TensorPair(match.a, match.b, match.layout, match.distance, paired_by))
+
+    def remove(self, pair: TensorPair) -> None:
+        del self._pairs[pair]
+        for pairs in self._lists_of(pair):
+            pairs.remove(pair)
+
+    def of(self, tensor: RunTensor) -> list[TensorPair]:
+        """Return the pairs that compare some of the tensor's values. A tap has only the pairs that name it."""
+        return self._by_tap.get(tensor, []) if tensor.is_tap else self._by_first.get(tensor.first, [])
+
+    def in_order_of_a(self) -> list[TensorPair]:
+        return sorted(self._pairs, key=lambda pair: (pair.a.index, pair.b.rank, pair.b.index))
+
+    def in_order_of_b(self, rank: int) -> list[TensorPair]:
+        """Return the pairs of one rank of run B."""
+        pairs = [pair for pair in self._pairs if pair.b.rank == rank]
+        return sorted(pairs, key=lambda pair: (pair.b.index, pair.a.index))
+
+    def _lists_of(self, pair: TensorPair) -> list[list[TensorPair]]:
+        """Return the lists through which the pair can be looked up."""
+        tensors = [pair.a, pair.b, *pair.a.terms, *pair.b.terms]
+        by_tap = [self._by_tap[tensor] for tensor in tensors if tensor.is_tap]
+        return by_tap + [self._by_first[first] for first in {tensor.first for tensor in tensors}]

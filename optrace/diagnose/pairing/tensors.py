@@ -1,0 +1,247 @@
+"""The tensors of a run, in the order in which the program had them.
+
+A call's inputs come where the call began, and its outputs where it ended. A module's weights are left out. A *tap* is a
+value that the program recorded with `optrace.tap`. A tensor *repeats* an earlier one if it has the same bytes, as when
+one module's result is the next module's argument. A *sum* is a tensor that no process had: it adds up what several
+ranks had at the same place, since a tensor-parallel layer leaves each rank with one term of its result.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from optrace.diagnose.compact_calls import CompactCall
+from optrace.diagnose.diff.differences import coarsest_dtype
+from optrace.diagnose.fingerprinted_calls import describe_operands, read_fingerprinted
+from optrace.diagnose.operands import CallOperands, Operand
+from optrace.model.dtypes import DTYPES
+from optrace.model.errors import CaseError
+from optrace.runtime.layers import kind_of
+
+_NUMBER = re.compile(r"\d+")
+_KINDS_BY_FIRST_ARGUMENT = {"tapped": "tap", "gradient": "gradient", "hooked": "hooks", "self": "layer"}
+
+
+@dataclass(eq=False)
+class RunTensor:
+    """One argument or result of one call."""
+
+    call: CompactCall
+    kind: str | None  # of the call: "layer" (a module), "tap", "gradient", "hooks", or None for any other op
+    path: str  # where it lies among the call's arguments or results, such as `x` or `result[0]`
+    operand: Operand  # its description, and its values or its fingerprint
+    is_output: bool
+    module: str  # the module whose code made it, as far as the log shows
+    precision: str | None = None  # the coarsest float dtype that the run has used up to here
+    index: int = 0  # its place in the run
+    occurrence: int = 0  # how many earlier tensors of its rank have its name
+    original: "RunTensor | None" = None  # the earlier tensor that it repeats
+    repeats: list["RunTensor"] = field(default_factory=list)
+    terms: list["RunTensor"] = field(default_factory=list)  # Only a sum has these.
+
+    @property
+    def first(self) -> "RunTensor":
+        """The first tensor of the run that has these bytes."""
+        return self.original or self
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.operand.shape
+
+    @cached_property
+    def count(self) -> int:
+        return self.operand.tensor.count if self.operand.tensor else 1
+
+    @property
+    def dtype(self) -> str:
+        return self.operand.tensor.dtype if self.operand.tensor else "float32"
+
+    @property
+    def is_float(self) -> bool:
+        return DTYPES[self.dtype].inexact
+
+    @property
+    def rank(self) -> int:
+        return self.call.context.rank
+
+    @property
+    def is_tap(self) -> bool:
+        return self.kind == "tap"
+
+    @property
+    def is_builtin(self) -> bool:
+        """Whether its call is one of a framework's own ops, which have names such as `aten.mul.Tensor`."""
+        return self.kind is None and self.call.context.op.count(".") >= 2
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether a module put it into an argument, such as a KV cache. It was made earlier than its place says."""
+        return self.kind == "layer" and self.is_output and not self.path.startswith("result")
+
+    @property
+    def has_values(self) -> bool:
+        return self.operand.content_id is not None
+
+    @cached_property
+    def call_name(self) -> str:
+        """The name of its call: a tap's name, a module's path, or else the op after the path of its module."""
+        context = self.call.context
+        if self.kind in ("layer", "hooks", "gradient"):
+            return context.module
+        if self.is_tap or not context.module:
+            return context.op
+        return f"{context.module}/{context.op}"
+
+    @cached_property
+    def name(self) -> str:
+        """The name of its call, followed by `:path` unless it is the call's first result."""
+        return self.call_name if self.path in ("result", "result[0]") else f"{self.call_name}:{self.path}"
+
+    @cached_property
+    def role(self) -> str:
+        """Its name without the numbers, which is the same in every layer."""
+        return f"{_NUMBER.sub('#', self.call_name)}{self.name.removeprefix(self.call_name)}"
+
+
+class TensorRun:
+    """All the tensors of one run that have values or fingerprints."""
+
+    def __init__(self, calls: list[CompactCall]) -> None:
+        """`calls` are in the order in which they ended."""
+        self.tensors: list[RunTensor] = []
+        self.unread: list[tuple[CompactCall, str]] = []  # the calls whose results are not all known, with the reason
+        self.weights: dict[CompactCall, dict[str, Operand]] = {}  # each module call's attributes, by path
+        self.ranks = sorted({call.context.rank for call in calls})
+        self._calls = {(call.context.pid, call.number): call for call in calls}
+        self._operands: dict[CompactCall, CallOperands | None] = {}  # of the calls that have begun and not ended
+        self._first_by_content: dict[Hashable, RunTensor] = {}
+        self._weight_contents: set[str | None] = set()
+        self._precision: str | None = None
+        for call in calls:
+            self._begin(call)
+            self._end(call)
+        self._number_occurrences()
+        if len(self.ranks) > 1:
+            self._insert_sums()
+        for index, tensor in enumerate(self.tensors):
+            tensor.index = index
+        # Values are searched for only in these. A tap needs a partner of its own even if it repeats a tensor.
+        self.distinct = [tensor for tensor in self.tensors if tensor.original is None or tensor.is_tap]
+
+    def parent_of(self, call: CompactCall) -> CompactCall | None:
+        """Return the call inside which this one was made."""
+        return None if call.parent is None else self._calls.get((call.context.pid, call.parent))
+
+    def last_results(self) -> list[RunTensor]:
+        """Return the results of the run's last call that has any, without those inside a cache or a like object."""
+        outputs = [tensor for tensor in self.tensors if tensor.is_output and not tensor.terms]
+        results = [tensor for tensor in outputs if tensor.call is outputs[-1].call]
+        depths = [tensor.path.count(".") + tensor.path.count("[") for tensor in results]
+        return [tensor for tensor, depth in zip(results, depths, strict=True) if depth == min(depths)]
+
+    def _begin(self, call: CompactCall) -> None:
+        """Add the call's inputs, after those of the calls around it, unless that has been done."""
+        if call in self._operands:
+            return
+        self._operands[call] = None
+        parent = self.parent_of(call)
+        if parent is not None:
+            self._begin(parent)
+        operands = self._operands[call] = self._read(call)
+        if operands is None:
+            return
+        kind = kind_of_call(call, operands)
+        if kind in ("tap", "gradient", "hooks"):  # Their argument is their result.
+            return
+        maker = parent.context.module if parent is not None and kind == "layer" else call.context.module
+        for path, operand in operands.inputs.items():
+            if path.startswith("self.") or (operand.tensor and "parameter" in operand.tensor.traits):
+                self.weights.setdefault(call, {})[path] = operand
+                self._weight_contents.add(operand.content_id)
+            elif operand.tensor is not None:
+                self._add(RunTensor(call, kind, path, operand, False, maker))
+
+    def _end(self, call: CompactCall) -> None:
+        operands = self._operands[call]
+        self._operands[call] = None
+        if call.status != "ok":
+            self.unread.append((call, "it raised" if call.status == "raised" else "it never finished"))
+        if operands is None:
+            return
+        kind = kind_of_call(call, operands)
+        for path, operand in operands.outputs.items():
+            if path.startswith("self.") or (operand.tensor is None and kind != "tap") or not operand.is_numeric:
+                continue
+            if operand.content_id is None and operand.fingerprint is None:
+                self.unread.append((call, "its values were not kept"))
+            self._add(RunTensor(call, kind, path, operand, True, call.context.module or call.context.op))
+
+    def _read(self, call: CompactCall) -> CallOperands | None:
+        """Return the call's operands, with fingerprints only if its results have no values."""
+        try:
+            operands = describe_operands(call)
+            if operands is not None and call.stats is not None and not _has_result_values(operands):
+                operands = read_fingerprinted(call)
+        except CaseError as error:
+            self.unread.append((call, str(error)))
+            return None
+        if operands is None:
+            self.unread.append((call, "its case is missing"))
+        return operands
+
+    def _add(self, tensor: RunTensor) -> None:
+        operand = tensor.operand
+        content = operand.content_id or (operand.fingerprint and operand.fingerprint.hash)
+        is_partly_kept = operand.tensor is not None and operand.tensor.rows is not None
+        is_view_of_weight = tensor.is_builtin and content in self._weight_contents
+        if not content or not tensor.count or is_partly_kept or is_view_of_weight:
+            return
+        self._precision = tensor.precision = coarsest_dtype(self._precision, tensor.dtype)
+        first = self._first_by_content.setdefault((tensor.rank, tensor.call.step, tensor.count, content), tensor)
+        if first is not tensor:
+            tensor.original = first
+            first.repeats.append(tensor)
+        self.tensors.append(tensor)
+
+    def _number_occurrences(self) -> None:
+        counts: Counter[Hashable] = Counter()
+        for tensor in self.tensors:
+            key = (tensor.rank, tensor.name, tensor.kind)
+            tensor.occurrence = counts[key]
+            counts[key] += 1
+
+    def _insert_sums(self) -> None:
+        """Put a sum after each group of results that every rank has, in one shape and with different values."""
+        groups: dict[Hashable, list[RunTensor]] = defaultdict(list)
+        tensors = []
+        for tensor in self.tensors:
+            tensors.append(tensor)
+            if not (tensor.is_output and tensor.is_float and tensor.has_values):
+                continue
+            terms = groups[tensor.name, tensor.kind, tensor.occurrence, tensor.shape]
+            terms.append(tensor)
+            if len(terms) == len(self.ranks) and len({term.operand.content_id for term in terms}) > 1:
+                lowest = min(terms, key=lambda term: term.rank)
+                total = RunTensor(lowest.call, lowest.kind, lowest.path, lowest.operand, True, lowest.module)
+                total.precision = lowest.precision
+                total.occurrence = lowest.occurrence
+                total.terms = terms
+                tensors.append(total)
+        self.tensors = tensors
+
+
+def kind_of_call(call: CompactCall, operands: CallOperands) -> str | None:
+    """Return "layer" for a module's call, "tap", "gradient", "hooks", or None for any other op."""
+    if call.event is None:
+        kind: str | None = kind_of(operands.record)
+        return kind
+    # An event log does not say the kind, but the name of the first argument shows it.
+    names = {re.split(r"[.\[]", path)[0] for path in operands.inputs}
+    return next((kind for name, kind in _KINDS_BY_FIRST_ARGUMENT.items() if name in names), None)
+
+
+def _has_result_values(operands: CallOperands) -> bool:
+    tensors = [operand for operand in operands.outputs.values() if operand.tensor]
+    return bool(tensors) and all(operand.content_id is not None for operand in tensors)

@@ -1,0 +1,93 @@
+"""Writing the page of `optrace diff --html`: the error of each pair of tensors as a curve, above the table of pairs.
+
+The page has no script. Each mark of the curve is a link to its row, and shows the row's figures as its tooltip.
+"""
+
+import math
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import NamedTuple
+
+import jinja2
+
+_TOP, _BOTTOM = 6.0, 92.0  # the curve's extent, in percent of the chart's height
+_ROW_OF_ZEROS = 98.0  # An error of 0 has no place on a logarithmic axis, so it is drawn below it.
+_MOST_TICKS = 8
+_MOST_MARKS = 600  # A longer curve marks only the pairs that stand out.
+_NOTABLE_GROWTH = 2
+_ORIGINS = ("cause", "inputs", "random", "unexplained")  # the statuses of pairs at which a difference begins
+
+
+class CurveRow(NamedTuple):
+    """One pair of tensors."""
+
+    error: float  # relative; it may be infinite
+    growth: float  # the error over the error that came in
+    status: str
+    step: int
+    cells: tuple[str, ...]  # the texts of its row in the table; the first is its name
+
+
+class _CurveMark(NamedTuple):
+    """The place of one pair in the chart, in percent of the chart's width and height."""
+
+    number: int  # of its row
+    x: float
+    y: float
+    row: CurveRow
+
+
+def write_curve(file: Path, rows: list[CurveRow], header: Sequence[str], summary: list[str]) -> None:
+    """Write the page. `summary` has the lines that `diff` prints, of which the last is its conclusion."""
+    exponents = _find_exponents(rows)
+    marks = [
+        _CurveMark(number, round(100 * (number + 0.5) / len(rows), 3), _find_height(row.error, exponents), row)
+        for number, row in enumerate(rows)
+    ]
+    highlights = _choose_highlights(marks)
+    tick_step = math.ceil(len(exponents) / _MOST_TICKS)
+    page = jinja2.Template(_read_asset("curve.jinja"), autoescape=True, trim_blocks=True).render(
+        style=_read_asset("curve.css"),
+        header=header,
+        summary="\n".join(summary[:-1]),
+        conclusion=summary[-1],
+        marks=marks,
+        drawn_marks=marks if len(marks) <= _MOST_MARKS else highlights.values(),
+        highlights=highlights,
+        ticks=[(f"1e{power}", _find_height(10.0**power, exponents)) for power in exponents[::-tick_step]],
+        zero_height=_ROW_OF_ZEROS,
+        step_starts=[mark for mark in marks[1:] if mark.row.step != rows[mark.number - 1].step][:_MOST_MARKS],
+    )
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(page, encoding="utf-8", errors="replace")
+
+
+def _find_exponents(rows: list[CurveRow]) -> range:
+    """Return the powers of ten that the axis spans."""
+    logarithms = [math.log10(row.error) for row in rows if 0 < row.error < math.inf] or [-7.0]
+    lowest = math.floor(min(logarithms))
+    return range(lowest, max(min(math.ceil(max(logarithms)), 300), lowest + 1) + 1)
+
+
+def _find_height(error: float, exponents: range) -> float:
+    if not error:
+        return _ROW_OF_ZEROS
+    share = min((math.log10(error) - exponents[0]) / (exponents[-1] - exponents[0]), 1)
+    return round(_BOTTOM - share * (_BOTTOM - _TOP), 2)
+
+
+def _choose_highlights(marks: list[_CurveMark]) -> dict[str, _CurveMark]:
+    """Return, by their captions, the first pair at which a difference begins and the pair whose error grows most."""
+    highlights = {}
+    origin = next((mark for mark in marks if mark.row.status in _ORIGINS), None)
+    if origin is not None:
+        highlights["The runs part at"] = origin
+    steepest = max(marks, key=lambda mark: mark.row.growth, default=None)
+    if steepest is not None and steepest is not origin and steepest.row.growth > _NOTABLE_GROWTH:
+        highlights["The error grows most at"] = steepest
+    return highlights
+
+
+def _read_asset(name: str) -> str:
+    return files("optrace.report").joinpath(name).read_text(encoding="utf-8")
