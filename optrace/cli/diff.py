@@ -56,7 +56,7 @@ class _SelectedRuns(NamedTuple):
     scope_of_a: Scope | None = None  # the chosen steps, modules and ranks, if the calls are not yet narrowed to them
 
 
-class _Output(NamedTuple):
+class _DiffOutput(NamedTuple):
     """The options that choose the form of the result."""
 
     json: bool
@@ -100,7 +100,7 @@ def command(
     if not calls_a and not calls_b:
         raise UsageError(explain_no_calls(ops, selection_a, selection_b))
     runs = _SelectedRuns(selection_a, selection_b, calls_a, calls_b, ops)
-    output = _Output(json, table, html)
+    output = _DiffOutput(json, table, html)
     if by is None:
         is_alike = _count_ranks(selection_a) == _count_ranks(selection_b) and can_pair_calls(calls_a, calls_b)
         by = PairingUnit.CALLS if is_alike and not pair else PairingUnit.TENSORS
@@ -114,7 +114,7 @@ def command(
     raise Exit(_diff_tensors(runs, pair or [], thresholds, output))
 
 
-def _diff_calls(runs: _SelectedRuns, criteria: Criteria, output: _Output) -> int:
+def _diff_calls(runs: _SelectedRuns, criteria: Criteria, output: _DiffOutput) -> int:
     """Compare the runs call by call, print the result, and return the exit status."""
     one_sided = keep_what_both_recorded(runs.a, runs.b, runs.calls_a, runs.calls_b)
     compared_calls: Iterable[ComparedCall] = compare_runs(runs.calls_a, runs.calls_b, criteria)
@@ -135,7 +135,7 @@ def _diff_calls(runs: _SelectedRuns, criteria: Criteria, output: _Output) -> int
     return summary.exit_status
 
 
-def _diff_tensors(runs: _SelectedRuns, named_pairs: list[str], criteria: Criteria, output: _Output) -> int:
+def _diff_tensors(runs: _SelectedRuns, named_pairs: list[str], criteria: Criteria, output: _DiffOutput) -> int:
     """Compare the runs tensor by tensor, print the result, and return the exit status."""
     common_a = list(runs.calls_a)
     common_b = list(runs.calls_b)
@@ -158,7 +158,7 @@ def _diff_tensors(runs: _SelectedRuns, named_pairs: list[str], criteria: Criteri
 
 
 def _show(
-    runs: _SelectedRuns, points: list[CurvePoint], summarise: Callable[[], Iterable[str]], output: _Output
+    runs: _SelectedRuns, points: list[CurvePoint], summarise: Callable[[], Iterable[str]], output: _DiffOutput
 ) -> None:
     """Print the table and the summary's text, and write the page, as far as the user asked for these."""
     titles = [f"A: {_describe_run(runs.a, len(runs.calls_a))}", f"B: {_describe_run(runs.b, len(runs.calls_b))}"]

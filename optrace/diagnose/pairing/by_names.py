@@ -12,7 +12,7 @@ from collections.abc import Hashable, Iterable
 from itertools import combinations
 
 from optrace.diagnose.pairing.layouts import DEPTHS, ONE_CUT, WHOLE, Layout, list_layouts, plain_layout
-from optrace.diagnose.pairing.likeness import UNRELATED, Match, Matcher
+from optrace.diagnose.pairing.likeness import UNRELATED, TensorMatch, Matcher
 from optrace.diagnose.pairing.pairs import PairedBy, PairSet, TensorPair
 from optrace.diagnose.pairing.tensors import RunTensor, TensorRun
 from optrace.model.errors import UsageError, did_you_mean
@@ -152,7 +152,9 @@ def _is_misshapen(pairs: PairSet, a: RunTensor, b: RunTensor) -> bool:
     return a.is_output and not a.is_builtin and not may_be_unseen_shard
 
 
-def _join_ranks(pairs: PairSet, matcher: Matcher, matches: list[Match], a: RunTensor, b: RunTensor) -> list[Match]:
+def _join_ranks(
+    pairs: PairSet, matcher: Matcher, matches: list[TensorMatch], a: RunTensor, b: RunTensor
+) -> list[TensorMatch]:
     """Return the matches of several ranks, or one of their sum if that is closer. `a` or `b` is that sum, if any."""
     if (a.terms or b.terms) and a.count == b.count:
         total = _find_best_match(pairs, matcher, a, b)
@@ -166,7 +168,7 @@ def _join_ranks(pairs: PairSet, matcher: Matcher, matches: list[Match], a: RunTe
     return matches
 
 
-def _find_best_match(pairs: PairSet, matcher: Matcher, a: RunTensor, b: RunTensor) -> Match | None:
+def _find_best_match(pairs: PairSet, matcher: Matcher, a: RunTensor, b: RunTensor) -> TensorMatch | None:
     """Return the two tensors in the layout that their values show, or else in the usual one. None if none fits."""
     usual_layout = guess_layout(pairs, a, b)
     matches = [] if usual_layout is None else [matcher.measure(a, b, usual_layout)]

@@ -14,7 +14,7 @@ from collections import Counter, defaultdict
 
 from optrace.diagnose.pairing.by_names import guess_layout
 from optrace.diagnose.pairing.layouts import WHOLE, Cut, Layout, Region, Shape
-from optrace.diagnose.pairing.likeness import Match, Matcher
+from optrace.diagnose.pairing.likeness import TensorMatch, Matcher
 from optrace.diagnose.pairing.pairs import PairSet, TensorPair
 from optrace.diagnose.pairing.tensors import RunTensor
 
@@ -150,7 +150,7 @@ class _Placer:
         is_unpaired = not self._pairs.of(b) and b not in self._pairs.look_alikes
         return is_unpaired and b.is_float and b.is_output and b.has_values and not b.is_builtin
 
-    def _rate_guess(self, match: Match) -> float:
+    def _rate_guess(self, match: TensorMatch) -> float:
         """Return a number that is lower if the tensors are more alike, or at least have more nearly the same size."""
         fingerprints = [self._matcher.values.fingerprint(tensor) for tensor in (match.a, match.b)]
         low, high = sorted(0.0 if fingerprint is None else fingerprint.norm for fingerprint in fingerprints)
@@ -181,7 +181,7 @@ class _Placer:
                     if match is not None:
                         self._pairs.add_match(match, "place")
 
-    def _match(self, a: RunTensor, b: RunTensor) -> Match | None:
+    def _match(self, a: RunTensor, b: RunTensor) -> TensorMatch | None:
         """Return two tensors in the layout that their values show, or that tensors of these shapes have elsewhere."""
         layout = self._known_layouts.get((a.shape, b.shape, b.rank)) or guess_layout(self._pairs, a, b)
         if layout is None:

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from optrace.diagnose.pairing.layouts import DEPTHS, WHOLE
-from optrace.diagnose.pairing.likeness import Match, Matcher
+from optrace.diagnose.pairing.likeness import TensorMatch, Matcher
 from optrace.diagnose.pairing.pairs import PairSet
 from optrace.diagnose.pairing.tensors import RunTensor
 from optrace.model.elements import Array
@@ -36,7 +36,7 @@ def pair_by_values(pairs: PairSet, matcher: Matcher) -> None:
             pairs.add_match(match, "values")
 
 
-def _is_free(pairs: PairSet, match: Match) -> bool:
+def _is_free(pairs: PairSet, match: TensorMatch) -> bool:
     """Return whether no pair has the match's part of B yet, and no much closer pair has its part of A."""
     for tensor in (match.b, *match.b.terms):
         for pair in pairs.of(tensor):
@@ -62,7 +62,7 @@ class _PartnerSearch:
         self._partner_by_name: dict[str, RunTensor] = {}  # the partner that each name of B had last
         self._position = -1  # in `_tensors_a`, of the last partner
 
-    def find_matches_of_rank(self, rank: int) -> Iterator[tuple[float, Match]]:
+    def find_matches_of_rank(self, rank: int) -> Iterator[tuple[float, TensorMatch]]:
         """Yield the matches of one rank's unpaired tensors, each after a number that is lower for a better match."""
         tensors_b = [b for b in self._pairs.run_b.distinct if b.rank == rank]
         pace = len(self._tensors_a) / max(len(tensors_b), 1)  # how many tensors A has for each one of B
@@ -82,7 +82,7 @@ class _PartnerSearch:
             if ranked and ranked[0][1].is_proof:
                 self._move_to(ranked[0][1].a, b)
 
-    def _search_nearby(self, b: RunTensor, reach: int) -> list[Match]:
+    def _search_nearby(self, b: RunTensor, reach: int) -> list[TensorMatch]:
         nearby = self._window(reach)
         if (earlier := self._partner_by_name.get(b.name)) is not None:
             nearby += [earlier, self._next_of_name.get(earlier, earlier)]
@@ -92,18 +92,18 @@ class _PartnerSearch:
             matches += _only_clear(self._matcher.find_matches(distant, b, WHOLE))
         return matches
 
-    def _search_widely(self, b: RunTensor, reach: int) -> list[Match]:
+    def _search_widely(self, b: RunTensor, reach: int) -> list[TensorMatch]:
         return _only_clear(self._search(self._window(reach) + self._tensors_a[-_NEARBY // 2 :], b))
 
-    def _search(self, candidates: list[RunTensor], b: RunTensor) -> list[Match]:
-        matches: list[Match] = []
+    def _search(self, candidates: list[RunTensor], b: RunTensor) -> list[TensorMatch]:
+        matches: list[TensorMatch] = []
         for depth in [WHOLE] if b.terms else DEPTHS:
             matches += self._matcher.find_matches(candidates, b, depth)
             if _has_clear_match(matches):
                 break
         return matches
 
-    def _follow_parts(self, matches: list[Match]) -> Iterator[Match]:
+    def _follow_parts(self, matches: list[TensorMatch]) -> Iterator[TensorMatch]:
         """Yield the matches for more parts of B's tensor, which A has under one name in other steps or ranks."""
         for match in _only_clear(matches):
             latest = match
@@ -120,7 +120,7 @@ class _PartnerSearch:
         start = self._position + 1
         return self._tensors_a[start : start + reach] + self._tensors_a[max(start - reach // 2, 0) : start][::-1]
 
-    def _rate(self, match: Match) -> float:
+    def _rate(self, match: TensorMatch) -> float:
         """Return the match's distance, raised a little if it lies behind or far ahead. That decides between equals."""
         steps_ahead = self._position_of(match.a) - self._position
         penalty = 0.5 if steps_ahead <= 0 else 0.4 * steps_ahead / (steps_ahead + _NEARBY)
@@ -186,9 +186,9 @@ def _link_equal_names(tensors: list[RunTensor]) -> dict[RunTensor, RunTensor]:
     return links
 
 
-def _only_clear(matches: list[Match]) -> list[Match]:
+def _only_clear(matches: list[TensorMatch]) -> list[TensorMatch]:
     return [match for match in matches if match.is_proof and match.distance < _CLEARLY_ALIKE]
 
 
-def _has_clear_match(matches: list[Match]) -> bool:
+def _has_clear_match(matches: list[TensorMatch]) -> bool:
     return any(match.distance < _CLEARLY_ALIKE for match in matches)

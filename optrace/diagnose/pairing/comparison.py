@@ -9,6 +9,7 @@ from typing import NamedTuple
 from optrace.diagnose.compact_calls import CompactCall
 from optrace.diagnose.diff.findings import ComparedCall
 from optrace.diagnose.fingerprinted_calls import describe_operands
+from optrace.diagnose.operands import CallOperands
 from optrace.diagnose.pairing.by_names import pair_by_calls, pair_by_equal_names, pair_by_option
 from optrace.diagnose.pairing.by_place import pair_by_place
 from optrace.diagnose.pairing.by_values import pair_by_values
@@ -52,15 +53,32 @@ def can_pair_calls(a: list[CompactCall], b: list[CompactCall]) -> bool:
     if one_sided & calls_by_op_a.keys() and one_sided & calls_by_op_b.keys():
         return False
     kinds = {op: _read_kind(call) for op, call in (calls_by_op_a | calls_by_op_b).items()}
-    return None in kinds.values() and all(kinds[op] != "tap" for op in one_sided)
+    if None in kinds.values():
+        return all(kinds[op] != "tap" for op in one_sided)
+    # Fingerprints show little of a tensor, so the calls' inputs are worth more here, if the modules do the same work.
+    return (
+        "tap" not in kinds.values()
+        and not one_sided
+        and all(_have_like_results_without_values(call, calls_by_op_b[op]) for op, call in calls_by_op_a.items())
+    )
+
+
+def _have_like_results_without_values(a: CompactCall, b: CompactCall) -> bool:
+    results = [operands.outputs for operands in map(_describe, (a, b)) if operands is not None]
+    has_values = all(any(result.tensor and result.content_id for result in outputs.values()) for outputs in results)
+    return not has_values and len({tuple(outputs) for outputs in results}) == 1
 
 
 def _read_kind(call: CompactCall) -> str | None:
+    operands = _describe(call)
+    return None if operands is None else kind_of_call(call, operands)
+
+
+def _describe(call: CompactCall) -> CallOperands | None:
     try:
-        operands = describe_operands(call)
+        return describe_operands(call)
     except CaseError:
         return None  # The damage is reported when the call is compared.
-    return None if operands is None else kind_of_call(call, operands)
 
 
 def compare_tensors(

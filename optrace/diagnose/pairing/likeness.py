@@ -34,7 +34,7 @@ _CLOSE_DISTANCE = 1e-3
 _FINGERPRINT_DISTANCE = 0.05  # Eight projections are this close by chance about once in 1e9 tries.
 
 
-class Match(NamedTuple):
+class TensorMatch(NamedTuple):
     """A tensor of run A that is like a tensor of run B."""
 
     a: RunTensor
@@ -76,7 +76,7 @@ class Matcher:
         self.values = TensorValues()
         self.tries = 0  # how many pairs of tensors have been looked at
 
-    def find_matches(self, candidates: list[RunTensor], b: RunTensor, depth: int) -> list[Match]:
+    def find_matches(self, candidates: list[RunTensor], b: RunTensor, depth: int) -> list[TensorMatch]:
         """Return the candidates that are like `b` in a layout of this depth, each in its best layout."""
         self.tries += len(candidates)
         with_values = [a for a in candidates if a.has_values and b.has_values]
@@ -86,11 +86,11 @@ class Matcher:
             matches += [self._match_fingerprints(a, b) for a in without_values]
         return [match for match in matches if match is not None]
 
-    def measure(self, a: RunTensor, b: RunTensor, layout: Layout) -> Match:
+    def measure(self, a: RunTensor, b: RunTensor, layout: Layout) -> TensorMatch:
         """Return the two tensors as a match in this layout, however different they are."""
         if not (a.has_values and b.has_values):
-            return self._match_fingerprints(a, b) or Match(a, b, layout, UNRELATED)
-        return Match(a, b, layout, _careful_distance(*self._sample(a, b, layout)))
+            return self._match_fingerprints(a, b) or TensorMatch(a, b, layout, UNRELATED)
+        return TensorMatch(a, b, layout, _careful_distance(*self._sample(a, b, layout)))
 
     def _screen(self, candidates: list[RunTensor], b: RunTensor, depth: int) -> list[tuple[RunTensor, Layout]]:
         """Return the few most promising candidates with their layouts, judged by a small sample of each."""
@@ -113,7 +113,7 @@ class Matcher:
         limit = min(4 * ranked[0][0] + 1e-6, UNRELATED) if depth == WHOLE else UNRELATED
         return [(a, layout) for distance, a, layout in ranked[:_CHECKED_CANDIDATES] if distance <= limit]
 
-    def _check(self, a: RunTensor, b: RunTensor, layout: Layout) -> Match | None:
+    def _check(self, a: RunTensor, b: RunTensor, layout: Layout) -> TensorMatch | None:
         """Return the match, or None if the values could be this alike by chance. Constants and masks never match."""
         sample_a, sample_b = self._sample(a, b, layout)
         distinct = np.unique(sample_a)
@@ -123,19 +123,19 @@ class Matcher:
         distance = _careful_distance(sample_a, sample_b)
         if len(distinct) >= _FEW_VALUES:
             limit = min(UNRELATED * (1 - 3 / math.sqrt(len(distinct))), _LOOSEST_DISTANCE)
-            return Match(a, b, layout, distance) if distance < limit else None
+            return TensorMatch(a, b, layout, distance) if distance < limit else None
         if distance < _CLOSE_DISTANCE and len(distinct) >= _FEW_VALUES // 2 and a.is_float:
-            return Match(a, b, layout, distance)
+            return TensorMatch(a, b, layout, distance)
         is_whole = not (layout.a.cuts or layout.b.cuts)
         limit = _close_distance(a, b)
-        return Match(a, b, layout, distance, is_proof=False) if is_whole and distance <= limit else None
+        return TensorMatch(a, b, layout, distance, is_proof=False) if is_whole and distance <= limit else None
 
     def _sample(self, a: RunTensor, b: RunTensor, layout: Layout) -> tuple[Array, Array]:
         sample_a = self.values.read(a)[_sample_indices(layout.a, _CHECKED_ELEMENTS)]
         sample_b = self.values.read(b)[_sample_indices(layout.b, _CHECKED_ELEMENTS)]
         return _without_masks(_as_real(sample_a)), _without_masks(_as_real(sample_b))
 
-    def _match_fingerprints(self, a: RunTensor, b: RunTensor) -> Match | None:
+    def _match_fingerprints(self, a: RunTensor, b: RunTensor) -> TensorMatch | None:
         """Return a match if the fingerprints are close. They show no transpose and no part of a tensor."""
         print_a = self.values.fingerprint(a)
         print_b = self.values.fingerprint(b)
@@ -146,7 +146,7 @@ class Matcher:
         has_many_values = a.count >= _FEW_VALUES
         if distance > (_FINGERPRINT_DISTANCE if has_many_values else _close_distance(a, b)):
             return None
-        return Match(a, b, plain_layout(a.shape, b.shape), distance, has_many_values)
+        return TensorMatch(a, b, plain_layout(a.shape, b.shape), distance, has_many_values)
 
 
 def _read_fingerprint(tensor: RunTensor) -> ValueFingerprint | None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from optrace.diagnose.pairing.layouts import Layout
-from optrace.diagnose.pairing.likeness import Match
+from optrace.diagnose.pairing.likeness import TensorMatch
 from optrace.diagnose.pairing.tensors import RunTensor, TensorRun
 
 PairedBy: TypeAlias = Literal["option", "name", "call", "values", "place"]  # "option" is the user's `--pair`
@@ -51,7 +51,7 @@ class PairSet:
         for pairs in self._lists_of(pair):
             pairs.append(pair)
 
-    def add_match(self, match: Match, paired_by: PairedBy) -> None:
+    def add_match(self, match: TensorMatch, paired_by: PairedBy) -> None:
         self.add(TensorPair(match.a, match.b, match.layout, match.distance, paired_by))
 
     def remove(self, pair: TensorPair) -> None:
