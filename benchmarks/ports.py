@@ -28,14 +28,19 @@ PADDED_LENGTH = 16
 BERT_BUGS = {"eps": 1, "tanh gelu": 2, "no padding mask": 0, "no scale": 3, "relu": 4, "no residual": 5}  # their layers
 
 
-def record(folder, model, tokens):
+def record(model, tokens):
+    """Record a call of the model in a new folder, and return that folder."""
+    folder = tempfile.mkdtemp(dir=".")
     with torch.no_grad(), optrace.capture(2, dir=folder, hooks=["modules"]):
         model(tokens)
+    return folder
 
 
 def report(title, a, b):
+    """Print a row about two recorded runs, and delete the second."""
     command = [sys.executable, "-m", "optrace", "diff", a, b, "--table", "--json"]
     done = subprocess.run(command, capture_output=True, text=True)
+    shutil.rmtree(b)
     rows = json.loads(done.stdout)
     cause = next((row["module"] for row in rows if row["status"] == "cause"), "-")
     steepest, second = sorted(rows, key=lambda row: -row["growth"])[:2]
@@ -88,14 +93,15 @@ def bert():
     name = "distilbert/distilbert-base-uncased"
     model = AutoModel.from_pretrained(name)
     tokens = AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
-    record("a", model, tokens)
+    original = record(model, tokens)
     for dtype in (np.float32, ml_dtypes.bfloat16):
         weights = {key: value.numpy().astype(dtype).astype(np.float32) for key, value in model.state_dict().items()}
         for bug in (None, *BERT_BUGS):
-            with optrace.capture(2, dir="b"):
+            folder = tempfile.mkdtemp(dir=".")
+            with optrace.capture(2, dir=folder):
                 run_bert_port(weights, tokens[0].numpy(), dtype, bug)
             title = "sound" if bug is None else f"{bug} in layer {BERT_BUGS[bug]}"
-            report(f"DistilBERT port, {np.dtype(dtype).name}, {title}", "a", "b")
+            report(f"DistilBERT port, {np.dtype(dtype).name}, {title}", original, folder)
 
 
 def load_smollm(**options):
@@ -107,28 +113,26 @@ def load_smollm(**options):
 def attention():
     for dtype in ("float32", "bfloat16"):
         model, tokens = load_smollm(dtype=dtype)
-        for kind in ("eager", "sdpa"):
-            model.set_attn_implementation(kind)
-            record(kind, model, tokens)
-        report(f"SmolLM2, {dtype}, eager against SDPA", "eager", "sdpa")
-        shutil.rmtree("sdpa")
-    shutil.rmtree("eager")
+        model.set_attn_implementation("eager")
+        eager = record(model, tokens)
+        model.set_attn_implementation("sdpa")
+        report(f"SmolLM2, {dtype}, eager against SDPA", eager, record(model, tokens))
+        shutil.rmtree(eager)
 
 
 def int8():
     model, tokens = load_smollm(dtype="float32")
-    record("a", model, tokens)
+    original = record(model, tokens)
     matrices = {name: weight.data for name, weight in model.named_parameters() if "_proj" in name}
     for weight in matrices.values():
         scale = weight.abs().amax(1, keepdim=True) / 127
         weight.copy_((weight / scale).round() * scale)
-    record("b", model, tokens)
-    report("SmolLM2, int8, sound", "a", "b")
+    report("SmolLM2, int8, sound", original, record(model, tokens))
     for name in ("model.layers.7.self_attn.v_proj", "model.layers.20.mlp.down_proj"):
         matrices[f"{name}.weight"] *= 1.25
-        record("b", model, tokens)
+        folder = record(model, tokens)
         matrices[f"{name}.weight"] /= 1.25
-        report(f"SmolLM2, int8, the scales of {name} 25% too large", "a", "b")
+        report(f"SmolLM2, int8, the scales of {name} 25% too large", original, folder)
 
 
 def main():

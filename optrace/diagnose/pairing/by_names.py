@@ -12,7 +12,7 @@ from collections.abc import Hashable, Iterable
 from itertools import combinations
 
 from optrace.diagnose.pairing.layouts import DEPTHS, ONE_CUT, WHOLE, Layout, list_layouts, plain_layout
-from optrace.diagnose.pairing.likeness import UNRELATED, TensorMatch, Matcher
+from optrace.diagnose.pairing.likeness import UNRELATED, Matcher, TensorMatch
 from optrace.diagnose.pairing.pairs import PairedBy, PairSet, TensorPair
 from optrace.diagnose.pairing.tensors import RunTensor, TensorRun
 from optrace.model.errors import UsageError, did_you_mean

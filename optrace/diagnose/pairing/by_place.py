@@ -14,7 +14,7 @@ from collections import Counter, defaultdict
 
 from optrace.diagnose.pairing.by_names import guess_layout
 from optrace.diagnose.pairing.layouts import WHOLE, Cut, Layout, Region, Shape
-from optrace.diagnose.pairing.likeness import TensorMatch, Matcher
+from optrace.diagnose.pairing.likeness import Matcher, TensorMatch
 from optrace.diagnose.pairing.pairs import PairSet, TensorPair
 from optrace.diagnose.pairing.tensors import RunTensor
 

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from optrace.diagnose.pairing.layouts import DEPTHS, WHOLE
-from optrace.diagnose.pairing.likeness import TensorMatch, Matcher
+from optrace.diagnose.pairing.likeness import Matcher, TensorMatch
 from optrace.diagnose.pairing.pairs import PairSet
 from optrace.diagnose.pairing.tensors import RunTensor
 from optrace.model.elements import Array
