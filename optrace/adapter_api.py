@@ -56,10 +56,11 @@ def is_capture_on() -> bool:
 
 
 def is_keeping_values() -> bool:
-    """Return whether this thread's calls are recorded with their values, so that waiting for a device is allowed."""
-    # The session is the recording that gets this thread's calls. Its mode 2 keeps the values of tensors.
+    """Return whether this thread's calls are recorded or watched with their values, so a hook may wait for a device."""
+    # The session is the recording that gets this thread's calls. Its mode 2 keeps the values of tensors, and its
+    # interceptor is `optrace watch`.
     session = stack.current_session()
-    return session is not None and session.settings.mode == 2
+    return session is not None and (session.settings.mode == 2 or session.interceptor is not None)
 
 
 def note_unseen(what: str) -> None:

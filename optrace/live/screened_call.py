@@ -29,6 +29,8 @@ class ScreenedCall(LiveCall, gc=False):
         if raised is None and not self.finder.needs_every_call and self._is_harmless(result):
             self.counter[0] += 1
             return result
+        if self.state.options.compares_values:  # The search then counts no call, and no kernel covers this op.
+            self.counter[0] += 1
         watched = WatchedCall(self.state, self, inputs=None, plan=None)
         watched.begin(is_judged=False, is_searched=True)
         return watched.end(result, raised)

@@ -36,7 +36,7 @@ from optrace.replay.binding.program_scope import ProgramScope
 from optrace.replay.checking.verdict import Verdict
 from optrace.runtime import adapters
 from optrace.runtime.bounded_cache import BoundedCache
-from optrace.runtime.layers import TapOp
+from optrace.runtime.layers import LayerOp, TapOp
 
 _watchers: "weakref.WeakSet[Watcher]" = weakref.WeakSet()
 
@@ -46,6 +46,7 @@ class _OpRoute(msgspec.Struct):
 
     is_judged: bool  # whether a kernel or a reference may take part
     is_searched: bool  # whether its outputs are searched for NaNs
+    is_noted: bool  # whether even a call that is not judged is kept on disk while it runs, as the user's own ops are
     counter: CallCounter  # of the calls that need no more than to be counted
     screener: DeviceWatching | None = None  # It is set if one look at its results through this adapter will usually do.
 
@@ -106,7 +107,7 @@ class Watcher(CallInterceptor):
                 route = self._routes.put(op, self._choose_route(call))
             finder = state.nan_finder
             is_searched = route.is_searched and finder is not None and not finder.is_done
-            if not (route.is_judged or is_searched):
+            if not (route.is_judged or is_searched or route.is_noted):
                 route.counter[0] += 1
                 return None
             if route.screener is not None and finder is not None:
@@ -121,36 +122,42 @@ class Watcher(CallInterceptor):
             return None
 
     def _begin_watched(self, call: LiveCall, route: _OpRoute, is_searched: bool) -> WatchedCall | None:
-        is_frameworks_op = call.op.framework is not None
-        inputs = call.describe_inputs() if route.is_judged or not is_frameworks_op else None
-        plan = None
-        is_judged = False
+        needs_inputs = route.is_judged or route.is_noted or call.op.framework is None
+        inputs = call.describe_inputs() if needs_inputs else None
+        plan, is_judged = None, False
         if inputs is not None and route.is_judged:
-            entry = self._plans.get(inputs.signature) or self._add_plan(call, inputs.signature)
-            if isinstance(entry, SignaturePlan):
-                plan = entry
-                is_judged = plan.is_next_call_sampled()
-                if not (is_judged or plan.swaps):
-                    route.counter[0] += 1
-            else:
-                entry[0] += 1
-        elif self._options.compares_values:
+            plan, is_judged = self._plan_call(call, inputs.signature, route)
+        elif self._options.compares_values or not is_searched:  # Otherwise the search gives the verdict.
             route.counter[0] += 1
-        if is_frameworks_op and not (is_judged or is_searched or (plan is not None and plan.swaps)):
+        if not (is_judged or is_searched or route.is_noted or (plan is not None and plan.swaps)):
             return None
         watched = WatchedCall(self._state, call, inputs, plan)
         watched.begin(is_judged, is_searched)
         return watched
 
+    def _plan_call(self, call: LiveCall, signature: Signature, route: _OpRoute) -> tuple[SignaturePlan | None, bool]:
+        """Return the plan of the call's signature, and whether to judge this call. Count it if it needs no more."""
+        entry = self._plans.get(signature) or self._add_plan(call, signature)
+        if not isinstance(entry, SignaturePlan):
+            entry[0] += 1
+            return None, False
+        is_sampled = entry.is_next_call_sampled()
+        if not (is_sampled or entry.swaps):
+            route.counter[0] += 1
+        return entry, is_sampled
+
     def _choose_route(self, call: LiveCall) -> _OpRoute:
         op, finder = call.op, self._state.nan_finder
-        is_searched = finder is not None and not op.uninitialised
         if finder is not None and adapters.is_collective(op.name):
             finder.has_seen_collective = True
         is_judged, verdict = self._can_judge(call) if self._options.compares_values else (False, _verdict_of_search(op))
-        counter = [0] if verdict is None else self.results.counter_for(verdict)
-        route = _OpRoute(is_judged, is_searched, counter)
-        if is_searched and not is_judged and op.framework and not callable(op.hints) and not written_arguments(op):
+        route = _OpRoute(
+            is_judged,
+            is_searched=finder is not None and not op.uninitialised,
+            is_noted=not (isinstance(op, LayerOp | TapOp) or adapters.is_builtin(op.name)),
+            counter=[0] if verdict is None else self.results.counter_for(verdict),
+        )
+        if route.is_searched and not (is_judged or route.is_noted) and op.framework and not written_arguments(op):
             adapter = adapters.load(op.framework)
             route.screener = cast("DeviceWatching", adapter) if hasattr(adapter, "is_finite") else None
         return route

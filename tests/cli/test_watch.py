@@ -80,6 +80,11 @@ def test_a_crash_inside_a_with_block_is_named_too():
     assert [(call["op"], call["status"]) for call in rows("log")] == [("rms_norm", "unfinished")]
 
 
+def test_a_crash_of_the_programs_own_op_is_named_though_no_kernel_covers_it():
+    program = "import ctypes, optrace; optrace.op('peek')(ctypes.string_at)(8)"
+    assert "record the values of peek" in watch(program, "--impl", "mine/fast.py", status=-signal.SIGSEGV).stderr
+
+
 def test_the_programs_own_exit_status_comes_first_and_counts_outlive_os_exit():
     assert "1 fail" in watch("model.run([40]); os._exit(7)", "--impl", "mine/fast.py", status=7).stderr
     assert len(list(Path("gen_case").rglob("*.json"))) == 1

@@ -126,6 +126,8 @@ class SearchedCall:
         described = self._outputs.signature
         new_tensors = zip(described.tensors.items(), self._outputs.tensors, strict=True)
         tensors = {name: live for (name, tensor), live in new_tensors if tensor.role != "scratch"}
+        for name in self._unused_results():
+            tensors.pop(name, None)
         returned_names = find_tagged(described.outcome.result, "tensor")
         written_ids = set(map(id, self._written))
         for name, tensor, live in self._named_inputs():
@@ -134,6 +136,13 @@ class SearchedCall:
                 if id(live) not in self._old_values or self._is_worse_than_before(name, values):
                     tensors[name] = values
         return tensors
+
+    def _unused_results(self) -> list[str]:
+        """Return the names of the results that a device may fill with anything, as attention may its padded sums."""
+        record = self.inputs.signature.record
+        portable_ops = adapters.portable_ops(record.op)  # the adapter that knows how the op differs between devices
+        freedoms = portable_ops.free_results(record) if portable_ops else {}
+        return [f"result[{position}]" for position, freedom in freedoms.items() if freedom == "unused"]
 
     def _is_worse_than_before(self, name: str, values: Any) -> bool:
         """Return whether an input has other NaNs or infinities than it had. A new cache may hold any bits at first."""

@@ -34,6 +34,7 @@ from optrace.replay.calling.observing import observe_result, observe_tensor
 from optrace.replay.calling.placement import place_tensors
 from optrace.replay.calling.pools.results import PoolResults
 from optrace.replay.calling.pools.rules import PoolRules
+from optrace.replay.calling.widening import values_to_build_from
 from optrace.replay.checking.observation import Observation, Output
 from optrace.replay.checking.poison import poison_for
 from optrace.replay.monitor import Monitor
@@ -108,7 +109,7 @@ class Invocation:
         tensor, recorded = self.tensors[name], self._recorded_tensors[name]
         if tensor.role == "out":
             return poison_for(tensor.named_part)
-        memory = self._case.read_input(name)
+        memory = values_to_build_from(self._case, name)
         # Another framework has no lazily conjugated or negated views, so it gets the values that those stand for.
         return memory if tensor.traits == recorded.traits else resolve_conj_neg(memory, recorded)
 

@@ -24,6 +24,8 @@ from optrace.runtime.build import fill_block
 from optrace.runtime.memory import HostBlock, storage_groups
 from optrace.store.case import Case, map_tensors
 
+_LARGE_INPUT = 1 << 20  # elements
+
 
 def can_widen(record: Record) -> bool:
     """Return whether any input or output is less precise than double."""
@@ -95,6 +97,18 @@ class _WidenedValues:
             if self.nudge and DTYPES[tensor.dtype].inexact:
                 return self.nudge.apply(name, values)
             return values
+
+
+def values_to_build_from(case: Case, name: str) -> Array:
+    """Return an input's values, to be copied into new memory.
+
+    Those of a large widened input are left narrow. The copy converts them, which saves a second array of that size.
+    """
+    source, tensor = case.source, case.record.tensors[name]
+    is_large = tensor.count >= _LARGE_INPUT and tensor.dtype == "float64" and tensor.rows is None
+    if is_large and isinstance(source, _WidenedValues) and source.nudge is None:
+        return input_values(source.narrow_case, name)
+    return case.read_input(name)
 
 
 def input_values(case: Case, name: str) -> Array:

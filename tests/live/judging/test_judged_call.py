@@ -62,6 +62,18 @@ def test_float64_raises_no_alarm_on_a_healthy_step(dtype):
     assert are_identical(watched, under_a_plain_hook(train, model, dtype, steps=1))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_float64_judges_a_call_on_a_large_weight(dtype):
+    weight, rows = torch.randn(1024, 1024).to(dtype).T, torch.tensor([3, 1000])
+    counts = []
+    for shift in (0, 1):
+        kernel = kernels("aten.index_select", lambda x, dim, index, shift=shift: x[index + shift].contiguous())
+        with optrace.watch(kernel, "float64", hooks=["torch"]) as results:
+            weight.index_select(0, rows)
+        counts.append(results.counts)
+    assert counts == [{"pass": 1}, {"fail": 1}]
+
+
 def test_only_pytorchs_own_cpu_kernel_is_excused_for_its_sums_in_16_bits():
     def backward():
         torch.manual_seed(0)

@@ -1,5 +1,7 @@
 """`nan=True`: naming the first call that makes a NaN, or an Inf that matters."""
 
+import warnings
+
 import numpy as np
 import pytest
 
@@ -119,6 +121,16 @@ def test_on_a_device_only_a_few_numbers_cross_to_the_host(sim, monkeypatch):
     crossed = BytesToHost(monkeypatch)
     results = search(lambda: (scores @ scores).masked_fill(is_hidden, -torch.inf).mul_(2).softmax(-1))
     assert results.counts == {"pass": 4} and crossed.total < 1000
+
+
+def test_a_result_that_the_device_may_fill_with_anything_raises_no_alarm(sim):
+    def with_garbage(x):
+        return x.clone(), torch.full_like(x, torch.nan)
+
+    x = torch.ones(2).to(sim)
+    with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings(action="ignore"):
+        library.impl("log_sigmoid_forward", with_garbage, "PrivateUse1", allow_override=True)
+        assert search(lambda: nn.functional.logsigmoid(x))
 
 
 def test_a_call_under_vmap_is_counted_as_not_searched():
