@@ -5,20 +5,7 @@ import shlex
 from optrace.model.scope.modules import forward_path
 from optrace.runtime import adapters
 from optrace.runtime.layers import kind_of
-from optrace.store.log.logged_call import LoggedCall, read_logged_case, shorten_site
-
-
-def describe_place(call: LoggedCall) -> str:
-    """Return the step, the rank, the module and the line of a call, as far as they are known."""
-    begin = call.begin
-    parts = [f"step {begin.step}"]
-    if call.process.rank:
-        parts.append(f"rank {call.process.rank}")
-    if begin.module:
-        parts.append(f"in {begin.module}")
-    if begin.file:
-        parts.append(shorten_site(begin.site))
-    return ", ".join(parts)
+from optrace.store.log.logged_call import LoggedCall, read_logged_case
 
 
 def recording_command(call: LoggedCall) -> str:

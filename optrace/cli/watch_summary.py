@@ -14,7 +14,8 @@ from pathlib import Path
 
 from optrace.cli.output import say
 from optrace.cli.replay_summary import VerdictSummary
-from optrace.cli.watch_hints import describe_place, recording_command
+from optrace.cli.watch_hints import recording_command
+from optrace.live.live_call import LivePlace
 from optrace.live.options import WatchOptions
 from optrace.live.reporting.crash_note import collect_fatal_calls
 from optrace.live.reporting.results import WatchResults
@@ -113,5 +114,7 @@ def _shortened(tallies: list[tuple[Verdict, int]]) -> list[tuple[Verdict, int]]:
 
 
 def _verdict_on_fatal(call: LoggedCall) -> Verdict:
-    reason = f"the process died during this call ({describe_place(call)})"
-    return Verdict("crash", reason, cause="signal", op=call.begin.op, path=call.case_path or "")
+    begin = call.begin  # the line that was logged before the call ran
+    place = LivePlace(begin.file, begin.line, begin.module, begin.step)
+    reason = f"the process died during this call ({place.describe(call.process.rank)})"
+    return Verdict("crash", reason, cause="signal", op=begin.op, path=call.case_path or "")

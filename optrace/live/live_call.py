@@ -12,7 +12,6 @@ from typing import Any
 import msgspec
 
 from optrace.model.op import Op
-from optrace.recording import identity
 from optrace.recording.settings import Settings
 from optrace.recording.signature.lookup import CallWalk, KeyFields, full_key, signature_of
 from optrace.recording.signature.rows import CallRows
@@ -37,9 +36,10 @@ class LivePlace(msgspec.Struct, frozen=True, gc=False):
             number, time, thread, op, case_id, addresses, self.file, self.line, self.module, step=self.step
         )
 
-    def __str__(self) -> str:
+    def describe(self, rank: int) -> str:
+        """Return text such as "step 3, rank 1, in layers.0, train.py:12", given the rank of the call's process."""
         parts = [f"step {self.step}"]
-        if rank := identity.rank():
+        if rank:
             parts.append(f"rank {rank}")
         if self.module:
             parts.append(f"in {self.module}")
@@ -64,7 +64,7 @@ class DescribedInputs(msgspec.Struct, gc=False):
         self.signature = self.rows.signature
 
 
-class LiveCall(msgspec.Struct, gc=False):
+class LiveCall(msgspec.Struct):
     """A call that the program is making."""
 
     op: Op

@@ -16,7 +16,7 @@ from optrace.model.protocols import DeviceWatching
 from optrace.runtime.types import type_cache
 
 
-class ScreenedCall(LiveCall, gc=False):
+class ScreenedCall(LiveCall):
     """A running call whose results will be screened for NaNs and infinities."""
 
     state: WatchState

@@ -2,8 +2,9 @@
 
 Whatever goes wrong in here is counted as a call that could not be judged, and never reaches the program.
 
-A `SignaturePlan` says how the calls that are alike are judged. A *crash note* keeps the call on disk while it runs. A
-*second run* is that of a kernel or a reference, on copies of the inputs. `WatchState` is what all calls share.
+A call is *judged* if its values are compared with those of another function, and *searched* if its outputs are looked
+at for NaNs. A `SignaturePlan` says how the calls that are alike are judged. A *crash note* keeps the call on disk while
+it runs. `WatchState` is what all calls share, and its option `compares_values` is false under `--nan` alone.
 """
 
 from collections.abc import Callable
@@ -29,6 +30,7 @@ from optrace.replay.checking.verdict import FAILURES, Verdict
 
 NOT_SAMPLED = "--sample left it out"
 
+_LONGEST_ERROR = 500  # characters of an exception that a case keeps
 _UNUSED_BACKWARD = (
     "the kernel's own backward pass was not used, because the hook lies below autograd: claim the backward ops too, or "
     "swap a decorated op or a module"
@@ -43,6 +45,7 @@ class WatchedCall:
     _swapped: SwappedFunction | None = None
     _searched: SearchedCall | None = None
     _crash_note: CrashNote | None = None
+    _is_sampled = False  # whether the call was chosen to be judged
     _non_finite_calls = 0  # how many calls the search had found not finite when this one began
 
     def __init__(
@@ -63,7 +66,8 @@ class WatchedCall:
         if inputs is not None and plan is not None and plan.swaps:
             self.function = self._swapped = SwappedFunction(call, inputs, plan)
         try:
-            if call.op.framework is not None:  # Its hook lies below the program's, which so see nothing of this.
+            # The hook for a framework's own ops lies below the program's hooks, so nothing needs to be hidden.
+            if call.op.framework is not None:
                 self._prepare(is_judged, is_searched)
             else:
                 with self._hidden_from_program():
@@ -152,12 +156,12 @@ class WatchedCall:
                     searched.end(result)
                     is_reported = finder.examine(searched, finder.non_finite_calls != self._non_finite_calls)
                 elif isinstance(raised, Exception):
-                    finder.examine_failure(searched, "".join(format_exception_only(raised)).strip()[:500])
+                    finder.examine_failure(searched, "".join(format_exception_only(raised)).strip()[:_LONGEST_ERROR])
         except Unsupported as reason:
             self._count_unsearched(reason)
             return
         if not (is_reported or self._state.options.compares_values):
-            self._state.results.add(Verdict("pass" if raised is None else "skipped", _why_not(raised), op=op))
+            self._state.results.add(Verdict("pass" if raised is None else "skipped", _why_skipped(raised), op=op))
 
     def _judge(self, judged: JudgedCall, result: Any, raised: BaseException | None) -> None:
         state, plan, op = self._state, self._plan, self._call.op
@@ -167,7 +171,7 @@ class WatchedCall:
             self._count_declined(swapped)
             return
         if raised is not None and (swapped is None or not isinstance(raised, Exception)):
-            state.results.add(Verdict("skipped", _why_not(raised), op=op.name))
+            state.results.add(Verdict("skipped", _why_skipped(raised), op=op.name))
             return
         streams = state.random_streams.save(plan.devices)
         try:
@@ -214,5 +218,5 @@ class WatchedCall:
         self._state.results.add(Verdict("skipped", reason, op=self._call.op.name))
 
 
-def _why_not(raised: BaseException | None) -> str:
+def _why_skipped(raised: BaseException | None) -> str:
     return "" if raised is None else f"the program's own call raised {type(raised).__name__}"

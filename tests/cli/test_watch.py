@@ -102,6 +102,15 @@ if __name__ == "__main__":
     assert "3 calls: 2 pass, 1 fail" in watch(program, "--impl", "mine/fast.py", status=1).stderr
 
 
+def test_the_calls_of_threads_that_run_at_once_are_each_judged():
+    program = """
+from concurrent.futures import ThreadPoolExecutor
+sys.setswitchinterval(1e-5)
+list(ThreadPoolExecutor(4).map(model.run, [range(14, 32)] * 4))
+"""
+    assert "72 calls: 72 pass" in watch(program, "--impl", "mine/fast.py").stderr
+
+
 def test_only_the_chosen_steps_are_judged_and_a_choice_that_matches_nothing_is_reported():
     done = watch("model.run([40, 8, 16, 40])", "--impl", "mine/fast.py", "--steps", "1-2,9")
     assert "2 calls: 2 pass" in done.stderr and "--steps 9 matched no call" in done.stderr

@@ -4,8 +4,8 @@ The inputs are copied before the program's function runs. Afterwards a *second r
 or, if that was swapped in, of the program's own function. A reference of the user's gets another such run. If the
 kernel's run does not plainly pass, the call becomes a case in memory, and replay judges it.
 
-A trial is replay's way to run and judge one case.
-A `SignaturePlan` has what is common to the calls that are alike, and `CallRuns` has the runs of this one.
+A *trial* is replay's way to run and judge one case. A `SignaturePlan` has what is common to the calls that are alike,
+and `CallRuns` has the runs of this one. A *group* is those inputs that share memory, or one input by itself.
 """
 
 from collections.abc import Callable
@@ -50,9 +50,8 @@ class JudgedCall:
             self._wait_for_input_copies()
         runs = self.runs = CallRuns(inputs, plan.layout)
         self._stored_tensors = call.track_stored_tensors(inputs.signature)
-        self._trusts_roles = (
-            call.op.declares_writes and not plan.swaps
-        )  # If so, other inputs are taken to be read only.
+        # If this is set, the program's run is taken to write only those inputs that the op declares as outputs.
+        self._trusts_roles = call.op.declares_writes and not plan.swaps
         self._has_second_run = plan.kernel is not None or not plan.asks_for_reference
         needs_all_copies = self._has_second_run or plan.reference is not None or not self._trusts_roles
         self.second = runs.copy_inputs(take_buffer(), only_written=not needs_all_copies)
@@ -117,8 +116,8 @@ class JudgedCall:
         self._has_own_run = True
         if not has_raised:
             judgement = self._compare(self.runs.program, recorded=self.second)
-            is_settled = judgement is not None and not judgement.verdict.passed
-            if is_settled or not plan.needs_gradients or self._gradients_plainly_pass():
+            has_not_passed = judgement is not None and not judgement.verdict.passed
+            if has_not_passed or not plan.needs_gradients or self._gradients_plainly_pass():
                 return judgement
         # An exception may not be the kernel's: activation checkpointing raises one to stop early. So it must recur.
         case = self.runs.case_of(self.second)

@@ -15,7 +15,7 @@ from threading import get_ident
 from optrace.live.live_call import LivePlace
 from optrace.live.reporting.results import CallCounter, WatchResults
 from optrace.model.errors import Unsupported
-from optrace.recording import notices
+from optrace.recording import identity, notices
 from optrace.recording.observers.call_writer import folder_for
 from optrace.recording.observers.case_saving import save_case
 from optrace.recording.settings import Settings
@@ -54,9 +54,8 @@ class FailureReporter:
         key = (case.signature, verdict.status, verdict.cause, verdict.is_in_backward)
         similar = self._similar.get(key) or self._similar.put(key, _SimilarFailures())
         if len(similar.saved_ids) < (settings.limit or 1):
-            verdict = self._save(
-                replace(verdict, op=case.op, reason=f"{verdict.reason} ({place})"), case, place, settings
-            )
+            reason = f"{verdict.reason} ({place.describe(identity.rank())})"
+            verdict = self._save(replace(verdict, op=case.op, reason=reason), case, place, settings)
             similar.saved_ids.add(verdict.id)
             similar.counter = self._results.counter_for(verdict)
             self._announce(verdict)
