@@ -53,7 +53,8 @@ class JudgedCall:
         # If this is set, the program's run is taken to write only those inputs that the op declares as outputs.
         self._trusts_roles = call.op.declares_writes and not plan.swaps
         self._has_second_run = plan.kernel is not None or not plan.asks_for_reference
-        needs_all_copies = self._has_second_run or plan.reference is not None or not self._trusts_roles
+        # A function of the user's may write anywhere. The program's own is trusted in a second run as in its first.
+        needs_all_copies = plan.kernel is not None or plan.reference is not None or not self._trusts_roles
         self.second = runs.copy_inputs(take_buffer(), only_written=not needs_all_copies)
         self._has_own_run = False  # whether the program's own function has run on `second`
         self._by_reference = self.second

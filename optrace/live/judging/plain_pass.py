@@ -45,7 +45,8 @@ def plainly_passes(
     ):
         return False
     for number, group in enumerate(layout.groups):
-        if not group.are_equal(actual.handles[number], expected.handles[number]):
+        handle = actual.handles[number]  # It is None if both runs read the same memory.
+        if handle is not None and not group.are_equal(handle, expected.handles[number]):
             is_one_output = group.is_written and len(group.members) == 1
             index = next(iter(group.members))
             if exact or not is_one_output or not are_plainly_alike(actual.given[index], expected.given[index], exact):

@@ -71,7 +71,10 @@ class CallRuns:
                     raise Unsupported(f"{name} has no memory")
 
     def copy_inputs(self, buffer: CopyBuffer, only_written: bool = False) -> FunctionRun:
-        """Return the inputs for a second run. Call this before the program's run."""
+        """Return the inputs for a second run. Call this before the program's run has changed any.
+
+        With `only_written`, the inputs that the op only reads are the program's own tensors, and not copies.
+        """
         buffer.reserve(self._layout.buffer_bytes)
         tensors = self._inputs.tensors.copy()
         handles = [
@@ -127,7 +130,7 @@ class CallRuns:
             run.result, run.stored = call(run.given)
         assert run.buffer is not None
         for group, handle in zip(self._layout.groups, run.handles, strict=True):
-            if group.is_overrun(handle, run.buffer):
+            if handle is not None and group.is_overrun(handle, run.buffer):
                 run.overrun = f"wrote outside {' and '.join(self._layout.names[index] for index in group.members)}"
 
     def _finish_with_pools(self, run: FunctionRun) -> None:
@@ -165,8 +168,9 @@ class CallRuns:
         """Return, by index, a live tensor with the new values of each input that the run wrote, except workspace."""
         candidates = dict(run.pool_rows)
         for number, group in enumerate(self._layout.groups):
-            handles = run.handles[number], self.program.handles[number]
-            if number in self.changed_groups or (run is not self.program and not group.are_equal(*handles)):
+            handle = None if run is self.program else run.handles[number]
+            is_copy_changed = handle is not None and not group.are_equal(handle, self.program.handles[number])
+            if number in self.changed_groups or is_copy_changed:
                 candidates |= {index: run.given[index] for index in group.members}
         changed = {}
         for index, live in sorted(candidates.items()):

@@ -88,6 +88,16 @@ def test_only_pytorchs_own_cpu_kernel_is_excused_for_its_sums_in_16_bits():
     assert (own.counts, users.counts) == ({"ran": 1}, {"fail": 1})
 
 
+def test_an_op_that_does_not_repeat_its_results_fails_against_itself(sim):
+    drift = iter(range(100))
+    x = torch.ones(40).to(sim)
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("erfc", lambda x: x + next(drift), "PrivateUse1")
+        with optrace.watch(hooks=["torch"]) as results:
+            x.erfc().exp_()
+    assert results.counts == {"pass": 1, "fail": 1} and only_failure(results).op == "aten.erfc.default"
+
+
 def test_float64_catches_a_device_whose_op_is_wrong(sim):
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("tanh", lambda x: x.clamp(-1, 1), "PrivateUse1")
