@@ -208,8 +208,10 @@ def _format_cell(result: FamilyResult) -> str:
 def _print_reasons_for_not_trying(results: list[FamilyResult]) -> None:
     families_by_reason: dict[str, list[str]] = {}
     for result in results:
+        if result.failed_setup:
+            families_by_reason.setdefault(result.failed_setup, []).append(result.family)
         # The status "ran" means that the kernel returned, but nothing showed whether its values are right.
-        if result.verdict.status in ("ran", "skipped") and not result.limits:
+        elif result.verdict.status in ("ran", "skipped") and not result.limits:
             families_by_reason.setdefault(result.verdict.reason, []).append(result.family)
     family_count = len({result.family for result in results})
     for reason, families in list(families_by_reason.items())[:_REASONS_SHOWN]:

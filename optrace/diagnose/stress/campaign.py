@@ -179,7 +179,7 @@ class Campaign:
 
     def _add_families(self, prober: CallProber, start: float, with_sizes: bool = True) -> None:
         try:
-            subject = study(prober, with_sizes)
+            subject = study(prober, self.cases, with_sizes)
         except (Unsupported, CaseError) as error:
             self._note_untried(Verdict("skipped", str(error), cause="unreadable"))
             return
@@ -238,7 +238,7 @@ class Campaign:
         with suppress(OutOfTime, Unsupported, CaseError):
             can_be_reduced = is_fault(verdict) and verdict.cause != "timeout"
             if can_be_reduced and (prober := self._make_prober(with_whole_pools(case), seconds)):
-                subject = study(prober)
+                subject = study(prober, self.cases)
                 attempt = Attempt(subject.habits.recorded)
                 if subject.dimensions and is_fault(derived_verdict := subject.judge(attempt)):
                     fault = reduce_failure(subject, attempt, derived_verdict)
@@ -282,6 +282,11 @@ class Campaign:
         is_forward_failure = attempt.checks_gradients and not verdict.is_in_backward and verdict.status == "fail"
         if verdict.status == "skipped" or (is_forward_failure and len(self._results) > 1):
             return
+        # A fenced attempt puts a buffer beside protected memory. The kernel has already taken the same call without
+        # that, so the fence is the cause of any error.
+        if attempt.is_fenced and verdict.status == "error":
+            result.note_failed_setup(f"a fenced call, because the fence caused an error: {verdict.reason}")
+            return
         result.tries += 1
         self.on_try()
         if verdict.passed:
@@ -297,8 +302,8 @@ class Campaign:
     def _note_limit(self, result: FamilyResult, subject: Subject, attempt: Attempt, verdict: Verdict) -> None:
         # `need` is words for what is special about the attempt, such as "x transposed".
         call = attempt.need or describe_new_sizes(subject, attempt.variant) or "the call"
-        # One limit is kept for each line that raised (`origin`). Fenced buffers lie beside protected memory.
-        result.limits.setdefault(verdict.origin, f"{'fenced buffers' if attempt.is_fenced else call}: {verdict.reason}")
+        # One limit is kept for each line that raised (`origin`).
+        result.limits.setdefault(verdict.origin, f"{call}: {verdict.reason}")
 
     def _note_fault(self, result: FamilyResult, fault: Fault) -> None:
         repeat_result = self._results.get("repeat", result)

@@ -23,6 +23,7 @@ class FamilyResult:
     fault: Fault | None = None
     limits: dict[str, str] = field(default_factory=dict)  # a description of each, by the line that raised
     untried: Verdict | None = None  # why the family had nothing to try, or could judge nothing
+    failed_setup: str = ""  # names the first try that optrace could not set up, and says why
     is_gap: bool = False  # Something was left untried that the user could have had tried, as by giving a reference.
     is_finished: bool = True  # It is false if the time ran out first.
     _is_stopped: bool = False
@@ -40,6 +41,11 @@ class FamilyResult:
             self.untried = why
         self.is_gap |= is_gap
 
+    def note_failed_setup(self, what: str) -> None:
+        """Note a try that optrace itself could not set up. It is reported even if the other tries pass."""
+        self.failed_setup = self.failed_setup or f"not tried: {what}"
+        self.is_gap = True
+
     @property
     def _is_blocked(self) -> bool:
         return self.untried is not None and self.untried.is_blocked
@@ -53,13 +59,15 @@ class FamilyResult:
     @property
     def verdict(self) -> Verdict:
         """The verdict on the family as a whole. It is "skipped" if the family met only limits."""
-        limits = [f"it refuses {limit}" for limit in self.limits.values()]
+        remarks = [f"it refuses {limit}" for limit in self.limits.values()]
+        if self.failed_setup:
+            remarks.append(self.failed_setup)
         if self.fault:
             verdict = self.fault.verdict
         elif self.passes and not self._is_blocked:
-            verdict = Verdict("pass", "; ".join(limits))
-        elif limits and not self._is_blocked:
-            verdict = Verdict("skipped", "; ".join(limits))
+            verdict = Verdict("pass", "; ".join(remarks))
+        elif remarks and not self._is_blocked:
+            verdict = Verdict("skipped", "; ".join(remarks))
         elif self.untried is not None:
             verdict = self.untried
         else:

@@ -32,6 +32,7 @@ from optrace.diagnose.variants.sizes import (
 from optrace.diagnose.variants.variant import Variant
 
 _MOST_ARGUMENTS = 12
+_FAR_VALUES = (-3e4, 3e4, -1e30, 1e30)  # Twice the first two still fits in float16.
 _LARGEST_EPSILON = 1e-3  # A float below this is taken for an epsilon, which shows only if it is far larger.
 
 
@@ -139,11 +140,24 @@ def _with_axis_from_other_end(
 
 
 def _with_nan(subject: Subject, base: Variant, path: NodePath) -> Attempts:
-    """Yield the call with NaN for a float, if that makes the reference's whole result NaN."""
+    """Yield the call with NaN for a float, if that makes the reference's whole result NaN.
+
+    A bound is left out. A kernel may compare with it, or take a maximum, and those rightly treat NaN differently.
+    """
     variant = _with_argument(base, path, math.nan)
     answer = subject.prober.ask(variant)
     # `with_nan` has the names of the outputs that hold a NaN.
     if answer is None or not answer.outputs or answer.form.with_nan != answer.outputs.keys():
         return
-    if all(np.isnan(array).all() for array in answer.outputs.values()):
+    if all(np.isnan(array).all() for array in answer.outputs.values()) and not _is_bound(subject, base, path):
         yield Attempt(variant, f"{name_of_argument(base.record, path)} = nan", nan_allowance="anywhere")
+
+
+def _is_bound(subject: Subject, base: Variant, path: NodePath) -> bool:
+    """Return whether a float is a bound, as those of `clamp` are: once it is far enough out, it changes nothing."""
+    for far in _FAR_VALUES:
+        answer = subject.prober.ask_if_valid(_with_argument(base, path, far))
+        further = subject.prober.ask(_with_argument(base, path, 2 * far)) if answer else None
+        if answer and further and further.has_same_values(answer):
+            return True
+    return False

@@ -157,6 +157,8 @@ def index_attempts(subject: Subject, base: Variant, generator: Generator) -> Att
 
 def _suits(style: IndexStyle, indices: IndexHabits) -> bool:
     # `totals` are the sizes that offsets end at, or that counts add up to. A `sentinel` is an index that means none.
+    if indices.is_permutation:  # It has the same integers in every style.
+        return style == "even"
     if style == "repeated":
         return indices.may_repeat or bool(indices.totals) or not indices.is_distinct
     return style != "sentinels" or indices.sentinel < 0

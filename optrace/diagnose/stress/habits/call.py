@@ -12,7 +12,7 @@ Each input that the op reads is of one sort:
 - *fixed* inputs, whose values cannot be made up. They are only cut or repeated
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import combinations
 
 import numpy as np
@@ -22,6 +22,7 @@ from numpy.random import Generator
 from optrace.diagnose.stress.habits.arguments import ArgumentHabits, IndexMeasure
 from optrace.diagnose.stress.habits.arrays import sample_of, stretched
 from optrace.diagnose.stress.habits.bounds import size_products
+from optrace.diagnose.stress.habits.evident import EvidentPreconditions
 from optrace.diagnose.stress.habits.floats import FloatHabits, is_mask
 from optrace.diagnose.stress.habits.indices import IndexHabits, IndexStyle, may_be_indices
 from optrace.diagnose.variants.sizes import IntArgument, Size
@@ -31,13 +32,15 @@ from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
 from optrace.model.record import Tensor
 from optrace.runtime.memory import storage_groups
+from optrace.store.case import Case
 
 
 class CallHabits:
-    """Makes variants of a recorded call that its callers could have made too."""
+    """Makes variants of a recorded call that its callers could have made too. `cases` are all the op's calls."""
 
-    def __init__(self, recorded: Variant) -> None:
+    def __init__(self, recorded: Variant, cases: Sequence[Case]) -> None:
         self.recorded = recorded
+        self._evident = EvidentPreconditions(recorded, cases)  # tells what all those calls have in common
         self.floats: dict[str, FloatHabits] = {}
         self.indices: dict[str, IndexHabits] = {}
         self.masks: dict[str, Array] = {}  # the values that each mask may hold
@@ -65,8 +68,16 @@ class CallHabits:
         elif dtype.inexact and is_mask(values):
             self.masks[name] = np.unique(sample_of(values))
         elif dtype.inexact:
-            self.floats[name] = FloatHabits(tensor, values, is_main=not self.floats)
-        elif may_be_indices(values) and (habits := IndexHabits(name, self.recorded, self._products)).bounds:
+            has_unit_rows = self._evident.has_unit_rows(name)
+            self.floats[name] = FloatHabits(tensor, values, is_main=not self.floats, has_unit_rows=has_unit_rows)
+        else:
+            self._classify_integers(name)
+
+    def _classify_integers(self, name: str) -> None:
+        habits = None
+        if may_be_indices(self.recorded.values[name]):
+            habits = IndexHabits(name, self.recorded, self._products, self._evident)
+        if habits is not None and habits.bounds:
             self.indices[name] = habits
         else:
             self.data_integers.append(name)

@@ -37,9 +37,10 @@ class FloatHabits:
     """Draws new values for one float input, and bends any values to the habits of the recorded ones.
 
     The main input of a call is its first float input. That is the op's data, so it may take any sign and size.
+    With `has_unit_rows`, each row keeps the Euclidean norm 1.
     """
 
-    def __init__(self, tensor: Tensor, values: Array, is_main: bool) -> None:
+    def __init__(self, tensor: Tensor, values: Array, is_main: bool, has_unit_rows: bool) -> None:
         self._dtype = DTYPES[tensor.dtype]
         sample = as_double(sample_of(values))
         is_masked = _is_masked(sample)
@@ -52,7 +53,7 @@ class FloatHabits:
         self.size = root_mean_square(self._sample[np.abs(self._sample) > 0]) or 1.0  # of a typical value
         self._low, self._high = _range_of(tensor, finite, is_main)
         self._is_whole = not (is_main or self.is_constant) and bool((finite == np.round(finite)).all())
-        self._structure = _Structure(values) if values.size and not self.is_constant else None
+        self._structure = _Structure(values, has_unit_rows) if values.size and not self.is_constant else None
 
     def draw(self, shape: tuple[int, ...], generator: Generator) -> Array:
         """Return values of this shape that are distributed like the recorded ones, with masked ones where those are."""
@@ -125,7 +126,8 @@ def _range_of(tensor: Tensor, finite: Array, is_main: bool) -> tuple[float, floa
 class _Structure:
     """How the elements of a tensor relate to each other, along its last axes."""
 
-    def __init__(self, values: Array) -> None:
+    def __init__(self, values: Array, has_unit_rows: bool) -> None:
+        self._has_unit_rows = has_unit_rows
         while values.size > _MOST_ELEMENTS_STUDIED and values.ndim > 2:
             values = values[0]
         rows = np.atleast_1d(values.astype(np.float32) if values.itemsize < 4 else values)
@@ -171,6 +173,9 @@ class _Structure:
             return np.asarray(np.abs(values) / np.abs(values).sum(-1, keepdims=True))
         if self._is_log_distribution:
             return np.asarray(values - np.logaddexp.reduce(values, -1, keepdims=True))
+        if self._has_unit_rows:
+            values = np.where(values.any(-1, keepdims=True), values, 1)  # A row of zeros has no direction.
+            return np.asarray(values / np.linalg.norm(values, axis=-1, keepdims=True))
         return values
 
     def _impose_on_matrices(self, values: Array) -> Array:

@@ -2,8 +2,8 @@
 
 A variant is a copy of the call with other sizes or values. A *bound* is a size that the integers stay within. *Offsets*
 ascend to a *total*, which is one of the call's sizes, and *counts* add up to a total.
-A *sentinel* is a negative integer
-that stands for "none".
+A *sentinel* is a negative integer that stands for "none". `EvidentPreconditions` tells what all the op's recorded calls
+have in common.
 A `SizeProduct` is one of the call's sizes, or the product of a few. A `Uniform` is a range that the case declares for
 the input.
 """
@@ -15,6 +15,7 @@ import numpy as np
 from numpy.random import Generator
 
 from optrace.diagnose.stress.habits.bounds import SizeProduct, bounds_on
+from optrace.diagnose.stress.habits.evident import EvidentPreconditions, are_permutations, is_distinct
 from optrace.diagnose.variants.sizes import TensorAxis
 from optrace.diagnose.variants.variant import Variant
 from optrace.model.distributions import Uniform
@@ -35,7 +36,9 @@ def may_be_indices(values: Array) -> bool:
 class IndexHabits:
     """Draws new values for one input of indices, lengths or offsets, and tells whether given ones keep its habits."""
 
-    def __init__(self, name: str, recorded: Variant, products: list[SizeProduct]) -> None:
+    def __init__(
+        self, name: str, recorded: Variant, products: list[SizeProduct], evident: EvidentPreconditions
+    ) -> None:
         self.name = name
         values = np.atleast_1d(recorded.values[name]).astype(np.int64)
         present = values[values >= 0]
@@ -52,11 +55,18 @@ class IndexHabits:
 
         self.is_sorted = values.shape[-1] > 1 and self.sentinel == 0 and _is_sorted(values) and bool(np.ptp(values))
         self._starts_at_zero = self.is_sorted and not values[..., 0].any()
-        self.is_distinct = _is_distinct(values)
+        self.is_distinct = is_distinct(values)
         self._has_distinct_rows = values.ndim > 1 and not self.is_distinct and _has_distinct_rows(values)
-        self.totals = self._find_totals(values, recorded, products)
+        self._is_whole_permutation = evident.is_permutation(name)
+        self.is_permutation = self._is_whole_permutation or evident.has_permuted_rows(name)  # or each row is one
+        self.totals = [] if self.is_permutation else self._find_totals(values, recorded, products)
         self.are_offsets = bool(self.totals) and self._starts_at_zero
         self.may_repeat = self.are_offsets  # The op has one right answer even if the integers repeat.
+        self.never_repeats = self.is_permutation or (not self.are_offsets and evident.never_repeats(name))
+        # These are the sizes that equal a permutation's length. It may be a permutation of any of them.
+        self._permuted = [
+            bound.product for bound in self.bounds if bound.product.value_in(recorded.sizes) == self.highest + 1
+        ]
 
     def _find_totals(self, values: Array, recorded: Variant, products: list[SizeProduct]) -> list[SizeProduct]:
         """Return the products that equal the last offset, or the sum of the counts."""
@@ -81,7 +91,9 @@ class IndexHabits:
     def draw(self, variant: Variant, generator: Generator, style: IndexStyle, may_repeat: bool) -> Array | None:
         """Return integers for the variant's shape and sizes, or None if none can keep the habits."""
         shape = variant.shapes[self.name]
-        if self.totals:
+        if self.is_permutation:
+            values = self._draw_permutations(variant, generator)
+        elif self.totals:
             values = self._draw_segments(variant, generator, style)
         elif 0 in shape:
             values = np.zeros(shape, np.int64)
@@ -92,6 +104,9 @@ class IndexHabits:
     def are_kept_by(self, variant: Variant) -> bool:
         """Return whether the variant's integers keep the habits."""
         values = np.atleast_1d(variant.values[self.name]).astype(np.int64)
+        if self.is_permutation:
+            rows = values.reshape(-1) if self._is_whole_permutation else values
+            return self._can_permute(rows.shape[-1], variant) and are_permutations(rows)
         if self.are_offsets:
             return bool(values.size and values[0] == 0 and values[-1] == self._total_in(variant))
         if self.totals:
@@ -101,7 +116,7 @@ class IndexHabits:
         is_in_range = values.max() <= self.largest_in(variant)
         is_in_order = not self.is_sorted or _is_sorted(values)
         starts_rightly = not (self._starts_at_zero and values[..., 0].any())
-        repeats_rightly = self.may_repeat or not self.is_distinct or _is_distinct(values)
+        repeats_rightly = self.may_repeat or not self.is_distinct or is_distinct(values)
         has_right_rows = not self._has_distinct_rows or _has_distinct_rows(values)
         return bool(is_in_range and is_in_order and starts_rightly and repeats_rightly and has_right_rows)
 
@@ -109,6 +124,18 @@ class IndexHabits:
         """Return the total, or None if the sizes that it might be have come to differ."""
         totals = {product.value_in(variant.sizes) for product in self.totals}
         return totals.pop() if len(totals) == 1 else None
+
+    def _can_permute(self, length: int, variant: Variant) -> bool:
+        """Return whether a permutation of this length covers exactly the sizes that the recorded one did."""
+        return all(product.value_in(variant.sizes) == length for product in self._permuted)
+
+    def _draw_permutations(self, variant: Variant, generator: Generator) -> Array | None:
+        shape = variant.shapes[self.name]
+        if self._is_whole_permutation:
+            shape = (math.prod(shape),)
+        if not self._can_permute(shape[-1], variant):
+            return None
+        return generator.random(shape).argsort()
 
     def _draw_segments(self, variant: Variant, generator: Generator, style: IndexStyle) -> Array | None:
         """Return offsets or counts that split the total. Only the style "even" avoids empty segments."""
@@ -195,12 +222,6 @@ def _draw_distinct_rows(shape: tuple[int, ...], choices: int, generator: Generat
 
 def _is_sorted(values: Array) -> bool:
     return bool((np.diff(values) >= 0).all())
-
-
-def _is_distinct(values: Array) -> bool:
-    """Return whether no integer but the sentinel occurs twice."""
-    present = values[values >= 0]
-    return np.unique(present).size == present.size
 
 
 def _has_distinct_rows(values: Array) -> bool:

@@ -35,6 +35,7 @@ _GUARD_BYTES_ON_DEVICE = 4096
 _MOST_ALLOCATIONS = 64  # A kernel allocates its buffers first. An interpreter then makes thousands of temporaries.
 _MOST_ALLOCATED_BYTES = 32 << 20
 _NO_ACCESS = 0
+_SETUP_ERRORS = (OSError, MemoryError, RuntimeError, ValueError)  # The system or a framework refuses the memory.
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,11 @@ class FencedArgument:
     def __call__(self, trial: Trial, other: Trial | None) -> Verdict:
         invocation = Invocation(trial.case, trial.kernel, trial.plan.device, trial.monitor)
         groups = [group for group in storage_groups(invocation.tensors) if self.name in group]
-        for group in groups:
-            invocation.use_tensors(self._rebuild(group, invocation.live))
+        try:
+            for group in groups:
+                invocation.use_tensors(self._rebuild(group, invocation.live))
+        except _SETUP_ERRORS as error:
+            return Verdict("error", str(error))
         _call(trial, invocation, lambda stack: None)
         return Verdict("pass" if groups else "skipped")
 
@@ -97,6 +101,8 @@ class FencedAllocations:
                 # The stray writes may have damaged this process, so later cases run in a new one.
                 trial.monitor.distrust_process()
                 return Verdict("fail", overrun, cause="overrun")
+            if allocator.error is not None:
+                return Verdict("error", str(allocator.error))
         return Verdict("pass" if allocators else "skipped")
 
 
@@ -116,6 +122,7 @@ class _GuardingAllocator:
 
     def __init__(self, framework: str, end: BufferEnd) -> None:
         self.framework = framework
+        self.error: Exception | None = None  # why a buffer could not be guarded, if one could not
         self._adapter = adapters.load(framework)
         self._end = end
         self._buffers: list[tuple[Any, slice]] = []  # each guarded memory, and where its buffer lies in it
@@ -125,6 +132,13 @@ class _GuardingAllocator:
         allocated_bytes = size + sum(place.stop - place.start for _, place in self._buffers)
         if len(self._buffers) >= _MOST_ALLOCATIONS or allocated_bytes > _MOST_ALLOCATED_BYTES:
             return None
+        try:
+            return self._allocate_guarded(size, device, alignment)
+        except _SETUP_ERRORS as error:  # It must not reach the kernel, or the C code of NumPy that called this.
+            self.error = error
+            return None
+
+    def _allocate_guarded(self, size: int, device: str, alignment: int) -> Any:
         if device == "cpu":
             memory, start = _pages_with_fences(size, self._end, alignment, is_closed=True)
         else:
@@ -152,6 +166,12 @@ def _pages_with_fences(size: int, end: BufferEnd, alignment: int, is_closed: boo
     everything = np.frombuffer(mmap.mmap(-1, usable_bytes + 2 * _FENCE_BYTES, mmap.MAP_PRIVATE), np.uint8)
     if is_closed:
         for fence in (everything[:_FENCE_BYTES], everything[-_FENCE_BYTES:]):
-            ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence.ctypes.data), ctypes.c_size_t(fence.size), _NO_ACCESS)
+            _forbid_access(fence)
     start = (usable_bytes - size) // alignment * alignment if end == "end" else 0
     return everything[_FENCE_BYTES:-_FENCE_BYTES], start
+
+
+def _forbid_access(pages: Array) -> None:
+    c_library = ctypes.CDLL(None, use_errno=True)
+    if c_library.mprotect(ctypes.c_void_p(pages.ctypes.data), ctypes.c_size_t(pages.size), _NO_ACCESS):
+        raise OSError(ctypes.get_errno(), "mprotect failed")

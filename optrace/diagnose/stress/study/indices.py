@@ -71,6 +71,7 @@ def find_sentinel(habits: IndexHabits, variant: Variant, prober: CallProber) -> 
     if (
         habits.sentinel
         or habits.is_sorted
+        or habits.is_permutation
         or not habits.is_bound_confirmed
         or variant.values[habits.name].dtype.kind != "i"
     ):
@@ -100,7 +101,8 @@ def learn_repeats(call: CallHabits, variant: Variant, ties: Sequence[Tie], probe
     `variant` has random floats.
     """
     for name, habits in call.indices.items():
-        if not habits.totals:
+        # `never_repeats` says that the recorded calls evidently avoid repeats, whatever the reference would allow.
+        if not (habits.totals or habits.never_repeats):
             habits.may_repeat = _has_one_answer_with_equal_indices([name], variant, ties, prober)
     for pair in call.related_index_tensors():
         first, second = (call.indices[name] for name in pair)

@@ -10,7 +10,7 @@ An *attempt* is one derived call, or one sequence of calls, on which the kernel 
 """
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from msgspec.structs import replace
@@ -26,17 +26,21 @@ from optrace.diagnose.stress.study.indices import confirm_bound, find_sentinel, 
 from optrace.diagnose.stress.subject import Subject
 from optrace.diagnose.variants.sizes import IntArgument, TensorAxis
 from optrace.diagnose.variants.variant import Variant
+from optrace.store.case import Case
 
 _MOST_PROBED = 32  # inputs, and integer arguments
 
 
-def study(prober: CallProber, with_sizes: bool = True) -> Subject:
-    """Return the subject for a recorded call. Without `with_sizes`, it has no dimensions, and no other shape is run."""
+def study(prober: CallProber, cases: Sequence[Case], with_sizes: bool = True) -> Subject:
+    """Return the subject for the prober's call, which is one of the op's `cases`.
+
+    Without `with_sizes`, the subject has no dimensions, and no other shape is run.
+    """
     case = prober.case
     # The setup's record also says how to generate valid inputs. The outcome is what the recorded call returned.
     record = replace(prober.setup.record, outcome=case.record.outcome)
     recorded = Variant.from_case(dataclasses.replace(case, record=record), prober.setup.needs_output_buffers)
-    subject = Subject(prober, CallHabits(recorded), base=recorded)
+    subject = Subject(prober, CallHabits(recorded, cases), base=recorded)
     if prober.has_reference:
         _study_with_reference(subject, with_sizes, np.random.default_rng(0))
     else:

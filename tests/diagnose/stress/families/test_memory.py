@@ -81,3 +81,28 @@ def test_so_is_one_in_pytorch_on_any_device(device):
         pytest.importorskip("cupy")
     row = stress_rows(case.path, "--only", "memory", "--device", device, status=1)["memory"]
     assert "wrote after the end of a buffer of 132 bytes that it allocated" in row["reason"]
+
+
+def test_an_error_that_only_the_fences_cause_is_no_limit_and_no_try():
+    torch = pytest.importorskip("torch")
+    case = record(double, torch.arange(33.0))
+    write_kernel("""
+        import torch
+
+        def double(x):
+            return torch.empty(1).resize_(x.shape).copy_(2 * x)  # Fenced memory cannot grow.
+    """)
+    row = stress_rows(case.path, "--only", "memory", "--strict", status=1)["memory"]
+    assert (row["limits"], row["tries"]) == ([], 3)  # before x, and after it with and without a gap
+    assert "not tried" in row["reason"]
+
+
+def test_a_fence_that_cannot_be_built_is_reported(monkeypatch):
+    def no_memory(*args, **kwargs):
+        raise OSError("Cannot allocate memory")
+
+    monkeypatch.setattr("optrace.diagnose.stress.jobs.fences._pages_with_fences", no_memory)
+    verdict = stress(double, reads_past_the_end, normal(32), only="memory")
+    assert verdict.status == "skipped"
+    assert verdict.reason.startswith("not tried")
+    assert "Cannot allocate memory" in verdict.reason

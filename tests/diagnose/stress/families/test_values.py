@@ -1,6 +1,7 @@
 """The family `values` tries other floats, masks, indices and plain arguments."""
 
 import numpy as np
+import pytest
 
 from stress_support import calls_made, normal, stress
 
@@ -111,10 +112,24 @@ def test_other_scalars_and_flags_are_tried():
 
 
 def test_a_kernel_must_not_hide_a_nan_argument():
-    def at_least(x, low):
-        return np.maximum(x, low)
+    def shift(x, by):
+        return x + by
 
-    assert "needs low = nan" in stress(at_least, lambda x, low: np.fmax(x, low), normal(8), 0.5, only="values").reason
+    def kernel(x, by):
+        return x + by if abs(by) > 0 else x.copy()
+
+    assert "needs by = nan" in stress(shift, kernel, normal(8), 0.5, only="values").reason
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_a_nan_bound_has_no_one_right_answer(dtype):
+    def clamp(x, low, high):
+        return np.clip(x, low, high)
+
+    def kernel(x, low, high):
+        return np.fmin(np.fmax(x, low), high)
+
+    assert stress(clamp, kernel, normal(8, dtype=dtype), -0.5, 0.5, only="values")
 
 
 def test_extreme_integers_overflow_a_narrow_sum():
