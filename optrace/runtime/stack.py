@@ -68,9 +68,8 @@ def open_sessions() -> list[Any]:
     return [session for session in sessions if session is not None]
 
 
-def sessions_of_thread() -> list[Any]:
-    """Return the sessions that may get this thread's calls: the process's, and those of the thread's open blocks."""
-    thread = threading.get_ident()
+def sessions_of_thread(thread: int) -> list[Any]:
+    """Return the sessions that may get the calls of the thread with this id: the process's, and its open blocks'."""
     of_blocks = [session for block_thread, session in list(_open_blocks.values()) if block_thread == thread]
     return [session for session in (process_session, *of_blocks) if session is not None]
 

@@ -7,18 +7,26 @@ A thread also has dispatch keys, which must say whether its stack has any mode. 
 But three things put back, when they end, the keys that they began with: `inference_mode`, a function of
 `torch.compile`, and each part of a backward pass. The keys are repaired after the first, and no switch is made inside
 the other two.
+
+No thread can switch the mode of another. So a thread switches its own on before it starts one, which may be about to
+end the steps.
 """
 
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import wraps
 from types import FrameType
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
 from optrace.adapter_api import note_unseen
+from optrace.model.protocols import Recorder
 
+from .mode import attach as attach_mode
 from .mode import mode_of_thread
 from .steps import hide_from_dynamo, is_in_backward_pass
 
@@ -32,6 +40,41 @@ class _ThreadSwitch(threading.local):
 
 
 _switch = _ThreadSwitch()
+_unhooked_threads: WeakSet[threading.Thread] = WeakSet()  # those whose switch is off
+
+
+@contextmanager
+def attach(recorder: Recorder, everywhere: bool) -> Iterator[None]:
+    """Hand this thread's ops to the recorder. With `everywhere`, hand it those of threads that start later too."""
+    with ExitStack() as attached:
+        attached.enter_context(attach_mode(recorder, everywhere))
+        if everywhere:
+            attached.enter_context(_switching_on_before_new_threads())
+        yield
+
+
+@contextmanager
+def _switching_on_before_new_threads() -> Iterator[None]:
+    thread_class: Any = threading.Thread
+    start_thread = thread_class.start
+
+    @wraps(start_thread)
+    @hide_from_dynamo
+    def switch_on_and_start(thread: threading.Thread) -> None:
+        if _switch.is_off and _can_switch():
+            switch(is_on=True)
+        start_thread(thread)
+
+    thread_class.start = switch_on_and_start
+    try:
+        yield
+    finally:
+        thread_class.start = start_thread
+
+
+def unhooked_threads() -> list[int]:
+    """Return the ids of the running threads whose ops pass optrace's mode by."""
+    return [thread.ident for thread in threading.enumerate() if thread.ident and thread in _unhooked_threads]
 
 
 def switch(is_on: bool) -> None:
@@ -43,7 +86,7 @@ def switch(is_on: bool) -> None:
         _switch.must_stay_on = False
     elif is_on and not _switch.is_off:
         return
-    elif is_in_backward_pass() or _is_in_compiled_function(sys._getframe()):
+    elif not _can_switch():
         _switch.must_stay_on = True
         if is_on:  # This is counted for the summary, and in the log.
             note_unseen("the first ops of a step that began in compiled code or in a backward pass")
@@ -51,6 +94,14 @@ def switch(is_on: bool) -> None:
         _put_back(mode)
     else:
         _remove(mode)
+    if _switch.is_off:
+        _unhooked_threads.add(threading.current_thread())
+    else:
+        _unhooked_threads.discard(threading.current_thread())
+
+
+def _can_switch() -> bool:
+    return not (is_in_backward_pass() or _is_in_compiled_function(sys._getframe()))
 
 
 def _remove(mode: object) -> None:

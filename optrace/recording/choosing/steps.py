@@ -75,7 +75,7 @@ def follow_current_step() -> None:
     for session in stack.open_sessions():
         session.follow_step(_counter.source)
     if _stepping_hooks:
-        sessions = [session for session in stack.sessions_of_thread() if session.is_active]
+        sessions = [session for session in stack.sessions_of_thread(get_ident()) if session.is_active]
         is_idle = bool(sessions) and all(session.is_idle for session in sessions)
         for hook in _stepping_hooks:
             hook.switch(is_on=not is_idle or get_ident() != _stepping_thread)
@@ -89,13 +89,26 @@ def _handle(event: Callable[[], None]) -> None:
         return
     try:
         report_compiled_runs()  # Compiled code that has run so far counts for the step that may end here.
-        previous = (stack.current_step, _counter.source)
+        previous_step = stack.current_step
+        previous_source = _counter.source
         event()
-        if (stack.current_step, _counter.source) != previous:
-            _note_new_count(is_new_step=stack.current_step != previous[0])
+        is_new_step = stack.current_step != previous_step
+        if is_new_step or _counter.source != previous_source:
+            _note_new_count(is_new_step)
         follow_current_step()
+        if is_new_step:
+            _note_unhooked_threads()
     except Exception as error:  # noqa: BLE001
         notices.warn_once(f"could not follow the program's steps ({type(error).__name__}); the program goes on")
+
+
+def _note_unhooked_threads() -> None:
+    """Count a gap in a chosen step for each other thread whose hooks are still off, since it may make calls."""
+    threads = {thread for hook in _stepping_hooks for thread in hook.unhooked_threads()}
+    for thread in threads - {get_ident()}:
+        for session in stack.sessions_of_thread(thread):
+            if session.is_active and not session.is_idle:
+                session.note_unseen("any ops of a thread that was unhooked when another began a chosen step")
 
 
 def _note_new_count(is_new_step: bool) -> None:

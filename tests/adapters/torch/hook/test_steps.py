@@ -1,12 +1,13 @@
 """How the steps of a PyTorch program are counted, and that no op is hooked outside the chosen ones."""
 
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import optrace
 from scope_support import logged_steps
-from support import cli, rows, write
+from support import cli, python, rows, write
 
 torch = pytest.importorskip("torch")
 
@@ -172,3 +173,70 @@ def test_run_records_one_module_in_one_step_with_its_backward_pass():
     assert calls == [(2, "aten.tanh.default", "1"), (2, "aten.tanh_backward.default", "1 (backward)")]
     assert "counted 4 steps by the optimiser's steps" in done.stderr
     assert "the --modules entry 'attn' matched no call" in done.stderr
+
+
+def test_a_thread_that_starts_the_one_that_ends_the_steps_loses_no_call():
+    program = """
+        import optrace, torch
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(1) as pool:
+            for size in range(3):
+                torch.ones(size)
+                pool.submit(optrace.step).result()
+    """
+    done = cli("run", "--hook", "torch", "--steps", 1, write("program.py", program))
+    assert [(row["step"], row["op"]) for row in rows("log")] == [(1, "aten.ones.default")]
+    assert "unhooked" not in done.stderr
+
+
+def test_a_thread_that_is_unhooked_while_another_begins_a_chosen_step_leaves_a_gap():
+    with ThreadPoolExecutor(1) as pool, hooked(steps="0,2"):
+        torch.ones(1).tanh()
+        optrace.step()
+        pool.submit(optrace.step).result()
+        torch.ones(1).tanh()
+    assert "a thread that was unhooked" in cli("log").stderr
+
+
+OBSERVATIONS = """
+    import io, pickle, torch, optrace
+
+    def observe():
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Tanh())
+        optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
+        scaler = torch.amp.GradScaler("cpu")
+
+        def train(x):
+            scaler.scale(model(x).sum()).backward()
+            scaler.step(optimiser)
+            scaler.update()
+
+        def infer(x):
+            with torch.inference_mode():
+                return model(x)
+
+        def keep_graph(graph, inputs):
+            print(graph.code)
+            return graph
+
+        train(torch.ones(3))
+        for function in (model, infer, optimiser.step):
+            arguments = () if function == optimiser.step else (torch.ones(3),)
+            print(torch.compile(function, backend=keep_graph)(*arguments))
+        print(torch.jit.script(model).inlined_graph, torch.jit.trace(model, torch.ones(3)).code)
+        for value in (model, optimiser, scaler):
+            print(sorted(vars(pickle.loads(pickle.dumps(value)))), b"optrace" in pickle.dumps(value))
+
+    observe()
+"""
+
+
+def test_counting_steps_changes_no_graph_script_or_pickle():
+    program = write("program.py", OBSERVATIONS)
+    plain = python(program).stdout
+    assert python(program, GEN_CASE="1").stdout == plain
+    block = '    with optrace.capture(1, hooks=["torch"], steps=1): optrace.step()\n'
+    after_a_block = OBSERVATIONS.replace("    observe()\n", f"{block}    observe()\n")
+    assert python(write("program.py", after_a_block)).stdout == plain
