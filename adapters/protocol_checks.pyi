@@ -61,3 +61,4 @@ torch_module_hook: protocols.Hook = torch_hook.modules
 triton_launch_hook: protocols.Hook = triton_hook
 triton_kernels: protocols.Kernels = kernels
 triton_language: protocols.KernelLanguage = kernels
+triton_precision: protocols.LaunchPrecision = kernels

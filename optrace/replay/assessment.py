@@ -43,6 +43,7 @@ from optrace.replay.checking.verdict import Verdict
 from optrace.replay.op_knowledge import (
     declared_compute_dtype,
     in_common_form,
+    is_known_to_sum_coarsely,
     promises_new_tensors,
     with_equivalent_answers,
 )
@@ -53,6 +54,7 @@ from optrace.store.case import Case
 ONLY_REPRODUCES = "a function was compared with its own results: that shows only that it reproduces them"
 _PASS_A_REFERENCE = "pass --ref to judge by a result in float64"
 _LET_REFERENCE_TAKE_DOUBLE = "the --ref gave no result for float64 inputs, by which to judge"
+_SUMS_COARSELY = "the framework's own CPU kernel keeps its sums in 16 bits, so it cannot be held to a precise result"
 _WHY_NO_OUTPUTS = {
     "ok": "the case has no outputs",
     "raised": "the recorded call raised",
@@ -72,13 +74,23 @@ class Assessment:
     evidence: CaseEvidence  # makes other observations of the call, such as precise ones, when they are asked for
     judge_arrays: ArrayJudge  # compares the values of one output with the expected ones
     run_kernel_again: Callable[[], Observation]  # A random result is drawn several times.
+    launch_dtypes: set[str]  # the lower precisions, such as TF32, that launched kernels were seen to use
 
     def verdict(self, actual: Observation) -> Verdict:
         """Return the verdict on what the kernel did. Raises `Unsupported` if the reference declines the case."""
         try:
-            return self._judge(actual)
+            verdict = self._judge(actual)
         except Mismatch as mismatch:
             return mismatch.verdict
+        return Verdict("ran", _SUMS_COARSELY) if self._is_known_imprecision(verdict) else verdict
+
+    def _is_known_imprecision(self, verdict: Verdict) -> bool:
+        """Return whether a built-in op has failed only as its CPU kernel is known to, in a healthy program too."""
+        if verdict.cause != "values" or not math.isfinite(verdict.metrics.get("max_abs_error", math.inf)):
+            return False
+        is_frameworks_kernel = self.kernel.is_builtin and not self.plan.compile
+        has_reference = self.reference is not None
+        return is_frameworks_kernel and has_reference and is_known_to_sum_coarsely(self.case.record, self.plan.device)
 
     def _judge(self, actual: Observation) -> Verdict:
         record = self.case.record
@@ -274,7 +286,7 @@ class Assessment:
             case_criteria=record.criteria,
             maps_errors=self.plan.maps_errors,
             judge_arrays=self.judge_arrays,
-            compute_dtype=declared_compute_dtype(record, self.plan.device),
+            compute_dtype=declared_compute_dtype(record, self.plan.device, self.launch_dtypes),
             how_to_be_precise=_LET_REFERENCE_TAKE_DOUBLE if self.reference else _PASS_A_REFERENCE,
             choose_among_answers=partial(with_equivalent_answers, record),
         )

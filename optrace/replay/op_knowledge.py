@@ -5,13 +5,17 @@ A `Record` is the content of a case. An `Observation` holds all that one call re
 the output that is `expected`. A *scratch* output is a workspace, which is not compared.
 """
 
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from typing import cast
 
 from msgspec.structs import replace as replace_fields
 
 from optrace.model.dtypes import DTYPES, numpy_dtype
 from optrace.model.errors import Unsupported
 from optrace.model.nodes import find_tagged
+from optrace.model.protocols import CoarseSums
 from optrace.model.record import Record, Tensor
 from optrace.replay.checking.matching import Match, Mismatch, match_results
 from optrace.replay.checking.observation import CallInputs, Observation, Output
@@ -22,12 +26,13 @@ _SCRATCH = Tensor(role="scratch")
 _NARROW_FLOATS = ("float16", "bfloat16")
 
 
-def declared_compute_dtype(record: Record, device: str | None) -> str | None:
+def declared_compute_dtype(record: Record, device: str | None, launch_dtypes: Iterable[str] = ()) -> str | None:
     """Return the lowest precision in which the kernel or the recorded call was allowed to compute, if any is declared.
 
-    `device` is where the kernel runs, if that is not the recorded device.
+    `device` is where the kernel runs, if that is not the recorded device. `launch_dtypes` are the lower
+    precisions that the call's launches, such as Triton's, were seen to use.
     """
-    declared = []
+    declared = list(launch_dtypes)
     float32_devices = set()
     for _, tensor in record.all_tensors:
         # `onchip_dtype` is the dtype in which the case says that the kernel computes this tensor.
@@ -43,6 +48,15 @@ def declared_compute_dtype(record: Record, device: str | None) -> str | None:
     return max(declared, key=_eps_of, default=None)
 
 
+@contextmanager
+def noting_launch_dtypes(dtypes: set[str]) -> Iterator[None]:
+    """Add to `dtypes` each lower precision in which a kernel that is launched within the block computes float32."""
+    with ExitStack() as stack:
+        for language in adapters.launch_precisions():
+            stack.enter_context(language.noting_compute_dtypes(dtypes))
+        yield
+
+
 def _ask_framework(framework: str, record: Record, device: str) -> str | None:
     """Return the lower precision, such as tfloat32, that the framework allows for this call's float32, or None."""
     try:
@@ -54,6 +68,20 @@ def _ask_framework(framework: str, record: Record, device: str) -> str | None:
 
 def _eps_of(dtype_name: str) -> float:
     return DTYPES["float16" if dtype_name == "tfloat32" else dtype_name].eps
+
+
+def is_known_to_sum_coarsely(record: Record, device: str | None) -> bool:
+    """Return whether the framework's own kernel for this call keeps its running sums in 16 bits.
+
+    `device` is where the kernel runs, if that is not the recorded device.
+    """
+    tensors = record.tensors.values()
+    has_16_bits = any(tensor.dtype in _NARROW_FLOATS for tensor in tensors)
+    is_on_cpu = all((device or tensor.device) == "cpu" for tensor in tensors)
+    builtins = adapters.builtins_of(record.op)
+    if not (has_16_bits and is_on_cpu and hasattr(builtins, "sums_coarsely_on_cpu")):
+        return False
+    return cast("CoarseSums", builtins).sums_coarsely_on_cpu(record.op)
 
 
 def promises_new_tensors(op: str) -> bool:

@@ -26,6 +26,7 @@ from optrace.replay.checking.values import ArrayJudge
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.gradients.request import GradientRequest, inputs_needing_gradients, make_request
 from optrace.replay.monitor import Monitor, Stage
+from optrace.replay.op_knowledge import noting_launch_dtypes
 from optrace.replay.plan import Plan
 from optrace.replay.reference import Reference
 from optrace.runtime import adapters
@@ -55,6 +56,8 @@ class Trial:
     reference_in_double: Reference | None = None  # gives results in float64 if there is no reference
     checks_gradients: bool = True  # Without this, only the forward pass is judged.
     gradients_from: GradientReference | None = None  # gives the expected gradients, in place of the reference
+    # The lower precisions, such as TF32, in which the launches of the kernel or the reference were seen to compute.
+    launch_dtypes: set[str] = field(default_factory=set)
     _compiled: Function | None = field(default=None, init=False)
 
     def verdict(self) -> Verdict:
@@ -83,6 +86,22 @@ class Trial:
         """Return the verdict on what one call of the kernel did. Gradients are not judged."""
         if actual.overrun:
             return Verdict("fail", actual.overrun, cause="overrun")
+        verdict = self._compare(actual)
+        # Only a kernel language, such as Triton, may use a lower precision that the case does not declare.
+        if verdict.cause == "values" and not self.launch_dtypes and adapters.launch_precisions():
+            actual = actual.copied()  # The next run may write to the memory of this one's result.
+            self._find_launch_dtypes()
+            return self._compare(actual) if self.launch_dtypes else verdict
+        return verdict
+
+    def _find_launch_dtypes(self) -> None:
+        """Run the kernel and the reference once more, to see in which precisions their launches compute."""
+        with noting_launch_dtypes(self.launch_dtypes), suppress(FunctionRaised, Unsupported):
+            if self.reference:
+                self.reference.observe()
+            self._run_kernel(may_be_invalid=False)
+
+    def _compare(self, actual: Observation) -> Verdict:
         reference_in_double = (self.reference or self.reference_in_double) if self.plan.uses_double else None
         # The assessment compares the outputs with the expected ones. In doubt it asks for evidence: the reference's
         # results in float64, the recorded ones, and the kernel's own on slightly changed inputs.
@@ -94,6 +113,7 @@ class Trial:
             evidence=CaseEvidence(self.case, reference_in_double, partial(self._run_kernel, False)),
             judge_arrays=self.judge_arrays,
             run_kernel_again=partial(self._run_kernel, may_be_invalid=False),
+            launch_dtypes=self.launch_dtypes,
         )
         return assessment.verdict(actual)
 
@@ -112,7 +132,8 @@ class Trial:
             check.why_incomparable = "the results were not compared"
         elif OTHER_ANSWER in forward.notes and adapters.is_builtin(self.case.op):  # as with the signs of eigenvectors
             check.why_incomparable = "the kernel chose another right result than the reference"
-        backward = check.verdict(inputs)
+        with noting_launch_dtypes(self.launch_dtypes):
+            backward = check.verdict(inputs)
         if backward.fails() or (forward.passed and not backward.passed):
             return replace(backward, is_in_backward=True)
         if forward.passed:
@@ -126,7 +147,8 @@ class Trial:
         kernel = GradientObserver(self.kernel, self.plan.device, self.monitor, Stage.BACKWARD, self.time_limit)
         if self.plan.compile:
             kernel = replace(kernel, stage=Stage.COMPILING, time_limit=None, compiled_for=self._compiled_kernel)
-        return GradientCheck(self.case, kernel, actual, self.gradient_reference(), self.plan, self.judge_arrays)
+        reference = self.gradient_reference()
+        return GradientCheck(self.case, kernel, actual, reference, self.plan, self.judge_arrays, self.launch_dtypes)
 
     def gradient_reference(self) -> GradientReference | None:
         """Return what the kernel's gradients are compared with, if there is anything.

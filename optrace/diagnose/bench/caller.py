@@ -11,6 +11,7 @@ import pickle
 import random
 import socket
 from collections.abc import Iterable
+from contextlib import nullcontext
 from copy import copy
 from functools import partial
 from pathlib import Path
@@ -29,6 +30,7 @@ from optrace.replay.checking.verdict import Verdict
 from optrace.replay.executor import Executor
 from optrace.replay.gradients.request import GradientRequest
 from optrace.replay.monitor import Stage
+from optrace.replay.op_knowledge import noting_launch_dtypes
 from optrace.replay.plan import Plan
 from optrace.replay.trial import compile_function
 from optrace.replay.workers.progress import ChildMonitor
@@ -64,6 +66,7 @@ class SavedCall(NamedTuple):
 
     observation: Observation
     was_unfinished: bool  # The results went on changing after the call had returned.
+    launch_dtypes: set[str]  # the lower precisions, such as TF32, in which the kernel's launches compute
 
 
 class FailedCall(NamedTuple):
@@ -101,6 +104,7 @@ class Caller:
         self._workload = workload
         self._implementation = implementation = self._executor.find_kernel(case)
         self._function: Any = None
+        self._launch_dtypes: set[str] = set()
         self._invocation = None
         # A tensor's role says whether a call reads it ("in"), writes it ("out"), does both, or uses it as "scratch".
         self._written_inputs = {name for name, tensor in case.record.tensors.items() if tensor.role == "inout"}
@@ -128,8 +132,10 @@ class Caller:
         """Make one call. If it wrote outside its tensors, say where."""
         invocation = self._prepare_arguments(request)
         structure_before = _summarise_arguments(invocation)
+        # Noting the precision slows launches down, so that is done only in a case's first call, which warms it up.
+        noting = noting_launch_dtypes(self._launch_dtypes) if self._function is None else nullcontext()
         self._enter_call_stage(invocation)
-        with invocation.running():  # This applies the recorded settings, such as autocast.
+        with noting, invocation.running():  # The latter applies the recorded settings, such as autocast.
             results = self._call_between_marks(invocation)
             changed, overrun = self._save(invocation, results, request)
             is_reusable = not _are_inputs_altered(invocation, changed)
@@ -207,6 +213,7 @@ class Caller:
         with request.case.errors_as_unreadable(), request.observation_file.open("wb") as file:
             pickle.dump(observation, file, protocol=5)  # This protocol writes an array without copying it.
             pickle.dump(self._glimpse(invocation, results) != first_glimpse, file)
+            pickle.dump(self._launch_dtypes, file)
         return list(observation.changed), observation.overrun
 
     def _glimpse(self, invocation: Invocation, results: list[Any]) -> list[bytes]:
@@ -232,7 +239,7 @@ def read_saved_call(path: Path) -> SavedCall:
     """Return the content of an observation file, and delete the file."""
     with path.open("rb") as file:
         path.unlink()
-        return SavedCall(pickle.load(file), pickle.load(file))
+        return SavedCall(pickle.load(file), pickle.load(file), pickle.load(file))
 
 
 def _are_inputs_altered(invocation: Invocation, changed: list[str]) -> bool:

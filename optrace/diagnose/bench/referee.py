@@ -106,11 +106,12 @@ class Referee:
         `@optrace.implements` asks for: the inputs that it may overwrite (`clobbered`), and its own thresholds
         (`criteria`).
         """
-        observation, was_unfinished = read_saved_call(observation_file)
+        observation, was_unfinished, launch_dtypes = read_saved_call(observation_file)
         if was_unfinished:
             return Judgement(Verdict("fail", "its result was not finished when the call returned", cause="unwritten"))
         self._kernel.clobbered = declarations.clobbered
         trial = self._trial(call.case)
+        trial.launch_dtypes = launch_dtypes  # such as TF32, which the kernel's process has seen it use
         verdict = trial.assess(observation)
         if verdict.cause == "values" and declarations.criteria and not trial.plan.criteria:
             trial.plan = replace(trial.plan, criteria=declarations.criteria)

@@ -3,19 +3,12 @@
 A `Trial` is replay's way to run and judge one case. An `Observation` holds all that one run returned or changed.
 """
 
-import math
-from typing import cast
-
 from optrace.model.nodes import leaves, tag_of
-from optrace.model.protocols import CoarseSums
 from optrace.replay.calling.observing import observe_recording
 from optrace.replay.checking.observation import Observation
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.trial import Trial
-from optrace.runtime import adapters
 from optrace.store.case import Case
-
-_SUMS_COARSELY = "the framework's own CPU kernel keeps its sums in 16 bits, so it cannot be held to a precise result"
 
 
 def assess_run(trial: Trial, kernels_case: Case, overrun: str | None) -> Verdict:
@@ -25,24 +18,7 @@ def assess_run(trial: Trial, kernels_case: Case, overrun: str | None) -> Verdict
     """
     observation = _observe(kernels_case)
     observation.overrun = overrun
-    verdict = trial.assess(observation)
-    if trial.kernel.is_builtin and _is_known_imprecision(verdict, kernels_case):
-        return Verdict("ran", _SUMS_COARSELY)
-    return verdict
-
-
-def _is_known_imprecision(verdict: Verdict, case: Case) -> bool:
-    """Return whether a framework's own op has failed only as its CPU kernel is known to, in a healthy program too."""
-    if verdict.cause != "values" or not math.isfinite(verdict.metrics.get("max_abs_error", math.inf)):
-        return False
-    tensors = case.record.tensors.values()
-    has_16_bits = any(tensor.dtype in ("bfloat16", "float16") for tensor in tensors)
-    builtins = adapters.builtins_of(case.op)
-    if not (
-        has_16_bits and all(tensor.device == "cpu" for tensor in tensors) and hasattr(builtins, "sums_coarsely_on_cpu")
-    ):
-        return False
-    return cast("CoarseSums", builtins).sums_coarsely_on_cpu(case.op)
+    return trial.assess(observation)
 
 
 def _observe(case: Case) -> Observation:

@@ -83,6 +83,9 @@ class StepReporting(Protocol):
     def switch(self, is_on: bool) -> None:
         """Let this thread's ops bypass the attached hook, or go to it again."""
 
+    def unhooked_threads(self) -> list[int]:
+        """Return the ids of the running threads whose ops bypass the attached hook."""
+
     def running_module(self, caller: FrameType | None) -> str:
         """Return the path of the module inside which this frame calls a decorated op, or else an empty text."""
 
@@ -165,6 +168,13 @@ class Kernels(Protocol):
 
     def launcher(self, kernel: Any) -> Function:
         """Return a function that launches the kernel. It takes a case's arguments, and all its params by keyword."""
+
+
+class LaunchPrecision(Protocol):
+    """An optional addition to `Kernels`, for a language whose kernels may compute float32 at a lower precision."""
+
+    def noting_compute_dtypes(self, dtypes: set[str]) -> AbstractContextManager[None]:
+        """Return a context manager within which a launch adds its lower precision, such as `tfloat32`, to the set."""
 
 
 class KernelLanguage(Protocol):

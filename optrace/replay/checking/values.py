@@ -114,7 +114,6 @@ def _judge_output(
             verdict.notes.append(f"the last rows of {name} are expected to be zeros, so skipping them would go unseen")
         return verdict
     verdict = Verdict("fail", f"{name}: {comparison.reason}{explain_positions(actual)}", comparison.metrics, "values")
-    verdict.could_be_rounding = comparison.could_be_rounding
     if rules.how_to_be_precise and comparison.could_be_rounding:
         verdict.reason += f"; rounding could explain this: {rules.how_to_be_precise}"
     if rules.maps_errors:

@@ -48,7 +48,6 @@ class Verdict:
     weak: bool = False  # The expected values are so trivial that the case could hardly have failed.
     lacks_reference: bool = False  # References were given, and none of them has this op.
     is_in_backward: bool = False  # The result was right, and the failure or exception is in the backward pass.
-    could_be_rounding: bool = False  # It failed, but a result in float64 might have shown that it is right.
     error_map: ErrorMap | None = None  # where in the output the wrong elements lie
     crash_trace: CrashTrace | None = None  # only if the user asked for a report that shows it
     op: str = ""

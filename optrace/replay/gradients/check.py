@@ -47,6 +47,7 @@ class GradientCheck:
     reference: GradientReference | None
     plan: Plan
     judge_arrays: ArrayJudge
+    launch_dtypes: set[str]  # the lower precisions, such as TF32, that launched kernels were seen to use
     why_incomparable: str = ""  # If this is set, the kernel must give gradients, but their values are not compared.
 
     def verdict(self, inputs: tuple[str, ...]) -> Verdict:
@@ -213,7 +214,7 @@ class GradientCheck:
             case_criteria=record.criteria,
             maps_errors=self.plan.maps_errors,
             judge_arrays=self.judge_arrays,
-            compute_dtype=declared_compute_dtype(record, self.plan.device),
+            compute_dtype=declared_compute_dtype(record, self.plan.device, self.launch_dtypes),
             how_to_be_precise=_LET_REFERENCE_TAKE_DOUBLE,
         )
 

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
         KernelLanguage,
         Kernels,
         Launcher,
+        LaunchPrecision,
         Lender,
         OpSemantics,
         PlainValues,
@@ -189,6 +190,12 @@ def kernels_of(value: Any) -> Kernels | None:
         if kernels.recognises(value):
             return kernels
     return None
+
+
+def launch_precisions() -> list[LaunchPrecision]:
+    """Return, for the imported kernel languages, the parts that tell in which precision a launch computes."""
+    parts = [load_part(framework, "kernels") for framework in imported_frameworks("kernels")]
+    return [cast("LaunchPrecision", part) for part in parts if hasattr(part, "noting_compute_dtypes")]
 
 
 def is_builtin(op: str) -> bool:
