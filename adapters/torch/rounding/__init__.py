@@ -4,8 +4,8 @@ The simulated function runs on float64 copies of its narrow inputs. Each fused o
 into simple ops. The result of each simple op gets a random error as large as rounding to the narrow dtype would make.
 How far several such runs are from the exact result shows how much error an honest kernel may have at each element.
 
-Only float64 values that are computed from the narrow inputs get an error. A table of angles that the function makes
-from positions gets none. Nor does a step that the function itself does in float32, since that step may need it.
+Only values that are computed from the narrow inputs get an error. A table of angles that the function makes from
+positions gets none. Nor does a sum that the function itself keeps in float32.
 """
 
 import math
@@ -23,12 +23,13 @@ from torch.utils._pytree import tree_leaves
 
 from .attention import ATTENTION_IN_STEPS
 
+_INTEGER_TYPES = {torch.float64: torch.int64, torch.float32: torch.int32}  # to read the bits of a float
 _ARITHMETIC = {"add", "sub", "mul", "div"}
 _CORNER_LENGTH = 8
 
 # A value that has its error already ends in these bits. An op that only moves or selects it adds no second error.
-_MARK = 0xB3A5
-_MARK_BITS = 0xFFFF
+_MARK = 0b10_1100_1101
+_MARK_BITS = 0b11_1111_1111
 
 
 class SimulatedRounding(TorchDispatchMode):
@@ -62,7 +63,8 @@ class SimulatedRounding(TorchDispatchMode):
         result = op(*args, **kwargs)
         for output in _float_tensors_in(result):
             self._is_narrow_by_storage[output.untyped_storage()] = is_from_narrow
-            if is_from_narrow and output.dtype == torch.float64 and not _writes_into_part(op):
+            is_running_sum = name == "add" and output.dtype == torch.float32
+            if is_from_narrow and output.dtype in _INTEGER_TYPES and not is_running_sum and not _writes_into_part(op):
                 self._add_error(output)
         return result
 
@@ -82,13 +84,15 @@ class SimulatedRounding(TorchDispatchMode):
     def _add_error(self, values: Tensor) -> None:
         """Move each value by up to half the gap between its narrow neighbours, unless it needs no rounding."""
         limits = torch.finfo(self._dtype)
+        integer_type = _INTEGER_TYPES[values.dtype]
         gaps = limits.eps * values.abs().log2().floor().exp2()
         draws = torch.rand(values.shape, generator=self._generator, device="cpu").to(values.device) - 0.5
         moved = values + draws * gaps
-        marked = (moved.view(torch.int64) & ~_MARK_BITS | _MARK).view(values.dtype)
+        marked = (moved.view(integer_type) & ~_MARK_BITS | _MARK).view(values.dtype)
         rounded = values.to(self._dtype).to(values.dtype)
-        marked = torch.where(values.abs() < limits.smallest_normal, rounded, marked)  # Underflow is not random.
-        has_mark = (values.view(torch.int64) & _MARK_BITS) == _MARK
+        if values.dtype == torch.float64:  # A function that goes to float32 itself may do so to avoid underflow.
+            marked = torch.where(values.abs() < limits.smallest_normal, rounded, marked)
+        has_mark = (values.view(integer_type) & _MARK_BITS) == _MARK
         stays = has_mark | (rounded == values) | ~values.isfinite()
         values.copy_(torch.where(stays, values, marked))
 

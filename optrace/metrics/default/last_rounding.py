@@ -14,6 +14,7 @@ from optrace.model.elements import Array
 _FEWEST_DISTINCT_VALUES = 32  # Equal values are rounded alike, so they count once.
 _LEAST_TRUNCATION = 0.15  # steps; truncation loses half a step on average, and less where many results are exact
 _MOST_TRUNCATION = 0.7  # steps
+_MOST_SCATTER = 1.0  # steps; truncation itself scatters by 0.29
 _MOST_UNEVENNESS = 0.15  # steps
 _MOST_COUNTED_STEPS = 3  # A larger error counts as this many steps, so that outliers do not decide.
 _ODDS = 6  # twice the log of how much likelier truncation must be than a rounded constant
@@ -34,6 +35,8 @@ def is_truncated(actual: Array, truth: Array, dtype: DType) -> bool:
     steps = spacing(sizes, dtype)
     losses = np.clip((sizes - np.abs(actual[is_counted])) / steps, -_MOST_COUNTED_STEPS, _MOST_COUNTED_STEPS)
     if losses.size < _FEWEST_DISTINCT_VALUES or not _LEAST_TRUNCATION < losses.mean() < _MOST_TRUNCATION:
+        return False
+    if losses.std() > _MOST_SCATTER:  # Other errors hide the last rounding, and a rounded constant may look alike.
         return False
     mantissas = sizes / steps * dtype.eps
     distinct_count = np.unique(sizes + 1j * losses).size

@@ -194,16 +194,18 @@ class TileNoise:
         """Return the tile's overall error, as a multiple of the trusted result's or else of one rounding."""
         return self._overall(self.errors) / self._trusted_error()
 
-    def times_honest_error(self, may_cross_thresholds: bool) -> float:
-        """Return the tile's overall error, as a multiple of the most that a correct kernel has.
+    def is_too_noisy(self, may_cross_thresholds: bool) -> bool:
+        """Return whether the tile's overall error is more than a correct kernel has.
 
-        A few simulated results do not show how much error an op has if rounding may cross a threshold in it.
+        A few simulated results do not show how much error an op can have if rounding may cross a threshold in it.
         """
-        if self._simulated is None:
-            return self._times_estimated_error()
-        if self._simulated.shows_intermediate_values() and not may_cross_thresholds:
-            return self._simulated.times_honest_error(self._trusted_errors())
-        return 0.0 if self._simulated.explains_errors() else self._times_estimated_error()
+        if simulated := self._simulated:
+            if simulated.explains_errors():
+                return False
+            is_complete = simulated.shows_intermediate_values() and not may_cross_thresholds
+            if is_complete and simulated.is_far_noisier(self._trusted_errors()):
+                return True
+        return self._times_estimated_error() > 1
 
     def _times_estimated_error(self) -> float:
         """Return the tile's overall error, as a multiple of the most that the terms and the trusted result explain."""

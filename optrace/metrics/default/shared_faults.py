@@ -52,7 +52,7 @@ def find_excess_noise(noise: TileNoise, may_cross_thresholds: bool) -> SharedFau
     times = noise.times_trusted_error()
     if noise.fits_a_wrong_scale():
         return SharedFault("the errors are those of a wrong scale inside the op", {"noise_ratio": times})
-    if noise.times_honest_error(may_cross_thresholds) <= 1:
+    if not noise.is_too_noisy(may_cross_thresholds):
         return None
     description = f"the error is {times:.2g} times the trusted result's, which rounding cannot explain"
     return SharedFault(description, {"noise_ratio": times})

@@ -23,14 +23,14 @@ _USUAL_ERROR = 0.6  # in spreads: the upper quartile of the errors of a kernel t
 _LARGEST_BY_CHANCE = 4  # times the root mean square of a measure over the simulated results
 _CHANCE = 2  # The overall error of n elements may exceed its limit by this share, divided by the root of n.
 
-# An honest kernel's overall error is at most the largest of these multiples.
-_TIMES_SIMULATED = 1.3  # of the noisiest simulated result's; honest kernels of real layers reach 1.1
-_TIMES_TRUSTED = 1.45  # of that of the recording, or of the reference in 16 bits
-_TIMES_ONE_ROUNDING = 2.5  # A kernel may compute the same function in a few more steps than the reference does.
+# These are multiples of an overall error. Kernels with the reference's formula reach 1.1 times the simulated one.
+_TIMES_SIMULATED = 1.5
+_TIMES_TRUSTED = 1.5
+_TIMES_ONE_ROUNDING = 6  # A kernel may use another formula, which has more steps and in which some terms cancel.
 
 _ONE_ROUNDING = 0.21  # in eps: the root mean square of the relative error that one rounding makes
 _SEVERAL_ROUNDINGS_FROM = 1.2  # times the error of one rounding
-_WRONG_SCALE_FROM = 2  # A wrong scale explains this many times as much of the errors as it leaves.
+_WRONG_SCALE_FROM = 1.4  # A wrong scale explains this many times as much of the errors as it leaves.
 _FEWEST_TO_SHOW_A_SCALE = 32  # elements
 _ROUNDED_CONSTANT = 0.55  # in eps: rounding a constant changes it by less than this
 
@@ -80,17 +80,13 @@ class SimulatedNoise:
         room: Array = _LARGEST_ERROR * min(1.0, usual_error / _USUAL_ERROR) * self._spreads
         return room
 
-    def times_honest_error(self, trusted_errors: Array) -> float:
-        """Return the kernel's overall error, as a multiple of the most that an honest kernel has.
+    def is_far_noisier(self, trusted_errors: Array) -> bool:
+        """Return whether the kernel's overall error is far above that of one rounding, and of the trusted result.
 
         `trusted_errors` are those of the recording, or of the reference in 16 bits.
         """
-        limit = max(
-            _TIMES_SIMULATED * max(self._overall_errors),
-            _TIMES_TRUSTED * self._overall(trusted_errors),
-            _TIMES_ONE_ROUNDING * self._one_rounding,
-        )
-        return self._overall(self._errors) / (limit * self._chance)
+        limit = max(_TIMES_TRUSTED * self._overall(trusted_errors), _TIMES_ONE_ROUNDING * self._one_rounding)
+        return self._overall(self._errors) > limit * self._chance
 
     def fits_a_wrong_scale(self) -> bool:
         """Return whether the errors are those of a wrong factor inside the op, such as the scale of attention's scores.

@@ -74,6 +74,38 @@ def test_a_kernel_may_take_a_few_more_steps_than_the_reference():
     assert check(case, lambda x: x * (1 / (1 + torch.exp2(-1.442695 * x))), ref=silu)
 
 
+@pytest.mark.parametrize("dtype", SIXTEEN_BITS)
+def test_a_kernel_may_use_another_formula_in_which_terms_cancel(dtype):
+    def dequantised_product(x, levels, scale, zero):
+        return x @ ((levels - zero) * scale)
+
+    levels = (2.7 * seeded(192, 96, seed=1) + 7.5).round().clamp(0, 15).to(torch.uint8)
+    scale, zero = 0.01 * (0.3 * seeded(96, seed=2)).exp(), 7.5 + 0.4 * seeded(96, seed=3)
+    case = record(dequantised_product, seeded(16, 192, dtype=dtype), levels, scale.to(dtype), zero.to(dtype))
+    assert check(case, lambda x, levels, scale, zero: x @ (levels * scale - zero * scale), ref=dequantised_product)
+
+
+@pytest.mark.parametrize("dtype", SIXTEEN_BITS)
+def test_a_kernel_may_round_what_the_reference_computes_in_float32(dtype):
+    def upcasting(query, key, value):
+        return attention_in_steps(query.float(), key.float(), value.float()).to(query.dtype)
+
+    assert check(record(upcasting, *large_scores(dtype)), attention_in_steps, ref=upcasting)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_rounded_constant_is_no_fault(seed):
+    def softmax(x):
+        return (0.3 * x).softmax(-1)
+
+    def with_rounded_constant(x):
+        weights = ((x - x.amax(-1, keepdim=True)) * torch.tensor(0.3, dtype=x.dtype)).exp()
+        return weights * (1 / weights.sum(-1, keepdim=True))
+
+    case = record(softmax, (5 * seeded(32, 300, seed=seed)).half())
+    assert check(case, with_rounded_constant, ref=softmax)
+
+
 def rotate(x, frequencies, angle_dtype=None):
     angles = torch.arange(len(x), dtype=frequencies.dtype)[:, None] * frequencies
     return x * angles.to(angle_dtype).cos().to(x.dtype) * x.sigmoid()
