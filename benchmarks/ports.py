@@ -1,6 +1,6 @@
-"""Check `optrace diff` on pretrained models: a port of DistilBERT, eager attention against SDPA, and int8 weights.
+"""Check `optrace diff` on pretrained models: a port of DistilBERT, eager attention against SDPA, bfloat16 and int8.
 
-    python -m benchmarks.ports [bert] [attention] [int8]
+    python -m benchmarks.ports [bert] [attention] [bfloat16] [int8]
 
 The port is in NumPy. It runs one sequence with no batch axis, padded to 16 tokens, and has three taps a layer, all
 under names that repeat. It runs in float32, and with every intermediate result rounded to bfloat16.
@@ -120,6 +120,15 @@ def attention():
         shutil.rmtree(eager)
 
 
+def bfloat16():
+    model, tokens = load_smollm(dtype="float32")
+    original = record(model, tokens)
+    model, tokens = load_smollm(dtype="bfloat16")
+    report("SmolLM2, bfloat16 against float32", original, record(model, tokens))
+    model.model.layers[12].mlp.up_proj.weight.data *= 1.2
+    report("SmolLM2, bfloat16, model.layers.12.mlp.up_proj 20% too large", original, record(model, tokens))
+
+
 def int8():
     model, tokens = load_smollm(dtype="float32")
     original = record(model, tokens)
@@ -137,7 +146,7 @@ def int8():
 
 def main():
     print("| Runs | Exit status | Pairs | First cause | Largest growth |\n|---|---|---|---|---|")
-    checks = {"bert": bert, "attention": attention, "int8": int8}
+    checks = {"bert": bert, "attention": attention, "bfloat16": bfloat16, "int8": int8}
     for name in sys.argv[1:] or checks:
         with tempfile.TemporaryDirectory() as folder, chdir(folder):
             checks[name]()

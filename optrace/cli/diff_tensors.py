@@ -126,10 +126,16 @@ class TensorDiffSummary:
             yield f"  {run}: {shlex.quote(tensor.call.case_path or str(tensor.call))}"
 
     def _find_doubts(self) -> Iterator[str]:
-        if not self._points:
+        run_a, run_b = self._runs().values()
+        if not (run_a.tensors and run_b.tensors):
+            yield "A run has no values to compare. Record both with --mode 2, or with --stats."
+        elif not self._points:
             yield "No tensor of B is like one of A. Give both runs the same inputs and weights, or name a --pair."
-        if any(point.status == "unknown" for point in self._points):
-            yield "--criteria needs values, and some tensors have only fingerprints."
+        if empty_taps := sorted(run_a.empty_taps ^ run_b.empty_taps):
+            yield f"Taps that are empty in one run, and not in the other: {', '.join(empty_taps[:_MAX_LISTED_TAPS])}."
+        if unknown := [point.tensor.name for point in self._points if point.status == "unknown"]:
+            count = format_count(len(unknown), "pair")
+            yield f"Fingerprints cannot judge {count}, first {unknown[0]}: a transpose and --criteria need values."
         for name, run in self._runs().items():
             if run.unread:
                 call, reason = run.unread[0]

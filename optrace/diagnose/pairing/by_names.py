@@ -133,6 +133,8 @@ def _pair_group(
         couples = [(a, b) for a in parts_a for b in parts_b if a.rank == b.rank]
     elif len(parts_a) > 1 and len(parts_b) > 1:
         return  # Each run splits the tensor in its own way, so only the values can show which shards belong together.
+    elif _differ_without_values(parts_a) or _differ_without_values(parts_b):
+        return  # These are shards or terms of a sum, and fingerprints cannot be joined.
     else:
         couples = [(a, b) for a in parts_a for b in parts_b]
     couples = [(a, b) for a, b in couples if not _is_compared(pairs, a, b)]
@@ -144,6 +146,11 @@ def _pair_group(
             pairs.add_match(match, by)
         elif _is_misshapen(pairs, a, b):
             pairs.add(TensorPair(a, b, None, UNRELATED, by))
+
+
+def _differ_without_values(parts: list[RunTensor]) -> bool:
+    """Return whether several ranks have different tensors, of which only the fingerprints are known."""
+    return len({part.operand.fingerprint.hash for part in parts if part.operand.fingerprint}) > 1
 
 
 def _is_misshapen(pairs: PairSet, a: RunTensor, b: RunTensor) -> bool:

@@ -23,6 +23,10 @@ _NEARBY = 12  # how many tensors before and after the last partner are candidate
 _WIDE_SEARCH_TRIES = 40_000  # A tensor that finds no partner nearby gets its share of this many more candidates.
 _RANKED_NEIGHBOURS = 64  # how many tensors of like size are ranked by their distribution
 _LIKE_DISTRIBUTIONS = 3
+# A search that finds nothing tries every layout, which is slow. After many such searches in a row, only some tensors
+# get a thorough one, until one of them matches. The step is a prime, so that each kind of tensor gets its turn.
+_PATIENCE = 64
+_THOROUGH_EVERY = 17
 
 
 def pair_by_values(pairs: PairSet, matcher: Matcher) -> None:
@@ -69,24 +73,27 @@ class _PartnerSearch:
         reach = _NEARBY + round(4 * pace)
         wide_reach = max(2 * reach, _WIDE_SEARCH_TRIES // max(len(tensors_b), 1))
         self._position = -1
+        misses = 0  # how many tensors in a row have found no match
         for b in tensors_b:
             if known := self._pairs.of(b):
                 self._move_to(known[-1].a, b)
                 continue
-            matches = self._search_nearby(b, reach)
-            if not _has_clear_match(matches) and not b.terms:
+            is_thorough = not b.terms and (misses < _PATIENCE or misses % _THOROUGH_EVERY == 0)
+            matches = self._search_nearby(b, reach, DEPTHS if is_thorough else (WHOLE,))
+            if is_thorough and not _has_clear_match(matches):
                 matches += self._search_widely(b, wide_reach)
+            misses = 0 if any(match.is_proof for match in matches) else misses + 1
             matches += self._follow_parts(matches)
             ranked = sorted(((self._rate(match), match) for match in matches), key=lambda entry: entry[0])
             yield from ranked
             if ranked and ranked[0][1].is_proof:
                 self._move_to(ranked[0][1].a, b)
 
-    def _search_nearby(self, b: RunTensor, reach: int) -> list[TensorMatch]:
+    def _search_nearby(self, b: RunTensor, reach: int, depths: tuple[int, ...]) -> list[TensorMatch]:
         nearby = self._window(reach)
         if (earlier := self._partner_by_name.get(b.name)) is not None:
             nearby += [earlier, self._next_of_name.get(earlier, earlier)]
-        matches = self._search(list(dict.fromkeys(nearby)), b)
+        matches = self._search(list(dict.fromkeys(nearby)), b, depths)
         if not any(match.distance < 1e-5 for match in matches):
             distant = [a for a in self._by_distribution.find_like(b) if a not in nearby]
             matches += _only_clear(self._matcher.find_matches(distant, b, WHOLE))
@@ -95,11 +102,14 @@ class _PartnerSearch:
     def _search_widely(self, b: RunTensor, reach: int) -> list[TensorMatch]:
         return _only_clear(self._search(self._window(reach) + self._tensors_a[-_NEARBY // 2 :], b))
 
-    def _search(self, candidates: list[RunTensor], b: RunTensor) -> list[TensorMatch]:
+    def _search(self, candidates: list[RunTensor], b: RunTensor, depths: tuple[int, ...] = DEPTHS) -> list[TensorMatch]:
         matches: list[TensorMatch] = []
-        for depth in [WHOLE] if b.terms else DEPTHS:
-            matches += self._matcher.find_matches(candidates, b, depth)
-            if _has_clear_match(matches):
+        for depth in depths:
+            # To cut more off `b` than a plainer match does would only leave out the place at which `b` is wrong.
+            matched_names = {match.a.name for match in matches}
+            deeper = self._matcher.find_matches(candidates, b, depth)
+            matches += [match for match in deeper if not (match.layout.b.cuts and match.a.name in matched_names)]
+            if _is_explained(b, matches):
                 break
         return matches
 
@@ -188,6 +198,15 @@ def _link_equal_names(tensors: list[RunTensor]) -> dict[RunTensor, RunTensor]:
 
 def _only_clear(matches: list[TensorMatch]) -> list[TensorMatch]:
     return [match for match in matches if match.is_proof and match.distance < _CLEARLY_ALIKE]
+
+
+def _is_explained(b: RunTensor, matches: list[TensorMatch]) -> bool:
+    """Return whether clear matches cover all of a tensor, or all but some of its rows."""
+    regions = {match.layout.b._replace(order=None): match.a for match in matches if match.distance < _CLEARLY_ALIKE}
+    for region, a in regions.items():
+        if all(region.is_cut_along_rows(cut, a.shape) for cut in region.cuts):
+            return True
+    return sum(region.size for region in regions) >= b.count
 
 
 def _has_clear_match(matches: list[TensorMatch]) -> bool:

@@ -26,6 +26,7 @@ from optrace.model.criteria import Criteria
 from optrace.model.dtypes import DTYPES
 
 _RECENT_PAIRS = 16  # The median error of this many pairs is the drift at a place.
+_RECENT_LAYERS = 2
 _FIRST_DRIFTING_PAIRS = 5
 _INT8_ERROR = 2.0**-6  # about what one layer of int8 adds
 _LARGEST_QUANTISATION_ERROR = 0.2
@@ -126,7 +127,9 @@ def _set_statuses(points: list[CurvePoint], values: TensorValues, criteria: Crit
         if not errors.relative:
             continue
         kind = _apply_criteria(point, values, criteria) or _classify(point, rounding)
-        if kind == "close" and first_kind is None:
+        if kind == "unknown" or errors.may_be_transposed:
+            kind = "unknown"
+        elif kind == "close" and first_kind is None:
             balanced = max(rounding.balanced, errors.balanced)
             rounding = PairErrors(0.0, balanced=balanced, worst_row=max(rounding.worst_row, errors.worst_row))
         elif kind != "close" and first_kind is None:
@@ -181,14 +184,16 @@ def _find_quantisation_drift(points: list[CurvePoint], has_quantised_weights: bo
     errors = [points[position].errors.balanced for position in differing]
     if not errors:
         return 0.0
-    first_level = statistics.median_low(errors[: min(_FIRST_DRIFTING_PAIRS, len(errors) // 4 + 1)])
+    first_errors = errors[: min(_FIRST_DRIFTING_PAIRS, len(errors) // 4 + 1)]
+    first_level = statistics.median_low(first_errors)
     largest = first_level
     has_later_jump = False
     for error in errors[1:]:
         has_later_jump = has_later_jump or error > _JUMP_FROM_DRIFT * largest
         largest = max(largest, error)
     if has_quantised_weights:
-        return first_level if has_later_jump else min(first_level, _INT8_ERROR)
+        level_of_int8 = min(max(first_errors), _INT8_ERROR)  # A larger first error may be the fault itself.
+        return max(first_level, level_of_int8) if has_later_jump else level_of_int8
     begins_with_run = differing[0] < _FIRST_DRIFTING_PAIRS
     is_like_quantisation = _SMALLEST_QUANTISATION_ERROR < first_level < _LARGEST_QUANTISATION_ERROR
     return first_level if begins_with_run and is_like_quantisation and has_later_jump else 0.0
@@ -196,17 +201,24 @@ def _find_quantisation_drift(points: list[CurvePoint], has_quantised_weights: bo
 
 def _set_growths(points: list[CurvePoint], drift: float) -> None:
     """Set each point's growth. What came in counts as no less than one rounding, or than the drift at that place."""
+    # Some tensors, such as attention's result, have more error than their neighbours in every layer.
+    errors_by_role: dict[str, list[float]] = defaultdict(list)  # A role is a tensor's name without the numbers.
     for position, point in enumerate(points):
+        if point.errors.may_be_transposed:
+            continue
+        in_earlier_layers = errors_by_role[point.pair.a.role]
         recent = [earlier.errors.balanced for earlier in points[max(position - _RECENT_PAIRS, 0) : position]]
         usual = max(DTYPES[point.precision].eps, drift, statistics.median_high(recent or [0.0]))
-        incoming = max(point.incoming, usual)
+        incoming = max(point.incoming, usual, *in_earlier_layers[-_RECENT_LAYERS:])
+        in_earlier_layers.append(point.errors.balanced)
         point.growth = 1.0 if incoming == math.inf else min(point.errors.balanced, 1e30) / incoming
 
 
 def _blame_jump_from_drift(points: list[CurvePoint]) -> None:
     """In a quantised run, call all differences drift up to the steepest jump, if one stands out."""
     steepest = max(points, key=lambda point: point.growth)
-    has_jump = steepest.growth > _JUMP_FROM_DRIFT and steepest.status not in AGREEING_KINDS
+    is_result_that_differs = steepest.pair.a.is_output and steepest.status not in AGREEING_KINDS
+    has_jump = is_result_that_differs and steepest.growth > _JUMP_FROM_DRIFT
     status: FindingKind = "drift"
     for point in points:
         if has_jump and point is steepest:

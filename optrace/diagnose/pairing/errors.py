@@ -18,6 +18,8 @@ from optrace.model.elements import Array
 _SHORTEST_ROW = 16  # Shorter rows vary too much in size by chance.
 _PIECE_ELEMENTS = 1 << 20  # Arrays are widened to float64 in pieces of about this size.
 _GRID_SAMPLE = 256
+_LIKE_EXTREMES = 0.05  # Rounding to bfloat16 moves a minimum, a maximum or a norm by less than this share.
+_TRANSPOSED_ERROR = 0.1  # A transposed tensor seems to have at least this error.
 
 
 class PairErrors(NamedTuple):
@@ -34,6 +36,7 @@ class PairErrors(NamedTuple):
     rounded_to: str | None = None  # a 16-bit dtype that has all of B's or A's values, though they are stored wider
     problem: str = ""  # why the error is infinite
     is_estimate: bool = False  # It comes from fingerprints.
+    may_be_transposed: bool = False  # The fingerprints differ, but in nothing that a transpose would leave alone.
 
 
 def measure_errors(pair: TensorPair, values: TensorValues) -> PairErrors:
@@ -62,7 +65,10 @@ def _estimate_errors(pair: TensorPair, values: TensorValues) -> PairErrors:
         return _infinite("it has NaN, Inf or masked values in other places")
     relative = distance / (a.projected_norm or b.projected_norm or 1)
     cosine = _cosine(a.projected_norm**2, b.projected_norm**2, distance**2)
-    return PairErrors(relative, cosine, None, relative, relative, is_estimate=True)
+    extremes_and_norms = ((a.min, b.min), (a.max, b.max), (a.norm, b.norm))
+    has_like_values = all(math.isclose(x, y, rel_tol=_LIKE_EXTREMES) for x, y in extremes_and_norms)
+    may_be_transposed = has_like_values and pair.a.shape != pair.b.shape and relative > _TRANSPOSED_ERROR
+    return PairErrors(relative, cosine, None, relative, relative, is_estimate=True, may_be_transposed=may_be_transposed)
 
 
 def _measure_arrays(a: Array, b: Array) -> PairErrors:

@@ -182,7 +182,7 @@ def _starts_of_padded(size: int, length: int) -> list[int]:
     """Return where the real rows of a padded axis may start: at either end, or at any item of a small batch."""
     if length >= size:
         return []
-    if length == 1 and size <= _MAX_FUSED_PARTS // 2:
+    if length == 1 and size <= _MAX_FUSED_PARTS:
         return list(range(size))
     return [0, size - length]
 

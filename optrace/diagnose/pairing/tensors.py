@@ -113,6 +113,7 @@ class TensorRun:
         self.tensors: list[RunTensor] = []
         self.unread: list[tuple[CompactCall, str]] = []  # the calls whose results are not all known, with the reason
         self.weights: dict[CompactCall, dict[str, Operand]] = {}  # each module call's attributes, by path
+        self.empty_taps: set[str] = set()  # the names of the taps whose tensors have no elements
         self.ranks = sorted({call.context.rank for call in calls})
         self._calls = {(call.context.pid, call.number): call for call in calls}
         self._operands: dict[CompactCall, CallOperands | None] = {}  # of the calls that have begun and not ended
@@ -155,7 +156,7 @@ class TensorRun:
         kind = kind_of_call(call, operands)
         if kind in ("tap", "gradient", "hooks"):  # Their argument is their result.
             return
-        maker = parent.context.module if parent is not None and kind == "layer" else call.context.module
+        maker = self._module_of(parent if parent is not None and kind == "layer" else call)
         for path, operand in operands.inputs.items():
             if path.startswith("self.") or (operand.tensor and "parameter" in operand.tensor.traits):
                 self.weights.setdefault(call, {})[path] = operand
@@ -176,7 +177,15 @@ class TensorRun:
                 continue
             if operand.content_id is None and operand.fingerprint is None:
                 self.unread.append((call, "its values were not kept"))
-            self._add(RunTensor(call, kind, path, operand, True, call.context.module or call.context.op))
+            self._add(RunTensor(call, kind, path, operand, True, self._module_of(call)))
+
+    def _module_of(self, call: CompactCall) -> str:
+        """Return the path of the call's module, or else its op. A module that has no path counts as its caller."""
+        context = call.context
+        parent = self.parent_of(call)
+        if parent is not None and context.module == context.op:
+            return self._module_of(parent)
+        return context.module or context.op
 
     def _read(self, call: CompactCall) -> CallOperands | None:
         """Return the call's operands, with fingerprints only if its results have no values."""
@@ -196,6 +205,8 @@ class TensorRun:
         content = operand.content_id or (operand.fingerprint and operand.fingerprint.hash)
         is_partly_kept = operand.tensor is not None and operand.tensor.rows is not None
         is_view_of_weight = tensor.is_builtin and content in self._weight_contents
+        if tensor.is_tap and not tensor.count:
+            self.empty_taps.add(tensor.name)
         if not content or not tensor.count or is_partly_kept or is_view_of_weight:
             return
         self._precision = tensor.precision = coarsest_dtype(self._precision, tensor.dtype)

@@ -116,3 +116,17 @@ def test_a_badly_scaled_int8_layer_has_the_largest_growth():
     record_llama("b", prepare=quantise)
     assert max(table(status=1), key=lambda row: row["growth"])["module"] == "model.layers.1.mlp.up_proj"
     assert first_cause() == "model.layers.1.mlp.up_proj"
+
+
+def test_fingerprints_do_not_blame_a_transpose():
+    x = RANDOM.standard_normal((5, 7))
+    for folder, value in (("a", x), ("b", x.T)):
+        with optrace.capture(1, dir=folder, stats=True):
+            optrace.tap("x", value)
+    assert "Fingerprints cannot judge 1 pair" in diff(status=2)
+
+
+def test_an_empty_tap_needs_a_partner_too():
+    record_taps("a", x=np.arange(30.0))
+    record_taps("b", x=np.arange(30.0), lost=np.zeros((0, 9)))
+    assert "empty in one run, and not in the other: lost." in diff(status=2)

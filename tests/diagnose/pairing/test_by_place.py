@@ -57,3 +57,14 @@ def test_last_results_must_be_among_the_pairs():
         optrace.op("total")(lambda x: x.sum(0))(x)
     record_taps("b", given=x)
     assert "The last result of A has no partner: total." in diff(status=2)
+
+
+def test_a_wrong_head_is_not_taken_for_padding():
+    def note(layer, name, value):
+        heads = value.reshape(6, 4, 8).transpose(1, 0, 2).copy()
+        if (layer, name) == (1, "k"):
+            heads[3] *= -1
+        tap_as_port(layer, name, heads)
+
+    record_runs(note)
+    assert first_cause() == "layers.1.k"

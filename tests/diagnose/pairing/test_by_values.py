@@ -6,7 +6,7 @@ import pytest
 
 import optrace
 from pairing_support import RANDOM, diff, first_cause, record_runs, record_taps, spoil, table, tap_as_port
-from support import ROOT
+from support import ROOT, python, write
 
 LAYOUTS = {
     "same": lambda x: x,
@@ -23,6 +23,28 @@ FUSIONS = {
     "stacked": np.stack,
     "by head": lambda parts: np.stack([part.reshape(6, 4, 8) for part in parts], 2).reshape(6, 96),
 }
+SHARDED_MLP = """
+    import os
+    import sys
+
+    import numpy as np
+
+    from optrace import tap
+
+    ranks, rank = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
+    random = np.random.default_rng(0)
+    x = random.standard_normal((5, 12))
+    for layer in range(3):
+        up, down = random.standard_normal((2, 32, 12)) / 4
+        shards = np.split(np.arange(32), ranks)
+        shift = int(sys.argv[1]) * (layer == 1)
+        hidden = [np.tanh(x @ up[rows - shift * index].T) for index, rows in enumerate(shards)]
+        terms = [part @ down[rows] for part, rows in zip(hidden, shards)]
+        name = f"shard{layer}" if ranks > 1 else f"whole{layer}"
+        tap(f"{name}.hidden", hidden[rank])
+        tap(f"{name}.term", terms[rank])
+        x = x + sum(terms)
+"""
 
 
 def tap_fused(fuse, spoil_v=np.asarray):
@@ -75,6 +97,18 @@ def test_a_port_that_works_token_by_token():
             for layer, name, value in tensors:
                 tap_as_port(layer, name, value[0, token])
     assert len(table(status=0, folders=["a", "tokens"])) == len(table(status=0, folders=["tokens", "a"])) == 6 * 16
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_shards_and_partial_sums_under_other_names(shift):
+    script = write("mlp.py", SHARDED_MLP)
+    python(script, 0, GEN_CASE=2, GEN_CASE_DIR="a")
+    for rank in range(2):
+        python(script, shift, GEN_CASE=2, GEN_CASE_DIR="b", GEN_CASE_RUN="sharded", RANK=rank, WORLD_SIZE=2)
+    if shift:
+        assert first_cause() == "whole1.hidden"
+    else:
+        assert {row["layout"] for row in table(status=0)} == {"A [:, 0:16]", "A [:, 16:32]", "B summed over 2 ranks"}
 
 
 def test_zeros_masks_and_unrelated_values_do_not_pair():
