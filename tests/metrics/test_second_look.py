@@ -56,6 +56,15 @@ def test_saturation_does_not_hide_a_skipped_row_or_column(dtype, ref, spoiled):
     assert check(record(gelu_backward, grad, x), skipping, ref=ref).status == "fail"
 
 
+def test_cancelling_values_do_not_excuse_another_function_without_a_reference():
+    def biased_gelu(x, bias):
+        return torch.nn.functional.gelu(x + bias, approximate="tanh")
+
+    case = record(biased_gelu, (1.5 * seeded(32, 256) - 1).to(BFLOAT16), (seeded(256, seed=1) / 2).to(BFLOAT16))
+    assert check(case, lambda x, bias: gelu_in_steps(x + bias))
+    assert not check(case, in_dtype(torch.float32, lambda x, bias: (x + bias) * (1.702 * (x + bias)).sigmoid()))
+
+
 def gated(x, weight):
     return torch.tanh(x) * x * weight
 

@@ -22,7 +22,8 @@ from optrace.model.elements import Array
 
 # These are multiples of the allowance that a value as large as the element's terms would have.
 _MOST_MEAN_ERROR = 0.09  # In 16 bits, this is the error of two roundings.
-_MOST_MEAN_DISTANCE = 0.28  # This is for two results, of which the recorded one may have kept a short sum in 16 bits.
+_MOST_MEAN_DISTANCE = 0.115  # This is for two results, neither of which is the truth.
+_MOST_MEAN_DISTANCE_OF_VECTORS = 0.28  # PyTorch's CPU kernels keep the sums of some weights' gradients in 16 bits.
 _MOST_KERNEL_BEND = 0.27  # A kernel whose own noise is that of two roundings bends this much.
 _MOST_ONE_SIDED_ERROR = 0.2
 _LARGEST_ERROR = 8  # The terms of a single element are only estimated.
@@ -148,7 +149,8 @@ class HiddenTerms:
             return bool(mean_error <= _MOST_MEAN_ERROR)
         # A kernel's own noise excuses nothing. If it is large, the kernel is at fault and not the recording.
         kernel_bend = np.median((self._bends / units)[self._sizes > 0]) if self._sizes.any() else 0.0
-        return bool(mean_error <= _MOST_MEAN_DISTANCE and kernel_bend <= _MOST_KERNEL_BEND)
+        most_distance = _MOST_MEAN_DISTANCE_OF_VECTORS if errors.ndim == 1 else _MOST_MEAN_DISTANCE
+        return bool(mean_error <= most_distance and kernel_bend <= _MOST_KERNEL_BEND)
 
     def _are_errors_one_sided(self, units: Array, allowances: Array) -> bool:
         """Return whether many errors exceed their allowances, and mostly shrink the values or mostly enlarge them."""
