@@ -21,6 +21,9 @@ from optrace.recording.signature.caches import SignatureCache
 from optrace.recording.signature.signatures import Signature
 from optrace.replay.binding.program_scope import ProgramScope
 
+# The buffer of the latest watch that has ended. New pages for the next one can take as long as a model's whole step.
+_spare_buffers: list[CopyBuffer] = []
+
 
 class WatchState:
     """The results of a watch, and the things that its calls take turns to use. A forked child makes a new one."""
@@ -40,10 +43,12 @@ class WatchState:
         self._can_write_notes = True
 
     def take_buffer(self) -> CopyBuffer:
-        try:
-            return self._free_buffers.pop()
-        except IndexError:
-            return CopyBuffer()
+        for buffers in (self._free_buffers, _spare_buffers):
+            try:
+                return buffers.pop()
+            except IndexError:  # Another thread could take the last one between a test and `pop`.
+                continue
+        return CopyBuffer()
 
     def note_running(self, call: LiveCall, inputs: DescribedInputs) -> CrashNote | None:
         """Put the call's signature on disk. Return the note for `release`, or None if none could be written."""
@@ -100,7 +105,7 @@ class WatchState:
             self.count_unjudged("", error)
         self.reporter.close()
         self._can_write_notes = False
-        self._free_buffers = []
+        self._retire_buffers()
         idle_notes, self._free_notes = self._free_notes, []
         for note in self._all_notes:
             if note in idle_notes:
@@ -108,3 +113,10 @@ class WatchState:
             else:  # Another thread is still in its call.
                 note.delete()
         self._all_notes = []
+
+    def _retire_buffers(self) -> None:
+        buffers, self._free_buffers = self._free_buffers, []
+        if buffers:
+            largest = max(buffers, key=lambda buffer: buffer.size)
+            largest.rest()
+            _spare_buffers[:] = [largest]

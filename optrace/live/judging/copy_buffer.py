@@ -4,7 +4,7 @@ import ctypes
 import mmap
 from collections.abc import Hashable
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -38,6 +38,12 @@ class CopyBuffer:
         self.memory = memoryview(block)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(block))
         self.size = len(block)
+
+    def rest(self) -> None:
+        """Let the system take the block's pages back if it needs them. Until then, using them again is free."""
+        self.views.clear()
+        with suppress(AttributeError, OSError):  # There is no block yet, or the system has no such advice.
+            cast("mmap.mmap", self.memory.obj).madvise(mmap.MADV_FREE)
 
     def view(self, tensor: Tensor, start: int) -> Any:
         """Return a framework's tensor that fits this description, and whose first element is at byte `start`."""
