@@ -17,7 +17,7 @@ from optrace.model.descriptor import format_tensor
 from optrace.model.errors import UsageError
 from optrace.model.fingerprints import decode_fingerprints
 from optrace.store.log.call_text import format_arguments, format_moment, without_package_folder
-from optrace.store.log.logged_call import LoggedCall, shorten_site
+from optrace.store.log.logged_call import UNKNOWN_TENSORS, CallSummary, LoggedCall, shorten_site
 from optrace.store.log.tensor_summary import TensorSummary
 
 _MOST_TENSORS_ON_TERMINAL = 8  # of the inputs, and of the outputs. An optimiser's op may have hundreds.
@@ -37,72 +37,83 @@ class LineFormatter:
 
     def format(self, call: LoggedCall) -> str:
         """Return the call's line, which is safe to print. On a terminal, where lines may wrap, its start is bold."""
-        heading = printable(self._format_heading(call))
+        heading = self._format_heading(call)
+        details = self._format_details(call)
         if self._has_bold:
-            heading = f"{_BOLD}{heading}{_PLAIN}"
-        return f"{heading}  {printable(self._format_details(call))}"
+            return f"{_BOLD}{printable(heading)}{_PLAIN}{printable(details)}"
+        return printable(heading + details)
 
     def _format_heading(self, call: LoggedCall) -> str:
         """Return the text that says when and where the call was made, and which op it called."""
         begin = call.begin
         process = call.process
-        parts = [format_moment(begin.time, process.rank, begin.step)]
+        text = format_moment(begin.time, process.rank, begin.step)
         if self._first_pid_by_rank.setdefault(process.rank, process.pid) != process.pid:
-            parts.append(f"pid {process.pid}")
+            text += f"  pid {process.pid}"
         if begin.module:
-            parts.append(f"in {begin.module}")
-        return "  ".join([*parts, f"#{begin.call}", begin.op])
+            text += f"  in {begin.module}"
+        return f"{text}  #{begin.call}  {begin.op}"
 
     def _format_details(self, call: LoggedCall) -> str:
+        """Return the rest of the line. Each of its parts begins with two spaces."""
         begin = call.begin
-        parts = []
+        end = call.end
+        text = ""
         if self._address is not None:
-            parts += [f"[{tensor.name} {offset:+,} bytes]" for tensor, offset in tensors_covering(call, self._address)]
-        parts += self._format_operands(call)
-        parts += self._format_outcome(call)
+            for tensor, offset in tensors_covering(call, self._address):
+                text += f"  [{tensor.name} {offset:+,} bytes]"
+        text += self._format_operands(call)
+        if end is None:
+            text += "  RUNNING" if self.is_run_live else "  UNFINISHED"
+        elif end.raised:
+            text += "  RAISED"
+        elif end.stats and (fingerprints := decode_fingerprints(end.stats)):
+            text += f"  {fingerprints}"
         if begin.parent is not None:
-            parts.append(f"inside #{begin.parent}")
+            text += f"  inside #{begin.parent}"
         if begin.file:
-            parts.append(_format_site(begin.file, begin.line))
-        if case_id := call.case_id:
-            parts.append(case_id)
-        return "  ".join(parts)
+            text += f"  {_format_site(begin.file, begin.line)}"
+        case_id = call.case_id
+        return f"{text}  {case_id}" if case_id else text
 
-    def _format_operands(self, call: LoggedCall) -> list[str]:
-        """Return the texts of the input tensors, of the other arguments, and of the output tensors."""
-        tensors = call.tensors()
-        if not tensors and not call.has_known_tensors():
-            return ["(no readable case)"]
-        # `start` is the address of the tensor's first element. `at` has those of the inputs.
-        texts = [f"{_format_tensor(tensor)}@{start:#x}" for tensor, start in tensors]
-        input_count = len(call.begin.at)
-        inputs = texts[:input_count]
-        outputs = texts[input_count:]
-        if len(texts) > self._most_tensors:
-            inputs = self._limit(inputs)
-            outputs = self._limit(outputs)
-        parts = inputs + _format_arguments(call.arguments())
-        return [*parts, "->", *outputs] if outputs else parts
-
-    def _limit(self, tensors: list[str]) -> list[str]:
-        if len(tensors) <= self._most_tensors:
-            return tensors
-        shown = self._most_tensors - 1
-        return [*tensors[:shown], f"(and {len(tensors) - shown:,} more tensors)"]
-
-    def _format_outcome(self, call: LoggedCall) -> list[str]:
-        if call.end is None:
-            return ["RUNNING" if self.is_run_live else "UNFINISHED"]
-        if call.end.raised:
-            return ["RAISED"]
-        if call.end.stats and (fingerprints := decode_fingerprints(call.end.stats)):
-            return [str(fingerprints)]
-        return []
+    def _format_operands(self, call: LoggedCall) -> str:
+        """Return the text of the input tensors, of the other arguments, and of the output tensors."""
+        summary = call.summary()
+        if summary.tensors is UNKNOWN_TENSORS:
+            return "  (no readable case)"
+        # `at` has the address of the first element of each input, or of each output.
+        input_addresses = call.begin.at
+        output_addresses = () if call.end is None else call.end.at
+        template = _operand_template(summary, len(input_addresses), len(output_addresses), self._most_tensors)
+        return template.format(*input_addresses, *output_addresses)
 
 
 @lru_cache(4096)
-def _format_tensor(tensor: TensorSummary) -> str:
-    return f"{tensor.name}={format_tensor(tensor.dtype, tensor.shape, tensor.strides, tensor.device)}"
+def _operand_template(summary: CallSummary, input_count: int, output_count: int, most_tensors: int) -> str:
+    """Return the text of a call's operands, with a field of `str.format` for each address. Most calls share one."""
+    inputs, outputs = summary.tensors
+    # A case may have been edited, so it may not have as many tensors as the call has addresses.
+    parts = _tensor_templates(inputs[:input_count], 0, most_tensors)
+    parts += map(_escape_braces, _format_arguments(summary.arguments))
+    if output_parts := _tensor_templates(outputs[:output_count], input_count, most_tensors):
+        parts += ["->", *output_parts]
+    return "".join(f"  {part}" for part in parts)
+
+
+def _tensor_templates(tensors: tuple[TensorSummary, ...], first_field: int, most_tensors: int) -> list[str]:
+    """Return the text of each tensor, with a numbered field for its address. Too many tensors are only counted."""
+    templates = []
+    for field, tensor in enumerate(tensors, first_field):
+        text = f"{tensor.name}={format_tensor(tensor.dtype, tensor.shape, tensor.strides, tensor.device)}"
+        templates.append(f"{_escape_braces(text)}@{{{field}:#x}}")
+    if len(tensors) <= most_tensors:
+        return templates
+    shown = most_tensors - 1
+    return [*templates[:shown], f"(and {len(tensors) - shown:,} more tensors)"]
+
+
+def _escape_braces(text: str) -> str:
+    return text.replace("{", "{{").replace("}", "}}")
 
 
 @lru_cache(4096)
@@ -110,7 +121,6 @@ def _format_site(file: str, line: int) -> str:
     return shorten_site(without_package_folder(f"{file}:{line}"))
 
 
-@lru_cache(4096)
 def _format_arguments(arguments_json: bytes) -> list[str]:
     try:
         return format_arguments(msgspec.json.decode(arguments_json, type=dict[str, Any]))
@@ -147,7 +157,7 @@ def json_row(call: LoggedCall, address: int | None) -> dict[str, Any]:
     }
     if not tensors and not call.has_known_tensors():
         row["tensors_unknown"] = True
-    if call.end is not None and (fingerprints := decode_fingerprints(call.end.stats)):
+    if call.end is not None and call.end.stats and (fingerprints := decode_fingerprints(call.end.stats)):
         row["stats"] = fingerprints.json_fields()
     if address is not None:
         row["covers"] = {tensor.name: offset for tensor, offset in tensors_covering(call, address)}

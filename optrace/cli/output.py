@@ -20,7 +20,7 @@ def say(*lines: object) -> None:
 
 def printable(text: str) -> str:
     """Return the text with a `?` in place of each character that could control a terminal."""
-    return _UNPRINTABLE.sub("?", text)
+    return text if text.isprintable() else _UNPRINTABLE.sub("?", text)  # The test is much quicker.
 
 
 def complain(message: object) -> None:

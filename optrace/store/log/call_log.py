@@ -6,7 +6,8 @@ processes and ranks. A launch is one start of such a program by a launcher, such
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain, starmap
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import msgspec
 from optrace.model.errors import CaseError
 from optrace.model.record import FORMAT
 from optrace.store.log.entries import CALL_LOG_PATTERN, CallBegin, CallEnd, LogHeader, MissingCalls, correct_step
-from optrace.store.log.lines import DECODING_ERRORS, KeyedLine, LineDamage, pair_lines, read_lines
+from optrace.store.log.lines import DECODING_ERRORS, KeyedLine, LineDamage, pair_lines, read_blocks
 from optrace.store.log.logged_call import LoggedCall, LoggedProcess
 from optrace.store.log.recorded_scope import RecordedScope
 
@@ -61,16 +62,14 @@ class CallLog:
         return LoggedProcess(self.header.pid, self.header.rank, str(self.path.parent))
 
     def calls_in_begin_order(self) -> Iterator[LoggedCall]:
-        process = self.process
-        for begin, end in pair_lines(self._read_keyed_lines):
-            yield LoggedCall(process, begin, end)
+        return starmap(partial(LoggedCall, self.process), pair_lines(self._read_keyed_lines))
 
     def calls_in_end_order(self) -> Iterator[LoggedCall]:
         """Yield the calls in the order in which they ended, and then those that never did."""
         process = self.process
         running: dict[int, CallBegin] = {}
         never_ended = []
-        for line in self._read_lines():
+        for line in chain.from_iterable(self._read_blocks()):
             if isinstance(line, CallBegin):
                 if line.call in running:
                     never_ended.append(running[line.call])
@@ -83,30 +82,30 @@ class CallLog:
     def survey(self) -> LogSurvey:
         """Return what the latest pass over the whole log found. The log is read if there has been none."""
         if not self._surveys:
-            for _ in self._read_lines():
+            for _ in self._read_blocks():
                 pass
         return self._surveys[-1]
 
     def _read_keyed_lines(self) -> Iterator[KeyedLine[Any]]:
-        for line in self._read_lines():
-            # `pair_lines` matches each begin with its end by `line.call`, the call's number in its process.
-            yield line.call, type(line) is CallBegin, line
+        # `pair_lines` matches each begin with its end by `line.call`, the call's number in its process.
+        keyed = ([(line.call, type(line) is CallBegin, line) for line in block] for block in self._read_blocks())
+        return chain.from_iterable(keyed)
 
-    def _read_lines(self) -> Iterator[CallBegin | CallEnd]:
+    def _read_blocks(self) -> Iterator[list[CallBegin | CallEnd]]:
+        """Yield the calls' lines, many at a time, since resuming a generator for each would slow long logs down."""
         survey = LogSurvey(self.path.stat().st_size - len(_read_first_line(self.path)))
         begin_time = 0  # of the latest call
         scope = self.header.scope or RecordedScope()
-        has_recounts = bool(scope.recounts)  # whether some calls may have been logged with a wrong step
-        for line in read_lines(self.path, decode_call_line, survey.add_bad_line):
-            if type(line) is CallBegin:
-                begin_time = line.time
-                if has_recounts and not correct_step(line, scope):
-                    continue
-                yield line
-            elif type(line) is CallEnd:
-                if line.omitted:  # the reason why the call's case was not kept
+        for block in read_blocks(self.path, decode_call_line, survey.add_bad_line):
+            lines = [line for line in block if type(line) is not LogHeader]
+            for line in lines:
+                if type(line) is CallBegin:
+                    begin_time = line.time
+                elif line.omitted:  # the reason why the call's case was not kept
                     survey.add_call_without_case(line, begin_time)
-                yield line
+            if scope.recounts:  # Some calls may have been logged with a wrong step.
+                lines = [line for line in lines if type(line) is CallEnd or correct_step(line, scope)]
+            yield lines
         self._surveys.append(survey)
 
 

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
@@ -14,8 +15,12 @@ Decoded = TypeVar("Decoded")  # a line of either log format, once it is decoded
 # A key that is the same for both lines of a call, whether this line begins the call, and the line.
 KeyedLine: TypeAlias = tuple[Hashable, bool, Decoded]
 
+# Takes the text of a line that cannot be decoded, its number, the `time` of the last good line, and whether it is last.
+BadLineHandler: TypeAlias = Callable[[bytes, int, int, bool], None]
+
 DECODING_ERRORS = (msgspec.MsgspecError, UnicodeError, RecursionError)
 
+_BLOCK_BYTES = 1 << 16
 _MAX_WAITING_CALLS = 10_000  # the most calls that are kept in memory while an earlier one has not ended
 
 
@@ -38,24 +43,41 @@ class LineDamage:
             self.first_bad_line = self.first_bad_line or line_number
 
 
-def read_lines(
-    path: Path, decode: Callable[[bytes], Decoded], on_bad_line: Callable[[bytes, int, int, bool], None]
-) -> Iterator[Decoded]:
-    """Yield each line of a file, decoded. Blank lines are skipped.
+def read_lines(path: Path, decode: Callable[[bytes], Decoded], on_bad_line: BadLineHandler) -> Iterator[Decoded]:
+    """Return each line of a file, decoded. Blank lines are skipped, and others that cannot be decoded are reported."""
+    return chain.from_iterable(read_blocks(path, decode, on_bad_line))
 
-    For a line that cannot be decoded, `on_bad_line` gets its text, its number, the `time` of the last good line, and
-    whether it is the last line.
+
+def read_blocks(path: Path, decode: Callable[[bytes], Decoded], on_bad_line: BadLineHandler) -> Iterator[list[Decoded]]:
+    """Yield the lines of `read_lines` in lists, so that no Python code has to run for each line.
+
+    A bad line is reported after all the lines before it have been yielded, and before any later one is.
     """
-    line: Any = None
+    last_good_line: Any = None
+    line_number = 0  # of the latest line
     with open(path, "rb") as file:
-        for number, text in enumerate(file, 1):
-            try:
-                line = decode(text)
-            except DECODING_ERRORS:
-                if not text.isspace():
-                    on_bad_line(text, number, 0 if line is None else line.time, not file.peek(1))
-            else:
-                yield line
+        while texts := file.readlines(_BLOCK_BYTES):
+            end_of_block = line_number + len(texts)
+            for part in _decode_block(texts, decode):
+                if isinstance(part, list):
+                    line_number += len(part)
+                    last_good_line = part[-1]
+                    yield part
+                    continue
+                line_number += 1
+                if not part.isspace():
+                    is_last = line_number == end_of_block and not file.peek(1)
+                    on_bad_line(part, line_number, 0 if last_good_line is None else last_good_line.time, is_last)
+
+
+def _decode_block(texts: list[bytes], decode: Callable[[bytes], Decoded]) -> list[list[Decoded] | bytes]:
+    """Return, in order, lists of decoded lines and the text of each line that cannot be decoded."""
+    try:
+        return [list(map(decode, texts))]
+    except DECODING_ERRORS:
+        if len(texts) == 1:
+            return [texts[0]]
+    return [part for text in texts for part in _decode_block([text], decode)]
 
 
 def pair_lines(read_log: Callable[[], Iterator[KeyedLine[Decoded]]]) -> Iterator[tuple[Decoded, Decoded | None]]:

@@ -39,12 +39,15 @@ class LoggedProcess(NamedTuple):
 
     def case_path(self, op: str, case_id: str | None) -> str | None:
         """Return the path of a case that this process logged. It lies in the op's folder, whatever the id says."""
-        if not case_id:
-            return None
-        name = f"{case_id.rpartition('/')[2]}.json"
-        if name.startswith(RUNNING_CASE_PREFIX) and name.endswith(UNFINISHED_SUFFIX):
-            return f"{self.folder}/{name}"
-        return f"{self.folder}/{safe_name(op)}/{name}"
+        return _case_path(self.folder, op, case_id) if case_id else None
+
+
+@lru_cache(4096)
+def _case_path(folder: str | None, op: str, case_id: str) -> str:
+    name = f"{case_id.rpartition('/')[2]}.json"
+    if name.startswith(RUNNING_CASE_PREFIX) and name.endswith(UNFINISHED_SUFFIX):
+        return f"{folder}/{name}"
+    return f"{folder}/{safe_name(op)}/{name}"
 
 
 class LoggedCall(msgspec.Struct, gc=False):
@@ -75,11 +78,11 @@ class LoggedCall(msgspec.Struct, gc=False):
 
     def has_known_tensors(self) -> bool:
         """Return whether `tensors` lists them all. It does not if the call's case is missing or cannot be read."""
-        return (self.summaries or self._case_summary().tensors) is not UNKNOWN_TENSORS
+        return self.summary().tensors is not UNKNOWN_TENSORS
 
     def tensors(self) -> list[tuple[TensorSummary, int]]:
         """Return the inputs and then the outputs, each with the address of its first element (0 if it has none)."""
-        inputs, outputs = self.summaries or self._case_summary().tensors
+        inputs, outputs = self.summary().tensors
         output_addresses = () if self.end is None else self.end.at  # a line's `at` lists its tensors' addresses
         # A case may have been deleted or edited, so it may not have a tensor for each address.
         # `strict=False` is left out because the keyword makes `zip` slower, and this runs for every listed call.
@@ -87,9 +90,12 @@ class LoggedCall(msgspec.Struct, gc=False):
 
     def arguments(self) -> bytes:
         """Return a JSON object with the arguments that hold no tensor. It is empty if they are not known."""
-        return self.logged_arguments or self._case_summary().arguments
+        return self.summary().arguments
 
-    def _case_summary(self) -> "_CaseSummary":
+    def summary(self) -> "CallSummary":
+        """Return what the call shares with others like it: its tensors without their addresses, and its arguments."""
+        if self.summaries is not None:
+            return CallSummary(self.summaries, self.logged_arguments or b"{}")
         if self.end is None:  # While a program runs, its unfinished cases take over each other's names.
             return _summarise_case.__wrapped__(self.process, self.begin.op, self.begin.case)  # not cached
         return _summarise_case(self.process, self.begin.op, self.end.case)
@@ -110,25 +116,25 @@ def shorten_site(site: str) -> str:
     return site.removeprefix(os.path.join(os.getcwd(), ""))
 
 
-class _CaseSummary(NamedTuple):
-    """What a log shows of a case."""
+class CallSummary(NamedTuple):
+    """What a log shows of a call, apart from its time, its place and its addresses."""
 
     tensors: tuple[TensorSummaries, TensorSummaries]  # the inputs and the outputs
     arguments: bytes  # a JSON object with the arguments that hold no tensor
 
 
 @lru_cache(1 << 17)
-def _summarise_case(process: LoggedProcess, op: str, case_id: str | None) -> _CaseSummary:
+def _summarise_case(process: LoggedProcess, op: str, case_id: str | None) -> CallSummary:
     """Return the summary of a case. It has `UNKNOWN_TENSORS` if the case cannot be read."""
     try:
         case = read_logged_case(process.case_path(op, case_id))
     except CaseError:
         case = None  # The call is still worth listing, and `optrace ls` reports the damaged file.
     if case is None:
-        return _CaseSummary(UNKNOWN_TENSORS, b"{}")
+        return CallSummary(UNKNOWN_TENSORS, b"{}")
     outcome = case.record.outcome
     tensors = (_summarise_tensors(case.record.tensors), _summarise_tensors(outcome.tensors if outcome else {}))
-    return _intern(_CaseSummary(tensors, encode_json(plain_arguments(case.record))))
+    return _intern(CallSummary(tensors, encode_json(plain_arguments(case.record))))
 
 
 def _summarise_tensors(tensors: dict[str, Tensor]) -> TensorSummaries:
@@ -136,6 +142,6 @@ def _summarise_tensors(tensors: dict[str, Tensor]) -> TensorSummaries:
 
 
 @lru_cache(4096)
-def _intern(summary: _CaseSummary) -> _CaseSummary:
+def _intern(summary: CallSummary) -> CallSummary:
     """Return an equal summary that was seen before, so that cases which differ only in their values share one."""
     return summary

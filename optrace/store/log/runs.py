@@ -7,6 +7,7 @@ share a folder. A marker is an empty file which shows that a process began a log
 import heapq
 import os
 from collections.abc import Iterable, Iterator
+from operator import attrgetter
 from pathlib import Path
 
 from optrace.model.errors import CaseError, UsageError, did_you_mean
@@ -25,7 +26,8 @@ def read_calls(logs: list[CallLog], path: Path) -> Iterator[LoggedCall]:
 
     If `path` is an op's folder or a case, return only the calls of that op or that case.
     """
-    calls = heapq.merge(*(log.calls_in_begin_order() for log in logs), key=lambda call: call.begin.time)
+    calls_by_log = [log.calls_in_begin_order() for log in logs]
+    calls = calls_by_log[0] if len(logs) == 1 else heapq.merge(*calls_by_log, key=attrgetter("begin.time"))
     prefix = case_path_prefix(path)
     if not prefix:
         return iter(calls)

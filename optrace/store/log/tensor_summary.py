@@ -7,7 +7,7 @@ import msgspec
 from optrace.model.descriptor import Descriptor
 
 
-class TensorSummary(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+class TensorSummary(msgspec.Struct, frozen=True, cache_hash=True, omit_defaults=True, gc=False):
     """What a log shows of a tensor, except for its address, which changes from call to call."""
 
     name: str
