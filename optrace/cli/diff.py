@@ -102,8 +102,7 @@ def command(
     runs = _SelectedRuns(selection_a, selection_b, calls_a, calls_b, ops)
     output = _DiffOutput(json, table, html)
     if by is None:
-        is_alike = _count_ranks(selection_a) == _count_ranks(selection_b) and can_pair_calls(calls_a, calls_b)
-        by = PairingUnit.CALLS if is_alike and not pair else PairingUnit.TENSORS
+        by = PairingUnit.CALLS if not pair and _make_like_calls(runs) else PairingUnit.TENSORS
     if by is PairingUnit.CALLS:
         raise Exit(_diff_calls(runs, thresholds, output))
     if scope and not calls_b:
@@ -180,6 +179,13 @@ def _complain(notes: list[str], conclusion: str, exit_status: int) -> None:
         complain(note)
     if exit_status == 2:
         complain(conclusion)
+
+
+def _make_like_calls(runs: _SelectedRuns) -> bool:
+    """Return whether the runs have equally many ranks, and call much the same ops."""
+    if _count_ranks(runs.a) != _count_ranks(runs.b) or runs.a.called_ops.isdisjoint(runs.b.called_ops):
+        return False
+    return can_pair_calls(runs.calls_a, runs.calls_b)
 
 
 def _count_ranks(selection: CallSelection) -> int:

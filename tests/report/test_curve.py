@@ -19,8 +19,9 @@ def record_training_step(folder, is_faulty):
         layers[1].norm1.eps = 1e-3
     optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
     with optrace.capture(2, dir=folder, hooks=["modules"]):
-        (model(torch.from_numpy(START)) - torch.from_numpy(START)).square().mean().backward()
-        optimiser.step()
+        for _ in range(2):
+            (model(torch.from_numpy(START)) - torch.from_numpy(START)).square().mean().backward()
+            optimiser.step()
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
@@ -33,11 +34,12 @@ def test_the_curve_of_a_training_step(visit, scheme):
     page.set_viewport_size({"width": 390, "height": 800})
     modules = column(page, "pairs", "module")
     assert any("(backward)" in module for module in modules)
-    assert page.locator("#curve a").count() == len(modules)
+    assert page.locator("#curve .step").count() == 1
+    assert page.locator("#curve .mark").count() == len(modules)
     assert page.locator(".highlight").first.inner_text() == "The runs part at 1.norm1"
     assert page.evaluate("document.documentElement.scrollWidth") == 390
-    cause = page.locator("#curve a.cause circle")
-    assert cause.bounding_box()["y"] < page.locator("#curve a.same circle").first.bounding_box()["y"]
+    cause = page.locator("#curve .ring.cause circle")
+    assert cause.bounding_box()["y"] < page.locator("#curve .same circle").first.bounding_box()["y"]
     cause.click()
     assert page.locator("tr:target td").first.inner_text() == "1.norm1"
 
