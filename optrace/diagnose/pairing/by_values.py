@@ -106,9 +106,9 @@ class _PartnerSearch:
         matches: list[TensorMatch] = []
         for depth in depths:
             # To cut more off `b` than a plainer match does would only leave out the place at which `b` is wrong.
-            matched_names = {match.a.name for match in matches}
+            sizes_by_name = {match.a.name: match.layout.b.size for match in matches}
             deeper = self._matcher.find_matches(candidates, b, depth)
-            matches += [match for match in deeper if not (match.layout.b.cuts and match.a.name in matched_names)]
+            matches += [match for match in deeper if match.layout.b.size >= sizes_by_name.get(match.a.name, 0)]
             if _is_explained(b, matches):
                 break
         return matches
