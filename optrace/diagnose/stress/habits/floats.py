@@ -68,7 +68,7 @@ class FloatHabits:
 
     def allows(self, shape: tuple[int, ...]) -> bool:
         """Return whether values of this shape can keep the habits."""
-        return not (self._structure and self._structure.needs_even_rows and shape[-1] % 2)
+        return self._structure is None or not shape or self._structure.allows_rows_of(shape[-1])
 
     def draw_normal(self, shape: tuple[int, ...], generator: Generator) -> Array:
         """Return standard normal values in double precision. They keep no habits yet."""
@@ -142,7 +142,7 @@ class _Structure:
         self._is_one_hot = self._is_distribution and bool(np.isin(rows, (0, 1)).all())
         self._has_equal_halves = is_long and np.array_equal(rows[..., : length // 2], rows[..., length // 2 :])
         self._has_equal_pairs = is_long and np.array_equal(rows[..., ::2], rows[..., 1::2])
-        self.needs_even_rows = self._has_equal_halves or self._has_equal_pairs
+        self._needs_even_rows = self._has_equal_halves or self._has_equal_pairs
         is_square = rows.ndim >= 2 and rows.shape[-2] == length > 2
         self._is_symmetric = is_square and np.allclose(rows, _transposed(rows).conj(), rtol=1e-4, atol=0)
         self._is_lower = is_square and not np.triu(rows, 1).any()
@@ -151,6 +151,12 @@ class _Structure:
         self._has_positive_diagonal = is_special_matrix and bool((_diagonal(rows).real > 0).all())
         self._has_unit_diagonal = is_special_matrix and bool((_diagonal(rows) == 1).all())
         self.is_special = any(vars(self).values())
+
+    def allows_rows_of(self, length: int) -> bool:
+        """Return whether rows of this length can have the structure."""
+        if length == 0:
+            return not self._has_unit_rows
+        return not (self._needs_even_rows and length % 2)
 
     def impose(self, values: Array) -> Array:
         """Return values like these that have the structure."""

@@ -77,3 +77,8 @@ def test_rows_of_norm_1_stay_so(dtype):
 def test_random_weights_whose_norms_are_only_near_1_are_not_bound_to_it():
     calls = calls_made(lambda weights: 2 * weights, normal(2, 4096) / 64, only="values")
     assert max(np.abs(weights).max() for (weights,) in calls) > 100
+
+
+def test_rows_of_norm_1_are_never_empty():
+    calls = calls_made(lambda rows: rows @ rows.T, unit_rows(4, 16), only="sizes")
+    assert min(rows.shape[1] for (rows,) in calls) == 1
