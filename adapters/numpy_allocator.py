@@ -1,4 +1,4 @@
-"""Making NumPy put new arrays into memory that optrace provides, so that `stress` can guard them.
+"""Making NumPy put new arrays into memory that optrace provides, so that `optrace stress` sees stray accesses.
 
 This uses the memory handlers of NumPy's C interface (NEP 49), which has no Python counterpart. A handler is a struct of
 four allocation functions. Each array remembers the handler that made it, and calls it later to resize or free itself.
@@ -50,6 +50,7 @@ class _MemoryHandler:
     def __init__(self) -> None:
         self.allocate: _Allocate = lambda size, device, alignment: None
         self._blocks: dict[int, Array] = {}  # by address
+        # This stands in for `free`, and does nothing with its arguments.
         harmless_function = ctypes.cast(ctypes.CDLL(None).getpid, c_void_p)
         functions = _Malloc(self._malloc), _Calloc(self._calloc), _Realloc(self._realloc), harmless_function
         self._struct = _HandlerStruct(b"optrace", 1, None, *functions)
@@ -86,14 +87,14 @@ _the_handler = cache(_MemoryHandler)
 def allocating_from(allocate: _Allocate) -> Iterator[None]:
     """Put new arrays into memory that `allocate` returns, until it declines or the `with` block ends."""
     handler = _the_handler()
-    declining = handler.allocate
+    previous_allocate = handler.allocate
     handler.allocate = allocate
     handler.usual_capsule = _set_handler(handler.capsule)
     try:
         yield
     finally:
         _set_handler(handler.usual_capsule)
-        handler.allocate = declining
+        handler.allocate = previous_allocate
 
 
 def _set_handler(capsule: Any) -> Any:

@@ -56,7 +56,7 @@ def is_capture_on() -> bool:
 
 
 def is_keeping_values() -> bool:
-    """Return whether this thread's calls are recorded or watched with their values, so a hook may wait for a device."""
+    """Return whether optrace reads the values of this thread's calls. If so, an adapter may wait for a device."""
     # The session is the recording that gets this thread's calls. Its mode 2 keeps the values of tensors, and its
     # interceptor is `optrace watch`.
     session = stack.current_session()

@@ -3,8 +3,9 @@
 With `--optrace-stress`, it also makes a test of each op and each family of stress, such as other sizes. The tests' ids
 start with `optrace::`, and may be given to pytest as arguments.
 
-pytest loads this module in every session, so the rest of optrace is imported only once one of the options is given.
-A `Replayer` judges cases in a worker, with the options in a `Plan`. A `Campaign` is the stress test of one op.
+pytest loads this module in every session, so the rest of optrace is imported only once one of the options is given. A
+`Replayer` judges cases in a worker, with the options in a `Plan`. A `Campaign` is the stress test of one op. A *family*
+is one way in which it derives calls from the recorded ones, and a `FamilyResult` is what one family found.
 """
 
 from __future__ import annotations

@@ -39,7 +39,7 @@ def packer(cls: type) -> Callable[[Any], tuple[str, Any] | None] | None:
         return lambda size: ("size", list(size))
     if issubclass(cls, torch.nn.Module):
         return _pack_module
-    return wrapper_packer(cls)
+    return wrapper_packer(cls)  # This is for the wrappers of distributed code, such as `DTensor`.
 
 
 def _pack_module(module: torch.nn.Module) -> tuple[str, Any]:
@@ -49,6 +49,7 @@ def _pack_module(module: torch.nn.Module) -> tuple[str, Any]:
     tables that they came from keep only their names.
     """
     attributes = {name: value for name, value in vars(module).items() if name not in _EMPTY_BY_DEFAULT or value}
+    # Derived state is what can be made again from the other attributes when the module is rebuilt.
     remove_derived_state(attributes)
     for table in _MEMBER_TABLES:
         if table in attributes:

@@ -126,7 +126,7 @@ def _applied(state: Mapping[str, Any]) -> Iterator[None]:
         if default_dtype != _get_default_dtype():
             undo.callback(torch.set_default_dtype, _get_default_dtype())
             torch.set_default_dtype(default_dtype)
-        if rounding := state.get("rounding"):  # The judge asks for this, to learn how much error rounding makes.
+        if rounding := state.get("rounding"):  # Replay sets this, to learn how much error rounding makes.
             from .rounding import SimulatedRounding  # It imports PyTorch's formulas, which is slow.
 
             undo.enter_context(SimulatedRounding(unpack("dtype", rounding["dtype"]), rounding["seed"]))

@@ -75,7 +75,7 @@ _HOST_MEMORY = memoryview((ctypes.c_ubyte * (2**62)).from_address(1))
 
 def recognises(cls: type) -> bool:
     """Return whether instances of this class are PyTorch's tensors, and not wrappers such as `DTensor`."""
-    return issubclass(cls, torch.Tensor) and wrapper_packer(cls) is None
+    return issubclass(cls, torch.Tensor) and wrapper_packer(cls) is None  # Only wrappers have such a function.
 
 
 def locate(tensor: torch.Tensor) -> tuple[Fingerprint, int]:

@@ -42,7 +42,8 @@ def main() -> None:
         print(f"optrace {__version__}")
         sys.exit(0)
     chosen = sys.argv[1] if len(sys.argv) > 1 else ""
-    # The command's own calls must not be recorded. Only `run` and `watch` keep the `GEN_CASE*` variables.
+    # The command's own calls must not be recorded. Only `run` and `watch` keep the `GEN_CASE*` environment
+    # variables, which turn recording on.
     stop_without_summary(keep_variables=chosen in ("run", "watch"))
     os.environ.pop(WATCH_VARIABLE, None)  # A watched program may have started this command, which is no part of it.
     app = _build_app([chosen] if chosen in COMMANDS else COMMANDS)

@@ -1,7 +1,9 @@
 """`optrace bench`: timing a kernel on recorded cases.
 
 Each case is first judged, as `optrace replay` does, and then timed. A `TimedCase` has its verdict, the times of its
-`kernel` and of its `reference` (None if not timed), and how many `calls` of it the recorded program made.
+`kernel` and of its `reference` (None if not timed), and how many `calls` of it the recorded program made. Its
+*speed-up* is the reference's time divided by the kernel's. A *tap* is a case that only records a value, and has nothing
+to run.
 """
 
 from collections import Counter
@@ -77,7 +79,8 @@ def command(
         check_page_path(html)  # This refuses to replace a file that is not an earlier page.
     selection = Selection(path, ops, run, scope=Scope.parse(steps, modules, ranks))  # the cases that these select
     with stdout_reserved(json):  # With --json, whatever a kernel prints goes to stderr.
-        selected_cases = list(selection.runnable_cases())  # Those that only record a value, as taps do, are left out.
+        selected_cases = list(selection.runnable_cases())  # Taps are left out.
+        # For the page, verdicts also carry a map of the errors or the stack of a crash.
         verdicts = _judge(plan.for_page() if html else plan, selected_cases)
         cases = _time(plan, selected_cases, verdicts, seconds, selection)
     if html:

@@ -2,7 +2,8 @@
 
 A *run* is one execution of a recorded program. A `CallSelection` has the calls in its logs that the user's path and
 options select. A *scope* is a choice of steps, modules and ranks. The user may give one for recording, and another to
-choose among the recorded calls.
+choose among the recorded calls. A selection has the first as `recorded_scope`, and the second in its `scope_filter`. A
+`CompactCall` is one logged call.
 """
 
 from collections.abc import Callable, Hashable, Iterator
@@ -39,9 +40,10 @@ def describe_unmatched_ops(ops: str | None, *selections: CallSelection) -> Itera
 
 
 def _describe_unmatched_scope(selections: tuple[CallSelection, ...]) -> Iterator[str]:
+    """Return a sentence for each entry of `--steps`, `--modules` and `--ranks` that matches no call of any run."""
     scope_filter = ScopeFilter(selections[0].scope_filter.scope)
     for selection in selections:
-        scope_filter.add_seen(selection.scope_filter)
+        scope_filter.add_seen(selection.scope_filter)  # the steps, modules and ranks that this run has
     return scope_filter.describe_unmatched()
 
 
@@ -75,10 +77,10 @@ def keep_what_both_recorded(
 
 
 def _places_that_may_differ(a: RecordedScope, b: RecordedScope) -> Iterator[Callable[[CompactCall], Hashable]]:
-    """Yield a function that returns a call's step, if the runs may have recorded different steps, and so on."""
-    if a.steps != b.steps or SIGNAL in a.steps:
+    """Yield a getter of a call's step, module or rank, for each of these that the runs may have chosen differently."""
+    if a.steps != b.steps or SIGNAL in a.steps:  # With `--steps signal`, the time of a signal chooses the steps.
         yield lambda call: call.step
     if a.modules != b.modules:
-        yield lambda call: forward_path(call.context.module)
+        yield lambda call: forward_path(call.context.module)  # the same path in the forward and the backward pass
     if a.ranks != b.ranks:
         yield lambda call: call.context.rank

@@ -152,6 +152,7 @@ class DiffSummary:
     def _describe_call(self, headline: str, compared: ComparedCall) -> Iterator[str]:
         finding = compared.finding
         yield f"\n{headline} {compared.call}"
+        # Unseen inputs are those for which `--stats` logged no fingerprint, which is a summary of the values.
         if finding.kind == "cause" and finding.unseen_inputs:
             yield "  Its outputs differ, and no earlier result explains that."
         else:
@@ -164,7 +165,7 @@ class DiffSummary:
             if "close" in self._first_by_kind:
                 yield f"  Rounding first differs at {self._first_by_kind['close'].call}"
         for run, call in (("A", compared.a), ("B", compared.b)):
-            if call is not None and call.case_path is not None:  # Mode 3 writes no cases.
+            if call is not None and call.case_path is not None:  # A recording may have only logs, and no cases.
                 yield f"  {run}: {shlex.quote(call.case_path)}"
 
     def _describe_drift(self, steepest: ComparedCall) -> Iterator[str]:

@@ -1,8 +1,7 @@
 """`optrace golden`: saving the inputs of a suite's cases, and the outputs that a reference gives for them.
 
-A *suite* is a JSON file of many cases that have no values.
-A `Selection` yields the chosen cases, and reports unreadable files. A `Pool` runs workers, with the options in a
-`Plan`.
+A *suite* is a JSON file of many cases that have no values. A `Selection` yields the chosen cases, and reports
+unreadable files. A `Pool` runs workers, with the options in a `Plan`.
 """
 
 from pathlib import Path
@@ -50,7 +49,7 @@ def command(
         print_json({"op": case.op, "id": case.id, "path": str(folder)} for folder, case in written.items())
     else:
         say(f"wrote {format_count(len(written), 'golden')} to {output}")
-    selection.finish(1 if has_failures else 0)
+    selection.finish(1 if has_failures else 0)  # This exits. An unreadable file turns a status of 0 into 2.
 
 
 def _unused_folder(root: Path, case: Case, written: dict[Path, Case]) -> Path:

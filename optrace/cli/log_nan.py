@@ -1,7 +1,8 @@
 """`optrace log --nan`: name the call at which a NaN or an Inf began.
 
 A *run* is one execution of a recorded program. An *origin* is a call of the run at which a NaN or an Inf first shows:
-either the call made it, or it arrived in an input and no checked call had made it.
+either the call made it, or it arrived in an input and no checked call had made it. A `Scope` is the user's choice of
+steps, modules and ranks.
 """
 
 from collections.abc import Iterator
@@ -36,7 +37,7 @@ def print_nan_origins(path: Path, ops: str | None, run: str | None, json: bool, 
     else:
         for origin in origins:
             say(f"{_HEADLINES[origin.kind]} {origin.call}", f"  {origin.reason}")
-            if origin.call.case_path is not None:  # Mode 3 writes no cases.
+            if origin.call.case_path is not None:  # A recording may have only logs, and no cases.
                 say(f"  {origin.call.case_path}")
     # Gaps are calls that are missing from the logs.
     doubts = [*_describe_unchecked(search), *describe_gaps(selection.find_gaps())]
@@ -75,6 +76,7 @@ def _describe_expected_infinities(search: NanSearch, has_origins: bool) -> Itera
 
 
 def _describe_unchecked(search: NanSearch) -> Iterator[str]:
+    """Yield a sentence if some calls could not be checked, or if none was selected."""
     if search.unchecked_calls:
         unchecked = format_count(search.unchecked_calls, "call")
         remedy = "GEN_CASE=2 keeps values, and GEN_CASE_STATS=1 their fingerprints"

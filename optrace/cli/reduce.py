@@ -1,7 +1,8 @@
 """`optrace reduce`: finding the smallest case that still fails.
 
 A `Plan` holds the options for running the kernel. A `Reduction` is the result of the search: the small case, its
-verdict, and what the failure needs, such as a non-contiguous input.
+verdict, and what the failure needs, such as a non-contiguous input. It `is_finished` if the time did not run out, and
+`is_reliable` unless smaller cases failed only after other calls.
 """
 
 import shlex
@@ -42,9 +43,9 @@ def command(
     plan = Plan(tuple(impl or ()), tuple(ref or ()), device, compile, parse_criteria(criteria), timeout, golden=golden)
     # The short timeout is meant for each call of the kernel. Importing its module may take longer.
     plan = replace(plan, import_timeout=max(timeout, DEFAULT_TIMEOUT), grad=grad)
-    large = one_case(case, ops, json)
+    large = one_case(case, ops, json)  # the only case at that path, or the one with that id
     output.mkdir(parents=True, exist_ok=True)  # If the folder cannot be made, it is better to know before the search.
-    with stdout_reserved(json):
+    with stdout_reserved(json):  # With --json, whatever a kernel prints goes to stderr.
         reduction = reduce_case(large, plan, budget)
     is_readable = _count_elements(reduction.case) <= _MOST_ELEMENTS_AS_NUMBERS
     # "numbers" writes the values as text in the case file, and "auto" chooses the form by their size.
@@ -82,7 +83,7 @@ def _print_changes(large: Case, small: Case, reduction: Reduction) -> None:
 
 
 def _format_arguments(case: Case) -> list[tuple[str, str]]:
-    """Return the name and the text of each of the case's arguments and params."""
+    """Return the name and the text of each argument, and of each param: an extra value that a kernel may ask for."""
     arguments = [*case.record.named_arguments, *case.record.params.items()]
     return [(name, format_node(value)) for name, value in arguments]
 

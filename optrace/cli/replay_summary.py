@@ -2,7 +2,7 @@
 
 The status "ran" means that the kernel returned, but nothing showed whether its values are right. A verdict's `reason`
 is for people, and its `cause` is a fixed word for code. Its `notes` are what the kernel's author should know, even
-after a pass.
+after a pass. A pass is `weak` if the expected values are so trivial that it could hardly have failed.
 """
 
 from collections import Counter, defaultdict
@@ -94,9 +94,8 @@ class VerdictSummary:
             yield f"The reference ran on no {self.noun} of {_name_some(ops)}, so nothing was compared there."
         if ops := sorted({verdict.op for verdict in verdicts if verdict.lacks_reference}):
             yield f"--ref does not implement {_name_some(ops)}: those {self.noun}s were run without it."
-        if not_compared := sum(
-            count for verdict, count in self.tallies if verdict.fails(strict) and not verdict.fails()
-        ):
+        not_compared = sum(count for verdict, count in self.tallies if verdict.fails(strict) and not verdict.fails())
+        if not_compared:
             yield f"--strict fails {format_count(not_compared, self.noun)} whose values were not compared."
         if weak_count := sum(count for verdict, count in self.tallies if verdict.weak):
             weak = format_count(weak_count, self.noun)

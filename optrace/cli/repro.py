@@ -42,8 +42,8 @@ def command(
         golden=golden,
         grad=grad,
     )
-    chosen = one_case(case, ops, json)
-    with stdout_reserved(json):
+    chosen = one_case(case, ops, json)  # the only case at that path, or the one with that id
+    with stdout_reserved(json):  # With --json, whatever a kernel prints goes to stderr.
         script = write_repro(chosen, plan, output)
     verdict = run_repro(script).for_case(chosen)
     # A verdict is blocked if the kernel could not be judged, for a reason that the user has to remove.

@@ -1,9 +1,11 @@
 """`optrace stress`: judging a kernel on unfriendly calls that are derived from the recorded ones.
 
-A *family* is one way to derive calls, such as other sizes. A `FamilyResult` is what one family found for one op.
-A *fault* is a wrong value, an overrun, a crash or a hang. A *limit* is a valid call on which the kernel raises.
-A `Plan` holds the options that replay has too.
-A `Campaign` is the stress test of one op. A *try* is one derived call, or one sequence of calls, that the kernel got.
+A *family* is one way to derive calls, such as other sizes. A *try* is one derived call, or one sequence of calls, that
+the kernel got. A *fault* is a wrong value, a write out of bounds, a crash or a hang. A *limit* is a valid call on which
+the kernel raises.
+
+A `Campaign` is the stress test of one op, and a `FamilyResult` is what one family found for that op. A `Plan` holds the
+options for running the kernel. A *tap* is a case that only records a value, and has nothing to run.
 """
 
 import sys
@@ -100,9 +102,9 @@ def command(
     if junit_xml:
         check_junit_path(junit_xml)
     selection = Selection(path, ops, run, scope=Scope.parse(steps, modules, ranks))
-    cases_by_op = group_by_op(selection.runnable_cases())  # Cases that only record a value, as taps do, are left out.
+    cases_by_op = group_by_op(selection.runnable_cases())  # Taps are left out.
     results: list[FamilyResult] = []
-    with stdout_reserved(json):
+    with stdout_reserved(json):  # With --json, whatever a kernel prints goes to stderr.
         for op_results in _stress(cases_by_op, plan, settings, 0 if no_isolate else jobs):
             save_faults(op_results, output, selection.path, plan, settings)
             if not json:
@@ -125,7 +127,7 @@ def command(
 def _stress(ops: list[list[Case]], plan: Plan, settings: StressSettings, workers: int) -> Iterator[list[FamilyResult]]:
     """Yield the results of each op. With no workers, the kernels run in this process."""
     if not workers:
-        runner = InProcessRunner(Executor(plan))
+        runner = InProcessRunner(Executor(plan))  # The executor imports the user's modules, and runs cases.
         yield from (Campaign(cases, runner, settings).run() for cases in ops)
         return
     with _progress_bar(len(ops)) as report:
@@ -199,6 +201,7 @@ def _closing_notes(results: list[FamilyResult], strict: bool) -> Iterator[str]:
 
 
 def _format_cell(result: FamilyResult) -> str:
+    """Return the table's text for one op and family: the status, and the number of tries if none was a fault."""
     status = result.verdict.status
     if result.fault:
         return status.upper()
@@ -208,7 +211,7 @@ def _format_cell(result: FamilyResult) -> str:
 def _print_reasons_for_not_trying(results: list[FamilyResult]) -> None:
     families_by_reason: dict[str, list[str]] = {}
     for result in results:
-        if result.failed_setup:
+        if result.failed_setup:  # This names the first try that optrace could not set up, and says why.
             families_by_reason.setdefault(result.failed_setup, []).append(result.family)
         # The status "ran" means that the kernel returned, but nothing showed whether its values are right.
         elif result.verdict.status in ("ran", "skipped") and not result.limits:
@@ -222,6 +225,7 @@ def _print_reasons_for_not_trying(results: list[FamilyResult]) -> None:
 
 
 def _row_of_unreadable(verdict: Verdict) -> dict[str, object]:
+    """Return the `--json` row for a file that could not be read."""
     return FamilyResult(op="", family="", untried=verdict).row()
 
 

@@ -12,7 +12,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from optrace.cli.options import CriteriaText, Impl, Modules, Ranks, Ref
-from optrace.cli.run import CONTEXT as CONTEXT
+from optrace.cli.run import CONTEXT as CONTEXT  # typer's settings for this command are those of `run`
 from optrace.cli.run import CaseDir, Hooks, Patches, Program, RecordedOps, RecordedSteps, program_environment
 from optrace.cli.watch_child import end_like, run_program
 from optrace.cli.watch_summary import WatchedRun
@@ -48,21 +48,23 @@ def command(
         raise UsageError("--swap needs --impl: the module whose kernels the program is to go on with")
     parse_criteria(criteria)  # raises for bad criteria, before the program starts
     if mode is None:
-        mode = 1 if stats else 0
+        mode = 1 if stats else 0  # Mode 0 records nothing, and mode 1 records calls without their values.
+    # These are the steps, modules and ranks to watch. A bad choice raises here.
     scope = checked_scope(steps, modules, ranks)
     environ = program_environment(hook or [], patch or [], mode=mode, dir=dir, ops=ops, stats=stats or None, **scope)
     with tempfile.TemporaryDirectory(prefix="optrace-watch-", ignore_cleanup_errors=True) as counts_folder:
-        options = WatchOptions(_located(impl), _located(ref), swap, nan, sample, criteria, counts_folder)
+        impl_modules, ref_modules = _with_absolute_paths(impl), _with_absolute_paths(ref)
+        options = WatchOptions(impl_modules, ref_modules, swap, nan, sample, criteria, counts_folder)
         environ[WATCH_VARIABLE] = options.to_text()
         watched = WatchedRun(options, environ)
         program_status = run_program(program, environ)
         status = watched.summarise()
     if program_status < 0:
-        end_like(-program_status)
+        end_like(-program_status)  # A signal killed the program, so this process ends by the same one.
     raise Exit(program_status or status)
 
 
-def _located(names: list[str] | None) -> tuple[str, ...]:
+def _with_absolute_paths(names: list[str] | None) -> tuple[str, ...]:
     """Return the user's modules with each file as an absolute path, since the program may change its folder."""
     for name in filter(is_file_name, names or ()):
         if not os.path.isfile(name):

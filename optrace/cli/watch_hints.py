@@ -1,4 +1,8 @@
-"""What to tell the user about a call during which a watched process died. Only its signature is on disk, no values."""
+"""The command to suggest for a call during which a process of `optrace watch` died.
+
+Only the call's signature is on disk, so the user has to record its values, which `--mode 2` does. A `LoggedCall` has
+the log's entry for the `begin` of the call, and the `process` that made it.
+"""
 
 import shlex
 
@@ -12,7 +16,7 @@ def recording_command(call: LoggedCall) -> str:
     """Return the command that records the values of this call, and of few others."""
     begin = call.begin
     words = ["optrace", "run", "--mode", "2", *_hook_option(call), "--ops", begin.op, "--steps", str(begin.step)]
-    if module := forward_path(begin.module):
+    if module := forward_path(begin.module):  # the layer's path, without the suffix that a backward pass adds
         words += ["--modules", module]
     if call.process.rank:
         words += ["--ranks", str(call.process.rank)]
@@ -20,6 +24,7 @@ def recording_command(call: LoggedCall) -> str:
 
 
 def _hook_option(call: LoggedCall) -> list[str]:
+    """Return the `--hook` option that the call needs in order to be seen, if it is a framework's own op or a layer."""
     for framework in adapters.frameworks("builtins"):
         if adapters.builtins(framework).owns(call.begin.op):
             return ["--hook", framework]

@@ -1,7 +1,11 @@
 """What `optrace watch` prints once its program has ended: replay's summary, any crash, and the next command to run.
 
-The *leader* is the process that gives a run's summary. The others pass their counts to it through the *shared tally*,
-and it adds them to its own `tally`. Those tell how the steps were counted, and what `--steps` and the like chose.
+A *run* is one execution of the program, with all its processes. Its *scope* is the steps, modules and ranks that the
+user chose. A *fatal call* is one during which a process died. `results.tallies` has each verdict, with the number of
+calls that got it.
+
+The *leader* is the process that gives a run's summary. Its `tally` holds counts that tell how steps were counted, and
+what the scope chose. The other processes pass their counts to it through the files of `shared_tally`.
 """
 
 import os
@@ -74,6 +78,7 @@ class WatchedRun:
         return bool(chosen) and identity.has_rank() and identity.rank() not in chosen
 
     def _next_steps(self, results: WatchResults, fatal_calls: list[LoggedCall]) -> Iterator[str]:
+        """Yield advice on what to run next."""
         if not (results.tallies or self._settings.scope):  # The lines on the scope say if a choice is the cause.
             yield "watch saw no calls: decorate a function with @optrace.op, or pass --hook torch"
         for call in fatal_calls:
@@ -84,9 +89,9 @@ class WatchedRun:
 
     def _command_for(self, failure: Verdict) -> list[str]:
         """Return the words of the command that shows this failure again."""
-        path = shorten_site(failure.path)
+        path = shorten_site(failure.path)  # relative to the working directory
         if not self._options.compares_values:
-            return ["optrace", "show", path]
+            return ["optrace", "show", path]  # Results were only searched for NaNs.
         words = ["optrace", "replay", path, *self._module_options()]
         case = read_logged_case(failure.path)
         if failure.is_in_backward and case is not None and not self._options.ref:
@@ -103,12 +108,12 @@ class WatchedRun:
 
 
 def _shortened(tallies: list[tuple[Verdict, int]]) -> list[tuple[Verdict, int]]:
-    """Return the verdicts with relative paths. If some ops are covered, all the others get the same reason."""
-    covered_ops = {verdict.op for verdict, _ in tallies if verdict.cause != "not implemented"}
+    """Return the verdicts with relative paths. If some ops are implemented, all others get the same reason."""
+    implemented_ops = {verdict.op for verdict, _ in tallies if verdict.cause != "not implemented"}
     shortened = []
     for verdict, calls in tallies:
-        is_uncovered = bool(covered_ops) and verdict.op not in covered_ops
-        reason = "the op is not implemented" if is_uncovered else verdict.reason
+        is_unimplemented = bool(implemented_ops) and verdict.op not in implemented_ops
+        reason = "the op is not implemented" if is_unimplemented else verdict.reason
         shortened.append((replace(verdict, path=shorten_site(verdict.path), reason=reason), calls))
     return shortened
 

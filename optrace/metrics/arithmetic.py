@@ -1,4 +1,8 @@
-"""What a case says about the precision in which its op may be computed."""
+"""What a case says about the precision in which its op may be computed.
+
+A `DType` describes a dtype. It is `inexact` if it is a float or complex, its `size` counts bytes, and its `eps` is the
+distance from 1 to its next value.
+"""
 
 from typing import NamedTuple
 

@@ -1,6 +1,7 @@
 """A picture of where in an array the error lies, small enough to put in a report.
 
-An element's error ratio is its error divided by what the default criterion allows, so a ratio above 1 is wrong.
+An element's error ratio is its error divided by the largest error that rounding can explain, so a ratio above 1 is
+wrong.
 """
 
 import math

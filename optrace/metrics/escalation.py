@@ -11,9 +11,11 @@ The *expected* result is a reference's or, without one, the recorded result. It 
 
 Without a reference, the kernel is probed in place of the last four steps.
 
-A `Comparison` is true on a pass. An `ArrayPair` has the actual and the expected array.
-`Evidence` holds the precise, the recorded, the nudged and the simulated results.
-A pair's `dtype` is that of the result. Its `precision` is that dtype, or a coarser one that the case allows.
+A `Comparison` is true on a pass. A `Nudge` is one change of the inputs. `Evidence` holds the results of steps 2 to 4,
+and the recorded one.
+
+An `ArrayPair` has the whole actual and expected arrays. Its `dtype` is that of the result, and its `precision` is that
+dtype or a coarser one that the case allows.
 """
 
 import math
@@ -174,6 +176,7 @@ def _judge_by_evidence(pair: ArrayPair, context: OutputContext) -> Comparison | 
 
 def _is_worth_simulating(pair: ArrayPair, evidence: Evidence) -> bool:
     """Return whether the op has intermediate values whose rounding to the result's dtype could explain its errors."""
+    # `may_sum_coarsely` says that the case allows running sums in 16 bits.
     if pair.precision != pair.dtype or pair.may_sum_coarsely or not _can_be_probed(pair.dtype, pair.actual.size):
         return False
     return not is_sum_of_products(evidence.nudged) and not is_far_off(pair.actual, evidence.precise)
@@ -217,6 +220,7 @@ def nudges_for(dtype: DType, element_count: int) -> tuple[Nudge, ...]:
 
 
 def _can_be_probed(dtype: DType, element_count: int) -> bool:
+    """Return whether an output is a float of at least 16 bits, and small enough to compute several more times."""
     return dtype.inexact and dtype.size >= 2 and element_count <= _MOST_PROBED_ELEMENTS
 
 

@@ -89,6 +89,7 @@ def _error_within_one_step(actual: Array, expected: Array, bits: type[np.integer
 
 
 def is_nonzero_number(value: complex) -> bool:
+    """Return whether the value is neither zero nor NaN."""
     return value != 0 and value == value  # only NaN differs from itself
 
 

@@ -1,11 +1,11 @@
 """A second look at a result that has failed, for errors that come from values hidden inside the op.
 
-The op is *probed*: it runs again on changed inputs, each given by a `Nudge`. `Evidence` holds the reference's results
-from float64 inputs. Where there are none, the kernel itself is probed, and that excuses less.
+The op is *probed*: it runs again on changed inputs. A `Nudge` is one such change, and `Probes` has the op's result for
+each nudge. The nudge `UNCHANGED` leaves the inputs as they are. `Evidence` holds the reference's results from float64
+inputs. Where there are none, the kernel itself is probed, and that excuses less.
 
-An `ArrayPair` has the actual and the expected array. `Probes` has the
-op's result for each nudge. The nudge `UNCHANGED` leaves the inputs as they are.
-A pair's `dtype` is that of the result. Its `precision` is that dtype, or a coarser one that the case allows.
+An `ArrayPair` has the whole actual and expected arrays. Its `dtype` is that of the result, and its `precision` is that
+dtype or a coarser one that the case allows.
 """
 
 from collections.abc import Callable
@@ -28,7 +28,7 @@ from optrace.model.elements import Array
 # Returns one output of a function on changed inputs, or None if the function gives none.
 ChangedResult: TypeAlias = Callable[[Nudge], Array | None]
 
-_MOST_PURE_NOISE = 0.5  # in allowances of the largest value among the call's outputs
+_MOST_PURE_NOISE = 0.5  # as a share of the error that is allowed for the largest value among the call's outputs
 
 _ONLY_NOISE = "one output is only rounding noise beside the call's other outputs, so its values were not compared"
 _BY_KERNEL = (
@@ -38,7 +38,7 @@ _BY_KERNEL = (
 
 
 def judge_by_probing_reference(pair: ArrayPair, evidence: Evidence, in_double: ChangedResult) -> Comparison | None:
-    """Return the comparison in the light of the probed reference, or None if probes cannot change it."""
+    """Judge again after probing the reference, which `in_double` runs in float64. Return None if that cannot help."""
     # An op that only sums products, as a matmul does, hides no values.
     if is_sum_of_products(evidence.nudged) or is_far_off(pair.actual, evidence.precise):
         return None
@@ -47,7 +47,7 @@ def judge_by_probing_reference(pair: ArrayPair, evidence: Evidence, in_double: C
 
 
 def judge_by_probing_kernel(pair: ArrayPair, kernel: ChangedResult, largest_output: float) -> Comparison | None:
-    """Return the comparison in the light of the probed kernel, or None if the kernel cannot be probed.
+    """Judge again after probing the kernel. Return None if the kernel cannot be probed.
 
     `largest_output` is the largest expected value among all outputs of the call.
     """

@@ -20,7 +20,7 @@ from optrace.model.elements import Array
 Window: TypeAlias = tuple[slice, ...]
 
 TILE_SIZE = 2**17  # the most elements in a tile
-_PRECISE_FROM = 256  # Expected values that are this many times as precise as the judged dtype count as the truth.
+_PRECISE_FROM = 256  # Expected values that are this many times as precise as the judged dtype count as exact.
 _TILE_ROWS = 32  # long rows are cut so that this many fit in a tile: enough to tell how large a column's values are
 
 
@@ -85,7 +85,7 @@ class ArrayPair:
 
     @property
     def is_expected_precise(self) -> bool:
-        """Whether the expected values are so much more precise than the judged dtype that they stand for the truth."""
+        """Whether the expected values are so much more precise than the judged dtype that they count as exact."""
         expected_dtype = dtype_of(self.expected.dtype)
         return expected_dtype.inexact and expected_dtype.eps < self.dtype.eps / _PRECISE_FROM
 
@@ -102,7 +102,7 @@ class ArrayPair:
         return np.asarray(self.actual[window], as_type), np.asarray(self.read_expected(window), as_type)
 
     def fits(self, other: Array | None) -> TypeGuard[Array]:
-        """Return whether another result of the op can be the same output as the pair's."""
+        """Return whether `other` is an array of the pair's shape, and is complex only if the pair is."""
         return other is not None and other.shape == self.shape and (self.is_complex or not np.iscomplexobj(other))
 
     def tile(self, window: Window) -> Tile:

@@ -30,7 +30,7 @@ def check(
     compile: bool = False,
     grad: bool = False,
 ) -> Verdict:
-    """Replay one case on the function `impl`, in this process. An ATen case needs no `impl`.
+    """Replay one case on the function `impl`, in this process. A framework's own op needs no `impl`.
 
     `ref` is a function, or "float64" for the built-in op on the CPU in double precision. With `grad`, every float
     input must get a gradient.

@@ -151,6 +151,7 @@ class SecondOpinions:
 
 
 def _judge_after(earlier_cases: list[Case], executor: Executor, case: Case) -> Verdict:
+    """Run the earlier cases in this process, and then return the verdict on `case`."""
     for earlier in earlier_cases:
         executor.judge(earlier)
     verdict = executor.judge(case)
@@ -176,7 +177,7 @@ def _run_references(earlier_cases: list[Case], last_stage: Stage, executor: Exec
         except (Unsupported, CaseError) as error:
             verdict = executor.verdict_on_unjudged(each_case, error)
             continue
-        reference = reference or trial.reference_in_double
+        reference = reference or trial.reference_in_double  # The second is only for runs in float64.
         if reference and last_stage is Stage.REFERENCE_IN_DOUBLE:
             with suppress(Unsupported):
                 # Judging runs it on the inputs as they are, and on several changed (nudged) copies of them.
@@ -206,6 +207,7 @@ def _as_failure(result: Verdict | Death, reason: str) -> Verdict:
 
 
 def _overwrite(verdict: Verdict, failure: Verdict) -> None:
+    """Change a verdict in place, so that it reports this failure."""
     verdict.status = failure.status
     verdict.reason = failure.reason
     verdict.cause = failure.cause

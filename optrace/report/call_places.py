@@ -1,6 +1,7 @@
 """Counting the calls of each case by the module and the step in which the recorded program made them.
 
-A module is a layer of a model, such as `layers.3.attn`. A step is one round of the program, such as one of training.
+A module is a layer of a model, such as `layers.3.attn`. A step is one round of the program, such as one of training. A
+`LoggedCall` is a call as the log has it: an entry for its `begin`, and one for its `end` if it ended.
 """
 
 from collections import defaultdict
@@ -34,7 +35,7 @@ class CallPlaces:
     def _add(self, case_id: str, call: LoggedCall) -> None:
         counts = self._counts[case_id]
         if not counts:
-            self._first_sites[case_id] = shorten_site(call.begin.site)
+            self._first_sites[case_id] = shorten_site(call.begin.site)  # `file:line`, with a relative path
         module_index = self._index_by_module.setdefault(call.begin.module, len(self._index_by_module))
         module_and_step = (module_index, call.begin.step)
         counts[module_and_step] = counts.get(module_and_step, 0) + 1
@@ -54,6 +55,7 @@ class CallPlaces:
         return sum(self._counts.get(case_id, {}).values())
 
     def places_of(self, case_id: str) -> list[CallPlace]:
+        """Return the modules and the ranges of steps in which the case was called."""
         places: list[CallPlace] = []
         for (module_index, step), calls in sorted(self._counts.get(case_id, {}).items()):
             if places and _is_continued_by(places[-1], module_index, step, calls):

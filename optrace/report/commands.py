@@ -1,4 +1,4 @@
-"""The shell commands that a page offers, each of which runs one of its rows again.
+"""The shell commands that a report's HTML page offers, each of which runs one of its rows again.
 
 A `Plan` holds the options with which the user ran the command that wrote the page.
 """

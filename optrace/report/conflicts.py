@@ -32,6 +32,7 @@ class Conflicts:
 def _has_repeatable_outputs(case: Case) -> bool:
     """Return whether the case has the values of its inputs and outputs, and its op should always give those outputs."""
     record = case.record
+    # "ok" means that the recorded call returned. With exact inputs, no input value has to be made up.
     if case.status != "ok" or record.random or not record.has_exact_inputs:
         return False
     return bool(record.outputs) and all(tensor.has_values for tensor in record.outputs.values())

@@ -30,7 +30,7 @@ class RowTiming(msgspec.Struct, rename="camel"):
     samples: int
     gigabytes_per_second: float
     reference_median: float | None
-    speed_up: float | None  # None if the case has not earned one, as when it failed
+    speed_up: float | None  # the reference's time over the kernel's; None if there is none, as after a failure
 
 
 @dataclass(slots=True)
@@ -52,7 +52,7 @@ class _RowTexts(NamedTuple):
     op: str
     status: str
     path: str  # with a null character in place of the id, so that the cases of an op share one text
-    command: str  # likewise
+    command: str  # also with a null character in place of the id
     family: str
     site: str  # the file and line of the first call
     reason: str = ""
@@ -71,9 +71,9 @@ class _PackedRow(msgspec.Struct, array_like=True, gc=False):
 
     text_indices: list[int]  # one for each field of `_RowTexts`
     calls: int
-    places: list[CallPlace]
+    places: list[CallPlace]  # the modules and the ranges of steps in which the case was called
     metrics: dict[str, str] | None
-    heat_map: HeatMap | None
+    heat_map: HeatMap | None  # a picture of where the wrong elements lie
     timing: RowTiming | None
     tries: int
 

@@ -1,8 +1,9 @@
 """The rows of the page of `optrace stress`: one for each op and family.
 
 A *family* is one way to derive calls, such as other sizes. A `FamilyResult` is what one family found for one op. A
-*fault* is a failure on a derived call, and has been saved as a case. A *limit* is a valid call on which the kernel
-raised. A `Plan` holds the options that replay has too.
+*fault* is a failure on a derived call, and has been saved as a case. A *try* is one derived call, or one sequence of
+calls. A *limit* is a valid call on which the kernel raised. A `Plan` holds the options for running the kernel, and
+`StressSettings` those that only stress has.
 """
 
 import shlex
@@ -25,7 +26,8 @@ _SECONDS_FOR_A_HANG = 2.0  # A kernel that is known to hang runs only this long 
 def rows_of_stress(results: list[FamilyResult], source: Path, plan: Plan, settings: StressSettings) -> list[PageRow]:
     """Return the rows for the page. `source` has the recorded cases.
 
-    Each fault that one plain call shows is replayed once, for its heat map or for the stack of its crash.
+    Each fault that one plain call shows is replayed once, for a picture of where its errors lie or for the stack of its
+    crash.
     """
     rows = []
     replayed: dict[Path, Verdict] = {}  # Several families may share a fault.
@@ -53,6 +55,7 @@ def _saved_case(verdict: Verdict) -> Case | None:
 
 
 def _replay_for_page(case: Case, fault: Verdict, plan: Plan) -> Verdict:
+    """Replay a fault's case, and return a verdict that has the map of its errors or the stack of its crash."""
     if fault.cause == "timeout":
         plan = replace(plan, timeout=min(plan.timeout, _SECONDS_FOR_A_HANG), import_timeout=plan.seconds_to_import)
     with Replayer(plan.for_page()) as replayer:

@@ -1,4 +1,4 @@
-"""Stand-ins for the fused attention ops, each of which exists on only one kind of device.
+"""Replacements for the fused attention ops, each of which exists on only one kind of device.
 
 A recording has whichever op PyTorch chose where it was made. These functions take that op's arguments by name, and
 run on any device. `logsumexp` is the log of the sum of each query's exponentiated scores, which the forward op saves

@@ -1,6 +1,7 @@
 """The operations with which optrace reduces a tensor on its device, for `--stats`.
 
-`DeviceReducing` and `ArrayMath` in `optrace.model.protocols` specify them. An `Array` is a NumPy array.
+That option logs a few numbers, such as sums, for each result. `DeviceReducing` and `ArrayMath` in
+`optrace.model.protocols` specify the operations. An `Array` is a NumPy array.
 """
 
 from collections.abc import Iterator, Sequence

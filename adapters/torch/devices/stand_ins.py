@@ -37,6 +37,7 @@ def port(overload: OpOverload, record: Record, device: str | None) -> PortedOp:
         return PortedOp(overload)
     if _lacks_kernel(overload, kind):
         return PortedOp(_stand_in_for(overload, kind), f"{kind} lacks this op, so other ops computed its result")
+    # Without exact inputs, replay makes up the values of the op's buffer.
     if record.op == "aten.log_sigmoid_backward.default" and kind != "cpu" and not record.has_exact_inputs:
         raise Unsupported(f"its buffer has generated values, which the CPU would read and {kind} might not")
     # Some ops exist here, but need their arguments converted from the conventions of the other device.
@@ -65,6 +66,7 @@ def _lacks_kernel(overload: OpOverload, kind: str) -> bool:
 
 
 def _stand_in_for(overload: OpOverload, kind: str) -> Function:
+    """Return a function that computes the op from other ops. Raises `Unsupported` if there is none."""
     from torch._decomp import decomposition_table  # PyTorch's own formulas for many ops; it is slow to import
 
     if _FUSED_ATTENTION.fullmatch(str(overload)):

@@ -1,8 +1,8 @@
-"""Simulating an honest kernel that stores every intermediate value in a *narrow* dtype, such as bfloat16.
+"""Simulating a correct kernel that stores every intermediate value in a *narrow* dtype, such as bfloat16.
 
 The simulated function runs on float64 copies of its narrow inputs. Each fused op in it, such as attention, is split
 into simple ops. The result of each simple op gets a random error as large as rounding to the narrow dtype would make.
-How far several such runs are from the exact result shows how much error an honest kernel may have at each element.
+How far several such runs are from the exact result shows how much error a correct kernel may have at each element.
 
 Only values that are computed from the narrow inputs get an error. A table of angles that the function makes from
 positions gets none. Nor does a sum that the function itself keeps in float32.
@@ -25,9 +25,10 @@ from .attention import ATTENTION_IN_STEPS
 
 _INTEGER_TYPES = {torch.float64: torch.int64, torch.float32: torch.int32}  # to read the bits of a float
 _ARITHMETIC = {"add", "sub", "mul", "div"}
-_CORNER_LENGTH = 8
+_CORNER_LENGTH = 8  # how many elements along each axis show whether a tensor's values fit the narrow dtype
 
-# A value that has its error already ends in these bits. An op that only moves or selects it adds no second error.
+# A value that has been given its error is marked: its lowest bits are set to `_MARK`. So an op that only moves or
+# selects it adds no second error.
 _MARK = 0b10_1100_1101
 _MARK_BITS = 0b11_1111_1111
 

@@ -1,7 +1,7 @@
 """The CPU's fused attention op and its backward op, written as the steps whose results a kernel may store and round.
 
-They have the ops' own parameters. Other devices have no fused attention in float64, and so run it in steps already.
-`logsumexp` is the log of the sum of each query's exponentiated scores.
+The functions take the ops' own parameters. Other devices have no fused attention in float64, and so run it in steps
+already. `logsumexp` is the log of the sum of each query's exponentiated scores.
 """
 
 from collections.abc import Callable

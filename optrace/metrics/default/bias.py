@@ -27,11 +27,12 @@ def fit_bias(expected: Array, errors: Array) -> float:
 def unexplained_bias(expected: Array, errors: Array, trusted_bias: float, dtype: DType) -> float:
     """Return the bias of the errors if it is too large to come from rounding, or else zero.
 
-    Both arrays are scaled alike. Elements that are zero in both `expected` and `errors` play no part in the fit.
+    Both arrays have been multiplied by the same weights. Elements that are zero in both `expected` and `errors` play no
+    part in the fit.
 
-    If `expected` is the truth, the trusted result (a reference's, or the recorded one) may have a bias too.
-    A bias as large as that
-    `trusted_bias` is no worse than the trusted result, so the limit is counted from there.
+    If `expected` is the true result, computed in float64, the trusted result (a reference's, or the recorded one) may
+    have a bias too. A bias as large as that `trusted_bias` is no worse than the trusted result, so the limit is counted
+    from there.
     """
     count = int(np.count_nonzero(expected))
     bias = fit_bias(expected, errors)

@@ -28,6 +28,7 @@ def judge_default(
     for window in pair.windows():
         tile_error = None if evidence else quick_pass.max_error(window)
         if tile_error is None:
+            # A tile in which most elements are far off gets a rough score, which is quicker. Others give None.
             rough_score = None if evidence or probes else score_if_mostly_wrong(pair, window)
             score = rough_score or score_tile(pair, window, evidence, probes)
             tile_error = score.max_error
@@ -46,7 +47,7 @@ class _TileFaults:
         self._wrong = BadElements(pair)
         self._unequal = BadElements(pair)  # every unequal element of a tile that has a shared fault
         self._shared_fault: SharedFault | None = None
-        self._times_trusted_error = 0.0  # the worst ratio of the kernel's error to the expected result's
+        self._times_trusted_error = 0.0  # the worst ratio of the kernel's error to the expected result's error
 
     def add(self, window: Window, score: TileScore) -> None:
         self._wrong.add(window, score.error_ratios > 1, score.error_ratios)

@@ -1,4 +1,7 @@
-"""What is known about one output besides its actual and its expected values."""
+"""What is known about one output besides its actual and its expected values.
+
+The actual values are the kernel's. The expected ones are a reference's or, without one, the recorded ones.
+"""
 
 from dataclasses import dataclass, field
 from typing import Self
@@ -30,6 +33,7 @@ class Evidence:
         nudged = {nudge: read_part(values) for nudge, values in self.nudged.items()}
         simulation = None
         if self.simulation:
+            # The slopes say how far each element moves when all inputs grow by the same share.
             results, slopes = self.simulation
             simulation = Simulation(tuple(map(read_part, results)), read_part(slopes))
         return type(self)(read_part(self.precise), recorded, nudged, simulation)

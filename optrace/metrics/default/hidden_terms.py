@@ -1,10 +1,16 @@
 """The error that values inside an op can explain, in one tile (a cache-sized box of elements) of its result.
 
 An element's *terms* are the values that were added up to make it. They are *hidden* if they cancel inside the op, so
-that the result does not show them. `Probes` are the op's results on changed inputs, which do. An element's *allowance*
-is the error that it may have if nothing is known of its terms, and its *room* is the error that they explain.
-An element *jumps* when a value inside the op crosses a threshold, as at a ReLU or in a choice of experts.
-A pair's `dtype` is that of the result. Its `precision` is that dtype, or a coarser one that the case allows.
+that the result does not show them. `Probes` are the op's results on changed inputs, which do show them. An element's
+*allowance* is the error that it may have if nothing is known of its terms, and its *room* is the error that they
+explain. The *truth* is the reference's result from float64 inputs or, without that, the expected result.
+
+An element *jumps* when a value inside the op crosses a threshold, as at a ReLU or in a choice of experts. Its *slope*
+is how far it moves for a relative change of the inputs. Its *bend* is how far it is from moving in a straight line,
+which shows noise and jumps.
+
+An `ArrayPair` has the whole actual and expected arrays. Its `dtype` is that of the result, and its `precision` is that
+dtype or a coarser one that the case allows.
 """
 
 from functools import cached_property
@@ -35,8 +41,8 @@ _LARGEST_DISTANCE_OF_TILE = 1.5  # This is for two results, neither of which is 
 _CHANCE = 3  # standard deviations by which the mean error of a few elements may exceed its limit
 _SENSITIVE_FROM = 2  # A value that moves this many times as much as the inputs do may have cancelled.
 _NOISY_SHARE = 1 / 16  # If intermediate values were rounded, at least this share of the elements differ.
-_LARGEST_JUMP = 4  # in the jumps that the probes make around the element
-_LONE_JUMP = 2  # in the jumps that the probes make at the element itself
+_LARGEST_JUMP = 4  # as a multiple of the jumps that the probes make around the element
+_LONE_JUMP = 2  # as a multiple of the jumps that the probes make at the element itself
 
 # These limit the distance from a recording that has jumped, given the jumps that the probes make in the kernel.
 _LARGEST_JUMP_OF_RECORDING = 6
@@ -48,8 +54,7 @@ class HiddenTerms:
     """The terms of one tile's elements. `probes` and `evidence` have been cut to the tile.
 
     `sizes` has the absolute expected values. `evidence` has the reference's results from float64 inputs. Without it,
-    the probes are the kernel's own. `pair` has the whole arrays. `tile`
-    has the `actual` and `expected` values, and the `distance` between them.
+    the probes are the kernel's own. `tile` has the `actual` and `expected` values, and the `distance` between them.
     """
 
     def __init__(self, pair: ArrayPair, tile: Tile, sizes: Array, probes: Probes, evidence: Evidence | None) -> None:
@@ -60,8 +65,7 @@ class HiddenTerms:
         self._precision = pair.precision
         self._rtol = limits_of(pair.precision).typical_rtol  # the error allowed, as a share of the values around
         self._truth = np.where(np.isfinite(evidence.precise), evidence.precise, 0) if evidence else tile.expected
-        # A slope is how far an element moves for a relative change of the inputs. A bend is how far it is from moving
-        # in a straight line, which shows noise and jumps.
+        # `term_sizes` gives the slopes from `nudged`: the reference's results on slightly changed inputs.
         self._slopes = term_sizes(evidence.precise, evidence.nudged) if evidence else probes.slopes()
         self._bends = probes.bends()
         # A value inside the op may be rounded as a subnormal number, and then be scaled up as the largest result was.
@@ -127,7 +131,7 @@ class HiddenTerms:
         return bool(do_jumps_dominate and is_norm_small and is_median_small)
 
     def _do_jumps_go_both_ways(self, allowances: Array) -> bool:
-        """Return whether large errors enlarge values about as often as they shrink them. A wrong threshold does one."""
+        """Return whether large errors enlarge values about as often as they shrink them. A wrong threshold does not."""
         directions = np.sign(np.abs(self._tile.actual) - self._sizes)[self._tile.distance > allowances]
         return _is_balanced(directions)
 

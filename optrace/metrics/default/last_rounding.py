@@ -1,7 +1,9 @@
 """Finding a fault in the last rounding of a result, which changes no element by much.
 
 A correct kernel rounds its result to the nearest value of the result's dtype. A *step* is the distance between
-neighbouring values of that dtype.
+neighbouring values of that dtype, which `spacing` returns. A value's *loss* is how many steps nearer to zero it is than
+the `truth`, which is the most precise result that is known. `spread_sample` takes about a thousand values from all over
+an array.
 """
 
 import numpy as np

@@ -1,7 +1,8 @@
 """Measuring how much noise rounding leaves in one tile (a cache-sized box of elements) of an op's result.
 
-The *precise* result is the trusted function's from float64 inputs, and stands for the truth. An *error* here is a
-distance from it. *Noise* is the usual size of the error of a correct kernel. It has three sources:
+The *trusted* result is the expected one, or the recorded one. The *precise* result is the reference's from float64
+inputs, and stands for the truth. An *error* here is a distance from it. *Noise* is the usual size of the error of a
+correct kernel. It has three sources:
 
 1. The rounding of the result itself.
 2. Whatever made the expected result, or the recorded one, miss the precise one.
@@ -14,8 +15,9 @@ An element's *allowance* is the largest error that it may have if nothing is kno
 is the error that it may have once the noise is known.
 The *overall error* is the mean relative error of the largest quarter of the elements. An error is *in company* if
 several other elements have errors like it, and *lone* if not.
-The *trusted* result is the expected one, or the recorded one.
-A pair's `dtype` is that of the result. Its `precision` is that dtype, or a coarser one that the case allows.
+
+An `ArrayPair` has the whole actual and expected arrays. Its `dtype` is that of the result, and its `precision` is that
+dtype or a coarser one that the case allows.
 """
 
 import math
@@ -36,14 +38,14 @@ from optrace.model.elements import Array
 
 _MEANINGLESS_SHARE = 0.25  # A result that is off by this share of a value does not say what the value is.
 _TERMS_OVER_TRUSTED = 8  # Large terms explain at most this many times the error that the trusted result has.
-_ONLY_NOISE_FACTOR = 6  # Where the truth is zero, nothing shows how lucky the trusted result was.
+_ONLY_NOISE_FACTOR = 6  # Where the truth is zero, the trusted result may have little noise just by chance.
 _MOST_RECORDED_NOISE = 16  # in allowances; a recording that is further from the truth is wrong, and not noisy
 _TAIL_IN_QUARTILES = 24  # The largest error of a noisy op is this many times the upper quartile of its errors.
 _SUM_ORDER_FACTOR = 4  # Where sums are kept in the dtype itself, a worse order may make this much more noise.
 _TAIL_OF_TERMS = 12  # The largest error that rounded terms make is this many times their noise.
 _ROUNDS_TERMS_FROM = 1.2  # A result with this many times the error of one rounding has been rounded more than once.
 _MOST_LOST_IN_A_SUM = 2048  # in eps; adding 50,000 probabilities in turn loses half of this
-_LOSS_OVER_TRUSTED = 128  # One running sum loses up to this many times what the 16 of a vectorised loop lose.
+_LOSS_OVER_TRUSTED = 128  # A plain sum loses up to this many times as much as one with 16 partial sums.
 _LONE_ERROR_FACTOR = 6  # An element's error may be this many times the noise of its terms.
 
 # The most overall error, as a multiple of the noise.
@@ -58,9 +60,9 @@ _CHANCE = 3  # standard deviations by which the measured error of a few elements
 class TileNoise:
     """The errors of one tile, and the noise that explains them. `evidence` has been cut to the tile.
 
-    `pair` has the whole arrays. `tile` has the `actual` and `expected`
-    values. `evidence` has the precise, the recorded and the nudged results. `sizes` has the absolute expected values.
-    Errors are measured against `sizes`, or against `least_terms` where underflow or crossed thresholds make more error.
+    `tile` has the `actual` and `expected` values. `evidence` has the precise, the recorded and the nudged results.
+    `sizes` has the absolute expected values. Errors are measured against `sizes`, or against `least_terms` where
+    underflow or crossed thresholds make more error.
     """
 
     def __init__(
@@ -160,6 +162,7 @@ class TileNoise:
     def _loss_in_long_sums(self) -> float:
         """The largest common relative error that a plain loop may have, judging by that of the trusted result."""
         weights = self._is_measured / self._units
+        # `fit_bias(a, b)` is the factor for which `factor * a` is nearest to `b`.
         trusted_bias = fit_bias(self.precise * weights, (self._tile.expected - self.precise) * weights)
         most = _MOST_LOST_IN_A_SUM * self._pair.precision.eps
         return float(np.clip(_LOSS_OVER_TRUSTED * trusted_bias, -most, most))
@@ -178,6 +181,7 @@ class TileNoise:
             room = np.maximum(room, self._simulated.room())
         ratios: Array = self.errors / room
         if self._evidence.nudged and self._expected_errors.any():
+            # An element also passes if it is within its allowance of a nudged result.
             return np.fmin(ratios, distance_from_nudged(self._tile.actual, self._evidence.nudged) / self._allowances)
         return ratios
 

@@ -77,12 +77,15 @@ class Probes:
         return bool(has_other_sign.mean() > _RANDOM_SIGNS_FROM)
 
     def sizes_with_other_signs(self) -> Array:
+        """Return how large each element is when the inputs' elements get random signs."""
         return _root_mean_square([self.results[nudge] for nudge in _OTHER_SIGNS])
 
     def sizes_with_shrunk_inputs(self) -> Array:
+        """Return how large each element is when the inputs get random signs, and large ones are scaled down."""
         return _root_mean_square([self.results[nudge] for nudge in _SHRUNK])
 
     def _opposite_steps(self) -> list[tuple[Array, Array]]:
+        """Return pairs of results: one for a small change of the inputs, and one for the opposite change."""
         return [(self.results[Nudge(seed, self.step)], self.results[Nudge(seed, -self.step)]) for seed in _SEEDS]
 
 

@@ -6,7 +6,9 @@ sorting. This test works backwards: it finds the typical size that the tile's er
 that the values are at least that large.
 
 Every passing result goes through this code, so it avoids temporary arrays and extra passes over the data.
-A pair's `dtype` is that of the result. Its `precision` is that dtype, or a coarser one that the case allows.
+
+An `ArrayPair` has the whole actual and expected arrays. Its `dtype` is that of the result, and its `precision` is that
+dtype or a coarser one that the case allows.
 """
 
 import math
@@ -26,8 +28,7 @@ _SMALL_TILE = 4096  # up to this many elements, a NumPy call costs more than its
 class QuickPass:
     """The cheap test, for the tiles of one pair of arrays. It passes a tile or leaves it undecided.
 
-    `pair` has the `actual` and the `expected` array. Its `cheapest_type` is the
-    narrowest NumPy type to compute in that changes no value.
+    The pair's `cheapest_type` is the narrowest NumPy type to compute in that changes no value.
     """
 
     def __init__(self, pair: ArrayPair) -> None:

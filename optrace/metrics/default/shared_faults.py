@@ -40,12 +40,13 @@ def find_shared_fault(
     if bias := _find_bias(pair, tile, is_computed / units, noise):
         amount = f"{100 * abs(bias):.2g}% too {'large' if bias > 0 else 'small'}"
         return SharedFault(f"values are {amount} on average, which rounding cannot explain", {"bias": bias})
+    # `may_sum_coarsely` says that the case allows running sums in 16 bits.
     is_plain_precision = pair.precision == pair.dtype and not pair.may_sum_coarsely
     return _find_wrong_last_rounding(pair, tile, is_computed, noise) if is_plain_precision else None
 
 
 def find_excess_noise(noise: TileNoise, may_cross_thresholds: bool) -> SharedFault | None:
-    """Return a fault if the tile's errors are larger than a correct kernel's, or are less random.
+    """Return a fault if the tile's errors are larger than a correct kernel's, or fit a wrong factor in the op.
 
     `may_cross_thresholds` says that rounding may move a value inside the op across a threshold, as at a ReLU.
     """
@@ -64,11 +65,9 @@ def _find_bias(pair: ArrayPair, tile: Tile, weights: Array, noise: TileNoise | N
     if noise is None:
         # Every element may be one step off, even if all are off in the same direction.
         is_within_one_step = pair.dtype.size >= 2 and (tile.distance <= spacing(tile.expected, pair.dtype)).all()
-        return (
-            0.0
-            if is_within_one_step
-            else unexplained_bias(tile.expected * weights, errors * weights, 0.0, pair.precision)
-        )
+        if is_within_one_step:
+            return 0.0
+        return unexplained_bias(tile.expected * weights, errors * weights, 0.0, pair.precision)
     # No bias is reported if the true values are zero, or if there are few and rounding explains each one's error.
     if noise.is_only_noise or (tile.actual.size < LONG_LINE_LENGTH and noise.is_explained_by_terms()):
         return 0.0
@@ -84,6 +83,7 @@ def _find_bias(pair: ArrayPair, tile: Tile, weights: Array, noise: TileNoise | N
 def _find_wrong_last_rounding(
     pair: ArrayPair, tile: Tile, is_computed: Array, noise: TileNoise | None
 ) -> SharedFault | None:
+    """Return a fault if the values that `is_computed` flags were truncated, or rounded to a less precise dtype."""
     actual, expected = tile.actual[is_computed], tile.expected[is_computed]
     truth = noise.precise[is_computed] if noise else expected
     if is_truncated(actual, truth, pair.dtype) and not is_truncated(expected, truth, pair.dtype):

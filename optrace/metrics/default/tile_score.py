@@ -5,7 +5,9 @@ by its allowance, so an element whose ratio is above 1 is wrong. A *shared fault
 The *precise* result is the reference's from float64 inputs, and a *nudged* one is that of slightly changed inputs.
 The *trusted* result is the expected one, or the recorded one. A *flip* is an integer that was rounded the other way.
 `Probes` are results from inputs that were changed further. They show the `HiddenTerms`: values that cancel in the op.
-A pair's `dtype` is that of the result. Its `precision` is that dtype, or a coarser one that the case allows.
+
+An `ArrayPair` has the whole actual and expected arrays. Its `dtype` is that of the result, and its `precision` is that
+dtype or a coarser one that the case allows.
 """
 
 import math
@@ -45,10 +47,11 @@ def score_tile(
 ) -> TileScore:
     """Work out the error ratio of every element in the tile at `window`, and look for a shared fault.
 
-    `pair` has the actual and the expected array, and `window` is the slices that select the tile. A `Tile` has the
-    `actual` and `expected` values there, and their `distance`. It has zeros in place of NaN and Inf, and flags as
-    `unmatched` those that only one array has. `evidence` has the precise and the nudged results.
+    `window` is the slices that select the tile. A `Tile` has the `actual` and `expected` values there, and their
+    `distance`. It has zeros in place of NaN and Inf, and flags as `unmatched` those that only one array has. `evidence`
+    has the precise and the nudged results.
     """
+    # `double_type` is float64 or complex128.
     evidence = evidence.read(window, pair.double_type) if evidence else None
     if not pair.dtype.inexact:
         tile = pair.tile(window)
@@ -77,10 +80,12 @@ def score_if_mostly_wrong(pair: ArrayPair, window: Window) -> TileScore | None:
     max_error = float(errors.max())
     if math.isnan(max_error):
         errors[np.isnan(errors)] = max_error = math.inf
+    # `most_allowance` is an upper bound on the allowance of values of these sizes.
     is_surely_wrong = spread_sample(errors) > most_allowance(spread_sample(sizes), largest, pair.precision)
     if is_surely_wrong.mean() <= 1 / 2:
         return None
     limits = limits_of(pair.precision)
+    # A value may err by `value_rtol` of its own size, or by `typical_rtol` of the typical size in the tile.
     by_typical_size = limits.typical_rtol * size_quantile(spread_sample(sizes), QUANTILE) + limits.subnormal_atol
     return TileScore(max_error, errors / np.maximum(limits.value_rtol * sizes, by_typical_size))
 
@@ -118,10 +123,12 @@ def _find_flips(pair: ArrayPair, tile: Tile, evidence: Evidence) -> Array:
 
 
 def _score_floats(pair: ArrayPair, tile: Tile, evidence: Evidence | None, probes: Probes | None) -> TileScore:
+    """Score a tile of floats. If an error exceeds its allowance, widen the allowances for noise and hidden terms."""
     sizes = unmasked_sizes(tile.expected, pair.dtype)  # absolute values, with zero for attention masks
     allowances = element_allowances(tile.expected, sizes, pair.precision)
     hidden = HiddenTerms(pair, tile, sizes, probes, evidence) if probes else None
     least_terms = hidden.least_terms if hidden else 0.0  # the least size against which an error is measured
+    # The noise is the usual error of a correct kernel, as measured against the precise result.
     noise = TileNoise(pair, tile, evidence, sizes, allowances, least_terms) if evidence else None
     ratios = tile.distance / allowances
     if ratios.max() > 1:

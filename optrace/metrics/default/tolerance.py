@@ -91,9 +91,9 @@ def element_allowances(expected: Array, sizes: Array, dtype: DType) -> Array:
 
 
 def most_allowance(sizes: Array, largest: float, dtype: DType) -> Array:
-    """Return more than any rule allows to values of these sizes, if most of the tile is wrong and no truth is known.
+    """Return more than any rule allows to values of these sizes, if most are wrong and there is no float64 result.
 
-    `largest` is the largest size in the tile.
+    `largest` is the largest size among the values that are judged together.
     """
     limits = limits_of(dtype)
     by_own_size = (limits.value_rtol + dtype.eps * _MAX_LOGIT_RANGE) * sizes

@@ -3,7 +3,9 @@
 An element's *allowance* is the largest error that it may have. Rounding moves many elements, so a noisy op leaves many
 errors of about one size. An error that stands alone keeps the ordinary allowance. *Room* is a larger error that some
 cause could explain. The *tail* of the errors is the few largest of them.
-A pair's `dtype` is that of the result. Its `precision` is that dtype, or a coarser one that the case allows.
+
+An `ArrayPair` has the whole actual and expected arrays. Its `dtype` is that of the result, and its `precision` is that
+dtype or a coarser one that the case allows.
 """
 
 import numpy as np
@@ -29,7 +31,7 @@ def widen_for_noise(pair: ArrayPair, tile: Tile, sizes: Array, allowances: Array
     """Return the allowances, widened for the noise that the tile's errors show.
 
     `sizes` has the absolute expected values, with zero for attention masks. There is a `noise` if the reference has
-    given a result from float64 inputs. `tile.distance` has each element's error. `pair` has the whole arrays.
+    given a result from float64 inputs. `tile.distance` has each element's error.
     """
     if pair.may_sum_coarsely:  # The case allows running sums in 16 bits.
         allowances = allowances * COARSE_SUM_FACTOR
@@ -77,7 +79,7 @@ def _room_for_cancellation(
 
 
 def room_in_use(tile: Tile, ratios: Array, room: Array) -> Array:
-    """Return as much of `room` as several elements come near to using."""
+    """Return as much of `room` as several elements come near to using. `ratios` are errors over allowances."""
     shares = (tile.distance / room)[ratios > 1 / 4]
     if shares.size < _COMPANY or not room.any():
         return np.zeros(())

@@ -62,8 +62,9 @@ def count_non_finite(array: Array) -> NonFiniteCounts:
 
 
 def counts_in_fingerprint(fingerprint: ValueFingerprint, total: int) -> NonFiniteCounts:
-    """Return the counts for a tensor of `total` values, from the few numbers that `--stats` logs of it."""
+    """Return the counts for a tensor of `total` values, from its fingerprint: a few numbers that `--stats` logs."""
     lowest = fingerprint.min  # among the finite values, as is `max`
+    # `masked` counts how often that value occurs, if it is hugely negative.
     mask_value = lowest if is_mask_value(lowest, fingerprint.masked, total) else 0.0
     is_zero_elsewhere = lowest == fingerprint.max == 0 and not (fingerprint.nan or fingerprint.plus_inf)
     return NonFiniteCounts(

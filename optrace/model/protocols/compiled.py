@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeAlias
 
 from optrace.model.protocols.tensors import Function
 
-# Records one run of a call. It takes the key of the call's place in the graph, a function that repeats what the call
+# Records one run of a call. It takes a key that names the call in the graph, a function that repeats what the call
 # did to its arguments and returns its result, and the call's `args` and `kwargs`.
 GraphReceiver: TypeAlias = Callable[[str, Function, tuple[Any, ...], dict[str, Any]], None]
 
@@ -31,7 +31,7 @@ class GraphCalls(Protocol):
     """What `GraphCompiling.graph_calls` returns. The compiler traces `call`."""
 
     def call(self, key: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], may_write: bool) -> Any:
-        """Return `function(*args, **kwargs)`, and have the receiver called with this key each time that it has run."""
+        """Return `function(*args, **kwargs)`, and have the `GraphReceiver` called with `key` after each run."""
 
     def traced_frames(self) -> list[FrameSummary]:
         """Return the calls that the compiler is tracing at this moment, outermost first."""

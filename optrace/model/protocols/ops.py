@@ -1,7 +1,8 @@
 """The parts of an adapter that record and run a framework's ops. Each has an entry point, such as `torch.hook`.
 
-A case is one recorded call, and a `Record` is its content. An `Op` has an op's name, parameters and hints, and an
-`Array` is a NumPy array.
+A case is one recorded call, and a `Record` is its content. An `Op` has an op's name, its parameters, and hints such as
+which arguments it writes. An `Array` is a NumPy array. A case's *params* are extra values that go only to a kernel that
+names them.
 """
 
 from collections.abc import Callable, Hashable, Mapping
@@ -62,7 +63,7 @@ class StepListener(Protocol):
 
     @property
     def counts_modules(self) -> bool:
-        """Whether steps are counted by modules so far. If not, `has_parameters` need not be worked out."""
+        """Whether steps are so far counted by the model's calls. If not, `has_parameters` need not be worked out."""
 
     def note_optimiser(self, key: Hashable) -> None:
         """Note that the program has an optimiser. `key` stands for the parameters that it updates."""

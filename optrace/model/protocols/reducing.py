@@ -1,6 +1,7 @@
 """The optional part of an adapter with which `--stats` reduces a tensor on its device, so that no copy is needed.
 
-An `Array` is a NumPy array. All other arrays here are the framework's, and lie on one device.
+`--stats` logs a few numbers, such as sums, for each result. An `Array` is a NumPy array. All other arrays here are the
+framework's, and lie on one device.
 """
 
 from collections.abc import Hashable, Sequence

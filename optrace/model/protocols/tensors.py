@@ -74,7 +74,7 @@ class Accelerated(Protocol):
 
 
 class Allocations(Protocol):
-    """A framework whose new tensors can be put into memory that optrace provides, so that `stress` can guard them."""
+    """A framework whose new tensors can be put into memory that optrace provides, to catch stray accesses."""
 
     def allocating_from(self, allocate: Callable[[int, str, int], Any]) -> AbstractContextManager[object]:
         """Return a context manager within which new tensors get their memory from `allocate(size, device, alignment)`.

@@ -1,7 +1,7 @@
 """A collective case, in which each rank has its own inputs and outputs.
 
-The kernel runs on each rank. The reference is one plain function: for each input it gets the list of all ranks' values,
-and it returns the list of their outputs.
+A rank is one of the processes that run the case together. The kernel runs on each rank. The reference is one plain
+function: for each input it gets the list of all ranks' values, and it returns the list of their outputs.
 
 An `Observation` holds all that one call returned or changed. A `Node` is an argument as the case file has it, in JSON.
 A `Tensor` is a case's description of one tensor. If its values are not stored, its `distribution` says how to draw
@@ -46,6 +46,8 @@ def cases_by_rank(case: Case, golden: Path | None = None) -> list[Case]:
 
 
 def _with_seeds_of_rank(case: Case, rank: int) -> Case:
+    """Return the case with seeds that depend on the rank, so that each rank draws other input values."""
+
     def reseed(name: str, tensor: Tensor) -> Tensor:
         distribution = tensor.distribution or default_range(tensor.dtype)
         if isinstance(distribution, Constant):
@@ -111,9 +113,11 @@ class RankReference:
 
     @property
     def is_builtin(self) -> bool:
+        """Whether the reference is a framework's own op, and not a function of the user's."""
         return self.of_all_ranks.is_builtin
 
     def observe(self) -> Observation:
+        """Run the reference, and return this rank's part of the answer."""
         return self._own_part(self.of_all_ranks.observe())
 
     def observe_in_double(self, nudge: Nudge | None) -> Observation:

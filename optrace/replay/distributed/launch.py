@@ -1,6 +1,7 @@
 """The processes of one command: just one, or the copies of it that a launcher such as torchrun started.
 
-A copy runs no kernel itself. It only starts and watches child processes, so no case can kill it.
+A copy's *rank* is its number. A copy runs no kernel itself. It only starts and watches child processes, so no case can
+kill it.
 """
 
 import os

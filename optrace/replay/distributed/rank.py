@@ -1,8 +1,9 @@
 """What runs inside the process of one rank of a collective case, which is a case that several ranks run together.
 
-The `Plan` holds the user's options. A *monitor* tells the parent process which stage of the work has begun, so that the
-parent can enforce timeouts and explain a crash. The stage `PREPARING` is optrace's own work, before and after a call.
-An `Executor` imports the user's modules, and finds a case's kernel and reference in them.
+A *rank* is one process of a group. The `Plan` holds the user's options. A *monitor* tells the parent process which
+stage of the work has begun, so that the parent can enforce timeouts and explain a crash. The stage `PREPARING` is
+optrace's own work, before and after a call. An `Executor` imports the user's modules, and finds a case's kernel and
+reference in them.
 """
 
 import dataclasses

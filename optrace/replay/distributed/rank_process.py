@@ -1,4 +1,8 @@
-"""The process of one rank of a distributed case, as its parent sees it."""
+"""The process of one rank of a distributed case, as its parent sees it.
+
+A *rank* is one of the processes that run the case together. A `Child` is a child process that answers requests, and a
+`Death` says how one ended.
+"""
 
 import re
 import time
@@ -55,7 +59,7 @@ class RankProcess:
         return verdict
 
     def _read_stack(self) -> str:
-        """Ask the rank for its Python stack. The text is empty if the kernel has taken over the signal for that."""
+        """Ask the rank for its Python stack. The text is empty if the kernel has replaced the signal's handler."""
         self.child.send_signal(WRITE_STACK_SIGNAL)
         stack = ""
         for _ in range(_POLLS_FOR_STACK):

@@ -1,11 +1,11 @@
-"""Supervising the ranks of collective cases, so that a rank that dies or hangs costs only one case.
+"""Starting and watching the ranks of collective cases, so that a rank that dies or hangs costs only one case.
 
 A command that runs alone starts all the ranks. Under a launcher such as torchrun, each copy of the command starts only
 the rank that has its own number.
 
-A collective case is one that several ranks run together. A `Seat` is one rank's place in a process group. The `Plan`
-holds the user's options. A `Launch` has this copy's `rank` and the number of copies (`size`), and lets the copies
-gather values and set flags for each other. Its `name` is None without a launcher.
+A collective case is one that several processes (ranks) run together. A `Seat` is one rank's place in a process group.
+The `Plan` holds the user's options. A `Launch` has this copy's `rank` and the number of copies (`size`), and lets the
+copies gather values and set flags for each other. Its `name` is None without a launcher.
 """
 
 import math
@@ -28,7 +28,7 @@ from optrace.runtime import adapters
 from optrace.store.case import Case
 
 _MOST_RANKS_WITHOUT_LAUNCHER = 64
-_GROUPS_KEPT = 3  # Suites go back and forth between a few world sizes.
+_GROUPS_KEPT = 3  # Consecutive cases often go back and forth between a few world sizes.
 _GRACE_SECONDS = 1.0  # Once a rank has given up on a case, the others have this long to report.
 _RAN_TO_THE_END = ("pass", "fail", "ran")  # "ran" means that the kernel returned, but its values were not compared.
 

@@ -38,11 +38,13 @@ class Batch(Generic[Result]):
         return self.cases[len(self.results) : min(self._deaths, default=None)]
 
     def pickled_request(self) -> bytes:
+        """Return the job and `next_cases`, ready to be sent to a worker."""
         if len(self.next_cases) == len(self.cases):
             return self._whole_request
         return pickle.dumps((self.job, self.next_cases))
 
     def add_results(self, results: list[Result]) -> None:
+        """Add the results of the next cases, and then the known deaths of any cases that directly follow them."""
         self.results += results
         while len(self.results) in self._deaths:
             self.results.append(self._deaths.pop(len(self.results)))

@@ -83,6 +83,7 @@ class Child:
         return exit_code
 
     def wait_for_exit(self) -> int:
+        """Wait until the child has ended, and return its exit code."""
         self._process.join()
         return self.exit_code or 0
 

@@ -45,7 +45,7 @@ class Death:
         else:
             where = " in the backward pass" if self.stage is Stage.BACKWARD else ""
             verdict = Verdict("crash", self.describe() + where, cause="timeout" if self.exit_code is None else "signal")
-        verdict.origin = f"exit code {self.exit_code}"  # Deaths of the same kind are recognised by this.
+        verdict.origin = f"exit code {self.exit_code}"  # Deaths of the same kind get the same `origin` text.
         verdict.crash_trace = self.trace
         return verdict.for_case(self.case)
 
@@ -56,6 +56,7 @@ class Death:
         """
         modules = " or ".join(dict.fromkeys((*plan.impl, *plan.reference_modules)))
         if self.exit_code is None:
+            # This is how long an import may go without making progress.
             seconds = plan.seconds_to_import
             return UsageError(
                 f"cannot import {modules}: it stood still for {seconds:g} s; if it needs more, raise --timeout"

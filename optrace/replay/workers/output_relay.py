@@ -58,7 +58,7 @@ def serve_through_pipes(pipes: ChildPipes, serve: Callable[..., object], *argume
 
 
 def mark_new_case() -> None:
-    """Tell the parent that this process has printed nothing about the next case yet. Without a relay, do nothing."""
+    """Tell the parent that a new case begins. Do nothing if this process's output does not go through the pipes."""
     for pipe in _pipes_to_mark:
         with suppress(OSError):  # A kernel may have closed the pipe.
             os.write(pipe.fileno(), _NEW_CASE_MARK)

@@ -137,6 +137,7 @@ class Pool:
         trace = worker.end_with_trace()
         death = Death(batch.next_cases[position], exit_code, stage, self._plan.timeout, device_fault, trace)
         if stage is Stage.IMPORTING:
+            # It died while importing the user's modules, so no case can run.
             self._import_error = death.import_error(self._plan)
             raise self._import_error
         if stage is not Stage.IDLE or (self._reports_idle_deaths and worker.has_answered):

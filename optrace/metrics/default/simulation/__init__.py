@@ -1,1 +1,1 @@
-"""Simulated honest kernels: `runs` gets their results, and `noise` measures a kernel against them."""
+"""Simulating the rounding of a correct kernel. `runs` gets such results, and `noise` compares a kernel with them."""

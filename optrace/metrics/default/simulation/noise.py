@@ -1,4 +1,4 @@
-"""Measuring a kernel's errors against those of simulated honest kernels, in one tile (a cache-sized box of elements).
+"""Measuring a kernel's errors against those of simulated correct kernels, in one tile (a cache-sized box of elements).
 
 A *simulated* result is the reference's from float64 inputs, with a random rounding error added to every intermediate
 value. The *truth* is that result with no such errors, and an *error* is a difference from the truth. An element's
@@ -111,7 +111,7 @@ class SimulatedNoise:
 
 
 def _by_chance(simulated_measures: list[float]) -> float:
-    """Return the largest value that a measure of the errors has in an honest kernel, given its simulated values."""
+    """Return the largest value that a measure of the errors has in a correct kernel, given its simulated values."""
     return _LARGEST_BY_CHANCE * math.sqrt(np.square(simulated_measures).mean())
 
 

@@ -1,4 +1,4 @@
-"""Getting results from simulated honest kernels, which round every intermediate value to 16 bits.
+"""Getting results from simulated correct kernels, which round every intermediate value to 16 bits.
 
 A *simulated* result is the reference's from float64 inputs, with a random rounding error added to every intermediate
 value. The *truth* is that result with no such errors. A `Nudge` is a request to run the reference in float64 with some
