@@ -1,7 +1,7 @@
 """Finding out whether launches multiply float32 in TF32, as `tl.dot` does by default on CUDA.
 
 The compiled code tells, so `input_precision`, `TRITON_F32_DEFAULT` and the kind of GPU all count. The interpreter
-compiles nothing, and computes in float32.
+compiles nothing, and computes in float32. The GPU cuts the last bits off each factor, and Triton does not round first.
 """
 
 import re
@@ -22,7 +22,7 @@ _uses_tf32_by_kernel: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 @contextmanager
 def noting_compute_dtypes(dtypes: set[str]) -> Iterator[None]:
-    """Add `tfloat32` to `dtypes` as soon as a kernel that uses it is launched within the `with` block."""
+    """Add `truncated_tfloat32` to `dtypes` when a kernel that uses TF32 is launched within the `with` block."""
     block = object()
     _open_notes[block] = dtypes
     CompiledKernel.launch_metadata = _note_launch
@@ -37,7 +37,7 @@ def noting_compute_dtypes(dtypes: set[str]) -> Iterator[None]:
 def _note_launch(compiled: Any, *args: Any) -> Any:
     if _uses_tf32(compiled):
         for dtypes in list(_open_notes.values()):
-            dtypes.add("tfloat32")
+            dtypes.add("truncated_tfloat32")
     return _launch_metadata(compiled, *args)
 
 

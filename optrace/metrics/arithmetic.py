@@ -8,21 +8,25 @@ from typing import NamedTuple
 
 from optrace.model.dtypes import DTYPES, DType, dtype_named
 
-_TFLOAT32 = DTYPES["float32"]._replace(name="tfloat32", eps=2.0**-10)
+# Triton cuts the last bits off a factor, and does not round it. That doubles each error, and gives all the same sign.
+TFLOAT32_KINDS = {
+    "tfloat32": DTYPES["float32"]._replace(name="tfloat32", eps=2.0**-10),
+    "truncated_tfloat32": DTYPES["float32"]._replace(name="truncated_tfloat32", eps=3 * 2.0**-10),
+}
 
 
 class Arithmetic(NamedTuple):
     """The dtypes, other than an output's own, to which a correct kernel may round intermediate values."""
 
-    compute_dtype: str | None = None  # a float dtype that the case declares, or "tfloat32" if that was allowed
+    compute_dtype: str | None = None  # a float dtype that the case declares, or a kind of TF32 if that was allowed
     input_dtype: str | None = None  # the most precise dtype among the float inputs
 
     def precision_of(self, dtype: DType) -> DType:
         """Return `dtype`, with the precision of the declared dtype if that is lower."""
         if self.compute_dtype is None or not dtype.inexact:
             return dtype
-        is_tfloat32 = self.compute_dtype == _TFLOAT32.name
-        declared = _TFLOAT32 if is_tfloat32 else dtype_named(self.compute_dtype)
+        is_tfloat32 = self.compute_dtype in TFLOAT32_KINDS
+        declared = TFLOAT32_KINDS[self.compute_dtype] if is_tfloat32 else dtype_named(self.compute_dtype)
         if declared.eps <= dtype.eps or (is_tfloat32 and dtype.eps < DTYPES["float32"].eps):
             return dtype
         return dtype._replace(eps=declared.eps, smallest_normal=max(dtype.smallest_normal, declared.smallest_normal))
@@ -32,7 +36,7 @@ class Arithmetic(NamedTuple):
 
         That is so if the case declares a 16-bit dtype that is no more precise than the output's.
         """
-        if self.compute_dtype in (None, _TFLOAT32.name) or not dtype.inexact:
+        if self.compute_dtype in (None, *TFLOAT32_KINDS) or not dtype.inexact:
             return False
         declared = dtype_named(str(self.compute_dtype))
         return declared.size == 2 and declared.eps >= dtype.eps

@@ -12,6 +12,7 @@ from typing import cast
 
 from msgspec.structs import replace as replace_fields
 
+from optrace.metrics.arithmetic import TFLOAT32_KINDS
 from optrace.model.dtypes import DTYPES, numpy_dtype
 from optrace.model.errors import Unsupported
 from optrace.model.nodes import find_tagged
@@ -67,7 +68,7 @@ def _ask_framework(framework: str, record: Record, device: str) -> str | None:
 
 
 def _eps_of(dtype_name: str) -> float:
-    return DTYPES["float16" if dtype_name == "tfloat32" else dtype_name].eps
+    return (TFLOAT32_KINDS.get(dtype_name) or DTYPES[dtype_name]).eps
 
 
 def is_known_to_sum_coarsely(record: Record, device: str | None) -> bool:
