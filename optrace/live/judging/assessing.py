@@ -1,11 +1,18 @@
-"""Asking replay's judge about a run that did not plainly pass.
+"""Asking replay's judge about a run that does not have the expected bits.
 
 A `Trial` is replay's way to run and judge one case. An `Observation` holds all that one run returned or changed.
+*Evidence* is other results of the call, such as one in float64, for which the judge asks if it is in doubt. A pass is
+*weak* if a kernel that computes nothing could have had it too.
 """
 
+from typing import Any, NoReturn
+
+from optrace.metrics.escalation import OutputContext
 from optrace.model.nodes import leaves, tag_of
-from optrace.replay.calling.observing import observe_recording
+from optrace.replay.calling.observing import observe_recording, observe_tensor
+from optrace.replay.checking.matching import Match
 from optrace.replay.checking.observation import Observation
+from optrace.replay.checking.values import JudgingRules, judge_values
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.trial import Trial
 from optrace.store.case import Case
@@ -19,6 +26,31 @@ def assess_run(trial: Trial, kernels_case: Case, overrun: str | None) -> Verdict
     observation = _observe(kernels_case)
     observation.overrun = overrun
     return trial.assess(observation)
+
+
+class _EvidenceWanted(Exception):
+    """The judge of values is in doubt, and has asked for another result of the call."""
+
+
+def _stop_judging(*_: object) -> NoReturn:
+    raise _EvidenceWanted
+
+
+_NO_EVIDENCE = OutputContext(precise_result=_stop_judging, recorded_result=_stop_judging, kernel_result=_stop_judging)
+_DEFAULT_RULES = JudgingRules()
+
+
+def passes_without_evidence(actual: Any, expected: Any) -> bool:
+    """Return whether the default criterion passes a framework's tensor at once, with no note. False decides nothing.
+
+    This asks only the part of the judge that compares values, and so saves making a case and a trial.
+    """
+    match = Match("result", observe_tensor(actual), observe_tensor(expected))
+    try:
+        verdict = judge_values([match], _DEFAULT_RULES, context_of=lambda name: _NO_EVIDENCE)
+    except _EvidenceWanted:
+        return False
+    return verdict.passed and not (verdict.notes or verdict.weak)
 
 
 def _observe(case: Case) -> Observation:

@@ -4,6 +4,7 @@ import ctypes
 import mmap
 from collections.abc import Hashable
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
@@ -23,8 +24,16 @@ class CopyBuffer:
         self.size = 0
         self.address = 0
         self.memory = memoryview(b"")
-        self.views: BoundedCache[Hashable, list[Any]] = BoundedCache(_CACHED_VIEWS)  # that its users want to keep
+        self.views: BoundedCache[Hashable, list[Any]] = BoundedCache(_CACHED_VIEWS)  # tensors in the block, for reuse
         self._storages: dict[str | None, Any] = {}  # the block as one tensor of bytes, by framework
+        # These two are used in the block `for_large_input`, and describe the copy that was last made there.
+        self.piece_hashes: dict[int, bytes] = {}  # the hash of each piece when it was copied, by the piece's address
+        self.is_unwritten = False  # whether the copy was seen to have those hashes after its use
+
+    @cached_property
+    def for_large_input(self) -> "CopyBuffer":
+        """A second block, in which the copy of a large input outlasts the calls that have only small inputs."""
+        return CopyBuffer()
 
     def reserve(self, size: int) -> None:
         """Make the block at least this large. If it has to grow, its content and its views are lost."""
@@ -32,6 +41,7 @@ class CopyBuffer:
             return
         self.views.clear()
         self._storages.clear()
+        self.is_unwritten = False
         block = mmap.mmap(-1, max(size, _SMALLEST_SIZE), mmap.MAP_PRIVATE)
         with suppress(AttributeError, OSError):  # Only Linux has huge pages, with which a large copy is quicker.
             block.madvise(mmap.MADV_HUGEPAGE)
@@ -41,9 +51,11 @@ class CopyBuffer:
 
     def rest(self) -> None:
         """Let the system take the block's pages back if it needs them. Until then, using them again is free."""
-        self.views.clear()
-        with suppress(AttributeError, OSError):  # There is no block yet, or the system has no such advice.
-            cast("mmap.mmap", self.memory.obj).madvise(mmap.MADV_FREE)
+        for buffer in (self, self.for_large_input):
+            buffer.views.clear()
+            buffer.is_unwritten = False
+            with suppress(AttributeError, OSError):  # There is no block yet, or the system has no such advice.
+                cast("mmap.mmap", buffer.memory.obj).madvise(mmap.MADV_FREE)
 
     def view(self, tensor: Tensor, start: int) -> Any:
         """Return a framework's tensor that fits this description, and whose first element is at byte `start`."""

@@ -52,6 +52,10 @@ class InputGroup(ABC):
     def are_equal(self, first: Any, second: Any) -> bool:
         """Return whether the memory behind two handles has the same bits."""
 
+    def is_copy_intact(self, copy: Any, original: Any, buffer: CopyBuffer) -> bool:
+        """Return whether a copy has the bits of its original. A large original is taken to be as it was when copied."""
+        return self.are_equal(copy, original)
+
     def overwrite(self, target: Any, source: Any) -> None:  # noqa: B027 - immutable tensors need nothing
         """Give the memory behind one handle the bits of another's, without autograd's knowledge."""
 
@@ -106,16 +110,20 @@ class HostGroup(_SpanGroup):
             ctypes.memset(address, _NAN_BYTE, self.size)
         else:
             _memmove(address, original, self.size)
+        self._finish_copy(buffer, tensors)
+        return address
+
+    def _finish_copy(self, buffer: CopyBuffer, tensors: list[Any]) -> None:
+        """Write the guards around the copied bytes, and put live tensors that view those bytes into `tensors`."""
         buffer.memory[self._before] = buffer.memory[self._after] = self._guard
         if not self._is_below_autograd:
             for index, tensor in self.members.items():
                 tensors[index] = buffer.view(tensor, self._start_of(tensor, self._position))
-            return address
+            return
         # A framework's own ops are called so often that their views are kept. Each call still gets new objects.
         views = buffer.views.get(self) or buffer.views.put(self, self._make_plain_views(buffer))
         for index, view in views:
             tensors[index] = self._new_view(view)
-        return address
 
     def _make_plain_views(self, buffer: CopyBuffer) -> list[tuple[int, Any]]:
         return [

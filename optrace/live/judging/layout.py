@@ -5,6 +5,7 @@ itself. A *pool* is a large input of which a call touches only some rows, such a
 """
 
 from optrace.live.judging.groups import DeviceGroup, HostGroup, InputGroup, RebuiltGroup
+from optrace.live.judging.large_group import LARGE_GROUP_BYTES, LargeHostGroup
 from optrace.model.errors import Unsupported
 from optrace.model.record import Tensor
 from optrace.recording.signature.signatures import Signature
@@ -24,16 +25,18 @@ class InputLayout:
         self.extents = [tensor.extent for tensor in self.descriptions]  # the bytes around each one's first element
         self.groups: list[InputGroup] = []
         self.pools: list[int] = []  # their indices among the inputs
-        self.buffer_bytes = 0  # the host memory that one copy of all groups takes
+        self.buffer_bytes = 0  # the host memory that one copy of the groups takes, without a `LargeHostGroup`
         # An op that a framework dispatches is called after autograd has dealt with its tensors.
         self._is_below_autograd = signature.op.framework is not None
+        # Whether the op surely writes no large input but those that it declares. A custom op may declare too few.
+        self.declares_large_writes = signature.op.declares_writes and adapters.is_builtin(signature.op.name)
         for members in _shared_memories(signature.tensors):
             if any(self.names[index] in signature.row_hints for index in members):
                 self._add_pools(members, signature)
             else:
                 self.groups.append(self._make_group(members))
         self.has_outputs = bool(self.pools) or any(group.is_written for group in self.groups)
-        self.is_all_in_buffer = not self.pools and all(isinstance(group, HostGroup) for group in self.groups)
+        self.is_all_in_buffer = not self.pools and all(type(group) is HostGroup for group in self.groups)
 
     def _add_pools(self, members: dict[int, Tensor], signature: Signature) -> None:
         for index in members:
@@ -53,9 +56,16 @@ class InputLayout:
         if is_uniform and first.count and first.device == "cpu" and hasattr(adapter, "new_view"):
             group = HostGroup(members, number, self.buffer_bytes, self._is_below_autograd)
             if group.size <= max(_SMALL_SPAN, _MOST_SPAN_PER_BYTE * sum(tensor.nbytes for tensor in members.values())):
-                self.buffer_bytes = group.end
-                return group
+                return self._place_on_host(group, number)
         return RebuiltGroup(members, self.names, self._is_below_autograd)
+
+    def _place_on_host(self, group: HostGroup, number: int) -> HostGroup:
+        """Make room for the group's copy. The first large one that is only read is replaced by a `LargeHostGroup`."""
+        is_large_and_only_read = group.size >= LARGE_GROUP_BYTES and not group.is_written
+        if is_large_and_only_read and not any(isinstance(other, LargeHostGroup) for other in self.groups):
+            return LargeHostGroup(group.members, number, 0, self._is_below_autograd)
+        self.buffer_bytes = group.end
+        return group
 
 
 def _shared_memories(tensors: dict[str, Tensor]) -> list[dict[int, Tensor]]:

@@ -43,6 +43,8 @@ def gradients_plainly_pass(runs: CallRuns, layout: InputLayout, run_kernel: RunM
         return False
     incoming, expected_incoming = _seeded_gradients(outputs), _seeded_gradients(outputs)
     gradients, expected_gradients = send_back(incoming), send_back_trusted(expected_incoming)
+    for run in (actual, expected):  # A backward pass may write to an input too.
+        runs.check_copies(run)
     return (
         plainly_passes(runs, layout, actual, expected, exact=False)
         and all(have_same_values(incoming[name], expected_incoming[name]) for name in incoming)

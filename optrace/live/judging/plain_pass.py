@@ -1,15 +1,18 @@
 """The quick test of whether a run plainly passes. It never fails one: whatever it cannot pass goes to replay's judge.
 
-A run passes plainly if its results and its inputs have the expected bits. On a device, floats may also be so near the
-expected ones that the judge would certainly pass them, since asking the judge means copying them to the host.
+A run passes plainly if its results and its inputs have the expected bits. Its outputs may also be floats that are so
+near the expected ones that the judge would certainly pass them. On a device, that is found out on the device.
 
-A *fingerprint* is a hashable summary of a tensor without its values, and a walk collects the tensors in a result.
+A *fingerprint* is a hashable summary of a tensor without its values, and a walk collects the tensors in a result. A
+*live* tensor is a framework's own object. A *group* is those inputs that share memory, or one input by itself. A *pool*
+is a large input of which a call touches only some rows. An *overrun* is a write just outside an input.
 """
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias, cast
 
+from optrace.live.judging.assessing import passes_without_evidence
 from optrace.live.judging.groups import compare_memory
 from optrace.live.judging.layout import InputLayout
 from optrace.live.judging.runs import CallRuns, FunctionRun
@@ -44,9 +47,9 @@ def plainly_passes(
         _is_same_new_tensor(layout, actual, expected, exact) or _have_same_results(layout, actual, expected, exact)
     ):
         return False
-    for number, group in enumerate(layout.groups):
-        handle = actual.handles[number]  # It is None if both runs read the same memory.
-        if handle is not None and not group.are_equal(handle, expected.handles[number]):
+    for number in {*actual.differing_groups, *expected.differing_groups}:  # The others are as the program left them.
+        group = layout.groups[number]
+        if not group.are_equal(actual.handles[number], expected.handles[number]):
             is_one_output = group.is_written and len(group.members) == 1
             index = next(iter(group.members))
             if exact or not is_one_output or not are_plainly_alike(actual.given[index], expected.given[index], exact):
@@ -170,7 +173,7 @@ def _choose_test(actual: Any, expected: Any, exact: bool) -> _TensorTest:
         return partial(_is_near_on_device, cast("DeviceWatching", adapter), DTYPES[tensor.dtype], exact)
     has_no_gaps = tensor.extent == other.extent == (0, tensor.nbytes)
     if tensor.device == "cpu" and has_no_gaps and hasattr(adapter, "new_view"):
-        return partial(_has_same_bytes, tensor.nbytes)
+        return partial(_is_near_on_host, tensor.nbytes, exact)
     return _leave_to_judge
 
 
@@ -183,8 +186,13 @@ def _leave_to_judge(*_: Any) -> bool:
     return False
 
 
-def _has_same_bytes(size: int, _actual: Any, _expected: Any, address: int, expected_address: int) -> bool:
-    return bool(address and expected_address) and not compare_memory(address, expected_address, size)
+def _is_near_on_host(size: int, exact: bool, actual: Any, expected: Any, address: int, expected_address: int) -> bool:
+    """Return whether two tensors of `size` bytes have the same bits, or else leave the judge of values in no doubt."""
+    if not (address and expected_address):
+        return False
+    if not compare_memory(address, expected_address, size):
+        return True
+    return not exact and passes_without_evidence(actual, expected)
 
 
 def _is_near_on_device(adapter: DeviceWatching, dtype: DType, exact: bool, actual: Any, expected: Any, *_: int) -> bool:

@@ -36,6 +36,7 @@ class FunctionRun(msgspec.Struct, gc=False):
     result: Any = None
     stored: dict[str, Any] | None = None  # the tensors that the function put into its arguments, by path
     overrun: str | None = None  # where it wrote outside its inputs
+    differing_groups: list[int] = []  # the indices of those whose copy it left unlike the program's own inputs
     pool_rows: dict[int, Array] = {}  # the rows of each pool afterwards, by the pool's index among the inputs
     outputs: CallOutputs | None = None  # the description of `result` and `stored`, once it has been made
 
@@ -56,6 +57,7 @@ class CallRuns:
         self.before = tensors  # for each input, a live tensor with the values that it had before the call
         self.changed_groups: list[int] = []  # the indices of those that the program's run may have written
         self.has_moved = False  # whether the program's run gave an input other memory, or another shape
+        self._knows_large_changes = layout.declares_large_writes  # whether `changed_groups` surely lacks no large one
         self._rows_before = self._read_pools() if layout.pools else {}
 
     def _check_readable(self) -> None:
@@ -92,6 +94,7 @@ class CallRuns:
 
         With `trusts_roles`, they are just those that the op declares to be outputs.
         """
+        self._knows_large_changes |= not trusts_roles
         for number, group in enumerate(self._layout.groups):
             if trusts_roles and not group.is_written:
                 continue
@@ -128,10 +131,24 @@ class CallRuns:
                 self._write_pools(self.program.pool_rows)
         else:
             run.result, run.stored = call(run.given)
+        self.check_copies(run)
+
+    def check_copies(self, run: FunctionRun) -> None:
+        """Note where a second run wrote outside its copies, and which of them differ from the program's inputs."""
         assert run.buffer is not None
-        for group, handle in zip(self._layout.groups, run.handles, strict=True):
-            if handle is not None and group.is_overrun(handle, run.buffer):
+        run.differing_groups = []
+        for number, group in enumerate(self._layout.groups):
+            copy, original = run.handles[number], self.program.handles[number]
+            if copy is None:
+                continue
+            if group.is_overrun(copy, run.buffer):
                 run.overrun = f"wrote outside {' and '.join(self._layout.names[index] for index in group.members)}"
+            if number in self.changed_groups or not self._knows_large_changes:
+                is_same = not self.has_moved and group.are_equal(copy, original)
+            else:
+                is_same = group.is_copy_intact(copy, original, run.buffer)
+            if not is_same:
+                run.differing_groups.append(number)
 
     def _finish_with_pools(self, run: FunctionRun) -> None:
         """Read all that a run has left in the pools, before those get other rows."""
@@ -168,9 +185,7 @@ class CallRuns:
         """Return, by index, a live tensor with the new values of each input that the run wrote, except workspace."""
         candidates = dict(run.pool_rows)
         for number, group in enumerate(self._layout.groups):
-            handle = None if run is self.program else run.handles[number]
-            is_copy_changed = handle is not None and not group.are_equal(handle, self.program.handles[number])
-            if number in self.changed_groups or is_copy_changed:
+            if number in self.changed_groups or number in run.differing_groups:
                 candidates |= {index: run.given[index] for index in group.members}
         changed = {}
         for index, live in sorted(candidates.items()):
