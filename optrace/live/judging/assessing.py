@@ -5,6 +5,8 @@ A `Trial` is replay's way to run and judge one case. An `Observation` holds all 
 *weak* if a kernel that computes nothing could have had it too.
 """
 
+import ctypes
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from optrace.metrics.escalation import OutputContext
@@ -17,15 +19,27 @@ from optrace.replay.checking.verdict import Verdict
 from optrace.replay.trial import Trial
 from optrace.store.case import Case
 
+_LARGE_CALL_BYTES = 8 << 20
+
+_libc = ctypes.CDLL(None)
+
 
 def assess_run(trial: Trial, kernels_case: Case, overrun: str | None) -> Verdict:
     """Return the verdict on a run that the kernel has made already, which is the outcome of `kernels_case`.
 
     `overrun` says where that run wrote outside its inputs, if it did.
     """
+    if sum(tensor.nbytes for _, tensor in kernels_case.record.all_tensors) >= _LARGE_CALL_BYTES:
+        _return_free_memory()
     observation = _observe(kernels_case)
     observation.overrun = overrun
     return trial.assess(observation)
+
+
+def _return_free_memory() -> None:
+    """Make the C library give its free pages back to the system, since the judge's large copies cannot use them."""
+    with suppress(AttributeError):  # Only glibc has this function.
+        _libc.malloc_trim(0)
 
 
 class _EvidenceWanted(Exception):

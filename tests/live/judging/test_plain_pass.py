@@ -1,9 +1,9 @@
-"""On a device, a plain pass is judged there, and is never one that replay's judge would fail."""
+"""A plain pass is never one that replay's judge would fail. On a device, it is judged there."""
 
 import pytest
 
 import optrace
-from watch_support import BytesToHost, kernels
+from watch_support import BytesToHost, kernels, only_failure
 
 torch = pytest.importorskip("torch")
 
@@ -70,3 +70,30 @@ def test_a_fault_that_hides_among_larger_values_fails_as_it_does_on_the_host(sim
             optrace.op("given")(lambda x: x.clone())(expected.to(device))
         counts.append(results.counts)
     assert counts == [{"fail": 1}] * 2
+
+
+def test_a_write_to_an_input_in_the_backward_pass_is_no_plain_pass(sim):
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.x = x.data
+            return x * x
+
+        @staticmethod
+        def backward(context, gradient):
+            return context.x.mul_(2) * gradient
+
+    x = torch.randn(64, 128).to(sim).requires_grad_()
+    with optrace.watch(kernels("square", lambda x: Square.apply(x))) as results:
+        optrace.op("square")(lambda x: x**2)(x)
+    assert only_failure(results).is_in_backward
+
+
+def test_rounding_on_the_host_passes_unless_the_criteria_forbid_it():
+    torch.manual_seed(0)
+    a, b = torch.randn(64, 128), torch.randn(128, 96)
+    split_product = kernels("aten.mm", lambda a, b: a[:, :50] @ b[:50] + a[:, 50:] @ b[50:])
+    for criteria, status in ((None, "pass"), ("exact", "fail")):
+        with optrace.watch(split_product, hooks=["torch"], criteria=criteria) as results:
+            torch.mm(a, b)
+        assert results.counts == {status: 1}
