@@ -1,7 +1,7 @@
 """`optrace log`: list a run's calls, or only those that touch an address, or the one that made a NaN.
 
-A *run* is one execution of a recorded program. Its *gaps* are the calls that are missing from its logs. A *scope*
-is a choice of steps, modules and ranks.
+A *run* is one execution of a recorded program. Its *gaps* are the calls that are missing from its logs. A *scope* is a
+choice of steps (turns of the program's main loop), modules and ranks.
 """
 
 import sys
@@ -110,6 +110,7 @@ class _CallFilter:
             is_in_scope = is_whole_scope or self.scope_filter.is_chosen(begin.step, begin.module, call.process.rank)
             if is_in_scope and is_op_selected[begin.op]:
                 self.has_selected = True
+                # `optrace watch` gives this prefix to the case of the call that is running.
                 if call.end is None and begin.case.startswith(RUNNING_CASE_PREFIX):
                     self.watched_calls.append(call)
                 yield call
@@ -187,6 +188,7 @@ def _follow(follower: RunFollower, listing: _Listing) -> Iterator[Iterable[Logge
 
 
 def _flushing(batches: Iterable[Iterable[LoggedCall]]) -> Iterator[Iterable[LoggedCall]]:
+    """Yield the batches, and flush stdout after each has been printed."""
     for batch in batches:
         yield batch
         sys.stdout.flush()

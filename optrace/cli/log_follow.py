@@ -76,6 +76,7 @@ class RunFollower:
 
     def _is_any_process_running(self) -> bool:
         """Return False if the run is known to have ended. That cannot be known of a run on other machines."""
+        # The run's name may have the id of its first process, which need not have logged any call.
         pids = [*self._source.pids, first_pid_of(self.run)]
         return self._source.has_other_hosts or any(is_process_running(pid) for pid in pids if pid is not None)
 

@@ -1,7 +1,8 @@
 """How `optrace log` shows a call: as a line of text, or as a row of JSON.
 
 A `LoggedCall` has `begin`, the log's entry from before the call ran, and `end`, the entry from after it. A call's
-*site* is the file and line that made it. Fingerprints are the few numbers that `--stats` logs of each result.
+*site* is the file and line that made it, and its *step* is the turn of the program's main loop in which it was made.
+Fingerprints are the few numbers that `--stats` logs of each result.
 """
 
 import os
@@ -62,7 +63,7 @@ class LineFormatter:
         if self._address is not None:
             for tensor, offset in tensors_covering(call, self._address):
                 text += f"  [{tensor.name} {offset:+,} bytes]"
-        text += self._format_operands(call)
+        text += self._format_inputs_and_outputs(call)
         if end is None:
             text += "  RUNNING" if self.is_run_live else "  UNFINISHED"
         elif end.raised:
@@ -76,7 +77,7 @@ class LineFormatter:
         case_id = call.case_id
         return f"{text}  {case_id}" if case_id else text
 
-    def _format_operands(self, call: LoggedCall) -> str:
+    def _format_inputs_and_outputs(self, call: LoggedCall) -> str:
         """Return the text of the input tensors, of the other arguments, and of the output tensors."""
         summary = call.summary()
         if summary.tensors is UNKNOWN_TENSORS:
@@ -84,13 +85,13 @@ class LineFormatter:
         # `at` has the address of the first element of each input, or of each output.
         input_addresses = call.begin.at
         output_addresses = () if call.end is None else call.end.at
-        template = _operand_template(summary, len(input_addresses), len(output_addresses), self._most_tensors)
+        template = _call_template(summary, len(input_addresses), len(output_addresses), self._most_tensors)
         return template.format(*input_addresses, *output_addresses)
 
 
 @lru_cache(4096)
-def _operand_template(summary: CallSummary, input_count: int, output_count: int, most_tensors: int) -> str:
-    """Return the text of a call's operands, with a field of `str.format` for each address. Most calls share one."""
+def _call_template(summary: CallSummary, input_count: int, output_count: int, most_tensors: int) -> str:
+    """Return the text of a call's inputs and outputs, with a `str.format` field for each address. Calls share it."""
     inputs, outputs = summary.tensors
     # A case may have been edited, so it may not have as many tensors as the call has addresses.
     parts = _tensor_templates(inputs[:input_count], 0, most_tensors)

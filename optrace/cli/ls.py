@@ -73,6 +73,7 @@ def command(
         else:
             _print_text(selection, usage)
     finally:
+        # `describe_unrecorded` says if only some steps, modules or ranks were recorded.
         notes = [*selection.describe_unrecorded(), *describe_gaps(usage.gaps), *_describe_missing_cases(selection, ops)]
         for note in notes:
             print_note(note)
@@ -181,7 +182,7 @@ def _describe_unfinished(case: Case, call: LoggedCall | None) -> Iterator[str]:
     # A framework's own op replays without a module of the user's.
     impl_option = "" if adapters.is_builtin(case.op) else " --impl MODULE"
     yield f"  replay it:          optrace replay {shlex.quote(str(case.path))}{impl_option}"
-    if not case.record.has_exact_inputs:
+    if not case.record.has_exact_inputs:  # Some of its input values were not kept.
         # This list of ops keeps the values of this op (`+`), and records no other (`-*`).
         mask = shlex.quote(f"+{case.op};-*")
         # In a long run, the values of the earlier steps could fill the disk before the fatal call is reached.

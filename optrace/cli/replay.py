@@ -1,8 +1,9 @@
 """`optrace replay`: running cases on an implementation, and judging the results.
 
 A `Plan` holds the user's options. A `Launch` is this process alone, or all the copies of it that torchrun started. Each
-copy has a number, its rank, and rank 0 writes the reports. A *gap* is some calls that a run made and did not record.
-A *golden* is a folder with the values of a case of a JSON suite.
+copy has a number, its rank, and rank 0 writes the reports. A *gap* is some calls that a run made and did not record. A
+*golden* is a folder with the values of a case of a JSON suite. A *tap* is a case that only records a value, and has
+nothing to run. A `Selection` has the cases that the path and the options choose.
 """
 
 import os
@@ -90,9 +91,9 @@ def command(
     with join_launch() as launch:
         plan = replace(plan, backend=backend, local_rank=launch.local_rank)
         if html:
-            plan = plan.for_page()
+            plan = plan.for_page()  # The verdicts then have the details that the page shows.
         selection = select_or_explain(path, ops, run, quiet=launch.rank > 0, scope=Scope.parse(steps, modules, ranks))
-        conflicts = Conflicts()
+        conflicts = Conflicts()  # finds the pairs of cases with equal inputs and different outputs
         cases = _noting_conflicts(selection.runnable_cases(), conflicts)
         with stdout_reserved(json), Replayer(plan, jobs, launch, isolates=not no_isolate) as replayer:
             verdicts = _judge_own_share(replayer, launch, cases, estimate_case_count(selection.files))

@@ -55,6 +55,7 @@ def command(
     ] = False,
 ) -> None:
     """Capture a program that has no decorators. It runs exactly as under python."""
+    # These are the settings for the chosen steps (turns of the program's main loop), modules and ranks.
     scope = checked_scope(steps, modules, ranks)
     switches = {"stats": stats or None, "inside_jit": inside_jit or None}
     environ = program_environment(hook or [], patch or [], mode=mode, dir=dir, ops=ops, **switches, **scope)

@@ -1,8 +1,8 @@
 """Finding the cases that a command's path, `--ops`, `--run`, `--steps`, `--modules` and `--ranks` select.
 
-A *run* is one execution of a recorded program. Its logs say which cases it called. A recorded case's *id* is the
-name of its file, without the suffix. A *gap* is some calls that a run made and did not record. A `Scope` holds the
-last three options.
+A *run* is one execution of a recorded program. Its logs say which cases it called. A recorded case's *id* is the name
+of its file, without the suffix. A *gap* is some calls that a run made and did not record. A `Scope` holds the last
+three options, which choose turns of the program's main loop, layers of its model, and processes.
 """
 
 from collections.abc import Iterator
@@ -114,7 +114,7 @@ class Selection:
                 yield case_or_error
 
     def runnable_cases(self) -> Iterator[Case]:
-        """Yield the cases, except those of taps and of modules' gradients, which only record a value."""
+        """Yield the cases, except for the taps, which only record a value or a module's gradient."""
         for case in self:
             if is_tap(case.record):
                 self._tap_count += 1

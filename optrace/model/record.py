@@ -52,7 +52,7 @@ class Sharding(CaseStruct, frozen=True):
 class Rows(CaseStruct, frozen=True):
     """The *named* rows of a tensor: those of its first dimension that a call touches. A case keeps no others."""
 
-    indices: tuple[int, ...] | None = None  # ascending; None if they were not kept, as in mode 1
+    indices: tuple[int, ...] | None = None  # ascending; None if they were not kept, as in a case without values
     is_copy: bool = False  # the tensor is a result, and its other rows are those of an input of the same shape
     is_guess: bool = False  # replay chose the indices, because the case has none
 
@@ -178,7 +178,10 @@ class Record(CaseStruct, frozen=True):
 
     @property
     def has_exact_inputs(self) -> bool:
-        """Whether every input can be rebuilt exactly: it is stored, write-only, empty, or has a `Minstd` seed."""
+        """Whether every input can be rebuilt exactly: it is stored, write-only, empty, or has a `Minstd` seed.
+
+        `Minstd` is a distribution whose values follow, bit for bit, from its seed.
+        """
         return all(
             tensor.has_values or tensor.role == "out" or 0 in tensor.shape or isinstance(tensor.distribution, Minstd)
             for tensor in self.tensors.values()

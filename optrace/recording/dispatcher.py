@@ -1,8 +1,9 @@
 """Where optrace meets the user's program: it runs each call of an op, and passes the call to the observers.
 
-An observer is told when each call begins and ends, and writes it down. A session has the settings and the observers
-of the process, or of one `capture` block. A hook is an adapter's code that sees all the ops of one framework.
-A session may also have an interceptor, which gets the calls themselves, and may change the function that one runs.
+An observer is told when each call begins and ends, and writes it down. A session has the settings and the observers of
+the process, or of one `capture` block. A hook is an adapter's code that sees all the ops of one framework. A session
+may also have an interceptor, which gets the calls themselves, and may change the function that one runs. An `OpenCall`
+is a call that the observers are recording.
 
 No failure inside optrace gets past this module into the program. The program's signal handlers wait while `_enter`
 and `leave` run, so an exception that is caught there is never the program's own. `runs_in` marks them for
@@ -70,8 +71,7 @@ class StackFrame:
                     return result
                 repeat.hand_over(call)  # the result is not like the earlier one, so the observers must end the call
             result = call.end(result, raised)
-            # A traced call, as under `jax.jit`, only built a graph. The graph's runs cannot be seen, so the user is
-            # told.
+            # A traced call, as under `jax.jit`, only built a graph. The user is told that its runs cannot be seen.
             if call.raised is None and call.outputs.is_traced:
                 report_unseen(call.settings, f"{call.signature.op.name} where traced code runs", call.signature.op.name)
         except BaseException as error:
@@ -254,11 +254,12 @@ class Dispatcher:
                     forks.wait_for_forks()
                 choice = session.choices.get(op.name) or session.choose(op)
                 is_chosen = choice.selected
-                # For a framework's own op, its hook has done this. It is done for an op that is not chosen too, since
-                # the ops of the backward pass get their module from it.
+                # Find the call's module, unless a hook has done that, or the current step or rank is not recorded. An
+                # op that is not chosen needs it too, since the ops of the backward pass get their module from it.
                 if stack.find_module is not None and op.framework is None and not module and not session.is_idle:
                     module = stack.find_module(caller)
-                if not module and type(op) is TapOp:  # Outside all modules, a tap's name is its place in the model.
+                # A tap is an op that only records one value under a name.
+                if not module and type(op) is TapOp:  # Outside all modules, its name is its place in the model.
                     module = op.name
                 if session.is_module_chosen is not None and is_chosen:
                     is_chosen = session.is_module_chosen(module)
@@ -270,6 +271,7 @@ class Dispatcher:
                         function = interception.function
                     is_chosen = session.has_observers
                 # An op inside another op is recorded only if it was selected by name, or if all such ops are wanted.
+                # It counts as outermost if it is a tap, or if the calls around it are all layers of a model.
                 if is_chosen and (
                     parent is None or choice.by_name or session.settings.internal or counts_as_outermost(op, parent)
                 ):

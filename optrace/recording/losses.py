@@ -38,6 +38,7 @@ def report_unseen(settings: Settings, what: str, op: str = "") -> None:
 
 
 def _note_on_disk(settings: Settings, reason: str, op: str) -> None:
+    """Count a missing call in the logs, now or as soon as they can be written."""
     if len(pending_notes) < _MOST_PENDING_NOTES:
         pending_notes.append((settings, reason, op))
     write_pending_notes()

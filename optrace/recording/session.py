@@ -1,8 +1,9 @@
 """The recorder's state for one period of capture: a `capture` block, or the process between two changes of mode.
 
-An observer is an object that is told when each call begins and ends, and that writes it down, for example as a case.
-A mask is a list of op names and patterns, as in GEN_CASE_OP_NAME. A `ScopeGate` is open while the program is in one
-of the steps and ranks that the user has chosen.
+An observer is an object that is told when each call begins and ends, and that writes it down, for example as a case. A
+mask is a list of op names and patterns, as in GEN_CASE_OP_NAME. A `ScopeGate` is open while the program is in one of
+the steps and ranks that the user has chosen. A step is one turn of the program's main loop. `tally` collects what the
+summary at exit needs.
 """
 
 from __future__ import annotations
@@ -63,9 +64,9 @@ class Session:
             identity.run_name()
             shared_tally.join_run()
             notices.send_to(settings.log)  # warnings and the summary go to this file, or else to stderr
-            tally.add_settings(settings)  # `tally` collects what the summary at exit needs
+            tally.add_settings(settings)
         if self.is_active:
-            prepare_compilers(settings.inside_jit)
+            prepare_compilers(settings.inside_jit)  # lets code under `jax.jit` and `torch.compile` report to optrace
         scope = settings.scope  # the steps, modules and ranks that the user has chosen
         self._gate = ScopeGate(scope) if scope and self.is_active else None
         # This tells whether the calls in a module are recorded, given its path. It is None if all are.
@@ -147,7 +148,7 @@ class Session:
         with self._lock:
             if self.observers is None:
                 tally.open_file()  # in a child process, the file that passes its counts to the summary
-                log_choice(self.settings)
+                log_choice(self.settings)  # notes the chosen steps, modules and ranks in the logs
                 self.observers = ObserverGroup(self.settings, self._plain_observers)
             return self.observers
 

@@ -31,7 +31,7 @@ class Settings:
     mode: int = 0  # 0 is off, 1 writes cases without values, 2 writes cases with values, 3 writes log lines
     dir: str = "."  # the directory that holds the `gen_case` folder
     ops: str = ""  # the mask: op names and patterns that select what to record, as in "conv;+abs;-aten.*"
-    steps: str = ""  # the steps to record, as in "150-152,900"; empty means all
+    steps: str = ""  # the turns of the program's main loop to record, as in "150-152,900"; empty means all
     modules: str = ""  # the model's modules whose calls are recorded, as in "layers.3;-attn"; empty means all calls
     ranks: str = ""  # the ranks that record, as in "0,4-7"; empty means all
     internal: bool = False  # whether ops that are called inside other ops are recorded too
@@ -41,7 +41,7 @@ class Settings:
     limit: int | None = None  # the most cases with values for each signature
     max_bytes: int | None = None  # the disk limit; None means a quarter of the free space
     sync: bool = False  # whether to wait for the device after each op
-    stats: bool = False  # whether modes 1 and 3 log a fingerprint of each result's values
+    stats: bool = False  # whether modes 1 and 3 log a few numbers that stand for each result's values
     inside_jit: bool = False  # whether decorated ops are recorded under `jax.jit` and `torch.compile` too
     log: str | None = None  # the file for log lines and messages; None means stderr
 

@@ -27,7 +27,7 @@ _MOST_LISTED_FOLDERS = 5
 def cancel() -> None:
     """Forget the capture so far, so that the process gives no summary of it."""
     tally.forget_all()
-    forget_count()
+    forget_count()  # the count of the program's steps
     notices.send_to(None)
 
 
@@ -47,8 +47,8 @@ def _give_summary() -> None:
         _log_empty_run()
     folders = _existing_folders()
     lines = [_headline(folders), *describe_scope(), *_lines_on_losses(), *_lines_on_unused_options()]
-    if next_step := _next_step(folders):
-        lines.append(f"next: {next_step}")
+    if next_command := _next_command(folders):
+        lines.append(f"next: {next_command}")
     dropped = dict(Counter(tally.dropped_calls) + Counter(tally.calls_without_values))
     notices.say("summary", "\n  ".join(lines), calls=tally.calls, cases=tally.cases, dropped=dropped)
 
@@ -106,14 +106,16 @@ def _lines_on_unused_options() -> list[str]:
 
 
 def _unused_patches() -> list[str]:
+    """Return the `--patch` options, each of which names functions to record, that matched no function."""
     return sorted(set(identity.read_list(identity.PATCHES_VARIABLE)) - set(tally.facts("used patch")))
 
 
 def _unused_hooks() -> list[str]:
+    """Return the `--hook` options, each of which records all of a framework's ops, that were never used."""
     return sorted(set(identity.read_list(identity.HOOKS_VARIABLE)) - set(tally.facts("used hook")))
 
 
-def _next_step(folders: list[str]) -> str | None:
+def _next_command(folders: list[str]) -> str | None:
     log_path = notices.log_path()
     if tally.cases and folders:
         return f"optrace ls {shlex.quote(folders[-1])}"

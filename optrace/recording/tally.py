@@ -50,7 +50,7 @@ class Tally:
 
     def __init__(self) -> None:
         self.settings: dict[Settings, None] = {}  # an ordered set of those that capture ran with; the latest is last
-        self.is_watched = False  # whether `optrace watch` is the leader, which wants the facts even with capture off
+        self.is_watched = False  # whether the leader is `optrace watch`, which needs the facts even with capture off
         self._facts: dict[tuple[FactKind, str], None] = {}  # an ordered set
         self.reset_counts()
 
@@ -63,7 +63,7 @@ class Tally:
         self.calls_without_values = self._new_counts("without values")  # by reason
         self.dropped_calls = self._new_counts("dropped")  # calls that optrace failed to record, by cause
         self.unseen_calls = self._new_counts("unseen")  # calls hidden from optrace, as in compiled code, by description
-        self.counted_steps = self._new_counts("steps")  # how many steps were made, by what counted them
+        self.counted_steps = self._new_counts("steps")  # turns of the program's main loop, by what counted them
         self._recent_case_ids: BoundedCache[str, None] = BoundedCache(1 << 16)
 
     def _new_counts(self, kind: str) -> Counter[str]:
@@ -104,6 +104,7 @@ class Tally:
                 file.counter(counts_kind, name)[0] = count
 
     def add_settings(self, settings: Settings) -> None:
+        """Note that capture runs with these settings, and with their folder and their list of ops."""
         if not self.settings:
             self._is_file_settled = False
         self.settings.pop(settings, None)

@@ -28,6 +28,7 @@ def build_tensors(tensors: Mapping[str, Tensor], values: Callable[[str], Array])
     check_buildable(tensors)
     built: dict[str, Any] = {}
     for group in storage_groups(tensors):
+        # A pool is a tensor that has values for only some of its rows.
         block = HostBlock(group, filler=_NAN_BYTE if pools_among(group) else None)
         fill_block(block, values)
         _, views = upload_block(block)
@@ -74,7 +75,7 @@ def upload_block(block: HostBlock) -> tuple[Any, dict[str, Any]]:
     if len(block.tensors) == 1:  # This is the usual case, and every replay comes here for each input.
         ((name, tensor),) = block.tensors.items()
         adapter = adapters.load(tensor.framework)
-        storage = adapter.upload(block.memory, tensor.device, False)
+        storage = adapter.upload(block.memory, tensor.device, False)  # False: no other upload shares this memory
         return storage, {name: adapter.view(storage, tensor, block.start(name))}
     targets = {name: (tensor.framework or "numpy", tensor.device) for name, tensor in block.tensors.items()}
     distinct_targets = set(targets.values())

@@ -47,7 +47,7 @@ class HostBlock:
         self.memory = _aligned_zeros(size) if self.pattern is None else filled_memory(size, self.pattern)
 
     def _line_up(self, filler: bytes) -> bytes:
-        """Return the filler's bytes in the rotation in which they fall on whole elements of the first pool."""
+        """Return the filler, rotated so that one of its repeats begins at the first element of the first pool."""
         first_pool = next(iter(pools_among(self.tensors)))
         shift = -self.start(first_pool) % len(filler)
         return filler[shift:] + filler[:shift]

@@ -4,8 +4,9 @@ A session is the recorder's state from the time that capture is turned on until 
 one, and so can each `capture` block. A frame stands for one call of an op, and is not a Python frame. Sessions and
 frames are defined in a higher layer, so their type here is `Any`.
 
-A helper thread is one that a framework has started, and on which it runs the program's code while another thread
-waits. PyTorch runs a device's backward pass that way. A helper thread uses the waiting thread's session.
+A hook is an adapter's code that sees all the ops of one framework. A helper thread is one that a framework has started,
+and on which it runs the program's code while another thread waits. PyTorch runs a device's backward pass that way. A
+helper thread uses the waiting thread's session.
 """
 
 import os

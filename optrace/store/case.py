@@ -88,7 +88,10 @@ class Case:
             return build(outcome.result)
 
     def with_guessed_rows(self) -> "Case":
-        """Return the case with indices for each input that has `Arg(rows=...)`, and whose indices were not kept."""
+        """Return the case with a guess of the rows that the call touches, where it does not say which those are.
+
+        This concerns only the inputs that were recorded with `Arg(rows=...)`, such as a paged KV cache.
+        """
         if not lacks_row_indices(self.record):
             return self
         with self.errors_as_unreadable():

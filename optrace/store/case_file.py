@@ -59,7 +59,7 @@ def render_case(record: Record) -> bytes:
 
 
 def render_head(record: Record, encode_tensor: Callable[[Tensor], bytes] = encode_json) -> bytes:
-    """Return the text of a case's file up to its outcome, with format version 1, which `declare_version` may raise."""
+    """Return the text of a case's file up to its outcome, with format version 1. `declare_version` can change it."""
     values = _get_one_line_fields(record)
     text = b"%b%d" % (_START_OF_HEAD, FORMAT)
     for line_start, value in compress(zip(_LINE_STARTS, values, strict=True), map(ne, values, _DEFAULTS)):

@@ -1,7 +1,8 @@
 """The format version that a case's file declares.
 
-A file declares the oldest version that can hold it, so that older releases read as many cases as they can.
-Version 2 differs from version 1 in having more dtypes, and a tensor's `sharding` and `rows`.
+A file declares the oldest version that can hold it, so that older releases read as many cases as they can. Version 2
+differs from version 1 in having more dtypes, and two more fields of a tensor: `sharding`, which says how it is spread
+over devices, and `rows`, which says that only some of its rows are kept.
 """
 
 import re

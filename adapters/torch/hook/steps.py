@@ -1,7 +1,8 @@
 """Telling optrace about the events by which it counts a PyTorch program's steps.
 
-The events are that an optimiser is made, that it steps, and that an outermost module is called: one that no other
-module has called. A `StepListener` is the object of optrace that counts them.
+A step is one turn of the program's main loop. The events are that an optimiser is made, that it steps, and that an
+outermost module is called: one that no other module has called. A `StepListener` is the object of optrace that counts
+them.
 
 They are followed in every step, so that must cost next to nothing, and must not be noticed by the program.
 """
@@ -70,7 +71,7 @@ class _ModuleCallProbe:
 
     def _report_call(self, module: torch.nn.Module) -> None:
         has_parameters = False
-        if self._listener.counts_modules:
+        if self._listener.counts_modules:  # It has seen neither an optimiser nor a call of `optrace.step()`.
             # `Module.parameters` is named, since a subclass may use that name for something else.
             has_parameters = next(torch.nn.Module.parameters(module), None) is not None
             for optimiser in _optimisers_of(module):  # They were made before capture began.

@@ -1,15 +1,17 @@
 """Taking optrace's dispatch mode off a thread's stack of modes outside the chosen steps, and putting it back.
 
-A dispatch mode is an object to which PyTorch's dispatcher hands each op. With none on the stack, ops run at full
-speed. The program may have modes of its own there, and each of those is popped from the top when its block ends.
+A step is one turn of the program's main loop, and the user chooses those to record. A dispatch mode is an object to
+which PyTorch's dispatcher hands each op. With none on the stack, ops run at full speed. The program may have modes of
+its own there, and each of those is popped from the top when its block ends. optrace's mode hands each op to a
+`Recorder`, which runs the call and records it.
 
 A thread also has dispatch keys, which must say whether its stack has any mode. Pushing and popping keep them right.
 But three things put back, when they end, the keys that they began with: `inference_mode`, a function of
 `torch.compile`, and each part of a backward pass. The keys are repaired after the first, and no switch is made inside
 the other two.
 
-No thread can switch the mode of another. So a thread switches its own on before it starts one, which may be about to
-end the steps.
+No thread can switch the mode of another. So a thread switches its own on before it starts one, since the new thread may
+be the one that begins the next chosen step.
 """
 
 import sys
@@ -80,7 +82,7 @@ def unhooked_threads() -> list[int]:
 def switch(is_on: bool) -> None:
     """Let this thread's ops go to optrace's mode, or let them pass it by."""
     mode = mode_of_thread()
-    if not mode.recorders:  # The hook is not attached, or has just been detached.
+    if not mode.recorders:  # `attach` was not called, or its block has just ended.
         _remove(mode)
         _switch.is_off = False
         _switch.must_stay_on = False

@@ -25,6 +25,7 @@ class Scope:
     def parse(cls, steps: str | None, modules: str | None, ranks: str | None) -> Self:
         """Return the scope for the options of a command that reads a recording. Raises `UsageError`."""
         scope = cls(NumberChoice(steps, "step"), ModuleChoice(modules), NumberChoice(ranks, "rank"))
+        # The entry `signal` asks a running program to record the step after each SIGUSR2.
         if scope.steps.has_signal:
             raise UsageError("--steps signal is for recording; to choose among the recorded steps, give their numbers")
         return scope

@@ -13,7 +13,7 @@ from optrace.model.errors import UsageError, did_you_mean
 
 ModulesLike: TypeAlias = str | Iterable[str] | None
 
-BACKWARD_MARK = "(backward)"  # A hook ends the module's path with this, for a call that is part of a backward pass.
+BACKWARD_MARK = "(backward)"  # A logged module's path ends with this, for a call that is part of a backward pass.
 
 _SEPARATOR = re.compile(r"[;,\r\n]")
 _INDEX = re.compile(r"\[([0-9*?]+)\]")  # `layers[3]`, as Python code spells `layers.3`
@@ -47,7 +47,7 @@ class ModuleChoice:
         return bool(self.entries)
 
     def __contains__(self, module: str) -> bool:
-        """`module` is a path as a log has it: empty outside all modules, and marked in a backward pass."""
+        """Return whether a module is chosen. Its path is empty outside all modules, and may have `BACKWARD_MARK`."""
         if module not in self._answers:
             self._answers[module] = self._is_chosen(forward_path(module))
         return self._answers[module]

@@ -1,6 +1,7 @@
 """A choice of steps or ranks, as in `--steps 150-152,900` or `--ranks 0`.
 
-A choice is a list of entries. Each is a number, a range that includes both of its ends, or a range with no end.
+A step is one turn of the program's main loop, and a rank is one of its processes. A choice is a list of entries. Each
+is a number, a range that includes both of its ends, or a range with no end.
 """
 
 import operator

@@ -28,7 +28,7 @@ class StepCounter:
     """Turns the program's events into the number of the current step."""
 
     def __init__(self, on_recount: Callable[[int], None]) -> None:
-        """`on_recount` is called before the steps that were counted since some time, in nanoseconds, become step 0."""
+        """`on_recount` is called when the steps so far become step 0. It gets their start time, in nanoseconds."""
         self._on_recount = on_recount
         self.restart()
 
@@ -46,6 +46,7 @@ class StepCounter:
         return stack.current_step + 1 if self.source is StepSource.MODULE else stack.current_step
 
     def note_program_step(self) -> None:
+        """End the step, because the program has called `optrace.step()`."""
         self._switch_to(StepSource.PROGRAM)
         stack.current_step += 1
 
@@ -79,6 +80,7 @@ class StepCounter:
             self._called_modules[id(module)] = module
 
     def _switch_to(self, source: StepSource) -> None:
+        """Count by this source, from step 0 again, if it is better than the present one."""
         if source <= self.source:
             return
         if stack.current_step:

@@ -2,6 +2,9 @@
 
 `tally` collects *facts* for the summary at exit. From those that are noted here, the summary finds the entries of
 `--steps`, `--modules` and `--ranks` that matched no call.
+
+A step is one turn of the program's main loop. A `StepSource` says what the steps are counted by, such as an optimiser.
+The entry `signal` of `--steps` requests the step after each SIGUSR2.
 """
 
 from optrace.model.scope import Scope
@@ -20,7 +23,7 @@ class ScopeGate:
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
         self._is_open = False
-        self.is_idle = False  # whether it is closed until the next `refresh` at least, so that no hook is needed
+        self.is_idle = False  # whether it is closed until the next `refresh` at least, so that no op need be seen
         self._step = 0  # the current step, as of the last `refresh`
         self._step_source = StepSource.NOTHING
         self._is_step_chosen = False
@@ -30,7 +33,7 @@ class ScopeGate:
         tally.add_fact("chosen ranks", str(scope.ranks))
 
     def refresh(self, step_source: StepSource) -> bool:
-        """Open or close the gate for the current step. Return whether each op must be chosen anew."""
+        """Open or close the gate for the current step. Return whether earlier choices of ops are now outdated."""
         was_open = self._is_open
         is_new_step = (self._step, self._step_source) != (stack.current_step, step_source)
         self._step = stack.current_step
@@ -69,7 +72,7 @@ class ScopeGate:
         """Return whether the calls that are made in the module with this path are recorded."""
         if module not in self._is_module_chosen:
             self._is_module_chosen[module] = module in self.scope.modules
-            tally.add_fact("called module", forward_path(module))
+            tally.add_fact("called module", forward_path(module))  # without the suffix "(backward)"
         return self._is_module_chosen[module]
 
 

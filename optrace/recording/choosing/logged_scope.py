@@ -1,7 +1,8 @@
 """Noting in a capture's logs which steps, modules and ranks were chosen, so that commands know what those leave out.
 
-A `RecordedScope` is the part of a log's first line that says so. `tally` collects what the summary at exit says.
-Importing this module imports NumPy.
+A step is one turn of the program's main loop. A log's `scope` is the part of its first line that has the choices. A
+*recount* happens when a better way to count steps shows up, and all earlier calls then belong to step 0. `tally`
+collects what the summary at exit says. Importing this module imports NumPy.
 """
 
 import time
@@ -29,7 +30,7 @@ def log_choice(settings: Settings) -> None:
 def log_recount(settings: Settings, start_time: int, last_counted_step: int) -> None:
     """Note that the calls since this time, in nanoseconds, all belong to step 0, though later steps were counted."""
     steps = settings.scope.steps
-    is_chosen = 0 in steps or steps.has_signal
+    is_chosen = 0 in steps or steps.has_signal  # `--steps signal` may choose any step
     is_partial = is_chosen and not all(step in steps for step in range(last_counted_step + 1))
     if is_partial:
         tally.add_fact("note on steps", _PARTIAL_STEP)
@@ -41,6 +42,7 @@ def log_recount(settings: Settings, start_time: int, last_counted_step: int) -> 
 
 
 def _logs_of(settings: Settings) -> Iterator[CallLogWriter | EventLogWriter]:
+    """Yield the writer of each log that these settings use: in the folder of cases, and in GEN_CASE_LOG."""
     if settings.writes_cases:
         yield folder_for(settings).log
     if settings.mode == 3 and settings.log:  # mode 3 writes a log line for each call

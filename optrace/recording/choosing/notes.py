@@ -1,6 +1,8 @@
 """The summary's lines on how the steps were counted, and on what `--steps`, `--modules` and `--ranks` chose.
 
-`tally` has the counts of the whole run, and its *facts*: lists of names, such as the modules in which ops were called.
+The summary is printed at exit. A step is one turn of the program's main loop. A `Scope` holds the three options, and an
+entry is one item of an option's list. `tally` has the counts of the whole run, and its *facts*: lists of names, such as
+the modules in which ops were called.
 """
 
 import os
@@ -54,7 +56,7 @@ def _all_choices() -> Scope:
 
 
 def _describe_unmatched(scope: Scope, source: StepSource) -> Iterator[str]:
-    """Yield a line for each entry that matched nothing. Where no rank or no step matched, the rest had no chance to."""
+    """Yield a line for each entry that matched nothing. Stop if no rank or no step matched, as that explains all."""
     ranks = list(map(int, tally.facts("rank")))
     yield from _describe_unmatched_ranks(scope.ranks, ranks)
     if scope.ranks and not any(rank in scope.ranks for rank in ranks):
@@ -76,6 +78,7 @@ def _describe_unmatched_ranks(choice: NumberChoice, ranks: list[int]) -> Iterato
 
 
 def _describe_unmatched_steps(choice: NumberChoice, source: StepSource) -> Iterator[str]:
+    # Each of these facts names an entry that matched a call, and what the steps were counted by at that time.
     used = set(tally.facts("used steps"))
     advice = "" if source else ": no step ended; call optrace.step() at the end of each"
     for entry in map(str, choice.ranges):

@@ -3,6 +3,9 @@
 A step is one turn of the program's main loop. A session is the recorder's state for the process or for one `capture`
 block, and its gate is open in the steps that the user has chosen. A hook is an adapter's code that sees all the ops of
 one framework. After each event, the gates are set for the current step, and the hooks are switched on or off with them.
+
+`tally` has the counts for the summary at exit. `step_signal` handles SIGUSR2, which under `--steps signal` asks for the
+next step to be recorded. A session `is_idle` while its gate stays closed.
 """
 
 from __future__ import annotations
@@ -84,7 +87,7 @@ def follow_current_step() -> None:
 @uninterrupted  # the program's signal handlers and forks wait for it
 def _handle(event: Callable[[], None]) -> None:
     """Pass an event to the counter, and act on the result. No failure gets past this function into the program."""
-    frame = stack.running_frame()
+    frame = stack.running_frame()  # the innermost call of an op that is running
     if frame is not None and frame.is_inside_optrace:  # The event is not the program's, but a reference kernel's, say.
         return
     try:
@@ -103,7 +106,7 @@ def _handle(event: Callable[[], None]) -> None:
 
 
 def _note_unhooked_threads() -> None:
-    """Count a gap in a chosen step for each other thread whose hooks are still off, since it may make calls."""
+    """Report that a chosen step may lack calls, for each other thread whose hooks are still off."""
     threads = {thread for hook in _stepping_hooks for thread in hook.unhooked_threads()}
     for thread in threads - {get_ident()}:
         for session in stack.sessions_of_thread(thread):
@@ -112,6 +115,7 @@ def _note_unhooked_threads() -> None:
 
 
 def _note_new_count(is_new_step: bool) -> None:
+    """Pass the new count to the summary. At a new step, act on any SIGUSR2 that has come."""
     global _stepping_thread
     if is_new_step:
         _stepping_thread = get_ident()
@@ -125,6 +129,7 @@ def _note_new_count(is_new_step: bool) -> None:
 
 
 def _note_recount(start_time: int) -> None:
+    """Tell the sessions that all the steps since this time have turned out to be part of step 0."""
     for session in stack.open_sessions():
         session.note_recount(start_time)
 
@@ -144,6 +149,7 @@ class _FrameworkListener:
 
     @property
     def counts_modules(self) -> bool:
+        """Whether the steps are still counted by the calls of the outermost module, for lack of a better way."""
         return _counter.source <= StepSource.MODULE
 
     def note_optimiser(self, key: Hashable) -> None:

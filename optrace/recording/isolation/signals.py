@@ -1,7 +1,7 @@
 """Making the program's signal handlers wait while optrace works, as they wait while a C function runs.
 
-Python runs a handler between any two steps of the main thread. An exception that it raised inside optrace could be
-taken for a failure of the disk, even by the standard library, and could leave a case half written. So each handler
+Python runs a handler between any two instructions of the main thread. An exception that it raised inside optrace could
+be taken for a failure of the disk, even by the standard library, and could leave a case half written. So each handler
 is wrapped. The wrapper puts a signal aside if it arrives inside optrace, and optrace calls `run_waiting` whenever it
 hands control back to the program. The `signal` module still shows the program its own handlers.
 """
@@ -55,8 +55,7 @@ class _GuardedHandler:
             if place is not CodePlace.PROGRAM:  # optrace may catch the exception, so it is raised again afterwards
                 waiting["exception"] = partial(_raise, error)
             else:
-                # If a framework's C++ code lies between here and the program, this makes sure that it does not lose the
-                # exception.
+                # This keeps the exception from being lost in a framework's C++ code on its way to the program.
                 follow_out_of_hook(error, frame)
             if error.__traceback__ is not None:
                 error.__traceback__ = error.__traceback__.tb_next  # the program's traceback does not show this frame

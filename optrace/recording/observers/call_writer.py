@@ -4,7 +4,8 @@ The writer is an observer, which is told when each call begins and ends. Mode 1 
 cases), and mode 2 with values. An op that has a `+` in GEN_CASE_OP_NAME keeps its values, and mode 3 writes only those.
 
 An `OpenCall` is a call that is running, and an `OpenCase` is its case. A case is *unfinished* until it has the call's
-outcome. It is `known` if a finished case with the same inputs is on disk already.
+outcome. It is `known` if a finished case with the same inputs is on disk already. A `Repeat` is a shortcut that logs
+the calls that are like an earlier one. The case writer's `finish` methods return None if the disk limit has no room.
 """
 
 import os

@@ -16,12 +16,13 @@ def save_case(folder: CaseFolder, case: Case) -> str | None:
 
     The case's values must not change meanwhile, so they must be copies of the program's.
     """
-    record, value_files = case.encode_values("auto")
+    record, value_files = case.encode_values("auto")  # hex for small tensors, and value files for large ones
     head, tail = render_head(record), render_tail(record.outcome)
     saved_id = case_id(record.op, head_digest(head), tail)
     is_on_disk = folder.has_case(record.op, saved_id)
     text_bytes = 0 if is_on_disk else whole_blocks(len(head) + len(tail))
     if folder.store_values(record.op, value_files, text_bytes) is None:
         return None
+    # The head declares the oldest format version that can hold the case.
     head = declare_version(head, version_needed_by(head + tail))
     return saved_id if is_on_disk or folder.write_case(record.op, saved_id, head, tail) else None

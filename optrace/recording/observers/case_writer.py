@@ -5,7 +5,8 @@ A bare case is one that describes its tensors and keeps none of their values. An
 written before the call runs, so that it is on disk if the process crashes. `now` is always the time in nanoseconds.
 
 An `OpenCase` is the case of a running call. Its `known` is a finished case on disk with the same inputs, if there is
-one. A template is a head or a tail with a placeholder for each tensor's `Values`: its data, or why that was omitted.
+one. A template is a head or a tail with a placeholder for each tensor's `Values`: its data, or why that was omitted. A
+value file has the raw bytes of one large tensor. A digest is a hash of a head, or of a template.
 """
 
 import errno
@@ -43,7 +44,8 @@ class CaseWriter:
 
     def __init__(self, folder: CaseFolder, settings: Settings) -> None:
         self._folder = folder
-        self._policy = ValuePolicy(settings)
+        self._policy = ValuePolicy(settings)  # reads those of the values that the settings keep
+        # This applies GEN_CASE_LIMIT: how many cases of each signature may keep their values.
         self._limit = None if settings.limit is None else CaseLimit(settings.dir, settings.limit)
         # The latest case with each head, by the head's digest. It is only an id until the head occurs again.
         self._known_cases: BoundedCache[str, KnownCase | str] = BoundedCache(16384)
@@ -67,8 +69,8 @@ class CaseWriter:
         copies: dict[int, bytes] = {}
         if rows is not None and not self._policy.keeps_all_indices(signature.readers):
             rows.forget_indices()
-        of_this_call = signature if rows is None else rows.signature
-        case = OpenCase(of_this_call, self._policy.read_inputs(of_this_call.readers, inputs, files, copies), None)
+        call_signature = signature if rows is None else rows.signature
+        case = OpenCase(call_signature, self._policy.read_inputs(call_signature.readers, inputs, files, copies), None)
         if self._limit is not None and not self._limit.take_place(signature.template.digest, case.digest):
             return self._begin_past_case_limit(signature, now)
         self._find_on_disk(case, now)
@@ -84,7 +86,7 @@ class CaseWriter:
                 self._too_large.put(signature, self._folder.deletions)
                 return self._begin_past_disk_limit(signature, now)
             if true_hashes:
-                case = OpenCase(of_this_call, _correct_hashes(case.input_values, true_hashes), None)
+                case = OpenCase(call_signature, _correct_hashes(case.input_values, true_hashes), None)
         case.input_copies = copies
         case.rows = rows
         case.why_no_outputs = self._policy.why_no_outputs(signature.op, case.input_values)
@@ -257,7 +259,8 @@ class CaseWriter:
         """Note that the case with this id is on disk, and has the inputs of `case`."""
         op = case.signature.op
         path = self._folder.case_path(op.name, finished_id)
-        is_trusted = op.framework is not None and case.known_outputs is not None  # a bare case of a hook's op
+        # A `TrustedCase` is looked for on disk less often. It is used for the bare cases of a framework's own ops.
+        is_trusted = op.framework is not None and case.known_outputs is not None
         known = TrustedCase(finished_id, path, self._folder) if is_trusted else KnownCase(finished_id, path)
         self._known_cases.put(case.digest, known)
         return known

@@ -108,6 +108,7 @@ class JsonEventWriter:
         """Log nothing: the log has no kind of line for a call that optrace failed to record."""
 
     def _render_inputs(self, signature: Signature) -> _InputTemplate:
+        # The plain arguments are those that contain no tensor.
         arguments = Raw(encode_json(plain_arguments(signature.record)))
         return self._input_templates.put(signature, (signature.op.name, arguments, _json_template(signature.tensors)))
 

@@ -2,7 +2,8 @@
 
 An observer is told when each call begins and ends, and writes it down. Modes 1 and 2 write cases, without and with
 values, and mode 3 writes log lines. A signature describes a call's inputs without the tensors' values, and a key is a
-hashable summary of its op and arguments. A `Repeat` is a shortcut that logs the calls that are like an earlier one.
+hashable summary of its op and arguments. A `Repeat` is a shortcut that logs the calls that are like an earlier one. A
+fingerprint is a few numbers that `--stats` logs in place of a result's values.
 """
 
 import itertools
@@ -158,6 +159,7 @@ class ObserverGroup:
     def _show_to_observer(self, call: OpenCall, key: KeyFields) -> None:
         """Find the signature of a call that has this key, and tell the observers that it begins."""
         call.settings = self._settings
+        # An observer sets this if it wants the tensors that the call stores in its arguments.
         call.stored_tensors = None
         call.raised = None
         # Strings inside objects may be private, so they are kept only where tensors' values are.

@@ -121,7 +121,7 @@ class OpenCall(CallWalk):
         return self.outputs.pick(self.tensors)
 
     def find_rows(self) -> CallRows | None:
-        """Return the rows that the hints `Arg(rows=...)` name for this call, or None if it has no such hint.
+        """Return the rows that this call touches, as the user declared with `Arg(rows=...)`, or else None.
 
         Ask before the call runs. The indices are read from their device, if they lie on one.
         """
@@ -129,6 +129,7 @@ class OpenCall(CallWalk):
         if not signature.has_row_hints:
             return None
         hints = signature.op.hints
+        # If the op computes its hints for each call, the base class has kept this call's in `self.hints`.
         return CallRows(signature, self.hints if callable(hints) else hints, self.input_tensors())
 
     def track_stored_tensors(self) -> None:

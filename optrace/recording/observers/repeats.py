@@ -4,7 +4,7 @@ Nearly all of a long run's calls are repeats, and the shortcut takes a tenth off
 Whatever differs from the earlier call goes the usual way, through the observer: the object that writes calls down.
 
 A signature describes a call's inputs, or its outputs, without the tensors' values. A fingerprint is a hashable summary
-of one tensor without its values. Aliasing says which tensors share memory.
+of one tensor without its values. Aliasing says which tensors share memory. An `OpenCall` is a call that is running.
 """
 
 from abc import ABC, abstractmethod
@@ -37,8 +37,7 @@ class Repeat(ABC):
         self._result_class: type | None = None
         self._result_fingerprint = outputs.only_new_tensor
         if self._result_fingerprint is not None:
-            # A fingerprint starts with the tensor's class. That class's `locate` gives a tensor's fingerprint and
-            # address.
+            # A fingerprint starts with the tensor's class, whose `locate` gives a tensor's fingerprint and address.
             info = type_cache.get(self._result_fingerprint[0])
             if info is not None and info.locate is not None:
                 self._result_class = self._result_fingerprint[0]
@@ -83,8 +82,9 @@ class Repeat(ABC):
         call.settings = self._settings
         call.observer = self._observer
         call.observer_state = self._observer_state
-        call.stored_tensors = None
         call.raised = None
+        # No values are kept: not of tensors that the call stores in its arguments, nor of the numbers that it returns.
+        call.stored_tensors = None
         call.keeps_values = False
         call.omits_scalars = True
 

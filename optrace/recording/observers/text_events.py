@@ -32,7 +32,7 @@ class _PrintedCall(NamedTuple):
     """What the line that ends a call repeats from the line that began it."""
 
     label: str  # the op's name and the call's number
-    step: int
+    step: int  # the turn of the program's main loop in which the call began
 
 
 class TextEventWriter:
@@ -58,6 +58,7 @@ class TextEventWriter:
         signature = call.signature
         template = self._templates.get(signature)
         if template is None:
+            # The plain arguments are those that contain no tensor.
             arguments = format_arguments(plain_arguments(signature.record))
             template = self._templates.put(signature, _make_template(signature.tensors, arguments))
         printed = _PrintedCall(f"{signature.op.name} #{call.number}", stack.current_step)

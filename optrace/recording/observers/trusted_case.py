@@ -1,9 +1,9 @@
 """A finished case that is looked for on disk only ten times a second, however often calls use it.
 
-The user may delete a case during a run, and it must then be written again. But a hook sees every op of a framework,
-and between two uses of a case the model does so much that a look is always due. Those looks would be a fifth of the
-cost of a repeated call. So such a case is trusted for a while, and is looked for once more when its capture ends.
-All times are in nanoseconds.
+The user may delete a case during a run, and it must then be written again. An ordinary `KnownCase` is therefore looked
+for after each short pause in its use. But when every op of a framework is recorded, the model does so much between two
+uses of a case that a look is always due. Those looks would be a fifth of the cost of a repeated call. So such a case is
+trusted for a while, and is looked for once more when its capture ends. All times are in nanoseconds.
 """
 
 from time import time_ns
@@ -28,7 +28,7 @@ class TrustedCase(KnownCase):
         """Note a use of the case, and return whether it must be looked for first."""
         self._is_used_since_check = True
         folder = self._folder
-        if folder.log.schedule.is_due_at_use(now):  # All cases share the call log's schedule, so it is seldom due.
+        if folder.log.schedule.is_due_at_use(now):  # The folder's log is used by every call, so this is seldom true.
             folder.check_for_deletion()
         return now >= self.next_check or self._deletions != folder.deletions
 

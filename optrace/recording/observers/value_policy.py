@@ -83,7 +83,10 @@ class ValuePolicy:
         return values
 
     def keeps_all_indices(self, readers: list[TensorReader]) -> bool:
-        """Return whether the integer inputs keep their values. If not, they will point to other rows at replay."""
+        """Return whether the integer inputs, which may be indices of rows, keep their values.
+
+        If not, they are made up at replay, and then point to other rows than those that the call touched.
+        """
         if self._settings.data != 0:
             return True
         return all(reader.tensor.real for reader in readers if is_index_tensor(reader.tensor))
@@ -101,8 +104,9 @@ class ValuePolicy:
             return "it is uninitialised memory"
         if self._settings.data_output is not None:
             return None if self._settings.data_output else "GEN_CASE_DUMP_DATA_OUTPUT=0"
+        # A `LayerOp` stands for a whole layer of a model, such as an `nn.Module`. Its outputs are kept.
         if isinstance(op, LayerOp) and self._settings.data != 0:
-            return None  # `diff` compares a layer's outputs even if it has weights that cannot be read, as in int8.
+            return None  # `optrace diff` compares them even if some weights cannot be read, as in int8.
         for values in input_values:
             if values.omitted and values is not _WRITE_ONLY:
                 return "not all inputs were kept"
@@ -122,6 +126,7 @@ class ValuePolicy:
                 continue
             elif check.may_change and self._has_changed(check.reader, tensor, case.input_values[index]):
                 recorded = check.reader.tensor
+                # Keep the input's place in shared memory (`group` and `offset`), and its choice of rows.
                 placed = replace(check.description, group=recorded.group, offset=recorded.offset, rows=recorded.rows)
                 changed.append((check.name, placed, tensor))
         return changed

@@ -18,7 +18,7 @@ _MOST_BYTES = 32 << 20
 _MOST_BYTES_COUNTED_AT_ONCE = _MOST_BYTES // 4
 _BYTES_PER_ITEM = 64  # a rough cost of one number
 _BYTES_PER_TENSOR = 1024  # for its description, and for its line in a case
-_BYTES_PER_CHARACTER = 3  # a string is kept in the key, in a case's template and in a case's text
+_BYTES_PER_CHARACTER = 3  # a string is kept three times: in the summary of the call, and in two texts of its case
 
 _caches: WeakValueDictionary[int, "SignatureCache[Any, Any]"] = WeakValueDictionary()  # by id
 _counted_bytes = 0

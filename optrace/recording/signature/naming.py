@@ -124,6 +124,7 @@ def _fields_from_hint(tensor: Tensor, hint: Arg, path: str, op: Op) -> dict[str,
         notices.warn_once(f"{op.name}: {path} has {len(tensor.shape)} axes, so its layout is not {layout}")
         layout = "ARRAY"
     quantisation = Quantisation(hint.position, hint.scale, hint.offset)
+    # `rows` names the only rows that a call touches. `Rows()` says that there are such rows, but not yet which.
     has_rows = hint.has_rows and bool(tensor.shape) and not tensor.unsupported
     return {
         # An op that writes to a page of a cache leaves the rest of that page as it was, so the old values matter.

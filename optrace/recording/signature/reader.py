@@ -1,4 +1,8 @@
-"""Reading the values of the running program's own (live) tensors, for a case."""
+"""Reading the values of the running program's own (live) tensors, for a case.
+
+A `Tensor` is only a description. `Values` has a tensor's encoded data, or the reason why that is `omitted`. Large data
+goes to a file beside the case.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +27,7 @@ class TensorReader:
         # If it is set, this gives a view of a tensor's memory, which saves a copy.
         self._borrow_bytes: Callable[[Any, int], memoryview | None] | None = None
         # A case stores exactly the bytes that a row-major, little-endian tensor has in host memory.
+        # If `rows` is set, only some of the tensor's rows are stored.
         is_stored_as_it_is = tensor.strides is None and tensor.rows is None and "big_endian" not in tensor.traits
         if tensor.device == "cpu" and is_stored_as_it_is:
             # The lender is the framework's adapter, if that can give such a view.
@@ -59,7 +64,7 @@ class InputCheck:
     def __init__(self, name: str, reader: TensorReader, description: Tensor, may_change: bool) -> None:
         self.name = name
         self.reader = reader
-        self.description = description  # as the adapter gave it before the call, with no hints applied
+        self.description = description  # as the adapter gave it before the call, without what the user declared
         self.may_change = may_change  # if not, its values are not read again
         # A fingerprint is the adapter's quick summary of a tensor without its values, which `locate` returns.
         self._locate = adapters.load(description.framework).locate

@@ -1,8 +1,10 @@
 """Adding to a call's signatures the rows that this one call touches, as its hints `Arg(rows=...)` name them.
 
-A signature describes a call's inputs, or its outputs, without the tensors' values. All the calls that are alike share
-it, so it only says which tensors have named rows, and not which rows those are. An input with named rows is a *pool*,
-such as a paged KV cache. A `Tensor` is a description, and a *live* tensor is the program's own object.
+A hint is what the user declares about an argument. A row is one index of a tensor's first dimension, and the *named*
+rows are those that the call touches. A signature describes a call's inputs, or its outputs, without the tensors'
+values. All the calls that are alike share it, so it only says which tensors have named rows, and not which rows those
+are. An input with named rows is a *pool*, such as a paged KV cache. A `Tensor` is a description, and a *live* tensor is
+the program's own object. `Rows()` stands for named rows whose indices are not known.
 """
 
 from typing import Any
@@ -48,6 +50,7 @@ class CallRows:
         return returned.with_rows(rows)
 
     def _hinted_rows(self, table: TensorTable) -> dict[str, Rows | None]:
+        """Return, by name, the rows of each of these tensors that has a hint. None means all of its rows."""
         if not self._hints:
             return dict.fromkeys(table.row_hints, Rows())
         return {

@@ -4,7 +4,9 @@ A signature is worked out once in a process, and shared by all calls that match 
 value without its tensors' contents. A walk is one pass over a call's values, which makes their keys and lists each
 occurrence of a tensor. Aliasing says which tensors share memory. Hints are the `Arg` objects given for an op.
 
-A `Record` is the content of a case, a `Tensor` is a tensor's description in it, and a `Node` is an argument as JSON.
+A `Record` is the content of a case, a `Tensor` is a tensor's description in it, and a `Node` is an argument as JSON. A
+`TensorReader` reads a tensor's values, and an `InputCheck` tells whether a call has changed an input. A `LayerOp`
+stands for a whole layer of a model, such as an `nn.Module`.
 """
 
 from collections.abc import Callable, Hashable, Mapping

@@ -1,4 +1,4 @@
-"""Choosing the rows that a call touches, for a case that does not say which they are, as in mode 1.
+"""Choosing the rows that a call touches, for a case that does not say which they are.
 
 A *pool* is a tensor that was recorded with `Arg(rows=...)`, such as a paged KV cache. Its *named* rows are the indices
 of its first dimension that get values. A `Record` is the content of a case, and a `Tensor` describes a tensor in it.
@@ -48,9 +48,11 @@ def is_index_tensor(tensor: Tensor) -> bool:
 
 
 def _guess_for(pool: Tensor, integers: Array) -> Rows | None:
+    """Return the rows that the integers could mean, or None if the pool is small enough to be filled whole."""
     if pool.nbytes <= _LARGEST_WHOLE_POOL:
         return None
     candidates = [integers // page_size for page_size in possible_page_sizes(pool)]
+    # `named_rows` sorts the candidates, drops repeats, and moves those that are out of range into it.
     return Rows(named_rows(candidates, pool.shape[0]), is_guess=True)
 
 

@@ -18,7 +18,7 @@ from optrace.runtime import adapters
 
 
 def read_elements(live: Any, tensor: Tensor) -> Array:
-    """Return a host copy of the tensor's named rows, or all its elements if it has none. Those may be no copy.
+    """Return a host copy of the tensor's named rows. If it has none, return all its elements, perhaps as a view.
 
     Raises `Unsupported` if they cannot be read.
     """

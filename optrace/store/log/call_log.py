@@ -95,7 +95,7 @@ class CallLog:
         """Yield the calls' lines, many at a time, since resuming a generator for each would slow long logs down."""
         survey = LogSurvey(self.path.stat().st_size - len(_read_first_line(self.path)))
         begin_time = 0  # of the latest call
-        scope = self.header.scope or RecordedScope()
+        scope = self.header.scope or RecordedScope()  # the steps, modules and ranks that the user chose to record
         for block in read_blocks(self.path, decode_call_line, survey.add_bad_line):
             lines = [line for line in block if type(line) is not LogHeader]
             for line in lines:
@@ -103,7 +103,9 @@ class CallLog:
                     begin_time = line.time
                 elif line.omitted:  # the reason why the call's case was not kept
                     survey.add_call_without_case(line, begin_time)
-            if scope.recounts:  # Some calls may have been logged with a wrong step.
+            # A step is one turn of the program's main loop. A recount is a period whose calls turned out to belong to
+            # step 0. `correct_step` moves a call there, and returns False if the user did not choose that step.
+            if scope.recounts:
                 lines = [line for line in lines if type(line) is CallEnd or correct_step(line, scope)]
             yield lines
         self._surveys.append(survey)

@@ -1,4 +1,4 @@
-"""The parts of a call's line of text that mode 3 and `optrace log` share.
+"""The parts of a call's line of text that capture's mode 3 (log lines only) and `optrace log` share.
 
 A step is one turn of the program's main loop, and a rank is one of its processes. A `Node` is an argument as JSON.
 """

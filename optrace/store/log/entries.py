@@ -78,6 +78,7 @@ class CallEnd(msgspec.Struct, tag="end", tag_field="is", omit_defaults=True, gc=
 
 def correct_step(begin: CallBegin, scope: RecordedScope) -> bool:
     """Set the call's step to 0 if it turned out to belong there. Return False if the user did not choose that step."""
+    # A recount is a period whose calls all belong to step 0, because the steps were later counted in a better way.
     recount = scope.recount_at(begin.time)
     if recount is not None:
         begin.step = 0

@@ -80,6 +80,8 @@ class EventLog:
         scopes = {start.pid: start.scope for start in self.starts if start.scope}
         for called, ended in pair_lines(self._read_call_events):
             call = to_logged_call(processes[called.pid], called, ended)
+            # `correct_step` moves a call to step 0, the first turn of the program's main loop, if it turned out to
+            # belong there. It returns False if the user did not choose to record that step.
             if called.pid not in scopes or correct_step(call.begin, scopes[called.pid]):
                 yield call
 

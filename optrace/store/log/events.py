@@ -59,7 +59,7 @@ class ReturnedEvent(CallEvent, tag="return", omit_defaults=True):
     """The line that is written when a call has returned."""
 
     tensors: Raw  # the outputs, as a list of `EventTensor`
-    stats: Raw = NO_STATS  # with `--stats`, the fingerprints of their values
+    stats: Raw = NO_STATS  # with `--stats`, a few numbers that stand for their values
 
 
 class RaisedEvent(CallEvent, tag="raise"):

@@ -60,6 +60,7 @@ class CallLogWriter:
         run, rank = self._process
         self._header = LogHeader(FORMAT, run, rank, host, os.getpid(), time.time_ns(), ["YOUR_COMMAND"])
         self._header.scope = self.scope or None
+        # These say which launcher, such as torchrun, started this process, and how many ranks its job has.
         self._header.launcher_id, self._header.world_size = launch_of(run)
         label = f"{time.strftime('%Y%m%dT%H%M%S')}-{safe_name(host)}-{unique_name()}-{os.getpid()}"
         self._name = CALL_LOG_PATTERN.replace("*", label)

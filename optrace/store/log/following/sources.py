@@ -2,6 +2,9 @@
 
 A run is a program with its child processes and ranks. In a `gen_case` folder each process has a call log, and in mode 3
 they share one event log. A source returns each call twice: without an `end` when it begins, and whole when it ends.
+
+A log's `scope` has the steps, or turns of the program's main loop, that the user chose to record. `correct_step` moves
+a call to step 0 if it turned out to belong there, and returns False if that step was not chosen.
 """
 
 import os
@@ -31,7 +34,10 @@ class CallSource(Protocol):
 
 
 class _SeenBegins:
-    """Recognises the calls of one file that are read a second time, after the file's lines have moved."""
+    """Recognises the calls of one file that are read a second time, after the file's lines have moved.
+
+    Past the disk limit, a writer moves its latest lines back over older ones.
+    """
 
     def __init__(self) -> None:
         self._times_moved = 0
@@ -55,7 +61,7 @@ class _FollowedCallLog:
         self._running: dict[int, CallBegin] = {}  # by the call's number
 
     def read_news(self, log: CallLog) -> list[LoggedCall] | None:
-        """`log` has the file's header as it is at present."""
+        """Return the calls of the new lines, or None if there are no new lines. `log` has the present header."""
         lines = self._file.read_new_lines()
         calls = []
         for line in lines:
