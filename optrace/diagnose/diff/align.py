@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeAlias
 
 from optrace.diagnose.compact_calls import CompactCall
 from optrace.diagnose.diff.match_keys import MatchKeys
+from optrace.diagnose.diff.moved_calls import correct_moved_calls
 from optrace.diagnose.diff.sequences import (
     Keys,
     Matches,
@@ -112,6 +113,7 @@ def _align_in_order(a: _Calls, b: _Calls, keys: MatchKeys) -> None:
     else:
         start = _pair_equal_start(a, b, keys)
         _apply_passes(a[start:], b[start:], passes)
+        correct_moved_calls(a[start:], b[start:], keys)
 
 
 def _pair_equal_start(a: _Calls, b: _Calls, keys: MatchKeys) -> int:

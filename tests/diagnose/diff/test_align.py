@@ -5,6 +5,7 @@ import threading
 import numpy as np
 import pytest
 
+import optrace
 from diff_support import ORIGINS, PROGRAM, START, adding, called, capture, found, layer_of, network, stale
 from support import cli, python, rows, write
 
@@ -52,3 +53,22 @@ def test_each_rank_is_compared_with_its_own():
             python("program.py", GEN_CASE=2, GEN_CASE_DIR=folder, GEN_CASE_RUN=folder, RANK=rank, FACTOR=factor)
     lines = rows("diff", "a", "b", status=1)
     assert [(row["status"], row["rank"]) for row in lines] == [("cause", 1), ("inherited", 1)]
+
+
+@pytest.mark.parametrize("sizes", [(3, 40), (2, 3), (40, 40)])
+def test_calls_that_changed_places_are_paired_with_themselves(sizes):
+    """Autograd adds up gradients in another order once autocast has put casts between them."""
+    add = optrace.op("add")(lambda x: x + 1)
+    cast = optrace.op("cast")(lambda x: x.copy())
+    generator = np.random.default_rng(0)
+    first, second = (generator.normal(size=size) for size in sizes)
+    with optrace.capture(2, dir="a"):
+        add(first)
+        add(second)
+        add(START)
+    with optrace.capture(2, dir="b"):
+        add(second.astype(np.float32))
+        add(first.astype(np.float32))
+        add(START)
+        cast(first)
+    assert [row["status"] for row in rows("diff", "a", "b", status=1) if row["status"] != "close"] == ["only_b"]
