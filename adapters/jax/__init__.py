@@ -20,6 +20,7 @@ from optrace.adapter_api import DTYPES, dtype_named, view_elements
 from optrace.model.protocols import Array, Fingerprint, Function, Sharding, Tensor
 
 from .callbacks import forget_compiled_code as forget_compiled_code
+from .callbacks import keep_calls_out_of_exports as keep_calls_out_of_exports
 from .callbacks import send_when_run as send_when_run
 from .callbacks import wait_for_sent_values as wait_for_sent_values
 from .devices import (

@@ -20,6 +20,9 @@ class TracedCalls(Protocol):
         Under a batching transformation it is called once with the whole batch if `as_batch`, and else for each item.
         """
 
+    def keep_calls_out_of_exports(self) -> None:
+        """Make `send_when_run` raise in code that is being exported to run without Python. This is called once."""
+
     def wait_for_sent_values(self) -> None:
         """Wait until the code that this thread has started has made all such calls."""
 

@@ -35,6 +35,7 @@ def call_with_inside_jit(
 def prepare_compilers(inside_jit: bool) -> None:
     """Make compiled code send its taps from here on, and with `inside_jit` its ops. A session calls this first."""
     starts_sending_ops = inside_jit and not compiled_sites.sends_ops
+    jax_tracing.protect_exports()
     jax_tracing.trace_again_if_needed(for_ops=starts_sending_ops)
     if starts_sending_ops:
         compiled_sites.sends_ops = True  # `torch.compile` notices this, and traces the ops again.

@@ -13,7 +13,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any, cast
 
@@ -65,6 +65,20 @@ def trace_again_if_needed(for_ops: bool) -> None:
     if (_has_traced_idle_tap or for_ops) and "jax" in adapters.imported_frameworks():
         _has_traced_idle_tap = False
         _adapter().forget_compiled_code()
+
+
+@cache
+def protect_exports() -> None:
+    """Make `jax.export` leave out taps and ops, which it would refuse, as soon as the program has imported JAX."""
+    import wrapt  # not needed while capture is off
+
+    wrapt.register_post_import_hook(_keep_calls_out_of_exports, "jax")
+
+
+def _keep_calls_out_of_exports(_jax: object) -> None:
+    with suppress(Exception):  # A failure of optrace's must not reach the program's `import`.
+        if "jax" in adapters.imported_frameworks():
+            _adapter().keep_calls_out_of_exports()
 
 
 def add_call(

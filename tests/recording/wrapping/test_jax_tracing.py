@@ -1,5 +1,7 @@
 """Taps, and with `--inside-jit` ops, under `jax.jit` and JAX's other transformations."""
 
+from pathlib import Path
+
 import pytest
 
 import optrace
@@ -62,3 +64,54 @@ def test_taps_keep_their_order_in_a_loop_and_inside_jit_records_outermost_ops():
     assert logged_ops() == ["before", "outer", "after"] * 2
     assert "could not see" not in done.stderr
     assert statuses("--impl", write("mine.py", "def outer(x, by): return x * by + by")) == ["pass"] * 2
+
+
+def transposed(function, x):
+    return jax.linear_transpose(function, x)(x)[0]
+
+
+def gradient_with_custom_jvp(function, x):
+    custom = jax.custom_jvp(function)
+    custom.defjvp(lambda primals, tangents: (function(*primals), function(*tangents)))
+    return jax.grad(lambda x: custom(x).sum())(x)
+
+
+def gradient_of_checkpointed_scan(function, x):
+    step = jax.checkpoint(lambda carry, _: (jax.numpy.sin(function(carry)), None))
+    return jax.grad(lambda x: jax.lax.scan(step, x, length=2)[0].sum())(x)
+
+
+def batch_of_loop_conditions(function, x):
+    return jax.vmap(lambda x: jax.lax.while_loop(lambda y: function(y) < 20, lambda y: y + 1, x))(x)
+
+
+def reduced(function, x):
+    return jax.lax.reduce(x, 0.0, lambda total, item: total + function(item) / 6, (0,))
+
+
+def sharded(function, x):
+    everywhere = jax.sharding.PartitionSpec()
+    mesh = jax.sharding.Mesh(jax.devices()[:1], ("devices",))
+    return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=everywhere, out_specs=everywhere))(x)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [transposed, gradient_with_custom_jvp, gradient_of_checkpointed_scan, batch_of_loop_conditions, reduced, sharded],
+)
+def test_a_tap_changes_no_result_of_a_transformation(transform):
+    x = jax.numpy.array([1.0, 2.0, 5.0])
+    with optrace.capture(2):
+        actual = transform(lambda x: optrace.tap("doubled", x * 2) * 3, x)
+    assert actual.tolist() == transform(lambda x: x * 2 * 3, x).tolist()
+
+
+def test_an_exported_function_has_no_taps_and_the_original_keeps_them():
+    compiled = jax.jit(lambda x: optrace.tap("doubled", x * 2))
+    x = jax.numpy.ones(1)
+    with optrace.capture(2):
+        assert jax.export.export(compiled)(x).call(x) == 2
+        compiled(x + 1)
+    assert jax.export.export(compiled)(x).call(x) == 2
+    assert values_of("doubled") == [[4]]
+    assert "could not see doubled" in next(Path().glob("gen_case/calls-*")).read_text()
