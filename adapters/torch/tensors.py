@@ -34,7 +34,6 @@ from .devices.waiting import wait_for_stream as wait_for_stream
 from .gradients import differentiate as differentiate
 from .layers.distributed import wrapper_packer
 from .layers.forward import forward_of as forward_of
-from .layers.forward import write_count as write_count
 from .layers.graph_calls import graph_calls as graph_calls
 from .plain_values import packer as packer
 from .plain_values import unpack as unpack

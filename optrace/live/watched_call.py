@@ -27,6 +27,7 @@ from optrace.model.errors import Unsupported
 from optrace.replay.assessment import ONLY_REPRODUCES
 from optrace.replay.calling.devices import DeviceFault
 from optrace.replay.checking.verdict import FAILURES, Verdict
+from optrace.runtime.layers import has_turned_out_random
 
 NOT_SAMPLED = "--sample left it out"
 
@@ -173,6 +174,7 @@ class WatchedCall:
         if raised is not None and (swapped is None or not isinstance(raised, Exception)):
             state.results.add(Verdict("skipped", _why_skipped(raised), op=op.name))
             return
+        is_random = has_turned_out_random(op)
         streams = state.random_streams.save(plan.devices)
         try:
             judgement = judged.judge(result, raised is not None)
@@ -184,6 +186,9 @@ class WatchedCall:
             state.program_scope.enter()  # The user's functions may have run with their own `sys.path`.
         if judgement is None:
             self._count_plain_pass(plan)
+        # With a swapped kernel, the program's own function has run only now.
+        elif judgement.verdict.cause == "values" and (is_random or has_turned_out_random(op)):
+            state.results.add(Verdict("ran", "its result is random", cause="random", op=op.name))
         else:
             self._count(judgement)
 

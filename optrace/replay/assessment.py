@@ -49,6 +49,7 @@ from optrace.replay.op_knowledge import (
 )
 from optrace.replay.plan import Plan
 from optrace.replay.reference import Reference, ReferenceRefuses
+from optrace.runtime.layers import kind_of
 from optrace.store.case import Case
 
 ONLY_REPRODUCES = "a function was compared with its own results: that shows only that it reproduces them"
@@ -173,7 +174,10 @@ class Assessment:
             trusted = self.reference.observe() if self.reference else recording
             if trusted is None:
                 return undecided
-            failure = find_wrong_distribution(actual, trusted, self.run_kernel_again, draw_trusted, has_finite_inputs)
+            is_layer = kind_of(self.case.record) == "layer"
+            failure = find_wrong_distribution(
+                actual, trusted, self.run_kernel_again, draw_trusted, has_finite_inputs, is_layer
+            )
         except ReferenceRefuses:
             return undecided
         except FunctionRaised as error:
@@ -292,7 +296,7 @@ class Assessment:
         )
 
     def _is_the_recorded_function(self) -> bool:
-        is_same = self.kernel.is_builtin or self.kernel.has_the_name_of(self.case.record.source)
+        is_same = self.kernel.is_builtin or self.kernel.is_recorded_in(self.case.record)
         return is_same and self._runs_unaltered()
 
     def _runs_unaltered(self) -> bool:

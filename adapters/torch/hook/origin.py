@@ -18,6 +18,8 @@ import torch
 import optrace
 from optrace.model.protocols import BACKWARD_MARK
 
+from ..layers.module_tree import modules_below
+
 _ADAPTERS = sys.modules[__name__.partition(".")[0]]  # the package that this module is part of
 _LIBRARIES = (torch, optrace, _ADAPTERS)
 _LIBRARY_FOLDERS = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in _LIBRARIES)
@@ -185,7 +187,7 @@ def _may_be_method_of_module(frame: FrameType) -> bool:
 
 def _store_paths_below(root: torch.nn.Module) -> None:
     """Store the path from `root` to each of its descendants. A root that has no path yet is named after its class."""
-    for path, module in torch.nn.Module.named_modules(root):
+    for path, module in modules_below(root):
         if id(module) not in _path_by_module_id:
             weakref.finalize(module, _path_by_module_id.pop, id(module), None)
             _path_by_module_id[id(module)] = path or type(module).__name__

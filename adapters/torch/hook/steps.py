@@ -24,6 +24,8 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from optrace.adapter_api import is_capture_on
 from optrace.model.protocols import StepListener
 
+from ..layers.module_tree import parameters_below
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 _MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__  # a frame with this code is a call of a module
@@ -72,8 +74,7 @@ class _ModuleCallProbe:
     def _report_call(self, module: torch.nn.Module) -> None:
         has_parameters = False
         if self._listener.counts_modules:  # It has seen neither an optimiser nor a call of `optrace.step()`.
-            # `Module.parameters` is named, since a subclass may use that name for something else.
-            has_parameters = next(torch.nn.Module.parameters(module), None) is not None
+            has_parameters = next(parameters_below(module), None) is not None
             for optimiser in _optimisers_of(module):  # They were made before capture began.
                 self._listener.note_optimiser(_key_of(optimiser))
         self._listener.note_outermost_call(module, has_parameters)
@@ -112,7 +113,7 @@ def _optimisers_of(module: torch.nn.Module) -> list[Optimizer]:
     optimisers = list(_live_optimisers.values())
     if not optimisers or id(module) in _untrained_modules:
         return []
-    parameter_ids = set(map(id, torch.nn.Module.parameters(module)))
+    parameter_ids = set(map(id, parameters_below(module)))
     optimisers = [each for each in optimisers if not parameter_ids.isdisjoint(map(id, _parameters_of(each)))]
     if not optimisers:
         _untrained_modules[id(module)] = module

@@ -1,1 +1,1 @@
-"""What the adapter needs to follow a model layer by layer: modules, their sharded tensors, and compiled graphs."""
+"""What is needed to follow a model layer by layer: modules, their random draws, sharded tensors and compiled graphs."""

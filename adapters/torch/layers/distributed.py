@@ -7,6 +7,8 @@ from typing import Any
 def wrapper_packer(cls: type) -> Callable[[Any], tuple[str, Any]] | None:
     """Return a function that gives a wrapper's kind and the tensor inside it, or None for any other class.
 
+    A wrapper is a `DTensor` or an `AsyncCollectiveTensor`. Its kind is the name under which a case has it.
+
     The classes are known by name, because importing them is slow.
     """
     if not str(cls.__module__).startswith("torch.distributed."):

@@ -1,4 +1,4 @@
-"""Running a recorded call of a module on the module's class, and counting the writes to a module's weights.
+"""Running a recorded call of a module on the module's class.
 
 A case is one recorded call. Raising `Unsupported` declines it, so that it is skipped.
 """
@@ -11,11 +11,14 @@ import torch
 from optrace import Unsupported
 from optrace.model.protocols import Function
 
+from .random_draws import random_states
+
 
 def forward_of(cls: type, is_random: bool) -> Function:
     """Return the `forward` of a class of modules, as a function whose first argument is a module.
 
-    Unless the case `is_random`, the function declines it if it draws random numbers: no result could be expected.
+    `is_random` says that the recorded call drew random numbers. If it did not and this one does, as may happen on
+    generated inputs, the function declines the case, because no result could be expected.
     """
     forward: Function = cls.forward  # type: ignore[attr-defined]
     if is_random:
@@ -25,24 +28,10 @@ def forward_of(cls: type, is_random: bool) -> Function:
     def forward_without_randomness(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return forward(*args, **kwargs)
-        states_before = _random_states()
+        states_before = random_states()
         result = forward(*args, **kwargs)
-        if any(map(bytes.__ne__, states_before, _random_states())):
+        if random_states() != states_before:
             raise Unsupported(f"{cls.__name__} draws random numbers, so its result cannot be repeated")
         return result
 
     return forward_without_randomness
-
-
-def _random_states() -> list[bytes]:
-    """Return the states of the default generators: the CPU's, and the current GPU's if that is in use."""
-    with torch._C._DisableTorchDispatch():
-        states = [torch.get_rng_state()]
-        if torch.cuda.is_initialized():
-            states.append(torch.cuda.get_rng_state())
-        return [state.numpy().tobytes() for state in states]
-
-
-def write_count(weight: torch.Tensor) -> int:
-    """Return how often PyTorch has seen the tensor changed in place. It keeps no count for an inference tensor."""
-    return 0 if weight.is_inference() else weight._version

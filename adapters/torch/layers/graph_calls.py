@@ -3,6 +3,9 @@
 The values pass through a custom op, which takes only tensors and numbers. Whatever else they contain is described by a
 *template*: a nested tuple that the compiler takes as a constant. Each of its parts starts with a tag, as in
 `("list", (("tensor", 0), ("constant", None)))`.
+
+A *key* stands for the place in the program at which a call was traced. A `GraphReceiver` is optrace's function that
+records one run. It gets the key, a function that repeats the call's effects, and the call's arguments.
 """
 
 import enum
@@ -43,7 +46,10 @@ class _GraphSender:
         return list(torch._guards.TracingContext.extract_stack())
 
     def call(self, key: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], may_write: bool) -> Any:
-        """Return `function(*args, **kwargs)`, and add the op that sends its values. The compiler traces this."""
+        """Return `function(*args, **kwargs)`, and add the op that sends its values. The compiler traces this.
+
+        `may_write` says that the function may change its arguments, so copies from before the call are sent too.
+        """
         if torch.compiler.is_exporting():  # An exported program must run without optrace.
             return function(*args, **kwargs)
         values = _SentValues()
@@ -149,6 +155,7 @@ def _keep_template(template: _Template) -> str:
 
 
 def _keep_module(module: torch.nn.Module) -> int:
+    """Keep a module for when the graph runs, and return its index."""
     _modules.append(module)
     return len(_modules) - 1
 

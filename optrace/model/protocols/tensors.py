@@ -185,9 +185,6 @@ class LayerRunning(Protocol):
     def forward_of(self, cls: type, is_random: bool) -> Function:
         """Return the function that runs a layer of this class. `is_random` says that its result is not compared."""
 
-    def write_count(self, weight: Any) -> int:
-        """Return how often the framework has seen this tensor changed in place. It may miss writes."""
-
 
 class Differentiable(Protocol):
     """A framework that can send gradients back through a function, so that replay can judge a backward pass."""

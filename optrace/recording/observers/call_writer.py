@@ -105,6 +105,8 @@ class CallWriter:
         """Finish the case with the call's outcome, and write its `end` line."""
         try:
             case_id: str | None
+            if call.signature.record.random and not case.signature.record.random:
+                case = self._cases.begin_again_as_random(case, time_ns())
             if call.raised is not None:
                 if call.has_faulted and not self._has_seen_fault:
                     self._keep_fatal_call(call, case)

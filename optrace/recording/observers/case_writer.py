@@ -107,6 +107,20 @@ class CaseWriter:
         self._write_head(case)
         return case
 
+    def begin_again_as_random(self, case: OpenCase, now: int) -> OpenCase:
+        """Return a case that takes the place of this one, whose call has turned out to draw random numbers."""
+        signature = case.signature.random_twin
+        if case.why_no_values is not None:
+            random_case = self.begin_bare(signature, case.why_no_values, now)
+        else:
+            random_case = OpenCase(signature, case.input_values, None)
+            random_case.input_copies = case.input_copies
+            random_case.rows = case.rows
+            random_case.why_no_outputs = case.why_no_outputs
+            self._write_head(random_case)
+        self.abandon(case)
+        return random_case
+
     def _has_ample_room(self, text_bytes: int) -> bool:
         """Return whether the limit surely has room for a text with values. That saves working out its exact cost."""
         return text_bytes + BLOCK_BYTES <= self._folder.account.budget.room(Need.VALUES)

@@ -21,6 +21,7 @@ from optrace.recording.signature.rows import CallRows
 from optrace.recording.signature.signatures import OutputSignature, Signature
 from optrace.recording.tally import tally
 from optrace.runtime import adapters
+from optrace.runtime.layers import has_turned_out_random
 from optrace.runtime.stored_tensors import StoredTensors
 from optrace.store.log.entries import NO_STATS
 
@@ -169,6 +170,8 @@ class OpenCall(CallWalk):
                 stored = None if self.stored_tensors is None else self.stored_tensors.stored()
                 outputs = self.outputs = self.signature.outputs_of(result, stored, self)
                 self.output_addresses = outputs.pick(self.addresses)
+                if has_turned_out_random(self.signature.op):
+                    self.signature = self.signature.random_twin
                 # `sync` is GEN_CASE_SYNC. `device_occurrences` has the index of one tensor on each device but the host.
                 if self.settings.sync or (self.keeps_values and outputs.device_occurrences):
                     self._wait_for_devices()

@@ -25,13 +25,11 @@ from optrace.recording.signature.caches import SignatureCache, make_room_for
 from optrace.recording.signature.credentials import without_credentials
 from optrace.recording.signature.naming import TensorNamer
 from optrace.recording.signature.reader import InputCheck, TensorReader
-from optrace.recording.signature.weights import WeightReader, is_large_weight
 from optrace.recording.signature.withholding import Withholder
 from optrace.runtime import adapters
 from optrace.runtime.adapters import describe, is_tracer
 from optrace.runtime.bounded_cache import BoundedCache
 from optrace.runtime.flatten import ArgumentWalk, Key, is_tensor_key, to_node
-from optrace.runtime.layers import LayerOp
 from optrace.runtime.stored_tensors import container_arguments
 from optrace.store.case_file import CaseTemplate, encode_with_placeholder, render_head, render_tail
 
@@ -150,6 +148,15 @@ class Signature(TensorTable):
         signature.record = replace(self.record, tensors=signature.tensors)
         signature.template = CaseTemplate(render_head(signature.record, encode_with_placeholder))
         vars(signature).pop("input_checks", None)
+        vars(signature).pop("random_twin", None)
+        return signature
+
+    @cached_property
+    def random_twin(self) -> Self:
+        """A copy of the signature, for a call that has turned out to draw random numbers."""
+        signature = copy(self)
+        signature.record = replace(self.record, random=True)
+        signature.template = CaseTemplate(render_head(signature.record, encode_with_placeholder))
         return signature
 
     @cached_property
@@ -169,20 +176,7 @@ class Signature(TensorTable):
     def input_checks(self) -> list[InputCheck]:
         descriptions = self.pick(list(self.descriptions))
         may_change = map(self._may_change, self.tensors.values())
-        return list(map(InputCheck, self.tensors, self._input_readers(is_after_call=True), descriptions, may_change))
-
-    @cached_property
-    def readers(self) -> list[TensorReader]:
-        return self._input_readers(is_after_call=False)
-
-    def _input_readers(self, is_after_call: bool) -> list[TensorReader]:
-        """Return a reader for each input. Those of a layer's weights share their work with the layers around it."""
-        if not isinstance(self.op, LayerOp):
-            return self.readers if is_after_call else list(map(TensorReader, self.tensors.values()))
-        return [
-            WeightReader(self.op, name, tensor, is_after_call) if is_large_weight(tensor) else TensorReader(tensor)
-            for name, tensor in self.tensors.items()
-        ]
+        return list(map(InputCheck, self.tensors, self.readers, descriptions, may_change))
 
     def _may_change(self, tensor: Tensor) -> bool:
         """Return whether an input must be read again after the call.

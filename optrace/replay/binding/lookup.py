@@ -91,7 +91,7 @@ class UserModules:
             self._check_for_imported_function(case, module)
             return None
         implementation = Implementation(function, [module, *self._modules], scope=scope)
-        if implementation.has_the_name_of(case.record.source):  # It is the recorded function, so a pass proves nothing.
+        if implementation.is_recorded_in(case.record):  # A pass would then prove nothing.
             self._check_for_mistyped_claims(case)
             _check_for_claims_in_other_modules(case.op, module)
         return implementation

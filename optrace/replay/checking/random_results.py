@@ -29,11 +29,18 @@ class _Feature(NamedTuple):
 
 
 def find_wrong_distribution(
-    actual: Observation, trusted: Observation, draw_kernel: Draw, draw_trusted: Draw | None, has_finite_inputs: bool
+    actual: Observation,
+    trusted: Observation,
+    draw_kernel: Draw,
+    draw_trusted: Draw | None,
+    has_finite_inputs: bool,
+    is_layer: bool,
 ) -> Verdict | None:
     """Return a failure if an output is not distributed as the trusted one is.
 
     The functions are called again only to confirm a difference that their first results show.
+    `is_layer` says that the op is a part of a model. That may make one rare choice for its whole result, such as to
+    skip a block, so a single trusted draw says nothing about its distribution.
     """
     trusted_outputs = _sampled_outputs(trusted)
     for position, (name, values) in enumerate(_sampled_outputs(actual)):
@@ -45,6 +52,8 @@ def find_wrong_distribution(
         nan_count = np.count_nonzero(np.isnan(values))
         if nan_count and has_finite_inputs and np.isfinite(expected).all():
             return Verdict("fail", f"{name}: {nan_count:,} of {values.size:,} random values are NaN", cause="values")
+        if is_layer and draw_trusted is None:
+            continue
         for feature in _features(expected):
             if _differs_in_one_draw(feature.of(values), feature.of(expected)):
                 kernel_means = _means_of_draws(feature, position, draw_kernel)

@@ -8,6 +8,7 @@ This module loads while capture is off, so it imports only the standard library.
 
 from __future__ import annotations
 
+import threading
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
@@ -26,15 +27,18 @@ _KIND_KEY = "recorded_as"  # the entry of a case's `meta` that says "layer", or 
 _PARAMETER_BY_TAP_KIND = {"tap": "tapped", "gradient": "gradient", "hooks": "hooked"}
 
 
+class LatestLayerCall(threading.local):
+    """What a layer's latest call in this thread has turned out to do. The hook that runs the layer fills this in."""
+
+    has_drawn = False  # whether the call has drawn random numbers
+
+
 class LayerOp(Op):
     """The op of a layer's class. Its first argument is the layer, and the ops that it calls are recorded too."""
 
-    def __init__(self, name: str, forward: Op, random: bool, counts_its_writes: bool = False) -> None:
-        """`forward` describes the method that the layer runs.
-
-        With `counts_its_writes`, that method never changes a weight without the framework counting the write.
-        """
-        self.counts_its_writes = counts_its_writes
+    def __init__(self, name: str, forward: Op, random: bool) -> None:
+        """`forward` describes the method that the layer runs. With `random`, the results of calls are not compared."""
+        self.latest_call = LatestLayerCall()
         parameters = ("self", *forward.parameters[1:])
         meta = {_KIND_KEY: "layer"}
         super().__init__(
@@ -47,7 +51,7 @@ class TapOp(Op):
 
     def __init__(self, name: str, kind: TapKind) -> None:
         parameter = _PARAMETER_BY_TAP_KIND[kind]
-        hints = {parameter: Arg(real=True)}  # The value is all that a tap is for, so it cannot be made up.
+        hints = {parameter: Arg(real=True)}  # This says that replay must never generate the value.
         super().__init__(name, "optrace:tap", (parameter,), hints=hints, meta={_KIND_KEY: kind}, declares_writes=True)
 
 
@@ -61,6 +65,11 @@ def return_unchanged(value: T) -> T:
     return value
 
 
+def has_turned_out_random(op: Op) -> bool:
+    """Return whether the op is a layer's, and the call that this thread has just made drew random numbers."""
+    return type(op) is LayerOp and op.latest_call.has_drawn
+
+
 def kind_of(record: Record) -> Any:
     """Return "layer" for the case of a layer, the `TapKind` for that of a tap, and None for any other case."""
     return record.meta.get(_KIND_KEY)
@@ -72,7 +81,7 @@ def is_tap(record: Record) -> bool:
 
 
 def counts_as_outermost(op: Op, parent: Any) -> bool:
-    """Return whether a call inside other calls is recorded unasked: it is a tap, or all those calls are layers.
+    """Return whether a call inside other calls is recorded by default: it is a tap, or those are all layers.
 
     `parent` is the enclosing call's entry on the stack of running ops. It has that call's `op`, and its own `parent`.
     """

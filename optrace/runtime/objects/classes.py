@@ -3,7 +3,7 @@
 A case file may come from a stranger, so nothing is imported and no constructor runs. Besides the classes that a case
 may refer to by name (`find_by_name`), two more kinds rebuild objects, since a model's file seldom names them:
 
-- A class that is defined beside one that the user's module imports, as the layers of a KV cache are beside the cache.
+- A class from the same file as one that the user's module imports, as with a KV cache and the layers of that cache.
 - A layer of the module's own package, such as an activation that a table chooses. A layer is a class with a `forward`.
 
 A case names a class as `module:qualname`. Raising `Unsupported` declines a case.
@@ -89,7 +89,7 @@ def _find_related_class(name: str, modules: Sequence[ModuleType]) -> type | None
 
 @lru_cache(64)
 def _modules_imported_from(module: ModuleType) -> set[str]:
-    """Return the names of the modules that define the classes which this module has, and the modules that it has."""
+    """Return the names of the modules that this module has imported, or from which it has imported a class."""
     values = list(vars(module).values())
     class_modules = {value.__module__ for value in values if isinstance(value, type)}
     return class_modules | {value.__name__ for value in values if type(value) is ModuleType}
@@ -103,7 +103,7 @@ def check_is_safe_to_call(cls: type, modules: Sequence[ModuleType]) -> None:
 
 
 def find_companion_class(name: str, owner: type) -> type | None:
-    """Return the class of this name if it is defined beside `owner`, whose instances may then have it as an attribute.
+    """Return the class of this name if it is from the file of `owner`, whose instances may have it as an attribute.
 
     A KV cache keeps the class of its layers that way, to make more of them.
     """

@@ -10,7 +10,7 @@ from optrace.runtime.objects.plain import may_have_plain_classes
 
 
 class LackingMember(Unsupported, AttributeError):
-    """The error for an attribute that was not recorded, and that the lacking class may have, such as a method."""
+    """The error for an attribute that was not recorded, and that the missing class may have, such as a method."""
 
 
 class RecordedAttributes(SimpleNamespace):
@@ -53,7 +53,7 @@ def make_namespace(
 
 @lru_cache(1024)
 def _namespace_class(class_name: str, why_no_class: str, is_implemented_layer: bool) -> type[RecordedAttributes]:
-    """Return a subclass that is named like the lacking class, so that messages and cases give the recorded name."""
+    """Return a subclass that is named like the missing class, so that messages and cases give the recorded name."""
     module, _, qualname = class_name.partition(":")
     members = {
         "__module__": module,

@@ -43,7 +43,10 @@ def attributes_of(instance: Any) -> dict[str, Any]:
 
 
 class SizeCheck:
-    """Tells whether the instances of one plain class are small enough to record. One that is not decides for all."""
+    """Tells whether the instances of one plain class are small enough to record.
+
+    Once an instance has been found too large, all later instances count as too large.
+    """
 
     def __init__(self) -> None:
         self._instances_seen = 0

@@ -120,8 +120,7 @@ def test_random_modules_never_fail():
     (dropout,) = cases_of(torch.nn.Dropout(), torch.ones(64))
     assert optrace.check(dropout).status == "ran"
     (noisy,) = cases_of(Noisy(), torch.ones(64))
-    verdict = optrace.check(noisy, Noisy)
-    assert verdict.status == "skipped" and "draws random numbers" in verdict.reason
+    assert optrace.check(noisy, Noisy).status == "ran"
 
 
 def test_a_case_causes_no_import_and_no_constructor_call(generation):

@@ -5,6 +5,9 @@ they pickle and copy as before, and PyTorch's fast paths stay on.
 
 What is recorded is `forward`, inside the module's own hooks. Those hooks may gather its weights or reduce its result,
 so a kernel that stands in for the module must see the same arguments as `forward`, and must not replace the hooks.
+
+`ops_of` gives the ops under which a module's class is recorded, and `recorder.wants` says whether the user has selected
+an op. `place_of` gives the calling frame and the module's path. Dynamo is the part of `torch.compile` that traces code.
 """
 
 import sys
@@ -28,6 +31,8 @@ from torch.nn import Module
 from optrace.adapter_api import note_compiled, return_unchanged
 from optrace.model.protocols import Recorder
 
+from ...layers.random_draws import random_states
+from .compiled_earlier import naming_compiled_modules
 from .gradients import GradientHooks
 from .ops import ops_of
 from .places import place_of
@@ -53,7 +58,8 @@ def attach(recorder: Recorder, everywhere: bool) -> Iterator[None]:
     Module._optrace_forward = _record_forward  # type: ignore[attr-defined]
     Module._call_impl = _call_module  # type: ignore[assignment]
     try:
-        yield
+        with naming_compiled_modules():
+            yield
     finally:
         _attachments.remove(attachment)
         if not _attachments:
@@ -69,8 +75,9 @@ def _current_recorder() -> Recorder | None:
 
 
 def _call_module(self: Module, /, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
-    # The second test is for the code that `torch.compile` leaves uncompiled: it would compile optrace's functions.
+    # This replaces `Module._call_impl`, and takes its name and its docstring.
+    __tracebackhide__ = True  # pytest leaves this frame out of tracebacks.
+    # The second test is true in code that `torch.compile` has left uncompiled, where it would compile optrace's own.
     if torch.compiler.is_dynamo_compiling() or get_eval_frame_callback() is not None:
         _note_compiled_module(self)
         return _original_call(self, *args, **kwargs)
@@ -128,6 +135,7 @@ def _record_forward(module: Module, /, *args: Any, **kwargs: Any) -> Any:
     else:
         caller, path = place_of(sys._getframe())
         first_node_number = torch._C._autograd._get_sequence_nr()
+        ops.forward.latest_call.has_drawn = False  # `watch --swap` may run a kernel in place of `_run_forward`.
         result = recorder.call(ops.for_call_of(module), _run_forward, (module, *args), kwargs, caller, path)
         if torch.is_grad_enabled() and recorder.wants(ops.gradient):
             GradientHooks(recorder, ops.gradient, caller, path).add_to(result, first_node_number)
@@ -136,8 +144,13 @@ def _record_forward(module: Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _run_forward(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Return the result of the module's `forward`, and note on its op whether it has drawn random numbers."""
     __tracebackhide__ = True
-    return module.forward(*args, **kwargs)
+    states_before = random_states()
+    try:
+        return module.forward(*args, **kwargs)
+    finally:
+        ops_of(module).forward.latest_call.has_drawn = random_states() != states_before
 
 
 def _record_replaced_result(recorder: Recorder, module: Module, result: Any, frame: FrameType) -> None:

@@ -2,6 +2,9 @@
 
 A node is the step of the backward pass that autograd makes for one forward op. The hook goes on the node that made the
 output, and not on the tensor, where the program could see it and pickle would warn of it.
+
+A `Recorder` is the object of optrace that runs a call and records it. A gradient is recorded as a call of
+`return_unchanged`, which returns its argument. Inside `paused()` no op is recorded.
 """
 
 import dataclasses
@@ -36,7 +39,7 @@ class GradientHooks:
         self._latest_passes: dict[str, int] = {}  # the backward pass in which each output's gradient last arrived
 
     def add_to(self, result: Any, first_node_number: int) -> None:
-        """Add a hook for each tensor in the result. The nodes that the call made have numbers from this one on."""
+        """Add a hook for each tensor in the result. The call's own nodes are numbered from `first_node_number`."""
         for name, output in _tensors_in(result, "result", _DEEPEST_OUTPUT):
             with suppress(RuntimeError):  # PyTorch gives no node for some views whose base has been changed.
                 if output.grad_fn is None:
@@ -49,7 +52,10 @@ class GradientHooks:
                     base.grad_fn.register_prehook(partial(self._record, name, base.output_nr, output.shape))
 
     def _record(self, name: str, position: int, shape: torch.Size | None, gradients: tuple[Any, ...]) -> None:
-        """Record the output's gradient, once in each backward pass. One that comes to its base gets this `shape`."""
+        """Record an output's gradient, which is at this position among a node's, once in each backward pass.
+
+        If the output is a view and the node is its base's, `shape` is the view's shape, which the gradient is given.
+        """
         gradient = gradients[position]
         if gradient is None or torch.compiler.is_compiling():
             return

@@ -11,6 +11,8 @@ from torch.nn.modules.dropout import _DropoutNd
 
 from optrace.adapter_api import BoundedCache, LayerOp, TapOp, op_of_function
 
+from ...layers.module_tree import modules_below
+
 
 class ModuleOps:
     """The ops of one class: for its `forward`, for its outputs' gradients, and for a result that hooks replaced."""
@@ -18,14 +20,16 @@ class ModuleOps:
     def __init__(self, cls: type[Module]) -> None:
         # `cls.forward` would raise for a TorchScript module.
         method = op_of_function(inspect.getattr_static(cls, "forward"))
-        is_builtin = method.source.startswith("torch.nn.modules.")  # These never write through `.data`.
-        self.forward = LayerOp(cls.__name__, method, random=False, counts_its_writes=is_builtin)
-        self._random_forward = LayerOp(cls.__name__, method, random=True, counts_its_writes=is_builtin)
+        self.forward = LayerOp(cls.__name__, method, random=False)
+        self._random_forward = LayerOp(cls.__name__, method, random=True)
         self.gradient = TapOp(f"{cls.__name__}.backward", "gradient")
         self.replaced_result = TapOp(f"{cls.__name__}.hooks", "hooks")
 
     def for_call_of(self, module: Module) -> LayerOp:
-        """Return the op for one call of `forward`. It is random if dropout is on in the module or below it."""
+        """Return the op for one call of `forward`. It is random if dropout is on in the module or below it.
+
+        Other random draws are found only once the call has run.
+        """
         return self._random_forward if _has_dropout_on(module) else self.forward
 
 
@@ -40,16 +44,7 @@ def ops_of(module: Module) -> ModuleOps:
 
 def _has_dropout_on(root: Module) -> bool:
     """Return whether the module or one below it trains with dropout. None of their methods runs, so none can raise."""
-    pending = [root]
-    seen_ids = set()
-    while pending:
-        module = pending.pop()
-        if module is not None and id(module) not in seen_ids:
-            seen_ids.add(id(module))
-            if vars(module).get("training") and _has_dropout(module):
-                return True
-            pending += vars(module).get("_modules", {}).values()
-    return False
+    return any(vars(module).get("training") and _has_dropout(module) for _, module in modules_below(root))
 
 
 def _has_dropout(module: Module) -> bool:

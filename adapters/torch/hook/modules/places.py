@@ -14,7 +14,7 @@ def place_of(frame: FrameType) -> tuple[FrameType | None, str]:
 
     A checkpointed module runs again in the backward pass. Its path then ends with the text "(backward)".
     """
-    caller, path = origin(frame.f_back)
-    if torch._C._current_autograd_node() is None:
+    caller, path = origin(frame.f_back)  # the innermost frame of the user's code, and the innermost module's path
+    if torch._C._current_autograd_node() is None:  # No backward pass is running.
         return caller, path
     return caller, f"{module_path(frame)} {BACKWARD_MARK}"

@@ -143,7 +143,7 @@ class Fingerprinter:
         if call.raised is None:
             reader = self._output_readers.get(call.outputs) or self._make_output_reader(call, rows)
             outputs = reader.read(call, inputs)
-        call.stats = Raw(encode_json(CallFingerprints(outputs, inputs, call.signature.op.random)))
+        call.stats = Raw(encode_json(CallFingerprints(outputs, inputs, call.signature.record.random)))
 
     def abandon(self, call: OpenCall, state: CallState) -> None:
         """Do nothing, since this observer has written nothing."""

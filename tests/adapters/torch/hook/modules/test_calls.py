@@ -1,6 +1,7 @@
 """What `--hook modules` records, and that the program does not notice it."""
 
 import copy
+import dataclasses
 import pickle
 from functools import partial
 from pathlib import Path
@@ -142,3 +143,42 @@ def test_a_compiled_module_is_named_in_each_block_that_runs_it():
     for compiled in (function, function, module):
         (log,) = Path(record_modules(partial(compiled, x))).glob("gen_case/calls-*")
         assert "could not see MLP inside torch.compile" in log.read_text()
+
+
+def test_modules_in_a_function_that_was_compiled_before_the_hook_are_named_if_it_runs():
+    block, x = seeded(Block)
+    unused = torch.nn.Tanh()
+    function = torch.compile(lambda x: block(x) + 1, backend="eager", fullgraph=True)
+    not_run_again = torch.compile(lambda x: unused(x), backend="eager", fullgraph=True)
+    expected = function(x)
+    not_run_again(x)
+    for _ in range(2):
+        with torch.compiler.set_stance("fail_on_recompile"):
+            (log,) = Path(record_modules(partial(function, x))).glob("gen_case/calls-*")
+        assert all(f"could not see {name} inside torch.compile" in log.read_text() for name in ("Block", "Linear"))
+        assert "Tanh" not in log.read_text()
+    assert torch.equal(function(x), expected)
+
+
+@dataclasses.dataclass
+class Unhashable(torch.nn.Module):
+    factor: int
+
+    def __post_init__(self):
+        super().__init__()
+        self.act = torch.nn.ReLU()
+
+    def forward(self, x):
+        return self.act(x) * self.factor
+
+
+@pytest.mark.parametrize("hook", ["modules", "torch"])
+def test_modules_that_are_equal_and_unhashable_have_their_own_paths(hook):
+    model = torch.nn.Sequential(Unhashable(2), Unhashable(2))
+    calls = logged_calls(record_modules(partial(model, torch.ones(1)), hooks=[hook]))
+    assert {call["module"] for call in calls} >= {"0", "0.act", "1", "1.act"}
+
+
+def test_an_unhashable_module_replays_on_its_class():
+    (case,) = cases_of(Unhashable(2), torch.ones(1), ops="Unhashable")
+    assert optrace.check(case, Unhashable)
