@@ -29,7 +29,7 @@ _TABLE_DTYPES = ("int64", "uint64")
 
 # The tensors and integers that are known to have no stale address. Remembering them keeps the slow check out of the
 # launches that are timed. A `BoundedCache` is a dict that is emptied when it is full.
-_sound_tensors: WeakValueDictionary[int, Any] = WeakValueDictionary()  # by their `id`
+_checked_tensors: WeakValueDictionary[int, Any] = WeakValueDictionary()  # by their `id`
 _rebuilt_addresses: BoundedCache[int, bool] = BoundedCache(4096)
 
 
@@ -51,6 +51,7 @@ class AddressArgument:
 
 def register_address_type() -> None:
     """Teach optrace to record an `AddressArgument`, and to rebuild the integer or the tensor from it."""
+    # It takes the class, a function that gives what to record, a function that undoes that, and a name for case files.
     register_type(AddressArgument, lambda argument: argument.fields, _rebuild, "triton.addresses")
 
 
@@ -76,7 +77,7 @@ def has_stale_addresses(value: Any) -> bool:
     """Return whether a kernel's argument has integers that look like addresses, but point into no live tensor."""
     if type(value) is tuple:
         return any(map(has_stale_addresses, value))
-    is_known = value in _rebuilt_addresses if type(value) is int else id(value) in _sound_tensors
+    is_known = value in _rebuilt_addresses if type(value) is int else id(value) in _checked_tensors
     integers = None if is_known else _integers_in(value)
     if integers is None:
         return False
@@ -84,7 +85,7 @@ def has_stale_addresses(value: Any) -> bool:
     if addresses and not _find_targets(addresses):
         return True
     if type(value) is not int:
-        _sound_tensors[id(value)] = value
+        _checked_tensors[id(value)] = value
     return False
 
 
@@ -195,7 +196,7 @@ def _rebuild(fields: dict[str, Any]) -> Any:
     table = torch.empty_strided(fields["shape"], fields["strides"], dtype=values.dtype, device=targets[0].device)
     table.copy_(values.reshape(table.shape))
     table.targets = targets
-    _sound_tensors[id(table)] = table
+    _checked_tensors[id(table)] = table
     return table
 
 

@@ -63,6 +63,7 @@ class _RecordingLauncher:
             if hook_recorders:
                 note_unseen(f"the Triton kernel {self._compiled.name}, whose Python source does not fit its launch")
             return False
+        # This is the kernel's recorder and the description of its op, or None if nothing records the kernel.
         recording = recording_of(kernel)
         if recording is None:
             return False

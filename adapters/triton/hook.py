@@ -35,6 +35,7 @@ def attach(recorder: Recorder, everywhere: bool) -> Iterator[None]:
 @cache
 def _wrap_launch_methods() -> None:
     """Wrap the methods that launch kernels, once. The wrappers stay, and do nothing while no recorder is attached."""
+    # This records the launches of compiled kernels, and leaves out those with which the autotuner times a kernel.
     patch_triton()
     for cls in (JITFunction, InterpretedFunction):
         cls.run = _with_recording(cls.run)

@@ -59,6 +59,6 @@ def record(kernel: Any, op: Op, recorder: Recorder) -> Any:
 
 
 def patch_triton() -> None:
-    """Patch Triton so that launches of compiled kernels are recorded, and the autotuner's trial launches are not."""
+    """Patch Triton so that launches of compiled kernels are recorded, and the autotuner's timing launches are not."""
     hide_autotuning()
     watch_compiled_kernels()

@@ -16,7 +16,8 @@ from triton.compiler import CompiledKernel
 _DOT_IN_TF32 = re.compile(r"tt\.dot .*inputPrecision = tf32\b.* : tensor<[\dx]+xf32>")
 
 _launch_metadata = CompiledKernel.launch_metadata  # Triton calls this method for each launch.
-_open_notes: dict[object, set[str]] = {}  # one for each open block, of any thread: autograd launches from its own
+# The set to fill for each `with` block that is open. All threads share this, since autograd launches from its own.
+_dtypes_by_open_block: dict[object, set[str]] = {}
 _uses_tf32_by_kernel: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
@@ -24,19 +25,19 @@ _uses_tf32_by_kernel: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 def noting_compute_dtypes(dtypes: set[str]) -> Iterator[None]:
     """Add `truncated_tfloat32` to `dtypes` when a kernel that uses TF32 is launched within the `with` block."""
     block = object()
-    _open_notes[block] = dtypes
+    _dtypes_by_open_block[block] = dtypes
     CompiledKernel.launch_metadata = _note_launch
     try:
         yield
     finally:
-        del _open_notes[block]
-        if not _open_notes:
+        del _dtypes_by_open_block[block]
+        if not _dtypes_by_open_block:
             CompiledKernel.launch_metadata = _launch_metadata
 
 
 def _note_launch(compiled: Any, *args: Any) -> Any:
     if _uses_tf32(compiled):
-        for dtypes in list(_open_notes.values()):
+        for dtypes in list(_dtypes_by_open_block.values()):
             dtypes.add("truncated_tfloat32")
     return _launch_metadata(compiled, *args)
 

@@ -3,6 +3,8 @@
 A `triton.jit` kernel may lie inside wrappers: autotuners and heuristics. A case has the values that the recorded
 kernel's wrappers chose, and its grid fits those values. So replay launches the inner kernel and tunes nothing, but it
 does the rest of what the wrappers would do. `optrace bench` times all of this, so whatever is slow is cached.
+
+A *stale* address is an integer argument that pointed to memory in the recorded process, and points to no tensor here.
 """
 
 import re

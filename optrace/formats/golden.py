@@ -116,6 +116,7 @@ def with_golden(case: Case, root: Path, rank: int = 0) -> Case:
         for name, file_name in _file_names(case.record, rank).items()
     }
     record = map_tensors(case.record, lambda name, tensor: replace(tensor, values=values[name]))
+    # The last argument is the object from which the case reads its values.
     return Case(record, case.path, case.id, case.in_suite, GoldenValues(folder))
 
 

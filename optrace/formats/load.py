@@ -54,25 +54,25 @@ def scan_files(paths: Iterable[Path], ops: MaskLike = None) -> Iterator[Case | C
             if isinstance(case_or_error, CaseError) or is_selected(case_or_error.op):
                 has_yielded = True
                 yield case_or_error
-    hint_by_entry = _hints_for_misspelt_entries(mask, seen_ops)
+    suggestion_by_entry = _suggestions_for_misspelt_entries(mask, seen_ops)
     if not has_yielded:
-        raise UsageError(_explain_empty_selection(ops, seen_ops, hint_by_entry))
-    for entry, hint in hint_by_entry.items():
-        yield CaseError(f"no case matches {entry!r}{hint}")
+        raise UsageError(_explain_empty_selection(ops, seen_ops, suggestion_by_entry))
+    for entry, suggestion in suggestion_by_entry.items():
+        yield CaseError(f"no case matches {entry!r}{suggestion}")
 
 
-def _hints_for_misspelt_entries(mask: Mask, ops: set[str]) -> dict[str, str]:
+def _suggestions_for_misspelt_entries(mask: Mask, ops: set[str]) -> dict[str, str]:
     """Return a "did you mean" clause for each entry that matches no op, but resembles one that is not selected."""
     left_out = [op for op in ops if op not in mask]
-    hint_by_entry = {entry: suggest_ops(entry, left_out) for entry in mask.unmatched(ops)}
-    return {entry: hint for entry, hint in hint_by_entry.items() if hint}
+    suggestion_by_entry = {entry: suggest_ops(entry, left_out) for entry in mask.unmatched(ops)}
+    return {entry: suggestion for entry, suggestion in suggestion_by_entry.items() if suggestion}
 
 
-def _explain_empty_selection(mask: MaskLike, ops: set[str], hint_by_entry: dict[str, str]) -> str:
+def _explain_empty_selection(mask: MaskLike, ops: set[str], suggestion_by_entry: dict[str, str]) -> str:
     if not ops:
         return "there are no cases"
-    hints = "".join(hint_by_entry.values()) or f"; the ops are {list_ops(ops)}"
-    return f"no case matches {mask!r}{hints}"
+    advice = "".join(suggestion_by_entry.values()) or f"; the ops are {list_ops(ops)}"
+    return f"no case matches {mask!r}{advice}"
 
 
 def read_cases(path: Path) -> list[Case | CaseError]:

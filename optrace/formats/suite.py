@@ -54,6 +54,7 @@ def _read_entries(entries: list[LocatedObject], path: Path) -> Iterator[Case | C
             name = entry.field("case_name", str | int, "case")
             case_id = _unused_name(f"{index}_{name}", used_ids)
             used_ids.add(case_id)
+            # An error in here gets the line at which the entry starts.
             with entry.locate_errors(None):
                 _check_encodable(entry)
                 check_entry_keys(entry)

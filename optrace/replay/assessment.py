@@ -95,6 +95,7 @@ class Assessment:
 
     def _judge(self, actual: Observation) -> Verdict:
         record = self.case.record
+        # Clobbered inputs are those that the kernel may overwrite, so changes to them are left out.
         actual = without_clobbered_inputs(actual, self._clobbered)
         recording = None
         if record.outcome and record.status == "ok":
@@ -197,6 +198,7 @@ class Assessment:
     def _judge_by_reference(self, actual: Observation, reference: Reference, recording: Observation | None) -> Verdict:
         is_form_checked = recording is not None and judging.have_same_structure(actual, recording)
         inputs = self._inputs()
+        # `observe_precisely(None)` gives the precise observation for unchanged inputs, or None if there is none.
         if reference.is_builtin and is_form_checked and (precise := self.evidence.observe_precisely(None)):
             verdict = self._judge_with_evidence(actual, precise)
             if verdict.passed or self._is_failure_in_double_final(verdict, precise):
@@ -249,7 +251,8 @@ class Assessment:
             precise=self.evidence.observe_precisely,
             recorded=(lambda: None) if is_recording else self.evidence.observe_recording,
         )
-        wanted_nudges: list[object] = []  # the changes of the inputs on which the judge would like to run the kernel
+        # A nudge is a slight change of the inputs. This collects those on which the judge would like to run the kernel.
+        wanted_nudges: list[object] = []
         verdict = judge(actual, nudged_kernel=wanted_nudges.append)
         if not wanted_nudges:
             return verdict

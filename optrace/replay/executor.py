@@ -89,6 +89,7 @@ class Executor:
             adapters.collectives(adapters.collective_framework()).select(plan.device)
         if plan.golden and case.in_suite:
             case = with_golden(case, plan.golden)
+        # If the call touches only some rows of a tensor, and the case does not say which, they are guessed.
         case = _with_frameworks_knowledge(case).with_guessed_rows()
         kernel = self.find_kernel(case)
         if not with_reference:
@@ -121,6 +122,7 @@ class Executor:
         record = case.record
         if builtin is None and self.references is None:
             return None
+        # `has_float64_reference` says that the user passed `--ref float64`.
         is_builtin_wanted = builtin is not None and self.plan.has_float64_reference
         if self.references:
             try:

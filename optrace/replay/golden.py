@@ -1,9 +1,9 @@
 """Making a golden: the inputs of a suite's case, and the outputs that a reference gives for them, saved as files.
 
 A suite is a JSON file that lists cases. A collective case runs on several ranks, and its golden has the values of each.
-An `Observation` holds all that one call returned or changed.
-An `Executor` has imported the user's modules, and runs cases in its own process. A `Death` stands in place of the
-result of a worker that crashed or hung.
+An `Observation` holds all that one call returned or changed. An `Executor` has imported the user's modules, and runs
+cases in its own process. A `Death` stands in place of the result of a worker that crashed or hung. A `Pool` is a set of
+worker processes. An `Output` is one value in an observation, and its `array` has the elements.
 """
 
 from collections.abc import Iterator

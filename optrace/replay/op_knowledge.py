@@ -53,6 +53,7 @@ def declared_compute_dtype(record: Record, device: str | None, launch_dtypes: It
 def noting_launch_dtypes(dtypes: set[str]) -> Iterator[None]:
     """Add to `dtypes` each lower precision in which a kernel that is launched within the block computes float32."""
     with ExitStack() as stack:
+        # These are the kernel languages, such as Triton, that can tell in which precision a launch computes.
         for language in adapters.launch_precisions():
             stack.enter_context(language.noting_compute_dtypes(dtypes))
         yield

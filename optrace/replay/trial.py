@@ -64,6 +64,7 @@ class Trial:
         """Run the kernel and judge it. Raises `Unsupported` if the kernel or the reference declines the case."""
         verdict = self._run_and_judge()
         # A built-in op may serve as the reference unasked. That does not count as the `--ref` that the user gave.
+        # `has_float64_reference` says that the user passed `--ref float64`, which does ask for the built-in op.
         is_asked_for = self.reference is not None and (self.plan.has_float64_reference or not self.reference.is_builtin)
         verdict.lacks_reference = bool(self.plan.ref) and not is_asked_for
         return verdict
@@ -102,6 +103,7 @@ class Trial:
             self._run_kernel(may_be_invalid=False)
 
     def _compare(self, actual: Observation) -> Verdict:
+        # `uses_double` says whether results in float64 may be computed at all.
         reference_in_double = (self.reference or self.reference_in_double) if self.plan.uses_double else None
         # The assessment compares the outputs with the expected ones. In doubt it asks for evidence: the reference's
         # results in float64, the recorded ones, and the kernel's own on slightly changed inputs.

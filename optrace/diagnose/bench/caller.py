@@ -4,6 +4,9 @@ A *mark* is a byte written to a socket, which the operating system stamps with t
 arguments that were built for a call, and an `Observation` all that the call returned or changed. A *glimpse* is a few
 elements of each result, which can be read within microseconds of the call's return. A `Workload` is a case, and says
 whether a call includes the backward pass.
+
+A case's *implementation* is the kernel or the reference, with what is known about it. A *launch* is a call of a GPU
+kernel, such as one of Triton's.
 """
 
 import os
@@ -94,6 +97,7 @@ class Caller:
     def find_gradients(self, case: Case) -> GradientRequest | None:
         """Run the case's kernel, and return a request for the gradients that it gives, or None if it gives none."""
         try:
+            # A trial is a case together with its kernel, ready to run.
             return self._executor.trial(case, with_reference=False).gradient_request()
         except FunctionRaised as error:
             raise Unsupported(f"on a repeated call: {error}") from error
@@ -246,6 +250,7 @@ def _are_inputs_altered(invocation: Invocation, changed: list[str]) -> bool:
     """Return whether a call overwrote or freed one of its inputs. Output buffers do not count."""
     for name, tensor in invocation.tensors.items():
         was_overwritten = tensor.role == "scratch" or (name in changed and tensor.role != "out")
+        # `why_missing` is set if the tensor's values cannot be read. `rows` are the only rows to read, if it is set.
         after = observe_tensor(invocation.live[name], rows=tensor.rows)
         was_freed = after.why_missing is not None  # as when JAX donates a buffer
         if was_overwritten or was_freed:

@@ -3,7 +3,7 @@
 Timed calls get other values than the recorded ones, and a `Variation` says in which inputs. If the kernel or the
 reference refuses those values, a milder variation is tried. The *referee* is the process that draws the values and
 judges the results. A `Workload` is a case, and says whether a call includes the backward pass. The `Plan` has the
-user's options.
+user's options. A `TimedCase` is the verdict on a case, with the times that were measured.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -112,9 +112,11 @@ class _CaseTimer:
 
     def _measure_on_recorded_values(self, refusal: str) -> TimedCase:
         """Time calls that all have the same values. `refusal` says why no others could be used."""
+        # `RECORDED` is the variation in which no input varies.
         timed = self._measure(RECORDED)
         # Without inputs, a result is a constant, which a kernel may rightly keep.
         tensors = self.setup.case.record.tensors.values()
+        # A call does not read a tensor whose role is "out" or "scratch".
         has_inputs = any(tensor.count and tensor.role not in ("out", "scratch") for tensor in tensors)
         if has_inputs and self._judges_calls:
             timed.is_verified = False
@@ -152,6 +154,7 @@ def _notes_on(timed: TimedCase, checker: CallChecker) -> Iterator[str]:
     """
     if checker.variation != RECORDED and not checker.has_reference:
         yield "its timed calls had other values than the recorded ones, and were not judged; pass --ref"
+    # Criteria are thresholds for errors. A kernel may declare its own.
     if checker.needs_own_criteria:
         yield "it passes only by its own criteria, which earns no speed-up; accept them with --criteria"
     if checker.wrong_calls:

@@ -26,7 +26,10 @@ _COLD_LOOK_NANOSECONDS = 100_000
 
 
 class CallMarks(NamedTuple):
-    """The times, in nanoseconds, of the marks that surround one call. They are sent in this order."""
+    """The times, in nanoseconds, of the marks that surround one call. They are sent in this order.
+
+    A *look* reads a few elements of the results. The first one is slow if the call has left work unfinished.
+    """
 
     started: int
     returned: int

@@ -70,6 +70,7 @@ class _FileValues:
 
 def without_values(case: Case, files: Mapping[str, Path]) -> Case:
     """Return the case with no expected values, and with the inputs in these files in place of the recorded ones."""
+    # The record is the content of the case's file. It describes each input and output, and may hold their values.
     record = map_tensors(case.record, lambda _, tensor: replace(tensor, values=None))
     return Case(record, case.path, case.id, source=_FileValues(case, files))
 

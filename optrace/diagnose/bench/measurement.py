@@ -5,7 +5,8 @@ chosen at random and judged, and the reference makes a round of those. Only such
 median is taken. The kernel cannot know which they will be, and no wrong call counts.
 
 A `Variation` says which inputs get other values than the recorded ones; with `RECORDED`, none does. *Weights* are a
-model's parameters, which change only once a round. The *referee* is the process that draws values and judges results.
+model's parameters, which change only once a round. The *referee* is the process that draws values and judges results. A
+`DrawnCall` is a case with the values for one call, and a `Timing` has a median and a mean time.
 """
 
 import random
@@ -52,6 +53,7 @@ class Measurement:
         self._checker = checker
         self._processes = checker.processes
         self._judges_calls = judges_calls and (checker.has_reference or checker.variation == RECORDED)
+        # The workload is the `recorded` case, and the `gradients` to compute if the backward pass is timed too.
         self._judges_recorded_call = judges_calls and not self._judges_calls and not checker.workload.gradients
         self._has_weights = bool(weights_among(checker.workload.timed_case(), checker.variation))
         record = checker.workload.recorded.record

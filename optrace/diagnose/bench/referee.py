@@ -30,7 +30,7 @@ class CaseSetup(NamedTuple):
     """What the referee has found out about a case."""
 
     case: Case  # as it is to be run: with the values of any golden, and with its framework's advice on valid inputs
-    has_reference: bool  # Calls with fresh values can be judged.
+    has_reference: bool  # Calls with other values than the recorded ones can be judged.
     has_users_reference: bool  # The reference is not a framework's own op, so it is timed too.
 
 
@@ -86,9 +86,11 @@ class Referee:
         self._drawer = CallDrawer(workload.timed_case(), self._folder)
 
     def list_variations(self) -> list[Variation]:
+        """Return the ways to vary the inputs, from the one that changes most to the one that changes least."""
         return self._drawer.list_variations()
 
     def draw_round(self, variation: Variation, call_count: int) -> list[DrawnCall]:
+        """Return calls that are to be made one after another, each with its own values."""
         return self._drawer.draw_round(variation, call_count)
 
     def is_valid(self, call: DrawnCall) -> bool:

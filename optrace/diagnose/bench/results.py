@@ -10,9 +10,9 @@ from optrace.model.elements import stored_count
 from optrace.model.record import Record
 from optrace.replay.checking.verdict import Verdict
 
-# A kernel is charged its mean time, and not its median, if the mean is larger both by this factor and by this time.
-_UNEVEN_FROM = 1.25
-_UNEVEN_FROM_SECONDS = 100e-6
+# A kernel's mean time counts, and not its median, if the mean is larger both by this factor and by this time.
+_MOST_MEAN_FACTOR = 1.25
+_MOST_MEAN_EXCESS_SECONDS = 100e-6
 
 
 class Timing(NamedTuple):
@@ -39,7 +39,7 @@ def charged_seconds(kernel: Timing, reference: Timing) -> float:
     A busy machine raises both means. So the kernel's mean is first divided by the reference's mean-to-median ratio.
     """
     mean = kernel.mean / max(1, reference.mean / reference.median)
-    is_uneven = mean > max(kernel.median * _UNEVEN_FROM, kernel.median + _UNEVEN_FROM_SECONDS)
+    is_uneven = mean > max(kernel.median * _MOST_MEAN_FACTOR, kernel.median + _MOST_MEAN_EXCESS_SECONDS)
     return mean if is_uneven else kernel.median
 
 
@@ -50,7 +50,7 @@ class TimedCase:
     verdict: Verdict
     kernel: Timing | None = None
     reference: Timing | None = None
-    is_verified: bool = False  # The timed calls had fresh values, and their results were right.
+    is_verified: bool = False  # The timed calls each had their own input values, and their results were right.
     calls: int = 1
     record: Record | None = None  # the content of the case's file, if that could be read
 

@@ -5,7 +5,7 @@ median: it was not the first of its round, and its result was right, if it could
 again, on the same values and with warm caches.
 
 In a `Round`, `calls` and `repeats` have a time for each call. `between_calls` is the rest of the round's time, and
-`waiting` is how long the process waited for a free core.
+`waiting` is how long the process waited for a free core. A `Timing` is the median and the mean time of one call.
 """
 
 import statistics
@@ -44,13 +44,14 @@ class RoundTally:
         self._repeats.append(times.repeats[position])
 
     def timing(self, hidden_seconds: float = 0, skips_slowest_call: bool = True) -> Timing:
-        """Return the time of one call. By default the mean leaves out the slowest, since one hiccup proves nothing.
+        """Return the time of one call. By default the mean leaves out the slowest, since it may be slow by chance.
 
         `hidden_seconds` is work that was done between calls, and is added to the mean. The repeats take the place of
         the samples if cold caches can explain all that they save.
         """
         mean = self._mean_call(skips_slowest_call) + hidden_seconds
         median = statistics.median(self.samples)
+        # This is how much quicker a call is with warm caches.
         cold_seconds = median - statistics.median(self._repeats)
         if 0 < cold_seconds <= self.cache_use.most_cold_seconds(median):
             return Timing.from_samples(self._repeats, mean * (1 - cold_seconds / median))
@@ -76,7 +77,7 @@ class RoundTally:
 def hidden_seconds(kernel: RoundTally, reference: RoundTally, limit: OverheadLimit) -> float:
     """Return the time, for each call, that the kernel's process spent between calls and that nothing explains.
 
-    This shows work that a kernel has moved off the clock. It is taken from a typical round, so a hiccup adds nothing.
+    This shows work that a kernel does outside its timed calls. A typical round is used, so chance adds nothing.
     """
     kernel_overhead = statistics.median_low(
         (each.between_calls - each.waiting) / len(each.calls) for each in kernel.rounds

@@ -1,8 +1,8 @@
 """Timing calls that another process makes.
 
-A *round* is several calls that the process makes one after another, without waiting for its parent in between.
-Around each call it sends *marks*, which the operating system stamps with the time. A `DrawnCall` is a case with the
-values for one call. A `Workload` is a case, and says whether a call includes the backward pass.
+A *round* is several calls that the process makes one after another, without waiting for its parent in between. Around
+each call it sends *marks*, which the operating system stamps with the time. A `DrawnCall` is a case with the values for
+one call. A `Workload` is a case, and says whether a call includes the backward pass. A `Plan` has the user's options.
 """
 
 import os
@@ -100,6 +100,7 @@ class Timer:
         if marks is None:
             raise CallFailed(calls[0], Verdict("error", "it interfered with the marks by which its calls are timed"))
         return Round(
+            # `marks` has an item for each call, which gives the time of the call and of its last repeat.
             calls=[call.seconds for call in marks],
             repeats=[call.repeat_seconds for call in marks],
             between_calls=whole - sum(map(_seconds_in_function, marks)),

@@ -4,7 +4,8 @@ Sizes shrink in ties: sets of equal sizes that have to change together, such as 
 Those sizes are the tie's members. A tie is free if the reference accepts a change of it alone, and bound if not. A
 bound tie may still shrink with followers: unequal sizes that change along with it.
 
-`state.best` is the smallest version of the case so far that still fails in the same way.
+`state.best` is the smallest version of the case so far that still fails in the same way, and `state.is_valid` tells
+whether the reference accepts a version. A `TieShrinker` tries shorter lengths for one tie, and updates `state.best`.
 """
 
 from optrace.diagnose.reduce.shrink import TieShrinker, likely_lengths_below

@@ -37,9 +37,10 @@ def expected_outcome(case: Case, expected: Observation, is_builtin: bool, with_v
     """Return an outcome with the reference's shapes and the case's dtypes. A reference may return wider dtypes.
 
     If the case declares no dtypes, the outcome is marked as unfinished. The kernel is then not judged by it, and it
-    only tells replay which sizes of fresh memory to fill with NaN.
+    only tells replay the sizes of the results, so that new memory of those sizes can be filled with NaN.
     """
     declarations = _find_declarations(case, expected)
+    # The leaves are by their path in the result, such as `result[0]`.
     leaves: dict[str, Node] = {}
     tensors: dict[str, Tensor] = {}
     for path, output in expected.result.items():
@@ -101,7 +102,7 @@ def _unused_name(name: str, taken: Container[str]) -> str:
 
 
 def _plain_node(output: Output) -> Node:
-    """Return the JSON for a leaf that is no tensor. Only numbers and None can be written again."""
+    """Return the JSON for a leaf that is no tensor. Any value but a number or None is marked as omitted."""
     if output.array is not None:
         # The number is encoded as a recorded argument is: first as a hashable key, and then as JSON.
         (key,) = ArgumentWalk().keys([output.array.item()])

@@ -104,4 +104,5 @@ def needs_output_buffers(trial: Trial) -> bool:
     if trial.reference and trial.reference.implementation:
         first = trial.reference.implementation
     record = trial.case.record
+    # A function takes buffers either as `outputs=`, or as parameters that stand for the case's outputs.
     return first.takes_outputs(record) or bool(flat.outputs_taken_as_buffers(record, first.parameters))

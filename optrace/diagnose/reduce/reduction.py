@@ -2,8 +2,8 @@
 
 A variant is a changed copy of the case, and `state.best` is the simplest variant so far that still fails in the same
 way. A tie is a set of sizes that have to change together. An `Acceptance` or a `Refusal` says whether the reference can
-run a case. A `Plan` holds the user's options for replay. A `Pool` is the worker process that runs cases, and a `Death`
-stands in place of the result of one that crashed or hung.
+run a case. A case's *outcome* says what the call returned and changed. A `Plan` holds the user's options for replay. A
+`Pool` is the worker process that runs cases, and a `Death` stands in place of the result of one that crashed or hung.
 """
 
 import dataclasses
@@ -53,7 +53,7 @@ def reduce_case(case: Case, plan: Plan, budget: float) -> Reduction:
     if plan.golden and case.in_suite:
         case = with_golden(case, plan.golden)
     with Pool(plan) as pool:
-        case = _with_small_pools(pool, case)
+        case = _with_whole_tensors(pool, case)
         acceptance = _ask_about_original(pool, case, plan)
         began = time.monotonic()
         state = ReductionState(pool, _as_variant(case, acceptance), acceptance, deadline)
@@ -77,7 +77,7 @@ def reduce_case(case: Case, plan: Plan, budget: float) -> Reduction:
     )
 
 
-def _with_small_pools(workers: Pool, case: Case) -> Case:
+def _with_whole_tensors(workers: Pool, case: Case) -> Case:
     """Return a case that keeps only some rows of a tensor as an ordinary small case, and any other case as it is.
 
     Raises `UsageError` if the case fails, and its small version does not.
@@ -85,7 +85,8 @@ def _with_small_pools(workers: Pool, case: Case) -> Case:
     if not any(tensor.rows for tensor in case.record.tensors.values()):
         return case
     try:
-        # Ordinary values are tried first, since they are easier to read. A few failures need NaN in the other rows.
+        # `with_whole_pools` cuts such a tensor down, and fills the rows that the case lacks. Ordinary values are tried
+        # first, since they are easier to read. A few failures need NaN (poison) in those rows.
         candidates = [with_whole_pools(case), with_whole_pools(case, poisons_other_rows=True)]
     except Unsupported as reason:
         raise UsageError(f"cannot reduce {case}: {reason}") from reason

@@ -1,7 +1,8 @@
 """Shrinking one tie, a set of sizes that change together, as far as the kernel still fails.
 
 A variant is a changed copy of the case, and `state.best` is the simplest variant so far that still fails in the same
-way. `Positions` are the ranges of indices along an axis that are kept.
+way. `Positions` are the ranges of indices along an axis that are kept. `state.try_variant` runs a variant, and makes it
+the best if it fails in that way.
 """
 
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from optrace.diagnose.reduce.state import FailureSearch
 from optrace.diagnose.variants.ties import Tie
 from optrace.diagnose.variants.variant import Positions, Variant
 
-_CHEAP_LENGTH = 130  # Lengths up to this cost little to try, and they show most bugs in tiling.
+_CHEAP_LENGTH = 130  # Lengths up to this are cheap to try, and show most bugs at the edges of blocks.
 _SHORT_LENGTHS = range(1, 9)
 _SMALL_DIVISORS = range(1, 65)
 

@@ -1,7 +1,8 @@
 """Simplifying the aliasing, strides and values of a failing case, and saying which of them the failure needs.
 
 A variant is a changed copy of the case, and `state.best` is the simplest variant so far that still fails in the same
-way. Plain values are small, regular numbers that are easy to read.
+way. `state.try_variant` runs a variant, and makes it the best if it fails in that way. Plain values are small, regular
+numbers that are easy to read.
 """
 
 import math

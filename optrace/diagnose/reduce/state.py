@@ -1,9 +1,9 @@
 """The state of a reduction: the smallest variant of the case that is known to fail, and the means to try others.
 
 A reduction searches for the smallest case that still fails in the same way. A variant is a copy of the case with other
-sizes, layouts or values. It is valid if the reference accepts it: that is, runs it without an error.
-An `Acceptance` or a `Refusal` is the reference's answer. A `Death` stands in place of the result of a worker that
-crashed or hung.
+sizes, layouts or values. It is valid if the reference accepts it: that is, runs it without an error. An `Acceptance` or
+a `Refusal` is the reference's answer. A `Death` stands in place of the result of a worker that crashed or hung. A
+`Pool` is a set of worker processes.
 """
 
 import time

@@ -2,9 +2,10 @@
 
 A *repro script* shows a kernel's failure where optrace is not installed. A `GradientRequest` says which inputs get a
 gradient, and into which outputs one is sent. That depends on the kernel, and will change once the kernel is fixed.
+
 An `Executor` has imported the user's modules, and runs cases in its own process. Its `Trial` is a case with its kernel
 and its reference. A `Death` stands in place of the result of a worker that crashed or hung. A `SmallChange` is a slight
-change of the inputs, or None.
+change of the inputs, or None. A `Plan` has the user's options.
 """
 
 from contextlib import suppress

@@ -1,7 +1,8 @@
 """Judging bfloat16 and 8-bit floats in a repro script, which shows a failure without optrace or ml_dtypes.
 
 NumPy has no such dtypes. In a script, their arrays are therefore structured arrays with one integer field, which is
-named after the dtype and holds the bits.
+named after the dtype and holds the bits. `Criteria` are thresholds for errors, and a `Comparison` says whether two
+arrays agree.
 """
 
 import json

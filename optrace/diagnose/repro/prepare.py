@@ -2,10 +2,13 @@
 
 A *repro script* shows a kernel's failure where optrace is not installed. A `Trial` is a case with its kernel and its
 reference. An `Observation` holds all that one call returned or changed. A *nudge* changes the inputs slightly, to show
-how sensitive the op is.
-A *jitter* is another small move of the inputs, which shows *kinks*: points with several valid gradients. A
-`GradientRequest` says which gradients to compute. A `Death` stands in place of the result of a worker that crashed or
-hung.
+how sensitive the op is. A *jitter* is another small move of the inputs, which shows *kinks*: points with several valid
+gradients. A `GradientRequest` says which gradients to compute. A `Death` stands in place of the result of a worker that
+crashed or hung.
+
+A `Plan` has the user's options, and a `Record` is the content of a case file. `Expectations` are the saved inputs and
+answers. A `SmallChange` is a nudge, a jitter or None. A tensor's `named_part` is the rows of it that the case keeps,
+which are usually all.
 """
 
 from contextlib import suppress
@@ -166,6 +169,7 @@ class _DataCollector:
         if element_count <= _MOST_JITTERED_ELEMENTS:
             # Judging uses two sizes of step: a tiny one, and the eps of the least precise dtype in the call.
             for step in (TINY_STEP, coarsest_eps(request, tensors, self._compute_dtype)):
+                # A line is three jitters in one direction.
                 lines = jitter_lines(inputs_to_jitter(expected), step) if step >= TINY_STEP else []
                 changes += [jitter for line in lines for jitter in line]
         return changes

@@ -1,7 +1,8 @@
 """A repro script's stand-ins for the random generator and the reference: both read what was saved for them.
 
 A *repro script* shows a kernel's failure where optrace is not installed. An `Observation` holds all that one call
-returned or changed. A *nudge* is a slight change of the inputs; each has its own saved answer.
+returned or changed. A *nudge* is a slight change of the inputs; each has its own saved answer. `Expectations` is the
+content of the file that has all those answers. An `Output` is one value that a call gave.
 """
 
 from dataclasses import dataclass
@@ -35,6 +36,7 @@ class SavedInputs:
         if not tensor.has_values:
             # The call only writes this buffer, so its values do not matter.
             if tensor.role == "out":
+                # `named_part` is the rows of the tensor that the case keeps, which are usually all.
                 return np.zeros(tensor.named_part.shape, numpy_dtype(tensor.dtype))
             tensor = replace(tensor, values=self.generated_inputs.get(name))
         # This reads the values from the case's file, or from a value file in its folder.
@@ -100,6 +102,7 @@ class SavedGradientReference:
 
 def gradients_key(request: GradientRequest) -> str:
     """Return the key under which the answer to a request is saved."""
+    # `inputs` get a gradient, and `sent_to` are those of the `outputs` into which one is sent.
     outputs = [f"{name} {tensor.dtype}" for name, tensor in request.outputs.items()]
     return f"of {list(request.inputs)} through {list(request.sent_to)} among {outputs}"
 

@@ -49,7 +49,7 @@ class Repro:
         self.case = Case(record, folder / CASE_FILE, record.op, source=SavedInputs(self._expectations.generated_inputs))
         self._impl = [_locate_kernel_file(name, folder.parent) for name in impl]
         self._options = options
-        _answer_to_the_name_optrace()
+        _register_copy_as_optrace()
 
     def main(self) -> int:
         """Print the verdict, and return the exit status."""
@@ -79,13 +79,14 @@ class Repro:
 
     def _has_expected_values(self) -> bool:
         record = self.case.record
+        # The op draws random numbers, or returns memory that it has not written, as `empty` does.
         if record.random or record.uninitialised:
             return False
         has_recorded_outputs = any(tensor.has_values for tensor in record.outputs.values())
         return self._expectations.observation is not None or (record.has_exact_inputs and has_recorded_outputs)
 
 
-def _answer_to_the_name_optrace() -> None:
+def _register_copy_as_optrace() -> None:
     """Make `import optrace` give the archive's copy, in a kernel's module and in a vendor's adapter.
 
     Their `@optrace.implements` and `optrace.Unsupported` must be those of the code that runs them.

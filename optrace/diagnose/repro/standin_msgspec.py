@@ -32,7 +32,7 @@ def asdict(struct: Struct) -> dict[str, Any]:
 
 
 def convert(value: Any, hint: Any) -> Any:
-    """Return decoded JSON as an instance of the type `hint`."""
+    """Return decoded JSON as an instance of `hint`, which is a type annotation."""
     origin = get_origin(hint) or hint
     parts = get_args(hint)
     if origin in (Union, UnionType):

@@ -38,6 +38,7 @@ def op(name: Any = None, **_: Any) -> Any:
 
 
 def capture(mode: int, **_: Any) -> AbstractContextManager[None]:
+    """Return a context manager that does nothing, because capture is always off in a script."""
     return nullcontext()
 
 

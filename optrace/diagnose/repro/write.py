@@ -57,9 +57,11 @@ if __name__ == "__main__":
 
 def write_repro(case: Case, plan: Plan, folder: Path) -> Path:
     """Write the script and its data, and return the script's path. An earlier script is replaced, with its data."""
+    # `world_size` is the number of processes that make the call together, and 0 for an ordinary call.
     if case.record.world_size:
         raise UsageError(f"{case} is a collective case, which a script cannot run: its ranks need optrace replay")
     earlier_files = _files_of_earlier_script(folder)
+    # This has the content of the case, the reference's answers (`expectations`), and the files of tensor values.
     data = prepare_script_data(case, plan)
     data_files = data.value_files | {
         CASE_FILE: render_case(data.record),

@@ -45,6 +45,7 @@ def stress(
         raise UsageError(f"stress needs a case from optrace.load, not a {type(case).__name__}")
     settings = StressSettings(parse_families(only), budget, seed)
     executor = executor_for_functions(impl, ref, criteria, device, compile, grad)
+    # The executor holds the kernel and the reference. There is one result for each family.
     results = Campaign([case], InProcessRunner(executor), settings).run()
     verdict = _verdict_on_all(results).for_case(case)
     if verdict.cause == "unreadable":

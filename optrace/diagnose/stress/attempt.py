@@ -35,7 +35,7 @@ class Attempt:
 
     @property
     def has_passed(self) -> bool:
-        """Whether the kernel ran and was not found wrong. A random result can get no more than that."""
+        """Whether the kernel ran and was not found wrong. With the status "ran", its values could not be compared."""
         return self.verdict is not None and self.verdict.status in ("pass", "ran")
 
     @property

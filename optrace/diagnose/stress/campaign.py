@@ -6,7 +6,10 @@ raises. A `Death` stands in place of the result of a job whose process crashed o
 
 A *task* is one family on one subject. The task that has had the least work so far goes next. Work is counted in calls
 and elements, and not in seconds, so that a seed always gives the same order.
-Calls of one *kind* differ only in their sizes, numbers and values. A `CallProber` runs changed copies of one call.
+
+Calls of one *kind* differ only in their sizes, numbers and values. A `CallProber` runs changed copies of one call. A
+`JobRunner` runs a *job*, which is a function of one case, in the process that has the kernel. A `FamilyResult` counts
+one family's tries, and holds what they found.
 """
 
 import heapq
@@ -160,6 +163,7 @@ class Campaign:
             return
         if prober is None:
             self._note_untried(Verdict("skipped", "the reference refuses the call") if is_sound else verdict)
+        # A new shape is slow if it has to be compiled, so the recorded shapes are tried first.
         elif prober.compiles_for_each_shape and prober.has_reference:
             self._add_families(prober, start, with_sizes=False)
             later = start + _HEAD_START_OF_RECORDED_SHAPES
@@ -179,6 +183,7 @@ class Campaign:
 
     def _add_families(self, prober: CallProber, start: float, with_sizes: bool = True) -> None:
         try:
+            # This asks the reference which sizes and values of the call may change.
             subject = study(prober, self.cases, with_sizes)
         except (Unsupported, CaseError) as error:
             self._note_untried(Verdict("skipped", str(error), cause="unreadable"))
@@ -239,6 +244,7 @@ class Campaign:
             can_be_reduced = is_fault(verdict) and verdict.cause != "timeout"
             if can_be_reduced and (prober := self._make_prober(with_whole_pools(case), seconds)):
                 subject = study(prober, self.cases)
+                # `habits.recorded` is the call as it was recorded. `dimensions` are its sets of sizes that can change.
                 attempt = Attempt(subject.habits.recorded)
                 if subject.dimensions and is_fault(derived_verdict := subject.judge(attempt)):
                     fault = reduce_failure(subject, attempt, derived_verdict)
@@ -252,6 +258,7 @@ class Campaign:
     def _make_prober(self, case: Case, seconds_of_recorded_call: float) -> CallProber | None:
         """Return the means to run variants of a case that has been judged, or None if its reference refuses it."""
         plan = self.runner.plan
+        # A case from a JSON suite has no values of its own. Its golden has them.
         if plan.golden and case.in_suite:
             case = with_golden(case, plan.golden)
         setup = self.runner.run(find_setup, case)
@@ -291,10 +298,11 @@ class Campaign:
         self.on_try()
         if verdict.passed:
             result.passes += 1
-        elif verdict.status == "ran":
+        elif verdict.status == "ran":  # The kernel returned, but its values could not be compared.
             result.note_untried(verdict)
         elif verdict.status == "error":
             self._note_limit(result, subject, attempt, verdict)
+        # `investigate` confirms the failure in a new process, and makes its case smaller.
         elif fault := investigate(subject, attempt, self._recent):
             self._note_fault(result, fault)
         self._recent.append((subject, attempt))

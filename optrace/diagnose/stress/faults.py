@@ -76,6 +76,7 @@ def reduce_failure(subject: Subject, attempt: Attempt, verdict: Verdict) -> Faul
 def _reduce_hang(subject: Subject, attempt: Attempt, verdict: Verdict) -> Fault:
     prober = subject.prober
     usual_limit = prober.time_limit
+    # `slowest_pass` is the seconds of the slowest call that has passed.
     prober.time_limit = min(usual_limit, max(_SHORTEST_HANG_SECONDS, 4 * prober.slowest_pass))
     try:
         shrinker, needs = _shrink(subject, attempt, verdict)
@@ -98,6 +99,7 @@ def _shrink(subject: Subject, attempt: Attempt, verdict: Verdict) -> tuple[Attem
 
 def _sizes_as_needs(subject: Subject, attempt: Attempt, variant: Variant) -> list[str]:
     """Return the variant's sizes as what the failure needs, if the attempt had nothing unusual but its sizes."""
+    # `habits.recorded` is the call as it was recorded.
     is_resized = attempt.variant.shapes not in (subject.base.shapes, subject.habits.recorded.shapes)
     sizes = describe_new_sizes(subject, variant)
     return [f"sizes such as {sizes}"] if is_resized and sizes and not attempt.need else []
@@ -121,8 +123,8 @@ def _judge_in_new_process(subject: Subject, attempt: Attempt) -> Verdict:
 def _passes_without_sequence(subject: Subject, attempt: Attempt, verdict: Verdict) -> bool:
     """Return whether the calls of a sequence are right alone. If one is not, that is another family's fault."""
     variants = [attempt.variant]
-    # `why_fixed` is empty, or says why the call's sizes and values cannot be changed. The other call may then be
-    # invalid.
+    # `why_fixed` is empty, or says why the call's sizes and values cannot be changed. In that case the other call of
+    # the sequence may be invalid.
     may_come_from_other_call = verdict.status == "crash" and not subject.why_fixed
     if may_come_from_other_call and attempt.other_call and (other := attempt.other_call(attempt.variant)):
         variants.append(other)
@@ -162,6 +164,7 @@ def _fault(subject: Subject, attempt: Attempt, verdict: Verdict, needs: list[str
 
 def describe_new_sizes(subject: Subject, variant: Variant) -> str:
     """Return a text such as "x.shape[1] = 17" for the dimensions that are not as in the subject's base."""
+    # A dimension is a set of sizes (`tie.members`) that change together, and its length is their common value.
     usual = subject.lengths_in(subject.base)
     return ", ".join(
         f"{name_of_size(variant.record, dimension.tie.members[0])} = {length:,}"

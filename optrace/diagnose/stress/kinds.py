@@ -31,7 +31,9 @@ def _kind_of(case: Case) -> Hashable:
     numbers = {
         path: type(value).__name__ for path, value in number_arguments(record).items() if not isinstance(value, bool)
     }
+    # Each number among the arguments is replaced by the name of its type.
     without_numbers = with_arguments(record, numbers)
+    # `state` has the framework's settings during the call, such as autocast.
     arguments = repr((without_numbers.args, without_numbers.kwargs, without_numbers.params, record.state))
     return arguments, *map(_kind_of_tensor, record.tensors.values())
 
@@ -42,7 +44,7 @@ def _kind_of_tensor(tensor: Tensor) -> Hashable:
 
 
 def _unsuitability(case: Case) -> tuple[object, ...]:
-    """Return a sort key. A good case has its values, and no sizes that are 1 or are equal by chance."""
+    """Return a sort key. A good case has its inputs' values, and no sizes that are 1 or are equal by chance."""
     shapes = [tensor.shape for tensor in case.record.tensors.values()]
     element_count = max(sum(tensor.count for tensor in case.record.tensors.values()), 1)
     return (

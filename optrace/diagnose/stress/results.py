@@ -1,8 +1,8 @@
 """What one family of stress found for one op.
 
-A *fault* is a wrong value, an overrun, a crash or a hang. A *limit* is a valid call on which the kernel raised.
-A *family* is one way to derive calls from a recorded one, such as other sizes. A verdict is blocked if the kernel could
-not be judged, for a reason that the user has to remove.
+A *fault* is a wrong value, an overrun, a crash or a hang. A *limit* is a valid call on which the kernel raised. A
+*family* is one way to derive calls from a recorded one, such as other sizes. A *try* is one such call, or one sequence
+of calls. A verdict is blocked if the kernel could not be judged, for a reason that the user has to remove.
 """
 
 from dataclasses import dataclass, field, replace

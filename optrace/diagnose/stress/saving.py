@@ -1,7 +1,7 @@
 """Writing a fault as a case, and naming the command that shows it again if `optrace replay` does not.
 
-A *fault* is a failure of the kernel on a derived call. A `FamilyResult` is what one family found for one op. A `Plan`
-holds the user's options for replay.
+A *fault* is a failure of the kernel on a derived call. A *family* is one way to derive calls, such as other sizes. A
+`FamilyResult` is what one family found for one op. A `Plan` holds the user's options for replay.
 """
 
 import shlex

@@ -26,7 +26,7 @@ _SHORTEST_WORTH_NAMING = 9  # Most failures need a few elements, and that tells 
 class AttemptShrinker:
     """A search for a smaller variant on which an attempt fails in the same way. `best` is the smallest so far."""
 
-    has_reference = True
+    has_reference = True  # `TieShrinker`, which tries shorter lengths for one dimension, reads this.
 
     def __init__(self, subject: Subject, attempt: Attempt, verdict: Verdict) -> None:
         self._subject = subject
@@ -66,6 +66,7 @@ class AttemptShrinker:
                 yield f"{name_of_size(self.best.record, size)} = {length:,}; {passing:,} passes"
 
     def _nearby_passing_length(self, dimension: Dimension, length: int) -> int | None:
+        # The subject's base is a small variant that passes.
         usual = dimension.tie.size_in(self._subject.base)
         # Only a plain change of sizes can be undone by drawing the values again.
         is_only_resized = not self._attempt.need and length != usual
@@ -86,7 +87,7 @@ class AttemptShrinker:
 
     def _repair(self, variant: Variant) -> Variant | None:
         """Return the variant with the habits of the op's inputs restored, or None if its lengths are not allowed."""
-        # A sequence of calls must still have other values and sizes to go to.
+        # A plain or a fenced attempt is one call. A sequence of calls needs room for other values and sizes.
         shortest = 1 if self._attempt.is_plain_call or self._attempt.is_fenced else 2
         old_lengths = self._subject.lengths_in(self.best)
         for dimension, length in self._subject.lengths_in(variant).items():

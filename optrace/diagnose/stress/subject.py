@@ -68,6 +68,7 @@ class Subject:
     def require_new_values(self) -> None:
         """Raise `NotTried` if the kernel can be judged only on the recorded values."""
         if self.why_fixed:
+            # `is_gap` says that the user could change that, by giving `--ref`.
             raise NotTried(self.why_fixed, is_gap=not self.prober.has_reference)
 
     def lengths_in(self, variant: Variant) -> dict[Dimension, int]:
@@ -75,9 +76,8 @@ class Subject:
 
     def at_lengths(self, lengths: Lengths, generator: Generator) -> Variant | None:
         """Return the base with these lengths, or None if it cannot have them or would take too long."""
-        # An argument that the base had to lower, such as a length, starts again from its recorded value.
-        # `free_ints` are a variant's integer arguments, except those that only repeat a tensor's stride or element
-        # count.
+        # An argument that the base had to lower, such as a length, starts again from its recorded value. `free_ints`
+        # are the integer arguments that do not just repeat a tensor's stride or element count.
         untied: dict[Size, int] = {
             place: value
             for place, value in self.habits.recorded.free_ints.items()

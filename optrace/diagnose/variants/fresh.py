@@ -11,8 +11,9 @@ Nothing is known of the op, so each input keeps the properties on which an op mi
 | Sorted integers | The steps between them are shuffled | The order, the first and the last |
 | Masks, and constant integers | The real ones | Everything |
 
-If no float input changes, that may leave the call's result as it was. Then the other inputs change more: integers get
-other values within their range, masks are shuffled, and floats that are all 0 or all 1 count as data.
+A *mask* has only zeros and ones, or only zeros and very negative floats. If no float input changes, that may leave the
+call's result as it was. Then the other inputs change more: integers get other values within their range, masks are
+shuffled, and floats that are all 0 or all 1 count as data.
 """
 
 from collections.abc import Callable, Mapping

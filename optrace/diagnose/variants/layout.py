@@ -16,6 +16,7 @@ def with_shapes(tensors: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, .
         name: replace(tensor, shape=shapes[name], strides=_strides_for_shape(tensor, shapes[name]))
         for name, tensor in tensors.items()
     }
+    # Each group has the tensors that share one storage. Their offsets count bytes.
     for group in storage_groups(tensors):
         first = min(group, key=lambda name: group[name].offset)
         start = group[first].offset

@@ -38,6 +38,7 @@ def with_whole_pools(case: Case, poisons_other_rows: bool = False) -> Case:
     """
     if not any(tensor.rows for _, tensor in case.record.all_tensors):
         return case
+    # If the case has no values, and so does not say which rows the call touches, this makes a guess.
     case = case.with_guessed_rows()
     variant = Variant.from_case(case, with_outputs=False)
     pools = pools_among(case.record.tensors)
@@ -94,6 +95,7 @@ class _PoolCut:
         values = {}
         for place, page_size in self.indices.items():
             if isinstance(place, IntArgument):
+                # `free_ints` has the values of the integer arguments.
                 integers[place] = int(self._renumber(np.array(variant.free_ints[place]), page_size))
             else:
                 values[place] = self._renumber(variant.values[place], page_size)
@@ -108,6 +110,7 @@ class _PoolCut:
     def _fill(self, pool: Tensor, named_rows: Array, poisons_other_rows: bool) -> Array:
         shape = (len(self.kept), *pool.shape[1:])
         if poisons_other_rows:
+            # Poison is NaN, or an unlikely integer.
             others = poison_for(Tensor(pool.dtype, shape))
         elif named_rows.size:
             others = np.random.default_rng(0).choice(named_rows.reshape(-1), shape)

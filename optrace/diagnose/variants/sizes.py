@@ -16,7 +16,8 @@ from optrace.runtime.tensor_set import BUFFER_SUFFIX
 LARGEST_SETTING = 4
 # `params` are extra values that are passed only to an implementation that names them.
 _ARGUMENT_FIELDS = ("args", "kwargs", "params")
-_STRUCTURAL_KEYS = (*SEQUENCES, *MAPPINGS, "fields", "value")  # These are in the JSON, but not in the call.
+# These keys say what kind of container a node is. They are in the JSON, but not in the call.
+_STRUCTURAL_KEYS = (*SEQUENCES, *MAPPINGS, "fields", "value")
 
 NodePath: TypeAlias = tuple[str | int, ...]  # the keys that lead to a node, such as `("args", 2, 0)`
 

@@ -84,6 +84,7 @@ class Variant:
     @cached_property
     def tensor_set_parts(self) -> set[str]:
         """The names of the tensors that a `TensorSet` packs into one buffer. They cannot be resized or moved."""
+        # A `TensorSet` is an argument of several tensors in one buffer. The name of that buffer has this suffix.
         parts: set[str] = set()
         for group in storage_groups(self.layouts):
             if any(name.endswith(BUFFER_SUFFIX) for name in group):

@@ -87,6 +87,7 @@ class FlatCall:
             self._add_note(f"the call raised {outcome.raised}" if outcome.raised else "the call never finished")
         tensors_after_call = record.tensors | record.outputs
         if outcome.result is not None:
+            # The leaves are the values in the result that are not containers.
             for path, leaf in leaves(outcome.result, "result"):
                 self._add_result(path, leaf, tensors_after_call)
         out_buffers = [name for name in record.tensors if self._is_out_buffer(name)]

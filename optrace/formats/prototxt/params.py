@@ -58,6 +58,7 @@ def field_lines(name: str, node: Node) -> list[str]:
     if node is None:
         return block_lines(name, [])
     tag = tag_of(node)
+    # `MAPPINGS` has the tags of the kinds of dict.
     if tag in MAPPINGS and node[tag]:  # an empty dict is unsupported, since it would be read back as None
         body = [line for key, item in mapping_items(node[tag]) for line in field_lines(key, item)]
         return block_lines(name, body)

@@ -1,7 +1,8 @@
 """Reading and writing the `random_data { ... }` block of a prototxt, which says how a tensor's values are drawn.
 
-optrace can draw two kinds. `UNIFORM` is the distribution `Minstd`, which gives the same bits as the test program of
-the mlu-ops library. `GAUSSIAN` is `Gaussian`, which gives other values of the same distribution.
+optrace can draw two kinds. `UNIFORM` is the distribution `Minstd`, which gives the same bits as the test program of the
+mlu-ops library. `GAUSSIAN` is `Gaussian`, which gives other values of the same distribution. A `TextBlock` is a parsed
+`name { fields }`. Its `value(field, parse, default)` reads one field.
 """
 
 import math

@@ -4,7 +4,7 @@ A file's *baseline* is the device that gives its expected values. If that is the
 them and ignores any stored outputs. *Remarks* are what a file says that optrace does not act on, but keeps for export.
 
 A `Record` is the content of a case, and its `Outcome` has the outputs. *Criteria* map each error metric to its
-threshold.
+threshold. A `Node` is a value in the JSON form in which a case stores arguments.
 """
 
 from pathlib import Path

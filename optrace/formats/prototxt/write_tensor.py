@@ -52,6 +52,7 @@ class TensorBlockWriter:
     ) -> None:
         self._case = case
         self._remarks = remarks
+        # This says whether values are written as numbers, as hex or in files. With "auto", their size decides.
         self._encoding = encoding
         self._add_note = add_note
         self._next_seed = _FIRST_SEED

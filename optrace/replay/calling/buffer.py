@@ -83,6 +83,7 @@ class GuardedBuffer:
     def tensor_at(self, device: str, address: int) -> str | None:
         """Return the name of a tensor that was built around this address, if there is one."""
         for (name, tensor), (_, start) in zip(self._block.tensors.items(), self._initial_locations, strict=True):
+            # `extent` is the range of bytes that the tensor covers, counted from its first element.
             low, high = tensor.extent
             if start and low <= address - start < high and tensor.device.partition(":")[0] == device.partition(":")[0]:
                 return name
@@ -127,6 +128,7 @@ class GuardedBuffer:
         memory = self._block.memory
         adapter = adapters.adapter_of(type(self._storage))
         is_uploaded_copy = adapter is None or adapter.locate(self._storage)[1] != memory.ctypes.data
+        # A copy on a device is checked in full, piece by piece. On the host, only pages that may have been written are.
         ranges = split_range(0, memory.size) if is_uploaded_copy else ranges_maybe_written(memory)
         with suppress(Unsupported):  # The call has freed the storage.
             return find_stray_write(self._block, ranges, self._read_range)

@@ -37,7 +37,7 @@ class Guard:
         self._before = slice(block.used.start - GUARD_BYTES, block.used.start)
         self._after = slice(block.used.stop, None)
         may_have_gaps = len(block.tensors) > 1 or first.strides is not None
-        # A block that has a `pattern` is filled with it already, and is checked for changes to it elsewhere.
+        # If `block.pattern` is set, the whole block is already filled with that, and other code checks it for changes.
         self._guards_gaps = may_have_gaps and block.pattern is None and _can_afford_gaps(block)
         if self._guards_gaps:
             block.memory[block.used] = self._gap_filler()

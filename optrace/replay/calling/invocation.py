@@ -63,6 +63,7 @@ class Invocation:
     ) -> None:
         self._case = case
         has_pools = any(tensor.rows for _, tensor in case.record.all_tensors)
+        # These rules say what a pool's other rows hold, and on which device a call with pools runs.
         self._pool_rules = PoolRules(case, is_reference) if has_pools else None
         self._poisons_pools = self._pool_rules is not None and self._pool_rules.uses_poison
         if self._pool_rules is not None:
@@ -108,6 +109,7 @@ class Invocation:
     def _initial_memory(self, name: str) -> Array:
         tensor, recorded = self.tensors[name], self._recorded_tensors[name]
         if tensor.role == "out":
+            # `named_part` is the rows of a pool that the call touches. For any other tensor it is the whole.
             return poison_for(tensor.named_part)
         memory = values_to_build_from(self._case, name)
         # Another framework has no lazily conjugated or negated views, so it gets the values that those stand for.
@@ -194,6 +196,7 @@ class Invocation:
         changed = self._changed_inputs(touched, copy)
         if result is None and self._output_buffers and "outputs" in self.kwargs:
             result = self.kwargs["outputs"]
+        # A flat case came from a format that has no signature, only lists of inputs and outputs.
         if self._case.record.flat:
             result, changed = self._outputs_of_flat_case(result, changed)
         stored = self._stored_tensors.stored() if self._stored_tensors else {}

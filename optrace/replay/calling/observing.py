@@ -43,7 +43,7 @@ def observe_result(
 
     `find_rows` takes the result's live tensors by path, and returns the named rows of those that have any.
     """
-    # The walk collects the result's tensors in order, and returns a key that describes the structure around them.
+    # This collects the result's tensors in order. `keys` gives a hashable description of the structure around them.
     flattener = ArgumentWalk()
     (structure,) = flattener.keys((result,))
     rows: list[Rows | None] = [None] * len(flattener.tensors)
@@ -107,6 +107,7 @@ def _observe_recorded_tensor(case: Case, tensors: dict[str, Tensor], with_values
             return Output(tensor, why_missing=outcome.ignored)
         if tensor.has_values:
             return Output(tensor, resolve_conj_neg(case.read_tensor(name, tensor), tensor))
+    # `omitted` says why capture did not keep the values.
     return Output(tensor, why_missing=tensor.encoded.omitted or _INPUTS_NOT_KEPT)
 
 

@@ -48,6 +48,7 @@ def widen(case: Case, nudge: Nudge | None = None) -> Case:
 
 def is_widened(case: Case) -> bool:
     """Return whether `widen` made this case, or the one that it was derived from."""
+    # `state` has the settings under which each framework runs the call.
     return any(settings.get("double") for settings in case.record.state.values())
 
 

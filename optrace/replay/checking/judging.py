@@ -2,8 +2,9 @@
 
 An `Observation` holds all that one call returned (`result`), wrote to its inputs (`changed`) or put into its arguments
 (`stored`). Each such value is an `Output`. The *recording* is the observation that a case stores. A `Match` pairs an
-output of the kernel with the expected one. A `Mismatch` is a failure that is found before values are compared. Output
-buffers are *poisoned* if they were filled beforehand with a pattern that shows what was not written.
+output of the kernel with the expected one. A `Mismatch` is a failure that is found before values are compared. A
+*nudge* is a slight change of the inputs. Output buffers are *poisoned* if they were filled beforehand with a pattern
+that shows what was not written.
 
 These functions run no kernel themselves, and change neither observation. So they serve a recorded case and the live
 tensors of a running program alike.
@@ -57,6 +58,7 @@ def judge_call(
         return mismatch.verdict
     # The op updates an input in place, and it is known that the trusted call left that input as it was.
     if not matches and expected.lists_all_changes and any(t.role == "inout" for t in inputs.tensors.values()):
+        # A weak pass is one that a kernel which does nothing would get too.
         return Verdict("pass", "could hardly have failed: the update rightly changes nothing", weak=True)
     outputs = {match.name: match.actual for match in matches}
     arithmetic = Arithmetic(rules.compute_dtype, inputs.finest_float)  # the dtypes that a right kernel may round to
@@ -75,6 +77,7 @@ def judge_call(
         verdict = judge_values(chosen, rules, inputs.coarsest_float, context_of)
         if verdict.passed:
             verdict.notes.append(OTHER_ANSWER)
+    # This adds a remark if a NaN may have come from rows of an input that the kernel should not have read.
     verdict.reason += explain_poison(verdict, inputs.tensors)
     return verdict
 

@@ -1,7 +1,8 @@
 """Explaining a failure in a call on a pool: a tensor of which the call touches only some rows, the *named* ones.
 
-Only the named rows of a pool are compared, and its other rows have NaN in them when the kernel runs. An `Observation`
-holds all that one call returned or changed, and an `Output` is one such value.
+Only the named rows of a pool are compared, and its other rows have NaN in them (*poison*) when the kernel runs. An
+`Output` is one value that a call returned or changed. A tensor's `row_indices` are its named rows, or None if it is no
+pool.
 """
 
 import math

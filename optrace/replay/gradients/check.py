@@ -76,12 +76,13 @@ class GradientCheck:
             actual = self._run_kernel(request)
         except (NoBackwardPass, FunctionRaised, Unsupported) as error:
             return self._verdict_without_gradients(request, error)
-        if actual.overrun:
+        if actual.overrun:  # This says where it wrote outside its tensors.
             return Verdict("fail", f"the backward pass {actual.overrun}", cause="overrun")
         if not actual.outputs_with_graph:
             return self._verdict_without_gradients(request, NoBackwardPass("its result has no graph"))
         if self.reference is None or self.why_incomparable:
             return self._unchecked(self.why_incomparable or _NEEDS_A_REFERENCE)
+        # The request's `sent_to` are the outputs into which a gradient is sent. `only_through` keeps just some of them.
         sent = request.only_through(actual.outputs_with_graph)
         try:
             expected = self._run_reference(sent)
@@ -188,8 +189,7 @@ class GradientCheck:
 
     def _observe_precisely(self, request: GradientRequest, change: SmallChange) -> ObservedGradients | None:
         """Return the reference's gradients in float64, or None if that fails or would show nothing new."""
-        # A `Jitter` moves the inputs to a nearby point. `can_widen` says whether any tensor is less precise than
-        # float64.
+        # A `Jitter` moves the inputs to a nearby point. `can_widen` says whether any tensor is narrower than float64.
         shows_something = isinstance(change, Jitter) or can_widen(self.case.record)
         if self.reference and self.plan.uses_double and shows_something:
             with suppress(NoBackwardPass):
@@ -205,6 +205,7 @@ class GradientCheck:
 
     @property
     def _expects_double(self) -> bool:
+        # `has_float64_reference` says that the user passed `--ref float64`.
         return self.plan.has_float64_reference and self.reference is not None and self.reference.is_builtin
 
     def _rules(self) -> JudgingRules:

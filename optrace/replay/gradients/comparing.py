@@ -53,6 +53,7 @@ class GradientComparison:
     def verdict(self) -> Verdict:
         """Return a pass if all gradients agree. A failure describes the first wrong one, and names the others."""
         verdicts = {name: self._judge_input(name) for name in self.request.inputs}
+        # Criteria are the user's thresholds for errors. With "exact", no difference is excused.
         if "exact" not in self.rules.criteria_for(Output()):
             verdicts |= {name: self._review_failure(name) for name in _names_of_failures(verdicts)}
         return _combine(verdicts)
@@ -86,6 +87,7 @@ class GradientComparison:
             return None if observed is None else as_observation(observed)
 
         def precise(nudge: Nudge | None) -> Observation | None:
+            # Any nudge that is not in these two lists is a probe.
             is_allowed = with_probes or nudge in (None, *SMALL_NUDGES, *LARGE_NUDGES)
             return as_evidence(self._remembered_precise(nudge)) if is_allowed else None
 

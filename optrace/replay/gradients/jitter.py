@@ -16,7 +16,7 @@ from optrace.model.record import Tensor
 from optrace.store.case import Case
 
 TINY_STEP = 2.0**-20  # 8 eps of float32: more than its rounding, and still felt by a reference that works in float32
-NEAR_SHARE = 0.25  # how far the third point of a line is, as a share of one step
+NEAR_SHARE = 0.25  # how far the third point of a `JitterLine` is, as a share of one step
 _LINE_COUNT = 8
 
 

@@ -35,7 +35,7 @@ class ElementsAtKinks(NamedTuple):
 
 class _NearbyGradients(NamedTuple):
     elements: NearbyValues
-    totals: NearbyValues  # of figures that are computed from many elements
+    totals: NearbyValues  # of numbers that are each computed from many elements, such as sums
 
 
 @dataclass

@@ -28,6 +28,7 @@ class NearbyValues:
         self._bend = np.zeros_like(expected)  # the largest distance of a line's values from a straight line
 
     def add_line(self, forward: Array, back: Array, near: Array) -> None:
+        """Add the values at the three points of one line to the summary."""
         # The point `near` lies `NEAR_SHARE` of a step forward.
         near_if_straight = back + (1 + NEAR_SHARE) / 2 * (forward - back)
         np.maximum(self._bend, np.abs(near - near_if_straight), out=self._bend)

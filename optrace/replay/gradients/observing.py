@@ -65,10 +65,11 @@ class GradientObserver:
             )
             outputs = passes.forward()
             observed.outputs_with_graph = tuple(name for name in request.outputs if name in outputs)
-            gradients = _backward_into_poison(passes, [invocation.tensors[name] for name in request.inputs])
+            gradients = _backward_into_nan_memory(passes, [invocation.tensors[name] for name in request.inputs])
             observed.gradients = {
                 name: observe_gradient(live, invocation.tensors[name]) for name, live in gradients.items()
             }
+            # If the call touches only some rows of an input, a gradient in any other row counts as a stray write.
             observed.overrun = find_stray_gradient(gradients, invocation.tensors, request.outputs.values())
 
         self.monitor.enter(self.stage, self.time_limit)
@@ -84,8 +85,9 @@ class GradientObserver:
         return observed
 
 
-def _backward_into_poison(passes: BothPasses, inputs: list[Tensor]) -> LiveTensors:
+def _backward_into_nan_memory(passes: BothPasses, inputs: list[Tensor]) -> LiveTensors:
     """Run the backward pass while new memory starts as NaN, which shows if part of a gradient is left unwritten."""
+    # `named_part` is the rows of the tensor that the call touches, which are usually all.
     sizes = [tensor.named_part.nbytes for tensor in inputs]
     with poisoned_allocations(devices_of(inputs), sizes):
         return passes.backward()

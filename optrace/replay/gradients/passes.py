@@ -1,7 +1,8 @@
 """Running the forward and the backward pass of one implementation, on arguments that are already built.
 
 A `GradientRequest` says which inputs get a gradient, and into which outputs an *incoming* gradient is sent. An output
-has a *graph* if its framework can send a gradient back from it. A *live* tensor is a framework's own object.
+has a *graph* if its framework can send a gradient back from it. A *live* tensor is a framework's own object. A `Record`
+is the content of a case file.
 """
 
 from collections.abc import Mapping
@@ -93,7 +94,8 @@ def _tensors_by_path(result: Any, kernel_paths: tuple[str, ...]) -> dict[str, An
     """
     if result is None or not kernel_paths:
         return {}
-    # The walk collects the result's tensors in order. Its key becomes JSON, whose leaves have paths like `result[0]`.
+    # `ArgumentWalk` collects the result's tensors in order, and gives a hashable description of the result, its key.
+    # `to_node` turns that into JSON. Its leaves, the values that are no containers, have paths like `result[0]`.
     walk = ArgumentWalk()
     (key,) = walk.keys([result])
     nodes = dict(leaves(to_node(key), "result"))

@@ -37,6 +37,7 @@ class GradientRequest:
 
 def inputs_needing_gradients(record: Record, insists: bool) -> tuple[str, ...]:
     """Return the inputs that needed a gradient in the recorded call. With `insists`, add the other float inputs."""
+    # `traits` are a tensor's flags, and `state` has each framework's settings during the call.
     needed = [
         name
         for name, tensor in record.tensors.items()

@@ -1,7 +1,8 @@
 """Making the forward and the backward pass into one ordinary call, so that they can be timed and judged together.
 
 A `GradientRequest` says which inputs get a gradient, and into which outputs an *incoming* gradient is sent. An
-`Implementation` is a kernel or a reference.
+`Implementation` is a kernel or a reference. A case's `record` is the content of its file, and its `outcome` says what
+the call returned.
 """
 
 from copy import copy

@@ -3,7 +3,8 @@
 A `Subject` is a recorded call with what is known about it, and its `base` is a small version of that call. A variant is
 a copy of the call with other sizes, layouts or values. The *incoming* gradient is the one that is sent into a result.
 An `Attempt` is a variant to judge, with words for what is special about it. `subject.prober` runs variants, and its
-`setup` says how the case is run.
+`setup` says how the case is run. `subject.dimensions` are the sets of sizes that can change together. The `plan` has
+the user's options.
 """
 
 from numpy.random import Generator
@@ -48,8 +49,9 @@ def _with_incoming_layout(variant: Variant, layout: IncomingLayout) -> Variant:
 
 
 def _forward_attempts(subject: Subject, generator: Generator) -> list[Attempts]:
-    """Return the other families' attempts, except those with zeros and ties, which may have several gradients."""
+    """Return the other families' attempts, but none with zeros or equal values, which may have several gradients."""
     base = subject.base
+    # These are random floats of the recorded size, of about 10, and of about 100.
     patterns = (FRESH_VALUES, LARGER_VALUES, LARGE_VALUES)
     sources = [float_attempts(subject, base, patterns, generator), index_attempts(subject, base, generator)]
     if subject.dimensions:

@@ -32,6 +32,7 @@ _HUGE = 1e30
 
 def attempts(subject: Subject, generator: Generator) -> Attempts:
     """Yield the call with NaN wherever the reference reads nothing."""
+    # This raises `NotTried` if the kernel can be judged only on the recorded values.
     subject.require_new_values()
     has_found_any = False
     for base in _bases(subject, generator):
@@ -43,6 +44,7 @@ def attempts(subject: Subject, generator: Generator) -> Attempts:
 
 
 def _bases(subject: Subject, generator: Generator) -> Iterator[Variant | None]:
+    """Yield the variants in which to search for unread elements. None stands for one that does not pass."""
     yield subject.base
     habits = subject.habits
     # These decide what is read. `free_ints` are the integer arguments.
@@ -50,11 +52,13 @@ def _bases(subject: Subject, generator: Generator) -> Iterator[Variant | None]:
         if habits.indices:
             shuffled = habits.with_new_indices(subject.base, generator, {})
             yield shuffled if shuffled and subject.passes(shuffled) else None
-        # The first other base is a variant with odd sizes.
+        # `other_bases` are more variants that pass. The first has odd sizes.
         yield from islice(subject.other_bases(), 1)
 
 
 def _attempts_on(subject: Subject, base: Variant, generator: Generator) -> Attempts:
+    # `ask` returns the reference's `results` and the inputs that it `changed`, which together are its `outputs`. It
+    # returns None if the reference refuses the call.
     answer = None if base.record.random else subject.prober.ask(base)
     if answer is None:
         return iter(())

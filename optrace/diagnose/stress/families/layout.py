@@ -80,6 +80,7 @@ def attempts(subject: Subject, generator: Generator) -> Attempts:
     if not _movable_inputs(subject, subject.base):
         raise NotTried("it has no tensor that can be laid out anew")
     yield from layout_attempts(subject, subject.base)
+    # These are more variants that pass, at other sizes. None stands for one that does not.
     for base in subject.other_bases():
         yield from layout_attempts(subject, base) if base else [None]
 
@@ -105,6 +106,7 @@ def _movable_inputs(subject: Subject, variant: Variant) -> list[str]:
     names = []
     # `tensor_set_parts` are tensors that are packed into one buffer, so that they cannot be resized or moved.
     must_keep_sharing = _written_inputs(subject, variant) | variant.tensor_set_parts
+    # Each group has the tensors that share one block of memory. The role "scratch" marks a workspace.
     for group in storage_groups(variant.record.tensors):
         if len(group) == 1 or must_keep_sharing.isdisjoint(group):
             names += [name for name, tensor in group.items() if tensor.count and tensor.role != "scratch"]
@@ -178,6 +180,7 @@ def _broadcast(subject: Subject, base: Variant, names: list[str]) -> Attempts:
             strides[axis] = 0
             values = np.broadcast_to(np.take(base.values[name], [0], axis), shape)
             tensor = _restrided(subject, base, name, tuple(strides))
+            # `repair` restores what the op may rely on, such as sorted rows. These floats must need no repair.
             if tensor and (name in habits.masks or are_close(habits.floats[name].repair(values), values)):
                 variant = _with_layouts(base, {name: tensor}).with_values({name: values})
                 yield Attempt(variant, f"{name} broadcast along dim {axis}")
@@ -209,6 +212,7 @@ def _passed_twice(subject: Subject, base: Variant, names: list[str]) -> Attempts
         if one.has_other_strides_than(other) and not _restrided(subject, base, second, one.element_strides):
             continue
         values = base.values[first]
+        # `conform` changes values into ones that the op can accept in that input. These must need no change.
         if second in floats and not are_close(floats[second].conform(values), values):
             continue
         apart = _with_layouts(base, {first: one, second: other})

@@ -19,7 +19,7 @@ from optrace.diagnose.variants.variant import Variant
 from optrace.runtime.memory import ALIGNMENT
 
 _MOST_INPUTS = 8
-# Lengths that leave a partial tile, and lengths at which a buffer ends at a fence without losing its alignment.
+# Lengths that leave a kernel's last block partly filled, and ones at which a buffer ends at a fence and stays aligned.
 _LENGTHS = ((37, 19, 13, 7, 5, 3), (48, 16), (1,), (133, 67, 3))
 _PLACES: dict[BufferEnd, str] = {"end": "past the end", "start": "before the start"}
 
@@ -34,6 +34,7 @@ def attempts(subject: Subject, generator: Generator) -> Attempts:
     for variant in _other_variants(subject, generator):
         plain = Attempt(variant)
         verdict = subject.judge(plain)
+        # The kernel wrote outside its tensors, or crashed, even without a fence.
         if verdict.cause in ("overrun", "signal"):
             yield plain
         elif verdict.status in ("pass", "ran", "fail"):
@@ -42,6 +43,7 @@ def attempts(subject: Subject, generator: Generator) -> Attempts:
 
 
 def _other_variants(subject: Subject, generator: Generator) -> Iterator[Variant]:
+    """Yield the call at other sizes. A dimension's `recorded` is its old length, and `rounded` gives a valid one."""
     by_length = sorted(subject.dimensions, key=lambda dimension: -dimension.recorded)
     choices = [
         {dim: lengths[min(number, len(lengths) - 1)] for number, dim in enumerate(by_length)} for lengths in _LENGTHS
@@ -63,6 +65,7 @@ def _with_extreme_indices(subject: Subject, generator: Generator) -> Attempts:
 
 
 def _fenced_attempts(subject: Subject, variant: Variant) -> Attempts:
+    """Yield a variant with a fence at each end of each input, and of the buffers that the kernel allocates."""
     names = [name for name, shape in variant.shapes.items() if 0 not in shape][:_MOST_INPUTS]
     for end, place in _PLACES.items():
         for name in names if subject.prober.setup.is_on_host else ():
@@ -70,8 +73,7 @@ def _fenced_attempts(subject: Subject, variant: Variant) -> Attempts:
             attempt = Attempt(variant, need, FencedArgument(name, end), is_fenced=True)
             yield attempt
             tensor = variant.tensors[name]
-            # If the tensor does not end on an aligned address, a gap is left before the fence, and could hide a stray
-            # read.
+            # If the tensor does not end on an aligned address, the padding before the fence could hide a stray read.
             if end == "end" and attempt.has_passed and (tensor.offset + tensor.extent[1]) % ALIGNMENT:
                 yield _without_gap(subject, attempt, FencedArgument(name, end, is_tight=True))
         need = f"a fence to show that it reads or writes {place} of a buffer that it allocates"

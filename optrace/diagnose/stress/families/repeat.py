@@ -33,7 +33,7 @@ _FEW_CALLS = 12
 _MANY_CALLS = 300  # A counter of 8 bits overflows within these.
 _LATER_CALLS = (1, 9)  # A kernel may hand out a few buffers in turn.
 _MOST_INPUTS = 6
-_MOST_BORROWED_ATTEMPTS = 8
+_MOST_CALLS_OF_OTHER_FAMILY = 8
 _IN_SAME_BUFFERS = "an earlier call with other values in {}, in the same buffers"
 
 
@@ -67,12 +67,14 @@ def _varying_inputs(subject: Subject) -> list[str]:
     habits = subject.habits
     if subject.why_fixed:
         return list(habits.floats)
+    # `data_integers` are integers that are no indices. `unchangeable` inputs must keep their values.
     return [*habits.floats, *habits.data_integers, *habits.masks, *sorted(habits.indices.keys() - habits.unchangeable)]
 
 
 def _with_other_values(subject: Subject, names: list[str], seed: int, variant: Variant) -> Variant:
     """Return the variant with other values in these inputs, and with the same plain arguments."""
     habits, generator = subject.habits, np.random.default_rng(seed)
+    # `conform` changes floats into ones that the op can accept in that input.
     for name in names:
         old = variant.values[name]
         if name in habits.floats and subject.why_fixed:  # Nothing can tell whether bolder changes are valid.
@@ -94,6 +96,7 @@ def _alternating(judged: Variant, other: Variant, need: str) -> Attempt:
 
 def _other_calls(subject: Subject, generator: Generator) -> Iterator[tuple[str, Variant]]:
     """Yield calls that differ from the base in something that a kernel may have left out of a cache's key."""
+    # A dimension is a set of sizes that change together, and its length is their common value.
     lengths = subject.lengths_in(subject.base)
     for dimension, length in lengths.items():
         for words, other_length in (
@@ -110,12 +113,12 @@ def _other_calls(subject: Subject, generator: Generator) -> Iterator[tuple[str, 
         if variant := subject.at_lengths(swapped, generator):
             yield "two sizes swapped", variant
     if not subject.why_fixed:
-        yield from _borrowed(scalar_attempts(subject, generator))
+        yield from _calls_of_other_family(scalar_attempts(subject, generator))
     if subject.prober.setup.has_strides:
-        yield from _borrowed(layout_attempts(subject, subject.base))
+        yield from _calls_of_other_family(layout_attempts(subject, subject.base))
 
 
-def _borrowed(attempts: Attempts) -> Iterator[tuple[str, Variant]]:
+def _calls_of_other_family(attempts: Attempts) -> Iterator[tuple[str, Variant]]:
     """Return the texts and variants of another family's first attempts, without those whose result may have NaN."""
     usable = (attempt for attempt in attempts if attempt and attempt.nan_allowance == "nowhere")
-    return ((attempt.need, attempt.variant) for attempt in islice(usable, _MOST_BORROWED_ATTEMPTS))
+    return ((attempt.need, attempt.variant) for attempt in islice(usable, _MOST_CALLS_OF_OTHER_FAMILY))

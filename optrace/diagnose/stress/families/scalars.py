@@ -50,7 +50,8 @@ def scalar_attempts(subject: Subject, generator: Generator) -> Attempts:
 
 def _changeable_arguments(subject: Subject) -> dict[NodePath, float]:
     habits, base = subject.habits, subject.base
-    # These integers follow from the tensors, or the reference ignores them, so they cannot be changed alone.
+    # These integers follow from the tensors, or the reference ignores them, so they cannot be changed alone. An
+    # argument under "params" counts only if both the kernel and the reference take it.
     fixed = {*habits.tied_sizes, *habits.arguments.dependent, *subject.ignored_ints, *base.derived_ints}
     arguments = {
         path: value
@@ -82,6 +83,7 @@ def _with_argument(base: Variant, path: NodePath, value: float) -> Variant:
     # `free_ints` are a variant's integer arguments, except those that only repeat a tensor's stride or element count.
     if IntArgument(path) in base.free_ints:
         return base.with_sizes({IntArgument(path): int(value)})
+    # JSON has no NaN or infinity, so a case spells those as `{"float": "nan"}`.
     node = value if math.isfinite(value) else {"float": str(value)}
     return base.with_record(with_arguments(base.original.record, {path: node}))
 

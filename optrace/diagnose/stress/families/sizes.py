@@ -1,10 +1,13 @@
 """The family `sizes`: empty, odd and prime sizes, either side of powers of two, and far larger ones.
 
-A `Subject` is a recorded call with what is known about it, and its `base` is a small version of that call.
-A `Dimension` is a set of sizes that change together, and its *length* is their common value. An `Attempt` is a derived
-call. Once it has been yielded, it has its verdict.
+A `Subject` is a recorded call with what is known about it, and its `base` is a small version of that call. A
+`Dimension` is a set of sizes that change together, and its *length* is their common value. `recorded` is its length in
+the recorded call, and `rounded` rounds a length up to one that it can have. An `Attempt` is a derived call. Once it has
+been yielded, it has its verdict.
+
 A *tile* is the block of elements that a kernel handles at a time. A *ladder* is a series of ever longer lengths. A
-variant is a copy of the call with other sizes.
+*granule* is a number of which the kernel needs a length to be a multiple. A variant is a copy of the call with other
+sizes.
 """
 
 import math
@@ -59,6 +62,7 @@ _RANDOM_ATTEMPTS = 120
 
 def attempts(subject: Subject, generator: Generator) -> Attempts:
     """Yield the call at other sizes."""
+    # This raises `NotTried` if the kernel can be judged only on the recorded values.
     subject.require_new_values()
     if not subject.dimensions:
         raise NotTried("no size was found that can change")
@@ -169,8 +173,8 @@ class _SizeSearch:
     def _with_random_arguments(self, variant: Variant) -> Variant:
         """Return the variant with other values for the arguments that may be lengths or positions."""
         habits = self._subject.habits
-        # `free_ints` are the integer arguments. One up to `LARGEST_SETTING` is taken for a setting, such as an axis.
-        # `tied_sizes` already change with a dimension.
+        # `habits` knows what the op may rely on in its arguments, and `free_ints` are the integer ones. One up to
+        # `LARGEST_SETTING` is taken for a setting, such as an axis. `tied_sizes` already change with a dimension.
         for place, value in habits.recorded.free_ints.items():
             largest = habits.arguments.largest_for(place, variant)
             if value > LARGEST_SETTING and place not in habits.tied_sizes and largest and largest > 1:

@@ -1,9 +1,9 @@
 """The family `values`: fresh, small, offset and large floats, other masks and indices, and other scalar arguments.
 
 A `Subject` is a recorded call with what is known about it, and its `base` is a small version of that call. A variant is
-a copy of the call with other sizes or values. Its *habits* are what the op may rely on in its inputs, such as a sign.
-An `Attempt` is a variant to judge, with words for what is special about it. `subject.prober` runs variants on the
-reference or the kernel.
+a copy of the call with other sizes or values. Its *habits* are what the op may rely on in its inputs, such as a sign. A
+*mask* is an input with two values that switch things on and off. An `Attempt` is a variant to judge, with words for
+what is special about it. `subject.prober` runs variants on the reference or the kernel.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -24,7 +24,7 @@ from optrace.model.elements import Array
 
 _MOST_INPUTS = 8
 _LARGEST_INT64 = 2**63 - 1
-_SMALLEST_SIZE_IN_FLOAT16 = 0.01  # The squares of smaller values are subnormal, and an honest kernel may round them.
+_SMALLEST_SIZE_IN_FLOAT16 = 0.01  # The squares of smaller values are subnormal, and a correct kernel may round them.
 _LARGE_INTEGER_BITS = {4: 25, 8: 33}  # by an integer's bytes: just too many for a float32, or for an int32
 
 
@@ -33,7 +33,7 @@ class FloatPattern(NamedTuple):
 
     words: str  # with `{}` for the names of the inputs
     make: Callable[[Array, float], Array]
-    suits_all_at_once: bool = True  # Otherwise a product of two such inputs would be beyond all reason.
+    suits_all_at_once: bool = True  # Otherwise a product of two such inputs would be far too large.
     is_small: bool = False
 
 
@@ -98,8 +98,10 @@ _INDEX_STYLES: tuple[IndexStyle, ...] = (*_INDEX_WORDS, "repeated", "even", "eve
 
 def attempts(subject: Subject, generator: Generator) -> Attempts:
     """Yield the call with other values."""
+    # This raises `NotTried` if the kernel can be judged only on the recorded values.
     subject.require_new_values()
     yield from _attempts_on(subject, subject.base, generator, scalar_attempts(subject, generator))
+    # These are more variants that pass, at other sizes. None stands for one that does not.
     for base in subject.other_bases():
         yield from _attempts_on(subject, base, generator) if base else [None]
 
@@ -127,6 +129,7 @@ def float_attempts(subject: Subject, base: Variant, patterns: Iterable[FloatPatt
             continue
         for chosen in (chosen for chosen in _each_and_all(names) if len(chosen) == 1 or pattern.suits_all_at_once):
             values = {name: _draw_floats(subject, base, name, pattern, generator) for name in chosen}
+            # An input's `size` is the typical magnitude of its recorded values.
             shrinkage = min(root_mean_square(values[name]) / subject.habits.floats[name].size for name in chosen)
             usual_size = subject.prober.setup.usual_result_size * min(shrinkage, 1)
             yield Attempt(base.with_values(values), pattern.words.format(" and ".join(chosen)), usual_size=usual_size)

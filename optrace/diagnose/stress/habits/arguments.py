@@ -1,7 +1,9 @@
 """The habits of a call's integer arguments: how they must change when its sizes and its index tensors do.
 
-A variant is a copy of the call with other sizes or values. An argument is *ignored* if the reference's result does not
-depend on it. The kernel may still depend on it, as on a block size, and then the reference cannot tell a wrong value.
+A variant is a copy of the call with other sizes or values. A `Size` says where a size stands: in an axis of a tensor,
+or in an integer argument. An argument is *ignored* if the reference's result does not depend on it. The kernel may
+still depend on it, as on a block size, and then the reference cannot tell a wrong value.
+
 *Habits* are what is true of the recorded inputs, and what the op may rely on. A *segment* is the stretch between two
 consecutive offsets. A `LaunchGrid` works out the grid of a kernel launch, such as Triton's, for other sizes.
 """
@@ -42,8 +44,7 @@ class ArgumentHabits:
         self._grid = LaunchGrid(recorded)
         self._measures = {measure: measure.value_in(recorded) for measure in measures}
         self._axes = {size: value for size, value in recorded.sizes.items() if isinstance(size, TensorAxis)}
-        # `free_ints` are a variant's integer arguments, except those that only repeat a tensor's stride or element
-        # count.
+        # `free_ints` are the integer arguments that do not just repeat a tensor's stride or element count.
         arguments = {place: value for place, value in recorded.free_ints.items() if place not in self._grid.places}
         # An integer up to `LARGEST_SETTING` is more likely a setting, such as an axis, than a size.
         self._followed = {
@@ -52,6 +53,7 @@ class ArgumentHabits:
             for measure, measured in self._measures.items()
             if value == measured and value > (1 if place in ignored else LARGEST_SETTING)
         }
+        # A ceiling is an ignored argument, such as a block size, that other amounts may have to stay within.
         self._ceilings = [place for place in ignored if arguments.get(place, 0) > LARGEST_SETTING]
         highest_rank = max(map(len, recorded.shapes.values()), default=0)  # A smaller integer may be an axis.
         products = [SizeProduct((axis,)) for axis, value in self._axes.items() if value > 1]

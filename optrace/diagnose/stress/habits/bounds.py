@@ -1,7 +1,8 @@
 """Bounds: the sizes of a call that an index, a length or an offset may have to stay within.
 
-A `Size` says where a size stands: in one axis of a tensor, or in one integer argument. Nothing tells which axis an
-index points into. So every size that the recorded indices fit in counts as a bound, until the reference shows more.
+A `Size` says where a size stands: in one axis of a tensor, or in one integer argument. A variant is a copy of the call,
+and its `sizes` has the value of each. Nothing tells which axis an index points into. So every size that the recorded
+indices fit in counts as a bound, until the reference shows more.
 """
 
 import math

@@ -46,8 +46,10 @@ class CallHabits:
         self.masks: dict[str, Array] = {}  # the values that each mask may hold
         self.data_integers: list[str] = []
         self.plain_numbers: set[str] = set()  # those of the data integers that may take any sign and size
+        # These are the sizes that belong to some tie.
         self.tied_sizes: set[Size] = set()
         self.unchangeable: set[str] = set()  # inputs that keep both their shapes and their values
+        # These are the sizes, and products of sizes, that indices may have to stay within.
         self._products = size_products(recorded)
         for name in recorded.values:
             self._classify(name)
@@ -97,6 +99,7 @@ class CallHabits:
                 habits.sentinel = 0
 
     def _argument_habits(self, ignored: Collection[IntArgument]) -> ArgumentHabits:
+        # A measure is an input's largest index or, if it is sorted, its largest step. An argument may have to equal it.
         measures = [IndexMeasure(name, of_steps=habits.is_sorted) for name, habits in self.indices.items()]
         return ArgumentHabits(self.recorded, measures, ignored)
 
@@ -105,6 +108,7 @@ class CallHabits:
         self.arguments = self._argument_habits(arguments)
 
     def note_ties(self, ties: Iterable[Tie]) -> None:
+        # A tie's members are equal sizes, and its followers are unequal ones that change along with them.
         self.tied_sizes = {size for tie in ties for size in (*tie.members, *tie.followers)}
 
     def note_plain_numbers(self, name: str) -> None:

@@ -17,7 +17,7 @@ from optrace.model.record import Tensor
 
 _MOST_ELEMENTS_STUDIED = 1 << 22
 _MASK_VALUE = 8192  # A value below minus this, such as -inf or -1e9, is taken for a masked one.
-_JITTER = 0.03  # the relative change that keeps drawn values from repeating
+_RELATIVE_NOISE = 0.03  # the relative change that keeps drawn values from repeating
 _FEWEST_FOR_A_PATTERN = 4  # Fewer elements may be sorted or equal by chance.
 
 
@@ -34,7 +34,7 @@ def is_mask(values: Array) -> bool:
 
 
 class FloatHabits:
-    """Draws new values for one float input, and bends any values to the habits of the recorded ones.
+    """Draws new values for one float input, and changes any values so that they keep its habits.
 
     The main input of a call is its first float input. That is the op's data, so it may take any sign and size.
     With `has_unit_rows`, each row keeps the Euclidean norm 1.
@@ -60,7 +60,7 @@ class FloatHabits:
         values = generator.choice(self._sample, shape)
         if not self.is_constant:
             with np.errstate(all="ignore"):
-                values = values * (1 + _JITTER * generator.standard_normal(shape))
+                values = values * (1 + _RELATIVE_NOISE * generator.standard_normal(shape))
         if self._masked is not None and 0 not in shape:
             masked = as_double(stretched(self._masked, shape))
             values = np.where(_is_masked(masked), masked, values)
@@ -150,6 +150,7 @@ class _Structure:
         is_special_matrix = self._is_symmetric or self._is_lower or self._is_upper
         self._has_positive_diagonal = is_special_matrix and bool((_diagonal(rows).real > 0).all())
         self._has_unit_diagonal = is_special_matrix and bool((_diagonal(rows) == 1).all())
+        # This says whether any of the flags above is true.
         self.is_special = any(vars(self).values())
 
     def allows_rows_of(self, length: int) -> bool:

@@ -49,6 +49,7 @@ class IndexHabits:
         self.sentinel = int(values.min(initial=0))  # It is 0 if there is none.
         self.sentinel_share = float((values < 0).mean()) if values.size else 0.0
 
+        # There is a bound for each size, or product of sizes, that the recorded integers fit in.
         self.bounds = bounds_on(self.highest, products, recorded)
         self.is_bound_confirmed = False  # The reference has shown that the integers are indices, and into what.
         self._may_be_labels = np.unique(present).size > self.highest - self._lowest  # They use every value of a range.
@@ -85,7 +86,7 @@ class IndexHabits:
             within_bounds = min(within_bounds, math.ceil(self._distribution.high) - 1)
         if self.is_bound_confirmed:
             return within_bounds
-        # The true bound may be a constant in the op's code, so the recorded integers are outgrown only with care.
+        # The true bound may be a constant in the op's code, so the largest recorded integer is at most doubled.
         return min(within_bounds, self.highest if self._may_be_labels else 2 * self.highest)
 
     def draw(self, variant: Variant, generator: Generator, style: IndexStyle, may_repeat: bool) -> Array | None:

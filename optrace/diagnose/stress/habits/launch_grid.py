@@ -3,7 +3,8 @@
 The case has only the grid's numbers, and not the code that computed them. So all the usual formulas are collected that
 give the recorded number. Other sizes are tried only where those formulas agree.
 
-A variant is a copy of the call with other sizes or values.
+A variant is a copy of the call with other sizes or values. An `IntArgument` is the place of an integer among the call's
+arguments. A *formula* is one `BlockCount`, or the product of two.
 """
 
 import math

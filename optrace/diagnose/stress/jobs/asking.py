@@ -86,6 +86,7 @@ def have_same_bits(first: Array, second: Array) -> bool:
 def find_setup(executor: Executor, case: Case) -> CallSetup | None:
     """Return how the case is run, or None if it cannot be."""
     try:
+        # Without its recorded results, the case of a built-in op gets that op as its reference.
         trial = executor.trial(without_result_values(case))
         answer = run_reference(trial)[1] if trial.reference else None
     except (Unsupported, CaseError):

@@ -50,6 +50,7 @@ class ClearErrorJudge:
     def __call__(
         self, actual: Array, expected: Array, criteria: Criteria, context: OutputContext, dtype: str | None
     ) -> Comparison:
+        # This is replay's usual comparison. `criteria` are the user's or the case's thresholds for errors.
         comparison = judge_with_escalation(actual, expected, criteria, context, dtype)
         if comparison or "exact" in criteria or actual.shape != expected.shape:
             return comparison
@@ -77,7 +78,7 @@ class ClearErrorJudge:
         return bool(errors.max(initial=0) == 1 and np.count_nonzero(errors) <= most_strays)
 
     def _room(self, expected: Array, context: OutputContext, precision: DType) -> Array:
-        """Return the error that each element may have without counting as wrong."""
+        """Return the room of each element: the error that it may have without counting as wrong."""
         coarsest_eps = max(precision.eps, *(DTYPES[tensor.dtype].eps for tensor in self.inputs), 0.0)
         eps = min(coarsest_eps, DTYPES["bfloat16"].eps)
         step = _nudge_step(eps, self._longest_axis)
@@ -127,6 +128,7 @@ def _at_least_row_mean(room: Array) -> Array:
 
 
 def _is_clear(comparison: Comparison, precision: DType) -> bool:
+    """Return whether a comparison has failed by a clear margin."""
     if comparison:
         return False
     is_finite = np.isfinite(comparison.metrics.get("max_abs_error", np.inf))

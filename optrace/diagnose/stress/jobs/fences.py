@@ -4,7 +4,9 @@ A *fence* is memory that no process may touch. A buffer is put right before one,
 access ends the process. A device has no fences. There, and wherever alignment leaves a gap, a *guard* takes its place:
 a known pattern, which shows stray writes.
 
-A `Trial` holds one case with its kernel and its reference. An `Invocation` is a case's arguments, built for a call.
+A `Trial` holds one case with its kernel and its reference. An `Invocation` is a case's arguments, built for a call, and
+its `live` tensors are the framework's own objects. A *procedure* takes a trial, makes its calls, and returns the
+verdict.
 """
 
 import ctypes
@@ -64,8 +66,7 @@ class FencedArgument:
 
     def _rebuild(self, group: dict[str, Tensor], live: dict[str, Any]) -> dict[str, Any]:
         """Return copies of the live tensors of one storage, beside a fence."""
-        # A `HostBlock` is the host memory of tensors that share one storage. Its own memory is swapped for fenced
-        # pages.
+        # A `HostBlock` is the host memory of tensors that share one storage. Here it gets fenced pages as that memory.
         block = HostBlock(group)
         pages, start = _pages_with_fences(
             block.memory.size, self.end, 1 if self.is_tight else ALIGNMENT, self.is_closed

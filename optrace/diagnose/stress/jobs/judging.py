@@ -99,7 +99,7 @@ class DerivedCallJob:
         except FunctionRaised as error:
             return Verdict("error", str(error), origin=error.origin)
         except (Unsupported, CaseError) as error:
-            # A valid call that the kernel declines is a limit of the kernel. Lack of memory is not.
+            # If the kernel declines a valid call, that is reported as a limit of the kernel. Lack of memory is not.
             is_declined = isinstance(error, Unsupported) and not isinstance(error, ReferenceRefuses)
             is_limit = is_declined and not isinstance(error.__cause__, MemoryError | OSError)
             return Verdict("error" if is_limit else "skipped", str(error), origin="declined")
@@ -127,8 +127,10 @@ def is_like_recorded(form: ResultForm, recorded: ResultForm, nan_allowance: NanA
 
     A result that overflows in the reference too proves nothing about a kernel.
     """
+    # `leaves` has the path, the dtype and the rank of each result. `with_nan` and `with_infinity` name outputs.
     if form.leaves != recorded.leaves or not form.resized_inputs <= recorded.resized_inputs:
         return False
+    # Such integers came from a division by zero, or from a NaN.
     if form.has_undefined_integers and not recorded.has_undefined_integers:
         return False
     newly_not_finite = (form.with_nan - recorded.with_nan) | (form.with_infinity - recorded.with_infinity)

@@ -1,7 +1,7 @@
 """Where the jobs of a stress test run: in a worker process, or in the caller's own.
 
-A job is a function `job(executor, case)`, whose executor has the user's kernel and reference. A `Death` stands in
-place of the result of a job whose process crashed or hung.
+A job is a function `job(executor, case)`, whose executor has the user's kernel and reference. A `Death` stands in place
+of the result of a job whose process crashed or hung. A `Pool` is a set of worker processes.
 """
 
 import faulthandler

@@ -1,7 +1,8 @@
 """Procedures that call a kernel several times, to show whether it carries anything over from one call to the next.
 
-A `Trial` holds one case with its kernel and its reference. Each procedure judges `trial`. `other` is another valid call
-of the same op. An `Invocation` is a case's arguments, built for a call, and an `Observation` is what that call did.
+A `Trial` holds one case with its kernel and its reference. Each procedure judges `trial`, whose `assess` gives the
+verdict on one call. `other` is another valid call of the same op. An `Invocation` is a case's arguments, built for a
+call, and an `Observation` is what that call did.
 """
 
 from typing import Any

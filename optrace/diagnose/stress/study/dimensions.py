@@ -1,8 +1,9 @@
 """Finding a call's dimensions: the ties that may change, each with the step by which it may.
 
-A *size* is one axis of a tensor, or one integer argument. A *tie* is a set of sizes that have to change together.
-A tie is *free* if it can change alone, and *bound* if unequal sizes, its *followers*, have to change with it.
-A variant is a copy of the call with other sizes or values. Its *habits* are what the op may rely on in its inputs.
+A *size* is one axis of a tensor, or one integer argument. A *tie* is a set of equal sizes, its *members*, that have to
+change together. A tie is *free* if it can change alone, and *bound* if unequal sizes, its *followers*, have to change
+with it. A variant is a copy of the call with other sizes or values. Its *habits* are what the op may rely on in its
+inputs.
 
 Only the reference is asked. References are lenient: they broadcast, cut slices short, and ignore what is too much. So
 sizes that were equal stay equal unless the reference clearly treats them apart.
@@ -69,9 +70,9 @@ class DimensionFinder:
         bound: list[EqualSizes] = []
         for group in self._changeable_groups(ignored_inputs, ignored_ints):
             is_ambiguous = any(isinstance(size, TensorAxis) and size.tensor in ignored_inputs for size in group)
-            ties, stuck = self._ties_within(group, may_split=not (is_ambiguous or self._is_a_total(group)))
+            ties, bound_ties = self._ties_within(group, may_split=not (is_ambiguous or self._is_a_total(group)))
             free += ties
-            bound += [tie.members for tie in stuck]
+            bound += [tie.members for tie in bound_ties]
         ties = [*free, *self._ties_with_followers(bound, free), *self._batch_of_one(ignored_ints)]
         recorded = self.habits.recorded
         return [Dimension(tie, tie.size_in(recorded), self._step_of(tie)) for tie in ties]
@@ -80,14 +81,14 @@ class DimensionFinder:
         """Return the ties among equal sizes that can change, and then those that cannot unless other sizes follow."""
         parts = self._split(group) if may_split else [Tie(group)]
         free = [part for part in parts if self._is_free(part)]
-        stuck = [part for part in parts if part not in free]
-        for shorter, longer in permutations(stuck) if len(stuck) == 2 else ():
+        bound_ties = [part for part in parts if part not in free]
+        for shorter, longer in permutations(bound_ties) if len(bound_ties) == 2 else ():
             if self._reads_excess_of(longer):  # Keys may outnumber queries, for example.
                 together = Tie(shorter.members, longer.members, (Fraction(1),) * len(longer.members))
                 return [*free, together, longer], []
-        if stuck and self._is_free(Tie(group)):
+        if bound_ties and self._is_free(Tie(group)):
             return [Tie(group)], []
-        return free, stuck
+        return free, bound_ties
 
     def _groups(self) -> list[EqualSizes]:
         recorded = self.habits.recorded
@@ -154,6 +155,7 @@ class DimensionFinder:
 
     def _is_a_total(self, group: EqualSizes) -> bool:
         """Return whether offsets end at one of these sizes. Nothing shows at which, so they stay equal."""
+        # An index input's `totals` are the products of sizes at which its offsets end, or to which its counts add up.
         totals = [product for habits in self.habits.indices.values() for product in habits.totals]
         return any(factor in group for product in totals for factor in product.factors)
 
@@ -162,7 +164,7 @@ class DimensionFinder:
         parts = [part for part in split_into_ties(group, self.small, self._is_valid) if part.members]
         if len(parts) < 2 or self.prober.has_reference_crashed:
             return [Tie(group)]
-        return self._merge_unseen(self._merge_unchecked(parts))
+        return self._merge_hidden_from_results(self._merge_unchecked(parts))
 
     def _merge_unchecked(self, parts: list[Tie]) -> list[Tie]:
         """Join the ties that hold one axis of two equally shaped tensors, if the reference only fails to compare them.
@@ -200,7 +202,7 @@ class DimensionFinder:
                 return False
         return True
 
-    def _merge_unseen(self, parts: list[Tie]) -> list[Tie]:
+    def _merge_hidden_from_results(self, parts: list[Tie]) -> list[Tie]:
         """Join the ties of different tensors that leave the results' shapes alone, as two caches' lengths do."""
         seen = [part for part in parts if self._changes_result_shapes(part)]
         merged: list[Tie] = []

@@ -1,7 +1,9 @@
 """Studying a recorded call: asking its reference which inputs matter, and which sizes can change.
 
-The result is a `Subject`. A variant is a copy of the call with other sizes or values. Its *habits* are what the op may
-rely on in its inputs. A `CallProber` runs variants on the reference or on the kernel.
+The result is a `Subject`: the call with all that was learnt about it. Its `base` is a small variant that passes, and
+each of its `dimensions` is a *tie*, a set of sizes that change together. A variant is a copy of the call with other
+sizes or values. Its *habits* are what the op may rely on in its inputs. A `CallProber` runs variants on the reference
+or on the kernel.
 
 An input or an argument is *ignored* if the reference's result does not depend on it. The kernel may still depend on
 it, as on saved statistics that the reference computes again. The reference then cannot tell when it is out of date.
@@ -44,6 +46,7 @@ def study(prober: CallProber, cases: Sequence[Case], with_sizes: bool = True) ->
     if prober.has_reference:
         _study_with_reference(subject, with_sizes, np.random.default_rng(0))
     else:
+        # This says why the call's sizes and values cannot be changed.
         subject.why_fixed = "it needs a --ref"
     return subject
 
@@ -51,6 +54,7 @@ def study(prober: CallProber, cases: Sequence[Case], with_sizes: bool = True) ->
 def _study_with_reference(subject: Subject, with_sizes: bool, generator: Generator) -> None:
     prober, habits = subject.prober, subject.habits
     first_input = next(iter(habits.recorded.values), "")
+    # `data_integers` are integer inputs that are no indices. Plain numbers are ones that the op only computes with.
     is_unordered = first_input in habits.indices and not habits.indices[first_input].is_sorted
     if (is_unordered or first_input in habits.data_integers) and is_plain_arithmetic(
         first_input, habits.recorded, prober

@@ -17,8 +17,7 @@ def may_write_over(prober: CallProber, apart: Variant, together: Variant, read: 
 
     The op must work element by element, and the reference must give the same results for both variants.
     """
-    # `ask` returns None if the reference refuses. `changed` has the inputs that it wrote, and `outputs` adds its
-    # results.
+    # `ask` returns None if the reference refuses. `changed` has the inputs that it wrote. `outputs` adds its results.
     expected, joined = prober.ask(apart), prober.ask(together)
     if expected is None or joined is None or written not in expected.changed:
         return False

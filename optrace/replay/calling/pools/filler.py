@@ -57,9 +57,11 @@ def find_stray_write(block: HostBlock, ranges: Iterable[slice], read: Callable[[
     `ranges` cover all the bytes that may have been written, and `read` returns the bytes in a range after the call.
     """
     assert block.pattern is not None
-    is_named = HostBlock(block.tensors)  # Its pages cost nothing until they are marked.
+    # This is a second block, of zeros, in which `mark` sets the bytes of the named rows. Only those take memory.
+    is_named = HostBlock(block.tensors)
     for name in block.tensors:
         is_named.mark(name)
+    # `used` is the slice of a block's bytes that its tensors lie in.
     margin = block.used.start - is_named.used.start
     for piece in ranges:
         start, stop = max(piece.start, block.used.start), min(piece.stop, block.used.stop)

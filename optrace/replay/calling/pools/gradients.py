@@ -25,6 +25,7 @@ from optrace.store.case import Case
 def check_gradients_fit(case: Case, inputs: Iterable[str]) -> None:
     """Raise `Unsupported` if the case is in double precision, and these inputs' gradients would then be too large."""
     tensors = case.record.tensors
+    # A tensor has `rows` only if it is a pool.
     if is_too_large_in_double(case, [tensors[name] for name in inputs if tensors[name].rows]):
         raise Unsupported("the gradient of its pool in float64 would take too much memory")
 

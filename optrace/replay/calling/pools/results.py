@@ -33,7 +33,7 @@ class BuiltPool(NamedTuple):
 
 @dataclass
 class PoolResults:
-    """Finds the named rows of one call's results. Rows that have no indices mean that a result must not be read.
+    """Finds the named rows of one call's results. A `Rows` lists them, and with no indices it forbids any reading.
 
     Afterwards, `stray_writes` describes each copy of a pool that has lost some of its filler.
     """
