@@ -172,6 +172,8 @@ class TensorRun:
         if operands is None:
             return
         kind = kind_of_call(call, operands)
+        if kind in ("layer", None):
+            self._precision = coarsest_dtype(self._precision, *_autocast_dtypes(operands))
         for path, operand in operands.outputs.items():
             if path.startswith("self.") or (operand.tensor is None and kind != "tap") or not operand.is_numeric:
                 continue
@@ -256,3 +258,11 @@ def kind_of_call(call: CompactCall, operands: CallOperands) -> str | None:
 def _has_result_values(operands: CallOperands) -> bool:
     tensors = [operand for operand in operands.outputs.values() if operand.tensor]
     return bool(tensors) and all(operand.content_id is not None for operand in tensors)
+
+
+def _autocast_dtypes(operands: CallOperands) -> list[str]:
+    """Return the dtypes in which autocast let a call compute, though its arguments and results may be float32."""
+    dtype_by_device = operands.record.state.get("torch", {}).get("autocast")
+    if not isinstance(dtype_by_device, dict):
+        return []
+    return [dtype for dtype in map(str, dtype_by_device.values()) if dtype in DTYPES]

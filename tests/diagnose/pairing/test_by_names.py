@@ -7,7 +7,7 @@ import optrace
 from diff_support import adding, capture, network
 from optrace.model.errors import UsageError
 from pairing_support import RANDOM, diff, first_cause, record_runs, record_taps, table
-from support import python, write
+from support import cli, python, write
 
 SHARDED = """
     import os
@@ -130,3 +130,14 @@ def test_an_empty_tap_needs_a_partner_too():
     record_taps("a", x=np.arange(30.0))
     record_taps("b", x=np.arange(30.0), lost=np.zeros((0, 9)))
     assert "empty in one run, and not in the other: lost." in diff(status=2)
+
+
+def test_autocast_inside_a_module_with_float32_results_is_rounding():
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    gru = torch.nn.GRU(16, 32)
+    x = torch.randn(6, 4, 16)
+    for folder, is_autocast_on in (("a", False), ("b", True)):
+        with optrace.capture(2, dir=folder, hooks=["modules"]), torch.autocast("cpu", enabled=is_autocast_on):
+            gru(x)
+    assert "The runs agree" in cli("diff", "a", "b").stdout
