@@ -79,6 +79,9 @@ def compute_dtype(record: Record, device: str) -> str | None:
     """Return the precision below float32 in which the call's matrix products or convolutions may run on this device."""
     recorded = record.state.get("torch", {}).get("fp32_precision", {})
     kind = device.partition(":")[0]
+    autocast_dtypes = record.state.get("torch", {}).get("autocast", {})
+    if autocast_dtypes and _is_module_that_multiplies(record):  # Its result may be float32 all the same.
+        return "bfloat16" if "bfloat16" in autocast_dtypes.values() else "float16"
     # `torch.set_float32_matmul_precision` is meant for all devices, and also writes oneDNN's (mkldnn's) setting.
     backend = "cuda" if kind == "cuda" else "mkldnn"
     for op_kind in _kinds_of_work(record):
@@ -86,6 +89,15 @@ def compute_dtype(record: Record, device: str) -> str | None:
         if precision in _PRECISION_DTYPES and (kind != "cpu" or _has_cpu_support(precision)):
             return _PRECISION_DTYPES[precision]
     return None
+
+
+def _is_module_that_multiplies(record: Record) -> bool:
+    """Return whether the call is of a module with a matrix among its weights, other than a lone table of embeddings."""
+    weights = [tensor for name, tensor in record.tensors.items() if name.startswith("self.")]
+    arguments = [tensor for name, tensor in record.tensors.items() if not name.startswith("self.")]
+    matrix_count = sum("parameter" in weight.traits and len(weight.shape) >= 2 for weight in weights)
+    has_float_argument = any("float" in argument.dtype for argument in arguments)
+    return matrix_count > 1 or (matrix_count == 1 and has_float_argument)
 
 
 def _kinds_of_work(record: Record) -> list[str]:

@@ -26,11 +26,13 @@ _LABELS = {
     "close": "within rounding",
     "cause": "causing a difference",
     "inputs": "given other inputs",
+    "random": "random",
     "drift": "drifting",
     "inherited": "inheriting a difference",
     "unknown": "unknown",
 }
 _EXPLANATIONS = {
+    "random": "It draws random numbers: seed both runs alike.",
     "cause": "The error that came in does not explain its error.",
     "inputs": "The runs were given other inputs.",
     "inherited": "It inherits a difference from outside the selected calls.",

@@ -154,6 +154,8 @@ def _classify(point: CurvePoint, rounding: PairErrors) -> FindingKind:
     a = point.pair.a
     is_given = not a.is_output and a.call.parent is None  # The program passed it to its outermost call.
     new_kind: FindingKind = "inputs" if is_given and not a.is_builtin else "cause"
+    if a.is_output and a.operand.case.record.random:
+        new_kind = "random"
     errors = point.errors
     if not (a.is_float or point.pair.b.is_float):
         return "drift" if rounding.balanced and not errors.problem else new_kind  # Rounding can flip an index.

@@ -141,3 +141,11 @@ def test_autocast_inside_a_module_with_float32_results_is_rounding():
         with optrace.capture(2, dir=folder, hooks=["modules"]), torch.autocast("cpu", enabled=is_autocast_on):
             gru(x)
     assert "The runs agree" in cli("diff", "a", "b").stdout
+
+
+def test_a_module_that_drew_other_numbers_is_called_random():
+    torch = pytest.importorskip("torch")
+    for folder in ("a", "b"):
+        with optrace.capture(2, dir=folder, hooks=["modules"]):
+            torch.nn.Dropout()(torch.ones(64))
+    assert "It draws random numbers" in cli("diff", "a", "b", status=1).stdout

@@ -182,3 +182,27 @@ def test_a_sequential_calls_no_imported_class_or_object(member):
     (row,) = rows("replay", write("forged.json", json.dumps(content)), "--impl", kernel, status=2)
     assert row["status"] == "skipped" and "a case may" in row["reason"]
     assert not Path("ran").exists()
+
+
+class Residual(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.randn(8, 8))
+
+    def forward(self, x):
+        return x + x @ self.weight
+
+
+def test_a_float32_result_of_autocast_has_the_limits_of_its_products():
+    with torch.autocast("cpu"):
+        (case,) = cases_of(*seeded(Residual))
+        (norm,) = cases_of(*seeded(lambda: torch.nn.LayerNorm(8)))
+
+    def precise(self, x):
+        with torch.autocast("cpu", enabled=False):
+            return x + x @ self.weight
+
+    assert optrace.check(case, precise)
+    assert optrace.check(case, lambda self, x: torch.addmm(x, x, self.weight).float())
+    assert optrace.check(case, lambda self, x: 0.5 * x + x @ self.weight).status == "fail"
+    assert optrace.check(norm, lambda self, x: self.forward(x).bfloat16().float()).status == "fail"
