@@ -102,12 +102,20 @@ def _is_module_that_multiplies(record: Record) -> bool:
 
 def _kinds_of_work(record: Record) -> list[str]:
     """Return which of `matmul` and `conv` the op may do. Of a user's op, only its name and its shapes can tell."""
-    kinds = ["conv"] if _CONVOLUTION.search(record.op) else []
+    kinds = ["conv"] if _CONVOLUTION.search(record.op) or _has_filters(record) else []
     if namespace_of(record.op) in BUILTIN_NAMESPACES:  # It is one of PyTorch's own ops.
         may_multiply = _ATEN_MATRIX_PRODUCT.search(record.op) is not None
     else:
         may_multiply = sum(len(tensor.shape) >= 2 for tensor in record.tensors.values()) >= 2
     return [*kinds, "matmul"] if may_multiply else kinds
+
+
+def _has_filters(record: Record) -> bool:
+    """Return whether the call is of a module that holds a convolution, whose `weight` has three or more dimensions."""
+    weights = [
+        tensor for name, tensor in record.tensors.items() if name.startswith("self.") and name.endswith(".weight")
+    ]
+    return any(len(weight.shape) >= 3 for weight in weights)
 
 
 def _has_cpu_support(precision: str) -> bool:

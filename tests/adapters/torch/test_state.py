@@ -125,3 +125,14 @@ def test_a_device_may_use_tf32_only_if_the_recorded_program_allowed_it(accelerat
     python("-c", program, GEN_CASE=2)
     (case,) = optrace.load()
     assert check(case, lambda a, b: in_tf32(a) @ in_tf32(b), device=accelerator).status == status
+
+
+@pytest.mark.parametrize(("layer", "on_cuda"), [(torch.nn.Conv1d(4, 4, 3), "tfloat32"), (torch.nn.Linear(8, 8), None)])
+def test_a_module_that_holds_a_convolution_may_use_the_default_tf32_of_cudnn(layer, on_cuda):
+    from optrace_adapters.torch.state import compute_dtype
+
+    with optrace.capture(2, hooks=["modules"], ops="Sequential"):
+        torch.nn.Sequential(layer)(torch.randn(2, 4, 8))
+    (case,) = optrace.load("gen_case", ops="Sequential")
+    assert compute_dtype(case.record, "cuda:0") == on_cuda
+    assert compute_dtype(case.record, "cpu") is None
