@@ -1,6 +1,6 @@
 """What mode 1 with `--stats` costs, as a multiple of the bare run: GPT-2 generating 8 tokens, and a convnet learning.
 
-Each row is a function that takes an empty folder and yields `Result`s.
+Each row is a function that takes an empty folder and yields `Result`s, each of which compares two costs.
 """
 
 import itertools

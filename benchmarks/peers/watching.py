@@ -77,6 +77,7 @@ class SurveyingMode(TorchDispatchMode):
 
 @cache
 def survey(work):
+    """Return a `SurveyingMode` that has seen the work."""
     work()  # The first step of training calls other ops than later ones do.
     with SurveyingMode() as mode:
         work()
@@ -93,6 +94,19 @@ def kernels_for(work):
     return module
 
 
+def kernels_that_round_otherwise(work):
+    """Return the same kernels, but with an `addmm` that sums in another order, as a real kernel would."""
+
+    @optrace.implements("aten.addmm.default")
+    def addmm(bias, left, right):
+        half = len(right) // 2
+        return bias + (left[:, half:] @ right[half:] + left[:, :half] @ right[:half])
+
+    module = ModuleType("other_rounding")
+    module.addmm = addmm
+    return [module, kernels_for(work)]
+
+
 def watching(work, folder, **options):
     """Return a function that does the work under a new watch, which must find nothing wrong."""
 
@@ -105,6 +119,8 @@ def watching(work, folder, **options):
 
 
 def under(mode_class, work):
+    """Return a function that does the work under a new dispatch mode of this class."""
+
     def run():
         with mode_class():
             work()
@@ -123,6 +139,11 @@ def every_op(title, work, folder, rounds):
     yield Result("The same, beside a peer", times["watch"], "clone, rerun, allclose", times["peer"], None)
 
 
+def with_other_rounding(title, work, folder, rounds):
+    times = interleaved(rounds, plain=work, watch=watching(work, folder, impl=kernels_that_round_otherwise(work)))
+    yield Result(f"{title}, every op, addmm rounds otherwise", times["watch"], "the bare run", times["plain"], None)
+
+
 def for_nans(title, work, folder, rounds):
     times = interleaved(rounds, plain=work, watch=watching(work, folder, nan=True), peer=under(NanCheckingMode, work))
     yield Result(f"{title}, watch --nan", times["watch"], "the bare run", times["plain"], 1 / NAN_TARGET)
@@ -136,6 +157,7 @@ def sampled(title, work, kernels, folder, rounds):
 
 def generating(folder, rounds=5):
     yield from every_op("GPT-2, 8 tokens", generate, folder, rounds)
+    yield from with_other_rounding("GPT-2, 8 tokens", generate, folder, (rounds + 1) // 2)
     yield from sampled("GPT-2, 64 tokens", generate_64_tokens, kernels_for(generate), folder, (rounds + 1) // 2)
     yield from for_nans("GPT-2, 8 tokens", generate, folder, 2 * rounds + 1)
 

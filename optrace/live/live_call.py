@@ -2,7 +2,7 @@
 
 A signature describes a call's inputs without the tensors' values, and is shared by all calls that are alike. A *live*
 tensor is a framework's own object, and a `Tensor` is only its description. A walk is one pass over nested arguments,
-which collects the live tensors in them.
+which collects the live tensors in them. Its *key* is a hashable summary of those arguments, without tensors' values.
 """
 
 from collections.abc import Callable, Mapping
@@ -83,6 +83,7 @@ class LiveCall(msgspec.Struct):
         return LivePlace(caller.f_code.co_filename, caller.f_lineno or 0, self.module, stack.current_step)
 
     def describe_inputs(self) -> DescribedInputs:
+        """Return the call's signature and its distinct tensors. `pick` drops the later occurrences of a tensor."""
         walk = CallWalk()
         op = self.op
         if op.has_plain_arguments and not self.kwargs and not self.params:  # the usual case, which is quicker

@@ -48,7 +48,10 @@ class ScreenedCall(LiveCall):
         return True
 
     def _passes_mask_on(self, tensor: Any) -> bool:
-        """Return whether a result that is not finite has only -Inf, and was given some that no call is suspected of."""
+        """Return whether a result that is not finite has only -Inf, and an argument has an infinity too.
+
+        That is harmless only while every infinity that the search has met was a mask, which a program makes on purpose.
+        """
         if not (self.finder.knows_only_masks and self.adapter.largest_value(tensor) < math.inf):
             return False
         for value in self.args:

@@ -2,7 +2,9 @@
 
 Most calls need little: an op that no kernel covers is only counted, and under `--nan` alone a framework's own op costs
 one look at its result. What is decided once for an op is its *route*. What is decided once for a signature, which is a
-call's inputs without their values, is its *plan*.
+call's inputs without their values, is its *plan*. A call is *judged* if its values are compared with another
+function's, and *searched* if its outputs are looked at for NaNs. A `CallCounter` is a list whose one item counts the
+calls that got one verdict. A `LayerOp` is a model's module, and a `TapOp` is a use of `optrace.tap`.
 """
 
 import os
@@ -38,7 +40,7 @@ from optrace.runtime import adapters
 from optrace.runtime.bounded_cache import BoundedCache
 from optrace.runtime.layers import LayerOp, TapOp
 
-_watchers: "weakref.WeakSet[Watcher]" = weakref.WeakSet()
+_watchers: "weakref.WeakSet[Watcher]" = weakref.WeakSet()  # A forked child starts each of them afresh.
 
 
 class _OpRoute(msgspec.Struct):
@@ -56,7 +58,7 @@ class Watcher(CallInterceptor):
 
     def __init__(self, options: WatchOptions, program_scope: ProgramScope) -> None:
         self._options = options
-        self._program_scope = program_scope
+        self._program_scope = program_scope  # tells the program's imports from those of the user's kernels
         self._functions: UserFunctions | None = None
         self._import_error: UsageError | None = None
         self.start_afresh()
@@ -99,6 +101,7 @@ class Watcher(CallInterceptor):
         module: str,
         settings: Settings,
     ) -> Interception | None:
+        """Get ready for a call. Return an object that must be told of its end, or None if it needs no more work."""
         state = self._state
         try:
             route = self._routes.get(op)
@@ -122,6 +125,7 @@ class Watcher(CallInterceptor):
             return None
 
     def _begin_watched(self, call: LiveCall, route: _OpRoute, is_searched: bool) -> WatchedCall | None:
+        """Begin a call that may be judged, swapped, searched or kept on disk. Return None if it is only counted."""
         needs_inputs = route.is_judged or route.is_noted or call.op.framework is None
         inputs = call.describe_inputs() if needs_inputs else None
         plan, is_judged = None, False
@@ -179,6 +183,7 @@ class Watcher(CallInterceptor):
         return True, Verdict("skipped", NOT_SAMPLED, op=op)
 
     def _add_plan(self, call: LiveCall, signature: Signature) -> SignaturePlan | CallCounter:
+        """Store and return the plan of a new signature, or only a counter if its calls cannot be judged."""
         functions = self.load_modules()
         try:
             found = find_functions(call, signature.record, functions, self._options)
@@ -187,6 +192,7 @@ class Watcher(CallInterceptor):
             return self._plans.put(signature, self.results.counter_for(verdict_on_unjudged(call.op.name, reason)))
 
     def note_unseen(self, what: str) -> None:
+        """Count work that ran where no hook could see it, such as the ops in compiled code."""
         self._state.count_unjudged("(unseen)", Unsupported(f"watch could not see {what}"))
 
     def finish(self) -> None:

@@ -9,7 +9,13 @@ import ctypes
 from contextlib import suppress
 from typing import Any, NoReturn
 
+import numpy as np
+
+from optrace.metrics.default.scale import spread_sample
+from optrace.metrics.default.tolerance import limits_of
 from optrace.metrics.escalation import OutputContext
+from optrace.model.dtypes import DTYPES
+from optrace.model.elements import Array
 from optrace.model.nodes import leaves, tag_of
 from optrace.replay.calling.observing import observe_recording, observe_tensor
 from optrace.replay.checking.matching import Match
@@ -20,6 +26,8 @@ from optrace.replay.trial import Trial
 from optrace.store.case import Case
 
 _LARGE_CALL_BYTES = 8 << 20
+# The judge allows any float32 result this share of its values as noise. Half of that is far from any failure.
+_HARMLESS_FLOAT32_SHARE = limits_of(DTYPES["float32"]).noise / 2
 
 _libc = ctypes.CDLL(None)
 
@@ -29,7 +37,8 @@ def assess_run(trial: Trial, kernels_case: Case, overrun: str | None) -> Verdict
 
     `overrun` says where that run wrote outside its inputs, if it did.
     """
-    if sum(tensor.nbytes for _, tensor in kernels_case.record.all_tensors) >= _LARGE_CALL_BYTES:
+    call_bytes = sum(tensor.nbytes for _, tensor in kernels_case.record.all_tensors)
+    if trial.plan.has_float64_reference and call_bytes >= _LARGE_CALL_BYTES:
         _return_free_memory()
     observation = _observe(kernels_case)
     observation.overrun = overrun
@@ -51,20 +60,36 @@ def _stop_judging(*_: object) -> NoReturn:
 
 
 _NO_EVIDENCE = OutputContext(precise_result=_stop_judging, recorded_result=_stop_judging, kernel_result=_stop_judging)
+_NO_PRECISE_RESULT = _NO_EVIDENCE._replace(precise_result=lambda nudge: None)
 _DEFAULT_RULES = JudgingRules()
 
 
-def passes_without_evidence(actual: Any, expected: Any) -> bool:
+def passes_without_evidence(actual: Any, expected: Any, looks_for_notes: bool) -> bool:
     """Return whether the default criterion passes a framework's tensor at once, with no note. False decides nothing.
 
-    This asks only the part of the judge that compares values, and so saves making a case and a trial.
+    This asks only the part of the judge that compares values, and so saves making a case and a trial. The judge may
+    ask for a result in float64 even if a float32 one is near, to note which of the two is noisier. Unless
+    `looks_for_notes` is set, it must go on without that.
     """
     match = Match("result", observe_tensor(actual), observe_tensor(expected))
+    is_near_enough = not looks_for_notes and _has_harmless_noise(match.actual.array, match.expected.array)
+    context = _NO_PRECISE_RESULT if is_near_enough else _NO_EVIDENCE
     try:
-        verdict = judge_values([match], _DEFAULT_RULES, context_of=lambda name: _NO_EVIDENCE)
+        verdict = judge_values([match], _DEFAULT_RULES, context_of=lambda name: context)
     except _EvidenceWanted:
         return False
     return verdict.passed and not (verdict.notes or verdict.weak)
+
+
+@np.errstate(all="ignore")  # The program may have made NumPy's warnings into errors.
+def _has_harmless_noise(actual: Array | None, expected: Array | None) -> bool:
+    """Return whether a sample of two float32 arrays differs, on average, by far less than the judge allows."""
+    if actual is None or expected is None or actual.dtype != np.float32 or not actual.ndim:
+        return False
+    actual, expected = spread_sample(actual), spread_sample(expected)
+    sizes = np.abs(expected)
+    median = np.sort(sizes)[sizes.size // 2]
+    return bool((np.abs(actual - expected) / np.maximum(sizes, median)).mean() <= _HARMLESS_FLOAT32_SHARE)
 
 
 def _observe(case: Case) -> Observation:

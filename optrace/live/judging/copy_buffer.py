@@ -1,4 +1,7 @@
-"""The host memory into which a call's inputs are copied. It is reused, since new pages cost more than the copying."""
+"""The host memory into which a call's inputs are copied. It is reused, since new pages cost more than the copying.
+
+A `Tensor` is only the description of a framework's tensor.
+"""
 
 import ctypes
 import mmap

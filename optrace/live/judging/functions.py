@@ -66,7 +66,7 @@ class UserFunctions:
 
 
 def with_programs_classes(implementation: Implementation, record: Record) -> Implementation:
-    """Return the implementation with leave to use the classes and functions that a call's arguments name.
+    """Return the implementation with permission to use the classes and functions that a call's arguments name.
 
     Replay withholds those unless the kernel's module offers them, since a case may be a stranger's. A live call is not.
     """

@@ -6,6 +6,8 @@ kernel's run does not plainly pass, the call becomes a case in memory, and repla
 
 A *trial* is replay's way to run and judge one case. A `SignaturePlan` has what is common to the calls that are alike,
 and `CallRuns` has the runs of this one. A *group* is those inputs that share memory, or one input by itself.
+A run *plainly passes* if a quick test shows that the judge would pass it. A *pool* is a large input of which a call
+touches only some rows. The program's *own* function is the one that it called.
 """
 
 from collections.abc import Callable
@@ -16,7 +18,7 @@ from optrace.live.judging.assessing import assess_run
 from optrace.live.judging.calling import LiveCaller
 from optrace.live.judging.copy_buffer import CopyBuffer
 from optrace.live.judging.plain_gradients import gradients_plainly_pass
-from optrace.live.judging.plain_pass import have_same_form, input_around, plainly_passes
+from optrace.live.judging.plain_pass import Demand, have_same_form, input_around, plainly_passes
 from optrace.live.judging.runs import CallRuns, FunctionRun
 from optrace.live.judging.signature_plan import SignaturePlan
 from optrace.live.live_call import DescribedInputs, LiveCall
@@ -208,4 +210,10 @@ class JudgedCall:
                 self._run(plan.reference, expected)
             except (FunctionRaised, Unsupported):
                 return False  # Replay runs the reference again, and says what its refusal means.
-        return plainly_passes(self.runs, plan.layout, actual, expected, exact=plan.has_criteria)
+        return plainly_passes(self.runs, plan.layout, actual, expected, self._demand())
+
+    def _demand(self) -> Demand:
+        """Return how near the values must be. A note on a kernel's rounding is looked for once for each signature."""
+        if self._plan.has_criteria:  # The user's thresholds may be stricter than any quick test.
+            return "same bits"
+        return "no doubt" if self._plan.is_first_call else "a pass"

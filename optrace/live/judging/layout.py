@@ -2,6 +2,9 @@
 
 A signature describes a call's inputs without their values. A *group* is those inputs that share memory, or one input by
 itself. A *pool* is a large input of which a call touches only some rows, such as a paged KV cache. It is never copied.
+
+An adapter has `new_view` if its framework's tensors on the host may be read and written through their addresses, and
+`bytes_around` if it can view memory on a device as bytes.
 """
 
 from optrace.live.judging.groups import DeviceGroup, HostGroup, InputGroup, RebuiltGroup
@@ -36,6 +39,7 @@ class InputLayout:
             else:
                 self.groups.append(self._make_group(members))
         self.has_outputs = bool(self.pools) or any(group.is_written for group in self.groups)
+        # Whether every copy lies in the one block of `buffer_bytes`.
         self.is_all_in_buffer = not self.pools and all(type(group) is HostGroup for group in self.groups)
 
     def _add_pools(self, members: dict[int, Tensor], signature: Signature) -> None:
@@ -47,6 +51,7 @@ class InputLayout:
             self.pools.append(index)
 
     def _make_group(self, members: dict[int, Tensor]) -> InputGroup:
+        """Return the group that copies these inputs quickest: on their device, in the buffer, or by building them."""
         first = next(iter(members.values()))
         adapter = adapters.load(first.framework)
         is_uniform = all(tensor.framework == first.framework for tensor in members.values())

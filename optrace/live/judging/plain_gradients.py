@@ -46,10 +46,10 @@ def gradients_plainly_pass(runs: CallRuns, layout: InputLayout, run_kernel: RunM
     for run in (actual, expected):  # A backward pass may write to an input too.
         runs.check_copies(run)
     return (
-        plainly_passes(runs, layout, actual, expected, exact=False)
+        plainly_passes(runs, layout, actual, expected, "no doubt")
         and all(have_same_values(incoming[name], expected_incoming[name]) for name in incoming)
         and gradients.keys() == expected_gradients.keys()
-        and all(are_plainly_alike(gradients[name], expected_gradients[name], exact=False) for name in gradients)
+        and all(are_plainly_alike(gradients[name], expected_gradients[name], "no doubt") for name in gradients)
     )
 
 

@@ -10,7 +10,7 @@ is a large input of which a call touches only some rows. An *overrun* is a write
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeAlias, cast
+from typing import Any, Literal, TypeAlias, cast
 
 from optrace.live.judging.assessing import passes_without_evidence
 from optrace.live.judging.groups import compare_memory
@@ -25,6 +25,9 @@ from optrace.runtime.bounded_cache import BoundedCache
 from optrace.runtime.flatten import ArgumentWalk, Key, to_node
 from optrace.runtime.types import type_cache
 
+# What a plain pass needs: the expected bits; or values about which the judge would have no doubt; or values that it
+# would pass, though it might note that they have more rounding error than the expected ones.
+Demand: TypeAlias = Literal["same bits", "no doubt", "a pass"]
 # Takes the actual and the expected live tensor, and then their addresses. False decides nothing.
 _TensorTest: TypeAlias = Callable[[Any, Any, int, int], bool]
 
@@ -32,19 +35,19 @@ _TensorTest: TypeAlias = Callable[[Any, Any, int, int], bool]
 _MEAN_SHARE_IN_16_BITS = 0.05  # of the dtype's eps
 _MEAN_SHARE_OF_LARGEST = 0.09  # Past this, in float32, the judge would ask for a result in float64.
 
-_tests: BoundedCache[tuple[Key, Key, bool], _TensorTest] = BoundedCache(4096)  # by the two fingerprints
+_tests: BoundedCache[tuple[Key, Key, Demand], _TensorTest] = BoundedCache(4096)  # by the two fingerprints
 
 
 def plainly_passes(
-    runs: CallRuns, layout: InputLayout, actual: FunctionRun, expected: FunctionRun, exact: bool
+    runs: CallRuns, layout: InputLayout, actual: FunctionRun, expected: FunctionRun, demand: Demand
 ) -> bool:
-    """Return whether the actual run gave what the expected one gave. With `exact`, only the same bits will do."""
+    """Return whether the actual run gave what the expected one gave."""
     if actual.overrun or expected.overrun or runs.has_moved or layout.pools:
         return False
     if actual.result is None and not runs.changed_groups:
         return False  # There is nothing to compare, which is no pass.
     if not (
-        _is_same_new_tensor(layout, actual, expected, exact) or _have_same_results(layout, actual, expected, exact)
+        _is_same_new_tensor(layout, actual, expected, demand) or _have_same_results(layout, actual, expected, demand)
     ):
         return False
     for number in {*actual.differing_groups, *expected.differing_groups}:  # The others are as the program left them.
@@ -52,12 +55,12 @@ def plainly_passes(
         if not group.are_equal(actual.handles[number], expected.handles[number]):
             is_one_output = group.is_written and len(group.members) == 1
             index = next(iter(group.members))
-            if exact or not is_one_output or not are_plainly_alike(actual.given[index], expected.given[index], exact):
+            if not is_one_output or not are_plainly_alike(actual.given[index], expected.given[index], demand):
                 return False
     return True
 
 
-def _is_same_new_tensor(layout: InputLayout, actual: FunctionRun, expected: FunctionRun, exact: bool) -> bool:
+def _is_same_new_tensor(layout: InputLayout, actual: FunctionRun, expected: FunctionRun, demand: Demand) -> bool:
     """Return whether each run gave just one new tensor, and those pass a test that was chosen for earlier ones.
 
     This is the usual case, and takes a third of the time of `_have_same_results`. False decides nothing.
@@ -68,13 +71,13 @@ def _is_same_new_tensor(layout: InputLayout, actual: FunctionRun, expected: Func
         return False
     key, address = info.locate(live)
     expected_key, expected_address = info.locate(expected_live)
-    test = _tests.get((key, expected_key, exact))
+    test = _tests.get((key, expected_key, demand))
     if test is None or input_around(address, layout, actual) is not None:
         return False
     return test(live, expected_live, address, expected_address)
 
 
-def _have_same_results(layout: InputLayout, actual: FunctionRun, expected: FunctionRun, exact: bool) -> bool:
+def _have_same_results(layout: InputLayout, actual: FunctionRun, expected: FunctionRun, demand: Demand) -> bool:
     actual_walk, expected_walk = ArgumentWalk(), ArgumentWalk()
     has_stored = bool(actual.stored or expected.stored)
     (actual_key,) = actual_walk.keys([(actual.result, actual.stored) if has_stored else actual.result])
@@ -90,8 +93,8 @@ def _have_same_results(layout: InputLayout, actual: FunctionRun, expected: Funct
             if live is not actual.given[index] or expected_live is not expected.given[index]:
                 return False
             continue
-        test = _tests.get((key, expected_key, exact)) or _tests.put(
-            (key, expected_key, exact), _choose_test(live, expected_live, exact)
+        test = _tests.get((key, expected_key, demand)) or _tests.put(
+            (key, expected_key, demand), _choose_test(live, expected_live, demand)
         )
         if not test(live, expected_live, address, expected_walk.addresses[position]):
             return False
@@ -152,14 +155,14 @@ def have_same_form(first: Any, second: Any) -> bool:
     return forms[0] == forms[1]
 
 
-def are_plainly_alike(actual: Any, expected: Any, exact: bool) -> bool:
+def are_plainly_alike(actual: Any, expected: Any, demand: Demand) -> bool:
     """Return whether a live tensor plainly passes for the expected one."""
     walk = ArgumentWalk()
     walk.keys((actual, expected))
-    return _choose_test(actual, expected, exact)(actual, expected, *walk.addresses)
+    return _choose_test(actual, expected, demand)(actual, expected, *walk.addresses)
 
 
-def _choose_test(actual: Any, expected: Any, exact: bool) -> _TensorTest:
+def _choose_test(actual: Any, expected: Any, demand: Demand) -> _TensorTest:
     """Return the test for all live tensors that are described as these two are."""
     tensor, other = adapters.describe(actual), adapters.describe(expected)
     adapter = adapters.load(tensor.framework)
@@ -170,10 +173,10 @@ def _choose_test(actual: Any, expected: Any, exact: bool) -> _TensorTest:
     if not tensor.count:
         return lambda *_: True
     if tensor.device != "cpu" and hasattr(adapter, "error_shares"):
-        return partial(_is_near_on_device, cast("DeviceWatching", adapter), DTYPES[tensor.dtype], exact)
+        return partial(_is_near_on_device, cast("DeviceWatching", adapter), DTYPES[tensor.dtype], demand)
     has_no_gaps = tensor.extent == other.extent == (0, tensor.nbytes)
     if tensor.device == "cpu" and has_no_gaps and hasattr(adapter, "new_view"):
-        return partial(_is_near_on_host, tensor.nbytes, exact)
+        return partial(_is_near_on_host, tensor.nbytes, demand)
     return _leave_to_judge
 
 
@@ -186,20 +189,24 @@ def _leave_to_judge(*_: Any) -> bool:
     return False
 
 
-def _is_near_on_host(size: int, exact: bool, actual: Any, expected: Any, address: int, expected_address: int) -> bool:
+def _is_near_on_host(
+    size: int, demand: Demand, actual: Any, expected: Any, address: int, expected_address: int
+) -> bool:
     """Return whether two tensors of `size` bytes have the same bits, or else leave the judge of values in no doubt."""
     if not (address and expected_address):
         return False
     if not compare_memory(address, expected_address, size):
         return True
-    return not exact and passes_without_evidence(actual, expected)
+    return demand != "same bits" and passes_without_evidence(actual, expected, looks_for_notes=demand == "no doubt")
 
 
-def _is_near_on_device(adapter: DeviceWatching, dtype: DType, exact: bool, actual: Any, expected: Any, *_: int) -> bool:
+def _is_near_on_device(
+    adapter: DeviceWatching, dtype: DType, demand: Demand, actual: Any, expected: Any, *_: int
+) -> bool:
     """Return whether each error, and their mean, are far below all the limits of the default criterion."""
     if adapter.have_same_bits(actual, expected):
         return True
-    if exact or dtype.kind != "float" or dtype.size < 2:
+    if demand == "same bits" or dtype.kind != "float" or dtype.size < 2:
         return False
     if accumulates_in(dtype):  # float32 or float64
         most_share = limits_of(dtype).many_line_bias  # the strictest of its limits

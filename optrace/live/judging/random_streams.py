@@ -40,6 +40,7 @@ class _HostGenerators:
 
     @property
     def is_outdated(self) -> bool:
+        """Whether the program has replaced the generator inside NumPy's."""
         return self._numpy is not None and self._numpy._bit_generator is not self._numpy_bits
 
     def peek(self) -> object:
@@ -60,7 +61,9 @@ class _HostGenerators:
 
 
 class _HostState(NamedTuple):
-    peeked: object
+    """The states of Python's and NumPy's default generators."""
+
+    peeked: object  # what `_HostGenerators.peek` returned for these states
     python: Any
     numpy: Any
 
@@ -82,14 +85,14 @@ class SavedStreams(msgspec.Struct, gc=False):
     def restore(self, label: str, is_random: bool) -> None:
         """Undo the draws of the function with this label. `is_random` says that it is meant to draw."""
         is_alone = self.thread_times is None
-        if self.host.peek() != self.host_state.peeked and (is_alone or self._is_drawer(label, "host", is_random)):
+        if self.host.peek() != self.host_state.peeked and (is_alone or self._has_drawn(label, "host", is_random)):
             self.host.restore(self.host_state)
         for name, framework, state in self.framework_states:
             # Setting a framework's state is quicker than finding out whether it has changed.
-            if is_alone or (not framework.has_random_state(state) and self._is_drawer(label, name, is_random)):
+            if is_alone or (not framework.has_random_state(state) and self._has_drawn(label, name, is_random)):
                 framework.set_random_state(state)
 
-    def _is_drawer(self, label: str, stream: str, is_random: bool) -> bool:
+    def _has_drawn(self, label: str, stream: str, is_random: bool) -> bool:
         """Return whether the function, and not another thread, is taken to have changed this stream."""
         if _times_of_other_threads() == self.thread_times:
             _known_to_draw.add((label, stream))

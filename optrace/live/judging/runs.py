@@ -3,6 +3,9 @@
 A *group* is those inputs that share memory, or one input by itself, and a *handle* stands for its memory in one run.
 A *pool* is a large input of which a call touches only some rows. A second run gets the pool itself, with the rows as
 they were before the call, and afterwards the rows that the program left are put back.
+
+A *live* tensor is a framework's own object. An input's `role` is "out" if the op only writes it, and "scratch" if it is
+workspace. An adapter has `new_view` if its framework's tensors may be read and written through their addresses.
 """
 
 from collections.abc import Callable

@@ -28,7 +28,7 @@ from optrace.store.case import Case
 
 
 class _OneImplementation:
-    """A place in which replay finds the same function for every case."""
+    """A stand-in for the user's modules, in which replay finds the same function for every case."""
 
     def __init__(self, implementation: Implementation) -> None:
         self._implementation = implementation
@@ -146,12 +146,14 @@ class SignaturePlan:
         return has_empty_output or not all(map(self._can_call_directly, callers))
 
     def _can_call_directly(self, caller: LiveCaller) -> bool:
+        """Return whether the function takes the program's kind of tensors, and wants no buffers for its results."""
         implementation, record = caller.implementation, self.signature.record
         frameworks = {tensor.framework for tensor in record.tensors.values()}
         wants_other_framework = implementation.framework is not None and frameworks != {implementation.framework}
         return not (wants_other_framework or implementation.takes_outputs(record))
 
     def executor(self, call: LiveCall) -> Executor:
+        """Return the part of replay that makes trials and verdicts, set up with this signature's functions."""
         kernel = (self.kernel or self.own_function(call)).implementation
         references = None if self.reference is None else _OneImplementation(self.reference.implementation)
         return Executor(self.functions.plan, kernels=_OneImplementation(kernel), references=references)

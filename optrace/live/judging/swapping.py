@@ -18,7 +18,7 @@ from optrace.runtime import adapters, stack
 
 
 class SwappedFunction:
-    """What the program runs for one call. After the call, the attributes say how that went."""
+    """A function that the program calls in place of its op, once. The attributes then say how the kernel did."""
 
     def __init__(self, call: LiveCall, inputs: DescribedInputs, plan: SignaturePlan) -> None:
         self._call = call
@@ -31,9 +31,8 @@ class SwappedFunction:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         frame = stack.top_frame.get()  # the entry of this call on the stack of running ops
-        frame.is_inside_optrace = (
-            True  # The kernel may call the very op that it replaces, which must then run as it is.
-        )
+        # The kernel may call the very op that it replaces, which must then run unwatched.
+        frame.is_inside_optrace = True
         try:
             return self._call_kernel([*args, *kwargs.values()])
         except Unsupported as reason:

@@ -1,4 +1,7 @@
-"""Counting the NaNs and infinities in live tensors, which are a framework's own objects, on their own device."""
+"""Counting the NaNs and infinities in live tensors, which are a framework's own objects, on their own device.
+
+`adapters.describe` gives a tensor's dtype, shape and device. A dtype is *inexact* if it is a float or a complex one.
+"""
 
 from typing import Any, cast
 

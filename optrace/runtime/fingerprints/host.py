@@ -13,7 +13,7 @@ from optrace.runtime.fingerprints.weights import GRID_WIDTH
 
 
 class HostMath:
-    """The `ArrayMath` of NumPy: the protocol of that name says what each operation does."""
+    """The few operations on arrays that frameworks spell differently, for NumPy. `ArrayMath` is their protocol."""
 
     piece_size = 128 * GRID_WIDTH  # All the passes over such a piece stay in the processor's cache.
     dtype_for_integer_sums = "float64"
@@ -46,7 +46,7 @@ class HostMath:
     def upload(self, array: Array) -> Array:
         return array
 
-    download = join
+    download = join  # The arrays are on the host already, so they need only be joined into one vector.
 
 
 HOST_MATH = HostMath()

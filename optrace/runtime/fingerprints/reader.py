@@ -100,6 +100,7 @@ class FingerprintReader:
         raise Unsupported(f"it is {self._tensor.unsupported}")
 
     def _read_borrowed(self, live_tensor: Any) -> ValueFingerprint:
+        """Return the fingerprint of a contiguous tensor on the host, from a view of its bytes."""
         assert self._lender is not None
         memory = self._lender.borrow(live_tensor, self._size)
         if memory is None:

@@ -4,7 +4,8 @@ Most results of a model that generates text are short, and each call of NumPy th
 serves vectors of one length, and gives what the general method in `sums.py` gives.
 
 A fingerprint's projections and its hash are sums of the values with fixed weights. Each weight is the product of a
-row's and a column's, in a *grid* that has the values in row-major order, `GRID_WIDTH` in each row.
+row's and a column's, in a *grid* that has the values in row-major order, `GRID_WIDTH` in each row. Extremes are
+*usual* if they are finite, their squares neither overflow nor underflow, and the lowest is no attention mask's value.
 """
 
 from functools import cache, lru_cache

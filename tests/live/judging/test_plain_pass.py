@@ -97,3 +97,23 @@ def test_rounding_on_the_host_passes_unless_the_criteria_forbid_it():
         with optrace.watch(split_product, hooks=["torch"], criteria=criteria) as results:
             torch.mm(a, b)
         assert results.counts == {status: 1}
+
+
+def test_mild_noise_is_looked_into_once_and_a_later_fault_still_fails():
+    torch.manual_seed(0)
+    x, noise = torch.randn(2, 64, 96)
+    eps = torch.finfo(torch.float32).eps
+    factors = iter([1 + 10 * eps * noise] * 3 + [1 + 100 * eps + 10 * eps * noise])
+    dtypes = []
+
+    def reference(x):
+        dtypes.append(x.dtype)
+        return x.tanh()
+
+    tanh = optrace.op("tanh")(reference)
+    with optrace.watch(kernels("tanh", lambda x: x.tanh() * factor)) as results:
+        for factor in factors:  # noqa: B007 - the kernel uses it
+            float64_runs = dtypes.count(torch.float64)
+            tanh(x)
+    assert results.counts == {"pass": 3, "fail": 1} and float64_runs == 1
+    assert sum(calls for verdict, calls in results.tallies if verdict.passed and verdict.notes) == 1

@@ -92,6 +92,7 @@ class _OutputReader:
             after = _read_slots(self._maybe_written, call)
             outputs.update({name: after[name] for name in after if after[name] != inputs.get(name)})
         for output in outputs.values():
+            # `gaps_hash` is empty unless there is a NaN, an Inf or a mask, and is quicker to test than the counts.
             if output is not None and output.gaps_hash and (output.nan or output.inf):
                 self._add_float_inputs(call, inputs, outputs)
                 break

@@ -4,7 +4,8 @@ An observer is told when each call begins and ends. `CallWriter` is the one that
 and `Fingerprinter` the one that takes fingerprints: a few numbers that stand for a tensor's values. A chain of the two
 gives the same log, but cannot use a `Repeat`, which is the shortcut that logs the calls that are like an earlier one.
 
-An `OpenCall` is a call that is running, and an `OpenCase` is its case.
+An `OpenCall` is a call that is running, and an `OpenCase` is its case. That has `known` and `known_outputs` if an
+earlier call has already put the same case on disk.
 """
 
 from collections.abc import Callable
