@@ -144,9 +144,12 @@ def _could_hide_a_fault(pair: ArrayPair) -> bool:
         errors = np.abs(actual - expected) / pair.precision.eps
         if not (errors > sizes).any():
             return False  # Each is about as near as a neighbouring value of the dtype.
-        shares = errors / np.maximum(sizes, np.nanmedian(sizes))
+        # NumPy's `nanmedian` and `nanmean` would take longer than all the rest of judging a small result.
+        ordered = np.sort(sizes[sizes == sizes])  # Only NaN differs from itself.
+        median = (ordered[(ordered.size - 1) // 2] + ordered[ordered.size // 2]) / 2
+        shares = errors / np.maximum(sizes, median)
         usual_distance = _USUAL_FLOAT32_DISTANCE if accumulates_in(pair.precision) else _USUAL_DISTANCE
-        return bool(np.nanmean(shares) > usual_distance)
+        return bool(shares[shares == shares].mean() > usual_distance)
 
 
 def _judge_by_evidence(pair: ArrayPair, context: OutputContext) -> Comparison | None:
