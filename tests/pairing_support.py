@@ -51,6 +51,19 @@ def record_taps(folder, **values):
             optrace.tap(name, value)
 
 
+def record_blocks(folder, name_format, tapped, *, without_residual=(), wrong_norm=None):
+    """Record a network whose layers add a branch to their input. `tapped` names the tensors to tap in each layer."""
+    with optrace.capture(2, dir=folder):
+        x = optrace.tap("embedding" if folder == "a" else "start", START)
+        for layer, weights in enumerate(WEIGHTS):
+            norm = np.roll(x / x.std(-1, keepdims=True), 2 if layer == wrong_norm else 1, -1)
+            branch = np.tanh(norm @ weights[0]) @ weights[1] / 4
+            x = branch if layer in without_residual else x + branch
+            values = {"norm": norm, "branch": branch, "out": x}
+            for name in tapped:
+                optrace.tap(name_format.format(layer, name), values[name])
+
+
 def spoil(wrong_layer, wrong_name, function):
     """Return a `change` that applies the function to one tensor."""
     return lambda layer, name, value: function(value) if (layer, name) == (wrong_layer, wrong_name) else value

@@ -69,12 +69,14 @@ class TensorDiffSummary:
         return "The runs agree."
 
     def json_rows(self) -> Iterator[dict[str, Any]]:
-        """Yield a row for each pair that does not agree, and for each tap or last result that has no partner."""
+        """Yield a row for each pair that does not agree, and for each tap or last result that lacks a partner."""
         yield from (describe_point(point) for point in self._points if point.status not in AGREEING_KINDS)
         for run, coverage in self._comparison.coverage.items():
             for tensor in dict.fromkeys([*coverage.unpaired_taps, coverage.unpaired_last_result]):
                 if tensor is not None:
-                    yield _describe_unpaired(tensor, run)
+                    yield _describe_unpaired(tensor, run, "has no partner")
+            for tensor in coverage.partly_paired:
+                yield _describe_unpaired(tensor, run, "has a partner for only a part")
 
     def lines(self) -> Iterator[str]:
         """Yield the text: where the runs begin to differ, how they were paired, and what was left out."""
@@ -94,8 +96,8 @@ class TensorDiffSummary:
         coverage = self._comparison.coverage
         shares = [f"{len(run.unpaired):,} of {run.tensors:,} tensors in {name}" for name, run in coverage.items()]
         yield f"Unpaired: {', '.join(shares)}."
-        if padded := sum(run.padded_taps for run in coverage.values()):
-            yield f"Of {format_count(padded, 'tap')}, a part was taken for padding and not compared."
+        if padded := sum(run.padded for run in coverage.values()):
+            yield f"Of {format_count(padded, 'tensor')}, a part was taken for padding and not compared."
         if any(not tensor.has_values for run in self._runs().values() for tensor in run.distinct):
             yield (
                 "Fingerprints show errors only to a factor of 2, and no largest difference, transpose, fused part, "
@@ -131,7 +133,7 @@ class TensorDiffSummary:
         run_a, run_b = self._runs().values()
         if not (run_a.tensors and run_b.tensors):
             yield "A run has no values to compare. Record both with --mode 2, or with --stats."
-        elif not self._points:
+        elif all(point.pair.paired_by == "place" for point in self._points):
             yield "No tensor of B is like one of A. Give both runs the same inputs and weights, or name a --pair."
         if empty_taps := sorted(run_a.empty_taps ^ run_b.empty_taps):
             yield f"Taps that are empty in one run, and not in the other: {', '.join(empty_taps[:_MAX_LISTED_TAPS])}."
@@ -145,12 +147,17 @@ class TensorDiffSummary:
                 yield f"{name}: {count} could not be compared, first {call} ({reason})."
         for name, coverage in self._comparison.coverage.items():
             yield from self._list_taps(f"Taps of {name} with no partner", coverage.unpaired_taps)
-            yield from self._list_taps(f"Taps of {name} with a partner for only a part", coverage.partly_paired_taps)
+            partly_paired_taps = [tensor for tensor in coverage.partly_paired if tensor.is_tap]
+            yield from self._list_taps(f"Taps of {name} with a partner for only a part", partly_paired_taps)
+            if results := [tensor.name for tensor in coverage.partly_paired if not tensor.is_tap]:
+                count = format_count(len(results), "result")
+                yield f"Only a part was compared of {count} of {name}, first {results[0]}. Is a shard or a row missing?"
             if coverage.unpaired_last_result is not None:
                 yield f"The last result of {name} has no partner: {coverage.unpaired_last_result.name}."
 
     def _list_taps(self, title: str, taps: list[RunTensor]) -> Iterator[str]:
-        names = list(dict.fromkeys(map(self._name_tap, taps)))
+        first_of_each_name = {name_with_rank(tap): tap for tap in reversed(taps)}
+        names = [self._name_tap(first_of_each_name[name]) for name in dict.fromkeys(map(name_with_rank, taps))]
         if names:
             others = len(names) - _MAX_LISTED_TAPS
             ending = f", and {others:,} more" if others > 0 else ""
@@ -171,7 +178,7 @@ def _list(counts: Counter[str]) -> str:
     return ", ".join(f"{count:,} {label}" for label, count in counts.items())
 
 
-def _describe_unpaired(tensor: RunTensor, run: str) -> dict[str, Any]:
+def _describe_unpaired(tensor: RunTensor, run: str, problem: str) -> dict[str, Any]:
     context = tensor.call.context
     return {
         "status": f"only_{run.lower()}",
@@ -180,7 +187,7 @@ def _describe_unpaired(tensor: RunTensor, run: str) -> dict[str, Any]:
         "step": tensor.call.step,
         "site": context.site,
         "rank": context.rank,
-        "reason": f"{tensor.name} has no partner",
+        "reason": f"{tensor.name} {problem}",
         "input_error": 0.0,
         "output_error": 0.0,
         "a": describe_tensor(tensor) if run == "A" else None,

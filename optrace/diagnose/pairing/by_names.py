@@ -3,6 +3,10 @@
 Such a pair is compared however different its values are. The values only choose its *layout*, which says what part of
 one tensor, in which order, stands for the other. A *shard* is the part of a tensor that one rank has. A *sum* adds up
 the tensors, its `terms`, that several ranks had at one place. A *tap* is a value recorded with `optrace.tap`.
+
+A pair's `distance` is 0 for equal values, and about 0.7 (`UNRELATED`) for unrelated ones. A layout's `cuts` narrow axes
+to ranges, and its `order` is a transpose. A tensor `is_builtin` if a framework's own op made it, and it has only a
+*fingerprint*, the few numbers that `--stats` logs, unless it `has_values`.
 """
 
 import os

@@ -7,36 +7,60 @@ query is before and after its rotary embedding.
 A tensor's *role* is its name without the numbers, so it is the same in every layer. A *gap* is the stretch of run A
 between the partners of a tensor's two paired neighbours in run B. A pair's `distance` is 0 for equal values, and about
 0.7 for unrelated ones. A *tap* is a value that the program recorded with `optrace.tap`.
+
+A `RunTensor` has an `index`, which is its place in its run. It has `terms` if it is a sum of several ranks' tensors,
+and `is_builtin` if a framework's own op made it. A run's `distinct` tensors leave out those that repeat earlier bytes.
+`pairs.of(tensor)` gives a tensor's pairs. A *layout* says which *region* of one tensor stands for which of the other,
+and a region's `cuts` are the ranges to which its axes are narrowed.
 """
 
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 
 from optrace.diagnose.pairing.by_names import guess_layout
-from optrace.diagnose.pairing.layouts import WHOLE, Cut, Layout, Region, Shape
+from optrace.diagnose.pairing.dropped_residual import pair_dropped_residual
+from optrace.diagnose.pairing.layouts import WHOLE, Cut, Layout, Region, Shape, do_axes_fit
 from optrace.diagnose.pairing.likeness import Matcher, TensorMatch
-from optrace.diagnose.pairing.pairs import PairSet, TensorPair
+from optrace.diagnose.pairing.pairs import (
+    JUMP_FACTOR,
+    ROUNDING_DISTANCE,
+    SAME_TENSOR_DISTANCE,
+    PairSet,
+    TensorPair,
+    split_at_jump,
+)
 from optrace.diagnose.pairing.tensors import RunTensor
 
-_SAME_TENSOR = 0.02  # Two different tensors of a model are hardly ever closer than this distance.
-_ROUNDING = 1e-5  # a distance that rounding in float32 can cause
-_JUMP = 5  # A distance that is this many times the earlier ones is a new difference.
 _NEIGHBOURS = 6  # how many pairs on either side show the distance that is usual at a place
 _LONGEST_GAP = 2000  # how many tensors of a gap are looked at, which keeps the time linear
 
 
 def pair_by_place(pairs: PairSet, matcher: Matcher) -> None:
     """Take back the look-alikes among the pairs, and then pair the tensors whose places leave no doubt."""
-    if not pairs.in_order_of_a():
+    if not pairs.in_order_of_a() and not _is_like_port(pairs):
         return  # Nothing shows that the runs have anything to do with each other.
     for rank in pairs.run_b.ranks:
         _remove_look_alikes(pairs, rank)
     placer = _Placer(pairs, matcher)
     for rank in pairs.run_b.ranks:
+        pair_dropped_residual(pairs, matcher, rank)
         placer.pair_by_roles(rank)
         placer.pair_first_wrong_tensor(rank)
     placer.pair_rest_of_fused()
     placer.pair_last_results()
+
+
+def _is_like_port(pairs: PairSet) -> bool:
+    """Return whether run B looks like a port of a model whose modules run A recorded, whatever its values are.
+
+    That is so if B has taps, and if the last results of the two runs have values, and shapes that fit each other.
+    """
+    runs = (pairs.run_a, pairs.run_b)
+    has_modules = any(a.kind == "layer" for a in pairs.run_a.distinct)
+    if not (has_modules and any(b.is_tap for b in pairs.run_b.distinct)):
+        return False
+    results_a, results_b = ([result for result in run.last_results() if result.has_values] for run in runs)
+    return any(do_axes_fit(a.shape, b.shape) for a in results_a for b in results_b)
 
 
 def _remove_look_alikes(pairs: PairSet, rank: int) -> None:
@@ -45,24 +69,27 @@ def _remove_look_alikes(pairs: PairSet, rank: int) -> None:
     names_by_role: dict[str, set[str]] = defaultdict(set)
     for pair in ordered:
         names_by_role[pair.b.role].add(pair.b.name)
-    level = _ROUNDING  # the largest distance so far
+    largest_distance = ROUNDING_DISTANCE  # among the pairs so far
     for position, pair in enumerate(ordered):
         following = ordered[position + 1 : position + 1 + _NEIGHBOURS]
         later = [other.distance for other in following if other.a.call.step == pair.a.call.step and other.a.is_float]
-        is_passing = bool(later) and min(later) <= 2 * level and pair.distance > _JUMP * level
+        is_lone_difference = (
+            bool(later) and min(later) <= 2 * largest_distance and pair.distance > JUMP_FACTOR * largest_distance
+        )
         # A tensor that only one layer has may end a branch, such as an encoder, which is used much later.
         is_in_every_layer = len(names_by_role[pair.b.role]) > 1 or pair.b.is_builtin
-        does_run_recover = ordered[-1].distance < pair.distance / _JUMP
-        if _may_be_look_alike(pairs, pair) and is_passing and (is_in_every_layer or does_run_recover):
+        does_run_recover = ordered[-1].distance < pair.distance / JUMP_FACTOR
+        if _may_be_look_alike(pairs, pair) and is_lone_difference and (is_in_every_layer or does_run_recover):
             pairs.remove(pair)
             pairs.look_alikes[pair.b] = pair
         else:
-            level = max(level, pair.distance)
+            largest_distance = max(largest_distance, pair.distance)
 
 
 def _may_be_look_alike(pairs: PairSet, pair: TensorPair) -> bool:
+    """Return whether the way in which a pair was found leaves room for its tensors to be two different things."""
     if pair.paired_by == "values":
-        return pair.distance > _SAME_TENSOR or (pair.b.is_builtin and pair.a.is_builtin)
+        return pair.distance > SAME_TENSOR_DISTANCE or (pair.b.is_builtin and pair.a.is_builtin)
     # A sum over ranks lacks the bias that the program adds after it has summed them.
     is_sum = bool(pair.a.terms or pair.b.terms)
     return pair.paired_by == "name" and (is_sum or pair.b.is_builtin) and not pair.b.is_tap
@@ -85,11 +112,12 @@ class _Placer:
         """Give a tensor the partner that its role has in the other layers, if its gap has such a tensor unpaired."""
         roles = self._find_usual_roles(rank)
         tensors = self._tensors_of(rank)
-        strays = [b for b in tensors if b.role in roles and self._is_stray(b, roles[b.role])]
-        taken_back = {b: list(self._pairs.of(b)) for b in strays}
+        shifted = self._find_shifted(tensors, roles)
+        misplaced = [b for b in tensors if b.role in roles and (b in shifted or self._is_misplaced(b, roles[b.role]))]
+        taken_back = {b: list(self._pairs.of(b)) for b in misplaced}
         for pair in (pair for old_pairs in taken_back.values() for pair in old_pairs):
             self._pairs.remove(pair)
-        for b, gap in self._gaps_of(tensors, set(strays)):
+        for b, gap in self._gaps_of(tensors, set(misplaced)):
             partners = (a for a in gap if a.role == roles[b.role] and self._is_unpaired(a, rank))
             match = next(filter(None, (self._match(a, b) for a in partners)), None)
             if match is not None:
@@ -101,52 +129,68 @@ class _Placer:
     def _find_usual_roles(self, rank: int) -> dict[str, str]:
         """Return, for each role of B, the role of A that nearly all its tensors are paired with, if there is one."""
         votes: dict[str, Counter[str]] = defaultdict(Counter)
-        doubts = Counter(b.role for b in self._pairs.look_alikes if b.rank == rank)
+        look_alike_counts = Counter(b.role for b in self._pairs.look_alikes if b.rank == rank)
         for pair in self._pairs.in_order_of_b(rank):
-            is_trusted = pair.distance < _SAME_TENSOR or pair.b.role not in doubts
+            is_trusted = pair.distance < SAME_TENSOR_DISTANCE or pair.b.role not in look_alike_counts
             if is_trusted and not (pair.b.terms or pair.b.is_builtin):
                 votes[pair.b.role][pair.a.role] += 1
         roles = {}
         for role_b, counts in votes.items():
             role_a, count = counts.most_common(1)[0]
-            if counts.total() - count <= max(1, count // 4) and count >= doubts[role_b]:
+            if counts.total() - count <= max(1, count // 4) and count >= look_alike_counts[role_b]:
                 roles[role_b] = role_a
         return roles
 
-    def _is_stray(self, b: RunTensor, usual_role: str) -> bool:
+    def _find_shifted(self, tensors: list[RunTensor], roles: dict[str, str]) -> set[RunTensor]:
+        """Return the tensors that are loosely paired with their like in another layer than their own.
+
+        `roles` gives A's role for each of B's. If both have equally many tensors, these belong together in order.
+        """
+        by_role_a = _group_by_role(self._tensors_a)
+        shifted = set()
+        for role, tensors_b in _group_by_role(tensors).items():
+            tensors_a = by_role_a.get(roles.get(role, ""), [])
+            if len(tensors_a) != len(tensors_b):
+                continue
+            for a, b in zip(tensors_a, tensors_b, strict=True):
+                pairs_of_b = self._pairs.of(b)
+                if len(pairs_of_b) != 1 or pairs_of_b[0].paired_by != "values":
+                    continue
+                if pairs_of_b[0].a is not a and pairs_of_b[0].distance > SAME_TENSOR_DISTANCE:
+                    shifted.add(b)
+        return shifted
+
+    def _is_misplaced(self, b: RunTensor, usual_role: str) -> bool:
         """Return whether a tensor is unpaired, has a partner in another role, or has that of an earlier layer."""
-        own_pairs = self._pairs.of(b)
-        if any(pair.paired_by != "values" or pair.b is not b for pair in own_pairs) or len(own_pairs) > 1:
+        pairs_of_b = self._pairs.of(b)
+        if any(pair.paired_by != "values" or pair.b is not b for pair in pairs_of_b) or len(pairs_of_b) > 1:
             return False
-        if not own_pairs or own_pairs[0].a.role != usual_role:
+        if not pairs_of_b or pairs_of_b[0].a.role != usual_role:
             return True
-        rivals = [pair.b for pair in self._pairs.of(own_pairs[0].a) if pair.layout == own_pairs[0].layout]
+        rivals = [pair.b for pair in self._pairs.of(pairs_of_b[0].a) if pair.layout == pairs_of_b[0].layout]
         return any(other.role == b.role and other.name != b.name and other.index < b.index for other in rivals)
 
     def pair_first_wrong_tensor(self, rank: int) -> None:
         """Pair the first unpaired tap or module result after which the runs no longer agree."""
-        ordered = self._pairs.in_order_of_b(rank)
-        level = _ROUNDING
-        last_sound = -1  # the index in B of the last pair before the distance jumps to that of a wrong tensor
-        for pair in ordered:
-            if pair.distance > max(_JUMP * level, _SAME_TENSOR):
-                end = pair.b.index
-                break
-            level = max(level, pair.distance)
-            last_sound = pair.b.index
-        else:
-            end = len(self._pairs.run_b.tensors)
+        sound, wrong = split_at_jump(self._pairs.in_order_of_b(rank))
+        start = sound[-1].b.index + 1 if sound else 0
+        end = wrong[0].b.index if wrong else len(self._pairs.run_b.tensors)
         tensors = self._tensors_of(rank)
-        suspects = [b for b in tensors if last_sound < b.index < end and self._is_suspect(b)]
+        suspects = [b for b in tensors if start <= b.index < end and self._may_be_wrong_result(b)]
+        role_counts = Counter(b.role for b in tensors)
+        has_sound_floats = any(pair.b.is_float for pair in sound)
         for b, gap in self._gaps_of(tensors, set(suspects)):
             # The suspects are spread over the gap, so the first one's partner lies in the gap's first stretch.
             stretch = gap[: 2 + 3 * len(gap) // (2 * len(suspects))]
             partners = [a for a in stretch if a.is_float and self._is_unpaired(a, rank)]
-            if matches := list(filter(None, (self._match(a, b) for a in partners))):
+            matches = list(filter(None, (self._match(a, b) for a in partners)))
+            if not has_sound_floats:
+                matches = _keep_start_of_model(matches, is_in_every_layer=role_counts[b.role] > 1)
+            if matches:
                 self._pairs.add_match(min(matches, key=self._rate_guess), "place")
                 return
 
-    def _is_suspect(self, b: RunTensor) -> bool:
+    def _may_be_wrong_result(self, b: RunTensor) -> bool:
         is_unpaired = not self._pairs.of(b) and b not in self._pairs.look_alikes
         return is_unpaired and b.is_float and b.is_output and b.has_values and not b.is_builtin
 
@@ -159,11 +203,11 @@ class _Placer:
     def pair_rest_of_fused(self) -> None:
         """Pair the one part of a fused tensor of B that values left over, such as a wrong `v` beside `q` and `k`."""
         for b in self._pairs.run_b.distinct:
-            own_pairs = [pair for pair in self._pairs.of(b) if pair.b is b]
-            rest = _find_rest(own_pairs)
+            pairs_of_b = [pair for pair in self._pairs.of(b) if pair.b is b]
+            rest = _find_rest(pairs_of_b)
             if rest is None:
                 continue
-            position = bisect_left(self._indices_a, own_pairs[0].a.index)
+            position = bisect_left(self._indices_a, pairs_of_b[0].a.index)
             nearby = (
                 self._tensors_a[position : position + _NEIGHBOURS] + self._tensors_a[max(position - 2, 0) : position]
             )
@@ -217,15 +261,29 @@ class _Placer:
         return all(pair.b.rank != rank for pair in self._pairs.of(a))
 
 
-def _find_rest(own_pairs: list[TensorPair]) -> Region | None:
+def _group_by_role(tensors: list[RunTensor]) -> dict[str, list[RunTensor]]:
+    groups = defaultdict(list)
+    for tensor in tensors:
+        groups[tensor.role].append(tensor)
+    return groups
+
+
+def _keep_start_of_model(matches: list[TensorMatch], is_in_every_layer: bool) -> list[TensorMatch]:
+    """Return the matches that suit B's first tensor: those in A's first layer, or those that come before the layers."""
+    layers = [match.a.layer for match in matches if match.a.layer]  # Only tensors of numbered layers have a `layer`.
+    wanted_layer = layers[0] if layers and is_in_every_layer else ""
+    return [match for match in matches if match.a.layer == wanted_layer] or matches
+
+
+def _find_rest(pairs_of_b: list[TensorPair]) -> Region | None:
     """Return the one range of a tensor's features that its pairs leave out, if they cut nothing else."""
-    regions = [pair.layout.b for pair in own_pairs if pair.layout is not None]
+    regions = [pair.layout.b for pair in pairs_of_b if pair.layout is not None]
     if not regions or any(len(region.cuts) != 1 or region.shape != regions[0].shape for region in regions):
         return None
     cuts = sorted(region.cuts[0] for region in regions)
     axis = cuts[0].axis
-    is_last_axis = axis == len(regions[0].shape) - 1 and cuts[0].length == own_pairs[0].a.shape[-1]
-    is_along_rows = regions[0].is_cut_along_rows(cuts[0], own_pairs[0].a.shape) and not is_last_axis
+    is_last_axis = axis == len(regions[0].shape) - 1 and cuts[0].length == pairs_of_b[0].a.shape[-1]
+    is_along_rows = regions[0].is_cut_along_rows(cuts[0], pairs_of_b[0].a.shape) and not is_last_axis
     if cuts[-1].axis != axis or is_along_rows:
         return None  # It is cut along its rows, as a padded tensor is.
     starts = [0, *(cut.start + cut.length for cut in cuts)]

@@ -4,6 +4,9 @@ To try every tensor against every other would take quadratic time. So each tenso
 of *candidates*: those that follow the last partner in A, those with a like distribution of values, and those that the
 tensors of the same name led to. A match's `distance` is 0 for equal values, and about 0.7 for unrelated ones. Its
 `layout` has the region of each tensor that the other stands for. A deeper search tries rarer layouts.
+
+A tensor's `index` is its place in its run. It has `terms` if it is a sum of several ranks' tensors. A run's `distinct`
+tensors leave out those that repeat earlier bytes. A match `is_proof` unless its few values could be alike by chance.
 """
 
 from bisect import bisect_left
@@ -25,7 +28,7 @@ _RANKED_NEIGHBOURS = 64  # how many tensors of like size are ranked by their dis
 _LIKE_DISTRIBUTIONS = 3
 # A search that finds nothing tries every layout, which is slow. After many such searches in a row, only some tensors
 # get a thorough one, until one of them matches. The step is a prime, so that each kind of tensor gets its turn.
-_PATIENCE = 64
+_MOST_THOROUGH_MISSES = 64
 _THOROUGH_EVERY = 17
 
 
@@ -78,7 +81,7 @@ class _PartnerSearch:
             if known := self._pairs.of(b):
                 self._move_to(known[-1].a, b)
                 continue
-            is_thorough = not b.terms and (misses < _PATIENCE or misses % _THOROUGH_EVERY == 0)
+            is_thorough = not b.terms and (misses < _MOST_THOROUGH_MISSES or misses % _THOROUGH_EVERY == 0)
             matches = self._search_nearby(b, reach, DEPTHS if is_thorough else (WHOLE,))
             if is_thorough and not _has_clear_match(matches):
                 matches += self._search_widely(b, wide_reach)
@@ -90,19 +93,22 @@ class _PartnerSearch:
                 self._move_to(ranked[0][1].a, b)
 
     def _search_nearby(self, b: RunTensor, reach: int, depths: tuple[int, ...]) -> list[TensorMatch]:
+        """Return the matches near the last partner, and, unless one is exact, those with a like distribution."""
         nearby = self._window(reach)
         if (earlier := self._partner_by_name.get(b.name)) is not None:
             nearby += [earlier, self._next_of_name.get(earlier, earlier)]
         matches = self._search(list(dict.fromkeys(nearby)), b, depths)
         if not any(match.distance < 1e-5 for match in matches):
             distant = [a for a in self._by_distribution.find_like(b) if a not in nearby]
-            matches += _only_clear(self._matcher.find_matches(distant, b, WHOLE))
+            matches += _keep_clear(self._matcher.find_matches(distant, b, WHOLE))
         return matches
 
     def _search_widely(self, b: RunTensor, reach: int) -> list[TensorMatch]:
-        return _only_clear(self._search(self._window(reach) + self._tensors_a[-_NEARBY // 2 :], b))
+        """Return the clear matches far around the last partner, and among the last tensors of A."""
+        return _keep_clear(self._search(self._window(reach) + self._tensors_a[-_NEARBY // 2 :], b))
 
     def _search(self, candidates: list[RunTensor], b: RunTensor, depths: tuple[int, ...] = DEPTHS) -> list[TensorMatch]:
+        """Return the matches among the candidates. Rarer layouts are tried only while some of `b` has no match."""
         matches: list[TensorMatch] = []
         for depth in depths:
             # To cut more off `b` than a plainer match does would only leave out the place at which `b` is wrong.
@@ -115,11 +121,11 @@ class _PartnerSearch:
 
     def _follow_parts(self, matches: list[TensorMatch]) -> Iterator[TensorMatch]:
         """Yield the matches for more parts of B's tensor, which A has under one name in other steps or ranks."""
-        for match in _only_clear(matches):
+        for match in _keep_clear(matches):
             latest = match
             for _ in range(match.b.count // match.layout.b.size * 8 if match.layout.b.cuts else 0):
                 following = self._next_of_name.get(latest.a)
-                further = [] if following is None else _only_clear(self._search([following], match.b))
+                further = [] if following is None else _keep_clear(self._search([following], match.b))
                 if not further or further[0].layout.b == latest.layout.b:
                     break
                 latest = further[0]
@@ -139,6 +145,7 @@ class _PartnerSearch:
         return (match.distance + 1e-7) * (1 + penalty)
 
     def _move_to(self, a: RunTensor, b: RunTensor) -> None:
+        """Note that `a` is the partner of `b`, so that the next search starts from there."""
         self._position = self._position_of(a)
         self._partner_by_name[b.name] = a
 
@@ -196,7 +203,7 @@ def _link_equal_names(tensors: list[RunTensor]) -> dict[RunTensor, RunTensor]:
     return links
 
 
-def _only_clear(matches: list[TensorMatch]) -> list[TensorMatch]:
+def _keep_clear(matches: list[TensorMatch]) -> list[TensorMatch]:
     return [match for match in matches if match.is_proof and match.distance < _CLEARLY_ALIKE]
 
 

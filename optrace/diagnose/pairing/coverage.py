@@ -1,14 +1,18 @@
 """What the pairs leave out of each run, and whether the runs can be said to agree despite that.
 
-A *tap* is a value that the program recorded with `optrace.tap`. A pair's `layout` has the *region* of each tensor that
-is compared. *Padding* is the rest of a tensor, if that is extra rows, a constant, or a few extra columns at one end.
+A *tap* is a value that the program recorded with `optrace.tap`. A *pair* joins a tensor of each run, which are each
+other's *partners*. Its `layout` has the *region* of each tensor that is compared, and a region's `cuts` are the ranges
+to which its axes are narrowed. The *rest* of a tensor is what no pair compares. It is *padding* if it is extra rows,
+a constant, or a few extra columns at one end, and if the other run has nothing that the rest could stand for.
 """
 
+from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from optrace.diagnose.pairing.layouts import Region
+from optrace.diagnose.pairing.layouts import Region, Shape, do_axes_fit
 from optrace.diagnose.pairing.likeness import TensorValues
 from optrace.diagnose.pairing.pairs import PairSet
 from optrace.diagnose.pairing.tensors import RunTensor, TensorRun
@@ -22,8 +26,9 @@ class RunCoverage:
 
     tensors: int = 0  # A tensor that repeats an earlier one is not counted, unless it is a tap.
     unpaired: list[RunTensor] = field(default_factory=list)
-    partly_paired_taps: list[RunTensor] = field(default_factory=list)  # The rest of each does not look like padding.
-    padded_taps: int = 0
+    # The next two have only what must be compared whole: taps, last results, and module results paired by name.
+    partly_paired: list[RunTensor] = field(default_factory=list)  # The rest of each is not padding.
+    padded: int = 0  # how many have a rest that is padding
     unpaired_last_result: RunTensor | None = None
 
     @property
@@ -33,48 +38,91 @@ class RunCoverage:
 
 def measure_coverage(run: TensorRun, pairs: PairSet, values: TensorValues) -> RunCoverage:
     """Return how much of a run, which is either of the two that `pairs` joins, is compared."""
-    tensors = [tensor for tensor in run.distinct if not tensor.terms]
+    tensors = [tensor for tensor in run.distinct if not tensor.terms]  # Sums over ranks have terms, and are left out.
     coverage = RunCoverage(len(tensors), [tensor for tensor in tensors if not pairs.of(tensor)])
-    for tap in (tensor for tensor in tensors if tensor.is_tap):
-        parts = _list_compared_parts(tap, pairs)
-        if parts and all(region.cuts for region, _ in parts):
-            _note_rest(coverage, tap, parts, values)
     last_results = run.last_results()
+    leftovers = _UnpairedTensors(pairs.run_b if run is pairs.run_a else pairs.run_a, pairs)
+    needed_whole = [tensor for tensor in tensors if tensor.is_tap or _is_module_result_paired_by_name(tensor, pairs)]
+    for tensor in dict.fromkeys(needed_whole + last_results[:1]):
+        parts = _list_compared_parts(tensor, pairs)
+        if not _has_rest(tensor, parts):
+            continue
+        if _is_rest_like_padding(tensor, parts, values) and not leftovers.may_stand_for_rest(tensor, parts):
+            coverage.padded += 1
+        else:
+            coverage.partly_paired.append(tensor)
     if last_results:
-        latest = max(last_results, key=lambda tensor: tensor.first.index)
+        latest = max(last_results, key=lambda tensor: tensor.first.index)  # the one whose values were computed last
         if not (pairs.of(last_results[0]) or pairs.of(latest)):
             coverage.unpaired_last_result = last_results[0]
     return coverage
 
 
-def _list_compared_parts(tap: RunTensor, pairs: PairSet) -> list[tuple[Region, RunTensor]]:
-    """Return each region of the tap that is compared, with the tensor of the other run that it is compared with."""
+def _is_module_result_paired_by_name(tensor: RunTensor, pairs: PairSet) -> bool:
+    is_module_result = tensor.kind == "layer" and tensor.is_output and not tensor.is_stored  # A cache entry is stored.
+    return is_module_result and any(pair.paired_by == "name" for pair in pairs.of(tensor))
+
+
+class _ComparedPart(NamedTuple):
+    """A region of a tensor, and the tensor of the other run that it is compared with."""
+
+    region: Region
+    partner: RunTensor
+
+
+class _UnpairedTensors:
+    """The tensors of one run that have no partner. A wrong part of a tensor of the other run may belong to one."""
+
+    def __init__(self, run: TensorRun, pairs: PairSet) -> None:
+        self._shapes_by_count: dict[int, set[Shape]] = defaultdict(set)
+        places = set()
+        paired_places = set()
+        for tensor in run.tensors:
+            if tensor.terms or not tensor.is_float:
+                continue
+            place = (tensor.name, tensor.call.step, tensor.rank)
+            places.add(place)
+            if pairs.of(tensor):
+                paired_places.add(place)
+            else:
+                self._shapes_by_count[tensor.count].add(tensor.shape)
+        self._names_unpaired_in_some_step_or_rank = {name for name, _, _ in places - paired_places}
+
+    def may_stand_for_rest(self, tensor: RunTensor, parts: list[_ComparedPart]) -> bool:
+        """Return whether an unpaired tensor fits all of `tensor`, or is its partner's like in another step or rank."""
+        if any(do_axes_fit(shape, tensor.shape) for shape in self._shapes_by_count[tensor.count]):
+            return True
+        return any(part.partner.name in self._names_unpaired_in_some_step_or_rank for part in parts)
+
+
+def _list_compared_parts(tensor: RunTensor, pairs: PairSet) -> list[_ComparedPart]:
+    """Return the compared parts of the tensor. Unless it is a tap, those of tensors with the same bytes count too."""
     parts = []
-    for pair in pairs.of(tap):
-        if pair.layout is not None and pair.a is tap:
-            parts.append((pair.layout.a, pair.b))
-        elif pair.layout is not None and pair.b is tap:
-            parts.append((pair.layout.b, pair.a))
+    for pair in pairs.of(tensor):
+        if pair.layout is not None and pair.a.first is tensor.first:
+            parts.append(_ComparedPart(pair.layout.a, pair.b))
+        elif pair.layout is not None and pair.b.first is tensor.first:
+            parts.append(_ComparedPart(pair.layout.b, pair.a))
     return parts
 
 
-def _note_rest(
-    coverage: RunCoverage, tap: RunTensor, parts: list[tuple[Region, RunTensor]], values: TensorValues
-) -> None:
-    """Count the tap as padded or as partly paired, if its compared parts leave any of it out."""
-    is_compared = np.zeros(tap.count, bool)
-    is_in_compared_columns = np.zeros(tap.count, bool)
+def _has_rest(tensor: RunTensor, parts: list[_ComparedPart]) -> bool:
+    """Return whether some of the tensor is compared, but not all of it."""
+    if not parts or not all(part.region.cuts for part in parts):
+        return False
+    is_compared = np.zeros(tensor.count, bool)
+    for part in parts:
+        part.region.cut(is_compared)[...] = True
+    return not is_compared.all()
+
+
+def _is_rest_like_padding(tensor: RunTensor, parts: list[_ComparedPart], values: TensorValues) -> bool:
+    """Return whether the rest is only extra rows, and extra columns that are few or constant."""
+    is_in_compared_columns = np.zeros(tensor.count, bool)
     for region, partner in parts:
-        region.cut(is_compared)[...] = True
-        column_cuts = [
-            cut for cut in region.cuts if not region.is_cut_along_rows(cut, partner.shape) or region.shape != tap.shape
-        ]
+        is_reshaped = region.shape != tensor.shape
+        column_cuts = [cut for cut in region.cuts if is_reshaped or not region.is_cut_along_rows(cut, partner.shape)]
         region._replace(cuts=tuple(column_cuts)).cut(is_in_compared_columns)[...] = True
-    if is_compared.all():
-        return
-    extra_columns = values.read(tap)[~is_in_compared_columns]
-    is_small = len(parts) == 1 and extra_columns.size <= _LARGEST_SHARE_OF_EXTRA_COLUMNS * tap.count
-    if is_small or len(np.unique(extra_columns)) <= 1:
-        coverage.padded_taps += 1
-    else:
-        coverage.partly_paired_taps.append(tap)
+    extra_columns = values.read(tensor)[~is_in_compared_columns]
+    is_small = len(parts) == 1 and extra_columns.size <= _LARGEST_SHARE_OF_EXTRA_COLUMNS * tensor.count
+    return is_small or len(np.unique(extra_columns)) <= 1

@@ -6,6 +6,10 @@ unpaired tensor passes on what came in to it. *Growth* is a pair's error over th
 error that every layer adds a little to, as in bfloat16 or int8.
 
 The errors that are compared here are `balanced`: the large rows of a tensor are scaled down, so as to hide no others.
+
+A tensor's `first` is the earliest one of its run with the same bytes. The later ones are its `repeats`, and have it as
+their `original`. Its `role` is its name with `#` for each number. A call's `kind` is "layer" for a module, and None for
+an op. `AGREEING_KINDS` are the statuses "same" (identical) and "close" (within rounding).
 """
 
 import math
@@ -26,13 +30,13 @@ from optrace.model.criteria import Criteria
 from optrace.model.dtypes import DTYPES
 
 _RECENT_PAIRS = 16  # The median error of this many pairs is the drift at a place.
-_RECENT_LAYERS = 2
-_FIRST_DRIFTING_PAIRS = 5
+_RECENT_LAYERS = 2  # A tensor's error in this many earlier layers counts as usual for it.
+_FIRST_DRIFTING_PAIRS = 5  # This many first differences show how much error a quantised layer adds.
 _INT8_ERROR = 2.0**-6  # about what one layer of int8 adds
 _LARGEST_QUANTISATION_ERROR = 0.2
 _SMALLEST_QUANTISATION_ERROR = 1e-3
-_JUMP_FROM_DRIFT = 3
-_TENSORS_PER_LAYER = 16
+_JUMP_FROM_DRIFT = 3  # In a quantised run, a larger growth is a fault.
+_TENSORS_PER_LAYER = 16  # This many unpaired tensors are taken for one more layer that adds rounding.
 _FINGERPRINT_ROUNDING = 2e-6  # the error that a fingerprint's own rounding can add to an estimate
 
 
@@ -60,7 +64,7 @@ def trace_curve(pairs: PairSet, values: TensorValues, criteria: Criteria) -> lis
     drift = _find_quantisation_drift(points, has_quantised_weights)
     _set_growths(points, drift)
     if drift and has_quantised_weights:
-        _blame_jump_from_drift(points)
+        _mark_jump_from_drift(points)
     return points
 
 
@@ -78,13 +82,13 @@ def _set_incoming_errors(points: list[CurvePoint], pairs: PairSet) -> None:
     for point in points:
         points_by_tensor[point.pair.a].append(point)
     carried: dict[RunTensor, float] = {}  # the error in each tensor's bytes, by the first tensor that has them
-    seen: dict[CompactCall | None, float] = defaultdict(float)  # the largest error that each call's code has seen
+    largest_error_by_call: dict[CompactCall | None, float] = defaultdict(float)  # among what its code has had so far
     calls_with_paired_input: set[CompactCall] = set()
     unpaired = 0
     for a in pairs.run_a.tensors:
         parent = pairs.run_a.parent_of(a.call)
-        is_made_by_call = a.is_output and a.kind in ("layer", None) and a.call in seen
-        incoming = carried.get(a.first, seen[a.call if is_made_by_call else parent])
+        is_made_by_call = a.is_output and a.kind in ("layer", None) and a.call in largest_error_by_call
+        incoming = carried.get(a.first, largest_error_by_call[a.call if is_made_by_call else parent])
         for point in points_by_tensor.get(a, ()):
             point.incoming = incoming
             point.unpaired_before = unpaired
@@ -95,27 +99,27 @@ def _set_incoming_errors(points: list[CurvePoint], pairs: PairSet) -> None:
             unpaired += 1
         carried[a.first] = incoming
         receiver = parent if a.is_output else a.call
-        seen[receiver] = max(seen[receiver], incoming)
+        largest_error_by_call[receiver] = max(largest_error_by_call[receiver], incoming)
         if not a.is_output and (pairs.of(a) or not a.is_float):
             calls_with_paired_input.add(a.call)
     for point in points:
         if point.pair.paired_by in ("values", "place"):
-            point.tensor = _choose_maker(point.pair.a, calls_with_paired_input)
+            point.tensor = _choose_producer(point.pair.a, calls_with_paired_input)
 
 
-def _choose_maker(a: RunTensor, calls_with_paired_input: set[CompactCall]) -> RunTensor:
+def _choose_producer(a: RunTensor, calls_with_paired_input: set[CompactCall]) -> RunTensor:
     """Return the tensor as the result of the innermost module whose input was compared.
 
-    An MLP returns the result of its last projection. If nothing inside the MLP was compared, the MLP is to blame.
+    An MLP returns the result of its last projection. If nothing inside the MLP was compared, the MLP is named.
     """
     is_in_numbered_layer = "#" in a.role
-    maker = a
+    producer = a
     for repeat in a.repeats if a.is_output and is_in_numbered_layer else ():
-        if maker.call in calls_with_paired_input:
+        if producer.call in calls_with_paired_input:
             break
-        if repeat.is_output and repeat.call.number == maker.call.parent and "#" in repeat.role:
-            maker = repeat
-    return maker
+        if repeat.is_output and repeat.call.number == producer.call.parent and "#" in repeat.role:
+            producer = repeat
+    return producer
 
 
 def _set_statuses(points: list[CurvePoint], values: TensorValues, criteria: Criteria) -> None:
@@ -140,6 +144,7 @@ def _set_statuses(points: list[CurvePoint], values: TensorValues, criteria: Crit
 
 
 def _apply_criteria(point: CurvePoint, values: TensorValues, criteria: Criteria) -> FindingKind | None:
+    """Return the status that the user's `--criteria` give the pair, or None if they do not apply."""
     pair = point.pair
     if not criteria or pair.layout is None:
         return None
@@ -216,7 +221,7 @@ def _set_growths(points: list[CurvePoint], drift: float) -> None:
         point.growth = 1.0 if incoming == math.inf else min(point.errors.balanced, 1e30) / incoming
 
 
-def _blame_jump_from_drift(points: list[CurvePoint]) -> None:
+def _mark_jump_from_drift(points: list[CurvePoint]) -> None:
     """In a quantised run, call all differences drift up to the steepest jump, if one stands out."""
     steepest = max(points, key=lambda point: point.growth)
     is_result_that_differs = steepest.pair.a.is_output and steepest.status not in AGREEING_KINDS

@@ -128,7 +128,16 @@ def list_layouts(shape_a: Shape, shape_b: Shape, depth: int) -> list[Layout]:
         return []  # To cut both of these tensors would only leave out the place at which they differ.
     find_regions = _regions_with_one_cut if depth == ONE_CUT else _regions_with_two_cuts
     regions = [*find_regions(whole_a, whole_b), *((a, b) for b, a in find_regions(whole_b, whole_a))]
-    return [layout for a, b in dict.fromkeys(regions) for layout in _arrange(a, b)]
+    layouts = [layout for a, b in dict.fromkeys(regions) for layout in _arrange(a, b)]
+    if depth == TWO_CUTS and (do_axes_fit(shape_a, shape_b) or list_layouts(shape_a, shape_b, ONE_CUT)):
+        # All of one tensor can be compared, so a cut in both could hide its wrong rows or heads.
+        return [layout for layout in layouts if not (layout.a.cuts and layout.b.cuts)]
+    return layouts
+
+
+def do_axes_fit(shape_a: Shape, shape_b: Shape) -> bool:
+    """Return whether one shape becomes the other when its axes are reordered, and then merged or split."""
+    return math.prod(shape_a) == math.prod(shape_b) and bool(_orders(shape_a, shape_b))
 
 
 def _regions_with_one_cut(large: Region, small: Region) -> Iterator[tuple[Region, Region]]:

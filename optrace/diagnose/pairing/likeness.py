@@ -4,6 +4,9 @@ A `Layout` says which part of one tensor, in which order, stands for which part 
 arrays is 0 if they are equal, and about 0.7 if they are unrelated. It is measured from each array's mean, and outliers
 are clipped, because neighbouring layers share their means and their outliers. A *fingerprint* is the few numbers that
 `--stats` logs in place of a tensor's values.
+
+The *depth* of a search is how many axes a layout may narrow to a range; `WHOLE` is none. A tensor with `terms` is the
+sum of those tensors of several ranks. Masks use values below `-MASK_MAGNITUDE` in place of minus infinity.
 """
 
 import math
@@ -104,9 +107,9 @@ class Matcher:
         ranked = []
         start = 0
         for a, table in tables:
-            own_distances = distances[start : start + len(table.layouts)]
-            best = int(own_distances.argmin())
-            ranked.append((float(own_distances[best]), a, table.layouts[best]))
+            layout_distances = distances[start : start + len(table.layouts)]
+            best = int(layout_distances.argmin())
+            ranked.append((float(layout_distances[best]), a, table.layouts[best]))
             start += len(table.layouts)
         ranked.sort(key=lambda entry: entry[0])
         # A whole tensor has one partner, so candidates that are far behind the best need no check.
@@ -137,12 +140,19 @@ class Matcher:
 
     def _match_fingerprints(self, a: RunTensor, b: RunTensor) -> TensorMatch | None:
         """Return a match if the fingerprints are close. They show no transpose and no part of a tensor."""
-        print_a = self.values.fingerprint(a)
-        print_b = self.values.fingerprint(b)
-        if print_a is None or print_b is None or a.count != b.count or _has_two_values(print_a, a.count):
+        fingerprint_a = self.values.fingerprint(a)
+        fingerprint_b = self.values.fingerprint(b)
+        if (
+            fingerprint_a is None
+            or fingerprint_b is None
+            or a.count != b.count
+            or _has_two_values(fingerprint_a, a.count)
+        ):
             return None
-        spread = math.sqrt(max(print_a.projected_norm**2 - a.count * print_a.mean**2, 0)) or print_a.norm
-        distance = UNRELATED * print_a.distance_to(print_b) / spread
+        spread = (
+            math.sqrt(max(fingerprint_a.projected_norm**2 - a.count * fingerprint_a.mean**2, 0)) or fingerprint_a.norm
+        )
+        distance = UNRELATED * fingerprint_a.distance_to(fingerprint_b) / spread
         has_many_values = a.count >= _FEW_VALUES
         if distance > (_FINGERPRINT_DISTANCE if has_many_values else _close_distance(a, b)):
             return None

@@ -15,6 +15,10 @@ from optrace.diagnose.pairing.tensors import RunTensor, TensorRun
 
 PairedBy: TypeAlias = Literal["option", "name", "call", "values", "place"]  # "option" is the user's `--pair`
 
+SAME_TENSOR_DISTANCE = 0.02  # Two different tensors of a model are hardly ever closer than this.
+ROUNDING_DISTANCE = 1e-5  # Rounding in float32 can cause this distance.
+JUMP_FACTOR = 5  # A distance that is this many times the earlier ones is a new difference.
+
 
 @dataclass(eq=False)
 class TensorPair:
@@ -76,3 +80,13 @@ class PairSet:
         tensors = [pair.a, pair.b, *pair.a.terms, *pair.b.terms]
         by_tap = [self._by_tap[tensor] for tensor in tensors if tensor.is_tap]
         return by_tap + [self._by_first[first] for first in {tensor.first for tensor in tensors}]
+
+
+def split_at_jump(pairs: list[TensorPair]) -> tuple[list[TensorPair], list[TensorPair]]:
+    """Return the pairs before the distance first jumps to that of a wrong tensor, and the pairs from there on."""
+    largest_distance = ROUNDING_DISTANCE
+    for position, pair in enumerate(pairs):
+        if pair.distance > max(JUMP_FACTOR * largest_distance, SAME_TENSOR_DISTANCE):
+            return pairs[:position], pairs[position:]
+        largest_distance = max(largest_distance, pair.distance)
+    return pairs, []

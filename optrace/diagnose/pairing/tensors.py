@@ -4,6 +4,9 @@ A call's inputs come where the call began, and its outputs where it ended. A mod
 value that the program recorded with `optrace.tap`. A tensor *repeats* an earlier one if it has the same bytes, as when
 one module's result is the next module's argument. A *sum* is a tensor that no process had: it adds up what several
 ranks had at the same place, since a tensor-parallel layer leaves each rank with one term of its result.
+
+An `Operand` is one recorded argument or result. Its `tensor` describes it, and is None for a plain number. Its
+`content_id` is a hash of its stored values, and its `fingerprint` is the few numbers that `--stats` logs instead.
 """
 
 import re
@@ -104,6 +107,12 @@ class RunTensor:
         """Its name without the numbers, which is the same in every layer."""
         return f"{_NUMBER.sub('#', self.call_name)}{self.name.removeprefix(self.call_name)}"
 
+    @cached_property
+    def layer(self) -> str:
+        """The name of its call up to the first number, such as `model.layers.3`. It is empty if there is no number."""
+        number = _NUMBER.search(self.call_name)
+        return self.call_name[: number.end()] if number else ""
+
 
 class TensorRun:
     """All the tensors of one run that have values or fingerprints."""
@@ -156,15 +165,16 @@ class TensorRun:
         kind = kind_of_call(call, operands)
         if kind in ("tap", "gradient", "hooks"):  # Their argument is their result.
             return
-        maker = self._module_of(parent if parent is not None and kind == "layer" else call)
+        calling_module = self._module_of(parent if parent is not None and kind == "layer" else call)
         for path, operand in operands.inputs.items():
             if path.startswith("self.") or (operand.tensor and "parameter" in operand.tensor.traits):
                 self.weights.setdefault(call, {})[path] = operand
                 self._weight_contents.add(operand.content_id)
             elif operand.tensor is not None:
-                self._add(RunTensor(call, kind, path, operand, False, maker))
+                self._add(RunTensor(call, kind, path, operand, False, calling_module))
 
     def _end(self, call: CompactCall) -> None:
+        """Add the call's outputs, and note the call in `unread` if they are not all known."""
         operands = self._operands[call]
         self._operands[call] = None
         if call.status != "ok":
@@ -203,6 +213,7 @@ class TensorRun:
         return operands
 
     def _add(self, tensor: RunTensor) -> None:
+        """Append the tensor to the run, unless it is empty, a view of a weight, or not recorded whole."""
         operand = tensor.operand
         content = operand.content_id or (operand.fingerprint and operand.fingerprint.hash)
         is_partly_kept = operand.tensor is not None and operand.tensor.rows is not None

@@ -1,4 +1,8 @@
-"""Comparing the weights and other attributes of modules that both runs called under the same path."""
+"""Comparing the weights and other attributes of modules that both runs called under the same path.
+
+A *pair* is a tensor of the trusted run A and one of run B. A run's `weights` has each module call's attributes, by
+path. Each is an `Operand`, which is a `tensor` or a `number`, and whose `content_id` is a hash of its values.
+"""
 
 from optrace.diagnose.operands import Operand
 from optrace.diagnose.pairing.pairs import PairSet, TensorPair

@@ -1,5 +1,8 @@
+from collections import OrderedDict
+
 import numpy as np
 import pytest
+import torch
 
 import optrace
 from pairing_support import RANDOM, diff, first_cause, record_runs, record_taps, spoil, table, tap_as_port
@@ -68,3 +71,21 @@ def test_a_wrong_head_is_not_taken_for_padding():
 
     record_runs(note)
     assert first_cause() == "layers.1.k"
+
+
+@pytest.mark.parametrize(("is_embedding_tapped", "module"), [(True, "embedding"), (False, "layers.0")])
+def test_a_gross_fault_before_the_first_tap(is_embedding_tapped, module):
+    torch.manual_seed(0)
+    layers = torch.nn.Sequential(*(torch.nn.Linear(32, 32, bias=False) for _ in range(4)))
+    model = torch.nn.Sequential(OrderedDict(embedding=torch.nn.Embedding(20, 32), layers=layers))
+    tokens = torch.arange(6)
+    with optrace.capture(2, dir="a", hooks=["modules"]):
+        model(tokens)
+    with optrace.capture(2, dir="b"):
+        x = model.embedding(tokens + 7)
+        if is_embedding_tapped:
+            optrace.tap("start", x)
+        for layer in layers:
+            x = optrace.tap("stream", layer(x))
+    assert first_cause() == module
+    assert "Give both runs the same inputs and weights" in diff(status=1)
