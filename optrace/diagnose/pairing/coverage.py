@@ -6,18 +6,21 @@ to which its axes are narrowed. The *rest* of a tensor is what no pair compares.
 a constant, or a few extra columns at one end, and if the other run has nothing that the rest could stand for.
 """
 
+from bisect import bisect_left
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from optrace.diagnose.pairing.layouts import Region, Shape, do_axes_fit
+from optrace.diagnose.pairing.layouts import Region, do_axes_fit
 from optrace.diagnose.pairing.likeness import TensorValues
 from optrace.diagnose.pairing.pairs import PairSet
 from optrace.diagnose.pairing.tensors import RunTensor, TensorRun
 
 _LARGEST_SHARE_OF_EXTRA_COLUMNS = 0.25
+_NEARBY_TENSORS = 8  # how many tensors before and after a partner are searched for its values
+_SAMPLED_VALUES = 16
 
 
 @dataclass
@@ -41,7 +44,7 @@ def measure_coverage(run: TensorRun, pairs: PairSet, values: TensorValues) -> Ru
     tensors = [tensor for tensor in run.distinct if not tensor.terms]  # Sums over ranks have terms, and are left out.
     coverage = RunCoverage(len(tensors), [tensor for tensor in tensors if not pairs.of(tensor)])
     last_results = run.last_results()
-    leftovers = _UnpairedTensors(pairs.run_b if run is pairs.run_a else pairs.run_a, pairs)
+    leftovers = _UnpairedTensors(pairs.run_b if run is pairs.run_a else pairs.run_a, pairs, values)
     needed_whole = [tensor for tensor in tensors if tensor.is_tap or _is_module_result_paired_by_name(tensor, pairs)]
     for tensor in dict.fromkeys(needed_whole + last_results[:1]):
         parts = _list_compared_parts(tensor, pairs)
@@ -73,8 +76,9 @@ class _ComparedPart(NamedTuple):
 class _UnpairedTensors:
     """The tensors of one run that have no partner. A wrong part of a tensor of the other run may belong to one."""
 
-    def __init__(self, run: TensorRun, pairs: PairSet) -> None:
-        self._shapes_by_count: dict[int, set[Shape]] = defaultdict(set)
+    def __init__(self, run: TensorRun, pairs: PairSet, values: TensorValues) -> None:
+        self._values = values
+        self._by_count: dict[int, list[RunTensor]] = defaultdict(list)  # by number of elements, in the run's order
         places = set()
         paired_places = set()
         for tensor in run.tensors:
@@ -84,15 +88,24 @@ class _UnpairedTensors:
             places.add(place)
             if pairs.of(tensor):
                 paired_places.add(place)
-            else:
-                self._shapes_by_count[tensor.count].add(tensor.shape)
+            elif tensor.has_values:
+                self._by_count[tensor.count].append(tensor)
         self._names_unpaired_in_some_step_or_rank = {name for name, _, _ in places - paired_places}
 
     def may_stand_for_rest(self, tensor: RunTensor, parts: list[_ComparedPart]) -> bool:
-        """Return whether an unpaired tensor fits all of `tensor`, or is its partner's like in another step or rank."""
-        if any(do_axes_fit(shape, tensor.shape) for shape in self._shapes_by_count[tensor.count]):
+        """Return whether a partner is a slice of an unpaired tensor, or is unpaired in another step or rank."""
+        if self._is_slice_of_unpaired(parts[0].partner, tensor):
             return True
         return any(part.partner.name in self._names_unpaired_in_some_step_or_rank for part in parts)
+
+    def _is_slice_of_unpaired(self, partner: RunTensor, tensor: RunTensor) -> bool:
+        """Return whether the partner's values also lie in a nearby unpaired tensor that fits all of `tensor`."""
+        same_size = self._by_count[tensor.count]
+        position = bisect_left(same_size, partner.index, key=lambda other: other.index)
+        nearby = same_size[max(position - _NEARBY_TENSORS, 0) : position + _NEARBY_TENSORS]
+        fitting = [other for other in nearby if do_axes_fit(other.shape, tensor.shape)]
+        sample = self._values.read(partner)[:: max(partner.count // _SAMPLED_VALUES, 1)]
+        return any(all((self._values.read(other) == value).any() for value in sample) for other in fitting)
 
 
 def _list_compared_parts(tensor: RunTensor, pairs: PairSet) -> list[_ComparedPart]:

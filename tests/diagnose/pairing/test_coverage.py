@@ -80,3 +80,12 @@ def test_a_shard_whose_other_rank_was_not_recorded():
     with optrace.capture(2, dir="b", hooks=["modules"]):
         model(x)
     assert "Is a shard or a row missing?" in diff(status=2)
+
+
+def test_true_padding_agrees_though_an_unrelated_tensor_has_the_padded_shape():
+    padded = np.concatenate([GIVEN, NOISE[:, :4]], axis=1)
+    with optrace.capture(2, dir="a"):
+        project(np.concatenate([HIDDEN, RESULT[:, :4]], axis=1))
+        project(GIVEN)
+    record_taps("b", final=project(padded))
+    diff(status=0)
