@@ -1,4 +1,8 @@
-"""`optrace.watch`, which judges the calls of a `with` block as they happen."""
+"""`optrace.watch`, which judges the calls of a `with` block as they happen.
+
+A `Watcher` does the judging, and `observe` passes it the block's calls. A `ProgramScope` keeps the program's `sys.path`
+and packages apart from those of the kernels' modules. A `MaskLike` is one or more patterns for the names of ops.
+"""
 
 import os
 from collections.abc import Iterable, Iterator

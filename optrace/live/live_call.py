@@ -3,6 +3,10 @@
 A signature describes a call's inputs without the tensors' values, and is shared by all calls that are alike. A *live*
 tensor is a framework's own object, and a `Tensor` is only its description. A walk is one pass over nested arguments,
 which collects the live tensors in them. Its *key* is a hashable summary of those arguments, without tensors' values.
+
+`CallWalk` is the walk over a call's arguments, and `KeyFields` the key of a whole call. A *hint* is what the user says
+of an argument with `optrace.Arg`. A signature's `containers` say which arguments, such as lists, could be given new
+tensors. A *step* is one turn of the program's main loop.
 """
 
 from collections.abc import Callable, Mapping

@@ -2,6 +2,10 @@
 
 A *live* tensor is a framework's own object, and a `Tensor` is only its description. A signature describes a call's
 inputs, or its outputs, without their values. A *pool* is a large tensor of which a call touches only some rows.
+
+A case's `record` is its content, and its `Outcome` is what the call gave. `Values` says where a tensor's values are, or
+why they are omitted; `tensor.encoded` gives it. A pool's description has `rows` set, and `row_indices` if those are
+known. An `ArgumentWalk` collects the tensors in nested values, and `signature.pick` drops the repeats from such a list.
 """
 
 from collections.abc import Mapping

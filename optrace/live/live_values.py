@@ -1,4 +1,9 @@
-"""Reading, copying and comparing the values of live tensors, which are a framework's own objects, in any framework."""
+"""Reading, copying and comparing the values of live tensors, which are a framework's own objects, in any framework.
+
+`adapters.describe` gives a tensor's dtype, shape, device and `traits`. The traits "conj" and "neg" mean that its values
+are the conjugates or the negatives of what its memory holds. `Copyable`, `DeviceWatching` and `StreamWaiting` are sets
+of methods that only some adapters have.
+"""
 
 from typing import Any, cast
 

@@ -1,6 +1,8 @@
 """The options of a watch, and the variable through which `optrace watch` passes them to the program's processes.
 
 This module loads while the watched program starts, so it imports only the standard library.
+
+A *watch* judges a program's calls while it runs.
 """
 
 import json

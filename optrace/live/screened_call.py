@@ -2,6 +2,10 @@
 
 Such a call is looked at only after it has run. If its results are finite, or only pass on the -Inf of a mask, it is
 counted. Any other goes to the full search, as a `WatchedCall`. `WatchState` is what all the calls of a watch share.
+
+A *mask* is a tensor that a program fills with -Inf on purpose. The `NanFinder` is the full search. It
+`needs_every_call` while it follows an infinity that may be a fault. `compares_values` is true if results are also
+compared with another function's, and a `plan` would say how. A `LiveCall` is a call that the program is making.
 """
 
 import math

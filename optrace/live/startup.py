@@ -3,6 +3,10 @@
 The watcher is the object that judges calls. It imports NumPy and the user's kernels, which could change a program that
 has yet to set variables such as OMP_NUM_THREADS. So it is made only at the first call of an op, and this module
 imports only the standard library.
+
+`observe_process` passes all the process's calls to a `CallInterceptor`, whose `begin` may return an `Interception`: an
+object that is told when the call ends. `note_unseen` reports work that could not be watched. `tally` collects what the
+summary at exit says. A *step* is one turn of the program's main loop.
 """
 
 from __future__ import annotations
@@ -56,6 +60,6 @@ class _LazyWatcher(CallInterceptor):
 def start_from_environment() -> None:
     """Watch all the calls of this process, with the options that `optrace watch` has put into its variable."""
     watcher = _LazyWatcher(WatchOptions.from_text(os.environ[WATCH_VARIABLE]))
-    tally.is_watched = True  # The command's summary says how the steps were counted, and what was chosen.
+    tally.is_watched = True  # The command's summary says how steps were counted, and which calls were left out.
     observe_process(watcher)
     atexit.register(watcher.finish)

@@ -2,6 +2,10 @@
 
 A *crash note* is a pair of files that keeps one running call on disk. A *buffer* is host memory for the copies of one
 call's inputs. Both are used again by later calls. Calls that overlap, in threads or inside each other, get their own.
+
+A *watch* judges a program's calls while it runs. A `LiveCall` is one such call, and `DescribedInputs` has its signature
+and its tensors. An *unfinished* case has no values and no result. `RandomStreams` saves and restores the program's
+random generators. A verdict `is_blocked` if something that the user should fix kept the call from being judged.
 """
 
 from contextlib import suppress
@@ -118,5 +122,5 @@ class WatchState:
         buffers, self._free_buffers = self._free_buffers, []
         if buffers:
             largest = max(buffers, key=lambda buffer: buffer.size)
-            largest.rest()
+            largest.rest()  # The system may take its pages back meanwhile.
             _spare_buffers[:] = [largest]

@@ -5,6 +5,12 @@ Whatever goes wrong in here is counted as a call that could not be judged, and n
 A call is *judged* if its values are compared with those of another function, and *searched* if its outputs are looked
 at for NaNs. A `SignaturePlan` says how the calls that are alike are judged. A *crash note* keeps the call on disk while
 it runs. `WatchState` is what all calls share, and its option `compares_values` is false under `--nan` alone.
+
+A kernel is *swapped in* if it runs in the op's place. A *plain* pass is one that a quick test has shown.
+`judged.second` is the copy of the inputs for the other function, and a *buffer* is the memory for such a copy. *Row
+hints* say that a call touches only some rows of a tensor. `op.framework` is set for a framework's own op.
+`ONLY_REPRODUCES` is the note that an op was only compared with a second run of itself. `has_turned_out_random` says
+that a layer was seen to draw random numbers.
 """
 
 from collections.abc import Callable

@@ -5,6 +5,11 @@ one look at its result. What is decided once for an op is its *route*. What is d
 call's inputs without their values, is its *plan*. A call is *judged* if its values are compared with another
 function's, and *searched* if its outputs are looked at for NaNs. A `CallCounter` is a list whose one item counts the
 calls that got one verdict. A `LayerOp` is a model's module, and a `TapOp` is a use of `optrace.tap`.
+
+A `CallInterceptor` is given each call before it runs, and a `LiveCall` holds one. A kernel is *swapped in* if it runs
+in the op's place. A `ScreenedCall` gets only the one look at its result, and a `WatchedCall` gets the full work.
+`op.framework` is set for a framework's own op. A signature's `record` is the content of its case, without values. A
+*hook* is the adapter's code that sees a framework's ops.
 """
 
 import os

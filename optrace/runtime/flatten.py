@@ -10,6 +10,10 @@ recognised by one look-up of its keys. There are three forms of key:
 A node is an argument as JSON. A walk is one pass over nested arguments, which makes their keys.
 
 This module never calls a `__repr__`, `__eq__` or `__hash__` that the user wrote.
+
+*Live* arguments are the program's own objects. A *plain* class is one whose instances are nothing more than their
+attributes. `call_back` calls a function of the user's from inside optrace. A *harmless* value is a framework's class or
+function that an adapter allows a case to name. `mapping_step` gives what a dict's key adds to a path.
 """
 
 import dataclasses

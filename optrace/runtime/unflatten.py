@@ -5,6 +5,10 @@ A node is an argument as JSON. Unless it is a plain JSON value, it has a tag tha
 
 A layer is a part of a model, such as an `nn.Module`. `make_namespace` gives a stand-in for an object or a layer whose
 class the user's modules lack.
+
+A *live* value is a real Python object. A *companion* class is one from the same file as the object that has it as an
+attribute. `PlainValues` is the part of an adapter whose `unpack` rebuilds a framework's values that are not tensors.
+Raising `Unsupported` declines a case.
 """
 
 import enum

@@ -5,6 +5,9 @@ outermost module is called: one that no other module has called. A `StepListener
 them.
 
 They are followed in every step, so that must cost next to nothing, and must not be noticed by the program.
+
+The listener's `optimiser_steps` is how many steps of optimisers it has been told of. Dynamo is the part of
+`torch.compile` that traces code.
 """
 
 import gc

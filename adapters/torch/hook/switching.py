@@ -12,6 +12,9 @@ the other two.
 
 No thread can switch the mode of another. So a thread switches its own on before it starts one, since the new thread may
 be the one that begins the next chosen step.
+
+A mode's `recorders` are those that are attached to it. `note_unseen` tells the user of ops that were not recorded.
+`hide_from_dynamo` keeps `torch.compile` from compiling a function.
 """
 
 import sys

@@ -6,6 +6,8 @@ The values pass through a custom op, which takes only tensors and numbers. Whate
 
 A *key* stands for the place in the program at which a call was traced. A `GraphReceiver` is optrace's function that
 records one run. It gets the key, a function that repeats the call's effects, and the call's arguments.
+
+A *tap* is a use of `optrace.tap`, which only records a value.
 """
 
 import enum

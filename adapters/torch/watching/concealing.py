@@ -1,4 +1,7 @@
-"""Keeping the program from noticing the extra calls that `optrace watch` makes."""
+"""Keeping the program from noticing the extra calls that `optrace watch` makes.
+
+*Below autograd* is the point in PyTorch's dispatcher at which autograd has already noted an op, and its kernel runs.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager

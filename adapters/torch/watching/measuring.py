@@ -2,6 +2,10 @@
 
 The *size* of a value is its absolute value. A *line* is the elements along one axis, such as a row or a column. An
 *error share* is an element's error, divided by its own size or by the size of the small values in its lines.
+
+`ErrorShares` has the largest share, the mean share and the largest error. `NonFiniteFigures` has the counts of NaN,
++Inf, -Inf, zeros and rows that are all -Inf, and then the lowest value and how often it occurs. `as_real` gives a
+tensor's values outside autograd, with each complex value as two real ones.
 """
 
 import ctypes

@@ -3,6 +3,11 @@
 A `Trial` is replay's way to run and judge one case. An `Observation` holds all that one run returned or changed.
 *Evidence* is other results of the call, such as one in float64, for which the judge asks if it is in doubt. A pass is
 *weak* if a kernel that computes nothing could have had it too.
+
+A trial's `plan` has replay's options. A case's `record` is its content, and the record's `outcome` is what the call
+gave, as JSON: `leaves` yields the innermost values in that, and `tag_of` says which kind each is. A `Match` pairs an
+output with the expected one. An `OutputContext` has the functions by which the judge asks for evidence. A `nudge` would
+ask for a run on slightly changed inputs.
 """
 
 import ctypes

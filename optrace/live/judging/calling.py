@@ -3,6 +3,11 @@
 An `Implementation` wraps a kernel or a reference. A `Record` is the content of a case, and has each argument as a
 *node* of JSON. Its *params* are named values, such as defaults, that a function gets only if it names them. A *context*
 is an argument, such as a stream or a generator, that a case leaves out.
+
+A `LiveCall` is a call that the running program is making. Its `DescribedInputs` are its distinct tensors and its
+signature, whose `containers` say which arguments, such as lists, could be given new tensors. `StoredTensors` finds the
+tensors that a function puts there. `tag_of` gives a node's kind, and `find_tagged` finds the nodes of one kind. An
+implementation's `modules` are where the classes of arguments are looked up.
 """
 
 from typing import Any

@@ -53,7 +53,7 @@ class CopyBuffer:
         self.size = len(block)
 
     def rest(self) -> None:
-        """Let the system take the block's pages back if it needs them. Until then, using them again is free."""
+        """Let the system take the block's pages back if it needs them. Until then, using them again costs nothing."""
         for buffer in (self, self.for_large_input):
             buffer.views.clear()
             buffer.is_unwritten = False

@@ -2,6 +2,11 @@
 
 An `Implementation` wraps a function that was found. A `Record` is the content of a case, and a `Plan` has replay's
 options. A *claim* is one use of `@optrace.implements`. A module's *scope* is its own `sys.path` and packages.
+
+A *live* call is one that the running program is making. `program_scope.left_for_a_while()` restores the program's own
+`sys.path` and packages at the end of its block. `UserModules` imports modules and searches them; `NoMonitor` means that
+nobody is told of its progress. `MistypedName` is raised for a name that looks like a slip, and `Unsupported` declines a
+call. An implementation `is_builtin` if it is a framework's own op.
 """
 
 import sys

@@ -5,6 +5,11 @@ of a copy, which shows a write past its ends. A `Tensor` is a description, and a
 object. A tensor's `offset` is the position of its first element in its group's memory, in bytes.
 
 A *handle* stands for the memory of one group in one run. What it is depends on the class of the group.
+
+A tensor's `extent` is the range of its bytes, counted from its first element. Its `role` is "out" if the op only writes
+it, "inout" if it also reads it, and "scratch" for workspace. Its `traits` are flags such as "requires_grad". A call *is
+below autograd* if autograd has already dealt with its tensors, as for a framework's own op. `Copyable` and
+`DeviceWatching` are the adapter's methods for viewing and comparing memory, on the host and on a device.
 """
 
 import ctypes
@@ -77,7 +82,7 @@ class _SpanGroup(InputGroup):
         self._low = low
         self._start_from_first = low - first.offset  # the run's start, in bytes from the first member's address
         # A lone buffer that the op only writes is filled with NaN, so that an element which a kernel skips shows.
-        self._is_poisoned = len(members) == 1 and first.role == "out" and self.size == first.nbytes
+        self._is_filled_with_nan = len(members) == 1 and first.role == "out" and self.size == first.nbytes
         # Each group has its own pattern, or a kernel that copies past the ends of two groups would go unseen.
         self._guard_byte = _NAN_BYTE - 1 - number % 8
 
@@ -106,7 +111,7 @@ class HostGroup(_SpanGroup):
 
     def copy(self, original: int, buffer: CopyBuffer, tensors: list[Any]) -> int:
         address = buffer.address + self._position
-        if self._is_poisoned:
+        if self._is_filled_with_nan:
             ctypes.memset(address, _NAN_BYTE, self.size)
         else:
             _memmove(address, original, self.size)
@@ -158,7 +163,7 @@ class DeviceGroup(_SpanGroup):
     def copy(self, original: Any, buffer: CopyBuffer, tensors: list[Any]) -> Any:
         position = MARGIN + self._low % ALIGNMENT
         storage = self._on_device.new_bytes(self._device, position + self.size + MARGIN, self._guard_byte)
-        storage[position : position + self.size] = _NAN_BYTE if self._is_poisoned else original
+        storage[position : position + self.size] = _NAN_BYTE if self._is_filled_with_nan else original
         for index, tensor in self.members.items():
             tensors[index] = self._adapter.view(storage, tensor, self._start_of(tensor, position))
         return storage[position : position + self.size]

@@ -8,6 +8,13 @@ A *trial* is replay's way to run and judge one case. A `SignaturePlan` has what 
 and `CallRuns` has the runs of this one. A *group* is those inputs that share memory, or one input by itself.
 A run *plainly passes* if a quick test shows that the judge would pass it. A *pool* is a large input of which a call
 touches only some rows. The program's *own* function is the one that it called.
+
+In the plan, `swaps` says that the kernel runs in the op's place, `layout` how the inputs are copied, and
+`needs_whole_trial` that only replay can call the functions. Its `executor` is the part of replay that makes verdicts.
+An input's *role* says whether the op reads or writes it. `runs.has_moved` says that the program's run gave an input
+other memory or another shape. *Stored* tensors are those that a function puts into its arguments. `inputs.walk.tensors`
+lists the tensors in the arguments, and `device_occurrences` has the indices of those on a device. An error's `origin`
+is where it was raised.
 """
 
 from collections.abc import Callable

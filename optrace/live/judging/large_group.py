@@ -4,6 +4,10 @@ A *group* is those inputs of a call that share memory, or one input by itself. A
 `CopyBuffer`, and later reads both the copy and the original to see whether a function has written to the copy. Here
 the group is hashed in *pieces* that fit in the processor's cache. A piece that the buffer still has from an earlier
 call is not copied again, and a write shows in the hashes of the copy alone.
+
+From `HostGroup` come `size`, the group's bytes; `_position` and `end`, where its copy starts in a block and how large
+that block must be; and `_finish_copy`, which makes tensors that view the copy. An *overrun* is a write just outside a
+copy.
 """
 
 import ctypes

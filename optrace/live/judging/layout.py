@@ -5,6 +5,10 @@ itself. A *pool* is a large input of which a call touches only some rows, such a
 
 An adapter has `new_view` if its framework's tensors on the host may be read and written through their addresses, and
 `bytes_around` if it can view memory on a device as bytes.
+
+`signature.row_hints` has the names of the pools. A `Tensor` is a description, whose `count` is its number of elements.
+A `HostGroup` is copied into one reused *buffer*, a `DeviceGroup` on its device, and a `RebuiltGroup` by reading its
+values and making new tensors. A group's *span* is the bytes from its lowest element to its highest.
 """
 
 from optrace.live.judging.groups import DeviceGroup, HostGroup, InputGroup, RebuiltGroup

@@ -2,6 +2,11 @@
 
 The kernel and the trusted function each run on new copies of the inputs, and the same seeded gradient is sent back
 through both. Like the test of the results alone, this never fails a kernel: all doubt goes to replay's judge.
+
+*Plainly* means so clearly that the judge is not needed. The *trusted* function is the reference, or else the program's
+own. `CallRuns` has the runs of one call, and `InputLayout` describes its inputs. A `FunctionRun` has the tensors that
+one function is `given`, its `result`, and the tensors that it `stored` in its arguments. A *live* tensor is a
+framework's own object. "no doubt" asks for values so near that the judge would not even add a note.
 """
 
 from collections.abc import Callable, Mapping

@@ -6,6 +6,12 @@ near the expected ones that the judge would certainly pass them. On a device, th
 A *fingerprint* is a hashable summary of a tensor without its values, and a walk collects the tensors in a result. A
 *live* tensor is a framework's own object. A *group* is those inputs that share memory, or one input by itself. A *pool*
 is a large input of which a call touches only some rows. An *overrun* is a write just outside an input.
+
+`walk.keys` returns a *key* for each value: a hashable summary of it, without tensors' values. `locate` returns a
+tensor's fingerprint and address. A `FunctionRun` has the tensors that one function was `given`, the `handles` that
+stand for each group's memory, and the tensors that it `stored` in its arguments. `changed_groups` are those that the
+program's run may have written, and `differing_groups` those that a run left unlike the program's. `has_moved` says that
+an input got other memory or another shape. A *share* is an error relative to the size of the values.
 """
 
 from collections.abc import Callable

@@ -3,6 +3,9 @@
 The streams are the default generators of Python, of NumPy and of each framework. All threads share them, and rewinding
 a stream from which another thread has drawn would make that thread repeat its numbers. So if another thread has run
 meanwhile, a change is undone only after a function that is known to draw.
+
+`Concealing` is the part of an adapter that hides optrace's extra calls from the program. Here it saves and sets the
+states of a framework's generators.
 """
 
 import ctypes

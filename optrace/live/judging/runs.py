@@ -6,6 +6,11 @@ they were before the call, and afterwards the rows that the program left are put
 
 A *live* tensor is a framework's own object. An input's `role` is "out" if the op only writes it, and "scratch" if it is
 workspace. An adapter has `new_view` if its framework's tensors may be read and written through their addresses.
+
+`DescribedInputs` has a call's signature and its live tensors. `InputLayout` has their names, descriptions, groups and
+pools. Its `declares_large_writes` says that the op surely writes no large input but those that it declares. In a
+description, `rows` is set if the call touches only some rows, and `row_indices` lists them if they are known.
+`keep_values` copies a live tensor. A *tracer* is a compiler's stand-in for a tensor, and has no values.
 """
 
 from collections.abc import Callable

@@ -2,6 +2,13 @@
 
 A signature describes a call's inputs without their values. An `Implementation` wraps a kernel or a reference. The
 program's *own* function is the one that it called. A `Trial` is replay's way to run and judge one case.
+
+`UserFunctions` has the user's modules, and its `plan` has replay's options. A `LiveCall` is a call that the program is
+making, and a `LiveCaller` calls one function with its arguments. A `Record` is the content of a case. *Criteria* are
+the user's thresholds for errors. A kernel is *swapped in* if it runs in the op's place. A call passes *plainly* if a
+quick test is enough to show it. An `InputLayout` says how the inputs are copied, and `device_occurrences` has the
+indices of those on a device. A tensor's `role` is "out" if the op only writes it. `reference_in_double` is the function
+that replay runs in float64.
 """
 
 import inspect

@@ -2,6 +2,15 @@
 
 The kernel is then part of the program: autograd follows it, it draws from the random streams, and its exceptions reach
 the program. The one exception is `Unsupported`, by which it declines a call, so that the op runs after all.
+
+A `SignaturePlan` says how the calls with one signature are judged. It has their `kernel`, and in `functions` the user's
+modules. A *scope* is a `sys.path` with the packages that were imported through it. The program has one, and the
+kernel's module has its own. `left_for_a_while()` returns to the program's at the end of its block.
+
+`Concealing` is the part of an adapter that hides optrace's work from the program. Its `call_below_autograd` runs a
+kernel in place of a framework's own op, which autograd has already noted. A `record` is the content of the call's case.
+It describes each tensor, and has `rows` set for a large one of which the call touches only some rows.
+`required_updates` names the inputs that the op is meant to change. A *live* tensor is a framework's own object.
 """
 
 from collections.abc import Callable

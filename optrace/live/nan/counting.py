@@ -1,6 +1,11 @@
 """Counting the NaNs and infinities in live tensors, which are a framework's own objects, on their own device.
 
 `adapters.describe` gives a tensor's dtype, shape and device. A dtype is *inexact* if it is a float or a complex one.
+
+A *mask* is a tensor that a program fills on purpose with -Inf, or with a very low number, its `mask_value`. An
+*additive* mask has only -Inf and zeros. A *fingerprint* is a few numbers that stand for a tensor's values, with these
+counts among them. `DeviceWatching` is the adapter's methods that compute on a device. A *tracer* is a compiler's
+stand-in for a tensor.
 """
 
 from typing import Any, cast

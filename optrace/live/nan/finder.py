@@ -8,6 +8,13 @@ A loss scaler, such as PyTorch's GradScaler, lets float16 gradients overflow on 
 waits, and is forgotten if the scaler then lowers its scale.
 
 A call's *effect* says what it did with NaNs and infinities.
+
+An effect's `kind` is "finite", "made", "passed on" or "suspect". `infinite_loss` is not zero if the result looks like
+an infinite loss. A *mask* is a tensor that is filled with -Inf on purpose. A `SearchedCall` is a call with the counts
+of such values in its tensors, and `kept_case` copies it into a case. `InfinityTrails` remembers which suspect each
+tensor's infinity came from. A suspect is *open* until it is absorbed. A *live* tensor is a framework's own object. A
+call's `module` is the path of its layer, and ends with `BACKWARD_MARK` in the backward pass. A *step* is one turn of
+the program's main loop.
 """
 
 import threading

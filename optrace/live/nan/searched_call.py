@@ -2,6 +2,12 @@
 
 A call's *effect* says whether it made such a value, made a mask, or passed one on. A tensor's *role* says how the op
 uses it: it only writes an "out", reads and writes an "inout", and leaves nothing of meaning in a "scratch".
+
+A *mask* is a tensor that is filled with -Inf on purpose. An op's `hints` give its arguments' roles, or are a function
+that does. A `Tensor` is a description, and has `rows` set if the call touches only some rows. *Stored* tensors are
+those that a call puts into its arguments. `inputs.walk.tensors` lists the tensors in the arguments, and
+`device_occurrences` has the indices of those on a device. `free_results` says which results may differ between devices,
+and how. `find_tagged` here finds the names of the tensors in a result.
 """
 
 from collections.abc import Iterator

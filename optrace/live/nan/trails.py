@@ -3,6 +3,9 @@
 A *mask* is a tensor that a program fills with -Inf on purpose. A *suspect* is a call whose infinity may be a mask or a
 fault. It is *open* until a later call absorbs that infinity: takes it in and gives finite results, as softmax does.
 A *live* tensor is a framework's own object.
+
+A *trail* is the memory of one such tensor, with the suspect that it came from. A `LivePlace` says where and when the
+program made a call, and `Settings` where its case would be written.
 """
 
 import weakref

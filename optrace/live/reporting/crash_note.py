@@ -3,6 +3,10 @@
 A *crash note* is two small files in the folder of cases, which are written through memory. One is a call log with a
 single line, and the other is the unfinished case that this line names. That case has the call's signature, which is its
 inputs without their values. Both are blank between calls, and are deleted when the watch ends.
+
+A *watch* judges a program's calls while it runs. A signature's `template` is the text of its case, with gaps for the
+tensors' values. `UNFINISHED_TAIL` ends the text of a case whose call has not returned. A `LivePlace` says where and
+when a call was made. A *run* is one start of the program, with all its processes.
 """
 
 import os

@@ -2,6 +2,9 @@
 
 A signature describes a call's inputs without their values. A verdict's `cause` is a fixed word for the kind of failure,
 such as "values" or "input changed".
+
+A *watch* judges a program's calls while it runs. A `LivePlace` says where and when a call was made. A `CallCounter` is
+a list whose one item counts calls. `settings.limit` is GEN_CASE_LIMIT, and `notices.say` prints a message for the user.
 """
 
 import itertools

@@ -1,6 +1,9 @@
 """The results of a watch: how many calls got each verdict.
 
 A long run makes millions of calls, so calls whose verdicts say the same share one verdict and one counter.
+
+A *watch* judges a program's calls while it runs. A verdict's `cause` is a fixed word for its kind of reason. It is
+`weak` if a kernel that computes nothing could have passed too. Its `explained` adds its reason to a heading.
 """
 
 from collections import Counter

@@ -2,6 +2,8 @@
 
 A process may be killed at any time, so it keeps its files up to date. One file has the counters, and is written through
 memory. The other has a line of JSON for each counter, with the verdict that it counts.
+
+A `CallCounter` is a sequence of one integer, which counts the calls that got one verdict.
 """
 
 import os

@@ -1,4 +1,8 @@
-"""The verdicts on calls that could not be judged. Raising `Unsupported` declines a call."""
+"""The verdicts on calls that could not be judged. Raising `Unsupported` declines a call.
+
+The status "ran" means that a call ran, and its values were not compared. A `cause` is a fixed word for the kind of
+reason.
+"""
 
 import traceback
 

@@ -33,7 +33,11 @@ class ScopeGate:
         tally.add_fact("chosen ranks", str(scope.ranks))
 
     def refresh(self, step_source: StepSource) -> bool:
-        """Open or close the gate for the current step. Return whether earlier choices of ops are now outdated."""
+        """Open or close the gate for the current step. Return whether the recorder must decide again about each op.
+
+        The recorder remembers for each op whether to record it. That no longer holds once the gate has opened or
+        closed. It also decides again in each new step under `--steps`, so that `note_selected_op` is called in it.
+        """
         was_open = self._is_open
         is_new_step = (self._step, self._step_source) != (stack.current_step, step_source)
         self._step = stack.current_step
@@ -59,10 +63,11 @@ class ScopeGate:
         return self.scope.steps.has_signal and step_signal.is_step_requested
 
     def note_selected_op(self) -> None:
-        """Note the entries of `--steps` through which a call has passed."""
+        """Note which entries of `--steps` match the current step. The recorder calls this when it will record an op."""
         for entry in self.scope.steps.ranges:
             if entry.has(self._step):
-                # A later step may yet turn out to be part of step 0, if the steps come to be counted in another way.
+                # The count restarts at 0 if a better source appears, such as an optimiser after a model's calls. So a
+                # match in a later step holds only for the present source, and one in step 0 holds for any.
                 source = self._step_source if self._step else StepSource.NOTHING
                 tally.add_fact("used steps", used_steps_fact(str(entry), source))
         if self._is_step_requested():

@@ -3,6 +3,9 @@
 A step is one turn of the program's main loop. A log's `scope` is the part of its first line that has the choices. A
 *recount* happens when a better way to count steps shows up, and all earlier calls then belong to step 0. `tally`
 collects what the summary at exit says. Importing this module imports NumPy.
+
+`settings.scope` has the user's choices, and is false if nothing is left out. A *fact* is a text that `tally` keeps
+under a heading.
 """
 
 import time

@@ -3,6 +3,9 @@
 The summary is printed at exit. A step is one turn of the program's main loop. A `Scope` holds the three options, and an
 entry is one item of an option's list. `tally` has the counts of the whole run, and its *facts*: lists of names, such as
 the modules in which ops were called.
+
+A `StepSource` is what the steps were counted by, and a higher one is better. `used_steps_fact` gives the fact that an
+entry of `--steps` matched a call.
 """
 
 import os

@@ -6,6 +6,10 @@ one framework. After each event, the gates are set for the current step, and the
 
 `tally` has the counts for the summary at exit. `step_signal` handles SIGUSR2, which under `--steps signal` asks for the
 next step to be recorded. A session `is_idle` while its gate stays closed.
+
+The count follows the best *source* of events so far: `optrace.step()`, an optimiser, or the calls of the outermost
+module. When a better one appears, a *recount* makes all earlier calls part of step 0. `stack` has the state of the
+running ops and sessions. `note_unseen` tells the summary of calls that could not be recorded.
 """
 
 from __future__ import annotations

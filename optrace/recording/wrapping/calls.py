@@ -1,6 +1,11 @@
 """What a decorated op does with a call while capture is on, if the call may be part of code that is being compiled.
 
 An `Op` describes the op, and a `Dispatcher` runs a call and passes it to whatever records it.
+
+A *tap* is a use of `optrace.tap`. Compiled code *sends* a tap or an op by passing its values to the recorder each time
+that it runs. `note_compiled` lists an op in the summary at exit as compiled and not recorded. `report_guarded_runs`
+does so for later runs of that code, and `forget_traced_ops` ends that. A *session* is the recorder's state for the
+current capture.
 """
 
 from collections.abc import Callable

@@ -1,6 +1,9 @@
 """Wrapping a plain function in a closure of its own kind: a function, a coroutine or a generator.
 
 A closure is used because compilers can trace one. While capture is off, it tests one flag and calls the function.
+
+`compiled_sites.sends_ops` is true if calls inside compiled code are to be recorded too. A generator's *step* runs from
+one `yield` to the next.
 """
 
 import functools

@@ -2,6 +2,9 @@
 
 `note_compiled` counts an op that `torch.compile` traces, and `report_guarded_runs` counts the later runs of that code.
 A session is the recorder's state for the current capture. It names such ops in the summary at exit.
+
+A *tap* is a use of `optrace.tap`. Compiled code of JAX sends a tap's values to the recorder, and `wait_for_sent_calls`
+waits for those. An op `is_nested` if it was called inside another op.
 """
 
 import sys

@@ -5,6 +5,12 @@ There, the compiled code is made to send the call's values to the site, each tim
 recorded after it has run, and not before.
 
 A session has the settings of the current capture, and a `Dispatcher` passes a call to whatever records it.
+
+A *tap* is a use of `optrace.tap`, and a `TapOp` is its op. `block_session` has the session of the current `capture`
+block, and `surroundings_outside_blocks` the one that a thread uses otherwise. A session's `choice` for an op says
+whether it is `selected` for recording, and whether the user asked for it `by_name`. `settings.internal` asks for ops
+inside other ops too. `running_frame` is the innermost entry on optrace's stack of running ops. A *hook* is the
+adapter's code that sees a framework's ops.
 """
 
 from collections.abc import Callable

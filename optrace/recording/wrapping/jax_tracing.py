@@ -6,6 +6,11 @@ object that records a call when the compiled code sends it the real values.
 JAX keeps compiled code by the function's arguments alone. So code that was traced before capture began would never
 send anything, and JAX is then made to trace again. That has to be noticed while capture is off, when no adapter may be
 loaded, so this module knows JAX by name.
+
+A *tap* is a use of `optrace.tap`, which records one value. `push_step_frame` adds an entry to optrace's stack of
+running ops, and until that `is_done`, other ops count as inside it. `running_frame` is the innermost such entry. A
+*session* is the recorder's state for the current capture, and its `note_unseen` reports calls that were missed.
+`as_batch` asks for one call with the whole batch under `jax.vmap`.
 """
 
 from __future__ import annotations

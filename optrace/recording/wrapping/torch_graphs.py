@@ -3,6 +3,10 @@
 The compiler traces `add_tap` and `add_call`. The other functions are marked, so that it calls them while it traces and
 takes their results as constants. A `CompiledSite` is the object that records a call when the compiled code sends it
 the real values. A graph can hold only tensors and constants, so it knows a site by a key.
+
+A *tap* is a use of `optrace.tap`, which records one value. `GraphCalls` is the adapter's object that adds the sending
+of values to a graph. `running_frame` is the innermost op that is running, and `counts_as_outermost` says whether a call
+inside it still counts as the program's own.
 """
 
 from __future__ import annotations

@@ -6,6 +6,8 @@ arguments, such as a stream, that were not recorded because each implementation 
 
 A *node* is a value as the case file has it, in JSON, such as `{"tensor": "x"}`. `build` makes the real value from a
 node. An `Implementation` wraps the kernel or the reference that is to be called.
+
+An implementation's `parameters` are those of its Python signature.
 """
 
 import math

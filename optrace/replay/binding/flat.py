@@ -7,6 +7,8 @@ input. The function's signature and behaviour have to tell.
 A *node* is a value as the case file has it, in JSON, such as `{"tensor": "x"}`. `build` makes the real value from a
 node. A `Record` is the content of a case: its `args` are the inputs, and its `params` are named settings, such as
 `axis`.
+
+A record's `outcome` has the expected result. `MistypedName` is the error for a name that looks like a slip.
 """
 
 from collections.abc import Iterable, Mapping

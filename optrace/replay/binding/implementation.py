@@ -1,6 +1,9 @@
 """A function that implements an op, and what can be learnt about it without calling it.
 
 A `Record` is the content of a case. Raising `Unsupported` declines a case.
+
+A record's `source` is the recorded function, as `module:function`, and its `names` are those of its positional
+arguments. Its `params` are named values, such as defaults, that are passed only to a function that names them.
 """
 
 import inspect

@@ -2,6 +2,12 @@
 
 A `Record` is the content of a case. A layer's case has the layer as its first argument, with the name of its class as
 `module:qualname`, and with its attributes. A *framework's own* layer is one such as `torch.nn.Linear`.
+
+A module *offers* what it defines or lists in `__all__`, and not what it only imports from a library. `find_offered`
+finds only that, and `follow_path` finds any dotted name. An *unrelated namesake* has the recorded class's name, but
+needs attributes that were not recorded. `find_tagged(parts, "name")` lists the classes and functions that the
+attributes name. A case may use such a value if an adapter declares it *harmless*. `record.random` says that the call
+drew random numbers.
 """
 
 from collections.abc import Collection, Sequence

@@ -8,6 +8,11 @@ A `Record` is the content of a case, and its `source` is the recorded function, 
 `Implementation` wraps a function that was found. A module's *scope* is its own `sys.path` and packages.
 
 A *layer* is a part of a model, such as an `nn.Module`. A *tap* is an op that only records a value.
+
+A claim's `ops.entries` are the names and patterns that it lists. `layer_of` gives the layer of a layer's case, and
+`function_for` turns a layer's class into its `forward`. `find_among_parts` finds the `forward` of a class that the
+modules use and need not define. `is_recorded_in` says that a function is the very one that was recorded. `MistypedName`
+is raised for a name that looks like a slip, and `Unsupported` declines a case.
 """
 
 import os

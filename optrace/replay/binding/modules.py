@@ -1,4 +1,7 @@
-"""Importing the modules that the user names with `--impl` and `--ref`."""
+"""Importing the modules that the user names with `--impl` and `--ref`.
+
+A `Monitor` tells the parent process which `Stage` of its work a worker is in, such as importing or preparing a case.
+"""
 
 import importlib
 import importlib.util

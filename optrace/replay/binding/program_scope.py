@@ -1,7 +1,10 @@
-"""The imports of a program in which the user's kernels run as guests, as they do under `optrace watch`.
+"""Keeping a running program's imports apart from those of the user's kernels, as `optrace watch` must.
 
 A scope is one module's own `sys.path`, and its own version of each package that another scope has too. Entering a
 scope changes `sys.path` and `sys.modules` for the whole process, so the program's scope must be entered again after it.
+
+`_process` has the state of the whole process: its `current_scope`, and the `original_path` with which the `sys.path` of
+each new scope ends.
 """
 
 import sys

@@ -5,6 +5,10 @@ is in use, or a case or a user names it.
 
 The functions here return the protocols of `optrace.model.protocols`. That module imports NumPy, which must not load
 while capture is off, so it is imported only for type checking.
+
+A *live* tensor is a framework's own object, and a `Tensor` is its description. A `Record` is the content of a case.
+`frameworks(part)` lists the frameworks whose adapters have that part, and `load_part` imports one. `vouches_for` says
+whether an adapter declares a class or a function harmless. Raising `Unsupported` declines a call or a case.
 """
 
 from __future__ import annotations

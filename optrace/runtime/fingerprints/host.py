@@ -1,6 +1,9 @@
 """The operations on NumPy arrays that the sums of a fingerprint need.
 
 A fingerprint's sums are taken over a grid that has the values in row-major order, `GRID_WIDTH` in each row.
+
+A fingerprint is a few numbers that stand for a tensor's values. A *piece* is the part of a tensor that is summed at one
+time. An `Array` is a NumPy array.
 """
 
 from collections.abc import Sequence

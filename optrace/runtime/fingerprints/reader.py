@@ -2,6 +2,12 @@
 
 A fingerprint is a few numbers that stand for the values, such as their norm and a hash. A `Tensor` is the description
 of a framework's tensor, and an `Array` is a NumPy array.
+
+A fingerprint's *projections* are sums of the values with fixed random weights, which are laid out as a *grid*. A
+`PieceReader` takes those sums over one part of a tensor at a time. A *shortcut* does so more quickly for a short vector
+of *usual* values: finite ones that are neither huge nor tiny. `HOST_MATH` has NumPy's operations for this, and
+`computing_on` gives those of a device. A dtype is `inexact` if it is a float or a complex one. A *live* tensor is a
+framework's own object.
 """
 
 from collections.abc import Callable

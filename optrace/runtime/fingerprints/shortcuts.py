@@ -6,6 +6,9 @@ serves vectors of one length, and gives what the general method in `sums.py` giv
 A fingerprint's projections and its hash are sums of the values with fixed weights. Each weight is the product of a
 row's and a column's, in a *grid* that has the values in row-major order, `GRID_WIDTH` in each row. Extremes are
 *usual* if they are finite, their squares neither overflow nor underflow, and the lowest is no attention mask's value.
+
+A fingerprint is a few numbers that stand for a tensor's values. `HOST_MATH.piece_size` is the most values that the
+general method sums at one time.
 """
 
 from functools import cache, lru_cache

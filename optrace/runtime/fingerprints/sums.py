@@ -5,6 +5,10 @@ A tensor is read in *pieces*, so that little memory is needed. Each piece is pad
 values with fixed random weights. The hash is such a sum of their bits, in 64-bit integers that wrap around.
 
 An `ArrayMath` has the few operations that frameworks spell differently. Python's operators do the rest.
+
+A fingerprint is a few numbers that stand for a tensor's values. `AxisWeights` has the weights of the grid's rows or
+columns: for the projections, for the hash, and `ones` for the plain sum. To `upload` is to copy to the tensor's device,
+and to `download` is to join arrays into one vector on the host.
 """
 
 import math

@@ -5,6 +5,9 @@ A *mask value* is a hugely negative number that a program fills in, as for atten
 a sum, so the projections leave it out. A *gap* is a place that they leave out: a NaN, an Inf or a mask value.
 
 A `PieceReader` reduces one tensor on its own device, piece by piece. Its `arrays` has the operations for that device.
+
+A fingerprint is a few numbers that stand for a tensor's values. Its *projections* are sums of the values with fixed
+random weights. Its `nan`, `inf` and `masked` count the gaps of each kind. The *peak* is the largest absolute value.
 """
 
 import math

@@ -5,6 +5,8 @@ product of its row's weight and its column's. So one pass over the values is eno
 are added up first, and then only that one row is projected.
 
 The weights are part of the log's format. They come from a counter, and from no library's random generator.
+
+A fingerprint is a few numbers that stand for a tensor's values, and which `--stats` writes to the log.
 """
 
 from functools import cache, lru_cache

@@ -4,6 +4,10 @@ A *layer* is a part of a model, such as an `nn.Module`. A *tap* computes nothing
 An `Op` is what is known about an operator before it is called, and a `Record` is the content of a recorded call's case.
 
 This module loads while capture is off, so it imports only the standard library.
+
+An op's `source` is its function, as `module:function`, and its `meta` is extra data for its cases. `real_integers` asks
+for the values of integer tensors to be recorded, and `declares_writes` says that the op writes no input unless its
+`hints` say so.
 """
 
 from __future__ import annotations

@@ -5,6 +5,9 @@ An op is reported while it is traced. A later `capture` block may run the same c
 compiler's guards also note each run. Guards are the checks that it makes before it reuses compiled code.
 
 A session is the recorder's state for the current capture. It counts the op for the summary at exit.
+
+A *layer* is a part of a model, such as an `nn.Module`. `stack.running_frame()` is the innermost op that is running. A
+call inside it still `counts_as_outermost` if all the ops around it are layers.
 """
 
 from types import ModuleType

@@ -7,6 +7,9 @@ may refer to by name (`find_by_name`), two more kinds rebuild objects, since a m
 - A layer of the module's own package, such as an activation that a table chooses. A layer is a class with a `forward`.
 
 A case names a class as `module:qualname`. Raising `Unsupported` declines a case.
+
+A module *offers* what it defines or lists in `__all__`, and not what it only imports from a library. A *plain* class is
+one whose instances are nothing more than their attributes.
 """
 
 import dis

@@ -1,4 +1,8 @@
-"""The stand-in for an object whose class the implementation's module lacks. Raising `Unsupported` declines a case."""
+"""The stand-in for an object whose class the implementation's module lacks. Raising `Unsupported` declines a case.
+
+`may_have_plain_classes` is false for a module whose objects are more than their attributes, as files and locks are. A
+*layer* is a part of a model, such as an `nn.Module`.
+"""
 
 from collections.abc import Mapping
 from functools import lru_cache

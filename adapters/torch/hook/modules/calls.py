@@ -8,6 +8,10 @@ so a kernel that stands in for the module must see the same arguments as `forwar
 
 `ops_of` gives the ops under which a module's class is recorded, and `recorder.wants` says whether the user has selected
 an op. `place_of` gives the calling frame and the module's path. Dynamo is the part of `torch.compile` that traces code.
+
+Those ops are `forward`, `gradient` for the gradients of the outputs, and `replaced_result` for a result that hooks have
+replaced. `for_call_of` gives `forward`, marked as random if dropout is on. `naming_compiled_modules` reports as not
+recorded the modules in code that was compiled earlier. `watch --swap` runs a user's kernel in place of an op.
 """
 
 import sys

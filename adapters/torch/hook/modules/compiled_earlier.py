@@ -5,6 +5,9 @@ decide whether it can be used for a call. They are kept in a tree of *guard mana
 code has used, so the tree shows the classes of its modules. One more guard, which always passes, counts the runs.
 
 Nothing is compiled again, since that takes long and a program may forbid it.
+
+The *hook* is `--hook modules`, which records the calls of modules. `note_compiled` lists a name as not recorded, in the
+summary that optrace prints at exit.
 """
 
 import sys

@@ -2,6 +2,9 @@
 
 An `Op` is optrace's description of an operator. A `LayerOp` is one whose inner calls are recorded too, and a `TapOp`
 only records a value. The outputs of a *random* op are not compared at replay.
+
+A `TapOp`'s second argument says what kind of value it records. `op_of_function` describes a function's name, parameters
+and defaults.
 """
 
 import inspect

@@ -10,6 +10,11 @@ Reading every input would mean reading a model's weights on each call. So only t
 - Small ones, before the first call of each signature of a framework's own op. That shows other data or weights. The
   later calls get their inputs from recorded calls, and a reader of the log finds those by their addresses.
 - Those of a call whose result has a NaN or an Inf, to tell whether the call made it.
+
+`call.tensors` lists the call's tensors, with repeats. An *occurrence* is an index into it, and `device_occurrences` has
+those of tensors on a device. `signature.pick` drops the repeats from such a list. A description's `role` says whether
+the op reads or writes the tensor. A *mask* is a tensor that is filled with -Inf on purpose. A `LayerOp` is a model's
+module. `settings.ops` has the user's patterns for the ops to record.
 """
 
 from collections import deque

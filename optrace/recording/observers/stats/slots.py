@@ -3,6 +3,9 @@
 A signature describes a call's inputs, or its outputs, without their values. A `Tensor` is one description in it. Its
 `role` says what the op does with the tensor, if that is known: it reads an "in", writes an "out", does both to an
 "inout", and leaves nothing that matters in a "scratch". An `OpenCall` is a call that is running.
+
+`call.tensors` lists the call's inputs, with repeats, and then its outputs. `signature.descriptions` has one item for
+each of those inputs. An op `declares_writes` if it writes only the inputs whose roles say so.
 """
 
 from typing import NamedTuple

@@ -6,6 +6,10 @@ gives the same log, but cannot use a `Repeat`, which is the shortcut that logs t
 
 An `OpenCall` is a call that is running, and an `OpenCase` is its case. That has `known` and `known_outputs` if an
 earlier call has already put the same case on disk.
+
+Mode 1 is the mode that writes cases. `CaseRepeat` is the `Repeat` of a `CallWriter`. Its `_result_fingerprint` is not
+about values: it is the dtype, shape and strides that the result must have. `call.observer_state` is what `begin`
+returned. `abandon` is called in place of `end` for a call whose recording is given up.
 """
 
 from collections.abc import Callable
