@@ -5,8 +5,8 @@ An `Op` is what is known about an operator before it is called, and a `Record` i
 
 This module loads while capture is off, so it imports only the standard library.
 
-An op's `source` is its function, as `module:function`, and its `meta` is extra data for its cases. `real_integers` asks
-for the values of integer tensors to be recorded, and `declares_writes` says that the op writes no input unless its
+An op's `source` is its function, as `module:function`, and its `meta` is extra data for its cases. `real_integers` says
+that its integer tensors cannot be generated, and `declares_writes` says that the op writes no input unless its
 `hints` say so.
 """
 
