@@ -5,6 +5,9 @@ is the result of comparing one call in the two runs. A *doubt* is a reason why t
 
 A `CallSelection` has those calls of a run that the user's path and options select. Runs that do not make the same
 calls are compared by their tensors. A `CurvePoint` is a pair of tensors, one from each run, with their errors.
+
+A `CompactCall` is one call as its run's log lists it. A `Scope` is a choice of steps, modules and ranks. `Criteria` are
+the user's limits on the error. `complain` prints to stderr, and `say` to stdout.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -85,7 +88,7 @@ def command(
     if pair and by is PairingUnit.CALLS:
         raise UsageError("--pair names tensors, so it cannot be used with --by calls")
     if html is not None:
-        check_page_path(html)
+        check_page_path(html)  # This raises if the page would replace a file that is no earlier page.
     thresholds = parse_criteria(criteria)
     scope = Scope.parse(steps, modules, ranks)
     name_a, name_b = _choose_runs(a, b, run or [])
@@ -106,7 +109,7 @@ def command(
     if by is PairingUnit.CALLS:
         raise Exit(_diff_calls(runs, thresholds, output))
     if scope and not calls_b:
-        # A port has neither the modules nor the steps of the original, so the choice applies to A's tensors alone.
+        # B may be a rewrite of A, with neither its modules nor its steps, so the choice applies to A's tensors alone.
         whole_a = select_run(a, name_a, ops)
         whole_b = select_run(b or a, name_b, ops)
         runs = runs._replace(calls_a=list(whole_a.read()), calls_b=list(whole_b.read()), scope_of_a=scope)
@@ -115,6 +118,7 @@ def command(
 
 def _diff_calls(runs: _SelectedRuns, criteria: Criteria, output: _DiffOutput) -> int:
     """Compare the runs call by call, print the result, and return the exit status."""
+    # This removes the calls in steps, modules and ranks that only one run recorded, and returns a doubt if it did.
     one_sided = keep_what_both_recorded(runs.a, runs.b, runs.calls_a, runs.calls_b)
     compared_calls: Iterable[ComparedCall] = compare_runs(runs.calls_a, runs.calls_b, criteria)
     gaps = _describe_gaps(runs)
@@ -122,6 +126,7 @@ def _diff_calls(runs: _SelectedRuns, criteria: Criteria, output: _DiffOutput) ->
     points = []
     if output.table or output.html:
         compared_calls = list(compared_calls)
+        # The table has a row for each tensor, even though calls were compared.
         points = tabulate_calls(runs.calls_a, runs.calls_b, compared_calls).points
     if output.json and not output.table:
         print_json(_json_rows(compared_calls, summary))
@@ -218,6 +223,7 @@ def _choose_runs(a: Path, b: Path | None, names: list[str]) -> tuple[str | None,
 
 
 def _is_one_run(a: CallSelection, b: CallSelection) -> bool:
+    # `first_process` identifies the process that began the run, even in a copy. `location` is where its logs are.
     return a.first_process == b.first_process and a.location.samefile(b.location)
 
 
@@ -242,6 +248,7 @@ def _json_rows(compared_calls: Iterable[ComparedCall], summary: DiffSummary) -> 
     """Yield a row for each call on which the runs are not known to agree, and add every call to the summary."""
     for compared in compared_calls:
         summary.add(compared)
+        # Calls agree if they are equal, or within the criteria.
         if compared.finding.kind not in AGREEING_KINDS:
             yield _json_row(compared)
 

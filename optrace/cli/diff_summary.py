@@ -6,6 +6,10 @@ inputs could explain that. *Gaps* are calls that are missing from a run's logs.
 
 A `ComparedCall` has a finding, and the call as each run made it: `a` and `b`. Its `call` is B's, or else A's. A call's
 `context` says which op was called, and on which rank.
+
+`ORIGIN_KINDS`, `UNPAIRED_KINDS` and `AGREEING_KINDS` are the kinds of finding for origins, for unpaired calls, and for
+calls that are equal or within rounding. A finding's `added_error` is the relative error of the outputs less that of the
+inputs.
 """
 
 import shlex

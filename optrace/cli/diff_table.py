@@ -1,6 +1,15 @@
 """The table of `optrace diff`, with a row for each pair of tensors: as JSON, as text, and as a page with a curve.
 
 A `CurvePoint` has a `pair` (a tensor of run A and one of run B), their `errors` and a status. Its `tensor` is A's.
+
+Its `incoming` is the error of the tensors that it was computed from, and its `growth` is its own error over that. In
+`errors`, `relative` is the norm of B - A over that of A, `largest` is the largest absolute difference, and `problem`
+says why an error is infinite. An estimate comes from *fingerprints*, the few numbers that `--stats` logs in place of
+values.
+
+A tensor's `name` is that of the module, op or `optrace.tap` that had it, such as `layers.0.mlp`. Its call's `site` is
+the calling `file:line`. A pair's `paired_by` says how it was found, such as by "name" or by "values". Its *layout* is
+what is done to the tensors before they are compared, such as a reshape.
 """
 
 import math

@@ -3,6 +3,11 @@
 Run A is trusted, and run B is examined. A *point* is a pair of tensors with its errors and its status. A *tap* is a
 value that the program recorded with `optrace.tap`. A *doubt* is a reason why the runs cannot be said to agree. A
 *fingerprint* is the few numbers that `--stats` logs in place of a tensor's values.
+
+A point's `tensor` is A's, and its `growth` is its error over that of the tensors it was computed from. `AGREEING_KINDS`
+are the statuses "same" and "close". A tensor's `name` is that of the module, op or `optrace.tap` that had it, such as
+`layers.0.mlp`. Its *partner* is the tensor that it is paired with. A run's *coverage* says which of its tensors the
+pairs leave out, wholly or in part. Its *last result* is that of its last call.
 """
 
 import shlex
@@ -98,6 +103,7 @@ class TensorDiffSummary:
         yield f"Unpaired: {', '.join(shares)}."
         if padded := sum(run.padded for run in coverage.values()):
             yield f"Of {format_count(padded, 'tensor')}, a part was taken for padding and not compared."
+        # A run's `distinct` tensors leave out those that repeat earlier bytes.
         if any(not tensor.has_values for run in self._runs().values() for tensor in run.distinct):
             yield (
                 "Fingerprints show errors only to a factor of 2, and no largest difference, transpose, fused part, "
@@ -121,6 +127,7 @@ class TensorDiffSummary:
             yield from self._describe_pair(steepest)
 
     def _describe_pair(self, point: CurvePoint) -> Iterator[str]:
+        # A `problem` is the reason why the error is infinite, such as shapes that do not fit.
         growth = "" if point.errors.problem else f"; growth {point.growth:,.1f}"
         yield f"  {point.tensor.name} = {name_with_rank(point.pair.b)}, paired by {describe_pairing(point)}"
         yield f"  {describe_errors(point)}{growth}"
@@ -133,6 +140,7 @@ class TensorDiffSummary:
         run_a, run_b = self._runs().values()
         if not (run_a.tensors and run_b.tensors):
             yield "A run has no values to compare. Record both with --mode 2, or with --stats."
+        # A pair by place was guessed from where its tensors lie in their runs, and not from their names or values.
         elif all(point.pair.paired_by == "place" for point in self._points):
             yield "No tensor of B is like one of A. Give both runs the same inputs and weights, or name a --pair."
         if empty_taps := sorted(run_a.empty_taps ^ run_b.empty_taps):
@@ -141,7 +149,7 @@ class TensorDiffSummary:
             count = format_count(len(unknown), "pair")
             yield f"Fingerprints cannot judge {count}, first {unknown[0]}: a transpose and --criteria need values."
         for name, run in self._runs().items():
-            if run.unread:
+            if run.unread:  # the calls whose results are not all known, each with the reason
                 call, reason = run.unread[0]
                 count = format_count(len({call for call, _ in run.unread}), "call")
                 yield f"{name}: {count} could not be compared, first {call} ({reason})."
@@ -165,6 +173,7 @@ class TensorDiffSummary:
             yield f"{title}: {', '.join(names[:_MAX_LISTED_TAPS])}{ending}. {hint}"
 
     def _name_tap(self, tap: RunTensor) -> str:
+        # A look-alike is a pair that was taken back, because its tensors are similar but not the same thing.
         look_alike = self._comparison.pairs.look_alikes.get(tap)
         return name_with_rank(tap) + ("" if look_alike is None else f" (a little like {look_alike.a.name})")
 

@@ -36,7 +36,7 @@ class Operand:
     content_id: str | None
     tensor: Tensor | None = None  # None for a plain value
     number: complex | None = None  # the plain value, if that is a number
-    # These two are set only by `read_fingerprinted`. A fingerprint is a few numbers that stand for the values.
+    # These two are set only for a call that `--stats` logged. A fingerprint is a few numbers in place of the values.
     fingerprint: ValueFingerprint | None = None
     address: int = 0  # of a tensor's first element; 0 if it is not known
 
@@ -69,6 +69,7 @@ class Operand:
             return np.asarray(self.number)
         if 0 in self.shape:
             return np.zeros(self.shape)
+        # PyTorch may only flag a tensor as conjugated or negated. This applies those flags to the stored values.
         return resolve_conj_neg(self.case.read_tensor(self.name, self.tensor), self.tensor)
 
     def __str__(self) -> str:
@@ -97,6 +98,7 @@ def read_operands(case_path: str | None) -> CallOperands | None:
 
 def operands_of_case(case: Case) -> CallOperands:
     record = case.record
+    # `params` are extra arguments, which are passed only to an implementation that names them.
     arguments = record.params | dict(record.named_arguments)
     read_tensors = {name: tensor for name, tensor in record.tensors.items() if tensor.role != "out"}
     inputs = _collect_operands(case, arguments, read_tensors)
@@ -110,7 +112,9 @@ def _output_trees(record: Record) -> dict[str, Node]:
     In that JSON, `{"tensor": "x"}` stands for the tensor named x.
     """
     outcome = record.outcome or Outcome()  # how the call ended
-    if record.uninitialised:  # An allocation has no values, and a collective returns before it has filled its buffers.
+    # The results of such a call mean nothing. An allocation has no values, and a collective, such as an all-reduce,
+    # returns before it has filled its buffers.
+    if record.uninitialised:
         return {}
     trees = {}
     if outcome.result is not None:

@@ -1,6 +1,9 @@
 """Writing the page of `optrace diff --html`: the error of each pair of tensors as a curve, above the table of pairs.
 
 The page has no script. Each mark of the curve is a link to its row, and shows the row's figures as its tooltip.
+
+A *pair* is a tensor of one recorded run and the tensor that stands for it in another. The error that *came in* to a
+pair is that of the tensors it was computed from. The runs *part* where a difference begins.
 """
 
 import math
@@ -24,8 +27,8 @@ class CurveRow(NamedTuple):
 
     error: float  # relative; it may be infinite
     growth: float  # the error over the error that came in
-    status: str
-    step: int
+    status: str  # as the table shows it, such as "close" or "cause"
+    step: int  # of the program, such as one of training
     cells: tuple[str, ...]  # the texts of its row in the table; the first is its name
 
 

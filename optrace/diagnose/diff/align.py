@@ -6,6 +6,8 @@ of run A and of run B. A call's key is a value by which a pass recognises it, su
 
 A call's context says which op it called, from where, and in which thread. Its input trends say how a few elements of
 each input rise and fall, which rounding seldom changes.
+
+A `CompactCall` is one call as its run's log lists it. A *rank* is one process of a distributed run.
 """
 
 from collections import Counter, defaultdict
@@ -113,6 +115,7 @@ def _align_in_order(a: _Calls, b: _Calls, keys: MatchKeys) -> None:
     else:
         start = _pair_equal_start(a, b, keys)
         _apply_passes(a[start:], b[start:], passes)
+        # The runs may have made two neighbouring calls of one op in opposite orders.
         correct_moved_calls(a[start:], b[start:], keys)
 
 

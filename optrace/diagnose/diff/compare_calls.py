@@ -5,6 +5,9 @@ two calls. The runs have "parted" once some earlier call has made a difference t
 
 A `Difference` says how one operand differs. Its `agreement` is "same", "close" (within the criteria, which are the
 limits on the error), "differs" or "unknown" (not kept). Its `error` is the root mean square of B - A.
+
+An `OperandPair` has one operand as `a` in run A and as `b` in run B. The `RoundingHistory` remembers which values are
+known to differ by rounding alone, and which dtypes the runs have used.
 """
 
 from collections.abc import Hashable
@@ -55,7 +58,7 @@ class CallComparer:
         return finding
 
     def note_unpaired(self, call: CompactCall, run: str, have_runs_parted: bool) -> None:
-        """Do nothing: each call has the values of its own inputs, so it does not matter where they came from."""
+        """Ignore a call that only one run made. Later calls have their inputs' values, wherever those came from."""
 
     def _compare_cases(self, a: CompactCall, b: CompactCall, have_runs_parted: bool) -> Finding:
         if a.status == b.status == "ok" and are_equal_with_values(a.case_path, b.case_path):  # This is only quicker.
@@ -75,7 +78,10 @@ class CallComparer:
     def _compare_operands(
         self, a: CallOperands, b: CallOperands, endings: Difference | None, have_runs_parted: bool
     ) -> Finding:
-        """Compare two calls' operands. If either did not return, `endings` stands in for their outputs."""
+        """Compare two calls' operands. If either did not return, `endings` stands in for their outputs.
+
+        With `is_brief`, the reason for a large difference gives only its size.
+        """
         input_pairs = pair_inputs(a, b)
         output_pairs = pair_outputs(a, b) if endings is None else []
         self._rounding.note_dtypes(input_pairs + output_pairs)

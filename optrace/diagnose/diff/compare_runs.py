@@ -5,6 +5,10 @@ of comparing the two. A call at which a difference begins is an "origin". After 
 
 A finding's `kind` is "cause" if the inputs agree and the outputs do not, "inputs" if the inputs differ for no known
 reason, and "inherited" if another call is to blame. A call's `context` has its op, rank and process id.
+
+A `CompactCall` is one call as its run's log lists it. `ORIGIN_KINDS` are the kinds of finding at an origin, and
+`AGREEING_KINDS` those of calls that are equal or within the criteria, which are the limits on the error. A *rank* is
+one process of a distributed run.
 """
 
 import re
@@ -58,6 +62,7 @@ def _with_any_stride_change(cause: ComparedCall, agreeing: deque[ComparedCall]) 
     If the call only misread an input that has other strides in run B, first yield the call that made that input, as the
     real cause. `agreeing` has the latest calls that showed no difference.
     """
+    # The `producer` of a change is the earlier call that gave the input its other strides.
     change = find_stride_change(cause.call, (earlier.call for earlier in reversed(agreeing)))
     if change is None:
         yield cause
@@ -65,6 +70,7 @@ def _with_any_stride_change(cause: ComparedCall, agreeing: deque[ComparedCall]) 
         reason = f"{change.description}; the values agree, but {cause.call} then gives other results"
         producer = next(earlier for earlier in agreeing if earlier.call is change.producer)
         agreeing.remove(producer)
+        # That call has been yielded before. `replaces` takes back what was said of it then.
         yield producer._replace(finding=Finding("cause", reason, replaces=producer.finding.kind))
         yield cause._replace(finding=cause.finding._replace(kind="inherited"))
     else:

@@ -2,6 +2,10 @@
 
 An operand is an argument or a result of a call. *Criteria* are metrics with thresholds, such as `diff1=3e-3`. If there
 are none, values may differ by as much as rounding explains.
+
+A *mask value* is a number below `-MASK_MAGNITUDE`, which a program uses in place of minus infinity, as for attention.
+An operand has `row_indices` if its case kept only those rows of it. A dtype is `inexact` if it is a float or a complex
+one.
 """
 
 import math
@@ -209,6 +213,7 @@ def _measure_error(pair: ArrayPair) -> tuple[float, float, bool]:
     values_norm = 0.0
     is_discrete = True
     for tile in pair.tiles():
+        # `unmatched` marks each NaN or Inf that the other run does not have in the same place.
         has_unmatched_nan_or_inf = tile.unmatched.any()
         error_norm = math.inf if has_unmatched_nan_or_inf else math.hypot(error_norm, _norm(tile.distance))
         # An attention mask's hugely negative values would hide all others, so they are left out where the runs agree.

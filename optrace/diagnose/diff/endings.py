@@ -1,4 +1,7 @@
-"""Comparing how a call ended in run A and in run B: it returned, raised, or never finished."""
+"""Comparing how a call ended in run A and in run B: it returned, raised, or never finished.
+
+A `CompactCall` is one call as its run's log lists it. A `Difference` has a status, a reason, and the size of the error.
+"""
 
 import math
 from typing import NamedTuple

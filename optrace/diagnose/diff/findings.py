@@ -1,4 +1,7 @@
-"""What `diff` can say about a call, when it compares run B with run A."""
+"""What `diff` can say about a call, when it compares run B with run A.
+
+A `CompactCall` is one call as its run's log lists it.
+"""
 
 from typing import Literal, NamedTuple, TypeAlias
 

@@ -2,6 +2,10 @@
 
 An operand is one tensor or plain value among a call's arguments or results. The trend of a tensor says, for a few
 sampled elements, whether each is larger than the one before. A call's module is the `nn.Module` that made it.
+
+A `CompactCall` is one call as its run's log lists it. Its `stats` has the *fingerprints* that `--stats` logs: a few
+numbers in place of each tensor's values. Its `event` is the summary that mode 3 logs in place of a case. An operand's
+`content_id` is None if its values were not kept.
 """
 
 import os

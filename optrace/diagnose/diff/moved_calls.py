@@ -5,6 +5,8 @@ does, once autocast has added its casts. A call may then get as its *partner* an
 seem to have been given other inputs.
 
 `MatchKeys` gives the values by which a call is recognised in the other run. A call's `context` has its op and module.
+
+A `CompactCall` is one call as its run's log lists it.
 """
 
 from collections.abc import Callable, Hashable

@@ -40,6 +40,7 @@ def _without_device_specific(pairs: list[OperandPair], a: CallOperands, b: CallO
     portable_ops = adapters.portable_ops(a.record.op) if _device_kinds(a) != _device_kinds(b) else None
     if portable_ops is None:
         return pairs
+    # `free_results` says, by position, in what way each result may differ between devices.
     freedoms = portable_ops.free_results(a.record)  # An "unused" result may have any values.
     unused = [f"result[{position}]" for position, freedom in freedoms.items() if freedom == "unused"]
     unused += portable_ops.unused_arguments(a.record)

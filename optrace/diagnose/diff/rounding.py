@@ -5,6 +5,8 @@ both runs, and its `content_hash` identifies those two values wherever they appe
 
 A `Difference` says how far apart the two are. Its `error` is the root mean square of B - A, and its `magnitude` is that
 of A. Its `agreement` is "close" if they differ, but by no more than the user's limits or rounding allow.
+
+A difference also has the number of `elements`. It `is_discrete` if all the values are whole numbers.
 """
 
 import math

@@ -3,6 +3,9 @@
 Run A is trusted, and run B is examined. A call's partner is the same call in the other run. An operand is one tensor or
 plain value among a call's arguments or results. An `OperandPair` has the same operand as `a` in run A and as `b` in
 run B, and its `content_hash` identifies those two values wherever they appear.
+
+A `CompactCall` is one call as its run's log lists it. `CallOperands` has a call's operands, and its `record`, which is
+the content of its case.
 """
 
 from collections.abc import Iterable, Iterator

@@ -4,6 +4,11 @@ A mask is a tensor that a program fills with -Inf on purpose, so that softmax ig
 is one tensor or plain value among a call's inputs or outputs. Its counts say how many of its values are NaN, +Inf and
 -Inf. They are known only if capture kept its values. If it did not, the operand's `content_id` is None. If it did,
 that id is a hash of the values. An operand's `tensor` is a tensor's description, or None for a plain value.
+
+A `CallEffect` has a `kind` and a reason. The kind is "finite", "made" (a new NaN or Inf that cannot be a mask),
+"suspect" (a new infinity that may be a mask), "mask", "passed on" (an input had it), "absorbed" (an infinity went in,
+and the outputs are finite) or "unknown". It `is_from_inf` if an infinite input may be the reason for what the outputs
+have. Its `infinite_inputs` and `infinite_outputs` have the content ids of the tensors with an infinity.
 """
 
 import re
@@ -36,6 +41,7 @@ class EffectFinder:
     def find_effect(self, call: CallOperands) -> CallEffect:
         """Return the effect of a call that returned. Raises `CaseError` if its values are damaged."""
         outputs = self._count_kept(call.outputs)
+        # A NaN is worse than +Inf, and that is worse than -Inf.
         worst_name = find_worst(outputs)
         if worst_name is None:
             return self._explain_finite_outputs(call)
@@ -48,6 +54,7 @@ class EffectFinder:
             reason = f"{symptom}; {missing.name} was not kept"
             return CallEffect("passed on", reason, is_from_inf=has_only_minus_inf, infinite_outputs=infinite_outputs)
         input_tensors = self._count_kept(_tensors_among(call.inputs))
+        # This chooses the kind, from the counts of the outputs and the inputs.
         effect = explain_outputs(outputs, dtypes_of(call.outputs), input_tensors, count_plain_inputs(call))
         infinite_inputs = _ids_of_infinite(call.inputs, input_tensors)
         return effect._replace(infinite_inputs=infinite_inputs, infinite_outputs=infinite_outputs)

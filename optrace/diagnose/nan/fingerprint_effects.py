@@ -3,6 +3,11 @@
 A fingerprint is a few numbers that stand for a tensor's values, among them its counts of NaN and Inf and a hash. An
 operand is one tensor or plain value among a call's inputs or outputs. The log has fingerprints of the inputs of a call
 whose result is not finite. Where a call absorbs an infinity, as softmax does, only the input's address shows that.
+
+A `CallEffect` says what a call did with NaNs and infinities; its kind is "finite" if it had nothing to do with any. A
+result is *unusual* if it has NaN, Inf or mask values, which are the hugely negative numbers of an attention mask.
+Otherwise it is *plain*. A `MemoryMap` keeps a note about the latest result at each address. A call's `stats` has its
+fingerprints as text.
 """
 
 from typing import NamedTuple
@@ -45,6 +50,7 @@ class FingerprintEffects:
         has_nan = any(values.counts.nan for values in outputs.values())
         inputs = self._count_inputs(pid, operands, trusts_old_nan=has_nan)
         for name, operand in operands.outputs.items():
+            # `gaps_hash` is a hash of the places of NaN, Inf and mask values. It is empty if there are none.
             is_unusual = operand.fingerprint is not None and operand.fingerprint.gaps_hash
             self._unusual_results.write(pid, operand, outputs[name] if is_unusual else None)
         if call.status != "ok":
@@ -72,6 +78,7 @@ class FingerprintEffects:
 def _explain(call: CallOperands, inputs: dict[str, _CountedValues], outputs: dict[str, _CountedValues]) -> CallEffect:
     """Return the effect of a call that returned."""
     input_counts = _counts_of(inputs)
+    # The plain inputs are the arguments that are Python numbers.
     effect = explain_outputs(_counts_of(outputs), dtypes_of(call.outputs), input_counts, count_plain_inputs(call))
     if effect.kind != "finite":
         return effect._replace(infinite_inputs=_ids_of_infinite(inputs), infinite_outputs=_ids_of_infinite(outputs))

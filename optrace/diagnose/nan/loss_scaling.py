@@ -3,6 +3,10 @@
 A scaler multiplies the loss by as large a number as it can, so that float16 gradients do not underflow. When a gradient
 overflows, the scaler skips that step and lowers the scale. A step here is a process's calls up to and including
 an update of the scale. A call's effect says what it did with NaNs and infinities.
+
+A `CompactCall` is one call as its run's log lists it. Its `number` is its place among the calls of its process. Its
+*operands* are its arguments and results. A *fingerprint* is the few numbers that `--stats` logs in place of a tensor's
+values.
 """
 
 from bisect import bisect_left
@@ -32,9 +36,9 @@ class ScalerOverflows:
 
         The effect's `kind` is "made" or "suspect" if the NaN or Inf began here, and "passed on" if an input had it.
         """
-        if effect.kind not in ("made", "suspect", "passed on"):  # the calls that give a NaN or an Inf, but not a mask
+        if effect.kind not in ("made", "suspect", "passed on"):  # These give a NaN or an Inf that may be a fault.
             return False
-        # `module` is the path of the model's layer that made the call. In a backward pass it ends with a mark.
+        # `module` is the path of the model's layer that made the call. In a backward pass it has this suffix.
         is_backward = call.context.module.endswith(BACKWARD_MARK)
         if effect.kind == "passed on" or effect.infinite_inputs:
             # Gradients never flow into the model's forward pass. They do flow to the other ranks, in the same step.
@@ -111,4 +115,5 @@ def _divides_by_zero(operands: CallOperands) -> bool:
     divisor = tensors[-1]
     if divisor.fingerprint is not None:  # It shows a zero only if that is the smallest value or the largest.
         return 0 in (divisor.fingerprint.min, divisor.fingerprint.max)
+    # An operand has a `content_id` only if its values were kept.
     return divisor.content_id is not None and not divisor.read().all()

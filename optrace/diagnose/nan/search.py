@@ -6,6 +6,11 @@ reaches a loss, or if no later call absorbs it: takes the infinity in and gives 
 
 An origin is a call to report. Either it "made" the NaN or Inf, or the value "arrived" there: it was already in an
 input, and no checked call had made it. A call's effect says what it did with NaNs and infinities.
+
+A `CallEffect` has a `kind` and a reason. The kind is "finite", "made" (a new NaN or Inf that cannot be a mask),
+"suspect" (a new infinity that may be a mask), "mask", "passed on" (an input had it), "absorbed" (an infinity went in,
+and the outputs are finite) or "unknown". A `CompactCall` is one call as its run's log lists it. A *fingerprint* is the
+few numbers that `--stats` logs in place of a tensor's values.
 """
 
 from collections import defaultdict
@@ -35,7 +40,7 @@ class NanSearch:
         self.unchecked_calls = 0
         self.why_unchecked = ""  # the first reason that was given
         self.mask_calls = 0  # the calls whose infinities proved to be masks
-        self.scaler_overflows = ScalerOverflows(selection.read_all)  # the overflows that loss scaling intends
+        self.scaler_overflows = ScalerOverflows(selection.read_all)  # those that a GradScaler causes on purpose
         self._selection = selection
         self._finder = EffectFinder()
         self._fingerprint_finder = FingerprintEffects()  # for the calls that `--stats` has logged fingerprints of
@@ -105,7 +110,8 @@ class NanSearch:
                 return self._fingerprint_finder.find_effect(call)
             if call.event is not None:  # Mode 3 has logged the call, and kept nothing of its values.
                 return CallEffect("unknown", "mode 3" if call.status == "ok" else "a call did not return")
-            if call.status == "ok" and is_plainly_finite(call.case_path):  # This is only quicker.
+            # This quick check of the case only saves time. If it fails, the full check follows.
+            if call.status == "ok" and is_plainly_finite(call.case_path):
                 return self._effects_by_case.put(call.case_path, _FINITE)
             operands = read_operands(call.case_path)  # the call's inputs and outputs
             if operands is None:

@@ -8,6 +8,8 @@ calls may read the same infinity: one that reaches a loss is a fault, whoever ab
 A call's effect says what it did with NaNs and infinities. A content id is a hash by which a value is recognised when it
 reaches another call. An effect's `infinite_inputs` and `infinite_outputs` are the content ids of the tensors that have
 an infinity, and its `negates_inf` says that the call made +Inf out of -Inf.
+
+A `CompactCall` is one call as its run's log lists it. A `BoundedCache` is a dict that forgets entries once it is full.
 """
 
 from typing import Literal, NamedTuple

@@ -7,6 +7,12 @@ the tensors, its `terms`, that several ranks had at one place. A *tap* is a valu
 A pair's `distance` is 0 for equal values, and about 0.7 (`UNRELATED`) for unrelated ones. A layout's `cuts` narrow axes
 to ranges, and its `order` is a transpose. A tensor `is_builtin` if a framework's own op made it, and it has only a
 *fingerprint*, the few numbers that `--stats` logs, unless it `has_values`.
+
+A tensor's `name` is that of the module, op or `optrace.tap` that had it, such as `layers.0.mlp`. Its `occurrence`
+counts the earlier tensors of that name, its `index` is its place in its run, and its `path` is its place among its
+call's arguments or results. `pairs.of(tensor)` gives its pairs. A *match* is two tensors with a layout and a distance.
+`DEPTHS` are the levels of a search for layouts: no cut (`WHOLE`), `ONE_CUT`, and two. A `plain_layout` is a mere
+reshape.
 """
 
 import os
@@ -109,6 +115,7 @@ def _group_by_name(tensors: Iterable[RunTensor]) -> dict[Hashable, _Occurrences]
     groups: dict[Hashable, dict[int, list[RunTensor]]] = defaultdict(lambda: defaultdict(list))
     for tensor in tensors:
         # A built-in op means the same in both runs only if the same line of code calls it.
+        # `site` is that `file:line`. The kind "hooks" marks a module's result after its forward hooks have run.
         site = os.path.basename(tensor.call.context.site) if tensor.is_builtin else ""
         groups[tensor.name, site, tensor.is_output, tensor.kind == "hooks"][tensor.occurrence].append(tensor)
     return {name: list(occurrences.values()) for name, occurrences in groups.items()}

@@ -4,14 +4,16 @@ A wrong tensor is unlike its partner, or is even like another tensor, so values 
 tensor that the other run did not record has the opposite trouble: it may be a *look-alike* of some other tensor, as a
 query is before and after its rotary embedding.
 
-A tensor's *role* is its name without the numbers, so it is the same in every layer. A *gap* is the stretch of run A
-between the partners of a tensor's two paired neighbours in run B. A pair's `distance` is 0 for equal values, and about
-0.7 for unrelated ones. A *tap* is a value that the program recorded with `optrace.tap`.
+A tensor's `name` is that of the module, op or `optrace.tap` that had it, such as `layers.0.mlp`. Its *role* is its name
+without the numbers, so it is the same in every layer. A *gap* is the stretch of run A between the partners of a
+tensor's two paired neighbours in run B. A pair's `distance` is 0 for equal values, and about 0.7 for unrelated ones. A
+*tap* is a value that the program recorded with `optrace.tap`.
 
 A `RunTensor` has an `index`, which is its place in its run. It has `terms` if it is a sum of several ranks' tensors,
 and `is_builtin` if a framework's own op made it. A run's `distinct` tensors leave out those that repeat earlier bytes.
-`pairs.of(tensor)` gives a tensor's pairs. A *layout* says which *region* of one tensor stands for which of the other,
-and a region's `cuts` are the ranges to which its axes are narrowed.
+`pairs.of(tensor)` gives a tensor's pairs, and `pairs.in_order_of_a()` lists all pairs. A *layout* says which *region*
+of one tensor stands for which of the other, and a region's `cuts` are the ranges to which its axes are narrowed. A
+search at `WHOLE` tries only layouts with no cut. A *sound* tensor is a correct one.
 """
 
 from bisect import bisect_left, bisect_right
@@ -43,6 +45,7 @@ def pair_by_place(pairs: PairSet, matcher: Matcher) -> None:
         _remove_look_alikes(pairs, rank)
     placer = _Placer(pairs, matcher)
     for rank in pairs.run_b.ranks:
+        # This corrects the pair of a first layer that failed to add its input to its result.
         pair_dropped_residual(pairs, matcher, rank)
         placer.pair_by_roles(rank)
         placer.pair_first_wrong_tensor(rank)
@@ -51,11 +54,12 @@ def pair_by_place(pairs: PairSet, matcher: Matcher) -> None:
 
 
 def _is_like_port(pairs: PairSet) -> bool:
-    """Return whether run B looks like a port of a model whose modules run A recorded, whatever its values are.
+    """Return whether run B looks like a rewrite of a model whose modules run A recorded, whatever its values are.
 
     That is so if B has taps, and if the last results of the two runs have values, and shapes that fit each other.
     """
     runs = (pairs.run_a, pairs.run_b)
+    # The kind "layer" marks a tensor of a module's call.
     has_modules = any(a.kind == "layer" for a in pairs.run_a.distinct)
     if not (has_modules and any(b.is_tap for b in pairs.run_b.distinct)):
         return False
@@ -69,6 +73,7 @@ def _remove_look_alikes(pairs: PairSet, rank: int) -> None:
     names_by_role: dict[str, set[str]] = defaultdict(set)
     for pair in ordered:
         names_by_role[pair.b.role].add(pair.b.name)
+    # Rounding can cause `ROUNDING_DISTANCE`. A rise by `JUMP_FACTOR` is a new difference.
     largest_distance = ROUNDING_DISTANCE  # among the pairs so far
     for position, pair in enumerate(ordered):
         following = ordered[position + 1 : position + 1 + _NEIGHBOURS]
@@ -89,6 +94,7 @@ def _remove_look_alikes(pairs: PairSet, rank: int) -> None:
 def _may_be_look_alike(pairs: PairSet, pair: TensorPair) -> bool:
     """Return whether the way in which a pair was found leaves room for its tensors to be two different things."""
     if pair.paired_by == "values":
+        # Two different tensors of a model are hardly ever closer than `SAME_TENSOR_DISTANCE`.
         return pair.distance > SAME_TENSOR_DISTANCE or (pair.b.is_builtin and pair.a.is_builtin)
     # A sum over ranks lacks the bias that the program adds after it has summed them.
     is_sum = bool(pair.a.terms or pair.b.terms)
@@ -172,6 +178,7 @@ class _Placer:
 
     def pair_first_wrong_tensor(self, rank: int) -> None:
         """Pair the first unpaired tap or module result after which the runs no longer agree."""
+        # The pairs are split where their distance first jumps.
         sound, wrong = split_at_jump(self._pairs.in_order_of_b(rank))
         start = sound[-1].b.index + 1 if sound else 0
         end = wrong[0].b.index if wrong else len(self._pairs.run_b.tensors)
@@ -196,6 +203,7 @@ class _Placer:
 
     def _rate_guess(self, match: TensorMatch) -> float:
         """Return a number that is lower if the tensors are more alike, or at least have more nearly the same size."""
+        # A fingerprint is a few numbers about a tensor's values. `--stats` logs only these.
         fingerprints = [self._matcher.values.fingerprint(tensor) for tensor in (match.a, match.b)]
         low, high = sorted(0.0 if fingerprint is None else fingerprint.norm for fingerprint in fingerprints)
         return min(match.distance, 0.6) + 0.1 * (1 - low / (high or 1))
@@ -242,6 +250,8 @@ class _Placer:
         waiting: list[RunTensor] = []
         start = 0
         for b in tensors:
+            # A partner that `is_stored` is a copy that a module put into an argument, such as a KV cache. Its place
+            # says nothing, so it bounds no gap.
             if b in wanted:
                 waiting.append(b)
             elif indices := [pair.a.index for pair in self._pairs.of(b) if pair.a.is_float and not pair.a.is_stored]:
@@ -283,6 +293,7 @@ def _find_rest(pairs_of_b: list[TensorPair]) -> Region | None:
     cuts = sorted(region.cuts[0] for region in regions)
     axis = cuts[0].axis
     is_last_axis = axis == len(regions[0].shape) - 1 and cuts[0].length == pairs_of_b[0].a.shape[-1]
+    # A cut along rows keeps some tokens or sequences, and not some features.
     is_along_rows = regions[0].is_cut_along_rows(cuts[0], pairs_of_b[0].a.shape) and not is_last_axis
     if cuts[-1].axis != axis or is_along_rows:
         return None  # It is cut along its rows, as a padded tensor is.

@@ -3,10 +3,13 @@
 To try every tensor against every other would take quadratic time. So each tensor of B is tried against a bounded number
 of *candidates*: those that follow the last partner in A, those with a like distribution of values, and those that the
 tensors of the same name led to. A match's `distance` is 0 for equal values, and about 0.7 for unrelated ones. Its
-`layout` has the region of each tensor that the other stands for. A deeper search tries rarer layouts.
+`layout` has a *region* of each tensor, which is the part that the other stands for. A region's `cuts` each narrow one
+axis to a range. `DEPTHS` are the levels of a search: layouts with no cut (`WHOLE`), with one, and with two.
 
-A tensor's `index` is its place in its run. It has `terms` if it is a sum of several ranks' tensors. A run's `distinct`
-tensors leave out those that repeat earlier bytes. A match `is_proof` unless its few values could be alike by chance.
+Paired tensors are each other's *partners*, and `pairs.of(tensor)` gives a tensor's pairs. A tensor's `name` is that of
+the module, op or `optrace.tap` that had it, such as `layers.0.mlp`. Its `index` is its place in its run. It has `terms`
+if it is a sum of several ranks' tensors. A run's `distinct` tensors leave out those that repeat earlier bytes. A match
+`is_proof` unless its few values could be alike by chance.
 """
 
 from bisect import bisect_left
@@ -36,6 +39,7 @@ def pair_by_values(pairs: PairSet, matcher: Matcher) -> None:
     """Add a pair for each unpaired tensor of B that is clearly like a tensor of A. The closest matches choose first."""
     search = _PartnerSearch(pairs, matcher)
     matches = [match for rank in pairs.run_b.ranks for match in search.find_matches_of_rank(rank)]
+    # `in_order_of_a` lists all the pairs so far. With none, and no sure match, the runs may be unrelated.
     if not any(match.is_proof for _, match in matches) and not pairs.in_order_of_a():
         return
     for _, match in sorted(matches, key=lambda entry: entry[0]):
@@ -108,10 +112,10 @@ class _PartnerSearch:
         return _keep_clear(self._search(self._window(reach) + self._tensors_a[-_NEARBY // 2 :], b))
 
     def _search(self, candidates: list[RunTensor], b: RunTensor, depths: tuple[int, ...] = DEPTHS) -> list[TensorMatch]:
-        """Return the matches among the candidates. Rarer layouts are tried only while some of `b` has no match."""
+        """Return the matches among the candidates. More cuts are tried only while some of `b` has no match."""
         matches: list[TensorMatch] = []
         for depth in depths:
-            # To cut more off `b` than a plainer match does would only leave out the place at which `b` is wrong.
+            # To cut more off `b` than an earlier match does would only leave out the place where `b` is wrong.
             sizes_by_name = {match.a.name: match.layout.b.size for match in matches}
             deeper = self._matcher.find_matches(candidates, b, depth)
             matches += [match for match in deeper if match.layout.b.size >= sizes_by_name.get(match.a.name, 0)]
@@ -140,7 +144,9 @@ class _PartnerSearch:
         """Return the match's distance, raised a little if it lies behind or far ahead. That decides between equals."""
         steps_ahead = self._position_of(match.a) - self._position
         penalty = 0.5 if steps_ahead <= 0 else 0.4 * steps_ahead / (steps_ahead + _NEARBY)
-        if match.a.is_stored:  # A cache has copies, and the original shows better where a difference arose.
+        # `is_stored` means that a module put the tensor into an argument, such as a KV cache. That is only a copy, and
+        # the original shows better where a difference arose.
+        if match.a.is_stored:
             penalty += 1
         return (match.distance + 1e-7) * (1 + penalty)
 
@@ -183,6 +189,7 @@ class _DistributionIndex:
 
     def _summarise(self, tensor: RunTensor) -> Array:
         """Return the root mean square, the mean, the minimum and the maximum of the tensor's finite values."""
+        # A fingerprint is a few numbers about the values. Its `projected_norm` leaves out NaN, Inf and mask values.
         fingerprint = self._values.fingerprint(tensor)
         if fingerprint is None:
             return np.zeros(4)
@@ -204,11 +211,12 @@ def _link_equal_names(tensors: list[RunTensor]) -> dict[RunTensor, RunTensor]:
 
 
 def _keep_clear(matches: list[TensorMatch]) -> list[TensorMatch]:
+    """Return the clear matches: those that are close, and not by chance."""
     return [match for match in matches if match.is_proof and match.distance < _CLEARLY_ALIKE]
 
 
 def _is_explained(b: RunTensor, matches: list[TensorMatch]) -> bool:
-    """Return whether clear matches cover all of a tensor, or all but some of its rows."""
+    """Return whether clear matches cover all of a tensor, or all but some of its rows (tokens or sequences)."""
     regions = {match.layout.b._replace(order=None): match.a for match in matches if match.distance < _CLEARLY_ALIKE}
     for region, a in regions.items():
         if all(region.is_cut_along_rows(cut, a.shape) for cut in region.cuts):

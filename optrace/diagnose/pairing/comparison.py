@@ -1,6 +1,11 @@
 """Comparing two runs tensor by tensor, and deciding when that is needed in place of comparing them call by call.
 
 Run A is trusted, and run B is examined. A *tap* is a value that the program recorded with `optrace.tap`.
+
+A `CompactCall` is one call as its run's log lists it. Its *operands* are its arguments and results. A *fingerprint* is
+the few numbers that `--stats` logs in place of a tensor's values. `Criteria` are the user's limits on the error. A
+`Matcher` measures how alike two tensors are. A `CurvePoint` is a pair of tensors with its error and its `status`, and a
+`RunCoverage` says how much of a run the pairs compare.
 """
 
 from collections.abc import Iterable
@@ -65,11 +70,13 @@ def can_pair_calls(a: list[CompactCall], b: list[CompactCall]) -> bool:
 
 def _have_like_results_without_values(a: CompactCall, b: CompactCall) -> bool:
     results = [operands.outputs for operands in map(_describe, (a, b)) if operands is not None]
+    # A result has a `content_id`, which is a hash, only if its values were kept.
     has_values = all(any(result.tensor and result.content_id for result in outputs.values()) for outputs in results)
     return not has_values and len({tuple(outputs) for outputs in results}) == 1
 
 
 def _read_kind(call: CompactCall) -> str | None:
+    """Return what the call records, such as "layer" (a module) or "tap". It is None for an ordinary op."""
     operands = _describe(call)
     return None if operands is None else kind_of_call(call, operands)
 
@@ -91,12 +98,13 @@ def compare_tensors(
         pair_by_option(pairs, matcher, text)
     pair_by_equal_names(pairs, matcher)
     pair_by_values(pairs, matcher)
-    pair_by_place(pairs, matcher)
+    pair_by_place(pairs, matcher)  # This goes by where the tensors lie between the pairs so far.
     return _compare_pairs(pairs, matcher, criteria)
 
 
 def tabulate_calls(a: list[CompactCall], b: list[CompactCall], compared: Iterable[ComparedCall]) -> TensorComparison:
     """Return the tensors of calls that have been compared as calls. Each result gets the status of its call."""
+    # A finding is the result of comparing two calls, and its `kind` is such a status.
     kinds = {call.b: call.finding.kind for call in compared}
     pairs = PairSet(TensorRun(a), TensorRun(b))
     pair_by_calls(pairs)
@@ -104,12 +112,13 @@ def tabulate_calls(a: list[CompactCall], b: list[CompactCall], compared: Iterabl
     for point in comparison.points:
         if point.pair.b.is_output:
             point.status = kinds[point.pair.b.call]
-        elif point.status == "cause":
+        elif point.status == "cause":  # A difference begins here. In an argument, it means that the inputs differ.
             point.status = "inputs"
     return comparison
 
 
 def _compare_pairs(pairs: PairSet, matcher: Matcher, criteria: Criteria) -> TensorComparison:
+    # The curve is the error of each pair, in the order of run A.
     points = trace_curve(pairs, matcher.values, criteria)
     runs = {"A": pairs.run_a, "B": pairs.run_b}
     coverage = {name: measure_coverage(run, pairs, matcher.values) for name, run in runs.items()}

@@ -4,6 +4,11 @@ A *tap* is a value that the program recorded with `optrace.tap`. A *pair* joins 
 other's *partners*. Its `layout` has the *region* of each tensor that is compared, and a region's `cuts` are the ranges
 to which its axes are narrowed. The *rest* of a tensor is what no pair compares. It is *padding* if it is extra rows,
 a constant, or a few extra columns at one end, and if the other run has nothing that the rest could stand for.
+
+`pairs.of(tensor)` gives a tensor's pairs. A tensor's `name` is that of the module, op or `optrace.tap` that had it,
+such as `layers.0.mlp`. Its `index` is its place in its run, and its `first` is the earliest tensor with the same bytes.
+It has `terms` if it is the sum of several ranks' tensors. A run's `distinct` tensors are its taps and those that repeat
+no earlier bytes. Its `last_results` are those of its last call.
 """
 
 from bisect import bisect_left
@@ -62,7 +67,9 @@ def measure_coverage(run: TensorRun, pairs: PairSet, values: TensorValues) -> Ru
 
 
 def _is_module_result_paired_by_name(tensor: RunTensor, pairs: PairSet) -> bool:
-    is_module_result = tensor.kind == "layer" and tensor.is_output and not tensor.is_stored  # A cache entry is stored.
+    # The kind "layer" means a module's call. `is_stored` means that the module put the tensor into an argument, such
+    # as a KV cache, and did not return it.
+    is_module_result = tensor.kind == "layer" and tensor.is_output and not tensor.is_stored
     return is_module_result and any(pair.paired_by == "name" for pair in pairs.of(tensor))
 
 
@@ -103,6 +110,7 @@ class _UnpairedTensors:
         same_size = self._by_count[tensor.count]
         position = bisect_left(same_size, partner.index, key=lambda other: other.index)
         nearby = same_size[max(position - _NEARBY_TENSORS, 0) : position + _NEARBY_TENSORS]
+        # Axes fit if one shape becomes the other by a transpose and a reshape.
         fitting = [other for other in nearby if do_axes_fit(other.shape, tensor.shape)]
         sample = self._values.read(partner)[:: max(partner.count // _SAMPLED_VALUES, 1)]
         return any(all((self._values.read(other) == value).any() for value in sample) for other in fitting)
@@ -125,6 +133,7 @@ def _has_rest(tensor: RunTensor, parts: list[_ComparedPart]) -> bool:
         return False
     is_compared = np.zeros(tensor.count, bool)
     for part in parts:
+        # `cut` returns a view of the elements in the region.
         part.region.cut(is_compared)[...] = True
     return not is_compared.all()
 
@@ -134,6 +143,7 @@ def _is_rest_like_padding(tensor: RunTensor, parts: list[_ComparedPart], values:
     is_in_compared_columns = np.zeros(tensor.count, bool)
     for region, partner in parts:
         is_reshaped = region.shape != tensor.shape
+        # A cut along rows keeps some tokens or sequences. Any other cut keeps some features, called columns here.
         column_cuts = [cut for cut in region.cuts if is_reshaped or not region.is_cut_along_rows(cut, partner.shape)]
         region._replace(cuts=tuple(column_cuts)).cut(is_in_compared_columns)[...] = True
     extra_columns = values.read(tensor)[~is_in_compared_columns]

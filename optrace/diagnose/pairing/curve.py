@@ -8,8 +8,14 @@ error that every layer adds a little to, as in bfloat16 or int8.
 The errors that are compared here are `balanced`: the large rows of a tensor are scaled down, so as to hide no others.
 
 A tensor's `first` is the earliest one of its run with the same bytes. The later ones are its `repeats`, and have it as
-their `original`. Its `role` is its name with `#` for each number. A call's `kind` is "layer" for a module, and None for
-an op. `AGREEING_KINDS` are the statuses "same" (identical) and "close" (within rounding).
+their `original`. Its `role` is the name of its module or op with `#` for each number, as in `layers.#.mlp`. A call's
+`kind` is "layer" for a module, and None for an op. `AGREEING_KINDS` are the statuses "same" (identical) and "close"
+(within rounding).
+
+The other statuses are "cause" (a new difference), "inputs" (the program gave other inputs), "random" (the op draws
+random numbers), "drift", "inherited" (from an earlier difference) and "unknown". An error `is_estimate` if it comes
+from *fingerprints*, the few numbers that `--stats` logs in place of values. Those cannot judge a tensor that
+`may_be_transposed`. Criteria are the user's limits on the error.
 """
 
 import math
@@ -72,6 +78,7 @@ def _set_precisions(points: list[CurvePoint]) -> None:
     precision = None
     for point in points:
         pair = point.pair
+        # `rounded_to` is a 16-bit dtype in which the values are exact, though they are stored wider.
         precision = coarsest_dtype(precision, pair.a.precision, pair.b.precision, point.errors.rounded_to)
         point.precision = precision or "float32"
 
@@ -103,6 +110,7 @@ def _set_incoming_errors(points: list[CurvePoint], pairs: PairSet) -> None:
         if not a.is_output and (pairs.of(a) or not a.is_float):
             calls_with_paired_input.add(a.call)
     for point in points:
+        # Such a pair was not found by a name, so the report may name any call that returned these bytes.
         if point.pair.paired_by in ("values", "place"):
             point.tensor = _choose_producer(point.pair.a, calls_with_paired_input)
 
@@ -150,6 +158,7 @@ def _apply_criteria(point: CurvePoint, values: TensorValues, criteria: Criteria)
         return None
     if point.errors.is_estimate:
         return "unknown"
+    # The layout says which parts of the tensors are compared, and `align` gives them one shape.
     a, b = pair.layout.align(values.read(pair.a), values.read(pair.b))
     return "close" if judge(b, a, criteria) else "cause"
 
@@ -158,11 +167,11 @@ def _classify(point: CurvePoint, rounding: PairErrors) -> FindingKind:
     """Return whether a pair's error is rounding ("close"), too much of it ("drift"), or something new."""
     a = point.pair.a
     is_given = not a.is_output and a.call.parent is None  # The program passed it to its outermost call.
-    new_kind: FindingKind = "inputs" if is_given and not a.is_builtin else "cause"
+    new_kind: FindingKind = "inputs" if is_given and not a.is_builtin else "cause"  # built in: a framework's own op
     if a.is_output and a.operand.case.record.random:
         new_kind = "random"
     errors = point.errors
-    if not (a.is_float or point.pair.b.is_float):
+    if not (a.is_float or point.pair.b.is_float):  # A `problem` is why an error is infinite, such as other shapes.
         return "drift" if rounding.balanced and not errors.problem else new_kind  # Rounding can flip an index.
     eps = DTYPES[point.precision].eps
     # A 16-bit kernel keeps its sums in float32, so its error is about one rounding. In float32 the sums add more.
@@ -172,6 +181,7 @@ def _classify(point: CurvePoint, rounding: PairErrors) -> FindingKind:
     if errors.is_estimate:
         floor = 2 * floor + _FINGERPRINT_ROUNDING
         amplification *= 2
+    # `worst_row` is the largest relative error of a row. `scale` is f - 1 if B is about f times A.
     is_too_large = errors.balanced > max(floor, amplification * rounding.balanced)
     has_wrong_row = errors.worst_row > 2 * max(floor, amplification * rounding.worst_row)
     # Rounding errors have either sign, so they hardly scale a tensor. A wrong eps does little else.

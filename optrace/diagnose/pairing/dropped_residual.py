@@ -4,9 +4,14 @@ A layer's result is usually its input, the *residual*, plus a *branch*, such as 
 residual, its result equals the branch of run A, and so the values pair it with the branch. In a later layer, the pairs
 of the earlier layers show that this is the wrong partner. The first layer has no earlier ones.
 
-A *tap* is a value that the program recorded with `optrace.tap`. A tensor's `role` is its name without the numbers, so
-it is the same in every layer. Its `layer` is its name up to the first number, and its `index` is its place in its run.
-A *distance* is 0 for equal values, and about 0.7 for unrelated ones.
+A *tap* is a value that the program recorded with `optrace.tap`. A tensor's `name` is that of the module, op or
+`optrace.tap` that had it, such as `layers.0.mlp`. Its `role` is its name without the numbers, so it is the same in
+every layer. Its `layer` is its name up to the first number, and its `index` is its place in its run. A *distance* is 0
+for equal values, and about 0.7 for unrelated ones.
+
+A `Layout` says which part of one tensor stands for the other. `pairs.of(tensor)` gives a tensor's pairs, and
+`paired_by` says whether a pair came from like "values" or from its "place". A tensor with `terms` is a sum over the
+ranks of a distributed run. A run's `distinct` tensors leave out those that repeat earlier bytes.
 """
 
 from optrace.diagnose.pairing.layouts import Layout
@@ -19,7 +24,8 @@ _STILL_ALIKE = 0.4  # Up to this distance, a tensor that inherits an error is st
 
 
 def pair_dropped_residual(pairs: PairSet, matcher: Matcher, rank: int) -> None:
-    """Pair the last tap of B's first layer with that layer's result in A, if the runs part right after the tap."""
+    """Pair the last tap of B's first layer with that layer's result in A, if the runs differ from there on."""
+    # These are the rank's pairs before the distance first jumps to that of a wrong tensor.
     sound, _ = split_at_jump(pairs.in_order_of_b(rank))
     if not sound:
         return
@@ -55,7 +61,8 @@ def _find_result_of_layer(run: TensorRun, branch: RunTensor) -> RunTensor | None
             continue
         if not branch.layer or tensor.layer != branch.layer:
             break
-        if tensor.is_output and tensor.shape == branch.shape and not tensor.is_stored:  # A cache entry is "stored".
+        # `is_stored` means that a module put the tensor into an argument, such as a KV cache, and did not return it.
+        if tensor.is_output and tensor.shape == branch.shape and not tensor.is_stored:
             result = tensor
     return result
 

@@ -2,6 +2,11 @@
 
 A *row* is a line along the last axis of A's tensor, which is usually one token. A *fingerprint* is the few numbers that
 `--stats` logs in place of a tensor's values.
+
+A pair's `layout` says which part of each tensor is compared, and `align` brings those parts into one shape. It is None
+if the shapes do not fit. A fingerprint's `distance_to` estimates the norm of B - A, and its `projected_norm` is the
+norm without NaN, Inf and mask values. Mask values are the numbers below `-MASK_MAGNITUDE` that stand for minus
+infinity.
 """
 
 import math
@@ -45,6 +50,7 @@ def measure_errors(pair: TensorPair, values: TensorValues) -> PairErrors:
         return _infinite(f"its shape is {list(pair.a.shape)} in A and {list(pair.b.shape)} in B")
     if not (pair.a.has_values and pair.b.has_values):
         return _estimate_errors(pair, values)
+    # Equal keys mean equal bytes, dtypes and shapes. The description is empty if nothing is cut or reordered.
     is_stored_alike = pair.a.operand.value_key == pair.b.operand.value_key
     if is_stored_alike and not pair.describe_layout():
         return PairErrors(0.0, 1.0, 0.0)

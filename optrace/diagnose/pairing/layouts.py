@@ -3,6 +3,9 @@
 A *region* is a part of one tensor, read in some order of its axes. A *layout* is a region of each tensor, such that the
 two list the same values in row-major order. A *cut* narrows one axis to a range. That is how a fused projection, a
 shard and a padded batch hold another tensor.
+
+A *fused* tensor holds several side by side, as q, k and v. A *shard* is the part of a tensor that one process of a
+distributed run has.
 """
 
 import math
@@ -18,7 +21,8 @@ from optrace.model.elements import Array
 
 Shape: TypeAlias = tuple[int, ...]
 
-WHOLE, ONE_CUT, TWO_CUTS = DEPTHS = (0, 1, 2)  # how far a search for layouts goes; each depth costs more
+# The depths of a search for layouts: with no cut, with one, and with two cuts or interleaved parts. Each costs more.
+WHOLE, ONE_CUT, TWO_CUTS = DEPTHS = (0, 1, 2)
 
 _MAX_PERMUTED_AXES = 5  # Six axes have 720 orders.
 _MAX_FUSED_PARTS = 16
@@ -155,7 +159,7 @@ def _regions_with_one_cut(large: Region, small: Region) -> Iterator[tuple[Region
 
 
 def _regions_with_two_cuts(first: Region, second: Region) -> Iterator[tuple[Region, Region]]:
-    """Yield the regions that a rarer layout needs: `first` is padded as well as cut, or has its parts interleaved."""
+    """Yield the regions for a `first` that is padded as well as cut, or that has its parts interleaved."""
     for axis, size in enumerate(first.shape[:-1]):
         for length in sorted({1, *second.shape}):
             for start in _starts_of_padded(size, length):
@@ -180,7 +184,7 @@ def _interleaved_parts(large: Region, count: int) -> Iterator[Region]:
 
 
 def _starts(size: int, length: int) -> list[int]:
-    """Return where a part of this length may start. Parts tile their axis, so a shard that is one off fits nowhere."""
+    """Return where a part of this length may start. Parts divide their axis evenly, so most starts are left out."""
     step = math.gcd(size, length)
     if size > step * _MAX_FUSED_PARTS:
         step = length
@@ -197,6 +201,7 @@ def _starts_of_padded(size: int, length: int) -> list[int]:
 
 
 def _arrange(a: Region, b: Region) -> Iterator[Layout]:
+    """Yield a layout for each order of axes in which the two regions' shapes fit each other."""
     for order_a, order_b in _orders(a.cut_shape, b.cut_shape):
         yield Layout(a._replace(order=order_a), b._replace(order=order_b))
 

@@ -5,8 +5,13 @@ arrays is 0 if they are equal, and about 0.7 if they are unrelated. It is measur
 are clipped, because neighbouring layers share their means and their outliers. A *fingerprint* is the few numbers that
 `--stats` logs in place of a tensor's values.
 
-The *depth* of a search is how many axes a layout may narrow to a range; `WHOLE` is none. A tensor with `terms` is the
-sum of those tensors of several ranks. Masks use values below `-MASK_MAGNITUDE` in place of minus infinity.
+The *depth* of a search is how many `cuts` a layout may have, each of which narrows an axis to a range; `WHOLE` is none.
+A layout's `a` and `b` are the parts, each a `Region`. A tensor with `terms` is the sum of those tensors of several
+ranks. Masks use values below `-MASK_MAGNITUDE` in place of minus infinity.
+
+A tensor's `operand` reads its recorded values, and its `precision` is the coarsest float dtype that its run has used so
+far. A fingerprint has *projections*, which are sums of the values with fixed random weights. From them `distance_to`
+estimates the norm of a difference. `projected_norm` is the norm without NaN, Inf and mask values.
 """
 
 import math
@@ -156,6 +161,7 @@ class Matcher:
         has_many_values = a.count >= _FEW_VALUES
         if distance > (_FINGERPRINT_DISTANCE if has_many_values else _close_distance(a, b)):
             return None
+        # A plain layout is a mere reshape.
         return TensorMatch(a, b, plain_layout(a.shape, b.shape), distance, has_many_values)
 
 

@@ -3,6 +3,9 @@
 A pair joins a tensor of run A with one of run B. Its `layout` has a *region* of each: the part that is compared, and
 the order in which to read that part. A tensor's `first` is the earliest tensor of its run with the same bytes. A *sum*
 adds up the tensors, its `terms`, that several ranks had at one place.
+
+A *tap* is a value that the program recorded with `optrace.tap`. A tensor's `index` is its place in its run. A *rank* is
+one process of a distributed run. A `TensorMatch` is two tensors that were found to be alike, and are not yet a pair.
 """
 
 from collections import defaultdict
@@ -13,7 +16,8 @@ from optrace.diagnose.pairing.layouts import Layout
 from optrace.diagnose.pairing.likeness import TensorMatch
 from optrace.diagnose.pairing.tensors import RunTensor, TensorRun
 
-PairedBy: TypeAlias = Literal["option", "name", "call", "values", "place"]  # "option" is the user's `--pair`
+# What joined a pair: the user's `--pair`, equal names, the same call, like values, or like places in the two runs.
+PairedBy: TypeAlias = Literal["option", "name", "call", "values", "place"]
 
 SAME_TENSOR_DISTANCE = 0.02  # Two different tensors of a model are hardly ever closer than this.
 ROUNDING_DISTANCE = 1e-5  # Rounding in float32 can cause this distance.
@@ -45,7 +49,8 @@ class PairSet:
     def __init__(self, run_a: TensorRun, run_b: TensorRun) -> None:
         self.run_a = run_a
         self.run_b = run_b
-        self.look_alikes: dict[RunTensor, TensorPair] = {}  # pairs that were taken back, by their tensor of B
+        # The pairs that were taken back because their tensors only look alike, by their tensor of B.
+        self.look_alikes: dict[RunTensor, TensorPair] = {}
         self._pairs: dict[TensorPair, None] = {}
         self._by_first: dict[RunTensor, list[TensorPair]] = defaultdict(list)
         self._by_tap: dict[RunTensor, list[TensorPair]] = defaultdict(list)
@@ -68,6 +73,7 @@ class PairSet:
         return self._by_tap.get(tensor, []) if tensor.is_tap else self._by_first.get(tensor.first, [])
 
     def in_order_of_a(self) -> list[TensorPair]:
+        """Return all the pairs, in the order in which run A had their tensors."""
         return sorted(self._pairs, key=lambda pair: (pair.a.index, pair.b.rank, pair.b.index))
 
     def in_order_of_b(self, rank: int) -> list[TensorPair]:

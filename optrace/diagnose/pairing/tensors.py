@@ -7,6 +7,10 @@ ranks had at the same place, since a tensor-parallel layer leaves each rank with
 
 An `Operand` is one recorded argument or result. Its `tensor` describes it, and is None for a plain number. Its
 `content_id` is a hash of its stored values, and its `fingerprint` is the few numbers that `--stats` logs instead.
+
+A `CompactCall` is one call as its run's log lists it. Its `context` has its op, its module's path, its process id, and
+its *rank*, which numbers the processes of a distributed run. Its `number` counts the calls of its process, and `parent`
+is the number of the call around it. Its `step` is the step of the program, such as one of training.
 """
 
 import re
@@ -32,7 +36,9 @@ class RunTensor:
     """One argument or result of one call."""
 
     call: CompactCall
-    kind: str | None  # of the call: "layer" (a module), "tap", "gradient", "hooks", or None for any other op
+    # Of the call: "layer" (a module), "tap", "gradient" (a recorded gradient of a module), "hooks" (a module's result
+    # after its forward hooks), or None for any other op.
+    kind: str | None
     path: str  # where it lies among the call's arguments or results, such as `x` or `result[0]`
     operand: Operand  # its description, and its values or its fingerprint
     is_output: bool
@@ -42,7 +48,7 @@ class RunTensor:
     occurrence: int = 0  # how many earlier tensors of its rank have its name
     original: "RunTensor | None" = None  # the earlier tensor that it repeats
     repeats: list["RunTensor"] = field(default_factory=list)
-    terms: list["RunTensor"] = field(default_factory=list)  # Only a sum has these.
+    terms: list["RunTensor"] = field(default_factory=list)  # the ranks' tensors that it adds up, if it is a sum
 
     @property
     def first(self) -> "RunTensor":
@@ -63,6 +69,7 @@ class RunTensor:
 
     @property
     def is_float(self) -> bool:
+        # A dtype is `inexact` if it is a float or a complex one.
         return DTYPES[self.dtype].inexact
 
     @property
@@ -137,7 +144,7 @@ class TensorRun:
             self._insert_sums()
         for index, tensor in enumerate(self.tensors):
             tensor.index = index
-        # Values are searched for only in these. A tap needs a partner of its own even if it repeats a tensor.
+        # Values are searched for only in these. A tap needs its own match in the other run, even if it is a repeat.
         self.distinct = [tensor for tensor in self.tensors if tensor.original is None or tensor.is_tap]
 
     def parent_of(self, call: CompactCall) -> CompactCall | None:
@@ -203,6 +210,7 @@ class TensorRun:
         """Return the call's operands, with fingerprints only if its results have no values."""
         try:
             operands = describe_operands(call)
+            # `stats` has the fingerprints that were logged for the call.
             if operands is not None and call.stats is not None and not _has_result_values(operands):
                 operands = read_fingerprinted(call)
         except CaseError as error:
@@ -216,6 +224,7 @@ class TensorRun:
         """Append the tensor to the run, unless it is empty, a view of a weight, or not recorded whole."""
         operand = tensor.operand
         content = operand.content_id or (operand.fingerprint and operand.fingerprint.hash)
+        # `rows` is set if the case has only some rows of the tensor.
         is_partly_kept = operand.tensor is not None and operand.tensor.rows is not None
         is_view_of_weight = tensor.is_builtin and content in self._weight_contents
         if tensor.is_tap and not tensor.count:
@@ -258,7 +267,7 @@ class TensorRun:
 
 def kind_of_call(call: CompactCall, operands: CallOperands) -> str | None:
     """Return "layer" for a module's call, "tap", "gradient", "hooks", or None for any other op."""
-    if call.event is None:
+    if call.event is None:  # The call has a case. Mode 3 logs only an `event`, which is a summary of the call.
         kind: str | None = kind_of(operands.record)
         return kind
     # An event log does not say the kind, but the name of the first argument shows it.
@@ -273,6 +282,7 @@ def _has_result_values(operands: CallOperands) -> bool:
 
 def _autocast_dtypes(operands: CallOperands) -> list[str]:
     """Return the dtypes in which autocast let a call compute, though its arguments and results may be float32."""
+    # `record.state` has the framework settings that were in force during the call.
     dtype_by_device = operands.record.state.get("torch", {}).get("autocast")
     if not isinstance(dtype_by_device, dict):
         return []

@@ -27,6 +27,7 @@ def are_weights_quantised(pairs: PairSet) -> bool:
     if narrow_b and not narrow_a:
         return True
     # Later calls are left out, since in training a fault changes all the weights.
+    # `in_order_of_a` lists all the pairs, and `occurrence` counts the earlier tensors from the same module or op.
     first_calls = [pair for pair in pairs.in_order_of_a() if pair.a.occurrence == 0]
     changed = {pair.a.module for pair in first_calls if "self.weight" in list_changed_attributes(pairs, pair)}
     return len(changed) >= _FEWEST_QUANTISED_MODULES

@@ -1,9 +1,10 @@
 """Running the variants of one recorded call, on its reference or on its kernel, within the time that is left.
 
 A variant is a copy of a recorded call with other sizes, layouts or values. An `Attempt` is a variant with the way to
-run it. A `Death` stands in place of the result of a job whose process crashed or hung.
-A `CallSetup` says how the case is run; its `form` has the dtypes and ranks of the reference's answer. A `JobRunner`
-runs jobs, in a worker or in this process.
+run it. A `Death` stands in place of the result of a job whose process crashed or hung. A `CallSetup` says how the case
+is run; its `form` has the dtypes and ranks of the reference's answer. A `JobRunner` runs *jobs*, which are functions of
+a case, in a worker or in this process. A case's `record` is the content of its file, whose `outcome` has the expected
+results. Its `source` has the bytes of its tensors.
 """
 
 import dataclasses
@@ -79,7 +80,7 @@ class CallProber:
     budget: TimeBudget
     time_limit: float  # A call that takes more seconds than this hangs.
     slowest_pass: float = 0.0  # the seconds of the slowest attempt that passed
-    has_reference_crashed: bool = False  # It then does not check all that it relies on.
+    has_reference_crashed: bool = False  # If so, the reference does not check that its arguments are valid.
     _seen_shapes: set[tuple[tuple[int, ...], ...]] = dataclasses.field(default_factory=set)
 
     @property
@@ -110,6 +111,8 @@ class CallProber:
         other = attempt.other_call(attempt.variant) if attempt.other_call else None
         if attempt.other_call and other is None:
             return TimedVerdict(Verdict("skipped"))
+        # The `procedure` calls the kernel, and may make an *other call* too, which is not judged. `nan_allowance` says
+        # where the reference may give a new NaN. Errors within the rounding of a result of `usual_size` do not count.
         job = DerivedCallJob(
             attempt.procedure,
             other_case=self._case_of(other) if other else None,
@@ -119,12 +122,14 @@ class CallProber:
             usual_size=attempt.usual_size,
             checks_gradients=attempt.checks_gradients,
         )
-        # A fenced attempt puts a buffer beside protected memory, so that a stray access crashes.
+        # A fenced attempt puts a buffer beside protected memory, so that a stray access crashes. On the host,
+        # which is the CPU, that ends the process.
         result = self._run(job, attempt.variant, may_crash=attempt.is_fenced and self.setup.is_on_host)
         if not isinstance(result, Death):
             self.slowest_pass = max(self.slowest_pass, result.seconds)
             return result
         verdict = dataclasses.replace(result, timeout=self.time_limit).verdict()
+        # A process that hung has no exit code.
         return TimedVerdict(verdict, seconds=self.time_limit if result.exit_code is None else 0.0)
 
     def case_with_results(self, variant: Variant) -> Case:

@@ -4,6 +4,11 @@ A fingerprint is a few numbers that stand for a tensor's values, and a call's `s
 tensor or plain value among a call's inputs or outputs. An `ErrorEstimate` says how one operand differs between the
 runs, and a `Finding` is the result of comparing the whole call. The runs have *parted* once some earlier call has made
 a difference that is more than rounding.
+
+A finding's kind is "same", "close" (within rounding), "drift" (rounding that has grown too large), "cause" (a new
+difference), "inherited" (from an earlier one), "inputs" (they differ for no known reason), "random" or "unknown".
+`CallCircumstances` is what is known of a call before its outputs are judged. The `ErrorHistory` has the errors of
+earlier results, by their addresses. Criteria are the user's limits on the error.
 """
 
 from collections import defaultdict, deque
@@ -33,12 +38,13 @@ class FingerprintComparer:
     """Compares calls one after another, in the order in which they ended, and follows errors from each to the next."""
 
     def __init__(self, criteria: Criteria) -> None:
+        # The relative error that the criteria allow. This raises if fingerprints cannot check them.
         self._limit = limit_in(criteria, is_required=True)
         self._history = ErrorHistory()
         self._inputs = InputEstimator(self._history)
         # For each running call of run B, by its process and number: the worst error among the results inside it.
         self._inner_errors: dict[tuple[int, int], list[ErrorEstimate]] = defaultdict(list)
-        # The latest calls of run B that were equal to their partners. They are decoded only if a later call differs.
+        # The latest calls of run B that were equal to those of A. They are decoded only if a later call differs.
         self._unread_calls: deque[CompactCall] = deque(maxlen=_MOST_UNREAD_CALLS)
 
     def compare(self, a: CompactCall, b: CompactCall, have_runs_parted: bool) -> Finding:
@@ -96,7 +102,7 @@ class FingerprintComparer:
         have_runs_parted: bool,
         inner_errors: list[ErrorEstimate],
     ) -> CallCircumstances:
-        follows_b = b.stats is not None
+        follows_b = b.stats is not None  # whether results are traced by B's addresses, and not by A's
         context = b.context if follows_b else a.context
         limit = limit_in(operands_a.record.criteria, is_required=False) if self._limit is None else self._limit
         eps = rounding_eps(operands_a, operands_b)
@@ -106,13 +112,16 @@ class FingerprintComparer:
         return call
 
     def _judge_outputs(self, a: CallOperands, b: CallOperands, call: CallCircumstances) -> list[JudgedOutput]:
-        if a.record.uninitialised:  # A collective fills its buffers after it has returned, so nothing is known of them.
+        # `uninitialised` marks a call whose results mean nothing yet. A collective, such as an all-reduce, fills its
+        # buffers after it has returned.
+        if a.record.uninitialised:
             for operand in (b if call.follows_b else a).inputs.values():
                 self._history.note_memory(call.pid, operand, None)
         return [judge_output(pair, call, self._history) for pair in pair_outputs(a, b)]
 
     def _note_inner_errors(self, parent: tuple[int, int], outputs: list[JudgedOutput]) -> None:
         """Keep, for the call around this one, the worst error among the results inside it."""
+        # Noise is a result whose values are themselves mostly rounding errors.
         errors = [output.estimate for output in outputs if not output.estimate.is_noise] + self._inner_errors[parent]
         if errors:
             self._inner_errors[parent] = [max(errors, key=ErrorEstimate.severity)]
@@ -120,6 +129,7 @@ class FingerprintComparer:
 
 def _are_logged_alike(a: CompactCall, b: CompactCall) -> bool:
     """Return whether two calls have equal arguments and equal fingerprints of all their results. This is quick."""
+    # Plain outputs have no NaN, no Inf, and none of the hugely negative values of an attention mask.
     if a.stats is None or b.stats is None or a.stats.text != b.stats.text or not has_only_plain_outputs(a.stats.text):
         return False
     if a.case_path is None or b.case_path is None:
@@ -160,6 +170,7 @@ def _conclude(outputs: list[JudgedOutput], call: CallCircumstances, is_random: b
     worst = min(outputs, key=lambda output: _KINDS_BY_WEIGHT.index(output.kind), default=no_output)
     kind = worst.kind
     reason = "" if kind == "same" else worst.reason
+    # `changed_input` describes an input that differs by more than rounding. `unseen` inputs have guessed errors.
     if call.changed_input and not call.have_runs_parted:
         kind, reason = "inputs", call.changed_input
     elif call.changed_input and kind != "inherited":

@@ -3,6 +3,10 @@
 A fingerprint is a few numbers that stand for the values. Among them are projections, which are sums of the values with
 fixed random weights. They leave out mask values: the hugely negative numbers that a program fills in, as for attention.
 An `OperandPair` has one of a call's inputs or outputs as `a` in run A and as `b` in run B.
+
+A fingerprint's `distance_to` estimates the norm of B - A from the projections. Its `projected_norm` leaves out mask
+values, and its `norm` does not. `nan`, `inf` and `masked` count those values. `gaps_hash` is a hash of their places,
+and is empty if there are none.
 """
 
 import math
@@ -123,6 +127,7 @@ def pair_fingerprints(pair: OperandPair) -> PairedFingerprints | None:
     tensor = pair.a.tensor
     if tensor is None:  # a plain number
         return PairedFingerprints(a, b, 1, is_discrete=False)
+    # Float and complex dtypes are `inexact`.
     return PairedFingerprints(a, b, tensor.count, is_discrete=not DTYPES[tensor.dtype].inexact)
 
 

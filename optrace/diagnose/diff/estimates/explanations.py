@@ -6,6 +6,9 @@ a bias before a batch norm is, which should be 0. Noise may differ between two h
 
 Without the values, only an op's name says how it passes errors on. An op with an unknown name may do anything that a
 sum or an exponential does.
+
+An estimate also has the `count` of the values, and the `peak`, which is the largest size of one. It `is_discrete` if
+they are integers or booleans. `amplify` gives the largest relative error that a correct op may make out of a given one.
 """
 
 import math
@@ -41,7 +44,7 @@ class OpHabits(NamedTuple):
     adds: bool  # An input's error may reach the output at its absolute size.
     sums_many: bool  # The errors of many values of an input may add up in one value of the output.
     exponentiates: bool  # An input's absolute error may become a relative one.
-    jumps: bool
+    jumps: bool  # Its result jumps when an input crosses a limit, as that of `floor` does.
     is_backward: bool  # Its outputs are linear in its first input, which is a gradient.
     has_lists: bool  # It works on lists of tensors, and each output depends only on the inputs with its index.
 

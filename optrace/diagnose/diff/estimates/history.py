@@ -3,6 +3,11 @@
 A log has few fingerprints of inputs. An input's error is mostly that of the result that it came from, which is found
 by its address. An `ErrorEstimate` says how one operand differs between the runs. An operand is one of a call's
 inputs or outputs, and its fingerprint is a few numbers that stand for its values.
+
+An estimate `is_inherited` if it comes from a real difference, which is one that is more than rounding. It `is_noise` if
+the values are themselves mostly rounding errors, and `is_discrete` if they are integers or booleans. Its `severity` is
+a sort key: inherited errors are the worst, and then large ones. A `MemoryMap` keeps a note about the latest result at
+each address.
 """
 
 import math
@@ -65,8 +70,10 @@ class ErrorHistory:
         self.largest_rounding = max(self.largest_rounding, rounding)
         alike = [source for source in sources if source.count == tensor.count and source.relative_error > rounding]
         worst = max(alike, key=ErrorEstimate.severity, default=ErrorEstimate(rounding, 1.0))
+        # `projected_norm` is the norm without NaN, Inf, and the hugely negative values of an attention mask.
         magnitude = result.fingerprint.projected_norm / math.sqrt(max(tensor.count, 1))
         error = worst.relative_error * magnitude if magnitude else 0.0
+        # `is_near_zero` says that some values may be tiny, so that dividing by them would blow up any error.
         return ErrorEstimate(error, magnitude, tensor.count, is_near_zero=True, is_noise=worst.is_noise)
 
     def note_equal_result(self, pid: int, result: Operand) -> None:
@@ -74,6 +81,7 @@ class ErrorHistory:
         if result.tensor is not None and result.fingerprint is not None:
             is_discrete = not DTYPES[result.tensor.dtype].inexact
             both = PairedFingerprints(result.fingerprint, result.fingerprint, result.tensor.count, is_discrete)
+            # The error is 0, but the estimate also has the size of the values.
             self.note_memory(pid, result, both.estimate_error(may_masks_differ=False))
 
     def note_memory(self, pid: int, operand: Operand, estimate: ErrorEstimate | None) -> None:

@@ -4,6 +4,11 @@ A fingerprint is a few numbers that stand for a tensor's values. An operand is o
 inputs or outputs, and an `OperandPair` has it as `a` in run A and as `b` in run B. An `ErrorEstimate` says how the two
 differ. The `ErrorHistory` has the errors of earlier results. The runs have *parted* once some earlier call has made a
 difference that is more than rounding.
+
+An estimate `is_inherited` if it comes from such a difference. It `is_noise` if the values are themselves mostly
+rounding errors, and `is_discrete` if they are integers or booleans. `amplify` gives the largest relative error that a
+correct op may make out of a given one, and `own_rounding` the largest that it makes by itself. The history's
+`precision` is the coarsest dtype that only one run has used, if any.
 """
 
 from dataclasses import dataclass, field
@@ -18,7 +23,7 @@ from optrace.diagnose.operands import Operand
 from optrace.model.dtypes import DTYPES
 from optrace.model.record import Tensor
 
-# The size to assume for an input that nothing is known of. Its error then counts in proportion, and never as a term.
+# The size to assume for an input that nothing is known of. It is tiny, so only its relative error counts.
 _UNKNOWN_MAGNITUDE = 1e-100
 
 
@@ -43,6 +48,7 @@ class CallCircumstances:
 
     def sources_of(self, output_name: str) -> list[ErrorEstimate]:
         """Return the errors that an output may have got its own from."""
+        # An op such as `_foreach_add` works on lists, and each output depends only on the inputs with its index.
         if habits_of(self.op).has_lists and "[" in output_name:
             index = output_name[output_name.rindex("[") :]
             return [error for name, error in self.inputs.items() if name.endswith(index) or "[" not in name]
@@ -93,6 +99,7 @@ class InputEstimator:
         self, name: str, fingerprints: PairedFingerprints, source: ErrorEstimate | None, call: CallCircumstances
     ) -> ErrorEstimate:
         """Return the error of an input that has fingerprints. `source` is that of the result at its address."""
+        # Runs in different dtypes fill attention masks with different values on purpose.
         estimate = fingerprints.estimate_error(may_masks_differ=self._history.precision is not None)
         if not estimate.error:
             return estimate

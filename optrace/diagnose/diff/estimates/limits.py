@@ -1,8 +1,9 @@
 """The limits on an estimated error that follow from a call's dtypes, or from criteria.
 
 Criteria are metrics with thresholds, such as `diff2=1e-3`. An operand is one tensor or plain value among a call's
-inputs or outputs, and an `OperandPair` has it as `a` in run A and as `b` in run B. A dtype's `eps` is the distance from
-1 to its next number.
+inputs or outputs, and an `OperandPair` has it as `a` in run A and as `b` in run B. `CallOperands` has all of one call's
+operands, and its case. A *fingerprint* is the few numbers that `--stats` logs in place of a tensor's values. A dtype's
+`eps` is the distance from 1 to its next number.
 """
 
 from msgspec.structs import replace
@@ -16,7 +17,8 @@ from optrace.replay.op_knowledge import declared_compute_dtype
 from optrace.runtime.bounded_cache import BoundedCache
 from optrace.store.case import Case
 
-_RELATIVE_METRICS = ("diff2", "diff1", "rtol")  # The relative error of a whole tensor can stand in for these.
+# Metrics of the error relative to the values. The relative error of a whole tensor can stand in for these.
+_RELATIVE_METRICS = ("diff2", "diff1", "rtol")
 
 _declared_eps_by_case: BoundedCache[int, tuple[Case, float]] = BoundedCache(8192)  # by id, with the case kept alive
 
@@ -48,7 +50,8 @@ def _declared_eps(case: Case) -> float:
 
 def _find_eps(case: Case) -> float:
     record = case.record
-    if record.op.startswith("aten."):  # An event log does not name the framework, which knows where TF32 is used.
+    # A call that was logged without a case does not name its framework, whose adapter knows where TF32 is used.
+    if record.op.startswith("aten."):
         tensors = {name: replace(tensor, framework="torch") for name, tensor in record.tensors.items()}
         record = replace(record, tensors=tensors)
     dtypes = [tensor.dtype for tensor in record.tensors.values()]

@@ -4,6 +4,11 @@ A fingerprint is a few numbers that stand for a tensor's values. An `OperandPair
 `b` in run B, and an `ErrorEstimate` says how the two differ. `CallCircumstances` has the errors of the call's inputs.
 The runs have *parted* once some earlier call has made a difference that is more than rounding. An output is *noise* if
 its values are themselves mostly rounding errors.
+
+A `FindingKind` is "same", "close" (within rounding), "drift" (rounding that has grown too large), "cause" (a new
+difference), "inherited" (from an earlier one) or "unknown". The call's `limit` is the relative error that the user or
+the op allows, and its `eps` is that of its coarsest dtype. `inner` has the errors of the calls inside it, and `unseen`
+names the inputs whose errors are only guessed. An output's *sources* are the errors that may have reached it.
 """
 
 import math
@@ -46,6 +51,7 @@ def judge_output(pair: OperandPair, call: CallCircumstances, history: ErrorHisto
         if pair.a.tensor is not None and pair.b.tensor is not None:
             history.note_dtypes(pair.a.tensor.dtype, pair.b.tensor.dtype)
         judged = _judge_fingerprints(pair, fingerprints, call, history)
+    # Later calls find this error by the output's address. Only one run's addresses are followed.
     if followed := call.followed(pair):
         history.note_memory(call.pid, followed, None if judged.kind == "unknown" else judged.estimate)
     return judged
@@ -66,6 +72,7 @@ def _cause_or_inherited(call: CallCircumstances) -> FindingKind:
 def _judge_fingerprints(
     pair: OperandPair, fingerprints: PairedFingerprints, call: CallCircumstances, history: ErrorHistory
 ) -> JudgedOutput:
+    # `precision` is set once the runs have used different dtypes. They then fill attention masks with other values.
     estimate = fingerprints.estimate_error(may_masks_differ=history.precision is not None)
     if not estimate.error:
         return JudgedOutput("same", estimate)
@@ -97,6 +104,7 @@ def _is_within_limit(estimate: ErrorEstimate, call: CallCircumstances) -> bool:
 def _explain(
     pair: OperandPair, estimate: ErrorEstimate, sources: list[ErrorEstimate], call: CallCircumstances
 ) -> Explanation:
+    """Return how a correct op could give this error: by "rounding", as "noise", or in no way ("none")."""
     has_exact_inputs = not any(source.error for source in sources)
     if estimate.error == math.inf or (call.limit is not None and has_exact_inputs):
         return "none"

@@ -5,6 +5,10 @@ a copy of the call with other sizes, layouts or values. The *incoming* gradient 
 An `Attempt` is a variant to judge, with words for what is special about it. `subject.prober` runs variants, and its
 `setup` says how the case is run. `subject.dimensions` are the sets of sizes that can change together. The `plan` has
 the user's options.
+
+A *family* is one kind of change that `optrace stress` tries. `NotTried` gives the reason why there is nothing to try. A
+None among the attempts stands for work that gave no attempt. `in_turn` takes one attempt from each source, round after
+round.
 """
 
 from numpy.random import Generator
@@ -27,12 +31,14 @@ from optrace.replay.gradients.incoming import INCOMING_LAYOUTS, IncomingLayout, 
 def attempts(subject: Subject, generator: Generator) -> Attempts:
     """Yield calls whose gradients are judged too."""
     prober, base = subject.prober, subject.base
-    if not prober.setup.needs_gradients:
+    if not prober.setup.needs_gradients:  # No gradients are wanted, so nothing is missing from the test.
         raise NotTried("the recorded call needed no gradients; --grad asks for them")
     if not (prober.runner.plan.grad or prober.has_backward_pass(base)):
+        # Here gradients are wanted and go untested. `is_gap` marks such a gap in the test, which `--strict` fails.
         raise NotTried("the kernel gives no gradients; --grad insists on them", is_gap=True)
     if prober.has_reference:
         yield Attempt(base, checks_gradients=True)
+    # These are ways to lay the incoming gradient out in memory. They need a framework whose tensors have strides.
     for layout in INCOMING_LAYOUTS if prober.setup.has_strides else ():
         need = "" if layout == "contiguous" else f"an incoming gradient that is {layout}"
         yield Attempt(_with_incoming_layout(base, layout), need, checks_gradients=True)
@@ -45,13 +51,14 @@ def attempts(subject: Subject, generator: Generator) -> Attempts:
 
 
 def _with_incoming_layout(variant: Variant, layout: IncomingLayout) -> Variant:
+    """Return the variant with this layout written into its case, of which `original` is the unchanged form."""
     return variant.with_record(with_incoming_layout(variant.original, layout).record)
 
 
 def _forward_attempts(subject: Subject, generator: Generator) -> list[Attempts]:
     """Return the other families' attempts, but none with zeros or equal values, which may have several gradients."""
     base = subject.base
-    # These are random floats of the recorded size, of about 10, and of about 100.
+    # These are random floats of the recorded magnitude, of about 10, and of about 100.
     patterns = (FRESH_VALUES, LARGER_VALUES, LARGE_VALUES)
     sources = [float_attempts(subject, base, patterns, generator), index_attempts(subject, base, generator)]
     if subject.dimensions:

@@ -7,6 +7,11 @@ Elements count as unread if NaN in them, and huge values of both signs, all leav
 An `Attempt` is a variant to judge, with words for what is special about it. `subject.habits` sorts the inputs into
 floats, indices and masks, and makes values that the op can accept. `subject.prober` runs variants on the reference or
 the kernel.
+
+A *family* is one kind of change that `optrace stress` tries. `NotTried` gives the reason why there is nothing to try. A
+None among the attempts stands for work that gave no attempt. `in_turn` takes one attempt from each source, round after
+round. A mask's *choices* are the values that it may hold. A variant's `layouts` describe its tensors, and
+`record.random` says that the op draws random numbers.
 """
 
 from collections.abc import Iterator
@@ -82,6 +87,7 @@ class _UnreadSearch:
     def attempts(self, generator: Generator) -> Attempts:
         need = f"NaN in the elements of {self._name} that the reference does not read"
         for unread in self._find(generator):
+            # A NaN from the reference usually makes an attempt invalid. This allowance permits it in the inputs.
             yield None if unread is None else Attempt(self._filled(unread, np.nan), need, nan_allowance="in inputs")
 
     def _filled(self, chosen: Array, value: float) -> Variant:

@@ -6,6 +6,10 @@ An `Attempt` is a variant to judge, with words for what is special about it. `su
 floats, indices and masks, and makes values that the op can accept. `subject.prober` runs variants on the reference or
 the kernel.
 A variant's `free_ints` are its integer arguments that are not derived from a size.
+
+A *family* is one kind of change that `optrace stress` tries. `NotTried` gives the reason why there is nothing to try. A
+None among the attempts stands for work that gave no attempt. A tensor's `role` is "out" or "inout" if the call writes
+it.
 """
 
 from collections.abc import Callable
@@ -97,6 +101,7 @@ def layout_attempts(subject: Subject, base: Variant) -> Attempts:
     if not subject.why_fixed:
         yield from _broadcast(subject, base, names)
         yield from islice(_passed_twice(subject, base, names), _MOST_PAIRS)
+    # On the CPU, the untouched memory between distant rows costs nothing.
     if subject.prober.setup.is_on_host:
         yield from _far_apart(subject, base, names)
 
@@ -124,6 +129,7 @@ def _with_layouts(variant: Variant, tensors: dict[str, Tensor]) -> Variant:
         if tensor.group in tensors
     }
     moved = {name: replace(tensor, group=None) for name, tensor in tensors.items()}
+    # These are the values that the kernel would have found. Where tensors overlapped, one had overwritten another.
     return variant.with_values(variant.values_as_built()).with_layouts(kept | regrouped | moved)
 
 
@@ -141,7 +147,7 @@ def _learns_of_new_stride(subject: Subject, base: Variant, name: str, dim: int) 
     """Return whether the kernel would be told a new stride: in an argument that follows it, or by the tensor itself."""
     # `derived_ints` are the integer arguments that repeat a tensor's stride or element count.
     passed_dims = {source.dim for source in base.derived_ints.values() if source.tensor == name} - {None}
-    if passed_dims or subject.habits.arguments.is_launch:  # A launched kernel gets bare pointers.
+    if passed_dims or subject.habits.arguments.is_launch:  # A grid launch, as in Triton, gets bare pointers.
         return dim in passed_dims
     # An argument that the reference ignores, and that equals the stride, would be left with the old value.
     stride = base.tensors[name].element_strides[dim]
@@ -164,7 +170,7 @@ def _with_other_strides(subject: Subject, base: Variant, names: list[str]) -> At
 
 
 def _written_inputs(subject: Subject, base: Variant) -> set[str]:
-    outcome = base.record.outcome
+    outcome = base.record.outcome  # how the recorded call ended; `changed` names the inputs that it wrote
     by_role = {name for name, tensor in base.record.tensors.items() if tensor.role in ("out", "inout")}
     return by_role | subject.prober.setup.written_inputs | set(outcome.changed if outcome else ())
 
@@ -217,7 +223,9 @@ def _passed_twice(subject: Subject, base: Variant, names: list[str]) -> Attempts
             continue
         apart = _with_layouts(base, {first: one, second: other})
         apart = apart.with_values({second: values} if second in base.values else {})
+        # `traits` are flags such as conjugation. Tensors with one `group` share their memory.
         joined = replace(apart.layouts[first], role=other.role, traits=other.traits, group=first)
         together = apart.with_layouts({second: joined})
+        # An output may be an input only if the op works element by element, and the reference's results stay the same.
         is_valid = second not in written or may_write_over(subject.prober, apart, together, first, second)
         yield Attempt(together, f"one tensor as both {first} and {second}") if is_valid else None

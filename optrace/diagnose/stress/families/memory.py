@@ -5,6 +5,11 @@ a copy of the call with other sizes or values. A *fence* is memory that no proce
 crashes. An `Attempt` is a derived call. Once it has been yielded, it has its verdict.
 `subject.dimensions` are the sets of sizes that can change together. `subject.habits` knows which inputs hold indices.
 `subject.prober.setup` says how the case is run.
+
+A *family* is one kind of change that `optrace stress` tries. `NotTried` gives the reason why there is nothing to try.
+`FencedArgument` calls the kernel with a fence beside one input, and `FencedAllocations` with one beside each buffer
+that it allocates. Either can be an attempt's `procedure`, which is what makes the call. `is_on_host` means that the
+tensors are in the CPU's memory.
 """
 
 from collections.abc import Iterator
@@ -28,7 +33,7 @@ def attempts(subject: Subject, generator: Generator) -> Attempts:
     """Yield the call with a fence beside each of its buffers."""
     if not subject.prober.setup.has_strides:
         raise NotTried("its framework shows no addresses")
-    if subject.prober.runner.plan.compile:
+    if subject.prober.runner.plan.compile:  # The plan has the user's options.
         raise NotTried("it does not work with --compile")
     yield from _fenced_attempts(subject, subject.base)
     for variant in _other_variants(subject, generator):
@@ -37,7 +42,7 @@ def attempts(subject: Subject, generator: Generator) -> Attempts:
         # The kernel wrote outside its tensors, or crashed, even without a fence.
         if verdict.cause in ("overrun", "signal"):
             yield plain
-        elif verdict.status in ("pass", "ran", "fail"):
+        elif verdict.status in ("pass", "ran", "fail"):  # With "ran", its results could not be compared.
             yield from _fenced_attempts(subject, variant)
     yield from _with_extreme_indices(subject, generator)
 
@@ -56,6 +61,7 @@ def _other_variants(subject: Subject, generator: Generator) -> Iterator[Variant]
 
 
 def _with_extreme_indices(subject: Subject, generator: Generator) -> Attempts:
+    """Yield fenced attempts whose indices take their lowest and their highest valid values."""
     habits = subject.habits
     # `why_fixed` is empty, or says why the call's sizes and values cannot be changed.
     if habits.indices and not subject.why_fixed:
@@ -74,7 +80,9 @@ def _fenced_attempts(subject: Subject, variant: Variant) -> Attempts:
             yield attempt
             tensor = variant.tensors[name]
             # If the tensor does not end on an aligned address, the padding before the fence could hide a stray read.
+            # `extent[1]` is the end of the bytes that the tensor spans, counted from its `offset`.
             if end == "end" and attempt.has_passed and (tensor.offset + tensor.extent[1]) % ALIGNMENT:
+                # `is_tight` leaves out that padding.
                 yield _without_gap(subject, attempt, FencedArgument(name, end, is_tight=True))
         need = f"a fence to show that it reads or writes {place} of a buffer that it allocates"
         yield Attempt(variant, need, FencedAllocations(end), is_fenced=True)

@@ -7,6 +7,9 @@ is text for the report: if the attempt fails, the reason says that the fault "ne
 `subject.habits` sorts the inputs into floats, indices and masks, and makes values that the op can accept.
 `subject.prober` runs variants on the reference or the kernel.
 `subject.why_fixed` is empty, or says why the call's sizes and values cannot be changed.
+
+A *family* is one kind of change that `optrace stress` tries. An attempt's fourth argument, if it has one, makes the
+other call from the judged one. `can_shrink=False` says that a failure is not to be retried at smaller sizes.
 """
 
 from collections.abc import Iterator
@@ -47,12 +50,13 @@ def attempts(subject: Subject, generator: Generator) -> Attempts:
         # A kernel that remembers its first result is right for the base. So other values are judged too or, if they
         # cannot be, they come first in a new process.
         if subject.why_fixed:
-            subject.prober.runner.restart()
+            subject.prober.runner.restart()  # The next call runs in a new worker.
         for variant in [base] if subject.why_fixed else [with_other_values(base), base]:
             yield Attempt(variant, _IN_SAME_BUFFERS.format("its inputs"), judge_in_same_buffers, with_other_values)
         for count in _LATER_CALLS:
             need = "a look at its result after a later call with other values"
             yield Attempt(base, need, partial(judge_after_later_calls, count=count), with_other_values)
+    # `judge_in_same_buffers` makes the other call, writes the variant's values into the same tensors, and calls again.
     for name in names[:_MOST_INPUTS] if len(names) > 1 else ():
         other_call = partial(_with_other_values, subject, [name], int(generator.integers(2**32)))
         yield Attempt(base, _IN_SAME_BUFFERS.format(name), judge_in_same_buffers, other_call)
@@ -91,12 +95,14 @@ def _with_other_values(subject: Subject, names: list[str], seed: int, variant: V
 
 
 def _alternating(judged: Variant, other: Variant, need: str) -> Attempt:
+    """Return an attempt that makes the two calls in turn, twice, and judges one of them both times."""
     return Attempt(judged, need, judge_around_other_call, lambda _: other, can_shrink=False)
 
 
 def _other_calls(subject: Subject, generator: Generator) -> Iterator[tuple[str, Variant]]:
     """Yield calls that differ from the base in something that a kernel may have left out of a cache's key."""
-    # A dimension is a set of sizes that change together, and its length is their common value.
+    # A dimension is a set of sizes that change together, and its length is their common value. `rounded` gives a
+    # length that it can have, and `at_lengths` gives the base with new lengths, or None if it cannot have them.
     lengths = subject.lengths_in(subject.base)
     for dimension, length in lengths.items():
         for words, other_length in (
@@ -114,7 +120,7 @@ def _other_calls(subject: Subject, generator: Generator) -> Iterator[tuple[str, 
             yield "two sizes swapped", variant
     if not subject.why_fixed:
         yield from _calls_of_other_family(scalar_attempts(subject, generator))
-    if subject.prober.setup.has_strides:
+    if subject.prober.setup.has_strides:  # The framework's tensors have strides, which those of JAX do not.
         yield from _calls_of_other_family(layout_attempts(subject, subject.base))
 
 

@@ -9,6 +9,10 @@ An `Attempt` is a variant to judge, with words for what is special about it. `su
 floats, indices and masks, and makes values that the op can accept. `subject.prober` runs variants on the reference or
 the kernel.
 `ask_if_valid` returns the reference's answer only if it is finite, and has the recorded dtypes and ranks.
+
+A *family* is one kind of change that `optrace stress` tries. `ask` returns the reference's answer, or None if it
+refuses the call. An `IntArgument` names an integer argument by its path. A variant's `record` is the content of its
+case, and `record.random` says that the op draws random numbers.
 """
 
 import math
@@ -72,6 +76,7 @@ def _attempts_for(subject: Subject, base: Variant, usual: ReferenceAnswer, path:
         again = subject.prober.ask(variant)  # A flag such as `training` may make the op random.
         if again is not None and again.has_same_values(answer):
             answers.append(answer)
+            # Errors that are within the rounding of a result of `usual_size` do not count.
             yield Attempt(variant, f"{name} = {other}", usual_size=subject.prober.setup.usual_result_size)
     if isinstance(value, float):
         yield from _with_nan(subject, base, path)
@@ -85,6 +90,7 @@ def _with_argument(base: Variant, path: NodePath, value: float) -> Variant:
         return base.with_sizes({IntArgument(path): int(value)})
     # JSON has no NaN or infinity, so a case spells those as `{"float": "nan"}`.
     node = value if math.isfinite(value) else {"float": str(value)}
+    # `original` is the case that the variant was made from.
     return base.with_record(with_arguments(base.original.record, {path: node}))
 
 
@@ -121,6 +127,7 @@ def _other_integers(subject: Subject, base: Variant, place: IntArgument, value: 
     # `LARGEST_SETTING` is the largest integer that is more likely a setting, such as an axis, than a size.
     if value < 0:
         return [other for other in (value - 1, value + 1, 0) if other <= 0] if value >= -LARGEST_SETTING else []
+    # This is the largest value that the tensors' sizes allow, or None if no size bounds the argument.
     largest = subject.habits.arguments.largest_for(place, base)
     if largest is None:
         largest = max(2 * value + 1, LARGEST_SETTING)
@@ -152,6 +159,7 @@ def _with_nan(subject: Subject, base: Variant, path: NodePath) -> Attempts:
     if answer is None or not answer.outputs or answer.form.with_nan != answer.outputs.keys():
         return
     if all(np.isnan(array).all() for array in answer.outputs.values()) and not _is_bound(subject, base, path):
+        # A NaN from the reference usually makes an attempt invalid. `nan_allowance` permits it here.
         yield Attempt(variant, f"{name_of_argument(base.record, path)} = nan", nan_allowance="anywhere")
 
 

@@ -8,6 +8,11 @@ been yielded, it has its verdict.
 A *tile* is the block of elements that a kernel handles at a time. A *ladder* is a series of ever longer lengths. A
 *granule* is a number of which the kernel needs a length to be a multiple. A variant is a copy of the call with other
 sizes.
+
+A *family* is one kind of change that `optrace stress` tries. `NotTried` gives the reason why there is nothing to try. A
+None among the attempts stands for work that gave no attempt. `in_turn` takes one attempt from each source, round after
+round. An attempt `was_refused` if the kernel or the reference would not take it. `subject.at_lengths` gives the base
+with new lengths, or None if it cannot have them.
 """
 
 import math
@@ -126,6 +131,7 @@ class _SizeSearch:
             if dimension in self._stopped_ladders:
                 return
             attempt = yield from self._attempt(self._alone(dimension, self._rounded(dimension, length)))
+            # `longest_attempt` is the number of seconds that one attempt may be expected to take.
             if attempt is None or not attempt.has_passed or 3 * attempt.seconds > self._subject.timings.longest_attempt:
                 self._stopped_ladders.add(dimension)
 
@@ -176,6 +182,7 @@ class _SizeSearch:
         # `habits` knows what the op may rely on in its arguments, and `free_ints` are the integer ones. One up to
         # `LARGEST_SETTING` is taken for a setting, such as an axis. `tied_sizes` already change with a dimension.
         for place, value in habits.recorded.free_ints.items():
+            # A `place` names an argument. Its largest valid value is None if no size bounds it.
             largest = habits.arguments.largest_for(place, variant)
             if value > LARGEST_SETTING and place not in habits.tied_sizes and largest and largest > 1:
                 variant = variant.with_sizes({place: int(self._generator.integers(1, largest + 1))})

@@ -4,6 +4,11 @@ A `Subject` is a recorded call with what is known about it, and its `base` is a 
 a copy of the call with other sizes or values. Its *habits* are what the op may rely on in its inputs, such as a sign. A
 *mask* is an input with two values that switch things on and off. An `Attempt` is a variant to judge, with words for
 what is special about it. `subject.prober` runs variants on the reference or the kernel.
+
+A *family* is one kind of change that `optrace stress` tries. A None among the attempts stands for work that gave no
+attempt. `in_turn` takes one attempt from each source, round after round. `habits.floats`, `habits.indices` and
+`habits.masks` have the inputs of each sort, by name. An `IndexStyle` is a way to draw new indices. A variant's
+`layouts` describe its tensors.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -132,6 +137,7 @@ def float_attempts(subject: Subject, base: Variant, patterns: Iterable[FloatPatt
             # An input's `size` is the typical magnitude of its recorded values.
             shrinkage = min(root_mean_square(values[name]) / subject.habits.floats[name].size for name in chosen)
             usual_size = subject.prober.setup.usual_result_size * min(shrinkage, 1)
+            # Errors that are within the rounding of a result of `usual_size` do not count.
             yield Attempt(base.with_values(values), pattern.words.format(" and ".join(chosen)), usual_size=usual_size)
 
 
@@ -146,7 +152,7 @@ def _draw_floats(subject: Subject, base: Variant, name: str, pattern: FloatPatte
 
 def index_attempts(subject: Subject, base: Variant, generator: Generator) -> Attempts:
     """Yield the variant with its indices, lengths and offsets drawn in each style."""
-    habits = subject.habits
+    habits = subject.habits  # Its `unchangeable` inputs must keep their values.
     for style in _INDEX_STYLES:
         names = [
             name
@@ -163,6 +169,7 @@ def _suits(style: IndexStyle, indices: IndexHabits) -> bool:
     if indices.is_permutation:  # It has the same integers in every style.
         return style == "even"
     if style == "repeated":
+        # `is_distinct` says that the recorded indices all differ, and `may_repeat` that the op takes equal ones too.
         return indices.may_repeat or bool(indices.totals) or not indices.is_distinct
     return style != "sentinels" or indices.sentinel < 0
 
@@ -175,12 +182,12 @@ def _each_and_all(names: list[str]) -> list[list[str]]:
 
 def _mask_attempts(subject: Subject, base: Variant, generator: Generator) -> Attempts:
     """Yield other patterns in each mask, and in each float input that had masked values such as -inf."""
-    for name, choices in subject.habits.masks.items():
+    for name, choices in subject.habits.masks.items():  # The choices are the values that the mask may hold.
         for words, is_first_choice in _mask_patterns(base.shapes[name], generator):
             for first, second in ((choices[0], choices[-1]), (choices[-1], choices[0])):
                 values = np.where(is_first_choice, first, second).astype(base.values[name].dtype)
                 yield Attempt(base.with_values({name: values}), f"{first} in {words} of {name}")
-    for name, habits in subject.habits.floats.items():
+    for name, habits in subject.habits.floats.items():  # `mask_value` is such a value, if the input had one.
         patterns = _mask_patterns(base.shapes[name], generator) if habits.mask_value else ()
         for words, is_masked in patterns:
             values = habits.conform(np.where(is_masked, habits.mask_value or 0, as_double(base.values[name])))
@@ -197,7 +204,7 @@ def _mask_patterns(shape: tuple[int, ...], generator: Generator) -> Iterator[tup
 
 
 def _integer_attempts(subject: Subject, base: Variant, generator: Generator) -> Attempts:
-    """Yield the variant with extreme values in the integers that are data, and no indices."""
+    """Yield the variant with extreme values in the integers that are data, and not indices."""
     ranges = {name: _widest_range(subject.habits, name) for name in subject.habits.data_integers}
     highest = {name: (high, high) for name, (_, high) in ranges.items()}
     lowest = {name: (low, low) for name, (low, _) in ranges.items()}
