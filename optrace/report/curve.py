@@ -8,7 +8,6 @@ pair is that of the tensors it was computed from. The runs *part* where a differ
 
 import math
 from collections.abc import Sequence
-from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,8 +49,8 @@ def write_curve(file: Path, rows: list[CurveRow], header: Sequence[str], summary
     ]
     highlights = _choose_highlights(marks)
     tick_step = math.ceil(len(exponents) / _MOST_TICKS)
-    page = jinja2.Template(_read_asset("curve.jinja"), autoescape=True, trim_blocks=True).render(
-        style=_read_asset("curve.css"),
+    page = jinja2.Template(read_asset("curve.jinja"), autoescape=True, trim_blocks=True).render(
+        style=read_style("curve.css"),
         header=header,
         summary="\n".join(summary[:-1]),
         conclusion=summary[-1],
@@ -90,7 +89,3 @@ def _choose_highlights(marks: list[_CurveMark]) -> dict[str, _CurveMark]:
     if steepest is not None and steepest is not origin and steepest.row.growth > _NOTABLE_GROWTH:
         highlights["The error grows most at"] = steepest
     return highlights
-
-
-def _read_asset(name: str) -> str:
-    return files("optrace.report").joinpath(name).read_text(encoding="utf-8")

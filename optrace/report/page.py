@@ -6,7 +6,6 @@ says, so that none of it is read as markup.
 
 import shlex
 from collections.abc import Iterable, Sequence
-from importlib.resources import files
 from pathlib import Path
 from typing import Literal, TypeAlias
 
@@ -15,6 +14,7 @@ import msgspec
 
 from optrace.model.dtypes import DTYPES
 from optrace.model.scope.modules import BACKWARD_MARK
+from optrace.report.assets import read_asset, read_style
 from optrace.report.call_places import CallPlaces
 from optrace.report.rows import PageRow, pack_rows, replace_invalid_characters
 
@@ -45,11 +45,11 @@ def write_page(
         "dtypes": list(DTYPES),
         "backwardMark": BACKWARD_MARK,  # It ends the path of a module whose backward pass made the call.
     }
-    page = jinja2.Template(_read_asset("page.jinja"), autoescape=True).render(
+    page = jinja2.Template(read_asset("page.jinja"), autoescape=True).render(
         command=command,
         options=replace_invalid_characters(shlex.join(options)),
-        style=_read_asset("page.css"),
-        script="\n".join(_read_asset(f"scripts/{name}.js") for name in _SCRIPTS),
+        style=read_style("page.css"),
+        script="\n".join(read_asset(f"scripts/{name}.js") for name in _SCRIPTS),
         data=_encode_for_script(data),
     )
     file.parent.mkdir(parents=True, exist_ok=True)
@@ -59,7 +59,3 @@ def write_page(
 def _encode_for_script(data: object) -> str:
     """Return the data as JSON with each "<" escaped, so that no text in it can end its `<script>` element."""
     return msgspec.json.encode(data).replace(b"<", rb"\u003c").decode()
-
-
-def _read_asset(name: str) -> str:
-    return files("optrace.report").joinpath(name).read_text(encoding="utf-8")

@@ -24,7 +24,8 @@ from optrace.model.errors import Unsupported
 
 _WARM_UP_CALLS = 3
 _FEWEST_SAMPLES = 5
-_FEWEST_SAMPLES_OF_FIRST_ROUND = 3  # With fewer than all, there is a second round, in which the weights have changed.
+# The first round gives fewer than `_FEWEST_SAMPLES`, so that a second one follows, in which the weights have changed.
+_FEWEST_SAMPLES_OF_FIRST_ROUND = 3
 _MOST_SAMPLES = 200
 
 # Drawing and judging a call may take far longer than the call. A steady median is worth some more time than was asked.
@@ -45,8 +46,9 @@ _FEWEST_ROUNDS_IF_UNEVEN = 4
 class Measurement:
     """The timing of one case, with one choice of the inputs that vary. `checker` holds the case and the processes.
 
-    The checker also judges calls: `check_values` raises if the reference refuses a call's values, and `check_result`
-    returns whether the kernel was right. Without `judges_calls`, the kernel is only timed.
+    The checker also judges calls: `check_values` raises if the reference refuses a call's values. `check_result` raises
+    `KernelAtFault` if the kernel is surely wrong. It returns False for a rare wrong call on newly drawn values, which
+    may not suit the op, and such a call gives no sample. Without `judges_calls`, the kernel is only timed.
     """
 
     def __init__(self, checker: CallChecker, judges_calls: bool, times_reference: bool) -> None:

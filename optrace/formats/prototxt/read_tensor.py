@@ -4,6 +4,8 @@ A *block* is a name and its fields in braces. *Remarks* are facts in the file th
 kept so that export can write them back. The dtype int31 is stored as two int16 halves, a high and a low one.
 
 A `Tensor` is only a description. Its `Values` have its elements as hex text, or name the file that has them.
+Besides the `dtype` in memory, a block may give the `onchip_dtype` in which the kernel computes, and the `mlu_dtype` to
+which Cambricon's test tool converts the tensor for its MLU chips.
 """
 
 import math

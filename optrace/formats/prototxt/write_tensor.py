@@ -5,6 +5,8 @@ its *remarks* are the facts in that file which optrace did not act on. They are 
 
 A `Tensor` is only a description. Its `traits` are flags such as "host" or "conj", and its `distribution` says how to
 draw values that are not stored.
+Besides the `dtype` in memory, a block may give the `onchip_dtype` in which the kernel computes, and the `mlu_dtype` to
+which Cambricon's test tool converts the tensor for its MLU chips.
 """
 
 import math
