@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 import jinja2
 
+from optrace.report.assets import read_asset, read_style
+
 _TOP, _BOTTOM = 6.0, 92.0  # the curve's extent, in percent of the chart's height
 _ROW_OF_ZEROS = 98.0  # An error of 0 has no place on a logarithmic axis, so it is drawn below it.
 _MOST_TICKS = 8
