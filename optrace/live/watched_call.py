@@ -39,8 +39,8 @@ NOT_SAMPLED = "--sample left it out"
 
 _LONGEST_ERROR = 500  # characters of an exception that a case keeps
 _UNUSED_BACKWARD = (
-    "the kernel's own backward pass was not used, because the hook lies below autograd: claim the backward ops too, or "
-    "swap a decorated op or a module"
+    "the kernel's own backward pass was not used, because the hook lies below autograd: claim the backward ops too "
+    "with @implements, or swap a decorated op or a module"
 )
 
 
@@ -58,7 +58,10 @@ class WatchedCall:
     def __init__(
         self, state: WatchState, call: LiveCall, inputs: DescribedInputs | None, plan: SignaturePlan | None
     ) -> None:
-        """Without a plan, no kernel or reference takes part. Without `inputs`, those are described if needed."""
+        """Without a plan, no kernel or reference takes part.
+
+        `inputs` has the call's tensors, with their dtypes, shapes and addresses. If it is None, it is made when needed.
+        """
         self.function: Callable[..., Any] = call.function
         self._state = state
         self._call = call
@@ -136,6 +139,8 @@ class WatchedCall:
                 with self._hidden_from_program():
                     self._count_verdicts(result, raised)
             if self._swapped is not None and self._judged is not None and self._swapped.why_declined is None:
+                # This puts back each input that the kernel wrote to and should not have. If the result is such an
+                # input, the program gets a copy of it.
                 result = self._judged.undo_stray_writes(result)
         except Exception as error:  # noqa: BLE001 - the program must go on
             self._state.count_unjudged(self._call.op.name, error)

@@ -1,4 +1,7 @@
-"""The verdicts on calls that could not be judged. Raising `Unsupported` declines a call.
+"""The verdicts on calls that `optrace watch` could not judge.
+
+That command runs the user's program. It judges a call by running a second function on the same inputs, and comparing
+the results. Raising `Unsupported` declines a call.
 
 The status "ran" means that a call ran, and its values were not compared. A `cause` is a fixed word for the kind of
 reason.
@@ -13,7 +16,7 @@ from optrace.replay.checking.verdict import Verdict
 
 
 class RandomResult(Unsupported):
-    """The error for a call of the program's own that gives random values, so that a second call would prove nothing."""
+    """The error for a call whose results are random, so that those of a second function cannot be compared."""
 
 
 def verdict_on_unjudged(op: str, error: BaseException) -> Verdict:

@@ -14,7 +14,8 @@ correct kernel. It has three sources:
 An element's *allowance* is the largest error that it may have if nothing is known but the expected values. Its *room*
 is the error that it may have once the noise is known.
 The *overall error* is the mean relative error of the largest quarter of the elements. An error is *in company* if
-several other elements have errors like it, and *lone* if not.
+several other elements have errors like it, and *lone* if not. Rounding *crosses a threshold* if it moves a value inside
+the op to the other side of a comparison, as at a ReLU, so that the result jumps.
 
 An `ArrayPair` has the whole actual and expected arrays. Its `dtype` is that of the result, and its `precision` is that
 dtype or a coarser one that the case allows.
@@ -36,6 +37,7 @@ from optrace.metrics.tiles import ArrayPair, Tile
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
 
+_MANY_ELEMENTS = LONG_LINE_LENGTH  # With this many elements, an array or a row shows how large its errors usually are.
 _MEANINGLESS_SHARE = 0.25  # A result that is off by this share of a value does not say what the value is.
 _TERMS_OVER_TRUSTED = 8  # Large terms explain at most this many times the error that the trusted result has.
 _ONLY_NOISE_FACTOR = 6  # Where the truth is zero, the trusted result may have little noise just by chance.
@@ -61,8 +63,8 @@ class TileNoise:
     """The errors of one tile, and the noise that explains them. `evidence` has been cut to the tile.
 
     `tile` has the `actual` and `expected` values. `evidence` has the precise, the recorded and the nudged results.
-    `sizes` has the absolute expected values. Errors are measured against `sizes`, or against `least_terms` where
-    underflow or crossed thresholds make more error.
+    `sizes` has the absolute expected values, against which errors are measured. `least_terms` has a larger size to use
+    at each element where underflow, or a crossed threshold, is known to make more error.
     """
 
     def __init__(
@@ -142,8 +144,8 @@ class TileNoise:
         return limited
 
     def _has_many_narrow_elements(self) -> bool:
-        """Return whether the precision is below float32's, and there are enough elements to show how large they are."""
-        return not accumulates_in(self._pair.precision) and self._pair.actual.size >= LONG_LINE_LENGTH
+        """Return whether the precision is below float32's, and there are enough elements to show the usual error."""
+        return not accumulates_in(self._pair.precision) and self._pair.actual.size >= _MANY_ELEMENTS
 
     def explains_bias(self, bias: float) -> bool:
         """Return whether rounding could give all elements this relative error.
@@ -288,7 +290,7 @@ class TileNoise:
         pair = self._pair
         float32 = DTYPES["float32"]
         in_accumulator = limits_of(pair.precision if accumulates_in(pair.precision) else float32).noise
-        if pair.actual.size < LONG_LINE_LENGTH:
+        if pair.actual.size < _MANY_ELEMENTS:
             least = in_accumulator  # So few trusted values may all be nearly exact by luck.
         elif self._trusted_noise.any() or pair.is_expected_precise:  # "Precise" here means of a far wider dtype.
             least = in_accumulator / 16

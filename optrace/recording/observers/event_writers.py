@@ -1,11 +1,12 @@
-"""Capture's mode 3 with a log file, which gets one line of JSON before an op runs and one when it ends.
+"""Logging calls to a file under GEN_CASE=3, with one line of JSON before an op runs and one when it ends.
 
 The writer is an observer: its `begin` is called before an op runs, and returns a state that `end` gets later.
 All that the calls of one signature have in common is rendered once, as a template with a placeholder for each tensor's
 address. These lines do not go through structlog, which would add about half to the cost of a call.
 
 An `OpenCall` is a call that is running. A `TensorTable` describes its inputs or its outputs by name, and a
-`SignatureCache` is a dict of limited size.
+`SignatureCache` is a dict of limited size. A call's `stats` are figures about its results' values, such as their mean.
+`stack.current_step` is the number of the program's training or generation step.
 """
 
 import atexit

@@ -71,7 +71,10 @@ class FingerprintComparer:
         return _conclude(outputs, call, is_random=operands_a.record.random or operands_b.record.random)
 
     def note_unpaired(self, call: CompactCall, run: str, have_runs_parted: bool) -> None:
-        """Note a call that only this run, "A" or "B", made. Its results are rounded, and later calls may read them."""
+        """Note a call that only this run, "A" or "B", made.
+
+        Like any call, it adds a rounding error to its results, which the later calls that read them then inherit.
+        """
         self._note_unread_calls()
         operands = _read_if_possible(call)
         if operands is None:
@@ -133,7 +136,8 @@ def _are_logged_alike(a: CompactCall, b: CompactCall) -> bool:
     if a.stats is None or b.stats is None or a.stats.text != b.stats.text or not has_only_plain_outputs(a.stats.text):
         return False
     if a.case_path is None or b.case_path is None:
-        return a.event is not None and a.event == b.event  # Mode 3 logs this in place of a case.
+        # A run with GEN_CASE=3 writes no cases. It describes each call in a line of its log, which is the `event`.
+        return a.event is not None and a.event == b.event
     return a.case_path.rpartition("/")[2] == b.case_path.rpartition("/")[2]  # A case's name is a digest of its content.
 
 

@@ -128,7 +128,7 @@ def float_attempts(subject: Subject, base: Variant, patterns: Iterable[FloatPatt
     """Yield the variant with each pattern in each float input, and in all of them at once."""
     names = [name for name in subject.habits.floats if base.values[name].size]
     for pattern in patterns:
-        # Tiny values lie on the border between two integer results, such as bins, as far as `x + offset` can tell.
+        # If the results are integers, such as bins, a tiny value may be lost in a sum, and so land in either bin.
         # `usual_result_size` is the typical size of the reference's float results, and 0 if it has none.
         if pattern.is_small and not subject.prober.setup.usual_result_size:
             continue
