@@ -105,6 +105,8 @@ class Trial:
     def _compare(self, actual: Observation) -> Verdict:
         # `uses_double` says whether results in float64 may be computed at all.
         reference_in_double = (self.reference or self.reference_in_double) if self.plan.uses_double else None
+        # One rank of a collective case cannot run the kernel again, since it would wait for the other ranks for ever.
+        run_on_changed_inputs = None if self.case.record.world_size else partial(self._run_kernel, False)
         # The assessment compares the outputs with the expected ones. In doubt it asks for evidence: the reference's
         # results in float64, the recorded ones, and the kernel's own on slightly changed inputs.
         assessment = Assessment(
@@ -112,7 +114,7 @@ class Trial:
             self.kernel,
             self.reference,
             self.plan,
-            evidence=CaseEvidence(self.case, reference_in_double, partial(self._run_kernel, False)),
+            evidence=CaseEvidence(self.case, reference_in_double, run_on_changed_inputs),
             judge_arrays=self.judge_arrays,
             run_kernel_again=partial(self._run_kernel, may_be_invalid=False),
             launch_dtypes=self.launch_dtypes,

@@ -13,8 +13,8 @@ from support import rows
 
 
 def test_past_the_disk_limit_capture_goes_on_without_values():
-    assert "goes on without values" in run_program(GEN_CASE=2, GEN_CASE_MAX_BYTES="100kB").stderr
-    assert sum(path.stat().st_size for path in Path("gen_case").rglob("*.bin")) <= 100_000
+    assert "goes on without values" in run_program(GEN_CASE=2, GEN_CASE_MAX_BYTES="120kB").stderr
+    assert sum(path.stat().st_size for path in Path("gen_case").rglob("*.bin")) <= 120_000
     listed = rows("ls")
     assert sum(row["calls"] for row in listed) == 6
     assert {row["values"] for row in listed} == {True, False}

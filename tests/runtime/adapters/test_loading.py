@@ -11,8 +11,9 @@ from support import ROOT, cli, python, rows, write
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 
 CALLS = """
-import numpy, optrace, {framework}
+import numpy, {framework}
 {framework}.__version__ = {version!r}
+import optrace
 
 @optrace.op
 def of_framework(x):

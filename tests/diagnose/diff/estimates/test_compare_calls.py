@@ -119,7 +119,8 @@ def train_convnet(dtype=None, device="cpu"):
     model = nn.Sequential(*layers).to(device, dtype)
     batches = torch.randn(2, 6, 3, 8, 8).to(device, dtype)
     labels = (torch.arange(6) % 4).to(device)
-    optimiser = torch.optim.Adam(model.parameters(), foreach=False)
+    # Adam turns that gradient into a whole step in a random direction. A larger step would be a real difference.
+    optimiser = torch.optim.Adam(model.parameters(), lr=1e-4, foreach=False)
 
     def train():
         for batch in batches:
