@@ -25,6 +25,7 @@ from .attention import ATTENTION_IN_STEPS
 
 _INTEGER_TYPES = {torch.float64: torch.int64, torch.float32: torch.int32}  # to read the bits of a float
 _ARITHMETIC = {"add", "sub", "mul", "div"}
+_MOST_ERROR_OF_MEAN = 1 / 32  # in standard deviations
 _CORNER_LENGTH = 8  # how many elements along each axis show whether a tensor's values fit the narrow dtype
 
 # A value that has been given its error is marked: its lowest bits are set to `_MARK`. So an op that only moves or
@@ -62,11 +63,15 @@ class SimulatedRounding(TorchDispatchMode):
         if is_from_narrow and self._rounds_constants and name in _ARITHMETIC:
             args = [self._round_constant(argument) if isinstance(argument, float) else argument for argument in args]
         result = op(*args, **kwargs)
+        exact_mean = result[1].clone() if name == "var_mean" else None
         for output in _float_tensors_in(result):
             self._is_narrow_by_storage[output.untyped_storage()] = is_from_narrow
             is_running_sum = name == "add" and output.dtype == torch.float32
             if is_from_narrow and output.dtype in _INTEGER_TYPES and not is_running_sum and not _writes_into_part(op):
                 self._add_error(output)
+        if exact_mean is not None:
+            variance, mean = result
+            _limit_error_of_mean(variance, mean, exact_mean)
         return result
 
     def _is_narrow(self, tensor: Tensor) -> bool:
@@ -104,6 +109,15 @@ def _float_tensors_in(tree: object) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor.is_floating_point() and tensor.layout == torch.strided]
 
 
+def _limit_error_of_mean(variance: Tensor, mean: Tensor, exact_mean: Tensor) -> None:
+    """Keep the error of a norm's mean to a small share of the standard deviation.
+
+    A kernel that rounds a mean far larger than that has lost the values, and its error would hide real faults.
+    """
+    largest_error = _MOST_ERROR_OF_MEAN * variance.sqrt()
+    mean.copy_(mean.clamp(exact_mean - largest_error, exact_mean + largest_error))
+
+
 def _writes_into_part(op: OpOverload) -> bool:
     """Return whether the op may change only some elements of an argument, as `index_put_` does in a cache."""
     return op._schema.is_mutable and torch.Tag.pointwise not in op.tags
@@ -114,7 +128,8 @@ def _in_steps(op: OpOverload) -> Callable[..., Any] | None:
     """Return a function that computes the op from simpler ones, or None if the op is to run whole."""
     if str(op) in ATTENTION_IN_STEPS:
         return ATTENTION_IN_STEPS[str(op)]
-    is_simple = hasattr(torch.ops.prims, op.overloadpacket.__name__)  # PyTorch's formulas end in these "primitives".
+    name = op.overloadpacket.__name__
+    is_simple = name == "var_mean" or hasattr(torch.ops.prims, name)  # PyTorch's formulas end in these "primitives".
     is_random = torch.Tag.nondeterministic_seeded in op.tags  # Its formula would draw other numbers.
     if is_simple or is_random or op._schema.is_mutable:
         return None

@@ -139,3 +139,12 @@ def test_the_simulation_leaves_the_random_stream_alone():
     state = torch.get_rng_state()
     assert check(case, attention_in_steps, ref=attention)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_large_mean_does_not_excuse_the_wrong_statistics_of_a_norm():
+    def batch_norm(x):
+        return torch.nn.functional.batch_norm(x, None, None, training=True)
+
+    case = record(batch_norm, (100 + seeded(6, 12, 9, 9)).to(BFLOAT16))
+    assert check(case, in_dtype(torch.float32, batch_norm), ref=batch_norm)
+    assert not check(case, in_dtype(torch.float32, torch.nn.functional.instance_norm), ref=batch_norm)
