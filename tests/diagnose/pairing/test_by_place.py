@@ -2,10 +2,11 @@ from collections import OrderedDict
 
 import numpy as np
 import pytest
-import torch
 
 import optrace
 from pairing_support import RANDOM, diff, first_cause, record_runs, record_taps, spoil, table, tap_as_port
+
+torch = pytest.importorskip("torch")
 
 FAULTS = {
     "noise": lambda x: RANDOM.standard_normal(x.shape, np.float32),

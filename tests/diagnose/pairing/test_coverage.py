@@ -4,10 +4,11 @@ import json
 
 import numpy as np
 import pytest
-import torch
 
 import optrace
 from pairing_support import diff, record_taps
+
+torch = pytest.importorskip("torch")
 
 RANDOM = np.random.default_rng(1)
 GIVEN, HIDDEN, NOISE, RESULT = RANDOM.standard_normal((4, 1, 12, 32))
