@@ -10,7 +10,6 @@ call. An implementation `is_builtin` if it is a framework's own op.
 """
 
 import sys
-import threading
 from copy import copy
 from pathlib import Path
 from types import ModuleType
@@ -22,6 +21,7 @@ from optrace.model.nodes import find_tagged
 from optrace.model.record import Record
 from optrace.replay.binding.implementation import Implementation, MistypedName
 from optrace.replay.binding.implements import claims
+from optrace.replay.binding.import_scope import scope_lock
 from optrace.replay.binding.lookup import NoImplementation, UserModules
 from optrace.replay.binding.program_scope import ProgramScope
 from optrace.replay.monitor import NoMonitor
@@ -38,7 +38,6 @@ class UserFunctions:
 
     def __init__(self, options: WatchOptions, program_scope: ProgramScope) -> None:
         self.program_scope = program_scope
-        self._lock = threading.RLock()  # A search changes `sys.path` for the whole process.
         has_float64 = FLOAT64_REFERENCE in options.ref
         self.plan = Plan(ref=(FLOAT64_REFERENCE,) if has_float64 else (), criteria=parse_criteria(options.criteria))
         reference_modules = [module for module in options.ref if module != FLOAT64_REFERENCE]
@@ -59,7 +58,8 @@ class UserFunctions:
 
     def _search(self, modules: UserModules, record: Record) -> Implementation:
         try:
-            with self._lock, self.program_scope.left_for_a_while():
+            # The lock keeps other threads from changing which modules are imported while the search looks at them.
+            with scope_lock, self.program_scope.left_for_a_while():
                 return modules.find(Case(record, Path(), record.op))
         except MistypedName:
             if any(record.op in claim.ops for claim in claims):

@@ -9,6 +9,7 @@ packages that the scope would find in another file. All other packages are share
 import builtins
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -55,6 +56,8 @@ class _ProcessImports:
 
 
 _process = _ProcessImports()
+# Entering a scope changes `sys.path` and `sys.modules` for all threads. While one holds this lock, no other enters one.
+scope_lock = threading.RLock()
 
 
 class ImportScope:
@@ -70,9 +73,11 @@ class ImportScope:
 
     def enter(self) -> None:
         """Make imports resolve as this scope's module expects, until another scope is entered."""
-        previous = _process.current_scope
-        if previous is self:
-            return
+        with scope_lock:
+            if _process.current_scope is not self:
+                self._replace(_process.current_scope)
+
+    def _replace(self, previous: "ImportScope | None") -> None:
         if previous is not None:
             previous._locations |= _process.find_new_packages()
             previous._path = list(sys.path)
