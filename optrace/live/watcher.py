@@ -39,7 +39,7 @@ from optrace.recording.observers.interceptor import CallInterceptor, Interceptio
 from optrace.recording.settings import Settings
 from optrace.recording.signature.caches import SignatureCache
 from optrace.recording.signature.signatures import Signature
-from optrace.replay.binding.program_scope import ProgramScope
+from optrace.replay.binding.program_scope import ProgramScope, scope_lock
 from optrace.replay.checking.verdict import Verdict
 from optrace.runtime import adapters
 from optrace.runtime.bounded_cache import BoundedCache
@@ -82,6 +82,12 @@ class Watcher(CallInterceptor):
 
     def load_modules(self) -> UserFunctions:
         """Import the user's modules, unless that has been done. Raises `UsageError` if it fails."""
+        if self._functions is not None:
+            return self._functions
+        with scope_lock:  # Without it, a second thread would find a module that the first has imported only in part.
+            return self._import_modules()
+
+    def _import_modules(self) -> UserFunctions:
         if self._import_error is not None:
             raise self._import_error
         if self._functions is None:
