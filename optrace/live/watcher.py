@@ -39,7 +39,8 @@ from optrace.recording.observers.interceptor import CallInterceptor, Interceptio
 from optrace.recording.settings import Settings
 from optrace.recording.signature.caches import SignatureCache
 from optrace.recording.signature.signatures import Signature
-from optrace.replay.binding.program_scope import ProgramScope, scope_lock
+from optrace.replay.binding.import_scope import scope_lock
+from optrace.replay.binding.program_scope import ProgramScope
 from optrace.replay.checking.verdict import Verdict
 from optrace.runtime import adapters
 from optrace.runtime.bounded_cache import BoundedCache
