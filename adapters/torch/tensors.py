@@ -251,7 +251,7 @@ def view(storage: torch.Tensor, description: Tensor, start: int) -> torch.Tensor
     if spare_bytes:
         memory = memory[spare_bytes:]  # PyTorch counts a view's offset in whole elements
     try:
-        tensor = torch.empty(0, dtype=_DTYPE_BY_NAME[description.dtype], device=storage.device)
+        tensor = storage.new_empty(0, dtype=_DTYPE_BY_NAME[description.dtype])
     except TypeError as error:  # MPS has no float64.
         raise MissingDtype(f"{storage.device} has no dtype {description.dtype}") from error
     tensor.set_(memory, offset, description.shape, description.element_strides)

@@ -51,8 +51,8 @@ def in_memory_order(array: Array, tensor: Tensor) -> Array:
 def stored_count(tensor: Tensor, order: Order) -> int:
     """Return how many elements it takes to store the tensor in this order."""
     tensor = tensor.named_part
-    if order == "rows":
-        return tensor.count
+    if order == "rows" or tensor.strides is None:
+        return math.prod(tensor.shape)
     if order == "span":
         start, end = tensor.extent  # the bytes that the elements lie in, counted from the first element
         whole_elements, spare_bytes = divmod(end - start, tensor.itemsize)
@@ -100,10 +100,12 @@ def unpack(data: Any, tensor: Tensor, order: Order = "memory") -> Array:
 
 def copy_elements(target: Array, values: Array, tensor: Tensor) -> None:
     """Copy `values` into `target`, which has the tensor's strides. A broadcast element is written only once."""
-    if tensor.row_indices is None:
-        in_memory_order(target, tensor)[...] = in_memory_order(values, tensor)
+    if (indices := tensor.row_indices) is not None:
+        target[list(indices)] = values
+    elif tensor.strides is None:
+        target[...] = values
     else:
-        target[list(tensor.row_indices)] = values
+        in_memory_order(target, tensor)[...] = in_memory_order(values, tensor)
 
 
 def named_elements(array: Array, tensor: Tensor) -> Array:
@@ -136,6 +138,5 @@ def _axes_by_falling_stride(strides: tuple[int, ...]) -> list[int]:
 
 def _compact_shape(tensor: Tensor) -> tuple[int, ...]:
     """Return the tensor's shape with each broadcast axis cut to one element."""
-    if tensor.strides is None:
-        return tensor.shape
-    return tuple(size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.strides, strict=True))
+    axes = zip(tensor.shape, tensor.element_strides, strict=True)
+    return tuple(size if stride else min(size, 1) for size, stride in axes)

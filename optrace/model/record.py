@@ -120,7 +120,9 @@ class Outcome(CaseStruct, frozen=True):
 
 def positional_names(names: tuple[str, ...], count: int) -> tuple[str, ...]:
     """Return a name for each of `count` positional arguments. Those beyond `names` are called like `args[3]`."""
-    return (*names[:count], *(f"args[{i}]" for i in range(len(names), count)))
+    if count <= len(names):
+        return names[:count]
+    return (*names, *(f"args[{i}]" for i in range(len(names), count)))
 
 
 class Record(CaseStruct, frozen=True):

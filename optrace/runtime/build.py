@@ -38,11 +38,11 @@ def build_tensors(tensors: Mapping[str, Tensor], values: Callable[[str], Array])
 
 def check_buildable(tensors: Mapping[str, Tensor]) -> None:
     """Raise `Unsupported` if a tensor cannot be rebuilt, or if all of them together do not fit in memory."""
+    needed = 0
     for name, tensor in tensors.items():
         if tensor.unsupported:  # This names its kind, such as "a nested tensor".
             raise Unsupported(f"{name} is {tensor.unsupported}, which cannot be rebuilt")
-    # `stored_count` counts an element that is broadcast only once.
-    needed = sum(stored_count(tensor, "memory") * tensor.itemsize for tensor in tensors.values())
+        needed += stored_count(tensor, "memory") * tensor.itemsize  # An element that is broadcast counts only once.
     if needed > _PHYSICAL_MEMORY:
         raise Unsupported(f"the tensors take {needed / 2**30:,.0f} GiB, more than this machine's memory")
 
@@ -92,8 +92,12 @@ def upload_block(block: HostBlock) -> tuple[Any, dict[str, Any]]:
 
 def restored_state(record: Record, frameworks: set[str]) -> ExitStack:
     """Give each framework the settings that the call was recorded with, until the returned context exits."""
-    with ExitStack() as stack:
+    restored = ExitStack()
+    try:
         for framework in frameworks:
             if adapter := adapters.stateful(framework):  # Only some frameworks have settings, such as autocast.
-                stack.enter_context(adapter.restore(record.state.get(framework, {})))
-        return stack.pop_all()
+                restored.enter_context(adapter.restore(record.state.get(framework, {})))
+    except BaseException:
+        restored.close()
+        raise
+    return restored

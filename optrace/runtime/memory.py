@@ -36,9 +36,7 @@ class HostBlock:
 
     def __init__(self, tensors: Mapping[str, Tensor], margin: int = 0, filler: bytes | None = None) -> None:
         self.tensors = tensors
-        extents = [(tensor.offset, *tensor.extent) for tensor in tensors.values()]
-        low = min(offset + start for offset, start, _ in extents)
-        high = max(offset + end for offset, _, end in extents)
+        low, high = _bytes_covered(tensors)
         aligned_low = low // ALIGNMENT * ALIGNMENT
         self._index_of_offset_zero = margin - aligned_low  # an index in `memory`, which may lie outside it
         self.used = slice(self._index_of_offset_zero + low, self._index_of_offset_zero + high)
@@ -80,6 +78,15 @@ class HostBlock:
         tensor = self.tensors[name]
         shape, strides = (*tensor.shape, tensor.itemsize), (*tensor.byte_strides, 1)
         return np.ndarray(shape, np.uint8, self.memory, self.start(name), strides)
+
+
+def _bytes_covered(tensors: Mapping[str, Tensor]) -> tuple[int, int]:
+    """Return the offsets at which the bytes of a storage group's elements begin and end."""
+    bounds = []
+    for tensor in tensors.values():
+        start, end = tensor.extent
+        bounds += [tensor.offset + start, tensor.offset + end]
+    return min(bounds), max(bounds)
 
 
 def pools_among(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

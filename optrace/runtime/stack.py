@@ -11,8 +11,8 @@ helper thread uses the waiting thread's session.
 
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import Context, ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -147,20 +147,28 @@ def set_process_session(session: Any) -> None:
     _update_capture_flag()
 
 
-@contextmanager
-def using_session(session: Any) -> Iterator[None]:
+class _SessionBlock:
+    """The context of `using_session`. Every replay enters it, and a class is quicker than a generator."""
+
+    def __init__(self, session: Any) -> None:
+        self._session = session
+
+    def __enter__(self) -> None:
+        self._token = block_session.set(self._session)
+        _open_blocks[self] = (threading.get_ident(), self._session)
+        if self._session is not None:
+            _update_capture_flag(added_blocks=1)
+
+    def __exit__(self, *_: object) -> None:
+        if self._session is not None:
+            _update_capture_flag(added_blocks=-1)
+        del _open_blocks[self]
+        block_session.reset(self._token)
+
+
+def using_session(session: Any) -> AbstractContextManager[None]:
     """Give the calls of this thread or task to `session` until the `with` block ends. None records nothing."""
-    added_blocks = 0 if session is None else 1
-    block = object()
-    token = block_session.set(session)
-    _open_blocks[block] = (threading.get_ident(), session)
-    _update_capture_flag(added_blocks)
-    try:
-        yield
-    finally:
-        _update_capture_flag(-added_blocks)
-        del _open_blocks[block]
-        block_session.reset(token)
+    return _SessionBlock(session)
 
 
 def paused() -> AbstractContextManager[None]:

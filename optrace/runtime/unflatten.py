@@ -55,7 +55,7 @@ class Missing:
         raise Unsupported(next(reasons, "an attribute was not recorded"))
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class ArgumentBuilder:
     """A function from a node to the live value that it stands for."""
 

@@ -98,14 +98,23 @@ class Implementation:
         All lambdas of one scope have the same name, and so have all closures from one factory. Such a function counts
         only if it is also decorated as the case's op, or if one of its modules has it under the op's name.
         """
-        if _without_package(self.source) != _without_package(record.source):
+        if self.source != record.source and _without_package(self.source) != _without_package(record.source):
             return False
-        if not _may_have_namesakes(inspect.unwrap(self.function)):
+        if not self._may_have_namesakes:
             return True
         decorated_op = getattr(self.function, "__optrace_op__", None)  # `@optrace.op` sets this attribute.
         if decorated_op is not None:
             return bool(decorated_op.name == record.op)
         return any(vars(module).get(record.op.rpartition(".")[2]) is self.function for module in self.modules)
+
+    @cached_property
+    def _may_have_namesakes(self) -> bool:
+        """Whether the function is a lambda, or a closure that is no method."""
+        function = inspect.unwrap(self.function)
+        if not isinstance(function, FunctionType):
+            return False
+        is_local = function.__qualname__.rpartition(".")[0].endswith("<locals>")
+        return function.__name__ == "<lambda>" or (is_local and function.__closure__ is not None)
 
     def clobbered_inputs(self, record: Record) -> set[str]:
         """Return the names of the input tensors that the function may overwrite, as its `clobbers=` declares.
@@ -142,14 +151,6 @@ def _parameters_of(function: Function) -> Mapping[str, inspect.Parameter]:
 
 # `optrace.check` is given the same function for case after case, and reading its signature is slow.
 _remembered_parameters = lru_cache(maxsize=8)(_parameters_of)
-
-
-def _may_have_namesakes(function: Any) -> bool:
-    """Return whether the function is a lambda, or a closure that is no method."""
-    if not isinstance(function, FunctionType):
-        return False
-    is_local = function.__qualname__.rpartition(".")[0].endswith("<locals>")
-    return function.__name__ == "<lambda>" or (is_local and function.__closure__ is not None)
 
 
 def _without_package(name: str) -> str:

@@ -24,7 +24,7 @@ _DO_NOT_FILL = 0
 
 # NumPy and glibc each keep seven freed blocks of every size up to this, and hand them out again without filling them.
 _LARGEST_CACHED_BLOCK = 1032
-_BLOCKS_TO_FILL_CACHES = 16
+_BLOCKS_TO_FILL_CACHES = 7 + 7
 _PADDING_OF_ALIGNED_BLOCK = 112  # glibc looks for a block this much larger if PyTorch asks for 64-byte alignment
 _NAN_BYTES = np.full(_LARGEST_CACHED_BLOCK + _PADDING_OF_ALIGNED_BLOCK, _NAN_BYTE, np.uint8)
 

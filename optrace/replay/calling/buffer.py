@@ -41,13 +41,13 @@ class GuardedBuffer:
     def __init__(
         self, tensors: dict[str, Tensor], initial_values: Callable[[str], Array], number: int, poisons_pools: bool
     ) -> None:
+        self._first = next(iter(tensors.values()))
         self._pools = pools_among(tensors)
         filler = filler_for(next(iter(self._pools.values())), poisons_pools) if self._pools else None
         self._block = block = HostBlock(tensors, GUARD_BYTES, filler)
         self._guard = Guard(block, number)
         self._fill(initial_values)
         self._storage, self.live = upload_block(block)
-        self._adapters = [adapters.load(tensor.framework) for tensor in tensors.values()]
         self._initial_locations = self._locations()
 
     def _fill(self, values: Callable[[str], Array]) -> None:
@@ -64,9 +64,8 @@ class GuardedBuffer:
         """Write other values into the same live tensors. Return False, and change nothing, if that cannot be done."""
         if self._pools:  # Overwriting a whole pool would take far longer than building a new one.
             return False
-        overwrite = getattr(self._adapters[0], "overwrite", None)  # A framework with immutable tensors has none.
-        has_one_storage = len({(tensor.framework, tensor.device) for tensor in self._block.tensors.values()}) == 1
-        if overwrite is None or not has_one_storage or self._locations() != self._initial_locations:
+        overwrite = getattr(adapters.load(self._first.framework), "overwrite", None)  # Immutable tensors have none.
+        if overwrite is None or not self._has_one_upload() or self._locations() != self._initial_locations:
             return False
         self._fill(values)
         overwrite(self._storage, self._block.memory, list(self.live.values()))
@@ -82,7 +81,8 @@ class GuardedBuffer:
 
     def tensor_at(self, device: str, address: int) -> str | None:
         """Return the name of a tensor that was built around this address, if there is one."""
-        for (name, tensor), (_, start) in zip(self._block.tensors.items(), self._initial_locations, strict=True):
+        for position, (name, tensor) in enumerate(self._block.tensors.items()):
+            _, start = self._initial_locations[position]
             # `extent` is the range of bytes that the tensor covers, counted from its first element.
             low, high = tensor.extent
             if start and low <= address - start < high and tensor.device.partition(":")[0] == device.partition(":")[0]:
@@ -155,14 +155,20 @@ class GuardedBuffer:
 
     def _locations(self) -> list[tuple[Any, int]]:
         """Return a summary of each tensor's layout, and its address. They change if the call reshapes or moves it."""
-        tensors = zip(self._adapters, self.live.values(), self._block.tensors.values(), strict=True)
-        return [locate_in_memory(adapter, live, tensor.device) for adapter, live, tensor in tensors]
+        locations = []
+        for name, tensor in self._block.tensors.items():
+            locations.append(locate_in_memory(adapters.load(tensor.framework), self.live[name], tensor.device))
+        return locations
+
+    def _has_one_upload(self) -> bool:
+        """Return whether all the tensors belong to one framework and one device."""
+        tensors = self._block.tensors
+        return len(tensors) == 1 or len({(tensor.framework, tensor.device) for tensor in tensors.values()}) == 1
 
     def _borrow_or_read(self, size: int) -> memoryview | Array | None:
         """Return the storage's bytes: as a view if the adapter can lend one, and else by reading them."""
-        tensors = list(self._block.tensors.values())
-        lender = adapters.lender(tensors[0].framework)
-        is_lendable = all(tensor.device == "cpu" and tensor.framework == tensors[0].framework for tensor in tensors)
+        lender = adapters.lender(self._first.framework)
+        is_lendable = self._first.device == "cpu" and self._has_one_upload()
         return lender.borrow(self._storage, size) if lender and is_lendable else self._read_storage()
 
     def _read_storage(self) -> Array | None:

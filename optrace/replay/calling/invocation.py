@@ -13,6 +13,7 @@ A *pool* is a tensor of which a call touches only some rows. A write to one of i
 import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from types import CoroutineType
 from typing import Any
 
@@ -45,6 +46,8 @@ from optrace.runtime.stored_tensors import StoredTensors, container_arguments
 from optrace.runtime.unflatten import ArgumentBuilder
 from optrace.store.case import Case
 
+_rows_of = attrgetter("rows")
+
 
 class Invocation:
     """A case's arguments, built for one call of one implementation.
@@ -62,7 +65,9 @@ class Invocation:
         is_reference: bool = False,
     ) -> None:
         self._case = case
-        has_pools = any(tensor.rows for _, tensor in case.record.all_tensors)
+        recorded_outputs = case.record.outputs.values()
+        self._result_sizes = [tensor.named_part.nbytes for tensor in recorded_outputs]
+        has_pools = any(map(_rows_of, case.record.tensors.values())) or any(map(_rows_of, recorded_outputs))
         # These rules say what a pool's other rows hold, and on which device a call with pools runs.
         self._pool_rules = PoolRules(case, is_reference) if has_pools else None
         self._poisons_pools = self._pool_rules is not None and self._pool_rules.uses_poison
@@ -178,9 +183,8 @@ class Invocation:
         """
         if function is None:
             function = self._implementation.function
-        result_sizes = [tensor.named_part.nbytes for tensor in self._case.record.outputs.values()]
         with self.running():
-            with poisoned_allocations(self._devices, result_sizes):
+            with poisoned_allocations(self._devices, self._result_sizes):
                 result = await_if_async(function(*self.args, **self.kwargs))
             for device in self._devices:
                 device.wait()  # The function may have left work on other streams than the one that reads its results.
@@ -193,7 +197,7 @@ class Invocation:
         """Return what a call on these arguments did, given what it returned. `copy` is as for `observe`."""
         was_poisoned = any(tensor.role == "out" for tensor in self.tensors.values())
         touched = [buffer for buffer in self._buffers if was_poisoned or not buffer.is_surely_untouched()]
-        changed = self._changed_inputs(touched, copy)
+        changed = self._changed_inputs(touched, copy) if touched else {}
         if result is None and self._output_buffers and "outputs" in self.kwargs:
             result = self.kwargs["outputs"]
         # A flat case came from a format that has no signature, only lists of inputs and outputs.

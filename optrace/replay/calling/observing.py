@@ -25,6 +25,7 @@ from optrace.runtime import adapters
 from optrace.runtime.flatten import ArgumentWalk, to_node
 from optrace.runtime.memory import locate_in_memory
 from optrace.runtime.rows.live import read_elements
+from optrace.runtime.types import type_cache
 from optrace.runtime.unflatten import ArgumentBuilder
 from optrace.store.case import Case
 
@@ -43,6 +44,8 @@ def observe_result(
 
     `find_rows` takes the result's live tensors by path, and returns the named rows of those that have any.
     """
+    if find_rows is None and _is_known_tensor_class(type(result)):  # This is the usual case, and it needs no tree.
+        return {"result": _observe_result_tensor(result, arguments, copy, None)}
     # This collects the result's tensors in order. `keys` gives a hashable description of the structure around them.
     flattener = ArgumentWalk()
     (structure,) = flattener.keys((result,))
@@ -51,15 +54,22 @@ def observe_result(
         paths: list[str] = []
         to_node(structure, "result", name_tensor=paths.append)  # This reports the path of each tensor, in order.
         rows = list(map(find_rows(dict(zip(paths, flattener.tensors, strict=True))).get, paths))
-    outputs = []
-    for index, live in enumerate(flattener.tensors):
-        output = observe_tensor(live, copy, rows[index])
-        output.is_argument = any(live is argument for argument in arguments)
-        outputs.append(output)
-    if len(outputs) == 1 and flattener.tensors[0] is result:  # This is the usual case, and it needs no tree.
-        return {"result": outputs[0]}
-    remaining_outputs = iter(outputs)
-    return _observe_tree(to_node(structure), lambda _name: next(remaining_outputs))
+    outputs = iter(
+        [_observe_result_tensor(live, arguments, copy, rows[index]) for index, live in enumerate(flattener.tensors)]
+    )
+    return _observe_tree(to_node(structure), lambda _name: next(outputs))
+
+
+def _is_known_tensor_class(cls: type) -> bool:
+    """Return whether an instance of this class has been met before, and was a tensor."""
+    known = type_cache.get(cls)
+    return known is not None and known.locate is not None
+
+
+def _observe_result_tensor(live: Any, arguments: Iterable[Any], copy: bool, rows: Rows | None) -> Output:
+    output = observe_tensor(live, copy, rows)
+    output.is_argument = id(live) in map(id, arguments)
+    return output
 
 
 def observe_tensor(live: Any, copy: bool = False, rows: Rows | None = None) -> Output:
@@ -114,6 +124,8 @@ def _observe_recorded_tensor(case: Case, tensors: dict[str, Tensor], with_values
 def _observe_tree(node: Node, tensor_named: Callable[[str], Output]) -> dict[str, Output]:
     if node is None:
         return {}
+    if tag_of(node) == "tensor":  # This is the usual case, and it needs no search for leaves.
+        return {"result": tensor_named(node["tensor"])}
     return {path: _observe_leaf(leaf, tensor_named) for path, leaf in leaves(node, "result")}
 
 

@@ -105,10 +105,11 @@ def values_to_build_from(case: Case, name: str) -> Array:
 
     Those of a large widened input are left narrow. The copy converts them, which saves a second array of that size.
     """
-    source, tensor = case.source, case.record.tensors[name]
-    is_large = tensor.count >= _LARGE_INPUT and tensor.dtype == "float64" and tensor.rows is None
-    if is_large and isinstance(source, _WidenedValues) and source.nudge is None:
-        return input_values(source.narrow_case, name)
+    source = case.source
+    if isinstance(source, _WidenedValues) and source.nudge is None:
+        tensor = case.record.tensors[name]
+        if tensor.count >= _LARGE_INPUT and tensor.dtype == "float64" and tensor.rows is None:
+            return input_values(source.narrow_case, name)
     return case.read_input(name)
 
 

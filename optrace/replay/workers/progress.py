@@ -18,6 +18,7 @@ from optrace.replay.plan import Plan
 POLL_SECONDS = 0.05  # how often a waiting parent looks at the deadline
 _EXTRA_SECONDS = 900  # for compiling, and for optrace's own work on a large case
 _LONGEST_FAULT_MESSAGE = 300  # bytes
+_STAGE_COUNT = len(Stage)
 
 
 class SharedProgress:
@@ -30,10 +31,10 @@ class SharedProgress:
 
     def write(self, position: int, stage: Stage, deadline: float) -> None:
         self._cells[1] = deadline
-        self._cells[0] = position * len(Stage) + stage
+        self._cells[0] = position * _STAGE_COUNT + stage
 
     def read(self) -> tuple[int, Stage]:
-        position, stage = divmod(int(self._cells[0]), len(Stage))
+        position, stage = divmod(int(self._cells[0]), _STAGE_COUNT)
         return position, Stage(stage)
 
     def write_device_fault(self, message: str) -> None:

@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from optrace.model.errors import Unsupported
@@ -55,6 +56,7 @@ _FURTHER_HOOKS = {"modules": "torch"}
 _descriptions: BoundedCache[Fingerprint, Tensor] = BoundedCache(4096)
 
 
+@cache
 def load(framework: str | None) -> Adapter:
     """Return a framework's adapter, or NumPy's for a tensor that names none. Raises `Unsupported` if it is missing."""
     return cast("Adapter", load_part(framework or "numpy", ""))
@@ -99,6 +101,7 @@ def _adapter_with(function_name: str, framework: str | None) -> object | None:
     return adapter if hasattr(adapter, function_name) else None
 
 
+@cache
 def lender(framework: str | None) -> Lender | None:
     """Return the framework's adapter if it can lend a tensor's bytes without making an array."""
     return cast("Lender | None", _adapter_with("borrow", framework))
@@ -109,6 +112,7 @@ def accelerated(framework: str | None) -> Accelerated | None:
     return cast("Accelerated | None", _adapter_with("using_device", framework))
 
 
+@cache
 def stateful(framework: str) -> Stateful | None:
     """Return the framework's adapter if it records settings that change results."""
     return cast("Stateful | None", _adapter_with("snapshot", framework))
@@ -207,6 +211,7 @@ def is_builtin(op: str) -> bool:
     return any(builtins(framework).owns(op) for framework in installed_frameworks("builtins"))
 
 
+@lru_cache(maxsize=1024)
 def builtins_of(op: str) -> Builtins | None:
     """Return the built-in ops of the installed framework that has this op built in, if there is one.
 
@@ -219,6 +224,7 @@ def builtins_of(op: str) -> Builtins | None:
     return None
 
 
+@lru_cache(maxsize=1024)
 def portable_ops(op: str) -> PortableOps | None:
     """Return the built-in ops that include this one, if they know how it differs between devices."""
     part = builtins_of(op)
