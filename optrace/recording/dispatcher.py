@@ -23,6 +23,7 @@ from optrace.recording.isolation import forks, signals
 from optrace.recording.isolation.places import CodePlace, runs_in
 from optrace.recording.isolation.uninterrupted import uninterrupted
 from optrace.recording.losses import pending_notes, report_dropped, report_unseen, write_pending_notes
+from optrace.recording.tally import tally
 from optrace.runtime import stack
 from optrace.runtime.layers import TapOp, counts_as_outermost
 
@@ -68,6 +69,7 @@ class StackFrame:
             repeat = call.repeat
             if repeat is not None:  # a shortcut that logs calls which are like an earlier one
                 if repeat.end(call, result):
+                    tally.call_counter[0] += 1  # for the summary at exit
                     return result
                 repeat.hand_over(call)  # the result is not like the earlier one, so the observers must end the call
             result = call.end(result, raised)

@@ -95,8 +95,10 @@ class CaseFolder:
 
     def check_for_deletion(self) -> None:
         """Start a new log if this one is gone. If the cases are gone too, their disk space can be spent again."""
+        self.log.schedule.note_folder_size(len(self._case_sizes))
         if self.log.replace_if_lost():
             self.account.release_all()
+            self._case_sizes.clear()
             self.deletions += 1
 
     def check_for_deletion_if_due(self, now: int) -> None:

@@ -57,6 +57,8 @@ class UserFunctions:
             return None
 
     def _search(self, modules: UserModules, record: Record) -> Implementation:
+        if implementation := modules.found_earlier(record):
+            return implementation
         try:
             # The lock keeps other threads from changing which modules are imported while the search looks at them.
             with scope_lock, self.program_scope.left_for_a_while():

@@ -10,10 +10,11 @@ the calls that are like an earlier one. The case writer's `finish` methods retur
 
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from threading import get_ident
 from time import time_ns
+from typing import Any
 
 from optrace.recording import identity, notices
 from optrace.recording.observers.case_writer import CaseWriter
@@ -176,5 +177,6 @@ class CaseRepeat(Repeat):
         self._append(entry)
         return True
 
-    def _write_end(self, number: int, address: int) -> None:
-        self._append(CallEnd(number, time_ns(), self._known.id, [address]))
+    def _write_end(self, number: int, results: Sequence[Any], addresses: tuple[int, ...]) -> bool:
+        self._append(CallEnd(number, time_ns(), self._known.id, [*addresses]))
+        return True

@@ -11,6 +11,7 @@ An `OpenCall` is a call that is running. A `TensorTable` describes its inputs or
 
 import atexit
 import os
+from collections.abc import Sequence
 from threading import Lock, get_ident
 from time import time_ns
 from typing import Any, TypeAlias
@@ -133,9 +134,10 @@ class _EventRepeat(Repeat):
         self._writer.write_begin(call, self._inputs, addresses)
         return True
 
-    def _write_end(self, number: int, address: int) -> None:
-        tensors = Raw(self._output_template % address)
+    def _write_end(self, number: int, results: Sequence[Any], addresses: tuple[int, ...]) -> bool:
+        tensors = Raw(self._output_template % addresses)
         self._writer.file.write(ReturnedEvent(self._writer.pid, self._op, number, get_ident(), time_ns(), tensors))
+        return True
 
 
 def _json_template(tensors: dict[str, Tensor]) -> bytes:

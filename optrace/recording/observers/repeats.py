@@ -3,17 +3,17 @@
 Nearly all of a long run's calls are repeats, and the shortcut takes a tenth off their cost. It only recognises them.
 Whatever differs from the earlier call goes the usual way, through the observer: the object that writes calls down.
 
-A signature describes a call's inputs, or its outputs, without the tensors' values. A fingerprint is a hashable summary
-of one tensor without its values. Aliasing says which tensors share memory. An `OpenCall` is a call that is running.
+A signature describes a call's inputs, or its outputs, without the tensors' values. A key is a hashable summary of
+one value, without any tensor's values. Aliasing says which tensors share memory. An `OpenCall` is a running call.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from optrace.recording.observers.open_call import CallObserver, OpenCall
 from optrace.recording.signature.signatures import OutputSignature
-from optrace.recording.tally import tally
+from optrace.runtime.flatten import ArgumentWalk
 from optrace.runtime.types import type_cache
 
 
@@ -33,14 +33,15 @@ class Repeat(ABC):
         self._finder = signature.finder  # finds the aliasing among a call's tensors
         self._aliasing = signature.aliasing
 
-        # Only a result that is one new tensor is recognised here.
-        self._result_class: type | None = None
-        self._result_fingerprint = outputs.only_new_tensor
-        if self._result_fingerprint is not None:
-            # A fingerprint starts with the tensor's class, whose `locate` gives a tensor's fingerprint and address.
-            info = type_cache.get(self._result_fingerprint[0])
+        # Only a result that is one new tensor, or a tuple of new tensors, is recognised here.
+        self._outputs = outputs
+        self._result_class: type | None = None if outputs.only_new_tuple is None else tuple
+        self._tensor_key = outputs.only_new_tensor
+        if self._tensor_key is not None:
+            # A tensor's key starts with its class, whose `locate` gives a tensor's key and address.
+            info = type_cache.get(self._tensor_key[0])
             if info is not None and info.locate is not None:
-                self._result_class = self._result_fingerprint[0]
+                self._result_class = self._tensor_key[0]
                 self._locate: Callable[[Any], tuple[Any, int]] = info.locate
                 self._pairs_with_result = outputs.finder.pairs_with_last()
 
@@ -58,23 +59,33 @@ class Repeat(ABC):
         if type(result) is not self._result_class:
             return False
         try:
-            fingerprint, address = self._locate(result)
-            if fingerprint != self._result_fingerprint:
+            if self._tensor_key is None:
+                return self._end_with_tuple(call, result)
+            key, address = self._locate(result)
+            if key != self._tensor_key:
                 return False
             addresses = call.addresses
             # The result may share memory with an input if the distance between their addresses is within these bounds.
             for index, _, low, high in self._pairs_with_result:
                 if low < address - addresses[index] < high:
                     return False
-            self._write_end(call.number, address)
+            return self._write_end(call.number, (result,), (address,))
         except Exception:  # noqa: BLE001 - the observer tries again, and deals with the failure
             return False
         except BaseException:
             self.hand_over(call)
             self._observer.abandon(call, self._observer_state)
             raise
-        tally.call_counter[0] += 1  # for the summary at exit
-        return True
+
+    def _end_with_tuple(self, call: OpenCall, result: Any) -> bool:
+        """Do what `end` does, for a result that is a tuple."""
+        walk = ArgumentWalk()  # collects the tensors in the result, and their addresses
+        if walk.keys(result) != self._outputs.only_new_tuple:
+            return False
+        tensors, addresses = call.tensors + walk.tensors, call.addresses + walk.addresses
+        if self._outputs.finder.find(tensors, addresses, self._aliasing) != self._aliasing:
+            return False
+        return self._write_end(call.number, walk.tensors, tuple(walk.addresses))
 
     def hand_over(self, call: OpenCall) -> None:
         """Give a call that `end` has refused the fields that its observer needs to end it."""
@@ -93,5 +104,5 @@ class Repeat(ABC):
         """Write the line that begins a call with inputs at these addresses, or return False and write nothing."""
 
     @abstractmethod
-    def _write_end(self, number: int, address: int) -> None:
-        """Write the line that ends the call with this number, whose result is at this address."""
+    def _write_end(self, number: int, results: Sequence[Any], addresses: tuple[int, ...]) -> bool:
+        """Write the line that ends the call with this number and these results, or return False and write nothing."""

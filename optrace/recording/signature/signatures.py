@@ -229,11 +229,15 @@ class OutputSignature(TensorTable):
         self.finder = finder
         self.aliasing = aliasing
         self.is_traced = is_traced  # whether the call built a graph, as under `jax.jit`, and computed nothing
-        # The result's key, if the result is one tensor that shares no memory with the inputs. Such a key starts with
-        # the tensor's class.
+        # If the call gives nothing but new tensors that share no memory, one of these two is set. The first is the key
+        # of a lone tensor, which starts with its class. The second has the keys of a tuple's tensors and Nones.
         self.only_new_tensor: Key | None = None
-        if is_tensor_key(result_key) and not stored_keys and not is_traced and aliasing == inputs.aliasing:
-            self.only_new_tensor = result_key
+        self.only_new_tuple: tuple[Key, ...] | None = None
+        if not stored_keys and not is_traced and aliasing == inputs.aliasing:
+            if is_tensor_key(result_key):
+                self.only_new_tensor = result_key
+            else:
+                self.only_new_tuple = _items_of_tensor_tuple(result_key)
         namer = TensorNamer(inputs.op, inputs.namer.hints, finder.tensors, aliasing, inputs.namer)
         self._result = namer.name_tensors_in(inputs.withholder.withhold(result_key, "result"), "result")
         self._stored = {}
@@ -264,6 +268,14 @@ class OutputSignature(TensorTable):
 # The first outputs that were seen with each signature and key, and those that differ from them only in aliasing.
 _outputs_by_key: SignatureCache[Hashable, OutputSignature] = SignatureCache(4096)
 _outputs_by_aliasing: SignatureCache[Hashable, OutputSignature] = SignatureCache(4096)
+
+
+def _items_of_tensor_tuple(key: Key) -> tuple[Key, ...] | None:
+    """Return the keys of the items, if this is the key of a tuple that has only tensors and Nones."""
+    match key:
+        case ("tuple", tuple(items)) if all(item is None or is_tensor_key(item) for item in items):
+            return items
+    return None
 
 
 def _params_of(key: CallKey, positional: tuple[str, ...], withholder: Withholder) -> dict[str, Node]:

@@ -17,7 +17,7 @@ is raised for a name that looks like a slip, and `Unsupported` declines a case.
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import lru_cache
 from itertools import combinations
 from types import ModuleType
@@ -58,16 +58,18 @@ class UserModules:
     def __init__(self, names: Sequence[str | ModuleType], monitor: Monitor) -> None:
         self._user_modules = [import_user_module(name, monitor) for name in names]
         self._modules = [user_module.module for user_module in self._user_modules]
-        self._cache: dict[tuple[str, str, bool, tuple[str, ...]], Implementation] = {}
+        self._cache: dict[Hashable, Implementation] = {}
 
     def find(self, case: Case) -> Implementation:
         _check_is_a_computation(case.record)
-        dtypes = _input_dtypes(case.record)
-        layer = layer_of(case.record)
-        key = (case.op, layer.class_name if layer else case.record.source, case.record.random, dtypes)
+        key = _search_key(case.record)
         if key not in self._cache:
-            self._cache[key] = self._search(case, dtypes)
+            self._cache[key] = self._search(case, _input_dtypes(case.record))
         return self._cache[key]
+
+    def found_earlier(self, record: Record) -> Implementation | None:
+        """Return what `find` has given for a case like this one, or None if it would have to search."""
+        return self._cache.get(_search_key(record))
 
     def _search(self, case: Case, dtypes: tuple[str, ...]) -> Implementation:
         other_dtypes: set[str] = set()
@@ -154,6 +156,12 @@ class UserModules:
                         f"the claim on {entry.name!r} matches no case{did_you_mean(entry.name, ops)}, and the original "
                         f"of {case.op} must not run in its place; correct the claim, or also claim {case.op!r}"
                     )
+
+
+def _search_key(record: Record) -> Hashable:
+    """Return all that the search for a case's implementation depends on."""
+    layer = layer_of(record)
+    return record.op, layer.class_name if layer else record.source, record.random, _input_dtypes(record)
 
 
 def _check_is_a_computation(record: Record) -> None:

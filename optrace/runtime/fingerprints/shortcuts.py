@@ -16,13 +16,14 @@ from functools import cache, lru_cache
 import numpy as np
 
 from optrace.model.elements import Array
-from optrace.model.fingerprints import ValueFingerprint
+from optrace.model.fingerprints import PROJECTION_COUNT, ValueFingerprint
 from optrace.runtime.fingerprints.host import HOST_MATH
 from optrace.runtime.fingerprints.unusual import are_usual_extremes, format_hash
 from optrace.runtime.fingerprints.weights import GRID_WIDTH, column_weights, row_weights
 
 _ROWS_OF_TINY_VECTOR = 4
 _LARGEST_EXACT_INTEGER = 2**24  # in float32
+_PROJECTION_BYTES = 4 * PROJECTION_COUNT
 _INT32 = np.dtype(np.int32)
 
 
@@ -32,9 +33,8 @@ class VectorShortcut:
     def __init__(self, count: int) -> None:
         projection_weights, hash_weights = _weights_of_each_value()
         self._count = count
-        self._projection_weights = projection_weights[:, :count]
+        self._projection_weights = projection_weights[:count]
         self._hash_weights = hash_weights[:count]
-        self._ones = _ones()[:count]
 
     @np.errstate(all="ignore")  # The program may have made NumPy's warnings into errors.
     def take(self, floats: Array, integers: Array | None = None) -> ValueFingerprint | None:
@@ -50,14 +50,14 @@ class VectorShortcut:
             integers = floats.view(_INT32)
         elif max(high, -low) >= _LARGEST_EXACT_INTEGER:
             return None
-        projections, total_hash = self._sum(floats, integers)
-        mean = float(floats.dot(self._ones)) / self._count
+        sums, total_hash = self._sum(floats, integers)
+        mean = sums.item(PROJECTION_COUNT) / self._count
         norm = float(floats.dot(floats)) ** 0.5
-        return ValueFingerprint(low, high, mean, norm, format_hash(total_hash), projections.tobytes())
+        return ValueFingerprint(low, high, mean, norm, format_hash(total_hash), sums.tobytes()[:_PROJECTION_BYTES])
 
     def _sum(self, floats: Array, integers: Array) -> tuple[Array, int]:
-        """Return the projections and the hash."""
-        return self._projection_weights @ floats, int(self._hash_weights.dot(integers))
+        """Return a vector with the projections and then the plain sum, and the hash."""
+        return floats.dot(self._projection_weights), int(self._hash_weights.dot(integers))
 
 
 class _GridShortcut(VectorShortcut):
@@ -67,6 +67,7 @@ class _GridShortcut(VectorShortcut):
         super().__init__(count)
         self._row_count, self._tail_count = divmod(count, GRID_WIDTH)  # The tail is the last row, which is not full.
         self._columns = column_weights()
+        self._ones = _ones()[:count]
         self._rows = row_weights(0, self._row_count + 1)
         self._tail_hash_weights = self._columns.hash[: self._tail_count] * self._rows.hash[-1]
 
@@ -77,7 +78,10 @@ class _GridShortcut(VectorShortcut):
         grid = integers[:tail_start].astype(np.int64).reshape(-1, GRID_WIDTH)
         grid_hash = HOST_MATH.dot(grid, self._columns.hash).dot(self._rows.hash[:-1])
         tail_hash = self._tail_hash_weights.dot(integers[tail_start:])
-        return self._columns.projection.dot(row_sum), int(grid_hash) + int(tail_hash)
+        sums = np.empty(PROJECTION_COUNT + 1, np.float32)
+        self._columns.projection.dot(row_sum, sums[:PROJECTION_COUNT])
+        sums[PROJECTION_COUNT] = floats.dot(self._ones)
+        return sums, int(grid_hash) + int(tail_hash)
 
 
 @lru_cache(1024)
@@ -90,10 +94,11 @@ def shortcut_for(count: int) -> VectorShortcut | None:
 
 @cache
 def _weights_of_each_value() -> tuple[Array, Array]:
-    """Return the weights of each projection, and those of the hash, for each place in the first few rows."""
+    """For each place in the first few rows, return its weights in the projections and the sum, and in the hash."""
     rows = row_weights(0, _ROWS_OF_TINY_VECTOR)
     columns = column_weights()
-    return np.kron(rows.projection, columns.projection), np.kron(rows.hash, columns.hash)
+    projections = np.kron(rows.projection, columns.projection)
+    return np.column_stack([*projections, np.ones_like(projections[0])]), np.kron(rows.hash, columns.hash)
 
 
 @cache

@@ -3,7 +3,9 @@
 # A check takes about 2 microseconds, so checks never take more than a few percent of a run's time.
 _PAUSE_STEP = 1_000
 _LONGEST_PAUSE = 100_000
+_LONGEST_PAUSE_IN_FULL_FOLDER = 1_000_000
 _INTERVAL_IN_PAUSES = 10
+_LEAST_TIME_TO_DELETE_FILE = 4_000
 
 
 class CheckSchedule:
@@ -30,3 +32,8 @@ class CheckSchedule:
         if self._pause < _LONGEST_PAUSE:
             self._pause += _PAUSE_STEP
         self.next_check = now + _INTERVAL_IN_PAUSES * self._pause
+
+    def note_folder_size(self, file_count: int) -> None:
+        """Let no pause count that is too short for the program to delete a folder with this many files."""
+        time_to_delete = min(file_count * _LEAST_TIME_TO_DELETE_FILE, _LONGEST_PAUSE_IN_FULL_FOLDER)
+        self._pause = max(min(self._pause, _LONGEST_PAUSE), time_to_delete)

@@ -30,9 +30,9 @@ def call(x, y, make_result=np.add):
         kernel(x, y)
 
 
-def repeat(x, y):
+def repeat(x, y, make_result=np.add):
     for _ in range(REPEATS):
-        call(x, y)
+        call(x, y, make_result)
 
 
 def logged_calls(folder, mode):
@@ -129,3 +129,30 @@ def test_one_line_that_takes_turns_between_kinds_of_call_logs_each_as_it_is(mode
     firsts = logged[:3]
     assert logged == firsts * 3 + firsts[:1] * 3 + firsts
     assert [len(tensors) for _, _, tensors in firsts] == [3, 2, 3]
+
+
+TUPLES = {
+    "a repeat": lambda x, y: (x + y, None, x - y),
+    "an input in it": lambda x, y: (x + y, None, y),
+    "one result twice": lambda x, y: (total := x + y, None, total),
+    "views of one result": lambda x, y: ((both := np.ones(6))[:4], None, both[2:]),
+    "a tensor for None": lambda x, y: (x + y, x * y, x - y),
+    "another dtype": lambda x, y: (x + y, None, x > y),
+    "a list": lambda x, y: [x + y, None, x - y],
+}
+
+
+@pytest.mark.parametrize("stats", [False, True])
+@pytest.mark.parametrize("mode", [1, 3])
+def test_a_result_after_many_repeated_tuples_is_recorded_as_it_is_alone(mode, stats, monkeypatch):
+    for folder, repeats_first in (("alone", False), ("after", True)):
+        monkeypatch.setenv("GEN_CASE_LOG", f"{folder}/{EVENT_LOG}")
+        for make_result in TUPLES.values():
+            with optrace.capture(mode, dir=folder, stats=stats):
+                if repeats_first:
+                    repeat(X, Y, TUPLES["a repeat"])
+                call(X, Y, make_result)
+    alone = [(without_addresses(row), row.get("stats")) for row in logged_calls("alone", mode)]
+    after = [(without_addresses(row), row.get("stats")) for row in logged_calls("after", mode)]
+    assert after == list(itertools.chain.from_iterable([alone[0]] * REPEATS + [other] for other in alone))
+    assert bool(alone[0][1]) == stats

@@ -79,3 +79,13 @@ def test_a_capture_of_the_whole_process_writes_its_lost_cases_at_exit():
     """
     python("-m", "optrace", "run", "--mode", "1", "--hook", "torch", write("program.py", program))
     assert [row["calls"] for row in rows("ls", ADD_FOLDER)] == [6]
+
+
+def test_a_deleted_folder_of_many_cases_is_begun_again_by_the_next_call():
+    with hooked():
+        for size in range(1, 300):
+            X.new_ones(size)
+        add_and_multiply(300)
+        shutil.rmtree("gen_case")
+        X + 1
+    assert [(row["op"], row["calls"]) for row in rows("ls")] == [("aten.add.Tensor", 1)]

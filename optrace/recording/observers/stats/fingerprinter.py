@@ -21,7 +21,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from msgspec import Raw
@@ -44,6 +44,8 @@ from optrace.store.case_file import encode_json
 _Inputs: TypeAlias = dict[str, ValueFingerprint]  # by the tensors' names
 _Outputs: TypeAlias = dict[str, ValueFingerprint | None]  # None for a tensor that cannot be read
 CallState: TypeAlias = tuple[_Inputs, CallRows | None]  # what has been read before a call
+# The name of each result, and the function that takes its fingerprint or else raises `Unsupported`.
+ResultReaders: TypeAlias = list[tuple[str, Callable[[Any], ValueFingerprint]]]
 
 _CACHED_SIGNATURES = 4096
 _NUMBER_TYPES = (int, float, complex, np.number, np.bool_)
@@ -51,13 +53,6 @@ _MOST_RESULT_NESTING = 4
 
 _recent_mask_addresses: deque[int] = deque(maxlen=4)
 _reader_for = lru_cache(_CACHED_SIGNATURES)(FingerprintReader)
-
-
-class SoleResult(NamedTuple):
-    """How to read the only output of some calls."""
-
-    name: str
-    read: Callable[[Any], ValueFingerprint]  # raises `Unsupported` if the tensor cannot be read
 
 
 class _OutputReader:
@@ -68,18 +63,19 @@ class _OutputReader:
         results = slots.new_results(call, signature, outputs)
         self._results = [(slot.name, slot.occurrence, _reader_for(slot.description).read) for slot in results]
         self._written = slots.written_inputs(call, signature)
-        self._may_return_numbers = outputs.only_new_tensor is None  # That is set if the result is a single tensor.
+        self._reads_every_result = len(results) == len(outputs.tensors)
+        # One of those two is set if the result has nothing but tensors.
+        self._may_return_numbers = outputs.only_new_tensor is None and outputs.only_new_tuple is None
         # What a layer writes in place shows in the inputs of the next layer.
         may_write_any_input = not (slots.is_built_in(signature) or isinstance(signature.op, LayerOp))
         small_inputs = slots.small_inputs(signature) if may_write_any_input else []
         self._maybe_written = [slot for slot in small_inputs if not slot.description.role and slot not in self._written]
 
-    def sole_result(self) -> SoleResult | None:
-        """Return how to read the calls' output, if they have just one, and that is a new tensor."""
-        if len(self._results) != 1 or self._written or self._maybe_written or self._may_return_numbers:
+    def result_readers(self) -> ResultReaders | None:
+        """Return how to read the calls' results, if those are new tensors and nothing else need be read."""
+        if not self._results or self._written or self._maybe_written or self._may_return_numbers:
             return None
-        ((name, _, read),) = self._results
-        return SoleResult(name, read)
+        return [(name, read) for name, _, read in self._results] if self._reads_every_result else None
 
     def read(self, call: OpenCall, inputs: _Inputs) -> _Outputs:
         """Return the fingerprints of all that the call has produced. If one is not finite, add to `inputs`."""
@@ -158,10 +154,10 @@ class Fingerprinter:
         """Return whether `begin` would do nothing for the later calls of a signature that it has seen."""
         return self._inputs_to_read.get(signature) == []
 
-    def sole_result_of(self, outputs: OutputSignature) -> SoleResult | None:
-        """Return how to read these outputs, if they have been seen, and are one tensor with no device to wait for."""
+    def result_readers_of(self, outputs: OutputSignature) -> ResultReaders | None:
+        """Return how to read these outputs, if they have been seen, and are new tensors with no device to wait for."""
         reader = self._output_readers.get(outputs)
-        return None if reader is None or outputs.device_occurrences else reader.sole_result()
+        return None if reader is None or outputs.device_occurrences else reader.result_readers()
 
     def _make_output_reader(self, call: OpenCall, rows: CallRows | None) -> _OutputReader:
         if rows is not None:  # The next call may name other rows, so this reader is not kept.

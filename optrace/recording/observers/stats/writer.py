@@ -7,24 +7,23 @@ gives the same log, but cannot use a `Repeat`, which is the shortcut that logs t
 An `OpenCall` is a call that is running, and an `OpenCase` is its case. That has `known` and `known_outputs` if an
 earlier call has already put the same case on disk.
 
-Mode 1 is the mode that writes cases. `CaseRepeat` is the `Repeat` of a `CallWriter`. Its `_result_fingerprint` is not
-about values: it is the dtype, shape and strides that the result must have. `call.observer_state` is what `begin`
-returned. `abandon` is called in place of `end` for a call whose recording is given up.
+Mode 1 is the mode that writes cases. `CaseRepeat` is the `Repeat` of a `CallWriter`. `call.observer_state` is what
+`begin` returned. `abandon` is called in place of `end` for a call whose recording is given up.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from time import time_ns
 from typing import Any
 
 from msgspec import Raw
 
-from optrace.model.fingerprints import CallFingerprints
+from optrace.model.fingerprints import CallFingerprints, ValueFingerprint
 from optrace.recording.observers.call_writer import CallWriter, CaseRepeat
 from optrace.recording.observers.open_call import OpenCall
 from optrace.recording.observers.open_case import OpenCase
 from optrace.recording.observers.repeats import Repeat
-from optrace.recording.observers.stats.fingerprinter import CallState, Fingerprinter, SoleResult
+from optrace.recording.observers.stats.fingerprinter import CallState, Fingerprinter, ResultReaders
 from optrace.recording.settings import Settings
 from optrace.store.case_file import encode_json
 from optrace.store.log.entries import CallEnd
@@ -53,7 +52,7 @@ class FingerprintingWriter(CallWriter):
         if not self._fingerprinter.reads_no_inputs(call.signature):
             return None
         repeat = _FingerprintingRepeat(call, case.known_outputs, case.known, self._cases, self._append)
-        repeat.find_sole_result = partial(self._fingerprinter.sole_result_of, case.known_outputs)
+        repeat.find_readers = partial(self._fingerprinter.result_readers_of, case.known_outputs)
         return repeat
 
     def end(self, call: OpenCall, case: OpenCase) -> None:
@@ -70,39 +69,24 @@ class FingerprintingWriter(CallWriter):
 
 
 class _FingerprintingRepeat(CaseRepeat):
-    """A shortcut that logs repeated calls. It also ends those whose only output is one finite tensor on the host."""
+    """A shortcut that logs repeated calls. It also ends those whose outputs are new, finite tensors on the host."""
 
-    find_sole_result: Callable[[], SoleResult | None]  # returns how to read that output, once that is known
+    find_readers: Callable[[], ResultReaders | None]  # returns how to read those outputs, once that is known
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._sole_result: SoleResult | None = None
-        self._is_quick = self._result_class is not None  # The base class sets that if the result is one tensor.
-        self._stats: dict[int, Raw] = {}  # for each call that is being ended, by its number
+    _readers: ResultReaders | None = None
+    _has_met_non_finite = False
 
-    def end(self, call: OpenCall, result: Any) -> bool:
-        """Log the end of a call. Return False if the writer must do that."""
-        if not self._is_quick or type(result) is not self._result_class:
+    def _write_end(self, number: int, results: Sequence[Any], addresses: tuple[int, ...]) -> bool:
+        readers = self._readers = self._readers or self.find_readers()
+        if readers is None or self._has_met_non_finite:
             return False
-        sole_result = self._sole_result = self._sole_result or self.find_sole_result()
-        if sole_result is None:
-            return False
-        try:
-            summary, _ = self._locate(result)  # its dtype, shape and strides, and then its address
-            if summary != self._result_fingerprint:
+        outputs: dict[str, ValueFingerprint | None] = {}
+        for position, (name, read) in enumerate(readers):
+            fingerprint = outputs[name] = read(results[position])
+            if fingerprint.nan or fingerprint.plus_inf or fingerprint.minus_inf:
+                # The writer then reads the inputs too, and would read each such result a second time.
+                self._has_met_non_finite = True
                 return False
-            fingerprint = sole_result.read(result)
-        except Exception:  # noqa: BLE001 - the writer tries again, and deals with the failure
-            return False
-        if fingerprint.nan or fingerprint.plus_inf or fingerprint.minus_inf:
-            self._is_quick = False  # The writer reads the inputs too, and would read each such result a second time.
-            return False
-        fingerprints = CallFingerprints({sole_result.name: fingerprint}, random=self._signature.op.random)
-        self._stats[call.number] = Raw(encode_json(fingerprints))
-        try:
-            return super().end(call, result)
-        finally:
-            del self._stats[call.number]
-
-    def _write_end(self, number: int, address: int) -> None:
-        self._append(CallEnd(number, time_ns(), self._known.id, [address], stats=self._stats[number]))
+        stats = Raw(encode_json(CallFingerprints(outputs, {}, self._signature.op.random)))
+        self._append(CallEnd(number, time_ns(), self._known.id, [*addresses], stats=stats))
+        return True
