@@ -4,8 +4,9 @@ With `--optrace-stress`, it also makes a test of each op and each family of stre
 start with `optrace::`, and may be given to pytest as arguments.
 
 pytest loads this module in every session, so the rest of optrace is imported only once one of the options is given. A
-`Replayer` judges cases in a worker, with the options in a `Plan`. A `Campaign` is the stress test of one op. A *family*
-is one way in which it derives calls from the recorded ones, and a `FamilyResult` is what one family found.
+`Replayer` judges cases in a worker, with the options in a `ReplayOptions`. An `OpStressTest` is the stress test of one
+op. A *family* is one way in which it derives calls from the recorded ones, and a `FamilyResult` is what one family
+found.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from optrace.model.errors import CaseError, OptraceError, UsageError, did_you_me
 
 if TYPE_CHECKING:
     from optrace.diagnose.stress.results import FamilyResult
-    from optrace.replay.plan import Plan
+    from optrace.replay.options import ReplayOptions
     from optrace.replay.replayer import Replayer
     from optrace.store.case import Case
 
@@ -74,10 +75,10 @@ def pytest_configure(config: pytest.Config) -> None:
     from optrace.replay.replayer import Replayer
 
     try:
-        plan = _plan_from_options(config)
-        replayer = Replayer(plan)
+        replay_options = _read_replay_options(config)
+        replayer = Replayer(replay_options)
         if asks_for_stress:
-            config.stash[_STRESS_SESSION] = StressSession(config, plan)
+            config.stash[_STRESS_SESSION] = StressSession(config, replay_options)
     except UsageError as error:
         raise pytest.UsageError(f"optrace: {error}") from error
     config.stash[_REPLAYER] = replayer
@@ -93,16 +94,16 @@ def _take_chosen_names(config: pytest.Config) -> set[str]:
     return names
 
 
-def _plan_from_options(config: pytest.Config) -> Plan:
+def _read_replay_options(config: pytest.Config) -> ReplayOptions:
     """Return the settings for replay, which come from the `--optrace-*` options."""
     from optrace.model.criteria import parse_criteria
-    from optrace.replay.plan import DEFAULT_TIMEOUT, LONGEST_TIMEOUT, Plan
+    from optrace.replay.options import DEFAULT_TIMEOUT, LONGEST_TIMEOUT, ReplayOptions
 
     options = config.option
     timeout = DEFAULT_TIMEOUT if options.optrace_timeout is None else options.optrace_timeout
     if not 0 < timeout <= LONGEST_TIMEOUT:
         raise UsageError(f"--optrace-timeout must be above 0 and at most {LONGEST_TIMEOUT:g}, not {timeout:g}")
-    return Plan(
+    return ReplayOptions(
         impl=tuple(options.optrace_impl),
         ref=tuple(options.optrace_ref),
         device=options.optrace_device,
@@ -284,7 +285,7 @@ class CaseTest(PlainMessageTest):
 class StressSession:
     """Stresses an op when the first of its tests runs. Its selected families share one budget."""
 
-    def __init__(self, config: pytest.Config, plan: Plan) -> None:
+    def __init__(self, config: pytest.Config, replay_options: ReplayOptions) -> None:
         from optrace.diagnose.stress.jobs.runner import WorkerRunner
         from optrace.diagnose.stress.saving import DEFAULT_FOLDER
         from optrace.diagnose.stress.settings import DEFAULT_BUDGET, StressSettings
@@ -293,13 +294,13 @@ class StressSession:
         budget = DEFAULT_BUDGET if options.optrace_budget is None else options.optrace_budget
         self._settings = StressSettings(budget=budget, seed=options.optrace_seed)
         self._folder = _absolute_path(config, options.optrace_output or DEFAULT_FOLDER)
-        self._runner = WorkerRunner(plan)
+        self._runner = WorkerRunner(replay_options)
         self._results: dict[tuple[str, str], FamilyResult] = {}
         config.add_cleanup(self._runner.close)
 
     def result_of(self, test: StressTest) -> FamilyResult:
         """Return what the test's family finds for the test's op."""
-        from optrace.diagnose.stress.campaign import Campaign
+        from optrace.diagnose.stress.campaign import OpStressTest
         from optrace.diagnose.stress.saving import save_faults
 
         op = test.cases[0].op
@@ -308,8 +309,8 @@ class StressSession:
                 item for item in test.session.items if isinstance(item, StressTest) and item.cases is test.cases
             ]
             settings = replace(self._settings, families=tuple(item.family for item in selected))
-            results = Campaign(test.cases, self._runner, settings).run()
-            save_faults(results, self._folder, test.cases[0].path.parent, self._runner.plan, settings)
+            results = OpStressTest(test.cases, self._runner, settings).run()
+            save_faults(results, self._folder, test.cases[0].path.parent, self._runner.options, settings)
             self._results |= {(op, result.family): result for result in results}
         return self._results[op, test.family]
 

@@ -9,7 +9,7 @@ from benchmarks.peers.calls import small_pair
 from benchmarks.peers.flashinfer import api_logging
 from benchmarks.peers.timing import Result, allocated, interleaved, megabytes
 from optrace.formats.load import case_files, scan_files
-from optrace.replay.plan import Plan
+from optrace.replay.options import ReplayOptions
 from optrace.replay.replayer import Replayer
 
 CASES = 2000
@@ -47,6 +47,6 @@ def replay(folder):
     def ours():
         assert sum(map(bool, replayer.judge_all(scan_files(case_files(folder)), CASES))) == CASES
 
-    with Replayer(Plan(impl=(kernels.__name__,))) as replayer:
+    with Replayer(ReplayOptions(impl=(kernels.__name__,))) as replayer:
         times = interleaved(9, peer=peer, ours=ours)
     yield Result("Replaying a small case, isolated", times["ours"] / CASES, "FlashInfer", times["peer"] / CASES, 3)

@@ -14,7 +14,7 @@ import torch
 from optrace_adapters.torch.rounding import SimulatedRounding
 from torch import Tensor
 
-from optrace.metrics.default.nudges import Nudge
+from optrace.metrics.default.nudges import InputNudge
 from optrace.model.elements import Array
 
 Kernel = Callable[..., Tensor]
@@ -43,7 +43,7 @@ class KernelTrial:
     is_faulty: bool
     actual: Tensor
     expected: Tensor
-    precise_result: Callable[[Nudge | None], Array]  # runs the reference on float64 inputs
+    precise_result: Callable[[InputNudge | None], Array]  # runs the reference on float64 inputs
 
     def __str__(self) -> str:
         return f"{self.kernel_name} on {self.inputs_name} in {str(self.actual.dtype).removeprefix('torch.')}"
@@ -76,7 +76,7 @@ def run_trials(family: OpFamily, seed: int = 0) -> Iterator[KernelTrial]:
                     yield KernelTrial(kernel_name, inputs_name, is_faulty, kernel(*args), expected, precise_result)
 
 
-def _run_in_float64(reference: Kernel, args: list[Tensor], nudge: Nudge | None) -> Array:
+def _run_in_float64(reference: Kernel, args: list[Tensor], nudge: InputNudge | None) -> Array:
     """Return the reference's result from float64 inputs. A nudge changes them first by tiny random factors."""
     arrays = [arg.double().numpy() for arg in args]
     if nudge:

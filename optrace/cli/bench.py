@@ -30,13 +30,13 @@ from optrace.cli.options import (
     Timeout,
 )
 from optrace.cli.output import complain, format_count, print_json, print_table, progress, say, stdout_reserved
-from optrace.cli.selection import Selection
+from optrace.cli.selection import SelectedCases
 from optrace.diagnose.bench.cases import judge_cases, time_cases
 from optrace.diagnose.bench.results import TimedCase, group_by_op, slowest_first, speed_up, total_seconds
 from optrace.model.criteria import parse_criteria
-from optrace.model.scope import Scope
+from optrace.model.scope import ChosenCalls
 from optrace.replay.checking.verdict import FAILURES, Verdict, ops_that_the_reference_never_ran
-from optrace.replay.plan import DEFAULT_TIMEOUT, Plan
+from optrace.replay.options import DEFAULT_TIMEOUT, ReplayOptions
 from optrace.report.overwriting import check_page_path
 from optrace.store.case import Case
 
@@ -65,7 +65,7 @@ def command(
 ) -> None:
     """Time each case, weighted by how often it was called."""
     # The plan carries the user's options to the processes that run kernels.
-    plan = Plan(
+    replay_options = ReplayOptions(
         tuple(impl or ()),
         tuple(ref or ()),
         device,
@@ -77,14 +77,16 @@ def command(
     )
     if html:
         check_page_path(html)  # This refuses to replace a file that is not an earlier page.
-    selection = Selection(path, ops, run, scope=Scope.parse(steps, modules, ranks))  # the cases that these select
+    selection = SelectedCases(
+        path, ops, run, scope=ChosenCalls.parse(steps, modules, ranks)
+    )  # the cases that these select
     with stdout_reserved(json):  # With --json, whatever a kernel prints goes to stderr.
         selected_cases = list(selection.runnable_cases())  # Taps are left out.
         # For the page, verdicts also carry a map of the errors or the stack of a crash.
-        verdicts = _judge(plan.for_page() if html else plan, selected_cases)
-        cases = _time(plan, selected_cases, verdicts, seconds, selection)
+        verdicts = _judge(replay_options.for_page() if html else replay_options, selected_cases)
+        cases = _time(replay_options, selected_cases, verdicts, seconds, selection)
     if html:
-        _write_page(html, selected_cases, cases, selection, plan)
+        _write_page(html, selected_cases, cases, selection, replay_options)
     cases += [TimedCase(verdict) for verdict in selection.unreadable_verdicts()]
     if json:
         print_json(map(_json_row, cases))
@@ -97,24 +99,26 @@ def command(
     selection.finish(_report_exit_status(cases))  # This exits. An unreadable file turns a status of 0 into 2.
 
 
-def _judge(plan: Plan, cases: list[Case]) -> list[Verdict]:
-    with progress(judge_cases(plan, cases), len(cases), "judging") as verdicts:
+def _judge(replay_options: ReplayOptions, cases: list[Case]) -> list[Verdict]:
+    with progress(judge_cases(replay_options, cases), len(cases), "judging") as verdicts:
         return list(verdicts)
 
 
 def _time(
-    plan: Plan, cases: list[Case], verdicts: list[Verdict], seconds: float, selection: Selection
+    replay_options: ReplayOptions, cases: list[Case], verdicts: list[Verdict], seconds: float, selection: SelectedCases
 ) -> list[TimedCase]:
     """Return the timed cases, with the slowest op first and its slowest case first."""
     call_counts = selection.usage.calls  # how often the recorded program called each case
-    with progress(time_cases(plan, cases, verdicts, seconds, call_counts), len(cases), "timing") as timed:
+    with progress(time_cases(replay_options, cases, verdicts, seconds, call_counts), len(cases), "timing") as timed:
         return [case for op_cases in group_by_op(timed).values() for case in op_cases]
 
 
-def _write_page(file: Path, cases: list[Case], timed_cases: list[TimedCase], selection: Selection, plan: Plan) -> None:
+def _write_page(
+    file: Path, cases: list[Case], timed_cases: list[TimedCase], selection: SelectedCases, replay_options: ReplayOptions
+) -> None:
     from optrace.cli.page import write_bench_page  # jinja2 is slow to import
 
-    write_bench_page(file, cases, timed_cases, selection, plan)
+    write_bench_page(file, cases, timed_cases, selection, replay_options)
 
 
 def _report_exit_status(cases: list[TimedCase]) -> int:

@@ -6,8 +6,8 @@ is the result of comparing one call in the two runs. A *doubt* is a reason why t
 A `CallSelection` has those calls of a run that the user's path and options select. Runs that do not make the same
 calls are compared by their tensors. A `CurvePoint` is a pair of tensors, one from each run, with their errors.
 
-A `CompactCall` is one call as its run's log lists it. A `Scope` is a choice of steps, modules and ranks. `Criteria` are
-the user's limits on the error. `complain` prints to stderr, and `say` to stdout.
+A `CallWithoutTimes` is one call as its run's log lists it. A `ChosenCalls` is a choice of steps, modules and ranks.
+`Criteria` are the user's limits on the error. `complain` prints to stderr, and `say` to stdout.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -29,14 +29,14 @@ from optrace.cli.diff_tensors import TensorDiffSummary
 from optrace.cli.gap_notes import describe_gaps
 from optrace.cli.options import CriteriaText, Json, Modules, Ops, Ranks, Steps
 from optrace.cli.output import complain, format_count, print_json, say
-from optrace.diagnose.compact_calls import CallSelection, CompactCall, list_runs, select_run
+from optrace.diagnose.compact_calls import CallSelection, CallWithoutTimes, list_runs, select_run
 from optrace.diagnose.diff.compare_runs import compare_runs
 from optrace.diagnose.diff.findings import AGREEING_KINDS, ComparedCall
 from optrace.diagnose.pairing.comparison import can_pair_calls, compare_tensors, tabulate_calls
 from optrace.diagnose.pairing.curve import CurvePoint
 from optrace.model.criteria import Criteria, parse_criteria
 from optrace.model.errors import UsageError
-from optrace.model.scope import Scope
+from optrace.model.scope import ChosenCalls
 from optrace.report.curve import write_curve
 from optrace.report.overwriting import check_page_path
 
@@ -53,10 +53,12 @@ class _SelectedRuns(NamedTuple):
 
     a: CallSelection
     b: CallSelection
-    calls_a: list[CompactCall]
-    calls_b: list[CompactCall]
+    calls_a: list[CallWithoutTimes]
+    calls_b: list[CallWithoutTimes]
     ops: str | None  # the text of `--ops`
-    scope_of_a: Scope | None = None  # the chosen steps, modules and ranks, if the calls are not yet narrowed to them
+    scope_of_a: ChosenCalls | None = (
+        None  # the chosen steps, modules and ranks, if the calls are not yet narrowed to them
+    )
 
 
 class _DiffOutput(NamedTuple):
@@ -90,7 +92,7 @@ def command(
     if html is not None:
         check_page_path(html)  # This raises if the page would replace a file that is no earlier page.
     thresholds = parse_criteria(criteria)
-    scope = Scope.parse(steps, modules, ranks)
+    scope = ChosenCalls.parse(steps, modules, ranks)
     name_a, name_b = _choose_runs(a, b, run or [])
     selection_a = select_run(a, name_a, ops, scope)
     selection_b = select_run(b or a, name_b, ops, scope)

@@ -13,9 +13,9 @@ from typer import Option
 from optrace.cli.gap_notes import complain_of_gaps
 from optrace.cli.options import CasePath, Json, Modules, OnlyRun, Ops, Ranks, Steps
 from optrace.cli.output import complain, format_count, print_json, say
-from optrace.cli.selection import Selection
+from optrace.cli.selection import SelectedCases
 from optrace.model.errors import CaseError
-from optrace.model.scope import Scope
+from optrace.model.scope import ChosenCalls
 from optrace.store.case import Case
 from optrace.store.values import Encoding
 
@@ -38,7 +38,7 @@ def command(
 ) -> None:
     """Copy chosen cases, with just their data."""
     # These are the cases that the path and the options select.
-    selection = Selection(path, ops, run, scope=Scope.parse(steps, modules, ranks))
+    selection = SelectedCases(path, ops, run, scope=ChosenCalls.parse(steps, modules, ranks))
     cases = selection if per_signature is None else _limit_per_signature(selection, per_signature)
     rows: list[dict[str, Any]] = []
     count_without_values = 0
@@ -64,7 +64,7 @@ def command(
     selection.finish()  # This exits, with status 2 if there was an error.
 
 
-def _rows_of_errors(selection: Selection) -> list[dict[str, Any]]:
+def _rows_of_errors(selection: SelectedCases) -> list[dict[str, Any]]:
     """Return a row for each file that could not be read or exported. Its `path` is that of the original."""
     return [
         {"op": None, "id": error.id, "path": error.path, "notes": [], "status": "unreadable", "reason": error.reason}

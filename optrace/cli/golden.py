@@ -1,7 +1,7 @@
 """`optrace golden`: saving the inputs of a suite's cases, and the outputs that a reference gives for them.
 
-A *suite* is a JSON file of many cases that have no values. A `Selection` yields the chosen cases, and reports
-unreadable files. A `Pool` runs workers, with the options in a `Plan`.
+A *suite* is a JSON file of many cases that have no values. A `SelectedCases` yields the chosen cases, and reports
+unreadable files. A `WorkerPool` runs workers, with the options in a `ReplayOptions`.
 """
 
 from pathlib import Path
@@ -11,12 +11,12 @@ from typer import Argument, Option
 
 from optrace.cli.options import Json, Ops, Ref, Timeout
 from optrace.cli.output import complain, format_count, print_json, say, stdout_reserved
-from optrace.cli.selection import Selection
+from optrace.cli.selection import SelectedCases
 from optrace.formats.golden import golden_folder
 from optrace.model.errors import CaseError, Unsupported, UsageError
 from optrace.replay.golden import make_golden
-from optrace.replay.plan import DEFAULT_TIMEOUT, Plan
-from optrace.replay.workers.pool import Pool
+from optrace.replay.options import DEFAULT_TIMEOUT, ReplayOptions
+from optrace.replay.workers.pool import WorkerPool
 from optrace.store.case import Case
 
 
@@ -31,10 +31,10 @@ def command(
     """Write a suite's inputs, and the outputs that a reference gives for them."""
     if not ref:
         raise UsageError("goldens come from a reference: pass --ref")
-    selection = Selection(suite, ops)
+    selection = SelectedCases(suite, ops)
     written: dict[Path, Case] = {}
     has_failures = False
-    with stdout_reserved(json), Pool(Plan(ref=tuple(ref), timeout=timeout)) as pool:
+    with stdout_reserved(json), WorkerPool(ReplayOptions(ref=tuple(ref), timeout=timeout)) as pool:
         for case in selection:
             try:
                 folder = _unused_folder(output, case, written)

@@ -23,8 +23,8 @@ from optrace.cli.output import complain, print_json
 from optrace.cli.selection import default_path, describe_unrecorded
 from optrace.cli.watch_hints import recording_command
 from optrace.model.errors import UsageError, did_you_mean
-from optrace.model.mask import Mask
-from optrace.model.scope import Scope
+from optrace.model.mask import OpMask
+from optrace.model.scope import ChosenCalls
 from optrace.model.scope.matching import ScopeFilter
 from optrace.store.log.event_log import EventLog, is_event_log
 from optrace.store.log.gaps import Gap, find_gaps
@@ -50,7 +50,7 @@ def command(
 ) -> None:
     """List a run's calls in order."""
     path = default_path(path)
-    scope = Scope.parse(steps, modules, ranks)
+    scope = ChosenCalls.parse(steps, modules, ranks)
     if nan:
         if address is not None or tail is not None:
             raise UsageError("--nan names one call, so it takes neither --address nor --tail")
@@ -91,13 +91,13 @@ def _open_run(path: Path, run: str | None) -> _LoggedRun:
 class _CallFilter:
     """Selects the calls that `--ops`, `--steps`, `--modules` and `--ranks` match, and remembers what it saw."""
 
-    def __init__(self, ops: str | None, scope: Scope) -> None:
+    def __init__(self, ops: str | None, scope: ChosenCalls) -> None:
         self.has_selected = False
         self.watched_calls: list[LoggedCall] = []  # those during which a process under `optrace watch` died
         self.scope_filter = ScopeFilter(scope)
         self._ops = ops
-        # A `Mask` is the parsed list of op names and patterns. `op in mask` says whether it selects the op.
-        self._mask = Mask(ops)
+        # An `OpMask` is the parsed list of op names and patterns. `op in mask` says whether it selects the op.
+        self._mask = OpMask(ops)
         self._is_op_selected: dict[str, bool] = {}  # for each op that was seen
 
     def select(self, calls: Iterable[LoggedCall]) -> Iterator[LoggedCall]:

@@ -1,8 +1,8 @@
 """`optrace log --nan`: name the call at which a NaN or an Inf began.
 
 A *run* is one execution of a recorded program. An *origin* is a call of the run at which a NaN or an Inf first shows:
-either the call made it, or it arrived in an input and no checked call had made it. A `Scope` is the user's choice of
-steps, modules and ranks.
+either the call made it, or it arrived in an input and no checked call had made it. A `ChosenCalls` is the user's choice
+of steps, modules and ranks.
 """
 
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from optrace.cli.gap_notes import describe_gaps
 from optrace.cli.output import complain, format_count, print_json, say
 from optrace.diagnose.compact_calls import CallSelection, select_run
 from optrace.diagnose.nan.search import NanSearch
-from optrace.model.scope import EVERY_CALL, Scope
+from optrace.model.scope import EVERY_CALL, ChosenCalls
 
 _HEADLINES = {
     "made": "The first NaN or Inf is made by",
@@ -21,7 +21,7 @@ _HEADLINES = {
 }
 
 
-def print_nan_origins(path: Path, ops: str | None, run: str | None, json: bool, scope: Scope = EVERY_CALL) -> int:
+def print_nan_origins(path: Path, ops: str | None, run: str | None, json: bool, scope: ChosenCalls = EVERY_CALL) -> int:
     """Search a run and print what was found. Return the exit status: 2 if the search proves nothing, and else 0.
 
     A search that finds nothing proves nothing if it has doubts: reasons why part of the run went unchecked.

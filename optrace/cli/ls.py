@@ -3,7 +3,8 @@
 A `CaseUsage` says, from the logs, how often each case was called. Its *gaps* are the calls that are missing from the
 logs. A *value file* has the values of a tensor that are not in the case's own file.
 
-A `Selection` iterates over the cases that the path and the options choose, and keeps the errors of unreadable files.
+A `SelectedCases` iterates over the cases that the path and the options choose, and keeps the errors of unreadable
+files.
 """
 
 import os
@@ -16,12 +17,12 @@ from typing import Any, TypeAlias
 from optrace.cli.gap_notes import describe_gaps
 from optrace.cli.options import CasePath, Json, Modules, OnlyRun, Ops, Ranks, Steps
 from optrace.cli.output import ByteCount, complain, format_count, print_json, print_table, say
-from optrace.cli.selection import Selection, select_or_explain
+from optrace.cli.selection import SelectedCases, select_or_explain
 from optrace.model.elements import stored_count
 from optrace.model.errors import CaseError
-from optrace.model.mask import Mask
+from optrace.model.mask import OpMask
 from optrace.model.record import Tensor
-from optrace.model.scope import Scope
+from optrace.model.scope import ChosenCalls
 from optrace.runtime import adapters
 from optrace.store.case import Case
 from optrace.store.files import safe_name
@@ -64,7 +65,7 @@ def command(
     json: Json = False,
 ) -> None:
     """List ops, cases, calls and bytes, and name any call that never finished."""
-    selection = select_or_explain(path, ops, run, scope=Scope.parse(steps, modules, ranks))
+    selection = select_or_explain(path, ops, run, scope=ChosenCalls.parse(steps, modules, ranks))
     usage = selection.usage
     print_note = complain if json else say
     try:
@@ -81,11 +82,11 @@ def command(
     selection.finish(2 if any(gap.is_damage for gap in usage.gaps) else 0)
 
 
-def _describe_missing_cases(selection: Selection, ops: str | None) -> Iterator[str]:
+def _describe_missing_cases(selection: SelectedCases, ops: str | None) -> Iterator[str]:
     """Yield lines about the selected cases that the logs name and that are not there."""
     usage = selection.usage
     # `op in mask` says whether `--ops` selects the op. The path of each selected case starts with `prefix`.
-    mask = Mask(ops)
+    mask = OpMask(ops)
     prefix = case_path_prefix(selection.path)
     folder = os.path.abspath(find_log_folder(selection.path))
     missing_cases = 0
@@ -99,7 +100,7 @@ def _describe_missing_cases(selection: Selection, ops: str | None) -> Iterator[s
         yield f"missing: {format_count(missing_cases, 'logged case')}, deleted or renamed since"
 
 
-def _measure_files(case: Case, selection: Selection) -> _FileSizes:
+def _measure_files(case: Case, selection: SelectedCases) -> _FileSizes:
     """Return the sizes of the case's file and of its value files. A damaged one is reported to the selection."""
     stats = [os.stat(case.path)]
     # `record` is the content of the case's file. A tensor's `encoded` says how and where its values are stored.
@@ -127,7 +128,7 @@ def _has_values(case: Case) -> bool:
     return any(tensor.has_values for _, tensor in case.record.all_tensors)
 
 
-def _json_rows(selection: Selection) -> Iterator[dict[str, Any]]:
+def _json_rows(selection: SelectedCases) -> Iterator[dict[str, Any]]:
     """Yield a row for each case, and then one for each file that cannot be read."""
     for case in selection:
         yield _json_row(case, selection.usage, _measure_files(case, selection))
@@ -156,7 +157,7 @@ def _json_row(case: Case, usage: CaseUsage, file_sizes: _FileSizes) -> dict[str,
     }
 
 
-def _print_text(selection: Selection, usage: CaseUsage) -> None:
+def _print_text(selection: SelectedCases, usage: CaseUsage) -> None:
     totals_by_op: dict[str, _CaseTotals] = defaultdict(_CaseTotals)
     grand_total = _CaseTotals()
     unfinished_cases = []

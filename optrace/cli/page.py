@@ -1,8 +1,9 @@
 """Writing the HTML page of `optrace report`, and the one that `--html` asks of other commands.
 
-Commands import this module only when they need it, because jinja2 is slow to import. A `Selection` has the cases that
-the user chose, their logged calls, and the errors of the files that could not be read. A `Plan` holds the user's
-options. A *gap* is some calls that a run made and did not record.
+Commands import this module only when they need it, because jinja2 is slow to import. A `SelectedCases` has the cases
+that the user chose, their logged calls, and the errors of the files that could not be read. A *gap* is some calls that
+a run
+made and did not record.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,10 +11,10 @@ from pathlib import Path
 
 from optrace.cli.gap_notes import describe_gaps
 from optrace.cli.replay_summary import notes_on
-from optrace.cli.selection import Selection
+from optrace.cli.selection import SelectedCases
 from optrace.diagnose.bench.results import TimedCase, speed_up
 from optrace.replay.checking.verdict import Verdict
-from optrace.replay.plan import Plan
+from optrace.replay.options import ReplayOptions
 from optrace.report.call_places import CallPlaces
 from optrace.report.commands import command_for_case, options_of
 from optrace.report.page import PageCommand, write_page
@@ -25,7 +26,7 @@ def write_page_of_selection(
     file: Path,
     command: PageCommand,
     rows: Iterable[PageRow],
-    selection: Selection,
+    selection: SelectedCases,
     options: Sequence[str] = (),
     notes: Iterable[str] = (),
 ) -> None:
@@ -36,10 +37,15 @@ def write_page_of_selection(
 
 
 def write_replay_page(
-    file: Path, cases: Iterable[Case], verdicts: list[Verdict], selection: Selection, plan: Plan, notes: list[str]
+    file: Path,
+    cases: Iterable[Case],
+    verdicts: list[Verdict],
+    selection: SelectedCases,
+    replay_options: ReplayOptions,
+    notes: list[str],
 ) -> None:
     """Write the page of `optrace replay`. Each of the `notes` is a sentence about how much the verdicts prove."""
-    options = options_of(plan)
+    options = options_of(replay_options)
     write_page_of_selection(file, "replay", _replay_rows(cases, verdicts, options), selection, options, notes)
 
 
@@ -54,10 +60,10 @@ def _replay_rows(cases: Iterable[Case], verdicts: list[Verdict], options: list[s
 
 
 def write_bench_page(
-    file: Path, cases: list[Case], timed_cases: list[TimedCase], selection: Selection, plan: Plan
+    file: Path, cases: list[Case], timed_cases: list[TimedCase], selection: SelectedCases, replay_options: ReplayOptions
 ) -> None:
     """Write the page of `optrace bench`. A `TimedCase` has the verdict on one of the cases, and its times."""
-    options = options_of(plan)
+    options = options_of(replay_options)
     case_by_path_and_id = {(str(case.path), case.id): case for case in cases}
     rows = []
     for timed in timed_cases:
@@ -77,7 +83,7 @@ def _timing_of(timed: TimedCase) -> RowTiming | None:
     return RowTiming(kernel.median, kernel.spread, kernel.samples, rate, reference_median, speed_up([timed]))
 
 
-def _with_unreadable_files(rows: Iterable[PageRow], selection: Selection) -> Iterator[PageRow]:
+def _with_unreadable_files(rows: Iterable[PageRow], selection: SelectedCases) -> Iterator[PageRow]:
     """Yield the rows, and then one for each unreadable file. Some are found only while the rows are made."""
     yield from rows
     for verdict in selection.unreadable_verdicts():

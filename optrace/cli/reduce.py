@@ -1,8 +1,8 @@
 """`optrace reduce`: finding the smallest case that still fails.
 
-A `Plan` holds the options for running the kernel. A `Reduction` is the result of the search: the small case, its
-verdict, and what the failure needs, such as a non-contiguous input. It `is_finished` if the time did not run out, and
-`is_reliable` unless smaller cases failed only after other calls.
+A `ReplayOptions` holds the options for running the kernel. A `Reduction` is the result of the search: the small case,
+its verdict, and what the failure needs, such as a non-contiguous input. It `is_finished` if the time did not run out,
+and `is_reliable` unless smaller cases failed only after other calls.
 """
 
 import shlex
@@ -18,7 +18,7 @@ from optrace.cli.selection import one_case
 from optrace.diagnose.reduce.reduction import Reduction, reduce_case
 from optrace.model.criteria import parse_criteria
 from optrace.model.nodes import format_node
-from optrace.replay.plan import DEFAULT_TIMEOUT, Plan
+from optrace.replay.options import DEFAULT_TIMEOUT, ReplayOptions
 from optrace.store.case import Case
 
 _MOST_ELEMENTS_AS_NUMBERS = 1000  # A case this small is written with readable numbers.
@@ -40,13 +40,15 @@ def command(
     json: Json = False,
 ) -> None:
     """Find the smallest case that still fails in the same way."""
-    plan = Plan(tuple(impl or ()), tuple(ref or ()), device, compile, parse_criteria(criteria), timeout, golden=golden)
+    replay_options = ReplayOptions(
+        tuple(impl or ()), tuple(ref or ()), device, compile, parse_criteria(criteria), timeout, golden=golden
+    )
     # The short timeout is meant for each call of the kernel. Importing its module may take longer.
-    plan = replace(plan, import_timeout=max(timeout, DEFAULT_TIMEOUT), grad=grad)
+    replay_options = replace(replay_options, import_timeout=max(timeout, DEFAULT_TIMEOUT), grad=grad)
     large = one_case(case, ops, json)  # the only case at that path, or the one with that id
     output.mkdir(parents=True, exist_ok=True)  # If the folder cannot be made, it is better to know before the search.
     with stdout_reserved(json):  # With --json, whatever a kernel prints goes to stderr.
-        reduction = reduce_case(large, plan, budget)
+        reduction = reduce_case(large, replay_options, budget)
     is_readable = _count_elements(reduction.case) <= _MOST_ELEMENTS_AS_NUMBERS
     # "numbers" writes the values as text in the case file, and "auto" chooses the form by their size.
     small = reduction.case.save(output, "numbers" if is_readable else "auto")
@@ -55,7 +57,7 @@ def command(
     else:
         _print_changes(large, small, reduction)
         _print_findings(small, reduction)
-        flags = _repro_flags(plan, criteria, is_hang=reduction.verdict.cause == "timeout")
+        flags = _repro_flags(replay_options, criteria, is_hang=reduction.verdict.cause == "timeout")
         say("", f"Next: optrace repro {shlex.join([str(small.path), *flags])} -o repro")
 
 
@@ -100,18 +102,18 @@ def _print_findings(small: Case, reduction: Reduction) -> None:
         say("", "No reference has said that this input is valid; equal sizes were kept equal.")
 
 
-def _repro_flags(plan: Plan, criteria: str | None, is_hang: bool) -> list[str]:
+def _repro_flags(replay_options: ReplayOptions, criteria: str | None, is_hang: bool) -> list[str]:
     """Return the options with which `optrace repro` shows the same failure."""
-    flags = [f"--impl={module}" for module in plan.impl]
-    flags += [f"--ref={module}" for module in plan.ref]
-    if plan.device:
-        flags.append(f"--device={plan.device}")
+    flags = [f"--impl={module}" for module in replay_options.impl]
+    flags += [f"--ref={module}" for module in replay_options.ref]
+    if replay_options.device:
+        flags.append(f"--device={replay_options.device}")
     if criteria:
         flags.append(f"--criteria={criteria}")
-    if plan.compile:
+    if replay_options.compile:
         flags.append("--compile")
-    if plan.grad:
+    if replay_options.grad:
         flags.append("--grad")
     if is_hang:
-        flags.append(f"--timeout={plan.timeout:g}")
+        flags.append(f"--timeout={replay_options.timeout:g}")
     return flags

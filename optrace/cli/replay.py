@@ -1,9 +1,9 @@
 """`optrace replay`: running cases on an implementation, and judging the results.
 
-A `Plan` holds the user's options. A `Launch` is this process alone, or all the copies of it that torchrun started. Each
+A `Launch` is this process alone, or all the copies of it that torchrun started. Each
 copy has a number, its rank, and rank 0 writes the reports. A *gap* is some calls that a run made and did not record. A
 *golden* is a folder with the values of a case of a JSON suite. A *tap* is a case that only records a value, and has
-nothing to run. A `Selection` has the cases that the path and the options choose.
+nothing to run. A `SelectedCases` has the cases that the path and the options choose.
 """
 
 import os
@@ -35,16 +35,16 @@ from optrace.cli.options import (
 )
 from optrace.cli.output import complain, print_json, progress, say, stdout_reserved
 from optrace.cli.replay_summary import notes_on, print_summary
-from optrace.cli.selection import Selection, select_or_explain
+from optrace.cli.selection import SelectedCases, select_or_explain
 from optrace.formats.golden import golden_folder, with_golden
 from optrace.formats.load import estimate_case_count, read_cases
 from optrace.model.criteria import parse_criteria
 from optrace.model.errors import CaseError, UsageError
-from optrace.model.scope import Scope
+from optrace.model.scope import ChosenCalls
 from optrace.replay.checking.verdict import FAILURES, Verdict, exit_status
 from optrace.replay.distributed.launch import Launch, join_launch
 from optrace.replay.distributed.sharing import SharedCorpus
-from optrace.replay.plan import DEFAULT_TIMEOUT, Plan
+from optrace.replay.options import DEFAULT_TIMEOUT, ReplayOptions
 from optrace.replay.replayer import Replayer
 from optrace.report.conflicts import Conflicts
 from optrace.report.junit import write_junit
@@ -77,7 +77,7 @@ def command(
     json: Json = False,
 ) -> None:
     """Run cases on an implementation, and judge the results. Under torchrun, the ranks share them."""
-    plan = Plan(
+    replay_options = ReplayOptions(
         tuple(impl or ()),
         tuple(ref or ()),
         device,
@@ -89,13 +89,15 @@ def command(
     )
     _check_report_paths(html, junit_xml)
     with join_launch() as launch:
-        plan = replace(plan, backend=backend, local_rank=launch.local_rank)
+        replay_options = replace(replay_options, backend=backend, local_rank=launch.local_rank)
         if html:
-            plan = plan.for_page()  # The verdicts then have the details that the page shows.
-        selection = select_or_explain(path, ops, run, quiet=launch.rank > 0, scope=Scope.parse(steps, modules, ranks))
+            replay_options = replay_options.for_page()  # The verdicts then have the details that the page shows.
+        selection = select_or_explain(
+            path, ops, run, quiet=launch.rank > 0, scope=ChosenCalls.parse(steps, modules, ranks)
+        )
         conflicts = Conflicts()  # finds the pairs of cases with equal inputs and different outputs
         cases = _noting_conflicts(selection.runnable_cases(), conflicts)
-        with stdout_reserved(json), Replayer(plan, jobs, launch, isolates=not no_isolate) as replayer:
+        with stdout_reserved(json), Replayer(replay_options, jobs, launch, isolates=not no_isolate) as replayer:
             verdicts = _judge_own_share(replayer, launch, cases, estimate_case_count(selection.files))
         unreadable = selection.unreadable_verdicts()
         if launch.rank == 0:
@@ -105,7 +107,7 @@ def command(
             if junit_xml:
                 write_junit(verdicts + unreadable, junit_xml, strict)
             if html:
-                _write_page(html, verdicts, selection, plan, notes)
+                _write_page(html, verdicts, selection, replay_options, notes)
             if keep_failed:
                 _save_failed_cases(verdicts, keep_failed, golden, selection)
         status = exit_status(verdicts + unreadable, strict)
@@ -175,13 +177,15 @@ def _read_cases_again(verdicts: Iterable[Verdict]) -> Iterator[Case]:
                 yield case
 
 
-def _write_page(file: Path, verdicts: list[Verdict], selection: Selection, plan: Plan, notes: list[str]) -> None:
+def _write_page(
+    file: Path, verdicts: list[Verdict], selection: SelectedCases, replay_options: ReplayOptions, notes: list[str]
+) -> None:
     from optrace.cli.page import write_replay_page  # jinja2 is slow to import
 
-    write_replay_page(file, _read_cases_again(verdicts), verdicts, selection, plan, notes)
+    write_replay_page(file, _read_cases_again(verdicts), verdicts, selection, replay_options, notes)
 
 
-def _save_failed_cases(verdicts: list[Verdict], folder: Path, golden: Path | None, selection: Selection) -> None:
+def _save_failed_cases(verdicts: list[Verdict], folder: Path, golden: Path | None, selection: SelectedCases) -> None:
     for case in _read_cases_again(verdict for verdict in verdicts if verdict.status in FAILURES):
         try:
             _save_with_golden_values(case, golden, folder)

@@ -8,8 +8,8 @@ from typer import Option
 from optrace.cli.options import CasePath, Modules, OnlyRun, Ops, Ranks, Steps
 from optrace.cli.output import complain
 from optrace.cli.page import write_page_of_selection
-from optrace.cli.selection import Selection
-from optrace.model.scope import Scope
+from optrace.cli.selection import SelectedCases
+from optrace.model.scope import ChosenCalls
 from optrace.report.commands import command_for_case
 from optrace.report.overwriting import check_page_path
 from optrace.report.rows import PageRow
@@ -28,7 +28,9 @@ def command(
 ) -> None:
     """Write the cases as one HTML page that works offline."""
     check_page_path(output)  # This refuses to replace a file that is not an earlier report.
-    selection = Selection(path, ops, run, scope=Scope.parse(steps, modules, ranks))  # the cases that these select
+    selection = SelectedCases(
+        path, ops, run, scope=ChosenCalls.parse(steps, modules, ranks)
+    )  # the cases that these select
     rows = (PageRow(case, command=_replay_command(case)) for case in selection)
     write_page_of_selection(output, "report", rows, selection)
     complain(f"wrote {output}")

@@ -1,6 +1,6 @@
 """`optrace repro`: writing a script that shows a failure.
 
-The script runs where optrace is not installed. A `Plan` holds the options for running the kernel.
+The script runs where optrace is not installed. A `ReplayOptions` holds the options for running the kernel.
 """
 
 from pathlib import Path
@@ -14,7 +14,7 @@ from optrace.cli.selection import one_case
 from optrace.diagnose.repro.write import run_repro, write_repro
 from optrace.model.criteria import parse_criteria
 from optrace.model.errors import UsageError
-from optrace.replay.plan import DEFAULT_TIMEOUT, Plan
+from optrace.replay.options import DEFAULT_TIMEOUT, ReplayOptions
 
 
 def command(
@@ -32,7 +32,7 @@ def command(
     json: Json = False,
 ) -> None:
     """Write a script that shows a case's failure where optrace is not installed."""
-    plan = Plan(
+    replay_options = ReplayOptions(
         tuple(impl or ()),
         tuple(ref or ()),
         device,
@@ -44,7 +44,7 @@ def command(
     )
     chosen = one_case(case, ops, json)  # the only case at that path, or the one with that id
     with stdout_reserved(json):  # With --json, whatever a kernel prints goes to stderr.
-        script = write_repro(chosen, plan, output)
+        script = write_repro(chosen, replay_options, output)
     verdict = run_repro(script).for_case(chosen)
     # A verdict is blocked if the kernel could not be judged, for a reason that the user has to remove.
     if verdict.status == "skipped" or verdict.is_blocked:

@@ -1,8 +1,8 @@
 """Finding the cases that a command's path, `--ops`, `--run`, `--steps`, `--modules` and `--ranks` select.
 
 A *run* is one execution of a recorded program. Its logs say which cases it called. A recorded case's *id* is the name
-of its file, without the suffix. A *gap* is some calls that a run made and did not record. A `Scope` holds the last
-three options, which choose turns of the program's main loop, layers of its model, and processes.
+of its file, without the suffix. A *gap* is some calls that a run made and did not record. A `ChosenCalls` holds the
+last three options, which choose turns of the program's main loop, layers of its model, and processes.
 """
 
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from optrace.cli.gap_notes import complain_of_gaps, describe_gaps
 from optrace.cli.output import complain, format_count, print_json
 from optrace.formats.load import capture_folder, case_files, json_path, scan_files
 from optrace.model.errors import CaseError, UsageError
-from optrace.model.scope import EVERY_CALL, Scope
+from optrace.model.scope import EVERY_CALL, ChosenCalls
 from optrace.model.scope.matching import ScopeFilter
 from optrace.replay.checking.verdict import Verdict, verdict_on_unreadable
 from optrace.runtime.layers import is_tap
@@ -33,11 +33,16 @@ def default_path(path: Path | None) -> Path:
     return path or capture_folder()
 
 
-class Selection:
+class SelectedCases:
     """The selected cases, which are read one at a time. A file that cannot be read is reported, and then skipped."""
 
     def __init__(
-        self, path: Path | None, ops: str | None, run: str | None = None, quiet: bool = False, scope: Scope = EVERY_CALL
+        self,
+        path: Path | None,
+        ops: str | None,
+        run: str | None = None,
+        quiet: bool = False,
+        scope: ChosenCalls = EVERY_CALL,
     ) -> None:
         """Select the cases that `ops` matches, and that `run` called within `scope`.
 
@@ -168,11 +173,11 @@ def describe_unrecorded(scope: RecordedScope) -> list[str]:
 
 
 def select_or_explain(
-    path: Path | None, ops: str | None, run: str | None, quiet: bool = False, scope: Scope = EVERY_CALL
-) -> Selection:
+    path: Path | None, ops: str | None, run: str | None, quiet: bool = False, scope: ChosenCalls = EVERY_CALL
+) -> SelectedCases:
     """Return the selected cases. If there are none, the gaps are reported before the error, since they explain it."""
     try:
-        return Selection(path, ops, run, quiet, scope)
+        return SelectedCases(path, ops, run, quiet, scope)
     except CaseError:
         folder = find_log_folder(default_path(path))
         # A process that could not even begin its log counts as a gap too.

@@ -3,8 +3,8 @@
 A `CaseUsage` says, from the logs, how often each case was called and from which *site* (file and line). Its *gaps* are
 the calls that are missing from the logs.
 
-A case's `record` is the content of its file. That has an `Outcome`, which says how the call ended, what it returned and
-which inputs it changed. `format_node` turns an argument or a result from its JSON form into text.
+A case's `record` is the content of its file. That has a `CallOutcome`, which says how the call ended, what it returned
+and which inputs it changed. `format_node` turns an argument or a result from its JSON form into text.
 
 A gap `is_damage` if a log was damaged or lost. Among the printed fields, `state` has the frameworks' settings, `group`
 names a tensor that shares memory, `real` marks values that cannot be made up, and `traits` has flags such as `conj`.
@@ -25,7 +25,7 @@ from optrace.model.descriptor import INT32_LIMIT
 from optrace.model.elements import in_memory_order, resolve_conj_neg
 from optrace.model.errors import CaseError
 from optrace.model.nodes import format_node
-from optrace.model.record import Outcome, Tensor
+from optrace.model.record import CallOutcome, Tensor
 from optrace.replay.checking.verdict import verdict_on_unreadable
 from optrace.store.case import Case
 from optrace.store.log.call_log import open_call_logs
@@ -77,13 +77,13 @@ def _row_or_error(case: Case, usage: CaseUsage, errors: list[CaseError]) -> dict
 
 
 def _tensors_by_heading(case: Case) -> dict[str, dict[str, Tensor]]:
-    outcome = case.record.outcome or Outcome()
+    outcome = case.record.outcome or CallOutcome()
     return {"inputs": case.record.tensors, "changed": outcome.changed, "outputs": outcome.tensors}
 
 
 def _json_row(case: Case, usage: CaseUsage) -> dict[str, Any]:
     first_call = usage.first_call.get(case.id)
-    outcome = case.record.outcome or Outcome()
+    outcome = case.record.outcome or CallOutcome()
     row = {
         "op": case.op,
         "id": case.id,

@@ -4,8 +4,9 @@ A *family* is one way to derive calls, such as other sizes. A *try* is one deriv
 the kernel got. A *fault* is a wrong value, a write out of bounds, a crash or a hang. A *limit* is a valid call on which
 the kernel raises.
 
-A `Campaign` is the stress test of one op, and a `FamilyResult` is what one family found for that op. A `Plan` holds the
-options for running the kernel. A *tap* is a case that only records a value, and has nothing to run.
+An `OpStressTest` is the stress test of one op, and a `FamilyResult` is what one family found for that op. A
+`ReplayOptions` holds the options for running the kernel. A *tap* is a case that only records a value, and has nothing
+to run.
 """
 
 import sys
@@ -36,18 +37,18 @@ from optrace.cli.options import (
     Timeout,
 )
 from optrace.cli.output import format_count, print_json, print_table, say, stdout_reserved
-from optrace.cli.selection import Selection
-from optrace.diagnose.stress.campaign import Campaign
+from optrace.cli.selection import SelectedCases
+from optrace.diagnose.stress.campaign import OpStressTest
 from optrace.diagnose.stress.jobs.runner import InProcessRunner
 from optrace.diagnose.stress.many_ops import group_by_op, stress_in_workers
 from optrace.diagnose.stress.results import FamilyResult
 from optrace.diagnose.stress.saving import DEFAULT_FOLDER, save_faults
 from optrace.diagnose.stress.settings import DEFAULT_BUDGET, FAMILY_NAMES, StressSettings, parse_families
 from optrace.model.criteria import parse_criteria
-from optrace.model.scope import Scope
+from optrace.model.scope import ChosenCalls
 from optrace.replay.checking.verdict import Verdict, exit_status
 from optrace.replay.executor import Executor
-from optrace.replay.plan import DEFAULT_TIMEOUT, Plan
+from optrace.replay.options import DEFAULT_TIMEOUT, ReplayOptions
 from optrace.report.commands import options_of
 from optrace.report.junit import write_junit
 from optrace.report.overwriting import check_junit_path, check_page_path
@@ -86,7 +87,7 @@ def command(
     json: Json = False,
 ) -> None:
     """Judge a kernel on other sizes, layouts, values and sequences of calls than the recorded ones."""
-    plan = Plan(
+    replay_options = ReplayOptions(
         tuple(impl or ()),
         tuple(ref or ()),
         device,
@@ -101,12 +102,12 @@ def command(
         check_page_path(html)
     if junit_xml:
         check_junit_path(junit_xml)
-    selection = Selection(path, ops, run, scope=Scope.parse(steps, modules, ranks))
+    selection = SelectedCases(path, ops, run, scope=ChosenCalls.parse(steps, modules, ranks))
     cases_by_op = group_by_op(selection.runnable_cases())  # Taps are left out.
     results: list[FamilyResult] = []
     with stdout_reserved(json):  # With --json, whatever a kernel prints goes to stderr.
-        for op_results in _stress(cases_by_op, plan, settings, 0 if no_isolate else jobs):
-            save_faults(op_results, output, selection.path, plan, settings)
+        for op_results in _stress(cases_by_op, replay_options, settings, 0 if no_isolate else jobs):
+            save_faults(op_results, output, selection.path, replay_options, settings)
             if not json:
                 _print_faults(op_results)
             results += op_results
@@ -119,19 +120,21 @@ def command(
     if junit_xml:
         write_junit([_verdict_for_junit(result, strict) for result in results] + unreadable, junit_xml, strict=False)
     if html:
-        _write_page(html, results, selection, plan, settings, notes)
+        _write_page(html, results, selection, replay_options, settings, notes)
     has_failed = any(result.fails(strict) for result in results)
     raise Exit(1 if has_failed else exit_status([result.verdict for result in results] + unreadable))
 
 
-def _stress(ops: list[list[Case]], plan: Plan, settings: StressSettings, workers: int) -> Iterator[list[FamilyResult]]:
+def _stress(
+    ops: list[list[Case]], replay_options: ReplayOptions, settings: StressSettings, workers: int
+) -> Iterator[list[FamilyResult]]:
     """Yield the results of each op. With no workers, the kernels run in this process."""
     if not workers:
-        runner = InProcessRunner(Executor(plan))  # The executor imports the user's modules, and runs cases.
-        yield from (Campaign(cases, runner, settings).run() for cases in ops)
+        runner = InProcessRunner(Executor(replay_options))  # The executor imports the user's modules, and runs cases.
+        yield from (OpStressTest(cases, runner, settings).run() for cases in ops)
         return
     with _progress_bar(len(ops)) as report:
-        for results in stress_in_workers(ops, plan, settings, workers, on_try=lambda op: report(op, 0)):
+        for results in stress_in_workers(ops, replay_options, settings, workers, on_try=lambda op: report(op, 0)):
             report(results[0].op, 1)
             yield results
 
@@ -237,13 +240,13 @@ def _verdict_for_junit(result: FamilyResult, strict: bool) -> Verdict:
 def _write_page(
     file: Path,
     results: list[FamilyResult],
-    selection: Selection,
-    plan: Plan,
+    selection: SelectedCases,
+    replay_options: ReplayOptions,
     settings: StressSettings,
     notes: list[str],
 ) -> None:
     from optrace.cli.page import write_page_of_selection  # jinja2 is slow to import
 
     with stdout_reserved(True):  # The faults run once more, and what their kernels print goes to stderr.
-        rows = rows_of_stress(results, selection.path, plan, settings)
-    write_page_of_selection(file, "stress", rows, selection, options_of(plan), notes)
+        rows = rows_of_stress(results, selection.path, replay_options, settings)
+    write_page_of_selection(file, "stress", rows, selection, options_of(replay_options), notes)

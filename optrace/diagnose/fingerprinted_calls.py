@@ -11,12 +11,12 @@ from pathlib import Path
 
 import msgspec
 
-from optrace.diagnose.compact_calls import CompactCall, EventSignature
+from optrace.diagnose.compact_calls import CallWithoutTimes, EventSignature
 from optrace.diagnose.operands import CallOperands, Operand, operands_of_case, read_operands
 from optrace.model.dtypes import DTYPES
 from optrace.model.errors import CaseError, UsageError
 from optrace.model.fingerprints import ValueFingerprint, decode_fingerprints
-from optrace.model.record import FORMAT, Node, Outcome, Record, Tensor
+from optrace.model.record import FORMAT, CallOutcome, Node, Record, Tensor
 from optrace.runtime.fingerprints.reader import fingerprint_array
 from optrace.store.case import Case
 from optrace.store.log.tensor_summary import TensorSummary
@@ -25,7 +25,7 @@ from optrace.store.log.tensor_summary import TensorSummary
 _RETURNED_NUMBER = Tensor("float32")
 
 
-def read_fingerprinted(call: CompactCall) -> CallOperands | None:
+def read_fingerprinted(call: CallWithoutTimes) -> CallOperands | None:
     """Return the call's operands, each with its `fingerprint` and its `address` if the log has them.
 
     Return None if the call's case is missing. Raises `CaseError` if the case or the fingerprints are damaged.
@@ -67,7 +67,7 @@ def fingerprint_of(operand: Operand) -> ValueFingerprint | None:
     return fingerprint_array(values, DTYPES[operand.tensor.dtype if operand.tensor else values.dtype.name])
 
 
-def describe_operands(call: CompactCall) -> CallOperands | None:
+def describe_operands(call: CallWithoutTimes) -> CallOperands | None:
     """Return the call's operands without fingerprints, or None if its case is missing."""
     if call.event is not None:
         return _operands_of_event(call.event)
@@ -95,7 +95,7 @@ def _operands_of_event(event: EventSignature) -> CallOperands:
     except (msgspec.DecodeError, UsageError) as error:
         raise CaseError(f"its line in the log is damaged: {error}") from error
     arguments |= {name: {"tensor": name} for name in inputs}
-    outcome = Outcome([{"tensor": name} for name in outputs], outputs)
+    outcome = CallOutcome([{"tensor": name} for name in outputs], outputs)
     record = Record(FORMAT, event.op, kwargs=arguments, tensors=inputs, outcome=outcome)
     return operands_of_case(Case(record, Path(event.op), event.op))
 

@@ -19,7 +19,7 @@ from optrace.model.elements import Array, resolve_conj_neg
 from optrace.model.errors import CaseError
 from optrace.model.fingerprints import ValueFingerprint
 from optrace.model.nodes import format_node, leaves
-from optrace.model.record import Node, Outcome, Record, Tensor
+from optrace.model.record import CallOutcome, Node, Record, Tensor
 from optrace.store.case import Case
 from optrace.store.files import digest
 from optrace.store.log.logged_call import read_logged_case
@@ -111,7 +111,7 @@ def _output_trees(record: Record) -> dict[str, Node]:
 
     In that JSON, `{"tensor": "x"}` stands for the tensor named x.
     """
-    outcome = record.outcome or Outcome()  # how the call ended
+    outcome = record.outcome or CallOutcome()  # how the call ended
     # The results of such a call mean nothing. An allocation has no values, and a collective, such as an all-reduce,
     # returns before it has filled its buffers.
     if record.uninitialised:

@@ -1,9 +1,9 @@
-"""The `Outcome` (how the call ended) of a case whose file has only a flat list of outputs, like a prototxt."""
+"""The `CallOutcome` (how the call ended) of a case whose file has only a flat list of outputs, like a prototxt."""
 
-from optrace.model.record import Outcome, Tensor
+from optrace.model.record import CallOutcome, Tensor
 
 
-def flat_outcome(outputs: dict[str, Tensor], ignored: str | None = None) -> Outcome | None:
+def flat_outcome(outputs: dict[str, Tensor], ignored: str | None = None) -> CallOutcome | None:
     """Return the outcome of a call that returns these tensors: one alone, or several as a tuple.
 
     Return None if there are no outputs. `ignored` is the reason why the stored values of the outputs must not be used,
@@ -14,4 +14,4 @@ def flat_outcome(outputs: dict[str, Tensor], ignored: str | None = None) -> Outc
     # In a case's JSON, `{"tensor": "x"}` stands for the tensor named x.
     tensor_references = [{"tensor": name} for name in outputs]
     result = tensor_references[0] if len(tensor_references) == 1 else {"tuple": tensor_references}
-    return Outcome(result, outputs, ignored=ignored)
+    return CallOutcome(result, outputs, ignored=ignored)

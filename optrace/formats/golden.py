@@ -22,7 +22,7 @@ from msgspec.structs import replace
 
 from optrace.model.elements import Array, pack
 from optrace.model.errors import CaseError
-from optrace.model.record import Record, Tensor, Values
+from optrace.model.record import Record, StoredValues, Tensor
 from optrace.store.case import Case, map_tensors
 from optrace.store.case_file import read_text
 from optrace.store.files import create_file, digest, safe_name, unique_name
@@ -112,7 +112,7 @@ def with_golden(case: Case, root: Path, rank: int = 0) -> Case:
     hashes = manifest.xxh3 if manifest else {}
     # Each tensor's description is given the name and the hash of its file. The files are read only when needed.
     values = {
-        name: Values(file=file_name, xxh3=hashes.get(file_name), order="rows")
+        name: StoredValues(file=file_name, xxh3=hashes.get(file_name), order="rows")
         for name, file_name in _file_names(case.record, rank).items()
     }
     record = map_tensors(case.record, lambda name, tensor: replace(tensor, values=values[name]))

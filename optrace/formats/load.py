@@ -16,7 +16,7 @@ from optrace.formats.search import case_files as case_files
 from optrace.formats.spelling import list_ops, suggest_ops
 from optrace.formats.suite import read_suite
 from optrace.model.errors import CaseError, UsageError
-from optrace.model.mask import Mask, MaskLike
+from optrace.model.mask import MaskLike, OpMask
 from optrace.store.case import Case
 from optrace.store.case_file import UNFINISHED_SUFFIX, parse_record, read_text
 
@@ -43,7 +43,7 @@ def scan_files(paths: Iterable[Path], ops: MaskLike = None) -> Iterator[Case | C
     An entry of the mask that looks like a misspelling of an op also gives an error, since that op was meant to be
     selected. Raises `UsageError` at the end if there was nothing to yield.
     """
-    mask = Mask(ops)
+    mask = OpMask(ops)
     is_selected = cache(mask.__contains__)  # many cases share one op
     seen_ops = set()
     has_yielded = False
@@ -61,7 +61,7 @@ def scan_files(paths: Iterable[Path], ops: MaskLike = None) -> Iterator[Case | C
         yield CaseError(f"no case matches {entry!r}{suggestion}")
 
 
-def _suggestions_for_misspelt_entries(mask: Mask, ops: set[str]) -> dict[str, str]:
+def _suggestions_for_misspelt_entries(mask: OpMask, ops: set[str]) -> dict[str, str]:
     """Return a "did you mean" clause for each entry that matches no op, but resembles one that is not selected."""
     left_out = [op for op in ops if op not in mask]
     suggestion_by_entry = {entry: suggest_ops(entry, left_out) for entry in mask.unmatched(ops)}

@@ -3,9 +3,10 @@
 A *live* tensor is a framework's own object, and a `Tensor` is only its description. A signature describes a call's
 inputs, or its outputs, without their values. A *pool* is a large tensor of which a call touches only some rows.
 
-A case's `record` is its content, and its `Outcome` is what the call gave. `Values` says where a tensor's values are, or
-why they are omitted; `tensor.encoded` gives it. A pool's description has `rows` set, and `row_indices` if those are
-known. An `ArgumentWalk` collects the tensors in nested values, and `signature.pick` drops the repeats from such a list.
+A case's `record` is its content, and its `CallOutcome` is what the call gave. `StoredValues` says where a tensor's
+values are, or why they are omitted; `tensor.encoded` gives it. A pool's description has `rows` set, and `row_indices`
+if those are known. An `ArgumentWalk` collects the tensors in nested values, and `signature.pick` drops the repeats from
+such a list.
 """
 
 from collections.abc import Mapping
@@ -17,14 +18,14 @@ from msgspec.structs import replace
 
 from optrace.live.live_call import DescribedInputs
 from optrace.model.elements import Array
-from optrace.model.record import Outcome, Tensor, Values
+from optrace.model.record import CallOutcome, StoredValues, Tensor
 from optrace.recording.signature.signatures import OutputSignature, Signature
 from optrace.runtime import adapters
 from optrace.runtime.flatten import ArgumentWalk
 from optrace.runtime.rows.live import read_elements
 from optrace.store.case import Case
 
-_WRITE_ONLY = Values(omitted="the op only writes it")
+_WRITE_ONLY = StoredValues(omitted="the op only writes it")
 
 
 @dataclass
@@ -62,7 +63,7 @@ def _values_of_output(live: Any, tensor: Tensor) -> Any:
 class _LiveValues:
     """The source of a case's values that reads each from a live tensor, only when it is asked for."""
 
-    tensors: list[Any]  # The `file` of a description's `Values` is an index into this list.
+    tensors: list[Any]  # The `file` of a description's `StoredValues` is an index into this list.
 
     def read(self, case_path: Path, name: str, tensor: Tensor) -> Array | None:
         index = tensor.encoded.file
@@ -74,18 +75,18 @@ class _LiveValues:
     def add(self, tensor: Tensor, live: Any) -> Tensor:
         """Return the description with values, which will be read from this live tensor."""
         if tensor.unsupported:
-            return replace(tensor, values=Values(omitted=f"it is {tensor.unsupported}"))
+            return replace(tensor, values=StoredValues(omitted=f"it is {tensor.unsupported}"))
         if tensor.rows is not None and tensor.row_indices is None:
-            return replace(tensor, values=Values(omitted="it is not known which of its rows the call touches"))
+            return replace(tensor, values=StoredValues(omitted="it is not known which of its rows the call touches"))
         self.tensors.append(live)
-        return replace(tensor, values=Values(file=str(len(self.tensors) - 1)))
+        return replace(tensor, values=StoredValues(file=str(len(self.tensors) - 1)))
 
 
 def case_without_values(signature: Signature) -> Case:
     """Return the unfinished case of a call whose values can no longer be read, since its device has faulted."""
-    lost = Values(omitted="the device faulted")
+    lost = StoredValues(omitted="the device faulted")
     tensors = {name: replace(tensor, values=lost) for name, tensor in signature.tensors.items()}
-    record = replace(signature.record, tensors=tensors, outcome=Outcome(unfinished=True))
+    record = replace(signature.record, tensors=tensors, outcome=CallOutcome(unfinished=True))
     return Case(record, Path(record.op), record.op)
 
 
@@ -102,7 +103,7 @@ def make_case(inputs: DescribedInputs, before: list[Any], outputs: CallOutputs |
     for (name, tensor), live in zip(signature.tensors.items(), before, strict=True):
         tensors[name] = replace(tensor, values=_WRITE_ONLY) if tensor.role == "out" else source.add(tensor, live)
     if isinstance(outputs, str):
-        outcome = Outcome(raised=outputs)
+        outcome = CallOutcome(raised=outputs)
     else:
         outcome = _describe_outcome(inputs, outputs, changed, source)
     record = replace(signature.record, tensors=tensors, outcome=outcome)
@@ -111,7 +112,7 @@ def make_case(inputs: DescribedInputs, before: list[Any], outputs: CallOutputs |
 
 def _describe_outcome(
     inputs: DescribedInputs, outputs: CallOutputs, changed: dict[int, Any], source: _LiveValues
-) -> Outcome:
+) -> CallOutcome:
     described = outputs.signature.outcome
     new_tensors = zip(described.tensors.items(), outputs.tensors, strict=True)
     named_inputs = list(inputs.signature.tensors.items())

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optrace.metrics.default.evidence import Evidence
+from optrace.metrics.default.evidence import ExtraResults
 from optrace.metrics.default.tile_score import score_tile
 from optrace.metrics.tiles import ArrayPair, Window
 from optrace.model.elements import Array
@@ -38,7 +38,9 @@ def error_map(actual: Array, expected: Array, *, dtype: str | None = None, preci
     if actual.shape != expected.shape:
         raise UsageError(f"cannot map shape {list(actual.shape)} against {list(expected.shape)}")
     pair = ArrayPair(actual, expected, dtype)
-    evidence = Evidence(precise) if pair.fits(precise) else None  # It is used only if it has the right shape and kind.
+    evidence = (
+        ExtraResults(precise) if pair.fits(precise) else None
+    )  # It is used only if it has the right shape and kind.
     height, width = _matrix_shape(pair.actual.shape)
     grid_height, grid_width = min(height, _GRID_ROWS), min(width, _GRID_COLUMNS)
     grid = np.zeros((grid_height, grid_width))

@@ -11,8 +11,8 @@ The *expected* result is a reference's or, without one, the recorded result. It 
 
 Without a reference, the kernel is probed in place of the last four steps.
 
-A `Comparison` is true on a pass. A `Nudge` is one change of the inputs. `Evidence` holds the results of steps 2 to 4,
-and the recorded one.
+A `Comparison` is true on a pass. An `InputNudge` is one change of the inputs. `ExtraResults` holds the results of steps
+2 to 4, and the recorded one.
 
 An `ArrayPair` has the whole actual and expected arrays. Its `dtype` is that of the result, and its `precision` is that
 dtype or a coarser one that the case allows.
@@ -27,8 +27,8 @@ import numpy as np
 
 from optrace.metrics.arithmetic import PLAIN_ARITHMETIC, Arithmetic
 from optrace.metrics.comparison import Comparison
-from optrace.metrics.default.evidence import Evidence
-from optrace.metrics.default.nudges import LARGE_NUDGES, SMALL_NUDGES, Nudge, NudgedResults, is_sum_of_products
+from optrace.metrics.default.evidence import ExtraResults
+from optrace.metrics.default.nudges import LARGE_NUDGES, SMALL_NUDGES, InputNudge, NudgedResults, is_sum_of_products
 from optrace.metrics.default.probes import UNCHANGED, probe_nudges
 from optrace.metrics.default.scale import spread_sample
 from optrace.metrics.default.simulation.runs import is_far_off, simulate, simulation_nudges
@@ -58,7 +58,7 @@ _EPS_OF_ROUNDING_IN_16_BITS = 8
 _EPS_OF_ROUNDING_IN_WIDER_FLOATS = 2048
 
 # Returns the reference's result in double precision, from inputs with this nudge or none. None if it cannot be had.
-PreciseResult: TypeAlias = Callable[[Nudge | None], Array | None]
+PreciseResult: TypeAlias = Callable[[InputNudge | None], Array | None]
 
 
 class OutputContext(NamedTuple):
@@ -163,7 +163,7 @@ def _judge_by_evidence(pair: ArrayPair, context: OutputContext) -> Comparison | 
     if not pair.fits(precise):  # It is None, or has another shape or kind.
         return None
     recorded = context.recorded_result()
-    evidence = Evidence(precise, recorded if pair.fits(recorded) else None)
+    evidence = ExtraResults(precise, recorded if pair.fits(recorded) else None)
     comparison = judge_pair(pair, None, evidence)
     if _could_nudges_change(comparison, pair) and (nudged := _nudged_results(pair, context, nudges)):
         evidence = replace(evidence, nudged=nudged)
@@ -177,7 +177,7 @@ def _judge_by_evidence(pair: ArrayPair, context: OutputContext) -> Comparison | 
     return comparison
 
 
-def _is_worth_simulating(pair: ArrayPair, evidence: Evidence) -> bool:
+def _is_worth_simulating(pair: ArrayPair, evidence: ExtraResults) -> bool:
     """Return whether the op has intermediate values whose rounding to the result's dtype could explain its errors."""
     # `may_sum_coarsely` says that the case allows running sums in 16 bits.
     if pair.precision != pair.dtype or pair.may_sum_coarsely or not _can_be_probed(pair.dtype, pair.actual.size):
@@ -185,7 +185,7 @@ def _is_worth_simulating(pair: ArrayPair, evidence: Evidence) -> bool:
     return not is_sum_of_products(evidence.nudged) and not is_far_off(pair.actual, evidence.precise)
 
 
-def _is_noisier(comparison: Comparison, pair: ArrayPair, evidence: Evidence) -> bool:
+def _is_noisier(comparison: Comparison, pair: ArrayPair, evidence: ExtraResults) -> bool:
     """Return whether the result has clearly more error than another one of its own precision.
 
     The metric `noise_ratio` is the result's error divided by the trusted result's.
@@ -204,7 +204,7 @@ def _could_nudges_change(comparison: Comparison, pair: ArrayPair) -> bool:
     return not accumulates_in(pair.precision) and comparison.metrics.get("noise_ratio", 0) > _SUSPECT_FROM
 
 
-def _nudged_results(pair: ArrayPair, context: OutputContext, nudges: tuple[Nudge, ...]) -> NudgedResults:
+def _nudged_results(pair: ArrayPair, context: OutputContext, nudges: tuple[InputNudge, ...]) -> NudgedResults:
     """Return the results of the nudges, or nothing if one of the small ones gives no result."""
     results = {}
     for nudge in nudges:
@@ -216,7 +216,7 @@ def _nudged_results(pair: ArrayPair, context: OutputContext, nudges: tuple[Nudge
     return results
 
 
-def nudges_for(dtype: DType, element_count: int) -> tuple[Nudge, ...]:
+def nudges_for(dtype: DType, element_count: int) -> tuple[InputNudge, ...]:
     """Return the nudges that `judge_with_escalation` may ask of a reference, for an output of this dtype and size."""
     probes = probe_nudges(dtype) + simulation_nudges(dtype) if _can_be_probed(dtype, element_count) else ()
     return _first_nudges(dtype, element_count) + tuple(nudge for nudge in probes if nudge != UNCHANGED)
@@ -227,7 +227,7 @@ def _can_be_probed(dtype: DType, element_count: int) -> bool:
     return dtype.inexact and dtype.size >= 2 and element_count <= _MOST_PROBED_ELEMENTS
 
 
-def _first_nudges(dtype: DType, element_count: int) -> tuple[Nudge, ...]:
+def _first_nudges(dtype: DType, element_count: int) -> tuple[InputNudge, ...]:
     """Return the nudges of step 3 for an output. An index, a flag or a huge output gets none."""
     is_index_or_flag = not dtype.inexact and (dtype.kind == "bool" or dtype.size == 8)
     if is_index_or_flag or element_count > _MOST_NUDGED_ELEMENTS:

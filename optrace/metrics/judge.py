@@ -1,8 +1,8 @@
 """Judging an actual array against an expected one.
 
 *Criteria* are metrics with thresholds, such as `diff1=3e-3`. The *default criterion* needs none: it allows the error
-that rounding can explain. `Evidence` holds other results of the op, such as one from float64 inputs.
-`Probes` holds its results on changed inputs.
+that rounding can explain. `ExtraResults` holds other results of the op, such as one from float64 inputs.
+`ProbeOutputs` holds its results on changed inputs.
 
 Expected values are *weak* if a kernel that computes nothing could match them: they are empty, or all zeros and NaN.
 A *step* is the distance between neighbouring values of a dtype. A `Comparison` is true on a pass.
@@ -13,8 +13,8 @@ import numpy as np
 from optrace.metrics.arithmetic import PLAIN_ARITHMETIC, Arithmetic
 from optrace.metrics.comparison import Comparison
 from optrace.metrics.default.criterion import judge_default
-from optrace.metrics.default.evidence import Evidence
-from optrace.metrics.default.probes import Probes
+from optrace.metrics.default.evidence import ExtraResults
+from optrace.metrics.default.probes import ProbeOutputs
 from optrace.metrics.explicit import judge_explicit
 from optrace.metrics.rounding import dtype_of
 from optrace.metrics.tiles import ArrayPair
@@ -48,11 +48,11 @@ def judge(
         return Comparison(True, {"max_abs_error": max_error, "bad_elements": 0.0})
     pair = ArrayPair(actual, expected, dtype, arithmetic)
     # A `precise` that is None, or has another shape or kind, is not used.
-    return judge_pair(pair, criteria, Evidence(precise) if pair.fits(precise) else None)
+    return judge_pair(pair, criteria, ExtraResults(precise) if pair.fits(precise) else None)
 
 
 def judge_pair(
-    pair: ArrayPair, criteria: Criteria | None, evidence: Evidence | None, probes: Probes | None = None
+    pair: ArrayPair, criteria: Criteria | None, evidence: ExtraResults | None, probes: ProbeOutputs | None = None
 ) -> Comparison:
     """Compare the pair's `actual` array with its `expected` one. Only the default criterion uses evidence or probes."""
     with np.errstate(all="ignore"):
@@ -94,7 +94,7 @@ def is_nonzero_number(value: complex) -> bool:
 
 
 def _apply_criteria(
-    pair: ArrayPair, criteria: Criteria, evidence: Evidence | None, probes: Probes | None
+    pair: ArrayPair, criteria: Criteria, evidence: ExtraResults | None, probes: ProbeOutputs | None
 ) -> tuple[dict[str, float], str]:
     """Return the metrics, and the reason for failure, which is empty on a pass."""
     if any(not name.endswith(IMAGINARY) for name in criteria):

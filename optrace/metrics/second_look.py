@@ -1,8 +1,8 @@
 """A second look at a result that has failed, for errors that come from values hidden inside the op.
 
-The op is *probed*: it runs again on changed inputs. A `Nudge` is one such change, and `Probes` has the op's result for
-each nudge. The nudge `UNCHANGED` leaves the inputs as they are. `Evidence` holds the reference's results from float64
-inputs. Where there are none, the kernel itself is probed, and that excuses less.
+The op is *probed*: it runs again on changed inputs. An `InputNudge` is one such change, and `ProbeOutputs` has the op's
+result for each nudge. The nudge `UNCHANGED` leaves the inputs as they are. `ExtraResults` holds the reference's results
+from float64 inputs. Where there are none, the kernel itself is probed, and that excuses less.
 
 An `ArrayPair` has the whole actual and expected arrays. Its `dtype` is that of the result, and its `precision` is that
 dtype or a coarser one that the case allows.
@@ -15,9 +15,9 @@ from typing import TypeAlias
 import numpy as np
 
 from optrace.metrics.comparison import Comparison
-from optrace.metrics.default.evidence import Evidence
-from optrace.metrics.default.nudges import Nudge, is_sum_of_products
-from optrace.metrics.default.probes import UNCHANGED, Probes, probe_nudges
+from optrace.metrics.default.evidence import ExtraResults
+from optrace.metrics.default.nudges import InputNudge, is_sum_of_products
+from optrace.metrics.default.probes import UNCHANGED, ProbeOutputs, probe_nudges
 from optrace.metrics.default.scale import unmasked_sizes
 from optrace.metrics.default.simulation.runs import is_far_off
 from optrace.metrics.default.tolerance import limits_of
@@ -26,7 +26,7 @@ from optrace.metrics.tiles import ArrayPair
 from optrace.model.elements import Array
 
 # Returns one output of a function on changed inputs, or None if the function gives none.
-ChangedResult: TypeAlias = Callable[[Nudge], Array | None]
+ChangedResult: TypeAlias = Callable[[InputNudge], Array | None]
 
 _MOST_PURE_NOISE = 0.5  # as a share of the error that is allowed for the largest value among the call's outputs
 
@@ -37,7 +37,7 @@ _BY_KERNEL = (
 )
 
 
-def judge_by_probing_reference(pair: ArrayPair, evidence: Evidence, in_double: ChangedResult) -> Comparison | None:
+def judge_by_probing_reference(pair: ArrayPair, evidence: ExtraResults, in_double: ChangedResult) -> Comparison | None:
     """Judge again after probing the reference, which `in_double` runs in float64. Return None if that cannot help."""
     # An op that only sums products, as a matmul does, hides no values.
     if is_sum_of_products(evidence.nudged) or is_far_off(pair.actual, evidence.precise):
@@ -69,7 +69,7 @@ def largest_computed_size(values: Array) -> float:
         return max((float(unmasked_sizes(part, pair.dtype).max()) for part in finite_parts), default=0.0)
 
 
-def _probe(pair: ArrayPair, result_of: ChangedResult) -> Probes | None:
+def _probe(pair: ArrayPair, result_of: ChangedResult) -> ProbeOutputs | None:
     """Run a function for each nudge. Return None if a result is missing, or has another shape or kind."""
     results = {}
     for nudge in probe_nudges(pair.precision):
@@ -77,10 +77,10 @@ def _probe(pair: ArrayPair, result_of: ChangedResult) -> Probes | None:
         if not pair.fits(result):
             return None
         results[nudge] = result
-    return Probes(results, pair.precision)
+    return ProbeOutputs(results, pair.precision)
 
 
-def _is_only_noise(pair: ArrayPair, probes: Probes, largest_output: float) -> bool:
+def _is_only_noise(pair: ArrayPair, probes: ProbeOutputs, largest_output: float) -> bool:
     """Return whether both results are what rounding leaves of an output that is zero in theory.
 
     Such a result is tiny beside the other outputs, and changes wholly when the inputs change a little. Unlike what a

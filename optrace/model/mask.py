@@ -46,7 +46,7 @@ class MaskChoice(NamedTuple):
     by_name: bool = False  # its entry is a name, and not a pattern
 
 
-class Mask:
+class OpMask:
     """A parsed mask. `op in mask` tells whether it selects the op."""
 
     def __init__(self, ops: MaskLike = None) -> None:

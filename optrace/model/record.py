@@ -29,7 +29,7 @@ Trait: TypeAlias = Literal[
 Order: TypeAlias = Literal["memory", "rows", "span"]
 
 
-class Values(CaseStruct, frozen=True):
+class StoredValues(CaseStruct, frozen=True):
     """A tensor's values as `numbers`, as `hex` text or in a `file`, or else the reason why they were `omitted`."""
 
     numbers: Any = None  # always row-major
@@ -69,7 +69,7 @@ class Tensor(Descriptor, frozen=True):
     distribution: Distribution | None = None  # how to generate the values if they are not stored
     criteria: Criteria | None = None
     unsupported: str | None = None  # why no tensor like it can be built
-    values: Values | list[Any] | None = None  # a bare list is short for `numbers`
+    values: StoredValues | list[Any] | None = None  # a bare list is short for `numbers`
     rows: Rows | None = None  # if this has indices, then `values` has only those rows
 
     @property
@@ -89,24 +89,24 @@ class Tensor(Descriptor, frozen=True):
         return replace(self, shape=shape, strides=None, stride_unit=None, rows=None)
 
     @property
-    def encoded(self) -> Values:
-        """The field `values` as a `Values`, also where it is a bare list or None."""
+    def encoded(self) -> StoredValues:
+        """The field `values` as a `StoredValues`, also where it is a bare list or None."""
         if isinstance(self.values, list):
-            return Values(numbers=self.values)
+            return StoredValues(numbers=self.values)
         return self.values or _NOT_GIVEN
 
     @property
     def has_values(self) -> bool:
         values = self.values
-        if not isinstance(values, Values):
+        if not isinstance(values, StoredValues):
             return values is not None
         return values.hex is not None or values.file is not None or values.numbers is not None
 
 
-_NOT_GIVEN = Values(omitted="the case gives none")
+_NOT_GIVEN = StoredValues(omitted="the case gives none")
 
 
-class Outcome(CaseStruct, frozen=True):
+class CallOutcome(CaseStruct, frozen=True):
     """How the call ended."""
 
     result: Node = None
@@ -143,7 +143,7 @@ class Record(CaseStruct, frozen=True):
     world_size: int = 0  # how many ranks run a collective case, each with tensors like these; else 0
     meta: dict[str, Any] = field(default_factory=dict)
     tensors: dict[str, Tensor] = field(default_factory=dict)
-    outcome: Outcome | None = None
+    outcome: CallOutcome | None = None
 
     def __post_init__(self) -> None:
         if self.criteria:

@@ -2,8 +2,8 @@
 
 An observer is told when each call begins and ends, and writes it down. A session has the settings and the observers of
 the process, or of one `capture` block. A hook is an adapter's code that sees all the ops of one framework. A session
-may also have an interceptor, which gets the calls themselves, and may change the function that one runs. An `OpenCall`
-is a call that the observers are recording.
+may also have an interceptor, which gets the calls themselves, and may change the function that one runs. A
+`RunningCall` is a call that the observers are recording.
 
 No failure inside optrace gets past this module into the program. The program's signal handlers wait while `_enter`
 and `leave` run, so an exception that is caught there is never the program's own. `runs_in` marks them for
@@ -29,7 +29,7 @@ from optrace.runtime.layers import TapOp, counts_as_outermost
 
 if TYPE_CHECKING:
     from optrace.recording.observers.interceptor import Interception
-    from optrace.recording.observers.open_call import OpenCall
+    from optrace.recording.observers.running_call import RunningCall
 
 _NO_BLOCK: Any = object()  # stands for the block's session in a thread or task that has entered no `capture` block
 
@@ -45,7 +45,7 @@ class StackFrame:
 
     op: Op | None  # None for a step of a generator
     parent: StackFrame | None
-    call: OpenCall | None  # None if this call is not being recorded
+    call: RunningCall | None  # None if this call is not being recorded
     interception: Interception | None  # None unless the session's interceptor awaits the end of this call
     recorded_number: int | None  # the number of this call, or else of the nearest recorded call around it
     is_inside_optrace: bool  # while it is set, any op that runs was called by optrace and not by the program

@@ -13,7 +13,7 @@ import threading
 from typing import TYPE_CHECKING, Any, TypeAlias
 from weakref import WeakSet
 
-from optrace.model.mask import Mask, MaskChoice
+from optrace.model.mask import MaskChoice, OpMask
 from optrace.model.op import Op
 from optrace.recording import identity, notices, shared_tally
 from optrace.recording.choosing.counter import StepSource
@@ -29,7 +29,7 @@ from optrace.runtime import stack
 
 if TYPE_CHECKING:
     from optrace.recording.observers.group import ObserverGroup
-    from optrace.recording.observers.open_call import CallObserver
+    from optrace.recording.observers.running_call import CallObserver
 
 ExtraObserver: TypeAlias = "CallObserver[Any] | CallInterceptor"
 
@@ -55,7 +55,7 @@ class Session:
         self.is_active = bool(settings.mode or extra_observers)
         self.choices: dict[str, MaskChoice] = {}  # the results of `choose`, by op name
         self.observers: ObserverGroup | None = None  # None until `load_observers` is called
-        self._mask = Mask(settings.ops)
+        self._mask = OpMask(settings.ops)
         self._compiled_ops: set[str] = set()  # the ops that `note_compiled_op` has reported
         self._lock = threading.Lock()
         _sessions.add(self)

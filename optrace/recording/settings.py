@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from optrace.model.errors import UsageError
-from optrace.model.mask import Mask
-from optrace.model.scope import Scope
+from optrace.model.mask import OpMask
+from optrace.model.scope import ChosenCalls
 from optrace.model.scope.modules import ModuleChoice, ModulesLike
 from optrace.model.scope.numbers import NumberChoice, NumbersLike, checked_numbers
 
@@ -62,9 +62,11 @@ class Settings:
         return os.path.join(self.dir, "gen_case")
 
     @property
-    def scope(self) -> Scope:
+    def scope(self) -> ChosenCalls:
         """The chosen steps, modules and ranks, parsed."""
-        return Scope(NumberChoice(self.steps, "step"), ModuleChoice(self.modules), NumberChoice(self.ranks, "rank"))
+        return ChosenCalls(
+            NumberChoice(self.steps, "step"), ModuleChoice(self.modules), NumberChoice(self.ranks, "rank")
+        )
 
     @property
     def writes_cases(self) -> bool:
@@ -81,7 +83,7 @@ def checked_mode(mode: object) -> int:
 
 def checked_mask(ops: str) -> str:
     """Return the text of a mask unchanged. Raises `UsageError` if it is not a valid one."""
-    Mask(ops)
+    OpMask(ops)
     return ops
 
 

@@ -12,7 +12,7 @@ from collections import Counter
 from contextlib import suppress
 
 from optrace.model.errors import did_you_mean
-from optrace.model.mask import Mask
+from optrace.model.mask import OpMask
 from optrace.recording import identity, notices, shared_tally
 from optrace.recording.choosing.notes import describe_scope, has_choices
 from optrace.recording.choosing.steps import forget_count
@@ -95,7 +95,7 @@ def _lines_on_unused_options() -> list[str]:
     """Return a line for each entry of the op list (the mask), each `--patch` and each `--hook` that had no effect."""
     ops = set(tally.facts("called op"))
     lines = []
-    for name in dict.fromkeys(name for mask in tally.facts("mask") for name in Mask(mask).unmatched(ops)):
+    for name in dict.fromkeys(name for mask in tally.facts("mask") for name in OpMask(mask).unmatched(ops)):
         if name != "all":
             lines.append(f"the mask entry {name!r} matched no op{did_you_mean(name, ops)}")
     for target in _unused_patches():

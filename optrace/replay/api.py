@@ -1,7 +1,7 @@
 """`optrace.check` and `optrace.compare`, for tests that users write themselves.
 
-A `Plan` holds the options, and an `Executor` runs a case with them in this process. An `Observation` holds the values
-that one call gave.
+A `ReplayOptions` holds the options, and an `Executor` runs a case with them in this process. An `ObservedCall` holds
+the values that one call gave.
 """
 
 from collections.abc import Mapping
@@ -12,11 +12,11 @@ from optrace.model.errors import CaseError, UsageError
 from optrace.replay.binding.lookup import SingleFunction
 from optrace.replay.calling.observing import observe_result
 from optrace.replay.checking.judging import judge_results
-from optrace.replay.checking.observation import Observation
+from optrace.replay.checking.observation import ObservedCall
 from optrace.replay.checking.values import JudgingRules
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.executor import Executor
-from optrace.replay.plan import FLOAT64_REFERENCE, Plan
+from optrace.replay.options import FLOAT64_REFERENCE, ReplayOptions
 from optrace.store.case import Case
 
 
@@ -50,7 +50,7 @@ def executor_for_functions(
     is_ref_named = isinstance(ref, str)
     if is_ref_named and ref != FLOAT64_REFERENCE:
         raise UsageError(f"ref must be a function or {FLOAT64_REFERENCE!r}, not {ref!r}")
-    plan = Plan(
+    options = ReplayOptions(
         ref=(ref,) if is_ref_named else (),
         device=str(device) if device else None,
         compile=compile,
@@ -60,7 +60,7 @@ def executor_for_functions(
     # A `SingleFunction` offers one function as the implementation of every op.
     kernels = None if impl is None else SingleFunction(impl)
     references = None if ref is None or is_ref_named else SingleFunction(ref)
-    return Executor(plan, kernels=kernels, references=references)
+    return Executor(options, kernels=kernels, references=references)
 
 
 def compare(actual: Any, expected: Any, criteria: str | Mapping[str, float] | None = None) -> Verdict:
@@ -69,4 +69,4 @@ def compare(actual: Any, expected: Any, criteria: str | Mapping[str, float] | No
     rules = JudgingRules(
         parse_criteria(criteria), how_to_be_precise="check a case with ref=, which optrace replay calls --ref"
     )
-    return judge_results(Observation(observe_result(actual)), Observation(observe_result(expected)), rules)
+    return judge_results(ObservedCall(observe_result(actual)), ObservedCall(observe_result(expected)), rules)

@@ -1,8 +1,8 @@
 """Assessing what a kernel did on a case: finding out what was expected, and judging the kernel by that.
 
-An `Observation` holds all that one call returned or changed. The *recording* is the observation that the case stores,
-and a *precise* one comes from running the reference on float64 inputs. A `Mismatch` is a failure that is found before
-values are compared. The status `ran` means that the kernel returned, but nothing showed whether it is right.
+An `ObservedCall` holds all that one call returned or changed. The *recording* is the observation that the case stores,
+and a *precise* one comes from running the reference on float64 inputs. A `FormMismatch` is a failure that is found
+before values are compared. The status `ran` means that the kernel returned, but nothing showed whether it is right.
 
 A case's `record` is its content. It *has exact inputs* if their values can be rebuilt, so that the recorded results
 still apply. A *flat* case came from a format that has no signature, only lists of inputs and outputs. A *built-in*
@@ -28,8 +28,8 @@ from optrace.replay.case_evidence import CaseEvidence
 from optrace.replay.checking import judging
 from optrace.replay.checking.form import is_wholly_unwritten
 from optrace.replay.checking.identical import is_identical_call
-from optrace.replay.checking.matching import Mismatch, match_results
-from optrace.replay.checking.observation import CallInputs, Observation
+from optrace.replay.checking.matching import FormMismatch, match_results
+from optrace.replay.checking.observation import CallInputs, ObservedCall
 from optrace.replay.checking.overwrites import (
     is_known_to_be_read_only,
     optional_changes,
@@ -47,7 +47,7 @@ from optrace.replay.op_knowledge import (
     promises_new_tensors,
     with_equivalent_answers,
 )
-from optrace.replay.plan import Plan
+from optrace.replay.options import ReplayOptions
 from optrace.replay.reference import Reference, ReferenceRefuses
 from optrace.runtime.layers import kind_of
 from optrace.store.case import Case
@@ -71,17 +71,17 @@ class Assessment:
     case: Case
     kernel: Implementation
     reference: Reference | None
-    plan: Plan  # the user's options
+    options: ReplayOptions  # the user's options
     evidence: CaseEvidence  # makes other observations of the call, such as precise ones, when they are asked for
     judge_arrays: ArrayJudge  # compares the values of one output with the expected ones
-    run_kernel_again: Callable[[], Observation]  # A random result is drawn several times.
+    run_kernel_again: Callable[[], ObservedCall]  # A random result is drawn several times.
     launch_dtypes: set[str]  # the lower precisions, such as TF32, that launched kernels were seen to use
 
-    def verdict(self, actual: Observation) -> Verdict:
+    def verdict(self, actual: ObservedCall) -> Verdict:
         """Return the verdict on what the kernel did. Raises `Unsupported` if the reference declines the case."""
         try:
             verdict = self._judge(actual)
-        except Mismatch as mismatch:
+        except FormMismatch as mismatch:
             return mismatch.verdict
         return Verdict("ran", _SUMS_COARSELY) if self._is_known_imprecision(verdict) else verdict
 
@@ -89,11 +89,13 @@ class Assessment:
         """Return whether a built-in op has failed only as its CPU kernel is known to, in a healthy program too."""
         if verdict.cause != "values" or not math.isfinite(verdict.metrics.get("max_abs_error", math.inf)):
             return False
-        is_frameworks_kernel = self.kernel.is_builtin and not self.plan.compile
+        is_frameworks_kernel = self.kernel.is_builtin and not self.options.compile
         has_reference = self.reference is not None
-        return is_frameworks_kernel and has_reference and is_known_to_sum_coarsely(self.case.record, self.plan.device)
+        return (
+            is_frameworks_kernel and has_reference and is_known_to_sum_coarsely(self.case.record, self.options.device)
+        )
 
-    def _judge(self, actual: Observation) -> Verdict:
+    def _judge(self, actual: ObservedCall) -> Verdict:
         record = self.case.record
         # Clobbered inputs are those that the kernel may overwrite, so changes to them are left out.
         actual = without_clobbered_inputs(actual, self._clobbered)
@@ -118,10 +120,10 @@ class Assessment:
     def _uses_only_the_default_criterion(self) -> bool:
         """Return whether the result is neither random nor uninitialised, and nobody gave thresholds for its errors."""
         record = self.case.record
-        has_criteria = self.plan.criteria or self.kernel.criteria or record.criteria
+        has_criteria = self.options.criteria or self.kernel.criteria or record.criteria
         return not (has_criteria or record.random or record.uninitialised)
 
-    def _judge_values(self, actual: Observation, recording: Observation | None) -> Verdict:
+    def _judge_values(self, actual: ObservedCall, recording: ObservedCall | None) -> Verdict:
         record = self.case.record
         if record.random:
             return self._judge_random_result(actual, recording)
@@ -133,14 +135,14 @@ class Assessment:
         judging.check_all_written(actual, self._rules())
         return Verdict("ran", f"{_WHY_NO_OUTPUTS[record.status]}; pass --ref to compare values")
 
-    def _judge_form(self, actual: Observation, recording: Observation) -> Verdict | None:
+    def _judge_form(self, actual: ObservedCall, recording: ObservedCall) -> Verdict | None:
         """Return a verdict if the result's structure, dtypes or shapes settle the case.
 
         They are compared with the recording's even if there is a reference, since that may return wider dtypes.
         """
         try:
             judging.check_form(actual, recording)
-        except Mismatch as mismatch:
+        except FormMismatch as mismatch:
             # On inputs other than the recorded ones, an op such as `nonzero` rightly returns another shape.
             may_depend_on_values = not self.case.record.has_exact_inputs and mismatch.verdict.cause != "dtype"
             if may_depend_on_values and self.reference:
@@ -150,11 +152,11 @@ class Assessment:
             return mismatch.verdict
         return None
 
-    def _review_layout(self, actual: Observation, recording: Observation, verdict: Verdict) -> Verdict:
+    def _review_layout(self, actual: ObservedCall, recording: ObservedCall, verdict: Verdict) -> Verdict:
         """Fail a result that breaks a promise of the op by aliasing an input. Add notes on other changes of layout."""
         try:
             matches = match_results(actual, recording)
-        except Mismatch:  # The number of results depends on values.
+        except FormMismatch:  # The number of results depends on values.
             return verdict
         aliases = list(find_new_aliases(matches, self.case.record, self._clobbered))
         if aliases and promises_new_tensors(self.case.op):
@@ -163,7 +165,7 @@ class Assessment:
             verdict.notes += [*aliases, *find_other_strides(matches)]
         return verdict
 
-    def _judge_random_result(self, actual: Observation, recording: Observation | None) -> Verdict:
+    def _judge_random_result(self, actual: ObservedCall, recording: ObservedCall | None) -> Verdict:
         """Judge a random result by a few statistics. They can fail it, but are too weak to pass it."""
         judging.check_all_written(actual, self._rules())
         undecided = Verdict("ran", "its result is random", cause="random")
@@ -185,7 +187,7 @@ class Assessment:
             return Verdict("error", f"on a repeated call: {error}", origin=error.origin)
         return undecided if failure is None else failure
 
-    def _judge_by_recording(self, actual: Observation, recording: Observation) -> Verdict:
+    def _judge_by_recording(self, actual: ObservedCall, recording: ObservedCall) -> Verdict:
         record = self.case.record
         verdict = self._judge_with_evidence(actual, recording, is_recording=True)
         if verdict.passed and self._is_the_recorded_function():
@@ -195,7 +197,9 @@ class Assessment:
             verdict.reason = f"the case has no values to compare with; {remedy}"
         return verdict
 
-    def _judge_by_reference(self, actual: Observation, reference: Reference, recording: Observation | None) -> Verdict:
+    def _judge_by_reference(
+        self, actual: ObservedCall, reference: Reference, recording: ObservedCall | None
+    ) -> Verdict:
         is_form_checked = recording is not None and judging.have_same_structure(actual, recording)
         inputs = self._inputs()
         # `observe_precisely(None)` gives the precise observation for unchanged inputs, or None if there is none.
@@ -217,7 +221,7 @@ class Assessment:
             verdict.notes.append(ONLY_REPRODUCES)
         return verdict
 
-    def _judge_by_users_reference(self, actual: Observation, expected: Observation) -> Verdict:
+    def _judge_by_users_reference(self, actual: ObservedCall, expected: ObservedCall) -> Verdict:
         """Judge by a reference that may overwrite an input as its workspace. The kernel need not do the same."""
         record = self.case.record
         # These are the inputs that only the reference changed, and that nothing says the op must change.
@@ -237,7 +241,7 @@ class Assessment:
             verdict.notes.append(f"the reference overwrote the input {name}, which the kernel rightly left as it was")
         return verdict
 
-    def _judge_with_evidence(self, actual: Observation, expected: Observation, is_recording: bool = False) -> Verdict:
+    def _judge_with_evidence(self, actual: ObservedCall, expected: ObservedCall, is_recording: bool = False) -> Verdict:
         """Compare with `expected`, which is the recording or a reference's observation.
 
         Where rounding is in doubt, the precise observation shows the truth. If `expected` is a reference's, the
@@ -260,13 +264,13 @@ class Assessment:
         # result, so that is copied.
         return judge(actual.copied(), nudged_kernel=self.evidence.observe_nudged_kernel)
 
-    def _is_failure_in_double_final(self, verdict: Verdict, precise: Observation) -> bool:
+    def _is_failure_in_double_final(self, verdict: Verdict, precise: ObservedCall) -> bool:
         """Return whether a kernel that fails against a built-in op in double precision gets no second comparison.
 
         It is usually compared again with the op in its own precision, because overflow and ties show only there. But
         under `--ref float64`, its floats must be near the truth: it is no excuse that the op has the same error.
         """
-        if not self.plan.has_float64_reference or verdict.cause != "values":
+        if not self.options.has_float64_reference or verdict.cause != "values":
             return False
         tensors = [output.tensor for output in (precise.result | precise.changed).values() if output.tensor]
         are_all_floats = all(DTYPES[tensor.dtype].inexact for tensor in tensors)
@@ -289,11 +293,11 @@ class Assessment:
         """Return the thresholds and other options with which values are compared."""
         record = self.case.record
         return JudgingRules(
-            user_criteria=self.plan.criteria or self.kernel.criteria,
+            user_criteria=self.options.criteria or self.kernel.criteria,
             case_criteria=record.criteria,
-            maps_errors=self.plan.maps_errors,
+            maps_errors=self.options.maps_errors,
             judge_arrays=self.judge_arrays,
-            compute_dtype=declared_compute_dtype(record, self.plan.device, self.launch_dtypes),
+            compute_dtype=declared_compute_dtype(record, self.options.device, self.launch_dtypes),
             how_to_be_precise=_LET_REFERENCE_TAKE_DOUBLE if self.reference else _PASS_A_REFERENCE,
             choose_among_answers=partial(with_equivalent_answers, record),
         )
@@ -304,4 +308,4 @@ class Assessment:
 
     def _runs_unaltered(self) -> bool:
         """Return whether the kernel runs as it is: not compiled, and not moved to another device."""
-        return not (self.plan.compile or self.plan.device)
+        return not (self.options.compile or self.options.device)

@@ -1,18 +1,18 @@
 """Other results of a case's call, which show how much error rounding makes in it. Each is made only when asked for.
 
-An `Observation` holds all that one call returned or changed. A *precise* one comes from running the reference on
+An `ObservedCall` holds all that one call returned or changed. A *precise* one comes from running the reference on
 float64 inputs. A *nudge* multiplies the inputs by random factors, mostly near 1, to show how sensitive the op is.
 """
 
 from collections.abc import Callable
 from functools import cached_property
 
-from optrace.metrics.default.nudges import Nudge
+from optrace.metrics.default.nudges import InputNudge
 from optrace.model.errors import CaseError, Unsupported
 from optrace.replay.calling.exceptions import FunctionRaised
 from optrace.replay.calling.observing import observe_recording
 from optrace.replay.calling.widening import can_widen, with_nudged_inputs
-from optrace.replay.checking.observation import Observation
+from optrace.replay.checking.observation import ObservedCall
 from optrace.replay.reference import Reference
 from optrace.store.case import Case
 
@@ -24,31 +24,31 @@ class CaseEvidence:
     """
 
     def __init__(
-        self, case: Case, reference: Reference | None, run_kernel: Callable[[Case], Observation] | None = None
+        self, case: Case, reference: Reference | None, run_kernel: Callable[[Case], ObservedCall] | None = None
     ) -> None:
         self._case = case
         self._reference = reference
-        self._precise: dict[Nudge | None, Observation | None] = {}
+        self._precise: dict[InputNudge | None, ObservedCall | None] = {}
         self._run_kernel = run_kernel
-        self._nudged_kernel: dict[Nudge, Observation | None] = {}
+        self._nudged_kernel: dict[InputNudge, ObservedCall | None] = {}
 
-    def observe_precisely(self, nudge: Nudge | None) -> Observation | None:
+    def observe_precisely(self, nudge: InputNudge | None) -> ObservedCall | None:
         """Return what the reference does in float64, or None if that fails or would be no more precise."""
         if nudge not in self._precise:
             self._precise[nudge] = self._run_in_double(nudge)
         return self._precise[nudge]
 
-    def observe_nudged_kernel(self, nudge: Nudge) -> Observation | None:
+    def observe_nudged_kernel(self, nudge: InputNudge) -> ObservedCall | None:
         """Return what the kernel does with changed inputs of the same dtypes, or None if it refuses them."""
         if nudge not in self._nudged_kernel:
             self._nudged_kernel[nudge] = self._run_nudged_kernel(nudge)
         return self._nudged_kernel[nudge]
 
-    def observe_recording(self) -> Observation | None:
+    def observe_recording(self) -> ObservedCall | None:
         """Return the recorded call with its values, or None if the kernel's inputs are not the recorded ones."""
         return self._recording
 
-    def _run_in_double(self, nudge: Nudge | None) -> Observation | None:
+    def _run_in_double(self, nudge: InputNudge | None) -> ObservedCall | None:
         # `can_widen` is false if no tensor of the case is a float narrower than float64.
         if self._reference is None or not can_widen(self._case.record):
             return None
@@ -57,7 +57,7 @@ class CaseEvidence:
         except Unsupported:  # The reference declined these inputs, or raised.
             return None
 
-    def _run_nudged_kernel(self, nudge: Nudge) -> Observation | None:
+    def _run_nudged_kernel(self, nudge: InputNudge) -> ObservedCall | None:
         if self._run_kernel is None:
             return None
         try:
@@ -66,7 +66,7 @@ class CaseEvidence:
             return None
 
     @cached_property
-    def _recording(self) -> Observation | None:
+    def _recording(self) -> ObservedCall | None:
         record = self._case.record
         # The recorded results apply only if that call returned, and its inputs can be rebuilt with the same values.
         if not (record.outcome and record.status == "ok" and record.has_exact_inputs):

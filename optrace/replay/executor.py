@@ -1,10 +1,10 @@
 """Setting a case up to be run: finding its values, its kernel and its reference.
 
-The result is a `Trial`, which runs one kernel on one case and gives the verdict. A `Plan` has the user's options. A
+The result is a `Trial`, which runs one kernel on one case and gives the verdict. A
 *suite* is a JSON file of cases that have no values. A *collective* case is run by several processes, its *ranks*.
 
-A *built-in* op is a framework's own. A `Monitor` is told each stage of the work, so that a crash can be traced to its
-cause. `Unsupported` means that a case was declined, and `CaseError` that it cannot be read.
+A *built-in* op is a framework's own. A `StageMonitor` is told each stage of the work, so that a crash can be traced to
+its cause. `Unsupported` means that a case was declined, and `CaseError` that it cannot be read.
 """
 
 from dataclasses import replace
@@ -17,8 +17,8 @@ from optrace.replay.binding.implementation import Implementation, MistypedName
 from optrace.replay.binding.lookup import Implementations, NoImplementation, UserModules, find_builtin_on
 from optrace.replay.calling.devices import DeviceFault, check_for_faults
 from optrace.replay.checking.verdict import Verdict
-from optrace.replay.monitor import Monitor, NoMonitor
-from optrace.replay.plan import Plan
+from optrace.replay.monitor import NoMonitor, StageMonitor
+from optrace.replay.options import ReplayOptions
 from optrace.replay.reference import FunctionReference, ReferenceRefuses
 from optrace.replay.trial import Trial
 from optrace.runtime import adapters
@@ -35,15 +35,17 @@ class Executor:
 
     def __init__(
         self,
-        plan: Plan,
-        monitor: Monitor | None = None,
+        options: ReplayOptions,
+        monitor: StageMonitor | None = None,
         kernels: Implementations | None = None,
         references: Implementations | None = None,
     ) -> None:
-        self.plan = plan
+        self.options = options
         self.monitor = monitor or NoMonitor()
-        self.kernels = UserModules(plan.impl, self.monitor) if plan.impl else kernels
-        self.references = UserModules(plan.reference_modules, self.monitor) if plan.reference_modules else references
+        self.kernels = UserModules(options.impl, self.monitor) if options.impl else kernels
+        self.references = (
+            UserModules(options.reference_modules, self.monitor) if options.reference_modules else references
+        )
 
     def judge(self, case: Case) -> Verdict:
         """Run the case's kernel, and return the verdict on it."""
@@ -75,7 +77,7 @@ class Executor:
             return Verdict("skipped", str(error), cause="reference" if error.may_be_broken else "", origin=error.origin)
         if isinstance(error, Unsupported):
             return Verdict("skipped", str(error))
-        if case.in_suite and self.plan.golden:
+        if case.in_suite and self.options.golden:
             return Verdict("error", str(error))  # The golden is missing, was altered or no longer fits.
         return Verdict("skipped", str(error), cause="unreadable")
 
@@ -83,28 +85,32 @@ class Executor:
         """Return a trial of the case, ready to run. Raises `Unsupported` or `CaseError` if there can be none."""
         if case.record.world_size:
             raise Unsupported("a collective case needs its ranks: run it with optrace replay or pytest --optrace-cases")
-        plan = self.plan.for_record(case.record)  # Where several ranks share a machine, this chooses our own device.
-        if plan.local_rank is not None and plan.device:
+        options = self.options.for_record(
+            case.record
+        )  # Where several ranks share a machine, this chooses our own device.
+        if options.local_rank is not None and options.device:
             # Make that device the current one.
-            adapters.collectives(adapters.collective_framework()).select(plan.device)
-        if plan.golden and case.in_suite:
-            case = with_golden(case, plan.golden)
+            adapters.collectives(adapters.collective_framework()).select(options.device)
+        if options.golden and case.in_suite:
+            case = with_golden(case, options.golden)
         # If the call touches only some rows of a tensor, and the case does not say which, they are guessed.
         case = _with_frameworks_knowledge(case).with_guessed_rows()
         kernel = self.find_kernel(case)
         if not with_reference:
-            return Trial(case, kernel, None, plan, self.monitor)
+            return Trial(case, kernel, None, options, self.monitor)
         builtin = _builtin_reference(case.record)
         implementation = self._choose_reference(case, builtin)
-        reference = FunctionReference(implementation, case, plan.device, self.monitor) if implementation else None
-        in_double = FunctionReference(builtin, case, plan.device, self.monitor) if builtin and not reference else None
-        return Trial(case, kernel, reference, plan, self.monitor, reference_in_double=in_double)
+        reference = FunctionReference(implementation, case, options.device, self.monitor) if implementation else None
+        in_double = (
+            FunctionReference(builtin, case, options.device, self.monitor) if builtin and not reference else None
+        )
+        return Trial(case, kernel, reference, options, self.monitor, reference_in_double=in_double)
 
     def find_kernel(self, case: Case) -> Implementation:
         """Return the function to judge: the user's, or a built-in op if the user gave no modules."""
         if self.kernels:
             return self.kernels.find(case)
-        if builtin := find_builtin_on(self.plan.device, case.record):
+        if builtin := find_builtin_on(self.options.device, case.record):
             return builtin
         for tensor in case.record.tensors.values():
             # This raises if the framework is not installed, which is a more useful error than the one below.
@@ -123,7 +129,7 @@ class Executor:
         if builtin is None and self.references is None:
             return None
         # `has_float64_reference` says that the user passed `--ref float64`.
-        is_builtin_wanted = builtin is not None and self.plan.has_float64_reference
+        is_builtin_wanted = builtin is not None and self.options.has_float64_reference
         if self.references:
             try:
                 return self.references.find(case)

@@ -1,9 +1,9 @@
 """Making a golden: the inputs of a suite's case, and the outputs that a reference gives for them, saved as files.
 
 A suite is a JSON file that lists cases. A collective case runs on several ranks, and its golden has the values of each.
-An `Observation` holds all that one call returned or changed. An `Executor` has imported the user's modules, and runs
-cases in its own process. A `Death` stands in place of the result of a worker that crashed or hung. A `Pool` is a set of
-worker processes. An `Output` is one value in an observation, and its `array` has the elements.
+An `ObservedCall` holds all that one call returned or changed. An `Executor` has imported the user's modules, and runs
+cases in its own process. A `WorkerDeath` stands in place of the result of a worker that crashed or hung. A `WorkerPool`
+is a set of worker processes. An `ObservedValue` is one value in an observation, and its `array` has the elements.
 """
 
 from collections.abc import Iterator
@@ -19,17 +19,17 @@ from optrace.model.errors import CaseError, Unsupported
 from optrace.model.record import Tensor
 from optrace.replay.binding.implementation import Implementation
 from optrace.replay.binding.lookup import NoImplementation, find_builtin
-from optrace.replay.checking.observation import Observation, Output
+from optrace.replay.checking.observation import ObservedCall, ObservedValue
 from optrace.replay.checking.poison import has_unmistakable_poison, still_poisoned
 from optrace.replay.distributed.collective import cases_by_rank, gather_ranks, split_by_rank
 from optrace.replay.executor import Executor
 from optrace.replay.reference import FunctionReference
-from optrace.replay.workers.death import Death
-from optrace.replay.workers.pool import Pool
+from optrace.replay.workers.death import WorkerDeath
+from optrace.replay.workers.pool import WorkerPool
 from optrace.store.case import Case
 
 
-def make_golden(pool: Pool, case: Case, folder: Path) -> None:
+def make_golden(pool: WorkerPool, case: Case, folder: Path) -> None:
     """Run the reference in a worker, and write the golden to `folder`.
 
     Raises `Unsupported` if the reference gives no usable outputs, and `CaseError` if a file is at fault.
@@ -37,7 +37,7 @@ def make_golden(pool: Pool, case: Case, folder: Path) -> None:
     if not case.record.outputs:
         raise Unsupported("the case declares no output_tensors")
     failure = pool.run(partial(_write_in_worker, folder), case)
-    if isinstance(failure, Death):
+    if isinstance(failure, WorkerDeath):
         raise Unsupported(f"the reference {failure.describe()}")
     if failure is not None:
         raise failure
@@ -67,7 +67,7 @@ def _values_of_each_rank(executor: Executor, case: Case) -> Iterator[dict[str, A
         yield inputs | _outputs_as_declared(observation, declared_outputs)
 
 
-def _observe_reference(executor: Executor, case: Case) -> Observation:
+def _observe_reference(executor: Executor, case: Case) -> ObservedCall:
     reference = FunctionReference(_find_reference(executor, case), case, None, executor.monitor)
     observation = reference.observe_in_double(None) if reference.is_builtin else reference.observe()
     # An overrun is a write outside the call's tensors.
@@ -77,7 +77,7 @@ def _observe_reference(executor: Executor, case: Case) -> Observation:
 
 
 def _find_reference(executor: Executor, case: Case) -> Implementation:
-    builtin = find_builtin(case.op) if executor.plan.has_float64_reference else None
+    builtin = find_builtin(case.op) if executor.options.has_float64_reference else None
     if executor.references:
         try:
             return executor.references.find(case)
@@ -89,14 +89,14 @@ def _find_reference(executor: Executor, case: Case) -> Implementation:
     return builtin
 
 
-def _outputs_as_declared(observation: Observation, declared: dict[str, Tensor]) -> dict[str, Array]:
+def _outputs_as_declared(observation: ObservedCall, declared: dict[str, Tensor]) -> dict[str, Array]:
     if len(observation.result) != len(declared):
         raise Unsupported(f"the reference returned {len(observation.result)} outputs; the case has {len(declared)}")
     pairs = zip(declared, observation.result.values(), strict=True)
     return {name: _convert_to_declared(name, output, declared[name]) for name, output in pairs}
 
 
-def _convert_to_declared(name: str, output: Output, declared: Tensor) -> Array:
+def _convert_to_declared(name: str, output: ObservedValue, declared: Tensor) -> Array:
     """Return the values in the declared dtype. Wider floats are rounded, and any other values must fit exactly."""
     if output.array is None or output.array.shape != declared.shape:
         raise Unsupported(f"the reference returned {output} for {name}, which is {declared}")

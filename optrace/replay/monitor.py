@@ -4,7 +4,7 @@ import enum
 from typing import Protocol
 
 
-class Stage(enum.IntEnum):
+class ProcessStage(enum.IntEnum):
     """What a process is doing. If it dies, its stage tells whether the kernel or something else is at fault."""
 
     IDLE = 0
@@ -19,10 +19,10 @@ class Stage(enum.IntEnum):
     REFERENCE_IN_DOUBLE = enum.auto()  # running the reference in double precision, which it may not support
 
 
-class Monitor(Protocol):
+class StageMonitor(Protocol):
     """The object to which running code reports each stage that it begins."""
 
-    def enter(self, stage: Stage, time_limit: float | None = None) -> None:
+    def enter(self, stage: ProcessStage, time_limit: float | None = None) -> None:
         """Report that a stage begins. `time_limit` is the seconds that it may take, in place of the usual timeout."""
 
     def distrust_process(self) -> None:
@@ -35,7 +35,7 @@ class Monitor(Protocol):
 class NoMonitor:
     """The monitor for kernels that run in the caller's own process, where reports are ignored."""
 
-    def enter(self, stage: Stage, time_limit: float | None = None) -> None:
+    def enter(self, stage: ProcessStage, time_limit: float | None = None) -> None:
         pass
 
     def distrust_process(self) -> None:

@@ -1,8 +1,8 @@
 """What a case, and the adapter of its framework, say about the results that an op may rightly give.
 
-A `Record` is the content of a case. An `Observation` holds all that one call returned or changed. Each such value is an
-`Output`, with a description (`tensor`) and values (`array`). A `Match` pairs one output of the kernel (`actual`) with
-the output that is `expected`. A *scratch* output is a workspace, which is not compared.
+A `Record` is the content of a case. An `ObservedCall` holds all that one call returned or changed. Each such value is
+an `ObservedValue`, with a description (`tensor`) and values (`array`). An `OutputPair` pairs one output of the kernel
+(`actual`) with the output that is `expected`. A *scratch* output is a workspace, which is not compared.
 """
 
 from collections.abc import Iterable, Iterator
@@ -18,8 +18,8 @@ from optrace.model.errors import Unsupported
 from optrace.model.nodes import find_tagged
 from optrace.model.protocols import CoarseSums
 from optrace.model.record import Record, Tensor
-from optrace.replay.checking.matching import Match, Mismatch, match_results
-from optrace.replay.checking.observation import CallInputs, Observation, Output
+from optrace.replay.checking.matching import FormMismatch, OutputPair, match_results
+from optrace.replay.checking.observation import CallInputs, ObservedCall, ObservedValue
 from optrace.replay.checking.ties import with_tied_indices_replaced
 from optrace.runtime import adapters
 
@@ -91,7 +91,7 @@ def promises_new_tensors(op: str) -> bool:
     return any(adapter.promises_new_tensors(op) for adapter in adapters.op_semantics())
 
 
-def in_common_form(record: Record, actual: Observation, expected: Observation) -> tuple[Observation, Observation]:
+def in_common_form(record: Record, actual: ObservedCall, expected: ObservedCall) -> tuple[ObservedCall, ObservedCall]:
     """Return both observations of a built-in op, without the differences that come only from their devices.
 
     For example, a normalisation of bfloat16 also returns its means: as bfloat16 on the CPU, and as float32 on CUDA.
@@ -102,7 +102,7 @@ def in_common_form(record: Record, actual: Observation, expected: Observation) -
         return actual, expected
     try:
         matches = match_results(actual, expected)
-    except Mismatch:  # The results differ in structure, which is reported later.
+    except FormMismatch:  # The results differ in structure, which is reported later.
         return actual, expected
     # By position: an "unused" result may be anything, and one with "precision" may have either of two dtypes.
     freedoms = portable_ops.free_results(record)
@@ -110,7 +110,7 @@ def in_common_form(record: Record, actual: Observation, expected: Observation) -
     for position, (path, actual_output, expected_output) in enumerate(matches):
         is_scratch = expected_output.tensor is not None and expected_output.tensor.role == "scratch"
         if is_scratch or freedoms.get(position) == "unused":
-            actual_output = expected_output = Output(text="unused", declared=_SCRATCH)
+            actual_output = expected_output = ObservedValue(text="unused", declared=_SCRATCH)
         elif freedoms.get(position) == "precision":
             actual_output, expected_output = _in_narrower_dtype(record, actual_output, expected_output)
         actual_results[path] = actual_output
@@ -118,7 +118,9 @@ def in_common_form(record: Record, actual: Observation, expected: Observation) -
     return replace(actual, result=actual_results), replace(expected, result=expected_results)
 
 
-def _in_narrower_dtype(record: Record, actual: Output, expected: Output) -> tuple[Output, Output]:
+def _in_narrower_dtype(
+    record: Record, actual: ObservedValue, expected: ObservedValue
+) -> tuple[ObservedValue, ObservedValue]:
     """If one output is float32 and the other has the first input's 16-bit dtype, return both in that dtype."""
     first_input = next(iter(record.tensors.values()), None)
     dtypes = {output.tensor.dtype for output in (actual, expected) if output.tensor}
@@ -127,13 +129,13 @@ def _in_narrower_dtype(record: Record, actual: Output, expected: Output) -> tupl
     return _rounded(actual, first_input.dtype), _rounded(expected, first_input.dtype)
 
 
-def _rounded(output: Output, dtype: str) -> Output:
+def _rounded(output: ObservedValue, dtype: str) -> ObservedValue:
     assert output.tensor
     array = None if output.array is None else output.array.astype(numpy_dtype(dtype))
     return replace(output, tensor=replace_fields(output.tensor, dtype=dtype), array=array)
 
 
-def with_equivalent_answers(record: Record, matches: list[Match], inputs: CallInputs) -> list[Match]:
+def with_equivalent_answers(record: Record, matches: list[OutputPair], inputs: CallInputs) -> list[OutputPair]:
     """Return the matches, with each kernel result replaced by the equally right answer nearest to the expected one.
 
     Some ops have several right answers. For example, `topk` may pick any of two equal values.
@@ -150,7 +152,7 @@ def _asks_for_stable_order(record: Record) -> bool:
     return arguments.get("stable") is True or "stable" in arguments.values() or "stable" in record.op.lower()
 
 
-def _changed_by_frameworks(record: Record, results: list[Match], inputs: CallInputs) -> list[Match]:
+def _changed_by_frameworks(record: Record, results: list[OutputPair], inputs: CallInputs) -> list[OutputPair]:
     """Let each framework's adapter replace the kernel's results by equivalent ones nearer to the expected results."""
     actual = [match.actual.array for match in results if match.actual.array is not None]
     expected = [match.expected.array for match in results if match.expected.array is not None]

@@ -1,6 +1,6 @@
 """A reference: something that can be asked what a case's call should do.
 
-It answers with an `Observation`, which holds all that one call returned or changed. A `Monitor` is told when the
+It answers with an `ObservedCall`, which holds all that one call returned or changed. A `StageMonitor` is told when the
 reference runs, so that a crash there is not blamed on the kernel. Raising `Unsupported` declines a case, and
 `FunctionRaised` wraps an exception from the user's function.
 """
@@ -8,15 +8,15 @@ reference runs, so that a crash there is not blamed on the kernel. Raising `Unsu
 from dataclasses import dataclass
 from typing import Protocol
 
-from optrace.metrics.default.nudges import Nudge
+from optrace.metrics.default.nudges import InputNudge
 from optrace.model.errors import MissingDtype, Unsupported
 from optrace.replay.binding.implementation import Implementation, MistypedName
 from optrace.replay.calling.devices import devices_of
 from optrace.replay.calling.exceptions import FunctionRaised
-from optrace.replay.calling.invocation import Invocation
+from optrace.replay.calling.prepared_call import PreparedCall
 from optrace.replay.calling.widening import can_widen, widen
-from optrace.replay.checking.observation import Observation
-from optrace.replay.monitor import Monitor, Stage
+from optrace.replay.checking.observation import ObservedCall
+from optrace.replay.monitor import ProcessStage, StageMonitor
 from optrace.store.case import Case
 
 
@@ -41,10 +41,10 @@ class Reference(Protocol):
     def is_builtin(self) -> bool:
         """Whether the answers come from a framework's own op, and not from a function of the user's."""
 
-    def observe(self) -> Observation:
+    def observe(self) -> ObservedCall:
         """Return what the reference does with the case's inputs."""
 
-    def observe_in_double(self, nudge: Nudge | None) -> Observation:
+    def observe_in_double(self, nudge: InputNudge | None) -> ObservedCall:
         """Return what it does with those inputs in double precision. A nudge changes their values slightly."""
 
 
@@ -55,15 +55,15 @@ class FunctionReference:
     implementation: Implementation  # the function, and what is known about it
     case: Case
     device: str | None
-    monitor: Monitor
+    monitor: StageMonitor
 
     @property
     def is_builtin(self) -> bool:
         return self.implementation.is_builtin
 
-    def observe(self) -> Observation:
+    def observe(self) -> ObservedCall:
         try:
-            return self._run(self.case, Stage.REFERENCE, self.device)
+            return self._run(self.case, ProcessStage.REFERENCE, self.device)
         except ReferenceRefuses:
             record = self.case.record
             ran_on_an_accelerator = record.status == "ok" and devices_of(record.tensors.values())
@@ -71,26 +71,26 @@ class FunctionReference:
                 return self.observe_in_double(None)  # The CPU lacks many kernels for float16 and float8.
             raise
 
-    def observe_in_double(self, nudge: Nudge | None) -> Observation:
+    def observe_in_double(self, nudge: InputNudge | None) -> ObservedCall:
         case_in_double = widen(self.case, nudge)
         try:
-            return self._run(case_in_double, Stage.REFERENCE_IN_DOUBLE, self.device)
+            return self._run(case_in_double, ProcessStage.REFERENCE_IN_DOUBLE, self.device)
         except ReferenceRefuses as refusal:
             if isinstance(refusal.__cause__, MissingDtype):  # The device has no float64.
-                return self._run(case_in_double, Stage.REFERENCE_IN_DOUBLE, "cpu")
+                return self._run(case_in_double, ProcessStage.REFERENCE_IN_DOUBLE, "cpu")
             raise
 
-    def _run(self, case: Case, stage: Stage, device: str | None) -> Observation:
+    def _run(self, case: Case, stage: ProcessStage, device: str | None) -> ObservedCall:
         # A built-in op runs on the CPU, because its version on the device may be the very kernel that is judged.
         device = "cpu" if self.is_builtin else device
         try:
             # This builds the arguments.
-            invocation = Invocation(case, self.implementation, device, self.monitor, is_reference=True)
+            prepared_call = PreparedCall(case, self.implementation, device, self.monitor, is_reference=True)
             self.monitor.enter(stage)
-            return invocation.observe(copy=True)
+            return prepared_call.observe(copy=True)
         except MistypedName:  # This is a mistake in the user's module, and no refusal of the input.
             raise
         except (FunctionRaised, Unsupported) as error:
             raise ReferenceRefuses(error, self.is_builtin) from error
         finally:
-            self.monitor.enter(Stage.PREPARING)  # What follows is optrace's own work.
+            self.monitor.enter(ProcessStage.PREPARING)  # What follows is optrace's own work.

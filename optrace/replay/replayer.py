@@ -1,6 +1,6 @@
 """Getting verdicts on cases of any kind: ordinary cases go to workers, and collective cases to a group of ranks.
 
-A collective case is one that several processes (ranks) run together. The `Plan` holds the user's options. A `Launch`
+A collective case is one that several processes (ranks) run together. A `Launch`
 tells this process its place among those that a launcher such as torchrun started.
 """
 
@@ -13,9 +13,9 @@ from optrace.replay.checking.verdict import Verdict
 from optrace.replay.distributed.launch import Launch, SingleProcess
 from optrace.replay.distributed.supervisor import RankSupervisor
 from optrace.replay.executor import Executor
-from optrace.replay.plan import Plan
+from optrace.replay.options import ReplayOptions
 from optrace.replay.second_opinion import SecondOpinions
-from optrace.replay.workers.pool import Pool
+from optrace.replay.workers.pool import WorkerPool
 from optrace.store.case import Case
 
 
@@ -25,13 +25,17 @@ class Replayer:
     Without `isolates`, ordinary cases run in this process instead, so that a debugger can stop in a kernel.
     """
 
-    def __init__(self, plan: Plan, workers: int = 1, launch: Launch | None = None, isolates: bool = True) -> None:
-        self._plan = plan
+    def __init__(
+        self, options: ReplayOptions, workers: int = 1, launch: Launch | None = None, isolates: bool = True
+    ) -> None:
+        self._options = options
         self.isolates = isolates
-        self._pool = Pool(plan, workers, reports_idle_deaths=True)  # A death between cases is reported on the next one.
+        self._pool = WorkerPool(
+            options, workers, reports_idle_deaths=True
+        )  # A death between cases is reported on the next one.
         # If a case crashed or raised, this runs it again in a new process, to see whether an earlier case was at fault.
-        self._second_opinions = SecondOpinions(plan, self._pool)
-        self._supervisor = RankSupervisor(plan, launch or SingleProcess())  # This runs the collective cases.
+        self._second_opinions = SecondOpinions(options, self._pool)
+        self._supervisor = RankSupervisor(options, launch or SingleProcess())  # This runs the collective cases.
 
     def __enter__(self) -> Self:
         return self
@@ -70,4 +74,4 @@ class Replayer:
     @cached_property
     def _executor_in_this_process(self) -> Executor:
         """The object that imports the user's modules and judges cases. Each worker has one of its own."""
-        return Executor(self._plan)
+        return Executor(self._options)

@@ -4,9 +4,9 @@ What runs at that moment need not be the cause. An earlier kernel may have corru
 thread behind. So the case is tried again in a new process: alone, and then after the cases that came before it.
 
 *Trouble* is such a death or exception. A verdict's `origin` identifies it, by the exit code or by the exception's class
-and line, and is empty if there was none. A `Death` is what the pool returns for a case whose worker died or hung. Its
-`stage` is what the worker was doing then. A *job* is a function that a worker runs on a case, with the `Executor` that
-has imported the user's modules.
+and line, and is empty if there was none. A `WorkerDeath` is what the pool returns for a case whose worker died or hung.
+Its `stage` is what the worker was doing then. A *job* is a function that a worker runs on a case, with the `Executor`
+that has imported the user's modules.
 """
 
 import time
@@ -21,10 +21,10 @@ from optrace.metrics.default.nudges import LARGE_NUDGES, SMALL_NUDGES
 from optrace.model.errors import CaseError, Unsupported
 from optrace.replay.checking.verdict import FAILURES, Verdict
 from optrace.replay.executor import Executor
-from optrace.replay.monitor import Stage
-from optrace.replay.plan import Plan
-from optrace.replay.workers.death import Death
-from optrace.replay.workers.pool import Pool
+from optrace.replay.monitor import ProcessStage
+from optrace.replay.options import ReplayOptions
+from optrace.replay.workers.death import WorkerDeath
+from optrace.replay.workers.pool import WorkerPool
 from optrace.replay.workers.worker import Job
 from optrace.store.case import Case
 
@@ -40,17 +40,17 @@ class _JudgedCase(NamedTuple):
 class SecondOpinions:
     """Reviews the result of each case that `pool` has run, in the order of the cases.
 
-    `plan` has the user's options.
+    `options` has the user's options.
     """
 
-    def __init__(self, plan: Plan, pool: Pool) -> None:
-        self._plan = plan
+    def __init__(self, options: ReplayOptions, pool: WorkerPool) -> None:
+        self._options = options
         self._pool = pool
         self._earlier: deque[_JudgedCase] = deque(maxlen=_CASES_REMEMBERED)
         self._happens_alone: set[Hashable] = set()  # Each kind of trouble is confirmed only once.
         self._traced_troubles: set[str] = set()  # the kinds of trouble for which an earlier case was found at fault
 
-    def review(self, case: Case, result: Verdict | Death, revises_earlier: bool) -> Verdict:
+    def review(self, case: Case, result: Verdict | WorkerDeath, revises_earlier: bool) -> Verdict:
         """Return the verdict on a case, given what came back from the worker.
 
         With `revises_earlier`, the verdict on an earlier case that proves to be at fault is changed in place. Without
@@ -64,36 +64,40 @@ class SecondOpinions:
             self._earlier.append(_JudgedCase(case, verdict))
         return verdict
 
-    def _review_trouble(self, case: Case, result: Verdict | Death, revises_earlier: bool) -> Verdict:
+    def _review_trouble(self, case: Case, result: Verdict | WorkerDeath, revises_earlier: bool) -> Verdict:
         """Return the verdict on a case that met trouble. If other cases ran before it, it is first run again alone."""
         verdict = _as_verdict(result)
         kind = (
-            (case.op, verdict.origin, verdict.status) if isinstance(result, Death) else (verdict.origin, verdict.status)
+            (case.op, verdict.origin, verdict.status)
+            if isinstance(result, WorkerDeath)
+            else (verdict.origin, verdict.status)
         )
-        ran_in_used_worker = bool(self._earlier) or (isinstance(result, Death) and result.stage is Stage.IDLE)
+        ran_in_used_worker = bool(self._earlier) or (
+            isinstance(result, WorkerDeath) and result.stage is ProcessStage.IDLE
+        )
         if ran_in_used_worker and kind not in self._happens_alone:
             alone = self._in_new_process(partial(_judge_after, []), case)
             if _trouble_in(alone) != _trouble_in(result):
                 self._pool.replace_workers()
                 return self._trace_to_earlier_case(case, result, _as_verdict(alone), revises_earlier)
             self._happens_alone.add(kind)
-        if isinstance(result, Death) and result.is_in_reference:
+        if isinstance(result, WorkerDeath) and result.is_in_reference:
             return self._review_death_in_reference(result)
         return verdict
 
-    def _review_death_in_reference(self, death: Death) -> Verdict:
+    def _review_death_in_reference(self, death: WorkerDeath) -> Verdict:
         """Return the verdict on a process that died in the reference. The kernel ran first, so it may be the cause."""
         without_kernel = self._in_new_process(partial(_run_references, [], death.stage), death.case)
-        if not isinstance(without_kernel, Death):
+        if not isinstance(without_kernel, WorkerDeath):
             reason = f"{death.describe()} after it returned; the reference, which was running then, is sound without it"
             return _as_failure(death, reason)
-        if without_kernel.stage is Stage.REFERENCE_IN_DOUBLE:  # The case can be judged without that run.
-            with Pool(replace(self._plan, uses_double=False)) as pool:
+        if without_kernel.stage is ProcessStage.REFERENCE_IN_DOUBLE:  # The case can be judged without that run.
+            with WorkerPool(replace(self._options, uses_double=False)) as pool:
                 return _as_verdict(pool.run(Executor.judge, death.case))
         return death.verdict()
 
     def _trace_to_earlier_case(
-        self, case: Case, result: Verdict | Death, alone: Verdict, revises_earlier: bool
+        self, case: Case, result: Verdict | WorkerDeath, alone: Verdict, revises_earlier: bool
     ) -> Verdict:
         """Return the verdict on a case that met trouble after other cases, but not when it ran alone."""
         trouble = _trouble_in(result)
@@ -101,12 +105,12 @@ class SecondOpinions:
             return alone
         suspects = self._find_cases_that_cause(case, trouble)
         if not suspects:
-            was_idle = isinstance(result, Death) and result.stage is Stage.IDLE
+            was_idle = isinstance(result, WorkerDeath) and result.stage is ProcessStage.IDLE
             how = "but only after other cases, or by chance: it does not when it runs alone"
             return alone if was_idle else _as_failure(result, f"{_describe(result)}, {how}").for_case(case)
 
         earlier_cases = [judged.case for judged in suspects]
-        if self._reproduces(trouble, partial(_run_references, earlier_cases, Stage.REFERENCE), case):
+        if self._reproduces(trouble, partial(_run_references, earlier_cases, ProcessStage.REFERENCE), case):
             alone.notes.append(f"the reference of {suspects[-1].case.op} damages its process, so later cases ran again")
             return alone
         self._traced_troubles.add(trouble)
@@ -145,8 +149,8 @@ class SecondOpinions:
         """Return whether running the job in a new process gives this same trouble."""
         return _trouble_in(self._in_new_process(job, case)) == trouble
 
-    def _in_new_process(self, job: Job[Verdict], case: Case) -> Verdict | Death:
-        with Pool(self._plan) as pool:
+    def _in_new_process(self, job: Job[Verdict], case: Case) -> Verdict | WorkerDeath:
+        with WorkerPool(self._options) as pool:
             return pool.run(job, case)
 
 
@@ -160,7 +164,7 @@ def _judge_after(earlier_cases: list[Case], executor: Executor, case: Case) -> V
     return verdict
 
 
-def _run_references(earlier_cases: list[Case], last_stage: Stage, executor: Executor, case: Case) -> Verdict:
+def _run_references(earlier_cases: list[Case], last_stage: ProcessStage, executor: Executor, case: Case) -> Verdict:
     """Run the references of the cases, and none of their kernels.
 
     `last_stage` is where the death came. If it was in double precision, the references run in that precision too.
@@ -172,13 +176,13 @@ def _run_references(earlier_cases: list[Case], last_stage: Stage, executor: Exec
             reference = trial.reference
             if reference:
                 reference.observe()  # This runs it.
-            trial.run_reference_backward(in_double=last_stage is Stage.REFERENCE_IN_DOUBLE)
+            trial.run_reference_backward(in_double=last_stage is ProcessStage.REFERENCE_IN_DOUBLE)
             verdict = Verdict("ran")
         except (Unsupported, CaseError) as error:
             verdict = executor.verdict_on_unjudged(each_case, error)
             continue
         reference = reference or trial.reference_in_double  # The second is only for runs in float64.
-        if reference and last_stage is Stage.REFERENCE_IN_DOUBLE:
+        if reference and last_stage is ProcessStage.REFERENCE_IN_DOUBLE:
             with suppress(Unsupported):
                 # Judging runs it on the inputs as they are, and on several changed (nudged) copies of them.
                 for nudge in (None, *SMALL_NUDGES, *LARGE_NUDGES):
@@ -186,23 +190,23 @@ def _run_references(earlier_cases: list[Case], last_stage: Stage, executor: Exec
     return verdict
 
 
-def _as_verdict(result: Verdict | Death) -> Verdict:
-    return result.verdict() if isinstance(result, Death) else result
+def _as_verdict(result: Verdict | WorkerDeath) -> Verdict:
+    return result.verdict() if isinstance(result, WorkerDeath) else result
 
 
-def _trouble_in(result: Verdict | Death) -> str:
+def _trouble_in(result: Verdict | WorkerDeath) -> str:
     """Return a text that is equal for the same trouble. All signals count as one, as a bad heap can give any."""
-    return "death" if isinstance(result, Death) and result.exit_code is not None else _as_verdict(result).origin
+    return "death" if isinstance(result, WorkerDeath) and result.exit_code is not None else _as_verdict(result).origin
 
 
-def _describe(result: Verdict | Death) -> str:
-    return result.describe() if isinstance(result, Death) else f"met an error ({result.reason})"
+def _describe(result: Verdict | WorkerDeath) -> str:
+    return result.describe() if isinstance(result, WorkerDeath) else f"met an error ({result.reason})"
 
 
-def _as_failure(result: Verdict | Death, reason: str) -> Verdict:
+def _as_failure(result: Verdict | WorkerDeath, reason: str) -> Verdict:
     """Return a verdict that fails a kernel for this trouble, whatever was running when it came."""
-    if isinstance(result, Death):
-        return replace(replace(result, stage=Stage.RUNNING).verdict(), reason=reason)
+    if isinstance(result, WorkerDeath):
+        return replace(replace(result, stage=ProcessStage.RUNNING).verdict(), reason=reason)
     return Verdict("error", reason, origin=result.origin)
 
 

@@ -1,6 +1,6 @@
 """A trial: running one kernel on one case, and giving a verdict on what it did.
 
-An `Observation` holds all that one call returned or changed. A `Plan` has the user's options. A `Monitor` is told each
+An `ObservedCall` holds all that one call returned or changed. A `StageMonitor` is told each
 stage of the work, so that a crash can be traced to its cause. An *overrun* is a write outside the call's tensors.
 A `GradientRequest` says which gradients to compute, and an *incoming* gradient is one that is sent into an output.
 """
@@ -18,16 +18,16 @@ from optrace.model.protocols import Function
 from optrace.replay.assessment import Assessment
 from optrace.replay.binding.implementation import Implementation
 from optrace.replay.calling.exceptions import FunctionRaised
-from optrace.replay.calling.invocation import Invocation
+from optrace.replay.calling.prepared_call import PreparedCall
 from optrace.replay.case_evidence import CaseEvidence
 from optrace.replay.checking.judging import OTHER_ANSWER
-from optrace.replay.checking.observation import Observation
+from optrace.replay.checking.observation import ObservedCall
 from optrace.replay.checking.values import ArrayJudge
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.gradients.request import GradientRequest, inputs_needing_gradients, make_request
-from optrace.replay.monitor import Monitor, Stage
+from optrace.replay.monitor import ProcessStage, StageMonitor
 from optrace.replay.op_knowledge import noting_launch_dtypes
-from optrace.replay.plan import Plan
+from optrace.replay.options import ReplayOptions
 from optrace.replay.reference import Reference
 from optrace.runtime import adapters
 from optrace.runtime.generate import has_guessed_values
@@ -49,8 +49,8 @@ class Trial:
     case: Case
     kernel: Implementation
     reference: Reference | None
-    plan: Plan
-    monitor: Monitor
+    options: ReplayOptions
+    monitor: StageMonitor
     time_limit: float | None = None  # seconds for the kernel's call, in place of the plan's timeout
     judge_arrays: ArrayJudge = judge_with_escalation  # compares two arrays, and asks for more evidence if in doubt
     reference_in_double: Reference | None = None  # gives results in float64 if there is no reference
@@ -65,8 +65,10 @@ class Trial:
         verdict = self._run_and_judge()
         # A built-in op may serve as the reference unasked. That does not count as the `--ref` that the user gave.
         # `has_float64_reference` says that the user passed `--ref float64`, which does ask for the built-in op.
-        is_asked_for = self.reference is not None and (self.plan.has_float64_reference or not self.reference.is_builtin)
-        verdict.lacks_reference = bool(self.plan.ref) and not is_asked_for
+        is_asked_for = self.reference is not None and (
+            self.options.has_float64_reference or not self.reference.is_builtin
+        )
+        verdict.lacks_reference = bool(self.options.ref) and not is_asked_for
         return verdict
 
     def _run_and_judge(self) -> Verdict:
@@ -83,7 +85,7 @@ class Trial:
             return self._with_gradients_judged(verdict, actual, inputs)
         return verdict
 
-    def assess(self, actual: Observation) -> Verdict:
+    def assess(self, actual: ObservedCall) -> Verdict:
         """Return the verdict on what one call of the kernel did. Gradients are not judged."""
         if actual.overrun:
             return Verdict("fail", actual.overrun, cause="overrun")
@@ -102,9 +104,9 @@ class Trial:
                 self.reference.observe()
             self._run_kernel(may_be_invalid=False)
 
-    def _compare(self, actual: Observation) -> Verdict:
+    def _compare(self, actual: ObservedCall) -> Verdict:
         # `uses_double` says whether results in float64 may be computed at all.
-        reference_in_double = (self.reference or self.reference_in_double) if self.plan.uses_double else None
+        reference_in_double = (self.reference or self.reference_in_double) if self.options.uses_double else None
         # One rank of a collective case cannot run the kernel again, since it would wait for the other ranks for ever.
         run_on_changed_inputs = None if self.case.record.world_size else partial(self._run_kernel, False)
         # The assessment compares the outputs with the expected ones. In doubt it asks for evidence: the reference's
@@ -113,7 +115,7 @@ class Trial:
             self.case,
             self.kernel,
             self.reference,
-            self.plan,
+            self.options,
             evidence=CaseEvidence(self.case, reference_in_double, run_on_changed_inputs),
             judge_arrays=self.judge_arrays,
             run_kernel_again=partial(self._run_kernel, may_be_invalid=False),
@@ -123,13 +125,13 @@ class Trial:
 
     def inputs_to_differentiate(self) -> tuple[str, ...]:
         """Return the inputs whose gradients `verdict` asks the kernel for, if its result is right."""
-        return inputs_needing_gradients(self.case.record, insists=self.plan.grad) if self.checks_gradients else ()
+        return inputs_needing_gradients(self.case.record, insists=self.options.grad) if self.checks_gradients else ()
 
-    def _with_gradients_judged(self, forward: Verdict, actual: Observation, inputs: tuple[str, ...]) -> Verdict:
+    def _with_gradients_judged(self, forward: Verdict, actual: ObservedCall, inputs: tuple[str, ...]) -> Verdict:
         """Return the verdict on both passes, given the verdict on the forward pass and what that pass did."""
         # The status "ran" means that the kernel returned, but nothing showed whether its values are right.
         is_undecided = forward.status == "ran"
-        if not (forward.passed or (is_undecided and self.plan.grad)):
+        if not (forward.passed or (is_undecided and self.options.grad)):
             return forward
         check = self._gradient_check(actual)
         if is_undecided:
@@ -144,15 +146,17 @@ class Trial:
             forward.notes += backward.notes
         return forward
 
-    def _gradient_check(self, actual: Observation) -> GradientCheck:
+    def _gradient_check(self, actual: ObservedCall) -> GradientCheck:
         from optrace.replay.gradients.check import GradientCheck
         from optrace.replay.gradients.observing import GradientObserver
 
-        kernel = GradientObserver(self.kernel, self.plan.device, self.monitor, Stage.BACKWARD, self.time_limit)
-        if self.plan.compile:
-            kernel = replace(kernel, stage=Stage.COMPILING, time_limit=None, compiled_for=self._compiled_kernel)
+        kernel = GradientObserver(
+            self.kernel, self.options.device, self.monitor, ProcessStage.BACKWARD, self.time_limit
+        )
+        if self.options.compile:
+            kernel = replace(kernel, stage=ProcessStage.COMPILING, time_limit=None, compiled_for=self._compiled_kernel)
         reference = self.gradient_reference()
-        return GradientCheck(self.case, kernel, actual, reference, self.plan, self.judge_arrays, self.launch_dtypes)
+        return GradientCheck(self.case, kernel, actual, reference, self.options, self.judge_arrays, self.launch_dtypes)
 
     def gradient_reference(self) -> GradientReference | None:
         """Return what the kernel's gradients are compared with, if there is anything.
@@ -169,7 +173,9 @@ class Trial:
         implementation = reference.implementation if reference else None
         if implementation is None and incoming_layout_of(self.case):
             implementation = self.kernel
-        return FunctionGradients(implementation, self.case, self.plan.device, self.monitor) if implementation else None
+        return (
+            FunctionGradients(implementation, self.case, self.options.device, self.monitor) if implementation else None
+        )
 
     def gradient_request(self) -> GradientRequest | None:
         """Run the kernel to find out which gradients it gives. Return a request for those, or None if it gives none."""
@@ -205,21 +211,21 @@ class Trial:
             self.reference.observe()  # This raises if the reference refuses them.
         return self.reference is None
 
-    def _run_kernel(self, may_be_invalid: bool, other_values: Case | None = None) -> Observation:
+    def _run_kernel(self, may_be_invalid: bool, other_values: Case | None = None) -> ObservedCall:
         """Run the kernel on the case, or on the same call with other values."""
-        invocation = Invocation(other_values or self.case, self.kernel, self.plan.device, self.monitor)
-        if invocation.frameworks == {"numpy"} and self.plan.device not in (None, "cpu"):
-            raise Unsupported(f"the implementation takes NumPy arrays, and NumPy has no device {self.plan.device}")
+        prepared_call = PreparedCall(other_values or self.case, self.kernel, self.options.device, self.monitor)
+        if prepared_call.frameworks == {"numpy"} and self.options.device not in (None, "cpu"):
+            raise Unsupported(f"the implementation takes NumPy arrays, and NumPy has no device {self.options.device}")
         function = self.kernel.function
-        if self.plan.compile:
-            function = self._compiled_kernel(invocation.frameworks)
-            self.monitor.enter(Stage.COMPILING)
+        if self.options.compile:
+            function = self._compiled_kernel(prepared_call.frameworks)
+            self.monitor.enter(ProcessStage.COMPILING)
         elif may_be_invalid:
-            self.monitor.enter(Stage.RUNNING_ON_GUESSES)
+            self.monitor.enter(ProcessStage.RUNNING_ON_GUESSES)
         else:
-            self.monitor.enter(Stage.RUNNING, self.time_limit)
-        actual = invocation.observe(function, copy=self.reference is not None)
-        self.monitor.enter(Stage.PREPARING)
+            self.monitor.enter(ProcessStage.RUNNING, self.time_limit)
+        actual = prepared_call.observe(function, copy=self.reference is not None)
+        self.monitor.enter(ProcessStage.PREPARING)
         return actual
 
     def _verdict_on_exception(self, error: FunctionRaised, may_be_invalid: bool) -> Verdict:

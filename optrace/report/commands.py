@@ -1,24 +1,24 @@
 """The shell commands that a report's HTML page offers, each of which runs one of its rows again.
 
-A `Plan` holds the options with which the user ran the command that wrote the page.
+A `ReplayOptions` holds the options with which the user ran the command that wrote the page.
 """
 
 import shlex
 
-from optrace.diagnose.stress.saving import plan_options
-from optrace.replay.plan import DEFAULT_TIMEOUT, Plan
+from optrace.diagnose.stress.saving import command_line_flags
+from optrace.replay.options import DEFAULT_TIMEOUT, ReplayOptions
 from optrace.store.case import Case
 
 
-def options_of(plan: Plan) -> list[str]:
+def options_of(replay_options: ReplayOptions) -> list[str]:
     """Return the command-line options that give the same plan."""
-    words = plan_options(plan)  # These choose the kernel, the reference and the way of judging.
-    if plan.golden:
-        words += ["--golden", str(plan.golden)]
-    if plan.backend:
-        words += ["--backend", plan.backend]
-    if plan.timeout != DEFAULT_TIMEOUT:
-        words += ["--timeout", f"{plan.timeout:g}"]
+    words = command_line_flags(replay_options)  # These choose the kernel, the reference and the way of judging.
+    if replay_options.golden:
+        words += ["--golden", str(replay_options.golden)]
+    if replay_options.backend:
+        words += ["--backend", replay_options.backend]
+    if replay_options.timeout != DEFAULT_TIMEOUT:
+        words += ["--timeout", f"{replay_options.timeout:g}"]
     return words
 
 

@@ -2,8 +2,8 @@
 
 A *family* is one way to derive calls, such as other sizes. A `FamilyResult` is what one family found for one op. A
 *fault* is a failure on a derived call, and has been saved as a case. A *try* is one derived call, or one sequence of
-calls. A *limit* is a valid call on which the kernel raised. A `Plan` holds the options for running the kernel, and
-`StressSettings` those that only stress has.
+calls. A *limit* is a valid call on which the kernel raised. A `ReplayOptions` holds the options for running the kernel,
+and `StressSettings` those that only stress has.
 """
 
 import shlex
@@ -14,7 +14,7 @@ from optrace.diagnose.stress.results import FamilyResult
 from optrace.diagnose.stress.settings import DEFAULT_BUDGET, StressSettings
 from optrace.formats.load import read_cases
 from optrace.replay.checking.verdict import Verdict
-from optrace.replay.plan import Plan
+from optrace.replay.options import ReplayOptions
 from optrace.replay.replayer import Replayer
 from optrace.report.commands import command_for_case, options_of
 from optrace.report.rows import PageRow
@@ -23,7 +23,9 @@ from optrace.store.case import Case
 _SECONDS_FOR_A_HANG = 2.0  # A kernel that is known to hang runs only this long before its stack is taken.
 
 
-def rows_of_stress(results: list[FamilyResult], source: Path, plan: Plan, settings: StressSettings) -> list[PageRow]:
+def rows_of_stress(
+    results: list[FamilyResult], source: Path, options: ReplayOptions, settings: StressSettings
+) -> list[PageRow]:
     """Return the rows for the page. `source` has the recorded cases.
 
     Each fault that one plain call shows is replayed once, for a picture of where its errors lie or for the stack of its
@@ -37,13 +39,13 @@ def rows_of_stress(results: list[FamilyResult], source: Path, plan: Plan, settin
         if verdict.passed:
             verdict.reason = ""  # It would only repeat those limits.
         case = _saved_case(verdict) if result.fault else None
-        command = _stress_command(result, source, plan, settings)
+        command = _stress_command(result, source, options, settings)
         if case and result.fault and result.fault.shown_by == "replay":
             if case.path not in replayed:
-                replayed[case.path] = _replay_for_page(case, verdict, plan)
+                replayed[case.path] = _replay_for_page(case, verdict, options)
             verdict.error_map = replayed[case.path].error_map
             verdict.crash_trace = replayed[case.path].crash_trace
-            command = command_for_case("replay", case, options_of(plan))
+            command = command_for_case("replay", case, options_of(options))
         rows.append(PageRow(case, verdict, command, result.family, result.tries))
     return rows
 
@@ -54,15 +56,17 @@ def _saved_case(verdict: Verdict) -> Case | None:
     return next(cases, None)
 
 
-def _replay_for_page(case: Case, fault: Verdict, plan: Plan) -> Verdict:
+def _replay_for_page(case: Case, fault: Verdict, options: ReplayOptions) -> Verdict:
     """Replay a fault's case, and return a verdict that has the map of its errors or the stack of its crash."""
     if fault.cause == "timeout":
-        plan = replace(plan, timeout=min(plan.timeout, _SECONDS_FOR_A_HANG), import_timeout=plan.seconds_to_import)
-    with Replayer(plan.for_page()) as replayer:
+        options = replace(
+            options, timeout=min(options.timeout, _SECONDS_FOR_A_HANG), import_timeout=options.seconds_to_import
+        )
+    with Replayer(options.for_page()) as replayer:
         return replayer.judge(case)
 
 
-def _stress_command(result: FamilyResult, source: Path, plan: Plan, settings: StressSettings) -> str:
+def _stress_command(result: FamilyResult, source: Path, options: ReplayOptions, settings: StressSettings) -> str:
     """Return the command that makes this family's tries again, after those of other families if a fault needs them."""
     needs_other_families = result.fault is not None and result.fault.depends_on_earlier_calls
     families = settings.families if needs_other_families else (result.family,)
@@ -71,4 +75,4 @@ def _stress_command(result: FamilyResult, source: Path, plan: Plan, settings: St
         words += ["--budget", f"{settings.budget:g}"]
     if settings.seed:
         words += ["--seed", str(settings.seed)]
-    return shlex.join([*words, *options_of(plan)])
+    return shlex.join([*words, *options_of(options)])

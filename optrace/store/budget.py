@@ -22,7 +22,7 @@ _MAX_RESERVE = 256 << 20
 _MAX_PREPAID_BYTES = 1 << 20
 
 
-class Need(IntEnum):
+class WritePriority(IntEnum):
     """How important a write is. As the limit comes near, the less important writes are refused first."""
 
     VALUES = 0  # the values of tensors
@@ -48,7 +48,7 @@ def file_cost(name: str, size: int) -> int:
 
 
 def _ceilings(limit: int) -> list[int]:
-    """Return, for each `Need`, the most that the run may have spent once such a write is done."""
+    """Return, for each `WritePriority`, the most that the run may have spent once such a write is done."""
     usable = max(limit, _MIN_LIMIT) - _UNCOUNTED_BYTES
     usable -= usable // 64  # for the rest of the ledger, and for the file system's maps of large files
     for_history = usable - min(max(usable // 8, _MIN_RESERVE), _MAX_RESERVE)
@@ -81,7 +81,7 @@ class DiskBudget:
         self._prepaid_bytes = 0
         self._paid_bytes = 0  # by this process
 
-    def spend(self, size: int, need: Need, folder: str) -> bool:
+    def spend(self, size: int, need: WritePriority, folder: str) -> bool:
         """Charge for `size` bytes in a folder. Return False, and charge nothing, if they would pass the limit."""
         if size > self.room(need):
             return False
@@ -113,15 +113,15 @@ class DiskBudget:
             if os.stat(path).st_size * BLOCK_BYTES <= self._paid_bytes:
                 os.unlink(path)
 
-    def room(self, need: Need) -> int:
+    def room(self, need: WritePriority) -> int:
         """Return the bytes that were left for this need when the process last looked at the ledger."""
         return self._ceilings[need] - self._ledger_bytes - self._private_bytes + self._prepaid_bytes
 
-    def _pay(self, size: int, need: Need, folder: str) -> bool:
+    def _pay(self, size: int, need: WritePriority, folder: str) -> bool:
         """Pay for `size` bytes if there is room. A busy process pays a little ahead, to write the ledger less often."""
         self.read_ledger(folder)
         room = self.room(need)
-        if size > room or (need < Need.CRASH and self._would_leave_too_little_free(size, folder)):
+        if size > room or (need < WritePriority.CRASH and self._would_leave_too_little_free(size, folder)):
             return False
         ahead = min(self._paid_bytes // 8, (room - size) // 32, _MAX_PREPAID_BYTES)
         payment = whole_blocks(max(size - self._prepaid_bytes, 0) + ahead)
@@ -159,7 +159,7 @@ class DiskAccount:
         self._folder = folder
         self._spent_bytes = 0
 
-    def spend(self, size: int, need: Need) -> bool:
+    def spend(self, size: int, need: WritePriority) -> bool:
         """Charge for `size` bytes. Return False, and charge nothing, if they would pass the limit."""
         if not self.budget.spend(size, need, self._folder):
             return False
@@ -181,7 +181,7 @@ class DiskAccount:
         parent, name = os.path.split(path)
         self.make_directory(parent)
         cost = file_cost(name, BLOCK_BYTES)
-        if not self.spend(cost, Need.CRASH):
+        if not self.spend(cost, WritePriority.CRASH):
             raise DiskLimitReached
         try:
             os.mkdir(path)

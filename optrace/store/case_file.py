@@ -24,7 +24,7 @@ from msgspec.structs import replace
 from optrace.model.criteria import parse_criteria
 from optrace.model.errors import CaseError, UsageError, did_you_mean
 from optrace.model.nodes import find_tagged, tag_of
-from optrace.model.record import FORMAT, Node, Outcome, Record, Tensor, Values
+from optrace.model.record import FORMAT, CallOutcome, Node, Record, StoredValues, Tensor
 from optrace.store.files import digest, safe_name
 from optrace.store.text_errors import explain_json_error, is_syntax_error
 from optrace.store.versions import NEWEST_FORMAT, declare_version, version_needed_by
@@ -67,7 +67,7 @@ def render_head(record: Record, encode_tensor: Callable[[Tensor], bytes] = encod
     return b'%b,\n "tensors": %b%b' % (text, _render_tensors(record.tensors, encode_tensor), _END_OF_HEAD)
 
 
-def render_tail(outcome: Outcome | None, encode_tensor: Callable[[Tensor], bytes] = encode_json) -> bytes:
+def render_tail(outcome: CallOutcome | None, encode_tensor: Callable[[Tensor], bytes] = encode_json) -> bytes:
     """Return the text of a case's file from its outcome to the end."""
     if outcome is None:
         return b"null\n}\n"
@@ -122,12 +122,12 @@ class CaseTemplate:
         """A name for all the texts that this template gives."""
         return head_digest(self._text)
 
-    def fill(self, values: Iterable[Values]) -> bytes:
+    def fill(self, values: Iterable[StoredValues]) -> bytes:
         """Return the text with these values in its placeholders, in order."""
         return self._format % tuple(map(_encode_values, values))
 
 
-def _encode_values(values: Values) -> bytes:
+def _encode_values(values: StoredValues) -> bytes:
     """Return values as JSON. Hex has nothing to escape, and copying it is much quicker than encoding it."""
     if values.hex is not None and values.order == "memory":
         return b'{"hex":"%b"}' % values.hex.encode()
@@ -200,7 +200,7 @@ def _check_record(record: Record) -> None:
         raise UsageError("the op has no name")
     for name, tensor in record.all_tensors:
         check_tensor(name, tensor)
-    outcome = record.outcome or Outcome()
+    outcome = record.outcome or CallOutcome()
     arguments = [*record.args, *record.kwargs.values(), *record.params.values()]
     # `stored` has the tensors that the call put into its arguments, and `changed` has the inputs that it wrote to.
     results = [outcome.result, *outcome.stored.values()]

@@ -4,10 +4,10 @@ A case's text has two parts. The head holds the inputs, and is written before th
 with a temporary id. The tail holds the outcome. It is added after the call, and the case then gets its final id.
 
 The folder also has a call log, which lists the process's calls, and value files, which have the raw bytes of tensors.
-The budget is the disk space that the recording may take. Each write is charged to it, and its `Need` says how
+The budget is the disk space that the recording may take. Each write is charged to it, and its `WritePriority` says how
 important the write is.
 
-An `OwnFile` is a file that is opened again if the recorded program has closed or reused its descriptor.
+A `ReopeningFile` is a file that is opened again if the recorded program has closed or reused its descriptor.
 """
 
 import atexit
@@ -22,14 +22,14 @@ import msgspec
 
 from optrace.runtime.bounded_cache import BoundedCache
 from optrace.store import files
-from optrace.store.budget import DiskAccount, DiskBudget, DiskLimitReached, Need, file_cost, whole_blocks
+from optrace.store.budget import DiskAccount, DiskBudget, DiskLimitReached, WritePriority, file_cost, whole_blocks
 from optrace.store.case import is_readable_case
 from optrace.store.case_file import UNFINISHED_SUFFIX, UNFINISHED_TAIL
 from optrace.store.files import safe_name
 from optrace.store.log.entries import ProcessInfo
 from optrace.store.values import ValueFiles
 from optrace.store.writers.call_log_writer import CallLogWriter
-from optrace.store.writers.own_file import OwnFile
+from optrace.store.writers.reopening_file import ReopeningFile
 from optrace.store.writers.value_file_writer import ValueFileWriter
 
 _UNFINISHED_ID_SUFFIX = UNFINISHED_SUFFIX.removesuffix(".json")
@@ -54,7 +54,7 @@ class UnfinishedCase(msgspec.Struct, gc=False):
     """The file of a case whose call is running."""
 
     name: TemporaryName
-    file: OwnFile
+    file: ReopeningFile
     head: bytes
     cost: int  # the bytes of disk that it is charged for
     is_within_limit: bool  # If not, the file is there only in case of a crash, and is deleted after the call.
@@ -169,11 +169,11 @@ class CaseFolder:
         text = head + UNFINISHED_TAIL
         cost = name.cost + whole_blocks(len(text))
         # Near the limit `HISTORY` is refused first, which leaves a reserve for `CRASH`.
-        is_within_limit = self.account.spend(cost, Need.HISTORY)
-        if not is_within_limit and not self.account.spend(cost, Need.CRASH):
+        is_within_limit = self.account.spend(cost, WritePriority.HISTORY)
+        if not is_within_limit and not self.account.spend(cost, WritePriority.CRASH):
             raise DiskLimitReached
         try:
-            file = OwnFile(name.path, files.create_and_keep_open(name.path, text))
+            file = ReopeningFile(name.path, files.create_and_keep_open(name.path, text))
         except BaseException:
             self.account.release(cost)
             raise
@@ -200,7 +200,7 @@ class CaseFolder:
         tail = tail.ljust(len(UNFINISHED_TAIL))
         size = len(head) + len(tail)
         added_bytes = name.cost + whole_blocks(size) - case.cost
-        if not case.is_within_limit or (added_bytes and not self.account.spend(added_bytes, Need.HISTORY)):
+        if not case.is_within_limit or (added_bytes and not self.account.spend(added_bytes, WritePriority.HISTORY)):
             is_on_disk_already = self.is_readable(path, case_id)
             self.discard_case(case)
             return is_on_disk_already

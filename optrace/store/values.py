@@ -3,7 +3,7 @@
 There are three encodings. Readable numbers and hex are written inline, in the case's own file. A value file holds the
 raw bytes, lies in the `data` folder beside the case, and is named after its hash.
 
-A `Tensor` is a tensor's description in a case. Its `encoded` is a `Values`, which has the data in one of these
+A `Tensor` is a tensor's description in a case. Its `encoded` is a `StoredValues`, which has the data in one of these
 encodings. `pack` turns an array into bytes with its elements in a given order, and `unpack` turns those back.
 """
 
@@ -13,7 +13,7 @@ from typing import Literal, TypeAlias
 
 from optrace.model.elements import Array, best_order, pack, stored_count, unpack
 from optrace.model.errors import CaseError, UsageError
-from optrace.model.record import Order, Tensor, Values
+from optrace.model.record import Order, StoredValues, Tensor
 from optrace.store.files import digest
 from optrace.store.numbers import from_numbers, to_numbers
 from optrace.store.value_files import read_value_file, value_file_status
@@ -25,27 +25,29 @@ SMALL_BYTES = 2048  # In hex, this many fill one disk block, which is the least 
 LARGEST_INLINE_BYTES = 16 << 20  # Larger tensors always get a value file, or the case would be too large to read.
 
 
-def encode(array: Array, tensor: Tensor, encoding: Encoding, files: ValueFiles, order: Order | None = None) -> Values:
+def encode(
+    array: Array, tensor: Tensor, encoding: Encoding, files: ValueFiles, order: Order | None = None
+) -> StoredValues:
     """Return the `values` field for a tensor. If the values go to a value file, add its content to `files`.
 
     `order` is the order of the elements in hex or in a file. By default it is the one that suits the tensor's strides.
     """
     tensor = tensor.named_part  # If only some of its rows are kept, then `array` has just those.
     if encoding == "numbers" and tensor.nbytes <= LARGEST_INLINE_BYTES:
-        return Values(numbers=to_numbers(array, tensor))
+        return StoredValues(numbers=to_numbers(array, tensor))
     order = order or best_order(tensor)
     return encode_bytes(pack(array, tensor, order).data, encoding, files, order)
 
 
-def encode_bytes(data: memoryview, encoding: Encoding, files: ValueFiles, order: Order = "memory") -> Values:
+def encode_bytes(data: memoryview, encoding: Encoding, files: ValueFiles, order: Order = "memory") -> StoredValues:
     """Return the `values` field for bytes that are already in `order`: as hex, or as a file added to `files`."""
     inline_limit = SMALL_BYTES if encoding == "auto" else LARGEST_INLINE_BYTES
     if encoding != "file" and len(data) <= inline_limit:
-        return Values(hex=data.hex(), order=order)
+        return StoredValues(hex=data.hex(), order=order)
     xxh3 = digest(data)
     name = name_value_file(xxh3)
     files[name] = data
-    return Values(file=name, xxh3=xxh3, order=order)
+    return StoredValues(file=name, xxh3=xxh3, order=order)
 
 
 def name_value_file(xxh3: str) -> str:
@@ -77,5 +79,5 @@ def stat_value_file(tensor: Tensor, case: Path) -> os.stat_result | None:
     return value_file_status(case, stored.file, stored.xxh3, _stored_bytes(tensor, stored))
 
 
-def _stored_bytes(tensor: Tensor, stored: Values) -> int:
+def _stored_bytes(tensor: Tensor, stored: StoredValues) -> int:
     return stored_count(tensor, stored.order) * tensor.itemsize

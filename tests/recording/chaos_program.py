@@ -89,10 +89,10 @@ def run_steps_in_child(first):
 
 
 def work(name, run):
-    plan = random.Random(f"{seed} {name}")
+    options = random.Random(f"{seed} {name}")
     for _ in range(STEPS):
-        number = plan.randrange(1000)
-        if plan.random() < 0.03:
+        number = options.randrange(1000)
+        if options.random() < 0.03:
             outcomes[name].append(run_steps_in_child(number))
         outcomes[name].append(run(number))
     finished_calls.append(STEPS)

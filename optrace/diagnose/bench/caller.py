@@ -1,8 +1,8 @@
 """What runs in a timed process: calling a kernel or a reference between marks, and saving what each call did.
 
-A *mark* is a byte written to a socket, which the operating system stamps with the time. An `Invocation` holds the
-arguments that were built for a call, and an `Observation` all that the call returned or changed. A *glimpse* is a few
-elements of each result, which can be read within microseconds of the call's return. A `Workload` is a case, and says
+A *mark* is a byte written to a socket, which the operating system stamps with the time. A `PreparedCall` holds the
+arguments that were built for a call, and an `ObservedCall` all that the call returned or changed. A *glimpse* is a few
+elements of each result, which can be read within microseconds of the call's return. A `TimedWork` is a case, and says
 whether a call includes the backward pass.
 
 A case's *implementation* is the kernel or the reference, with what is known about it. A *launch* is a call of a GPU
@@ -22,19 +22,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optrace.diagnose.bench.workload import Workload
+from optrace.diagnose.bench.workload import TimedWork
 from optrace.model.criteria import Criteria
 from optrace.model.errors import CaseError, Unsupported
 from optrace.replay.calling.exceptions import FunctionRaised
-from optrace.replay.calling.invocation import Invocation, await_if_async
 from optrace.replay.calling.observing import observe_tensor
-from optrace.replay.checking.observation import Observation
+from optrace.replay.calling.prepared_call import PreparedCall, await_if_async
+from optrace.replay.checking.observation import ObservedCall
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.executor import Executor
 from optrace.replay.gradients.request import GradientRequest
-from optrace.replay.monitor import Stage
+from optrace.replay.monitor import ProcessStage
 from optrace.replay.op_knowledge import noting_launch_dtypes
-from optrace.replay.plan import Plan
+from optrace.replay.options import ReplayOptions
 from optrace.replay.trial import compile_function
 from optrace.replay.workers.progress import ChildMonitor
 from optrace.runtime import adapters
@@ -67,7 +67,7 @@ class Declarations(NamedTuple):
 class SavedCall(NamedTuple):
     """The content of an observation file."""
 
-    observation: Observation
+    observation: ObservedCall
     was_unfinished: bool  # The results went on changing after the call had returned.
     launch_dtypes: set[str]  # the lower precisions, such as TF32, in which the kernel's launches compute
 
@@ -80,19 +80,21 @@ class FailedCall(NamedTuple):
 
 
 class Caller:
-    """Calls the functions of `plan.impl`, one case after another. `stage` says if they are kernels or references.
+    """Calls the functions of `options.impl`, one case after another. `stage` says if they are kernels or references.
 
-    `plan` has the user's options. `clock` is the socket for the marks. `monitor` tells the parent process which stage
-    of the work has begun, so that the parent can enforce timeouts and explain a crash.
+    `options` has the user's options. `clock` is the socket for the marks. `monitor` tells the parent process which
+    stage of the work has begun, so that the parent can enforce timeouts and explain a crash.
     """
 
-    def __init__(self, clock: socket.socket, stage: Stage, plan: Plan, monitor: ChildMonitor) -> None:
+    def __init__(
+        self, clock: socket.socket, stage: ProcessStage, options: ReplayOptions, monitor: ChildMonitor
+    ) -> None:
         self._mark = partial(os.write, clock.fileno(), b".")
         _settle_allocator()
         self._stage = stage
         self._monitor = monitor
-        self._executor = Executor(plan, monitor)  # It imports the user's modules, and finds each case's function.
-        self._invocation: Invocation | None = None  # It is kept from call to call, unless a call alters it.
+        self._executor = Executor(options, monitor)  # It imports the user's modules, and finds each case's function.
+        self._invocation: PreparedCall | None = None  # It is kept from call to call, unless a call alters it.
 
     def find_gradients(self, case: Case) -> GradientRequest | None:
         """Run the case's kernel, and return a request for the gradients that it gives, or None if it gives none."""
@@ -102,7 +104,7 @@ class Caller:
         except FunctionRaised as error:
             raise Unsupported(f"on a repeated call: {error}") from error
 
-    def begin_case(self, workload: Workload) -> Declarations:
+    def begin_case(self, workload: TimedWork) -> Declarations:
         """Find the function for a case. Later calls must be of this case, or of it with other values."""
         case = workload.recorded
         self._workload = workload
@@ -134,72 +136,72 @@ class Caller:
 
     def _make_call(self, request: CallRequest) -> str | None:
         """Make one call. If it wrote outside its tensors, say where."""
-        invocation = self._prepare_arguments(request)
-        structure_before = _summarise_arguments(invocation)
+        prepared_call = self._prepare_arguments(request)
+        structure_before = _summarise_arguments(prepared_call)
         # Noting the precision slows launches down, so that is done only in a case's first call, which warms it up.
         noting = noting_launch_dtypes(self._launch_dtypes) if self._function is None else nullcontext()
-        self._enter_call_stage(invocation)
-        with noting, invocation.running():  # The latter applies the recorded settings, such as autocast.
-            results = self._call_between_marks(invocation)
-            changed, overrun = self._save(invocation, results, request)
-            is_reusable = not _are_inputs_altered(invocation, changed)
-            is_reusable &= _summarise_arguments(invocation) == structure_before
+        self._enter_call_stage(prepared_call)
+        with noting, prepared_call.running():  # The latter applies the recorded settings, such as autocast.
+            results = self._call_between_marks(prepared_call)
+            changed, overrun = self._save(prepared_call, results, request)
+            is_reusable = not _are_inputs_altered(prepared_call, changed)
+            is_reusable &= _summarise_arguments(prepared_call) == structure_before
             self._mark()
             results.clear()
             self._mark()
-            self._repeat(invocation, request.repeats if is_reusable else 0)
-        self._monitor.enter(Stage.PREPARING)
+            self._repeat(prepared_call, request.repeats if is_reusable else 0)
+        self._monitor.enter(ProcessStage.PREPARING)
         if is_reusable:
-            self._invocation = invocation
+            self._invocation = prepared_call
         return overrun
 
-    def _prepare_arguments(self, request: CallRequest) -> Invocation:
+    def _prepare_arguments(self, request: CallRequest) -> PreparedCall:
         """Return the call's arguments. If possible they are the last call's, so that the caches are warm."""
-        invocation = self._invocation
+        prepared_call = self._invocation
         self._invocation = None
-        if invocation:
-            output_buffers = [name for name, tensor in invocation.tensors.items() if tensor.role == "out"]
+        if prepared_call:
+            output_buffers = [name for name, tensor in prepared_call.tensors.items() if tensor.role == "out"]
             # `refill` writes new values into the same tensors, and returns False if it cannot.
-            if invocation.refill(request.case, [*request.new_inputs, *output_buffers]):
-                return invocation
-        del invocation  # The old arguments are freed before the new ones are built.
-        device = self._executor.plan.device
+            if prepared_call.refill(request.case, [*request.new_inputs, *output_buffers]):
+                return prepared_call
+        del prepared_call  # The old arguments are freed before the new ones are built.
+        device = self._executor.options.device
         implementation = self._workload.timed_implementation(self._implementation, device)
-        return Invocation(request.case, implementation, device, self._monitor)
+        return PreparedCall(request.case, implementation, device, self._monitor)
 
-    def _enter_call_stage(self, invocation: Invocation) -> None:
+    def _enter_call_stage(self, prepared_call: PreparedCall) -> None:
         """Tell the monitor that a call begins. Before a case's first call, set up the function."""
-        is_compiling = self._function is None and self._executor.plan.compile
+        is_compiling = self._function is None and self._executor.options.compile
         if self._function is None:
             implementation = copy(self._implementation)
             implementation.parameters = self._implementation.parameters  # A compiled function may not show them.
             if is_compiling:
-                implementation.function = compile_function(implementation.function, invocation.frameworks)
-            self._function = self._workload.timed_implementation(implementation, self._executor.plan.device).function
-        self._monitor.enter(Stage.COMPILING if is_compiling else self._stage)
+                implementation.function = compile_function(implementation.function, prepared_call.frameworks)
+            self._function = self._workload.timed_implementation(implementation, self._executor.options.device).function
+        self._monitor.enter(ProcessStage.COMPILING if is_compiling else self._stage)
 
-    def _call_between_marks(self, invocation: Invocation) -> list[Any]:
+    def _call_between_marks(self, prepared_call: PreparedCall) -> list[Any]:
         """Make a call between two marks. Return a list that holds the only reference to its result.
 
         Work that is queued on a device is waited for, both before the first mark and before the second.
         """
-        # By name, `invocation.live` has the framework's own tensors, and `invocation.tensors` their descriptions.
-        one_tensor_per_device = {invocation.tensors[name].device: live for name, live in invocation.live.items()}
+        # By name, `prepared_call.live` has the framework's own tensors, and `prepared_call.tensors` their descriptions.
+        one_tensor_per_device = {prepared_call.tensors[name].device: live for name, live in prepared_call.live.items()}
         one_tensor_per_device.pop("cpu", None)
         on_devices = list(one_tensor_per_device.values())
         function, mark = self._function, self._mark
-        args, kwargs = invocation.args, invocation.kwargs
-        _wait_for_devices(invocation.live.values())
+        args, kwargs = prepared_call.args, prepared_call.kwargs
+        _wait_for_devices(prepared_call.live.values())
         mark()
         results = [await_if_async(function(*args, **kwargs))]
         _wait_for_devices(results + on_devices)
         mark()
         return results
 
-    def _repeat(self, invocation: Invocation, count: int) -> None:
+    def _repeat(self, prepared_call: PreparedCall, count: int) -> None:
         """Repeat a call on the host `count` times, with marks around the last."""
         function, mark = self._function, self._mark
-        args, kwargs = invocation.args, invocation.kwargs
+        args, kwargs = prepared_call.args, prepared_call.kwargs
         for _ in range(count - 1):
             _wait_for_devices([await_if_async(function(*args, **kwargs))])
         mark()
@@ -207,24 +209,26 @@ class Caller:
             _wait_for_devices([await_if_async(function(*args, **kwargs))])
         mark()
 
-    def _save(self, invocation: Invocation, results: list[Any], request: CallRequest) -> tuple[list[str], str | None]:
+    def _save(
+        self, prepared_call: PreparedCall, results: list[Any], request: CallRequest
+    ) -> tuple[list[str], str | None]:
         """Write what the call did to its file. Return the inputs that it changed, and where it wrote outside them."""
-        first_glimpse = self._glimpse(invocation, results)
+        first_glimpse = self._glimpse(prepared_call, results)
         self._mark()
-        self._glimpse(invocation, results)  # The time of this one shows what a glimpse costs if nothing is pending.
+        self._glimpse(prepared_call, results)  # The time of this one shows what a glimpse costs if nothing is pending.
         self._mark()
-        observation = invocation.observation_of(results[0], copy=False)
+        observation = prepared_call.observation_of(results[0], copy=False)
         with request.case.errors_as_unreadable(), request.observation_file.open("wb") as file:
             pickle.dump(observation, file, protocol=5)  # This protocol writes an array without copying it.
-            pickle.dump(self._glimpse(invocation, results) != first_glimpse, file)
+            pickle.dump(self._glimpse(prepared_call, results) != first_glimpse, file)
             pickle.dump(self._launch_dtypes, file)
         return list(observation.changed), observation.overrun
 
-    def _glimpse(self, invocation: Invocation, results: list[Any]) -> list[bytes]:
+    def _glimpse(self, prepared_call: PreparedCall, results: list[Any]) -> list[bytes]:
         """Return a few elements of each tensor that the call returned or should have written."""
         written = [
-            invocation.live[name]
-            for name, tensor in invocation.tensors.items()
+            prepared_call.live[name]
+            for name, tensor in prepared_call.tensors.items()
             if tensor.role == "out" or (name in self._written_inputs and tensor.role != "scratch")
         ]
         return [_read_some_elements(tensor, self._glimpse_seed) for tensor in _tensors_in(results + written)]
@@ -246,25 +250,25 @@ def read_saved_call(path: Path) -> SavedCall:
         return SavedCall(pickle.load(file), pickle.load(file), pickle.load(file))
 
 
-def _are_inputs_altered(invocation: Invocation, changed: list[str]) -> bool:
+def _are_inputs_altered(prepared_call: PreparedCall, changed: list[str]) -> bool:
     """Return whether a call overwrote or freed one of its inputs. Output buffers do not count."""
-    for name, tensor in invocation.tensors.items():
+    for name, tensor in prepared_call.tensors.items():
         was_overwritten = tensor.role == "scratch" or (name in changed and tensor.role != "out")
         # `why_missing` is set if the tensor's values cannot be read. `rows` are the only rows to read, if it is set.
-        after = observe_tensor(invocation.live[name], rows=tensor.rows)
+        after = observe_tensor(prepared_call.live[name], rows=tensor.rows)
         was_freed = after.why_missing is not None  # as when JAX donates a buffer
         if was_overwritten or was_freed:
             return True
     return False
 
 
-def _size_of_arguments(invocation: Invocation) -> int:
-    return sum(tensor.nbytes for tensor in invocation.tensors.values())
+def _size_of_arguments(prepared_call: PreparedCall) -> int:
+    return sum(tensor.nbytes for tensor in prepared_call.tensors.values())
 
 
-def _summarise_arguments(invocation: Invocation) -> object:
+def _summarise_arguments(prepared_call: PreparedCall) -> object:
     """Return a summary that shows whether a call changed its arguments. It has all but the values of tensors."""
-    return ArgumentWalk().keys([invocation.args, invocation.kwargs])
+    return ArgumentWalk().keys([prepared_call.args, prepared_call.kwargs])
 
 
 def _tensors_in(values: Iterable[Any]) -> list[Any]:

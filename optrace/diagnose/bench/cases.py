@@ -1,9 +1,9 @@
 """Judging cases as replay does, and then timing them.
 
-Timed calls get other values than the recorded ones, and a `Variation` says in which inputs. If the kernel or the
+Timed calls get other values than the recorded ones, and an `InputVariation` says in which inputs. If the kernel or the
 reference refuses those values, a milder variation is tried. The *referee* is the process that draws the values and
-judges the results. A `Workload` is a case, and says whether a call includes the backward pass. The `Plan` has the
-user's options. A `TimedCase` is the verdict on a case, with the times that were measured.
+judges the results. A `TimedWork` is a case, and says whether a call includes the backward pass. A `TimedCase` is the
+verdict on a case, with the times that were measured.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,41 +11,45 @@ from dataclasses import dataclass
 from functools import partial
 
 from optrace.diagnose.bench.checking import CallChecker, KernelAtFault
-from optrace.diagnose.bench.drawing import RECORDED, Variation
+from optrace.diagnose.bench.drawing import RECORDED, InputVariation
 from optrace.diagnose.bench.measurement import Measurement
 from optrace.diagnose.bench.processes import BenchProcesses, open_processes
 from optrace.diagnose.bench.referee import CaseSetup, Referee
 from optrace.diagnose.bench.results import TimedCase, charged_seconds
 from optrace.diagnose.bench.service import ServiceDied
 from optrace.diagnose.bench.timer import CallFailed
-from optrace.diagnose.bench.workload import Workload
+from optrace.diagnose.bench.workload import TimedWork
 from optrace.model.errors import CaseError, Unsupported
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.executor import Executor
-from optrace.replay.plan import Plan
+from optrace.replay.options import ReplayOptions
 from optrace.replay.second_opinion import SecondOpinions
-from optrace.replay.workers.pool import Pool
+from optrace.replay.workers.pool import WorkerPool
 from optrace.store.case import Case
 
 
-def judge_cases(plan: Plan, cases: Sequence[Case]) -> Iterator[Verdict]:
+def judge_cases(options: ReplayOptions, cases: Sequence[Case]) -> Iterator[Verdict]:
     """Yield replay's verdict on each case. A case that needs several processes gets the verdict `skipped`.
 
     A verdict that was already yielded may still be changed, if a later case shows that it was wrong.
     """
     # The pool is the worker process in which the cases are judged.
-    with Pool(plan, reports_idle_deaths=True) as pool:
+    with WorkerPool(options, reports_idle_deaths=True) as pool:
         # After a crash or an exception, this runs the case again in a new process, since an earlier case may be why.
-        second_opinions = SecondOpinions(plan, pool)
+        second_opinions = SecondOpinions(options, pool)
         for case, result in zip(cases, pool.run_all(Executor.judge, cases, len(cases)), strict=True):
             yield second_opinions.review(case, result, revises_earlier=True)
 
 
 def time_cases(
-    plan: Plan, cases: Sequence[Case], verdicts: Sequence[Verdict], seconds: float, call_counts: Mapping[str, int]
+    options: ReplayOptions,
+    cases: Sequence[Case],
+    verdicts: Sequence[Verdict],
+    seconds: float,
+    call_counts: Mapping[str, int],
 ) -> Iterator[TimedCase]:
     """Time each case for about `seconds`, given replay's verdicts. `call_counts` is by case id."""
-    with open_processes(plan) as processes:
+    with open_processes(options) as processes:
         for case, verdict in zip(cases, verdicts, strict=True):
             # "ran" means that the values could not be checked. An "overrun" is a write outside the kernel's tensors.
             can_run = verdict.status in ("pass", "ran", "fail") and verdict.cause != "overrun"
@@ -61,8 +65,8 @@ def _time_case(processes: BenchProcesses, case: Case, verdict: Verdict, seconds:
         # `set_up` and `ask` run a method in the referee's process. `setup` has the case as it is to be run, and says
         # what kind of reference it has.
         setup = processes.referee.set_up(case, partial(Referee.inspect, case=case))
-        has_backward = processes.plan.grad and verdict.passed
-        workload = Workload(setup.case, processes.kernel.find_gradients(setup.case) if has_backward else None)
+        has_backward = processes.options.grad and verdict.passed
+        workload = TimedWork(setup.case, processes.kernel.find_gradients(setup.case) if has_backward else None)
         return _CaseTimer(processes, setup, workload, verdict, seconds).run()
     except KernelAtFault as fault:
         processes.kernel.restart()
@@ -80,7 +84,7 @@ class _CaseTimer:
 
     processes: BenchProcesses
     setup: CaseSetup
-    workload: Workload
+    workload: TimedWork
     verdict: Verdict
     seconds: float
 
@@ -91,7 +95,7 @@ class _CaseTimer:
     @property
     def _could_cheat(self) -> bool:
         """Whether a function of the user's is timed. Unlike a framework's own op, it might skip its work."""
-        return bool(self.processes.plan.impl) or self.setup.has_users_reference
+        return bool(self.processes.options.impl) or self.setup.has_users_reference
 
     def run(self) -> TimedCase:
         referee, case = self.processes.referee, self.setup.case
@@ -123,7 +127,7 @@ class _CaseTimer:
             self.verdict.notes.append(f"{refusal}, so every call had the recorded ones, which earns no speed-up")
         return timed
 
-    def _measure(self, variation: Variation) -> TimedCase:
+    def _measure(self, variation: InputVariation) -> TimedCase:
         """Time the case with one variation. Raises `Unsupported` if the kernel or the reference refuses its values."""
         kernel, reference = self.processes.kernel, self.processes.reference
         declarations = kernel.begin_case(self.workload)  # what the kernel's `@optrace.implements` asks for

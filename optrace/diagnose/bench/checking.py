@@ -1,10 +1,10 @@
 """Deciding what a timed call shows about a kernel, if it was wrong, raised or crashed.
 
-Timed calls have other values than the recorded ones, and a `Variation` says which inputs differ. So the values may be
-at fault, and not the kernel. To find out, the call is made again *alone*: as the first call of a new process.
-The *referee* is the process that runs the reference and judges results. A `DrawnCall` is a case with the values for
-one call, and has `files` only if those differ from the recorded ones. A `Workload` is the recorded case, and says
-whether a call includes the backward pass.
+Timed calls have other values than the recorded ones, and an `InputVariation` says which inputs differ. So the values
+may be at fault, and not the kernel. To find out, the call is made again *alone*: as the first call of a new process.
+The *referee* is the process that runs the reference and judges results. A `DrawnCall` is a case with the values for one
+call, and has `files` only if those differ from the recorded ones. A `TimedWork` is the recorded case, and says whether
+a call includes the backward pass.
 """
 
 from contextlib import closing
@@ -12,11 +12,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from optrace.diagnose.bench.caller import Declarations
-from optrace.diagnose.bench.drawing import DrawnCall, Variation
+from optrace.diagnose.bench.drawing import DrawnCall, InputVariation
 from optrace.diagnose.bench.processes import BenchProcesses, make_kernel_timer
 from optrace.diagnose.bench.referee import Referee
 from optrace.diagnose.bench.timer import CallFailed, Timer
-from optrace.diagnose.bench.workload import Workload
+from optrace.diagnose.bench.workload import TimedWork
 from optrace.model.errors import Unsupported
 from optrace.replay.checking.verdict import Verdict
 
@@ -44,9 +44,9 @@ class CallChecker:
     """
 
     processes: BenchProcesses
-    workload: Workload
+    workload: TimedWork
     declarations: Declarations  # what the kernel's `@optrace.implements` asks for
-    variation: Variation
+    variation: InputVariation
     has_reference: bool
     has_other_framework: bool  # The kernel and the reference take tensors of different frameworks.
     right_calls: int = 0
@@ -93,7 +93,7 @@ class CallChecker:
 
     def _run_alone(self, call: DrawnCall) -> Verdict | None:
         """Make the call in a new process. Return the verdict if anything went wrong, and else None."""
-        with closing(make_kernel_timer(self.processes.plan, self.processes.folder)) as timer:
+        with closing(make_kernel_timer(self.processes.options, self.processes.folder)) as timer:
             timer.begin_case(self.workload)
             try:
                 timer.run_round([call], keeps_results=True)

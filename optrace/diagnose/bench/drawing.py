@@ -25,7 +25,7 @@ from optrace.store.case import Case, map_tensors
 _MOST_LONE_INPUTS = 4  # how many inputs are tried as the only one that varies
 
 
-class Variation(NamedTuple):
+class InputVariation(NamedTuple):
     """Which inputs get fresh values. With `is_gentle`, each is only multiplied by one factor."""
 
     names: tuple[str, ...] = ()
@@ -37,7 +37,7 @@ class Variation(NamedTuple):
         return f"{names} only scaled" if self.is_gentle else f"other values only in {names}"
 
 
-RECORDED = Variation()  # No input varies.
+RECORDED = InputVariation()  # No input varies.
 
 
 class DrawnCall(NamedTuple):
@@ -94,19 +94,19 @@ class CallDrawer:
         with case.errors_as_unreadable():  # An error in here is blamed on the case's file.
             return FreshValues({name: case.read_input(name) for name in inputs})
 
-    def list_variations(self) -> list[Variation]:
+    def list_variations(self) -> list[InputVariation]:
         """Return the ways to draw calls, from the one that changes most to the one that changes least."""
         names, floats = tuple(self._fresh.varying), tuple(self._fresh.varying_floats)
         largest_first = sorted(floats or names, key=lambda name: -self._case.record.tensors[name].count)
         variations = [
-            Variation(names, has_integers=bool(floats) and names != floats),
-            Variation(floats),
-            Variation(floats, is_gentle=True),
-            *(Variation((name,)) for name in largest_first[:_MOST_LONE_INPUTS]),
+            InputVariation(names, has_integers=bool(floats) and names != floats),
+            InputVariation(floats),
+            InputVariation(floats, is_gentle=True),
+            *(InputVariation((name,)) for name in largest_first[:_MOST_LONE_INPUTS]),
         ]
         return list(dict.fromkeys(variation for variation in variations if variation.names))
 
-    def draw_round(self, variation: Variation, call_count: int) -> list[DrawnCall]:
+    def draw_round(self, variation: InputVariation, call_count: int) -> list[DrawnCall]:
         """Return calls with values that nobody can predict. The files of the round before are deleted."""
         for old_file in self._folder.iterdir():
             old_file.unlink()
@@ -119,7 +119,7 @@ class CallDrawer:
             calls.append(DrawnCall(without_values(self._case, files), files))
         return calls
 
-    def _draw_file(self, name: str, variation: Variation) -> Path:
+    def _draw_file(self, name: str, variation: InputVariation) -> Path:
         tensor = self._case.record.tensors[name]
         path = self._folder / secrets.token_hex()
         with self._case.errors_as_unreadable():
@@ -128,7 +128,7 @@ class CallDrawer:
         return path
 
 
-def weights_among(case: Case, variation: Variation) -> list[str]:
+def weights_among(case: Case, variation: InputVariation) -> list[str]:
     """Return the inputs that get fresh values only once in a round: a model's parameters, if other floats vary too.
 
     A program passes the same weights again and again, so a kernel may rightly keep them in a packed form.

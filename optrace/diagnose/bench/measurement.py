@@ -4,9 +4,9 @@ A *round* is several calls in a row, each with its own values. The kernel makes 
 chosen at random and judged, and the reference makes a round of those. Only such calls are *samples*, of which the
 median is taken. The kernel cannot know which they will be, and no wrong call counts.
 
-A `Variation` says which inputs get other values than the recorded ones; with `RECORDED`, none does. *Weights* are a
-model's parameters, which change only once a round. The *referee* is the process that draws values and judges results. A
-`DrawnCall` is a case with the values for one call, and a `Timing` has a median and a mean time.
+An `InputVariation` says which inputs get other values than the recorded ones; with `RECORDED`, none does. *Weights* are
+a model's parameters, which change only once a round. The *referee* is the process that draws values and judges results.
+A `DrawnCall` is a case with the values for one call, and a `Timing` has a median and a mean time.
 """
 
 import random
@@ -15,7 +15,7 @@ from time import perf_counter
 
 from optrace.diagnose.bench.caches import CacheUse
 from optrace.diagnose.bench.checking import CallChecker
-from optrace.diagnose.bench.drawing import RECORDED, DrawnCall, Variation, weights_among
+from optrace.diagnose.bench.drawing import RECORDED, DrawnCall, InputVariation, weights_among
 from optrace.diagnose.bench.referee import Referee
 from optrace.diagnose.bench.results import Timing, bytes_moved, charged_seconds
 from optrace.diagnose.bench.tally import OTHER_FRAMEWORK_LIMIT, SAME_FRAMEWORK_LIMIT, RoundTally, hidden_seconds
@@ -59,7 +59,7 @@ class Measurement:
         self._judges_recorded_call = judges_calls and not self._judges_calls and not checker.workload.gradients
         self._has_weights = bool(weights_among(checker.workload.timed_case(), checker.variation))
         record = checker.workload.recorded.record
-        devices = {checker.processes.plan.device or tensor.device for _, tensor in record.all_tensors}
+        devices = {checker.processes.options.device or tensor.device for _, tensor in record.all_tensors}
         # This decides whether each call is also repeated on the same values, to learn its time with warm caches.
         self._cache_use = CacheUse(bytes_moved(record), is_on_host=devices <= {"cpu"})
         # A tally collects the times of one function's rounds, and its samples.
@@ -161,7 +161,7 @@ class Measurement:
         self._processes.kernel.run_round([call], keeps_results=True)
         self._checker.check_result(call, 0)
 
-    def _draw_round(self, variation: Variation, call_count: int) -> list[DrawnCall]:
+    def _draw_round(self, variation: InputVariation, call_count: int) -> list[DrawnCall]:
         question = partial(Referee.draw_round, variation=variation, call_count=call_count)
         return self._processes.referee.ask(self._checker.workload.recorded, question)
 

@@ -3,7 +3,7 @@
 The *referee* draws the values of timed calls, and judges their results. A `Timer` times the calls that its process
 makes. A `Service` is a child process that holds one object, and runs its methods on request.
 
-The `Plan` has the user's options. Its `impl` names the modules of the kernels, and its `ref` those of the references.
+Its `impl` names the modules of the kernels, and its `ref` those of the references.
 """
 
 from collections.abc import Iterator
@@ -17,14 +17,14 @@ from typing import NamedTuple
 from optrace.diagnose.bench.referee import Referee
 from optrace.diagnose.bench.service import Service
 from optrace.diagnose.bench.timer import Timer
-from optrace.replay.monitor import Stage
-from optrace.replay.plan import Plan
+from optrace.replay.monitor import ProcessStage
+from optrace.replay.options import ReplayOptions
 
 
 class BenchProcesses(NamedTuple):
     """The processes, each of which starts when it is first needed, and the folder through which they pass tensors."""
 
-    plan: Plan
+    options: ReplayOptions
     folder: Path
     kernel: Timer
     reference: Timer
@@ -32,18 +32,18 @@ class BenchProcesses(NamedTuple):
 
 
 @contextmanager
-def open_processes(plan: Plan) -> Iterator[BenchProcesses]:
+def open_processes(options: ReplayOptions) -> Iterator[BenchProcesses]:
     """Give the processes for the `with` block. Afterwards they are ended, and their files are deleted."""
-    # A timer calls the functions in `impl`. Its `Stage` says whether a crash is a kernel's or a reference's.
-    references_as_kernels = replace(plan, impl=plan.reference_modules, ref=(), compile=False)
+    # A timer calls the functions in `impl`. Its `ProcessStage` says whether a crash is a kernel's or a reference's.
+    references_as_kernels = replace(options, impl=options.reference_modules, ref=(), compile=False)
     with TemporaryDirectory(prefix="optrace-bench-") as folder_name, ExitStack() as stack:
         folder = Path(folder_name)
-        kernel = stack.enter_context(closing(make_kernel_timer(plan, folder)))
-        reference = stack.enter_context(closing(Timer(references_as_kernels, Stage.REFERENCE, folder)))
-        referee = stack.enter_context(closing(Service(partial(Referee, Path(mkdtemp(dir=folder))), plan)))
-        yield BenchProcesses(plan, folder, kernel, reference, referee)
+        kernel = stack.enter_context(closing(make_kernel_timer(options, folder)))
+        reference = stack.enter_context(closing(Timer(references_as_kernels, ProcessStage.REFERENCE, folder)))
+        referee = stack.enter_context(closing(Service(partial(Referee, Path(mkdtemp(dir=folder))), options)))
+        yield BenchProcesses(options, folder, kernel, reference, referee)
 
 
-def make_kernel_timer(plan: Plan, folder: Path) -> Timer:
+def make_kernel_timer(options: ReplayOptions, folder: Path) -> Timer:
     """Return a timer whose process imports the kernels' modules, and none of the references'."""
-    return Timer(replace(plan, ref=()), Stage.RUNNING, folder)
+    return Timer(replace(options, ref=()), ProcessStage.RUNNING, folder)

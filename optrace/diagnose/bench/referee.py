@@ -1,8 +1,8 @@
 """What runs in the referee's process, which draws the values of timed calls and judges their results.
 
 That process never imports the kernel's modules, so a kernel can neither change the judging nor find an expected value.
-A `Variation` says which inputs get other values than the recorded ones. A `Workload` is a case, and says whether a
-call includes the backward pass. A `Trial` holds a case with its kernel and its reference.
+An `InputVariation` says which inputs get other values than the recorded ones. A `TimedWork` is a case, and says whether
+a call includes the backward pass. A `Trial` holds a case with its kernel and its reference.
 """
 
 from dataclasses import replace
@@ -12,15 +12,15 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from optrace.diagnose.bench.caller import Declarations, read_saved_call
-from optrace.diagnose.bench.drawing import CallDrawer, DrawnCall, Variation, without_values
-from optrace.diagnose.bench.workload import Workload
+from optrace.diagnose.bench.drawing import CallDrawer, DrawnCall, InputVariation, without_values
+from optrace.diagnose.bench.workload import TimedWork
 from optrace.model.errors import CaseError, Unsupported
 from optrace.model.record import Record
 from optrace.replay.binding.implementation import Implementation
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.executor import Executor
-from optrace.replay.monitor import Monitor
-from optrace.replay.plan import Plan
+from optrace.replay.monitor import StageMonitor
+from optrace.replay.options import ReplayOptions
 from optrace.replay.reference import FunctionReference
 from optrace.replay.trial import Trial
 from optrace.store.case import Case
@@ -63,15 +63,15 @@ def _refuse_call() -> NoReturn:
 class Referee:
     """Draws and judges the calls of one case after another. Their values are kept in `folder`.
 
-    `plan` has the user's options. `monitor` tells the parent process which stage of the work has begun. A `DrawnCall`
-    is a case with the values for one call.
+    `options` has the user's options. `monitor` tells the parent process which stage of the work has begun. A
+    `DrawnCall` is a case with the values for one call.
     """
 
-    def __init__(self, folder: Path, plan: Plan, monitor: Monitor) -> None:
+    def __init__(self, folder: Path, options: ReplayOptions, monitor: StageMonitor) -> None:
         self._folder = folder
         self._kernel = _AbsentKernel()
         # The executor imports the references' modules, and makes the trial of each case.
-        self._executor = Executor(replace(plan, impl=()), monitor, kernels=self._kernel)
+        self._executor = Executor(replace(options, impl=()), monitor, kernels=self._kernel)
 
     def inspect(self, case: Case) -> CaseSetup:
         """Return the case as it is to be run, and what kind of reference it has."""
@@ -80,16 +80,16 @@ class Referee:
         reference = self._executor.trial(without_values(case, {})).reference
         return CaseSetup(case, reference is not None, reference is not None and not reference.is_builtin)
 
-    def begin_case(self, workload: Workload) -> None:
+    def begin_case(self, workload: TimedWork) -> None:
         """Get ready for a case. The other methods are about that case."""
         self._workload = workload
         self._drawer = CallDrawer(workload.timed_case(), self._folder)
 
-    def list_variations(self) -> list[Variation]:
+    def list_variations(self) -> list[InputVariation]:
         """Return the ways to vary the inputs, from the one that changes most to the one that changes least."""
         return self._drawer.list_variations()
 
-    def draw_round(self, variation: Variation, call_count: int) -> list[DrawnCall]:
+    def draw_round(self, variation: InputVariation, call_count: int) -> list[DrawnCall]:
         """Return calls that are to be made one after another, each with its own values."""
         return self._drawer.draw_round(variation, call_count)
 
@@ -115,8 +115,8 @@ class Referee:
         trial = self._trial(call.case)
         trial.launch_dtypes = launch_dtypes  # such as TF32, which the kernel's process has seen it use
         verdict = trial.assess(observation)
-        if verdict.cause == "values" and declarations.criteria and not trial.plan.criteria:
-            trial.plan = replace(trial.plan, criteria=declarations.criteria)
+        if verdict.cause == "values" and declarations.criteria and not trial.options.criteria:
+            trial.options = replace(trial.options, criteria=declarations.criteria)
             return Judgement(trial.assess(observation), needs_own_criteria=True)
         return Judgement(verdict)
 
@@ -135,7 +135,7 @@ class Referee:
         trial = self._executor.trial(without_values(self._workload.recorded, {}))
         reference = None
         if trial.reference and trial.reference.implementation:
-            device = "cpu" if trial.reference.is_builtin else trial.plan.device
+            device = "cpu" if trial.reference.is_builtin else trial.options.device
             both_passes = self._workload.timed_implementation(trial.reference.implementation, device)
             reference = FunctionReference(both_passes, case, device, trial.monitor)
         return replace(trial, case=case, reference=reference, reference_in_double=None)

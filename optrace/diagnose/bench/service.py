@@ -1,7 +1,7 @@
 """A child process that holds one object, and runs that object's methods when its parent asks.
 
 Between requests the process is stopped, together with any that it started. So nothing that a kernel leaves running can
-slow down the reference, or work ahead. The `Plan` has the user's options. A *monitor* tells the parent which stage of
+slow down the reference, or work ahead. A *monitor* tells the parent which stage of
 the work has begun, so that the parent can enforce timeouts and explain a crash.
 """
 
@@ -16,10 +16,10 @@ from functools import cache, partial
 from multiprocessing.connection import Connection, wait
 from typing import Any, Generic, NoReturn, TypeVar
 
-from optrace.replay.monitor import Stage
-from optrace.replay.plan import Plan
-from optrace.replay.workers.child import Child
-from optrace.replay.workers.death import Death
+from optrace.replay.monitor import ProcessStage
+from optrace.replay.options import ReplayOptions
+from optrace.replay.workers.child import ChildProcess
+from optrace.replay.workers.death import WorkerDeath
 from optrace.replay.workers.progress import POLL_SECONDS, ChildMonitor, SharedProgress
 from optrace.replay.workers.worker import answer_requests, prepare_child_process
 from optrace.store.case import Case
@@ -37,22 +37,22 @@ class ServiceDied(Exception):
     that it was making.
     """
 
-    def __init__(self, death: Death, position: int) -> None:
+    def __init__(self, death: WorkerDeath, position: int) -> None:
         super().__init__(death.describe())
         self.death = death
         self.position = position
 
 
 class Service(Generic[Served]):
-    """A child process that holds the object `make(plan, monitor)`. It starts when it is first asked something.
+    """A child process that holds the object `make(options, monitor)`. It starts when it is first asked something.
 
     A *question* is a function that is sent to the child, and called there with that object.
     """
 
-    def __init__(self, make: Callable[[Plan, ChildMonitor], Served], plan: Plan) -> None:
+    def __init__(self, make: Callable[[ReplayOptions, ChildMonitor], Served], options: ReplayOptions) -> None:
         self._make = make
-        self._plan = plan
-        self._child: Child | None = None
+        self._options = options
+        self._child: ChildProcess | None = None
         self._setup: Callable[[Served], object] | None = None
         self.process_id = 0
 
@@ -66,7 +66,7 @@ class Service(Generic[Served]):
     def ask(self, case: Case, question: Callable[[Served], Answer]) -> Answer:
         """Return `question(the object)`, computed in the child. `case` is named if the child dies."""
         if self._child is None:
-            self._child = Child(partial(_serve, self._make, self._plan))
+            self._child = ChildProcess(partial(_serve, self._make, self._options))
             self.process_id = self._wait_for_answer(self._child, case)
             if self._setup:
                 self.ask(case, self._setup)
@@ -93,7 +93,7 @@ class Service(Generic[Served]):
             with suppress(ProcessLookupError, PermissionError):  # It has died, which the next question will show.
                 os.killpg(self.process_id, number)
 
-    def _wait_for_answer(self, child: Child, case: Case) -> Any:
+    def _wait_for_answer(self, child: ChildProcess, case: Case) -> Any:
         """Return the child's next message. Raises `ServiceDied` if the child ends, or overruns its stage's timeout."""
         is_ready = False
         while not (is_ready or child.progress.is_overdue()):
@@ -101,26 +101,29 @@ class Service(Generic[Served]):
         if (answer := child.receive()) is not None:
             return answer
         position, stage = child.progress.read()
-        death = Death(case, child.wait_for_exit() if is_ready else None, stage, self._plan.timeout)
+        death = WorkerDeath(case, child.wait_for_exit() if is_ready else None, stage, self._options.timeout)
         child.kill()
         self.close()
-        if stage is Stage.IMPORTING:
-            raise death.import_error(self._plan)
+        if stage is ProcessStage.IMPORTING:
+            raise death.import_error(self._options)
         raise ServiceDied(death, position)
 
 
 def _serve(
-    make: Callable[[Plan, ChildMonitor], Any], plan: Plan, progress: SharedProgress, parent: Connection
+    make: Callable[[ReplayOptions, ChildMonitor], Any],
+    options: ReplayOptions,
+    progress: SharedProgress,
+    parent: Connection,
 ) -> NoReturn:
     """Run the child: answer the parent's questions. `progress` is shared memory to which the monitor writes."""
     prepare_child_process()
     _end_with_parent_even_if_stopped()
     parent.send(os.getpid())
-    monitor = ChildMonitor(progress, plan)
-    served = cache(partial(make, plan, monitor))  # It is made late, so that an import error becomes an answer.
+    monitor = ChildMonitor(progress, options)
+    served = cache(partial(make, options, monitor))  # It is made late, so that an import error becomes an answer.
 
     def answer(question: Callable[[Any], object]) -> tuple[object, bool]:
-        monitor.enter(Stage.PREPARING)
+        monitor.enter(ProcessStage.PREPARING)
         return question(served()), monitor.is_process_trusted
 
     answer_requests(parent, answer, monitor)

@@ -2,7 +2,7 @@
 
 A *round* is several calls that the process makes one after another, without waiting for its parent in between. Around
 each call it sends *marks*, which the operating system stamps with the time. A `DrawnCall` is a case with the values for
-one call. A `Workload` is a case, and says whether a call includes the backward pass. A `Plan` has the user's options.
+one call. A `TimedWork` is a case, and says whether a call includes the backward pass.
 """
 
 import os
@@ -17,11 +17,11 @@ from optrace.diagnose.bench.caller import Caller, CallRequest, Declarations, Fai
 from optrace.diagnose.bench.clock import CallMarks, MarkReader, seconds_waited_for_a_core
 from optrace.diagnose.bench.drawing import DrawnCall
 from optrace.diagnose.bench.service import Service, ServiceDied
-from optrace.diagnose.bench.workload import Workload
+from optrace.diagnose.bench.workload import TimedWork
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.gradients.request import GradientRequest
-from optrace.replay.monitor import Stage
-from optrace.replay.plan import Plan
+from optrace.replay.monitor import ProcessStage
+from optrace.replay.options import ReplayOptions
 from optrace.store.case import Case
 
 # The count varies, so that a kernel whose every nth call is slow cannot keep those calls among the repeats.
@@ -49,13 +49,14 @@ class Round(NamedTuple):
 class Timer:
     """Starts a child process that makes calls, and reads their times.
 
-    It calls the functions in the modules that `plan.impl` names. `stage` says whether they are kernels or references.
+    It calls the functions in the modules that `options.impl` names. `stage` says whether they are kernels or
+    references.
     """
 
-    def __init__(self, plan: Plan, stage: Stage, folder: Path) -> None:
+    def __init__(self, options: ReplayOptions, stage: ProcessStage, folder: Path) -> None:
         self._marks = MarkReader()
         # The service is the child process. It holds a `Caller`, and `ask` and `set_up` run a method of that object.
-        self._service = Service(partial(Caller, self._marks.sender, stage), plan)
+        self._service = Service(partial(Caller, self._marks.sender, stage), options)
         self._folder = Path(mkdtemp(dir=folder))
         self._last_call: DrawnCall | None = None
         self._cases_run: set[str] = set()
@@ -69,7 +70,7 @@ class Timer:
         """Return a request for the gradients that the case's function gives, or None if it gives none."""
         return self._service.set_up(case, partial(Caller.find_gradients, case=case))
 
-    def begin_case(self, workload: Workload) -> Declarations:
+    def begin_case(self, workload: TimedWork) -> Declarations:
         """Get ready for calls of a case, and return what its function declares. Raises `ServiceDied` on a crash."""
         self._last_call = None
         self._cases_run.add(workload.recorded.id)

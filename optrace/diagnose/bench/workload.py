@@ -11,7 +11,7 @@ from optrace.replay.gradients.single_call import single_call, single_call_case
 from optrace.store.case import Case
 
 
-class Workload(NamedTuple):
+class TimedWork(NamedTuple):
     """A recorded case, and the gradients to compute after its forward pass, if any."""
 
     recorded: Case

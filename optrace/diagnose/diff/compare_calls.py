@@ -3,8 +3,8 @@
 An operand is one tensor or plain value among a call's inputs or outputs, and a finding is the result of comparing the
 two calls. The runs have "parted" once some earlier call has made a difference that is more than rounding.
 
-A `Difference` says how one operand differs. Its `agreement` is "same", "close" (within the criteria, which are the
-limits on the error), "differs" or "unknown" (not kept). Its `error` is the root mean square of B - A.
+An `OperandDifference` says how one operand differs. Its `agreement` is "same", "close" (within the criteria, which are
+the limits on the error), "differs" or "unknown" (not kept). Its `error` is the root mean square of B - A.
 
 An `OperandPair` has one operand as `a` in run A and as `b` in run B. The `RoundingHistory` remembers which values are
 known to differ by rounding alone, and which dtypes the runs have used.
@@ -13,8 +13,8 @@ known to differ by rounding alone, and which dtypes the runs have used.
 from collections.abc import Hashable
 from typing import TypeAlias
 
-from optrace.diagnose.compact_calls import CompactCall
-from optrace.diagnose.diff.differences import Agreement, Difference, OperandComparer
+from optrace.diagnose.compact_calls import CallWithoutTimes
+from optrace.diagnose.diff.differences import Agreement, OperandComparer, OperandDifference
 from optrace.diagnose.diff.endings import compare_endings
 from optrace.diagnose.diff.findings import Finding, FindingKind
 from optrace.diagnose.diff.operand_pairs import OperandPair, pair_inputs, pair_outputs
@@ -26,7 +26,7 @@ from optrace.model.errors import CaseError
 from optrace.model.record import Record
 from optrace.runtime.bounded_cache import BoundedCache
 
-_Differences: TypeAlias = dict[str, Difference]  # by the operands' names
+_Differences: TypeAlias = dict[str, OperandDifference]  # by the operands' names
 
 _SAME = Finding("same")
 
@@ -42,7 +42,7 @@ class CallComparer:
         # each is kept with `_rounding.revision`, a number that grows whenever that knowledge changes.
         self._findings: BoundedCache[Hashable, tuple[Finding, int]] = BoundedCache(1 << 16)
 
-    def compare(self, a: CompactCall, b: CompactCall, have_runs_parted: bool) -> Finding:
+    def compare(self, a: CallWithoutTimes, b: CallWithoutTimes, have_runs_parted: bool) -> Finding:
         """Return the finding about two calls. It is `unknown` if a case is missing or damaged.
 
         Each call has the path of its case, and a `status` that says whether it returned, raised or never finished.
@@ -57,10 +57,10 @@ class CallComparer:
         self._findings.put(key, (finding, revision))
         return finding
 
-    def note_unpaired(self, call: CompactCall, run: str, have_runs_parted: bool) -> None:
+    def note_unpaired(self, call: CallWithoutTimes, run: str, have_runs_parted: bool) -> None:
         """Ignore a call that only one run made. Later calls have their inputs' values, wherever those came from."""
 
-    def _compare_cases(self, a: CompactCall, b: CompactCall, have_runs_parted: bool) -> Finding:
+    def _compare_cases(self, a: CallWithoutTimes, b: CallWithoutTimes, have_runs_parted: bool) -> Finding:
         if a.status == b.status == "ok" and are_equal_with_values(a.case_path, b.case_path):  # This is only quicker.
             return _SAME
         try:
@@ -76,7 +76,7 @@ class CallComparer:
             return Finding("unknown", str(error))
 
     def _compare_operands(
-        self, a: CallOperands, b: CallOperands, endings: Difference | None, have_runs_parted: bool
+        self, a: CallOperands, b: CallOperands, endings: OperandDifference | None, have_runs_parted: bool
     ) -> Finding:
         """Compare two calls' operands. If either did not return, `endings` stands in for their outputs.
 

@@ -31,7 +31,7 @@ _GROSS_ERROR = 1e-3  # No rounding in float32 explains such a relative error.
 _MOST_QUICK_VALUES = 1 << 18
 
 
-class Difference(NamedTuple):
+class OperandDifference(NamedTuple):
     """How one operand of run B compares with that of run A."""
 
     agreement: Agreement
@@ -49,7 +49,7 @@ class Difference(NamedTuple):
         return self.error / self.magnitude if self.magnitude else math.inf
 
 
-NO_DIFFERENCE = Difference("same")
+NO_DIFFERENCE = OperandDifference("same")
 
 
 def coarsest_dtype(*dtypes: str | None) -> str | None:
@@ -67,19 +67,19 @@ class OperandComparer:
     """
 
     def __init__(self) -> None:
-        self._measured: BoundedCache[Hashable, Difference] = BoundedCache(1 << 16)
+        self._measured: BoundedCache[Hashable, OperandDifference] = BoundedCache(1 << 16)
 
     def compare(
         self, a: Operand | None, b: Operand | None, criteria: Criteria, precision: str | None, is_brief: bool = False
-    ) -> Difference:
+    ) -> OperandDifference:
         """Return how the operands differ. `precision` is a dtype that the values were rounded to at an earlier call.
 
         If `is_brief`, the reason for a gross difference gives only its size.
         """
         if a is None or b is None:
-            return Difference("differs", f"only {'A' if a else 'B'} has it", math.inf)
+            return OperandDifference("differs", f"only {'A' if a else 'B'} has it", math.inf)
         if a.shape != b.shape:
-            return Difference("differs", _describe_both(a, b), math.inf)
+            return OperandDifference("differs", _describe_both(a, b), math.inf)
         if a.content_id is None:
             return _not_kept(a, "A")
         if b.content_id is None:
@@ -87,14 +87,14 @@ class OperandComparer:
         if a.value_key == b.value_key:
             return NO_DIFFERENCE
         if not (a.is_numeric and b.is_numeric):
-            return Difference("differs", _describe_both(a, b), math.inf)
+            return OperandDifference("differs", _describe_both(a, b), math.inf)
         if a.row_indices is not None and b.row_indices is not None and a.row_indices != b.row_indices:
-            return Difference("differs", _describe_other_rows(a.row_indices, b.row_indices), math.inf)
+            return OperandDifference("differs", _describe_other_rows(a.row_indices, b.row_indices), math.inf)
         return self._compare_numbers(a, b, criteria, precision, is_brief)
 
     def _compare_numbers(
         self, a: Operand, b: Operand, criteria: Criteria, precision: str | None, is_brief: bool
-    ) -> Difference:
+    ) -> OperandDifference:
         are_plain_numbers = a.tensor is None and b.tensor is None
         if are_plain_numbers:
             precision = coarsest_dtype(precision, "float32")  # A Python float often comes from a tensor's `item()`.
@@ -128,14 +128,14 @@ def _read_like(operand: Operand, other: Operand) -> Array:
     return values
 
 
-def _not_kept(operand: Operand, run: str) -> Difference:
+def _not_kept(operand: Operand, run: str) -> OperandDifference:
     reason = f"not kept in {run}"
     if operand.tensor is not None:
         reason += f": {operand.tensor.encoded.omitted}"  # the reason that the case gives
-    return Difference("unknown", reason)
+    return OperandDifference("unknown", reason)
 
 
-def _measure_if_gross(a: Array, b: Array) -> Difference | None:
+def _measure_if_gross(a: Array, b: Array) -> OperandDifference | None:
     """Return the difference between small, finite arrays if it is far beyond rounding, and else None. This is quick."""
     if a.dtype != b.dtype or a.dtype.char not in "fd" or not 1 < a.size <= _MOST_QUICK_VALUES:
         return None
@@ -147,10 +147,10 @@ def _measure_if_gross(a: Array, b: Array) -> Difference | None:
     if not _GROSS_ERROR * magnitude < error < math.inf or values.item(values.argmin()) <= -MASK_MAGNITUDE:
         return None
     relative_error = error / magnitude if magnitude else math.inf
-    return Difference("differs", f"relative error {relative_error:.1e}", error, magnitude, a.size)
+    return OperandDifference("differs", f"relative error {relative_error:.1e}", error, magnitude, a.size)
 
 
-def _compare_arrays(a: Array, b: Array, criteria: Criteria, precision: str | None) -> Difference:
+def _compare_arrays(a: Array, b: Array, criteria: Criteria, precision: str | None) -> OperandDifference:
     if a.dtype == b.dtype and np.array_equal(a, b):
         return NO_DIFFERENCE
     dtype_a = dtype_of(a.dtype)
@@ -167,10 +167,10 @@ def _compare_arrays(a: Array, b: Array, criteria: Criteria, precision: str | Non
     comparison = judge(b, a, criteria, dtype=judged_dtype)  # It is true if B meets the criteria.
     if error == math.inf:
         # An overflow in the narrower dtype is a difference too, though the criteria would call it correctly rounded.
-        return Difference("differs", _describe_non_finite(a, b) or comparison.reason, error, magnitude, a.size)
+        return OperandDifference("differs", _describe_non_finite(a, b) or comparison.reason, error, magnitude, a.size)
     is_only_cast = dtype_a != dtype_b and (_is_cast_of(a, b) or _is_cast_of(b, a))
     agreement: Agreement = "close" if comparison else "differs"
-    return Difference(agreement, comparison.reason, error, magnitude, a.size, is_discrete, is_only_cast)
+    return OperandDifference(agreement, comparison.reason, error, magnitude, a.size, is_discrete, is_only_cast)
 
 
 def _is_cast_of(result: Array, source: Array) -> bool:

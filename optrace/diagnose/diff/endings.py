@@ -1,13 +1,14 @@
 """Comparing how a call ended in run A and in run B: it returned, raised, or never finished.
 
-A `CompactCall` is one call as its run's log lists it. A `Difference` has a status, a reason, and the size of the error.
+A `CallWithoutTimes` is one call as its run's log lists it. An `OperandDifference` has a status, a reason, and the size
+of the error.
 """
 
 import math
 from typing import NamedTuple
 
-from optrace.diagnose.compact_calls import CompactCall
-from optrace.diagnose.diff.differences import NO_DIFFERENCE, Difference
+from optrace.diagnose.compact_calls import CallWithoutTimes
+from optrace.diagnose.diff.differences import NO_DIFFERENCE, OperandDifference
 from optrace.model.record import Record
 from optrace.store.log.logged_call import CallStatus
 
@@ -28,19 +29,21 @@ class _CallEnding(NamedTuple):
         return "returned" if self.status == "ok" else "never finished"
 
 
-def _ending_of(call: CompactCall, record: Record) -> _CallEnding:
+def _ending_of(call: CallWithoutTimes, record: Record) -> _CallEnding:
     if call.status == "raised" and record.outcome is not None:  # The outcome is how the recorded call ended.
         return _CallEnding(call.status, record.outcome.raised)
     return _CallEnding(call.status)
 
 
-def compare_endings(call_a: CompactCall, record_a: Record, call_b: CompactCall, record_b: Record) -> Difference:
+def compare_endings(
+    call_a: CallWithoutTimes, record_a: Record, call_b: CallWithoutTimes, record_b: Record
+) -> OperandDifference:
     """Return how the endings of two calls differ. Each record is the content of that call's case."""
     a = _ending_of(call_a, record_a)
     b = _ending_of(call_b, record_b)
     if a.status == b.status == "unfinished":
-        return Difference("unknown", "never finished in either run")
+        return OperandDifference("unknown", "never finished in either run")
     # The exceptions' messages are not compared, since one may quote an address or a rounded value.
     if a.status == b.status and a.exception_type == b.exception_type:
         return NO_DIFFERENCE
-    return Difference("differs", f"in A it {a}; in B it {b}", math.inf)
+    return OperandDifference("differs", f"in A it {a}; in B it {b}", math.inf)

@@ -6,18 +6,18 @@ seem to have been given other inputs.
 
 `MatchKeys` gives the values by which a call is recognised in the other run. A call's `context` has its op and module.
 
-A `CompactCall` is one call as its run's log lists it.
+A `CallWithoutTimes` is one call as its run's log lists it.
 """
 
 from collections.abc import Callable, Hashable
 
-from optrace.diagnose.compact_calls import CompactCall
+from optrace.diagnose.compact_calls import CallWithoutTimes
 from optrace.diagnose.diff.match_keys import MatchKeys
 
 _FARTHEST_MOVE = 8  # calls
 
 
-def correct_moved_calls(a: list[CompactCall], b: list[CompactCall], keys: MatchKeys) -> None:
+def correct_moved_calls(a: list[CallWithoutTimes], b: list[CallWithoutTimes], keys: MatchKeys) -> None:
     """Give each call of runs `a` and `b` that is unlike its partner a neighbour of that partner, if one is like it."""
     # The first key says how a few elements of each input rise and fall. The second is the op and the inputs' shapes.
     for key in (keys.input_trends, keys.op_and_shapes):
@@ -25,10 +25,12 @@ def correct_moved_calls(a: list[CompactCall], b: list[CompactCall], keys: MatchK
         _find_better_partners(b, keys, key)
 
 
-def _find_better_partners(calls: list[CompactCall], keys: MatchKeys, key: Callable[[CompactCall], Hashable]) -> None:
+def _find_better_partners(
+    calls: list[CallWithoutTimes], keys: MatchKeys, key: Callable[[CallWithoutTimes], Hashable]
+) -> None:
     """Move the partner of each of one run's calls to a neighbour, if only that neighbour has the partner's `key`."""
 
-    def fits_partner(call: CompactCall) -> bool:
+    def fits_partner(call: CallWithoutTimes) -> bool:
         if call.partner is None:
             return False
         name = keys.case_name(call)  # a hash of the inputs and outputs, which is quicker to get than `key`
@@ -44,7 +46,7 @@ def _find_better_partners(calls: list[CompactCall], keys: MatchKeys, key: Callab
                 break
 
 
-def _neighbours_with_same_op(calls: list[CompactCall], index: int) -> list[CompactCall]:
+def _neighbours_with_same_op(calls: list[CallWithoutTimes], index: int) -> list[CallWithoutTimes]:
     """Return the calls near this position that have its op and its module, the nearest first."""
     context = calls[index].context
     positions = range(max(index - _FARTHEST_MOVE, 0), min(index + _FARTHEST_MOVE + 1, len(calls)))
@@ -52,7 +54,7 @@ def _neighbours_with_same_op(calls: list[CompactCall], index: int) -> list[Compa
     return [call for call in others if call.context.op == context.op and call.context.module == context.module]
 
 
-def _exchange_partners(first: CompactCall, second: CompactCall) -> None:
+def _exchange_partners(first: CallWithoutTimes, second: CallWithoutTimes) -> None:
     first.partner, second.partner = second.partner, first.partner
     for call in (first, second):
         if call.partner is not None:

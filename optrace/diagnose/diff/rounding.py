@@ -3,8 +3,8 @@
 An operand is one tensor or plain value among a call's arguments or results. An `OperandPair` has the same operand from
 both runs, and its `content_hash` identifies those two values wherever they appear.
 
-A `Difference` says how far apart the two are. Its `error` is the root mean square of B - A, and its `magnitude` is that
-of A. Its `agreement` is "close" if they differ, but by no more than the user's limits or rounding allow.
+An `OperandDifference` says how far apart the two are. Its `error` is the root mean square of B - A, and its `magnitude`
+is that of A. Its `agreement` is "close" if they differ, but by no more than the user's limits or rounding allow.
 
 A difference also has the number of `elements`. It `is_discrete` if all the values are whole numbers.
 """
@@ -12,7 +12,7 @@ A difference also has the number of `elements`. It `is_discrete` if all the valu
 import math
 from collections.abc import Iterable
 
-from optrace.diagnose.diff.differences import Difference, coarsest_dtype
+from optrace.diagnose.diff.differences import OperandDifference, coarsest_dtype
 from optrace.diagnose.diff.operand_pairs import OperandPair
 from optrace.runtime.bounded_cache import BoundedCache
 
@@ -40,7 +40,7 @@ class RoundingHistory:
                     self.precision = precision
                     self.revision += 1
 
-    def note_rounded(self, pairs: list[OperandPair], differences: dict[str, Difference]) -> None:
+    def note_rounded(self, pairs: list[OperandPair], differences: dict[str, OperandDifference]) -> None:
         """Remember that these operands differ by rounding alone. `differences` is keyed by the pairs' names."""
         for pair in pairs:
             difference = differences[pair.name]
@@ -50,7 +50,7 @@ class RoundingHistory:
                 self._rounded_values.put(pair.content_hash, True)
                 self._largest_error = max(self._largest_error, difference.relative_error)
 
-    def is_only_rounding(self, pair: OperandPair, difference: Difference, have_runs_parted: bool) -> bool:
+    def is_only_rounding(self, pair: OperandPair, difference: OperandDifference, have_runs_parted: bool) -> bool:
         """Return whether an input differs by no more than rounding.
 
         The runs have parted once an earlier call has made a real difference. Views and unrecorded code hide where a
@@ -67,7 +67,7 @@ class RoundingHistory:
         return difference.agreement == "close" or difference.relative_error <= min(amplify(self._largest_error), 1)
 
 
-def could_inputs_explain(inputs: Iterable[Difference], output: Difference) -> bool:
+def could_inputs_explain(inputs: Iterable[OperandDifference], output: OperandDifference) -> bool:
     """Return whether a correct op could turn the differences in its inputs into this difference in an output."""
     inexact_inputs = [difference for difference in inputs if difference.error]
     if output.is_discrete:  # The smallest change in an input can flip an index or a flag.
@@ -75,7 +75,7 @@ def could_inputs_explain(inputs: Iterable[Difference], output: Difference) -> bo
     return any(output.error <= _largest_output_error(difference, output) for difference in inexact_inputs)
 
 
-def _largest_output_error(source: Difference, output: Difference) -> float:
+def _largest_output_error(source: OperandDifference, output: OperandDifference) -> float:
     """Return the largest error that a correct op could put in `output`, given the error in its input `source`."""
     if_scaled = amplify(source.relative_error) * output.magnitude
     # The terms of a sum may cancel, so that the sum is small while their errors still add up.

@@ -2,16 +2,16 @@
 
 Run A is trusted, and run B is examined. A *tap* is a value that the program recorded with `optrace.tap`.
 
-A `CompactCall` is one call as its run's log lists it. Its *operands* are its arguments and results. A *fingerprint* is
-the few numbers that `--stats` logs in place of a tensor's values. `Criteria` are the user's limits on the error. A
-`Matcher` measures how alike two tensors are. A `CurvePoint` is a pair of tensors with its error and its `status`, and a
-`RunCoverage` says how much of a run the pairs compare.
+A `CallWithoutTimes` is one call as its run's log lists it. Its *operands* are its arguments and results. A
+*fingerprint* is the few numbers that `--stats` logs in place of a tensor's values. `Criteria` are the user's limits on
+the error. A `Matcher` measures how alike two tensors are. A `CurvePoint` is a pair of tensors with its error and its
+`status`, and a `RunCoverage` says how much of a run the pairs compare.
 """
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from optrace.diagnose.compact_calls import CompactCall
+from optrace.diagnose.compact_calls import CallWithoutTimes
 from optrace.diagnose.diff.findings import ComparedCall
 from optrace.diagnose.fingerprinted_calls import describe_operands
 from optrace.diagnose.operands import CallOperands
@@ -25,7 +25,7 @@ from optrace.diagnose.pairing.pairs import PairSet
 from optrace.diagnose.pairing.tensors import TensorRun, kind_of_call
 from optrace.model.criteria import Criteria
 from optrace.model.errors import CaseError
-from optrace.model.scope import Scope
+from optrace.model.scope import ChosenCalls
 from optrace.model.scope.matching import ScopeFilter
 
 
@@ -37,7 +37,7 @@ class TensorComparison(NamedTuple):
     coverage: dict[str, RunCoverage]  # of "A" and of "B"
     tries: int  # how many pairs of tensors the search looked at
 
-    def within(self, scope: Scope) -> "TensorComparison":
+    def within(self, scope: ChosenCalls) -> "TensorComparison":
         """Return the comparison with only the pairs whose tensor of A lies in the chosen steps, modules and ranks."""
         is_chosen = ScopeFilter(scope).is_chosen
         chosen = [
@@ -46,7 +46,7 @@ class TensorComparison(NamedTuple):
         return self._replace(points=chosen)
 
 
-def can_pair_calls(a: list[CompactCall], b: list[CompactCall]) -> bool:
+def can_pair_calls(a: list[CallWithoutTimes], b: list[CallWithoutTimes]) -> bool:
     """Return whether two runs make the same kinds of calls, so that each call can be compared with its like.
 
     They do not if each has ops that the other lacks, or if only one has some tap. Runs of nothing but modules
@@ -68,20 +68,20 @@ def can_pair_calls(a: list[CompactCall], b: list[CompactCall]) -> bool:
     )
 
 
-def _have_like_results_without_values(a: CompactCall, b: CompactCall) -> bool:
+def _have_like_results_without_values(a: CallWithoutTimes, b: CallWithoutTimes) -> bool:
     results = [operands.outputs for operands in map(_describe, (a, b)) if operands is not None]
     # A result has a `content_id`, which is a hash, only if its values were kept.
     has_values = all(any(result.tensor and result.content_id for result in outputs.values()) for outputs in results)
     return not has_values and len({tuple(outputs) for outputs in results}) == 1
 
 
-def _read_kind(call: CompactCall) -> str | None:
+def _read_kind(call: CallWithoutTimes) -> str | None:
     """Return what the call records, such as "layer" (a module) or "tap". It is None for an ordinary op."""
     operands = _describe(call)
     return None if operands is None else kind_of_call(call, operands)
 
 
-def _describe(call: CompactCall) -> CallOperands | None:
+def _describe(call: CallWithoutTimes) -> CallOperands | None:
     try:
         return describe_operands(call)
     except CaseError:
@@ -89,7 +89,7 @@ def _describe(call: CompactCall) -> CallOperands | None:
 
 
 def compare_tensors(
-    a: list[CompactCall], b: list[CompactCall], named: list[str], criteria: Criteria
+    a: list[CallWithoutTimes], b: list[CallWithoutTimes], named: list[str], criteria: Criteria
 ) -> TensorComparison:
     """Pair and compare the tensors of two runs' calls. `named` has the text of each `--pair`."""
     pairs = PairSet(TensorRun(a), TensorRun(b))
@@ -102,7 +102,9 @@ def compare_tensors(
     return _compare_pairs(pairs, matcher, criteria)
 
 
-def tabulate_calls(a: list[CompactCall], b: list[CompactCall], compared: Iterable[ComparedCall]) -> TensorComparison:
+def tabulate_calls(
+    a: list[CallWithoutTimes], b: list[CallWithoutTimes], compared: Iterable[ComparedCall]
+) -> TensorComparison:
     """Return the tensors of calls that have been compared as calls. Each result gets the status of its call."""
     # A finding is the result of comparing two calls, and its `kind` is such a status.
     kinds = {call.b: call.finding.kind for call in compared}

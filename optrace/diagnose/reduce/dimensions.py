@@ -12,7 +12,7 @@ from optrace.diagnose.reduce.shrink import TieShrinker, likely_lengths_below
 from optrace.diagnose.reduce.state import ReductionState
 from optrace.diagnose.variants.sizes import TensorAxis
 from optrace.diagnose.variants.ties import (
-    Tie,
+    TiedSizes,
     can_change_alone,
     find_ties_with_followers,
     group_equal_sizes,
@@ -20,19 +20,19 @@ from optrace.diagnose.variants.ties import (
 )
 
 
-def shrink_equal_sizes_together(state: ReductionState) -> list[Tie]:
+def shrink_equal_sizes_together(state: ReductionState) -> list[TiedSizes]:
     """Shrink each group of equal sizes as one tie, and return those ties.
 
     This comes first, because finding out which sizes are really tied is much cheaper in a small case.
     """
-    ties = [Tie(group) for group in group_equal_sizes(state.best)]
+    ties = [TiedSizes(group) for group in group_equal_sizes(state.best)]
     for tie in ties:
         if can_change_alone(tie, state.best, state.is_valid):
             TieShrinker(tie, state).shrink_quickly()
     return ties
 
 
-def shrink_sizes(state: ReductionState, known_ties: list[Tie]) -> list[Tie]:
+def shrink_sizes(state: ReductionState, known_ties: list[TiedSizes]) -> list[TiedSizes]:
     """Split the known ties and shrink their parts, until nothing shrinks any more. Return the final ties."""
     while True:
         before = state.best
@@ -47,14 +47,14 @@ def shrink_sizes(state: ReductionState, known_ties: list[Tie]) -> list[Tie]:
         known_ties = free + bound
 
 
-def _split_ties(state: ReductionState, ties: list[Tie]) -> tuple[list[Tie], list[Tie]]:
+def _split_ties(state: ReductionState, ties: list[TiedSizes]) -> tuple[list[TiedSizes], list[TiedSizes]]:
     """Return the smallest ties within these: first those that can change alone, and then those that cannot."""
     best = state.best
     free, bound = [], []
     for tie in ties:
         for group in group_equal_sizes(best, tie.members):
             # Without a reference, nothing can say that equal sizes may differ.
-            parts = split_into_ties(group, best, state.is_valid) if state.has_reference else [Tie(group)]
+            parts = split_into_ties(group, best, state.is_valid) if state.has_reference else [TiedSizes(group)]
             for part in parts:
                 if group_equal_sizes(best, part.members) and can_change_alone(part, best, state.is_valid):
                     free.append(part)
@@ -63,7 +63,7 @@ def _split_ties(state: ReductionState, ties: list[Tie]) -> tuple[list[Tie], list
     return free, bound
 
 
-def _shrink_with_followers(state: ReductionState, bound: list[Tie], all_ties: list[Tie]) -> list[Tie]:
+def _shrink_with_followers(state: ReductionState, bound: list[TiedSizes], all_ties: list[TiedSizes]) -> list[TiedSizes]:
     """Shrink ties that cannot change alone together with unequal sizes. Return the ties that were found."""
     other_groups = [tie.members for tie in all_ties]
     groups = [group for tie in bound for group in group_equal_sizes(state.best, tie.members)]
@@ -75,14 +75,14 @@ def _shrink_with_followers(state: ReductionState, bound: list[Tie], all_ties: li
     return found
 
 
-def _shrink_each(state: ReductionState, ties: list[Tie]) -> None:
+def _shrink_each(state: ReductionState, ties: list[TiedSizes]) -> None:
     for tie in ties:
         TieShrinker(tie, state).shrink_quickly()
     for tie in ties:
         TieShrinker(tie, state).shrink_thoroughly()
 
 
-def describe_needed_size(state: ReductionState, tie: Tie) -> str | None:
+def describe_needed_size(state: ReductionState, tie: TiedSizes) -> str | None:
     """Say how large the failure needs this tie to be. There is nothing to say if the op allows nothing smaller."""
     axes = [member for member in tie.members if isinstance(member, TensorAxis)]
     if not (axes and can_change_alone(tie, state.best, state.is_valid) and _is_any_shorter_valid(state, tie)):
@@ -94,7 +94,7 @@ def describe_needed_size(state: ReductionState, tie: Tie) -> str | None:
     return need
 
 
-def _is_any_shorter_valid(state: ReductionState, tie: Tie) -> bool:
+def _is_any_shorter_valid(state: ReductionState, tie: TiedSizes) -> bool:
     """Return whether the reference accepts the case with this tie at some shorter length."""
     size = tie.size_in(state.best)
     for length in reversed(likely_lengths_below(size)):

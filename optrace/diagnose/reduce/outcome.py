@@ -3,8 +3,8 @@
 An outcome is the part of a case that says what the call returned and which inputs it changed. `expected` is what the
 reference was seen to return and change. A leaf is one tensor or plain value in a nested result, and a `Node` is such a
 value, or a whole result, as JSON.
-An `Output` is one value that a call gave, with its description (`tensor`) and its values (`array`). An `Observation`
-holds all the outputs of one call.
+An `ObservedValue` is one value that a call gave, with its description (`tensor`) and its values (`array`). An
+`ObservedCall` holds all the outputs of one call.
 """
 
 from collections.abc import Container
@@ -15,10 +15,10 @@ from msgspec.structs import replace
 
 from optrace.model.dtypes import numpy_dtype
 from optrace.model.inline import with_inline_values
-from optrace.model.record import Node, Outcome, Tensor
+from optrace.model.record import CallOutcome, Node, Tensor
 from optrace.replay.calling.observing import observe_recording
-from optrace.replay.checking.matching import Mismatch, match_results
-from optrace.replay.checking.observation import Observation, Output
+from optrace.replay.checking.matching import FormMismatch, match_results
+from optrace.replay.checking.observation import ObservedCall, ObservedValue
 from optrace.replay.checking.overwrites import optional_changes
 from optrace.runtime.flatten import ArgumentWalk, to_node
 from optrace.store.case import Case, map_tensors
@@ -33,7 +33,7 @@ def without_result_values(case: Case) -> Case:
     return Case(replace(case.record, outcome=without_any_values.outcome), case.path, case.id, source=case.source)
 
 
-def expected_outcome(case: Case, expected: Observation, is_builtin: bool, with_values: bool) -> Outcome:
+def expected_outcome(case: Case, expected: ObservedCall, is_builtin: bool, with_values: bool) -> CallOutcome:
     """Return an outcome with the reference's shapes and the case's dtypes. A reference may return wider dtypes.
 
     If the case declares no dtypes, the outcome is marked as unfinished. The kernel is then not judged by it, and it
@@ -59,10 +59,10 @@ def expected_outcome(case: Case, expected: Observation, is_builtin: bool, with_v
         for name, output in expected.changed.items()
         if name not in workspaces
     }
-    return Outcome(_result_tree(leaves), tensors, changed, unfinished=declarations is None)
+    return CallOutcome(_result_tree(leaves), tensors, changed, unfinished=declarations is None)
 
 
-def _find_declarations(case: Case, expected: Observation) -> _Declarations | None:
+def _find_declarations(case: Case, expected: ObservedCall) -> _Declarations | None:
     """Return the case's name and description for each of the reference's outputs.
 
     Return None if the case describes no outputs, or if they do not pair up with the reference's.
@@ -72,7 +72,7 @@ def _find_declarations(case: Case, expected: Observation) -> _Declarations | Non
     try:
         # Each match pairs an output of the reference (`actual`) with the one that the case recorded (`expected`).
         matches = match_results(expected, observe_recording(case, with_values=False))
-    except Mismatch:
+    except FormMismatch:
         return None
     declarations = {}
     for match in matches:
@@ -82,7 +82,7 @@ def _find_declarations(case: Case, expected: Observation) -> _Declarations | Non
     return declarations
 
 
-def _describe_output(output: Output, declared: Tensor, with_values: bool) -> Tensor:
+def _describe_output(output: ObservedValue, declared: Tensor, with_values: bool) -> Tensor:
     """Return a description with the shape of the reference's output, and with the rest as the case declares it."""
     assert output.tensor
     tensor = Tensor(declared.dtype, output.tensor.shape, device=declared.device, framework=declared.framework)
@@ -101,7 +101,7 @@ def _unused_name(name: str, taken: Container[str]) -> str:
     return name
 
 
-def _plain_node(output: Output) -> Node:
+def _plain_node(output: ObservedValue) -> Node:
     """Return the JSON for a leaf that is no tensor. Any value but a number or None is marked as omitted."""
     if output.array is not None:
         # The number is encoded as a recorded argument is: first as a hashable key, and then as JSON.

@@ -2,7 +2,7 @@
 
 A reduction searches for the smallest case that still fails in the same way. A `Trial` holds one case with its kernel
 and its reference. A `Record` is the content of a case file, and its outcome says what the call returned and changed.
-An `Executor` has imported the user's modules, and runs cases in its own process. An `Observation` is what one call
+An `Executor` has imported the user's modules, and runs cases in its own process. An `ObservedCall` is what one call
 returned and changed.
 """
 
@@ -18,7 +18,7 @@ from optrace.diagnose.reduce.outcome import expected_outcome
 from optrace.model.errors import CaseError, Unsupported
 from optrace.model.record import Record
 from optrace.replay.binding import flat
-from optrace.replay.checking.observation import Observation
+from optrace.replay.checking.observation import ObservedCall
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.executor import Executor
 from optrace.replay.trial import Trial
@@ -82,7 +82,7 @@ def _run_reference(trial: Trial, with_values: bool) -> Acceptance:
     return Acceptance(record if needs_buffers else replace(record, outcome=None), False, needs_buffers)
 
 
-def accept_with(trial: Trial, expected: Observation, with_values: bool = False) -> Acceptance:
+def accept_with(trial: Trial, expected: ObservedCall, with_values: bool = False) -> Acceptance:
     """Return the answer for a trial whose reference ran, and did what `expected` holds."""
     assert trial.reference
     record = trial.case.record

@@ -2,8 +2,10 @@
 
 A variant is a changed copy of the case, and `state.best` is the simplest variant so far that still fails in the same
 way. A tie is a set of sizes that have to change together. An `Acceptance` or a `Refusal` says whether the reference can
-run a case. A case's *outcome* says what the call returned and changed. A `Plan` holds the user's options for replay. A
-`Pool` is the worker process that runs cases, and a `Death` stands in place of the result of one that crashed or hung.
+run a case. A case's *outcome* says what the call returned and changed. A `ReplayOptions` holds the user's options for
+replay. A `WorkerPool` is the worker process that runs cases, and a `WorkerDeath` stands in place of the result of one
+that
+crashed or hung.
 """
 
 import dataclasses
@@ -23,10 +25,10 @@ from optrace.formats.golden import with_golden
 from optrace.model.errors import Unsupported, UsageError
 from optrace.replay.checking.verdict import FAILURES, Verdict
 from optrace.replay.executor import Executor
-from optrace.replay.plan import Plan
+from optrace.replay.options import ReplayOptions
 from optrace.replay.trial import ON_GUESSED_INTEGERS
-from optrace.replay.workers.death import Death
-from optrace.replay.workers.pool import Pool
+from optrace.replay.workers.death import WorkerDeath
+from optrace.replay.workers.pool import WorkerPool
 from optrace.runtime.generate import has_guessed_values
 from optrace.store.case import Case
 
@@ -46,26 +48,26 @@ class Reduction:
     kernel_runs: int
 
 
-def reduce_case(case: Case, plan: Plan, budget: float) -> Reduction:
+def reduce_case(case: Case, options: ReplayOptions, budget: float) -> Reduction:
     """Search for up to `budget` seconds. Raises `UsageError` for a case that does not fail."""
     deadline = time.monotonic() + budget
     # A case from a JSON suite has no values of its own. Its golden has them.
-    if plan.golden and case.in_suite:
-        case = with_golden(case, plan.golden)
-    with Pool(plan) as pool:
+    if options.golden and case.in_suite:
+        case = with_golden(case, options.golden)
+    with WorkerPool(options) as pool:
         case = _with_whole_tensors(pool, case)
-        acceptance = _ask_about_original(pool, case, plan)
+        acceptance = _ask_about_original(pool, case, options)
         began = time.monotonic()
         state = ReductionState(pool, _as_variant(case, acceptance), acceptance, deadline)
         _check_that_it_fails(case, state)
         if state.verdict.cause == "timeout":
-            needs = _search_for_hang(state, plan.timeout)
+            needs = _search_for_hang(state, options.timeout)
             is_reliable = True
         else:
             # A smaller input may hang the kernel, so each try gets only a few times as long as the original took.
-            needs = _search(state, time_limit=min(plan.timeout, 1 + 4 * (time.monotonic() - began)))
-            is_reliable = _confirm_in_new_process(state, plan)
-        smallest = _best_with_outcome(pool, state, with_values=bool(plan.ref))
+            needs = _search(state, time_limit=min(options.timeout, 1 + 4 * (time.monotonic() - began)))
+            is_reliable = _confirm_in_new_process(state, options)
+        smallest = _best_with_outcome(pool, state, with_values=bool(options.ref))
     return Reduction(
         smallest,
         state.verdict,
@@ -77,7 +79,7 @@ def reduce_case(case: Case, plan: Plan, budget: float) -> Reduction:
     )
 
 
-def _with_whole_tensors(workers: Pool, case: Case) -> Case:
+def _with_whole_tensors(workers: WorkerPool, case: Case) -> Case:
     """Return a case that keeps only some rows of a tensor as an ordinary small case, and any other case as it is.
 
     Raises `UsageError` if the case fails, and its small version does not.
@@ -102,16 +104,16 @@ def _with_whole_tensors(workers: Pool, case: Case) -> Case:
     )
 
 
-def _judge_in(workers: Pool, case: Case) -> Verdict:
+def _judge_in(workers: WorkerPool, case: Case) -> Verdict:
     result = workers.run(Executor.judge, case)
-    return result.verdict() if isinstance(result, Death) else result
+    return result.verdict() if isinstance(result, WorkerDeath) else result
 
 
-def _ask_about_original(pool: Pool, case: Case, plan: Plan) -> Acceptance:
+def _ask_about_original(pool: WorkerPool, case: Case, options: ReplayOptions) -> Acceptance:
     """Ask the reference to run the original case. Raises `UsageError` if the case cannot be reduced."""
     without_results = without_result_values(case)
     answer = ask_reference_in(pool, without_results, uses_reference=True)
-    if isinstance(answer, Refusal) and not (plan.ref or plan.impl):
+    if isinstance(answer, Refusal) and not (options.ref or options.impl):
         # The built-in op itself is what crashes.
         answer = ask_reference_in(pool, without_results, uses_reference=False)
     if isinstance(answer, Refusal):
@@ -180,7 +182,7 @@ def _search_for_hang(state: ReductionState, timeout: float) -> list[str] | None:
         time_limit *= 4
 
 
-def _confirm_in_new_process(state: ReductionState, plan: Plan) -> bool:
+def _confirm_in_new_process(state: ReductionState, options: ReplayOptions) -> bool:
     """Return whether the best variant also fails in a new process, where no earlier try can have left damage.
 
     If it does not, go back through the earlier bests, in ever longer steps, to one that does.
@@ -188,7 +190,7 @@ def _confirm_in_new_process(state: ReductionState, plan: Plan) -> bool:
     found = state.best
     step = 1
     while True:
-        with Pool(plan) as new_pool:
+        with WorkerPool(options) as new_pool:
             verdict = state.judge_in(new_pool, state.best.to_case())
         if is_same_failure(verdict, state.verdict):
             state.verdict = verdict
@@ -200,7 +202,7 @@ def _confirm_in_new_process(state: ReductionState, plan: Plan) -> bool:
         step *= 2
 
 
-def _best_with_outcome(pool: Pool, state: ReductionState, with_values: bool) -> Case:
+def _best_with_outcome(pool: WorkerPool, state: ReductionState, with_values: bool) -> Case:
     """Return the best variant as a case, with the results that the reference gives for it, if there are any."""
     case = state.best.to_case()
     answer = ask_reference_in(pool, case, state.has_reference, with_values)

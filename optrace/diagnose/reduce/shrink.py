@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from optrace.diagnose.reduce.state import FailureSearch
-from optrace.diagnose.variants.ties import Tie
+from optrace.diagnose.variants.ties import TiedSizes
 from optrace.diagnose.variants.variant import Positions, Variant
 
 _CHEAP_LENGTH = 130  # Lengths up to this are cheap to try, and show most bugs at the edges of blocks.
@@ -37,7 +37,7 @@ def likely_lengths_below(size: int) -> list[int]:
 class TieShrinker:
     """Tries shorter versions of a tie. Each that still fails becomes the best variant of `state`."""
 
-    tie: Tie
+    tie: TiedSizes
     state: FailureSearch
 
     @property

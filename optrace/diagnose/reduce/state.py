@@ -2,8 +2,8 @@
 
 A reduction searches for the smallest case that still fails in the same way. A variant is a copy of the case with other
 sizes, layouts or values. It is valid if the reference accepts it: that is, runs it without an error. An `Acceptance` or
-a `Refusal` is the reference's answer. A `Death` stands in place of the result of a worker that crashed or hung. A
-`Pool` is a set of worker processes.
+a `Refusal` is the reference's answer. A `WorkerDeath` stands in place of the result of a worker that crashed or hung. A
+`WorkerPool` is a set of worker processes.
 """
 
 import time
@@ -14,8 +14,8 @@ from typing import Protocol
 from optrace.diagnose.reduce.probe import Acceptance, Refusal, ask_reference, judge_kernel
 from optrace.diagnose.variants.variant import Variant
 from optrace.replay.checking.verdict import Verdict
-from optrace.replay.workers.death import Death
-from optrace.replay.workers.pool import Pool
+from optrace.replay.workers.death import WorkerDeath
+from optrace.replay.workers.pool import WorkerPool
 from optrace.store.case import Case
 from optrace.store.case_file import render_head
 from optrace.store.files import digest
@@ -43,10 +43,12 @@ def is_same_failure(first: Verdict, second: Verdict) -> bool:
     return all(getattr(first, field) == getattr(second, field) for field in fields)
 
 
-def ask_reference_in(pool: Pool, case: Case, uses_reference: bool, with_values: bool = False) -> Acceptance | Refusal:
+def ask_reference_in(
+    pool: WorkerPool, case: Case, uses_reference: bool, with_values: bool = False
+) -> Acceptance | Refusal:
     """Run only the reference, in a worker, and return whether it accepts the case. A crash counts as a refusal."""
     answer = pool.run(partial(ask_reference, uses_reference=uses_reference, with_values=with_values), case)
-    return Refusal(answer.verdict().reason) if isinstance(answer, Death) else answer
+    return Refusal(answer.verdict().reason) if isinstance(answer, WorkerDeath) else answer
 
 
 class ReductionState:
@@ -55,7 +57,7 @@ class ReductionState:
     Answers are remembered, so no variant runs twice. After the deadline, trying a variant raises `OutOfTime`.
     """
 
-    def __init__(self, pool: Pool, original: Variant, acceptance: Acceptance, deadline: float) -> None:
+    def __init__(self, pool: WorkerPool, original: Variant, acceptance: Acceptance, deadline: float) -> None:
         self._pool = pool
         self._original_acceptance = acceptance
         self._deadline = deadline
@@ -105,10 +107,10 @@ class ReductionState:
             self._verdicts[key] = self.judge_in(self._pool, case)
         return self._verdicts[key]
 
-    def judge_in(self, pool: Pool, case: Case) -> Verdict:
+    def judge_in(self, pool: WorkerPool, case: Case) -> Verdict:
         """Judge the kernel in a worker of this pool. The verdict is not remembered."""
         result = pool.run(partial(judge_kernel, uses_reference=self.has_reference, time_limit=self.time_limit), case)
-        return result.verdict() if isinstance(result, Death) else result
+        return result.verdict() if isinstance(result, WorkerDeath) else result
 
     def _check_deadline(self) -> None:
         if time.monotonic() > self._deadline:

@@ -2,14 +2,14 @@
 
 A *repro script* shows a kernel's failure where optrace is not installed. With this file beside its case, it needs
 neither the reference nor a random generator.
-`CaseStruct` is the msgspec base class of a case file's parts. A `Tensor` describes one tensor, and `Values` has its
-elements or names the file that has them.
+`CaseStruct` is the msgspec base class of a case file's parts. A `Tensor` describes one tensor, and `StoredValues` has
+its elements or names the file that has them.
 """
 
 from msgspec import field
 
 from optrace.model.descriptor import CaseStruct
-from optrace.model.record import Tensor, Values
+from optrace.model.record import StoredValues, Tensor
 
 CASE_FILE = "case.json"
 EXPECTED_FILE = "expected.json"
@@ -44,7 +44,7 @@ class SavedGradients(CaseStruct, frozen=True):
 class Expectations(CaseStruct, frozen=True):
     """The whole file. `observation` is filled in only if the case had a reference."""
 
-    generated_inputs: dict[str, Values] = field(default_factory=dict)  # the inputs whose values the case lacks
+    generated_inputs: dict[str, StoredValues] = field(default_factory=dict)  # the inputs whose values the case lacks
     observation: SavedObservation | None = None
     # These are calls in double precision. Each key is the text of the small change that was made to the inputs, if any.
     observations_in_double: dict[str, SavedObservation] = field(default_factory=dict)

@@ -4,8 +4,8 @@ A *repro script* shows a kernel's failure where optrace is not installed. A `Gra
 gradient, and into which outputs one is sent. That depends on the kernel, and will change once the kernel is fixed.
 
 An `Executor` has imported the user's modules, and runs cases in its own process. Its `Trial` is a case with its kernel
-and its reference. A `Death` stands in place of the result of a worker that crashed or hung. A `SmallChange` is a slight
-change of the inputs, or None. A `Plan` has the user's options.
+and its reference. A `WorkerDeath` stands in place of the result of a worker that crashed or hung. A `SmallChange` is a
+slight change of the inputs, or None.
 """
 
 from contextlib import suppress
@@ -17,21 +17,21 @@ from optrace.replay.executor import Executor
 from optrace.replay.gradients.observing import ObservedGradients
 from optrace.replay.gradients.reference import GradientReference, SmallChange
 from optrace.replay.gradients.request import GradientRequest, inputs_needing_gradients
-from optrace.replay.plan import Plan
-from optrace.replay.workers.death import Death
-from optrace.replay.workers.pool import Pool
+from optrace.replay.options import ReplayOptions
+from optrace.replay.workers.death import WorkerDeath
+from optrace.replay.workers.pool import WorkerPool
 from optrace.store.case import Case
 
 
-def find_gradient_requests(case: Case, plan: Plan) -> list[GradientRequest]:
+def find_gradient_requests(case: Case, options: ReplayOptions) -> list[GradientRequest]:
     """Return the requests that judging the kernel makes, and those that judging the reference in its place makes."""
-    if not inputs_needing_gradients(case.record, insists=plan.grad):
+    if not inputs_needing_gradients(case.record, insists=options.grad):
         return []
     requests = []
-    with Pool(plan) as pool:  # The kernel may damage its process, so no answer is computed in this one.
+    with WorkerPool(options) as pool:  # The kernel may damage its process, so no answer is computed in this one.
         for judges_reference in (True, False):
             result = pool.run(partial(_note_requests, judges_reference), case)
-            if not isinstance(result, Death):
+            if not isinstance(result, WorkerDeath):
                 requests += result
     return requests
 
@@ -43,7 +43,7 @@ def _note_requests(judges_reference: bool, executor: Executor, case: Case) -> li
         reference, gradient_reference = trial.reference or trial.reference_in_double, trial.gradient_reference()
         if reference and reference.implementation and gradient_reference:
             if judges_reference:
-                trial = replace(trial, kernel=reference.implementation, plan=replace(trial.plan, compile=False))
+                trial = replace(trial, kernel=reference.implementation, options=replace(trial.options, compile=False))
             trial.gradients_from = _RequestNoter(gradient_reference, requests)
             trial.verdict()
     return requests

@@ -1,14 +1,14 @@
 """Computing, in a worker process, what a repro script cannot: generated inputs, and the reference's answers.
 
 A *repro script* shows a kernel's failure where optrace is not installed. A `Trial` is a case with its kernel and its
-reference. An `Observation` holds all that one call returned or changed. A *nudge* changes the inputs slightly, to show
+reference. An `ObservedCall` holds all that one call returned or changed. A *nudge* changes the inputs slightly, to show
 how sensitive the op is. A *jitter* is another small move of the inputs, which shows *kinks*: points with several valid
-gradients. A `GradientRequest` says which gradients to compute. A `Death` stands in place of the result of a worker that
-crashed or hung.
+gradients. A `GradientRequest` says which gradients to compute. A `WorkerDeath` stands in place of the result of a
+worker that crashed or hung.
 
-A `Plan` has the user's options, and a `Record` is the content of a case file. `Expectations` are the saved inputs and
-answers. A `SmallChange` is a nudge, a jitter or None. A tensor's `named_part` is the rows of it that the case keeps,
-which are usually all.
+A `ReplayOptions` has the user's options, and a `Record` is the content of a case file. `Expectations` are the saved
+inputs and answers. A `SmallChange` is a nudge, a jitter or None. A tensor's `named_part` is the rows of it that the
+case keeps, which are usually all.
 """
 
 from contextlib import suppress
@@ -20,14 +20,14 @@ from msgspec.structs import replace
 from optrace.diagnose.repro.expected import Expectations, SavedGradients, SavedObservation, SavedOutput
 from optrace.diagnose.repro.gradient_requests import find_gradient_requests
 from optrace.diagnose.repro.saved import gradients_key, gradients_key_in_double
-from optrace.metrics.default.nudges import Nudge
+from optrace.metrics.default.nudges import InputNudge
 from optrace.metrics.escalation import nudges_for
 from optrace.model.dtypes import DTYPES, numpy_dtype
 from optrace.model.elements import Array
 from optrace.model.errors import CaseError, Unsupported, UsageError
-from optrace.model.record import Record, Tensor, Values
+from optrace.model.record import Record, StoredValues, Tensor
 from optrace.replay.calling.widening import can_widen
-from optrace.replay.checking.observation import Observation, Output
+from optrace.replay.checking.observation import ObservedCall, ObservedValue
 from optrace.replay.executor import Executor
 from optrace.replay.gradients.comparing import coarsest_eps, inputs_to_jitter
 from optrace.replay.gradients.jitter import TINY_STEP, jitter_lines
@@ -36,11 +36,11 @@ from optrace.replay.gradients.passes import NoBackwardPass
 from optrace.replay.gradients.reference import GradientReference, SmallChange
 from optrace.replay.gradients.request import GradientRequest
 from optrace.replay.op_knowledge import declared_compute_dtype
-from optrace.replay.plan import FLOAT64_REFERENCE, Plan
+from optrace.replay.options import FLOAT64_REFERENCE, ReplayOptions
 from optrace.replay.reference import Reference
 from optrace.replay.trial import Trial
-from optrace.replay.workers.death import Death
-from optrace.replay.workers.pool import Pool
+from optrace.replay.workers.death import WorkerDeath
+from optrace.replay.workers.pool import WorkerPool
 from optrace.runtime.build import check_buildable
 from optrace.store import values
 from optrace.store.case import Case, map_tensors
@@ -58,18 +58,20 @@ class ScriptData(NamedTuple):
     value_files: dict[str, bytes]
 
 
-def prepare_script_data(case: Case, plan: Plan) -> ScriptData:
+def prepare_script_data(case: Case, options: ReplayOptions) -> ScriptData:
     """Return all the data that a script needs. Raises `UsageError` if no script can be written for the case."""
     if case.status != "ok":  # A recorded exception would excuse the same exception in the kernel.
         case = Case(replace(case.record, outcome=None), case.path, case.id, source=case.source)
-    collect = partial(_collect_in_worker, find_gradient_requests(case, plan))
-    with Pool(plan) as pool:
+    collect = partial(_collect_in_worker, find_gradient_requests(case, options))
+    with WorkerPool(options) as pool:
         result = pool.run(partial(collect, with_reference=True), case)
-        if not isinstance(result, ScriptData) and not (plan.impl or plan.ref):  # The built-in op may be what fails.
+        if not isinstance(result, ScriptData) and not (
+            options.impl or options.ref
+        ):  # The built-in op may be what fails.
             result = pool.run(partial(collect, with_reference=False), case)
     if isinstance(result, ScriptData):
         return result
-    reason = result.verdict().reason if isinstance(result, Death) else result
+    reason = result.verdict().reason if isinstance(result, WorkerDeath) else result
     raise UsageError(f"cannot write a script for {case}: {reason}")
 
 
@@ -90,9 +92,9 @@ class _DataCollector:
         self._case = trial.case
         self._reference = trial.reference
         self._reference_in_double = trial.reference or trial.reference_in_double
-        self._ref = (FLOAT64_REFERENCE,) if trial.plan.has_float64_reference else ()
+        self._ref = (FLOAT64_REFERENCE,) if trial.options.has_float64_reference else ()
         self._gradient_reference = trial.gradient_reference()
-        self._compute_dtype = declared_compute_dtype(trial.case.record, trial.plan.device)
+        self._compute_dtype = declared_compute_dtype(trial.case.record, trial.options.device)
         self._files: values.ValueFiles = {}
 
     def collect(self, requests: list[GradientRequest]) -> ScriptData:
@@ -123,7 +125,7 @@ class _DataCollector:
             return tensor
         return replace(tensor, values=self._encode(self._case.read_tensor(name, tensor), tensor))
 
-    def _generate_inputs(self) -> dict[str, Values]:
+    def _generate_inputs(self) -> dict[str, StoredValues]:
         inputs = self._case.record.tensors
         lacking = {name: tensor for name, tensor in inputs.items() if not tensor.has_values and tensor.role != "out"}
         check_buildable(lacking)
@@ -139,7 +141,7 @@ class _DataCollector:
                 break
         return answers
 
-    def _nudges(self) -> list[Nudge]:
+    def _nudges(self) -> list[InputNudge]:
         record = self._case.record
         tensors = [tensor.named_part for _, tensor in record.all_tensors]
         nudges = (nudge for tensor in tensors for nudge in nudges_for(DTYPES[tensor.dtype], tensor.count))
@@ -178,15 +180,15 @@ class _DataCollector:
         gradients = {name: self._save_output(gradient, None) for name, gradient in observed.gradients.items()}
         return SavedGradients(gradients, observed.outputs_with_graph, observed.changed)
 
-    def _save(self, observation: Observation, nudge: Nudge | None = None) -> SavedObservation:
-        def save_each(outputs: dict[str, Output]) -> dict[str, SavedOutput]:
+    def _save(self, observation: ObservedCall, nudge: InputNudge | None = None) -> SavedObservation:
+        def save_each(outputs: dict[str, ObservedValue]) -> dict[str, SavedOutput]:
             return {name: self._save_output(output, nudge) for name, output in outputs.items()}
 
         return SavedObservation(
             save_each(observation.result), save_each(observation.changed), save_each(observation.stored)
         )
 
-    def _save_output(self, output: Output, nudge: Nudge | None) -> SavedOutput:
+    def _save_output(self, output: ObservedValue, nudge: InputNudge | None) -> SavedOutput:
         tensor = None
         if output.tensor:
             tensor = Tensor(output.tensor.dtype, output.tensor.shape, rows=output.tensor.rows)
@@ -194,7 +196,7 @@ class _DataCollector:
                 tensor = replace(tensor, values=self._encode(output.array, tensor))
         return SavedOutput(tensor, output.text, output.why_missing, output.is_python_number)
 
-    def _encode(self, array: Array, tensor: Tensor) -> Values:
+    def _encode(self, array: Array, tensor: Tensor) -> StoredValues:
         """Encode values in a form that can be read without ml_dtypes and xxhash."""
         is_numpys_own_dtype = numpy_dtype(tensor.dtype).isbuiltin == 1
         as_numbers = is_numpys_own_dtype and array.size <= _MOST_ELEMENTS_AS_NUMBERS

@@ -1,8 +1,8 @@
 """A repro script's stand-ins for the random generator and the reference: both read what was saved for them.
 
-A *repro script* shows a kernel's failure where optrace is not installed. An `Observation` holds all that one call
+A *repro script* shows a kernel's failure where optrace is not installed. An `ObservedCall` holds all that one call
 returned or changed. A *nudge* is a slight change of the inputs; each has its own saved answer. `Expectations` is the
-content of the file that has all those answers. An `Output` is one value that a call gave.
+content of the file that has all those answers. An `ObservedValue` is one value that a call gave.
 """
 
 from dataclasses import dataclass
@@ -12,12 +12,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from optrace.diagnose.repro.expected import Expectations, SavedGradients, SavedObservation, SavedOutput
-from optrace.metrics.default.nudges import Nudge
+from optrace.metrics.default.nudges import InputNudge
 from optrace.model.dtypes import numpy_dtype
 from optrace.model.elements import Array
 from optrace.model.errors import Unsupported
-from optrace.model.record import Tensor, Values
-from optrace.replay.checking.observation import Observation, Output
+from optrace.model.record import StoredValues, Tensor
+from optrace.replay.checking.observation import ObservedCall, ObservedValue
 from optrace.replay.gradients.observing import ObservedGradients
 from optrace.replay.gradients.passes import NoBackwardPass
 from optrace.replay.gradients.reference import SmallChange
@@ -30,7 +30,7 @@ from optrace.store.value_sources import FOLDER_VALUES
 class SavedInputs:
     """The source of the values of a script's case. Inputs that the case lacks were generated and saved beforehand."""
 
-    generated_inputs: dict[str, Values]
+    generated_inputs: dict[str, StoredValues]
 
     def read(self, case_path: Path, name: str, tensor: Tensor) -> Array | None:
         if not tensor.has_values:
@@ -55,17 +55,17 @@ class SavedReference:
     def is_builtin(self) -> bool:
         return self.expectations.is_builtin_reference
 
-    def observe(self) -> Observation:
+    def observe(self) -> ObservedCall:
         return self._load(self.expectations.observation)
 
-    def observe_in_double(self, nudge: Nudge | None) -> Observation:
+    def observe_in_double(self, nudge: InputNudge | None) -> ObservedCall:
         return self._load(self.expectations.observations_in_double.get(str(nudge)))
 
-    def _load(self, saved: SavedObservation | None) -> Observation:
+    def _load(self, saved: SavedObservation | None) -> ObservedCall:
         if saved is None:
             raise Unsupported("the reference gave no such answer")
         inputs = self.case.record.tensors
-        return Observation(
+        return ObservedCall(
             {path: _load_output(self.case, path, output) for path, output in saved.result.items()},
             {name: _load_output(self.case, name, output, inputs[name]) for name, output in saved.changed.items()},
             {path: _load_output(self.case, path, output) for path, output in saved.stored.items()},
@@ -112,6 +112,6 @@ def gradients_key_in_double(request: GradientRequest, change: SmallChange) -> st
     return f"{gradients_key(request)} in double after {change}"
 
 
-def _load_output(case: Case, name: str, saved: SavedOutput, declared: Tensor | None = None) -> Output:
+def _load_output(case: Case, name: str, saved: SavedOutput, declared: Tensor | None = None) -> ObservedValue:
     array = FOLDER_VALUES.read(case.path, name, saved.tensor) if saved.tensor else None
-    return Output(saved.tensor, array, saved.text, saved.why_missing, saved.is_python_number, declared=declared)
+    return ObservedValue(saved.tensor, array, saved.text, saved.why_missing, saved.is_python_number, declared=declared)

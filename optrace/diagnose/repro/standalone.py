@@ -1,9 +1,9 @@
 """What `repro.py` runs: it judges the kernel as `optrace replay` does, with saved answers in place of the reference.
 
 `repro.py` is a script that shows a kernel's failure where optrace is not installed. A zip archive beside it holds this
-module and all that it imports. A `Plan` has the options of a replay, such as the device.
+module and all that it imports. A `ReplayOptions` has the options of a replay, such as the device.
 An `Executor` has imported the user's modules, and runs cases in its own process. A `Trial` is a case with its kernel
-and its reference. A `Death` stands in place of the result of a worker that crashed or hung.
+and its reference. A `WorkerDeath` stands in place of the result of a worker that crashed or hung.
 
 `expectations.observation` has the reference's saved outputs, if there was a reference. A case `has_exact_inputs` if
 none of its inputs is made up. Without ml_dtypes, bfloat16 and 8-bit floats are held as integers: *arrays of bits*.
@@ -33,15 +33,15 @@ from optrace.replay.binding.implementation import Implementation
 from optrace.replay.calling.placement import place_tensors
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.executor import Executor
-from optrace.replay.plan import Plan
+from optrace.replay.options import ReplayOptions
 from optrace.replay.trial import Trial
-from optrace.replay.workers.death import Death
-from optrace.replay.workers.pool import Pool
+from optrace.replay.workers.death import WorkerDeath
+from optrace.replay.workers.pool import WorkerPool
 from optrace.store.case import Case
 
 
 class Repro:
-    """The case that is saved in `folder`, and the modules in which to find its kernel. `options` go to a `Plan`."""
+    """The case that is saved in `folder`, and the modules in which to find its kernel. `options` are replay's."""
 
     def __init__(self, folder: Path, impl: Sequence[str] = (), **options: Any) -> None:
         record = msgspec.json.decode((folder / CASE_FILE).read_bytes(), type=Record)
@@ -54,7 +54,9 @@ class Repro:
     def main(self) -> int:
         """Print the verdict, and return the exit status."""
         arguments = _parse_arguments()
-        verdict = self._judge(Plan(tuple(arguments.impl or self._impl), **self._options), not arguments.no_isolate)
+        verdict = self._judge(
+            ReplayOptions(tuple(arguments.impl or self._impl), **self._options), not arguments.no_isolate
+        )
         if arguments.json:
             print(json.dumps(verdict.row() | {"cause": verdict.cause}))
         else:
@@ -65,17 +67,17 @@ class Repro:
             return 0
         return 1 if verdict.fails() else 2
 
-    def _judge(self, plan: Plan, isolates: bool) -> Verdict:
+    def _judge(self, replay_options: ReplayOptions, isolates: bool) -> Verdict:
         """Return the verdict. `isolates` uses a child process, so a crash, a hang and even `exit(0)` are failures."""
         job = partial(_judge_by_saved_answers, self._expectations)
         try:
             if not isolates:
-                return job(Executor(plan), self.case)
-            with Pool(plan, start_method="fork") as pool:
+                return job(Executor(replay_options), self.case)
+            with WorkerPool(replay_options, start_method="fork") as pool:
                 result = pool.run(job, self.case)
         except OptraceError as error:
             return Verdict("skipped", str(error))
-        return result.verdict() if isinstance(result, Death) else result
+        return result.verdict() if isinstance(result, WorkerDeath) else result
 
     def _has_expected_values(self) -> bool:
         record = self.case.record
@@ -110,9 +112,15 @@ def _judge_by_saved_answers(expectations: Expectations, executor: Executor, case
     _check_that_numpy_has_the_dtypes(case.record, kernel)
     saved = SavedReference(case, expectations)
     reference = saved if expectations.observation else None
-    plan = replace(executor.plan, ref=expectations.ref)
+    replay_options = replace(executor.options, ref=expectations.ref)
     trial = Trial(
-        case, kernel, reference, plan, executor.monitor, judge_arrays=judge_arrays_of_bits, reference_in_double=saved
+        case,
+        kernel,
+        reference,
+        replay_options,
+        executor.monitor,
+        judge_arrays=judge_arrays_of_bits,
+        reference_in_double=saved,
     )
     if expectations.gradients:
         trial.gradients_from = SavedGradientReference(case, expectations)

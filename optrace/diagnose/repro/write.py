@@ -1,6 +1,7 @@
 """Writing `repro.py` with the folder of data beside it, and running the script.
 
-The script shows a kernel's failure where optrace is not installed. A `Plan` has the user's options for the replay.
+The script shows a kernel's failure where optrace is not installed. A `ReplayOptions` has the user's options for the
+replay.
 """
 
 import json
@@ -20,7 +21,7 @@ from optrace.model.errors import OptraceError, UsageError
 from optrace.model.record import Tensor
 from optrace.replay.binding.modules import is_file_name
 from optrace.replay.checking.verdict import Verdict
-from optrace.replay.plan import DEFAULT_TIMEOUT, Plan
+from optrace.replay.options import DEFAULT_TIMEOUT, ReplayOptions
 from optrace.store.case import Case
 from optrace.store.case_file import encode_json, render_case
 from optrace.store.files import create_file, digest
@@ -55,21 +56,21 @@ if __name__ == "__main__":
 '''
 
 
-def write_repro(case: Case, plan: Plan, folder: Path) -> Path:
+def write_repro(case: Case, replay_options: ReplayOptions, folder: Path) -> Path:
     """Write the script and its data, and return the script's path. An earlier script is replaced, with its data."""
     # `world_size` is the number of processes that make the call together, and 0 for an ordinary call.
     if case.record.world_size:
         raise UsageError(f"{case} is a collective case, which a script cannot run: its ranks need optrace replay")
     earlier_files = _files_of_earlier_script(folder)
     # This has the content of the case, the reference's answers (`expectations`), and the files of tensor values.
-    data = prepare_script_data(case, plan)
+    data = prepare_script_data(case, replay_options)
     data_files = data.value_files | {
         CASE_FILE: render_case(data.record),
         EXPECTED_FILE: encode_json(data.expectations),
         f"{PACKAGE}.zip": make_archive(),
     }
     files = {f"{_DATA_FOLDER}/{name}": content for name, content in data_files.items()}
-    files[_SCRIPT_NAME] = _script_text(case, plan).encode()
+    files[_SCRIPT_NAME] = _script_text(case, replay_options).encode()
     files[_LIST_OF_FILES] = encode_json({name: digest(content) for name, content in files.items()})
     for name in files:
         if name not in earlier_files and os.path.lexists(folder / name):
@@ -107,13 +108,13 @@ def run_repro(script: Path) -> Verdict:
         raise OptraceError(f"{script} does not run:\n{done.stderr.decode(errors='replace')}") from None
 
 
-def _script_text(case: Case, plan: Plan) -> str:
+def _script_text(case: Case, replay_options: ReplayOptions) -> str:
     """Return the source of `repro.py`.
 
     Text from the case goes only into comments, escaped. All other text is the user's own, and goes into literals.
     """
     module_search = ""
-    if not all(map(is_file_name, plan.impl)):
+    if not all(map(is_file_name, replay_options.impl)):
         module_search = f"sys.path.append({os.getcwd()!r})  # where the kernel's module was found\n"
     return _SCRIPT.format(
         data=_DATA_FOLDER,
@@ -121,16 +122,21 @@ def _script_text(case: Case, plan: Plan) -> str:
         entry_point=ENTRY_POINT,
         call="\n".join(_as_comment(line) for line in _describe_call(case)),
         module_search=module_search,
-        options="".join(f", {name}={value!r}" for name, value in _options_not_default(plan).items()),
+        options="".join(f", {name}={value!r}" for name, value in _options_not_default(replay_options).items()),
     )
 
 
-def _options_not_default(plan: Plan) -> dict[str, Any]:
-    impl = [os.path.abspath(name) if is_file_name(name) else name for name in plan.impl]
-    options: dict[str, Any] = {"impl": impl, "device": plan.device, "compile": plan.compile, "criteria": plan.criteria}
-    options["grad"] = plan.grad
-    if plan.timeout != DEFAULT_TIMEOUT:
-        options["timeout"] = plan.timeout
+def _options_not_default(replay_options: ReplayOptions) -> dict[str, Any]:
+    impl = [os.path.abspath(name) if is_file_name(name) else name for name in replay_options.impl]
+    options: dict[str, Any] = {
+        "impl": impl,
+        "device": replay_options.device,
+        "compile": replay_options.compile,
+        "criteria": replay_options.criteria,
+    }
+    options["grad"] = replay_options.grad
+    if replay_options.timeout != DEFAULT_TIMEOUT:
+        options["timeout"] = replay_options.timeout
     return {name: value for name, value in options.items() if value}
 
 

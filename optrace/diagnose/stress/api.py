@@ -1,7 +1,7 @@
 """`optrace.stress`, for tests that users write themselves.
 
 A *family* is one way to derive calls, such as other sizes. A *fault* is a wrong value, an overrun, a crash or a hang. A
-*limit* is a valid call on which the kernel raises. A `Campaign` runs the families.
+*limit* is a valid call on which the kernel raises. An `OpStressTest` runs the families.
 """
 
 import os
@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from optrace.diagnose.stress.campaign import Campaign
+from optrace.diagnose.stress.campaign import OpStressTest
 from optrace.diagnose.stress.jobs.runner import InProcessRunner
 from optrace.diagnose.stress.results import FamilyResult
 from optrace.diagnose.stress.saving import save_case
@@ -46,7 +46,7 @@ def stress(
     settings = StressSettings(parse_families(only), budget, seed)
     executor = executor_for_functions(impl, ref, criteria, device, compile, grad)
     # The executor holds the kernel and the reference. There is one result for each family.
-    results = Campaign([case], InProcessRunner(executor), settings).run()
+    results = OpStressTest([case], InProcessRunner(executor), settings).run()
     verdict = _verdict_on_all(results).for_case(case)
     if verdict.cause == "unreadable":
         raise CaseError(verdict.reason)

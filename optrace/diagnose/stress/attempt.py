@@ -17,7 +17,7 @@ from optrace.replay.checking.verdict import Verdict
 
 
 @dataclass
-class Attempt:
+class VariantToTry:
     """A variant to judge the kernel on."""
 
     variant: Variant
@@ -50,7 +50,7 @@ class Attempt:
 
 
 # What a family yields. None means that it has done some work that gave no attempt, and others may have a turn.
-Attempts: TypeAlias = Iterator[Attempt | None]
+Attempts: TypeAlias = Iterator[VariantToTry | None]
 
 
 def in_turn(sources: Iterable[Attempts]) -> Attempts:
@@ -63,7 +63,7 @@ def in_turn(sources: Iterable[Attempts]) -> Attempts:
             waiting.append(source)
 
 
-class NotTried(Exception):
+class NothingToTry(Exception):
     """The reason why a family has nothing to try. With `is_gap`, the user could change that, as by giving `--ref`."""
 
     def __init__(self, reason: str, is_gap: bool = False) -> None:

@@ -1,8 +1,8 @@
 """Stressing one op: sharing its time among its kinds of call and the families, and collecting what they find.
 
-A *family* is a source of attempts, and an `Attempt` is a derived call. A `Subject` is one recorded call with what is
-known about it. A *fault* is a wrong value, an overrun, a crash or a hang. A *limit* is a valid call on which the kernel
-raises. A `Death` stands in place of the result of a job whose process crashed or hung.
+A *family* is a source of attempts, and a `VariantToTry` is a derived call. A `StressedCall` is one recorded call with
+what is known about it. A *fault* is a wrong value, an overrun, a crash or a hang. A *limit* is a valid call on which
+the kernel raises. A `WorkerDeath` stands in place of the result of a job whose process crashed or hung.
 
 A *task* is one family on one subject. The task that has had the least work so far goes next. Work is counted in calls
 and elements, and not in seconds, so that a seed always gives the same order.
@@ -25,7 +25,7 @@ import numpy as np
 from numpy.random import Generator
 
 from optrace.diagnose.reduce.state import OutOfTime
-from optrace.diagnose.stress.attempt import Attempt, Attempts, NotTried
+from optrace.diagnose.stress.attempt import Attempts, NothingToTry, VariantToTry
 from optrace.diagnose.stress.families import grad, ignored, layout, memory, repeat, sizes, values
 from optrace.diagnose.stress.faults import (
     Fault,
@@ -43,19 +43,19 @@ from optrace.diagnose.stress.prober import CallProber, TimeBudget
 from optrace.diagnose.stress.results import FamilyResult
 from optrace.diagnose.stress.settings import FAMILY_NAMES, StressSettings
 from optrace.diagnose.stress.study.inputs import study
-from optrace.diagnose.stress.subject import Subject
+from optrace.diagnose.stress.subject import StressedCall
 from optrace.diagnose.variants.pools import with_whole_pools
 from optrace.formats.golden import with_golden
 from optrace.model.errors import CaseError, Unsupported
 from optrace.replay.checking.verdict import Verdict
-from optrace.replay.workers.death import Death
+from optrace.replay.workers.death import WorkerDeath
 from optrace.store.case import Case
 
 
 class Family(NamedTuple):
     """A source of attempts. Its `share` of the work is relative to the other families' shares."""
 
-    attempts: Callable[[Subject, Generator], Attempts]
+    attempts: Callable[[StressedCall, Generator], Attempts]
     share: float
 
 
@@ -89,7 +89,7 @@ class _Task(NamedTuple):
 
 
 @dataclass
-class Campaign:
+class OpStressTest:
     """The stress test of one op, whose cases these are."""
 
     cases: Sequence[Case]
@@ -105,7 +105,7 @@ class Campaign:
         self._task_numbers = count()
         self._open_tasks: Counter[str] = Counter()  # by family
         self._has_reference = False
-        self._recent: deque[tuple[Subject, Attempt]] = deque(maxlen=_ATTEMPTS_REMEMBERED)
+        self._recent: deque[tuple[StressedCall, VariantToTry]] = deque(maxlen=_ATTEMPTS_REMEMBERED)
 
     def run(self) -> list[FamilyResult]:
         """Make tries until there are no more, or the time is up. Return the result of each family."""
@@ -226,7 +226,7 @@ class Campaign:
 
     def _replay(self, case: Case) -> TimedVerdict:
         result = self.runner.run(judge_recorded, case)
-        return TimedVerdict(result.verdict()) if isinstance(result, Death) else result
+        return TimedVerdict(result.verdict()) if isinstance(result, WorkerDeath) else result
 
     def _replay_in_new_process(self, case: Case, failure: Verdict) -> TimedVerdict:
         """Replay a case that has failed. If it passes alone, wrong values were still a fault, of earlier calls."""
@@ -245,7 +245,7 @@ class Campaign:
             if can_be_reduced and (prober := self._make_prober(with_whole_pools(case), seconds)):
                 subject = study(prober, self.cases)
                 # `habits.recorded` is the call as it was recorded. `dimensions` are its sets of sizes that can change.
-                attempt = Attempt(subject.habits.recorded)
+                attempt = VariantToTry(subject.habits.recorded)
                 if subject.dimensions and is_fault(derived_verdict := subject.judge(attempt)):
                     fault = reduce_failure(subject, attempt, derived_verdict)
         fault.verdict.reason = f"a recorded call fails too: {fault.verdict.reason}"
@@ -257,19 +257,19 @@ class Campaign:
 
     def _make_prober(self, case: Case, seconds_of_recorded_call: float) -> CallProber | None:
         """Return the means to run variants of a case that has been judged, or None if its reference refuses it."""
-        plan = self.runner.plan
+        options = self.runner.options
         # A case from a JSON suite has no values of its own. Its golden has them.
-        if plan.golden and case.in_suite:
-            case = with_golden(case, plan.golden)
+        if options.golden and case.in_suite:
+            case = with_golden(case, options.golden)
         setup = self.runner.run(find_setup, case)
-        if setup is None or isinstance(setup, Death):
+        if setup is None or isinstance(setup, WorkerDeath):
             return None
         # `form` describes the reference's answer, so there is one only if there is a reference.
         self._has_reference = setup.form is not None
-        time_limit = min(plan.timeout, max(_SHORTEST_HANG_SECONDS, _HANG_FACTOR * seconds_of_recorded_call))
+        time_limit = min(options.timeout, max(_SHORTEST_HANG_SECONDS, _HANG_FACTOR * seconds_of_recorded_call))
         return CallProber(case, setup, self.runner, self._budget, time_limit)
 
-    def _run_family(self, name: str, subject: Subject, attempts: Attempts) -> Iterator[None]:
+    def _run_family(self, name: str, subject: StressedCall, attempts: Attempts) -> Iterator[None]:
         result = self._results[name]
         try:
             while result.is_open:
@@ -279,11 +279,11 @@ class Campaign:
                 yield
         except StopIteration:
             pass
-        except NotTried as reason:
+        except NothingToTry as reason:
             result.note_untried(Verdict("skipped", f"not tried: {reason}"), reason.is_gap)
         self._open_tasks[name] -= 1
 
-    def _try(self, result: FamilyResult, subject: Subject, attempt: Attempt) -> None:
+    def _try(self, result: FamilyResult, subject: StressedCall, attempt: VariantToTry) -> None:
         verdict = subject.judge(attempt)
         # Another family reports a wrong result of the forward pass, if another one runs.
         is_forward_failure = attempt.checks_gradients and not verdict.is_in_backward and verdict.status == "fail"
@@ -307,7 +307,7 @@ class Campaign:
             self._note_fault(result, fault)
         self._recent.append((subject, attempt))
 
-    def _note_limit(self, result: FamilyResult, subject: Subject, attempt: Attempt, verdict: Verdict) -> None:
+    def _note_limit(self, result: FamilyResult, subject: StressedCall, attempt: VariantToTry, verdict: Verdict) -> None:
         # `need` is words for what is special about the attempt, such as "x transposed".
         call = attempt.need or describe_new_sizes(subject, attempt.variant) or "the call"
         # One limit is kept for each line that raised (`origin`).

@@ -1,9 +1,10 @@
 """From a failed attempt to a fault: confirming it in a new process, reducing it, and saying what it needs.
 
-An `Attempt` is a derived call with the way to run it. A `Subject` is the recorded call with what is known about it.
-A variant is a copy of that call with other sizes, layouts or values. A *sequence* is an attempt of several calls.
-An attempt's `need` says what is special about it. A *plain* attempt is one call, and a *fenced* one is one call with a
-buffer beside protected memory. `subject.prober` runs attempts, and `subject.base` is a small variant that passes.
+A `VariantToTry` is a derived call with the way to run it. A `StressedCall` is the recorded call with what is known
+about it. A variant is a copy of that call with other sizes, layouts or values. A *sequence* is an attempt of several
+calls. An attempt's `need` says what is special about it. A *plain* attempt is one call, and a *fenced* one is one call
+with a buffer beside protected memory. `subject.prober` runs attempts, and `subject.base` is a small variant that
+passes.
 """
 
 import math
@@ -14,10 +15,10 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from optrace.diagnose.reduce.state import OutOfTime, is_same_failure
-from optrace.diagnose.stress.attempt import Attempt
+from optrace.diagnose.stress.attempt import VariantToTry
 from optrace.diagnose.stress.jobs.judging import judge_once
 from optrace.diagnose.stress.shrinking import AttemptShrinker
-from optrace.diagnose.stress.subject import Subject
+from optrace.diagnose.stress.subject import StressedCall
 from optrace.diagnose.variants.sizes import name_of_size
 from optrace.diagnose.variants.variant import Variant
 from optrace.replay.checking.verdict import Verdict
@@ -44,7 +45,9 @@ def is_fault(verdict: Verdict) -> bool:
     return verdict.status in ("fail", "crash")
 
 
-def investigate(subject: Subject, attempt: Attempt, earlier: Sequence[tuple[Subject, Attempt]]) -> Fault | None:
+def investigate(
+    subject: StressedCall, attempt: VariantToTry, earlier: Sequence[tuple[StressedCall, VariantToTry]]
+) -> Fault | None:
     """Return the fault that a failed attempt shows, or None if it shows none of its own.
 
     `earlier` are the latest attempts before it.
@@ -61,7 +64,7 @@ def investigate(subject: Subject, attempt: Attempt, earlier: Sequence[tuple[Subj
     return reduce_failure(subject, attempt, verdict)
 
 
-def reduce_failure(subject: Subject, attempt: Attempt, verdict: Verdict) -> Fault:
+def reduce_failure(subject: StressedCall, attempt: VariantToTry, verdict: Verdict) -> Fault:
     """Return the fault of an attempt that fails in a new process, with as small a case as there is time for."""
     shrinker, needs = _shrink(subject, attempt, verdict)
     smallest = replace(attempt, variant=shrinker.best)
@@ -73,7 +76,7 @@ def reduce_failure(subject: Subject, attempt: Attempt, verdict: Verdict) -> Faul
     return _fault(subject, attempt, verdict, _sizes_as_needs(subject, attempt, attempt.variant))
 
 
-def _reduce_hang(subject: Subject, attempt: Attempt, verdict: Verdict) -> Fault:
+def _reduce_hang(subject: StressedCall, attempt: VariantToTry, verdict: Verdict) -> Fault:
     prober = subject.prober
     usual_limit = prober.time_limit
     # `slowest_pass` is the seconds of the slowest call that has passed.
@@ -85,7 +88,7 @@ def _reduce_hang(subject: Subject, attempt: Attempt, verdict: Verdict) -> Fault:
     return _fault(subject, replace(attempt, variant=shrinker.best), verdict, needs)
 
 
-def _shrink(subject: Subject, attempt: Attempt, verdict: Verdict) -> tuple[AttemptShrinker, list[str]]:
+def _shrink(subject: StressedCall, attempt: VariantToTry, verdict: Verdict) -> tuple[AttemptShrinker, list[str]]:
     """Return the finished search for a smaller variant, and the sizes that the failure needs."""
     shrinker = AttemptShrinker(subject, attempt, verdict)
     needs: list[str] = []
@@ -97,7 +100,7 @@ def _shrink(subject: Subject, attempt: Attempt, verdict: Verdict) -> tuple[Attem
     return shrinker, needs or _sizes_as_needs(subject, attempt, shrinker.best)
 
 
-def _sizes_as_needs(subject: Subject, attempt: Attempt, variant: Variant) -> list[str]:
+def _sizes_as_needs(subject: StressedCall, attempt: VariantToTry, variant: Variant) -> list[str]:
     """Return the variant's sizes as what the failure needs, if the attempt had nothing unusual but its sizes."""
     # `habits.recorded` is the call as it was recorded.
     is_resized = attempt.variant.shapes not in (subject.base.shapes, subject.habits.recorded.shapes)
@@ -106,21 +109,21 @@ def _sizes_as_needs(subject: Subject, attempt: Attempt, variant: Variant) -> lis
 
 
 @contextmanager
-def _within_share_of_time_left(subject: Subject, share: float) -> Iterator[None]:
+def _within_share_of_time_left(subject: StressedCall, share: float) -> Iterator[None]:
     """Stop the `with` block once it has used this share of the time that is left."""
     budget = subject.prober.budget
     with budget.until(time.monotonic() + share * budget.seconds_left), suppress(OutOfTime):
         yield
 
 
-def _judge_in_new_process(subject: Subject, attempt: Attempt) -> Verdict:
+def _judge_in_new_process(subject: StressedCall, attempt: VariantToTry) -> Verdict:
     """Judge the attempt where no kernel has run yet. This is done even if the time is up."""
     subject.prober.runner.restart()
     with subject.prober.budget.until(math.inf):
         return subject.prober.judge(attempt).verdict
 
 
-def _passes_without_sequence(subject: Subject, attempt: Attempt, verdict: Verdict) -> bool:
+def _passes_without_sequence(subject: StressedCall, attempt: VariantToTry, verdict: Verdict) -> bool:
     """Return whether the calls of a sequence are right alone. If one is not, that is another family's fault."""
     variants = [attempt.variant]
     # `why_fixed` is empty, or says why the call's sizes and values cannot be changed. In that case the other call of
@@ -133,7 +136,7 @@ def _passes_without_sequence(subject: Subject, attempt: Attempt, verdict: Verdic
 
 
 def _fault_after_other_calls(
-    subject: Subject, attempt: Attempt, verdict: Verdict, earlier: Sequence[tuple[Subject, Attempt]]
+    subject: StressedCall, attempt: VariantToTry, verdict: Verdict, earlier: Sequence[tuple[StressedCall, VariantToTry]]
 ) -> Fault | None:
     """Return the fault of an attempt that passes in a new process.
 
@@ -153,7 +156,7 @@ def fault_of_earlier_calls(fault: Fault) -> Fault:
     return Fault(verdict, fault.case, shown_by="same stress", depends_on_earlier_calls=True)
 
 
-def _fault(subject: Subject, attempt: Attempt, verdict: Verdict, needs: list[str]) -> Fault:
+def _fault(subject: StressedCall, attempt: VariantToTry, verdict: Verdict, needs: list[str]) -> Fault:
     all_needs = [attempt.need, *needs] if attempt.need else needs
     reason = f"needs {', and '.join(all_needs)}: {verdict.reason}" if all_needs else verdict.reason
     fault = Fault(replace(verdict, reason=reason), subject.prober.case_with_results(attempt.variant))
@@ -162,7 +165,7 @@ def _fault(subject: Subject, attempt: Attempt, verdict: Verdict, needs: list[str
     return fault
 
 
-def describe_new_sizes(subject: Subject, variant: Variant) -> str:
+def describe_new_sizes(subject: StressedCall, variant: Variant) -> str:
     """Return a text such as "x.shape[1] = 17" for the dimensions that are not as in the subject's base."""
     # A dimension is a set of sizes (`tie.members`) that change together, and its length is their common value.
     usual = subject.lengths_in(subject.base)

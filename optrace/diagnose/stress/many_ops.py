@@ -1,7 +1,7 @@
 """Stressing several ops, each in a worker process, and some of them at the same time.
 
-A `FamilyResult` is what one family of tries found for one op. A `Plan` holds the user's options for replay.
-A *family* is one way to derive calls, such as other sizes. A `Campaign` is the stress test of one op, and a
+A `FamilyResult` is what one family of tries found for one op. A `ReplayOptions` holds the user's options for replay.
+A *family* is one way to derive calls, such as other sizes. An `OpStressTest` is the stress test of one op, and a
 `WorkerRunner` runs its calls in one worker.
 """
 
@@ -11,11 +11,11 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from queue import SimpleQueue
 
-from optrace.diagnose.stress.campaign import Campaign
+from optrace.diagnose.stress.campaign import OpStressTest
 from optrace.diagnose.stress.jobs.runner import WorkerRunner
 from optrace.diagnose.stress.results import FamilyResult
 from optrace.diagnose.stress.settings import StressSettings
-from optrace.replay.plan import Plan
+from optrace.replay.options import ReplayOptions
 from optrace.store.case import Case
 
 
@@ -28,7 +28,7 @@ def group_by_op(cases: Iterable[Case]) -> list[list[Case]]:
 
 
 def stress_in_workers(
-    ops: list[list[Case]], plan: Plan, settings: StressSettings, workers: int, on_try: Callable[[str], None]
+    ops: list[list[Case]], options: ReplayOptions, settings: StressSettings, workers: int, on_try: Callable[[str], None]
 ) -> Iterator[list[FamilyResult]]:
     """Yield the results of each op, in order. `on_try` is called with the op's name after each try, from any thread."""
     idle_runners: SimpleQueue[WorkerRunner] = SimpleQueue()
@@ -42,13 +42,13 @@ def stress_in_workers(
 
         runner = idle_runners.get()
         try:
-            return Campaign(cases, runner, settings, after_try).run()
+            return OpStressTest(cases, runner, settings, after_try).run()
         finally:
             idle_runners.put(runner)
 
     with ExitStack() as stack:
         for _ in range(workers):
-            idle_runners.put(stack.enter_context(closing(WorkerRunner(plan))))
+            idle_runners.put(stack.enter_context(closing(WorkerRunner(options))))
         if workers == 1:  # Ctrl-C then stops even a call that hangs.
             yield from map(stress_op, ops)
             return

@@ -1,10 +1,10 @@
 """Running the variants of one recorded call, on its reference or on its kernel, within the time that is left.
 
-A variant is a copy of a recorded call with other sizes, layouts or values. An `Attempt` is a variant with the way to
-run it. A `Death` stands in place of the result of a job whose process crashed or hung. A `CallSetup` says how the case
-is run; its `form` has the dtypes and ranks of the reference's answer. A `JobRunner` runs *jobs*, which are functions of
-a case, in a worker or in this process. A case's `record` is the content of its file, whose `outcome` has the expected
-results. Its `source` has the bytes of its tensors.
+A variant is a copy of a recorded call with other sizes, layouts or values. A `VariantToTry` is a variant with the way
+to run it. A `WorkerDeath` stands in place of the result of a job whose process crashed or hung. A `CallSetup` says how
+the case is run; its `form` has the dtypes and ranks of the reference's answer. A `JobRunner` runs *jobs*, which are
+functions of a case, in a worker or in this process. A case's `record` is the content of its file, whose `outcome` has
+the expected results. Its `source` has the bytes of its tensors.
 """
 
 import dataclasses
@@ -18,7 +18,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from optrace.diagnose.reduce.state import OutOfTime
-from optrace.diagnose.stress.attempt import Attempt
+from optrace.diagnose.stress.attempt import VariantToTry
 from optrace.diagnose.stress.jobs.asking import (
     CallSetup,
     ReferenceAnswer,
@@ -30,9 +30,9 @@ from optrace.diagnose.stress.jobs.judging import DerivedCallJob, TimedVerdict, i
 from optrace.diagnose.stress.jobs.runner import JobRunner
 from optrace.diagnose.variants.variant import Variant
 from optrace.model.elements import best_order, pack
-from optrace.model.record import Tensor, Values
+from optrace.model.record import StoredValues, Tensor
 from optrace.replay.checking.verdict import Verdict
-from optrace.replay.workers.death import Death
+from optrace.replay.workers.death import WorkerDeath
 from optrace.replay.workers.worker import Job, Result
 from optrace.store.case import Case, map_tensors
 from optrace.store.value_sources import MemoryValues
@@ -95,8 +95,8 @@ class CallProber:
     def ask(self, variant: Variant) -> ReferenceAnswer | None:
         """Return what the reference does with the variant, or None if it refuses it."""
         answer = self._run(partial(ask_for_values, time_limit=self.time_limit), variant)
-        self.has_reference_crashed |= isinstance(answer, Death)
-        return None if isinstance(answer, Death) else answer
+        self.has_reference_crashed |= isinstance(answer, WorkerDeath)
+        return None if isinstance(answer, WorkerDeath) else answer
 
     def ask_if_valid(self, variant: Variant | None) -> ReferenceAnswer | None:
         """Return the reference's answer if it is finite, and has the recorded dtypes and ranks."""
@@ -106,7 +106,7 @@ class CallProber:
     def has_backward_pass(self, variant: Variant) -> bool:
         return bool(self._run(gives_gradients, variant))
 
-    def judge(self, attempt: Attempt) -> TimedVerdict:
+    def judge(self, attempt: VariantToTry) -> TimedVerdict:
         """Judge the kernel on an attempt. The verdict is "skipped" if the attempt is not valid."""
         other = attempt.other_call(attempt.variant) if attempt.other_call else None
         if attempt.other_call and other is None:
@@ -125,7 +125,7 @@ class CallProber:
         # A fenced attempt puts a buffer beside protected memory, so that a stray access crashes. On the host,
         # which is the CPU, that ends the process.
         result = self._run(job, attempt.variant, may_crash=attempt.is_fenced and self.setup.is_on_host)
-        if not isinstance(result, Death):
+        if not isinstance(result, WorkerDeath):
             self.slowest_pass = max(self.slowest_pass, result.seconds)
             return result
         verdict = dataclasses.replace(result, timeout=self.time_limit).verdict()
@@ -139,10 +139,10 @@ class CallProber:
             return case
         outcome = self.runner.run(ask_for_outcome, case)
         return dataclasses.replace(
-            case, record=replace(case.record, outcome=None if isinstance(outcome, Death) else outcome)
+            case, record=replace(case.record, outcome=None if isinstance(outcome, WorkerDeath) else outcome)
         )
 
-    def _run(self, job: Job[Result], variant: Variant, may_crash: bool = False) -> Result | Death:
+    def _run(self, job: Job[Result], variant: Variant, may_crash: bool = False) -> Result | WorkerDeath:
         if self.budget.seconds_left < 0:
             raise OutOfTime
         self.budget.count_job(variant.element_count)
@@ -168,7 +168,7 @@ def _with_outcome_of(recorded: Case, derived: Case) -> Case:
         # `order` is the order in which the elements are stored, and `pack` gives their bytes.
         file, order = f"{name} after the call", best_order(tensor)
         files[file] = pack(recorded.read_tensor(name, tensor), tensor, order)
-        return replace(tensor, values=Values(file=file, order=order))
+        return replace(tensor, values=StoredValues(file=file, order=order))
 
     outcome = map_tensors(replace(recorded.record, tensors={}), load).outcome
     return dataclasses.replace(derived, record=replace(derived.record, outcome=outcome), source=MemoryValues(files))

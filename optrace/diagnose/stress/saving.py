@@ -1,7 +1,7 @@
 """Writing a fault as a case, and naming the command that shows it again if `optrace replay` does not.
 
 A *fault* is a failure of the kernel on a derived call. A *family* is one way to derive calls, such as other sizes. A
-`FamilyResult` is what one family found for one op. A `Plan` holds the user's options for replay.
+`FamilyResult` is what one family found for one op. A `ReplayOptions` holds the user's options for replay.
 """
 
 import shlex
@@ -13,7 +13,7 @@ from optrace.diagnose.stress.faults import Fault
 from optrace.diagnose.stress.results import FamilyResult
 from optrace.diagnose.stress.settings import DEFAULT_BUDGET, FAMILY_NAMES, StressSettings
 from optrace.model.errors import CaseError
-from optrace.replay.plan import DEFAULT_TIMEOUT, Plan
+from optrace.replay.options import DEFAULT_TIMEOUT, ReplayOptions
 from optrace.store.case import Case
 
 DEFAULT_FOLDER = Path("stress_cases")
@@ -21,14 +21,14 @@ _MOST_ELEMENTS_AS_NUMBERS = 1000  # A case this small is written with readable n
 
 
 def save_faults(
-    results: Iterable[FamilyResult], folder: Path, source: Path, plan: Plan, settings: StressSettings
+    results: Iterable[FamilyResult], folder: Path, source: Path, options: ReplayOptions, settings: StressSettings
 ) -> None:
     """Write the case of each fault to `folder`, and put its path in the verdict. `source` has the recorded cases."""
     for result in results:
         if result.fault:
             saved = save_case(result.fault.case, folder)
             verdict = replace(result.fault.verdict, id=saved.id, path=str(saved.path))
-            if command := _command_that_shows(result.fault, result, saved, source, plan, settings):
+            if command := _command_that_shows(result.fault, result, saved, source, options, settings):
                 verdict.reason += f"; to see it again: {command}"
             result.fault = replace(result.fault, verdict=verdict)
 
@@ -43,7 +43,7 @@ def save_case(case: Case, folder: Path) -> Case:
 
 
 def _command_that_shows(
-    fault: Fault, result: FamilyResult, saved: Case, source: Path, plan: Plan, settings: StressSettings
+    fault: Fault, result: FamilyResult, saved: Case, source: Path, options: ReplayOptions, settings: StressSettings
 ) -> str | None:
     # `shown_by` is "replay" or "stress" for that command on the saved case, or "same stress" for the original command.
     if fault.shown_by == "replay":
@@ -54,25 +54,25 @@ def _command_that_shows(
         words += ["--only", ",".join(families)]
     if settings.budget > DEFAULT_BUDGET:
         words += ["--budget", f"{settings.budget:g}"]
-    if plan.golden and fault.shown_by != "stress":
-        words += ["--golden", str(plan.golden)]
-    if plan.timeout != DEFAULT_TIMEOUT:
-        words += ["--timeout", f"{plan.timeout:g}"]
+    if options.golden and fault.shown_by != "stress":
+        words += ["--golden", str(options.golden)]
+    if options.timeout != DEFAULT_TIMEOUT:
+        words += ["--timeout", f"{options.timeout:g}"]
     if settings.seed:
         words += ["--seed", str(settings.seed)]
-    return shlex.join(["optrace", "stress", *words, *plan_options(plan)])
+    return shlex.join(["optrace", "stress", *words, *command_line_flags(options)])
 
 
-def plan_options(plan: Plan) -> list[str]:
+def command_line_flags(options: ReplayOptions) -> list[str]:
     """Return the command-line options that choose the same kernel, reference and way of judging."""
-    words = [word for module in plan.impl for word in ("--impl", module)]
-    words += [word for module in plan.ref for word in ("--ref", module)]
-    if plan.device:
-        words += ["--device", plan.device]
-    if plan.criteria:
-        words += ["--criteria", ",".join(f"{name}={threshold}" for name, threshold in plan.criteria.items())]
-    if plan.compile:
+    words = [word for module in options.impl for word in ("--impl", module)]
+    words += [word for module in options.ref for word in ("--ref", module)]
+    if options.device:
+        words += ["--device", options.device]
+    if options.criteria:
+        words += ["--criteria", ",".join(f"{name}={threshold}" for name, threshold in options.criteria.items())]
+    if options.compile:
         words.append("--compile")
-    if plan.grad:
+    if options.grad:
         words.append("--grad")
     return words

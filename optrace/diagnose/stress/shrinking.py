@@ -1,10 +1,10 @@
 """Reducing a derived call on which a kernel fails, and saying which of its sizes the failure needs.
 
-An `Attempt` is a derived call with the way to run it. A `Subject` is the recorded call with what is known about it.
-A variant is a copy of that call with other sizes, layouts or values. A `Dimension` is a set of sizes that change
-together, and its *length* is their common value.
-A dimension's `tie` holds those sizes, and its length stays a multiple of its `step`. The *habits* are what the op may
-rely on in its inputs, such as sorted indices. An attempt's `need` says what is special about it apart from its sizes.
+A `VariantToTry` is a derived call with the way to run it. A `StressedCall` is the recorded call with what is known
+about it. A variant is a copy of that call with other sizes, layouts or values. A `Dimension` is a set of sizes that
+change together, and its *length* is their common value. A dimension's `tie` holds those sizes, and its length stays a
+multiple of its `step`. The *habits* are what the op may rely on in its inputs, such as sorted indices. An attempt's
+`need` says what is special about it apart from its sizes.
 """
 
 from collections.abc import Iterator
@@ -14,8 +14,8 @@ import numpy as np
 
 from optrace.diagnose.reduce.shrink import TieShrinker
 from optrace.diagnose.reduce.state import is_same_failure
-from optrace.diagnose.stress.attempt import Attempt
-from optrace.diagnose.stress.subject import Dimension, Subject
+from optrace.diagnose.stress.attempt import VariantToTry
+from optrace.diagnose.stress.subject import Dimension, StressedCall
 from optrace.diagnose.variants.sizes import IntArgument, name_of_size
 from optrace.diagnose.variants.variant import Variant
 from optrace.replay.checking.verdict import Verdict
@@ -28,7 +28,7 @@ class AttemptShrinker:
 
     has_reference = True  # `TieShrinker`, which tries shorter lengths for one dimension, reads this.
 
-    def __init__(self, subject: Subject, attempt: Attempt, verdict: Verdict) -> None:
+    def __init__(self, subject: StressedCall, attempt: VariantToTry, verdict: Verdict) -> None:
         self._subject = subject
         self._attempt = attempt
         self._generator = np.random.default_rng(0)

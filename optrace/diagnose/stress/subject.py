@@ -3,7 +3,7 @@
 A variant is a copy of the recorded call with other sizes, layouts or values. Its *habits* are what the op may rely on
 in its inputs. A `Dimension` is a set of sizes that can change together, and its *length* is their common value. A
 `CallProber` runs variants on the reference or on the kernel.
-A `Tie` holds the sizes of one dimension. A `CallExtent` is a call's lengths and its number of elements.
+A `TiedSizes` holds the sizes of one dimension. A `CallExtent` is a call's lengths and its number of elements.
 An *attempt* is one derived call, or one sequence of calls, on which the kernel is judged.
 """
 
@@ -16,12 +16,12 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.random import Generator
 
-from optrace.diagnose.stress.attempt import Attempt, NotTried
+from optrace.diagnose.stress.attempt import NothingToTry, VariantToTry
 from optrace.diagnose.stress.habits.call import CallHabits
 from optrace.diagnose.stress.prober import CallProber
 from optrace.diagnose.stress.timings import CallExtent, CallTimings
 from optrace.diagnose.variants.sizes import IntArgument, Size
-from optrace.diagnose.variants.ties import Tie
+from optrace.diagnose.variants.ties import TiedSizes
 from optrace.diagnose.variants.variant import Variant
 from optrace.replay.checking.verdict import Verdict
 
@@ -37,7 +37,7 @@ _SHORT_LENGTH = 3
 class Dimension(NamedTuple):
     """A tie that may change. Its length is `recorded` in the recorded call, and stays a multiple of `step`."""
 
-    tie: Tie
+    tie: TiedSizes
     recorded: int
     step: int = 1
 
@@ -51,7 +51,7 @@ Lengths: TypeAlias = Mapping[Dimension, int]
 
 
 @dataclass
-class Subject:
+class StressedCall:
     """A recorded call that passes. `base` is a small variant that passes too, and most attempts start from it."""
 
     prober: CallProber
@@ -66,10 +66,10 @@ class Subject:
     _checked_lengths: dict[tuple[int, ...], "_CheckedLengths"] = field(default_factory=dict)
 
     def require_new_values(self) -> None:
-        """Raise `NotTried` if the kernel can be judged only on the recorded values."""
+        """Raise `NothingToTry` if the kernel can be judged only on the recorded values."""
         if self.why_fixed:
             # `is_gap` says that the user could change that, by giving `--ref`.
-            raise NotTried(self.why_fixed, is_gap=not self.prober.has_reference)
+            raise NothingToTry(self.why_fixed, is_gap=not self.prober.has_reference)
 
     def lengths_in(self, variant: Variant) -> dict[Dimension, int]:
         return {dimension: dimension.tie.size_in(variant) for dimension in self.dimensions}
@@ -98,7 +98,7 @@ class Subject:
             return None
         return self.habits.with_sizes(sizes, generator)
 
-    def judge(self, attempt: Attempt) -> Verdict:
+    def judge(self, attempt: VariantToTry) -> Verdict:
         """Judge the kernel on an attempt, and note how long a call of those sizes takes."""
         verdict, attempt.seconds = self.prober.judge(attempt)
         extent = self._extent_of(attempt.variant)
@@ -110,7 +110,7 @@ class Subject:
         return verdict
 
     def passes(self, variant: Variant) -> bool:
-        return self.judge(Attempt(variant)).status in ("pass", "ran")
+        return self.judge(VariantToTry(variant)).status in ("pass", "ran")
 
     def _extent_of(self, variant: Variant) -> CallExtent:
         return CallExtent(tuple(self.lengths_in(variant).values()), variant.element_count)
@@ -158,7 +158,7 @@ class Subject:
         if key not in self._checked_lengths:
             self._checked_lengths[key] = _CheckedLengths(None)
             if variant := self.at_lengths(lengths, np.random.default_rng(0)):
-                attempt = Attempt(variant)
+                attempt = VariantToTry(variant)
                 self.judge(attempt)
                 self._checked_lengths[key] = _CheckedLengths(variant if attempt.has_passed else None, attempt.seconds)
         return self._checked_lengths[key]

@@ -4,8 +4,8 @@ A *pool* is a tensor of which a case has only the rows that the call touches, th
 to those rows and their neighbours, and the integers that point into it are renumbered. Its other rows get values.
 
 A `Variant` is a copy of a case that can be resized. A `Size` in it is an axis of a tensor, or an `IntArgument`: the
-place of an integer among the arguments. A `Tensor` is a description, and an `Outcome` says what the call returned and
-changed.
+place of an integer among the arguments. A `Tensor` is a description, and a `CallOutcome` says what the call returned
+and changed.
 """
 
 import dataclasses
@@ -20,7 +20,7 @@ from optrace.model.dtypes import numpy_dtype
 from optrace.model.elements import Array
 from optrace.model.errors import Unsupported
 from optrace.model.inline import with_inline_values
-from optrace.model.record import Outcome, Tensor
+from optrace.model.record import CallOutcome, Tensor
 from optrace.replay.checking.poison import poison_for
 from optrace.runtime.memory import pools_among
 from optrace.runtime.rows.guessing import is_index_tensor, possible_page_sizes
@@ -184,7 +184,7 @@ def _as_recorded(tensor: Tensor, recorded: Tensor) -> Tensor:
     return tensor if recorded.has_values else replace(tensor, values=recorded.values)
 
 
-def _whole_outcome(case: Case, variant: Variant, cuts: dict[int, _PoolCut]) -> Outcome | None:
+def _whole_outcome(case: Case, variant: Variant, cuts: dict[int, _PoolCut]) -> CallOutcome | None:
     """Return the case's outcome with its values inline, and with each pool in it as the variant has that pool."""
     outcome = case.record.outcome
     if outcome is None:

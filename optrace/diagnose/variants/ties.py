@@ -26,7 +26,7 @@ EqualSizes: TypeAlias = tuple[Size, ...]
 IsValid: TypeAlias = Callable[[Variant], bool]  # returns whether the reference accepts the variant
 
 
-class Tie(NamedTuple):
+class TiedSizes(NamedTuple):
     """Equal sizes, the `members`, that change together.
 
     Followers are other sizes that must change too. Each has a rate: the elements that it gains or loses for each
@@ -99,7 +99,7 @@ def _has_axis_that_reference_uses(sizes: Iterable[Size], variant: Variant) -> bo
     return any(isinstance(size, TensorAxis) and variant.layouts[size.tensor].role != "scratch" for size in sizes)
 
 
-def can_change_alone(tie: Tie, variant: Variant, is_valid: IsValid, thorough: bool = True) -> bool:
+def can_change_alone(tie: TiedSizes, variant: Variant, is_valid: IsValid, thorough: bool = True) -> bool:
     """Return whether the reference accepts a change of this tie's sizes, with all other sizes as they are."""
     size = tie.size_in(variant)
     for new_size in _sizes_to_try(size, thorough):
@@ -127,19 +127,19 @@ def _sizes_to_try(size: int, thorough: bool) -> list[int]:
     return list(dict.fromkeys(sizes))
 
 
-def split_into_ties(equal_sizes: EqualSizes, variant: Variant, is_valid: IsValid) -> list[Tie]:
+def split_into_ties(equal_sizes: EqualSizes, variant: Variant, is_valid: IsValid) -> list[TiedSizes]:
     """Separate the sizes that are equal only by chance, as in a product of square matrices."""
     maybe_ignored = [size for size in equal_sizes if not _has_axis_that_reference_uses([size], variant)]
-    is_one_ignored = any(can_change_alone(Tie((size,)), variant, is_valid) for size in maybe_ignored)
-    if is_one_ignored and can_change_alone(Tie(equal_sizes), variant, is_valid):
-        return [Tie(equal_sizes)]  # The reference cannot tell which axis the ignored size belongs to.
+    is_one_ignored = any(can_change_alone(TiedSizes((size,)), variant, is_valid) for size in maybe_ignored)
+    if is_one_ignored and can_change_alone(TiedSizes(equal_sizes), variant, is_valid):
+        return [TiedSizes(equal_sizes)]  # The reference cannot tell which axis the ignored size belongs to.
     ties = []
     remaining = set(equal_sizes)
     for subset in islice(_proper_subsets(equal_sizes, variant), _MOST_GUESSES):
-        if set(subset) < remaining and can_change_alone(Tie(subset), variant, is_valid):
-            ties.append(Tie(subset))
+        if set(subset) < remaining and can_change_alone(TiedSizes(subset), variant, is_valid):
+            ties.append(TiedSizes(subset))
             remaining -= set(subset)
-    return [*ties, Tie(tuple(size for size in equal_sizes if size in remaining))]
+    return [*ties, TiedSizes(tuple(size for size in equal_sizes if size in remaining))]
 
 
 def _proper_subsets(equal_sizes: EqualSizes, variant: Variant) -> Iterator[EqualSizes]:
@@ -159,7 +159,7 @@ def _proper_subsets(equal_sizes: EqualSizes, variant: Variant) -> Iterator[Equal
 
 def find_ties_with_followers(
     equal_sizes: EqualSizes, other_groups: Sequence[EqualSizes], variant: Variant, is_valid: IsValid
-) -> list[Tie]:
+) -> list[TiedSizes]:
     """Return ties for sizes that can change only if an unequal size changes too.
 
     Examples are the input of a convolution and its `out=`, or a width and its number of heads.
@@ -173,7 +173,9 @@ def find_ties_with_followers(
     return ties
 
 
-def _guess_followers(equal_sizes: EqualSizes, other_groups: Sequence[EqualSizes], variant: Variant) -> Iterator[Tie]:
+def _guess_followers(
+    equal_sizes: EqualSizes, other_groups: Sequence[EqualSizes], variant: Variant
+) -> Iterator[TiedSizes]:
     """Yield possible ties whose members are among `equal_sizes`, and whose followers are other sizes."""
     if len(equal_sizes) <= 3:
         member_guesses = [*_proper_subsets(equal_sizes, variant), equal_sizes]
@@ -184,10 +186,10 @@ def _guess_followers(equal_sizes: EqualSizes, other_groups: Sequence[EqualSizes]
     for followers in dict.fromkeys(follower_guesses):
         for members in member_guesses:
             for rate in _guess_rates(variant.sizes[members[0]], variant.sizes[followers[0]]):
-                yield Tie(members, followers, (rate,) * len(followers))
+                yield TiedSizes(members, followers, (rate,) * len(followers))
 
 
-def guess_proportional_ties(groups: Sequence[EqualSizes], variant: Variant) -> Iterator[Tie]:
+def guess_proportional_ties(groups: Sequence[EqualSizes], variant: Variant) -> Iterator[TiedSizes]:
     """Yield possible ties in which three or more groups of equal sizes keep their ratios.
 
     An example is the width of an input, of weights that are packed in pairs, and of their scales.
@@ -196,7 +198,7 @@ def guess_proportional_ties(groups: Sequence[EqualSizes], variant: Variant) -> I
     for members, *others in islice(subsets, _MOST_PROPORTIONAL_GUESSES):
         followers = tuple(chain.from_iterable(others))
         rates = (Fraction(variant.sizes[follower], variant.sizes[members[0]]) for follower in followers)
-        yield Tie(members, followers, tuple(rates))
+        yield TiedSizes(members, followers, tuple(rates))
 
 
 def _guess_rates(member_size: int, follower_size: int) -> list[Fraction]:

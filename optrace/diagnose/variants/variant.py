@@ -26,7 +26,7 @@ from optrace.diagnose.variants.sizes import (
 )
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array, best_order, pack
-from optrace.model.record import Record, Tensor, Values
+from optrace.model.record import Record, StoredValues, Tensor
 from optrace.runtime.build import fill_block
 from optrace.runtime.memory import HostBlock, storage_groups
 from optrace.runtime.tensor_set import BUFFER_SUFFIX
@@ -127,7 +127,7 @@ class Variant:
             # This is the order of the elements that takes the least room, and `pack` gives their bytes in it.
             order = best_order(tensors[name])
             files[name] = pack(values, tensors[name], order)
-            tensors[name] = replace(tensors[name], values=Values(file=name, order=order))
+            tensors[name] = replace(tensors[name], values=StoredValues(file=name, order=order))
         record = replace(self.record, tensors=tensors)
         return Case(record, self.original.path, self.original.id, source=MemoryValues(files))
 

@@ -13,7 +13,7 @@ from optrace.formats.prototxt.params import field_lines
 from optrace.model.errors import Unsupported
 from optrace.model.inline import with_inline_values
 from optrace.model.nodes import find_tagged, format_node, leaves, tag_of
-from optrace.model.record import Node, Outcome, Record, Tensor
+from optrace.model.record import CallOutcome, Node, Record, Tensor
 from optrace.runtime.memory import storage_groups
 
 
@@ -26,7 +26,7 @@ class FlatCall:
 
     def __init__(self, record: Record, add_note: Callable[[str], None]) -> None:
         self._record = record
-        self._outcome = record.outcome or Outcome()
+        self._outcome = record.outcome or CallOutcome()
         self._add_note = add_note
         self.inputs: list[str | None] = []  # the names of tensors; None is an absent tensor
         self.outputs: dict[str, Tensor] = {}

@@ -3,7 +3,7 @@
 A file's *baseline* is the device that gives its expected values. If that is the CPU, mlu-ops' test program computes
 them and ignores any stored outputs. *Remarks* are what a file says that optrace does not act on, but keeps for export.
 
-A `Record` is the content of a case, and its `Outcome` has the outputs. *Criteria* map each error metric to its
+A `Record` is the content of a case, and its `CallOutcome` has the outputs. *Criteria* map each error metric to its
 threshold. A `Node` is a value in the JSON form in which a case stores arguments.
 """
 
@@ -24,13 +24,13 @@ from optrace.formats.prototxt.syntax import PrototxtError, TextBlock, parse_text
 from optrace.formats.spelling import intended_name
 from optrace.model.dtypes import DTYPES
 from optrace.model.errors import CaseError
-from optrace.model.record import FORMAT, Node, Outcome, Record, Tensor, Values
+from optrace.model.record import FORMAT, CallOutcome, Node, Record, StoredValues, Tensor
 from optrace.store.case import Case
 from optrace.store.case_file import read_text
 from optrace.store.text_errors import NOT_UTF8_CAUSE, first_byte_not_utf8, line_of
 
 _LEAST_BLOCK_SIMILARITY = 0.9  # high, since the names of all blocks of params end alike
-_NO_VALUES = Values(omitted="the case stores no outputs; pass --ref")
+_NO_VALUES = StoredValues(omitted="the case stores no outputs; pass --ref")
 _CPU_BASELINE = "the case's baseline is CPU, so its stored outputs are not used; pass --ref, or give it device: GPU"
 
 
@@ -181,7 +181,7 @@ def _remarks_as_meta(remarks: Remarks) -> dict[str, Node]:
     return {schema.META_KEY: msgspec.to_builtins(remarks)}
 
 
-def _make_outcome(outputs: list[_ListedTensor], criteria: CriteriaReader, baseline: str) -> Outcome | None:
+def _make_outcome(outputs: list[_ListedTensor], criteria: CriteriaReader, baseline: str) -> CallOutcome | None:
     """Return the outputs as the call's result. Their stored values are marked as ignored if the baseline is the CPU."""
     tensors = {output.name: _output_with_criteria(output, criteria) for output in outputs}
     is_ignored = baseline == "CPU" and any(tensor.has_values for tensor in tensors.values())

@@ -3,7 +3,7 @@
 A *block* is a name and its fields in braces. *Remarks* are facts in the file that a `Tensor` has no field for. They are
 kept so that export can write them back. The dtype int31 is stored as two int16 halves, a high and a low one.
 
-A `Tensor` is only a description. Its `Values` have its elements as hex text, or name the file that has them.
+A `Tensor` is only a description. Its `StoredValues` have its elements as hex text, or name the file that has them.
 Besides the `dtype` in memory, a block may give the `onchip_dtype` in which the kernel computes, and the `mlu_dtype` to
 which Cambricon's test tool converts the tensor for its MLU chips.
 """
@@ -26,7 +26,7 @@ from optrace.model.dtypes import numpy_dtype
 from optrace.model.elements import Array, stored_count
 from optrace.model.errors import UsageError
 from optrace.model.layouts import layout_named
-from optrace.model.record import Order, Tensor, Values
+from optrace.model.record import Order, StoredValues, Tensor
 from optrace.store import values
 from optrace.store.case_file import check_tensor
 
@@ -106,7 +106,7 @@ def _parse_finite_float(literal: str) -> float:
     return number
 
 
-def _read_values(block: TextBlock, tensor: Tensor, name: str, case_path: Path, remarks: Remarks) -> Values | None:
+def _read_values(block: TextBlock, tensor: Tensor, name: str, case_path: Path, remarks: Remarks) -> StoredValues | None:
     """Return the values that the block lists, or else those of the file that it names, or else None."""
     order = _stored_order(block, tensor)
     count = stored_count(tensor, order)
@@ -117,15 +117,15 @@ def _read_values(block: TextBlock, tensor: Tensor, name: str, case_path: Path, r
         if missing_count:
             remarks.zero_rows[name] = missing_count * tensor.shape[0] // count
             elements = np.pad(elements, (0, missing_count))
-        return Values(hex=elements.view(np.uint8).data.hex(), order=order)
+        return StoredValues(hex=elements.view(np.uint8).data.hex(), order=order)
     if "path" not in block:
         return None
     file = _value_file_name(block, case_path.parent)
     if tensor.dtype != "int31":
-        return Values(file=file, order=order)
+        return StoredValues(file=file, order=order)
     # A file of int31 has all the low halves and then all the high ones, so it cannot be used as it is.
-    lows, highs = values.decode(Tensor("int16", (2, count), values=Values(file=file)), name, case_path)
-    return Values(hex=join_int31(highs, lows).tobytes().hex(), order=order)
+    lows, highs = values.decode(Tensor("int16", (2, count), values=StoredValues(file=file)), name, case_path)
+    return StoredValues(hex=join_int31(highs, lows).tobytes().hex(), order=order)
 
 
 def _stored_order(block: TextBlock, tensor: Tensor) -> Order:

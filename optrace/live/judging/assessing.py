@@ -1,13 +1,13 @@
 """Asking replay's judge about a run that does not have the expected bits.
 
-A `Trial` is replay's way to run and judge one case. An `Observation` holds all that one run returned or changed.
+A `Trial` is replay's way to run and judge one case. An `ObservedCall` holds all that one run returned or changed.
 *Evidence* is other results of the call, such as one in float64, for which the judge asks if it is in doubt. A pass is
 *weak* if a kernel that computes nothing could have had it too.
 
 A trial's `plan` has replay's options. A case's `record` is its content, and the record's `outcome` is what the call
-gave, as JSON: `leaves` yields the innermost values in that, and `tag_of` says which kind each is. A `Match` pairs an
-output with the expected one. An `OutputContext` has the functions by which the judge asks for evidence. A `nudge` would
-ask for a run on slightly changed inputs.
+gave, as JSON: `leaves` yields the innermost values in that, and `tag_of` says which kind each is. An `OutputPair` pairs
+an output with the expected one. An `OutputContext` has the functions by which the judge asks for evidence. A `nudge`
+would ask for a run on slightly changed inputs.
 """
 
 import ctypes
@@ -23,8 +23,8 @@ from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
 from optrace.model.nodes import leaves, tag_of
 from optrace.replay.calling.observing import observe_recording, observe_tensor
-from optrace.replay.checking.matching import Match
-from optrace.replay.checking.observation import Observation
+from optrace.replay.checking.matching import OutputPair
+from optrace.replay.checking.observation import ObservedCall
 from optrace.replay.checking.values import JudgingRules, judge_values
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.trial import Trial
@@ -43,7 +43,7 @@ def assess_run(trial: Trial, kernels_case: Case, overrun: str | None) -> Verdict
     `overrun` says where that run wrote outside its inputs, if it did.
     """
     call_bytes = sum(tensor.nbytes for _, tensor in kernels_case.record.all_tensors)
-    if trial.plan.has_float64_reference and call_bytes >= _LARGE_CALL_BYTES:
+    if trial.options.has_float64_reference and call_bytes >= _LARGE_CALL_BYTES:
         _return_free_memory()
     observation = _observe(kernels_case)
     observation.overrun = overrun
@@ -76,7 +76,7 @@ def passes_without_evidence(actual: Any, expected: Any, looks_for_notes: bool) -
     ask for a result in float64 even if a float32 one is near, to note which of the two is noisier. Unless
     `looks_for_notes` is set, it must go on without that.
     """
-    match = Match("result", observe_tensor(actual), observe_tensor(expected))
+    match = OutputPair("result", observe_tensor(actual), observe_tensor(expected))
     is_near_enough = not looks_for_notes and _has_harmless_noise(match.actual.array, match.expected.array)
     context = _NO_PRECISE_RESULT if is_near_enough else _NO_EVIDENCE
     try:
@@ -97,7 +97,7 @@ def _has_harmless_noise(actual: Array | None, expected: Array | None) -> bool:
     return bool((np.abs(actual - expected) / np.maximum(sizes, median)).mean() <= _HARMLESS_FLOAT32_SHARE)
 
 
-def _observe(case: Case) -> Observation:
+def _observe(case: Case) -> ObservedCall:
     """Return a case's outcome with the details that replay adds to what a kernel has just done."""
     observation = observe_recording(case, with_values=True)
     record = case.record

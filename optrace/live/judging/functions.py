@@ -1,7 +1,7 @@
 """Finding the user's kernel and reference for a live call, among the modules given as `impl` and `ref`.
 
-An `Implementation` wraps a function that was found. A `Record` is the content of a case, and a `Plan` has replay's
-options. A *claim* is one use of `@optrace.implements`. A module's *scope* is its own `sys.path` and packages.
+An `Implementation` wraps a function that was found. A `Record` is the content of a case, and a `ReplayOptions` has
+replay's options. A *claim* is one use of `@optrace.implements`. A module's *scope* is its own `sys.path` and packages.
 
 A *live* call is one that the running program is making. `program_scope.left_for_a_while()` restores the program's own
 `sys.path` and packages at the end of its block. `UserModules` imports modules and searches them; `NoMonitor` means that
@@ -25,7 +25,7 @@ from optrace.replay.binding.import_scope import scope_lock
 from optrace.replay.binding.lookup import NoImplementation, UserModules
 from optrace.replay.binding.program_scope import ProgramScope
 from optrace.replay.monitor import NoMonitor
-from optrace.replay.plan import FLOAT64_REFERENCE, Plan
+from optrace.replay.options import FLOAT64_REFERENCE, ReplayOptions
 from optrace.runtime import adapters
 from optrace.runtime.types import type_cache
 from optrace.store.case import Case
@@ -39,7 +39,9 @@ class UserFunctions:
     def __init__(self, options: WatchOptions, program_scope: ProgramScope) -> None:
         self.program_scope = program_scope
         has_float64 = FLOAT64_REFERENCE in options.ref
-        self.plan = Plan(ref=(FLOAT64_REFERENCE,) if has_float64 else (), criteria=parse_criteria(options.criteria))
+        self.replay_options = ReplayOptions(
+            ref=(FLOAT64_REFERENCE,) if has_float64 else (), criteria=parse_criteria(options.criteria)
+        )
         reference_modules = [module for module in options.ref if module != FLOAT64_REFERENCE]
         with program_scope.left_for_a_while():
             self._kernels = UserModules(options.impl, NoMonitor()) if options.impl else None

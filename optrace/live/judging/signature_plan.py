@@ -3,8 +3,8 @@
 A signature describes a call's inputs without their values. An `Implementation` wraps a kernel or a reference. The
 program's *own* function is the one that it called. A `Trial` is replay's way to run and judge one case.
 
-`UserFunctions` has the user's modules, and its `plan` has replay's options. A `LiveCall` is a call that the program is
-making, and a `LiveCaller` calls one function with its arguments. A `Record` is the content of a case. *Criteria* are
+`UserFunctions` has the user's modules, and its `replay_options` are for replay. A `LiveCall` is a call that the program
+is making, and a `LiveCaller` calls one function with its arguments. A `Record` is the content of a case. *Criteria* are
 the user's thresholds for errors. A kernel is *swapped in* if it runs in the op's place. A call passes *plainly* if a
 quick test is enough to show it. An `InputLayout` says how the inputs are copied, and `device_occurrences` has the
 indices of those on a device. A tensor's `role` is "out" if the op only writes it. `reference_in_double` is the function
@@ -57,7 +57,7 @@ def find_functions(
     if kernel is None and reference is None:
         # This raises for a built-in op that must not be run again, such as one that reads a file.
         is_builtin = find_builtin_on("cpu" if options.ref else None, record) is not None
-        if options.ref and not (is_builtin and functions.plan.has_float64_reference):
+        if options.ref and not (is_builtin and functions.replay_options.has_float64_reference):
             raise NoImplementation(f"--ref does not implement {record.op}")
         if record.random:
             raise RandomResult("its result is random")
@@ -91,7 +91,7 @@ class SignaturePlan:
         if self.swaps and self.kernel is not None and not self._can_call_directly(self.kernel):
             raise Unsupported("a kernel that takes outputs=, or another framework's tensors, cannot be swapped in")
         self.asks_for_reference = bool(options.ref)
-        self.has_criteria = bool(functions.plan.criteria or record.criteria or (kernel and kernel.criteria))
+        self.has_criteria = bool(functions.replay_options.criteria or record.criteria or (kernel and kernel.criteria))
         self.pass_counter: CallCounter | None = None  # of the calls that pass plainly, once there is one
         self.is_first_call = True
         self._own: LiveCaller | None = None
@@ -163,7 +163,7 @@ class SignaturePlan:
         """Return the part of replay that makes trials and verdicts, set up with this signature's functions."""
         kernel = (self.kernel or self.own_function(call)).implementation
         references = None if self.reference is None else _OneImplementation(self.reference.implementation)
-        return Executor(self.functions.plan, kernels=_OneImplementation(kernel), references=references)
+        return Executor(self.functions.replay_options, kernels=_OneImplementation(kernel), references=references)
 
     def trial(self, call: LiveCall, case: Case) -> Trial:
         """Return replay's trial of the kernel on a case whose outcome is that of the program's own function."""
@@ -174,5 +174,7 @@ class SignaturePlan:
         if trial.reference is None and trial.reference_in_double is None:
             # The program's function then gives the gradients to expect, and results in float64 where there is doubt.
             own = _OneImplementation(self.own_function(call).implementation)
-            trial.reference_in_double = Executor(self.functions.plan, kernels=own, references=own).trial(case).reference
+            trial.reference_in_double = (
+                Executor(self.functions.replay_options, kernels=own, references=own).trial(case).reference
+            )
         return trial

@@ -17,7 +17,7 @@ from threading import get_ident
 
 from optrace.live.live_call import LivePlace
 from optrace.live.reporting.mapped_file import MappedFile
-from optrace.model.record import FORMAT, Values
+from optrace.model.record import FORMAT, StoredValues
 from optrace.recording import identity
 from optrace.recording.signature.signatures import Signature
 from optrace.store.budget import BLOCK_BYTES, whole_blocks
@@ -28,7 +28,7 @@ from optrace.store.log.entries import CALL_LOG_PATTERN, LogHeader
 from optrace.store.log.logged_call import RUNNING_CASE_PREFIX, LoggedCall
 from optrace.store.versions import declare_version
 
-_NOT_KEPT = Values(omitted="watch keeps the values only of calls that fail")
+_NOT_KEPT = StoredValues(omitted="watch keeps the values only of calls that fail")
 _BLANK_CASE = b'{\n "format": '  # Readers pass over an unfinished case that ends this early.
 _LOG_LABEL = "running-"
 

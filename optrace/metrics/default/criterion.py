@@ -2,13 +2,13 @@
 
 The arrays are judged one tile (a cache-sized box of elements) at a time. An element is wrong if its error ratio, which
 is its error divided by the error that it is allowed, is above 1. A *shared fault* shows only in many elements
-together, as when all are 1% too large. `Evidence` holds other results of the op, such as one from float64 inputs.
-`Probes` holds its results on changed inputs.
+together, as when all are 1% too large. `ExtraResults` holds other results of the op, such as one from float64 inputs.
+`ProbeOutputs` holds its results on changed inputs.
 """
 
 from optrace.metrics.bad_elements import BadElements
-from optrace.metrics.default.evidence import Evidence
-from optrace.metrics.default.probes import Probes
+from optrace.metrics.default.evidence import ExtraResults
+from optrace.metrics.default.probes import ProbeOutputs
 from optrace.metrics.default.quick_pass import QuickPass
 from optrace.metrics.default.shared_faults import SharedFault
 from optrace.metrics.default.tile_score import TileScore, score_if_mostly_wrong, score_tile
@@ -16,7 +16,7 @@ from optrace.metrics.tiles import ArrayPair, Window
 
 
 def judge_default(
-    pair: ArrayPair, evidence: Evidence | None = None, probes: Probes | None = None
+    pair: ArrayPair, evidence: ExtraResults | None = None, probes: ProbeOutputs | None = None
 ) -> tuple[dict[str, float], str]:
     """Return the metrics, and the reason for failure, which is empty on a pass.
 

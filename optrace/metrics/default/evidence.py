@@ -15,7 +15,7 @@ from optrace.model.elements import Array
 
 
 @dataclass(frozen=True)
-class Evidence:
+class ExtraResults:
     """Other results of the same op on the same inputs. All have the shape of the output."""
 
     precise: Array  # the reference's result from float64 inputs, which stands for the truth

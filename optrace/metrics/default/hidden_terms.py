@@ -1,9 +1,9 @@
 """The error that values inside an op can explain, in one tile (a cache-sized box of elements) of its result.
 
 An element's *terms* are the values that were added up to make it. They are *hidden* if they cancel inside the op, so
-that the result does not show them. `Probes` are the op's results on changed inputs, which do show them. An element's
-*allowance* is the error that it may have if nothing is known of its terms, and its *room* is the error that they
-explain. The *truth* is the reference's result from float64 inputs or, without that, the expected result.
+that the result does not show them. `ProbeOutputs` are the op's results on changed inputs, which do show them. An
+element's *allowance* is the error that it may have if nothing is known of its terms, and its *room* is the error that
+they explain. The *truth* is the reference's result from float64 inputs or, without that, the expected result.
 
 An element *jumps* when a value inside the op crosses a threshold, as at a ReLU or in a choice of experts. Its *slope*
 is how far it moves for a relative change of the inputs. Its *bend* is how far it is from moving in a straight line,
@@ -17,9 +17,9 @@ from functools import cached_property
 
 import numpy as np
 
-from optrace.metrics.default.evidence import Evidence
+from optrace.metrics.default.evidence import ExtraResults
 from optrace.metrics.default.nudges import term_sizes
-from optrace.metrics.default.probes import UNCHANGED, Probes
+from optrace.metrics.default.probes import UNCHANGED, ProbeOutputs
 from optrace.metrics.default.scale import QUANTILE, size_quantile, typical_sizes
 from optrace.metrics.default.tolerance import accumulates_in, limits_of
 from optrace.metrics.default.widening import room_in_use
@@ -57,7 +57,9 @@ class HiddenTerms:
     the probes are the kernel's own. `tile` has the `actual` and `expected` values, and the `distance` between them.
     """
 
-    def __init__(self, pair: ArrayPair, tile: Tile, sizes: Array, probes: Probes, evidence: Evidence | None) -> None:
+    def __init__(
+        self, pair: ArrayPair, tile: Tile, sizes: Array, probes: ProbeOutputs, evidence: ExtraResults | None
+    ) -> None:
         self._tile = tile
         self._sizes = sizes
         self._probes = probes

@@ -27,7 +27,7 @@ from functools import cached_property
 import numpy as np
 
 from optrace.metrics.default.bias import fit_bias
-from optrace.metrics.default.evidence import Evidence
+from optrace.metrics.default.evidence import ExtraResults
 from optrace.metrics.default.nudges import distance_from_nudged, is_sum_of_products, term_sizes
 from optrace.metrics.default.scale import LONG_LINE_LENGTH, QUANTILE, size_quantile, typical_sizes
 from optrace.metrics.default.simulation.noise import SimulatedNoise
@@ -71,7 +71,7 @@ class TileNoise:
         self,
         pair: ArrayPair,
         tile: Tile,
-        evidence: Evidence,
+        evidence: ExtraResults,
         sizes: Array,
         allowances: Array,
         least_terms: Array | float,

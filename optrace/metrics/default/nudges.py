@@ -21,7 +21,7 @@ _SHRUNK_SIZE = 0.5  # At this root mean square, values do not saturate a softmax
 _LARGEST_CURVATURE = 0.01  # Slopes that differ by this share count as equal: float32 inside a reference blurs them.
 
 
-class Nudge(NamedTuple):
+class InputNudge(NamedTuple):
     """A random change of a call's float inputs, drawn from `seed`. Negating `step` gives the opposite change.
 
     The kind "scale" multiplies each element by `1 + step * z`, where `z` has variance 1. The kind "signs" gives each
@@ -55,10 +55,10 @@ class Nudge(NamedTuple):
         return signed * min(1.0, _SHRUNK_SIZE / size)
 
 
-SMALL_NUDGES = tuple(Nudge(seed, step) for seed in _SEEDS for step in (_SMALL_STEP, -_SMALL_STEP))
-LARGE_NUDGES = (Nudge(_SEEDS[0], _LARGE_STEP), Nudge(_SEEDS[0], -_LARGE_STEP))
+SMALL_NUDGES = tuple(InputNudge(seed, step) for seed in _SEEDS for step in (_SMALL_STEP, -_SMALL_STEP))
+LARGE_NUDGES = (InputNudge(_SEEDS[0], _LARGE_STEP), InputNudge(_SEEDS[0], -_LARGE_STEP))
 
-NudgedResults: TypeAlias = Mapping[Nudge, Array]
+NudgedResults: TypeAlias = Mapping[InputNudge, Array]
 
 
 def term_sizes(precise: Array, nudged: NudgedResults) -> Array:
@@ -70,7 +70,7 @@ def term_sizes(precise: Array, nudged: NudgedResults) -> Array:
     slopes = np.zeros((len(_SEEDS), *precise.shape))
     bends = np.zeros_like(slopes)
     for seed in _SEEDS:
-        up, down = nudged[Nudge(seed, _SMALL_STEP)], nudged[Nudge(seed, -_SMALL_STEP)]
+        up, down = nudged[InputNudge(seed, _SMALL_STEP)], nudged[InputNudge(seed, -_SMALL_STEP)]
         slopes[seed] = np.abs(up - down)
         bends[seed] = np.abs(up + down - 2 * precise)
     slope, bend = np.hypot.reduce(slopes), np.hypot.reduce(bends)
@@ -96,5 +96,5 @@ def is_sum_of_products(nudged: NudgedResults) -> bool:
 
 
 def _slope(nudged: NudgedResults, step: float) -> Array:
-    slope: Array = (nudged[Nudge(_SEEDS[0], step)] - nudged[Nudge(_SEEDS[0], -step)]) / (2 * step)
+    slope: Array = (nudged[InputNudge(_SEEDS[0], step)] - nudged[InputNudge(_SEEDS[0], -step)]) / (2 * step)
     return slope

@@ -1,8 +1,8 @@
 """Probes: further runs of an op on changed inputs, which show the values that cancel inside it.
 
-A `Nudge` is one random change of the inputs, and has an opposite. An element may be small because its inputs are small.
-Or it may be small because larger values cancelled, as in a saturated softmax, and then it has their rounding error. In
-the second case it grows when the inputs get other signs or shrink, and in the first it does not.
+An `InputNudge` is one random change of the inputs, and has an opposite. An element may be small because its inputs are
+small. Or it may be small because larger values cancelled, as in a saturated softmax, and then it has their rounding
+error. In the second case it grows when the inputs get other signs or shrink, and in the first it does not.
 
 The probed function is the reference in float64. If there is none, it is the kernel itself.
 """
@@ -13,23 +13,23 @@ from typing import Self
 
 import numpy as np
 
-from optrace.metrics.default.nudges import Nudge, NudgedResults
+from optrace.metrics.default.nudges import InputNudge, NudgedResults
 from optrace.metrics.tiles import Window
 from optrace.model.dtypes import DType
 from optrace.model.elements import Array
 
 # A nudge has a seed, a relative step, and a kind. The default kind scales each element by a random factor near 1.
-UNCHANGED = Nudge(0, 0.0)
-_OTHER_SIGNS = (Nudge(0, 1, "signs"), Nudge(0, -1, "signs"))
-_SHRUNK = (Nudge(0, 1, "shrink"), Nudge(0, -1, "shrink"))
+UNCHANGED = InputNudge(0, 0.0)
+_OTHER_SIGNS = (InputNudge(0, 1, "signs"), InputNudge(0, -1, "signs"))
+_SHRUNK = (InputNudge(0, 1, "shrink"), InputNudge(0, -1, "shrink"))
 _SEEDS = (0, 1)
 _RANDOM_SIGNS_FROM = 1 / 4  # Half of all random signs differ between two runs.
 
 
-def probe_nudges(precision: DType) -> tuple[Nudge, ...]:
+def probe_nudges(precision: DType) -> tuple[InputNudge, ...]:
     """Return the changes of the inputs with which an op of this precision is probed."""
     step = _step_for(precision)
-    steps = (Nudge(seed, signed_step) for seed in _SEEDS for signed_step in (step, -step))
+    steps = (InputNudge(seed, signed_step) for seed in _SEEDS for signed_step in (step, -step))
     return (UNCHANGED, *steps, *_OTHER_SIGNS, *_SHRUNK)
 
 
@@ -39,7 +39,7 @@ def _step_for(precision: DType) -> float:
 
 
 @dataclass(frozen=True)
-class Probes:
+class ProbeOutputs:
     """One output of the probed function, for each of `probe_nudges(precision)`."""
 
     results: NudgedResults  # the output for each nudge
@@ -86,7 +86,9 @@ class Probes:
 
     def _opposite_steps(self) -> list[tuple[Array, Array]]:
         """Return pairs of results: one for a small change of the inputs, and one for the opposite change."""
-        return [(self.results[Nudge(seed, self.step)], self.results[Nudge(seed, -self.step)]) for seed in _SEEDS]
+        return [
+            (self.results[InputNudge(seed, self.step)], self.results[InputNudge(seed, -self.step)]) for seed in _SEEDS
+        ]
 
 
 def _root_mean_square(arrays: list[Array]) -> Array:

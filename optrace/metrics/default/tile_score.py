@@ -4,7 +4,8 @@ An element's *allowance* is the largest error that rounding can explain there. I
 by its allowance, so an element whose ratio is above 1 is wrong. A *shared fault* shows only in many elements together.
 The *precise* result is the reference's from float64 inputs, and a *nudged* one is that of slightly changed inputs.
 The *trusted* result is the expected one, or the recorded one. A *flip* is an integer that was rounded the other way.
-`Probes` are results from inputs that were changed further. They show the `HiddenTerms`: values that cancel in the op.
+`ProbeOutputs` are results from inputs that were changed further. They show the `HiddenTerms`: values that cancel in the
+op.
 
 An `ArrayPair` has the whole actual and expected arrays. Its `dtype` is that of the result, and its `precision` is that
 dtype or a coarser one that the case allows.
@@ -15,12 +16,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optrace.metrics.default.evidence import Evidence
+from optrace.metrics.default.evidence import ExtraResults
 from optrace.metrics.default.hidden_terms import HiddenTerms
 from optrace.metrics.default.last_rounding import are_whole_numbers
 from optrace.metrics.default.noise import TileNoise
 from optrace.metrics.default.nudges import distance_from_nudged
-from optrace.metrics.default.probes import Probes
+from optrace.metrics.default.probes import ProbeOutputs
 from optrace.metrics.default.scale import MASK_MAGNITUDE, QUANTILE, size_quantile, spread_sample, unmasked_sizes
 from optrace.metrics.default.shared_faults import SharedFault, find_excess_noise, find_shared_fault
 from optrace.metrics.default.tolerance import element_allowances, limits_of, most_allowance
@@ -43,7 +44,7 @@ class TileScore(NamedTuple):
 
 
 def score_tile(
-    pair: ArrayPair, window: Window, evidence: Evidence | None = None, probes: Probes | None = None
+    pair: ArrayPair, window: Window, evidence: ExtraResults | None = None, probes: ProbeOutputs | None = None
 ) -> TileScore:
     """Work out the error ratio of every element in the tile at `window`, and look for a shared fault.
 
@@ -90,7 +91,7 @@ def score_if_mostly_wrong(pair: ArrayPair, window: Window) -> TileScore | None:
     return TileScore(max_error, errors / np.maximum(limits.value_rtol * sizes, by_typical_size))
 
 
-def _read_floats(pair: ArrayPair, window: Window, evidence: Evidence | None) -> Tile:
+def _read_floats(pair: ArrayPair, window: Window, evidence: ExtraResults | None) -> Tile:
     """Return the tile, without the differences that lie only in how an overflow or an attention mask is written."""
     actual, expected = pair.read(window, pair.double_type)
     if evidence:
@@ -102,7 +103,7 @@ def _read_floats(pair: ArrayPair, window: Window, evidence: Evidence | None) -> 
     return finite_tile(window, actual, expected)
 
 
-def _score_integers(pair: ArrayPair, tile: Tile, evidence: Evidence | None) -> TileScore:
+def _score_integers(pair: ArrayPair, tile: Tile, evidence: ExtraResults | None) -> TileScore:
     """Give every difference a ratio above 1, and a larger difference a larger ratio."""
     is_wrong = tile.distance > 0
     if evidence and evidence.nudged:
@@ -110,7 +111,7 @@ def _score_integers(pair: ArrayPair, tile: Tile, evidence: Evidence | None) -> T
     return TileScore(float(tile.distance.max()), np.where(is_wrong, 2 + tile.distance, 0.0))
 
 
-def _find_flips(pair: ArrayPair, tile: Tile, evidence: Evidence) -> Array:
+def _find_flips(pair: ArrayPair, tile: Tile, evidence: ExtraResults) -> Array:
     """Flag the integers that were rounded from a value so near a boundary that either neighbour is right."""
     is_one_off: Array = tile.distance == 1
     # The trusted result shows how many values are within the rounding error of the inputs' dtype.
@@ -122,7 +123,7 @@ def _find_flips(pair: ArrayPair, tile: Tile, evidence: Evidence) -> Array:
     return flips
 
 
-def _score_floats(pair: ArrayPair, tile: Tile, evidence: Evidence | None, probes: Probes | None) -> TileScore:
+def _score_floats(pair: ArrayPair, tile: Tile, evidence: ExtraResults | None, probes: ProbeOutputs | None) -> TileScore:
     """Score a tile of floats. If an error exceeds its allowance, widen the allowances for noise and hidden terms."""
     sizes = unmasked_sizes(tile.expected, pair.dtype)  # absolute values, with zero for attention masks
     allowances = element_allowances(tile.expected, sizes, pair.precision)
@@ -150,7 +151,7 @@ def _score_floats(pair: ArrayPair, tile: Tile, evidence: Evidence | None, probes
     return TileScore(float(tile.distance.max()), ratios, fault, noise.times_trusted_error() if noise else 0.0)
 
 
-def _find_wrong_whole_numbers(pair: ArrayPair, tile: Tile, evidence: Evidence | None) -> Array:
+def _find_wrong_whole_numbers(pair: ArrayPair, tile: Tile, evidence: ExtraResults | None) -> Array:
     """Flag the whole numbers that differ, although the dtype holds them exactly and so no rounding moves them."""
     is_wrong: Array = (tile.distance > 0) & (spacing(tile.expected, pair.precision) <= 1)
     if evidence is None:

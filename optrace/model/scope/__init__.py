@@ -14,8 +14,8 @@ from optrace.model.scope.numbers import NumberChoice
 
 
 @dataclass(frozen=True)
-class Scope:
-    """The chosen steps, modules and ranks. `Scope()` chooses every call, and is false."""
+class ChosenCalls:
+    """The chosen steps, modules and ranks. `ChosenCalls()` chooses every call, and is false."""
 
     steps: NumberChoice = field(default_factory=partial(NumberChoice, "", "step"))
     modules: ModuleChoice = field(default_factory=ModuleChoice)
@@ -49,4 +49,4 @@ def _quote(text: str) -> str:
     return f"'{text}'" if any(character in text for character in ";*? ") else text
 
 
-EVERY_CALL = Scope()
+EVERY_CALL = ChosenCalls()

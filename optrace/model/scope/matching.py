@@ -1,12 +1,12 @@
 """Choosing among recorded calls with `--steps`, `--modules` and `--ranks`, and reporting the entries that match none.
 
-A `Scope` holds those three options, and an entry is one item of an option's list, such as `150-152`. A step is one turn
-of the program's main loop, a module is a layer of its model, and a rank is one of its processes.
+A `ChosenCalls` holds those three options, and an entry is one item of an option's list, such as `150-152`. A step is
+one turn of the program's main loop, a module is a layer of its model, and a rank is one of its processes.
 """
 
 from collections.abc import Iterator
 
-from optrace.model.scope import Scope
+from optrace.model.scope import ChosenCalls
 from optrace.model.scope.modules import suggest_modules
 from optrace.model.scope.numbers import NumberChoice, NumberKind, format_numbers
 
@@ -16,7 +16,7 @@ _LONGEST_LIST = 60  # characters
 class ScopeFilter:
     """Tells which calls a scope chooses, and remembers the steps, modules and ranks of all that it was asked about."""
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: ChosenCalls) -> None:
         self.scope = scope
         self._is_step_chosen: dict[int, bool] = {}
         self._is_module_chosen: dict[str, bool] = {}

@@ -7,7 +7,7 @@ A step is one turn of the program's main loop. A `StepSource` says what the step
 The entry `signal` of `--steps` requests the step after each SIGUSR2.
 """
 
-from optrace.model.scope import Scope
+from optrace.model.scope import ChosenCalls
 from optrace.model.scope.modules import forward_path
 from optrace.model.scope.numbers import SIGNAL
 from optrace.recording import identity
@@ -20,7 +20,7 @@ from optrace.runtime import stack
 class ScopeGate:
     """A gate that is open while the program is in a chosen step, on a chosen rank. It starts closed."""
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: ChosenCalls) -> None:
         self.scope = scope
         self._is_open = False
         self.is_idle = False  # whether it is closed until the next `refresh` at least, so that no op need be seen

@@ -1,8 +1,8 @@
 """The summary's lines on how the steps were counted, and on what `--steps`, `--modules` and `--ranks` chose.
 
-The summary is printed at exit. A step is one turn of the program's main loop. A `Scope` holds the three options, and an
-entry is one item of an option's list. `tally` has the counts of the whole run, and its *facts*: lists of names, such as
-the modules in which ops were called.
+The summary is printed at exit. A step is one turn of the program's main loop. A `ChosenCalls` holds the three options,
+and an entry is one item of an option's list. `tally` has the counts of the whole run, and its *facts*: lists of names,
+such as the modules in which ops were called.
 
 A `StepSource` is what the steps were counted by, and a higher one is better. `used_steps_fact` gives the fact that an
 entry of `--steps` matched a call.
@@ -11,7 +11,7 @@ entry of `--steps` matched a call.
 import os
 from collections.abc import Iterator
 
-from optrace.model.scope import Scope
+from optrace.model.scope import ChosenCalls
 from optrace.model.scope.modules import ModuleChoice, suggest_modules
 from optrace.model.scope.numbers import SIGNAL, NumberChoice, format_numbers
 from optrace.recording.choosing.counter import StepSource
@@ -49,16 +49,16 @@ def _best_step_source() -> StepSource:
     return max((StepSource[name] for name in tally.counted_steps), default=StepSource.NOTHING)
 
 
-def _all_choices() -> Scope:
+def _all_choices() -> ChosenCalls:
     """Return a scope with the entries of all the run's processes and `capture` blocks."""
-    return Scope(
+    return ChosenCalls(
         NumberChoice(",".join(tally.facts("chosen steps")), "step"),
         ModuleChoice(";".join(tally.facts("chosen modules"))),
         NumberChoice(",".join(tally.facts("chosen ranks")), "rank"),
     )
 
 
-def _describe_unmatched(scope: Scope, source: StepSource) -> Iterator[str]:
+def _describe_unmatched(scope: ChosenCalls, source: StepSource) -> Iterator[str]:
     """Yield a line for each entry that matched nothing. Stop if no rank or no step matched, as that explains all."""
     ranks = list(map(int, tally.facts("rank")))
     yield from _describe_unmatched_ranks(scope.ranks, ranks)

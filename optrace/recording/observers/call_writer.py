@@ -3,9 +3,11 @@
 The writer is an observer, which is told when each call begins and ends. Mode 1 writes cases without values ("bare"
 cases), and mode 2 with values. An op that has a `+` in GEN_CASE_OP_NAME keeps its values, and mode 3 writes only those.
 
-An `OpenCall` is a call that is running, and an `OpenCase` is its case. A case is *unfinished* until it has the call's
-outcome. It is `known` if a finished case with the same inputs is on disk already. A `Repeat` is a shortcut that logs
-the calls that are like an earlier one. The case writer's `finish` methods return None if the disk limit has no room.
+A `RunningCall` is a call that is running, and a `CaseInProgress` is its case. A case is *unfinished* until it has the
+call's outcome. It is `known` if a finished case with the same inputs is on disk already. A `RepeatShortcut` is a
+shortcut that logs the calls that are like an earlier one. The case writer's `finish` methods return None if the disk
+limit has no
+room.
 """
 
 import os
@@ -17,10 +19,10 @@ from time import time_ns
 from typing import Any
 
 from optrace.recording import identity, notices
+from optrace.recording.observers.case_in_progress import CaseInProgress, KnownCase
 from optrace.recording.observers.case_writer import CaseWriter
-from optrace.recording.observers.open_call import OpenCall
-from optrace.recording.observers.open_case import KnownCase, OpenCase
-from optrace.recording.observers.repeats import Repeat
+from optrace.recording.observers.repeats import RepeatShortcut
+from optrace.recording.observers.running_call import RunningCall
 from optrace.recording.settings import Settings
 from optrace.recording.signature.signatures import OutputSignature
 from optrace.runtime import stack
@@ -64,7 +66,7 @@ class CallWriter:
         self._has_seen_fault = False
         weakref.finalize(self, _finish_capture, self._cases, os.getpid())  # It also runs at exit.
 
-    def begin(self, call: OpenCall) -> OpenCase | None:
+    def begin(self, call: RunningCall) -> CaseInProgress | None:
         """Write the call's inputs and its `begin` line. Return None if the call is not to be written."""
         if self._mode == 2 or call.choice.with_values:
             case = self._begin_with_values(call)
@@ -87,7 +89,7 @@ class CallWriter:
             raise
         return case
 
-    def _begin_with_values(self, call: OpenCall) -> OpenCase:
+    def _begin_with_values(self, call: RunningCall) -> CaseInProgress:
         call.track_stored_tensors()  # tensors that the call puts into its arguments will count as outputs
         call.wait_for_input_copies()
         case = self._cases.begin(call.signature, call.input_tensors(), time_ns(), call.find_rows())
@@ -95,14 +97,14 @@ class CallWriter:
             call.mark_values_kept(outputs_too=case.why_no_outputs is None)
         return case
 
-    def repeat_of(self, call: OpenCall) -> Repeat | None:
+    def repeat_of(self, call: RunningCall) -> RepeatShortcut | None:
         """Return a shortcut for calls like this one, which has just begun, if their bare case is on disk."""
-        case: OpenCase | None = call.observer_state
+        case: CaseInProgress | None = call.observer_state
         if case is None or case.known is None or case.known_outputs is None:
             return None
         return CaseRepeat(call, case.known_outputs, case.known, self._cases, self._append)
 
-    def end(self, call: OpenCall, case: OpenCase) -> None:
+    def end(self, call: RunningCall, case: CaseInProgress) -> None:
         """Finish the case with the call's outcome, and write its `end` line."""
         try:
             case_id: str | None
@@ -129,7 +131,7 @@ class CallWriter:
             self.abandon(call, case)
             raise
 
-    def _keep_fatal_call(self, call: OpenCall, case: OpenCase) -> None:
+    def _keep_fatal_call(self, call: RunningCall, case: CaseInProgress) -> None:
         """Leave a call that has faulted its device unfinished, as a crash would.
 
         A fault lasts, so the device reports it again for later calls. Those are recorded as having raised it.
@@ -139,7 +141,7 @@ class CallWriter:
         error = call.describe_error().partition("\n")[0]
         notices.say("warning", f"the device faulted during {call.signature.op.name} ({error}); its case is {case.id}")
 
-    def abandon(self, call: OpenCall, case: OpenCase) -> None:
+    def abandon(self, call: RunningCall, case: CaseInProgress) -> None:
         """Delete the unfinished case, and log an end that names no case, so that it does not look like a crash."""
         with suppress(OSError):
             self._cases.abandon(case)
@@ -147,12 +149,12 @@ class CallWriter:
         self._folder.log.append_when_possible(entry)
 
 
-class CaseRepeat(Repeat):
+class CaseRepeat(RepeatShortcut):
     """A shortcut that logs the calls whose bare case, `known`, is on disk already."""
 
     def __init__(
         self,
-        call: OpenCall,
+        call: RunningCall,
         outputs: OutputSignature,
         known: KnownCase,
         cases: CaseWriter,
@@ -164,7 +166,7 @@ class CaseRepeat(Repeat):
         self._cases = cases
         self._append = append
 
-    def _write_begin(self, call: OpenCall, addresses: list[int]) -> bool:
+    def _write_begin(self, call: RunningCall, addresses: list[int]) -> bool:
         now = time_ns()
         known = self._known
         # From time to time, check that the case is still on disk, and that no later call has had other outputs.

@@ -4,9 +4,9 @@ A case's text is a head, which has the inputs and is known before the call, and 
 A bare case is one that describes its tensors and keeps none of their values. An unfinished case is a head that is
 written before the call runs, so that it is on disk if the process crashes. `now` is always the time in nanoseconds.
 
-An `OpenCase` is the case of a running call. Its `known` is a finished case on disk with the same inputs, if there is
-one. A template is a head or a tail with a placeholder for each tensor's `Values`: its data, or why that was omitted. A
-value file has the raw bytes of one large tensor. A digest is a hash of a head, or of a template.
+A `CaseInProgress` is the case of a running call. Its `known` is a finished case on disk with the same inputs, if there
+is one. A template is a head or a tail with a placeholder for each tensor's `StoredValues`: its data, or why that was
+omitted. A value file has the raw bytes of one large tensor. A digest is a hash of a head, or of a template.
 """
 
 import errno
@@ -15,9 +15,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from optrace.model.record import FORMAT, Outcome, Values
+from optrace.model.record import FORMAT, CallOutcome, StoredValues
 from optrace.recording import notices
-from optrace.recording.observers.open_case import KnownCase, OpenCase
+from optrace.recording.observers.case_in_progress import CaseInProgress, KnownCase
 from optrace.recording.observers.trusted_case import TrustedCase
 from optrace.recording.observers.value_policy import CaseLimit, ValuePolicy
 from optrace.recording.settings import Settings
@@ -27,7 +27,7 @@ from optrace.recording.signature.rows import CallRows
 from optrace.recording.signature.signatures import ChangedInputs, OutputSignature, Signature
 from optrace.recording.tally import tally
 from optrace.runtime.bounded_cache import BoundedCache
-from optrace.store.budget import BLOCK_BYTES, PAST_DISK_LIMIT, Need, whole_blocks
+from optrace.store.budget import BLOCK_BYTES, PAST_DISK_LIMIT, WritePriority, whole_blocks
 from optrace.store.case_file import CaseTemplate, case_id, render_tail
 from optrace.store.folder import CaseFolder
 from optrace.store.values import ValueFiles, name_value_file
@@ -49,12 +49,12 @@ class CaseWriter:
         self._limit = None if settings.limit is None else CaseLimit(settings.dir, settings.limit)
         # The latest case with each head, by the head's digest. It is only an id until the head occurs again.
         self._known_cases: BoundedCache[str, KnownCase | str] = BoundedCache(16384)
-        self._bare_cases: SignatureCache[Signature, OpenCase] = SignatureCache(4096)
+        self._bare_cases: SignatureCache[Signature, CaseInProgress] = SignatureCache(4096)
         # The signatures whose values did not fit, each with how often files had been deleted from the folder by
         # then. A later deletion may have made room.
         self._too_large: SignatureCache[Signature, int] = SignatureCache(4096)
 
-    def begin(self, signature: Signature, inputs: list[Any], now: int, rows: CallRows | None = None) -> OpenCase:
+    def begin(self, signature: Signature, inputs: list[Any], now: int, rows: CallRows | None = None) -> CaseInProgress:
         """Begin a case with the values of these input tensors, or a bare case if a limit has been reached.
 
         `rows` says which rows the call touches, if only those of some tensors are to be kept.
@@ -70,7 +70,9 @@ class CaseWriter:
         if rows is not None and not self._policy.keeps_all_indices(signature.readers):
             rows.forget_indices()
         call_signature = signature if rows is None else rows.signature
-        case = OpenCase(call_signature, self._policy.read_inputs(call_signature.readers, inputs, files, copies), None)
+        case = CaseInProgress(
+            call_signature, self._policy.read_inputs(call_signature.readers, inputs, files, copies), None
+        )
         if self._limit is not None and not self._limit.take_place(signature.template.digest, case.digest):
             return self._begin_past_case_limit(signature, now)
         self._find_on_disk(case, now)
@@ -86,15 +88,15 @@ class CaseWriter:
                 self._too_large.put(signature, self._folder.deletions)
                 return self._begin_past_disk_limit(signature, now)
             if true_hashes:
-                case = OpenCase(call_signature, _correct_hashes(case.input_values, true_hashes), None)
+                case = CaseInProgress(call_signature, _correct_hashes(case.input_values, true_hashes), None)
         case.input_copies = copies
         case.rows = rows
         case.why_no_outputs = self._policy.why_no_outputs(signature.op, case.input_values)
         self._write_head(case)
         return case
 
-    def begin_bare(self, signature: Signature, reason: str, now: int) -> OpenCase:
-        """Begin a bare case. Once it is on disk, all calls of the signature share one `OpenCase`."""
+    def begin_bare(self, signature: Signature, reason: str, now: int) -> CaseInProgress:
+        """Begin a bare case. Once it is on disk, all calls of the signature share one `CaseInProgress`."""
         case = self._bare_cases.get(signature)
         if case is not None and case.why_no_values == reason:
             known = case.known
@@ -102,18 +104,18 @@ class CaseWriter:
             # The user may delete a case at any time, so it is looked for again whenever a check is due.
             if not known.is_due_at_use(now) or self.is_still_on_disk(known, now):
                 return case
-        case = OpenCase(signature, [Values(omitted=reason)] * len(signature.tensors), reason)
+        case = CaseInProgress(signature, [StoredValues(omitted=reason)] * len(signature.tensors), reason)
         self._find_on_disk(case, now)
         self._write_head(case)
         return case
 
-    def begin_again_as_random(self, case: OpenCase, now: int) -> OpenCase:
+    def begin_again_as_random(self, case: CaseInProgress, now: int) -> CaseInProgress:
         """Return a case that takes the place of this one, whose call has turned out to draw random numbers."""
         signature = case.signature.random_twin
         if case.why_no_values is not None:
             random_case = self.begin_bare(signature, case.why_no_values, now)
         else:
-            random_case = OpenCase(signature, case.input_values, None)
+            random_case = CaseInProgress(signature, case.input_values, None)
             random_case.input_copies = case.input_copies
             random_case.rows = case.rows
             random_case.why_no_outputs = case.why_no_outputs
@@ -123,18 +125,18 @@ class CaseWriter:
 
     def _has_ample_room(self, text_bytes: int) -> bool:
         """Return whether the limit surely has room for a text with values. That saves working out its exact cost."""
-        return text_bytes + BLOCK_BYTES <= self._folder.account.budget.room(Need.VALUES)
+        return text_bytes + BLOCK_BYTES <= self._folder.account.budget.room(WritePriority.VALUES)
 
-    def _begin_past_disk_limit(self, signature: Signature, now: int) -> OpenCase:
+    def _begin_past_disk_limit(self, signature: Signature, now: int) -> CaseInProgress:
         _report_disk_limit()
         return self.begin_bare(signature, PAST_DISK_LIMIT, now)
 
-    def _begin_past_case_limit(self, signature: Signature, now: int) -> OpenCase:
+    def _begin_past_case_limit(self, signature: Signature, now: int) -> CaseInProgress:
         # `tally` has the counts for the summary at exit.
         tally.calls_without_values[_PAST_CASE_LIMIT] += 1
         return self.begin_bare(signature, _PAST_CASE_LIMIT, now)
 
-    def _find_on_disk(self, case: OpenCase, now: int) -> None:
+    def _find_on_disk(self, case: CaseInProgress, now: int) -> None:
         """Set `case.known`, if a case with the same inputs is on disk."""
         known = self._known_cases.get(case.digest)
         if known is None:
@@ -160,7 +162,7 @@ class CaseWriter:
             known.next_check = 0
         return is_on_disk
 
-    def _write_head(self, case: OpenCase) -> None:
+    def _write_head(self, case: CaseInProgress) -> None:
         """Write an unfinished case, unless a case with the same inputs is on disk. Either one gives `case` its id."""
         if case.known is None:
             head = declare_version(case.head, case.signature.template.version)
@@ -169,7 +171,9 @@ class CaseWriter:
         else:
             case.id = case.known.id
 
-    def finish(self, case: OpenCase, returned: OutputSignature, inputs: list[Any], outputs: list[Any]) -> str | None:
+    def finish(
+        self, case: CaseInProgress, returned: OutputSignature, inputs: list[Any], outputs: list[Any]
+    ) -> str | None:
         """Finish a case that has values, given its input and output tensors as they are after the call."""
         if case.rows is not None:
             returned = case.rows.describe_outputs(returned, outputs)
@@ -188,10 +192,10 @@ class CaseWriter:
                 return finished_id
             _report_disk_limit()
             reason = PAST_DISK_LIMIT
-        return self._finish_with(case, template.fill([Values(omitted=reason)] * len(outputs)), template.version)
+        return self._finish_with(case, template.fill([StoredValues(omitted=reason)] * len(outputs)), template.version)
 
     def _finish_with_values(
-        self, case: OpenCase, template: CaseTemplate, output_values: list[Values], files: ValueFiles
+        self, case: CaseInProgress, template: CaseTemplate, output_values: list[StoredValues], files: ValueFiles
     ) -> str | None:
         """Finish a case with its outputs' values. If those do not fit, the case stays unfinished."""
         op = case.signature.op.name
@@ -213,21 +217,21 @@ class CaseWriter:
             return self._finish_with(case, template.fill(_correct_hashes(output_values, true_hashes)), template.version)
         return self._finish_with(case, tail, template.version, finished_id)
 
-    def finish_bare(self, case: OpenCase, returned: OutputSignature) -> str | None:
+    def finish_bare(self, case: CaseInProgress, returned: OutputSignature) -> str | None:
         """Finish a bare case whose call has returned."""
         template = returned.template(())
-        tail = template.fill([Values(omitted=case.why_no_values)] * len(returned.tensors))
+        tail = template.fill([StoredValues(omitted=case.why_no_values)] * len(returned.tensors))
         finished_id = self._finish_with(case, tail, template.version)
         if finished_id is not None:
             self._share(case, finished_id, returned)
         return finished_id
 
-    def _share(self, case: OpenCase, finished_id: str, returned: OutputSignature) -> None:
+    def _share(self, case: CaseInProgress, finished_id: str, returned: OutputSignature) -> None:
         """Let the next calls of a signature share the bare case that has just been finished with these outputs."""
-        if case.known is not None and case.known_outputs is not None:  # Other calls may be using this `OpenCase`.
+        if case.known is not None and case.known_outputs is not None:  # Other calls may be using this `CaseInProgress`.
             case.known.is_outdated = True
             case.known.next_check = 0  # A shortcut for repeated calls sees the flag when a check is due.
-            case = OpenCase(case.signature, case.input_values, case.why_no_values)
+            case = CaseInProgress(case.signature, case.input_values, case.why_no_values)
         case.id = finished_id
         case.known_outputs = returned
         case.known = self._remember(case, finished_id)
@@ -238,16 +242,16 @@ class CaseWriter:
         """Write again each bare case that calls have trusted to be on disk, and that is not."""
         for case in list(self._bare_cases.values()):
             if isinstance(case.known, TrustedCase) and case.known_outputs is not None and case.known.is_lost():
-                again = OpenCase(case.signature, case.input_values, case.why_no_values)
+                again = CaseInProgress(case.signature, case.input_values, case.why_no_values)
                 self._write_head(again)
                 self.finish_bare(again, case.known_outputs)
 
-    def finish_raised(self, case: OpenCase, error: str) -> str | None:
+    def finish_raised(self, case: CaseInProgress, error: str) -> str | None:
         """Finish a case whose call has raised this error."""
-        return self._finish_with(case, render_tail(Outcome(raised=error)), FORMAT)
+        return self._finish_with(case, render_tail(CallOutcome(raised=error)), FORMAT)
 
     def _finish_with(
-        self, case: OpenCase, tail: bytes, tail_version: int, finished_id: str | None = None
+        self, case: CaseInProgress, tail: bytes, tail_version: int, finished_id: str | None = None
     ) -> str | None:
         """Make sure that the case with this tail is on disk. The caller may know its id already.
 
@@ -269,7 +273,7 @@ class CaseWriter:
         self._known_cases.put(case.digest, finished_id)
         return finished_id
 
-    def _remember(self, case: OpenCase, finished_id: str) -> KnownCase:
+    def _remember(self, case: CaseInProgress, finished_id: str) -> KnownCase:
         """Note that the case with this id is on disk, and has the inputs of `case`."""
         op = case.signature.op
         path = self._folder.case_path(op.name, finished_id)
@@ -279,25 +283,25 @@ class CaseWriter:
         self._known_cases.put(case.digest, known)
         return known
 
-    def _check_input_files(self, case: OpenCase) -> None:
+    def _check_input_files(self, case: CaseInProgress) -> None:
         """Raise `FileNotFoundError` if a value file was deleted during the call, which may have changed the input."""
         for values in case.input_values:
             if values.file is not None and not self._folder.has_value_file(case.signature.op.name, values.file):
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), values.file)
 
-    def leave_unfinished(self, case: OpenCase) -> None:
+    def leave_unfinished(self, case: CaseInProgress) -> None:
         """Keep the case that was on disk before its call ran, and add no outcome."""
         if case.unfinished is not None:
             self._folder.close_case(case.unfinished)
         tally.count_case(case.id)
 
-    def abandon(self, case: OpenCase) -> None:
+    def abandon(self, case: CaseInProgress) -> None:
         """Delete the unfinished case that was written for a call, if there is one."""
         if case.unfinished is not None:
             self._folder.discard_case(case.unfinished)
 
 
-def _correct_hashes(all_values: list[Values], true_hashes: dict[str, str]) -> list[Values]:
+def _correct_hashes(all_values: list[StoredValues], true_hashes: dict[str, str]) -> list[StoredValues]:
     """Return the values with the names and hashes that their files really got.
 
     Another thread may change a tensor before its file is written. `true_hashes` has each such file's hash, by old name.

@@ -4,7 +4,7 @@ The writer is an observer: its `begin` is called before an op runs, and returns 
 All that the calls of one signature have in common is rendered once, as a template with a placeholder for each tensor's
 address. These lines do not go through structlog, which would add about half to the cost of a call.
 
-An `OpenCall` is a call that is running. A `TensorTable` describes its inputs or its outputs by name, and a
+A `RunningCall` is a call that is running. A `TensorTable` describes its inputs or its outputs by name, and a
 `SignatureCache` is a dict of limited size. A call's `stats` are figures about its results' values, such as their mean.
 `stack.current_step` is the number of the program's training or generation step.
 """
@@ -19,8 +19,8 @@ from typing import Any, TypeAlias
 from msgspec import Raw
 
 from optrace.model.record import Tensor
-from optrace.recording.observers.open_call import OpenCall
-from optrace.recording.observers.repeats import Repeat
+from optrace.recording.observers.repeats import RepeatShortcut
+from optrace.recording.observers.running_call import RunningCall
 from optrace.recording.signature.caches import SignatureCache
 from optrace.recording.signature.signatures import OutputSignature, Signature, TensorTable
 from optrace.runtime import stack
@@ -47,13 +47,13 @@ class JsonEventWriter:
         self._input_templates: SignatureCache[Signature, _InputTemplate] = SignatureCache(_CACHED_TEMPLATES)
         self._output_templates: SignatureCache[TensorTable, bytes] = SignatureCache(_CACHED_TEMPLATES)
 
-    def begin(self, call: OpenCall) -> str:
+    def begin(self, call: RunningCall) -> str:
         signature = call.signature
         inputs = self._input_templates.get(signature) or self._render_inputs(signature)
         self.write_begin(call, inputs, call.input_addresses)
         return signature.op.name
 
-    def write_begin(self, call: OpenCall, inputs: _InputTemplate, addresses: list[int]) -> None:
+    def write_begin(self, call: RunningCall, inputs: _InputTemplate, addresses: list[int]) -> None:
         """Write the line that begins a call with these inputs."""
         op, arguments, tensors = inputs
         event = CalledEvent(
@@ -65,7 +65,7 @@ class JsonEventWriter:
             self._retry_ends()
         self.file.write(event)
 
-    def repeat_of(self, call: OpenCall) -> Repeat | None:
+    def repeat_of(self, call: RunningCall) -> RepeatShortcut | None:
         """Return a shortcut for calls like this one, which has just begun, if an earlier one has returned."""
         outputs = call.signature.latest_outputs
         if outputs is None:
@@ -73,7 +73,7 @@ class JsonEventWriter:
         inputs = self._input_templates.get(call.signature) or self._render_inputs(call.signature)
         return _EventRepeat(call, outputs, self, inputs)
 
-    def end(self, call: OpenCall, op: str) -> None:
+    def end(self, call: RunningCall, op: str) -> None:
         event: RaisedEvent | ReturnedEvent
         now = time_ns()
         if call.raised is not None:
@@ -106,7 +106,7 @@ class JsonEventWriter:
             for event in self._unwritten_ends:
                 self.file.note_missing(error.strerror or type(error).__name__, event.op)
 
-    def abandon(self, call: OpenCall, op: str) -> None:
+    def abandon(self, call: RunningCall, op: str) -> None:
         """Log nothing: the log has no kind of line for a call that optrace failed to record."""
 
     def _render_inputs(self, signature: Signature) -> _InputTemplate:
@@ -118,11 +118,11 @@ class JsonEventWriter:
         return self._output_templates.put(outputs, _json_template(outputs.tensors))
 
 
-class _EventRepeat(Repeat):
+class _EventRepeat(RepeatShortcut):
     """A shortcut that logs the calls which are like an earlier one. The base class recognises those calls."""
 
     def __init__(
-        self, call: OpenCall, outputs: OutputSignature, writer: JsonEventWriter, inputs: _InputTemplate
+        self, call: RunningCall, outputs: OutputSignature, writer: JsonEventWriter, inputs: _InputTemplate
     ) -> None:
         super().__init__(call, outputs)
         self._writer = writer
@@ -130,7 +130,7 @@ class _EventRepeat(Repeat):
         self._inputs = inputs
         self._output_template = _json_template(outputs.tensors)
 
-    def _write_begin(self, call: OpenCall, addresses: list[int]) -> bool:
+    def _write_begin(self, call: RunningCall, addresses: list[int]) -> bool:
         self._writer.write_begin(call, self._inputs, addresses)
         return True
 

@@ -2,8 +2,8 @@
 
 An observer is told when each call begins and ends, and writes it down. Modes 1 and 2 write cases, without and with
 values, and mode 3 writes log lines. A signature describes a call's inputs without the tensors' values, and a key is a
-hashable summary of its op and arguments. A `Repeat` is a shortcut that logs the calls that are like an earlier one. A
-fingerprint is a few numbers that `--stats` logs in place of a result's values.
+hashable summary of its op and arguments. A `RepeatShortcut` is a shortcut that logs the calls that are like an earlier
+one. A fingerprint is a few numbers that `--stats` logs in place of a result's values.
 """
 
 import itertools
@@ -15,8 +15,8 @@ from optrace.model.mask import MaskChoice
 from optrace.model.op import Op
 from optrace.recording.observers.call_writer import CallWriter
 from optrace.recording.observers.event_writers import JsonEventWriter
-from optrace.recording.observers.open_call import CallObserver, OpenCall
-from optrace.recording.observers.repeats import Repeat
+from optrace.recording.observers.repeats import RepeatShortcut
+from optrace.recording.observers.running_call import CallObserver, RunningCall
 from optrace.recording.observers.stats.fingerprinter import Fingerprinter
 from optrace.recording.observers.stats.writer import FingerprintingWriter
 from optrace.recording.observers.text_events import TextEventWriter
@@ -38,7 +38,7 @@ class _CallSite:
         self.code = None if caller is None else caller.f_code
         self.file = "" if caller is None else caller.f_code.co_filename
         self.line = 0 if caller is None else caller.f_lineno or 0
-        self.latest_repeat: Repeat | None = None  # the shortcut that has logged its latest call, if any
+        self.latest_repeat: RepeatShortcut | None = None  # the shortcut that has logged its latest call, if any
 
 
 class _ObserverChain:
@@ -47,7 +47,7 @@ class _ObserverChain:
     def __init__(self, observers: list[CallObserver[Any]]) -> None:
         self._observers = observers
 
-    def begin(self, call: OpenCall) -> _ObserverStates:
+    def begin(self, call: RunningCall) -> _ObserverStates:
         states: _ObserverStates = []
         try:
             for observer in self._observers:
@@ -59,7 +59,7 @@ class _ObserverChain:
             raise
         return states
 
-    def end(self, call: OpenCall, states: _ObserverStates) -> None:
+    def end(self, call: RunningCall, states: _ObserverStates) -> None:
         for position, (observer, state) in enumerate(states):
             try:
                 observer.end(call, state)
@@ -67,7 +67,7 @@ class _ObserverChain:
                 self.abandon(call, states[position + 1 :])
                 raise
 
-    def abandon(self, call: OpenCall, states: _ObserverStates) -> None:
+    def abandon(self, call: RunningCall, states: _ObserverStates) -> None:
         for observer, state in states:
             observer.abandon(call, state)
 
@@ -98,7 +98,7 @@ class ObserverGroup:
         # its start, which in a long function costs more than writing a log line.
         self._sites: SignatureCache[int, _CallSite] = SignatureCache(4096)
         # Repeated calls take a shortcut if no values are kept, and one of optrace's writers is the only observer.
-        self._repeats: SignatureCache[KeyFields, Repeat] = SignatureCache(4096)
+        self._repeats: SignatureCache[KeyFields, RepeatShortcut] = SignatureCache(4096)
         self._repeating_writer: CallWriter | JsonEventWriter | None = None
         # The shortcut cannot wait for the device after each op, which `settings.sync` asks for.
         if isinstance(self._observer, CallWriter | JsonEventWriter) and settings.mode != 2 and not settings.sync:
@@ -115,13 +115,13 @@ class ObserverGroup:
         caller: FrameType | None,
         module: str,
         parent_number: int | None,
-    ) -> OpenCall:
+    ) -> RunningCall:
         """Describe a call that is about to run, show it to each observer, and return it.
 
         `params` are named values to record beside the arguments, and `choice` says how the user selected the op.
         The call's fields are set here because passing them on to a constructor would slow every call.
         """
-        call = OpenCall()
+        call = RunningCall()
         call.number = next(_call_numbers)
         call.parent_number = parent_number
         call.module = module
@@ -156,7 +156,7 @@ class ObserverGroup:
         self._show_to_observer(call, key)
         return call
 
-    def _show_to_observer(self, call: OpenCall, key: KeyFields) -> None:
+    def _show_to_observer(self, call: RunningCall, key: KeyFields) -> None:
         """Find the signature of a call that has this key, and tell the observers that it begins."""
         call.settings = self._settings
         # An observer sets this if it wants the tensors that the call stores in its arguments.

@@ -4,25 +4,25 @@ Nearly all of a long run's calls are repeats, and the shortcut takes a tenth off
 Whatever differs from the earlier call goes the usual way, through the observer: the object that writes calls down.
 
 A signature describes a call's inputs, or its outputs, without the tensors' values. A key is a hashable summary of
-one value, without any tensor's values. Aliasing says which tensors share memory. An `OpenCall` is a running call.
+one value, without any tensor's values. Aliasing says which tensors share memory. A `RunningCall` is a running call.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from optrace.recording.observers.open_call import CallObserver, OpenCall
+from optrace.recording.observers.running_call import CallObserver, RunningCall
 from optrace.recording.signature.signatures import OutputSignature
 from optrace.runtime.flatten import ArgumentWalk
 from optrace.runtime.types import type_cache
 
 
-class Repeat(ABC):
+class RepeatShortcut(ABC):
     """Logs the calls that are like one earlier call. A subclass writes the lines of one kind of log."""
 
     key: Hashable  # a summary of the op and the arguments of these calls, which is set by whoever keeps the shortcut
 
-    def __init__(self, call: OpenCall, outputs: OutputSignature) -> None:
+    def __init__(self, call: RunningCall, outputs: OutputSignature) -> None:
         """`call` is a call that its observer has just begun, and `outputs` are those that it is expected to have."""
         signature = self._signature = call.signature
         self._settings = call.settings
@@ -45,7 +45,7 @@ class Repeat(ABC):
                 self._locate: Callable[[Any], tuple[Any, int]] = info.locate
                 self._pairs_with_result = outputs.finder.pairs_with_last()
 
-    def begin(self, call: OpenCall) -> bool:
+    def begin(self, call: RunningCall) -> bool:
         """Log the start of a call whose arguments are like the earlier call's. Return False if it is no repeat."""
         addresses = call.addresses
         aliasing = self._finder.find(call.tensors, addresses)
@@ -54,7 +54,7 @@ class Repeat(ABC):
         # With aliasing, a tensor may occur twice. `pick` keeps one address for each distinct tensor.
         return self._write_begin(call, self._signature.pick(addresses) if aliasing else addresses)
 
-    def end(self, call: OpenCall, result: Any) -> bool:
+    def end(self, call: RunningCall, result: Any) -> bool:
         """Log the end of a call whose inputs are like the earlier call's. Return False if its observer must do that."""
         if type(result) is not self._result_class:
             return False
@@ -77,7 +77,7 @@ class Repeat(ABC):
             self._observer.abandon(call, self._observer_state)
             raise
 
-    def _end_with_tuple(self, call: OpenCall, result: Any) -> bool:
+    def _end_with_tuple(self, call: RunningCall, result: Any) -> bool:
         """Do what `end` does, for a result that is a tuple."""
         walk = ArgumentWalk()  # collects the tensors in the result, and their addresses
         if walk.keys(result) != self._outputs.only_new_tuple:
@@ -87,7 +87,7 @@ class Repeat(ABC):
             return False
         return self._write_end(call.number, walk.tensors, tuple(walk.addresses))
 
-    def hand_over(self, call: OpenCall) -> None:
+    def hand_over(self, call: RunningCall) -> None:
         """Give a call that `end` has refused the fields that its observer needs to end it."""
         call.signature = self._signature
         call.settings = self._settings
@@ -100,7 +100,7 @@ class Repeat(ABC):
         call.omits_scalars = True
 
     @abstractmethod
-    def _write_begin(self, call: OpenCall, addresses: list[int]) -> bool:
+    def _write_begin(self, call: RunningCall, addresses: list[int]) -> bool:
         """Write the line that begins a call with inputs at these addresses, or return False and write nothing."""
 
     @abstractmethod

@@ -4,7 +4,7 @@ The writer is an observer: its `begin` is called before an op runs, and returns 
 All that the calls of one signature have in common is rendered once, as a template with a placeholder for each tensor's
 address.
 
-An `OpenCall` is a call that is running. A `TensorTable` describes its inputs or its outputs by name, and a
+A `RunningCall` is a call that is running. A `TensorTable` describes its inputs or its outputs by name, and a
 `SignatureCache` is a dict of limited size. Fingerprints are the few numbers that `--stats` logs of each result.
 """
 
@@ -19,7 +19,7 @@ from optrace.model.descriptor import format_tensor
 from optrace.model.fingerprints import decode_fingerprints
 from optrace.model.record import Tensor
 from optrace.recording import identity
-from optrace.recording.observers.open_call import OpenCall
+from optrace.recording.observers.running_call import RunningCall
 from optrace.recording.signature.caches import SignatureCache
 from optrace.recording.signature.signatures import TensorTable
 from optrace.runtime import stack
@@ -54,7 +54,7 @@ class TextEventWriter:
         self._open_line: _PrintedCall | None = None  # the call whose line has no newline yet
         self._lock = RLock()
 
-    def begin(self, call: OpenCall) -> _PrintedCall:
+    def begin(self, call: RunningCall) -> _PrintedCall:
         signature = call.signature
         template = self._templates.get(signature)
         if template is None:
@@ -67,7 +67,7 @@ class TextEventWriter:
             self._start_line("call", printed, details, is_whole=not self._joins_lines)
         return printed
 
-    def end(self, call: OpenCall, printed: _PrintedCall) -> None:
+    def end(self, call: RunningCall, printed: _PrintedCall) -> None:
         if call.raised is None:
             event, mark, details = "return", "->", self._format_outputs(call)
         else:
@@ -79,7 +79,7 @@ class TextEventWriter:
             else:
                 self._start_line(event, printed, details, is_whole=True)
 
-    def abandon(self, call: OpenCall, printed: _PrintedCall) -> None:
+    def abandon(self, call: RunningCall, printed: _PrintedCall) -> None:
         """End the call's line, with no outcome: there is no word for a call that optrace failed to record."""
         with self._lock, suppress(OSError, ValueError):
             if self._open_line is printed:
@@ -95,14 +95,14 @@ class TextEventWriter:
         self._open_line = None if is_whole else printed
         _write(f"{text}\n" if is_whole else text)
 
-    def _format_origin(self, call: OpenCall) -> str:
+    def _format_origin(self, call: RunningCall) -> str:
         """Return the module and the line that made the call, as far as they are known."""
         text = f"  in {call.module}" if call.module else ""
         if call.file:
             text += f"  {without_package_folder(call.file).removeprefix(self._working_folder)}:{call.line}"
         return text
 
-    def _format_outputs(self, call: OpenCall) -> str:
+    def _format_outputs(self, call: RunningCall) -> str:
         template = self._templates.get(call.outputs)
         if template is None:
             template = self._templates.put(call.outputs, _make_template(call.outputs.tensors, []))

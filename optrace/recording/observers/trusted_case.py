@@ -8,7 +8,7 @@ trusted for a while, and is looked for once more when its capture ends. All time
 
 from time import time_ns
 
-from optrace.recording.observers.open_case import KnownCase
+from optrace.recording.observers.case_in_progress import KnownCase
 from optrace.store.folder import CaseFolder
 
 _TRUSTED_TIME = 100_000_000

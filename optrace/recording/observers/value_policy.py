@@ -3,8 +3,9 @@
 A tensor is "marked real" if its values cannot be made up at replay, as with indices. A tensor's role says what the op
 does with it: it only writes an "out", and it reads and writes an "inout".
 
-`Values` has a tensor's encoded data, or the reason why that is `omitted`. A `TensorReader` reads it from the program's
-tensor, and has that tensor's description in `reader.tensor`. An `OpenCase` is the case of a call that is running.
+`StoredValues` has a tensor's encoded data, or the reason why that is `omitted`. A `TensorReader` reads it from the
+program's tensor, and has that tensor's description in `reader.tensor`. A `CaseInProgress` is the case of a call that is
+running.
 """
 
 import os
@@ -14,8 +15,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from optrace.model.op import Op
-from optrace.model.record import Rows, Tensor, Values
-from optrace.recording.observers.open_case import OpenCase
+from optrace.model.record import Rows, StoredValues, Tensor
+from optrace.recording.observers.case_in_progress import CaseInProgress
 from optrace.recording.settings import Settings
 from optrace.recording.signature.reader import TensorReader
 from optrace.runtime.layers import LayerOp
@@ -23,8 +24,8 @@ from optrace.runtime.rows.guessing import is_index_tensor
 from optrace.store.values import Encoding, ValueFiles
 
 _ENCODINGS: dict[int | None, Encoding] = {None: "auto", 0: "auto", 1: "numbers", 2: "hex"}  # by the variable's value
-_WRITE_ONLY = Values(omitted="the op only writes it")
-_NOT_MARKED_REAL = Values(omitted="GEN_CASE_DUMP_DATA=0, and it is not marked real")
+_WRITE_ONLY = StoredValues(omitted="the op only writes it")
+_NOT_MARKED_REAL = StoredValues(omitted="GEN_CASE_DUMP_DATA=0, and it is not marked real")
 
 # The digests of the inputs that were kept, by directory and signature. All `capture` blocks share them.
 _kept_inputs: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
@@ -64,7 +65,7 @@ class ValuePolicy:
 
     def read_inputs(
         self, readers: list[TensorReader], tensors: list[Any], files: ValueFiles, copies: dict[int, bytes]
-    ) -> list[Values]:
+    ) -> list[StoredValues]:
         """Return each input tensor's values, or the reason why they are not kept.
 
         The bytes of small tensors are added to `copies`, by index. They are quicker to compare than their hex is.
@@ -77,7 +78,7 @@ class ValuePolicy:
                 values.append(_NOT_MARKED_REAL)
             elif self._input_encoding == "auto" and (copy := reader.copy_if_small(tensors[index])):
                 copies[index] = copy
-                values.append(Values(hex=copy.hex()))
+                values.append(StoredValues(hex=copy.hex()))
             else:
                 values.append(reader.read(tensors[index], self._input_encoding, files))
         return values
@@ -91,14 +92,14 @@ class ValuePolicy:
             return True
         return all(reader.tensor.real for reader in readers if is_index_tensor(reader.tensor))
 
-    def read_outputs(self, readers: list[TensorReader], tensors: list[Any], files: ValueFiles) -> list[Values]:
+    def read_outputs(self, readers: list[TensorReader], tensors: list[Any], files: ValueFiles) -> list[StoredValues]:
         """Return each output tensor's values."""
         values = []
         for index, reader in enumerate(readers):
             values.append(reader.read(tensors[index], self._output_encoding, files))
         return values
 
-    def why_no_outputs(self, op: Op, input_values: list[Values]) -> str | None:
+    def why_no_outputs(self, op: Op, input_values: list[StoredValues]) -> str | None:
         """Return the reason why a call's output values are not kept, or None if they are."""
         if op.uninitialised:
             return "it is uninitialised memory"
@@ -112,7 +113,7 @@ class ValuePolicy:
                 return "not all inputs were kept"
         return None
 
-    def find_changed_inputs(self, case: OpenCase, inputs: list[Any]) -> list[tuple[str, Tensor, Any]]:
+    def find_changed_inputs(self, case: CaseInProgress, inputs: list[Any]) -> list[tuple[str, Tensor, Any]]:
         """Return the name, the new description and the tensor object of each input that the call changed."""
         changed = []
         # Each check has an input's description before the call, a reader of its values, and whether those may change.
@@ -131,7 +132,7 @@ class ValuePolicy:
                 changed.append((check.name, placed, tensor))
         return changed
 
-    def _has_changed(self, reader: TensorReader, tensor: Any, before: Values) -> bool:
+    def _has_changed(self, reader: TensorReader, tensor: Any, before: StoredValues) -> bool:
         """Return whether the call changed an input, whose values were `before`.
 
         The bits are compared, because version counters miss kernels that write through raw pointers.

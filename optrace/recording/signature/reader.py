@@ -1,7 +1,7 @@
 """Reading the values of the running program's own (live) tensors, for a case.
 
-A `Tensor` is only a description. `Values` has a tensor's encoded data, or the reason why that is `omitted`. Large data
-goes to a file beside the case.
+A `Tensor` is only a description. `StoredValues` has a tensor's encoded data, or the reason why that is `omitted`. Large
+data goes to a file beside the case.
 """
 
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from typing import Any
 
 from optrace.model.errors import Unsupported
 from optrace.model.protocols import Fingerprint
-from optrace.model.record import Tensor, Values
+from optrace.model.record import StoredValues, Tensor
 from optrace.runtime import adapters
 from optrace.runtime.rows.live import read_elements
 from optrace.store import values
@@ -41,11 +41,11 @@ class TensorReader:
         memory = self._borrow_bytes(live_tensor, self._size)
         return memory.tobytes() if memory else None
 
-    def read(self, live_tensor: Any, encoding: Encoding, files: ValueFiles) -> Values:
+    def read(self, live_tensor: Any, encoding: Encoding, files: ValueFiles) -> StoredValues:
         """Return the encoded values, or why they cannot be read. If they go to a file, it is added to `files`."""
         if self.tensor.unsupported:
             # `unsupported` says what kind of tensor this is, if optrace cannot handle that kind.
-            return Values(omitted=f"it is {self.tensor.unsupported}")
+            return StoredValues(omitted=f"it is {self.tensor.unsupported}")
         if self._borrow_bytes and encoding != "numbers":
             memory = self._borrow_bytes(live_tensor, self._size)
             if memory:
@@ -53,7 +53,7 @@ class TensorReader:
         try:
             return values.encode(read_elements(live_tensor, self.tensor), self.tensor, encoding, files)
         except Unsupported as reason:
-            return Values(omitted=str(reason))
+            return StoredValues(omitted=str(reason))
 
 
 class InputCheck:

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from optrace.model.nodes import leaves, tag_of
 from optrace.model.op import Arg, Op
-from optrace.model.record import FORMAT, Node, Outcome, Record, Rows, Tensor, positional_names
+from optrace.model.record import FORMAT, CallOutcome, Node, Record, Rows, Tensor, positional_names
 from optrace.recording.signature.aliasing import AliasFinder, Aliasing
 from optrace.recording.signature.caches import SignatureCache, make_room_for
 from optrace.recording.signature.credentials import without_credentials
@@ -252,15 +252,15 @@ class OutputSignature(TensorTable):
         return outputs
 
     @property
-    def outcome(self) -> Outcome:
+    def outcome(self) -> CallOutcome:
         """What a case says of the result and of the stored tensors, without their values."""
-        return Outcome(self._result, self.tensors, stored=self._stored)
+        return CallOutcome(self._result, self.tensors, stored=self._stored)
 
     def template(self, changes: ChangedInputs) -> CaseTemplate:
         """Return the text of a case's outcome, with a placeholder for each output's and changed input's values."""
         template = self._templates.get(changes)
         if template is None:
-            outcome = Outcome(self._result, self.tensors, dict(changes), self._stored)
+            outcome = CallOutcome(self._result, self.tensors, dict(changes), self._stored)
             template = self._templates.put(changes, CaseTemplate(render_tail(outcome, encode_with_placeholder)))
         return template
 

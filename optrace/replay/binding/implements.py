@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 from optrace.model.criteria import Criteria, parse_criteria
 from optrace.model.dtypes import DTYPES, dtype_named
 from optrace.model.errors import UsageError
-from optrace.model.mask import Mask
+from optrace.model.mask import OpMask
 
 F = TypeVar("F")
 
@@ -16,7 +16,7 @@ class Claim(NamedTuple):
     """One use of `@optrace.implements`."""
 
     function: Any
-    ops: Mask  # a parsed list of op names and wildcard patterns; `op in ops` tells whether it covers an op
+    ops: OpMask  # a parsed list of op names and wildcard patterns; `op in ops` tells whether it covers an op
     dtypes: frozenset[str] | None  # None stands for all dtypes.
     framework: str | None  # in which the function wants its tensors
     clobbers: tuple[str, ...]  # the inputs that the function may overwrite or return
@@ -63,7 +63,7 @@ def implements(
     module_globals = sys._getframe(1).f_globals
 
     def add_claim(function: F) -> F:
-        claims.append(Claim(function, Mask(ops), dtype_names, framework, clobbered, thresholds, module_globals))
+        claims.append(Claim(function, OpMask(ops), dtype_names, framework, clobbered, thresholds, module_globals))
         return function
 
     return add_claim

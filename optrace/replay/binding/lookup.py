@@ -30,7 +30,7 @@ from optrace.replay.binding.implements import Claim, claims
 from optrace.replay.binding.import_scope import ImportScope
 from optrace.replay.binding.layers import defines_layer_among, function_for, layer_of
 from optrace.replay.binding.modules import import_user_module
-from optrace.replay.monitor import Monitor
+from optrace.replay.monitor import StageMonitor
 from optrace.runtime import adapters
 from optrace.runtime.layers import is_tap
 from optrace.runtime.names import find_offered, follow_path, is_from_standard_library, qualified_name
@@ -55,7 +55,7 @@ class UserModules:
     `monitor` is told that they are being imported, so that a crash or a hang there is not blamed on a case.
     """
 
-    def __init__(self, names: Sequence[str | ModuleType], monitor: Monitor) -> None:
+    def __init__(self, names: Sequence[str | ModuleType], monitor: StageMonitor) -> None:
         self._user_modules = [import_user_module(name, monitor) for name in names]
         self._modules = [user_module.module for user_module in self._user_modules]
         self._cache: dict[Hashable, Implementation] = {}

@@ -1,6 +1,7 @@
 """Importing the modules that the user names with `--impl` and `--ref`.
 
-A `Monitor` tells the parent process which `Stage` of its work a worker is in, such as importing or preparing a case.
+A `StageMonitor` tells the parent process which `ProcessStage` of its work a worker is in, such as importing or
+preparing a case.
 """
 
 import importlib
@@ -16,7 +17,7 @@ from typing import NamedTuple
 from optrace.model.errors import UsageError
 from optrace.replay.binding.hidden_packages import explain_hidden_package
 from optrace.replay.binding.import_scope import ImportScope
-from optrace.replay.monitor import Monitor, Stage
+from optrace.replay.monitor import ProcessStage, StageMonitor
 from optrace.runtime import adapters, stack
 
 
@@ -35,7 +36,7 @@ def is_file_name(name: str) -> bool:
     return name.endswith(".py") or os.sep in name
 
 
-def import_user_module(name: str | ModuleType, monitor: Monitor) -> UserModule:
+def import_user_module(name: str | ModuleType, monitor: StageMonitor) -> UserModule:
     """Import a module by its name, or a `.py` file by its path. Raises `UsageError` if that fails.
 
     `monitor` is told of the import and of its progress, so that the parent process can time it and explain a crash.
@@ -47,21 +48,21 @@ def import_user_module(name: str | ModuleType, monitor: Monitor) -> UserModule:
     return _imported[name]
 
 
-def _import_in_new_scope(name: str, monitor: Monitor) -> UserModule:
+def _import_in_new_scope(name: str, monitor: StageMonitor) -> UserModule:
     is_file = is_file_name(name)
     if is_file and not os.path.isfile(name):
         raise UsageError(f"{name}: no such file")
     scope = ImportScope(_folders_to_search(Path(os.path.abspath(name))) if is_file else [os.getcwd()])
     registered_before = _registered_ops()
-    monitor.enter(Stage.IMPORTING)
+    monitor.enter(ProcessStage.IMPORTING)
     try:
         # `stack.paused` keeps the calls that the module makes while it loads from being recorded.
-        with scope.loading(on_progress=lambda: monitor.enter(Stage.IMPORTING)), stack.paused():
+        with scope.loading(on_progress=lambda: monitor.enter(ProcessStage.IMPORTING)), stack.paused():
             module = _import_file(Path(name).resolve()) if is_file else importlib.import_module(name)
     except (Exception, SystemExit) as error:  # The user's code may raise anything.
         message = "".join(format_exception_only(error)).strip()
         raise UsageError(f"cannot import {name}: {message}{explain_hidden_package(error)}") from error
-    monitor.enter(Stage.PREPARING)
+    monitor.enter(ProcessStage.PREPARING)
     for op, definition in _registered_ops().items():
         if registered_before.get(op, definition) is not definition:
             raise UsageError(

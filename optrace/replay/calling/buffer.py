@@ -4,9 +4,9 @@ A *guard* is a known bit pattern around the tensors and between their elements. 
 call wrote outside its tensors, which is an *overrun*. A tensor's role says how the op uses it: `in` is only read, `out`
 only written, `inout` both, and `scratch` is workspace.
 A `Tensor` describes a tensor, and a *live* tensor is the framework's own object. A `HostBlock` is the host memory from
-which the tensors of one storage are built. An `Output` is one value that a call gave, with its description (`tensor`)
-and its values (`array`). A *pool* is a tensor of which a call touches only some rows. Its other rows have a known
-value, the *filler*, and only the touched ones are read.
+which the tensors of one storage are built. An `ObservedValue` is one value that a call gave, with its description
+(`tensor`) and its values (`array`). A *pool* is a tensor of which a call touches only some rows. Its other rows have a
+known value, the *filler*, and only the touched ones are read.
 """
 
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from optrace.replay.calling.guard import GUARD_BYTES, Guard
 from optrace.replay.calling.observing import observe_tensor
 from optrace.replay.calling.pools.filler import filler_for, find_stray_write
 from optrace.replay.calling.pools.results import BuiltPool
-from optrace.replay.checking.observation import Output
+from optrace.replay.checking.observation import ObservedValue
 from optrace.runtime import adapters
 from optrace.runtime.build import fill_block, upload_block
 from optrace.runtime.memory import HostBlock, locate_in_memory, pools_among
@@ -94,7 +94,7 @@ class GuardedBuffer:
         located = zip(self._block.tensors.items(), self._initial_locations, strict=True)
         return [BuiltPool(tensor, address) for (name, tensor), (_, address) in located if name in self._pools]
 
-    def written_tensors(self) -> dict[str, Output]:
+    def written_tensors(self) -> dict[str, ObservedValue]:
         """Return the tensors that are outputs, either by their role or because the call changed them."""
         written = {}
         for name, tensor in self._block.tensors.items():
@@ -105,7 +105,7 @@ class GuardedBuffer:
                 continue
             was_resized = after.tensor.shape != tensor.shape
             if tensor.role == "out" or was_resized or self._has_changed(name, after.array, after.tensor):
-                written[name] = Output(after.tensor, after.array, declared=tensor)
+                written[name] = ObservedValue(after.tensor, after.array, declared=tensor)
         return written
 
     def find_overrun(self) -> str | None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from optrace.model.errors import OptraceError, Unsupported
 from optrace.model.record import Tensor
-from optrace.replay.monitor import Monitor
+from optrace.replay.monitor import StageMonitor
 from optrace.runtime import adapters
 
 
@@ -51,7 +51,7 @@ def made_current(devices: list[DeviceInUse]) -> AbstractContextManager[object]:
     return nullcontext()
 
 
-def check_for_faults(devices: list[DeviceInUse], monitor: Monitor) -> None:
+def check_for_faults(devices: list[DeviceInUse], monitor: StageMonitor) -> None:
     """Report a fault if one of the devices does not work. With no devices, check those that this process has used."""
     for device in devices or _started_devices():
         try:

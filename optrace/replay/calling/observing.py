@@ -3,9 +3,9 @@
 A *live* value is a real Python object. A *node* is a value as the case file has it, in JSON, and its *tag* tells its
 kind, as in `{"tensor": "x"}`. The *leaves* of a result are the values in it that are not containers, and each has a
 path such as `result[0]`.
-An `Output` is one value that a call gave, with its description (`tensor`) and its values (`array`). An `Observation`
-holds all the outputs of one call. If a call touches only some rows of a tensor, its *named* rows, then the description
-has the full shape, and the values are just those rows.
+An `ObservedValue` is one value that a call gave, with its description (`tensor`) and its values (`array`). An
+`ObservedCall` holds all the outputs of one call. If a call touches only some rows of a tensor, its *named* rows, then
+the description has the full shape, and the values are just those rows.
 """
 
 from collections.abc import Callable, Iterable
@@ -19,8 +19,8 @@ from optrace.model.dtypes import DTYPES, numpy_dtype
 from optrace.model.elements import resolve_conj_neg
 from optrace.model.errors import Unsupported
 from optrace.model.nodes import find_tagged, format_node, leaves, tag_of
-from optrace.model.record import Node, Outcome, Rows, Tensor
-from optrace.replay.checking.observation import Observation, Output
+from optrace.model.record import CallOutcome, Node, Rows, Tensor
+from optrace.replay.checking.observation import ObservedCall, ObservedValue
 from optrace.runtime import adapters
 from optrace.runtime.flatten import ArgumentWalk, to_node
 from optrace.runtime.memory import locate_in_memory
@@ -39,7 +39,7 @@ def observe_result(
     arguments: Iterable[Any] = (),
     copy: bool = False,
     find_rows: Callable[[dict[str, Any]], dict[str, Rows]] | None = None,
-) -> dict[str, Output]:
+) -> dict[str, ObservedValue]:
     """Return the leaves of a live result, by path. `arguments` are the tensors that the call was given.
 
     `find_rows` takes the result's live tensors by path, and returns the named rows of those that have any.
@@ -66,35 +66,35 @@ def _is_known_tensor_class(cls: type) -> bool:
     return known is not None and known.locate is not None
 
 
-def _observe_result_tensor(live: Any, arguments: Iterable[Any], copy: bool, rows: Rows | None) -> Output:
+def _observe_result_tensor(live: Any, arguments: Iterable[Any], copy: bool, rows: Rows | None) -> ObservedValue:
     output = observe_tensor(live, copy, rows)
     output.is_argument = id(live) in map(id, arguments)
     return output
 
 
-def observe_tensor(live: Any, copy: bool = False, rows: Rows | None = None) -> Output:
+def observe_tensor(live: Any, copy: bool = False, rows: Rows | None = None) -> ObservedValue:
     """Return a live tensor as an output. Unless `copy` is set, the output may share the tensor's memory.
 
     With `rows`, only those rows are read.
     """
     tensor = adapters.describe(live)
     if tensor.unsupported:
-        return Output(tensor, why_missing=f"it is {tensor.unsupported}")
+        return ObservedValue(tensor, why_missing=f"it is {tensor.unsupported}")
     adapter = adapters.load(tensor.framework)
     if rows is not None:
         tensor = replace(tensor, rows=rows)
     try:
         array = resolve_conj_neg(adapter.read(live) if rows is None else read_elements(live, tensor), tensor)
     except Unsupported as reason:
-        return Output(tensor, why_missing=str(reason))
+        return ObservedValue(tensor, why_missing=str(reason))
     _, address = locate_in_memory(adapter, live, tensor.device)
-    return Output(tensor, array.copy("K") if copy else array, address=address)
+    return ObservedValue(tensor, array.copy("K") if copy else array, address=address)
 
 
-def observe_recording(case: Case, with_values: bool) -> Observation:
+def observe_recording(case: Case, with_values: bool) -> ObservedCall:
     """Return what the recorded call did. Without `with_values`, that is only the structure, dtypes and shapes."""
     record = case.record
-    outcome = record.outcome or Outcome()
+    outcome = record.outcome or CallOutcome()
     recorded_tensor = partial(_observe_recorded_tensor, case, record.tensors | record.outputs, with_values)
     with case.errors_as_unreadable():
         result = _observe_tree(outcome.result, recorded_tensor)
@@ -104,24 +104,24 @@ def observe_recording(case: Case, with_values: bool) -> Observation:
             if not output.why_missing and not output.is_none:
                 output.why_missing = _INPUTS_NOT_KEPT
     changed = {name: recorded_tensor(name) for name in outcome.changed}
-    return Observation(result, changed, stored, lists_all_changes=with_values)
+    return ObservedCall(result, changed, stored, lists_all_changes=with_values)
 
 
-def _observe_recorded_tensor(case: Case, tensors: dict[str, Tensor], with_values: bool, name: str) -> Output:
+def _observe_recorded_tensor(case: Case, tensors: dict[str, Tensor], with_values: bool, name: str) -> ObservedValue:
     tensor, outcome = tensors[name], case.record.outcome
     if with_values:
         if 0 in tensor.shape:
-            return Output(tensor, np.empty(tensor.named_part.shape, numpy_dtype(tensor.dtype)))
+            return ObservedValue(tensor, np.empty(tensor.named_part.shape, numpy_dtype(tensor.dtype)))
         # `ignored` says why the recorded values are not the expected ones.
         if outcome and outcome.ignored:
-            return Output(tensor, why_missing=outcome.ignored)
+            return ObservedValue(tensor, why_missing=outcome.ignored)
         if tensor.has_values:
-            return Output(tensor, resolve_conj_neg(case.read_tensor(name, tensor), tensor))
+            return ObservedValue(tensor, resolve_conj_neg(case.read_tensor(name, tensor), tensor))
     # `omitted` says why capture did not keep the values.
-    return Output(tensor, why_missing=tensor.encoded.omitted or _INPUTS_NOT_KEPT)
+    return ObservedValue(tensor, why_missing=tensor.encoded.omitted or _INPUTS_NOT_KEPT)
 
 
-def _observe_tree(node: Node, tensor_named: Callable[[str], Output]) -> dict[str, Output]:
+def _observe_tree(node: Node, tensor_named: Callable[[str], ObservedValue]) -> dict[str, ObservedValue]:
     if node is None:
         return {}
     if tag_of(node) == "tensor":  # This is the usual case, and it needs no search for leaves.
@@ -129,16 +129,16 @@ def _observe_tree(node: Node, tensor_named: Callable[[str], Output]) -> dict[str
     return {path: _observe_leaf(leaf, tensor_named) for path, leaf in leaves(node, "result")}
 
 
-def _observe_leaf(leaf: Node, tensor_named: Callable[[str], Output]) -> Output:
+def _observe_leaf(leaf: Node, tensor_named: Callable[[str], ObservedValue]) -> ObservedValue:
     tag = tag_of(leaf)
     if tag == "tensor":
         return tensor_named(leaf[tag])
     if tag == "unknown":
-        return Output(why_missing=f"a {leaf[tag]} cannot be compared")
+        return ObservedValue(why_missing=f"a {leaf[tag]} cannot be compared")
     if tag == "omitted" or (tag == _SCALAR_TAG and find_tagged(leaf["value"], "omitted")):
-        return Output(why_missing="its value was not kept")
+        return ObservedValue(why_missing="its value was not kept")
     if isinstance(leaf, int | float) or tag in (*_NUMBER_TAGS, _SCALAR_TAG):
         array = np.asarray(ArgumentBuilder({})(leaf))
         if array.dtype.name in DTYPES:
-            return Output(Tensor(array.dtype.name), array, is_python_number=tag != _SCALAR_TAG)
-    return Output(text=format_node(leaf))
+            return ObservedValue(Tensor(array.dtype.name), array, is_python_number=tag != _SCALAR_TAG)
+    return ObservedValue(text=format_node(leaf))

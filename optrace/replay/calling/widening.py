@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from optrace.metrics.default.nudges import Nudge
+from optrace.metrics.default.nudges import InputNudge
 from optrace.model.dtypes import DTYPES, numpy_dtype
 from optrace.model.elements import Array, resolve_conj_neg
 from optrace.model.record import Node, Record, Tensor
@@ -32,7 +32,7 @@ def can_widen(record: Record) -> bool:
     return any(_wide_dtype(tensor.dtype) != tensor.dtype for _, tensor in record.all_tensors)
 
 
-def widen(case: Case, nudge: Nudge | None = None) -> Case:
+def widen(case: Case, nudge: InputNudge | None = None) -> Case:
     """Return the case in double precision. Its inputs have the same values, unless a nudge changes them slightly."""
     widened = map_tensors(case.record, _widen_tensor)
     record = replace(
@@ -52,7 +52,7 @@ def is_widened(case: Case) -> bool:
     return any(settings.get("double") for settings in case.record.state.values())
 
 
-def _settings_in_double(nudge: Nudge | None) -> dict[str, Any]:
+def _settings_in_double(nudge: InputNudge | None) -> dict[str, Any]:
     """Return the settings for each framework. They turn autocast and TF32 off, and allow 64 bits in JAX.
 
     A nudge of the kind "rounding" also asks the framework to simulate the rounding of intermediate values.
@@ -63,7 +63,7 @@ def _settings_in_double(nudge: Nudge | None) -> dict[str, Any]:
     return {"double": True, "rounding": {"dtype": dtype, "seed": nudge.seed}}
 
 
-def with_nudged_inputs(case: Case, nudge: Nudge) -> Case:
+def with_nudged_inputs(case: Case, nudge: InputNudge) -> Case:
     """Return the case with the same dtypes and layouts, and with the values of its float inputs changed."""
     return replace_attributes(case, source=_NudgedValues(case, nudge))
 
@@ -73,7 +73,7 @@ class _NudgedValues:
     """The source of the values of a case whose inputs are nudged, and then rounded to their own dtypes again."""
 
     original_case: Case
-    nudge: Nudge
+    nudge: InputNudge
 
     def read(self, case_path: Path, name: str, tensor: Tensor) -> Array:
         values = self.original_case.read_input(name)
@@ -90,7 +90,7 @@ class _WidenedValues:
     """The source of a widened case's input values. It converts each input only when that is read."""
 
     narrow_case: Case
-    nudge: Nudge | None
+    nudge: InputNudge | None
 
     def read(self, case_path: Path, name: str, tensor: Tensor) -> Array:
         with np.errstate(invalid="ignore"):

@@ -1,10 +1,10 @@
 """The checks that come before values are compared: dtypes, shapes, and whether each element was written.
 
-Each check raises `Mismatch` if it fails. A `Match` is a name, with the actual and the expected output of that name.
-Poison is the value that an output buffer is filled with before the call, so that unwritten elements can be found.
+Each check raises `FormMismatch` if it fails. An `OutputPair` is a name, with the actual and the expected output of that
+name. Poison is the value that an output buffer is filled with before the call, so that unwritten elements can be found.
 
-An `Output` is one value that a call gave. A tensor or a number has a description (`tensor`) and values (`array`), and
-any other value has only `text`. `declared` is the case's own description of the output.
+An `ObservedValue` is one value that a call gave. A tensor or a number has a description (`tensor`) and values
+(`array`), and any other value has only `text`. `declared` is the case's own description of the output.
 """
 
 import numpy as np
@@ -13,12 +13,12 @@ from optrace.metrics.bad_elements import describe_flagged
 from optrace.metrics.error_map import error_map
 from optrace.model.dtypes import DTYPES, numpy_dtype
 from optrace.model.elements import Array
-from optrace.replay.checking.matching import Match, Mismatch
-from optrace.replay.checking.observation import Output
+from optrace.replay.checking.matching import FormMismatch, OutputPair
+from optrace.replay.checking.observation import ObservedValue
 from optrace.replay.checking.poison import has_unmistakable_poison, still_poisoned
 
 
-def check_dtype(match: Match, coarsest_allowed: str | None = None) -> None:
+def check_dtype(match: OutputPair, coarsest_allowed: str | None = None) -> None:
     """Check that the dtypes are equal. A float as coarse as `coarsest_allowed` may stand in for a more precise one."""
     name, actual, expected = match
     if actual.tensor is None or expected.tensor is None or actual.is_python_number or expected.is_python_number:
@@ -28,35 +28,37 @@ def check_dtype(match: Match, coarsest_allowed: str | None = None) -> None:
     got, wanted = DTYPES[actual.tensor.dtype], DTYPES[expected.tensor.dtype]
     if coarsest_allowed and got.kind == wanted.kind and wanted.eps < got.eps <= DTYPES[coarsest_allowed].eps:
         return
-    raise Mismatch("dtype", f"{name} is {actual}, expected {expected}")
+    raise FormMismatch("dtype", f"{name} is {actual}, expected {expected}")
 
 
-def check_shape(match: Match) -> None:
+def check_shape(match: OutputPair) -> None:
     """Check that the shapes are equal. A value that is not a tensor has no shape, so it never matches a tensor."""
     name, actual, expected = match
     # `unsupported` names a kind of tensor that optrace cannot read, such as a sparse one.
     if expected.tensor and not expected.tensor.unsupported and not expected.is_python_number:
         if actual.tensor is None and actual.why_missing:
-            raise Mismatch("structure", f"{name} is no tensor ({actual.why_missing}), expected {expected}")
+            raise FormMismatch("structure", f"{name} is no tensor ({actual.why_missing}), expected {expected}")
         if actual.tensor and actual.tensor.unsupported:
-            raise Mismatch("structure", f"{name} is {actual.tensor.unsupported}, expected a plain {expected}")
+            raise FormMismatch("structure", f"{name} is {actual.tensor.unsupported}, expected a plain {expected}")
     are_both_known = (actual.tensor or actual.text) and (expected.tensor or expected.text)
     if are_both_known and _shape_of(actual) != _shape_of(expected):
-        raise Mismatch("shape", f"{name} is {actual}, expected {expected}")
+        raise FormMismatch("shape", f"{name} is {actual}, expected {expected}")
     # Of a large tensor, such as an updated copy of a KV cache, only the rows that the call touches may have been read.
     if actual.array is not None and expected.array is not None and _rows_of(actual) != _rows_of(expected):
-        raise Mismatch("values", f"{name} differs from the expected one in the rows that Arg(rows=...) does not name")
+        raise FormMismatch(
+            "values", f"{name} differs from the expected one in the rows that Arg(rows=...) does not name"
+        )
 
 
-def _rows_of(output: Output) -> tuple[int, ...] | None:
+def _rows_of(output: ObservedValue) -> tuple[int, ...] | None:
     return output.tensor.row_indices if output.tensor else None
 
 
-def _shape_of(output: Output) -> tuple[int, ...] | None:
+def _shape_of(output: ObservedValue) -> tuple[int, ...] | None:
     return output.tensor.shape if output.tensor else None
 
 
-def check_written(name: str, actual: Output, expected: Output | None, maps_errors: bool) -> None:
+def check_written(name: str, actual: ObservedValue, expected: ObservedValue | None, maps_errors: bool) -> None:
     """Check that no element of an output still holds the poison that its buffer was filled with before the call.
 
     With `maps_errors`, a failure also shows where in the tensor the unwritten elements lie.
@@ -65,7 +67,7 @@ def check_written(name: str, actual: Output, expected: Output | None, maps_error
     if unwritten is None or not unwritten.any():
         return
     first = [int(index) for index in np.unravel_index(unwritten.argmax(), unwritten.shape)]
-    mismatch = Mismatch(
+    mismatch = FormMismatch(
         "unwritten", f"{name}: {describe_flagged(unwritten, 'left unwritten')}; the first is at {first}"
     )
     if maps_errors:
@@ -73,7 +75,7 @@ def check_written(name: str, actual: Output, expected: Output | None, maps_error
     raise mismatch
 
 
-def _unwritten_elements(actual: Output, expected: Output | None) -> Array | None:
+def _unwritten_elements(actual: ObservedValue, expected: ObservedValue | None) -> Array | None:
     """Return a flag for each element, or None if poison cannot be told from a right result."""
     if actual.array is None or actual.tensor is None:
         return None
@@ -86,7 +88,7 @@ def _unwritten_elements(actual: Output, expected: Output | None) -> Array | None
         return np.asarray(poisoned & ~still_poisoned(expected.array.astype(actual.array.dtype), dtype))
 
 
-def is_wholly_unwritten(output: Output) -> bool:
+def is_wholly_unwritten(output: ObservedValue) -> bool:
     """Return whether this is an output buffer that still holds nothing but poison."""
     if output.array is None or not output.array.size or output.declared is None or output.declared.role != "out":
         return False

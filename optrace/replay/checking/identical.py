@@ -1,19 +1,19 @@
 """A shortcut for the most common pass: a kernel that returns small tensors with exactly the recorded bits.
 
-An `Observation` holds all that one call returned or changed: its `result`, the inputs that it `changed`, and the
-tensors that it `stored` in its arguments. An `Output` is one such value, with a description (`tensor`) and values
-(`array`). The *recording* is the observation that a case stores.
+An `ObservedCall` holds all that one call returned or changed: its `result`, the inputs that it `changed`, and the
+tensors that it `stored` in its arguments. An `ObservedValue` is one such value, with a description (`tensor`) and
+values (`array`). The *recording* is the observation that a case stores.
 
 The shortcut applies only where the full comparison would pass with nothing to remark.
 """
 
 from optrace.metrics.judge import is_nonzero_number
-from optrace.replay.checking.observation import Observation, Output
+from optrace.replay.checking.observation import ObservedCall, ObservedValue
 
 _MOST_BYTES = 2**16  # Up to this size, comparing copies of the bytes is faster than any NumPy call.
 
 
-def is_identical_call(actual: Observation, recording: Observation) -> bool:
+def is_identical_call(actual: ObservedCall, recording: ObservedCall) -> bool:
     """Return whether the call only returned new tensors, with the recorded layouts and bits. False decides nothing."""
     # `was_poisoned` means that the call had output buffers, which must be checked for unwritten elements.
     if actual.changed or actual.was_poisoned or recording.changed or recording.stored or not recording.result:
@@ -23,7 +23,7 @@ def is_identical_call(actual: Observation, recording: Observation) -> bool:
     return all(_is_identical_output(actual.result[path], output) for path, output in recording.result.items())
 
 
-def _is_identical_output(actual: Output, recorded: Output) -> bool:
+def _is_identical_output(actual: ObservedValue, recorded: ObservedValue) -> bool:
     tensor, recorded_tensor = actual.tensor, recorded.tensor
     if tensor is None or recorded_tensor is None or actual.array is None or recorded.array is None:
         return False

@@ -1,10 +1,10 @@
 """Judging one observation of a call against another.
 
-An `Observation` holds all that one call returned (`result`), wrote to its inputs (`changed`) or put into its arguments
-(`stored`). Each such value is an `Output`. The *recording* is the observation that a case stores. A `Match` pairs an
-output of the kernel with the expected one. A `Mismatch` is a failure that is found before values are compared. A
-*nudge* is a slight change of the inputs. Output buffers are *poisoned* if they were filled beforehand with a pattern
-that shows what was not written.
+An `ObservedCall` holds all that one call returned (`result`), wrote to its inputs (`changed`) or put into its arguments
+(`stored`). Each such value is an `ObservedValue`. The *recording* is the observation that a case stores. An
+`OutputPair` pairs an output of the kernel with the expected one. A `FormMismatch` is a failure that is found before
+values are compared. A *nudge* is a slight change of the inputs. Output buffers are *poisoned* if they were filled
+beforehand with a pattern that shows what was not written.
 
 These functions run no kernel themselves, and change neither observation. So they serve a recorded case and the live
 tensors of a running program alike.
@@ -16,31 +16,31 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from optrace.metrics.arithmetic import Arithmetic
-from optrace.metrics.default.nudges import Nudge
+from optrace.metrics.default.nudges import InputNudge
 from optrace.metrics.escalation import OutputContext
 from optrace.model.elements import Array
 from optrace.replay.checking.form import check_dtype, check_shape, check_written
-from optrace.replay.checking.matching import Match, Mismatch, match_changed_inputs, match_results, match_stored
+from optrace.replay.checking.matching import FormMismatch, OutputPair, match_changed_inputs, match_results, match_stored
 from optrace.replay.checking.named_rows import explain_poison
-from optrace.replay.checking.observation import CallInputs, Observation, Output
+from optrace.replay.checking.observation import CallInputs, ObservedCall, ObservedValue
 from optrace.replay.checking.values import JudgingRules, judge_values
 from optrace.replay.checking.verdict import Verdict
 
 # Returns what the reference does in double precision, or None if that cannot be had. It is asked only if that could
 # change the verdict. A nudge asks for the observation of slightly changed inputs.
-PreciseObservation: TypeAlias = Callable[[Nudge | None], Observation | None]
+PreciseObservation: TypeAlias = Callable[[InputNudge | None], ObservedCall | None]
 
 OTHER_ANSWER = "other indices, signs or orders than the expected ones were accepted as equally right"
 
 
 def judge_call(
-    actual: Observation,
-    expected: Observation,
+    actual: ObservedCall,
+    expected: ObservedCall,
     inputs: CallInputs,
     rules: JudgingRules,
     precise: PreciseObservation = lambda nudge: None,
-    recorded: Callable[[], Observation | None] = lambda: None,
-    nudged_kernel: Callable[[Nudge], Observation | None] = lambda nudge: None,
+    recorded: Callable[[], ObservedCall | None] = lambda: None,
+    nudged_kernel: Callable[[InputNudge], ObservedCall | None] = lambda nudge: None,
 ) -> Verdict:
     """Return the verdict on what a kernel did, given what a trusted call did with the same inputs.
 
@@ -54,7 +54,7 @@ def judge_call(
             check_shape(match)
             if actual.was_poisoned:
                 check_written(match.name, match.actual, match.expected, rules.maps_errors)
-    except Mismatch as mismatch:
+    except FormMismatch as mismatch:
         return mismatch.verdict
     # The op updates an input in place, and it is known that the trusted call left that input as it was.
     if not matches and expected.lists_all_changes and any(t.role == "inout" for t in inputs.tensors.values()):
@@ -82,7 +82,9 @@ def judge_call(
     return verdict
 
 
-def _choose_other_answers(matches: list[Match], inputs: CallInputs, rules: JudgingRules) -> list[Match] | None:
+def _choose_other_answers(
+    matches: list[OutputPair], inputs: CallInputs, rules: JudgingRules
+) -> list[OutputPair] | None:
     """Return the matches with the kernel's results turned into equally right ones, or None if that changes nothing."""
     # Criteria are the thresholds for an output's errors, by the name of their metric.
     must_be_exact = any("exact" in rules.criteria_for(match.actual) for match in matches)
@@ -93,18 +95,18 @@ def _choose_other_answers(matches: list[Match], inputs: CallInputs, rules: Judgi
     return chosen if is_changed else None
 
 
-def judge_results(actual: Observation, expected: Observation, rules: JudgingRules) -> Verdict:
+def judge_results(actual: ObservedCall, expected: ObservedCall, rules: JudgingRules) -> Verdict:
     """Return the verdict on the shapes and values of two results, where nothing is known of the calls' inputs."""
     try:
         matches = match_results(actual, expected)
         for match in matches:
             check_shape(match)
-    except Mismatch as mismatch:
+    except FormMismatch as mismatch:
         return mismatch.verdict
     return judge_values(matches, rules)
 
 
-def _match_outputs(actual: Observation, expected: Observation, inputs: CallInputs) -> list[Match]:
+def _match_outputs(actual: ObservedCall, expected: ObservedCall, inputs: CallInputs) -> list[OutputPair]:
     """Pair all that the two calls gave, except scratch buffers, whose content is of no concern."""
     matches = match_results(actual, expected)
     matches += match_changed_inputs(actual, expected, inputs)
@@ -112,30 +114,30 @@ def _match_outputs(actual: Observation, expected: Observation, inputs: CallInput
     return [match for match in matches if not _is_scratch(match.actual)]
 
 
-def _is_scratch(output: Output) -> bool:
+def _is_scratch(output: ObservedValue) -> bool:
     """Return whether the case declares this output to be workspace."""
     return output.declared is not None and output.declared.role == "scratch"
 
 
-def _corresponding_array(output: Output, actual: Observation, observation: Observation | None) -> Array | None:
+def _corresponding_array(output: ObservedValue, actual: ObservedCall, observation: ObservedCall | None) -> Array | None:
     """Return the values that correspond, in another observation of the same call, to one of the outputs of `actual`."""
     if observation is None:
         return None
     for name, changed_input in observation.changed.items():
         if actual.changed.get(name) is output:
             return changed_input.array
-    with suppress(Mismatch):
+    with suppress(FormMismatch):
         for match in match_results(actual, observation) + match_stored(actual, observation):
             if match.actual is output:
                 return match.expected.array
     return None
 
 
-def with_declarations(actual: Observation, recording: Observation) -> Observation:
+def with_declarations(actual: ObservedCall, recording: ObservedCall) -> ObservedCall:
     """Return `actual` with what the recording says of each result: that it is workspace, say, or its thresholds."""
     try:
         matches = match_results(actual, recording)
-    except Mismatch:
+    except FormMismatch:
         return actual
     declarations = {id(match.actual): match.expected.tensor for match in matches}
     declared_results = {}
@@ -143,11 +145,11 @@ def with_declarations(actual: Observation, recording: Observation) -> Observatio
         tensor = declarations.get(id(output))
         says_something = tensor is not None and (tensor.role or tensor.criteria)
         declared_results[path] = replace(output, declared=tensor) if says_something else output
-    return Observation(declared_results, actual.changed, actual.stored, actual.overrun, actual.was_poisoned)
+    return ObservedCall(declared_results, actual.changed, actual.stored, actual.overrun, actual.was_poisoned)
 
 
-def check_form(actual: Observation, expected: Observation) -> None:
-    """Raise `Mismatch` if the results differ in structure, in a dtype or in a shape."""
+def check_form(actual: ObservedCall, expected: ObservedCall) -> None:
+    """Raise `FormMismatch` if the results differ in structure, in a dtype or in a shape."""
     matches = match_results(actual, expected)
     # Dtypes come first, because the caller may excuse a shape that depends on values.
     for match in matches + _stored_by_both(actual, expected):
@@ -156,25 +158,27 @@ def check_form(actual: Observation, expected: Observation) -> None:
         check_shape(match)
 
 
-def _stored_by_both(actual: Observation, expected: Observation) -> list[Match]:
+def _stored_by_both(actual: ObservedCall, expected: ObservedCall) -> list[OutputPair]:
     return [
-        Match(path, actual.stored[path], output) for path, output in expected.stored.items() if path in actual.stored
+        OutputPair(path, actual.stored[path], output)
+        for path, output in expected.stored.items()
+        if path in actual.stored
     ]
 
 
-def have_same_structure(actual: Observation, expected: Observation) -> bool:
+def have_same_structure(actual: ObservedCall, expected: ObservedCall) -> bool:
     """Return whether each value in one result has a counterpart in the other."""
     try:
         match_results(actual, expected)
-    except Mismatch:
+    except FormMismatch:
         return False
     return True
 
 
 def check_dtypes_against_reference(
-    actual: Observation, reference: Observation, inputs: CallInputs, recording: Observation | None
+    actual: ObservedCall, reference: ObservedCall, inputs: CallInputs, recording: ObservedCall | None
 ) -> None:
-    """Raise `Mismatch` if an output that the recording does not describe has another dtype than the reference's.
+    """Raise `FormMismatch` if an output that the recording does not describe has another dtype than the reference's.
 
     The reference may work in more precise floats.
     """
@@ -185,14 +189,14 @@ def check_dtypes_against_reference(
         check_dtype(match, coarsest_allowed=inputs.coarsest_float)
 
 
-def check_all_written(actual: Observation, rules: JudgingRules) -> None:
-    """Raise `Mismatch` if the call left part of an output buffer unwritten. This needs no expected values."""
+def check_all_written(actual: ObservedCall, rules: JudgingRules) -> None:
+    """Raise `FormMismatch` if the call left part of an output buffer unwritten. This needs no expected values."""
     if actual.was_poisoned:
         for name, output in (actual.changed | actual.result).items():
             check_written(name, output, None, rules.maps_errors)
 
 
-def check_read_only_inputs(actual: Observation, inputs: CallInputs) -> None:
-    """Raise `Mismatch` if the call wrote to an input that is declared read-only. This needs no expected values."""
-    nothing_known = Observation({}, lists_all_changes=False)
+def check_read_only_inputs(actual: ObservedCall, inputs: CallInputs) -> None:
+    """Raise `FormMismatch` if the call wrote to an input that is declared read-only. This needs no expected values."""
+    nothing_known = ObservedCall({}, lists_all_changes=False)
     match_changed_inputs(actual, nothing_known, inputs)

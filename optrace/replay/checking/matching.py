@@ -1,8 +1,8 @@
 """Pairing each output of a kernel with the output that it is to be compared with.
 
-An `Observation` holds all that one call returned (`result`), wrote to its inputs (`changed`) or put into its arguments
-(`stored`). Each such value is an `Output`, with a description (`tensor`) and values (`array`). The *leaves* of a result
-are the values in it that are not containers, and each has a path such as `result[0]`.
+An `ObservedCall` holds all that one call returned (`result`), wrote to its inputs (`changed`) or put into its arguments
+(`stored`). Each such value is an `ObservedValue`, with a description (`tensor`) and values (`array`). The *leaves* of a
+result are the values in it that are not containers, and each has a path such as `result[0]`.
 
 A tensor's role says how the op uses it: `in` is only read, `out` only written, `inout` both, and `scratch` is
 workspace.
@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from optrace.model.record import Tensor
-from optrace.replay.checking.observation import CallInputs, Observation, Output
+from optrace.replay.checking.observation import CallInputs, ObservedCall, ObservedValue
 from optrace.replay.checking.verdict import FailCause, Verdict
 from optrace.runtime.memory import HostBlock, storage_groups
 from optrace.runtime.tensor_set import BUFFER_SUFFIX
@@ -21,7 +21,7 @@ _WRITTEN_ROLES = {"out", "inout"}
 _OUTPUTS_SHOWN = 6
 
 
-class Mismatch(Exception):
+class FormMismatch(Exception):
     """A failure that is found before values are compared. It ends the judging with its verdict."""
 
     def __init__(self, cause: FailCause, reason: str) -> None:
@@ -29,43 +29,43 @@ class Mismatch(Exception):
         self.verdict = Verdict("fail", reason, cause=cause)
 
 
-class Match(NamedTuple):
+class OutputPair(NamedTuple):
     """An output of the kernel, the expected output, and the name by which messages call them."""
 
     name: str
-    actual: Output
-    expected: Output
+    actual: ObservedValue
+    expected: ObservedValue
 
 
-def match_results(actual: Observation, expected: Observation) -> list[Match]:
-    """Pair the leaves of two results. Raises `Mismatch` if the results have different structures.
+def match_results(actual: ObservedCall, expected: ObservedCall) -> list[OutputPair]:
+    """Pair the leaves of two results. Raises `FormMismatch` if the results have different structures.
 
     Leaves pair by their paths. Tuples, lists and named tuples count as alike, so their leaves also pair by position.
     """
     if actual.result.keys() == expected.result.keys():
-        return [Match(path, actual.result[path], output) for path, output in expected.result.items()]
+        return [OutputPair(path, actual.result[path], output) for path, output in expected.result.items()]
     if not expected.result and all(output.is_argument for output in actual.result.values()):
         return []  # An in-place kernel may return its buffer where the expected result is None.
     both_have_names = _has_named_leaves(actual) and _has_named_leaves(expected)
     if len(actual.result) == len(expected.result) and not both_have_names:
         pairs = zip(expected.result, actual.result.values(), strict=True)
-        return [Match(path, output, expected.result[path]) for path, output in pairs]
-    raise Mismatch("structure", f"returned {_outline(actual)}, expected {_outline(expected)}")
+        return [OutputPair(path, output, expected.result[path]) for path, output in pairs]
+    raise FormMismatch("structure", f"returned {_outline(actual)}, expected {_outline(expected)}")
 
 
-def _has_named_leaves(observation: Observation) -> bool:
+def _has_named_leaves(observation: ObservedCall) -> bool:
     return any("." in path for path in observation.result)
 
 
-def _outline(observation: Observation) -> str:
+def _outline(observation: ObservedCall) -> str:
     shown = [f"{path.removeprefix('result')} {output}".strip() for path, output in observation.result.items()]
     if len(shown) > _OUTPUTS_SHOWN:
         shown[_OUTPUTS_SHOWN:] = ["..."]
     return ", ".join(shown) or "nothing"
 
 
-def match_changed_inputs(actual: Observation, expected: Observation, inputs: CallInputs) -> list[Match]:
-    """Pair the inputs that either call wrote to. Raises `Mismatch` if the kernel wrote to one that it only may read."""
+def match_changed_inputs(actual: ObservedCall, expected: ObservedCall, inputs: CallInputs) -> list[OutputPair]:
+    """Pair the inputs that either call wrote to. Raises `FormMismatch` if the kernel wrote to a read-only one."""
     is_complete = expected.lists_all_changes  # A recording may have kept too little to tell which inputs changed.
     matches = []
     for name in actual.changed | expected.changed:
@@ -77,16 +77,18 @@ def match_changed_inputs(actual: Observation, expected: Observation, inputs: Cal
             expected_output = expected.changed.get(name) or _unchanged_input(name, inputs, is_known=is_complete)
             if role not in _WRITTEN_ROLES:
                 actual_output = _ignoring_overlap(name, actual_output, expected_output, group, {"scratch"})
-            matches.append(Match(name, actual_output, expected_output))
+            matches.append(OutputPair(name, actual_output, expected_output))
         elif is_complete or role == "in":
             before = _unchanged_input(name, inputs, is_known=True)
             after = _ignoring_overlap(name, actual_output, before, group, {"scratch", *_WRITTEN_ROLES})
             if after is actual_output or not _have_same_bits(after, before):
-                raise Mismatch("input changed", f"the input {name} changed, and should not have")
+                raise FormMismatch("input changed", f"the input {name} changed, and should not have")
     return matches
 
 
-def _ignoring_overlap(name: str, actual: Output, expected: Output, group: dict[str, Tensor], roles: set[str]) -> Output:
+def _ignoring_overlap(
+    name: str, actual: ObservedValue, expected: ObservedValue, group: dict[str, Tensor], roles: set[str]
+) -> ObservedValue:
     """Return the input `actual` with the expected values wherever it shares memory with a tensor of these roles."""
     # A name with this suffix is a buffer into which several tensors are packed. It is marked as scratch only so that
     # those tensors are compared in its place.
@@ -103,25 +105,25 @@ def _ignoring_overlap(name: str, actual: Output, expected: Output, group: dict[s
     return replace(actual, array=values)
 
 
-def _have_same_bits(first: Output, second: Output) -> bool:
+def _have_same_bits(first: ObservedValue, second: ObservedValue) -> bool:
     if first.array is None or second.array is None:
         return False
     return first.array.astype(second.array.dtype).tobytes() == second.array.tobytes()
 
 
-def _unchanged_input(name: str, inputs: CallInputs, is_known: bool) -> Output:
+def _unchanged_input(name: str, inputs: CallInputs, is_known: bool) -> ObservedValue:
     """Return an input that a call is not seen to have changed. `is_known` says that a change would have been seen."""
     tensor = inputs.tensors[name]
     if is_known and tensor.role != "out":
-        return Output(tensor, inputs.values_before(name), declared=tensor)
-    return Output(tensor, why_missing="its values after the call were not kept", declared=tensor)
+        return ObservedValue(tensor, inputs.values_before(name), declared=tensor)
+    return ObservedValue(tensor, why_missing="its values after the call were not kept", declared=tensor)
 
 
-def match_stored(actual: Observation, expected: Observation) -> list[Match]:
+def match_stored(actual: ObservedCall, expected: ObservedCall) -> list[OutputPair]:
     """Pair the tensors that should have been put into the arguments. A kernel may put more there, such as a cache."""
     matches = []
     for path, output in expected.stored.items():
         if path not in actual.stored:
-            raise Mismatch("structure", f"{path} was not set, expected {output}")
-        matches.append(Match(path, actual.stored[path], output))
+            raise FormMismatch("structure", f"{path} was not set, expected {output}")
+        matches.append(OutputPair(path, actual.stored[path], output))
     return matches

@@ -1,21 +1,21 @@
 """Explaining a failure in a call on a pool: a tensor of which the call touches only some rows, the *named* ones.
 
 Only the named rows of a pool are compared, and its other rows have NaN in them (*poison*) when the kernel runs. An
-`Output` is one value that a call returned or changed. A tensor's `row_indices` are its named rows, or None if it is no
-pool.
+`ObservedValue` is one value that a call returned or changed. A tensor's `row_indices` are its named rows, or None if it
+is no pool.
 """
 
 import math
 from collections.abc import Mapping
 
 from optrace.model.record import Tensor
-from optrace.replay.checking.observation import Output
+from optrace.replay.checking.observation import ObservedValue
 from optrace.replay.checking.verdict import Verdict
 
 _ROWS_SHOWN = 12
 
 
-def explain_positions(output: Output) -> str:
+def explain_positions(output: ObservedValue) -> str:
     """Return words to add to a failure of this output, if positions in it count only its named rows."""
     indices = output.tensor.row_indices if output.tensor else None
     if indices is None:

@@ -14,7 +14,7 @@ from optrace.model.record import Tensor
 
 
 @dataclass(slots=True)
-class Output:
+class ObservedValue:
     """One value that a call gave: a leaf of its result, or an input as the call left it.
 
     A tensor or a number has a description and an array. Any other value has only its text.
@@ -44,12 +44,14 @@ class Output:
 
 
 @dataclass(slots=True)
-class Observation:
+class ObservedCall:
     """Everything that one call gave or changed."""
 
-    result: dict[str, Output]  # the leaves of the result, by paths such as `result[0]`
-    changed: dict[str, Output] = field(default_factory=dict)  # the inputs that the call wrote to, by name
-    stored: dict[str, Output] = field(default_factory=dict)  # tensors that the call put into its arguments, by path
+    result: dict[str, ObservedValue]  # the leaves of the result, by paths such as `result[0]`
+    changed: dict[str, ObservedValue] = field(default_factory=dict)  # the inputs that the call wrote to, by name
+    stored: dict[str, ObservedValue] = field(
+        default_factory=dict
+    )  # tensors that the call put into its arguments, by path
     overrun: str | None = None  # where the call wrote outside its tensors
     was_poisoned: bool = False  # Its output buffers began with a pattern that shows which elements were not written.
     lists_all_changes: bool = True  # It is false for a recording that kept too little to tell which inputs changed.
@@ -57,7 +59,7 @@ class Observation:
     def copied(self) -> Self:
         """Return the observation with copies of its arrays, which a later call cannot write to."""
 
-        def copy_each(outputs: dict[str, Output]) -> dict[str, Output]:
+        def copy_each(outputs: dict[str, ObservedValue]) -> dict[str, ObservedValue]:
             return {name: output.copied() for name, output in outputs.items()}
 
         return replace(

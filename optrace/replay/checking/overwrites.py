@@ -1,6 +1,6 @@
 """Telling the in-place updates that an op must make from the inputs that a function merely uses as its workspace.
 
-An `Observation` holds all that one call returned (`result`), wrote to its inputs (`changed`) or put into its arguments
+An `ObservedCall` holds all that one call returned (`result`), wrote to its inputs (`changed`) or put into its arguments
 (`stored`). A `Record` is the content of a case: its `tensors` are the inputs, and its `outcome` is what the recorded
 call did.
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from optrace.model.nodes import find_tagged
 from optrace.model.record import Record
-from optrace.replay.checking.observation import Observation
+from optrace.replay.checking.observation import ObservedCall
 from optrace.runtime.memory import storage_groups
 
 
@@ -26,14 +26,14 @@ def required_updates(record: Record) -> set[str]:
     return by_role | set(record.outcome.changed) | _returned_inputs(record)
 
 
-def without_clobbered_inputs(actual: Observation, clobbered: set[str]) -> Observation:
+def without_clobbered_inputs(actual: ObservedCall, clobbered: set[str]) -> ObservedCall:
     """Return the observation without the changes to inputs that the kernel is allowed to overwrite."""
     if not clobbered:
         return actual
     return replace(actual, changed={name: output for name, output in actual.changed.items() if name not in clobbered})
 
 
-def optional_changes(record: Record, reference: Observation) -> list[str]:
+def optional_changes(record: Record, reference: ObservedCall) -> list[str]:
     """Return the inputs that the reference changed, although nothing says that the op has to change them."""
     if not reference.changed:
         return []
@@ -55,7 +55,7 @@ def _returned_inputs(record: Record) -> set[str]:
     return {name for name in record.tensors if name in returned_names or name in viewed_names}
 
 
-def is_known_to_be_read_only(record: Record, name: str, reference: Observation) -> bool:
+def is_known_to_be_read_only(record: Record, name: str, reference: ObservedCall) -> bool:
     """Return whether the case shows that the op leaves this input alone, although the reference changed it."""
     if record.tensors[name].role == "in":
         return True

@@ -2,7 +2,7 @@
 
 Each statistic is the mean of a *feature*: a number between 0 and 1 that each element has, such as whether it is zero.
 The *trusted* result is the reference's or the recorded one, and a right kernel differs from it in those means only by
-chance. A *draw* is one call of the function. An `Observation` holds all that one call returned or changed.
+chance. A *draw* is one call of the function. An `ObservedCall` holds all that one call returned or changed.
 """
 
 import math
@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from optrace.model.elements import Array
-from optrace.replay.checking.observation import Observation
+from optrace.replay.checking.observation import ObservedCall
 from optrace.replay.checking.verdict import Verdict
 
 _DEVIATIONS = 6  # Chance goes beyond this many standard deviations about once in 500 million times.
@@ -20,7 +20,7 @@ _ELEMENTS_BY_CHANCE = 10  # A rare feature is not normally distributed, so this 
 _MORE_DRAWS = 64
 _MOST_ELEMENTS = 1 << 20  # A larger result is judged by an even sample of this many elements.
 
-Draw: TypeAlias = Callable[[], Observation]  # calls a function once more on the same inputs
+Draw: TypeAlias = Callable[[], ObservedCall]  # calls a function once more on the same inputs
 
 
 class _Feature(NamedTuple):
@@ -29,8 +29,8 @@ class _Feature(NamedTuple):
 
 
 def find_wrong_distribution(
-    actual: Observation,
-    trusted: Observation,
+    actual: ObservedCall,
+    trusted: ObservedCall,
     draw_kernel: Draw,
     draw_trusted: Draw | None,
     has_finite_inputs: bool,
@@ -66,7 +66,7 @@ def find_wrong_distribution(
     return None
 
 
-def _sampled_outputs(observation: Observation) -> list[tuple[str, Array | None]]:
+def _sampled_outputs(observation: ObservedCall) -> list[tuple[str, Array | None]]:
     """Return each output's values as real doubles, or None for an output that has none, or is only workspace.
 
     The outputs are what the call returned, or if that is nothing, the inputs that it changed.

@@ -1,6 +1,6 @@
 """Comparing where a kernel put its results with where the recorded call put them: their strides, and their aliasing.
 
-Each `Match` here is a name, the kernel's output of that name, and the recorded one. An output's `tensor` is its
+Each `OutputPair` here is a name, the kernel's output of that name, and the recorded one. An output's `tensor` is its
 description, if it is a tensor. A `Record` is the content of a case: its `tensors` are the inputs, and its `outcome` is
 what the recorded call did.
 """
@@ -8,10 +8,10 @@ what the recorded call did.
 from collections.abc import Container, Iterator
 
 from optrace.model.record import Record, Tensor
-from optrace.replay.checking.matching import Match
+from optrace.replay.checking.matching import OutputPair
 
 
-def find_new_aliases(matches: list[Match], record: Record, allowed_inputs: Container[str]) -> Iterator[str]:
+def find_new_aliases(matches: list[OutputPair], record: Record, allowed_inputs: Container[str]) -> Iterator[str]:
     """Describe each result that lies in the memory of an input, although the recorded result was a new tensor."""
     for name, actual, recorded in matches:
         aliased = actual.aliased_input  # the name of the input in whose memory the result lies
@@ -27,7 +27,7 @@ def _shares_memory_with_an_input(output: Tensor, record: Record) -> bool:
     return is_an_input or output.group in record.tensors  # `group` names the tensor whose storage it shares
 
 
-def find_other_strides(matches: list[Match]) -> Iterator[str]:
+def find_other_strides(matches: list[OutputPair]) -> Iterator[str]:
     """Describe each result whose elements lie in another order in memory than those of the recorded result."""
     for name, actual, recorded in matches:
         if actual.tensor is None or recorded.tensor is None or actual.tensor.framework != recorded.tensor.framework:

@@ -1,7 +1,7 @@
 """Tied indices: where an input has equal values, an op such as `topk` or `argmax` may rightly pick any of them.
 
-A `Match` pairs one output of the kernel (`actual`) with the output that is `expected`. An output's values are in its
-`array`. `CallInputs` has the descriptions of the call's input tensors, and their values before the call.
+An `OutputPair` pairs one output of the kernel (`actual`) with the output that is `expected`. An output's values are in
+its `array`. `CallInputs` has the descriptions of the call's input tensors, and their values before the call.
 """
 
 import re
@@ -11,13 +11,13 @@ from dataclasses import replace
 import numpy as np
 
 from optrace.model.elements import Array
-from optrace.replay.checking.matching import Match
+from optrace.replay.checking.matching import OutputPair
 from optrace.replay.checking.observation import CallInputs
 
 _SELECTS_BY_VALUE = re.compile(r"arg_?(max|min)|top_?k|sort", re.IGNORECASE)  # as part of an op's name
 
 
-def with_tied_indices_replaced(op: str, matches: list[Match], inputs: CallInputs) -> list[Match]:
+def with_tied_indices_replaced(op: str, matches: list[OutputPair], inputs: CallInputs) -> list[OutputPair]:
     """Return the matches with the expected indices in place of any that pick the same values from the same input."""
     expected_arrays = [match.expected.array for match in matches if match.expected.array is not None]
     resolved = []

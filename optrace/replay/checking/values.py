@@ -1,11 +1,11 @@
 """Comparing the values of paired outputs, and summing the comparisons up in one verdict.
 
-A `Match` pairs an output of the kernel with the expected one. *Criteria* are metrics with thresholds, such as
+An `OutputPair` pairs an output of the kernel with the expected one. *Criteria* are metrics with thresholds, such as
 `diff1=3e-3`. The *default criterion* needs none: it allows what rounding can explain. A *precise* result is the
 reference's from float64 inputs. A pass is *weak* if a kernel that computes nothing could have had it too.
 
-An `Output` is one value that a call gave: a tensor or a number has an `array`, and any other value has only `text`. The
-status `ran` means that the kernel returned, but its values were not compared.
+An `ObservedValue` is one value that a call gave: a tensor or a number has an `array`, and any other value has only
+`text`. The status `ran` means that the kernel returned, but its values were not compared.
 """
 
 from collections.abc import Callable
@@ -22,9 +22,9 @@ from optrace.metrics.second_look import largest_computed_size
 from optrace.model.criteria import Criteria
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
-from optrace.replay.checking.matching import Match
+from optrace.replay.checking.matching import OutputPair
 from optrace.replay.checking.named_rows import explain_positions
-from optrace.replay.checking.observation import CallInputs, Output
+from optrace.replay.checking.observation import CallInputs, ObservedValue
 from optrace.replay.checking.verdict import Verdict
 
 # Compares an actual array with an expected one. It also takes the criteria, an object that gives other versions of the
@@ -43,16 +43,16 @@ class JudgingRules:
     compute_dtype: str | None = None  # a lower precision in which either call was allowed to compute
     how_to_be_precise: str = ""  # what the user can do if a failure might be rounding, and no precise result shows it
     # If an op has several right answers, this turns the kernel's into the one that is nearest to the expected one.
-    choose_among_answers: Callable[[list[Match], CallInputs], list[Match]] | None = None
+    choose_among_answers: Callable[[list[OutputPair], CallInputs], list[OutputPair]] | None = None
 
-    def criteria_for(self, output: Output) -> Criteria:
+    def criteria_for(self, output: ObservedValue) -> Criteria:
         """Return the user's criteria, or else those that the case declares for this output, or else the case's."""
         output_criteria = output.declared.criteria if output.declared else None
         return self.user_criteria or output_criteria or self.case_criteria
 
 
 def judge_values(
-    matches: list[Match],
+    matches: list[OutputPair],
     rules: JudgingRules,
     number_dtype: str | None = None,
     context_of: Callable[[str], OutputContext] = lambda name: OutputContext(),
@@ -90,7 +90,7 @@ def worst_metrics(verdicts: list[Verdict]) -> dict[str, float]:
 
 
 def _judge_output(
-    match: Match, rules: JudgingRules, number_dtype: str | None, context: OutputContext
+    match: OutputPair, rules: JudgingRules, number_dtype: str | None, context: OutputContext
 ) -> Verdict | None:
     """Return the verdict on one output. There is none if both calls gave `None`, since that proves nothing."""
     name, actual, expected = match
@@ -122,7 +122,7 @@ def _judge_output(
     return verdict
 
 
-def _largest_expected_value(matches: list[Match]) -> float:
+def _largest_expected_value(matches: list[OutputPair]) -> float:
     """Return the largest magnitude among all expected floats, apart from NaN, Inf and the huge values of masks."""
     arrays = [match.expected.array for match in matches if match.expected.array is not None]
     float_arrays = [array for array in arrays if not array.dtype.names and dtype_of(array.dtype).inexact]

@@ -3,7 +3,7 @@
 A rank is one of the processes that run the case together. The kernel runs on each rank. The reference is one plain
 function: for each input it gets the list of all ranks' values, and it returns the list of their outputs.
 
-An `Observation` holds all that one call returned or changed. A `Node` is an argument as the case file has it, in JSON.
+An `ObservedCall` holds all that one call returned or changed. A `Node` is an argument as the case file has it, in JSON.
 A `Tensor` is a case's description of one tensor. If its values are not stored, its `distribution` says how to draw
 them.
 """
@@ -20,12 +20,12 @@ from msgspec.structs import replace
 
 from optrace.formats.golden import golden_folder, with_golden
 from optrace.formats.suite import default_range
-from optrace.metrics.default.nudges import Nudge
+from optrace.metrics.default.nudges import InputNudge
 from optrace.model.distributions import Constant
 from optrace.model.errors import Unsupported
 from optrace.model.record import Node, Tensor
 from optrace.replay.binding.implementation import Implementation
-from optrace.replay.checking.observation import Observation, Output
+from optrace.replay.checking.observation import ObservedCall, ObservedValue
 from optrace.replay.reference import FunctionReference
 from optrace.store.case import Case
 
@@ -89,15 +89,15 @@ def gather_ranks(rank_cases: Sequence[Case]) -> Case:
     return dataclasses.replace(first, record=record)
 
 
-def split_by_rank(observation: Observation, world_size: int) -> list[Observation]:
+def split_by_rank(observation: ObservedCall, world_size: int) -> list[ObservedCall]:
     """Return each rank's part of what the reference returned for all ranks."""
-    results: dict[int, dict[str, Output]] = defaultdict(dict)
+    results: dict[int, dict[str, ObservedValue]] = defaultdict(dict)
     for path, output in observation.result.items():
         if match := _PATH_IN_A_RANKS_RESULT.fullmatch(path):
             results[int(match["rank"])][f"result{match['rest']}"] = output
     if sorted(results) != list(range(world_size)):
         raise Unsupported(f"the reference must return a list with the outputs of each of the {world_size} ranks")
-    return [Observation(results[rank]) for rank in range(world_size)]
+    return [ObservedCall(results[rank]) for rank in range(world_size)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,13 +116,13 @@ class RankReference:
         """Whether the reference is a framework's own op, and not a function of the user's."""
         return self.of_all_ranks.is_builtin
 
-    def observe(self) -> Observation:
+    def observe(self) -> ObservedCall:
         """Run the reference, and return this rank's part of the answer."""
         return self._own_part(self.of_all_ranks.observe())
 
-    def observe_in_double(self, nudge: Nudge | None) -> Observation:
+    def observe_in_double(self, nudge: InputNudge | None) -> ObservedCall:
         """Return this rank's part of the answer in float64. A nudge changes the inputs slightly first."""
         return self._own_part(self.of_all_ranks.observe_in_double(nudge))
 
-    def _own_part(self, observation: Observation) -> Observation:
+    def _own_part(self, observation: ObservedCall) -> ObservedCall:
         return split_by_rank(observation, self.of_all_ranks.case.record.world_size)[self.rank]

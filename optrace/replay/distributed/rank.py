@@ -1,6 +1,6 @@
 """What runs inside the process of one rank of a collective case, which is a case that several ranks run together.
 
-A *rank* is one process of a group. The `Plan` holds the user's options. A *monitor* tells the parent process which
+A *rank* is one process of a group. A *monitor* tells the parent process which
 stage of the work has begun, so that the parent can enforce timeouts and explain a crash. The stage `PREPARING` is
 optrace's own work, before and after a call. An `Executor` imports the user's modules, and finds a case's kernel and
 reference in them.
@@ -22,8 +22,8 @@ from optrace.model.protocols import Collectives, Seat
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.distributed.collective import RankReference, cases_by_rank, gather_ranks
 from optrace.replay.executor import Executor
-from optrace.replay.monitor import Monitor, Stage
-from optrace.replay.plan import Plan
+from optrace.replay.monitor import ProcessStage, StageMonitor
+from optrace.replay.options import ReplayOptions
 from optrace.replay.reference import FunctionReference
 from optrace.replay.trial import Trial
 from optrace.replay.workers.output_relay import mark_new_case
@@ -33,21 +33,23 @@ from optrace.runtime import adapters
 from optrace.store.case import Case
 
 WRITE_STACK_SIGNAL = signal.SIGUSR2
-_KERNEL_STAGES = (Stage.RUNNING, Stage.COMPILING, Stage.BACKWARD)
+_KERNEL_STAGES = (ProcessStage.RUNNING, ProcessStage.COMPILING, ProcessStage.BACKWARD)
 
 
-def serve_rank(plan: Plan, seat: Seat, stack_file: Path, progress: SharedProgress, parent: Connection) -> NoReturn:
+def serve_rank(
+    options: ReplayOptions, seat: Seat, stack_file: Path, progress: SharedProgress, parent: Connection
+) -> NoReturn:
     """The main function of a rank's process. It answers each case with this rank's verdict.
 
     `seat` is the rank's place in its process group. On `WRITE_STACK_SIGNAL`, it writes its stack to `stack_file`.
     `progress` is shared memory, from which the parent reads the current stage and its deadline.
     """
     prepare_child_process()
-    os.environ.update(RANK=str(seat.rank), WORLD_SIZE=str(seat.world_size), LOCAL_RANK=str(plan.local_rank))
+    os.environ.update(RANK=str(seat.rank), WORLD_SIZE=str(seat.world_size), LOCAL_RANK=str(options.local_rank))
     stack_descriptor = os.open(stack_file, os.O_WRONLY | os.O_CREAT)
     faulthandler.register(WRITE_STACK_SIGNAL, stack_descriptor, all_threads=False)
-    monitor = _LockstepMonitor(ChildMonitor(progress, plan))
-    answer_requests(parent, _RankJudge(plan, seat, monitor).judge, monitor)
+    monitor = _LockstepMonitor(ChildMonitor(progress, options))
+    answer_requests(parent, _RankJudge(options, seat, monitor).judge, monitor)
 
 
 class _LockstepMonitor:
@@ -57,12 +59,12 @@ class _LockstepMonitor:
     case that caused it, and not in the next one.
     """
 
-    def __init__(self, inner: Monitor) -> None:
+    def __init__(self, inner: StageMonitor) -> None:
         self._inner = inner
-        self._stage = Stage.IDLE
+        self._stage = ProcessStage.IDLE
 
-    def enter(self, stage: Stage, time_limit: float | None = None) -> None:
-        has_kernel_returned = self._stage in _KERNEL_STAGES and stage is Stage.PREPARING
+    def enter(self, stage: ProcessStage, time_limit: float | None = None) -> None:
+        has_kernel_returned = self._stage in _KERNEL_STAGES and stage is ProcessStage.PREPARING
         if stage in _KERNEL_STAGES or has_kernel_returned:
             wait_for_other_ranks()
         self._stage = stage
@@ -78,24 +80,24 @@ class _LockstepMonitor:
 class _RankJudge:
     """Judges this rank's part of each case. It joins the process group on the first case."""
 
-    def __init__(self, plan: Plan, seat: Seat, monitor: Monitor) -> None:
-        self._plan = plan
+    def __init__(self, options: ReplayOptions, seat: Seat, monitor: StageMonitor) -> None:
+        self._options = options
         self._seat = seat
         self._monitor = monitor
         self._has_joined_group = False
 
     @cached_property
     def _executor(self) -> Executor:
-        return Executor(self._plan, self._monitor)
+        return Executor(self._options, self._monitor)
 
     def judge(self, case: Case) -> Verdict:
-        self._monitor.enter(Stage.PREPARING)
+        self._monitor.enter(ProcessStage.PREPARING)
         executor = self._executor  # The user's modules load first, since one of them may register the backend.
         mark_new_case()  # If the process dies, a report shows only what it printed after this.
-        plan = self._plan.for_record(case.record)  # This chooses the rank's own device.
+        options = self._options.for_record(case.record)  # This chooses the rank's own device.
         try:
-            self._join_group(plan.device or "cpu")
-            return self._trial(case, plan).verdict()
+            self._join_group(options.device or "cpu")
+            return self._trial(case, options).verdict()
         except (Unsupported, CaseError) as error:  # The case was declined, or cannot be read.
             return executor.verdict_on_unjudged(case, error)
         except ConnectionError as error:
@@ -104,20 +106,20 @@ class _RankJudge:
     def _join_group(self, device: str) -> None:
         _collectives().select(device)
         if not self._has_joined_group:
-            _collectives().join(self._seat, device, self._plan.backend)
+            _collectives().join(self._seat, device, self._options.backend)
             self._has_joined_group = True
 
-    def _trial(self, case: Case, plan: Plan) -> Trial:
+    def _trial(self, case: Case, options: ReplayOptions) -> Trial:
         """Return this rank's case together with its kernel and its reference, ready to be run and judged."""
-        rank_cases = cases_by_rank(case, plan.golden)
+        rank_cases = cases_by_rank(case, options.golden)
         own_case = _for_the_kernel(rank_cases[self._seat.rank])
         kernel = self._executor.find_kernel(own_case)
         reference = None
         if implementation := self._executor.find_reference(own_case):
             # The reference takes the inputs of all ranks at once. Only this rank's part of its answer is kept.
-            of_all_ranks = FunctionReference(implementation, gather_ranks(rank_cases), plan.device, self._monitor)
+            of_all_ranks = FunctionReference(implementation, gather_ranks(rank_cases), options.device, self._monitor)
             reference = RankReference(of_all_ranks, self._seat.rank)
-        return Trial(own_case, kernel, reference, plan, self._monitor)
+        return Trial(own_case, kernel, reference, options, self._monitor)
 
 
 def _for_the_kernel(case: Case) -> Case:

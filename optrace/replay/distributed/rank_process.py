@@ -1,7 +1,7 @@
 """The process of one rank of a distributed case, as its parent sees it.
 
-A *rank* is one of the processes that run the case together. A `Child` is a child process that answers requests, and a
-`Death` says how one ended.
+A *rank* is one of the processes that run the case together. A `ChildProcess` is a child process that answers requests,
+and a `WorkerDeath` says how one ended.
 """
 
 import re
@@ -13,10 +13,10 @@ from optrace.model.protocols import Seat
 from optrace.replay.calling import devices
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.distributed.rank import WRITE_STACK_SIGNAL, serve_rank, wait_for_other_ranks
-from optrace.replay.monitor import Stage
-from optrace.replay.plan import Plan
-from optrace.replay.workers.child import Child
-from optrace.replay.workers.death import Death
+from optrace.replay.monitor import ProcessStage
+from optrace.replay.options import ReplayOptions
+from optrace.replay.workers.child import ChildProcess
+from optrace.replay.workers.death import WorkerDeath
 from optrace.replay.workers.progress import POLL_SECONDS
 from optrace.runtime import adapters
 from optrace.store.case import Case
@@ -30,15 +30,17 @@ _STACK_FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+) in (?P<funct
 class RankProcess:
     """Starts the process of one rank.
 
-    `plan` has the user's options. `seat` has the rank's number, and says how it finds the other ranks. `folder` is for
-    the rank's temporary file.
+    `options` has the user's options. `seat` has the rank's number, and says how it finds the other ranks. `folder` is
+    for the rank's temporary file.
     """
 
-    def __init__(self, plan: Plan, seat: Seat, folder: Path) -> None:
+    def __init__(self, options: ReplayOptions, seat: Seat, folder: Path) -> None:
         self.rank = seat.rank
-        self._plan = plan
+        self._options = options
         self._stack_file = folder / f"stack{seat.rank}"
-        self.child = Child(partial(serve_rank, plan, seat, self._stack_file), traces_crashes=plan.traces_crashes)
+        self.child = ChildProcess(
+            partial(serve_rank, options, seat, self._stack_file), traces_crashes=options.traces_crashes
+        )
 
     def poll_verdict(self, case: Case) -> Verdict | None:
         """Return the rank's verdict on the case that it was sent, or None while it is still at work."""
@@ -48,9 +50,9 @@ class RankProcess:
             return answer
         # The rank has died or run out of time. `progress` is shared memory, in which it wrote what it was doing.
         _, stage = self.child.progress.read()
-        death = Death(case, exit_code, stage, self._plan.timeout, self.child.progress.read_device_fault())
-        if stage is Stage.IMPORTING:  # It was importing the user's modules, so no case can run.
-            raise death.import_error(self._plan)
+        death = WorkerDeath(case, exit_code, stage, self._options.timeout, self.child.progress.read_device_fault())
+        if stage is ProcessStage.IMPORTING:  # It was importing the user's modules, so no case can run.
+            raise death.import_error(self._options)
         verdict = death.verdict()
         if verdict.cause == "timeout":
             self._add_place_of_timeout(verdict)

@@ -4,7 +4,7 @@ A command that runs alone starts all the ranks. Under a launcher such as torchru
 the rank that has its own number.
 
 A collective case is one that several processes (ranks) run together. A `Seat` is one rank's place in a process group.
-The `Plan` holds the user's options. A `Launch` has this copy's `rank` and the number of copies (`size`), and lets the
+A `Launch` has this copy's `rank` and the number of copies (`size`), and lets the
 copies gather values and set flags for each other. Its `name` is None without a launcher.
 """
 
@@ -21,7 +21,7 @@ from optrace.replay.checking.verdict import Verdict
 from optrace.replay.distributed.launch import Launch
 from optrace.replay.distributed.merging import merge_rank_verdicts
 from optrace.replay.distributed.rank_process import RankProcess
-from optrace.replay.plan import Plan
+from optrace.replay.options import ReplayOptions
 from optrace.replay.workers.child import preload_for
 from optrace.replay.workers.progress import POLL_SECONDS
 from optrace.runtime import adapters
@@ -56,8 +56,8 @@ class RankSupervisor:
     Under a launcher, every copy of the command must give its supervisor the same cases, in the same order.
     """
 
-    def __init__(self, plan: Plan, launch: Launch) -> None:
-        self._plan = plan
+    def __init__(self, options: ReplayOptions, launch: Launch) -> None:
+        self._options = options
         self._launch = launch
         self._groups: dict[int, _RankGroup] = {}  # by world size, oldest first
         self._serial_numbers = count()  # They give unique names, which are the same in every copy of the command.
@@ -99,7 +99,7 @@ class RankSupervisor:
         group = self._groups[case.record.world_size] = _RankGroup()
         for seat in self._own_seats(case.record.world_size, group.folder):
             local_rank = seat.rank if seat.is_local else self._launch.local_rank
-            group.processes.append(RankProcess(replace(self._plan, local_rank=local_rank), seat, group.folder))
+            group.processes.append(RankProcess(replace(self._options, local_rank=local_rank), seat, group.folder))
 
     def _own_seats(self, world_size: int, folder: Path) -> list[Seat]:
         """Return the places in a new process group that this command has to fill.

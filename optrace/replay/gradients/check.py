@@ -2,9 +2,9 @@
 
 An *incoming* gradient is sent into the outputs of the kernel and of the reference. A `GradientRequest` says into which,
 and for which inputs the gradients are compared. An output has a *graph* if a gradient can be sent back from it.
-A `Plan` has the user's options. If its `grad` is set, the user *insists* on gradients: what is otherwise a note on
+If its `grad` is set, the user *insists* on gradients: what is otherwise a note on
 gradients that were not checked then keeps the kernel from passing.
-An `Observation` holds all that one call returned or changed. A `GradientObserver` runs both passes of the kernel. A
+An `ObservedCall` holds all that one call returned or changed. A `GradientObserver` runs both passes of the kernel. A
 `SmallChange` is a slight change of the inputs, or None.
 """
 
@@ -16,7 +16,7 @@ from typing import final
 from optrace.model.errors import Unsupported
 from optrace.replay.calling.exceptions import FunctionRaised
 from optrace.replay.calling.widening import can_widen, input_values
-from optrace.replay.checking.observation import CallInputs, Observation
+from optrace.replay.checking.observation import CallInputs, ObservedCall
 from optrace.replay.checking.overwrites import required_updates
 from optrace.replay.checking.values import ArrayJudge, JudgingRules
 from optrace.replay.checking.verdict import Verdict
@@ -28,7 +28,7 @@ from optrace.replay.gradients.passes import NoBackwardPass
 from optrace.replay.gradients.reference import GradientReference, SmallChange
 from optrace.replay.gradients.request import GradientRequest, make_request
 from optrace.replay.op_knowledge import declared_compute_dtype
-from optrace.replay.plan import Plan
+from optrace.replay.options import ReplayOptions
 from optrace.store.case import Case
 
 _MOST_OUTPUTS_TRIED_ALONE = 4
@@ -43,9 +43,9 @@ class GradientCheck:
 
     case: Case
     kernel: GradientObserver
-    forward: Observation
+    forward: ObservedCall
     reference: GradientReference | None
-    plan: Plan
+    options: ReplayOptions
     judge_arrays: ArrayJudge
     launch_dtypes: set[str]  # the lower precisions, such as TF32, that launched kernels were seen to use
     why_incomparable: str = ""  # If this is set, the kernel must give gradients, but their values are not compared.
@@ -57,7 +57,7 @@ class GradientCheck:
             return Verdict("pass")
         if self.case.record.world_size:
             return self._unchecked("the case is a collective, which several processes run together")
-        if self.reference is None and not self.plan.grad:
+        if self.reference is None and not self.options.grad:
             return self._unchecked(_NEEDS_A_REFERENCE)
         return self._judge(request)
 
@@ -131,7 +131,7 @@ class GradientCheck:
         self, request: GradientRequest, error: NoBackwardPass | FunctionRaised | Unsupported
     ) -> Verdict:
         """Return the verdict on a kernel that gave no gradients. It is at fault only if the reference gives some."""
-        if not self.plan.grad and not isinstance(error, FunctionRaised):
+        if not self.options.grad and not isinstance(error, FunctionRaised):
             return Verdict("pass", notes=[f"the kernel was judged as forward only, since {_reason_of(error)}"])
         if isinstance(error, Unsupported):
             raise error
@@ -147,7 +147,7 @@ class GradientCheck:
 
     def _verdict_on_refusal(self, request: GradientRequest, refusal: NoBackwardPass) -> Verdict:
         """Return the verdict if the reference gives no gradients. It may refuse them for only some of the inputs."""
-        accepted = self._inputs_accepted_alone(request) if self.plan.grad and len(request.inputs) > 1 else ()
+        accepted = self._inputs_accepted_alone(request) if self.options.grad and len(request.inputs) > 1 else ()
         if accepted in ((), request.inputs):
             return self._unchecked(f"the reference gives none: {refusal}")
         verdict = self._judge(replace(request, inputs=accepted))
@@ -169,7 +169,7 @@ class GradientCheck:
     def _unchecked(self, reason: str) -> Verdict:
         """Return the verdict if there are no gradients to compare with. A built-in op may rightly have none."""
         text = f"gradients were not checked, since {reason}"
-        if self.plan.grad and not (self.reference and self.reference.is_builtin):
+        if self.options.grad and not (self.reference and self.reference.is_builtin):
             # The status "ran" means that the kernel returned, but nothing showed whether its values are right.
             return Verdict("ran", text, cause="undecided")
         return Verdict("pass", notes=[text])
@@ -191,7 +191,7 @@ class GradientCheck:
         """Return the reference's gradients in float64, or None if that fails or would show nothing new."""
         # A `Jitter` moves the inputs to a nearby point. `can_widen` says whether any tensor is narrower than float64.
         shows_something = isinstance(change, Jitter) or can_widen(self.case.record)
-        if self.reference and self.plan.uses_double and shows_something:
+        if self.reference and self.options.uses_double and shows_something:
             with suppress(NoBackwardPass):
                 return self.reference.observe_in_double(request, change)
         return None
@@ -206,16 +206,16 @@ class GradientCheck:
     @property
     def _expects_double(self) -> bool:
         # `has_float64_reference` says that the user passed `--ref float64`.
-        return self.plan.has_float64_reference and self.reference is not None and self.reference.is_builtin
+        return self.options.has_float64_reference and self.reference is not None and self.reference.is_builtin
 
     def _rules(self) -> JudgingRules:
         record = self.case.record
         return JudgingRules(
-            user_criteria=self.plan.criteria or self.kernel.implementation.criteria,
+            user_criteria=self.options.criteria or self.kernel.implementation.criteria,
             case_criteria=record.criteria,
-            maps_errors=self.plan.maps_errors,
+            maps_errors=self.options.maps_errors,
             judge_arrays=self.judge_arrays,
-            compute_dtype=declared_compute_dtype(record, self.plan.device, self.launch_dtypes),
+            compute_dtype=declared_compute_dtype(record, self.options.device, self.launch_dtypes),
             how_to_be_precise=_LET_REFERENCE_TAKE_DOUBLE,
         )
 
@@ -248,7 +248,7 @@ class GradientCheck:
         for name in expected.outputs_with_graph:
             if name not in actual.outputs_with_graph:
                 text = f"{name} has no graph, and the reference's has"
-                if self.plan.grad:
+                if self.options.grad:
                     return Verdict("fail", f"{text}, so a gradient that is sent into it is lost", cause="structure")
                 verdict.notes.append(f"{text}, so no gradient was sent into it")
         for name in actual.outputs_with_graph:

@@ -2,9 +2,9 @@
 
 A `GradientRequest` says which inputs get a gradient. *Precise* gradients are the reference's from float64 inputs, which
 a *nudge* or a *jitter* may change slightly. *Probes* are larger nudges, which show values that cancel inside the op.
-A *kink* is a point with several valid gradients, as `relu` has at 0. An `Observation` holds one gradient here.
+A *kink* is a point with several valid gradients, as `relu` has at 0. An `ObservedCall` holds one gradient here.
 `JudgingRules` say how values are compared; their `compute_dtype` is a lower precision that the kernel may compute in.
-An `Output` is one value that a call gave, with its description (`tensor`) and its values (`array`).
+An `ObservedValue` is one value that a call gave, with its description (`tensor`) and its values (`array`).
 """
 
 from collections.abc import Callable, Iterable
@@ -14,12 +14,12 @@ from functools import cache, cached_property
 import numpy as np
 
 from optrace.metrics.arithmetic import Arithmetic
-from optrace.metrics.default.nudges import LARGE_NUDGES, SMALL_NUDGES, Nudge
+from optrace.metrics.default.nudges import LARGE_NUDGES, SMALL_NUDGES, InputNudge
 from optrace.model.dtypes import DTYPES, numpy_dtype
 from optrace.model.elements import Array
 from optrace.model.record import Tensor
 from optrace.replay.checking.judging import judge_call
-from optrace.replay.checking.observation import CallInputs, Observation, Output
+from optrace.replay.checking.observation import CallInputs, ObservedCall, ObservedValue
 from optrace.replay.checking.values import JudgingRules
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.gradients.bfloat16 import as_numbers
@@ -54,7 +54,7 @@ class GradientComparison:
         """Return a pass if all gradients agree. A failure describes the first wrong one, and names the others."""
         verdicts = {name: self._judge_input(name) for name in self.request.inputs}
         # Criteria are the user's thresholds for errors. With "exact", no difference is excused.
-        if "exact" not in self.rules.criteria_for(Output()):
+        if "exact" not in self.rules.criteria_for(ObservedValue()):
             verdicts |= {name: self._review_failure(name) for name in _names_of_failures(verdicts)}
         return _combine(verdicts)
 
@@ -79,14 +79,14 @@ class GradientComparison:
         # Where the reference has NaN or Inf, the derivative does not exist, or the reference cannot compute it.
         is_undefined = ~np.isfinite(self._numbers_in(self.expected, name))
 
-        def as_observation(observed: ObservedGradients) -> Observation:
+        def as_observation(observed: ObservedGradients) -> ObservedCall:
             gradient = _with_zeros_at(is_undefined | is_valid, self._gradient_in(observed, name))
-            return Observation({f"the gradient of {name}": gradient})
+            return ObservedCall({f"the gradient of {name}": gradient})
 
-        def as_evidence(observed: ObservedGradients | None) -> Observation | None:
+        def as_evidence(observed: ObservedGradients | None) -> ObservedCall | None:
             return None if observed is None else as_observation(observed)
 
-        def precise(nudge: Nudge | None) -> Observation | None:
+        def precise(nudge: InputNudge | None) -> ObservedCall | None:
             # Any nudge that is not in these two lists is a probe.
             is_allowed = with_probes or nudge in (None, *SMALL_NUDGES, *LARGE_NUDGES)
             return as_evidence(self._remembered_precise(nudge)) if is_allowed else None
@@ -121,12 +121,12 @@ class GradientComparison:
             return self.rules
         return replace(self.rules, compute_dtype=coarsest)
 
-    def _gradient_in(self, observed: ObservedGradients, name: str) -> Output:
+    def _gradient_in(self, observed: ObservedGradients, name: str) -> ObservedValue:
         """Return the gradient of an input. To give none is the same as to give zeros."""
         if name in observed.gradients:
             return observed.gradients[name]
         tensor = self.inputs.tensors[name]
-        return Output(Tensor(tensor.dtype, tensor.shape), np.zeros(tensor.shape, numpy_dtype(tensor.dtype)))
+        return ObservedValue(Tensor(tensor.dtype, tensor.shape), np.zeros(tensor.shape, numpy_dtype(tensor.dtype)))
 
     def _numbers_in(self, observed: ObservedGradients, name: str) -> Array:
         """Return the values of an input's gradient. If they cannot be read or do not fit the input, return NaN."""
@@ -207,7 +207,7 @@ def _flatten(arrays: Iterable[Array]) -> Array:
     return np.concatenate([array.astype(np.float64).ravel() for array in arrays])
 
 
-def _with_zeros_at(flags: Array, output: Output) -> Output:
+def _with_zeros_at(flags: Array, output: ObservedValue) -> ObservedValue:
     if output.array is None or output.array.shape != flags.shape or not flags.any():
         return output
     values = output.array.copy()

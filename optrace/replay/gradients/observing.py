@@ -1,9 +1,9 @@
 """Observing the gradients that one implementation gives, on newly built arguments.
 
 A `GradientRequest` says which inputs get a gradient, and into which outputs an *incoming* gradient is sent. An output
-has a *graph* if its framework can send a gradient back from it. An `Invocation` holds the arguments for one call.
-A `Monitor` is told each stage of the work, so that a crash can be traced to its cause.
-An `Output` is one value that a call gave, with its description (`tensor`) and its values (`array`).
+has a *graph* if its framework can send a gradient back from it. A `PreparedCall` holds the arguments for one call.
+A `StageMonitor` is told each stage of the work, so that a crash can be traced to its cause.
+An `ObservedValue` is one value that a call gave, with its description (`tensor`) and its values (`array`).
 A *live* tensor is the framework's own object, and not its description in the case.
 """
 
@@ -17,12 +17,12 @@ from optrace.replay.binding.implementation import Implementation
 from optrace.replay.calling.allocations import poisoned_allocations
 from optrace.replay.calling.devices import devices_of
 from optrace.replay.calling.exceptions import FunctionRaised
-from optrace.replay.calling.invocation import Invocation
 from optrace.replay.calling.pools.gradients import check_gradients_fit, find_stray_gradient, observe_gradient
-from optrace.replay.checking.observation import Output
+from optrace.replay.calling.prepared_call import PreparedCall
+from optrace.replay.checking.observation import ObservedValue
 from optrace.replay.gradients.passes import BothPasses, LiveTensors, NoBackwardPass
 from optrace.replay.gradients.request import GradientRequest
-from optrace.replay.monitor import Monitor, Stage
+from optrace.replay.monitor import ProcessStage, StageMonitor
 from optrace.store.case import Case
 
 
@@ -30,7 +30,7 @@ from optrace.store.case import Case
 class ObservedGradients:
     """All that one forward and backward pass gave."""
 
-    gradients: dict[str, Output] = field(default_factory=dict)  # by input; one that got no gradient is left out
+    gradients: dict[str, ObservedValue] = field(default_factory=dict)  # by input; one that got no gradient is left out
     outputs_with_graph: tuple[str, ...] = ()
     changed: tuple[str, ...] = ()  # the inputs and the incoming gradients that either pass wrote to
     overrun: str | None = None  # where either pass wrote outside those tensors
@@ -42,8 +42,8 @@ class GradientObserver:
 
     implementation: Implementation
     device: str | None
-    monitor: Monitor
-    stage: Stage  # what the monitor is told while the implementation runs
+    monitor: StageMonitor
+    stage: ProcessStage  # what the monitor is told while the implementation runs
     time_limit: float | None = None  # seconds for the two passes, in place of the usual timeout
     # This returns the function to run in place of the implementation's, given the frameworks of the arguments.
     compiled_for: Callable[[set[str]], Function] | None = None
@@ -54,32 +54,32 @@ class GradientObserver:
         Raises `FunctionRaised` if the backward pass raises, and `NoBackwardPass` if there is none.
         """
         check_gradients_fit(case, request.inputs)
-        is_reference = self.stage in (Stage.REFERENCE_BACKWARD, Stage.REFERENCE_IN_DOUBLE)
-        invocation = Invocation(case, self.implementation, self.device, self.monitor, is_reference)
-        function = self.compiled_for(invocation.frameworks) if self.compiled_for else self.implementation.function
+        is_reference = self.stage in (ProcessStage.REFERENCE_BACKWARD, ProcessStage.REFERENCE_IN_DOUBLE)
+        prepared_call = PreparedCall(case, self.implementation, self.device, self.monitor, is_reference)
+        function = self.compiled_for(prepared_call.frameworks) if self.compiled_for else self.implementation.function
         observed = ObservedGradients()
 
         def run_both_passes(*args: Any, **kwargs: Any) -> None:
             passes = BothPasses(
-                case.record, request, self.implementation, function, self.device, invocation.live, list(args), kwargs
+                case.record, request, self.implementation, function, self.device, prepared_call.live, list(args), kwargs
             )
             outputs = passes.forward()
             observed.outputs_with_graph = tuple(name for name in request.outputs if name in outputs)
-            gradients = _backward_into_nan_memory(passes, [invocation.tensors[name] for name in request.inputs])
+            gradients = _backward_into_nan_memory(passes, [prepared_call.tensors[name] for name in request.inputs])
             observed.gradients = {
-                name: observe_gradient(live, invocation.tensors[name]) for name, live in gradients.items()
+                name: observe_gradient(live, prepared_call.tensors[name]) for name, live in gradients.items()
             }
             # If the call touches only some rows of an input, a gradient in any other row counts as a stray write.
-            observed.overrun = find_stray_gradient(gradients, invocation.tensors, request.outputs.values())
+            observed.overrun = find_stray_gradient(gradients, prepared_call.tensors, request.outputs.values())
 
         self.monitor.enter(self.stage, self.time_limit)
         try:
-            observation = invocation.observe(run_both_passes)
+            observation = prepared_call.observe(run_both_passes)
         except FunctionRaised as error:
             _raise_if_not_differentiable(error, is_in_backward=bool(observed.outputs_with_graph))
             raise
         finally:
-            self.monitor.enter(Stage.PREPARING)
+            self.monitor.enter(ProcessStage.PREPARING)
         observed.changed = tuple(observation.changed)
         observed.overrun = observation.overrun or observed.overrun
         return observed

@@ -15,7 +15,7 @@ from optrace.model.protocols import Function
 from optrace.model.record import Record
 from optrace.replay.binding.arguments import bind_arguments
 from optrace.replay.binding.implementation import Implementation
-from optrace.replay.calling.invocation import await_if_async
+from optrace.replay.calling.prepared_call import await_if_async
 from optrace.replay.gradients.incoming import incoming_name
 from optrace.replay.gradients.request import GradientRequest
 from optrace.runtime import adapters

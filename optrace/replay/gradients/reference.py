@@ -1,14 +1,14 @@
 """A gradient reference: something that can be asked which gradients a case's inputs should get.
 
 A `GradientRequest` says which inputs get a gradient, and into which outputs one is sent. A *nudge* and a *jitter*
-each change the inputs slightly. A `Monitor` is told when the reference runs, so that a crash there is not blamed on the
-kernel.
+each change the inputs slightly. A `StageMonitor` is told when the reference runs, so that a crash there is not blamed
+on the kernel.
 """
 
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
-from optrace.metrics.default.nudges import Nudge
+from optrace.metrics.default.nudges import InputNudge
 from optrace.model.errors import Unsupported
 from optrace.replay.binding.implementation import Implementation
 from optrace.replay.calling.exceptions import FunctionRaised
@@ -18,10 +18,10 @@ from optrace.replay.gradients.jitter import Jitter, with_jitter
 from optrace.replay.gradients.observing import GradientObserver, ObservedGradients
 from optrace.replay.gradients.passes import NoBackwardPass
 from optrace.replay.gradients.request import GradientRequest
-from optrace.replay.monitor import Monitor, Stage
+from optrace.replay.monitor import ProcessStage, StageMonitor
 from optrace.store.case import Case
 
-SmallChange: TypeAlias = Nudge | Jitter | None
+SmallChange: TypeAlias = InputNudge | Jitter | None
 
 
 class GradientReference(Protocol):
@@ -45,26 +45,26 @@ class FunctionGradients:
     implementation: Implementation
     case: Case
     device: str | None
-    monitor: Monitor
+    monitor: StageMonitor
 
     @property
     def is_builtin(self) -> bool:
         return self.implementation.is_builtin
 
     def observe(self, request: GradientRequest) -> ObservedGradients:
-        return self._run(self._case_for(request), request, Stage.REFERENCE_BACKWARD)
+        return self._run(self._case_for(request), request, ProcessStage.REFERENCE_BACKWARD)
 
     def observe_in_double(self, request: GradientRequest, change: SmallChange) -> ObservedGradients:
         case = self._case_for(request)
         # `widen` returns the case in float64, and applies a nudge if it is given one.
         case = with_jitter(widen(case), change) if isinstance(change, Jitter) else widen(case, change)
-        return self._run(case, request, Stage.REFERENCE_IN_DOUBLE)
+        return self._run(case, request, ProcessStage.REFERENCE_IN_DOUBLE)
 
     def _case_for(self, request: GradientRequest) -> Case:
         # The gradients that are sent into the outputs become further inputs of the case.
         return with_incoming_gradients(self.case, request.outputs, is_contiguous=True)
 
-    def _run(self, case: Case, request: GradientRequest, stage: Stage) -> ObservedGradients:
+    def _run(self, case: Case, request: GradientRequest, stage: ProcessStage) -> ObservedGradients:
         # A built-in op runs on the CPU, because its version on the device may be the very kernel that is judged.
         device = "cpu" if self.is_builtin else self.device
         try:

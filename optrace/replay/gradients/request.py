@@ -1,9 +1,9 @@
 """Choosing what to differentiate in a case: which inputs get a gradient, and into which outputs one is sent.
 
-An `Observation` holds all that one call returned or changed. The *leaves* of a result are the values in it that are not
-containers, and each has a path such as `result[0]`. To *insist* on gradients is what `--grad` does.
-An output has a *graph* if a gradient can be sent back from it. A `Record` is the content of a case file, and a `Node`
-is one of its arguments as JSON.
+An `ObservedCall` holds all that one call returned or changed. The *leaves* of a result are the values in it that are
+not containers, and each has a path such as `result[0]`. To *insist* on gradients is what `--grad` does. An output has a
+*graph* if a gradient can be sent back from it. A `Record` is the content of a case file, and a `Node` is one of its
+arguments as JSON.
 """
 
 from collections.abc import Container, Iterator
@@ -15,8 +15,8 @@ from optrace.model.dtypes import DTYPES
 from optrace.model.nodes import children, find_tagged, tag_of
 from optrace.model.record import Node, Record, Tensor
 from optrace.replay.calling.observing import observe_recording
-from optrace.replay.checking.matching import Mismatch, match_results
-from optrace.replay.checking.observation import Observation, Output
+from optrace.replay.checking.matching import FormMismatch, match_results
+from optrace.replay.checking.observation import ObservedCall, ObservedValue
 from optrace.store.case import Case
 
 
@@ -68,7 +68,7 @@ def _can_have_gradient(tensor: Tensor) -> bool:
     return dtype.inexact and dtype.size > 1 and tensor.role != "scratch" and not tensor.unsupported
 
 
-def make_request(case: Case, inputs: tuple[str, ...], forward: Observation, clobbered: set[str]) -> GradientRequest:
+def make_request(case: Case, inputs: tuple[str, ...], forward: ObservedCall, clobbered: set[str]) -> GradientRequest:
     """Return the request for these inputs' gradients, given what the forward pass returned and changed.
 
     The `clobbered` inputs are those that the kernel may use as its workspace, so a change does not make them outputs.
@@ -95,18 +95,18 @@ def make_request(case: Case, inputs: tuple[str, ...], forward: Observation, clob
     return GradientRequest(inputs, outputs, tuple(forward.result), sent_to=tuple(outputs))
 
 
-def _is_float_tensor(output: Output) -> bool:
+def _is_float_tensor(output: ObservedValue) -> bool:
     return output.tensor is not None and not output.is_python_number and _can_have_gradient(output.tensor)
 
 
-def _recorded_without_graph(case: Case, forward: Observation) -> set[int]:
+def _recorded_without_graph(case: Case, forward: ObservedCall) -> set[int]:
     """Return the `id` of each result that had no graph in the recorded call, although another result had one.
 
     The program could send no gradient into such a result, so a kernel need not be ready for one.
     """
     if case.record.outcome is None or case.status != "ok":
         return set()
-    with suppress(Mismatch):
+    with suppress(FormMismatch):
         matches = match_results(forward, observe_recording(case, with_values=False))
         without_graph = [match for match in matches if not _had_graph(match.expected)]
         if len(without_graph) < len(matches):
@@ -114,5 +114,5 @@ def _recorded_without_graph(case: Case, forward: Observation) -> set[int]:
     return set()
 
 
-def _had_graph(recorded: Output) -> bool:
+def _had_graph(recorded: ObservedValue) -> bool:
     return recorded.tensor is not None and "requires_grad" in recorded.tensor.traits

@@ -1,14 +1,14 @@
 """Batches: small cases travel to a worker together, because the trip costs more than running one of them.
 
-A *job* is the function that a worker runs on each case. A `Death` stands in place of the result of a case whose worker
-died or hung.
+A *job* is the function that a worker runs on each case. A `WorkerDeath` stands in place of the result of a case whose
+worker died or hung.
 """
 
 import pickle
 from collections.abc import Iterable, Iterator
 from typing import Generic
 
-from optrace.replay.workers.death import Death
+from optrace.replay.workers.death import WorkerDeath
 from optrace.replay.workers.worker import Job, Result
 from optrace.store.case import Case
 
@@ -23,9 +23,9 @@ class Batch(Generic[Result]):
     def __init__(self, job: Job[Result], cases: list[Case]) -> None:
         self.job = job
         self.cases = cases
-        self.results: list[Result | Death] = []  # for the first cases, in their order
+        self.results: list[Result | WorkerDeath] = []  # for the first cases, in their order
         self.failed_starts = 0  # how many workers died before they began on it
-        self._deaths: dict[int, Death] = {}  # by position, for cases that come after those with results
+        self._deaths: dict[int, WorkerDeath] = {}  # by position, for cases that come after those with results
         self._whole_request = pickle.dumps((job, cases))  # This is done now, while the workers are busy.
 
     @property
@@ -49,7 +49,7 @@ class Batch(Generic[Result]):
         while len(self.results) in self._deaths:
             self.results.append(self._deaths.pop(len(self.results)))
 
-    def add_death(self, position: int, death: Death) -> None:
+    def add_death(self, position: int, death: WorkerDeath) -> None:
         """Note that `next_cases[position]` killed its worker. The results before it were lost, so those run again."""
         self._deaths[len(self.results) + position] = death
         self.add_results([])

@@ -29,7 +29,7 @@ StartMethod: TypeAlias = Literal["forkserver", "fork"]
 _SECONDS_TO_WRITE_STACK = 1.0
 
 
-class Child:
+class ChildProcess:
     """Starts a process that runs `serve(progress, connection)`, and exchanges requests and answers with it.
 
     `progress` is shared memory in which the child writes what it is doing, and its deadline for that. With

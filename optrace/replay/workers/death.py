@@ -5,26 +5,26 @@ from dataclasses import dataclass
 
 from optrace.model.errors import UsageError
 from optrace.replay.checking.verdict import CrashTrace, Verdict
-from optrace.replay.monitor import Stage
-from optrace.replay.plan import Plan
+from optrace.replay.monitor import ProcessStage
+from optrace.replay.options import ReplayOptions
 from optrace.replay.trial import ON_GUESSED_INTEGERS
 from optrace.store.case import Case
 
 
 @dataclass(frozen=True)
-class Death:
+class WorkerDeath:
     """The end of a process, in place of the result for `case`."""
 
     case: Case
     exit_code: int | None  # For a signal, this is its number, negated. It is None if the process ran out of time.
-    stage: Stage  # what the process was doing, such as running the kernel or the reference
+    stage: ProcessStage  # what the process was doing, such as running the kernel or the reference
     timeout: float  # the seconds that a call was allowed
     device_fault: str = ""  # the error that left a device unusable, if the process ended itself because of one
     trace: CrashTrace | None = None  # its stack and its last output, if they were kept
 
     @property
     def is_in_reference(self) -> bool:
-        return self.stage in (Stage.REFERENCE, Stage.REFERENCE_BACKWARD, Stage.REFERENCE_IN_DOUBLE)
+        return self.stage in (ProcessStage.REFERENCE, ProcessStage.REFERENCE_BACKWARD, ProcessStage.REFERENCE_IN_DOUBLE)
 
     def describe(self) -> str:
         """Say what the function did, in words that follow "the kernel" or "the reference"."""
@@ -40,24 +40,24 @@ class Death:
         """Return the verdict on the case: `crash`, or `skipped` if the reference was running."""
         if self.is_in_reference:
             verdict = Verdict("skipped", f"the reference {self.describe()}", cause="reference")
-        elif self.stage is Stage.RUNNING_ON_GUESSES:  # Its integer inputs were generated, and may be invalid.
+        elif self.stage is ProcessStage.RUNNING_ON_GUESSES:  # Its integer inputs were generated, and may be invalid.
             verdict = Verdict("crash", f"{self.describe()} {ON_GUESSED_INTEGERS}", cause="guessed inputs")
         else:
-            where = " in the backward pass" if self.stage is Stage.BACKWARD else ""
+            where = " in the backward pass" if self.stage is ProcessStage.BACKWARD else ""
             verdict = Verdict("crash", self.describe() + where, cause="timeout" if self.exit_code is None else "signal")
         verdict.origin = f"exit code {self.exit_code}"  # Deaths of the same kind get the same `origin` text.
         verdict.crash_trace = self.trace
         return verdict.for_case(self.case)
 
-    def import_error(self, plan: Plan) -> UsageError:
+    def import_error(self, options: ReplayOptions) -> UsageError:
         """Return the error for a death while the user's modules were imported. No case can run after that.
 
-        `plan` has the user's options, among them the modules that were given as `--impl` and `--ref`.
+        `options` has the user's options, among them the modules that were given as `--impl` and `--ref`.
         """
-        modules = " or ".join(dict.fromkeys((*plan.impl, *plan.reference_modules)))
+        modules = " or ".join(dict.fromkeys((*options.impl, *options.reference_modules)))
         if self.exit_code is None:
             # This is how long an import may go without making progress.
-            seconds = plan.seconds_to_import
+            seconds = options.seconds_to_import
             return UsageError(
                 f"cannot import {modules}: it stood still for {seconds:g} s; if it needs more, raise --timeout"
             )

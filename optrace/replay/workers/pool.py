@@ -1,7 +1,7 @@
 """A pool of worker processes that runs any job on cases. A crash or a hang costs only the case that caused it.
 
-A `Child` is one worker process. It writes what it is doing (its *stage*), and its deadline, to `progress`, which is
-shared memory. A `Death` says how a worker ended, and stands in place of the result for its case.
+A `ChildProcess` is one worker process. It writes what it is doing (its *stage*), and its deadline, to `progress`, which
+is shared memory. A `WorkerDeath` says how a worker ended, and stands in place of the result for its case.
 """
 
 from collections import deque
@@ -11,11 +11,11 @@ from multiprocessing.connection import wait
 from typing import Any, Self
 
 from optrace.model.errors import OptraceError, UsageError
-from optrace.replay.monitor import Stage
-from optrace.replay.plan import Plan
+from optrace.replay.monitor import ProcessStage
+from optrace.replay.options import ReplayOptions
 from optrace.replay.workers.batch import Batch, split_into_batches
-from optrace.replay.workers.child import Child, StartMethod, preload_for
-from optrace.replay.workers.death import Death
+from optrace.replay.workers.child import ChildProcess, StartMethod, preload_for
+from optrace.replay.workers.death import WorkerDeath
 from optrace.replay.workers.progress import POLL_SECONDS
 from optrace.replay.workers.worker import BatchAnswer, Job, Result, serve_jobs
 from optrace.store.case import Case
@@ -24,26 +24,30 @@ _MOST_FAILED_STARTS = 3
 _SECONDS_TO_EXIT = 1.0
 
 
-class Pool:
+class WorkerPool:
     """Up to `size` workers. Each starts when it is first needed, and lasts until the pool is closed.
 
-    `plan` has the user's options. A job is a function `job(executor, case)`, whose executor has imported the user's
+    `options` has the user's options. A job is a function `job(executor, case)`, whose executor has imported the user's
     modules and can run cases. A *batch* is several cases that are sent to a worker together. A worker that dies between
-    two batches is simply replaced, unless `reports_idle_deaths` is set: then its `Death` is the result of the next
-    case.
+    two batches is simply replaced, unless `reports_idle_deaths` is set: then its `WorkerDeath` is the result of the
+    next case.
     """
 
     def __init__(
-        self, plan: Plan, size: int = 1, start_method: StartMethod = "forkserver", reports_idle_deaths: bool = False
+        self,
+        options: ReplayOptions,
+        size: int = 1,
+        start_method: StartMethod = "forkserver",
+        reports_idle_deaths: bool = False,
     ) -> None:
-        self._plan = plan
+        self._options = options
         self._size = size
         self._start_method = start_method
         self._reports_idle_deaths = reports_idle_deaths
         self._import_error: UsageError | None = None
-        self._retiring: set[Child] = set()  # busy workers that are to be closed when they answer
-        self._idle: list[Child] = []
-        self._busy: dict[Child, Batch[Any]] = {}
+        self._retiring: set[ChildProcess] = set()  # busy workers that are to be closed when they answer
+        self._idle: list[ChildProcess] = []
+        self._busy: dict[ChildProcess, Batch[Any]] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -64,12 +68,12 @@ class Pool:
             self._idle.pop().close()
         self._retiring.update(self._busy)
 
-    def run(self, job: Job[Result], case: Case) -> Result | Death:
+    def run(self, job: Job[Result], case: Case) -> Result | WorkerDeath:
         """Return the job's result for one case, or how the worker died."""
         (result,) = self.run_all(job, [case], 1)
         return result
 
-    def run_all(self, job: Job[Result], cases: Iterable[Case], case_count: int) -> Iterator[Result | Death]:
+    def run_all(self, job: Job[Result], cases: Iterable[Case], case_count: int) -> Iterator[Result | WorkerDeath]:
         """Yield what `run` would for each case, in order. `case_count` may be an estimate.
 
         The next cases are read from `cases` while the workers run the earlier ones.
@@ -92,13 +96,13 @@ class Pool:
         self._busy[worker] = batch
         worker.send_pickled(batch.pickled_request())
 
-    def _start_worker(self, batch: Batch[Any]) -> Child:
+    def _start_worker(self, batch: Batch[Any]) -> ChildProcess:
         if self._import_error:  # Another worker would only hang or crash in the same way.
             raise self._import_error
         job_function = batch.job.func if isinstance(batch.job, partial) else batch.job
         # Workers are forked from a server. Have it import these modules once, for all of them.
         preload_for(batch.cases, [__name__, job_function.__module__])
-        return Child(partial(serve_jobs, self._plan), self._start_method, self._plan.traces_crashes)
+        return ChildProcess(partial(serve_jobs, self._options), self._start_method, self._options.traces_crashes)
 
     def _wait_for_a_worker(self) -> None:
         """Wait a moment for workers that answer, die or run out of time. Then send out their unfinished cases."""
@@ -116,14 +120,14 @@ class Pool:
             if not batch.is_finished:
                 self._dispatch(batch)
 
-    def _release(self, worker: Child, is_reusable: bool) -> None:
+    def _release(self, worker: ChildProcess, is_reusable: bool) -> None:
         if is_reusable:
             self._idle.append(worker)
         else:
             self._retiring.discard(worker)
             worker.close()
 
-    def _collect(self, worker: Child, batch: Batch[Any], is_ready: bool) -> bool:
+    def _collect(self, worker: ChildProcess, batch: Batch[Any], is_ready: bool) -> bool:
         """Add the worker's results, or its death, to the batch. Return whether the worker can take more work."""
         answer: BatchAnswer | None = worker.receive()
         if answer is not None:
@@ -131,16 +135,16 @@ class Pool:
             return answer.is_process_trusted  # This is false if a kernel may have damaged the process.
         exit_code = worker.wait_for_exit() if is_ready else None
         position, stage = worker.progress.read()  # the position of the case that it was at, among those sent
-        if stage is Stage.IDLE:
+        if stage is ProcessStage.IDLE:
             position = 0  # It died before it began on this batch.
         device_fault = worker.progress.read_device_fault()
         trace = worker.end_with_trace()
-        death = Death(batch.next_cases[position], exit_code, stage, self._plan.timeout, device_fault, trace)
-        if stage is Stage.IMPORTING:
+        death = WorkerDeath(batch.next_cases[position], exit_code, stage, self._options.timeout, device_fault, trace)
+        if stage is ProcessStage.IMPORTING:
             # It died while importing the user's modules, so no case can run.
-            self._import_error = death.import_error(self._plan)
+            self._import_error = death.import_error(self._options)
             raise self._import_error
-        if stage is not Stage.IDLE or (self._reports_idle_deaths and worker.has_answered):
+        if stage is not ProcessStage.IDLE or (self._reports_idle_deaths and worker.has_answered):
             batch.add_death(position, death)
             return False
         batch.failed_starts += 1

@@ -12,13 +12,13 @@ from ctypes import c_char
 from multiprocessing.sharedctypes import RawArray
 from time import monotonic
 
-from optrace.replay.monitor import Stage
-from optrace.replay.plan import Plan
+from optrace.replay.monitor import ProcessStage
+from optrace.replay.options import ReplayOptions
 
 POLL_SECONDS = 0.05  # how often a waiting parent looks at the deadline
 _EXTRA_SECONDS = 900  # for compiling, and for optrace's own work on a large case
 _LONGEST_FAULT_MESSAGE = 300  # bytes
-_STAGE_COUNT = len(Stage)
+_STAGE_COUNT = len(ProcessStage)
 
 
 class SharedProgress:
@@ -29,13 +29,13 @@ class SharedProgress:
         self._cells = RawArray("d", [0, math.inf])
         self._fault_message = RawArray(c_char, _LONGEST_FAULT_MESSAGE)
 
-    def write(self, position: int, stage: Stage, deadline: float) -> None:
+    def write(self, position: int, stage: ProcessStage, deadline: float) -> None:
         self._cells[1] = deadline
         self._cells[0] = position * _STAGE_COUNT + stage
 
-    def read(self) -> tuple[int, Stage]:
+    def read(self) -> tuple[int, ProcessStage]:
         position, stage = divmod(int(self._cells[0]), _STAGE_COUNT)
-        return position, Stage(stage)
+        return position, ProcessStage(stage)
 
     def write_device_fault(self, message: str) -> None:
         self._fault_message.value = message.encode(errors="replace")[:_LONGEST_FAULT_MESSAGE]
@@ -54,21 +54,21 @@ class SharedProgress:
 class ChildMonitor:
     """Writes each stage that a child process begins to `progress`, with a deadline from the user's timeouts.
 
-    `plan` has the user's options.
+    `options` has the user's options.
     """
 
-    def __init__(self, progress: SharedProgress, plan: Plan) -> None:
+    def __init__(self, progress: SharedProgress, options: ReplayOptions) -> None:
         self.position = 0  # of the current case in the batch
         self.is_process_trusted = True  # It is false once a kernel may have damaged this process.
         self._progress = progress
-        self._seconds = dict.fromkeys(Stage, plan.timeout) | {
-            Stage.IDLE: math.inf,
-            Stage.IMPORTING: plan.seconds_to_import,
-            Stage.PREPARING: plan.timeout + _EXTRA_SECONDS,  # optrace's own work, before and after a call
-            Stage.COMPILING: plan.timeout + _EXTRA_SECONDS,
+        self._seconds = dict.fromkeys(ProcessStage, options.timeout) | {
+            ProcessStage.IDLE: math.inf,
+            ProcessStage.IMPORTING: options.seconds_to_import,
+            ProcessStage.PREPARING: options.timeout + _EXTRA_SECONDS,  # optrace's own work, before and after a call
+            ProcessStage.COMPILING: options.timeout + _EXTRA_SECONDS,
         }
 
-    def enter(self, stage: Stage, time_limit: float | None = None) -> None:
+    def enter(self, stage: ProcessStage, time_limit: float | None = None) -> None:
         self._progress.write(self.position, stage, monotonic() + (time_limit or self._seconds[stage]))
 
     def distrust_process(self) -> None:

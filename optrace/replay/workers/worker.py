@@ -1,6 +1,6 @@
 """What runs inside a worker process: it takes a job and a batch of cases, and answers with the job's results.
 
-A *job* is the function to run on each case. The `Plan` holds the user's options. The *monitor* tells the parent process
+A *job* is the function to run on each case. The *monitor* tells the parent process
 which stage of the work has begun, so that the parent can enforce timeouts and explain a crash.
 """
 
@@ -20,8 +20,8 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 from optrace.model.errors import OptraceError
 from optrace.replay.executor import Executor
-from optrace.replay.monitor import Monitor, Stage
-from optrace.replay.plan import Plan
+from optrace.replay.monitor import ProcessStage, StageMonitor
+from optrace.replay.options import ReplayOptions
 from optrace.replay.workers.output_relay import mark_new_case
 from optrace.replay.workers.progress import ChildMonitor, SharedProgress
 from optrace.runtime import adapters, stack
@@ -43,14 +43,14 @@ class BatchAnswer(NamedTuple):
 
 
 class _Worker:
-    def __init__(self, plan: Plan, progress: SharedProgress) -> None:
-        self._plan = plan
-        self.monitor = ChildMonitor(progress, plan)
+    def __init__(self, options: ReplayOptions, progress: SharedProgress) -> None:
+        self._options = options
+        self.monitor = ChildMonitor(progress, options)
 
     @cached_property
     def _executor(self) -> Executor:
         """The executor, made on the first case so that an error in importing the user's modules becomes an answer."""
-        return Executor(self._plan, self.monitor)
+        return Executor(self._options, self.monitor)
 
     def answer(self, request: tuple[Job[Any], list[Case]]) -> BatchAnswer:
         job, cases = request
@@ -59,7 +59,7 @@ class _Worker:
         results = []
         for position, case in enumerate(cases):
             self.monitor.position = position
-            self.monitor.enter(Stage.PREPARING)
+            self.monitor.enter(ProcessStage.PREPARING)
             executor = self._executor
             mark_new_case()  # If the process dies, a report shows only what it printed after this.
             threads_before = threading.enumerate()
@@ -79,10 +79,10 @@ def _wait_for_new_threads(threads_before: list[threading.Thread]) -> None:
                 thread.join(max(0, deadline - time.monotonic()))
 
 
-def serve_jobs(plan: Plan, progress: SharedProgress, parent: Connection) -> NoReturn:
+def serve_jobs(options: ReplayOptions, progress: SharedProgress, parent: Connection) -> NoReturn:
     """The main function of a worker process. `progress` is the shared memory to which its monitor writes."""
     prepare_child_process()
-    worker = _Worker(plan, progress)
+    worker = _Worker(options, progress)
     answer_requests(parent, worker.answer, worker.monitor)
 
 
@@ -98,7 +98,7 @@ def prepare_child_process() -> None:
         sys.stdout.reconfigure(line_buffering=True)  # A process that is killed never flushes its buffer.
 
 
-def answer_requests(parent: Connection, answer: Callable[[Any], object], monitor: Monitor) -> NoReturn:
+def answer_requests(parent: Connection, answer: Callable[[Any], object], monitor: StageMonitor) -> NoReturn:
     """Answer the parent until it sends None or hangs up. An error that is meant for the user is sent as an answer."""
     while True:
         try:
@@ -111,5 +111,7 @@ def answer_requests(parent: Connection, answer: Callable[[Any], object], monitor
             reply = pickle.dumps(answer(request))
         except OptraceError as error:
             reply = pickle.dumps(error)
-        monitor.enter(Stage.IDLE)  # Not earlier, because a corrupted heap often shows only while the answer is pickled.
+        monitor.enter(
+            ProcessStage.IDLE
+        )  # Not earlier, because a corrupted heap often shows only while the answer is pickled.
         parent.send_bytes(reply)

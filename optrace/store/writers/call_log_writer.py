@@ -5,9 +5,9 @@ cannot, it keeps its start and its latest calls, and its header counts those in 
 
 The window is the part of the file after the header, which is padded with spaces and then filled with lines. The marker
 is an empty file beside the log, whose name counts the missing calls if the header cannot be written. Disk space is
-paid for from an account, and a `Need` says how important a write is.
+paid for from an account, and a `WritePriority` says how important a write is.
 
-An `OwnFile` is a file that is opened again if the recorded program has closed or reused its descriptor.
+A `ReopeningFile` is a file that is opened again if the recorded program has closed or reused its descriptor.
 """
 
 import os
@@ -21,7 +21,7 @@ from optrace.store.budget import (
     BLOCK_BYTES,
     DiskAccount,
     DiskLimitReached,
-    Need,
+    WritePriority,
     file_cost,
     whole_blocks,
 )
@@ -33,7 +33,7 @@ from optrace.store.log.recorded_scope import ROOM_FOR_SCOPE, RecordedScope
 from optrace.store.writers.check_schedule import CheckSchedule
 from optrace.store.writers.log_window import LogWindow
 from optrace.store.writers.missing_counts import ROOM_FOR_COUNTS, MissingCounts
-from optrace.store.writers.own_file import OwnFile
+from optrace.store.writers.reopening_file import ReopeningFile
 
 _LARGEST_GROWTH = 64 << 10  # bytes that are added to the file at once
 _MAX_PENDING_LINES = 1000
@@ -71,7 +71,7 @@ class CallLogWriter:
         self._missing = MissingCounts()
         self._is_header_stale = False
         self._pending_lines: list[CallEnd] = []  # lines that could not be written yet
-        self._window.place(OwnFile(f"{self._folder}/{self._name}"), 0, 0)
+        self._window.place(ReopeningFile(f"{self._folder}/{self._name}"), 0, 0)
 
     def replace_if_lost(self) -> bool:
         """Begin a new log if this one was deleted or cut short. Return whether all cases were deleted with it."""
@@ -175,7 +175,7 @@ class CallLogWriter:
     def _create_marker(self) -> None:
         if self._marker is None:
             marker = LogMarker(self._name, tag_run(self._process.run), self._process.rank, 0)
-            if not self._account.spend(file_cost(marker.name, 0) + file_cost(self._name, 0), Need.CRASH):
+            if not self._account.spend(file_cost(marker.name, 0) + file_cost(self._name, 0), WritePriority.CRASH):
                 raise DiskLimitReached
             os.close(create_and_keep_open(marker.path(self._folder), b""))
             self._marker = marker
@@ -183,11 +183,11 @@ class CallLogWriter:
     def _create_file(self) -> None:
         # The padding lets the header be rewritten in place with counts of missing calls.
         text = encode_json(self._header) + b" " * (ROOM_FOR_COUNTS + ROOM_FOR_SCOPE)
-        if not self._pay_for(len(text) + 1, Need.CRASH):
+        if not self._pay_for(len(text) + 1, WritePriority.CRASH):
             raise DiskLimitReached
         path = self._window.file.path
         os.close(create_and_keep_open(path, text + b"\n"))
-        self._window.place(OwnFile(path), len(text), len(text))
+        self._window.place(ReopeningFile(path), len(text), len(text))
         self._header_bytes = len(text)
 
     def _make_room(self, size: int) -> None:
@@ -198,7 +198,7 @@ class CallLogWriter:
         window = self._window
         try:
             # Near the limit `HISTORY` is refused first, which leaves a reserve for `CRASH`.
-            self._grow(size, Need.HISTORY)
+            self._grow(size, WritePriority.HISTORY)
             return
         except OSError as error:
             reason = error.strerror or type(error).__name__
@@ -208,15 +208,15 @@ class CallLogWriter:
                 window.kept_until += (window.position - self._header_bytes) // 2
             window.drop_older_calls(reason, self._count_dropped)
         if size > window.free_bytes:
-            self._grow(size, Need.CRASH)
+            self._grow(size, WritePriority.CRASH)
 
     def _is_cut_short(self) -> bool:
         return self._header_bytes > 0 and self._window.file.size() <= self._window.end
 
-    def _grow(self, size: int, need: Need) -> None:
+    def _grow(self, size: int, need: WritePriority) -> None:
         """Make the file long enough for `size` more bytes, and longer if it grows quickly. Raises `OSError` if not."""
         least_size = whole_blocks(self._window.position + size + 1)
-        sizes = [least_size + self._growth - BLOCK_BYTES, least_size] if need < Need.CRASH else [least_size]
+        sizes = [least_size + self._growth - BLOCK_BYTES, least_size] if need < WritePriority.CRASH else [least_size]
         for file_size in sizes:
             if self._pay_for(file_size, need):
                 self._window.resize_file(file_size)
@@ -224,7 +224,7 @@ class CallLogWriter:
                 return
         raise DiskLimitReached
 
-    def _pay_for(self, file_size: int, need: Need) -> bool:
+    def _pay_for(self, file_size: int, need: WritePriority) -> bool:
         """Charge for the blocks that a file of this size adds, and return whether they are within the limit."""
         added_bytes = whole_blocks(file_size) - self._paid_bytes
         if added_bytes > 0:

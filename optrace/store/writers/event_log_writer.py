@@ -4,10 +4,10 @@ An event log is the file of JSON lines named by `GEN_CASE_LOG`. Other processes 
 in it can move. Past the limit, a process appends a window: a block of spaces, which it overwrites again and again with
 its latest calls. Its first line, the start event, counts the calls that are missing.
 
-Disk space is paid for from an account, and a `Need` says how important a write is. Near the limit `HISTORY` is
+Disk space is paid for from an account, and a `WritePriority` says how important a write is. Near the limit `HISTORY` is
 refused first, which leaves a reserve for `CRASH`.
 
-An `OwnFile` is a file that is opened again if the recorded program has closed or reused its descriptor.
+A `ReopeningFile` is a file that is opened again if the recorded program has closed or reused its descriptor.
 """
 
 import os
@@ -17,7 +17,14 @@ from contextlib import suppress
 from os import SEEK_CUR, SEEK_SET, lseek, pwrite
 from time import time_ns
 
-from optrace.store.budget import BLOCK_BYTES, PAST_DISK_LIMIT, DiskAccount, DiskLimitReached, Need, whole_blocks
+from optrace.store.budget import (
+    BLOCK_BYTES,
+    PAST_DISK_LIMIT,
+    DiskAccount,
+    DiskLimitReached,
+    WritePriority,
+    whole_blocks,
+)
 from optrace.store.case_file import encode_json
 from optrace.store.log.entries import MissingCalls, ProcessInfo
 from optrace.store.log.events import CallEvent, StartEvent
@@ -25,7 +32,7 @@ from optrace.store.log.recorded_scope import ROOM_FOR_SCOPE, RecordedScope
 from optrace.store.writers.check_schedule import CheckSchedule
 from optrace.store.writers.log_window import LogWindow, encode_json_into
 from optrace.store.writers.missing_counts import ROOM_FOR_COUNTS, MissingCounts
-from optrace.store.writers.own_file import OwnFile, new_mark
+from optrace.store.writers.reopening_file import ReopeningFile, new_mark
 
 _LARGEST_WINDOW = 256 << 10
 _WINDOW_TITLE = b'{"event":"latest","pid":%d}'
@@ -62,7 +69,7 @@ class EventLogWriter:
         self._known_size = 0  # The file is at least this long, unless it was cut short.
         self._paid_bytes = 0  # paid for, and not yet written
         self._is_last_line_partial = False
-        self._window.place(OwnFile(self._path), 0, 0)
+        self._window.place(ReopeningFile(self._path), 0, 0)
 
     def write(self, event: CallEvent) -> None:
         """Write an event as a line of JSON.
@@ -85,7 +92,7 @@ class EventLogWriter:
             size = len(line)
             if self._window.end:  # it is 0 until the process has a window
                 self._window.append(event)
-            elif size > self._paid_bytes and not self._pay_for(size, Need.HISTORY):
+            elif size > self._paid_bytes and not self._pay_for(size, WritePriority.HISTORY):
                 self._add_window(size)
                 self._window.append(event)
             elif _DOES_PWRITE_APPEND and self._is_regular and not self._is_last_line_partial:
@@ -174,7 +181,7 @@ class EventLogWriter:
         text = encode_json(self._start_event)
         if self._is_regular:
             text += b" " * (ROOM_FOR_COUNTS + ROOM_FOR_SCOPE)
-        if not self._pay_for(len(text) + 1, Need.CRASH):
+        if not self._pay_for(len(text) + 1, WritePriority.CRASH):
             raise DiskLimitReached
         self._append(text + b"\n")
         end = self._position_of_newline() if self._is_regular else len(text)
@@ -192,7 +199,7 @@ class EventLogWriter:
                 self._window.file.write_at(text, self._start_line.start)
             self._is_start_stale = False
 
-    def _pay_for(self, size: int, need: Need) -> bool:
+    def _pay_for(self, size: int, need: WritePriority) -> bool:
         """Make sure that `size` bytes are paid for, and return whether they are within the limit."""
         added_bytes = whole_blocks(size - self._paid_bytes)
         if self._is_regular and not self.account.spend(added_bytes, need):
@@ -231,9 +238,9 @@ class EventLogWriter:
 
     def _add_window(self, line_size: int) -> None:
         """Append a blank window. It is a small part of what is left, since other processes may need one too."""
-        share = min(self.account.budget.room(Need.CRASH) // 8, _LARGEST_WINDOW)
+        share = min(self.account.budget.room(WritePriority.CRASH) // 8, _LARGEST_WINDOW)
         size = whole_blocks(max(share, 2 * line_size, BLOCK_BYTES))
-        if not self._pay_for(size, Need.CRASH):
+        if not self._pay_for(size, WritePriority.CRASH):
             raise DiskLimitReached
         title = _WINDOW_TITLE % os.getpid()
         self._append(title.ljust(size - 1) + b"\n")

@@ -3,7 +3,7 @@
 The unused part of a window is spaces, and then one newline. Each line is written with its newline in front, so the
 spaces follow the last line, and every line of the file is valid JSON at all times.
 
-An `OwnFile` is a file that is opened again if the recorded program has closed or reused its descriptor.
+A `ReopeningFile` is a file that is opened again if the recorded program has closed or reused its descriptor.
 """
 
 import resource
@@ -15,7 +15,7 @@ import msgspec
 
 from optrace.store.log.entries import MissingCalls
 from optrace.store.log.lines import DECODING_ERRORS
-from optrace.store.writers.own_file import OwnFile
+from optrace.store.writers.reopening_file import ReopeningFile
 
 MOST_REUSED_BYTES = 1 << 20  # room for the latest few thousand calls
 
@@ -47,9 +47,9 @@ class LogWindow:
         self.lock = RLock()
         self._make_room = make_room
         self._line = bytearray(b"\n")  # Every line is encoded into this one buffer, which saves growing a new one.
-        self.place(OwnFile(""), 0, 0)
+        self.place(ReopeningFile(""), 0, 0)
 
-    def place(self, file: OwnFile, start: int, end: int) -> None:
+    def place(self, file: ReopeningFile, start: int, end: int) -> None:
         """Start again, in a part of a file that is blank."""
         self.file = file
         self.kept_until = start  # Lines before this byte are never dropped.
@@ -65,7 +65,7 @@ class LogWindow:
         """Write an entry as a line of JSON.
 
         This runs twice for every recorded call. So it takes the lock without `with`, which costs twice as much, and its
-        first try does the work of `OwnFile.write_at` itself.
+        first try does the work of `ReopeningFile.write_at` itself.
         """
         try:
             self.lock.acquire()

@@ -1,8 +1,8 @@
 """Writing the value files of recorded cases.
 
 A value file has the raw bytes of one tensor. It is named after its hash, and is written once for a folder. Its size is
-charged to an account, which refuses a write that would pass the limit on disk space. `Need.VALUES` marks a write as one
-of those that are refused first.
+charged to an account, which refuses a write that would pass the limit on disk space. `WritePriority.VALUES` marks a
+write as one of those that are refused first.
 """
 
 import os
@@ -12,7 +12,7 @@ import xxhash
 
 from optrace.runtime.bounded_cache import BoundedCache
 from optrace.store import files
-from optrace.store.budget import DiskAccount, Need, file_cost, whole_blocks
+from optrace.store.budget import DiskAccount, WritePriority, file_cost, whole_blocks
 from optrace.store.values import ValueFiles, name_value_file
 
 _PIECE_BYTES = 512 << 10  # A piece stays in the processor's cache while it is copied, hashed and written.
@@ -39,7 +39,7 @@ class ValueFileWriter:
         """
         missing = {name: data for name, data in contents.items() if not self._reuse(op_folder, name, len(data))}
         unwritten_bytes = text_bytes + sum(file_cost(name, len(data)) for name, data in missing.items())
-        if unwritten_bytes and not self._account.spend(unwritten_bytes, Need.VALUES):
+        if unwritten_bytes and not self._account.spend(unwritten_bytes, WritePriority.VALUES):
             return None
         true_hashes = {}
         try:
@@ -65,7 +65,7 @@ class ValueFileWriter:
     def _link(self, existing: str, path: str) -> bool:
         """Try to make `path` a hard link. Some file systems have none, and ext4 allows only 65,000 to a file."""
         directory, name = os.path.split(path)
-        if not self._account.spend(file_cost(name, 0), Need.VALUES):
+        if not self._account.spend(file_cost(name, 0), WritePriority.VALUES):
             return False
         try:
             self._account.make_directory(directory)

@@ -7,7 +7,7 @@ import numpy as np
 from optrace.model.record import Tensor
 from optrace.replay.calling.observing import observe_result, observe_tensor
 from optrace.replay.checking.judging import judge_call
-from optrace.replay.checking.observation import CallInputs, Observation
+from optrace.replay.checking.observation import CallInputs, ObservedCall
 from optrace.replay.checking.values import JudgingRules
 from replay_support import X
 
@@ -15,7 +15,7 @@ INPUTS = CallInputs({"x": Tensor("float32", X.shape)}, {"x": X}.get)
 
 
 def observation(result, **changed):
-    return Observation(observe_result(result), {name: observe_tensor(value) for name, value in changed.items()})
+    return ObservedCall(observe_result(result), {name: observe_tensor(value) for name, value in changed.items()})
 
 
 def test_live_tensors_are_judged_and_left_as_they_were():

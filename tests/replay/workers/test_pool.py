@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import optrace
-from optrace.replay.plan import Plan
-from optrace.replay.workers.pool import Pool
+from optrace.replay.options import ReplayOptions
+from optrace.replay.workers.pool import WorkerPool
 from replay_support import record_forty_cases
 from support import cli, rows, statuses, write
 
@@ -68,7 +68,7 @@ def test_a_dead_worker_is_closed_where_signalling_its_group_is_refused(monkeypat
 
     monkeypatch.setattr(os, "killpg", refuse)
     (fatal,) = [case for case in optrace.load() if case.arguments()[0][0][0] == 3]
-    with Pool(Plan(), start_method="fork") as pool:
+    with WorkerPool(ReplayOptions(), start_method="fork") as pool:
         assert pool.run(first_value, fatal).describe() == "killed its process with SIGKILL"
 
 
@@ -93,7 +93,7 @@ def first_value(executor, case):
 
 def test_the_pool_returns_a_jobs_own_results_or_how_the_worker_died():
     in_order = sorted(optrace.load(), key=lambda case: case.arguments()[0][0][0])
-    with Pool(Plan(), start_method="fork") as pool:
+    with WorkerPool(ReplayOptions(), start_method="fork") as pool:
         results = list(pool.run_all(first_value, in_order, len(in_order)))
     death = results.pop(2)
     assert (death.case, death.describe()) == (in_order[2], "killed its process with SIGKILL")

@@ -1,16 +1,16 @@
 """The family `ignored`: NaN in the elements that the reference does not read, such as a cache past its length.
 
-A `Subject` is a recorded call with what is known about it, and its `base` is a small version of that call. A variant is
-a copy of the call with other sizes or values. A *box* is a range of positions along each axis of a tensor.
+A `StressedCall` is a recorded call with what is known about it, and its `base` is a small version of that call. A
+variant is a copy of the call with other sizes or values. A *box* is a range of positions along each axis of a tensor.
 
 Elements count as unread if NaN in them, and huge values of both signs, all leave the reference's answer as it was.
-An `Attempt` is a variant to judge, with words for what is special about it. `subject.habits` sorts the inputs into
+A `VariantToTry` is a variant to judge, with words for what is special about it. `subject.habits` sorts the inputs into
 floats, indices and masks, and makes values that the op can accept. `subject.prober` runs variants on the reference or
 the kernel.
 
-A *family* is one kind of change that `optrace stress` tries. `NotTried` gives the reason why there is nothing to try. A
-None among the attempts stands for work that gave no attempt. `in_turn` takes one attempt from each source, round after
-round. A mask's *choices* are the values that it may hold. A variant's `layouts` describe its tensors, and
+A *family* is one kind of change that `optrace stress` tries. `NothingToTry` gives the reason why there is nothing to
+try. A None among the attempts stands for work that gave no attempt. `in_turn` takes one attempt from each source, round
+after round. A mask's *choices* are the values that it may hold. A variant's `layouts` describe its tensors, and
 `record.random` says that the op draws random numbers.
 """
 
@@ -20,10 +20,10 @@ from itertools import islice, product
 import numpy as np
 from numpy.random import Generator
 
-from optrace.diagnose.stress.attempt import Attempt, Attempts, NotTried, in_turn
+from optrace.diagnose.stress.attempt import Attempts, NothingToTry, VariantToTry, in_turn
 from optrace.diagnose.stress.habits.arrays import as_double
 from optrace.diagnose.stress.jobs.asking import ReferenceAnswer, have_same_bits
-from optrace.diagnose.stress.subject import Subject
+from optrace.diagnose.stress.subject import StressedCall
 from optrace.diagnose.variants.variant import Variant
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
@@ -35,9 +35,9 @@ _MOST_BOXES = 4
 _HUGE = 1e30
 
 
-def attempts(subject: Subject, generator: Generator) -> Attempts:
+def attempts(subject: StressedCall, generator: Generator) -> Attempts:
     """Yield the call with NaN wherever the reference reads nothing."""
-    # This raises `NotTried` if the kernel can be judged only on the recorded values.
+    # This raises `NothingToTry` if the kernel can be judged only on the recorded values.
     subject.require_new_values()
     has_found_any = False
     for base in _bases(subject, generator):
@@ -45,10 +45,10 @@ def attempts(subject: Subject, generator: Generator) -> Attempts:
             has_found_any |= attempt is not None
             yield attempt
     if not has_found_any:
-        raise NotTried("no element was found that the reference ignores")
+        raise NothingToTry("no element was found that the reference ignores")
 
 
-def _bases(subject: Subject, generator: Generator) -> Iterator[Variant | None]:
+def _bases(subject: StressedCall, generator: Generator) -> Iterator[Variant | None]:
     """Yield the variants in which to search for unread elements. None stands for one that does not pass."""
     yield subject.base
     habits = subject.habits
@@ -61,7 +61,7 @@ def _bases(subject: Subject, generator: Generator) -> Iterator[Variant | None]:
         yield from islice(subject.other_bases(), 1)
 
 
-def _attempts_on(subject: Subject, base: Variant, generator: Generator) -> Attempts:
+def _attempts_on(subject: StressedCall, base: Variant, generator: Generator) -> Attempts:
     # `ask` returns the reference's `results` and the inputs that it `changed`, which together are its `outputs`. It
     # returns None if the reference refuses the call.
     answer = None if base.record.random else subject.prober.ask(base)
@@ -76,7 +76,7 @@ def _attempts_on(subject: Subject, base: Variant, generator: Generator) -> Attem
 class _UnreadSearch:
     """Finds elements of one input that the reference does not read."""
 
-    def __init__(self, subject: Subject, base: Variant, name: str, answer: ReferenceAnswer) -> None:
+    def __init__(self, subject: StressedCall, base: Variant, name: str, answer: ReferenceAnswer) -> None:
         self._subject = subject
         self._base = base
         self._name = name
@@ -88,7 +88,9 @@ class _UnreadSearch:
         need = f"NaN in the elements of {self._name} that the reference does not read"
         for unread in self._find(generator):
             # A NaN from the reference usually makes an attempt invalid. This allowance permits it in the inputs.
-            yield None if unread is None else Attempt(self._filled(unread, np.nan), need, nan_allowance="in inputs")
+            yield (
+                None if unread is None else VariantToTry(self._filled(unread, np.nan), need, nan_allowance="in inputs")
+            )
 
     def _filled(self, chosen: Array, value: float) -> Variant:
         """Return the variant with this value in the chosen elements."""

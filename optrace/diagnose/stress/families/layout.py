@@ -1,15 +1,14 @@
 """The family `layout`: each input transposed, stepped, sliced, broadcast, misaligned, far apart, or passed twice.
 
-A `Subject` is a recorded call with what is known about it, and its `base` is a small version of that call. A variant is
-a copy of the call with other sizes, layouts or values. A `Tensor` describes one input. Its strides count elements.
-An `Attempt` is a variant to judge, with words for what is special about it. `subject.habits` sorts the inputs into
-floats, indices and masks, and makes values that the op can accept. `subject.prober` runs variants on the reference or
-the kernel.
-A variant's `free_ints` are its integer arguments that are not derived from a size.
+A `StressedCall` is a recorded call with what is known about it, and its `base` is a small version of that call. A
+variant is a copy of the call with other sizes, layouts or values. A `Tensor` describes one input. Its strides count
+elements. A `VariantToTry` is a variant to judge, with words for what is special about it. `subject.habits` sorts the
+inputs into floats, indices and masks, and makes values that the op can accept. `subject.prober` runs variants on the
+reference or the kernel. A variant's `free_ints` are its integer arguments that are not derived from a size.
 
-A *family* is one kind of change that `optrace stress` tries. `NotTried` gives the reason why there is nothing to try. A
-None among the attempts stands for work that gave no attempt. A tensor's `role` is "out" or "inout" if the call writes
-it.
+A *family* is one kind of change that `optrace stress` tries. `NothingToTry` gives the reason why there is nothing to
+try. A None among the attempts stands for work that gave no attempt. A tensor's `role` is "out" or "inout" if the call
+writes it.
 """
 
 from collections.abc import Callable
@@ -19,10 +18,10 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.random import Generator
 
-from optrace.diagnose.stress.attempt import Attempt, Attempts, NotTried
+from optrace.diagnose.stress.attempt import Attempts, NothingToTry, VariantToTry
 from optrace.diagnose.stress.habits.arrays import are_close
 from optrace.diagnose.stress.study.overlap import may_write_over
-from optrace.diagnose.stress.subject import Subject
+from optrace.diagnose.stress.subject import StressedCall
 from optrace.diagnose.variants.variant import Variant
 from optrace.model.descriptor import INT32_LIMIT, row_major_strides
 from optrace.model.record import Tensor
@@ -77,26 +76,26 @@ _LAYOUTS: dict[str, Callable[[tuple[int, ...]], _Strides]] = {
 }
 
 
-def attempts(subject: Subject, generator: Generator) -> Attempts:
+def attempts(subject: StressedCall, generator: Generator) -> Attempts:
     """Yield the call with its inputs laid out in other ways."""
     if not subject.prober.setup.has_strides:
-        raise NotTried("its framework has no strides")
+        raise NothingToTry("its framework has no strides")
     if not _movable_inputs(subject, subject.base):
-        raise NotTried("it has no tensor that can be laid out anew")
+        raise NothingToTry("it has no tensor that can be laid out anew")
     yield from layout_attempts(subject, subject.base)
     # These are more variants that pass, at other sizes. None stands for one that does not.
     for base in subject.other_bases():
         yield from layout_attempts(subject, base) if base else [None]
 
 
-def layout_attempts(subject: Subject, base: Variant) -> Attempts:
+def layout_attempts(subject: StressedCall, base: Variant) -> Attempts:
     """Yield all the other layouts of one variant."""
     names = _movable_inputs(subject, base)[:_MOST_INPUTS]
     yield from _with_other_strides(subject, base, names)
     for name in names:
         tensor = base.tensors[name]
         need = f"{name} to start {tensor.itemsize} bytes past an aligned address"
-        yield Attempt(_with_layouts(base, {name: replace(tensor, offset=tensor.itemsize)}), need)
+        yield VariantToTry(_with_layouts(base, {name: replace(tensor, offset=tensor.itemsize)}), need)
     # `why_fixed` is empty, or says why the call's sizes and values cannot be changed.
     if not subject.why_fixed:
         yield from _broadcast(subject, base, names)
@@ -106,7 +105,7 @@ def layout_attempts(subject: Subject, base: Variant) -> Attempts:
         yield from _far_apart(subject, base, names)
 
 
-def _movable_inputs(subject: Subject, variant: Variant) -> list[str]:
+def _movable_inputs(subject: StressedCall, variant: Variant) -> list[str]:
     """Return the inputs that have elements, and that overlap no input which is written."""
     names = []
     # `tensor_set_parts` are tensors that are packed into one buffer, so that they cannot be resized or moved.
@@ -133,7 +132,7 @@ def _with_layouts(variant: Variant, tensors: dict[str, Tensor]) -> Variant:
     return variant.with_values(variant.values_as_built()).with_layouts(kept | regrouped | moved)
 
 
-def _restrided(subject: Subject, base: Variant, name: str, strides: _Strides) -> Tensor | None:
+def _restrided(subject: StressedCall, base: Variant, name: str, strides: _Strides) -> Tensor | None:
     """Return an input with these strides, or None if they are not new, or if the kernel could not learn of them."""
     old = base.tensors[name]
     new = replace(old, strides=strides, offset=0)
@@ -143,7 +142,7 @@ def _restrided(subject: Subject, base: Variant, name: str, strides: _Strides) ->
     return new if all(_learns_of_new_stride(subject, base, name, dim) for dim in changed_dims) else None
 
 
-def _learns_of_new_stride(subject: Subject, base: Variant, name: str, dim: int) -> bool:
+def _learns_of_new_stride(subject: StressedCall, base: Variant, name: str, dim: int) -> bool:
     """Return whether the kernel would be told a new stride: in an argument that follows it, or by the tensor itself."""
     # `derived_ints` are the integer arguments that repeat a tensor's stride or element count.
     passed_dims = {source.dim for source in base.derived_ints.values() if source.tensor == name} - {None}
@@ -154,7 +153,7 @@ def _learns_of_new_stride(subject: Subject, base: Variant, name: str, dim: int) 
     return stride == 1 or all(base.free_ints[place] != stride for place in subject.ignored_ints)
 
 
-def _with_other_strides(subject: Subject, base: Variant, names: list[str]) -> Attempts:
+def _with_other_strides(subject: StressedCall, base: Variant, names: list[str]) -> Attempts:
     """Yield each layout for each of these inputs, and for all of them at once."""
     seen = set()
     for words, strides_for in _LAYOUTS.items():
@@ -164,18 +163,18 @@ def _with_other_strides(subject: Subject, base: Variant, names: list[str]) -> At
             if tensor and (name, tensor.strides) not in seen:
                 seen.add((name, tensor.strides))
                 changed[name] = tensor
-                yield Attempt(_with_layouts(base, {name: tensor}), f"{name} {words}")
+                yield VariantToTry(_with_layouts(base, {name: tensor}), f"{name} {words}")
         if len(changed) > 1:
-            yield Attempt(_with_layouts(base, changed), f"{' and '.join(changed)} {words}")
+            yield VariantToTry(_with_layouts(base, changed), f"{' and '.join(changed)} {words}")
 
 
-def _written_inputs(subject: Subject, base: Variant) -> set[str]:
+def _written_inputs(subject: StressedCall, base: Variant) -> set[str]:
     outcome = base.record.outcome  # how the recorded call ended; `changed` names the inputs that it wrote
     by_role = {name for name, tensor in base.record.tensors.items() if tensor.role in ("out", "inout")}
     return by_role | subject.prober.setup.written_inputs | set(outcome.changed if outcome else ())
 
 
-def _broadcast(subject: Subject, base: Variant, names: list[str]) -> Attempts:
+def _broadcast(subject: StressedCall, base: Variant, names: list[str]) -> Attempts:
     """Yield each float input or mask that is only read with a stride of 0, along its first axis and along its last."""
     habits = subject.habits
     read_only = [name for name in names if name not in _written_inputs(subject, base)]
@@ -189,10 +188,10 @@ def _broadcast(subject: Subject, base: Variant, names: list[str]) -> Attempts:
             # `repair` restores what the op may rely on, such as sorted rows. These floats must need no repair.
             if tensor and (name in habits.masks or are_close(habits.floats[name].repair(values), values)):
                 variant = _with_layouts(base, {name: tensor}).with_values({name: values})
-                yield Attempt(variant, f"{name} broadcast along dim {axis}")
+                yield VariantToTry(variant, f"{name} broadcast along dim {axis}")
 
 
-def _far_apart(subject: Subject, base: Variant, names: list[str]) -> Attempts:
+def _far_apart(subject: StressedCall, base: Variant, names: list[str]) -> Attempts:
     """Yield each input with its last row past 2^31 elements. Each stride alone still fits in 32 bits."""
     for name in names:
         shape = base.shapes[name]
@@ -203,10 +202,10 @@ def _far_apart(subject: Subject, base: Variant, names: list[str]) -> Attempts:
         far_stride = (INT32_LIMIT // (shape[axis] - 1) // 64 + 1) * 64 + strides[axis]
         strides[: axis + 1] = [far_stride * stride for stride in row_major_strides(shape[: axis + 1])]
         if max(strides) < INT32_LIMIT and (tensor := _restrided(subject, base, name, tuple(strides))):
-            yield Attempt(_with_layouts(base, {name: tensor}), f"elements of {name} past an offset of 2^31")
+            yield VariantToTry(_with_layouts(base, {name: tensor}), f"elements of {name} past an offset of 2^31")
 
 
-def _passed_twice(subject: Subject, base: Variant, names: list[str]) -> Attempts:
+def _passed_twice(subject: StressedCall, base: Variant, names: list[str]) -> Attempts:
     """Yield the call with a float input that is only read also passed as another one, which may be written."""
     floats, written = subject.habits.floats, _written_inputs(subject, base)
     read_only = [name for name in names if name in floats and name not in written]
@@ -228,4 +227,4 @@ def _passed_twice(subject: Subject, base: Variant, names: list[str]) -> Attempts
         together = apart.with_layouts({second: joined})
         # An output may be an input only if the op works element by element, and the reference's results stay the same.
         is_valid = second not in written or may_write_over(subject.prober, apart, together, first, second)
-        yield Attempt(together, f"one tensor as both {first} and {second}") if is_valid else None
+        yield VariantToTry(together, f"one tensor as both {first} and {second}") if is_valid else None

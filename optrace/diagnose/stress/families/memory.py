@@ -1,15 +1,15 @@
 """The family `memory`: reads and writes just outside the arguments, and outside the buffers that the kernel allocates.
 
-A `Subject` is a recorded call with what is known about it, and its `base` is a small version of that call. A variant is
-a copy of the call with other sizes or values. A *fence* is memory that no process may touch, so that a stray access
-crashes. An `Attempt` is a derived call. Once it has been yielded, it has its verdict.
-`subject.dimensions` are the sets of sizes that can change together. `subject.habits` knows which inputs hold indices.
-`subject.prober.setup` says how the case is run.
+A `StressedCall` is a recorded call with what is known about it, and its `base` is a small version of that call. A
+variant is a copy of the call with other sizes or values. A *fence* is memory that no process may touch, so that a stray
+access crashes. A `VariantToTry` is a derived call. Once it has been yielded, it has its verdict. `subject.dimensions`
+are the sets of sizes that can change together. `subject.habits` knows which inputs hold indices. `subject.prober.setup`
+says how the case is run.
 
-A *family* is one kind of change that `optrace stress` tries. `NotTried` gives the reason why there is nothing to try.
-`FencedArgument` calls the kernel with a fence beside one input, and `FencedAllocations` with one beside each buffer
-that it allocates. Either can be an attempt's `procedure`, which is what makes the call. `is_on_host` means that the
-tensors are in the CPU's memory.
+A *family* is one kind of change that `optrace stress` tries. `NothingToTry` gives the reason why there is nothing to
+try. `FencedArgument` calls the kernel with a fence beside one input, and `FencedAllocations` with one beside each
+buffer that it allocates. Either can be an attempt's `procedure`, which is what makes the call. `is_on_host` means that
+the tensors are in the CPU's memory.
 """
 
 from collections.abc import Iterator
@@ -17,9 +17,9 @@ from dataclasses import replace
 
 from numpy.random import Generator
 
-from optrace.diagnose.stress.attempt import Attempt, Attempts, NotTried
+from optrace.diagnose.stress.attempt import Attempts, NothingToTry, VariantToTry
 from optrace.diagnose.stress.jobs.fences import BufferEnd, FencedAllocations, FencedArgument
-from optrace.diagnose.stress.subject import Subject
+from optrace.diagnose.stress.subject import StressedCall
 from optrace.diagnose.variants.variant import Variant
 from optrace.runtime.memory import ALIGNMENT
 
@@ -29,15 +29,15 @@ _LENGTHS = ((37, 19, 13, 7, 5, 3), (48, 16), (1,), (133, 67, 3))
 _PLACES: dict[BufferEnd, str] = {"end": "past the end", "start": "before the start"}
 
 
-def attempts(subject: Subject, generator: Generator) -> Attempts:
+def attempts(subject: StressedCall, generator: Generator) -> Attempts:
     """Yield the call with a fence beside each of its buffers."""
     if not subject.prober.setup.has_strides:
-        raise NotTried("its framework shows no addresses")
-    if subject.prober.runner.plan.compile:  # The plan has the user's options.
-        raise NotTried("it does not work with --compile")
+        raise NothingToTry("its framework shows no addresses")
+    if subject.prober.runner.options.compile:  # The plan has the user's options.
+        raise NothingToTry("it does not work with --compile")
     yield from _fenced_attempts(subject, subject.base)
     for variant in _other_variants(subject, generator):
-        plain = Attempt(variant)
+        plain = VariantToTry(variant)
         verdict = subject.judge(plain)
         # The kernel wrote outside its tensors, or crashed, even without a fence.
         if verdict.cause in ("overrun", "signal"):
@@ -47,7 +47,7 @@ def attempts(subject: Subject, generator: Generator) -> Attempts:
     yield from _with_extreme_indices(subject, generator)
 
 
-def _other_variants(subject: Subject, generator: Generator) -> Iterator[Variant]:
+def _other_variants(subject: StressedCall, generator: Generator) -> Iterator[Variant]:
     """Yield the call at other sizes. A dimension's `recorded` is its old length, and `rounded` gives a valid one."""
     by_length = sorted(subject.dimensions, key=lambda dimension: -dimension.recorded)
     choices = [
@@ -60,7 +60,7 @@ def _other_variants(subject: Subject, generator: Generator) -> Iterator[Variant]
             yield variant
 
 
-def _with_extreme_indices(subject: Subject, generator: Generator) -> Attempts:
+def _with_extreme_indices(subject: StressedCall, generator: Generator) -> Attempts:
     """Yield fenced attempts whose indices take their lowest and their highest valid values."""
     habits = subject.habits
     # `why_fixed` is empty, or says why the call's sizes and values cannot be changed.
@@ -70,13 +70,13 @@ def _with_extreme_indices(subject: Subject, generator: Generator) -> Attempts:
             yield from _fenced_attempts(subject, variant)
 
 
-def _fenced_attempts(subject: Subject, variant: Variant) -> Attempts:
+def _fenced_attempts(subject: StressedCall, variant: Variant) -> Attempts:
     """Yield a variant with a fence at each end of each input, and of the buffers that the kernel allocates."""
     names = [name for name, shape in variant.shapes.items() if 0 not in shape][:_MOST_INPUTS]
     for end, place in _PLACES.items():
         for name in names if subject.prober.setup.is_on_host else ():
             need = f"a fence to show that it reads or writes {place} of {name}"
-            attempt = Attempt(variant, need, FencedArgument(name, end), is_fenced=True)
+            attempt = VariantToTry(variant, need, FencedArgument(name, end), is_fenced=True)
             yield attempt
             tensor = variant.tensors[name]
             # If the tensor does not end on an aligned address, the padding before the fence could hide a stray read.
@@ -85,10 +85,10 @@ def _fenced_attempts(subject: Subject, variant: Variant) -> Attempts:
                 # `is_tight` leaves out that padding.
                 yield _without_gap(subject, attempt, FencedArgument(name, end, is_tight=True))
         need = f"a fence to show that it reads or writes {place} of a buffer that it allocates"
-        yield Attempt(variant, need, FencedAllocations(end), is_fenced=True)
+        yield VariantToTry(variant, need, FencedAllocations(end), is_fenced=True)
 
 
-def _without_gap(subject: Subject, attempt: Attempt, tight: FencedArgument) -> Attempt | None:
+def _without_gap(subject: StressedCall, attempt: VariantToTry, tight: FencedArgument) -> VariantToTry | None:
     """Return the attempt with its tensor right at the fence, unless the kernel needs it aligned."""
     # With `is_closed=False` the fence may be touched, which shows whether the lost alignment alone upsets the kernel.
     control = replace(attempt, procedure=replace(tight, is_closed=False))

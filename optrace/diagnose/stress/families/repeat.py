@@ -1,12 +1,11 @@
 """The family `repeat`: many calls, new values in the same buffers, old results looked at again, other calls between.
 
-A `Subject` is a recorded call with what is known about it, and its `base` is a small version of that call. A variant is
-a copy of the call with other sizes, layouts or values. An `Attempt` is a variant to judge the kernel on, with the
-function that makes the calls. Most attempts here also make an *other call*, which is not judged. An attempt's `need`
-is text for the report: if the attempt fails, the reason says that the fault "needs" this.
-`subject.habits` sorts the inputs into floats, indices and masks, and makes values that the op can accept.
-`subject.prober` runs variants on the reference or the kernel.
-`subject.why_fixed` is empty, or says why the call's sizes and values cannot be changed.
+A `StressedCall` is a recorded call with what is known about it, and its `base` is a small version of that call. A
+variant is a copy of the call with other sizes, layouts or values. A `VariantToTry` is a variant to judge the kernel on,
+with the function that makes the calls. Most attempts here also make an *other call*, which is not judged. An attempt's
+`need` is text for the report: if the attempt fails, the reason says that the fault "needs" this. `subject.habits` sorts
+the inputs into floats, indices and masks, and makes values that the op can accept. `subject.prober` runs variants on
+the reference or the kernel. `subject.why_fixed` is empty, or says why the call's sizes and values cannot be changed.
 
 A *family* is one kind of change that `optrace stress` tries. An attempt's fourth argument, if it has one, makes the
 other call from the judged one. `can_shrink=False` says that a failure is not to be retried at smaller sizes.
@@ -19,7 +18,7 @@ from itertools import islice
 import numpy as np
 from numpy.random import Generator
 
-from optrace.diagnose.stress.attempt import Attempt, Attempts
+from optrace.diagnose.stress.attempt import Attempts, VariantToTry
 from optrace.diagnose.stress.families.layout import layout_attempts
 from optrace.diagnose.stress.families.scalars import scalar_attempts
 from optrace.diagnose.stress.habits.arrays import shuffled
@@ -29,7 +28,7 @@ from optrace.diagnose.stress.jobs.sequences import (
     judge_in_same_buffers,
     judge_many_calls,
 )
-from optrace.diagnose.stress.subject import Subject
+from optrace.diagnose.stress.subject import StressedCall
 from optrace.diagnose.variants.variant import Variant
 
 _FEW_CALLS = 12
@@ -40,33 +39,33 @@ _MOST_CALLS_OF_OTHER_FAMILY = 8
 _IN_SAME_BUFFERS = "an earlier call with other values in {}, in the same buffers"
 
 
-def attempts(subject: Subject, generator: Generator) -> Attempts:
+def attempts(subject: StressedCall, generator: Generator) -> Attempts:
     """Yield sequences of calls."""
     base = subject.base
     names = _varying_inputs(subject)
     with_other_values = partial(_with_other_values, subject, names, int(generator.integers(2**32)))
-    yield Attempt(base, "repeated calls", partial(judge_many_calls, count=_FEW_CALLS))
+    yield VariantToTry(base, "repeated calls", partial(judge_many_calls, count=_FEW_CALLS))
     if names:
         # A kernel that remembers its first result is right for the base. So other values are judged too or, if they
         # cannot be, they come first in a new process.
         if subject.why_fixed:
             subject.prober.runner.restart()  # The next call runs in a new worker.
         for variant in [base] if subject.why_fixed else [with_other_values(base), base]:
-            yield Attempt(variant, _IN_SAME_BUFFERS.format("its inputs"), judge_in_same_buffers, with_other_values)
+            yield VariantToTry(variant, _IN_SAME_BUFFERS.format("its inputs"), judge_in_same_buffers, with_other_values)
         for count in _LATER_CALLS:
             need = "a look at its result after a later call with other values"
-            yield Attempt(base, need, partial(judge_after_later_calls, count=count), with_other_values)
+            yield VariantToTry(base, need, partial(judge_after_later_calls, count=count), with_other_values)
     # `judge_in_same_buffers` makes the other call, writes the variant's values into the same tensors, and calls again.
     for name in names[:_MOST_INPUTS] if len(names) > 1 else ():
         other_call = partial(_with_other_values, subject, [name], int(generator.integers(2**32)))
-        yield Attempt(base, _IN_SAME_BUFFERS.format(name), judge_in_same_buffers, other_call)
+        yield VariantToTry(base, _IN_SAME_BUFFERS.format(name), judge_in_same_buffers, other_call)
     for words, other in _other_calls(subject, generator):
         yield _alternating(other, base, f"{words}, in turn with the recorded call")
         yield _alternating(base, other, f"a call with {words} in between")
-    yield Attempt(base, "many repeated calls", partial(judge_many_calls, count=_MANY_CALLS), can_shrink=False)
+    yield VariantToTry(base, "many repeated calls", partial(judge_many_calls, count=_MANY_CALLS), can_shrink=False)
 
 
-def _varying_inputs(subject: Subject) -> list[str]:
+def _varying_inputs(subject: StressedCall) -> list[str]:
     """Return the inputs that can be given other values."""
     habits = subject.habits
     if subject.why_fixed:
@@ -75,7 +74,7 @@ def _varying_inputs(subject: Subject) -> list[str]:
     return [*habits.floats, *habits.data_integers, *habits.masks, *sorted(habits.indices.keys() - habits.unchangeable)]
 
 
-def _with_other_values(subject: Subject, names: list[str], seed: int, variant: Variant) -> Variant:
+def _with_other_values(subject: StressedCall, names: list[str], seed: int, variant: Variant) -> Variant:
     """Return the variant with other values in these inputs, and with the same plain arguments."""
     habits, generator = subject.habits, np.random.default_rng(seed)
     # `conform` changes floats into ones that the op can accept in that input.
@@ -94,12 +93,12 @@ def _with_other_values(subject: Subject, names: list[str], seed: int, variant: V
     return variant
 
 
-def _alternating(judged: Variant, other: Variant, need: str) -> Attempt:
+def _alternating(judged: Variant, other: Variant, need: str) -> VariantToTry:
     """Return an attempt that makes the two calls in turn, twice, and judges one of them both times."""
-    return Attempt(judged, need, judge_around_other_call, lambda _: other, can_shrink=False)
+    return VariantToTry(judged, need, judge_around_other_call, lambda _: other, can_shrink=False)
 
 
-def _other_calls(subject: Subject, generator: Generator) -> Iterator[tuple[str, Variant]]:
+def _other_calls(subject: StressedCall, generator: Generator) -> Iterator[tuple[str, Variant]]:
     """Yield calls that differ from the base in something that a kernel may have left out of a cache's key."""
     # A dimension is a set of sizes that change together, and its length is their common value. `rounded` gives a
     # length that it can have, and `at_lengths` gives the base with new lengths, or None if it cannot have them.

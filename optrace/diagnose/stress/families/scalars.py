@@ -1,11 +1,11 @@
 """Other values for a call's plain numbers and flags. They belong to the family `values`.
 
-A `Subject` is a recorded call with what is known about it, and its `base` is a small version of that call. A variant is
-a copy of the call with other sizes or values. A `NodePath` says where an argument stands in the case.
+A `StressedCall` is a recorded call with what is known about it, and its `base` is a small version of that call. A
+variant is a copy of the call with other sizes or values. A `NodePath` says where an argument stands in the case.
 
 A new value is tried only if it gives the reference a result that no earlier value gave. A reference that falls through
 to its last branch for an unknown mode has not shown that the mode exists.
-An `Attempt` is a variant to judge, with words for what is special about it. `subject.habits` sorts the inputs into
+A `VariantToTry` is a variant to judge, with words for what is special about it. `subject.habits` sorts the inputs into
 floats, indices and masks, and makes values that the op can accept. `subject.prober` runs variants on the reference or
 the kernel.
 `ask_if_valid` returns the reference's answer only if it is finite, and has the recorded dtypes and ranks.
@@ -22,9 +22,9 @@ from itertools import pairwise
 import numpy as np
 from numpy.random import Generator
 
-from optrace.diagnose.stress.attempt import Attempt, Attempts
+from optrace.diagnose.stress.attempt import Attempts, VariantToTry
 from optrace.diagnose.stress.jobs.asking import ReferenceAnswer
-from optrace.diagnose.stress.subject import Subject
+from optrace.diagnose.stress.subject import StressedCall
 from optrace.diagnose.variants.sizes import (
     LARGEST_SETTING,
     IntArgument,
@@ -40,7 +40,7 @@ _FAR_VALUES = (-3e4, 3e4, -1e30, 1e30)  # Twice the first two still fits in floa
 _LARGEST_EPSILON = 1e-3  # A float below this is taken for an epsilon, which shows only if it is far larger.
 
 
-def scalar_attempts(subject: Subject, generator: Generator) -> Attempts:
+def scalar_attempts(subject: StressedCall, generator: Generator) -> Attempts:
     """Yield the call with other values for one plain argument at a time."""
     arguments = _changeable_arguments(subject)
     base = subject.habits.with_fresh_floats(subject.base, generator) if arguments else subject.base
@@ -52,7 +52,7 @@ def scalar_attempts(subject: Subject, generator: Generator) -> Attempts:
             yield from _attempts_for(subject, base, answer, path, value)
 
 
-def _changeable_arguments(subject: Subject) -> dict[NodePath, float]:
+def _changeable_arguments(subject: StressedCall) -> dict[NodePath, float]:
     habits, base = subject.habits, subject.base
     # These integers follow from the tensors, or the reference ignores them, so they cannot be changed alone. An
     # argument under "params" counts only if both the kernel and the reference take it.
@@ -65,7 +65,9 @@ def _changeable_arguments(subject: Subject) -> dict[NodePath, float]:
     return dict(list(arguments.items())[:_MOST_ARGUMENTS])
 
 
-def _attempts_for(subject: Subject, base: Variant, usual: ReferenceAnswer, path: NodePath, value: float) -> Attempts:
+def _attempts_for(
+    subject: StressedCall, base: Variant, usual: ReferenceAnswer, path: NodePath, value: float
+) -> Attempts:
     name = name_of_argument(base.record, path)
     answers = [usual]
     for other in _other_values(subject, base, path, value):
@@ -77,7 +79,7 @@ def _attempts_for(subject: Subject, base: Variant, usual: ReferenceAnswer, path:
         if again is not None and again.has_same_values(answer):
             answers.append(answer)
             # Errors that are within the rounding of a result of `usual_size` do not count.
-            yield Attempt(variant, f"{name} = {other}", usual_size=subject.prober.setup.usual_result_size)
+            yield VariantToTry(variant, f"{name} = {other}", usual_size=subject.prober.setup.usual_result_size)
     if isinstance(value, float):
         yield from _with_nan(subject, base, path)
     elif not isinstance(value, bool):
@@ -94,7 +96,7 @@ def _with_argument(base: Variant, path: NodePath, value: float) -> Variant:
     return base.with_record(with_arguments(base.original.record, {path: node}))
 
 
-def _other_values(subject: Subject, base: Variant, path: NodePath, value: float) -> Iterator[float]:
+def _other_values(subject: StressedCall, base: Variant, path: NodePath, value: float) -> Iterator[float]:
     if isinstance(value, bool):
         yield not value
     elif isinstance(value, int):
@@ -122,7 +124,7 @@ def _other_floats(value: float) -> list[float]:
     return [math.copysign(new, value) if new else 0.0 for new in sizes if new != size]
 
 
-def _other_integers(subject: Subject, base: Variant, place: IntArgument, value: int) -> list[int]:
+def _other_integers(subject: StressedCall, base: Variant, place: IntArgument, value: int) -> list[int]:
     """Return other integers, the nearest ones first. Only a negative one, which may be an axis, gives negative ones."""
     # `LARGEST_SETTING` is the largest integer that is more likely a setting, such as an axis, than a size.
     if value < 0:
@@ -136,7 +138,7 @@ def _other_integers(subject: Subject, base: Variant, place: IntArgument, value: 
 
 
 def _with_axis_from_other_end(
-    subject: Subject, base: Variant, usual: ReferenceAnswer, path: NodePath, value: int
+    subject: StressedCall, base: Variant, usual: ReferenceAnswer, path: NodePath, value: int
 ) -> Attempts:
     """Yield the call with an argument called `axis` or `dim` counted from the other end, if the reference agrees."""
     name = name_of_argument(base.record, path)
@@ -145,10 +147,10 @@ def _with_axis_from_other_end(
         variant = _with_argument(base, path, other)
         answer = subject.prober.ask(variant) if -rank <= value < rank else None
         if answer is not None and answer.has_same_values(usual):
-            yield Attempt(variant, f"{name} = {other}")
+            yield VariantToTry(variant, f"{name} = {other}")
 
 
-def _with_nan(subject: Subject, base: Variant, path: NodePath) -> Attempts:
+def _with_nan(subject: StressedCall, base: Variant, path: NodePath) -> Attempts:
     """Yield the call with NaN for a float, if that makes the reference's whole result NaN.
 
     A bound is left out. A kernel may compare with it, or take a maximum, and those rightly treat NaN differently.
@@ -160,10 +162,10 @@ def _with_nan(subject: Subject, base: Variant, path: NodePath) -> Attempts:
         return
     if all(np.isnan(array).all() for array in answer.outputs.values()) and not _is_bound(subject, base, path):
         # A NaN from the reference usually makes an attempt invalid. `nan_allowance` permits it here.
-        yield Attempt(variant, f"{name_of_argument(base.record, path)} = nan", nan_allowance="anywhere")
+        yield VariantToTry(variant, f"{name_of_argument(base.record, path)} = nan", nan_allowance="anywhere")
 
 
-def _is_bound(subject: Subject, base: Variant, path: NodePath) -> bool:
+def _is_bound(subject: StressedCall, base: Variant, path: NodePath) -> bool:
     """Return whether a float is a bound, as those of `clamp` are: once it is far enough out, it changes nothing."""
     for far in _FAR_VALUES:
         answer = subject.prober.ask_if_valid(_with_argument(base, path, far))

@@ -1,18 +1,18 @@
 """The family `sizes`: empty, odd and prime sizes, either side of powers of two, and far larger ones.
 
-A `Subject` is a recorded call with what is known about it, and its `base` is a small version of that call. A
+A `StressedCall` is a recorded call with what is known about it, and its `base` is a small version of that call. A
 `Dimension` is a set of sizes that change together, and its *length* is their common value. `recorded` is its length in
-the recorded call, and `rounded` rounds a length up to one that it can have. An `Attempt` is a derived call. Once it has
-been yielded, it has its verdict.
+the recorded call, and `rounded` rounds a length up to one that it can have. A `VariantToTry` is a derived call. Once it
+has been yielded, it has its verdict.
 
 A *tile* is the block of elements that a kernel handles at a time. A *ladder* is a series of ever longer lengths. A
 *granule* is a number of which the kernel needs a length to be a multiple. A variant is a copy of the call with other
 sizes.
 
-A *family* is one kind of change that `optrace stress` tries. `NotTried` gives the reason why there is nothing to try. A
-None among the attempts stands for work that gave no attempt. `in_turn` takes one attempt from each source, round after
-round. An attempt `was_refused` if the kernel or the reference would not take it. `subject.at_lengths` gives the base
-with new lengths, or None if it cannot have them.
+A *family* is one kind of change that `optrace stress` tries. `NothingToTry` gives the reason why there is nothing to
+try. A None among the attempts stands for work that gave no attempt. `in_turn` takes one attempt from each source, round
+after round. An attempt `was_refused` if the kernel or the reference would not take it. `subject.at_lengths` gives the
+base with new lengths, or None if it cannot have them.
 """
 
 import math
@@ -22,8 +22,8 @@ from itertools import cycle
 
 from numpy.random import Generator
 
-from optrace.diagnose.stress.attempt import Attempt, Attempts, NotTried, in_turn
-from optrace.diagnose.stress.subject import Dimension, Lengths, Subject
+from optrace.diagnose.stress.attempt import Attempts, NothingToTry, VariantToTry, in_turn
+from optrace.diagnose.stress.subject import Dimension, Lengths, StressedCall
 from optrace.diagnose.variants.sizes import LARGEST_SETTING
 from optrace.diagnose.variants.variant import Variant
 
@@ -65,12 +65,12 @@ _ELEMENTS_OF_A_LARGE_CALL = 1 << 20
 _RANDOM_ATTEMPTS = 120
 
 
-def attempts(subject: Subject, generator: Generator) -> Attempts:
+def attempts(subject: StressedCall, generator: Generator) -> Attempts:
     """Yield the call at other sizes."""
-    # This raises `NotTried` if the kernel can be judged only on the recorded values.
+    # This raises `NothingToTry` if the kernel can be judged only on the recorded values.
     subject.require_new_values()
     if not subject.dimensions:
-        raise NotTried("no size was found that can change")
+        raise NothingToTry("no size was found that can change")
     search = _SizeSearch(subject, generator)
     dimensions = subject.dimensions
     yield from search.vary_all(_PRIMES)
@@ -91,7 +91,7 @@ def _lengths_near(recorded: int) -> list[int]:
 class _SizeSearch:
     """Makes attempts at given lengths, and learns from their verdicts which lengths the kernel takes."""
 
-    def __init__(self, subject: Subject, generator: Generator) -> None:
+    def __init__(self, subject: StressedCall, generator: Generator) -> None:
         self._subject = subject
         self._generator = generator
         self._base_lengths = subject.lengths_in(subject.base)
@@ -160,7 +160,9 @@ class _SizeSearch:
         is_large = growth * self._subject.base.element_count > _ELEMENTS_OF_A_QUICK_CALL or length > 2 * max(_GRANULES)
         return {**(self._shortest_passed if is_large else self._base_lengths), dimension: length}
 
-    def _attempt(self, lengths: Lengths, varies_arguments: bool = False) -> Steps[Attempt, None, Attempt | None]:
+    def _attempt(
+        self, lengths: Lengths, varies_arguments: bool = False
+    ) -> Steps[VariantToTry, None, VariantToTry | None]:
         """Yield the attempt at these lengths, if it is new and can be made. Then return it, with its verdict."""
         lengths = {**self._base_lengths, **lengths}
         if tuple(lengths.values()) in self._tried:
@@ -169,7 +171,7 @@ class _SizeSearch:
         variant = self._subject.at_lengths(lengths, self._generator)
         if variant is None:
             return None
-        attempt = Attempt(self._with_random_arguments(variant) if varies_arguments else variant)
+        attempt = VariantToTry(self._with_random_arguments(variant) if varies_arguments else variant)
         yield attempt
         for dimension, length in lengths.items():
             if attempt.has_passed and 1 < length < self._shortest_passed[dimension]:

@@ -1,9 +1,9 @@
 """The family `values`: fresh, small, offset and large floats, other masks and indices, and other scalar arguments.
 
-A `Subject` is a recorded call with what is known about it, and its `base` is a small version of that call. A variant is
-a copy of the call with other sizes or values. Its *habits* are what the op may rely on in its inputs, such as a sign. A
-*mask* is an input with two values that switch things on and off. An `Attempt` is a variant to judge, with words for
-what is special about it. `subject.prober` runs variants on the reference or the kernel.
+A `StressedCall` is a recorded call with what is known about it, and its `base` is a small version of that call. A
+variant is a copy of the call with other sizes or values. Its *habits* are what the op may rely on in its inputs, such
+as a sign. A *mask* is an input with two values that switch things on and off. A `VariantToTry` is a variant to judge,
+with words for what is special about it. `subject.prober` runs variants on the reference or the kernel.
 
 A *family* is one kind of change that `optrace stress` tries. A None among the attempts stands for work that gave no
 attempt. `in_turn` takes one attempt from each source, round after round. `habits.floats`, `habits.indices` and
@@ -17,12 +17,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.random import Generator
 
-from optrace.diagnose.stress.attempt import Attempt, Attempts, in_turn
+from optrace.diagnose.stress.attempt import Attempts, VariantToTry, in_turn
 from optrace.diagnose.stress.families.scalars import scalar_attempts
 from optrace.diagnose.stress.habits.arrays import as_double, root_mean_square
 from optrace.diagnose.stress.habits.call import CallHabits
 from optrace.diagnose.stress.habits.indices import IndexHabits, IndexStyle
-from optrace.diagnose.stress.subject import Subject
+from optrace.diagnose.stress.subject import StressedCall
 from optrace.diagnose.variants.variant import Variant
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
@@ -101,9 +101,9 @@ _INDEX_WORDS: dict[IndexStyle, str] = {
 _INDEX_STYLES: tuple[IndexStyle, ...] = (*_INDEX_WORDS, "repeated", "even", "even")
 
 
-def attempts(subject: Subject, generator: Generator) -> Attempts:
+def attempts(subject: StressedCall, generator: Generator) -> Attempts:
     """Yield the call with other values."""
-    # This raises `NotTried` if the kernel can be judged only on the recorded values.
+    # This raises `NothingToTry` if the kernel can be judged only on the recorded values.
     subject.require_new_values()
     yield from _attempts_on(subject, subject.base, generator, scalar_attempts(subject, generator))
     # These are more variants that pass, at other sizes. None stands for one that does not.
@@ -111,7 +111,7 @@ def attempts(subject: Subject, generator: Generator) -> Attempts:
         yield from _attempts_on(subject, base, generator) if base else [None]
 
 
-def _attempts_on(subject: Subject, base: Variant, generator: Generator, *more: Attempts) -> Attempts:
+def _attempts_on(subject: StressedCall, base: Variant, generator: Generator, *more: Attempts) -> Attempts:
     # Zeros among the floats would hide which indices and masks the kernel follows.
     fresh = subject.habits.with_fresh_floats(base, generator)
     sources = [
@@ -124,7 +124,9 @@ def _attempts_on(subject: Subject, base: Variant, generator: Generator, *more: A
     return in_turn(sources)
 
 
-def float_attempts(subject: Subject, base: Variant, patterns: Iterable[FloatPattern], generator: Generator) -> Attempts:
+def float_attempts(
+    subject: StressedCall, base: Variant, patterns: Iterable[FloatPattern], generator: Generator
+) -> Attempts:
     """Yield the variant with each pattern in each float input, and in all of them at once."""
     names = [name for name in subject.habits.floats if base.values[name].size]
     for pattern in patterns:
@@ -138,10 +140,12 @@ def float_attempts(subject: Subject, base: Variant, patterns: Iterable[FloatPatt
             shrinkage = min(root_mean_square(values[name]) / subject.habits.floats[name].size for name in chosen)
             usual_size = subject.prober.setup.usual_result_size * min(shrinkage, 1)
             # Errors that are within the rounding of a result of `usual_size` do not count.
-            yield Attempt(base.with_values(values), pattern.words.format(" and ".join(chosen)), usual_size=usual_size)
+            yield VariantToTry(
+                base.with_values(values), pattern.words.format(" and ".join(chosen)), usual_size=usual_size
+            )
 
 
-def _draw_floats(subject: Subject, base: Variant, name: str, pattern: FloatPattern, generator: Generator) -> Array:
+def _draw_floats(subject: StressedCall, base: Variant, name: str, pattern: FloatPattern, generator: Generator) -> Array:
     habits = subject.habits.floats[name]
     normal = habits.draw_normal(base.shapes[name], generator)
     if pattern.is_small and DTYPES[base.layouts[name].dtype].smallest_normal >= DTYPES["float16"].smallest_normal:
@@ -150,7 +154,7 @@ def _draw_floats(subject: Subject, base: Variant, name: str, pattern: FloatPatte
     return habits.conform(pattern.make(normal, habits.size))
 
 
-def index_attempts(subject: Subject, base: Variant, generator: Generator) -> Attempts:
+def index_attempts(subject: StressedCall, base: Variant, generator: Generator) -> Attempts:
     """Yield the variant with its indices, lengths and offsets drawn in each style."""
     habits = subject.habits  # Its `unchangeable` inputs must keep their values.
     for style in _INDEX_STYLES:
@@ -161,7 +165,7 @@ def index_attempts(subject: Subject, base: Variant, generator: Generator) -> Att
         ]
         for chosen in _each_and_all(names):
             if variant := habits.with_new_indices(base, generator, dict.fromkeys(chosen, style)):
-                yield Attempt(variant, _INDEX_WORDS[style].format(" and ".join(chosen)))
+                yield VariantToTry(variant, _INDEX_WORDS[style].format(" and ".join(chosen)))
 
 
 def _suits(style: IndexStyle, indices: IndexHabits) -> bool:
@@ -180,18 +184,18 @@ def _each_and_all(names: list[str]) -> list[list[str]]:
     return [*alone, names] if len(names) > 1 else alone
 
 
-def _mask_attempts(subject: Subject, base: Variant, generator: Generator) -> Attempts:
+def _mask_attempts(subject: StressedCall, base: Variant, generator: Generator) -> Attempts:
     """Yield other patterns in each mask, and in each float input that had masked values such as -inf."""
     for name, choices in subject.habits.masks.items():  # The choices are the values that the mask may hold.
         for words, is_first_choice in _mask_patterns(base.shapes[name], generator):
             for first, second in ((choices[0], choices[-1]), (choices[-1], choices[0])):
                 values = np.where(is_first_choice, first, second).astype(base.values[name].dtype)
-                yield Attempt(base.with_values({name: values}), f"{first} in {words} of {name}")
+                yield VariantToTry(base.with_values({name: values}), f"{first} in {words} of {name}")
     for name, habits in subject.habits.floats.items():  # `mask_value` is such a value, if the input had one.
         patterns = _mask_patterns(base.shapes[name], generator) if habits.mask_value else ()
         for words, is_masked in patterns:
             values = habits.conform(np.where(is_masked, habits.mask_value or 0, as_double(base.values[name])))
-            yield Attempt(base.with_values({name: values}), f"{habits.mask_value:g} in {words} of {name}")
+            yield VariantToTry(base.with_values({name: values}), f"{habits.mask_value:g} in {words} of {name}")
 
 
 def _mask_patterns(shape: tuple[int, ...], generator: Generator) -> Iterator[tuple[str, Array]]:
@@ -203,7 +207,7 @@ def _mask_patterns(shape: tuple[int, ...], generator: Generator) -> Iterator[tup
     yield "all", everywhere
 
 
-def _integer_attempts(subject: Subject, base: Variant, generator: Generator) -> Attempts:
+def _integer_attempts(subject: StressedCall, base: Variant, generator: Generator) -> Attempts:
     """Yield the variant with extreme values in the integers that are data, and not indices."""
     ranges = {name: _widest_range(subject.habits, name) for name in subject.habits.data_integers}
     highest = {name: (high, high) for name, (_, high) in ranges.items()}
@@ -214,7 +218,7 @@ def _integer_attempts(subject: Subject, base: Variant, generator: Generator) -> 
             values = {name: np.asarray(drawn[name]).astype(base.values[name].dtype) for name in chosen}
             low, high = limits[chosen[0]]
             words = f"only {low:,}" if low == high else f"integers from {low:,} to {high:,}"
-            yield Attempt(base.with_values(values), f"{words} in {' and '.join(chosen)}")
+            yield VariantToTry(base.with_values(values), f"{words} in {' and '.join(chosen)}")
 
 
 def _widest_range(habits: CallHabits, name: str) -> tuple[int, int]:

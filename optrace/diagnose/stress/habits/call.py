@@ -26,7 +26,7 @@ from optrace.diagnose.stress.habits.evident import EvidentPreconditions
 from optrace.diagnose.stress.habits.floats import FloatHabits, is_mask
 from optrace.diagnose.stress.habits.indices import IndexHabits, IndexStyle, may_be_indices
 from optrace.diagnose.variants.sizes import IntArgument, Size
-from optrace.diagnose.variants.ties import Tie
+from optrace.diagnose.variants.ties import TiedSizes
 from optrace.diagnose.variants.variant import Variant
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
@@ -107,7 +107,7 @@ class CallHabits:
         """Take note of the integer arguments on which the reference's result does not depend."""
         self.arguments = self._argument_habits(arguments)
 
-    def note_ties(self, ties: Iterable[Tie]) -> None:
+    def note_ties(self, ties: Iterable[TiedSizes]) -> None:
         # A tie's members are equal sizes, and its followers are unequal ones that change along with them.
         self.tied_sizes = {size for tie in ties for size in (*tie.members, *tie.followers)}
 

@@ -1,9 +1,9 @@
 """The jobs that find out about a call without judging it: what its reference returns, and how its kernel is called.
 
-A job is a function `job(executor, case)`, whose executor has imported the user's modules. An `Observation` holds all
-that one call returned or changed. A `Record` is the content of a case file. A `Monitor` is told each stage of the work,
-so that the parent process can stop a call that hangs.
-A `Trial` is a case with its kernel and its reference. A record's `outcome` says what the call returned and changed.
+A job is a function `job(executor, case)`, whose executor has imported the user's modules. An `ObservedCall` holds all
+that one call returned or changed. A `Record` is the content of a case file. A `StageMonitor` is told each stage of the
+work, so that the parent process can stop a call that hangs. A `Trial` is a case with its kernel and its reference. A
+record's `outcome` says what the call returned and changed.
 """
 
 import copy
@@ -18,17 +18,17 @@ from optrace.diagnose.stress.habits.arrays import root_mean_square
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
 from optrace.model.errors import CaseError, Unsupported
-from optrace.model.record import Outcome, Record
+from optrace.model.record import CallOutcome, Record
 from optrace.replay.calling.exceptions import FunctionRaised
 from optrace.replay.calling.placement import place_tensors
-from optrace.replay.checking.observation import Output
+from optrace.replay.checking.observation import ObservedValue
 from optrace.replay.executor import Executor
-from optrace.replay.monitor import Monitor, Stage
+from optrace.replay.monitor import ProcessStage, StageMonitor
 from optrace.replay.trial import Trial
 from optrace.runtime import adapters
 from optrace.store.case import Case
 
-_STAGES_WITHOUT_LIMIT = (Stage.IDLE, Stage.IMPORTING, Stage.PREPARING, Stage.COMPILING)
+_STAGES_WITHOUT_LIMIT = (ProcessStage.IDLE, ProcessStage.IMPORTING, ProcessStage.PREPARING, ProcessStage.COMPILING)
 
 
 class ResultForm(NamedTuple):
@@ -93,7 +93,7 @@ def find_setup(executor: Executor, case: Case) -> CallSetup | None:
         return None
     record = trial.case.record
     # These are the tensors as the kernel will get them, with its framework and its device.
-    placed = place_tensors(record.tensors, trial.kernel, trial.plan.device).values()
+    placed = place_tensors(record.tensors, trial.kernel, trial.options.device).values()
     functions = [trial.kernel]
     if trial.reference and trial.reference.implementation:
         functions.append(trial.reference.implementation)
@@ -124,7 +124,7 @@ def ask_for_values(executor: Executor, case: Case, *, time_limit: float) -> Refe
         return None
 
 
-def ask_for_outcome(executor: Executor, case: Case) -> Outcome | None:
+def ask_for_outcome(executor: Executor, case: Case) -> CallOutcome | None:
     """Return the reference's results as the case's outcome, or None if replay could not judge a kernel by them."""
     try:
         trial = executor.trial(case)
@@ -170,7 +170,7 @@ def run_reference(trial: Trial) -> tuple[Record, ReferenceAnswer]:
     return acceptance.record, ReferenceAnswer(results, changed, form)
 
 
-def _arrays_of(outputs: dict[str, Output], left_out: set[str]) -> dict[str, Array]:
+def _arrays_of(outputs: dict[str, ObservedValue], left_out: set[str]) -> dict[str, Array]:
     return {name: output.array for name, output in outputs.items() if output.array is not None and name not in left_out}
 
 
@@ -185,10 +185,10 @@ def with_time_limit(executor: Executor, seconds: float) -> Executor:
 class _LimitingMonitor:
     """Passes reports on to another monitor, with a time limit for each stage in which the user's code runs."""
 
-    monitor: Monitor
+    monitor: StageMonitor
     seconds: float
 
-    def enter(self, stage: Stage, time_limit: float | None = None) -> None:
+    def enter(self, stage: ProcessStage, time_limit: float | None = None) -> None:
         self.monitor.enter(stage, None if stage in _STAGES_WITHOUT_LIMIT else self.seconds)
 
     def distrust_process(self) -> None:

@@ -18,7 +18,7 @@ import numpy as np
 
 from optrace.diagnose.stress.habits.arrays import as_double
 from optrace.metrics.comparison import Comparison
-from optrace.metrics.default.nudges import Nudge
+from optrace.metrics.default.nudges import InputNudge
 from optrace.metrics.escalation import OutputContext, judge_with_escalation
 from optrace.metrics.judge import judge
 from optrace.metrics.rounding import dtype_of
@@ -109,7 +109,7 @@ def _nudge_step(eps: float, term_count: int) -> float:
 
 def _precise_and_nudged(context: OutputContext, step: float, shape: tuple[int, ...]) -> list[Array]:
     """Return the precise result and then the nudged ones, as far as the reference gives them."""
-    nudges = [Nudge(seed, sign * step) for seed in _NUDGE_SEEDS for sign in (1, -1)]
+    nudges = [InputNudge(seed, sign * step) for seed in _NUDGE_SEEDS for sign in (1, -1)]
     results = map(context.precise_result, (None, *nudges) if step else ())
     return [as_double(result) for result in results if result is not None and result.shape == shape]
 

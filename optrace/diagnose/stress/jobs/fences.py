@@ -4,8 +4,8 @@ A *fence* is memory that no process may touch. A buffer is put right before one,
 access ends the process. A device has no fences. There, and wherever alignment leaves a gap, a *guard* takes its place:
 a known pattern, which shows stray writes.
 
-A `Trial` holds one case with its kernel and its reference. An `Invocation` is a case's arguments, built for a call, and
-its `live` tensors are the framework's own objects. A *procedure* takes a trial, makes its calls, and returns the
+A `Trial` holds one case with its kernel and its reference. A `PreparedCall` is a case's arguments, built for a call,
+and its `live` tensors are the framework's own objects. A *procedure* takes a trial, makes its calls, and returns the
 verdict.
 """
 
@@ -21,9 +21,9 @@ import numpy as np
 from optrace.model.elements import Array
 from optrace.model.record import Tensor
 from optrace.replay.calling.devices import devices_of
-from optrace.replay.calling.invocation import Invocation, await_if_async
+from optrace.replay.calling.prepared_call import PreparedCall, await_if_async
 from optrace.replay.checking.verdict import Verdict
-from optrace.replay.monitor import Stage
+from optrace.replay.monitor import ProcessStage
 from optrace.replay.trial import Trial
 from optrace.runtime import adapters
 from optrace.runtime.build import fill_block
@@ -54,14 +54,14 @@ class FencedArgument:
     is_closed: bool = True
 
     def __call__(self, trial: Trial, other: Trial | None) -> Verdict:
-        invocation = Invocation(trial.case, trial.kernel, trial.plan.device, trial.monitor)
-        groups = [group for group in storage_groups(invocation.tensors) if self.name in group]
+        prepared_call = PreparedCall(trial.case, trial.kernel, trial.options.device, trial.monitor)
+        groups = [group for group in storage_groups(prepared_call.tensors) if self.name in group]
         try:
             for group in groups:
-                invocation.use_tensors(self._rebuild(group, invocation.live))
+                prepared_call.use_tensors(self._rebuild(group, prepared_call.live))
         except _SETUP_ERRORS as error:
             return Verdict("error", str(error))
-        _call(trial, invocation, lambda stack: None)
+        _call(trial, prepared_call, lambda stack: None)
         return Verdict("pass" if groups else "skipped")
 
     def _rebuild(self, group: dict[str, Tensor], live: dict[str, Any]) -> dict[str, Any]:
@@ -87,8 +87,8 @@ class FencedAllocations:
     end: BufferEnd
 
     def __call__(self, trial: Trial, other: Trial | None) -> Verdict:
-        invocation = Invocation(trial.case, trial.kernel, trial.plan.device, trial.monitor)
-        frameworks = [name for name in invocation.frameworks if hasattr(adapters.load(name), "allocating_from")]
+        prepared_call = PreparedCall(trial.case, trial.kernel, trial.options.device, trial.monitor)
+        frameworks = [name for name in prepared_call.frameworks if hasattr(adapters.load(name), "allocating_from")]
         allocators = [_GuardingAllocator(framework, self.end) for framework in frameworks]
 
         def redirect_allocations(stack: ExitStack) -> None:
@@ -96,7 +96,7 @@ class FencedAllocations:
                 adapter: Any = adapters.load(allocator.framework)
                 stack.enter_context(adapter.allocating_from(allocator.allocate))
 
-        _call(trial, invocation, redirect_allocations)
+        _call(trial, prepared_call, redirect_allocations)
         for allocator in allocators:
             if overrun := allocator.find_overrun():
                 # The stray writes may have damaged this process, so later cases run in a new one.
@@ -107,15 +107,15 @@ class FencedAllocations:
         return Verdict("pass" if allocators else "skipped")
 
 
-def _call(trial: Trial, invocation: Invocation, prepare: Callable[[ExitStack], None]) -> None:
+def _call(trial: Trial, prepared_call: PreparedCall, prepare: Callable[[ExitStack], None]) -> None:
     # The monitor is told that the kernel is running, so that a crash or a hang is blamed on the kernel.
-    trial.monitor.enter(Stage.RUNNING)
-    with invocation.running(), ExitStack() as stack:
+    trial.monitor.enter(ProcessStage.RUNNING)
+    with prepared_call.running(), ExitStack() as stack:
         prepare(stack)
-        await_if_async(trial.kernel.function(*invocation.args, **invocation.kwargs))
-        for device in devices_of(invocation.tensors.values()):
+        await_if_async(trial.kernel.function(*prepared_call.args, **prepared_call.kwargs))
+        for device in devices_of(prepared_call.tensors.values()):
             device.wait()
-    trial.monitor.enter(Stage.PREPARING)
+    trial.monitor.enter(ProcessStage.PREPARING)
 
 
 class _GuardingAllocator:

@@ -1,7 +1,7 @@
 """Where the jobs of a stress test run: in a worker process, or in the caller's own.
 
-A job is a function `job(executor, case)`, whose executor has the user's kernel and reference. A `Death` stands in place
-of the result of a job whose process crashed or hung. A `Pool` is a set of worker processes.
+A job is a function `job(executor, case)`, whose executor has the user's kernel and reference. A `WorkerDeath` stands in
+place of the result of a job whose process crashed or hung. A `WorkerPool` is a set of worker processes.
 """
 
 import faulthandler
@@ -13,11 +13,11 @@ from typing import Protocol
 
 from optrace.diagnose.reduce.probe import silence_this_process
 from optrace.replay.executor import Executor
-from optrace.replay.monitor import Stage
-from optrace.replay.plan import Plan
-from optrace.replay.workers.child import Child
-from optrace.replay.workers.death import Death
-from optrace.replay.workers.pool import Pool
+from optrace.replay.monitor import ProcessStage
+from optrace.replay.options import ReplayOptions
+from optrace.replay.workers.child import ChildProcess
+from optrace.replay.workers.death import WorkerDeath
+from optrace.replay.workers.pool import WorkerPool
 from optrace.replay.workers.progress import SharedProgress
 from optrace.replay.workers.worker import Job, Result
 from optrace.store.case import Case
@@ -28,10 +28,10 @@ _SECONDS_FOR_A_FORK = 10
 class JobRunner(Protocol):
     """Runs jobs, one at a time."""
 
-    plan: Plan  # the user's options
+    options: ReplayOptions  # the user's options
     can_restart: bool
 
-    def run(self, job: Job[Result], case: Case, may_crash: bool = False) -> Result | Death:
+    def run(self, job: Job[Result], case: Case, may_crash: bool = False) -> Result | WorkerDeath:
         """Return the job's result. `may_crash` says that the job is built to crash on a faulty kernel."""
 
     def restart(self) -> None:
@@ -43,11 +43,11 @@ class WorkerRunner:
 
     can_restart = True
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self._pool = Pool(plan)
+    def __init__(self, options: ReplayOptions) -> None:
+        self.options = options
+        self._pool = WorkerPool(options)
 
-    def run(self, job: Job[Result], case: Case, may_crash: bool = False) -> Result | Death:
+    def run(self, job: Job[Result], case: Case, may_crash: bool = False) -> Result | WorkerDeath:
         return self._pool.run(partial(_run_silently, job), case)
 
     def restart(self) -> None:
@@ -68,10 +68,10 @@ class InProcessRunner:
     can_restart = False
 
     def __init__(self, executor: Executor) -> None:
-        self.plan = executor.plan
+        self.options = executor.options
         self._executor = executor
 
-    def run(self, job: Job[Result], case: Case, may_crash: bool = False) -> Result | Death:
+    def run(self, job: Job[Result], case: Case, may_crash: bool = False) -> Result | WorkerDeath:
         with warnings.catch_warnings():  # Overflows and empty arrays are what is being tried.
             warnings.simplefilter("ignore")
             return self._run_in_fork(job, case) if may_crash else job(self._executor, case)
@@ -79,9 +79,9 @@ class InProcessRunner:
     def restart(self) -> None:
         pass
 
-    def _run_in_fork(self, job: Job[Result], case: Case) -> Result | Death:
-        # A `Child` is a process that runs this function, with a connection to this one.
-        child = Child(partial(_answer_once, partial(job, self._executor, case)), "fork")
+    def _run_in_fork(self, job: Job[Result], case: Case) -> Result | WorkerDeath:
+        # A `ChildProcess` is a process that runs this function, with a connection to this one.
+        child = ChildProcess(partial(_answer_once, partial(job, self._executor, case)), "fork")
         try:
             has_ended = wait(child.wait_handles, _SECONDS_FOR_A_FORK)
             result: Result | None = child.receive()
@@ -89,8 +89,10 @@ class InProcessRunner:
                 return result
             # A fork may hang on a lock of another thread, which is no fault of the kernel's.
             # The stage says whom to blame: `RUNNING` is the kernel, and `REFERENCE` is not.
-            exit_code, stage = (child.wait_for_exit(), Stage.RUNNING) if has_ended else (None, Stage.REFERENCE)
-            return Death(case, exit_code, stage, _SECONDS_FOR_A_FORK)
+            exit_code, stage = (
+                (child.wait_for_exit(), ProcessStage.RUNNING) if has_ended else (None, ProcessStage.REFERENCE)
+            )
+            return WorkerDeath(case, exit_code, stage, _SECONDS_FOR_A_FORK)
         finally:
             child.close()
 

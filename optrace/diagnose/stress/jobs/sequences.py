@@ -1,8 +1,8 @@
 """Procedures that call a kernel several times, to show whether it carries anything over from one call to the next.
 
 A `Trial` holds one case with its kernel and its reference. Each procedure judges `trial`, whose `assess` gives the
-verdict on one call. `other` is another valid call of the same op. An `Invocation` is a case's arguments, built for a
-call, and an `Observation` is what that call did.
+verdict on one call. `other` is another valid call of the same op. A `PreparedCall` is a case's arguments, built for a
+call, and an `ObservedCall` is what that call did.
 """
 
 from typing import Any
@@ -10,10 +10,10 @@ from typing import Any
 from optrace.diagnose.stress.jobs.asking import have_same_bits
 from optrace.diagnose.stress.jobs.judging import Stopwatch
 from optrace.model.protocols import Function
-from optrace.replay.calling.invocation import Invocation, await_if_async
-from optrace.replay.checking.observation import Observation
+from optrace.replay.calling.prepared_call import PreparedCall, await_if_async
+from optrace.replay.checking.observation import ObservedCall
 from optrace.replay.checking.verdict import Verdict
-from optrace.replay.monitor import Stage
+from optrace.replay.monitor import ProcessStage
 from optrace.replay.trial import Trial, compile_function
 
 _SECONDS_FOR_MANY_CALLS = 0.6
@@ -26,15 +26,15 @@ class KernelCaller:
         self._trial = trial
         self._function: Function | None = None
 
-    def build(self, trial: Trial) -> Invocation:
-        return Invocation(trial.case, trial.kernel, trial.plan.device, trial.monitor)
+    def build(self, trial: Trial) -> PreparedCall:
+        return PreparedCall(trial.case, trial.kernel, trial.options.device, trial.monitor)
 
-    def observe(self, invocation: Invocation, results: list[Any] | None = None) -> Observation:
+    def observe(self, prepared_call: PreparedCall, results: list[Any] | None = None) -> ObservedCall:
         """Call the kernel, and return what it did. What it returned is appended to `results`."""
-        plan, monitor = self._trial.plan, self._trial.monitor
+        options, monitor = self._trial.options, self._trial.monitor
         if self._function is None:
             function = self._trial.kernel.function
-            self._function = compile_function(function, invocation.frameworks) if plan.compile else function
+            self._function = compile_function(function, prepared_call.frameworks) if options.compile else function
         kernel = self._function
 
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -44,9 +44,9 @@ class KernelCaller:
             return result
 
         # The monitor is told each stage, so that a crash or a hang can be traced to its cause.
-        monitor.enter(Stage.COMPILING if plan.compile else Stage.RUNNING)
-        observation = invocation.observe(call, copy=True)
-        monitor.enter(Stage.PREPARING)
+        monitor.enter(ProcessStage.COMPILING if options.compile else ProcessStage.RUNNING)
+        observation = prepared_call.observe(call, copy=True)
+        monitor.enter(ProcessStage.PREPARING)
         return observation
 
 
@@ -70,25 +70,25 @@ def judge_in_same_buffers(trial: Trial, other: Trial | None) -> Verdict:
     """Make the other call, write this call's values into the same tensors, and judge a second call on them."""
     assert other
     caller = KernelCaller(trial)
-    invocation = caller.build(other)
-    caller.observe(invocation)
+    prepared_call = caller.build(other)
+    caller.observe(prepared_call)
     # `refill` returns False if the tensors cannot be written to, as in JAX.
-    if not invocation.refill(trial.case):
-        invocation = caller.build(trial)
-    return trial.assess(caller.observe(invocation))
+    if not prepared_call.refill(trial.case):
+        prepared_call = caller.build(trial)
+    return trial.assess(caller.observe(prepared_call))
 
 
 def judge_after_later_calls(trial: Trial, other: Trial | None, *, count: int) -> Verdict:
     """Make this call, then the other one `count` times, and only then judge what the first call returned."""
     assert other
     caller = KernelCaller(trial)
-    invocation = caller.build(trial)
+    prepared_call = caller.build(trial)
     results: list[Any] = []
-    caller.observe(invocation, results)
+    caller.observe(prepared_call, results)
     for _ in range(count):
         caller.observe(caller.build(other))
-    with invocation.running():
-        observation = invocation.observation_of(results[0], copy=True)
+    with prepared_call.running():
+        observation = prepared_call.observation_of(results[0], copy=True)
     return trial.assess(observation)
 
 
@@ -104,7 +104,7 @@ def judge_around_other_call(trial: Trial, other: Trial | None) -> Verdict:
     return verdict
 
 
-def _are_identical(first: Observation, second: Observation) -> bool:
+def _are_identical(first: ObservedCall, second: ObservedCall) -> bool:
     # These are what each call returned, wrote into its inputs, and stored in its container arguments.
     outputs = [first.result | first.changed | first.stored, second.result | second.changed | second.stored]
     if first.overrun or outputs[0].keys() != outputs[1].keys():

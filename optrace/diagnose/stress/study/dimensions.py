@@ -25,7 +25,7 @@ from optrace.diagnose.stress.subject import Dimension
 from optrace.diagnose.variants.sizes import LARGEST_SETTING, IntArgument, Size, TensorAxis
 from optrace.diagnose.variants.ties import (
     EqualSizes,
-    Tie,
+    TiedSizes,
     can_change_alone,
     find_ties_with_followers,
     group_equal_sizes,
@@ -66,7 +66,7 @@ class DimensionFinder:
 
     def find(self, ignored_inputs: Collection[str], ignored_ints: Collection[IntArgument]) -> list[Dimension]:
         """Return the dimensions, given the inputs and integer arguments that the reference does not use."""
-        free: list[Tie] = []
+        free: list[TiedSizes] = []
         bound: list[EqualSizes] = []
         for group in self._changeable_groups(ignored_inputs, ignored_ints):
             is_ambiguous = any(isinstance(size, TensorAxis) and size.tensor in ignored_inputs for size in group)
@@ -77,17 +77,17 @@ class DimensionFinder:
         recorded = self.habits.recorded
         return [Dimension(tie, tie.size_in(recorded), self._step_of(tie)) for tie in ties]
 
-    def _ties_within(self, group: EqualSizes, may_split: bool) -> tuple[list[Tie], list[Tie]]:
+    def _ties_within(self, group: EqualSizes, may_split: bool) -> tuple[list[TiedSizes], list[TiedSizes]]:
         """Return the ties among equal sizes that can change, and then those that cannot unless other sizes follow."""
-        parts = self._split(group) if may_split else [Tie(group)]
+        parts = self._split(group) if may_split else [TiedSizes(group)]
         free = [part for part in parts if self._is_free(part)]
         bound_ties = [part for part in parts if part not in free]
         for shorter, longer in permutations(bound_ties) if len(bound_ties) == 2 else ():
             if self._reads_excess_of(longer):  # Keys may outnumber queries, for example.
-                together = Tie(shorter.members, longer.members, (Fraction(1),) * len(longer.members))
+                together = TiedSizes(shorter.members, longer.members, (Fraction(1),) * len(longer.members))
                 return [*free, together, longer], []
-        if bound_ties and self._is_free(Tie(group)):
-            return [Tie(group)], []
+        if bound_ties and self._is_free(TiedSizes(group)):
+            return [TiedSizes(group)], []
         return free, bound_ties
 
     def _groups(self) -> list[EqualSizes]:
@@ -137,14 +137,14 @@ class DimensionFinder:
             self._answers[key] = self.prober.ask_if_valid(self._derive(sizes))
         return self._answers[key]
 
-    def _accepts(self, tie: Tie, length: int) -> bool:
+    def _accepts(self, tie: TiedSizes, length: int) -> bool:
         return self._answer_at(tie.sizes_at(length, self.small.sizes)) is not None
 
     def _is_valid(self, variant: Variant) -> bool:
         """Return whether the reference takes a guess at a tie. One that crashes on a wrong guess is asked no more."""
         return not self.prober.has_reference_crashed and self._answer_at(variant.sizes) is not None
 
-    def _is_free(self, tie: Tie) -> bool:
+    def _is_free(self, tie: TiedSizes) -> bool:
         """Return whether the reference takes the tie both longer and shorter. One alone may be mere leniency."""
         length = tie.size_in(self.small)
         shorter = {divisors_of(length)[-2], length - 1}
@@ -159,14 +159,14 @@ class DimensionFinder:
         totals = [product for habits in self.habits.indices.values() for product in habits.totals]
         return any(factor in group for product in totals for factor in product.factors)
 
-    def _split(self, group: EqualSizes) -> list[Tie]:
+    def _split(self, group: EqualSizes) -> list[TiedSizes]:
         """Return the ties within a group of equal sizes."""
         parts = [part for part in split_into_ties(group, self.small, self._is_valid) if part.members]
         if len(parts) < 2 or self.prober.has_reference_crashed:
-            return [Tie(group)]
+            return [TiedSizes(group)]
         return self._merge_hidden_from_results(self._merge_unchecked(parts))
 
-    def _merge_unchecked(self, parts: list[Tie]) -> list[Tie]:
+    def _merge_unchecked(self, parts: list[TiedSizes]) -> list[TiedSizes]:
         """Join the ties that hold one axis of two equally shaped tensors, if the reference only fails to compare them.
 
         It then leaves the end of the longer tensor unread.
@@ -175,18 +175,18 @@ class DimensionFinder:
             are_alike = not self._places_of(first).isdisjoint(self._places_of(second))
             if are_alike and self._accepts(first, 2 * first.size_in(self.small)) and not self._reads_excess_of(first):
                 others = [part for part in parts if part not in (first, second)]
-                return self._merge_unchecked([*others, Tie(first.members + second.members)])
+                return self._merge_unchecked([*others, TiedSizes(first.members + second.members)])
         return parts
 
-    def _places_of(self, tie: Tie) -> set[tuple[tuple[int, ...], int]]:
+    def _places_of(self, tie: TiedSizes) -> set[tuple[tuple[int, ...], int]]:
         """Return the recorded shape and the axis of each of the tie's float tensors."""
         shapes = self.habits.recorded.shapes
         return {(shapes[name], dim) for name, dim in self._float_axes_of(tie)}
 
-    def _float_axes_of(self, tie: Tie) -> list[TensorAxis]:
+    def _float_axes_of(self, tie: TiedSizes) -> list[TensorAxis]:
         return [size for size in tie.members if isinstance(size, TensorAxis) and size.tensor in self.habits.floats]
 
-    def _reads_excess_of(self, tie: Tie) -> bool:
+    def _reads_excess_of(self, tie: TiedSizes) -> bool:
         """Return whether the reference reads to the end of the tie's tensors, if the tie grows alone."""
         sizes = tie.sizes_at(2 * tie.size_in(self.small), self.small.sizes)
         variant = self._derive(sizes) if sizes else None
@@ -202,27 +202,27 @@ class DimensionFinder:
                 return False
         return True
 
-    def _merge_hidden_from_results(self, parts: list[Tie]) -> list[Tie]:
+    def _merge_hidden_from_results(self, parts: list[TiedSizes]) -> list[TiedSizes]:
         """Join the ties of different tensors that leave the results' shapes alone, as two caches' lengths do."""
         seen = [part for part in parts if self._changes_result_shapes(part)]
-        merged: list[Tie] = []
+        merged: list[TiedSizes] = []
         for part in (part for part in parts if part not in seen):
             partners = [tie for tie in merged if _tensors_of(tie).isdisjoint(_tensors_of(part))]
             if partners:
-                merged[merged.index(partners[0])] = Tie(partners[0].members + part.members)
+                merged[merged.index(partners[0])] = TiedSizes(partners[0].members + part.members)
             else:
                 merged.append(part)
         return seen + merged
 
-    def _changes_result_shapes(self, tie: Tie) -> bool:
+    def _changes_result_shapes(self, tie: TiedSizes) -> bool:
         answers = [self._answer_at(tie.sizes_at(tie.size_in(self.small) * times, self.small.sizes)) for times in (1, 2)]
         shapes = [answer.shapes if answer else None for answer in answers]
         return shapes[0] != shapes[1]
 
-    def _ties_with_followers(self, bound: list[EqualSizes], free: list[Tie]) -> list[Tie]:
+    def _ties_with_followers(self, bound: list[EqualSizes], free: list[TiedSizes]) -> list[TiedSizes]:
         """Return ties for the sizes that can change only if unequal ones change too."""
         other_groups = bound + [tie.members for tie in free]
-        ties: list[Tie] = []
+        ties: list[TiedSizes] = []
         remaining = list(bound)
         for group in bound:
             if group in remaining:
@@ -235,13 +235,13 @@ class DimensionFinder:
                 return [*ties, tie]
         return ties
 
-    def _keeps_recorded_sizes(self, tie: Tie) -> bool:
+    def _keeps_recorded_sizes(self, tie: TiedSizes) -> bool:
         """Return whether a tie with followers that fits the small variant fits the recorded call too."""
         recorded = self.habits.recorded
         sizes = tie.sizes_at(tie.size_in(recorded), self.small.sizes)
         return sizes is not None and all(sizes[size] == recorded.sizes[size] for size in tie.followers)
 
-    def _batch_of_one(self, ignored_ints: Collection[IntArgument]) -> list[Tie]:
+    def _batch_of_one(self, ignored_ints: Collection[IntArgument]) -> list[TiedSizes]:
         """Return a tie for a first axis of size 1, if it is clearly a batch, and no input is broadcast along it."""
         recorded = self.habits.recorded
         names = [
@@ -254,18 +254,18 @@ class DimensionFinder:
         # `tensor_set_parts` are tensors that are packed into one buffer, so that they cannot be resized or moved.
         if len(float_shapes) != 1 or may_be_passed_too or not recorded.tensor_set_parts.isdisjoint(names):
             return []
-        tie = Tie(tuple(TensorAxis(name, 0) for name in names))
+        tie = TiedSizes(tuple(TensorAxis(name, 0) for name in names))
         answer = self._answer_at(tie.sizes_at(3, self.small.sizes))
         return [tie] if answer and all(array.shape[:1] in ((3,), ()) for array in answer.results.values()) else []
 
-    def _step_of(self, tie: Tie) -> int:
+    def _step_of(self, tie: TiedSizes) -> int:
         """Return the smallest divisor of the tie's length by which the reference lets it grow."""
         length = tie.size_in(self.small)
         common = int(np.gcd(length, tie.size_in(self.habits.recorded)))
         return next((step for step in divisors_of(common) if self._accepts(tie, length + step)), common)
 
 
-def _tensors_of(tie: Tie) -> set[str]:
+def _tensors_of(tie: TiedSizes) -> set[str]:
     return {size.tensor for size in tie.members if isinstance(size, TensorAxis)}
 
 

@@ -19,7 +19,7 @@ from optrace.diagnose.stress.habits.indices import IndexHabits
 from optrace.diagnose.stress.jobs.asking import ReferenceAnswer
 from optrace.diagnose.stress.prober import CallProber
 from optrace.diagnose.variants.sizes import TensorAxis
-from optrace.diagnose.variants.ties import Tie
+from optrace.diagnose.variants.ties import TiedSizes
 from optrace.diagnose.variants.variant import Variant
 from optrace.model.dtypes import DTYPES
 
@@ -95,7 +95,7 @@ def _with_first_index(variant: Variant, name: str, index: int) -> Variant:
     return variant.with_values({name: values})
 
 
-def learn_repeats(call: CallHabits, variant: Variant, ties: Sequence[Tie], prober: CallProber) -> None:
+def learn_repeats(call: CallHabits, variant: Variant, ties: Sequence[TiedSizes], prober: CallProber) -> None:
     """Note which indices may repeat, and mark those that may depend on each other as unchangeable.
 
     `variant` has random floats.
@@ -118,7 +118,7 @@ def learn_repeats(call: CallHabits, variant: Variant, ties: Sequence[Tie], probe
 
 
 def _has_one_answer_with_equal_indices(
-    names: Sequence[str], variant: Variant, ties: Sequence[Tie], prober: CallProber
+    names: Sequence[str], variant: Variant, ties: Sequence[TiedSizes], prober: CallProber
 ) -> bool:
     """Return whether the reference's result does not depend on the order of things that have the same index.
 

@@ -1,7 +1,7 @@
 """Studying a recorded call: asking its reference which inputs matter, and which sizes can change.
 
-The result is a `Subject`: the call with all that was learnt about it. Its `base` is a small variant that passes, and
-each of its `dimensions` is a *tie*, a set of sizes that change together. A variant is a copy of the call with other
+The result is a `StressedCall`: the call with all that was learnt about it. Its `base` is a small variant that passes,
+and each of its `dimensions` is a *tie*, a set of sizes that change together. A variant is a copy of the call with other
 sizes or values. Its *habits* are what the op may rely on in its inputs. A `CallProber` runs variants on the reference
 or on the kernel.
 
@@ -18,14 +18,14 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.random import Generator
 
-from optrace.diagnose.stress.attempt import Attempt
+from optrace.diagnose.stress.attempt import VariantToTry
 from optrace.diagnose.stress.habits.arrays import shuffled
 from optrace.diagnose.stress.habits.call import CallHabits
 from optrace.diagnose.stress.jobs.asking import ReferenceAnswer
 from optrace.diagnose.stress.prober import CallProber
 from optrace.diagnose.stress.study.dimensions import SMALL_CALL, DimensionFinder, small_lengths_for
 from optrace.diagnose.stress.study.indices import confirm_bound, find_sentinel, is_plain_arithmetic, learn_repeats
-from optrace.diagnose.stress.subject import Subject
+from optrace.diagnose.stress.subject import StressedCall
 from optrace.diagnose.variants.sizes import IntArgument, TensorAxis
 from optrace.diagnose.variants.variant import Variant
 from optrace.store.case import Case
@@ -33,7 +33,7 @@ from optrace.store.case import Case
 _MOST_PROBED = 32  # inputs, and integer arguments
 
 
-def study(prober: CallProber, cases: Sequence[Case], with_sizes: bool = True) -> Subject:
+def study(prober: CallProber, cases: Sequence[Case], with_sizes: bool = True) -> StressedCall:
     """Return the subject for the prober's call, which is one of the op's `cases`.
 
     Without `with_sizes`, the subject has no dimensions, and no other shape is run.
@@ -42,7 +42,7 @@ def study(prober: CallProber, cases: Sequence[Case], with_sizes: bool = True) ->
     # The setup's record also says how to generate valid inputs. The outcome is what the recorded call returned.
     record = replace(prober.setup.record, outcome=case.record.outcome)
     recorded = Variant.from_case(dataclasses.replace(case, record=record), prober.setup.needs_output_buffers)
-    subject = Subject(prober, CallHabits(recorded, cases), base=recorded)
+    subject = StressedCall(prober, CallHabits(recorded, cases), base=recorded)
     if prober.has_reference:
         _study_with_reference(subject, with_sizes, np.random.default_rng(0))
     else:
@@ -51,7 +51,7 @@ def study(prober: CallProber, cases: Sequence[Case], with_sizes: bool = True) ->
     return subject
 
 
-def _study_with_reference(subject: Subject, with_sizes: bool, generator: Generator) -> None:
+def _study_with_reference(subject: StressedCall, with_sizes: bool, generator: Generator) -> None:
     prober, habits = subject.prober, subject.habits
     first_input = next(iter(habits.recorded.values), "")
     # `data_integers` are integer inputs that are no indices. Plain numbers are ones that the op only computes with.
@@ -103,7 +103,7 @@ def _find_ignored_ints(sample: Variant, answer: ReferenceAnswer, prober: CallPro
 
 
 def _find_ignored_inputs(
-    sample: Variant, answer: ReferenceAnswer, subject: Subject, generator: Generator
+    sample: Variant, answer: ReferenceAnswer, subject: StressedCall, generator: Generator
 ) -> Iterator[str]:
     for name in list(sample.values)[:_MOST_PROBED]:
         if sample.layouts[name].role == "scratch":
@@ -114,7 +114,7 @@ def _find_ignored_inputs(
                 yield name
 
 
-def _with_other_values(variant: Variant, name: str, subject: Subject, generator: Generator) -> Variant | None:
+def _with_other_values(variant: Variant, name: str, subject: StressedCall, generator: Generator) -> Variant | None:
     """Return the variant with clearly other values in one input, or None if none can be made."""
     old, habits = variant.values[name], subject.habits
     if name in habits.floats:
@@ -128,7 +128,7 @@ def _with_other_values(variant: Variant, name: str, subject: Subject, generator:
     return None if new.tobytes() == old.tobytes() else variant.with_values({name: new})
 
 
-def _protect_ignored_inputs(subject: Subject, generator: Generator) -> None:
+def _protect_ignored_inputs(subject: StressedCall, generator: Generator) -> None:
     """Keep the values of each ignored input on which the kernel depends. Unless they are constant, keep all values."""
     recorded = subject.habits.recorded
     for name in sorted(subject.ignored_inputs):
@@ -143,13 +143,13 @@ def _protect_ignored_inputs(subject: Subject, generator: Generator) -> None:
             )
 
 
-def _may_be_workspace(name: str, subject: Subject) -> bool:
+def _may_be_workspace(name: str, subject: StressedCall) -> bool:
     """Return whether an ignored input has a size that is tied to no other, and might have to grow with the call."""
     shape = subject.habits.recorded.shapes[name]
     return any(size > 1 and TensorAxis(name, dim) not in subject.habits.tied_sizes for dim, size in enumerate(shape))
 
 
-def _shrink_base(subject: Subject, generator: Generator) -> None:
+def _shrink_base(subject: StressedCall, generator: Generator) -> None:
     """Make the subject's base small, one dimension at a time, as far as the kernel still passes."""
     for dimension in sorted(subject.dimensions, key=lambda dimension: -dimension.recorded):
         if subject.base.element_count <= SMALL_CALL:
@@ -160,4 +160,4 @@ def _shrink_base(subject: Subject, generator: Generator) -> None:
             if shorter and subject.passes(shorter):
                 subject.base = shorter
                 break
-    subject.judge(Attempt(subject.base))  # Its time shows which other sizes can be afforded.
+    subject.judge(VariantToTry(subject.base))  # Its time shows which other sizes can be afforded.

@@ -1,8 +1,9 @@
 """Getting results from simulated correct kernels, which round every intermediate value to 16 bits.
 
 A *simulated* result is the reference's from float64 inputs, with a random rounding error added to every intermediate
-value. The *truth* is that result with no such errors. A `Nudge` is a request to run the reference in float64 with some
-change. A `DType` describes a dtype: its `eps` is the distance from 1 to its next value, and its `size` counts bytes.
+value. The *truth* is that result with no such errors. An `InputNudge` is a request to run the reference in float64 with
+some change. A `DType` describes a dtype: its `eps` is the distance from 1 to its next value, and its `size` counts
+bytes.
 """
 
 from collections.abc import Callable
@@ -10,13 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optrace.metrics.default.nudges import Nudge
+from optrace.metrics.default.nudges import InputNudge
 from optrace.metrics.default.scale import spread_sample
 from optrace.model.dtypes import DType
 from optrace.model.elements import Array
 
 _RUN_COUNT = 8
-_LARGER_INPUTS = Nudge(0, 2.0**-12, "common factor")
+_LARGER_INPUTS = InputNudge(0, 2.0**-12, "common factor")
 _MOST_RELATIVE_ERROR = 0.5  # A result that is further off as a whole does not say what the values are.
 
 
@@ -27,14 +28,14 @@ class Simulation(NamedTuple):
     slopes: Array  # how far the truth moves when all inputs grow by the same share, as a multiple of that share
 
 
-def simulation_nudges(dtype: DType) -> tuple[Nudge, ...]:
+def simulation_nudges(dtype: DType) -> tuple[InputNudge, ...]:
     """Return the requests from which a `Simulation` is made. There are none unless this is a float of 16 bits."""
     if not dtype.inexact or dtype.size != 2:
         return ()
-    return (*(Nudge(seed, dtype.eps, "rounding") for seed in range(_RUN_COUNT)), _LARGER_INPUTS)
+    return (*(InputNudge(seed, dtype.eps, "rounding") for seed in range(_RUN_COUNT)), _LARGER_INPUTS)
 
 
-def simulate(dtype: DType, truth: Array, result_of: Callable[[Nudge], Array | None]) -> Simulation | None:
+def simulate(dtype: DType, truth: Array, result_of: Callable[[InputNudge], Array | None]) -> Simulation | None:
     """Return the simulated results, given a function that runs the reference for one request.
 
     There are none if the reference's framework cannot simulate rounding, or if rounding changes the result wholly.

@@ -1,8 +1,9 @@
 """The observer behind `--stats`, which takes the fingerprints of each call's results for the log.
 
 An observer is told when each call begins and ends. A fingerprint is a few numbers that stand for a tensor's values. A
-signature describes a call's inputs, or its outputs, without their values, and an `OpenCall` is a call that is running.
-A `TensorSlot` says where such a call has a tensor. `CallRows` has the rows that `Arg(rows=...)` names for one call.
+signature describes a call's inputs, or its outputs, without their values, and a `RunningCall` is a call that is
+running. A `TensorSlot` says where such a call has a tensor. `CallRows` has the rows that `Arg(rows=...)` names for one
+call.
 
 Reading every input would mean reading a model's weights on each call. So only these inputs are read:
 
@@ -29,7 +30,7 @@ from msgspec import Raw
 from optrace.model.dtypes import DTYPES
 from optrace.model.errors import Unsupported
 from optrace.model.fingerprints import CallFingerprints, ValueFingerprint
-from optrace.recording.observers.open_call import OpenCall
+from optrace.recording.observers.running_call import RunningCall
 from optrace.recording.observers.stats import slots
 from optrace.recording.observers.stats.slots import TensorSlot
 from optrace.recording.settings import Settings
@@ -58,7 +59,7 @@ _reader_for = lru_cache(_CACHED_SIGNATURES)(FingerprintReader)
 class _OutputReader:
     """Reads the outputs of any call that is like this one, which has returned."""
 
-    def __init__(self, call: OpenCall, signature: Signature, outputs: OutputSignature) -> None:
+    def __init__(self, call: RunningCall, signature: Signature, outputs: OutputSignature) -> None:
         self._signature = signature
         results = slots.new_results(call, signature, outputs)
         self._results = [(slot.name, slot.occurrence, _reader_for(slot.description).read) for slot in results]
@@ -77,7 +78,7 @@ class _OutputReader:
             return None
         return [(name, read) for name, _, read in self._results] if self._reads_every_result else None
 
-    def read(self, call: OpenCall, inputs: _Inputs) -> _Outputs:
+    def read(self, call: RunningCall, inputs: _Inputs) -> _Outputs:
         """Return the fingerprints of all that the call has produced. If one is not finite, add to `inputs`."""
         outputs: _Outputs = {}
         for name, occurrence, read in self._results:  # This is all that most calls need.
@@ -99,7 +100,7 @@ class _OutputReader:
                 break
         return outputs
 
-    def _add_float_inputs(self, call: OpenCall, inputs: _Inputs, outputs: _Outputs) -> None:
+    def _add_float_inputs(self, call: RunningCall, inputs: _Inputs, outputs: _Outputs) -> None:
         """Add the fingerprints of the float inputs that the call has left unchanged, up to the first that has a NaN.
 
         The small ones come first, so that a NaN which is only passed on seldom costs a reading of the weights.
@@ -122,7 +123,7 @@ class Fingerprinter:
         self._inputs_to_read: SignatureCache[Signature, list[TensorSlot]] = SignatureCache(_CACHED_SIGNATURES)
         self._output_readers: SignatureCache[OutputSignature, _OutputReader] = SignatureCache(_CACHED_SIGNATURES)
 
-    def begin(self, call: OpenCall) -> CallState:
+    def begin(self, call: RunningCall) -> CallState:
         """Return the fingerprints of the inputs that are read before the call, and any rows that the call names."""
         signature = call.signature
         rows = call.find_rows() if signature.has_row_hints else None
@@ -137,7 +138,7 @@ class Fingerprinter:
             call.wait_for_input_copies()
         return _read_slots(to_read, call), rows
 
-    def end(self, call: OpenCall, state: CallState) -> None:
+    def end(self, call: RunningCall, state: CallState) -> None:
         inputs, rows = state
         if call.raised is None and call.outputs.device_occurrences:
             call.wait_for_outputs()  # If the device reports a fault, this sets `call.raised`.
@@ -147,7 +148,7 @@ class Fingerprinter:
             outputs = reader.read(call, inputs)
         call.stats = Raw(encode_json(CallFingerprints(outputs, inputs, call.signature.record.random)))
 
-    def abandon(self, call: OpenCall, state: CallState) -> None:
+    def abandon(self, call: RunningCall, state: CallState) -> None:
         """Do nothing, since this observer has written nothing."""
 
     def reads_no_inputs(self, signature: Signature) -> bool:
@@ -159,13 +160,13 @@ class Fingerprinter:
         reader = self._output_readers.get(outputs)
         return None if reader is None or outputs.device_occurrences else reader.result_readers()
 
-    def _make_output_reader(self, call: OpenCall, rows: CallRows | None) -> _OutputReader:
+    def _make_output_reader(self, call: RunningCall, rows: CallRows | None) -> _OutputReader:
         if rows is not None:  # The next call may name other rows, so this reader is not kept.
             return _OutputReader(call, rows.signature, rows.describe_outputs(call.outputs, call.output_tensors()))
         return self._output_readers.put(call.outputs, _OutputReader(call, call.signature, call.outputs))
 
 
-def _passes_on_a_mask(call: OpenCall, outputs: _Outputs) -> bool:
+def _passes_on_a_mask(call: RunningCall, outputs: _Outputs) -> bool:
     """Return whether the outputs have only -Inf, as a mask has, and an input is a recent result of that kind.
 
     A reader of the log finds that input by its address. Masks are common, so reading them again would be costly.
@@ -178,7 +179,7 @@ def _passes_on_a_mask(call: OpenCall, outputs: _Outputs) -> bool:
     return has_masked_input
 
 
-def _read_slot(slot: TensorSlot, call: OpenCall) -> ValueFingerprint | None:
+def _read_slot(slot: TensorSlot, call: RunningCall) -> ValueFingerprint | None:
     """Return the fingerprint of an input as it is now, or None if it cannot be read. The call may have resized it."""
     live_tensor = call.tensors[slot.occurrence]
     description = adapters.describe(live_tensor) if slot.description.rows is None else slot.description
@@ -188,7 +189,7 @@ def _read_slot(slot: TensorSlot, call: OpenCall) -> ValueFingerprint | None:
         return None
 
 
-def _read_slots(to_read: Iterable[TensorSlot], call: OpenCall) -> _Inputs:
+def _read_slots(to_read: Iterable[TensorSlot], call: RunningCall) -> _Inputs:
     """Return the fingerprints of those of the inputs that can be read."""
     fingerprints = {slot.name: _read_slot(slot, call) for slot in to_read}
     return {name: fingerprint for name, fingerprint in fingerprints.items() if fingerprint is not None}

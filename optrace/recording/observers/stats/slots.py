@@ -2,7 +2,7 @@
 
 A signature describes a call's inputs, or its outputs, without their values. A `Tensor` is one description in it. Its
 `role` says what the op does with the tensor, if that is known: it reads an "in", writes an "out", does both to an
-"inout", and leaves nothing that matters in a "scratch". An `OpenCall` is a call that is running.
+"inout", and leaves nothing that matters in a "scratch". A `RunningCall` is a call that is running.
 
 `call.tensors` lists the call's inputs, with repeats, and then its outputs. `signature.descriptions` has one item for
 each of those inputs. An op `declares_writes` if it writes only the inputs whose roles say so.
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from optrace.model.dtypes import DTYPES
 from optrace.model.record import Tensor
-from optrace.recording.observers.open_call import OpenCall
+from optrace.recording.observers.running_call import RunningCall
 from optrace.recording.signature.signatures import OutputSignature, Signature
 
 _MOST_SMALL_INPUT_VALUES = 1 << 18
@@ -24,7 +24,7 @@ class TensorSlot(NamedTuple):
     """Where the calls of one signature have a tensor."""
 
     name: str
-    occurrence: int  # its index in `OpenCall.tensors`
+    occurrence: int  # its index in `RunningCall.tensors`
     description: Tensor
 
 
@@ -45,7 +45,7 @@ def float_inputs(signature: Signature) -> list[TensorSlot]:
     return sorted(floats, key=lambda slot: slot.description.count)
 
 
-def new_results(call: OpenCall, signature: Signature, outputs: OutputSignature) -> list[TensorSlot]:
+def new_results(call: RunningCall, signature: Signature, outputs: OutputSignature) -> list[TensorSlot]:
     """Return the tensors that a call has made, except for those without values of their own."""
     if signature.op.uninitialised:  # An allocation has no values, and a collective fills its buffers later.
         return []
@@ -53,7 +53,7 @@ def new_results(call: OpenCall, signature: Signature, outputs: OutputSignature) 
     return [slot for slot in slots if not _is_view_of_unchanged_input(slot.description, signature)]
 
 
-def written_inputs(call: OpenCall, signature: Signature) -> list[TensorSlot]:
+def written_inputs(call: RunningCall, signature: Signature) -> list[TensorSlot]:
     """Return the inputs that count as outputs of a call that has returned, whether they have changed or not."""
     if signature.op.uninitialised:
         return []
@@ -86,7 +86,7 @@ def _is_view_of_unchanged_input(result: Tensor, signature: Signature) -> bool:
     return signature.op.declares_writes or "parameter" in base.traits
 
 
-def _counts_as_output(slot: TensorSlot, call: OpenCall, returned_ids: set[int]) -> bool:
+def _counts_as_output(slot: TensorSlot, call: RunningCall, returned_ids: set[int]) -> bool:
     """Return whether an input is read after each call, because the op writes it, returns it, or may well write it."""
     tensor = slot.description
     if tensor.role is not None:

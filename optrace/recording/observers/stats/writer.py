@@ -2,13 +2,14 @@
 
 An observer is told when each call begins and ends. `CallWriter` is the one that writes a call's case and its log lines,
 and `Fingerprinter` the one that takes fingerprints: a few numbers that stand for a tensor's values. A chain of the two
-gives the same log, but cannot use a `Repeat`, which is the shortcut that logs the calls that are like an earlier one.
+gives the same log, but cannot use a `RepeatShortcut`, which is the shortcut that logs the calls that are like an
+earlier one.
 
-An `OpenCall` is a call that is running, and an `OpenCase` is its case. That has `known` and `known_outputs` if an
-earlier call has already put the same case on disk.
+A `RunningCall` is a call that is running, and a `CaseInProgress` is its case. That has `known` and `known_outputs` if
+an earlier call has already put the same case on disk.
 
-Mode 1 is the mode that writes cases. `CaseRepeat` is the `Repeat` of a `CallWriter`. `call.observer_state` is what
-`begin` returned. `abandon` is called in place of `end` for a call whose recording is given up.
+Mode 1 is the mode that writes cases. `CaseRepeat` is the `RepeatShortcut` of a `CallWriter`. `call.observer_state` is
+what `begin` returned. `abandon` is called in place of `end` for a call whose recording is given up.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,9 +21,9 @@ from msgspec import Raw
 
 from optrace.model.fingerprints import CallFingerprints, ValueFingerprint
 from optrace.recording.observers.call_writer import CallWriter, CaseRepeat
-from optrace.recording.observers.open_call import OpenCall
-from optrace.recording.observers.open_case import OpenCase
-from optrace.recording.observers.repeats import Repeat
+from optrace.recording.observers.case_in_progress import CaseInProgress
+from optrace.recording.observers.repeats import RepeatShortcut
+from optrace.recording.observers.running_call import RunningCall
 from optrace.recording.observers.stats.fingerprinter import CallState, Fingerprinter, ResultReaders
 from optrace.recording.settings import Settings
 from optrace.store.case_file import encode_json
@@ -37,16 +38,16 @@ class FingerprintingWriter(CallWriter):
         self._fingerprinter = Fingerprinter(settings)
         self._states: dict[int, CallState] = {}  # what was read before each running call, by its number
 
-    def begin(self, call: OpenCall) -> OpenCase | None:
+    def begin(self, call: RunningCall) -> CaseInProgress | None:
         state = self._fingerprinter.begin(call)
         case = super().begin(call)
         if any(state):
             self._states[call.number] = state
         return case
 
-    def repeat_of(self, call: OpenCall) -> Repeat | None:
+    def repeat_of(self, call: RunningCall) -> RepeatShortcut | None:
         """Return a shortcut for calls like this one, which has just begun, if none of their inputs need be read."""
-        case: OpenCase = call.observer_state
+        case: CaseInProgress = call.observer_state
         if case.known is None or case.known_outputs is None or call.number in self._states:
             return None
         if not self._fingerprinter.reads_no_inputs(call.signature):
@@ -55,7 +56,7 @@ class FingerprintingWriter(CallWriter):
         repeat.find_readers = partial(self._fingerprinter.result_readers_of, case.known_outputs)
         return repeat
 
-    def end(self, call: OpenCall, case: OpenCase) -> None:
+    def end(self, call: RunningCall, case: CaseInProgress) -> None:
         try:
             self._fingerprinter.end(call, self._states.pop(call.number, ({}, None)))
         except BaseException:
@@ -63,7 +64,7 @@ class FingerprintingWriter(CallWriter):
             raise
         super().end(call, case)
 
-    def abandon(self, call: OpenCall, case: OpenCase) -> None:
+    def abandon(self, call: RunningCall, case: CaseInProgress) -> None:
         self._states.pop(call.number, None)
         super().abandon(call, case)
 

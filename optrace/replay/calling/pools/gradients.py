@@ -1,7 +1,7 @@
 """The gradients of pools. A *pool* is a tensor of which a call touches only some rows, the *named* ones.
 
 A framework gives a gradient of the pool's full shape. Its named rows are compared, and its other rows must be zeros.
-A `Tensor` is a description, and a *live* tensor is the framework's own object. An `Output` has a description and
+A `Tensor` is a description, and a *live* tensor is the framework's own object. An `ObservedValue` has a description and
 values.
 """
 
@@ -17,7 +17,7 @@ from optrace.model.record import Tensor
 from optrace.replay.calling.observing import observe_tensor
 from optrace.replay.calling.pools.filler import NOT_NAMED, first_other_row
 from optrace.replay.calling.pools.rules import is_too_large_in_double
-from optrace.replay.checking.observation import Output
+from optrace.replay.checking.observation import ObservedValue
 from optrace.runtime import adapters
 from optrace.store.case import Case
 
@@ -30,7 +30,7 @@ def check_gradients_fit(case: Case, inputs: Iterable[str]) -> None:
         raise Unsupported("the gradient of its pool in float64 would take too much memory")
 
 
-def observe_gradient(gradient: Any, tensor: Tensor) -> Output:
+def observe_gradient(gradient: Any, tensor: Tensor) -> ObservedValue:
     """Return a copy of the live gradient of an input. For a pool, it is described as a tensor of the named rows."""
     if not _is_gradient_of_pool(gradient, tensor):
         return observe_tensor(gradient, copy=True)

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from optrace.model.errors import Unsupported
 from optrace.model.nodes import leaves, tag_of
-from optrace.model.record import Node, Outcome, Record, Rows, Tensor
+from optrace.model.record import CallOutcome, Node, Record, Rows, Tensor
 from optrace.replay.calling.pools.filler import NOT_NAMED, first_other_row, lacks_filler
 from optrace.runtime import adapters
 from optrace.runtime.memory import locate_in_memory
@@ -45,12 +45,12 @@ class PoolResults:
 
     def rows_of_result(self, tensors: dict[str, Any]) -> dict[str, Rows]:
         """Return the rows of those live tensors in the call's result that have any. Both mappings are by path."""
-        outcome = self.record.outcome or Outcome()
+        outcome = self.record.outcome or CallOutcome()
         return self._find_rows(tensors, leaves(outcome.result, "result"))
 
     def rows_of_stored(self, tensors: dict[str, Any]) -> dict[str, Rows]:
         """Do what `rows_of_result` does, for the tensors that the call put into its arguments."""
-        outcome = self.record.outcome or Outcome()
+        outcome = self.record.outcome or CallOutcome()
         return self._find_rows(tensors, outcome.stored.items())
 
     def _find_rows(self, tensors: dict[str, Any], recorded_leaves: Iterable[tuple[str, Node]]) -> dict[str, Rows]:

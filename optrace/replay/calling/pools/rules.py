@@ -2,7 +2,7 @@
 
 A *pool* is a tensor of which a call touches only some rows, the *named* ones. On the host, its other rows cost no
 memory. On a device, and in a copy or a gradient of the pool, they do, and in float64 they cost up to eight times as
-much. A *widened* case is one whose floats were made float64. An `Observation` holds all that one call returned or
+much. A *widened* case is one whose floats were made float64. An `ObservedCall` holds all that one call returned or
 changed, and its `overrun` says where the call wrote outside its tensors.
 """
 
@@ -14,7 +14,7 @@ import numpy as np
 from optrace.model.errors import Unsupported
 from optrace.model.record import Tensor
 from optrace.replay.calling.widening import is_widened
-from optrace.replay.checking.observation import Observation, Output
+from optrace.replay.checking.observation import ObservedCall, ObservedValue
 from optrace.store.case import Case
 
 _MOST_BYTES_IN_DOUBLE = 1 << 30
@@ -48,7 +48,7 @@ class PoolRules:
             raise Unsupported("a copy of its pool in float64 would take too much memory")
         return "cpu"
 
-    def review(self, observation: Observation, stray_write: str | None) -> None:
+    def review(self, observation: ObservedCall, stray_write: str | None) -> None:
         """Make a write to a row that is not named the observation's overrun.
 
         Raises `Unsupported` if a reference has touched such a row, since the case then lacks what the call needs.
@@ -70,6 +70,6 @@ def is_too_large_in_double(case: Case, tensors: Iterable[Tensor]) -> bool:
     return is_widened(case) and sum(tensor.nbytes for tensor in tensors) > _MOST_BYTES_IN_DOUBLE
 
 
-def _has_nan(output: Output) -> bool:
+def _has_nan(output: ObservedValue) -> bool:
     with np.errstate(invalid="ignore"):
         return output.array is not None and bool((output.array != output.array).any())

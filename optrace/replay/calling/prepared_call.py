@@ -1,11 +1,11 @@
 """Calling an implementation once, on newly built arguments, and observing what it does.
 
-An `Observation` holds all that one call returned or changed. *Poison* is a known bit pattern that fills output buffers
+An `ObservedCall` holds all that one call returned or changed. *Poison* is a known bit pattern that fills output buffers
 before the call, to show which elements were not written. *Guards* are such patterns around the tensors, which show a
 write outside them (an *overrun*).
 
 An implementation's *scope* is how its module expects imports to resolve, and the working folder that it chose.
-An `Implementation` is a kernel or a reference. A `Monitor` is told of anything that may have damaged this process.
+An `Implementation` is a kernel or a reference. A `StageMonitor` is told of anything that may have damaged this process.
 
 A *pool* is a tensor of which a call touches only some rows. A write to one of its other rows counts as an overrun.
 """
@@ -36,9 +36,9 @@ from optrace.replay.calling.placement import place_tensors
 from optrace.replay.calling.pools.results import PoolResults
 from optrace.replay.calling.pools.rules import PoolRules
 from optrace.replay.calling.widening import values_to_build_from
-from optrace.replay.checking.observation import Observation, Output
+from optrace.replay.checking.observation import ObservedCall, ObservedValue
 from optrace.replay.checking.poison import poison_for
-from optrace.replay.monitor import Monitor
+from optrace.replay.monitor import StageMonitor
 from optrace.runtime import stack
 from optrace.runtime.build import check_buildable, restored_state
 from optrace.runtime.memory import storage_groups
@@ -49,7 +49,7 @@ from optrace.store.case import Case
 _rows_of = attrgetter("rows")
 
 
-class Invocation:
+class PreparedCall:
     """A case's arguments, built for one call of one implementation.
 
     `tensors` describes the tensors as they were built, and `live` has the framework's own objects. Both include any
@@ -61,7 +61,7 @@ class Invocation:
         case: Case,
         implementation: Implementation,
         device: str | None,
-        monitor: Monitor,
+        monitor: StageMonitor,
         is_reference: bool = False,
     ) -> None:
         self._case = case
@@ -176,7 +176,7 @@ class Invocation:
             return ""
         return f"; the case calls {self._case.format_call()}"
 
-    def observe(self, function: Function | None = None, copy: bool = False) -> Observation:
+    def observe(self, function: Function | None = None, copy: bool = False) -> ObservedCall:
         """Call the implementation, or `function` in its place, and return what it did.
 
         With `copy`, the observation shares no memory that a later call could write to.
@@ -193,7 +193,7 @@ class Invocation:
             self._monitor.distrust_process()  # The stray writes may have reached beyond the guards.
         return observation
 
-    def observation_of(self, result: Any, copy: bool) -> Observation:
+    def observation_of(self, result: Any, copy: bool) -> ObservedCall:
         """Return what a call on these arguments did, given what it returned. `copy` is as for `observe`."""
         was_poisoned = any(tensor.role == "out" for tensor in self.tensors.values())
         touched = [buffer for buffer in self._buffers if was_poisoned or not buffer.is_surely_untouched()]
@@ -210,7 +210,7 @@ class Invocation:
             output.aliased_input = self._input_aliased_by(output)
         stored_rows = pool_results.rows_of_stored(stored) if pool_results else {}
         stored_outputs = {path: observe_tensor(live, copy, stored_rows.get(path)) for path, live in stored.items()}
-        observation = Observation(leaves, changed, stored_outputs, _first_overrun(touched), was_poisoned)
+        observation = ObservedCall(leaves, changed, stored_outputs, _first_overrun(touched), was_poisoned)
         if self._pool_rules and pool_results:
             stray_writes = [buffer.find_stray_write() for buffer in touched] + pool_results.stray_writes
             self._pool_rules.review(observation, next(filter(None, stray_writes), None))
@@ -221,7 +221,7 @@ class Invocation:
         pools = [pool for buffer in self._buffers for pool in buffer.built_pools()]
         return PoolResults(self._case.record, pools, self._poisons_pools)
 
-    def _input_aliased_by(self, output: Output) -> str | None:
+    def _input_aliased_by(self, output: ObservedValue) -> str | None:
         """Return the name of the input in whose memory this result begins, if any."""
         if output.tensor is None or not output.address or not output.tensor.count:
             return None
@@ -231,7 +231,7 @@ class Invocation:
                 return name
         return None
 
-    def _changed_inputs(self, touched: list[GuardedBuffer], copy: bool) -> dict[str, Output]:
+    def _changed_inputs(self, touched: list[GuardedBuffer], copy: bool) -> dict[str, ObservedValue]:
         written = {name: output for buffer in touched for name, output in buffer.written_tensors().items()}
         changed = {name: written[name] for name in self._case.record.tensors if name in written}
         for output in changed.values():
@@ -239,7 +239,9 @@ class Invocation:
                 output.array = output.array.copy("K")
         return changed
 
-    def _outputs_of_flat_case(self, returned: Any, changed: dict[str, Output]) -> tuple[Any, dict[str, Output]]:
+    def _outputs_of_flat_case(
+        self, returned: Any, changed: dict[str, ObservedValue]
+    ) -> tuple[Any, dict[str, ObservedValue]]:
         """Return the outputs, wherever the function left them, and the changed inputs that hold none of them.
 
         A flat case only lists inputs and outputs. It does not say whether an output is returned or written in place.

@@ -38,17 +38,17 @@ class CallObserver(Protocol[State]):
     goes on.
     """
 
-    def begin(self, call: OpenCall, /) -> State | None:
+    def begin(self, call: RunningCall, /) -> State | None:
         """See a call before it runs. Return whatever `end` will need, or None to hear no more of this call."""
 
-    def end(self, call: OpenCall, state: State, /) -> None:
+    def end(self, call: RunningCall, state: State, /) -> None:
         """See a call that has returned or raised. The program gets whatever is left in `call.result`."""
 
-    def abandon(self, call: OpenCall, state: State, /) -> None:
+    def abandon(self, call: RunningCall, state: State, /) -> None:
         """Clean up after a call whose end will not be reported. This must not raise."""
 
 
-class OpenCall(CallWalk):
+class RunningCall(CallWalk):
     """A call that is being recorded, from just before it runs until its observers have seen its end.
 
     Its base class goes through the arguments and the result, and collects the tensors in them. Inheriting that saves an

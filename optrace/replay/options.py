@@ -17,7 +17,7 @@ _EXTRA_SECONDS_TO_IMPORT = 5
 
 
 @dataclass(frozen=True)
-class Plan:
+class ReplayOptions:
     """The user's options. A plan travels to worker processes, so it has the names of modules and not the modules."""
 
     impl: tuple[str, ...] = ()  # the modules with the kernels to judge

@@ -4,7 +4,7 @@ A case's head is the part of its text that has the inputs. A bare case describes
 An unfinished case is a head that is written before the call runs, so that it is on disk if the process crashes.
 """
 
-from optrace.model.record import Values
+from optrace.model.record import StoredValues
 from optrace.recording.signature.rows import CallRows
 from optrace.recording.signature.signatures import OutputSignature, Signature
 from optrace.store.case_file import head_digest
@@ -24,7 +24,7 @@ class KnownCase(CheckSchedule):
         self.is_outdated = False  # whether a later call with the same inputs has had other outputs
 
 
-class OpenCase:
+class CaseInProgress:
     """The case of a call that has begun and not yet ended."""
 
     __slots__ = (
@@ -34,7 +34,7 @@ class OpenCase:
 
     id: str  # of a case on disk that has these inputs, and that stands for the call if the process dies
 
-    def __init__(self, signature: Signature, input_values: list[Values], why_no_values: str | None) -> None:
+    def __init__(self, signature: Signature, input_values: list[StoredValues], why_no_values: str | None) -> None:
         self.signature = signature
         self.input_values = input_values  # for each input tensor, its encoded values or why they are omitted
         self.input_copies: dict[int, bytes] = {}  # the bytes of the small inputs before the call, by index

@@ -22,7 +22,7 @@ def new_mark() -> int:
     return _FIRST_MARK + next(_mark_numbers) % _FIRST_MARK
 
 
-class OwnFile:
+class ReopeningFile:
     """An existing file, which is opened when it is used, and opened again if the program has taken its descriptor.
 
     `descriptor` may be used only while its offset is `mark`.
