@@ -20,13 +20,13 @@ _WORDS_OF_DOUBT = re.compile(rb'"(?:omitted|un(?:known|supported|initialised|fin
 _NON_FINITE_NUMBER = b'"float"'  # A plain number is written as in `{"float": "nan"}` if it is not finite.
 
 
-class _StoredValues(msgspec.Struct, gc=False):
+class _ValuesOutline(msgspec.Struct, gc=False):
     hex: str | None = None
     xxh3: str | None = None  # the hash of a file that has the values
 
 
 class _TensorOutline(msgspec.Struct, gc=False):
-    values: _StoredValues
+    values: _ValuesOutline
     dtype: str = "float32"
     shape: tuple[int, ...] = ()
 
