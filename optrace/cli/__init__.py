@@ -1,7 +1,7 @@
 """The `optrace` command.
 
 Each subcommand is a module of this package with a function called `command`, and optionally typer's context settings
-as `CONTEXT`. Only the subcommand that the user chose is imported, so that it starts quickly.
+as `TYPER_SETTINGS`. Only the subcommand that the user chose is imported, so that it starts quickly.
 """
 
 import os
@@ -70,7 +70,7 @@ def _build_app(commands: Sequence[str]) -> "Typer":
     app.callback()(_keep_subcommands)
     for name in commands:
         module = import_module(f"{__name__}.{name}")
-        app.command(name, context_settings=getattr(module, "CONTEXT", None))(module.command)
+        app.command(name, context_settings=getattr(module, "TYPER_SETTINGS", None))(module.command)
     return app
 
 

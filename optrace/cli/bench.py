@@ -29,7 +29,7 @@ from optrace.cli.options import (
     Steps,
     Timeout,
 )
-from optrace.cli.output import complain, format_count, print_json, print_table, progress, say, stdout_reserved
+from optrace.cli.output import complain, format_count, print_json, print_table, progress, say, stdout_to_stderr_if
 from optrace.cli.selection import SelectedCases
 from optrace.diagnose.bench.cases import judge_cases, time_cases
 from optrace.diagnose.bench.results import TimedCase, group_by_op, slowest_first, speed_up, total_seconds
@@ -37,7 +37,7 @@ from optrace.model.criteria import parse_criteria
 from optrace.model.scope import ChosenCalls
 from optrace.replay.checking.verdict import FAILURES, Verdict, ops_that_the_reference_never_ran
 from optrace.replay.options import DEFAULT_TIMEOUT, ReplayOptions
-from optrace.report.overwriting import check_page_path
+from optrace.report.overwriting import check_can_overwrite_with_page
 from optrace.store.case import Case
 
 _ROWS_SHOWN = 10
@@ -76,11 +76,11 @@ def command(
         grad=grad,
     )
     if html:
-        check_page_path(html)  # This refuses to replace a file that is not an earlier page.
+        check_can_overwrite_with_page(html)
     selection = SelectedCases(
         path, ops, run, scope=ChosenCalls.parse(steps, modules, ranks)
     )  # the cases that these select
-    with stdout_reserved(json):  # With --json, whatever a kernel prints goes to stderr.
+    with stdout_to_stderr_if(json):
         selected_cases = list(selection.runnable_cases())  # Taps are left out.
         # For the page, verdicts also carry a map of the errors or the stack of a crash.
         verdicts = _judge(replay_options.for_page() if html else replay_options, selected_cases)

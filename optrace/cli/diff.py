@@ -38,7 +38,7 @@ from optrace.model.criteria import Criteria, parse_criteria
 from optrace.model.errors import UsageError
 from optrace.model.scope import ChosenCalls
 from optrace.report.curve import write_curve
-from optrace.report.overwriting import check_page_path
+from optrace.report.overwriting import check_can_overwrite_with_page
 
 
 class PairingUnit(StrEnum):
@@ -90,7 +90,7 @@ def command(
     if pair and by is PairingUnit.CALLS:
         raise UsageError("--pair names tensors, so it cannot be used with --by calls")
     if html is not None:
-        check_page_path(html)  # This raises if the page would replace a file that is no earlier page.
+        check_can_overwrite_with_page(html)  # This raises if the page would replace a file that is no earlier page.
     thresholds = parse_criteria(criteria)
     scope = ChosenCalls.parse(steps, modules, ranks)
     name_a, name_b = _choose_runs(a, b, run or [])

@@ -54,7 +54,7 @@ def command(
     _print_notes(rows)
     if count_without_values:
         complain(f"{format_count(count_without_values, 'case')} had no values to export: only shapes and dtypes")
-    for note in selection.describe_unrecorded():  # the steps, modules and ranks that the recording left out
+    for note in selection.describe_partial_recording():  # the steps, modules and ranks that the recording left out
         complain(note)
     complain_of_gaps(selection.usage.gaps)  # the calls that are missing from the logs
     if json:

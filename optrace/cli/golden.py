@@ -10,7 +10,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from optrace.cli.options import Json, Ops, Ref, Timeout
-from optrace.cli.output import complain, format_count, print_json, say, stdout_reserved
+from optrace.cli.output import complain, format_count, print_json, say, stdout_to_stderr_if
 from optrace.cli.selection import SelectedCases
 from optrace.formats.golden import golden_folder
 from optrace.model.errors import CaseError, Unsupported, UsageError
@@ -34,7 +34,7 @@ def command(
     selection = SelectedCases(suite, ops)
     written: dict[Path, Case] = {}
     has_failures = False
-    with stdout_reserved(json), WorkerPool(ReplayOptions(ref=tuple(ref), timeout=timeout)) as pool:
+    with stdout_to_stderr_if(json), WorkerPool(ReplayOptions(ref=tuple(ref), timeout=timeout)) as pool:
         for case in selection:
             try:
                 folder = _unused_folder(output, case, written)

@@ -20,7 +20,7 @@ from optrace.cli.log_follow import RunFollower
 from optrace.cli.log_lines import LineFormatter, json_row
 from optrace.cli.options import Json, Modules, Ops, Ranks, Run, Steps
 from optrace.cli.output import complain, print_json
-from optrace.cli.selection import default_path, describe_unrecorded
+from optrace.cli.selection import default_path, describe_partial_recording
 from optrace.cli.watch_hints import recording_command
 from optrace.model.errors import UsageError, did_you_mean
 from optrace.model.mask import OpMask
@@ -164,7 +164,7 @@ class _Listing:
         """
         gaps = run.read_gaps()
         complain_of_gaps(gaps)
-        for note in (*describe_unrecorded(run.scope), *self._filter.scope_filter.describe_unmatched()):
+        for note in (*describe_partial_recording(run.scope), *self._filter.scope_filter.describe_unmatched()):
             complain(note)
         for call in self._filter.watched_calls:
             complain(f"watch kept no values of {call.begin.op}; record them with: {recording_command(call)}")

@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 from optrace.cli.gap_notes import describe_gaps
 from optrace.cli.options import CasePath, Json, Modules, OnlyRun, Ops, Ranks, Steps
 from optrace.cli.output import ByteCount, complain, format_count, print_json, print_table, say
-from optrace.cli.selection import SelectedCases, select_or_explain
+from optrace.cli.selection import SelectedCases, select_cases_or_report_gaps
 from optrace.model.elements import stored_count
 from optrace.model.errors import CaseError
 from optrace.model.mask import OpMask
@@ -65,7 +65,7 @@ def command(
     json: Json = False,
 ) -> None:
     """List ops, cases, calls and bytes, and name any call that never finished."""
-    selection = select_or_explain(path, ops, run, scope=ChosenCalls.parse(steps, modules, ranks))
+    selection = select_cases_or_report_gaps(path, ops, run, scope=ChosenCalls.parse(steps, modules, ranks))
     usage = selection.usage
     print_note = complain if json else say
     try:
@@ -74,8 +74,12 @@ def command(
         else:
             _print_text(selection, usage)
     finally:
-        # `describe_unrecorded` says if only some steps, modules or ranks were recorded.
-        notes = [*selection.describe_unrecorded(), *describe_gaps(usage.gaps), *_describe_missing_cases(selection, ops)]
+        # `describe_partial_recording` says if only some steps, modules or ranks were recorded.
+        notes = [
+            *selection.describe_partial_recording(),
+            *describe_gaps(usage.gaps),
+            *_describe_missing_cases(selection, ops),
+        ]
         for note in notes:
             print_note(note)
     # This exits, with status 2 if a file was unreadable or a log was damaged after it was written.

@@ -77,7 +77,7 @@ def format_count(number: int, noun: str) -> str:
 
 
 @contextmanager
-def stdout_reserved(reserved: bool) -> Iterator[None]:
+def stdout_to_stderr_if(reserved: bool) -> Iterator[None]:
     """If `reserved`, send all that is printed in the block to stderr, so that stdout is left for the JSON.
 
     The file descriptor itself is redirected, so this also covers C code and worker processes.

@@ -10,13 +10,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from optrace.cli.gap_notes import describe_gaps
-from optrace.cli.replay_summary import notes_on
+from optrace.cli.replay_summary import describe_what_is_proved
 from optrace.cli.selection import SelectedCases
 from optrace.diagnose.bench.results import TimedCase, speed_up
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.options import ReplayOptions
 from optrace.report.call_places import CallPlaces
-from optrace.report.commands import command_for_case, options_of
+from optrace.report.commands import command_for_case, flags_for_replay
 from optrace.report.page import PageCommand, write_page
 from optrace.report.rows import PageRow, RowTiming
 from optrace.store.case import Case
@@ -32,7 +32,7 @@ def write_page_of_selection(
 ) -> None:
     """Write a page with these rows, and with what the selection lacks: its gaps, and the files that cannot be read."""
     places = CallPlaces(selection.chosen_calls())
-    gaps = [*describe_gaps(selection.find_gaps()), *selection.describe_unrecorded()]
+    gaps = [*describe_gaps(selection.find_gaps()), *selection.describe_partial_recording()]
     write_page(file, command, _with_unreadable_files(rows, selection), places, options=options, gaps=gaps, notes=notes)
 
 
@@ -45,7 +45,7 @@ def write_replay_page(
     notes: list[str],
 ) -> None:
     """Write the page of `optrace replay`. Each of the `notes` is a sentence about how much the verdicts prove."""
-    options = options_of(replay_options)
+    options = flags_for_replay(replay_options)
     write_page_of_selection(file, "replay", _replay_rows(cases, verdicts, options), selection, options, notes)
 
 
@@ -63,14 +63,14 @@ def write_bench_page(
     file: Path, cases: list[Case], timed_cases: list[TimedCase], selection: SelectedCases, replay_options: ReplayOptions
 ) -> None:
     """Write the page of `optrace bench`. A `TimedCase` has the verdict on one of the cases, and its times."""
-    options = options_of(replay_options)
+    options = flags_for_replay(replay_options)
     case_by_path_and_id = {(str(case.path), case.id): case for case in cases}
     rows = []
     for timed in timed_cases:
         case = case_by_path_and_id[timed.verdict.path, timed.verdict.id]
         rows.append(PageRow(case, timed.verdict, command_for_case("bench", case, options), timing=_timing_of(timed)))
     verdicts = [timed.verdict for timed in timed_cases]
-    notes = [*notes_on(verdicts, conflicts=[], strict=False), *selection.describe_taps()]
+    notes = [*describe_what_is_proved(verdicts, conflicts=[], strict=False), *selection.describe_taps()]
     write_page_of_selection(file, "bench", rows, selection, options, notes)
 
 

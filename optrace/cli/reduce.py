@@ -13,8 +13,8 @@ from typing import Annotated, Any
 from typer import Option
 
 from optrace.cli.options import Compile, CriteriaText, Device, Golden, Grad, Impl, Json, OneCase, Ops, Ref, Timeout
-from optrace.cli.output import format_count, print_json, say, stdout_reserved
-from optrace.cli.selection import one_case
+from optrace.cli.output import format_count, print_json, say, stdout_to_stderr_if
+from optrace.cli.selection import read_one_case
 from optrace.diagnose.reduce.reduction import Reduction, reduce_case
 from optrace.model.criteria import parse_criteria
 from optrace.model.nodes import format_node
@@ -45,9 +45,9 @@ def command(
     )
     # The short timeout is meant for each call of the kernel. Importing its module may take longer.
     replay_options = replace(replay_options, import_timeout=max(timeout, DEFAULT_TIMEOUT), grad=grad)
-    large = one_case(case, ops, json)  # the only case at that path, or the one with that id
+    large = read_one_case(case, ops, json)  # the only case at that path, or the one with that id
     output.mkdir(parents=True, exist_ok=True)  # If the folder cannot be made, it is better to know before the search.
-    with stdout_reserved(json):  # With --json, whatever a kernel prints goes to stderr.
+    with stdout_to_stderr_if(json):
         reduction = reduce_case(large, replay_options, budget)
     is_readable = _count_elements(reduction.case) <= _MOST_ELEMENTS_AS_NUMBERS
     # "numbers" writes the values as text in the case file, and "auto" chooses the form by their size.

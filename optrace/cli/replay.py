@@ -33,9 +33,9 @@ from optrace.cli.options import (
     Steps,
     Timeout,
 )
-from optrace.cli.output import complain, print_json, progress, say, stdout_reserved
-from optrace.cli.replay_summary import notes_on, print_summary
-from optrace.cli.selection import SelectedCases, select_or_explain
+from optrace.cli.output import complain, print_json, progress, say, stdout_to_stderr_if
+from optrace.cli.replay_summary import describe_what_is_proved, print_summary
+from optrace.cli.selection import SelectedCases, select_cases_or_report_gaps
 from optrace.formats.golden import golden_folder, with_golden
 from optrace.formats.load import estimate_case_count, read_cases
 from optrace.model.criteria import parse_criteria
@@ -46,9 +46,9 @@ from optrace.replay.distributed.launch import Launch, join_launch
 from optrace.replay.distributed.sharing import SharedCorpus
 from optrace.replay.options import DEFAULT_TIMEOUT, ReplayOptions
 from optrace.replay.replayer import Replayer
-from optrace.report.conflicts import Conflicts
+from optrace.report.conflicts import ConflictFinder
 from optrace.report.junit import write_junit
-from optrace.report.overwriting import check_junit_path, check_page_path
+from optrace.report.overwriting import check_can_overwrite_with_junit, check_can_overwrite_with_page
 from optrace.store.case import Case
 
 
@@ -92,17 +92,17 @@ def command(
         replay_options = replace(replay_options, backend=backend, local_rank=launch.local_rank)
         if html:
             replay_options = replay_options.for_page()  # The verdicts then have the details that the page shows.
-        selection = select_or_explain(
+        selection = select_cases_or_report_gaps(
             path, ops, run, quiet=launch.rank > 0, scope=ChosenCalls.parse(steps, modules, ranks)
         )
-        conflicts = Conflicts()  # finds the pairs of cases with equal inputs and different outputs
+        conflicts = ConflictFinder()  # finds the pairs of cases with equal inputs and different outputs
         cases = _noting_conflicts(selection.runnable_cases(), conflicts)
-        with stdout_reserved(json), Replayer(replay_options, jobs, launch, isolates=not no_isolate) as replayer:
+        with stdout_to_stderr_if(json), Replayer(replay_options, jobs, launch, isolates=not no_isolate) as replayer:
             verdicts = _judge_own_share(replayer, launch, cases, estimate_case_count(selection.files))
         unreadable = selection.unreadable_verdicts()
         if launch.rank == 0:
-            notes = [*notes_on(verdicts, conflicts.pairs, strict), *selection.describe_taps()]
-            missing_calls = [*describe_gaps(selection.find_gaps()), *selection.describe_unrecorded()]
+            notes = [*describe_what_is_proved(verdicts, conflicts.pairs, strict), *selection.describe_taps()]
+            missing_calls = [*describe_gaps(selection.find_gaps()), *selection.describe_partial_recording()]
             _print_verdicts(verdicts, unreadable, notes + missing_calls, json)
             if junit_xml:
                 write_junit(verdicts + unreadable, junit_xml, strict)
@@ -122,9 +122,9 @@ def _check_report_paths(html: Path | None, junit_xml: Path | None) -> None:
     if html and junit_xml and os.path.realpath(html) == os.path.realpath(junit_xml):
         raise UsageError(f"--html and --junit-xml both name {html}; give each report its own file")
     if html:
-        check_page_path(html)
+        check_can_overwrite_with_page(html)
     if junit_xml:
-        check_junit_path(junit_xml)
+        check_can_overwrite_with_junit(junit_xml)
 
 
 def _judge_own_share(replayer: Replayer, launch: Launch, cases: Iterable[Case], case_count: int) -> list[Verdict]:
@@ -146,7 +146,7 @@ def _judge(replayer: Replayer, cases: Iterable[Case], case_count: int) -> list[V
         return list(tracked)
 
 
-def _noting_conflicts(cases: Iterable[Case], conflicts: Conflicts) -> Iterator[Case]:
+def _noting_conflicts(cases: Iterable[Case], conflicts: ConflictFinder) -> Iterator[Case]:
     """Yield the cases, while `conflicts` collects the pairs that have equal inputs and different outputs."""
     for case in cases:
         conflicts.note(case)

@@ -24,7 +24,7 @@ def print_summary(verdicts: list[Verdict]) -> None:
     VerdictSummary([(verdict, 1) for verdict in verdicts]).print()
 
 
-def notes_on(verdicts: list[Verdict], conflicts: list[tuple[str, str]], strict: bool) -> Iterator[str]:
+def describe_what_is_proved(verdicts: list[Verdict], conflicts: list[tuple[str, str]], strict: bool) -> Iterator[str]:
     """Yield sentences that say how much the verdicts prove. A conflict is two cases that contradict each other."""
     return VerdictSummary([(verdict, 1) for verdict in verdicts]).notes(conflicts, strict)
 
@@ -33,18 +33,18 @@ def notes_on(verdicts: list[Verdict], conflicts: list[tuple[str, str]], strict: 
 class VerdictSummary:
     """The verdicts of one command."""
 
-    tallies: list[tuple[Verdict, int]]  # each verdict, with the number of cases or calls that got it
+    counted_verdicts: list[tuple[Verdict, int]]  # each verdict, with the number of cases or calls that got it
     noun: str = "case"  # what was judged
-    where_all_are: str = "; --json lists them all"  # follows the count of what is left out
-    tells_coverage: bool = True  # whether the totals say how many of the ops the implementation has
+    hint_after_omissions: str = "; --json lists them all"  # follows the count of what is left out
+    shows_op_coverage: bool = True  # whether the totals say how many of the ops the implementation has
 
     def print(self) -> None:
         """Print the first failures of each op, a table that counts the statuses by op, and the totals."""
-        if not self.tallies:
+        if not self.counted_verdicts:
             return
         counts_by_op: dict[str, Counter[str]] = defaultdict(Counter)
         failures_by_op: dict[str, list[Verdict]] = defaultdict(list)
-        for verdict, count in self.tallies:
+        for verdict, count in self.counted_verdicts:
             counts_by_op[verdict.op][verdict.status] += count
             if verdict.status in FAILURES:
                 failures_by_op[verdict.op].append(verdict)
@@ -60,9 +60,9 @@ class VerdictSummary:
         say(f"{format_count(totals.total(), self.noun)}: {by_status}.{self._describe_coverage(len(counts_by_op))}")
 
     def _describe_coverage(self, op_count: int) -> str:
-        if not self.tells_coverage:
+        if not self.shows_op_coverage:
             return ""
-        implemented_ops = {verdict.op for verdict, _ in self.tallies if verdict.cause != "not implemented"}
+        implemented_ops = {verdict.op for verdict, _ in self.counted_verdicts if verdict.cause != "not implemented"}
         return f" The implementation covers {len(implemented_ops)} of {format_count(op_count, 'op')}."
 
     def _print_failures(self, op: str, failures: list[Verdict]) -> None:
@@ -70,34 +70,36 @@ class VerdictSummary:
             name = verdict.path if verdict.id in verdict.path else f"{verdict.path} {verdict.id}"
             say(f"{verdict.status.upper()} {name or op}", f"  {verdict.reason}")
         if len(failures) > _FAILURES_SHOWN_PER_OP:
-            say(f"... and {len(failures) - _FAILURES_SHOWN_PER_OP:,} more of {op}{self.where_all_are}")
+            say(f"... and {len(failures) - _FAILURES_SHOWN_PER_OP:,} more of {op}{self.hint_after_omissions}")
         if failures:
             say("")
 
     def _print_reasons_for_not_comparing(self) -> None:
         """Print the most common reasons why something was skipped, or only "ran" with no comparison of its values."""
         reasons: Counter[tuple[str, str]] = Counter()
-        for verdict, count in self.tallies:
+        for verdict, count in self.counted_verdicts:
             if verdict.status in ("ran", "skipped"):
                 reasons[verdict.status, verdict.reason] += count
         say("")
         for (status, reason), count in reasons.most_common(_REASONS_SHOWN):
             say(f"{count:,} {status}: {reason}")
         if len(reasons) > _REASONS_SHOWN:
-            say(f"... and {format_count(len(reasons) - _REASONS_SHOWN, 'other reason')}{self.where_all_are}")
+            say(f"... and {format_count(len(reasons) - _REASONS_SHOWN, 'other reason')}{self.hint_after_omissions}")
 
     def notes(self, conflicts: list[tuple[str, str]], strict: bool) -> Iterator[str]:
         """Yield sentences that say how much the verdicts prove. A conflict is two cases that contradict each other."""
-        verdicts = [verdict for verdict, _ in self.tallies]
+        verdicts = [verdict for verdict, _ in self.counted_verdicts]
         yield from self._notes_on_passes()
         if ops := ops_that_the_reference_never_ran(verdicts):
             yield f"The reference ran on no {self.noun} of {_name_some(ops)}, so nothing was compared there."
         if ops := sorted({verdict.op for verdict in verdicts if verdict.lacks_reference}):
             yield f"--ref does not implement {_name_some(ops)}: those {self.noun}s were run without it."
-        not_compared = sum(count for verdict, count in self.tallies if verdict.fails(strict) and not verdict.fails())
+        not_compared = sum(
+            count for verdict, count in self.counted_verdicts if verdict.fails(strict) and not verdict.fails()
+        )
         if not_compared:
             yield f"--strict fails {format_count(not_compared, self.noun)} whose values were not compared."
-        if weak_count := sum(count for verdict, count in self.tallies if verdict.weak):
+        if weak_count := sum(count for verdict, count in self.counted_verdicts if verdict.weak):
             weak = format_count(weak_count, self.noun)
             yield f"{weak} could hardly have failed: the expected values are empty, zeros, NaN or unchanged."
         for first, second in conflicts[:_CONFLICTS_SHOWN]:
@@ -109,13 +111,13 @@ class VerdictSummary:
 
     def _notes_on_passes(self) -> Iterator[str]:
         notes: Counter[str] = Counter()
-        for verdict, count in self.tallies:
+        for verdict, count in self.counted_verdicts:
             for note in verdict.notes:
                 notes[note] += count
         for note, count in notes.most_common(_NOTES_SHOWN):
             yield f"In {format_count(count, self.noun)}, {note}."
         if len(notes) > _NOTES_SHOWN:
-            yield f"... and {format_count(len(notes) - _NOTES_SHOWN, 'other note')}{self.where_all_are}."
+            yield f"... and {format_count(len(notes) - _NOTES_SHOWN, 'other note')}{self.hint_after_omissions}."
 
 
 def _name_some(ops: list[str]) -> str:

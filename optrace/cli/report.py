@@ -11,7 +11,7 @@ from optrace.cli.page import write_page_of_selection
 from optrace.cli.selection import SelectedCases
 from optrace.model.scope import ChosenCalls
 from optrace.report.commands import command_for_case
-from optrace.report.overwriting import check_page_path
+from optrace.report.overwriting import check_can_overwrite_with_page
 from optrace.report.rows import PageRow
 from optrace.runtime.layers import is_tap
 from optrace.store.case import Case
@@ -27,7 +27,7 @@ def command(
     run: OnlyRun = None,
 ) -> None:
     """Write the cases as one HTML page that works offline."""
-    check_page_path(output)  # This refuses to replace a file that is not an earlier report.
+    check_can_overwrite_with_page(output)
     selection = SelectedCases(
         path, ops, run, scope=ChosenCalls.parse(steps, modules, ranks)
     )  # the cases that these select

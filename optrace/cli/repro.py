@@ -9,8 +9,8 @@ from typing import Annotated
 from typer import Option
 
 from optrace.cli.options import Compile, CriteriaText, Device, Golden, Grad, Impl, Json, OneCase, Ops, Ref, Timeout
-from optrace.cli.output import print_json, say, stdout_reserved
-from optrace.cli.selection import one_case
+from optrace.cli.output import print_json, say, stdout_to_stderr_if
+from optrace.cli.selection import read_one_case
 from optrace.diagnose.repro.write import run_repro, write_repro
 from optrace.model.criteria import parse_criteria
 from optrace.model.errors import UsageError
@@ -42,8 +42,8 @@ def command(
         golden=golden,
         grad=grad,
     )
-    chosen = one_case(case, ops, json)  # the only case at that path, or the one with that id
-    with stdout_reserved(json):  # With --json, whatever a kernel prints goes to stderr.
+    chosen = read_one_case(case, ops, json)  # the only case at that path, or the one with that id
+    with stdout_to_stderr_if(json):
         script = write_repro(chosen, replay_options, output)
     verdict = run_repro(script).for_case(chosen)
     # A verdict is blocked if the kernel could not be judged, for a reason that the user has to remove.

@@ -19,7 +19,7 @@ from optrace.recording.settings import Settings, checked_scope, variable_of
 from optrace.runtime import adapters
 
 # The first word that is not one of this command's options starts the program's own command line.
-CONTEXT = {"allow_interspersed_args": False, "ignore_unknown_options": True}
+TYPER_SETTINGS = {"allow_interspersed_args": False, "ignore_unknown_options": True}
 
 # The arguments of this command, which `optrace watch` takes too.
 Program = Annotated[list[str], Argument(metavar="SCRIPT [ARGS]...", help="Or -m MODULE: all that python takes.")]

@@ -82,9 +82,9 @@ class SelectedCases:
         """Return the calls that the selected run, or else any run, made and did not record."""
         return find_gaps(self._logs)  # A log without a header is a gap too.
 
-    def describe_unrecorded(self) -> list[str]:
+    def describe_partial_recording(self) -> list[str]:
         """Return a line that names the steps, modules and ranks that were recorded, unless all were."""
-        return describe_unrecorded(recorded_scope(self._logs))
+        return describe_partial_recording(recorded_scope(self._logs))
 
     @cached_property
     def _logs(self) -> list[CallLog]:
@@ -107,7 +107,7 @@ class SelectedCases:
         unmatched = list(self._scope_filter.describe_unmatched())
         if not self.files:
             reasons = unmatched or [f"no case in {self.path} was called within {scope}"]
-            raise UsageError("; ".join([*reasons, *self.describe_unrecorded(), *describe_gaps(self.usage.gaps)]))
+            raise UsageError("; ".join([*reasons, *self.describe_partial_recording(), *describe_gaps(self.usage.gaps)]))
         for message in unmatched:
             self.report(CaseError(message))
 
@@ -166,13 +166,13 @@ class SelectedCases:
         raise Exit(status)
 
 
-def describe_unrecorded(scope: RecordedScope) -> list[str]:
+def describe_partial_recording(scope: RecordedScope) -> list[str]:
     """Return a line that names the steps, modules and ranks that the user chose to record, unless those were all."""
     options = scope.describe()
     return [f"not recorded: the calls outside {options}"] if options else []
 
 
-def select_or_explain(
+def select_cases_or_report_gaps(
     path: Path | None, ops: str | None, run: str | None, quiet: bool = False, scope: ChosenCalls = EVERY_CALL
 ) -> SelectedCases:
     """Return the selected cases. If there are none, the gaps are reported before the error, since they explain it."""
@@ -185,7 +185,7 @@ def select_or_explain(
         raise
 
 
-def named_cases(name: Path, ops: str | None = None, json: bool = False) -> list[Case]:
+def read_cases_by_path_or_id(name: Path, ops: str | None = None, json: bool = False) -> list[Case]:
     """Return the cases at a path, or the case that has this id. Raises `CaseError` if one cannot be read.
 
     With `json`, a row for that error is printed first.
@@ -201,9 +201,9 @@ def named_cases(name: Path, ops: str | None = None, json: bool = False) -> list[
     return cases
 
 
-def one_case(name: Path, ops: str | None = None, json: bool = False) -> Case:
+def read_one_case(name: Path, ops: str | None = None, json: bool = False) -> Case:
     """Return the only case at a path, or the case that has this id. Raises `UsageError` if there are several."""
-    cases = named_cases(name, ops, json)
+    cases = read_cases_by_path_or_id(name, ops, json)
     if len(cases) > 1:
         raise UsageError(f"{name} holds {len(cases)} cases, and this command takes one")
     return cases[0]

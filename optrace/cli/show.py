@@ -19,7 +19,7 @@ from typer import Exit
 from optrace.cli.gap_notes import complain_of_gaps
 from optrace.cli.options import Json, OneCase
 from optrace.cli.output import complain, print_json, say
-from optrace.cli.selection import named_cases
+from optrace.cli.selection import read_cases_by_path_or_id
 from optrace.metrics.statistics import summarise_array
 from optrace.model.descriptor import INT32_LIMIT
 from optrace.model.elements import in_memory_order, resolve_conj_neg
@@ -51,7 +51,7 @@ _OPTIONAL_TENSOR_FIELDS = (
 
 def command(case: OneCase, json: Json = False) -> None:
     """Show a case's tensors, arguments, call site and value statistics."""
-    cases = named_cases(case, json=json)
+    cases = read_cases_by_path_or_id(case, json=json)
     errors: list[CaseError] = []
     usage = count_usage(open_call_logs(find_log_folder(cases[0].path), errors.append))
     rows = [_row_or_error(each_case, usage, errors) for each_case in cases]

@@ -36,7 +36,7 @@ from optrace.cli.options import (
     Steps,
     Timeout,
 )
-from optrace.cli.output import format_count, print_json, print_table, say, stdout_reserved
+from optrace.cli.output import format_count, print_json, print_table, say, stdout_to_stderr_if
 from optrace.cli.selection import SelectedCases
 from optrace.diagnose.stress.campaign import OpStressTest
 from optrace.diagnose.stress.jobs.runner import InProcessRunner
@@ -49,10 +49,10 @@ from optrace.model.scope import ChosenCalls
 from optrace.replay.checking.verdict import Verdict, exit_status
 from optrace.replay.executor import Executor
 from optrace.replay.options import DEFAULT_TIMEOUT, ReplayOptions
-from optrace.report.commands import options_of
+from optrace.report.commands import flags_for_replay
 from optrace.report.junit import write_junit
-from optrace.report.overwriting import check_junit_path, check_page_path
-from optrace.report.stress_rows import rows_of_stress
+from optrace.report.overwriting import check_can_overwrite_with_junit, check_can_overwrite_with_page
+from optrace.report.stress_rows import page_rows_for_stress
 from optrace.store.case import Case
 
 _REASONS_SHOWN = 12
@@ -99,13 +99,13 @@ def command(
     )
     settings = StressSettings(parse_families(only), budget, seed)
     if html:
-        check_page_path(html)
+        check_can_overwrite_with_page(html)
     if junit_xml:
-        check_junit_path(junit_xml)
+        check_can_overwrite_with_junit(junit_xml)
     selection = SelectedCases(path, ops, run, scope=ChosenCalls.parse(steps, modules, ranks))
     cases_by_op = group_by_op(selection.runnable_cases())  # Taps are left out.
     results: list[FamilyResult] = []
-    with stdout_reserved(json):  # With --json, whatever a kernel prints goes to stderr.
+    with stdout_to_stderr_if(json):
         for op_results in _stress(cases_by_op, replay_options, settings, 0 if no_isolate else jobs):
             save_faults(op_results, output, selection.path, replay_options, settings)
             if not json:
@@ -247,6 +247,6 @@ def _write_page(
 ) -> None:
     from optrace.cli.page import write_page_of_selection  # jinja2 is slow to import
 
-    with stdout_reserved(True):  # The faults run once more, and what their kernels print goes to stderr.
-        rows = rows_of_stress(results, selection.path, replay_options, settings)
-    write_page_of_selection(file, "stress", rows, selection, options_of(replay_options), notes)
+    with stdout_to_stderr_if(True):  # The faults run once more, and what their kernels print goes to stderr.
+        rows = page_rows_for_stress(results, selection.path, replay_options, settings)
+    write_page_of_selection(file, "stress", rows, selection, flags_for_replay(replay_options), notes)

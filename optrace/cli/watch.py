@@ -12,7 +12,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from optrace.cli.options import CriteriaText, Impl, Modules, Ranks, Ref
-from optrace.cli.run import CONTEXT as CONTEXT  # typer's settings for this command are those of `run`
+from optrace.cli.run import TYPER_SETTINGS as TYPER_SETTINGS
 from optrace.cli.run import CaseDir, Hooks, Patches, Program, RecordedOps, RecordedSteps, program_environment
 from optrace.cli.watch_child import end_like, run_program
 from optrace.cli.watch_summary import WatchedRun

@@ -55,7 +55,7 @@ class WatchedRun:
         if not results.tallies and self._is_rank_left_out():
             return 0
         summary = VerdictSummary(
-            _shortened(results.tallies), "call", where_all_are="", tells_coverage=bool(self._options.impl)
+            _shortened(results.tallies), "call", hint_after_omissions="", shows_op_coverage=bool(self._options.impl)
         )
         with redirect_stdout(sys.stderr):
             summary.print()

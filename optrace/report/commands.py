@@ -10,7 +10,7 @@ from optrace.replay.options import DEFAULT_TIMEOUT, ReplayOptions
 from optrace.store.case import Case
 
 
-def options_of(replay_options: ReplayOptions) -> list[str]:
+def flags_for_replay(replay_options: ReplayOptions) -> list[str]:
     """Return the command-line options that give the same plan."""
     words = command_line_flags(replay_options)  # These choose the kernel, the reference and the way of judging.
     if replay_options.golden:

@@ -8,7 +8,7 @@ from optrace.store.case import Case
 from optrace.store.case_file import encode_json
 
 
-class Conflicts:
+class ConflictFinder:
     """Collects the conflicts among the cases that are passed to `note`. Only hashes and ids are kept in memory."""
 
     def __init__(self) -> None:

@@ -10,12 +10,12 @@ _START_OF_A_PAGE = re.compile(rb"<!doctype html>.*<title>optrace (report|replay|
 _START_OF_JUNIT = re.compile(rb'<\?xml[^>]*>\s*<testsuites>\s*<testsuite [^>]*name="optrace"')
 
 
-def check_page_path(path: Path) -> None:
+def check_can_overwrite_with_page(path: Path) -> None:
     """Raise `UsageError` if writing an HTML page here would replace a file that is not an earlier page."""
     _check_replaceable(path, _START_OF_A_PAGE, "page")
 
 
-def check_junit_path(path: Path) -> None:
+def check_can_overwrite_with_junit(path: Path) -> None:
     """Raise `UsageError` if writing JUnit XML here would replace a file that is not an earlier JUnit report."""
     _check_replaceable(path, _START_OF_JUNIT, "JUnit report")
 

@@ -16,14 +16,14 @@ from optrace.formats.load import read_cases
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.options import ReplayOptions
 from optrace.replay.replayer import Replayer
-from optrace.report.commands import command_for_case, options_of
+from optrace.report.commands import command_for_case, flags_for_replay
 from optrace.report.rows import PageRow
 from optrace.store.case import Case
 
 _SECONDS_FOR_A_HANG = 2.0  # A kernel that is known to hang runs only this long before its stack is taken.
 
 
-def rows_of_stress(
+def page_rows_for_stress(
     results: list[FamilyResult], source: Path, options: ReplayOptions, settings: StressSettings
 ) -> list[PageRow]:
     """Return the rows for the page. `source` has the recorded cases.
@@ -45,7 +45,7 @@ def rows_of_stress(
                 replayed[case.path] = _replay_for_page(case, verdict, options)
             verdict.error_map = replayed[case.path].error_map
             verdict.crash_trace = replayed[case.path].crash_trace
-            command = command_for_case("replay", case, options_of(options))
+            command = command_for_case("replay", case, flags_for_replay(options))
         rows.append(PageRow(case, verdict, command, result.family, result.tries))
     return rows
 
@@ -75,4 +75,4 @@ def _stress_command(result: FamilyResult, source: Path, options: ReplayOptions, 
         words += ["--budget", f"{settings.budget:g}"]
     if settings.seed:
         words += ["--seed", str(settings.seed)]
-    return shlex.join([*words, *options_of(options)])
+    return shlex.join([*words, *flags_for_replay(options)])
