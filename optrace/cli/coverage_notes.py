@@ -3,13 +3,13 @@
 A *run* is one execution of a recorded program. A `CallSelection` has the calls in its logs that the user's path and
 options select. A *scope* is a choice of steps, modules and ranks. The user may give one for recording, and another to
 choose among the recorded calls. A selection has the first as `recorded_scope`, and the second in its `scope_filter`. A
-`CallWithoutTimes` is one logged call.
+`RecordedCall` is one logged call.
 """
 
 from collections.abc import Callable, Hashable, Iterator
 
 from optrace.cli.output import format_count
-from optrace.diagnose.compact_calls import CallSelection, CallWithoutTimes
+from optrace.diagnose.compact_calls import CallSelection, RecordedCall
 from optrace.model.errors import did_you_mean
 from optrace.model.mask import OpMask
 from optrace.model.scope.matching import ScopeFilter
@@ -55,7 +55,7 @@ def explain_no_calls(ops: str | None, *selections: CallSelection) -> str:
 
 
 def keep_what_both_recorded(
-    a: CallSelection, b: CallSelection, calls_a: list[CallWithoutTimes], calls_b: list[CallWithoutTimes]
+    a: CallSelection, b: CallSelection, calls_a: list[RecordedCall], calls_b: list[RecordedCall]
 ) -> list[str]:
     """Remove from two runs' lists of calls those in steps, modules or ranks that the other run did not record.
 
@@ -76,7 +76,7 @@ def keep_what_both_recorded(
     ]
 
 
-def _places_that_may_differ(a: RecordedScope, b: RecordedScope) -> Iterator[Callable[[CallWithoutTimes], Hashable]]:
+def _places_that_may_differ(a: RecordedScope, b: RecordedScope) -> Iterator[Callable[[RecordedCall], Hashable]]:
     """Yield a getter of a call's step, module or rank, for each of these that the runs may have chosen differently."""
     if a.steps != b.steps or SIGNAL in a.steps:  # With `--steps signal`, the time of a signal chooses the steps.
         yield lambda call: call.step

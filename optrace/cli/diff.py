@@ -6,7 +6,7 @@ is the result of comparing one call in the two runs. A *doubt* is a reason why t
 A `CallSelection` has those calls of a run that the user's path and options select. Runs that do not make the same
 calls are compared by their tensors. A `CurvePoint` is a pair of tensors, one from each run, with their errors.
 
-A `CallWithoutTimes` is one call as its run's log lists it. A `ChosenCalls` is a choice of steps, modules and ranks.
+A `RecordedCall` is one call as its run's log lists it. A `ChosenCalls` is a choice of steps, modules and ranks.
 `Criteria` are the user's limits on the error. `complain` prints to stderr, and `say` to stdout.
 """
 
@@ -29,7 +29,7 @@ from optrace.cli.diff_tensors import TensorDiffSummary
 from optrace.cli.gap_notes import describe_gaps
 from optrace.cli.options import CriteriaText, Json, Modules, Ops, Ranks, Steps
 from optrace.cli.output import complain, format_count, print_json, say
-from optrace.diagnose.compact_calls import CallSelection, CallWithoutTimes, list_runs, select_run
+from optrace.diagnose.compact_calls import CallSelection, RecordedCall, list_runs, select_run
 from optrace.diagnose.diff.compare_runs import compare_runs
 from optrace.diagnose.diff.findings import AGREEING_KINDS, ComparedCall
 from optrace.diagnose.pairing.comparison import can_pair_calls, compare_tensors, tabulate_calls
@@ -53,8 +53,8 @@ class _SelectedRuns(NamedTuple):
 
     a: CallSelection
     b: CallSelection
-    calls_a: list[CallWithoutTimes]
-    calls_b: list[CallWithoutTimes]
+    calls_a: list[RecordedCall]
+    calls_b: list[RecordedCall]
     ops: str | None  # the text of `--ops`
     scope_of_a: ChosenCalls | None = (
         None  # the chosen steps, modules and ranks, if the calls are not yet narrowed to them

@@ -59,7 +59,7 @@ class LoggedStats(msgspec.Struct, gc=False):
     addresses: "array[int]"  # of the call's input tensors, and then of its new ones
 
 
-class CallWithoutTimes(msgspec.Struct, gc=False, eq=False):
+class RecordedCall(msgspec.Struct, gc=False, eq=False):
     """A logged call without its times. Two of them are equal only if they are the same object."""
 
     context: CallContext
@@ -70,7 +70,7 @@ class CallWithoutTimes(msgspec.Struct, gc=False, eq=False):
     step: int = 0  # the step of the program, such as one of training, in which the call was made
     stats: LoggedStats | None = None
     event: EventSignature | None = None  # It is set only for a call in an event log, which has no case.
-    partner: "CallWithoutTimes | None" = None  # the same call in the other run, once `diff` has aligned two runs
+    partner: "RecordedCall | None" = None  # the same call in the other run, once `diff` has aligned two runs
 
     def json_row(self) -> dict[str, Any]:
         case_id = None
@@ -131,7 +131,7 @@ class CallSelection:
         """The steps, modules and ranks that the user chose when the run was recorded."""
         return recorded_scope(self.logs)
 
-    def read(self) -> Iterator[CallWithoutTimes]:
+    def read(self) -> Iterator[RecordedCall]:
         """Yield the selected calls, in the order in which they ended."""
         is_whole_scope = not self.scope_filter.scope
         for call in self.read_all():
@@ -144,12 +144,12 @@ class CallSelection:
             else:
                 self.left_out += 1
 
-    def read_all(self) -> Iterator[CallWithoutTimes]:
+    def read_all(self) -> Iterator[RecordedCall]:
         """Yield all calls in the order in which they ended, so that each comes after those whose results it used."""
         calls_by_log = [log.calls_in_end_order() for log in self.logs]
         return _compact_calls(calls_by_log[0] if len(calls_by_log) == 1 else heapq.merge(*calls_by_log, key=_end_time))
 
-    def _is_under_path(self, call: CallWithoutTimes) -> bool:
+    def _is_under_path(self, call: RecordedCall) -> bool:
         """Return whether the call's case lies under the path that the user gave."""
         if call.case_path is None:  # The call's case was not written, but it would have been in its op's folder.
             return os.path.basename(os.path.dirname(self._path_prefix)) == safe_name(call.context.op)
@@ -209,7 +209,7 @@ class EventSelection(CallSelection):
     def recorded_scope(self) -> RecordedScope:
         return self._log.scope()
 
-    def read_all(self) -> Iterator[CallWithoutTimes]:
+    def read_all(self) -> Iterator[RecordedCall]:
         return _compact_calls(_sort_by_end(self._log.calls()))
 
     def find_gaps(self) -> list[Gap]:
@@ -228,7 +228,7 @@ def list_runs(path: Path) -> list[str]:
     return EventLog(path).runs if is_event_log(path) else run_names(find_logs(path))
 
 
-def _compact_calls(logged_calls: Iterable[LoggedCall]) -> Iterator[CallWithoutTimes]:
+def _compact_calls(logged_calls: Iterable[LoggedCall]) -> Iterator[RecordedCall]:
     """Yield the calls in their compact form. They share their equal parts, which would otherwise take most memory.
 
     This runs for each of millions of calls, so the usual ones take no call of any other Python function.
@@ -242,9 +242,9 @@ def _compact_calls(logged_calls: Iterable[LoggedCall]) -> Iterator[CallWithoutTi
         end = logged.end  # the line after it
         context = shared_context(process, begin.op, begin.module, begin.file, begin.line, begin.thread)
         if end is not None and not end.raised:
-            call = CallWithoutTimes(context, begin.call, begin.parent, "ok", shared_path(process, begin.op, end.case))
+            call = RecordedCall(context, begin.call, begin.parent, "ok", shared_path(process, begin.op, end.case))
         else:
-            call = CallWithoutTimes(context, begin.call, begin.parent, logged.status, logged.case_path)
+            call = RecordedCall(context, begin.call, begin.parent, logged.status, logged.case_path)
         call.step = begin.step
         if end is not None and end.stats:
             addresses = [address & _ADDRESS_BITS for address in (*begin.at, *end.at)]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from optrace.diagnose.compact_calls import CallWithoutTimes, EventSignature
+from optrace.diagnose.compact_calls import EventSignature, RecordedCall
 from optrace.diagnose.operands import CallOperands, Operand, operands_of_case, read_operands
 from optrace.model.dtypes import DTYPES
 from optrace.model.errors import CaseError, UsageError
@@ -25,7 +25,7 @@ from optrace.store.log.tensor_summary import TensorSummary
 _RETURNED_NUMBER = Tensor("float32")
 
 
-def read_fingerprinted(call: CallWithoutTimes) -> CallOperands | None:
+def read_fingerprinted(call: RecordedCall) -> CallOperands | None:
     """Return the call's operands, each with its `fingerprint` and its `address` if the log has them.
 
     Return None if the call's case is missing. Raises `CaseError` if the case or the fingerprints are damaged.
@@ -67,7 +67,7 @@ def fingerprint_of(operand: Operand) -> ValueFingerprint | None:
     return fingerprint_array(values, DTYPES[operand.tensor.dtype if operand.tensor else values.dtype.name])
 
 
-def describe_operands(call: CallWithoutTimes) -> CallOperands | None:
+def describe_operands(call: RecordedCall) -> CallOperands | None:
     """Return the call's operands without fingerprints, or None if its case is missing."""
     if call.event is not None:
         return _operands_of_event(call.event)

@@ -7,7 +7,7 @@ of run A and of run B. A call's key is a value by which a pass recognises it, su
 A call's context says which op it called, from where, and in which thread. Its input trends say how a few elements of
 each input rise and fall, which rounding seldom changes.
 
-A `CallWithoutTimes` is one call as its run's log lists it. A *rank* is one process of a distributed run.
+A `RecordedCall` is one call as its run's log lists it. A *rank* is one process of a distributed run.
 """
 
 from collections import Counter, defaultdict
@@ -15,7 +15,7 @@ from collections.abc import Callable, Hashable
 from operator import attrgetter
 from typing import NamedTuple, TypeAlias
 
-from optrace.diagnose.compact_calls import CallWithoutTimes
+from optrace.diagnose.compact_calls import RecordedCall
 from optrace.diagnose.diff.match_keys import MatchKeys
 from optrace.diagnose.diff.moved_calls import correct_moved_calls
 from optrace.diagnose.diff.sequences import (
@@ -28,8 +28,8 @@ from optrace.diagnose.diff.sequences import (
     match_occurrences,
 )
 
-_Calls: TypeAlias = list[CallWithoutTimes]
-_KeyFunction: TypeAlias = Callable[[CallWithoutTimes], Hashable]
+_Calls: TypeAlias = list[RecordedCall]
+_KeyFunction: TypeAlias = Callable[[RecordedCall], Hashable]
 
 
 class _PairingPass(NamedTuple):
@@ -175,7 +175,7 @@ def _pair_all(a: _Calls, b: _Calls) -> None:
         _pair(call_a, call_b)
 
 
-def _pair(call_a: CallWithoutTimes, call_b: CallWithoutTimes) -> None:
+def _pair(call_a: RecordedCall, call_b: RecordedCall) -> None:
     call_a.partner = call_b
     call_b.partner = call_a
 
@@ -194,11 +194,11 @@ def _is_one_thread(calls: _Calls) -> bool:
     return len(set(map(attrgetter("context.rank", "context.pid", "context.thread"), calls))) <= 1
 
 
-def _rank_of(call: CallWithoutTimes) -> Hashable:
+def _rank_of(call: RecordedCall) -> Hashable:
     return call.context.rank
 
 
-def _thread_of(call: CallWithoutTimes) -> Hashable:
+def _thread_of(call: RecordedCall) -> Hashable:
     return call.context.pid, call.context.thread
 
 

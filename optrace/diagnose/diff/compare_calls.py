@@ -13,7 +13,7 @@ known to differ by rounding alone, and which dtypes the runs have used.
 from collections.abc import Hashable
 from typing import TypeAlias
 
-from optrace.diagnose.compact_calls import CallWithoutTimes
+from optrace.diagnose.compact_calls import RecordedCall
 from optrace.diagnose.diff.differences import Agreement, OperandComparer, OperandDifference
 from optrace.diagnose.diff.endings import compare_endings
 from optrace.diagnose.diff.findings import Finding, FindingKind
@@ -42,7 +42,7 @@ class CallComparer:
         # each is kept with `_rounding.revision`, a number that grows whenever that knowledge changes.
         self._findings: BoundedCache[Hashable, tuple[Finding, int]] = BoundedCache(1 << 16)
 
-    def compare(self, a: CallWithoutTimes, b: CallWithoutTimes, have_runs_parted: bool) -> Finding:
+    def compare(self, a: RecordedCall, b: RecordedCall, have_runs_parted: bool) -> Finding:
         """Return the finding about two calls. It is `unknown` if a case is missing or damaged.
 
         Each call has the path of its case, and a `status` that says whether it returned, raised or never finished.
@@ -57,10 +57,10 @@ class CallComparer:
         self._findings.put(key, (finding, revision))
         return finding
 
-    def note_unpaired(self, call: CallWithoutTimes, run: str, have_runs_parted: bool) -> None:
+    def note_unpaired(self, call: RecordedCall, run: str, have_runs_parted: bool) -> None:
         """Ignore a call that only one run made. Later calls have their inputs' values, wherever those came from."""
 
-    def _compare_cases(self, a: CallWithoutTimes, b: CallWithoutTimes, have_runs_parted: bool) -> Finding:
+    def _compare_cases(self, a: RecordedCall, b: RecordedCall, have_runs_parted: bool) -> Finding:
         if a.status == b.status == "ok" and are_equal_with_values(a.case_path, b.case_path):  # This is only quicker.
             return _SAME
         try:

@@ -6,7 +6,7 @@ of comparing the two. A call at which a difference begins is an "origin". After 
 A finding's `kind` is "cause" if the inputs agree and the outputs do not, "inputs" if the inputs differ for no known
 reason, and "inherited" if another call is to blame. A call's `context` has its op, rank and process id.
 
-A `CallWithoutTimes` is one call as its run's log lists it. `ORIGIN_KINDS` are the kinds of finding at an origin, and
+A `RecordedCall` is one call as its run's log lists it. `ORIGIN_KINDS` are the kinds of finding at an origin, and
 `AGREEING_KINDS` those of calls that are equal or within the criteria, which are the limits on the error. A *rank* is
 one process of a distributed run.
 """
@@ -15,7 +15,7 @@ import re
 from collections import deque
 from collections.abc import Iterator
 
-from optrace.diagnose.compact_calls import CallWithoutTimes
+from optrace.diagnose.compact_calls import RecordedCall
 from optrace.diagnose.diff.align import align_runs
 from optrace.diagnose.diff.compare_calls import CallComparer
 from optrace.diagnose.diff.estimates.compare_calls import FingerprintComparer
@@ -33,7 +33,7 @@ _ONLY_IN_A = Finding("only_a")
 _ONLY_IN_B = Finding("only_b")
 
 
-def compare_runs(a: list[CallWithoutTimes], b: list[CallWithoutTimes], criteria: Criteria) -> Iterator[ComparedCall]:
+def compare_runs(a: list[RecordedCall], b: list[RecordedCall], criteria: Criteria) -> Iterator[ComparedCall]:
     """Yield every call of both runs with its finding, in B's order. Each list is in the order that its calls ended."""
     if not any(call.partner for call in b):
         align_runs(a, b)  # This sets each call's partner.
@@ -78,9 +78,9 @@ def _with_any_stride_change(cause: ComparedCall, agreeing: deque[ComparedCall]) 
         yield cause._replace(finding=cause.finding._replace(reason=reason))
 
 
-def _place_calls_only_in_a(a: list[CallWithoutTimes]) -> dict[CallWithoutTimes | None, list[CallWithoutTimes]]:
+def _place_calls_only_in_a(a: list[RecordedCall]) -> dict[RecordedCall | None, list[RecordedCall]]:
     """Return A's unpaired calls, grouped by the call of B that they follow. The key None is the start of the run."""
-    groups: dict[CallWithoutTimes | None, list[CallWithoutTimes]] = {}
+    groups: dict[RecordedCall | None, list[RecordedCall]] = {}
     latest_of_b = None
     for call in a:
         if call.partner is None:
@@ -98,11 +98,11 @@ class _OriginTracker:
         self._parted_ranks: set[int] = set()
         self._calls_around_origins: set[tuple[int, int]] = set()  # the process id and number of each, in run B
 
-    def only_in_a(self, a: CallWithoutTimes) -> ComparedCall:
+    def only_in_a(self, a: RecordedCall) -> ComparedCall:
         self._comparer.note_unpaired(a, "A", bool(self._parted_ranks))
         return ComparedCall(a, None, _ONLY_IN_A)
 
-    def compare(self, b: CallWithoutTimes) -> ComparedCall:
+    def compare(self, b: RecordedCall) -> ComparedCall:
         """Return a call of run B with its partner, if it has one, and the finding about them."""
         a = b.partner
         have_runs_parted = bool(self._parted_ranks)
@@ -117,7 +117,7 @@ class _OriginTracker:
             self._calls_around_origins.add((b.context.pid, b.parent))
         return ComparedCall(a, b, finding)
 
-    def _confirm_origin(self, finding: Finding, call: CallWithoutTimes) -> Finding:
+    def _confirm_origin(self, finding: Finding, call: RecordedCall) -> Finding:
         """Return the finding as `inherited` if an inner call or another rank explains it. Otherwise note the origin."""
         if self._has_origin_inside(call):
             return finding._replace(kind="inherited", reason=f"from a call inside it; {finding.reason}")
@@ -129,7 +129,7 @@ class _OriginTracker:
             self._parted_ranks.add(call.context.rank)
         return finding
 
-    def _has_origin_inside(self, call: CallWithoutTimes) -> bool:
+    def _has_origin_inside(self, call: RecordedCall) -> bool:
         return (call.context.pid, call.number) in self._calls_around_origins
 
 

@@ -1,13 +1,13 @@
 """Comparing how a call ended in run A and in run B: it returned, raised, or never finished.
 
-A `CallWithoutTimes` is one call as its run's log lists it. An `OperandDifference` has a status, a reason, and the size
+A `RecordedCall` is one call as its run's log lists it. An `OperandDifference` has a status, a reason, and the size
 of the error.
 """
 
 import math
 from typing import NamedTuple
 
-from optrace.diagnose.compact_calls import CallWithoutTimes
+from optrace.diagnose.compact_calls import RecordedCall
 from optrace.diagnose.diff.differences import NO_DIFFERENCE, OperandDifference
 from optrace.model.record import Record
 from optrace.store.log.logged_call import CallStatus
@@ -29,14 +29,14 @@ class _CallEnding(NamedTuple):
         return "returned" if self.status == "ok" else "never finished"
 
 
-def _ending_of(call: CallWithoutTimes, record: Record) -> _CallEnding:
+def _ending_of(call: RecordedCall, record: Record) -> _CallEnding:
     if call.status == "raised" and record.outcome is not None:  # The outcome is how the recorded call ended.
         return _CallEnding(call.status, record.outcome.raised)
     return _CallEnding(call.status)
 
 
 def compare_endings(
-    call_a: CallWithoutTimes, record_a: Record, call_b: CallWithoutTimes, record_b: Record
+    call_a: RecordedCall, record_a: Record, call_b: RecordedCall, record_b: Record
 ) -> OperandDifference:
     """Return how the endings of two calls differ. Each record is the content of that call's case."""
     a = _ending_of(call_a, record_a)

@@ -1,11 +1,11 @@
 """What `diff` can say about a call, when it compares run B with run A.
 
-A `CallWithoutTimes` is one call as its run's log lists it.
+A `RecordedCall` is one call as its run's log lists it.
 """
 
 from typing import Literal, NamedTuple, TypeAlias
 
-from optrace.diagnose.compact_calls import CallWithoutTimes
+from optrace.diagnose.compact_calls import RecordedCall
 
 FindingKind: TypeAlias = Literal[
     "same",  # Its inputs and outputs are equal.
@@ -46,12 +46,12 @@ class Finding(NamedTuple):
 class ComparedCall(NamedTuple):
     """A call as each run made it, and the finding about it. `a` or `b` is None if that run lacks the call."""
 
-    a: CallWithoutTimes | None
-    b: CallWithoutTimes | None
+    a: RecordedCall | None
+    b: RecordedCall | None
     finding: Finding
 
     @property
-    def call(self) -> CallWithoutTimes:
+    def call(self) -> RecordedCall:
         """The call of run B, or that of run A if only A has it."""
         call = self.a if self.b is None else self.b
         assert call is not None

@@ -3,7 +3,7 @@
 An operand is one tensor or plain value among a call's arguments or results. The trend of a tensor says, for a few
 sampled elements, whether each is larger than the one before. A call's module is the `nn.Module` that made it.
 
-A `CallWithoutTimes` is one call as its run's log lists it. Its `stats` has the *fingerprints* that `--stats` logs: a
+A `RecordedCall` is one call as its run's log lists it. Its `stats` has the *fingerprints* that `--stats` logs: a
 few numbers in place of each tensor's values. Its `event` is the summary that mode 3 logs in place of a case. An
 operand's `content_id` is None if its values were not kept.
 """
@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optrace.diagnose.compact_calls import CallWithoutTimes
+from optrace.diagnose.compact_calls import RecordedCall
 from optrace.diagnose.fingerprinted_calls import describe_operands
 from optrace.diagnose.operands import CallOperands, Operand
 from optrace.model.errors import CaseError
@@ -47,7 +47,7 @@ class MatchKeys:
         self._trends_by_case: dict[str | None, int | None] = {}
         self._trends_by_value: BoundedCache[Hashable, bytes] = BoundedCache(1 << 16)
 
-    def case_name(self, call: CallWithoutTimes) -> Hashable:
+    def case_name(self, call: RecordedCall) -> Hashable:
         """Return the name of the call's case, which is a digest of its inputs and its outputs.
 
         If the log has fingerprints, which are a few numbers in place of the values, return their hashes instead.
@@ -56,11 +56,11 @@ class MatchKeys:
             return hash((call.context.op, *[output.hash for output in _read_fingerprints(call)]))
         return None if call.case_path is None else self._file_name(call.case_path)
 
-    def input_values(self, call: CallWithoutTimes) -> Hashable:
+    def input_values(self, call: RecordedCall) -> Hashable:
         """Return a hash of the op and of the exact values of its inputs."""
         return self._hash_inputs(call).values
 
-    def input_trends(self, call: CallWithoutTimes) -> Hashable:
+    def input_trends(self, call: RecordedCall) -> Hashable:
         """Return a hash of how a few elements of each input rise and fall, which rounding seldom changes."""
         if call.stats is not None:
             return self._output_trends(call)
@@ -69,26 +69,26 @@ class MatchKeys:
             self._trends_by_case[call.case_path] = hash((self.op_and_shapes(call), *trends)) if trends else None
         return self._trends_by_case[call.case_path]
 
-    def call_site(self, call: CallWithoutTimes) -> Hashable:
+    def call_site(self, call: RecordedCall) -> Hashable:
         """Return the op, the module, and the calling file's name and line. The file's folder may differ."""
         return call.context.op, call.context.module, os.path.basename(call.context.site)
 
-    def module_and_shapes(self, call: CallWithoutTimes) -> Hashable:
+    def module_and_shapes(self, call: RecordedCall) -> Hashable:
         return call.context.module, self.op_and_shapes(call)
 
-    def op_and_shapes(self, call: CallWithoutTimes) -> Hashable:
+    def op_and_shapes(self, call: RecordedCall) -> Hashable:
         return call.context.op, self._hash_inputs(call).shapes
 
-    def op(self, call: CallWithoutTimes) -> Hashable:
+    def op(self, call: RecordedCall) -> Hashable:
         return call.context.op
 
-    def _hash_inputs(self, call: CallWithoutTimes) -> _InputHashes:
+    def _hash_inputs(self, call: RecordedCall) -> _InputHashes:
         key = call.event or call.case_path
         if key not in self._input_hashes:
             self._input_hashes[key] = _hash_inputs(call)
         return self._input_hashes[key]
 
-    def _output_trends(self, call: CallWithoutTimes) -> Hashable:
+    def _output_trends(self, call: RecordedCall) -> Hashable:
         """Return a hash of each result's rough norm, and of the order of its projections, which are sums of values."""
         trends = [
             (f"{output.norm:.1e}", *np.argsort(output.read_projections()).tolist())
@@ -96,7 +96,7 @@ class MatchKeys:
         ]
         return hash((self.op_and_shapes(call), *trends)) if trends else None
 
-    def _read_trends(self, call: CallWithoutTimes) -> list[bytes]:
+    def _read_trends(self, call: RecordedCall) -> list[bytes]:
         """Return the trend of each input that has one. Return none at all if any input cannot be read."""
         operands = _read_operands_if_readable(call)
         if operands is None:
@@ -127,7 +127,7 @@ def _has_trend(operand: Operand) -> bool:
     return operand.tensor.named_part.count >= _MIN_ELEMENTS  # That counts only the rows that were kept.
 
 
-def _hash_inputs(call: CallWithoutTimes) -> _InputHashes:
+def _hash_inputs(call: RecordedCall) -> _InputHashes:
     """Hash a call's inputs without reading their values, since each operand's `value_key` already stands for those."""
     operands = _read_operands_if_readable(call)
     if operands is None:
@@ -137,12 +137,12 @@ def _hash_inputs(call: CallWithoutTimes) -> _InputHashes:
     return _InputHashes(values=hash((operands.record.op, *value_keys)), shapes=hash(tuple(shapes)))
 
 
-def _read_fingerprints(call: CallWithoutTimes) -> list[ValueFingerprint]:
+def _read_fingerprints(call: RecordedCall) -> list[ValueFingerprint]:
     fingerprints = None if call.stats is None else decode_fingerprints(call.stats.text)
     return [] if fingerprints is None else list(filter(None, fingerprints.outputs.values()))
 
 
-def _read_operands_if_readable(call: CallWithoutTimes) -> CallOperands | None:
+def _read_operands_if_readable(call: RecordedCall) -> CallOperands | None:
     try:
         return describe_operands(call)
     except CaseError:

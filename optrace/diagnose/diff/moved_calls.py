@@ -6,18 +6,18 @@ seem to have been given other inputs.
 
 `MatchKeys` gives the values by which a call is recognised in the other run. A call's `context` has its op and module.
 
-A `CallWithoutTimes` is one call as its run's log lists it.
+A `RecordedCall` is one call as its run's log lists it.
 """
 
 from collections.abc import Callable, Hashable
 
-from optrace.diagnose.compact_calls import CallWithoutTimes
+from optrace.diagnose.compact_calls import RecordedCall
 from optrace.diagnose.diff.match_keys import MatchKeys
 
 _FARTHEST_MOVE = 8  # calls
 
 
-def correct_moved_calls(a: list[CallWithoutTimes], b: list[CallWithoutTimes], keys: MatchKeys) -> None:
+def correct_moved_calls(a: list[RecordedCall], b: list[RecordedCall], keys: MatchKeys) -> None:
     """Give each call of runs `a` and `b` that is unlike its partner a neighbour of that partner, if one is like it."""
     # The first key says how a few elements of each input rise and fall. The second is the op and the inputs' shapes.
     for key in (keys.input_trends, keys.op_and_shapes):
@@ -25,12 +25,10 @@ def correct_moved_calls(a: list[CallWithoutTimes], b: list[CallWithoutTimes], ke
         _find_better_partners(b, keys, key)
 
 
-def _find_better_partners(
-    calls: list[CallWithoutTimes], keys: MatchKeys, key: Callable[[CallWithoutTimes], Hashable]
-) -> None:
+def _find_better_partners(calls: list[RecordedCall], keys: MatchKeys, key: Callable[[RecordedCall], Hashable]) -> None:
     """Move the partner of each of one run's calls to a neighbour, if only that neighbour has the partner's `key`."""
 
-    def fits_partner(call: CallWithoutTimes) -> bool:
+    def fits_partner(call: RecordedCall) -> bool:
         if call.partner is None:
             return False
         name = keys.case_name(call)  # a hash of the inputs and outputs, which is quicker to get than `key`
@@ -46,7 +44,7 @@ def _find_better_partners(
                 break
 
 
-def _neighbours_with_same_op(calls: list[CallWithoutTimes], index: int) -> list[CallWithoutTimes]:
+def _neighbours_with_same_op(calls: list[RecordedCall], index: int) -> list[RecordedCall]:
     """Return the calls near this position that have its op and its module, the nearest first."""
     context = calls[index].context
     positions = range(max(index - _FARTHEST_MOVE, 0), min(index + _FARTHEST_MOVE + 1, len(calls)))
@@ -54,7 +52,7 @@ def _neighbours_with_same_op(calls: list[CallWithoutTimes], index: int) -> list[
     return [call for call in others if call.context.op == context.op and call.context.module == context.module]
 
 
-def _exchange_partners(first: CallWithoutTimes, second: CallWithoutTimes) -> None:
+def _exchange_partners(first: RecordedCall, second: RecordedCall) -> None:
     first.partner, second.partner = second.partner, first.partner
     for call in (first, second):
         if call.partner is not None:

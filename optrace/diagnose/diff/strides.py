@@ -4,14 +4,14 @@ Run A is trusted, and run B is examined. A call's partner is the same call in th
 plain value among a call's arguments or results. An `OperandPair` has the same operand as `a` in run A and as `b` in
 run B, and its `content_hash` identifies those two values wherever they appear.
 
-A `CallWithoutTimes` is one call as its run's log lists it. `CallOperands` has a call's operands, and its `record`,
+A `RecordedCall` is one call as its run's log lists it. `CallOperands` has a call's operands, and its `record`,
 which is the content of its case.
 """
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from optrace.diagnose.compact_calls import CallWithoutTimes
+from optrace.diagnose.compact_calls import RecordedCall
 from optrace.diagnose.diff.operand_pairs import OperandPair, pair_inputs, pair_outputs
 from optrace.diagnose.operands import CallOperands, read_operands
 from optrace.model.errors import CaseError
@@ -20,14 +20,14 @@ from optrace.model.errors import CaseError
 class StrideChange(NamedTuple):
     """A call of run B that gave an output other strides than its partner in run A did."""
 
-    producer: CallWithoutTimes
+    producer: RecordedCall
     description: str
     # True if only the strides can be to blame, because the call that misread the output is the same function, on the
     # same device, in both runs.
     is_sole_suspect: bool
 
 
-def find_stride_change(consumer: CallWithoutTimes, earlier_calls: Iterable[CallWithoutTimes]) -> StrideChange | None:
+def find_stride_change(consumer: RecordedCall, earlier_calls: Iterable[RecordedCall]) -> StrideChange | None:
     """Return where an input of this call of run B got other strides. `earlier_calls` has the latest call first."""
     operands = _operands_of_both(consumer)
     if operands is None:
@@ -43,7 +43,7 @@ def find_stride_change(consumer: CallWithoutTimes, earlier_calls: Iterable[CallW
     return None
 
 
-def _operands_of_both(call: CallWithoutTimes) -> tuple[CallOperands, CallOperands] | None:
+def _operands_of_both(call: RecordedCall) -> tuple[CallOperands, CallOperands] | None:
     """Return the operands in run A and in run B, given a call of run B. Return None if either is missing."""
     if call.partner is None:
         return None

@@ -12,7 +12,7 @@ fingerprints as text.
 
 from typing import NamedTuple
 
-from optrace.diagnose.compact_calls import CallWithoutTimes
+from optrace.diagnose.compact_calls import RecordedCall
 from optrace.diagnose.fingerprinted_calls import read_fingerprinted
 from optrace.diagnose.memory_map import MemoryMap
 from optrace.diagnose.nan.effects import count_plain_inputs, dtypes_of, explain_failure, explain_finite_outputs
@@ -37,7 +37,7 @@ class FingerprintEffects:
     def __init__(self) -> None:
         self._unusual_results: MemoryMap[_CountedValues] = MemoryMap()  # those with NaN, Inf or mask values
 
-    def find_effect(self, call: CallWithoutTimes) -> CallEffect:
+    def find_effect(self, call: RecordedCall) -> CallEffect:
         """Return the effect of a call. Raises `CaseError` if its case or its fingerprints are damaged."""
         assert call.stats is not None
         if call.status == "ok" and not self._unusual_results and has_only_plain_outputs(call.stats.text):

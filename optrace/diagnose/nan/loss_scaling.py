@@ -4,7 +4,7 @@ A scaler multiplies the loss by as large a number as it can, so that float16 gra
 overflows, the scaler skips that step and lowers the scale. A step here is a process's calls up to and including
 an update of the scale. A call's effect says what it did with NaNs and infinities.
 
-A `CallWithoutTimes` is one call as its run's log lists it. Its `number` is its place among the calls of its process.
+A `RecordedCall` is one call as its run's log lists it. Its `number` is its place among the calls of its process.
 Its *operands* are its arguments and results. A *fingerprint* is the few numbers that `--stats` logs in place of a
 tensor's values.
 """
@@ -14,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cached_property
 
-from optrace.diagnose.compact_calls import CallWithoutTimes
+from optrace.diagnose.compact_calls import RecordedCall
 from optrace.diagnose.fingerprinted_calls import fingerprint_of, read_fingerprinted
 from optrace.diagnose.operands import CallOperands, Operand
 from optrace.metrics.nonfinite.effects import CallEffect
@@ -26,12 +26,12 @@ from optrace.model.protocols import BACKWARD_MARK
 class ScalerOverflows:
     """Decides which NaNs and infinities come from a scaler's overflows. It must be given the calls in order."""
 
-    def __init__(self, read_all_calls: Callable[[], Iterable[CallWithoutTimes]]) -> None:
+    def __init__(self, read_all_calls: Callable[[], Iterable[RecordedCall]]) -> None:
         """`read_all_calls` is used at most once, and only if a float16 gradient overflows."""
-        self.first_overflow_by_step: dict[int, CallWithoutTimes] = {}
+        self.first_overflow_by_step: dict[int, RecordedCall] = {}
         self._read_all_calls = read_all_calls
 
-    def explains(self, call: CallWithoutTimes, effect: CallEffect) -> bool:
+    def explains(self, call: RecordedCall, effect: CallEffect) -> bool:
         """Return whether the call overflowed in a step that the scaler skipped, or inherited such an overflow.
 
         The effect's `kind` is "made" or "suspect" if the NaN or Inf began here, and "passed on" if an input had it.
@@ -53,7 +53,7 @@ class ScalerOverflows:
             self.first_overflow_by_step.setdefault(step, call)
         return step is not None
 
-    def _find_skipped_step(self, call: CallWithoutTimes) -> int | None:
+    def _find_skipped_step(self, call: RecordedCall) -> int | None:
         """Return the number of the call's step if the scaler skipped that step, and else None."""
         updates = self._updates_by_process[call.context.rank, call.context.pid]
         step = bisect_left(updates, call.number, key=lambda update: update.number)
@@ -61,7 +61,7 @@ class ScalerOverflows:
         return step if step < len(updates) and _lowers_scale(updates[step], previous_update) else None
 
     @cached_property
-    def _updates_by_process(self) -> dict[tuple[int, int], list[CallWithoutTimes]]:
+    def _updates_by_process(self) -> dict[tuple[int, int], list[RecordedCall]]:
         """The calls that update the scale, for each rank and process id."""
         updates = defaultdict(list)
         for call in self._read_all_calls():
@@ -70,7 +70,7 @@ class ScalerOverflows:
         return updates
 
 
-def _lowers_scale(update: CallWithoutTimes, previous_update: CallWithoutTimes | None) -> bool:
+def _lowers_scale(update: RecordedCall, previous_update: RecordedCall | None) -> bool:
     """Return whether an update lowered a scale that was above 1. A smaller scale cannot have caused an overflow."""
     try:
         before, after = _read_scales(update)
@@ -81,7 +81,7 @@ def _lowers_scale(update: CallWithoutTimes, previous_update: CallWithoutTimes | 
     return before is not None and after is not None and has_lowered_scale(before, after)
 
 
-def _read_scales(update: CallWithoutTimes) -> tuple[float | None, float | None]:
+def _read_scales(update: RecordedCall) -> tuple[float | None, float | None]:
     """Return the scale before an update, and after it if the update wrote it. Each is None if it was not kept."""
     operands = read_fingerprinted(update)  # the call's inputs and outputs, by name
     if operands is None or not operands.inputs:
@@ -96,7 +96,7 @@ def _largest_value(operand: Operand) -> float | None:
     return None if fingerprint is None else fingerprint.max
 
 
-def _is_float16_overflow(call: CallWithoutTimes, effect: CallEffect) -> bool:
+def _is_float16_overflow(call: RecordedCall, effect: CallEffect) -> bool:
     """Return whether a smaller scale could have prevented the NaN or Inf that a call made from finite inputs."""
     operands = read_fingerprinted(call)
     if operands is None:

@@ -9,13 +9,13 @@ input, and no checked call had made it. A call's effect says what it did with Na
 
 A `CallEffect` has a `kind` and a reason. The kind is "finite", "made" (a new NaN or Inf that cannot be a mask),
 "suspect" (a new infinity that may be a mask), "mask", "passed on" (an input had it), "absorbed" (an infinity went in,
-and the outputs are finite) or "unknown". A `CallWithoutTimes` is one call as its run's log lists it. A *fingerprint* is
+and the outputs are finite) or "unknown". A `RecordedCall` is one call as its run's log lists it. A *fingerprint* is
 the few numbers that `--stats` logs in place of a tensor's values.
 """
 
 from collections import defaultdict
 
-from optrace.diagnose.compact_calls import CallSelection, CallWithoutTimes
+from optrace.diagnose.compact_calls import CallSelection, RecordedCall
 from optrace.diagnose.nan.effects import EffectFinder
 from optrace.diagnose.nan.fingerprint_effects import FingerprintEffects
 from optrace.diagnose.nan.loss_scaling import ScalerOverflows
@@ -76,7 +76,7 @@ class NanSearch:
             arrived.append(self._first_arrival)
         return made[:1] + arrived[:1]
 
-    def _follow(self, call: CallWithoutTimes, effect: CallEffect, suspects: InfSuspects) -> None:
+    def _follow(self, call: RecordedCall, effect: CallEffect, suspects: InfSuspects) -> None:
         """Note the effect of a call that does not end the search."""
         match effect.kind:
             case "suspect":
@@ -91,7 +91,7 @@ class NanSearch:
             case "passed on" if self._first_arrival is None:  # An input had a NaN, or may have had one.
                 self._first_arrival = NanOrigin("arrived", call, effect.reason)
 
-    def _check(self, call: CallWithoutTimes) -> CallEffect:
+    def _check(self, call: RecordedCall) -> CallEffect:
         """Return what the call did with NaNs and infinities, and count the call as checked or unchecked."""
         effect = self._read_effect(call)
         if effect.kind == "unknown":
@@ -101,7 +101,7 @@ class NanSearch:
             self.checked_calls += 1
         return effect
 
-    def _read_effect(self, call: CallWithoutTimes) -> CallEffect:
+    def _read_effect(self, call: RecordedCall) -> CallEffect:
         effect = self._effects_by_case.get(call.case_path) if call.status == "ok" else None
         if effect is not None:
             return effect
@@ -124,7 +124,7 @@ class NanSearch:
             return CallEffect("unknown", str(error))
 
 
-def _origins_to_report(call: CallWithoutTimes, effect: CallEffect, suspects: InfSuspects) -> list[NanOrigin]:
+def _origins_to_report(call: RecordedCall, effect: CallEffect, suspects: InfSuspects) -> list[NanOrigin]:
     """Return the origins to report for a call that made a NaN or an Inf.
 
     If the call made a NaN out of an infinity that a suspect had made, the suspect is reported in its place.

@@ -9,13 +9,13 @@ A call's effect says what it did with NaNs and infinities. A content id is a has
 reaches another call. An effect's `infinite_inputs` and `infinite_outputs` are the content ids of the tensors that have
 an infinity, and its `negates_inf` says that the call made +Inf out of -Inf.
 
-A `CallWithoutTimes` is one call as its run's log lists it. A `BoundedCache` is a dict that forgets entries once it is
+A `RecordedCall` is one call as its run's log lists it. A `BoundedCache` is a dict that forgets entries once it is
 full.
 """
 
 from typing import Literal, NamedTuple
 
-from optrace.diagnose.compact_calls import CallWithoutTimes
+from optrace.diagnose.compact_calls import RecordedCall
 from optrace.metrics.nonfinite.effects import CallEffect, ContentIds
 from optrace.runtime.bounded_cache import BoundedCache
 
@@ -29,7 +29,7 @@ class NanOrigin(NamedTuple):
     """
 
     kind: Literal["made", "arrived"]
-    call: CallWithoutTimes
+    call: RecordedCall
     reason: str
 
 
@@ -44,11 +44,11 @@ class InfSuspects:
     """The suspects of one process, and the values that their infinities have spread to."""
 
     def __init__(self) -> None:
-        self.open: dict[CallWithoutTimes, NanOrigin] = {}  # the suspects that have not been cleared, oldest first
+        self.open: dict[RecordedCall, NanOrigin] = {}  # the suspects that have not been cleared, oldest first
         # Suspects that were cleared by a call whose infinities could not be traced, so they may have come from others.
-        self._cleared_by_guess: dict[CallWithoutTimes, NanOrigin] = {}
+        self._cleared_by_guess: dict[RecordedCall, NanOrigin] = {}
         # For each value that contains an infinity, by its content id: the suspects that the infinity came from.
-        self._sources: BoundedCache[str | None, frozenset[CallWithoutTimes]] = BoundedCache(1 << 16)
+        self._sources: BoundedCache[str | None, frozenset[RecordedCall]] = BoundedCache(1 << 16)
         self._makers: BoundedCache[str | None, _InfMaker] = BoundedCache(1 << 16)  # by content id, cleared or not
         self._latest_suspect: NanOrigin | None = None  # cleared or not
         self._has_seen_mask = False
@@ -59,7 +59,7 @@ class InfSuspects:
         self._set_maker(effect.infinite_outputs, _InfMaker(origin, is_mask=False))
         self._open_suspect(origin.call, origin, effect)
 
-    def _open_suspect(self, call: CallWithoutTimes, origin: NanOrigin, effect: CallEffect) -> None:
+    def _open_suspect(self, call: RecordedCall, origin: NanOrigin, effect: CallEffect) -> None:
         """Follow the infinities in the outputs of `call`, so as to report `origin` unless a later call absorbs them."""
         if len(self.open) >= _MAX_OPEN_SUSPECTS or self._suspects_behind(effect.infinite_outputs):
             return
@@ -75,7 +75,7 @@ class InfSuspects:
         self._set_sources(effect.infinite_outputs, frozenset())
         self._set_maker(effect.infinite_outputs, _InfMaker(origin, is_mask=True))
 
-    def note_passed_on(self, call: CallWithoutTimes, effect: CallEffect) -> None:
+    def note_passed_on(self, call: RecordedCall, effect: CallEffect) -> None:
         """Note a call that passed an infinity on. It is a suspect if no earlier call can explain that infinity."""
         maker = self._find_maker(effect)
         if maker is None and effect.negates_inf:
@@ -89,7 +89,7 @@ class InfSuspects:
         elif effect.negates_inf or not (self.open or self._has_seen_mask):
             self.add_suspect(NanOrigin("arrived", call, effect.reason), effect)
 
-    def find_origin_of_loss(self, call: CallWithoutTimes, effect: CallEffect) -> NanOrigin | None:
+    def find_origin_of_loss(self, call: RecordedCall, effect: CallEffect) -> NanOrigin | None:
         """If the call gives an infinite loss, return where that infinity began. Otherwise return None."""
         # `infinite_loss` is +Inf or -Inf if the call turned an infinite input into such a single number, or else 0.
         if not effect.infinite_loss:
@@ -147,14 +147,14 @@ class InfSuspects:
         """Return whether the call's infinite inputs were all seen before, and so are not from unrecorded code."""
         return bool(effect.infinite_inputs) and all(value in self._sources for value in effect.infinite_inputs)
 
-    def _sources_of(self, values: ContentIds) -> frozenset[CallWithoutTimes]:
+    def _sources_of(self, values: ContentIds) -> frozenset[RecordedCall]:
         return frozenset(call for value in values for call in self._sources.get(value, ()))
 
-    def _set_sources(self, values: ContentIds, sources: frozenset[CallWithoutTimes]) -> None:
+    def _set_sources(self, values: ContentIds, sources: frozenset[RecordedCall]) -> None:
         for value in values:
             self._sources.put(value, sources)
 
 
-def _with_consequence(origin: NanOrigin, call: CallWithoutTimes) -> NanOrigin:
+def _with_consequence(origin: NanOrigin, call: RecordedCall) -> NanOrigin:
     """Return the origin, with a reason that also says that its infinity reached this call's result."""
     return origin._replace(reason=f"{origin.reason}; the infinity reaches the result of {call}")

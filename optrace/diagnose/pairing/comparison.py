@@ -2,7 +2,7 @@
 
 Run A is trusted, and run B is examined. A *tap* is a value that the program recorded with `optrace.tap`.
 
-A `CallWithoutTimes` is one call as its run's log lists it. Its *operands* are its arguments and results. A
+A `RecordedCall` is one call as its run's log lists it. Its *operands* are its arguments and results. A
 *fingerprint* is the few numbers that `--stats` logs in place of a tensor's values. `Criteria` are the user's limits on
 the error. A `Matcher` measures how alike two tensors are. A `CurvePoint` is a pair of tensors with its error and its
 `status`, and a `RunCoverage` says how much of a run the pairs compare.
@@ -11,7 +11,7 @@ the error. A `Matcher` measures how alike two tensors are. A `CurvePoint` is a p
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from optrace.diagnose.compact_calls import CallWithoutTimes
+from optrace.diagnose.compact_calls import RecordedCall
 from optrace.diagnose.diff.findings import ComparedCall
 from optrace.diagnose.fingerprinted_calls import describe_operands
 from optrace.diagnose.operands import CallOperands
@@ -46,7 +46,7 @@ class TensorComparison(NamedTuple):
         return self._replace(points=chosen)
 
 
-def can_pair_calls(a: list[CallWithoutTimes], b: list[CallWithoutTimes]) -> bool:
+def can_pair_calls(a: list[RecordedCall], b: list[RecordedCall]) -> bool:
     """Return whether two runs make the same kinds of calls, so that each call can be compared with its like.
 
     They do not if each has ops that the other lacks, or if only one has some tap. Runs of nothing but modules
@@ -68,20 +68,20 @@ def can_pair_calls(a: list[CallWithoutTimes], b: list[CallWithoutTimes]) -> bool
     )
 
 
-def _have_like_results_without_values(a: CallWithoutTimes, b: CallWithoutTimes) -> bool:
+def _have_like_results_without_values(a: RecordedCall, b: RecordedCall) -> bool:
     results = [operands.outputs for operands in map(_describe, (a, b)) if operands is not None]
     # A result has a `content_id`, which is a hash, only if its values were kept.
     has_values = all(any(result.tensor and result.content_id for result in outputs.values()) for outputs in results)
     return not has_values and len({tuple(outputs) for outputs in results}) == 1
 
 
-def _read_kind(call: CallWithoutTimes) -> str | None:
+def _read_kind(call: RecordedCall) -> str | None:
     """Return what the call records, such as "layer" (a module) or "tap". It is None for an ordinary op."""
     operands = _describe(call)
     return None if operands is None else kind_of_call(call, operands)
 
 
-def _describe(call: CallWithoutTimes) -> CallOperands | None:
+def _describe(call: RecordedCall) -> CallOperands | None:
     try:
         return describe_operands(call)
     except CaseError:
@@ -89,7 +89,7 @@ def _describe(call: CallWithoutTimes) -> CallOperands | None:
 
 
 def compare_tensors(
-    a: list[CallWithoutTimes], b: list[CallWithoutTimes], named: list[str], criteria: Criteria
+    a: list[RecordedCall], b: list[RecordedCall], named: list[str], criteria: Criteria
 ) -> TensorComparison:
     """Pair and compare the tensors of two runs' calls. `named` has the text of each `--pair`."""
     pairs = PairSet(TensorRun(a), TensorRun(b))
@@ -102,9 +102,7 @@ def compare_tensors(
     return _compare_pairs(pairs, matcher, criteria)
 
 
-def tabulate_calls(
-    a: list[CallWithoutTimes], b: list[CallWithoutTimes], compared: Iterable[ComparedCall]
-) -> TensorComparison:
+def tabulate_calls(a: list[RecordedCall], b: list[RecordedCall], compared: Iterable[ComparedCall]) -> TensorComparison:
     """Return the tensors of calls that have been compared as calls. Each result gets the status of its call."""
     # A finding is the result of comparing two calls, and its `kind` is such a status.
     kinds = {call.b: call.finding.kind for call in compared}

@@ -23,7 +23,7 @@ import statistics
 from collections import defaultdict
 from dataclasses import dataclass
 
-from optrace.diagnose.compact_calls import CallWithoutTimes
+from optrace.diagnose.compact_calls import RecordedCall
 from optrace.diagnose.diff.differences import coarsest_dtype
 from optrace.diagnose.diff.findings import AGREEING_KINDS, FindingKind
 from optrace.diagnose.pairing.errors import PairErrors, measure_errors
@@ -89,10 +89,8 @@ def _set_incoming_errors(points: list[CurvePoint], pairs: PairSet) -> None:
     for point in points:
         points_by_tensor[point.pair.a].append(point)
     carried: dict[RunTensor, float] = {}  # the error in each tensor's bytes, by the first tensor that has them
-    largest_error_by_call: dict[CallWithoutTimes | None, float] = defaultdict(
-        float
-    )  # among what its code has had so far
-    calls_with_paired_input: set[CallWithoutTimes] = set()
+    largest_error_by_call: dict[RecordedCall | None, float] = defaultdict(float)  # among what its code has had so far
+    calls_with_paired_input: set[RecordedCall] = set()
     unpaired = 0
     for a in pairs.run_a.tensors:
         parent = pairs.run_a.parent_of(a.call)
@@ -117,7 +115,7 @@ def _set_incoming_errors(points: list[CurvePoint], pairs: PairSet) -> None:
             point.tensor = _choose_producer(point.pair.a, calls_with_paired_input)
 
 
-def _choose_producer(a: RunTensor, calls_with_paired_input: set[CallWithoutTimes]) -> RunTensor:
+def _choose_producer(a: RunTensor, calls_with_paired_input: set[RecordedCall]) -> RunTensor:
     """Return the tensor as the result of the innermost module whose input was compared.
 
     An MLP returns the result of its last projection. If nothing inside the MLP was compared, the MLP is named.

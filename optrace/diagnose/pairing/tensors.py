@@ -8,7 +8,7 @@ ranks had at the same place, since a tensor-parallel layer leaves each rank with
 An `Operand` is one recorded argument or result. Its `tensor` describes it, and is None for a plain number. Its
 `content_id` is a hash of its stored values, and its `fingerprint` is the few numbers that `--stats` logs instead.
 
-A `CallWithoutTimes` is one call as its run's log lists it. Its `context` has its op, its module's path, its process id,
+A `RecordedCall` is one call as its run's log lists it. Its `context` has its op, its module's path, its process id,
 and its *rank*, which numbers the processes of a distributed run. Its `number` counts the calls of its process, and
 `parent` is the number of the call around it. Its `step` is the step of the program, such as one of training.
 """
@@ -19,7 +19,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from optrace.diagnose.compact_calls import CallWithoutTimes
+from optrace.diagnose.compact_calls import RecordedCall
 from optrace.diagnose.diff.differences import coarsest_dtype
 from optrace.diagnose.fingerprinted_calls import describe_operands, read_fingerprinted
 from optrace.diagnose.operands import CallOperands, Operand
@@ -35,7 +35,7 @@ _KINDS_BY_FIRST_ARGUMENT = {"tapped": "tap", "gradient": "gradient", "hooked": "
 class RunTensor:
     """One argument or result of one call."""
 
-    call: CallWithoutTimes
+    call: RecordedCall
     # Of the call: "layer" (a module), "tap", "gradient" (a recorded gradient of a module), "hooks" (a module's result
     # after its forward hooks), or None for any other op.
     kind: str | None
@@ -124,17 +124,15 @@ class RunTensor:
 class TensorRun:
     """All the tensors of one run that have values or fingerprints."""
 
-    def __init__(self, calls: list[CallWithoutTimes]) -> None:
+    def __init__(self, calls: list[RecordedCall]) -> None:
         """`calls` are in the order in which they ended."""
         self.tensors: list[RunTensor] = []
-        self.unread: list[
-            tuple[CallWithoutTimes, str]
-        ] = []  # the calls whose results are not all known, with the reason
-        self.weights: dict[CallWithoutTimes, dict[str, Operand]] = {}  # each module call's attributes, by path
+        self.unread: list[tuple[RecordedCall, str]] = []  # the calls whose results are not all known, with the reason
+        self.weights: dict[RecordedCall, dict[str, Operand]] = {}  # each module call's attributes, by path
         self.empty_taps: set[str] = set()  # the names of the taps whose tensors have no elements
         self.ranks = sorted({call.context.rank for call in calls})
         self._calls = {(call.context.pid, call.number): call for call in calls}
-        self._operands: dict[CallWithoutTimes, CallOperands | None] = {}  # of the calls that have begun and not ended
+        self._operands: dict[RecordedCall, CallOperands | None] = {}  # of the calls that have begun and not ended
         self._first_by_content: dict[Hashable, RunTensor] = {}
         self._weight_contents: set[str | None] = set()
         self._precision: str | None = None
@@ -149,7 +147,7 @@ class TensorRun:
         # Values are searched for only in these. A tap needs its own match in the other run, even if it is a repeat.
         self.distinct = [tensor for tensor in self.tensors if tensor.original is None or tensor.is_tap]
 
-    def parent_of(self, call: CallWithoutTimes) -> CallWithoutTimes | None:
+    def parent_of(self, call: RecordedCall) -> RecordedCall | None:
         """Return the call inside which this one was made."""
         return None if call.parent is None else self._calls.get((call.context.pid, call.parent))
 
@@ -160,7 +158,7 @@ class TensorRun:
         depths = [tensor.path.count(".") + tensor.path.count("[") for tensor in results]
         return [tensor for tensor, depth in zip(results, depths, strict=True) if depth == min(depths)]
 
-    def _begin(self, call: CallWithoutTimes) -> None:
+    def _begin(self, call: RecordedCall) -> None:
         """Add the call's inputs, after those of the calls around it, unless that has been done."""
         if call in self._operands:
             return
@@ -182,7 +180,7 @@ class TensorRun:
             elif operand.tensor is not None:
                 self._add(RunTensor(call, kind, path, operand, False, calling_module))
 
-    def _end(self, call: CallWithoutTimes) -> None:
+    def _end(self, call: RecordedCall) -> None:
         """Add the call's outputs, and note the call in `unread` if they are not all known."""
         operands = self._operands[call]
         self._operands[call] = None
@@ -200,7 +198,7 @@ class TensorRun:
                 self.unread.append((call, "its values were not kept"))
             self._add(RunTensor(call, kind, path, operand, True, self._module_of(call)))
 
-    def _module_of(self, call: CallWithoutTimes) -> str:
+    def _module_of(self, call: RecordedCall) -> str:
         """Return the path of the call's module, or else its op. A module that has no path counts as its caller."""
         context = call.context
         parent = self.parent_of(call)
@@ -208,7 +206,7 @@ class TensorRun:
             return self._module_of(parent)
         return context.module or context.op
 
-    def _read(self, call: CallWithoutTimes) -> CallOperands | None:
+    def _read(self, call: RecordedCall) -> CallOperands | None:
         """Return the call's operands, with fingerprints only if its results have no values."""
         try:
             operands = describe_operands(call)
@@ -267,7 +265,7 @@ class TensorRun:
         self.tensors = tensors
 
 
-def kind_of_call(call: CallWithoutTimes, operands: CallOperands) -> str | None:
+def kind_of_call(call: RecordedCall, operands: CallOperands) -> str | None:
     """Return "layer" for a module's call, "tap", "gradient", "hooks", or None for any other op."""
     if call.event is None:  # The call has a case. Mode 3 logs only an `event`, which is a summary of the call.
         kind: str | None = kind_of(operands.record)

@@ -13,7 +13,7 @@ earlier results, by their addresses. Criteria are the user's limits on the error
 
 from collections import defaultdict, deque
 
-from optrace.diagnose.compact_calls import CallWithoutTimes
+from optrace.diagnose.compact_calls import RecordedCall
 from optrace.diagnose.diff.endings import compare_endings
 from optrace.diagnose.diff.estimates.errors import ErrorEstimate
 from optrace.diagnose.diff.estimates.history import ErrorHistory
@@ -45,9 +45,9 @@ class FingerprintComparer:
         # For each running call of run B, by its process and number: the worst error among the results inside it.
         self._inner_errors: dict[tuple[int, int], list[ErrorEstimate]] = defaultdict(list)
         # The latest calls of run B that were equal to those of A. They are decoded only if a later call differs.
-        self._unread_calls: deque[CallWithoutTimes] = deque(maxlen=_MOST_UNREAD_CALLS)
+        self._unread_calls: deque[RecordedCall] = deque(maxlen=_MOST_UNREAD_CALLS)
 
-    def compare(self, a: CallWithoutTimes, b: CallWithoutTimes, have_runs_parted: bool) -> Finding:
+    def compare(self, a: RecordedCall, b: RecordedCall, have_runs_parted: bool) -> Finding:
         """Return the finding about two calls. It is `unknown` if either has no fingerprints."""
         inner_errors = self._inner_errors.pop((b.context.pid, b.number), [])
         if _are_logged_alike(a, b):
@@ -70,7 +70,7 @@ class FingerprintComparer:
             self._note_inner_errors((b.context.pid, b.parent), outputs)
         return _conclude(outputs, call, is_random=operands_a.record.random or operands_b.record.random)
 
-    def note_unpaired(self, call: CallWithoutTimes, run: str, have_runs_parted: bool) -> None:
+    def note_unpaired(self, call: RecordedCall, run: str, have_runs_parted: bool) -> None:
         """Note a call that only this run, "A" or "B", made.
 
         Like any call, it adds a rounding error to its results, which the later calls that read them then inherit.
@@ -98,8 +98,8 @@ class FingerprintComparer:
 
     def _describe_circumstances(
         self,
-        a: CallWithoutTimes,
-        b: CallWithoutTimes,
+        a: RecordedCall,
+        b: RecordedCall,
         operands_a: CallOperands,
         operands_b: CallOperands,
         have_runs_parted: bool,
@@ -130,7 +130,7 @@ class FingerprintComparer:
             self._inner_errors[parent] = [max(errors, key=ErrorEstimate.severity)]
 
 
-def _are_logged_alike(a: CallWithoutTimes, b: CallWithoutTimes) -> bool:
+def _are_logged_alike(a: RecordedCall, b: RecordedCall) -> bool:
     """Return whether two calls have equal arguments and equal fingerprints of all their results. This is quick."""
     # Plain outputs have no NaN, no Inf, and none of the hugely negative values of an attention mask.
     if a.stats is None or b.stats is None or a.stats.text != b.stats.text or not has_only_plain_outputs(a.stats.text):
@@ -141,7 +141,7 @@ def _are_logged_alike(a: CallWithoutTimes, b: CallWithoutTimes) -> bool:
     return a.case_path.rpartition("/")[2] == b.case_path.rpartition("/")[2]  # A case's name is a digest of its content.
 
 
-def _read_operands(call: CallWithoutTimes) -> CallOperands | None:
+def _read_operands(call: RecordedCall) -> CallOperands | None:
     """Return a call's operands. If it was recorded with values, list its outputs as `--stats` would have."""
     operands = read_fingerprinted(call)
     if operands is None or call.stats is not None:
@@ -150,7 +150,7 @@ def _read_operands(call: CallWithoutTimes) -> CallOperands | None:
     return operands._replace(outputs=name_sole_result(outputs))
 
 
-def _read_if_possible(call: CallWithoutTimes) -> CallOperands | None:
+def _read_if_possible(call: RecordedCall) -> CallOperands | None:
     try:
         return read_fingerprinted(call)
     except CaseError:
@@ -158,8 +158,8 @@ def _read_if_possible(call: CallWithoutTimes) -> CallOperands | None:
 
 
 def _judge_endings(
-    a: CallWithoutTimes,
-    b: CallWithoutTimes,
+    a: RecordedCall,
+    b: RecordedCall,
     operands_a: CallOperands,
     operands_b: CallOperands,
     call: CallCircumstances,
