@@ -300,7 +300,7 @@ class StressSession:
 
     def result_of(self, test: StressTest) -> FamilyResult:
         """Return what the test's family finds for the test's op."""
-        from optrace.diagnose.stress.campaign import OpStressTest
+        from optrace.diagnose.stress.one_op import OpStressTest
         from optrace.diagnose.stress.saving import save_faults
 
         op = test.cases[0].op

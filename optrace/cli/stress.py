@@ -38,9 +38,9 @@ from optrace.cli.options import (
 )
 from optrace.cli.output import format_count, print_json, print_table, say, stdout_to_stderr_if
 from optrace.cli.selection import SelectedCases
-from optrace.diagnose.stress.campaign import OpStressTest
 from optrace.diagnose.stress.jobs.runner import InProcessRunner
 from optrace.diagnose.stress.many_ops import group_by_op, stress_in_workers
+from optrace.diagnose.stress.one_op import OpStressTest
 from optrace.diagnose.stress.results import FamilyResult
 from optrace.diagnose.stress.saving import DEFAULT_FOLDER, save_faults
 from optrace.diagnose.stress.settings import DEFAULT_BUDGET, FAMILY_NAMES, StressSettings, parse_families

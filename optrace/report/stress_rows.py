@@ -40,7 +40,7 @@ def page_rows_for_stress(
             verdict.reason = ""  # It would only repeat those limits.
         case = _saved_case(verdict) if result.fault else None
         command = _stress_command(result, source, options, settings)
-        if case and result.fault and result.fault.shown_by == "replay":
+        if case and result.fault and result.fault.reproduced_by == "replay":
             if case.path not in replayed:
                 replayed[case.path] = _replay_for_page(case, verdict, options)
             verdict.error_map = replayed[case.path].error_map

@@ -84,7 +84,7 @@ class CallDrawer:
 
     @cached_property
     def _fresh(self) -> FreshValues:
-        """The source of fresh values. Its `varying` names the inputs that it can change."""
+        """The source of fresh values. Its `changing_inputs` names the inputs that it can change."""
         case = self._case
         # The call does not read a tensor whose role is "out" or "scratch".
         inputs = [name for name, tensor in case.record.tensors.items() if tensor.role not in ("out", "scratch")]
@@ -96,7 +96,7 @@ class CallDrawer:
 
     def list_variations(self) -> list[InputVariation]:
         """Return the ways to draw calls, from the one that changes most to the one that changes least."""
-        names, floats = tuple(self._fresh.varying), tuple(self._fresh.varying_floats)
+        names, floats = tuple(self._fresh.changing_inputs), tuple(self._fresh.changing_float_inputs)
         largest_first = sorted(floats or names, key=lambda name: -self._case.record.tensors[name].count)
         variations = [
             InputVariation(names, has_integers=bool(floats) and names != floats),

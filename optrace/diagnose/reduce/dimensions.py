@@ -42,8 +42,8 @@ def shrink_sizes(state: ReductionState, known_ties: list[TiedSizes]) -> list[Tie
         if state.best is before and state.has_reference:
             shrunk += _shrink_with_followers(state, bound, bound + free)
         if state.best is before:
-            shrunk_sizes = {size for tie in shrunk for size in tie.members}
-            return shrunk + [tie for tie in bound if tie.members[0] not in shrunk_sizes]
+            shrunk_sizes = {size for tie in shrunk for size in tie.equal_sizes}
+            return shrunk + [tie for tie in bound if tie.equal_sizes[0] not in shrunk_sizes]
         known_ties = free + bound
 
 
@@ -52,11 +52,11 @@ def _split_ties(state: ReductionState, ties: list[TiedSizes]) -> tuple[list[Tied
     best = state.best
     free, bound = [], []
     for tie in ties:
-        for group in group_equal_sizes(best, tie.members):
+        for group in group_equal_sizes(best, tie.equal_sizes):
             # Without a reference, nothing can say that equal sizes may differ.
             parts = split_into_ties(group, best, state.is_valid) if state.has_reference else [TiedSizes(group)]
             for part in parts:
-                if group_equal_sizes(best, part.members) and can_change_alone(part, best, state.is_valid):
+                if group_equal_sizes(best, part.equal_sizes) and can_change_alone(part, best, state.is_valid):
                     free.append(part)
                 else:
                     bound.append(part)
@@ -65,8 +65,8 @@ def _split_ties(state: ReductionState, ties: list[TiedSizes]) -> tuple[list[Tied
 
 def _shrink_with_followers(state: ReductionState, bound: list[TiedSizes], all_ties: list[TiedSizes]) -> list[TiedSizes]:
     """Shrink ties that cannot change alone together with unequal sizes. Return the ties that were found."""
-    other_groups = [tie.members for tie in all_ties]
-    groups = [group for tie in bound for group in group_equal_sizes(state.best, tie.members)]
+    other_groups = [tie.equal_sizes for tie in all_ties]
+    groups = [group for tie in bound for group in group_equal_sizes(state.best, tie.equal_sizes)]
     found = []
     for group in groups:
         ties = find_ties_with_followers(group, other_groups, state.best, state.is_valid)
@@ -84,11 +84,11 @@ def _shrink_each(state: ReductionState, ties: list[TiedSizes]) -> None:
 
 def describe_needed_size(state: ReductionState, tie: TiedSizes) -> str | None:
     """Say how large the failure needs this tie to be. There is nothing to say if the op allows nothing smaller."""
-    axes = [member for member in tie.members if isinstance(member, TensorAxis)]
+    axes = [member for member in tie.equal_sizes if isinstance(member, TensorAxis)]
     if not (axes and can_change_alone(tie, state.best, state.is_valid) and _is_any_shorter_valid(state, tie)):
         return None
     first, *others = axes
-    need = f"needs dim {first.dim} of at least {tie.size_in(state.best):,} in {first.tensor}"
+    need = f"needs dim {first.dim} of at least {tie.length_in(state.best):,} in {first.tensor}"
     if others:
         need += f" (tied to {', '.join(f'dim {axis.dim} of {axis.tensor}' for axis in others)})"
     return need
@@ -96,11 +96,11 @@ def describe_needed_size(state: ReductionState, tie: TiedSizes) -> str | None:
 
 def _is_any_shorter_valid(state: ReductionState, tie: TiedSizes) -> bool:
     """Return whether the reference accepts the case with this tie at some shorter length."""
-    size = tie.size_in(state.best)
+    size = tie.length_in(state.best)
     for length in reversed(likely_lengths_below(size)):
         positions = (range(length),)
         shorter = tie.resize(state.best, positions)
-        # `move_indices` renumbers any index tensors, so that they still point into the shorter axis.
-        if shorter and state.is_valid(shorter.move_indices(size, positions)):
+        # `with_indices_renumbered` renumbers any index tensors, so that they still point into the shorter axis.
+        if shorter and state.is_valid(shorter.with_indices_renumbered(size, positions)):
             return True
     return False

@@ -19,7 +19,7 @@ from optrace.diagnose.reduce.outcome import without_result_values
 from optrace.diagnose.reduce.probe import Acceptance, Refusal
 from optrace.diagnose.reduce.simplify import simplify_layouts, simplify_values
 from optrace.diagnose.reduce.state import OutOfTime, ReductionState, ask_reference_in, is_same_failure
-from optrace.diagnose.variants.pools import with_whole_pools
+from optrace.diagnose.variants.pools import with_all_rows_stored
 from optrace.diagnose.variants.variant import Variant
 from optrace.formats.golden import with_golden
 from optrace.model.errors import Unsupported, UsageError
@@ -87,9 +87,9 @@ def _with_whole_tensors(workers: WorkerPool, case: Case) -> Case:
     if not any(tensor.rows for tensor in case.record.tensors.values()):
         return case
     try:
-        # `with_whole_pools` cuts such a tensor down, and fills the rows that the case lacks. Ordinary values are tried
-        # first, since they are easier to read. A few failures need NaN (poison) in those rows.
-        candidates = [with_whole_pools(case), with_whole_pools(case, poisons_other_rows=True)]
+        # `with_all_rows_stored` cuts such a tensor down, and fills the rows that the case lacks. Ordinary values are
+        # tried first, since they are easier to read. A few failures need NaN (poison) in those rows.
+        candidates = [with_all_rows_stored(case), with_all_rows_stored(case, poisons_other_rows=True)]
     except Unsupported as reason:
         raise UsageError(f"cannot reduce {case}: {reason}") from reason
     for candidate in candidates:

@@ -1,8 +1,8 @@
 """Shrinking one tie, a set of sizes that change together, as far as the kernel still fails.
 
 A variant is a changed copy of the case, and `state.best` is the simplest variant so far that still fails in the same
-way. `Positions` are the ranges of indices along an axis that are kept. `state.try_variant` runs a variant, and makes it
-the best if it fails in that way.
+way. `KeptRanges` are the ranges of indices along an axis that are kept. `state.try_variant` runs a variant, and makes
+it the best if it fails in that way.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from itertools import pairwise
 
 from optrace.diagnose.reduce.state import FailureSearch
 from optrace.diagnose.variants.ties import TiedSizes
-from optrace.diagnose.variants.variant import Positions, Variant
+from optrace.diagnose.variants.variant import KeptRanges, Variant
 
 _CHEAP_LENGTH = 130  # Lengths up to this are cheap to try, and show most bugs at the edges of blocks.
 _SHORT_LENGTHS = range(1, 9)
@@ -42,7 +42,7 @@ class TieShrinker:
 
     @property
     def size(self) -> int:
-        return self.tie.size_in(self.state.best)
+        return self.tie.length_in(self.state.best)
 
     def shrink_quickly(self) -> None:
         """Shrink with few tries at large sizes: keep only the first few elements, or else halve again and again."""
@@ -63,7 +63,7 @@ class TieShrinker:
         """Keep the shortest prefix that fails."""
         self._keep_shortest(lambda size, length: (range(length),))
 
-    def _keep_shortest(self, part_to_keep: Callable[[int, int], Positions]) -> None:
+    def _keep_shortest(self, part_to_keep: Callable[[int, int], KeptRanges]) -> None:
         """Keep the shortest part of the axis that fails. `part_to_keep(size, length)` gives a part's positions.
 
         A longer part need not fail just because a shorter one does, so bisecting alone could miss the shortest.
@@ -90,13 +90,13 @@ class TieShrinker:
                 return True
         return False
 
-    def _try_keeping(self, positions: Positions, variant: Variant) -> bool:
+    def _try_keeping(self, positions: KeptRanges, variant: Variant) -> bool:
         """Cut the tie down to these positions. Return whether that still fails, and so became the best variant."""
         shorter = self.tie.resize(variant, positions)
         if shorter is None:
             return False
         # Any index tensors are renumbered, so that they still point into the shorter axis.
-        with_moved_indices = shorter.move_indices(self.tie.size_in(variant), positions)
+        with_moved_indices = shorter.with_indices_renumbered(self.tie.length_in(variant), positions)
         # Integers may be data and not indices, so they are first tried as they are. That is safe only if there is a
         # reference, which would refuse an index that is out of range.
         if with_moved_indices is not shorter and self.state.has_reference and self.state.try_variant(shorter):

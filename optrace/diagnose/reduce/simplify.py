@@ -32,9 +32,9 @@ _CLEAR_ERROR_RATIO = 16
 def simplify_layouts(state: ReductionState) -> Iterator[str]:
     """Remove the aliasing, strides and misalignment that the failure can do without. Yield what it needs."""
     best = state.best
-    # `layouts` has each tensor's strides and offset, and its `group` of tensors that share memory. `tensor_set_parts`
+    # `layouts` has each tensor's strides and offset, and its `group` of tensors that share memory. `immovable_tensors`
     # are tensors that are packed into one buffer, so that they cannot be resized or moved.
-    layouts = {name: best.layouts[name] for name in best.record.tensors if name not in best.tensor_set_parts}
+    layouts = {name: best.layouts[name] for name in best.record.tensors if name not in best.immovable_tensors}
     for group in storage_groups(layouts):
         separated = {name: replace(tensor, group=None) for name, tensor in group.items()}
         if len(group) > 1 and not state.try_variant(state.best.with_layouts(separated)):
@@ -75,7 +75,9 @@ def simplify_values(state: ReductionState) -> Iterator[str]:
             plain = _plain_values(tensor, number).astype(state.best.values[name].dtype)
             needed = _replace_values(state, name, plain.reshape(-1))
         # The message shows the values as the kernel sees them: after any overlap, conjugation or negation.
-        yield from _describe_needed_values(name, needed, resolve_conj_neg(state.best.values_as_built()[name], tensor))
+        yield from _describe_needed_values(
+            name, needed, resolve_conj_neg(state.best.values_seen_by_kernel()[name], tensor)
+        )
 
 
 def _passes_with_zeros(state: ReductionState, name: str) -> bool:

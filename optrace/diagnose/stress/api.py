@@ -10,8 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from optrace.diagnose.stress.campaign import OpStressTest
 from optrace.diagnose.stress.jobs.runner import InProcessRunner
+from optrace.diagnose.stress.one_op import OpStressTest
 from optrace.diagnose.stress.results import FamilyResult
 from optrace.diagnose.stress.saving import save_case
 from optrace.diagnose.stress.settings import DEFAULT_BUDGET, StressSettings, parse_families

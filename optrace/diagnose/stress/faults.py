@@ -37,7 +37,7 @@ class Fault:
     verdict: Verdict  # Its reason says what the failure needs.
     case: Case
     # What shows the failure again: replaying the case, stressing the case, or stressing the recorded call as before.
-    shown_by: Literal["replay", "stress", "same stress"] = "replay"
+    reproduced_by: Literal["replay", "stress", "same stress"] = "replay"
     depends_on_earlier_calls: bool = False
 
 
@@ -153,7 +153,7 @@ def _fault_after_other_calls(
 def fault_of_earlier_calls(fault: Fault) -> Fault:
     """Return the fault, marked as one that its case does not show alone."""
     verdict = replace(fault.verdict, reason=f"{fault.verdict.reason}; {_ONLY_AFTER_OTHERS}")
-    return Fault(verdict, fault.case, shown_by="same stress", depends_on_earlier_calls=True)
+    return Fault(verdict, fault.case, reproduced_by="same stress", depends_on_earlier_calls=True)
 
 
 def _fault(subject: StressedCall, attempt: VariantToTry, verdict: Verdict, needs: list[str]) -> Fault:
@@ -161,16 +161,16 @@ def _fault(subject: StressedCall, attempt: VariantToTry, verdict: Verdict, needs
     reason = f"needs {', and '.join(all_needs)}: {verdict.reason}" if all_needs else verdict.reason
     fault = Fault(replace(verdict, reason=reason), subject.prober.case_with_results(attempt.variant))
     if not attempt.is_plain_call:
-        fault.shown_by = "stress" if attempt.can_shrink else "same stress"
+        fault.reproduced_by = "stress" if attempt.can_shrink else "same stress"
     return fault
 
 
 def describe_new_sizes(subject: StressedCall, variant: Variant) -> str:
     """Return a text such as "x.shape[1] = 17" for the dimensions that are not as in the subject's base."""
-    # A dimension is a set of sizes (`tie.members`) that change together, and its length is their common value.
+    # A dimension is a set of sizes (`tie.equal_sizes`) that change together, and its length is their common value.
     usual = subject.lengths_in(subject.base)
     return ", ".join(
-        f"{name_of_size(variant.record, dimension.tie.members[0])} = {length:,}"
+        f"{name_of_size(variant.record, dimension.tie.equal_sizes[0])} = {length:,}"
         for dimension, length in subject.lengths_in(variant).items()
         if length != usual[dimension]
     )

@@ -11,8 +11,8 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from queue import SimpleQueue
 
-from optrace.diagnose.stress.campaign import OpStressTest
 from optrace.diagnose.stress.jobs.runner import WorkerRunner
+from optrace.diagnose.stress.one_op import OpStressTest
 from optrace.diagnose.stress.results import FamilyResult
 from optrace.diagnose.stress.settings import StressSettings
 from optrace.replay.options import ReplayOptions

@@ -45,16 +45,17 @@ def save_case(case: Case, folder: Path) -> Case:
 def _command_that_shows(
     fault: Fault, result: FamilyResult, saved: Case, source: Path, options: ReplayOptions, settings: StressSettings
 ) -> str | None:
-    # `shown_by` is "replay" or "stress" for that command on the saved case, or "same stress" for the original command.
-    if fault.shown_by == "replay":
+    # `reproduced_by` is "replay" or "stress" for that command on the saved case, or "same stress" for the original
+    # command.
+    if fault.reproduced_by == "replay":
         return None
     families = settings.families if fault.depends_on_earlier_calls else (result.family,)
-    words = [str(saved.path)] if fault.shown_by == "stress" else [str(source), "--ops", result.op]
+    words = [str(saved.path)] if fault.reproduced_by == "stress" else [str(source), "--ops", result.op]
     if families != FAMILY_NAMES:
         words += ["--only", ",".join(families)]
     if settings.budget > DEFAULT_BUDGET:
         words += ["--budget", f"{settings.budget:g}"]
-    if options.golden and fault.shown_by != "stress":
+    if options.golden and fault.reproduced_by != "stress":
         words += ["--golden", str(options.golden)]
     if options.timeout != DEFAULT_TIMEOUT:
         words += ["--timeout", f"{options.timeout:g}"]

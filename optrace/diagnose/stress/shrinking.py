@@ -37,7 +37,7 @@ class AttemptShrinker:
 
     def shrink(self) -> None:
         """Shrink each dimension, the longest first. Raises `OutOfTime` if the budget ends before that is done."""
-        dimensions = sorted(self._subject.dimensions, key=lambda dimension: -dimension.tie.size_in(self.best))
+        dimensions = sorted(self._subject.dimensions, key=lambda dimension: -dimension.tie.length_in(self.best))
         shrinkers = [TieShrinker(dimension.tie, self) for dimension in dimensions]
         for shrinker in shrinkers:
             shrinker.shrink_quickly()
@@ -62,12 +62,12 @@ class AttemptShrinker:
             passing = self._nearby_passing_length(dimension, length)
             if passing is not None:
                 # An argument such as `k` is the name by which the kernel's author knows the size.
-                size = min(dimension.tie.members, key=lambda size: not isinstance(size, IntArgument))
+                size = min(dimension.tie.equal_sizes, key=lambda size: not isinstance(size, IntArgument))
                 yield f"{name_of_size(self.best.record, size)} = {length:,}; {passing:,} passes"
 
     def _nearby_passing_length(self, dimension: Dimension, length: int) -> int | None:
         # The subject's base is a small variant that passes.
-        usual = dimension.tie.size_in(self._subject.base)
+        usual = dimension.tie.length_in(self._subject.base)
         # Only a plain change of sizes can be undone by drawing the values again.
         is_only_resized = not self._attempt.need and length != usual
         passes_at_usual = is_only_resized and self._passes(self._redrawn(dimension, usual))

@@ -72,7 +72,7 @@ class StressedCall:
             raise NothingToTry(self.why_fixed, is_gap=not self.prober.has_reference)
 
     def lengths_in(self, variant: Variant) -> dict[Dimension, int]:
-        return {dimension: dimension.tie.size_in(variant) for dimension in self.dimensions}
+        return {dimension: dimension.tie.length_in(variant) for dimension in self.dimensions}
 
     def at_lengths(self, lengths: Lengths, generator: Generator) -> Variant | None:
         """Return the base with these lengths, or None if it cannot have them or would take too long."""
@@ -88,7 +88,7 @@ class StressedCall:
             length = lengths[dimension]
             if length > dimension.recorded and not self.can_grow:
                 return None
-            if length != dimension.tie.size_in(self.base):
+            if length != dimension.tie.length_in(self.base):
                 # A follower is an unequal size that has to change along with the tie.
                 new_sizes = dimension.tie.sizes_at(length, sizes, smallest_follower=min(length, 1))
                 if new_sizes is None:

@@ -41,7 +41,8 @@ _BITS_OF_ONE_HALF = 0x3F000000  # With any 23 bits of fraction, this float32 lie
 class FreshValues:
     """A source of fresh values for a call. `values` has the real values of its inputs, by name.
 
-    `varying` has the names of the inputs that get other values, and `varying_floats` those of the floats among them.
+    `changing_inputs` has the names of the inputs that get other values, and `changing_float_inputs` those of the floats
+    among them.
     """
 
     def __init__(self, values: Mapping[str, Array]) -> None:
@@ -51,8 +52,8 @@ class FreshValues:
         if not any(_is_float(self._values[name]) for name in drawers):
             drawers = self._choose_drawers(_choose_strong_drawer)
         self._drawers = drawers
-        self.varying = list(drawers)
-        self.varying_floats = [name for name in drawers if _is_float(self._values[name])]
+        self.changing_inputs = list(drawers)
+        self.changing_float_inputs = [name for name in drawers if _is_float(self._values[name])]
 
     def _choose_drawers(self, choose: Callable[[Array], _Drawer | None]) -> dict[str, _Drawer]:
         drawers = {name: choose(array) for name, array in self._values.items() if array.size}
@@ -65,7 +66,7 @@ class FreshValues:
         """
         values = self._values[name]
         generator = np.random.default_rng([seed, xxhash.xxh32_intdigest(name.encode())])
-        if gently and name in self.varying_floats:
+        if gently and name in self.changing_float_inputs:
             values = _scale_together(values, generator)
         elif not gently and name in self._drawers:
             values = self._drawers[name](values, generator)

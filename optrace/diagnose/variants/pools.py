@@ -30,7 +30,7 @@ _LARGEST_UNCUT_BYTES = 1 << 20  # Smaller pools keep all their rows, so nothing 
 _LARGEST_WHOLE_BYTES = 64 << 20  # Up to this size, pools may keep all their rows if their indices are not found.
 
 
-def with_whole_pools(case: Case, poisons_other_rows: bool = False) -> Case:
+def with_all_rows_stored(case: Case, poisons_other_rows: bool = False) -> Case:
     """Return the case with values in all rows of each pool, or the case itself if it has no pool.
 
     The rows that are not named get NaN if `poisons_other_rows`, and else a mix of the named rows' values. Raises

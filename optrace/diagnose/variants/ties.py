@@ -1,6 +1,6 @@
 """Finding ties: sets of sizes that have to change together, such as the inner dimensions of a matrix product.
 
-A size is one axis of a tensor, or one integer argument. A variant is a changed copy of a case. `Positions` are the
+A size is one axis of a tensor, or one integer argument. A variant is a changed copy of a case. `KeptRanges` are the
 ranges of indices along an axis that are kept when it is resized.
 
 Nothing here knows an op's rules for shapes. A guess at a tie is tested by asking whether the op's reference accepts the
@@ -15,7 +15,7 @@ from itertools import chain, combinations, islice
 from typing import NamedTuple, TypeAlias
 
 from optrace.diagnose.variants.sizes import LARGEST_SETTING, Size, TensorAxis
-from optrace.diagnose.variants.variant import Positions, Variant, count_positions
+from optrace.diagnose.variants.variant import KeptRanges, Variant, count_positions
 
 # Up to this many equal sizes, the limit on guesses leaves room to try every subset.
 _MOST_SIZES_TRIED_IN_FULL = 7
@@ -33,19 +33,19 @@ class TiedSizes(NamedTuple):
     element that the members do.
     """
 
-    members: EqualSizes
+    equal_sizes: EqualSizes
     followers: tuple[Size, ...] = ()
     rates: tuple[Fraction, ...] = ()
 
-    def size_in(self, variant: Variant) -> int:
-        return variant.sizes[self.members[0]]
+    def length_in(self, variant: Variant) -> int:
+        return variant.sizes[self.equal_sizes[0]]
 
-    def resize(self, variant: Variant, positions: Positions, smallest_follower: int = 1) -> Variant | None:
+    def resize(self, variant: Variant, positions: KeptRanges, smallest_follower: int = 1) -> Variant | None:
         """Return the variant in which the members have just these positions, or None if the followers cannot follow."""
         sizes = self.sizes_at(count_positions(positions), variant.sizes, smallest_follower)
         if sizes is None:
             return None
-        changes = dict.fromkeys(self.members, positions)
+        changes = dict.fromkeys(self.equal_sizes, positions)
         for follower, rate in zip(self.followers, self.rates, strict=True):
             start = int(positions[0].start * rate)
             changes[follower] = _positions_from(start, sizes[follower], variant.sizes[follower])
@@ -53,10 +53,10 @@ class TiedSizes(NamedTuple):
 
     def sizes_at(self, length: int, sizes: Mapping[Size, int], smallest_follower: int = 1) -> dict[Size, int] | None:
         """Return `sizes` with the members at this length, or None if the followers cannot follow."""
-        if len({sizes[member] for member in self.members}) > 1:
+        if len({sizes[member] for member in self.equal_sizes}) > 1:
             return None  # One of the members has changed with another tie since this one was found.
-        new_sizes = {**sizes, **dict.fromkeys(self.members, length)}
-        elements_gained = length - sizes[self.members[0]]
+        new_sizes = {**sizes, **dict.fromkeys(self.equal_sizes, length)}
+        elements_gained = length - sizes[self.equal_sizes[0]]
         for follower, rate in zip(self.followers, self.rates, strict=True):
             new_size = sizes[follower] + elements_gained * rate
             if new_size.denominator != 1 or new_size < smallest_follower:
@@ -65,7 +65,7 @@ class TiedSizes(NamedTuple):
         return new_sizes
 
 
-def _positions_from(start: int, new_size: int, old_size: int) -> Positions:
+def _positions_from(start: int, new_size: int, old_size: int) -> KeptRanges:
     """Return `new_size` positions that begin as near to `start` as they can."""
     if new_size > old_size:
         return _first_positions(new_size, old_size)
@@ -73,7 +73,7 @@ def _positions_from(start: int, new_size: int, old_size: int) -> Positions:
     return (range(start, start + new_size),)
 
 
-def _first_positions(new_size: int, old_size: int) -> Positions:
+def _first_positions(new_size: int, old_size: int) -> KeptRanges:
     """Return the first `new_size` positions. If the axis has too few, it is repeated."""
     repeats, remainder = divmod(new_size, old_size)
     return (range(old_size),) * repeats + (range(remainder),)
@@ -101,14 +101,14 @@ def _has_axis_that_reference_uses(sizes: Iterable[Size], variant: Variant) -> bo
 
 def can_change_alone(tie: TiedSizes, variant: Variant, is_valid: IsValid, thorough: bool = True) -> bool:
     """Return whether the reference accepts a change of this tie's sizes, with all other sizes as they are."""
-    size = tie.size_in(variant)
+    size = tie.length_in(variant)
     for new_size in _sizes_to_try(size, thorough):
         positions = _first_positions(new_size, size)
         resized = tie.resize(variant, positions, smallest_follower=2)
         if resized is None:
             continue
-        # `move_indices` renumbers any index tensors, so that they still point into the shorter axis.
-        if is_valid(resized.move_indices(size, positions) if new_size < size else resized):
+        # `with_indices_renumbered` renumbers any index tensors, so that they still point into the shorter axis.
+        if is_valid(resized.with_indices_renumbered(size, positions) if new_size < size else resized):
             return True
     return False
 
@@ -167,9 +167,9 @@ def find_ties_with_followers(
     ties = []
     remaining = set(equal_sizes)
     for tie in islice(_guess_followers(equal_sizes, other_groups, variant), _MOST_GUESSES):
-        if set(tie.members) <= remaining and can_change_alone(tie, variant, is_valid, thorough=False):
+        if set(tie.equal_sizes) <= remaining and can_change_alone(tie, variant, is_valid, thorough=False):
             ties.append(tie)
-            remaining -= set(tie.members)
+            remaining -= set(tie.equal_sizes)
     return ties
 
 

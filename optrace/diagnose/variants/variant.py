@@ -34,10 +34,10 @@ from optrace.store.case import Case, map_tensors
 from optrace.store.value_sources import MemoryValues
 
 # The positions along an axis that make up its new version, in order. Positions may repeat, so an axis can also grow.
-Positions: TypeAlias = tuple[range, ...]
+KeptRanges: TypeAlias = tuple[range, ...]
 
 
-def count_positions(positions: Positions) -> int:
+def count_positions(positions: KeptRanges) -> int:
     return sum(map(len, positions))
 
 
@@ -76,13 +76,13 @@ class Variant:
         """The current value of each size that may change."""
         sizes: dict[Size, int] = {}
         for name, shape in self.shapes.items():
-            if name not in self.tensor_set_parts:
+            if name not in self.immovable_tensors:
                 sizes.update((TensorAxis(name, dim), size) for dim, size in enumerate(shape))
         sizes.update(self.free_ints.items())
         return sizes
 
     @cached_property
-    def tensor_set_parts(self) -> set[str]:
+    def immovable_tensors(self) -> set[str]:
         """The names of the tensors that a `TensorSet` packs into one buffer. They cannot be resized or moved."""
         # A `TensorSet` is an argument of several tensors in one buffer. The name of that buffer has this suffix.
         parts: set[str] = set()
@@ -108,7 +108,7 @@ class Variant:
         """The number of elements in all the tensors together."""
         return sum(map(math.prod, self.shapes.values()))
 
-    def values_as_built(self) -> dict[str, Array]:
+    def values_seen_by_kernel(self) -> dict[str, Array]:
         """Return the values that a kernel will find. Where tensors overlap, only one of them keeps its own."""
         built = dict(self.values)
         for group in storage_groups({name: self.tensors[name] for name in self.values}):
@@ -123,7 +123,7 @@ class Variant:
         """Return the variant as a case, whose value files are in memory."""
         tensors = dict(self.record.tensors)
         files = {}
-        for name, values in self.values_as_built().items():
+        for name, values in self.values_seen_by_kernel().items():
             # This is the order of the elements that takes the least room, and `pack` gives their bytes in it.
             order = best_order(tensors[name])
             files[name] = pack(values, tensors[name], order)
@@ -131,7 +131,7 @@ class Variant:
         record = replace(self.record, tensors=tensors)
         return Case(record, self.original.path, self.original.id, source=MemoryValues(files))
 
-    def resize(self, changes: Mapping[Size, Positions]) -> Self:
+    def resize(self, changes: Mapping[Size, KeptRanges]) -> Self:
         """Return the variant in which each of these sizes has just the given positions."""
         shapes, values, free_ints = dict(self.shapes), dict(self.values), dict(self.free_ints)
         for size, positions in changes.items():
@@ -153,7 +153,7 @@ class Variant:
         free_ints = {place: sizes.get(place, value) for place, value in self.free_ints.items()}
         return dataclasses.replace(self, shapes=shapes, free_ints=free_ints)
 
-    def move_indices(self, old_size: int, kept: Positions) -> Self:
+    def with_indices_renumbered(self, old_size: int, kept: KeptRanges) -> Self:
         """Return the variant whose integers still point into an axis of `old_size` that was cut down to `kept`.
 
         Any integer tensor with no value above `old_size` is taken for indices. If there is none, this returns `self`.
@@ -176,13 +176,13 @@ class Variant:
         return dataclasses.replace(self, original=dataclasses.replace(self.original, record=record))
 
 
-def _take_positions(values: Array, dim: int, positions: Positions) -> Array:
+def _take_positions(values: Array, dim: int, positions: KeptRanges) -> Array:
     leading_axes = (slice(None),) * dim
     parts = [values[(*leading_axes, slice(part.start, part.stop))] for part in positions]
     return parts[0] if len(parts) == 1 else np.concatenate(parts, dim)
 
 
-def _move_indices(indices: Array, old_size: int, kept: Positions) -> Array:
+def _move_indices(indices: Array, old_size: int, kept: KeptRanges) -> Array:
     """Return the indices, renumbered for an axis that was cut down to `kept`.
 
     They keep their order, so offsets still ascend. Negative ones, such as `ignore_index`, do not change.

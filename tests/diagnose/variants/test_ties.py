@@ -15,7 +15,7 @@ def test_only_the_inner_sizes_of_a_square_product_are_tied():
     variant = Variant.from_case(record(lambda a, b: a @ b, normal(6, 6), normal(6, 6) + 1), with_outputs=False)
     (equal_sizes,) = group_equal_sizes(variant)
     ties = split_into_ties(equal_sizes, variant, is_valid_product)
-    assert [list(tie.members) for tie in ties] == [[("a", 0)], [("b", 1)], [("a", 1), ("b", 0)]]
+    assert [list(tie.equal_sizes) for tie in ties] == [[("a", 0)], [("b", 1)], [("a", 1), ("b", 0)]]
 
 
 def test_a_tie_can_also_grow():

@@ -108,8 +108,8 @@ def layout_attempts(subject: StressedCall, base: Variant) -> Attempts:
 def _movable_inputs(subject: StressedCall, variant: Variant) -> list[str]:
     """Return the inputs that have elements, and that overlap no input which is written."""
     names = []
-    # `tensor_set_parts` are tensors that are packed into one buffer, so that they cannot be resized or moved.
-    must_keep_sharing = _written_inputs(subject, variant) | variant.tensor_set_parts
+    # `immovable_tensors` are tensors that are packed into one buffer, so that they cannot be resized or moved.
+    must_keep_sharing = _written_inputs(subject, variant) | variant.immovable_tensors
     # Each group has the tensors that share one block of memory. The role "scratch" marks a workspace.
     for group in storage_groups(variant.record.tensors):
         if len(group) == 1 or must_keep_sharing.isdisjoint(group):
@@ -129,7 +129,7 @@ def _with_layouts(variant: Variant, tensors: dict[str, Tensor]) -> Variant:
     }
     moved = {name: replace(tensor, group=None) for name, tensor in tensors.items()}
     # These are the values that the kernel would have found. Where tensors overlapped, one had overwritten another.
-    return variant.with_values(variant.values_as_built()).with_layouts(kept | regrouped | moved)
+    return variant.with_values(variant.values_seen_by_kernel()).with_layouts(kept | regrouped | moved)
 
 
 def _restrided(subject: StressedCall, base: Variant, name: str, strides: _Strides) -> Tensor | None:

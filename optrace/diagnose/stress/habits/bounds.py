@@ -44,8 +44,8 @@ def size_products(variant: Variant) -> list[SizeProduct]:
     factor_lists += combinations(sizes[:_MOST_SIZES_MULTIPLIED], 2)
     for name, shape in variant.shapes.items():
         axes = tuple(TensorAxis(name, dim) for dim in range(len(shape)))
-        # `tensor_set_parts` are tensors that are packed into one buffer, so that they cannot be resized or moved.
-        if name not in variant.tensor_set_parts:
+        # `immovable_tensors` are tensors that are packed into one buffer, so that they cannot be resized or moved.
+        if name not in variant.immovable_tensors:
             factor_lists += [axes[:count] for count in range(3, len(axes) + 1)]
     return [SizeProduct(factors) for factors in factor_lists]
 

@@ -60,9 +60,9 @@ class CallHabits:
     def _classify(self, name: str) -> None:
         tensor, values = self.recorded.layouts[name], self.recorded.values[name]
         dtype = DTYPES[tensor.dtype]
-        # `tensor_set_parts` are tensors that are packed into one buffer, so that they cannot be resized or moved. A
+        # `immovable_tensors` are tensors that are packed into one buffer, so that they cannot be resized or moved. A
         # tensor is marked `real` if the op needs its real values.
-        is_fixed = tensor.role == "scratch" or name in self.recorded.tensor_set_parts or not values.size
+        is_fixed = tensor.role == "scratch" or name in self.recorded.immovable_tensors or not values.size
         if is_fixed or (dtype.inexact and tensor.real):
             return
         if dtype.kind == "bool":
@@ -109,7 +109,7 @@ class CallHabits:
 
     def note_ties(self, ties: Iterable[TiedSizes]) -> None:
         # A tie's members are equal sizes, and its followers are unequal ones that change along with them.
-        self.tied_sizes = {size for tie in ties for size in (*tie.members, *tie.followers)}
+        self.tied_sizes = {size for tie in ties for size in (*tie.equal_sizes, *tie.followers)}
 
     def note_plain_numbers(self, name: str) -> None:
         """Take note of an integer input that the op only computes with."""
@@ -226,6 +226,6 @@ def _without_partial_overlaps(variant: Variant) -> Variant:
     separated: dict[str, Tensor] = {}
     for group in storage_groups(variant.tensors):
         views = {(tensor.shape, tensor.strides, tensor.offset) for tensor in group.values()}
-        if len(views) > 1 and variant.tensor_set_parts.isdisjoint(group):
+        if len(views) > 1 and variant.immovable_tensors.isdisjoint(group):
             separated |= {name: replace(variant.layouts[name], group=None) for name in group}
     return variant.with_layouts(separated)

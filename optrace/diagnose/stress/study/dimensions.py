@@ -72,10 +72,10 @@ class DimensionFinder:
             is_ambiguous = any(isinstance(size, TensorAxis) and size.tensor in ignored_inputs for size in group)
             ties, bound_ties = self._ties_within(group, may_split=not (is_ambiguous or self._is_a_total(group)))
             free += ties
-            bound += [tie.members for tie in bound_ties]
+            bound += [tie.equal_sizes for tie in bound_ties]
         ties = [*free, *self._ties_with_followers(bound, free), *self._batch_of_one(ignored_ints)]
         recorded = self.habits.recorded
-        return [Dimension(tie, tie.size_in(recorded), self._step_of(tie)) for tie in ties]
+        return [Dimension(tie, tie.length_in(recorded), self._step_of(tie)) for tie in ties]
 
     def _ties_within(self, group: EqualSizes, may_split: bool) -> tuple[list[TiedSizes], list[TiedSizes]]:
         """Return the ties among equal sizes that can change, and then those that cannot unless other sizes follow."""
@@ -84,7 +84,7 @@ class DimensionFinder:
         bound_ties = [part for part in parts if part not in free]
         for shorter, longer in permutations(bound_ties) if len(bound_ties) == 2 else ():
             if self._reads_excess_of(longer):  # Keys may outnumber queries, for example.
-                together = TiedSizes(shorter.members, longer.members, (Fraction(1),) * len(longer.members))
+                together = TiedSizes(shorter.equal_sizes, longer.equal_sizes, (Fraction(1),) * len(longer.equal_sizes))
                 return [*free, together, longer], []
         if bound_ties and self._is_free(TiedSizes(group)):
             return [TiedSizes(group)], []
@@ -146,7 +146,7 @@ class DimensionFinder:
 
     def _is_free(self, tie: TiedSizes) -> bool:
         """Return whether the reference takes the tie both longer and shorter. One alone may be mere leniency."""
-        length = tie.size_in(self.small)
+        length = tie.length_in(self.small)
         shorter = {divisors_of(length)[-2], length - 1}
         longer = (2 * length, length + 1)
         return any(self._accepts(tie, other) for other in sorted(shorter)) and any(
@@ -161,7 +161,7 @@ class DimensionFinder:
 
     def _split(self, group: EqualSizes) -> list[TiedSizes]:
         """Return the ties within a group of equal sizes."""
-        parts = [part for part in split_into_ties(group, self.small, self._is_valid) if part.members]
+        parts = [part for part in split_into_ties(group, self.small, self._is_valid) if part.equal_sizes]
         if len(parts) < 2 or self.prober.has_reference_crashed:
             return [TiedSizes(group)]
         return self._merge_hidden_from_results(self._merge_unchecked(parts))
@@ -173,9 +173,9 @@ class DimensionFinder:
         """
         for first, second in permutations(parts, 2):
             are_alike = not self._places_of(first).isdisjoint(self._places_of(second))
-            if are_alike and self._accepts(first, 2 * first.size_in(self.small)) and not self._reads_excess_of(first):
+            if are_alike and self._accepts(first, 2 * first.length_in(self.small)) and not self._reads_excess_of(first):
                 others = [part for part in parts if part not in (first, second)]
-                return self._merge_unchecked([*others, TiedSizes(first.members + second.members)])
+                return self._merge_unchecked([*others, TiedSizes(first.equal_sizes + second.equal_sizes)])
         return parts
 
     def _places_of(self, tie: TiedSizes) -> set[tuple[tuple[int, ...], int]]:
@@ -184,11 +184,11 @@ class DimensionFinder:
         return {(shapes[name], dim) for name, dim in self._float_axes_of(tie)}
 
     def _float_axes_of(self, tie: TiedSizes) -> list[TensorAxis]:
-        return [size for size in tie.members if isinstance(size, TensorAxis) and size.tensor in self.habits.floats]
+        return [size for size in tie.equal_sizes if isinstance(size, TensorAxis) and size.tensor in self.habits.floats]
 
     def _reads_excess_of(self, tie: TiedSizes) -> bool:
         """Return whether the reference reads to the end of the tie's tensors, if the tie grows alone."""
-        sizes = tie.sizes_at(2 * tie.size_in(self.small), self.small.sizes)
+        sizes = tie.sizes_at(2 * tie.length_in(self.small), self.small.sizes)
         variant = self._derive(sizes) if sizes else None
         answer = self.prober.ask_if_valid(variant)
         axes = self._float_axes_of(tie)
@@ -209,26 +209,28 @@ class DimensionFinder:
         for part in (part for part in parts if part not in seen):
             partners = [tie for tie in merged if _tensors_of(tie).isdisjoint(_tensors_of(part))]
             if partners:
-                merged[merged.index(partners[0])] = TiedSizes(partners[0].members + part.members)
+                merged[merged.index(partners[0])] = TiedSizes(partners[0].equal_sizes + part.equal_sizes)
             else:
                 merged.append(part)
         return seen + merged
 
     def _changes_result_shapes(self, tie: TiedSizes) -> bool:
-        answers = [self._answer_at(tie.sizes_at(tie.size_in(self.small) * times, self.small.sizes)) for times in (1, 2)]
+        answers = [
+            self._answer_at(tie.sizes_at(tie.length_in(self.small) * times, self.small.sizes)) for times in (1, 2)
+        ]
         shapes = [answer.shapes if answer else None for answer in answers]
         return shapes[0] != shapes[1]
 
     def _ties_with_followers(self, bound: list[EqualSizes], free: list[TiedSizes]) -> list[TiedSizes]:
         """Return ties for the sizes that can change only if unequal ones change too."""
-        other_groups = bound + [tie.members for tie in free]
+        other_groups = bound + [tie.equal_sizes for tie in free]
         ties: list[TiedSizes] = []
         remaining = list(bound)
         for group in bound:
             if group in remaining:
                 found = find_ties_with_followers(group, other_groups, self.small, self._is_valid)
                 ties += [tie for tie in found if self._is_free(tie) and self._keeps_recorded_sizes(tie)]
-                taken = {size for tie in ties for size in (*tie.members, *tie.followers)}
+                taken = {size for tie in ties for size in (*tie.equal_sizes, *tie.followers)}
                 remaining = [other for other in remaining if not taken.issuperset(other)]
         for tie in guess_proportional_ties(remaining, self.small):
             if can_change_alone(tie, self.small, self._is_valid, thorough=False) and self._is_free(tie):
@@ -238,7 +240,7 @@ class DimensionFinder:
     def _keeps_recorded_sizes(self, tie: TiedSizes) -> bool:
         """Return whether a tie with followers that fits the small variant fits the recorded call too."""
         recorded = self.habits.recorded
-        sizes = tie.sizes_at(tie.size_in(recorded), self.small.sizes)
+        sizes = tie.sizes_at(tie.length_in(recorded), self.small.sizes)
         return sizes is not None and all(sizes[size] == recorded.sizes[size] for size in tie.followers)
 
     def _batch_of_one(self, ignored_ints: Collection[IntArgument]) -> list[TiedSizes]:
@@ -251,8 +253,8 @@ class DimensionFinder:
         ]
         float_shapes = {recorded.shapes[name] for name in names if DTYPES[recorded.layouts[name].dtype].inexact}
         may_be_passed_too = 1 in _values_of_passed(ignored_ints, recorded)
-        # `tensor_set_parts` are tensors that are packed into one buffer, so that they cannot be resized or moved.
-        if len(float_shapes) != 1 or may_be_passed_too or not recorded.tensor_set_parts.isdisjoint(names):
+        # `immovable_tensors` are tensors that are packed into one buffer, so that they cannot be resized or moved.
+        if len(float_shapes) != 1 or may_be_passed_too or not recorded.immovable_tensors.isdisjoint(names):
             return []
         tie = TiedSizes(tuple(TensorAxis(name, 0) for name in names))
         answer = self._answer_at(tie.sizes_at(3, self.small.sizes))
@@ -260,13 +262,13 @@ class DimensionFinder:
 
     def _step_of(self, tie: TiedSizes) -> int:
         """Return the smallest divisor of the tie's length by which the reference lets it grow."""
-        length = tie.size_in(self.small)
-        common = int(np.gcd(length, tie.size_in(self.habits.recorded)))
+        length = tie.length_in(self.small)
+        common = int(np.gcd(length, tie.length_in(self.habits.recorded)))
         return next((step for step in divisors_of(common) if self._accepts(tie, length + step)), common)
 
 
 def _tensors_of(tie: TiedSizes) -> set[str]:
-    return {size.tensor for size in tie.members if isinstance(size, TensorAxis)}
+    return {size.tensor for size in tie.equal_sizes if isinstance(size, TensorAxis)}
 
 
 def _values_of_passed(arguments: Collection[IntArgument], variant: Variant) -> set[int]:

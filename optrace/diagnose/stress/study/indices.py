@@ -133,7 +133,7 @@ def _has_one_answer_with_equal_indices(
     shape = variant.shapes[names[0]]
     for axis in (TensorAxis(names[0], dim) for dim, length in enumerate(shape) if length > 1):
         same_length = tuple(size for size, value in variant.sizes.items() if value == shape[axis.dim])
-        members = next((tie.members for tie in ties if axis in tie.members), same_length)
+        members = next((tie.equal_sizes for tie in ties if axis in tie.equal_sizes), same_length)
         reversed_answer = prober.ask(_reversed_along(equal, members))
         if reversed_answer is None or not _is_same_but_for_order(answer, reversed_answer, shape[axis.dim]):
             return False

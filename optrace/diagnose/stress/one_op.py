@@ -44,7 +44,7 @@ from optrace.diagnose.stress.results import FamilyResult
 from optrace.diagnose.stress.settings import FAMILY_NAMES, StressSettings
 from optrace.diagnose.stress.study.inputs import study
 from optrace.diagnose.stress.subject import StressedCall
-from optrace.diagnose.variants.pools import with_whole_pools
+from optrace.diagnose.variants.pools import with_all_rows_stored
 from optrace.formats.golden import with_golden
 from optrace.model.errors import CaseError, Unsupported
 from optrace.replay.checking.verdict import Verdict
@@ -176,7 +176,7 @@ class OpStressTest:
 
         Raises `Unsupported` if that cannot be done, or if it changes the call's results.
         """
-        whole = with_whole_pools(case)
+        whole = with_all_rows_stored(case)
         if whole is not case and self._replay(whole).verdict.fails():
             raise Unsupported("the call gives other results once the rows that it does not touch are cut away")
         return whole
@@ -242,7 +242,7 @@ class OpStressTest:
         fault = Fault(verdict, case)
         with suppress(OutOfTime, Unsupported, CaseError):
             can_be_reduced = is_fault(verdict) and verdict.cause != "timeout"
-            if can_be_reduced and (prober := self._make_prober(with_whole_pools(case), seconds)):
+            if can_be_reduced and (prober := self._make_prober(with_all_rows_stored(case), seconds)):
                 subject = study(prober, self.cases)
                 # `habits.recorded` is the call as it was recorded. `dimensions` are its sets of sizes that can change.
                 attempt = VariantToTry(subject.habits.recorded)
