@@ -7,7 +7,7 @@ and records it.
 
 import re
 import sys
-from functools import cache
+from functools import cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,6 +18,7 @@ from optrace.adapter_api import is_capture_on, is_keeping_values, note_unseen, p
 
 from .addresses import tensor_at
 from .launches import hook_recorders, record_launch, recording_of
+from .precision import note_launch
 
 _GRID_SIZE = 3
 # A launcher takes the grid, a stream, the code, two kinds of metadata and two hooks, and then the kernel's arguments.
@@ -52,7 +53,11 @@ class _RecordingLauncher:
 
     def __call__(self, *arguments: Any) -> None:
         if not (is_capture_on() and self._run_and_record(arguments)):
-            self._launcher(*arguments)
+            self._launch(*arguments)
+
+    def _launch(self, *arguments: Any) -> None:
+        note_launch(self._compiled)
+        self._launcher(*arguments)
 
     def _run_and_record(self, arguments: tuple[Any, ...]) -> bool:
         """Launch the kernel and record that. Return False, without launching, if this launch is not recorded."""
@@ -70,7 +75,7 @@ class _RecordingLauncher:
         recorder, op = recording
         options = {"grid": tuple(map(int, leading[:_GRID_SIZE])), **_options_of(self._compiled)}
         source_args = _as_the_source_takes_them(self._compiled.src, args)
-        record_launch(recorder, op, lambda *args: self._launcher(*leading, *args), source_args, {}, options)
+        record_launch(recorder, op, partial(self._launch, *leading), source_args, {}, options)
         return True
 
 

@@ -16,6 +16,7 @@ from .arguments import register_argument_types
 from .arguments import vouches_for as vouches_for
 from .compiled import watch_compiled_kernels
 from .launches import hide_autotuning, record_run
+from .precision import compute_dtypes_so_far as compute_dtypes_so_far
 from .precision import noting_compute_dtypes as noting_compute_dtypes
 from .relaunch import launcher as launcher
 from .relaunch import layers_of

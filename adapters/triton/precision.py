@@ -4,6 +4,7 @@ The compiled code tells, so `input_precision`, `TRITON_F32_DEFAULT` and the kind
 compiles nothing, and computes in float32. The GPU cuts the last bits off each factor, and Triton does not round first.
 """
 
+import gc
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,10 +13,11 @@ from weakref import WeakKeyDictionary
 
 from triton.compiler import CompiledKernel
 
+_TF32 = "truncated_tfloat32"
 # This finds a product in Triton's intermediate code. It leaves out `tf32x3`, which is about as precise as float32.
 _DOT_IN_TF32 = re.compile(r"tt\.dot .*inputPrecision = tf32\b.* : tensor<[\dx]+xf32>")
 
-_launch_metadata = CompiledKernel.launch_metadata  # Triton calls this method for each launch.
+_original_launch_metadata = CompiledKernel.launch_metadata  # Triton calls this method for each launch.
 # The set to fill for each `with` block that is open. All threads share this, since autograd launches from its own.
 _dtypes_by_open_block: dict[object, set[str]] = {}
 _uses_tf32_by_kernel: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
@@ -26,25 +28,40 @@ def noting_compute_dtypes(dtypes: set[str]) -> Iterator[None]:
     """Add `truncated_tfloat32` to `dtypes` when a kernel that uses TF32 is launched within the `with` block."""
     block = object()
     _dtypes_by_open_block[block] = dtypes
-    CompiledKernel.launch_metadata = _note_launch
+    CompiledKernel.launch_metadata = _noting_launch_metadata
     try:
         yield
     finally:
         del _dtypes_by_open_block[block]
         if not _dtypes_by_open_block:
-            CompiledKernel.launch_metadata = _launch_metadata
+            CompiledKernel.launch_metadata = _original_launch_metadata
+        if _dtypes_by_open_block:  # Another thread may have opened one just before the method was restored.
+            CompiledKernel.launch_metadata = _noting_launch_metadata
 
 
-def _note_launch(compiled: Any, *args: Any) -> Any:
-    if _uses_tf32(compiled):
+def compute_dtypes_so_far() -> set[str]:
+    """Return `truncated_tfloat32` in a set if this process has compiled a kernel that uses TF32."""
+    # Each instance refers to its class.
+    kernels = [referrer for referrer in gc.get_referrers(CompiledKernel) if type(referrer) is CompiledKernel]
+    return {_TF32} if any(map(_uses_tf32, kernels)) else set()
+
+
+def note_launch(compiled: Any) -> None:
+    """Tell the open blocks of `noting_compute_dtypes` that this compiled kernel is being launched."""
+    if _dtypes_by_open_block and _uses_tf32(compiled):
         for dtypes in list(_dtypes_by_open_block.values()):
-            dtypes.add("truncated_tfloat32")
-    return _launch_metadata(compiled, *args)
+            dtypes.add(_TF32)
+
+
+def _noting_launch_metadata(compiled: Any, *args: Any) -> Any:
+    note_launch(compiled)
+    return _original_launch_metadata(compiled, *args)
 
 
 def _uses_tf32(compiled: Any) -> bool:
     if compiled not in _uses_tf32_by_kernel:
-        is_asked_for = _DOT_IN_TF32.search(compiled.asm.get("ttir", "")) is not None
+        code_by_stage = getattr(compiled, "asm", {})  # A kernel that failed to load may have none.
+        is_asked_for = _DOT_IN_TF32.search(code_by_stage.get("ttir", "")) is not None
         # Only code for CUDA has PTX, and only a GPU that has TF32 gets its instructions.
-        _uses_tf32_by_kernel[compiled] = is_asked_for and ".tf32" in compiled.asm.get("ptx", "")
+        _uses_tf32_by_kernel[compiled] = is_asked_for and ".tf32" in code_by_stage.get("ptx", "")
     return _uses_tf32_by_kernel[compiled]

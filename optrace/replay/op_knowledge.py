@@ -5,8 +5,7 @@ an `ObservedValue`, with a description (`tensor`) and values (`array`). An `Outp
 (`actual`) with the output that is `expected`. A *scratch* output is a workspace, which is not compared.
 """
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import cast
 
@@ -22,6 +21,7 @@ from optrace.replay.checking.matching import FormMismatch, OutputPair, match_res
 from optrace.replay.checking.observation import CallInputs, ObservedCall, ObservedValue
 from optrace.replay.checking.ties import with_tied_indices_replaced
 from optrace.runtime import adapters
+from optrace.runtime.adapters.launch_precision import launch_dtypes_in
 
 _SCRATCH = Tensor(role="scratch")
 _NARROW_FLOATS = ("float16", "bfloat16")
@@ -49,14 +49,9 @@ def declared_compute_dtype(record: Record, device: str | None, launch_dtypes: It
     return max(declared, key=_eps_of, default=None)
 
 
-@contextmanager
-def noting_launch_dtypes(dtypes: set[str]) -> Iterator[None]:
-    """Add to `dtypes` each lower precision in which a kernel that is launched within the block computes float32."""
-    with ExitStack() as stack:
-        # These are the kernel languages, such as Triton, that can tell in which precision a launch computes.
-        for language in adapters.launch_precisions():
-            stack.enter_context(language.noting_compute_dtypes(dtypes))
-        yield
+def recorded_launch_dtypes(record: Record) -> set[str]:
+    """Return the lower precisions, such as TF32, in which launched kernels computed the case's recorded results."""
+    return {name for name in TFLOAT32_KINDS if name in launch_dtypes_in(record.meta)}
 
 
 def _ask_framework(framework: str, record: Record, device: str) -> str | None:

@@ -26,10 +26,10 @@ from optrace.replay.checking.values import ArrayJudge
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.gradients.request import GradientRequest, inputs_needing_gradients, make_request
 from optrace.replay.monitor import ProcessStage, StageMonitor
-from optrace.replay.op_knowledge import noting_launch_dtypes
 from optrace.replay.options import ReplayOptions
 from optrace.replay.reference import Reference
 from optrace.runtime import adapters
+from optrace.runtime.adapters.launch_precision import noting_launch_dtypes
 from optrace.runtime.generate import has_guessed_values
 from optrace.store.case import Case
 

@@ -33,11 +33,11 @@ from optrace.replay.checking.verdict import Verdict
 from optrace.replay.executor import Executor
 from optrace.replay.gradients.request import GradientRequest
 from optrace.replay.monitor import ProcessStage
-from optrace.replay.op_knowledge import noting_launch_dtypes
 from optrace.replay.options import ReplayOptions
 from optrace.replay.trial import compile_function
 from optrace.replay.workers.progress import ChildMonitor
 from optrace.runtime import adapters
+from optrace.runtime.adapters.launch_precision import noting_launch_dtypes
 from optrace.runtime.flatten import ArgumentWalk
 from optrace.store.case import Case
 

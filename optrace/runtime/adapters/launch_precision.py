@@ -1,0 +1,59 @@
+"""Seeing which lower precisions, such as TF32, a call uses for float32 in the GPU kernels that it launches.
+
+The adapter of a kernel language, such as Triton, reports them. A case keeps those of its recorded call among its notes,
+so that a more precise kernel does not fail for differing from the recorded results.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from optrace.model.errors import Unsupported
+from optrace.model.protocols import LaunchPrecision
+from optrace.runtime import adapters
+
+_NOTE_KEY = "launch_dtypes"
+
+
+@contextmanager
+def noting_launch_dtypes(dtypes: set[str]) -> Iterator[None]:
+    """Add to `dtypes` each lower precision in which a kernel that is launched within the block computes float32."""
+    languages = _imported_languages()
+    with ExitStack() as stack:
+        for language in languages:
+            stack.enter_context(language.noting_compute_dtypes(dtypes))
+        yield
+
+
+def _imported_languages() -> list[LaunchPrecision]:
+    try:
+        return adapters.launch_precisions()
+    except (Unsupported, ImportError):  # A language that optrace cannot work with must not stop the recording.
+        return []
+
+
+def launch_dtypes_in(notes: dict[str, Any]) -> list[Any]:
+    """Return the precisions that a case's notes give for its recorded launches. A stranger's file may have any."""
+    dtypes = notes.get(_NOTE_KEY)
+    return dtypes if isinstance(dtypes, list) else []
+
+
+class LaunchWatch:
+    """Collects the precisions of all launches until it is stopped. `notes` are those of the running call's case."""
+
+    def __init__(self, notes: dict[str, Any]) -> None:
+        self._notes = notes
+        self._dtypes: set[str] = set()
+        self._stack = ExitStack()
+        self._stack.enter_context(noting_launch_dtypes(self._dtypes))
+
+    def stop(self) -> dict[str, Any] | None:
+        """Stop collecting. Return the notes with these precisions, or None if they have just these already."""
+        self._stack.close()
+        dtypes = sorted(self._dtypes)
+        if dtypes == launch_dtypes_in(self._notes):
+            return None
+        notes = {key: value for key, value in self._notes.items() if key != _NOTE_KEY}
+        if dtypes:
+            notes[_NOTE_KEY] = dtypes
+        return notes
