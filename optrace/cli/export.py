@@ -1,4 +1,4 @@
-"""`optrace export`: copy chosen cases to another folder, in optrace's format or as prototxt.
+"""`optrace export`: copying chosen cases to another folder, in optrace's format or as prototxt.
 
 A *prototxt* is the format of the mlu-ops library's test cases. A *note* names something that a copy loses.
 """
@@ -11,11 +11,11 @@ from typing import Annotated, Any, Literal
 from typer import Option
 
 from optrace.cli.gap_notes import complain_of_gaps
-from optrace.cli.options import CasePath, Json, Modules, OnlyRun, Ops, Ranks, Steps
+from optrace.cli.option_groups import CaseChoice, expand_option_groups
+from optrace.cli.options import Json
 from optrace.cli.output import complain, format_count, print_json, say
-from optrace.cli.selection import SelectedCases
+from optrace.cli.selection import SelectedCases, select_cases
 from optrace.model.errors import CaseError
-from optrace.model.scope import ChosenCalls
 from optrace.store.case import Case
 from optrace.store.values import Encoding
 
@@ -23,22 +23,17 @@ from optrace.store.values import Encoding
 _ENCODINGS: dict[str | None, Encoding] = {None: "auto", "text": "numbers", "hex": "hex", "file": "file"}
 
 
+@expand_option_groups
 def command(
     output: Annotated[Path, Option("-o", "--output", metavar="DIR", help="The folder to write to.")],
-    path: CasePath = None,
+    choice: CaseChoice,
     to: Annotated[Literal["json", "prototxt"], Option(help="The format to write.")] = "json",
     values: Annotated[Literal["text", "hex", "file"] | None, Option(help="How to write values.")] = None,
     per_signature: Annotated[int | None, Option(min=1, metavar="N", help="At most N cases of each signature.")] = None,
-    ops: Ops = None,
-    steps: Steps = None,
-    modules: Modules = None,
-    ranks: Ranks = None,
-    run: OnlyRun = None,
     json: Json = False,
 ) -> None:
     """Copy chosen cases, with just their data."""
-    # These are the cases that the path and the options select.
-    selection = SelectedCases(path, ops, run, scope=ChosenCalls.parse(steps, modules, ranks))
+    selection = select_cases(choice)
     cases = selection if per_signature is None else _limit_per_signature(selection, per_signature)
     rows: list[dict[str, Any]] = []
     count_without_values = 0
@@ -46,7 +41,7 @@ def command(
         try:
             new_path, notes = _write_copy(case, output, to, _ENCODINGS[values])
         except CaseError as error:
-            selection.report(error)  # This prints the error, and keeps it for the exit status.
+            selection.report_error(error)
         else:
             rows.append({"op": case.op, "id": new_path.stem, "path": str(new_path), "notes": notes})
             if _lacks_recorded_values(case):
@@ -54,14 +49,14 @@ def command(
     _print_notes(rows)
     if count_without_values:
         complain(f"{format_count(count_without_values, 'case')} had no values to export: only shapes and dtypes")
-    for note in selection.describe_partial_recording():  # the steps, modules and ranks that the recording left out
+    for note in selection.describe_partial_recording():
         complain(note)
     complain_of_gaps(selection.usage.gaps)  # the calls that are missing from the logs
     if json:
         print_json(rows + _rows_of_errors(selection))
     else:
         say(f"exported {format_count(len(rows), 'case')} to {output}")
-    selection.finish()  # This exits, with status 2 if there was an error.
+    selection.exit()
 
 
 def _rows_of_errors(selection: SelectedCases) -> list[dict[str, Any]]:
@@ -96,11 +91,11 @@ def _print_notes(rows: list[dict[str, Any]]) -> None:
 
 def _limit_per_signature(cases: Iterable[Case], limit: int) -> Iterator[Case]:
     """Yield at most `limit` of each group of cases that differ only in their values."""
-    seen: Counter[str] = Counter()
+    count_by_signature: Counter[str] = Counter()
     for case in _with_values_first(cases):
         signature = case.signature
-        seen[signature] += 1
-        if seen[signature] <= limit:
+        count_by_signature[signature] += 1
+        if count_by_signature[signature] <= limit:
             yield case
 
 

@@ -1,7 +1,6 @@
 """`optrace golden`: saving the inputs of a suite's cases, and the outputs that a reference gives for them.
 
-A *suite* is a JSON file of many cases that have no values. A `SelectedCases` yields the chosen cases, and reports
-unreadable files. A `WorkerPool` runs workers, with the options in a `ReplayOptions`.
+A *suite* is a JSON file of many cases that have no values. A *golden* is the folder that is written for one case.
 """
 
 from pathlib import Path
@@ -32,31 +31,33 @@ def command(
     if not ref:
         raise UsageError("goldens come from a reference: pass --ref")
     selection = SelectedCases(suite, ops)
-    written: dict[Path, Case] = {}
+    case_by_folder: dict[Path, Case] = {}
     has_failures = False
     with stdout_to_stderr_if(json), WorkerPool(ReplayOptions(ref=tuple(ref), timeout=timeout)) as pool:
         for case in selection:
             try:
-                folder = _unused_folder(output, case, written)
+                folder = _unused_folder(output, case, case_by_folder)
                 make_golden(pool, case, folder)
-                written[folder] = case
+                case_by_folder[folder] = case
             except CaseError as error:
-                selection.report(error)
+                selection.report_error(error)
             except Unsupported as error:
                 complain(f"{case.path}: {case.id}: {error}")
                 has_failures = True
     if json:
-        print_json({"op": case.op, "id": case.id, "path": str(folder)} for folder, case in written.items())
+        print_json({"op": case.op, "id": case.id, "path": str(folder)} for folder, case in case_by_folder.items())
     else:
-        say(f"wrote {format_count(len(written), 'golden')} to {output}")
-    selection.finish(1 if has_failures else 0)  # This exits. An unreadable file turns a status of 0 into 2.
+        say(f"wrote {format_count(len(case_by_folder), 'golden')} to {output}")
+    selection.exit(1 if has_failures else 0)
 
 
-def _unused_folder(root: Path, case: Case, written: dict[Path, Case]) -> Path:
+def _unused_folder(root: Path, case: Case, case_by_folder: dict[Path, Case]) -> Path:
     """Return the folder for the case's golden. Raises `CaseError` if this command has already used that folder."""
     if not case.in_suite:
         raise CaseError(f"{case.path}: only JSON suites have goldens, and this is not one")
     folder = golden_folder(root, case)
-    if folder in written:
-        raise CaseError(f"{case.path}: {case.id} would overwrite the golden of {written[folder].path}; rename one")
+    if folder in case_by_folder:
+        raise CaseError(
+            f"{case.path}: {case.id} would overwrite the golden of {case_by_folder[folder].path}; rename one"
+        )
     return folder

@@ -1,10 +1,7 @@
-"""`optrace ls`: count each op's cases, calls and bytes, and name any call that never finished.
+"""`optrace ls`: counting each op's cases, calls and bytes, and naming any call that never finished.
 
-A `CaseUsage` says, from the logs, how often each case was called. Its *gaps* are the calls that are missing from the
-logs. A *value file* has the values of a tensor that are not in the case's own file.
-
-A `SelectedCases` iterates over the cases that the path and the options choose, and keeps the errors of unreadable
-files.
+A case's *usage* is how often and from where it was called, as the call logs say. A *gap* is some calls that are missing
+from those logs. A *value file* has the values of a tensor that are not in the case's own file.
 """
 
 import os
@@ -15,14 +12,14 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from optrace.cli.gap_notes import describe_gaps
-from optrace.cli.options import CasePath, Json, Modules, OnlyRun, Ops, Ranks, Steps
+from optrace.cli.option_groups import CaseChoice, expand_option_groups
+from optrace.cli.options import Json
 from optrace.cli.output import ByteCount, complain, format_count, print_json, print_table, say
-from optrace.cli.selection import SelectedCases, select_cases_or_report_gaps
+from optrace.cli.selection import SelectedCases, select_cases
 from optrace.model.elements import stored_count
 from optrace.model.errors import CaseError
 from optrace.model.mask import OpMask
 from optrace.model.record import Tensor
-from optrace.model.scope import ChosenCalls
 from optrace.runtime import adapters
 from optrace.store.case import Case
 from optrace.store.files import safe_name
@@ -55,17 +52,10 @@ class _CaseTotals:
         return title, self.cases, self.cases_with_values, self.calls, ByteCount(sum(self.file_sizes.values()))
 
 
-def command(
-    path: CasePath = None,
-    ops: Ops = None,
-    steps: Steps = None,
-    modules: Modules = None,
-    ranks: Ranks = None,
-    run: OnlyRun = None,
-    json: Json = False,
-) -> None:
+@expand_option_groups
+def command(choice: CaseChoice, json: Json = False) -> None:
     """List ops, cases, calls and bytes, and name any call that never finished."""
-    selection = select_cases_or_report_gaps(path, ops, run, scope=ChosenCalls.parse(steps, modules, ranks))
+    selection = select_cases(choice)
     usage = selection.usage
     print_note = complain if json else say
     try:
@@ -74,29 +64,28 @@ def command(
         else:
             _print_text(selection, usage)
     finally:
-        # `describe_partial_recording` says if only some steps, modules or ranks were recorded.
         notes = [
             *selection.describe_partial_recording(),
             *describe_gaps(usage.gaps),
-            *_describe_missing_cases(selection, ops),
+            *_describe_missing_cases(selection, choice.ops),
         ]
         for note in notes:
             print_note(note)
-    # This exits, with status 2 if a file was unreadable or a log was damaged after it was written.
-    selection.finish(2 if any(gap.is_damage for gap in usage.gaps) else 0)
+    has_damaged_log = any(gap.is_damage for gap in usage.gaps)
+    selection.exit(2 if has_damaged_log else 0)
 
 
 def _describe_missing_cases(selection: SelectedCases, ops: str | None) -> Iterator[str]:
     """Yield lines about the selected cases that the logs name and that are not there."""
     usage = selection.usage
-    # `op in mask` says whether `--ops` selects the op. The path of each selected case starts with `prefix`.
-    mask = OpMask(ops)
-    prefix = case_path_prefix(selection.path)
+    selected_ops = OpMask(ops)
+    selected_prefix = case_path_prefix(selection.path)
     folder = os.path.abspath(find_log_folder(selection.path))
     missing_cases = 0
     for case_id in usage.calls.keys() - {file.stem for file in selection.files}:
         first_call = usage.first_call[case_id]
-        if first_call.op in mask and f"{folder}/{safe_name(first_call.op)}/{case_id}.json".startswith(prefix):
+        case_path = f"{folder}/{safe_name(first_call.op)}/{case_id}.json"
+        if first_call.op in selected_ops and case_path.startswith(selected_prefix):
             missing_cases += 1
             if call := usage.unfinished_call.get(case_id):
                 yield f"unfinished: {first_call.op}{_describe_site(call)}; its case is missing"
@@ -116,7 +105,7 @@ def _measure_files(case: Case, selection: SelectedCases) -> _FileSizes:
                 if _has_wrong_size(tensor, file_stat.st_size):
                     case.read_tensor(name, tensor)  # raises the error that names the cause
         except CaseError as error:
-            selection.report(error)
+            selection.report_error(error)
     return {(stat.st_dev, stat.st_ino): stat.st_size for stat in stats}
 
 

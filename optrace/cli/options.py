@@ -1,7 +1,7 @@
 """The arguments and options that several commands share.
 
-A *suite* is a JSON file of many cases that have no values. A *run* is one execution of a recorded program. `gen_case`
-is the folder in which recorded cases are put.
+A *suite* is a JSON file of many cases that have no values, and its *goldens* are saved inputs and outputs for them. A
+*run* is one execution of a recorded program. `gen_case` is the folder in which recorded cases are put.
 """
 
 from pathlib import Path
@@ -44,3 +44,5 @@ Golden = Annotated[
 ]
 Run = Annotated[str | None, Option("--run", help="A run's name. By default, the latest.")]
 OnlyRun = Annotated[str | None, Option("--run", help="Only the cases that the run of this name called.")]
+NoIsolate = Annotated[bool, Option("--no-isolate", help="Run in this process, as for a debugger.")]
+JunitXml = Annotated[Path | None, Option("--junit-xml", metavar="FILE", help="Write a JUnit report.")]

@@ -1,54 +1,52 @@
 """`optrace reduce`: finding the smallest case that still fails.
 
-A `ReplayOptions` holds the options for running the kernel. A `Reduction` is the result of the search: the small case,
-its verdict, and what the failure needs, such as a non-contiguous input. It `is_finished` if the time did not run out,
-and `is_reliable` unless smaller cases failed only after other calls.
+The search also finds out what the failure *needs*, such as an input that is not contiguous.
 """
 
 import shlex
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
-from optrace.cli.options import Compile, CriteriaText, Device, Golden, Grad, Impl, Json, OneCase, Ops, Ref, Timeout
+from optrace.cli.option_groups import KernelFlags, expand_option_groups
+from optrace.cli.options import Json, OneCase, Ops, Timeout
 from optrace.cli.output import format_count, print_json, say, stdout_to_stderr_if
 from optrace.cli.selection import read_one_case
 from optrace.diagnose.reduce.reduction import Reduction, reduce_case
-from optrace.model.criteria import parse_criteria
 from optrace.model.nodes import format_node
 from optrace.replay.options import DEFAULT_TIMEOUT, ReplayOptions
+from optrace.report.commands import flags_for_replay
 from optrace.store.case import Case
 
 _MOST_ELEMENTS_AS_NUMBERS = 1000  # A case this small is written with readable numbers.
 
 
+@dataclass
+class _ReduceKernelFlags(KernelFlags):
+    """The usual options for running a kernel, with a shorter timeout, since a search may meet the same hang often."""
+
+    timeout: Timeout = 10
+
+
+@expand_option_groups
 def command(
     case: OneCase,
     output: Annotated[Path, Option("-o", "--output", metavar="DIR", help="The folder to write the small case to.")],
-    impl: Impl = None,
-    ref: Ref = None,
+    kernel_flags: _ReduceKernelFlags,
     ops: Ops = None,
-    device: Device = None,
-    compile: Compile = False,
-    grad: Grad = False,
-    criteria: CriteriaText = None,
-    golden: Golden = None,
     budget: Annotated[float, Option(min=0, metavar="SECONDS", help="Stop here, with the smallest case so far.")] = 60,
-    timeout: Timeout = 10,
     json: Json = False,
 ) -> None:
     """Find the smallest case that still fails in the same way."""
-    replay_options = ReplayOptions(
-        tuple(impl or ()), tuple(ref or ()), device, compile, parse_criteria(criteria), timeout, golden=golden
-    )
+    options = kernel_flags.to_replay_options()
     # The short timeout is meant for each call of the kernel. Importing its module may take longer.
-    replay_options = replace(replay_options, import_timeout=max(timeout, DEFAULT_TIMEOUT), grad=grad)
-    large = read_one_case(case, ops, json)  # the only case at that path, or the one with that id
+    options = replace(options, import_timeout=max(options.timeout, DEFAULT_TIMEOUT))
+    large = read_one_case(case, ops, json)
     output.mkdir(parents=True, exist_ok=True)  # If the folder cannot be made, it is better to know before the search.
     with stdout_to_stderr_if(json):
-        reduction = reduce_case(large, replay_options, budget)
+        reduction = reduce_case(large, options, budget)
     is_readable = _count_elements(reduction.case) <= _MOST_ELEMENTS_AS_NUMBERS
     # "numbers" writes the values as text in the case file, and "auto" chooses the form by their size.
     small = reduction.case.save(output, "numbers" if is_readable else "auto")
@@ -57,7 +55,7 @@ def command(
     else:
         _print_changes(large, small, reduction)
         _print_findings(small, reduction)
-        flags = _repro_flags(replay_options, criteria, is_hang=reduction.verdict.cause == "timeout")
+        flags = _repro_flags(options, is_hang=reduction.verdict.cause == "timeout")
         say("", f"Next: optrace repro {shlex.join([str(small.path), *flags])} -o repro")
 
 
@@ -102,18 +100,7 @@ def _print_findings(small: Case, reduction: Reduction) -> None:
         say("", "No reference has said that this input is valid; equal sizes were kept equal.")
 
 
-def _repro_flags(replay_options: ReplayOptions, criteria: str | None, is_hang: bool) -> list[str]:
-    """Return the options with which `optrace repro` shows the same failure."""
-    flags = [f"--impl={module}" for module in replay_options.impl]
-    flags += [f"--ref={module}" for module in replay_options.ref]
-    if replay_options.device:
-        flags.append(f"--device={replay_options.device}")
-    if criteria:
-        flags.append(f"--criteria={criteria}")
-    if replay_options.compile:
-        flags.append("--compile")
-    if replay_options.grad:
-        flags.append("--grad")
-    if is_hang:
-        flags.append(f"--timeout={replay_options.timeout:g}")
-    return flags
+def _repro_flags(options: ReplayOptions, is_hang: bool) -> list[str]:
+    """Return the command-line options with which `optrace repro` shows the same failure."""
+    # The small case has its own values, so it needs no goldens.
+    return flags_for_replay(replace(options, golden=None, timeout=options.timeout if is_hang else DEFAULT_TIMEOUT))

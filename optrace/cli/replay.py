@@ -1,12 +1,10 @@
 """`optrace replay`: running cases on an implementation, and judging the results.
 
-A `Launch` is this process alone, or all the copies of it that torchrun started. Each
-copy has a number, its rank, and rank 0 writes the reports. A *gap* is some calls that a run made and did not record. A
-*golden* is a folder with the values of a case of a JSON suite. A *tap* is a case that only records a value, and has
-nothing to run. A `SelectedCases` has the cases that the path and the options choose.
+A *launch* is this process alone, or all the copies of it that torchrun started. Each copy has a number, its *rank*, and
+rank 0 writes the reports. A *gap* is some calls that the recorded program made and did not record. A *suite* is a JSON
+file of cases that have no values, and a *golden* is a folder with the values for one of those cases.
 """
 
-import os
 import shutil
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -16,88 +14,49 @@ from typing import Annotated
 from typer import Exit, Option
 
 from optrace.cli.gap_notes import describe_gaps
-from optrace.cli.options import (
-    CasePath,
-    Compile,
-    CriteriaText,
-    Device,
-    Golden,
-    Grad,
-    Impl,
-    Json,
-    Modules,
-    OnlyRun,
-    Ops,
-    Ranks,
-    Ref,
-    Steps,
-    Timeout,
-)
+from optrace.cli.option_groups import CaseChoice, KernelFlags, expand_option_groups
+from optrace.cli.options import Json, JunitXml, NoIsolate
 from optrace.cli.output import complain, print_json, progress, say, stdout_to_stderr_if
 from optrace.cli.replay_summary import describe_what_is_proved, print_summary
-from optrace.cli.selection import SelectedCases, select_cases_or_report_gaps
+from optrace.cli.selection import SelectedCases, select_cases
 from optrace.formats.golden import golden_folder, with_golden
 from optrace.formats.load import estimate_case_count, read_cases
-from optrace.model.criteria import parse_criteria
-from optrace.model.errors import CaseError, UsageError
-from optrace.model.scope import ChosenCalls
+from optrace.model.errors import CaseError
 from optrace.replay.checking.verdict import FAILURES, Verdict, exit_status
 from optrace.replay.distributed.launch import Launch, join_launch
 from optrace.replay.distributed.sharing import SharedCorpus
-from optrace.replay.options import DEFAULT_TIMEOUT, ReplayOptions
+from optrace.replay.options import ReplayOptions
 from optrace.replay.replayer import Replayer
 from optrace.report.conflicts import ConflictFinder
 from optrace.report.junit import write_junit
-from optrace.report.overwriting import check_can_overwrite_with_junit, check_can_overwrite_with_page
+from optrace.report.overwriting import check_report_paths
 from optrace.store.case import Case
 
 
+@expand_option_groups
 def command(
-    path: CasePath = None,
-    impl: Impl = None,
-    ref: Ref = None,
-    ops: Ops = None,
-    steps: Steps = None,
-    modules: Modules = None,
-    ranks: Ranks = None,
-    run: OnlyRun = None,
-    device: Device = None,
-    compile: Compile = False,
-    grad: Grad = False,
-    criteria: CriteriaText = None,
-    golden: Golden = None,
+    choice: CaseChoice,
+    kernel_flags: KernelFlags,
     backend: Annotated[str | None, Option(metavar="B", help="For collectives, in place of gloo or NCCL.")] = None,
     jobs: Annotated[int, Option("-j", "--jobs", min=1, max=1024, help="Worker processes.")] = 1,
-    timeout: Timeout = DEFAULT_TIMEOUT,
     strict: Annotated[bool, Option("--strict", help="Fail cases that were skipped or not compared.")] = False,
-    no_isolate: Annotated[bool, Option("--no-isolate", help="Run in this process, as for a debugger.")] = False,
+    no_isolate: NoIsolate = False,
     keep_failed: Annotated[Path | None, Option(metavar="DIR", help="Copy failing cases here.")] = None,
-    junit_xml: Annotated[Path | None, Option(metavar="FILE", help="Write a JUnit report.")] = None,
+    junit_xml: JunitXml = None,
     html: Annotated[Path | None, Option(metavar="FILE", help="Write the cases and verdicts as one page.")] = None,
     json: Json = False,
 ) -> None:
     """Run cases on an implementation, and judge the results. Under torchrun, the ranks share them."""
-    replay_options = ReplayOptions(
-        tuple(impl or ()),
-        tuple(ref or ()),
-        device,
-        compile,
-        parse_criteria(criteria),
-        timeout,
-        golden=golden,
-        grad=grad,
-    )
-    _check_report_paths(html, junit_xml)
+    options = kernel_flags.to_replay_options()
+    check_report_paths(html, junit_xml)
     with join_launch() as launch:
-        replay_options = replace(replay_options, backend=backend, local_rank=launch.local_rank)
+        options = replace(options, backend=backend, local_rank=launch.local_rank)
         if html:
-            replay_options = replay_options.for_page()  # The verdicts then have the details that the page shows.
-        selection = select_cases_or_report_gaps(
-            path, ops, run, quiet=launch.rank > 0, scope=ChosenCalls.parse(steps, modules, ranks)
-        )
-        conflicts = ConflictFinder()  # finds the pairs of cases with equal inputs and different outputs
-        cases = _noting_conflicts(selection.runnable_cases(), conflicts)
-        with stdout_to_stderr_if(json), Replayer(replay_options, jobs, launch, isolates=not no_isolate) as replayer:
+            options = options.for_page()  # The verdicts then have the details that the page shows.
+        selection = select_cases(choice, quiet=launch.rank > 0)
+        conflicts = ConflictFinder()
+        cases = _adding_each_to(conflicts, selection.runnable_cases())
+        with stdout_to_stderr_if(json), Replayer(options, jobs, launch, isolates=not no_isolate) as replayer:
             verdicts = _judge_own_share(replayer, launch, cases, estimate_case_count(selection.files))
         unreadable = selection.unreadable_verdicts()
         if launch.rank == 0:
@@ -107,24 +66,14 @@ def command(
             if junit_xml:
                 write_junit(verdicts + unreadable, junit_xml, strict)
             if html:
-                _write_page(html, verdicts, selection, replay_options, notes)
+                _write_page(html, verdicts, selection, options, notes)
             if keep_failed:
-                _save_failed_cases(verdicts, keep_failed, golden, selection)
+                _save_failed_cases(verdicts, keep_failed, options.golden, selection)
         status = exit_status(verdicts + unreadable, strict)
         if status == 0 and selection.errors:  # An unreadable file was found while the reports were written.
             status = 2
         status = launch.agree_on_exit_status(status)
     raise Exit(status)
-
-
-def _check_report_paths(html: Path | None, junit_xml: Path | None) -> None:
-    """Raise `UsageError` if a report would replace one of the user's files, or the other report."""
-    if html and junit_xml and os.path.realpath(html) == os.path.realpath(junit_xml):
-        raise UsageError(f"--html and --junit-xml both name {html}; give each report its own file")
-    if html:
-        check_can_overwrite_with_page(html)
-    if junit_xml:
-        check_can_overwrite_with_junit(junit_xml)
 
 
 def _judge_own_share(replayer: Replayer, launch: Launch, cases: Iterable[Case], case_count: int) -> list[Verdict]:
@@ -146,10 +95,10 @@ def _judge(replayer: Replayer, cases: Iterable[Case], case_count: int) -> list[V
         return list(tracked)
 
 
-def _noting_conflicts(cases: Iterable[Case], conflicts: ConflictFinder) -> Iterator[Case]:
+def _adding_each_to(conflicts: ConflictFinder, cases: Iterable[Case]) -> Iterator[Case]:
     """Yield the cases, while `conflicts` collects the pairs that have equal inputs and different outputs."""
     for case in cases:
-        conflicts.note(case)
+        conflicts.add(case)
         yield case
 
 
@@ -178,11 +127,11 @@ def _read_cases_again(verdicts: Iterable[Verdict]) -> Iterator[Case]:
 
 
 def _write_page(
-    file: Path, verdicts: list[Verdict], selection: SelectedCases, replay_options: ReplayOptions, notes: list[str]
+    file: Path, verdicts: list[Verdict], selection: SelectedCases, options: ReplayOptions, notes: list[str]
 ) -> None:
     from optrace.cli.page import write_replay_page  # jinja2 is slow to import
 
-    write_replay_page(file, _read_cases_again(verdicts), verdicts, selection, replay_options, notes)
+    write_replay_page(file, _read_cases_again(verdicts), verdicts, selection, options, notes)
 
 
 def _save_failed_cases(verdicts: list[Verdict], folder: Path, golden: Path | None, selection: SelectedCases) -> None:
@@ -190,7 +139,7 @@ def _save_failed_cases(verdicts: list[Verdict], folder: Path, golden: Path | Non
         try:
             _save_with_golden_values(case, golden, folder)
         except CaseError as error:
-            selection.report(error)
+            selection.report_error(error)
 
 
 def _save_with_golden_values(case: Case, golden: Path | None, folder: Path) -> None:

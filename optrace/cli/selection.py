@@ -1,8 +1,8 @@
 """Finding the cases that a command's path, `--ops`, `--run`, `--steps`, `--modules` and `--ranks` select.
 
 A *run* is one execution of a recorded program. Its logs say which cases it called. A recorded case's *id* is the name
-of its file, without the suffix. A *gap* is some calls that a run made and did not record. A `ChosenCalls` holds the
-last three options, which choose turns of the program's main loop, layers of its model, and processes.
+of its file, without the suffix. A *gap* is some calls that a run made and did not record. A *scope* is a choice of
+steps (turns of the program's main loop), modules (layers of its model) and ranks (its processes).
 """
 
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from pathlib import Path
 from typer import Exit
 
 from optrace.cli.gap_notes import complain_of_gaps, describe_gaps
+from optrace.cli.option_groups import CaseChoice
 from optrace.cli.output import complain, format_count, print_json
 from optrace.formats.load import capture_folder, case_files, json_path, scan_files
 from optrace.model.errors import CaseError, UsageError
@@ -88,7 +89,7 @@ class SelectedCases:
 
     @cached_property
     def _logs(self) -> list[CallLog]:
-        """The logs of the selected run, or else of all runs. One that was read whole is not read again for its gaps."""
+        """The logs of the selected run, or else of all runs. They are kept, since a log remembers its gaps."""
         logs = open_call_logs(find_log_folder(self.path), self._unreported_log_errors.append)
         return logs if self._run is None else logs_of_run(logs, self._run)
 
@@ -96,7 +97,7 @@ class SelectedCases:
         """Return the logs. Each one that cannot be opened is reported, but only once."""
         logs = self._logs
         while self._unreported_log_errors:
-            self.report(self._unreported_log_errors.pop(0))
+            self.report_error(self._unreported_log_errors.pop(0))
         return logs
 
     def _check_scope(self) -> None:
@@ -109,17 +110,17 @@ class SelectedCases:
             reasons = unmatched or [f"no case in {self.path} was called within {scope}"]
             raise UsageError("; ".join([*reasons, *self.describe_partial_recording(), *describe_gaps(self.usage.gaps)]))
         for message in unmatched:
-            self.report(CaseError(message))
+            self.report_error(CaseError(message))
 
     def __iter__(self) -> Iterator[Case]:
         for case_or_error in scan_files(self._track_files(), self._ops):
             if isinstance(case_or_error, CaseError):
-                self.report(case_or_error)
+                self.report_error(case_or_error)
             else:
                 yield case_or_error
 
     def runnable_cases(self) -> Iterator[Case]:
-        """Yield the cases, except for the taps, which only record a value or a module's gradient."""
+        """Yield the cases, except for the *taps*, which only record a value or a module's gradient."""
         for case in self:
             if is_tap(case.record):
                 self._tap_count += 1
@@ -127,22 +128,23 @@ class SelectedCases:
                 yield case
 
     def describe_taps(self) -> list[str]:
-        """Return a line that counts the cases which `runnable_cases` has left out, if there are any."""
-        count = format_count(self._tap_count, "case")
-        return [f"Left out {count} of taps and gradients, which have nothing to run."] if self._tap_count else []
+        """Return a line that counts the taps which `runnable_cases` has left out, if there are any."""
+        if not self._tap_count:
+            return []
+        return [f"Left out {format_count(self._tap_count, 'case')} of taps and gradients, which have nothing to run."]
 
     def _report_deleted_cases(self) -> None:
-        """Report it if the selected run called cases that are gone from a folder that should have them all."""
+        """Report the cases that the selected run called and that are gone, if the path is its whole folder."""
         log_folder = find_log_folder(self.path)
         if self.path not in (log_folder, log_folder.parent):
             return
         deleted = sorted(self.usage.calls.keys() - {file.stem for file in self.files})
         if deleted:
             cases = format_count(len(deleted), "case")
-            self.report(CaseError(f"{self.path}: it lacks {cases} that the run called, such as {deleted[0]}"))
+            self.report_error(CaseError(f"{self.path}: it lacks {cases} that the run called, such as {deleted[0]}"))
 
     def _track_files(self) -> Iterator[Path]:
-        """Yield the files, and remember the current one so that `report` knows which file an error is about."""
+        """Yield the files, and remember the current one so that `report_error` knows which file an error is about."""
         for file in self.files:
             self._current_file = file
             yield file
@@ -152,14 +154,14 @@ class SelectedCases:
         """Return a verdict for each error so far, so that reports and `--json` can give each a row."""
         return list(map(verdict_on_unreadable, self.errors, self._paths_of_errors))
 
-    def report(self, error: CaseError) -> None:
+    def report_error(self, error: CaseError) -> None:
         """Print the error of a file that cannot be read, and keep it for the exit status."""
         self.errors.append(error)
         self._paths_of_errors.append(self._current_file)
         if not self._quiet:
             complain(error)
 
-    def finish(self, status: int = 0) -> None:
+    def exit(self, status: int = 0) -> None:
         """End the command with this exit status, or with 2 if the status is 0 but some file could not be read."""
         if status == 0 and self.errors:
             status = 2
@@ -172,14 +174,13 @@ def describe_partial_recording(scope: RecordedScope) -> list[str]:
     return [f"not recorded: the calls outside {options}"] if options else []
 
 
-def select_cases_or_report_gaps(
-    path: Path | None, ops: str | None, run: str | None, quiet: bool = False, scope: ChosenCalls = EVERY_CALL
-) -> SelectedCases:
+def select_cases(choice: CaseChoice, quiet: bool = False) -> SelectedCases:
     """Return the selected cases. If there are none, the gaps are reported before the error, since they explain it."""
+    scope = ChosenCalls.parse(choice.steps, choice.modules, choice.ranks)
     try:
-        return SelectedCases(path, ops, run, quiet, scope)
+        return SelectedCases(choice.path, choice.ops, choice.run, quiet, scope)
     except CaseError:
-        folder = find_log_folder(default_path(path))
+        folder = find_log_folder(default_path(choice.path))
         # A process that could not even begin its log counts as a gap too.
         complain_of_gaps(find_gaps(open_call_logs(folder, complain)) or find_unwritten_logs(folder))
         raise

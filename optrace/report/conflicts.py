@@ -9,14 +9,14 @@ from optrace.store.case_file import encode_json
 
 
 class ConflictFinder:
-    """Collects the conflicts among the cases that are passed to `note`. Only hashes and ids are kept in memory."""
+    """Collects the conflicts among the cases that are passed to `add`. Only hashes and ids are kept in memory."""
 
     def __init__(self) -> None:
         self.pairs: list[tuple[str, str]] = []  # the ids of an earlier case and of a later one that conflicts with it
         self._first_by_inputs: dict[int, tuple[int, str]] = {}  # the hash of that case's outputs, and its id
 
-    def note(self, case: Case) -> None:
-        """Add a pair if the first case that had the same inputs had other outputs."""
+    def add(self, case: Case) -> None:
+        """Take in a case. It conflicts if the first case that had the same inputs had other outputs."""
         if not _has_repeatable_outputs(case):
             return
         record = case.record

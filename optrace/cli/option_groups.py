@@ -1,0 +1,77 @@
+"""Groups of options that several commands share.
+
+A group is a dataclass, whose fields are declared like the parameters of a typer command. A command takes the whole
+group as one parameter.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from functools import wraps
+from inspect import Parameter, Signature, signature
+from typing import Any
+
+from optrace.cli import options
+from optrace.model.criteria import parse_criteria
+from optrace.replay.options import DEFAULT_TIMEOUT, ReplayOptions
+
+
+@dataclass
+class CaseChoice:
+    """The path and the options that choose which cases a command works on."""
+
+    path: options.CasePath = None
+    ops: options.Ops = None
+    steps: options.Steps = None
+    modules: options.Modules = None
+    ranks: options.Ranks = None
+    run: options.OnlyRun = None
+
+
+@dataclass
+class KernelFlags:
+    """The options that say which kernels to run, and how to judge their results."""
+
+    impl: options.Impl = None
+    ref: options.Ref = None
+    device: options.Device = None
+    compile: options.Compile = False
+    grad: options.Grad = False
+    criteria: options.CriteriaText = None
+    golden: options.Golden = None
+    timeout: options.Timeout = DEFAULT_TIMEOUT
+
+    def to_replay_options(self) -> ReplayOptions:
+        """Return these options in the form that replay takes. Raises `UsageError` if the criteria are not valid."""
+        return ReplayOptions(
+            impl=tuple(self.impl or ()),
+            ref=tuple(self.ref or ()),
+            device=self.device,
+            compile=self.compile,
+            grad=self.grad,
+            criteria=parse_criteria(self.criteria),
+            golden=self.golden,
+            timeout=self.timeout,
+        )
+
+
+def expand_option_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Return the command with a parameter for each field of its groups, since typer knows nothing of groups."""
+    groups: dict[str, Any] = {}
+    parameters: list[Parameter] = []
+    for name, parameter in signature(command).parameters.items():
+        if isinstance(parameter.annotation, type) and is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
+            parameters += signature(parameter.annotation).parameters.values()
+        else:
+            parameters.append(parameter)
+
+    @wraps(command)
+    def expanded(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
+        command(**values)
+
+    # As keywords, parameters with and without defaults may come in any order.
+    keywords = [parameter.replace(kind=Parameter.KEYWORD_ONLY) for parameter in parameters]
+    expanded.__signature__ = Signature(keywords)  # type: ignore[attr-defined]
+    return expanded
