@@ -177,6 +177,9 @@ class LaunchPrecision(Protocol):
     def noting_compute_dtypes(self, dtypes: set[str]) -> AbstractContextManager[None]:
         """Return a context manager within which a launch adds its lower precision, such as `tfloat32`, to the set."""
 
+    def compute_dtypes_so_far(self) -> set[str]:
+        """Return the lower precisions of all the kernels that this process has compiled."""
+
 
 class KernelLanguage(Protocol):
     """An optional addition to `Kernels`, for kernels that take functions of their language as arguments."""

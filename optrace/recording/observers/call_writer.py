@@ -26,6 +26,7 @@ from optrace.recording.observers.running_call import RunningCall
 from optrace.recording.settings import Settings
 from optrace.recording.signature.signatures import OutputSignature
 from optrace.runtime import stack
+from optrace.runtime.adapters.launch_precision import LaunchWatch
 from optrace.store.budget import PAST_DISK_LIMIT, budget_for
 from optrace.store.folder import CaseFolder, open_folder
 from optrace.store.log.entries import CallBegin, CallEnd, ProcessInfo
@@ -95,7 +96,15 @@ class CallWriter:
         case = self._cases.begin(call.signature, call.input_tensors(), time_ns(), call.find_rows())
         if case.why_no_values is None:
             call.mark_values_kept(outputs_too=case.why_no_outputs is None)
+            if case.known is None:  # A call that repeats a case on disk is spared the cost.
+                case.launch_watch = LaunchWatch(case.signature.record.meta)
         return case
+
+    def _begin_again_with_meta(self, call: RunningCall, case: CaseInProgress, meta: dict[str, Any]) -> CaseInProgress:
+        """Return a case with these notes, in place of this one. Later calls of the signature begin with them."""
+        call.signature.set_meta(meta)
+        case.signature.set_meta(meta)  # This is a copy if the case keeps only some rows of a tensor.
+        return self._cases.begin_again(case, case.signature, time_ns())
 
     def repeat_of(self, call: RunningCall) -> RepeatShortcut | None:
         """Return a shortcut for calls like this one, which has just begun, if their bare case is on disk."""
@@ -108,8 +117,12 @@ class CallWriter:
         """Finish the case with the call's outcome, and write its `end` line."""
         try:
             case_id: str | None
+            if case.launch_watch is not None:
+                new_meta = case.launch_watch.stop()
+                if new_meta is not None and call.raised is None:  # The launches used other precisions than noted.
+                    case = self._begin_again_with_meta(call, case, new_meta)
             if call.signature.record.random and not case.signature.record.random:
-                case = self._cases.begin_again_as_random(case, time_ns())
+                case = self._cases.begin_again(case, case.signature.random_twin, time_ns())
             if call.raised is not None:
                 if call.has_faulted and not self._has_seen_fault:
                     self._keep_fatal_call(call, case)

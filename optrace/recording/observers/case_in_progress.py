@@ -7,6 +7,7 @@ An unfinished case is a head that is written before the call runs, so that it is
 from optrace.model.record import StoredValues
 from optrace.recording.signature.rows import CallRows
 from optrace.recording.signature.signatures import OutputSignature, Signature
+from optrace.runtime.adapters.launch_precision import LaunchWatch
 from optrace.store.case_file import head_digest
 from optrace.store.folder import UnfinishedCase
 from optrace.store.writers.check_schedule import CheckSchedule
@@ -28,8 +29,8 @@ class CaseInProgress:
     """The case of a call that has begun and not yet ended."""
 
     __slots__ = (
-        "digest", "head", "id", "input_copies", "input_values", "is_checked", "known", "known_outputs", "rows",
-        "signature", "unfinished", "why_no_outputs", "why_no_values",
+        "digest", "head", "id", "input_copies", "input_values", "is_checked", "known", "known_outputs",
+        "launch_watch", "rows", "signature", "unfinished", "why_no_outputs", "why_no_values",
     )  # fmt: skip
 
     id: str  # of a case on disk that has these inputs, and that stands for the call if the process dies
@@ -49,3 +50,4 @@ class CaseInProgress:
         self.unfinished: UnfinishedCase | None = None
         self.is_checked = True  # whether this call looks for its files on disk, and does not only trust `known`
         self.known_outputs: OutputSignature | None = None  # for a bare case, the outputs that `known` has
+        self.launch_watch: LaunchWatch | None = None  # sees whether the kernels that the call launches use TF32

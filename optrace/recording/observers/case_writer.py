@@ -109,19 +109,18 @@ class CaseWriter:
         self._write_head(case)
         return case
 
-    def begin_again_as_random(self, case: CaseInProgress, now: int) -> CaseInProgress:
-        """Return a case that takes the place of this one, whose call has turned out to draw random numbers."""
-        signature = case.signature.random_twin
+    def begin_again(self, case: CaseInProgress, signature: Signature, now: int) -> CaseInProgress:
+        """Return a case that takes the place of this one, whose call has turned out to have this signature."""
         if case.why_no_values is not None:
-            random_case = self.begin_bare(signature, case.why_no_values, now)
+            new_case = self.begin_bare(signature, case.why_no_values, now)
         else:
-            random_case = CaseInProgress(signature, case.input_values, None)
-            random_case.input_copies = case.input_copies
-            random_case.rows = case.rows
-            random_case.why_no_outputs = case.why_no_outputs
-            self._write_head(random_case)
+            new_case = CaseInProgress(signature, case.input_values, None)
+            new_case.input_copies = case.input_copies
+            new_case.rows = case.rows
+            new_case.why_no_outputs = case.why_no_outputs
+            self._write_head(new_case)
         self.abandon(case)
-        return random_case
+        return new_case
 
     def _has_ample_room(self, text_bytes: int) -> bool:
         """Return whether the limit surely has room for a text with values. That saves working out its exact cost."""
@@ -297,6 +296,8 @@ class CaseWriter:
 
     def abandon(self, case: CaseInProgress) -> None:
         """Delete the unfinished case that was written for a call, if there is one."""
+        if case.launch_watch is not None:
+            case.launch_watch.stop()
         if case.unfinished is not None:
             self._folder.discard_case(case.unfinished)
 

@@ -151,6 +151,15 @@ class Signature(TensorTable):
         vars(signature).pop("random_twin", None)
         return signature
 
+    def set_meta(self, meta: dict[str, Any]) -> None:
+        """Give these notes to the cases that are begun from now on."""
+        record = replace(self.record, meta=meta)
+        template = CaseTemplate(render_head(record, encode_with_placeholder))
+        template.digest = self.template.digest  # GEN_CASE_LIMIT counts a signature's cases under this name.
+        self.template = template
+        self.record = record
+        vars(self).pop("random_twin", None)
+
     @cached_property
     def random_twin(self) -> Self:
         """A copy of the signature, for a call that has turned out to draw random numbers."""

@@ -23,6 +23,9 @@ def noting_launch_dtypes(dtypes: set[str]) -> Iterator[None]:
         for language in languages:
             stack.enter_context(language.noting_compute_dtypes(dtypes))
         yield
+    for language in _imported_languages():
+        if language not in languages:  # It was imported within the block, so all its launches were made there.
+            dtypes.update(language.compute_dtypes_so_far())
 
 
 def _imported_languages() -> list[LaunchPrecision]:
