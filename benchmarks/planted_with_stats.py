@@ -149,7 +149,7 @@ class OtherKernels(TorchDispatchMode):
         else:
             result = func(*args, **(kwargs or {}))
         first = result[0] if isinstance(result, tuple) else result
-        frame = stack.running_frame()
+        frame = stack.innermost_running_op()
         is_recorded = frame is not None and frame.call is not None and not func.is_view
         if is_recorded and isinstance(first, torch.Tensor) and first.is_floating_point() and first.numel() > 1:
             self.candidates += 1

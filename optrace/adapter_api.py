@@ -13,12 +13,12 @@ from optrace.model.errors import MissingDtype
 from optrace.model.inline import with_inline_values
 from optrace.model.nodes import find_tagged
 from optrace.model.op import Op
-from optrace.model.record import Node, Trait
+from optrace.model.record import JsonNode, Trait
 from optrace.runtime import stack
 from optrace.runtime.bounded_cache import BoundedCache
 from optrace.runtime.functions import op_of_function
 from optrace.runtime.layers import LayerOp, TapOp, return_unchanged
-from optrace.runtime.layers.compiled import note_compiled
+from optrace.runtime.layers.compiled import report_compiled_op
 from optrace.runtime.stack import paused
 
 __all__ = [
@@ -27,9 +27,9 @@ __all__ = [
     "Constant",
     "DType",
     "Gaussian",
+    "JsonNode",
     "LayerOp",
     "MissingDtype",
-    "Node",
     "Op",
     "TapOp",
     "Trait",
@@ -37,12 +37,12 @@ __all__ = [
     "dtype_named",
     "is_capture_on",
     "is_keeping_values",
-    "note_compiled",
-    "note_unseen",
     "numpy_dtype",
     "op_of_function",
     "paused",
     "replace",
+    "report_compiled_op",
+    "report_missed_calls",
     "return_unchanged",
     "tensor_names",
     "view_elements",
@@ -63,7 +63,7 @@ def is_keeping_values() -> bool:
     return session is not None and (session.settings.mode == 2 or session.interceptor is not None)
 
 
-def note_unseen(what: str) -> None:
+def report_missed_calls(what: str) -> None:
     """Count one call that ran where optrace cannot see it, so that the user learns that the capture is incomplete.
 
     The count goes to the summary at exit and to the folder of cases. `what` is a noun phrase, such as "the ops inside
@@ -71,9 +71,9 @@ def note_unseen(what: str) -> None:
     """
     session = stack.current_session()
     if session is not None:
-        session.note_unseen(what)
+        session.report_missed_calls(what)
 
 
-def tensor_names(argument: Node) -> list[str]:
+def tensor_names(argument: JsonNode) -> list[str]:
     """Return the names of the tensors in one argument, which is given in the JSON form that a case stores."""
     return find_tagged(argument, "tensor")

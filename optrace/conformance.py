@@ -48,7 +48,7 @@ class FrameworkUnderTest:
         return self.build(self.adapter.read(tensor) * factor)
 
 
-@pytest.fixture(params=adapters.frameworks())
+@pytest.fixture(params=adapters.supported_frameworks())
 def framework(request: pytest.FixtureRequest) -> FrameworkUnderTest:
     pytest.importorskip(request.param)
     device = request.config.getoption("optrace_device", None) or "cpu"

@@ -32,6 +32,6 @@ def test_the_tensors_in_an_argument_are_listed_by_name():
 
 
 def test_what_an_adapter_cannot_see_is_named_in_the_summary():
-    program = "from optrace import adapter_api; adapter_api.note_unseen('the ops inside a loop')"
+    program = "from optrace import adapter_api; adapter_api.report_missed_calls('the ops inside a loop')"
     assert "could not see the ops inside a loop (1 time)" in python("-c", program, GEN_CASE=1).stderr
     assert python("-c", program).stderr == ""

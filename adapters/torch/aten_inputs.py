@@ -1,7 +1,7 @@
 """The inputs of one recorded ATen call, while it is being decided how to generate their values.
 
 ATen ops are PyTorch's own. A `Record` is the content of a case, and a `Tensor` is its description of one tensor. A
-`Node` is an argument as JSON, in which `{"tensor": "x"}` stands for the tensor named x. A tensor that has no stored
+`JsonNode` is an argument as JSON, in which `{"tensor": "x"}` stands for the tensor named x. A tensor that has no stored
 values may have a `distribution`, such as `Uniform`, from which replay draws them.
 """
 
@@ -11,7 +11,16 @@ from typing import TypeAlias
 import numpy as np
 from torch._ops import OpOverload
 
-from optrace.adapter_api import DTYPES, Constant, Node, Uniform, numpy_dtype, replace, tensor_names, with_inline_values
+from optrace.adapter_api import (
+    DTYPES,
+    Constant,
+    JsonNode,
+    Uniform,
+    numpy_dtype,
+    replace,
+    tensor_names,
+    with_inline_values,
+)
 from optrace.model.protocols import Array, Record, Tensor
 
 from .schemas import name_of
@@ -32,11 +41,11 @@ class AtenInputs:
     def __init__(self, record: Record, overload: OpOverload) -> None:
         defaults = {argument.name: argument.default_value for argument in overload._schema.arguments}
         positional = dict(zip(defaults, record.args, strict=False))
-        self.arguments: dict[str, Node] = defaults | positional | record.kwargs
+        self.arguments: dict[str, JsonNode] = defaults | positional | record.kwargs
         self.tensors = dict(record.tensors)
         self.op_name = name_of(overload).removesuffix("_")
 
-    def tensor_at(self, node: Node) -> Tensor:
+    def tensor_at(self, node: JsonNode) -> Tensor:
         """Return the description of the tensor that an argument, or an item of a list argument, refers to."""
         return self.tensors[node["tensor"]]
 
@@ -53,16 +62,16 @@ class AtenInputs:
     def draw_floats(self, argument: str, distribution: Uniform | Constant) -> None:
         """Set the distribution from which replay draws the values of this argument's float and complex tensors."""
         for name, tensor in self._undecided_tensors(self.arguments.get(argument)).items():
-            if DTYPES[tensor.dtype].inexact:
+            if DTYPES[tensor.dtype].is_float_or_complex:
                 self.tensors[name] = replace(tensor, distribution=distribution)
 
-    def set_values(self, node: Node, make_values: ValueMaker) -> None:
+    def set_values(self, node: JsonNode, make_values: ValueMaker) -> None:
         """Give each tensor in `node` the values that `make_values` returns for its shape."""
         for name, tensor in self._undecided_tensors(node).items():
             values = np.broadcast_to(make_values(tensor.shape), tensor.shape)
             self.tensors[name] = with_inline_values(tensor, values.astype(numpy_dtype(tensor.dtype)))
 
-    def _undecided_tensors(self, node: Node) -> dict[str, Tensor]:
+    def _undecided_tensors(self, node: JsonNode) -> dict[str, Tensor]:
         """Return the tensors in `node` that can be rebuilt, and have neither values nor a distribution yet, by name."""
         undecided = {}
         for name in tensor_names(node):

@@ -2,8 +2,8 @@
 
 They apply where a case does not store an input's values. Arguments go by their names in the op's schema, in which
 `self` is the first tensor. A rule changes an `AtenInputs`, which holds the arguments and tensors of one call: `draw_*`
-chooses a distribution for a tensor, and `set_*` gives it exact values. A `Record` is the content of a case. A `Node` is
-an argument as JSON, which may refer to a tensor. `Uniform(low, high)` leaves `high` out.
+chooses a distribution for a tensor, and `set_*` gives it exact values. A `Record` is the content of a case. A
+`JsonNode` is an argument as JSON, which may refer to a tensor. `Uniform(low, high)` leaves `high` out.
 """
 
 import math
@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch._ops import OpOverload
 
-from optrace.adapter_api import Constant, Node, Uniform, replace
+from optrace.adapter_api import Constant, JsonNode, Uniform, replace
 from optrace.model.protocols import Array, Record
 
 from .aten_inputs import AtenInputs, Shape
@@ -122,14 +122,14 @@ def _set_advanced_indices(inputs: AtenInputs) -> None:
     _set_integer_indices(inputs, integer_indices)
 
 
-def _set_index_mask(inputs: AtenInputs, node: Node) -> None:
+def _set_index_mask(inputs: AtenInputs, node: JsonNode) -> None:
     """Make as many elements of the mask true as there are values to put, or else half of them."""
     value_count = inputs.shape("values")[0] if "values" in inputs.arguments else 1
     true_count = value_count if value_count > 1 else inputs.tensor_at(node).count / 2
     inputs.set_values(node, partial(_random_mask, true_count))
 
 
-def _set_integer_indices(inputs: AtenInputs, indices: list[tuple[Node, int]]) -> None:
+def _set_integer_indices(inputs: AtenInputs, indices: list[tuple[JsonNode, int]]) -> None:
     """Set index tensors so that they name distinct places. Each comes with the size of the axis that it indexes."""
     shapes = {inputs.tensor_at(node).shape for node, _ in indices}
     if len(shapes) != 1:

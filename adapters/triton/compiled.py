@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 from triton.compiler import CompiledKernel, make_backend
 from triton.runtime import jit
 
-from optrace.adapter_api import is_capture_on, is_keeping_values, note_unseen, paused
+from optrace.adapter_api import is_capture_on, is_keeping_values, paused, report_missed_calls
 
 from .addresses import tensor_at
 from .launches import hook_recorders, record_launch, recording_of
@@ -66,7 +66,9 @@ class _RecordingLauncher:
         if getattr(kernel, "fn", None) is None or len(args) != len(kernel.arg_names):
             # If `--hook triton` is on, count the launch as not recorded, for the summary at exit.
             if hook_recorders:
-                note_unseen(f"the Triton kernel {self._compiled.name}, whose Python source does not fit its launch")
+                report_missed_calls(
+                    f"the Triton kernel {self._compiled.name}, whose Python source does not fit its launch"
+                )
             return False
         # This is the kernel's recorder and the description of its op, or None if nothing records the kernel.
         recording = recording_of(kernel)

@@ -81,7 +81,7 @@ def tensors_covering(call: LoggedCall, address: int) -> list[tuple[TensorSummary
     """Return the call's tensors that the address lies in, each with the address's byte offset in that tensor."""
     covering = []
     for tensor, start in call.tensors():
-        low, high = tensor.extent  # the range of bytes that it covers, counted from its address `start`
+        low, high = tensor.relative_byte_range  # the range of bytes that it covers, counted from its address `start`
         if start and low <= address - start < high:
             covering.append((tensor, address - start))
     return covering
@@ -90,7 +90,7 @@ def tensors_covering(call: LoggedCall, address: int) -> list[tuple[TensorSummary
 def _update_nearest(nearest: _NearestTensor | None, call: LoggedCall, address: int) -> _NearestTensor | None:
     """Return the call's tensor that is nearest to the address, or `nearest` if that is nearer still."""
     for tensor, start in call.tensors():
-        low, high = tensor.extent
+        low, high = tensor.relative_byte_range
         distance = max((start + low) - address, address - (start + high))
         if start and (nearest is None or distance <= nearest.distance):
             nearest = _NearestTensor(distance, start > address, tensor.name, call.begin)

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from optrace.cli.output import complain
 from optrace.model.errors import CaseError, UsageError
+from optrace.recording.child_counts import is_process_running
 from optrace.recording.identity import first_pid_of
-from optrace.recording.shared_tally import is_process_running
 from optrace.store.log.event_log import EventLog, is_event_log
 from optrace.store.log.following.sources import CallSource, EventSource, FolderSource
 from optrace.store.log.logged_call import LoggedCall, LoggedProcess

@@ -16,7 +16,7 @@ from optrace.cli.option_groups import CaseChoice, expand_option_groups
 from optrace.cli.options import Json
 from optrace.cli.output import ByteCount, complain, format_count, print_json, print_table, say
 from optrace.cli.selection import SelectedCases, select_cases
-from optrace.model.elements import stored_count
+from optrace.model.elements import count_stored_elements
 from optrace.model.errors import CaseError
 from optrace.model.mask import OpMask
 from optrace.model.record import Tensor
@@ -97,7 +97,7 @@ def _measure_files(case: Case, selection: SelectedCases) -> _FileSizes:
     """Return the sizes of the case's file and of its value files. A damaged one is reported to the selection."""
     stats = [os.stat(case.path)]
     # `record` is the content of the case's file. A tensor's `encoded` says how and where its values are stored.
-    tensor_by_file = {tensor.encoded.file: (name, tensor) for name, tensor in case.record.all_tensors}
+    tensor_by_file = {tensor.stored_values.file: (name, tensor) for name, tensor in case.record.all_tensors}
     for name, tensor in tensor_by_file.values():
         try:
             if file_stat := stat_value_file(tensor, case.path):
@@ -111,10 +111,10 @@ def _measure_files(case: Case, selection: SelectedCases) -> _FileSizes:
 
 def _has_wrong_size(tensor: Tensor, file_size: int) -> bool:
     """Return whether a tensor's value file is too short or too long. A compressed file may have any size."""
-    stored = tensor.encoded
+    stored = tensor.stored_values
     is_compressed = str(stored.file).endswith(".zst")
     # The number of stored elements depends on the order of storage: a broadcast tensor may need fewer than it has.
-    return not is_compressed and file_size != stored_count(tensor, stored.order) * tensor.itemsize
+    return not is_compressed and file_size != count_stored_elements(tensor, stored.order) * tensor.itemsize
 
 
 def _has_values(case: Case) -> bool:

@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 from optrace.cli.options import Modules, Ranks
 from optrace.model.errors import UsageError
-from optrace.recording import identity, shared_tally, startup
+from optrace.recording import child_counts, identity, startup
 from optrace.recording.patching import parse_patch
 from optrace.recording.settings import Settings, checked_scope, variable_of
 from optrace.runtime import adapters
@@ -86,7 +86,7 @@ def program_environment(hooks: list[str], patches: list[str], **settings: object
     # All of the program's processes log their calls under this one name.
     environ[identity.RUN_VARIABLE] = identity.run_name()
     # Child processes pass their counts of calls through this folder. After `exec`, this process prints their summary.
-    environ[shared_tally.FOLDER_VARIABLE] = shared_tally.folder_led_by_this_process()
+    environ[child_counts.FOLDER_VARIABLE] = child_counts.folder_led_by_this_process()
     environ[identity.HOOKS_VARIABLE] = ";".join(dict.fromkeys(hooks))
     environ[identity.PATCHES_VARIABLE] = ";".join(patches)
     python_path = list(startup.__path__)  # its `sitecustomize` installs the hooks and patches

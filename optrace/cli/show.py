@@ -22,7 +22,7 @@ from optrace.cli.output import complain, print_json, say
 from optrace.cli.selection import read_cases_by_path_or_id
 from optrace.metrics.statistics import summarise_array
 from optrace.model.descriptor import INT32_LIMIT
-from optrace.model.elements import in_memory_order, resolve_conj_neg
+from optrace.model.elements import apply_conj_and_neg_flags, in_memory_order
 from optrace.model.errors import CaseError
 from optrace.model.nodes import format_node
 from optrace.model.record import CallOutcome, Tensor
@@ -108,11 +108,11 @@ def _tensor_row(case: Case, name: str, tensor: Tensor) -> dict[str, Any]:
     row |= {"dtype": tensor.dtype, "shape": tensor.shape, "strides": tensor.element_strides, "device": tensor.device}
     if tensor.has_values:
         # The statistics count a broadcast element once, and apply any lazy conjugation or negation.
-        stored_elements = in_memory_order(case.read_tensor(name, tensor), tensor.named_part)
-        row["statistics"] = summarise_array(resolve_conj_neg(stored_elements, tensor))
+        stored_elements = in_memory_order(case.read_tensor(name, tensor), tensor.cut_to_touched_rows)
+        row["statistics"] = summarise_array(apply_conj_and_neg_flags(stored_elements, tensor))
     else:
         # This is the reason why the values were not kept.
-        row["omitted"] = tensor.encoded.omitted
+        row["omitted"] = tensor.stored_values.omitted
     return row
 
 
@@ -139,14 +139,14 @@ def _format_tensor(tensor: Tensor, row: dict[str, Any]) -> Iterator[str]:
     yield f"  {row['name']}: {' '.join([str(tensor), *details])}"
     if tensor.count >= INT32_LIMIT:
         yield "      2^31 elements or more: too many for 32-bit indices"
-    if tensor.row_indices is not None:
-        yield f"      only the {len(tensor.row_indices):,} rows that Arg(rows=...) names are kept"
+    if tensor.touched_rows is not None:
+        yield f"      only the {len(tensor.touched_rows):,} rows that Arg(rows=...) names are kept"
     if tensor.unsupported:
         yield f"      cannot be replayed: it is {tensor.unsupported}"
     if tensor.has_values:
         yield "      " + "  ".join(f"{name} {_format_number(value)}" for name, value in row["statistics"].items())
     else:
-        yield f"      no values: {tensor.encoded.omitted}"
+        yield f"      no values: {tensor.stored_values.omitted}"
 
 
 def _format_number(value: float) -> str:

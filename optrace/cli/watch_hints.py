@@ -8,7 +8,7 @@ import shlex
 
 from optrace.model.scope.modules import forward_path
 from optrace.runtime import adapters
-from optrace.runtime.layers import kind_of
+from optrace.runtime.layers import layer_or_tap_kind
 from optrace.store.log.logged_call import LoggedCall, read_logged_case
 
 
@@ -25,8 +25,8 @@ def recording_command(call: LoggedCall) -> str:
 
 def _hook_option(call: LoggedCall) -> list[str]:
     """Return the `--hook` option that the call needs in order to be seen, if it is a framework's own op or a layer."""
-    for framework in adapters.frameworks("builtins"):
-        if adapters.builtins(framework).owns(call.begin.op):
+    for framework in adapters.supported_frameworks("builtins"):
+        if adapters.builtin_ops(framework).owns(call.begin.op):
             return ["--hook", framework]
     case = read_logged_case(call.case_path)
-    return ["--hook", "modules"] if case is not None and kind_of(case.record) == "layer" else []
+    return ["--hook", "modules"] if case is not None and layer_or_tap_kind(case.record) == "layer" else []

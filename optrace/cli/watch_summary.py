@@ -4,8 +4,8 @@ A *run* is one execution of the program, with all its processes. Its *scope* is 
 user chose. A *fatal call* is one during which a process died. `results.tallies` has each verdict, with the number of
 calls that got it.
 
-The *leader* is the process that gives a run's summary. Its `tally` holds counts that tell how steps were counted, and
-what the scope chose. The other processes pass their counts to it through the files of `shared_tally`.
+The *leader* is the process that gives a run's summary. Its `run_summary` holds counts that tell how steps were counted,
+and what the scope chose. The other processes pass their counts to it through the files of `child_counts`.
 """
 
 import os
@@ -24,10 +24,10 @@ from optrace.live.options import WatchOptions
 from optrace.live.reporting.crash_note import collect_fatal_calls
 from optrace.live.reporting.results import WatchResults
 from optrace.live.reporting.shared_counts import collect_results
-from optrace.recording import identity, shared_tally
+from optrace.recording import child_counts, identity
 from optrace.recording.choosing.notes import describe_scope
 from optrace.recording.settings import Settings
-from optrace.recording.tally import tally
+from optrace.recording.summary_data import run_summary
 from optrace.replay.checking.verdict import Verdict
 from optrace.store.log.logged_call import LoggedCall, read_logged_case, shorten_site
 
@@ -40,9 +40,9 @@ class WatchedRun:
         self._settings = Settings.read(environ)
         self._run = environ[identity.RUN_VARIABLE]
         environ["GEN_CASE_DIR"] = self._settings.dir
-        environ[shared_tally.FOLDER_VARIABLE] = shared_tally.join_run()
+        environ[child_counts.FOLDER_VARIABLE] = child_counts.join_run()
         if self._settings.mode:  # Calls are recorded too, and as their leader this process gives that summary at exit.
-            tally.add_settings(self._settings)
+            run_summary.add_settings(self._settings)
 
     def summarise(self) -> int:
         """Print the summary to stderr, and return the exit status that the verdicts add up to."""
@@ -66,10 +66,10 @@ class WatchedRun:
 
     def _describe_scope(self) -> list[str]:
         """Return lines on how steps were counted and on what was chosen, unless a recording's summary has them."""
-        if self._settings.mode or not shared_tally.is_leader():
+        if self._settings.mode or not child_counts.is_leader():
             return []
-        for entries in shared_tally.collect_from_children():
-            tally.add_child(entries)
+        for entries in child_counts.collect_from_children():
+            run_summary.add_child(entries)
         return [f"optrace: {line}" for line in describe_scope()]
 
     def _is_rank_left_out(self) -> bool:

@@ -271,7 +271,9 @@ def _make_context(process: LoggedProcess, op: str, module: str, file: str, line:
 
 def _without_addresses(tensors: tuple[TensorSummary, ...]) -> tuple[TensorSummary, ...]:
     return tuple(
-        TensorSummary(tensor.name, tensor.dtype, tensor.shape, tensor.device, tensor.extent, tensor.strides)
+        TensorSummary(
+            tensor.name, tensor.dtype, tensor.shape, tensor.device, tensor.relative_byte_range, tensor.strides
+        )
         for tensor in tensors
     )
 

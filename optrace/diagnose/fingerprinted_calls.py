@@ -16,7 +16,7 @@ from optrace.diagnose.operands import CallOperands, Operand, operands_of_case, r
 from optrace.model.dtypes import DTYPES
 from optrace.model.errors import CaseError, UsageError
 from optrace.model.fingerprints import ValueFingerprint, decode_fingerprints
-from optrace.model.record import FORMAT, CallOutcome, Node, Record, Tensor
+from optrace.model.record import OLDEST_FORMAT, CallOutcome, JsonNode, Record, Tensor
 from optrace.runtime.fingerprints.reader import fingerprint_array
 from optrace.store.case import Case
 from optrace.store.log.tensor_summary import TensorSummary
@@ -89,14 +89,14 @@ def _with_fingerprint(operand: Operand, fingerprint: ValueFingerprint | None, ad
 def _operands_of_event(event: EventSignature) -> CallOperands:
     """Return the operands of a call in an event log, by way of a case that says as much as the log does."""
     try:
-        arguments = msgspec.json.decode(event.arguments, type=dict[str, Node])
+        arguments = msgspec.json.decode(event.arguments, type=dict[str, JsonNode])
         inputs = _describe_tensors(event.inputs)
         outputs = _describe_tensors(event.outputs)
     except (msgspec.DecodeError, UsageError) as error:
         raise CaseError(f"its line in the log is damaged: {error}") from error
     arguments |= {name: {"tensor": name} for name in inputs}
     outcome = CallOutcome([{"tensor": name} for name in outputs], outputs)
-    record = Record(FORMAT, event.op, kwargs=arguments, tensors=inputs, outcome=outcome)
+    record = Record(OLDEST_FORMAT, event.op, kwargs=arguments, tensors=inputs, outcome=outcome)
     return operands_of_case(Case(record, Path(event.op), event.op))
 
 

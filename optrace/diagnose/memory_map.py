@@ -65,7 +65,7 @@ class MemoryMap(Generic[Note]):
 
 def _range_of(operand: Operand) -> tuple[int, int]:
     assert operand.tensor is not None
-    start, end = operand.tensor.extent  # counted from the first element
+    start, end = operand.tensor.relative_byte_range  # counted from the first element
     return operand.address + start, operand.address + end
 
 

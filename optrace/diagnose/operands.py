@@ -3,7 +3,7 @@
 An operand is one tensor, or one plain value such as a number or a string, among a call's arguments or results.
 The tables name each operand by its path in them, such as `x`, `options.scale` or `result[0]`.
 
-A case's `Record` is the content of its file. It has each argument and result as a `Node`, which is nested JSON. A
+A case's `Record` is the content of its file. It has each argument and result as a `JsonNode`, which is nested JSON. A
 `Tensor` there is only a description. Its `role` is "out" if the call only writes it, and "scratch" if its values mean
 nothing.
 """
@@ -15,11 +15,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optrace.model.elements import Array, resolve_conj_neg
+from optrace.model.elements import Array, apply_conj_and_neg_flags
 from optrace.model.errors import CaseError
 from optrace.model.fingerprints import ValueFingerprint
-from optrace.model.nodes import format_node, leaves
-from optrace.model.record import CallOutcome, Node, Record, Tensor
+from optrace.model.nodes import format_node, leaf_nodes
+from optrace.model.record import CallOutcome, JsonNode, Record, Tensor
 from optrace.store.case import Case
 from optrace.store.files import digest
 from optrace.store.log.logged_call import read_logged_case
@@ -47,7 +47,7 @@ class Operand:
         if tensor is None:
             return self.content_id
         # Flags such as conjugation (`traits`), and the order in which elements are stored, change what the bytes mean.
-        layout = (tensor.shape, tensor.strides, tensor.encoded.order, tensor.row_indices)
+        layout = (tensor.shape, tensor.strides, tensor.stored_values.order, tensor.touched_rows)
         return self.content_id, tensor.dtype, tensor.traits, layout
 
     @property
@@ -55,9 +55,9 @@ class Operand:
         return self.tensor.shape if self.tensor else ()
 
     @property
-    def row_indices(self) -> tuple[int, ...] | None:
+    def touched_rows(self) -> tuple[int, ...] | None:
         """The rows that `read` returns, if the case has only those that the call touches, as of a paged KV cache."""
-        return self.tensor.row_indices if self.tensor else None
+        return self.tensor.touched_rows if self.tensor else None
 
     @property
     def is_numeric(self) -> bool:
@@ -70,7 +70,7 @@ class Operand:
         if 0 in self.shape:
             return np.zeros(self.shape)
         # PyTorch may only flag a tensor as conjugated or negated. This applies those flags to the stored values.
-        return resolve_conj_neg(self.case.read_tensor(self.name, self.tensor), self.tensor)
+        return apply_conj_and_neg_flags(self.case.read_tensor(self.name, self.tensor), self.tensor)
 
     def __str__(self) -> str:
         return str(self.tensor or self.content_id)
@@ -106,7 +106,7 @@ def operands_of_case(case: Case) -> CallOperands:
     return CallOperands(case, inputs, outputs)
 
 
-def _output_trees(record: Record) -> dict[str, Node]:
+def _output_trees(record: Record) -> dict[str, JsonNode]:
     """Return everything that the call produced, by name, as nested JSON.
 
     In that JSON, `{"tensor": "x"}` stands for the tensor named x.
@@ -124,13 +124,13 @@ def _output_trees(record: Record) -> dict[str, Node]:
     return trees | outcome.stored  # `stored` has the tensors that the call put into its arguments.
 
 
-def _collect_operands(case: Case, trees: dict[str, Node], tensors: dict[str, Tensor]) -> dict[str, Operand]:
+def _collect_operands(case: Case, trees: dict[str, JsonNode], tensors: dict[str, Tensor]) -> dict[str, Operand]:
     """Return an operand for each leaf of the trees, except for scratch buffers and tensors not in `tensors`."""
     operands = {}
     for name, tree in trees.items():
         if _is_dtype_or_device(tree):
             continue  # Two runs may differ in these on purpose, and their effect shows in the values.
-        for path, leaf in leaves(tree, name):
+        for path, leaf in leaf_nodes(tree, name):
             if isinstance(leaf, dict) and "tensor" in leaf:
                 tensor = tensors.get(leaf["tensor"])
                 if tensor is not None and tensor.role != "scratch":
@@ -140,7 +140,7 @@ def _collect_operands(case: Case, trees: dict[str, Node], tensors: dict[str, Ten
     return operands
 
 
-def _is_dtype_or_device(node: Node) -> bool:
+def _is_dtype_or_device(node: JsonNode) -> bool:
     # The suffix ".class" marks a class that stands for a dtype, such as `numpy.float32`.
     return isinstance(node, dict) and str(node.get("type")).endswith((".dtype", ".device", ".class"))
 
@@ -150,14 +150,16 @@ def _content_id(case: Case, tensor: Tensor) -> str | None:
     if not tensor.has_values:
         is_empty = 0 in tensor.shape
         return "" if is_empty else None
-    stored = tensor.encoded  # where the values are: in a file with the hash `xxh3`, in hex, or in a list of numbers
+    stored = (
+        tensor.stored_values
+    )  # where the values are: in a file with the hash `xxh3`, in hex, or in a list of numbers
     if stored.file is not None:
         return stored.xxh3 or str(case.path.parent / stored.file)
     text = repr(stored.numbers) if stored.hex is None else stored.hex
     return digest(text.encode())
 
 
-def _plain_operand(case: Case, path: str, leaf: Node) -> Operand:
+def _plain_operand(case: Case, path: str, leaf: JsonNode) -> Operand:
     """Return the operand for a leaf that is not a tensor. An "omitted" or "unknown" leaf is a value not kept."""
     if isinstance(leaf, dict) and ("omitted" in leaf or "unknown" in leaf):
         return Operand(case, path, content_id=None)
@@ -167,7 +169,7 @@ def _plain_operand(case: Case, path: str, leaf: Node) -> Operand:
         raise CaseError(f"{case.path}: {path} is no number: {error}") from error
 
 
-def _as_number(leaf: Node) -> complex | None:
+def _as_number(leaf: JsonNode) -> complex | None:
     """Return the number that a leaf stands for, or None if it is not a number that NumPy can represent."""
     match leaf:
         case float():
@@ -183,6 +185,6 @@ def _as_number(leaf: Node) -> complex | None:
     return None
 
 
-def _as_float(node: Node) -> float:
+def _as_float(node: JsonNode) -> float:
     """Return the float that a node stands for. A NaN or an Inf is written as in `{"float": "nan"}`."""
     return float(node["float"] if isinstance(node, dict) else node)

@@ -20,7 +20,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from optrace.model.elements import Array, pack
+from optrace.model.elements import Array, pack_elements
 from optrace.model.errors import CaseError
 from optrace.model.record import Record, StoredValues, Tensor
 from optrace.store.case import Case, map_tensors
@@ -92,7 +92,7 @@ def _write_value_files(folder: Path, record: Record, ranks: Iterable[Mapping[str
     hashes = {}
     for rank, arrays in enumerate(ranks):
         for name, file_name in _file_names(record, rank).items():
-            data = pack(arrays[name], tensors[name], "rows")  # the elements as bytes, in row-major order
+            data = pack_elements(arrays[name], tensors[name], "rows")  # the elements as bytes, in row-major order
             create_file(str(folder / file_name), data)
             hashes[file_name] = digest(data)
     return hashes

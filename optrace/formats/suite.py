@@ -23,8 +23,8 @@ from optrace.formats.suite_keys import check_entry_keys, check_top_level_keys
 from optrace.model.distributions import Constant, Distribution, Uniform
 from optrace.model.dtypes import DTYPES, DType, dtype_named
 from optrace.model.errors import CaseError, UsageError
-from optrace.model.record import FORMAT, MAX_WORLD_SIZE, Node, Record, Tensor
-from optrace.runtime.flatten import ArgumentWalk, to_node
+from optrace.model.record import MAX_WORLD_SIZE, OLDEST_FORMAT, JsonNode, Record, Tensor
+from optrace.runtime.flatten import ArgumentScanner, to_node
 from optrace.store.case import Case
 from optrace.store.case_file import check_tensor
 
@@ -89,7 +89,7 @@ def _read_record(entry: LocatedObject) -> Record:
     world_size = entry.child("params").field("world_size", _WorldSize, 0)
     params = _read_params(entry, input_specs, world_size)
     return Record(
-        FORMAT,
+        OLDEST_FORMAT,
         op,
         names=tuple(inputs),
         args=[{"tensor": name} for name in inputs],
@@ -118,11 +118,11 @@ def _read_params(entry: LocatedObject, input_specs: list[LocatedObject], world_s
     return params
 
 
-def _json_to_node(value: Any) -> Node:
-    """Return a JSON value as a `Node`: the JSON form in which a case stores an argument."""
+def _json_to_node(value: Any) -> JsonNode:
+    """Return a JSON value as a `JsonNode`: the JSON form in which a case stores an argument."""
     with_plain_dicts = json.loads(json.dumps(value))
     # As with an argument of a recorded call, `keys` first makes a hashable form, and `to_node` turns that into JSON.
-    [hashable_form] = ArgumentWalk().keys([with_plain_dicts])
+    [hashable_form] = ArgumentScanner().scan([with_plain_dicts])
     return to_node(hashable_form)
 
 
@@ -158,7 +158,7 @@ def _read_distribution(data_range: LocatedObject, dtype: DType) -> Distribution 
     low = data_range.field("min", int | float, None)
     high = data_range.field("max", int | float, None)
     if non_finite := _NON_FINITE.get(str(low)):
-        if not dtype.inexact:
+        if not dtype.is_float_or_complex:
             raise UsageError(f"{dtype.name} cannot hold {non_finite}")
         return Constant(non_finite)
     if low is None and high is None:
@@ -170,7 +170,7 @@ def _read_distribution(data_range: LocatedObject, dtype: DType) -> Distribution 
     low, high = _fill_missing_bound(low, high, default_range(dtype.name))
     if not low < high < math.inf:
         raise UsageError(f"data_range: there is nothing to draw from min {low} to max {high}")
-    return Uniform(low, high) if dtype.inexact else _integer_range(low, high, dtype)
+    return Uniform(low, high) if dtype.is_float_or_complex else _integer_range(low, high, dtype)
 
 
 def _fill_missing_bound(low: Any, high: Any, usual: Uniform) -> tuple[float, float]:
@@ -211,7 +211,7 @@ def _integer_limits(dtype: DType) -> tuple[int, int]:
 
 def default_range(dtype: str) -> Uniform:
     """Return the range that an input of this dtype is drawn from if its case gives none."""
-    if DTYPES[dtype].inexact:
+    if DTYPES[dtype].is_float_or_complex:
         return Uniform(-1, 1)
     if dtype == "bool":
         return Uniform(0, 2)

@@ -4,9 +4,9 @@ A signature describes a call's inputs without the tensors' values, and is shared
 tensor is a framework's own object, and a `Tensor` is only its description. A walk is one pass over nested arguments,
 which collects the live tensors in them. Its *key* is a hashable summary of those arguments, without tensors' values.
 
-`CallWalk` is the walk over a call's arguments, and `KeyFields` the key of a whole call. A *hint* is what the user says
-of an argument with `optrace.Arg`. A signature's `containers` say which arguments, such as lists, could be given new
-tensors. A *step* is one turn of the program's main loop.
+`CallScanner` is the walk over a call's arguments, and `CallKeyFields` the key of a whole call. A *hint* is what the
+user says of an argument with `optrace.Arg`. A signature's `containers` say which arguments, such as lists, could be
+given new tensors. A *step* is one turn of the program's main loop.
 """
 
 from collections.abc import Callable, Mapping
@@ -17,7 +17,7 @@ import msgspec
 
 from optrace.model.op import Op
 from optrace.recording.settings import Settings
-from optrace.recording.signature.lookup import CallWalk, KeyFields, full_key, signature_of
+from optrace.recording.signature.lookup import CallKeyFields, CallScanner, full_key, signature_of
 from optrace.recording.signature.rows import CallRows
 from optrace.recording.signature.signatures import Signature
 from optrace.runtime import stack
@@ -58,7 +58,7 @@ class DescribedInputs(msgspec.Struct, gc=False):
     signature: Signature
     tensors: list[Any]
     addresses: list[int]
-    walk: CallWalk  # has each occurrence of a tensor, also where one is passed twice
+    walk: CallScanner  # has each occurrence of a tensor, also where one is passed twice
     rows: CallRows | None = None  # set by `find_rows`, if the call touches only some rows of a tensor
 
     def find_rows(self) -> None:
@@ -88,14 +88,16 @@ class LiveCall(msgspec.Struct):
 
     def describe_inputs(self) -> DescribedInputs:
         """Return the call's signature and its distinct tensors. `pick` drops the later occurrences of a tensor."""
-        walk = CallWalk()
+        walk = CallScanner()
         op = self.op
         if op.has_plain_arguments and not self.kwargs and not self.params:  # the usual case, which is quicker
-            key: KeyFields = (op, walk.keys(self.args))
+            key: CallKeyFields = (op, walk.scan(self.args))
         else:
             key = full_key(op, self.args, self.kwargs, self.params, walk)
         signature = signature_of(key, walk, True)  # True keeps the strings inside objects, which a kernel may need.
-        return DescribedInputs(signature, signature.pick(walk.tensors), signature.pick(walk.addresses), walk)
+        return DescribedInputs(
+            signature, signature.one_per_tensor(walk.tensors), signature.one_per_tensor(walk.addresses), walk
+        )
 
     def track_stored_tensors(self, signature: Signature) -> StoredTensors | None:
         """Return an object that will list the tensors which the call puts into its arguments, if it could put any."""

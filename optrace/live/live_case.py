@@ -4,9 +4,9 @@ A *live* tensor is a framework's own object, and a `Tensor` is only its descript
 inputs, or its outputs, without their values. A *pool* is a large tensor of which a call touches only some rows.
 
 A case's `record` is its content, and its `CallOutcome` is what the call gave. `StoredValues` says where a tensor's
-values are, or why they are omitted; `tensor.encoded` gives it. A pool's description has `rows` set, and `row_indices`
-if those are known. An `ArgumentWalk` collects the tensors in nested values, and `signature.pick` drops the repeats from
-such a list.
+values are, or why they are omitted; `tensor.stored_values` gives it. A pool's description has `rows` set, and
+`touched_rows` if those are known. An `ArgumentScanner` collects the tensors in nested values, and
+`signature.one_per_tensor` drops the repeats from such a list.
 """
 
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ from optrace.model.elements import Array
 from optrace.model.record import CallOutcome, StoredValues, Tensor
 from optrace.recording.signature.signatures import OutputSignature, Signature
 from optrace.runtime import adapters
-from optrace.runtime.flatten import ArgumentWalk
+from optrace.runtime.flatten import ArgumentScanner
 from optrace.runtime.rows.live import read_elements
 from optrace.store.case import Case
 
@@ -44,10 +44,10 @@ class CallOutputs:
         `given` has the live tensor that the function got for each input: the program's own, or a copy.
         """
         given_by_id = dict(zip(map(id, inputs.tensors), given, strict=True))
-        walk = ArgumentWalk()  # It goes through the inputs first, since an output may be an input or a view of one.
-        walk.keys([given_by_id[id(tensor)] for tensor in inputs.walk.tensors[: len(inputs.signature.descriptions)]])
+        walk = ArgumentScanner()  # It goes through the inputs first, since an output may be an input or a view of one.
+        walk.scan([given_by_id[id(tensor)] for tensor in inputs.walk.tensors[: len(inputs.signature.descriptions)]])
         signature = inputs.signature.outputs_of(result, stored, walk)
-        tensors = signature.pick(walk.tensors)
+        tensors = signature.one_per_tensor(walk.tensors)
         if inputs.rows is None:
             return cls(signature, tensors)
         signature = inputs.rows.describe_outputs(signature, tensors)
@@ -56,7 +56,7 @@ class CallOutputs:
 
 def _values_of_output(live: Any, tensor: Tensor) -> Any:
     """Return the live tensor, or a copy of its rows if it is a pool, whose memory will soon get other values."""
-    return live if tensor.row_indices is None else read_elements(live, tensor)
+    return live if tensor.touched_rows is None else read_elements(live, tensor)
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class _LiveValues:
     tensors: list[Any]  # The `file` of a description's `StoredValues` is an index into this list.
 
     def read(self, case_path: Path, name: str, tensor: Tensor) -> Array | None:
-        index = tensor.encoded.file
+        index = tensor.stored_values.file
         if index is None:
             return None
         live = self.tensors[int(index)]
@@ -76,7 +76,7 @@ class _LiveValues:
         """Return the description with values, which will be read from this live tensor."""
         if tensor.unsupported:
             return replace(tensor, values=StoredValues(omitted=f"it is {tensor.unsupported}"))
-        if tensor.rows is not None and tensor.row_indices is None:
+        if tensor.rows is not None and tensor.touched_rows is None:
             return replace(tensor, values=StoredValues(omitted="it is not known which of its rows the call touches"))
         self.tensors.append(live)
         return replace(tensor, values=StoredValues(file=str(len(self.tensors) - 1)))
@@ -120,7 +120,7 @@ def _describe_outcome(
     for index, live in changed.items():
         name, tensor = named_inputs[index]
         now = adapters.describe(live)
-        if tensor.row_indices is None and (now.shape, now.dtype) != (tensor.shape, tensor.dtype):  # It was resized.
+        if tensor.touched_rows is None and (now.shape, now.dtype) != (tensor.shape, tensor.dtype):  # It was resized.
             changed_tensors[name] = source.add(now, live)
         else:
             changed_tensors[name] = source.add(tensor, live)

@@ -5,8 +5,8 @@ has yet to set variables such as OMP_NUM_THREADS. So it is made only at the firs
 imports only the standard library.
 
 `observe_process` passes all the process's calls to a `CallInterceptor`, whose `begin` may return an `Interception`: an
-object that is told when the call ends. `note_unseen` reports work that could not be watched. `tally` collects what the
-summary at exit says. A *step* is one turn of the program's main loop.
+object that is told when the call ends. `report_missed_calls` reports work that could not be watched. `run_summary`
+collects what the summary at exit says. A *step* is one turn of the program's main loop.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 from optrace.live.options import WATCH_VARIABLE, WatchOptions
 from optrace.recording.control import observe_process
 from optrace.recording.observers.interceptor import CallInterceptor, Interception
-from optrace.recording.tally import tally
+from optrace.recording.summary_data import run_summary
 from optrace.recording.wrapping.compiled_ops import report_compiled_runs
 from optrace.replay.binding.program_scope import ProgramScope
 
@@ -48,8 +48,8 @@ class _LazyWatcher(CallInterceptor):
     def begin(self, *arguments: Any, **keywords: Any) -> Interception | None:
         return self._load().begin(*arguments, **keywords)
 
-    def note_unseen(self, what: str) -> None:
-        self._load().note_unseen(what)
+    def report_missed_calls(self, what: str) -> None:
+        self._load().report_missed_calls(what)
 
     def finish(self) -> None:
         report_compiled_runs()  # tells this object of the ops that ran inside `torch.compile`
@@ -60,6 +60,6 @@ class _LazyWatcher(CallInterceptor):
 def start_from_environment() -> None:
     """Watch all the calls of this process, with the options that `optrace watch` has put into its variable."""
     watcher = _LazyWatcher(WatchOptions.from_text(os.environ[WATCH_VARIABLE]))
-    tally.is_watched = True  # The command's summary says how steps were counted, and which calls were left out.
+    run_summary.is_watched = True  # The command's summary says how steps were counted, and which calls were left out.
     observe_process(watcher)
     atexit.register(watcher.finish)

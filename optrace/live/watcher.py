@@ -203,7 +203,7 @@ class Watcher(CallInterceptor):
         except Unsupported as reason:
             return self._plans.put(signature, self.results.counter_for(verdict_on_unjudged(call.op.name, reason)))
 
-    def note_unseen(self, what: str) -> None:
+    def report_missed_calls(self, what: str) -> None:
         """Count work that ran where no hook could see it, such as the ops in compiled code."""
         self._state.count_unjudged("(unseen)", Unsupported(f"watch could not see {what}"))
 

@@ -23,7 +23,7 @@ class Arithmetic(NamedTuple):
 
     def precision_of(self, dtype: DType) -> DType:
         """Return `dtype`, with the precision of the declared dtype if that is lower."""
-        if self.compute_dtype is None or not dtype.inexact:
+        if self.compute_dtype is None or not dtype.is_float_or_complex:
             return dtype
         is_tfloat32 = self.compute_dtype in TFLOAT32_KINDS
         declared = TFLOAT32_KINDS[self.compute_dtype] if is_tfloat32 else dtype_named(self.compute_dtype)
@@ -36,7 +36,7 @@ class Arithmetic(NamedTuple):
 
         That is so if the case declares a 16-bit dtype that is no more precise than the output's.
         """
-        if self.compute_dtype in (None, *TFLOAT32_KINDS) or not dtype.inexact:
+        if self.compute_dtype in (None, *TFLOAT32_KINDS) or not dtype.is_float_or_complex:
             return False
         declared = dtype_named(str(self.compute_dtype))
         return declared.size == 2 and declared.eps >= dtype.eps

@@ -101,7 +101,9 @@ def judge_with_escalation(
 
 def _review_failure_without_evidence(pair: ArrayPair, failure: Comparison, context: OutputContext) -> Comparison:
     """Return a pass if probing the kernel explains the errors. Else say whether a precise result might."""
-    if not pair.dtype.inexact or "error_ratio" not in failure.metrics:  # That metric means some element is wrong.
+    if (
+        not pair.dtype.is_float_or_complex or "error_ratio" not in failure.metrics
+    ):  # That metric means some element is wrong.
         return failure
     # The call's other outputs count too, since an output that is zero in theory is made from terms as large as theirs.
     largest_output = context.largest_output()
@@ -135,7 +137,7 @@ def _has_neighbouring_bits(actual: Array, expected: Array) -> bool:
 
 def _could_hide_a_fault(pair: ArrayPair) -> bool:
     """Return whether a sample of the elements is further from the expected ones than two good results usually are."""
-    if not pair.dtype.inexact or pair.precision.eps < DTYPES["float32"].eps:
+    if not pair.dtype.is_float_or_complex or pair.precision.eps < DTYPES["float32"].eps:
         return False
     with np.errstate(all="ignore"):
         actual = spread_sample(pair.actual).astype(pair.double_type)
@@ -155,7 +157,7 @@ def _could_hide_a_fault(pair: ArrayPair) -> bool:
 def _judge_by_evidence(pair: ArrayPair, context: OutputContext) -> Comparison | None:
     """Return the comparison in the light of the precise result, or None if that cannot be had."""
     nudges = _first_nudges(pair.dtype, pair.actual.size)
-    if not pair.dtype.inexact and not nudges:
+    if not pair.dtype.is_float_or_complex and not nudges:
         return None
     precise = context.precise_result(None)
     if precise is None and pair.is_expected_precise:  # The expected values have a far wider dtype.
@@ -224,12 +226,12 @@ def nudges_for(dtype: DType, element_count: int) -> tuple[InputNudge, ...]:
 
 def _can_be_probed(dtype: DType, element_count: int) -> bool:
     """Return whether an output is a float of at least 16 bits, and small enough to compute several more times."""
-    return dtype.inexact and dtype.size >= 2 and element_count <= _MOST_PROBED_ELEMENTS
+    return dtype.is_float_or_complex and dtype.size >= 2 and element_count <= _MOST_PROBED_ELEMENTS
 
 
 def _first_nudges(dtype: DType, element_count: int) -> tuple[InputNudge, ...]:
     """Return the nudges of step 3 for an output. An index, a flag or a huge output gets none."""
-    is_index_or_flag = not dtype.inexact and (dtype.kind == "bool" or dtype.size == 8)
+    is_index_or_flag = not dtype.is_float_or_complex and (dtype.kind == "bool" or dtype.size == 8)
     if is_index_or_flag or element_count > _MOST_NUDGED_ELEMENTS:
         return ()
-    return SMALL_NUDGES + LARGE_NUDGES if dtype.inexact else SMALL_NUDGES
+    return SMALL_NUDGES + LARGE_NUDGES if dtype.is_float_or_complex else SMALL_NUDGES

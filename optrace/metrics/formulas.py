@@ -117,7 +117,7 @@ def diff3(part: PairPart, tile: Tile) -> Array:
 def ulp(part: PairPart, tile: Tile) -> Array:
     """Return the number of steps from `a` to `b` along the values of the dtype, for each element."""
     dtype = part.pair.dtype
-    return steps_between(tile.actual, tile.expected, dtype) if dtype.inexact else tile.distance
+    return steps_between(tile.actual, tile.expected, dtype) if dtype.is_float_or_complex else tile.distance
 
 
 def atol(part: PairPart, tile: Tile) -> Array:

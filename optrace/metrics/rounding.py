@@ -18,7 +18,7 @@ def dtype_of(numpy_dtype: np.dtype[Any]) -> DType:
 
 def can_represent(dtype: DType, other: DType) -> bool:
     """Return whether `other` is a float type, and `dtype` has at least its precision and range."""
-    return other.inexact and dtype.eps <= other.eps and dtype.max >= other.max
+    return other.is_float_or_complex and dtype.eps <= other.eps and dtype.max >= other.max
 
 
 def _exponents(values: Array, dtype: DType) -> Array:

@@ -81,13 +81,13 @@ class ArrayPair:
         self.cheapest_type = self.double_type  # the cheapest type to compute in that changes no value
         if can_represent(DTYPES["float32"], actual_dtype) and can_represent(DTYPES["float32"], self.dtype):
             self.cheapest_type = np.complex64 if self.is_complex else np.float32
-        self._must_round_expected = self.dtype.inexact and not can_represent(self.dtype, expected_dtype)
+        self._must_round_expected = self.dtype.is_float_or_complex and not can_represent(self.dtype, expected_dtype)
 
     @property
     def is_expected_precise(self) -> bool:
         """Whether the expected values are so much more precise than the judged dtype that they count as exact."""
         expected_dtype = dtype_of(self.expected.dtype)
-        return expected_dtype.inexact and expected_dtype.eps < self.dtype.eps / _PRECISE_FROM
+        return expected_dtype.is_float_or_complex and expected_dtype.eps < self.dtype.eps / _PRECISE_FROM
 
     def windows(self) -> Iterator[Window]:
         return windows(self.actual.shape)
@@ -108,7 +108,7 @@ class ArrayPair:
     def tile(self, window: Window) -> Tile:
         """Return the tile at a window, in double precision. Distances between integers are exact."""
         tile = finite_tile(window, *self.read(window, self.double_type))
-        if self.dtype.inexact or self.is_complex:
+        if self.dtype.is_float_or_complex or self.is_complex:
             return tile
         distance = _integer_distance(self.actual[window], self.expected[window])
         return tile._replace(distance=np.where(np.isfinite(distance), distance, 0.0))
@@ -119,7 +119,7 @@ class ArrayPair:
 
 def _coarser(actual: DType, expected: DType) -> DType:
     """Return the less precise of two float types. If either is an integer type, return `actual`."""
-    return expected if actual.inexact and expected.eps > actual.eps else actual
+    return expected if actual.is_float_or_complex and expected.eps > actual.eps else actual
 
 
 def finite_tile(window: Window, actual: Array, expected: Array) -> Tile:

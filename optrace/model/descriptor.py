@@ -17,11 +17,13 @@ INT32_LIMIT = 2**31
 _INT64_LIMIT = 2**63
 
 
-class CaseStruct(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, repr_omit_defaults=True):
+class CaseFileStruct(
+    msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, repr_omit_defaults=True
+):
     """The base class of the structs in a case file. A misspelt field is an error, and defaults are not written."""
 
 
-class Quantisation(CaseStruct, frozen=True):
+class Quantisation(CaseFileStruct, frozen=True):
     """The meaning of a quantised tensor's integers: a stored `q` stands for `(q - offset) * 2**position / scale`."""
 
     position: int = 0
@@ -29,7 +31,7 @@ class Quantisation(CaseStruct, frozen=True):
     offset: int = 0
 
 
-class Descriptor(CaseStruct, frozen=True):
+class Descriptor(CaseFileStruct, frozen=True):
     """A description of a tensor without its values.
 
     `strides` count elements, and are None if they are row-major. `offset` counts bytes. `layout` names the axes, as
@@ -72,7 +74,7 @@ class Descriptor(CaseStruct, frozen=True):
         force_setattr(self, "strides", None if is_row_major else strides)
         if is_row_major and 0 not in self.shape:
             return  # No distance is greater than `nbytes`, which is checked next.
-        byte_distances = (*self.byte_strides, *self.extent)
+        byte_distances = (*self.byte_strides, *self.relative_byte_range)
         if max(map(abs, byte_distances)) >= _INT64_LIMIT:
             raise UsageError(f"strides {list(strides)} overflow 64 bits")
 
@@ -102,7 +104,7 @@ class Descriptor(CaseStruct, frozen=True):
         return tuple(stride * unit for stride in self.element_strides)
 
     @property
-    def extent(self) -> tuple[int, int]:
+    def relative_byte_range(self) -> tuple[int, int]:
         """The start and the end of the bytes that the elements lie in, counted from the first element.
 
         The start is negative if a stride is.

@@ -1,18 +1,18 @@
 """Distributions, from which replay draws the values of a tensor if the case does not store them.
 
-`CaseStruct` is the base class of the structs that a case file stores.
+`CaseFileStruct` is the base class of the structs that a case file stores.
 """
 
 import math
 from typing import Literal, TypeAlias
 
-from optrace.model.descriptor import CaseStruct
+from optrace.model.descriptor import CaseFileStruct
 from optrace.model.errors import UsageError
 
 NonFinite: TypeAlias = Literal["nan", "inf", "-inf"]  # JSON has no such numbers
 
 
-class Uniform(CaseStruct, frozen=True, tag="uniform", tag_field="kind"):
+class Uniform(CaseFileStruct, frozen=True, tag="uniform", tag_field="kind"):
     """Values from `low` up to, but not including, `high`. With a `step`, only its multiples are drawn."""
 
     low: float
@@ -27,7 +27,7 @@ class Uniform(CaseStruct, frozen=True, tag="uniform", tag_field="kind"):
             raise UsageError(f"cannot draw from {self.low} to {self.high}, step {self.step}")
 
 
-class Gaussian(CaseStruct, frozen=True, tag="gaussian", tag_field="kind"):
+class Gaussian(CaseFileStruct, frozen=True, tag="gaussian", tag_field="kind"):
     """Normally distributed values."""
 
     mean: float = 0.0
@@ -35,13 +35,13 @@ class Gaussian(CaseStruct, frozen=True, tag="gaussian", tag_field="kind"):
     seed: int | None = None
 
 
-class Constant(CaseStruct, frozen=True, tag="constant", tag_field="kind"):
+class Constant(CaseFileStruct, frozen=True, tag="constant", tag_field="kind"):
     """The same value in every element."""
 
     value: int | float | NonFinite
 
 
-class Minstd(CaseStruct, frozen=True, tag="minstd", tag_field="kind"):
+class MluOpsUniform(CaseFileStruct, frozen=True, tag="minstd", tag_field="kind"):
     """Uniform values that equal, bit for bit, those drawn by the tests of Cambricon's mlu-ops library.
 
     The name is that of the C++ generator which those tests use. `high` may be below `low`. Values of int8 and int16
@@ -54,4 +54,4 @@ class Minstd(CaseStruct, frozen=True, tag="minstd", tag_field="kind"):
     floor: bool = False
 
 
-Distribution: TypeAlias = Uniform | Gaussian | Constant | Minstd
+Distribution: TypeAlias = Uniform | Gaussian | Constant | MluOpsUniform

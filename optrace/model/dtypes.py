@@ -26,7 +26,7 @@ class DType(NamedTuple):
     max: float = 0.0
 
     @property
-    def inexact(self) -> bool:
+    def is_float_or_complex(self) -> bool:
         """Whether this is a float or a complex type."""
         return self.kind in ("float", "complex")
 

@@ -11,7 +11,7 @@ values has just those rows. They are stored in row-major order.
 
 A `Tensor` is only a description: a dtype, a shape, strides, and flags that are called `traits`. The arrays here show
 raw memory. A framework may conjugate or negate a view lazily, with a flag that leaves the memory as it is.
-`resolve_conj_neg` applies such flags.
+`apply_conj_and_neg_flags` applies such flags.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ import numpy as np
 from optrace.model.dtypes import numpy_dtype
 
 if TYPE_CHECKING:
-    from optrace.model.record import Order, Tensor
+    from optrace.model.record import ElementOrder, Tensor
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
@@ -48,32 +48,32 @@ def in_memory_order(array: Array, tensor: Tensor) -> Array:
     return array[slices].transpose(_axes_by_falling_stride(tensor.strides))
 
 
-def stored_count(tensor: Tensor, order: Order) -> int:
+def count_stored_elements(tensor: Tensor, order: ElementOrder) -> int:
     """Return how many elements it takes to store the tensor in this order."""
-    tensor = tensor.named_part
+    tensor = tensor.cut_to_touched_rows
     if order == "rows" or tensor.strides is None:
         return math.prod(tensor.shape)
     if order == "span":
-        start, end = tensor.extent  # the bytes that the elements lie in, counted from the first element
+        start, end = tensor.relative_byte_range  # the bytes that the elements lie in, counted from the first element
         whole_elements, spare_bytes = divmod(end - start, tensor.itemsize)
         return whole_elements + 1 if spare_bytes else whole_elements
     return math.prod(_compact_shape(tensor))
 
 
-def best_order(tensor: Tensor) -> Order:
+def most_compact_order(tensor: Tensor) -> ElementOrder:
     """Return `"memory"`, or `"span"` if that is smaller because elements overlap, as in sliding windows."""
     if not tensor.strides or "big_endian" in tensor.traits:
         return "memory"
-    return "span" if stored_count(tensor, "span") < stored_count(tensor, "memory") else "memory"
+    return "span" if count_stored_elements(tensor, "span") < count_stored_elements(tensor, "memory") else "memory"
 
 
-def pack(array: Array, tensor: Tensor, order: Order = "memory") -> Array:
+def pack_elements(array: Array, tensor: Tensor, order: ElementOrder = "memory") -> Array:
     """Return the elements of `array` as little-endian bytes in this order. A tensor without gaps is not copied."""
-    tensor = tensor.named_part
+    tensor = tensor.cut_to_touched_rows
     dtype = numpy_dtype(tensor.dtype)
     if order == "span":
-        packed = np.zeros(stored_count(tensor, order), dtype)
-        copy_elements(unpack(packed, tensor, order), array, tensor)
+        packed = np.zeros(count_stored_elements(tensor, order), dtype)
+        copy_elements(unpack_elements(packed, tensor, order), array, tensor)
     elif order == "rows":
         packed = np.ascontiguousarray(array, dtype)
     else:
@@ -81,14 +81,14 @@ def pack(array: Array, tensor: Tensor, order: Order = "memory") -> Array:
     return packed.ravel().view(_BYTE)
 
 
-def unpack(data: Any, tensor: Tensor, order: Order = "memory") -> Array:
-    """Return a view, in the tensor's shape, of bytes that `pack` made."""
-    tensor = tensor.named_part
+def unpack_elements(data: Any, tensor: Tensor, order: ElementOrder = "memory") -> Array:
+    """Return a view, in the tensor's shape, of bytes that `pack_elements` made."""
+    tensor = tensor.cut_to_touched_rows
     dtype = numpy_dtype(tensor.dtype)
     if tensor.strides is None or order == "rows" or 0 in tensor.shape:
         return np.ndarray(tensor.shape, dtype, data)
     if order == "span":
-        start, _ = tensor.extent
+        start, _ = tensor.relative_byte_range
         return np.ndarray(tensor.shape, dtype, data, -start, tensor.byte_strides)
     # Undo the steps of `in_memory_order`, last first.
     axes = _axes_by_falling_stride(tensor.strides)
@@ -100,7 +100,7 @@ def unpack(data: Any, tensor: Tensor, order: Order = "memory") -> Array:
 
 def copy_elements(target: Array, values: Array, tensor: Tensor) -> None:
     """Copy `values` into `target`, which has the tensor's strides. A broadcast element is written only once."""
-    if (indices := tensor.row_indices) is not None:
+    if (indices := tensor.touched_rows) is not None:
         target[list(indices)] = values
     elif tensor.strides is None:
         target[...] = values
@@ -108,12 +108,12 @@ def copy_elements(target: Array, values: Array, tensor: Tensor) -> None:
         in_memory_order(target, tensor)[...] = in_memory_order(values, tensor)
 
 
-def named_elements(array: Array, tensor: Tensor) -> Array:
+def select_touched_rows(array: Array, tensor: Tensor) -> Array:
     """Return a copy of the named rows of `array`, which has the tensor's full shape. Without any, return `array`."""
-    return array if tensor.row_indices is None else array[list(tensor.row_indices)]
+    return array if tensor.touched_rows is None else array[list(tensor.touched_rows)]
 
 
-def resolve_conj_neg(array: Array, tensor: Tensor) -> Array:
+def apply_conj_and_neg_flags(array: Array, tensor: Tensor) -> Array:
     """Return raw memory as a program sees it: negated or conjugated, if the tensor has such a flag.
 
     The function is its own inverse, so it also turns the values that a program sees into raw memory.

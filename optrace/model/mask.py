@@ -38,12 +38,12 @@ class MaskEntry(NamedTuple):
         return any(re.fullmatch(pattern, name) for name in names)
 
 
-class MaskChoice(NamedTuple):
+class OpSelection(NamedTuple):
     """What the mask says about one op."""
 
     selected: bool
     with_values: bool = False  # its entry has a `+`
-    by_name: bool = False  # its entry is a name, and not a pattern
+    by_exact_name: bool = False  # its entry is a name, and not a pattern
 
 
 class OpMask:
@@ -65,12 +65,14 @@ class OpMask:
         matches = (entry for entry in self.entries if entry.matches(op))
         return min(matches, key=lambda entry: (entry.is_pattern, entry.name != op), default=None)
 
-    def choose(self, op: str) -> MaskChoice:
+    def choose(self, op: str) -> OpSelection:
         """Return whether the op is selected, and how."""
         entry = self.entry_for(op)
         if entry is None:
-            return MaskChoice(selected=self._selects_unlisted_ops)
-        return MaskChoice(selected=entry.sign != "-", with_values=entry.sign == "+", by_name=not entry.is_pattern)
+            return OpSelection(selected=self._selects_unlisted_ops)
+        return OpSelection(
+            selected=entry.sign != "-", with_values=entry.sign == "+", by_exact_name=not entry.is_pattern
+        )
 
     def __contains__(self, op: str) -> bool:
         return self.choose(op).selected

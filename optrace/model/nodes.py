@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from optrace.model.errors import UsageError
-from optrace.model.record import Node
+from optrace.model.record import JsonNode
 
 MAX_DEPTH = 100
 
-SEQUENCES = ("tuple", "set", "frozenset", "slice", "range")
-MAPPINGS = ("dict", "ordered_dict")
+SEQUENCE_TAGS = ("tuple", "set", "frozenset", "slice", "range")
+DICT_TAGS = ("dict", "ordered_dict")
 
 # What an "omitted" node has, in place of a type's name, if it stands for a string that was not saved, for privacy.
 WITHHELD_CREDENTIAL = "withheld credential"
@@ -22,8 +22,8 @@ WITHHELD_TEXT = "withheld text"
 
 # For each tag: the keys that a node with this tag has, and the type of each key's value.
 _FIELDS_BY_TAG: dict[str, dict[str, Any]] = {
-    **{tag: {tag: list} for tag in SEQUENCES},
-    **{tag: {tag: dict | list} for tag in MAPPINGS},
+    **{tag: {tag: list} for tag in SEQUENCE_TAGS},
+    **{tag: {tag: dict | list} for tag in DICT_TAGS},
     **{tag: {tag: str} for tag in ("tensor", "float", "int", "bytes", "text", "name")},
     **{tag: {tag: str} for tag in ("context", "unknown", "omitted")},
     "complex": {"complex": list},
@@ -35,7 +35,7 @@ _FIELDS_BY_TAG: dict[str, dict[str, Any]] = {
 }
 
 
-def tag_of(node: Node) -> str | None:
+def tag_of(node: JsonNode) -> str | None:
     """Return the node's tag, or None if the node stands for itself. Raises `UsageError` if it is malformed."""
     if not isinstance(node, dict):
         return None
@@ -54,14 +54,14 @@ def _has_fields(node: dict[str, Any], fields: dict[str, Any]) -> bool:
     return node.keys() == fields.keys() and all(isinstance(node[key], cls) for key, cls in fields.items())
 
 
-def children(node: Node) -> list[tuple[str, Node]] | None:
+def container_items(node: JsonNode) -> list[tuple[str, JsonNode]] | None:
     """Return a container's items, each with its step (`[0]`, `.weight`). Return None if the node is no container."""
     tag = tag_of(node)
-    if isinstance(node, list) or tag in SEQUENCES:
+    if isinstance(node, list) or tag in SEQUENCE_TAGS:
         items = node if tag is None else node[tag]
         return [(f"[{index}]", item) for index, item in enumerate(items)]
-    if tag in MAPPINGS:
-        return [(mapping_step(key), item) for key, item in mapping_items(node[tag])]
+    if tag in DICT_TAGS:
+        return [(path_suffix_for_key(key), item) for key, item in mapping_items(node[tag])]
     if tag in ("object", "namedtuple"):
         return [(f".{name}", item) for name, item in node["fields"].items()]
     if tag == "type" and not node["type"].endswith(".scalar"):  # a framework's scalar counts as one value
@@ -69,12 +69,12 @@ def children(node: Node) -> list[tuple[str, Node]] | None:
     return None
 
 
-def mapping_step(key: Node) -> str:
+def path_suffix_for_key(key: JsonNode) -> str:
     """Return the step that leads from a mapping to the item with this key."""
     return f".{key}" if isinstance(key, str) else f"[{key}]"
 
 
-def mapping_items(items: dict[str, Node] | list[Any]) -> list[tuple[Node, Node]]:
+def mapping_items(items: dict[str, JsonNode] | list[Any]) -> list[tuple[JsonNode, JsonNode]]:
     """Return a mapping's keys and values. In JSON it is an object if all keys are strings, and else a list of pairs."""
     if isinstance(items, dict):
         return list(items.items())
@@ -83,37 +83,37 @@ def mapping_items(items: dict[str, Node] | list[Any]) -> list[tuple[Node, Node]]
     return [(key, value) for key, value in items]
 
 
-def leaves(node: Node, path: str = "", depth: int = 0) -> Iterator[tuple[str, Node]]:
+def leaf_nodes(node: JsonNode, path: str = "", depth: int = 0) -> Iterator[tuple[str, JsonNode]]:
     """Yield the path and the node of everything in the tree that is no container. Each path starts with `path`."""
     if depth > MAX_DEPTH:
         raise UsageError(f"arguments nest deeper than the limit of {MAX_DEPTH}")
-    items = children(node)
+    items = container_items(node)
     if items is None:
         yield path, node
         return
     for step, item in items:
-        yield from leaves(item, path + step, depth + 1)
+        yield from leaf_nodes(item, path + step, depth + 1)
 
 
-def find_tagged(node: Node, tag: str) -> list[str]:
+def find_tagged(node: JsonNode, tag: str) -> list[str]:
     """Return the values of the leaves that have this tag. For the tag `"tensor"`, those are the tensors' names."""
-    return [leaf[tag] for _, leaf in leaves(node) if isinstance(leaf, dict) and tag in leaf]
+    return [leaf[tag] for _, leaf in leaf_nodes(node) if isinstance(leaf, dict) and tag in leaf]
 
 
-def format_node(node: Node) -> str:
+def format_node(node: JsonNode) -> str:
     """Return the tree as one line of text, much as Python would print the value."""
     tag = tag_of(node)
-    items = children(node)
+    items = container_items(node)
     if items is None or tag == "type":
         return _format_single_value(tag, node)
-    if tag is None or tag in SEQUENCES:
+    if tag is None or tag in SEQUENCE_TAGS:
         return _format_sequence(tag, items)
-    class_name = "dict" if tag in MAPPINGS else node[tag].rpartition(":")[2]
+    class_name = "dict" if tag in DICT_TAGS else node[tag].rpartition(":")[2]
     fields = ", ".join(f"{step.removeprefix('.')}={format_node(item)}" for step, item in items)
     return f"{class_name}({fields})"
 
 
-def _format_sequence(tag: str | None, items: list[tuple[str, Node]]) -> str:
+def _format_sequence(tag: str | None, items: list[tuple[str, JsonNode]]) -> str:
     text = ", ".join(format_node(item) for _, item in items)
     if tag is None:
         return f"[{text}]"
@@ -122,7 +122,7 @@ def _format_sequence(tag: str | None, items: list[tuple[str, Node]]) -> str:
     return f"{tag}({text})"
 
 
-def _format_single_value(tag: str | None, node: Node) -> str:
+def _format_single_value(tag: str | None, node: JsonNode) -> str:
     match tag:
         case None:
             return repr(node)

@@ -12,7 +12,7 @@ from optrace.model.descriptor import Descriptor
 from optrace.model.errors import UsageError
 
 
-class Packing:
+class PackedLayout:
     """The places of several tensors, the members, in one buffer.
 
     The members are indexed like the cells of a row-major grid. They lie in that order, with no padding between them.
@@ -52,5 +52,5 @@ class Packing:
 
 def _is_dense(member: Descriptor) -> bool:
     """Return whether all elements lie within the `nbytes` bytes that start at the first element."""
-    start, end = member.extent  # the bytes that the elements lie in, counted from the first element
+    start, end = member.relative_byte_range  # the bytes that the elements lie in, counted from the first element
     return start >= 0 and end <= member.nbytes

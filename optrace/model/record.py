@@ -10,15 +10,15 @@ from msgspec import field
 from msgspec.structs import force_setattr, replace
 
 from optrace.model.criteria import Criteria, parse_criteria
-from optrace.model.descriptor import CaseStruct, Descriptor
-from optrace.model.distributions import Distribution, Minstd
+from optrace.model.descriptor import CaseFileStruct, Descriptor
+from optrace.model.distributions import Distribution, MluOpsUniform
 from optrace.model.errors import UsageError
 from optrace.model.op import Role
 
-FORMAT = 1  # the format version of call logs, and of every case that needs nothing newer
+OLDEST_FORMAT = 1  # the format version of call logs, and of every case that needs nothing newer
 MAX_WORLD_SIZE = 1024
 
-Node: TypeAlias = Any  # an argument or a result as JSON, in which `{"tensor": "x"}` stands for the tensor named x
+JsonNode: TypeAlias = Any  # an argument or a result as JSON, in which `{"tensor": "x"}` stands for the tensor named x
 
 # A flag that a framework keeps on a tensor, and that replay restores.
 Trait: TypeAlias = Literal[
@@ -26,21 +26,21 @@ Trait: TypeAlias = Literal[
 ]
 
 # The order of stored elements: by address without gaps, row-major, or by address with the gaps.
-Order: TypeAlias = Literal["memory", "rows", "span"]
+ElementOrder: TypeAlias = Literal["memory", "rows", "span"]
 
 
-class StoredValues(CaseStruct, frozen=True):
+class StoredValues(CaseFileStruct, frozen=True):
     """A tensor's values as `numbers`, as `hex` text or in a `file`, or else the reason why they were `omitted`."""
 
     numbers: Any = None  # always row-major
     hex: str | None = None
     file: str | None = None
     xxh3: str | None = None  # the XXH3 hash of the bytes in `file`
-    order: Order = "memory"
+    order: ElementOrder = "memory"
     omitted: str | None = None
 
 
-class Sharding(CaseStruct, frozen=True):
+class Sharding(CaseFileStruct, frozen=True):
     """How a tensor is spread over several devices, which are arranged in a grid with named axes: the mesh."""
 
     mesh: tuple[tuple[str, int], ...]  # the name and the size of each axis of the mesh
@@ -49,7 +49,7 @@ class Sharding(CaseStruct, frozen=True):
     explicit_axes: tuple[str, ...] = ()  # the mesh axes that are part of the tensor's type, as JAX's explicit ones are
 
 
-class Rows(CaseStruct, frozen=True):
+class Rows(CaseFileStruct, frozen=True):
     """The *named* rows of a tensor: those of its first dimension that a call touches. A case keeps no others."""
 
     indices: tuple[int, ...] | None = None  # ascending; None if they were not kept, as in a case without values
@@ -73,12 +73,12 @@ class Tensor(Descriptor, frozen=True):
     rows: Rows | None = None  # if this has indices, then `values` has only those rows
 
     @property
-    def row_indices(self) -> tuple[int, ...] | None:
+    def touched_rows(self) -> tuple[int, ...] | None:
         """The indices of the named rows, or None if the tensor's values are those of all its rows."""
         return None if self.rows is None else self.rows.indices
 
     @property
-    def named_part(self) -> "Tensor":
+    def cut_to_touched_rows(self) -> "Tensor":
         """The description of the array that holds the tensor's values: its named rows, in row-major order.
 
         That is the tensor itself if it has no named rows.
@@ -89,7 +89,7 @@ class Tensor(Descriptor, frozen=True):
         return replace(self, shape=shape, strides=None, stride_unit=None, rows=None)
 
     @property
-    def encoded(self) -> StoredValues:
+    def stored_values(self) -> StoredValues:
         """The field `values` as a `StoredValues`, also where it is a bare list or None."""
         if isinstance(self.values, list):
             return StoredValues(numbers=self.values)
@@ -106,13 +106,13 @@ class Tensor(Descriptor, frozen=True):
 _NOT_GIVEN = StoredValues(omitted="the case gives none")
 
 
-class CallOutcome(CaseStruct, frozen=True):
+class CallOutcome(CaseFileStruct, frozen=True):
     """How the call ended."""
 
-    result: Node = None
+    result: JsonNode = None
     tensors: dict[str, Tensor] = field(default_factory=dict)  # the new tensors that `result` and `stored` name
     changed: dict[str, Tensor] = field(default_factory=dict)  # the inputs that the call wrote, as it left them
-    stored: dict[str, Node] = field(default_factory=dict)  # tensors that the call put into its arguments, by path
+    stored: dict[str, JsonNode] = field(default_factory=dict)  # tensors that the call put into its arguments, by path
     raised: str | None = None  # the exception, as text
     unfinished: bool = False  # the process ended during the call
     ignored: str | None = None  # why the outputs' values are not the expected ones
@@ -125,16 +125,16 @@ def positional_names(names: tuple[str, ...], count: int) -> tuple[str, ...]:
     return (*names, *(f"args[{i}]" for i in range(len(names), count)))
 
 
-class Record(CaseStruct, frozen=True):
+class Record(CaseFileStruct, frozen=True):
     """All that a case file says about one call."""
 
     format: int
     op: str
     source: str = ""
     names: tuple[str, ...] = ()  # of the positional arguments
-    args: list[Node] = field(default_factory=list)
-    kwargs: dict[str, Node] = field(default_factory=dict)
-    params: dict[str, Node] = field(default_factory=dict)  # passed only to an implementation that names them
+    args: list[JsonNode] = field(default_factory=list)
+    kwargs: dict[str, JsonNode] = field(default_factory=dict)
+    params: dict[str, JsonNode] = field(default_factory=dict)  # passed only to an implementation that names them
     state: dict[str, dict[str, Any]] = field(default_factory=dict)  # each framework's settings, such as autocast
     criteria: Criteria = field(default_factory=dict)
     random: bool = False
@@ -161,7 +161,7 @@ class Record(CaseStruct, frozen=True):
         return "raised" if self.outcome.raised else "ok"
 
     @property
-    def named_arguments(self) -> list[tuple[str, Node]]:
+    def named_arguments(self) -> list[tuple[str, JsonNode]]:
         """Each argument with its name: the positional ones, then the keywords."""
         names = positional_names(self.names, len(self.args))
         return [*zip(names, self.args, strict=True), *self.kwargs.items()]
@@ -180,11 +180,14 @@ class Record(CaseStruct, frozen=True):
 
     @property
     def has_exact_inputs(self) -> bool:
-        """Whether every input can be rebuilt exactly: it is stored, write-only, empty, or has a `Minstd` seed.
+        """Whether every input can be rebuilt exactly: it is stored, write-only, empty, or has a `MluOpsUniform` seed.
 
-        `Minstd` is a distribution whose values follow, bit for bit, from its seed.
+        `MluOpsUniform` is a distribution whose values follow, bit for bit, from its seed.
         """
         return all(
-            tensor.has_values or tensor.role == "out" or 0 in tensor.shape or isinstance(tensor.distribution, Minstd)
+            tensor.has_values
+            or tensor.role == "out"
+            or 0 in tensor.shape
+            or isinstance(tensor.distribution, MluOpsUniform)
             for tensor in self.tensors.values()
         )

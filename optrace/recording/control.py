@@ -27,7 +27,7 @@ from optrace.model.errors import Unsupported, UsageError
 from optrace.model.mask import MaskLike
 from optrace.model.scope.modules import ModulesLike
 from optrace.model.scope.numbers import NumbersLike
-from optrace.recording import identity, shared_tally, summary
+from optrace.recording import child_counts, identity, summary
 from optrace.recording.choosing.steps import follow_current_step, start_counting
 from optrace.recording.dispatcher import Dispatcher
 from optrace.recording.isolation.hook_exceptions import hook_module_names
@@ -66,7 +66,7 @@ def _start_run() -> None:
     _start_process_session(settings)
     # Child processes belong to this run and write to this folder, whichever directory they start in.
     os.environ[identity.RUN_VARIABLE] = identity.run_name()
-    os.environ[shared_tally.FOLDER_VARIABLE] = shared_tally.join_run()
+    os.environ[child_counts.FOLDER_VARIABLE] = child_counts.join_run()
     os.environ["GEN_CASE_DIR"] = settings.dir
     if settings.log:
         os.environ["GEN_CASE_LOG"] = settings.log

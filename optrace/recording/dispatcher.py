@@ -17,15 +17,15 @@ from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from optrace.model.mask import MaskChoice
+from optrace.model.mask import OpSelection
 from optrace.model.op import Op
 from optrace.recording.isolation import forks, signals
 from optrace.recording.isolation.places import CodePlace, runs_in
 from optrace.recording.isolation.uninterrupted import uninterrupted
 from optrace.recording.losses import pending_notes, report_dropped, report_unseen, write_pending_notes
-from optrace.recording.tally import tally
+from optrace.recording.summary_data import run_summary
 from optrace.runtime import stack
-from optrace.runtime.layers import TapOp, counts_as_outermost
+from optrace.runtime.layers import TapOp, is_tap_or_only_inside_layers
 
 if TYPE_CHECKING:
     from optrace.recording.observers.interceptor import Interception
@@ -69,7 +69,7 @@ class StackFrame:
             repeat = call.repeat
             if repeat is not None:  # a shortcut that logs calls which are like an earlier one
                 if repeat.end(call, result):
-                    tally.call_counter[0] += 1  # for the summary at exit
+                    run_summary.call_counter[0] += 1  # for the summary at exit
                     return result
                 repeat.hand_over(call)  # the result is not like the earlier one, so the observers must end the call
             result = call.end(result, raised)
@@ -97,12 +97,12 @@ class StackFrame:
             raise
 
 
-def push_step_frame(call_number: int | None) -> StackFrame:
+def push_unrecorded_op(call_number: int | None) -> StackFrame:
     """Push a frame for one step, up to the next `yield`, of the generator that the call with this number made.
 
     The frame starts as done. The caller changes that inside a `try`, so that no exception can leave it running.
     """
-    parent = stack.running_frame()
+    parent = stack.innermost_running_op()
     frame = StackFrame()
     frame.op = None
     frame.parent = parent
@@ -135,7 +135,7 @@ class Dispatcher:
         if session is None:
             return False
         # A choice says whether, and how, the user's list of ops selects this op.
-        choice: MaskChoice = session.choices.get(op.name) or session.choose(op)
+        choice: OpSelection = session.choices.get(op.name) or session.choose(op)
         return choice.selected
 
     def call(
@@ -202,7 +202,7 @@ class Dispatcher:
         kwargs: dict[str, Any],
         caller: FrameType | None,
     ) -> tuple[Any, int | None]:
-        """Record the call that makes a generator. Return the generator, and the number for `push_step_frame`."""
+        """Record the call that makes a generator. Return the generator, and the number for `push_unrecorded_op`."""
         frame = StackFrame()
         try:
             function = self._enter(frame, op, function, args, kwargs, caller, "", None)
@@ -275,7 +275,10 @@ class Dispatcher:
                 # An op inside another op is recorded only if it was selected by name, or if all such ops are wanted.
                 # It counts as outermost if it is a tap, or if the calls around it are all layers of a model.
                 if is_chosen and (
-                    parent is None or choice.by_name or session.settings.internal or counts_as_outermost(op, parent)
+                    parent is None
+                    or choice.by_exact_name
+                    or session.settings.internal
+                    or is_tap_or_only_inside_layers(op, parent)
                 ):
                     observers = session.observers or session.load_observers()
                     call = observers.begin(op, function, args, kwargs, params, choice, caller, module, parent_number)

@@ -24,7 +24,7 @@ def run_name() -> str:
     if inherited := os.environ.get(RUN_VARIABLE):
         return inherited
     # A launcher is a program that starts a job's ranks, such as torchrun. An adapter may know its name for the job.
-    for framework in adapters.frameworks("launcher"):
+    for framework in adapters.supported_frameworks("launcher"):
         if job := adapters.launcher(framework).job_name():
             return job
     return f"{time.strftime('%Y%m%dT%H%M%S')}-{os.urandom(2).hex()}-{os.getpid()}"

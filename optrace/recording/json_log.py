@@ -10,7 +10,7 @@ import os
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from optrace.recording import identity, shared_tally
+from optrace.recording import child_counts, identity
 from optrace.recording.isolation.private_structlog import import_structlog
 from optrace.store.budget import DiskAccount, budget_for
 from optrace.store.case_file import encode_json
@@ -86,7 +86,7 @@ def _close_logs() -> None:
     """
     for writer in list(_writers.values()):
         writer.close()
-        if shared_tally.is_leader():
+        if child_counts.is_leader():
             writer.account.budget.delete_unshared_ledger()
 
 

@@ -2,7 +2,7 @@
 
 A dropped call is one that optrace failed to record. An unseen call ran where optrace cannot look, as in compiled code.
 
-`tally` has the process's counts for the summary at exit.
+`run_summary` has the process's counts for the summary at exit.
 """
 
 import os
@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from optrace.recording import notices
 from optrace.recording.settings import Settings
-from optrace.recording.tally import tally
+from optrace.recording.summary_data import run_summary
 from optrace.runtime.adapters.loading import FrameworkTooOld
 
 _MOST_PENDING_NOTES = 100_000  # memory stays flat even if the disk is never reached
@@ -23,9 +23,9 @@ os.register_at_fork(after_in_child=pending_notes.clear)
 def report_dropped(settings: Settings, op: str, error: BaseException) -> None:
     """Count a call that could not be recorded, and warn if it is the first with this cause."""
     cause = _cause_of(error)
-    tally.dropped_calls[cause] += 1
+    run_summary.dropped_calls[cause] += 1
     _note_on_disk(settings, cause, op)
-    if tally.dropped_calls[cause] == 1:
+    if run_summary.dropped_calls[cause] == 1:
         with suppress(Exception):  # whatever dropped the call, such as a lack of memory, may stop the warning too
             notices.say("warning", f"could not record {op} ({cause} at {_location_of(error)}); the program goes on")
 
@@ -33,7 +33,7 @@ def report_dropped(settings: Settings, op: str, error: BaseException) -> None:
 def report_unseen(settings: Settings, what: str, op: str = "") -> None:
     """Count a call that could not be seen. `what` is a noun phrase, such as "the ops inside torch.cond"."""
     if settings.mode:  # mode 0 is off
-        tally.unseen_calls[what] += 1
+        run_summary.unseen_calls[what] += 1
         _note_on_disk(settings, f"could not see {what}", op)
 
 

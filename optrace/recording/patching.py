@@ -19,7 +19,7 @@ from optrace.recording.choosing.steps import follow_current_step
 from optrace.recording.control import load_hook
 from optrace.recording.decorator import dispatcher, op
 from optrace.recording.isolation.uninterrupted import uninterrupted
-from optrace.recording.tally import tally
+from optrace.recording.summary_data import run_summary
 from optrace.runtime import adapters
 
 _attached_hooks = ExitStack()
@@ -48,7 +48,7 @@ def _attach_hook(name: str, _module: ModuleType) -> None:
     _attached_hooks.enter_context(load_hook(name).attach(dispatcher, everywhere=True))
     atexit.register(_attached_hooks.close)
     follow_current_step()  # switches the hook off until the first step that the user has chosen
-    tally.add_fact("used hook", name)  # the summary at exit names the hooks and patches that were not used
+    run_summary.add_fact("used hook", name)  # the summary at exit names the hooks and patches that were not used
 
 
 @uninterrupted
@@ -60,7 +60,7 @@ def _patch_module(target: str, pattern: str, module: ModuleType) -> None:
         for name, value in _matching_members(owner, function_pattern).items():
             if _is_patchable(value, module, is_method=bool(class_pattern), is_named=name == function_pattern):
                 setattr(owner, name, op(f"{owner_name}.{name}")(value))
-                tally.add_fact("used patch", target)
+                run_summary.add_fact("used patch", target)
 
 
 def _matching_classes(module: ModuleType, pattern: str) -> dict[str, Any]:

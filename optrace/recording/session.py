@@ -2,8 +2,8 @@
 
 An observer is an object that is told when each call begins and ends, and that writes it down, for example as a case. A
 mask is a list of op names and patterns, as in GEN_CASE_OP_NAME. A `ScopeGate` is open while the program is in one of
-the steps and ranks that the user has chosen. A step is one turn of the program's main loop. `tally` collects what the
-summary at exit needs.
+the steps and ranks that the user has chosen. A step is one turn of the program's main loop. `run_summary` collects what
+the summary at exit needs.
 """
 
 from __future__ import annotations
@@ -13,9 +13,9 @@ import threading
 from typing import TYPE_CHECKING, Any, TypeAlias
 from weakref import WeakSet
 
-from optrace.model.mask import MaskChoice, OpMask
+from optrace.model.mask import OpMask, OpSelection
 from optrace.model.op import Op
-from optrace.recording import identity, notices, shared_tally
+from optrace.recording import child_counts, identity, notices
 from optrace.recording.choosing.counter import StepSource
 from optrace.recording.choosing.gate import ScopeGate
 from optrace.recording.choosing.step_signal import step_signal
@@ -23,7 +23,7 @@ from optrace.recording.isolation.uninterrupted import uninterrupted
 from optrace.recording.losses import report_unseen
 from optrace.recording.observers.interceptor import CallInterceptor
 from optrace.recording.settings import Settings
-from optrace.recording.tally import tally
+from optrace.recording.summary_data import run_summary
 from optrace.recording.wrapping.calls import prepare_compilers
 from optrace.runtime import stack
 
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 ExtraObserver: TypeAlias = "CallObserver[Any] | CallInterceptor"
 
-_NOT_SELECTED = MaskChoice(False)
+_NOT_SELECTED = OpSelection(False)
 
 _sessions: WeakSet[Session] = WeakSet()
 
@@ -53,7 +53,7 @@ class Session:
         self._plain_observers = [extra for extra in extra_observers if not isinstance(extra, CallInterceptor)]
         self.has_observers = bool(settings.mode or self._plain_observers)
         self.is_active = bool(settings.mode or extra_observers)
-        self.choices: dict[str, MaskChoice] = {}  # the results of `choose`, by op name
+        self.choices: dict[str, OpSelection] = {}  # the results of `choose`, by op name
         self.observers: ObserverGroup | None = None  # None until `load_observers` is called
         self._mask = OpMask(settings.ops)
         self._compiled_ops: set[str] = set()  # the ops that `note_compiled_op` has reported
@@ -62,9 +62,9 @@ class Session:
         if settings.mode:  # mode 0 is off
             # These fix the run's name and the process that gives its summary, so that forked children share them.
             identity.run_name()
-            shared_tally.join_run()
+            child_counts.join_run()
             notices.send_to(settings.log)  # warnings and the summary go to this file, or else to stderr
-            tally.add_settings(settings)
+            run_summary.add_settings(settings)
         if self.is_active:
             prepare_compilers(settings.inside_jit)  # lets code under `jax.jit` and `torch.compile` report to optrace
         scope = settings.scope  # the steps, modules and ranks that the user has chosen
@@ -96,7 +96,7 @@ class Session:
         log_recount(self.settings, start_time, last_counted_step=stack.current_step)
 
     @uninterrupted  # the program's signal handlers and forks wait for it
-    def choose(self, op: Op) -> MaskChoice:
+    def choose(self, op: Op) -> OpSelection:
         """Decide whether the op's calls are recorded, and keep the answer in `choices`."""
         # An `on_request` op, such as a view, is recorded only if the mask has its exact name.
         is_eligible = self.is_active and (not op.on_request or self._is_named_by_mask(op))
@@ -105,7 +105,7 @@ class Session:
         choices[op.name] = choice
         if choice.selected and self._gate is not None:
             self._gate.note_selected_op()
-        tally.add_fact("called op", op.name)
+        run_summary.add_fact("called op", op.name)
         return choice
 
     def _is_in_scope(self) -> bool:
@@ -116,7 +116,7 @@ class Session:
         return entry is not None and not entry.is_pattern
 
     @uninterrupted
-    def note_unseen(self, what: str) -> None:
+    def report_missed_calls(self, what: str) -> None:
         """Count one call that ran where no observer could see it."""
         if self._is_in_scope():
             self._report_unseen(what)
@@ -124,14 +124,14 @@ class Session:
     def _report_unseen(self, what: str, op: str = "") -> None:
         report_unseen(self.settings, what, op)
         if self.interceptor is not None:
-            self.interceptor.note_unseen(what)
+            self.interceptor.report_missed_calls(what)
 
     @uninterrupted
     def note_compiled_op(self, name: str, place: str, is_nested: bool) -> None:
         """Report, once, an op that runs inside `place`, such as "torch.compile", if its calls would be recorded."""
         # An op inside another op is recorded only if the mask names it exactly, or GEN_CASE_DUMP_INTERNAL is set.
         choice = self.choices.get(name) or self.choose(Op(name))
-        is_wanted = choice.selected and (not is_nested or choice.by_name or self.settings.internal)
+        is_wanted = choice.selected and (not is_nested or choice.by_exact_name or self.settings.internal)
         if is_wanted and name not in self._compiled_ops:
             self._compiled_ops.add(name)
             self._report_unseen(f"{name} inside {place}", name)
@@ -147,7 +147,7 @@ class Session:
 
         with self._lock:
             if self.observers is None:
-                tally.open_file()  # in a child process, the file that passes its counts to the summary
+                run_summary.open_file()  # in a child process, the file that passes its counts to the summary
                 log_choice(self.settings)  # notes the chosen steps, modules and ranks in the logs
                 self.observers = ObserverGroup(self.settings, self._plain_observers)
             return self.observers

@@ -38,7 +38,7 @@ class Settings:
     data: int | None = None  # how input values are kept; None chooses by their size
     data_file: bool = False  # whether all values go to files
     data_output: int | None = None  # how output values are kept; None follows the inputs
-    limit: int | None = None  # the most cases with values for each signature
+    cases_per_signature: int | None = None  # the most cases with values for each signature
     max_bytes: int | None = None  # the disk limit; None means a quarter of the free space
     sync: bool = False  # whether to wait for the device after each op
     stats: bool = False  # whether modes 1 and 3 log a few numbers that stand for each result's values
@@ -167,7 +167,7 @@ _VARIABLES = {
     "data": _CaptureVariable("GEN_CASE_DUMP_DATA", _parse_encoding, _VALID_INPUT_ENCODINGS),
     "data_file": _CaptureVariable("GEN_CASE_DUMP_DATA_FILE", _parse_switch, _VALID_SWITCHES),
     "data_output": _CaptureVariable("GEN_CASE_DUMP_DATA_OUTPUT", _parse_encoding, _VALID_OUTPUT_ENCODINGS),
-    "limit": _CaptureVariable("GEN_CASE_LIMIT", _parse_count, "a number of cases, such as 3"),
+    "cases_per_signature": _CaptureVariable("GEN_CASE_LIMIT", _parse_count, "a number of cases, such as 3"),
     "max_bytes": _CaptureVariable("GEN_CASE_MAX_BYTES", _parse_size, "a size, such as 500MB or 2G"),
     "sync": _CaptureVariable("GEN_CASE_SYNC", _parse_switch, _VALID_SWITCHES),
     "stats": _CaptureVariable("GEN_CASE_STATS", _parse_switch, _VALID_SWITCHES),

@@ -2,7 +2,8 @@
 
 The run's leader, which is the process in which capture started, gives it for all of its child processes too.
 
-`tally` has the process's counts, and its *facts*: lists of names, such as the folders written to and the ops called.
+`run_summary` has the process's counts, and its *facts*: lists of names, such as the folders written to and the ops
+called.
 """
 
 import atexit
@@ -13,11 +14,11 @@ from contextlib import suppress
 
 from optrace.model.errors import did_you_mean
 from optrace.model.mask import OpMask
-from optrace.recording import identity, notices, shared_tally
+from optrace.recording import child_counts, identity, notices
 from optrace.recording.choosing.notes import describe_scope, has_choices
 from optrace.recording.choosing.steps import forget_count
 from optrace.recording.losses import write_pending_notes
-from optrace.recording.tally import tally
+from optrace.recording.summary_data import run_summary
 from optrace.recording.wrapping.compiled_ops import report_compiled_runs
 from optrace.runtime import adapters
 
@@ -26,36 +27,36 @@ _MOST_LISTED_FOLDERS = 5
 
 def cancel() -> None:
     """Forget the capture so far, so that the process gives no summary of it."""
-    tally.forget_all()
+    run_summary.forget_all()
     forget_count()  # the count of the program's steps
     notices.send_to(None)
 
 
 def _give_summary() -> None:
     """Give the summary, unless capture was never on or the leader's summary covers this process."""
-    if not tally.settings:
+    if not run_summary.settings:
         return
     report_compiled_runs()  # counts the ops that ran unrecorded inside `torch.compile`
     write_pending_notes()  # notes on disk the missing calls that could not be noted there earlier
-    if shared_tally.is_leader():
-        for entries in shared_tally.collect_from_children():
-            tally.add_child(entries)
+    if child_counts.is_leader():
+        for entries in child_counts.collect_from_children():
+            run_summary.add_child(entries)
     # A child gives no summary if the leader will read its file of counts, or if it called no op.
-    elif (tally.file and tally.file.is_awaited()) or not tally.facts("called op"):
+    elif (run_summary.file and run_summary.file.is_awaited()) or not run_summary.facts("called op"):
         return
-    if not tally.calls:
+    if not run_summary.calls:
         _log_empty_run()
     folders = _existing_folders()
     lines = [_headline(folders), *describe_scope(), *_lines_on_losses(), *_lines_on_unused_options()]
     if next_command := _next_command(folders):
         lines.append(f"next: {next_command}")
-    dropped = dict(Counter(tally.dropped_calls) + Counter(tally.calls_without_values))
-    notices.say("summary", "\n  ".join(lines), calls=tally.calls, cases=tally.cases, dropped=dropped)
+    dropped = dict(Counter(run_summary.dropped_calls) + Counter(run_summary.calls_without_values))
+    notices.say("summary", "\n  ".join(lines), calls=run_summary.calls, cases=run_summary.cases, dropped=dropped)
 
 
 def _log_empty_run() -> None:
     """Leave an empty call log in each folder that has older runs, so that no command takes one of them for this run."""
-    for settings in tally.settings:
+    for settings in run_summary.settings:
         if settings.writes_cases and os.path.isdir(settings.folder):
             from optrace.recording.choosing.logged_scope import log_choice  # imports NumPy
             from optrace.recording.observers.call_writer import folder_for
@@ -67,35 +68,35 @@ def _log_empty_run() -> None:
 
 def _existing_folders() -> list[str]:
     """Return the last few folders that capture was directed to and that exist."""
-    return [folder for folder in tally.facts("folder") if os.path.isdir(folder)][-_MOST_LISTED_FOLDERS:]
+    return [folder for folder in run_summary.facts("folder") if os.path.isdir(folder)][-_MOST_LISTED_FOLDERS:]
 
 
 def _headline(folders: list[str]) -> str:
-    if tally.cases:
+    if run_summary.cases:
         where = f" in {', '.join(folders)}" if folders else ""
-        return f"recorded {_counted(tally.calls, 'call')} as {_counted(tally.cases, 'case')}{where}"
-    if tally.calls:
-        return f"logged {_counted(tally.calls, 'call')}"
+        return f"recorded {_counted(run_summary.calls, 'call')} as {_counted(run_summary.cases, 'case')}{where}"
+    if run_summary.calls:
+        return f"logged {_counted(run_summary.calls, 'call')}"
     return "recorded no calls"
 
 
 def _lines_on_losses() -> list[str]:
     """Return lines about the calls that optrace failed to record, could not see, or recorded without values."""
     lines = []
-    for cause, count in tally.dropped_calls.items():
+    for cause, count in run_summary.dropped_calls.items():
         lines.append(f"dropped {_counted(count, 'call')}: {cause}")
-    for what, count in tally.unseen_calls.items():
+    for what, count in run_summary.unseen_calls.items():
         lines.append(f"could not see {what} ({_counted(count, 'time')})")
-    for reason, count in tally.calls_without_values.items():
+    for reason, count in run_summary.calls_without_values.items():
         lines.append(f"kept no values for {_counted(count, 'call')}: {reason}")
     return lines
 
 
 def _lines_on_unused_options() -> list[str]:
     """Return a line for each entry of the op list (the mask), each `--patch` and each `--hook` that had no effect."""
-    ops = set(tally.facts("called op"))
+    ops = set(run_summary.facts("called op"))
     lines = []
-    for name in dict.fromkeys(name for mask in tally.facts("mask") for name in OpMask(mask).unmatched(ops)):
+    for name in dict.fromkeys(name for mask in run_summary.facts("mask") for name in OpMask(mask).unmatched(ops)):
         if name != "all":
             lines.append(f"the mask entry {name!r} matched no op{did_you_mean(name, ops)}")
     for target in _unused_patches():
@@ -107,21 +108,27 @@ def _lines_on_unused_options() -> list[str]:
 
 def _unused_patches() -> list[str]:
     """Return the `--patch` options, each of which names functions to record, that matched no function."""
-    return sorted(set(identity.read_list(identity.PATCHES_VARIABLE)) - set(tally.facts("used patch")))
+    return sorted(set(identity.read_list(identity.PATCHES_VARIABLE)) - set(run_summary.facts("used patch")))
 
 
 def _unused_hooks() -> list[str]:
     """Return the `--hook` options, each of which records all of a framework's ops, that were never used."""
-    return sorted(set(identity.read_list(identity.HOOKS_VARIABLE)) - set(tally.facts("used hook")))
+    return sorted(set(identity.read_list(identity.HOOKS_VARIABLE)) - set(run_summary.facts("used hook")))
 
 
 def _next_command(folders: list[str]) -> str | None:
     log_path = notices.log_path()
-    if tally.cases and folders:
+    if run_summary.cases and folders:
         return f"optrace ls {shlex.quote(folders[-1])}"
-    if tally.calls and log_path:
+    if run_summary.calls and log_path:
         return f"optrace log {shlex.quote(log_path)}"
-    if not (tally.facts("called op") or has_choices() or tally.unseen_calls or _unused_hooks() or _unused_patches()):
+    if not (
+        run_summary.facts("called op")
+        or has_choices()
+        or run_summary.unseen_calls
+        or _unused_hooks()
+        or _unused_patches()
+    ):
         return "decorate a function with @optrace.op, or use optrace run --hook torch"
     return None
 

@@ -49,7 +49,7 @@ from optrace.replay.op_knowledge import (
 )
 from optrace.replay.options import ReplayOptions
 from optrace.replay.reference import Reference, ReferenceRefuses
-from optrace.runtime.layers import kind_of
+from optrace.runtime.layers import layer_or_tap_kind
 from optrace.store.case import Case
 
 ONLY_REPRODUCES = "a function was compared with its own results: that shows only that it reproduces them"
@@ -177,7 +177,7 @@ class Assessment:
             trusted = self.reference.observe() if self.reference else recording
             if trusted is None:
                 return undecided
-            is_layer = kind_of(self.case.record) == "layer"
+            is_layer = layer_or_tap_kind(self.case.record) == "layer"
             failure = find_wrong_distribution(
                 actual, trusted, self.run_kernel_again, draw_trusted, has_finite_inputs, is_layer
             )
@@ -273,7 +273,7 @@ class Assessment:
         if not self.options.has_float64_reference or verdict.cause != "values":
             return False
         tensors = [output.tensor for output in (precise.result | precise.changed).values() if output.tensor]
-        are_all_floats = all(DTYPES[tensor.dtype].inexact for tensor in tensors)
+        are_all_floats = all(DTYPES[tensor.dtype].is_float_or_complex for tensor in tensors)
         return are_all_floats and math.isfinite(verdict.metrics.get("max_abs_error", 0.0))
 
     @cached_property

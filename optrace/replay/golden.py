@@ -106,6 +106,6 @@ def _convert_to_declared(name: str, output: ObservedValue, declared: Tensor) -> 
         raise Unsupported(f"the reference does not write all of {name}")
     with np.errstate(all="ignore"):
         values = output.array.astype(numpy_dtype(declared.dtype))
-    if not DTYPES[declared.dtype].inexact and not np.array_equal(values, output.array):
+    if not DTYPES[declared.dtype].is_float_or_complex and not np.array_equal(values, output.array):
         raise Unsupported(f"the reference returned values for {name} that {declared.dtype} cannot hold")
     return values

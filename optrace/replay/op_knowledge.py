@@ -37,7 +37,7 @@ def declared_compute_dtype(record: Record, device: str | None, launch_dtypes: It
     float32_devices = set()
     for _, tensor in record.all_tensors:
         # `onchip_dtype` is the dtype in which the case says that the kernel computes this tensor.
-        if tensor.onchip_dtype and DTYPES[tensor.onchip_dtype].inexact:
+        if tensor.onchip_dtype and DTYPES[tensor.onchip_dtype].is_float_or_complex:
             declared.append(tensor.onchip_dtype)
         if tensor.framework and tensor.dtype == "float32":
             float32_devices.update([(tensor.framework, tensor.device), (tensor.framework, device or tensor.device)])

@@ -10,11 +10,11 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from optrace.model.elements import Array, copy_elements, stored_count
+from optrace.model.elements import Array, copy_elements, count_stored_elements
 from optrace.model.errors import Unsupported
 from optrace.model.record import Record, Tensor
 from optrace.runtime import adapters
-from optrace.runtime.memory import HostBlock, pools_among, storage_groups
+from optrace.runtime.memory import HostBlock, storage_groups, tensors_with_touched_rows
 
 _NAN_BYTE = b"\xff"  # Repeated, it is a NaN in most float dtypes, and -1 in the signed integers.
 _PHYSICAL_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -29,7 +29,7 @@ def build_tensors(tensors: Mapping[str, Tensor], values: Callable[[str], Array])
     built: dict[str, Any] = {}
     for group in storage_groups(tensors):
         # A pool is a tensor that has values for only some of its rows.
-        block = HostBlock(group, filler=_NAN_BYTE if pools_among(group) else None)
+        block = HostBlock(group, filler=_NAN_BYTE if tensors_with_touched_rows(group) else None)
         fill_block(block, values)
         _, views = upload_block(block)
         built |= views
@@ -42,7 +42,9 @@ def check_buildable(tensors: Mapping[str, Tensor]) -> None:
     for name, tensor in tensors.items():
         if tensor.unsupported:  # This names its kind, such as "a nested tensor".
             raise Unsupported(f"{name} is {tensor.unsupported}, which cannot be rebuilt")
-        needed += stored_count(tensor, "memory") * tensor.itemsize  # An element that is broadcast counts only once.
+        needed += (
+            count_stored_elements(tensor, "memory") * tensor.itemsize
+        )  # An element that is broadcast counts only once.
     if needed > _PHYSICAL_MEMORY:
         raise Unsupported(f"the tensors take {needed / 2**30:,.0f} GiB, more than this machine's memory")
 
@@ -95,7 +97,9 @@ def restored_state(record: Record, frameworks: set[str]) -> ExitStack:
     restored = ExitStack()
     try:
         for framework in frameworks:
-            if adapter := adapters.stateful(framework):  # Only some frameworks have settings, such as autocast.
+            if adapter := adapters.adapter_with_settings(
+                framework
+            ):  # Only some frameworks have settings, such as autocast.
                 restored.enter_context(adapter.restore(record.state.get(framework, {})))
     except BaseException:
         restored.close()

@@ -2,9 +2,9 @@
 
 The seed depends only on the case and the tensor's name, so an implementation and its reference get the same values.
 
-A distribution says how to draw the values. `Minstd` is the one that repeats the values of Cambricon's mlu-ops tests. A
-`Record` is the content of a case, and a `Tensor` is its description of one tensor. A dtype is `inexact` if it is float
-or complex.
+A distribution says how to draw the values. `MluOpsUniform` is the one that repeats the values of Cambricon's mlu-ops
+tests. A `Record` is the content of a case, and a `Tensor` is its description of one tensor. A dtype is `inexact` if it
+is float or complex.
 """
 
 import math
@@ -14,9 +14,15 @@ import numpy as np
 import xxhash
 from msgspec import json
 
-from optrace.model.distributions import Constant, Gaussian, Minstd, Uniform
+from optrace.model.distributions import Constant, Gaussian, MluOpsUniform, Uniform
 from optrace.model.dtypes import DTYPES, DType, numpy_dtype
-from optrace.model.elements import Array, best_order, resolve_conj_neg, stored_count, unpack
+from optrace.model.elements import (
+    Array,
+    apply_conj_and_neg_flags,
+    count_stored_elements,
+    most_compact_order,
+    unpack_elements,
+)
 from optrace.model.record import Record, Tensor
 from optrace.runtime import minstd
 
@@ -28,17 +34,17 @@ def generate(record: Record, name: str) -> Array:
     """Return generated values for the input tensor with this name.
 
     They are returned as they lie in memory. If the tensor is a view that PyTorch conjugates or negates lazily,
-    `resolve_conj_neg` prepares them so that the kernel sees the values that were drawn.
+    `apply_conj_and_neg_flags` prepares them so that the kernel sees the values that were drawn.
     """
-    tensor = record.tensors[name].named_part  # If the call touches only some rows, only those are drawn.
+    tensor = record.tensors[name].cut_to_touched_rows  # If the call touches only some rows, only those are drawn.
     distribution = tensor.distribution or default_distribution(record, tensor)
-    if isinstance(distribution, Minstd):
-        return resolve_conj_neg(minstd.draw(distribution, tensor), tensor)
+    if isinstance(distribution, MluOpsUniform):
+        return apply_conj_and_neg_flags(minstd.draw(distribution, tensor), tensor)
     seed = getattr(distribution, "seed", None)
     if seed is None:
         seed = xxhash.xxh3_64_intdigest(json.encode([record.op, record.args, record.kwargs, name, tensor.shape]))
     sample = _make_sampler(distribution, DTYPES[tensor.dtype], np.random.default_rng(abs(seed)))
-    return resolve_conj_neg(_draw_tensor(sample, tensor), tensor)
+    return apply_conj_and_neg_flags(_draw_tensor(sample, tensor), tensor)
 
 
 def has_guessed_values(tensor: Tensor) -> bool:
@@ -58,12 +64,12 @@ def has_guessed_values(tensor: Tensor) -> bool:
 def default_distribution(record: Record, tensor: Tensor) -> Uniform:
     """Return the distribution for an input that has none of its own."""
     dtype = DTYPES[tensor.dtype]
-    if dtype.inexact:
+    if dtype.is_float_or_complex:
         return Uniform(-1, 1)
     if dtype.kind == "bool":
         return Uniform(0, 2)
     # Integers are often indices, so stay below every size that they might index.
-    float_inputs = [other for other in record.tensors.values() if DTYPES[other.dtype].inexact]
+    float_inputs = [other for other in record.tensors.values() if DTYPES[other.dtype].is_float_or_complex]
     sizes = [size for other in float_inputs for size in other.shape if size > 1]
     value_bits = dtype.bits - 1 if dtype.kind == "int" else dtype.bits  # a larger value would wrap around
     return Uniform(0, min([*sizes, _INTEGER_LIMIT, 2**value_bits]))
@@ -72,17 +78,17 @@ def default_distribution(record: Record, tensor: Tensor) -> Uniform:
 def _draw_tensor(sample: Callable[[int], Array], tensor: Tensor) -> Array:
     """Return values for the tensor from `sample`, which draws a given count of numbers.
 
-    Only the distinct elements in memory are drawn, as a flat array. `unpack` gives that the tensor's shape, so elements
-    that are broadcast or that overlap get equal values.
+    Only the distinct elements in memory are drawn, as a flat array. `unpack_elements` gives that the tensor's shape, so
+    elements that are broadcast or that overlap get equal values.
     """
-    order = best_order(tensor)
+    order = most_compact_order(tensor)
     is_complex = DTYPES[tensor.dtype].kind == "complex"
-    values = np.empty(stored_count(tensor, order), numpy_dtype(tensor.dtype))
+    values = np.empty(count_stored_elements(tensor, order), numpy_dtype(tensor.dtype))
     with np.errstate(all="ignore"):
         for start in range(0, values.size, _BLOCK_SIZE):
             block = values[start : start + _BLOCK_SIZE]
             block[...] = sample(2 * block.size).view(complex) if is_complex else sample(block.size)
-    return unpack(values, tensor, order)
+    return unpack_elements(values, tensor, order)
 
 
 def _make_sampler(
@@ -91,11 +97,11 @@ def _make_sampler(
     """Return a function that takes a count, and draws that many real numbers from the distribution."""
     match distribution:
         case Constant(value):
-            number = float(value) if dtype.inexact or isinstance(value, str) else value
+            number = float(value) if dtype.is_float_or_complex or isinstance(value, str) else value
             return lambda count: np.full(count, number)
         case Gaussian(mean, std):
             return lambda count: rng.normal(mean, abs(std), count)
-        case Uniform(low, high, step=None) if dtype.inexact:
+        case Uniform(low, high, step=None) if dtype.is_float_or_complex:
             return lambda count: rng.uniform(low, high, count)
     return _make_stepped_sampler(distribution, rng)
 

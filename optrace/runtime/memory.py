@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from optrace.model.elements import Array, named_elements, view_elements
+from optrace.model.elements import Array, select_touched_rows, view_elements
 from optrace.runtime.rows.filled_memory import MAP_NORESERVE, filled_memory
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class HostBlock:
 
     def _line_up(self, filler: bytes) -> bytes:
         """Return the filler, rotated so that one of its repeats begins at the first element of the first pool."""
-        first_pool = next(iter(pools_among(self.tensors)))
+        first_pool = next(iter(tensors_with_touched_rows(self.tensors)))
         shift = -self.start(first_pool) % len(filler)
         return filler[shift:] + filler[:shift]
 
@@ -62,16 +62,16 @@ class HostBlock:
 
     def read(self, name: str, memory: Array | None = None) -> Array:
         """Return the tensor's values: what `view` returns, or a copy of the named rows if the tensor is a pool."""
-        return named_elements(self.view(name, memory), self.tensors[name])
+        return select_touched_rows(self.view(name, memory), self.tensors[name])
 
     def mark(self, name: str) -> None:
         """Set each byte of the tensor's elements to 1. Of a pool, only the named rows are marked."""
-        indices = self.tensors[name].row_indices
+        indices = self.tensors[name].touched_rows
         self._bytes_of_elements(name)[... if indices is None else list(indices)] = 1
 
     def find_marked(self, name: str) -> Array:
         """Return, for each of the tensor's values, whether `mark` has set any of its bytes."""
-        return np.asarray(named_elements(self._bytes_of_elements(name), self.tensors[name]).any(axis=-1))
+        return np.asarray(select_touched_rows(self._bytes_of_elements(name), self.tensors[name]).any(axis=-1))
 
     def _bytes_of_elements(self, name: str) -> Array:
         """Return a view of a tensor's memory, with one more axis for the bytes of each element."""
@@ -84,12 +84,12 @@ def _bytes_covered(tensors: Mapping[str, Tensor]) -> tuple[int, int]:
     """Return the offsets at which the bytes of a storage group's elements begin and end."""
     bounds = []
     for tensor in tensors.values():
-        start, end = tensor.extent
+        start, end = tensor.relative_byte_range
         bounds += [tensor.offset + start, tensor.offset + end]
     return min(bounds), max(bounds)
 
 
-def pools_among(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def tensors_with_touched_rows(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Return those of the tensors that have named rows, and whose other rows must therefore be filled."""
     return {name: tensor for name, tensor in tensors.items() if tensor.rows and tensor.rows.indices is not None}
 
@@ -103,7 +103,7 @@ def storage_groups(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]
     return iter(groups.values())
 
 
-def locate_in_memory(adapter: Adapter, live: Any, device: str) -> tuple[Fingerprint, int]:
+def key_and_unique_address(adapter: Adapter, live: Any, device: str) -> tuple[Fingerprint, int]:
     """Return a summary of a live tensor's layout, and an address that lies in another tensor only if they overlap.
 
     On a device such as MPS, an address is a handle plus an offset, and the handles of large tensors lie close together.

@@ -13,10 +13,10 @@ from functools import cache
 
 import numpy as np
 
-from optrace.model.distributions import Minstd
+from optrace.model.distributions import MluOpsUniform
 from optrace.model.dtypes import DTYPES, numpy_dtype
-from optrace.model.elements import Array, best_order, in_memory_order, stored_count, unpack
-from optrace.model.record import Order, Tensor
+from optrace.model.elements import Array, count_stored_elements, in_memory_order, most_compact_order, unpack_elements
+from optrace.model.record import ElementOrder, Tensor
 
 _MULTIPLIER = 16807
 _MODULUS = 2**31 - 1
@@ -28,27 +28,29 @@ _TABLE_BITS = 16
 _TABLE_SIZE = 1 << _TABLE_BITS
 
 
-def draw(distribution: Minstd, tensor: Tensor) -> Array:
+def draw(distribution: MluOpsUniform, tensor: Tensor) -> Array:
     """Return the values that mlu-ops would draw for the tensor with this description.
 
-    Only the distinct elements in memory, the *stored* ones, are drawn, by rising address. `best_order` says how to list
-    them, `stored_count` counts them, and `unpack` gives that flat array the tensor's shape.
+    Only the distinct elements in memory, the *stored* ones, are drawn, by rising address. `most_compact_order` says how
+    to list them, `count_stored_elements` counts them, and `unpack_elements` gives that flat array the tensor's shape.
     """
-    order = best_order(tensor)
-    values = np.empty(stored_count(tensor, order), numpy_dtype(tensor.dtype))
+    order = most_compact_order(tensor)
+    values = np.empty(count_stored_elements(tensor, order), numpy_dtype(tensor.dtype))
     starts = range(0, values.size, _BLOCK_SIZE)
     with np.errstate(all="ignore"):
         for start, positions in zip(starts, _position_blocks(tensor, order), strict=True):
             values[start : start + _BLOCK_SIZE] = _draw_block(distribution, tensor.dtype, positions)
-    return unpack(values, tensor, order)
+    return unpack_elements(values, tensor, order)
 
 
-def _position_blocks(tensor: Tensor, order: Order) -> Iterator[Array]:
+def _position_blocks(tensor: Tensor, order: ElementOrder) -> Iterator[Array]:
     """Yield the position of each stored element, a block at a time."""
-    count = stored_count(tensor, order)
+    count = count_stored_elements(tensor, order)
     for start in range(0, count, _BLOCK_SIZE):
         positions = np.arange(start, min(start + _BLOCK_SIZE, count))
-        if tensor.strides and count < stored_count(tensor, "span"):  # "span" also counts gaps, so there are some
+        if tensor.strides and count < count_stored_elements(
+            tensor, "span"
+        ):  # "span" also counts gaps, so there are some
             # This is the shape with its axes sorted by falling stride, and with each broadcast axis cut to 1.
             shape = in_memory_order(np.broadcast_to(False, tensor.shape), tensor).shape
             strides = sorted(map(abs, tensor.strides), reverse=True)
@@ -56,13 +58,13 @@ def _position_blocks(tensor: Tensor, order: Order) -> Iterator[Array]:
         yield positions
 
 
-def _draw_block(distribution: Minstd, dtype: str, positions: Array) -> Array:
+def _draw_block(distribution: MluOpsUniform, dtype: str, positions: Array) -> Array:
     float_type = np.float64 if dtype in ("float64", "complex128") else np.float32
     if DTYPES[dtype].kind == "complex":
         parts = _draw_floats(distribution, _two_per_position(positions), float_type)
         return parts.view(f"c{2 * parts.itemsize}")
     floats = _draw_floats(distribution, positions, float_type)
-    return floats if DTYPES[dtype].inexact else _round_to_integers(floats, dtype, distribution)
+    return floats if DTYPES[dtype].is_float_or_complex else _round_to_integers(floats, dtype, distribution)
 
 
 def _two_per_position(positions: Array) -> Array:
@@ -70,7 +72,7 @@ def _two_per_position(positions: Array) -> Array:
     return np.stack([2 * positions, 2 * positions + 1], axis=1).ravel()
 
 
-def _draw_floats(distribution: Minstd, positions: Array, float_type: type[np.float32 | np.float64]) -> Array:
+def _draw_floats(distribution: MluOpsUniform, positions: Array, float_type: type[np.float32 | np.float64]) -> Array:
     low = float_type(float(distribution.low))
     high = float_type(float(distribution.high))
     if low == high:
@@ -112,7 +114,7 @@ def _power_table(step: int) -> Array:
     return table
 
 
-def _round_to_integers(floats: Array, dtype: str, distribution: Minstd) -> Array:
+def _round_to_integers(floats: Array, dtype: str, distribution: MluOpsUniform) -> Array:
     """Return the floats as whole numbers, rounded as mlu-ops rounds them for this dtype."""
     if dtype == "bool":
         return np.asarray(np.trunc(floats))

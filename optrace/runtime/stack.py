@@ -75,7 +75,7 @@ def sessions_of_thread(thread: int) -> list[Any]:
     return [session for session in (process_session, *of_blocks) if session is not None]
 
 
-def running_frame() -> Any:
+def innermost_running_op() -> Any:
     """Return the frame of the innermost op that is still running in this thread or task, or None."""
     return _first_running(top_frame.get())
 
@@ -95,13 +95,13 @@ def surroundings_outside_blocks(hook_thread: int | None = None) -> CallSurroundi
     try:
         waiting_context = None if _is_started_by_python() else _waiting_context()
     except Exception:  # noqa: BLE001 - the framework cannot tell which thread waits, or its adapter cannot be loaded
-        return CallSurroundings(_session_of_latest_block(hook_thread), running_frame())
+        return CallSurroundings(_session_of_latest_block(hook_thread), innermost_running_op())
     if waiting_context is not None:
-        frame = running_frame() or _first_running(waiting_context.get(top_frame))
+        frame = innermost_running_op() or _first_running(waiting_context.get(top_frame))
         return CallSurroundings(waiting_context.get(block_session, outer_session), frame)
     if hook_thread not in (None, threading.get_ident()):
-        return CallSurroundings(_session_of_latest_block(hook_thread), running_frame())
-    return CallSurroundings(outer_session, running_frame())
+        return CallSurroundings(_session_of_latest_block(hook_thread), innermost_running_op())
+    return CallSurroundings(outer_session, innermost_running_op())
 
 
 def _waiting_context() -> Context | None:
@@ -133,7 +133,7 @@ def _session_of_latest_block(thread: int | None) -> Any:
     return process_session
 
 
-def call_back(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def call_user_function(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a function that the user's program gave to optrace.
 
     Signals and forks wait while optrace's own code runs. They do not wait inside this call, since it may block.

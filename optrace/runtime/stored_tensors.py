@@ -1,22 +1,22 @@
 """Finding the tensors that a call stores in its arguments, as a KV cache's `update` does. They are outputs too.
 
 A node is an argument as JSON. A key is a hashable summary of an argument, with everything but the values of tensors.
-An `ArgumentWalk` goes through nested arguments, makes their keys, and collects the tensors in them.
+An `ArgumentScanner` goes through nested arguments, makes their keys, and collects the tensors in them.
 """
 
 from collections.abc import Iterable, Sequence
 from operator import is_
 from typing import Any
 
-from optrace.model.nodes import children
-from optrace.model.record import Node
-from optrace.runtime.flatten import ArgumentWalk, Key, SelfArgument, to_node
+from optrace.model.nodes import container_items
+from optrace.model.record import JsonNode
+from optrace.runtime.flatten import ArgumentScanner, CacheKey, MethodInstance, to_node
 
 
-def container_arguments(passed: Iterable[tuple[str, Node]]) -> dict[str, int]:
+def container_arguments(passed: Iterable[tuple[str, JsonNode]]) -> dict[str, int]:
     """Return the name and the position of each argument that is a container, and so could receive a tensor."""
-    # `children` returns the items of a list, a dict or an object, and None for any other node.
-    return {name: position for position, (name, node) in enumerate(passed) if children(node) is not None}
+    # `container_items` returns the items of a list, a dict or an object, and None for any other node.
+    return {name: position for position, (name, node) in enumerate(passed) if container_items(node) is not None}
 
 
 class StoredTensors:
@@ -27,8 +27,8 @@ class StoredTensors:
         self._containers: dict[str, Any] = {}
         for name, position in containers.items():
             argument = arguments[position]
-            # The first argument may be a method's instance. `SelfArgument` makes a walk search its attributes too.
-            self._containers[name] = SelfArgument(argument) if position == 0 else argument
+            # The first argument may be a method's instance. `MethodInstance` makes a walk search its attributes too.
+            self._containers[name] = MethodInstance(argument) if position == 0 else argument
         self._keys_before, self._tensors_before = self._walk_containers()
 
     def stored(self) -> dict[str, Any]:
@@ -40,13 +40,13 @@ class StoredTensors:
         after = self._tensors_by_path(keys, tensors)
         return {path: tensor for path, tensor in after.items() if not _is_same_tensor(tensor, before.get(path))}
 
-    def _walk_containers(self) -> tuple[tuple[Key, ...], list[Any]]:
+    def _walk_containers(self) -> tuple[tuple[CacheKey, ...], list[Any]]:
         """Return a hashable summary of each container as it is now, and the tensors in all of them."""
-        walk = ArgumentWalk()
-        keys = walk.keys(self._containers.values())
-        return keys, walk.tensors
+        scanner = ArgumentScanner()
+        keys = scanner.scan(self._containers.values())
+        return keys, scanner.tensors
 
-    def _tensors_by_path(self, keys: tuple[Key, ...], tensors: list[Any]) -> dict[str, Any]:
+    def _tensors_by_path(self, keys: tuple[CacheKey, ...], tensors: list[Any]) -> dict[str, Any]:
         paths: list[str] = []
         for name, key in zip(self._containers, keys, strict=True):
             # Turning a key into a node reports the path of each tensor in it, in the order of `tensors`.
@@ -61,9 +61,9 @@ def _is_same_tensor(tensor: Any, other: Any) -> bool:
     """
     if tensor is other:
         return True
-    walk = ArgumentWalk()
-    key, other_key = walk.keys((tensor, other))
+    scanner = ArgumentScanner()
+    key, other_key = scanner.scan((tensor, other))
     if key != other_key:
         return False
-    address, other_address = walk.addresses
+    address, other_address = scanner.addresses
     return address == other_address and address != 0  # 0 means that the address is unknown

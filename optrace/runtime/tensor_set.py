@@ -1,7 +1,8 @@
 """A grid of tensors in one packed buffer, as recurrent networks keep their weights.
 
-Each tensor is given by a `Descriptor`: its dtype, shape and strides. The base class `Packing` computes where each one
-lies. It provides `grid` (the grid's shape), `members` (the descriptors, each with its `offset` in bytes) and `nbytes`.
+Each tensor is given by a `Descriptor`: its dtype, shape and strides. The base class `PackedLayout` computes where each
+one lies. It provides `grid` (the grid's shape), `members` (the descriptors, each with its `offset` in bytes) and
+`nbytes`.
 """
 
 from collections.abc import Iterable, Sequence
@@ -13,7 +14,7 @@ from msgspec.structs import asdict
 
 from optrace.model.descriptor import Descriptor
 from optrace.model.errors import UsageError
-from optrace.model.packing import Packing
+from optrace.model.packing import PackedLayout
 from optrace.model.record import Tensor
 from optrace.runtime.adapters import adapter_of
 from optrace.runtime.types import register_type
@@ -22,7 +23,7 @@ _BUFFER_FIELD = "packed_bytes"
 BUFFER_SUFFIX = f".{_BUFFER_FIELD}"  # in a case, the name of a tensor set's buffer ends with this
 
 
-class TensorSet(Packing):
+class TensorSet(PackedLayout):
     """A grid of tensors, the members, which lie one after another in `buffer`.
 
     The buffer is a contiguous tensor of any framework. By default it is a new NumPy array of zeros.

@@ -16,7 +16,7 @@ T = TypeVar("T")
 _MAX_CACHED_TYPES = 4096  # a program may make new classes without end
 
 
-class Codec(NamedTuple):
+class RegisteredType(NamedTuple):
     """A user's pair of functions, which turn an instance into values that optrace can record, and back."""
 
     name: str
@@ -33,14 +33,14 @@ class TypeInfo:
         # The adapter that recognises instances as tensors.
         self.adapter: Adapter | None = None
         # That adapter's function that returns a hashable summary of a tensor, and its address. It stays None if the
-        # class has a `Codec`, because instances are then not recorded as tensors.
+        # class has a `RegisteredType`, because instances are then not recorded as tensors.
         self.locate: Callable[[Any], tuple[Fingerprint, int]] | None = None
         # The function that returns an instance's hashable summary. It takes the object that is going through a call's
-        # arguments (an `ArgumentWalk`), and the instance.
+        # arguments (an `ArgumentScanner`), and the instance.
         self.make_key: Callable[[Any, Any], Any] | None = None
 
 
-codecs: dict[type, Codec] = {}
+registered_types: dict[type, RegisteredType] = {}
 
 # Hot code reads this directly, but only this module adds and removes entries. It is looked up for every argument of
 # every call, so it is a plain dict, which CPython indexes more quickly than a subclass such as `BoundedCache`.
@@ -63,5 +63,5 @@ def register_type(
     `flatten` turns an instance into anything that optrace records, tensors included, and `unflatten` turns that back.
     Cases know the class by `name`, so the module that replays them must register it too.
     """
-    codecs[cls] = Codec(name or cls.__qualname__, flatten, unflatten)
+    registered_types[cls] = RegisteredType(name or cls.__qualname__, flatten, unflatten)
     type_cache.pop(cls, None)

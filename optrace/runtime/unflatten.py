@@ -22,13 +22,13 @@ from typing import Any, NoReturn
 from optrace.model.errors import Unsupported
 from optrace.model.nodes import WITHHELD_CREDENTIAL, WITHHELD_TEXT, mapping_items, tag_of
 from optrace.model.protocols import PlainValues
-from optrace.model.record import Node
+from optrace.model.record import JsonNode
 from optrace.runtime import adapters, stack
 from optrace.runtime.flatten import PARTIAL_TYPE
 from optrace.runtime.names import find_by_name
 from optrace.runtime.objects.classes import check_is_safe_to_call, find_class, find_companion_class, make_instance
 from optrace.runtime.objects.namespaces import make_namespace
-from optrace.runtime.types import codecs
+from optrace.runtime.types import registered_types
 
 
 class Missing:
@@ -67,7 +67,7 @@ class ArgumentBuilder:
     # Whether the value lies among a layer's attributes. A layer such as `Sequential` calls whatever it holds.
     is_inside_layer: bool = False
 
-    def __call__(self, node: Node) -> Any:
+    def __call__(self, node: JsonNode) -> Any:
         if isinstance(node, list):
             return [self(item) for item in node]
         tag = tag_of(node)
@@ -80,7 +80,7 @@ class ArgumentBuilder:
                 return Missing(str(error))
             raise
 
-    def _build_tagged(self, tag: str, node: Node) -> Any:
+    def _build_tagged(self, tag: str, node: JsonNode) -> Any:
         value = node[tag]
         match tag:
             case "tensor":
@@ -121,11 +121,11 @@ class ArgumentBuilder:
             raise Unsupported(f"a layer has the class {name} as an attribute, and a case may not run a constructor")
         return value
 
-    def _build_attributes(self, fields: Mapping[str, Node]) -> dict[str, Any]:
+    def _build_attributes(self, fields: Mapping[str, JsonNode]) -> dict[str, Any]:
         build_leniently = replace(self, lenient=True)
         return {name: build_leniently(item) for name, item in fields.items()}
 
-    def _build_object(self, class_name: str, fields: Mapping[str, Node]) -> Any:
+    def _build_object(self, class_name: str, fields: Mapping[str, JsonNode]) -> Any:
         """Return an object with these attributes: an instance of its class, or a namespace if the class is lacking."""
         attributes = self._build_attributes(fields)
         try:
@@ -140,7 +140,7 @@ class ArgumentBuilder:
                     attributes[name] = find_companion_class(item["name"], cls) or attributes[name]
         return make_instance(cls, attributes)
 
-    def _build_layer(self, adapter: PlainValues, node: Node) -> Any:
+    def _build_layer(self, adapter: PlainValues, node: JsonNode) -> Any:
         """Return a layer of a model. Its node is a dict of its attributes, and of its class under the key "class"."""
         fields = dict(mapping_items(node["dict"]))
         class_name = fields.pop("class")["name"]
@@ -149,32 +149,32 @@ class ArgumentBuilder:
             cls = find_class(class_name, self.modules, fields)
         except Unsupported as error:
             return make_namespace(class_name, attributes, str(error), is_implemented_layer=not self.lenient)
-        if stack.running_frame() is not None:  # The program is running, as it is under `optrace watch`.
+        if stack.innermost_running_op() is not None:  # The program is running, as it is under `optrace watch`.
             attributes |= _declining_hooks(attributes, cls)
         return adapter.unpack("module", {**attributes, "class": cls})
 
-    def _build_custom_type(self, name: str, node: Node) -> Any:
+    def _build_custom_type(self, name: str, node: JsonNode) -> Any:
         """Return a value of a type that the user registered, or of a framework's type such as `torch.dtype`."""
         if name == PARTIAL_TYPE:
             function, args, keywords = replace(self, lenient=False)(node)
             return partial(function, *args, **keywords)
         adapters.load_kernel_language(name.partition(".")[0])  # It registers types such as "triton.dtype".
-        # `codecs` has what was given to `optrace.register_type`. The latest registration of a name wins.
-        for codec in reversed(codecs.values()):
+        # `registered_types` has what was given to `optrace.register_type`. The latest registration of a name wins.
+        for codec in reversed(registered_types.values()):
             if codec.name == name:
                 return codec.unflatten(self(node))
         framework, _, kind = name.partition(".")
-        if framework not in adapters.frameworks():
+        if framework not in adapters.supported_frameworks():
             raise Unsupported(f"the implementation's module does not call optrace.register_type for {name}")
         return self._build_framework_value(framework, kind, node)
 
-    def _build_framework_value(self, framework: str, kind: str, node: Node) -> Any:
+    def _build_framework_value(self, framework: str, kind: str, node: JsonNode) -> Any:
         """Return a framework's value that is no tensor, such as a dtype or a device, as its adapter rebuilds it."""
         if kind in ("dtype", "device") and self.framework:
             framework = self.framework
         if kind == "device" and self.device:
             node = self.device
-        adapter = adapters.plain_values(framework)
+        adapter = adapters.adapter_with_plain_values(framework)
         if adapter is None:
             raise Unsupported(f"the adapter for {framework} cannot make a {kind}")
         return self._build_layer(adapter, node) if kind == "module" else adapter.unpack(kind, self(node))

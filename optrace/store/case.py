@@ -100,7 +100,7 @@ class Case:
     def read_input(self, name: str) -> Array:
         """Return the memory of an input tensor before the call. If it was not kept, values are made up.
 
-        Of a tensor that has `row_indices`, only those rows are returned.
+        Of a tensor that has `touched_rows`, only those rows are returned.
         """
         memory = self.source.read(self.path, name, self.record.tensors[name])
         return generate(self.record, name) if memory is None else memory
@@ -109,7 +109,7 @@ class Case:
         """Return the memory of an input or an output. Raises `Unsupported` if its values were not kept."""
         memory = self.source.read(self.path, name, tensor)
         if memory is None:
-            raise Unsupported(f"the values of {name} were not kept: {tensor.encoded.omitted}")
+            raise Unsupported(f"the values of {name} were not kept: {tensor.stored_values.omitted}")
         return memory
 
     def save(self, root: Path, encoding: values.Encoding = "auto") -> "Case":

@@ -24,7 +24,7 @@ from msgspec.structs import replace
 from optrace.model.criteria import parse_criteria
 from optrace.model.errors import CaseError, UsageError, did_you_mean
 from optrace.model.nodes import find_tagged, tag_of
-from optrace.model.record import FORMAT, CallOutcome, Node, Record, StoredValues, Tensor
+from optrace.model.record import OLDEST_FORMAT, CallOutcome, JsonNode, Record, StoredValues, Tensor
 from optrace.store.files import digest, safe_name
 from optrace.store.text_errors import explain_json_error, is_syntax_error
 from optrace.store.versions import NEWEST_FORMAT, declare_version, version_needed_by
@@ -61,7 +61,7 @@ def render_case(record: Record) -> bytes:
 def render_head(record: Record, encode_tensor: Callable[[Tensor], bytes] = encode_json) -> bytes:
     """Return the text of a case's file up to its outcome, with format version 1. `declare_version` can change it."""
     values = _get_one_line_fields(record)
-    text = b"%b%d" % (_START_OF_HEAD, FORMAT)
+    text = b"%b%d" % (_START_OF_HEAD, OLDEST_FORMAT)
     for line_start, value in compress(zip(_LINE_STARTS, values, strict=True), map(ne, values, _DEFAULTS)):
         text += line_start + encode_json(value)
     return b'%b,\n "tensors": %b%b' % (text, _render_tensors(record.tensors, encode_tensor), _END_OF_HEAD)
@@ -194,7 +194,7 @@ def _is_start_of_head(text: bytes) -> bool:
 
 def _check_record(record: Record) -> None:
     """Raise `UsageError` if the record has a fault that the types of its fields do not rule out."""
-    if not FORMAT <= record.format <= NEWEST_FORMAT:
+    if not OLDEST_FORMAT <= record.format <= NEWEST_FORMAT:
         raise UsageError(f"unknown format version {record.format}")
     if not record.op:
         raise UsageError("the op has no name")
@@ -210,7 +210,7 @@ def _check_record(record: Record) -> None:
         raise UsageError(f"{min(shared_names)!r} names both an input and an output")
 
 
-def _tensor_names(nodes: list[Node]) -> list[str]:
+def _tensor_names(nodes: list[JsonNode]) -> list[str]:
     """Return the names of the tensors in these nodes. Only lists and dicts need the slow, recursive search."""
     names = []
     for node in nodes:
@@ -224,7 +224,7 @@ def _tensor_names(nodes: list[Node]) -> list[str]:
 
 def check_tensor(name: str, tensor: Tensor) -> None:
     """Raise `UsageError` if a tensor is too large for any machine, or if its criteria are not in their usual form."""
-    low, high = tensor.extent  # the range of bytes that it covers, counted from its first element
+    low, high = tensor.relative_byte_range  # the range of bytes that it covers, counted from its first element
     if max(tensor.count, *tensor.shape, 0) > MAX_ELEMENTS:
         raise UsageError(f"{name!r} has the shape {list(tensor.shape)}, past the limit of 2^40 elements")
     if high - low + abs(tensor.offset) > MAX_SPAN_BYTES:
@@ -240,9 +240,9 @@ def _check_rows(name: str, tensor: Tensor) -> None:
     """Raise `UsageError` unless the rows that the case keeps of a tensor are distinct rows of its first dimension."""
     if not tensor.shape:
         raise UsageError(f"{name!r} has no dimensions, so it has no rows")
-    if tensor.row_indices is None and tensor.has_values:
+    if tensor.touched_rows is None and tensor.has_values:
         raise UsageError(f"{name!r} has values, so its rows need indices")
-    with_bounds = (-1, *(tensor.row_indices or ()), tensor.shape[0])
+    with_bounds = (-1, *(tensor.touched_rows or ()), tensor.shape[0])
     if any(earlier >= later for earlier, later in pairwise(with_bounds)):
         raise UsageError(f"the rows of {name!r} must ascend, and lie between 0 and {tensor.shape[0] - 1}")
 

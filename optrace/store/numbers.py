@@ -40,7 +40,7 @@ def to_numbers(array: Array, tensor: Tensor) -> Any:
 
 def _to_readable(elements: Array, dtype: DType) -> Array:
     """Return the elements in a dtype that converts to Python's numbers. Floats keep only the digits they need."""
-    if not dtype.inexact:  # integers and booleans
+    if not dtype.is_float_or_complex:  # integers and booleans
         is_numpy_dtype = elements.dtype.kind in "biu"
         return elements if is_numpy_dtype else elements.astype(np.int8)
     floats = elements if elements.itemsize > 2 else elements.astype(np.float32)
@@ -56,7 +56,7 @@ def from_numbers(numbers: Any, tensor: Tensor) -> Array:
         index: int(item, 16) for index, item in enumerate(items) if isinstance(item, str) and item[:2].lower() == "0x"
     }
     for index in bits_by_index:
-        items[index] = 1 if dtype.inexact else 0  # a placeholder: some floats have no 0, and int1 has no 1
+        items[index] = 1 if dtype.is_float_or_complex else 0  # a placeholder: some floats have no 0, and int1 has no 1
     elements = _convert_numbers(items, dtype)
     elements.view(f"u{dtype.size}")[list(bits_by_index)] = list(bits_by_index.values())
     return elements.view(numpy_dtype(tensor.dtype)).reshape(tensor.shape)
@@ -79,7 +79,7 @@ def _flatten_numbers(numbers: Any, tensor: Tensor) -> list[Any]:
 def _convert_numbers(items: list[Any], dtype: DType) -> Array:
     """Return the items as a flat array of this dtype. A float may be rounded, but no number may overflow."""
     numbers: list[Any]
-    if dtype.inexact:
+    if dtype.is_float_or_complex:
         numbers = list(map(float, items))
         wide_dtype = "float64"
     else:
@@ -89,7 +89,7 @@ def _convert_numbers(items: list[Any], dtype: DType) -> Array:
         wide = np.array(numbers, wide_dtype)
         elements = wide.astype(numpy_dtype(dtype.name))
         widened_again = elements.astype(wide_dtype)
-    overflows = np.isfinite(wide) & ~np.isfinite(widened_again) if dtype.inexact else widened_again != wide
+    overflows = np.isfinite(wide) & ~np.isfinite(widened_again) if dtype.is_float_or_complex else widened_again != wide
     if overflows.any():
         raise UsageError(f"{numbers[overflows.argmax()]} does not fit in {dtype.name}")
     return elements

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from optrace.model.elements import Array, unpack
+from optrace.model.elements import Array, unpack_elements
 from optrace.model.record import Tensor
 from optrace.store import values
 
@@ -41,7 +41,7 @@ class MemoryValues:
 
     def read(self, case_path: Path, name: str, tensor: Tensor) -> Array | None:
         # `encoded` says how the values are stored: in which file, if any, and in which order of elements.
-        file = tensor.encoded.file
+        file = tensor.stored_values.file
         if file is not None:
-            return unpack(self.files[file], tensor, tensor.encoded.order)
+            return unpack_elements(self.files[file], tensor, tensor.stored_values.order)
         return FOLDER_VALUES.read(case_path, name, tensor)

@@ -4,16 +4,17 @@ There are three encodings. Readable numbers and hex are written inline, in the c
 raw bytes, lies in the `data` folder beside the case, and is named after its hash.
 
 A `Tensor` is a tensor's description in a case. Its `encoded` is a `StoredValues`, which has the data in one of these
-encodings. `pack` turns an array into bytes with its elements in a given order, and `unpack` turns those back.
+encodings. `pack_elements` turns an array into bytes with its elements in a given order, and `unpack_elements` turns
+those back.
 """
 
 import os
 from pathlib import Path
 from typing import Literal, TypeAlias
 
-from optrace.model.elements import Array, best_order, pack, stored_count, unpack
+from optrace.model.elements import Array, count_stored_elements, most_compact_order, pack_elements, unpack_elements
 from optrace.model.errors import CaseError, UsageError
-from optrace.model.record import Order, StoredValues, Tensor
+from optrace.model.record import ElementOrder, StoredValues, Tensor
 from optrace.store.files import digest
 from optrace.store.numbers import from_numbers, to_numbers
 from optrace.store.value_files import read_value_file, value_file_status
@@ -26,20 +27,22 @@ LARGEST_INLINE_BYTES = 16 << 20  # Larger tensors always get a value file, or th
 
 
 def encode(
-    array: Array, tensor: Tensor, encoding: Encoding, files: ValueFiles, order: Order | None = None
+    array: Array, tensor: Tensor, encoding: Encoding, files: ValueFiles, order: ElementOrder | None = None
 ) -> StoredValues:
     """Return the `values` field for a tensor. If the values go to a value file, add its content to `files`.
 
     `order` is the order of the elements in hex or in a file. By default it is the one that suits the tensor's strides.
     """
-    tensor = tensor.named_part  # If only some of its rows are kept, then `array` has just those.
+    tensor = tensor.cut_to_touched_rows  # If only some of its rows are kept, then `array` has just those.
     if encoding == "numbers" and tensor.nbytes <= LARGEST_INLINE_BYTES:
         return StoredValues(numbers=to_numbers(array, tensor))
-    order = order or best_order(tensor)
-    return encode_bytes(pack(array, tensor, order).data, encoding, files, order)
+    order = order or most_compact_order(tensor)
+    return encode_bytes(pack_elements(array, tensor, order).data, encoding, files, order)
 
 
-def encode_bytes(data: memoryview, encoding: Encoding, files: ValueFiles, order: Order = "memory") -> StoredValues:
+def encode_bytes(
+    data: memoryview, encoding: Encoding, files: ValueFiles, order: ElementOrder = "memory"
+) -> StoredValues:
     """Return the `values` field for bytes that are already in `order`: as hex, or as a file added to `files`."""
     inline_limit = SMALL_BYTES if encoding == "auto" else LARGEST_INLINE_BYTES
     if encoding != "file" and len(data) <= inline_limit:
@@ -56,28 +59,28 @@ def name_value_file(xxh3: str) -> str:
 
 def decode(tensor: Tensor, name: str, case: Path) -> Array:
     """Return the stored values of a tensor of the case at `case`. Raises `CaseError` if a size or a hash is wrong."""
-    stored = tensor.encoded
+    stored = tensor.stored_values
     size = _stored_bytes(tensor, stored)
     try:
         if stored.file is not None:
-            return unpack(read_value_file(case, stored.file, stored.xxh3, size), tensor, stored.order)
+            return unpack_elements(read_value_file(case, stored.file, stored.xxh3, size), tensor, stored.order)
         if stored.hex is None:
-            return from_numbers(stored.numbers, tensor.named_part)
+            return from_numbers(stored.numbers, tensor.cut_to_touched_rows)
         data = bytes.fromhex(stored.hex)
         if len(data) != size:
-            raise UsageError(f"{tensor.named_part} needs {size} bytes, not {len(data)}")
-        return unpack(data, tensor, stored.order)
+            raise UsageError(f"{tensor.cut_to_touched_rows} needs {size} bytes, not {len(data)}")
+        return unpack_elements(data, tensor, stored.order)
     except (ValueError, TypeError, OverflowError, OSError) as error:
         raise CaseError(f"{case}: the values of {name}: {error}") from error
 
 
 def stat_value_file(tensor: Tensor, case: Path) -> os.stat_result | None:
     """Return `os.stat` of a tensor's value file, or None if it needs none. Raises `CaseError` if that is missing."""
-    stored = tensor.encoded
+    stored = tensor.stored_values
     if stored.file is None:
         return None
     return value_file_status(case, stored.file, stored.xxh3, _stored_bytes(tensor, stored))
 
 
 def _stored_bytes(tensor: Tensor, stored: StoredValues) -> int:
-    return stored_count(tensor, stored.order) * tensor.itemsize
+    return count_stored_elements(tensor, stored.order) * tensor.itemsize

@@ -7,7 +7,7 @@ over devices, and `rows`, which says that only some of its rows are kept.
 
 import re
 
-from optrace.model.record import FORMAT  # the oldest version, 1
+from optrace.model.record import OLDEST_FORMAT  # the oldest version, 1
 
 NEWEST_FORMAT = 2
 
@@ -23,11 +23,11 @@ _find_rows = re.compile(rb',"rows":\{(?:\}|"indices":|"is_)').search
 
 def version_needed_by(text: bytes) -> int:
     """Return the oldest format version that can hold this part of a case's text."""
-    return 2 if _find_dtype_of_format_2(text) or _SHARDING in text or _find_rows(text) else FORMAT
+    return 2 if _find_dtype_of_format_2(text) or _SHARDING in text or _find_rows(text) else OLDEST_FORMAT
 
 
 def declare_version(start: bytes, version: int) -> bytes:
     """Return the start of a case's text, which declares version 1, with this version. Its length stays the same."""
-    if version == FORMAT:
+    if version == OLDEST_FORMAT:
         return start
-    return start.replace(b'"format": %d' % FORMAT, b'"format": %d' % version, 1)
+    return start.replace(b'"format": %d' % OLDEST_FORMAT, b'"format": %d' % version, 1)

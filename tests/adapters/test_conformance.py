@@ -9,7 +9,7 @@ from optrace.runtime import adapters
 from support import record
 
 
-@pytest.mark.parametrize("other", adapters.frameworks())
+@pytest.mark.parametrize("other", adapters.supported_frameworks())
 def test_any_framework_can_judge_any_other(framework, other):
     pytest.importorskip(other)
     seen = []

@@ -11,7 +11,7 @@ def test_defaults_are_float32_row_major():
 
 def test_byte_size_ignores_strides():
     descriptor = Descriptor("half", (2, 3), strides=(100, -2))
-    assert (descriptor.nbytes, descriptor.extent) == (12, (-8, 202))
+    assert (descriptor.nbytes, descriptor.relative_byte_range) == (12, (-8, 202))
 
 
 @pytest.mark.parametrize(

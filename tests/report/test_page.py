@@ -274,7 +274,7 @@ def test_a_replay_says_what_it_did_not_read_or_compare_and_shows_its_notes(visit
         optrace.op("transpose")(lambda x: x.T.copy())(np.arange(6.0).reshape(2, 3))
         optrace.op("other")(np.abs)(np.ones(2))
         optrace.op("large")(np.abs)(np.arange(5000.0))
-        adapter_api.note_unseen("the ops in a loop")
+        adapter_api.report_missed_calls("the ops in a loop")
     write("gen_case/transpose/torn.json", "{")
     shutil.rmtree("gen_case/large/data")
     kernel = write("kernel.py", "def transpose(x): return x.T + 0\ndef large(x): return x")

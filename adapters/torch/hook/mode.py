@@ -17,7 +17,7 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from optrace.adapter_api import note_unseen
+from optrace.adapter_api import report_missed_calls
 from optrace.model.protocols import Op, Recorder
 
 from ..schemas import op_of, randomness_switches
@@ -93,7 +93,7 @@ class _RecordingMode(TorchDispatchMode):
         if info is None:
             if not isinstance(func, OpOverload):  # a higher-order op, such as `torch.cond`, runs with no mode on
                 # This counts the call as not recorded, for the summary that optrace prints at exit.
-                note_unseen(f"the ops inside PyTorch's {func.name()}")
+                report_missed_calls(f"the ops inside PyTorch's {func.name()}")
                 return func(*args, **kwargs)
             info = _info_by_overload_id[id(func)] = _OverloadInfo(func)
         if info.may_call_kernels:

@@ -13,8 +13,8 @@ the other two.
 No thread can switch the mode of another. So a thread switches its own on before it starts one, since the new thread may
 be the one that begins the next chosen step.
 
-A mode's `recorders` are those that are attached to it. `note_unseen` tells the user of ops that were not recorded.
-`hide_from_dynamo` keeps `torch.compile` from compiling a function.
+A mode's `recorders` are those that are attached to it. `report_missed_calls` tells the user of ops that were not
+recorded. `hide_from_dynamo` keeps `torch.compile` from compiling a function.
 """
 
 import sys
@@ -28,7 +28,7 @@ from weakref import WeakSet
 
 import torch
 
-from optrace.adapter_api import note_unseen
+from optrace.adapter_api import report_missed_calls
 from optrace.model.protocols import Recorder
 
 from .mode import attach as attach_mode
@@ -94,7 +94,7 @@ def switch(is_on: bool) -> None:
     elif not _can_switch():
         _switch.must_stay_on = True
         if is_on:  # This is counted for the summary, and in the log.
-            note_unseen("the first ops of a step that began in compiled code or in a backward pass")
+            report_missed_calls("the first ops of a step that began in compiled code or in a backward pass")
     elif is_on or _switch.must_stay_on:
         _put_back(mode)
     else:

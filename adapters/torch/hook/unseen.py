@@ -1,6 +1,6 @@
 """Telling the user about compiled kernels that `--hook torch` cannot record, since they bypass PyTorch's dispatcher.
 
-`note_unseen` counts one such call, for the summary that optrace prints when recording ends.
+`report_missed_calls` counts one such call, for the summary that optrace prints when recording ends.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import wrapt
 
-from optrace.adapter_api import note_unseen
+from optrace.adapter_api import report_missed_calls
 
 
 class _KernelRunner(NamedTuple):
@@ -45,7 +45,7 @@ def _patch_runner(runner: _KernelRunner, is_hook_on: Callable[[], bool], module:
     @wraps(run_kernels)
     def report_and_run(*args: Any, **kwargs: Any) -> Any:
         if is_hook_on():
-            note_unseen(runner.description)
+            report_missed_calls(runner.description)
         return run_kernels(*args, **kwargs)
 
     setattr(owner, runner.method, report_and_run)

@@ -38,7 +38,7 @@ from optrace.replay.trial import compile_function
 from optrace.replay.workers.progress import ChildMonitor
 from optrace.runtime import adapters
 from optrace.runtime.adapters.launch_precision import noting_launch_dtypes
-from optrace.runtime.flatten import ArgumentWalk
+from optrace.runtime.flatten import ArgumentScanner
 from optrace.store.case import Case
 
 _LARGEST_REUSED_BLOCK = 31 << 20  # glibc never keeps a freed block of 32 MiB or more.
@@ -268,13 +268,13 @@ def _size_of_arguments(prepared_call: PreparedCall) -> int:
 
 def _summarise_arguments(prepared_call: PreparedCall) -> object:
     """Return a summary that shows whether a call changed its arguments. It has all but the values of tensors."""
-    return ArgumentWalk().keys([prepared_call.args, prepared_call.kwargs])
+    return ArgumentScanner().scan([prepared_call.args, prepared_call.kwargs])
 
 
 def _tensors_in(values: Iterable[Any]) -> list[Any]:
     """Return the tensors in these nested values."""
-    walk = ArgumentWalk()
-    walk.keys(values)  # Only the side effect is wanted: this visits the values, and collects their tensors.
+    walk = ArgumentScanner()
+    walk.scan(values)  # Only the side effect is wanted: this visits the values, and collects their tensors.
     return walk.tensors
 
 

@@ -16,9 +16,9 @@ from msgspec.structs import replace
 
 from optrace.diagnose.variants.fresh import FreshValues
 from optrace.model.dtypes import DTYPES
-from optrace.model.elements import Array, best_order, pack, unpack
+from optrace.model.elements import Array, most_compact_order, pack_elements, unpack_elements
 from optrace.model.record import Tensor
-from optrace.runtime.memory import pools_among
+from optrace.runtime.memory import tensors_with_touched_rows
 from optrace.runtime.rows.guessing import is_index_tensor
 from optrace.store.case import Case, map_tensors
 
@@ -64,8 +64,9 @@ class _FileValues:
         if name not in self.files:
             return self.recorded.read_input(name)
         recorded = self.recorded.record.tensors[name]
-        # `pack` wrote the elements in the most compact order, and `unpack` views them in the tensor's shape again.
-        return unpack(np.memmap(self.files[name], mode="r"), recorded, best_order(recorded))
+        # `pack_elements` wrote the elements in the most compact order, and `unpack_elements` views them in the tensor's
+        # shape again.
+        return unpack_elements(np.memmap(self.files[name], mode="r"), recorded, most_compact_order(recorded))
 
 
 def without_values(case: Case, files: Mapping[str, Path]) -> Case:
@@ -88,7 +89,7 @@ class CallDrawer:
         case = self._case
         # The call does not read a tensor whose role is "out" or "scratch".
         inputs = [name for name, tensor in case.record.tensors.items() if tensor.role not in ("out", "scratch")]
-        if pools_among(case.record.tensors):
+        if tensors_with_touched_rows(case.record.tensors):
             # The case has only some rows of a tensor, so the integers, which may choose among its rows, must stay.
             inputs = [name for name in inputs if not is_index_tensor(case.record.tensors[name])]
         with case.errors_as_unreadable():  # An error in here is blamed on the case's file.
@@ -124,7 +125,7 @@ class CallDrawer:
         path = self._folder / secrets.token_hex()
         with self._case.errors_as_unreadable():
             values = self._fresh.draw(name, secrets.randbits(64), variation.is_gentle)
-            path.write_bytes(pack(values, tensor, best_order(tensor)).data)
+            path.write_bytes(pack_elements(values, tensor, most_compact_order(tensor)).data)
         return path
 
 
@@ -134,6 +135,6 @@ def weights_among(case: Case, variation: InputVariation) -> list[str]:
     A program passes the same weights again and again, so a kernel may rightly keep them in a packed form.
     """
     tensors = case.record.tensors
-    floats = [name for name in variation.names if DTYPES[tensors[name].dtype].inexact]
+    floats = [name for name in variation.names if DTYPES[tensors[name].dtype].is_float_or_complex]
     weights = [name for name in floats if "parameter" in tensors[name].traits and name not in case.record.outputs]
     return weights if weights != floats else []

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from optrace.model.elements import stored_count
+from optrace.model.elements import count_stored_elements
 from optrace.model.record import Record
 from optrace.replay.checking.verdict import Verdict
 
@@ -84,8 +84,8 @@ def bytes_moved(record: Record) -> int:
     outputs = [
         tensor for name, tensor in written.items() if name in record.tensors or tensor.group not in record.tensors
     ]
-    # `stored_count` counts an element only once if it is broadcast.
-    return sum(stored_count(tensor, "memory") * tensor.itemsize for tensor in (*inputs, *outputs))
+    # `count_stored_elements` counts an element only once if it is broadcast.
+    return sum(count_stored_elements(tensor, "memory") * tensor.itemsize for tensor in (*inputs, *outputs))
 
 
 def total_seconds(cases: Iterable[TimedCase]) -> float:

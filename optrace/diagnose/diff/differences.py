@@ -4,7 +4,7 @@ An operand is an argument or a result of a call. *Criteria* are metrics with thr
 are none, values may differ by as much as rounding explains.
 
 A *mask value* is a number below `-MASK_MAGNITUDE`, which a program uses in place of minus infinity, as for attention.
-An operand has `row_indices` if its case kept only those rows of it. A dtype is `inexact` if it is a float or a complex
+An operand has `touched_rows` if its case kept only those rows of it. A dtype is `inexact` if it is a float or a complex
 one.
 """
 
@@ -54,7 +54,7 @@ NO_DIFFERENCE = OperandDifference("same")
 
 def coarsest_dtype(*dtypes: str | None) -> str | None:
     """Return the least precise of these dtypes, or None if none of them is a float or complex dtype."""
-    inexact = [name for name in dtypes if name is not None and DTYPES[name].inexact]
+    inexact = [name for name in dtypes if name is not None and DTYPES[name].is_float_or_complex]
     return max(inexact, key=lambda name: DTYPES[name].eps, default=None)
 
 
@@ -88,8 +88,8 @@ class OperandComparer:
             return NO_DIFFERENCE
         if not (a.is_numeric and b.is_numeric):
             return OperandDifference("differs", _describe_both(a, b), math.inf)
-        if a.row_indices is not None and b.row_indices is not None and a.row_indices != b.row_indices:
-            return OperandDifference("differs", _describe_other_rows(a.row_indices, b.row_indices), math.inf)
+        if a.touched_rows is not None and b.touched_rows is not None and a.touched_rows != b.touched_rows:
+            return OperandDifference("differs", _describe_other_rows(a.touched_rows, b.touched_rows), math.inf)
         return self._compare_numbers(a, b, criteria, precision, is_brief)
 
     def _compare_numbers(
@@ -123,15 +123,15 @@ def _describe_other_rows(rows_a: tuple[int, ...], rows_b: tuple[int, ...]) -> st
 def _read_like(operand: Operand, other: Operand) -> Array:
     """Return an operand's values. If the other run has kept only some rows of it, return just those."""
     values = operand.read()
-    if operand.row_indices is None and other.row_indices is not None:
-        return values[list(other.row_indices)]
+    if operand.touched_rows is None and other.touched_rows is not None:
+        return values[list(other.touched_rows)]
     return values
 
 
 def _not_kept(operand: Operand, run: str) -> OperandDifference:
     reason = f"not kept in {run}"
     if operand.tensor is not None:
-        reason += f": {operand.tensor.encoded.omitted}"  # the reason that the case gives
+        reason += f": {operand.tensor.stored_values.omitted}"  # the reason that the case gives
     return OperandDifference("unknown", reason)
 
 
@@ -156,7 +156,7 @@ def _compare_arrays(a: Array, b: Array, criteria: Criteria, precision: str | Non
     dtype_a = dtype_of(a.dtype)
     dtype_b = dtype_of(b.dtype)
     judged_dtype = None
-    if dtype_a.inexact and dtype_b.inexact:
+    if dtype_a.is_float_or_complex and dtype_b.is_float_or_complex:
         judged_dtype = coarsest_dtype(dtype_a.name, dtype_b.name, precision)
     if judged_dtype and dtype_a.kind == dtype_b.kind == "float" and (dtype_a != dtype_b or precision):
         a, b = _zero_masked_elements(a, b, judged_dtype)

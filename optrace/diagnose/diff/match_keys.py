@@ -124,7 +124,7 @@ def _has_trend(operand: Operand) -> bool:
     """Return whether the operand is a tensor whose values were kept, and that is large enough to have a trend."""
     if operand.tensor is None or operand.content_id is None:
         return False
-    return operand.tensor.named_part.count >= _MIN_ELEMENTS  # That counts only the rows that were kept.
+    return operand.tensor.cut_to_touched_rows.count >= _MIN_ELEMENTS  # That counts only the rows that were kept.
 
 
 def _hash_inputs(call: RecordedCall) -> _InputHashes:

@@ -80,7 +80,9 @@ class EffectFinder:
         return {name: self._count(operand) for name, operand in operands.items() if operand.content_id is not None}
 
     def _count(self, operand: Operand) -> NonFiniteCounts:
-        can_be_non_finite = DTYPES[operand.tensor.dtype].inexact if operand.tensor else operand.number is not None
+        can_be_non_finite = (
+            DTYPES[operand.tensor.dtype].is_float_or_complex if operand.tensor else operand.number is not None
+        )
         if not can_be_non_finite:
             return _ALL_FINITE
         key = operand.value_key  # Operands with equal keys have equal values.
@@ -131,14 +133,16 @@ def _find_missing_operand(operands: dict[str, Operand]) -> Operand | None:
     for operand in operands.values():
         tensor = operand.tensor
         # A tensor is `unsupported` if optrace cannot rebuild it. Its dtype may then be only a placeholder.
-        if operand.content_id is None and (tensor is None or tensor.unsupported or DTYPES[tensor.dtype].inexact):
+        if operand.content_id is None and (
+            tensor is None or tensor.unsupported or DTYPES[tensor.dtype].is_float_or_complex
+        ):
             return operand
     return None
 
 
 def _why_not_kept(operand: Operand) -> str:
     """Return the reason that the case gives for omitting the operand's values, or else a general one."""
-    reason = None if operand.tensor is None else operand.tensor.encoded.omitted
+    reason = None if operand.tensor is None else operand.tensor.stored_values.omitted
     return reason or f"{operand.name} was not kept"
 
 

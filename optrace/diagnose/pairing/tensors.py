@@ -25,7 +25,7 @@ from optrace.diagnose.fingerprinted_calls import describe_operands, read_fingerp
 from optrace.diagnose.operands import CallOperands, Operand
 from optrace.model.dtypes import DTYPES
 from optrace.model.errors import CaseError
-from optrace.runtime.layers import kind_of
+from optrace.runtime.layers import layer_or_tap_kind
 
 _NUMBER = re.compile(r"\d+")
 _KINDS_BY_FIRST_ARGUMENT = {"tapped": "tap", "gradient": "gradient", "hooked": "hooks", "self": "layer"}
@@ -70,7 +70,7 @@ class RunTensor:
     @property
     def is_float(self) -> bool:
         # A dtype is `inexact` if it is a float or a complex one.
-        return DTYPES[self.dtype].inexact
+        return DTYPES[self.dtype].is_float_or_complex
 
     @property
     def rank(self) -> int:
@@ -268,7 +268,7 @@ class TensorRun:
 def kind_of_call(call: RecordedCall, operands: CallOperands) -> str | None:
     """Return "layer" for a module's call, "tap", "gradient", "hooks", or None for any other op."""
     if call.event is None:  # The call has a case. Mode 3 logs only an `event`, which is a summary of the call.
-        kind: str | None = kind_of(operands.record)
+        kind: str | None = layer_or_tap_kind(operands.record)
         return kind
     # An event log does not say the kind, but the name of the first argument shows it.
     names = {re.split(r"[.\[]", path)[0] for path in operands.inputs}

@@ -1,10 +1,9 @@
 """Writing down what a reference did as the outcome of a case, since the recorded outcome fits only the old shapes.
 
 An outcome is the part of a case that says what the call returned and which inputs it changed. `expected` is what the
-reference was seen to return and change. A leaf is one tensor or plain value in a nested result, and a `Node` is such a
-value, or a whole result, as JSON.
-An `ObservedValue` is one value that a call gave, with its description (`tensor`) and its values (`array`). An
-`ObservedCall` holds all the outputs of one call.
+reference was seen to return and change. A leaf is one tensor or plain value in a nested result, and a `JsonNode` is
+such a value, or a whole result, as JSON. An `ObservedValue` is one value that a call gave, with its description
+(`tensor`) and its values (`array`). An `ObservedCall` holds all the outputs of one call.
 """
 
 from collections.abc import Container
@@ -15,12 +14,12 @@ from msgspec.structs import replace
 
 from optrace.model.dtypes import numpy_dtype
 from optrace.model.inline import with_inline_values
-from optrace.model.record import CallOutcome, Node, Tensor
+from optrace.model.record import CallOutcome, JsonNode, Tensor
 from optrace.replay.calling.observing import observe_recording
 from optrace.replay.checking.matching import FormMismatch, match_results
 from optrace.replay.checking.observation import ObservedCall, ObservedValue
 from optrace.replay.checking.overwrites import optional_changes
-from optrace.runtime.flatten import ArgumentWalk, to_node
+from optrace.runtime.flatten import ArgumentScanner, to_node
 from optrace.store.case import Case, map_tensors
 
 # The name and the description that a case gives to each of the reference's outputs, by the `id` of that output.
@@ -41,7 +40,7 @@ def expected_outcome(case: Case, expected: ObservedCall, is_builtin: bool, with_
     """
     declarations = _find_declarations(case, expected)
     # The leaves are by their path in the result, such as `result[0]`.
-    leaves: dict[str, Node] = {}
+    leaves: dict[str, JsonNode] = {}
     tensors: dict[str, Tensor] = {}
     for path, output in expected.result.items():
         if output.tensor is None or output.is_python_number:
@@ -101,16 +100,16 @@ def _unused_name(name: str, taken: Container[str]) -> str:
     return name
 
 
-def _plain_node(output: ObservedValue) -> Node:
+def _plain_node(output: ObservedValue) -> JsonNode:
     """Return the JSON for a leaf that is no tensor. Any value but a number or None is marked as omitted."""
     if output.array is not None:
         # The number is encoded as a recorded argument is: first as a hashable key, and then as JSON.
-        (key,) = ArgumentWalk().keys([output.array.item()])
+        (key,) = ArgumentScanner().scan([output.array.item()])
         return to_node(key)
     return None if output.is_none else {"omitted": "value"}
 
 
-def _result_tree(leaves: dict[str, Node]) -> Node:
+def _result_tree(leaves: dict[str, JsonNode]) -> JsonNode:
     """Return a result with these leaves, by path. Replay pairs named leaves by name, and all others by position."""
     if leaves.keys() <= {"result"}:
         return leaves.get("result")

@@ -16,7 +16,7 @@ from optrace.diagnose.reduce.state import ReductionState, is_same_failure
 from optrace.diagnose.variants.layout import with_contiguous_strides, with_smallest_gaps
 from optrace.diagnose.variants.variant import Variant
 from optrace.model.dtypes import DTYPES
-from optrace.model.elements import Array, resolve_conj_neg
+from optrace.model.elements import Array, apply_conj_and_neg_flags
 from optrace.model.record import Tensor
 from optrace.runtime.memory import ALIGNMENT, storage_groups
 
@@ -64,19 +64,19 @@ def _simplify_layout(state: ReductionState, name: str) -> Iterator[str]:
 def simplify_values(state: ReductionState) -> Iterator[str]:
     """Replace the values that the failure can do without by plain ones. Yield what it needs."""
     tensors = {name: state.best.tensors[name] for name, values in state.best.values.items() if values.size}
-    has_floats = any(DTYPES[tensor.dtype].inexact for tensor in tensors.values())
+    has_floats = any(DTYPES[tensor.dtype].is_float_or_complex for tensor in tensors.values())
     for number, (name, tensor) in enumerate(tensors.items()):
         dtype = DTYPES[tensor.dtype]
         # `tensor.real` says that the op needs the real values, so others cannot be made up. The same goes for booleans,
         # and for integers in a call that also has floats, since those are indices, lengths and the like.
-        if tensor.real or dtype.kind == "bool" or (has_floats and not dtype.inexact):
+        if tensor.real or dtype.kind == "bool" or (has_floats and not dtype.is_float_or_complex):
             needed = [range(tensor.count)] if _passes_with_zeros(state, name) else []
         else:
             plain = _plain_values(tensor, number).astype(state.best.values[name].dtype)
             needed = _replace_values(state, name, plain.reshape(-1))
         # The message shows the values as the kernel sees them: after any overlap, conjugation or negation.
         yield from _describe_needed_values(
-            name, needed, resolve_conj_neg(state.best.values_seen_by_kernel()[name], tensor)
+            name, needed, apply_conj_and_neg_flags(state.best.values_seen_by_kernel()[name], tensor)
         )
 
 
@@ -96,7 +96,7 @@ def _plain_values(tensor: Tensor, tensor_number: int) -> Array:
     """
     one_to_seven = np.roll(np.arange(1, 8, dtype=np.float32), -2 * tensor_number)
     counting = np.resize(one_to_seven, tensor.shape)
-    return np.asarray(counting / 8 if DTYPES[tensor.dtype].inexact else counting)
+    return np.asarray(counting / 8 if DTYPES[tensor.dtype].is_float_or_complex else counting)
 
 
 def _replace_values(state: ReductionState, name: str, plain: Array) -> list[range]:
@@ -112,7 +112,7 @@ def _replace_values(state: ReductionState, name: str, plain: Array) -> list[rang
         return _fails_with_values(state, state.best.with_values({name: values}))
 
     # A single element gets a second try with this, in case its plain value hides the bug by chance.
-    other_plain_value = 1 if DTYPES[state.best.tensors[name].dtype].inexact else 8
+    other_plain_value = 1 if DTYPES[state.best.tensors[name].dtype].is_float_or_complex else 8
     pending = deque([range(plain.size)])
     needed = []
     for _ in range(_MOST_TRIES_PER_TENSOR):

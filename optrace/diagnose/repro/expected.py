@@ -2,20 +2,20 @@
 
 A *repro script* shows a kernel's failure where optrace is not installed. With this file beside its case, it needs
 neither the reference nor a random generator.
-`CaseStruct` is the msgspec base class of a case file's parts. A `Tensor` describes one tensor, and `StoredValues` has
-its elements or names the file that has them.
+`CaseFileStruct` is the msgspec base class of a case file's parts. A `Tensor` describes one tensor, and `StoredValues`
+has its elements or names the file that has them.
 """
 
 from msgspec import field
 
-from optrace.model.descriptor import CaseStruct
+from optrace.model.descriptor import CaseFileStruct
 from optrace.model.record import StoredValues, Tensor
 
 CASE_FILE = "case.json"
 EXPECTED_FILE = "expected.json"
 
 
-class SavedOutput(CaseStruct, frozen=True):
+class SavedOutput(CaseFileStruct, frozen=True):
     """One value that the reference gave: a tensor or number with its values, or else the text of another value."""
 
     tensor: Tensor | None = None
@@ -24,7 +24,7 @@ class SavedOutput(CaseStruct, frozen=True):
     is_python_number: bool = False
 
 
-class SavedObservation(CaseStruct, frozen=True):
+class SavedObservation(CaseFileStruct, frozen=True):
     """What one call of the reference returned, changed in its inputs, and stored in its arguments."""
 
     result: dict[str, SavedOutput]
@@ -32,7 +32,7 @@ class SavedObservation(CaseStruct, frozen=True):
     stored: dict[str, SavedOutput]
 
 
-class SavedGradients(CaseStruct, frozen=True):
+class SavedGradients(CaseFileStruct, frozen=True):
     """What one backward pass of the reference gave, or else why it gave nothing."""
 
     gradients: dict[str, SavedOutput] = field(default_factory=dict)  # by input
@@ -41,7 +41,7 @@ class SavedGradients(CaseStruct, frozen=True):
     refusal: str | None = None
 
 
-class Expectations(CaseStruct, frozen=True):
+class Expectations(CaseFileStruct, frozen=True):
     """The whole file. `observation` is filled in only if the case had a reference."""
 
     generated_inputs: dict[str, StoredValues] = field(default_factory=dict)  # the inputs whose values the case lacks

@@ -26,7 +26,11 @@ def make_byte_tables() -> str:
     """Return, as JSON, the value of each byte in each 8-bit float dtype. This needs ml_dtypes."""
     import ml_dtypes
 
-    names = [name for name, dtype in DTYPES.items() if dtype.inexact and dtype.size == 1 and hasattr(ml_dtypes, name)]
+    names = [
+        name
+        for name, dtype in DTYPES.items()
+        if dtype.is_float_or_complex and dtype.size == 1 and hasattr(ml_dtypes, name)
+    ]
     all_bytes = np.arange(256, dtype=np.uint8)
     return json.dumps({name: all_bytes.view(numpy_dtype(name)).tolist() for name in names})
 
@@ -43,7 +47,7 @@ def judge_arrays_of_bits(
     )
     if actual.dtype.names or expected.dtype.names:
         actual_dtype, expected_dtype = _true_dtype(actual), _true_dtype(expected)
-        is_expected_coarser = actual_dtype.inexact and expected_dtype.eps > actual_dtype.eps
+        is_expected_coarser = actual_dtype.is_float_or_complex and expected_dtype.eps > actual_dtype.eps
         dtype = expected_dtype.name if is_expected_coarser else actual_dtype.name
     # This is replay's usual comparison, which asks the context for evidence if the two arrays leave doubt.
     return judge_with_escalation(_as_numbers(actual), _as_numbers(expected), criteria, numeric_context, dtype)

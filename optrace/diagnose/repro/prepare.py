@@ -7,8 +7,8 @@ gradients. A `GradientRequest` says which gradients to compute. A `WorkerDeath` 
 worker that crashed or hung.
 
 A `ReplayOptions` has the user's options, and a `Record` is the content of a case file. `Expectations` are the saved
-inputs and answers. A `SmallChange` is a nudge, a jitter or None. A tensor's `named_part` is the rows of it that the
-case keeps, which are usually all.
+inputs and answers. A `SmallChange` is a nudge, a jitter or None. A tensor's `cut_to_touched_rows` is the rows of it
+that the case keeps, which are usually all.
 """
 
 from contextlib import suppress
@@ -143,7 +143,7 @@ class _DataCollector:
 
     def _nudges(self) -> list[InputNudge]:
         record = self._case.record
-        tensors = [tensor.named_part for _, tensor in record.all_tensors]
+        tensors = [tensor.cut_to_touched_rows for _, tensor in record.all_tensors]
         nudges = (nudge for tensor in tensors for nudge in nudges_for(DTYPES[tensor.dtype], tensor.count))
         return list(dict.fromkeys(nudges))
 
@@ -166,7 +166,7 @@ class _DataCollector:
     def _changes_worth_saving(self, request: GradientRequest, expected: ObservedGradients) -> list[SmallChange]:
         """Return the nudges, and the moves of the inputs that show kinks such as relu's, if there is room."""
         tensors = self._case.record.tensors
-        element_count = sum(tensors[name].named_part.count for name in request.inputs)
+        element_count = sum(tensors[name].cut_to_touched_rows.count for name in request.inputs)
         changes: list[SmallChange] = [*self._nudges()] if element_count <= _MOST_NUDGED_ELEMENTS else []
         if element_count <= _MOST_JITTERED_ELEMENTS:
             # Judging uses two sizes of step: a tiny one, and the eps of the least precise dtype in the call.

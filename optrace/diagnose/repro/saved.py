@@ -36,8 +36,8 @@ class SavedInputs:
         if not tensor.has_values:
             # The call only writes this buffer, so its values do not matter.
             if tensor.role == "out":
-                # `named_part` is the rows of the tensor that the case keeps, which are usually all.
-                return np.zeros(tensor.named_part.shape, numpy_dtype(tensor.dtype))
+                # `cut_to_touched_rows` is the rows of the tensor that the case keeps, which are usually all.
+                return np.zeros(tensor.cut_to_touched_rows.shape, numpy_dtype(tensor.dtype))
             tensor = replace(tensor, values=self.generated_inputs.get(name))
         # This reads the values from the case's file, or from a value file in its folder.
         return FOLDER_VALUES.read(case_path, name, tensor)

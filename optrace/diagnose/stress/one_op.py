@@ -214,7 +214,7 @@ class OpStressTest:
             raise OutOfTime
         verdict, seconds = self._replay(case)
         self._budget.start()  # Starting the first worker does not count.
-        self._budget.count_job(sum(tensor.named_part.count for tensor in case.record.tensors.values()))
+        self._budget.count_job(sum(tensor.cut_to_touched_rows.count for tensor in case.record.tensors.values()))
         if verdict.fails() and verdict.cause != "timeout" and self.runner.can_restart:
             verdict, seconds = self._replay_in_new_process(case, verdict)
         if verdict.fails():

@@ -29,7 +29,7 @@ from optrace.diagnose.stress.jobs.asking import (
 from optrace.diagnose.stress.jobs.judging import DerivedCallJob, TimedVerdict, is_like_recorded
 from optrace.diagnose.stress.jobs.runner import JobRunner
 from optrace.diagnose.variants.variant import Variant
-from optrace.model.elements import best_order, pack
+from optrace.model.elements import most_compact_order, pack_elements
 from optrace.model.record import StoredValues, Tensor
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.workers.death import WorkerDeath
@@ -165,9 +165,9 @@ def _with_outcome_of(recorded: Case, derived: Case) -> Case:
     def load(name: str, tensor: Tensor) -> Tensor:
         if not tensor.has_values:
             return tensor
-        # `order` is the order in which the elements are stored, and `pack` gives their bytes.
-        file, order = f"{name} after the call", best_order(tensor)
-        files[file] = pack(recorded.read_tensor(name, tensor), tensor, order)
+        # `order` is the order in which the elements are stored, and `pack_elements` gives their bytes.
+        file, order = f"{name} after the call", most_compact_order(tensor)
+        files[file] = pack_elements(recorded.read_tensor(name, tensor), tensor, order)
         return replace(tensor, values=StoredValues(file=file, order=order))
 
     outcome = map_tensors(replace(recorded.record, tensors={}), load).outcome

@@ -108,7 +108,7 @@ def _without_broadcast(values: Array) -> Array:
 
 
 def _is_float(values: Array) -> bool:
-    return DTYPES[values.dtype.name].inexact
+    return DTYPES[values.dtype.name].is_float_or_complex
 
 
 def _is_true_of_all(values: Array, test: Callable[[Array], Array]) -> bool:

@@ -22,7 +22,7 @@ from optrace.model.errors import Unsupported
 from optrace.model.inline import with_inline_values
 from optrace.model.record import CallOutcome, Tensor
 from optrace.replay.checking.poison import poison_for
-from optrace.runtime.memory import pools_among
+from optrace.runtime.memory import tensors_with_touched_rows
 from optrace.runtime.rows.guessing import is_index_tensor, possible_page_sizes
 from optrace.store.case import Case
 
@@ -41,7 +41,7 @@ def with_all_rows_stored(case: Case, poisons_other_rows: bool = False) -> Case:
     # If the case has no values, and so does not say which rows the call touches, this makes a guess.
     case = case.with_guessed_rows()
     variant = Variant.from_case(case, with_outputs=False)
-    pools = pools_among(case.record.tensors)
+    pools = tensors_with_touched_rows(case.record.tensors)
     cuts: dict[int, _PoolCut] = {}  # Pools with equally many rows, such as keys and values, share their indices.
     for row_count in {pool.shape[0] for pool in pools.values()}:
         alike = {name: pool for name, pool in pools.items() if pool.shape[0] == row_count}
@@ -104,7 +104,7 @@ class _PoolCut:
     def with_named_rows(self, whole: Array, tensor: Tensor, named_rows: Array) -> Array:
         """Return a copy of a pool that has been cut, with these values in the rows that `tensor` names."""
         values = whole.copy()
-        values[np.searchsorted(self.kept, tensor.row_indices or ())] = named_rows
+        values[np.searchsorted(self.kept, tensor.touched_rows or ())] = named_rows
         return values
 
     def _fill(self, pool: Tensor, named_rows: Array, poisons_other_rows: bool) -> Array:
@@ -133,7 +133,7 @@ def _choose_cut(variant: Variant, pools: dict[str, Tensor]) -> _PoolCut:
     total_bytes = sum(pool.nbytes for pool in pools.values())
     if total_bytes <= _LARGEST_UNCUT_BYTES:
         return _PoolCut(pools, row_count, np.arange(row_count))
-    named = np.array(sorted({row for pool in pools.values() for row in pool.row_indices or ()}), np.int64)
+    named = np.array(sorted({row for pool in pools.values() for row in pool.touched_rows or ()}), np.int64)
     # The neighbours stay, so that a kernel that is off by one row still finds a wrong one.
     kept = np.unique(np.clip(np.concatenate([named - 1, named, named + 1, [0]]), 0, row_count - 1))
     is_guess = first.rows is not None and first.rows.is_guess
@@ -195,7 +195,7 @@ def _whole_outcome(case: Case, variant: Variant, cuts: dict[int, _PoolCut]) -> C
 
 
 def _whole_output(case: Case, name: str, output: Tensor, variant: Variant, cuts: dict[int, _PoolCut]) -> Tensor:
-    pools = pools_among(case.record.tensors)
+    pools = tensors_with_touched_rows(case.record.tensors)
     sources = [pool_name for pool_name, pool in pools.items() if _may_come_from(output, pool)]
     if not sources:
         is_whole = output.rows is None and output.has_values
@@ -213,7 +213,7 @@ def _whole_output(case: Case, name: str, output: Tensor, variant: Variant, cuts:
 def _may_come_from(output: Tensor, pool: Tensor) -> bool:
     """Return whether an output is like the pool, and is either known to have its rows, or was not looked at."""
     is_alike = output.dtype == pool.dtype and output.shape[:1] == pool.shape[:1] and output.count == pool.count
-    return is_alike and (output.row_indices == pool.row_indices or not output.has_values)
+    return is_alike and (output.touched_rows == pool.touched_rows or not output.has_values)
 
 
 def _source_of_copy(case: Case, name: str, output: Tensor, candidates: list[str]) -> str | None:

@@ -1,6 +1,6 @@
 """The places where a call says how large something is: the axes of its tensors, and its integer arguments.
 
-A `Record` is the content of a case file, and a `Node` is one of its arguments, or a part of one, as JSON.
+A `Record` is the content of a case file, and a `JsonNode` is one of its arguments, or a part of one, as JSON.
 """
 
 from collections.abc import Iterator, Mapping
@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeAlias
 
 from msgspec.structs import replace
 
-from optrace.model.nodes import MAPPINGS, SEQUENCES
-from optrace.model.record import Node, Record, Tensor
+from optrace.model.nodes import DICT_TAGS, SEQUENCE_TAGS
+from optrace.model.record import JsonNode, Record, Tensor
 from optrace.runtime.tensor_set import BUFFER_SUFFIX
 
 # An integer argument up to this value is more likely a setting, such as an axis or a padding, than a size.
@@ -17,7 +17,7 @@ LARGEST_SETTING = 4
 # `params` are extra values that are passed only to an implementation that names them.
 _ARGUMENT_FIELDS = ("args", "kwargs", "params")
 # These keys say what kind of container a node is. They are in the JSON, but not in the call.
-_STRUCTURAL_KEYS = (*SEQUENCES, *MAPPINGS, "fields", "value")
+_STRUCTURAL_KEYS = (*SEQUENCE_TAGS, *DICT_TAGS, "fields", "value")
 
 NodePath: TypeAlias = tuple[str | int, ...]  # the keys that lead to a node, such as `("args", 2, 0)`
 
@@ -77,7 +77,7 @@ def name_of_size(record: Record, size: Size) -> str:
     return name_of_argument(record, size.path)
 
 
-def _numbers_in(node: Node, path: NodePath) -> Iterator[tuple[NodePath, float]]:
+def _numbers_in(node: JsonNode, path: NodePath) -> Iterator[tuple[NodePath, float]]:
     if isinstance(node, int | float):
         yield path, node
     elif isinstance(node, list):
@@ -88,7 +88,7 @@ def _numbers_in(node: Node, path: NodePath) -> Iterator[tuple[NodePath, float]]:
             yield from _numbers_in(item, (*path, key))
 
 
-def _has_fixed_ints(node: dict[str, Node]) -> bool:
+def _has_fixed_ints(node: dict[str, JsonNode]) -> bool:
     """Return whether the node's integers must not change.
 
     That is so for an enum's member, and for a `TensorSet`, whose integers say where its tensors lie in one buffer.
@@ -96,10 +96,10 @@ def _has_fixed_ints(node: dict[str, Node]) -> bool:
     return "enum" in node or BUFFER_SUFFIX.removeprefix(".") in node
 
 
-def with_arguments(record: Record, nodes: Mapping[NodePath, Node]) -> Record:
+def with_arguments(record: Record, nodes: Mapping[NodePath, JsonNode]) -> Record:
     """Return the record with these nodes in place of its numbers at the same paths."""
 
-    def rebuild(node: Node, path: NodePath) -> Node:
+    def rebuild(node: JsonNode, path: NodePath) -> JsonNode:
         if isinstance(node, list):
             return [rebuild(item, (*path, index)) for index, item in enumerate(node)]
         if isinstance(node, dict):

@@ -25,7 +25,7 @@ from optrace.diagnose.variants.sizes import (
     with_arguments,
 )
 from optrace.model.dtypes import DTYPES
-from optrace.model.elements import Array, best_order, pack
+from optrace.model.elements import Array, most_compact_order, pack_elements
 from optrace.model.record import Record, StoredValues, Tensor
 from optrace.runtime.build import fill_block
 from optrace.runtime.memory import HostBlock, storage_groups
@@ -124,9 +124,9 @@ class Variant:
         tensors = dict(self.record.tensors)
         files = {}
         for name, values in self.values_seen_by_kernel().items():
-            # This is the order of the elements that takes the least room, and `pack` gives their bytes in it.
-            order = best_order(tensors[name])
-            files[name] = pack(values, tensors[name], order)
+            # This is the order of the elements that takes the least room, and `pack_elements` gives their bytes in it.
+            order = most_compact_order(tensors[name])
+            files[name] = pack_elements(values, tensors[name], order)
             tensors[name] = replace(tensors[name], values=StoredValues(file=name, order=order))
         record = replace(self.record, tensors=tensors)
         return Case(record, self.original.path, self.original.id, source=MemoryValues(files))

@@ -130,7 +130,7 @@ def nearest_writable_criteria(criteria: Criteria, output: Tensor, add_note: Call
     has_real_metric = any(not name.endswith(IMAGINARY) for name in kept)
     if has_real_metric:
         return kept
-    if not DTYPES[output.dtype].inexact:
+    if not DTYPES[output.dtype].is_float_or_complex:
         return {"diff1": 0.0, "diff2": 0.0}
     add_note(
         f"the format has no default criterion: DIFF1 and DIFF2 at {_USUAL_THRESHOLD} stand in, "

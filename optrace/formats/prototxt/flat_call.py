@@ -12,8 +12,8 @@ import numpy as np
 from optrace.formats.prototxt.params import field_lines
 from optrace.model.errors import Unsupported
 from optrace.model.inline import with_inline_values
-from optrace.model.nodes import find_tagged, format_node, leaves, tag_of
-from optrace.model.record import CallOutcome, Node, Record, Tensor
+from optrace.model.nodes import find_tagged, format_node, leaf_nodes, tag_of
+from optrace.model.record import CallOutcome, JsonNode, Record, Tensor
 from optrace.runtime.memory import storage_groups
 
 
@@ -30,7 +30,7 @@ class FlatCall:
         self._add_note = add_note
         self.inputs: list[str | None] = []  # the names of tensors; None is an absent tensor
         self.outputs: dict[str, Tensor] = {}
-        self.params: dict[str, Node] = {}  # only those whose name and value a prototxt field can hold
+        self.params: dict[str, JsonNode] = {}  # only those whose name and value a prototxt field can hold
 
         for position, node in enumerate(record.args):
             name = record.names[position] if position < len(record.names) else f"arg{position}"
@@ -45,7 +45,7 @@ class FlatCall:
     def _is_out_buffer(self, tensor_name: str) -> bool:
         return self._record.tensors[tensor_name].role == "out"
 
-    def _add_positional(self, name: str, node: Node) -> None:
+    def _add_positional(self, name: str, node: JsonNode) -> None:
         if node is None:
             self.inputs.append(None)
         elif find_tagged(node, "tensor"):
@@ -53,7 +53,7 @@ class FlatCall:
         else:
             self._add_param(name, node)
 
-    def _add_keyword(self, name: str, node: Node) -> None:
+    def _add_keyword(self, name: str, node: JsonNode) -> None:
         tensor_names = find_tagged(node, "tensor")
         if not tensor_names:
             self._add_param(name, node)
@@ -62,7 +62,7 @@ class FlatCall:
             self._add_note(f"the tensor {name} was passed by keyword, and will be passed by position")
         self._add_inputs(name, node)
 
-    def _add_inputs(self, name: str, node: Node) -> None:
+    def _add_inputs(self, name: str, node: JsonNode) -> None:
         """Add each tensor in the argument `name` as an input, unless it is an out buffer."""
         for tensor_name in find_tagged(node, "tensor"):
             if not self._is_out_buffer(tensor_name):
@@ -70,7 +70,7 @@ class FlatCall:
         if tag_of(node) != "tensor":
             self._add_note(f"of the argument {name}, only the tensors are written, each as an input of its own")
 
-    def _add_param(self, name: str, node: Node) -> None:
+    def _add_param(self, name: str, node: JsonNode) -> None:
         try:
             field_lines(name, node)  # only to learn whether it can be written
         except Unsupported as reason:
@@ -88,14 +88,14 @@ class FlatCall:
         tensors_after_call = record.tensors | record.outputs
         if outcome.result is not None:
             # The leaves are the values in the result that are not containers.
-            for path, leaf in leaves(outcome.result, "result"):
+            for path, leaf in leaf_nodes(outcome.result, "result"):
                 self._add_result(path, leaf, tensors_after_call)
         out_buffers = [name for name in record.tensors if self._is_out_buffer(name)]
         changed_inputs = [name for name in record.tensors if name in outcome.changed]
         for name in out_buffers + changed_inputs:
             self.outputs[name] = tensors_after_call[name]
 
-    def _add_result(self, path: str, leaf: Node, tensors_after_call: dict[str, Tensor]) -> None:
+    def _add_result(self, path: str, leaf: JsonNode, tensors_after_call: dict[str, Tensor]) -> None:
         """Add one returned value as an output if it can be one. `path` is its place, such as `result[1]`."""
         if tag_of(leaf) == "tensor":
             name = leaf["tensor"]
@@ -125,7 +125,7 @@ class FlatCall:
                 self._add_note(f"{name} is returned more than once, and is written once")
         for path in self._outcome.stored:
             self._add_note(f"the tensor that the call put into {path} is left out")
-        has_keys = any("." in path for path, _ in leaves(self._outcome.result))  # a path has a dot before each key
+        has_keys = any("." in path for path, _ in leaf_nodes(self._outcome.result))  # a path has a dot before each key
         if has_keys:
             self._add_note("the result's keys are left out: outputs are matched by position")
 

@@ -19,7 +19,7 @@ from optrace.formats.prototxt.params import field_lines, format_literal, repeate
 from optrace.formats.prototxt.syntax import PRIVATE_COMMENT, block_lines
 from optrace.model.errors import Unsupported
 from optrace.model.nodes import tag_of
-from optrace.model.record import Node
+from optrace.model.record import JsonNode
 
 TOP_LEVEL = "top_level"  # stands for the file itself where the name of a block is expected
 
@@ -55,7 +55,7 @@ class OfficialWriter:
     def __init__(self, add_note: Callable[[str], None]) -> None:
         self._add_note = add_note
 
-    def block_lines(self, name: str, fields: dict[str, Node]) -> list[str]:
+    def block_lines(self, name: str, fields: dict[str, JsonNode]) -> list[str]:
         """Return the lines of a block at the top level of the file."""
         block = _SCHEMA.blocks.get(name)
         if block is None:
@@ -67,7 +67,7 @@ class OfficialWriter:
         body = [line for field, node in fields.items() for line in field_lines(field, node)]
         return self._as_private_comment(block_lines(name, body), reason)
 
-    def field_lines(self, block_name: str, fields: dict[str, Node]) -> list[str]:
+    def field_lines(self, block_name: str, fields: dict[str, JsonNode]) -> list[str]:
         """Return the lines of these fields, in a block that the schema has."""
         block = _SCHEMA.blocks[block_name]
         lines = []
@@ -87,12 +87,12 @@ class OfficialWriter:
         return [f"{PRIVATE_COMMENT} {line}" for text in lines for line in text.split("\n")]
 
 
-def _is_dict_of_fields(node: Node) -> bool:
+def _is_dict_of_fields(node: JsonNode) -> bool:
     """Return whether the node is a dict with string keys, which is stored as `{"dict": {...}}`."""
     return tag_of(node) == "dict" and isinstance(node["dict"], dict)
 
 
-def _is_accepted(block: _OfficialBlock, field: str, node: Node) -> bool:
+def _is_accepted(block: _OfficialBlock, field: str, node: JsonNode) -> bool:
     """Return whether the official parser accepts this value for a field of the block."""
     type_name = block.type_of(field)
     if type_name is None:
@@ -104,7 +104,7 @@ def _is_accepted(block: _OfficialBlock, field: str, node: Node) -> bool:
     return field in block.repeated and all(_has_type(item, type_name) for item in items)
 
 
-def _has_type(node: Node, type_name: str) -> bool:
+def _has_type(node: JsonNode, type_name: str) -> bool:
     """Return whether a single value is written as a valid literal of one of the schema's types."""
     if type_name == "string":
         return isinstance(node, str)

@@ -11,13 +11,13 @@ from contextlib import suppress
 from optrace.formats.prototxt.literals import QUOTES, parse_float, parse_integer, parse_string, quote
 from optrace.formats.prototxt.syntax import LiteralSpan, TextBlock, block_lines
 from optrace.model.errors import Unsupported
-from optrace.model.nodes import MAPPINGS, format_node, mapping_items, tag_of
-from optrace.model.record import Node
+from optrace.model.nodes import DICT_TAGS, format_node, mapping_items, tag_of
+from optrace.model.record import JsonNode
 
 _BOOLEANS = {"true": True, "True": True, "t": True, "false": False, "False": False, "f": False}
 
 
-def read_field(block: TextBlock, name: str) -> Node:
+def read_field(block: TextBlock, name: str) -> JsonNode:
     """Return the value of a field. It is a list if the field is repeated or is written in brackets."""
     # A field has either blocks or literals, which are single values. A `LiteralSpan` is some literals in a row.
     if all(isinstance(entry, LiteralSpan) for entry in block.fields[name]):
@@ -28,11 +28,11 @@ def read_field(block: TextBlock, name: str) -> Node:
     return items[0] if is_single else items
 
 
-def read_fields(block: TextBlock) -> dict[str, Node]:
+def read_fields(block: TextBlock) -> dict[str, JsonNode]:
     return {name: read_field(block, name) for name in block.fields}
 
 
-def _parse_literal(literal: str) -> Node:
+def _parse_literal(literal: str) -> JsonNode:
     """Parse a string, an integer, a float or a boolean. Any other name is an enum's member, and stays a string."""
     if literal[0] in QUOTES:
         return parse_string(literal)
@@ -51,15 +51,15 @@ def is_field_name(text: object) -> bool:
     return isinstance(text, str) and text.isascii() and text.isidentifier()
 
 
-def field_lines(name: str, node: Node) -> list[str]:
+def field_lines(name: str, node: JsonNode) -> list[str]:
     """Return the lines of a field with this value. Raises `Unsupported` for a name or value that no field can have."""
     if not is_field_name(name):
         raise Unsupported(f"{name!r} cannot name a field")
     if node is None:
         return block_lines(name, [])
     tag = tag_of(node)
-    # `MAPPINGS` has the tags of the kinds of dict.
-    if tag in MAPPINGS and node[tag]:  # an empty dict is unsupported, since it would be read back as None
+    # `DICT_TAGS` has the tags of the kinds of dict.
+    if tag in DICT_TAGS and node[tag]:  # an empty dict is unsupported, since it would be read back as None
         body = [line for key, item in mapping_items(node[tag]) for line in field_lines(key, item)]
         return block_lines(name, body)
     if (items := repeated_items(node)) is not None:
@@ -67,25 +67,25 @@ def field_lines(name: str, node: Node) -> list[str]:
     return [f"{name}: {format_literal(node)}"]
 
 
-def repeated_items(node: Node) -> list[Node] | None:
+def repeated_items(node: JsonNode) -> list[JsonNode] | None:
     """Return the items of a list or a tuple, which are written as a repeated field. None for any other value."""
     if tag_of(node) == "tuple":
         return list(node["tuple"])
     return node if isinstance(node, list) else None
 
 
-def _list_lines(name: str, items: list[Node]) -> list[str]:
+def _list_lines(name: str, items: list[JsonNode]) -> list[str]:
     """Return a repeated field. A list of one item or none is written in brackets, so that it is read back as a list."""
     if not items:
         return [f"{name}: []"]
     if len(items) == 1:
         return [f"{name}: [{format_literal(items[0])}]"]
-    if all(item is None or tag_of(item) in MAPPINGS for item in items):
+    if all(item is None or tag_of(item) in DICT_TAGS for item in items):
         return [line for item in items for line in field_lines(name, item)]
     return [f"{name}: {format_literal(item)}" for item in items]
 
 
-def format_literal(node: Node) -> str:
+def format_literal(node: JsonNode) -> str:
     """Return the text of a single value. Raises `Unsupported` if no literal can stand for it."""
     match node:
         case bool():

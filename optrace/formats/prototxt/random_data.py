@@ -1,8 +1,8 @@
 """Reading and writing the `random_data { ... }` block of a prototxt, which says how a tensor's values are drawn.
 
-optrace can draw two kinds. `UNIFORM` is the distribution `Minstd`, which gives the same bits as the test program of the
-mlu-ops library. `GAUSSIAN` is `Gaussian`, which gives other values of the same distribution. A `TextBlock` is a parsed
-`name { fields }`. Its `value(field, parse, default)` reads one field.
+optrace can draw two kinds. `UNIFORM` is the distribution `MluOpsUniform`, which gives the same bits as the test program
+of the mlu-ops library. `GAUSSIAN` is `Gaussian`, which gives other values of the same distribution. A `TextBlock` is a
+parsed `name { fields }`. Its `value(field, parse, default)` reads one field.
 """
 
 import math
@@ -14,12 +14,12 @@ from optrace.formats.prototxt import schema
 from optrace.formats.prototxt.literals import parse_boolean, parse_float, parse_integer
 from optrace.formats.prototxt.syntax import TextBlock, block_lines
 from optrace.formats.prototxt.value_fields import scalar_type
-from optrace.model.distributions import Gaussian, Minstd
+from optrace.model.distributions import Gaussian, MluOpsUniform
 
 _DEFAULT_SEED = 23  # the default in mlu-ops' schema
 
 
-def read_distribution(tensor_block: TextBlock, dtype: str, must_be_drawn: bool) -> Minstd | Gaussian | None:
+def read_distribution(tensor_block: TextBlock, dtype: str, must_be_drawn: bool) -> MluOpsUniform | Gaussian | None:
     """Return a tensor's distribution, or None if it has none that optrace can draw.
 
     A distribution that optrace cannot draw is an error only if the tensor `must_be_drawn`. On an output, or beside
@@ -34,7 +34,7 @@ def read_distribution(tensor_block: TextBlock, dtype: str, must_be_drawn: bool) 
     if kind == "UNIFORM":
         low = _read_parameter(block, "lower_bound", -1.0, dtype)
         high = _read_parameter(block, "upper_bound", 1.0, dtype)
-        return Minstd(low, high, seed, floor=block.value("convert_dtype", parse_boolean, False))
+        return MluOpsUniform(low, high, seed, floor=block.value("convert_dtype", parse_boolean, False))
     mean = _read_parameter(block, "mu", 0.0, dtype)
     std = _read_parameter(block, "sigma", 1.0, dtype)
     is_finite = isinstance(mean, float) and isinstance(std, float)
@@ -56,7 +56,7 @@ def _read_parameter(block: TextBlock, field: str, default: float, dtype: str) ->
     return number if math.isfinite(number) else str(number)
 
 
-def random_data_lines(distribution: Minstd | Gaussian) -> list[str]:
+def random_data_lines(distribution: MluOpsUniform | Gaussian) -> list[str]:
     """Return the lines of the `random_data` block for a distribution."""
     body = [f"seed: {distribution.seed}"]
     if isinstance(distribution, Gaussian):

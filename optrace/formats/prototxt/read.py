@@ -4,7 +4,7 @@ A file's *baseline* is the device that gives its expected values. If that is the
 them and ignores any stored outputs. *Remarks* are what a file says that optrace does not act on, but keeps for export.
 
 A `Record` is the content of a case, and its `CallOutcome` has the outputs. *Criteria* map each error metric to its
-threshold. A `Node` is a value in the JSON form in which a case stores arguments.
+threshold. A `JsonNode` is a value in the JSON form in which a case stores arguments.
 """
 
 from pathlib import Path
@@ -24,7 +24,7 @@ from optrace.formats.prototxt.syntax import PrototxtError, TextBlock, parse_text
 from optrace.formats.spelling import intended_name
 from optrace.model.dtypes import DTYPES
 from optrace.model.errors import CaseError
-from optrace.model.record import FORMAT, CallOutcome, Node, Record, StoredValues, Tensor
+from optrace.model.record import OLDEST_FORMAT, CallOutcome, JsonNode, Record, StoredValues, Tensor
 from optrace.store.case import Case
 from optrace.store.case_file import read_text
 from optrace.store.text_errors import NOT_UTF8_CAUSE, first_byte_not_utf8, line_of
@@ -91,7 +91,7 @@ class _PrototxtReader:
         baseline = self._read_baseline()
         params = self._read_params()
         return Record(
-            FORMAT,
+            OLDEST_FORMAT,
             op,
             args=[{"tensor": listed.name} if listed else None for listed in inputs],
             params=params,
@@ -145,9 +145,9 @@ class _PrototxtReader:
         default = self._test_param.value("baseline_device", schema.parse_device, "CPU")
         return self._root.value("device", schema.parse_device, default)
 
-    def _read_params(self) -> dict[str, Node]:
+    def _read_params(self) -> dict[str, JsonNode]:
         """Return the fields of all blocks of params together, and put in the remarks which block had which."""
-        params: dict[str, Node] = {}
+        params: dict[str, JsonNode] = {}
         for block_name in self._param_block_names:
             block = self._root.child(block_name)
             block_params = read_fields(block)
@@ -170,11 +170,11 @@ def _reject_misspelt_block(block: TextBlock) -> None:
         raise block.error(f"the case has no field {block.name} (did you mean {intended}?)")
 
 
-def _read_present_fields(block: TextBlock, names: tuple[str, ...]) -> dict[str, Node]:
+def _read_present_fields(block: TextBlock, names: tuple[str, ...]) -> dict[str, JsonNode]:
     return {name: read_field(block, name) for name in names if name in block}
 
 
-def _remarks_as_meta(remarks: Remarks) -> dict[str, Node]:
+def _remarks_as_meta(remarks: Remarks) -> dict[str, JsonNode]:
     """Return the remarks as an entry of a record's `meta`, which holds free-form notes. It is empty without remarks."""
     if remarks == Remarks():
         return {}

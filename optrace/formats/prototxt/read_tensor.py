@@ -23,10 +23,10 @@ from optrace.formats.prototxt.syntax import TextBlock
 from optrace.formats.prototxt.value_fields import join_int31, read_scalars, scalar_type
 from optrace.model.descriptor import Quantisation
 from optrace.model.dtypes import numpy_dtype
-from optrace.model.elements import Array, stored_count
+from optrace.model.elements import Array, count_stored_elements
 from optrace.model.errors import UsageError
 from optrace.model.layouts import layout_named
-from optrace.model.record import Order, StoredValues, Tensor
+from optrace.model.record import ElementOrder, StoredValues, Tensor
 from optrace.store import values
 from optrace.store.case_file import check_tensor
 
@@ -109,7 +109,7 @@ def _parse_finite_float(literal: str) -> float:
 def _read_values(block: TextBlock, tensor: Tensor, name: str, case_path: Path, remarks: Remarks) -> StoredValues | None:
     """Return the values that the block lists, or else those of the file that it names, or else None."""
     order = _stored_order(block, tensor)
-    count = stored_count(tensor, order)
+    count = count_stored_elements(tensor, order)
     value_fields = [field for field in schema.VALUE_FIELDS if field in block]
     if value_fields:
         elements = _read_listed_elements(block, value_fields[0], tensor, count)
@@ -128,7 +128,7 @@ def _read_values(block: TextBlock, tensor: Tensor, name: str, case_path: Path, r
     return StoredValues(hex=join_int31(highs, lows).tobytes().hex(), order=order)
 
 
-def _stored_order(block: TextBlock, tensor: Tensor) -> Order:
+def _stored_order(block: TextBlock, tensor: Tensor) -> ElementOrder:
     """Return the order in which the block lists its values.
 
     A tensor without strides is listed as it lies in memory ("memory"). A strided input is too, with the unused memory

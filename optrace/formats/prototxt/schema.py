@@ -9,10 +9,10 @@ from collections.abc import Callable
 from msgspec import field
 
 from optrace.formats.prototxt.literals import QUOTES
-from optrace.model.descriptor import CaseStruct
+from optrace.model.descriptor import CaseFileStruct
 from optrace.model.dtypes import dtype_named
 from optrace.model.errors import UsageError, did_you_mean
-from optrace.model.record import Node
+from optrace.model.record import JsonNode
 
 META_KEY = "prototxt"  # the key of the remarks in a case's `meta`, which holds free-form notes
 ABSENT_MARK = "NULL"  # a tensor whose id contains this is absent, as an optional argument may be
@@ -119,14 +119,14 @@ def param_block_name(op: str) -> str:
     return f"{stem}_param"
 
 
-class Remarks(CaseStruct, frozen=True):
+class Remarks(CaseFileStruct, frozen=True):
     """What a prototxt says that optrace's own format has no field for. These field names are stored in JSON cases.
 
-    `CaseStruct` is the base class of all that a case file stores. A `Node` is a value in that file's JSON form.
+    `CaseFileStruct` is the base class of all that a case file stores. A `JsonNode` is a value in that file's JSON form.
     """
 
-    node: dict[str, Node] = field(default_factory=dict)  # the fields among `TOP_LEVEL_REMARKS`
-    test_param: dict[str, Node] = field(default_factory=dict)  # the fields among `TEST_REMARKS`
+    node: dict[str, JsonNode] = field(default_factory=dict)  # the fields among `TOP_LEVEL_REMARKS`
+    test_param: dict[str, JsonNode] = field(default_factory=dict)  # the fields among `TEST_REMARKS`
     blocks: dict[str, list[str]] = field(default_factory=dict)  # the names of the params in each block
     ids: dict[str, str] = field(default_factory=dict)  # the id of each tensor that was renamed to be unique
     # By tensor and field, the dtype names that optrace does not use: any in `RAW_DTYPES`, and the field `mlu_dtype`.

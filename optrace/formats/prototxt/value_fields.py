@@ -56,7 +56,7 @@ def read_scalars(tensor_block: TextBlock, field: str, dtype: str) -> Array:
 
 
 def _check_field_suits_dtype(tensor_block: TextBlock, field: str, dtype: str, scalar: DType) -> None:
-    if scalar.inexact:  # a float type
+    if scalar.is_float_or_complex:  # a float type
         bits_field = _STANDARD_FLOAT_BITS_FIELDS.get(scalar.name, "value_ui")
         if field not in ("value_h", "value_f", bits_field):
             raise tensor_block.error(f"{field} cannot hold {dtype}; use value_f or {bits_field}", field)
@@ -148,7 +148,7 @@ def value_lines(elements: Array, dtype: str, prefer_decimals: bool) -> Iterator[
 def _choose_field(scalars: Array, dtype: str, prefer_decimals: bool) -> tuple[str, Array]:
     """Return the `str.format` template of one line, and the numbers to put into it."""
     scalar = DTYPES[scalar_type(dtype)]
-    if not scalar.inexact:
+    if not scalar.is_float_or_complex:
         return _integer_field(dtype) + ": {:d}", scalars
     bits = scalars.view(f"u{scalar.size}")
     if scalar.name not in _STANDARD_FLOAT_BITS_FIELDS:

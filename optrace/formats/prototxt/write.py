@@ -23,7 +23,7 @@ from optrace.formats.prototxt.syntax import block_lines
 from optrace.formats.prototxt.write_tensor import ABSENT_TENSOR_BODY, TensorBlockWriter
 from optrace.model.criteria import Criteria
 from optrace.model.errors import CaseError, Unsupported
-from optrace.model.record import Node, Tensor
+from optrace.model.record import JsonNode, Tensor
 from optrace.store.case import Case
 from optrace.store.case_file import LFS_POINTER_START
 from optrace.store.files import digest, safe_name, write_atomically
@@ -123,7 +123,7 @@ class _PrototxtWriter:
             yield from self._official_writer.block_lines(block_name, params)
         yield from self._criteria_and_baseline_lines()
 
-    def _top_level_remarks(self) -> dict[str, Node]:
+    def _top_level_remarks(self) -> dict[str, JsonNode]:
         remarks = _allowed_remarks(self._meta_fields | self._remarks.node, schema.TOP_LEVEL_REMARKS)
         if isinstance(remarks.get("op_type"), str):
             remarks["op_type"] = remarks["op_type"].upper()  # the official parser knows its members only in capitals
@@ -149,10 +149,10 @@ class _PrototxtWriter:
             body.append("threshold_use: 0")
         return body
 
-    def _params_by_block(self) -> dict[str, dict[str, Node]]:
+    def _params_by_block(self) -> dict[str, dict[str, JsonNode]]:
         """Return the params of each block. A param goes to the block that it came from, or else to the op's."""
         unplaced = dict(self._call.params)
-        blocks: dict[str, dict[str, Node]] = {}
+        blocks: dict[str, dict[str, JsonNode]] = {}
         for block_name, param_names in self._remarks.blocks.items():
             if is_field_name(block_name) and schema.is_param_block(block_name):
                 blocks[block_name] = {name: unplaced.pop(name) for name in param_names if name in unplaced}
@@ -162,9 +162,9 @@ class _PrototxtWriter:
             blocks.setdefault("handle_param", {})["round_mode"] = self._meta_fields["round_mode"]
         return blocks
 
-    def _read_meta_fields(self) -> dict[str, Node]:
+    def _read_meta_fields(self) -> dict[str, JsonNode]:
         """Return `op_type` and `round_mode` from the case's free-form `meta`, and add a note for each other entry."""
-        fields: dict[str, Node] = {}
+        fields: dict[str, JsonNode] = {}
         for key, value in self._record.meta.items():
             if key == "round_mode" and key not in self._call.params and _is_round_mode(value):
                 fields[key] = f"ROUND_{schema.parse_round_mode(str(value))}"
@@ -201,7 +201,7 @@ class _PrototxtWriter:
         return "GPU" if original == "CPU" and uses_stored_outputs else original
 
 
-def _allowed_remarks(remarks: dict[str, Node], allowed_names: tuple[str, ...]) -> dict[str, Node]:
+def _allowed_remarks(remarks: dict[str, JsonNode], allowed_names: tuple[str, ...]) -> dict[str, JsonNode]:
     """Return the remarks that have an allowed name. A JSON case may have any name among them."""
     return {name: remarks[name] for name in allowed_names if name in remarks}
 

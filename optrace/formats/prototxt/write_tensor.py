@@ -22,9 +22,9 @@ from optrace.formats.prototxt.random_data import random_data_lines
 from optrace.formats.prototxt.schema import Remarks
 from optrace.formats.prototxt.syntax import block_lines
 from optrace.formats.prototxt.value_fields import split_int31, value_lines
-from optrace.model.distributions import Constant, Distribution, Gaussian, Minstd, Uniform
+from optrace.model.distributions import Constant, Distribution, Gaussian, MluOpsUniform, Uniform
 from optrace.model.dtypes import DTYPES, numpy_dtype
-from optrace.model.elements import Array, pack, resolve_conj_neg, stored_count
+from optrace.model.elements import Array, apply_conj_and_neg_flags, count_stored_elements, pack_elements
 from optrace.model.errors import Unsupported
 from optrace.model.record import Tensor
 from optrace.runtime.generate import default_distribution, has_guessed_values
@@ -69,9 +69,9 @@ class TensorBlockWriter:
         lines = [self._id_line(name), *self._description_lines(name, as_written)]
         if tensor.has_values and tensor.count:
             # The format has no flags for lazy conjugation or negation, so those are applied to the values.
-            array = resolve_conj_neg(self._case.read_tensor(name, tensor), tensor)
+            array = apply_conj_and_neg_flags(self._case.read_tensor(name, tensor), tensor)
             # A strided input lists all the memory that it spans. Any other tensor lists its elements, row by row.
-            packed = pack(array, as_written, "span" if is_input and as_written.strides else "rows")
+            packed = pack_elements(array, as_written, "span" if is_input and as_written.strides else "rows")
             lines += self._value_lines(name, packed.view(numpy_dtype(tensor.dtype)), tensor.dtype)
         distribution = tensor.distribution
         if distribution is None and is_input:
@@ -93,7 +93,7 @@ class TensorBlockWriter:
     def _with_writable_strides(self, name: str, tensor: Tensor, is_input: bool) -> Tensor:
         """Return the tensor as it is if its strides can be written, or else made contiguous."""
         # The "span" is all memory from the lowest element to the highest.
-        gap_bytes = stored_count(tensor, "span") * tensor.itemsize - tensor.nbytes
+        gap_bytes = count_stored_elements(tensor, "span") * tensor.itemsize - tensor.nbytes
         has_negative_stride = any(stride < 0 for stride in tensor.strides or ())
         # `stride_unit` is set only if the strides are not whole numbers of elements.
         if tensor.stride_unit or has_negative_stride:
@@ -179,13 +179,13 @@ class TensorBlockWriter:
 
     def _nearest_writable_distribution(
         self, name: str, distribution: Distribution, tensor: Tensor
-    ) -> Minstd | Gaussian:
-        """Return the most similar distribution that a `random_data` block can express. `Minstd` is its uniform one."""
+    ) -> MluOpsUniform | Gaussian:
+        """Return the most similar distribution that a `random_data` block can express."""
         seed = self._next_seed
         self._next_seed += 1  # with one seed for all, two inputs of one shape would come out equal
-        is_float = DTYPES[tensor.dtype].inexact
+        is_float = DTYPES[tensor.dtype].is_float_or_complex
         match distribution:
-            case Minstd():
+            case MluOpsUniform():
                 check_fits_int32(distribution.seed, f"the seed of {name}")
                 return distribution
             case Gaussian(seed=int(given_seed)) if abs(given_seed) < 2**31:  # a seed must fit in an int32
@@ -193,7 +193,7 @@ class TensorBlockWriter:
             case Constant(value):
                 if not is_float and abs(float(value)) > 2**24:
                     self._add_note(f"the constant in {name} is rounded to float32")
-                return Minstd(value, value, seed)
+                return MluOpsUniform(value, value, seed)
             case Uniform(step=step) if step:
                 self._add_note(f"{name} is drawn from its whole range, not in steps of {step}")
         if not tensor.has_values:
@@ -201,8 +201,8 @@ class TensorBlockWriter:
         if isinstance(distribution, Gaussian):
             return replace(distribution, seed=seed)
         if is_float:
-            return Minstd(distribution.low, distribution.high, seed)
-        return Minstd(math.ceil(distribution.low), math.ceil(distribution.high), seed, floor=True)
+            return MluOpsUniform(distribution.low, distribution.high, seed)
+        return MluOpsUniform(math.ceil(distribution.low), math.ceil(distribution.high), seed, floor=True)
 
 
 def _schema_dtype(tensor_name: str, dtype: str) -> str:

@@ -5,9 +5,9 @@ A `Trial` is replay's way to run and judge one case. An `ObservedCall` holds all
 *weak* if a kernel that computes nothing could have had it too.
 
 A trial's `plan` has replay's options. A case's `record` is its content, and the record's `outcome` is what the call
-gave, as JSON: `leaves` yields the innermost values in that, and `tag_of` says which kind each is. An `OutputPair` pairs
-an output with the expected one. An `OutputContext` has the functions by which the judge asks for evidence. A `nudge`
-would ask for a run on slightly changed inputs.
+gave, as JSON: `leaf_nodes` yields the innermost values in that, and `tag_of` says which kind each is. An `OutputPair`
+pairs an output with the expected one. An `OutputContext` has the functions by which the judge asks for evidence. A
+`nudge` would ask for a run on slightly changed inputs.
 """
 
 import ctypes
@@ -21,7 +21,7 @@ from optrace.metrics.default.tolerance import limits_of
 from optrace.metrics.escalation import OutputContext
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
-from optrace.model.nodes import leaves, tag_of
+from optrace.model.nodes import leaf_nodes, tag_of
 from optrace.replay.calling.observing import observe_recording, observe_tensor
 from optrace.replay.checking.matching import OutputPair
 from optrace.replay.checking.observation import ObservedCall
@@ -104,7 +104,7 @@ def _observe(case: Case) -> ObservedCall:
     assert record.outcome is not None
     for name, output in observation.changed.items():
         output.declared = record.tensors[name]
-    for path, leaf in leaves(record.outcome.result, "result"):
+    for path, leaf in leaf_nodes(record.outcome.result, "result"):
         if tag_of(leaf) == "tensor":
             output = observation.result[path]
             output.is_argument = leaf["tensor"] in record.tensors

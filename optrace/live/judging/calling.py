@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from optrace.live.live_call import DescribedInputs, LiveCall
 from optrace.model.nodes import find_tagged, tag_of
-from optrace.model.record import Node, Record
+from optrace.model.record import JsonNode, Record
 from optrace.replay.binding.arguments import bind_arguments
 from optrace.replay.binding.implementation import Implementation
 from optrace.runtime.stored_tensors import StoredTensors
@@ -89,6 +89,6 @@ class LiveCaller:
 def _has_flat_arguments(record: Record) -> bool:
     """Return whether the only tensors are positional arguments or items of lists there, and there is no context."""
     items = [item for node in record.args for item in (node if isinstance(node, list) else [node])]
-    others: list[Node] = [item for item in items if isinstance(item, dict | list) and tag_of(item) != "tensor"]
+    others: list[JsonNode] = [item for item in items if isinstance(item, dict | list) and tag_of(item) != "tensor"]
     others += record.kwargs.values()
     return not (others and (find_tagged(others, "tensor") or find_tagged(others, "context")))

@@ -98,5 +98,5 @@ def _modules_that_define(names: list[str]) -> list[ModuleType]:
         if cls.__qualname__ in local_names:
             setattr(local_classes, cls.__name__, cls)
     module_names = dict.fromkeys(["__main__", *(name.partition(":")[0] for name in names)])
-    ordered = sorted(module_names, key=lambda name: name.partition(".")[0] in adapters.frameworks())
+    ordered = sorted(module_names, key=lambda name: name.partition(".")[0] in adapters.supported_frameworks())
     return [local_classes, *(sys.modules[name] for name in ordered if name in sys.modules)]

@@ -77,8 +77,8 @@ class _SpanGroup(InputGroup):
         super().__init__(members)
         self._first_index, first = next(iter(members.items()))
         self._adapter = adapters.load(first.framework)
-        low = min(tensor.offset + tensor.extent[0] for tensor in members.values())
-        self.size = max(tensor.offset + tensor.extent[1] for tensor in members.values()) - low
+        low = min(tensor.offset + tensor.relative_byte_range[0] for tensor in members.values())
+        self.size = max(tensor.offset + tensor.relative_byte_range[1] for tensor in members.values()) - low
         self._low = low
         self._start_from_first = low - first.offset  # the run's start, in bytes from the first member's address
         # A lone buffer that the op only writes is filled with NaN, so that an element which a kernel skips shows.

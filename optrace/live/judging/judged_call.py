@@ -13,7 +13,7 @@ In the plan, `swaps` says that the kernel runs in the op's place, `layout` how t
 `needs_whole_trial` that only replay can call the functions. Its `executor` is the part of replay that makes verdicts.
 An input's *role* says whether the op reads or writes it. `runs.has_moved` says that the program's run gave an input
 other memory or another shape. *Stored* tensors are those that a function puts into its arguments. `inputs.walk.tensors`
-lists the tensors in the arguments, and `device_occurrences` has the indices of those on a device. An error's `origin`
+lists the tensors in the arguments, and `one_index_per_device` has the indices of those on a device. An error's `origin`
 is where it was raised.
 """
 
@@ -35,7 +35,7 @@ from optrace.model.protocols import Copyable
 from optrace.replay.calling.devices import DeviceFault
 from optrace.replay.calling.exceptions import FunctionRaised
 from optrace.replay.checking.verdict import Verdict
-from optrace.runtime.flatten import ArgumentWalk
+from optrace.runtime.flatten import ArgumentScanner
 from optrace.store.case import Case
 
 
@@ -55,7 +55,7 @@ class JudgedCall:
         self._call = call
         self._inputs = inputs
         self._plan = plan
-        if plan.devices and len(inputs.signature.device_occurrences) < len(inputs.tensors):
+        if plan.devices and len(inputs.signature.one_index_per_device) < len(inputs.tensors):
             self._wait_for_input_copies()
         runs = self.runs = CallRuns(inputs, plan.layout)
         self._stored_tensors = call.track_stored_tensors(inputs.signature)
@@ -78,7 +78,7 @@ class JudgedCall:
     def _wait_for_devices(self) -> None:
         """Wait for the work that is queued on the inputs' devices. Raises `DeviceFault` if one of them has faulted."""
         try:
-            for index in self._inputs.signature.device_occurrences:
+            for index in self._inputs.signature.one_index_per_device:
                 wait_for_device(self._inputs.walk.tensors[index])
         except RuntimeError as fault:
             raise DeviceFault(str(fault).partition("\n")[0]) from fault
@@ -150,8 +150,8 @@ class JudgedCall:
             for number in runs.changed_groups
             if not groups[number].is_written and rightly_changed.keys().isdisjoint(groups[number].members)
         ]
-        walk = ArgumentWalk()  # collects the tensors in the result, and their addresses
-        walk.keys([result])
+        walk = ArgumentScanner()  # collects the tensors in the result, and their addresses
+        walk.scan([result])
         shared = {input_around(address, self._plan.layout, runs.program) for address in walk.addresses}
         holding_result = [number for number in numbers if not shared.isdisjoint(groups[number].members)]
         if holding_result and walk.tensors[0] is result:

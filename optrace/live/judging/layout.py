@@ -29,7 +29,9 @@ class InputLayout:
     def __init__(self, signature: Signature) -> None:
         self.names = list(signature.tensors)
         self.descriptions = list(signature.tensors.values())
-        self.extents = [tensor.extent for tensor in self.descriptions]  # the bytes around each one's first element
+        self.extents = [
+            tensor.relative_byte_range for tensor in self.descriptions
+        ]  # the bytes around each one's first element
         self.groups: list[InputGroup] = []
         self.pools: list[int] = []  # their indices among the inputs
         self.buffer_bytes = 0  # the host memory that one copy of the groups takes, without a `LargeHostGroup`

@@ -24,7 +24,7 @@ from optrace.model.dtypes import numpy_dtype
 from optrace.model.protocols import Differentiable
 from optrace.model.record import Tensor
 from optrace.runtime import adapters
-from optrace.runtime.flatten import ArgumentWalk
+from optrace.runtime.flatten import ArgumentScanner
 
 RunMaker: TypeAlias = Callable[[FunctionRun], None]  # runs one function on the copies in a run, and fills the run in
 _Tensors: TypeAlias = Mapping[str, Any]  # live tensors by name
@@ -70,8 +70,8 @@ def _differentiate(
 
 def _run_for_outputs(run: FunctionRun, make_run: RunMaker, _inputs: _Tensors) -> _Tensors:
     make_run(run)
-    walk = ArgumentWalk()  # collects the tensors in the result
-    walk.keys([run.result, run.stored])
+    walk = ArgumentScanner()  # collects the tensors in the result
+    walk.scan([run.result, run.stored])
     return {str(position): live for position, live in enumerate(walk.tensors)}
 
 

@@ -7,7 +7,7 @@ A *fingerprint* is a hashable summary of a tensor without its values, and a walk
 *live* tensor is a framework's own object. A *group* is those inputs that share memory, or one input by itself. A *pool*
 is a large input of which a call touches only some rows. An *overrun* is a write just outside an input.
 
-`walk.keys` returns a *key* for each value: a hashable summary of it, without tensors' values. `locate` returns a
+`walk.scan` returns a *key* for each value: a hashable summary of it, without tensors' values. `locate` returns a
 tensor's fingerprint and address. A `FunctionRun` has the tensors that one function was `given`, the `handles` that
 stand for each group's memory, and the tensors that it `stored` in its arguments. `changed_groups` are those that the
 program's run may have written, and `differing_groups` those that a run left unlike the program's. `has_moved` says that
@@ -25,10 +25,10 @@ from optrace.live.judging.runs import CallRuns, FunctionRun
 from optrace.metrics.default.tolerance import accumulates_in, limits_of
 from optrace.model.dtypes import DTYPES, DType
 from optrace.model.protocols import DeviceWatching
-from optrace.model.record import Node, Tensor
+from optrace.model.record import JsonNode, Tensor
 from optrace.runtime import adapters
 from optrace.runtime.bounded_cache import BoundedCache
-from optrace.runtime.flatten import ArgumentWalk, Key, to_node
+from optrace.runtime.flatten import ArgumentScanner, CacheKey, to_node
 from optrace.runtime.types import type_cache
 
 # What a plain pass needs: the expected bits; or values about which the judge would have no doubt; or values that it
@@ -41,7 +41,7 @@ _TensorTest: TypeAlias = Callable[[Any, Any, int, int], bool]
 _MEAN_SHARE_IN_16_BITS = 0.05  # of the dtype's eps
 _MEAN_SHARE_OF_LARGEST = 0.09  # Past this, in float32, the judge would ask for a result in float64.
 
-_tests: BoundedCache[tuple[Key, Key, Demand], _TensorTest] = BoundedCache(4096)  # by the two fingerprints
+_tests: BoundedCache[tuple[CacheKey, CacheKey, Demand], _TensorTest] = BoundedCache(4096)  # by the two fingerprints
 
 
 def plainly_passes(
@@ -84,10 +84,10 @@ def _is_same_new_tensor(layout: InputLayout, actual: FunctionRun, expected: Func
 
 
 def _have_same_results(layout: InputLayout, actual: FunctionRun, expected: FunctionRun, demand: Demand) -> bool:
-    actual_walk, expected_walk = ArgumentWalk(), ArgumentWalk()
+    actual_walk, expected_walk = ArgumentScanner(), ArgumentScanner()
     has_stored = bool(actual.stored or expected.stored)
-    (actual_key,) = actual_walk.keys([(actual.result, actual.stored) if has_stored else actual.result])
-    (expected_key,) = expected_walk.keys([(expected.result, expected.stored) if has_stored else expected.result])
+    (actual_key,) = actual_walk.scan([(actual.result, actual.stored) if has_stored else actual.result])
+    (expected_key,) = expected_walk.scan([(expected.result, expected.stored) if has_stored else expected.result])
     tensors, expected_tensors = actual_walk.tensors, expected_walk.tensors
     keys = _pair_fingerprints(actual_key, expected_key)
     if keys is None:
@@ -107,7 +107,7 @@ def _have_same_results(layout: InputLayout, actual: FunctionRun, expected: Funct
     return True
 
 
-def _pair_fingerprints(actual: Key, expected: Key) -> list[tuple[Key, Key]] | None:
+def _pair_fingerprints(actual: CacheKey, expected: CacheKey) -> list[tuple[CacheKey, CacheKey]] | None:
     """Return the fingerprints of each pair of tensors in two results, or None if the results differ in anything else.
 
     A result's key is a tensor's fingerprint, a plain value, or a tuple of a tag and more keys.
@@ -127,11 +127,11 @@ def _pair_fingerprints(actual: Key, expected: Key) -> list[tuple[Key, Key]] | No
     return pairs
 
 
-def _is_fingerprint(key: Key) -> bool:
+def _is_fingerprint(key: CacheKey) -> bool:
     return type(key) is tuple and bool(key) and isinstance(key[0], type)  # It starts with the tensor's class.
 
 
-def _outline(key: Key) -> Node:
+def _outline(key: CacheKey) -> JsonNode:
     """Return a result's structure and its plain values as JSON, without anything about its tensors."""
     return to_node(key, name_tensor=lambda path: "")
 
@@ -141,8 +141,8 @@ def input_around(address: int, layout: InputLayout, run: FunctionRun) -> int | N
     buffer = run.buffer
     if buffer is not None and layout.is_all_in_buffer and not 0 <= address - buffer.address < buffer.size:
         return None
-    walk = ArgumentWalk()
-    walk.keys(run.given)
+    walk = ArgumentScanner()
+    walk.scan(run.given)
     for index, (start, (low, high)) in enumerate(zip(walk.addresses, layout.extents, strict=True)):
         if low <= address - start < high:
             return index
@@ -153,9 +153,9 @@ def have_same_form(first: Any, second: Any) -> bool:
     """Return whether two results have the same structure, dtypes and shapes."""
     forms = []
     for result in (first, second):
-        walk = ArgumentWalk()
-        walk.omits_scalars = True
-        (key,) = walk.keys([result])
+        walk = ArgumentScanner()
+        walk.omits_numbers_and_strings = True
+        (key,) = walk.scan([result])
         tensors = map(adapters.describe, walk.tensors)
         forms.append((_outline(key), [(tensor.dtype, tensor.shape) for tensor in tensors]))
     return forms[0] == forms[1]
@@ -163,8 +163,8 @@ def have_same_form(first: Any, second: Any) -> bool:
 
 def are_plainly_alike(actual: Any, expected: Any, demand: Demand) -> bool:
     """Return whether a live tensor plainly passes for the expected one."""
-    walk = ArgumentWalk()
-    walk.keys((actual, expected))
+    walk = ArgumentScanner()
+    walk.scan((actual, expected))
     return _choose_test(actual, expected, demand)(actual, expected, *walk.addresses)
 
 
@@ -180,7 +180,7 @@ def _choose_test(actual: Any, expected: Any, demand: Demand) -> _TensorTest:
         return lambda *_: True
     if tensor.device != "cpu" and hasattr(adapter, "error_shares"):
         return partial(_is_near_on_device, cast("DeviceWatching", adapter), DTYPES[tensor.dtype], demand)
-    has_no_gaps = tensor.extent == other.extent == (0, tensor.nbytes)
+    has_no_gaps = tensor.relative_byte_range == other.relative_byte_range == (0, tensor.nbytes)
     if tensor.device == "cpu" and has_no_gaps and hasattr(adapter, "new_view"):
         return partial(_is_near_on_host, tensor.nbytes, demand)
     return _leave_to_judge

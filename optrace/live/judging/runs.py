@@ -9,7 +9,7 @@ workspace. An adapter has `new_view` if its framework's tensors may be read and 
 
 `DescribedInputs` has a call's signature and its live tensors. `InputLayout` has their names, descriptions, groups and
 pools. Its `declares_large_writes` says that the op surely writes no large input but those that it declares. In a
-description, `rows` is set if the call touches only some rows, and `row_indices` lists them if they are known.
+description, `rows` is set if the call touches only some rows, and `touched_rows` lists them if they are known.
 `keep_values` copies a live tensor. A *tracer* is a compiler's stand-in for a tensor, and has no values.
 """
 
@@ -167,9 +167,9 @@ class CallRuns:
         tensor = self._inputs.signature.tensors[self._layout.names[index]]
         if tensor.rows is None:  # The call names every row.
             return tuple(range(tensor.shape[0]))
-        if tensor.row_indices is None:
+        if tensor.touched_rows is None:
             raise Unsupported(f"it is not known which rows of {self._layout.names[index]} the call touches")
-        return tensor.row_indices
+        return tensor.touched_rows
 
     def _read_pools(self) -> dict[int, Array]:
         return {

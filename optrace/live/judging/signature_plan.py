@@ -6,7 +6,7 @@ program's *own* function is the one that it called. A `Trial` is replay's way to
 `UserFunctions` has the user's modules, and its `replay_options` are for replay. A `LiveCall` is a call that the program
 is making, and a `LiveCaller` calls one function with its arguments. A `Record` is the content of a case. *Criteria* are
 the user's thresholds for errors. A kernel is *swapped in* if it runs in the op's place. A call passes *plainly* if a
-quick test is enough to show it. An `InputLayout` says how the inputs are copied, and `device_occurrences` has the
+quick test is enough to show it. An `InputLayout` says how the inputs are copied, and `one_index_per_device` has the
 indices of those on a device. A tensor's `role` is "out" if the op only writes it. `reference_in_double` is the function
 that replay runs in float64.
 """
@@ -134,7 +134,7 @@ class SignaturePlan:
     def devices(self) -> dict[str, list[str]]:
         """The devices of the inputs other than the host, by framework."""
         devices: dict[str, list[str]] = {}
-        for index in self.signature.device_occurrences:
+        for index in self.signature.one_index_per_device:
             tensor = self.signature.descriptions[index]
             devices.setdefault(tensor.framework or "", []).append(tensor.device)
         return devices

@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from optrace.metrics.nonfinite.counts import NonFiniteCounts, count_non_finite, counts_in_fingerprint, is_mask_value
 from optrace.model.dtypes import DTYPES
-from optrace.model.elements import resolve_conj_neg
+from optrace.model.elements import apply_conj_and_neg_flags
 from optrace.model.errors import Unsupported
 from optrace.model.protocols import DeviceWatching
 from optrace.runtime import adapters
@@ -34,13 +34,13 @@ def count_in(live: Any) -> NonFiniteCounts:
     tensor = adapters.describe(live)
     if tensor.unsupported:  # This names its kind, such as "a nested tensor".
         raise Unsupported(f"{tensor.unsupported} cannot be searched")
-    if not tensor.count or not DTYPES[tensor.dtype].inexact:
+    if not tensor.count or not DTYPES[tensor.dtype].is_float_or_complex:
         return NonFiniteCounts(tensor.count)
     if adapters.is_tracer(live):
         raise Unsupported("it was traced, and the traced code runs where optrace cannot see it")
     adapter = adapters.load(tensor.framework)
     if tensor.device == "cpu":
-        return count_non_finite(resolve_conj_neg(adapter.read(live), tensor))
+        return count_non_finite(apply_conj_and_neg_flags(adapter.read(live), tensor))
     if not hasattr(adapter, "non_finite_figures"):
         return counts_in_fingerprint(FingerprintReader(tensor).read(live), tensor.count)
     figures = cast("DeviceWatching", adapter).non_finite_figures(live)

@@ -6,8 +6,8 @@ uses it: it only writes an "out", reads and writes an "inout", and leaves nothin
 A *mask* is a tensor that is filled with -Inf on purpose. An op's `hints` give its arguments' roles, or are a function
 that does. A `Tensor` is a description, and has `rows` set if the call touches only some rows. *Stored* tensors are
 those that a call puts into its arguments. `inputs.walk.tensors` lists the tensors in the arguments, and
-`device_occurrences` has the indices of those on a device. `free_results` says which results may differ between devices,
-and how. `find_tagged` here finds the names of the tensors in a result.
+`one_index_per_device` has the indices of those on a device. `free_results` says which results may differ between
+devices, and how. `find_tagged` here finds the names of the tensors in a result.
 """
 
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ from optrace.model.nodes import find_tagged
 from optrace.model.op import Op
 from optrace.model.record import Tensor
 from optrace.runtime import adapters
-from optrace.runtime.flatten import ArgumentWalk
+from optrace.runtime.flatten import ArgumentScanner
 from optrace.runtime.rows.live import read_elements
 from optrace.store.case import Case
 
@@ -64,8 +64,8 @@ class SearchedCall:
         call = self.call
         for name, role in written_arguments(call.op).items():
             position = call.op.parameters.index(name) if name in call.op.parameters else len(call.args)
-            walk = ArgumentWalk()  # collects the tensors in the argument, which may be a list
-            walk.keys([call.args[position] if position < len(call.args) else call.kwargs.get(name)])
+            walk = ArgumentScanner()  # collects the tensors in the argument, which may be a list
+            walk.scan([call.args[position] if position < len(call.args) else call.kwargs.get(name)])
             self._written += walk.tensors
             if role == "inout":
                 self._old_values |= {id(live): keep_values(live) for live in walk.tensors}
@@ -95,15 +95,15 @@ class SearchedCall:
         """Return whether all that the call gave is finite, without describing the call. False decides nothing."""
         if self._inputs is not None and self._inputs.rows is not None:
             return False
-        walk = ArgumentWalk()
-        walk.keys([self._result, self._stored])
+        walk = ArgumentScanner()
+        walk.scan([self._result, self._stored])
         tensors = {id(live): live for live in (*walk.tensors, *self._written)}
         return all(map(is_finite, tensors.values())) and not _is_non_finite_number(self._result)
 
     @cached_property
     def _outputs(self) -> CallOutputs:
         inputs = self.inputs
-        for index in inputs.signature.device_occurrences:  # A queued copy may still be filling a result on the host.
+        for index in inputs.signature.one_index_per_device:  # A queued copy may still be filling a result on the host.
             wait_for_device(inputs.walk.tensors[index])
         return CallOutputs.describe(inputs, inputs.tensors, self._result, self._stored)
 
@@ -219,7 +219,7 @@ def _keep(live: Any, tensor: Tensor) -> Any:
 
 def _count_if_needed(live: Any) -> NonFiniteCounts:
     tensor = adapters.describe(live)
-    return count_in(live) if DTYPES[tensor.dtype].inexact else NonFiniteCounts(tensor.count)
+    return count_in(live) if DTYPES[tensor.dtype].is_float_or_complex else NonFiniteCounts(tensor.count)
 
 
 def _is_non_finite_number(value: Any) -> bool:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from optrace.live.live_call import LivePlace
 from optrace.recording.settings import Settings
 from optrace.runtime import adapters
-from optrace.runtime.memory import locate_in_memory
+from optrace.runtime.memory import key_and_unique_address
 from optrace.store.case import Case
 
 _MOST_TRAILS = 256
@@ -84,6 +84,6 @@ class InfinityTrails:
 
 def _range_of(live: Any) -> _MemoryRange:
     tensor = adapters.describe(live)
-    _, address = locate_in_memory(adapters.load(tensor.framework), live, tensor.device)
-    low, high = tensor.extent  # the bytes that the elements lie in, counted from the first element
+    _, address = key_and_unique_address(adapters.load(tensor.framework), live, tensor.device)
+    low, high = tensor.relative_byte_range  # the bytes that the elements lie in, counted from the first element
     return _MemoryRange(tensor.device, address + low, address + high)

@@ -17,7 +17,7 @@ from threading import get_ident
 
 from optrace.live.live_call import LivePlace
 from optrace.live.reporting.mapped_file import MappedFile
-from optrace.model.record import FORMAT, StoredValues
+from optrace.model.record import OLDEST_FORMAT, StoredValues
 from optrace.recording import identity
 from optrace.recording.signature.signatures import Signature
 from optrace.store.budget import BLOCK_BYTES, whole_blocks
@@ -88,7 +88,7 @@ class CrashNote:
 
 def _log_header() -> bytes:
     run, rank, host = identity.run_name(), identity.rank(), os.uname().nodename
-    return encode_json(LogHeader(FORMAT, run, rank, host, os.getpid(), time.time_ns(), ["YOUR_COMMAND"]))
+    return encode_json(LogHeader(OLDEST_FORMAT, run, rank, host, os.getpid(), time.time_ns(), ["YOUR_COMMAND"]))
 
 
 def collect_fatal_calls(folder: Path, run: str) -> list[LoggedCall]:

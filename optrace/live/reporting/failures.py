@@ -4,7 +4,8 @@ A signature describes a call's inputs without their values. A verdict's `cause` 
 such as "values" or "input changed".
 
 A *watch* judges a program's calls while it runs. A `LivePlace` says where and when a call was made. A `CallCounter` is
-a list whose one item counts calls. `settings.limit` is GEN_CASE_LIMIT, and `notices.say` prints a message for the user.
+a list whose one item counts calls. `settings.cases_per_signature` is GEN_CASE_LIMIT, and `notices.say` prints a message
+for the user.
 """
 
 import itertools
@@ -56,7 +57,7 @@ class FailureReporter:
         """Count the failure of the call in this case. GEN_CASE_LIMIT says how many similar ones to write."""
         key = (case.signature, verdict.status, verdict.cause, verdict.is_in_backward)
         similar = self._similar.get(key) or self._similar.put(key, _SimilarFailures())
-        if len(similar.saved_ids) < (settings.limit or 1):
+        if len(similar.saved_ids) < (settings.cases_per_signature or 1):
             reason = f"{verdict.reason} ({place.describe(identity.rank())})"
             verdict = self._save(replace(verdict, op=case.op, reason=reason), case, place, settings)
             similar.saved_ids.add(verdict.id)

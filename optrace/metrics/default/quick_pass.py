@@ -41,7 +41,7 @@ class QuickPass:
     def max_error(self, window: Window) -> float | None:
         """Return the largest error of the tile at `window` if the tile clearly passes, or else None."""
         pair = self._pair
-        if not pair.dtype.inexact:
+        if not pair.dtype.is_float_or_complex:
             actual, expected = pair.actual[window], pair.expected[window]
             return 0.0 if actual.dtype == expected.dtype and (actual == expected).all() else None
         actual, expected = pair.read(window, pair.cheapest_type)

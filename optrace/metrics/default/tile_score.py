@@ -54,7 +54,7 @@ def score_tile(
     """
     # `double_type` is float64 or complex128.
     evidence = evidence.read(window, pair.double_type) if evidence else None
-    if not pair.dtype.inexact:
+    if not pair.dtype.is_float_or_complex:
         tile = pair.tile(window)
         score = _score_integers(pair, tile, evidence)
     else:
@@ -70,7 +70,7 @@ def score_if_mostly_wrong(pair: ArrayPair, window: Window) -> TileScore | None:
     Such a tile fails whatever its rows and columns are like. So one typical size serves for all of its elements, which
     spares the sorting that takes most of the time of `score_tile`.
     """
-    if pair.actual.size < _ROUGH_SCORE_FROM or not pair.dtype.inexact or pair.may_sum_coarsely:
+    if pair.actual.size < _ROUGH_SCORE_FROM or not pair.dtype.is_float_or_complex or pair.may_sum_coarsely:
         return None
     actual, expected = pair.read(window, pair.cheapest_type)
     sizes = np.abs(expected)

@@ -1,6 +1,6 @@
 """Deciding whether a call lies in the scope: the steps, modules and ranks that the user has chosen to record.
 
-`tally` collects *facts* for the summary at exit. From those that are noted here, the summary finds the entries of
+`run_summary` collects *facts* for the summary at exit. From those that are noted here, the summary finds the entries of
 `--steps`, `--modules` and `--ranks` that matched no call.
 
 A step is one turn of the program's main loop. A `StepSource` says what the steps are counted by, such as an optimiser.
@@ -13,7 +13,7 @@ from optrace.model.scope.numbers import SIGNAL
 from optrace.recording import identity
 from optrace.recording.choosing.counter import StepSource
 from optrace.recording.choosing.step_signal import step_signal
-from optrace.recording.tally import tally
+from optrace.recording.summary_data import run_summary
 from optrace.runtime import stack
 
 
@@ -28,9 +28,9 @@ class ScopeGate:
         self._step_source = StepSource.NOTHING
         self._is_step_chosen = False
         self._is_module_chosen: dict[str, bool] = {}
-        tally.add_fact("chosen steps", str(scope.steps))
-        tally.add_fact("chosen modules", str(scope.modules))
-        tally.add_fact("chosen ranks", str(scope.ranks))
+        run_summary.add_fact("chosen steps", str(scope.steps))
+        run_summary.add_fact("chosen modules", str(scope.modules))
+        run_summary.add_fact("chosen ranks", str(scope.ranks))
 
     def refresh(self, step_source: StepSource) -> bool:
         """Open or close the gate for the current step. Return whether the recorder must decide again about each op.
@@ -56,7 +56,7 @@ class ScopeGate:
         if not self.scope.ranks:
             return True
         rank = identity.rank()
-        tally.add_fact("rank", str(rank))
+        run_summary.add_fact("rank", str(rank))
         return rank in self.scope.ranks
 
     def _is_step_requested(self) -> bool:
@@ -69,15 +69,15 @@ class ScopeGate:
                 # The count restarts at 0 if a better source appears, such as an optimiser after a model's calls. So a
                 # match in a later step holds only for the present source, and one in step 0 holds for any.
                 source = self._step_source if self._step else StepSource.NOTHING
-                tally.add_fact("used steps", used_steps_fact(str(entry), source))
+                run_summary.add_fact("used steps", used_steps_fact(str(entry), source))
         if self._is_step_requested():
-            tally.add_fact("used steps", used_steps_fact(SIGNAL, StepSource.NOTHING))
+            run_summary.add_fact("used steps", used_steps_fact(SIGNAL, StepSource.NOTHING))
 
     def is_module_chosen(self, module: str) -> bool:
         """Return whether the calls that are made in the module with this path are recorded."""
         if module not in self._is_module_chosen:
             self._is_module_chosen[module] = module in self.scope.modules
-            tally.add_fact("called module", forward_path(module))  # without the suffix "(backward)"
+            run_summary.add_fact("called module", forward_path(module))  # without the suffix "(backward)"
         return self._is_module_chosen[module]
 
 

@@ -1,11 +1,11 @@
 """Noting in a capture's logs which steps, modules and ranks were chosen, so that commands know what those leave out.
 
 A step is one turn of the program's main loop. A log's `scope` is the part of its first line that has the choices. A
-*recount* happens when a better way to count steps shows up, and all earlier calls then belong to step 0. `tally`
+*recount* happens when a better way to count steps shows up, and all earlier calls then belong to step 0. `run_summary`
 collects what the summary at exit says. Importing this module imports NumPy.
 
-`settings.scope` has the user's choices, and is false if nothing is left out. A *fact* is a text that `tally` keeps
-under a heading.
+`settings.scope` has the user's choices, and is false if nothing is left out. A *fact* is a text that `run_summary`
+keeps under a heading.
 """
 
 import time
@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 from optrace.recording.observers.call_writer import folder_for
 from optrace.recording.settings import Settings
-from optrace.recording.tally import tally
+from optrace.recording.summary_data import run_summary
 from optrace.store.log.recorded_scope import StepRecount
 from optrace.store.writers.call_log_writer import CallLogWriter
 from optrace.store.writers.event_log_writer import EventLogWriter
@@ -36,9 +36,9 @@ def log_recount(settings: Settings, start_time: int, last_counted_step: int) -> 
     is_chosen = 0 in steps or steps.has_signal  # `--steps signal` may choose any step
     is_partial = is_chosen and not all(step in steps for step in range(last_counted_step + 1))
     if is_partial:
-        tally.add_fact("note on steps", _PARTIAL_STEP)
+        run_summary.add_fact("note on steps", _PARTIAL_STEP)
     elif not is_chosen:
-        tally.add_fact("note on steps", _MISTAKEN_STEPS)
+        run_summary.add_fact("note on steps", _MISTAKEN_STEPS)
     for log in _logs_of(settings):
         log.scope.add_recount(StepRecount(start_time, time.time_ns(), is_chosen, is_partial))
         log.write_scope()

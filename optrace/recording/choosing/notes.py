@@ -1,8 +1,8 @@
 """The summary's lines on how the steps were counted, and on what `--steps`, `--modules` and `--ranks` chose.
 
 The summary is printed at exit. A step is one turn of the program's main loop. A `ChosenCalls` holds the three options,
-and an entry is one item of an option's list. `tally` has the counts of the whole run, and its *facts*: lists of names,
-such as the modules in which ops were called.
+and an entry is one item of an option's list. `run_summary` has the counts of the whole run, and its *facts*: lists of
+names, such as the modules in which ops were called.
 
 A `StepSource` is what the steps were counted by, and a higher one is better. `used_steps_fact` gives the fact that an
 entry of `--steps` matched a call.
@@ -16,7 +16,7 @@ from optrace.model.scope.modules import ModuleChoice, suggest_modules
 from optrace.model.scope.numbers import SIGNAL, NumberChoice, format_numbers
 from optrace.recording.choosing.counter import StepSource
 from optrace.recording.choosing.gate import used_steps_fact
-from optrace.recording.tally import tally
+from optrace.recording.summary_data import run_summary
 
 _SOURCE_NAMES = {
     StepSource.MODULE: "the calls of the outermost module",
@@ -30,12 +30,12 @@ def describe_scope() -> list[str]:
     lines = []
     source = _best_step_source()
     if source:
-        count = tally.counted_steps[source.name]
+        count = run_summary.counted_steps[source.name]
         lines.append(f"counted {count:,} {'step' if count == 1 else 'steps'} by {_SOURCE_NAMES[source]}")
     scope = _all_choices()
     if scope:
         lines.append(f"left out the calls outside {scope}")
-        lines += tally.facts("note on steps")
+        lines += run_summary.facts("note on steps")
         lines += _describe_unmatched(scope, source)
     return lines
 
@@ -46,28 +46,28 @@ def has_choices() -> bool:
 
 
 def _best_step_source() -> StepSource:
-    return max((StepSource[name] for name in tally.counted_steps), default=StepSource.NOTHING)
+    return max((StepSource[name] for name in run_summary.counted_steps), default=StepSource.NOTHING)
 
 
 def _all_choices() -> ChosenCalls:
     """Return a scope with the entries of all the run's processes and `capture` blocks."""
     return ChosenCalls(
-        NumberChoice(",".join(tally.facts("chosen steps")), "step"),
-        ModuleChoice(";".join(tally.facts("chosen modules"))),
-        NumberChoice(",".join(tally.facts("chosen ranks")), "rank"),
+        NumberChoice(",".join(run_summary.facts("chosen steps")), "step"),
+        ModuleChoice(";".join(run_summary.facts("chosen modules"))),
+        NumberChoice(",".join(run_summary.facts("chosen ranks")), "rank"),
     )
 
 
 def _describe_unmatched(scope: ChosenCalls, source: StepSource) -> Iterator[str]:
     """Yield a line for each entry that matched nothing. Stop if no rank or no step matched, as that explains all."""
-    ranks = list(map(int, tally.facts("rank")))
+    ranks = list(map(int, run_summary.facts("rank")))
     yield from _describe_unmatched_ranks(scope.ranks, ranks)
     if scope.ranks and not any(rank in scope.ranks for rank in ranks):
         return
     yield from _describe_unmatched_steps(scope.steps, source)
-    if scope.steps and not tally.facts("used steps"):
+    if scope.steps and not run_summary.facts("used steps"):
         return
-    modules = tally.facts("called module")
+    modules = run_summary.facts("called module")
     for entry in scope.modules.unmatched(modules):
         yield f"the --modules entry {str(entry)!r} matched no call{suggest_modules(entry, modules)}"
 
@@ -82,7 +82,7 @@ def _describe_unmatched_ranks(choice: NumberChoice, ranks: list[int]) -> Iterato
 
 def _describe_unmatched_steps(choice: NumberChoice, source: StepSource) -> Iterator[str]:
     # Each of these facts names an entry that matched a call, and what the steps were counted by at that time.
-    used = set(tally.facts("used steps"))
+    used = set(run_summary.facts("used steps"))
     advice = "" if source else ": no step ended; call optrace.step() at the end of each"
     for entry in map(str, choice.ranges):
         if used.isdisjoint([used_steps_fact(entry, StepSource.NOTHING), used_steps_fact(entry, source)]):

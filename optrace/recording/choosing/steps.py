@@ -4,12 +4,12 @@ A step is one turn of the program's main loop. A session is the recorder's state
 block, and its gate is open in the steps that the user has chosen. A hook is an adapter's code that sees all the ops of
 one framework. After each event, the gates are set for the current step, and the hooks are switched on or off with them.
 
-`tally` has the counts for the summary at exit. `step_signal` handles SIGUSR2, which under `--steps signal` asks for the
-next step to be recorded. A session `is_idle` while its gate stays closed.
+`run_summary` has the counts for the summary at exit. `step_signal` handles SIGUSR2, which under `--steps signal` asks
+for the next step to be recorded. A session `is_idle` while its gate stays closed.
 
 The count follows the best *source* of events so far: `optrace.step()`, an optimiser, or the calls of the outermost
 module. When a better one appears, a *recount* makes all earlier calls part of step 0. `stack` has the state of the
-running ops and sessions. `note_unseen` tells the summary of calls that could not be recorded.
+running ops and sessions. `report_missed_calls` tells the summary of calls that could not be recorded.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from optrace.recording import notices
 from optrace.recording.choosing.counter import StepCounter, StepSource
 from optrace.recording.choosing.step_signal import step_signal
 from optrace.recording.isolation.uninterrupted import uninterrupted
-from optrace.recording.tally import tally
+from optrace.recording.summary_data import run_summary
 from optrace.recording.wrapping.compiled_ops import is_being_compiled, report_compiled_runs
 from optrace.runtime import adapters, stack
 
@@ -91,7 +91,7 @@ def follow_current_step() -> None:
 @uninterrupted  # the program's signal handlers and forks wait for it
 def _handle(event: Callable[[], None]) -> None:
     """Pass an event to the counter, and act on the result. No failure gets past this function into the program."""
-    frame = stack.running_frame()  # the innermost call of an op that is running
+    frame = stack.innermost_running_op()  # the innermost call of an op that is running
     if frame is not None and frame.is_inside_optrace:  # The event is not the program's, but a reference kernel's, say.
         return
     try:
@@ -115,7 +115,7 @@ def _note_unhooked_threads() -> None:
     for thread in threads - {get_ident()}:
         for session in stack.sessions_of_thread(thread):
             if session.is_active and not session.is_idle:
-                session.note_unseen("any ops of a thread that was unhooked when another began a chosen step")
+                session.report_missed_calls("any ops of a thread that was unhooked when another began a chosen step")
 
 
 def _note_new_count(is_new_step: bool) -> None:
@@ -124,7 +124,7 @@ def _note_new_count(is_new_step: bool) -> None:
     if is_new_step:
         _stepping_thread = get_ident()
     source = _counter.source.name
-    tally.counted_steps[source] = max(tally.counted_steps[source], _counter.counted_steps)
+    run_summary.counted_steps[source] = max(run_summary.counted_steps[source], _counter.counted_steps)
     if is_new_step and step_signal.is_listening:
         step_signal.listen()
         step_signal.begin_step()
@@ -174,8 +174,8 @@ def _await_frameworks() -> None:
     """Listen to each framework that has tensors and a hook, as soon as the program has imported it."""
     import wrapt  # not needed while capture is off
 
-    for framework in adapters.frameworks("hook"):
-        if framework in adapters.frameworks():
+    for framework in adapters.supported_frameworks("hook"):
+        if framework in adapters.supported_frameworks():
             wrapt.register_post_import_hook(partial(_listen_to, framework), framework)
 
 

@@ -22,8 +22,8 @@ class CodePlace(Enum):
     CALLBACK = auto()  # a function of the program's that optrace has called, such as the `args` of `@optrace.op`
 
 
-# optrace calls the program's functions through `stack.call_back`, so its frame marks a callback.
-_places_by_code_id = {id(stack.call_back.__code__): CodePlace.CALLBACK}
+# optrace calls the program's functions through `stack.call_user_function`, so its frame marks a callback.
+_places_by_code_id = {id(stack.call_user_function.__code__): CodePlace.CALLBACK}
 
 
 def runs_in(place: CodePlace) -> Callable[[F], F]:

@@ -15,7 +15,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from optrace.model.record import FORMAT, CallOutcome, StoredValues
+from optrace.model.record import OLDEST_FORMAT, CallOutcome, StoredValues
 from optrace.recording import notices
 from optrace.recording.observers.case_in_progress import CaseInProgress, KnownCase
 from optrace.recording.observers.trusted_case import TrustedCase
@@ -25,7 +25,7 @@ from optrace.recording.signature.caches import SignatureCache
 from optrace.recording.signature.reader import TensorReader
 from optrace.recording.signature.rows import CallRows
 from optrace.recording.signature.signatures import ChangedInputs, OutputSignature, Signature
-from optrace.recording.tally import tally
+from optrace.recording.summary_data import run_summary
 from optrace.runtime.bounded_cache import BoundedCache
 from optrace.store.budget import BLOCK_BYTES, PAST_DISK_LIMIT, WritePriority, whole_blocks
 from optrace.store.case_file import CaseTemplate, case_id, render_tail
@@ -46,7 +46,9 @@ class CaseWriter:
         self._folder = folder
         self._policy = ValuePolicy(settings)  # reads those of the values that the settings keep
         # This applies GEN_CASE_LIMIT: how many cases of each signature may keep their values.
-        self._limit = None if settings.limit is None else CaseLimit(settings.dir, settings.limit)
+        self._limit = (
+            None if settings.cases_per_signature is None else CaseLimit(settings.dir, settings.cases_per_signature)
+        )
         # The latest case with each head, by the head's digest. It is only an id until the head occurs again.
         self._known_cases: BoundedCache[str, KnownCase | str] = BoundedCache(16384)
         self._bare_cases: SignatureCache[Signature, CaseInProgress] = SignatureCache(4096)
@@ -131,8 +133,8 @@ class CaseWriter:
         return self.begin_bare(signature, PAST_DISK_LIMIT, now)
 
     def _begin_past_case_limit(self, signature: Signature, now: int) -> CaseInProgress:
-        # `tally` has the counts for the summary at exit.
-        tally.calls_without_values[_PAST_CASE_LIMIT] += 1
+        # `run_summary` has the counts for the summary at exit.
+        run_summary.calls_without_values[_PAST_CASE_LIMIT] += 1
         return self.begin_bare(signature, _PAST_CASE_LIMIT, now)
 
     def _find_on_disk(self, case: CaseInProgress, now: int) -> None:
@@ -247,7 +249,7 @@ class CaseWriter:
 
     def finish_raised(self, case: CaseInProgress, error: str) -> str | None:
         """Finish a case whose call has raised this error."""
-        return self._finish_with(case, render_tail(CallOutcome(raised=error)), FORMAT)
+        return self._finish_with(case, render_tail(CallOutcome(raised=error)), OLDEST_FORMAT)
 
     def _finish_with(
         self, case: CaseInProgress, tail: bytes, tail_version: int, finished_id: str | None = None
@@ -268,7 +270,7 @@ class CaseWriter:
             is_kept = self._folder.write_case(op, finished_id, head, tail)
         if not is_kept:
             return None
-        tally.count_case(finished_id)
+        run_summary.count_case(finished_id)
         self._known_cases.put(case.digest, finished_id)
         return finished_id
 
@@ -292,7 +294,7 @@ class CaseWriter:
         """Keep the case that was on disk before its call ran, and add no outcome."""
         if case.unfinished is not None:
             self._folder.close_case(case.unfinished)
-        tally.count_case(case.id)
+        run_summary.count_case(case.id)
 
     def abandon(self, case: CaseInProgress) -> None:
         """Delete the unfinished case that was written for a call, if there is one."""
@@ -316,6 +318,6 @@ def _correct_hashes(all_values: list[StoredValues], true_hashes: dict[str, str])
 
 def _report_disk_limit() -> None:
     """Count a call that kept no values because of the disk limit, and warn if it is the first."""
-    tally.calls_without_values[PAST_DISK_LIMIT] += 1
-    if tally.calls_without_values[PAST_DISK_LIMIT] == 1:
+    run_summary.calls_without_values[PAST_DISK_LIMIT] += 1
+    if run_summary.calls_without_values[PAST_DISK_LIMIT] == 1:
         notices.say("warning", f"{PAST_DISK_LIMIT}; capture goes on without values")

@@ -145,7 +145,7 @@ def _json_template(tensors: dict[str, Tensor]) -> bytes:
     rows = []
     for name, tensor in tensors.items():
         row = {"name": name, "dtype": tensor.dtype, "shape": tensor.shape, "device": tensor.device}
-        row["extent"] = tensor.extent  # the range of bytes that it covers, counted from its address
+        row["extent"] = tensor.relative_byte_range  # the range of bytes that it covers, counted from its address
         row["address"] = _ADDRESS_PLACEHOLDER
         if tensor.strides:
             row["strides"] = tensor.strides

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from types import FrameType
 from typing import Any, TypeAlias
 
-from optrace.model.mask import MaskChoice
+from optrace.model.mask import OpSelection
 from optrace.model.op import Op
 from optrace.recording.observers.call_writer import CallWriter
 from optrace.recording.observers.event_writers import JsonEventWriter
@@ -22,7 +22,7 @@ from optrace.recording.observers.stats.writer import FingerprintingWriter
 from optrace.recording.observers.text_events import TextEventWriter
 from optrace.recording.settings import Settings
 from optrace.recording.signature.caches import SignatureCache
-from optrace.recording.signature.lookup import KeyFields, full_key, signature_of
+from optrace.recording.signature.lookup import CallKeyFields, full_key, signature_of
 
 _ObserverStates: TypeAlias = list[tuple[CallObserver[Any], Any]]  # each observer, with what its `begin` returned
 
@@ -98,7 +98,7 @@ class ObserverGroup:
         # its start, which in a long function costs more than writing a log line.
         self._sites: SignatureCache[int, _CallSite] = SignatureCache(4096)
         # Repeated calls take a shortcut if no values are kept, and one of optrace's writers is the only observer.
-        self._repeats: SignatureCache[KeyFields, RepeatShortcut] = SignatureCache(4096)
+        self._repeats: SignatureCache[CallKeyFields, RepeatShortcut] = SignatureCache(4096)
         self._repeating_writer: CallWriter | JsonEventWriter | None = None
         # The shortcut cannot wait for the device after each op, which `settings.sync` asks for.
         if isinstance(self._observer, CallWriter | JsonEventWriter) and settings.mode != 2 and not settings.sync:
@@ -111,7 +111,7 @@ class ObserverGroup:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         params: Mapping[str, Any] | None,
-        choice: MaskChoice,
+        choice: OpSelection,
         caller: FrameType | None,
         module: str,
         parent_number: int | None,
@@ -135,8 +135,8 @@ class ObserverGroup:
         call.line = site.line
 
         if op.has_plain_arguments and not kwargs and not params:  # the usual case: no argument needs special care
-            # `call.keys` summarises each argument, and collects the tensors in them and their addresses.
-            key: KeyFields = (op, call.keys(args))
+            # `call.scan` summarises each argument, and collects the tensors in them and their addresses.
+            key: CallKeyFields = (op, call.scan(args))
         else:
             key = full_key(op, args, kwargs, params, call)
         if self._repeating_writer is not None:
@@ -156,7 +156,7 @@ class ObserverGroup:
         self._show_to_observer(call, key)
         return call
 
-    def _show_to_observer(self, call: RunningCall, key: KeyFields) -> None:
+    def _show_to_observer(self, call: RunningCall, key: CallKeyFields) -> None:
         """Find the signature of a call that has this key, and tell the observers that it begins."""
         call.settings = self._settings
         # An observer sets this if it wants the tensors that the call stores in its arguments.
@@ -166,10 +166,10 @@ class ObserverGroup:
         keeps_texts = self._keeps_all_values or call.choice.with_values
         signature = call.signature = signature_of(key, call, keeps_texts)
         # A tensor may occur twice among the arguments. `pick` keeps one address for each distinct tensor.
-        call.input_addresses = signature.pick(call.addresses)
+        call.input_addresses = signature.one_per_tensor(call.addresses)
         # Until an observer keeps the call's values, nothing that describes its end may quote them.
         call.keeps_values = False
-        call.omits_scalars = True
+        call.omits_numbers_and_strings = True
 
         call.observer = self._observer
         call.observer_state = self._observer.begin(call)

@@ -50,5 +50,5 @@ class CallInterceptor(ABC):
         """
 
     @abstractmethod
-    def note_unseen(self, what: str) -> None:
+    def report_missed_calls(self, what: str) -> None:
         """Learn that something ran where optrace cannot see it, such as "the ops inside torch.cond"."""

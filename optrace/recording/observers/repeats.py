@@ -13,7 +13,7 @@ from typing import Any
 
 from optrace.recording.observers.running_call import CallObserver, RunningCall
 from optrace.recording.signature.signatures import OutputSignature
-from optrace.runtime.flatten import ArgumentWalk
+from optrace.runtime.flatten import ArgumentScanner
 from optrace.runtime.types import type_cache
 
 
@@ -28,15 +28,15 @@ class RepeatShortcut(ABC):
         self._settings = call.settings
         self._observer: CallObserver[Any] = call.observer
         self._observer_state = call.observer_state
-        self._take_snapshot = signature.take_snapshot  # of the frameworks' settings, such as autocast
-        self._snapshot = signature.take_snapshot()
+        self._take_snapshot = signature.snapshot_framework_settings  # of the frameworks' settings, such as autocast
+        self._snapshot = signature.snapshot_framework_settings()
         self._finder = signature.finder  # finds the aliasing among a call's tensors
         self._aliasing = signature.aliasing
 
         # Only a result that is one new tensor, or a tuple of new tensors, is recognised here.
         self._outputs = outputs
-        self._result_class: type | None = None if outputs.only_new_tuple is None else tuple
-        self._tensor_key = outputs.only_new_tensor
+        self._result_class: type | None = None if outputs.keys_of_new_tensor_tuple is None else tuple
+        self._tensor_key = outputs.key_of_lone_new_tensor
         if self._tensor_key is not None:
             # A tensor's key starts with its class, whose `locate` gives a tensor's key and address.
             info = type_cache.get(self._tensor_key[0])
@@ -52,7 +52,7 @@ class RepeatShortcut(ABC):
         if aliasing != self._aliasing or self._take_snapshot() != self._snapshot:
             return False
         # With aliasing, a tensor may occur twice. `pick` keeps one address for each distinct tensor.
-        return self._write_begin(call, self._signature.pick(addresses) if aliasing else addresses)
+        return self._write_begin(call, self._signature.one_per_tensor(addresses) if aliasing else addresses)
 
     def end(self, call: RunningCall, result: Any) -> bool:
         """Log the end of a call whose inputs are like the earlier call's. Return False if its observer must do that."""
@@ -79,13 +79,13 @@ class RepeatShortcut(ABC):
 
     def _end_with_tuple(self, call: RunningCall, result: Any) -> bool:
         """Do what `end` does, for a result that is a tuple."""
-        walk = ArgumentWalk()  # collects the tensors in the result, and their addresses
-        if walk.keys(result) != self._outputs.only_new_tuple:
+        scanner = ArgumentScanner()  # collects the tensors in the result, and their addresses
+        if scanner.scan(result) != self._outputs.keys_of_new_tensor_tuple:
             return False
-        tensors, addresses = call.tensors + walk.tensors, call.addresses + walk.addresses
+        tensors, addresses = call.tensors + scanner.tensors, call.addresses + scanner.addresses
         if self._outputs.finder.find(tensors, addresses, self._aliasing) != self._aliasing:
             return False
-        return self._write_end(call.number, walk.tensors, tuple(walk.addresses))
+        return self._write_end(call.number, scanner.tensors, tuple(scanner.addresses))
 
     def hand_over(self, call: RunningCall) -> None:
         """Give a call that `end` has refused the fields that its observer needs to end it."""
@@ -97,7 +97,7 @@ class RepeatShortcut(ABC):
         # No values are kept: not of tensors that the call stores in its arguments, nor of the numbers that it returns.
         call.stored_tensors = None
         call.keeps_values = False
-        call.omits_scalars = True
+        call.omits_numbers_and_strings = True
 
     @abstractmethod
     def _write_begin(self, call: RunningCall, addresses: list[int]) -> bool:

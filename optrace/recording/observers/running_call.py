@@ -12,14 +12,14 @@ from typing import Any, Protocol, TypeVar, cast
 
 from msgspec import Raw
 
-from optrace.model.mask import MaskChoice
+from optrace.model.mask import OpSelection
 from optrace.model.protocols import Adapter, StreamWaiting
 from optrace.recording.settings import Settings
 from optrace.recording.signature.credentials import hide_credentials
-from optrace.recording.signature.lookup import CallWalk
+from optrace.recording.signature.lookup import CallScanner
 from optrace.recording.signature.rows import CallRows
 from optrace.recording.signature.signatures import OutputSignature, Signature
-from optrace.recording.tally import tally
+from optrace.recording.summary_data import run_summary
 from optrace.runtime import adapters
 from optrace.runtime.layers import has_turned_out_random
 from optrace.runtime.stored_tensors import StoredTensors
@@ -48,7 +48,7 @@ class CallObserver(Protocol[State]):
         """Clean up after a call whose end will not be reported. This must not raise."""
 
 
-class RunningCall(CallWalk):
+class RunningCall(CallScanner):
     """A call that is being recorded, from just before it runs until its observers have seen its end.
 
     Its base class goes through the arguments and the result, and collects the tensors in them. Inheriting that saves an
@@ -94,7 +94,7 @@ class RunningCall(CallWalk):
     kwargs: dict[str, Any]
     signature: Signature
     input_addresses: list[int]  # one for each of `signature.tensors`
-    choice: MaskChoice  # how the user's list of ops, as in GEN_CASE_OP_NAME, selects this op
+    choice: OpSelection  # how the user's list of ops, as in GEN_CASE_OP_NAME, selects this op
     file: str  # of the call site; empty if that is unknown
     line: int
     module: str  # the place in the model, such as "layers.3.mlp"
@@ -115,11 +115,11 @@ class RunningCall(CallWalk):
     def input_tensors(self) -> list[Any]:
         """Return the live tensor for each of `signature.tensors`."""
         # `pick` keeps one item for each distinct tensor, from a list that has one for each occurrence.
-        return self.signature.pick(self.tensors)
+        return self.signature.one_per_tensor(self.tensors)
 
     def output_tensors(self) -> list[Any]:
         """Return the live tensor for each of `outputs.tensors`."""
-        return self.outputs.pick(self.tensors)
+        return self.outputs.one_per_tensor(self.tensors)
 
     def find_rows(self) -> CallRows | None:
         """Return the rows that this call touches, as the user declared with `Arg(rows=...)`, or else None.
@@ -146,7 +146,7 @@ class RunningCall(CallWalk):
         strings.
         """
         self.keeps_values = True
-        self.omits_scalars = not outputs_too
+        self.omits_numbers_and_strings = not outputs_too
 
     def describe_error(self) -> str:
         """Return the exception's type. Its message may quote the data, so it is added only where values are kept."""
@@ -169,11 +169,12 @@ class RunningCall(CallWalk):
             if raised is None:
                 stored = None if self.stored_tensors is None else self.stored_tensors.stored()
                 outputs = self.outputs = self.signature.outputs_of(result, stored, self)
-                self.output_addresses = outputs.pick(self.addresses)
+                self.output_addresses = outputs.one_per_tensor(self.addresses)
                 if has_turned_out_random(self.signature.op):
                     self.signature = self.signature.random_twin
-                # `sync` is GEN_CASE_SYNC. `device_occurrences` has the index of one tensor on each device but the host.
-                if self.settings.sync or (self.keeps_values and outputs.device_occurrences):
+                # `sync` is GEN_CASE_SYNC. `one_index_per_device` has the index of one tensor on each device but the
+                # host.
+                if self.settings.sync or (self.keeps_values and outputs.one_index_per_device):
                     self._wait_for_devices()
         except BaseException:
             if state is not None:
@@ -181,19 +182,19 @@ class RunningCall(CallWalk):
             raise
         if state is not None:
             self.observer.end(self, state)
-        tally.call_counter[0] += 1  # for the summary at exit
+        run_summary.call_counter[0] += 1  # for the summary at exit
         return self.result
 
     def wait_for_input_copies(self) -> None:
         """Wait until the inputs can be read. A queued copy from a device may still be filling an input on the host."""
         descriptions = self.signature.descriptions
-        if self.signature.device_occurrences and any(description.device == "cpu" for description in descriptions):
-            self._wait_for_streams(self.signature.device_occurrences)
+        if self.signature.one_index_per_device and any(description.device == "cpu" for description in descriptions):
+            self._wait_for_streams(self.signature.one_index_per_device)
 
     def wait_for_outputs(self) -> None:
         """Wait until the outputs can be read. A fault that a device reports counts as raised by the call."""
         try:
-            self._wait_for_streams(self.outputs.device_occurrences)
+            self._wait_for_streams(self.outputs.one_index_per_device)
         except RuntimeError as fault:
             self.raised = fault
             self.has_faulted = True
@@ -205,7 +206,7 @@ class RunningCall(CallWalk):
                 for tensor in self.tensors:
                     _adapter_for(tensor).sync(tensor)
             if self.keeps_values:
-                self._wait_for_streams(self.outputs.device_occurrences)
+                self._wait_for_streams(self.outputs.one_index_per_device)
         except RuntimeError as fault:
             self.raised = fault
             self.has_faulted = True

@@ -44,7 +44,7 @@ class AliasFinder:
         self._pairs: list[_Pair] | None = None  # None if a test of each pair would be too slow, or would not do
         known_count = len(self._extents)
         for tensor in tensors[known_count:]:
-            self._extents.append(tensor.extent)
+            self._extents.append(tensor.relative_byte_range)
         if len(tensors) <= _MOST_TENSORS_TO_PAIR and all(addresses):
             self._pairs = []
             for second in range(known_count, len(tensors)):

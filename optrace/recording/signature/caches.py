@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from optrace.runtime.bounded_cache import BoundedCache
-from optrace.runtime.flatten import Key
+from optrace.runtime.flatten import CacheKey
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -32,7 +32,7 @@ class SignatureCache(BoundedCache[K, V]):
         _caches[id(self)] = self
 
 
-def make_room_for(key: Key) -> None:
+def make_room_for(key: CacheKey) -> None:
     """Count the memory of a new signature, and empty all the caches if the total passes their limit.
 
     `key` is the nested tuple that summarises the signature's values. The memory is estimated from it.
@@ -47,7 +47,7 @@ def make_room_for(key: Key) -> None:
                 cache.clear()
 
 
-def _estimate_bytes(key: tuple[Key, ...]) -> int:
+def _estimate_bytes(key: tuple[CacheKey, ...]) -> int:
     total = _BYTES_PER_ITEM * len(key)
     for part in key:
         if type(part) is tuple:

@@ -18,12 +18,12 @@ from optrace.recording.signature.signatures import CallKey, Signature
 from optrace.runtime import adapters
 from optrace.runtime.adapters import describe
 from optrace.runtime.bounded_cache import BoundedCache
-from optrace.runtime.flatten import ArgumentWalk, SelfArgument, Verbatim
-from optrace.runtime.stack import call_back
+from optrace.runtime.flatten import ArgumentScanner, MethodInstance, ReadyMadeKey
+from optrace.runtime.stack import call_user_function
 
 # The first fields of a `CallKey`, or all of them: the op, the keys of the positional arguments, and so on, as in
 # `full_key`. Every call makes one, and a plain tuple is quicker to make than a named one.
-KeyFields: TypeAlias = tuple[Any, ...]
+CallKeyFields: TypeAlias = tuple[Any, ...]
 
 # What tells the signatures of a family apart: the aliasing, a snapshot of the frameworks' settings, and whether the
 # case keeps the strings inside objects, which may be private.
@@ -33,30 +33,34 @@ _Circumstances: TypeAlias = tuple[Aliasing, Hashable, bool]
 class _CallFamily:
     """The calls that have one key."""
 
-    __slots__ = ("alias_finder", "frameworks", "latest", "take_snapshot")
+    __slots__ = ("alias_finder", "frameworks", "latest", "snapshot_framework_settings")
 
-    def __init__(self, op: Op, walk: ArgumentWalk) -> None:
-        descriptions = [describe(tensor) for tensor in walk.tensors]
+    def __init__(self, op: Op, scanner: ArgumentScanner) -> None:
+        descriptions = [describe(tensor) for tensor in scanner.tensors]
         used_frameworks = {description.framework for description in descriptions}
-        self.alias_finder = AliasFinder(descriptions, walk.addresses)
-        self.frameworks, self.take_snapshot = _stateful_frameworks(op.framework, *used_frameworks)
+        self.alias_finder = AliasFinder(descriptions, scanner.addresses)
+        self.frameworks, self.snapshot_framework_settings = _stateful_frameworks(op.framework, *used_frameworks)
         self.latest: tuple[_Circumstances | None, Signature | None] = (None, None)
 
 
 # Both kinds of cache are dicts that are emptied when they are full. `put` stores a value and returns it.
-_families: SignatureCache[KeyFields, _CallFamily] = SignatureCache(4096)
+_families: SignatureCache[CallKeyFields, _CallFamily] = SignatureCache(4096)
 _signatures: SignatureCache[tuple[_CallFamily, _Circumstances], Signature] = SignatureCache(4096)
 # The frameworks' settings, by the function that takes a snapshot of them and by that snapshot.
 _states: BoundedCache[Hashable, dict[str, dict[str, Any]]] = BoundedCache(64)
 
 
-def signature_of(key: KeyFields, walk: ArgumentWalk, keeps_texts: bool) -> Signature:
-    """Return the signature of a call. `walk` has made its key, and has collected its input tensors.
+def signature_of(key: CallKeyFields, scanner: ArgumentScanner, keeps_texts: bool) -> Signature:
+    """Return the signature of a call. `scanner` has made its key, and has collected its input tensors.
 
     Unless `keeps_texts`, strings inside objects are left out if they may be private.
     """
-    family = _families.get(key) or _families.put(key, _CallFamily(key[0], walk))
-    circumstances = (family.alias_finder.find(walk.tensors, walk.addresses), family.take_snapshot(), keeps_texts)
+    family = _families.get(key) or _families.put(key, _CallFamily(key[0], scanner))
+    circumstances = (
+        family.alias_finder.find(scanner.tensors, scanner.addresses),
+        family.snapshot_framework_settings(),
+        keeps_texts,
+    )
     latest_circumstances, signature = family.latest
     if signature is None or circumstances != latest_circumstances:  # comparing is quicker than hashing
         signature = _signatures.get((family, circumstances)) or _add_signature(key, family, circumstances)
@@ -64,14 +68,16 @@ def signature_of(key: KeyFields, walk: ArgumentWalk, keeps_texts: bool) -> Signa
     return signature
 
 
-def _add_signature(key: KeyFields, family: _CallFamily, circumstances: _Circumstances) -> Signature:
+def _add_signature(key: CallKeyFields, family: _CallFamily, circumstances: _Circumstances) -> Signature:
     aliasing, snapshot, keeps_texts = circumstances
-    state = _states.get((family.take_snapshot, snapshot))
+    state = _states.get((family.snapshot_framework_settings, snapshot))
     if state is None:
-        state = _states.put((family.take_snapshot, snapshot), _read_state(family.frameworks))
+        state = _states.put((family.snapshot_framework_settings, snapshot), _read_state(family.frameworks))
     make_room_for(key)  # empties every `SignatureCache` if together they take too much memory
     _families.put(key, family)  # making room may have dropped it
-    signature = Signature(CallKey(*key), family.alias_finder, aliasing, state, keeps_texts, family.take_snapshot)
+    signature = Signature(
+        CallKey(*key), family.alias_finder, aliasing, state, keeps_texts, family.snapshot_framework_settings
+    )
     return _signatures.put((family, circumstances), signature)
 
 
@@ -84,7 +90,7 @@ def _read_state(frameworks: dict[str, Stateful]) -> dict[str, dict[str, Any]]:
     return state
 
 
-class CallWalk(ArgumentWalk):
+class CallScanner(ArgumentScanner):
     """A walk over a call's arguments. If the op computes its hints for each call, `full_key` leaves them here."""
 
     __slots__ = ("hints",)
@@ -93,23 +99,23 @@ class CallWalk(ArgumentWalk):
 
 
 def full_key(
-    op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], params: Mapping[str, Any] | None, walk: CallWalk
-) -> KeyFields:
+    op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], params: Mapping[str, Any] | None, scanner: CallScanner
+) -> CallKeyFields:
     """Return all the fields of the call's `CallKey`. `params` are named values to record beside the arguments."""
     hint_items: Hashable = ()
     # Hints are what the user declared about the arguments. They may be a function of the call's arguments.
     if not op.has_plain_arguments:
         hints = op.hints
         if callable(hints):
-            hints = call_back(hints, *args, **kwargs)
-            walk.hints = hints
+            hints = call_user_function(hints, *args, **kwargs)
+            scanner.hints = hints
             # The key outlives the call, so it must not keep the program's tensors of row indices alive.
             hint_items = tuple(
                 [(name, hint.without_indices() if hint.has_rows else hint) for name, hint in hints.items()]
             )
         args, kwargs = _recorded_arguments(op, hints, args, kwargs)
-    param_keys = tuple(zip(params, ArgumentWalk().keys(params.values()), strict=True)) if params else ()
-    return (op, walk.keys(args), tuple(kwargs), walk.keys(kwargs.values()), hint_items, param_keys)
+    param_keys = tuple(zip(params, ArgumentScanner().scan(params.values()), strict=True)) if params else ()
+    return (op, scanner.scan(args), tuple(kwargs), scanner.scan(kwargs.values()), hint_items, param_keys)
 
 
 def _recorded_arguments(
@@ -120,14 +126,14 @@ def _recorded_arguments(
     A method's `self` is wrapped, so that it is recorded by its attributes. `hints` has what the user said about each
     argument. One that they call a `context`, such as a stream, is not recorded, so it becomes a placeholder.
     """
-    # The walk uses the content of a `Verbatim` as the argument's key.
-    placeholders = {name: Verbatim(("context", name)) for name, hint in hints.items() if hint.role == "context"}
+    # The walk uses the content of a `ReadyMadeKey` as the argument's key.
+    placeholders = {name: ReadyMadeKey(("context", name)) for name, hint in hints.items() if hint.role == "context"}
     if placeholders:
         named_args = (placeholders.get(name, value) for name, value in zip(op.parameters, args, strict=False))
         args = (*named_args, *args[len(op.parameters) :])
         kwargs = {name: placeholders.get(name, value) for name, value in kwargs.items()}
     if args and op.is_called_on(args[0]):
-        args = (SelfArgument(args[0]), *args[1:])
+        args = (MethodInstance(args[0]), *args[1:])
     return args, kwargs
 
 
@@ -136,7 +142,7 @@ def _stateful_frameworks(*names: str | None) -> tuple[dict[str, Stateful], Calla
     """Return those of the named frameworks that have settings, and a function that takes a snapshot of them all."""
     frameworks = {}
     for name in sorted(filter(None, names)):
-        if framework := adapters.stateful(name):
+        if framework := adapters.adapter_with_settings(name):
             frameworks[name] = framework
     snapshot_functions = [framework.snapshot for framework in frameworks.values()]
     if len(snapshot_functions) == 1:

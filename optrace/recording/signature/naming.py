@@ -14,10 +14,10 @@ from optrace.model.descriptor import Quantisation
 from optrace.model.distributions import Distribution, Gaussian, Uniform
 from optrace.model.dtypes import DTYPES
 from optrace.model.op import Arg, Hints, Op
-from optrace.model.record import Node, Rows, Tensor
+from optrace.model.record import JsonNode, Rows, Tensor
 from optrace.recording import notices
 from optrace.recording.signature.aliasing import Aliasing
-from optrace.runtime.flatten import Key, is_tensor_key, to_node
+from optrace.runtime.flatten import CacheKey, is_tensor_key, to_node
 from optrace.runtime.tensor_set import BUFFER_SUFFIX
 
 _NO_HINT = Arg()
@@ -49,7 +49,7 @@ class TensorNamer:
         self._names: list[str] = list(input_namer._names) if input_namer else []  # one for each occurrence
         self._tensors: dict[str, Tensor] = dict(input_namer._tensors) if input_namer else {}
 
-    def name_tensors_in(self, key: Key, parameter: str) -> Node:
+    def name_tensors_in(self, key: CacheKey, parameter: str) -> JsonNode:
         """Name the tensors in one argument or result, and return it as the JSON tree of a case.
 
         `key` is a hashable summary of the argument or result, which has everything but its tensors' values.
@@ -110,7 +110,7 @@ def _apply_hints(tensor: Tensor, hint: Arg, path: str, op: Op) -> Tensor:
     """Return the description with what the user's hint and the op say about the tensor."""
     fields = {} if hint is _NO_HINT else _fields_from_hint(tensor, hint, path, op)
     # A `real` tensor needs its recorded values at replay. An op may say that of all its integer and boolean tensors.
-    if op.real_integers and not DTYPES[tensor.dtype].inexact:
+    if op.real_integers and not DTYPES[tensor.dtype].is_float_or_complex:
         fields["real"] = True
     if path.endswith(BUFFER_SUFFIX):
         fields["role"] = "scratch"  # this buffer holds several packed tensors, and replay compares those instead

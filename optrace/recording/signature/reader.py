@@ -31,7 +31,7 @@ class TensorReader:
         is_stored_as_it_is = tensor.strides is None and tensor.rows is None and "big_endian" not in tensor.traits
         if tensor.device == "cpu" and is_stored_as_it_is:
             # The lender is the framework's adapter, if that can give such a view.
-            lender = adapters.lender(tensor.framework)
+            lender = adapters.adapter_with_raw_bytes(tensor.framework)
             self._borrow_bytes = lender.borrow if lender else None
 
     def copy_if_small(self, live_tensor: Any) -> bytes | None:

@@ -16,7 +16,7 @@ from optrace.model.op import Hints
 from optrace.model.record import Rows, Tensor
 from optrace.recording import notices
 from optrace.recording.signature.signatures import OutputSignature, Signature, TensorTable
-from optrace.runtime.rows.indices import named_rows, some_other_rows
+from optrace.runtime.rows.indices import some_other_rows, to_row_indices
 from optrace.runtime.rows.live import read_rows
 
 
@@ -68,14 +68,14 @@ class CallRows:
         for pool in pools:
             if output.offset == pool.offset and output.has_same_rows_as(pool):
                 return pool.rows
-        is_too_large = bool(pools) and all(output.nbytes > pool.named_part.nbytes for pool in pools)
+        is_too_large = bool(pools) and all(output.nbytes > pool.cut_to_touched_rows.nbytes for pool in pools)
         return Rows() if is_too_large else None  # Without indices, none of its values are read.
 
     def _rows_of_copy(self, output: Tensor, live: Any) -> Rows | None:
         """Return the rows of an output that is an updated copy of a pool, as a function in JAX returns it."""
         for name, pool in self._pools().items():
             is_alike = (output.dtype, output.shape) == (pool.dtype, pool.shape) and not output.unsupported
-            if is_alike and pool.row_indices is None:
+            if is_alike and pool.touched_rows is None:
                 return Rows()
             if is_alike and pool.rows and _has_other_rows_of(live, self._live_inputs[name], pool):
                 return replace(pool.rows, is_copy=True)
@@ -85,7 +85,7 @@ class CallRows:
 def _read_rows_hint(given: list[Any], tensor: Tensor) -> Rows | None:
     """Return the rows that the user's indices name, or None if those are all the rows that the tensor has."""
     try:
-        indices = named_rows(given, tensor.shape[0])
+        indices = to_row_indices(given, tensor.shape[0])
     except Unsupported:  # The indices cannot be read, as while a CUDA graph is being captured.
         return Rows()
     except UsageError as error:
@@ -96,7 +96,7 @@ def _read_rows_hint(given: list[Any], tensor: Tensor) -> Rows | None:
 
 def _has_other_rows_of(live_output: Any, live_pool: Any, pool: Tensor) -> bool:
     """Return whether an output equals a pool in a sample of the rows that are not named. Shapes may agree by chance."""
-    sample = some_other_rows(pool.row_indices or (), pool.shape[0])
+    sample = some_other_rows(pool.touched_rows or (), pool.shape[0])
     try:
         return read_rows(live_output, sample).tobytes() == read_rows(live_pool, sample).tobytes()
     except Unsupported:  # JAX deletes an input whose memory it reuses for the output.

@@ -4,9 +4,9 @@ A signature is worked out once in a process, and shared by all calls that match 
 value without its tensors' contents. A walk is one pass over a call's values, which makes their keys and lists each
 occurrence of a tensor. Aliasing says which tensors share memory. Hints are the `Arg` objects given for an op.
 
-A `Record` is the content of a case, a `Tensor` is a tensor's description in it, and a `Node` is an argument as JSON. A
-`TensorReader` reads a tensor's values, and an `InputCheck` tells whether a call has changed an input. A `LayerOp`
-stands for a whole layer of a model, such as an `nn.Module`.
+A `Record` is the content of a case, a `Tensor` is a tensor's description in it, and a `JsonNode` is an argument as
+JSON. A `TensorReader` reads a tensor's values, and an `InputCheck` tells whether a call has changed an input. A
+`LayerOp` stands for a whole layer of a model, such as an `nn.Module`.
 """
 
 from collections.abc import Callable, Hashable, Mapping
@@ -17,9 +17,9 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import msgspec
 from msgspec.structs import replace
 
-from optrace.model.nodes import leaves, tag_of
+from optrace.model.nodes import leaf_nodes, tag_of
 from optrace.model.op import Arg, Op
-from optrace.model.record import FORMAT, CallOutcome, Node, Record, Rows, Tensor, positional_names
+from optrace.model.record import OLDEST_FORMAT, CallOutcome, JsonNode, Record, Rows, Tensor, positional_names
 from optrace.recording.signature.aliasing import AliasFinder, Aliasing
 from optrace.recording.signature.caches import SignatureCache, make_room_for
 from optrace.recording.signature.credentials import without_credentials
@@ -29,7 +29,7 @@ from optrace.recording.signature.withholding import Withholder
 from optrace.runtime import adapters
 from optrace.runtime.adapters import describe, is_tracer
 from optrace.runtime.bounded_cache import BoundedCache
-from optrace.runtime.flatten import ArgumentWalk, Key, is_tensor_key, to_node
+from optrace.runtime.flatten import ArgumentScanner, CacheKey, is_tensor_key, to_node
 from optrace.runtime.stored_tensors import container_arguments
 from optrace.store.case_file import CaseTemplate, encode_with_placeholder, render_head, render_tail
 
@@ -44,11 +44,11 @@ class CallKey(NamedTuple):
     """The op of a call, and the keys of its arguments."""
 
     op: Op
-    args: tuple[Key, ...]
+    args: tuple[CacheKey, ...]
     keyword_names: tuple[str, ...] = ()
-    keyword_values: tuple[Key, ...] = ()
+    keyword_values: tuple[CacheKey, ...] = ()
     hints: tuple[tuple[str, Arg], ...] = ()  # only if the op computes its hints for each call
-    params: tuple[tuple[str, Key], ...] = ()  # named values that an adapter records beside the arguments
+    params: tuple[tuple[str, CacheKey], ...] = ()  # named values that an adapter records beside the arguments
 
 
 class TensorTable:
@@ -72,7 +72,7 @@ class TensorTable:
         return [TensorReader(tensor) for tensor in self.tensors.values()]
 
     @cached_property
-    def device_occurrences(self) -> list[int]:
+    def one_index_per_device(self) -> list[int]:
         """The index in the walk of one tensor on each device but the host. For outputs, the inputs count too."""
         index_by_device = {}
         for index, tensor in enumerate(self._all_descriptions):
@@ -87,7 +87,7 @@ class TensorTable:
         vars(table).pop("readers", None)  # They were made for the old descriptions.
         return table
 
-    def pick(self, occurrences: list[Any]) -> list[Any]:
+    def one_per_tensor(self, occurrences: list[Any]) -> list[Any]:
         """Return one item for each tensor of the table, from a list that has one for each occurrence in the walk."""
         if self._slice is not None:
             return occurrences[self._slice]
@@ -107,13 +107,15 @@ class Signature(TensorTable):
         aliasing: Aliasing,
         state: dict[str, dict[str, Any]],
         keeps_texts: bool,
-        take_snapshot: Callable[[], Hashable],
+        snapshot_framework_settings: Callable[[], Hashable],
     ) -> None:
         op = self.op = key.op
         self.descriptions = finder.tensors  # one for each occurrence
         self.finder = finder  # finds the aliasing in any call whose tensors have these descriptions
         self.aliasing = aliasing
-        self.take_snapshot = take_snapshot  # returns a value that changes whenever `state` would
+        self.snapshot_framework_settings = (
+            snapshot_framework_settings  # returns a value that changes whenever `state` would
+        )
         hints = dict(key.hints) if callable(op.hints) else op.hints
         self.has_row_hints = any(hint.has_rows for hint in hints.values())
         namer = self.namer = TensorNamer(op, hints, finder.tensors, aliasing)
@@ -126,7 +128,7 @@ class Signature(TensorTable):
         kwargs = {name: namer.name_tensors_in(withholder.withhold(value, name), name) for name, value in keywords}
         super().__init__(namer)
         self.record = Record(
-            FORMAT,
+            OLDEST_FORMAT,
             op.name,
             source=op.source,
             names=op.parameters[: len(args)],
@@ -141,7 +143,7 @@ class Signature(TensorTable):
             tensors=self.tensors,
         )
         self.template = CaseTemplate(render_head(self.record, encode_with_placeholder))  # a case up to its outcome
-        self._latest_outputs: tuple[Key, OutputSignature | None] = (None, None)
+        self._latest_outputs: tuple[CacheKey, OutputSignature | None] = (None, None)
 
     def with_rows(self, rows: Mapping[str, Rows | None]) -> Self:
         signature = super().with_rows(rows)
@@ -183,7 +185,7 @@ class Signature(TensorTable):
 
     @cached_property
     def input_checks(self) -> list[InputCheck]:
-        descriptions = self.pick(list(self.descriptions))
+        descriptions = self.one_per_tensor(list(self.descriptions))
         may_change = map(self._may_change, self.tensors.values())
         return list(map(InputCheck, self.tensors, self.readers, descriptions, may_change))
 
@@ -199,17 +201,17 @@ class Signature(TensorTable):
         is_declared_read_only = self.op.declares_writes and tensor.role is None and not self.aliasing
         return not is_declared_read_only or tensor.nbytes <= _ALWAYS_CHECKED_BYTES
 
-    def outputs_of(self, result: Any, stored: Mapping[str, Any] | None, walk: ArgumentWalk) -> "OutputSignature":
+    def outputs_of(self, result: Any, stored: Mapping[str, Any] | None, scanner: ArgumentScanner) -> "OutputSignature":
         """Return the signature of a call's result, and of the tensors that it `stored` in its arguments, by path.
 
-        `walk` has the call's inputs already, since outputs may share memory with them.
+        `scanner` has the call's inputs already, since outputs may share memory with them.
         """
-        key = (walk.keys((result, *stored.values())), tuple(stored)) if stored else (walk.keys((result,)), ())
+        key = (scanner.scan((result, *stored.values())), tuple(stored)) if stored else (scanner.scan((result,)), ())
         latest_key, outputs = self._latest_outputs
         if outputs is None or key != latest_key:  # comparing is quicker than hashing
-            outputs = _outputs_by_key.get((self, key)) or self._add_outputs(key, walk)
+            outputs = _outputs_by_key.get((self, key)) or self._add_outputs(key, scanner)
             self._latest_outputs = (key, outputs)
-        aliasing = outputs.finder.find(walk.tensors, walk.addresses, self.aliasing)
+        aliasing = outputs.finder.find(scanner.tensors, scanner.addresses, self.aliasing)
         if aliasing == outputs.aliasing:
             return outputs
         aliased_outputs = _outputs_by_aliasing.get((outputs, aliasing))
@@ -218,14 +220,14 @@ class Signature(TensorTable):
             _outputs_by_aliasing.put((outputs, aliasing), aliased_outputs)
         return aliased_outputs
 
-    def _add_outputs(self, key: Key, walk: ArgumentWalk) -> "OutputSignature":
+    def _add_outputs(self, key: CacheKey, scanner: ArgumentScanner) -> "OutputSignature":
         input_count = len(self.descriptions)
-        descriptions = [*self.descriptions, *map(describe, walk.tensors[input_count:])]
-        finder = AliasFinder(descriptions, walk.addresses, self.finder)
-        is_traced = _can_trace(*{tensor.framework for tensor in descriptions}) and any(map(is_tracer, walk.tensors))
-        aliasing = finder.find(walk.tensors, walk.addresses, self.aliasing)
+        descriptions = [*self.descriptions, *map(describe, scanner.tensors[input_count:])]
+        finder = AliasFinder(descriptions, scanner.addresses, self.finder)
+        is_traced = _can_trace(*{tensor.framework for tensor in descriptions}) and any(map(is_tracer, scanner.tensors))
+        aliasing = finder.find(scanner.tensors, scanner.addresses, self.aliasing)
         outputs = OutputSignature(self, key, finder, aliasing, is_traced)
-        if outputs.only_new_tensor is None:  # One tensor takes little memory.
+        if outputs.key_of_lone_new_tensor is None:  # One tensor takes little memory.
             make_room_for(key)  # empties the caches of signatures if they take too much memory
         return _outputs_by_key.put((self, key), outputs)
 
@@ -233,20 +235,22 @@ class Signature(TensorTable):
 class OutputSignature(TensorTable):
     """One way in which the calls of a signature return: the result, and the tensors stored in the arguments."""
 
-    def __init__(self, inputs: Signature, key: Key, finder: AliasFinder, aliasing: Aliasing, is_traced: bool) -> None:
+    def __init__(
+        self, inputs: Signature, key: CacheKey, finder: AliasFinder, aliasing: Aliasing, is_traced: bool
+    ) -> None:
         (result_key, *stored_keys), stored_paths = key
         self.finder = finder
         self.aliasing = aliasing
         self.is_traced = is_traced  # whether the call built a graph, as under `jax.jit`, and computed nothing
         # If the call gives nothing but new tensors that share no memory, one of these two is set. The first is the key
         # of a lone tensor, which starts with its class. The second has the keys of a tuple's tensors and Nones.
-        self.only_new_tensor: Key | None = None
-        self.only_new_tuple: tuple[Key, ...] | None = None
+        self.key_of_lone_new_tensor: CacheKey | None = None
+        self.keys_of_new_tensor_tuple: tuple[CacheKey, ...] | None = None
         if not stored_keys and not is_traced and aliasing == inputs.aliasing:
             if is_tensor_key(result_key):
-                self.only_new_tensor = result_key
+                self.key_of_lone_new_tensor = result_key
             else:
-                self.only_new_tuple = _items_of_tensor_tuple(result_key)
+                self.keys_of_new_tensor_tuple = _items_of_tensor_tuple(result_key)
         namer = TensorNamer(inputs.op, inputs.namer.hints, finder.tensors, aliasing, inputs.namer)
         self._result = namer.name_tensors_in(inputs.withholder.withhold(result_key, "result"), "result")
         self._stored = {}
@@ -279,7 +283,7 @@ _outputs_by_key: SignatureCache[Hashable, OutputSignature] = SignatureCache(4096
 _outputs_by_aliasing: SignatureCache[Hashable, OutputSignature] = SignatureCache(4096)
 
 
-def _items_of_tensor_tuple(key: Key) -> tuple[Key, ...] | None:
+def _items_of_tensor_tuple(key: CacheKey) -> tuple[CacheKey, ...] | None:
     """Return the keys of the items, if this is the key of a tuple that has only tensors and Nones."""
     match key:
         case ("tuple", tuple(items)) if all(item is None or is_tensor_key(item) for item in items):
@@ -287,7 +291,7 @@ def _items_of_tensor_tuple(key: Key) -> tuple[Key, ...] | None:
     return None
 
 
-def _params_of(key: CallKey, positional: tuple[str, ...], withholder: Withholder) -> dict[str, Node]:
+def _params_of(key: CallKey, positional: tuple[str, ...], withholder: Withholder) -> dict[str, JsonNode]:
     """Return the defaults of the parameters that a call left out, and the values that an adapter added."""
     params = {}
     for name, node in _data_defaults(key.op).items():
@@ -312,13 +316,13 @@ def _meta_of(op: Op) -> dict[str, Any]:
 
 
 @lru_cache(4096)
-def _data_defaults(op: Op) -> dict[str, Node]:
+def _data_defaults(op: Op) -> dict[str, JsonNode]:
     """Return the op's defaults that are plain data and no credentials. For the rest, a kernel uses its own."""
     defaults = {}
-    keys = list(zip(op.defaults, ArgumentWalk().keys(op.defaults.values()), strict=True))
+    keys = list(zip(op.defaults, ArgumentScanner().scan(op.defaults.values()), strict=True))
     withholder = Withholder({} if callable(op.hints) else op.hints, True, keys)
     for name, key in keys:
         node = to_node(withholder.withhold(key, name))
-        if not any(tag_of(leaf) in _TAGS_OF_NON_DATA for _, leaf in leaves(node)):
+        if not any(tag_of(leaf) in _TAGS_OF_NON_DATA for _, leaf in leaf_nodes(node)):
             defaults[name] = node
     return defaults

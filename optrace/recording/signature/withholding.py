@@ -15,12 +15,12 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from optrace.model.nodes import MAPPINGS, SEQUENCES, WITHHELD_CREDENTIAL, WITHHELD_TEXT, mapping_step
+from optrace.model.nodes import DICT_TAGS, SEQUENCE_TAGS, WITHHELD_CREDENTIAL, WITHHELD_TEXT, path_suffix_for_key
 from optrace.model.op import Hints
 from optrace.recording.signature.caches import SignatureCache
 from optrace.recording.signature.credentials import has_credential, is_credential_name
 from optrace.runtime import adapters
-from optrace.runtime.flatten import Key, to_node
+from optrace.runtime.flatten import CacheKey, to_node
 
 _SETTING = re.compile(
     r"[!-?A-~]{0,64}"  # one short ASCII word that is no e-mail address
@@ -37,7 +37,7 @@ class _Position(NamedTuple):
     is_under_credential_name: bool = False
     is_in_object: bool = False
 
-    def below(self, step: str, name: Key = None, is_in_object: bool = False) -> "_Position":
+    def below(self, step: str, name: CacheKey = None, is_in_object: bool = False) -> "_Position":
         """Return the position of an item of the container here. `name` is the item's name, if it has one."""
         is_named = isinstance(name, str) and len(name) <= _LONGEST_NAME and is_credential_name(name)
         return _Position(self.path + step, self.is_under_credential_name or is_named, self.is_in_object or is_in_object)
@@ -47,13 +47,13 @@ _TOP = _Position("")
 
 # What became of the objects that have no credentials, by their keys and by whether texts are kept. A model's layers
 # occur again in the signature of each new sequence length, and going through them anew would double its cost.
-_objects: SignatureCache[tuple[Key, bool], Key] = SignatureCache(4096)
+_objects: SignatureCache[tuple[CacheKey, bool], CacheKey] = SignatureCache(4096)
 
 
 class Withholder:
     """Replaces the strings that must not be written, in the arguments and the result of one signature's calls."""
 
-    def __init__(self, hints: Hints, keeps_texts: bool, arguments: Iterable[tuple[str, Key]]) -> None:
+    def __init__(self, hints: Hints, keeps_texts: bool, arguments: Iterable[tuple[str, CacheKey]]) -> None:
         self._real_paths = [path for path, hint in hints.items() if hint.real]
         self._keeps_texts = keeps_texts
         self.credentials: set[str] = set()  # the strings under credentials' names
@@ -62,11 +62,11 @@ class Withholder:
                 self.credentials.update(self._find_credentials(key, _TOP.below(name, name)))
         self._can_remember = not self._real_paths and not self.credentials
 
-    def withhold(self, key: Key, name: str) -> Key:
+    def withhold(self, key: CacheKey, name: str) -> CacheKey:
         """Return the key of the argument or result with this name, with a marker for each string that is withheld."""
         return self._withhold(key, _TOP.below(name, name)) if _may_have_text(key) else key
 
-    def _find_credentials(self, key: Key, position: _Position) -> Iterator[str]:
+    def _find_credentials(self, key: CacheKey, position: _Position) -> Iterator[str]:
         text = _text_of(key)
         if text is not None:
             if text and position.is_under_credential_name and not self._is_marked_real(position.path):
@@ -75,11 +75,11 @@ class Withholder:
             for item, item_position in _items_of(key, position):
                 yield from self._find_credentials(item, item_position)
 
-    def _remembered(self, key: Key, position: _Position) -> Key:
+    def _remembered(self, key: CacheKey, position: _Position) -> CacheKey:
         """Return what an earlier call made of this object, or None."""
         return _objects.get((key, self._keeps_texts)) if _is_ordinary_object(key, position) else None
 
-    def _withhold(self, key: Key, position: _Position) -> Key:
+    def _withhold(self, key: CacheKey, position: _Position) -> CacheKey:
         if not (self._can_remember and _is_ordinary_object(key, position)):
             return self._withhold_anew(key, position)
         withheld = self._remembered(key, position)
@@ -89,7 +89,7 @@ class Withholder:
                 _objects.put((key, self._keeps_texts), withheld)
         return withheld
 
-    def _withhold_anew(self, key: Key, position: _Position) -> Key:
+    def _withhold_anew(self, key: CacheKey, position: _Position) -> CacheKey:
         text = _text_of(key)
         if text is not None:
             reason = self._why_withheld(text, position)
@@ -98,7 +98,7 @@ class Withholder:
         if not items:
             return key
         *tag_and_names, _ = key
-        if key[0] in MAPPINGS:  # the tags of dicts, whose names may need withholding too
+        if key[0] in DICT_TAGS:  # the tags of dicts, whose names may need withholding too
             _, names, _ = key
             tag_and_names[1] = tuple(self._withhold(name, position) for name in names)
         return (*tag_and_names, tuple(self._withhold(item, item_position) for item, item_position in items))
@@ -116,22 +116,22 @@ class Withholder:
         return any(path == real or path.startswith((f"{real}.", f"{real}[")) for real in self._real_paths)
 
 
-def _is_ordinary_object(key: Key, position: _Position) -> bool:
+def _is_ordinary_object(key: CacheKey, position: _Position) -> bool:
     """Return whether the key is that of an object or a layer, whose place makes no difference to what is withheld."""
     return type(key) is tuple and key[0] in ("object", "type") and not position.is_under_credential_name
 
 
-def _may_have_text(key: Key) -> bool:
+def _may_have_text(key: CacheKey) -> bool:
     """Return False for the key of a tensor, a number, None, or a sequence of those. Most arguments are no more."""
     if type(key) is not tuple:
         return type(key) is str
     tag = key[0]
-    if tag == "list" or tag in SEQUENCES:  # the tags of tuples, sets, slices and ranges
+    if tag == "list" or tag in SEQUENCE_TAGS:  # the tags of tuples, sets, slices and ranges
         return any(map(_may_have_text, key[-1]))
     return type(tag) is str and tag not in ("float", "bool")
 
 
-def _text_of(key: Key) -> str | None:
+def _text_of(key: CacheKey) -> str | None:
     """Return the content of the key of a string or of bytes, and None for any other key."""
     if type(key) is str:
         return key
@@ -140,7 +140,7 @@ def _text_of(key: Key) -> str | None:
     return None
 
 
-def _items_of(key: Key, position: _Position) -> list[tuple[Key, _Position]]:
+def _items_of(key: CacheKey, position: _Position) -> list[tuple[CacheKey, _Position]]:
     """Return the key and the position of each item of a container. Return none if the key can contain no string."""
     if not _may_have_text(key):
         return []
@@ -149,13 +149,13 @@ def _items_of(key: Key, position: _Position) -> list[tuple[Key, _Position]]:
             positions = [position.below(f".{name}", name, is_in_object=tag == "object") for name in names]
         # The tag "type" is for a class that an adapter or the user registered. An adapter's `kind` starts with its
         # framework, as in "torch.dtype".
-        case ("type", kind, items) if kind.partition(".")[0] in adapters.frameworks():
+        case ("type", kind, items) if kind.partition(".")[0] in adapters.supported_frameworks():
             positions = [_Position(position.path, is_in_object=True)]  # a layer named `token` is no credential
         case ("type", _, items):
             positions = [position.below("", is_in_object=True)]
-        case (tag, names, items) if tag in MAPPINGS:
-            positions = [position.below(mapping_step(to_node(name)), name) for name in names]
-        case (tag, items) if tag == "list" or tag in SEQUENCES:
+        case (tag, names, items) if tag in DICT_TAGS:
+            positions = [position.below(path_suffix_for_key(to_node(name)), name) for name in names]
+        case (tag, items) if tag == "list" or tag in SEQUENCE_TAGS:
             names = _names_in_sequence(items, is_in_sequence=position.path.endswith("]"))
             positions = [position.below(f"[{index}]", name) for index, name in enumerate(names)]
         case _:
@@ -163,13 +163,13 @@ def _items_of(key: Key, position: _Position) -> list[tuple[Key, _Position]]:
     return list(zip(items, positions, strict=True))
 
 
-def _names_in_sequence(items: tuple[Key, ...], is_in_sequence: bool) -> list[Key]:
+def _names_in_sequence(items: tuple[CacheKey, ...], is_in_sequence: bool) -> list[CacheKey]:
     """Return the name of each item, or None.
 
     An item is named by the one before it in a list of pairs, such as HTTP headers, and after a command's option.
     """
     is_pair = is_in_sequence and len(items) == 2
-    names: list[Key] = [None]
+    names: list[CacheKey] = [None]
     for previous in items[:-1]:
         is_option = type(previous) is str and previous.startswith("-") and "=" not in previous
         names.append(previous if is_pair or is_option else None)

@@ -3,9 +3,9 @@
 An `Op` describes the op, and a `Dispatcher` runs a call and passes it to whatever records it.
 
 A *tap* is a use of `optrace.tap`. Compiled code *sends* a tap or an op by passing its values to the recorder each time
-that it runs. `note_compiled` lists an op in the summary at exit as compiled and not recorded. `report_guarded_runs`
-does so for later runs of that code, and `forget_traced_ops` ends that. A *session* is the recorder's state for the
-current capture.
+that it runs. `report_compiled_op` lists an op in the summary at exit as compiled and not recorded.
+`report_runs_of_compiled_ops` does so for later runs of that code, and `forget_traced_ops` ends that. A *session* is the
+recorder's state for the current capture.
 """
 
 from collections.abc import Callable
@@ -16,14 +16,14 @@ from optrace.model.op import Op
 from optrace.recording.dispatcher import Dispatcher
 from optrace.recording.wrapping import compiled_sites, jax_tracing, torch_graphs
 from optrace.runtime import stack
-from optrace.runtime.layers.compiled import forget_traced_ops, note_compiled, report_guarded_runs
+from optrace.runtime.layers.compiled import forget_traced_ops, report_compiled_op, report_runs_of_compiled_ops
 
 
 def call_under_torch_compile(op: Op, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Return `function(*args, **kwargs)`. With `--inside-jit` its runs are recorded, and else the op is reported."""
     if compiled_sites.sends_ops:
         return torch_graphs.add_call(op, function, args, kwargs)
-    note_compiled(op.name)
+    report_compiled_op(op.name)
     return function(*args, **kwargs)
 
 
@@ -44,5 +44,5 @@ def prepare_compilers(inside_jit: bool) -> None:
     jax_tracing.trace_again_if_needed(for_ops=starts_sending_ops)
     if starts_sending_ops:
         compiled_sites.sends_ops = True  # `torch.compile` notices this, and traces the ops again.
-        report_guarded_runs()
+        report_runs_of_compiled_ops()
         forget_traced_ops()

@@ -20,7 +20,7 @@ from optrace.recording.wrapping.calls import call_under_torch_compile, call_with
 from optrace.recording.wrapping.compiled_ops import NumbaAttribute, is_being_compiled
 from optrace.recording.wrapping.generators import GeneratorSteps, await_step, first_step_of
 from optrace.runtime import stack
-from optrace.runtime.layers.compiled import note_compiled
+from optrace.runtime.layers.compiled import report_compiled_op
 
 
 def wrap_in_closure(function: FunctionType, spec: Op, dispatcher: Dispatcher) -> Any:
@@ -72,7 +72,7 @@ def _wrap_generator(function: FunctionType, spec: Op, dispatcher: Dispatcher) ->
         if not stack.is_capture_on:
             return (yield from function(*args, **kwargs))
         if is_being_compiled():  # The call cannot be recorded, so the op is only noted for the summary at exit.
-            note_compiled(spec.name)
+            report_compiled_op(spec.name)
             return (yield from function(*args, **kwargs))
         generator, number = dispatcher.start_generator(spec, function, args, kwargs, sys._getframe().f_back)
         # This runs the generator so that the ops which it calls count as inside the recorded call with this number.

@@ -1,7 +1,7 @@
 """Noticing the decorated ops that run unrecorded in the compiled code of PyTorch or Numba.
 
-`note_compiled` counts an op that `torch.compile` traces, and `report_guarded_runs` counts the later runs of that code.
-A session is the recorder's state for the current capture. It names such ops in the summary at exit.
+`report_compiled_op` counts an op that `torch.compile` traces, and `report_runs_of_compiled_ops` counts the later runs
+of that code. A session is the recorder's state for the current capture. It names such ops in the summary at exit.
 
 A *tap* is a use of `optrace.tap`. Compiled code of JAX sends a tap's values to the recorder, and `wait_for_sent_calls`
 waits for those. An op `is_nested` if it was called inside another op.
@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 from optrace.recording.isolation.uninterrupted import uninterrupted
 from optrace.recording.wrapping.jax_tracing import wait_for_sent_calls
 from optrace.runtime import stack
-from optrace.runtime.layers.compiled import note_compiled, report_guarded_runs
+from optrace.runtime.layers.compiled import report_compiled_op, report_runs_of_compiled_ops
 
 _compiled_by_numba: WeakValueDictionary[str, Any] = WeakValueDictionary()  # what `numba.njit` made of each op, by name
 
@@ -48,14 +48,14 @@ def note_if_compiler_is_looking(op_name: str, caller: FrameType) -> None:
     """Report an op if `caller` is the compiler, as it looks at an object in the code that it traces."""
     # The compiler's other functions also go through ops that are never called, such as all of those that are patched.
     if caller.f_code.co_name == "lookup_callable" and caller.f_globals.get("__name__") == "torch._dynamo.trace_rules":
-        note_compiled(op_name)
+        report_compiled_op(op_name)
 
 
 @uninterrupted  # the program's signal handlers and forks wait for it
 def report_compiled_runs() -> None:
     """Tell the current capture about the ops that compiled code has run since the last report."""
     wait_for_sent_calls()  # JAX may still be running code that has taps.
-    report_guarded_runs()
+    report_runs_of_compiled_ops()
     session = stack.current_session()
     if session is not None:
         for op_name in list(_compiled_by_numba):

@@ -9,7 +9,7 @@ A session has the settings of the current capture, and a `Dispatcher` passes a c
 A *tap* is a use of `optrace.tap`, and a `TapOp` is its op. `block_session` has the session of the current `capture`
 block, and `surroundings_outside_blocks` the one that a thread uses otherwise. A session's `choice` for an op says
 whether it is `selected` for recording, and whether the user asked for it `by_name`. `settings.internal` asks for ops
-inside other ops too. `running_frame` is the innermost entry on optrace's stack of running ops. A *hook* is the
+inside other ops too. `innermost_running_op` is the innermost entry on optrace's stack of running ops. A *hook* is the
 adapter's code that sees a framework's ops.
 """
 
@@ -55,17 +55,17 @@ class CompiledSite:
     def _is_op_wanted_by(self, session: Any) -> bool:
         """Return whether the session records this call. One that it wants and cannot take is reported as unseen."""
         choice = session.choices.get(self._op.name) or session.choose(self._op)
-        if not choice.selected or (self._is_nested and not (choice.by_name or session.settings.internal)):
+        if not choice.selected or (self._is_nested and not (choice.by_exact_name or session.settings.internal)):
             return False
         # An interceptor, which is `optrace watch`, needs the call before it runs.
         if session.interceptor is not None or not session.settings.inside_jit:
-            session.note_unseen(f"{self._op.name} inside compiled code")
+            session.report_missed_calls(f"{self._op.name} inside compiled code")
             return False
         return True
 
 
 def _hide_sending_op() -> None:
     """Keep a call from counting as nested in the op of optrace's that sends its values, which a hook may have seen."""
-    frame = stack.running_frame()
+    frame = stack.innermost_running_op()
     if frame is not None and frame.op is not None and frame.op.name.startswith("optrace.send"):
         frame.is_done = True

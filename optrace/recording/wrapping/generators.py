@@ -11,7 +11,7 @@ import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from typing import Any
 
-from optrace.recording.dispatcher import push_step_frame
+from optrace.recording.dispatcher import push_unrecorded_op
 
 
 class GeneratorSteps:
@@ -37,7 +37,7 @@ class GeneratorSteps:
         self._run_step(self._generator.close)
 
     def _run_step(self, step: Callable[..., Any], *args: Any) -> Any:
-        frame = push_step_frame(self._call_number)
+        frame = push_unrecorded_op(self._call_number)
         try:
             frame.is_done = False
             return step(*args)
@@ -47,7 +47,7 @@ class GeneratorSteps:
 
 async def await_step(step: Awaitable[Any], call_number: int | None) -> Any:
     """Return the next item of an async generator, whose step runs inside the call with this number."""
-    frame = push_step_frame(call_number)
+    frame = push_unrecorded_op(call_number)
     try:
         frame.is_done = False
         return await step

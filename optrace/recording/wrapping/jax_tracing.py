@@ -7,10 +7,10 @@ JAX keeps compiled code by the function's arguments alone. So code that was trac
 send anything, and JAX is then made to trace again. That has to be noticed while capture is off, when no adapter may be
 loaded, so this module knows JAX by name.
 
-A *tap* is a use of `optrace.tap`, which records one value. `push_step_frame` adds an entry to optrace's stack of
-running ops, and until that `is_done`, other ops count as inside it. `running_frame` is the innermost such entry. A
-*session* is the recorder's state for the current capture, and its `note_unseen` reports calls that were missed.
-`as_batch` asks for one call with the whole batch under `jax.vmap`.
+A *tap* is a use of `optrace.tap`, which records one value. `push_unrecorded_op` adds an entry to optrace's stack of
+running ops, and until that `is_done`, other ops count as inside it. `innermost_running_op` is the innermost such entry.
+A *session* is the recorder's state for the current capture, and its `report_missed_calls` reports calls that were
+missed. `as_batch` asks for one call with the whole batch under `jax.vmap`.
 """
 
 from __future__ import annotations
@@ -23,10 +23,10 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, cast
 
 from optrace.model.op import Op
-from optrace.recording.dispatcher import push_step_frame
+from optrace.recording.dispatcher import push_unrecorded_op
 from optrace.recording.wrapping.compiled_sites import CompiledSite
 from optrace.runtime import adapters, stack
-from optrace.runtime.layers import TapOp, counts_as_outermost
+from optrace.runtime.layers import TapOp, is_tap_or_only_inside_layers
 
 if TYPE_CHECKING:
     from optrace.model.protocols import TracedCalls
@@ -91,24 +91,24 @@ def add_call(
 ) -> Any:
     """Return `function(*args, **kwargs)`, which is being traced, and have each run of this call recorded."""
     global _has_added_calls
-    parent = stack.running_frame()
+    parent = stack.innermost_running_op()
     if "jax" not in adapters.imported_frameworks() or (parent is not None and parent.is_inside_optrace):
         return function(*args, **kwargs)  # JAX is too old, or the call is optrace's and not the program's.
     file, line = (caller.f_code.co_filename, caller.f_lineno) if caller else ("", 0)
-    site = CompiledSite(op, file, line, is_nested=not counts_as_outermost(op, parent))
+    site = CompiledSite(op, file, line, is_nested=not is_tap_or_only_inside_layers(op, parent))
     result = _call_as_parent(function, args, kwargs)
     _has_added_calls = True
     try:
         _adapter().send_when_run(partial(_record, site), (args, kwargs, result), as_batch=isinstance(op, TapOp))
     except Exception:  # noqa: BLE001 - a failure of optrace's must not reach the program
         if session := stack.current_session():
-            session.note_unseen(f"{op.name} where traced code runs")
+            session.report_missed_calls(f"{op.name} where traced code runs")
     return result
 
 
 def _call_as_parent(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call the function so that the ops which it calls count as inside another op."""
-    frame = push_step_frame(None)
+    frame = push_unrecorded_op(None)
     try:
         frame.is_done = False
         return function(*args, **kwargs)

@@ -5,8 +5,8 @@ takes their results as constants. A `CompiledSite` is the object that records a 
 the real values. A graph can hold only tensors and constants, so it knows a site by a key.
 
 A *tap* is a use of `optrace.tap`, which records one value. `GraphCalls` is the adapter's object that adds the sending
-of values to a graph. `running_frame` is the innermost op that is running, and `counts_as_outermost` says whether a call
-inside it still counts as the program's own.
+of values to a graph. `innermost_running_op` is the innermost op that is running, and `is_tap_or_only_inside_layers`
+says whether a call inside it still counts as the program's own.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, cast
 from optrace.model.op import Op
 from optrace.recording.wrapping.compiled_sites import CompiledSite
 from optrace.runtime import adapters, stack
-from optrace.runtime.layers import counts_as_outermost, return_unchanged, tap_named
+from optrace.runtime.layers import is_tap_or_only_inside_layers, return_unchanged, tap_named
 
 if TYPE_CHECKING:
     from optrace.model.protocols import GraphCalls, GraphCompiling
@@ -58,7 +58,7 @@ def _make_site(op: Op) -> str:
     callers = [frame for frame in frames if not frame.filename.startswith(_RECORDING_FOLDER)]
     file, line = (callers[-1].filename, callers[-1].lineno or 0) if callers else ("", 0)
     ops_being_traced = sum(frame.filename == __file__ and frame.name == "add_call" for frame in frames)
-    is_nested = ops_being_traced > 1 or not counts_as_outermost(op, stack.running_frame())
+    is_nested = ops_being_traced > 1 or not is_tap_or_only_inside_layers(op, stack.innermost_running_op())
     key = str(len(_sites))
     _sites[key] = CompiledSite(op, file, line, is_nested)
     return key

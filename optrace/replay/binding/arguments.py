@@ -14,10 +14,10 @@ import math
 from inspect import Parameter
 from typing import Any
 
-from optrace.model.record import Node, Record
+from optrace.model.record import JsonNode, Record
 from optrace.replay.binding import flat
 from optrace.replay.binding.implementation import Implementation
-from optrace.runtime.flatten import ArgumentWalk, to_node
+from optrace.runtime.flatten import ArgumentScanner, to_node
 from optrace.runtime.unflatten import ArgumentBuilder
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -58,10 +58,10 @@ def _wanted_params(implementation: Implementation, record: Record, positional_co
     return [name for name, node in record.params.items() if name in free and not _is_default(parameters[name], node)]
 
 
-def _is_default(parameter: Parameter, node: Node) -> bool:
+def _is_default(parameter: Parameter, node: JsonNode) -> bool:
     """Return whether the parameter's default, written as a node, is the same as this node."""
     # The default is encoded as recording would do it: first as a hashable summary, and from that as a node.
-    (summary,) = ArgumentWalk().keys([parameter.default])
+    (summary,) = ArgumentScanner().scan([parameter.default])
     return repr(to_node(summary)) == repr(node)  # `==` would take 1, 1.0 and True for the same value.
 
 
@@ -90,7 +90,7 @@ def _supply_keyword_contexts(implementation: Implementation, record: Record, kwa
             del kwargs[keyword]
 
 
-def _context_name(node: Node) -> str | None:
+def _context_name(node: JsonNode) -> str | None:
     """Return the argument's name if the node stands for a context, and else None."""
     return node.get("context") if isinstance(node, dict) else None
 

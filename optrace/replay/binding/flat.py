@@ -17,10 +17,10 @@ from typing import Any, TypeAlias
 
 from optrace.formats.spelling import intended_name
 from optrace.model.nodes import find_tagged
-from optrace.model.record import Node, Record
+from optrace.model.record import JsonNode, Record
 from optrace.replay.binding.implementation import MistypedName
 from optrace.runtime import adapters
-from optrace.runtime.memory import locate_in_memory
+from optrace.runtime.memory import key_and_unique_address
 from optrace.runtime.unflatten import ArgumentBuilder
 
 Parameters: TypeAlias = Mapping[str, Parameter]
@@ -44,7 +44,7 @@ def bind_flat_case(
     """
     if record.kwargs or any(parameter.kind is Parameter.VAR_POSITIONAL for parameter in parameters.values()):
         return None
-    nodes: dict[str, Node] = {name: {"tensor": name} for name in outputs_taken_as_buffers(record, parameters)}
+    nodes: dict[str, JsonNode] = {name: {"tensor": name} for name in outputs_taken_as_buffers(record, parameters)}
     nodes |= {name: node for name, node in record.params.items() if name in parameters}
     free_parameters = _positional_parameters(parameters, excluding=nodes)
     inputs = _without_surplus_absent_inputs(record.args, len(free_parameters))
@@ -74,7 +74,7 @@ def _check_for_misspelt_params(record: Record, parameters: Parameters, unfilled:
             raise MistypedName(f"the case has the param {name!r}, and the function takes {intended!r}")
 
 
-def _without_surplus_absent_inputs(inputs: list[Node], parameter_count: int) -> list[Node]:
+def _without_surplus_absent_inputs(inputs: list[JsonNode], parameter_count: int) -> list[JsonNode]:
     """Drop absent inputs, from the last one back, until the rest fit. An absent input is None."""
     remaining = list(inputs)
     for position in reversed(range(len(inputs))):
@@ -108,7 +108,7 @@ def collect_outputs(record: Record, returned: Any, buffers: Mapping[str, Any], c
 
 def contains_an_output(tensor: Any, outputs: Any) -> bool:
     """Return whether one of the outputs lies in this input's memory, so that the input was meant to change."""
-    low, high = adapters.describe(tensor).extent  # the range of its bytes, counted from its first element
+    low, high = adapters.describe(tensor).relative_byte_range  # the range of its bytes, counted from its first element
     start = _address_of(tensor)
 
     def lies_in_tensor(output: Any) -> bool:
@@ -126,7 +126,7 @@ def _address_of(value: Any) -> int:
     adapter = adapters.adapter_of(type(value))
     if adapter is None:
         return 0
-    _, address = locate_in_memory(adapter, value, adapters.describe(value).device)
+    _, address = key_and_unique_address(adapter, value, adapters.describe(value).device)
     return address
 
 

@@ -161,5 +161,5 @@ def _without_package(name: str) -> str:
 def _framework_among(values: Iterable[Any]) -> str | None:
     """Return a framework whose module is among the values. NumPy comes last, since most code also uses it."""
     packages = {value.__name__.partition(".")[0] for value in values if isinstance(value, ModuleType)}
-    frameworks = packages.intersection(adapters.frameworks())
+    frameworks = packages.intersection(adapters.supported_frameworks())
     return min(frameworks, key=lambda name: (name == "numpy", name), default=None)

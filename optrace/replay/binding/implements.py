@@ -31,9 +31,11 @@ class Claim(NamedTuple):
         """
         if self.dtypes is None or not input_dtypes:
             return True
-        listed_kinds = {DTYPES[name].inexact for name in self.dtypes}  # True for float or complex, False for others
+        listed_kinds = {
+            DTYPES[name].is_float_or_complex for name in self.dtypes
+        }  # True for float or complex, False for others
         for name in input_dtypes:
-            if DTYPES[name].inexact in listed_kinds:
+            if DTYPES[name].is_float_or_complex in listed_kinds:
                 return name in self.dtypes
         return False
 

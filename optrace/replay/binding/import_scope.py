@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any, TypeAlias
 
-from optrace.runtime.types import codecs
+from optrace.runtime.types import registered_types
 
 # Where a top-level package comes from: its file, or for a namespace package, its first folder.
 _Location: TypeAlias = str | None
@@ -84,17 +84,17 @@ class ImportScope:
         _process.current_scope = self
         sys.path[:] = self._path
         self._swap_packages()
-        # `codecs` has the classes given to `optrace.register_type`. Of two with one name, the later is used, so this
-        # scope's own are moved to the end.
+        # `registered_types` has the classes given to `optrace.register_type`. Of two with one name, the later is used,
+        # so this scope's own are moved to the end.
         for cls in self._registered_types:
-            codecs[cls] = codecs.pop(cls)
+            registered_types[cls] = registered_types.pop(cls)
 
     @contextmanager
     def loading(self, on_progress: Callable[[], None]) -> Iterator[None]:
         """Enter the scope while its module is imported. `on_progress` is called whenever another module has loaded."""
         self.enter()
         packages_of_other_scopes = list(_process.loaded)
-        registered_before, folder_before = set(codecs), os.getcwd()
+        registered_before, folder_before = set(registered_types), os.getcwd()
         real_import = builtins.__import__
 
         def watched_import(*args: Any, **kwargs: Any) -> ModuleType:
@@ -111,7 +111,7 @@ class ImportScope:
             yield
         finally:
             builtins.__import__ = real_import
-            self._registered_types = [cls for cls in codecs if cls not in registered_before]
+            self._registered_types = [cls for cls in registered_types if cls not in registered_before]
             if os.getcwd() != folder_before:
                 self.working_folder = os.getcwd()
                 os.chdir(folder_before)

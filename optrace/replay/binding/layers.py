@@ -17,9 +17,9 @@ from typing import Any, NamedTuple, cast
 from optrace.model.errors import Unsupported
 from optrace.model.nodes import find_tagged
 from optrace.model.protocols import Function, LayerRunning
-from optrace.model.record import Node, Record
+from optrace.model.record import JsonNode, Record
 from optrace.runtime import adapters
-from optrace.runtime.layers import kind_of
+from optrace.runtime.layers import layer_or_tap_kind
 from optrace.runtime.names import find_in_imported_module, find_offered, follow_path, is_layer_class
 from optrace.runtime.objects.classes import find_class, is_unrelated_namesake
 
@@ -30,7 +30,7 @@ class RecordedLayer(NamedTuple):
     record: Record
     framework: str
     class_name: str
-    attributes: dict[str, Node]  # as JSON
+    attributes: dict[str, JsonNode]  # as JSON
 
     @property
     def class_path(self) -> str:
@@ -73,7 +73,7 @@ class RecordedLayer(NamedTuple):
 
 def layer_of(record: Record) -> RecordedLayer | None:
     """Return the layer that was called, or None if the case is of another op."""
-    first_argument: Any = record.args[0] if record.args and kind_of(record) == "layer" else None
+    first_argument: Any = record.args[0] if record.args and layer_or_tap_kind(record) == "layer" else None
     match first_argument:
         case {"type": str(kind), "value": {"dict": {"class": {"name": str(class_name)}} as attributes}}:
             return RecordedLayer(record, kind.partition(".")[0], class_name, attributes)

@@ -173,7 +173,7 @@ def _check_is_a_computation(record: Record) -> None:
 def _check_for_duplicate_claims(op: str, op_claims: list[Claim]) -> None:
     """Raise `MistypedName` if two functions claim the op by name for the same dtypes, as only one can be judged."""
     # `by_name` is false if only a wildcard pattern of the claim matches the op.
-    by_name = [claim for claim in op_claims if claim.ops.choose(op).by_name]
+    by_name = [claim for claim in op_claims if claim.ops.choose(op).by_exact_name]
     for first, second in combinations(by_name, 2):
         is_same_claim = first.dtypes == second.dtypes and first.ops.entries == second.ops.entries
         if is_same_claim and first.function is not second.function:
@@ -265,7 +265,7 @@ def _claims_on(op: str, module: ModuleType) -> list[Claim]:
     A claim by name comes before one by a pattern. After that, one that lists dtypes comes before one that does not.
     """
     matching = (claim for claim in _claims_of(module) if op in claim.ops)
-    return sorted(matching, key=lambda claim: (not claim.ops.choose(op).by_name, claim.dtypes is None))
+    return sorted(matching, key=lambda claim: (not claim.ops.choose(op).by_exact_name, claim.dtypes is None))
 
 
 def _find_unclaimed(record: Record, module: ModuleType) -> Any:
@@ -324,7 +324,7 @@ def _find_layer_class(record: Record, module: ModuleType) -> Any:
 def _find_custom_op(record: Record, module: ModuleType) -> Any:
     """Return the framework's custom op of this name if the module registers or exports it, or else None."""
     for framework in adapters.imported_frameworks("builtins"):
-        function = adapters.builtins(framework).defined_by(record.op, module)
+        function = adapters.builtin_ops(framework).defined_by(record.op, module)
         if function is not None:
             return function
     return None

@@ -76,7 +76,9 @@ def _poisoned_on_devices_too(devices: list[DeviceInUse], sizes: list[int]) -> It
     with ExitStack() as poisoning:
         for device in devices:
             _fill_first_blocks(device, sizes)
-            if adapter := adapters.accelerated(device.framework):  # Only some adapters can fill a device's new tensors.
+            if adapter := adapters.adapter_with_devices(
+                device.framework
+            ):  # Only some adapters can fill a device's new tensors.
                 poisoning.enter_context(adapter.filling_allocations(device.name, _NAN_BYTE))
         poisoning.enter_context(_PoisonedHost(sizes))
         yield

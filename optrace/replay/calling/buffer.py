@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from optrace.model.elements import Array, pack, resolve_conj_neg
+from optrace.model.elements import Array, apply_conj_and_neg_flags, pack_elements
 from optrace.model.errors import Unsupported
 from optrace.model.record import Tensor
 from optrace.replay.calling.guard import GUARD_BYTES, Guard
@@ -23,7 +23,7 @@ from optrace.replay.calling.pools.results import BuiltPool
 from optrace.replay.checking.observation import ObservedValue
 from optrace.runtime import adapters
 from optrace.runtime.build import fill_block, upload_block
-from optrace.runtime.memory import HostBlock, locate_in_memory, pools_among
+from optrace.runtime.memory import HostBlock, key_and_unique_address, tensors_with_touched_rows
 from optrace.runtime.rows.filled_memory import ranges_maybe_written, split_range
 from optrace.store.files import digest
 
@@ -42,7 +42,7 @@ class GuardedBuffer:
         self, tensors: dict[str, Tensor], initial_values: Callable[[str], Array], number: int, poisons_pools: bool
     ) -> None:
         self._first = next(iter(tensors.values()))
-        self._pools = pools_among(tensors)
+        self._pools = tensors_with_touched_rows(tensors)
         filler = filler_for(next(iter(self._pools.values())), poisons_pools) if self._pools else None
         self._block = block = HostBlock(tensors, GUARD_BYTES, filler)
         self._guard = Guard(block, number)
@@ -84,7 +84,7 @@ class GuardedBuffer:
         for position, (name, tensor) in enumerate(self._block.tensors.items()):
             _, start = self._initial_locations[position]
             # `extent` is the range of bytes that the tensor covers, counted from its first element.
-            low, high = tensor.extent
+            low, high = tensor.relative_byte_range
             if start and low <= address - start < high and tensor.device.partition(":")[0] == device.partition(":")[0]:
                 return name
         return None
@@ -147,17 +147,17 @@ class GuardedBuffer:
     def _has_changed(self, name: str, values: Array, description: Tensor) -> bool:
         before = self._initial_digests.get(name) or self._digest_in(self._initial_bytes, name)
         # Any lazy conjugation or negation is undone, so that raw bytes are compared with raw bytes.
-        after = digest(pack(resolve_conj_neg(values, description), self._block.tensors[name]))
+        after = digest(pack_elements(apply_conj_and_neg_flags(values, description), self._block.tensors[name]))
         return after != before
 
     def _digest_in(self, memory: Any, name: str) -> str:
-        return digest(pack(self._block.read(name, memory), self._block.tensors[name]))
+        return digest(pack_elements(self._block.read(name, memory), self._block.tensors[name]))
 
     def _locations(self) -> list[tuple[Any, int]]:
         """Return a summary of each tensor's layout, and its address. They change if the call reshapes or moves it."""
         locations = []
         for name, tensor in self._block.tensors.items():
-            locations.append(locate_in_memory(adapters.load(tensor.framework), self.live[name], tensor.device))
+            locations.append(key_and_unique_address(adapters.load(tensor.framework), self.live[name], tensor.device))
         return locations
 
     def _has_one_upload(self) -> bool:
@@ -167,7 +167,7 @@ class GuardedBuffer:
 
     def _borrow_or_read(self, size: int) -> memoryview | Array | None:
         """Return the storage's bytes: as a view if the adapter can lend one, and else by reading them."""
-        lender = adapters.lender(self._first.framework)
+        lender = adapters.adapter_with_raw_bytes(self._first.framework)
         is_lendable = self._first.device == "cpu" and self._has_one_upload()
         return lender.borrow(self._storage, size) if lender and is_lendable else self._read_storage()
 

@@ -46,7 +46,7 @@ def devices_of(tensors: Iterable[Tensor]) -> list[DeviceInUse]:
 def made_current(devices: list[DeviceInUse]) -> AbstractContextManager[object]:
     """Return a context manager within which the first of the devices is its framework's current one."""
     # `accelerated` returns the framework's adapter, or None if the framework has no notion of a current device.
-    if devices and (adapter := adapters.accelerated(devices[0].framework)):
+    if devices and (adapter := adapters.adapter_with_devices(devices[0].framework)):
         return adapter.using_device(devices[0].name)
     return nullcontext()
 
@@ -67,6 +67,6 @@ def _started_devices() -> list[DeviceInUse]:
     devices = []
     for framework in adapters.imported_frameworks():
         with suppress(Unsupported):  # The framework is too old for its adapter.
-            if adapter := adapters.accelerated(framework):
+            if adapter := adapters.adapter_with_devices(framework):
                 devices += [DeviceInUse(framework, name) for name in adapter.started_devices()]
     return devices

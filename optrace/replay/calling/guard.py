@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from optrace.model.elements import Array, in_memory_order, stored_count
+from optrace.model.elements import Array, count_stored_elements, in_memory_order
 from optrace.replay.checking.poison import poison_element
 from optrace.runtime.memory import HostBlock
 
@@ -72,6 +72,6 @@ class Guard:
 
 def _can_afford_gaps(block: HostBlock) -> bool:
     """Return whether the block is small or dense enough for its gaps to be filled."""
-    element_bytes = sum(stored_count(tensor, "memory") * tensor.itemsize for tensor in block.tensors.values())
+    element_bytes = sum(count_stored_elements(tensor, "memory") * tensor.itemsize for tensor in block.tensors.values())
     limit = max(_MOST_BYTES_WITH_GAPS, _MOST_BYTES_PER_ELEMENT_BYTE * element_bytes)
     return block.used.stop - block.used.start <= limit

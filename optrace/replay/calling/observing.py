@@ -16,14 +16,14 @@ import numpy as np
 from msgspec.structs import replace
 
 from optrace.model.dtypes import DTYPES, numpy_dtype
-from optrace.model.elements import resolve_conj_neg
+from optrace.model.elements import apply_conj_and_neg_flags
 from optrace.model.errors import Unsupported
-from optrace.model.nodes import find_tagged, format_node, leaves, tag_of
-from optrace.model.record import CallOutcome, Node, Rows, Tensor
+from optrace.model.nodes import find_tagged, format_node, leaf_nodes, tag_of
+from optrace.model.record import CallOutcome, JsonNode, Rows, Tensor
 from optrace.replay.checking.observation import ObservedCall, ObservedValue
 from optrace.runtime import adapters
-from optrace.runtime.flatten import ArgumentWalk, to_node
-from optrace.runtime.memory import locate_in_memory
+from optrace.runtime.flatten import ArgumentScanner, to_node
+from optrace.runtime.memory import key_and_unique_address
 from optrace.runtime.rows.live import read_elements
 from optrace.runtime.types import type_cache
 from optrace.runtime.unflatten import ArgumentBuilder
@@ -47,8 +47,8 @@ def observe_result(
     if find_rows is None and _is_known_tensor_class(type(result)):  # This is the usual case, and it needs no tree.
         return {"result": _observe_result_tensor(result, arguments, copy, None)}
     # This collects the result's tensors in order. `keys` gives a hashable description of the structure around them.
-    flattener = ArgumentWalk()
-    (structure,) = flattener.keys((result,))
+    flattener = ArgumentScanner()
+    (structure,) = flattener.scan((result,))
     rows: list[Rows | None] = [None] * len(flattener.tensors)
     if find_rows is not None:
         paths: list[str] = []
@@ -84,10 +84,10 @@ def observe_tensor(live: Any, copy: bool = False, rows: Rows | None = None) -> O
     if rows is not None:
         tensor = replace(tensor, rows=rows)
     try:
-        array = resolve_conj_neg(adapter.read(live) if rows is None else read_elements(live, tensor), tensor)
+        array = apply_conj_and_neg_flags(adapter.read(live) if rows is None else read_elements(live, tensor), tensor)
     except Unsupported as reason:
         return ObservedValue(tensor, why_missing=str(reason))
-    _, address = locate_in_memory(adapter, live, tensor.device)
+    _, address = key_and_unique_address(adapter, live, tensor.device)
     return ObservedValue(tensor, array.copy("K") if copy else array, address=address)
 
 
@@ -111,25 +111,25 @@ def _observe_recorded_tensor(case: Case, tensors: dict[str, Tensor], with_values
     tensor, outcome = tensors[name], case.record.outcome
     if with_values:
         if 0 in tensor.shape:
-            return ObservedValue(tensor, np.empty(tensor.named_part.shape, numpy_dtype(tensor.dtype)))
+            return ObservedValue(tensor, np.empty(tensor.cut_to_touched_rows.shape, numpy_dtype(tensor.dtype)))
         # `ignored` says why the recorded values are not the expected ones.
         if outcome and outcome.ignored:
             return ObservedValue(tensor, why_missing=outcome.ignored)
         if tensor.has_values:
-            return ObservedValue(tensor, resolve_conj_neg(case.read_tensor(name, tensor), tensor))
+            return ObservedValue(tensor, apply_conj_and_neg_flags(case.read_tensor(name, tensor), tensor))
     # `omitted` says why capture did not keep the values.
-    return ObservedValue(tensor, why_missing=tensor.encoded.omitted or _INPUTS_NOT_KEPT)
+    return ObservedValue(tensor, why_missing=tensor.stored_values.omitted or _INPUTS_NOT_KEPT)
 
 
-def _observe_tree(node: Node, tensor_named: Callable[[str], ObservedValue]) -> dict[str, ObservedValue]:
+def _observe_tree(node: JsonNode, tensor_named: Callable[[str], ObservedValue]) -> dict[str, ObservedValue]:
     if node is None:
         return {}
     if tag_of(node) == "tensor":  # This is the usual case, and it needs no search for leaves.
         return {"result": tensor_named(node["tensor"])}
-    return {path: _observe_leaf(leaf, tensor_named) for path, leaf in leaves(node, "result")}
+    return {path: _observe_leaf(leaf, tensor_named) for path, leaf in leaf_nodes(node, "result")}
 
 
-def _observe_leaf(leaf: Node, tensor_named: Callable[[str], ObservedValue]) -> ObservedValue:
+def _observe_leaf(leaf: JsonNode, tensor_named: Callable[[str], ObservedValue]) -> ObservedValue:
     tag = tag_of(leaf)
     if tag == "tensor":
         return tensor_named(leaf[tag])

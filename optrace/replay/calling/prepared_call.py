@@ -19,7 +19,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from optrace.model.elements import Array, resolve_conj_neg
+from optrace.model.elements import Array, apply_conj_and_neg_flags
 from optrace.model.errors import Unsupported
 from optrace.model.nodes import find_tagged
 from optrace.model.protocols import Function
@@ -66,7 +66,7 @@ class PreparedCall:
     ) -> None:
         self._case = case
         recorded_outputs = case.record.outputs.values()
-        self._result_sizes = [tensor.named_part.nbytes for tensor in recorded_outputs]
+        self._result_sizes = [tensor.cut_to_touched_rows.nbytes for tensor in recorded_outputs]
         has_pools = any(map(_rows_of, case.record.tensors.values())) or any(map(_rows_of, recorded_outputs))
         # These rules say what a pool's other rows hold, and on which device a call with pools runs.
         self._pool_rules = PoolRules(case, is_reference) if has_pools else None
@@ -114,11 +114,11 @@ class PreparedCall:
     def _initial_memory(self, name: str) -> Array:
         tensor, recorded = self.tensors[name], self._recorded_tensors[name]
         if tensor.role == "out":
-            # `named_part` is the rows of a pool that the call touches. For any other tensor it is the whole.
-            return poison_for(tensor.named_part)
+            # `cut_to_touched_rows` is the rows of a pool that the call touches. For any other tensor it is the whole.
+            return poison_for(tensor.cut_to_touched_rows)
         memory = values_to_build_from(self._case, name)
         # Another framework has no lazily conjugated or negated views, so it gets the values that those stand for.
-        return memory if tensor.traits == recorded.traits else resolve_conj_neg(memory, recorded)
+        return memory if tensor.traits == recorded.traits else apply_conj_and_neg_flags(memory, recorded)
 
     def _build_arguments(self, device: str | None) -> None:
         record, implementation = self._case.record, self._implementation

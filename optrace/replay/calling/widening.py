@@ -16,8 +16,8 @@ from msgspec.structs import replace
 
 from optrace.metrics.default.nudges import InputNudge
 from optrace.model.dtypes import DTYPES, numpy_dtype
-from optrace.model.elements import Array, resolve_conj_neg
-from optrace.model.record import Node, Record, Tensor
+from optrace.model.elements import Array, apply_conj_and_neg_flags
+from optrace.model.record import JsonNode, Record, Tensor
 from optrace.replay.calling.placement import with_plain_layout
 from optrace.runtime import adapters
 from optrace.runtime.build import fill_block
@@ -41,7 +41,7 @@ def widen(case: Case, nudge: InputNudge | None = None) -> Case:
         args=_widen_dtype_arguments(case.record.args),
         kwargs=_widen_dtype_arguments(case.record.kwargs),
         params=_widen_dtype_arguments(case.record.params),
-        state=dict.fromkeys(adapters.frameworks(), _settings_in_double(nudge)),
+        state=dict.fromkeys(adapters.supported_frameworks(), _settings_in_double(nudge)),
     )
     return Case(record, case.path, case.id, source=_WidenedValues(case, nudge))
 
@@ -78,7 +78,7 @@ class _NudgedValues:
     def read(self, case_path: Path, name: str, tensor: Tensor) -> Array:
         values = self.original_case.read_input(name)
         dtype = DTYPES[tensor.dtype]
-        if not dtype.inexact or dtype.size < 2 or values.dtype.names:
+        if not dtype.is_float_or_complex or dtype.size < 2 or values.dtype.names:
             return values
         with np.errstate(all="ignore"):
             nudged = self.nudge.apply(name, values.astype(numpy_dtype(_wide_dtype(tensor.dtype)))).astype(values.dtype)
@@ -95,7 +95,7 @@ class _WidenedValues:
     def read(self, case_path: Path, name: str, tensor: Tensor) -> Array:
         with np.errstate(invalid="ignore"):
             values = input_values(self.narrow_case, name).astype(numpy_dtype(tensor.dtype))
-            if self.nudge and DTYPES[tensor.dtype].inexact:
+            if self.nudge and DTYPES[tensor.dtype].is_float_or_complex:
                 return self.nudge.apply(name, values)
             return values
 
@@ -116,20 +116,21 @@ def values_to_build_from(case: Case, name: str) -> Array:
 def input_values(case: Case, name: str) -> Array:
     """Return the values that a kernel finds in an input.
 
-    A PyTorch view may be marked as conjugated or negated while its memory is not. `resolve_conj_neg` applies the mark.
+    A PyTorch view may be marked as conjugated or negated while its memory is not. `apply_conj_and_neg_flags` applies
+    the mark.
     """
     tensor = case.record.tensors[name]
     group = next(group for group in storage_groups(case.record.tensors) if name in group)
     if tensor.has_values or len(group) == 1:
-        return resolve_conj_neg(case.read_input(name), tensor)
+        return apply_conj_and_neg_flags(case.read_input(name), tensor)
     # Generated tensors that overlap overwrite each other, so their storage has to be built to see what is left.
     block = HostBlock(group)  # host memory in which the group's tensors lie as they were recorded
     fill_block(block, case.read_input)
-    return resolve_conj_neg(block.read(name), tensor)
+    return apply_conj_and_neg_flags(block.read(name), tensor)
 
 
 def _wide_dtype(name: str) -> str:
-    if name not in DTYPES or not DTYPES[name].inexact:
+    if name not in DTYPES or not DTYPES[name].is_float_or_complex:
         return name
     return "complex128" if DTYPES[name].kind == "complex" else "float64"
 
@@ -164,7 +165,7 @@ def _is_plain_view(tensor: Tensor) -> bool:
     return is_on_elements and not {"conj", "neg"}.intersection(tensor.traits)
 
 
-def _widen_dtype_arguments(node: Node) -> Node:
+def _widen_dtype_arguments(node: JsonNode) -> JsonNode:
     """Return arguments in a case's JSON form with each float dtype, as in `dtype=torch.float16`, made double."""
     if isinstance(node, list):
         return [_widen_dtype_arguments(item) for item in node]

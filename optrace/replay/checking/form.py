@@ -51,7 +51,7 @@ def check_shape(match: OutputPair) -> None:
 
 
 def _rows_of(output: ObservedValue) -> tuple[int, ...] | None:
-    return output.tensor.row_indices if output.tensor else None
+    return output.tensor.touched_rows if output.tensor else None
 
 
 def _shape_of(output: ObservedValue) -> tuple[int, ...] | None:

@@ -1,8 +1,8 @@
 """Explaining a failure in a call on a pool: a tensor of which the call touches only some rows, the *named* ones.
 
 Only the named rows of a pool are compared, and its other rows have NaN in them (*poison*) when the kernel runs. An
-`ObservedValue` is one value that a call returned or changed. A tensor's `row_indices` are its named rows, or None if it
-is no pool.
+`ObservedValue` is one value that a call returned or changed. A tensor's `touched_rows` are its named rows, or None if
+it is no pool.
 """
 
 import math
@@ -17,7 +17,7 @@ _ROWS_SHOWN = 12
 
 def explain_positions(output: ObservedValue) -> str:
     """Return words to add to a failure of this output, if positions in it count only its named rows."""
-    indices = output.tensor.row_indices if output.tensor else None
+    indices = output.tensor.touched_rows if output.tensor else None
     if indices is None:
         return ""
     shown = [str(row) for row in indices[:_ROWS_SHOWN]]
@@ -28,7 +28,7 @@ def explain_positions(output: ObservedValue) -> str:
 
 def explain_poison(failure: Verdict, inputs: Mapping[str, Tensor]) -> str:
     """Return words to add to a failure whose NaN may come from a row that the kernel should not have read."""
-    pools = [name for name, tensor in inputs.items() if tensor.row_indices is not None]
+    pools = [name for name, tensor in inputs.items() if tensor.touched_rows is not None]
     if not pools or failure.cause != "values" or math.isfinite(failure.metrics.get("max_abs_error", 0.0)):
         return ""
     return f"; it may have read a row of {' or '.join(pools)} that Arg(rows=...) does not name, since those hold NaN"

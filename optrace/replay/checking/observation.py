@@ -85,4 +85,6 @@ class CallInputs:
         return min(self._float_dtypes(), key=lambda name: DTYPES[name].eps, default=None)
 
     def _float_dtypes(self) -> list[str]:
-        return [tensor.dtype for tensor in self.tensors.values() if DTYPES[tensor.dtype].inexact]  # float or complex
+        return [
+            tensor.dtype for tensor in self.tensors.values() if DTYPES[tensor.dtype].is_float_or_complex
+        ]  # float or complex

@@ -30,7 +30,7 @@ def poison_element(dtype_name: str, low_bits: int = _OUTPUT_LOW_BITS) -> bytes:
     if dtype_name in _NAN_BITS:
         parts = 2 if dtype.kind == "complex" else 1
         return (_NAN_BITS[dtype_name] | low_bits).to_bytes(dtype.size // parts, "little") * parts
-    if dtype.inexact and low_bits == _OUTPUT_LOW_BITS:  # a float of 8 bits or fewer
+    if dtype.is_float_or_complex and low_bits == _OUTPUT_LOW_BITS:  # a float of 8 bits or fewer
         return _one_byte_nan(dtype_name)
     return bytes([0x80 | low_bits]) * dtype.size
 

@@ -125,7 +125,7 @@ def _judge_output(
 def _largest_expected_value(matches: list[OutputPair]) -> float:
     """Return the largest magnitude among all expected floats, apart from NaN, Inf and the huge values of masks."""
     arrays = [match.expected.array for match in matches if match.expected.array is not None]
-    float_arrays = [array for array in arrays if not array.dtype.names and dtype_of(array.dtype).inexact]
+    float_arrays = [array for array in arrays if not array.dtype.names and dtype_of(array.dtype).is_float_or_complex]
     return max(map(largest_computed_size, float_arrays), default=0.0)
 
 
@@ -136,7 +136,7 @@ def _ends_in_a_row_of_zeros(array: Array) -> bool:
     """
     if array.ndim < 2 or min(array.shape[-2:]) < 2 or array.item(-1) != 0:
         return False
-    return dtype_of(array.dtype).inexact and not array[(-1,) * (array.ndim - 1)].any()
+    return dtype_of(array.dtype).is_float_or_complex and not array[(-1,) * (array.ndim - 1)].any()
 
 
 def _precision_of_number(actual: Array, expected: Array, number_dtype: str | None) -> str | None:

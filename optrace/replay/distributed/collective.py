@@ -3,9 +3,9 @@
 A rank is one of the processes that run the case together. The kernel runs on each rank. The reference is one plain
 function: for each input it gets the list of all ranks' values, and it returns the list of their outputs.
 
-An `ObservedCall` holds all that one call returned or changed. A `Node` is an argument as the case file has it, in JSON.
-A `Tensor` is a case's description of one tensor. If its values are not stored, its `distribution` says how to draw
-them.
+An `ObservedCall` holds all that one call returned or changed. A `JsonNode` is an argument as the case file has it, in
+JSON. A `Tensor` is a case's description of one tensor. If its values are not stored, its `distribution` says how to
+draw them.
 """
 
 import dataclasses
@@ -23,7 +23,7 @@ from optrace.formats.suite import default_range
 from optrace.metrics.default.nudges import InputNudge
 from optrace.model.distributions import Constant
 from optrace.model.errors import Unsupported
-from optrace.model.record import Node, Tensor
+from optrace.model.record import JsonNode, Tensor
 from optrace.replay.binding.implementation import Implementation
 from optrace.replay.checking.observation import ObservedCall, ObservedValue
 from optrace.replay.reference import FunctionReference
@@ -63,7 +63,7 @@ def gather_ranks(rank_cases: Sequence[Case]) -> Case:
     """Return the case that the reference gets: in place of each input tensor, the list of all ranks' tensors."""
     first = rank_cases[0]
 
-    def with_lists(node: Node) -> Node:
+    def with_lists(node: JsonNode) -> JsonNode:
         match node:
             case {"tensor": str(name)} if name in first.record.tensors:
                 return [{"tensor": f"{name}@{rank}"} for rank in range(len(rank_cases))]

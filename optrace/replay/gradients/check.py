@@ -176,7 +176,7 @@ class GradientCheck:
 
     def _compare(self, request: GradientRequest, actual: ObservedGradients, expected: ObservedGradients) -> Verdict:
         # Of an input that has `Arg(rows=...)`, the values and the gradients have only the rows that it names.
-        inputs = {name: tensor.named_part for name, tensor in self.case.record.tensors.items()}
+        inputs = {name: tensor.cut_to_touched_rows for name, tensor in self.case.record.tensors.items()}
         return GradientComparison(
             request,
             actual,

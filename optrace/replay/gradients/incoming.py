@@ -92,8 +92,8 @@ class _ValuesWithIncoming:
     def read(self, case_path: Path, name: str, tensor: Tensor) -> Array | None:
         if name not in self.gradients:
             return self.case.read_input(name)
-        # `named_part` is the rows of the tensor that the call touches, which are usually all.
-        return _draw(self.gradients[name].named_part, seed=list(self.gradients).index(name))
+        # `cut_to_touched_rows` is the rows of the tensor that the call touches, which are usually all.
+        return _draw(self.gradients[name].cut_to_touched_rows, seed=list(self.gradients).index(name))
 
 
 def _draw(gradient: Tensor, seed: int) -> Array:

@@ -87,8 +87,8 @@ class GradientObserver:
 
 def _backward_into_nan_memory(passes: BothPasses, inputs: list[Tensor]) -> LiveTensors:
     """Run the backward pass while new memory starts as NaN, which shows if part of a gradient is left unwritten."""
-    # `named_part` is the rows of the tensor that the call touches, which are usually all.
-    sizes = [tensor.named_part.nbytes for tensor in inputs]
+    # `cut_to_touched_rows` is the rows of the tensor that the call touches, which are usually all.
+    sizes = [tensor.cut_to_touched_rows.nbytes for tensor in inputs]
     with poisoned_allocations(devices_of(inputs), sizes):
         return passes.backward()
 

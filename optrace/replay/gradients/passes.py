@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from optrace.model.errors import OptraceError, Unsupported
-from optrace.model.nodes import leaves, tag_of
+from optrace.model.nodes import leaf_nodes, tag_of
 from optrace.model.protocols import Function
 from optrace.model.record import Record
 from optrace.replay.binding.arguments import bind_arguments
@@ -19,7 +19,7 @@ from optrace.replay.calling.prepared_call import await_if_async
 from optrace.replay.gradients.incoming import incoming_name
 from optrace.replay.gradients.request import GradientRequest
 from optrace.runtime import adapters
-from optrace.runtime.flatten import ArgumentWalk, to_node
+from optrace.runtime.flatten import ArgumentScanner, to_node
 from optrace.runtime.unflatten import ArgumentBuilder
 
 LiveTensors: TypeAlias = Mapping[str, Any]  # by name
@@ -94,11 +94,11 @@ def _tensors_by_path(result: Any, kernel_paths: tuple[str, ...]) -> dict[str, An
     """
     if result is None or not kernel_paths:
         return {}
-    # `ArgumentWalk` collects the result's tensors in order, and gives a hashable description of the result, its key.
+    # `ArgumentScanner` collects the result's tensors in order, and gives a hashable description of the result, its key.
     # `to_node` turns that into JSON. Its leaves, the values that are no containers, have paths like `result[0]`.
-    walk = ArgumentWalk()
-    (key,) = walk.keys([result])
-    nodes = dict(leaves(to_node(key), "result"))
+    walk = ArgumentScanner()
+    (key,) = walk.scan([result])
+    nodes = dict(leaf_nodes(to_node(key), "result"))
     if len(nodes) != len(kernel_paths):
         raise Unsupported(f"it returns {len(nodes)} values when it is differentiated, and not {len(kernel_paths)}")
     paths = nodes.keys() if nodes.keys() == set(kernel_paths) else kernel_paths

@@ -2,7 +2,7 @@
 
 An `ObservedCall` holds all that one call returned or changed. The *leaves* of a result are the values in it that are
 not containers, and each has a path such as `result[0]`. To *insist* on gradients is what `--grad` does. An output has a
-*graph* if a gradient can be sent back from it. A `Record` is the content of a case file, and a `Node` is one of its
+*graph* if a gradient can be sent back from it. A `Record` is the content of a case file, and a `JsonNode` is one of its
 arguments as JSON.
 """
 
@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from optrace.model.dtypes import DTYPES
-from optrace.model.nodes import children, find_tagged, tag_of
-from optrace.model.record import Node, Record, Tensor
+from optrace.model.nodes import container_items, find_tagged, tag_of
+from optrace.model.record import JsonNode, Record, Tensor
 from optrace.replay.calling.observing import observe_recording
 from optrace.replay.checking.matching import FormMismatch, match_results
 from optrace.replay.checking.observation import ObservedCall, ObservedValue
@@ -53,19 +53,19 @@ def inputs_needing_gradients(record: Record, insists: bool) -> tuple[str, ...]:
     )
 
 
-def _module_buffers(node: Node, record: Record) -> Iterator[str]:
+def _module_buffers(node: JsonNode, record: Record) -> Iterator[str]:
     """Yield the tensors that a model's layer holds, and that are no parameters, such as running statistics."""
     # A layer is recorded as an object like `{"type": "<framework>.module", ...}`.
     if tag_of(node) == "type" and node["type"].endswith(".module"):
         yield from (name for name in find_tagged(node, "tensor") if "parameter" not in record.tensors[name].traits)
     else:
-        for _, item in children(node) or ():
+        for _, item in container_items(node) or ():
             yield from _module_buffers(item, record)
 
 
 def _can_have_gradient(tensor: Tensor) -> bool:
     dtype = DTYPES[tensor.dtype]
-    return dtype.inexact and dtype.size > 1 and tensor.role != "scratch" and not tensor.unsupported
+    return dtype.is_float_or_complex and dtype.size > 1 and tensor.role != "scratch" and not tensor.unsupported
 
 
 def make_request(case: Case, inputs: tuple[str, ...], forward: ObservedCall, clobbered: set[str]) -> GradientRequest:

@@ -141,7 +141,7 @@ def preload_for(cases: Iterable[Case], modules: Iterable[str]) -> None:
     """
     tensors = [tensor for case in cases for _, tensor in case.record.all_tensors]
     named_frameworks = {tensor.framework for tensor in tensors}
-    supported_frameworks = adapters.frameworks()
+    supported_frameworks = adapters.supported_frameworks()
     preloaded = [
         f"{__package__}.fork_server",
         *modules,

@@ -7,8 +7,9 @@ The functions here return the protocols of `optrace.model.protocols`. That modul
 while capture is off, so it is imported only for type checking.
 
 A *live* tensor is a framework's own object, and a `Tensor` is its description. A `Record` is the content of a case.
-`frameworks(part)` lists the frameworks whose adapters have that part, and `load_part` imports one. `vouches_for` says
-whether an adapter declares a class or a function harmless. Raising `Unsupported` declines a call or a case.
+`supported_frameworks(part)` lists the frameworks whose adapters have that part, and `load_part` imports one.
+`vouches_for` says whether an adapter declares a class or a function harmless. Raising `Unsupported` declines a call or
+a case.
 """
 
 from __future__ import annotations
@@ -19,9 +20,9 @@ from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from optrace.model.errors import Unsupported
-from optrace.runtime.adapters.loading import check_version, frameworks_behind, installed_frameworks, load_part
-from optrace.runtime.adapters.loading import frameworks as frameworks
+from optrace.runtime.adapters.loading import check_version, frameworks_defining, installed_frameworks, load_part
 from optrace.runtime.adapters.loading import imported_frameworks as imported_frameworks
+from optrace.runtime.adapters.loading import supported_frameworks as supported_frameworks
 from optrace.runtime.bounded_cache import BoundedCache
 from optrace.runtime.types import add_to_type_cache, type_cache
 
@@ -64,7 +65,7 @@ def load(framework: str | None) -> Adapter:
 
 def hook_names() -> list[str]:
     """Return the names that `--hook` takes."""
-    return [*frameworks("hook"), *_FURTHER_HOOKS]
+    return [*supported_frameworks("hook"), *_FURTHER_HOOKS]
 
 
 def framework_of_hook(name: str) -> str:
@@ -80,7 +81,7 @@ def hook(name: str) -> Hook:
     return cast("Hook", getattr(part, name) if name in _FURTHER_HOOKS else part)
 
 
-def builtins(framework: str) -> Builtins:
+def builtin_ops(framework: str) -> Builtins:
     """Return the part with the framework's own ops, which replay without a module of the user's."""
     return cast("Builtins", load_part(framework, "builtins"))
 
@@ -102,23 +103,23 @@ def _adapter_with(function_name: str, framework: str | None) -> object | None:
 
 
 @cache
-def lender(framework: str | None) -> Lender | None:
+def adapter_with_raw_bytes(framework: str | None) -> Lender | None:
     """Return the framework's adapter if it can lend a tensor's bytes without making an array."""
     return cast("Lender | None", _adapter_with("borrow", framework))
 
 
-def accelerated(framework: str | None) -> Accelerated | None:
+def adapter_with_devices(framework: str | None) -> Accelerated | None:
     """Return the framework's adapter if it can choose the current device, and fill that device's new tensors."""
     return cast("Accelerated | None", _adapter_with("using_device", framework))
 
 
 @cache
-def stateful(framework: str) -> Stateful | None:
+def adapter_with_settings(framework: str) -> Stateful | None:
     """Return the framework's adapter if it records settings that change results."""
     return cast("Stateful | None", _adapter_with("snapshot", framework))
 
 
-def plain_values(framework: str) -> PlainValues | None:
+def adapter_with_plain_values(framework: str) -> PlainValues | None:
     """Return the framework's adapter if it records values other than tensors, such as dtypes."""
     return cast("PlainValues | None", _adapter_with("packer", framework))
 
@@ -142,7 +143,7 @@ def adapter_of(cls: type) -> Adapter | None:
     info = type_cache.get(cls) or add_to_type_cache(cls)
     if info.adapter is None:  # this is asked again each time, because the program may import another framework
         # These frameworks define the class or one of its bases. The empty string means the adapter itself, and no part.
-        for framework in frameworks_behind(cls, ""):
+        for framework in frameworks_defining(cls, ""):
             check_version(framework)
         candidates = map(load, imported_frameworks())
         info.adapter = next((adapter for adapter in candidates if adapter.recognises(cls)), None)
@@ -165,7 +166,7 @@ def is_tracer(tensor: Any) -> bool:
 
 def is_harmless_framework_value(value: Any) -> bool:
     """Return whether a case may name this class or function, because it is a framework's own and harmless."""
-    parts = map(plain_values, imported_frameworks())
+    parts = map(adapter_with_plain_values, imported_frameworks())
     if any(part is not None and part.vouches_for(value) for part in parts):
         return True
     for framework in imported_frameworks("kernels"):
@@ -180,13 +181,13 @@ def load_kernel_language(framework: str) -> None:
 
     As it loads, such an adapter registers the language's classes, so that their instances can be recorded and rebuilt.
     """
-    if framework in frameworks("kernels"):
+    if framework in supported_frameworks("kernels"):
         load_part(framework, "kernels")
 
 
 def load_kernel_language_of(cls: type) -> None:
     """Load the adapter of the kernel language, such as Triton, that defines this class, if any does."""
-    for framework in frameworks_behind(cls, "kernels"):
+    for framework in frameworks_defining(cls, "kernels"):
         load_kernel_language(framework)
 
 
@@ -208,7 +209,7 @@ def launch_precisions() -> list[LaunchPrecision]:
 
 def is_builtin(op: str) -> bool:
     """Return whether an installed framework has this op built in. No framework is imported."""
-    return any(builtins(framework).owns(op) for framework in installed_frameworks("builtins"))
+    return any(builtin_ops(framework).owns(op) for framework in installed_frameworks("builtins"))
 
 
 @lru_cache(maxsize=1024)
@@ -218,9 +219,9 @@ def builtins_of(op: str) -> Builtins | None:
     This imports that framework, and raises `Unsupported` if it is too old.
     """
     for framework in installed_frameworks("builtins"):
-        if builtins(framework).owns(op):
+        if builtin_ops(framework).owns(op):
             check_version(framework)
-            return builtins(framework)
+            return builtin_ops(framework)
     return None
 
 
@@ -233,8 +234,8 @@ def portable_ops(op: str) -> PortableOps | None:
 
 def is_collective(op: str) -> bool:
     """Return whether a framework knows this op as one whose result depends on other ranks."""
-    for framework in frameworks("builtins"):
-        part = builtins(framework)
+    for framework in supported_frameworks("builtins"):
+        part = builtin_ops(framework)
         if hasattr(part, "is_collective") and cast("CollectiveNames", part).is_collective(op):
             return True
     return False
@@ -242,25 +243,25 @@ def is_collective(op: str) -> bool:
 
 def op_semantics() -> list[OpSemantics]:
     """Return, for the imported frameworks, the parts that know how correct kernels of an op may differ."""
-    parts = map(builtins, imported_frameworks("builtins"))
+    parts = map(builtin_ops, imported_frameworks("builtins"))
     return [cast("OpSemantics", part) for part in parts if hasattr(part, "nearest_equivalent")]
 
 
 def collective_framework() -> str:
     """Return the framework whose process groups run collective cases: the first that has them and is installed."""
     installed = installed_frameworks("collectives")
-    return installed[0] if installed else frameworks("collectives")[0]
+    return installed[0] if installed else supported_frameworks("collectives")[0]
 
 
 def set_worker_variables(records: Sequence[Record]) -> None:
     """Set the environment variables that the frameworks need in a process which is about to replay these cases."""
-    for framework in frameworks("workers"):
+    for framework in supported_frameworks("workers"):
         os.environ.update(cast("WorkerSetup", load_part(framework, "workers")).variables(records))
 
 
 def launching_framework() -> str | None:
     """Return the framework whose launcher, such as torchrun, started this process, if any did."""
-    return next((framework for framework in frameworks("launcher") if launcher(framework).job_name()), None)
+    return next((framework for framework in supported_frameworks("launcher") if launcher(framework).job_name()), None)
 
 
 class LaunchInfo(NamedTuple):
@@ -272,7 +273,7 @@ class LaunchInfo(NamedTuple):
 
 def launch_of(run: str) -> LaunchInfo:
     """Return what this process's launcher tells it, if the launcher's job is named `run`. Else return the defaults."""
-    for framework in frameworks("launcher"):
+    for framework in supported_frameworks("launcher"):
         part = launcher(framework)
         if part.job_name() == run:
             return LaunchInfo(part.launcher_id(), part.world_size())

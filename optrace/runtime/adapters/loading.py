@@ -38,33 +38,37 @@ def _entry_points() -> dict[str, EntryPoint]:
 
 
 @cache
-def frameworks(part: AdapterPart = "") -> tuple[str, ...]:
+def supported_frameworks(part: AdapterPart = "") -> tuple[str, ...]:
     """Return the frameworks that have an adapter, or that have the optional `part` of one, such as `"hook"`."""
     split_names = (name.partition(".") for name in _entry_points())
     return tuple(framework for framework, _, suffix in split_names if suffix == part)
 
 
 def imported_frameworks(part: AdapterPart = "") -> list[str]:
-    """Return those of `frameworks(part)` that the program has imported.
+    """Return those of `supported_frameworks(part)` that the program has imported.
 
     One that is too old is left out, so that it does not stop the recording of another framework's calls.
     """
-    return [framework for framework in frameworks(part) if sys.modules.get(framework) and not _why_too_old(framework)]
+    return [
+        framework
+        for framework in supported_frameworks(part)
+        if sys.modules.get(framework) and not _why_too_old(framework)
+    ]
 
 
 @cache
 def installed_frameworks(part: AdapterPart) -> list[str]:
-    """Return those of `frameworks(part)` that could be imported."""
+    """Return those of `supported_frameworks(part)` that could be imported."""
     from importlib.util import find_spec
 
-    return [framework for framework in frameworks(part) if framework in sys.modules or find_spec(framework)]
+    return [framework for framework in supported_frameworks(part) if framework in sys.modules or find_spec(framework)]
 
 
 @cache
 def load_part(framework: str, part: AdapterPart) -> object:
     """Return the object behind an entry point. Raises `Unsupported` if it or its framework cannot be used."""
-    if framework not in frameworks(part):
-        known = ", ".join(frameworks(part))
+    if framework not in supported_frameworks(part):
+        known = ", ".join(supported_frameworks(part))
         raise Unsupported(f"there is no {part or 'adapter'} for {framework!r}; there are: {known}")
     name = f"{framework}.{part}" if part else framework
     try:
@@ -75,10 +79,10 @@ def load_part(framework: str, part: AdapterPart) -> object:
         raise Unsupported(f"this needs {error.name}, which is not installed") from error
 
 
-def frameworks_behind(cls: type, part: AdapterPart) -> list[str]:
-    """Return those of `frameworks(part)` that define the class or one of its base classes."""
+def frameworks_defining(cls: type, part: AdapterPart) -> list[str]:
+    """Return those of `supported_frameworks(part)` that define the class or one of its base classes."""
     packages = {str(base.__module__).partition(".")[0] for base in cls.__mro__}
-    return [framework for framework in frameworks(part) if framework in packages]
+    return [framework for framework in supported_frameworks(part) if framework in packages]
 
 
 def check_version(framework: str) -> None:

@@ -17,7 +17,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from optrace.model.dtypes import DTYPES, DType, numpy_dtype
-from optrace.model.elements import Array, resolve_conj_neg
+from optrace.model.elements import Array, apply_conj_and_neg_flags
 from optrace.model.errors import Unsupported
 from optrace.model.fingerprints import PROJECTION_COUNT, ValueFingerprint, pack_projections
 from optrace.model.protocols.reducing import DeviceReducing
@@ -67,7 +67,7 @@ def _as_real_pairs(array: Array) -> Array:
 
 def _working_dtype(dtype: DType) -> str:
     """Return the dtype to which values are widened. Equal values then get one hash, as in bfloat16 and in float32."""
-    if not dtype.inexact:
+    if not dtype.is_float_or_complex:
         return "int64"
     return "float64" if dtype.name in ("float64", "complex128") else "float32"
 
@@ -81,7 +81,7 @@ class FingerprintReader:
         self._adapter = adapters.load(tensor.framework)
         self._size = tensor.nbytes
         # A lender is an adapter that can give a view of a tensor's bytes, which is quicker than making an array.
-        self._lender = adapters.lender(tensor.framework)
+        self._lender = adapters.adapter_with_raw_bytes(tensor.framework)
         self._shortcut = shortcut_for(tensor.count) if tensor.dtype == "float32" else None
         # This returns a tensor's fingerprint, or raises `Unsupported` if the tensor cannot be read.
         self.read: Callable[[Any], ValueFingerprint] = self._choose_method()
@@ -117,7 +117,9 @@ class FingerprintReader:
 
     def _read_on_host(self, live_tensor: Any) -> ValueFingerprint:
         # A tensor may have a flag that says that its memory is to be negated or conjugated.
-        return fingerprint_array(resolve_conj_neg(read_elements(live_tensor, self._tensor), self._tensor), self._dtype)
+        return fingerprint_array(
+            apply_conj_and_neg_flags(read_elements(live_tensor, self._tensor), self._tensor), self._dtype
+        )
 
     def _read_on_device(self, live_tensor: Any) -> ValueFingerprint:
         computing = cast("DeviceReducing", self._adapter).computing_on(live_tensor)

@@ -34,7 +34,7 @@ _PARAMETER_BY_TAP_KIND = {"tap": "tapped", "gradient": "gradient", "hooks": "hoo
 class LatestLayerCall(threading.local):
     """What a layer's latest call in this thread has turned out to do. The hook that runs the layer fills this in."""
 
-    has_drawn = False  # whether the call has drawn random numbers
+    has_drawn_random_numbers = False  # whether the call has drawn random numbers
 
 
 class LayerOp(Op):
@@ -71,20 +71,20 @@ def return_unchanged(value: T) -> T:
 
 def has_turned_out_random(op: Op) -> bool:
     """Return whether the op is a layer's, and the call that this thread has just made drew random numbers."""
-    return type(op) is LayerOp and op.latest_call.has_drawn
+    return type(op) is LayerOp and op.latest_call.has_drawn_random_numbers
 
 
-def kind_of(record: Record) -> Any:
+def layer_or_tap_kind(record: Record) -> Any:
     """Return "layer" for the case of a layer, the `TapKind` for that of a tap, and None for any other case."""
     return record.meta.get(_KIND_KEY)
 
 
 def is_tap(record: Record) -> bool:
     """Return whether a case only records a value, so that there is nothing to replay."""
-    return kind_of(record) in ("tap", "gradient", "hooks")
+    return layer_or_tap_kind(record) in ("tap", "gradient", "hooks")
 
 
-def counts_as_outermost(op: Op, parent: Any) -> bool:
+def is_tap_or_only_inside_layers(op: Op, parent: Any) -> bool:
     """Return whether a call inside other calls is recorded by default: it is a tap, or those are all layers.
 
     `parent` is the enclosing call's entry on the stack of running ops. It has that call's `op`, and its own `parent`.

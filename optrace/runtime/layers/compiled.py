@@ -6,15 +6,15 @@ compiler's guards also note each run. Guards are the checks that it makes before
 
 A session is the recorder's state for the current capture. It counts the op for the summary at exit.
 
-A *layer* is a part of a model, such as an `nn.Module`. `stack.running_frame()` is the innermost op that is running. A
-call inside it still `counts_as_outermost` if all the ops around it are layers.
+A *layer* is a part of a model, such as an `nn.Module`. `stack.innermost_running_op()` is the innermost op that is
+running. A call inside it still `is_tap_or_only_inside_layers` if all the ops around it are layers.
 """
 
 from types import ModuleType
 
 from optrace.model.op import Op
 from optrace.runtime import stack
-from optrace.runtime.layers import counts_as_outermost
+from optrace.runtime.layers import is_tap_or_only_inside_layers
 
 # The traced code reads an attribute of `_guarded_module` that is named after the op, so a guard reads it on each run.
 # The reader is a C function: an exception that a signal handler raised in a guard's Python code would be lost.
@@ -25,7 +25,7 @@ vars(_guarded_module)["__getattr__"] = _read_attributes.add
 _is_always_nested: dict[str, bool] = {}  # for each traced op, whether each trace was made inside another op
 
 
-def note_compiled(op_name: str) -> None:
+def report_compiled_op(op_name: str) -> None:
     """Report an op that `torch.compile` is tracing. This adds nothing to the graph."""
     if getattr(_guarded_module, _attribute_for(op_name)) is None:  # always true, but only a used value gets a guard
         _note_trace(op_name)
@@ -37,9 +37,11 @@ def _attribute_for(op_name: str) -> str:
 
 
 def _note_trace(op_name: str) -> None:
-    is_nested = not counts_as_outermost(Op(op_name), stack.running_frame())  # whether it is inside another op
+    is_nested = not is_tap_or_only_inside_layers(
+        Op(op_name), stack.innermost_running_op()
+    )  # whether it is inside another op
     _is_always_nested[op_name] = is_nested and _is_always_nested.get(op_name, True)
-    report_guarded_runs()
+    report_runs_of_compiled_ops()
 
 
 # This is what `torch.compiler.assume_constant_result` does: the compiler calls a function instead of tracing it.
@@ -52,7 +54,7 @@ def forget_traced_ops() -> None:
     _is_always_nested.clear()
 
 
-def report_guarded_runs() -> None:
+def report_runs_of_compiled_ops() -> None:
     """Tell the current session about the ops that compiled code has run since the last report."""
     session = stack.current_session()
     for op_name, is_nested in list(_is_always_nested.items()):

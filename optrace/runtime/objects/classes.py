@@ -81,7 +81,9 @@ def _find_related_class(name: str, modules: Sequence[ModuleType]) -> type | None
     if cls is None or not is_plain_class(cls):
         return None
     package = cls.__module__.partition(".")[0]
-    if package in sys.stdlib_module_names or package in adapters.frameworks():  # An adapter lists the harmless ones.
+    if (
+        package in sys.stdlib_module_names or package in adapters.supported_frameworks()
+    ):  # An adapter lists the harmless ones.
         return None
     for module in modules:
         is_in_own_package = package == (module.__package__ or "").partition(".")[0]

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
-from optrace.model.nodes import leaves
+from optrace.model.nodes import leaf_nodes
 from optrace.model.record import Record, Rows, Tensor
-from optrace.runtime.rows.indices import named_rows
+from optrace.runtime.rows.indices import to_row_indices
 
 _LARGEST_WHOLE_POOL = 32 << 20  # bytes; a pool up to this size gets values in all its rows, so no guess is needed
 
@@ -52,13 +52,13 @@ def _guess_for(pool: Tensor, integers: Array) -> Rows | None:
     if pool.nbytes <= _LARGEST_WHOLE_POOL:
         return None
     candidates = [integers // page_size for page_size in possible_page_sizes(pool)]
-    # `named_rows` sorts the candidates, drops repeats, and moves those that are out of range into it.
-    return Rows(named_rows(candidates, pool.shape[0]), is_guess=True)
+    # `to_row_indices` sorts the candidates, drops repeats, and moves those that are out of range into it.
+    return Rows(to_row_indices(candidates, pool.shape[0]), is_guess=True)
 
 
 def _integers_of_call(record: Record, read_input: Callable[[str], Array]) -> Array:
     """Return the distinct values of the integer tensors, and of the integers among the other arguments."""
     arguments = [argument for _, argument in record.named_arguments]
-    plain = [leaf for _, leaf in leaves(arguments) if type(leaf) is int and abs(leaf) < 2**63]
+    plain = [leaf for _, leaf in leaf_nodes(arguments) if type(leaf) is int and abs(leaf) < 2**63]
     arrays = [np.unique(read_input(name)) for name, tensor in record.tensors.items() if is_index_tensor(tensor)]
     return np.unique(np.concatenate([np.array(plain, np.int64), *(array.astype(np.int64) for array in arrays)]))

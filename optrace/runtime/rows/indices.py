@@ -14,7 +14,7 @@ from optrace.model.errors import UsageError
 from optrace.runtime import adapters
 
 
-def named_rows(given: Any, row_count: int) -> tuple[int, ...]:
+def to_row_indices(given: Any, row_count: int) -> tuple[int, ...]:
     """Return the distinct rows, in ascending order, that `given` names in a tensor with `row_count` rows.
 
     Tables are padded with entries that are negative or too large. Correct code may read a row for such an entry and

@@ -1,6 +1,6 @@
 """Reading and writing some rows of a live tensor, which is a framework's own object, without touching its other rows.
 
-A row is one index of the tensor's first dimension. A `Tensor` is the description of a live tensor. Its `row_indices`
+A row is one index of the tensor's first dimension. A `Tensor` is the description of a live tensor. Its `touched_rows`
 are its named rows: the only ones that a call touches.
 """
 
@@ -24,9 +24,9 @@ def read_elements(live: Any, tensor: Tensor) -> Array:
     """
     if tensor.rows is None:
         return adapters.load(tensor.framework).read(live)
-    if tensor.row_indices is None:
+    if tensor.touched_rows is None:
         raise Unsupported("only some of its rows may be read, and it is not known which")
-    return read_rows(live, tensor.row_indices)
+    return read_rows(live, tensor.touched_rows)
 
 
 def read_rows(live: Any, indices: Sequence[int]) -> Array:

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from optrace.model.errors import CaseError
-from optrace.model.record import FORMAT
+from optrace.model.record import OLDEST_FORMAT
 from optrace.store.log.entries import CALL_LOG_PATTERN, CallBegin, CallEnd, LogHeader, MissingCalls, correct_step
 from optrace.store.log.lines import DECODING_ERRORS, KeyedLine, LineDamage, pair_lines, read_blocks
 from optrace.store.log.logged_call import LoggedCall, LoggedProcess
@@ -167,6 +167,6 @@ def _read_header(path: Path) -> LogHeader | None:
         header = decode_call_line(line)
     except DECODING_ERRORS as error:
         raise CaseError(f"{path}:1: not a call log: {error}") from error
-    if not isinstance(header, LogHeader) or header.format != FORMAT:
-        raise CaseError(f"{path}:1: not a call log of format version {FORMAT}")
+    if not isinstance(header, LogHeader) or header.format != OLDEST_FORMAT:
+        raise CaseError(f"{path}:1: not a call log of format version {OLDEST_FORMAT}")
     return header

@@ -1,25 +1,25 @@
 """The parts of a call's line of text that capture's mode 3 (log lines only) and `optrace log` share.
 
-A step is one turn of the program's main loop, and a rank is one of its processes. A `Node` is an argument as JSON.
+A step is one turn of the program's main loop, and a rank is one of its processes. A `JsonNode` is an argument as JSON.
 """
 
 import time
 from functools import lru_cache
 
 from optrace.model.nodes import find_tagged, format_node
-from optrace.model.record import Node, Record
+from optrace.model.record import JsonNode, Record
 
 _LONGEST_ARGUMENT = 400  # characters
 _NANOSECONDS_PER_SECOND = 10**9
 
 
-def plain_arguments(record: Record) -> dict[str, Node]:
+def plain_arguments(record: Record) -> dict[str, JsonNode]:
     """Return, by name, the arguments of a case that contain no tensor, with the defaults that the call left out."""
     arguments = [*record.named_arguments, *record.params.items()]
     return {name: node for name, node in arguments if not find_tagged(node, "tensor")}
 
 
-def format_arguments(arguments: dict[str, Node]) -> list[str]:
+def format_arguments(arguments: dict[str, JsonNode]) -> list[str]:
     """Return a text such as `eps=1e-06` for each argument. A long value is cut short."""
     return [f"{name}={_shorten(format_node(node))}" for name, node in arguments.items()]
 

@@ -14,9 +14,10 @@ class TensorSummary(msgspec.Struct, frozen=True, cache_hash=True, omit_defaults=
     dtype: str
     shape: tuple[int, ...]
     device: str
-    extent: tuple[int, int]  # the range of bytes that the elements lie in, counted from the first element
+    # The range of bytes that the elements lie in, counted from the first element.
+    relative_byte_range: tuple[int, int] = msgspec.field(name="extent")
     strides: tuple[int, ...] | None = None  # None if they are row-major
 
     @classmethod
     def of(cls, name: str, tensor: Descriptor) -> Self:
-        return cls(name, tensor.dtype, tensor.shape, tensor.device, tensor.extent, tensor.strides)
+        return cls(name, tensor.dtype, tensor.shape, tensor.device, tensor.relative_byte_range, tensor.strides)

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from optrace.model.record import FORMAT
+from optrace.model.record import OLDEST_FORMAT
 from optrace.runtime.adapters import launch_of
 from optrace.store.budget import (
     BLOCK_BYTES,
@@ -58,7 +58,7 @@ class CallLogWriter:
     def _begin_new_log(self) -> None:
         host = os.uname().nodename
         run, rank = self._process
-        self._header = LogHeader(FORMAT, run, rank, host, os.getpid(), time.time_ns(), ["YOUR_COMMAND"])
+        self._header = LogHeader(OLDEST_FORMAT, run, rank, host, os.getpid(), time.time_ns(), ["YOUR_COMMAND"])
         self._header.scope = self.scope or None
         # These say which launcher, such as torchrun, started this process, and how many ranks its job has.
         self._header.launcher_id, self._header.world_size = launch_of(run)

@@ -21,7 +21,7 @@ def test_tracers_pass_through(transform, capsys):
     with optrace.capture(2):
         assert (transform(lambda x: scale(x, 2))(x) == plain).all()
     (case,) = optrace.load()
-    assert "tracer" in case.record.tensors["x"].encoded.omitted
+    assert "tracer" in case.record.tensors["x"].stored_values.omitted
     assert optrace.check(case, scale, ref=lambda x, by: x + x)
     assert "could not" not in capsys.readouterr().err
 

@@ -21,7 +21,7 @@ def test_an_updated_pool_keeps_only_its_rows(dtype, donates):
     function = jax.jit(update, donate_argnums=0) if donates else update
     pool = jnp.asarray(make_pool(), dtype)
     case = record(first_argument_has_rows(function), pool, jnp.array([3, 9]), pool[:2])
-    assert case.record.outputs["result"].row_indices == (3, 9)
+    assert case.record.outputs["result"].touched_rows == (3, 9)
     assert optrace.check(case, function).passed
     assert optrace.check(case, function, ref=update).passed
     assert "changed row 4" in optrace.check(case, lambda pool, table, new: update(pool, table + 1, new)).reason

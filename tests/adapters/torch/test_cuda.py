@@ -32,7 +32,7 @@ def test_graph_capture_gets_descriptors_only(monkeypatch):
         y = shifted(x)
     graph.replay()
     assert (y == 2).all()
-    assert "graph" in optrace.load()[0].record.tensors["x"].encoded.omitted
+    assert "graph" in optrace.load()[0].record.tensors["x"].stored_values.omitted
 
 
 def test_mode_1_never_waits_for_the_device():

@@ -55,7 +55,7 @@ def test_reading_leaves_storages_resizable_and_freed_ones_freed():
     case = record(lambda x, freed: None, x, freed)
     assert x.resize_(10**4).numel() == 10**4
     assert freed.untyped_storage().nbytes() == 0
-    assert "freed" in case.record.tensors["freed"].encoded.omitted
+    assert "freed" in case.record.tensors["freed"].stored_values.omitted
 
 
 def test_lazy_views_and_channels_last_come_back():

@@ -225,7 +225,7 @@ def test_a_kernel_gets_the_pool_itself_and_the_rows_are_put_back(device):
     assert results.counts == {"pass": 1, "fail": 1} and addresses[0] == pool.data_ptr()
     assert pool.cpu()[:10, 0].tolist() == [0, 0, 0, 1, 0, 1, 0, 0, 0, 2] and pool._version == 2
     (case,) = optrace.load("gen_case")
-    assert case.record.tensors["pool"].row_indices == (5, 9) and optrace.check(case, kernel).status == "fail"
+    assert case.record.tensors["pool"].touched_rows == (5, 9) and optrace.check(case, kernel).status == "fail"
 
 
 def test_jax_arrays_are_judged_and_traced_calls_are_counted():

@@ -16,7 +16,7 @@ from support import record
 def kept(case, name="pool", tensors=None):
     """Return the indices of the rows that the case keeps of a tensor, and their values."""
     tensor = (tensors or case.record.tensors)[name]
-    return list(tensor.row_indices), case.read_tensor(name, tensor)
+    return list(tensor.touched_rows), case.read_tensor(name, tensor)
 
 
 def pool_sum(rows):
@@ -119,7 +119,7 @@ def test_views_and_copies_of_a_pool_among_the_results_keep_only_its_rows():
 
     case = record(first_argument_has_rows(update), make_pool(), [7])
     outputs = case.record.outputs
-    assert [outputs[name].row_indices for name in ("pool", "result[1]", "result[2]")] == [(7,)] * 3
+    assert [outputs[name].touched_rows for name in ("pool", "result[1]", "result[2]")] == [(7,)] * 3
     assert outputs["result[3]"].has_values and not outputs["result[4]"].has_values
 
 
@@ -132,7 +132,7 @@ def test_a_result_that_has_the_pools_shape_by_chance_is_kept_whole():
 def test_a_pool_that_is_passed_twice_keeps_what_either_use_needs(of_v, expected):
     pool = make_pool()
     case = record(optrace.op(args={"k": Arg(rows=[3]), "v": of_v})(lambda k, v: k[3] + v[5]), pool, pool)
-    assert case.record.tensors["k"].row_indices == expected
+    assert case.record.tensors["k"].touched_rows == expected
 
 
 def test_indices_are_withheld_with_the_values_of_the_table(monkeypatch):

@@ -32,7 +32,7 @@ from torch._C._dynamo.eval_frame import (
 )
 from torch.nn import Module
 
-from optrace.adapter_api import note_compiled, return_unchanged
+from optrace.adapter_api import report_compiled_op, return_unchanged
 from optrace.model.protocols import Recorder
 
 from ...layers.random_draws import random_states
@@ -98,7 +98,7 @@ def _call_module(self: Module, /, *args: Any, **kwargs: Any) -> Any:
 
 def _note_compiled_module(module: object) -> None:
     """Have the module named among the calls that were not recorded, in the summary that optrace prints at exit."""
-    note_compiled(type(module).__name__)
+    report_compiled_op(type(module).__name__)
 
 
 def _restore_original_call(dynamo_utilities: ModuleType) -> None:
@@ -139,7 +139,9 @@ def _record_forward(module: Module, /, *args: Any, **kwargs: Any) -> Any:
     else:
         caller, path = place_of(sys._getframe())
         first_node_number = torch._C._autograd._get_sequence_nr()
-        ops.forward.latest_call.has_drawn = False  # `watch --swap` may run a kernel in place of `_run_forward`.
+        ops.forward.latest_call.has_drawn_random_numbers = (
+            False  # `watch --swap` may run a kernel in place of `_run_forward`.
+        )
         result = recorder.call(ops.for_call_of(module), _run_forward, (module, *args), kwargs, caller, path)
         if torch.is_grad_enabled() and recorder.wants(ops.gradient):
             GradientHooks(recorder, ops.gradient, caller, path).add_to(result, first_node_number)
@@ -154,7 +156,7 @@ def _run_forward(module: Module, /, *args: Any, **kwargs: Any) -> Any:
     try:
         return module.forward(*args, **kwargs)
     finally:
-        ops_of(module).forward.latest_call.has_drawn = random_states() != states_before
+        ops_of(module).forward.latest_call.has_drawn_random_numbers = random_states() != states_before
 
 
 def _record_replaced_result(recorder: Recorder, module: Module, result: Any, frame: FrameType) -> None:

@@ -6,8 +6,8 @@ code has used, so the tree shows the classes of its modules. One more guard, whi
 
 Nothing is compiled again, since that takes long and a program may forbid it.
 
-The *hook* is `--hook modules`, which records the calls of modules. `note_compiled` lists a name as not recorded, in the
-summary that optrace prints at exit.
+The *hook* is `--hook modules`, which records the calls of modules. `report_compiled_op` lists a name as not recorded,
+in the summary that optrace prints at exit.
 """
 
 import sys
@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from optrace.adapter_api import note_compiled
+from optrace.adapter_api import report_compiled_op
 
 
 class _CompiledVersion:
@@ -50,7 +50,7 @@ def naming_compiled_modules() -> Iterator[None]:
         for version, runs in runs_before.items():
             if version.count_runs() > runs:
                 for name in sorted(version.class_names):
-                    note_compiled(name)
+                    report_compiled_op(name)
 
 
 def _compiled_versions() -> Iterator[_CompiledVersion]:

@@ -128,7 +128,7 @@ def pair_fingerprints(pair: OperandPair) -> PairedFingerprints | None:
     if tensor is None:  # a plain number
         return PairedFingerprints(a, b, 1, is_discrete=False)
     # Float and complex dtypes are `inexact`.
-    return PairedFingerprints(a, b, tensor.count, is_discrete=not DTYPES[tensor.dtype].inexact)
+    return PairedFingerprints(a, b, tensor.count, is_discrete=not DTYPES[tensor.dtype].is_float_or_complex)
 
 
 def describe_error(fingerprints: PairedFingerprints, estimate: ErrorEstimate) -> str:

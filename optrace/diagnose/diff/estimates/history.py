@@ -62,7 +62,7 @@ class ErrorHistory:
         `sources` are the errors of the call's inputs. One of the result's size is passed on, as a cast passes it on.
         """
         tensor = result.tensor
-        if tensor is None or result.fingerprint is None or not DTYPES[tensor.dtype].inexact:
+        if tensor is None or result.fingerprint is None or not DTYPES[tensor.dtype].is_float_or_complex:
             return None
         self.precision = coarsest_dtype(self.precision, tensor.dtype)
         rounding = max(DTYPES[tensor.dtype].eps / 2, self.recent_rounding)
@@ -79,7 +79,7 @@ class ErrorHistory:
     def note_equal_result(self, pid: int, result: Operand) -> None:
         """Remember that a result is the same in both runs."""
         if result.tensor is not None and result.fingerprint is not None:
-            is_discrete = not DTYPES[result.tensor.dtype].inexact
+            is_discrete = not DTYPES[result.tensor.dtype].is_float_or_complex
             both = PairedFingerprints(result.fingerprint, result.fingerprint, result.tensor.count, is_discrete)
             # The error is 0, but the estimate also has the size of the values.
             self.note_memory(pid, result, both.estimate_error(may_masks_differ=False))

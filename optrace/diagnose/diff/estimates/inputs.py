@@ -114,7 +114,7 @@ class InputEstimator:
 
     def _guess(self, tensor: Tensor) -> ErrorEstimate:
         """Return the error to assume for a tensor that has no fingerprint, and that no compared call has made."""
-        if not DTYPES[tensor.dtype].inexact:
+        if not DTYPES[tensor.dtype].is_float_or_complex:
             return ErrorEstimate(0.0, 0.0, tensor.count, is_discrete=True)
         return ErrorEstimate(_UNKNOWN_MAGNITUDE * self._history.recent_rounding, _UNKNOWN_MAGNITUDE, tensor.count)
 

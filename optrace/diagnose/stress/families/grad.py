@@ -73,5 +73,5 @@ def _has_equal_elements(variant: Variant, base: Variant) -> bool:
     """Return whether a new layout makes elements equal, or is too large for a gradient to have too."""
     changed = [tensor for name, tensor in variant.tensors.items() if tensor != base.tensors[name]]
     # `extent[1]` is the end of the bytes that a tensor spans. `group` is set if it shares memory with another.
-    is_huge = any(tensor.extent[1] > 64 * tensor.nbytes for tensor in changed)
+    is_huge = any(tensor.relative_byte_range[1] > 64 * tensor.nbytes for tensor in changed)
     return is_huge or any(tensor.group or 0 in tensor.element_strides for tensor in changed)

@@ -81,7 +81,7 @@ def _fenced_attempts(subject: StressedCall, variant: Variant) -> Attempts:
             tensor = variant.tensors[name]
             # If the tensor does not end on an aligned address, the padding before the fence could hide a stray read.
             # `extent[1]` is the end of the bytes that the tensor spans, counted from its `offset`.
-            if end == "end" and attempt.has_passed and (tensor.offset + tensor.extent[1]) % ALIGNMENT:
+            if end == "end" and attempt.has_passed and (tensor.offset + tensor.relative_byte_range[1]) % ALIGNMENT:
                 # `is_tight` leaves out that padding.
                 yield _without_gap(subject, attempt, FencedArgument(name, end, is_tight=True))
         need = f"a fence to show that it reads or writes {place} of a buffer that it allocates"

@@ -63,13 +63,13 @@ class CallHabits:
         # `immovable_tensors` are tensors that are packed into one buffer, so that they cannot be resized or moved. A
         # tensor is marked `real` if the op needs its real values.
         is_fixed = tensor.role == "scratch" or name in self.recorded.immovable_tensors or not values.size
-        if is_fixed or (dtype.inexact and tensor.real):
+        if is_fixed or (dtype.is_float_or_complex and tensor.real):
             return
         if dtype.kind == "bool":
             self.masks[name] = np.array([False, True])
-        elif dtype.inexact and is_mask(values):
+        elif dtype.is_float_or_complex and is_mask(values):
             self.masks[name] = np.unique(sample_of(values))
-        elif dtype.inexact:
+        elif dtype.is_float_or_complex:
             has_unit_rows = self._evident.has_unit_rows(name)
             self.floats[name] = FloatHabits(tensor, values, is_main=not self.floats, has_unit_rows=has_unit_rows)
         else:

@@ -111,7 +111,7 @@ def find_setup(executor: Executor, case: Case) -> CallSetup | None:
 
 
 def _smallest_float_size(answer: ReferenceAnswer) -> float:
-    floats = [array for array in answer.outputs.values() if DTYPES[array.dtype.name].inexact]
+    floats = [array for array in answer.outputs.values() if DTYPES[array.dtype.name].is_float_or_complex]
     return min(map(root_mean_square, floats), default=0.0)
 
 
@@ -158,7 +158,9 @@ def run_reference(trial: Trial) -> tuple[Record, ReferenceAnswer]:
     declared = (trial.case.record.tensors | acceptance.record.outcome.tensors).items()
     scratch = {name for name, tensor in declared if tensor.role == "scratch"}
     results, changed = _arrays_of(expected.result, scratch), _arrays_of(expected.changed, scratch)
-    floats = {name: array for name, array in (results | changed).items() if DTYPES[array.dtype.name].inexact}
+    floats = {
+        name: array for name, array in (results | changed).items() if DTYPES[array.dtype.name].is_float_or_complex
+    }
     with np.errstate(all="ignore"):
         form = ResultForm(
             tuple((path, array.dtype.name, array.ndim) for path, array in results.items()),

@@ -60,7 +60,7 @@ class ClearErrorJudge:
             errors = np.abs(as_double(actual) - as_double(expected))
             room = self._room(as_double(expected), context, precision)
             is_doubtful = (errors <= room) & (room > 0)
-            if not precision.inexact and self._are_stray_integers(errors[~is_doubtful]):
+            if not precision.is_float_or_complex and self._are_stray_integers(errors[~is_doubtful]):
                 return Comparison(True, comparison.metrics)
             cleared = np.where(is_doubtful, expected.astype(actual.dtype), actual)
         remaining = judge(cleared, expected, dtype=dtype, arithmetic=context.arithmetic)
@@ -73,7 +73,7 @@ class ClearErrorJudge:
 
     def _are_stray_integers(self, errors: Array) -> bool:
         """Return whether a few integers are off by one, as rounding may leave them among a great many floats."""
-        float_count = sum(tensor.count for tensor in self.inputs if DTYPES[tensor.dtype].inexact)
+        float_count = sum(tensor.count for tensor in self.inputs if DTYPES[tensor.dtype].is_float_or_complex)
         most_strays = 2 * math.isqrt(float_count // _FLOATS_PER_STRAY_INTEGER)
         return bool(errors.max(initial=0) == 1 and np.count_nonzero(errors) <= most_strays)
 
@@ -85,11 +85,11 @@ class ClearErrorJudge:
         results = _precise_and_nudged(context, step, expected.shape)
         if len(results) < 2:
             largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-            return np.asarray(largest * max(step, _SHARE_OF_LARGEST_IN_DOUBLE) if precision.inexact else 0)
+            return np.asarray(largest * max(step, _SHARE_OF_LARGEST_IN_DOUBLE) if precision.is_float_or_complex else 0)
         precise, *nudged = results
         movement = np.max([_distance(result, precise) for result in nudged], axis=0)
         references_error = _distance(expected, precise)
-        if not precision.inexact:
+        if not precision.is_float_or_complex:
             room = movement + references_error
             may_be_index = precision.size >= 4
             return np.where(room > 0, np.inf, 0) if may_be_index else np.asarray(room)
@@ -132,4 +132,7 @@ def _is_clear(comparison: Comparison, precision: DType) -> bool:
     if comparison:
         return False
     is_finite = np.isfinite(comparison.metrics.get("max_abs_error", np.inf))
-    return not (precision.inexact and is_finite) or comparison.metrics.get("error_ratio", 0) > _CLEAR_ERROR_RATIO
+    return (
+        not (precision.is_float_or_complex and is_finite)
+        or comparison.metrics.get("error_ratio", 0) > _CLEAR_ERROR_RATIO
+    )

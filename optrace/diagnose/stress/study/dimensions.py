@@ -251,7 +251,9 @@ class DimensionFinder:
             for name, shape in recorded.shapes.items()
             if shape[:1] == (1,) and (len(shape) > 1 or name in self.habits.indices)
         ]
-        float_shapes = {recorded.shapes[name] for name in names if DTYPES[recorded.layouts[name].dtype].inexact}
+        float_shapes = {
+            recorded.shapes[name] for name in names if DTYPES[recorded.layouts[name].dtype].is_float_or_complex
+        }
         may_be_passed_too = 1 in _values_of_passed(ignored_ints, recorded)
         # `immovable_tensors` are tensors that are packed into one buffer, so that they cannot be resized or moved.
         if len(float_shapes) != 1 or may_be_passed_too or not recorded.immovable_tensors.isdisjoint(names):

@@ -49,7 +49,9 @@ def is_plain_arithmetic(name: str, recorded: Variant, prober: CallProber) -> boo
     The results then keep their shapes, and go on changing, however large the integers get.
     """
     values = recorded.values[name]
-    if values.itemsize < 4 or any(DTYPES[tensor.dtype].inexact for _, tensor in recorded.record.all_tensors):
+    if values.itemsize < 4 or any(
+        DTYPES[tensor.dtype].is_float_or_complex for _, tensor in recorded.record.all_tensors
+    ):
         return False
     beyond_all_sizes = recorded.element_count + max(recorded.sizes.values(), default=0) + 1000
     answers: list[ReferenceAnswer] = []

@@ -30,7 +30,7 @@ class Simulation(NamedTuple):
 
 def simulation_nudges(dtype: DType) -> tuple[InputNudge, ...]:
     """Return the requests from which a `Simulation` is made. There are none unless this is a float of 16 bits."""
-    if not dtype.inexact or dtype.size != 2:
+    if not dtype.is_float_or_complex or dtype.size != 2:
         return ()
     return (*(InputNudge(seed, dtype.eps, "rounding") for seed in range(_RUN_COUNT)), _LARGER_INPUTS)
 

@@ -12,10 +12,10 @@ Reading every input would mean reading a model's weights on each call. So only t
   later calls get their inputs from recorded calls, and a reader of the log finds those by their addresses.
 - Those of a call whose result has a NaN or an Inf, to tell whether the call made it.
 
-`call.tensors` lists the call's tensors, with repeats. An *occurrence* is an index into it, and `device_occurrences` has
-those of tensors on a device. `signature.pick` drops the repeats from such a list. A description's `role` says whether
-the op reads or writes the tensor. A *mask* is a tensor that is filled with -Inf on purpose. A `LayerOp` is a model's
-module. `settings.ops` has the user's patterns for the ops to record.
+`call.tensors` lists the call's tensors, with repeats. An *occurrence* is an index into it, and `one_index_per_device`
+has those of tensors on a device. `signature.pick` drops the repeats from such a list. A description's `role` says
+whether the op reads or writes the tensor. A *mask* is a tensor that is filled with -Inf on purpose. A `LayerOp` is a
+model's module. `settings.ops` has the user's patterns for the ops to record.
 """
 
 from collections import deque
@@ -66,7 +66,7 @@ class _OutputReader:
         self._written = slots.written_inputs(call, signature)
         self._reads_every_result = len(results) == len(outputs.tensors)
         # One of those two is set if the result has nothing but tensors.
-        self._may_return_numbers = outputs.only_new_tensor is None and outputs.only_new_tuple is None
+        self._may_return_numbers = outputs.key_of_lone_new_tensor is None and outputs.keys_of_new_tensor_tuple is None
         # What a layer writes in place shows in the inputs of the next layer.
         may_write_any_input = not (slots.is_built_in(signature) or isinstance(signature.op, LayerOp))
         small_inputs = slots.small_inputs(signature) if may_write_any_input else []
@@ -140,7 +140,7 @@ class Fingerprinter:
 
     def end(self, call: RunningCall, state: CallState) -> None:
         inputs, rows = state
-        if call.raised is None and call.outputs.device_occurrences:
+        if call.raised is None and call.outputs.one_index_per_device:
             call.wait_for_outputs()  # If the device reports a fault, this sets `call.raised`.
         outputs: _Outputs = {}
         if call.raised is None:
@@ -158,7 +158,7 @@ class Fingerprinter:
     def result_readers_of(self, outputs: OutputSignature) -> ResultReaders | None:
         """Return how to read these outputs, if they have been seen, and are new tensors with no device to wait for."""
         reader = self._output_readers.get(outputs)
-        return None if reader is None or outputs.device_occurrences else reader.result_readers()
+        return None if reader is None or outputs.one_index_per_device else reader.result_readers()
 
     def _make_output_reader(self, call: RunningCall, rows: CallRows | None) -> _OutputReader:
         if rows is not None:  # The next call may name other rows, so this reader is not kept.
@@ -173,7 +173,7 @@ def _passes_on_a_mask(call: RunningCall, outputs: _Outputs) -> bool:
     """
     if any(output is not None and (output.nan or output.plus_inf) for output in outputs.values()):
         return False
-    input_addresses = call.signature.pick(call.addresses)
+    input_addresses = call.signature.one_per_tensor(call.addresses)
     has_masked_input = any(address in _recent_mask_addresses for address in input_addresses)
     _recent_mask_addresses.extend(filter(None, call.output_addresses))
     return has_masked_input

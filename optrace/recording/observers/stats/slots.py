@@ -41,7 +41,7 @@ def small_inputs(signature: Signature) -> list[TensorSlot]:
 def float_inputs(signature: Signature) -> list[TensorSlot]:
     """Return the inputs that could bring a NaN or an Inf into a call, smallest first."""
     slots = [slot for slot in _input_slots(signature) if slot.description.role not in _UNREAD_ROLES]
-    floats = [slot for slot in slots if DTYPES[slot.description.dtype].inexact]
+    floats = [slot for slot in slots if DTYPES[slot.description.dtype].is_float_or_complex]
     return sorted(floats, key=lambda slot: slot.description.count)
 
 
@@ -62,7 +62,9 @@ def written_inputs(call: RunningCall, signature: Signature) -> list[TensorSlot]:
 
 
 def _slots_of(table: Signature | OutputSignature, occurrence_count: int) -> list[TensorSlot]:
-    occurrences = table.pick(list(range(occurrence_count)))  # This keeps one occurrence of each distinct tensor.
+    occurrences = table.one_per_tensor(
+        list(range(occurrence_count))
+    )  # This keeps one occurrence of each distinct tensor.
     return list(map(TensorSlot, table.tensors, occurrences, table.tensors.values()))
 
 
@@ -73,8 +75,8 @@ def _input_slots(signature: Signature) -> list[TensorSlot]:
 def _is_small_input(slot: TensorSlot) -> bool:
     """Return whether an input is quick to read. Those inside an object, such as a layer or a cache, are too many."""
     tensor = slot.description
-    # `named_part` is the whole tensor, unless `Arg(rows=...)` has named the rows that the call touches.
-    is_small = tensor.named_part.count <= _MOST_SMALL_INPUT_VALUES
+    # `cut_to_touched_rows` is the whole tensor, unless `Arg(rows=...)` has named the rows that the call touches.
+    is_small = tensor.cut_to_touched_rows.count <= _MOST_SMALL_INPUT_VALUES
     return is_small and tensor.role not in _UNREAD_ROLES and "." not in slot.name
 
 

@@ -18,7 +18,7 @@ from optrace.model.dtypes import DTYPES, numpy_dtype
 from optrace.model.elements import Array
 from optrace.model.record import Tensor
 from optrace.replay.checking.poison import poison_element
-from optrace.runtime.memory import HostBlock, pools_among
+from optrace.runtime.memory import HostBlock, tensors_with_touched_rows
 from optrace.runtime.rows.live import read_rows
 
 NOT_NAMED = "which Arg(rows=...) does not name"
@@ -36,7 +36,7 @@ def filler_for(pool: Tensor, is_poison: bool) -> bytes:
     """Return the bytes of the few elements that a pool's filler repeats."""
     if not is_poison:
         elements = [_ordinary_element(pool.dtype)]
-    elif DTYPES[pool.dtype].inexact and pool.itemsize == 1:  # Such a float has hardly more than one NaN.
+    elif DTYPES[pool.dtype].is_float_or_complex and pool.itemsize == 1:  # Such a float has hardly more than one NaN.
         elements = [poison_element(pool.dtype)]
     else:
         elements = [poison_element(pool.dtype, low_bits) for low_bits in _POISON_LOW_BITS]
@@ -83,7 +83,7 @@ def _repeated(pattern: bytes, start: int, stop: int) -> Array:
 
 
 def _describe_write(block: HostBlock, position: int) -> str:
-    for name, pool in pools_among(block.tensors).items():
+    for name, pool in tensors_with_touched_rows(block.tensors).items():
         row = _row_at(pool, position - block.start(name))
         if row is not None:
             return f"wrote to row {row} of {name}, {NOT_NAMED}"
@@ -92,7 +92,7 @@ def _describe_write(block: HostBlock, position: int) -> str:
 
 def _row_at(pool: Tensor, distance: int) -> int | None:
     """Return the row of the element that lies this many bytes after the pool's first one, or None if none does."""
-    lowest, _ = pool.extent  # It is below 0 if a stride is negative.
+    lowest, _ = pool.relative_byte_range  # It is below 0 if a stride is negative.
     rest = distance - lowest
     steps = [0] * len(pool.shape)
     for axis in sorted(range(len(pool.shape)), key=lambda axis: -abs(pool.byte_strides[axis])):
@@ -114,7 +114,7 @@ def lacks_filler(tensor: Tensor, is_poison: bool, rows: Array) -> Array:
     filler = np.frombuffer(filler_for(tensor, is_poison), bits)
     common_bits = ~np.bitwise_or.reduce(filler ^ filler[0])  # those in which all the filler's elements agree
     differs = (elements.view(bits) & common_bits) != (filler[0] & common_bits)
-    is_narrow_float = DTYPES[tensor.dtype].inexact and tensor.itemsize <= 2 and not elements.dtype.names
+    is_narrow_float = DTYPES[tensor.dtype].is_float_or_complex and tensor.itemsize <= 2 and not elements.dtype.names
     if is_poison and is_narrow_float and differs.any():
         with np.errstate(invalid="ignore"):
             differs &= ~np.isnan(elements)
@@ -133,7 +133,7 @@ def first_other_row(live: Any, tensor: Tensor, is_wrong: Callable[[Array], Array
 def _batches_of_other_rows(tensor: Tensor) -> Iterator[list[int]]:
     if not tensor.count:
         return
-    other_rows = np.setdiff1d(np.arange(tensor.shape[0]), tensor.row_indices or ())
+    other_rows = np.setdiff1d(np.arange(tensor.shape[0]), tensor.touched_rows or ())
     batch_size = max(1, _BYTES_READ_AT_ONCE * tensor.shape[0] // tensor.nbytes)
     for start in range(0, len(other_rows), batch_size):
         yield other_rows[start : start + batch_size].tolist()

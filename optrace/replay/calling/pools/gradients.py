@@ -35,7 +35,7 @@ def observe_gradient(gradient: Any, tensor: Tensor) -> ObservedValue:
     if not _is_gradient_of_pool(gradient, tensor):
         return observe_tensor(gradient, copy=True)
     output = observe_tensor(gradient, rows=tensor.rows)
-    output.tensor = output.tensor.named_part if output.tensor else None
+    output.tensor = output.tensor.cut_to_touched_rows if output.tensor else None
     return output
 
 
@@ -58,7 +58,7 @@ def find_stray_gradient(
 
 
 def _is_gradient_of_pool(gradient: Any, tensor: Tensor) -> bool:
-    if tensor.row_indices is None:
+    if tensor.touched_rows is None:
         return False
     description = adapters.describe(gradient)
     return description.shape == tensor.shape and not description.unsupported

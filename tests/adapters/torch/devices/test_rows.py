@@ -27,7 +27,7 @@ def copy_page(pool, table):
 def test_reads_and_writes_of_wrong_pages_fail(device, dtype):
     pool, table = make_pool(device, dtype), torch.tensor([3, 9], device=device)
     case = record(first_argument_has_rows(copy_page), pool, table)
-    assert case.record.tensors["pool"].row_indices == (3, 9)
+    assert case.record.tensors["pool"].touched_rows == (3, 9)
     assert optrace.check(case, copy_page).passed
     assert optrace.check(case, copy_page, ref=copy_page).passed
     assert optrace.check(case, lambda pool, table: copy_page(pool, [table[0], table[1] + 1])).status == "fail"
@@ -49,7 +49,7 @@ def test_halves_of_one_pool_in_inference_mode(device):
     with torch.inference_mode():
         both = make_pool(device).view(32, 2, 4, 8)
         case = record(op, both.unbind(1), torch.tensor([3, 9], device=device))
-    assert [tensor.row_indices for tensor in case.record.tensors.values()] == [(3, 9), (3, 9), None]
+    assert [tensor.touched_rows for tensor in case.record.tensors.values()] == [(3, 9), (3, 9), None]
     assert optrace.check(case, move).passed
     assert "row 4 of caches[1]" in optrace.check(case, lambda caches, table: move(caches, table + 1)).reason
 

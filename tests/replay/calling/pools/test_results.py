@@ -61,6 +61,6 @@ def test_a_view_that_mixes_the_rows_is_not_compared():
 def test_a_result_can_name_its_own_rows():
     op = optrace.op(args=lambda pool, table: {"pool": Arg(rows=table), "result": Arg(rows=table)})(loses_other_rows)
     case = record(op, make_pool(), TABLE)
-    assert case.record.outputs["result"].row_indices == (3, 9)
+    assert case.record.outputs["result"].touched_rows == (3, 9)
     assert optrace.check(case, loses_other_rows).passed
     assert optrace.check(case, lambda pool, table: loses_other_rows(pool, table[:1])).status == "fail"

@@ -19,7 +19,7 @@ _mapped_pages: list[object] = []  # never closed: by then, the program may have 
 _process_token = os.urandom(4).hex()  # tells apart two children that get the same process id, one after the other
 
 
-class TallyEntry(NamedTuple):
+class ChildCount(NamedTuple):
     """A count of things of one kind and name. A fact that needs no count, such as that an op was called, has 1."""
 
     kind: str
@@ -73,7 +73,7 @@ def _is_zombie(pid: int) -> bool:
     return False
 
 
-class TallyFile:
+class ChildCountsFile:
     """A child's file. Creating one raises `OSError` if the disk refuses it."""
 
     def __init__(self) -> None:
@@ -121,7 +121,7 @@ class TallyFile:
             file.write(json.dumps([kind, name, counter_index]) + "\n")
 
 
-def collect_from_children() -> list[list[TallyEntry]]:
+def collect_from_children() -> list[list[ChildCount]]:
     """Return the entries of each child's file, and delete the folder. Only the leader calls this."""
     folder = join_run()
     children = []
@@ -143,10 +143,10 @@ def _renew_process_token() -> None:
 os.register_at_fork(after_in_child=_renew_process_token)
 
 
-def _parse_entries(content: bytes) -> Iterator[TallyEntry]:
+def _parse_entries(content: bytes) -> Iterator[ChildCount]:
     import json  # not needed while capture is off
 
     for line in content[_PAGE_BYTES:].splitlines():
         with suppress(ValueError):  # the child was killed in the middle of this line
             kind, name, index = json.loads(line)
-            yield TallyEntry(kind, name, 1 if index is None else memoryview(content[:_PAGE_BYTES]).cast("q")[index])
+            yield ChildCount(kind, name, 1 if index is None else memoryview(content[:_PAGE_BYTES]).cast("q")[index])

@@ -9,9 +9,9 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, Literal, TypeAlias, cast
 
-from optrace.recording import shared_tally
+from optrace.recording import child_counts
+from optrace.recording.child_counts import ChildCount, ChildCountsFile
 from optrace.recording.settings import Settings
-from optrace.recording.shared_tally import TallyEntry, TallyFile
 from optrace.runtime.bounded_cache import BoundedCache
 
 # A fact is a name that the summary needs, and that has no count.
@@ -41,11 +41,11 @@ class _SharedCounts(Counter[str]):
 
     def __setitem__(self, name: str, count: int) -> None:
         super().__setitem__(name, count)
-        if file := tally.open_file():
+        if file := run_summary.open_file():
             file.counter(self.kind, name)[0] = count
 
 
-class Tally:
+class RunSummary:
     """What has happened in all of the process's capture so far."""
 
     def __init__(self) -> None:
@@ -55,7 +55,7 @@ class Tally:
         self.reset_counts()
 
     def reset_counts(self) -> None:
-        self.file: TallyFile | None = None  # a child's file for the leader; its counters are mapped into memory
+        self.file: ChildCountsFile | None = None  # a child's file for the leader; its counters are mapped into memory
         self._is_file_settled = False  # whether the file is open, or it is known that none is needed
         self.call_counter: Any = [0]  # a sequence of one integer; once there is a file, it is mapped to that file
         self.cases = 0
@@ -81,18 +81,18 @@ class Tally:
         self._facts.clear()
         self.reset_counts()
 
-    def open_file(self) -> TallyFile | None:
+    def open_file(self) -> ChildCountsFile | None:
         """Return this process's file, and make it on first use. Return None if no other process will read it."""
         if not self._is_file_settled:
             self._is_file_settled = True
-            if (self.settings or self.is_watched) and not shared_tally.is_leader() and shared_tally.is_leader_running():
+            if (self.settings or self.is_watched) and not child_counts.is_leader() and child_counts.is_leader_running():
                 try:
-                    self._start_file(TallyFile())
+                    self._start_file(ChildCountsFile())
                 except (OSError, ImportError):  # even an import fails if the program has no file descriptor left
                     self._is_file_settled = False
         return self.file
 
-    def _start_file(self, file: TallyFile) -> None:
+    def _start_file(self, file: ChildCountsFile) -> None:
         self.file = file
         counter = file.counter("calls", "")
         counter[0] = self.calls
@@ -139,7 +139,7 @@ class Tally:
         elif self.file:
             self.file.counter("other cases", "")[0] += 1
 
-    def add_child(self, entries: Iterable[TallyEntry]) -> None:
+    def add_child(self, entries: Iterable[ChildCount]) -> None:
         """Add what a child process wrote to its file."""
         for kind, name, number in entries:
             if kind == "calls":
@@ -156,5 +156,5 @@ class Tally:
                 self._keep_fact(cast("FactKind", kind), name)
 
 
-tally = Tally()
-os.register_at_fork(after_in_child=tally.reset_counts)
+run_summary = RunSummary()
+os.register_at_fork(after_in_child=run_summary.reset_counts)
