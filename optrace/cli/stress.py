@@ -19,90 +19,50 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from optrace.cli.options import (
-    CasePath,
-    Compile,
-    CriteriaText,
-    Device,
-    Golden,
-    Grad,
-    Impl,
-    Json,
-    Modules,
-    OnlyRun,
-    Ops,
-    Ranks,
-    Ref,
-    Steps,
-    Timeout,
-)
+from optrace.cli.option_groups import CaseChoice, KernelFlags, expand_option_groups
+from optrace.cli.options import Json, JunitXml, NoIsolate
 from optrace.cli.output import format_count, print_json, print_table, say, stdout_to_stderr_if
-from optrace.cli.selection import SelectedCases
+from optrace.cli.selection import SelectedCases, select_cases
 from optrace.diagnose.stress.jobs.runner import InProcessRunner
 from optrace.diagnose.stress.many_ops import group_by_op, stress_in_workers
 from optrace.diagnose.stress.one_op import OpStressTest
 from optrace.diagnose.stress.results import FamilyResult
 from optrace.diagnose.stress.saving import DEFAULT_FOLDER, save_faults
 from optrace.diagnose.stress.settings import DEFAULT_BUDGET, FAMILY_NAMES, StressSettings, parse_families
-from optrace.model.criteria import parse_criteria
-from optrace.model.scope import ChosenCalls
 from optrace.replay.checking.verdict import Verdict, exit_status
 from optrace.replay.executor import Executor
-from optrace.replay.options import DEFAULT_TIMEOUT, ReplayOptions
+from optrace.replay.options import ReplayOptions
 from optrace.report.commands import flags_for_replay
 from optrace.report.junit import write_junit
-from optrace.report.overwriting import check_can_overwrite_with_junit, check_can_overwrite_with_page
+from optrace.report.overwriting import check_report_paths
 from optrace.report.stress_rows import page_rows_for_stress
 from optrace.store.case import Case
 
 _REASONS_SHOWN = 12
 
 
+@expand_option_groups
 def command(
-    path: CasePath = None,
-    impl: Impl = None,
-    ref: Ref = None,
+    choice: CaseChoice,
+    kernel_flags: KernelFlags,
     only: Annotated[str | None, Option(metavar="FAMILY,...", help=f"Of {', '.join(FAMILY_NAMES)}.")] = None,
     budget: Annotated[float, Option(min=0, metavar="SECONDS", help="For each op, reducing included.")] = DEFAULT_BUDGET,
     seed: Annotated[int, Option(min=0, metavar="N", help="The same seed gives the same tries.")] = 0,
     output: Annotated[
         Path, Option("-o", "--output", "--keep-failed", metavar="DIR", help="Write the faults here.")
     ] = DEFAULT_FOLDER,
-    ops: Ops = None,
-    steps: Steps = None,
-    modules: Modules = None,
-    ranks: Ranks = None,
-    run: OnlyRun = None,
-    device: Device = None,
-    compile: Compile = False,
-    grad: Grad = False,
-    criteria: CriteriaText = None,
-    golden: Golden = None,
     jobs: Annotated[int, Option("-j", "--jobs", min=1, max=1024, help="Ops to stress at the same time.")] = 1,
-    timeout: Timeout = DEFAULT_TIMEOUT,
     strict: Annotated[bool, Option("--strict", help="Also fail limits, and families that could not be tried.")] = False,
-    no_isolate: Annotated[bool, Option("--no-isolate", help="Run in this process, as for a debugger.")] = False,
-    junit_xml: Annotated[Path | None, Option(metavar="FILE", help="Write a JUnit report.")] = None,
+    no_isolate: NoIsolate = False,
+    junit_xml: JunitXml = None,
     html: Annotated[Path | None, Option(metavar="FILE", help="Write the results as one page.")] = None,
     json: Json = False,
 ) -> None:
     """Judge a kernel on other sizes, layouts, values and sequences of calls than the recorded ones."""
-    replay_options = ReplayOptions(
-        tuple(impl or ()),
-        tuple(ref or ()),
-        device,
-        compile,
-        parse_criteria(criteria),
-        timeout,
-        golden=golden,
-        grad=grad,
-    )
+    replay_options = kernel_flags.to_replay_options()
     settings = StressSettings(parse_families(only), budget, seed)
-    if html:
-        check_can_overwrite_with_page(html)
-    if junit_xml:
-        check_can_overwrite_with_junit(junit_xml)
-    selection = SelectedCases(path, ops, run, scope=ChosenCalls.parse(steps, modules, ranks))
+    check_report_paths(html, junit_xml)
+    selection = select_cases(choice)
     cases_by_op = group_by_op(selection.runnable_cases())  # Taps are left out.
     results: list[FamilyResult] = []
     with stdout_to_stderr_if(json):
