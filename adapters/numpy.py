@@ -13,7 +13,7 @@ import numpy as np
 
 from optrace import Unsupported
 from optrace.adapter_api import DTYPES, Trait, dtype_named, numpy_dtype, view_elements
-from optrace.model.protocols import Array, Fingerprint, Tensor
+from optrace.model.protocols import Array, DescriptionKey, Tensor
 
 from .numpy_allocator import allocating_from as allocating_from
 
@@ -29,7 +29,7 @@ def recognises(cls: type) -> bool:
     return issubclass(cls, np.ndarray)
 
 
-def locate(array: Array) -> tuple[Fingerprint, int]:
+def locate(array: Array) -> tuple[DescriptionKey, int]:
     """Return a hashable summary of all that `describe` reports, and the address of the first element."""
     address = _pointer_at(id(array) + _DATA_POINTER_OFFSET).value
     return (type(array), array.dtype, array.shape, array.strides, array.flags.writeable, address % ALIGNMENT), address

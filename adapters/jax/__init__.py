@@ -4,7 +4,7 @@ The functions are those of the protocols in `optrace.model.protocols`. A `Tensor
 array, and an `Array` is a NumPy array. A tracer is the object without values that replaces an array under `jax.jit`.
 A mesh is a grid of devices, and a sharding says how an array is spread over one.
 
-A `Fingerprint` is a hashable summary of an array without its values. A description's `traits` are flags, and its
+A `DescriptionKey` is a hashable summary of an array without its values. A description's `traits` are flags, and its
 `unsupported` names a kind of array that optrace cannot handle. Raising `Unsupported` declines a call or a case.
 """
 
@@ -20,7 +20,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from optrace import Unsupported
 from optrace.adapter_api import DTYPES, dtype_named, view_elements
-from optrace.model.protocols import Array, Fingerprint, Function, Sharding, Tensor
+from optrace.model.protocols import Array, DescriptionKey, Function, Sharding, Tensor
 
 from .callbacks import forget_compiled_code as forget_compiled_code
 from .callbacks import keep_calls_out_of_exports as keep_calls_out_of_exports
@@ -48,7 +48,7 @@ def recognises(cls: type) -> bool:
     return issubclass(cls, ArrayImpl | jax.core.Tracer)
 
 
-def locate(array: Any) -> tuple[Fingerprint, int]:
+def locate(array: Any) -> tuple[DescriptionKey, int]:
     """Return a hashable summary of the array, and the address 0. Asking for the real one would wait for the device."""
     if type(array) is ArrayImpl:
         # The abstract value has the dtype, the shape and the weak type. Each property of the array would fetch it anew.

@@ -15,7 +15,7 @@ import torch
 
 from optrace import Unsupported
 from optrace.adapter_api import DTYPES, MissingDtype, Trait, numpy_dtype
-from optrace.model.protocols import Array, Fingerprint, Tensor
+from optrace.model.protocols import Array, DescriptionKey, Tensor
 
 from .allocation import allocating_from as allocating_from
 from .compiler import compile as compile
@@ -77,7 +77,7 @@ def recognises(cls: type) -> bool:
     return issubclass(cls, torch.Tensor) and wrapper_packer(cls) is None  # Only wrappers have such a function.
 
 
-def locate(tensor: torch.Tensor) -> tuple[Fingerprint, int]:
+def locate(tensor: torch.Tensor) -> tuple[DescriptionKey, int]:
     """Return a hashable summary of all that `describe` reports, and the address of the first element or 0.
 
     This runs for every tensor of every call. Each question to PyTorch has a cost, so those with a known answer are
@@ -88,7 +88,7 @@ def locate(tensor: torch.Tensor) -> tuple[Fingerprint, int]:
         try:
             address = tensor.data_ptr()
             dtype = tensor.dtype
-            fingerprint = (
+            description_key = (
                 cls,
                 dtype,
                 tensor.shape,
@@ -99,7 +99,7 @@ def locate(tensor: torch.Tensor) -> tuple[Fingerprint, int]:
                 dtype.is_complex and tensor.is_conj(),
                 tensor.is_neg(),
             )
-            return fingerprint, address
+            return description_key, address
         except RuntimeError:
             pass  # the tensor has no storage, or no strides
     return (cls, describe(tensor)), 0

@@ -66,7 +66,7 @@ class WatchedRun:
 
     def _describe_scope(self) -> list[str]:
         """Return lines on how steps were counted and on what was chosen, unless a recording's summary has them."""
-        if self._settings.mode or not child_counts.is_leader():
+        if self._settings.mode or not child_counts.is_summary_process():
             return []
         for entries in child_counts.collect_from_children():
             run_summary.add_child(entries)

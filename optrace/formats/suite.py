@@ -24,7 +24,8 @@ from optrace.model.distributions import Constant, Distribution, Uniform
 from optrace.model.dtypes import DTYPES, DType, dtype_named
 from optrace.model.errors import CaseError, UsageError
 from optrace.model.record import MAX_WORLD_SIZE, OLDEST_FORMAT, JsonNode, Record, Tensor
-from optrace.runtime.flatten import ArgumentScanner, to_node
+from optrace.runtime.flatten import ArgumentScanner
+from optrace.runtime.key_to_json import to_node
 from optrace.store.case import Case
 from optrace.store.case_file import check_tensor
 

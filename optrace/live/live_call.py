@@ -101,6 +101,6 @@ class LiveCall(msgspec.Struct):
 
     def track_stored_tensors(self, signature: Signature) -> StoredTensors | None:
         """Return an object that will list the tensors which the call puts into its arguments, if it could put any."""
-        if not signature.containers:
+        if not signature.container_positions:
             return None
-        return StoredTensors(signature.containers, (*self.args, *self.kwargs.values()))
+        return StoredTensors(signature.container_positions, (*self.args, *self.kwargs.values()))

@@ -69,4 +69,4 @@ class ScreenedCall(LiveCall):
 def _is_tensor(value: Any) -> bool:
     """Return whether the value is known to be a tensor. Only a class of tensors that was met before has a `locate`."""
     info = type_cache.get(type(value))
-    return info is not None and info.locate is not None
+    return info is not None and info.key_and_address_of is not None

@@ -20,7 +20,7 @@ from optrace.live.options import WATCH_VARIABLE, WatchOptions
 from optrace.recording.control import observe_process
 from optrace.recording.observers.interceptor import CallInterceptor, Interception
 from optrace.recording.summary_data import run_summary
-from optrace.recording.wrapping.compiled_ops import report_compiled_runs
+from optrace.recording.wrapping.compiled_ops import report_unrecorded_compiled_runs
 from optrace.replay.binding.program_scope import ProgramScope
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class _LazyWatcher(CallInterceptor):
         self._load().report_missed_calls(what)
 
     def finish(self) -> None:
-        report_compiled_runs()  # tells this object of the ops that ran inside `torch.compile`
+        report_unrecorded_compiled_runs()  # tells this object of the ops that ran inside `torch.compile`
         if self._watcher is not None:
             self._watcher.finish()
 

@@ -42,7 +42,7 @@ class OpSelection(NamedTuple):
     """What the mask says about one op."""
 
     selected: bool
-    with_values: bool = False  # its entry has a `+`
+    wants_values: bool = False  # its entry has a `+`
     by_exact_name: bool = False  # its entry is a name, and not a pattern
 
 
@@ -71,7 +71,7 @@ class OpMask:
         if entry is None:
             return OpSelection(selected=self._selects_unlisted_ops)
         return OpSelection(
-            selected=entry.sign != "-", with_values=entry.sign == "+", by_exact_name=not entry.is_pattern
+            selected=entry.sign != "-", wants_values=entry.sign == "+", by_exact_name=not entry.is_pattern
         )
 
     def __contains__(self, op: str) -> bool:

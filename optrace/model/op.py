@@ -106,6 +106,11 @@ class Op:
     framework: str | None = None  # the framework that dispatches it, whose settings matter even without tensors
     class_name: str | None = None  # the qualified name of the class in whose body its function was defined
 
+    @property
+    def is_frameworks_own(self) -> bool:
+        """Whether a framework dispatches the op, as PyTorch does `aten.add`. A decorated function is the user's."""
+        return self.framework is not None
+
     def is_called_on(self, first_argument: object) -> bool:
         """Return whether the op is a method, and its first argument is the instance, whatever that is named."""
         if self._starts_with_self:

@@ -44,11 +44,11 @@ def join_run() -> str:
     return _folder
 
 
-def is_leader() -> bool:
+def is_summary_process() -> bool:
     return join_run().endswith(_suffix_for(os.getpid()))
 
 
-def is_leader_running() -> bool:
+def is_summary_process_running() -> bool:
     """Return whether the leader is on this machine, and has not ended."""
     folder = join_run()
     pid = folder.rpartition("-")[2]
@@ -102,12 +102,12 @@ class ChildCountsFile:
             self._append_line(kind, name, index)
         return counter
 
-    def add_fact(self, kind: str, name: str) -> None:
+    def note(self, kind: str, name: str) -> None:
         self._append_line(kind, name, None)
 
     def is_awaited(self) -> bool:
         """Return whether the leader has yet to read this file. If it never will, the file is deleted."""
-        if is_leader_running():
+        if is_summary_process_running():
             return os.path.exists(self._path)
         with suppress(OSError):
             os.unlink(self._path)

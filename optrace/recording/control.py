@@ -5,11 +5,11 @@ begins and ends. A hook is an adapter's code that sees all the ops of one framew
 
 Mode 0 is off, mode 1 writes cases without values, mode 2 writes cases with values, and mode 3 writes log lines.
 
-`guard_program` makes the program's signal handlers and forks wait while optrace does work that is *uninterrupted*.
-`start_counting` begins to number the program's steps, which are the turns of its main loop. `follow_current_step`
-starts or stops the sessions and hooks, so that only the steps which the user has chosen are recorded.
-`stack` keeps track of which session gets the calls of each thread and task.
-The shared tally is a folder through which child processes pass their counts of calls to the run's summary.
+`start_deferring_signals_and_forks` makes the program's signal handlers and forks wait while optrace does work that is
+*uninterrupted*. `start_counting_steps` begins to number the program's steps, which are the turns of its main loop.
+`switch_recording_for_step` starts or stops the sessions and hooks, so that only the steps which the user has chosen are
+recorded. `stack` keeps track of which session gets the calls of each thread and task. The shared tally is a folder
+through which child processes pass their counts of calls to the run's summary.
 """
 
 from __future__ import annotations
@@ -28,13 +28,17 @@ from optrace.model.mask import MaskLike
 from optrace.model.scope.modules import ModulesLike
 from optrace.model.scope.numbers import NumbersLike
 from optrace.recording import child_counts, identity, summary
-from optrace.recording.choosing.steps import follow_current_step, start_counting
+from optrace.recording.choosing.steps import start_counting_steps, switch_recording_for_step
 from optrace.recording.dispatcher import Dispatcher
+from optrace.recording.isolation.deferring import (
+    SignalDeferringBlock,
+    deferring_signals_and_forks,
+    start_deferring_signals_and_forks,
+)
 from optrace.recording.isolation.hook_exceptions import hook_module_names
-from optrace.recording.isolation.uninterrupted import UninterruptedBlock, guard_program, uninterrupted
 from optrace.recording.session import ExtraObserver, Session
 from optrace.recording.settings import Settings, absolute_path, checked_mask, checked_mode, checked_scope
-from optrace.recording.wrapping.compiled_ops import report_compiled_runs
+from optrace.recording.wrapping.compiled_ops import report_unrecorded_compiled_runs
 from optrace.runtime import adapters, stack
 
 if TYPE_CHECKING:
@@ -59,7 +63,7 @@ def observe_process(observer: ExtraObserver) -> None:
 
 def _start_run() -> None:
     """Start the process's session with the settings of the environment, and pass those on to child processes."""
-    guard_program(for_all_threads=True)
+    start_deferring_signals_and_forks(for_all_threads=True)
     settings = _process_settings or _read_settings()
     if settings is None:
         return
@@ -74,13 +78,13 @@ def _start_run() -> None:
 
 def set_mode(mode: int) -> None:
     """Set the mode of the whole process. It may change at any time, even during a call."""
-    guard_program(for_all_threads=True)
+    start_deferring_signals_and_forks(for_all_threads=True)
     _change_process_mode(checked_mode(mode))
 
 
-@uninterrupted
+@deferring_signals_and_forks
 def _change_process_mode(mode: int) -> None:
-    report_compiled_runs()  # tells the session that is ending which ops ran unrecorded inside `torch.compile`
+    report_unrecorded_compiled_runs()  # They count for the session that is ending.
     if mode == 0 and not _process_observers:
         stack.turn_off()
         return
@@ -119,11 +123,11 @@ def capture(
     With `stats`, modes 1 and 3 log a fingerprint of each result: a few numbers that stand for its values.
     What is not given comes from the enclosing block, or else from the `GEN_CASE*` variables.
     """
-    guard_program()
+    start_deferring_signals_and_forks()
     overrides = {"mode": checked_mode(mode), **_checked_overrides(dir, ops), **checked_scope(steps, modules, ranks)}
     if stats is not None:
         overrides["stats"] = stats
-    return UninterruptedBlock(partial(_capture_block, overrides, _load_hooks(hooks)))
+    return SignalDeferringBlock(partial(_capture_block, overrides, _load_hooks(hooks)))
 
 
 def observe(
@@ -140,9 +144,9 @@ def observe(
 
     The other arguments are those of `capture`, and apply to that capture too.
     """
-    guard_program()
+    start_deferring_signals_and_forks()
     overrides = _checked_overrides(dir, ops) | checked_scope(steps, modules, ranks)
-    return UninterruptedBlock(partial(_observer_block, observer, overrides, _load_hooks(hooks)))
+    return SignalDeferringBlock(partial(_observer_block, observer, overrides, _load_hooks(hooks)))
 
 
 def _checked_overrides(dir: str | os.PathLike[str] | None, ops: MaskLike) -> dict[str, Any]:
@@ -175,7 +179,7 @@ def load_hook(framework: str) -> Hook:
     return hook
 
 
-@uninterrupted
+@deferring_signals_and_forks
 def _load_hooks(frameworks: Iterable[str]) -> list[Hook]:
     if isinstance(frameworks, str):
         return [load_hook(frameworks)]
@@ -202,27 +206,27 @@ def _session_block(
 ) -> Iterator[None]:
     """Run a block in a new session, with the hooks attached. Without settings, nothing is recorded."""
     if settings and (settings.mode or extra_observers):
-        start_counting(for_whole_process=False)
+        start_counting_steps(for_whole_process=False)
     session = Session(settings, extra_observers) if settings else None
-    report_compiled_runs()  # compiled code that has run so far counts for the enclosing session
+    report_unrecorded_compiled_runs()  # compiled code that has run so far counts for the enclosing session
     with ExitStack() as block:
-        block.callback(follow_current_step)  # The enclosing session may need the hooks on, or off.
+        block.callback(switch_recording_for_step)  # The enclosing session may need the hooks on, or off.
         block.enter_context(stack.using_session(session))
         if session is not None and session.is_active:
             for hook in hooks:
                 # The hook hands each op of this thread to a `Dispatcher`, which runs it and tells the observers.
                 block.enter_context(hook.attach(Dispatcher(hook_thread=get_ident()), everywhere=False))
-        follow_current_step()
+        switch_recording_for_step()
         yield
-        report_compiled_runs()
+        report_unrecorded_compiled_runs()
 
 
 def _start_process_session(settings: Settings) -> None:
     global _process_settings
     _process_settings = settings
-    start_counting(for_whole_process=True)
+    start_counting_steps(for_whole_process=True)
     stack.set_process_session(Session(settings, tuple(_process_observers)))
-    follow_current_step()
+    switch_recording_for_step()
 
 
 def _read_settings(**overrides: Any) -> Settings | None:

@@ -10,7 +10,7 @@ from optrace.model.errors import UsageError, did_you_mean
 from optrace.model.op import Arg, Hints, Op
 from optrace.recording import notices
 from optrace.recording.dispatcher import Dispatcher
-from optrace.recording.isolation.uninterrupted import uninterrupted
+from optrace.recording.isolation.deferring import deferring_signals_and_forks
 from optrace.recording.wrapping.closures import wrap_in_closure
 from optrace.runtime import adapters
 from optrace.runtime.adapters.loading import FrameworkTooOld
@@ -52,7 +52,7 @@ def op(
         raise UsageError(f"op() takes args, criteria, random and meta, not {', '.join(unknown)}")
     thresholds = parse_criteria(criteria)
 
-    @uninterrupted  # the program's signal handlers and forks wait for it
+    @deferring_signals_and_forks
     def decorate(function: Any) -> Any:
         if isinstance(function, classmethod | staticmethod):
             return type(function)(decorate(function.__func__))

@@ -6,8 +6,8 @@ may also have an interceptor, which gets the calls themselves, and may change th
 `RunningCall` is a call that the observers are recording.
 
 No failure inside optrace gets past this module into the program. The program's signal handlers wait while `_enter`
-and `leave` run, so an exception that is caught there is never the program's own. `runs_in` marks them for
-that, and `signals.run_waiting` runs the handlers afterwards.
+and `leave` run, so an exception that is caught there is never the program's own. `counts_as_work_of` marks them for
+that, and `signals.run_deferred_handlers` runs the handlers afterwards.
 """
 
 from __future__ import annotations
@@ -20,9 +20,9 @@ from typing import TYPE_CHECKING, Any
 from optrace.model.mask import OpSelection
 from optrace.model.op import Op
 from optrace.recording.isolation import forks, signals
-from optrace.recording.isolation.places import CodePlace, runs_in
-from optrace.recording.isolation.uninterrupted import uninterrupted
-from optrace.recording.losses import pending_notes, report_dropped, report_unseen, write_pending_notes
+from optrace.recording.isolation.deferring import deferring_signals_and_forks
+from optrace.recording.isolation.places import CodePlace, counts_as_work_of
+from optrace.recording.losses import pending_notes, report_dropped, report_invisible_call, write_pending_notes
 from optrace.recording.summary_data import run_summary
 from optrace.runtime import stack
 from optrace.runtime.layers import TapOp, is_tap_or_only_inside_layers
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 _NO_BLOCK: Any = object()  # stands for the block's session in a thread or task that has entered no `capture` block
 
 
-class StackFrame:
+class OpFrame:
     """One call of an op, recorded or not, on the stack of its thread or task.
 
     A frame is marked as done instead of being popped, because tasks that were started during the call have their
@@ -44,14 +44,14 @@ class StackFrame:
     __slots__ = ("call", "interception", "is_done", "is_inside_optrace", "op", "parent", "recorded_number")
 
     op: Op | None  # None for a step of a generator
-    parent: StackFrame | None
+    parent: OpFrame | None
     call: RunningCall | None  # None if this call is not being recorded
     interception: Interception | None  # None unless the session's interceptor awaits the end of this call
     recorded_number: int | None  # the number of this call, or else of the nearest recorded call around it
     is_inside_optrace: bool  # while it is set, any op that runs was called by optrace and not by the program
     is_done: bool
 
-    @runs_in(CodePlace.OPTRACE)
+    @counts_as_work_of(CodePlace.OPTRACE)
     def leave(self, result: Any, raised: BaseException | None = None) -> Any:
         """Tell the observers how the call ended, and return the result for the program."""
         if self.interception is not None:
@@ -75,7 +75,9 @@ class StackFrame:
             result = call.end(result, raised)
             # A traced call, as under `jax.jit`, only built a graph. The user is told that its runs cannot be seen.
             if call.raised is None and call.outputs.is_traced:
-                report_unseen(call.settings, f"{call.signature.op.name} where traced code runs", call.signature.op.name)
+                report_invisible_call(
+                    call.settings, f"{call.signature.op.name} where traced code runs", call.signature.op.name
+                )
         except BaseException as error:
             report_dropped(call.settings, call.signature.op.name, error)  # counts the call as not recorded
             if not isinstance(error, Exception):
@@ -97,13 +99,13 @@ class StackFrame:
             raise
 
 
-def push_unrecorded_op(call_number: int | None) -> StackFrame:
+def push_unrecorded_op(call_number: int | None) -> OpFrame:
     """Push a frame for one step, up to the next `yield`, of the generator that the call with this number made.
 
     The frame starts as done. The caller changes that inside a `try`, so that no exception can leave it running.
     """
     parent = stack.innermost_running_op()
-    frame = StackFrame()
+    frame = OpFrame()
     frame.op = None
     frame.parent = parent
     frame.call = None
@@ -134,9 +136,9 @@ class Dispatcher:
                 session = stack.surroundings_outside_blocks(self._hook_thread).session
         if session is None:
             return False
-        # A choice says whether, and how, the user's list of ops selects this op.
-        choice: OpSelection = session.choices.get(op.name) or session.choose(op)
-        return choice.selected
+        # A selection says whether, and how, the user's list of ops selects this op.
+        selection: OpSelection = session.selection_by_op.get(op.name) or session.select_op(op)
+        return selection.selected
 
     def call(
         self,
@@ -154,11 +156,11 @@ class Dispatcher:
         `params` are named values to record beside the arguments.
         """
         __tracebackhide__ = True
-        frame = StackFrame()
+        frame = OpFrame()
         try:
             function = self._enter(frame, op, function, args, kwargs, caller, module, params)
-            if signals.waiting:
-                signals.run_waiting()
+            if signals.deferred_handlers:
+                signals.run_deferred_handlers()
             result = function(*args, **kwargs)
         except BaseException as raised:
             frame.leave(None, raised)
@@ -166,8 +168,8 @@ class Dispatcher:
         else:
             return frame.leave(result)
         finally:
-            if signals.waiting:
-                signals.run_waiting()
+            if signals.deferred_handlers:
+                signals.run_deferred_handlers()
 
     async def call_async(
         self,
@@ -178,11 +180,11 @@ class Dispatcher:
         caller: FrameType | None,
     ) -> Any:
         """Do what `call` does, for an `async def` op. The observers get the awaited result."""
-        frame = StackFrame()
+        frame = OpFrame()
         try:
             function = self._enter(frame, op, function, args, kwargs, caller, "", None)
-            if signals.waiting:
-                signals.run_waiting()
+            if signals.deferred_handlers:
+                signals.run_deferred_handlers()
             result = await function(*args, **kwargs)
         except BaseException as raised:
             frame.leave(None, raised)
@@ -190,10 +192,10 @@ class Dispatcher:
         else:
             return frame.leave(result)
         finally:
-            if signals.waiting:
-                signals.run_waiting()
+            if signals.deferred_handlers:
+                signals.run_deferred_handlers()
 
-    @uninterrupted
+    @deferring_signals_and_forks
     def start_generator(
         self,
         op: Op,
@@ -203,7 +205,7 @@ class Dispatcher:
         caller: FrameType | None,
     ) -> tuple[Any, int | None]:
         """Record the call that makes a generator. Return the generator, and the number for `push_unrecorded_op`."""
-        frame = StackFrame()
+        frame = OpFrame()
         try:
             function = self._enter(frame, op, function, args, kwargs, caller, "", None)
             generator = function(*args, **kwargs)  # this runs none of the generator's code
@@ -212,10 +214,10 @@ class Dispatcher:
             raise
         return frame.leave(generator), frame.recorded_number
 
-    @runs_in(CodePlace.OPTRACE)
+    @counts_as_work_of(CodePlace.OPTRACE)
     def _enter(
         self,
-        frame: StackFrame,
+        frame: OpFrame,
         op: Op,
         function: Callable[..., Any],
         args: tuple[Any, ...],
@@ -254,11 +256,16 @@ class Dispatcher:
             try:
                 if forks.forking_threads:
                     forks.wait_for_forks()
-                choice = session.choices.get(op.name) or session.choose(op)
-                is_chosen = choice.selected
+                selection = session.selection_by_op.get(op.name) or session.select_op(op)
+                is_chosen = selection.selected
                 # Find the call's module, unless a hook has done that, or the current step or rank is not recorded. An
                 # op that is not chosen needs it too, since the ops of the backward pass get their module from it.
-                if stack.find_module is not None and op.framework is None and not module and not session.is_idle:
+                if (
+                    stack.find_module is not None
+                    and op.framework is None
+                    and not module
+                    and not session.is_outside_chosen_steps
+                ):
                     module = stack.find_module(caller)
                 # A tap is an op that only records one value under a name.
                 if not module and type(op) is TapOp:  # Outside all modules, its name is its place in the model.
@@ -276,12 +283,12 @@ class Dispatcher:
                 # It counts as outermost if it is a tap, or if the calls around it are all layers of a model.
                 if is_chosen and (
                     parent is None
-                    or choice.by_exact_name
-                    or session.settings.internal
+                    or selection.by_exact_name
+                    or session.settings.records_nested_ops
                     or is_tap_or_only_inside_layers(op, parent)
                 ):
                     observers = session.observers or session.load_observers()
-                    call = observers.begin(op, function, args, kwargs, params, choice, caller, module, parent_number)
+                    call = observers.begin(op, function, args, kwargs, params, selection, caller, module, parent_number)
                     frame.call = call
                     frame.recorded_number = call.number
                     if pending_notes:  # the disk works again, so the calls that were lost earlier can be noted there

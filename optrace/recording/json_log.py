@@ -86,7 +86,7 @@ def _close_logs() -> None:
     """
     for writer in list(_writers.values()):
         writer.close()
-        if child_counts.is_leader():
+        if child_counts.is_summary_process():
             writer.account.budget.delete_unshared_ledger()
 
 

@@ -30,7 +30,7 @@ def report_dropped(settings: Settings, op: str, error: BaseException) -> None:
             notices.say("warning", f"could not record {op} ({cause} at {_location_of(error)}); the program goes on")
 
 
-def report_unseen(settings: Settings, what: str, op: str = "") -> None:
+def report_invisible_call(settings: Settings, what: str, op: str = "") -> None:
     """Count a call that could not be seen. `what` is a noun phrase, such as "the ops inside torch.cond"."""
     if settings.mode:  # mode 0 is off
         run_summary.unseen_calls[what] += 1

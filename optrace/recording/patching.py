@@ -15,10 +15,10 @@ import wrapt
 
 from optrace.model.errors import UsageError
 from optrace.recording import identity
-from optrace.recording.choosing.steps import follow_current_step
+from optrace.recording.choosing.steps import switch_recording_for_step
 from optrace.recording.control import load_hook
 from optrace.recording.decorator import dispatcher, op
-from optrace.recording.isolation.uninterrupted import uninterrupted
+from optrace.recording.isolation.deferring import deferring_signals_and_forks
 from optrace.recording.summary_data import run_summary
 from optrace.runtime import adapters
 
@@ -42,16 +42,16 @@ def parse_patch(target: str) -> tuple[str, str]:
     return module_name, pattern
 
 
-@uninterrupted  # the program's signal handlers and forks wait for it
+@deferring_signals_and_forks
 def _attach_hook(name: str, _module: ModuleType) -> None:
     # The hook hands the ops of all threads to `dispatcher`, which runs and records them.
     _attached_hooks.enter_context(load_hook(name).attach(dispatcher, everywhere=True))
     atexit.register(_attached_hooks.close)
-    follow_current_step()  # switches the hook off until the first step that the user has chosen
-    run_summary.add_fact("used hook", name)  # the summary at exit names the hooks and patches that were not used
+    switch_recording_for_step()  # switches the hook off until the first step that the user has chosen
+    run_summary.note("used hook", name)  # the summary at exit names the hooks and patches that were not used
 
 
-@uninterrupted
+@deferring_signals_and_forks
 def _patch_module(target: str, pattern: str, module: ModuleType) -> None:
     """Turn what matches the pattern into ops. `conv*` matches functions, and `Conv*.forward` matches methods."""
     class_pattern, _, function_pattern = pattern.rpartition(".")
@@ -60,7 +60,7 @@ def _patch_module(target: str, pattern: str, module: ModuleType) -> None:
         for name, value in _matching_members(owner, function_pattern).items():
             if _is_patchable(value, module, is_method=bool(class_pattern), is_named=name == function_pattern):
                 setattr(owner, name, op(f"{owner_name}.{name}")(value))
-                run_summary.add_fact("used patch", target)
+                run_summary.note("used patch", target)
 
 
 def _matching_classes(module: ModuleType, pattern: str) -> dict[str, Any]:

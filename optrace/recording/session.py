@@ -19,12 +19,12 @@ from optrace.recording import child_counts, identity, notices
 from optrace.recording.choosing.counter import StepSource
 from optrace.recording.choosing.gate import ScopeGate
 from optrace.recording.choosing.step_signal import step_signal
-from optrace.recording.isolation.uninterrupted import uninterrupted
-from optrace.recording.losses import report_unseen
+from optrace.recording.isolation.deferring import deferring_signals_and_forks
+from optrace.recording.losses import report_invisible_call
 from optrace.recording.observers.interceptor import CallInterceptor
 from optrace.recording.settings import Settings
 from optrace.recording.summary_data import run_summary
-from optrace.recording.wrapping.calls import prepare_compilers
+from optrace.recording.wrapping.calls import let_compiled_code_report_calls
 from optrace.runtime import stack
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class Session:
         self._plain_observers = [extra for extra in extra_observers if not isinstance(extra, CallInterceptor)]
         self.has_observers = bool(settings.mode or self._plain_observers)
         self.is_active = bool(settings.mode or extra_observers)
-        self.choices: dict[str, OpSelection] = {}  # the results of `choose`, by op name
+        self.selection_by_op: dict[str, OpSelection] = {}  # the results of `select_op`, by op name
         self.observers: ObserverGroup | None = None  # None until `load_observers` is called
         self._mask = OpMask(settings.ops)
         self._compiled_ops: set[str] = set()  # the ops that `note_compiled_op` has reported
@@ -66,7 +66,9 @@ class Session:
             notices.send_to(settings.log)  # warnings and the summary go to this file, or else to stderr
             run_summary.add_settings(settings)
         if self.is_active:
-            prepare_compilers(settings.inside_jit)  # lets code under `jax.jit` and `torch.compile` report to optrace
+            let_compiled_code_report_calls(
+                settings.inside_jit
+            )  # lets code under `jax.jit` and `torch.compile` report to optrace
         scope = settings.scope  # the steps, modules and ranks that the user has chosen
         self._gate = ScopeGate(scope) if scope and self.is_active else None
         # This tells whether the calls in a module are recorded, given its path. It is None if all are.
@@ -78,14 +80,14 @@ class Session:
                 notices.warn_once("--steps signal works only if capture starts in the main thread")
 
     @property
-    def is_idle(self) -> bool:
+    def is_outside_chosen_steps(self) -> bool:
         """Whether the user's choice of steps or ranks leaves out all calls for now."""
-        return self._gate is not None and self._gate.is_idle
+        return self._gate is not None and self._gate.is_outside_chosen_steps
 
     def follow_step(self, step_source: StepSource) -> None:
         """Start or stop recording, as the current step requires. `step_source` says what the steps are counted by."""
         if self._gate is not None and self._gate.refresh(step_source):
-            self.choices = {}
+            self.selection_by_op = {}
 
     def note_recount(self, start_time: int) -> None:
         """Note that the steps which were counted since this time, in nanoseconds, are all part of step 0."""
@@ -95,18 +97,20 @@ class Session:
 
         log_recount(self.settings, start_time, last_counted_step=stack.current_step)
 
-    @uninterrupted  # the program's signal handlers and forks wait for it
-    def choose(self, op: Op) -> OpSelection:
-        """Decide whether the op's calls are recorded, and keep the answer in `choices`."""
+    @deferring_signals_and_forks
+    def select_op(self, op: Op) -> OpSelection:
+        """Decide whether the op's calls are recorded, and keep the answer in `selection_by_op`."""
         # An `on_request` op, such as a view, is recorded only if the mask has its exact name.
         is_eligible = self.is_active and (not op.on_request or self._is_named_by_mask(op))
-        choices = self.choices  # If another thread ends the step meanwhile, this answer must not count for the next.
-        choice = self._mask.choose(op.name) if is_eligible and self._is_in_scope() else _NOT_SELECTED
-        choices[op.name] = choice
-        if choice.selected and self._gate is not None:
+        selection_by_op = (
+            self.selection_by_op
+        )  # If another thread ends the step meanwhile, this answer must not count for the next.
+        selection = self._mask.choose(op.name) if is_eligible and self._is_in_scope() else _NOT_SELECTED
+        selection_by_op[op.name] = selection
+        if selection.selected and self._gate is not None:
             self._gate.note_selected_op()
-        run_summary.add_fact("called op", op.name)
-        return choice
+        run_summary.note("called op", op.name)
+        return selection
 
     def _is_in_scope(self) -> bool:
         return self._gate is None or self._gate.is_open_now()
@@ -115,23 +119,25 @@ class Session:
         entry = self._mask.entry_for(op.name)
         return entry is not None and not entry.is_pattern
 
-    @uninterrupted
+    @deferring_signals_and_forks
     def report_missed_calls(self, what: str) -> None:
         """Count one call that ran where no observer could see it."""
         if self._is_in_scope():
             self._report_unseen(what)
 
     def _report_unseen(self, what: str, op: str = "") -> None:
-        report_unseen(self.settings, what, op)
+        report_invisible_call(self.settings, what, op)
         if self.interceptor is not None:
             self.interceptor.report_missed_calls(what)
 
-    @uninterrupted
+    @deferring_signals_and_forks
     def note_compiled_op(self, name: str, place: str, is_nested: bool) -> None:
         """Report, once, an op that runs inside `place`, such as "torch.compile", if its calls would be recorded."""
         # An op inside another op is recorded only if the mask names it exactly, or GEN_CASE_DUMP_INTERNAL is set.
-        choice = self.choices.get(name) or self.choose(Op(name))
-        is_wanted = choice.selected and (not is_nested or choice.by_exact_name or self.settings.internal)
+        selection = self.selection_by_op.get(name) or self.select_op(Op(name))
+        is_wanted = selection.selected and (
+            not is_nested or selection.by_exact_name or self.settings.records_nested_ops
+        )
         if is_wanted and name not in self._compiled_ops:
             self._compiled_ops.add(name)
             self._report_unseen(f"{name} inside {place}", name)
@@ -155,7 +161,7 @@ class Session:
     def renew_after_fork(self) -> None:
         """Drop the parent's observers and lock, so that the child writes files of its own."""
         self.observers = None
-        self.choices = {}  # The child may have another rank.
+        self.selection_by_op = {}  # The child may have another rank.
         self._lock = threading.Lock()
 
 

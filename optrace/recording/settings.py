@@ -34,13 +34,13 @@ class Settings:
     steps: str = ""  # the turns of the program's main loop to record, as in "150-152,900"; empty means all
     modules: str = ""  # the model's modules whose calls are recorded, as in "layers.3;-attn"; empty means all calls
     ranks: str = ""  # the ranks that record, as in "0,4-7"; empty means all
-    internal: bool = False  # whether ops that are called inside other ops are recorded too
-    data: int | None = None  # how input values are kept; None chooses by their size
-    data_file: bool = False  # whether all values go to files
-    data_output: int | None = None  # how output values are kept; None follows the inputs
+    records_nested_ops: bool = False  # whether ops that are called inside other ops are recorded too
+    input_encoding: int | None = None  # how input values are kept; None chooses by their size
+    puts_values_in_files: bool = False  # whether all values go to files
+    output_encoding: int | None = None  # how output values are kept; None follows the inputs
     cases_per_signature: int | None = None  # the most cases with values for each signature
     max_bytes: int | None = None  # the disk limit; None means a quarter of the free space
-    sync: bool = False  # whether to wait for the device after each op
+    syncs_after_each_op: bool = False  # whether to wait for the device after each op
     stats: bool = False  # whether modes 1 and 3 log a few numbers that stand for each result's values
     inside_jit: bool = False  # whether decorated ops are recorded under `jax.jit` and `torch.compile` too
     log: str | None = None  # the file for log lines and messages; None means stderr
@@ -163,13 +163,13 @@ _VARIABLES = {
     "steps": _CaptureVariable("GEN_CASE_STEPS", partial(checked_numbers, kind="step"), _VALID_STEPS),
     "modules": _CaptureVariable("GEN_CASE_MODULES", _parse_modules, _VALID_MODULES),
     "ranks": _CaptureVariable("GEN_CASE_RANKS", partial(checked_numbers, kind="rank"), _VALID_RANKS),
-    "internal": _CaptureVariable("GEN_CASE_DUMP_INTERNAL", _parse_switch, _VALID_SWITCHES),
-    "data": _CaptureVariable("GEN_CASE_DUMP_DATA", _parse_encoding, _VALID_INPUT_ENCODINGS),
-    "data_file": _CaptureVariable("GEN_CASE_DUMP_DATA_FILE", _parse_switch, _VALID_SWITCHES),
-    "data_output": _CaptureVariable("GEN_CASE_DUMP_DATA_OUTPUT", _parse_encoding, _VALID_OUTPUT_ENCODINGS),
+    "records_nested_ops": _CaptureVariable("GEN_CASE_DUMP_INTERNAL", _parse_switch, _VALID_SWITCHES),
+    "input_encoding": _CaptureVariable("GEN_CASE_DUMP_DATA", _parse_encoding, _VALID_INPUT_ENCODINGS),
+    "puts_values_in_files": _CaptureVariable("GEN_CASE_DUMP_DATA_FILE", _parse_switch, _VALID_SWITCHES),
+    "output_encoding": _CaptureVariable("GEN_CASE_DUMP_DATA_OUTPUT", _parse_encoding, _VALID_OUTPUT_ENCODINGS),
     "cases_per_signature": _CaptureVariable("GEN_CASE_LIMIT", _parse_count, "a number of cases, such as 3"),
     "max_bytes": _CaptureVariable("GEN_CASE_MAX_BYTES", _parse_size, "a size, such as 500MB or 2G"),
-    "sync": _CaptureVariable("GEN_CASE_SYNC", _parse_switch, _VALID_SWITCHES),
+    "syncs_after_each_op": _CaptureVariable("GEN_CASE_SYNC", _parse_switch, _VALID_SWITCHES),
     "stats": _CaptureVariable("GEN_CASE_STATS", _parse_switch, _VALID_SWITCHES),
     "inside_jit": _CaptureVariable("GEN_CASE_INSIDE_JIT", _parse_switch, _VALID_SWITCHES),
     "log": _CaptureVariable("GEN_CASE_LOG", absolute_path, "a file's path"),

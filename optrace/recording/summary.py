@@ -16,10 +16,10 @@ from optrace.model.errors import did_you_mean
 from optrace.model.mask import OpMask
 from optrace.recording import child_counts, identity, notices
 from optrace.recording.choosing.notes import describe_scope, has_choices
-from optrace.recording.choosing.steps import forget_count
+from optrace.recording.choosing.steps import forget_step_count
 from optrace.recording.losses import write_pending_notes
 from optrace.recording.summary_data import run_summary
-from optrace.recording.wrapping.compiled_ops import report_compiled_runs
+from optrace.recording.wrapping.compiled_ops import report_unrecorded_compiled_runs
 from optrace.runtime import adapters
 
 _MOST_LISTED_FOLDERS = 5
@@ -28,7 +28,7 @@ _MOST_LISTED_FOLDERS = 5
 def cancel() -> None:
     """Forget the capture so far, so that the process gives no summary of it."""
     run_summary.forget_all()
-    forget_count()  # the count of the program's steps
+    forget_step_count()  # the count of the program's steps
     notices.send_to(None)
 
 
@@ -36,13 +36,13 @@ def _give_summary() -> None:
     """Give the summary, unless capture was never on or the leader's summary covers this process."""
     if not run_summary.settings:
         return
-    report_compiled_runs()  # counts the ops that ran unrecorded inside `torch.compile`
+    report_unrecorded_compiled_runs()  # counts the ops that ran unrecorded inside `torch.compile`
     write_pending_notes()  # notes on disk the missing calls that could not be noted there earlier
-    if child_counts.is_leader():
+    if child_counts.is_summary_process():
         for entries in child_counts.collect_from_children():
             run_summary.add_child(entries)
     # A child gives no summary if the leader will read its file of counts, or if it called no op.
-    elif (run_summary.file and run_summary.file.is_awaited()) or not run_summary.facts("called op"):
+    elif (run_summary.file and run_summary.file.is_awaited()) or not run_summary.noted("called op"):
         return
     if not run_summary.calls:
         _log_empty_run()
@@ -68,7 +68,7 @@ def _log_empty_run() -> None:
 
 def _existing_folders() -> list[str]:
     """Return the last few folders that capture was directed to and that exist."""
-    return [folder for folder in run_summary.facts("folder") if os.path.isdir(folder)][-_MOST_LISTED_FOLDERS:]
+    return [folder for folder in run_summary.noted("folder") if os.path.isdir(folder)][-_MOST_LISTED_FOLDERS:]
 
 
 def _headline(folders: list[str]) -> str:
@@ -94,9 +94,9 @@ def _lines_on_losses() -> list[str]:
 
 def _lines_on_unused_options() -> list[str]:
     """Return a line for each entry of the op list (the mask), each `--patch` and each `--hook` that had no effect."""
-    ops = set(run_summary.facts("called op"))
+    ops = set(run_summary.noted("called op"))
     lines = []
-    for name in dict.fromkeys(name for mask in run_summary.facts("mask") for name in OpMask(mask).unmatched(ops)):
+    for name in dict.fromkeys(name for mask in run_summary.noted("mask") for name in OpMask(mask).unmatched(ops)):
         if name != "all":
             lines.append(f"the mask entry {name!r} matched no op{did_you_mean(name, ops)}")
     for target in _unused_patches():
@@ -108,12 +108,12 @@ def _lines_on_unused_options() -> list[str]:
 
 def _unused_patches() -> list[str]:
     """Return the `--patch` options, each of which names functions to record, that matched no function."""
-    return sorted(set(identity.read_list(identity.PATCHES_VARIABLE)) - set(run_summary.facts("used patch")))
+    return sorted(set(identity.read_list(identity.PATCHES_VARIABLE)) - set(run_summary.noted("used patch")))
 
 
 def _unused_hooks() -> list[str]:
     """Return the `--hook` options, each of which records all of a framework's ops, that were never used."""
-    return sorted(set(identity.read_list(identity.HOOKS_VARIABLE)) - set(run_summary.facts("used hook")))
+    return sorted(set(identity.read_list(identity.HOOKS_VARIABLE)) - set(run_summary.noted("used hook")))
 
 
 def _next_command(folders: list[str]) -> str | None:
@@ -123,7 +123,7 @@ def _next_command(folders: list[str]) -> str | None:
     if run_summary.calls and log_path:
         return f"optrace log {shlex.quote(log_path)}"
     if not (
-        run_summary.facts("called op")
+        run_summary.noted("called op")
         or has_choices()
         or run_summary.unseen_calls
         or _unused_hooks()

@@ -15,7 +15,7 @@ from optrace.recording.settings import Settings
 from optrace.runtime.bounded_cache import BoundedCache
 
 # A fact is a name that the summary needs, and that has no count.
-FactKind: TypeAlias = Literal[
+NoteKind: TypeAlias = Literal[
     "folder",  # a folder that capture was told to write to
     "mask",  # a list of op names that selected what to record, as in GEN_CASE_OP_NAME
     "called op",  # an op that the program called, whether or not it was recorded
@@ -51,7 +51,7 @@ class RunSummary:
     def __init__(self) -> None:
         self.settings: dict[Settings, None] = {}  # an ordered set of those that capture ran with; the latest is last
         self.is_watched = False  # whether the leader is `optrace watch`, which needs the facts even with capture off
-        self._facts: dict[tuple[FactKind, str], None] = {}  # an ordered set
+        self._notes: dict[tuple[NoteKind, str], None] = {}  # an ordered set
         self.reset_counts()
 
     def reset_counts(self) -> None:
@@ -78,14 +78,18 @@ class RunSummary:
     def forget_all(self) -> None:
         self.settings.clear()
         self.is_watched = False
-        self._facts.clear()
+        self._notes.clear()
         self.reset_counts()
 
     def open_file(self) -> ChildCountsFile | None:
         """Return this process's file, and make it on first use. Return None if no other process will read it."""
         if not self._is_file_settled:
             self._is_file_settled = True
-            if (self.settings or self.is_watched) and not child_counts.is_leader() and child_counts.is_leader_running():
+            if (
+                (self.settings or self.is_watched)
+                and not child_counts.is_summary_process()
+                and child_counts.is_summary_process_running()
+            ):
                 try:
                     self._start_file(ChildCountsFile())
                 except (OSError, ImportError):  # even an import fails if the program has no file descriptor left
@@ -97,8 +101,8 @@ class RunSummary:
         counter = file.counter("calls", "")
         counter[0] = self.calls
         self.call_counter = counter
-        for kind, name in list(self._facts):
-            file.add_fact(kind, name)
+        for kind, name in list(self._notes):
+            file.note(kind, name)
         for counts_kind, counts in self._counts_by_kind.items():
             for name, count in list(counts.items()):
                 file.counter(counts_kind, name)[0] = count
@@ -109,24 +113,24 @@ class RunSummary:
             self._is_file_settled = False
         self.settings.pop(settings, None)
         self.settings[settings] = None
-        self._facts.pop(("folder", settings.folder), None)  # the latest folder comes last
-        self._keep_fact("folder", settings.folder)
-        self._keep_fact("mask", settings.ops)
+        self._notes.pop(("folder", settings.folder), None)  # the latest folder comes last
+        self._keep_note("folder", settings.folder)
+        self._keep_note("mask", settings.ops)
 
-    def add_fact(self, kind: FactKind, name: str) -> None:
+    def note(self, kind: NoteKind, name: str) -> None:
         """Note a fact that the summary needs even if this process records no call."""
         self.open_file()
-        self._keep_fact(kind, name)
+        self._keep_note(kind, name)
 
-    def _keep_fact(self, kind: FactKind, name: str) -> None:
-        if (kind, name) not in self._facts:
-            self._facts[kind, name] = None
+    def _keep_note(self, kind: NoteKind, name: str) -> None:
+        if (kind, name) not in self._notes:
+            self._notes[kind, name] = None
             if self.file:
-                self.file.add_fact(kind, name)
+                self.file.note(kind, name)
 
-    def facts(self, kind: FactKind) -> list[str]:
+    def noted(self, kind: NoteKind) -> list[str]:
         """Return the names that were noted with this kind, oldest first."""
-        return [name for fact_kind, name in list(self._facts) if fact_kind == kind]
+        return [name for note_kind, name in list(self._notes) if note_kind == kind]
 
     def count_case(self, case_id: str) -> None:
         """Count a case that was written. It counts once, even if several `capture` blocks write it."""
@@ -135,7 +139,7 @@ class RunSummary:
         self._recent_case_ids.put(case_id, None)
         self.cases += 1
         if self.file and self.cases <= _MOST_LISTED_CASE_IDS:
-            self.file.add_fact("case", case_id)
+            self.file.note("case", case_id)
         elif self.file:
             self.file.counter("other cases", "")[0] += 1
 
@@ -153,7 +157,7 @@ class RunSummary:
             elif kind in self._counts_by_kind:
                 self._counts_by_kind[kind][name] += number
             else:
-                self._keep_fact(cast("FactKind", kind), name)
+                self._keep_note(cast("NoteKind", kind), name)
 
 
 run_summary = RunSummary()

@@ -1,42 +1,30 @@
-"""Turning a call's live arguments into keys, and keys into the JSON nodes of a case file.
+"""Scanning a call's arguments, which collects the tensors in them and makes a cache key for each argument.
 
-A key is a hashable summary of an argument: it has everything but the values of tensors. So a repeated call is
-recognised by one look-up of its keys. There are three forms of key:
-
+A cache key is a hashable form of an argument, with everything but the values of its tensors. So one look-up recognises
+a repeated call. No `__repr__`, `__eq__` or `__hash__` that the user wrote is ever called. A key has one of three forms:
 - `None`, an integer or a string is its own key.
-- A tensor's key is its fingerprint: a tuple from its adapter, with its class first and then its dtype, shape and so on.
+- A tensor's key is a tuple from its framework's adapter, with its class first and then its dtype, shape and so on.
 - Any other key is a tuple that starts with a tag, such as `("bool", True)` or `("list", (1, 2))`.
-
-A node is an argument as JSON. A walk is one pass over nested arguments, which makes their keys.
-
-This module never calls a `__repr__`, `__eq__` or `__hash__` that the user wrote.
-
-*Live* arguments are the program's own objects. A *plain* class is one whose instances are nothing more than their
-attributes. `call_user_function` calls a function of the user's from inside optrace. A *harmless* value is a framework's
-class or function that an adapter allows a case to name. `path_suffix_for_key` gives what a dict's key adds to a path.
 """
 
 import dataclasses
 import enum
 import inspect
-import math
 import numbers
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any, TypeAlias
 
-from optrace.model.nodes import DICT_TAGS, MAX_DEPTH, SEQUENCE_TAGS, path_suffix_for_key
-from optrace.model.record import JsonNode
+from optrace.model.nodes import MAX_DEPTH
 from optrace.runtime import adapters
 from optrace.runtime.names import qualified_name
 from optrace.runtime.objects.plain import SizeCheck, attributes_of, is_plain_class
 from optrace.runtime.stack import call_user_function
-from optrace.runtime.types import TypeInfo, add_to_type_cache, registered_types, type_cache
+from optrace.runtime.types import ClassHandlers, add_to_type_cache, registered_types, type_cache
 
 CacheKey: TypeAlias = Any
 KeyMaker: TypeAlias = Callable[["ArgumentScanner", Any], CacheKey]
-TensorNamer: TypeAlias = Callable[[str], object]  # takes a tensor's path among the arguments, and returns its name
 
 MAX_CONTAINERS = 1_000_000  # in one call's arguments and result
 PARTIAL_TYPE = "functools.partial"  # A case has a `partial` as a type of this name.
@@ -83,23 +71,23 @@ class ArgumentScanner:
         for value in values:
             cls = type(value)
             try:
-                info = type_cache[cls]  # remembers how keys are made for this class
+                handlers = type_cache[cls]  # remembers how keys are made for this class
             except KeyError:
-                info = add_to_type_cache(cls)
-            locate = info.locate  # it is set only for a class of tensors
-            if locate is not None:
-                fingerprint, address = locate(value)
+                handlers = add_to_type_cache(cls)
+            key_and_address_of = handlers.key_and_address_of  # it is set only for a class of tensors
+            if key_and_address_of is not None:
+                description_key, address = key_and_address_of(value)
                 self.tensors.append(value)
                 self.addresses.append(address)
-                keys.append(fingerprint)
+                keys.append(description_key)
             elif self.omits_numbers_and_strings and issubclass(cls, _DATA_TYPES):
                 keys.append(("omitted", cls.__name__))
             elif cls in _OWN_KEY_TYPES:
                 keys.append(value)
             else:
-                make_key = info.make_key
+                make_key = handlers.make_key
                 if make_key is None:
-                    make_key = info.make_key = _choose_key_maker(cls, info)
+                    make_key = handlers.make_key = _choose_key_maker(cls, handlers)
                 keys.append(make_key(self, value))
         return tuple(keys)
 
@@ -117,10 +105,11 @@ class ArgumentScanner:
         return (*prefix, item_keys)
 
 
-def _choose_key_maker(cls: type, info: TypeInfo) -> KeyMaker:
+def _choose_key_maker(cls: type, handlers: ClassHandlers) -> KeyMaker:
     """Return the function that makes keys for instances of a class.
 
-    For a tensor class, also set `info.locate` to the adapter's function that gives a tensor's fingerprint and address.
+    For a tensor class, also set `handlers.key_and_address_of` to the adapter's function that gives a tensor's
+    description key and address.
     """
     adapters.load_kernel_language_of(cls)  # It may register the class, as Triton's adapter does for its dtypes.
     if cls in registered_types:  # The class was registered with its own function to flatten it.
@@ -131,8 +120,10 @@ def _choose_key_maker(cls: type, info: TypeInfo) -> KeyMaker:
     if cls in _KEY_MAKERS:
         return _KEY_MAKERS[cls]
     if adapter := adapters.adapter_of(cls):
-        info.locate = adapter.locate
-        return lambda scanner, value: scanner.scan([value])[0]  # `keys` now finds `info.locate`, and uses it
+        handlers.key_and_address_of = adapter.locate
+        return lambda scanner, value: scanner.scan([value])[
+            0
+        ]  # `keys` now finds `handlers.key_and_address_of`, and uses it
     for framework in adapters.imported_frameworks():
         # An adapter may know how to pack the framework's other values, such as dtypes, into plain data.
         plain_values = adapters.adapter_with_plain_values(framework)
@@ -243,75 +234,5 @@ _KEY_MAKERS: dict[type, KeyMaker] = {
 
 
 def is_tensor_key(key: CacheKey) -> bool:
-    """Return whether a key is a tensor's fingerprint."""
+    """Return whether a key is a tensor's description key."""
     return type(key) is tuple and isinstance(key[0], type)
-
-
-def to_node(key: CacheKey, path: str = "", name_tensor: TensorNamer = str) -> JsonNode:
-    """Return a key as JSON.
-
-    `path` is the argument's name. `name_tensor` is called for each tensor, in the order of the walk, with a path
-    such as `x[0].weight`. It returns the name by which the node refers to that tensor.
-    """
-    match key:
-        case None | int() | str():
-            return _own_key_node(key)
-        case (type(), *_):
-            return {"tensor": name_tensor(path)}
-        case ("bool", value):
-            return value
-        case ("float", text):
-            return _float_node(text)
-        case ("complex", real, imaginary):
-            return {"complex": [_float_node(real), _float_node(imaginary)]}
-        case ("enum", class_name, member):
-            return {"enum": class_name, "member": member}
-    return _container_node(key, path, name_tensor)
-
-
-def _container_node(key: CacheKey, path: str, name_tensor: TensorNamer) -> JsonNode:
-    """Return the node of a container. A key that is only a tag and a value becomes `{tag: value}`."""
-    match key:
-        case ("type", kind, (tree_key,)):
-            return {"type": kind, "value": to_node(tree_key, path, name_tensor)}
-        case ("object" | "namedtuple" as tag, class_name, names, item_keys):
-            fields = zip(names, item_keys, strict=True)
-            nodes = {name: to_node(item, f"{path}.{name}", name_tensor) for name, item in fields}
-            return {tag: class_name, "fields": nodes}
-        # `SEQUENCE_TAGS` has the tags of tuples, sets, slices and ranges, and `DICT_TAGS` has those of dicts.
-        case (tag, item_keys) if tag == "list" or tag in SEQUENCE_TAGS:
-            items = [to_node(item, f"{path}[{index}]", name_tensor) for index, item in enumerate(item_keys)]
-            return items if tag == "list" else {tag: items}
-        case (tag, name_keys, item_keys) if tag in DICT_TAGS:
-            return {tag: _mapping_content(name_keys, item_keys, path, name_tensor)}
-    tag, value = key
-    return {tag: value}
-
-
-def _mapping_content(
-    name_keys: Iterable[CacheKey], item_keys: Iterable[CacheKey], path: str, name_tensor: TensorNamer
-) -> JsonNode:
-    """Return a mapping as a JSON object if all its keys are strings, and else as a list of pairs."""
-    pairs = []
-    for name_key, item_key in zip(name_keys, item_keys, strict=True):
-        name = to_node(name_key)
-        pairs.append([name, to_node(item_key, path + path_suffix_for_key(name), name_tensor)])
-    return dict(pairs) if all(isinstance(name, str) for name, _ in pairs) else pairs
-
-
-def _own_key_node(value: int | str | None) -> JsonNode:
-    """Return the value itself, unless JSON cannot carry it: an integer past 64 bits, or text that is not UTF-8."""
-    if isinstance(value, int) and not -(2**63) <= value < 2**64:
-        return {"int": hex(value)}
-    if isinstance(value, str) and _has_surrogates(value):
-        return {"text": value.encode(errors="surrogatepass").hex()}
-    return value
-
-
-def _float_node(hex_text: str) -> JsonNode:
-    number = float.fromhex(hex_text)
-    return number if math.isfinite(number) else {"float": hex_text}
-
-
-def _has_surrogates(text: str) -> bool:
-    return not text.isascii() and any("\ud800" <= char <= "\udfff" for char in text)

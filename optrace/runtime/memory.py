@@ -19,7 +19,7 @@ from optrace.model.elements import Array, select_touched_rows, view_elements
 from optrace.runtime.rows.filled_memory import MAP_NORESERVE, filled_memory
 
 if TYPE_CHECKING:
-    from optrace.model.protocols import Adapter, Fingerprint
+    from optrace.model.protocols import Adapter, DescriptionKey
     from optrace.model.record import Tensor
 
 ALIGNMENT = 64  # a rebuilt tensor's address equals its recorded `offset` modulo this
@@ -103,16 +103,16 @@ def storage_groups(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]
     return iter(groups.values())
 
 
-def key_and_unique_address(adapter: Adapter, live: Any, device: str) -> tuple[Fingerprint, int]:
+def key_and_unique_address(adapter: Adapter, live: Any, device: str) -> tuple[DescriptionKey, int]:
     """Return a summary of a live tensor's layout, and an address that lies in another tensor only if they overlap.
 
     On a device such as MPS, an address is a handle plus an offset, and the handles of large tensors lie close together.
     So each allocation on a device is given a range of addresses of its own, if the adapter can number its allocations.
     """
-    fingerprint, address = adapter.locate(live)
+    description_key, address = adapter.locate(live)
     if address and device != "cpu" and hasattr(adapter, "allocation_of"):
         address += (adapter.allocation_of(live) or 0) << _ADDRESS_BITS
-    return fingerprint, address
+    return description_key, address
 
 
 def _aligned_zeros(size: int) -> Array:

@@ -10,7 +10,8 @@ from typing import Any
 
 from optrace.model.nodes import container_items
 from optrace.model.record import JsonNode
-from optrace.runtime.flatten import ArgumentScanner, CacheKey, MethodInstance, to_node
+from optrace.runtime.flatten import ArgumentScanner, CacheKey, MethodInstance
+from optrace.runtime.key_to_json import to_node
 
 
 def container_arguments(passed: Iterable[tuple[str, JsonNode]]) -> dict[str, int]:

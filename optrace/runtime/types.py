@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
-    from optrace.model.protocols import Adapter, Fingerprint
+    from optrace.model.protocols import Adapter, DescriptionKey
 
 T = TypeVar("T")
 
@@ -24,17 +24,17 @@ class RegisteredType(NamedTuple):
     unflatten: Callable[[Any], Any]
 
 
-class TypeInfo:
+class ClassHandlers:
     """What is known about one class. A field is None until it is first needed, or if it does not apply."""
 
-    __slots__ = ("adapter", "locate", "make_key")
+    __slots__ = ("adapter", "key_and_address_of", "make_key")
 
     def __init__(self) -> None:
         # The adapter that recognises instances as tensors.
         self.adapter: Adapter | None = None
         # That adapter's function that returns a hashable summary of a tensor, and its address. It stays None if the
         # class has a `RegisteredType`, because instances are then not recorded as tensors.
-        self.locate: Callable[[Any], tuple[Fingerprint, int]] | None = None
+        self.key_and_address_of: Callable[[Any], tuple[DescriptionKey, int]] | None = None
         # The function that returns an instance's hashable summary. It takes the object that is going through a call's
         # arguments (an `ArgumentScanner`), and the instance.
         self.make_key: Callable[[Any, Any], Any] | None = None
@@ -44,15 +44,15 @@ registered_types: dict[type, RegisteredType] = {}
 
 # Hot code reads this directly, but only this module adds and removes entries. It is looked up for every argument of
 # every call, so it is a plain dict, which CPython indexes more quickly than a subclass such as `BoundedCache`.
-type_cache: dict[type, TypeInfo] = {}
+type_cache: dict[type, ClassHandlers] = {}
 
 
-def add_to_type_cache(cls: type) -> TypeInfo:
+def add_to_type_cache(cls: type) -> ClassHandlers:
     """Add a blank entry for the class, and return the entry. A full cache is emptied first."""
     if len(type_cache) >= _MAX_CACHED_TYPES:
         type_cache.clear()
-    info = type_cache[cls] = TypeInfo()
-    return info
+    handlers = type_cache[cls] = ClassHandlers()
+    return handlers
 
 
 def register_type(

@@ -31,7 +31,7 @@ from optrace.runtime.objects.namespaces import make_namespace
 from optrace.runtime.types import registered_types
 
 
-class Missing:
+class UnrecordedAttribute:
     """A placeholder for an attribute that could not be recorded or rebuilt.
 
     An implementation never uses most such attributes, so the case is skipped only if it uses the placeholder.
@@ -51,7 +51,7 @@ class Missing:
     def __torch_function__(cls, _function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
         """Decline the case when PyTorch is given a placeholder. It would otherwise raise a `TypeError`."""
         values = [*args, *(kwargs or {}).values()]
-        reasons = (value._reason for value in values if isinstance(value, Missing))
+        reasons = (value._reason for value in values if isinstance(value, UnrecordedAttribute))
         raise Unsupported(next(reasons, "an attribute was not recorded"))
 
 
@@ -63,7 +63,7 @@ class ArgumentBuilder:
     modules: Sequence[ModuleType] = ()  # the user's modules, in which classes and functions are looked up
     framework: str | None = None  # the framework whose dtypes and devices to make, in place of the recorded one's
     device: str | None = None  # the device to use in place of any recorded one
-    lenient: bool = False  # a value that cannot be rebuilt becomes a `Missing`, and raises nothing
+    lenient: bool = False  # a value that cannot be rebuilt becomes a `UnrecordedAttribute`, and raises nothing
     # Whether the value lies among a layer's attributes. A layer such as `Sequential` calls whatever it holds.
     is_inside_layer: bool = False
 
@@ -77,7 +77,7 @@ class ArgumentBuilder:
             return self._build_tagged(tag, node)
         except Unsupported as error:
             if self.lenient:
-                return Missing(str(error))
+                return UnrecordedAttribute(str(error))
             raise
 
     def _build_tagged(self, tag: str, node: JsonNode) -> Any:
@@ -136,7 +136,7 @@ class ArgumentBuilder:
             return make_namespace(class_name, attributes, str(error), is_implemented_layer=False)
         if not self.is_inside_layer:
             for name, item in fields.items():
-                if isinstance(attributes[name], Missing) and tag_of(item) == "name":
+                if isinstance(attributes[name], UnrecordedAttribute) and tag_of(item) == "name":
                     attributes[name] = find_companion_class(item["name"], cls) or attributes[name]
         return make_instance(cls, attributes)
 
@@ -199,7 +199,7 @@ _CONVERTERS: dict[str, Any] = {
 
 def _declining_hooks(attributes: Mapping[str, Any], cls: type) -> dict[str, Any]:
     """Return a layer's tables of hooks with placeholders in them. The program would notice a second call of a hook."""
-    placeholder = Missing(f"a {cls.__name__} has a hook of the program's, which must not run twice")
+    placeholder = UnrecordedAttribute(f"a {cls.__name__} has a hook of the program's, which must not run twice")
     tables = {name: table for name, table in attributes.items() if name.endswith("_hooks") and isinstance(table, dict)}
     return {name: OrderedDict.fromkeys(table, placeholder) for name, table in tables.items()}
 

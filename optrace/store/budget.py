@@ -27,7 +27,7 @@ class WritePriority(IntEnum):
 
     VALUES = 0  # the values of tensors
     HISTORY = 1  # cases without values, and a longer log
-    CRASH = 2  # what shows which call killed a process: a short log, and the case of the running call
+    CRASH_RECORD = 2  # what shows which call killed a process: a short log, and the case of the running call
 
 
 class DiskLimitReached(OSError):
@@ -81,11 +81,11 @@ class DiskBudget:
         self._prepaid_bytes = 0
         self._paid_bytes = 0  # by this process
 
-    def spend(self, size: int, need: WritePriority, folder: str) -> bool:
+    def spend(self, size: int, priority: WritePriority, folder: str) -> bool:
         """Charge for `size` bytes in a folder. Return False, and charge nothing, if they would pass the limit."""
-        if size > self.room(need):
+        if size > self.room(priority):
             return False
-        if size > self._prepaid_bytes and not self._pay(size, need, folder):
+        if size > self._prepaid_bytes and not self._pay(size, priority, folder):
             return False
         self._prepaid_bytes -= size
         return True
@@ -113,22 +113,22 @@ class DiskBudget:
             if os.stat(path).st_size * BLOCK_BYTES <= self._paid_bytes:
                 os.unlink(path)
 
-    def room(self, need: WritePriority) -> int:
-        """Return the bytes that were left for this need when the process last looked at the ledger."""
-        return self._ceilings[need] - self._ledger_bytes - self._private_bytes + self._prepaid_bytes
+    def room(self, priority: WritePriority) -> int:
+        """Return the bytes that were left for this priority when the process last looked at the ledger."""
+        return self._ceilings[priority] - self._ledger_bytes - self._private_bytes + self._prepaid_bytes
 
-    def _pay(self, size: int, need: WritePriority, folder: str) -> bool:
+    def _pay(self, size: int, priority: WritePriority, folder: str) -> bool:
         """Pay for `size` bytes if there is room. A busy process pays a little ahead, to write the ledger less often."""
         self.read_ledger(folder)
-        room = self.room(need)
-        if size > room or (need < WritePriority.CRASH and self._would_leave_too_little_free(size, folder)):
+        room = self.room(priority)
+        if size > room or (priority < WritePriority.CRASH_RECORD and self._would_leave_too_little_free(size, folder)):
             return False
         ahead = min(self._paid_bytes // 8, (room - size) // 32, _MAX_PREPAID_BYTES)
         payment = whole_blocks(max(size - self._prepaid_bytes, 0) + ahead)
         self._append_to_ledger(payment)
         self._prepaid_bytes += payment
         self._paid_bytes += payment
-        return size <= self.room(need)  # Another process may have paid at the same moment.
+        return size <= self.room(priority)  # Another process may have paid at the same moment.
 
     def _append_to_ledger(self, payment: int) -> None:
         """Add a payment to the ledger. The file is not kept open, since the program might close its descriptor."""
@@ -159,9 +159,9 @@ class DiskAccount:
         self._folder = folder
         self._spent_bytes = 0
 
-    def spend(self, size: int, need: WritePriority) -> bool:
+    def spend(self, size: int, priority: WritePriority) -> bool:
         """Charge for `size` bytes. Return False, and charge nothing, if they would pass the limit."""
-        if not self.budget.spend(size, need, self._folder):
+        if not self.budget.spend(size, priority, self._folder):
             return False
         self._spent_bytes += size
         return True
@@ -181,7 +181,7 @@ class DiskAccount:
         parent, name = os.path.split(path)
         self.make_directory(parent)
         cost = file_cost(name, BLOCK_BYTES)
-        if not self.spend(cost, WritePriority.CRASH):
+        if not self.spend(cost, WritePriority.CRASH_RECORD):
             raise DiskLimitReached
         try:
             os.mkdir(path)

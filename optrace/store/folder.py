@@ -168,9 +168,9 @@ class CaseFolder:
         """Pay for an unfinished case, and write it. Raises `FileNotFoundError` if its op has no folder."""
         text = head + UNFINISHED_TAIL
         cost = name.cost + whole_blocks(len(text))
-        # Near the limit `HISTORY` is refused first, which leaves a reserve for `CRASH`.
+        # Near the limit `HISTORY` is refused first, which leaves a reserve for `CRASH_RECORD`.
         is_within_limit = self.account.spend(cost, WritePriority.HISTORY)
-        if not is_within_limit and not self.account.spend(cost, WritePriority.CRASH):
+        if not is_within_limit and not self.account.spend(cost, WritePriority.CRASH_RECORD):
             raise DiskLimitReached
         try:
             file = ReopeningFile(name.path, files.create_and_keep_open(name.path, text))

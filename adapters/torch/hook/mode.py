@@ -21,7 +21,7 @@ from optrace.adapter_api import report_missed_calls
 from optrace.model.protocols import Op, Recorder
 
 from ..schemas import op_of, randomness_switches
-from .origin import origin
+from .origin import find_caller_and_module
 from .unseen import report_compiled_kernels
 
 # PyTorch turns these keys off while a mode runs. Kernels that make lazy views inside, such as complex `pinv`, would
@@ -103,12 +103,12 @@ class _RecordingMode(TorchDispatchMode):
                 _resume_autocast()
         op = info.op_for_call(args, kwargs) if info.randomness_switches else info.op
         # Half of a model's calls are views, which are recorded only if the user names them (`on_request`). They skip
-        # `origin`, the slow search for the calling line and layer, unless gradients are on: then it must note those for
-        # the backward pass.
+        # `find_caller_and_module`, the slow search for the calling line and layer, unless gradients are on: then it
+        # must note those for the backward pass.
         is_unwanted = not self.recorders or (op.on_request and not (_is_grad_enabled() or self.recorders[-1].wants(op)))
         if is_unwanted or _is_on_meta(args, kwargs):
             return func._op(*args, **kwargs)
-        caller, module_path = origin(sys._getframe().f_back)
+        caller, module_path = find_caller_and_module(sys._getframe().f_back)
         return self.recorders[-1].call(op, func._op, args, kwargs, caller, module_path)
 
 

@@ -1,7 +1,7 @@
 """Finding where an op was called: the line of the user's code, and the path of the model's layer, such as `layers.0`.
 
 Both are read off the Python stack. Hooks on the modules would be simpler, but PyTorch's fast paths and its compiler
-would notice them. `origin` runs for every recorded op, so its usual path calls few helpers.
+would notice them. `find_caller_and_module` runs for every recorded op, so its usual path calls few helpers.
 
 A node is the step of the backward pass that autograd makes for one forward op. Nodes are numbered as they are made.
 The path of an op in the backward pass ends with `BACKWARD_MARK`, which is the text "(backward)".
@@ -48,7 +48,7 @@ _NO_FORWARD_OP = (None, "", None, 0)
 _nodes_seen = 0  # how many nodes there were when one was last noted
 
 
-def origin(frame: FrameType | None) -> tuple[FrameType | None, str]:
+def find_caller_and_module(frame: FrameType | None) -> tuple[FrameType | None, str]:
     """Return the innermost frame outside PyTorch and optrace, and the path of the innermost module that is running.
 
     For an op of the backward pass, return those of the forward op that is being differentiated.

@@ -19,7 +19,8 @@ from optrace.replay.calling.observing import observe_recording
 from optrace.replay.checking.matching import FormMismatch, match_results
 from optrace.replay.checking.observation import ObservedCall, ObservedValue
 from optrace.replay.checking.overwrites import optional_changes
-from optrace.runtime.flatten import ArgumentScanner, to_node
+from optrace.runtime.flatten import ArgumentScanner
+from optrace.runtime.key_to_json import to_node
 from optrace.store.case import Case, map_tensors
 
 # The name and the description that a case gives to each of the reference's outputs, by the `id` of that output.

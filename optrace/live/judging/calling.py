@@ -61,7 +61,7 @@ class LiveCaller:
         build = ArgumentBuilder(tensors_by_name, self.implementation.modules)  # turns a node into the real value
         arguments = [build(node) for _, node in record.named_arguments]
         args, kwargs = self._bind(record, arguments, tensors_by_name)
-        stored = StoredTensors(signature.containers, arguments) if signature.containers else None
+        stored = StoredTensors(signature.container_positions, arguments) if signature.container_positions else None
         result = self.implementation.function(*args, **kwargs)
         return result, stored.stored() if stored else None
 

@@ -28,7 +28,8 @@ from optrace.model.protocols import DeviceWatching
 from optrace.model.record import JsonNode, Tensor
 from optrace.runtime import adapters
 from optrace.runtime.bounded_cache import BoundedCache
-from optrace.runtime.flatten import ArgumentScanner, CacheKey, to_node
+from optrace.runtime.flatten import ArgumentScanner, CacheKey
+from optrace.runtime.key_to_json import to_node
 from optrace.runtime.types import type_cache
 
 # What a plain pass needs: the expected bits; or values about which the judge would have no doubt; or values that it
@@ -73,10 +74,16 @@ def _is_same_new_tensor(layout: InputLayout, actual: FunctionRun, expected: Func
     """
     live, expected_live = actual.result, expected.result
     info = type_cache.get(type(live))  # It has `locate` if this is a class of tensors that has been met before.
-    if info is None or info.locate is None or type(expected_live) is not type(live) or actual.stored or expected.stored:
+    if (
+        info is None
+        or info.key_and_address_of is None
+        or type(expected_live) is not type(live)
+        or actual.stored
+        or expected.stored
+    ):
         return False
-    key, address = info.locate(live)
-    expected_key, expected_address = info.locate(expected_live)
+    key, address = info.key_and_address_of(live)
+    expected_key, expected_address = info.key_and_address_of(expected_live)
     test = _tests.get((key, expected_key, demand))
     if test is None or input_around(address, layout, actual) is not None:
         return False

@@ -36,8 +36,8 @@ from optrace.model.protocols.tensors import (
     Adapter,
     Allocations,
     Compiler,
+    DescriptionKey,
     Differentiable,
-    Fingerprint,
     Function,
     HelperThreads,
     InPlaceWriting,
@@ -61,6 +61,8 @@ from optrace.model.protocols.watching import (
 from optrace.model.record import Record, Sharding, Tensor
 from optrace.model.scope.modules import BACKWARD_MARK
 
+Fingerprint = DescriptionKey  # Both names are public. This has nothing to do with the fingerprints of `--stats`.
+
 __all__ = [
     "BACKWARD_MARK",
     "Accelerated",
@@ -75,6 +77,7 @@ __all__ = [
     "Compiler",
     "Concealing",
     "Copyable",
+    "DescriptionKey",
     "DeviceReducing",
     "DeviceWatching",
     "Differentiable",

@@ -13,7 +13,7 @@ from optrace.model.elements import Array
 from optrace.model.record import Record, Tensor
 
 Function: TypeAlias = Callable[..., Any]
-Fingerprint: TypeAlias = tuple[Any, ...]  # a hashable summary of a tensor without its values, which is quick to make
+DescriptionKey: TypeAlias = tuple[Any, ...]  # a hashable summary of a tensor without its values, which is quick to make
 
 
 class Adapter(Protocol):
@@ -22,10 +22,11 @@ class Adapter(Protocol):
     def recognises(self, cls: type) -> bool:
         """Return whether instances of this class are the framework's tensors."""
 
-    def locate(self, tensor: Any) -> tuple[Fingerprint, int]:
-        """Return the tensor's fingerprint, and the address of its first element or 0. This runs on every call.
+    def locate(self, tensor: Any) -> tuple[DescriptionKey, int]:
+        """Return the tensor's description key, and the address of its first element or 0. This runs on every call.
 
-        The fingerprint starts with the tensor's class. Tensors with equal fingerprints must have equal descriptions.
+        The description key starts with the tensor's class. Tensors with equal description keys must have equal
+        descriptions.
         """
 
     def describe(self, tensor: Any) -> Tensor:

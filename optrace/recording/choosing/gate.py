@@ -23,14 +23,16 @@ class ScopeGate:
     def __init__(self, scope: ChosenCalls) -> None:
         self.scope = scope
         self._is_open = False
-        self.is_idle = False  # whether it is closed until the next `refresh` at least, so that no op need be seen
+        self.is_outside_chosen_steps = (
+            False  # whether it is closed until the next `refresh` at least, so that no op need be seen
+        )
         self._step = 0  # the current step, as of the last `refresh`
         self._step_source = StepSource.NOTHING
         self._is_step_chosen = False
         self._is_module_chosen: dict[str, bool] = {}
-        run_summary.add_fact("chosen steps", str(scope.steps))
-        run_summary.add_fact("chosen modules", str(scope.modules))
-        run_summary.add_fact("chosen ranks", str(scope.ranks))
+        run_summary.note("chosen steps", str(scope.steps))
+        run_summary.note("chosen modules", str(scope.modules))
+        run_summary.note("chosen ranks", str(scope.ranks))
 
     def refresh(self, step_source: StepSource) -> bool:
         """Open or close the gate for the current step. Return whether the recorder must decide again about each op.
@@ -45,7 +47,7 @@ class ScopeGate:
         self._is_step_chosen = self._step in self.scope.steps or self._is_step_requested()
         self._is_open = self.is_open_now()
         # A process that has no rank yet may give itself one, as the workers of `torch.multiprocessing.spawn` do.
-        self.is_idle = not self._is_open and (not self._is_step_chosen or identity.has_rank())
+        self.is_outside_chosen_steps = not self._is_open and (not self._is_step_chosen or identity.has_rank())
         return self._is_open != was_open or (self._is_open and is_new_step and bool(self.scope.steps))
 
     def is_open_now(self) -> bool:
@@ -56,7 +58,7 @@ class ScopeGate:
         if not self.scope.ranks:
             return True
         rank = identity.rank()
-        run_summary.add_fact("rank", str(rank))
+        run_summary.note("rank", str(rank))
         return rank in self.scope.ranks
 
     def _is_step_requested(self) -> bool:
@@ -69,18 +71,18 @@ class ScopeGate:
                 # The count restarts at 0 if a better source appears, such as an optimiser after a model's calls. So a
                 # match in a later step holds only for the present source, and one in step 0 holds for any.
                 source = self._step_source if self._step else StepSource.NOTHING
-                run_summary.add_fact("used steps", used_steps_fact(str(entry), source))
+                run_summary.note("used steps", format_step_match(str(entry), source))
         if self._is_step_requested():
-            run_summary.add_fact("used steps", used_steps_fact(SIGNAL, StepSource.NOTHING))
+            run_summary.note("used steps", format_step_match(SIGNAL, StepSource.NOTHING))
 
     def is_module_chosen(self, module: str) -> bool:
         """Return whether the calls that are made in the module with this path are recorded."""
         if module not in self._is_module_chosen:
             self._is_module_chosen[module] = module in self.scope.modules
-            run_summary.add_fact("called module", forward_path(module))  # without the suffix "(backward)"
+            run_summary.note("called module", forward_path(module))  # without the suffix "(backward)"
         return self._is_module_chosen[module]
 
 
-def used_steps_fact(entry: str, source: StepSource) -> str:
+def format_step_match(entry: str, source: StepSource) -> str:
     """Return the fact that an entry of `--steps` matched a call while the steps were counted by `source`."""
     return f"{entry} by {source.name}"

@@ -36,9 +36,9 @@ def log_recount(settings: Settings, start_time: int, last_counted_step: int) -> 
     is_chosen = 0 in steps or steps.has_signal  # `--steps signal` may choose any step
     is_partial = is_chosen and not all(step in steps for step in range(last_counted_step + 1))
     if is_partial:
-        run_summary.add_fact("note on steps", _PARTIAL_STEP)
+        run_summary.note("note on steps", _PARTIAL_STEP)
     elif not is_chosen:
-        run_summary.add_fact("note on steps", _MISTAKEN_STEPS)
+        run_summary.note("note on steps", _MISTAKEN_STEPS)
     for log in _logs_of(settings):
         log.scope.add_recount(StepRecount(start_time, time.time_ns(), is_chosen, is_partial))
         log.write_scope()

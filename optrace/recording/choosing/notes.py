@@ -4,7 +4,7 @@ The summary is printed at exit. A step is one turn of the program's main loop. A
 and an entry is one item of an option's list. `run_summary` has the counts of the whole run, and its *facts*: lists of
 names, such as the modules in which ops were called.
 
-A `StepSource` is what the steps were counted by, and a higher one is better. `used_steps_fact` gives the fact that an
+A `StepSource` is what the steps were counted by, and a higher one is better. `format_step_match` gives the fact that an
 entry of `--steps` matched a call.
 """
 
@@ -15,7 +15,7 @@ from optrace.model.scope import ChosenCalls
 from optrace.model.scope.modules import ModuleChoice, suggest_modules
 from optrace.model.scope.numbers import SIGNAL, NumberChoice, format_numbers
 from optrace.recording.choosing.counter import StepSource
-from optrace.recording.choosing.gate import used_steps_fact
+from optrace.recording.choosing.gate import format_step_match
 from optrace.recording.summary_data import run_summary
 
 _SOURCE_NAMES = {
@@ -35,7 +35,7 @@ def describe_scope() -> list[str]:
     scope = _all_choices()
     if scope:
         lines.append(f"left out the calls outside {scope}")
-        lines += run_summary.facts("note on steps")
+        lines += run_summary.noted("note on steps")
         lines += _describe_unmatched(scope, source)
     return lines
 
@@ -52,22 +52,22 @@ def _best_step_source() -> StepSource:
 def _all_choices() -> ChosenCalls:
     """Return a scope with the entries of all the run's processes and `capture` blocks."""
     return ChosenCalls(
-        NumberChoice(",".join(run_summary.facts("chosen steps")), "step"),
-        ModuleChoice(";".join(run_summary.facts("chosen modules"))),
-        NumberChoice(",".join(run_summary.facts("chosen ranks")), "rank"),
+        NumberChoice(",".join(run_summary.noted("chosen steps")), "step"),
+        ModuleChoice(";".join(run_summary.noted("chosen modules"))),
+        NumberChoice(",".join(run_summary.noted("chosen ranks")), "rank"),
     )
 
 
 def _describe_unmatched(scope: ChosenCalls, source: StepSource) -> Iterator[str]:
     """Yield a line for each entry that matched nothing. Stop if no rank or no step matched, as that explains all."""
-    ranks = list(map(int, run_summary.facts("rank")))
+    ranks = list(map(int, run_summary.noted("rank")))
     yield from _describe_unmatched_ranks(scope.ranks, ranks)
     if scope.ranks and not any(rank in scope.ranks for rank in ranks):
         return
     yield from _describe_unmatched_steps(scope.steps, source)
-    if scope.steps and not run_summary.facts("used steps"):
+    if scope.steps and not run_summary.noted("used steps"):
         return
-    modules = run_summary.facts("called module")
+    modules = run_summary.noted("called module")
     for entry in scope.modules.unmatched(modules):
         yield f"the --modules entry {str(entry)!r} matched no call{suggest_modules(entry, modules)}"
 
@@ -82,10 +82,10 @@ def _describe_unmatched_ranks(choice: NumberChoice, ranks: list[int]) -> Iterato
 
 def _describe_unmatched_steps(choice: NumberChoice, source: StepSource) -> Iterator[str]:
     # Each of these facts names an entry that matched a call, and what the steps were counted by at that time.
-    used = set(run_summary.facts("used steps"))
+    used = set(run_summary.noted("used steps"))
     advice = "" if source else ": no step ended; call optrace.step() at the end of each"
     for entry in map(str, choice.ranges):
-        if used.isdisjoint([used_steps_fact(entry, StepSource.NOTHING), used_steps_fact(entry, source)]):
+        if used.isdisjoint([format_step_match(entry, StepSource.NOTHING), format_step_match(entry, source)]):
             yield f"--steps {entry} matched no call{advice}"
-    if choice.has_signal and used_steps_fact(SIGNAL, StepSource.NOTHING) not in used:
+    if choice.has_signal and format_step_match(SIGNAL, StepSource.NOTHING) not in used:
         yield f"--steps signal matched no call{advice or ': no step with calls followed a SIGUSR2'}"

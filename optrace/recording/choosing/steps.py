@@ -5,7 +5,7 @@ block, and its gate is open in the steps that the user has chosen. A hook is an 
 one framework. After each event, the gates are set for the current step, and the hooks are switched on or off with them.
 
 `run_summary` has the counts for the summary at exit. `step_signal` handles SIGUSR2, which under `--steps signal` asks
-for the next step to be recorded. A session `is_idle` while its gate stays closed.
+for the next step to be recorded. A session `is_outside_chosen_steps` while its gate stays closed.
 
 The count follows the best *source* of events so far: `optrace.step()`, an optimiser, or the calls of the outermost
 module. When a better one appears, a *recount* makes all earlier calls part of step 0. `stack` has the state of the
@@ -25,9 +25,9 @@ from optrace.model.errors import Unsupported
 from optrace.recording import notices
 from optrace.recording.choosing.counter import StepCounter, StepSource
 from optrace.recording.choosing.step_signal import step_signal
-from optrace.recording.isolation.uninterrupted import uninterrupted
+from optrace.recording.isolation.deferring import deferring_signals_and_forks
 from optrace.recording.summary_data import run_summary
-from optrace.recording.wrapping.compiled_ops import is_being_compiled, report_compiled_runs
+from optrace.recording.wrapping.compiled_ops import is_being_compiled, report_unrecorded_compiled_runs
 from optrace.runtime import adapters, stack
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def step() -> None:
         _counter.note_program_step()
 
 
-def start_counting(for_whole_process: bool) -> None:
+def start_counting_steps(for_whole_process: bool) -> None:
     """Count steps from here on. Capture calls this before it starts a session, for the process or for a block."""
     global _do_blocks_share_count, _stepping_thread
     _stepping_thread = get_ident()
@@ -71,38 +71,38 @@ def start_counting(for_whole_process: bool) -> None:
     _await_frameworks()
 
 
-def forget_count() -> None:
+def forget_step_count() -> None:
     """Let the next capture count its steps from 0."""
     global _do_blocks_share_count
     _do_blocks_share_count = False
 
 
-def follow_current_step() -> None:
+def switch_recording_for_step() -> None:
     """Set the gates for the current step, and switch this thread's hooks off if no session needs them."""
     for session in stack.open_sessions():
         session.follow_step(_counter.source)
     if _stepping_hooks:
         sessions = [session for session in stack.sessions_of_thread(get_ident()) if session.is_active]
-        is_idle = bool(sessions) and all(session.is_idle for session in sessions)
+        is_outside_chosen_steps = bool(sessions) and all(session.is_outside_chosen_steps for session in sessions)
         for hook in _stepping_hooks:
-            hook.switch(is_on=not is_idle or get_ident() != _stepping_thread)
+            hook.switch(is_on=not is_outside_chosen_steps or get_ident() != _stepping_thread)
 
 
-@uninterrupted  # the program's signal handlers and forks wait for it
+@deferring_signals_and_forks
 def _handle(event: Callable[[], None]) -> None:
     """Pass an event to the counter, and act on the result. No failure gets past this function into the program."""
     frame = stack.innermost_running_op()  # the innermost call of an op that is running
     if frame is not None and frame.is_inside_optrace:  # The event is not the program's, but a reference kernel's, say.
         return
     try:
-        report_compiled_runs()  # Compiled code that has run so far counts for the step that may end here.
+        report_unrecorded_compiled_runs()  # Compiled code that has run so far counts for the step that may end here.
         previous_step = stack.current_step
         previous_source = _counter.source
         event()
         is_new_step = stack.current_step != previous_step
         if is_new_step or _counter.source != previous_source:
             _note_new_count(is_new_step)
-        follow_current_step()
+        switch_recording_for_step()
         if is_new_step:
             _note_unhooked_threads()
     except Exception as error:  # noqa: BLE001
@@ -114,7 +114,7 @@ def _note_unhooked_threads() -> None:
     threads = {thread for hook in _stepping_hooks for thread in hook.unhooked_threads()}
     for thread in threads - {get_ident()}:
         for session in stack.sessions_of_thread(thread):
-            if session.is_active and not session.is_idle:
+            if session.is_active and not session.is_outside_chosen_steps:
                 session.report_missed_calls("any ops of a thread that was unhooked when another began a chosen step")
 
 
@@ -179,14 +179,14 @@ def _await_frameworks() -> None:
             wrapt.register_post_import_hook(partial(_listen_to, framework), framework)
 
 
-@uninterrupted
+@deferring_signals_and_forks
 def _listen_to(framework: str, _module: object) -> None:
     with suppress(Unsupported):  # A framework that is too old is reported when the program uses its tensors.
         hook = cast("StepReporting", adapters.hook(framework))
         if hasattr(hook, "report_steps"):
             hook.report_steps(_FrameworkListener(hook))
             _stepping_hooks.append(hook)
-            follow_current_step()
+            switch_recording_for_step()
 
 
 os.register_at_fork(after_in_child=step_signal.forget_requests)

@@ -4,8 +4,9 @@ A child has only the thread that forked. If optrace had begun an import in anoth
 child, and its locks would never be released. `os.fork` itself is wrapped, because a callback of `os.register_at_fork`
 may run too late: the callbacks of `logging` and others may already hold locks that the import needs.
 
-`place_of` tells from a thread's frames whether it is running the program or optrace, and `runs_in` marks a function as
-one or the other. Signal handlers also wait while optrace runs, and `signals.run_waiting` then runs them.
+`place_of` tells from a thread's frames whether it is running the program or optrace, and `counts_as_work_of` marks a
+function as one or the other. Signal handlers also wait while optrace runs, and `signals.run_deferred_handlers` then
+runs them.
 """
 
 import os
@@ -18,7 +19,7 @@ from types import FrameType
 from typing import Any
 
 from optrace.recording.isolation import signals
-from optrace.recording.isolation.places import CodePlace, place_of, runs_in
+from optrace.recording.isolation.places import CodePlace, counts_as_work_of, place_of
 
 # No wait is endless, because the awaited thread may itself be waiting for a lock of the waiting one.
 _LONGEST_WAIT_SECONDS = 10.0
@@ -52,7 +53,7 @@ def _waiting_for_threads(fork: Callable[[], Any]) -> Callable[[], Any]:
     """Return a version of `fork` that first waits for the other threads to leave optrace."""
 
     @wraps(fork)
-    @runs_in(CodePlace.OPTRACE)
+    @counts_as_work_of(CodePlace.OPTRACE)
     def wait_and_fork() -> Any:
         forking_threads.add(get_ident())
         try:
@@ -62,8 +63,8 @@ def _waiting_for_threads(fork: Callable[[], Any]) -> Callable[[], Any]:
             return fork()
         finally:
             forking_threads.discard(get_ident())
-            if signals.waiting:
-                signals.run_waiting()
+            if signals.deferred_handlers:
+                signals.run_deferred_handlers()
 
     return wait_and_fork
 

@@ -26,7 +26,7 @@ class CodePlace(Enum):
 _places_by_code_id = {id(stack.call_user_function.__code__): CodePlace.CALLBACK}
 
 
-def runs_in(place: CodePlace) -> Callable[[F], F]:
+def counts_as_work_of(place: CodePlace) -> Callable[[F], F]:
     """Return a decorator that says whose work a function, with all that it calls, does. It adds no wrapper."""
 
     def mark(function: F) -> F:

@@ -2,8 +2,8 @@
 
 Python runs a handler between any two instructions of the main thread. An exception that it raised inside optrace could
 be taken for a failure of the disk, even by the standard library, and could leave a case half written. So each handler
-is wrapped. The wrapper puts a signal aside if it arrives inside optrace, and optrace calls `run_waiting` whenever it
-hands control back to the program. The `signal` module still shows the program its own handlers.
+is wrapped. The wrapper puts a signal aside if it arrives inside optrace, and optrace calls `run_deferred_handlers`
+whenever it hands control back to the program. The `signal` module still shows the program its own handlers.
 """
 
 import os
@@ -17,7 +17,7 @@ from types import FrameType
 from typing import Any
 
 from optrace.recording.isolation.hook_exceptions import follow_out_of_hook
-from optrace.recording.isolation.places import CodePlace, place_of, runs_in
+from optrace.recording.isolation.places import CodePlace, counts_as_work_of, place_of
 
 # optrace may be stuck, say on a full pipe. A signal that has waited this long is handled when it arrives again.
 _LONGEST_WAIT_SECONDS = 3.0
@@ -29,7 +29,7 @@ _set_handler = _c_signal.signal
 _get_handler = _c_signal.getsignal
 
 # What the main thread must do as soon as it leaves optrace. A signal's key is its number, so repeats merge.
-waiting: dict[Hashable, Callable[[], object]] = {}
+deferred_handlers: dict[Hashable, Callable[[], object]] = {}
 
 _arrival_times: dict[int, float] = {}  # when each signal last began to wait, by its number
 _are_handlers_guarded = False
@@ -48,12 +48,12 @@ class _GuardedHandler:
             self._put_aside(number)
             return
         if place is CodePlace.OPTRACE:
-            waiting.pop(number, None)
+            deferred_handlers.pop(number, None)
         try:
             self.handler(number, frame)
         except BaseException as error:
             if place is not CodePlace.PROGRAM:  # optrace may catch the exception, so it is raised again afterwards
-                waiting["exception"] = partial(_raise, error)
+                deferred_handlers["exception"] = partial(_raise, error)
             else:
                 # This keeps the exception from being lost in a framework's C++ code on its way to the program.
                 follow_out_of_hook(error, frame)
@@ -62,31 +62,31 @@ class _GuardedHandler:
             raise
 
     def _put_aside(self, number: int) -> None:
-        if number not in waiting:
+        if number not in deferred_handlers:
             _arrival_times[number] = time.monotonic()
-            waiting[number] = lambda: self.handler(number, sys._getframe())
+            deferred_handlers[number] = lambda: self.handler(number, sys._getframe())
 
 
 def _is_overdue(number: int) -> bool:
-    return number in waiting and time.monotonic() - _arrival_times[number] > _LONGEST_WAIT_SECONDS
+    return number in deferred_handlers and time.monotonic() - _arrival_times[number] > _LONGEST_WAIT_SECONDS
 
 
 def _raise(error: BaseException) -> None:
     raise error
 
 
-def run_waiting() -> None:
+def run_deferred_handlers() -> None:
     """Run the handlers that wait, if the caller is about to return to the program in the main thread."""
     if _is_main_thread() and place_of(sys._getframe(1).f_back) is CodePlace.PROGRAM:
         _run_all_waiting()
 
 
-@runs_in(CodePlace.PROGRAM)  # so a signal that arrives in here does not wait
+@counts_as_work_of(CodePlace.PROGRAM)  # so a signal that arrives in here does not wait
 def _run_all_waiting() -> None:
     """Run each waiting handler, even if an earlier one raises."""
-    if waiting:
+    if deferred_handlers:
         try:
-            _, run_handler = waiting.popitem()
+            _, run_handler = deferred_handlers.popitem()
             run_handler()
         except BaseException as error:
             follow_out_of_hook(error, sys._getframe())
@@ -110,7 +110,7 @@ def guard_handlers(for_all_threads: bool = False) -> None:
         return
     if not _is_main_thread():
         if for_all_threads:
-            waiting["guard"] = guard_handlers
+            deferred_handlers["guard"] = guard_handlers
         return
     _c_signal.signal = _set_guarded_handler
     _c_signal.getsignal = _get_program_handler
@@ -145,4 +145,4 @@ def _unwrapped(handler: Any) -> Any:
     return handler.handler if isinstance(handler, _GuardedHandler) else handler
 
 
-os.register_at_fork(after_in_child=waiting.clear)  # the signals were sent to the parent
+os.register_at_fork(after_in_child=deferred_handlers.clear)  # the signals were sent to the parent

@@ -19,7 +19,7 @@ from time import time_ns
 from typing import Any
 
 from optrace.recording import identity, notices
-from optrace.recording.observers.case_in_progress import CaseInProgress, KnownCase
+from optrace.recording.observers.case_in_progress import CaseInProgress, CaseOnDisk
 from optrace.recording.observers.case_writer import CaseWriter
 from optrace.recording.observers.repeats import RepeatShortcut
 from optrace.recording.observers.running_call import RunningCall
@@ -69,12 +69,12 @@ class CallWriter:
 
     def begin(self, call: RunningCall) -> CaseInProgress | None:
         """Write the call's inputs and its `begin` line. Return None if the call is not to be written."""
-        if self._mode == 2 or call.choice.with_values:
+        if self._mode == 2 or call.selection.wants_values:
             case = self._begin_with_values(call)
             now = time_ns()  # Writing the values is not part of the call's time.
         elif self._mode == 1:
             now = time_ns()
-            case = self._cases.begin_bare(call.signature, "mode 1", now)
+            case = self._cases.begin_without_values(call.signature, "mode 1", now)
             if case.unfinished is not None:  # A file was written, which is not part of the call's time either.
                 now = time_ns()
         else:
@@ -96,7 +96,7 @@ class CallWriter:
         case = self._cases.begin(call.signature, call.input_tensors(), time_ns(), call.find_rows())
         if case.why_no_values is None:
             call.mark_values_kept(outputs_too=case.why_no_outputs is None)
-            if case.known is None:  # A call that repeats a case on disk is spared the cost.
+            if case.earlier_case is None:  # A call that repeats a case on disk is spared the cost.
                 case.launch_watch = LaunchWatch(case.signature.record.meta)
         return case
 
@@ -109,9 +109,9 @@ class CallWriter:
     def repeat_of(self, call: RunningCall) -> RepeatShortcut | None:
         """Return a shortcut for calls like this one, which has just begun, if their bare case is on disk."""
         case: CaseInProgress | None = call.observer_state
-        if case is None or case.known is None or case.known_outputs is None:
+        if case is None or case.earlier_case is None or case.earlier_outputs is None:
             return None
-        return CaseRepeat(call, case.known_outputs, case.known, self._cases, self._append)
+        return CaseRepeat(call, case.earlier_outputs, case.earlier_case, self._cases, self._append)
 
     def end(self, call: RunningCall, case: CaseInProgress) -> None:
         """Finish the case with the call's outcome, and write its `end` line."""
@@ -122,16 +122,16 @@ class CallWriter:
                 if new_meta is not None and call.raised is None:  # The launches used other precisions than noted.
                     case = self._begin_again_with_meta(call, case, new_meta)
             if call.signature.record.random and not case.signature.record.random:
-                case = self._cases.begin_again(case, case.signature.random_twin, time_ns())
+                case = self._cases.begin_again(case, case.signature.copy_marked_random, time_ns())
             if call.raised is not None:
                 if call.has_faulted and not self._has_seen_fault:
                     self._keep_fatal_call(call, case)
                     return
                 case_id = self._cases.finish_raised(case, call.describe_error())
-            elif call.outputs is case.known_outputs:  # The case on disk describes these outputs too.
+            elif call.outputs is case.earlier_outputs:  # The case on disk describes these outputs too.
                 case_id = case.id
             elif case.why_no_values is not None:
-                case_id = self._cases.finish_bare(case, call.outputs)
+                case_id = self._cases.finish_without_values(case, call.outputs)
             else:
                 case_id = self._cases.finish(case, call.outputs, call.input_tensors(), call.output_tensors())
             addresses = call.output_addresses if call.raised is None else []
@@ -169,7 +169,7 @@ class CaseRepeat(RepeatShortcut):
         self,
         call: RunningCall,
         outputs: OutputSignature,
-        known: KnownCase,
+        known: CaseOnDisk,
         cases: CaseWriter,
         append: Callable[[CallBegin | CallEnd], None],
     ) -> None:

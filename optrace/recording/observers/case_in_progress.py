@@ -13,7 +13,7 @@ from optrace.store.folder import UnfinishedCase
 from optrace.store.writers.check_schedule import CheckSchedule
 
 
-class KnownCase(CheckSchedule):
+class CaseOnDisk(CheckSchedule):
     """A finished case that is on disk, unless the user has deleted it. The base class says when to look again."""
 
     __slots__ = ("id", "is_outdated", "path")
@@ -29,8 +29,20 @@ class CaseInProgress:
     """The case of a call that has begun and not yet ended."""
 
     __slots__ = (
-        "digest", "head", "id", "input_copies", "input_values", "is_checked", "known", "known_outputs",
-        "launch_watch", "rows", "signature", "unfinished", "why_no_outputs", "why_no_values",
+        "checks_its_files",
+        "digest",
+        "earlier_case",
+        "earlier_outputs",
+        "head",
+        "id",
+        "input_copies",
+        "input_values",
+        "launch_watch",
+        "rows",
+        "signature",
+        "unfinished",
+        "why_no_outputs",
+        "why_no_values",
     )  # fmt: skip
 
     id: str  # of a case on disk that has these inputs, and that stands for the call if the process dies
@@ -46,8 +58,8 @@ class CaseInProgress:
         self.head = signature.template.fill(input_values)
         self.digest = head_digest(self.head)
         # The case that `id` names is either an earlier one, or an unfinished one that was written for this call.
-        self.known: KnownCase | None = None
+        self.earlier_case: CaseOnDisk | None = None
         self.unfinished: UnfinishedCase | None = None
-        self.is_checked = True  # whether this call looks for its files on disk, and does not only trust `known`
-        self.known_outputs: OutputSignature | None = None  # for a bare case, the outputs that `known` has
+        self.checks_its_files = True  # whether this call looks for its files on disk, and does not only trust `known`
+        self.earlier_outputs: OutputSignature | None = None  # for a bare case, the outputs that `known` has
         self.launch_watch: LaunchWatch | None = None  # sees whether the kernels that the call launches use TF32

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from optrace.model.record import OLDEST_FORMAT, CallOutcome, StoredValues
 from optrace.recording import notices
-from optrace.recording.observers.case_in_progress import CaseInProgress, KnownCase
+from optrace.recording.observers.case_in_progress import CaseInProgress, CaseOnDisk
 from optrace.recording.observers.trusted_case import TrustedCase
 from optrace.recording.observers.value_policy import CaseLimit, ValuePolicy
 from optrace.recording.settings import Settings
@@ -50,8 +50,8 @@ class CaseWriter:
             None if settings.cases_per_signature is None else CaseLimit(settings.dir, settings.cases_per_signature)
         )
         # The latest case with each head, by the head's digest. It is only an id until the head occurs again.
-        self._known_cases: BoundedCache[str, KnownCase | str] = BoundedCache(16384)
-        self._bare_cases: SignatureCache[Signature, CaseInProgress] = SignatureCache(4096)
+        self._known_cases: BoundedCache[str, CaseOnDisk | str] = BoundedCache(16384)
+        self._cases_without_values: SignatureCache[Signature, CaseInProgress] = SignatureCache(4096)
         # The signatures whose values did not fit, each with how often files had been deleted from the folder by
         # then. A later deletion may have made room.
         self._too_large: SignatureCache[Signature, int] = SignatureCache(4096)
@@ -78,11 +78,11 @@ class CaseWriter:
         if self._limit is not None and not self._limit.take_place(signature.template.digest, case.digest):
             return self._begin_past_case_limit(signature, now)
         self._find_on_disk(case, now)
-        # `files` has the values that are too large for the case's text. A case that is not `is_checked` trusts that
-        # they are on disk. `true_hashes` is None if they do not fit, and otherwise usually empty.
-        if case.is_checked and (files or not self._has_ample_room(len(case.head))):
+        # `files` has the values that are too large for the case's text. A case that is not `checks_its_files` trusts
+        # that they are on disk. `true_hashes` is None if they do not fit, and otherwise usually empty.
+        if case.checks_its_files and (files or not self._has_ample_room(len(case.head))):
             text_bytes = 0
-            if case.known is None:
+            if case.earlier_case is None:
                 text_bytes = whole_blocks(len(case.head))
                 self._folder.check_for_deletion()  # Writing the values would make the op's folder again, and hide that.
             true_hashes = self._folder.store_values(signature.op.name, files, text_bytes)
@@ -97,11 +97,11 @@ class CaseWriter:
         self._write_head(case)
         return case
 
-    def begin_bare(self, signature: Signature, reason: str, now: int) -> CaseInProgress:
+    def begin_without_values(self, signature: Signature, reason: str, now: int) -> CaseInProgress:
         """Begin a bare case. Once it is on disk, all calls of the signature share one `CaseInProgress`."""
-        case = self._bare_cases.get(signature)
+        case = self._cases_without_values.get(signature)
         if case is not None and case.why_no_values == reason:
-            known = case.known
+            known = case.earlier_case
             assert known is not None
             # The user may delete a case at any time, so it is looked for again whenever a check is due.
             if not known.is_due_at_use(now) or self.is_still_on_disk(known, now):
@@ -114,7 +114,7 @@ class CaseWriter:
     def begin_again(self, case: CaseInProgress, signature: Signature, now: int) -> CaseInProgress:
         """Return a case that takes the place of this one, whose call has turned out to have this signature."""
         if case.why_no_values is not None:
-            new_case = self.begin_bare(signature, case.why_no_values, now)
+            new_case = self.begin_without_values(signature, case.why_no_values, now)
         else:
             new_case = CaseInProgress(signature, case.input_values, None)
             new_case.input_copies = case.input_copies
@@ -130,15 +130,15 @@ class CaseWriter:
 
     def _begin_past_disk_limit(self, signature: Signature, now: int) -> CaseInProgress:
         _report_disk_limit()
-        return self.begin_bare(signature, PAST_DISK_LIMIT, now)
+        return self.begin_without_values(signature, PAST_DISK_LIMIT, now)
 
     def _begin_past_case_limit(self, signature: Signature, now: int) -> CaseInProgress:
         # `run_summary` has the counts for the summary at exit.
         run_summary.calls_without_values[_PAST_CASE_LIMIT] += 1
-        return self.begin_bare(signature, _PAST_CASE_LIMIT, now)
+        return self.begin_without_values(signature, _PAST_CASE_LIMIT, now)
 
     def _find_on_disk(self, case: CaseInProgress, now: int) -> None:
-        """Set `case.known`, if a case with the same inputs is on disk."""
+        """Set `case.earlier_case`, if a case with the same inputs is on disk."""
         known = self._known_cases.get(case.digest)
         if known is None:
             self._folder.check_for_deletion_if_due(now)
@@ -146,12 +146,12 @@ class CaseWriter:
         if isinstance(known, str):
             known = self._remember(case, known)
         if not known.is_due_at_use(now):
-            case.known = known
-            case.is_checked = False
+            case.earlier_case = known
+            case.checks_its_files = False
         elif self.is_still_on_disk(known, now):
-            case.known = known
+            case.earlier_case = known
 
-    def is_still_on_disk(self, known: KnownCase, now: int) -> bool:
+    def is_still_on_disk(self, known: CaseOnDisk, now: int) -> bool:
         """Return whether a case is still on disk. Check the call log too, if the case is gone or a check is due."""
         folder = self._folder
         is_on_disk = folder.is_readable(known.path, known.id)
@@ -165,12 +165,12 @@ class CaseWriter:
 
     def _write_head(self, case: CaseInProgress) -> None:
         """Write an unfinished case, unless a case with the same inputs is on disk. Either one gives `case` its id."""
-        if case.known is None:
+        if case.earlier_case is None:
             head = declare_version(case.head, case.signature.template.version)
             case.unfinished = self._folder.begin_case(case.signature.op.name, head)
             case.id = case.unfinished.name.id
         else:
-            case.id = case.known.id
+            case.id = case.earlier_case.id
 
     def finish(
         self, case: CaseInProgress, returned: OutputSignature, inputs: list[Any], outputs: list[Any]
@@ -202,7 +202,7 @@ class CaseWriter:
         op = case.signature.op.name
         tail = template.fill(output_values)
         finished_id = case_id(op, case.digest, tail)
-        if finished_id == case.id and not case.is_checked:
+        if finished_id == case.id and not case.checks_its_files:
             return finished_id
         if not files and self._has_ample_room(len(case.head) + len(tail)):
             return self._finish_with(case, tail, template.version, finished_id)
@@ -218,7 +218,7 @@ class CaseWriter:
             return self._finish_with(case, template.fill(_correct_hashes(output_values, true_hashes)), template.version)
         return self._finish_with(case, tail, template.version, finished_id)
 
-    def finish_bare(self, case: CaseInProgress, returned: OutputSignature) -> str | None:
+    def finish_without_values(self, case: CaseInProgress, returned: OutputSignature) -> str | None:
         """Finish a bare case whose call has returned."""
         template = returned.template(())
         tail = template.fill([StoredValues(omitted=case.why_no_values)] * len(returned.tensors))
@@ -229,23 +229,29 @@ class CaseWriter:
 
     def _share(self, case: CaseInProgress, finished_id: str, returned: OutputSignature) -> None:
         """Let the next calls of a signature share the bare case that has just been finished with these outputs."""
-        if case.known is not None and case.known_outputs is not None:  # Other calls may be using this `CaseInProgress`.
-            case.known.is_outdated = True
-            case.known.next_check = 0  # A shortcut for repeated calls sees the flag when a check is due.
+        if (
+            case.earlier_case is not None and case.earlier_outputs is not None
+        ):  # Other calls may be using this `CaseInProgress`.
+            case.earlier_case.is_outdated = True
+            case.earlier_case.next_check = 0  # A shortcut for repeated calls sees the flag when a check is due.
             case = CaseInProgress(case.signature, case.input_values, case.why_no_values)
         case.id = finished_id
-        case.known_outputs = returned
-        case.known = self._remember(case, finished_id)
+        case.earlier_outputs = returned
+        case.earlier_case = self._remember(case, finished_id)
         case.unfinished = None
-        self._bare_cases.put(case.signature, case)
+        self._cases_without_values.put(case.signature, case)
 
     def restore_lost_cases(self) -> None:
         """Write again each bare case that calls have trusted to be on disk, and that is not."""
-        for case in list(self._bare_cases.values()):
-            if isinstance(case.known, TrustedCase) and case.known_outputs is not None and case.known.is_lost():
+        for case in list(self._cases_without_values.values()):
+            if (
+                isinstance(case.earlier_case, TrustedCase)
+                and case.earlier_outputs is not None
+                and case.earlier_case.is_lost()
+            ):
                 again = CaseInProgress(case.signature, case.input_values, case.why_no_values)
                 self._write_head(again)
-                self.finish_bare(again, case.known_outputs)
+                self.finish_without_values(again, case.earlier_outputs)
 
     def finish_raised(self, case: CaseInProgress, error: str) -> str | None:
         """Finish a case whose call has raised this error."""
@@ -274,13 +280,13 @@ class CaseWriter:
         self._known_cases.put(case.digest, finished_id)
         return finished_id
 
-    def _remember(self, case: CaseInProgress, finished_id: str) -> KnownCase:
+    def _remember(self, case: CaseInProgress, finished_id: str) -> CaseOnDisk:
         """Note that the case with this id is on disk, and has the inputs of `case`."""
         op = case.signature.op
         path = self._folder.case_path(op.name, finished_id)
         # A `TrustedCase` is looked for on disk less often. It is used for the bare cases of a framework's own ops.
-        is_trusted = op.framework is not None and case.known_outputs is not None
-        known = TrustedCase(finished_id, path, self._folder) if is_trusted else KnownCase(finished_id, path)
+        is_trusted = op.framework is not None and case.earlier_outputs is not None
+        known = TrustedCase(finished_id, path, self._folder) if is_trusted else CaseOnDisk(finished_id, path)
         self._known_cases.put(case.digest, known)
         return known
 

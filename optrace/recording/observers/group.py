@@ -100,8 +100,12 @@ class ObserverGroup:
         # Repeated calls take a shortcut if no values are kept, and one of optrace's writers is the only observer.
         self._repeats: SignatureCache[CallKeyFields, RepeatShortcut] = SignatureCache(4096)
         self._repeating_writer: CallWriter | JsonEventWriter | None = None
-        # The shortcut cannot wait for the device after each op, which `settings.sync` asks for.
-        if isinstance(self._observer, CallWriter | JsonEventWriter) and settings.mode != 2 and not settings.sync:
+        # The shortcut cannot wait for the device after each op, which `settings.syncs_after_each_op` asks for.
+        if (
+            isinstance(self._observer, CallWriter | JsonEventWriter)
+            and settings.mode != 2
+            and not settings.syncs_after_each_op
+        ):
             self._repeating_writer = self._observer
 
     def begin(
@@ -111,14 +115,14 @@ class ObserverGroup:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         params: Mapping[str, Any] | None,
-        choice: OpSelection,
+        selection: OpSelection,
         caller: FrameType | None,
         module: str,
         parent_number: int | None,
     ) -> RunningCall:
         """Describe a call that is about to run, show it to each observer, and return it.
 
-        `params` are named values to record beside the arguments, and `choice` says how the user selected the op.
+        `params` are named values to record beside the arguments, and `selection` says how the user selected the op.
         The call's fields are set here because passing them on to a constructor would slow every call.
         """
         call = RunningCall()
@@ -152,7 +156,7 @@ class ObserverGroup:
         call.function = function
         call.args = args
         call.kwargs = kwargs
-        call.choice = choice
+        call.selection = selection
         self._show_to_observer(call, key)
         return call
 
@@ -163,7 +167,7 @@ class ObserverGroup:
         call.stored_tensors = None
         call.raised = None
         # Strings inside objects may be private, so they are kept only where tensors' values are.
-        keeps_texts = self._keeps_all_values or call.choice.with_values
+        keeps_texts = self._keeps_all_values or call.selection.wants_values
         signature = call.signature = signature_of(key, call, keeps_texts)
         # A tensor may occur twice among the arguments. `pick` keeps one address for each distinct tensor.
         call.input_addresses = signature.one_per_tensor(call.addresses)

@@ -28,9 +28,11 @@ class RepeatShortcut(ABC):
         self._settings = call.settings
         self._observer: CallObserver[Any] = call.observer
         self._observer_state = call.observer_state
-        self._take_snapshot = signature.snapshot_framework_settings  # of the frameworks' settings, such as autocast
+        self._snapshot_framework_settings = (
+            signature.snapshot_framework_settings
+        )  # of the frameworks' settings, such as autocast
         self._snapshot = signature.snapshot_framework_settings()
-        self._finder = signature.finder  # finds the aliasing among a call's tensors
+        self._alias_finder = signature.alias_finder  # finds the aliasing among a call's tensors
         self._aliasing = signature.aliasing
 
         # Only a result that is one new tensor, or a tuple of new tensors, is recognised here.
@@ -39,17 +41,17 @@ class RepeatShortcut(ABC):
         self._tensor_key = outputs.key_of_lone_new_tensor
         if self._tensor_key is not None:
             # A tensor's key starts with its class, whose `locate` gives a tensor's key and address.
-            info = type_cache.get(self._tensor_key[0])
-            if info is not None and info.locate is not None:
+            handlers = type_cache.get(self._tensor_key[0])
+            if handlers is not None and handlers.key_and_address_of is not None:
                 self._result_class = self._tensor_key[0]
-                self._locate: Callable[[Any], tuple[Any, int]] = info.locate
-                self._pairs_with_result = outputs.finder.pairs_with_last()
+                self._key_and_address_of: Callable[[Any], tuple[Any, int]] = handlers.key_and_address_of
+                self._pairs_with_result = outputs.alias_finder.overlap_bounds_of_last()
 
     def begin(self, call: RunningCall) -> bool:
         """Log the start of a call whose arguments are like the earlier call's. Return False if it is no repeat."""
         addresses = call.addresses
-        aliasing = self._finder.find(call.tensors, addresses)
-        if aliasing != self._aliasing or self._take_snapshot() != self._snapshot:
+        aliasing = self._alias_finder.find(call.tensors, addresses)
+        if aliasing != self._aliasing or self._snapshot_framework_settings() != self._snapshot:
             return False
         # With aliasing, a tensor may occur twice. `pick` keeps one address for each distinct tensor.
         return self._write_begin(call, self._signature.one_per_tensor(addresses) if aliasing else addresses)
@@ -61,7 +63,7 @@ class RepeatShortcut(ABC):
         try:
             if self._tensor_key is None:
                 return self._end_with_tuple(call, result)
-            key, address = self._locate(result)
+            key, address = self._key_and_address_of(result)
             if key != self._tensor_key:
                 return False
             addresses = call.addresses
@@ -83,7 +85,7 @@ class RepeatShortcut(ABC):
         if scanner.scan(result) != self._outputs.keys_of_new_tensor_tuple:
             return False
         tensors, addresses = call.tensors + scanner.tensors, call.addresses + scanner.addresses
-        if self._outputs.finder.find(tensors, addresses, self._aliasing) != self._aliasing:
+        if self._outputs.alias_finder.find(tensors, addresses, self._aliasing) != self._aliasing:
             return False
         return self._write_end(call.number, scanner.tensors, tuple(scanner.addresses))
 

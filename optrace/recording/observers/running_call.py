@@ -58,7 +58,6 @@ class RunningCall(CallScanner):
 
     __slots__ = (
         "args",
-        "choice",
         "file",
         "function",
         "has_faulted",
@@ -76,6 +75,7 @@ class RunningCall(CallScanner):
         "raised",
         "repeat",
         "result",
+        "selection",
         "settings",
         "signature",
         "stats",
@@ -94,7 +94,7 @@ class RunningCall(CallScanner):
     kwargs: dict[str, Any]
     signature: Signature
     input_addresses: list[int]  # one for each of `signature.tensors`
-    choice: OpSelection  # how the user's list of ops, as in GEN_CASE_OP_NAME, selects this op
+    selection: OpSelection  # how the user's list of ops, as in GEN_CASE_OP_NAME, selects this op
     file: str  # of the call site; empty if that is unknown
     line: int
     module: str  # the place in the model, such as "layers.3.mlp"
@@ -136,8 +136,8 @@ class RunningCall(CallScanner):
     def track_stored_tensors(self) -> None:
         """Count as outputs the tensors that the call will put into its arguments, as a KV cache's `update` does."""
         # These are the arguments that a tensor could be stored in, such as lists and objects.
-        if self.signature.containers:
-            self.stored_tensors = StoredTensors(self.signature.containers, (*self.args, *self.kwargs.values()))
+        if self.signature.container_positions:
+            self.stored_tensors = StoredTensors(self.signature.container_positions, (*self.args, *self.kwargs.values()))
 
     def mark_values_kept(self, outputs_too: bool) -> None:
         """Note that the call's values go to disk, so that what describes the call may quote its data.
@@ -155,7 +155,7 @@ class RunningCall(CallScanner):
             return type(self.raised).__name__
         text = "".join(format_exception_only(self.raised)).strip()
         # The withholder has the passwords and keys that were found in the call's arguments.
-        text = hide_credentials(text, self.signature.withholder.credentials)
+        text = hide_credentials(text, self.signature.secret_remover.credentials)
         return text[:_LONGEST_ERROR].encode(errors="replace").decode()
 
     def end(self, result: Any, raised: BaseException | None) -> Any:
@@ -171,10 +171,10 @@ class RunningCall(CallScanner):
                 outputs = self.outputs = self.signature.outputs_of(result, stored, self)
                 self.output_addresses = outputs.one_per_tensor(self.addresses)
                 if has_turned_out_random(self.signature.op):
-                    self.signature = self.signature.random_twin
+                    self.signature = self.signature.copy_marked_random
                 # `sync` is GEN_CASE_SYNC. `one_index_per_device` has the index of one tensor on each device but the
                 # host.
-                if self.settings.sync or (self.keeps_values and outputs.one_index_per_device):
+                if self.settings.syncs_after_each_op or (self.keeps_values and outputs.one_index_per_device):
                     self._wait_for_devices()
         except BaseException:
             if state is not None:
@@ -202,7 +202,7 @@ class RunningCall(CallScanner):
     def _wait_for_devices(self) -> None:
         """Wait for the work that the call has queued. A fault that a device reports counts as raised by the call."""
         try:
-            if self.settings.sync:
+            if self.settings.syncs_after_each_op:
                 for tensor in self.tensors:
                     _adapter_for(tensor).sync(tensor)
             if self.keeps_values:

@@ -1,6 +1,6 @@
 """A finished case that is looked for on disk only ten times a second, however often calls use it.
 
-The user may delete a case during a run, and it must then be written again. An ordinary `KnownCase` is therefore looked
+The user may delete a case during a run, and it must then be written again. An ordinary `CaseOnDisk` is therefore looked
 for after each short pause in its use. But when every op of a framework is recorded, the model does so much between two
 uses of a case that a look is always due. Those looks would be a fifth of the cost of a repeated call. So such a case is
 trusted for a while, and is looked for once more when its capture ends. All times are in nanoseconds.
@@ -8,13 +8,13 @@ trusted for a while, and is looked for once more when its capture ends. All time
 
 from time import time_ns
 
-from optrace.recording.observers.case_in_progress import KnownCase
+from optrace.recording.observers.case_in_progress import CaseOnDisk
 from optrace.store.folder import CaseFolder
 
 _TRUSTED_TIME = 100_000_000
 
 
-class TrustedCase(KnownCase):
+class TrustedCase(CaseOnDisk):
     """A case that was on disk a moment ago. If its whole folder is deleted, that is still noticed by the next call."""
 
     __slots__ = ("_deletions", "_folder", "_is_used_since_check")

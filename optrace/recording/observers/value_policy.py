@@ -58,10 +58,12 @@ class ValuePolicy:
         self._settings = settings
         # `data`, `data_file` and `data_output` are GEN_CASE_DUMP_DATA and its variants with _FILE and _OUTPUT. The
         # encoding "auto" is hex for a small tensor, and a file for a large one.
-        self._input_encoding: Encoding = "file" if settings.data_file else _ENCODINGS[settings.data]
+        self._input_encoding: Encoding = (
+            "file" if settings.puts_values_in_files else _ENCODINGS[settings.input_encoding]
+        )
         self._output_encoding = self._input_encoding
-        if settings.data_output and not settings.data_file:
-            self._output_encoding = _ENCODINGS[settings.data_output]
+        if settings.output_encoding and not settings.puts_values_in_files:
+            self._output_encoding = _ENCODINGS[settings.output_encoding]
 
     def read_inputs(
         self, readers: list[TensorReader], tensors: list[Any], files: ValueFiles, copies: dict[int, bytes]
@@ -74,7 +76,7 @@ class ValuePolicy:
         for index, reader in enumerate(readers):
             if reader.tensor.role == "out":
                 values.append(_WRITE_ONLY)
-            elif self._settings.data == 0 and not reader.tensor.real:
+            elif self._settings.input_encoding == 0 and not reader.tensor.real:
                 values.append(_NOT_MARKED_REAL)
             elif self._input_encoding == "auto" and (copy := reader.copy_if_small(tensors[index])):
                 copies[index] = copy
@@ -88,7 +90,7 @@ class ValuePolicy:
 
         If not, they are made up at replay, and then point to other rows than those that the call touched.
         """
-        if self._settings.data != 0:
+        if self._settings.input_encoding != 0:
             return True
         return all(reader.tensor.real for reader in readers if is_index_tensor(reader.tensor))
 
@@ -103,10 +105,10 @@ class ValuePolicy:
         """Return the reason why a call's output values are not kept, or None if they are."""
         if op.uninitialised:
             return "it is uninitialised memory"
-        if self._settings.data_output is not None:
-            return None if self._settings.data_output else "GEN_CASE_DUMP_DATA_OUTPUT=0"
+        if self._settings.output_encoding is not None:
+            return None if self._settings.output_encoding else "GEN_CASE_DUMP_DATA_OUTPUT=0"
         # A `LayerOp` stands for a whole layer of a model, such as an `nn.Module`. Its outputs are kept.
-        if isinstance(op, LayerOp) and self._settings.data != 0:
+        if isinstance(op, LayerOp) and self._settings.input_encoding != 0:
             return None  # `optrace diff` compares them even if some weights cannot be read, as in int8.
         for values in input_values:
             if values.omitted and values is not _WRITE_ONLY:

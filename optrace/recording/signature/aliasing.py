@@ -26,7 +26,7 @@ Aliasing: TypeAlias = tuple[AliasLink, ...]
 
 # These are plain tuples, which are quicker to make and to unpack than named ones.
 _Span: TypeAlias = tuple[str, int, int, int]  # a device, a start address, an end address, and a tensor's index
-_Pair: TypeAlias = tuple[int, int, int, int]  # see `AliasFinder.pairs_with_last`
+_Pair: TypeAlias = tuple[int, int, int, int]  # see `AliasFinder.overlap_bounds_of_last`
 
 _MOST_TENSORS_TO_PAIR = 8  # with more, sorting the tensors is quicker than testing each pair
 
@@ -68,7 +68,7 @@ class AliasFinder:
                 links = (AliasLink(second, first, None),)
         return links
 
-    def pairs_with_last(self) -> list[_Pair]:
+    def overlap_bounds_of_last(self) -> list[_Pair]:
         """Return `(first, second, low, high)` for the last tensor as `second`, and each other tensor as `first`.
 
         Two tensors may share memory only if the second's address minus the first's is between `low` and `high`.

@@ -32,7 +32,7 @@ class SignatureCache(BoundedCache[K, V]):
         _caches[id(self)] = self
 
 
-def make_room_for(key: CacheKey) -> None:
+def limit_memory_of_caches(key: CacheKey) -> None:
     """Count the memory of a new signature, and empty all the caches if the total passes their limit.
 
     `key` is the nested tuple that summarises the signature's values. The memory is estimated from it.

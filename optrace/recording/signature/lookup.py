@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 from optrace.model.op import Hints, Op
 from optrace.model.protocols import Stateful
 from optrace.recording.signature.aliasing import AliasFinder, Aliasing
-from optrace.recording.signature.caches import SignatureCache, make_room_for
+from optrace.recording.signature.caches import SignatureCache, limit_memory_of_caches
 from optrace.recording.signature.signatures import CallKey, Signature
 from optrace.runtime import adapters
 from optrace.runtime.adapters import describe
@@ -73,7 +73,7 @@ def _add_signature(key: CallKeyFields, family: _CallFamily, circumstances: _Circ
     state = _states.get((family.snapshot_framework_settings, snapshot))
     if state is None:
         state = _states.put((family.snapshot_framework_settings, snapshot), _read_state(family.frameworks))
-    make_room_for(key)  # empties every `SignatureCache` if together they take too much memory
+    limit_memory_of_caches(key)  # empties every `SignatureCache` if together they take too much memory
     _families.put(key, family)  # making room may have dropped it
     signature = Signature(
         CallKey(*key), family.alias_finder, aliasing, state, keeps_texts, family.snapshot_framework_settings

@@ -17,7 +17,8 @@ from optrace.model.op import Arg, Hints, Op
 from optrace.model.record import JsonNode, Rows, Tensor
 from optrace.recording import notices
 from optrace.recording.signature.aliasing import Aliasing
-from optrace.runtime.flatten import CacheKey, is_tensor_key, to_node
+from optrace.runtime.flatten import CacheKey, is_tensor_key
+from optrace.runtime.key_to_json import to_node
 from optrace.runtime.tensor_set import BUFFER_SUFFIX
 
 _NO_HINT = Arg()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from optrace.model.errors import Unsupported
-from optrace.model.protocols import Fingerprint
+from optrace.model.protocols import DescriptionKey
 from optrace.model.record import StoredValues, Tensor
 from optrace.runtime import adapters
 from optrace.runtime.rows.live import read_elements
@@ -59,25 +59,25 @@ class TensorReader:
 class InputCheck:
     """What is needed to see whether a call has changed one of its inputs."""
 
-    __slots__ = ("_locate", "_unchanged_fingerprint", "description", "may_change", "name", "reader")
+    __slots__ = ("_locate", "_unchanged_key", "description", "may_change", "name", "reader")
 
     def __init__(self, name: str, reader: TensorReader, description: Tensor, may_change: bool) -> None:
         self.name = name
         self.reader = reader
         self.description = description  # as the adapter gave it before the call, without what the user declared
         self.may_change = may_change  # if not, its values are not read again
-        # A fingerprint is the adapter's quick summary of a tensor without its values, which `locate` returns.
+        # A description key is the adapter's quick summary of a tensor without its values, which `locate` returns.
         self._locate = adapters.load(description.framework).locate
-        self._unchanged_fingerprint: Fingerprint | None = None
+        self._unchanged_key: DescriptionKey | None = None
 
     def describe_if_reshaped(self, live_tensor: Any) -> Tensor | None:
         """Return the input's new description if the call has changed its dtype, its shape or its strides."""
-        fingerprint, _ = self._locate(live_tensor)
-        if fingerprint == self._unchanged_fingerprint:  # This is quicker than looking up the description.
+        description_key, _ = self._locate(live_tensor)
+        if description_key == self._unchanged_key:  # This is quicker than looking up the description.
             return None
         old = self.description
         new = adapters.describe(live_tensor)
         if (new.dtype, new.shape, new.strides) != (old.dtype, old.shape, old.strides):
             return new
-        self._unchanged_fingerprint = fingerprint
+        self._unchanged_key = description_key
         return None

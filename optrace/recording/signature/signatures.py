@@ -21,15 +21,16 @@ from optrace.model.nodes import leaf_nodes, tag_of
 from optrace.model.op import Arg, Op
 from optrace.model.record import OLDEST_FORMAT, CallOutcome, JsonNode, Record, Rows, Tensor, positional_names
 from optrace.recording.signature.aliasing import AliasFinder, Aliasing
-from optrace.recording.signature.caches import SignatureCache, make_room_for
+from optrace.recording.signature.caches import SignatureCache, limit_memory_of_caches
 from optrace.recording.signature.credentials import without_credentials
 from optrace.recording.signature.naming import TensorNamer
 from optrace.recording.signature.reader import InputCheck, TensorReader
-from optrace.recording.signature.withholding import Withholder
+from optrace.recording.signature.withholding import SecretRemover
 from optrace.runtime import adapters
 from optrace.runtime.adapters import describe, is_tracer
 from optrace.runtime.bounded_cache import BoundedCache
-from optrace.runtime.flatten import ArgumentScanner, CacheKey, is_tensor_key, to_node
+from optrace.runtime.flatten import ArgumentScanner, CacheKey, is_tensor_key
+from optrace.runtime.key_to_json import to_node
 from optrace.runtime.stored_tensors import container_arguments
 from optrace.store.case_file import CaseTemplate, encode_with_placeholder, render_head, render_tail
 
@@ -111,7 +112,7 @@ class Signature(TensorTable):
     ) -> None:
         op = self.op = key.op
         self.descriptions = finder.tensors  # one for each occurrence
-        self.finder = finder  # finds the aliasing in any call whose tensors have these descriptions
+        self.alias_finder = finder  # finds the aliasing in any call whose tensors have these descriptions
         self.aliasing = aliasing
         self.snapshot_framework_settings = (
             snapshot_framework_settings  # returns a value that changes whenever `state` would
@@ -123,9 +124,9 @@ class Signature(TensorTable):
         positional = list(zip(names, key.args, strict=True))
         keywords = list(zip(key.keyword_names, key.keyword_values, strict=True))
         # The withholder replaces credentials and private strings with markers.
-        withholder = self.withholder = Withholder(hints, keeps_texts, [*positional, *keywords, *key.params])
-        args = [namer.name_tensors_in(withholder.withhold(value, name), name) for name, value in positional]
-        kwargs = {name: namer.name_tensors_in(withholder.withhold(value, name), name) for name, value in keywords}
+        secret_remover = self.secret_remover = SecretRemover(hints, keeps_texts, [*positional, *keywords, *key.params])
+        args = [namer.name_tensors_in(secret_remover.withhold(value, name), name) for name, value in positional]
+        kwargs = {name: namer.name_tensors_in(secret_remover.withhold(value, name), name) for name, value in keywords}
         super().__init__(namer)
         self.record = Record(
             OLDEST_FORMAT,
@@ -134,7 +135,7 @@ class Signature(TensorTable):
             names=op.parameters[: len(args)],
             args=args,
             kwargs=kwargs,
-            params=_params_of(key, names, withholder),
+            params=_params_of(key, names, secret_remover),
             state=state,
             criteria=op.criteria,
             random=op.random,
@@ -150,7 +151,7 @@ class Signature(TensorTable):
         signature.record = replace(self.record, tensors=signature.tensors)
         signature.template = CaseTemplate(render_head(signature.record, encode_with_placeholder))
         vars(signature).pop("input_checks", None)
-        vars(signature).pop("random_twin", None)
+        vars(signature).pop("copy_marked_random", None)
         return signature
 
     def set_meta(self, meta: dict[str, Any]) -> None:
@@ -160,10 +161,10 @@ class Signature(TensorTable):
         template.digest = self.template.digest  # GEN_CASE_LIMIT counts a signature's cases under this name.
         self.template = template
         self.record = record
-        vars(self).pop("random_twin", None)
+        vars(self).pop("copy_marked_random", None)
 
     @cached_property
-    def random_twin(self) -> Self:
+    def copy_marked_random(self) -> Self:
         """A copy of the signature, for a call that has turned out to draw random numbers."""
         signature = copy(self)
         signature.record = replace(self.record, random=True)
@@ -171,7 +172,7 @@ class Signature(TensorTable):
         return signature
 
     @cached_property
-    def containers(self) -> dict[str, int]:
+    def container_positions(self) -> dict[str, int]:
         """The position of each argument that the call could store a tensor in, by its name."""
         if self.op.framework:
             return {}  # A framework's own ops get only copies of their lists.
@@ -211,24 +212,24 @@ class Signature(TensorTable):
         if outputs is None or key != latest_key:  # comparing is quicker than hashing
             outputs = _outputs_by_key.get((self, key)) or self._add_outputs(key, scanner)
             self._latest_outputs = (key, outputs)
-        aliasing = outputs.finder.find(scanner.tensors, scanner.addresses, self.aliasing)
+        aliasing = outputs.alias_finder.find(scanner.tensors, scanner.addresses, self.aliasing)
         if aliasing == outputs.aliasing:
             return outputs
         aliased_outputs = _outputs_by_aliasing.get((outputs, aliasing))
         if aliased_outputs is None:
-            aliased_outputs = OutputSignature(self, key, outputs.finder, aliasing, outputs.is_traced)
+            aliased_outputs = OutputSignature(self, key, outputs.alias_finder, aliasing, outputs.is_traced)
             _outputs_by_aliasing.put((outputs, aliasing), aliased_outputs)
         return aliased_outputs
 
     def _add_outputs(self, key: CacheKey, scanner: ArgumentScanner) -> "OutputSignature":
         input_count = len(self.descriptions)
         descriptions = [*self.descriptions, *map(describe, scanner.tensors[input_count:])]
-        finder = AliasFinder(descriptions, scanner.addresses, self.finder)
+        finder = AliasFinder(descriptions, scanner.addresses, self.alias_finder)
         is_traced = _can_trace(*{tensor.framework for tensor in descriptions}) and any(map(is_tracer, scanner.tensors))
         aliasing = finder.find(scanner.tensors, scanner.addresses, self.aliasing)
         outputs = OutputSignature(self, key, finder, aliasing, is_traced)
         if outputs.key_of_lone_new_tensor is None:  # One tensor takes little memory.
-            make_room_for(key)  # empties the caches of signatures if they take too much memory
+            limit_memory_of_caches(key)  # empties the caches of signatures if they take too much memory
         return _outputs_by_key.put((self, key), outputs)
 
 
@@ -239,7 +240,7 @@ class OutputSignature(TensorTable):
         self, inputs: Signature, key: CacheKey, finder: AliasFinder, aliasing: Aliasing, is_traced: bool
     ) -> None:
         (result_key, *stored_keys), stored_paths = key
-        self.finder = finder
+        self.alias_finder = finder
         self.aliasing = aliasing
         self.is_traced = is_traced  # whether the call built a graph, as under `jax.jit`, and computed nothing
         # If the call gives nothing but new tensors that share no memory, one of these two is set. The first is the key
@@ -252,7 +253,7 @@ class OutputSignature(TensorTable):
             else:
                 self.keys_of_new_tensor_tuple = _items_of_tensor_tuple(result_key)
         namer = TensorNamer(inputs.op, inputs.namer.hints, finder.tensors, aliasing, inputs.namer)
-        self._result = namer.name_tensors_in(inputs.withholder.withhold(result_key, "result"), "result")
+        self._result = namer.name_tensors_in(inputs.secret_remover.withhold(result_key, "result"), "result")
         self._stored = {}
         for path, stored_key in zip(stored_paths, stored_keys, strict=True):
             self._stored[path] = namer.name_tensors_in(stored_key, path)
@@ -291,14 +292,14 @@ def _items_of_tensor_tuple(key: CacheKey) -> tuple[CacheKey, ...] | None:
     return None
 
 
-def _params_of(key: CallKey, positional: tuple[str, ...], withholder: Withholder) -> dict[str, JsonNode]:
+def _params_of(key: CallKey, positional: tuple[str, ...], secret_remover: SecretRemover) -> dict[str, JsonNode]:
     """Return the defaults of the parameters that a call left out, and the values that an adapter added."""
     params = {}
     for name, node in _data_defaults(key.op).items():
         if name not in positional and name not in key.keyword_names:
             params[name] = node
     for name, param_key in key.params:
-        params[name] = to_node(withholder.withhold(param_key, name))
+        params[name] = to_node(secret_remover.withhold(param_key, name))
     return params
 
 
@@ -320,9 +321,9 @@ def _data_defaults(op: Op) -> dict[str, JsonNode]:
     """Return the op's defaults that are plain data and no credentials. For the rest, a kernel uses its own."""
     defaults = {}
     keys = list(zip(op.defaults, ArgumentScanner().scan(op.defaults.values()), strict=True))
-    withholder = Withholder({} if callable(op.hints) else op.hints, True, keys)
+    secret_remover = SecretRemover({} if callable(op.hints) else op.hints, True, keys)
     for name, key in keys:
-        node = to_node(withholder.withhold(key, name))
+        node = to_node(secret_remover.withhold(key, name))
         if not any(tag_of(leaf) in _TAGS_OF_NON_DATA for _, leaf in leaf_nodes(node)):
             defaults[name] = node
     return defaults

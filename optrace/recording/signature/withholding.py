@@ -20,7 +20,8 @@ from optrace.model.op import Hints
 from optrace.recording.signature.caches import SignatureCache
 from optrace.recording.signature.credentials import has_credential, is_credential_name
 from optrace.runtime import adapters
-from optrace.runtime.flatten import CacheKey, to_node
+from optrace.runtime.flatten import CacheKey
+from optrace.runtime.key_to_json import to_node
 
 _SETTING = re.compile(
     r"[!-?A-~]{0,64}"  # one short ASCII word that is no e-mail address
@@ -50,7 +51,7 @@ _TOP = _Position("")
 _objects: SignatureCache[tuple[CacheKey, bool], CacheKey] = SignatureCache(4096)
 
 
-class Withholder:
+class SecretRemover:
     """Replaces the strings that must not be written, in the arguments and the result of one signature's calls."""
 
     def __init__(self, hints: Hints, keeps_texts: bool, arguments: Iterable[tuple[str, CacheKey]]) -> None:

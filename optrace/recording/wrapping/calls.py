@@ -21,7 +21,7 @@ from optrace.runtime.layers.compiled import forget_traced_ops, report_compiled_o
 
 def call_under_torch_compile(op: Op, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Return `function(*args, **kwargs)`. With `--inside-jit` its runs are recorded, and else the op is reported."""
-    if compiled_sites.sends_ops:
+    if compiled_sites.records_ops_inside_jit:
         return torch_graphs.add_call(op, function, args, kwargs)
     report_compiled_op(op.name)
     return function(*args, **kwargs)
@@ -37,12 +37,12 @@ def call_with_inside_jit(
     return dispatcher.call(op, function, args, kwargs, caller)
 
 
-def prepare_compilers(inside_jit: bool) -> None:
+def let_compiled_code_report_calls(inside_jit: bool) -> None:
     """Make compiled code send its taps from here on, and with `inside_jit` its ops. A session calls this first."""
-    starts_sending_ops = inside_jit and not compiled_sites.sends_ops
+    starts_sending_ops = inside_jit and not compiled_sites.records_ops_inside_jit
     jax_tracing.protect_exports()
     jax_tracing.trace_again_if_needed(for_ops=starts_sending_ops)
     if starts_sending_ops:
-        compiled_sites.sends_ops = True  # `torch.compile` notices this, and traces the ops again.
+        compiled_sites.records_ops_inside_jit = True  # `torch.compile` notices this, and traces the ops again.
         report_runs_of_compiled_ops()
         forget_traced_ops()

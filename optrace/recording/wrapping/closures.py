@@ -2,8 +2,8 @@
 
 A closure is used because compilers can trace one. While capture is off, it tests one flag and calls the function.
 
-`compiled_sites.sends_ops` is true if calls inside compiled code are to be recorded too. A generator's *step* runs from
-one `yield` to the next.
+`compiled_sites.records_ops_inside_jit` is true if calls inside compiled code are to be recorded too. A generator's
+*step* runs from one `yield` to the next.
 """
 
 import functools
@@ -51,7 +51,7 @@ def _wrap_function(function: FunctionType, spec: Op, dispatcher: Dispatcher) -> 
             return function(*args, **kwargs)
         if is_being_compiled():
             return call_under_torch_compile(spec, function, args, kwargs)
-        if compiled_sites.sends_ops:  # `--inside-jit`
+        if compiled_sites.records_ops_inside_jit:  # `--inside-jit`
             return call_with_inside_jit(dispatcher, spec, function, args, kwargs, sys._getframe().f_back)
         return dispatcher.call(spec, function, args, kwargs, sys._getframe().f_back)
 

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 from weakref import WeakValueDictionary
 
-from optrace.recording.isolation.uninterrupted import uninterrupted
+from optrace.recording.isolation.deferring import deferring_signals_and_forks
 from optrace.recording.wrapping.jax_tracing import wait_for_sent_calls
 from optrace.runtime import stack
 from optrace.runtime.layers.compiled import report_compiled_op, report_runs_of_compiled_ops
@@ -51,8 +51,8 @@ def note_if_compiler_is_looking(op_name: str, caller: FrameType) -> None:
         report_compiled_op(op_name)
 
 
-@uninterrupted  # the program's signal handlers and forks wait for it
-def report_compiled_runs() -> None:
+@deferring_signals_and_forks
+def report_unrecorded_compiled_runs() -> None:
     """Tell the current capture about the ops that compiled code has run since the last report."""
     wait_for_sent_calls()  # JAX may still be running code that has taps.
     report_runs_of_compiled_ops()

@@ -7,10 +7,10 @@ recorded after it has run, and not before.
 A session has the settings of the current capture, and a `Dispatcher` passes a call to whatever records it.
 
 A *tap* is a use of `optrace.tap`, and a `TapOp` is its op. `block_session` has the session of the current `capture`
-block, and `surroundings_outside_blocks` the one that a thread uses otherwise. A session's `choice` for an op says
-whether it is `selected` for recording, and whether the user asked for it `by_name`. `settings.internal` asks for ops
-inside other ops too. `innermost_running_op` is the innermost entry on optrace's stack of running ops. A *hook* is the
-adapter's code that sees a framework's ops.
+block, and `surroundings_outside_blocks` the one that a thread uses otherwise. A session's `selection` for an op says
+whether it is `selected` for recording, and whether the user asked for it `by_name`. `settings.records_nested_ops` asks
+for ops inside other ops too. `innermost_running_op` is the innermost entry on optrace's stack of running ops. A *hook*
+is the adapter's code that sees a framework's ops.
 """
 
 from collections.abc import Callable
@@ -24,7 +24,7 @@ from optrace.runtime import stack
 from optrace.runtime.layers import TapOp
 
 # Whether any session so far has had `--inside-jit`. Compiled code outlives sessions, so this never turns false again.
-sends_ops = False
+records_ops_inside_jit = False
 
 
 class _SavedCaller(NamedTuple):
@@ -54,8 +54,10 @@ class CompiledSite:
 
     def _is_op_wanted_by(self, session: Any) -> bool:
         """Return whether the session records this call. One that it wants and cannot take is reported as unseen."""
-        choice = session.choices.get(self._op.name) or session.choose(self._op)
-        if not choice.selected or (self._is_nested and not (choice.by_exact_name or session.settings.internal)):
+        selection = session.selection_by_op.get(self._op.name) or session.select_op(self._op)
+        if not selection.selected or (
+            self._is_nested and not (selection.by_exact_name or session.settings.records_nested_ops)
+        ):
             return False
         # An interceptor, which is `optrace watch`, needs the call before it runs.
         if session.interceptor is not None or not session.settings.inside_jit:

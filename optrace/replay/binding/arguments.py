@@ -17,7 +17,8 @@ from typing import Any
 from optrace.model.record import JsonNode, Record
 from optrace.replay.binding import flat
 from optrace.replay.binding.implementation import Implementation
-from optrace.runtime.flatten import ArgumentScanner, to_node
+from optrace.runtime.flatten import ArgumentScanner
+from optrace.runtime.key_to_json import to_node
 from optrace.runtime.unflatten import ArgumentBuilder
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)

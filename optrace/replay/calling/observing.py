@@ -22,7 +22,8 @@ from optrace.model.nodes import find_tagged, format_node, leaf_nodes, tag_of
 from optrace.model.record import CallOutcome, JsonNode, Rows, Tensor
 from optrace.replay.checking.observation import ObservedCall, ObservedValue
 from optrace.runtime import adapters
-from optrace.runtime.flatten import ArgumentScanner, to_node
+from optrace.runtime.flatten import ArgumentScanner
+from optrace.runtime.key_to_json import to_node
 from optrace.runtime.memory import key_and_unique_address
 from optrace.runtime.rows.live import read_elements
 from optrace.runtime.types import type_cache
@@ -63,7 +64,7 @@ def observe_result(
 def _is_known_tensor_class(cls: type) -> bool:
     """Return whether an instance of this class has been met before, and was a tensor."""
     known = type_cache.get(cls)
-    return known is not None and known.locate is not None
+    return known is not None and known.key_and_address_of is not None
 
 
 def _observe_result_tensor(live: Any, arguments: Iterable[Any], copy: bool, rows: Rows | None) -> ObservedValue:

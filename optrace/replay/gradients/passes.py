@@ -19,7 +19,8 @@ from optrace.replay.calling.prepared_call import await_if_async
 from optrace.replay.gradients.incoming import incoming_name
 from optrace.replay.gradients.request import GradientRequest
 from optrace.runtime import adapters
-from optrace.runtime.flatten import ArgumentScanner, to_node
+from optrace.runtime.flatten import ArgumentScanner
+from optrace.runtime.key_to_json import to_node
 from optrace.runtime.unflatten import ArgumentBuilder
 
 LiveTensors: TypeAlias = Mapping[str, Any]  # by name

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
         CollectiveNames,
         Collectives,
         Compiler,
-        Fingerprint,
+        DescriptionKey,
         Hook,
         KernelLanguage,
         Kernels,
@@ -54,7 +54,7 @@ if TYPE_CHECKING:
 # The hooks that are not named after a framework, each with the framework whose hook has it as an attribute.
 _FURTHER_HOOKS = {"modules": "torch"}
 
-_descriptions: BoundedCache[Fingerprint, Tensor] = BoundedCache(4096)
+_descriptions: BoundedCache[DescriptionKey, Tensor] = BoundedCache(4096)
 
 
 @cache
@@ -139,23 +139,23 @@ def adapter_of(cls: type) -> Adapter | None:
 
     Raises `Unsupported` if the class belongs to a framework that is too old.
     """
-    # `info` is where the answer for this class is remembered.
-    info = type_cache.get(cls) or add_to_type_cache(cls)
-    if info.adapter is None:  # this is asked again each time, because the program may import another framework
+    # `handlers` is where the answer for this class is remembered.
+    handlers = type_cache.get(cls) or add_to_type_cache(cls)
+    if handlers.adapter is None:  # this is asked again each time, because the program may import another framework
         # These frameworks define the class or one of its bases. The empty string means the adapter itself, and no part.
         for framework in frameworks_defining(cls, ""):
             check_version(framework)
         candidates = map(load, imported_frameworks())
-        info.adapter = next((adapter for adapter in candidates if adapter.recognises(cls)), None)
-    return info.adapter
+        handlers.adapter = next((adapter for adapter in candidates if adapter.recognises(cls)), None)
+    return handlers.adapter
 
 
 def describe(tensor: Any) -> Tensor:
     """Return the description of a live tensor of any framework."""
     adapter = adapter_of(type(tensor))
     assert adapter, "the caller has already found it to be a tensor"
-    fingerprint, _ = adapter.locate(tensor)  # a hashable summary of the tensor without its values, and its address
-    return _descriptions.get(fingerprint) or _descriptions.put(fingerprint, adapter.describe(tensor))
+    description_key, _ = adapter.locate(tensor)  # a hashable summary of the tensor without its values, and its address
+    return _descriptions.get(description_key) or _descriptions.put(description_key, adapter.describe(tensor))
 
 
 def is_tracer(tensor: Any) -> bool:

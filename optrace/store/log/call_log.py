@@ -26,7 +26,7 @@ decode_call_line = msgspec.json.Decoder(LogHeader | CallBegin | CallEnd).decode
 
 
 @dataclass
-class LogSurvey:
+class LogOverview:
     """What reading a whole call log finds apart from the calls: its size, its damage, and the calls without cases."""
 
     size: int  # of the lines after the header, in bytes
@@ -50,7 +50,7 @@ class CallLog:
     path: Path
     header: LogHeader
     launch: int = 1  # 2 if it belongs to the second launch that had the header's run name, and so on
-    _surveys: list[LogSurvey] = field(default_factory=list, compare=False, repr=False)  # one for each whole pass
+    _overviews: list[LogOverview] = field(default_factory=list, compare=False, repr=False)  # one for each whole pass
 
     @property
     def run(self) -> str:
@@ -79,12 +79,12 @@ class CallLog:
         for begin in (*never_ended, *running.values()):
             yield LoggedCall(process, begin)
 
-    def survey(self) -> LogSurvey:
+    def overview(self) -> LogOverview:
         """Return what the latest pass over the whole log found. The log is read if there has been none."""
-        if not self._surveys:
+        if not self._overviews:
             for _ in self._read_blocks():
                 pass
-        return self._surveys[-1]
+        return self._overviews[-1]
 
     def _read_keyed_lines(self) -> Iterator[KeyedLine[Any]]:
         # `pair_lines` matches each begin with its end by `line.call`, the call's number in its process.
@@ -93,22 +93,22 @@ class CallLog:
 
     def _read_blocks(self) -> Iterator[list[CallBegin | CallEnd]]:
         """Yield the calls' lines, many at a time, since resuming a generator for each would slow long logs down."""
-        survey = LogSurvey(self.path.stat().st_size - len(_read_first_line(self.path)))
+        overview = LogOverview(self.path.stat().st_size - len(_read_first_line(self.path)))
         begin_time = 0  # of the latest call
         scope = self.header.scope or RecordedScope()  # the steps, modules and ranks that the user chose to record
-        for block in read_blocks(self.path, decode_call_line, survey.add_bad_line):
+        for block in read_blocks(self.path, decode_call_line, overview.add_bad_line):
             lines = [line for line in block if type(line) is not LogHeader]
             for line in lines:
                 if type(line) is CallBegin:
                     begin_time = line.time
                 elif line.omitted:  # the reason why the call's case was not kept
-                    survey.add_call_without_case(line, begin_time)
+                    overview.add_call_without_case(line, begin_time)
             # A step is one turn of the program's main loop. A recount is a period whose calls turned out to belong to
             # step 0. `correct_step` moves a call there, and returns False if the user did not choose that step.
             if scope.recounts:
                 lines = [line for line in lines if type(line) is CallEnd or correct_step(line, scope)]
             yield lines
-        self._surveys.append(survey)
+        self._overviews.append(overview)
 
 
 def open_call_logs(folder: Path, report: Callable[[CaseError], None] | None = None) -> list[CallLog]:

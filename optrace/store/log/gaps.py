@@ -12,7 +12,7 @@ from typing import NamedTuple
 from optrace.store.log.call_log import CallLog, has_header
 from optrace.store.log.entries import MissingCalls
 from optrace.store.log.lines import LineDamage
-from optrace.store.log.markers import LogMarker, find_markers, tag_run
+from optrace.store.log.markers import LogMarker, find_markers, hash_run_name
 
 _UNWRITABLE = "the log could not be written"
 
@@ -80,13 +80,13 @@ def find_unwritten_logs(folder: Path) -> list[Gap]:
 
 def _gaps_in_log(log: CallLog) -> Iterator[Gap]:
     header = log.header
-    survey = log.survey()  # what reading the whole log finds: its size, its bad lines and its calls without cases
-    for missing in (*header.missing, *survey.calls_without_cases.values()):
+    overview = log.overview()  # what reading the whole log finds: its size, its bad lines and its calls without cases
+    for missing in (*header.missing, *overview.calls_without_cases.values()):
         yield gap_from_count(missing, header.rank, header.pid)
-    damage_gaps = list(gaps_from_damage(survey.damage, log.path, header.rank, header.pid))
+    damage_gaps = list(gaps_from_damage(overview.damage, log.path, header.rank, header.pid))
     yield from damage_gaps
     # The header has the log's size when its process last closed it.
-    if not damage_gaps and survey.size < header.size:
+    if not damage_gaps and overview.size < header.size:
         yield Gap(f"{log.path} is shorter than its process left it", None, header.rank, header.pid)
 
 
@@ -94,7 +94,7 @@ def _gaps_from_markers(logs: list[CallLog]) -> Iterator[Gap]:
     """Yield the gaps that only markers show: lost logs of these runs, and later runs that could write no log."""
     folder = logs[0].path.parent
     logs_by_name = {log.path.name: log for log in logs}
-    run_tags = {tag_run(log.header.run) for log in logs}  # a marker names its run by this short hash
+    run_tags = {hash_run_name(log.header.run) for log in logs}  # a marker names its run by this short hash
     for marker in find_markers(folder):
         if log := logs_by_name.get(marker.log_name):
             uncounted = marker.missing_calls - sum(missing.calls for missing in log.header.missing)

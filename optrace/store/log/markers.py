@@ -34,7 +34,7 @@ class LogMarker(NamedTuple):
         return f"{folder}/{self.name}"
 
 
-def tag_run(run: str) -> str:
+def hash_run_name(run: str) -> str:
     """Return a short text that stands for a run's name in the names of its markers."""
     return digest(run.encode(errors="replace"))[:8]
 

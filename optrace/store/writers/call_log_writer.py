@@ -28,7 +28,7 @@ from optrace.store.budget import (
 from optrace.store.case_file import encode_json
 from optrace.store.files import create_and_keep_open, safe_name, unique_name
 from optrace.store.log.entries import CALL_LOG_PATTERN, CallEnd, LogHeader, MissingCalls, ProcessInfo
-from optrace.store.log.markers import LogMarker, tag_run
+from optrace.store.log.markers import LogMarker, hash_run_name
 from optrace.store.log.recorded_scope import ROOM_FOR_SCOPE, RecordedScope
 from optrace.store.writers.check_schedule import CheckSchedule
 from optrace.store.writers.log_window import LogWindow
@@ -174,8 +174,10 @@ class CallLogWriter:
 
     def _create_marker(self) -> None:
         if self._marker is None:
-            marker = LogMarker(self._name, tag_run(self._process.run), self._process.rank, 0)
-            if not self._account.spend(file_cost(marker.name, 0) + file_cost(self._name, 0), WritePriority.CRASH):
+            marker = LogMarker(self._name, hash_run_name(self._process.run), self._process.rank, 0)
+            if not self._account.spend(
+                file_cost(marker.name, 0) + file_cost(self._name, 0), WritePriority.CRASH_RECORD
+            ):
                 raise DiskLimitReached
             os.close(create_and_keep_open(marker.path(self._folder), b""))
             self._marker = marker
@@ -183,7 +185,7 @@ class CallLogWriter:
     def _create_file(self) -> None:
         # The padding lets the header be rewritten in place with counts of missing calls.
         text = encode_json(self._header) + b" " * (ROOM_FOR_COUNTS + ROOM_FOR_SCOPE)
-        if not self._pay_for(len(text) + 1, WritePriority.CRASH):
+        if not self._pay_for(len(text) + 1, WritePriority.CRASH_RECORD):
             raise DiskLimitReached
         path = self._window.file.path
         os.close(create_and_keep_open(path, text + b"\n"))
@@ -197,7 +199,7 @@ class CallLogWriter:
         self.create()
         window = self._window
         try:
-            # Near the limit `HISTORY` is refused first, which leaves a reserve for `CRASH`.
+            # Near the limit `HISTORY` is refused first, which leaves a reserve for `CRASH_RECORD`.
             self._grow(size, WritePriority.HISTORY)
             return
         except OSError as error:
@@ -208,27 +210,31 @@ class CallLogWriter:
                 window.kept_until += (window.position - self._header_bytes) // 2
             window.drop_older_calls(reason, self._count_dropped)
         if size > window.free_bytes:
-            self._grow(size, WritePriority.CRASH)
+            self._grow(size, WritePriority.CRASH_RECORD)
 
     def _is_cut_short(self) -> bool:
         return self._header_bytes > 0 and self._window.file.size() <= self._window.end
 
-    def _grow(self, size: int, need: WritePriority) -> None:
+    def _grow(self, size: int, priority: WritePriority) -> None:
         """Make the file long enough for `size` more bytes, and longer if it grows quickly. Raises `OSError` if not."""
         least_size = whole_blocks(self._window.position + size + 1)
-        sizes = [least_size + self._growth - BLOCK_BYTES, least_size] if need < WritePriority.CRASH else [least_size]
+        sizes = (
+            [least_size + self._growth - BLOCK_BYTES, least_size]
+            if priority < WritePriority.CRASH_RECORD
+            else [least_size]
+        )
         for file_size in sizes:
-            if self._pay_for(file_size, need):
+            if self._pay_for(file_size, priority):
                 self._window.resize_file(file_size)
                 self._growth = min(2 * self._growth, whole_blocks(file_size // 8), _LARGEST_GROWTH)
                 return
         raise DiskLimitReached
 
-    def _pay_for(self, file_size: int, need: WritePriority) -> bool:
+    def _pay_for(self, file_size: int, priority: WritePriority) -> bool:
         """Charge for the blocks that a file of this size adds, and return whether they are within the limit."""
         added_bytes = whole_blocks(file_size) - self._paid_bytes
         if added_bytes > 0:
-            if not self._account.spend(added_bytes, need):
+            if not self._account.spend(added_bytes, priority):
                 return False
             self._paid_bytes += added_bytes
         return True

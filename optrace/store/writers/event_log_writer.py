@@ -5,7 +5,7 @@ in it can move. Past the limit, a process appends a window: a block of spaces, w
 its latest calls. Its first line, the start event, counts the calls that are missing.
 
 Disk space is paid for from an account, and a `WritePriority` says how important a write is. Near the limit `HISTORY` is
-refused first, which leaves a reserve for `CRASH`.
+refused first, which leaves a reserve for `CRASH_RECORD`.
 
 A `ReopeningFile` is a file that is opened again if the recorded program has closed or reused its descriptor.
 """
@@ -181,7 +181,7 @@ class EventLogWriter:
         text = encode_json(self._start_event)
         if self._is_regular:
             text += b" " * (ROOM_FOR_COUNTS + ROOM_FOR_SCOPE)
-        if not self._pay_for(len(text) + 1, WritePriority.CRASH):
+        if not self._pay_for(len(text) + 1, WritePriority.CRASH_RECORD):
             raise DiskLimitReached
         self._append(text + b"\n")
         end = self._position_of_newline() if self._is_regular else len(text)
@@ -199,10 +199,10 @@ class EventLogWriter:
                 self._window.file.write_at(text, self._start_line.start)
             self._is_start_stale = False
 
-    def _pay_for(self, size: int, need: WritePriority) -> bool:
+    def _pay_for(self, size: int, priority: WritePriority) -> bool:
         """Make sure that `size` bytes are paid for, and return whether they are within the limit."""
         added_bytes = whole_blocks(size - self._paid_bytes)
-        if self._is_regular and not self.account.spend(added_bytes, need):
+        if self._is_regular and not self.account.spend(added_bytes, priority):
             return False
         self._paid_bytes += added_bytes
         return True
@@ -238,9 +238,9 @@ class EventLogWriter:
 
     def _add_window(self, line_size: int) -> None:
         """Append a blank window. It is a small part of what is left, since other processes may need one too."""
-        share = min(self.account.budget.room(WritePriority.CRASH) // 8, _LARGEST_WINDOW)
+        share = min(self.account.budget.room(WritePriority.CRASH_RECORD) // 8, _LARGEST_WINDOW)
         size = whole_blocks(max(share, 2 * line_size, BLOCK_BYTES))
-        if not self._pay_for(size, WritePriority.CRASH):
+        if not self._pay_for(size, WritePriority.CRASH_RECORD):
             raise DiskLimitReached
         title = _WINDOW_TITLE % os.getpid()
         self._append(title.ljust(size - 1) + b"\n")

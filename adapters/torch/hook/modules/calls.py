@@ -7,11 +7,12 @@ What is recorded is `forward`, inside the module's own hooks. Those hooks may ga
 so a kernel that stands in for the module must see the same arguments as `forward`, and must not replace the hooks.
 
 `ops_of` gives the ops under which a module's class is recorded, and `recorder.wants` says whether the user has selected
-an op. `place_of` gives the calling frame and the module's path. Dynamo is the part of `torch.compile` that traces code.
+an op. `caller_and_path_of_module` gives the calling frame and the module's path. Dynamo is the part of `torch.compile`
+that traces code.
 
 Those ops are `forward`, `gradient` for the gradients of the outputs, and `replaced_result` for a result that hooks have
-replaced. `for_call_of` gives `forward`, marked as random if dropout is on. `naming_compiled_modules` reports as not
-recorded the modules in code that was compiled earlier. `watch --swap` runs a user's kernel in place of an op.
+replaced. `for_call_of` gives `forward`, marked as random if dropout is on. `reporting_earlier_compiled_modules` reports
+as not recorded the modules in code that was compiled earlier. `watch --swap` runs a user's kernel in place of an op.
 """
 
 import sys
@@ -36,10 +37,10 @@ from optrace.adapter_api import report_compiled_op, return_unchanged
 from optrace.model.protocols import Recorder
 
 from ...layers.random_draws import random_states
-from .compiled_earlier import naming_compiled_modules
+from .compiled_earlier import reporting_earlier_compiled_modules
 from .gradients import GradientHooks
 from .ops import ops_of
-from .places import place_of
+from .places import caller_and_path_of_module
 
 
 class _Attachment(NamedTuple):
@@ -62,7 +63,7 @@ def attach(recorder: Recorder, everywhere: bool) -> Iterator[None]:
     Module._optrace_forward = _record_forward  # type: ignore[attr-defined]
     Module._call_impl = _call_module  # type: ignore[assignment]
     try:
-        with naming_compiled_modules():
+        with reporting_earlier_compiled_modules():
             yield
     finally:
         _attachments.remove(attachment)
@@ -137,7 +138,7 @@ def _record_forward(module: Module, /, *args: Any, **kwargs: Any) -> Any:
     if recorder is None or not (recorder.wants(ops.forward) or recorder.wants(ops.gradient)):
         result = module.forward(*args, **kwargs)
     else:
-        caller, path = place_of(sys._getframe())
+        caller, path = caller_and_path_of_module(sys._getframe())
         first_node_number = torch._C._autograd._get_sequence_nr()
         ops.forward.latest_call.has_drawn_random_numbers = (
             False  # `watch --swap` may run a kernel in place of `_run_forward`.
@@ -163,7 +164,7 @@ def _record_replaced_result(recorder: Recorder, module: Module, result: Any, fra
     """Record what the module's forward hooks have made of its result, since that is what the program goes on with."""
     op = ops_of(module).replaced_result
     if recorder.wants(op):
-        caller, path = place_of(frame)
+        caller, path = caller_and_path_of_module(frame)
         recorder.call(op, return_unchanged, (result,), {}, caller, path)
 
 

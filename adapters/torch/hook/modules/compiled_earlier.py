@@ -41,7 +41,7 @@ class _CompiledVersion:
 
 
 @contextmanager
-def naming_compiled_modules() -> Iterator[None]:
+def reporting_earlier_compiled_modules() -> Iterator[None]:
     """Report as not recorded the modules in any code that is compiled already and that runs in the `with` block."""
     runs_before = {version: version.count_runs() for version in _compiled_versions()}
     try:

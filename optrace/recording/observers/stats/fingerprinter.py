@@ -62,7 +62,7 @@ class _OutputReader:
     def __init__(self, call: RunningCall, signature: Signature, outputs: OutputSignature) -> None:
         self._signature = signature
         results = slots.new_results(call, signature, outputs)
-        self._results = [(slot.name, slot.occurrence, _reader_for(slot.description).read) for slot in results]
+        self._results = [(slot.name, slot.index_in_call, _reader_for(slot.description).read) for slot in results]
         self._written = slots.written_inputs(call, signature)
         self._reads_every_result = len(results) == len(outputs.tensors)
         # One of those two is set if the result has nothing but tensors.
@@ -181,7 +181,7 @@ def _passes_on_a_mask(call: RunningCall, outputs: _Outputs) -> bool:
 
 def _read_slot(slot: TensorSlot, call: RunningCall) -> ValueFingerprint | None:
     """Return the fingerprint of an input as it is now, or None if it cannot be read. The call may have resized it."""
-    live_tensor = call.tensors[slot.occurrence]
+    live_tensor = call.tensors[slot.index_in_call]
     description = adapters.describe(live_tensor) if slot.description.rows is None else slot.description
     try:
         return _reader_for(description).read(live_tensor)

@@ -24,7 +24,7 @@ class TensorSlot(NamedTuple):
     """Where the calls of one signature have a tensor."""
 
     name: str
-    occurrence: int  # its index in `RunningCall.tensors`
+    index_in_call: int  # its index in `RunningCall.tensors`
     description: Tensor
 
 
@@ -96,7 +96,7 @@ def _counts_as_output(slot: TensorSlot, call: RunningCall, returned_ids: set[int
     if is_built_in(call.signature):
         # PyTorch does not declare that batch norm writes its statistics.
         return slot.name.startswith("running_") and "backward" not in call.signature.op.name
-    if id(call.tensors[slot.occurrence]) in returned_ids:
+    if id(call.tensors[slot.index_in_call]) in returned_ids:
         return True
     # An op that returns nothing must work in place. A small input is compared with what it was before the call.
     return call.result is None and not _is_small_input(slot) and "parameter" not in tensor.traits

@@ -5,7 +5,7 @@ and `Fingerprinter` the one that takes fingerprints: a few numbers that stand fo
 gives the same log, but cannot use a `RepeatShortcut`, which is the shortcut that logs the calls that are like an
 earlier one.
 
-A `RunningCall` is a call that is running, and a `CaseInProgress` is its case. That has `known` and `known_outputs` if
+A `RunningCall` is a call that is running, and a `CaseInProgress` is its case. That has `known` and `earlier_outputs` if
 an earlier call has already put the same case on disk.
 
 Mode 1 is the mode that writes cases. `CaseRepeat` is the `RepeatShortcut` of a `CallWriter`. `call.observer_state` is
@@ -48,12 +48,12 @@ class FingerprintingWriter(CallWriter):
     def repeat_of(self, call: RunningCall) -> RepeatShortcut | None:
         """Return a shortcut for calls like this one, which has just begun, if none of their inputs need be read."""
         case: CaseInProgress = call.observer_state
-        if case.known is None or case.known_outputs is None or call.number in self._states:
+        if case.earlier_case is None or case.earlier_outputs is None or call.number in self._states:
             return None
         if not self._fingerprinter.reads_no_inputs(call.signature):
             return None
-        repeat = _FingerprintingRepeat(call, case.known_outputs, case.known, self._cases, self._append)
-        repeat.find_readers = partial(self._fingerprinter.result_readers_of, case.known_outputs)
+        repeat = _FingerprintingRepeat(call, case.earlier_outputs, case.earlier_case, self._cases, self._append)
+        repeat.find_readers = partial(self._fingerprinter.result_readers_of, case.earlier_outputs)
         return repeat
 
     def end(self, call: RunningCall, case: CaseInProgress) -> None:
