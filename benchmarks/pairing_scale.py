@@ -37,7 +37,9 @@ def pair(folder, count):
     """Pair the recorded runs, check that each tensor found its own partner, and return the number of tries."""
     calls = [list(select_run(folder / run, None, None).read()) for run in "ab"]
     comparison = compare_tensors(*calls, [], {})
-    assert [(point.pair.a.index, point.pair.b.index) for point in comparison.points] == [(n, n) for n in range(count)]
+    assert [(point.pair.a.position_in_run, point.pair.b.position_in_run) for point in comparison.points] == [
+        (n, n) for n in range(count)
+    ]
     assert {point.status for point in comparison.points} == {"close"}
     return comparison.tries
 

@@ -25,7 +25,7 @@ from torch.utils._pytree import tree_map_only
 import optrace
 from optrace.diagnose.compact_calls import select_run
 from optrace.diagnose.diff.compare_runs import compare_runs
-from optrace.diagnose.diff.findings import ORIGIN_KINDS
+from optrace.diagnose.diff.findings import NEW_DIFFERENCE_KINDS
 from optrace.recording import summary
 from optrace.runtime import stack
 
@@ -177,7 +177,9 @@ def record(workload, model, folder, kernels=None, dtype=torch.float32, context=n
 def compare(a, b):
     """Return the calls that `diff` names, and its count of each kind of finding."""
     compared = list(compare_runs(list(select_run(a, None, None).read()), list(select_run(b, None, None).read()), {}))
-    return [row for row in compared if row.finding.kind in ORIGIN_KINDS], Counter(row.finding.kind for row in compared)
+    return [row for row in compared if row.finding.kind in NEW_DIFFERENCE_KINDS], Counter(
+        row.finding.kind for row in compared
+    )
 
 
 def describe(named):

@@ -7,9 +7,9 @@ inputs could explain that. *Gaps* are calls that are missing from a run's logs.
 A `ComparedCall` has a finding, and the call as each run made it: `a` and `b`. Its `call` is B's, or else A's. A call's
 `context` says which op was called, and on which rank.
 
-`ORIGIN_KINDS`, `UNPAIRED_KINDS` and `AGREEING_KINDS` are the kinds of finding for origins, for unpaired calls, and for
-calls that are equal or within rounding. A finding's `added_error` is the relative error of the outputs less that of the
-inputs.
+`NEW_DIFFERENCE_KINDS`, `UNPAIRED_KINDS` and `AGREEING_KINDS` are the kinds of finding for origins, for unpaired calls,
+and for calls that are equal or within rounding. A finding's `error_added_by_call` is the relative error of the outputs
+less that of the inputs.
 """
 
 import shlex
@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from optrace.cli.output import format_count
 from optrace.diagnose.diff.findings import (
     AGREEING_KINDS,
-    ORIGIN_KINDS,
+    NEW_DIFFERENCE_KINDS,
     UNPAIRED_KINDS,
     ComparedCall,
     Finding,
@@ -83,16 +83,16 @@ class DiffSummary:
         """Count a call's finding. If it corrects an earlier finding about that call, the earlier one is not counted."""
         kind = compared.finding.kind
         self._counts[kind] += 1
-        if compared.finding.replaces:  # the kind of the earlier finding
-            self._counts -= Counter([compared.finding.replaces])
+        if compared.finding.corrected_kind:  # the kind of the earlier finding
+            self._counts -= Counter([compared.finding.corrected_kind])
         if compared.finding.has_values:  # An allocation, for example, has none.
             self._has_compared_values = True
         self._first_by_kind.setdefault(kind, compared)
-        if kind in ORIGIN_KINDS or kind in UNPAIRED_KINDS:
+        if kind in NEW_DIFFERENCE_KINDS or kind in UNPAIRED_KINDS:
             self._add_to_group(compared)
         elif kind == "drift":
             steepest = self._steepest_drift
-            if steepest is None or compared.finding.added_error > steepest.finding.added_error:
+            if steepest is None or compared.finding.error_added_by_call > steepest.finding.error_added_by_call:
                 self._steepest_drift = compared
 
     def _add_to_group(self, compared: ComparedCall) -> None:
@@ -121,7 +121,7 @@ class DiffSummary:
 
     def lines(self) -> Iterator[str]:
         """Yield the text: where the runs begin to differ, the calls that only one run made, and the totals."""
-        origins = self._groups_of(*ORIGIN_KINDS)
+        origins = self._groups_of(*NEW_DIFFERENCE_KINDS)
         for index, group in enumerate(origins):
             headline = "The runs part at" if index == 0 else "Also"
             yield from self._describe_call(headline, group.first)
@@ -157,13 +157,14 @@ class DiffSummary:
         finding = compared.finding
         yield f"\n{headline} {compared.call}"
         # Unseen inputs are those for which `--stats` logged no fingerprint, which is a summary of the values.
-        if finding.kind == "cause" and finding.unseen_inputs:
+        if finding.kind == "cause" and finding.inputs_without_fingerprint:
             yield "  Its outputs differ, and no earlier result explains that."
         else:
             yield f"  {_EXPLANATIONS[finding.kind]}"
         yield f"  {finding.reason}"
-        if finding.kind == "cause" and finding.unseen_inputs:
-            yield f"  Inputs that have no fingerprint, and so may differ too: {_list_names(finding.unseen_inputs)}."
+        if finding.kind == "cause" and finding.inputs_without_fingerprint:
+            names = _list_names(finding.inputs_without_fingerprint)
+            yield f"  Inputs that have no fingerprint, and so may differ too: {names}."
         if finding.input_error and finding.kind in ("cause", "drift"):
             yield f"  {_describe_errors(finding)}"
             if "close" in self._first_by_kind:

@@ -29,22 +29,22 @@ def describe_point(point: CurvePoint) -> dict[str, Any]:
     errors = point.errors
     return {
         "status": point.status,
-        "op": point.tensor.call.context.op,
-        "module": point.tensor.module,
+        "op": point.reported_tensor.call.context.op,
+        "module": point.reported_tensor.module,
         "step": pair.a.call.step,
         "site": pair.b.call.context.site,
         "rank": max(pair.b.rank, pair.a.rank),
         "reason": describe_errors(point),
-        "error": errors.relative,
+        "error": errors.relative_error,
         "cosine": errors.cosine,
-        "max_difference": errors.largest,
+        "max_difference": errors.largest_difference,
         "growth": point.growth,
         "estimated": errors.is_estimate,
         "paired_by": pair.paired_by,
         "layout": pair.describe_layout(),
-        "input_error": point.incoming,
-        "output_error": errors.relative,
-        "a": describe_tensor(point.tensor),
+        "input_error": point.incoming_error,
+        "output_error": errors.relative_error,
+        "a": describe_tensor(point.reported_tensor),
         "b": describe_tensor(pair.b),
     }
 
@@ -56,11 +56,11 @@ def describe_tensor(tensor: RunTensor) -> dict[str, Any]:
 
 def describe_errors(point: CurvePoint) -> str:
     errors = point.errors
-    if errors.problem or not errors.relative:
-        return errors.problem
-    if errors.largest is None:
-        return f"relative error about {errors.relative:.1e}"
-    return f"relative error {errors.relative:.1e}, largest difference {errors.largest:.1e}"
+    if errors.why_infinite or not errors.relative_error:
+        return errors.why_infinite
+    if errors.largest_difference is None:
+        return f"relative error about {errors.relative_error:.1e}"
+    return f"relative error {errors.relative_error:.1e}, largest difference {errors.largest_difference:.1e}"
 
 
 def describe_pairing(point: CurvePoint) -> str:
@@ -77,13 +77,13 @@ def name_with_rank(tensor: RunTensor) -> str:
 def format_cells(point: CurvePoint) -> tuple[object, ...]:
     """Return a pair's cells in the table. A `~` marks an estimate from fingerprints."""
     errors = point.errors
-    error = f"{errors.relative:.1e}" if errors.relative else "0"
+    error = f"{errors.relative_error:.1e}" if errors.relative_error else "0"
     return (
-        name_with_rank(point.tensor),
+        name_with_rank(point.reported_tensor),
         point.pair.a.call.step,
-        f"~{error}" if errors.is_estimate and math.isfinite(errors.relative) else error,
+        f"~{error}" if errors.is_estimate and math.isfinite(errors.relative_error) else error,
         "-" if errors.cosine is None else f"{errors.cosine:.6f}",
-        "-" if errors.largest is None else f"{errors.largest:.1e}",
+        "-" if errors.largest_difference is None else f"{errors.largest_difference:.1e}",
         f"{point.growth:.1f}" if point.growth < 1e4 else f"{point.growth:.0e}",
         point.status,
         name_with_rank(point.pair.b),
@@ -97,4 +97,4 @@ def print_points(points: list[CurvePoint]) -> None:
 
 def describe_for_page(point: CurvePoint) -> CurveRow:
     cells = tuple(map(str, format_cells(point)))
-    return CurveRow(point.errors.relative, point.growth, point.status, point.pair.a.call.step, cells)
+    return CurveRow(point.errors.relative_error, point.growth, point.status, point.pair.a.call.step, cells)

@@ -104,7 +104,7 @@ class TensorDiffSummary:
         if padded := sum(run.padded for run in coverage.values()):
             yield f"Of {format_count(padded, 'tensor')}, a part was taken for padding and not compared."
         # A run's `distinct` tensors leave out those that repeat earlier bytes.
-        if any(not tensor.has_values for run in self._runs().values() for tensor in run.distinct):
+        if any(not tensor.has_values for run in self._runs().values() for tensor in run.unrepeated_tensors):
             yield (
                 "Fingerprints show errors only to a factor of 2, and no largest difference, transpose, fused part, "
                 "shard or padding. Record with --mode 2 for those."
@@ -120,7 +120,7 @@ class TensorDiffSummary:
         yield from self._describe_pair(first)
         before = [point for point in self._points[: self._points.index(first)] if point.status in AGREEING_KINDS]
         if before:
-            yield f"  The last pair that agrees is {before[-1].tensor.name} = {before[-1].pair.b.name}."
+            yield f"  The last pair that agrees is {before[-1].reported_tensor.name} = {before[-1].pair.b.name}."
         steepest = max(self._differing, key=lambda point: point.growth)
         if steepest is not first and steepest.growth > _NOTABLE_GROWTH:
             yield f"\nThe error grows most at {_locate(steepest)}"
@@ -128,12 +128,12 @@ class TensorDiffSummary:
 
     def _describe_pair(self, point: CurvePoint) -> Iterator[str]:
         # A `problem` is the reason why the error is infinite, such as shapes that do not fit.
-        growth = "" if point.errors.problem else f"; growth {point.growth:,.1f}"
-        yield f"  {point.tensor.name} = {name_with_rank(point.pair.b)}, paired by {describe_pairing(point)}"
+        growth = "" if point.errors.why_infinite else f"; growth {point.growth:,.1f}"
+        yield f"  {point.reported_tensor.name} = {name_with_rank(point.pair.b)}, paired by {describe_pairing(point)}"
         yield f"  {describe_errors(point)}{growth}"
         if changed := list_changed_attributes(self._comparison.pairs, point.pair):
             yield f"  The modules differ in {', '.join(changed[:3])}."
-        for run, tensor in (("A", point.tensor), ("B", point.pair.b)):
+        for run, tensor in (("A", point.reported_tensor), ("B", point.pair.b)):
             yield f"  {run}: {shlex.quote(tensor.call.case_path or str(tensor.call))}"
 
     def _find_doubts(self) -> Iterator[str]:
@@ -145,13 +145,13 @@ class TensorDiffSummary:
             yield "No tensor of B is like one of A. Give both runs the same inputs and weights, or name a --pair."
         if empty_taps := sorted(run_a.empty_taps ^ run_b.empty_taps):
             yield f"Taps that are empty in one run, and not in the other: {', '.join(empty_taps[:_MAX_LISTED_TAPS])}."
-        if unknown := [point.tensor.name for point in self._points if point.status == "unknown"]:
+        if unknown := [point.reported_tensor.name for point in self._points if point.status == "unknown"]:
             count = format_count(len(unknown), "pair")
             yield f"Fingerprints cannot judge {count}, first {unknown[0]}: a transpose and --criteria need values."
         for name, run in self._runs().items():
-            if run.unread:  # the calls whose results are not all known, each with the reason
-                call, reason = run.unread[0]
-                count = format_count(len({call for call, _ in run.unread}), "call")
+            if run.unreadable_calls:  # the calls whose results are not all known, each with the reason
+                call, reason = run.unreadable_calls[0]
+                count = format_count(len({call for call, _ in run.unreadable_calls}), "call")
                 yield f"{name}: {count} could not be compared, first {call} ({reason})."
         for name, coverage in self._comparison.coverage.items():
             yield from self._list_taps(f"Taps of {name} with no partner", coverage.unpaired_taps)
@@ -180,7 +180,7 @@ class TensorDiffSummary:
 
 def _locate(point: CurvePoint) -> str:
     step = point.pair.a.call.step
-    return point.tensor.module + (f" in step {step}" if step else "")
+    return point.reported_tensor.module + (f" in step {step}" if step else "")
 
 
 def _list(counts: Counter[str]) -> str:

@@ -52,7 +52,7 @@ class EventSignature(NamedTuple):
     arguments: bytes  # a JSON object with the arguments that hold no tensor
 
 
-class LoggedStats(msgspec.Struct, gc=False):
+class LoggedFingerprints(msgspec.Struct, gc=False):
     """What `--stats` has logged of one call."""
 
     text: bytes  # the fingerprints, as JSON
@@ -64,12 +64,12 @@ class RecordedCall(msgspec.Struct, gc=False, eq=False):
 
     context: CallContext
     number: int  # in its process
-    parent: int | None  # the number of the call inside which this one was made
+    parent_number: int | None  # the number of the call inside which this one was made
     status: CallStatus  # "ok", "raised" or "unfinished"
     case_path: str | None
     step: int = 0  # the step of the program, such as one of training, in which the call was made
-    stats: LoggedStats | None = None
-    event: EventSignature | None = None  # It is set only for a call in an event log, which has no case.
+    logged_fingerprints: LoggedFingerprints | None = None
+    mode_3_signature: EventSignature | None = None  # It is set only for a call in an event log, which has no case.
     partner: "RecordedCall | None" = None  # the same call in the other run, once `diff` has aligned two runs
 
     def json_row(self) -> dict[str, Any]:
@@ -248,10 +248,10 @@ def _compact_calls(logged_calls: Iterable[LoggedCall]) -> Iterator[RecordedCall]
         call.step = begin.step
         if end is not None and end.stats:
             addresses = [address & _ADDRESS_BITS for address in (*begin.at, *end.at)]
-            call.stats = LoggedStats(bytes(end.stats), array("Q", addresses))
+            call.logged_fingerprints = LoggedFingerprints(bytes(end.stats), array("Q", addresses))
         if logged.summaries is not None and logged.summaries is not UNKNOWN_TENSORS:  # Only an event log has these.
             inputs, outputs = map(_without_addresses, logged.summaries)
-            call.event = shared_event(begin.op, inputs, outputs, logged.arguments())
+            call.mode_3_signature = shared_event(begin.op, inputs, outputs, logged.arguments())
         yield call
 
 

@@ -31,14 +31,14 @@ def read_fingerprinted(call: RecordedCall) -> CallOperands | None:
     Return None if the call's case is missing. Raises `CaseError` if the case or the fingerprints are damaged.
     """
     described = describe_operands(call)
-    if described is None or call.stats is None:
+    if described is None or call.logged_fingerprints is None:
         return described
-    fingerprints = decode_fingerprints(call.stats.text)
+    fingerprints = decode_fingerprints(call.logged_fingerprints.text)
     if fingerprints is None:
         raise CaseError("its fingerprints are damaged")
     record = described.record
     new_tensors = record.outcome.tensors if record.outcome else {}
-    addresses = dict(zip([*record.tensors, *new_tensors], call.stats.addresses, strict=False))
+    addresses = dict(zip([*record.tensors, *new_tensors], call.logged_fingerprints.addresses, strict=False))
     inputs = {
         path: _with_fingerprint(operand, fingerprints.inputs.get(operand.name), addresses)
         for path, operand in described.inputs.items()
@@ -61,7 +61,7 @@ def name_sole_result(outputs: dict[str, Operand]) -> dict[str, Operand]:
 
 def fingerprint_of(operand: Operand) -> ValueFingerprint | None:
     """Return a numeric operand's fingerprint: from the log, or else from its values. None if there are neither."""
-    if operand.fingerprint is not None or operand.content_id is None or not operand.is_numeric:
+    if operand.fingerprint is not None or operand.stored_values_id is None or not operand.is_numeric:
         return operand.fingerprint
     values = operand.read()
     return fingerprint_array(values, DTYPES[operand.tensor.dtype if operand.tensor else values.dtype.name])
@@ -69,9 +69,9 @@ def fingerprint_of(operand: Operand) -> ValueFingerprint | None:
 
 def describe_operands(call: RecordedCall) -> CallOperands | None:
     """Return the call's operands without fingerprints, or None if its case is missing."""
-    if call.event is not None:
-        return _operands_of_event(call.event)
-    return read_operands(call.case_path) if call.stats is None else _read_shared_operands(call.case_path)
+    if call.mode_3_signature is not None:
+        return _operands_of_event(call.mode_3_signature)
+    return read_operands(call.case_path) if call.logged_fingerprints is None else _read_shared_operands(call.case_path)
 
 
 # A case without values stands for many calls, all through a run, so many such cases are worth keeping.
@@ -82,7 +82,7 @@ def _with_fingerprint(operand: Operand, fingerprint: ValueFingerprint | None, ad
     if operand.tensor is None:
         return operand
     address = addresses.get(operand.name, 0)
-    return Operand(operand.case, operand.name, operand.content_id, operand.tensor, None, fingerprint, address)
+    return Operand(operand.case, operand.name, operand.stored_values_id, operand.tensor, None, fingerprint, address)
 
 
 @lru_cache(4096)

@@ -33,7 +33,7 @@ class Operand:
     name: str  # a tensor's name in the case, or a plain value's path
     # The hash of a tensor's stored bytes, or the text of a plain value. It is None if the values were not kept.
     # A reshaped or transposed view has the same bytes as its base, and so the same id.
-    content_id: str | None
+    stored_values_id: str | None
     tensor: Tensor | None = None  # None for a plain value
     number: complex | None = None  # the plain value, if that is a number
     # These two are set only for a call that `--stats` logged. A fingerprint is a few numbers in place of the values.
@@ -41,14 +41,14 @@ class Operand:
     address: int = 0  # of a tensor's first element; 0 if it is not known
 
     @property
-    def value_key(self) -> Hashable:
+    def equality_key(self) -> Hashable:
         """A key that two operands share only if their values are equal. It is known without reading the values."""
         tensor = self.tensor
         if tensor is None:
-            return self.content_id
+            return self.stored_values_id
         # Flags such as conjugation (`traits`), and the order in which elements are stored, change what the bytes mean.
         layout = (tensor.shape, tensor.strides, tensor.stored_values.order, tensor.touched_rows)
-        return self.content_id, tensor.dtype, tensor.traits, layout
+        return self.stored_values_id, tensor.dtype, tensor.traits, layout
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -73,7 +73,7 @@ class Operand:
         return apply_conj_and_neg_flags(self.case.read_tensor(self.name, self.tensor), self.tensor)
 
     def __str__(self) -> str:
-        return str(self.tensor or self.content_id)
+        return str(self.tensor or self.stored_values_id)
 
 
 class CallOperands(NamedTuple):
@@ -162,7 +162,7 @@ def _content_id(case: Case, tensor: Tensor) -> str | None:
 def _plain_operand(case: Case, path: str, leaf: JsonNode) -> Operand:
     """Return the operand for a leaf that is not a tensor. An "omitted" or "unknown" leaf is a value not kept."""
     if isinstance(leaf, dict) and ("omitted" in leaf or "unknown" in leaf):
-        return Operand(case, path, content_id=None)
+        return Operand(case, path, stored_values_id=None)
     try:
         return Operand(case, path, format_node(leaf), number=_as_number(leaf))
     except (TypeError, ValueError) as error:

@@ -42,25 +42,25 @@ class CallComparer:
         # each is kept with `_rounding.revision`, a number that grows whenever that knowledge changes.
         self._findings: BoundedCache[Hashable, tuple[Finding, int]] = BoundedCache(1 << 16)
 
-    def compare(self, a: RecordedCall, b: RecordedCall, have_runs_parted: bool) -> Finding:
+    def compare(self, a: RecordedCall, b: RecordedCall, has_earlier_difference: bool) -> Finding:
         """Return the finding about two calls. It is `unknown` if a case is missing or damaged.
 
         Each call has the path of its case, and a `status` that says whether it returned, raised or never finished.
         """
-        key = (a.case_path, b.case_path, a.status, b.status, have_runs_parted)
+        key = (a.case_path, b.case_path, a.status, b.status, has_earlier_difference)
         revision = self._rounding.revision
         if cached := self._findings.get(key):
             finding, cached_revision = cached
             if cached_revision == revision or finding.kind == "same":
                 return finding
-        finding = self._compare_cases(a, b, have_runs_parted)
+        finding = self._compare_cases(a, b, has_earlier_difference)
         self._findings.put(key, (finding, revision))
         return finding
 
-    def note_unpaired(self, call: RecordedCall, run: str, have_runs_parted: bool) -> None:
+    def note_unpaired(self, call: RecordedCall, run: str, has_earlier_difference: bool) -> None:
         """Ignore a call that only one run made. Later calls have their inputs' values, wherever those came from."""
 
-    def _compare_cases(self, a: RecordedCall, b: RecordedCall, have_runs_parted: bool) -> Finding:
+    def _compare_cases(self, a: RecordedCall, b: RecordedCall, has_earlier_difference: bool) -> Finding:
         if a.status == b.status == "ok" and are_equal_with_values(a.case_path, b.case_path):  # This is only quicker.
             return _SAME
         try:
@@ -71,53 +71,58 @@ class CallComparer:
             endings = None
             if a.status != "ok" or b.status != "ok":
                 endings = compare_endings(a, operands_a.record, b, operands_b.record)
-            return self._compare_operands(operands_a, operands_b, endings, have_runs_parted)
+            return self._compare_operands(operands_a, operands_b, endings, has_earlier_difference)
         except CaseError as error:
             return Finding("unknown", str(error))
 
     def _compare_operands(
-        self, a: CallOperands, b: CallOperands, endings: OperandDifference | None, have_runs_parted: bool
+        self, a: CallOperands, b: CallOperands, endings: OperandDifference | None, has_earlier_difference: bool
     ) -> Finding:
         """Compare two calls' operands. If either did not return, `endings` stands in for their outputs.
 
-        With `is_brief`, the reason for a large difference gives only its size.
+        With `skips_details`, the reason for a large difference gives only its size.
         """
         input_pairs = pair_inputs(a, b)
         output_pairs = pair_outputs(a, b) if endings is None else []
         self._rounding.note_dtypes(input_pairs + output_pairs)
-        inputs = self._compare_inputs(input_pairs, is_brief=have_runs_parted)
+        inputs = self._compare_inputs(input_pairs, skips_details=has_earlier_difference)
         changed_inputs = {
             pair.name: inputs[pair.name]
             for pair in input_pairs
-            if not self._rounding.is_only_rounding(pair, inputs[pair.name], have_runs_parted)
+            if not self._rounding.is_only_rounding(pair, inputs[pair.name], has_earlier_difference)
         }
         # A call that inherits a difference needs no report of which elements are wrong, which is slow to make.
-        is_brief = have_runs_parted and bool(changed_inputs)
-        outputs = self._compare_outputs(output_pairs, inputs, a.record, is_brief)
+        skips_details = has_earlier_difference and bool(changed_inputs)
+        outputs = self._compare_outputs(output_pairs, inputs, a.record, skips_details)
         if endings is not None:
             outputs["the call"] = endings
         is_random = a.record.random or b.record.random
-        kind, reason = _classify(inputs, changed_inputs, outputs, is_random, have_runs_parted)
+        kind, reason = _classify(inputs, changed_inputs, outputs, is_random, has_earlier_difference)
         if not changed_inputs and kind in ("close", "drift"):
             self._rounding.note_rounded(input_pairs, inputs)
             self._rounding.note_rounded(output_pairs, outputs)
         has_values = bool(outputs) or any(operand.tensor for operand in a.inputs.values())
         return Finding(kind, reason, _largest_relative_error(inputs), _largest_relative_error(outputs), has_values)
 
-    def _compare_inputs(self, pairs: list[OperandPair], is_brief: bool) -> _Differences:
-        precision = self._rounding.precision  # the coarsest dtype that one run has used where the other used another
+    def _compare_inputs(self, pairs: list[OperandPair], skips_details: bool) -> _Differences:
+        precision = (
+            self._rounding.coarsest_one_sided_dtype
+        )  # the coarsest dtype that one run has used where the other used another
         return {
-            pair.name: self._operands.compare(pair.a, pair.b, self._criteria, precision, is_brief) for pair in pairs
+            pair.name: self._operands.compare(pair.a, pair.b, self._criteria, precision, skips_details)
+            for pair in pairs
         }
 
     def _compare_outputs(
-        self, pairs: list[OperandPair], inputs: _Differences, record_a: Record, is_brief: bool
+        self, pairs: list[OperandPair], inputs: _Differences, record_a: Record, skips_details: bool
     ) -> _Differences:
         # Rounding at earlier calls can excuse an output only if it has reached the inputs.
         has_inexact_input = any(difference.error for difference in inputs.values())
-        precision = self._rounding.precision if has_inexact_input else None
+        precision = self._rounding.coarsest_one_sided_dtype if has_inexact_input else None
         return {
-            pair.name: self._operands.compare(pair.a, pair.b, self._criteria_for(pair, record_a), precision, is_brief)
+            pair.name: self._operands.compare(
+                pair.a, pair.b, self._criteria_for(pair, record_a), precision, skips_details
+            )
             for pair in pairs
         }
 
@@ -135,7 +140,11 @@ class CallComparer:
 
 
 def _classify(
-    inputs: _Differences, changed_inputs: _Differences, outputs: _Differences, is_random: bool, have_runs_parted: bool
+    inputs: _Differences,
+    changed_inputs: _Differences,
+    outputs: _Differences,
+    is_random: bool,
+    has_earlier_difference: bool,
 ) -> tuple[FindingKind, str]:
     """Return the kind of finding and its reason. `changed_inputs` are those that may differ by more than rounding.
 
@@ -151,7 +160,7 @@ def _classify(
     differing_input = _describe_first(changed_inputs, "differs")
     differing_output = _describe_first(outputs, "differs")
     if changed_inputs and (differing_input or differing_output):
-        if have_runs_parted:
+        if has_earlier_difference:
             return "inherited", differing_output or differing_input
         return "inputs", differing_input
     if not differing_output:

@@ -6,9 +6,9 @@ of comparing the two. A call at which a difference begins is an "origin". After 
 A finding's `kind` is "cause" if the inputs agree and the outputs do not, "inputs" if the inputs differ for no known
 reason, and "inherited" if another call is to blame. A call's `context` has its op, rank and process id.
 
-A `RecordedCall` is one call as its run's log lists it. `ORIGIN_KINDS` are the kinds of finding at an origin, and
-`AGREEING_KINDS` those of calls that are equal or within the criteria, which are the limits on the error. A *rank* is
-one process of a distributed run.
+A `RecordedCall` is one call as its run's log lists it. `NEW_DIFFERENCE_KINDS` are the kinds of finding at an origin,
+and `AGREEING_KINDS` those of calls that are equal or within the criteria, which are the limits on the error. A *rank*
+is one process of a distributed run.
 """
 
 import re
@@ -19,7 +19,7 @@ from optrace.diagnose.compact_calls import RecordedCall
 from optrace.diagnose.diff.align import align_runs
 from optrace.diagnose.diff.compare_calls import CallComparer
 from optrace.diagnose.diff.estimates.compare_calls import FingerprintComparer
-from optrace.diagnose.diff.findings import AGREEING_KINDS, ORIGIN_KINDS, ComparedCall, Finding
+from optrace.diagnose.diff.findings import AGREEING_KINDS, NEW_DIFFERENCE_KINDS, ComparedCall, Finding
 from optrace.diagnose.diff.strides import find_stride_change
 from optrace.model.criteria import Criteria
 from optrace.runtime import adapters
@@ -38,9 +38,9 @@ def compare_runs(a: list[RecordedCall], b: list[RecordedCall], criteria: Criteri
     if not any(call.partner for call in b):
         align_runs(a, b)  # This sets each call's partner.
     # With `--stats`, a call has fingerprints of its results: a few numbers that stand for their values.
-    has_fingerprints = any(call.stats for call in a) or any(call.stats for call in b)
+    has_fingerprints = any(call.logged_fingerprints for call in a) or any(call.logged_fingerprints for call in b)
     comparer = FingerprintComparer(criteria) if has_fingerprints else CallComparer(criteria)
-    tracker = _OriginTracker(comparer)
+    tracker = _DifferenceTracker(comparer)
     only_in_a = _place_calls_only_in_a(a)
     yield from map(tracker.only_in_a, only_in_a.get(None, ()))
     agreeing: deque[ComparedCall] = deque(maxlen=_CALLS_SEARCHED_FOR_STRIDES)
@@ -66,12 +66,12 @@ def _with_any_stride_change(cause: ComparedCall, agreeing: deque[ComparedCall]) 
     change = find_stride_change(cause.call, (earlier.call for earlier in reversed(agreeing)))
     if change is None:
         yield cause
-    elif change.is_sole_suspect:  # Both runs called the same function on the same device, so only strides differ.
+    elif change.is_only_explanation:  # Both runs called the same function on the same device, so only strides differ.
         reason = f"{change.description}; the values agree, but {cause.call} then gives other results"
         producer = next(earlier for earlier in agreeing if earlier.call is change.producer)
         agreeing.remove(producer)
         # That call has been yielded before. `replaces` takes back what was said of it then.
-        yield producer._replace(finding=Finding("cause", reason, replaces=producer.finding.kind))
+        yield producer._replace(finding=Finding("cause", reason, corrected_kind=producer.finding.kind))
         yield cause._replace(finding=cause.finding._replace(kind="inherited"))
     else:
         reason = f"{cause.finding.reason}; an input has other strides, from {change.producer}"
@@ -90,47 +90,47 @@ def _place_calls_only_in_a(a: list[RecordedCall]) -> dict[RecordedCall | None, l
     return groups
 
 
-class _OriginTracker:
+class _DifferenceTracker:
     """Compares paired calls in order, and remembers where differences have begun."""
 
     def __init__(self, comparer: CallComparer | FingerprintComparer) -> None:
         self._comparer = comparer
-        self._parted_ranks: set[int] = set()
-        self._calls_around_origins: set[tuple[int, int]] = set()  # the process id and number of each, in run B
+        self._differing_ranks: set[int] = set()
+        self._calls_around_differences: set[tuple[int, int]] = set()  # the process id and number of each, in run B
 
     def only_in_a(self, a: RecordedCall) -> ComparedCall:
-        self._comparer.note_unpaired(a, "A", bool(self._parted_ranks))
+        self._comparer.note_unpaired(a, "A", bool(self._differing_ranks))
         return ComparedCall(a, None, _ONLY_IN_A)
 
     def compare(self, b: RecordedCall) -> ComparedCall:
         """Return a call of run B with its partner, if it has one, and the finding about them."""
         a = b.partner
-        have_runs_parted = bool(self._parted_ranks)
+        has_earlier_difference = bool(self._differing_ranks)
         if a is None:
-            self._comparer.note_unpaired(b, "B", have_runs_parted)
+            self._comparer.note_unpaired(b, "B", has_earlier_difference)
             return ComparedCall(None, b, _ONLY_IN_B)
-        finding = self._comparer.compare(a, b, have_runs_parted)
-        if finding.kind in ORIGIN_KINDS:
-            finding = self._confirm_origin(finding, b)
+        finding = self._comparer.compare(a, b, has_earlier_difference)
+        if finding.kind in NEW_DIFFERENCE_KINDS:
+            finding = self._confirm_new_difference(finding, b)
         # `parent` is the number of the call inside which this one was made.
-        if b.parent is not None and (finding.kind in ORIGIN_KINDS or self._has_origin_inside(b)):
-            self._calls_around_origins.add((b.context.pid, b.parent))
+        if b.parent_number is not None and (finding.kind in NEW_DIFFERENCE_KINDS or self._has_difference_inside(b)):
+            self._calls_around_differences.add((b.context.pid, b.parent_number))
         return ComparedCall(a, b, finding)
 
-    def _confirm_origin(self, finding: Finding, call: RecordedCall) -> Finding:
+    def _confirm_new_difference(self, finding: Finding, call: RecordedCall) -> Finding:
         """Return the finding as `inherited` if an inner call or another rank explains it. Otherwise note the origin."""
-        if self._has_origin_inside(call):
+        if self._has_difference_inside(call):
             return finding._replace(kind="inherited", reason=f"from a call inside it; {finding.reason}")
-        other_parted_ranks = self._parted_ranks - {call.context.rank}
-        if other_parted_ranks and _is_collective(call.context.op):
+        other_differing_ranks = self._differing_ranks - {call.context.rank}
+        if other_differing_ranks and _is_collective(call.context.op):
             return finding._replace(kind="inherited", reason=f"from another rank; {finding.reason}")
         # If the inputs differ but the outputs are equal, there is nothing for later calls to inherit.
         if finding.kind != "inputs" or finding.output_error:
-            self._parted_ranks.add(call.context.rank)
+            self._differing_ranks.add(call.context.rank)
         return finding
 
-    def _has_origin_inside(self, call: RecordedCall) -> bool:
-        return (call.context.pid, call.number) in self._calls_around_origins
+    def _has_difference_inside(self, call: RecordedCall) -> bool:
+        return (call.context.pid, call.number) in self._calls_around_differences
 
 
 def _is_collective(op: str) -> bool:

@@ -39,7 +39,7 @@ class OperandDifference(NamedTuple):
     error: float = 0.0  # the root mean square of B - A; infinite for a NaN, a shape or a text that does not match
     magnitude: float = 0.0  # the root mean square of A's values
     elements: int = 1
-    is_discrete: bool = False  # All values are whole numbers, such as indices or flags.
+    has_whole_numbers: bool = False  # All values are whole numbers, such as indices or flags.
     is_only_cast: bool = False  # One run's values are exactly the other's, rounded to another dtype.
 
     @property
@@ -61,50 +61,55 @@ def coarsest_dtype(*dtypes: str | None) -> str | None:
 class OperandComparer:
     """Compares operands. It reads values only if their hashes differ, and caches results, so a weight is read once.
 
-    An operand's `content_id` identifies its stored bytes, and is None if they were not kept. Its `value_key` adds the
-    dtype and layout, so equal keys mean equal values. Its `tensor` is a tensor's description, or None for a plain
-    value.
+    An operand's `stored_values_id` identifies its stored bytes, and is None if they were not kept. Its `equality_key`
+    adds the dtype and layout, so equal keys mean equal values. Its `tensor` is a tensor's description, or None for a
+    plain value.
     """
 
     def __init__(self) -> None:
         self._measured: BoundedCache[Hashable, OperandDifference] = BoundedCache(1 << 16)
 
     def compare(
-        self, a: Operand | None, b: Operand | None, criteria: Criteria, precision: str | None, is_brief: bool = False
+        self,
+        a: Operand | None,
+        b: Operand | None,
+        criteria: Criteria,
+        precision: str | None,
+        skips_details: bool = False,
     ) -> OperandDifference:
         """Return how the operands differ. `precision` is a dtype that the values were rounded to at an earlier call.
 
-        If `is_brief`, the reason for a gross difference gives only its size.
+        If `skips_details`, the reason for a gross difference gives only its size.
         """
         if a is None or b is None:
             return OperandDifference("differs", f"only {'A' if a else 'B'} has it", math.inf)
         if a.shape != b.shape:
             return OperandDifference("differs", _describe_both(a, b), math.inf)
-        if a.content_id is None:
+        if a.stored_values_id is None:
             return _not_kept(a, "A")
-        if b.content_id is None:
+        if b.stored_values_id is None:
             return _not_kept(b, "B")
-        if a.value_key == b.value_key:
+        if a.equality_key == b.equality_key:
             return NO_DIFFERENCE
         if not (a.is_numeric and b.is_numeric):
             return OperandDifference("differs", _describe_both(a, b), math.inf)
         if a.touched_rows is not None and b.touched_rows is not None and a.touched_rows != b.touched_rows:
             return OperandDifference("differs", _describe_other_rows(a.touched_rows, b.touched_rows), math.inf)
-        return self._compare_numbers(a, b, criteria, precision, is_brief)
+        return self._compare_numbers(a, b, criteria, precision, skips_details)
 
     def _compare_numbers(
-        self, a: Operand, b: Operand, criteria: Criteria, precision: str | None, is_brief: bool
+        self, a: Operand, b: Operand, criteria: Criteria, precision: str | None, skips_details: bool
     ) -> OperandDifference:
         are_plain_numbers = a.tensor is None and b.tensor is None
         if are_plain_numbers:
             precision = coarsest_dtype(precision, "float32")  # A Python float often comes from a tensor's `item()`.
-        key = (a.value_key, b.value_key, precision, is_brief, *criteria.items())
+        key = (a.equality_key, b.equality_key, precision, skips_details, *criteria.items())
         if key in self._measured:
             return self._measured[key]
         with np.errstate(all="ignore"):
             values_a = _read_like(a, b)
             values_b = _read_like(b, a)
-            gross = _measure_if_gross(values_a, values_b) if is_brief and not (criteria or precision) else None
+            gross = _measure_if_gross(values_a, values_b) if skips_details and not (criteria or precision) else None
             difference = gross or _compare_arrays(values_a, values_b, criteria, precision)
         if are_plain_numbers:
             difference = difference._replace(reason=_describe_both(a, b))
@@ -161,7 +166,7 @@ def _compare_arrays(a: Array, b: Array, criteria: Criteria, precision: str | Non
     if judged_dtype and dtype_a.kind == dtype_b.kind == "float" and (dtype_a != dtype_b or precision):
         a, b = _zero_masked_elements(a, b, judged_dtype)
 
-    error, magnitude, is_discrete = _measure_error(ArrayPair(b, a, "float64" if judged_dtype else None))
+    error, magnitude, has_whole_numbers = _measure_error(ArrayPair(b, a, "float64" if judged_dtype else None))
     if not error:
         return NO_DIFFERENCE
     comparison = judge(b, a, criteria, dtype=judged_dtype)  # It is true if B meets the criteria.
@@ -170,7 +175,7 @@ def _compare_arrays(a: Array, b: Array, criteria: Criteria, precision: str | Non
         return OperandDifference("differs", _describe_non_finite(a, b) or comparison.reason, error, magnitude, a.size)
     is_only_cast = dtype_a != dtype_b and (_is_cast_of(a, b) or _is_cast_of(b, a))
     agreement: Agreement = "close" if comparison else "differs"
-    return OperandDifference(agreement, comparison.reason, error, magnitude, a.size, is_discrete, is_only_cast)
+    return OperandDifference(agreement, comparison.reason, error, magnitude, a.size, has_whole_numbers, is_only_cast)
 
 
 def _is_cast_of(result: Array, source: Array) -> bool:
@@ -211,7 +216,7 @@ def _measure_error(pair: ArrayPair) -> tuple[float, float, bool]:
     """
     error_norm = 0.0
     values_norm = 0.0
-    is_discrete = True
+    has_whole_numbers = True
     for tile in pair.tiles():
         # `unmatched` marks each NaN or Inf that the other run does not have in the same place.
         has_unmatched_nan_or_inf = tile.unmatched.any()
@@ -219,9 +224,9 @@ def _measure_error(pair: ArrayPair) -> tuple[float, float, bool]:
         # An attention mask's hugely negative values would hide all others, so they are left out where the runs agree.
         is_counted = (tile.distance > 0) | (tile.expected.real > -MASK_MAGNITUDE)
         values_norm = math.hypot(values_norm, _norm(np.abs(tile.expected * is_counted)))
-        is_discrete = is_discrete and _is_whole(tile.expected) and _is_whole(tile.actual)
+        has_whole_numbers = has_whole_numbers and _is_whole(tile.expected) and _is_whole(tile.actual)
     root_of_count = math.sqrt(max(pair.actual.size, 1))
-    return error_norm / root_of_count, values_norm / root_of_count, is_discrete
+    return error_norm / root_of_count, values_norm / root_of_count, has_whole_numbers
 
 
 def _is_whole(values: Array) -> bool:

@@ -22,7 +22,7 @@ FindingKind: TypeAlias = Literal[
 ]
 
 AGREEING_KINDS = ("same", "close")
-ORIGIN_KINDS = ("cause", "inputs", "random", "unexplained")  # A new difference begins at such a call.
+NEW_DIFFERENCE_KINDS = ("cause", "inputs", "random", "unexplained")  # A new difference begins at such a call.
 UNPAIRED_KINDS = ("only_a", "only_b")
 
 
@@ -34,11 +34,13 @@ class Finding(NamedTuple):
     input_error: float = 0.0  # the largest relative error among the inputs
     output_error: float = 0.0  # the largest relative error among the outputs
     has_values: bool = True  # False if the call has nothing to compare but its options, as with an allocation
-    replaces: FindingKind | None = None  # what was said of this call earlier, before a later call showed otherwise
-    unseen_inputs: tuple[str, ...] = ()  # with `--stats`, the input tensors that nothing is known of
+    corrected_kind: FindingKind | None = (
+        None  # what was said of this call earlier, before a later call showed otherwise
+    )
+    inputs_without_fingerprint: tuple[str, ...] = ()  # with `--stats`, the input tensors that nothing is known of
 
     @property
-    def added_error(self) -> float:
+    def error_added_by_call(self) -> float:
         """How much larger the relative error is in the outputs than in the inputs."""
         return self.output_error - self.input_error
 

@@ -5,7 +5,7 @@ sampled elements, whether each is larger than the one before. A call's module is
 
 A `RecordedCall` is one call as its run's log lists it. Its `stats` has the *fingerprints* that `--stats` logs: a
 few numbers in place of each tensor's values. Its `event` is the summary that mode 3 logs in place of a case. An
-operand's `content_id` is None if its values were not kept.
+operand's `stored_values_id` is None if its values were not kept.
 """
 
 import os
@@ -52,7 +52,7 @@ class MatchKeys:
 
         If the log has fingerprints, which are a few numbers in place of the values, return their hashes instead.
         """
-        if call.stats is not None:
+        if call.logged_fingerprints is not None:
             return hash((call.context.op, *[output.hash for output in _read_fingerprints(call)]))
         return None if call.case_path is None else self._file_name(call.case_path)
 
@@ -62,7 +62,7 @@ class MatchKeys:
 
     def input_trends(self, call: RecordedCall) -> Hashable:
         """Return a hash of how a few elements of each input rise and fall, which rounding seldom changes."""
-        if call.stats is not None:
+        if call.logged_fingerprints is not None:
             return self._output_trends(call)
         if call.case_path not in self._trends_by_case:
             trends = self._read_trends(call)
@@ -83,7 +83,7 @@ class MatchKeys:
         return call.context.op
 
     def _hash_inputs(self, call: RecordedCall) -> _InputHashes:
-        key = call.event or call.case_path
+        key = call.mode_3_signature or call.case_path
         if key not in self._input_hashes:
             self._input_hashes[key] = _hash_inputs(call)
         return self._input_hashes[key]
@@ -108,12 +108,12 @@ class MatchKeys:
 
     def _read_trend(self, operand: Operand) -> bytes:
         """Return a byte for each sampled element after the first, which says whether it is above the one before."""
-        if operand.value_key not in self._trends_by_value:  # Operands with equal keys have equal values.
+        if operand.equality_key not in self._trends_by_value:  # Operands with equal keys have equal values.
             values = operand.read()
             indices = np.arange(_SAMPLED_ELEMENTS) * _SAMPLING_STEP % values.size
             samples = values.flat[indices].astype(complex).real  # Every dtype can be converted to complex.
-            self._trends_by_value.put(operand.value_key, (samples[1:] > samples[:-1]).tobytes())
-        return self._trends_by_value[operand.value_key]
+            self._trends_by_value.put(operand.equality_key, (samples[1:] > samples[:-1]).tobytes())
+        return self._trends_by_value[operand.equality_key]
 
 
 def _file_name(path: str) -> str:
@@ -122,23 +122,23 @@ def _file_name(path: str) -> str:
 
 def _has_trend(operand: Operand) -> bool:
     """Return whether the operand is a tensor whose values were kept, and that is large enough to have a trend."""
-    if operand.tensor is None or operand.content_id is None:
+    if operand.tensor is None or operand.stored_values_id is None:
         return False
     return operand.tensor.cut_to_touched_rows.count >= _MIN_ELEMENTS  # That counts only the rows that were kept.
 
 
 def _hash_inputs(call: RecordedCall) -> _InputHashes:
-    """Hash a call's inputs without reading their values, since each operand's `value_key` already stands for those."""
+    """Hash a call's inputs without reading their values."""
     operands = _read_operands_if_readable(call)
     if operands is None:
         return _InputHashes(None, None)
-    value_keys = [operand.value_key for operand in operands.inputs.values()]
+    value_keys = [operand.equality_key for operand in operands.inputs.values()]
     shapes = [operand.shape for operand in operands.inputs.values() if operand.tensor]
     return _InputHashes(values=hash((operands.record.op, *value_keys)), shapes=hash(tuple(shapes)))
 
 
 def _read_fingerprints(call: RecordedCall) -> list[ValueFingerprint]:
-    fingerprints = None if call.stats is None else decode_fingerprints(call.stats.text)
+    fingerprints = None if call.logged_fingerprints is None else decode_fingerprints(call.logged_fingerprints.text)
     return [] if fingerprints is None else list(filter(None, fingerprints.outputs.values()))
 
 

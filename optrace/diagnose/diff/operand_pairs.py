@@ -18,10 +18,10 @@ class OperandPair(msgspec.Struct):
     b: Operand | None
 
     @property
-    def content_hash(self) -> int:
+    def hash_of_both_values(self) -> int:
         """A hash by which the same two values are recognised when they reach a later call."""
-        content_a = None if self.a is None else self.a.content_id  # This id identifies the stored bytes.
-        content_b = None if self.b is None else self.b.content_id
+        content_a = None if self.a is None else self.a.stored_values_id  # This id identifies the stored bytes.
+        content_b = None if self.b is None else self.b.stored_values_id
         return hash((content_a, content_b))
 
 

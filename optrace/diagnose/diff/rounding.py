@@ -6,7 +6,7 @@ both runs, and its `content_hash` identifies those two values wherever they appe
 An `OperandDifference` says how far apart the two are. Its `error` is the root mean square of B - A, and its `magnitude`
 is that of A. Its `agreement` is "close" if they differ, but by no more than the user's limits or rounding allow.
 
-A difference also has the number of `elements`. It `is_discrete` if all the values are whole numbers.
+A difference also has the number of `elements`. It `has_whole_numbers` if all the values are whole numbers.
 """
 
 import math
@@ -24,7 +24,9 @@ class RoundingHistory:
     """What the calls so far have shown about the rounding in two runs."""
 
     def __init__(self) -> None:
-        self.precision: str | None = None  # the coarsest dtype that one run has used where the other used another
+        self.coarsest_one_sided_dtype: str | None = (
+            None  # the coarsest dtype that one run has used where the other used another
+        )
         self._rounded_values: BoundedCache[int, bool] = BoundedCache(1 << 20)  # a set of pairs' content hashes
         self._largest_error = 0.0  # the largest relative error among those values
         self.revision = 0  # It grows whenever the history changes.
@@ -35,49 +37,53 @@ class RoundingHistory:
             if pair.a is None or pair.b is None or pair.a.tensor is None or pair.b.tensor is None:
                 continue
             if pair.a.tensor.dtype != pair.b.tensor.dtype:
-                precision = coarsest_dtype(self.precision, pair.a.tensor.dtype, pair.b.tensor.dtype)
-                if precision != self.precision:
-                    self.precision = precision
+                precision = coarsest_dtype(self.coarsest_one_sided_dtype, pair.a.tensor.dtype, pair.b.tensor.dtype)
+                if precision != self.coarsest_one_sided_dtype:
+                    self.coarsest_one_sided_dtype = precision
                     self.revision += 1
 
     def note_rounded(self, pairs: list[OperandPair], differences: dict[str, OperandDifference]) -> None:
         """Remember that these operands differ by rounding alone. `differences` is keyed by the pairs' names."""
         for pair in pairs:
             difference = differences[pair.name]
-            is_known = pair.content_hash in self._rounded_values and difference.relative_error <= self._largest_error
+            is_known = (
+                pair.hash_of_both_values in self._rounded_values and difference.relative_error <= self._largest_error
+            )
             if difference.error and not is_known:
                 self.revision += 1
-                self._rounded_values.put(pair.content_hash, True)
+                self._rounded_values.put(pair.hash_of_both_values, True)
                 self._largest_error = max(self._largest_error, difference.relative_error)
 
-    def is_only_rounding(self, pair: OperandPair, difference: OperandDifference, have_runs_parted: bool) -> bool:
+    def is_only_rounding(self, pair: OperandPair, difference: OperandDifference, has_earlier_difference: bool) -> bool:
         """Return whether an input differs by no more than rounding.
 
         The runs have parted once an earlier call has made a real difference. Views and unrecorded code hide where a
         value came from. So from then on, any value that differs, however slightly, is taken to inherit that real
         difference, unless it is known to differ by rounding alone.
         """
-        if not difference.error or pair.content_hash in self._rounded_values:
+        if not difference.error or pair.hash_of_both_values in self._rounded_values:
             return True
         # One run's values may be exactly the other's, rounded to another dtype.
         if difference.is_only_cast and difference.agreement == "close":
             return True
-        if have_runs_parted:
+        if has_earlier_difference:
             return False
-        return difference.agreement == "close" or difference.relative_error <= min(amplify(self._largest_error), 1)
+        return difference.agreement == "close" or difference.relative_error <= min(
+            largest_amplified_error(self._largest_error), 1
+        )
 
 
 def could_inputs_explain(inputs: Iterable[OperandDifference], output: OperandDifference) -> bool:
     """Return whether a correct op could turn the differences in its inputs into this difference in an output."""
     inexact_inputs = [difference for difference in inputs if difference.error]
-    if output.is_discrete:  # The smallest change in an input can flip an index or a flag.
+    if output.has_whole_numbers:  # The smallest change in an input can flip an index or a flag.
         return bool(inexact_inputs)
     return any(output.error <= _largest_output_error(difference, output) for difference in inexact_inputs)
 
 
 def _largest_output_error(source: OperandDifference, output: OperandDifference) -> float:
     """Return the largest error that a correct op could put in `output`, given the error in its input `source`."""
-    if_scaled = amplify(source.relative_error) * output.magnitude
+    if_scaled = largest_amplified_error(source.relative_error) * output.magnitude
     # The terms of a sum may cancel, so that the sum is small while their errors still add up.
     terms_per_sum = max(source.elements / output.elements, 1)
     if_summed = source.error * math.sqrt(terms_per_sum)
@@ -86,6 +92,6 @@ def _largest_output_error(source: OperandDifference, output: OperandDifference) 
     return max(if_scaled, _MAX_ERROR_FACTOR / 2 * if_summed, _MAX_ERROR_FACTOR / 2 * if_exponentiated)
 
 
-def amplify(relative_error: float) -> float:
+def largest_amplified_error(relative_error: float) -> float:
     """Return the largest relative error that a correct op may make out of this one."""
     return max(math.pow(relative_error, _SHARE_OF_DIGITS_KEPT), _MAX_ERROR_FACTOR * relative_error)

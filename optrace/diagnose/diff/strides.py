@@ -24,7 +24,7 @@ class StrideChange(NamedTuple):
     description: str
     # True if only the strides can be to blame, because the call that misread the output is the same function, on the
     # same device, in both runs.
-    is_sole_suspect: bool
+    is_only_explanation: bool
 
 
 def find_stride_change(consumer: RecordedCall, earlier_calls: Iterable[RecordedCall]) -> StrideChange | None:
@@ -32,13 +32,13 @@ def find_stride_change(consumer: RecordedCall, earlier_calls: Iterable[RecordedC
     operands = _operands_of_both(consumer)
     if operands is None:
         return None
-    inputs_with_other_strides = {pair.content_hash: pair for pair in _with_other_strides(pair_inputs(*operands))}
+    inputs_with_other_strides = {pair.hash_of_both_values: pair for pair in _with_other_strides(pair_inputs(*operands))}
     if not inputs_with_other_strides:
         return None
     for call in earlier_calls:
         earlier_operands = _operands_of_both(call)
         for pair in _with_other_strides(pair_outputs(*earlier_operands) if earlier_operands else []):
-            if pair.content_hash in inputs_with_other_strides:
+            if pair.hash_of_both_values in inputs_with_other_strides:
                 return StrideChange(call, f"{pair.name}: {pair.a} in A, {pair.b} in B", _is_same_function(*operands))
     return None
 

@@ -2,7 +2,7 @@
 
 A mask is a tensor that a program fills with -Inf on purpose, so that softmax ignores those positions. An operand
 is one tensor or plain value among a call's inputs or outputs. Its counts say how many of its values are NaN, +Inf and
--Inf. They are known only if capture kept its values. If it did not, the operand's `content_id` is None. If it did,
+-Inf. They are known only if capture kept its values. If it did not, the operand's `stored_values_id` is None. If it did,
 that id is a hash of the values. An operand's `tensor` is a tensor's description, or None for a plain value.
 
 A `CallEffect` has a `kind` and a reason. The kind is "finite", "made" (a new NaN or Inf that cannot be a mask),
@@ -77,7 +77,9 @@ class EffectFinder:
 
     def _count_kept(self, operands: dict[str, Operand]) -> CountsByName:
         """Return the counts of the operands whose values were kept."""
-        return {name: self._count(operand) for name, operand in operands.items() if operand.content_id is not None}
+        return {
+            name: self._count(operand) for name, operand in operands.items() if operand.stored_values_id is not None
+        }
 
     def _count(self, operand: Operand) -> NonFiniteCounts:
         can_be_non_finite = (
@@ -85,7 +87,7 @@ class EffectFinder:
         )
         if not can_be_non_finite:
             return _ALL_FINITE
-        key = operand.value_key  # Operands with equal keys have equal values.
+        key = operand.equality_key  # Operands with equal keys have equal values.
         if key not in self._counts:
             self._counts.put(key, count_non_finite(operand.read()))
         return self._counts[key]
@@ -133,7 +135,7 @@ def _find_missing_operand(operands: dict[str, Operand]) -> Operand | None:
     for operand in operands.values():
         tensor = operand.tensor
         # A tensor is `unsupported` if optrace cannot rebuild it. Its dtype may then be only a placeholder.
-        if operand.content_id is None and (
+        if operand.stored_values_id is None and (
             tensor is None or tensor.unsupported or DTYPES[tensor.dtype].is_float_or_complex
         ):
             return operand
@@ -147,4 +149,4 @@ def _why_not_kept(operand: Operand) -> str:
 
 
 def _ids_of_infinite(operands: dict[str, Operand], counts_by_name: CountsByName) -> ContentIds:
-    return tuple([operands[name].content_id for name, counts in counts_by_name.items() if counts.has_inf])
+    return tuple([operands[name].stored_values_id for name, counts in counts_by_name.items() if counts.has_inf])

@@ -39,8 +39,8 @@ class FingerprintEffects:
 
     def find_effect(self, call: RecordedCall) -> CallEffect:
         """Return the effect of a call. Raises `CaseError` if its case or its fingerprints are damaged."""
-        assert call.stats is not None
-        if call.status == "ok" and not self._unusual_results and has_only_plain_outputs(call.stats.text):
+        assert call.logged_fingerprints is not None
+        if call.status == "ok" and not self._unusual_results and has_only_plain_outputs(call.logged_fingerprints.text):
             return _FINITE  # This is nearly every call, and its fingerprints need no decoding.
         operands = read_fingerprinted(call)
         if operands is None:

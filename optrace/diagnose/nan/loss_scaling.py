@@ -115,5 +115,5 @@ def _divides_by_zero(operands: CallOperands) -> bool:
     divisor = tensors[-1]
     if divisor.fingerprint is not None:  # It shows a zero only if that is the smallest value or the largest.
         return 0 in (divisor.fingerprint.min, divisor.fingerprint.max)
-    # An operand has a `content_id` only if its values were kept.
-    return divisor.content_id is not None and not divisor.read().all()
+    # An operand has a `stored_values_id` only if its values were kept.
+    return divisor.stored_values_id is not None and not divisor.read().all()

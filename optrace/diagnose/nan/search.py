@@ -106,9 +106,9 @@ class NanSearch:
         if effect is not None:
             return effect
         try:
-            if call.stats is not None:
+            if call.logged_fingerprints is not None:
                 return self._fingerprint_finder.find_effect(call)
-            if call.event is not None:  # Mode 3 has logged the call, and kept nothing of its values.
+            if call.mode_3_signature is not None:  # Mode 3 has logged the call, and kept nothing of its values.
                 return CallEffect("unknown", "mode 3" if call.status == "ok" else "a call did not return")
             # This quick check of the case only saves time. If it fails, the full check follows.
             if call.status == "ok" and is_plainly_finite(call.case_path):

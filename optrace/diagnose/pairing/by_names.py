@@ -4,15 +4,15 @@ Such a pair is compared however different its values are. The values only choose
 one tensor, in which order, stands for the other. A *shard* is the part of a tensor that one rank has. A *sum* adds up
 the tensors, its `terms`, that several ranks had at one place. A *tap* is a value recorded with `optrace.tap`.
 
-A pair's `distance` is 0 for equal values, and about 0.7 (`UNRELATED`) for unrelated ones. A layout's `cuts` narrow axes
-to ranges, and its `order` is a transpose. A tensor `is_builtin` if a framework's own op made it, and it has only a
-*fingerprint*, the few numbers that `--stats` logs, unless it `has_values`.
+A pair's `distance` is 0 for equal values, and about 0.7 (`UNRELATED_DISTANCE`) for unrelated ones. A layout's `cuts`
+narrow axes to ranges, and its `order` is a transpose. A tensor `is_from_framework_op` if a framework's own op made it,
+and it has only a *fingerprint*, the few numbers that `--stats` logs, unless it `has_values`.
 
 A tensor's `name` is that of the module, op or `optrace.tap` that had it, such as `layers.0.mlp`. Its `occurrence`
 counts the earlier tensors of that name, its `index` is its place in its run, and its `path` is its place among its
-call's arguments or results. `pairs.of(tensor)` gives its pairs. A *match* is two tensors with a layout and a distance.
-`DEPTHS` are the levels of a search for layouts: no cut (`WHOLE`), `ONE_CUT`, and two. A `plain_layout` is a mere
-reshape.
+call's arguments or results. `pairs.involving(tensor)` gives its pairs. A *match* is two tensors with a layout and a
+distance. `ALL_CUT_COUNTS` are the levels of a search for layouts: no cut (`NO_CUT`), `ONE_CUT`, and two. A
+`reshape_layout` is a mere reshape.
 """
 
 import os
@@ -21,8 +21,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from itertools import combinations
 
-from optrace.diagnose.pairing.layouts import DEPTHS, ONE_CUT, WHOLE, Layout, list_layouts, plain_layout
-from optrace.diagnose.pairing.likeness import UNRELATED, Matcher, TensorMatch
+from optrace.diagnose.pairing.layouts import ALL_CUT_COUNTS, NO_CUT, ONE_CUT, Layout, list_layouts, reshape_layout
+from optrace.diagnose.pairing.likeness import UNRELATED_DISTANCE, TensorMatch, TensorMatcher
 from optrace.diagnose.pairing.pairs import PairedBy, PairSet, TensorPair
 from optrace.diagnose.pairing.tensors import RunTensor, TensorRun
 from optrace.model.errors import UsageError, did_you_mean
@@ -32,7 +32,7 @@ _CLEARLY_ALIKE = 0.1  # a distance between two tensors' values at which no other
 _Occurrences = list[list[RunTensor]]  # for each time that a name occurs, its tensor on each rank and their sum
 
 
-def pair_by_option(pairs: PairSet, matcher: Matcher, text: str) -> None:
+def pair_by_option(pairs: PairSet, matcher: TensorMatcher, text: str) -> None:
     """Add the pairs that one `--pair A=B` names. Each `*` in B stands for what the same `*` matched in A."""
     pattern_a, separator, pattern_b = (part.strip() for part in text.partition("="))
     if not (pattern_a and separator and pattern_b) or pattern_a.count("*") != pattern_b.count("*"):
@@ -47,7 +47,7 @@ def pair_by_option(pairs: PairSet, matcher: Matcher, text: str) -> None:
             _pair_group(pairs, matcher, group_a, group_b, "option")
 
 
-def pair_by_equal_names(pairs: PairSet, matcher: Matcher) -> None:
+def pair_by_equal_names(pairs: PairSet, matcher: TensorMatcher) -> None:
     """Add a pair for each unpaired tensor whose name both runs have."""
     named_a = _group_by_name(pairs.run_a.tensors)
     groups: list[tuple[list[RunTensor], list[RunTensor]]] = []
@@ -55,33 +55,33 @@ def pair_by_equal_names(pairs: PairSet, matcher: Matcher) -> None:
         occurrences_a = named_a.get(name, [])
         for group_a, group_b in zip(occurrences_a, occurrences_b, strict=False):
             # If a name occurs more often in one run, that run may split its work in another way, such as by token.
-            is_doubtful = group_a[0].is_builtin or group_a[0].count != group_b[0].count
+            is_doubtful = group_a[0].is_from_framework_op or group_a[0].element_count != group_b[0].element_count
             if is_doubtful and len(occurrences_a) != len(occurrences_b):
                 break
             groups.append((group_a, group_b))
-    for group_a, group_b in sorted(groups, key=lambda group: group[1][0].index):
-        is_named_by_user = any(pair.paired_by == "option" for pair in pairs.of(group_b[0]))
+    for group_a, group_b in sorted(groups, key=lambda group: group[1][0].position_in_run):
+        is_named_by_user = any(pair.paired_by == "option" for pair in pairs.involving(group_b[0]))
         if _is_comparable(group_a[0], group_b[0]) and not is_named_by_user:
             _pair_group(pairs, matcher, group_a, group_b, "name")
 
 
 def pair_by_calls(pairs: PairSet) -> None:
     """Add a pair for each tensor of the calls that have a `partner`, which is the same call in the other run."""
-    tensors_a = {(a.call, a.is_output, a.path): a for a in pairs.run_a.tensors if not a.terms}
+    tensors_a = {(a.call, a.is_output, a.path_in_call): a for a in pairs.run_a.tensors if not a.summed_tensors}
     for b in pairs.run_b.tensors:
-        a = None if b.call.partner is None else tensors_a.get((b.call.partner, b.is_output, b.path))
-        if a is not None and not b.terms and (b.is_output or not _is_compared(pairs, a, b)):
-            layout = plain_layout(a.shape, b.shape) if a.shape == b.shape else None
+        a = None if b.call.partner is None else tensors_a.get((b.call.partner, b.is_output, b.path_in_call))
+        if a is not None and not b.summed_tensors and (b.is_output or not _is_compared(pairs, a, b)):
+            layout = reshape_layout(a.shape, b.shape) if a.shape == b.shape else None
             pairs.add(TensorPair(a, b, layout, 0.0, "call"))
 
 
 def guess_layout(pairs: PairSet, a: RunTensor, b: RunTensor) -> Layout | None:
     """Return the layout that two tensors should have, when their values do not show it. None if no layout fits."""
-    if a.count == b.count:
-        return plain_layout(a.shape, b.shape)
+    if a.element_count == b.element_count:
+        return reshape_layout(a.shape, b.shape)
     if not (a.has_values and b.has_values):
         return None
-    shard, run = (b, pairs.run_b) if b.count < a.count else (a, pairs.run_a)
+    shard, run = (b, pairs.run_b) if b.element_count < a.element_count else (a, pairs.run_a)
     layouts = list_layouts(a.shape, b.shape, ONE_CUT)
     if len(run.ranks) == 1:
         return None
@@ -116,8 +116,10 @@ def _group_by_name(tensors: Iterable[RunTensor]) -> dict[Hashable, _Occurrences]
     for tensor in tensors:
         # A built-in op means the same in both runs only if the same line of code calls it.
         # `site` is that `file:line`. The kind "hooks" marks a module's result after its forward hooks have run.
-        site = os.path.basename(tensor.call.context.site) if tensor.is_builtin else ""
-        groups[tensor.name, site, tensor.is_output, tensor.kind == "hooks"][tensor.occurrence].append(tensor)
+        site = os.path.basename(tensor.call.context.site) if tensor.is_from_framework_op else ""
+        groups[tensor.name, site, tensor.is_output, tensor.call_kind == "hooks"][tensor.occurrence_of_name].append(
+            tensor
+        )
     return {name: list(occurrences.values()) for name, occurrences in groups.items()}
 
 
@@ -126,20 +128,23 @@ def _is_comparable(a: RunTensor, b: RunTensor) -> bool:
     if a.is_tap or b.is_tap:
         return True
     is_same_function = a.is_output or a.call.context.op == b.call.context.op
-    return is_same_function and a.is_float == b.is_float and "mask" not in a.path
+    return is_same_function and a.is_float == b.is_float and "mask" not in a.path_in_call
 
 
 def _is_compared(pairs: PairSet, a: RunTensor, b: RunTensor) -> bool:
     """Return whether the same values have been paired before, under other names."""
-    return any(pair.a.shape == a.shape and pair.b.shape == b.shape and pair in pairs.of(a) for pair in pairs.of(b))
+    return any(
+        pair.a.shape == a.shape and pair.b.shape == b.shape and pair in pairs.involving(a)
+        for pair in pairs.involving(b)
+    )
 
 
 def _pair_group(
-    pairs: PairSet, matcher: Matcher, group_a: list[RunTensor], group_b: list[RunTensor], by: PairedBy
+    pairs: PairSet, matcher: TensorMatcher, group_a: list[RunTensor], group_b: list[RunTensor], by: PairedBy
 ) -> None:
     """Pair the tensors that the ranks of A and of B have under one name: rank by rank, as shards, or as a sum."""
-    parts_a = [a for a in group_a if not a.terms]
-    parts_b = [b for b in group_b if not b.terms]
+    parts_a = [a for a in group_a if not a.summed_tensors]
+    parts_b = [b for b in group_b if not b.summed_tensors]
     if pairs.run_a.ranks == pairs.run_b.ranks:
         couples = [(a, b) for a in parts_a for b in parts_b if a.rank == b.rank]
     elif len(parts_a) > 1 and len(parts_b) > 1:
@@ -156,7 +161,7 @@ def _pair_group(
         if match is not None:
             pairs.add_match(match, by)
         elif _is_misshapen(pairs, a, b):
-            pairs.add(TensorPair(a, b, None, UNRELATED, by))
+            pairs.add(TensorPair(a, b, None, UNRELATED_DISTANCE, by))
 
 
 def _differ_without_values(parts: list[RunTensor]) -> bool:
@@ -167,31 +172,31 @@ def _differ_without_values(parts: list[RunTensor]) -> bool:
 def _is_misshapen(pairs: PairSet, a: RunTensor, b: RunTensor) -> bool:
     """Return whether it is a fault that two tensors of one name fit in no layout."""
     may_be_unseen_shard = not (a.has_values and b.has_values) and pairs.run_a.ranks != pairs.run_b.ranks
-    return a.is_output and not a.is_builtin and not may_be_unseen_shard
+    return a.is_output and not a.is_from_framework_op and not may_be_unseen_shard
 
 
 def _join_ranks(
-    pairs: PairSet, matcher: Matcher, matches: list[TensorMatch], a: RunTensor, b: RunTensor
+    pairs: PairSet, matcher: TensorMatcher, matches: list[TensorMatch], a: RunTensor, b: RunTensor
 ) -> list[TensorMatch]:
     """Return the matches of several ranks, or one of their sum if that is closer. `a` or `b` is that sum, if any."""
-    if (a.terms or b.terms) and a.count == b.count:
+    if (a.summed_tensors or b.summed_tensors) and a.element_count == b.element_count:
         total = _find_best_match(pairs, matcher, a, b)
         if total is not None and total.distance < min(match.distance for match in matches):
             return [total]
     regions = [match.layout.a if match.layout.a.cuts else match.layout.b for match in matches]
-    is_tiling = sum(region.size for region in regions) == max(a.count, b.count)
+    is_tiling = sum(region.size for region in regions) == max(a.element_count, b.element_count)
     if is_tiling and any(first.overlaps(second) for first, second in combinations(regions, 2)):
         # Two ranks have the same shard, so one of them has not got its own.
         return [matcher.measure(m.a, m.b, guess_layout(pairs, m.a, m.b) or m.layout) for m in matches]
     return matches
 
 
-def _find_best_match(pairs: PairSet, matcher: Matcher, a: RunTensor, b: RunTensor) -> TensorMatch | None:
+def _find_best_match(pairs: PairSet, matcher: TensorMatcher, a: RunTensor, b: RunTensor) -> TensorMatch | None:
     """Return the two tensors in the layout that their values show, or else in the usual one. None if none fits."""
     usual_layout = guess_layout(pairs, a, b)
     matches = [] if usual_layout is None else [matcher.measure(a, b, usual_layout)]
-    for depth in [WHOLE] if a.count == b.count else DEPTHS:
+    for cut_count in [NO_CUT] if a.element_count == b.element_count else ALL_CUT_COUNTS:
         if any(match.distance < _CLEARLY_ALIKE for match in matches):
             break
-        matches += matcher.find_matches([a], b, depth)
+        matches += matcher.find_matches([a], b, cut_count)
     return min(matches, key=lambda match: match.distance, default=None)

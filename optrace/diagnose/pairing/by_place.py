@@ -10,10 +10,10 @@ tensor's two paired neighbours in run B. A pair's `distance` is 0 for equal valu
 *tap* is a value that the program recorded with `optrace.tap`.
 
 A `RunTensor` has an `index`, which is its place in its run. It has `terms` if it is a sum of several ranks' tensors,
-and `is_builtin` if a framework's own op made it. A run's `distinct` tensors leave out those that repeat earlier bytes.
-`pairs.of(tensor)` gives a tensor's pairs, and `pairs.in_order_of_a()` lists all pairs. A *layout* says which *region*
-of one tensor stands for which of the other, and a region's `cuts` are the ranges to which its axes are narrowed. A
-search at `WHOLE` tries only layouts with no cut. A *sound* tensor is a correct one.
+and `is_from_framework_op` if a framework's own op made it. A run's `distinct` tensors leave out those that repeat
+earlier bytes. `pairs.involving(tensor)` gives a tensor's pairs, and `pairs.in_order_of_a()` lists all pairs. A *layout*
+says which *region* of one tensor stands for which of the other, and a region's `cuts` are the ranges to which its axes
+are narrowed. A search at `NO_CUT` tries only layouts with no cut. A *sound* tensor is a correct one.
 """
 
 from bisect import bisect_left, bisect_right
@@ -21,15 +21,15 @@ from collections import Counter, defaultdict
 
 from optrace.diagnose.pairing.by_names import guess_layout
 from optrace.diagnose.pairing.dropped_residual import pair_dropped_residual
-from optrace.diagnose.pairing.layouts import WHOLE, Cut, Layout, Region, Shape, do_axes_fit
-from optrace.diagnose.pairing.likeness import Matcher, TensorMatch
+from optrace.diagnose.pairing.layouts import NO_CUT, Cut, Layout, Region, Shape, is_transpose_or_reshape
+from optrace.diagnose.pairing.likeness import TensorMatch, TensorMatcher
 from optrace.diagnose.pairing.pairs import (
-    JUMP_FACTOR,
+    NEW_DIFFERENCE_FACTOR,
     ROUNDING_DISTANCE,
     SAME_TENSOR_DISTANCE,
     PairSet,
     TensorPair,
-    split_at_jump,
+    split_at_first_wrong_pair,
 )
 from optrace.diagnose.pairing.tensors import RunTensor
 
@@ -37,7 +37,7 @@ _NEIGHBOURS = 6  # how many pairs on either side show the distance that is usual
 _LONGEST_GAP = 2000  # how many tensors of a gap are looked at, which keeps the time linear
 
 
-def pair_by_place(pairs: PairSet, matcher: Matcher) -> None:
+def pair_by_place(pairs: PairSet, matcher: TensorMatcher) -> None:
     """Take back the look-alikes among the pairs, and then pair the tensors whose places leave no doubt."""
     if not pairs.in_order_of_a() and not _is_like_port(pairs):
         return  # Nothing shows that the runs have anything to do with each other.
@@ -60,11 +60,11 @@ def _is_like_port(pairs: PairSet) -> bool:
     """
     runs = (pairs.run_a, pairs.run_b)
     # The kind "layer" marks a tensor of a module's call.
-    has_modules = any(a.kind == "layer" for a in pairs.run_a.distinct)
-    if not (has_modules and any(b.is_tap for b in pairs.run_b.distinct)):
+    has_modules = any(a.call_kind == "layer" for a in pairs.run_a.unrepeated_tensors)
+    if not (has_modules and any(b.is_tap for b in pairs.run_b.unrepeated_tensors)):
         return False
     results_a, results_b = ([result for result in run.last_results() if result.has_values] for run in runs)
-    return any(do_axes_fit(a.shape, b.shape) for a in results_a for b in results_b)
+    return any(is_transpose_or_reshape(a.shape, b.shape) for a in results_a for b in results_b)
 
 
 def _remove_look_alikes(pairs: PairSet, rank: int) -> None:
@@ -72,18 +72,20 @@ def _remove_look_alikes(pairs: PairSet, rank: int) -> None:
     ordered = pairs.in_order_of_b(rank)
     names_by_role: dict[str, set[str]] = defaultdict(set)
     for pair in ordered:
-        names_by_role[pair.b.role].add(pair.b.name)
-    # Rounding can cause `ROUNDING_DISTANCE`. A rise by `JUMP_FACTOR` is a new difference.
+        names_by_role[pair.b.name_without_numbers].add(pair.b.name)
+    # Rounding can cause `ROUNDING_DISTANCE`. A rise by `NEW_DIFFERENCE_FACTOR` is a new difference.
     largest_distance = ROUNDING_DISTANCE  # among the pairs so far
     for position, pair in enumerate(ordered):
         following = ordered[position + 1 : position + 1 + _NEIGHBOURS]
         later = [other.distance for other in following if other.a.call.step == pair.a.call.step and other.a.is_float]
         is_lone_difference = (
-            bool(later) and min(later) <= 2 * largest_distance and pair.distance > JUMP_FACTOR * largest_distance
+            bool(later)
+            and min(later) <= 2 * largest_distance
+            and pair.distance > NEW_DIFFERENCE_FACTOR * largest_distance
         )
         # A tensor that only one layer has may end a branch, such as an encoder, which is used much later.
-        is_in_every_layer = len(names_by_role[pair.b.role]) > 1 or pair.b.is_builtin
-        does_run_recover = ordered[-1].distance < pair.distance / JUMP_FACTOR
+        is_in_every_layer = len(names_by_role[pair.b.name_without_numbers]) > 1 or pair.b.is_from_framework_op
+        does_run_recover = ordered[-1].distance < pair.distance / NEW_DIFFERENCE_FACTOR
         if _may_be_look_alike(pairs, pair) and is_lone_difference and (is_in_every_layer or does_run_recover):
             pairs.remove(pair)
             pairs.look_alikes[pair.b] = pair
@@ -95,20 +97,20 @@ def _may_be_look_alike(pairs: PairSet, pair: TensorPair) -> bool:
     """Return whether the way in which a pair was found leaves room for its tensors to be two different things."""
     if pair.paired_by == "values":
         # Two different tensors of a model are hardly ever closer than `SAME_TENSOR_DISTANCE`.
-        return pair.distance > SAME_TENSOR_DISTANCE or (pair.b.is_builtin and pair.a.is_builtin)
+        return pair.distance > SAME_TENSOR_DISTANCE or (pair.b.is_from_framework_op and pair.a.is_from_framework_op)
     # A sum over ranks lacks the bias that the program adds after it has summed them.
-    is_sum = bool(pair.a.terms or pair.b.terms)
-    return pair.paired_by == "name" and (is_sum or pair.b.is_builtin) and not pair.b.is_tap
+    is_sum = bool(pair.a.summed_tensors or pair.b.summed_tensors)
+    return pair.paired_by == "name" and (is_sum or pair.b.is_from_framework_op) and not pair.b.is_tap
 
 
 class _Placer:
     """Pairs tensors by their places, given the pairs that names and values have made."""
 
-    def __init__(self, pairs: PairSet, matcher: Matcher) -> None:
+    def __init__(self, pairs: PairSet, matcher: TensorMatcher) -> None:
         self._pairs = pairs
         self._matcher = matcher
-        self._tensors_a = [a for a in pairs.run_a.distinct if not a.terms]
-        self._indices_a = [a.index for a in self._tensors_a]
+        self._tensors_a = [a for a in pairs.run_a.unrepeated_tensors if not a.summed_tensors]
+        self._indices_a = [a.position_in_run for a in self._tensors_a]
         self._known_layouts: dict[tuple[Shape, Shape, int], Layout] = {}  # by the shapes and B's rank
         for pair in sorted(pairs.in_order_of_a(), key=lambda pair: -pair.distance):
             if pair.layout is not None:
@@ -119,12 +121,19 @@ class _Placer:
         roles = self._find_usual_roles(rank)
         tensors = self._tensors_of(rank)
         shifted = self._find_shifted(tensors, roles)
-        misplaced = [b for b in tensors if b.role in roles and (b in shifted or self._is_misplaced(b, roles[b.role]))]
-        taken_back = {b: list(self._pairs.of(b)) for b in misplaced}
+        misplaced = [
+            b
+            for b in tensors
+            if b.name_without_numbers in roles
+            and (b in shifted or self._is_misplaced(b, roles[b.name_without_numbers]))
+        ]
+        taken_back = {b: list(self._pairs.involving(b)) for b in misplaced}
         for pair in (pair for old_pairs in taken_back.values() for pair in old_pairs):
             self._pairs.remove(pair)
         for b, gap in self._gaps_of(tensors, set(misplaced)):
-            partners = (a for a in gap if a.role == roles[b.role] and self._is_unpaired(a, rank))
+            partners = (
+                a for a in gap if a.name_without_numbers == roles[b.name_without_numbers] and self._is_unpaired(a, rank)
+            )
             match = next(filter(None, (self._match(a, b) for a in partners)), None)
             if match is not None:
                 self._pairs.add_match(match, "place")
@@ -135,11 +144,11 @@ class _Placer:
     def _find_usual_roles(self, rank: int) -> dict[str, str]:
         """Return, for each role of B, the role of A that nearly all its tensors are paired with, if there is one."""
         votes: dict[str, Counter[str]] = defaultdict(Counter)
-        look_alike_counts = Counter(b.role for b in self._pairs.look_alikes if b.rank == rank)
+        look_alike_counts = Counter(b.name_without_numbers for b in self._pairs.look_alikes if b.rank == rank)
         for pair in self._pairs.in_order_of_b(rank):
-            is_trusted = pair.distance < SAME_TENSOR_DISTANCE or pair.b.role not in look_alike_counts
-            if is_trusted and not (pair.b.terms or pair.b.is_builtin):
-                votes[pair.b.role][pair.a.role] += 1
+            is_trusted = pair.distance < SAME_TENSOR_DISTANCE or pair.b.name_without_numbers not in look_alike_counts
+            if is_trusted and not (pair.b.summed_tensors or pair.b.is_from_framework_op):
+                votes[pair.b.name_without_numbers][pair.a.name_without_numbers] += 1
         roles = {}
         for role_b, counts in votes.items():
             role_a, count = counts.most_common(1)[0]
@@ -159,7 +168,7 @@ class _Placer:
             if len(tensors_a) != len(tensors_b):
                 continue
             for a, b in zip(tensors_a, tensors_b, strict=True):
-                pairs_of_b = self._pairs.of(b)
+                pairs_of_b = self._pairs.involving(b)
                 if len(pairs_of_b) != 1 or pairs_of_b[0].paired_by != "values":
                     continue
                 if pairs_of_b[0].a is not a and pairs_of_b[0].distance > SAME_TENSOR_DISTANCE:
@@ -168,38 +177,43 @@ class _Placer:
 
     def _is_misplaced(self, b: RunTensor, usual_role: str) -> bool:
         """Return whether a tensor is unpaired, has a partner in another role, or has that of an earlier layer."""
-        pairs_of_b = self._pairs.of(b)
+        pairs_of_b = self._pairs.involving(b)
         if any(pair.paired_by != "values" or pair.b is not b for pair in pairs_of_b) or len(pairs_of_b) > 1:
             return False
-        if not pairs_of_b or pairs_of_b[0].a.role != usual_role:
+        if not pairs_of_b or pairs_of_b[0].a.name_without_numbers != usual_role:
             return True
-        rivals = [pair.b for pair in self._pairs.of(pairs_of_b[0].a) if pair.layout == pairs_of_b[0].layout]
-        return any(other.role == b.role and other.name != b.name and other.index < b.index for other in rivals)
+        rivals = [pair.b for pair in self._pairs.involving(pairs_of_b[0].a) if pair.layout == pairs_of_b[0].layout]
+        return any(
+            other.name_without_numbers == b.name_without_numbers
+            and other.name != b.name
+            and other.position_in_run < b.position_in_run
+            for other in rivals
+        )
 
     def pair_first_wrong_tensor(self, rank: int) -> None:
         """Pair the first unpaired tap or module result after which the runs no longer agree."""
         # The pairs are split where their distance first jumps.
-        sound, wrong = split_at_jump(self._pairs.in_order_of_b(rank))
-        start = sound[-1].b.index + 1 if sound else 0
-        end = wrong[0].b.index if wrong else len(self._pairs.run_b.tensors)
+        agreeing, wrong = split_at_first_wrong_pair(self._pairs.in_order_of_b(rank))
+        start = agreeing[-1].b.position_in_run + 1 if agreeing else 0
+        end = wrong[0].b.position_in_run if wrong else len(self._pairs.run_b.tensors)
         tensors = self._tensors_of(rank)
-        suspects = [b for b in tensors if start <= b.index < end and self._may_be_wrong_result(b)]
-        role_counts = Counter(b.role for b in tensors)
-        has_sound_floats = any(pair.b.is_float for pair in sound)
+        suspects = [b for b in tensors if start <= b.position_in_run < end and self._may_be_wrong_result(b)]
+        role_counts = Counter(b.name_without_numbers for b in tensors)
+        has_agreeing_floats = any(pair.b.is_float for pair in agreeing)
         for b, gap in self._gaps_of(tensors, set(suspects)):
             # The suspects are spread over the gap, so the first one's partner lies in the gap's first stretch.
             stretch = gap[: 2 + 3 * len(gap) // (2 * len(suspects))]
             partners = [a for a in stretch if a.is_float and self._is_unpaired(a, rank)]
             matches = list(filter(None, (self._match(a, b) for a in partners)))
-            if not has_sound_floats:
-                matches = _keep_start_of_model(matches, is_in_every_layer=role_counts[b.role] > 1)
+            if not has_agreeing_floats:
+                matches = _keep_start_of_model(matches, is_in_every_layer=role_counts[b.name_without_numbers] > 1)
             if matches:
                 self._pairs.add_match(min(matches, key=self._rate_guess), "place")
                 return
 
     def _may_be_wrong_result(self, b: RunTensor) -> bool:
-        is_unpaired = not self._pairs.of(b) and b not in self._pairs.look_alikes
-        return is_unpaired and b.is_float and b.is_output and b.has_values and not b.is_builtin
+        is_unpaired = not self._pairs.involving(b) and b not in self._pairs.look_alikes
+        return is_unpaired and b.is_float and b.is_output and b.has_values and not b.is_from_framework_op
 
     def _rate_guess(self, match: TensorMatch) -> float:
         """Return a number that is lower if the tensors are more alike, or at least have more nearly the same size."""
@@ -210,17 +224,17 @@ class _Placer:
 
     def pair_rest_of_fused(self) -> None:
         """Pair the one part of a fused tensor of B that values left over, such as a wrong `v` beside `q` and `k`."""
-        for b in self._pairs.run_b.distinct:
-            pairs_of_b = [pair for pair in self._pairs.of(b) if pair.b is b]
+        for b in self._pairs.run_b.unrepeated_tensors:
+            pairs_of_b = [pair for pair in self._pairs.involving(b) if pair.b is b]
             rest = _find_rest(pairs_of_b)
             if rest is None:
                 continue
-            position = bisect_left(self._indices_a, pairs_of_b[0].a.index)
+            position = bisect_left(self._indices_a, pairs_of_b[0].a.position_in_run)
             nearby = (
                 self._tensors_a[position : position + _NEIGHBOURS] + self._tensors_a[max(position - 2, 0) : position]
             )
             for a in nearby:
-                if a.count == rest.size and a.is_output and a.has_values and self._is_unpaired(a, b.rank):
+                if a.element_count == rest.size and a.is_output and a.has_values and self._is_unpaired(a, b.rank):
                     self._pairs.add_match(self._matcher.measure(a, b, Layout(Region(a.shape), rest)), "place")
                     break
 
@@ -228,7 +242,11 @@ class _Placer:
         """Pair those last results of the two runs that are unpaired and have equally many values."""
         for b in self._pairs.run_b.last_results():
             for a in self._pairs.run_a.last_results():
-                if a.count == b.count and a.is_float == b.is_float and not (self._pairs.of(a) or self._pairs.of(b)):
+                if (
+                    a.element_count == b.element_count
+                    and a.is_float == b.is_float
+                    and not (self._pairs.involving(a) or self._pairs.involving(b))
+                ):
                     match = self._match(a, b)
                     if match is not None:
                         self._pairs.add_match(match, "place")
@@ -238,7 +256,7 @@ class _Placer:
         layout = self._known_layouts.get((a.shape, b.shape, b.rank)) or guess_layout(self._pairs, a, b)
         if layout is None:
             return None
-        matches = [self._matcher.measure(a, b, layout), *self._matcher.find_matches([a], b, WHOLE)]
+        matches = [self._matcher.measure(a, b, layout), *self._matcher.find_matches([a], b, NO_CUT)]
         best = min(matches, key=lambda match: match.distance)
         if not (a.has_values and b.has_values) and a.shape[-1:] != b.shape[-1:]:
             return None  # One may be the other transposed, which fingerprints cannot show.
@@ -250,11 +268,15 @@ class _Placer:
         waiting: list[RunTensor] = []
         start = 0
         for b in tensors:
-            # A partner that `is_stored` is a copy that a module put into an argument, such as a KV cache. Its place
-            # says nothing, so it bounds no gap.
+            # A partner that `is_stored_in_argument` is a copy that a module put into an argument, such as a KV cache.
+            # Its place says nothing, so it bounds no gap.
             if b in wanted:
                 waiting.append(b)
-            elif indices := [pair.a.index for pair in self._pairs.of(b) if pair.a.is_float and not pair.a.is_stored]:
+            elif indices := [
+                pair.a.position_in_run
+                for pair in self._pairs.involving(b)
+                if pair.a.is_float and not pair.a.is_stored_in_argument
+            ]:
                 if waiting:
                     end = min(bisect_left(self._indices_a, max(indices)), start + _LONGEST_GAP)
                     gap = self._tensors_a[start:end]
@@ -265,24 +287,26 @@ class _Placer:
         return gaps + [(tensor, last_gap) for tensor in waiting]
 
     def _tensors_of(self, rank: int) -> list[RunTensor]:
-        return [b for b in self._pairs.run_b.distinct if b.rank == rank and not b.terms]
+        return [b for b in self._pairs.run_b.unrepeated_tensors if b.rank == rank and not b.summed_tensors]
 
     def _is_unpaired(self, a: RunTensor, rank: int) -> bool:
-        return all(pair.b.rank != rank for pair in self._pairs.of(a))
+        return all(pair.b.rank != rank for pair in self._pairs.involving(a))
 
 
 def _group_by_role(tensors: list[RunTensor]) -> dict[str, list[RunTensor]]:
     groups = defaultdict(list)
     for tensor in tensors:
-        groups[tensor.role].append(tensor)
+        groups[tensor.name_without_numbers].append(tensor)
     return groups
 
 
 def _keep_start_of_model(matches: list[TensorMatch], is_in_every_layer: bool) -> list[TensorMatch]:
     """Return the matches that suit B's first tensor: those in A's first layer, or those that come before the layers."""
-    layers = [match.a.layer for match in matches if match.a.layer]  # Only tensors of numbered layers have a `layer`.
+    layers = [
+        match.a.numbered_layer for match in matches if match.a.numbered_layer
+    ]  # Only tensors of numbered layers have a `layer`.
     wanted_layer = layers[0] if layers and is_in_every_layer else ""
-    return [match for match in matches if match.a.layer == wanted_layer] or matches
+    return [match for match in matches if match.a.numbered_layer == wanted_layer] or matches
 
 
 def _find_rest(pairs_of_b: list[TensorPair]) -> Region | None:

@@ -4,12 +4,12 @@ To try every tensor against every other would take quadratic time. So each tenso
 of *candidates*: those that follow the last partner in A, those with a like distribution of values, and those that the
 tensors of the same name led to. A match's `distance` is 0 for equal values, and about 0.7 for unrelated ones. Its
 `layout` has a *region* of each tensor, which is the part that the other stands for. A region's `cuts` each narrow one
-axis to a range. `DEPTHS` are the levels of a search: layouts with no cut (`WHOLE`), with one, and with two.
+axis to a range. `ALL_CUT_COUNTS` are the levels of a search: layouts with no cut (`NO_CUT`), with one, and with two.
 
-Paired tensors are each other's *partners*, and `pairs.of(tensor)` gives a tensor's pairs. A tensor's `name` is that of
-the module, op or `optrace.tap` that had it, such as `layers.0.mlp`. Its `index` is its place in its run. It has `terms`
-if it is a sum of several ranks' tensors. A run's `distinct` tensors leave out those that repeat earlier bytes. A match
-`is_proof` unless its few values could be alike by chance.
+Paired tensors are each other's *partners*, and `pairs.involving(tensor)` gives a tensor's pairs. A tensor's `name` is
+that of the module, op or `optrace.tap` that had it, such as `layers.0.mlp`. Its `index` is its place in its run. It has
+`terms` if it is a sum of several ranks' tensors. A run's `distinct` tensors leave out those that repeat earlier bytes.
+A match `is_beyond_chance` unless its few values could be alike by chance.
 """
 
 from bisect import bisect_left
@@ -18,8 +18,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from optrace.diagnose.pairing.layouts import DEPTHS, WHOLE
-from optrace.diagnose.pairing.likeness import Matcher, TensorMatch
+from optrace.diagnose.pairing.layouts import ALL_CUT_COUNTS, NO_CUT
+from optrace.diagnose.pairing.likeness import TensorMatch, TensorMatcher
 from optrace.diagnose.pairing.pairs import PairSet
 from optrace.diagnose.pairing.tensors import RunTensor
 from optrace.model.elements import Array
@@ -35,12 +35,12 @@ _MOST_THOROUGH_MISSES = 64
 _THOROUGH_EVERY = 17
 
 
-def pair_by_values(pairs: PairSet, matcher: Matcher) -> None:
+def pair_by_values(pairs: PairSet, matcher: TensorMatcher) -> None:
     """Add a pair for each unpaired tensor of B that is clearly like a tensor of A. The closest matches choose first."""
     search = _PartnerSearch(pairs, matcher)
     matches = [match for rank in pairs.run_b.ranks for match in search.find_matches_of_rank(rank)]
     # `in_order_of_a` lists all the pairs so far. With none, and no sure match, the runs may be unrelated.
-    if not any(match.is_proof for _, match in matches) and not pairs.in_order_of_a():
+    if not any(match.is_beyond_chance for _, match in matches) and not pairs.in_order_of_a():
         return
     for _, match in sorted(matches, key=lambda entry: entry[0]):
         if _is_free(pairs, match):
@@ -49,11 +49,11 @@ def pair_by_values(pairs: PairSet, matcher: Matcher) -> None:
 
 def _is_free(pairs: PairSet, match: TensorMatch) -> bool:
     """Return whether no pair has the match's part of B yet, and no much closer pair has its part of A."""
-    for tensor in (match.b, *match.b.terms):
-        for pair in pairs.of(tensor):
+    for tensor in (match.b, *match.b.summed_tensors):
+        for pair in pairs.involving(tensor):
             if pair.b is not match.b or pair.layout is None or pair.layout.b.overlaps(match.layout.b):
                 return False
-    for pair in pairs.of(match.a):
+    for pair in pairs.involving(match.a):
         is_same_part = pair.layout is None or pair.a is not match.a or pair.layout.a.overlaps(match.layout.a)
         if is_same_part and pair.b.rank == match.b.rank and match.distance > 2 * pair.distance + 1e-6:
             return False
@@ -63,11 +63,11 @@ def _is_free(pairs: PairSet, match: TensorMatch) -> bool:
 class _PartnerSearch:
     """Goes through run B in order, and keeps track of the place in run A that it has reached."""
 
-    def __init__(self, pairs: PairSet, matcher: Matcher) -> None:
+    def __init__(self, pairs: PairSet, matcher: TensorMatcher) -> None:
         self._pairs = pairs
         self._matcher = matcher
-        self._tensors_a = pairs.run_a.distinct
-        self._indices_a = [a.index for a in self._tensors_a]
+        self._tensors_a = pairs.run_a.unrepeated_tensors
+        self._indices_a = [a.position_in_run for a in self._tensors_a]
         self._by_distribution = _DistributionIndex(self._tensors_a, matcher)
         self._next_of_name = _link_equal_names(self._tensors_a)
         self._partner_by_name: dict[str, RunTensor] = {}  # the partner that each name of B had last
@@ -75,49 +75,51 @@ class _PartnerSearch:
 
     def find_matches_of_rank(self, rank: int) -> Iterator[tuple[float, TensorMatch]]:
         """Yield the matches of one rank's unpaired tensors, each after a number that is lower for a better match."""
-        tensors_b = [b for b in self._pairs.run_b.distinct if b.rank == rank]
+        tensors_b = [b for b in self._pairs.run_b.unrepeated_tensors if b.rank == rank]
         pace = len(self._tensors_a) / max(len(tensors_b), 1)  # how many tensors A has for each one of B
         reach = _NEARBY + round(4 * pace)
         wide_reach = max(2 * reach, _WIDE_SEARCH_TRIES // max(len(tensors_b), 1))
         self._position = -1
         misses = 0  # how many tensors in a row have found no match
         for b in tensors_b:
-            if known := self._pairs.of(b):
+            if known := self._pairs.involving(b):
                 self._move_to(known[-1].a, b)
                 continue
-            is_thorough = not b.terms and (misses < _MOST_THOROUGH_MISSES or misses % _THOROUGH_EVERY == 0)
-            matches = self._search_nearby(b, reach, DEPTHS if is_thorough else (WHOLE,))
+            is_thorough = not b.summed_tensors and (misses < _MOST_THOROUGH_MISSES or misses % _THOROUGH_EVERY == 0)
+            matches = self._search_nearby(b, reach, ALL_CUT_COUNTS if is_thorough else (NO_CUT,))
             if is_thorough and not _has_clear_match(matches):
                 matches += self._search_widely(b, wide_reach)
-            misses = 0 if any(match.is_proof for match in matches) else misses + 1
+            misses = 0 if any(match.is_beyond_chance for match in matches) else misses + 1
             matches += self._follow_parts(matches)
             ranked = sorted(((self._rate(match), match) for match in matches), key=lambda entry: entry[0])
             yield from ranked
-            if ranked and ranked[0][1].is_proof:
+            if ranked and ranked[0][1].is_beyond_chance:
                 self._move_to(ranked[0][1].a, b)
 
-    def _search_nearby(self, b: RunTensor, reach: int, depths: tuple[int, ...]) -> list[TensorMatch]:
+    def _search_nearby(self, b: RunTensor, reach: int, cut_counts: tuple[int, ...]) -> list[TensorMatch]:
         """Return the matches near the last partner, and, unless one is exact, those with a like distribution."""
         nearby = self._window(reach)
         if (earlier := self._partner_by_name.get(b.name)) is not None:
             nearby += [earlier, self._next_of_name.get(earlier, earlier)]
-        matches = self._search(list(dict.fromkeys(nearby)), b, depths)
+        matches = self._search(list(dict.fromkeys(nearby)), b, cut_counts)
         if not any(match.distance < 1e-5 for match in matches):
             distant = [a for a in self._by_distribution.find_like(b) if a not in nearby]
-            matches += _keep_clear(self._matcher.find_matches(distant, b, WHOLE))
+            matches += _keep_clear(self._matcher.find_matches(distant, b, NO_CUT))
         return matches
 
     def _search_widely(self, b: RunTensor, reach: int) -> list[TensorMatch]:
         """Return the clear matches far around the last partner, and among the last tensors of A."""
         return _keep_clear(self._search(self._window(reach) + self._tensors_a[-_NEARBY // 2 :], b))
 
-    def _search(self, candidates: list[RunTensor], b: RunTensor, depths: tuple[int, ...] = DEPTHS) -> list[TensorMatch]:
+    def _search(
+        self, candidates: list[RunTensor], b: RunTensor, cut_counts: tuple[int, ...] = ALL_CUT_COUNTS
+    ) -> list[TensorMatch]:
         """Return the matches among the candidates. More cuts are tried only while some of `b` has no match."""
         matches: list[TensorMatch] = []
-        for depth in depths:
+        for cut_count in cut_counts:
             # To cut more off `b` than an earlier match does would only leave out the place where `b` is wrong.
             sizes_by_name = {match.a.name: match.layout.b.size for match in matches}
-            deeper = self._matcher.find_matches(candidates, b, depth)
+            deeper = self._matcher.find_matches(candidates, b, cut_count)
             matches += [match for match in deeper if match.layout.b.size >= sizes_by_name.get(match.a.name, 0)]
             if _is_explained(b, matches):
                 break
@@ -127,7 +129,7 @@ class _PartnerSearch:
         """Yield the matches for more parts of B's tensor, which A has under one name in other steps or ranks."""
         for match in _keep_clear(matches):
             latest = match
-            for _ in range(match.b.count // match.layout.b.size * 8 if match.layout.b.cuts else 0):
+            for _ in range(match.b.element_count // match.layout.b.size * 8 if match.layout.b.cuts else 0):
                 following = self._next_of_name.get(latest.a)
                 further = [] if following is None else _keep_clear(self._search([following], match.b))
                 if not further or further[0].layout.b == latest.layout.b:
@@ -144,9 +146,9 @@ class _PartnerSearch:
         """Return the match's distance, raised a little if it lies behind or far ahead. That decides between equals."""
         steps_ahead = self._position_of(match.a) - self._position
         penalty = 0.5 if steps_ahead <= 0 else 0.4 * steps_ahead / (steps_ahead + _NEARBY)
-        # `is_stored` means that a module put the tensor into an argument, such as a KV cache. That is only a copy, and
-        # the original shows better where a difference arose.
-        if match.a.is_stored:
+        # `is_stored_in_argument` means that a module put the tensor into an argument, such as a KV cache. That is only
+        # a copy, and the original shows better where a difference arose.
+        if match.a.is_stored_in_argument:
             penalty += 1
         return (match.distance + 1e-7) * (1 + penalty)
 
@@ -156,27 +158,27 @@ class _PartnerSearch:
         self._partner_by_name[b.name] = a
 
     def _position_of(self, a: RunTensor) -> int:
-        return bisect_left(self._indices_a, a.index)
+        return bisect_left(self._indices_a, a.position_in_run)
 
 
 class _DistributionIndex:
     """Finds the tensors that have as many values as a given one, distributed alike, in whatever order."""
 
-    def __init__(self, tensors: list[RunTensor], matcher: Matcher) -> None:
+    def __init__(self, tensors: list[RunTensor], matcher: TensorMatcher) -> None:
         self._values = matcher.values
         self._by_count: dict[int, list[RunTensor]] = defaultdict(list)
         for tensor in tensors:
-            self._by_count[tensor.count].append(tensor)
+            self._by_count[tensor.element_count].append(tensor)
         self._summaries: dict[int, Array] = {}  # by count, a row for each tensor; both are sorted by the first column
 
     def find_like(self, b: RunTensor) -> list[RunTensor]:
-        if b.count not in self._by_count:
+        if b.element_count not in self._by_count:
             return []
-        summaries = self._sorted_summaries(b.count)
+        summaries = self._sorted_summaries(b.element_count)
         summary = self._summarise(b)
         start = max(int(np.searchsorted(summaries[:, 0], summary[0])) - _RANKED_NEIGHBOURS // 2, 0)
         gaps = np.abs(summaries[start : start + _RANKED_NEIGHBOURS] - summary).sum(axis=1)
-        return [self._by_count[b.count][start + offset] for offset in np.argsort(gaps)[:_LIKE_DISTRIBUTIONS]]
+        return [self._by_count[b.element_count][start + offset] for offset in np.argsort(gaps)[:_LIKE_DISTRIBUTIONS]]
 
     def _sorted_summaries(self, count: int) -> Array:
         if count not in self._summaries:
@@ -194,7 +196,7 @@ class _DistributionIndex:
         if fingerprint is None:
             return np.zeros(4)
         return np.array(
-            [fingerprint.projected_norm / tensor.count**0.5, fingerprint.mean, fingerprint.min, fingerprint.max]
+            [fingerprint.projected_norm / tensor.element_count**0.5, fingerprint.mean, fingerprint.min, fingerprint.max]
         )
 
 
@@ -203,7 +205,7 @@ def _link_equal_names(tensors: list[RunTensor]) -> dict[RunTensor, RunTensor]:
     latest: dict[str, RunTensor] = {}
     links = {}
     for tensor in tensors:
-        if not tensor.terms:
+        if not tensor.summed_tensors:
             if tensor.name in latest:
                 links[latest[tensor.name]] = tensor
             latest[tensor.name] = tensor
@@ -212,7 +214,7 @@ def _link_equal_names(tensors: list[RunTensor]) -> dict[RunTensor, RunTensor]:
 
 def _keep_clear(matches: list[TensorMatch]) -> list[TensorMatch]:
     """Return the clear matches: those that are close, and not by chance."""
-    return [match for match in matches if match.is_proof and match.distance < _CLEARLY_ALIKE]
+    return [match for match in matches if match.is_beyond_chance and match.distance < _CLEARLY_ALIKE]
 
 
 def _is_explained(b: RunTensor, matches: list[TensorMatch]) -> bool:
@@ -221,7 +223,7 @@ def _is_explained(b: RunTensor, matches: list[TensorMatch]) -> bool:
     for region, a in regions.items():
         if all(region.is_cut_along_rows(cut, a.shape) for cut in region.cuts):
             return True
-    return sum(region.size for region in regions) >= b.count
+    return sum(region.size for region in regions) >= b.element_count
 
 
 def _has_clear_match(matches: list[TensorMatch]) -> bool:

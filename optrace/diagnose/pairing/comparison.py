@@ -4,8 +4,8 @@ Run A is trusted, and run B is examined. A *tap* is a value that the program rec
 
 A `RecordedCall` is one call as its run's log lists it. Its *operands* are its arguments and results. A
 *fingerprint* is the few numbers that `--stats` logs in place of a tensor's values. `Criteria` are the user's limits on
-the error. A `Matcher` measures how alike two tensors are. A `CurvePoint` is a pair of tensors with its error and its
-`status`, and a `RunCoverage` says how much of a run the pairs compare.
+the error. A `TensorMatcher` measures how alike two tensors are. A `CurvePoint` is a pair of tensors with its error and
+its `status`, and a `RunCoverage` says how much of a run the pairs compare.
 """
 
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ from optrace.diagnose.pairing.by_place import pair_by_place
 from optrace.diagnose.pairing.by_values import pair_by_values
 from optrace.diagnose.pairing.coverage import RunCoverage, measure_coverage
 from optrace.diagnose.pairing.curve import CurvePoint, trace_curve
-from optrace.diagnose.pairing.likeness import Matcher
+from optrace.diagnose.pairing.likeness import TensorMatcher
 from optrace.diagnose.pairing.pairs import PairSet
 from optrace.diagnose.pairing.tensors import TensorRun, kind_of_call
 from optrace.model.criteria import Criteria
@@ -41,7 +41,9 @@ class TensorComparison(NamedTuple):
         """Return the comparison with only the pairs whose tensor of A lies in the chosen steps, modules and ranks."""
         is_chosen = ScopeFilter(scope).is_chosen
         chosen = [
-            point for point in self.points if is_chosen(point.tensor.call.step, point.tensor.module, point.tensor.rank)
+            point
+            for point in self.points
+            if is_chosen(point.reported_tensor.call.step, point.reported_tensor.module, point.reported_tensor.rank)
         ]
         return self._replace(points=chosen)
 
@@ -70,8 +72,10 @@ def can_pair_calls(a: list[RecordedCall], b: list[RecordedCall]) -> bool:
 
 def _have_like_results_without_values(a: RecordedCall, b: RecordedCall) -> bool:
     results = [operands.outputs for operands in map(_describe, (a, b)) if operands is not None]
-    # A result has a `content_id`, which is a hash, only if its values were kept.
-    has_values = all(any(result.tensor and result.content_id for result in outputs.values()) for outputs in results)
+    # A result has a `stored_values_id`, which is a hash, only if its values were kept.
+    has_values = all(
+        any(result.tensor and result.stored_values_id for result in outputs.values()) for outputs in results
+    )
     return not has_values and len({tuple(outputs) for outputs in results}) == 1
 
 
@@ -93,7 +97,7 @@ def compare_tensors(
 ) -> TensorComparison:
     """Pair and compare the tensors of two runs' calls. `named` has the text of each `--pair`."""
     pairs = PairSet(TensorRun(a), TensorRun(b))
-    matcher = Matcher()
+    matcher = TensorMatcher()
     for text in named:
         pair_by_option(pairs, matcher, text)
     pair_by_equal_names(pairs, matcher)
@@ -108,7 +112,7 @@ def tabulate_calls(a: list[RecordedCall], b: list[RecordedCall], compared: Itera
     kinds = {call.b: call.finding.kind for call in compared}
     pairs = PairSet(TensorRun(a), TensorRun(b))
     pair_by_calls(pairs)
-    comparison = _compare_pairs(pairs, Matcher(), {})
+    comparison = _compare_pairs(pairs, TensorMatcher(), {})
     for point in comparison.points:
         if point.pair.b.is_output:
             point.status = kinds[point.pair.b.call]
@@ -117,7 +121,7 @@ def tabulate_calls(a: list[RecordedCall], b: list[RecordedCall], compared: Itera
     return comparison
 
 
-def _compare_pairs(pairs: PairSet, matcher: Matcher, criteria: Criteria) -> TensorComparison:
+def _compare_pairs(pairs: PairSet, matcher: TensorMatcher, criteria: Criteria) -> TensorComparison:
     # The curve is the error of each pair, in the order of run A.
     points = trace_curve(pairs, matcher.values, criteria)
     runs = {"A": pairs.run_a, "B": pairs.run_b}

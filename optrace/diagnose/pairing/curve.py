@@ -52,10 +52,10 @@ class CurvePoint:
 
     pair: TensorPair
     errors: PairErrors
-    tensor: RunTensor  # A's tensor, as the result of the call in which a new error would have arisen
-    precision: str = "float32"  # the coarsest dtype that either run has used up to here
+    reported_tensor: RunTensor  # A's tensor, as the result of the call in which a new error would have arisen
+    coarsest_dtype_so_far: str = "float32"  # the coarsest dtype that either run has used up to here
     unpaired_before: int = 0  # how many tensors of A lie between the last pair and this one
-    incoming: float = 0.0
+    incoming_error: float = 0.0
     growth: float = 0.0
     status: FindingKind = "same"
 
@@ -79,8 +79,10 @@ def _set_precisions(points: list[CurvePoint]) -> None:
     for point in points:
         pair = point.pair
         # `rounded_to` is a 16-bit dtype in which the values are exact, though they are stored wider.
-        precision = coarsest_dtype(precision, pair.a.precision, pair.b.precision, point.errors.rounded_to)
-        point.precision = precision or "float32"
+        precision = coarsest_dtype(
+            precision, pair.a.coarsest_dtype_so_far, pair.b.coarsest_dtype_so_far, point.errors.hidden_narrow_dtype
+        )
+        point.coarsest_dtype_so_far = precision or "float32"
 
 
 def _set_incoming_errors(points: list[CurvePoint], pairs: PairSet) -> None:
@@ -94,25 +96,25 @@ def _set_incoming_errors(points: list[CurvePoint], pairs: PairSet) -> None:
     unpaired = 0
     for a in pairs.run_a.tensors:
         parent = pairs.run_a.parent_of(a.call)
-        is_made_by_call = a.is_output and a.kind in ("layer", None) and a.call in largest_error_by_call
-        incoming = carried.get(a.first, largest_error_by_call[a.call if is_made_by_call else parent])
+        is_made_by_call = a.is_output and a.call_kind in ("layer", None) and a.call in largest_error_by_call
+        incoming = carried.get(a.first_with_same_bytes, largest_error_by_call[a.call if is_made_by_call else parent])
         for point in points_by_tensor.get(a, ()):
-            point.incoming = incoming
+            point.incoming_error = incoming
             point.unpaired_before = unpaired
         if a in points_by_tensor:
-            incoming = max(point.errors.balanced for point in points_by_tensor[a])
+            incoming = max(point.errors.balanced_error for point in points_by_tensor[a])
             unpaired = 0
-        elif a.original is None:
+        elif a.earlier_with_same_bytes is None:
             unpaired += 1
-        carried[a.first] = incoming
+        carried[a.first_with_same_bytes] = incoming
         receiver = parent if a.is_output else a.call
         largest_error_by_call[receiver] = max(largest_error_by_call[receiver], incoming)
-        if not a.is_output and (pairs.of(a) or not a.is_float):
+        if not a.is_output and (pairs.involving(a) or not a.is_float):
             calls_with_paired_input.add(a.call)
     for point in points:
         # Such a pair was not found by a name, so the report may name any call that returned these bytes.
         if point.pair.paired_by in ("values", "place"):
-            point.tensor = _choose_producer(point.pair.a, calls_with_paired_input)
+            point.reported_tensor = _choose_producer(point.pair.a, calls_with_paired_input)
 
 
 def _choose_producer(a: RunTensor, calls_with_paired_input: set[RecordedCall]) -> RunTensor:
@@ -120,12 +122,16 @@ def _choose_producer(a: RunTensor, calls_with_paired_input: set[RecordedCall]) -
 
     An MLP returns the result of its last projection. If nothing inside the MLP was compared, the MLP is named.
     """
-    is_in_numbered_layer = "#" in a.role
+    is_in_numbered_layer = "#" in a.name_without_numbers
     producer = a
-    for repeat in a.repeats if a.is_output and is_in_numbered_layer else ():
+    for repeat in a.later_with_same_bytes if a.is_output and is_in_numbered_layer else ():
         if producer.call in calls_with_paired_input:
             break
-        if repeat.is_output and repeat.call.number == producer.call.parent and "#" in repeat.role:
+        if (
+            repeat.is_output
+            and repeat.call.number == producer.call.parent_number
+            and "#" in repeat.name_without_numbers
+        ):
             producer = repeat
     return producer
 
@@ -136,14 +142,16 @@ def _set_statuses(points: list[CurvePoint], values: TensorValues, criteria: Crit
     first_kind: FindingKind | None = None
     for point in points:
         errors = point.errors
-        if not errors.relative:
+        if not errors.relative_error:
             continue
         kind = _apply_criteria(point, values, criteria) or _classify(point, rounding)
         if kind == "unknown" or errors.may_be_transposed:
             kind = "unknown"
         elif kind == "close" and first_kind is None:
-            balanced = max(rounding.balanced, errors.balanced)
-            rounding = PairErrors(0.0, balanced=balanced, worst_row=max(rounding.worst_row, errors.worst_row))
+            balanced = max(rounding.balanced_error, errors.balanced_error)
+            rounding = PairErrors(
+                0.0, balanced_error=balanced, worst_row_error=max(rounding.worst_row_error, errors.worst_row_error)
+            )
         elif kind != "close" and first_kind is None:
             first_kind = kind
         elif kind != "close":
@@ -166,14 +174,18 @@ def _apply_criteria(point: CurvePoint, values: TensorValues, criteria: Criteria)
 def _classify(point: CurvePoint, rounding: PairErrors) -> FindingKind:
     """Return whether a pair's error is rounding ("close"), too much of it ("drift"), or something new."""
     a = point.pair.a
-    is_given = not a.is_output and a.call.parent is None  # The program passed it to its outermost call.
-    new_kind: FindingKind = "inputs" if is_given and not a.is_builtin else "cause"  # built in: a framework's own op
+    is_given = not a.is_output and a.call.parent_number is None  # The program passed it to its outermost call.
+    new_kind: FindingKind = (
+        "inputs" if is_given and not a.is_from_framework_op else "cause"
+    )  # built in: a framework's own op
     if a.is_output and a.operand.case.record.random:
         new_kind = "random"
     errors = point.errors
     if not (a.is_float or point.pair.b.is_float):  # A `problem` is why an error is infinite, such as other shapes.
-        return "drift" if rounding.balanced and not errors.problem else new_kind  # Rounding can flip an index.
-    eps = DTYPES[point.precision].eps
+        return (
+            "drift" if rounding.balanced_error and not errors.why_infinite else new_kind
+        )  # Rounding can flip an index.
+    eps = DTYPES[point.coarsest_dtype_so_far].eps
     # A 16-bit kernel keeps its sums in float32, so its error is about one rounding. In float32 the sums add more.
     is_narrow = eps > DTYPES["float32"].eps
     roundings, amplification = (2, 4) if is_narrow else (24, 8)
@@ -182,13 +194,15 @@ def _classify(point: CurvePoint, rounding: PairErrors) -> FindingKind:
         floor = 2 * floor + _FINGERPRINT_ROUNDING
         amplification *= 2
     # `worst_row` is the largest relative error of a row. `scale` is f - 1 if B is about f times A.
-    is_too_large = errors.balanced > max(floor, amplification * rounding.balanced)
-    has_wrong_row = errors.worst_row > 2 * max(floor, amplification * rounding.worst_row)
+    is_too_large = errors.balanced_error > max(floor, amplification * rounding.balanced_error)
+    has_wrong_row = errors.worst_row_error > 2 * max(floor, amplification * rounding.worst_row_error)
     # Rounding errors have either sign, so they hardly scale a tensor. A wrong eps does little else.
-    is_scaled = a.count >= 256 and abs(errors.scale) > max(floor / 2, 2 * rounding.balanced, errors.balanced / 2)
+    is_scaled = a.element_count >= 256 and abs(errors.scale) > max(
+        floor / 2, 2 * rounding.balanced_error, errors.balanced_error / 2
+    )
     if is_too_large or has_wrong_row or is_scaled:
         return new_kind
-    return "drift" if errors.balanced > min(max(math.sqrt(eps), 32 * eps), 0.25) else "close"
+    return "drift" if errors.balanced_error > min(max(math.sqrt(eps), 32 * eps), 0.25) else "close"
 
 
 def _find_quantisation_drift(points: list[CurvePoint], has_quantised_weights: bool) -> float:
@@ -198,7 +212,7 @@ def _find_quantisation_drift(points: list[CurvePoint], has_quantised_weights: bo
     If the weights do not show quantisation, the errors do: they begin with the run, and later jump once more.
     """
     differing = [position for position, point in enumerate(points) if point.status not in AGREEING_KINDS]
-    errors = [points[position].errors.balanced for position in differing]
+    errors = [points[position].errors.balanced_error for position in differing]
     if not errors:
         return 0.0
     first_errors = errors[: min(_FIRST_DRIFTING_PAIRS, len(errors) // 4 + 1)]
@@ -223,12 +237,12 @@ def _set_growths(points: list[CurvePoint], drift: float) -> None:
     for position, point in enumerate(points):
         if point.errors.may_be_transposed:
             continue
-        in_earlier_layers = errors_by_role[point.pair.a.role]
-        recent = [earlier.errors.balanced for earlier in points[max(position - _RECENT_PAIRS, 0) : position]]
-        usual = max(DTYPES[point.precision].eps, drift, statistics.median_high(recent or [0.0]))
-        incoming = max(point.incoming, usual, *in_earlier_layers[-_RECENT_LAYERS:])
-        in_earlier_layers.append(point.errors.balanced)
-        point.growth = 1.0 if incoming == math.inf else min(point.errors.balanced, 1e30) / incoming
+        in_earlier_layers = errors_by_role[point.pair.a.name_without_numbers]
+        recent = [earlier.errors.balanced_error for earlier in points[max(position - _RECENT_PAIRS, 0) : position]]
+        usual = max(DTYPES[point.coarsest_dtype_so_far].eps, drift, statistics.median_high(recent or [0.0]))
+        incoming = max(point.incoming_error, usual, *in_earlier_layers[-_RECENT_LAYERS:])
+        in_earlier_layers.append(point.errors.balanced_error)
+        point.growth = 1.0 if incoming == math.inf else min(point.errors.balanced_error, 1e30) / incoming
 
 
 def _mark_jump_from_drift(points: list[CurvePoint]) -> None:

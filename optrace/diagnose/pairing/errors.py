@@ -30,16 +30,18 @@ _TRANSPOSED_ERROR = 0.1  # A transposed tensor seems to have at least this error
 class PairErrors(NamedTuple):
     """The differences between the two tensors of a pair."""
 
-    relative: float  # the norm of B - A over the norm of A
+    relative_error: float  # the norm of B - A over the norm of A
     cosine: float | None = None
-    largest: float | None = None  # the largest absolute difference; fingerprints do not show it
+    largest_difference: float | None = None  # the largest absolute difference; fingerprints do not show it
     # The relative error after the larger rows are scaled down to the median row. Language models give one token huge
     # values, which would hide an error in all the others.
-    balanced: float = 0.0
-    worst_row: float = 0.0  # the largest relative error of a row, after the same scaling
+    balanced_error: float = 0.0
+    worst_row_error: float = 0.0  # the largest relative error of a row, after the same scaling
     scale: float = 0.0  # the part of `balanced` that comes from B being A times a factor: that factor less 1
-    rounded_to: str | None = None  # a 16-bit dtype that has all of B's or A's values, though they are stored wider
-    problem: str = ""  # why the error is infinite
+    hidden_narrow_dtype: str | None = (
+        None  # a 16-bit dtype that has all of B's or A's values, though they are stored wider
+    )
+    why_infinite: str = ""  # why the error is infinite
     is_estimate: bool = False  # It comes from fingerprints.
     may_be_transposed: bool = False  # The fingerprints differ, but in nothing that a transpose would leave alone.
 
@@ -51,7 +53,7 @@ def measure_errors(pair: TensorPair, values: TensorValues) -> PairErrors:
     if not (pair.a.has_values and pair.b.has_values):
         return _estimate_errors(pair, values)
     # Equal keys mean equal bytes, dtypes and shapes. The description is empty if nothing is cut or reordered.
-    is_stored_alike = pair.a.operand.value_key == pair.b.operand.value_key
+    is_stored_alike = pair.a.operand.equality_key == pair.b.operand.equality_key
     if is_stored_alike and not pair.describe_layout():
         return PairErrors(0.0, 1.0, 0.0)
     with np.errstate(all="ignore"):
@@ -59,7 +61,7 @@ def measure_errors(pair: TensorPair, values: TensorValues) -> PairErrors:
 
 
 def _infinite(problem: str) -> PairErrors:
-    return PairErrors(math.inf, balanced=math.inf, worst_row=math.inf, problem=problem)
+    return PairErrors(math.inf, balanced_error=math.inf, worst_row_error=math.inf, why_infinite=problem)
 
 
 def _estimate_errors(pair: TensorPair, values: TensorValues) -> PairErrors:
@@ -93,13 +95,13 @@ def _measure_arrays(a: Array, b: Array) -> PairErrors:
     sizes = np.maximum(squares_a, np.median(squares_a[squares_a > 0]))
     weighted_squares = (squares_a / sizes).sum()
     return PairErrors(
-        relative=math.sqrt(squared_errors.sum() / squares_a.sum()),
+        relative_error=math.sqrt(squared_errors.sum() / squares_a.sum()),
         cosine=_cosine(squares_a.sum(), squares_b.sum(), squared_errors.sum()),
-        largest=float(largest.max()),
-        balanced=math.sqrt((squared_errors / sizes).sum() / weighted_squares),
-        worst_row=math.sqrt((squared_errors / sizes).max()),
+        largest_difference=float(largest.max()),
+        balanced_error=math.sqrt((squared_errors / sizes).sum() / weighted_squares),
+        worst_row_error=math.sqrt((squared_errors / sizes).max()),
         scale=float((products / sizes).sum() / weighted_squares),
-        rounded_to=_find_narrow_dtype(b) or _find_narrow_dtype(a),
+        hidden_narrow_dtype=_find_narrow_dtype(b) or _find_narrow_dtype(a),
     )
 
 

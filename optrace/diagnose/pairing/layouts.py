@@ -22,7 +22,7 @@ from optrace.model.elements import Array
 Shape: TypeAlias = tuple[int, ...]
 
 # The depths of a search for layouts: with no cut, with one, and with two cuts or interleaved parts. Each costs more.
-WHOLE, ONE_CUT, TWO_CUTS = DEPTHS = (0, 1, 2)
+NO_CUT, ONE_CUT, TWO_CUTS = ALL_CUT_COUNTS = (0, 1, 2)
 
 _MAX_PERMUTED_AXES = 5  # Six axes have 720 orders.
 _MAX_FUSED_PARTS = 16
@@ -55,7 +55,7 @@ class Region(NamedTuple):
         """The number of elements in the region."""
         return math.prod(self.cut_shape)
 
-    def cut(self, values: Array) -> Array:
+    def select(self, values: Array) -> Array:
         """Return the region's part of the values, before it is transposed."""
         ranges = [slice(None)] * len(self.shape)
         for cut in self.cuts:
@@ -99,8 +99,8 @@ class Layout(NamedTuple):
 
     def align(self, values_a: Array, values_b: Array) -> tuple[Array, Array]:
         """Return the two regions' values, both in the shape and order that they have in A."""
-        part_a = self.a.cut(values_a)
-        part_b = self.b.cut(values_b).transpose(self.b.order or range(len(self.b.shape)))
+        part_a = self.a.select(values_a)
+        part_b = self.b.select(values_b).transpose(self.b.order or range(len(self.b.shape)))
         if self.a.order is None:
             return part_a, part_b.reshape(part_a.shape)
         transposed_shape = part_a.transpose(self.a.order).shape
@@ -115,31 +115,31 @@ class Layout(NamedTuple):
         return text
 
 
-def plain_layout(shape_a: Shape, shape_b: Shape) -> Layout:
+def reshape_layout(shape_a: Shape, shape_b: Shape) -> Layout:
     """Return the layout of two tensors that differ at most by a reshape."""
     return Layout(Region(shape_a), Region(shape_b))
 
 
-def list_layouts(shape_a: Shape, shape_b: Shape, depth: int) -> list[Layout]:
+def list_layouts(shape_a: Shape, shape_b: Shape, cut_count: int) -> list[Layout]:
     """Return the layouts of one depth that fit these shapes, with the plainest first."""
     whole_a = Region(shape_a)
     whole_b = Region(shape_b)
-    if depth == WHOLE:
+    if cut_count == NO_CUT:
         if whole_a.size != whole_b.size:
             return []
         return list(dict.fromkeys([Layout(whole_a, whole_b), *_arrange(whole_a, whole_b)]))
     if sorted(_long_sizes(shape_a)) == sorted(_long_sizes(shape_b)):
         return []  # To cut both of these tensors would only leave out the place at which they differ.
-    find_regions = _regions_with_one_cut if depth == ONE_CUT else _regions_with_two_cuts
+    find_regions = _regions_with_one_cut if cut_count == ONE_CUT else _regions_with_two_cuts
     regions = [*find_regions(whole_a, whole_b), *((a, b) for b, a in find_regions(whole_b, whole_a))]
     layouts = [layout for a, b in dict.fromkeys(regions) for layout in _arrange(a, b)]
-    if depth == TWO_CUTS and (do_axes_fit(shape_a, shape_b) or list_layouts(shape_a, shape_b, ONE_CUT)):
+    if cut_count == TWO_CUTS and (is_transpose_or_reshape(shape_a, shape_b) or list_layouts(shape_a, shape_b, ONE_CUT)):
         # All of one tensor can be compared, so a cut in both could hide its wrong rows or heads.
         return [layout for layout in layouts if not (layout.a.cuts and layout.b.cuts)]
     return layouts
 
 
-def do_axes_fit(shape_a: Shape, shape_b: Shape) -> bool:
+def is_transpose_or_reshape(shape_a: Shape, shape_b: Shape) -> bool:
     """Return whether one shape becomes the other when its axes are reordered, and then merged or split."""
     return math.prod(shape_a) == math.prod(shape_b) and bool(_orders(shape_a, shape_b))
 

@@ -5,9 +5,9 @@ arrays is 0 if they are equal, and about 0.7 if they are unrelated. It is measur
 are clipped, because neighbouring layers share their means and their outliers. A *fingerprint* is the few numbers that
 `--stats` logs in place of a tensor's values.
 
-The *depth* of a search is how many `cuts` a layout may have, each of which narrows an axis to a range; `WHOLE` is none.
-A layout's `a` and `b` are the parts, each a `Region`. A tensor with `terms` is the sum of those tensors of several
-ranks. Masks use values below `-MASK_MAGNITUDE` in place of minus infinity.
+The *depth* of a search is how many `cuts` a layout may have, each of which narrows an axis to a range; `NO_CUT` is
+none. A layout's `a` and `b` are the parts, each a `Region`. A tensor with `terms` is the sum of those tensors of
+several ranks. Masks use values below `-MASK_MAGNITUDE` in place of minus infinity.
 
 A tensor's `operand` reads its recorded values, and its `precision` is the coarsest float dtype that its run has used so
 far. A fingerprint has *projections*, which are sums of the values with fixed random weights. From them `distance_to`
@@ -22,14 +22,14 @@ from typing import NamedTuple
 import numpy as np
 
 from optrace.diagnose.fingerprinted_calls import fingerprint_of
-from optrace.diagnose.pairing.layouts import WHOLE, Layout, Region, Shape, list_layouts, plain_layout
+from optrace.diagnose.pairing.layouts import NO_CUT, Layout, Region, Shape, list_layouts, reshape_layout
 from optrace.diagnose.pairing.tensors import RunTensor
 from optrace.metrics.default.scale import MASK_MAGNITUDE
 from optrace.model.descriptor import row_major_strides
 from optrace.model.elements import Array
 from optrace.model.fingerprints import ValueFingerprint
 
-UNRELATED = 0.7  # the distance of two independent normal arrays
+UNRELATED_DISTANCE = 0.7  # the distance of two independent normal arrays
 
 _SCREENED_ELEMENTS = 32  # Every layout is tried on this many elements.
 _CHECKED_ELEMENTS = 1024  # The best layouts are then checked on this many.
@@ -49,7 +49,7 @@ class TensorMatch(NamedTuple):
     b: RunTensor
     layout: Layout
     distance: float
-    is_proof: bool = True  # False if the tensors have so few values that they could be alike by chance
+    is_beyond_chance: bool = True  # False if the tensors have so few values that they could be alike by chance
 
 
 class TensorValues:
@@ -66,8 +66,8 @@ class TensorValues:
             self._arrays.move_to_end(tensor)
             return self._arrays[tensor]
         values: Array
-        if tensor.terms:
-            values = np.sum([self.read(term).astype(np.float64) for term in tensor.terms], axis=0)
+        if tensor.summed_tensors:
+            values = np.sum([self.read(term).astype(np.float64) for term in tensor.summed_tensors], axis=0)
         else:
             values = tensor.operand.read().reshape(-1)
         self._arrays[tensor] = values
@@ -77,32 +77,34 @@ class TensorValues:
         return values
 
 
-class Matcher:
+class TensorMatcher:
     """Finds the tensors of run A that are like a given tensor of run B."""
 
     def __init__(self) -> None:
         self.values = TensorValues()
         self.tries = 0  # how many pairs of tensors have been looked at
 
-    def find_matches(self, candidates: list[RunTensor], b: RunTensor, depth: int) -> list[TensorMatch]:
+    def find_matches(self, candidates: list[RunTensor], b: RunTensor, cut_count: int) -> list[TensorMatch]:
         """Return the candidates that are like `b` in a layout of this depth, each in its best layout."""
         self.tries += len(candidates)
         with_values = [a for a in candidates if a.has_values and b.has_values]
-        matches = [self._check(a, b, layout) for a, layout in self._screen(with_values, b, depth)]
-        if depth == WHOLE:
-            without_values = [a for a in candidates if not (a.has_values and b.has_values) and a.count == b.count]
+        matches = [self._check(a, b, layout) for a, layout in self._screen(with_values, b, cut_count)]
+        if cut_count == NO_CUT:
+            without_values = [
+                a for a in candidates if not (a.has_values and b.has_values) and a.element_count == b.element_count
+            ]
             matches += [self._match_fingerprints(a, b) for a in without_values]
         return [match for match in matches if match is not None]
 
     def measure(self, a: RunTensor, b: RunTensor, layout: Layout) -> TensorMatch:
         """Return the two tensors as a match in this layout, however different they are."""
         if not (a.has_values and b.has_values):
-            return self._match_fingerprints(a, b) or TensorMatch(a, b, layout, UNRELATED)
+            return self._match_fingerprints(a, b) or TensorMatch(a, b, layout, UNRELATED_DISTANCE)
         return TensorMatch(a, b, layout, _careful_distance(*self._sample(a, b, layout)))
 
-    def _screen(self, candidates: list[RunTensor], b: RunTensor, depth: int) -> list[tuple[RunTensor, Layout]]:
+    def _screen(self, candidates: list[RunTensor], b: RunTensor, cut_count: int) -> list[tuple[RunTensor, Layout]]:
         """Return the few most promising candidates with their layouts, judged by a small sample of each."""
-        tables = [(a, table) for a in candidates if (table := _sample_table(a.shape, b.shape, depth))]
+        tables = [(a, table) for a in candidates if (table := _sample_table(a.shape, b.shape, cut_count))]
         if not tables:
             return []
         values_b = self.values.read(b)
@@ -118,7 +120,7 @@ class Matcher:
             start += len(table.layouts)
         ranked.sort(key=lambda entry: entry[0])
         # A whole tensor has one partner, so candidates that are far behind the best need no check.
-        limit = min(4 * ranked[0][0] + 1e-6, UNRELATED) if depth == WHOLE else UNRELATED
+        limit = min(4 * ranked[0][0] + 1e-6, UNRELATED_DISTANCE) if cut_count == NO_CUT else UNRELATED_DISTANCE
         return [(a, layout) for distance, a, layout in ranked[:_CHECKED_CANDIDATES] if distance <= limit]
 
     def _check(self, a: RunTensor, b: RunTensor, layout: Layout) -> TensorMatch | None:
@@ -130,13 +132,13 @@ class Matcher:
             return None
         distance = _careful_distance(sample_a, sample_b)
         if len(distinct) >= _FEW_VALUES:
-            limit = min(UNRELATED * (1 - 3 / math.sqrt(len(distinct))), _LOOSEST_DISTANCE)
+            limit = min(UNRELATED_DISTANCE * (1 - 3 / math.sqrt(len(distinct))), _LOOSEST_DISTANCE)
             return TensorMatch(a, b, layout, distance) if distance < limit else None
         if distance < _CLOSE_DISTANCE and len(distinct) >= _FEW_VALUES // 2 and a.is_float:
             return TensorMatch(a, b, layout, distance)
         is_whole = not (layout.a.cuts or layout.b.cuts)
         limit = _close_distance(a, b)
-        return TensorMatch(a, b, layout, distance, is_proof=False) if is_whole and distance <= limit else None
+        return TensorMatch(a, b, layout, distance, is_beyond_chance=False) if is_whole and distance <= limit else None
 
     def _sample(self, a: RunTensor, b: RunTensor, layout: Layout) -> tuple[Array, Array]:
         sample_a = self.values.read(a)[_sample_indices(layout.a, _CHECKED_ELEMENTS)]
@@ -150,23 +152,24 @@ class Matcher:
         if (
             fingerprint_a is None
             or fingerprint_b is None
-            or a.count != b.count
-            or _has_two_values(fingerprint_a, a.count)
+            or a.element_count != b.element_count
+            or _has_two_values(fingerprint_a, a.element_count)
         ):
             return None
         spread = (
-            math.sqrt(max(fingerprint_a.projected_norm**2 - a.count * fingerprint_a.mean**2, 0)) or fingerprint_a.norm
+            math.sqrt(max(fingerprint_a.projected_norm**2 - a.element_count * fingerprint_a.mean**2, 0))
+            or fingerprint_a.norm
         )
-        distance = UNRELATED * fingerprint_a.distance_to(fingerprint_b) / spread
-        has_many_values = a.count >= _FEW_VALUES
+        distance = UNRELATED_DISTANCE * fingerprint_a.distance_to(fingerprint_b) / spread
+        has_many_values = a.element_count >= _FEW_VALUES
         if distance > (_FINGERPRINT_DISTANCE if has_many_values else _close_distance(a, b)):
             return None
         # A plain layout is a mere reshape.
-        return TensorMatch(a, b, plain_layout(a.shape, b.shape), distance, has_many_values)
+        return TensorMatch(a, b, reshape_layout(a.shape, b.shape), distance, has_many_values)
 
 
 def _read_fingerprint(tensor: RunTensor) -> ValueFingerprint | None:
-    return None if tensor.terms else fingerprint_of(tensor.operand)
+    return None if tensor.summed_tensors else fingerprint_of(tensor.operand)
 
 
 def _has_two_values(fingerprint: ValueFingerprint, count: int) -> bool:
@@ -183,7 +186,7 @@ def _close_distance(a: RunTensor, b: RunTensor) -> float:
     """Return the distance within which two tensors of only a few values count as alike."""
     if not (a.is_float and b.is_float):
         return 0.0
-    has_half_precision = {a.precision, b.precision} - {"float32", "float64"}
+    has_half_precision = {a.coarsest_dtype_so_far, b.coarsest_dtype_so_far} - {"float32", "float64"}
     return 0.03 if has_half_precision else _CLOSE_DISTANCE
 
 
@@ -196,9 +199,9 @@ class _SampleTable(NamedTuple):
 
 
 @lru_cache(2048)
-def _sample_table(shape_a: Shape, shape_b: Shape, depth: int) -> _SampleTable | None:
-    layouts = list_layouts(shape_a, shape_b, depth)
-    if depth != WHOLE:
+def _sample_table(shape_a: Shape, shape_b: Shape, cut_count: int) -> _SampleTable | None:
+    layouts = list_layouts(shape_a, shape_b, cut_count)
+    if cut_count != NO_CUT:
         layouts = [layout for layout in layouts if layout.a.size >= _FEW_VALUES // 2]
     if not layouts:
         return None

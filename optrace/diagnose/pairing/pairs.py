@@ -21,7 +21,7 @@ PairedBy: TypeAlias = Literal["option", "name", "call", "values", "place"]
 
 SAME_TENSOR_DISTANCE = 0.02  # Two different tensors of a model are hardly ever closer than this.
 ROUNDING_DISTANCE = 1e-5  # Rounding in float32 can cause this distance.
-JUMP_FACTOR = 5  # A distance that is this many times the earlier ones is a new difference.
+NEW_DIFFERENCE_FACTOR = 5  # A distance that is this many times the earlier ones is a new difference.
 
 
 @dataclass(eq=False)
@@ -38,8 +38,8 @@ class TensorPair:
         """Return what is done to the tensors before they are compared, such as "reshaped". It may be empty."""
         steps = [] if self.layout is None else [self.layout.describe(self.a.shape, self.b.shape)]
         for run, tensor in (("A", self.a), ("B", self.b)):
-            if tensor.terms:
-                steps.append(f"{run} summed over {len(tensor.terms)} ranks")
+            if tensor.summed_tensors:
+                steps.append(f"{run} summed over {len(tensor.summed_tensors)} ranks")
         return ", ".join(step for step in steps if step)
 
 
@@ -68,31 +68,31 @@ class PairSet:
         for pairs in self._lists_of(pair):
             pairs.remove(pair)
 
-    def of(self, tensor: RunTensor) -> list[TensorPair]:
+    def involving(self, tensor: RunTensor) -> list[TensorPair]:
         """Return the pairs that compare some of the tensor's values. A tap has only the pairs that name it."""
-        return self._by_tap.get(tensor, []) if tensor.is_tap else self._by_first.get(tensor.first, [])
+        return self._by_tap.get(tensor, []) if tensor.is_tap else self._by_first.get(tensor.first_with_same_bytes, [])
 
     def in_order_of_a(self) -> list[TensorPair]:
         """Return all the pairs, in the order in which run A had their tensors."""
-        return sorted(self._pairs, key=lambda pair: (pair.a.index, pair.b.rank, pair.b.index))
+        return sorted(self._pairs, key=lambda pair: (pair.a.position_in_run, pair.b.rank, pair.b.position_in_run))
 
     def in_order_of_b(self, rank: int) -> list[TensorPair]:
         """Return the pairs of one rank of run B."""
         pairs = [pair for pair in self._pairs if pair.b.rank == rank]
-        return sorted(pairs, key=lambda pair: (pair.b.index, pair.a.index))
+        return sorted(pairs, key=lambda pair: (pair.b.position_in_run, pair.a.position_in_run))
 
     def _lists_of(self, pair: TensorPair) -> list[list[TensorPair]]:
         """Return the lists through which the pair can be looked up."""
-        tensors = [pair.a, pair.b, *pair.a.terms, *pair.b.terms]
+        tensors = [pair.a, pair.b, *pair.a.summed_tensors, *pair.b.summed_tensors]
         by_tap = [self._by_tap[tensor] for tensor in tensors if tensor.is_tap]
-        return by_tap + [self._by_first[first] for first in {tensor.first for tensor in tensors}]
+        return by_tap + [self._by_first[first] for first in {tensor.first_with_same_bytes for tensor in tensors}]
 
 
-def split_at_jump(pairs: list[TensorPair]) -> tuple[list[TensorPair], list[TensorPair]]:
+def split_at_first_wrong_pair(pairs: list[TensorPair]) -> tuple[list[TensorPair], list[TensorPair]]:
     """Return the pairs before the distance first jumps to that of a wrong tensor, and the pairs from there on."""
     largest_distance = ROUNDING_DISTANCE
     for position, pair in enumerate(pairs):
-        if pair.distance > max(JUMP_FACTOR * largest_distance, SAME_TENSOR_DISTANCE):
+        if pair.distance > max(NEW_DIFFERENCE_FACTOR * largest_distance, SAME_TENSOR_DISTANCE):
             return pairs[:position], pairs[position:]
         largest_distance = max(largest_distance, pair.distance)
     return pairs, []

@@ -31,10 +31,12 @@ class ErrorEstimate(msgspec.Struct, gc=False):
     error: float  # the root mean square of B - A; infinite if the shapes differ, or the places of NaN and Inf
     magnitude: float  # the root mean square of A's values
     count: int = 1  # of the values
-    peak: float = 0.0  # the largest size of a value
-    is_discrete: bool = False  # The values are integers or booleans.
+    largest_magnitude: float = 0.0  # the largest size of a value
+    has_whole_numbers: bool = False  # The values are integers or booleans.
     is_near_zero: bool = False  # Some values may be so small that dividing by them would blow up any error.
-    is_noise: bool = False  # The values themselves are mostly rounding errors, as in a sum whose terms cancel.
+    is_mostly_rounding_noise: bool = (
+        False  # The values themselves are mostly rounding errors, as in a sum whose terms cancel.
+    )
     is_inherited: bool = False  # The error comes from a call that has made a real difference.
 
     @property
@@ -43,7 +45,7 @@ class ErrorEstimate(msgspec.Struct, gc=False):
             return 0.0
         return self.error / self.magnitude if self.magnitude else math.inf
 
-    def severity(self) -> tuple[bool, float]:
+    def severity_key(self) -> tuple[bool, float]:
         """Return a key that is largest for the worst error. An inherited one is worse than any rounding."""
         return self.is_inherited, self.relative_error
 
@@ -54,7 +56,7 @@ class PairedFingerprints(NamedTuple):
     a: ValueFingerprint
     b: ValueFingerprint
     value_count: int
-    is_discrete: bool  # The values are integers or booleans.
+    has_whole_numbers: bool  # The values are integers or booleans.
 
     @property
     def hashes(self) -> tuple[str, str]:
@@ -68,10 +70,12 @@ class PairedFingerprints(NamedTuple):
             distance = math.ulp(norm)  # The error is too small to be estimated, but it is not 0.
         root_of_count = math.sqrt(max(self.value_count, 1))
         magnitude = norm / root_of_count
-        peak = max(self.a.max, -self.a.min)
+        largest_magnitude = max(self.a.max, -self.a.min)
         is_near_zero = max(self.a.min, -self.a.max) < _NEAR_ZERO_SHARE * magnitude
         error = distance / root_of_count
-        return ErrorEstimate(error, magnitude, self.value_count, peak, self.is_discrete, is_near_zero)
+        return ErrorEstimate(
+            error, magnitude, self.value_count, largest_magnitude, self.has_whole_numbers, is_near_zero
+        )
 
     def _distance_and_norm(self, may_masks_differ: bool) -> tuple[float, float]:
         """Return the norm of B - A, and the norm that it is to be set against."""
@@ -126,9 +130,9 @@ def pair_fingerprints(pair: OperandPair) -> PairedFingerprints | None:
         return None
     tensor = pair.a.tensor
     if tensor is None:  # a plain number
-        return PairedFingerprints(a, b, 1, is_discrete=False)
+        return PairedFingerprints(a, b, 1, has_whole_numbers=False)
     # Float and complex dtypes are `inexact`.
-    return PairedFingerprints(a, b, tensor.count, is_discrete=not DTYPES[tensor.dtype].is_float_or_complex)
+    return PairedFingerprints(a, b, tensor.count, has_whole_numbers=not DTYPES[tensor.dtype].is_float_or_complex)
 
 
 def describe_error(fingerprints: PairedFingerprints, estimate: ErrorEstimate) -> str:

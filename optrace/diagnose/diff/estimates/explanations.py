@@ -7,8 +7,10 @@ a bias before a batch norm is, which should be 0. Noise may differ between two h
 Without the values, only an op's name says how it passes errors on. An op with an unknown name may do anything that a
 sum or an exponential does.
 
-An estimate also has the `count` of the values, and the `peak`, which is the largest size of one. It `is_discrete` if
-they are integers or booleans. `amplify` gives the largest relative error that a correct op may make out of a given one.
+An estimate also has the `count` of the values, and the `largest_magnitude`, which is the largest size of one. It
+`has_whole_numbers` if they are integers or booleans. `largest_amplified_error` gives the largest relative error that a
+correct op may make out
+of a given one.
 """
 
 import math
@@ -17,7 +19,7 @@ from functools import lru_cache
 from typing import Literal, NamedTuple, TypeAlias
 
 from optrace.diagnose.diff.estimates.errors import ErrorEstimate
-from optrace.diagnose.diff.rounding import amplify
+from optrace.diagnose.diff.rounding import largest_amplified_error
 from optrace.model.dtypes import DTYPES
 
 Explanation: TypeAlias = Literal["rounding", "noise", "none"]
@@ -38,7 +40,7 @@ _STEP_NAME = re.compile(
 )
 
 
-class OpHabits(NamedTuple):
+class ErrorPassing(NamedTuple):
     """How an op passes its inputs' errors on, as far as its name shows."""
 
     adds: bool  # An input's error may reach the output at its absolute size.
@@ -50,13 +52,13 @@ class OpHabits(NamedTuple):
 
 
 @lru_cache(4096)
-def habits_of(op: str) -> OpHabits:
+def error_passing_of(op: str) -> ErrorPassing:
     is_built_in = op.startswith("aten.")
     name = op.lower().removeprefix("aten.").partition(".")[0] if is_built_in else op.lower()
     is_backward = "backward" in name
     is_exponential = _EXPONENTIAL_NAME.search(name) is not None
     is_product = _PRODUCT_NAME.search(name) is not None
-    return OpHabits(
+    return ErrorPassing(
         adds=is_backward or not (is_product or (is_built_in and is_exponential and "log" not in name)),
         sums_many=not is_built_in or _SUM_NAME.search(name) is not None,
         exponentiates=is_exponential or not (is_built_in or is_product),
@@ -66,29 +68,29 @@ def habits_of(op: str) -> OpHabits:
     )
 
 
-def own_rounding(output: ErrorEstimate, eps: float) -> float:
+def largest_rounding_of_op(output: ErrorEstimate, eps: float) -> float:
     """Return the largest relative error that a correct op makes by itself, in a dtype with this `eps`."""
-    return min(amplify(eps / 2) * _margin_for_few_values(output, eps), 0.25)
+    return min(largest_amplified_error(eps / 2) * _margin_for_few_values(output, eps), 0.25)
 
 
 def explain(op: str, inputs: list[ErrorEstimate], output: ErrorEstimate, eps: float) -> Explanation:
     """Return how a correct op could give an error that is more than its own rounding of the output explains."""
-    habits = habits_of(op)
+    passing = error_passing_of(op)
     inexact = [source for source in inputs if source.error]
-    if inexact and (output.is_discrete or any(source.is_discrete for source in inexact)):
+    if inexact and (output.has_whole_numbers or any(source.has_whole_numbers for source in inexact)):
         return "rounding"  # The smallest error can flip an index or a flag, which then selects other values.
-    if any(_is_passed_on(source, output, habits, eps) for source in inexact if not source.is_noise):
+    if any(_is_passed_on(source, output, passing, eps) for source in inexact if not source.is_mostly_rounding_noise):
         return "rounding"
-    if inexact and habits.jumps and _could_be_jumps(inputs, output):
+    if inexact and passing.jumps and _could_be_jumps(inputs, output):
         return "rounding"
     if inexact and _may_divide_by_noise(op, inputs):
         return "noise"
     for source in inexact:
         is_bias = source.count < output.count
-        if source.is_noise and not is_bias and _is_passed_on(source, output, habits, eps):
+        if source.is_mostly_rounding_noise and not is_bias and _is_passed_on(source, output, passing, eps):
             is_elementwise = source.count == output.count
             return "noise" if is_elementwise or source.relative_error > _PURE_NOISE_ERROR else "rounding"
-    return _explain_by_addition(inputs, output, habits, eps)
+    return _explain_by_addition(inputs, output, passing, eps)
 
 
 def _margin_for_few_values(output: ErrorEstimate, eps: float) -> float:
@@ -96,20 +98,20 @@ def _margin_for_few_values(output: ErrorEstimate, eps: float) -> float:
     return max(1, 16 / output.count) if eps <= _SUM_EPS else max(1, 4 / output.count)
 
 
-def _is_passed_on(source: ErrorEstimate, output: ErrorEstimate, habits: OpHabits, eps: float) -> bool:
+def _is_passed_on(source: ErrorEstimate, output: ErrorEstimate, passing: ErrorPassing, eps: float) -> bool:
     """Return whether an input's error could become the output's without any terms that cancel."""
-    limit = amplify(source.relative_error) * _margin_for_few_values(output, source.relative_error / 100)
-    if habits.exponentiates:
+    limit = largest_amplified_error(source.relative_error) * _margin_for_few_values(output, source.relative_error / 100)
+    if passing.exponentiates:
         limit = max(limit, _MARGIN * source.error)
-    return output.relative_error <= limit + own_rounding(output, eps)
+    return output.relative_error <= limit + largest_rounding_of_op(output, eps)
 
 
 def _could_be_jumps(inputs: list[ErrorEstimate], output: ErrorEstimate) -> bool:
     """Return whether the output's error could be that of the few values whose inputs lie next to a limit."""
-    if any(source.is_discrete for source in inputs):
+    if any(source.has_whole_numbers for source in inputs):
         return False  # The op is told which values to select, as max pooling's backward is.
     share_of_values = max(source.relative_error for source in inputs)
-    is_error_of_one_value = output.error * math.sqrt(output.count) <= 2 * output.peak
+    is_error_of_one_value = output.error * math.sqrt(output.count) <= 2 * output.largest_magnitude
     return is_error_of_one_value or output.relative_error <= _MARGIN * math.sqrt(share_of_values)
 
 
@@ -120,13 +122,13 @@ def _may_divide_by_noise(op: str, inputs: list[ErrorEstimate]) -> bool:
 
 
 def _explain_by_addition(
-    inputs: list[ErrorEstimate], output: ErrorEstimate, habits: OpHabits, eps: float
+    inputs: list[ErrorEstimate], output: ErrorEstimate, passing: ErrorPassing, eps: float
 ) -> Explanation:
     """Return whether the output's error could be that of a sum, whose terms may cancel while their errors do not."""
-    for source in inputs[:1] if habits.is_backward else inputs:
-        if source.is_discrete or not (habits.adds or source.is_noise):
+    for source in inputs[:1] if passing.is_backward else inputs:
+        if source.has_whole_numbers or not (passing.adds or source.is_mostly_rounding_noise):
             continue
-        terms = max(source.count / output.count, 1) if habits.sums_many else 1
+        terms = max(source.count / output.count, 1) if passing.sums_many else 1
         error_of_term = max(source.error, source.magnitude * min(eps, _SUM_EPS))
         has_cancelled = output.magnitude < _CANCELLED_SHARE * source.magnitude * math.sqrt(terms)
         # Errors mostly add up as random steps do. Terms that cancel exactly have had their mean taken off, and the

@@ -23,7 +23,7 @@ _RELATIVE_METRICS = ("diff2", "diff1", "rtol")
 _declared_eps_by_case: BoundedCache[int, tuple[Case, float]] = BoundedCache(8192)  # by id, with the case kept alive
 
 
-def limit_in(criteria: Criteria, is_required: bool) -> float | None:
+def relative_error_limit(criteria: Criteria, is_required: bool) -> float | None:
     """Return the relative error that the criteria allow, or None if they say nothing that fingerprints can show.
 
     If `is_required`, other metrics raise `UsageError`.

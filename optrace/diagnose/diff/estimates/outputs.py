@@ -7,15 +7,16 @@ its values are themselves mostly rounding errors.
 
 A `FindingKind` is "same", "close" (within rounding), "drift" (rounding that has grown too large), "cause" (a new
 difference), "inherited" (from an earlier one) or "unknown". The call's `limit` is the relative error that the user or
-the op allows, and its `eps` is that of its coarsest dtype. `inner` has the errors of the calls inside it, and `unseen`
-names the inputs whose errors are only guessed. An output's *sources* are the errors that may have reached it.
+the op allows, and its `eps` is that of its coarsest dtype. `inner` has the errors of the calls inside it, and
+`inputs_without_fingerprint` names the inputs whose errors are only guessed. An output's *sources* are the errors that
+may have reached it.
 """
 
 import math
 from typing import NamedTuple
 
 from optrace.diagnose.diff.estimates.errors import ErrorEstimate, PairedFingerprints, describe_error, pair_fingerprints
-from optrace.diagnose.diff.estimates.explanations import Explanation, explain, own_rounding
+from optrace.diagnose.diff.estimates.explanations import Explanation, explain, largest_rounding_of_op
 from optrace.diagnose.diff.estimates.history import ErrorHistory
 from optrace.diagnose.diff.estimates.inputs import CallCircumstances
 from optrace.diagnose.diff.estimates.limits import drift_limit, underflow_error
@@ -52,33 +53,35 @@ def judge_output(pair: OperandPair, call: CallCircumstances, history: ErrorHisto
             history.note_dtypes(pair.a.tensor.dtype, pair.b.tensor.dtype)
         judged = _judge_fingerprints(pair, fingerprints, call, history)
     # Later calls find this error by the output's address. Only one run's addresses are followed.
-    if followed := call.followed(pair):
-        history.note_memory(call.pid, followed, None if judged.kind == "unknown" else judged.estimate)
+    if traced_operand := call.traced_operand(pair):
+        history.note_memory(call.pid, traced_operand, None if judged.kind == "unknown" else judged.estimate)
     return judged
 
 
 def judge_mismatch(reason: str, call: CallCircumstances) -> JudgedOutput:
     """Return the judgement of an output that the other run lacks, or has in another shape."""
-    is_inherited = any(source.is_inherited for source in [*call.inputs.values(), *call.inner])
+    is_inherited = any(source.is_inherited for source in [*call.inputs.values(), *call.errors_of_inner_calls])
     kind = "inherited" if is_inherited else _cause_or_inherited(call)
     return JudgedOutput(kind, ErrorEstimate(math.inf, 1.0, is_inherited=True), reason)
 
 
 def _cause_or_inherited(call: CallCircumstances) -> FindingKind:
     """Return the kind of finding for an error that nothing known explains. An unseen input may have brought it."""
-    return "inherited" if call.have_runs_parted and call.unseen else "cause"
+    return "inherited" if call.has_earlier_difference and call.inputs_without_fingerprint else "cause"
 
 
 def _judge_fingerprints(
     pair: OperandPair, fingerprints: PairedFingerprints, call: CallCircumstances, history: ErrorHistory
 ) -> JudgedOutput:
     # `precision` is set once the runs have used different dtypes. They then fill attention masks with other values.
-    estimate = fingerprints.estimate_error(may_masks_differ=history.precision is not None)
+    estimate = fingerprints.estimate_error(may_masks_differ=history.coarsest_one_sided_dtype is not None)
     if not estimate.error:
         return JudgedOutput("same", estimate)
     sources = call.sources_of(pair.name)
     has_inherited_source = any(source.is_inherited for source in sources)
-    is_systematic = call.limit is None and _is_systematic(fingerprints, estimate, sources, call.eps)
+    is_systematic = call.allowed_relative_error is None and _is_systematic(
+        fingerprints, estimate, sources, call.coarsest_eps
+    )
     kind: FindingKind
     if not is_systematic and _is_within_limit(estimate, call):
         kind = "close"
@@ -86,7 +89,7 @@ def _judge_fingerprints(
         kind = "inherited"
     else:
         explanation = "none" if is_systematic else _explain(pair, estimate, sources, call)
-        estimate.is_noise = explanation == "noise"
+        estimate.is_mostly_rounding_noise = explanation == "noise"
         kind = _cause_or_inherited(call) if explanation == "none" else _close_or_drift(estimate, call, history)
     estimate.is_inherited = has_inherited_source or kind in ("cause", "inherited")
     history.note_result(fingerprints.hashes, estimate)
@@ -96,9 +99,11 @@ def _judge_fingerprints(
 
 def _is_within_limit(estimate: ErrorEstimate, call: CallCircumstances) -> bool:
     """Return whether an error meets the criteria, or, if there are none, is no more than the op's own rounding."""
-    if call.limit is not None:
-        return estimate.relative_error <= call.limit
-    return not estimate.is_discrete and estimate.relative_error <= own_rounding(estimate, call.eps)
+    if call.allowed_relative_error is not None:
+        return estimate.relative_error <= call.allowed_relative_error
+    return not estimate.has_whole_numbers and estimate.relative_error <= largest_rounding_of_op(
+        estimate, call.coarsest_eps
+    )
 
 
 def _explain(
@@ -106,18 +111,18 @@ def _explain(
 ) -> Explanation:
     """Return how a correct op could give this error: by "rounding", as "noise", or in no way ("none")."""
     has_exact_inputs = not any(source.error for source in sources)
-    if estimate.error == math.inf or (call.limit is not None and has_exact_inputs):
+    if estimate.error == math.inf or (call.allowed_relative_error is not None and has_exact_inputs):
         return "none"
-    explanation = explain(call.op, sources, estimate, call.eps)
+    explanation = explain(call.op, sources, estimate, call.coarsest_eps)
     return "noise" if explanation == "none" and estimate.error <= underflow_error(pair) else explanation
 
 
 def _close_or_drift(estimate: ErrorEstimate, call: CallCircumstances, history: ErrorHistory) -> FindingKind:
     """Return the kind of finding for an error that rounding explains, though not the op's own rounding alone."""
-    if call.limit is not None:
+    if call.allowed_relative_error is not None:
         return "drift"
-    is_small = estimate.relative_error <= drift_limit(max(call.eps, history.precision_eps))
-    return "close" if is_small or estimate.is_noise else "drift"
+    is_small = estimate.relative_error <= drift_limit(max(call.coarsest_eps, history.one_sided_dtype_eps))
+    return "close" if is_small or estimate.is_mostly_rounding_noise else "drift"
 
 
 def _is_systematic(
@@ -128,7 +133,7 @@ def _is_systematic(
     if not incoming and fingerprints.is_reordering():
         return True
     smallest_change = max(_LARGEST_HONEST_SCALE * eps + _INCOMING_ERROR_FACTOR * incoming, _SMALLEST_SEEN_SCALE)
-    if estimate.is_discrete or estimate.relative_error < smallest_change:
+    if estimate.has_whole_numbers or estimate.relative_error < smallest_change:
         return False
     factor = fingerprints.find_scale()
     return factor is not None and smallest_change < abs(factor - 1) < _LARGEST_TELLING_SCALE
