@@ -45,6 +45,7 @@ from optrace.replay.op_knowledge import (
     in_common_form,
     is_known_to_sum_coarsely,
     promises_new_tensors,
+    recorded_launch_dtypes,
     with_equivalent_answers,
 )
 from optrace.replay.options import ReplayOptions
@@ -292,12 +293,14 @@ class Assessment:
     def _rules(self) -> JudgingRules:
         """Return the thresholds and other options with which values are compared."""
         record = self.case.record
+        # The precision of the recorded results matters only where they are the expected ones.
+        launch_dtypes = self.launch_dtypes if self.reference else self.launch_dtypes | recorded_launch_dtypes(record)
         return JudgingRules(
             user_criteria=self.options.criteria or self.kernel.criteria,
             case_criteria=record.criteria,
             maps_errors=self.options.maps_errors,
             judge_arrays=self.judge_arrays,
-            compute_dtype=declared_compute_dtype(record, self.options.device, self.launch_dtypes),
+            compute_dtype=declared_compute_dtype(record, self.options.device, launch_dtypes),
             how_to_be_precise=_LET_REFERENCE_TAKE_DOUBLE if self.reference else _PASS_A_REFERENCE,
             choose_among_answers=partial(with_equivalent_answers, record),
         )
