@@ -1,11 +1,8 @@
 """The adapter for JAX's arrays. They are immutable, and have no strides or aliasing that a program could see.
 
 The functions are those of the protocols in `optrace.model.protocols`. A `Tensor` is optrace's description of a JAX
-array, and an `Array` is a NumPy array. A tracer is the object without values that replaces an array under `jax.jit`.
-A mesh is a grid of devices, and a sharding says how an array is spread over one.
-
-A `DescriptionKey` is a hashable summary of an array without its values. A description's `traits` are flags, and its
-`unsupported` names a kind of array that optrace cannot handle. Raising `Unsupported` declines a call or a case.
+array, and an `Array` is a NumPy array. A tracer is the object without values that replaces an array under `jax.jit`. A
+mesh is a grid of devices, and a sharding says how an array is spread over one.
 """
 
 from collections.abc import Callable

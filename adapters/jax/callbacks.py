@@ -1,10 +1,8 @@
-"""Sending values from compiled code to Python, so that taps and ops can be recorded under `jax.jit`.
+"""Sending values from compiled code to Python, so that `optrace.tap` and ops can be recorded under `jax.jit`.
 
 A tracer is the object without values that replaces an array while JAX traces a function. A primitive is one of JAX's
 basic operations, with a rule for each transformation. Values are sent by a primitive of optrace's, which has no results
-and which becomes a `jax.debug.callback` when it is compiled. Raising `Unsupported` says that a call cannot be sent.
-
-A *tap* is a use of `optrace.tap`, which records one value.
+and which becomes a `jax.debug.callback` when it is compiled.
 """
 
 from collections.abc import Callable, Iterator, Sequence

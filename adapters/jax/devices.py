@@ -2,9 +2,6 @@
 
 A device's name is its platform and its index, such as "gpu:1". The first CPU device is just "cpu". A mesh is a grid of
 devices with named axes. A `Sharding` is optrace's description of a mesh, and of the axes that split an array.
-
-In a `Sharding`, `mesh` has each axis's name and size, `devices` has their indices, and `split` has the mesh axes that
-split each dimension of the array. Raising `Unsupported` declines a case.
 """
 
 import math

@@ -1,9 +1,7 @@
 """The operations with which optrace reduces an array on its devices, for `--stats`.
 
-`DeviceReducing` and `ArrayMath` in `optrace.model.protocols` specify them. An `Array` is a NumPy array.
-
-`--stats` logs a few numbers for each result, such as its norm and a hash. An array is summed in *pieces* of at most
-`piece_size` values. Raising `Unsupported` says that an array cannot be read.
+That option logs a few numbers for each result, such as its norm and a hash. `DeviceReducing` and `ArrayMath` in
+`optrace.model.protocols` specify the operations. An `Array` is a NumPy array.
 """
 
 from collections.abc import Iterator, Sequence

@@ -1,9 +1,7 @@
 """PyTorch's built-in ops, which replay without a module of the user's.
 
 Recognising such an op takes only its name. So PyTorch is imported only by the functions that need the op itself. A
-`Record` is the content of a case. `free_results` and `unused_arguments`, which are passed on from a sibling module, say
-which results and arguments of an op may rightly differ between devices. `sums_coarsely_on_cpu` says whether an op's CPU
-kernel keeps its partial sums in 16 bits.
+`Record` is the content of a case. The names that are imported as `x as x` are further functions of this entry point.
 """
 
 from collections.abc import Callable, Mapping

@@ -1,7 +1,4 @@
-"""Distributions, from which replay draws the values of a tensor if the case does not store them.
-
-`CaseFileStruct` is the base class of the structs that a case file stores.
-"""
+"""Distributions, from which replay draws the values of a tensor if the case does not store them."""
 
 import math
 from typing import Literal, TypeAlias

@@ -2,16 +2,9 @@
 
 A case stores elements in one of three orders:
 
-- `"rows"`: row-major, whatever the strides.
-- `"memory"`: by rising address, without gaps. An element that is broadcast is stored once.
-- `"span"`: all memory from the lowest element to the highest, with zeros in the gaps.
-
-If a tensor has named rows, which are the only rows of its first dimension that a call touches, then an array of its
-values has just those rows. They are stored in row-major order.
-
-A `Tensor` is only a description: a dtype, a shape, strides, and flags that are called `traits`. The arrays here show
-raw memory. A framework may conjugate or negate a view lazily, with a flag that leaves the memory as it is.
-`apply_conj_and_neg_flags` applies such flags.
+Of some tensors, such as a paged KV cache, a call touches only a few rows of the first dimension. An array of such a
+tensor's values has just those rows, in row-major order. A `Tensor` here is only a description, and the arrays show raw
+memory, before any lazy conjugation or negation.
 """
 
 from __future__ import annotations
@@ -109,7 +102,7 @@ def copy_elements(target: Array, values: Array, tensor: Tensor) -> None:
 
 
 def select_touched_rows(array: Array, tensor: Tensor) -> Array:
-    """Return a copy of the named rows of `array`, which has the tensor's full shape. Without any, return `array`."""
+    """Return a copy of the touched rows of `array`, which has the full shape, or else `array` itself."""
     return array if tensor.touched_rows is None else array[list(tensor.touched_rows)]
 
 

@@ -8,6 +8,6 @@ from optrace.model.record import StoredValues, Tensor
 
 def with_inline_values(tensor: Tensor, array: Array) -> Tensor:
     """Return a copy of the description that contains the values of `array` as hex, and so needs no other file."""
-    order = most_compact_order(tensor)  # the order of the elements that takes the fewest bytes
-    packed = pack_elements(array, tensor, order)  # the elements as bytes, in that order
+    order = most_compact_order(tensor)
+    packed = pack_elements(array, tensor, order)
     return replace(tensor, values=StoredValues(hex=packed.data.hex(), order=order))

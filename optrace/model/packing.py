@@ -1,7 +1,4 @@
-"""The layout of a tensor set, which is a grid of tensors that lie one after another in one buffer.
-
-A `Descriptor` gives a tensor's dtype, shape and strides, but not its values.
-"""
+"""The layout of a tensor set, which is a grid of tensors that lie one after another in one buffer."""
 
 import math
 from collections.abc import Iterable, Sequence

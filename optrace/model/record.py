@@ -1,7 +1,6 @@
 """The content of a case file. A case is one call of an op, with its arguments and how it ended.
 
-A `Descriptor` gives a tensor's dtype, shape, strides and device. Criteria are thresholds for how close an output must
-be to the expected one. docs/formats.md describes each field.
+A `Tensor` is the description of one of the call's tensors. docs/formats.md describes each field.
 """
 
 from typing import Any, Literal, TypeAlias
@@ -50,7 +49,7 @@ class Sharding(CaseFileStruct, frozen=True):
 
 
 class Rows(CaseFileStruct, frozen=True):
-    """The *named* rows of a tensor: those of its first dimension that a call touches. A case keeps no others."""
+    """The rows of a tensor's first dimension that a call touches. A case keeps no others."""
 
     indices: tuple[int, ...] | None = None  # ascending; None if they were not kept, as in a case without values
     is_copy: bool = False  # the tensor is a result, and its other rows are those of an input of the same shape
@@ -74,14 +73,14 @@ class Tensor(Descriptor, frozen=True):
 
     @property
     def touched_rows(self) -> tuple[int, ...] | None:
-        """The indices of the named rows, or None if the tensor's values are those of all its rows."""
+        """The indices of the rows that the call touches, or None if the tensor's values are those of all its rows."""
         return None if self.rows is None else self.rows.indices
 
     @property
     def cut_to_touched_rows(self) -> "Tensor":
-        """The description of the array that holds the tensor's values: its named rows, in row-major order.
+        """The description of the array that holds the tensor's values: its touched rows, in row-major order.
 
-        That is the tensor itself if it has no named rows.
+        That is the tensor itself if the call may touch all its rows.
         """
         if self.rows is None or self.rows.indices is None:
             return self
@@ -180,10 +179,7 @@ class Record(CaseFileStruct, frozen=True):
 
     @property
     def has_exact_inputs(self) -> bool:
-        """Whether every input can be rebuilt exactly: it is stored, write-only, empty, or has a `MluOpsUniform` seed.
-
-        `MluOpsUniform` is a distribution whose values follow, bit for bit, from its seed.
-        """
+        """Whether every input can be rebuilt exactly: it is stored, write-only, empty, or drawn from a seed."""
         return all(
             tensor.has_values
             or tensor.role == "out"

@@ -1,8 +1,8 @@
 """The files through which a run's child processes pass their counts to the process that gives the run's summary.
 
-That process, the leader, is the one in which capture started. A pool ends its workers without warning, so a child
-keeps its file up to date at all times. The file starts with a page of counters that is mapped into memory, so that
-counting a call takes no system call. Lines of JSON follow, which name the counters and state other facts.
+The summary process is the one in which capture started. A pool ends its workers without warning, so a child keeps its
+file up to date at all times. The file starts with a page of counters that is mapped into memory, so that counting a
+call takes no system call. Lines of JSON follow, which name the counters and add notes that have no count.
 """
 
 import os
@@ -20,7 +20,7 @@ _process_token = os.urandom(4).hex()  # tells apart two children that get the sa
 
 
 class ChildCount(NamedTuple):
-    """A count of things of one kind and name. A fact that needs no count, such as that an op was called, has 1."""
+    """A count of things of one kind and name. A note that needs no count, such as that an op was called, has 1."""
 
     kind: str
     name: str
@@ -28,7 +28,7 @@ class ChildCount(NamedTuple):
 
 
 def folder_led_by_this_process() -> str:
-    """Return a new path for the folder of the children's files. Its name says that this process is the leader."""
+    """Return a new path for the folder of the children's files. Its name says that this process gives the summary."""
     parent = os.path.abspath(os.environ.get("TMPDIR") or "/tmp")
     return os.path.join(parent, f"optrace-{os.urandom(8).hex()}{_suffix_for(os.getpid())}")
 
@@ -38,7 +38,7 @@ def _suffix_for(pid: int) -> str:
 
 
 def join_run() -> str:
-    """Follow the leader that this process inherited, or else become the leader. Return the folder's path."""
+    """Follow the summary process that this process inherited, or else become it. Return the folder's path."""
     global _folder
     _folder = _folder or os.environ.get(FOLDER_VARIABLE) or folder_led_by_this_process()
     return _folder
@@ -49,7 +49,7 @@ def is_summary_process() -> bool:
 
 
 def is_summary_process_running() -> bool:
-    """Return whether the leader is on this machine, and has not ended."""
+    """Return whether the summary process is on this machine, and has not ended."""
     folder = join_run()
     pid = folder.rpartition("-")[2]
     return pid.isdecimal() and folder.endswith(_suffix_for(int(pid))) and is_process_running(int(pid))
@@ -92,7 +92,7 @@ class ChildCountsFile:
         self._counters: dict[tuple[str, str], memoryview] = {}
 
     def counter(self, kind: str, name: str) -> Any:
-        """Return a sequence of one integer, which the leader will read. If the page is full, it is an unshared list."""
+        """Return a sequence of one integer, which the summary process reads unless the page is full."""
         counter = self._counters.get((kind, name))
         if counter is None:
             index = next(self._unused_indices, None)
@@ -106,7 +106,7 @@ class ChildCountsFile:
         self._append_line(kind, name, None)
 
     def is_awaited(self) -> bool:
-        """Return whether the leader has yet to read this file. If it never will, the file is deleted."""
+        """Return whether the summary process has yet to read this file. If it never will, the file is deleted."""
         if is_summary_process_running():
             return os.path.exists(self._path)
         with suppress(OSError):
@@ -122,7 +122,7 @@ class ChildCountsFile:
 
 
 def collect_from_children() -> list[list[ChildCount]]:
-    """Return the entries of each child's file, and delete the folder. Only the leader calls this."""
+    """Return the entries of each child's file, and delete the folder. Only the summary process calls this."""
     folder = join_run()
     children = []
     with suppress(OSError):  # there is no folder unless a child has counted something

@@ -4,12 +4,6 @@ The process and each block have a session, which holds their settings and observ
 begins and ends. A hook is an adapter's code that sees all the ops of one framework, with no need for decorators.
 
 Mode 0 is off, mode 1 writes cases without values, mode 2 writes cases with values, and mode 3 writes log lines.
-
-`start_deferring_signals_and_forks` makes the program's signal handlers and forks wait while optrace does work that is
-*uninterrupted*. `start_counting_steps` begins to number the program's steps, which are the turns of its main loop.
-`switch_recording_for_step` starts or stops the sessions and hooks, so that only the steps which the user has chosen are
-recorded. `stack` keeps track of which session gets the calls of each thread and task. The shared tally is a folder
-through which child processes pass their counts of calls to the run's summary.
 """
 
 from __future__ import annotations

@@ -83,7 +83,7 @@ def _wrap(function: Any, spec: Op) -> Any:
     """Return a closure around a plain function, since compilers can trace one, or a proxy around another callable."""
     if isinstance(function, FunctionType):
         return wrap_in_closure(function, spec, dispatcher)
-    from optrace.recording.proxy import OpProxy, PartialProxy  # imports wrapt, which a plain function does not need
+    from optrace.recording.wrapping.proxy import OpProxy, PartialProxy  # Only this needs wrapt, which it imports.
 
     if isinstance(function, partial):
         return PartialProxy(function, spec, dispatcher)

@@ -1,18 +1,15 @@
 """Where optrace meets the user's program: it runs each call of an op, and passes the call to the observers.
 
 An observer is told when each call begins and ends, and writes it down. A session has the settings and the observers of
-the process, or of one `capture` block. A hook is an adapter's code that sees all the ops of one framework. A session
-may also have an interceptor, which gets the calls themselves, and may change the function that one runs. A
-`RunningCall` is a call that the observers are recording.
+the process, or of one `capture` block. It may also have an interceptor, which may change the function that a call runs.
+A hook is an adapter's code that sees all the ops of one framework.
 
-No failure inside optrace gets past this module into the program. The program's signal handlers wait while `_enter`
-and `leave` run, so an exception that is caught there is never the program's own. `counts_as_work_of` marks them for
-that, and `signals.run_deferred_handlers` runs the handlers afterwards.
+No failure inside optrace gets past this module into the program. The program's signal handlers are deferred while
+optrace works, so an exception that is caught here is never the program's own.
 """
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -22,99 +19,15 @@ from optrace.model.op import Op
 from optrace.recording.isolation import forks, signals
 from optrace.recording.isolation.deferring import deferring_signals_and_forks
 from optrace.recording.isolation.places import CodePlace, counts_as_work_of
-from optrace.recording.losses import pending_notes, report_dropped, report_invisible_call, write_pending_notes
-from optrace.recording.summary_data import run_summary
+from optrace.recording.losses import pending_notes, report_dropped, write_pending_notes
+from optrace.recording.op_frames import OpFrame
 from optrace.runtime import stack
 from optrace.runtime.layers import TapOp, is_tap_or_only_inside_layers
 
 if TYPE_CHECKING:
-    from optrace.recording.observers.interceptor import Interception
-    from optrace.recording.observers.running_call import RunningCall
+    pass
 
 _NO_BLOCK: Any = object()  # stands for the block's session in a thread or task that has entered no `capture` block
-
-
-class OpFrame:
-    """One call of an op, recorded or not, on the stack of its thread or task.
-
-    A frame is marked as done instead of being popped, because tasks that were started during the call have their
-    own copy of the stack. The class has no `__init__`, which would slow every call: `Dispatcher._enter` fills it.
-    """
-
-    __slots__ = ("call", "interception", "is_done", "is_inside_optrace", "op", "parent", "recorded_number")
-
-    op: Op | None  # None for a step of a generator
-    parent: OpFrame | None
-    call: RunningCall | None  # None if this call is not being recorded
-    interception: Interception | None  # None unless the session's interceptor awaits the end of this call
-    recorded_number: int | None  # the number of this call, or else of the nearest recorded call around it
-    is_inside_optrace: bool  # while it is set, any op that runs was called by optrace and not by the program
-    is_done: bool
-
-    @counts_as_work_of(CodePlace.OPTRACE)
-    def leave(self, result: Any, raised: BaseException | None = None) -> Any:
-        """Tell the observers how the call ended, and return the result for the program."""
-        if self.interception is not None:
-            result = self._end_interception(self.interception, result, raised)
-        call = self.call
-        if call is None:
-            self.is_done = True
-            return result
-        self.call = None
-        self.is_inside_optrace = True
-        try:
-            # optrace starts no work while another thread forks, or the child could inherit a held lock.
-            if forks.forking_threads:
-                forks.wait_for_forks()
-            repeat = call.repeat
-            if repeat is not None:  # a shortcut that logs calls which are like an earlier one
-                if repeat.end(call, result):
-                    run_summary.call_counter[0] += 1  # for the summary at exit
-                    return result
-                repeat.hand_over(call)  # the result is not like the earlier one, so the observers must end the call
-            result = call.end(result, raised)
-            # A traced call, as under `jax.jit`, only built a graph. The user is told that its runs cannot be seen.
-            if call.raised is None and call.outputs.is_traced:
-                report_invisible_call(
-                    call.settings, f"{call.signature.op.name} where traced code runs", call.signature.op.name
-                )
-        except BaseException as error:
-            report_dropped(call.settings, call.signature.op.name, error)  # counts the call as not recorded
-            if not isinstance(error, Exception):
-                raise
-        finally:
-            self.is_done = True
-            del call  # closes its files while signals still wait: a handler's exception in a finaliser would be lost
-        return result
-
-    def _end_interception(self, interception: Interception, result: Any, raised: BaseException | None) -> Any:
-        self.interception = None
-        self.is_inside_optrace = True
-        try:
-            if forks.forking_threads:
-                forks.wait_for_forks()
-            return interception.end(result, raised)
-        except BaseException as interruption:  # such as a second Ctrl-C, which does not wait for optrace
-            self.leave(None, interruption)
-            raise
-
-
-def push_unrecorded_op(call_number: int | None) -> OpFrame:
-    """Push a frame for one step, up to the next `yield`, of the generator that the call with this number made.
-
-    The frame starts as done. The caller changes that inside a `try`, so that no exception can leave it running.
-    """
-    parent = stack.innermost_running_op()
-    frame = OpFrame()
-    frame.op = None
-    frame.parent = parent
-    frame.call = None
-    frame.interception = None
-    frame.recorded_number = call_number
-    frame.is_inside_optrace = parent is not None and parent.is_inside_optrace
-    frame.is_done = True
-    stack.top_frame.set(frame)
-    return frame
 
 
 class Dispatcher:
@@ -136,7 +49,6 @@ class Dispatcher:
                 session = stack.surroundings_outside_blocks(self._hook_thread).session
         if session is None:
             return False
-        # A selection says whether, and how, the user's list of ops selects this op.
         selection: OpSelection = session.selection_by_op.get(op.name) or session.select_op(op)
         return selection.selected
 
@@ -280,7 +192,6 @@ class Dispatcher:
                         function = interception.function
                     is_chosen = session.has_observers
                 # An op inside another op is recorded only if it was selected by name, or if all such ops are wanted.
-                # It counts as outermost if it is a tap, or if the calls around it are all layers of a model.
                 if is_chosen and (
                     parent is None
                     or selection.by_exact_name
@@ -299,16 +210,3 @@ class Dispatcher:
                     raise
         frame.is_inside_optrace = False
         return function
-
-
-def _forget_open_calls() -> None:
-    """Stop recording, in a forked child, the calls that had begun before the fork. The parent records their ends."""
-    frame = stack.top_frame.get()
-    while frame is not None:
-        frame.call = None
-        frame.interception = None
-        frame.recorded_number = None
-        frame = frame.parent
-
-
-os.register_at_fork(after_in_child=_forget_open_calls)

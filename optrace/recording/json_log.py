@@ -1,8 +1,8 @@
 """The GEN_CASE_LOG file, which has one JSON object on each line.
 
-Events about the process (`warning` and `summary`) are logged here, through structlog. The logger is given all of its
-configuration, so the program's own structlog setup neither affects it nor is affected. Lines about calls are written by
-an `EventLogWriter`. A run is a program with its child processes and ranks.
+Warnings and the summary are logged here, through structlog. The logger is given all of its configuration, so the
+program's own structlog setup neither affects it nor is affected. This module also keeps the writers that add the lines
+about calls to the same file. A run is a program with its child processes and ranks.
 """
 
 import atexit

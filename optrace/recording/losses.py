@@ -1,8 +1,7 @@
 """Reporting the calls that a capture lacks, both in the summary at exit and in the logs on disk.
 
-A dropped call is one that optrace failed to record. An unseen call ran where optrace cannot look, as in compiled code.
-
-`run_summary` has the process's counts for the summary at exit.
+A dropped call is one that optrace failed to record. An invisible call ran where optrace cannot look, as in compiled
+code.
 """
 
 import os

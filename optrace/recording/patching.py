@@ -47,7 +47,7 @@ def _attach_hook(name: str, _module: ModuleType) -> None:
     # The hook hands the ops of all threads to `dispatcher`, which runs and records them.
     _attached_hooks.enter_context(load_hook(name).attach(dispatcher, everywhere=True))
     atexit.register(_attached_hooks.close)
-    switch_recording_for_step()  # switches the hook off until the first step that the user has chosen
+    switch_recording_for_step()
     run_summary.note("used hook", name)  # the summary at exit names the hooks and patches that were not used
 
 

@@ -1,9 +1,7 @@
 """The recorder's state for one period of capture: a `capture` block, or the process between two changes of mode.
 
 An observer is an object that is told when each call begins and ends, and that writes it down, for example as a case. A
-mask is a list of op names and patterns, as in GEN_CASE_OP_NAME. A `ScopeGate` is open while the program is in one of
-the steps and ranks that the user has chosen. A step is one turn of the program's main loop. `run_summary` collects what
-the summary at exit needs.
+mask is a list of op names and patterns, as in GEN_CASE_OP_NAME. A step is one turn of the program's main loop.
 """
 
 from __future__ import annotations
@@ -66,9 +64,7 @@ class Session:
             notices.send_to(settings.log)  # warnings and the summary go to this file, or else to stderr
             run_summary.add_settings(settings)
         if self.is_active:
-            let_compiled_code_report_calls(
-                settings.inside_jit
-            )  # lets code under `jax.jit` and `torch.compile` report to optrace
+            let_compiled_code_report_calls(settings.inside_jit)
         scope = settings.scope  # the steps, modules and ranks that the user has chosen
         self._gate = ScopeGate(scope) if scope and self.is_active else None
         # This tells whether the calls in a module are recorded, given its path. It is None if all are.
@@ -102,9 +98,8 @@ class Session:
         """Decide whether the op's calls are recorded, and keep the answer in `selection_by_op`."""
         # An `on_request` op, such as a view, is recorded only if the mask has its exact name.
         is_eligible = self.is_active and (not op.on_request or self._is_named_by_mask(op))
-        selection_by_op = (
-            self.selection_by_op
-        )  # If another thread ends the step meanwhile, this answer must not count for the next.
+        # If another thread ends the step meanwhile, this answer must not count for the next.
+        selection_by_op = self.selection_by_op
         selection = self._mask.choose(op.name) if is_eligible and self._is_in_scope() else _NOT_SELECTED
         selection_by_op[op.name] = selection
         if selection.selected and self._gate is not None:

@@ -1,9 +1,6 @@
 """The summary at the end of a run: what it recorded, what it missed, and which command to run next.
 
-The run's leader, which is the process in which capture started, gives it for all of its child processes too.
-
-`run_summary` has the process's counts, and its *facts*: lists of names, such as the folders written to and the ops
-called.
+The process in which capture started gives it for all of its child processes too.
 """
 
 import atexit
@@ -28,20 +25,20 @@ _MOST_LISTED_FOLDERS = 5
 def cancel() -> None:
     """Forget the capture so far, so that the process gives no summary of it."""
     run_summary.forget_all()
-    forget_step_count()  # the count of the program's steps
+    forget_step_count()
     notices.send_to(None)
 
 
 def _give_summary() -> None:
-    """Give the summary, unless capture was never on or the leader's summary covers this process."""
+    """Give the summary, unless capture was never on or the summary process's summary covers this process."""
     if not run_summary.settings:
         return
-    report_unrecorded_compiled_runs()  # counts the ops that ran unrecorded inside `torch.compile`
+    report_unrecorded_compiled_runs()
     write_pending_notes()  # notes on disk the missing calls that could not be noted there earlier
     if child_counts.is_summary_process():
         for entries in child_counts.collect_from_children():
             run_summary.add_child(entries)
-    # A child gives no summary if the leader will read its file of counts, or if it called no op.
+    # A child gives no summary if the summary process will read its file of counts, or if it called no op.
     elif (run_summary.file and run_summary.file.is_awaited()) or not run_summary.noted("called op"):
         return
     if not run_summary.calls:

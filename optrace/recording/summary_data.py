@@ -1,7 +1,7 @@
 """Counts of what this process has recorded and missed, for the summary at exit.
 
-The leader is the process in which capture started, and it gives the summary for the whole run. So each child process
-also writes its counts to a file, and the leader adds them to its own.
+The process in which capture started gives the summary for the whole run. So each child process also writes its counts
+to a file, and the summary process adds them to its own.
 """
 
 import os
@@ -14,7 +14,7 @@ from optrace.recording.child_counts import ChildCount, ChildCountsFile
 from optrace.recording.settings import Settings
 from optrace.runtime.bounded_cache import BoundedCache
 
-# A fact is a name that the summary needs, and that has no count.
+# A note is a name that the summary needs, and that has no count.
 NoteKind: TypeAlias = Literal[
     "folder",  # a folder that capture was told to write to
     "mask",  # a list of op names that selected what to record, as in GEN_CASE_OP_NAME
@@ -30,7 +30,8 @@ NoteKind: TypeAlias = Literal[
     "rank",  # of a process of the run. It is noted only with `--ranks`.
 ]
 
-# Processes often write the same cases. A child lists the ids of its first cases, so that the leader counts each once.
+# Processes often write the same cases. A child lists the ids of its first cases, so that the summary process counts
+# each once.
 _MOST_LISTED_CASE_IDS = 1000
 
 
@@ -50,12 +51,14 @@ class RunSummary:
 
     def __init__(self) -> None:
         self.settings: dict[Settings, None] = {}  # an ordered set of those that capture ran with; the latest is last
-        self.is_watched = False  # whether the leader is `optrace watch`, which needs the facts even with capture off
+        self.is_watched = False  # whether the summary is `optrace watch`'s, which needs the notes even with capture off
         self._notes: dict[tuple[NoteKind, str], None] = {}  # an ordered set
         self.reset_counts()
 
     def reset_counts(self) -> None:
-        self.file: ChildCountsFile | None = None  # a child's file for the leader; its counters are mapped into memory
+        self.file: ChildCountsFile | None = (
+            None  # a child's file for the summary process; its counters are mapped into memory
+        )
         self._is_file_settled = False  # whether the file is open, or it is known that none is needed
         self.call_counter: Any = [0]  # a sequence of one integer; once there is a file, it is mapped to that file
         self.cases = 0
@@ -118,7 +121,7 @@ class RunSummary:
         self._keep_note("mask", settings.ops)
 
     def note(self, kind: NoteKind, name: str) -> None:
-        """Note a fact that the summary needs even if this process records no call."""
+        """Note a name that the summary needs even if this process records no call."""
         self.open_file()
         self._keep_note(kind, name)
 

@@ -36,7 +36,7 @@ _DATA_TYPES = (numbers.Number, str, bytes)
 
 @dataclasses.dataclass
 class ReadyMadeKey:
-    """A stand-in for an argument, which makes the walk use this key in place of the argument's."""
+    """A stand-in for an argument, which makes the scan use this key in place of the argument's."""
 
     key: CacheKey
 
@@ -51,8 +51,8 @@ class MethodInstance:
 class ArgumentScanner:
     """One pass over nested arguments, which makes their keys and collects the tensors in them.
 
-    `tensors` lists each occurrence of a tensor in the order of the walk, and `addresses` has the address of each.
-    Set `omits_numbers_and_strings` before walking a result whose values must not be kept, to leave out its numbers and
+    `tensors` lists each occurrence of a tensor in order, and `addresses` has the address of each.
+    Set `omits_numbers_and_strings` before scanning a result whose values must not be kept, to leave out its numbers and
     strings.
     """
 
@@ -62,7 +62,7 @@ class ArgumentScanner:
         self.tensors: list[Any] = []
         self.addresses: list[int] = []
         self.omits_numbers_and_strings = False
-        self._enclosing_ids: tuple[int, ...] = ()  # of the containers that the walk is inside
+        self._enclosing_ids: tuple[int, ...] = ()  # of the containers that the scan is inside
         self._container_count = 0
 
     def scan(self, values: Iterable[Any]) -> tuple[CacheKey, ...]:
@@ -121,9 +121,7 @@ def _choose_key_maker(cls: type, handlers: ClassHandlers) -> KeyMaker:
         return _KEY_MAKERS[cls]
     if adapter := adapters.adapter_of(cls):
         handlers.key_and_address_of = adapter.locate
-        return lambda scanner, value: scanner.scan([value])[
-            0
-        ]  # `keys` now finds `handlers.key_and_address_of`, and uses it
+        return lambda scanner, value: scanner.scan([value])[0]  # `scan` now treats it as a tensor
     for framework in adapters.imported_frameworks():
         # An adapter may know how to pack the framework's other values, such as dtypes, into plain data.
         plain_values = adapters.adapter_with_plain_values(framework)
@@ -193,7 +191,7 @@ def _self_key(scanner: ArgumentScanner, argument: MethodInstance) -> CacheKey:
 
 
 def _sequence_key(tag: str, scanner: ArgumentScanner, value: Any) -> CacheKey:
-    # Most lists and tuples are shapes or axes. Their items are their own keys, so they need no walk.
+    # Most lists and tuples are shapes or axes. Their items are their own keys, so they need no scan.
     if not scanner.omits_numbers_and_strings and _OWN_KEY_TYPES.issuperset(map(type, value)):
         return (tag, tuple(value))
     return scanner.container_key(value, value, tag)

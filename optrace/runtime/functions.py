@@ -1,7 +1,4 @@
-"""Describing a Python function as an op.
-
-An `Op` holds what is known about an op before it is called, such as its name and its parameters.
-"""
+"""Describing a Python function as an `Op`, which has its name, its parameters and their defaults."""
 
 import inspect
 from collections.abc import Mapping

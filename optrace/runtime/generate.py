@@ -1,10 +1,7 @@
 """Generating values for the input tensors whose own values a case does not store.
 
-The seed depends only on the case and the tensor's name, so an implementation and its reference get the same values.
-
-A distribution says how to draw the values. `MluOpsUniform` is the one that repeats the values of Cambricon's mlu-ops
-tests. A `Record` is the content of a case, and a `Tensor` is its description of one tensor. A dtype is `inexact` if it
-is float or complex.
+The seed depends only on the case and the tensor's name, so an implementation and its reference get the same values. A
+`Record` is the content of a case, and a `Tensor` is its description of one tensor.
 """
 
 import math
@@ -33,10 +30,9 @@ _INTEGER_LIMIT = 100  # integers that have no distribution stay below this
 def generate(record: Record, name: str) -> Array:
     """Return generated values for the input tensor with this name.
 
-    They are returned as they lie in memory. If the tensor is a view that PyTorch conjugates or negates lazily,
-    `apply_conj_and_neg_flags` prepares them so that the kernel sees the values that were drawn.
+    They are returned as they lie in memory, so the kernel sees the drawn values even through a lazily negated view.
     """
-    tensor = record.tensors[name].cut_to_touched_rows  # If the call touches only some rows, only those are drawn.
+    tensor = record.tensors[name].cut_to_touched_rows
     distribution = tensor.distribution or default_distribution(record, tensor)
     if isinstance(distribution, MluOpsUniform):
         return apply_conj_and_neg_flags(minstd.draw(distribution, tensor), tensor)
@@ -78,7 +74,7 @@ def default_distribution(record: Record, tensor: Tensor) -> Uniform:
 def _draw_tensor(sample: Callable[[int], Array], tensor: Tensor) -> Array:
     """Return values for the tensor from `sample`, which draws a given count of numbers.
 
-    Only the distinct elements in memory are drawn, as a flat array. `unpack_elements` gives that the tensor's shape, so
+    Only the distinct elements in memory are drawn, as a flat array. That is viewed in the tensor's shape, so
     elements that are broadcast or that overlap get equal values.
     """
     order = most_compact_order(tensor)

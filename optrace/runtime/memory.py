@@ -1,9 +1,9 @@
 """Laying a case's tensors out in host memory, with their strides, alignment and aliasing.
 
 A `Tensor` is only a description, and a *live* tensor is the framework's own object. A storage group is a set of tensors
-that share memory. A tensor that shares none is a group by itself. A tensor's `offset` is the position of its first
-element in that memory, in bytes. Its `extent` is the range of bytes that its elements lie in, counted from the first
-element. A *pool* is a tensor of which a case has only some rows, its *named* rows.
+that share memory, or a lone tensor that shares none. A tensor's `offset` is the position of its first element in that
+memory, in bytes. A *pool*, such as a paged KV cache, is a tensor of which a case has only the rows that the call
+touches.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ class HostBlock:
     """The host memory for one storage group, with at least `margin` spare bytes at each end.
 
     `memory` is the whole block as bytes, and `used` is the slice of it that the tensors lie in. The memory starts
-    as zeros, or else as `filler`: the bytes of the elements that a pool repeats in the rows that are not named.
+    as zeros, or else as `filler`: the bytes of the elements that a pool repeats in the rows that are not touched.
     """
 
     def __init__(self, tensors: Mapping[str, Tensor], margin: int = 0, filler: bytes | None = None) -> None:
@@ -61,11 +61,11 @@ class HostBlock:
         return view_elements(memory, self.tensors[name], self.start(name))
 
     def read(self, name: str, memory: Array | None = None) -> Array:
-        """Return the tensor's values: what `view` returns, or a copy of the named rows if the tensor is a pool."""
+        """Return the tensor's values: what `view` returns, or a copy of the touched rows if the tensor is a pool."""
         return select_touched_rows(self.view(name, memory), self.tensors[name])
 
     def mark(self, name: str) -> None:
-        """Set each byte of the tensor's elements to 1. Of a pool, only the named rows are marked."""
+        """Set each byte of the tensor's elements to 1. Of a pool, only the touched rows are marked."""
         indices = self.tensors[name].touched_rows
         self._bytes_of_elements(name)[... if indices is None else list(indices)] = 1
 
@@ -90,7 +90,7 @@ def _bytes_covered(tensors: Mapping[str, Tensor]) -> tuple[int, int]:
 
 
 def tensors_with_touched_rows(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Return those of the tensors that have named rows, and whose other rows must therefore be filled."""
+    """Return those of the tensors of which a case has only some rows, and whose other rows must therefore be filled."""
     return {name: tensor for name, tensor in tensors.items() if tensor.rows and tensor.rows.indices is not None}
 
 
@@ -104,7 +104,7 @@ def storage_groups(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]
 
 
 def key_and_unique_address(adapter: Adapter, live: Any, device: str) -> tuple[DescriptionKey, int]:
-    """Return a summary of a live tensor's layout, and an address that lies in another tensor only if they overlap.
+    """Return a hashable description of a live tensor, and an address that lies in another tensor only if they overlap.
 
     On a device such as MPS, an address is a handle plus an offset, and the handles of large tensors lie close together.
     So each allocation on a device is given a range of addresses of its own, if the adapter can number its allocations.

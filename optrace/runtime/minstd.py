@@ -31,8 +31,7 @@ _TABLE_SIZE = 1 << _TABLE_BITS
 def draw(distribution: MluOpsUniform, tensor: Tensor) -> Array:
     """Return the values that mlu-ops would draw for the tensor with this description.
 
-    Only the distinct elements in memory, the *stored* ones, are drawn, by rising address. `most_compact_order` says how
-    to list them, `count_stored_elements` counts them, and `unpack_elements` gives that flat array the tensor's shape.
+    Only the distinct elements in memory, the *stored* ones, are drawn, by rising address.
     """
     order = most_compact_order(tensor)
     values = np.empty(count_stored_elements(tensor, order), numpy_dtype(tensor.dtype))

@@ -3,8 +3,6 @@
 A case file may come from a stranger. So a look-up imports nothing, and finds only what the user's modules offer or
 what is known to be harmless. A module offers what it defines or assigns, what its `__all__` lists, and what it imports
 from its own package.
-
-Raising `Unsupported` declines a case.
 """
 
 import dataclasses

@@ -1,7 +1,7 @@
 """Finding the tensors that a call stores in its arguments, as a KV cache's `update` does. They are outputs too.
 
-A node is an argument as JSON. A key is a hashable summary of an argument, with everything but the values of tensors.
-An `ArgumentScanner` goes through nested arguments, makes their keys, and collects the tensors in them.
+The arguments are scanned before and after the call. A scan collects their tensors, and gives each argument a cache key,
+which has everything about it but the values of those tensors.
 """
 
 from collections.abc import Iterable, Sequence
@@ -16,7 +16,6 @@ from optrace.runtime.key_to_json import to_node
 
 def container_arguments(passed: Iterable[tuple[str, JsonNode]]) -> dict[str, int]:
     """Return the name and the position of each argument that is a container, and so could receive a tensor."""
-    # `container_items` returns the items of a list, a dict or an object, and None for any other node.
     return {name: position for position, (name, node) in enumerate(passed) if container_items(node) is not None}
 
 
@@ -28,21 +27,21 @@ class StoredTensors:
         self._containers: dict[str, Any] = {}
         for name, position in containers.items():
             argument = arguments[position]
-            # The first argument may be a method's instance. `MethodInstance` makes a walk search its attributes too.
+            # The first argument may be a method's instance. Its attributes are searched too.
             self._containers[name] = MethodInstance(argument) if position == 0 else argument
-        self._keys_before, self._tensors_before = self._walk_containers()
+        self._keys_before, self._tensors_before = self._scan_containers()
 
     def stored(self) -> dict[str, Any]:
         """Return the tensors that were not in their places before the call, by paths such as `cache.keys[0]`."""
-        keys, tensors = self._walk_containers()
+        keys, tensors = self._scan_containers()
         if keys == self._keys_before and all(map(is_, tensors, self._tensors_before)):
             return {}
         before = self._tensors_by_path(self._keys_before, self._tensors_before)
         after = self._tensors_by_path(keys, tensors)
         return {path: tensor for path, tensor in after.items() if not _is_same_tensor(tensor, before.get(path))}
 
-    def _walk_containers(self) -> tuple[tuple[CacheKey, ...], list[Any]]:
-        """Return a hashable summary of each container as it is now, and the tensors in all of them."""
+    def _scan_containers(self) -> tuple[tuple[CacheKey, ...], list[Any]]:
+        """Return the cache key of each container as it is now, and the tensors in all of them."""
         scanner = ArgumentScanner()
         keys = scanner.scan(self._containers.values())
         return keys, scanner.tensors

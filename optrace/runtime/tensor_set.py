@@ -1,9 +1,4 @@
-"""A grid of tensors in one packed buffer, as recurrent networks keep their weights.
-
-Each tensor is given by a `Descriptor`: its dtype, shape and strides. The base class `PackedLayout` computes where each
-one lies. It provides `grid` (the grid's shape), `members` (the descriptors, each with its `offset` in bytes) and
-`nbytes`.
-"""
+"""A grid of tensors in one packed buffer, as recurrent networks keep their weights."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any

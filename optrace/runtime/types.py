@@ -25,7 +25,7 @@ class RegisteredType(NamedTuple):
 
 
 class ClassHandlers:
-    """What is known about one class. A field is None until it is first needed, or if it does not apply."""
+    """What deals with the instances of one class. A field is None until it is needed, or if it does not apply."""
 
     __slots__ = ("adapter", "key_and_address_of", "make_key")
 
@@ -35,8 +35,8 @@ class ClassHandlers:
         # That adapter's function that returns a hashable summary of a tensor, and its address. It stays None if the
         # class has a `RegisteredType`, because instances are then not recorded as tensors.
         self.key_and_address_of: Callable[[Any], tuple[DescriptionKey, int]] | None = None
-        # The function that returns an instance's hashable summary. It takes the object that is going through a call's
-        # arguments (an `ArgumentScanner`), and the instance.
+        # The function that returns an instance's hashable summary. It takes the
+        # scanner of a call's arguments, and the instance.
         self.make_key: Callable[[Any, Any], Any] | None = None
 
 

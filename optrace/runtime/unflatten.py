@@ -1,14 +1,8 @@
-"""Rebuilding live arguments from the nodes of a case file.
+"""Rebuilding the Python values of a call's arguments from their JSON in a case file.
 
-A node is an argument as JSON. Unless it is a plain JSON value, it has a tag that says what it is, as in
-`{"tuple": [1, 2]}`. The file may come from a stranger, so no constructor runs and nothing is imported.
-
-A layer is a part of a model, such as an `nn.Module`. `make_namespace` gives a stand-in for an object or a layer whose
-class the user's modules lack.
-
-A *live* value is a real Python object. A *companion* class is one from the same file as the object that has it as an
-attribute. `PlainValues` is the part of an adapter whose `unpack` rebuilds a framework's values that are not tensors.
-Raising `Unsupported` declines a case.
+Unless a node of that JSON is a plain value, it has a tag that says what it is, as in `{"tuple": [1, 2]}`. The file may
+come from a stranger, so no constructor runs and nothing is imported. If a value cannot be rebuilt, `Unsupported` is
+raised and the case is skipped. A *layer* is a part of a model, such as an `nn.Module`.
 """
 
 import enum
@@ -159,7 +153,7 @@ class ArgumentBuilder:
             function, args, keywords = replace(self, lenient=False)(node)
             return partial(function, *args, **keywords)
         adapters.load_kernel_language(name.partition(".")[0])  # It registers types such as "triton.dtype".
-        # `registered_types` has what was given to `optrace.register_type`. The latest registration of a name wins.
+        # The latest registration of a name wins.
         for codec in reversed(registered_types.values()):
             if codec.name == name:
                 return codec.unflatten(self(node))

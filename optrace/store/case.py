@@ -1,10 +1,8 @@
 """`Case`: one call of an op, in the form that every file format loads into.
 
-A tensor's "memory" is its elements as they are stored, before any lazy conjugation or negation is applied. A
-value file lies beside a case, and has the raw bytes of one tensor. The text of a case's file has a head, which is all
-that is known before the call runs, and a tail, which is the outcome.
-
-A `Record` is the content of that file. In it, a `Tensor` describes one tensor, and a node is an argument as JSON.
+The content of a case's file is a `Record`, in which each `Tensor` is a description. The text of that file has a head,
+which is all that is known before the call runs, and a tail, which is the outcome. Large values lie in value files
+beside it. A tensor's "memory" is its elements as they are stored, before any lazy conjugation or negation is applied.
 """
 
 import sys

@@ -224,7 +224,7 @@ def _tensor_names(nodes: list[JsonNode]) -> list[str]:
 
 def check_tensor(name: str, tensor: Tensor) -> None:
     """Raise `UsageError` if a tensor is too large for any machine, or if its criteria are not in their usual form."""
-    low, high = tensor.relative_byte_range  # the range of bytes that it covers, counted from its first element
+    low, high = tensor.relative_byte_range
     if max(tensor.count, *tensor.shape, 0) > MAX_ELEMENTS:
         raise UsageError(f"{name!r} has the shape {list(tensor.shape)}, past the limit of 2^40 elements")
     if high - low + abs(tensor.offset) > MAX_SPAN_BYTES:

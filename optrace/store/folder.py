@@ -4,10 +4,7 @@ A case's text has two parts. The head holds the inputs, and is written before th
 with a temporary id. The tail holds the outcome. It is added after the call, and the case then gets its final id.
 
 The folder also has a call log, which lists the process's calls, and value files, which have the raw bytes of tensors.
-The budget is the disk space that the recording may take. Each write is charged to it, and its `WritePriority` says how
-important the write is.
-
-A `ReopeningFile` is a file that is opened again if the recorded program has closed or reused its descriptor.
+Each write is charged to the budget, which is the disk space that the recording may take.
 """
 
 import atexit

@@ -40,7 +40,6 @@ class MemoryValues:
     files: Mapping[str, Array]
 
     def read(self, case_path: Path, name: str, tensor: Tensor) -> Array | None:
-        # `encoded` says how the values are stored: in which file, if any, and in which order of elements.
         file = tensor.stored_values.file
         if file is not None:
             return unpack_elements(self.files[file], tensor, tensor.stored_values.order)

@@ -1,11 +1,8 @@
 """Encoding and decoding a tensor's values.
 
 There are three encodings. Readable numbers and hex are written inline, in the case's own file. A value file holds the
-raw bytes, lies in the `data` folder beside the case, and is named after its hash.
-
-A `Tensor` is a tensor's description in a case. Its `encoded` is a `StoredValues`, which has the data in one of these
-encodings. `pack_elements` turns an array into bytes with its elements in a given order, and `unpack_elements` turns
-those back.
+raw bytes, lies in the `data` folder beside the case, and is named after its hash. A `Tensor` is a tensor's description
+in a case.
 """
 
 import os

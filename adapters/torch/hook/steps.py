@@ -1,13 +1,8 @@
 """Telling optrace about the events by which it counts a PyTorch program's steps.
 
 A step is one turn of the program's main loop. The events are that an optimiser is made, that it steps, and that an
-outermost module is called: one that no other module has called. A `StepListener` is the object of optrace that counts
-them.
-
-They are followed in every step, so that must cost next to nothing, and must not be noticed by the program.
-
-The listener's `optimiser_steps` is how many steps of optimisers it has been told of. Dynamo is the part of
-`torch.compile` that traces code.
+outermost module is called: one that no other module has called. They are followed in every step, so that must cost next
+to nothing, and must not be noticed by the program. Dynamo is the part of `torch.compile` that traces code.
 """
 
 import gc

@@ -1,20 +1,11 @@
 """Taking optrace's dispatch mode off a thread's stack of modes outside the chosen steps, and putting it back.
 
-A step is one turn of the program's main loop, and the user chooses those to record. A dispatch mode is an object to
-which PyTorch's dispatcher hands each op. With none on the stack, ops run at full speed. The program may have modes of
-its own there, and each of those is popped from the top when its block ends. optrace's mode hands each op to a
-`Recorder`, which runs the call and records it.
+A step is one turn of the program's main loop. A dispatch mode is an object to which PyTorch hands each op, and
+optrace's passes it to a recorder. With no mode on the stack, ops run at full speed.
 
-A thread also has dispatch keys, which must say whether its stack has any mode. Pushing and popping keep them right.
-But three things put back, when they end, the keys that they began with: `inference_mode`, a function of
-`torch.compile`, and each part of a backward pass. The keys are repaired after the first, and no switch is made inside
-the other two.
-
-No thread can switch the mode of another. So a thread switches its own on before it starts one, since the new thread may
-be the one that begins the next chosen step.
-
-A mode's `recorders` are those that are attached to it. `report_missed_calls` tells the user of ops that were not
-recorded. `hide_from_dynamo` keeps `torch.compile` from compiling a function.
+A thread also has dispatch keys, which must say whether its stack has any mode. Three things put back, when they end,
+the keys that they began with: `inference_mode`, a function of `torch.compile`, and each part of a backward pass. The
+keys are repaired after the first, and no switch is made inside the other two.
 """
 
 import sys
@@ -60,6 +51,7 @@ def attach(recorder: Recorder, everywhere: bool) -> Iterator[None]:
 
 @contextmanager
 def _switching_on_before_new_threads() -> Iterator[None]:
+    """Make a thread switch its mode on before it starts another, which may begin a chosen step and cannot do that."""
     thread_class: Any = threading.Thread
     start_thread = thread_class.start
 

@@ -1,7 +1,4 @@
-"""Telling the user about compiled kernels that `--hook torch` cannot record, since they bypass PyTorch's dispatcher.
-
-`report_missed_calls` counts one such call, for the summary that optrace prints when recording ends.
-"""
+"""Telling the user about compiled kernels that `--hook torch` cannot record, since they bypass PyTorch's dispatcher."""
 
 from collections.abc import Callable
 from functools import partial, wraps

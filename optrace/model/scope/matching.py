@@ -1,7 +1,7 @@
 """Choosing among recorded calls with `--steps`, `--modules` and `--ranks`, and reporting the entries that match none.
 
-A `ChosenCalls` holds those three options, and an entry is one item of an option's list, such as `150-152`. A step is
-one turn of the program's main loop, a module is a layer of its model, and a rank is one of its processes.
+An entry is one item of an option's list, such as `150-152`. A step is one turn of the program's main loop, a module is
+a layer of its model, and a rank is one of its processes.
 """
 
 from collections.abc import Iterator

@@ -1,10 +1,7 @@
 """Deciding whether a call lies in the scope: the steps, modules and ranks that the user has chosen to record.
 
-`run_summary` collects *facts* for the summary at exit. From those that are noted here, the summary finds the entries of
-`--steps`, `--modules` and `--ranks` that matched no call.
-
-A step is one turn of the program's main loop. A `StepSource` says what the steps are counted by, such as an optimiser.
-The entry `signal` of `--steps` requests the step after each SIGUSR2.
+A step is one turn of the program's main loop, and an entry is one item of an option's list, such as `150-152`. The gate
+notes what has matched, so that the summary at exit can name the entries that matched no call.
 """
 
 from optrace.model.scope import ChosenCalls
@@ -84,5 +81,5 @@ class ScopeGate:
 
 
 def format_step_match(entry: str, source: StepSource) -> str:
-    """Return the fact that an entry of `--steps` matched a call while the steps were counted by `source`."""
+    """Return the note that an entry of `--steps` matched a call while the steps were counted by `source`."""
     return f"{entry} by {source.name}"

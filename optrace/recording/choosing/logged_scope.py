@@ -1,11 +1,7 @@
 """Noting in a capture's logs which steps, modules and ranks were chosen, so that commands know what those leave out.
 
-A step is one turn of the program's main loop. A log's `scope` is the part of its first line that has the choices. A
-*recount* happens when a better way to count steps shows up, and all earlier calls then belong to step 0. `run_summary`
-collects what the summary at exit says. Importing this module imports NumPy.
-
-`settings.scope` has the user's choices, and is false if nothing is left out. A *fact* is a text that `run_summary`
-keeps under a heading.
+A step is one turn of the program's main loop. A *recount* happens when a better way to count steps shows up, and all
+earlier calls then belong to step 0. Importing this module imports NumPy.
 """
 
 import time

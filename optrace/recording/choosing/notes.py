@@ -1,11 +1,7 @@
 """The summary's lines on how the steps were counted, and on what `--steps`, `--modules` and `--ranks` chose.
 
-The summary is printed at exit. A step is one turn of the program's main loop. A `ChosenCalls` holds the three options,
-and an entry is one item of an option's list. `run_summary` has the counts of the whole run, and its *facts*: lists of
-names, such as the modules in which ops were called.
-
-A `StepSource` is what the steps were counted by, and a higher one is better. `format_step_match` gives the fact that an
-entry of `--steps` matched a call.
+The summary is printed at exit. A step is one turn of the program's main loop, and its *source* is what the steps were
+counted by, such as an optimiser. An entry is one item of an option's list, such as `150-152`.
 """
 
 import os
@@ -81,7 +77,7 @@ def _describe_unmatched_ranks(choice: NumberChoice, ranks: list[int]) -> Iterato
 
 
 def _describe_unmatched_steps(choice: NumberChoice, source: StepSource) -> Iterator[str]:
-    # Each of these facts names an entry that matched a call, and what the steps were counted by at that time.
+    # Each of these notes names an entry that matched a call, and what the steps were counted by at that time.
     used = set(run_summary.noted("used steps"))
     advice = "" if source else ": no step ended; call optrace.step() at the end of each"
     for entry in map(str, choice.ranges):

@@ -1,15 +1,10 @@
 """Following the program's steps: `optrace.step()`, and the events that frameworks report.
 
-A step is one turn of the program's main loop. A session is the recorder's state for the process or for one `capture`
-block, and its gate is open in the steps that the user has chosen. A hook is an adapter's code that sees all the ops of
-one framework. After each event, the gates are set for the current step, and the hooks are switched on or off with them.
+A step is one turn of the program's main loop. The count follows the best *source* of events so far: `optrace.step()`,
+an optimiser, or the calls of the outermost module. When a better one appears, all earlier calls become part of step 0.
 
-`run_summary` has the counts for the summary at exit. `step_signal` handles SIGUSR2, which under `--steps signal` asks
-for the next step to be recorded. A session `is_outside_chosen_steps` while its gate stays closed.
-
-The count follows the best *source* of events so far: `optrace.step()`, an optimiser, or the calls of the outermost
-module. When a better one appears, a *recount* makes all earlier calls part of step 0. `stack` has the state of the
-running ops and sessions. `report_missed_calls` tells the summary of calls that could not be recorded.
+After each event, recording is switched on or off, as the user's `--steps` requires. That concerns the sessions, which
+are the captures that are running, and the hooks, through which they see all the ops of a framework.
 """
 
 from __future__ import annotations
@@ -78,7 +73,7 @@ def forget_step_count() -> None:
 
 
 def switch_recording_for_step() -> None:
-    """Set the gates for the current step, and switch this thread's hooks off if no session needs them."""
+    """Start or stop each session for the current step, and switch this thread's hooks off if none needs them."""
     for session in stack.open_sessions():
         session.follow_step(_counter.source)
     if _stepping_hooks:
@@ -91,7 +86,7 @@ def switch_recording_for_step() -> None:
 @deferring_signals_and_forks
 def _handle(event: Callable[[], None]) -> None:
     """Pass an event to the counter, and act on the result. No failure gets past this function into the program."""
-    frame = stack.innermost_running_op()  # the innermost call of an op that is running
+    frame = stack.innermost_running_op()
     if frame is not None and frame.is_inside_optrace:  # The event is not the program's, but a reference kernel's, say.
         return
     try:

@@ -1,7 +1,7 @@
 """Running a piece of optrace's work without a signal handler or a fork in the middle of it.
 
-Handlers and forks wait for any function that is marked with `counts_as_work_of(CodePlace.OPTRACE)`. Such a function
-first lets a fork that has begun finish, and at its end runs the handlers that have waited.
+Handlers and forks wait for any function that counts as optrace's work. Such a function first lets a fork that has begun
+finish, and at its end runs the handlers that have waited.
 """
 
 from collections.abc import Callable

@@ -3,10 +3,6 @@
 A child has only the thread that forked. If optrace had begun an import in another thread, that would never end in the
 child, and its locks would never be released. `os.fork` itself is wrapped, because a callback of `os.register_at_fork`
 may run too late: the callbacks of `logging` and others may already hold locks that the import needs.
-
-`place_of` tells from a thread's frames whether it is running the program or optrace, and `counts_as_work_of` marks a
-function as one or the other. Signal handlers also wait while optrace runs, and `signals.run_deferred_handlers` then
-runs them.
 """
 
 import os

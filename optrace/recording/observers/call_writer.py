@@ -1,13 +1,8 @@
 """Putting calls on disk: each as a case, and as a `begin` and an `end` line in the call log.
 
-The writer is an observer, which is told when each call begins and ends. Mode 1 writes cases without values ("bare"
-cases), and mode 2 with values. An op that has a `+` in GEN_CASE_OP_NAME keeps its values, and mode 3 writes only those.
-
-A `RunningCall` is a call that is running, and a `CaseInProgress` is its case. A case is *unfinished* until it has the
-call's outcome. It is `known` if a finished case with the same inputs is on disk already. A `RepeatShortcut` is a
-shortcut that logs the calls that are like an earlier one. The case writer's `finish` methods return None if the disk
-limit has no
-room.
+Mode 1 writes cases without values, and mode 2 with values. An op that has a `+` in GEN_CASE_OP_NAME keeps its values,
+and mode 3 writes only those. Before a call runs, its inputs are written as an *unfinished* case, unless an earlier case
+on disk has the same inputs. The outcome is added afterwards.
 """
 
 import os
@@ -107,7 +102,7 @@ class CallWriter:
         return self._cases.begin_again(case, case.signature, time_ns())
 
     def repeat_of(self, call: RunningCall) -> RepeatShortcut | None:
-        """Return a shortcut for calls like this one, which has just begun, if their bare case is on disk."""
+        """Return a shortcut for calls like this one, which has just begun, if their case without values is on disk."""
         case: CaseInProgress | None = call.observer_state
         if case is None or case.earlier_case is None or case.earlier_outputs is None:
             return None
@@ -163,35 +158,35 @@ class CallWriter:
 
 
 class CaseRepeat(RepeatShortcut):
-    """A shortcut that logs the calls whose bare case, `known`, is on disk already."""
+    """A shortcut that logs the calls whose case, which has no values, is on disk already."""
 
     def __init__(
         self,
         call: RunningCall,
         outputs: OutputSignature,
-        known: CaseOnDisk,
+        on_disk: CaseOnDisk,
         cases: CaseWriter,
         append: Callable[[CallBegin | CallEnd], None],
     ) -> None:
         super().__init__(call, outputs)
         self._op = call.signature.op.name
-        self._known = known
-        self._cases = cases
+        self._on_disk = on_disk
+        self._index = cases.index
         self._append = append
 
     def _write_begin(self, call: RunningCall, addresses: list[int]) -> bool:
         now = time_ns()
-        known = self._known
+        on_disk = self._on_disk
         # From time to time, check that the case is still on disk, and that no later call has had other outputs.
-        if known.is_due_at_use(now) and (known.is_outdated or not self._cases.is_still_on_disk(known, now)):
+        if on_disk.is_due_at_use(now) and (on_disk.is_outdated or not self._index.is_still_on_disk(on_disk, now)):
             return False
         entry = CallBegin(
-            call.number, now, get_ident(), self._op, known.id, addresses,
+            call.number, now, get_ident(), self._op, on_disk.id, addresses,
             call.file, call.line, call.module, call.parent_number, stack.current_step,
         )  # fmt: skip
         self._append(entry)
         return True
 
     def _write_end(self, number: int, results: Sequence[Any], addresses: tuple[int, ...]) -> bool:
-        self._append(CallEnd(number, time_ns(), self._known.id, [*addresses]))
+        self._append(CallEnd(number, time_ns(), self._on_disk.id, [*addresses]))
         return True

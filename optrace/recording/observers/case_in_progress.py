@@ -1,7 +1,7 @@
 """What the writer of cases remembers about a call that is running, and about a case that it has written.
 
-A case's head is the part of its text that has the inputs. A bare case describes its tensors and keeps no values.
-An unfinished case is a head that is written before the call runs, so that it is on disk if the process crashes.
+A case's head is the part of its text that has the inputs. An unfinished case is a head that is written before the call
+runs, so that it is on disk if the process crashes.
 """
 
 from optrace.model.record import StoredValues
@@ -52,7 +52,7 @@ class CaseInProgress:
         self.input_values = input_values  # for each input tensor, its encoded values or why they are omitted
         self.input_copies: dict[int, bytes] = {}  # the bytes of the small inputs before the call, by index
         self.rows: CallRows | None = None  # the rows that the call touches, if only those of some tensors are kept
-        self.why_no_values = why_no_values  # None unless the case is bare
+        self.why_no_values = why_no_values  # None unless the case has no values
         self.why_no_outputs = why_no_values  # None if the outputs' values are to be kept
         # The template is the head's text with a placeholder for each tensor's values.
         self.head = signature.template.fill(input_values)
@@ -60,6 +60,10 @@ class CaseInProgress:
         # The case that `id` names is either an earlier one, or an unfinished one that was written for this call.
         self.earlier_case: CaseOnDisk | None = None
         self.unfinished: UnfinishedCase | None = None
-        self.checks_its_files = True  # whether this call looks for its files on disk, and does not only trust `known`
-        self.earlier_outputs: OutputSignature | None = None  # for a bare case, the outputs that `known` has
+        self.checks_its_files = (
+            True  # whether this call looks for its files on disk, and does not only trust `earlier_case`
+        )
+        self.earlier_outputs: OutputSignature | None = (
+            None  # for a case without values, the outputs that `earlier_case` has
+        )
         self.launch_watch: LaunchWatch | None = None  # sees whether the kernels that the call launches use TF32

@@ -1,12 +1,9 @@
 """Turning calls into case files. A call whose case is on disk already costs no write.
 
-A case's text is a head, which has the inputs and is known before the call, and a tail, which has the outcome.
-A bare case is one that describes its tensors and keeps none of their values. An unfinished case is a head that is
-written before the call runs, so that it is on disk if the process crashes. `now` is always the time in nanoseconds.
-
-A `CaseInProgress` is the case of a running call. Its `known` is a finished case on disk with the same inputs, if there
-is one. A template is a head or a tail with a placeholder for each tensor's `StoredValues`: its data, or why that was
-omitted. A value file has the raw bytes of one large tensor. A digest is a hash of a head, or of a template.
+A case's text is a head, which has the inputs and is known before the call, and a tail, which has the outcome. An
+unfinished case is a head that is written before the call runs, so that it is on disk if the process crashes. A call's
+signature describes its inputs without their values, and has the head as a template into which those are filled. Large
+values go to value files beside the case. `now` is always the time in nanoseconds.
 """
 
 import errno
@@ -17,7 +14,8 @@ from msgspec.structs import replace
 
 from optrace.model.record import OLDEST_FORMAT, CallOutcome, StoredValues
 from optrace.recording import notices
-from optrace.recording.observers.case_in_progress import CaseInProgress, CaseOnDisk
+from optrace.recording.observers.case_in_progress import CaseInProgress
+from optrace.recording.observers.case_index import CaseIndex
 from optrace.recording.observers.trusted_case import TrustedCase
 from optrace.recording.observers.value_policy import CaseLimit, ValuePolicy
 from optrace.recording.settings import Settings
@@ -26,7 +24,6 @@ from optrace.recording.signature.reader import TensorReader
 from optrace.recording.signature.rows import CallRows
 from optrace.recording.signature.signatures import ChangedInputs, OutputSignature, Signature
 from optrace.recording.summary_data import run_summary
-from optrace.runtime.bounded_cache import BoundedCache
 from optrace.store.budget import BLOCK_BYTES, PAST_DISK_LIMIT, WritePriority, whole_blocks
 from optrace.store.case_file import CaseTemplate, case_id, render_tail
 from optrace.store.folder import CaseFolder
@@ -49,15 +46,14 @@ class CaseWriter:
         self._limit = (
             None if settings.cases_per_signature is None else CaseLimit(settings.dir, settings.cases_per_signature)
         )
-        # The latest case with each head, by the head's digest. It is only an id until the head occurs again.
-        self._known_cases: BoundedCache[str, CaseOnDisk | str] = BoundedCache(16384)
+        self.index = CaseIndex(folder)
         self._cases_without_values: SignatureCache[Signature, CaseInProgress] = SignatureCache(4096)
         # The signatures whose values did not fit, each with how often files had been deleted from the folder by
         # then. A later deletion may have made room.
         self._too_large: SignatureCache[Signature, int] = SignatureCache(4096)
 
     def begin(self, signature: Signature, inputs: list[Any], now: int, rows: CallRows | None = None) -> CaseInProgress:
-        """Begin a case with the values of these input tensors, or a bare case if a limit has been reached.
+        """Begin a case with the values of these input tensors, or a case without values if a limit has been reached.
 
         `rows` says which rows the call touches, if only those of some tensors are to be kept.
         """
@@ -77,8 +73,8 @@ class CaseWriter:
         )
         if self._limit is not None and not self._limit.take_place(signature.template.digest, case.digest):
             return self._begin_past_case_limit(signature, now)
-        self._find_on_disk(case, now)
-        # `files` has the values that are too large for the case's text. A case that is not `checks_its_files` trusts
+        self.index.find_earlier_case(case, now)
+        # `files` has the values that are too large for the case's text. A call that does not check its files trusts
         # that they are on disk. `true_hashes` is None if they do not fit, and otherwise usually empty.
         if case.checks_its_files and (files or not self._has_ample_room(len(case.head))):
             text_bytes = 0
@@ -98,16 +94,16 @@ class CaseWriter:
         return case
 
     def begin_without_values(self, signature: Signature, reason: str, now: int) -> CaseInProgress:
-        """Begin a bare case. Once it is on disk, all calls of the signature share one `CaseInProgress`."""
+        """Begin a case without values. Once it is on disk, all calls of the signature share one `CaseInProgress`."""
         case = self._cases_without_values.get(signature)
         if case is not None and case.why_no_values == reason:
-            known = case.earlier_case
-            assert known is not None
+            on_disk = case.earlier_case
+            assert on_disk is not None
             # The user may delete a case at any time, so it is looked for again whenever a check is due.
-            if not known.is_due_at_use(now) or self.is_still_on_disk(known, now):
+            if not on_disk.is_due_at_use(now) or self.index.is_still_on_disk(on_disk, now):
                 return case
         case = CaseInProgress(signature, [StoredValues(omitted=reason)] * len(signature.tensors), reason)
-        self._find_on_disk(case, now)
+        self.index.find_earlier_case(case, now)
         self._write_head(case)
         return case
 
@@ -133,35 +129,8 @@ class CaseWriter:
         return self.begin_without_values(signature, PAST_DISK_LIMIT, now)
 
     def _begin_past_case_limit(self, signature: Signature, now: int) -> CaseInProgress:
-        # `run_summary` has the counts for the summary at exit.
         run_summary.calls_without_values[_PAST_CASE_LIMIT] += 1
         return self.begin_without_values(signature, _PAST_CASE_LIMIT, now)
-
-    def _find_on_disk(self, case: CaseInProgress, now: int) -> None:
-        """Set `case.earlier_case`, if a case with the same inputs is on disk."""
-        known = self._known_cases.get(case.digest)
-        if known is None:
-            self._folder.check_for_deletion_if_due(now)
-            return
-        if isinstance(known, str):
-            known = self._remember(case, known)
-        if not known.is_due_at_use(now):
-            case.earlier_case = known
-            case.checks_its_files = False
-        elif self.is_still_on_disk(known, now):
-            case.earlier_case = known
-
-    def is_still_on_disk(self, known: CaseOnDisk, now: int) -> bool:
-        """Return whether a case is still on disk. Check the call log too, if the case is gone or a check is due."""
-        folder = self._folder
-        is_on_disk = folder.is_readable(known.path, known.id)
-        if not is_on_disk or now >= folder.log.schedule.next_check:
-            folder.check_for_deletion()
-        if is_on_disk:
-            known.note_check(now)
-        else:
-            known.next_check = 0
-        return is_on_disk
 
     def _write_head(self, case: CaseInProgress) -> None:
         """Write an unfinished case, unless a case with the same inputs is on disk. Either one gives `case` its id."""
@@ -219,7 +188,7 @@ class CaseWriter:
         return self._finish_with(case, tail, template.version, finished_id)
 
     def finish_without_values(self, case: CaseInProgress, returned: OutputSignature) -> str | None:
-        """Finish a bare case whose call has returned."""
+        """Finish a case without values whose call has returned."""
         template = returned.template(())
         tail = template.fill([StoredValues(omitted=case.why_no_values)] * len(returned.tensors))
         finished_id = self._finish_with(case, tail, template.version)
@@ -228,7 +197,7 @@ class CaseWriter:
         return finished_id
 
     def _share(self, case: CaseInProgress, finished_id: str, returned: OutputSignature) -> None:
-        """Let the next calls of a signature share the bare case that has just been finished with these outputs."""
+        """Let the next calls of a signature share this case without values, which has just got these outputs."""
         if (
             case.earlier_case is not None and case.earlier_outputs is not None
         ):  # Other calls may be using this `CaseInProgress`.
@@ -237,12 +206,12 @@ class CaseWriter:
             case = CaseInProgress(case.signature, case.input_values, case.why_no_values)
         case.id = finished_id
         case.earlier_outputs = returned
-        case.earlier_case = self._remember(case, finished_id)
+        case.earlier_case = self.index.remember(case, finished_id)
         case.unfinished = None
         self._cases_without_values.put(case.signature, case)
 
     def restore_lost_cases(self) -> None:
-        """Write again each bare case that calls have trusted to be on disk, and that is not."""
+        """Write again each case without values that calls have trusted to be on disk, and that is not."""
         for case in list(self._cases_without_values.values()):
             if (
                 isinstance(case.earlier_case, TrustedCase)
@@ -277,18 +246,8 @@ class CaseWriter:
         if not is_kept:
             return None
         run_summary.count_case(finished_id)
-        self._known_cases.put(case.digest, finished_id)
+        self.index.latest_cases.put(case.digest, finished_id)
         return finished_id
-
-    def _remember(self, case: CaseInProgress, finished_id: str) -> CaseOnDisk:
-        """Note that the case with this id is on disk, and has the inputs of `case`."""
-        op = case.signature.op
-        path = self._folder.case_path(op.name, finished_id)
-        # A `TrustedCase` is looked for on disk less often. It is used for the bare cases of a framework's own ops.
-        is_trusted = op.framework is not None and case.earlier_outputs is not None
-        known = TrustedCase(finished_id, path, self._folder) if is_trusted else CaseOnDisk(finished_id, path)
-        self._known_cases.put(case.digest, known)
-        return known
 
     def _check_input_files(self, case: CaseInProgress) -> None:
         """Raise `FileNotFoundError` if a value file was deleted during the call, which may have changed the input."""

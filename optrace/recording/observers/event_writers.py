@@ -1,12 +1,8 @@
 """Logging calls to a file under GEN_CASE=3, with one line of JSON before an op runs and one when it ends.
 
-The writer is an observer: its `begin` is called before an op runs, and returns a state that `end` gets later.
-All that the calls of one signature have in common is rendered once, as a template with a placeholder for each tensor's
-address. These lines do not go through structlog, which would add about half to the cost of a call.
-
-A `RunningCall` is a call that is running. A `TensorTable` describes its inputs or its outputs by name, and a
-`SignatureCache` is a dict of limited size. A call's `stats` are figures about its results' values, such as their mean.
-`stack.current_step` is the number of the program's training or generation step.
+A signature describes a call's inputs, or its outputs, without their values. All that the calls of one signature have in
+common is rendered once, as a template with a placeholder for each tensor's address. These lines do not go through
+structlog, which would add about half to the cost of a call.
 """
 
 import atexit
@@ -22,7 +18,8 @@ from optrace.model.record import Tensor
 from optrace.recording.observers.repeats import RepeatShortcut
 from optrace.recording.observers.running_call import RunningCall
 from optrace.recording.signature.caches import SignatureCache
-from optrace.recording.signature.signatures import OutputSignature, Signature, TensorTable
+from optrace.recording.signature.signatures import OutputSignature, Signature
+from optrace.recording.signature.tensor_table import TensorTable
 from optrace.runtime import stack
 from optrace.store.case_file import encode_json
 from optrace.store.log.call_text import plain_arguments

@@ -1,9 +1,8 @@
 """Choosing the observers for a mode, and telling them that a call begins.
 
 An observer is told when each call begins and ends, and writes it down. Modes 1 and 2 write cases, without and with
-values, and mode 3 writes log lines. A signature describes a call's inputs without the tensors' values, and a key is a
-hashable summary of its op and arguments. A `RepeatShortcut` is a shortcut that logs the calls that are like an earlier
-one. A fingerprint is a few numbers that `--stats` logs in place of a result's values.
+values, and mode 3 writes log lines. A signature describes a call's inputs without the tensors' values. It is found by
+the call's key, which is a hashable form of its op and arguments.
 """
 
 import itertools
@@ -139,7 +138,7 @@ class ObserverGroup:
         call.line = site.line
 
         if op.has_plain_arguments and not kwargs and not params:  # the usual case: no argument needs special care
-            # `call.scan` summarises each argument, and collects the tensors in them and their addresses.
+            # The scan also collects the tensors in the arguments, and their addresses.
             key: CallKeyFields = (op, call.scan(args))
         else:
             key = full_key(op, args, kwargs, params, call)
@@ -169,7 +168,7 @@ class ObserverGroup:
         # Strings inside objects may be private, so they are kept only where tensors' values are.
         keeps_texts = self._keeps_all_values or call.selection.wants_values
         signature = call.signature = signature_of(key, call, keeps_texts)
-        # A tensor may occur twice among the arguments. `pick` keeps one address for each distinct tensor.
+        # A tensor may occur twice among the arguments.
         call.input_addresses = signature.one_per_tensor(call.addresses)
         # Until an observer keeps the call's values, nothing that describes its end may quote them.
         call.keeps_values = False

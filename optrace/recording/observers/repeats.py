@@ -3,8 +3,8 @@
 Nearly all of a long run's calls are repeats, and the shortcut takes a tenth off their cost. It only recognises them.
 Whatever differs from the earlier call goes the usual way, through the observer: the object that writes calls down.
 
-A signature describes a call's inputs, or its outputs, without the tensors' values. A key is a hashable summary of
-one value, without any tensor's values. Aliasing says which tensors share memory. A `RunningCall` is a running call.
+A signature describes a call's inputs, or its outputs, without the tensors' values. A key is a hashable form of one
+argument or result, also without those values. Aliasing says which tensors share memory.
 """
 
 from abc import ABC, abstractmethod
@@ -28,11 +28,9 @@ class RepeatShortcut(ABC):
         self._settings = call.settings
         self._observer: CallObserver[Any] = call.observer
         self._observer_state = call.observer_state
-        self._snapshot_framework_settings = (
-            signature.snapshot_framework_settings
-        )  # of the frameworks' settings, such as autocast
+        self._snapshot_framework_settings = signature.snapshot_framework_settings
         self._snapshot = signature.snapshot_framework_settings()
-        self._alias_finder = signature.alias_finder  # finds the aliasing among a call's tensors
+        self._alias_finder = signature.alias_finder
         self._aliasing = signature.aliasing
 
         # Only a result that is one new tensor, or a tuple of new tensors, is recognised here.
@@ -40,7 +38,7 @@ class RepeatShortcut(ABC):
         self._result_class: type | None = None if outputs.keys_of_new_tensor_tuple is None else tuple
         self._tensor_key = outputs.key_of_lone_new_tensor
         if self._tensor_key is not None:
-            # A tensor's key starts with its class, whose `locate` gives a tensor's key and address.
+            # A tensor's key starts with its class, whose handlers can make such keys.
             handlers = type_cache.get(self._tensor_key[0])
             if handlers is not None and handlers.key_and_address_of is not None:
                 self._result_class = self._tensor_key[0]
@@ -53,7 +51,7 @@ class RepeatShortcut(ABC):
         aliasing = self._alias_finder.find(call.tensors, addresses)
         if aliasing != self._aliasing or self._snapshot_framework_settings() != self._snapshot:
             return False
-        # With aliasing, a tensor may occur twice. `pick` keeps one address for each distinct tensor.
+        # With aliasing, a tensor may occur twice.
         return self._write_begin(call, self._signature.one_per_tensor(addresses) if aliasing else addresses)
 
     def end(self, call: RunningCall, result: Any) -> bool:
@@ -81,7 +79,7 @@ class RepeatShortcut(ABC):
 
     def _end_with_tuple(self, call: RunningCall, result: Any) -> bool:
         """Do what `end` does, for a result that is a tuple."""
-        scanner = ArgumentScanner()  # collects the tensors in the result, and their addresses
+        scanner = ArgumentScanner()
         if scanner.scan(result) != self._outputs.keys_of_new_tensor_tuple:
             return False
         tensors, addresses = call.tensors + scanner.tensors, call.addresses + scanner.addresses

@@ -84,9 +84,7 @@ class RunningCall(CallScanner):
 
     # If this is set, it is a shortcut for repeated calls, which tries to log this call's end. If it has logged the
     # start too, no observer has seen the call, and most other fields are unset.
-    repeat: Any
-
-    # These are set before the observers' `begin`.
+    repeat: Any  # These are set before the observers' `begin`.
     number: int  # counts the recorded calls of the process, from 1
     parent_number: int | None  # of the recorded call that this one is inside
     function: Callable[..., Any]
@@ -114,7 +112,6 @@ class RunningCall(CallScanner):
 
     def input_tensors(self) -> list[Any]:
         """Return the live tensor for each of `signature.tensors`."""
-        # `pick` keeps one item for each distinct tensor, from a list that has one for each occurrence.
         return self.signature.one_per_tensor(self.tensors)
 
     def output_tensors(self) -> list[Any]:
@@ -135,7 +132,6 @@ class RunningCall(CallScanner):
 
     def track_stored_tensors(self) -> None:
         """Count as outputs the tensors that the call will put into its arguments, as a KV cache's `update` does."""
-        # These are the arguments that a tensor could be stored in, such as lists and objects.
         if self.signature.container_positions:
             self.stored_tensors = StoredTensors(self.signature.container_positions, (*self.args, *self.kwargs.values()))
 
@@ -154,7 +150,7 @@ class RunningCall(CallScanner):
         if not self.keeps_values:
             return type(self.raised).__name__
         text = "".join(format_exception_only(self.raised)).strip()
-        # The withholder has the passwords and keys that were found in the call's arguments.
+        # These are the passwords and keys that were found in the call's arguments.
         text = hide_credentials(text, self.signature.secret_remover.credentials)
         return text[:_LONGEST_ERROR].encode(errors="replace").decode()
 
@@ -172,8 +168,6 @@ class RunningCall(CallScanner):
                 self.output_addresses = outputs.one_per_tensor(self.addresses)
                 if has_turned_out_random(self.signature.op):
                     self.signature = self.signature.copy_marked_random
-                # `sync` is GEN_CASE_SYNC. `one_index_per_device` has the index of one tensor on each device but the
-                # host.
                 if self.settings.syncs_after_each_op or (self.keeps_values and outputs.one_index_per_device):
                     self._wait_for_devices()
         except BaseException:

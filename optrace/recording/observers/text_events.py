@@ -1,11 +1,7 @@
 """Capture's mode 3 without a log file, which prints each call to stderr before it runs, and then its outcome.
 
-The writer is an observer: its `begin` is called before an op runs, and returns a state that `end` gets later.
-All that the calls of one signature have in common is rendered once, as a template with a placeholder for each tensor's
-address.
-
-A `RunningCall` is a call that is running. A `TensorTable` describes its inputs or its outputs by name, and a
-`SignatureCache` is a dict of limited size. Fingerprints are the few numbers that `--stats` logs of each result.
+A signature describes a call's inputs, or its outputs, without their values. All that the calls of one signature have in
+common is rendered once, as a template with a placeholder for each tensor's address.
 """
 
 import os
@@ -21,7 +17,7 @@ from optrace.model.record import Tensor
 from optrace.recording import identity
 from optrace.recording.observers.running_call import RunningCall
 from optrace.recording.signature.caches import SignatureCache
-from optrace.recording.signature.signatures import TensorTable
+from optrace.recording.signature.tensor_table import TensorTable
 from optrace.runtime import stack
 from optrace.store.log.call_text import format_arguments, format_moment, plain_arguments, without_package_folder
 

@@ -1,11 +1,8 @@
 """Which of a call's values are kept, and in which encoding, as GEN_CASE_DUMP_DATA* and GEN_CASE_LIMIT say.
 
 A tensor is "marked real" if its values cannot be made up at replay, as with indices. A tensor's role says what the op
-does with it: it only writes an "out", and it reads and writes an "inout".
-
-`StoredValues` has a tensor's encoded data, or the reason why that is `omitted`. A `TensorReader` reads it from the
-program's tensor, and has that tensor's description in `reader.tensor`. A `CaseInProgress` is the case of a call that is
-running.
+does with it: it only writes an "out", and it reads and writes an "inout". `StoredValues` has a tensor's encoded data,
+or the reason why that is omitted.
 """
 
 import os
@@ -56,8 +53,8 @@ class ValuePolicy:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        # `data`, `data_file` and `data_output` are GEN_CASE_DUMP_DATA and its variants with _FILE and _OUTPUT. The
-        # encoding "auto" is hex for a small tensor, and a file for a large one.
+        # The settings come from GEN_CASE_DUMP_DATA and its variants with _FILE and _OUTPUT. The encoding "auto" is hex
+        # for a small tensor, and a file for a large one.
         self._input_encoding: Encoding = (
             "file" if settings.puts_values_in_files else _ENCODINGS[settings.input_encoding]
         )

@@ -1,8 +1,8 @@
 """Finding the signature of a running call, quickly if the call is like an earlier one.
 
-One pass over the arguments, the walk, makes a key: a hashable summary of them without their tensors' values. Calls with
-one key form a family. They can still differ in their aliasing (which tensors share memory), and in framework settings
-such as autocast.
+A signature describes a call without its tensors' values. One scan of the arguments makes the call's key, which is a
+hashable form of them. Calls with one key form a family. They can still differ in their aliasing (which tensors share
+memory), and in framework settings such as autocast.
 """
 
 import operator
@@ -43,7 +43,6 @@ class _CallFamily:
         self.latest: tuple[_Circumstances | None, Signature | None] = (None, None)
 
 
-# Both kinds of cache are dicts that are emptied when they are full. `put` stores a value and returns it.
 _families: SignatureCache[CallKeyFields, _CallFamily] = SignatureCache(4096)
 _signatures: SignatureCache[tuple[_CallFamily, _Circumstances], Signature] = SignatureCache(4096)
 # The frameworks' settings, by the function that takes a snapshot of them and by that snapshot.
@@ -73,7 +72,7 @@ def _add_signature(key: CallKeyFields, family: _CallFamily, circumstances: _Circ
     state = _states.get((family.snapshot_framework_settings, snapshot))
     if state is None:
         state = _states.put((family.snapshot_framework_settings, snapshot), _read_state(family.frameworks))
-    limit_memory_of_caches(key)  # empties every `SignatureCache` if together they take too much memory
+    limit_memory_of_caches(key)
     _families.put(key, family)  # making room may have dropped it
     signature = Signature(
         CallKey(*key), family.alias_finder, aliasing, state, keeps_texts, family.snapshot_framework_settings
@@ -91,7 +90,7 @@ def _read_state(frameworks: dict[str, Stateful]) -> dict[str, dict[str, Any]]:
 
 
 class CallScanner(ArgumentScanner):
-    """A walk over a call's arguments. If the op computes its hints for each call, `full_key` leaves them here."""
+    """A scanner of a call's arguments. If the op computes its hints for each call, `full_key` leaves them here."""
 
     __slots__ = ("hints",)
 
@@ -126,7 +125,6 @@ def _recorded_arguments(
     A method's `self` is wrapped, so that it is recorded by its attributes. `hints` has what the user said about each
     argument. One that they call a `context`, such as a stream, is not recorded, so it becomes a placeholder.
     """
-    # The walk uses the content of a `ReadyMadeKey` as the argument's key.
     placeholders = {name: ReadyMadeKey(("context", name)) for name, hint in hints.items() if hint.role == "context"}
     if placeholders:
         named_args = (placeholders.get(name, value) for name, value in zip(op.parameters, args, strict=False))

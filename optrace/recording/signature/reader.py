@@ -30,7 +30,6 @@ class TensorReader:
         # If `rows` is set, only some of the tensor's rows are stored.
         is_stored_as_it_is = tensor.strides is None and tensor.rows is None and "big_endian" not in tensor.traits
         if tensor.device == "cpu" and is_stored_as_it_is:
-            # The lender is the framework's adapter, if that can give such a view.
             lender = adapters.adapter_with_raw_bytes(tensor.framework)
             self._borrow_bytes = lender.borrow if lender else None
 
@@ -66,7 +65,6 @@ class InputCheck:
         self.reader = reader
         self.description = description  # as the adapter gave it before the call, without what the user declared
         self.may_change = may_change  # if not, its values are not read again
-        # A description key is the adapter's quick summary of a tensor without its values, which `locate` returns.
         self._locate = adapters.load(description.framework).locate
         self._unchanged_key: DescriptionKey | None = None
 

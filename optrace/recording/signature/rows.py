@@ -1,10 +1,9 @@
 """Adding to a call's signatures the rows that this one call touches, as its hints `Arg(rows=...)` name them.
 
-A hint is what the user declares about an argument. A row is one index of a tensor's first dimension, and the *named*
-rows are those that the call touches. A signature describes a call's inputs, or its outputs, without the tensors'
-values. All the calls that are alike share it, so it only says which tensors have named rows, and not which rows those
-are. An input with named rows is a *pool*, such as a paged KV cache. A `Tensor` is a description, and a *live* tensor is
-the program's own object. `Rows()` stands for named rows whose indices are not known.
+A signature describes a call's inputs, or its outputs, without the tensors' values. All the calls that are alike share
+it, so it cannot say which rows of a tensor's first dimension a call touches: it has `Rows()`, without indices. An input
+with such a hint, such as a paged KV cache, is a *pool*. A `Tensor` is a description, and a *live* tensor is the
+program's own object.
 """
 
 from typing import Any
@@ -15,13 +14,14 @@ from optrace.model.errors import Unsupported, UsageError
 from optrace.model.op import Hints
 from optrace.model.record import Rows, Tensor
 from optrace.recording import notices
-from optrace.recording.signature.signatures import OutputSignature, Signature, TensorTable
+from optrace.recording.signature.signatures import OutputSignature, Signature
+from optrace.recording.signature.tensor_table import TensorTable
 from optrace.runtime.rows.indices import some_other_rows, to_row_indices
 from optrace.runtime.rows.live import read_rows
 
 
 class CallRows:
-    """The named rows of one call. Make it before the call runs, since the call may change its page table.
+    """The rows that one call touches. Make it before the call runs, since the call may change its page table.
 
     `signature` is a copy of the call's signature in which each pool's description has the indices of its rows.
     """
@@ -95,7 +95,7 @@ def _read_rows_hint(given: list[Any], tensor: Tensor) -> Rows | None:
 
 
 def _has_other_rows_of(live_output: Any, live_pool: Any, pool: Tensor) -> bool:
-    """Return whether an output equals a pool in a sample of the rows that are not named. Shapes may agree by chance."""
+    """Return whether an output equals a pool in a sample of its untouched rows. Shapes may agree by chance."""
     sample = some_other_rows(pool.touched_rows or (), pool.shape[0])
     try:
         return read_rows(live_output, sample).tobytes() == read_rows(live_pool, sample).tobytes()

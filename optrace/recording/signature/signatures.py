@@ -1,12 +1,8 @@
 """Signatures: all that a case says about a call's inputs or outputs, except for the tensors' values.
 
-A signature is worked out once in a process, and shared by all calls that match it. A key is a hashable summary of a
-value without its tensors' contents. A walk is one pass over a call's values, which makes their keys and lists each
-occurrence of a tensor. Aliasing says which tensors share memory. Hints are the `Arg` objects given for an op.
-
-A `Record` is the content of a case, a `Tensor` is a tensor's description in it, and a `JsonNode` is an argument as
-JSON. A `TensorReader` reads a tensor's values, and an `InputCheck` tells whether a call has changed an input. A
-`LayerOp` stands for a whole layer of a model, such as an `nn.Module`.
+A signature is worked out once in a process, and shared by all calls that match it. It is made from cache keys, which
+are hashable forms of the arguments and of the result. Aliasing says which tensors share memory, and hints are the `Arg`
+objects that were given for an op. A `Record` is the content of a case, and a `Tensor` is a tensor's description in it.
 """
 
 from collections.abc import Callable, Hashable, Mapping
@@ -14,17 +10,16 @@ from copy import copy
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, Self, TypeAlias
 
-import msgspec
 from msgspec.structs import replace
 
-from optrace.model.nodes import leaf_nodes, tag_of
 from optrace.model.op import Arg, Op
 from optrace.model.record import OLDEST_FORMAT, CallOutcome, JsonNode, Record, Rows, Tensor, positional_names
 from optrace.recording.signature.aliasing import AliasFinder, Aliasing
 from optrace.recording.signature.caches import SignatureCache, limit_memory_of_caches
-from optrace.recording.signature.credentials import without_credentials
 from optrace.recording.signature.naming import TensorNamer
-from optrace.recording.signature.reader import InputCheck, TensorReader
+from optrace.recording.signature.op_fields import meta_as_json, plain_defaults_as_json
+from optrace.recording.signature.reader import InputCheck
+from optrace.recording.signature.tensor_table import TensorTable
 from optrace.recording.signature.withholding import SecretRemover
 from optrace.runtime import adapters
 from optrace.runtime.adapters import describe, is_tracer
@@ -37,8 +32,6 @@ from optrace.store.case_file import CaseTemplate, encode_with_placeholder, rende
 ChangedInputs: TypeAlias = tuple[tuple[str, Tensor], ...]  # each one's name, and its description after the call
 
 _ALWAYS_CHECKED_BYTES = 1 << 20  # PyTorch does not declare some writes to running statistics, and these are small
-# A node's tag says which kind of value it stands for.
-_TAGS_OF_NON_DATA = {"tensor", "unknown", "omitted", "name", "object", "enum", "namedtuple"}
 
 
 class CallKey(NamedTuple):
@@ -50,49 +43,6 @@ class CallKey(NamedTuple):
     keyword_values: tuple[CacheKey, ...] = ()
     hints: tuple[tuple[str, Arg], ...] = ()  # only if the op computes its hints for each call
     params: tuple[tuple[str, CacheKey], ...] = ()  # named values that an adapter records beside the arguments
-
-
-class TensorTable:
-    """The distinct tensors among a call's inputs or among its outputs, by name."""
-
-    def __init__(self, namer: TensorNamer) -> None:
-        # The namer has named each tensor after the argument that it first occurs in. This adds where it lies in any
-        # memory that it shares with others.
-        self.tensors = namer.place_tensors()
-        # For each tensor of which a call touches only some rows, the names of the hints that say which.
-        self.row_hints = namer.row_hints
-        self._all_descriptions = namer.descriptions
-        self._indices = list(namer.first_occurrences.values())
-        # The indices usually have no gaps, and a slice is then the quickest way to pick them.
-        start = self._indices[0] if self._indices else 0
-        stop = self._indices[-1] + 1 if self._indices else 0
-        self._slice = slice(start, stop) if stop - start == len(self._indices) else None
-
-    @cached_property
-    def readers(self) -> list[TensorReader]:
-        return [TensorReader(tensor) for tensor in self.tensors.values()]
-
-    @cached_property
-    def one_index_per_device(self) -> list[int]:
-        """The index in the walk of one tensor on each device but the host. For outputs, the inputs count too."""
-        index_by_device = {}
-        for index, tensor in enumerate(self._all_descriptions):
-            if tensor.device != "cpu" and tensor.count and not tensor.unsupported:
-                index_by_device[tensor.framework, tensor.device] = index
-        return list(index_by_device.values())
-
-    def with_rows(self, rows: Mapping[str, Rows | None]) -> Self:
-        """Return a copy of the table, for one call, in which the tensors with these names have these rows."""
-        table = copy(self)
-        table.tensors = self.tensors | {name: replace(self.tensors[name], rows=rows[name]) for name in rows}
-        vars(table).pop("readers", None)  # They were made for the old descriptions.
-        return table
-
-    def one_per_tensor(self, occurrences: list[Any]) -> list[Any]:
-        """Return one item for each tensor of the table, from a list that has one for each occurrence in the walk."""
-        if self._slice is not None:
-            return occurrences[self._slice]
-        return list(map(occurrences.__getitem__, self._indices))
 
 
 class Signature(TensorTable):
@@ -112,7 +62,7 @@ class Signature(TensorTable):
     ) -> None:
         op = self.op = key.op
         self.descriptions = finder.tensors  # one for each occurrence
-        self.alias_finder = finder  # finds the aliasing in any call whose tensors have these descriptions
+        self.alias_finder = finder
         self.aliasing = aliasing
         self.snapshot_framework_settings = (
             snapshot_framework_settings  # returns a value that changes whenever `state` would
@@ -123,7 +73,6 @@ class Signature(TensorTable):
         names = positional_names(op.parameters, len(key.args))
         positional = list(zip(names, key.args, strict=True))
         keywords = list(zip(key.keyword_names, key.keyword_values, strict=True))
-        # The withholder replaces credentials and private strings with markers.
         secret_remover = self.secret_remover = SecretRemover(hints, keeps_texts, [*positional, *keywords, *key.params])
         args = [namer.name_tensors_in(secret_remover.withhold(value, name), name) for name, value in positional]
         kwargs = {name: namer.name_tensors_in(secret_remover.withhold(value, name), name) for name, value in keywords}
@@ -140,7 +89,7 @@ class Signature(TensorTable):
             criteria=op.criteria,
             random=op.random,
             uninitialised=op.uninitialised,
-            meta=_meta_of(op),
+            meta=meta_as_json(op),
             tensors=self.tensors,
         )
         self.template = CaseTemplate(render_head(self.record, encode_with_placeholder))  # a case up to its outcome
@@ -174,7 +123,7 @@ class Signature(TensorTable):
     @cached_property
     def container_positions(self) -> dict[str, int]:
         """The position of each argument that the call could store a tensor in, by its name."""
-        if self.op.framework:
+        if self.op.is_frameworks_own:
             return {}  # A framework's own ops get only copies of their lists.
         return container_arguments(self.record.named_arguments)
 
@@ -229,7 +178,7 @@ class Signature(TensorTable):
         aliasing = finder.find(scanner.tensors, scanner.addresses, self.aliasing)
         outputs = OutputSignature(self, key, finder, aliasing, is_traced)
         if outputs.key_of_lone_new_tensor is None:  # One tensor takes little memory.
-            limit_memory_of_caches(key)  # empties the caches of signatures if they take too much memory
+            limit_memory_of_caches(key)
         return _outputs_by_key.put((self, key), outputs)
 
 
@@ -295,7 +244,7 @@ def _items_of_tensor_tuple(key: CacheKey) -> tuple[CacheKey, ...] | None:
 def _params_of(key: CallKey, positional: tuple[str, ...], secret_remover: SecretRemover) -> dict[str, JsonNode]:
     """Return the defaults of the parameters that a call left out, and the values that an adapter added."""
     params = {}
-    for name, node in _data_defaults(key.op).items():
+    for name, node in plain_defaults_as_json(key.op).items():
         if name not in positional and name not in key.keyword_names:
             params[name] = node
     for name, param_key in key.params:
@@ -307,23 +256,3 @@ def _params_of(key: CallKey, positional: tuple[str, ...], secret_remover: Secret
 def _can_trace(*frameworks: str | None) -> bool:
     """Return whether one of these frameworks may run a function on stand-ins for its tensors, as `jax.jit` does."""
     return any(hasattr(adapters.load(framework), "is_tracer") for framework in frameworks)
-
-
-@lru_cache(4096)
-def _meta_of(op: Op) -> dict[str, Any]:
-    """Return the op's notes as JSON, without credentials."""
-    notes: dict[str, Any] = without_credentials(msgspec.to_builtins(dict(op.meta), enc_hook=str))
-    return notes
-
-
-@lru_cache(4096)
-def _data_defaults(op: Op) -> dict[str, JsonNode]:
-    """Return the op's defaults that are plain data and no credentials. For the rest, a kernel uses its own."""
-    defaults = {}
-    keys = list(zip(op.defaults, ArgumentScanner().scan(op.defaults.values()), strict=True))
-    secret_remover = SecretRemover({} if callable(op.hints) else op.hints, True, keys)
-    for name, key in keys:
-        node = to_node(secret_remover.withhold(key, name))
-        if not any(tag_of(leaf) in _TAGS_OF_NON_DATA for _, leaf in leaf_nodes(node)):
-            defaults[name] = node
-    return defaults

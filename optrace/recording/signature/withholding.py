@@ -99,7 +99,7 @@ class SecretRemover:
         if not items:
             return key
         *tag_and_names, _ = key
-        if key[0] in DICT_TAGS:  # the tags of dicts, whose names may need withholding too
+        if key[0] in DICT_TAGS:  # A dict's names may need withholding too.
             _, names, _ = key
             tag_and_names[1] = tuple(self._withhold(name, position) for name in names)
         return (*tag_and_names, tuple(self._withhold(item, item_position) for item, item_position in items))
@@ -127,7 +127,7 @@ def _may_have_text(key: CacheKey) -> bool:
     if type(key) is not tuple:
         return type(key) is str
     tag = key[0]
-    if tag == "list" or tag in SEQUENCE_TAGS:  # the tags of tuples, sets, slices and ranges
+    if tag == "list" or tag in SEQUENCE_TAGS:
         return any(map(_may_have_text, key[-1]))
     return type(tag) is str and tag not in ("float", "bool")
 

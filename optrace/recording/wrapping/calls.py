@@ -1,11 +1,7 @@
 """What a decorated op does with a call while capture is on, if the call may be part of code that is being compiled.
 
-An `Op` describes the op, and a `Dispatcher` runs a call and passes it to whatever records it.
-
-A *tap* is a use of `optrace.tap`. Compiled code *sends* a tap or an op by passing its values to the recorder each time
-that it runs. `report_compiled_op` lists an op in the summary at exit as compiled and not recorded.
-`report_runs_of_compiled_ops` does so for later runs of that code, and `forget_traced_ops` ends that. A *session* is the
-recorder's state for the current capture.
+A compiler runs the program's Python only once, to trace it. So the compiled code must itself pass values to the
+recorder each time that it runs. It does that for `optrace.tap`, and with `--inside-jit` for decorated ops too.
 """
 
 from collections.abc import Callable

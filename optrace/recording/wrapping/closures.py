@@ -1,9 +1,7 @@
 """Wrapping a plain function in a closure of its own kind: a function, a coroutine or a generator.
 
-A closure is used because compilers can trace one. While capture is off, it tests one flag and calls the function.
-
-`compiled_sites.records_ops_inside_jit` is true if calls inside compiled code are to be recorded too. A generator's
-*step* runs from one `yield` to the next.
+A closure is used because compilers can trace one. While capture is off, it tests one flag and calls the function. A
+generator's *step* runs from one `yield` to the next.
 """
 
 import functools
@@ -51,7 +49,7 @@ def _wrap_function(function: FunctionType, spec: Op, dispatcher: Dispatcher) -> 
             return function(*args, **kwargs)
         if is_being_compiled():
             return call_under_torch_compile(spec, function, args, kwargs)
-        if compiled_sites.records_ops_inside_jit:  # `--inside-jit`
+        if compiled_sites.records_ops_inside_jit:
             return call_with_inside_jit(dispatcher, spec, function, args, kwargs, sys._getframe().f_back)
         return dispatcher.call(spec, function, args, kwargs, sys._getframe().f_back)
 

@@ -1,10 +1,6 @@
 """Noticing the decorated ops that run unrecorded in the compiled code of PyTorch or Numba.
 
-`report_compiled_op` counts an op that `torch.compile` traces, and `report_runs_of_compiled_ops` counts the later runs
-of that code. A session is the recorder's state for the current capture. It names such ops in the summary at exit.
-
-A *tap* is a use of `optrace.tap`. Compiled code of JAX sends a tap's values to the recorder, and `wait_for_sent_calls`
-waits for those. An op `is_nested` if it was called inside another op.
+They are reported to the session of the current capture, which names them in its summary at exit.
 """
 
 import sys

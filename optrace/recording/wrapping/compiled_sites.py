@@ -1,16 +1,10 @@
-"""Recording the calls that compiled code makes: those of taps, and with `--inside-jit` those of decorated ops.
+"""Recording the calls that compiled code makes: those of `optrace.tap`, and with `--inside-jit` those of decorated ops.
 
 A compiler runs the program's Python only once, to trace it. A *site* is a place in the traced code that calls an op.
 There, the compiled code is made to send the call's values to the site, each time that it runs. So such a call is
 recorded after it has run, and not before.
 
-A session has the settings of the current capture, and a `Dispatcher` passes a call to whatever records it.
-
-A *tap* is a use of `optrace.tap`, and a `TapOp` is its op. `block_session` has the session of the current `capture`
-block, and `surroundings_outside_blocks` the one that a thread uses otherwise. A session's `selection` for an op says
-whether it is `selected` for recording, and whether the user asked for it `by_name`. `settings.records_nested_ops` asks
-for ops inside other ops too. `innermost_running_op` is the innermost entry on optrace's stack of running ops. A *hook*
-is the adapter's code that sees a framework's ops.
+A session has the settings of the current capture, and says which ops the user has selected.
 """
 
 from collections.abc import Callable

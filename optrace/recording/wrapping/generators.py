@@ -11,7 +11,7 @@ import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from typing import Any
 
-from optrace.recording.dispatcher import push_unrecorded_op
+from optrace.recording.op_frames import push_unrecorded_op
 
 
 class GeneratorSteps:

@@ -1,16 +1,11 @@
 """Recording calls under `jax.jit` and JAX's other transformations.
 
-There, a function is called with *tracers*, which stand in for arrays and have no values. A `CompiledSite` is the
-object that records a call when the compiled code sends it the real values.
+There, a function is called with *tracers*, which stand in for arrays and have no values. So the compiled code is made
+to send the real values to the recorder each time that it runs. A *tap* is a use of `optrace.tap`.
 
 JAX keeps compiled code by the function's arguments alone. So code that was traced before capture began would never
 send anything, and JAX is then made to trace again. That has to be noticed while capture is off, when no adapter may be
 loaded, so this module knows JAX by name.
-
-A *tap* is a use of `optrace.tap`, which records one value. `push_unrecorded_op` adds an entry to optrace's stack of
-running ops, and until that `is_done`, other ops count as inside it. `innermost_running_op` is the innermost such entry.
-A *session* is the recorder's state for the current capture, and its `report_missed_calls` reports calls that were
-missed. `as_batch` asks for one call with the whole batch under `jax.vmap`.
 """
 
 from __future__ import annotations
@@ -23,7 +18,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, cast
 
 from optrace.model.op import Op
-from optrace.recording.dispatcher import push_unrecorded_op
+from optrace.recording.op_frames import push_unrecorded_op
 from optrace.recording.wrapping.compiled_sites import CompiledSite
 from optrace.runtime import adapters, stack
 from optrace.runtime.layers import TapOp, is_tap_or_only_inside_layers

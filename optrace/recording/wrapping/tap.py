@@ -1,10 +1,7 @@
 """`optrace.tap`, which records one value under a name.
 
-A `TapOp` describes the op of one tap, and a `Dispatcher` runs a call and passes it to whatever records it.
-
-Under a compiler, `add_tap` and `add_call` make the compiled code record the value each time that it runs. A *tracer* is
-JAX's stand-in for an array while it compiles. `note_if_traced` remembers that JAX must compile again once capture
-begins.
+Under a compiler, the compiled code is made to record the value each time that it runs. A *tracer* is JAX's stand-in for
+an array while it compiles.
 """
 
 import sys

@@ -1,12 +1,9 @@
 """Recording calls under `torch.compile`, with no break in the graph.
 
 The compiler traces `add_tap` and `add_call`. The other functions are marked, so that it calls them while it traces and
-takes their results as constants. A `CompiledSite` is the object that records a call when the compiled code sends it
-the real values. A graph can hold only tensors and constants, so it knows a site by a key.
-
-A *tap* is a use of `optrace.tap`, which records one value. `GraphCalls` is the adapter's object that adds the sending
-of values to a graph. `innermost_running_op` is the innermost op that is running, and `is_tap_or_only_inside_layers`
-says whether a call inside it still counts as the program's own.
+takes their results as constants. A *site* is a place in the traced code that calls `optrace.tap` or an op, and the
+compiled code sends it the real values on each run. A graph can hold only tensors and constants, so it knows a site by a
+key.
 """
 
 from __future__ import annotations

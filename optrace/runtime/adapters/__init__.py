@@ -1,15 +1,10 @@
 """Access to the adapters, which teach optrace the tensors and ops of one framework each.
 
-An adapter may have optional parts, and each part has an entry point of its own. Nothing is loaded until its framework
-is in use, or a case or a user names it.
+An adapter may have optional parts, and each part has an entry point of its own, such as `torch.hook`. Nothing is loaded
+until its framework is in use, or a case or a user names it. The protocols that the parts follow import NumPy, which
+must not load while capture is off, so they are imported only for type checking.
 
-The functions here return the protocols of `optrace.model.protocols`. That module imports NumPy, which must not load
-while capture is off, so it is imported only for type checking.
-
-A *live* tensor is a framework's own object, and a `Tensor` is its description. A `Record` is the content of a case.
-`supported_frameworks(part)` lists the frameworks whose adapters have that part, and `load_part` imports one.
-`vouches_for` says whether an adapter declares a class or a function harmless. Raising `Unsupported` declines a call or
-a case.
+A *live* tensor is a framework's own object, and a `Tensor` is its description.
 """
 
 from __future__ import annotations
@@ -139,10 +134,9 @@ def adapter_of(cls: type) -> Adapter | None:
 
     Raises `Unsupported` if the class belongs to a framework that is too old.
     """
-    # `handlers` is where the answer for this class is remembered.
     handlers = type_cache.get(cls) or add_to_type_cache(cls)
     if handlers.adapter is None:  # this is asked again each time, because the program may import another framework
-        # These frameworks define the class or one of its bases. The empty string means the adapter itself, and no part.
+        # The empty string means the adapter itself, and no part.
         for framework in frameworks_defining(cls, ""):
             check_version(framework)
         candidates = map(load, imported_frameworks())
@@ -154,7 +148,7 @@ def describe(tensor: Any) -> Tensor:
     """Return the description of a live tensor of any framework."""
     adapter = adapter_of(type(tensor))
     assert adapter, "the caller has already found it to be a tensor"
-    description_key, _ = adapter.locate(tensor)  # a hashable summary of the tensor without its values, and its address
+    description_key, _ = adapter.locate(tensor)
     return _descriptions.get(description_key) or _descriptions.put(description_key, adapter.describe(tensor))
 
 

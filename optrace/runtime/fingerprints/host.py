@@ -1,9 +1,6 @@
-"""The operations on NumPy arrays that the sums of a fingerprint need.
+"""The operations on NumPy arrays with which a tensor's fingerprint, such as its norm and its hash, is summed up.
 
-A fingerprint's sums are taken over a grid that has the values in row-major order, `GRID_WIDTH` in each row.
-
-A fingerprint is a few numbers that stand for a tensor's values. A *piece* is the part of a tensor that is summed at one
-time. An `Array` is a NumPy array.
+A large tensor is summed in *pieces*, one after another.
 """
 
 from collections.abc import Sequence

@@ -1,13 +1,8 @@
 """The two kinds of op that follow a model's structure: layers and taps.
 
 A *layer* is a part of a model, such as an `nn.Module`. A *tap* computes nothing: it records one value, and returns it.
-An `Op` is what is known about an operator before it is called, and a `Record` is the content of a recorded call's case.
-
-This module loads while capture is off, so it imports only the standard library.
-
-An op's `source` is its function, as `module:function`, and its `meta` is extra data for its cases. `real_integers` says
-that its integer tensors cannot be generated, and `declares_writes` says that the op writes no input unless its
-`hints` say so.
+A `Record` is the content of a recorded call's case. This module loads while capture is off, so it imports only the
+standard library.
 """
 
 from __future__ import annotations

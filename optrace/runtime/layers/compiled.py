@@ -1,13 +1,10 @@
 """Reporting the ops and layers that run unrecorded inside `torch.compile`.
 
 This cannot be an adapter's job, because the compiler traces these functions, perhaps before any adapter is loaded.
+
 An op is reported while it is traced. A later `capture` block may run the same compiled code with no new trace, so the
-compiler's guards also note each run. Guards are the checks that it makes before it reuses compiled code.
-
-A session is the recorder's state for the current capture. It counts the op for the summary at exit.
-
-A *layer* is a part of a model, such as an `nn.Module`. `stack.innermost_running_op()` is the innermost op that is
-running. A call inside it still `is_tap_or_only_inside_layers` if all the ops around it are layers.
+compiler's guards also note each run. Guards are the checks that it makes before it reuses compiled code. The report
+goes to the current capture's session, which names the op in its summary at exit.
 """
 
 from types import ModuleType
@@ -37,9 +34,7 @@ def _attribute_for(op_name: str) -> str:
 
 
 def _note_trace(op_name: str) -> None:
-    is_nested = not is_tap_or_only_inside_layers(
-        Op(op_name), stack.innermost_running_op()
-    )  # whether it is inside another op
+    is_nested = not is_tap_or_only_inside_layers(Op(op_name), stack.innermost_running_op())
     _is_always_nested[op_name] = is_nested and _is_always_nested.get(op_name, True)
     report_runs_of_compiled_ops()
 

@@ -1,15 +1,12 @@
 """Finding the class with which to rebuild an object of a case, and making an instance of it.
 
-A case file may come from a stranger, so nothing is imported and no constructor runs. Besides the classes that a case
-may refer to by name (`find_by_name`), two more kinds rebuild objects, since a model's file seldom names them:
-
+A case names a class as `module:qualname`. The case may come from a stranger, so nothing is imported and no constructor
+runs. Besides the classes that the user's modules define or export, two more kinds may rebuild objects, since a model's
+file seldom names them:
 - A class from the same file as one that the user's module imports, as with a KV cache and the layers of that cache.
 - A layer of the module's own package, such as an activation that a table chooses. A layer is a class with a `forward`.
 
-A case names a class as `module:qualname`. Raising `Unsupported` declines a case.
-
-A module *offers* what it defines or lists in `__all__`, and not what it only imports from a library. A *plain* class is
-one whose instances are nothing more than their attributes.
+Those must be *plain* classes, whose instances are nothing more than their attributes.
 """
 
 import dis

@@ -1,7 +1,6 @@
-"""The stand-in for an object whose class the implementation's module lacks. Raising `Unsupported` declines a case.
+"""The stand-in for a recorded object whose class the implementation's module lacks.
 
-`may_have_plain_classes` is false for a module whose objects are more than their attributes, as files and locks are. A
-*layer* is a part of a model, such as an `nn.Module`.
+If the implementation needs more of the object than its attributes, `Unsupported` is raised and the case is skipped.
 """
 
 from collections.abc import Mapping

@@ -1,7 +1,8 @@
 """Choosing the rows that a call touches, for a case that does not say which they are.
 
-A *pool* is a tensor that was recorded with `Arg(rows=...)`, such as a paged KV cache. Its *named* rows are the indices
-of its first dimension that get values. A `Record` is the content of a case, and a `Tensor` describes a tensor in it.
+A *pool* is a tensor that was recorded with `Arg(rows=...)`, such as a paged KV cache. A call touches only some rows of
+its first dimension, and only those get values. A `Record` is the content of a case, and a `Tensor` describes a tensor
+in it.
 """
 
 from collections.abc import Callable
@@ -19,7 +20,7 @@ _LARGEST_WHOLE_POOL = 32 << 20  # bytes; a pool up to this size gets values in a
 
 
 def lacks_row_indices(record: Record) -> bool:
-    """Return whether an input is a pool whose named rows are not known."""
+    """Return whether an input is a pool whose touched rows are not known."""
     return any(tensor.rows is not None and tensor.rows.indices is None for tensor in record.tensors.values())
 
 
@@ -52,7 +53,6 @@ def _guess_for(pool: Tensor, integers: Array) -> Rows | None:
     if pool.nbytes <= _LARGEST_WHOLE_POOL:
         return None
     candidates = [integers // page_size for page_size in possible_page_sizes(pool)]
-    # `to_row_indices` sorts the candidates, drops repeats, and moves those that are out of range into it.
     return Rows(to_row_indices(candidates, pool.shape[0]), is_guess=True)
 
 

@@ -1,6 +1,6 @@
-"""Turning what a user gives as `Arg(rows=...)` into the indices of a tensor's named rows.
+"""Turning what a user gives as `Arg(rows=...)` into the indices of the rows that a call touches.
 
-A row is one index of the tensor's first dimension, and the named rows are those that a call touches.
+A row is one index of the tensor's first dimension.
 """
 
 from collections.abc import Iterable, Iterator

@@ -1,7 +1,6 @@
 """Reading and writing some rows of a live tensor, which is a framework's own object, without touching its other rows.
 
-A row is one index of the tensor's first dimension. A `Tensor` is the description of a live tensor. Its `touched_rows`
-are its named rows: the only ones that a call touches.
+A row is one index of the tensor's first dimension. A `Tensor` is the description of a live tensor.
 """
 
 from collections.abc import Sequence
@@ -18,7 +17,7 @@ from optrace.runtime import adapters
 
 
 def read_elements(live: Any, tensor: Tensor) -> Array:
-    """Return a host copy of the tensor's named rows. If it has none, return all its elements, perhaps as a view.
+    """Return a host copy of the tensor's touched rows, or else all its elements, perhaps as a view.
 
     Raises `Unsupported` if they cannot be read.
     """

@@ -15,7 +15,7 @@ import msgspec
 
 from optrace.model.errors import CaseError
 from optrace.model.record import OLDEST_FORMAT
-from optrace.store.log.entries import CALL_LOG_PATTERN, CallBegin, CallEnd, LogHeader, MissingCalls, correct_step
+from optrace.store.log.entries import CALL_LOG_PATTERN, CallBegin, CallEnd, LogHeader, MissingCalls
 from optrace.store.log.lines import DECODING_ERRORS, KeyedLine, LineDamage, pair_lines, read_blocks
 from optrace.store.log.logged_call import LoggedCall, LoggedProcess
 from optrace.store.log.recorded_scope import RecordedScope
@@ -103,12 +103,16 @@ class CallLog:
                     begin_time = line.time
                 elif line.omitted:  # the reason why the call's case was not kept
                     overview.add_call_without_case(line, begin_time)
-            # A step is one turn of the program's main loop. A recount is a period whose calls turned out to belong to
-            # step 0. `correct_step` moves a call there, and returns False if the user did not choose that step.
-            if scope.recounts:
-                lines = [line for line in lines if type(line) is CallEnd or correct_step(line, scope)]
-            yield lines
+            yield _with_corrected_steps(lines, scope) if scope.recounts else lines
         self._overviews.append(overview)
+
+
+def _with_corrected_steps(lines: list[CallBegin | CallEnd], scope: RecordedScope) -> list[CallBegin | CallEnd]:
+    """Return the lines with their calls' true steps, and without the begins of calls in steps that were not chosen."""
+    for line in lines:
+        if type(line) is CallBegin:
+            line.correct_step(scope)
+    return [line for line in lines if type(line) is CallEnd or not scope.was_recorded_by_mistake(line.time)]
 
 
 def open_call_logs(folder: Path, report: Callable[[CaseError], None] | None = None) -> list[CallLog]:

@@ -1,6 +1,6 @@
 """The parts of a call's line of text that capture's mode 3 (log lines only) and `optrace log` share.
 
-A step is one turn of the program's main loop, and a rank is one of its processes. A `JsonNode` is an argument as JSON.
+A step is one turn of the program's main loop, and a rank is one of its processes.
 """
 
 import time

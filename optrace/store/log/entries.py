@@ -62,6 +62,11 @@ class CallBegin(msgspec.Struct, tag="begin", tag_field="is", omit_defaults=True,
         """The place in the program that made the call, as `file:line`. It is empty if that is not known."""
         return f"{self.file}:{self.line}" if self.file else ""
 
+    def correct_step(self, scope: RecordedScope) -> None:
+        """Move the call to step 0 if it belongs there, because the steps were later counted in a better way."""
+        if scope.recount_at(self.time) is not None:
+            self.step = 0
+
 
 class CallEnd(msgspec.Struct, tag="end", tag_field="is", omit_defaults=True, gc=False):
     """The line that is written when a call has returned or raised."""
@@ -74,15 +79,6 @@ class CallEnd(msgspec.Struct, tag="end", tag_field="is", omit_defaults=True, gc=
     omitted: str = ""  # why the call's case was not kept, if the disk limit had no room for it
     # With `--stats`, figures about the values of each output. They stay JSON text until a command needs them.
     stats: msgspec.Raw = NO_STATS
-
-
-def correct_step(begin: CallBegin, scope: RecordedScope) -> bool:
-    """Set the call's step to 0 if it turned out to belong there. Return False if the user did not choose that step."""
-    # A recount is a period whose calls all belong to step 0, because the steps were later counted in a better way.
-    recount = scope.recount_at(begin.time)
-    if recount is not None:
-        begin.step = 0
-    return recount is None or recount.is_chosen
 
 
 class ProcessInfo(NamedTuple):

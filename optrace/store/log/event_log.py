@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from optrace.model.errors import CaseError
-from optrace.store.log.entries import CallBegin, CallEnd, correct_step
+from optrace.store.log.entries import CallBegin, CallEnd
 from optrace.store.log.events import CalledEvent, EventTensor, RaisedEvent, ReturnedEvent, StartEvent
 from optrace.store.log.gaps import Gap, gap_from_count, gaps_from_damage
 from optrace.store.log.lines import DECODING_ERRORS, KeyedLine, LineDamage, pair_lines, read_lines
@@ -77,13 +77,15 @@ class EventLog:
     def calls(self) -> Iterator[LoggedCall]:
         """Yield the run's calls in the order in which they began."""
         processes = {start.pid: LoggedProcess(start.pid, start.rank) for start in self.starts}
-        scopes = {start.pid: start.scope for start in self.starts if start.scope}
+        scopes = {start.pid: start.scope or RecordedScope() for start in self.starts}
         for called, ended in pair_lines(self._read_call_events):
             call = to_logged_call(processes[called.pid], called, ended)
-            # `correct_step` moves a call to step 0, the first turn of the program's main loop, if it turned out to
-            # belong there. It returns False if the user did not choose to record that step.
-            if called.pid not in scopes or correct_step(call.begin, scopes[called.pid]):
-                yield call
+            scope = scopes[called.pid]
+            if scope.recounts:
+                call.begin.correct_step(scope)
+                if scope.was_recorded_by_mistake(called.time):
+                    continue
+            yield call
 
     def _read_call_events(self) -> Iterator[KeyedLine[Any]]:
         """Yield the events of the run's calls, each keyed by its process and its call's number."""

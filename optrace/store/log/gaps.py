@@ -80,7 +80,7 @@ def find_unwritten_logs(folder: Path) -> list[Gap]:
 
 def _gaps_in_log(log: CallLog) -> Iterator[Gap]:
     header = log.header
-    overview = log.overview()  # what reading the whole log finds: its size, its bad lines and its calls without cases
+    overview = log.overview()
     for missing in (*header.missing, *overview.calls_without_cases.values()):
         yield gap_from_count(missing, header.rank, header.pid)
     damage_gaps = list(gaps_from_damage(overview.damage, log.path, header.rank, header.pid))
@@ -94,7 +94,7 @@ def _gaps_from_markers(logs: list[CallLog]) -> Iterator[Gap]:
     """Yield the gaps that only markers show: lost logs of these runs, and later runs that could write no log."""
     folder = logs[0].path.parent
     logs_by_name = {log.path.name: log for log in logs}
-    run_tags = {hash_run_name(log.header.run) for log in logs}  # a marker names its run by this short hash
+    run_tags = {hash_run_name(log.header.run) for log in logs}
     for marker in find_markers(folder):
         if log := logs_by_name.get(marker.log_name):
             uncounted = marker.missing_calls - sum(missing.calls for missing in log.header.missing)

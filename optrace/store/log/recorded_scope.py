@@ -68,6 +68,11 @@ class RecordedScope(msgspec.Struct, omit_defaults=True):
         if len(self.recounts) < _MOST_RECOUNTS:
             self.recounts.append(recount)
 
+    def was_recorded_by_mistake(self, time: int) -> bool:
+        """Return whether a call at this time turned out to belong to step 0, which the user did not choose."""
+        recount = self.recount_at(time)
+        return recount is not None and not recount.is_chosen
+
     def recount_at(self, time: int) -> StepRecount | None:
         """Return the recount whose period has this time, if any does."""
         return next((recount for recount in self.recounts if recount.start <= time <= recount.end), None)

@@ -4,10 +4,7 @@ A call log has a header, and then one line as each call begins and one as it end
 cannot, it keeps its start and its latest calls, and its header counts those in between.
 
 The window is the part of the file after the header, which is padded with spaces and then filled with lines. The marker
-is an empty file beside the log, whose name counts the missing calls if the header cannot be written. Disk space is
-paid for from an account, and a `WritePriority` says how important a write is.
-
-A `ReopeningFile` is a file that is opened again if the recorded program has closed or reused its descriptor.
+is an empty file beside the log, whose name counts the missing calls if the header cannot be written.
 """
 
 import os

@@ -4,10 +4,7 @@ An event log is the file of JSON lines named by `GEN_CASE_LOG`. Other processes 
 in it can move. Past the limit, a process appends a window: a block of spaces, which it overwrites again and again with
 its latest calls. Its first line, the start event, counts the calls that are missing.
 
-Disk space is paid for from an account, and a `WritePriority` says how important a write is. Near the limit `HISTORY` is
-refused first, which leaves a reserve for `CRASH_RECORD`.
-
-A `ReopeningFile` is a file that is opened again if the recorded program has closed or reused its descriptor.
+Each write is paid for from an account of disk space, which keeps a reserve for the lines that would name a crash.
 """
 
 import os

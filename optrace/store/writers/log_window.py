@@ -2,8 +2,6 @@
 
 The unused part of a window is spaces, and then one newline. Each line is written with its newline in front, so the
 spaces follow the last line, and every line of the file is valid JSON at all times.
-
-A `ReopeningFile` is a file that is opened again if the recorded program has closed or reused its descriptor.
 """
 
 import resource

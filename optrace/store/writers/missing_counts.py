@@ -1,8 +1,7 @@
 """Counting the calls that a log lacks, in a text of bounded size.
 
 A process's first line in a log is padded with spaces, and is overwritten as the counts change. That takes no new disk
-block, so it works when the disk is full or the file may not grow. A `MissingCalls` counts the calls that are missing
-for one reason.
+block, so it works when the disk is full or the file may not grow.
 """
 
 import time

@@ -1,8 +1,7 @@
 """Writing the value files of recorded cases.
 
 A value file has the raw bytes of one tensor. It is named after its hash, and is written once for a folder. Its size is
-charged to an account, which refuses a write that would pass the limit on disk space. `WritePriority.VALUES` marks a
-write as one of those that are refused first.
+charged to an account, which refuses a write that would pass the limit on disk space.
 """
 
 import os

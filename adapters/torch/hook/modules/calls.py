@@ -6,13 +6,7 @@ they pickle and copy as before, and PyTorch's fast paths stay on.
 What is recorded is `forward`, inside the module's own hooks. Those hooks may gather its weights or reduce its result,
 so a kernel that stands in for the module must see the same arguments as `forward`, and must not replace the hooks.
 
-`ops_of` gives the ops under which a module's class is recorded, and `recorder.wants` says whether the user has selected
-an op. `caller_and_path_of_module` gives the calling frame and the module's path. Dynamo is the part of `torch.compile`
-that traces code.
-
-Those ops are `forward`, `gradient` for the gradients of the outputs, and `replaced_result` for a result that hooks have
-replaced. `for_call_of` gives `forward`, marked as random if dropout is on. `reporting_earlier_compiled_modules` reports
-as not recorded the modules in code that was compiled earlier. `watch --swap` runs a user's kernel in place of an op.
+Dynamo is the part of `torch.compile` that traces code.
 """
 
 import sys

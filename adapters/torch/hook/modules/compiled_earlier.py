@@ -1,13 +1,10 @@
-"""Naming the modules that run unrecorded in code which `torch.compile` compiled before the hook was attached.
+"""Naming the modules that run unrecorded in code which was compiled before `--hook modules` was attached.
 
 Such code calls nothing of optrace's. But each compiled version of a function has *guards*, which are the checks that
 decide whether it can be used for a call. They are kept in a tree of *guard managers*, with one for each object that the
 code has used, so the tree shows the classes of its modules. One more guard, which always passes, counts the runs.
 
 Nothing is compiled again, since that takes long and a program may forbid it.
-
-The *hook* is `--hook modules`, which records the calls of modules. `report_compiled_op` lists a name as not recorded,
-in the summary that optrace prints at exit.
 """
 
 import sys

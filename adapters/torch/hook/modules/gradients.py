@@ -3,8 +3,7 @@
 A node is the step of the backward pass that autograd makes for one forward op. The hook goes on the node that made the
 output, and not on the tensor, where the program could see it and pickle would warn of it.
 
-A `Recorder` is the object of optrace that runs a call and records it. A gradient is recorded as a call of
-`return_unchanged`, which returns its argument. Inside `paused()` no op is recorded.
+A gradient is recorded as a call of a function that returns its argument.
 """
 
 import dataclasses

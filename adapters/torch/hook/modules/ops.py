@@ -1,10 +1,7 @@
 """The ops under which the calls of one class of modules are recorded.
 
-An `Op` is optrace's description of an operator. A `LayerOp` is one whose inner calls are recorded too, and a `TapOp`
-only records a value. The outputs of a *random* op are not compared at replay.
-
-A `TapOp`'s second argument says what kind of value it records. `op_of_function` describes a function's name, parameters
-and defaults.
+A `LayerOp` describes a module's `forward`, whose inner calls are recorded too. A `TapOp` describes a call that only
+records a value. The outputs of a *random* op are not compared at replay.
 """
 
 import inspect

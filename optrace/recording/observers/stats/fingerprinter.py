@@ -1,21 +1,10 @@
 """The observer behind `--stats`, which takes the fingerprints of each call's results for the log.
 
-An observer is told when each call begins and ends. A fingerprint is a few numbers that stand for a tensor's values. A
-signature describes a call's inputs, or its outputs, without their values, and a `RunningCall` is a call that is
-running. A `TensorSlot` says where such a call has a tensor. `CallRows` has the rows that `Arg(rows=...)` names for one
-call.
-
-Reading every input would mean reading a model's weights on each call. So only these inputs are read:
-
+A fingerprint is a few numbers that stand for a tensor's values. A signature describes a call's inputs, or its outputs,
+without their values. Reading every input would mean reading a model's weights on each call, so only these are read:
 - Small ones, before each call of a user's op, because code that is not recorded may have made them.
-- Small ones, before the first call of each signature of a framework's own op. That shows other data or weights. The
-  later calls get their inputs from recorded calls, and a reader of the log finds those by their addresses.
+- Small ones, before the first call of each signature of a framework's own op. That shows other data or weights.
 - Those of a call whose result has a NaN or an Inf, to tell whether the call made it.
-
-`call.tensors` lists the call's tensors, with repeats. An *occurrence* is an index into it, and `one_index_per_device`
-has those of tensors on a device. `signature.pick` drops the repeats from such a list. A description's `role` says
-whether the op reads or writes the tensor. A *mask* is a tensor that is filled with -Inf on purpose. A `LayerOp` is a
-model's module. `settings.ops` has the user's patterns for the ops to record.
 """
 
 from collections import deque
@@ -65,10 +54,10 @@ class _OutputReader:
         self._results = [(slot.name, slot.index_in_call, _reader_for(slot.description).read) for slot in results]
         self._written = slots.written_inputs(call, signature)
         self._reads_every_result = len(results) == len(outputs.tensors)
-        # One of those two is set if the result has nothing but tensors.
+        # A result that is not known to have only tensors may have numbers too.
         self._may_return_numbers = outputs.key_of_lone_new_tensor is None and outputs.keys_of_new_tensor_tuple is None
         # What a layer writes in place shows in the inputs of the next layer.
-        may_write_any_input = not (slots.is_built_in(signature) or isinstance(signature.op, LayerOp))
+        may_write_any_input = not (signature.op.is_frameworks_own or isinstance(signature.op, LayerOp))
         small_inputs = slots.small_inputs(signature) if may_write_any_input else []
         self._maybe_written = [slot for slot in small_inputs if not slot.description.role and slot not in self._written]
 
@@ -81,9 +70,9 @@ class _OutputReader:
     def read(self, call: RunningCall, inputs: _Inputs) -> _Outputs:
         """Return the fingerprints of all that the call has produced. If one is not finite, add to `inputs`."""
         outputs: _Outputs = {}
-        for name, occurrence, read in self._results:  # This is all that most calls need.
+        for name, index, read in self._results:  # This is all that most calls need.
             try:
-                outputs[name] = read(call.tensors[occurrence])
+                outputs[name] = read(call.tensors[index])
             except Unsupported:
                 outputs[name] = None
         for slot in self._written:
@@ -130,7 +119,7 @@ class Fingerprinter:
         to_read = self._inputs_to_read.get(signature) if rows is None else slots.small_inputs(rows.signature)
         if to_read is None:
             to_read = slots.small_inputs(signature)
-            is_read_once = self._records_all_ops and slots.is_built_in(signature)
+            is_read_once = self._records_all_ops and signature.op.is_frameworks_own
             self._inputs_to_read.put(signature, [] if is_read_once else to_read)
         if not to_read:
             return {}, rows

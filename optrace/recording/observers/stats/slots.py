@@ -2,10 +2,7 @@
 
 A signature describes a call's inputs, or its outputs, without their values. A `Tensor` is one description in it. Its
 `role` says what the op does with the tensor, if that is known: it reads an "in", writes an "out", does both to an
-"inout", and leaves nothing that matters in a "scratch". A `RunningCall` is a call that is running.
-
-`call.tensors` lists the call's inputs, with repeats, and then its outputs. `signature.descriptions` has one item for
-each of those inputs. An op `declares_writes` if it writes only the inputs whose roles say so.
+"inout", and leaves nothing that matters in a "scratch".
 """
 
 from typing import NamedTuple
@@ -24,13 +21,8 @@ class TensorSlot(NamedTuple):
     """Where the calls of one signature have a tensor."""
 
     name: str
-    index_in_call: int  # its index in `RunningCall.tensors`
+    index_in_call: int  # among the call's tensors: its inputs, with repeats, and then its outputs
     description: Tensor
-
-
-def is_built_in(signature: Signature) -> bool:
-    """Return whether the op is a framework's own. The roles of its inputs then say which of them it writes."""
-    return signature.op.framework is not None
 
 
 def small_inputs(signature: Signature) -> list[TensorSlot]:
@@ -62,9 +54,7 @@ def written_inputs(call: RunningCall, signature: Signature) -> list[TensorSlot]:
 
 
 def _slots_of(table: Signature | OutputSignature, occurrence_count: int) -> list[TensorSlot]:
-    occurrences = table.one_per_tensor(
-        list(range(occurrence_count))
-    )  # This keeps one occurrence of each distinct tensor.
+    occurrences = table.one_per_tensor(list(range(occurrence_count)))
     return list(map(TensorSlot, table.tensors, occurrences, table.tensors.values()))
 
 
@@ -75,7 +65,6 @@ def _input_slots(signature: Signature) -> list[TensorSlot]:
 def _is_small_input(slot: TensorSlot) -> bool:
     """Return whether an input is quick to read. Those inside an object, such as a layer or a cache, are too many."""
     tensor = slot.description
-    # `cut_to_touched_rows` is the whole tensor, unless `Arg(rows=...)` has named the rows that the call touches.
     is_small = tensor.cut_to_touched_rows.count <= _MOST_SMALL_INPUT_VALUES
     return is_small and tensor.role not in _UNREAD_ROLES and "." not in slot.name
 
@@ -93,7 +82,7 @@ def _counts_as_output(slot: TensorSlot, call: RunningCall, returned_ids: set[int
     tensor = slot.description
     if tensor.role is not None:
         return tensor.role in _WRITING_ROLES
-    if is_built_in(call.signature):
+    if call.signature.op.is_frameworks_own:  # Its roles say which inputs it writes.
         # PyTorch does not declare that batch norm writes its statistics.
         return slot.name.startswith("running_") and "backward" not in call.signature.op.name
     if id(call.tensors[slot.index_in_call]) in returned_ids:

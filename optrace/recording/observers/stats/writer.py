@@ -1,15 +1,7 @@
-"""Mode 1 with `--stats`: one observer that writes calls and their fingerprints, with a shortcut for repeated calls.
+"""Writing cases without values, and logging a fingerprint of each result: a few numbers that stand for its values.
 
-An observer is told when each call begins and ends. `CallWriter` is the one that writes a call's case and its log lines,
-and `Fingerprinter` the one that takes fingerprints: a few numbers that stand for a tensor's values. A chain of the two
-gives the same log, but cannot use a `RepeatShortcut`, which is the shortcut that logs the calls that are like an
-earlier one.
-
-A `RunningCall` is a call that is running, and a `CaseInProgress` is its case. That has `known` and `earlier_outputs` if
-an earlier call has already put the same case on disk.
-
-Mode 1 is the mode that writes cases. `CaseRepeat` is the `RepeatShortcut` of a `CallWriter`. `call.observer_state` is
-what `begin` returned. `abandon` is called in place of `end` for a call whose recording is given up.
+This is mode 1 with `--stats`. A `Fingerprinter` followed by a plain `CallWriter` would give the same log, but joining
+them lets the calls that repeat an earlier one take a shortcut.
 """
 
 from collections.abc import Callable, Sequence
@@ -89,5 +81,5 @@ class _FingerprintingRepeat(CaseRepeat):
                 self._has_met_non_finite = True
                 return False
         stats = Raw(encode_json(CallFingerprints(outputs, {}, self._signature.op.random)))
-        self._append(CallEnd(number, time_ns(), self._known.id, [*addresses], stats=stats))
+        self._append(CallEnd(number, time_ns(), self._on_disk.id, [*addresses], stats=stats))
         return True

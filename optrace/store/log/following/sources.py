@@ -2,9 +2,6 @@
 
 A run is a program with its child processes and ranks. In a `gen_case` folder each process has a call log, and in mode 3
 they share one event log. A source returns each call twice: without an `end` when it begins, and whole when it ends.
-
-A log's `scope` has the steps, or turns of the program's main loop, that the user chose to record. `correct_step` moves
-a call to step 0 if it turned out to belong there, and returns False if that step was not chosen.
 """
 
 import os
@@ -15,11 +12,12 @@ from typing import Protocol
 
 from optrace.model.errors import CaseError, UsageError
 from optrace.store.log.call_log import CallLog, decode_call_line
-from optrace.store.log.entries import CallBegin, CallEnd, correct_step
+from optrace.store.log.entries import CallBegin, CallEnd
 from optrace.store.log.event_log import decode_event, to_logged_call
 from optrace.store.log.events import CalledEvent, RaisedEvent, ReturnedEvent, StartEvent
 from optrace.store.log.following.growing_file import GrowingFile
 from optrace.store.log.logged_call import LoggedCall, LoggedProcess
+from optrace.store.log.recorded_scope import RecordedScope
 from optrace.store.log.runs import case_path_prefix, find_logs, logs_of_run
 
 
@@ -63,10 +61,12 @@ class _FollowedCallLog:
     def read_news(self, log: CallLog) -> list[LoggedCall] | None:
         """Return the calls of the new lines, or None if there are no new lines. `log` has the present header."""
         lines = self._file.read_new_lines()
+        scope = log.header.scope or RecordedScope()
         calls = []
         for line in lines:
             if type(line) is CallBegin and self._seen.is_new(log.header.pid, line.call, self._file.times_moved):
-                if log.header.scope is None or correct_step(line, log.header.scope):
+                if not scope.was_recorded_by_mistake(line.time):
+                    line.correct_step(scope)
                     self._running[line.call] = line
                     calls.append(LoggedCall(log.process, line))
             elif type(line) is CallEnd and line.call in self._running:
@@ -142,4 +142,6 @@ class EventSource:
             call = to_logged_call(process, self._running.pop(key), event)
         else:
             return None
-        return call if start.scope is None or correct_step(call.begin, start.scope) else None
+        scope = start.scope or RecordedScope()
+        call.begin.correct_step(scope)
+        return None if scope.was_recorded_by_mistake(call.begin.time) else call

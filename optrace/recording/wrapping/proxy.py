@@ -38,7 +38,7 @@ class OpProxy(wrapt.BaseObjectProxy[Any]):
         if is_being_compiled():
             return call_under_torch_compile(self._self_spec, self.__wrapped__, args, kwargs)
         caller = sys._getframe().f_back
-        if compiled_sites.records_ops_inside_jit:  # `--inside-jit`
+        if compiled_sites.records_ops_inside_jit:
             return call_with_inside_jit(self._self_dispatcher, self._self_spec, self.__wrapped__, args, kwargs, caller)
         return self._self_dispatcher.call(self._self_spec, self.__wrapped__, args, kwargs, caller)
 
