@@ -19,7 +19,7 @@ from pathlib import Path
 from optrace.cli.output import say
 from optrace.cli.replay_summary import VerdictSummary
 from optrace.cli.watch_hints import recording_command
-from optrace.live.live_call import LivePlace
+from optrace.live.live_call import PlaceInProgram
 from optrace.live.options import WatchOptions
 from optrace.live.reporting.crash_note import collect_fatal_calls
 from optrace.live.reporting.results import WatchResults
@@ -120,6 +120,6 @@ def _shortened(tallies: list[tuple[Verdict, int]]) -> list[tuple[Verdict, int]]:
 
 def _verdict_on_fatal(call: LoggedCall) -> Verdict:
     begin = call.begin  # the line that was logged before the call ran
-    place = LivePlace(begin.file, begin.line, begin.module, begin.step)
+    place = PlaceInProgram(begin.file, begin.line, begin.module, begin.step)
     reason = f"the process died during this call ({place.describe(call.process.rank)})"
     return Verdict("crash", reason, cause="signal", op=begin.op, path=call.case_path or "")

@@ -1,15 +1,12 @@
 """A call of the running program, and its description.
 
-A signature describes a call's inputs without the tensors' values, and is shared by all calls that are alike. A *live*
-tensor is a framework's own object, and a `Tensor` is only its description. A walk is one pass over nested arguments,
-which collects the live tensors in them. Its *key* is a hashable summary of those arguments, without tensors' values.
-
-`CallScanner` is the walk over a call's arguments, and `CallKeyFields` the key of a whole call. A *hint* is what the
-user says of an argument with `optrace.Arg`. A signature's `containers` say which arguments, such as lists, could be
-given new tensors. A *step* is one turn of the program's main loop.
+A signature describes a call's inputs without the tensors' values, and is shared by all calls that are alike. A *hint*
+is what the user says of an argument with `optrace.Arg`. A *step* is one turn of the program's main loop.
 """
 
+import time
 from collections.abc import Callable, Mapping
+from threading import get_ident
 from types import FrameType
 from typing import Any
 
@@ -26,7 +23,7 @@ from optrace.store.log.entries import CallBegin
 from optrace.store.log.logged_call import shorten_site
 
 
-class LivePlace(msgspec.Struct, frozen=True, gc=False):
+class PlaceInProgram(msgspec.Struct, frozen=True, gc=False):
     """Where and when the program made a call."""
 
     file: str  # empty if that is unknown
@@ -34,10 +31,19 @@ class LivePlace(msgspec.Struct, frozen=True, gc=False):
     module: str  # the path of the model's layer, such as "layers.3.mlp"
     step: int
 
-    def log_line(self, number: int, time: int, thread: int, op: str, case_id: str, addresses: list[int]) -> CallBegin:
-        """Return the line with which a call at this place begins in the call log."""
+    def log_line(self, number: int, op: str, case_id: str, addresses: list[int]) -> CallBegin:
+        """Return the line for the call log that says that this thread begins a call here and now."""
         return CallBegin(
-            number, time, thread, op, case_id, addresses, self.file, self.line, self.module, step=self.step
+            number,
+            time.time_ns(),
+            get_ident(),
+            op,
+            case_id,
+            addresses,
+            self.file,
+            self.line,
+            self.module,
+            step=self.step,
         )
 
     def describe(self, rank: int) -> str:
@@ -53,19 +59,40 @@ class LivePlace(msgspec.Struct, frozen=True, gc=False):
 
 
 class DescribedInputs(msgspec.Struct, gc=False):
-    """The inputs of one call: their signature, and the live tensor and its address for each of the signature's."""
+    """The inputs of one call: their signature, and each distinct tensor with its address."""
 
     signature: Signature
     tensors: list[Any]
     addresses: list[int]
-    walk: CallScanner  # has each occurrence of a tensor, also where one is passed twice
+    scanner: CallScanner  # lists each occurrence of a tensor in the arguments, also where one is passed twice
     rows: CallRows | None = None  # set by `find_rows`, if the call touches only some rows of a tensor
+
+    def one_tensor_per_device(self) -> list[Any]:
+        """Return one input on each device that the call uses, other than the host."""
+        return [self.scanner.tensors[index] for index in self.signature.one_index_per_device]
 
     def find_rows(self) -> None:
         """Read the call's hints `Arg(rows=...)` into `rows` and `signature`. The call must not have run yet."""
         op = self.signature.op
-        self.rows = CallRows(self.signature, self.walk.hints if callable(op.hints) else op.hints, self.tensors)
+        self.rows = CallRows(self.signature, self.scanner.hints if callable(op.hints) else op.hints, self.tensors)
         self.signature = self.rows.signature
+
+
+def describe_inputs(
+    op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], params: Mapping[str, Any] | None
+) -> DescribedInputs:
+    """Return a call's signature and its distinct tensors."""
+    scanner = CallScanner()
+    # The key is a hashable summary of the call, without its tensors' values.
+    if op.has_plain_arguments and not kwargs and not params:  # the usual case, which is quicker
+        key: CallKeyFields = (op, scanner.scan(args))
+    else:
+        key = full_key(op, args, kwargs, params, scanner)
+    signature = signature_of(key, scanner, True)  # True keeps the strings inside objects, which a kernel may need.
+    tensors, addresses = scanner.tensors, scanner.addresses
+    if len(tensors) != len(signature.tensors):  # A tensor is passed twice.
+        tensors, addresses = signature.one_per_tensor(tensors), signature.one_per_tensor(addresses)
+    return DescribedInputs(signature, tensors, addresses, scanner)
 
 
 class LiveCall(msgspec.Struct):
@@ -80,24 +107,14 @@ class LiveCall(msgspec.Struct):
     module: str
     settings: Settings  # among them, the folder for cases and the limit on its size
 
-    def place(self) -> LivePlace:
+    def place(self) -> PlaceInProgram:
         caller = self.caller
         if caller is None:
-            return LivePlace("", 0, self.module, stack.current_step)
-        return LivePlace(caller.f_code.co_filename, caller.f_lineno or 0, self.module, stack.current_step)
+            return PlaceInProgram("", 0, self.module, stack.current_step)
+        return PlaceInProgram(caller.f_code.co_filename, caller.f_lineno or 0, self.module, stack.current_step)
 
     def describe_inputs(self) -> DescribedInputs:
-        """Return the call's signature and its distinct tensors. `pick` drops the later occurrences of a tensor."""
-        walk = CallScanner()
-        op = self.op
-        if op.has_plain_arguments and not self.kwargs and not self.params:  # the usual case, which is quicker
-            key: CallKeyFields = (op, walk.scan(self.args))
-        else:
-            key = full_key(op, self.args, self.kwargs, self.params, walk)
-        signature = signature_of(key, walk, True)  # True keeps the strings inside objects, which a kernel may need.
-        return DescribedInputs(
-            signature, signature.one_per_tensor(walk.tensors), signature.one_per_tensor(walk.addresses), walk
-        )
+        return describe_inputs(self.op, self.args, self.kwargs, self.params)
 
     def track_stored_tensors(self, signature: Signature) -> StoredTensors | None:
         """Return an object that will list the tensors which the call puts into its arguments, if it could put any."""

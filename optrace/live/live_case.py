@@ -44,10 +44,14 @@ class CallOutputs:
         `given` has the live tensor that the function got for each input: the program's own, or a copy.
         """
         given_by_id = dict(zip(map(id, inputs.tensors), given, strict=True))
-        walk = ArgumentScanner()  # It goes through the inputs first, since an output may be an input or a view of one.
-        walk.scan([given_by_id[id(tensor)] for tensor in inputs.walk.tensors[: len(inputs.signature.descriptions)]])
-        signature = inputs.signature.outputs_of(result, stored, walk)
-        tensors = signature.one_per_tensor(walk.tensors)
+        scanner = (
+            ArgumentScanner()
+        )  # It goes through the inputs first, since an output may be an input or a view of one.
+        scanner.scan(
+            [given_by_id[id(tensor)] for tensor in inputs.scanner.tensors[: len(inputs.signature.descriptions)]]
+        )
+        signature = inputs.signature.outputs_of(result, stored, scanner)
+        tensors = signature.one_per_tensor(scanner.tensors)
         if inputs.rows is None:
             return cls(signature, tensors)
         signature = inputs.rows.describe_outputs(signature, tensors)

@@ -1,8 +1,6 @@
 """Reading, copying and comparing the values of live tensors, which are a framework's own objects, in any framework.
 
-`adapters.describe` gives a tensor's dtype, shape, device and `traits`. The traits "conj" and "neg" mean that its values
-are the conjugates or the negatives of what its memory holds. `Copyable`, `DeviceWatching` and `StreamWaiting` are sets
-of methods that only some adapters have.
+An *adapter* has the functions that know one framework. Only some adapters have those that are tested for here.
 """
 
 from typing import Any, cast
@@ -19,19 +17,26 @@ def adapter_for(live: Any) -> Adapter:
     return adapters.load(adapters.describe(live).framework)
 
 
+def allows_raw_access(framework: str | None) -> bool:
+    """Return whether the framework's tensors on the host may be read and written through their addresses."""
+    return hasattr(adapters.load(framework), "new_view")
+
+
 def read_values(live: Any) -> Array:
     """Return the elements on the host, which may be no copy. Raises `Unsupported` if they cannot be read."""
     return adapter_for(live).read(live)
 
 
-def keep_values(live: Any) -> Any:
+def copy_values(live: Any) -> Any:
     """Return a live tensor with the raw elements that this one has now. If possible it stays on the same device.
 
     Raises `Unsupported` if they cannot be read.
     """
     tensor = adapters.describe(live)
     adapter = adapters.load(tensor.framework)
-    is_lazy = "conj" in tensor.traits or "neg" in tensor.traits  # A framework's own copy would apply such a flag.
+    # These flags mean that the values are the conjugates or the negatives of what the memory holds. A framework's own
+    # copy would apply them.
+    is_lazy = "conj" in tensor.traits or "neg" in tensor.traits
     _, address = adapter.locate(live)  # It is 0 for a tensor without memory, for which `read` raises.
     if is_lazy or not address or not hasattr(adapter, "copy_of"):
         return np.array(adapter.read(live))

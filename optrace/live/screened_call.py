@@ -1,11 +1,7 @@
 """The quick way through `--nan` for a call of a framework's own op that only reads its inputs, as most calls are.
 
-Such a call is looked at only after it has run. If its results are finite, or only pass on the -Inf of a mask, it is
-counted. Any other goes to the full search, as a `WatchedCall`. `WatchState` is what all the calls of a watch share.
-
-A *mask* is a tensor that a program fills with -Inf on purpose. The `NanFinder` is the full search. It
-`needs_every_call` while it follows an infinity that may be a fault. `compares_values` is true if results are also
-compared with another function's, and a `plan` would say how. A `LiveCall` is a call that the program is making.
+Such a call is looked at only after it has run. If its results are finite, or only pass on the -Inf of a *mask*, which a
+program fills with -Inf on purpose, it is counted. Any other goes to the full search of the `NanFinder`.
 """
 
 import math
@@ -31,12 +27,11 @@ class ScreenedCall(LiveCall):
     def end(self, result: Any, raised: BaseException | None, /) -> Any:
         """Count the verdict on the call, and return the result for the program."""
         if raised is None and not self.finder.needs_every_call and self._is_harmless(result):
-            self.counter[0] += 1
+            self.counter.calls += 1
             return result
         if self.state.options.compares_values:  # The search then counts no call, and no kernel covers this op.
-            self.counter[0] += 1
-        watched = WatchedCall(self.state, self, inputs=None, plan=None)
-        watched.begin(is_judged=False, is_searched=True)
+            self.counter.calls += 1
+        watched = WatchedCall(self.state, self, inputs=None, plan=None, is_judged=False, is_searched=True)
         return watched.end(result, raised)
 
     def _is_harmless(self, result: Any) -> bool:
@@ -67,6 +62,6 @@ class ScreenedCall(LiveCall):
 
 
 def _is_tensor(value: Any) -> bool:
-    """Return whether the value is known to be a tensor. Only a class of tensors that was met before has a `locate`."""
+    """Return whether the value is known to be a tensor. The first of its class to be met is not."""
     info = type_cache.get(type(value))
     return info is not None and info.key_and_address_of is not None

@@ -3,24 +3,18 @@
 Whatever goes wrong in here is counted as a call that could not be judged, and never reaches the program.
 
 A call is *judged* if its values are compared with those of another function, and *searched* if its outputs are looked
-at for NaNs. A `SignaturePlan` says how the calls that are alike are judged. A *crash note* keeps the call on disk while
-it runs. `WatchState` is what all calls share, and its option `compares_values` is false under `--nan` alone.
-
-A kernel is *swapped in* if it runs in the op's place. A *plain* pass is one that a quick test has shown.
-`judged.second` is the copy of the inputs for the other function, and a *buffer* is the memory for such a copy. *Row
-hints* say that a call touches only some rows of a tensor. `op.framework` is set for a framework's own op.
-`ONLY_REPRODUCES` is the note that an op was only compared with a second run of itself. `has_turned_out_random` says
-that a layer was seen to draw random numbers.
+at for NaNs. A kernel is *swapped in* if it runs in the op's place. A `SignaturePlan` says how the calls that are alike
+are judged. A *crash note* keeps the call on disk while it runs.
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from traceback import format_exception_only
 from typing import Any
 
 import numpy as np
 
-from optrace.live.judging.copy_buffer import CopyBuffer
+from optrace.live.judging.copy_buffer import CopyBuffer, take_spare_buffer
 from optrace.live.judging.judged_call import CallVerdict, JudgedCall
 from optrace.live.judging.signature_plan import SignaturePlan
 from optrace.live.judging.swapping import SwappedFunction
@@ -28,6 +22,7 @@ from optrace.live.live_call import DescribedInputs, LiveCall
 from optrace.live.live_case import case_without_values
 from optrace.live.nan.searched_call import SearchedCall
 from optrace.live.reporting.crash_note import CrashNote
+from optrace.live.reporting.results import CallCounter
 from optrace.live.state import WatchState
 from optrace.model.errors import Unsupported
 from optrace.replay.assessment import ONLY_REPRODUCES
@@ -45,72 +40,66 @@ _UNUSED_BACKWARD = (
 
 
 class WatchedCall:
-    """A call that is judged, swapped, or searched for NaNs. The program runs its `function`."""
+    """A call that is judged, swapped, searched, or only kept on disk. The program runs its `function`."""
 
     # Most calls leave these as they are.
     _judged: JudgedCall | None = None
     _swapped: SwappedFunction | None = None
     _searched: SearchedCall | None = None
     _crash_note: CrashNote | None = None
-    _is_sampled = False  # whether the call was chosen to be judged
-    _non_finite_calls = 0  # how many calls the search had found not finite when this one began
+    _buffers: tuple[CopyBuffer, ...] = ()  # the memory that has the copies of the inputs
+    _non_finite_calls_before = 0  # how many calls the search had found not finite when this one began
 
     def __init__(
-        self, state: WatchState, call: LiveCall, inputs: DescribedInputs | None, plan: SignaturePlan | None
+        self,
+        state: WatchState,
+        call: LiveCall,
+        inputs: DescribedInputs | None,
+        plan: SignaturePlan | None,
+        is_judged: bool,
+        is_searched: bool,
     ) -> None:
-        """Without a plan, no kernel or reference takes part.
-
-        `inputs` has the call's tensors, with their dtypes, shapes and addresses. If it is None, it is made when needed.
-        """
+        """Get ready for the call. Without a plan, no kernel or reference takes part, and `inputs` may be None."""
         self.function: Callable[..., Any] = call.function
         self._state = state
         self._call = call
-        self._inputs = inputs
         self._plan = plan
-        self._buffers: list[CopyBuffer] = []
-
-    def begin(self, is_judged: bool, is_searched: bool) -> None:
-        """Get ready for the call. A kernel may be swapped in though the call is not judged."""
-        call, inputs, plan = self._call, self._inputs, self._plan
-        self._is_sampled = is_judged
-        if inputs is not None and plan is not None and plan.swaps:
+        self._was_sampled = is_judged
+        if inputs is not None and plan is not None and plan.is_kernel_swapped_in:
             self.function = self._swapped = SwappedFunction(call, inputs, plan)
+        hiding = None
         try:
-            # The hook for a framework's own ops lies below the program's hooks, so nothing needs to be hidden.
-            if call.op.framework is not None:
-                self._prepare(is_judged, is_searched)
-            else:
-                with self._hidden_from_program():
-                    self._prepare(is_judged, is_searched)
+            if call.op.framework is None:  # A framework's own ops are watched below the program's hooks.
+                hiding = self._hide_from_programs_hooks()
+            if inputs is not None:
+                self._crash_note = state.crash_notes.write_note(call, inputs)
+                if inputs.signature.has_row_hints:
+                    inputs.find_rows()
+            if is_judged:
+                self._begin_judging(inputs)
+            if is_searched:
+                self._begin_search(inputs)
         except Exception as error:  # noqa: BLE001 - the program must go on
-            self._state.count_unjudged(call.op.name, error)
+            state.count_unjudged(call.op.name, error)
+        finally:
+            if hiding is not None:
+                hiding.close()
 
-    def _prepare(self, is_judged: bool, is_searched: bool) -> None:
-        inputs = self._inputs
-        if inputs is not None:
-            self._crash_note = self._state.note_running(self._call, inputs)
-            if inputs.signature.has_row_hints:
-                inputs.find_rows()
-        if is_judged:
-            self._begin_judging()
-        if is_searched:
-            self._begin_search()
-
-    def _begin_judging(self) -> None:
-        assert self._inputs is not None and self._plan is not None
+    def _begin_judging(self, inputs: DescribedInputs | None) -> None:
+        assert inputs is not None and self._plan is not None
         try:
-            judged = self._judged = JudgedCall(self._call, self._inputs, self._plan, self._take_buffer)
+            self._judged = JudgedCall(self._call, inputs, self._plan, self._take_buffer)
         except Unsupported as reason:
             self._state.count_unjudged(self._call.op.name, reason)
             return
         if self._swapped is not None:
-            self._swapped.undo_writes = lambda: judged.runs.undo_all_writes(judged.second)
+            self._swapped.undo_writes = self._judged.undo_all_writes
 
-    def _begin_search(self) -> None:
+    def _begin_search(self, inputs: DescribedInputs | None) -> None:
         assert self._state.nan_finder is not None
-        self._non_finite_calls = self._state.nan_finder.non_finite_calls
+        self._non_finite_calls_before = self._state.nan_finder.non_finite_calls
         try:
-            self._searched = SearchedCall(self._call, self._inputs)
+            self._searched = SearchedCall(self._call, inputs)
         except Unsupported as reason:
             self._count_unsearched(reason)
 
@@ -119,25 +108,34 @@ class WatchedCall:
             self._state.count_unjudged(self._call.op.name, reason)
 
     def _take_buffer(self) -> CopyBuffer:
-        buffer = self._state.take_buffer()
-        self._buffers.append(buffer)
+        try:
+            buffer = self._state.free_buffers.pop()
+        except IndexError:  # Another thread could take the last one between a test and `pop`.
+            buffer = take_spare_buffer()
+        self._buffers = (buffer, *self._buffers)  # Given back in this order, each will serve the same purpose again.
         return buffer
 
-    def _hidden_from_program(self) -> AbstractContextManager[object]:
-        """Return a context manager within which the program's hooks see none of the ops that run."""
+    def _hide_from_programs_hooks(self) -> ExitStack:
+        """Keep the program's hooks from seeing the ops that run, until the returned object is closed."""
         with ExitStack() as hiding:
-            for framework in self._state.random_streams.frameworks().values():
-                hiding.enter_context(framework.hidden_from_program())
+            for adapter in self._state.random_streams.concealing_adapters().values():
+                hiding.enter_context(adapter.hidden_from_program())
             return hiding.pop_all()
 
     def end(self, result: Any, raised: BaseException | None, /) -> Any:
         """Count the verdict on the call, and return the result for the program."""
         try:
-            if self._call.op.framework is not None:
-                self._count_verdicts(result, raised)
-            else:
-                with self._hidden_from_program():
-                    self._count_verdicts(result, raised)
+            hiding = self._hide_from_programs_hooks() if self._call.op.framework is None else None
+            try:
+                if self._searched is not None:
+                    self._search(self._searched, result, raised)
+                if self._judged is not None:
+                    self._judge(self._judged, result, raised)
+                elif self._swapped is not None and not self._was_sampled:
+                    self._count_unjudged_swap(self._swapped)
+            finally:
+                if hiding is not None:
+                    hiding.close()
             if self._swapped is not None and self._judged is not None and self._swapped.why_declined is None:
                 # This puts back each input that the kernel wrote to and should not have. If the result is such an
                 # input, the program gets a copy of it.
@@ -145,18 +143,12 @@ class WatchedCall:
         except Exception as error:  # noqa: BLE001 - the program must go on
             self._state.count_unjudged(self._call.op.name, error)
         finally:
-            self._state.release(self._buffers, self._crash_note)
-            if self._plan is not None:
-                self._plan.is_first_call = False
+            self._state.free_buffers.extend(self._buffers)
+            if self._crash_note is not None:
+                self._state.crash_notes.erase_note(self._crash_note)
+            if self._plan is not None and self._plan.is_first_call:
+                self._plan.note_first_call_ended()
         return result
-
-    def _count_verdicts(self, result: Any, raised: BaseException | None) -> None:
-        if self._searched is not None:
-            self._search(self._searched, result, raised)
-        if self._judged is not None:
-            self._judge(self._judged, result, raised)
-        elif self._swapped is not None and not self._is_sampled:
-            self._count_unsampled_swap(self._swapped)
 
     def _search(self, searched: SearchedCall, result: Any, raised: BaseException | None) -> None:
         finder, op = self._state.nan_finder, self._call.op.name
@@ -166,7 +158,7 @@ class WatchedCall:
             with np.errstate(all="ignore"):  # The program may have made NumPy's warnings into errors.
                 if raised is None:
                     searched.end(result)
-                    is_reported = finder.examine(searched, finder.non_finite_calls != self._non_finite_calls)
+                    is_reported = finder.examine(searched, finder.non_finite_calls != self._non_finite_calls_before)
                 elif isinstance(raised, Exception):
                     finder.examine_failure(searched, "".join(format_exception_only(raised)).strip()[:_LONGEST_ERROR])
         except Unsupported as reason:
@@ -176,39 +168,42 @@ class WatchedCall:
             self._state.results.add(Verdict("pass" if raised is None else "skipped", _why_skipped(raised), op=op))
 
     def _judge(self, judged: JudgedCall, result: Any, raised: BaseException | None) -> None:
-        state, plan, op = self._state, self._plan, self._call.op
+        state, plan, op, swapped = self._state, self._plan, self._call.op, self._swapped
         assert plan is not None
-        swapped = self._swapped
         if swapped is not None and swapped.why_declined is not None:
-            self._count_declined(swapped)
+            self._count_unjudged_swap(swapped)
             return
         if raised is not None and (swapped is None or not isinstance(raised, Exception)):
             state.results.add(Verdict("skipped", _why_skipped(raised), op=op.name))
             return
-        is_random = has_turned_out_random(op)
-        streams = state.random_streams.save(plan.devices)
+        has_drawn = op.framework is None and has_turned_out_random(op)  # A model's layer may draw random numbers.
+        may_have_left_scope = plan.may_functions_import
+        streams = state.random_streams.save(plan.devices_by_framework)
+        is_quick_pass = False
         try:
             judgement = judged.judge(result, raised is not None)
+            is_quick_pass = judgement is None
         except DeviceFault as fault:
             verdict = Verdict("crash", f"faulted its device ({fault})", cause="signal")
             judgement = CallVerdict(verdict, case_without_values(plan.signature))
         finally:
             streams.restore(op.name, op.random)
-            state.program_scope.enter()  # The user's functions may have run with their own `sys.path`.
+            if may_have_left_scope or not is_quick_pass:  # The user's functions may have run with their `sys.path`.
+                state.program_scope.enter()
         if judgement is None:
-            self._count_plain_pass(plan)
-        # With a swapped kernel, the program's own function has run only now.
-        elif judgement.verdict.cause == "values" and (is_random or has_turned_out_random(op)):
+            counter = plan.quick_pass_counter or self._make_quick_pass_counter(plan)
+            counter.calls += 1
+        # With a swapped kernel, the program's function has run only now.
+        elif judgement.verdict.cause == "values" and (has_drawn or has_turned_out_random(op)):
             state.results.add(Verdict("ran", "its result is random", cause="random", op=op.name))
         else:
             self._count(judgement)
 
-    def _count_plain_pass(self, plan: SignaturePlan) -> None:
-        if plan.pass_counter is None:
-            is_own_op = plan.kernel is None and plan.reference is None
-            verdict = Verdict("pass", notes=[ONLY_REPRODUCES] if is_own_op else [])
-            plan.pass_counter = self._state.results.counter_for(self._labelled(verdict))
-        plan.pass_counter[0] += 1
+    def _make_quick_pass_counter(self, plan: SignaturePlan) -> CallCounter:
+        is_compared_with_itself = plan.kernel is None and plan.reference is None
+        verdict = Verdict("pass", notes=[ONLY_REPRODUCES] if is_compared_with_itself else [])
+        plan.quick_pass_counter = self._state.results.counter_for(self._labelled(verdict))
+        return plan.quick_pass_counter
 
     def _count(self, judgement: CallVerdict) -> None:
         verdict = self._labelled(judgement.verdict)
@@ -223,14 +218,11 @@ class WatchedCall:
             verdict.notes.append(_UNUSED_BACKWARD)
         return verdict
 
-    def _count_unsampled_swap(self, swapped: SwappedFunction) -> None:
-        if swapped.why_declined is None:
-            self._state.results.add(Verdict("skipped", NOT_SAMPLED, op=self._call.op.name))
-        else:
-            self._count_declined(swapped)
-
-    def _count_declined(self, swapped: SwappedFunction) -> None:
-        reason = f"the kernel declined, so the program's own op ran: {swapped.why_declined}"
+    def _count_unjudged_swap(self, swapped: SwappedFunction) -> None:
+        """Count a call that the swapped kernel declined, or that `--sample` left out."""
+        reason = NOT_SAMPLED
+        if swapped.why_declined is not None:
+            reason = f"the kernel declined, so the program's own op ran: {swapped.why_declined}"
         self._state.results.add(Verdict("skipped", reason, op=self._call.op.name))
 
 

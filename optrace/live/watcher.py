@@ -1,17 +1,12 @@
 """The watcher, which gets each call of the program and decides how much work it needs.
 
-Most calls need little: an op that no kernel covers is only counted, and under `--nan` alone a framework's own op costs
-one look at its result. What is decided once for an op is its *route*. What is decided once for a signature, which is a
-call's inputs without their values, is its *plan*. A call is *judged* if its values are compared with another
-function's, and *searched* if its outputs are looked at for NaNs. A `CallCounter` is a list whose one item counts the
-calls that got one verdict. A `LayerOp` is a model's module, and a `TapOp` is a use of `optrace.tap`.
-
-A `CallInterceptor` is given each call before it runs, and a `LiveCall` holds one. A kernel is *swapped in* if it runs
-in the op's place. A `ScreenedCall` gets only the one look at its result, and a `WatchedCall` gets the full work.
-`op.framework` is set for a framework's own op. A signature's `record` is the content of its case, without values. A
-*hook* is the adapter's code that sees a framework's ops.
+A call is *judged* if its values are compared with another function's, and *searched* if its outputs are looked at for
+NaNs. A kernel is *swapped in* if it runs in the op's place. Most calls need little: one that no kernel covers, or that
+`--sample` leaves out, is only counted, and under `--nan` alone a framework's own op costs one look at its result. A
+*route* is what has been decided once for an op, or for a signature, which is a call's inputs without their values.
 """
 
+import math
 import os
 import weakref
 from collections.abc import Callable, Mapping
@@ -22,11 +17,11 @@ import msgspec
 from msgspec.structs import replace
 
 from optrace.live.judging.functions import UserFunctions
-from optrace.live.judging.signature_plan import SignaturePlan, find_functions
-from optrace.live.live_call import LiveCall
+from optrace.live.judging.signature_plan import SignaturePlan, find_kernel_and_reference
+from optrace.live.live_call import DescribedInputs, LiveCall, describe_inputs
 from optrace.live.nan.searched_call import written_arguments
 from optrace.live.options import WatchOptions
-from optrace.live.reporting.results import CallCounter, WatchResults
+from optrace.live.reporting.results import CallCounter, PrivateCounter, WatchResults
 from optrace.live.reporting.unjudged import verdict_on_unjudged
 from optrace.live.screened_call import ScreenedCall
 from optrace.live.state import WatchState
@@ -52,11 +47,31 @@ _watchers: "weakref.WeakSet[Watcher]" = weakref.WeakSet()  # A forked child star
 class _OpRoute(msgspec.Struct):
     """What is done with the calls of one op."""
 
-    is_judged: bool  # whether a kernel or a reference may take part
-    is_searched: bool  # whether its outputs are searched for NaNs
-    is_noted: bool  # whether even a call that is not judged is kept on disk while it runs, as the user's own ops are
-    counter: CallCounter  # of the calls that need no more than to be counted
-    screener: DeviceWatching | None = None  # It is set if one look at its results through this adapter will usually do.
+    may_be_judged: bool  # whether a kernel or a reference may take part
+    is_searched: bool
+    is_always_kept_on_disk: bool  # A call of the user's own op is on disk while it runs, even if it is not judged.
+    unjudged_counter: CallCounter
+    screening_adapter: DeviceWatching | None = None  # It is set if one look at a result through it will usually do.
+
+
+class _SignatureRoute(msgspec.Struct):
+    """What is done with the calls of one signature."""
+
+    plan: SignaturePlan | None  # None if they cannot be judged
+    unjudged_counter: CallCounter
+    is_kernel_swapped_in: bool = False
+    calls_to_skip: float = 0  # before the next one that is judged
+    latest_judged_number: int = 0  # The signature's first call has the number 1.
+
+    def choose_next_sampled_call(self, sample: int) -> None:
+        """Note that a call is judged. With a sample of 3, the calls 1, 2, 3, 7, 15, 31 and so on are.
+
+        Those numbers are not multiples of each other, so they do not all fall on the same layer of a model.
+        """
+        previous = self.latest_judged_number
+        self.latest_judged_number = previous + 1 if previous < sample else 2 * previous + 1
+        if self.latest_judged_number >= sample:
+            self.calls_to_skip = self.latest_judged_number
 
 
 class Watcher(CallInterceptor):
@@ -65,7 +80,7 @@ class Watcher(CallInterceptor):
     def __init__(self, options: WatchOptions, program_scope: ProgramScope) -> None:
         self._options = options
         self._program_scope = program_scope  # tells the program's imports from those of the user's kernels
-        self._functions: UserFunctions | None = None
+        self._user_functions: UserFunctions | None = None
         self._import_error: UsageError | None = None
         self.start_afresh()
         _watchers.add(self)
@@ -73,9 +88,8 @@ class Watcher(CallInterceptor):
     def start_afresh(self) -> None:
         """Begin with no verdicts and no files. A forked child does so, since it must leave its parent's alone."""
         self._state = WatchState(self._options, self._program_scope)
-        self._routes: BoundedCache[Op, _OpRoute] = BoundedCache(4096)
-        # For a signature whose calls cannot be judged, this has their counter in place of a plan.
-        self._plans: SignatureCache[Signature, SignaturePlan | CallCounter] = SignatureCache(4096)
+        self._op_routes: BoundedCache[Op, _OpRoute] = BoundedCache(4096)
+        self._signature_routes: SignatureCache[Signature, _SignatureRoute] = SignatureCache(4096)
 
     @property
     def results(self) -> WatchResults:
@@ -83,24 +97,24 @@ class Watcher(CallInterceptor):
 
     def load_modules(self) -> UserFunctions:
         """Import the user's modules, unless that has been done. Raises `UsageError` if it fails."""
-        if self._functions is not None:
-            return self._functions
+        if self._user_functions is not None:
+            return self._user_functions
         with scope_lock:  # Without it, a second thread would find a module that the first has imported only in part.
             return self._import_modules()
 
     def _import_modules(self) -> UserFunctions:
         if self._import_error is not None:
             raise self._import_error
-        if self._functions is None:
+        if self._user_functions is None:
             streams = self._state.random_streams.save({})
             try:
-                self._functions = UserFunctions(self._options, self._program_scope)
+                self._user_functions = UserFunctions(self._options, self._program_scope)
             except UsageError as error:
                 self._import_error = error
                 raise
             finally:
                 streams.restore("the import of the user's modules", is_random=False)
-        return self._functions
+        return self._user_functions
 
     def begin(
         self,
@@ -113,70 +127,71 @@ class Watcher(CallInterceptor):
         module: str,
         settings: Settings,
     ) -> Interception | None:
-        """Get ready for a call. Return an object that must be told of its end, or None if it needs no more work."""
+        """Get ready for a call. Return an object that must be told of its end, or None if it needs no more work.
+
+        This is one function, and makes a `LiveCall` only when it must, because it runs for every call.
+        """
         state = self._state
+        finder = state.nan_finder
+        call_fields = (op, function, args, kwargs, params, caller, module, settings)
         try:
-            route = self._routes.get(op)
-            if route is None:
-                call = LiveCall(op, function, args, kwargs, params, caller, module, settings)
-                route = self._routes.put(op, self._choose_route(call))
-            finder = state.nan_finder
+            route = self._op_routes.get(op) or self._add_op_route(LiveCall(*call_fields))
             is_searched = route.is_searched and finder is not None and not finder.is_done
-            if not (route.is_judged or is_searched or route.is_noted):
-                route.counter[0] += 1
+            if route.screening_adapter is not None and finder is not None and is_searched:
+                return ScreenedCall(*call_fields, state, finder, route.screening_adapter, route.unjudged_counter)
+            needs_work_anyway = is_searched or route.is_always_kept_on_disk
+            if not route.may_be_judged:
+                if needs_work_anyway:
+                    return self._begin_without_plan(LiveCall(*call_fields), route, is_searched)
+                route.unjudged_counter.calls += 1
                 return None
-            if route.screener is not None and finder is not None:
-                return ScreenedCall(
-                    op, function, args, kwargs, params, caller, module, settings,
-                    state, finder, route.screener, route.counter,
-                )  # fmt: skip
-            call = LiveCall(op, function, args, kwargs, params, caller, module, settings)
-            return self._begin_watched(call, route, is_searched)
+
+            inputs = describe_inputs(op, args, kwargs, params)
+            signature_route = self._signature_routes.get(inputs.signature)
+            if signature_route is None:
+                signature_route = self._add_signature_route(LiveCall(*call_fields), inputs, route)
+            is_judged = signature_route.calls_to_skip <= 0
+            if not is_judged:
+                signature_route.calls_to_skip -= 1
+                if not signature_route.is_kernel_swapped_in:  # A swapped call is counted when it ends.
+                    signature_route.unjudged_counter.calls += 1
+                    if not needs_work_anyway:
+                        return None
+            elif self._options.sample is not None:
+                signature_route.choose_next_sampled_call(self._options.sample)
+            return WatchedCall(state, LiveCall(*call_fields), inputs, signature_route.plan, is_judged, is_searched)
         except Exception as error:  # noqa: BLE001 - the program must go on
             state.count_unjudged(op.name, error)
             return None
 
-    def _begin_watched(self, call: LiveCall, route: _OpRoute, is_searched: bool) -> WatchedCall | None:
-        """Begin a call that may be judged, swapped, searched or kept on disk. Return None if it is only counted."""
-        needs_inputs = route.is_judged or route.is_noted or call.op.framework is None
+    def _begin_without_plan(self, call: LiveCall, route: _OpRoute, is_searched: bool) -> WatchedCall:
+        """Begin a call of an op that is never judged, but is searched or kept on disk."""
+        needs_inputs = route.is_always_kept_on_disk or call.op.framework is None
         inputs = call.describe_inputs() if needs_inputs else None
-        plan, is_judged = None, False
-        if inputs is not None and route.is_judged:
-            plan, is_judged = self._plan_call(call, inputs.signature, route)
-        elif self._options.compares_values or not is_searched:  # Otherwise the search gives the verdict.
-            route.counter[0] += 1
-        if not (is_judged or is_searched or route.is_noted or (plan is not None and plan.swaps)):
-            return None
-        watched = WatchedCall(self._state, call, inputs, plan)
-        watched.begin(is_judged, is_searched)
-        return watched
+        if self._options.compares_values or not is_searched:  # Otherwise the search gives the verdict.
+            route.unjudged_counter.calls += 1
+        return WatchedCall(self._state, call, inputs, plan=None, is_judged=False, is_searched=is_searched)
 
-    def _plan_call(self, call: LiveCall, signature: Signature, route: _OpRoute) -> tuple[SignaturePlan | None, bool]:
-        """Return the plan of the call's signature, and whether to judge this call. Count it if it needs no more."""
-        entry = self._plans.get(signature) or self._add_plan(call, signature)
-        if not isinstance(entry, SignaturePlan):
-            entry[0] += 1
-            return None, False
-        is_sampled = entry.is_next_call_sampled()
-        if not (is_sampled or entry.swaps):
-            route.counter[0] += 1
-        return entry, is_sampled
-
-    def _choose_route(self, call: LiveCall) -> _OpRoute:
+    def _add_op_route(self, call: LiveCall) -> _OpRoute:
         op, finder = call.op, self._state.nan_finder
         if finder is not None and adapters.is_collective(op.name):
             finder.has_seen_collective = True
-        is_judged, verdict = self._can_judge(call) if self._options.compares_values else (False, _verdict_of_search(op))
+        if self._options.compares_values:
+            may_be_judged, verdict = self._can_judge(call)
+        else:
+            may_be_judged, verdict = False, _verdict_of_search(op)
+        is_layer_or_tap = isinstance(op, LayerOp | TapOp)  # a model's module, or a use of `optrace.tap`
+        is_users_op = not (is_layer_or_tap or adapters.is_builtin(op.name))
         route = _OpRoute(
-            is_judged,
+            may_be_judged,
             is_searched=finder is not None and not op.uninitialised,
-            is_noted=not (isinstance(op, LayerOp | TapOp) or adapters.is_builtin(op.name)),
-            counter=[0] if verdict is None else self.results.counter_for(verdict),
+            is_always_kept_on_disk=is_users_op,
+            unjudged_counter=PrivateCounter() if verdict is None else self.results.counter_for(verdict),
         )
-        if route.is_searched and not (is_judged or route.is_noted) and op.framework and not written_arguments(op):
+        if route.is_searched and not (may_be_judged or is_users_op) and op.framework and not written_arguments(op):
             adapter = adapters.load(op.framework)
-            route.screener = cast("DeviceWatching", adapter) if hasattr(adapter, "is_finite") else None
-        return route
+            route.screening_adapter = cast("DeviceWatching", adapter) if hasattr(adapter, "is_finite") else None
+        return self._op_routes.put(op, route)
 
     def _can_judge(self, call: LiveCall) -> tuple[bool, Verdict | None]:
         """Return whether some calls of this op can be judged, and the verdict on those that are only counted."""
@@ -186,7 +201,7 @@ class Watcher(CallInterceptor):
         # Without its tensors, a call is covered by a kernel for any dtypes.
         record = replace(call.describe_inputs().signature.record, tensors={})
         try:
-            find_functions(call, record, self.load_modules(), self._options)
+            find_kernel_and_reference(call, record, self.load_modules(), self._options)
         except UsageError as error:
             notices.warn_once(f"{error}; the program goes on, and nothing is judged")
             return False, Verdict("skipped", str(error), cause="undecided", op=op)
@@ -194,17 +209,17 @@ class Watcher(CallInterceptor):
             return False, verdict_on_unjudged(op, reason)
         return True, Verdict("skipped", NOT_SAMPLED, op=op)
 
-    def _add_plan(self, call: LiveCall, signature: Signature) -> SignaturePlan | CallCounter:
-        """Store and return the plan of a new signature, or only a counter if its calls cannot be judged."""
-        functions = self.load_modules()
+    def _add_signature_route(self, call: LiveCall, inputs: DescribedInputs, op_route: _OpRoute) -> _SignatureRoute:
         try:
-            found = find_functions(call, signature.record, functions, self._options)
-            return self._plans.put(signature, SignaturePlan(call, signature, found, functions, self._options))
+            plan = SignaturePlan(call, inputs.signature, self.load_modules(), self._options)
+            route = _SignatureRoute(plan, op_route.unjudged_counter, self._options.swap)
         except Unsupported as reason:
-            return self._plans.put(signature, self.results.counter_for(verdict_on_unjudged(call.op.name, reason)))
+            counter = self.results.counter_for(verdict_on_unjudged(call.op.name, reason))
+            route = _SignatureRoute(None, counter, calls_to_skip=math.inf)
+        return self._signature_routes.put(inputs.signature, route)
 
     def report_missed_calls(self, what: str) -> None:
-        """Count work that ran where no hook could see it, such as the ops in compiled code."""
+        """Count work that ran where optrace could not see it, such as the ops in compiled code."""
         self._state.count_unjudged("(unseen)", Unsupported(f"watch could not see {what}"))
 
     def finish(self) -> None:

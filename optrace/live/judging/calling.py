@@ -1,84 +1,89 @@
-"""Calling a function with the arguments of a live call, in which the tensors are replaced by copies.
+"""Calling a function with the arguments of the program's call, in which the tensors are replaced by copies.
 
-An `Implementation` wraps a kernel or a reference. A `Record` is the content of a case, and has each argument as a
-*node* of JSON. Its *params* are named values, such as defaults, that a function gets only if it names them. A *context*
-is an argument, such as a stream or a generator, that a case leaves out.
-
-A `LiveCall` is a call that the running program is making. Its `DescribedInputs` are its distinct tensors and its
-signature, whose `containers` say which arguments, such as lists, could be given new tensors. `StoredTensors` finds the
-tensors that a function puts there. `tag_of` gives a node's kind, and `find_tagged` finds the nodes of one kind. An
-implementation's `modules` are where the classes of arguments are looked up.
+An `Implementation` wraps a kernel or a reference. A signature's `record` is the content of its case, and has each
+argument as a *node* of JSON. Its *params* are named values, such as defaults, that a function gets only if it names
+them. A *context* is an argument, such as a stream or a generator, that a case leaves out.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from optrace.live.live_call import DescribedInputs, LiveCall
-from optrace.model.nodes import find_tagged, tag_of
-from optrace.model.record import JsonNode, Record
+from optrace.model.nodes import find_tagged
+from optrace.model.record import Record
+from optrace.recording.signature.signatures import Signature
 from optrace.replay.binding.arguments import bind_arguments
 from optrace.replay.binding.implementation import Implementation
 from optrace.runtime.stored_tensors import StoredTensors
 from optrace.runtime.unflatten import ArgumentBuilder
 
 
-class LiveCaller:
-    """Calls one function for the calls of one signature, as replay would call it on their cases."""
+class _TensorPlaces(NamedTuple):
+    """Where a call's tensors go among its positional arguments. Each is known by its index among the inputs."""
 
-    def __init__(self, implementation: Implementation, record: Record, is_frameworks_op: bool) -> None:
+    arguments: list[tuple[int, int]]  # the position of each argument that is a tensor, with the tensor's index
+    lists: list[tuple[int, list[tuple[int, int]]]]  # the position of each list, with such pairs for its items
+
+
+class LiveCaller:
+    """Calls one function for the running calls of one signature, as replay would call it on their cases."""
+
+    def __init__(self, implementation: Implementation, signature: Signature) -> None:
         self.implementation = implementation
-        self._record = record
-        self._is_flat = is_frameworks_op and _has_flat_arguments(record)
-        self._extra_kwargs: dict[str, Any] | None = None  # the params that the function takes, once they are known
+        self._record = signature.record
+        # A framework's own ops are called so often that it pays not to build their other arguments again.
+        self._tensor_places = None if signature.op.framework is None else _find_tensor_places(signature)
+        # These are the params that the function takes, or None until they are known.
+        self._params: dict[str, Any] | None = None if signature.record.params else {}
 
     def call_on(self, call: LiveCall, inputs: DescribedInputs, tensors: list[Any]) -> tuple[Any, dict[str, Any] | None]:
-        """Call the function with these tensors in place of the call's. Return its result, and any tensors it stored.
+        """Call the function with these tensors in place of the call's, and with none of the program's lists or objects.
 
-        The function gets none of the program's lists or objects, so it can change none.
+        Return its result, and any tensors that it put into its arguments, by path.
         """
-        if not self._is_flat:
+        places = self._tensor_places
+        if places is None:
             return self._call_on_rebuilt_arguments(inputs, tensors)
-        # A framework's own ops are called so often that it pays not to build their plain arguments again.
-        copy_of = dict(zip(map(id, inputs.tensors), tensors, strict=True)).get
-        args = [
-            [copy_of(id(item), item) for item in value] if type(value) is list else copy_of(id(value), value)
-            for value in call.args
-        ]
-        return self.implementation.function(*args, **call.kwargs, **self._params(call)), None
+        args = list(call.args)
+        for position, index in places.arguments:
+            args[position] = tensors[index]
+        for position, item_places in places.lists:
+            items = args[position] = list(args[position])
+            for item_position, index in item_places:
+                items[item_position] = tensors[index]
+        params = self._find_params(call) if self._params is None else self._params
+        return self.implementation.function(*args, **call.kwargs, **params), None
 
-    def _params(self, call: LiveCall) -> dict[str, Any]:
-        if self._extra_kwargs is None:
+    def _find_params(self, call: LiveCall) -> dict[str, Any]:
+        if self._params is None:
             _, kwargs = self._bind(self._record, [*call.args, *call.kwargs.values()], {})
-            self._extra_kwargs = {name: value for name, value in kwargs.items() if name not in call.kwargs}
-        return self._extra_kwargs
+            self._params = {name: value for name, value in kwargs.items() if name not in call.kwargs}
+        return self._params
 
     def _call_on_rebuilt_arguments(
         self, inputs: DescribedInputs, tensors: list[Any]
     ) -> tuple[Any, dict[str, Any] | None]:
-        record, signature = self._record, inputs.signature
+        record, containers = self._record, inputs.signature.container_positions
         tensors_by_name = dict(zip(record.tensors, tensors, strict=True))
-        build = ArgumentBuilder(tensors_by_name, self.implementation.modules)  # turns a node into the real value
-        arguments = [build(node) for _, node in record.named_arguments]
+        build_value = ArgumentBuilder(tensors_by_name, self.implementation.modules)
+        arguments = [build_value(node) for _, node in record.named_arguments]
         args, kwargs = self._bind(record, arguments, tensors_by_name)
-        stored = StoredTensors(signature.container_positions, arguments) if signature.container_positions else None
+        stored_tensors = StoredTensors(containers, arguments) if containers else None
         result = self.implementation.function(*args, **kwargs)
-        return result, stored.stored() if stored else None
+        return result, stored_tensors.stored() if stored_tensors else None
 
     def bind_programs_arguments(self, call: LiveCall, arguments: list[Any]) -> tuple[list[Any], dict[str, Any]]:
         """Return `args` and `kwargs` for a kernel that runs in the op's place. It gets any contexts that it can take.
 
         `arguments` has the call's positional arguments, and then its keyword arguments.
         """
-        if self._is_flat:
-            return arguments[: len(call.args)], call.kwargs | self._params(call)
+        if self._tensor_places is not None:
+            return arguments[: len(call.args)], call.kwargs | self._find_params(call)
         record = self._record
-        if find_tagged([*record.args, *record.kwargs.values()], "context") and self._takes(call):
+        if _has_context(record) and self.implementation.accepts(list(call.args), call.kwargs):
             record = replace(record, args=[None] * len(record.args), kwargs=dict.fromkeys(record.kwargs))
         return self._bind(record, arguments, {})
-
-    def _takes(self, call: LiveCall) -> bool:
-        return self.implementation.accepts(list(call.args), call.kwargs)
 
     def _bind(self, record: Record, arguments: list[Any], tensors: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         return bind_arguments(
@@ -86,9 +91,31 @@ class LiveCaller:
         )
 
 
-def _has_flat_arguments(record: Record) -> bool:
-    """Return whether the only tensors are positional arguments or items of lists there, and there is no context."""
-    items = [item for node in record.args for item in (node if isinstance(node, list) else [node])]
-    others: list[JsonNode] = [item for item in items if isinstance(item, dict | list) and tag_of(item) != "tensor"]
-    others += record.kwargs.values()
-    return not (others and (find_tagged(others, "tensor") or find_tagged(others, "context")))
+def _has_context(record: Record) -> bool:
+    return bool(find_tagged([*record.args, *record.kwargs.values()], "context"))
+
+
+def _find_tensor_places(signature: Signature) -> _TensorPlaces | None:
+    """Return where the tensors go, or None if there is a context, or a tensor that `_TensorPlaces` cannot place."""
+    record = signature.record
+    if not signature.op.has_plain_arguments and _has_context(record):
+        return None
+    index_by_name = {name: index for index, name in enumerate(record.tensors)}
+    places = _TensorPlaces(_tensors_among(record.args, index_by_name), [])
+    placed_count = len(places.arguments)
+    for position, node in enumerate(record.args):
+        if isinstance(node, list):
+            item_places = _tensors_among(node, index_by_name)
+            places.lists.append((position, item_places))
+            placed_count += len(item_places)
+    # `descriptions` has an item for each occurrence of a tensor in the arguments.
+    return places if placed_count == len(signature.descriptions) else None
+
+
+def _tensors_among(nodes: list[Any], index_by_name: dict[str, int]) -> list[tuple[int, int]]:
+    """Return the position of each node that names a tensor, with that tensor's index among the inputs."""
+    return [
+        (position, index_by_name[node["tensor"]])
+        for position, node in enumerate(nodes)
+        if isinstance(node, dict) and "tensor" in node
+    ]

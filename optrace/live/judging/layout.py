@@ -1,18 +1,16 @@
-"""Deciding how the inputs of a signature are copied.
+"""Deciding how the inputs of a call are copied. All calls with one signature, which is their inputs without the values,
+share that decision.
 
-A signature describes a call's inputs without their values. A *group* is those inputs that share memory, or one input by
-itself. A *pool* is a large input of which a call touches only some rows, such as a paged KV cache. It is never copied.
-
-An adapter has `new_view` if its framework's tensors on the host may be read and written through their addresses, and
-`bytes_around` if it can view memory on a device as bytes.
-
-`signature.row_hints` has the names of the pools. A `Tensor` is a description, whose `count` is its number of elements.
-A `HostGroup` is copied into one reused *buffer*, a `DeviceGroup` on its device, and a `RebuiltGroup` by reading its
-values and making new tensors. A group's *span* is the bytes from its lowest element to its highest.
+A *group* is those inputs that share memory, or one input by itself. Its *span* is the bytes from its lowest element to
+its highest. A *pool* is a large input of which a call touches only some rows, such as a paged KV cache. It is never
+copied. A `Tensor` is only the description of an input.
 """
+
+from functools import cached_property
 
 from optrace.live.judging.groups import DeviceGroup, HostGroup, InputGroup, RebuiltGroup
 from optrace.live.judging.large_group import LARGE_GROUP_BYTES, LargeHostGroup
+from optrace.live.live_values import allows_raw_access
 from optrace.model.errors import Unsupported
 from optrace.model.record import Tensor
 from optrace.recording.signature.signatures import Signature
@@ -29,57 +27,81 @@ class InputLayout:
     def __init__(self, signature: Signature) -> None:
         self.names = list(signature.tensors)
         self.descriptions = list(signature.tensors.values())
-        self.extents = [
-            tensor.relative_byte_range for tensor in self.descriptions
-        ]  # the bytes around each one's first element
         self.groups: list[InputGroup] = []
-        self.pools: list[int] = []  # their indices among the inputs
+        self.pool_indices: list[int] = []  # among the inputs
         self.buffer_bytes = 0  # the host memory that one copy of the groups takes, without a `LargeHostGroup`
+        self.has_written_inputs = False  # whether there is a pool, or an input that the op declares that it writes
+        self.is_all_in_buffer = True  # whether every copy lies in the one block of `buffer_bytes`
+        self._op = signature.op
         # An op that a framework dispatches is called after autograd has dealt with its tensors.
         self._is_below_autograd = signature.op.framework is not None
-        # Whether the op surely writes no large input but those that it declares. A custom op may declare too few.
-        self.declares_large_writes = signature.op.declares_writes and adapters.is_builtin(signature.op.name)
-        for members in _shared_memories(signature.tensors):
-            if any(self.names[index] in signature.row_hints for index in members):
+        for members in _group_by_shared_memory(signature.tensors):
+            if signature.row_hints and any(self.names[index] in signature.row_hints for index in members):
                 self._add_pools(members, signature)
             else:
-                self.groups.append(self._make_group(members))
-        self.has_outputs = bool(self.pools) or any(group.is_written for group in self.groups)
-        # Whether every copy lies in the one block of `buffer_bytes`.
-        self.is_all_in_buffer = not self.pools and all(type(group) is HostGroup for group in self.groups)
+                self._add_group(self._make_group(members))
+        # This is the usual case: each input is a group of its own on the host, whose span starts at its address.
+        self.are_addresses_handles = len(self.groups) == len(self.names) and all(map(_starts_at_address, self.groups))
+
+    @cached_property
+    def byte_ranges(self) -> list[tuple[int, int]]:
+        """The start and the end of each input's bytes, counted from its first element."""
+        return [tensor.relative_byte_range for tensor in self.descriptions]
 
     def _add_pools(self, members: dict[int, Tensor], signature: Signature) -> None:
+        self.has_written_inputs = True
+        self.is_all_in_buffer = False
         for index in members:
             if self.names[index] not in signature.row_hints:
                 raise Unsupported(
                     f"{self.names[index]} shares memory with a tensor that has Arg(rows=...), and has none"
                 )
-            self.pools.append(index)
+            self.pool_indices.append(index)
+
+    def _add_group(self, group: InputGroup) -> None:
+        self.groups.append(group)
+        self.has_written_inputs |= group.is_declared_written
+        if type(group) is HostGroup:
+            self.buffer_bytes = group.needed_buffer_bytes
+        else:
+            self.is_all_in_buffer = False
 
     def _make_group(self, members: dict[int, Tensor]) -> InputGroup:
         """Return the group that copies these inputs quickest: on their device, in the buffer, or by building them."""
-        first = next(iter(members.values()))
-        adapter = adapters.load(first.framework)
-        is_uniform = all(tensor.framework == first.framework for tensor in members.values())
+        first, *others = members.values()
         number = len(self.groups)
-        if is_uniform and first.count and first.device != "cpu" and hasattr(adapter, "bytes_around"):
-            return DeviceGroup(members, number, self._is_below_autograd)
-        if is_uniform and first.count and first.device == "cpu" and hasattr(adapter, "new_view"):
-            group = HostGroup(members, number, self.buffer_bytes, self._is_below_autograd)
-            if group.size <= max(_SMALL_SPAN, _MOST_SPAN_PER_BYTE * sum(tensor.nbytes for tensor in members.values())):
-                return self._place_on_host(group, number)
+        if first.count and all(tensor.framework == first.framework for tensor in others):
+            can_view_device_memory = first.device != "cpu" and hasattr(adapters.load(first.framework), "bytes_around")
+            if can_view_device_memory:
+                return DeviceGroup(members, number, self._is_below_autograd)
+            if first.device == "cpu" and allows_raw_access(first.framework):
+                return self._make_group_on_host(members, number)
         return RebuiltGroup(members, self.names, self._is_below_autograd)
 
-    def _place_on_host(self, group: HostGroup, number: int) -> HostGroup:
-        """Make room for the group's copy. The first large one that is only read is replaced by a `LargeHostGroup`."""
-        is_large_and_only_read = group.size >= LARGE_GROUP_BYTES and not group.is_written
-        if is_large_and_only_read and not any(isinstance(other, LargeHostGroup) for other in self.groups):
-            return LargeHostGroup(group.members, number, 0, self._is_below_autograd)
-        self.buffer_bytes = group.end
+    def _make_group_on_host(self, members: dict[int, Tensor], number: int) -> InputGroup:
+        group = HostGroup(members, number, self.buffer_bytes, self._is_below_autograd)
+        if group.span_bytes <= _SMALL_SPAN:
+            return group
+        if group.span_bytes > _MOST_SPAN_PER_BYTE * sum(tensor.nbytes for tensor in members.values()):
+            return RebuiltGroup(members, self.names, self._is_below_autograd)
+        if group.span_bytes >= LARGE_GROUP_BYTES and not group.is_declared_written and self._can_add_large_group():
+            return LargeHostGroup(members, number, 0, self._is_below_autograd)
         return group
 
+    def _can_add_large_group(self) -> bool:
+        """Return whether an input may be a `LargeHostGroup`, whose original is read only once. A call has one at most.
 
-def _shared_memories(tensors: dict[str, Tensor]) -> list[dict[int, Tensor]]:
+        A custom op may write more inputs than it declares, which would then go unseen.
+        """
+        is_custom_op = self._op.declares_writes and not adapters.is_builtin(self._op.name)
+        return not (is_custom_op or any(isinstance(group, LargeHostGroup) for group in self.groups))
+
+
+def _starts_at_address(group: InputGroup) -> bool:
+    return isinstance(group, HostGroup) and group.start_from_first_member == 0
+
+
+def _group_by_shared_memory(tensors: dict[str, Tensor]) -> list[dict[int, Tensor]]:
     """Return the tensors of each group, by their index among all."""
     groups: dict[str, dict[int, Tensor]] = {}
     for index, (name, tensor) in enumerate(tensors.items()):

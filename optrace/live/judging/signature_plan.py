@@ -1,37 +1,36 @@
-"""What is worked out once for all the calls of a signature: which functions to run on them, and which calls to judge.
+"""What is worked out once for all the calls of a signature: which functions to run on them, and how.
 
-A signature describes a call's inputs without their values. An `Implementation` wraps a kernel or a reference. The
-program's *own* function is the one that it called. A `Trial` is replay's way to run and judge one case.
-
-`UserFunctions` has the user's modules, and its `replay_options` are for replay. A `LiveCall` is a call that the program
-is making, and a `LiveCaller` calls one function with its arguments. A `Record` is the content of a case. *Criteria* are
-the user's thresholds for errors. A kernel is *swapped in* if it runs in the op's place. A call passes *plainly* if a
-quick test is enough to show it. An `InputLayout` says how the inputs are copied, and `one_index_per_device` has the
-indices of those on a device. A tensor's `role` is "out" if the op only writes it. `reference_in_double` is the function
-that replay runs in float64.
+A signature describes a call's inputs without their values, and its `record` is the content of its case. An
+`Implementation` wraps a kernel or a reference. The *program's function* is the one that the program called. A kernel
+is *swapped in* if it runs in that function's place, and otherwise it gets a *second run*, on copies of the inputs. A
+*trial* is replay's way to run and judge one case. Only a call that does not pass a quick check needs one.
 """
 
 import inspect
-from functools import cached_property
-from typing import Any
+from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 from optrace.live.judging.calling import LiveCaller
 from optrace.live.judging.functions import UserFunctions, with_programs_classes
 from optrace.live.judging.layout import InputLayout
+from optrace.live.judging.quick_check import Closeness
 from optrace.live.live_call import LiveCall
 from optrace.live.options import WatchOptions
 from optrace.live.reporting.results import CallCounter
 from optrace.live.reporting.unjudged import RandomResult
-from optrace.model.errors import Unsupported
+from optrace.model.errors import CaseError, Unsupported
 from optrace.model.record import Record
 from optrace.recording.signature.signatures import Signature
 from optrace.replay.binding.implementation import Implementation
 from optrace.replay.binding.lookup import NoImplementation, find_builtin_on
+from optrace.replay.checking.verdict import Verdict
 from optrace.replay.executor import Executor
 from optrace.replay.gradients.request import inputs_needing_gradients
 from optrace.replay.trial import Trial
 from optrace.runtime import adapters
 from optrace.store.case import Case
+
+_is_collective = lru_cache(4096)(adapters.is_collective)  # Each new signature asks this again.
 
 
 class _OneImplementation:
@@ -44,137 +43,145 @@ class _OneImplementation:
         return self._implementation
 
 
-def find_functions(
-    call: LiveCall, record: Record, functions: UserFunctions, options: WatchOptions
-) -> tuple[Implementation | None, Implementation | None]:
+class KernelAndReference(NamedTuple):
+    """The functions that the user's modules have for a call."""
+
+    kernel: Implementation | None
+    reference: Implementation | None
+
+
+def find_kernel_and_reference(
+    call: LiveCall, record: Record, user_functions: UserFunctions, options: WatchOptions
+) -> KernelAndReference:
     """Return the user's kernel and reference for a call. Raises `Unsupported` if the call cannot be judged."""
-    kernel = functions.find_kernel(record)
-    reference = functions.find_reference(record)
-    if record.uninitialised or adapters.is_collective(record.op):
+    kernel = user_functions.find_kernel(record)
+    reference = user_functions.find_reference(record)
+    if record.uninitialised or _is_collective(record.op):
         raise Unsupported("its result is uninitialised, or is filled in later by other ranks")
-    if inspect.iscoroutinefunction(call.function) or _is_generator(call.function):
+    if call.op.framework is None and _is_async_or_generator(call.function):
         raise Unsupported("watch does not judge async functions or generators; record and replay them")
     if kernel is None and reference is None:
         # This raises for a built-in op that must not be run again, such as one that reads a file.
         is_builtin = find_builtin_on("cpu" if options.ref else None, record) is not None
-        if options.ref and not (is_builtin and functions.replay_options.has_float64_reference):
+        if options.ref and not (is_builtin and user_functions.replay_options.has_float64_reference):
             raise NoImplementation(f"--ref does not implement {record.op}")
         if record.random:
             raise RandomResult("its result is random")
-    return kernel, reference
+    return KernelAndReference(kernel, reference)
 
 
-def _is_generator(function: Any) -> bool:
-    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+def _is_async_or_generator(function: object) -> bool:
+    is_generator = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+    return is_generator or inspect.iscoroutinefunction(function)
 
 
 class SignaturePlan:
     """How the calls of one signature are judged. Making it raises `Unsupported` if they cannot be."""
 
     def __init__(
-        self,
-        call: LiveCall,
-        signature: Signature,
-        found: tuple[Implementation | None, Implementation | None],
-        functions: UserFunctions,
-        options: WatchOptions,
+        self, call: LiveCall, signature: Signature, user_functions: UserFunctions, options: WatchOptions
     ) -> None:
-        """`found` has the user's kernel and reference, each of which may be None."""
+        op, record = call.op, signature.record
+        kernel, reference = find_kernel_and_reference(call, record, user_functions, options)
         self.signature = signature
-        self.functions = functions
-        record = signature.record
-        self._is_frameworks_op = call.op.framework is not None
-        kernel, reference = found
+        self.user_functions = user_functions
+        self._is_frameworks_op = op.framework is not None
         self.kernel = None if kernel is None else self._caller_for(kernel)
         self.reference = None if reference is None else self._caller_for(reference)
-        self.swaps = options.swap
-        if self.swaps and self.kernel is not None and not self._can_call_directly(self.kernel):
+        self._programs_function: LiveCaller | None = None
+        self.is_kernel_swapped_in = options.swap
+        if options.swap and kernel is not None and not self._can_call_directly(kernel):
             raise Unsupported("a kernel that takes outputs=, or another framework's tensors, cannot be swapped in")
-        self.asks_for_reference = bool(options.ref)
-        self.has_criteria = bool(functions.replay_options.criteria or record.criteria or (kernel and kernel.criteria))
-        self.pass_counter: CallCounter | None = None  # of the calls that pass plainly, once there is one
+        self.devices_by_framework = _devices_by_framework(signature)  # without the host
+        # The backward pass of a framework's own op consists of other such ops, which are judged by themselves.
+        self.needs_gradients = not self._is_frameworks_op and bool(inputs_needing_gradients(record, insists=False))
+        self.is_callable_only_by_replay = self._needs_other_tensors(kernel, reference)
+
+        self.has_ref_option = bool(options.ref)
+        self.has_second_run = kernel is not None or not options.ref  # Otherwise the program's run itself is judged.
+        # If this is set, the program's run is taken to write only those inputs that the op declares that it writes.
+        self.trusts_declared_writes = op.declares_writes and not options.swap
+        # A function of the user's may write anywhere. The program's is trusted in a second run as in its first.
+        self.copies_only_written_inputs = self.trusts_declared_writes and kernel is None and reference is None
+
+        # Random results cannot be compared, and only replay can run a reference such as float64.
+        self.can_check_quickly = not op.random and (reference is not None or not options.ref)
+        kernels_criteria = None if kernel is None else kernel.criteria
+        self.has_user_thresholds = bool(user_functions.replay_options.criteria or record.criteria or kernels_criteria)
+        self.quick_pass_counter: CallCounter | None = None  # It is made at the first such pass.
+
+        # `note_first_call_ended` changes these.
         self.is_first_call = True
-        self._own: LiveCaller | None = None
-        self._calls = 0
-        self._sample = options.sample
-        self._last_sampled = 0
+        self.may_functions_import = True  # whether a function's own `sys.path` must be in force while it runs
+        self.needed_closeness: Closeness = "same bits" if self.has_user_thresholds else "no doubt"
 
-    def is_next_call_sampled(self) -> bool:
-        """Count a call, and return whether to judge it. With a sample of 3, the calls 1, 2, 3, 7, 15, 31... are.
-
-        Those numbers are not multiples of each other, so they do not all fall on the same layer of a model.
-        """
-        if self._sample is None:
-            return True
-        self._calls += 1
-        if self._calls > self._sample and self._calls <= 2 * self._last_sampled:
-            return False
-        self._last_sampled = self._calls
-        return True
-
-    def _caller_for(self, implementation: Implementation) -> LiveCaller:
-        record = self.signature.record
-        if not self._is_frameworks_op:
-            implementation = with_programs_classes(implementation, record)
-        return LiveCaller(implementation, record, self._is_frameworks_op)
-
-    def own_function(self, call: LiveCall) -> LiveCaller:
-        """Return the caller of the program's own function. A hook may make a new function for each call."""
-        own = self._own
-        if own is None or own.implementation.function is not call.function:
-            is_builtin = self._is_frameworks_op and adapters.is_builtin(call.op.name)
-            own = self._own = self._caller_for(Implementation(call.function, is_builtin=is_builtin))
-        return own
+    def note_first_call_ended(self) -> None:
+        """Spare the later calls the work that is needed only once, such as the search for a note on rounding."""
+        self.is_first_call = False
+        self.may_functions_import = not self._is_frameworks_op
+        if not self.has_user_thresholds:  # Those may be stricter than any quick check.
+            self.needed_closeness = "a pass"
 
     @cached_property
     def layout(self) -> InputLayout:
+        """How the inputs are copied. Reading this raises `Unsupported` if they cannot be."""
         return InputLayout(self.signature)
 
-    @cached_property
-    def devices(self) -> dict[str, list[str]]:
-        """The devices of the inputs other than the host, by framework."""
-        devices: dict[str, list[str]] = {}
-        for index in self.signature.one_index_per_device:
-            tensor = self.signature.descriptions[index]
-            devices.setdefault(tensor.framework or "", []).append(tensor.device)
-        return devices
+    def _caller_for(self, implementation: Implementation) -> LiveCaller:
+        if not self._is_frameworks_op:
+            implementation = with_programs_classes(implementation, self.signature.record)
+        return LiveCaller(implementation, self.signature)
 
-    @cached_property
-    def needs_gradients(self) -> bool:
-        """Whether the backward pass is judged too. That of a framework's own op consists of other such ops."""
-        return not self._is_frameworks_op and bool(inputs_needing_gradients(self.signature.record, insists=False))
+    def programs_function(self, call: LiveCall) -> LiveCaller:
+        """Return the caller of the program's function. A framework may make a new function for each call."""
+        caller = self._programs_function
+        if caller is None or caller.implementation.function is not call.function:
+            is_builtin = self._is_frameworks_op and adapters.is_builtin(call.op.name)
+            caller = self._programs_function = self._caller_for(Implementation(call.function, is_builtin=is_builtin))
+        return caller
 
-    @cached_property
-    def needs_whole_trial(self) -> bool:
-        """Whether only replay can call the functions, because they want other tensors than copies of the program's."""
-        # A framework resizes an empty buffer for the result, and the memory of a copy cannot grow.
-        has_empty_output = any(tensor.role == "out" and not tensor.count for tensor in self.signature.tensors.values())
-        callers = [caller for caller in (self.kernel, self.reference) if caller is not None]
-        return has_empty_output or not all(map(self._can_call_directly, callers))
+    def _needs_other_tensors(self, *implementations: Implementation | None) -> bool:
+        """Return whether copies of the program's tensors will not do for one of these functions."""
+        for tensor in self.signature.tensors.values():
+            if tensor.role == "out" and not tensor.count:
+                return True  # A framework resizes an empty buffer for the result, and the memory of a copy cannot grow.
+        return not all(map(self._can_call_directly, filter(None, implementations)))
 
-    def _can_call_directly(self, caller: LiveCaller) -> bool:
+    def _can_call_directly(self, implementation: Implementation) -> bool:
         """Return whether the function takes the program's kind of tensors, and wants no buffers for its results."""
-        implementation, record = caller.implementation, self.signature.record
-        frameworks = {tensor.framework for tensor in record.tensors.values()}
-        wants_other_framework = implementation.framework is not None and frameworks != {implementation.framework}
-        return not (wants_other_framework or implementation.takes_outputs(record))
+        record = self.signature.record
+        if implementation.takes_outputs(record):
+            return False
+        wanted = implementation.framework
+        return wanted is None or {tensor.framework for tensor in record.tensors.values()} == {wanted}
 
-    def executor(self, call: LiveCall) -> Executor:
-        """Return the part of replay that makes trials and verdicts, set up with this signature's functions."""
-        kernel = (self.kernel or self.own_function(call)).implementation
-        references = None if self.reference is None else _OneImplementation(self.reference.implementation)
-        return Executor(self.functions.replay_options, kernels=_OneImplementation(kernel), references=references)
+    def _make_executor(self, kernel: LiveCaller, reference: LiveCaller | None) -> Executor:
+        """Return the part of replay that makes trials and verdicts, set up with these functions."""
+        kernels = _OneImplementation(kernel.implementation)
+        references = None if reference is None else _OneImplementation(reference.implementation)
+        return Executor(self.user_functions.replay_options, kernels=kernels, references=references)
 
-    def trial(self, call: LiveCall, case: Case) -> Trial:
-        """Return replay's trial of the kernel on a case whose outcome is that of the program's own function."""
-        trial = self.executor(call).trial(case)
+    def verdict_on_unjudged(self, call: LiveCall, case: Case, error: Unsupported | CaseError) -> Verdict:
+        """Return replay's verdict on a case that this error kept from being judged."""
+        executor = self._make_executor(self.kernel or self.programs_function(call), self.reference)
+        return executor.verdict_on_unjudged(case, error)
+
+    def make_trial(self, call: LiveCall, case: Case) -> Trial:
+        """Return replay's trial of the kernel on a case whose outcome is that of the program's function."""
+        trial = self._make_executor(self.kernel or self.programs_function(call), self.reference).trial(case)
         trial.checks_gradients = self.needs_gradients
-        if trial.reference is None and self.kernel is None and self.asks_for_reference:
+        if trial.reference is None and self.kernel is None and self.has_ref_option:
             raise NoImplementation(f"--ref cannot run {case.op} on the CPU")
         if trial.reference is None and trial.reference_in_double is None:
             # The program's function then gives the gradients to expect, and results in float64 where there is doubt.
-            own = _OneImplementation(self.own_function(call).implementation)
-            trial.reference_in_double = (
-                Executor(self.functions.replay_options, kernels=own, references=own).trial(case).reference
-            )
+            function = self.programs_function(call)
+            trial.reference_in_double = self._make_executor(function, function).trial(case).reference
         return trial
+
+
+def _devices_by_framework(signature: Signature) -> dict[str, list[str]]:
+    devices: dict[str, list[str]] = {}
+    for index in signature.one_index_per_device:
+        tensor = signature.descriptions[index]
+        devices.setdefault(tensor.framework or "", []).append(tensor.device)
+    return devices

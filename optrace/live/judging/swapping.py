@@ -3,14 +3,8 @@
 The kernel is then part of the program: autograd follows it, it draws from the random streams, and its exceptions reach
 the program. The one exception is `Unsupported`, by which it declines a call, so that the op runs after all.
 
-A `SignaturePlan` says how the calls with one signature are judged. It has their `kernel`, and in `functions` the user's
-modules. A *scope* is a `sys.path` with the packages that were imported through it. The program has one, and the
-kernel's module has its own. `left_for_a_while()` returns to the program's at the end of its block.
-
-`Concealing` is the part of an adapter that hides optrace's work from the program. Its `call_below_autograd` runs a
-kernel in place of a framework's own op, which autograd has already noted. A `record` is the content of the call's case.
-It describes each tensor, and has `rows` set for a large one of which the call touches only some rows.
-`required_updates` names the inputs that the op is meant to change. A *live* tensor is a framework's own object.
+A *scope* is a `sys.path` with the packages that were imported through it. The program has one, and the kernel's module
+has its own. A framework's own op runs *below autograd*, which has already noted the call.
 """
 
 from collections.abc import Callable
@@ -58,8 +52,8 @@ class SwappedFunction:
         implementation = plan.kernel.implementation
         args, kwargs = plan.kernel.bind_programs_arguments(self._call, self._with_workspaces_copied(arguments))
         adapter = None if framework is None else adapters.load(framework)
-        is_in_own_scope = framework is None or plan.is_first_call  # where the kernel's own imports are found
-        with plan.functions.program_scope.left_for_a_while() if is_in_own_scope else nullcontext():
+        is_in_own_scope = plan.may_functions_import  # where the kernel's own imports are found
+        with plan.user_functions.program_scope.left_for_a_while() if is_in_own_scope else nullcontext():
             if is_in_own_scope:
                 implementation.enter_scope()
             if not hasattr(adapter, "call_below_autograd"):

@@ -5,7 +5,7 @@ uses it: it only writes an "out", reads and writes an "inout", and leaves nothin
 
 A *mask* is a tensor that is filled with -Inf on purpose. An op's `hints` give its arguments' roles, or are a function
 that does. A `Tensor` is a description, and has `rows` set if the call touches only some rows. *Stored* tensors are
-those that a call puts into its arguments. `inputs.walk.tensors` lists the tensors in the arguments, and
+those that a call puts into its arguments. `inputs.scanner.tensors` lists the tensors in the arguments, and
 `one_index_per_device` has the indices of those on a device. `free_results` says which results may differ between
 devices, and how. `find_tagged` here finds the names of the tensors in a result.
 """
@@ -18,7 +18,7 @@ import numpy as np
 
 from optrace.live.live_call import DescribedInputs, LiveCall
 from optrace.live.live_case import CallOutputs, make_case
-from optrace.live.live_values import have_same_values, keep_values, wait_for_device
+from optrace.live.live_values import copy_values, have_same_values, wait_for_device
 from optrace.live.nan.counting import count_in, has_zero, is_finite
 from optrace.metrics.nonfinite.counts import NonFiniteCounts, count_non_finite
 from optrace.metrics.nonfinite.effects import CallEffect, explain_outputs
@@ -64,11 +64,11 @@ class SearchedCall:
         call = self.call
         for name, role in written_arguments(call.op).items():
             position = call.op.parameters.index(name) if name in call.op.parameters else len(call.args)
-            walk = ArgumentScanner()  # collects the tensors in the argument, which may be a list
-            walk.scan([call.args[position] if position < len(call.args) else call.kwargs.get(name)])
-            self._written += walk.tensors
+            scanner = ArgumentScanner()  # collects the tensors in the argument, which may be a list
+            scanner.scan([call.args[position] if position < len(call.args) else call.kwargs.get(name)])
+            self._written += scanner.tensors
             if role == "inout":
-                self._old_values |= {id(live): keep_values(live) for live in walk.tensors}
+                self._old_values |= {id(live): copy_values(live) for live in scanner.tensors}
 
     def _keep_writable_inputs(self, inputs: DescribedInputs) -> None:
         """Copy each float input that the call might write. A model's parameters are taken to be only read."""
@@ -95,16 +95,16 @@ class SearchedCall:
         """Return whether all that the call gave is finite, without describing the call. False decides nothing."""
         if self._inputs is not None and self._inputs.rows is not None:
             return False
-        walk = ArgumentScanner()
-        walk.scan([self._result, self._stored])
-        tensors = {id(live): live for live in (*walk.tensors, *self._written)}
+        scanner = ArgumentScanner()
+        scanner.scan([self._result, self._stored])
+        tensors = {id(live): live for live in (*scanner.tensors, *self._written)}
         return all(map(is_finite, tensors.values())) and not _is_non_finite_number(self._result)
 
     @cached_property
     def _outputs(self) -> CallOutputs:
         inputs = self.inputs
-        for index in inputs.signature.one_index_per_device:  # A queued copy may still be filling a result on the host.
-            wait_for_device(inputs.walk.tensors[index])
+        for live in inputs.one_tensor_per_device():  # A queued copy may still be filling a result on the host.
+            wait_for_device(live)
         return CallOutputs.describe(inputs, inputs.tensors, self._result, self._stored)
 
     def _named_inputs(self) -> Iterator[tuple[str, Tensor, Any]]:
@@ -204,7 +204,7 @@ class SearchedCall:
                 changed[index] = now
         if error is not None:
             return make_case(self.inputs, before, error, {})
-        outputs = CallOutputs(self._outputs.signature, list(map(keep_values, self._outputs.tensors)))
+        outputs = CallOutputs(self._outputs.signature, list(map(copy_values, self._outputs.tensors)))
         return make_case(self.inputs, before, outputs, changed)
 
 
@@ -214,7 +214,7 @@ def _named_part(live: Any, tensor: Tensor) -> Any:
 
 
 def _keep(live: Any, tensor: Tensor) -> Any:
-    return keep_values(live) if tensor.rows is None else read_elements(live, tensor)
+    return copy_values(live) if tensor.rows is None else read_elements(live, tensor)
 
 
 def _count_if_needed(live: Any) -> NonFiniteCounts:

@@ -2,10 +2,8 @@
 
 A *mask* is a tensor that a program fills with -Inf on purpose. A *suspect* is a call whose infinity may be a mask or a
 fault. It is *open* until a later call absorbs that infinity: takes it in and gives finite results, as softmax does.
-A *live* tensor is a framework's own object.
-
-A *trail* is the memory of one such tensor, with the suspect that it came from. A `LivePlace` says where and when the
-program made a call, and `Settings` where its case would be written.
+A *trail* is the memory of a tensor that is not finite, with the suspect that it came from. A *live* tensor is a
+framework's own object.
 """
 
 import weakref
@@ -14,7 +12,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from optrace.live.live_call import LivePlace
+from optrace.live.live_call import PlaceInProgram
 from optrace.recording.settings import Settings
 from optrace.runtime import adapters
 from optrace.runtime.memory import key_and_unique_address
@@ -31,7 +29,7 @@ class SuspectCall:
     """A call that may have to be reported, with all that the report needs."""
 
     case: Case  # with copies of the call's values
-    place: LivePlace
+    place: PlaceInProgram
     settings: Settings
     reason: str
 

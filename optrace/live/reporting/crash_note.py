@@ -1,24 +1,22 @@
-"""Keeping the running call on disk, so that it is named if the process dies.
+"""Keeping the running call on disk, so that it is named if the process dies during `optrace watch`.
 
 A *crash note* is two small files in the folder of cases, which are written through memory. One is a call log with a
 single line, and the other is the unfinished case that this line names. That case has the call's signature, which is its
-inputs without their values. Both are blank between calls, and are deleted when the watch ends.
-
-A *watch* judges a program's calls while it runs. A signature's `template` is the text of its case, with gaps for the
-tensors' values. `UNFINISHED_TAIL` ends the text of a case whose call has not returned. A `LivePlace` says where and
-when a call was made. A *run* is one start of the program, with all its processes.
+inputs without their values. Both are blank between calls, and are deleted when the watch ends. A *run* is one start of
+the program, with all its processes.
 """
 
 import os
 import time
 from contextlib import suppress
 from pathlib import Path
-from threading import get_ident
 
-from optrace.live.live_call import LivePlace
+from optrace.live.live_call import DescribedInputs, LiveCall
+from optrace.live.reporting.failures import call_numbers
 from optrace.live.reporting.mapped_file import MappedFile
 from optrace.model.record import OLDEST_FORMAT, StoredValues
-from optrace.recording import identity
+from optrace.recording import identity, notices
+from optrace.recording.signature.caches import SignatureCache
 from optrace.recording.signature.signatures import Signature
 from optrace.store.budget import BLOCK_BYTES, whole_blocks
 from optrace.store.case_file import UNFINISHED_SUFFIX, UNFINISHED_TAIL, encode_json
@@ -33,8 +31,9 @@ _BLANK_CASE = b'{\n "format": '  # Readers pass over an unfinished case that end
 _LOG_LABEL = "running-"
 
 
-def unfinished_case_of(signature: Signature) -> bytes:
+def _unfinished_case_of(signature: Signature) -> bytes:
     """Return the text of a case that has the signature's inputs without their values, and no outcome."""
+    # The template is the text of the case up to its outcome, with a gap for each tensor's values.
     head = signature.template.fill([_NOT_KEPT] * len(signature.tensors))
     return declare_version(head, signature.template.version) + UNFINISHED_TAIL
 
@@ -47,29 +46,14 @@ class CrashNote:
         self._folder = folder
         self.capacity = whole_blocks(2 * case_bytes)  # of each file. A call's line in the log is shorter than its case.
         label = f"{unique_name()}-{os.getpid()}"
-        self._case_id = f"{RUNNING_CASE_PREFIX}{label}{UNFINISHED_SUFFIX}".removesuffix(".json")
-        self._case = MappedFile(f"{folder}/{self._case_id}.json", _BLANK_CASE.ljust(self.capacity))
+        self.case_id = f"{RUNNING_CASE_PREFIX}{label}{UNFINISHED_SUFFIX}".removesuffix(".json")
+        self._case = MappedFile(f"{folder}/{self.case_id}.json", _BLANK_CASE.ljust(self.capacity))
         header = _log_header() + b"\n"
         log_name = CALL_LOG_PATTERN.replace("*", _LOG_LABEL + label)
         self._log = MappedFile(f"{folder}/{log_name}", header + b" " * (self.capacity + BLOCK_BYTES // 2) + b"\n")
-        self._line_start = len(header)
-        self._spaces = memoryview(b" " * len(self._log.memory))
-        self._case_end = self._line_end = 0  # of what `write` has written
-
-    def write(self, number: int, op: str, case: bytes, addresses: list[int], place: LivePlace) -> None:
-        """Note a call that is about to run. `number` counts the process's calls, and `case` is the case's text."""
-        line = encode_json(place.log_line(number, time.time_ns(), get_ident(), op, self._case_id, addresses))
-        self._case_end = len(case)
-        self._line_end = self._line_start + len(line)
-        self._case.memory[: self._case_end] = case
-        self._log.memory[self._line_start : self._line_end] = line
-
-    def erase(self) -> None:
-        """Make the files blank again, once the call has ended."""
-        start, end = self._line_start, self._line_end
-        self._log.memory[start:end] = self._spaces[start:end]
-        start, end = len(_BLANK_CASE), self._case_end
-        self._case.memory[start:end] = self._spaces[start:end]
+        self.case_memory = self._case.memory
+        self.line_memory = self._log.memory[len(header) :]
+        self.case_length = self.line_length = 0  # of the texts that were last written to those two
 
     def delete(self) -> None:
         """Delete the files, and their folder if that is then empty. A thread may still write to their memory."""
@@ -82,8 +66,69 @@ class CrashNote:
     def close(self) -> None:
         """Delete the files, and free their memory. The note must not be used again."""
         self.delete()
+        self.line_memory.release()
         self._log.unmap()
         self._case.unmap()
+
+
+class CrashNotes:
+    """The crash notes of one watch. Calls take turns to use them, and calls that overlap get one each."""
+
+    def __init__(self) -> None:
+        self._blank_notes: list[CrashNote] = []
+        self._all_notes: list[CrashNote] = []
+        self._case_texts: SignatureCache[Signature, bytes] = SignatureCache(4096)
+        self._can_create_notes = True
+
+    def write_note(self, call: LiveCall, inputs: DescribedInputs) -> CrashNote | None:
+        """Put a call that is about to run on disk. Return its note, or None if none could be written."""
+        signature = inputs.signature
+        case = self._case_texts.get(signature) or self._case_texts.put(signature, _unfinished_case_of(signature))
+        try:
+            note: CrashNote | None = self._blank_notes.pop()
+        except IndexError:  # Another thread could take the last one between a test and `pop`.
+            note = None
+        if note is None or note.capacity < len(case):
+            note = self._replace_note(note, call.settings.folder, len(case))
+            if note is None:
+                return None
+        line = encode_json(call.place().log_line(next(call_numbers), call.op.name, note.case_id, inputs.addresses))
+        note.case_length, note.line_length = len(case), len(line)
+        note.case_memory[: note.case_length] = case
+        note.line_memory[: note.line_length] = line
+        return note
+
+    def erase_note(self, note: CrashNote) -> None:
+        """Make a note blank again, once its call has ended, and keep it for a later call."""
+        note.line_memory[: note.line_length] = b" " * note.line_length
+        note.case_memory[: note.case_length] = _BLANK_CASE.ljust(note.case_length)
+        self._blank_notes.append(note)
+
+    def _replace_note(self, too_small: CrashNote | None, folder: str, case_bytes: int) -> CrashNote | None:
+        if too_small is not None:
+            self._all_notes.remove(too_small)
+            too_small.close()
+        if not self._can_create_notes:
+            return None
+        try:
+            note = CrashNote(folder, case_bytes)
+        except OSError as error:
+            self._can_create_notes = False
+            notices.warn_once(f"if the process crashes, watch cannot name the call: {error}")
+            return None
+        self._all_notes.append(note)
+        return note
+
+    def close(self) -> None:
+        """Delete all the notes, and create no more."""
+        self._can_create_notes = False
+        blank_notes, self._blank_notes = self._blank_notes, []
+        for note in self._all_notes:
+            if note in blank_notes:
+                note.close()
+            else:  # Another thread is still in its call.
+                note.delete()
+        self._all_notes = []
 
 
 def _log_header() -> bytes:

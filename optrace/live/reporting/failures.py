@@ -1,23 +1,17 @@
-"""Counting a call that failed, telling the user at once, and writing it to disk as an ordinary case.
+"""Counting a call that failed under `optrace watch`, telling the user at once, and writing it as an ordinary case.
 
 A signature describes a call's inputs without their values. A verdict's `cause` is a fixed word for the kind of failure,
 such as "values" or "input changed".
-
-A *watch* judges a program's calls while it runs. A `LivePlace` says where and when a call was made. A `CallCounter` is
-a list whose one item counts calls. `settings.cases_per_signature` is GEN_CASE_LIMIT, and `notices.say` prints a message
-for the user.
 """
 
 import itertools
-import time
 from collections import Counter
 from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from threading import get_ident
 
-from optrace.live.live_call import LivePlace
-from optrace.live.reporting.results import CallCounter, WatchResults
+from optrace.live.live_call import PlaceInProgram
+from optrace.live.reporting.results import CallCounter, PrivateCounter, WatchResults
 from optrace.model.errors import Unsupported
 from optrace.recording import identity, notices
 from optrace.recording.observers.call_writer import folder_for
@@ -41,7 +35,7 @@ class _SimilarFailures:
     """The failures that have one signature and one cause."""
 
     saved_ids: set[str] = field(default_factory=set)
-    counter: CallCounter = field(default_factory=lambda: [0])  # of the latest one that was written
+    counter: CallCounter = field(default_factory=PrivateCounter)  # of the latest one that was written
 
 
 class FailureReporter:
@@ -53,7 +47,7 @@ class FailureReporter:
         self._announced: Counter[str] = Counter()  # by op
         self._folders: set[CaseFolder] = set()  # those that were written to
 
-    def report(self, verdict: Verdict, case: Case, place: LivePlace, settings: Settings) -> None:
+    def report(self, verdict: Verdict, case: Case, place: PlaceInProgram, settings: Settings) -> None:
         """Count the failure of the call in this case. GEN_CASE_LIMIT says how many similar ones to write."""
         key = (case.signature, verdict.status, verdict.cause, verdict.is_in_backward)
         similar = self._similar.get(key) or self._similar.put(key, _SimilarFailures())
@@ -63,9 +57,9 @@ class FailureReporter:
             similar.saved_ids.add(verdict.id)
             similar.counter = self._results.counter_for(verdict)
             self._announce(verdict)
-        similar.counter[0] += 1
+        similar.counter.calls += 1
 
-    def _save(self, verdict: Verdict, case: Case, place: LivePlace, settings: Settings) -> Verdict:
+    def _save(self, verdict: Verdict, case: Case, place: PlaceInProgram, settings: Settings) -> Verdict:
         """Write the case. Return the verdict with the case's id and path, or else with why it was not written."""
         try:
             folder = folder_for(settings)
@@ -90,13 +84,13 @@ class FailureReporter:
             folder.log.close()
 
 
-def _log_call(folder: CaseFolder, case: Case, case_id: str, place: LivePlace) -> None:
+def _log_call(folder: CaseFolder, case: Case, case_id: str, place: PlaceInProgram) -> None:
     """Add the call to the folder's log, from which `log`, `ls` and `show` learn where and when it was made."""
-    number, now = next(call_numbers), time.time_ns()
     outcome = case.record.outcome
     no_addresses = [0] * len(case.record.tensors)
-    begin = place.log_line(number, now, get_ident(), case.op, case_id, no_addresses)
-    end = CallEnd(number, now, case_id, [0] * len(outcome.tensors if outcome else ()), case.status == "raised")
+    begin = place.log_line(next(call_numbers), case.op, case_id, no_addresses)
+    no_output_addresses = [0] * len(outcome.tensors) if outcome else []
+    end = CallEnd(begin.call, begin.time, case_id, no_output_addresses, case.status == "raised")
     with suppress(OSError):  # The case is whole without these lines.
         folder.log.append(begin)
         folder.log.append_when_possible(end)

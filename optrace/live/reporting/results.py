@@ -1,27 +1,36 @@
-"""The results of a watch: how many calls got each verdict.
+"""The results of a *watch*, which judges a program's calls while it runs: how many calls got each verdict.
 
 A long run makes millions of calls, so calls whose verdicts say the same share one verdict and one counter.
-
-A *watch* judges a program's calls while it runs. A verdict's `cause` is a fixed word for its kind of reason. It is
-`weak` if a kernel that computes nothing could have passed too. Its `explained` adds its reason to a heading.
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable, MutableSequence
+from collections.abc import Callable, Hashable
 from dataclasses import replace
-from typing import TypeAlias
+from typing import Protocol
+
+import msgspec
 
 from optrace.replay.checking.verdict import FAILURES, STATUSES, Verdict, exit_status
-
-CallCounter: TypeAlias = MutableSequence[int]  # has one integer, which is increased for each call
 
 _MOST_REASONS = 4096  # A reason may quote a shape or a value, so there can be any number of them.
 
 
-class WatchResults:
-    """The verdicts on the calls that were watched. It is true only if something was judged and nothing failed."""
+class CallCounter(Protocol):
+    """The number of calls that got one verdict."""
 
-    def __init__(self, new_counter: Callable[[Verdict], CallCounter] = lambda verdict: [0]) -> None:
+    calls: int
+
+
+class PrivateCounter(msgspec.Struct, gc=False):
+    """A counter of calls that only this process can read."""
+
+    calls: int = 0
+
+
+class WatchResults:
+    """The verdicts on the calls that were watched. They are true only if something was judged and nothing failed."""
+
+    def __init__(self, new_counter: Callable[[Verdict], CallCounter] = lambda verdict: PrivateCounter()) -> None:
         self._new_counter = new_counter
         self._entries: dict[Hashable, tuple[Verdict, CallCounter]] = {}
 
@@ -34,12 +43,12 @@ class WatchResults:
         return counter
 
     def add(self, verdict: Verdict, calls: int = 1) -> None:
-        self.counter_for(verdict)[0] += calls
+        self.counter_for(verdict).calls += calls
 
     @property
     def tallies(self) -> list[tuple[Verdict, int]]:
         """Each distinct verdict, with the number of calls that got it."""
-        return [(verdict, counter[0]) for verdict, counter in list(self._entries.values()) if counter[0]]
+        return [(verdict, counter.calls) for verdict, counter in list(self._entries.values()) if counter.calls]
 
     @property
     def failures(self) -> list[Verdict]:

@@ -2,16 +2,14 @@
 
 A process may be killed at any time, so it keeps its files up to date. One file has the counters, and is written through
 memory. The other has a line of JSON for each counter, with the verdict that it counts.
-
-A `CallCounter` is a sequence of one integer, which counts the calls that got one verdict.
 """
 
+import ctypes
 import os
 import threading
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import cast
 
 import msgspec
 
@@ -21,8 +19,14 @@ from optrace.replay.checking.verdict import Verdict
 from optrace.store.files import unique_name
 
 _COUNTERS_PER_FILE = 1024
-_COUNTER_BYTES = 8
 _FIELDS = ("op", "id", "path", "status", "reason", "cause", "notes", "weak", "lacks_reference", "is_in_backward")
+
+
+class _CounterInFile(ctypes.Structure):
+    """A counter of calls that lies in the memory of a file."""
+
+    _fields_ = (("calls", ctypes.c_int64),)
+    calls: int
 
 
 class SharedCounters:
@@ -32,7 +36,7 @@ class SharedCounters:
         self._folder = folder
         self._lock = threading.Lock()
         self._path = ""  # of the latest pair of files, without a suffix
-        self._unused: list[memoryview] = []
+        self._unused: list[_CounterInFile] = []
 
     def new_counter(self, verdict: Verdict) -> CallCounter:
         """Return a counter for the calls with this verdict. Raises `OSError` if the disk refuses it."""
@@ -42,12 +46,13 @@ class SharedCounters:
                 self._start_files()
             with open(f"{self._path}.jsonl", "ab") as file:
                 file.write(line + b"\n")
-            return cast("CallCounter", self._unused.pop())
+            return self._unused.pop()
 
     def _start_files(self) -> None:
         self._path = os.path.join(self._folder, unique_name())
-        cells = MappedFile(f"{self._path}.counts", bytes(_COUNTERS_PER_FILE * _COUNTER_BYTES)).memory.cast("q")
-        self._unused = [cells[index : index + 1] for index in reversed(range(_COUNTERS_PER_FILE))]
+        counters_type = _CounterInFile * _COUNTERS_PER_FILE
+        file = MappedFile(f"{self._path}.counts", bytes(ctypes.sizeof(counters_type)))
+        self._unused = list(reversed(counters_type.from_buffer(file.memory)))
 
 
 def _encodable(verdict: Verdict) -> Verdict:

@@ -1,12 +1,8 @@
-"""The quick test of whether a kernel on a device plainly gives the right results and gradients.
+"""The quick check of whether a kernel on a device clearly gives the right results and gradients.
 
-The kernel and the trusted function each run on new copies of the inputs, and the same seeded gradient is sent back
-through both. Like the test of the results alone, this never fails a kernel: all doubt goes to replay's judge.
-
-*Plainly* means so clearly that the judge is not needed. The *trusted* function is the reference, or else the program's
-own. `CallRuns` has the runs of one call, and `InputLayout` describes its inputs. A `FunctionRun` has the tensors that
-one function is `given`, its `result`, and the tensors that it `stored` in its arguments. A *live* tensor is a
-framework's own object. "no doubt" asks for values so near that the judge would not even add a note.
+The kernel and the *trusted* function, which is the reference or else the program's own, each run on new copies of the
+inputs, and the same seeded gradient is sent back through both. This never fails a kernel: all doubt goes to replay's
+judge. A *live* tensor is a framework's own object.
 """
 
 from collections.abc import Callable, Mapping
@@ -17,7 +13,7 @@ import numpy as np
 
 from optrace.live.judging.copy_buffer import CopyBuffer
 from optrace.live.judging.layout import InputLayout
-from optrace.live.judging.plain_pass import are_plainly_alike, have_same_form, plainly_passes
+from optrace.live.judging.quick_check import have_same_form, passes_quick_check, tensors_pass_quick_check
 from optrace.live.judging.runs import CallRuns, FunctionRun
 from optrace.live.live_values import have_same_values
 from optrace.model.dtypes import numpy_dtype
@@ -32,18 +28,18 @@ _Tensors: TypeAlias = Mapping[str, Any]  # live tensors by name
 _SEED = 0
 
 
-def gradients_plainly_pass(runs: CallRuns, layout: InputLayout, run_kernel: RunMaker, run_trusted: RunMaker) -> bool:
-    """Return whether the kernel's results and gradients are plainly those of the trusted function.
+def gradients_pass_quick_check(runs: CallRuns, run_kernel: RunMaker, run_trusted: RunMaker) -> bool:
+    """Return whether the kernel's results and gradients are clearly those of the trusted function.
 
     The program's run must have changed no input. An exception of either function passes through.
     """
     actual, expected = runs.copy_inputs(CopyBuffer()), runs.copy_inputs(CopyBuffer())
-    outputs, send_back = _differentiate(layout, actual, run_kernel)
-    expected_outputs, send_back_trusted = _differentiate(layout, expected, run_trusted)
+    outputs, send_back = _differentiate(runs.layout, actual, run_kernel)
+    expected_outputs, send_back_trusted = _differentiate(runs.layout, expected, run_trusted)
     if (
         not outputs
         or outputs.keys() != expected_outputs.keys()
-        or not have_same_form(actual.result, runs.program.result)
+        or not have_same_form(actual.result, runs.programs_run.result)
     ):
         return False
     incoming, expected_incoming = _seeded_gradients(outputs), _seeded_gradients(outputs)
@@ -51,18 +47,18 @@ def gradients_plainly_pass(runs: CallRuns, layout: InputLayout, run_kernel: RunM
     for run in (actual, expected):  # A backward pass may write to an input too.
         runs.check_copies(run)
     return (
-        plainly_passes(runs, layout, actual, expected, "no doubt")
+        passes_quick_check(runs, actual, expected, "no doubt")
         and all(have_same_values(incoming[name], expected_incoming[name]) for name in incoming)
         and gradients.keys() == expected_gradients.keys()
-        and all(are_plainly_alike(gradients[name], expected_gradients[name], "no doubt") for name in gradients)
+        and all(tensors_pass_quick_check(gradients[name], expected_gradients[name], "no doubt") for name in gradients)
     )
 
 
 def _differentiate(
     layout: InputLayout, run: FunctionRun, make_run: RunMaker
 ) -> tuple[_Tensors, Callable[[_Tensors], _Tensors]]:
-    """Make a run. Return its outputs that gradients can be sent into, and a function that returns the inputs'."""
-    described = zip(layout.names, layout.descriptions, run.given, strict=True)
+    """Make a run. Return its outputs, and a function that turns gradients for those into the inputs' gradients."""
+    described = zip(layout.names, layout.descriptions, run.input_tensors, strict=True)
     inputs = {name: live for name, tensor, live in described if "requires_grad" in tensor.traits}
     adapter = adapters.load(adapters.describe(next(iter(inputs.values()))).framework)
     return cast("Differentiable", adapter).differentiate(partial(_run_for_outputs, run, make_run), inputs)
@@ -70,9 +66,9 @@ def _differentiate(
 
 def _run_for_outputs(run: FunctionRun, make_run: RunMaker, _inputs: _Tensors) -> _Tensors:
     make_run(run)
-    walk = ArgumentScanner()  # collects the tensors in the result
-    walk.scan([run.result, run.stored])
-    return {str(position): live for position, live in enumerate(walk.tensors)}
+    scanner = ArgumentScanner()  # collects the tensors in the result
+    scanner.scan([run.result, run.stored_in_arguments])
+    return {str(position): live for position, live in enumerate(scanner.tensors)}
 
 
 def _seeded_gradients(outputs: _Tensors) -> _Tensors:
