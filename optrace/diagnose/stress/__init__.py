@@ -14,10 +14,10 @@ Terms:
 | `api`, `many_ops`     | Stress one case in this process, and many ops in workers                   |
 | `campaign`            | Shares an op's time among its subjects and families                        |
 | `kinds`               | Sorts an op's cases into kinds of call                                     |
-| `study/`, `subject`   | Learn which sizes are tied and which inputs matter, and hold what is known |
-| `habits/`             | Draws values for other sizes, so that the habits are kept                  |
+| `study_call/`, `call`   | Learn which sizes are tied and which inputs matter, and hold what is known |
+| `valid_inputs/`             | Draws values for other sizes, so that the habits are kept                  |
 | `families/`           | Makes the attempts                                                         |
-| `prober`, `jobs/`     | Run a variant on the reference or the kernel, and judge it                 |
+| `runner`, `jobs/`     | Run a variant on the reference or the kernel, and judge it                 |
 | `faults`, `shrinking` | Confirm a fault, reduce it, and say what it needs                          |
 | `results`, `saving`   | Hold what each family found, and write the faults as cases                 |
 """

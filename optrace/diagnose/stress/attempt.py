@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from optrace.diagnose.stress.jobs.judging import NanAllowance, Procedure, judge_once
+from optrace.diagnose.stress.jobs.judging import Procedure, WhereNanIsValid, judge_once
 from optrace.diagnose.variants.variant import Variant
 from optrace.replay.checking.verdict import Verdict
 
@@ -21,14 +21,20 @@ class VariantToTry:
     """A variant to judge the kernel on."""
 
     variant: Variant
-    need: str = ""  # what is special about it apart from its sizes, in words that follow "needs"
+    description: str = ""  # what is special about it apart from its sizes, in words that follow "needs"
     procedure: Procedure = judge_once
-    other_call: Callable[[Variant], Variant | None] | None = None  # makes a second call, if the procedure takes one
+    make_other_call: Callable[[Variant], Variant | None] | None = (
+        None  # makes a second call, if the procedure takes one
+    )
     can_shrink: bool = True  # It is false if the second call does not follow from the first.
-    nan_allowance: NanAllowance = "nowhere"  # where the reference may give a new NaN, and the call is still valid
-    usual_size: float = 0.0  # of a result; errors that are within the rounding of such a value do not count
+    where_nan_is_valid: WhereNanIsValid = (
+        "nowhere"  # where the reference may give a new NaN, and the call is still valid
+    )
+    typical_result_magnitude: float = (
+        0.0  # of a result; errors that are within the rounding of such a value do not count
+    )
     checks_gradients: bool = False
-    is_fenced: bool = False  # A buffer lies beside protected memory, so a stray access ends the process.
+    uses_protected_memory: bool = False  # A buffer lies beside protected memory, so a stray access ends the process.
     # These are set once the attempt has run.
     verdict: Verdict | None = field(default=None, init=False)
     seconds: float = field(default=0.0, init=False)
@@ -53,7 +59,7 @@ class VariantToTry:
 Attempts: TypeAlias = Iterator[VariantToTry | None]
 
 
-def in_turn(sources: Iterable[Attempts]) -> Attempts:
+def round_robin(sources: Iterable[Attempts]) -> Attempts:
     """Yield from each source in turn. Each goes on only after its last attempt has run."""
     waiting = deque(sources)
     while waiting:
@@ -64,8 +70,8 @@ def in_turn(sources: Iterable[Attempts]) -> Attempts:
 
 
 class NothingToTry(Exception):
-    """The reason why a family has nothing to try. With `is_gap`, the user could change that, as by giving `--ref`."""
+    """The reason why a family has nothing to try. It fails `--strict` if the user could remove it, as with `--ref`."""
 
-    def __init__(self, reason: str, is_gap: bool = False) -> None:
+    def __init__(self, reason: str, fails_strict_mode: bool = False) -> None:
         super().__init__(reason)
-        self.is_gap = is_gap
+        self.fails_strict_mode = fails_strict_mode

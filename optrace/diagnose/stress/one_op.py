@@ -7,7 +7,7 @@ the kernel raises. A `WorkerDeath` stands in place of the result of a job whose 
 A *task* is one family on one subject. The task that has had the least work so far goes next. Work is counted in calls
 and elements, and not in seconds, so that a seed always gives the same order.
 
-Calls of one *kind* differ only in their sizes, numbers and values. A `CallProber` runs changed copies of one call. A
+Calls of one *kind* differ only in their sizes, numbers and values. A `VariantRunner` runs changed copies of one call. A
 `JobRunner` runs a *job*, which is a function of one case, in the process that has the kernel. A `FamilyResult` counts
 one family's tries, and holds what they found.
 """
@@ -39,11 +39,11 @@ from optrace.diagnose.stress.jobs.asking import find_setup
 from optrace.diagnose.stress.jobs.judging import TimedVerdict, judge_recorded
 from optrace.diagnose.stress.jobs.runner import JobRunner
 from optrace.diagnose.stress.kinds import sort_into_kinds
-from optrace.diagnose.stress.prober import CallProber, TimeBudget
 from optrace.diagnose.stress.results import FamilyResult
 from optrace.diagnose.stress.settings import FAMILY_NAMES, StressSettings
-from optrace.diagnose.stress.study.inputs import study
-from optrace.diagnose.stress.subject import StressedCall
+from optrace.diagnose.stress.stressed_call import StressedCall
+from optrace.diagnose.stress.study.inputs import study_call
+from optrace.diagnose.stress.variant_runner import TimeBudget, VariantRunner
 from optrace.diagnose.variants.pools import with_all_rows_stored
 from optrace.formats.golden import with_golden
 from optrace.model.errors import CaseError, Unsupported
@@ -93,7 +93,7 @@ class OpStressTest:
     """The stress test of one op, whose cases these are."""
 
     cases: Sequence[Case]
-    runner: JobRunner
+    job_runner: JobRunner
     settings: StressSettings
     on_try: Callable[[], None] = lambda: None
 
@@ -123,7 +123,7 @@ class OpStressTest:
         except _RecordedCallFails:
             pass
         if any(result.fault for result in self._results.values()):
-            self.runner.restart()  # The kernel may have damaged its process.
+            self.job_runner.restart()  # The kernel may have damaged its process.
         return list(self._results.values())
 
     def _add_task(self, steps: Iterator[None], start: float, share: float = 1) -> None:
@@ -157,19 +157,19 @@ class OpStressTest:
         verdict, seconds = self._judge_recorded(case)
         is_sound = verdict.passed or verdict.cause == "random"
         try:
-            prober = self._make_prober(self._with_whole_tensors(case), seconds) if is_sound else None
+            runner = self._make_runner(self._with_whole_tensors(case), seconds) if is_sound else None
         except Unsupported as reason:
             self._note_untried(Verdict("skipped", str(reason)))
             return
-        if prober is None:
+        if runner is None:
             self._note_untried(Verdict("skipped", "the reference refuses the call") if is_sound else verdict)
         # A new shape is slow if it has to be compiled, so the recorded shapes are tried first.
-        elif prober.compiles_for_each_shape and prober.has_reference:
-            self._add_families(prober, start, with_sizes=False)
+        elif runner.compiles_for_each_shape and runner.has_reference:
+            self._add_families(runner, start, with_sizes=False)
             later = start + _HEAD_START_OF_RECORDED_SHAPES
-            self._add_preparation(partial(self._add_families, prober, later), later)
+            self._add_preparation(partial(self._add_families, runner, later), later)
         else:
-            self._add_families(prober, start)
+            self._add_families(runner, start)
 
     def _with_whole_tensors(self, case: Case) -> Case:
         """Return a case that passes, made small and whole if it keeps only some rows of a tensor.
@@ -181,23 +181,23 @@ class OpStressTest:
             raise Unsupported("the call gives other results once the rows that it does not touch are cut away")
         return whole
 
-    def _add_families(self, prober: CallProber, start: float, with_sizes: bool = True) -> None:
+    def _add_families(self, runner: VariantRunner, start: float, with_sizes: bool = True) -> None:
         try:
             # This asks the reference which sizes and values of the call may change.
-            subject = study(prober, self.cases, with_sizes)
+            call = study_call(runner, self.cases, with_sizes)
         except (Unsupported, CaseError) as error:
             self._note_untried(Verdict("skipped", str(error), cause="unreadable"))
             return
         for number, (name, family) in enumerate(_FAMILIES.items()):
             if name in self._results and (with_sizes or name != "sizes"):
-                attempts = family.attempts(subject, np.random.default_rng([self.settings.seed, number]))
+                attempts = family.attempts(call, np.random.default_rng([self.settings.seed, number]))
                 self._open_tasks[name] += 1
-                self._add_task(self._run_family(name, subject, attempts), start, family.share)
+                self._add_task(self._run_family(name, call, attempts), start, family.share)
 
     def _note_untried(self, why: Verdict) -> None:
         for result in self._results.values():
-            # `is_gap` says that the user could have had this tried, so that `--strict` fails it.
-            result.note_untried(why, is_gap=True)
+            # `fails_strict_mode` says that the user could have had this tried, so that `--strict` fails it.
+            result.note_untried(why, fails_strict_mode=True)
 
     def _judge_others(self, cases: list[Case], start: float) -> Iterator[None]:
         """Judge the other cases of a kind. Without a reference, they are the only other sizes, so they are stressed."""
@@ -215,7 +215,7 @@ class OpStressTest:
         verdict, seconds = self._replay(case)
         self._budget.start()  # Starting the first worker does not count.
         self._budget.count_job(sum(tensor.cut_to_touched_rows.count for tensor in case.record.tensors.values()))
-        if verdict.fails() and verdict.cause != "timeout" and self.runner.can_restart:
+        if verdict.fails() and verdict.cause != "timeout" and self.job_runner.can_restart:
             verdict, seconds = self._replay_in_new_process(case, verdict)
         if verdict.fails():
             self._report_recorded_failure(case, verdict, seconds)
@@ -225,12 +225,12 @@ class OpStressTest:
         return verdict, seconds
 
     def _replay(self, case: Case) -> TimedVerdict:
-        result = self.runner.run(judge_recorded, case)
+        result = self.job_runner.run(judge_recorded, case)
         return TimedVerdict(result.verdict()) if isinstance(result, WorkerDeath) else result
 
     def _replay_in_new_process(self, case: Case, failure: Verdict) -> TimedVerdict:
         """Replay a case that has failed. If it passes alone, wrong values were still a fault, of earlier calls."""
-        self.runner.restart()
+        self.job_runner.restart()
         result = self._replay(case)
         if failure.status == "fail" and not result.verdict.fails():
             first_family = next(iter(self._results.values()))
@@ -242,12 +242,13 @@ class OpStressTest:
         fault = Fault(verdict, case)
         with suppress(OutOfTime, Unsupported, CaseError):
             can_be_reduced = is_fault(verdict) and verdict.cause != "timeout"
-            if can_be_reduced and (prober := self._make_prober(with_all_rows_stored(case), seconds)):
-                subject = study(prober, self.cases)
-                # `habits.recorded` is the call as it was recorded. `dimensions` are its sets of sizes that can change.
-                attempt = VariantToTry(subject.habits.recorded)
-                if subject.dimensions and is_fault(derived_verdict := subject.judge(attempt)):
-                    fault = reduce_failure(subject, attempt, derived_verdict)
+            if can_be_reduced and (runner := self._make_runner(with_all_rows_stored(case), seconds)):
+                call = study_call(runner, self.cases)
+                # `valid_inputs.recorded_call` is the call as it was recorded. `dimensions` are its sets of sizes that
+                # can change.
+                attempt = VariantToTry(call.valid_inputs.recorded_call)
+                if call.dimensions and is_fault(derived_verdict := call.judge(attempt)):
+                    fault = reduce_failure(call, attempt, derived_verdict)
         fault.verdict.reason = f"a recorded call fails too: {fault.verdict.reason}"
         for result in self._results.values():
             if result.fault is None:
@@ -255,43 +256,43 @@ class OpStressTest:
                 result.fault = fault
         raise _RecordedCallFails
 
-    def _make_prober(self, case: Case, seconds_of_recorded_call: float) -> CallProber | None:
+    def _make_runner(self, case: Case, seconds_of_recorded_call: float) -> VariantRunner | None:
         """Return the means to run variants of a case that has been judged, or None if its reference refuses it."""
-        options = self.runner.options
+        options = self.job_runner.options
         # A case from a JSON suite has no values of its own. Its golden has them.
         if options.golden and case.in_suite:
             case = with_golden(case, options.golden)
-        setup = self.runner.run(find_setup, case)
+        setup = self.job_runner.run(find_setup, case)
         if setup is None or isinstance(setup, WorkerDeath):
             return None
         # `form` describes the reference's answer, so there is one only if there is a reference.
-        self._has_reference = setup.form is not None
+        self._has_reference = setup.reference_result_form is not None
         time_limit = min(options.timeout, max(_SHORTEST_HANG_SECONDS, _HANG_FACTOR * seconds_of_recorded_call))
-        return CallProber(case, setup, self.runner, self._budget, time_limit)
+        return VariantRunner(case, setup, self.job_runner, self._budget, time_limit)
 
-    def _run_family(self, name: str, subject: StressedCall, attempts: Attempts) -> Iterator[None]:
+    def _run_family(self, name: str, call: StressedCall, attempts: Attempts) -> Iterator[None]:
         result = self._results[name]
         try:
             while result.is_open:
                 attempt = next(attempts)
                 if attempt:
-                    self._try(result, subject, attempt)
+                    self._try(result, call, attempt)
                 yield
         except StopIteration:
             pass
         except NothingToTry as reason:
-            result.note_untried(Verdict("skipped", f"not tried: {reason}"), reason.is_gap)
+            result.note_untried(Verdict("skipped", f"not tried: {reason}"), reason.fails_strict_mode)
         self._open_tasks[name] -= 1
 
-    def _try(self, result: FamilyResult, subject: StressedCall, attempt: VariantToTry) -> None:
-        verdict = subject.judge(attempt)
+    def _try(self, result: FamilyResult, call: StressedCall, attempt: VariantToTry) -> None:
+        verdict = call.judge(attempt)
         # Another family reports a wrong result of the forward pass, if another one runs.
         is_forward_failure = attempt.checks_gradients and not verdict.is_in_backward and verdict.status == "fail"
         if verdict.status == "skipped" or (is_forward_failure and len(self._results) > 1):
             return
         # A fenced attempt puts a buffer beside protected memory. The kernel has already taken the same call without
         # that, so the fence is the cause of any error.
-        if attempt.is_fenced and verdict.status == "error":
+        if attempt.uses_protected_memory and verdict.status == "error":
             result.note_failed_setup(f"a fenced call, because the fence caused an error: {verdict.reason}")
             return
         result.tries += 1
@@ -301,17 +302,17 @@ class OpStressTest:
         elif verdict.status == "ran":  # The kernel returned, but its values could not be compared.
             result.note_untried(verdict)
         elif verdict.status == "error":
-            self._note_limit(result, subject, attempt, verdict)
+            self._note_limit(result, call, attempt, verdict)
         # `investigate` confirms the failure in a new process, and makes its case smaller.
-        elif fault := investigate(subject, attempt, self._recent):
+        elif fault := investigate(call, attempt, self._recent):
             self._note_fault(result, fault)
-        self._recent.append((subject, attempt))
+        self._recent.append((call, attempt))
 
-    def _note_limit(self, result: FamilyResult, subject: StressedCall, attempt: VariantToTry, verdict: Verdict) -> None:
-        # `need` is words for what is special about the attempt, such as "x transposed".
-        call = attempt.need or describe_new_sizes(subject, attempt.variant) or "the call"
+    def _note_limit(self, result: FamilyResult, call: StressedCall, attempt: VariantToTry, verdict: Verdict) -> None:
+        # `description` is words for what is special about the attempt, such as "x transposed".
+        description = attempt.description or describe_new_sizes(call, attempt.variant) or "the call"
         # One limit is kept for each line that raised (`origin`).
-        result.limits.setdefault(verdict.origin, f"{call}: {verdict.reason}")
+        result.limits.setdefault(verdict.origin, f"{description}: {verdict.reason}")
 
     def _note_fault(self, result: FamilyResult, fault: Fault) -> None:
         repeat_result = self._results.get("repeat", result)
@@ -320,4 +321,4 @@ class OpStressTest:
             result = repeat_result
         if result.fault is None or not fault.depends_on_earlier_calls:
             result.fault = fault
-        self.runner.restart()
+        self.job_runner.restart()

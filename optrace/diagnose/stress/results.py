@@ -24,7 +24,9 @@ class FamilyResult:
     limits: dict[str, str] = field(default_factory=dict)  # a description of each, by the line that raised
     untried: Verdict | None = None  # why the family had nothing to try, or could judge nothing
     failed_setup: str = ""  # names the first try that optrace could not set up, and says why
-    is_gap: bool = False  # Something was left untried that the user could have had tried, as by giving a reference.
+    fails_strict_mode: bool = (
+        False  # Something was left untried that the user could have had tried, as by giving a reference.
+    )
     is_finished: bool = True  # It is false if the time ran out first.
     _is_stopped: bool = False
 
@@ -35,16 +37,16 @@ class FamilyResult:
             return self.family == "repeat" and self.fault.depends_on_earlier_calls
         return not self._is_stopped
 
-    def note_untried(self, why: Verdict, is_gap: bool = False) -> None:
+    def note_untried(self, why: Verdict, fails_strict_mode: bool = False) -> None:
         """Note why something was not tried. A reason that the user has to remove, such as a damaged file, stays."""
         if not self._is_blocked:
             self.untried = why
-        self.is_gap |= is_gap
+        self.fails_strict_mode |= fails_strict_mode
 
     def note_failed_setup(self, what: str) -> None:
         """Note a try that optrace itself could not set up. It is reported even if the other tries pass."""
         self.failed_setup = self.failed_setup or f"not tried: {what}"
-        self.is_gap = True
+        self.fails_strict_mode = True
 
     @property
     def _is_blocked(self) -> bool:
@@ -77,7 +79,7 @@ class FamilyResult:
     def fails(self, strict: bool) -> bool:
         """Return whether this fails the run. With `strict`, so does a limit, or a family that could have been tried."""
         has_no_tries = not (self.tries or self.is_finished)
-        return self.verdict.fails() or (strict and (bool(self.limits) or self.is_gap or has_no_tries))
+        return self.verdict.fails() or (strict and (bool(self.limits) or self.fails_strict_mode or has_no_tries))
 
     def row(self) -> dict[str, Any]:
         """Return the result as `--json` prints it."""

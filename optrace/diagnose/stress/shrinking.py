@@ -4,7 +4,7 @@ A `VariantToTry` is a derived call with the way to run it. A `StressedCall` is t
 about it. A variant is a copy of that call with other sizes, layouts or values. A `Dimension` is a set of sizes that
 change together, and its *length* is their common value. A dimension's `tie` holds those sizes, and its length stays a
 multiple of its `step`. The *habits* are what the op may rely on in its inputs, such as sorted indices. An attempt's
-`need` says what is special about it apart from its sizes.
+`description` says what is special about it apart from its sizes.
 """
 
 from collections.abc import Iterator
@@ -15,8 +15,8 @@ import numpy as np
 from optrace.diagnose.reduce.shrink import TieShrinker
 from optrace.diagnose.reduce.state import is_same_failure
 from optrace.diagnose.stress.attempt import VariantToTry
-from optrace.diagnose.stress.subject import Dimension, StressedCall
-from optrace.diagnose.variants.sizes import IntArgument, name_of_size
+from optrace.diagnose.stress.stressed_call import Dimension, StressedCall
+from optrace.diagnose.variants.sizes import IntArgumentPath, name_of_size
 from optrace.diagnose.variants.variant import Variant
 from optrace.replay.checking.verdict import Verdict
 
@@ -28,8 +28,8 @@ class AttemptShrinker:
 
     has_reference = True  # `TieShrinker`, which tries shorter lengths for one dimension, reads this.
 
-    def __init__(self, subject: StressedCall, attempt: VariantToTry, verdict: Verdict) -> None:
-        self._subject = subject
+    def __init__(self, call: StressedCall, attempt: VariantToTry, verdict: Verdict) -> None:
+        self._call = call
         self._attempt = attempt
         self._generator = np.random.default_rng(0)
         self.best = attempt.variant
@@ -37,8 +37,8 @@ class AttemptShrinker:
 
     def shrink(self) -> None:
         """Shrink each dimension, the longest first. Raises `OutOfTime` if the budget ends before that is done."""
-        dimensions = sorted(self._subject.dimensions, key=lambda dimension: -dimension.tie.length_in(self.best))
-        shrinkers = [TieShrinker(dimension.tie, self) for dimension in dimensions]
+        dimensions = sorted(self._call.dimensions, key=lambda dimension: -dimension.tied_sizes.length_in(self.best))
+        shrinkers = [TieShrinker(dimension.tied_sizes, self) for dimension in dimensions]
         for shrinker in shrinkers:
             shrinker.shrink_quickly()
         for shrinker in shrinkers:
@@ -58,45 +58,45 @@ class AttemptShrinker:
 
     def describe_needed_sizes(self) -> Iterator[str]:
         """Yield a text such as "k = 257; 256 passes" for each dimension on whose length the failure depends."""
-        for dimension, length in self._subject.lengths_in(self.best).items():
+        for dimension, length in self._call.lengths_in(self.best).items():
             passing = self._nearby_passing_length(dimension, length)
             if passing is not None:
                 # An argument such as `k` is the name by which the kernel's author knows the size.
-                size = min(dimension.tie.equal_sizes, key=lambda size: not isinstance(size, IntArgument))
+                size = min(dimension.tied_sizes.equal_sizes, key=lambda size: not isinstance(size, IntArgumentPath))
                 yield f"{name_of_size(self.best.record, size)} = {length:,}; {passing:,} passes"
 
     def _nearby_passing_length(self, dimension: Dimension, length: int) -> int | None:
         # The subject's base is a small variant that passes.
-        usual = dimension.tie.length_in(self._subject.base)
+        usual = dimension.tied_sizes.length_in(self._call.small_variant)
         # Only a plain change of sizes can be undone by drawing the values again.
-        is_only_resized = not self._attempt.need and length != usual
+        is_only_resized = not self._attempt.description and length != usual
         passes_at_usual = is_only_resized and self._passes(self._redrawn(dimension, usual))
         shorter = length - dimension.step
         if shorter > 0 and (passes_at_usual or length >= _SHORTEST_WORTH_NAMING):
             # If only one end matters, the failure needs the values there, and not the length.
             ends = [range(shorter)] if passes_at_usual else [range(shorter), range(dimension.step, length)]
-            cuts = (dimension.tie.resize(self.best, (kept,)) for kept in ends)
-            if all(cut and self._passes(self._repair(cut)) for cut in cuts):
+            shortened_variants = (dimension.tied_sizes.resize(self.best, (kept,)) for kept in ends)
+            if all(shortened and self._passes(self._repair(shortened)) for shortened in shortened_variants):
                 return shorter
         return usual if passes_at_usual else None
 
     def _redrawn(self, dimension: Dimension, length: int) -> Variant | None:
-        lengths = self._subject.lengths_in(self.best) | {dimension: length}
-        variant = self._subject.at_lengths(lengths, self._generator)
-        return variant.with_record(self.best.original.record) if variant else None
+        lengths = self._call.lengths_in(self.best) | {dimension: length}
+        variant = self._call.variant_with_lengths(lengths, self._generator)
+        return variant.with_record(self.best.source_case.record) if variant else None
 
     def _repair(self, variant: Variant) -> Variant | None:
         """Return the variant with the habits of the op's inputs restored, or None if its lengths are not allowed."""
         # A plain or a fenced attempt is one call. A sequence of calls needs room for other values and sizes.
-        shortest = 1 if self._attempt.is_plain_call or self._attempt.is_fenced else 2
-        old_lengths = self._subject.lengths_in(self.best)
-        for dimension, length in self._subject.lengths_in(variant).items():
+        shortest = 1 if self._attempt.is_plain_call or self._attempt.uses_protected_memory else 2
+        old_lengths = self._call.lengths_in(self.best)
+        for dimension, length in self._call.lengths_in(variant).items():
             if length != old_lengths[dimension] and (length % dimension.step or length < shortest):
                 return None
-        return self._subject.habits.repair(variant, self._generator)
+        return self._call.valid_inputs.make_valid_again(variant, self._generator)
 
     def _passes(self, variant: Variant | None) -> bool:
         return variant is not None and self._judge(variant).passed
 
     def _judge(self, variant: Variant) -> Verdict:
-        return self._subject.prober.judge(replace(self._attempt, variant=variant)).verdict
+        return self._call.runner.judge(replace(self._attempt, variant=variant)).verdict

@@ -36,7 +36,7 @@ class CallTimings:
         self._seconds[extent] = min(seconds, self._seconds.get(extent, seconds))
 
     @property
-    def longest_attempt(self) -> float:
+    def affordable_seconds(self) -> float:
         """The seconds that one attempt may be expected to take."""
         return max(_LONGEST_ATTEMPT, _TIMES_THE_QUICKEST * min(self._seconds.values(), default=0.0))
 

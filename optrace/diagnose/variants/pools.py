@@ -3,9 +3,9 @@
 A *pool* is a tensor of which a case has only the rows that the call touches, the *named* rows. A large pool is cut down
 to those rows and their neighbours, and the integers that point into it are renumbered. Its other rows get values.
 
-A `Variant` is a copy of a case that can be resized. A `Size` in it is an axis of a tensor, or an `IntArgument`: the
-place of an integer among the arguments. A `Tensor` is a description, and a `CallOutcome` says what the call returned
-and changed.
+A `Variant` is a copy of a case that can be resized. A `SizeLocation` in it is an axis of a tensor, or an
+`IntArgumentPath`: the place of an integer among the arguments. A `Tensor` is a description, and a `CallOutcome` says
+what the call returned and changed.
 """
 
 import dataclasses
@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
-from optrace.diagnose.variants.sizes import IntArgument, Size
+from optrace.diagnose.variants.sizes import IntArgumentPath, SizeLocation
 from optrace.diagnose.variants.variant import Variant
 from optrace.model.dtypes import numpy_dtype
 from optrace.model.elements import Array
@@ -42,20 +42,22 @@ def with_all_rows_stored(case: Case, poisons_other_rows: bool = False) -> Case:
     case = case.with_guessed_rows()
     variant = Variant.from_case(case, with_outputs=False)
     pools = tensors_with_touched_rows(case.record.tensors)
-    cuts: dict[int, _PoolCut] = {}  # Pools with equally many rows, such as keys and values, share their indices.
+    selections: dict[
+        int, _RowSelection
+    ] = {}  # Pools with equally many rows, such as keys and values, share their indices.
     for row_count in {pool.shape[0] for pool in pools.values()}:
         alike = {name: pool for name, pool in pools.items() if pool.shape[0] == row_count}
-        cuts[row_count] = _choose_cut(variant, alike)
-    for cut in cuts.values():
-        variant = cut.apply(variant, poisons_other_rows)
+        selections[row_count] = _select_rows(variant, alike)
+    for selection in selections.values():
+        variant = selection.apply(variant, poisons_other_rows)
     whole = variant.to_case()
     inputs = {name: _as_recorded(tensor, case.record.tensors[name]) for name, tensor in whole.record.tensors.items()}
-    record = replace(whole.record, tensors=inputs, outcome=_whole_outcome(case, variant, cuts))
+    record = replace(whole.record, tensors=inputs, outcome=_whole_outcome(case, variant, selections))
     return dataclasses.replace(whole, record=record)
 
 
 @dataclass
-class _PoolCut:
+class _RowSelection:
     """Which rows are kept of some pools with equally many rows, and which integers point into them."""
 
     pools: dict[str, Tensor]
@@ -63,7 +65,7 @@ class _PoolCut:
     kept: Array  # the old index of each new row, in ascending order
     # The integers to renumber, by the name of their tensor or their place among the arguments. Each has its page size:
     # the number by which it must be divided to give a row.
-    indices: dict[str | IntArgument, int] = dataclasses.field(default_factory=dict)
+    indices: dict[str | IntArgumentPath, int] = dataclasses.field(default_factory=dict)
 
     def apply(self, variant: Variant, poisons_other_rows: bool) -> Variant:
         """Return the variant in which the pools have just the kept rows, and values in all of them."""
@@ -76,12 +78,12 @@ class _PoolCut:
 
     def _with_fewer_rows(self, variant: Variant) -> Variant:
         """Cut each first dimension that is as long as the pools', and lower each integer that repeats that length."""
-        sizes: dict[Size, int] = {}
+        sizes: dict[SizeLocation, int] = {}
         values = {}
         for size, length in variant.sizes.items():
             if length != self.row_count:
                 continue
-            if isinstance(size, IntArgument):
+            if isinstance(size, IntArgumentPath):
                 if size not in self.indices:
                     sizes[size] = len(self.kept)
             elif size.dim == 0 and size.tensor not in self.indices:  # It is a pool, or has a value for each page.
@@ -91,12 +93,12 @@ class _PoolCut:
         return variant.with_sizes(sizes).with_values(values)
 
     def _with_renumbered_indices(self, variant: Variant) -> Variant:
-        integers: dict[Size, int] = {}
+        integers: dict[SizeLocation, int] = {}
         values = {}
         for place, page_size in self.indices.items():
-            if isinstance(place, IntArgument):
-                # `free_ints` has the values of the integer arguments.
-                integers[place] = int(self._renumber(np.array(variant.free_ints[place]), page_size))
+            if isinstance(place, IntArgumentPath):
+                # `integer_arguments` has the values of the integer arguments.
+                integers[place] = int(self._renumber(np.array(variant.integer_arguments[place]), page_size))
             else:
                 values[place] = self._renumber(variant.values[place], page_size)
         return variant.with_sizes(integers).with_values(values)
@@ -126,31 +128,31 @@ class _PoolCut:
         return np.where(is_padding, indices, new_rows * page_size + places_in_page).astype(indices.dtype)
 
 
-def _choose_cut(variant: Variant, pools: dict[str, Tensor]) -> _PoolCut:
+def _select_rows(variant: Variant, pools: dict[str, Tensor]) -> _RowSelection:
     """Return a way to make these pools small. Raises `Unsupported` if there is none."""
     first = next(iter(pools.values()))
     row_count = first.shape[0]
     total_bytes = sum(pool.nbytes for pool in pools.values())
     if total_bytes <= _LARGEST_UNCUT_BYTES:
-        return _PoolCut(pools, row_count, np.arange(row_count))
+        return _RowSelection(pools, row_count, np.arange(row_count))
     named = np.array(sorted({row for pool in pools.values() for row in pool.touched_rows or ()}), np.int64)
     # The neighbours stay, so that a kernel that is off by one row still finds a wrong one.
     kept = np.unique(np.clip(np.concatenate([named - 1, named, named + 1, [0]]), 0, row_count - 1))
     is_guess = first.rows is not None and first.rows.is_guess
     if not is_guess and (indices := _find_indices(variant, first, named)):
-        return _PoolCut(pools, row_count, kept, indices)
+        return _RowSelection(pools, row_count, kept, indices)
     rows_in_use = int(kept[-1]) + 1
     if total_bytes * rows_in_use // row_count <= _LARGEST_WHOLE_BYTES:
-        return _PoolCut(pools, row_count, np.arange(rows_in_use))
+        return _RowSelection(pools, row_count, np.arange(rows_in_use))
     why = "the case has no values" if is_guess else "no integer argument has the indices of the rows that are kept"
     raise Unsupported(f"{' and '.join(pools)} cannot be made small enough to be changed, since {why}")
 
 
-def _find_indices(variant: Variant, pool: Tensor, named: Array) -> dict[str | IntArgument, int]:
+def _find_indices(variant: Variant, pool: Tensor, named: Array) -> dict[str | IntArgumentPath, int]:
     """Return the integers that point into a pool, with their page sizes. Return none unless they explain its rows."""
     # Padding names the first and the last row, so those show nothing.
     inner_rows = set(named.tolist()) - {0, pool.shape[0] - 1}
-    indices: dict[str | IntArgument, int] = {}
+    indices: dict[str | IntArgumentPath, int] = {}
     explained: set[int] = set()
     for places, values in _integer_arguments(variant):
         for page_size in possible_page_sizes(pool):
@@ -163,19 +165,19 @@ def _find_indices(variant: Variant, pool: Tensor, named: Array) -> dict[str | In
     return indices if inner_rows <= explained else {}
 
 
-def _integer_arguments(variant: Variant) -> list[tuple[list[str | IntArgument], Array]]:
+def _integer_arguments(variant: Variant) -> list[tuple[list[str | IntArgumentPath], Array]]:
     """Return the places and the values of each integer tensor, and of the plain integers in each other argument."""
-    arguments: list[tuple[list[str | IntArgument], Array]] = [
+    arguments: list[tuple[list[str | IntArgumentPath], Array]] = [
         ([name], values.astype(np.int64))
         for name, values in variant.values.items()
         if is_index_tensor(variant.layouts[name])
     ]
-    by_argument: dict[object, list[IntArgument]] = {}
-    for place, value in variant.free_ints.items():
+    by_argument: dict[object, list[IntArgumentPath]] = {}
+    for place, value in variant.integer_arguments.items():
         if abs(value) < 2**63:
             by_argument.setdefault(place.path[:2], []).append(place)  # A path starts like `("args", 2)`.
     for places in by_argument.values():
-        arguments.append(([*places], np.array([variant.free_ints[place] for place in places])))
+        arguments.append(([*places], np.array([variant.integer_arguments[place] for place in places])))
     return arguments
 
 
@@ -184,30 +186,34 @@ def _as_recorded(tensor: Tensor, recorded: Tensor) -> Tensor:
     return tensor if recorded.has_values else replace(tensor, values=recorded.values)
 
 
-def _whole_outcome(case: Case, variant: Variant, cuts: dict[int, _PoolCut]) -> CallOutcome | None:
+def _whole_outcome(case: Case, variant: Variant, selections: dict[int, _RowSelection]) -> CallOutcome | None:
     """Return the case's outcome with its values inline, and with each pool in it as the variant has that pool."""
     outcome = case.record.outcome
     if outcome is None:
         return None
-    tensors = {name: _whole_output(case, name, tensor, variant, cuts) for name, tensor in outcome.tensors.items()}
-    changed = {name: _whole_output(case, name, tensor, variant, cuts) for name, tensor in outcome.changed.items()}
+    tensors = {name: _whole_output(case, name, tensor, variant, selections) for name, tensor in outcome.tensors.items()}
+    changed = {name: _whole_output(case, name, tensor, variant, selections) for name, tensor in outcome.changed.items()}
     return replace(outcome, tensors=tensors, changed=changed)
 
 
-def _whole_output(case: Case, name: str, output: Tensor, variant: Variant, cuts: dict[int, _PoolCut]) -> Tensor:
+def _whole_output(
+    case: Case, name: str, output: Tensor, variant: Variant, selections: dict[int, _RowSelection]
+) -> Tensor:
     pools = tensors_with_touched_rows(case.record.tensors)
     sources = [pool_name for pool_name, pool in pools.items() if _may_come_from(output, pool)]
     if not sources:
         is_whole = output.rows is None and output.has_values
         return with_inline_values(output, case.read_tensor(name, output)) if is_whole else _without_values(output)
-    cut = cuts[output.shape[0]]
-    whole = replace(_without_values(output), shape=(len(cut.kept), *output.shape[1:]), strides=None, stride_unit=None)
+    selection = selections[output.shape[0]]
+    whole = replace(
+        _without_values(output), shape=(len(selection.kept), *output.shape[1:]), strides=None, stride_unit=None
+    )
     # An input that was changed, or the only pool that a result can come from, has the values of the other rows.
     source = name if name in pools else _source_of_copy(case, name, output, sources)
     if source is None or not output.has_values:
         return whole
     other_rows = variant.values[source].reshape(whole.shape)
-    return with_inline_values(whole, cut.with_named_rows(other_rows, output, case.read_tensor(name, output)))
+    return with_inline_values(whole, selection.with_named_rows(other_rows, output, case.read_tensor(name, output)))
 
 
 def _may_come_from(output: Tensor, pool: Tensor) -> bool:

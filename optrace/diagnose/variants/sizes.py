@@ -13,7 +13,7 @@ from optrace.model.record import JsonNode, Record, Tensor
 from optrace.runtime.tensor_set import BUFFER_SUFFIX
 
 # An integer argument up to this value is more likely a setting, such as an axis or a padding, than a size.
-LARGEST_SETTING = 4
+LARGEST_AXIS_OR_MODE = 4
 # `params` are extra values that are passed only to an implementation that names them.
 _ARGUMENT_FIELDS = ("args", "kwargs", "params")
 # These keys say what kind of container a node is. They are in the JSON, but not in the call.
@@ -29,16 +29,16 @@ class TensorAxis(NamedTuple):
     dim: int
 
 
-class IntArgument(NamedTuple):
+class IntArgumentPath(NamedTuple):
     """An integer among a call's plain arguments, known by the keys that lead to it, such as `("args", 2, 0)`."""
 
     path: NodePath
 
 
-Size: TypeAlias = TensorAxis | IntArgument  # the place where a size stands, and not its value
+SizeLocation: TypeAlias = TensorAxis | IntArgumentPath  # the place where a size stands, and not its value
 
 
-class DerivedInt(NamedTuple):
+class StrideOrCount(NamedTuple):
     """The source of an integer argument: a tensor's stride along `dim`, or its element count if `dim` is None."""
 
     tensor: str
@@ -49,9 +49,9 @@ class DerivedInt(NamedTuple):
         return tensor.count if self.dim is None else tensor.element_strides[self.dim]
 
 
-def int_arguments(record: Record) -> dict[IntArgument, int]:
+def int_arguments(record: Record) -> dict[IntArgumentPath, int]:
     """Return the value of each integer among the record's arguments."""
-    return {IntArgument(path): value for path, value in number_arguments(record).items() if type(value) is int}
+    return {IntArgumentPath(path): value for path, value in number_arguments(record).items() if type(value) is int}
 
 
 def number_arguments(record: Record) -> dict[NodePath, float]:
@@ -70,7 +70,7 @@ def name_of_argument(record: Record, path: NodePath) -> str:
     return name + "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in inner_keys)
 
 
-def name_of_size(record: Record, size: Size) -> str:
+def name_of_size(record: Record, size: SizeLocation) -> str:
     """Return the name that messages give a size, such as `x.shape[1]` or `n`."""
     if isinstance(size, TensorAxis):
         return f"{size.tensor}.shape[{size.dim}]"
@@ -109,44 +109,44 @@ def with_arguments(record: Record, nodes: Mapping[NodePath, JsonNode]) -> Record
     return replace(record, **{field: rebuild(getattr(record, field), (field,)) for field in _ARGUMENT_FIELDS})
 
 
-def find_derived_ints(record: Record) -> dict[IntArgument, DerivedInt]:
+def find_strides_and_counts(record: Record) -> dict[IntArgumentPath, StrideOrCount]:
     """Return the integer arguments that equal a tensor's number of elements, or one of its strides.
 
     Low-level kernels are passed such numbers, so they must be updated when the tensor changes. A reference ignores
     them, so it cannot tell when they are out of date.
     """
-    source_by_value: dict[int, DerivedInt] = {}
+    source_by_value: dict[int, StrideOrCount] = {}
     for name, tensor in record.tensors.items():
         for dim, stride in enumerate(tensor.element_strides):
-            source_by_value[stride] = DerivedInt(name, dim)
+            source_by_value[stride] = StrideOrCount(name, dim)
     # If numbers are equal, an element count is preferred to a stride, and an earlier tensor's count to a later one's.
     for name, tensor in reversed(record.tensors.items()):
-        source_by_value[tensor.count] = DerivedInt(name)
+        source_by_value[tensor.count] = StrideOrCount(name)
 
     values = int_arguments(record)
     axis_sizes = {size for tensor in record.tensors.values() for size in tensor.shape}
     derived = {
         argument: source_by_value[value]
         for argument, value in values.items()
-        if value in source_by_value and value > LARGEST_SETTING and value not in axis_sizes
+        if value in source_by_value and value > LARGEST_AXIS_OR_MODE and value not in axis_sizes
     }
     derived.update(_find_lists_of_strides(record, values))
     return derived
 
 
 def _find_lists_of_strides(
-    record: Record, values: Mapping[IntArgument, int]
-) -> Iterator[tuple[IntArgument, DerivedInt]]:
+    record: Record, values: Mapping[IntArgumentPath, int]
+) -> Iterator[tuple[IntArgumentPath, StrideOrCount]]:
     """Yield consecutive arguments that spell out a tensor's strides, as in `kernel(a, b, *a.stride(), *b.stride())`."""
     unmatched = [argument for argument in values if len(argument.path) == 2]  # those not inside a list or a dict
     for name, tensor in record.tensors.items():
         strides = list(tensor.element_strides)
-        if len(strides) < 2 or max(strides) <= LARGEST_SETTING:
+        if len(strides) < 2 or max(strides) <= LARGEST_AXIS_OR_MODE:
             continue
         start = _index_of_sublist(strides, [values[argument] for argument in unmatched])
         if start is not None:
             for dim in range(len(strides)):
-                yield unmatched[start + dim], DerivedInt(name, dim)
+                yield unmatched[start + dim], StrideOrCount(name, dim)
             unmatched = unmatched[start + len(strides) :]
 
 

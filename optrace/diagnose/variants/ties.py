@@ -14,7 +14,7 @@ from fractions import Fraction
 from itertools import chain, combinations, islice
 from typing import NamedTuple, TypeAlias
 
-from optrace.diagnose.variants.sizes import LARGEST_SETTING, Size, TensorAxis
+from optrace.diagnose.variants.sizes import LARGEST_AXIS_OR_MODE, SizeLocation, TensorAxis
 from optrace.diagnose.variants.variant import KeptRanges, Variant, count_positions
 
 # Up to this many equal sizes, the limit on guesses leaves room to try every subset.
@@ -22,7 +22,7 @@ _MOST_SIZES_TRIED_IN_FULL = 7
 _MOST_GUESSES = 130
 _MOST_PROPORTIONAL_GUESSES = 20
 
-EqualSizes: TypeAlias = tuple[Size, ...]
+EqualSizes: TypeAlias = tuple[SizeLocation, ...]
 IsValid: TypeAlias = Callable[[Variant], bool]  # returns whether the reference accepts the variant
 
 
@@ -34,34 +34,36 @@ class TiedSizes(NamedTuple):
     """
 
     equal_sizes: EqualSizes
-    followers: tuple[Size, ...] = ()
+    dependent_sizes: tuple[SizeLocation, ...] = ()
     rates: tuple[Fraction, ...] = ()
 
     def length_in(self, variant: Variant) -> int:
         return variant.sizes[self.equal_sizes[0]]
 
-    def resize(self, variant: Variant, positions: KeptRanges, smallest_follower: int = 1) -> Variant | None:
+    def resize(self, variant: Variant, positions: KeptRanges, smallest_dependent: int = 1) -> Variant | None:
         """Return the variant in which the members have just these positions, or None if the followers cannot follow."""
-        sizes = self.sizes_at(count_positions(positions), variant.sizes, smallest_follower)
+        sizes = self.sizes_at(count_positions(positions), variant.sizes, smallest_dependent)
         if sizes is None:
             return None
         changes = dict.fromkeys(self.equal_sizes, positions)
-        for follower, rate in zip(self.followers, self.rates, strict=True):
+        for dependent, rate in zip(self.dependent_sizes, self.rates, strict=True):
             start = int(positions[0].start * rate)
-            changes[follower] = _positions_from(start, sizes[follower], variant.sizes[follower])
+            changes[dependent] = _positions_from(start, sizes[dependent], variant.sizes[dependent])
         return variant.resize(changes)
 
-    def sizes_at(self, length: int, sizes: Mapping[Size, int], smallest_follower: int = 1) -> dict[Size, int] | None:
+    def sizes_at(
+        self, length: int, sizes: Mapping[SizeLocation, int], smallest_dependent: int = 1
+    ) -> dict[SizeLocation, int] | None:
         """Return `sizes` with the members at this length, or None if the followers cannot follow."""
         if len({sizes[member] for member in self.equal_sizes}) > 1:
             return None  # One of the members has changed with another tie since this one was found.
         new_sizes = {**sizes, **dict.fromkeys(self.equal_sizes, length)}
         elements_gained = length - sizes[self.equal_sizes[0]]
-        for follower, rate in zip(self.followers, self.rates, strict=True):
-            new_size = sizes[follower] + elements_gained * rate
-            if new_size.denominator != 1 or new_size < smallest_follower:
+        for dependent, rate in zip(self.dependent_sizes, self.rates, strict=True):
+            new_size = sizes[dependent] + elements_gained * rate
+            if new_size.denominator != 1 or new_size < smallest_dependent:
                 return None
-            new_sizes[follower] = int(new_size)
+            new_sizes[dependent] = int(new_size)
         return new_sizes
 
 
@@ -79,19 +81,19 @@ def _first_positions(new_size: int, old_size: int) -> KeptRanges:
     return (range(old_size),) * repeats + (range(remainder),)
 
 
-def group_equal_sizes(variant: Variant, among: Iterable[Size] | None = None) -> list[EqualSizes]:
+def group_equal_sizes(variant: Variant, among: Iterable[SizeLocation] | None = None) -> list[EqualSizes]:
     """Return the groups of equal sizes above 1, largest first. Each has an axis that the reference is sure to use."""
     if among is None:
         sizes = variant.sizes.items()
-        among = (size for size, value in sizes if isinstance(size, TensorAxis) or value > LARGEST_SETTING)
-    by_value: dict[int, list[Size]] = defaultdict(list)
+        among = (size for size, value in sizes if isinstance(size, TensorAxis) or value > LARGEST_AXIS_OR_MODE)
+    by_value: dict[int, list[SizeLocation]] = defaultdict(list)
     for size in among:
         by_value[variant.sizes[size]].append(size)
     groups = (tuple(by_value[value]) for value in sorted(by_value, reverse=True) if value > 1)
     return [group for group in groups if _has_axis_that_reference_uses(group, variant)]
 
 
-def _has_axis_that_reference_uses(sizes: Iterable[Size], variant: Variant) -> bool:
+def _has_axis_that_reference_uses(sizes: Iterable[SizeLocation], variant: Variant) -> bool:
     """Return whether any of the sizes is an axis of a tensor that is not a scratch buffer.
 
     A reference may well ignore an integer argument or a scratch buffer, although the kernel depends on it.
@@ -104,7 +106,7 @@ def can_change_alone(tie: TiedSizes, variant: Variant, is_valid: IsValid, thorou
     size = tie.length_in(variant)
     for new_size in _sizes_to_try(size, thorough):
         positions = _first_positions(new_size, size)
-        resized = tie.resize(variant, positions, smallest_follower=2)
+        resized = tie.resize(variant, positions, smallest_dependent=2)
         if resized is None:
             continue
         # `with_indices_renumbered` renumbers any index tensors, so that they still point into the shorter axis.
@@ -147,7 +149,7 @@ def _proper_subsets(equal_sizes: EqualSizes, variant: Variant) -> Iterator[Equal
 
     If there are too many to try, the sets of axes that broadcasting lines up come before all others.
     """
-    by_axis_from_end: dict[int, list[Size]] = defaultdict(list)
+    by_axis_from_end: dict[int, list[SizeLocation]] = defaultdict(list)
     if len(equal_sizes) > _MOST_SIZES_TRIED_IN_FULL:
         for size in equal_sizes:
             if isinstance(size, TensorAxis):
@@ -166,14 +168,14 @@ def find_ties_with_followers(
     """
     ties = []
     remaining = set(equal_sizes)
-    for tie in islice(_guess_followers(equal_sizes, other_groups, variant), _MOST_GUESSES):
+    for tie in islice(_guess_dependents(equal_sizes, other_groups, variant), _MOST_GUESSES):
         if set(tie.equal_sizes) <= remaining and can_change_alone(tie, variant, is_valid, thorough=False):
             ties.append(tie)
             remaining -= set(tie.equal_sizes)
     return ties
 
 
-def _guess_followers(
+def _guess_dependents(
     equal_sizes: EqualSizes, other_groups: Sequence[EqualSizes], variant: Variant
 ) -> Iterator[TiedSizes]:
     """Yield possible ties whose members are among `equal_sizes`, and whose followers are other sizes."""
@@ -181,12 +183,12 @@ def _guess_followers(
         member_guesses = [*_proper_subsets(equal_sizes, variant), equal_sizes]
     else:
         member_guesses = [equal_sizes, *((size,) for size in equal_sizes)]
-    follower_guesses = [group for group in other_groups if group != equal_sizes]
-    follower_guesses += [(size,) for size, value in variant.sizes.items() if value > 1 and size not in equal_sizes]
-    for followers in dict.fromkeys(follower_guesses):
+    dependent_guesses = [group for group in other_groups if group != equal_sizes]
+    dependent_guesses += [(size,) for size, value in variant.sizes.items() if value > 1 and size not in equal_sizes]
+    for dependent_sizes in dict.fromkeys(dependent_guesses):
         for members in member_guesses:
-            for rate in _guess_rates(variant.sizes[members[0]], variant.sizes[followers[0]]):
-                yield TiedSizes(members, followers, (rate,) * len(followers))
+            for rate in _guess_rates(variant.sizes[members[0]], variant.sizes[dependent_sizes[0]]):
+                yield TiedSizes(members, dependent_sizes, (rate,) * len(dependent_sizes))
 
 
 def guess_proportional_ties(groups: Sequence[EqualSizes], variant: Variant) -> Iterator[TiedSizes]:
@@ -196,18 +198,18 @@ def guess_proportional_ties(groups: Sequence[EqualSizes], variant: Variant) -> I
     """
     subsets = chain.from_iterable(combinations(groups, count) for count in range(3, len(groups) + 1))
     for members, *others in islice(subsets, _MOST_PROPORTIONAL_GUESSES):
-        followers = tuple(chain.from_iterable(others))
-        rates = (Fraction(variant.sizes[follower], variant.sizes[members[0]]) for follower in followers)
-        yield TiedSizes(members, followers, tuple(rates))
+        dependent_sizes = tuple(chain.from_iterable(others))
+        rates = (Fraction(variant.sizes[dependent], variant.sizes[members[0]]) for dependent in dependent_sizes)
+        yield TiedSizes(members, dependent_sizes, tuple(rates))
 
 
-def _guess_rates(member_size: int, follower_size: int) -> list[Fraction]:
+def _guess_rates(member_size: int, dependent_size: int) -> list[Fraction]:
     """Return guesses at how many elements a follower gains for each element that a member gains.
 
     One size may be a multiple of the other, differ from it by a constant, or be nearly a multiple.
     """
     rates = []
-    if follower_size % member_size == 0 or member_size % follower_size == 0:
-        rates.append(Fraction(follower_size, member_size))
-    rates += [Fraction(1), Fraction(max(1, round(follower_size / member_size)))]
+    if dependent_size % member_size == 0 or member_size % dependent_size == 0:
+        rates.append(Fraction(dependent_size, member_size))
+    rates += [Fraction(1), Fraction(max(1, round(dependent_size / member_size)))]
     return list(dict.fromkeys(rates))

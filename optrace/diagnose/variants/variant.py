@@ -1,6 +1,6 @@
 """A variant of a case: the same call with other sizes, layouts or values, held in memory.
 
-A `Size` says where a size stands: in one axis of a tensor, or in one integer argument.
+A `SizeLocation` says where a size stands: in one axis of a tensor, or in one integer argument.
 A `Record` is the content of a case file. A `Tensor` describes one tensor in it; those with the same `group` share one
 storage.
 """
@@ -16,11 +16,11 @@ from msgspec.structs import replace
 
 from optrace.diagnose.variants.layout import with_shapes
 from optrace.diagnose.variants.sizes import (
-    DerivedInt,
-    IntArgument,
-    Size,
+    IntArgumentPath,
+    SizeLocation,
+    StrideOrCount,
     TensorAxis,
-    find_derived_ints,
+    find_strides_and_counts,
     int_arguments,
     with_arguments,
 )
@@ -45,14 +45,16 @@ def count_positions(positions: KeptRanges) -> int:
 class Variant:
     """A call that can be resized, laid out anew or given other values. Each change returns a new variant."""
 
-    original: Case  # without its values
+    source_case: Case  # without its values
     # New strides and offsets are modelled on these tensors. The current ones would not do, because once an axis has
     # shrunk to one element, its stride no longer shows its place in memory.
     layouts: dict[str, Tensor]
     shapes: dict[str, tuple[int, ...]]
     values: dict[str, Array]  # of all inputs, except buffers that the call only writes
-    free_ints: dict[IntArgument, int]  # the integer arguments that may be sizes of their own
-    derived_ints: dict[IntArgument, DerivedInt]  # the integer arguments that follow a tensor's count or stride
+    integer_arguments: dict[IntArgumentPath, int]  # the integer arguments that may be sizes of their own
+    stride_and_count_arguments: dict[
+        IntArgumentPath, StrideOrCount
+    ]  # the integer arguments that follow a tensor's count or stride
 
     @classmethod
     def from_case(cls, case: Case, with_outputs: bool) -> Self:
@@ -67,18 +69,24 @@ class Variant:
         shapes = {name: tensor.shape for name, tensor in layouts.items()}
         with case.errors_as_unreadable():
             values = {name: case.read_input(name) for name, tensor in record.tensors.items() if tensor.role != "out"}
-        derived_ints = find_derived_ints(record)
-        free_ints = {place: value for place, value in int_arguments(record).items() if place not in derived_ints}
-        return cls(Case(record, case.path, case.id), layouts, shapes, values, free_ints, derived_ints)
+        stride_and_count_arguments = find_strides_and_counts(record)
+        integer_arguments = {
+            argument: value
+            for argument, value in int_arguments(record).items()
+            if argument not in stride_and_count_arguments
+        }
+        return cls(
+            Case(record, case.path, case.id), layouts, shapes, values, integer_arguments, stride_and_count_arguments
+        )
 
     @cached_property
-    def sizes(self) -> dict[Size, int]:
+    def sizes(self) -> dict[SizeLocation, int]:
         """The current value of each size that may change."""
-        sizes: dict[Size, int] = {}
+        sizes: dict[SizeLocation, int] = {}
         for name, shape in self.shapes.items():
             if name not in self.immovable_tensors:
                 sizes.update((TensorAxis(name, dim), size) for dim, size in enumerate(shape))
-        sizes.update(self.free_ints.items())
+        sizes.update(self.integer_arguments.items())
         return sizes
 
     @cached_property
@@ -99,9 +107,11 @@ class Variant:
     @cached_property
     def record(self) -> Record:
         """The variant as a case file would describe it, without values."""
-        derived = {place: source.value_for(self.tensors) for place, source in self.derived_ints.items()}
-        integers = {place.path: value for place, value in (self.free_ints | derived).items()}
-        return with_arguments(map_tensors(self.original.record, self.tensors.get), integers)
+        derived = {
+            argument: source.value_for(self.tensors) for argument, source in self.stride_and_count_arguments.items()
+        }
+        integers = {argument.path: value for argument, value in (self.integer_arguments | derived).items()}
+        return with_arguments(map_tensors(self.source_case.record, self.tensors.get), integers)
 
     @property
     def element_count(self) -> int:
@@ -129,29 +139,29 @@ class Variant:
             files[name] = pack_elements(values, tensors[name], order)
             tensors[name] = replace(tensors[name], values=StoredValues(file=name, order=order))
         record = replace(self.record, tensors=tensors)
-        return Case(record, self.original.path, self.original.id, source=MemoryValues(files))
+        return Case(record, self.source_case.path, self.source_case.id, source=MemoryValues(files))
 
-    def resize(self, changes: Mapping[Size, KeptRanges]) -> Self:
+    def resize(self, changes: Mapping[SizeLocation, KeptRanges]) -> Self:
         """Return the variant in which each of these sizes has just the given positions."""
-        shapes, values, free_ints = dict(self.shapes), dict(self.values), dict(self.free_ints)
+        shapes, values, integer_arguments = dict(self.shapes), dict(self.values), dict(self.integer_arguments)
         for size, positions in changes.items():
-            if isinstance(size, IntArgument):
-                free_ints[size] = count_positions(positions)
+            if isinstance(size, IntArgumentPath):
+                integer_arguments[size] = count_positions(positions)
                 continue
             name, dim = size
             shapes[name] = (*shapes[name][:dim], count_positions(positions), *shapes[name][dim + 1 :])
             if name in values:
                 values[name] = _take_positions(values[name], dim, positions)
-        return dataclasses.replace(self, shapes=shapes, values=values, free_ints=free_ints)
+        return dataclasses.replace(self, shapes=shapes, values=values, integer_arguments=integer_arguments)
 
-    def with_sizes(self, sizes: Mapping[Size, int]) -> Self:
+    def with_sizes(self, sizes: Mapping[SizeLocation, int]) -> Self:
         """Return the variant with these sizes. The caller must give new values to each input whose shape changes."""
         shapes = {
             name: tuple(sizes.get(TensorAxis(name, dim), size) for dim, size in enumerate(shape))
             for name, shape in self.shapes.items()
         }
-        free_ints = {place: sizes.get(place, value) for place, value in self.free_ints.items()}
-        return dataclasses.replace(self, shapes=shapes, free_ints=free_ints)
+        integer_arguments = {argument: sizes.get(argument, value) for argument, value in self.integer_arguments.items()}
+        return dataclasses.replace(self, shapes=shapes, integer_arguments=integer_arguments)
 
     def with_indices_renumbered(self, old_size: int, kept: KeptRanges) -> Self:
         """Return the variant whose integers still point into an axis of `old_size` that was cut down to `kept`.
@@ -173,7 +183,7 @@ class Variant:
 
     def with_record(self, record: Record) -> Self:
         """Return the variant with this record's plain arguments and settings. Its tensors and integers stay."""
-        return dataclasses.replace(self, original=dataclasses.replace(self.original, record=record))
+        return dataclasses.replace(self, source_case=dataclasses.replace(self.source_case, record=record))
 
 
 def _take_positions(values: Array, dim: int, positions: KeptRanges) -> Array:

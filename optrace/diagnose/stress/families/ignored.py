@@ -4,13 +4,13 @@ A `StressedCall` is a recorded call with what is known about it, and its `base` 
 variant is a copy of the call with other sizes or values. A *box* is a range of positions along each axis of a tensor.
 
 Elements count as unread if NaN in them, and huge values of both signs, all leave the reference's answer as it was.
-A `VariantToTry` is a variant to judge, with words for what is special about it. `subject.habits` sorts the inputs into
-floats, indices and masks, and makes values that the op can accept. `subject.prober` runs variants on the reference or
+A `VariantToTry` is a variant to judge, with words for what is special about it. `call.valid_inputs` sorts the inputs
+into floats, indices and masks, and makes values that the op can accept. `call.runner` runs variants on the reference or
 the kernel.
 
 A *family* is one kind of change that `optrace stress` tries. `NothingToTry` gives the reason why there is nothing to
-try. A None among the attempts stands for work that gave no attempt. `in_turn` takes one attempt from each source, round
-after round. A mask's *choices* are the values that it may hold. A variant's `layouts` describe its tensors, and
+try. A None among the attempts stands for work that gave no attempt. `round_robin` takes one attempt from each source,
+round after round. A mask's *choices* are the values that it may hold. A variant's `layouts` describe its tensors, and
 `record.random` says that the op draws random numbers.
 """
 
@@ -20,10 +20,10 @@ from itertools import islice, product
 import numpy as np
 from numpy.random import Generator
 
-from optrace.diagnose.stress.attempt import Attempts, NothingToTry, VariantToTry, in_turn
-from optrace.diagnose.stress.habits.arrays import as_double
+from optrace.diagnose.stress.attempt import Attempts, NothingToTry, VariantToTry, round_robin
 from optrace.diagnose.stress.jobs.asking import ReferenceAnswer, have_same_bits
-from optrace.diagnose.stress.subject import StressedCall
+from optrace.diagnose.stress.stressed_call import StressedCall
+from optrace.diagnose.stress.valid_inputs.arrays import as_double
 from optrace.diagnose.variants.variant import Variant
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
@@ -35,49 +35,49 @@ _MOST_BOXES = 4
 _HUGE = 1e30
 
 
-def attempts(subject: StressedCall, generator: Generator) -> Attempts:
+def attempts(call: StressedCall, generator: Generator) -> Attempts:
     """Yield the call with NaN wherever the reference reads nothing."""
     # This raises `NothingToTry` if the kernel can be judged only on the recorded values.
-    subject.require_new_values()
+    call.raise_if_values_are_fixed()
     has_found_any = False
-    for base in _bases(subject, generator):
-        for attempt in _attempts_on(subject, base, generator) if base else [None]:
+    for base in _bases(call, generator):
+        for attempt in _attempts_on(call, base, generator) if base else [None]:
             has_found_any |= attempt is not None
             yield attempt
     if not has_found_any:
         raise NothingToTry("no element was found that the reference ignores")
 
 
-def _bases(subject: StressedCall, generator: Generator) -> Iterator[Variant | None]:
+def _bases(call: StressedCall, generator: Generator) -> Iterator[Variant | None]:
     """Yield the variants in which to search for unread elements. None stands for one that does not pass."""
-    yield subject.base
-    habits = subject.habits
-    # These decide what is read. `free_ints` are the integer arguments.
-    if habits.indices or habits.masks or habits.recorded.free_ints:
-        if habits.indices:
-            shuffled = habits.with_new_indices(subject.base, generator, {})
-            yield shuffled if shuffled and subject.passes(shuffled) else None
-        # `other_bases` are more variants that pass. The first has odd sizes.
-        yield from islice(subject.other_bases(), 1)
+    yield call.small_variant
+    valid_inputs = call.valid_inputs
+    # These decide what is read. `integer_arguments` are the integer arguments.
+    if valid_inputs.indices or valid_inputs.masks or valid_inputs.recorded_call.integer_arguments:
+        if valid_inputs.indices:
+            shuffled = valid_inputs.with_new_indices(call.small_variant, generator, {})
+            yield shuffled if shuffled and call.passes(shuffled) else None
+        # `other_passing_variants` are more variants that pass. The first has odd sizes.
+        yield from islice(call.other_passing_variants(), 1)
 
 
-def _attempts_on(subject: StressedCall, base: Variant, generator: Generator) -> Attempts:
-    # `ask` returns the reference's `results` and the inputs that it `changed`, which together are its `outputs`. It
-    # returns None if the reference refuses the call.
-    answer = None if base.record.random else subject.prober.ask(base)
+def _attempts_on(call: StressedCall, base: Variant, generator: Generator) -> Attempts:
+    # `reference_answer` returns the reference's `results` and the inputs that it `changed`, which together are its
+    # `outputs`. It returns None if the reference refuses the call.
+    answer = None if base.record.random else call.runner.reference_answer(base)
     if answer is None:
         return iter(())
     # A tensor with a `group` shares its memory with another, so it cannot be changed alone.
-    names = [name for name in subject.habits.floats if base.values[name].size and not base.tensors[name].group]
+    names = [name for name in call.valid_inputs.floats if base.values[name].size and not base.tensors[name].group]
     with_nan = [name for name in names if DTYPES[base.layouts[name].dtype].bits >= 8][:_MOST_INPUTS]
-    return in_turn(_UnreadSearch(subject, base, name, answer).attempts(generator) for name in with_nan)
+    return round_robin(_UnreadSearch(call, base, name, answer).attempts(generator) for name in with_nan)
 
 
 class _UnreadSearch:
     """Finds elements of one input that the reference does not read."""
 
-    def __init__(self, subject: StressedCall, base: Variant, name: str, answer: ReferenceAnswer) -> None:
-        self._subject = subject
+    def __init__(self, call: StressedCall, base: Variant, name: str, answer: ReferenceAnswer) -> None:
+        self._call = call
         self._base = base
         self._name = name
         self._answer = answer
@@ -85,11 +85,13 @@ class _UnreadSearch:
         self._huge = min(_HUGE, DTYPES[base.layouts[name].dtype].max)
 
     def attempts(self, generator: Generator) -> Attempts:
-        need = f"NaN in the elements of {self._name} that the reference does not read"
+        description = f"NaN in the elements of {self._name} that the reference does not read"
         for unread in self._find(generator):
             # A NaN from the reference usually makes an attempt invalid. This allowance permits it in the inputs.
             yield (
-                None if unread is None else VariantToTry(self._filled(unread, np.nan), need, nan_allowance="in inputs")
+                None
+                if unread is None
+                else VariantToTry(self._filled(unread, np.nan), description, where_nan_is_valid="in inputs")
             )
 
     def _filled(self, chosen: Array, value: float) -> Variant:
@@ -121,7 +123,7 @@ class _UnreadSearch:
         shape = self._values.shape
         yield np.ones(shape, bool)
         yield np.asarray(as_double(self._values) == 0)
-        for name, choices in self._subject.habits.masks.items():
+        for name, choices in self._call.valid_inputs.masks.items():
             mask = self._base.values[name]
             for added_axes in range(len(shape) - mask.ndim + 1):
                 padded = mask.reshape(mask.shape + (1,) * added_axes)
@@ -133,7 +135,7 @@ class _UnreadSearch:
         shape = self._values.shape
         corners = dict.fromkeys(product(*((size - 1, 0) for size in shape)))
         yield from islice(corners, _MOST_CORNERS)
-        for _ in range(_RANDOM_STARTS * (1 + len(self._subject.habits.indices))):
+        for _ in range(_RANDOM_STARTS * (1 + len(self._call.valid_inputs.indices))):
             yield tuple(int(generator.integers(size)) for size in shape)
 
     def _grow_box(self, start: tuple[int, ...]) -> Array | None:
@@ -180,11 +182,11 @@ class _UnreadSearch:
     def _leaves_answer(self, chosen: Array, value: float) -> bool:
         """Return whether this value in the chosen elements leaves the answer as it was, apart from those elements."""
         variant = self._filled(chosen, value)
-        answer = self._subject.prober.ask(variant)
+        answer = self._call.runner.reference_answer(variant)
         if answer is None or answer.results.keys() != self._answer.results.keys():
             return False
         given = variant.values[self._name]
-        usual_input = self._answer.changed.get(self._name, self._values)
+        usual_input = self._answer.written_inputs.get(self._name, self._values)
         expected_input = np.where(chosen & (usual_input == self._values), given, usual_input)
         for name, array in answer.outputs.items():
             usual = self._answer.outputs.get(name)

@@ -2,9 +2,9 @@
 
 A `StressedCall` is a recorded call with what is known about it, and its `base` is a small version of that call. A
 variant is a copy of the call with other sizes, layouts or values. A `Tensor` describes one input. Its strides count
-elements. A `VariantToTry` is a variant to judge, with words for what is special about it. `subject.habits` sorts the
-inputs into floats, indices and masks, and makes values that the op can accept. `subject.prober` runs variants on the
-reference or the kernel. A variant's `free_ints` are its integer arguments that are not derived from a size.
+elements. A `VariantToTry` is a variant to judge, with words for what is special about it. `call.valid_inputs` sorts the
+inputs into floats, indices and masks, and makes values that the op can accept. `call.runner` runs variants on the
+reference or the kernel. A variant's `integer_arguments` are its integer arguments that are not derived from a size.
 
 A *family* is one kind of change that `optrace stress` tries. `NothingToTry` gives the reason why there is nothing to
 try. A None among the attempts stands for work that gave no attempt. A tensor's `role` is "out" or "inout" if the call
@@ -19,9 +19,9 @@ from msgspec.structs import replace
 from numpy.random import Generator
 
 from optrace.diagnose.stress.attempt import Attempts, NothingToTry, VariantToTry
-from optrace.diagnose.stress.habits.arrays import are_close
+from optrace.diagnose.stress.stressed_call import StressedCall
 from optrace.diagnose.stress.study.overlap import may_write_over
-from optrace.diagnose.stress.subject import StressedCall
+from optrace.diagnose.stress.valid_inputs.arrays import are_close
 from optrace.diagnose.variants.variant import Variant
 from optrace.model.descriptor import INT32_LIMIT, row_major_strides
 from optrace.model.record import Tensor
@@ -76,40 +76,40 @@ _LAYOUTS: dict[str, Callable[[tuple[int, ...]], _Strides]] = {
 }
 
 
-def attempts(subject: StressedCall, generator: Generator) -> Attempts:
+def attempts(call: StressedCall, generator: Generator) -> Attempts:
     """Yield the call with its inputs laid out in other ways."""
-    if not subject.prober.setup.has_strides:
+    if not call.runner.setup.framework_has_strides:
         raise NothingToTry("its framework has no strides")
-    if not _movable_inputs(subject, subject.base):
+    if not _movable_inputs(call, call.small_variant):
         raise NothingToTry("it has no tensor that can be laid out anew")
-    yield from layout_attempts(subject, subject.base)
+    yield from layout_attempts(call, call.small_variant)
     # These are more variants that pass, at other sizes. None stands for one that does not.
-    for base in subject.other_bases():
-        yield from layout_attempts(subject, base) if base else [None]
+    for base in call.other_passing_variants():
+        yield from layout_attempts(call, base) if base else [None]
 
 
-def layout_attempts(subject: StressedCall, base: Variant) -> Attempts:
+def layout_attempts(call: StressedCall, base: Variant) -> Attempts:
     """Yield all the other layouts of one variant."""
-    names = _movable_inputs(subject, base)[:_MOST_INPUTS]
-    yield from _with_other_strides(subject, base, names)
+    names = _movable_inputs(call, base)[:_MOST_INPUTS]
+    yield from _with_other_strides(call, base, names)
     for name in names:
         tensor = base.tensors[name]
-        need = f"{name} to start {tensor.itemsize} bytes past an aligned address"
-        yield VariantToTry(_with_layouts(base, {name: replace(tensor, offset=tensor.itemsize)}), need)
-    # `why_fixed` is empty, or says why the call's sizes and values cannot be changed.
-    if not subject.why_fixed:
-        yield from _broadcast(subject, base, names)
-        yield from islice(_passed_twice(subject, base, names), _MOST_PAIRS)
+        description = f"{name} to start {tensor.itemsize} bytes past an aligned address"
+        yield VariantToTry(_with_layouts(base, {name: replace(tensor, offset=tensor.itemsize)}), description)
+    # `why_values_are_fixed` is empty, or says why the call's sizes and values cannot be changed.
+    if not call.why_values_are_fixed:
+        yield from _broadcast(call, base, names)
+        yield from islice(_passed_twice(call, base, names), _MOST_PAIRS)
     # On the CPU, the untouched memory between distant rows costs nothing.
-    if subject.prober.setup.is_on_host:
-        yield from _far_apart(subject, base, names)
+    if call.runner.setup.is_on_cpu:
+        yield from _far_apart(call, base, names)
 
 
-def _movable_inputs(subject: StressedCall, variant: Variant) -> list[str]:
+def _movable_inputs(call: StressedCall, variant: Variant) -> list[str]:
     """Return the inputs that have elements, and that overlap no input which is written."""
     names = []
     # `immovable_tensors` are tensors that are packed into one buffer, so that they cannot be resized or moved.
-    must_keep_sharing = _written_inputs(subject, variant) | variant.immovable_tensors
+    must_keep_sharing = _written_inputs(call, variant) | variant.immovable_tensors
     # Each group has the tensors that share one block of memory. The role "scratch" marks a workspace.
     for group in storage_groups(variant.record.tensors):
         if len(group) == 1 or must_keep_sharing.isdisjoint(group):
@@ -132,34 +132,34 @@ def _with_layouts(variant: Variant, tensors: dict[str, Tensor]) -> Variant:
     return variant.with_values(variant.values_seen_by_kernel()).with_layouts(kept | regrouped | moved)
 
 
-def _restrided(subject: StressedCall, base: Variant, name: str, strides: _Strides) -> Tensor | None:
+def _restrided(call: StressedCall, base: Variant, name: str, strides: _Strides) -> Tensor | None:
     """Return an input with these strides, or None if they are not new, or if the kernel could not learn of them."""
     old = base.tensors[name]
     new = replace(old, strides=strides, offset=0)
     if not new.has_other_strides_than(old):
         return None
     changed_dims = [dim for dim, stride in enumerate(strides) if stride != old.element_strides[dim]]
-    return new if all(_learns_of_new_stride(subject, base, name, dim) for dim in changed_dims) else None
+    return new if all(_learns_of_new_stride(call, base, name, dim) for dim in changed_dims) else None
 
 
-def _learns_of_new_stride(subject: StressedCall, base: Variant, name: str, dim: int) -> bool:
+def _learns_of_new_stride(call: StressedCall, base: Variant, name: str, dim: int) -> bool:
     """Return whether the kernel would be told a new stride: in an argument that follows it, or by the tensor itself."""
-    # `derived_ints` are the integer arguments that repeat a tensor's stride or element count.
-    passed_dims = {source.dim for source in base.derived_ints.values() if source.tensor == name} - {None}
-    if passed_dims or subject.habits.arguments.is_launch:  # A grid launch, as in Triton, gets bare pointers.
+    # `stride_and_count_arguments` are the integer arguments that repeat a tensor's stride or element count.
+    passed_dims = {source.dim for source in base.stride_and_count_arguments.values() if source.tensor == name} - {None}
+    if passed_dims or call.valid_inputs.arguments.is_grid_launch:  # A grid launch, as in Triton, gets bare pointers.
         return dim in passed_dims
     # An argument that the reference ignores, and that equals the stride, would be left with the old value.
     stride = base.tensors[name].element_strides[dim]
-    return stride == 1 or all(base.free_ints[place] != stride for place in subject.ignored_ints)
+    return stride == 1 or all(base.integer_arguments[argument] != stride for argument in call.ints_ignored_by_reference)
 
 
-def _with_other_strides(subject: StressedCall, base: Variant, names: list[str]) -> Attempts:
+def _with_other_strides(call: StressedCall, base: Variant, names: list[str]) -> Attempts:
     """Yield each layout for each of these inputs, and for all of them at once."""
     seen = set()
     for words, strides_for in _LAYOUTS.items():
         changed = {}
         for name in (name for name in names if base.shapes[name]):
-            tensor = _restrided(subject, base, name, strides_for(base.shapes[name]))
+            tensor = _restrided(call, base, name, strides_for(base.shapes[name]))
             if tensor and (name, tensor.strides) not in seen:
                 seen.add((name, tensor.strides))
                 changed[name] = tensor
@@ -168,30 +168,32 @@ def _with_other_strides(subject: StressedCall, base: Variant, names: list[str]) 
             yield VariantToTry(_with_layouts(base, changed), f"{' and '.join(changed)} {words}")
 
 
-def _written_inputs(subject: StressedCall, base: Variant) -> set[str]:
+def _written_inputs(call: StressedCall, base: Variant) -> set[str]:
     outcome = base.record.outcome  # how the recorded call ended; `changed` names the inputs that it wrote
     by_role = {name for name, tensor in base.record.tensors.items() if tensor.role in ("out", "inout")}
-    return by_role | subject.prober.setup.written_inputs | set(outcome.changed if outcome else ())
+    return by_role | call.runner.setup.written_inputs | set(outcome.changed if outcome else ())
 
 
-def _broadcast(subject: StressedCall, base: Variant, names: list[str]) -> Attempts:
+def _broadcast(call: StressedCall, base: Variant, names: list[str]) -> Attempts:
     """Yield each float input or mask that is only read with a stride of 0, along its first axis and along its last."""
-    habits = subject.habits
-    read_only = [name for name in names if name not in _written_inputs(subject, base)]
-    for name in (name for name in read_only if name in habits.floats or name in habits.masks):
+    valid_inputs = call.valid_inputs
+    read_only = [name for name in names if name not in _written_inputs(call, base)]
+    for name in (name for name in read_only if name in valid_inputs.floats or name in valid_inputs.masks):
         shape = base.shapes[name]
         for axis in dict.fromkeys((0, len(shape) - 1) if shape else ()):
             strides = list(row_major_strides((*shape[:axis], 1, *shape[axis + 1 :])))
             strides[axis] = 0
             values = np.broadcast_to(np.take(base.values[name], [0], axis), shape)
-            tensor = _restrided(subject, base, name, tuple(strides))
+            tensor = _restrided(call, base, name, tuple(strides))
             # `repair` restores what the op may rely on, such as sorted rows. These floats must need no repair.
-            if tensor and (name in habits.masks or are_close(habits.floats[name].repair(values), values)):
+            if tensor and (
+                name in valid_inputs.masks or are_close(valid_inputs.floats[name].restore_structure(values), values)
+            ):
                 variant = _with_layouts(base, {name: tensor}).with_values({name: values})
                 yield VariantToTry(variant, f"{name} broadcast along dim {axis}")
 
 
-def _far_apart(subject: StressedCall, base: Variant, names: list[str]) -> Attempts:
+def _far_apart(call: StressedCall, base: Variant, names: list[str]) -> Attempts:
     """Yield each input with its last row past 2^31 elements. Each stride alone still fits in 32 bits."""
     for name in names:
         shape = base.shapes[name]
@@ -201,24 +203,24 @@ def _far_apart(subject: StressedCall, base: Variant, names: list[str]) -> Attemp
         strides = list(row_major_strides(shape))
         far_stride = (INT32_LIMIT // (shape[axis] - 1) // 64 + 1) * 64 + strides[axis]
         strides[: axis + 1] = [far_stride * stride for stride in row_major_strides(shape[: axis + 1])]
-        if max(strides) < INT32_LIMIT and (tensor := _restrided(subject, base, name, tuple(strides))):
+        if max(strides) < INT32_LIMIT and (tensor := _restrided(call, base, name, tuple(strides))):
             yield VariantToTry(_with_layouts(base, {name: tensor}), f"elements of {name} past an offset of 2^31")
 
 
-def _passed_twice(subject: StressedCall, base: Variant, names: list[str]) -> Attempts:
+def _passed_twice(call: StressedCall, base: Variant, names: list[str]) -> Attempts:
     """Yield the call with a float input that is only read also passed as another one, which may be written."""
-    floats, written = subject.habits.floats, _written_inputs(subject, base)
+    floats, written = call.valid_inputs.floats, _written_inputs(call, base)
     read_only = [name for name in names if name in floats and name not in written]
     outputs = [name for name in names if name in written]
     for first, second in [*product(read_only, outputs), *combinations(read_only, 2)]:
         one, other = base.tensors[first], base.tensors[second]
         if (one.shape, one.dtype, one.device) != (other.shape, other.dtype, other.device):
             continue
-        if one.has_other_strides_than(other) and not _restrided(subject, base, second, one.element_strides):
+        if one.has_other_strides_than(other) and not _restrided(call, base, second, one.element_strides):
             continue
         values = base.values[first]
-        # `conform` changes values into ones that the op can accept in that input. These must need no change.
-        if second in floats and not are_close(floats[second].conform(values), values):
+        # `make_valid` changes values into ones that the op can accept in that input. These must need no change.
+        if second in floats and not are_close(floats[second].make_valid(values), values):
             continue
         apart = _with_layouts(base, {first: one, second: other})
         apart = apart.with_values({second: values} if second in base.values else {})
@@ -226,5 +228,5 @@ def _passed_twice(subject: StressedCall, base: Variant, names: list[str]) -> Att
         joined = replace(apart.layouts[first], role=other.role, traits=other.traits, group=first)
         together = apart.with_layouts({second: joined})
         # An output may be an input only if the op works element by element, and the reference's results stay the same.
-        is_valid = second not in written or may_write_over(subject.prober, apart, together, first, second)
+        is_valid = second not in written or may_write_over(call.runner, apart, together, first, second)
         yield VariantToTry(together, f"one tensor as both {first} and {second}") if is_valid else None

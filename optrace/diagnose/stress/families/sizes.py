@@ -10,9 +10,9 @@ A *tile* is the block of elements that a kernel handles at a time. A *ladder* is
 sizes.
 
 A *family* is one kind of change that `optrace stress` tries. `NothingToTry` gives the reason why there is nothing to
-try. A None among the attempts stands for work that gave no attempt. `in_turn` takes one attempt from each source, round
-after round. An attempt `was_refused` if the kernel or the reference would not take it. `subject.at_lengths` gives the
-base with new lengths, or None if it cannot have them.
+try. A None among the attempts stands for work that gave no attempt. `round_robin` takes one attempt from each source,
+round after round. An attempt `was_refused` if the kernel or the reference would not take it.
+`call.variant_with_lengths` gives the base with new lengths, or None if it cannot have them.
 """
 
 import math
@@ -22,9 +22,9 @@ from itertools import cycle
 
 from numpy.random import Generator
 
-from optrace.diagnose.stress.attempt import Attempts, NothingToTry, VariantToTry, in_turn
-from optrace.diagnose.stress.subject import Dimension, Lengths, StressedCall
-from optrace.diagnose.variants.sizes import LARGEST_SETTING
+from optrace.diagnose.stress.attempt import Attempts, NothingToTry, VariantToTry, round_robin
+from optrace.diagnose.stress.stressed_call import Dimension, Lengths, StressedCall
+from optrace.diagnose.variants.sizes import LARGEST_AXIS_OR_MODE
 from optrace.diagnose.variants.variant import Variant
 
 # In the order in which they are likely to show a fault: a partial tile, no whole tile, one tile too many, and so on.
@@ -65,23 +65,23 @@ _ELEMENTS_OF_A_LARGE_CALL = 1 << 20
 _RANDOM_ATTEMPTS = 120
 
 
-def attempts(subject: StressedCall, generator: Generator) -> Attempts:
+def attempts(call: StressedCall, generator: Generator) -> Attempts:
     """Yield the call at other sizes."""
     # This raises `NothingToTry` if the kernel can be judged only on the recorded values.
-    subject.require_new_values()
-    if not subject.dimensions:
+    call.raise_if_values_are_fixed()
+    if not call.dimensions:
         raise NothingToTry("no size was found that can change")
-    search = _SizeSearch(subject, generator)
-    dimensions = subject.dimensions
+    search = _SizeSearch(call, generator)
+    dimensions = call.dimensions
     yield from search.vary_all(_PRIMES)
-    yield from in_turn(search.vary(dimension, _FIRST_LENGTHS) for dimension in dimensions)
+    yield from round_robin(search.vary(dimension, _FIRST_LENGTHS) for dimension in dimensions)
     yield from search.vary_all([1])
     yield from search.grow_all()
-    yield from in_turn(search.climb(dimension, _LADDER) for dimension in dimensions)
-    yield from in_turn(search.vary(dimension, _lengths_near(dimension.recorded)) for dimension in dimensions)
+    yield from round_robin(search.climb(dimension, _LADDER) for dimension in dimensions)
+    yield from round_robin(search.vary(dimension, _lengths_near(dimension.recorded_length)) for dimension in dimensions)
     later = [search.vary(dimension, _LATER_LENGTHS) for dimension in dimensions]
-    yield from in_turn([search.vary_at_random(), *later])
-    yield from in_turn(search.climb(dimension, _TOP_OF_LADDER) for dimension in dimensions)
+    yield from round_robin([search.vary_at_random(), *later])
+    yield from round_robin(search.climb(dimension, _TOP_OF_LADDER) for dimension in dimensions)
 
 
 def _lengths_near(recorded: int) -> list[int]:
@@ -91,21 +91,21 @@ def _lengths_near(recorded: int) -> list[int]:
 class _SizeSearch:
     """Makes attempts at given lengths, and learns from their verdicts which lengths the kernel takes."""
 
-    def __init__(self, subject: StressedCall, generator: Generator) -> None:
-        self._subject = subject
+    def __init__(self, call: StressedCall, generator: Generator) -> None:
+        self._call = call
         self._generator = generator
-        self._base_lengths = subject.lengths_in(subject.base)
+        self._base_lengths = call.lengths_in(call.small_variant)
         self._shortest_passed = dict(self._base_lengths)  # A length of 1 does not count, since it hides strides.
-        self._granules = dict.fromkeys(subject.dimensions, 1)
+        self._granules = dict.fromkeys(call.dimensions, 1)
         self._stopped_ladders: set[Dimension] = set()
         self._tried = {tuple(self._base_lengths.values())}
 
     def vary(self, dimension: Dimension, lengths: Iterable[int]) -> Attempts:
         """Yield attempts with one dimension at each of these lengths. A refused one is rounded up, and tried again."""
         for length in lengths:
-            granules = [granule for granule in _GRANULES if dimension.recorded % granule == 0]
+            granules = [granule for granule in _GRANULES if dimension.recorded_length % granule == 0]
             for granule in dict.fromkeys([self._granules[dimension], *granules]):
-                attempt = yield from self._attempt(self._alone(dimension, dimension.rounded(length, granule)))
+                attempt = yield from self._attempt(self._alone(dimension, dimension.round_up_length(length, granule)))
                 if attempt and attempt.has_passed and length > max(_GRANULES) and length % 2:
                     self._granules[dimension] = granule
                 if attempt is None or not attempt.was_refused or length < min(_GRANULES):
@@ -113,13 +113,13 @@ class _SizeSearch:
 
     def vary_all(self, lengths: Iterable[int]) -> Attempts:
         """Yield an attempt in which the dimensions take these lengths, from the longest dimension down."""
-        by_length = sorted(self._subject.dimensions, key=lambda dimension: -dimension.recorded)
+        by_length = sorted(self._call.dimensions, key=lambda dimension: -dimension.recorded_length)
         pairs = zip(by_length, cycle(lengths))
         yield from self._attempt({dimension: self._rounded(dimension, length) for dimension, length in pairs})
 
     def grow_all(self) -> Attempts:
         """Yield attempts in which all dimensions are long at once, as many tiles in each direction need."""
-        count = len(self._subject.dimensions)
+        count = len(self._call.dimensions)
         for length in (131, 263, 521):
             if length**count <= 32 * _ELEMENTS_OF_A_LARGE_CALL:
                 yield from self.vary_all(range(length, length + 2 * count, 2))
@@ -131,13 +131,13 @@ class _SizeSearch:
             if dimension in self._stopped_ladders:
                 return
             attempt = yield from self._attempt(self._alone(dimension, self._rounded(dimension, length)))
-            # `longest_attempt` is the number of seconds that one attempt may be expected to take.
-            if attempt is None or not attempt.has_passed or 3 * attempt.seconds > self._subject.timings.longest_attempt:
+            # `affordable_seconds` is the number of seconds that one attempt may be expected to take.
+            if attempt is None or not attempt.has_passed or 3 * attempt.seconds > self._call.timings.affordable_seconds:
                 self._stopped_ladders.add(dimension)
 
     def vary_at_random(self) -> Attempts:
         """Yield attempts in which all dimensions have random lengths, and some integer arguments too."""
-        dimensions = self._subject.dimensions
+        dimensions = self._call.dimensions
         for _ in range(_RANDOM_ATTEMPTS if len(dimensions) > 1 else _RANDOM_ATTEMPTS // 4):
             lengths: dict[Dimension, int] = {}
             for index in self._generator.permutation(len(dimensions)):
@@ -152,12 +152,14 @@ class _SizeSearch:
         return round(2 ** self._generator.uniform(0, math.log2(min(max(longest, 2), max(_FIRST_LENGTHS)))))
 
     def _rounded(self, dimension: Dimension, length: int) -> int:
-        return dimension.rounded(length, self._granules[dimension])
+        return dimension.round_up_length(length, self._granules[dimension])
 
     def _alone(self, dimension: Dimension, length: int) -> Lengths:
         """Return lengths in which one dimension has this length. If that makes the call large, the others are short."""
         growth = length / max(self._base_lengths[dimension], 1)
-        is_large = growth * self._subject.base.element_count > _ELEMENTS_OF_A_QUICK_CALL or length > 2 * max(_GRANULES)
+        is_large = growth * self._call.small_variant.element_count > _ELEMENTS_OF_A_QUICK_CALL or length > 2 * max(
+            _GRANULES
+        )
         return {**(self._shortest_passed if is_large else self._base_lengths), dimension: length}
 
     def _attempt(
@@ -168,7 +170,7 @@ class _SizeSearch:
         if tuple(lengths.values()) in self._tried:
             return None
         self._tried.add(tuple(lengths.values()))
-        variant = self._subject.at_lengths(lengths, self._generator)
+        variant = self._call.variant_with_lengths(lengths, self._generator)
         if variant is None:
             return None
         attempt = VariantToTry(self._with_random_arguments(variant) if varies_arguments else variant)
@@ -180,12 +182,18 @@ class _SizeSearch:
 
     def _with_random_arguments(self, variant: Variant) -> Variant:
         """Return the variant with other values for the arguments that may be lengths or positions."""
-        habits = self._subject.habits
-        # `habits` knows what the op may rely on in its arguments, and `free_ints` are the integer ones. One up to
-        # `LARGEST_SETTING` is taken for a setting, such as an axis. `tied_sizes` already change with a dimension.
-        for place, value in habits.recorded.free_ints.items():
-            # A `place` names an argument. Its largest valid value is None if no size bounds it.
-            largest = habits.arguments.largest_for(place, variant)
-            if value > LARGEST_SETTING and place not in habits.tied_sizes and largest and largest > 1:
-                variant = variant.with_sizes({place: int(self._generator.integers(1, largest + 1))})
+        valid_inputs = self._call.valid_inputs
+        # `valid_inputs` knows what the op may rely on in its arguments, and `integer_arguments` are the integer ones.
+        # One up to `LARGEST_AXIS_OR_MODE` is taken for a setting, such as an axis. `tied_sizes` already change with a
+        # dimension.
+        for argument, value in valid_inputs.recorded_call.integer_arguments.items():
+            # An `argument` names an argument. Its largest valid value is None if no size bounds it.
+            largest = valid_inputs.arguments.largest_valid_value(argument, variant)
+            if (
+                value > LARGEST_AXIS_OR_MODE
+                and argument not in valid_inputs.sizes_in_dimensions
+                and largest
+                and largest > 1
+            ):
+                variant = variant.with_sizes({argument: int(self._generator.integers(1, largest + 1))})
         return variant

@@ -3,12 +3,12 @@
 A `StressedCall` is a recorded call with what is known about it, and its `base` is a small version of that call. A
 variant is a copy of the call with other sizes or values. Its *habits* are what the op may rely on in its inputs, such
 as a sign. A *mask* is an input with two values that switch things on and off. A `VariantToTry` is a variant to judge,
-with words for what is special about it. `subject.prober` runs variants on the reference or the kernel.
+with words for what is special about it. `call.runner` runs variants on the reference or the kernel.
 
 A *family* is one kind of change that `optrace stress` tries. A None among the attempts stands for work that gave no
-attempt. `in_turn` takes one attempt from each source, round after round. `habits.floats`, `habits.indices` and
-`habits.masks` have the inputs of each sort, by name. An `IndexStyle` is a way to draw new indices. A variant's
-`layouts` describe its tensors.
+attempt. `round_robin` takes one attempt from each source, round after round. `valid_inputs.floats`,
+`valid_inputs.indices` and `valid_inputs.masks` have the inputs of each sort, by name. An `IndexStyle` is a way to draw
+new indices. A variant's `layouts` describe its tensors.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -17,12 +17,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.random import Generator
 
-from optrace.diagnose.stress.attempt import Attempts, VariantToTry, in_turn
+from optrace.diagnose.stress.attempt import Attempts, VariantToTry, round_robin
 from optrace.diagnose.stress.families.scalars import scalar_attempts
-from optrace.diagnose.stress.habits.arrays import as_double, root_mean_square
-from optrace.diagnose.stress.habits.call import CallHabits
-from optrace.diagnose.stress.habits.indices import IndexHabits, IndexStyle
-from optrace.diagnose.stress.subject import StressedCall
+from optrace.diagnose.stress.stressed_call import StressedCall
+from optrace.diagnose.stress.valid_inputs.arrays import as_double, root_mean_square
+from optrace.diagnose.stress.valid_inputs.call import ValidInputs
+from optrace.diagnose.stress.valid_inputs.indices import IndexStyle, ValidIndices
 from optrace.diagnose.variants.variant import Variant
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
@@ -94,88 +94,93 @@ _INDEX_WORDS: dict[IndexStyle, str] = {
     "repeated": "repeated integers in {}",
     "both ends": "the lowest and the highest integers in {}",
     "even": "other integers in {}",
-    "sentinels": "negative integers that stand for none in {}",
+    "padding": "negative integers that stand for none in {}",
     "highest": "the highest integers in {}",
     "lowest": "the lowest integers in {}",
 }
 _INDEX_STYLES: tuple[IndexStyle, ...] = (*_INDEX_WORDS, "repeated", "even", "even")
 
 
-def attempts(subject: StressedCall, generator: Generator) -> Attempts:
+def attempts(call: StressedCall, generator: Generator) -> Attempts:
     """Yield the call with other values."""
     # This raises `NothingToTry` if the kernel can be judged only on the recorded values.
-    subject.require_new_values()
-    yield from _attempts_on(subject, subject.base, generator, scalar_attempts(subject, generator))
+    call.raise_if_values_are_fixed()
+    yield from _attempts_on(call, call.small_variant, generator, scalar_attempts(call, generator))
     # These are more variants that pass, at other sizes. None stands for one that does not.
-    for base in subject.other_bases():
-        yield from _attempts_on(subject, base, generator) if base else [None]
+    for base in call.other_passing_variants():
+        yield from _attempts_on(call, base, generator) if base else [None]
 
 
-def _attempts_on(subject: StressedCall, base: Variant, generator: Generator, *more: Attempts) -> Attempts:
+def _attempts_on(call: StressedCall, base: Variant, generator: Generator, *more: Attempts) -> Attempts:
     # Zeros among the floats would hide which indices and masks the kernel follows.
-    fresh = subject.habits.with_fresh_floats(base, generator)
+    fresh = call.valid_inputs.with_fresh_floats(base, generator)
     sources = [
-        float_attempts(subject, base, _PATTERNS, generator),
-        index_attempts(subject, fresh, generator),
-        _mask_attempts(subject, fresh, generator),
-        _integer_attempts(subject, base, generator),
+        float_attempts(call, base, _PATTERNS, generator),
+        index_attempts(call, fresh, generator),
+        _mask_attempts(call, fresh, generator),
+        _integer_attempts(call, base, generator),
         *more,
     ]
-    return in_turn(sources)
+    return round_robin(sources)
 
 
 def float_attempts(
-    subject: StressedCall, base: Variant, patterns: Iterable[FloatPattern], generator: Generator
+    call: StressedCall, base: Variant, patterns: Iterable[FloatPattern], generator: Generator
 ) -> Attempts:
     """Yield the variant with each pattern in each float input, and in all of them at once."""
-    names = [name for name in subject.habits.floats if base.values[name].size]
+    names = [name for name in call.valid_inputs.floats if base.values[name].size]
     for pattern in patterns:
         # If the results are integers, such as bins, a tiny value may be lost in a sum, and so land in either bin.
-        # `usual_result_size` is the typical size of the reference's float results, and 0 if it has none.
-        if pattern.is_small and not subject.prober.setup.usual_result_size:
+        # `typical_result_magnitude` is the typical size of the reference's float results, and 0 if it has none.
+        if pattern.is_small and not call.runner.setup.typical_result_magnitude:
             continue
         for chosen in (chosen for chosen in _each_and_all(names) if len(chosen) == 1 or pattern.suits_all_at_once):
-            values = {name: _draw_floats(subject, base, name, pattern, generator) for name in chosen}
+            values = {name: _draw_floats(call, base, name, pattern, generator) for name in chosen}
             # An input's `size` is the typical magnitude of its recorded values.
-            shrinkage = min(root_mean_square(values[name]) / subject.habits.floats[name].size for name in chosen)
-            usual_size = subject.prober.setup.usual_result_size * min(shrinkage, 1)
-            # Errors that are within the rounding of a result of `usual_size` do not count.
+            shrinkage = min(
+                root_mean_square(values[name]) / call.valid_inputs.floats[name].typical_magnitude for name in chosen
+            )
+            typical_result_magnitude = call.runner.setup.typical_result_magnitude * min(shrinkage, 1)
+            # Errors that are within the rounding of a result of `typical_result_magnitude` do not count.
             yield VariantToTry(
-                base.with_values(values), pattern.words.format(" and ".join(chosen)), usual_size=usual_size
+                base.with_values(values),
+                pattern.words.format(" and ".join(chosen)),
+                typical_result_magnitude=typical_result_magnitude,
             )
 
 
-def _draw_floats(subject: StressedCall, base: Variant, name: str, pattern: FloatPattern, generator: Generator) -> Array:
-    habits = subject.habits.floats[name]
-    normal = habits.draw_normal(base.shapes[name], generator)
+def _draw_floats(call: StressedCall, base: Variant, name: str, pattern: FloatPattern, generator: Generator) -> Array:
+    floats = call.valid_inputs.floats[name]
+    normal = floats.draw_normal(base.shapes[name], generator)
     if pattern.is_small and DTYPES[base.layouts[name].dtype].smallest_normal >= DTYPES["float16"].smallest_normal:
-        # `conform` changes values so that they keep the input's habits.
-        return habits.conform(_SMALLEST_SIZE_IN_FLOAT16 * normal)
-    return habits.conform(pattern.make(normal, habits.size))
+        # `make_valid` changes values so that they keep the input's habits.
+        return floats.make_valid(_SMALLEST_SIZE_IN_FLOAT16 * normal)
+    return floats.make_valid(pattern.make(normal, floats.typical_magnitude))
 
 
-def index_attempts(subject: StressedCall, base: Variant, generator: Generator) -> Attempts:
+def index_attempts(call: StressedCall, base: Variant, generator: Generator) -> Attempts:
     """Yield the variant with its indices, lengths and offsets drawn in each style."""
-    habits = subject.habits  # Its `unchangeable` inputs must keep their values.
+    valid_inputs = call.valid_inputs  # Its `unchangeable_inputs` inputs must keep their values.
     for style in _INDEX_STYLES:
         names = [
             name
-            for name, indices in habits.indices.items()
-            if name not in habits.unchangeable and _suits(style, indices)
+            for name, indices in valid_inputs.indices.items()
+            if name not in valid_inputs.unchangeable_inputs and _suits(style, indices)
         ]
         for chosen in _each_and_all(names):
-            if variant := habits.with_new_indices(base, generator, dict.fromkeys(chosen, style)):
+            if variant := valid_inputs.with_new_indices(base, generator, dict.fromkeys(chosen, style)):
                 yield VariantToTry(variant, _INDEX_WORDS[style].format(" and ".join(chosen)))
 
 
-def _suits(style: IndexStyle, indices: IndexHabits) -> bool:
-    # `totals` are the sizes that offsets end at, or that counts add up to. A `sentinel` is an index that means none.
+def _suits(style: IndexStyle, indices: ValidIndices) -> bool:
+    # `segmented_sizes` are the sizes that offsets end at, or that counts add up to. A `padding_index` is an index that
+    # means none.
     if indices.is_permutation:  # It has the same integers in every style.
         return style == "even"
     if style == "repeated":
         # `is_distinct` says that the recorded indices all differ, and `may_repeat` that the op takes equal ones too.
-        return indices.may_repeat or bool(indices.totals) or not indices.is_distinct
-    return style != "sentinels" or indices.sentinel < 0
+        return indices.may_repeat or bool(indices.segmented_sizes) or not indices.was_recorded_distinct
+    return style != "padding" or indices.padding_index < 0
 
 
 def _each_and_all(names: list[str]) -> list[list[str]]:
@@ -184,18 +189,18 @@ def _each_and_all(names: list[str]) -> list[list[str]]:
     return [*alone, names] if len(names) > 1 else alone
 
 
-def _mask_attempts(subject: StressedCall, base: Variant, generator: Generator) -> Attempts:
+def _mask_attempts(call: StressedCall, base: Variant, generator: Generator) -> Attempts:
     """Yield other patterns in each mask, and in each float input that had masked values such as -inf."""
-    for name, choices in subject.habits.masks.items():  # The choices are the values that the mask may hold.
+    for name, choices in call.valid_inputs.masks.items():  # The choices are the values that the mask may hold.
         for words, is_first_choice in _mask_patterns(base.shapes[name], generator):
             for first, second in ((choices[0], choices[-1]), (choices[-1], choices[0])):
                 values = np.where(is_first_choice, first, second).astype(base.values[name].dtype)
                 yield VariantToTry(base.with_values({name: values}), f"{first} in {words} of {name}")
-    for name, habits in subject.habits.floats.items():  # `mask_value` is such a value, if the input had one.
-        patterns = _mask_patterns(base.shapes[name], generator) if habits.mask_value else ()
+    for name, floats in call.valid_inputs.floats.items():  # `mask_value` is such a value, if the input had one.
+        patterns = _mask_patterns(base.shapes[name], generator) if floats.mask_value else ()
         for words, is_masked in patterns:
-            values = habits.conform(np.where(is_masked, habits.mask_value or 0, as_double(base.values[name])))
-            yield VariantToTry(base.with_values({name: values}), f"{habits.mask_value:g} in {words} of {name}")
+            values = floats.make_valid(np.where(is_masked, floats.mask_value or 0, as_double(base.values[name])))
+            yield VariantToTry(base.with_values({name: values}), f"{floats.mask_value:g} in {words} of {name}")
 
 
 def _mask_patterns(shape: tuple[int, ...], generator: Generator) -> Iterator[tuple[str, Array]]:
@@ -207,9 +212,9 @@ def _mask_patterns(shape: tuple[int, ...], generator: Generator) -> Iterator[tup
     yield "all", everywhere
 
 
-def _integer_attempts(subject: StressedCall, base: Variant, generator: Generator) -> Attempts:
+def _integer_attempts(call: StressedCall, base: Variant, generator: Generator) -> Attempts:
     """Yield the variant with extreme values in the integers that are data, and not indices."""
-    ranges = {name: _widest_range(subject.habits, name) for name in subject.habits.data_integers}
+    ranges = {name: _widest_range(call.valid_inputs, name) for name in call.valid_inputs.non_index_integers}
     highest = {name: (high, high) for name, (_, high) in ranges.items()}
     lowest = {name: (low, low) for name, (low, _) in ranges.items()}
     for limits in (ranges, highest, lowest):
@@ -221,14 +226,14 @@ def _integer_attempts(subject: StressedCall, base: Variant, generator: Generator
             yield VariantToTry(base.with_values(values), f"{words} in {' and '.join(chosen)}")
 
 
-def _widest_range(habits: CallHabits, name: str) -> tuple[int, int]:
+def _widest_range(valid_inputs: ValidInputs, name: str) -> tuple[int, int]:
     """Return the lowest and the highest integer to try. Values that fill a number of bits exactly stay within those."""
-    recorded, dtype = habits.recorded.values[name], DTYPES[habits.recorded.layouts[name].dtype]
+    recorded, dtype = valid_inputs.recorded_call.values[name], DTYPES[valid_inputs.recorded_call.layouts[name].dtype]
     low, high = (min(int(end), _LARGEST_INT64) for end in (recorded.min(), recorded.max()))
     fills_its_bits = high > 0 and (high + 1).bit_count() == 1 and low in (0, -high, -high - 1)
     value_bits = _LARGE_INTEGER_BITS.get(dtype.size, dtype.bits - 1 if dtype.kind == "int" else dtype.bits)
     # Plain numbers are integers that the op only computes with, so they may take any sign and size.
-    is_plain = name in habits.plain_numbers
+    is_plain = name in valid_inputs.arithmetic_integers
     may_be_counts = low >= 0 and dtype.size >= 4 and not is_plain
     if fills_its_bits or may_be_counts or high >= 2**value_bits:
         return low, high

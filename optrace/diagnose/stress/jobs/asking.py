@@ -14,7 +14,7 @@ import numpy as np
 
 from optrace.diagnose.reduce.outcome import without_result_values
 from optrace.diagnose.reduce.probe import accept_with, needs_output_buffers
-from optrace.diagnose.stress.habits.arrays import root_mean_square
+from optrace.diagnose.stress.valid_inputs.arrays import root_mean_square
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
 from optrace.model.errors import CaseError, Unsupported
@@ -34,10 +34,10 @@ _STAGES_WITHOUT_LIMIT = (ProcessStage.IDLE, ProcessStage.IMPORTING, ProcessStage
 class ResultForm(NamedTuple):
     """What a reference's answer is like, apart from its sizes and its finite values."""
 
-    leaves: tuple[tuple[str, str, int], ...]  # the path, the dtype and the rank of each tensor in the result
+    dtypes_and_ranks: tuple[tuple[str, str, int], ...]  # the path, the dtype and the rank of each tensor in the result
     resized_inputs: frozenset[str]  # PyTorch resizes an `out=` of the wrong shape, and that counts as refusing it.
-    with_nan: frozenset[str]  # the results, and the inputs that were written, that hold a NaN
-    with_infinity: frozenset[str]
+    outputs_with_nan: frozenset[str]  # the results, and the inputs that were written, that hold a NaN
+    outputs_with_infinity: frozenset[str]
     has_undefined_integers: bool  # NumPy divided by zero or met a NaN on its way to an integer, which cannot show that.
 
 
@@ -45,12 +45,12 @@ class ReferenceAnswer(NamedTuple):
     """What a reference did with a call."""
 
     results: dict[str, Array]  # by path
-    changed: dict[str, Array]  # the inputs that it wrote to, by name
+    written_inputs: dict[str, Array]  # by name
     form: ResultForm
 
     @property
     def outputs(self) -> dict[str, Array]:
-        return self.results | self.changed
+        return self.results | self.written_inputs
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
@@ -69,13 +69,13 @@ class CallSetup(NamedTuple):
     """How a case is run."""
 
     record: Record  # with what its framework knows of the op, such as how to generate valid inputs
-    form: ResultForm | None  # of the reference's answer; None if there is no reference
+    reference_result_form: ResultForm | None  # of the reference's answer; None if there is no reference
     written_inputs: frozenset[str]  # by the reference, or by the kernel as its `clobbers=` allows
-    usual_result_size: float  # the root mean square of the reference's smallest float output
+    typical_result_magnitude: float  # the root mean square of the reference's smallest float output
     needs_output_buffers: bool
-    passed_params: frozenset[str]  # those of the case's params that both the kernel and the reference take
-    has_strides: bool  # The kernel's framework has strides and addresses. JAX has neither.
-    is_on_host: bool
+    params_taken_by_both: frozenset[str]  # those of the case's params that both the kernel and the reference take
+    framework_has_strides: bool  # The kernel's framework has strides and addresses. JAX has neither.
+    is_on_cpu: bool
     needs_gradients: bool
 
 
@@ -100,12 +100,12 @@ def find_setup(executor: Executor, case: Case) -> CallSetup | None:
     return CallSetup(
         record,
         answer.form if answer else None,
-        frozenset([*(answer.changed if answer else ()), *trial.kernel.clobbered_inputs(record)]),
+        frozenset([*(answer.written_inputs if answer else ()), *trial.kernel.clobbered_inputs(record)]),
         _smallest_float_size(answer) if answer else 0.0,
         needs_output_buffers(trial),
         frozenset(name for name in record.params if all(name in function.parameters for function in functions)),
-        has_strides=all(hasattr(adapters.load(tensor.framework), "overwrite") for tensor in placed),
-        is_on_host=all(tensor.device == "cpu" for tensor in placed),
+        framework_has_strides=all(hasattr(adapters.load(tensor.framework), "overwrite") for tensor in placed),
+        is_on_cpu=all(tensor.device == "cpu" for tensor in placed),
         needs_gradients=bool(trial.inputs_to_differentiate()),
     )
 
@@ -165,8 +165,8 @@ def run_reference(trial: Trial) -> tuple[Record, ReferenceAnswer]:
         form = ResultForm(
             tuple((path, array.dtype.name, array.ndim) for path, array in results.items()),
             acceptance.resized_inputs,
-            with_nan=frozenset(name for name, array in floats.items() if np.isnan(array).any()),
-            with_infinity=frozenset(name for name, array in floats.items() if np.isinf(array).any()),
+            outputs_with_nan=frozenset(name for name, array in floats.items() if np.isnan(array).any()),
+            outputs_with_infinity=frozenset(name for name, array in floats.items() if np.isinf(array).any()),
             has_undefined_integers=bool(errors) and len(floats) < len(results | changed),
         )
     return acceptance.record, ReferenceAnswer(results, changed, form)

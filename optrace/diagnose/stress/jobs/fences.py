@@ -44,14 +44,15 @@ _SETUP_ERRORS = (OSError, MemoryError, RuntimeError, ValueError)  # The system o
 class FencedArgument:
     """A procedure that calls the kernel with a fence at one end of the tensor called `name`.
 
-    With `is_tight`, the tensor loses its alignment, so that no gap is left before the fence. Without `is_closed`, the
-    tensor lies in the same place and the fence is left open, which shows whether that place alone upsets the kernel.
+    With `drops_alignment`, the tensor loses its alignment, so that no gap is left before the fence. Without
+    `is_protected`, the tensor lies in the same place and the fence is left open, which shows whether that place alone
+    upsets the kernel.
     """
 
     name: str
     end: BufferEnd
-    is_tight: bool = False
-    is_closed: bool = True
+    drops_alignment: bool = False
+    is_protected: bool = True
 
     def __call__(self, trial: Trial, other: Trial | None) -> Verdict:
         prepared_call = PreparedCall(trial.case, trial.kernel, trial.options.device, trial.monitor)
@@ -69,7 +70,7 @@ class FencedArgument:
         # A `HostBlock` is the host memory of tensors that share one storage. Here it gets fenced pages as that memory.
         block = HostBlock(group)
         pages, start = _pages_with_fences(
-            block.memory.size, self.end, 1 if self.is_tight else ALIGNMENT, self.is_closed
+            block.memory.size, self.end, 1 if self.drops_alignment else ALIGNMENT, self.is_protected
         )
         block.memory = pages[start : start + block.memory.size]
         fill_block(block, lambda name: adapters.load(group[name].framework).read(live[name]))
@@ -141,7 +142,7 @@ class _GuardingAllocator:
 
     def _allocate_guarded(self, size: int, device: str, alignment: int) -> Any:
         if device == "cpu":
-            memory, start = _pages_with_fences(size, self._end, alignment, is_closed=True)
+            memory, start = _pages_with_fences(size, self._end, alignment, is_protected=True)
         else:
             memory, start = np.empty(size + 2 * _GUARD_BYTES_ON_DEVICE, np.uint8), _GUARD_BYTES_ON_DEVICE
         memory.fill(_GUARD_BYTE)
@@ -161,11 +162,11 @@ class _GuardingAllocator:
         return None
 
 
-def _pages_with_fences(size: int, end: BufferEnd, alignment: int, is_closed: bool) -> tuple[Array, int]:
+def _pages_with_fences(size: int, end: BufferEnd, alignment: int, is_protected: bool) -> tuple[Array, int]:
     """Return pages between two fences, and where in them a buffer must start for this end of it to be at a fence."""
     usable_bytes = (size // mmap.PAGESIZE + 2) * mmap.PAGESIZE
     everything = np.frombuffer(mmap.mmap(-1, usable_bytes + 2 * _FENCE_BYTES, mmap.MAP_PRIVATE), np.uint8)
-    if is_closed:
+    if is_protected:
         for fence in (everything[:_FENCE_BYTES], everything[-_FENCE_BYTES:]):
             _forbid_access(fence)
     start = (usable_bytes - size) // alignment * alignment if end == "end" else 0

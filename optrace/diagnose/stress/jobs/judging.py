@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from optrace.diagnose.stress.jobs.asking import ResultForm, run_reference, with_time_limit
-from optrace.diagnose.stress.jobs.doubt import ClearErrorJudge
+from optrace.diagnose.stress.jobs.clear_errors import ClearErrorJudge
 from optrace.model.errors import CaseError, Unsupported
 from optrace.replay.calling.devices import DeviceFault
 from optrace.replay.calling.exceptions import FunctionRaised
@@ -27,7 +27,7 @@ from optrace.store.case import Case
 Procedure: TypeAlias = Callable[[Trial, Trial | None], Verdict]
 
 # Where the reference's answer may have a NaN that its answer to the recorded call did not have.
-NanAllowance: TypeAlias = Literal["nowhere", "in inputs", "anywhere"]
+WhereNanIsValid: TypeAlias = Literal["nowhere", "in inputs", "anywhere"]
 
 _LEAST_SHARE_OF_CLOCK = 0.25
 
@@ -80,8 +80,8 @@ class DerivedCallJob:
     other_case: Case | None
     recorded_form: ResultForm | None  # It is None if there is no reference. The case then holds the expected results.
     time_limit: float
-    nan_allowance: NanAllowance
-    usual_size: float  # of a result; errors that are within the rounding of such a value do not count
+    where_nan_is_valid: WhereNanIsValid
+    typical_result_magnitude: float  # of a result; errors that are within the rounding of such a value do not count
     checks_gradients: bool
 
     def __call__(self, executor: Executor, case: Case) -> TimedVerdict:
@@ -114,29 +114,32 @@ class DerivedCallJob:
         trial = executor.trial(case)
         if self.recorded_form and trial.reference:
             record, answer = run_reference(trial)
-            if not is_like_recorded(answer.form, self.recorded_form, self.nan_allowance):
+            if not is_like_recorded(answer.form, self.recorded_form, self.where_nan_is_valid):
                 raise Unsupported("the reference's result is not finite, or is of another form")
             trial = executor.trial(dataclasses.replace(case, record=record))
-        trial.judge_arrays = ClearErrorJudge(list(case.record.tensors.values()), self.usual_size)
+        trial.judge_arrays = ClearErrorJudge(list(case.record.tensors.values()), self.typical_result_magnitude)
         trial.checks_gradients = self.checks_gradients
         return trial
 
 
-def is_like_recorded(form: ResultForm, recorded: ResultForm, nan_allowance: NanAllowance = "nowhere") -> bool:
+def is_like_recorded(form: ResultForm, recorded: ResultForm, where_nan_is_valid: WhereNanIsValid = "nowhere") -> bool:
     """Return whether a reference's answer has the recorded dtypes and ranks, and no new NaN or infinity.
 
     A result that overflows in the reference too proves nothing about a kernel.
     """
-    # `leaves` has the path, the dtype and the rank of each result. `with_nan` and `with_infinity` name outputs.
-    if form.leaves != recorded.leaves or not form.resized_inputs <= recorded.resized_inputs:
+    # `dtypes_and_ranks` has the path, the dtype and the rank of each result. `outputs_with_nan` and
+    # `outputs_with_infinity` name outputs.
+    if form.dtypes_and_ranks != recorded.dtypes_and_ranks or not form.resized_inputs <= recorded.resized_inputs:
         return False
     # Such integers came from a division by zero, or from a NaN.
     if form.has_undefined_integers and not recorded.has_undefined_integers:
         return False
-    newly_not_finite = (form.with_nan - recorded.with_nan) | (form.with_infinity - recorded.with_infinity)
-    if nan_allowance == "in inputs":
-        return newly_not_finite.isdisjoint(path for path, _, _ in form.leaves)
-    return nan_allowance == "anywhere" or not newly_not_finite
+    newly_not_finite = (form.outputs_with_nan - recorded.outputs_with_nan) | (
+        form.outputs_with_infinity - recorded.outputs_with_infinity
+    )
+    if where_nan_is_valid == "in inputs":
+        return newly_not_finite.isdisjoint(path for path, _, _ in form.dtypes_and_ranks)
+    return where_nan_is_valid == "anywhere" or not newly_not_finite
 
 
 def _verdict_on_device_fault(fault: DeviceFault) -> Verdict:

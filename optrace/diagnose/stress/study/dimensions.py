@@ -7,8 +7,8 @@ inputs.
 
 Only the reference is asked. References are lenient: they broadcast, cut slices short, and ignore what is too much. So
 sizes that were equal stay equal unless the reference clearly treats them apart.
-A `CallProber` runs variants on the reference.
-`ask_if_valid` returns the reference's answer only if it is finite, and has the recorded dtypes and ranks.
+A `VariantRunner` runs variants on the reference.
+`valid_reference_answer` returns the reference's answer only if it is finite, and has the recorded dtypes and ranks.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -18,11 +18,11 @@ from itertools import permutations
 
 import numpy as np
 
-from optrace.diagnose.stress.habits.call import CallHabits
 from optrace.diagnose.stress.jobs.asking import ReferenceAnswer
-from optrace.diagnose.stress.prober import CallProber
-from optrace.diagnose.stress.subject import Dimension
-from optrace.diagnose.variants.sizes import LARGEST_SETTING, IntArgument, Size, TensorAxis
+from optrace.diagnose.stress.stressed_call import Dimension
+from optrace.diagnose.stress.valid_inputs.call import ValidInputs
+from optrace.diagnose.stress.variant_runner import VariantRunner
+from optrace.diagnose.variants.sizes import LARGEST_AXIS_OR_MODE, IntArgumentPath, SizeLocation, TensorAxis
 from optrace.diagnose.variants.ties import (
     EqualSizes,
     TiedSizes,
@@ -56,25 +56,27 @@ def small_lengths_for(length: int, taken: Collection[int]) -> list[int]:
 class DimensionFinder:
     """Asks the reference which sizes of a recorded call can change."""
 
-    habits: CallHabits
-    prober: CallProber
+    valid_inputs: ValidInputs
+    runner: VariantRunner
 
     def __post_init__(self) -> None:
         self._generator = np.random.default_rng(0)
         self._answers: dict[tuple[int, ...], ReferenceAnswer | None] = {}
         self.small = self._shrink_equal_sizes()  # The questions are asked about this variant, since they are many.
 
-    def find(self, ignored_inputs: Collection[str], ignored_ints: Collection[IntArgument]) -> list[Dimension]:
+    def find(
+        self, ignored_inputs: Collection[str], ints_ignored_by_reference: Collection[IntArgumentPath]
+    ) -> list[Dimension]:
         """Return the dimensions, given the inputs and integer arguments that the reference does not use."""
         free: list[TiedSizes] = []
         bound: list[EqualSizes] = []
-        for group in self._changeable_groups(ignored_inputs, ignored_ints):
+        for group in self._changeable_groups(ignored_inputs, ints_ignored_by_reference):
             is_ambiguous = any(isinstance(size, TensorAxis) and size.tensor in ignored_inputs for size in group)
             ties, bound_ties = self._ties_within(group, may_split=not (is_ambiguous or self._is_a_total(group)))
             free += ties
             bound += [tie.equal_sizes for tie in bound_ties]
-        ties = [*free, *self._ties_with_followers(bound, free), *self._batch_of_one(ignored_ints)]
-        recorded = self.habits.recorded
+        ties = [*free, *self._ties_with_dependents(bound, free), *self._batch_of_one(ints_ignored_by_reference)]
+        recorded = self.valid_inputs.recorded_call
         return [Dimension(tie, tie.length_in(recorded), self._step_of(tie)) for tie in ties]
 
     def _ties_within(self, group: EqualSizes, may_split: bool) -> tuple[list[TiedSizes], list[TiedSizes]]:
@@ -91,50 +93,50 @@ class DimensionFinder:
         return free, bound_ties
 
     def _groups(self) -> list[EqualSizes]:
-        recorded = self.habits.recorded
-        # Dependent arguments follow from the rest of the call. An integer up to `LARGEST_SETTING` is more likely a
+        recorded = self.valid_inputs.recorded_call
+        # Dependent arguments follow from the rest of the call. An integer up to `LARGEST_AXIS_OR_MODE` is more likely a
         # setting, such as an axis, than a size.
-        dependent = self.habits.arguments.dependent
+        dependent = self.valid_inputs.arguments.computed_arguments
         sizes = [
             size
             for size, value in recorded.sizes.items()
-            if isinstance(size, TensorAxis) or (value > LARGEST_SETTING and size not in dependent)
+            if isinstance(size, TensorAxis) or (value > LARGEST_AXIS_OR_MODE and size not in dependent)
         ]
         return group_equal_sizes(recorded, sizes)
 
     def _changeable_groups(
-        self, ignored_inputs: Collection[str], ignored_ints: Collection[IntArgument]
+        self, ignored_inputs: Collection[str], ints_ignored_by_reference: Collection[IntArgumentPath]
     ) -> Iterator[EqualSizes]:
         """Yield the groups of equal sizes, except those that only the kernel may know the meaning of."""
-        recorded = self.habits.recorded
-        ignored_values = _values_of_passed(ignored_ints, recorded)
+        recorded = self.valid_inputs.recorded_call
+        ignored_values = _values_of_passed(ints_ignored_by_reference, recorded)
         for group in self._groups():
             value = recorded.sizes[group[0]]
             is_used = any(isinstance(size, TensorAxis) and size.tensor not in ignored_inputs for size in group)
-            if is_used and not (value <= LARGEST_SETTING and value in ignored_values):
+            if is_used and not (value <= LARGEST_AXIS_OR_MODE and value in ignored_values):
                 yield group
 
     def _shrink_equal_sizes(self) -> Variant:
-        small = self.habits.recorded
+        small = self.valid_inputs.recorded_call
         for group in self._groups():
             lengths = small_lengths_for(small.sizes[group[0]], small.sizes.values())
             for length in lengths if small.element_count > SMALL_CALL else []:
                 shorter = self._derive(small.sizes | dict.fromkeys(group, length))
-                if shorter and self.prober.ask_if_valid(shorter):
+                if shorter and self.runner.valid_reference_answer(shorter):
                     small = shorter
                     break
         return small
 
-    def _derive(self, sizes: Mapping[Size, int]) -> Variant | None:
-        return self.habits.with_sizes(sizes, self._generator, is_probe=True)
+    def _derive(self, sizes: Mapping[SizeLocation, int]) -> Variant | None:
+        return self.valid_inputs.with_sizes(sizes, self._generator, is_only_for_reference=True)
 
-    def _answer_at(self, sizes: Mapping[Size, int] | None) -> ReferenceAnswer | None:
+    def _answer_at(self, sizes: Mapping[SizeLocation, int] | None) -> ReferenceAnswer | None:
         """Return the reference's answer at these sizes, if it gives one of the usual form."""
         if sizes is None:
             return None
         key = tuple(sizes.values())
         if key not in self._answers:
-            self._answers[key] = self.prober.ask_if_valid(self._derive(sizes))
+            self._answers[key] = self.runner.valid_reference_answer(self._derive(sizes))
         return self._answers[key]
 
     def _accepts(self, tie: TiedSizes, length: int) -> bool:
@@ -142,7 +144,7 @@ class DimensionFinder:
 
     def _is_valid(self, variant: Variant) -> bool:
         """Return whether the reference takes a guess at a tie. One that crashes on a wrong guess is asked no more."""
-        return not self.prober.has_reference_crashed and self._answer_at(variant.sizes) is not None
+        return not self.runner.has_reference_crashed and self._answer_at(variant.sizes) is not None
 
     def _is_free(self, tie: TiedSizes) -> bool:
         """Return whether the reference takes the tie both longer and shorter. One alone may be mere leniency."""
@@ -155,14 +157,17 @@ class DimensionFinder:
 
     def _is_a_total(self, group: EqualSizes) -> bool:
         """Return whether offsets end at one of these sizes. Nothing shows at which, so they stay equal."""
-        # An index input's `totals` are the products of sizes at which its offsets end, or to which its counts add up.
-        totals = [product for habits in self.habits.indices.values() for product in habits.totals]
-        return any(factor in group for product in totals for factor in product.factors)
+        # An index input's `segmented_sizes` are the products of sizes at which its offsets end, or to which its counts
+        # add up.
+        segmented_sizes = [
+            product for indices in self.valid_inputs.indices.values() for product in indices.segmented_sizes
+        ]
+        return any(factor in group for product in segmented_sizes for factor in product.factors)
 
     def _split(self, group: EqualSizes) -> list[TiedSizes]:
         """Return the ties within a group of equal sizes."""
         parts = [part for part in split_into_ties(group, self.small, self._is_valid) if part.equal_sizes]
-        if len(parts) < 2 or self.prober.has_reference_crashed:
+        if len(parts) < 2 or self.runner.has_reference_crashed:
             return [TiedSizes(group)]
         return self._merge_hidden_from_results(self._merge_unchecked(parts))
 
@@ -180,24 +185,26 @@ class DimensionFinder:
 
     def _places_of(self, tie: TiedSizes) -> set[tuple[tuple[int, ...], int]]:
         """Return the recorded shape and the axis of each of the tie's float tensors."""
-        shapes = self.habits.recorded.shapes
+        shapes = self.valid_inputs.recorded_call.shapes
         return {(shapes[name], dim) for name, dim in self._float_axes_of(tie)}
 
     def _float_axes_of(self, tie: TiedSizes) -> list[TensorAxis]:
-        return [size for size in tie.equal_sizes if isinstance(size, TensorAxis) and size.tensor in self.habits.floats]
+        return [
+            size for size in tie.equal_sizes if isinstance(size, TensorAxis) and size.tensor in self.valid_inputs.floats
+        ]
 
     def _reads_excess_of(self, tie: TiedSizes) -> bool:
         """Return whether the reference reads to the end of the tie's tensors, if the tie grows alone."""
         sizes = tie.sizes_at(2 * tie.length_in(self.small), self.small.sizes)
         variant = self._derive(sizes) if sizes else None
-        answer = self.prober.ask_if_valid(variant)
+        answer = self.runner.valid_reference_answer(variant)
         axes = self._float_axes_of(tie)
         if variant is None or answer is None or not axes:
             return False
         for name, _ in axes:
             values = variant.values[name].copy()
             values.flat[-1] = np.nan
-            with_nan = self.prober.ask(variant.with_values({name: values}))
+            with_nan = self.runner.reference_answer(variant.with_values({name: values}))
             if with_nan is None or with_nan.has_same_values(answer):
                 return False
         return True
@@ -221,7 +228,7 @@ class DimensionFinder:
         shapes = [answer.shapes if answer else None for answer in answers]
         return shapes[0] != shapes[1]
 
-    def _ties_with_followers(self, bound: list[EqualSizes], free: list[TiedSizes]) -> list[TiedSizes]:
+    def _ties_with_dependents(self, bound: list[EqualSizes], free: list[TiedSizes]) -> list[TiedSizes]:
         """Return ties for the sizes that can change only if unequal ones change too."""
         other_groups = bound + [tie.equal_sizes for tie in free]
         ties: list[TiedSizes] = []
@@ -230,7 +237,7 @@ class DimensionFinder:
             if group in remaining:
                 found = find_ties_with_followers(group, other_groups, self.small, self._is_valid)
                 ties += [tie for tie in found if self._is_free(tie) and self._keeps_recorded_sizes(tie)]
-                taken = {size for tie in ties for size in (*tie.equal_sizes, *tie.followers)}
+                taken = {size for tie in ties for size in (*tie.equal_sizes, *tie.dependent_sizes)}
                 remaining = [other for other in remaining if not taken.issuperset(other)]
         for tie in guess_proportional_ties(remaining, self.small):
             if can_change_alone(tie, self.small, self._is_valid, thorough=False) and self._is_free(tie):
@@ -239,22 +246,22 @@ class DimensionFinder:
 
     def _keeps_recorded_sizes(self, tie: TiedSizes) -> bool:
         """Return whether a tie with followers that fits the small variant fits the recorded call too."""
-        recorded = self.habits.recorded
+        recorded = self.valid_inputs.recorded_call
         sizes = tie.sizes_at(tie.length_in(recorded), self.small.sizes)
-        return sizes is not None and all(sizes[size] == recorded.sizes[size] for size in tie.followers)
+        return sizes is not None and all(sizes[size] == recorded.sizes[size] for size in tie.dependent_sizes)
 
-    def _batch_of_one(self, ignored_ints: Collection[IntArgument]) -> list[TiedSizes]:
+    def _batch_of_one(self, ints_ignored_by_reference: Collection[IntArgumentPath]) -> list[TiedSizes]:
         """Return a tie for a first axis of size 1, if it is clearly a batch, and no input is broadcast along it."""
-        recorded = self.habits.recorded
+        recorded = self.valid_inputs.recorded_call
         names = [
             name
             for name, shape in recorded.shapes.items()
-            if shape[:1] == (1,) and (len(shape) > 1 or name in self.habits.indices)
+            if shape[:1] == (1,) and (len(shape) > 1 or name in self.valid_inputs.indices)
         ]
         float_shapes = {
             recorded.shapes[name] for name in names if DTYPES[recorded.layouts[name].dtype].is_float_or_complex
         }
-        may_be_passed_too = 1 in _values_of_passed(ignored_ints, recorded)
+        may_be_passed_too = 1 in _values_of_passed(ints_ignored_by_reference, recorded)
         # `immovable_tensors` are tensors that are packed into one buffer, so that they cannot be resized or moved.
         if len(float_shapes) != 1 or may_be_passed_too or not recorded.immovable_tensors.isdisjoint(names):
             return []
@@ -265,7 +272,7 @@ class DimensionFinder:
     def _step_of(self, tie: TiedSizes) -> int:
         """Return the smallest divisor of the tie's length by which the reference lets it grow."""
         length = tie.length_in(self.small)
-        common = int(np.gcd(length, tie.length_in(self.habits.recorded)))
+        common = int(np.gcd(length, tie.length_in(self.valid_inputs.recorded_call)))
         return next((step for step in divisors_of(common) if self._accepts(tie, length + step)), common)
 
 
@@ -273,7 +280,7 @@ def _tensors_of(tie: TiedSizes) -> set[str]:
     return {size.tensor for size in tie.equal_sizes if isinstance(size, TensorAxis)}
 
 
-def _values_of_passed(arguments: Collection[IntArgument], variant: Variant) -> set[int]:
+def _values_of_passed(arguments: Collection[IntArgumentPath], variant: Variant) -> set[int]:
     """Return the values of those integer arguments that the caller passed, and that are no defaults."""
-    # `free_ints` are the integer arguments. Those under `params` were not passed by the caller.
-    return {variant.free_ints[place] for place in arguments if place.path[0] != "params"}
+    # `integer_arguments` are the integer arguments. Those under `params` were not passed by the caller.
+    return {variant.integer_arguments[argument] for argument in arguments if argument.path[0] != "params"}

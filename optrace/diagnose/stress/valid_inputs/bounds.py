@@ -1,8 +1,8 @@
 """Bounds: the sizes of a call that an index, a length or an offset may have to stay within.
 
-A `Size` says where a size stands: in one axis of a tensor, or in one integer argument. A variant is a copy of the call,
-and its `sizes` has the value of each. Nothing tells which axis an index points into. So every size that the recorded
-indices fit in counts as a bound, until the reference shows more.
+A `SizeLocation` says where a size stands: in one axis of a tensor, or in one integer argument. A variant is a copy of
+the call, and its `sizes` has the value of each. Nothing tells which axis an index points into. So every size that the
+recorded indices fit in counts as a bound, until the reference shows more.
 """
 
 import math
@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from itertools import combinations
 from typing import NamedTuple
 
-from optrace.diagnose.variants.sizes import Size, TensorAxis
+from optrace.diagnose.variants.sizes import SizeLocation, TensorAxis
 from optrace.diagnose.variants.variant import Variant
 
 _MOST_SIZES_MULTIPLIED = 40
@@ -19,9 +19,9 @@ _MOST_SIZES_MULTIPLIED = 40
 class SizeProduct(NamedTuple):
     """One size, or the product of a few, such as a cache's number of pages times the length of a page."""
 
-    factors: tuple[Size, ...]
+    factors: tuple[SizeLocation, ...]
 
-    def value_in(self, sizes: Mapping[Size, int]) -> int:
+    def value_in(self, sizes: Mapping[SizeLocation, int]) -> int:
         return math.prod(sizes[factor] for factor in self.factors)
 
 
@@ -31,7 +31,7 @@ class IndexBound(NamedTuple):
     product: SizeProduct
     is_inclusive: bool
 
-    def largest_in(self, sizes: Mapping[Size, int]) -> int:
+    def largest_in(self, sizes: Mapping[SizeLocation, int]) -> int:
         """Return the largest integer that is within this bound."""
         value = self.product.value_in(sizes)
         return value if self.is_inclusive else value - 1
@@ -40,7 +40,7 @@ class IndexBound(NamedTuple):
 def size_products(variant: Variant) -> list[SizeProduct]:
     """Return each size above 1, each product of two, and the product of each tensor's leading axes."""
     sizes = [size for size, value in variant.sizes.items() if value > 1]
-    factor_lists: list[tuple[Size, ...]] = [(size,) for size in sizes]
+    factor_lists: list[tuple[SizeLocation, ...]] = [(size,) for size in sizes]
     factor_lists += combinations(sizes[:_MOST_SIZES_MULTIPLIED], 2)
     for name, shape in variant.shapes.items():
         axes = tuple(TensorAxis(name, dim) for dim in range(len(shape)))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from optrace.diagnose.stress.habits.arrays import as_double, root_mean_square, sample_of, stretched
+from optrace.diagnose.stress.valid_inputs.arrays import as_double, root_mean_square, sample_of, stretched
 from optrace.model.distributions import Uniform
 from optrace.model.dtypes import DTYPES, numpy_dtype
 from optrace.model.elements import Array
@@ -33,7 +33,7 @@ def is_mask(values: Array) -> bool:
     return distinct.size <= 3 < values.size and bool(_is_masked(distinct).any())
 
 
-class FloatHabits:
+class ValidFloats:
     """Draws new values for one float input, and changes any values so that they keep its habits.
 
     The main input of a call is its first float input. That is the op's data, so it may take any sign and size.
@@ -50,7 +50,7 @@ class FloatHabits:
         self._sample = sample[~is_masked] if has_masked else sample
         finite = self._sample[np.isfinite(self._sample)].real
         self.is_constant = np.unique(finite).size <= 1
-        self.size = root_mean_square(self._sample[np.abs(self._sample) > 0]) or 1.0  # of a typical value
+        self.typical_magnitude = root_mean_square(self._sample[np.abs(self._sample) > 0]) or 1.0  # of a typical value
         self._low, self._high = _range_of(tensor, finite, is_main)
         self._is_whole = not (is_main or self.is_constant) and bool((finite == np.round(finite)).all())
         self._structure = _Structure(values, has_unit_rows) if values.size and not self.is_constant else None
@@ -64,7 +64,7 @@ class FloatHabits:
         if self._masked is not None and 0 not in shape:
             masked = as_double(stretched(self._masked, shape))
             values = np.where(_is_masked(masked), masked, values)
-        return self.conform(values)
+        return self.make_valid(values)
 
     def allows(self, shape: tuple[int, ...]) -> bool:
         """Return whether values of this shape can keep the habits."""
@@ -77,9 +77,11 @@ class FloatHabits:
 
     def draw_other(self, values: Array, generator: Generator) -> Array:
         """Return values of the usual size that differ from these, even if these were drawn by the same generator."""
-        return self.conform(self.size * self.draw_normal(values.shape, generator) - as_double(values) / 2)
+        return self.make_valid(
+            self.typical_magnitude * self.draw_normal(values.shape, generator) - as_double(values) / 2
+        )
 
-    def conform(self, values: Array) -> Array:
+    def make_valid(self, values: Array) -> Array:
         """Return values in the input's dtype that are like these, and keep the habits."""
         values = as_double(np.asarray(values))
         with np.errstate(all="ignore"):
@@ -89,9 +91,9 @@ class FloatHabits:
                 values = self._structure.impose(values)
             return np.asarray(values).astype(numpy_dtype(self._dtype.name))
 
-    def repair(self, values: Array) -> Array:
+    def restore_structure(self, values: Array) -> Array:
         """Return values that were cut out of valid ones, with any habit restored that cutting can break."""
-        return self.conform(values) if self._structure and self._structure.is_special else values
+        return self.make_valid(values) if self._structure and self._structure.is_special else values
 
     def _within_range(self, values: Array) -> Array:
         if self._low >= 0:

@@ -2,7 +2,7 @@
 
 A variant is a copy of the call with other sizes or values. A *bound* is a size that the integers stay within. *Offsets*
 ascend to a *total*, which is one of the call's sizes, and *counts* add up to a total.
-A *sentinel* is a negative integer that stands for "none". `EvidentPreconditions` tells what all the op's recorded calls
+A *sentinel* is a negative integer that stands for "none". `EvidenceOfAllCalls` tells what all the op's recorded calls
 have in common.
 A `SizeProduct` is one of the call's sizes, or the product of a few. A `Uniform` is a range that the case declares for
 the input.
@@ -14,18 +14,18 @@ from typing import Literal, TypeAlias
 import numpy as np
 from numpy.random import Generator
 
-from optrace.diagnose.stress.habits.bounds import SizeProduct, bounds_on
-from optrace.diagnose.stress.habits.evident import EvidentPreconditions, are_permutations, is_distinct
+from optrace.diagnose.stress.valid_inputs.bounds import SizeProduct, bounds_on
+from optrace.diagnose.stress.valid_inputs.evidence import EvidenceOfAllCalls, are_permutations, is_distinct
 from optrace.diagnose.variants.sizes import TensorAxis
 from optrace.diagnose.variants.variant import Variant
 from optrace.model.distributions import Uniform
 from optrace.model.elements import Array
 
 # How integers are drawn: evenly, from a few values, from the ends of their range, or with sentinels among them.
-IndexStyle: TypeAlias = Literal["even", "repeated", "lowest", "highest", "both ends", "sentinels"]
+IndexStyle: TypeAlias = Literal["even", "repeated", "lowest", "highest", "both ends", "padding"]
 
 
-_SHARE_OF_SENTINELS = 0.4
+_SHARE_OF_PADDING = 0.4
 
 
 def may_be_indices(values: Array) -> bool:
@@ -33,12 +33,10 @@ def may_be_indices(values: Array) -> bool:
     return values.itemsize >= 4 and np.unique(values[values < 0]).size <= 1
 
 
-class IndexHabits:
+class ValidIndices:
     """Draws new values for one input of indices, lengths or offsets, and tells whether given ones keep its habits."""
 
-    def __init__(
-        self, name: str, recorded: Variant, products: list[SizeProduct], evident: EvidentPreconditions
-    ) -> None:
+    def __init__(self, name: str, recorded: Variant, products: list[SizeProduct], evidence: EvidenceOfAllCalls) -> None:
         self.name = name
         values = np.atleast_1d(recorded.values[name]).astype(np.int64)
         present = values[values >= 0]
@@ -46,24 +44,26 @@ class IndexHabits:
         self._distribution = recorded.layouts[name].distribution
         self.highest = int(present.max(initial=0))
         self._lowest = int(present.min(initial=1))  # It is 1 if no integer is 0, as with lengths.
-        self.sentinel = int(values.min(initial=0))  # It is 0 if there is none.
-        self.sentinel_share = float((values < 0).mean()) if values.size else 0.0
+        self.padding_index = int(values.min(initial=0))  # It is 0 if there is none.
+        self.padding_share = float((values < 0).mean()) if values.size else 0.0
 
         # There is a bound for each size, or product of sizes, that the recorded integers fit in.
         self.bounds = bounds_on(self.highest, products, recorded)
         self.is_bound_confirmed = False  # The reference has shown that the integers are indices, and into what.
         self._may_be_labels = np.unique(present).size > self.highest - self._lowest  # They use every value of a range.
 
-        self.is_sorted = values.shape[-1] > 1 and self.sentinel == 0 and _is_sorted(values) and bool(np.ptp(values))
+        self.is_sorted = (
+            values.shape[-1] > 1 and self.padding_index == 0 and _is_sorted(values) and bool(np.ptp(values))
+        )
         self._starts_at_zero = self.is_sorted and not values[..., 0].any()
-        self.is_distinct = is_distinct(values)
-        self._has_distinct_rows = values.ndim > 1 and not self.is_distinct and _has_distinct_rows(values)
-        self._is_whole_permutation = evident.is_permutation(name)
-        self.is_permutation = self._is_whole_permutation or evident.has_permuted_rows(name)  # or each row is one
-        self.totals = [] if self.is_permutation else self._find_totals(values, recorded, products)
-        self.are_offsets = bool(self.totals) and self._starts_at_zero
+        self.was_recorded_distinct = is_distinct(values)
+        self._has_distinct_rows = values.ndim > 1 and not self.was_recorded_distinct and _has_distinct_rows(values)
+        self._is_whole_permutation = evidence.is_permutation(name)
+        self.is_permutation = self._is_whole_permutation or evidence.has_permuted_rows(name)  # or each row is one
+        self.segmented_sizes = [] if self.is_permutation else self._find_totals(values, recorded, products)
+        self.are_offsets = bool(self.segmented_sizes) and self._starts_at_zero
         self.may_repeat = self.are_offsets  # The op has one right answer even if the integers repeat.
-        self.never_repeats = self.is_permutation or (not self.are_offsets and evident.never_repeats(name))
+        self.never_repeats = self.is_permutation or (not self.are_offsets and evidence.never_repeats(name))
         # These are the sizes that equal a permutation's length. It may be a permutation of any of them.
         self._permuted = [
             bound.product for bound in self.bounds if bound.product.value_in(recorded.sizes) == self.highest + 1
@@ -71,7 +71,7 @@ class IndexHabits:
 
     def _find_totals(self, values: Array, recorded: Variant, products: list[SizeProduct]) -> list[SizeProduct]:
         """Return the products that equal the last offset, or the sum of the counts."""
-        if values.ndim > 1 or values.size < 2 or self.sentinel < 0 or self.highest < 2:
+        if values.ndim > 1 or values.size < 2 or self.padding_index < 0 or self.highest < 2:
             return []
         candidates = [product for product in products if TensorAxis(self.name, 0) not in product.factors]
         total = self.highest if self._starts_at_zero else int(values.sum())
@@ -94,7 +94,7 @@ class IndexHabits:
         shape = variant.shapes[self.name]
         if self.is_permutation:
             values = self._draw_permutations(variant, generator)
-        elif self.totals:
+        elif self.segmented_sizes:
             values = self._draw_segments(variant, generator, style)
         elif 0 in shape:
             values = np.zeros(shape, np.int64)
@@ -102,7 +102,7 @@ class IndexHabits:
             values = self._draw_indices(shape or (1,), self.largest_in(variant), generator, style, may_repeat)
         return None if values is None else values.reshape(shape).astype(self._dtype)
 
-    def are_kept_by(self, variant: Variant) -> bool:
+    def are_valid_in(self, variant: Variant) -> bool:
         """Return whether the variant's integers keep the habits."""
         values = np.atleast_1d(variant.values[self.name]).astype(np.int64)
         if self.is_permutation:
@@ -110,21 +110,21 @@ class IndexHabits:
             return self._can_permute(rows.shape[-1], variant) and are_permutations(rows)
         if self.are_offsets:
             return bool(values.size and values[0] == 0 and values[-1] == self._total_in(variant))
-        if self.totals:
+        if self.segmented_sizes:
             return bool(values.sum() == self._total_in(variant))
         if not values.size:
             return True
         is_in_range = values.max() <= self.largest_in(variant)
         is_in_order = not self.is_sorted or _is_sorted(values)
         starts_rightly = not (self._starts_at_zero and values[..., 0].any())
-        repeats_rightly = self.may_repeat or not self.is_distinct or is_distinct(values)
+        repeats_rightly = self.may_repeat or not self.was_recorded_distinct or is_distinct(values)
         has_right_rows = not self._has_distinct_rows or _has_distinct_rows(values)
         return bool(is_in_range and is_in_order and starts_rightly and repeats_rightly and has_right_rows)
 
     def _total_in(self, variant: Variant) -> int | None:
         """Return the total, or None if the sizes that it might be have come to differ."""
-        totals = {product.value_in(variant.sizes) for product in self.totals}
-        return totals.pop() if len(totals) == 1 else None
+        segmented_sizes = {product.value_in(variant.sizes) for product in self.segmented_sizes}
+        return segmented_sizes.pop() if len(segmented_sizes) == 1 else None
 
     def _can_permute(self, length: int, variant: Variant) -> bool:
         """Return whether a permutation of this length covers exactly the sizes that the recorded one did."""
@@ -146,10 +146,10 @@ class IndexHabits:
         if total is None or segment_count < 1:
             return None
         if style == "even" and total >= segment_count:
-            cuts = 1 + generator.choice(total - 1, segment_count - 1, replace=False)
+            boundaries = 1 + generator.choice(total - 1, segment_count - 1, replace=False)
         else:
-            cuts = _draw_in_style((segment_count - 1,), 0, total, generator, style)
-        offsets = np.concatenate([[0], np.sort(cuts), [total]]).astype(np.int64)
+            boundaries = _draw_in_style((segment_count - 1,), 0, total, generator, style)
+        offsets = np.concatenate([[0], np.sort(boundaries), [total]]).astype(np.int64)
         return offsets if self.are_offsets else np.diff(offsets)
 
     def _draw_indices(
@@ -160,7 +160,7 @@ class IndexHabits:
         if isinstance(self._distribution, Uniform):
             lowest = max(lowest, math.ceil(self._distribution.low))
         choices = largest + 1 - lowest
-        must_differ = self.is_distinct and not may_repeat
+        must_differ = self.was_recorded_distinct and not may_repeat
         if choices < 1 or (must_differ and choices < math.prod(shape)):
             return None
         if not may_repeat and choices >= math.prod(shape):
@@ -171,16 +171,16 @@ class IndexHabits:
             values = lowest + _draw_distinct_rows(shape, choices, generator, style)
         else:
             values = _draw_in_style(shape, lowest, largest, generator, style)
-        return self._with_order_and_sentinels(values, generator, style)
+        return self._with_order_and_padding(values, generator, style)
 
-    def _with_order_and_sentinels(self, values: Array, generator: Generator, style: IndexStyle) -> Array:
+    def _with_order_and_padding(self, values: Array, generator: Generator, style: IndexStyle) -> Array:
         if self.is_sorted:
             values = np.sort(values)
         if self._starts_at_zero:
             values[..., 0] = 0
-        if self.sentinel:
-            share = _SHARE_OF_SENTINELS if style == "sentinels" else min(self.sentinel_share, _SHARE_OF_SENTINELS)
-            values[generator.random(values.shape) < share] = self.sentinel
+        if self.padding_index:
+            share = _SHARE_OF_PADDING if style == "padding" else min(self.padding_share, _SHARE_OF_PADDING)
+            values[generator.random(values.shape) < share] = self.padding_index
         return values
 
 

@@ -71,62 +71,69 @@ class TimeBudget:
 
 
 @dataclass
-class CallProber:
+class VariantRunner:
     """Runs variants of `case`. Once the budget's deadline has passed, that raises `OutOfTime`."""
 
     case: Case
     setup: CallSetup
-    runner: JobRunner
+    job_runner: JobRunner
     budget: TimeBudget
     time_limit: float  # A call that takes more seconds than this hangs.
-    slowest_pass: float = 0.0  # the seconds of the slowest attempt that passed
+    slowest_pass_seconds: float = 0.0  # the seconds of the slowest attempt that passed
     has_reference_crashed: bool = False  # If so, the reference does not check that its arguments are valid.
     _seen_shapes: set[tuple[tuple[int, ...], ...]] = dataclasses.field(default_factory=set)
 
     @property
     def compiles_for_each_shape(self) -> bool:
         """Whether a new shape costs far more than new values do. That is so in JAX, whose arrays have no strides."""
-        return not self.setup.has_strides
+        return not self.setup.framework_has_strides
 
     @property
     def has_reference(self) -> bool:
-        return self.setup.form is not None
+        return self.setup.reference_result_form is not None
 
-    def ask(self, variant: Variant) -> ReferenceAnswer | None:
+    def reference_answer(self, variant: Variant) -> ReferenceAnswer | None:
         """Return what the reference does with the variant, or None if it refuses it."""
         answer = self._run(partial(ask_for_values, time_limit=self.time_limit), variant)
         self.has_reference_crashed |= isinstance(answer, WorkerDeath)
         return None if isinstance(answer, WorkerDeath) else answer
 
-    def ask_if_valid(self, variant: Variant | None) -> ReferenceAnswer | None:
+    def valid_reference_answer(self, variant: Variant | None) -> ReferenceAnswer | None:
         """Return the reference's answer if it is finite, and has the recorded dtypes and ranks."""
-        answer = self.ask(variant) if variant else None
-        return answer if answer and self.setup.form and is_like_recorded(answer.form, self.setup.form) else None
+        answer = self.reference_answer(variant) if variant else None
+        return (
+            answer
+            if answer
+            and self.setup.reference_result_form
+            and is_like_recorded(answer.form, self.setup.reference_result_form)
+            else None
+        )
 
     def has_backward_pass(self, variant: Variant) -> bool:
         return bool(self._run(gives_gradients, variant))
 
     def judge(self, attempt: VariantToTry) -> TimedVerdict:
         """Judge the kernel on an attempt. The verdict is "skipped" if the attempt is not valid."""
-        other = attempt.other_call(attempt.variant) if attempt.other_call else None
-        if attempt.other_call and other is None:
+        other = attempt.make_other_call(attempt.variant) if attempt.make_other_call else None
+        if attempt.make_other_call and other is None:
             return TimedVerdict(Verdict("skipped"))
-        # The `procedure` calls the kernel, and may make an *other call* too, which is not judged. `nan_allowance` says
-        # where the reference may give a new NaN. Errors within the rounding of a result of `usual_size` do not count.
+        # The `procedure` calls the kernel, and may make an *other call* too, which is not judged. `where_nan_is_valid`
+        # says where the reference may give a new NaN. Errors within the rounding of a result of
+        # `typical_result_magnitude` do not count.
         job = DerivedCallJob(
             attempt.procedure,
             other_case=self._case_of(other) if other else None,
-            recorded_form=self.setup.form,
+            recorded_form=self.setup.reference_result_form,
             time_limit=self.time_limit,
-            nan_allowance=attempt.nan_allowance,
-            usual_size=attempt.usual_size,
+            where_nan_is_valid=attempt.where_nan_is_valid,
+            typical_result_magnitude=attempt.typical_result_magnitude,
             checks_gradients=attempt.checks_gradients,
         )
         # A fenced attempt puts a buffer beside protected memory, so that a stray access crashes. On the host,
         # which is the CPU, that ends the process.
-        result = self._run(job, attempt.variant, may_crash=attempt.is_fenced and self.setup.is_on_host)
+        result = self._run(job, attempt.variant, may_crash=attempt.uses_protected_memory and self.setup.is_on_cpu)
         if not isinstance(result, WorkerDeath):
-            self.slowest_pass = max(self.slowest_pass, result.seconds)
+            self.slowest_pass_seconds = max(self.slowest_pass_seconds, result.seconds)
             return result
         verdict = dataclasses.replace(result, timeout=self.time_limit).verdict()
         # A process that hung has no exit code.
@@ -137,7 +144,7 @@ class CallProber:
         case = self._case_of(variant)
         if not self.has_reference:
             return case
-        outcome = self.runner.run(ask_for_outcome, case)
+        outcome = self.job_runner.run(ask_for_outcome, case)
         return dataclasses.replace(
             case, record=replace(case.record, outcome=None if isinstance(outcome, WorkerDeath) else outcome)
         )
@@ -150,7 +157,7 @@ class CallProber:
         if self.compiles_for_each_shape and shapes not in self._seen_shapes:
             self._seen_shapes.add(shapes)
             self.budget.work += _WORK_TO_COMPILE
-        return self.runner.run(job, self._case_of(variant), may_crash)
+        return self.job_runner.run(job, self._case_of(variant), may_crash)
 
     def _case_of(self, variant: Variant) -> Case:
         case = variant.to_case()

@@ -3,15 +3,15 @@
 The case has only the grid's numbers, and not the code that computed them. So all the usual formulas are collected that
 give the recorded number. Other sizes are tried only where those formulas agree.
 
-A variant is a copy of the call with other sizes or values. An `IntArgument` is the place of an integer among the call's
-arguments. A *formula* is one `BlockCount`, or the product of two.
+A variant is a copy of the call with other sizes or values. An `IntArgumentPath` is the place of an integer among the
+call's arguments. A *formula* is one `BlockCount`, or the product of two.
 """
 
 import math
 from itertools import combinations
 from typing import NamedTuple
 
-from optrace.diagnose.variants.sizes import IntArgument, Size
+from optrace.diagnose.variants.sizes import IntArgumentPath, SizeLocation
 from optrace.diagnose.variants.variant import Variant
 
 
@@ -21,31 +21,35 @@ class BlockCount(NamedTuple):
     tensor: str
     start: int
     stop: int
-    block: IntArgument | None
+    block: IntArgumentPath | None
 
     def value_in(self, variant: Variant) -> int:
         elements = math.prod(variant.shapes[self.tensor][self.start : self.stop])
-        block_size = max(variant.free_ints[self.block], 1) if self.block else 1
+        block_size = max(variant.integer_arguments[self.block], 1) if self.block else 1
         return math.ceil(elements / block_size)
 
 
 class LaunchGrid:
-    """The grid of a recorded call. `places` are its numbers among the call's arguments; a plain call has none."""
+    """The grid of a recorded call. `arguments` are its numbers among the call's arguments; a plain call has none."""
 
     def __init__(self, recorded: Variant) -> None:
         self._recorded = recorded
-        # `free_ints` has the call's integer arguments, each under its place: the path to it in the case file.
-        self.places = [place for place in recorded.free_ints if place.path[:2] == ("params", "grid")]
-        counts = self._block_counts() if self.places else {}
-        self._formulas = {place: _formulas_for(recorded.free_ints[place], counts) for place in self.places}
+        # `integer_arguments` has the call's integer arguments, each under its place: the path to it in the case file.
+        self.arguments = [
+            argument for argument in recorded.integer_arguments if argument.path[:2] == ("params", "grid")
+        ]
+        counts = self._block_counts() if self.arguments else {}
+        self._formulas = {
+            argument: _formulas_for(recorded.integer_arguments[argument], counts) for argument in self.arguments
+        }
 
     def _block_counts(self) -> dict[BlockCount, int]:
         recorded = self._recorded
         axis_sizes = {size for shape in recorded.shapes.values() for size in shape}
         blocks = [
-            place
-            for place, value in recorded.free_ints.items()
-            if value > 1 and place.path[0] != "params" and (value.bit_count() == 1 or value not in axis_sizes)
+            argument
+            for argument, value in recorded.integer_arguments.items()
+            if value > 1 and argument.path[0] != "params" and (value.bit_count() == 1 or value not in axis_sizes)
         ]
         counts = [
             BlockCount(name, start, stop, block)
@@ -57,16 +61,18 @@ class LaunchGrid:
 
     def fit(self, variant: Variant) -> Variant | None:
         """Return the variant with the grid for its sizes, or None if that is not known."""
-        if not self.places or variant.shapes == self._recorded.shapes:
+        if not self.arguments or variant.shapes == self._recorded.shapes:
             return variant
-        grid: dict[Size, int] = {}
-        for place, formulas in self._formulas.items():
+        grid: dict[SizeLocation, int] = {}
+        for argument, formulas in self._formulas.items():
             values = {math.prod(count.value_in(variant) for count in formula) for formula in formulas}
-            if self._recorded.free_ints[place] == 1:  # It may be a constant, or a block size may be in the code.
-                values.add(1 if formulas or len(self.places) > 1 else -1)
+            if (
+                self._recorded.integer_arguments[argument] == 1
+            ):  # It may be a constant, or a block size may be in the code.
+                values.add(1 if formulas or len(self.arguments) > 1 else -1)
             if len(values) != 1 or min(values) < 0:
                 return None
-            grid[place] = values.pop()
+            grid[argument] = values.pop()
         return variant.with_sizes(grid)
 
 

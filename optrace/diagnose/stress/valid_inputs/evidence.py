@@ -11,7 +11,7 @@ from itertools import islice
 
 import numpy as np
 
-from optrace.diagnose.stress.habits.arrays import as_double
+from optrace.diagnose.stress.valid_inputs.arrays import as_double
 from optrace.diagnose.variants.variant import Variant
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
@@ -28,7 +28,7 @@ _LARGEST_CHANCE_OF_NO_REPEATS = 1e-9
 _NORM_TOLERANCE = 1e-4  # Random weights of a wide layer often have norms within a hundredth of 1.
 
 
-class EvidentPreconditions:
+class EvidenceOfAllCalls:
     """Tells what is true of one input, both in the `recorded` call and in the op's other `cases`."""
 
     def __init__(self, recorded: Variant, cases: Sequence[Case]) -> None:

@@ -2,7 +2,7 @@
 
 A variant is a copy of the recorded call with other sizes, layouts or values. Its *habits* are what the op may rely on
 in its inputs. A `Dimension` is a set of sizes that can change together, and its *length* is their common value. A
-`CallProber` runs variants on the reference or on the kernel.
+`VariantRunner` runs variants on the reference or on the kernel.
 A `TiedSizes` holds the sizes of one dimension. A `CallExtent` is a call's lengths and its number of elements.
 An *attempt* is one derived call, or one sequence of calls, on which the kernel is judged.
 """
@@ -17,10 +17,10 @@ import numpy as np
 from numpy.random import Generator
 
 from optrace.diagnose.stress.attempt import NothingToTry, VariantToTry
-from optrace.diagnose.stress.habits.call import CallHabits
-from optrace.diagnose.stress.prober import CallProber
 from optrace.diagnose.stress.timings import CallExtent, CallTimings
-from optrace.diagnose.variants.sizes import IntArgument, Size
+from optrace.diagnose.stress.valid_inputs.call import ValidInputs
+from optrace.diagnose.stress.variant_runner import VariantRunner
+from optrace.diagnose.variants.sizes import IntArgumentPath, SizeLocation
 from optrace.diagnose.variants.ties import TiedSizes
 from optrace.diagnose.variants.variant import Variant
 from optrace.replay.checking.verdict import Verdict
@@ -37,11 +37,11 @@ _SHORT_LENGTH = 3
 class Dimension(NamedTuple):
     """A tie that may change. Its length is `recorded` in the recorded call, and stays a multiple of `step`."""
 
-    tie: TiedSizes
-    recorded: int
+    tied_sizes: TiedSizes
+    recorded_length: int
     step: int = 1
 
-    def rounded(self, length: int, multiple: int = 1) -> int:
+    def round_up_length(self, length: int, multiple: int = 1) -> int:
         """Return the length, rounded up to a multiple of both the step and `multiple`."""
         unit = math.lcm(self.step, multiple)
         return length + -length % unit
@@ -54,55 +54,55 @@ Lengths: TypeAlias = Mapping[Dimension, int]
 class StressedCall:
     """A recorded call that passes. `base` is a small variant that passes too, and most attempts start from it."""
 
-    prober: CallProber
-    habits: CallHabits
-    base: Variant
+    runner: VariantRunner
+    valid_inputs: ValidInputs
+    small_variant: Variant
     dimensions: list[Dimension] = field(default_factory=list)
     ignored_inputs: set[str] = field(default_factory=set)  # The reference's result does not depend on these.
-    ignored_ints: set[IntArgument] = field(default_factory=set)
+    ints_ignored_by_reference: set[IntArgumentPath] = field(default_factory=set)
     can_grow: bool = True  # It is false if an input may be a workspace, which a larger call could outgrow.
-    why_fixed: str = ""  # why neither sizes nor values can change, if they cannot
+    why_values_are_fixed: str = ""  # why neither sizes nor values can change, if they cannot
     timings: CallTimings = field(default_factory=CallTimings)
     _checked_lengths: dict[tuple[int, ...], "_CheckedLengths"] = field(default_factory=dict)
 
-    def require_new_values(self) -> None:
+    def raise_if_values_are_fixed(self) -> None:
         """Raise `NothingToTry` if the kernel can be judged only on the recorded values."""
-        if self.why_fixed:
-            # `is_gap` says that the user could change that, by giving `--ref`.
-            raise NothingToTry(self.why_fixed, is_gap=not self.prober.has_reference)
+        if self.why_values_are_fixed:
+            # `fails_strict_mode` says that the user could change that, by giving `--ref`.
+            raise NothingToTry(self.why_values_are_fixed, fails_strict_mode=not self.runner.has_reference)
 
     def lengths_in(self, variant: Variant) -> dict[Dimension, int]:
-        return {dimension: dimension.tie.length_in(variant) for dimension in self.dimensions}
+        return {dimension: dimension.tied_sizes.length_in(variant) for dimension in self.dimensions}
 
-    def at_lengths(self, lengths: Lengths, generator: Generator) -> Variant | None:
+    def variant_with_lengths(self, lengths: Lengths, generator: Generator) -> Variant | None:
         """Return the base with these lengths, or None if it cannot have them or would take too long."""
-        # An argument that the base had to lower, such as a length, starts again from its recorded value. `free_ints`
-        # are the integer arguments that do not just repeat a tensor's stride or element count.
-        untied: dict[Size, int] = {
-            place: value
-            for place, value in self.habits.recorded.free_ints.items()
-            if place not in self.habits.tied_sizes
+        # An argument that the base had to lower, such as a length, starts again from its recorded value.
+        # `integer_arguments` are the integer arguments that do not just repeat a tensor's stride or element count.
+        untied: dict[SizeLocation, int] = {
+            argument: value
+            for argument, value in self.valid_inputs.recorded_call.integer_arguments.items()
+            if argument not in self.valid_inputs.sizes_in_dimensions
         }
-        sizes: dict[Size, int] = {**self.base.sizes, **untied}
+        sizes: dict[SizeLocation, int] = {**self.small_variant.sizes, **untied}
         for dimension in (dimension for dimension in self.dimensions if dimension in lengths):
             length = lengths[dimension]
-            if length > dimension.recorded and not self.can_grow:
+            if length > dimension.recorded_length and not self.can_grow:
                 return None
-            if length != dimension.tie.length_in(self.base):
+            if length != dimension.tied_sizes.length_in(self.small_variant):
                 # A follower is an unequal size that has to change along with the tie.
-                new_sizes = dimension.tie.sizes_at(length, sizes, smallest_follower=min(length, 1))
+                new_sizes = dimension.tied_sizes.sizes_at(length, sizes, smallest_dependent=min(length, 1))
                 if new_sizes is None:
                     return None
                 sizes = new_sizes
-        if not self._can_afford(self.habits.recorded.with_sizes(sizes)):
+        if not self._can_afford(self.valid_inputs.recorded_call.with_sizes(sizes)):
             return None
-        return self.habits.with_sizes(sizes, generator)
+        return self.valid_inputs.with_sizes(sizes, generator)
 
     def judge(self, attempt: VariantToTry) -> Verdict:
         """Judge the kernel on an attempt, and note how long a call of those sizes takes."""
-        verdict, attempt.seconds = self.prober.judge(attempt)
+        verdict, attempt.seconds = self.runner.judge(attempt)
         extent = self._extent_of(attempt.variant)
-        if verdict.cause == "timeout" and self.timings.estimate(extent, power=2) > self.prober.time_limit:
+        if verdict.cause == "timeout" and self.timings.estimate(extent, power=2) > self.runner.time_limit:
             verdict = Verdict("skipped", "the call is so large that it may only be slow")
         attempt.verdict = verdict
         if self.dimensions and attempt.has_passed and attempt.is_plain_call and not attempt.checks_gradients:
@@ -117,14 +117,14 @@ class StressedCall:
 
     def _can_afford(self, variant: Variant) -> bool:
         """Return whether a variant is small enough in memory and in time."""
-        extent, recorded = self._extent_of(variant), self._extent_of(self.habits.recorded)
+        extent, recorded = self._extent_of(variant), self._extent_of(self.valid_inputs.recorded_call)
         return (
             extent.element_count <= max(_MOST_ELEMENTS, _MOST_GROWTH * recorded.element_count)
             and math.prod(extent.lengths) <= max(_MOST_STEPS, _MOST_GROWTH * math.prod(recorded.lengths))
-            and self.timings.estimate(extent) <= self.timings.longest_attempt
+            and self.timings.estimate(extent) <= self.timings.affordable_seconds
         )
 
-    def other_bases(self) -> Iterator[Variant | None]:
+    def other_passing_variants(self) -> Iterator[Variant | None]:
         """Yield variants that pass, and on which a kernel may take other paths than on `base`.
 
         They are one with odd lengths, one for each dimension in which that is long, and the recorded call. None stands
@@ -132,32 +132,35 @@ class StressedCall:
         """
         if not self.dimensions:
             return
-        by_length = sorted(self.dimensions, key=lambda dimension: -dimension.recorded)
+        by_length = sorted(self.dimensions, key=lambda dimension: -dimension.recorded_length)
         odd_lengths = zip(by_length, chain(_ODD_LENGTHS, repeat(_SHORT_LENGTH)), strict=False)
-        yield self._checked({dimension: dimension.rounded(odd) for dimension, odd in odd_lengths}).passing_variant
+        yield self._checked(
+            {dimension: dimension.round_up_length(odd) for dimension, odd in odd_lengths}
+        ).passing_variant
         yield from map(self._with_long, by_length)
-        if self.base is not self.habits.recorded:
-            yield self.habits.recorded
+        if self.small_variant is not self.valid_inputs.recorded_call:
+            yield self.valid_inputs.recorded_call
 
     def _with_long(self, long: Dimension) -> Variant | None:
         """Return a variant in which one dimension is long. The others are short, or else as in the base."""
-        short = {dimension: dimension.rounded(_SHORT_LENGTH) for dimension in self.dimensions}
+        short = {dimension: dimension.round_up_length(_SHORT_LENGTH) for dimension in self.dimensions}
         for others in (short, {}):
-            check = self._checked({**others, long: long.rounded(_LONG_LENGTH)})
+            check = self._checked({**others, long: long.round_up_length(_LONG_LENGTH)})
             if check.passing_variant is None:
                 continue
-            if check.seconds * (_LONGER_LENGTH / _LONG_LENGTH) ** 2 > self.timings.longest_attempt:
+            if check.seconds * (_LONGER_LENGTH / _LONG_LENGTH) ** 2 > self.timings.affordable_seconds:
                 return check.passing_variant
             return (
-                self._checked({**others, long: long.rounded(_LONGER_LENGTH)}).passing_variant or check.passing_variant
+                self._checked({**others, long: long.round_up_length(_LONGER_LENGTH)}).passing_variant
+                or check.passing_variant
             )
         return None
 
     def _checked(self, lengths: Lengths) -> "_CheckedLengths":
-        key = tuple({**self.lengths_in(self.base), **lengths}.values())
+        key = tuple({**self.lengths_in(self.small_variant), **lengths}.values())
         if key not in self._checked_lengths:
             self._checked_lengths[key] = _CheckedLengths(None)
-            if variant := self.at_lengths(lengths, np.random.default_rng(0)):
+            if variant := self.variant_with_lengths(lengths, np.random.default_rng(0)):
                 attempt = VariantToTry(variant)
                 self.judge(attempt)
                 self._checked_lengths[key] = _CheckedLengths(variant if attempt.has_passed else None, attempt.seconds)

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from optrace.diagnose.stress.habits.arrays import as_double
+from optrace.diagnose.stress.valid_inputs.arrays import as_double
 from optrace.metrics.comparison import Comparison
 from optrace.metrics.default.nudges import InputNudge
 from optrace.metrics.escalation import OutputContext, judge_with_escalation
@@ -45,7 +45,9 @@ class ClearErrorJudge:
     """Compares a kernel's array with the expected one, as replay does, and then passes all but clear errors."""
 
     inputs: Sequence[Tensor]  # the descriptions of the call's inputs
-    usual_size: float = 0.0  # An error counts only if it is more than some roundings of a value of this size.
+    typical_result_magnitude: float = (
+        0.0  # An error counts only if it is more than some roundings of a value of this size.
+    )
 
     def __call__(
         self, actual: Array, expected: Array, criteria: Criteria, context: OutputContext, dtype: str | None
@@ -95,7 +97,7 @@ class ClearErrorJudge:
             return np.where(room > 0, np.inf, 0) if may_be_index else np.asarray(room)
         room = _at_least_row_mean(movement + _TIMES_REFERENCES_ERROR * references_error)
         size = np.nan_to_num(np.abs(precise), posinf=0)
-        floor = 2 * _nudge_step(eps, term_count=0) * self.usual_size
+        floor = 2 * _nudge_step(eps, term_count=0) * self.typical_result_magnitude
         room = room + floor + self._longest_axis * _SHARE_LOST_PER_TERM * size
         return np.where((size > 0) & (size + room > precision.max), np.inf, room)
 
