@@ -1,13 +1,8 @@
 """Taking the fingerprint of a program's tensor, or of a NumPy array, in the quickest way that fits it.
 
-A fingerprint is a few numbers that stand for the values, such as their norm and a hash. A `Tensor` is the description
-of a framework's tensor, and an `Array` is a NumPy array.
-
-A fingerprint's *projections* are sums of the values with fixed random weights, which are laid out as a *grid*. A
-`PieceReader` takes those sums over one part of a tensor at a time. A *shortcut* does so more quickly for a short vector
-of *usual* values: finite ones that are neither huge nor tiny. `HOST_MATH` has NumPy's operations for this, and
-`computing_on` gives those of a device. A dtype is `inexact` if it is a float or a complex one. A *live* tensor is a
-framework's own object.
+A fingerprint is a few numbers that stand for the values, such as their norm and a hash. A shortcut computes it for most
+tensors on the host, and a general method, which reads the values piece by piece, does so for the rest and on devices. A
+`Tensor` is the description of a framework's own, *live*, tensor, and an `Array` is a NumPy array.
 """
 
 from collections.abc import Callable
@@ -24,13 +19,13 @@ from optrace.model.protocols.reducing import DeviceReducing
 from optrace.model.record import Tensor
 from optrace.runtime import adapters
 from optrace.runtime.fingerprints.host import HOST_MATH
-from optrace.runtime.fingerprints.shortcuts import shortcut_for
+from optrace.runtime.fingerprints.shortcuts import FingerprintShortcut, shortcut_for
 from optrace.runtime.fingerprints.sums import PieceReader
 from optrace.runtime.fingerprints.unusual import format_hash, take_fingerprint
 from optrace.runtime.rows.live import read_elements
 
 _OF_NO_VALUES = ValueFingerprint(0.0, 0.0, 0.0, 0.0, format_hash(0), pack_projections([0.0] * PROJECTION_COUNT, True))
-_FLOAT32 = np.dtype(np.float32)
+_MOST_COPIED_VALUES = 1 << 20  # A larger array with gaps or in another order is read in pieces.
 
 
 def fingerprint_array(array: Array, dtype: DType) -> ValueFingerprint:
@@ -42,23 +37,25 @@ def fingerprint_array(array: Array, dtype: DType) -> ValueFingerprint:
     if dtype.name == "uint64":  # As int64, the largest values would be negative. That matters to all but the hash.
         bits_hash = fingerprint_array(array, DTYPES["int64"]).hash
         return replace(fingerprint_array(array, DTYPES["float64"]), hash=bits_hash)
-    working_dtype = _working_dtype(dtype)
-    fingerprint = _take_shortcut(array, working_dtype)
-    if fingerprint is not None:
-        return fingerprint
+    shortcut = _shortcut_for(array.size, dtype)
+    if shortcut is not None and (array.flags.c_contiguous or array.size <= _MOST_COPIED_VALUES):
+        fingerprint = shortcut.take(np.ascontiguousarray(array).reshape(-1))
+        if fingerprint is not None:
+            return fingerprint
+    return _take_by_general_method(array, dtype)
+
+
+def _take_by_general_method(array: Array, dtype: DType) -> ValueFingerprint:
     if array.flags.c_contiguous:
         array = array.reshape(-1)  # Its pieces are then whole rows of the grid of weights, and need no padding.
     with np.errstate(all="ignore"):  # The program may have made NumPy's warnings into errors.
-        return take_fingerprint(PieceReader(HOST_MATH, array, working_dtype))
+        return take_fingerprint(PieceReader(HOST_MATH, array, _working_dtype(dtype)))
 
 
-def _take_shortcut(array: Array, working_dtype: str) -> ValueFingerprint | None:
-    """Return the fingerprint of a small array of usual values, or else None."""
-    shortcut = shortcut_for(array.size)
-    if shortcut is None or working_dtype == "float64":
+def _shortcut_for(count: int, dtype: DType) -> FingerprintShortcut | None:
+    if _working_dtype(dtype) == "float64":
         return None
-    values = array.astype(working_dtype, order="C", copy=False).reshape(-1)
-    return shortcut.take(values) if working_dtype == "float32" else shortcut.take(values.astype(_FLOAT32), values)
+    return shortcut_for(count, has_integers=not dtype.is_float_or_complex)
 
 
 def _as_real_pairs(array: Array) -> Array:
@@ -80,9 +77,9 @@ class FingerprintReader:
         self._dtype = DTYPES[tensor.dtype]
         self._adapter = adapters.load(tensor.framework)
         self._size = tensor.nbytes
-        # A lender is an adapter that can give a view of a tensor's bytes, which is quicker than making an array.
+        # This adapter can give a view of a tensor's bytes, which is quicker than making an array.
         self._lender = adapters.adapter_with_raw_bytes(tensor.framework)
-        self._shortcut = shortcut_for(tensor.count) if tensor.dtype == "float32" else None
+        self._shortcut = _shortcut_for(tensor.count, self._dtype)
         # This returns a tensor's fingerprint, or raises `Unsupported` if the tensor cannot be read.
         self.read: Callable[[Any], ValueFingerprint] = self._choose_method()
 
@@ -98,7 +95,9 @@ class FingerprintReader:
         if not is_on_host and hasattr(self._adapter, "computing_on"):
             return self._read_on_device
         is_plain_memory = tensor.is_contiguous and {"neg", "conj", "big_endian"}.isdisjoint(tensor.traits)
-        if is_on_host and is_plain_memory and self._lender is not None:
+        needs_no_conversion = self._dtype.kind != "complex" and self._dtype.name != "uint64"
+        if is_on_host and is_plain_memory and needs_no_conversion and self._lender and self._shortcut:
+            self._numpy_dtype = numpy_dtype(tensor.dtype)
             return self._read_borrowed
         return self._read_on_host
 
@@ -107,16 +106,14 @@ class FingerprintReader:
 
     def _read_borrowed(self, live_tensor: Any) -> ValueFingerprint:
         """Return the fingerprint of a contiguous tensor on the host, from a view of its bytes."""
-        assert self._lender is not None
+        assert self._lender is not None and self._shortcut is not None
         memory = self._lender.borrow(live_tensor, self._size)
         if memory is None:
             return self._read_on_host(live_tensor)
-        values = np.frombuffer(memory, _FLOAT32 if self._shortcut else numpy_dtype(self._dtype.name))
-        fingerprint = None if self._shortcut is None else self._shortcut.take(values)
-        return fingerprint or fingerprint_array(values, self._dtype)
+        values = np.frombuffer(memory, self._numpy_dtype)
+        return self._shortcut.take(values) or _take_by_general_method(values, self._dtype)
 
     def _read_on_host(self, live_tensor: Any) -> ValueFingerprint:
-        # A tensor may have a flag that says that its memory is to be negated or conjugated.
         return fingerprint_array(
             apply_conj_and_neg_flags(read_elements(live_tensor, self._tensor), self._tensor), self._dtype
         )

@@ -1,106 +1,146 @@
-"""Shortcuts to the fingerprint of a short vector on the host, which call NumPy as few times as can be.
+"""Quick ways to the fingerprint of a vector on the host, which give what the general method gives.
 
-Most results of a model that generates text are short, and each call of NumPy then costs more than its work. A shortcut
-serves vectors of one length, and gives what the general method in `sums.py` gives.
-
-A fingerprint's projections and its hash are sums of the values with fixed weights. Each weight is the product of a
-row's and a column's, in a *grid* that has the values in row-major order, `GRID_WIDTH` in each row. Extremes are
-*usual* if they are finite, their squares neither overflow nor underflow, and the lowest is no attention mask's value.
-
-A fingerprint is a few numbers that stand for a tensor's values. `HOST_MATH.piece_size` is the most values that the
-general method sums at one time.
+A fingerprint is a few numbers that stand for a tensor's values: their extremes, mean and norm, a hash, and a few
+weighted sums that are called projections. Most results of a model that generates text are short, and each call of
+NumPy then costs more than its work. So a shortcut serves the vectors of one length, and makes as few calls as it can.
+It declines *unusual* values: NaN, +Inf, huge or tiny ones, and the very negative ones that fill an attention mask.
 """
 
-from functools import cache, lru_cache
+import math
+import struct
+from contextvars import Context, copy_context
+from functools import lru_cache
+from typing import Protocol
 
 import numpy as np
 
 from optrace.model.elements import Array
-from optrace.model.fingerprints import PROJECTION_COUNT, ValueFingerprint
-from optrace.runtime.fingerprints.host import HOST_MATH
+from optrace.model.fingerprints import PROJECTION_COUNT, ValueFingerprint, pack_projections
 from optrace.runtime.fingerprints.unusual import are_usual_extremes, format_hash
-from optrace.runtime.fingerprints.weights import GRID_WIDTH, column_weights, row_weights
+from optrace.runtime.fingerprints.vector_sums import BLOCK_SIZE, first_weights, hash_of_places, summer_for
 
-_ROWS_OF_TINY_VECTOR = 4
 _LARGEST_EXACT_INTEGER = 2**24  # in float32
-_PROJECTION_BYTES = 4 * PROJECTION_COUNT
-_INT32 = np.dtype(np.int32)
+_FLOAT32 = np.dtype(np.float32)
+_pack_float32 = struct.Struct("<f").pack
+_BITS_OF_MINUS_INF = int.from_bytes(_pack_float32(-math.inf), "little", signed=True)
 
 
-class VectorShortcut:
-    """Takes the fingerprints of vectors of one length. The base class suits the shortest, up to a few rows."""
-
-    def __init__(self, count: int) -> None:
-        projection_weights, hash_weights = _weights_of_each_value()
-        self._count = count
-        self._projection_weights = projection_weights[:count]
-        self._hash_weights = hash_weights[:count]
-
-    @np.errstate(all="ignore")  # The program may have made NumPy's warnings into errors.
-    def take(self, floats: Array, integers: Array | None = None) -> ValueFingerprint | None:
-        """Return the fingerprint of float32 values, or None if they need the general method.
-
-        If the values were made from integers, give those too.
-        """
-        low = floats.item(floats.argmin())  # `argmin` is several times quicker to call than `min`.
-        high = floats.item(floats.argmax())
-        if not are_usual_extremes(low, high):
-            return None
-        if integers is None:
-            integers = floats.view(_INT32)
-        elif max(high, -low) >= _LARGEST_EXACT_INTEGER:
-            return None
-        sums, total_hash = self._sum(floats, integers)
-        mean = sums.item(PROJECTION_COUNT) / self._count
-        norm = float(floats.dot(floats)) ** 0.5
-        return ValueFingerprint(low, high, mean, norm, format_hash(total_hash), sums.tobytes()[:_PROJECTION_BYTES])
-
-    def _sum(self, floats: Array, integers: Array) -> tuple[Array, int]:
-        """Return a vector with the projections and then the plain sum, and the hash."""
-        return floats.dot(self._projection_weights), int(self._hash_weights.dot(integers))
+def _copy_context_without_warnings() -> Context:
+    with np.errstate(all="ignore"):
+        return copy_context()
 
 
-class _GridShortcut(VectorShortcut):
-    """The shortcut for longer vectors. It adds up the rows of the grid first, which reads far fewer weights."""
+# The program may have made NumPy's warnings into errors. Running in a copy of this context is quicker than `errstate`.
+# NumPy 1 does not read the context, but it has no warnings for the functions that the shortcuts call.
+_WITHOUT_WARNINGS = Context().run(_copy_context_without_warnings)
 
-    def __init__(self, count: int) -> None:
-        super().__init__(count)
-        self._row_count, self._tail_count = divmod(count, GRID_WIDTH)  # The tail is the last row, which is not full.
-        self._columns = column_weights()
-        self._ones = _ones()[:count]
-        self._rows = row_weights(0, self._row_count + 1)
-        self._tail_hash_weights = self._columns.hash[: self._tail_count] * self._rows.hash[-1]
 
-    def _sum(self, floats: Array, integers: Array) -> tuple[Array, int]:
-        tail_start = self._count - self._tail_count
-        row_sum = self._rows.projection[:-1].dot(floats[:tail_start].reshape(-1, GRID_WIDTH))
-        row_sum[: self._tail_count] += self._rows.projection[-1] * floats[tail_start:]
-        grid = integers[:tail_start].astype(np.int64).reshape(-1, GRID_WIDTH)
-        grid_hash = HOST_MATH.dot(grid, self._columns.hash).dot(self._rows.hash[:-1])
-        tail_hash = self._tail_hash_weights.dot(integers[tail_start:])
-        sums = np.empty(PROJECTION_COUNT + 1, np.float32)
-        self._columns.projection.dot(row_sum, sums[:PROJECTION_COUNT])
-        sums[PROJECTION_COUNT] = floats.dot(self._ones)
-        return sums, int(grid_hash) + int(tail_hash)
+class FingerprintShortcut(Protocol):
+    """Takes the fingerprints of vectors that have one length, and floats of up to 32 bits or else integers."""
+
+    def take(self, values: Array) -> ValueFingerprint | None:
+        """Return the fingerprint of a contiguous vector, or None if its values need the general method."""
 
 
 @lru_cache(1024)
-def shortcut_for(count: int) -> VectorShortcut | None:
-    """Return the shortcut for vectors of this length, or None if they are too long for one."""
-    if count <= _ROWS_OF_TINY_VECTOR * GRID_WIDTH:
-        return VectorShortcut(count)
-    return _GridShortcut(count) if count <= HOST_MATH.piece_size else None
+def shortcut_for(count: int, has_integers: bool) -> FingerprintShortcut | None:
+    """Return the shortcut for vectors of this length, if there is one. Booleans count as integers."""
+    if count == 1:
+        return _SingleValueShortcut(has_integers)
+    if count <= BLOCK_SIZE:
+        return _ShortVectorShortcut(count, has_integers)
+    return None if has_integers else _LongVectorShortcut()
 
 
-@cache
-def _weights_of_each_value() -> tuple[Array, Array]:
-    """For each place in the first few rows, return its weights in the projections and the sum, and in the hash."""
-    rows = row_weights(0, _ROWS_OF_TINY_VECTOR)
-    columns = column_weights()
-    projections = np.kron(rows.projection, columns.projection)
-    return np.column_stack([*projections, np.ones_like(projections[0])]), np.kron(rows.hash, columns.hash)
+class _SingleValueShortcut:
+    """The shortcut for one value, such as a loss or a flag. Python computes its fingerprint more quickly than NumPy."""
+
+    def __init__(self, has_integers: bool) -> None:
+        projection_weights, hash_weights = first_weights()
+        self._has_integers = has_integers
+        self._projection_weights: list[float] = projection_weights[0, :PROJECTION_COUNT].tolist()
+        self._hash_weight = int(hash_weights[0])
+
+    def take(self, values: Array) -> ValueFingerprint | None:
+        value = float(values.item())
+        if not are_usual_extremes(value, value):
+            return None
+        hashed = int(value) if self._has_integers else int.from_bytes(_pack_float32(value), "little", signed=True)
+        projections = pack_projections([value * weight for weight in self._projection_weights], is_float32=True)
+        return ValueFingerprint(value, value, value, abs(value), format_hash(hashed * self._hash_weight), projections)
 
 
-@cache
-def _ones() -> Array:
-    return np.ones(HOST_MATH.piece_size, np.float32)
+class _ShortVectorShortcut:
+    """The shortcut for vectors that are short enough to be summed at once."""
+
+    def __init__(self, count: int, has_integers: bool) -> None:
+        self._count = count
+        self._has_integers = has_integers
+        self._sum = summer_for(count).sum
+
+    def take(self, values: Array) -> ValueFingerprint | None:
+        return _WITHOUT_WARNINGS.copy().run(self._take, values)
+
+    def _take(self, values: Array) -> ValueFingerprint | None:
+        floats = values if values.dtype is _FLOAT32 else values.astype(_FLOAT32)
+        low = floats.item(floats.argmin())  # `argmin` is several times quicker to call than `min`.
+        high = floats.item(floats.argmax())
+        if not are_usual_extremes(low, high):
+            return self._take_with_minus_inf(floats, high) if low == -math.inf else None
+        if self._has_integers and max(high, -low) >= _LARGEST_EXACT_INTEGER:
+            return None
+        projections, total, total_hash = self._sum(floats, self._has_integers)
+        norm = math.sqrt(floats.dot(floats))
+        return ValueFingerprint(low, high, total / self._count, norm, format_hash(total_hash), projections)
+
+    def _take_with_minus_inf(self, floats: Array, high: float) -> ValueFingerprint | None:
+        """Return the fingerprint of usual values among which some are -Inf, as in a mask or in filtered logits."""
+        (places,) = (floats == -math.inf).nonzero()
+        finite = floats.copy()
+        finite[places] = high
+        low = finite.item(finite.argmin())
+        if not are_usual_extremes(low, high):
+            return None
+        finite[places] = 0
+        projections, total, finite_hash = self._sum(finite, False)
+        places_hash = hash_of_places(places)
+        return ValueFingerprint(
+            min=low,
+            max=high,
+            mean=total / (self._count - places.size),
+            norm=math.sqrt(finite.dot(finite)),
+            hash=format_hash(finite_hash + _BITS_OF_MINUS_INF * places_hash),  # The hash is a weighted sum of bits.
+            projections=projections,
+            minus_inf=places.size,
+            gaps_hash=format_hash(places_hash),
+        )
+
+
+class _LongVectorShortcut:
+    """The shortcut for long vectors of floats. It makes all its passes over one block while that is in the cache."""
+
+    def take(self, values: Array) -> ValueFingerprint | None:
+        return _WITHOUT_WARNINGS.copy().run(self._take, values)
+
+    def _take(self, values: Array) -> ValueFingerprint | None:
+        low, high = math.inf, -math.inf
+        total = squares = 0.0
+        total_hash = 0
+        projections_of_blocks = bytearray()
+        for block_number, start in enumerate(range(0, values.size, BLOCK_SIZE)):
+            floats = values[start : start + BLOCK_SIZE].astype(_FLOAT32, copy=False)
+            squares += float(floats.dot(floats))
+            if not math.isfinite(squares):
+                return None
+            low = min(low, floats.item(floats.argmin()))
+            high = max(high, floats.item(floats.argmax()))
+            block_projections, block_total, block_hash = summer_for(floats.size, block_number).sum(floats, False)
+            projections_of_blocks += block_projections
+            total += block_total
+            total_hash += block_hash
+        if not are_usual_extremes(low, high):
+            return None
+        table = np.frombuffer(projections_of_blocks, _FLOAT32).reshape(-1, PROJECTION_COUNT)
+        projections = pack_projections(table.sum(0, np.float64).tolist(), is_float32=True)
+        mean = total / values.size
+        return ValueFingerprint(low, high, mean, math.sqrt(squares), format_hash(total_hash), projections)

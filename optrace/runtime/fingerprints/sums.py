@@ -1,14 +1,9 @@
-"""The weighted sums that a fingerprint is made of. They are written once, for the arrays of any framework and device.
+"""The sums that a tensor's fingerprint is made of. They are written once, for the arrays of any framework and device.
 
 A tensor is read in *pieces*, so that little memory is needed. Each piece is padded with zeros to whole rows of the
-*grid*, which has all the tensor's values in row-major order, `GRID_WIDTH` in each row. A projection is a sum of the
-values with fixed random weights. The hash is such a sum of their bits, in 64-bit integers that wrap around.
-
-An `ArrayMath` has the few operations that frameworks spell differently. Python's operators do the rest.
-
-A fingerprint is a few numbers that stand for a tensor's values. `AxisWeights` has the weights of the grid's rows or
-columns: for the projections, for the hash, and `ones` for the plain sum. To `upload` is to copy to the tensor's device,
-and to `download` is to join arrays into one vector on the host.
+*grid*, which has all the tensor's values in row-major order, and fixed random weights for its rows and columns. A
+projection is a weighted sum of the values. The hash is such a sum of their bits, in 64-bit integers that wrap around.
+An `ArrayMath` has the few operations that frameworks spell differently, and Python's operators do the rest.
 """
 
 import math

@@ -1,13 +1,9 @@
-"""Making a fingerprint from a tensor's sums, with further passes over the values if they are unusual.
+"""Making a tensor's fingerprint from its sums, with further passes over the values if they are unusual.
 
-Values are *unusual* if one is not finite, if their squares would overflow or underflow, or if some are mask values.
-A *mask value* is a hugely negative number that a program fills in, as for attention. It would hide all other values in
-a sum, so the projections leave it out. A *gap* is a place that they leave out: a NaN, an Inf or a mask value.
-
-A `PieceReader` reduces one tensor on its own device, piece by piece. Its `arrays` has the operations for that device.
-
-A fingerprint is a few numbers that stand for a tensor's values. Its *projections* are sums of the values with fixed
-random weights. Its `nan`, `inf` and `masked` count the gaps of each kind. The *peak* is the largest absolute value.
+Values are *unusual* if one is not finite, if their squares would overflow or underflow, or if some are mask values. A
+*mask value* is a hugely negative number that a program fills in, as for attention. It would hide all other values in a
+sum, so the fingerprint's projections, which are weighted sums, leave it out. A *gap* is a place that they leave out: a
+NaN, an Inf or a mask value. The *peak* is the largest absolute value.
 """
 
 import math
@@ -35,6 +31,8 @@ def format_hash(total: int) -> str:
 
 def are_usual_extremes(lowest: float, highest: float) -> bool:
     """Return whether plain sums are enough for values with this minimum and maximum, which are NaN if any value is."""
+    if lowest >= -_SMALLEST_MASK_SIZE and _SMALLEST_SAFE_PEAK < highest < _LARGEST_SAFE_PEAK:
+        return True  # Nearly all tensors end here, which saves two calls for each.
     return _is_safe_peak(max(highest, -lowest)) and not _may_be_mask_value(lowest, highest)
 
 

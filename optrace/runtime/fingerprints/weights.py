@@ -1,12 +1,10 @@
-"""The fixed random weights of a fingerprint's projections and of its hash, which are all weighted sums of the values.
+"""The fixed random weights of a tensor's fingerprint, whose projections and hash are all weighted sums of the values.
 
-A tensor's values are laid out, in row-major order, as a *grid* with `GRID_WIDTH` columns. A value's weight is the
-product of its row's weight and its column's. So one pass over the values is enough for all the projections: the rows
-are added up first, and then only that one row is projected.
+The values are laid out, in row-major order, as a *grid*. A value's weight is the product of its row's weight and its
+column's. So one pass is enough for all the projections: the rows are added up first, and then only that one row is
+projected. A *block* is a group of `BLOCK_ROWS` rows.
 
 The weights are part of the log's format. They come from a counter, and from no library's random generator.
-
-A fingerprint is a few numbers that stand for a tensor's values, and which `--stats` writes to the log.
 """
 
 from functools import cache, lru_cache
@@ -19,6 +17,8 @@ from optrace.model.fingerprints import PROJECTION_COUNT
 
 GRID_WIDTH = 1021  # a prime, so that a column of a real tensor is spread over all the columns of the grid
 
+BLOCK_ROWS = 64
+_FIRST_BLOCK_COUNTER = 2 << 32
 _FIRST_ROW_COUNTER = 1 << 32  # The lower counters belong to the columns.
 _SMALLEST_WEIGHT = 0.79  # Weights lie between this and 1.2, so that their mean square is 1.
 _WEIGHT_RANGE = 0.406
@@ -41,8 +41,28 @@ def column_weights() -> AxisWeights:
 
 @lru_cache(1024)
 def row_weights(first_row: int, count: int) -> AxisWeights:
-    bits = _random_bits(_FIRST_ROW_COUNTER + first_row, count)
-    return AxisWeights(_to_projection_weights(bits), _to_hash_weights(bits), np.ones(count))
+    """Return the weights of `count` consecutive rows."""
+    projection = _to_projection_weights(_random_bits(_FIRST_ROW_COUNTER + first_row, count))
+    hash_weights = row_hash_multipliers(first_row, count) * block_hash_factors(first_row, count)
+    return AxisWeights(projection, hash_weights, np.ones(count))
+
+
+def row_hash_multipliers(first_row: int, count: int) -> Array:
+    """Return an odd number below 2**16 for each row. No two rows of one block get the same.
+
+    A block's sum of 32-bit integers times these fits into 53 bits, so a host can compute it exactly in float64.
+    """
+    nine_random_bits = (_random_bits(_FIRST_ROW_COUNTER + first_row, count) >> np.uint64(55)).view(np.int64)
+    place_in_block = np.arange(first_row, first_row + count) % BLOCK_ROWS
+    multipliers: Array = 2 * (nine_random_bits * BLOCK_ROWS + place_in_block) + 1
+    return multipliers
+
+
+def block_hash_factors(first_row: int, count: int) -> Array:
+    """Return, for each row, the odd 64-bit factor that its hash weight shares with those of its whole block."""
+    first_block, rows_before = divmod(first_row, BLOCK_ROWS)
+    factors = _to_hash_weights(_random_bits(_FIRST_BLOCK_COUNTER + first_block, count // BLOCK_ROWS + 2))
+    return factors.repeat(BLOCK_ROWS)[rows_before : rows_before + count]
 
 
 def _random_bits(first_counter: int, count: int) -> Array:

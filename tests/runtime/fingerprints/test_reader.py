@@ -107,3 +107,41 @@ def test_jax_agrees_with_numpy_on_one_device_and_on_two():
     assert len(found) == 2
     for fingerprint in found:
         assert_alike(fingerprint, expected)
+
+
+def several_kinds_of(values):
+    with_minus_inf = values.copy()
+    with_minus_inf[1::3] = -np.inf
+    extreme_bits = np.full_like(values, -1e-40)  # Its bits make the hash's sums as large as they can be.
+    extreme_bits[0] = 1
+    return [values, -np.abs(values), with_minus_inf, extreme_bits, (values * 1000).astype(np.int32), values > 0]
+
+
+@pytest.mark.parametrize("count", [1, 2, 768, 4084, 4085, 65344, 65345, 200_000])
+def test_a_device_gives_what_the_host_gives_at_any_length(accelerator, count):
+    torch = pytest.importorskip("torch")
+    tensors = [torch.from_numpy(values) for values in several_kinds_of(normal(count))]
+    found = fingerprints(*tensors, *(tensor.to(accelerator) for tensor in tensors))
+    for on_host, on_device in zip(found[: len(tensors)], found[len(tensors) :], strict=True):
+        assert_alike(on_host, on_device)
+        assert on_host["mean"] == pytest.approx(on_device["mean"], abs=1e-5 * on_device["norm"])
+
+
+def test_the_hash_sees_a_swap_and_two_signs_in_any_two_places_a_whole_number_of_rows_apart():
+    values = normal(70 * 1021)
+    variants = [values]
+    for other in range(1021, values.size, 1021):
+        swapped, negated = values.copy(), values.copy()
+        swapped[[0, other]] = values[[other, 0]]
+        negated[[0, other]] *= -1
+        variants += [swapped, negated]
+    assert len({found["hash"] for found in fingerprints(*variants)}) == len(variants)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_numpy_errors_that_the_program_asks_for_lose_no_fingerprint(shape):
+    values = normal(shape) * np.float32(1e-30)
+    values[0, 0] = 1
+    with np.errstate(all="raise"):
+        (found,) = fingerprints(values)
+    assert found["norm"] == 1

@@ -9,8 +9,6 @@ from functools import partial
 from time import time_ns
 from typing import Any
 
-from msgspec import Raw
-
 from optrace.model.fingerprints import CallFingerprints, ValueFingerprint
 from optrace.recording.observers.call_writer import CallWriter, CaseRepeat
 from optrace.recording.observers.case_in_progress import CaseInProgress
@@ -18,7 +16,6 @@ from optrace.recording.observers.repeats import RepeatShortcut
 from optrace.recording.observers.running_call import RunningCall
 from optrace.recording.observers.stats.fingerprinter import CallState, Fingerprinter, ResultReaders
 from optrace.recording.settings import Settings
-from optrace.store.case_file import encode_json
 from optrace.store.log.entries import CallEnd
 
 
@@ -80,6 +77,7 @@ class _FingerprintingRepeat(CaseRepeat):
                 # The writer then reads the inputs too, and would read each such result a second time.
                 self._has_met_non_finite = True
                 return False
-        stats = Raw(encode_json(CallFingerprints(outputs, {}, self._signature.op.random)))
+        # The line takes JSON here. A struct in its place gives the same text, and saves a call of the encoder.
+        stats: Any = CallFingerprints(outputs, {}, self._signature.op.random)
         self._append(CallEnd(number, time_ns(), self._on_disk.id, [*addresses], stats=stats))
         return True
