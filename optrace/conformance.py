@@ -2,7 +2,7 @@
 
 Run them with `pytest --pyargs optrace.conformance`. They run on each installed adapter, and `-k NAME` chooses one.
 `--optrace-device=D` builds the tensors on that device, and not on the CPU. A `Tensor` is optrace's description of a
-tensor, and an `Array` is a NumPy array. A *fingerprint* is the hashable summary that an adapter's `locate` returns.
+tensor. A tensor's *summary* is the hashable tuple that the adapter's `locate` returns, beside the tensor's address.
 """
 
 from dataclasses import dataclass
@@ -36,7 +36,9 @@ class FrameworkUnderTest:
         """Return a tensor that fits the description, over a copy of the array's bytes."""
         padded = np.frombuffer(bytearray(memory.tobytes() + b"\0"), np.uint8)  # Replay never uploads zero bytes.
         try:
-            return self.adapter.view(self.adapter.upload(padded, self.device, False), description, start)
+            is_shared_with_another_framework = False
+            storage = self.adapter.upload(padded, self.device, is_shared_with_another_framework)
+            return self.adapter.view(storage, description, start)
         except MissingDtype as error:
             pytest.skip(str(error))
 
@@ -69,10 +71,10 @@ def test_a_tensor_is_described_and_read_as_it_was_built(
     description = adapter.describe(tensor)
     assert (description.dtype, description.shape, description.framework) == (dtype, shape, framework.name)
     assert adapter.read(tensor).tobytes() == values.tobytes()
-    fingerprint, _ = adapter.locate(tensor)
-    fingerprint_of_other_shape, _ = adapter.locate(framework.build(values[None]))
-    assert fingerprint[0] is type(tensor)
-    assert {fingerprint} != {fingerprint_of_other_shape}
+    summary, _ = adapter.locate(tensor)
+    summary_of_other_shape, _ = adapter.locate(framework.build(values[None]))
+    assert summary[0] is type(tensor)
+    assert len({summary, summary_of_other_shape}) == 2  # They must be hashable, and must differ.
 
 
 @pytest.mark.parametrize(
@@ -88,16 +90,16 @@ def test_a_view_follows_its_strides_and_its_start(
     assert framework.adapter.read(tensor).tolist() == expected
 
 
-def test_tensors_with_equal_fingerprints_have_equal_descriptions(framework: FrameworkUnderTest) -> None:
+def test_tensors_with_equal_summaries_have_equal_descriptions(framework: FrameworkUnderTest) -> None:
     memory = np.zeros(16, np.float32)
-    description_by_fingerprint: dict[object, Tensor] = {}
+    description_by_summary: dict[object, Tensor] = {}
     for dtype in ("float32", "int32"):
         for strides in ((2, 1), (1, 2)):
             for start in (0, memory.itemsize):
                 tensor = framework.view(memory, Tensor(dtype, (2, 2), strides, device=framework.device), start)
-                fingerprint, _ = framework.adapter.locate(tensor)
+                summary, _ = framework.adapter.locate(tensor)
                 description = framework.adapter.describe(tensor)
-                assert description_by_fingerprint.setdefault(fingerprint, description) == description
+                assert description_by_summary.setdefault(summary, description) == description
 
 
 def test_a_recorded_call_is_judged_by_its_result_and_by_a_reference_in_numpy(

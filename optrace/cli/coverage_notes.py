@@ -1,9 +1,8 @@
 """Telling the user which part of a run `diff` or `log --nan` did not look at, because of what the user selected.
 
-A *run* is one execution of a recorded program. A `CallSelection` has the calls in its logs that the user's path and
-options select. A *scope* is a choice of steps, modules and ranks. The user may give one for recording, and another to
-choose among the recorded calls. A selection has the first as `recorded_scope`, and the second in its `scope_filter`. A
-`RecordedCall` is one logged call.
+A *run* is one execution of a recorded program, and a *selection* is those of its logged calls that the user's path and
+options choose. A *scope* is a choice of steps, modules and ranks. The user may give one scope when recording, and
+another later, to filter the recorded calls.
 """
 
 from collections.abc import Callable, Hashable, Iterator
@@ -61,15 +60,16 @@ def keep_what_both_recorded(
 
     They would look like calls that only one run made. Return a sentence that says so, if any were removed.
     """
-    count = len(calls_a) + len(calls_b)
+    count_before = len(calls_a) + len(calls_b)
     for place_of in _places_that_may_differ(a.recorded_scope, b.recorded_scope):
         common_places = set(map(place_of, calls_a)) & set(map(place_of, calls_b))
         calls_a[:] = [call for call in calls_a if place_of(call) in common_places]
         calls_b[:] = [call for call in calls_b if place_of(call) in common_places]
-    removed = count - len(calls_a) - len(calls_b)
+    removed = count_before - len(calls_a) - len(calls_b)
     if not removed:
         return []
-    options_a, options_b = (run.recorded_scope.describe() or "no such choice" for run in (a, b))
+    options_a = a.recorded_scope.describe() or "no such choice"
+    options_b = b.recorded_scope.describe() or "no such choice"
     return [
         f"Not compared: {format_count(removed, 'call')} in steps, modules or ranks that only one run has. "
         f"A was recorded with {options_a}, and B with {options_b}. Give diff a choice that both have."

@@ -19,7 +19,7 @@ from optrace.model.errors import CaseError
 from optrace.store.case import Case
 from optrace.store.values import Encoding
 
-# The encoding that each choice of `--values` stands for.
+# The way of storing values that each choice of `--values` stands for. "auto" chooses by a tensor's size.
 _ENCODINGS: dict[str | None, Encoding] = {None: "auto", "text": "numbers", "hex": "hex", "file": "file"}
 
 

@@ -81,22 +81,21 @@ def _describe_missing_cases(selection: SelectedCases, ops: str | None) -> Iterat
     selected_ops = OpMask(ops)
     selected_prefix = case_path_prefix(selection.path)
     folder = os.path.abspath(find_log_folder(selection.path))
-    missing_cases = 0
+    missing_count = 0
     for case_id in usage.calls.keys() - {file.stem for file in selection.files}:
         first_call = usage.first_call[case_id]
         case_path = f"{folder}/{safe_name(first_call.op)}/{case_id}.json"
         if first_call.op in selected_ops and case_path.startswith(selected_prefix):
-            missing_cases += 1
+            missing_count += 1
             if call := usage.unfinished_call.get(case_id):
                 yield f"unfinished: {first_call.op}{_describe_site(call)}; its case is missing"
-    if missing_cases:
-        yield f"missing: {format_count(missing_cases, 'logged case')}, deleted or renamed since"
+    if missing_count:
+        yield f"missing: {format_count(missing_count, 'logged case')}, deleted or renamed since"
 
 
 def _measure_files(case: Case, selection: SelectedCases) -> _FileSizes:
     """Return the sizes of the case's file and of its value files. A damaged one is reported to the selection."""
     stats = [os.stat(case.path)]
-    # `record` is the content of the case's file. A tensor's `encoded` says how and where its values are stored.
     tensor_by_file = {tensor.stored_values.file: (name, tensor) for name, tensor in case.record.all_tensors}
     for name, tensor in tensor_by_file.values():
         try:
@@ -113,7 +112,6 @@ def _has_wrong_size(tensor: Tensor, file_size: int) -> bool:
     """Return whether a tensor's value file is too short or too long. A compressed file may have any size."""
     stored = tensor.stored_values
     is_compressed = str(stored.file).endswith(".zst")
-    # The number of stored elements depends on the order of storage: a broadcast tensor may need fewer than it has.
     return not is_compressed and file_size != count_stored_elements(tensor, stored.order) * tensor.itemsize
 
 
@@ -151,6 +149,7 @@ def _json_row(case: Case, usage: CaseUsage, file_sizes: _FileSizes) -> dict[str,
 
 
 def _print_text(selection: SelectedCases, usage: CaseUsage) -> None:
+    """Print a table with a row for each op, and then the runs and the calls that never finished."""
     totals_by_op: dict[str, _CaseTotals] = defaultdict(_CaseTotals)
     grand_total = _CaseTotals()
     unfinished_cases = []
@@ -172,7 +171,8 @@ def _print_text(selection: SelectedCases, usage: CaseUsage) -> None:
 
 def _describe_unfinished(case: Case, call: LoggedCall | None) -> Iterator[str]:
     """Yield lines that name a call which never ended, and what to run next. `call` is None if no log has it."""
-    yield f"unfinished: {case.op}{'' if call is None else _describe_site(call)}"
+    site = "" if call is None else _describe_site(call)
+    yield f"unfinished: {case.op}{site}"
     # A framework's own op replays without a module of the user's.
     impl_option = "" if adapters.is_builtin(case.op) else " --impl MODULE"
     yield f"  replay it:          optrace replay {shlex.quote(str(case.path))}{impl_option}"
@@ -185,4 +185,5 @@ def _describe_unfinished(case: Case, call: LoggedCall | None) -> Iterator[str]:
 
 
 def _describe_site(call: LoggedCall) -> str:
+    """Return the end of a sentence that names the file, the line and the process that made the call."""
     return f", called at {shorten_site(call.begin.site)} by process {call.process.pid}"

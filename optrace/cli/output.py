@@ -20,7 +20,7 @@ def say(*lines: object) -> None:
 
 def printable(text: str) -> str:
     """Return the text with a `?` in place of each character that could control a terminal."""
-    return text if text.isprintable() else _UNPRINTABLE.sub("?", text)  # The test is much quicker.
+    return text if text.isprintable() else _UNPRINTABLE.sub("?", text)  # `isprintable` is much quicker.
 
 
 def complain(message: object) -> None:
@@ -34,7 +34,8 @@ def print_json(rows: Iterable[Any]) -> None:
     encode = msgspec.json.Encoder(enc_hook=str).encode
     is_empty = True
     for row in rows:
-        stdout.write(b"%b\n%b" % (b"[" if is_empty else b",", encode(row)))
+        separator = b"[\n" if is_empty else b",\n"
+        stdout.write(separator + encode(row))
         is_empty = False
     stdout.write(b"[]\n" if is_empty else b"\n]\n")
     stdout.flush()
@@ -77,15 +78,15 @@ def format_count(number: int, noun: str) -> str:
 
 
 @contextmanager
-def stdout_to_stderr_if(reserved: bool) -> Iterator[None]:
-    """If `reserved`, send all that is printed in the block to stderr, so that stdout is left for the JSON.
+def stdout_to_stderr_if(prints_json: bool) -> Iterator[None]:
+    """If `prints_json`, send all that is printed in the block to stderr, so that stdout is left for the JSON.
 
     The file descriptor itself is redirected, so this also covers C code and worker processes.
     """
     stdout_descriptor = 1
     stderr_descriptor = 2
     original_stdout = os.dup(stdout_descriptor)
-    if reserved:
+    if prints_json:
         os.dup2(stderr_descriptor, stdout_descriptor)
     try:
         yield

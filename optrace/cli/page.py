@@ -1,9 +1,7 @@
 """Writing the HTML page of `optrace report`, and the one that `--html` asks of other commands.
 
-Commands import this module only when they need it, because jinja2 is slow to import. A `SelectedCases` has the cases
-that the user chose, their logged calls, and the errors of the files that could not be read. A *gap* is some calls that
-a run
-made and did not record.
+A *gap* is some calls that the recorded program made and did not record. Commands import this module only when they need
+it, because jinja2 is slow to import.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -27,13 +25,16 @@ def write_page_of_selection(
     command: PageCommand,
     rows: Iterable[PageRow],
     selection: SelectedCases,
-    options: Sequence[str] = (),
+    flags: Sequence[str] = (),
     notes: Iterable[str] = (),
 ) -> None:
-    """Write a page with these rows, and with what the selection lacks: its gaps, and the files that cannot be read."""
+    """Write a page with these rows, and with what the selection lacks: its gaps, and the files that cannot be read.
+
+    `flags` are the command-line options that the page shows in its header, and `notes` are sentences below them.
+    """
     places = CallPlaces(selection.chosen_calls())
     gaps = [*describe_gaps(selection.find_gaps()), *selection.describe_partial_recording()]
-    write_page(file, command, _with_unreadable_files(rows, selection), places, options=options, gaps=gaps, notes=notes)
+    write_page(file, command, _with_unreadable_files(rows, selection), places, options=flags, gaps=gaps, notes=notes)
 
 
 def write_replay_page(
@@ -45,16 +46,17 @@ def write_replay_page(
     notes: list[str],
 ) -> None:
     """Write the page of `optrace replay`. Each of the `notes` is a sentence about how much the verdicts prove."""
-    options = flags_for_replay(replay_options)
-    write_page_of_selection(file, "replay", _replay_rows(cases, verdicts, options), selection, options, notes)
+    flags = flags_for_replay(replay_options)
+    write_page_of_selection(file, "replay", _replay_rows(cases, verdicts, flags), selection, flags, notes)
 
 
-def _replay_rows(cases: Iterable[Case], verdicts: list[Verdict], options: list[str]) -> Iterator[PageRow]:
+def _replay_rows(cases: Iterable[Case], verdicts: list[Verdict], flags: list[str]) -> Iterator[PageRow]:
+    """Yield a row for each verdict, with its case and the command that replays that case with these flags."""
     verdict_by_case = {(verdict.path, verdict.id): verdict for verdict in verdicts}
     for case in cases:
         verdict = verdict_by_case.pop((str(case.path), case.id), None)
         if verdict is not None:
-            yield PageRow(case, verdict, command_for_case("replay", case, options))
+            yield PageRow(case, verdict, command_for_case("replay", case, flags))
     for verdict in verdict_by_case.values():  # The file of this case has been deleted or damaged since it was judged.
         yield PageRow(verdict=verdict)
 
@@ -62,25 +64,32 @@ def _replay_rows(cases: Iterable[Case], verdicts: list[Verdict], options: list[s
 def write_bench_page(
     file: Path, cases: list[Case], timed_cases: list[TimedCase], selection: SelectedCases, replay_options: ReplayOptions
 ) -> None:
-    """Write the page of `optrace bench`. A `TimedCase` has the verdict on one of the cases, and its times."""
-    options = flags_for_replay(replay_options)
+    """Write the page of `optrace bench`, with a row for each of the timed cases."""
+    flags = flags_for_replay(replay_options)
     case_by_path_and_id = {(str(case.path), case.id): case for case in cases}
     rows = []
     for timed in timed_cases:
         case = case_by_path_and_id[timed.verdict.path, timed.verdict.id]
-        rows.append(PageRow(case, timed.verdict, command_for_case("bench", case, options), timing=_timing_of(timed)))
+        rows.append(PageRow(case, timed.verdict, command_for_case("bench", case, flags), timing=_timing_of(timed)))
     verdicts = [timed.verdict for timed in timed_cases]
     notes = [*describe_what_is_proved(verdicts, conflicts=[], strict=False), *selection.describe_taps()]
-    write_page_of_selection(file, "bench", rows, selection, options, notes)
+    write_page_of_selection(file, "bench", rows, selection, flags, notes)
 
 
 def _timing_of(timed: TimedCase) -> RowTiming | None:
-    kernel = timed.kernel
-    if kernel is None:
+    """Return the times that the page shows for a case, or None if its kernel was not timed."""
+    kernel_times = timed.kernel
+    if kernel_times is None:
         return None
     reference_median = timed.reference.median if timed.reference else None
-    rate = timed.gigabytes_per_second or 0.0
-    return RowTiming(kernel.median, kernel.spread, kernel.samples, rate, reference_median, speed_up([timed]))
+    return RowTiming(
+        median=kernel_times.median,
+        spread=kernel_times.spread,
+        samples=kernel_times.samples,
+        gigabytes_per_second=timed.gigabytes_per_second or 0.0,
+        reference_median=reference_median,
+        speed_up=speed_up([timed]),
+    )
 
 
 def _with_unreadable_files(rows: Iterable[PageRow], selection: SelectedCases) -> Iterator[PageRow]:

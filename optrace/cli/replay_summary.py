@@ -1,8 +1,8 @@
 """The text that `optrace replay` and `optrace watch` print: failures, a table by op, and notes on what passes prove.
 
-The status "ran" means that the kernel returned, but nothing showed whether its values are right. A verdict's `reason`
-is for people, and its `cause` is a fixed word for code. Its `notes` are what the kernel's author should know, even
-after a pass. A pass is `weak` if the expected values are so trivial that it could hardly have failed.
+The status "ran" means that the kernel returned, but nothing showed whether its values are right. A *note* is something
+that the kernel's author should know, even after a pass. A pass is *weak* if the expected values are so trivial that it
+could hardly have failed. A *conflict* is two cases that have equal inputs and different outputs.
 """
 
 from collections import Counter, defaultdict
@@ -25,13 +25,13 @@ def print_summary(verdicts: list[Verdict]) -> None:
 
 
 def describe_what_is_proved(verdicts: list[Verdict], conflicts: list[tuple[str, str]], strict: bool) -> Iterator[str]:
-    """Yield sentences that say how much the verdicts prove. A conflict is two cases that contradict each other."""
+    """Yield sentences that say how much the verdicts prove."""
     return VerdictSummary([(verdict, 1) for verdict in verdicts]).notes(conflicts, strict)
 
 
 @dataclass
 class VerdictSummary:
-    """The verdicts of one command."""
+    """The verdicts of one command, and the words with which to print them."""
 
     counted_verdicts: list[tuple[Verdict, int]]  # each verdict, with the number of cases or calls that got it
     noun: str = "case"  # what was judged
@@ -60,6 +60,7 @@ class VerdictSummary:
         say(f"{format_count(totals.total(), self.noun)}: {by_status}.{self._describe_coverage(len(counts_by_op))}")
 
     def _describe_coverage(self, op_count: int) -> str:
+        """Return a sentence, after a space, that says how many of the ops have a kernel."""
         if not self.shows_op_coverage:
             return ""
         implemented_ops = {verdict.op for verdict, _ in self.counted_verdicts if verdict.cause != "not implemented"}
@@ -87,13 +88,13 @@ class VerdictSummary:
             say(f"... and {format_count(len(reasons) - _REASONS_SHOWN, 'other reason')}{self.hint_after_omissions}")
 
     def notes(self, conflicts: list[tuple[str, str]], strict: bool) -> Iterator[str]:
-        """Yield sentences that say how much the verdicts prove. A conflict is two cases that contradict each other."""
+        """Yield sentences that say how much the verdicts prove."""
         verdicts = [verdict for verdict, _ in self.counted_verdicts]
         yield from self._notes_on_passes()
         if ops := ops_that_the_reference_never_ran(verdicts):
-            yield f"The reference ran on no {self.noun} of {_name_some(ops)}, so nothing was compared there."
+            yield f"The reference ran on no {self.noun} of {_name_first_few(ops)}, so nothing was compared there."
         if ops := sorted({verdict.op for verdict in verdicts if verdict.lacks_reference}):
-            yield f"--ref does not implement {_name_some(ops)}: those {self.noun}s were run without it."
+            yield f"--ref does not implement {_name_first_few(ops)}: those {self.noun}s were run without it."
         not_compared = sum(
             count for verdict, count in self.counted_verdicts if verdict.fails(strict) and not verdict.fails()
         )
@@ -120,7 +121,7 @@ class VerdictSummary:
             yield f"... and {format_count(len(notes) - _NOTES_SHOWN, 'other note')}{self.hint_after_omissions}."
 
 
-def _name_some(ops: list[str]) -> str:
+def _name_first_few(ops: list[str]) -> str:
     """Return the first few names, and the number of the others."""
     named = ", ".join(ops[:_OPS_NAMED])
     return f"{named} and {len(ops) - _OPS_NAMED} more" if len(ops) > _OPS_NAMED else named

@@ -1,4 +1,4 @@
-"""`optrace run`: start a Python program and record its calls, with hooks and patches in place of decorators.
+"""`optrace run`: starting a Python program and recording its calls, with hooks and patches in place of decorators.
 
 A *hook* records all ops of a framework. A *patch* records the functions of a module whose names match a pattern.
 """
@@ -14,7 +14,6 @@ from typer import Argument, Option
 from optrace.cli.options import Modules, Ranks
 from optrace.model.errors import UsageError
 from optrace.recording import child_counts, identity, startup
-from optrace.recording.patching import parse_patch
 from optrace.recording.settings import Settings, checked_scope, variable_of
 from optrace.runtime import adapters
 
@@ -57,11 +56,12 @@ def command(
     """Capture a program that has no decorators. It runs exactly as under python."""
     # These are the settings for the chosen steps (turns of the program's main loop), modules and ranks.
     scope = checked_scope(steps, modules, ranks)
+    # A switch that is off becomes None, so that the user's environment variable still applies.
     switches = {"stats": stats or None, "inside_jit": inside_jit or None}
     environ = program_environment(hook or [], patch or [], mode=mode, dir=dir, ops=ops, **switches, **scope)
     # Python ignores these signals, and `exec` would pass that on to the program's own children.
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
+    for signal_number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(signal_number, signal.SIG_DFL)
     os.execve(sys.executable, [sys.executable, *program], environ)
 
 
@@ -71,6 +71,8 @@ def _check_options(hooks: list[str], patches: list[str]) -> None:
         if name not in adapters.hook_names():
             raise UsageError(f"there is no hook for {name!r}; there are: {', '.join(adapters.hook_names())}")
     for target in patches:
+        from optrace.recording.patching import parse_patch  # It is slow to import, and most runs have no patch.
+
         parse_patch(target)
 
 

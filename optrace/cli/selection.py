@@ -49,8 +49,7 @@ class SelectedCases:
 
         If `quiet`, errors are kept but not printed.
         """
-        # `json_path` gives the cases that the environment variable `JSON_PATH` names, if it is set.
-        self.path = default_path(path or json_path())
+        self.path = default_path(path or json_path())  # The environment variable JSON_PATH may name the cases.
         self.files = case_files(self.path)
         self.errors: list[CaseError] = []
         self._paths_of_errors: list[Path] = []

@@ -1,13 +1,7 @@
-"""`optrace show`: print all that a case says, and statistics of its values.
+"""`optrace show`: printing all that a case says, and statistics of its values.
 
-A `CaseUsage` says, from the logs, how often each case was called and from which *site* (file and line). Its *gaps* are
-the calls that are missing from the logs.
-
-A case's `record` is the content of its file. That has a `CallOutcome`, which says how the call ended, what it returned
-and which inputs it changed. `format_node` turns an argument or a result from its JSON form into text.
-
-A gap `is_damage` if a log was damaged or lost. Among the printed fields, `state` has the frameworks' settings, `group`
-names a tensor that shares memory, `real` marks values that cannot be made up, and `traits` has flags such as `conj`.
+A case's *usage* is how often it was called and from which *site* (file and line), as the call logs say. A *gap* is some
+calls that are missing from those logs. docs/formats.md describes each of the fields that are printed.
 """
 
 from collections.abc import Iterator
@@ -58,13 +52,22 @@ def command(case: OneCase, json: Json = False) -> None:
     if json:
         print_json(rows)
     else:
-        readable = [(each_case, row) for each_case, row in zip(cases, rows, strict=True) if "reason" not in row]
-        say("\n\n".join("\n".join(_format_case(each_case, row)) for each_case, row in readable))
+        _print_readable_cases(cases, rows)
     for error in errors:
         complain(error)
     complain_of_gaps(usage.gaps)  # A case may have had more calls than were counted, and one may have crashed.
-    if errors or any(gap.is_damage for gap in usage.gaps):
+    has_damaged_log = any(gap.is_damage for gap in usage.gaps)
+    if errors or has_damaged_log:
         raise Exit(2)
+
+
+def _print_readable_cases(cases: list[Case], rows: list[dict[str, Any]]) -> None:
+    """Print a paragraph for each case. `rows` are their JSON rows, in the same order."""
+    paragraphs = []
+    for case, row in zip(cases, rows, strict=True):
+        if "reason" not in row:  # Only the row of an unreadable case has a reason.
+            paragraphs.append("\n".join(_format_case(case, row)))
+    say("\n\n".join(paragraphs))
 
 
 def _row_or_error(case: Case, usage: CaseUsage, errors: list[CaseError]) -> dict[str, Any]:
@@ -77,6 +80,7 @@ def _row_or_error(case: Case, usage: CaseUsage, errors: list[CaseError]) -> dict
 
 
 def _tensors_by_heading(case: Case) -> dict[str, dict[str, Tensor]]:
+    """Return the call's inputs, the inputs that it changed, and its outputs. An unfinished call has only inputs."""
     outcome = case.record.outcome or CallOutcome()
     return {"inputs": case.record.tensors, "changed": outcome.changed, "outputs": outcome.tensors}
 
@@ -107,12 +111,11 @@ def _tensor_row(case: Case, name: str, tensor: Tensor) -> dict[str, Any]:
     # msgspec leaves out fields that have their default values, but these four are always wanted.
     row |= {"dtype": tensor.dtype, "shape": tensor.shape, "strides": tensor.element_strides, "device": tensor.device}
     if tensor.has_values:
-        # The statistics count a broadcast element once, and apply any lazy conjugation or negation.
+        # The statistics count a broadcast element only once.
         stored_elements = in_memory_order(case.read_tensor(name, tensor), tensor.cut_to_touched_rows)
         row["statistics"] = summarise_array(apply_conj_and_neg_flags(stored_elements, tensor))
     else:
-        # This is the reason why the values were not kept.
-        row["omitted"] = tensor.stored_values.omitted
+        row["omitted"] = tensor.stored_values.omitted  # the reason why the values were not kept
     return row
 
 

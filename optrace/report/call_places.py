@@ -1,7 +1,7 @@
 """Counting the calls of each case by the module and the step in which the recorded program made them.
 
-A module is a layer of a model, such as `layers.3.attn`. A step is one round of the program, such as one of training. A
-`LoggedCall` is a call as the log has it: an entry for its `begin`, and one for its `end` if it ended.
+A *module* is a layer of a model, such as `layers.3.attn`. A *step* is one round of the program, such as one of
+training. The call log has one entry for the beginning of each call, and another for its end if it ended.
 """
 
 from collections import defaultdict
@@ -66,4 +66,5 @@ class CallPlaces:
 
 
 def _is_continued_by(place: CallPlace, module_index: int, step: int, calls: int) -> bool:
+    """Return whether this is the same module's next step after the place's range, with as many calls."""
     return place.module_index == module_index and place.last_step + 1 == step and place.calls_per_step == calls

@@ -1,7 +1,4 @@
-"""The shell commands that a report's HTML page offers, each of which runs one of its rows again.
-
-A `ReplayOptions` holds the options with which the user ran the command that wrote the page.
-"""
+"""The shell commands that a report's HTML page offers, each of which runs one of its rows again."""
 
 import shlex
 
@@ -11,7 +8,7 @@ from optrace.store.case import Case
 
 
 def flags_for_replay(replay_options: ReplayOptions) -> list[str]:
-    """Return the command-line options that give the same plan."""
+    """Return the command-line options that stand for these options, as a list of words."""
     words = command_line_flags(replay_options)  # These choose the kernel, the reference and the way of judging.
     if replay_options.golden:
         words += ["--golden", str(replay_options.golden)]

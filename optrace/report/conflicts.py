@@ -20,12 +20,11 @@ class ConflictFinder:
         if not _has_repeatable_outputs(case):
             return
         record = case.record
-        # The record is the content of the case. Its `state` has settings such as autocast, and its `tensors` are the
-        # inputs, with their values or the hashes of their files.
-        inputs = _hash_json([record.op, record.args, record.kwargs, record.params, record.state, record.tensors])
-        outputs = _hash_json([tensor.values for tensor in record.outputs.values()])
-        first_outputs, first_id = self._first_by_inputs.setdefault(inputs, (outputs, case.id))
-        if first_outputs != outputs:
+        # Settings such as autocast (`state`) count as inputs. A tensor has its values, or the hash of their file.
+        inputs_hash = _hash_json([record.op, record.args, record.kwargs, record.params, record.state, record.tensors])
+        outputs_hash = _hash_json([tensor.values for tensor in record.outputs.values()])
+        first_outputs_hash, first_id = self._first_by_inputs.setdefault(inputs_hash, (outputs_hash, case.id))
+        if first_outputs_hash != outputs_hash:
             self.pairs.append((first_id, case.id))
 
 

@@ -5,7 +5,6 @@ Both come from a verdict's *error map*, which has a coarse grid over the output 
 
 from bisect import bisect_left
 from collections import Counter
-from operator import itemgetter
 from typing import Any, TypeAlias
 
 from optrace.metrics.error_map import ErrorMap
@@ -22,16 +21,16 @@ def choose_heat_maps(verdict_by_row: dict[int, Verdict]) -> dict[int, HeatMap]:
     Each op's first failure is taken, then each op's second, and so on, so that no op takes all the room.
     """
     failures_by_op: Counter[str] = Counter()
-    numbered = []
+    place_within_op: dict[int, int] = {}  # by row: 1 for an op's first failure, 2 for its second, and so on
     for row, verdict in verdict_by_row.items():
         failures_by_op[verdict.op] += 1
-        numbered.append((failures_by_op[verdict.op], row, verdict))
-    numbered.sort(key=itemgetter(0))
-    return {
-        row: _encode_heat_map(verdict.error_map, verdict.cause)
-        for _, row, verdict in numbered[:MAX_HEAT_MAPS]
-        if verdict.error_map is not None
-    }
+        place_within_op[row] = failures_by_op[verdict.op]
+    heat_maps = {}
+    for row in sorted(verdict_by_row, key=lambda row: place_within_op[row])[:MAX_HEAT_MAPS]:
+        verdict = verdict_by_row[row]
+        if verdict.error_map is not None:
+            heat_maps[row] = _encode_heat_map(verdict.error_map, verdict.cause)
+    return heat_maps
 
 
 def _encode_heat_map(errors: ErrorMap, cause: str) -> HeatMap:

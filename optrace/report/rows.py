@@ -1,8 +1,8 @@
 """The rows of the HTML page, in the form in which the page's script, scripts/rows.js, reads them.
 
 Many rows have the same texts, such as their op and their shapes. So each distinct text is written once, in a list,
-and a row has the indices of its texts in that list. A `CallPlaces` says in which modules and steps, and how often, the
-recorded program called each case.
+and a row has the indices of its texts in that list. A case's *places* are the modules (layers of the model) and the
+steps (rounds of the main loop) in which the recorded program called it.
 """
 
 from collections.abc import Iterable
@@ -115,30 +115,31 @@ def _pack_row(row: PageRow, case_id: str, text_indices: list[int], places: CallP
 
 
 def _describe_row(row: PageRow, places: CallPlaces) -> _RowTexts:
-    subject = row.verdict if row.case is None else row.case
-    assert subject is not None
+    case_or_verdict = row.verdict if row.case is None else row.case
+    assert case_or_verdict is not None
     texts = {} if row.case is None else _describe_case(row.case, places)
     if row.verdict is not None:
         texts |= _describe_verdict(row.verdict)
     return _RowTexts(
-        id=subject.id,
-        op=subject.op,
-        path=_without_id(str(subject.path), subject.id),
-        command=_without_id(row.command, subject.id),
+        id=case_or_verdict.id,
+        op=case_or_verdict.op,
+        path=_without_id(str(case_or_verdict.path), case_or_verdict.id),
+        command=_without_id(row.command, case_or_verdict.id),
         family=row.family,
-        site=places.first_site(subject.id),
+        site=places.first_site(case_or_verdict.id),
         **texts,
     )
 
 
 def _without_id(text: str, case_id: str) -> str:
+    """Return the text with a null character in place of the id. The page's script puts the id back."""
     return text.replace(case_id, "\0") if case_id else text
 
 
 def _describe_case(case: Case, places: CallPlaces) -> dict[str, str]:
     """Return the texts about a case. Its status and its reason say how the recorded call ended."""
     record = case.record  # the content of the case; its `tensors` describe the inputs
-    main_tensors = (record.tensors or record.outputs).values()
+    main_tensors = record.tensors.values() if record.tensors else record.outputs.values()
     raised = None if record.outcome is None else record.outcome.raised
     return {
         "status": "unfinished" if case.id in places.unfinished else case.status,

@@ -1,9 +1,7 @@
 """The rows of the page of `optrace stress`: one for each op and family.
 
-A *family* is one way to derive calls, such as other sizes. A `FamilyResult` is what one family found for one op. A
-*fault* is a failure on a derived call, and has been saved as a case. A *try* is one derived call, or one sequence of
-calls. A *limit* is a valid call on which the kernel raised. A `ReplayOptions` holds the options for running the kernel,
-and `StressSettings` those that only stress has.
+A *family* is one way to derive calls, such as other sizes. A *try* is one derived call, or one sequence of calls. A
+*fault* is a failure on a try, and has been saved as a case. A *limit* is a valid call on which the kernel raised.
 """
 
 import shlex
@@ -26,13 +24,13 @@ _SECONDS_FOR_A_HANG = 2.0  # A kernel that is known to hang runs only this long 
 def page_rows_for_stress(
     results: list[FamilyResult], source: Path, options: ReplayOptions, settings: StressSettings
 ) -> list[PageRow]:
-    """Return the rows for the page. `source` has the recorded cases.
+    """Return the rows for the page. `source` is the path of the recorded cases.
 
     Each fault that one plain call shows is replayed once, for a picture of where its errors lie or for the stack of its
     crash.
     """
     rows = []
-    replayed: dict[Path, Verdict] = {}  # Several families may share a fault.
+    verdict_by_fault_path: dict[Path, Verdict] = {}  # Several families may share a fault.
     for result in results:
         verdict = result.verdict
         verdict.notes = [f"it refuses {limit}" for limit in result.limits.values()]
@@ -41,10 +39,10 @@ def page_rows_for_stress(
         case = _saved_case(verdict) if result.fault else None
         command = _stress_command(result, source, options, settings)
         if case and result.fault and result.fault.reproduced_by == "replay":
-            if case.path not in replayed:
-                replayed[case.path] = _replay_for_page(case, verdict, options)
-            verdict.error_map = replayed[case.path].error_map
-            verdict.crash_trace = replayed[case.path].crash_trace
+            if case.path not in verdict_by_fault_path:
+                verdict_by_fault_path[case.path] = _replay_for_page(case, verdict, options)
+            verdict.error_map = verdict_by_fault_path[case.path].error_map
+            verdict.crash_trace = verdict_by_fault_path[case.path].crash_trace
             command = command_for_case("replay", case, flags_for_replay(options))
         rows.append(PageRow(case, verdict, command, result.family, result.tries))
     return rows
