@@ -19,6 +19,7 @@ from numpy.random import Generator
 
 from optrace.diagnose.stress.attempt import Attempts, VariantToTry, round_robin
 from optrace.diagnose.stress.families.scalars import scalar_attempts
+from optrace.diagnose.stress.families.wraparound import wraparound_attempts
 from optrace.diagnose.stress.stressed_call import StressedCall
 from optrace.diagnose.stress.valid_inputs.arrays import as_double, root_mean_square
 from optrace.diagnose.stress.valid_inputs.call import ValidInputs
@@ -105,7 +106,9 @@ def attempts(call: StressedCall, generator: Generator) -> Attempts:
     """Yield the call with other values."""
     # This raises `NothingToTry` if the kernel can be judged only on the recorded values.
     call.raise_if_values_are_fixed()
-    yield from _attempts_on(call, call.small_variant, generator, scalar_attempts(call, generator))
+    with_fresh_floats = call.valid_inputs.with_fresh_floats(call.small_variant, np.random.default_rng(0))
+    more = (scalar_attempts(call, generator), wraparound_attempts(call, with_fresh_floats))
+    yield from _attempts_on(call, call.small_variant, generator, *more)
     # These are more variants that pass, at other sizes. None stands for one that does not.
     for base in call.other_passing_variants():
         yield from _attempts_on(call, base, generator) if base else [None]

@@ -22,7 +22,8 @@ from optrace.diagnose.stress.attempt import VariantToTry
 from optrace.diagnose.stress.jobs.asking import ReferenceAnswer
 from optrace.diagnose.stress.stressed_call import StressedCall
 from optrace.diagnose.stress.study.dimensions import SMALL_CALL, DimensionFinder, small_lengths_for
-from optrace.diagnose.stress.study.indices import confirm_bound, find_padding_index, is_plain_arithmetic, learn_repeats
+from optrace.diagnose.stress.study.indices import confirm_bound, find_padding_index, is_plain_arithmetic
+from optrace.diagnose.stress.study.repeats import RepeatStudy
 from optrace.diagnose.stress.valid_inputs.arrays import shuffled
 from optrace.diagnose.stress.valid_inputs.call import ValidInputs
 from optrace.diagnose.stress.variant_runner import VariantRunner
@@ -82,7 +83,7 @@ def _study_with_reference(call: StressedCall, with_sizes: bool, generator: Gener
     ties = [dimension.tied_sizes for dimension in call.dimensions]
     valid_inputs.note_ties(ties)
     # Find out which indices may repeat, and then whether a negative one (a sentinel) stands for "none".
-    learn_repeats(valid_inputs, sample, ties, runner)
+    RepeatStudy(valid_inputs, sample, ties, runner).run()
     for name, indices in valid_inputs.indices.items():
         if (
             len(valid_inputs.indices) == 1 or len(sample.shapes[name]) == 1

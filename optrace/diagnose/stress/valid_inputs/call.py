@@ -128,6 +128,12 @@ class ValidInputs:
         if name in self.indices:
             self.unchangeable_inputs.add(name)
 
+    def inputs_equal_to(self, name: str) -> list[str]:
+        """Return the name of this input of indices, and then those of the others that always have the same values."""
+        values = self.recorded_call.values
+        others = [other for other in self.indices if other != name and np.array_equal(values[other], values[name])]
+        return [name, *others]
+
     def related_index_tensors(self) -> Iterable[tuple[str, str]]:
         """Yield the pairs of different index tensors of one shape, or lists whose lengths differ by one."""
         shapes = self.recorded_call.shapes

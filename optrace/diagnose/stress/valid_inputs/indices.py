@@ -79,6 +79,13 @@ class ValidIndices:
         single_sizes = [product for product in matching if len(product.factors) == 1]
         return single_sizes or (matching if self._starts_at_zero else [])
 
+    def allow_any_repeats(self) -> None:
+        """Let the integers repeat, also within a row, even if every recorded call had a permutation."""
+        self.may_repeat = True
+        self.never_repeats = False
+        self.is_permutation = False
+        self._has_distinct_rows = False
+
     def largest_in(self, variant: Variant) -> int:
         """Return the largest integer that the variant may hold. It is negative if there is none."""
         within_bounds = min((bound.largest_in(variant.sizes) for bound in self.bounds), default=self.highest)

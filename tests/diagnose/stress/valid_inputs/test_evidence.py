@@ -1,5 +1,7 @@
 """Derived calls keep a precondition that every recorded call meets, unless chance can explain that."""
 
+import inspect
+
 import numpy as np
 import pytest
 
@@ -17,14 +19,6 @@ def permutation(length, seed=0):
 def unit_rows(*shape, dtype=np.float32):
     x = normal(*shape)
     return (x / np.linalg.norm(x, axis=-1, keepdims=True)).astype(dtype)
-
-
-def add_rows(table, indices, rows):
-    np.add.at(table, indices, rows)
-
-
-def add_rows_once(table, indices, rows):
-    table[indices] += rows
 
 
 def test_a_permutation_stays_one_of_all_the_rows():
@@ -45,22 +39,33 @@ def test_each_row_of_a_batch_of_permutations_stays_one():
     assert len({x.shape for x, _ in calls}) > 10
 
 
+def take_rows(table, indices):
+    return table[indices]
+
+
+def take_distinct_rows(table, indices):
+    """Store each row of the table where it is wanted, which leaves a gap if it is wanted twice."""
+    wanted, places = np.unique(indices, return_index=True)
+    rows = np.zeros((len(indices), table.shape[1]), table.dtype)
+    rows[places] = table[wanted]
+    return rows
+
+
 def test_indices_do_not_repeat_if_chance_cannot_explain_that_none_did():
-    assert stress(add_rows, add_rows_once, normal(100, 3), permutation(100)[:80], normal(80, 3), only=FAMILIES)
+    assert stress(take_rows, take_distinct_rows, normal(100, 3), permutation(100)[:80], only=FAMILIES)
 
 
 @pytest.mark.parametrize("indices", [permutation(100)[:16], np.arange(100)], ids=["few", "in order"])
 def test_indices_repeat_if_chance_or_a_plain_order_explains_that_none_did(indices):
-    verdict = stress(add_rows, add_rows_once, normal(120, 3), indices, normal(len(indices), 3), only="values")
-    assert verdict.status == "fail"
+    assert stress(take_rows, take_distinct_rows, normal(120, 3), indices, only="values").status == "fail"
 
 
 def test_one_other_call_without_the_property_shows_that_it_is_no_precondition():
     with optrace.capture(2):
-        optrace.op(add_rows)(normal(100, 3), permutation(100)[:80], normal(80, 3))
-        optrace.op(add_rows)(normal(4, 1), np.array([2, 2]), np.zeros((2, 1), np.float32))
-    write_kernel("def add_rows(table, indices, rows): table[indices] += rows")
-    write("reference.py", "import numpy as np\ndef add_rows(table, indices, rows): np.add.at(table, indices, rows)")
+        optrace.op(take_rows)(normal(100, 3), permutation(100)[:80])
+        optrace.op(take_rows)(np.zeros((4, 1), np.float32), np.array([2, 2]))
+    write_kernel(inspect.getsource(take_distinct_rows) + "take_rows = take_distinct_rows")
+    write("reference.py", inspect.getsource(take_rows))
     assert "in indices" in stress_rows("--ref", "reference.py", "--only", "values", status=1)["values"]["reason"]
 
 
