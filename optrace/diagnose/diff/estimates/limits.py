@@ -13,7 +13,7 @@ from optrace.diagnose.operands import CallOperands
 from optrace.model.criteria import Criteria
 from optrace.model.dtypes import DTYPES
 from optrace.model.errors import UsageError
-from optrace.replay.op_knowledge import declared_compute_dtype
+from optrace.replay.op_knowledge import declared_compute_dtype, recorded_launch_dtypes
 from optrace.runtime.bounded_cache import BoundedCache
 from optrace.store.case import Case
 
@@ -55,7 +55,7 @@ def _find_eps(case: Case) -> float:
         tensors = {name: replace(tensor, framework="torch") for name, tensor in record.tensors.items()}
         record = replace(record, tensors=tensors)
     dtypes = [tensor.dtype for tensor in record.tensors.values()]
-    if compute_dtype := declared_compute_dtype(record, None):
+    if compute_dtype := declared_compute_dtype(record, None, recorded_launch_dtypes(record)):
         dtypes.append("float16" if compute_dtype == "tfloat32" else compute_dtype)  # These two are equally precise.
     return max([DTYPES[dtype].eps for dtype in dtypes], default=0.0)
 
