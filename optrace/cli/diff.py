@@ -29,10 +29,11 @@ from optrace.cli.diff_tensors import TensorDiffSummary
 from optrace.cli.gap_notes import describe_gaps
 from optrace.cli.options import CriteriaText, Json, Modules, Ops, Ranks, Steps
 from optrace.cli.output import complain, format_count, print_json, say
+from optrace.diagnose.call_kinds import can_pair_calls
 from optrace.diagnose.compact_calls import CallSelection, RecordedCall, list_runs, select_run
 from optrace.diagnose.diff.compare_runs import compare_runs
 from optrace.diagnose.diff.findings import AGREEING_KINDS, ComparedCall
-from optrace.diagnose.pairing.comparison import can_pair_calls, compare_tensors, tabulate_calls
+from optrace.diagnose.pairing.comparison import compare_tensors, tabulate_calls
 from optrace.diagnose.pairing.curve import CurvePoint
 from optrace.model.criteria import Criteria, parse_criteria
 from optrace.model.errors import UsageError
@@ -46,6 +47,13 @@ class PairingUnit(StrEnum):
 
     CALLS = "calls"
     TENSORS = "tensors"
+
+
+class RunLetter(StrEnum):
+    """One of the two runs that `diff` compares."""
+
+    A = "A"
+    B = "B"
 
 
 class _SelectedRuns(NamedTuple):
@@ -79,6 +87,10 @@ def command(
     ranks: Ranks = None,
     criteria: CriteriaText = None,
     pair: Annotated[list[str] | None, Option("--pair", metavar="A=B", help="Compare these two tensors.")] = None,
+    ignore_extra: Annotated[
+        list[RunLetter] | None,
+        Option("--ignore-extra", case_sensitive=False, help="Ignore rows that only this run has, such as its padding."),
+    ] = None,
     by: Annotated[
         PairingUnit | None, Option("--by", help="What to pair. By default calls, if both make the same.")
     ] = None,
@@ -87,8 +99,11 @@ def command(
     json: Json = False,
 ) -> None:
     """Find the call or the layer at which two runs begin to differ."""
-    if pair and by is PairingUnit.CALLS:
-        raise UsageError("--pair names tensors, so it cannot be used with --by calls")
+    if pair or ignore_extra:
+        if by is PairingUnit.CALLS:
+            option = "--pair" if pair else "--ignore-extra"
+            raise UsageError(f"{option} applies to pairs of tensors, so it cannot be used with --by calls")
+        by = PairingUnit.TENSORS
     if html is not None:
         check_can_overwrite_with_page(html)  # This raises if the page would replace a file that is no earlier page.
     thresholds = parse_criteria(criteria)
@@ -107,7 +122,7 @@ def command(
     runs = _SelectedRuns(selection_a, selection_b, calls_a, calls_b, ops)
     output = _DiffOutput(json, table, html)
     if by is None:
-        by = PairingUnit.CALLS if not pair and _make_like_calls(runs) else PairingUnit.TENSORS
+        by = PairingUnit.CALLS if _make_like_calls(runs) else PairingUnit.TENSORS
     if by is PairingUnit.CALLS:
         raise Exit(_diff_calls(runs, thresholds, output))
     if scope and not calls_b:
@@ -115,7 +130,7 @@ def command(
         whole_a = select_run(a, name_a, ops)
         whole_b = select_run(b or a, name_b, ops)
         runs = runs._replace(calls_a=list(whole_a.read()), calls_b=list(whole_b.read()), scope_of_a=scope)
-    raise Exit(_diff_tensors(runs, pair or [], thresholds, output))
+    raise Exit(_diff_tensors(runs, pair or [], ignore_extra or [], thresholds, output))
 
 
 def _diff_calls(runs: _SelectedRuns, criteria: Criteria, output: _DiffOutput) -> int:
@@ -141,7 +156,9 @@ def _diff_calls(runs: _SelectedRuns, criteria: Criteria, output: _DiffOutput) ->
     return summary.exit_status
 
 
-def _diff_tensors(runs: _SelectedRuns, named_pairs: list[str], criteria: Criteria, output: _DiffOutput) -> int:
+def _diff_tensors(
+    runs: _SelectedRuns, named_pairs: list[str], ignore_extra: list[RunLetter], criteria: Criteria, output: _DiffOutput
+) -> int:
     """Compare the runs tensor by tensor, print the result, and return the exit status."""
     common_a = list(runs.calls_a)
     common_b = list(runs.calls_b)
@@ -154,7 +171,9 @@ def _diff_tensors(runs: _SelectedRuns, named_pairs: list[str], criteria: Criteri
     if runs.scope_of_a is not None:
         comparison = comparison.within(runs.scope_of_a)
     doubts = [*_describe_gaps(runs), *one_sided, *_find_doubts(runs)]
-    summary = TensorDiffSummary(comparison, doubts, describe_left_out(runs.b) or describe_left_out(runs.a))
+    summary = TensorDiffSummary(
+        comparison, doubts, describe_left_out(runs.b) or describe_left_out(runs.a), ignore_extra
+    )
     if output.json and not output.table:
         print_json(summary.json_rows())
     _show(runs, comparison.points, summary.lines, output)

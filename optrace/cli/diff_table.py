@@ -1,15 +1,8 @@
 """The table of `optrace diff`, with a row for each pair of tensors: as JSON, as text, and as a page with a curve.
 
-A `CurvePoint` has a `pair` (a tensor of run A and one of run B), their `errors` and a status. Its `tensor` is A's.
-
-Its `incoming` is the error of the tensors that it was computed from, and its `growth` is its own error over that. In
-`errors`, `relative` is the norm of B - A over that of A, `largest` is the largest absolute difference, and `problem`
-says why an error is infinite. An estimate comes from *fingerprints*, the few numbers that `--stats` logs in place of
-values.
-
-A tensor's `name` is that of the module, op or `optrace.tap` that had it, such as `layers.0.mlp`. Its call's `site` is
-the calling `file:line`. A pair's `paired_by` says how it was found, such as by "name" or by "values". Its *layout* is
-what is done to the tensors before they are compared, such as a reshape.
+A *point* is a pair of tensors, one from run A and one from run B, with their errors and a status. Its *growth* is its
+error over that of the tensors it was computed from. The pair's *layout* is what is done to the tensors before they are
+compared, such as a reshape. *Fingerprints* are the few numbers that `--stats` logs in place of values.
 """
 
 import math
@@ -39,7 +32,7 @@ def describe_point(point: CurvePoint) -> dict[str, Any]:
         "cosine": errors.cosine,
         "max_difference": errors.largest_difference,
         "growth": point.growth,
-        "estimated": errors.is_estimate,
+        "estimated": errors.is_from_fingerprints,
         "paired_by": pair.paired_by,
         "layout": pair.describe_layout(),
         "input_error": point.incoming_error,
@@ -81,7 +74,7 @@ def format_cells(point: CurvePoint) -> tuple[object, ...]:
     return (
         name_with_rank(point.reported_tensor),
         point.pair.a.call.step,
-        f"~{error}" if errors.is_estimate and math.isfinite(errors.relative_error) else error,
+        f"~{error}" if errors.is_from_fingerprints and math.isfinite(errors.relative_error) else error,
         "-" if errors.cosine is None else f"{errors.cosine:.6f}",
         "-" if errors.largest_difference is None else f"{errors.largest_difference:.1e}",
         f"{point.growth:.1f}" if point.growth < 1e4 else f"{point.growth:.0e}",

@@ -61,7 +61,7 @@ def name_sole_result(outputs: dict[str, Operand]) -> dict[str, Operand]:
 
 def fingerprint_of(operand: Operand) -> ValueFingerprint | None:
     """Return a numeric operand's fingerprint: from the log, or else from its values. None if there are neither."""
-    if operand.fingerprint is not None or operand.stored_values_id is None or not operand.is_numeric:
+    if operand.fingerprint is not None or not operand.has_values or not operand.is_numeric:
         return operand.fingerprint
     values = operand.read()
     return fingerprint_array(values, DTYPES[operand.tensor.dtype if operand.tensor else values.dtype.name])

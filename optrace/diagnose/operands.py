@@ -60,6 +60,10 @@ class Operand:
         return self.tensor.touched_rows if self.tensor else None
 
     @property
+    def has_values(self) -> bool:
+        return self.stored_values_id is not None
+
+    @property
     def is_numeric(self) -> bool:
         return self.tensor is not None or self.number is not None
 

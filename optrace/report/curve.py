@@ -11,8 +11,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import jinja2
-
 from optrace.report.assets import read_asset, read_style
 
 _TOP, _BOTTOM = 6.0, 92.0  # the curve's extent, in percent of the chart's height
@@ -44,6 +42,8 @@ class _CurveMark(NamedTuple):
 
 def write_curve(file: Path, rows: list[CurveRow], header: Sequence[str], summary: list[str]) -> None:
     """Write the page. `summary` has the lines that `diff` prints, of which the last is its conclusion."""
+    import jinja2  # It is slow to import, and `diff` seldom writes a page.
+
     exponents = _find_exponents(rows)
     marks = [
         _CurveMark(number, round(100 * (number + 0.5) / len(rows), 3), _find_height(row.error, exponents), row)

@@ -85,9 +85,9 @@ class OperandComparer:
             return OperandDifference("differs", f"only {'A' if a else 'B'} has it", math.inf)
         if a.shape != b.shape:
             return OperandDifference("differs", _describe_both(a, b), math.inf)
-        if a.stored_values_id is None:
+        if not a.has_values:
             return _not_kept(a, "A")
-        if b.stored_values_id is None:
+        if not b.has_values:
             return _not_kept(b, "B")
         if a.equality_key == b.equality_key:
             return NO_DIFFERENCE

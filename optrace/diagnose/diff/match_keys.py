@@ -122,7 +122,7 @@ def _file_name(path: str) -> str:
 
 def _has_trend(operand: Operand) -> bool:
     """Return whether the operand is a tensor whose values were kept, and that is large enough to have a trend."""
-    if operand.tensor is None or operand.stored_values_id is None:
+    if operand.tensor is None or not operand.has_values:
         return False
     return operand.tensor.cut_to_touched_rows.count >= _MIN_ELEMENTS  # That counts only the rows that were kept.
 

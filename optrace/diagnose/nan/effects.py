@@ -1,14 +1,9 @@
 """What one call did with NaNs and infinities, as far as its own inputs and outputs show.
 
-A mask is a tensor that a program fills with -Inf on purpose, so that softmax ignores those positions. An operand
-is one tensor or plain value among a call's inputs or outputs. Its counts say how many of its values are NaN, +Inf and
--Inf. They are known only if capture kept its values. If it did not, the operand's `stored_values_id` is None. If it did,
-that id is a hash of the values. An operand's `tensor` is a tensor's description, or None for a plain value.
-
-A `CallEffect` has a `kind` and a reason. The kind is "finite", "made" (a new NaN or Inf that cannot be a mask),
-"suspect" (a new infinity that may be a mask), "mask", "passed on" (an input had it), "absorbed" (an infinity went in,
-and the outputs are finite) or "unknown". It `is_from_inf` if an infinite input may be the reason for what the outputs
-have. Its `infinite_inputs` and `infinite_outputs` have the content ids of the tensors with an infinity.
+A *mask* is a tensor that a program fills with -Inf on purpose, so that softmax ignores those positions. An *operand* is
+one tensor or plain value among a call's inputs or outputs. The kind of a call's *effect* is "finite", "made" (a new NaN
+or Inf that cannot be a mask), "suspect" (a new infinity that may be a mask), "mask", "passed on" (an input had it),
+"absorbed" (an infinity went in, and the outputs are finite) or "unknown".
 """
 
 import re
@@ -77,9 +72,7 @@ class EffectFinder:
 
     def _count_kept(self, operands: dict[str, Operand]) -> CountsByName:
         """Return the counts of the operands whose values were kept."""
-        return {
-            name: self._count(operand) for name, operand in operands.items() if operand.stored_values_id is not None
-        }
+        return {name: self._count(operand) for name, operand in operands.items() if operand.has_values}
 
     def _count(self, operand: Operand) -> NonFiniteCounts:
         can_be_non_finite = (
@@ -135,7 +128,7 @@ def _find_missing_operand(operands: dict[str, Operand]) -> Operand | None:
     for operand in operands.values():
         tensor = operand.tensor
         # A tensor is `unsupported` if optrace cannot rebuild it. Its dtype may then be only a placeholder.
-        if operand.stored_values_id is None and (
+        if not operand.has_values and (
             tensor is None or tensor.unsupported or DTYPES[tensor.dtype].is_float_or_complex
         ):
             return operand

@@ -116,4 +116,4 @@ def _divides_by_zero(operands: CallOperands) -> bool:
     if divisor.fingerprint is not None:  # It shows a zero only if that is the smallest value or the largest.
         return 0 in (divisor.fingerprint.min, divisor.fingerprint.max)
     # An operand has a `stored_values_id` only if its values were kept.
-    return divisor.stored_values_id is not None and not divisor.read().all()
+    return divisor.has_values and not divisor.read().all()

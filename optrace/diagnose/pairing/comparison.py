@@ -1,11 +1,6 @@
-"""Comparing two runs tensor by tensor, and deciding when that is needed in place of comparing them call by call.
+"""Comparing run B with the trusted run A tensor by tensor: pairing their tensors, and judging each pair.
 
-Run A is trusted, and run B is examined. A *tap* is a value that the program recorded with `optrace.tap`.
-
-A `RecordedCall` is one call as its run's log lists it. Its *operands* are its arguments and results. A
-*fingerprint* is the few numbers that `--stats` logs in place of a tensor's values. `Criteria` are the user's limits on
-the error. A `TensorMatcher` measures how alike two tensors are. A `CurvePoint` is a pair of tensors with its error and
-its `status`, and a `RunCoverage` says how much of a run the pairs compare.
+A *point* is a pair of tensors with its errors and its status. *Criteria* are the user's limits on the error.
 """
 
 from collections.abc import Iterable
@@ -13,18 +8,18 @@ from typing import NamedTuple
 
 from optrace.diagnose.compact_calls import RecordedCall
 from optrace.diagnose.diff.findings import ComparedCall
-from optrace.diagnose.fingerprinted_calls import describe_operands
-from optrace.diagnose.operands import CallOperands
-from optrace.diagnose.pairing.by_names import pair_by_calls, pair_by_equal_names, pair_by_option
-from optrace.diagnose.pairing.by_place import pair_by_place
-from optrace.diagnose.pairing.by_values import pair_by_values
 from optrace.diagnose.pairing.coverage import RunCoverage, measure_coverage
 from optrace.diagnose.pairing.curve import CurvePoint, trace_curve
+from optrace.diagnose.pairing.growth import judge_growths
 from optrace.diagnose.pairing.likeness import TensorMatcher
 from optrace.diagnose.pairing.pairs import PairSet
-from optrace.diagnose.pairing.tensors import TensorRun, kind_of_call
+from optrace.diagnose.pairing.search.by_constants import find_pairs_of_constants
+from optrace.diagnose.pairing.search.by_names import pair_by_calls, pair_by_equal_names, pair_by_option
+from optrace.diagnose.pairing.search.by_place import pair_by_place
+from optrace.diagnose.pairing.search.by_values import pair_by_values
+from optrace.diagnose.pairing.statuses import set_statuses
+from optrace.diagnose.pairing.tensor_runs import TensorRun
 from optrace.model.criteria import Criteria
-from optrace.model.errors import CaseError
 from optrace.model.scope import ChosenCalls
 from optrace.model.scope.matching import ScopeFilter
 
@@ -40,56 +35,12 @@ class TensorComparison(NamedTuple):
     def within(self, scope: ChosenCalls) -> "TensorComparison":
         """Return the comparison with only the pairs whose tensor of A lies in the chosen steps, modules and ranks."""
         is_chosen = ScopeFilter(scope).is_chosen
-        chosen = [
-            point
-            for point in self.points
-            if is_chosen(point.reported_tensor.call.step, point.reported_tensor.module, point.reported_tensor.rank)
-        ]
+        chosen = []
+        for point in self.points:
+            tensor = point.reported_tensor
+            if is_chosen(tensor.call.step, tensor.module, tensor.rank):
+                chosen.append(point)
         return self._replace(points=chosen)
-
-
-def can_pair_calls(a: list[RecordedCall], b: list[RecordedCall]) -> bool:
-    """Return whether two runs make the same kinds of calls, so that each call can be compared with its like.
-
-    They do not if each has ops that the other lacks, or if only one has some tap. Runs of nothing but modules
-    and taps are compared by their tensors too, since one module may do its work in several ways.
-    """
-    calls_by_op_a = {call.context.op: call for call in a}
-    calls_by_op_b = {call.context.op: call for call in b}
-    one_sided = calls_by_op_a.keys() ^ calls_by_op_b.keys()
-    if one_sided & calls_by_op_a.keys() and one_sided & calls_by_op_b.keys():
-        return False
-    kinds = {op: _read_kind(call) for op, call in (calls_by_op_a | calls_by_op_b).items()}
-    if None in kinds.values():
-        return all(kinds[op] != "tap" for op in one_sided)
-    # Fingerprints show little of a tensor, so the calls' inputs are worth more here, if the modules do the same work.
-    return (
-        "tap" not in kinds.values()
-        and not one_sided
-        and all(_have_like_results_without_values(call, calls_by_op_b[op]) for op, call in calls_by_op_a.items())
-    )
-
-
-def _have_like_results_without_values(a: RecordedCall, b: RecordedCall) -> bool:
-    results = [operands.outputs for operands in map(_describe, (a, b)) if operands is not None]
-    # A result has a `stored_values_id`, which is a hash, only if its values were kept.
-    has_values = all(
-        any(result.tensor and result.stored_values_id for result in outputs.values()) for outputs in results
-    )
-    return not has_values and len({tuple(outputs) for outputs in results}) == 1
-
-
-def _read_kind(call: RecordedCall) -> str | None:
-    """Return what the call records, such as "layer" (a module) or "tap". It is None for an ordinary op."""
-    operands = _describe(call)
-    return None if operands is None else kind_of_call(call, operands)
-
-
-def _describe(call: RecordedCall) -> CallOperands | None:
-    try:
-        return describe_operands(call)
-    except CaseError:
-        return None  # The damage is reported when the call is compared.
 
 
 def compare_tensors(
@@ -102,7 +53,11 @@ def compare_tensors(
         pair_by_option(pairs, matcher, text)
     pair_by_equal_names(pairs, matcher)
     pair_by_values(pairs, matcher)
-    pair_by_place(pairs, matcher)  # This goes by where the tensors lie between the pairs so far.
+    pairs_of_constants = find_pairs_of_constants(pairs, matcher.values)
+    # This goes by where tensors lie between the pairs so far. A mask may be made anywhere, so masks are added later.
+    pair_by_place(pairs, matcher)
+    for pair in pairs_of_constants:
+        pairs.add(pair)
     return _compare_pairs(pairs, matcher, criteria)
 
 
@@ -122,8 +77,9 @@ def tabulate_calls(a: list[RecordedCall], b: list[RecordedCall], compared: Itera
 
 
 def _compare_pairs(pairs: PairSet, matcher: TensorMatcher, criteria: Criteria) -> TensorComparison:
-    # The curve is the error of each pair, in the order of run A.
-    points = trace_curve(pairs, matcher.values, criteria)
+    points = trace_curve(pairs, matcher.values)
+    set_statuses(points, matcher.values, criteria)
+    judge_growths(points, pairs)
     runs = {"A": pairs.run_a, "B": pairs.run_b}
     coverage = {name: measure_coverage(run, pairs, matcher.values) for name, run in runs.items()}
     return TensorComparison(pairs, points, coverage, matcher.tries)

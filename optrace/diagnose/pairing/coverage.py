@@ -1,14 +1,10 @@
-"""What the pairs leave out of each run, and whether the runs can be said to agree despite that.
+"""Finding what the pairs of tensors leave out of each run.
 
-A *tap* is a value that the program recorded with `optrace.tap`. A *pair* joins a tensor of each run, which are each
-other's *partners*. Its `layout` has the *region* of each tensor that is compared, and a region's `cuts` are the ranges
-to which its axes are narrowed. The *rest* of a tensor is what no pair compares. It is *padding* if it is extra rows,
-a constant, or a few extra columns at one end, and if the other run has nothing that the rest could stand for.
-
-`pairs.involving(tensor)` gives a tensor's pairs. A tensor's `name` is that of the module, op or `optrace.tap` that had
-it, such as `layers.0.mlp`. Its `index` is its place in its run, and its `first` is the earliest tensor with the same
-bytes. It has `terms` if it is the sum of several ranks' tensors. A run's `distinct` tensors are its taps and those that
-repeat no earlier bytes. Its `last_results` are those of its last call.
+A *pair* joins a tensor of each run, which are each other's *partners*. It compares a *region* of each, whose *cuts*
+narrow axes to ranges. The *rest* of a paired tensor is what no pair compares. It is *extra* if the other run has
+nothing that it could stand for, and if it is like padding: whole rows, a constant, or a few columns at one end. Only
+the user knows whether extra rows are padding or were lost. A *tap* is a value that the program recorded with
+`optrace.tap`.
 """
 
 from bisect import bisect_left
@@ -18,10 +14,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optrace.diagnose.pairing.layouts import Region, is_transpose_or_reshape
+from optrace.diagnose.pairing.layouts import Cut, Region, is_transpose_or_reshape
 from optrace.diagnose.pairing.likeness import TensorValues
 from optrace.diagnose.pairing.pairs import PairSet
-from optrace.diagnose.pairing.tensors import RunTensor, TensorRun
+from optrace.diagnose.pairing.tensor_runs import TensorRun
+from optrace.diagnose.pairing.tensors import RunTensor
 
 _LARGEST_SHARE_OF_EXTRA_COLUMNS = 0.25
 _NEARBY_TENSORS = 8  # how many tensors before and after a partner are searched for its values
@@ -32,12 +29,12 @@ _SAMPLED_VALUES = 16
 class RunCoverage:
     """How much of one run the pairs compare."""
 
-    tensors: int = 0  # A tensor that repeats an earlier one is not counted, unless it is a tap.
-    unpaired: list[RunTensor] = field(default_factory=list)
-    # The next two have only what must be compared whole: taps, last results, and module results paired by name.
-    partly_paired: list[RunTensor] = field(default_factory=list)  # The rest of each is not padding.
-    padded: int = 0  # how many have a rest that is padding
+    tensor_count: int  # A tensor that repeats an earlier one is not counted, unless it is a tap.
+    unpaired: list[RunTensor]
+    with_extra_rows: list[RunTensor] = field(default_factory=list)
+    partly_paired: list[RunTensor] = field(default_factory=list)  # The rest of each is not extra, so it may be wrong.
     unpaired_last_result: RunTensor | None = None
+    unpaired_results_of_steps: list[RunTensor] = field(default_factory=list)  # the last result's like in other steps
 
     @property
     def unpaired_taps(self) -> list[RunTensor]:
@@ -46,34 +43,53 @@ class RunCoverage:
 
 def measure_coverage(run: TensorRun, pairs: PairSet, values: TensorValues) -> RunCoverage:
     """Return how much of a run, which is either of the two that `pairs` joins, is compared."""
-    tensors = [
-        tensor for tensor in run.unrepeated_tensors if not tensor.summed_tensors
-    ]  # Sums over ranks have terms, and are left out.
+    tensors = [tensor for tensor in run.unrepeated_tensors if not tensor.summed_tensors]
     coverage = RunCoverage(len(tensors), [tensor for tensor in tensors if not pairs.involving(tensor)])
-    last_results = run.last_results()
+    final_results = _check_final_results(run, pairs, coverage)
+    named = [tensor for tensor in tensors if tensor.is_tap or _is_module_result_paired_by_name(tensor, pairs)]
+    needed_whole = {*named, *final_results}
     leftovers = _UnpairedTensors(pairs.run_b if run is pairs.run_a else pairs.run_a, pairs, values)
-    needed_whole = [tensor for tensor in tensors if tensor.is_tap or _is_module_result_paired_by_name(tensor, pairs)]
-    for tensor in dict.fromkeys(needed_whole + last_results[:1]):
+    for tensor in _without_repeats([*named, *final_results, *tensors]):
         parts = _list_compared_parts(tensor, pairs)
         if not _has_rest(tensor, parts):
             continue
-        if _is_rest_like_padding(tensor, parts, values) and not leftovers.may_stand_for_rest(tensor, parts):
-            coverage.padded += 1
+        if tensor not in needed_whole:
+            if _is_result_with_extra_rows(tensor, parts):
+                coverage.with_extra_rows.append(tensor)
+        elif _is_rest_like_padding(tensor, parts, values) and not leftovers.may_stand_for_rest(tensor, parts):
+            coverage.with_extra_rows.append(tensor)
         else:
             coverage.partly_paired.append(tensor)
-    if last_results:
-        latest = max(
-            last_results, key=lambda tensor: tensor.first_with_same_bytes.position_in_run
-        )  # the one whose values were computed last
-        if not (pairs.involving(last_results[0]) or pairs.involving(latest)):
-            coverage.unpaired_last_result = last_results[0]
     return coverage
 
 
+def _check_final_results(run: TensorRun, pairs: PairSet, coverage: RunCoverage) -> list[RunTensor]:
+    """Return the run's last result and its like in each other step. Note in `coverage` those that have no partner."""
+    last_results = run.last_results()
+    if not last_results:
+        return []
+    computed_last = max(last_results, key=lambda tensor: tensor.first_with_same_bytes.position_in_run)
+    paired = [tensor for tensor in (last_results[0], computed_last) if pairs.involving(tensor)]
+    if not paired:
+        coverage.unpaired_last_result = last_results[0]
+        return []
+    results = run.list_like_in_each_step(paired[0])
+    coverage.unpaired_results_of_steps = [
+        tensor for tensor in results if not (tensor.is_tap or pairs.involving(tensor))
+    ]
+    return results
+
+
+def _without_repeats(tensors: list[RunTensor]) -> list[RunTensor]:
+    """Return each tap once, and the first of the other tensors that have the same bytes."""
+    kept: dict[RunTensor, RunTensor] = {}
+    for tensor in tensors:
+        kept.setdefault(tensor if tensor.is_tap else tensor.first_with_same_bytes, tensor)
+    return list(kept.values())
+
+
 def _is_module_result_paired_by_name(tensor: RunTensor, pairs: PairSet) -> bool:
-    # The kind "layer" means a module's call. `is_stored_in_argument` means that the module put the tensor into an
-    # argument, such as a KV cache, and did not return it.
-    is_module_result = tensor.call_kind == "layer" and tensor.is_output and not tensor.is_stored_in_argument
+    is_module_result = tensor.is_from_module_call and tensor.is_output and not tensor.is_stored_in_argument
     return is_module_result and any(pair.paired_by == "name" for pair in pairs.involving(tensor))
 
 
@@ -114,7 +130,6 @@ class _UnpairedTensors:
         same_size = self._by_count[tensor.element_count]
         position = bisect_left(same_size, partner.position_in_run, key=lambda other: other.position_in_run)
         nearby = same_size[max(position - _NEARBY_TENSORS, 0) : position + _NEARBY_TENSORS]
-        # Axes fit if one shape becomes the other by a transpose and a reshape.
         fitting = [other for other in nearby if is_transpose_or_reshape(other.shape, tensor.shape)]
         sample = self._values.read(partner)[:: max(partner.element_count // _SAMPLED_VALUES, 1)]
         return any(all((self._values.read(other) == value).any() for value in sample) for other in fitting)
@@ -124,10 +139,12 @@ def _list_compared_parts(tensor: RunTensor, pairs: PairSet) -> list[_ComparedPar
     """Return the compared parts of the tensor. Unless it is a tap, those of tensors with the same bytes count too."""
     parts = []
     for pair in pairs.involving(tensor):
-        if pair.layout is not None and pair.a.first_with_same_bytes is tensor.first_with_same_bytes:
-            parts.append(_ComparedPart(pair.layout.a, pair.b))
-        elif pair.layout is not None and pair.b.first_with_same_bytes is tensor.first_with_same_bytes:
-            parts.append(_ComparedPart(pair.layout.b, pair.a))
+        if pair.layout is None:
+            continue
+        for paired, region, partner in ((pair.a, pair.layout.a, pair.b), (pair.b, pair.layout.b, pair.a)):
+            originals = [other.first_with_same_bytes for other in (paired, *paired.summed_tensors)]
+            if tensor.first_with_same_bytes in originals:
+                parts.append(_ComparedPart(region, partner))
     return parts
 
 
@@ -137,19 +154,35 @@ def _has_rest(tensor: RunTensor, parts: list[_ComparedPart]) -> bool:
         return False
     is_compared = np.zeros(tensor.element_count, bool)
     for part in parts:
-        # `cut` returns a view of the elements in the region.
-        part.region.select(is_compared)[...] = True
+        part.region.select(is_compared)[...] = True  # `select` returns a view.
     return not is_compared.all()
+
+
+def _is_result_with_extra_rows(tensor: RunTensor, parts: list[_ComparedPart]) -> bool:
+    """Return whether a call returned the tensor, and no pair compares anything of some of its rows.
+
+    A KV cache has the rows of earlier steps, and a framework's ops slice tensors in many ways. So neither counts.
+    """
+    is_among_framework_ops = tensor.is_from_framework_op and not any(part.partner.is_tap for part in parts)
+    if not tensor.is_output or tensor.is_stored_in_argument or is_among_framework_ops:
+        return False
+    whole_rows = [part._replace(region=part.region._replace(cuts=_list_row_cuts(tensor, part))) for part in parts]
+    return _has_rest(tensor, whole_rows)
+
+
+def _list_row_cuts(tensor: RunTensor, part: _ComparedPart) -> tuple[Cut, ...]:
+    """Return the part's cuts that keep some tokens or sequences. Any other keeps some features, called columns here."""
+    if part.region.shape != tensor.shape:
+        return ()
+    return tuple(cut for cut in part.region.cuts if part.region.is_cut_along_rows(cut, part.partner.shape))
 
 
 def _is_rest_like_padding(tensor: RunTensor, parts: list[_ComparedPart], values: TensorValues) -> bool:
     """Return whether the rest is only extra rows, and extra columns that are few or constant."""
     is_in_compared_columns = np.zeros(tensor.element_count, bool)
-    for region, partner in parts:
-        is_reshaped = region.shape != tensor.shape
-        # A cut along rows keeps some tokens or sequences. Any other cut keeps some features, called columns here.
-        column_cuts = [cut for cut in region.cuts if is_reshaped or not region.is_cut_along_rows(cut, partner.shape)]
-        region._replace(cuts=tuple(column_cuts)).select(is_in_compared_columns)[...] = True
+    for part in parts:
+        column_cuts = tuple(cut for cut in part.region.cuts if cut not in _list_row_cuts(tensor, part))
+        part.region._replace(cuts=column_cuts).select(is_in_compared_columns)[...] = True
     extra_columns = values.read(tensor)[~is_in_compared_columns]
     is_small = len(parts) == 1 and extra_columns.size <= _LARGEST_SHARE_OF_EXTRA_COLUMNS * tensor.element_count
     return is_small or len(np.unique(extra_columns)) <= 1

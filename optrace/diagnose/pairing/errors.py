@@ -1,12 +1,8 @@
 """Measuring how far the tensor of run B is from its partner in run A.
 
 A *row* is a line along the last axis of A's tensor, which is usually one token. A *fingerprint* is the few numbers that
-`--stats` logs in place of a tensor's values.
-
-A pair's `layout` says which part of each tensor is compared, and `align` brings those parts into one shape. It is None
-if the shapes do not fit. A fingerprint's `distance_to` estimates the norm of B - A, and its `projected_norm` is the
-norm without NaN, Inf and mask values. Mask values are the numbers below `-MASK_MAGNITUDE` that stand for minus
-infinity.
+`--stats` logs in place of a tensor's values. Its projected norm leaves out NaN, Inf and *mask values*, which are the
+hugely negative numbers that an attention mask has in place of -Inf.
 """
 
 import math
@@ -17,7 +13,8 @@ import numpy as np
 from optrace.diagnose.pairing.likeness import TensorValues
 from optrace.diagnose.pairing.pairs import TensorPair
 from optrace.metrics.default.scale import MASK_MAGNITUDE
-from optrace.model.dtypes import numpy_dtype
+from optrace.metrics.rounding import round_to
+from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
 
 _SHORTEST_ROW = 16  # Shorter rows vary too much in size by chance.
@@ -32,17 +29,17 @@ class PairErrors(NamedTuple):
 
     relative_error: float  # the norm of B - A over the norm of A
     cosine: float | None = None
-    largest_difference: float | None = None  # the largest absolute difference; fingerprints do not show it
+    largest_difference: float | None = None  # absolute; fingerprints do not show it
     # The relative error after the larger rows are scaled down to the median row. Language models give one token huge
     # values, which would hide an error in all the others.
     balanced_error: float = 0.0
     worst_row_error: float = 0.0  # the largest relative error of a row, after the same scaling
-    scale: float = 0.0  # the part of `balanced` that comes from B being A times a factor: that factor less 1
+    scale_error: float = 0.0  # If B is about A times a factor, this is that factor less 1.
     hidden_narrow_dtype: str | None = (
         None  # a 16-bit dtype that has all of B's or A's values, though they are stored wider
     )
-    why_infinite: str = ""  # why the error is infinite
-    is_estimate: bool = False  # It comes from fingerprints.
+    why_infinite: str = ""  # such as shapes that do not fit
+    is_from_fingerprints: bool = False
     may_be_transposed: bool = False  # The fingerprints differ, but in nothing that a transpose would leave alone.
 
 
@@ -52,16 +49,15 @@ def measure_errors(pair: TensorPair, values: TensorValues) -> PairErrors:
         return _infinite(f"its shape is {list(pair.a.shape)} in A and {list(pair.b.shape)} in B")
     if not (pair.a.has_values and pair.b.has_values):
         return _estimate_errors(pair, values)
-    # Equal keys mean equal bytes, dtypes and shapes. The description is empty if nothing is cut or reordered.
     is_stored_alike = pair.a.operand.equality_key == pair.b.operand.equality_key
-    if is_stored_alike and not pair.describe_layout():
+    if is_stored_alike and not pair.describe_layout():  # Nothing is cut or reordered.
         return PairErrors(0.0, 1.0, 0.0)
     with np.errstate(all="ignore"):
-        return _measure_arrays(*pair.layout.align(values.read(pair.a), values.read(pair.b)))
+        return _measure_arrays(*pair.read_aligned(values))
 
 
-def _infinite(problem: str) -> PairErrors:
-    return PairErrors(math.inf, balanced_error=math.inf, worst_row_error=math.inf, why_infinite=problem)
+def _infinite(reason: str) -> PairErrors:
+    return PairErrors(math.inf, balanced_error=math.inf, worst_row_error=math.inf, why_infinite=reason)
 
 
 def _estimate_errors(pair: TensorPair, values: TensorValues) -> PairErrors:
@@ -76,7 +72,9 @@ def _estimate_errors(pair: TensorPair, values: TensorValues) -> PairErrors:
     extremes_and_norms = ((a.min, b.min), (a.max, b.max), (a.norm, b.norm))
     has_like_values = all(math.isclose(x, y, rel_tol=_LIKE_EXTREMES) for x, y in extremes_and_norms)
     may_be_transposed = has_like_values and pair.a.shape != pair.b.shape and relative > _TRANSPOSED_ERROR
-    return PairErrors(relative, cosine, None, relative, relative, is_estimate=True, may_be_transposed=may_be_transposed)
+    return PairErrors(
+        relative, cosine, None, relative, relative, is_from_fingerprints=True, may_be_transposed=may_be_transposed
+    )
 
 
 def _measure_arrays(a: Array, b: Array) -> PairErrors:
@@ -100,7 +98,7 @@ def _measure_arrays(a: Array, b: Array) -> PairErrors:
         largest_difference=float(largest.max()),
         balanced_error=math.sqrt((squared_errors / sizes).sum() / weighted_squares),
         worst_row_error=math.sqrt((squared_errors / sizes).max()),
-        scale=float((products / sizes).sum() / weighted_squares),
+        scale_error=float((products / sizes).sum() / weighted_squares),
         hidden_narrow_dtype=_find_narrow_dtype(b) or _find_narrow_dtype(a),
     )
 
@@ -134,9 +132,10 @@ def _find_narrow_dtype(values: Array) -> str | None:
     """Return a 16-bit dtype in which a sample of these wider values is exact, as after a tap of `x.float()`."""
     if values.dtype.kind != "f" or values.dtype.itemsize <= 2:
         return None
-    sample = values.flat[:: max(values.size // _GRID_SAMPLE, 1)]
+    sample = values.flat[:: max(values.size // _GRID_SAMPLE, 1)].astype(np.float64)
     for name in ("bfloat16", "float16"):
-        is_exact = np.array_equal(sample.astype(numpy_dtype(name)).astype(sample.dtype), sample)
+        # A cast to bfloat16 would import ml_dtypes, which takes longer than a whole small diff.
+        is_exact = np.array_equal(round_to(sample, DTYPES[name]), sample)
         if is_exact and len(np.unique(sample % 1)) > _SHORTEST_ROW:  # Whole numbers and halves are exact in any dtype.
             return name
     return None

@@ -21,7 +21,7 @@ from optrace.model.elements import Array
 
 Shape: TypeAlias = tuple[int, ...]
 
-# The depths of a search for layouts: with no cut, with one, and with two cuts or interleaved parts. Each costs more.
+# How many cuts a search allows in a layout. Each costs more than the last. Interleaved parts count as two cuts.
 NO_CUT, ONE_CUT, TWO_CUTS = ALL_CUT_COUNTS = (0, 1, 2)
 
 _MAX_PERMUTED_AXES = 5  # Six axes have 720 orders.
@@ -97,10 +97,17 @@ class Layout(NamedTuple):
     a: Region
     b: Region
 
+    @property
+    def is_broadcast(self) -> bool:
+        """Whether one region is repeated to fill the other, as a mask may be for each head."""
+        return self.a.size != self.b.size
+
     def align(self, values_a: Array, values_b: Array) -> tuple[Array, Array]:
         """Return the two regions' values, both in the shape and order that they have in A."""
         part_a = self.a.select(values_a)
         part_b = self.b.select(values_b).transpose(self.b.order or range(len(self.b.shape)))
+        if self.is_broadcast:
+            part_a, part_b = np.broadcast_arrays(part_a, part_b)
         if self.a.order is None:
             return part_a, part_b.reshape(part_a.shape)
         transposed_shape = part_a.transpose(self.a.order).shape
@@ -111,7 +118,7 @@ class Layout(NamedTuple):
         steps = {"A": self.a.describe(shape_a), "B": self.b.describe(shape_b)}
         text = ", ".join(f"{run} {step}" for run, step in steps.items() if step)
         if not text and shape_a != shape_b:
-            return "reshaped"
+            return "broadcast" if self.is_broadcast else "reshaped"
         return text
 
 
@@ -121,14 +128,14 @@ def reshape_layout(shape_a: Shape, shape_b: Shape) -> Layout:
 
 
 def list_layouts(shape_a: Shape, shape_b: Shape, cut_count: int) -> list[Layout]:
-    """Return the layouts of one depth that fit these shapes, with the plainest first."""
+    """Return the layouts with this many cuts that fit these shapes, with the plainest first."""
     whole_a = Region(shape_a)
     whole_b = Region(shape_b)
     if cut_count == NO_CUT:
         if whole_a.size != whole_b.size:
             return []
         return list(dict.fromkeys([Layout(whole_a, whole_b), *_arrange(whole_a, whole_b)]))
-    if sorted(_long_sizes(shape_a)) == sorted(_long_sizes(shape_b)):
+    if sorted(sizes_above_one(shape_a)) == sorted(sizes_above_one(shape_b)):
         return []  # To cut both of these tensors would only leave out the place at which they differ.
     find_regions = _regions_with_one_cut if cut_count == ONE_CUT else _regions_with_two_cuts
     regions = [*find_regions(whole_a, whole_b), *((a, b) for b, a in find_regions(whole_b, whole_a))]
@@ -212,7 +219,7 @@ def _orders(shape_a: Shape, shape_b: Shape) -> list[tuple[Shape | None, Shape | 
     orders: list[tuple[Shape | None, Shape | None]] = []
     if _merges_into(shape_a, shape_b) or _merges_into(shape_b, shape_a):
         orders.append((None, None))
-    if len(_long_sizes(shape_a)) > len(_long_sizes(shape_b)):
+    if len(sizes_above_one(shape_a)) > len(sizes_above_one(shape_b)):
         return orders + [(order, None) for order in _transposes(shape_a, shape_b)]
     return orders + [(None, order) for order in _transposes(shape_b, shape_a)]
 
@@ -233,7 +240,7 @@ def _merges_into(shape: Shape, target: Shape) -> bool:
     return set(accumulate(target, mul)) <= {1, *accumulate(shape, mul)}
 
 
-def _long_sizes(shape: Shape) -> list[int]:
+def sizes_above_one(shape: Shape) -> list[int]:
     return [size for size in shape if size > 1]
 
 

@@ -1,17 +1,10 @@
-"""How alike two tensors are, and in which layout they are most alike.
+"""Measuring how alike two tensors are, and finding the layout in which they are most alike.
 
-A `Layout` says which part of one tensor, in which order, stands for which part of the other. The *distance* of two
-arrays is 0 if they are equal, and about 0.7 if they are unrelated. It is measured from each array's mean, and outliers
-are clipped, because neighbouring layers share their means and their outliers. A *fingerprint* is the few numbers that
-`--stats` logs in place of a tensor's values.
-
-The *depth* of a search is how many `cuts` a layout may have, each of which narrows an axis to a range; `NO_CUT` is
-none. A layout's `a` and `b` are the parts, each a `Region`. A tensor with `terms` is the sum of those tensors of
-several ranks. Masks use values below `-MASK_MAGNITUDE` in place of minus infinity.
-
-A tensor's `operand` reads its recorded values, and its `precision` is the coarsest float dtype that its run has used so
-far. A fingerprint has *projections*, which are sums of the values with fixed random weights. From them `distance_to`
-estimates the norm of a difference. `projected_norm` is the norm without NaN, Inf and mask values.
+A *layout* says which part of one tensor, in which order, stands for which part of the other. Each of its *cuts* narrows
+an axis to a range. The *distance* of two arrays is 0 if they are equal, and about 0.7 if they are unrelated. It is
+measured from each array's mean, with outliers clipped, because neighbouring layers share their means and outliers. A
+*fingerprint* is the few numbers that `--stats` logs in place of a tensor's values. Its projections are random sums of
+the values, which leave out NaN, Inf and the hugely negative numbers of a mask.
 """
 
 import math
@@ -85,7 +78,7 @@ class TensorMatcher:
         self.tries = 0  # how many pairs of tensors have been looked at
 
     def find_matches(self, candidates: list[RunTensor], b: RunTensor, cut_count: int) -> list[TensorMatch]:
-        """Return the candidates that are like `b` in a layout of this depth, each in its best layout."""
+        """Return the candidates that are like `b` in a layout with this many cuts, each in its best layout."""
         self.tries += len(candidates)
         with_values = [a for a in candidates if a.has_values and b.has_values]
         matches = [self._check(a, b, layout) for a, layout in self._screen(with_values, b, cut_count)]
@@ -149,22 +142,16 @@ class TensorMatcher:
         """Return a match if the fingerprints are close. They show no transpose and no part of a tensor."""
         fingerprint_a = self.values.fingerprint(a)
         fingerprint_b = self.values.fingerprint(b)
-        if (
-            fingerprint_a is None
-            or fingerprint_b is None
-            or a.element_count != b.element_count
-            or _has_two_values(fingerprint_a, a.element_count)
-        ):
+        if fingerprint_a is None or fingerprint_b is None or a.element_count != b.element_count:
             return None
-        spread = (
-            math.sqrt(max(fingerprint_a.projected_norm**2 - a.element_count * fingerprint_a.mean**2, 0))
-            or fingerprint_a.norm
-        )
+        if has_two_values(fingerprint_a, a.element_count):
+            return None
+        squares_around_mean = fingerprint_a.projected_norm**2 - a.element_count * fingerprint_a.mean**2
+        spread = math.sqrt(squares_around_mean) if squares_around_mean > 0 else fingerprint_a.norm
         distance = UNRELATED_DISTANCE * fingerprint_a.distance_to(fingerprint_b) / spread
         has_many_values = a.element_count >= _FEW_VALUES
         if distance > (_FINGERPRINT_DISTANCE if has_many_values else _close_distance(a, b)):
             return None
-        # A plain layout is a mere reshape.
         return TensorMatch(a, b, reshape_layout(a.shape, b.shape), distance, has_many_values)
 
 
@@ -172,7 +159,7 @@ def _read_fingerprint(tensor: RunTensor) -> ValueFingerprint | None:
     return None if tensor.summed_tensors else fingerprint_of(tensor.operand)
 
 
-def _has_two_values(fingerprint: ValueFingerprint, count: int) -> bool:
+def has_two_values(fingerprint: ValueFingerprint, count: int) -> bool:
     """Return whether every value is the minimum or the maximum, as in a constant or a mask."""
     low = fingerprint.min
     high = fingerprint.max

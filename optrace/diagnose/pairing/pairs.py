@@ -1,11 +1,7 @@
-"""The pairs of tensors that have been found so far, and what they leave unpaired.
+"""The pairs of tensors that have been found so far. Each joins a tensor of run A with one of run B.
 
-A pair joins a tensor of run A with one of run B. Its `layout` has a *region* of each: the part that is compared, and
-the order in which to read that part. A tensor's `first` is the earliest tensor of its run with the same bytes. A *sum*
-adds up the tensors, its `terms`, that several ranks had at one place.
-
-A *tap* is a value that the program recorded with `optrace.tap`. A tensor's `index` is its place in its run. A *rank* is
-one process of a distributed run. A `TensorMatch` is two tensors that were found to be alike, and are not yet a pair.
+A *layout* says which part of one tensor, in which order, stands for which part of the other. A *tap* is a value that
+the program recorded with `optrace.tap`.
 """
 
 from collections import defaultdict
@@ -13,8 +9,11 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from optrace.diagnose.pairing.layouts import Layout
-from optrace.diagnose.pairing.likeness import TensorMatch
-from optrace.diagnose.pairing.tensors import RunTensor, TensorRun
+from optrace.diagnose.pairing.likeness import TensorMatch, TensorValues
+from optrace.diagnose.pairing.masks import FlagMeaning, to_flags
+from optrace.diagnose.pairing.tensor_runs import TensorRun
+from optrace.diagnose.pairing.tensors import RunTensor
+from optrace.model.elements import Array
 
 # What joined a pair: the user's `--pair`, equal names, the same call, like values, or like places in the two runs.
 PairedBy: TypeAlias = Literal["option", "name", "call", "values", "place"]
@@ -33,6 +32,17 @@ class TensorPair:
     layout: Layout | None  # None if the two were paired by name, and their shapes do not fit each other
     distance: float  # 0 for equal values, and about 0.7 for unrelated ones
     paired_by: PairedBy
+    flag_meaning: FlagMeaning | None = None  # It is set if the tensors are masks, which are then compared as flags.
+
+    def read_aligned(self, values: TensorValues) -> tuple[Array, Array]:
+        """Return the compared parts of A's tensor and of B's, in one shape. The pair must have a layout."""
+        assert self.layout is not None
+        values_a = values.read(self.a)
+        values_b = values.read(self.b)
+        if self.flag_meaning is not None:
+            values_a = to_flags(values_a, self.flag_meaning)
+            values_b = to_flags(values_b, self.flag_meaning)
+        return self.layout.align(values_a, values_b)
 
     def describe_layout(self) -> str:
         """Return what is done to the tensors before they are compared, such as "reshaped". It may be empty."""
@@ -40,6 +50,8 @@ class TensorPair:
         for run, tensor in (("A", self.a), ("B", self.b)):
             if tensor.summed_tensors:
                 steps.append(f"{run} summed over {len(tensor.summed_tensors)} ranks")
+        if self.flag_meaning is not None:
+            steps.append("as masks")
         return ", ".join(step for step in steps if step)
 
 

@@ -1,7 +1,6 @@
 """Comparing the weights and other attributes of modules that both runs called under the same path.
 
-A *pair* is a tensor of the trusted run A and one of run B. A run's `weights` has each module call's attributes, by
-path. Each is an `Operand`, which is a `tensor` or a `number`, and whose `stored_values_id` is a hash of its values.
+A *pair* is a tensor of the trusted run A and one of run B. An *operand* is one recorded tensor or plain value.
 """
 
 from optrace.diagnose.operands import Operand
@@ -27,7 +26,6 @@ def are_weights_quantised(pairs: PairSet) -> bool:
     if narrow_b and not narrow_a:
         return True
     # Later calls are left out, since in training a fault changes all the weights.
-    # `in_order_of_a` lists all the pairs, and `occurrence` counts the earlier tensors from the same module or op.
     first_calls = [pair for pair in pairs.in_order_of_a() if pair.a.occurrence_of_name == 0]
     changed = {pair.a.module for pair in first_calls if "self.weight" in list_changed_attributes(pairs, pair)}
     return len(changed) >= _FEWEST_QUANTISED_MODULES
@@ -35,7 +33,7 @@ def are_weights_quantised(pairs: PairSet) -> bool:
 
 def _is_changed(a: Operand, b: Operand) -> bool:
     """Return whether two attributes are stored in the same way, and yet have other bytes."""
-    if a.stored_values_id is None or b.stored_values_id is None or a.stored_values_id == b.stored_values_id:
+    if not a.has_values or not b.has_values or a.stored_values_id == b.stored_values_id:
         return False
     if a.tensor is None or b.tensor is None:
         return a.number is not None and b.number is not None

@@ -22,8 +22,10 @@ def test_the_port_agrees_and_each_bug_is_blamed_on_its_layer(monkeypatch):
 
     record("a", "original.py", "--tiny", hooks=["modules"])
     record("b", "port.py", "sound")
-    assert "0 of 32 tensors in B" in diff(status=0)
-    assert {row["module"][:15] for row in table("--modules", "h.2", status=0)} == {"transformer.h.2"}
+    assert "0 of 32 tensors in B" in diff("--ignore-extra", "A", status=0)
+    assert {row["module"][:15] for row in table("--modules", "h.2", "--ignore-extra", "A", status=0)} == {
+        "transformer.h.2"
+    }
     for bug, layer in BUGS.items():
         record(bug, "port.py", bug)
         assert first_cause(folders=["a", bug]).startswith(f"transformer.h.{layer}"), bug

@@ -29,7 +29,7 @@ def test_a_tap_with_only_one_right_token_or_head(right_part, padding):
         project(GIVEN)
         project(HIDDEN)
     record_taps("b", heads=np.pad(wrong, ((0, 0), (0, padding), (0, 0), (0, 0))), final=project(HIDDEN))
-    diff(status=2)
+    diff("--ignore-extra", "A", "--ignore-extra", "B", status=2)
 
 
 def test_a_result_that_is_right_only_in_the_row_that_the_original_picks_out():
@@ -38,7 +38,7 @@ def test_a_result_that_is_right_only_in_the_row_that_the_original_picks_out():
     wrong = NOISE.copy()
     wrong[:, 0] = project(GIVEN)[:, 0]
     record_taps("b", start=GIVEN, final=wrong)
-    assert "Taps of B with a partner for only a part: final." in diff(status=2)
+    assert "Taps of B with a partner for only a part: final." in diff("--ignore-extra", "B", status=2)
     assert [row["reason"] for row in json.loads(diff("--json", status=2))] == ["final has a partner for only a part"]
 
 
@@ -53,7 +53,7 @@ def test_a_batch_whose_items_the_original_runs_one_by_one(is_wrong):
     if is_wrong:
         results[1] = NOISE[0]
     record_taps("b", final=results)
-    diff(status=2 if is_wrong else 0)
+    diff("--ignore-extra", "A", "--ignore-extra", "B", status=2 if is_wrong else 0)
 
 
 def test_a_last_result_that_lacks_half_of_its_columns():
@@ -63,11 +63,59 @@ def test_a_last_result_that_lacks_half_of_its_columns():
     assert "Only a part was compared of 1 result of A, first project." in diff(status=2)
 
 
-def test_true_padding_agrees_and_is_counted():
+@pytest.mark.parametrize("longer", "AB")
+@pytest.mark.parametrize("axis", [0, 1], ids=["batch", "sequence"])
+@pytest.mark.parametrize("name", ["final", "project"], ids=["by values", "by name"])
+def test_rows_that_only_one_run_has_agree_only_if_the_user_ignores_them(longer, axis, name):
+    short = RANDOM.standard_normal((5, 12, 32))
+    long = np.concatenate([short, RANDOM.standard_normal(short.shape).take([0, 1], axis)], axis)
+    record_taps("a", project=long if longer == "A" else short)
+    record_taps("b", **{name: long if longer == "B" else short})
+    shorter = "B" if longer == "A" else "A"
+    assert f"Not compared: rows that only {longer} has, in 1 tensor" in diff(status=2)
+    assert [row["status"] for row in json.loads(diff("--json", status=2))] == [f"only_{longer.lower()}"]
+    diff("--ignore-extra", shorter, status=2)
+    assert f"The runs agree, apart from the extra rows of {longer}." in diff("--ignore-extra", longer, status=0)
+    assert json.loads(diff("--json", "--ignore-extra", longer, status=0)) == []
+
+
+def test_ignoring_the_padding_still_compares_the_real_rows():
     with optrace.capture(2, dir="a"):
         project(GIVEN)
-    record_taps("b", final=split_heads(project(np.concatenate([GIVEN, NOISE[:, :4]], axis=1))))
-    assert "Of 1 tensor, a part was taken for padding" in diff(status=0)
+    padded = project(np.concatenate([GIVEN, NOISE[:, :4]], axis=1))
+    record_taps("b", final=split_heads(padded))
+    diff("--ignore-extra", "B", status=0)
+    padded[0, 11] *= 1.01
+    record_taps("wrong", final=split_heads(padded))
+    diff("--ignore-extra", "B", status=1, folders=["a", "wrong"])
+
+
+def test_rows_that_a_port_drops_before_its_last_result():
+    with optrace.capture(2, dir="a"):
+        project(GIVEN)
+        project(HIDDEN)
+    record_taps("b", middle=project(GIVEN)[:, :10], final=project(HIDDEN))
+    assert "first project [1, 12, 32] against middle [1, 10, 32]" in diff(status=2)
+
+
+def test_a_step_that_a_port_drops():
+    items = np.concatenate([GIVEN, HIDDEN, RESULT, -NOISE, NOISE])
+    with optrace.capture(2, dir="a"):
+        for item in items:
+            project(item)
+            optrace.step()
+    record_taps("b", final=project(items[1:]))
+    assert "first all of project in step 0" in diff(status=2)
+    diff("--ignore-extra", "A", status=0)
+
+
+def test_a_step_whose_result_is_unpaired_in_both_runs_is_not_extra():
+    for folder, name, first in (("a", "original", GIVEN), ("b", "port", NOISE[:, :5, :7])):
+        with optrace.capture(2, dir=folder):
+            for result in (first, HIDDEN):
+                optrace.op(name)(lambda result=result: result)()
+                optrace.step()
+    assert "The result of step 0 of B has no partner" in diff("--ignore-extra", "A", "--ignore-extra", "B", status=2)
 
 
 def test_a_shard_whose_other_rank_was_not_recorded():
@@ -89,4 +137,4 @@ def test_true_padding_agrees_though_an_unrelated_tensor_has_the_padded_shape():
         project(np.concatenate([HIDDEN, RESULT[:, :4]], axis=1))
         project(GIVEN)
     record_taps("b", final=project(padded))
-    diff(status=0)
+    diff("--ignore-extra", "B", status=0)

@@ -2,14 +2,9 @@
 
 To try every tensor against every other would take quadratic time. So each tensor of B is tried against a bounded number
 of *candidates*: those that follow the last partner in A, those with a like distribution of values, and those that the
-tensors of the same name led to. A match's `distance` is 0 for equal values, and about 0.7 for unrelated ones. Its
-`layout` has a *region* of each tensor, which is the part that the other stands for. A region's `cuts` each narrow one
-axis to a range. `ALL_CUT_COUNTS` are the levels of a search: layouts with no cut (`NO_CUT`), with one, and with two.
-
-Paired tensors are each other's *partners*, and `pairs.involving(tensor)` gives a tensor's pairs. A tensor's `name` is
-that of the module, op or `optrace.tap` that had it, such as `layers.0.mlp`. Its `index` is its place in its run. It has
-`terms` if it is a sum of several ranks' tensors. A run's `distinct` tensors leave out those that repeat earlier bytes.
-A match `is_beyond_chance` unless its few values could be alike by chance.
+tensors of the same name led to. A *match* is two tensors with their distance, which is 0 for equal values and about 0.7
+for unrelated ones. Its *layout* has a *region* of each tensor, which is the part that the other stands for. Each of a
+region's *cuts* narrows one axis to a range.
 """
 
 from bisect import bisect_left
@@ -39,7 +34,7 @@ def pair_by_values(pairs: PairSet, matcher: TensorMatcher) -> None:
     """Add a pair for each unpaired tensor of B that is clearly like a tensor of A. The closest matches choose first."""
     search = _PartnerSearch(pairs, matcher)
     matches = [match for rank in pairs.run_b.ranks for match in search.find_matches_of_rank(rank)]
-    # `in_order_of_a` lists all the pairs so far. With none, and no sure match, the runs may be unrelated.
+    # With no pair so far, and no sure match, the runs may be unrelated.
     if not any(match.is_beyond_chance for _, match in matches) and not pairs.in_order_of_a():
         return
     for _, match in sorted(matches, key=lambda entry: entry[0]):
@@ -67,7 +62,7 @@ class _PartnerSearch:
         self._pairs = pairs
         self._matcher = matcher
         self._tensors_a = pairs.run_a.unrepeated_tensors
-        self._indices_a = [a.position_in_run for a in self._tensors_a]
+        self._positions_a = [a.position_in_run for a in self._tensors_a]
         self._by_distribution = _DistributionIndex(self._tensors_a, matcher)
         self._next_of_name = _link_equal_names(self._tensors_a)
         self._partner_by_name: dict[str, RunTensor] = {}  # the partner that each name of B had last
@@ -146,8 +141,7 @@ class _PartnerSearch:
         """Return the match's distance, raised a little if it lies behind or far ahead. That decides between equals."""
         steps_ahead = self._position_of(match.a) - self._position
         penalty = 0.5 if steps_ahead <= 0 else 0.4 * steps_ahead / (steps_ahead + _NEARBY)
-        # `is_stored_in_argument` means that a module put the tensor into an argument, such as a KV cache. That is only
-        # a copy, and the original shows better where a difference arose.
+        # A tensor in a KV cache is only a copy, and the original shows better where a difference arose.
         if match.a.is_stored_in_argument:
             penalty += 1
         return (match.distance + 1e-7) * (1 + penalty)
@@ -158,7 +152,7 @@ class _PartnerSearch:
         self._partner_by_name[b.name] = a
 
     def _position_of(self, a: RunTensor) -> int:
-        return bisect_left(self._indices_a, a.position_in_run)
+        return bisect_left(self._positions_a, a.position_in_run)
 
 
 class _DistributionIndex:

@@ -1,18 +1,9 @@
 """Pairing tensors by the user's `--pair`, by equal names, or by the calls that both runs made.
 
 Such a pair is compared however different its values are. The values only choose its *layout*, which says what part of
-one tensor, in which order, stands for the other. A *shard* is the part of a tensor that one rank has. A *sum* adds up
-the tensors, its `terms`, that several ranks had at one place. A *tap* is a value recorded with `optrace.tap`.
-
-A pair's `distance` is 0 for equal values, and about 0.7 (`UNRELATED_DISTANCE`) for unrelated ones. A layout's `cuts`
-narrow axes to ranges, and its `order` is a transpose. A tensor `is_from_framework_op` if a framework's own op made it,
-and it has only a *fingerprint*, the few numbers that `--stats` logs, unless it `has_values`.
-
-A tensor's `name` is that of the module, op or `optrace.tap` that had it, such as `layers.0.mlp`. Its `occurrence`
-counts the earlier tensors of that name, its `index` is its place in its run, and its `path` is its place among its
-call's arguments or results. `pairs.involving(tensor)` gives its pairs. A *match* is two tensors with a layout and a
-distance. `ALL_CUT_COUNTS` are the levels of a search for layouts: no cut (`NO_CUT`), `ONE_CUT`, and two. A
-`reshape_layout` is a mere reshape.
+one tensor, in which order, stands for the other. A layout's *cuts* narrow axes to ranges. A *match* is two tensors with
+a layout and a distance, which is 0 for equal values. A *shard* is the part of a tensor that one rank has, and a *tap*
+is a value that the program recorded with `optrace.tap`.
 """
 
 import os
@@ -24,7 +15,8 @@ from itertools import combinations
 from optrace.diagnose.pairing.layouts import ALL_CUT_COUNTS, NO_CUT, ONE_CUT, Layout, list_layouts, reshape_layout
 from optrace.diagnose.pairing.likeness import UNRELATED_DISTANCE, TensorMatch, TensorMatcher
 from optrace.diagnose.pairing.pairs import PairedBy, PairSet, TensorPair
-from optrace.diagnose.pairing.tensors import RunTensor, TensorRun
+from optrace.diagnose.pairing.tensor_runs import TensorRun
+from optrace.diagnose.pairing.tensors import RunTensor
 from optrace.model.errors import UsageError, did_you_mean
 
 _CLEARLY_ALIKE = 0.1  # a distance between two tensors' values at which no other layout is tried
@@ -66,7 +58,7 @@ def pair_by_equal_names(pairs: PairSet, matcher: TensorMatcher) -> None:
 
 
 def pair_by_calls(pairs: PairSet) -> None:
-    """Add a pair for each tensor of the calls that have a `partner`, which is the same call in the other run."""
+    """Add a pair for each tensor of each call of B whose partner is set, which is the same call in run A."""
     tensors_a = {(a.call, a.is_output, a.path_in_call): a for a in pairs.run_a.tensors if not a.summed_tensors}
     for b in pairs.run_b.tensors:
         a = None if b.call.partner is None else tensors_a.get((b.call.partner, b.is_output, b.path_in_call))

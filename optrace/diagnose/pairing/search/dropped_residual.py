@@ -4,20 +4,15 @@ A layer's result is usually its input, the *residual*, plus a *branch*, such as 
 residual, its result equals the branch of run A, and so the values pair it with the branch. In a later layer, the pairs
 of the earlier layers show that this is the wrong partner. The first layer has no earlier ones.
 
-A *tap* is a value that the program recorded with `optrace.tap`. A tensor's `name` is that of the module, op or
-`optrace.tap` that had it, such as `layers.0.mlp`. Its `role` is its name without the numbers, so it is the same in
-every layer. Its `layer` is its name up to the first number, and its `index` is its place in its run. A *distance* is 0
-for equal values, and about 0.7 for unrelated ones.
-
-A `Layout` says which part of one tensor stands for the other. `pairs.involving(tensor)` gives a tensor's pairs, and
-`paired_by` says whether a pair came from like "values" or from its "place". A tensor with `terms` is a sum over the
-ranks of a distributed run. A run's `distinct` tensors leave out those that repeat earlier bytes.
+A *tap* is a value that the program recorded with `optrace.tap`. A tensor's *role* is its name without the numbers. The
+*distance* of two tensors is 0 for equal values, and about 0.7 for unrelated ones.
 """
 
 from optrace.diagnose.pairing.layouts import Layout
 from optrace.diagnose.pairing.likeness import UNRELATED_DISTANCE, TensorMatcher
 from optrace.diagnose.pairing.pairs import PairSet, split_at_first_wrong_pair
-from optrace.diagnose.pairing.tensors import RunTensor, TensorRun
+from optrace.diagnose.pairing.tensor_runs import TensorRun
+from optrace.diagnose.pairing.tensors import RunTensor
 
 _LATER_LAYERS = 3  # how many later layers are asked what the tap stands for
 _STILL_ALIKE = 0.4  # Up to this distance, a tensor that inherits an error is still recognised.
@@ -25,7 +20,6 @@ _STILL_ALIKE = 0.4  # Up to this distance, a tensor that inherits an error is st
 
 def pair_dropped_residual(pairs: PairSet, matcher: TensorMatcher, rank: int) -> None:
     """Pair the last tap of B's first layer with that layer's result in A, if the runs differ from there on."""
-    # These are the rank's pairs before the distance first jumps to that of a wrong tensor.
     agreeing, _ = split_at_first_wrong_pair(pairs.in_order_of_b(rank))
     if not agreeing:
         return
@@ -64,8 +58,6 @@ def _find_result_of_layer(run: TensorRun, branch: RunTensor) -> RunTensor | None
             continue
         if not branch.numbered_layer or tensor.numbered_layer != branch.numbered_layer:
             break
-        # `is_stored_in_argument` means that a module put the tensor into an argument, such as a KV cache, and did not
-        # return it.
         if tensor.is_output and tensor.shape == branch.shape and not tensor.is_stored_in_argument:
             result = tensor
     return result

@@ -1,55 +1,44 @@
 """Correcting and completing the pairs that values gave, from the places of the tensors in their runs.
 
-A wrong tensor is unlike its partner, or is even like another tensor, so values alone would let it escape. A sound
-tensor that the other run did not record has the opposite trouble: it may be a *look-alike* of some other tensor, as a
-query is before and after its rotary embedding.
-
-A tensor's `name` is that of the module, op or `optrace.tap` that had it, such as `layers.0.mlp`. Its *role* is its name
-without the numbers, so it is the same in every layer. A *gap* is the stretch of run A between the partners of a
-tensor's two paired neighbours in run B. A pair's `distance` is 0 for equal values, and about 0.7 for unrelated ones. A
-*tap* is a value that the program recorded with `optrace.tap`.
-
-A `RunTensor` has an `index`, which is its place in its run. It has `terms` if it is a sum of several ranks' tensors,
-and `is_from_framework_op` if a framework's own op made it. A run's `distinct` tensors leave out those that repeat
-earlier bytes. `pairs.involving(tensor)` gives a tensor's pairs, and `pairs.in_order_of_a()` lists all pairs. A *layout*
-says which *region* of one tensor stands for which of the other, and a region's `cuts` are the ranges to which its axes
-are narrowed. A search at `NO_CUT` tries only layouts with no cut. A *sound* tensor is a correct one.
+A wrong tensor is unlike its partner, or is even like another tensor, so values alone would let it escape. A tensor's
+*role* is its name without the numbers, which is the same in every layer. The *gap* of a tensor of run B is the stretch
+of run A between the partners of its two paired neighbours. A pair's *distance* is 0 for equal values, and about 0.7 for
+unrelated ones. A *tap* is a value that the program recorded with `optrace.tap`.
 """
 
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
+from itertools import product
 
-from optrace.diagnose.pairing.by_names import guess_layout
-from optrace.diagnose.pairing.dropped_residual import pair_dropped_residual
-from optrace.diagnose.pairing.layouts import NO_CUT, Cut, Layout, Region, Shape, is_transpose_or_reshape
+from optrace.diagnose.pairing.layouts import NO_CUT, Layout, Shape, is_transpose_or_reshape
 from optrace.diagnose.pairing.likeness import TensorMatch, TensorMatcher
 from optrace.diagnose.pairing.pairs import (
-    NEW_DIFFERENCE_FACTOR,
-    ROUNDING_DISTANCE,
     SAME_TENSOR_DISTANCE,
     PairSet,
-    TensorPair,
     split_at_first_wrong_pair,
 )
+from optrace.diagnose.pairing.search.by_names import guess_layout
+from optrace.diagnose.pairing.search.dropped_residual import pair_dropped_residual
+from optrace.diagnose.pairing.search.fused_rest import pair_rest_of_fused
+from optrace.diagnose.pairing.search.look_alikes import remove_look_alikes
 from optrace.diagnose.pairing.tensors import RunTensor
 
-_NEIGHBOURS = 6  # how many pairs on either side show the distance that is usual at a place
 _LONGEST_GAP = 2000  # how many tensors of a gap are looked at, which keeps the time linear
 
 
 def pair_by_place(pairs: PairSet, matcher: TensorMatcher) -> None:
-    """Take back the look-alikes among the pairs, and then pair the tensors whose places leave no doubt."""
+    """Take back the pairs that only look alike, and then pair the tensors whose places leave no doubt."""
     if not pairs.in_order_of_a() and not _is_like_port(pairs):
         return  # Nothing shows that the runs have anything to do with each other.
     for rank in pairs.run_b.ranks:
-        _remove_look_alikes(pairs, rank)
+        remove_look_alikes(pairs, rank)
     placer = _Placer(pairs, matcher)
     for rank in pairs.run_b.ranks:
         # This corrects the pair of a first layer that failed to add its input to its result.
         pair_dropped_residual(pairs, matcher, rank)
         placer.pair_by_roles(rank)
         placer.pair_first_wrong_tensor(rank)
-    placer.pair_rest_of_fused()
+    pair_rest_of_fused(pairs, matcher)
     placer.pair_last_results()
 
 
@@ -59,48 +48,11 @@ def _is_like_port(pairs: PairSet) -> bool:
     That is so if B has taps, and if the last results of the two runs have values, and shapes that fit each other.
     """
     runs = (pairs.run_a, pairs.run_b)
-    # The kind "layer" marks a tensor of a module's call.
-    has_modules = any(a.call_kind == "layer" for a in pairs.run_a.unrepeated_tensors)
+    has_modules = any(a.is_from_module_call for a in pairs.run_a.unrepeated_tensors)
     if not (has_modules and any(b.is_tap for b in pairs.run_b.unrepeated_tensors)):
         return False
     results_a, results_b = ([result for result in run.last_results() if result.has_values] for run in runs)
     return any(is_transpose_or_reshape(a.shape, b.shape) for a in results_a for b in results_b)
-
-
-def _remove_look_alikes(pairs: PairSet, rank: int) -> None:
-    """Take back each pair whose values differ though those that follow are as close as those before."""
-    ordered = pairs.in_order_of_b(rank)
-    names_by_role: dict[str, set[str]] = defaultdict(set)
-    for pair in ordered:
-        names_by_role[pair.b.name_without_numbers].add(pair.b.name)
-    # Rounding can cause `ROUNDING_DISTANCE`. A rise by `NEW_DIFFERENCE_FACTOR` is a new difference.
-    largest_distance = ROUNDING_DISTANCE  # among the pairs so far
-    for position, pair in enumerate(ordered):
-        following = ordered[position + 1 : position + 1 + _NEIGHBOURS]
-        later = [other.distance for other in following if other.a.call.step == pair.a.call.step and other.a.is_float]
-        is_lone_difference = (
-            bool(later)
-            and min(later) <= 2 * largest_distance
-            and pair.distance > NEW_DIFFERENCE_FACTOR * largest_distance
-        )
-        # A tensor that only one layer has may end a branch, such as an encoder, which is used much later.
-        is_in_every_layer = len(names_by_role[pair.b.name_without_numbers]) > 1 or pair.b.is_from_framework_op
-        does_run_recover = ordered[-1].distance < pair.distance / NEW_DIFFERENCE_FACTOR
-        if _may_be_look_alike(pairs, pair) and is_lone_difference and (is_in_every_layer or does_run_recover):
-            pairs.remove(pair)
-            pairs.look_alikes[pair.b] = pair
-        else:
-            largest_distance = max(largest_distance, pair.distance)
-
-
-def _may_be_look_alike(pairs: PairSet, pair: TensorPair) -> bool:
-    """Return whether the way in which a pair was found leaves room for its tensors to be two different things."""
-    if pair.paired_by == "values":
-        # Two different tensors of a model are hardly ever closer than `SAME_TENSOR_DISTANCE`.
-        return pair.distance > SAME_TENSOR_DISTANCE or (pair.b.is_from_framework_op and pair.a.is_from_framework_op)
-    # A sum over ranks lacks the bias that the program adds after it has summed them.
-    is_sum = bool(pair.a.summed_tensors or pair.b.summed_tensors)
-    return pair.paired_by == "name" and (is_sum or pair.b.is_from_framework_op) and not pair.b.is_tap
 
 
 class _Placer:
@@ -109,8 +61,8 @@ class _Placer:
     def __init__(self, pairs: PairSet, matcher: TensorMatcher) -> None:
         self._pairs = pairs
         self._matcher = matcher
-        self._tensors_a = [a for a in pairs.run_a.unrepeated_tensors if not a.summed_tensors]
-        self._indices_a = [a.position_in_run for a in self._tensors_a]
+        self._tensors_a = [a for a in pairs.run_a.unrepeated_tensors if _has_telling_place(a)]
+        self._positions_a = [a.position_in_run for a in self._tensors_a]
         self._known_layouts: dict[tuple[Shape, Shape, int], Layout] = {}  # by the shapes and B's rank
         for pair in sorted(pairs.in_order_of_a(), key=lambda pair: -pair.distance):
             if pair.layout is not None:
@@ -192,7 +144,6 @@ class _Placer:
 
     def pair_first_wrong_tensor(self, rank: int) -> None:
         """Pair the first unpaired tap or module result after which the runs no longer agree."""
-        # The pairs are split where their distance first jumps.
         agreeing, wrong = split_at_first_wrong_pair(self._pairs.in_order_of_b(rank))
         start = agreeing[-1].b.position_in_run + 1 if agreeing else 0
         end = wrong[0].b.position_in_run if wrong else len(self._pairs.run_b.tensors)
@@ -222,34 +173,14 @@ class _Placer:
         low, high = sorted(0.0 if fingerprint is None else fingerprint.norm for fingerprint in fingerprints)
         return min(match.distance, 0.6) + 0.1 * (1 - low / (high or 1))
 
-    def pair_rest_of_fused(self) -> None:
-        """Pair the one part of a fused tensor of B that values left over, such as a wrong `v` beside `q` and `k`."""
-        for b in self._pairs.run_b.unrepeated_tensors:
-            pairs_of_b = [pair for pair in self._pairs.involving(b) if pair.b is b]
-            rest = _find_rest(pairs_of_b)
-            if rest is None:
-                continue
-            position = bisect_left(self._indices_a, pairs_of_b[0].a.position_in_run)
-            nearby = (
-                self._tensors_a[position : position + _NEIGHBOURS] + self._tensors_a[max(position - 2, 0) : position]
-            )
-            for a in nearby:
-                if a.element_count == rest.size and a.is_output and a.has_values and self._is_unpaired(a, b.rank):
-                    self._pairs.add_match(self._matcher.measure(a, b, Layout(Region(a.shape), rest)), "place")
-                    break
-
     def pair_last_results(self) -> None:
         """Pair those last results of the two runs that are unpaired and have equally many values."""
-        for b in self._pairs.run_b.last_results():
-            for a in self._pairs.run_a.last_results():
-                if (
-                    a.element_count == b.element_count
-                    and a.is_float == b.is_float
-                    and not (self._pairs.involving(a) or self._pairs.involving(b))
-                ):
-                    match = self._match(a, b)
-                    if match is not None:
-                        self._pairs.add_match(match, "place")
+        for b, a in product(self._pairs.run_b.last_results(), self._pairs.run_a.last_results()):
+            is_taken = any(self._pairs.involving(tensor) or tensor.is_paired_as_constant for tensor in (a, b))
+            if a.element_count == b.element_count and a.is_float == b.is_float and not is_taken:
+                match = self._match(a, b)
+                if match is not None:
+                    self._pairs.add_match(match, "place")
 
     def _match(self, a: RunTensor, b: RunTensor) -> TensorMatch | None:
         """Return two tensors in the layout that their values show, or that tensors of these shapes have elsewhere."""
@@ -268,29 +199,33 @@ class _Placer:
         waiting: list[RunTensor] = []
         start = 0
         for b in tensors:
-            # A partner that `is_stored_in_argument` is a copy that a module put into an argument, such as a KV cache.
-            # Its place says nothing, so it bounds no gap.
             if b in wanted:
                 waiting.append(b)
-            elif indices := [
-                pair.a.position_in_run
-                for pair in self._pairs.involving(b)
-                if pair.a.is_float and not pair.a.is_stored_in_argument
-            ]:
+            elif positions := self._list_partner_positions(b):
                 if waiting:
-                    end = min(bisect_left(self._indices_a, max(indices)), start + _LONGEST_GAP)
+                    end = min(bisect_left(self._positions_a, max(positions)), start + _LONGEST_GAP)
                     gap = self._tensors_a[start:end]
                     gaps += [(tensor, gap) for tensor in waiting]
                     waiting = []
-                start = bisect_right(self._indices_a, min(indices))
+                start = bisect_right(self._positions_a, min(positions))
         last_gap = self._tensors_a[start : start + _LONGEST_GAP]
         return gaps + [(tensor, last_gap) for tensor in waiting]
 
+    def _list_partner_positions(self, b: RunTensor) -> list[int]:
+        """Return where the tensor's partners lie in run A. One in a KV cache is left out, as it was made earlier."""
+        partners = [pair.a for pair in self._pairs.involving(b)]
+        return [a.position_in_run for a in partners if a.is_float and not a.is_stored_in_argument]
+
     def _tensors_of(self, rank: int) -> list[RunTensor]:
-        return [b for b in self._pairs.run_b.unrepeated_tensors if b.rank == rank and not b.summed_tensors]
+        return [b for b in self._pairs.run_b.unrepeated_tensors if b.rank == rank and _has_telling_place(b)]
 
     def _is_unpaired(self, a: RunTensor, rank: int) -> bool:
         return all(pair.b.rank != rank for pair in self._pairs.involving(a))
+
+
+def _has_telling_place(tensor: RunTensor) -> bool:
+    """Return whether a tensor's place says what it is. That of a mask or of a sum over ranks does not."""
+    return not (tensor.summed_tensors or tensor.is_paired_as_constant)
 
 
 def _group_by_role(tensors: list[RunTensor]) -> dict[str, list[RunTensor]]:
@@ -302,26 +237,6 @@ def _group_by_role(tensors: list[RunTensor]) -> dict[str, list[RunTensor]]:
 
 def _keep_start_of_model(matches: list[TensorMatch], is_in_every_layer: bool) -> list[TensorMatch]:
     """Return the matches that suit B's first tensor: those in A's first layer, or those that come before the layers."""
-    layers = [
-        match.a.numbered_layer for match in matches if match.a.numbered_layer
-    ]  # Only tensors of numbered layers have a `layer`.
+    layers = [match.a.numbered_layer for match in matches if match.a.numbered_layer]
     wanted_layer = layers[0] if layers and is_in_every_layer else ""
     return [match for match in matches if match.a.numbered_layer == wanted_layer] or matches
-
-
-def _find_rest(pairs_of_b: list[TensorPair]) -> Region | None:
-    """Return the one range of a tensor's features that its pairs leave out, if they cut nothing else."""
-    regions = [pair.layout.b for pair in pairs_of_b if pair.layout is not None]
-    if not regions or any(len(region.cuts) != 1 or region.shape != regions[0].shape for region in regions):
-        return None
-    cuts = sorted(region.cuts[0] for region in regions)
-    axis = cuts[0].axis
-    is_last_axis = axis == len(regions[0].shape) - 1 and cuts[0].length == pairs_of_b[0].a.shape[-1]
-    # A cut along rows keeps some tokens or sequences, and not some features.
-    is_along_rows = regions[0].is_cut_along_rows(cuts[0], pairs_of_b[0].a.shape) and not is_last_axis
-    if cuts[-1].axis != axis or is_along_rows:
-        return None  # It is cut along its rows, as a padded tensor is.
-    starts = [0, *(cut.start + cut.length for cut in cuts)]
-    ends = [*(cut.start for cut in cuts), regions[0].shape[axis]]
-    holes = [Cut(axis, start, end - start) for start, end in zip(starts, ends, strict=True) if end > start]
-    return regions[0]._replace(cuts=(holes[0],)) if len(holes) == 1 else None
