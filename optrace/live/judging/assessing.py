@@ -30,7 +30,7 @@ from optrace.replay.checking.verdict import Verdict
 from optrace.replay.trial import Trial
 from optrace.store.case import Case
 
-_LARGE_CALL_BYTES = 8 << 20
+_LARGE_CALL_BYTES = 4 << 20
 # The judge allows any float32 result this share of its values as noise. Half of that is far from any failure.
 _HARMLESS_FLOAT32_SHARE = limits_of(DTYPES["float32"]).noise / 2
 
