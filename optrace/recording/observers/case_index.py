@@ -5,6 +5,7 @@ A case's head is the part of its text that has the inputs. `now` is always the t
 
 from optrace.recording.observers.case_in_progress import CaseInProgress, CaseOnDisk
 from optrace.recording.observers.trusted_case import TrustedCase
+from optrace.runtime.adapters import builtins_of
 from optrace.runtime.bounded_cache import BoundedCache
 from optrace.store.folder import CaseFolder
 
@@ -47,9 +48,9 @@ class CaseIndex:
         """Note that the case with this id is on disk, and has the inputs of `case`."""
         op = case.signature.op
         path = self._folder.case_path(op.name, finished_id)
-        # A `TrustedCase` is looked for on disk less often. It is used for the cases without values of a framework's own
-        # ops.
-        is_trusted = op.is_frameworks_own and case.earlier_outputs is not None
+        # Only the many, small calls of built-in ops are spared a look at the disk. A custom op, which is more likely
+        # to crash, must have its case there before each call.
+        is_trusted = op.is_frameworks_own and case.earlier_outputs is not None and builtins_of(op.name) is not None
         on_disk = TrustedCase(finished_id, path, self._folder) if is_trusted else CaseOnDisk(finished_id, path)
         self.latest_cases.put(case.digest, on_disk)
         return on_disk

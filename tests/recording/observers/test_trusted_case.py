@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import optrace
-from support import python, rows, write
+from support import cli, python, rows, write
 
 torch = pytest.importorskip("torch")
 
@@ -89,3 +89,43 @@ def test_a_deleted_folder_of_many_cases_is_begun_again_by_the_next_call():
         shutil.rmtree("gen_case")
         X + 1
     assert [(row["op"], row["calls"]) for row in rows("ls")] == [("aten.add.Tensor", 1)]
+
+
+CRASHING_PROGRAM = """
+    import os, shutil, torch
+
+    @torch.library.custom_op("mine::double", mutates_args=())
+    def double(x: torch.Tensor) -> torch.Tensor:
+        if is_last_call:
+            os.kill(os.getpid(), 9)
+        return x + x
+
+    x = torch.ones(4)
+    for is_last_call in (False, False, False, True):
+        if is_last_call:
+            shutil.rmtree("gen_case/mine.double.default")
+        double(x)
+"""
+
+
+def test_a_custom_op_that_crashes_just_after_its_case_was_deleted_has_a_case():
+    program = write("program.py", CRASHING_PROGRAM)
+    python("-m", "optrace", "run", "--mode", "1", "--hook", "torch", program, check=False)
+    fatal = rows("log")[-1]
+    assert (fatal["op"], fatal["status"]) == ("mine.double.default", "unfinished")
+    assert [case.status for case in optrace.load(fatal["path"])] == ["unfinished"]
+
+
+def test_a_fatal_call_whose_case_is_gone_is_still_named():
+    with hooked():
+        add_and_multiply(5)
+        shutil.rmtree(ADD_FOLDER)
+        X + 1
+        shutil.copytree("gen_case", "crashed/gen_case")
+    (log,) = Path("crashed/gen_case").glob("calls-*")
+    *lines, _end_of_last_call = log.read_text().splitlines(keepends=True)
+    log.write_text("".join(lines))
+    shutil.rmtree("crashed" / ADD_FOLDER, ignore_errors=True)  # A slow machine has had the time to write it again.
+    fatal = rows("log", "crashed")[-1]
+    assert (fatal["op"], fatal["status"], fatal["tensors_unknown"]) == ("aten.add.Tensor", "unfinished", True)
+    assert "its case is missing" in cli("ls", "crashed").stdout
