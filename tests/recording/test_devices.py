@@ -78,6 +78,11 @@ def leaf_on(device):
     return torch.ones(3, device=device, requires_grad=True)
 
 
+def skip_if_the_waiting_thread_is_unknown(device):
+    if device != "cpu" and torch.__version__ < "2.12":  # PyTorch compares its version by numbers.
+        pytest.skip("before 2.12, PyTorch does not tell a device's backward pass which thread started it")
+
+
 def logged_ops(folder="."):
     return [row["op"] for row in rows("log", folder)]
 
@@ -102,6 +107,7 @@ def test_a_pause_covers_the_backward_pass(device, run_backward):
 
 
 def test_an_op_hides_the_backward_pass_inside_it(device, monkeypatch):
+    skip_if_the_waiting_thread_is_unknown(device)
     step = optrace.op("step")(plain_backward)
     x = leaf_on(device)
     with optrace.capture(1, dir="outermost", hooks=["torch"]):
@@ -115,6 +121,7 @@ def test_an_op_hides_the_backward_pass_inside_it(device, monkeypatch):
 
 
 def test_a_block_does_not_see_the_backward_pass_of_another_thread(device):
+    skip_if_the_waiting_thread_is_unknown(device)
     with optrace.capture(1):
         thread = threading.Thread(target=plain_backward, args=[leaf_on(device)])
         thread.start()
