@@ -87,8 +87,9 @@ def _draw_tensor(sample: Callable[[int], Array], tensor: Tensor) -> Array:
     return unpack_elements(values, tensor, order)
 
 
+# The annotations are quoted, since evaluating `np.random` would import it in every recorded program.
 def _make_sampler(
-    distribution: Uniform | Gaussian | Constant, dtype: DType, rng: np.random.Generator
+    distribution: Uniform | Gaussian | Constant, dtype: DType, rng: "np.random.Generator"
 ) -> Callable[[int], Array]:
     """Return a function that takes a count, and draws that many real numbers from the distribution."""
     match distribution:
@@ -102,7 +103,7 @@ def _make_sampler(
     return _make_stepped_sampler(distribution, rng)
 
 
-def _make_stepped_sampler(distribution: Uniform, rng: np.random.Generator) -> Callable[[int], Array]:
+def _make_stepped_sampler(distribution: Uniform, rng: "np.random.Generator") -> Callable[[int], Array]:
     """Return a function that draws multiples of the distribution's step, or integers if it has no step."""
     step = distribution.step or 1
     first = _steps_to_reach(distribution.low, step)

@@ -21,6 +21,7 @@ from optrace.recording import notices
 from optrace.recording.choosing.counter import StepCounter, StepSource
 from optrace.recording.choosing.step_signal import step_signal
 from optrace.recording.isolation.deferring import deferring_signals_and_forks
+from optrace.recording.isolation.imports import call_after_import
 from optrace.recording.summary_data import run_summary
 from optrace.recording.wrapping.compiled_ops import is_being_compiled, report_unrecorded_compiled_runs
 from optrace.runtime import adapters, stack
@@ -167,15 +168,13 @@ class _FrameworkListener:
 @cache
 def _await_frameworks() -> None:
     """Listen to each framework that has tensors and a hook, as soon as the program has imported it."""
-    import wrapt  # not needed while capture is off
-
     for framework in adapters.supported_frameworks("hook"):
         if framework in adapters.supported_frameworks():
-            wrapt.register_post_import_hook(partial(_listen_to, framework), framework)
+            call_after_import(framework, partial(_listen_to, framework))
 
 
 @deferring_signals_and_forks
-def _listen_to(framework: str, _module: object) -> None:
+def _listen_to(framework: str) -> None:
     with suppress(Unsupported):  # A framework that is too old is reported when the program uses its tensors.
         hook = cast("StepReporting", adapters.hook(framework))
         if hasattr(hook, "report_steps"):

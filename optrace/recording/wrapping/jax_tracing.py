@@ -18,6 +18,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, cast
 
 from optrace.model.op import Op
+from optrace.recording.isolation.imports import call_after_import
 from optrace.recording.op_frames import push_unrecorded_op
 from optrace.recording.wrapping.compiled_sites import CompiledSite
 from optrace.runtime import adapters, stack
@@ -70,12 +71,10 @@ def trace_again_if_needed(for_ops: bool) -> None:
 @cache
 def protect_exports() -> None:
     """Make `jax.export` leave out taps and ops, which it would refuse, as soon as the program has imported JAX."""
-    import wrapt  # not needed while capture is off
-
-    wrapt.register_post_import_hook(_keep_calls_out_of_exports, "jax")
+    call_after_import("jax", _keep_calls_out_of_exports)
 
 
-def _keep_calls_out_of_exports(_jax: object) -> None:
+def _keep_calls_out_of_exports() -> None:
     with suppress(Exception):  # A failure of optrace's must not reach the program's `import`.
         if "jax" in adapters.imported_frameworks():
             _adapter().keep_calls_out_of_exports()
