@@ -174,8 +174,8 @@ def _format_cell(result: FamilyResult) -> str:
 def _print_reasons_for_not_trying(results: list[FamilyResult]) -> None:
     families_by_reason: dict[str, list[str]] = {}
     for result in results:
-        if result.failed_setup:  # This names the first try that optrace could not set up, and says why.
-            families_by_reason.setdefault(result.failed_setup, []).append(result.family)
+        if result.warning:
+            families_by_reason.setdefault(result.warning, []).append(result.family)
         # The status "ran" means that the kernel returned, but nothing showed whether its values are right.
         elif result.verdict.status in ("ran", "skipped") and not result.limits:
             families_by_reason.setdefault(result.verdict.reason, []).append(result.family)

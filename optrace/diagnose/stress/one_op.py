@@ -12,13 +12,11 @@ Calls of one *kind* differ only in their sizes, numbers and values. A `VariantRu
 one family's tries, and holds what they found.
 """
 
-import heapq
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -36,14 +34,16 @@ from optrace.diagnose.stress.faults import (
     reduce_failure,
 )
 from optrace.diagnose.stress.jobs.asking import find_setup
+from optrace.diagnose.stress.jobs.damage import JobRequest, verdict_on_death
 from optrace.diagnose.stress.jobs.judging import TimedVerdict, judge_recorded
 from optrace.diagnose.stress.jobs.runner import JobRunner
 from optrace.diagnose.stress.kinds import sort_into_kinds
 from optrace.diagnose.stress.results import FamilyResult
+from optrace.diagnose.stress.scheduling import TaskQueue, TimeBudget
 from optrace.diagnose.stress.settings import FAMILY_NAMES, StressSettings
 from optrace.diagnose.stress.stressed_call import StressedCall
 from optrace.diagnose.stress.study.inputs import study_call
-from optrace.diagnose.stress.variant_runner import TimeBudget, VariantRunner
+from optrace.diagnose.stress.variant_runner import VariantRunner
 from optrace.diagnose.variants.pools import with_all_rows_stored
 from optrace.formats.golden import with_golden
 from optrace.model.errors import CaseError, Unsupported
@@ -77,15 +77,8 @@ _HANG_FACTOR = 10  # A call hangs if it takes this many times as long as the rec
 _KEEPS_STATE = "the kernel's results depend on earlier calls, so see the family repeat"
 
 
-class _RecordedCallFails(Exception):
-    """A case fails as it was recorded, so nothing can be learnt from the calls that are derived from it."""
-
-
-class _Task(NamedTuple):
-    work: float  # done so far, divided by the share
-    number: int  # This breaks ties, in the order in which the tasks were made.
-    share: float
-    steps: Iterator[None]
+class _NothingMoreToLearn(Exception):
+    """Ends the test of an op whose recorded call fails, or whose kernel leaves later jobs hanging."""
 
 
 @dataclass
@@ -101,8 +94,7 @@ class OpStressTest:
         op = self.cases[0].op
         self._results = {name: FamilyResult(op, name) for name in FAMILY_NAMES if name in self.settings.families}
         self._budget = TimeBudget(self.settings.budget)
-        self._tasks: list[_Task] = []
-        self._task_numbers = count()
+        self._tasks = TaskQueue(self._budget)
         self._open_tasks: Counter[str] = Counter()  # by family
         self._has_reference = False
         self._recent: deque[tuple[StressedCall, VariantToTry]] = deque(maxlen=_ATTEMPTS_REMEMBERED)
@@ -113,30 +105,21 @@ class OpStressTest:
         for number, (first, *others) in enumerate(kinds):
             self._add_kind(first, start=number * _HEAD_START)
             after_all_kinds = (len(kinds) + number) * _HEAD_START
-            self._add_task(self._judge_others(others, after_all_kinds), start=number * _HEAD_START + 1)
+            self._tasks.add(self._judge_others(others, after_all_kinds), start=number * _HEAD_START + 1)
         try:
             with np.errstate(all="ignore"):  # Derived values overflow and underflow on purpose.
-                self._run_tasks()
+                while self._tasks.run_one_step():
+                    self._report_late_failures()
         except OutOfTime:
             for name, result in self._results.items():
                 result.is_finished = result.fault is not None or not self._open_tasks[name]
-        except _RecordedCallFails:
+        except _NothingMoreToLearn:
             pass
+        with suppress(_NothingMoreToLearn):
+            self._report_late_failures()
         if any(result.fault for result in self._results.values()):
             self.job_runner.restart()  # The kernel may have damaged its process.
         return list(self._results.values())
-
-    def _add_task(self, steps: Iterator[None], start: float, share: float = 1) -> None:
-        heapq.heappush(self._tasks, _Task(start, next(self._task_numbers), share, steps))
-
-    def _run_tasks(self) -> None:
-        while self._tasks:
-            task = heapq.heappop(self._tasks)
-            work_before = self._budget.work
-            with suppress(StopIteration):
-                next(task.steps)
-                work = task.work + (self._budget.work - work_before) / task.share
-                heapq.heappush(self._tasks, task._replace(work=work))
 
     def _add_preparation(self, prepare: Callable[[], None], start: float) -> None:
         """Add a task that adds the families' tasks. No family is finished until it has run."""
@@ -147,7 +130,7 @@ class OpStressTest:
             yield
 
         self._open_tasks.update(self._results.keys())
-        self._add_task(steps(), start)
+        self._tasks.add(steps(), start)
 
     def _add_kind(self, case: Case, start: float) -> None:
         self._add_preparation(partial(self._begin_kind, case, start), start)
@@ -192,7 +175,7 @@ class OpStressTest:
             if name in self._results and (with_sizes or name != "sizes"):
                 attempts = family.attempts(call, np.random.default_rng([self.settings.seed, number]))
                 self._open_tasks[name] += 1
-                self._add_task(self._run_family(name, call, attempts), start, family.share)
+                self._tasks.add(self._run_family(name, call, attempts), start, family.share)
 
     def _note_untried(self, why: Verdict) -> None:
         for result in self._results.values():
@@ -209,7 +192,7 @@ class OpStressTest:
             yield
 
     def _judge_recorded(self, case: Case) -> tuple[Verdict, float]:
-        """Return the verdict on a recorded case, and its seconds. Raises `_RecordedCallFails` if it fails."""
+        """Return the verdict on a recorded case, and its seconds. Raises `_NothingMoreToLearn` if it fails."""
         if self._budget.seconds_left < 0:
             raise OutOfTime
         verdict, seconds = self._replay(case)
@@ -225,20 +208,37 @@ class OpStressTest:
         return verdict, seconds
 
     def _replay(self, case: Case) -> TimedVerdict:
-        result = self.job_runner.run(judge_recorded, case)
-        return TimedVerdict(result.verdict()) if isinstance(result, WorkerDeath) else result
+        result = self.job_runner.run(JobRequest(judge_recorded, case, calls_kernel=True))
+        return TimedVerdict(verdict_on_death(result)) if isinstance(result, WorkerDeath) else result
 
     def _replay_in_new_process(self, case: Case, failure: Verdict) -> TimedVerdict:
         """Replay a case that has failed. If it passes alone, wrong values were still a fault, of earlier calls."""
         self.job_runner.restart()
         result = self._replay(case)
         if failure.status == "fail" and not result.verdict.fails():
-            first_family = next(iter(self._results.values()))
-            self._note_fault(self._results.get("repeat", first_family), fault_of_earlier_calls(Fault(failure, case)))
+            self._note_fault(self._result_for_sequences, fault_of_earlier_calls(Fault(failure, case)))
         return result
 
+    @property
+    def _result_for_sequences(self) -> FamilyResult:
+        """The result that gets the faults which need earlier calls: that of `repeat`, or else of the first family."""
+        return self._results.get("repeat") or next(iter(self._results.values()))
+
+    def _report_late_failures(self) -> None:
+        """Report the crashes and hangs that came in later jobs than the calls of the kernel that caused them."""
+        for failure in self.job_runner.take_late_failures():
+            result, verdict = self._result_for_sequences, failure.verdict
+            if not failure.is_confirmed or failure.case.op != result.op:
+                result.note_warning(f"not confirmed: once, the kernel of {failure.case.op} {verdict.reason}")
+                continue
+            self._note_fault(result, fault_of_earlier_calls(Fault(verdict, failure.case)))
+            if verdict.cause == "timeout":  # Each further try might wait as long.
+                for each_result in self._results.values():
+                    each_result.stop(Verdict("ran", "the kernel leaves its process hanging, so no more was tried"))
+                raise _NothingMoreToLearn
+
     def _report_recorded_failure(self, case: Case, verdict: Verdict, seconds: float) -> None:
-        """Give the failure to each family that has found none, and raise `_RecordedCallFails`."""
+        """Give the failure to each family that has found none, and raise `_NothingMoreToLearn`."""
         fault = Fault(verdict, case)
         with suppress(OutOfTime, Unsupported, CaseError):
             can_be_reduced = is_fault(verdict) and verdict.cause != "timeout"
@@ -254,7 +254,7 @@ class OpStressTest:
             if result.fault is None:
                 result.tries += 1
                 result.fault = fault
-        raise _RecordedCallFails
+        raise _NothingMoreToLearn
 
     def _make_runner(self, case: Case, seconds_of_recorded_call: float) -> VariantRunner | None:
         """Return the means to run variants of a case that has been judged, or None if its reference refuses it."""
@@ -262,7 +262,7 @@ class OpStressTest:
         # A case from a JSON suite has no values of its own. Its golden has them.
         if options.golden and case.in_suite:
             case = with_golden(case, options.golden)
-        setup = self.job_runner.run(find_setup, case)
+        setup = self.job_runner.run(JobRequest(find_setup, case, calls_kernel=False))
         if setup is None or isinstance(setup, WorkerDeath):
             return None
         # `form` describes the reference's answer, so there is one only if there is a reference.
@@ -293,7 +293,7 @@ class OpStressTest:
         # A fenced attempt puts a buffer beside protected memory. The kernel has already taken the same call without
         # that, so the fence is the cause of any error.
         if attempt.uses_protected_memory and verdict.status == "error":
-            result.note_failed_setup(f"a fenced call, because the fence caused an error: {verdict.reason}")
+            result.note_warning(f"not tried: a fenced call, because the fence caused an error: {verdict.reason}")
             return
         result.tries += 1
         self.on_try()

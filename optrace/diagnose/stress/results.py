@@ -23,7 +23,7 @@ class FamilyResult:
     fault: Fault | None = None
     limits: dict[str, str] = field(default_factory=dict)  # a description of each, by the line that raised
     untried: Verdict | None = None  # why the family had nothing to try, or could judge nothing
-    failed_setup: str = ""  # names the first try that optrace could not set up, and says why
+    warning: str = ""  # names the first thing that optrace could not try or confirm
     fails_strict_mode: bool = (
         False  # Something was left untried that the user could have had tried, as by giving a reference.
     )
@@ -43,9 +43,9 @@ class FamilyResult:
             self.untried = why
         self.fails_strict_mode |= fails_strict_mode
 
-    def note_failed_setup(self, what: str) -> None:
-        """Note a try that optrace itself could not set up. It is reported even if the other tries pass."""
-        self.failed_setup = self.failed_setup or f"not tried: {what}"
+    def note_warning(self, warning: str) -> None:
+        """Note something that optrace could not try or confirm. It is reported even if the other tries pass."""
+        self.warning = self.warning or warning
         self.fails_strict_mode = True
 
     @property
@@ -62,8 +62,8 @@ class FamilyResult:
     def verdict(self) -> Verdict:
         """The verdict on the family as a whole. It is "skipped" if the family met only limits."""
         remarks = [f"it refuses {limit}" for limit in self.limits.values()]
-        if self.failed_setup:
-            remarks.append(self.failed_setup)
+        if self.warning:
+            remarks.append(self.warning)
         if self.fault:
             verdict = self.fault.verdict
         elif self.passes and not self._is_blocked:

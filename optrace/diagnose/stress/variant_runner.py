@@ -8,12 +8,7 @@ the expected results. Its `source` has the bytes of its tensors.
 """
 
 import dataclasses
-import math
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 
 from msgspec.structs import replace
 
@@ -26,8 +21,10 @@ from optrace.diagnose.stress.jobs.asking import (
     ask_for_values,
     gives_gradients,
 )
+from optrace.diagnose.stress.jobs.damage import JobRequest, verdict_on_death
 from optrace.diagnose.stress.jobs.judging import DerivedCallJob, TimedVerdict, is_like_recorded
 from optrace.diagnose.stress.jobs.runner import JobRunner
+from optrace.diagnose.stress.scheduling import TimeBudget
 from optrace.diagnose.variants.variant import Variant
 from optrace.model.elements import most_compact_order, pack_elements
 from optrace.model.record import StoredValues, Tensor
@@ -37,37 +34,7 @@ from optrace.replay.workers.worker import Job, Result
 from optrace.store.case import Case, map_tensors
 from optrace.store.value_sources import MemoryValues
 
-_ELEMENTS_PER_UNIT_OF_WORK = 30_000  # Handling this many takes about as long as the rest of a job does.
 _WORK_TO_COMPILE = 20
-
-
-@dataclass
-class TimeBudget:
-    """The time for one op. `work` counts the jobs so far, weighted by size; unlike time, it is the same in each run."""
-
-    seconds: float
-    deadline: float = math.inf  # on the monotonic clock
-    work: float = 0.0
-
-    def start(self) -> None:
-        self.deadline = min(self.deadline, time.monotonic() + self.seconds)
-
-    def count_job(self, element_count: int) -> None:
-        self.work += 1 + element_count / _ELEMENTS_PER_UNIT_OF_WORK
-
-    @contextmanager
-    def until(self, deadline: float) -> Iterator[None]:
-        """Use another deadline within the `with` block. The jobs there are not counted, since their number varies."""
-        usual_deadline, work = self.deadline, self.work
-        self.deadline = deadline
-        try:
-            yield
-        finally:
-            self.deadline, self.work = usual_deadline, work
-
-    @property
-    def seconds_left(self) -> float:
-        return self.deadline - time.monotonic()
 
 
 @dataclass
@@ -94,7 +61,7 @@ class VariantRunner:
 
     def reference_answer(self, variant: Variant) -> ReferenceAnswer | None:
         """Return what the reference does with the variant, or None if it refuses it."""
-        answer = self._run(partial(ask_for_values, time_limit=self.time_limit), variant)
+        answer = self._run(ask_for_values, variant, calls_kernel=False)
         self.has_reference_crashed |= isinstance(answer, WorkerDeath)
         return None if isinstance(answer, WorkerDeath) else answer
 
@@ -110,7 +77,7 @@ class VariantRunner:
         )
 
     def has_backward_pass(self, variant: Variant) -> bool:
-        return bool(self._run(gives_gradients, variant))
+        return bool(self._run(gives_gradients, variant, calls_kernel=True))
 
     def judge(self, attempt: VariantToTry) -> TimedVerdict:
         """Judge the kernel on an attempt. The verdict is "skipped" if the attempt is not valid."""
@@ -124,18 +91,16 @@ class VariantRunner:
             attempt.procedure,
             other_case=self._case_of(other) if other else None,
             recorded_form=self.setup.reference_result_form,
-            time_limit=self.time_limit,
             where_nan_is_valid=attempt.where_nan_is_valid,
             typical_result_magnitude=attempt.typical_result_magnitude,
             checks_gradients=attempt.checks_gradients,
         )
-        # A fenced attempt puts a buffer beside protected memory, so that a stray access crashes. On the host,
-        # which is the CPU, that ends the process.
-        result = self._run(job, attempt.variant, may_crash=attempt.uses_protected_memory and self.setup.is_on_cpu)
+        is_meant_to_crash = attempt.uses_protected_memory and self.setup.is_on_cpu
+        result = self._run(job, attempt.variant, calls_kernel=True, is_meant_to_crash=is_meant_to_crash)
         if not isinstance(result, WorkerDeath):
             self.slowest_pass_seconds = max(self.slowest_pass_seconds, result.seconds)
             return result
-        verdict = dataclasses.replace(result, timeout=self.time_limit).verdict()
+        verdict = verdict_on_death(dataclasses.replace(result, timeout=self.time_limit))
         # A process that hung has no exit code.
         return TimedVerdict(verdict, seconds=self.time_limit if result.exit_code is None else 0.0)
 
@@ -144,12 +109,16 @@ class VariantRunner:
         case = self._case_of(variant)
         if not self.has_reference:
             return case
-        outcome = self.job_runner.run(ask_for_outcome, case)
+        outcome = self.job_runner.run(
+            JobRequest(ask_for_outcome, case, calls_kernel=False, call_seconds=self.time_limit)
+        )
         return dataclasses.replace(
             case, record=replace(case.record, outcome=None if isinstance(outcome, WorkerDeath) else outcome)
         )
 
-    def _run(self, job: Job[Result], variant: Variant, may_crash: bool = False) -> Result | WorkerDeath:
+    def _run(
+        self, job: Job[Result], variant: Variant, calls_kernel: bool, is_meant_to_crash: bool = False
+    ) -> Result | WorkerDeath:
         if self.budget.seconds_left < 0:
             raise OutOfTime
         self.budget.count_job(variant.element_count)
@@ -157,7 +126,9 @@ class VariantRunner:
         if self.compiles_for_each_shape and shapes not in self._seen_shapes:
             self._seen_shapes.add(shapes)
             self.budget.work += _WORK_TO_COMPILE
-        return self.job_runner.run(job, self._case_of(variant), may_crash)
+        return self.job_runner.run(
+            JobRequest(job, self._case_of(variant), calls_kernel, self.time_limit, is_meant_to_crash)
+        )
 
     def _case_of(self, variant: Variant) -> Case:
         case = variant.to_case()

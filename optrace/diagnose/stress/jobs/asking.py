@@ -6,8 +6,6 @@ work, so that the parent process can stop a call that hangs. A `Trial` is a case
 record's `outcome` says what the call returned and changed.
 """
 
-import copy
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -23,12 +21,9 @@ from optrace.replay.calling.exceptions import FunctionRaised
 from optrace.replay.calling.placement import place_tensors
 from optrace.replay.checking.observation import ObservedValue
 from optrace.replay.executor import Executor
-from optrace.replay.monitor import ProcessStage, StageMonitor
 from optrace.replay.trial import Trial
 from optrace.runtime import adapters
 from optrace.store.case import Case
-
-_STAGES_WITHOUT_LIMIT = (ProcessStage.IDLE, ProcessStage.IMPORTING, ProcessStage.PREPARING, ProcessStage.COMPILING)
 
 
 class ResultForm(NamedTuple):
@@ -115,10 +110,10 @@ def _smallest_float_size(answer: ReferenceAnswer) -> float:
     return min(map(root_mean_square, floats), default=0.0)
 
 
-def ask_for_values(executor: Executor, case: Case, *, time_limit: float) -> ReferenceAnswer | None:
+def ask_for_values(executor: Executor, case: Case) -> ReferenceAnswer | None:
     """Run only the reference. Return what it did, or None if it refuses the case."""
     try:
-        trial = with_time_limit(executor, time_limit).trial(case)
+        trial = executor.trial(case)
         return run_reference(trial)[1] if trial.reference else None
     except (Unsupported, CaseError):
         return None
@@ -174,27 +169,3 @@ def run_reference(trial: Trial) -> tuple[Record, ReferenceAnswer]:
 
 def _arrays_of(outputs: dict[str, ObservedValue], left_out: set[str]) -> dict[str, Array]:
     return {name: output.array for name, output in outputs.items() if output.array is not None and name not in left_out}
-
-
-def with_time_limit(executor: Executor, seconds: float) -> Executor:
-    """Return an executor in which each call of the kernel or the reference may take this long."""
-    limited = copy.copy(executor)
-    limited.monitor = _LimitingMonitor(executor.monitor, seconds)
-    return limited
-
-
-@dataclass(frozen=True)
-class _LimitingMonitor:
-    """Passes reports on to another monitor, with a time limit for each stage in which the user's code runs."""
-
-    monitor: StageMonitor
-    seconds: float
-
-    def enter(self, stage: ProcessStage, time_limit: float | None = None) -> None:
-        self.monitor.enter(stage, None if stage in _STAGES_WITHOUT_LIMIT else self.seconds)
-
-    def distrust_process(self) -> None:
-        self.monitor.distrust_process()
-
-    def report_device_fault(self, message: str) -> None:
-        self.monitor.report_device_fault(message)

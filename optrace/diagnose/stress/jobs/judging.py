@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
-from optrace.diagnose.stress.jobs.asking import ResultForm, run_reference, with_time_limit
+from optrace.diagnose.stress.jobs.asking import ResultForm, run_reference
 from optrace.diagnose.stress.jobs.clear_errors import ClearErrorJudge
 from optrace.model.errors import CaseError, Unsupported
 from optrace.replay.calling.devices import DeviceFault
@@ -79,14 +79,13 @@ class DerivedCallJob:
     procedure: Procedure
     other_case: Case | None
     recorded_form: ResultForm | None  # It is None if there is no reference. The case then holds the expected results.
-    time_limit: float
     where_nan_is_valid: WhereNanIsValid
     typical_result_magnitude: float  # of a result; errors that are within the rounding of such a value do not count
     checks_gradients: bool
 
     def __call__(self, executor: Executor, case: Case) -> TimedVerdict:
         stopwatch = Stopwatch()
-        return TimedVerdict(self._judge(with_time_limit(executor, self.time_limit), case), stopwatch.seconds)
+        return TimedVerdict(self._judge(executor, case), stopwatch.seconds)
 
     def _judge(self, executor: Executor, case: Case) -> Verdict:
         try:

@@ -6,12 +6,16 @@ place of the result of a job whose process crashed or hung. A `WorkerPool` is a 
 
 import faulthandler
 import threading
+import time
 import warnings
+from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from typing import Protocol
 
 from optrace.diagnose.reduce.probe import silence_this_process
+from optrace.diagnose.stress.jobs.damage import DamageTracer, JobRequest, LateFailure
+from optrace.diagnose.stress.jobs.deadlines import EXIT_CODE_OF_IDLE_WORKER, SECONDS_FOR_OWN_WORK, run_with_deadlines
 from optrace.replay.executor import Executor
 from optrace.replay.monitor import ProcessStage
 from optrace.replay.options import ReplayOptions
@@ -28,14 +32,17 @@ _SECONDS_FOR_A_FORK = 10
 class JobRunner(Protocol):
     """Runs jobs, one at a time."""
 
-    options: ReplayOptions  # the user's options
+    options: ReplayOptions
     can_restart: bool
 
-    def run(self, job: Job[Result], case: Case, may_crash: bool = False) -> Result | WorkerDeath:
-        """Return the job's result. `may_crash` says that the job is built to crash on a faulty kernel."""
+    def run(self, request: JobRequest[Result]) -> Result | WorkerDeath:
+        """Return the job's result, or how its process crashed or hung."""
 
     def restart(self) -> None:
         """Run later jobs in a new process, in which no kernel has run yet, if that is possible."""
+
+    def take_late_failures(self) -> list[LateFailure]:
+        """Return, and forget, the crashes and hangs that earlier calls of the kernel seem to have caused."""
 
 
 class WorkerRunner:
@@ -45,21 +52,36 @@ class WorkerRunner:
 
     def __init__(self, options: ReplayOptions) -> None:
         self.options = options
-        self._pool = WorkerPool(options)
+        self._pool = WorkerPool(options, reports_idle_deaths=True)
+        self._tracer = DamageTracer(self._run_once, self._pool.replace_workers)
+        self._idle_since = time.monotonic()
 
-    def run(self, job: Job[Result], case: Case, may_crash: bool = False) -> Result | WorkerDeath:
-        return self._pool.run(partial(_run_silently, job), case)
+    def run(self, request: JobRequest[Result]) -> Result | WorkerDeath:
+        return self._tracer.run(request)
+
+    def _run_once(self, request: JobRequest[Result]) -> Result | WorkerDeath:
+        """Run a job in the worker. That ends itself if no job reaches it for a while, since it may be hanging."""
+        job = partial(run_with_deadlines, request.job, request.call_seconds)
+        was_left_waiting = time.monotonic() - self._idle_since > SECONDS_FOR_OWN_WORK / 2
+        result = self._pool.run(job, request.case)
+        if isinstance(result, WorkerDeath) and result.stage is ProcessStage.IDLE:
+            if was_left_waiting:
+                result = self._pool.run(job, request.case)
+            elif result.exit_code == EXIT_CODE_OF_IDLE_WORKER:
+                result = replace(result, exit_code=None)  # This is how a death tells of a hang.
+        self._idle_since = time.monotonic()
+        return result
 
     def restart(self) -> None:
-        self._pool.replace_workers()
+        self._tracer.restart()
+
+    def take_late_failures(self) -> list[LateFailure]:
+        failures = self._tracer.late_failures
+        self._tracer.late_failures = []
+        return failures
 
     def close(self) -> None:
         self._pool.close()
-
-
-def _run_silently(job: Job[Result], executor: Executor, case: Case) -> Result:
-    silence_this_process()
-    return job(executor, case)
 
 
 class InProcessRunner:
@@ -71,13 +93,18 @@ class InProcessRunner:
         self.options = executor.options
         self._executor = executor
 
-    def run(self, job: Job[Result], case: Case, may_crash: bool = False) -> Result | WorkerDeath:
+    def run(self, request: JobRequest[Result]) -> Result | WorkerDeath:
         with warnings.catch_warnings():  # Overflows and empty arrays are what is being tried.
             warnings.simplefilter("ignore")
-            return self._run_in_fork(job, case) if may_crash else job(self._executor, case)
+            if request.is_meant_to_crash:
+                return self._run_in_fork(request.job, request.case)
+            return request.job(self._executor, request.case)
 
     def restart(self) -> None:
         pass
+
+    def take_late_failures(self) -> list[LateFailure]:
+        return []
 
     def _run_in_fork(self, job: Job[Result], case: Case) -> Result | WorkerDeath:
         # A `ChildProcess` is a process that runs this function, with a connection to this one.
@@ -87,12 +114,10 @@ class InProcessRunner:
             result: Result | None = child.receive()
             if result is not None:
                 return result
-            # A fork may hang on a lock of another thread, which is no fault of the kernel's.
-            # The stage says whom to blame: `RUNNING` is the kernel, and `REFERENCE` is not.
-            exit_code, stage = (
-                (child.wait_for_exit(), ProcessStage.RUNNING) if has_ended else (None, ProcessStage.REFERENCE)
-            )
-            return WorkerDeath(case, exit_code, stage, _SECONDS_FOR_A_FORK)
+            if has_ended:
+                return WorkerDeath(case, child.wait_for_exit(), ProcessStage.RUNNING, _SECONDS_FOR_A_FORK)
+            # A fork may hang on a lock of another thread, so that is not counted against the kernel.
+            return WorkerDeath(case, None, ProcessStage.REFERENCE, _SECONDS_FOR_A_FORK)
         finally:
             child.close()
 

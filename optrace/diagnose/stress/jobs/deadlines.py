@@ -1,0 +1,117 @@
+"""Time limits inside a stress worker, for the user's functions and for optrace's own work after they have run.
+
+A kernel that corrupts the heap may return as usual, and leave a later `malloc` hanging. So once the user's code has run
+in a process, nothing there may take long: neither judging the results, nor receiving the next job.
+"""
+
+import copy
+import faulthandler
+import sys
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from optrace.diagnose.reduce.probe import silence_this_process
+from optrace.replay.executor import Executor
+from optrace.replay.monitor import ProcessStage, StageMonitor
+from optrace.replay.workers.worker import Job, Result
+from optrace.store.case import Case
+
+SECONDS_FOR_OWN_WORK = 5.0  # for each step of it, on a small case. It usually takes milliseconds.
+EXIT_CODE_OF_IDLE_WORKER = 1  # `faulthandler` ends a process with this.
+_FEWEST_SECONDS_FOR_OWN_WORK = 2.0  # even if a call of the kernel gets less
+_SECONDS_TO_START_DEVICE = 60.0  # This is added until a case of the op has reached the kernel.
+_SECONDS_PER_ELEMENT = 2e-6
+_TIMES_THE_LAST_CALL = 5  # A slow call may have large results, whose size the case does not tell.
+
+_KERNEL_STAGES = (ProcessStage.RUNNING, ProcessStage.RUNNING_ON_GUESSES, ProcessStage.COMPILING, ProcessStage.BACKWARD)
+_REFERENCE_STAGES = (ProcessStage.REFERENCE, ProcessStage.REFERENCE_BACKWARD, ProcessStage.REFERENCE_IN_DOUBLE)
+
+
+@dataclass
+class _ProcessState:
+    ops_whose_kernel_has_run: set[str] = field(default_factory=set)
+    has_reference_run: bool = False
+
+
+_this_process = _ProcessState()
+
+
+def run_with_deadlines(job: Job[Result], call_seconds: float | None, executor: Executor, case: Case) -> Result:
+    """Run a job in a worker, without its output. Each call gets `call_seconds`, or else the user's timeout."""
+    faulthandler.cancel_dump_traceback_later()
+    silence_this_process()
+    tensors = [tensor.cut_to_touched_rows for _, tensor in case.record.all_tensors]
+    seconds_for_size = _SECONDS_PER_ELEMENT * sum(tensor.count for tensor in tensors)
+    limited = copy.copy(executor)
+    monitor = _LimitingMonitor(executor.monitor, case.op, call_seconds or executor.options.timeout, seconds_for_size)
+    limited.monitor = monitor
+    monitor.enter(ProcessStage.PREPARING)
+    sys.meta_path.insert(0, monitor)
+    try:
+        result = job(limited, case)
+    finally:
+        sys.meta_path.remove(monitor)
+    # The parent sets no deadline between jobs. This timer runs in C, and needs neither the heap nor a signal handler.
+    faulthandler.dump_traceback_later(SECONDS_FOR_OWN_WORK + seconds_for_size, exit=True, file=2)
+    return result
+
+
+class _LimitingMonitor:
+    """Tells the parent process each stage of one job, with a time limit for it.
+
+    It reports the stage that says who may have caused a crash or a hang. After a call of the kernel, the reference
+    counts as optrace's own work. Where only the reference has run, optrace's own work counts as the reference.
+    """
+
+    def __init__(self, monitor: StageMonitor, op: str, call_seconds: float, seconds_for_size: float) -> None:
+        self._monitor = monitor
+        self._op = op
+        self._call_seconds = call_seconds
+        usual_seconds = min(SECONDS_FOR_OWN_WORK, max(call_seconds, _FEWEST_SECONDS_FOR_OWN_WORK))
+        self._seconds_for_own_work = usual_seconds + seconds_for_size
+        self._has_job_called_kernel = False
+        self._stage = ProcessStage.IDLE
+        self._stage_start = time.monotonic()
+        self._last_call_seconds = 0.0
+
+    def enter(self, stage: ProcessStage, time_limit: float | None = None) -> None:
+        now = time.monotonic()
+        if self._stage in _KERNEL_STAGES + _REFERENCE_STAGES and self._stage is not ProcessStage.COMPILING:
+            self._last_call_seconds = now - self._stage_start
+        self._stage = stage
+        self._stage_start = now
+        if stage in _KERNEL_STAGES:
+            self._has_job_called_kernel = True
+            _this_process.ops_whose_kernel_has_run.add(self._op)
+        _this_process.has_reference_run |= stage in _REFERENCE_STAGES
+        if stage is ProcessStage.PREPARING:
+            self._begin_own_work()
+        elif stage is ProcessStage.REFERENCE and self._has_job_called_kernel:
+            self._monitor.enter(ProcessStage.PREPARING, self._call_seconds)
+        elif stage in (ProcessStage.IMPORTING, ProcessStage.COMPILING):  # These keep their usual, long limits.
+            self._monitor.enter(stage)
+        else:
+            self._monitor.enter(stage, self._call_seconds)
+
+    def _begin_own_work(self) -> None:
+        seconds = self._seconds_for_own_work + _TIMES_THE_LAST_CALL * self._last_call_seconds
+        if self._op not in _this_process.ops_whose_kernel_has_run:
+            seconds += _SECONDS_TO_START_DEVICE
+        if _this_process.ops_whose_kernel_has_run:
+            self._monitor.enter(ProcessStage.PREPARING, seconds)
+        elif _this_process.has_reference_run:
+            self._monitor.enter(ProcessStage.REFERENCE, seconds)
+        else:
+            self._monitor.enter(ProcessStage.PREPARING)
+
+    def find_spec(self, *_: Any) -> None:
+        """Start the time for optrace's own work again. Python calls this for each new import, which may be slow."""
+        if self._stage is ProcessStage.PREPARING:
+            self._begin_own_work()
+
+    def distrust_process(self) -> None:
+        self._monitor.distrust_process()
+
+    def report_device_fault(self, message: str) -> None:
+        self._monitor.report_device_fault(message)
